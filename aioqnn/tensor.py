@@ -1,0 +1,41 @@
+"""What a graph's tensors look like."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How stored codes stand for real values: ``real = scale * (code - zero_point)``.
+
+    With ``axis``, ``scale`` and ``zero_point`` hold one value for each index along that axis.
+    """
+
+    scale: float | tuple[float, ...]
+    zero_point: int | tuple[int, ...]
+    axis: int | None = None
+
+    def __post_init__(self) -> None:
+        # Lists and NumPy values become plain ones, so that equality and hashing work.
+        scale, zero_point = np.asarray(self.scale), np.asarray(self.zero_point)
+        if scale.ndim == 1 and zero_point.ndim == 0:
+            zero_point = np.broadcast_to(zero_point, scale.shape)
+        for name, value in (("scale", scale), ("zero_point", zero_point)):
+            object.__setattr__(self, name, tuple(value.tolist()) if value.ndim else value.item())
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """One input or output of a graph.
+
+    ``dtype`` is what you give and get. ``storage_dtype`` is what the device reads and writes,
+    which is also what you give and get with ``raw=True``.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    storage_dtype: np.dtype[Any]
+    quantization: Quantization | None = None
