@@ -1,0 +1,46 @@
+"""The ``ffi`` through which QNN is called."""
+
+import threading
+from pathlib import Path
+from typing import Any, TypeAlias
+
+#: A C pointer, struct or array.
+CData: TypeAlias = Any
+
+
+class _LazyFFI:
+    """Parses the declarations on first use: that takes longer than all of aioqnn's imports."""
+
+    _lock = threading.Lock()
+    _real: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        with self._lock:
+            if self._real is None:
+                from cffi import FFI
+
+                real = FFI()
+                files = sorted(Path(__file__).with_name("declarations").glob("*.h"))
+                real.cdef("\n".join(file.read_text("ascii") for file in files))
+                self._real = real
+        value = getattr(self._real, name)
+        setattr(self, name, value)
+        return value
+
+
+ffi: Any = _LazyFFI()
+
+
+def text(pointer: CData) -> str:
+    """Copy a C string, which may be NULL or not UTF-8."""
+    return ffi.string(pointer).decode("utf-8", "replace") if pointer else ""
+
+
+def address(pointer: CData) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
+def version(value: CData) -> tuple[int, int, int]:
+    return value.major, value.minor, value.patch

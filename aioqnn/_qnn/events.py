@@ -1,0 +1,94 @@
+"""Copying events out of a profile handle, whose next use replaces them."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from .abi import CData, ffi, text
+from .library import Library
+from .tensors import PLAIN_TYPES
+
+UNIT_OBJECT = 5
+MAX_DEPTH = 32  # so that a backend that nests events in a circle cannot hang us
+
+_UINT_64 = 0x0164
+
+
+class RawEvent(NamedTuple):
+    """One event. A profile is a list of them, each followed by its children."""
+
+    depth: int
+    type: int
+    unit: int
+    value: int | float
+    timestamp: int  # microseconds; 0 when the backend gives none
+    identifier: str
+    data: bytes | None = None  # an opaque object's content
+    file_name: str | None = None  # and the name that the backend suggests for it
+
+
+def _scalar(data_type: int, bits: int) -> int | float:
+    if data_type not in PLAIN_TYPES or data_type == _UINT_64:
+        return bits
+    value: int | float = np.frombuffer(bits.to_bytes(8, "little"), PLAIN_TYPES[data_type])[0].item()
+    return value
+
+
+def _read_event(library: Library, event: int, depth: int) -> RawEvent | None:
+    extended = ffi.new("QnnProfile_ExtendedEventData_t *")
+    if library.status("profileGetExtendedEventData", event, extended) == 0:
+        data = extended.v1
+        value = _scalar(data.value.dataType, data.value.uint64Value)
+        found = RawEvent(depth, data.type, data.unit, value, data.timestamp, text(data.identifier))
+        if data.unit != UNIT_OBJECT:
+            return found
+        blob = data.backendOpaqueObject.opaqueObject
+        content = ffi.buffer(blob.data, blob.len)[:] if blob.data else b""
+        return found._replace(
+            value=0, data=content, file_name=text(data.backendOpaqueObject.fileName) or None
+        )
+    data = ffi.new("QnnProfile_EventData_t *")
+    if library.status("profileGetEventData", event, data) == 0:
+        return RawEvent(depth, data.type, data.unit, data.value, 0, text(data.identifier))
+    return None
+
+
+def read_events(library: Library, profile: CData) -> list[RawEvent]:
+    """Every event that the backend will give. A profile is never a reason to fail a call."""
+    events: list[RawEvent] = []
+    ids, count = ffi.new("uint64_t **"), ffi.new("uint32_t *")
+
+    def walk(function: str, parent: CData | int, depth: int) -> None:
+        if depth == MAX_DEPTH or library.status(function, parent, ids, count) or not ids[0]:
+            return
+        for event in ffi.unpack(ids[0], count[0]):
+            if found := _read_event(library, event, depth):
+                events.append(found)
+                walk("profileGetSubEvents", event, depth + 1)
+
+    walk("profileGetEvents", profile, 0)
+    return events
+
+
+# As the C core writes an event (`record` in _dispatch/events.c): depth, type, unit, the value's
+# data type, its bits, the timestamp, then the lengths of the three strings that follow.
+_RECORD = struct.Struct("<4I2Q2IQ")
+
+
+def decode_events(blob: bytes) -> list[RawEvent]:
+    """The events that the C core copied out on a lane."""
+    events = []
+    end = 0
+    while end < len(blob):
+        depth, kind, unit, data_type, bits, at, name, file, size = _RECORD.unpack_from(blob, end)
+        start = end + _RECORD.size
+        end = start + name + file + size
+        identifier = blob[start : start + name].decode("utf-8", "replace")
+        if unit == UNIT_OBJECT:
+            file_name = blob[start + name : end - size].decode("utf-8", "replace") or None
+            data = blob[end - size : end]
+            events.append(RawEvent(depth, kind, unit, 0, at, identifier, data, file_name))
+        else:
+            events.append(RawEvent(depth, kind, unit, _scalar(data_type, bits), at, identifier))
+    return events

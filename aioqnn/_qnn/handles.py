@@ -1,0 +1,149 @@
+"""Making and freeing QNN's handles. Every function here may block."""
+
+from collections.abc import Sequence
+
+from ..errors import BackendNotFoundError, ExecutionError, GraphError, ModelError
+from .abi import CData, ffi
+from .config import Config, packed
+from .library import Library
+from .status import BINARY_SUBOPTIMAL, NOT_SUPPORTED, code_of, error_for
+
+PROFILE_BASIC, PROFILE_DETAILED = 1, 2
+
+_PROFILE_OPTRACE = 2
+_SIGNAL_ABORT, _SIGNAL_TIMEOUT = 1, 2
+_CONTEXT_PRIORITY, _GRAPH_PRIORITY = 1, 3
+
+
+def free(library: Library, kind: str, handle: CData) -> None:
+    """Free a "log", "backend", "device", "context", "profile" or "signal", if there is one.
+
+    The status is dropped: the backend has logged the failure, and nothing can be done about it.
+    """
+    if handle:
+        library.status(f"{kind}Free", handle, *([ffi.NULL] if kind == "context" else []))
+
+
+def _optional(library: Library, function: str, *args: CData, doing: str) -> CData:
+    """Create something that a backend may go without: then it takes NULL for the handle."""
+    handle = ffi.new("void **")
+    status = library.status(function, *args, handle)
+    if status and code_of(status) != NOT_SUPPORTED:
+        raise error_for(status, who=library.who, doing=doing, error=BackendNotFoundError)
+    return ffi.NULL if status else handle[0]
+
+
+def create_log(library: Library, callback: CData, level: int) -> CData:
+    return _optional(library, "logCreate", callback, level, doing="set up its log")
+
+
+def create_backend(library: Library, log: CData | None, configs: Sequence[Config] = ()) -> CData:
+    with packed(configs) as array:
+        return library.create(
+            "backendCreate", log or ffi.NULL, array, doing="start", error=BackendNotFoundError
+        )
+
+
+def create_device(library: Library, log: CData | None, configs: Sequence[Config] = ()) -> CData:
+    with packed(configs) as array:
+        return _optional(library, "deviceCreate", log or ffi.NULL, array, doing="open its device")
+
+
+def create_context(
+    library: Library, backend: CData, device: CData, configs: Sequence[Config] = ()
+) -> CData:
+    with packed(configs) as array:
+        return library.create(
+            "contextCreate", backend, device, array, doing="create a context", error=ModelError
+        )
+
+
+def context_from_binary(
+    library: Library,
+    backend: CData,
+    device: CData,
+    binary: bytes | memoryview,
+    configs: Sequence[Config] = (),
+    *,
+    name: str = "the model",
+    profile: CData | None = None,
+    signal: CData | None = None,
+) -> CData:
+    handle = ffi.new("void **")
+    with packed(configs) as array, ffi.from_buffer(binary) as data:
+        arguments = [backend, device, array, data, len(data), handle, profile or ffi.NULL]
+        if signal:
+            status = library.status("contextCreateFromBinaryWithSignal", *arguments, signal)
+        else:
+            status = library.status("contextCreateFromBinary", *arguments)
+    if status and not (code_of(status) == BINARY_SUBOPTIMAL and handle[0]):
+        raise error_for(status, who=library.who, doing=f"load {name}", error=ModelError)
+    return handle[0]
+
+
+def context_binary(library: Library, context: CData) -> memoryview:
+    """The context, serialised."""
+    doing = "save the context"
+    size = ffi.new("uint64_t *")
+    library.call("contextGetBinarySize", context, size, doing=doing, error=ModelError)
+    binary = bytearray(size[0])
+    with ffi.from_buffer(binary) as data:
+        arguments = context, data, len(binary), size
+        library.call("contextGetBinary", *arguments, doing=doing, error=ModelError)
+    return memoryview(binary)[: size[0]]
+
+
+def context_priority(priority: int) -> Config:
+    return Config(_CONTEXT_PRIORITY, priority)
+
+
+def set_graph_priority(library: Library, graph: CData, priority: int) -> bool:
+    """Whether the backend took the priority."""
+    with packed([Config(_GRAPH_PRIORITY, priority)]) as array:
+        return library.status("graphSetConfig", graph, array) == 0
+
+
+def retrieve_graph(library: Library, context: CData, name: str) -> CData:
+    doing = f'find graph "{name}"'
+    return library.create("graphRetrieve", context, name.encode(), doing=doing, error=ModelError)
+
+
+def finalize_graph(
+    library: Library,
+    graph: CData,
+    name: str = "the graph",
+    *,
+    profile: CData | None = None,
+    signal: CData | None = None,
+) -> None:
+    arguments = graph, profile or ffi.NULL, signal or ffi.NULL
+    library.call("graphFinalize", *arguments, doing=f"finalize {name}", error=GraphError)
+
+
+def create_profile(library: Library, backend: CData, level: int, *, optrace: bool = False) -> CData:
+    """A profile handle, or NULL where the backend has none at that level."""
+    profile = _optional(library, "profileCreate", backend, level, doing="create a profile")
+    if optrace and profile:
+        with packed([Config(_PROFILE_OPTRACE, 1)]) as array:
+            if status := library.status("profileSetConfig", profile, array):
+                free(library, "profile", profile)
+                doing = "turn on optrace"
+                raise error_for(status, who=library.who, doing=doing, error=ExecutionError)
+    return profile
+
+
+def create_signal(library: Library, backend: CData, timeout: float | None = None) -> CData:
+    """An abort signal, or with ``timeout`` (seconds) a timeout signal; NULL if it is refused."""
+    config = Config(_SIGNAL_ABORT) if timeout is None else _timeout_config(timeout)
+    handle = ffi.new("void **")
+    with packed([config]) as array:
+        return ffi.NULL if library.status("signalCreate", backend, array, handle) else handle[0]
+
+
+def set_signal_timeout(library: Library, signal: CData, timeout: float) -> bool:
+    with packed([_timeout_config(timeout)]) as array:
+        return library.status("signalSetConfig", signal, array) == 0
+
+
+def _timeout_config(seconds: float) -> Config:
+    return Config(_SIGNAL_TIMEOUT, max(int(min(seconds, 1e9) * 1e6), 0) + 1)  # 0 would mean never

@@ -1,0 +1,111 @@
+"""A backend's library, and calling through its table of functions."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from ..errors import BackendNotFoundError, QnnError
+from . import discovery
+from .abi import CData, address, ffi, text, version
+from .status import NOT_SUPPORTED, error_for
+
+_LOAD_WITH_ALTERED_SEARCH_PATH = 8
+
+
+def providers(path: str, symbol: str, struct: str) -> list[CData]:
+    """Load a library for the life of the process and list the interfaces that it provides."""
+    # Two versions of a backend crash each other unless their symbols stay local.
+    flags = (
+        _LOAD_WITH_ALTERED_SEARCH_PATH
+        if sys.platform == "win32"
+        else ffi.RTLD_LOCAL | ffi.RTLD_NOW | ffi.RTLD_NODELETE
+    )
+    try:
+        library = ffi.dlopen(path, flags)
+    except OSError as error:
+        raise BackendNotFoundError(
+            f"{path} cannot be loaded: {str(error).split('.  Additionally')[0]}. Check that it is "
+            f"a QNN library built for {discovery.host()} and that what it depends on is installed."
+        ) from None
+    found, count = ffi.new(f"{struct} ***"), ffi.new("uint32_t *")
+    if not hasattr(library, symbol) or getattr(library, symbol)(found, count) or not found[0]:
+        raise BackendNotFoundError(
+            f"{path} is not the QNN library that was expected: it gives nothing through {symbol}. "
+            'Name a backend such as "htp", or give the path of a library such as libQnnHtp.so.'
+        )
+    return list(found[0][0 : count[0]])
+
+
+class Table:
+    """A provider's functions. Tables grow at their end, so old ones must not be read past it."""
+
+    def __init__(self, who: str, table: CData, last: str | None) -> None:
+        self.who = who
+        self._functions: dict[str, CData] = {}
+        for name, _ in ffi.typeof(table).fields:
+            if name.startswith("_"):
+                break
+            self._functions[name] = getattr(table, name)
+            if name == last:
+                break
+
+    def function(self, name: str) -> CData:
+        """A function, or NULL where the provider has none."""
+        return self._functions.get(name, ffi.NULL)
+
+    def status(self, name: str, *args: Any) -> int:
+        """Call a function and give its status."""
+        function = self.function(name)
+        return int(function(*args)) if function else NOT_SUPPORTED
+
+    def call(self, name: str, *args: Any, doing: str, error: type[QnnError] = QnnError) -> None:
+        """Call a function. A failure raises an error that says it "could not <doing>"."""
+        if status := self.status(name, *args):
+            raise error_for(status, who=self.who, doing=doing, error=error)
+
+    def create(self, name: str, *args: Any, doing: str, error: type[QnnError] = QnnError) -> CData:
+        """Call a function whose last parameter receives a handle, and give that handle."""
+        handle = ffi.new("void **")
+        self.call(name, *args, handle, doing=doing, error=error)
+        return handle[0]
+
+
+class Library(Table):
+    """A loaded backend library."""
+
+    def __init__(self, path: str) -> None:
+        discovery.expose_skels(path)
+        offered = providers(path, "QnnInterface_getProviders", "QnnInterface_t")
+        versions = [version(provider.apiVersion.coreApiVersion) for provider in offered]
+        usable = [found for found in versions if found[0] == 2]
+        if not usable:
+            raise BackendNotFoundError(
+                f"{path} offers QNN API {versions} and aioqnn needs a version 2. "
+                "Install a QAIRT 2.x SDK or the onnxruntime-qnn wheel."
+            )
+        self.path = path
+        self.api_version = max(usable)
+        self.provider = offered[versions.index(self.api_version)]
+        self.backend_id: int = self.provider.backendId
+        names = {number: name for name, number in discovery.BACKEND_IDS.items()}
+        self.name = names.get(self.backend_id) or text(self.provider.providerName).lower()
+        self.emulated = self.name in ("htp", "dsp", "hta") and discovery.host() in (
+            "linux-x86_64",
+            "win-amd64",
+        )
+        #: The same for every path that leads to one loaded copy.
+        self.identity = address(self.provider)
+        last = "signalFree" if self.api_version < (2, 27) else None
+        super().__init__(f"the {self.name.upper()} backend", self.provider.v2_32, last)
+        build = ffi.new("const char **")
+        self.build_id = "" if self.status("backendGetBuildId", build) else text(build[0])
+
+    def supports(self, key: int) -> bool:
+        """Whether the backend claims a capability (a QnnProperty key). Claims can be false."""
+        return self.status("propertyHasCapability", key) == 0
+
+
+@functools.cache
+def open_library(path: str | os.PathLike[str]) -> Library:
+    return Library(os.fspath(path))

@@ -1,0 +1,64 @@
+"""Names and numbers of Qualcomm's chips."""
+
+import difflib
+import re
+
+from ..errors import InputError
+
+#: What the emulator imitates unless told otherwise.
+SNAPDRAGON_X_ELITE = 60
+
+_TABLE = """
+SDM865=21 SM8350=30 SM4350=31 SM7350=32 QCS410=33 SM8325=34 SM7325=35 SM8450=36 SC8280X=37
+SM7315=38 SA8295=39 SM6225=40 SM7450=41 SM8475=42 SM8550=43 SXR1230P=45 SSG2115P=46 STP6225P=47
+QCS6125=48 QRB4210=49 SM6450=50 QCS7230=51 SA8255=52 SXR2230P=53 SM7475=54 SM4375=55 QCM4325=56
+SM8650=57 SSG2125P=58 SM4450=59 SC8380XP=60 SM7435=61 SA8540=62 AIC100=63 SM7550=64 SM6450Q=65
+QCS8550=66 SA8620P=67 SM8635=68 SM8750=69 SM7675=70 SM4635=71 SA8797=72 SM7635=73 SM6650=74
+SXR2330P=75 SM6475=76 QCS9100=77 QCM6690=78 IPQ9574=79 IPQ5404=80 IPQ5424=81 QCS8300=82
+QCS2290=83 SA525M=84 SM8735=85 SM7750=86 SM8850=87
+"""
+PARTS = {name: int(number) for name, number in (row.split("=") for row in _TABLE.split())}
+
+_PRODUCTS = {
+    "Snapdragon 888": "SM8350",
+    "Snapdragon 8 Gen 1": "SM8450",
+    "Snapdragon 8+ Gen 1": "SM8475",
+    "Snapdragon 8 Gen 2": "SM8550",
+    "Snapdragon 8 Gen 3": "SM8650",
+    "Snapdragon 8s Gen 3": "SM8635",
+    "Snapdragon 8 Elite": "SM8750",
+    "Snapdragon 8 Elite Gen 5": "SM8850",
+    "Snapdragon 8cx Gen 3": "SC8280X",
+    "Snapdragon X Elite": "SC8380XP",
+    "Snapdragon X Plus": "SC8380XP",
+    "QCS6490": "SM7325",
+    "QCM6490": "SM7325",
+    "QCS9075": "QCS9100",
+}
+
+
+def _key(name: str) -> str:
+    return re.sub(r"snapdragon|[\s_-]", "", name.lower())
+
+
+def soc_number(soc: int | str) -> int:
+    """QNN's number for a part name (``"SM8650"``), a product name or a number."""
+    if isinstance(soc, str) and soc.strip().isdecimal():
+        soc = int(soc)
+    if isinstance(soc, int) and not isinstance(soc, bool) and 0 < soc < 2**31:
+        return soc  # chips newer than the table work by number
+    names = PARTS | {product: PARTS[part] for product, part in _PRODUCTS.items()}
+    keys = {_key(name): name for name in names}
+    if (key := _key(str(soc))) in keys:
+        return names[keys[key]]
+    near = difflib.get_close_matches(key, keys, n=1)
+    hint = f' Did you mean "{keys[near[0]]}"?' if near else ""
+    raise InputError(
+        f"{soc!r} is not a SoC that aioqnn knows.{hint} Give a part name such as "
+        '"SM8650", a product name such as "Snapdragon X Elite", or QNN\'s number for the chip.'
+    )
+
+
+def soc_name(number: int) -> str:
+    """The part name for one of QNN's SoC numbers."""
+    return next((name for name, known in PARTS.items() if known == number), f"SoC {number}")

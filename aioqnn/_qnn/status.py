@@ -1,0 +1,160 @@
+"""QNN's status codes, and the errors that they become."""
+
+from ..errors import (
+    AbortedError,
+    DeviceLostError,
+    QnnError,
+    TimedOutError,
+    UnsupportedError,
+)
+
+NOT_SUPPORTED = 1000
+RESTARTED = 1007
+FATAL = 1011
+BINARY_SUBOPTIMAL = 5011
+ABORTED = 6031
+TIMED_OUT = 6033
+SIGNAL_IDLE = 9001
+
+_SEE_LOG = "The backend's log usually says more: set the aioqnn.qnn logger to DEBUG"
+_REPORT = "This is a fault in aioqnn or the backend: report it with the output of `aioqnn doctor`"
+_SKEL = (
+    "Check that the Skel libraries of this SDK are in a folder on ADSP_LIBRARY_PATH, "
+    "and run `aioqnn doctor`"
+)
+_REBUILD = "Compile the model again with this SDK, for this backend and SoC"
+_OP = "Check the op's inputs, types and parameters against the backend's op definitions"
+_PACKAGE = "Check the op package's path and provider name, and that it was built for this SDK"
+
+#: code: (its name without "QNN_", the cause, the remedy)
+CODES: dict[int, tuple[str, str, str]] = {
+    1000: ("COMMON_ERROR_NOT_SUPPORTED", "it does not offer this", "See backend.capabilities"),
+    1002: (
+        "COMMON_ERROR_MEM_ALLOC",
+        "it ran out of memory, or could not place an op",
+        "Close other models, or look in the log for an op's name",
+    ),
+    1003: ("COMMON_ERROR_SYSTEM", "the driver failed", _SKEL),
+    1004: ("COMMON_ERROR_INVALID_ARGUMENT", "an argument was refused", _SEE_LOG),
+    1005: (
+        "COMMON_ERROR_OPERATION_NOT_PERMITTED",
+        "this process is not allowed to",
+        "Check the process's access to the NPU's device files",
+    ),
+    1006: ("COMMON_ERROR_PLATFORM_NOT_SUPPORTED", "this machine lacks its hardware", _SKEL),
+    1007: ("COMMON_ERROR_SYSTEM_COMMUNICATION", "the NPU restarted", "Load the model again"),
+    1008: ("COMMON_ERROR_INCOMPATIBLE_BINARIES", "its libraries are of mixed versions", _SKEL),
+    1009: ("COMMON_ERROR_LOADING_BINARIES", "it cannot load its other libraries", _SKEL),
+    1010: ("COMMON_ERROR_RESOURCE_UNAVAILABLE", "the device is taken", "Try again later"),
+    1011: (
+        "COMMON_ERROR_SYSTEM_COMMUNICATION_FATAL",
+        "the NPU failed and did not come back",
+        "Restart the process, or else the machine",
+    ),
+    1100: (
+        "COMMON_ERROR_GENERAL",
+        "an op failed",
+        "Check the inputs' values: an index out of range is the usual cause",
+    ),
+    3110: ("OP_PACKAGE_ERROR_VALIDATION_FAILURE", "the op is not valid as given", _OP),
+    4000: ("BACKEND_ERROR_CANNOT_INITIALIZE", "it could not start", _SKEL),
+    4003: ("BACKEND_ERROR_NOT_SUPPORTED", "it does not offer this", "See backend.capabilities"),
+    4004: ("BACKEND_ERROR_INVALID_ARGUMENT", "an argument was refused", _SEE_LOG),
+    4005: ("BACKEND_ERROR_OP_PACKAGE_NOT_FOUND", "the op package was not found", _PACKAGE),
+    4006: (
+        "BACKEND_ERROR_OP_PACKAGE_IF_PROVIDER_NOT_FOUND",
+        "the op package has no such provider function",
+        _PACKAGE,
+    ),
+    4007: ("BACKEND_ERROR_OP_PACKAGE_REGISTRATION_FAILED", "the package was refused", _PACKAGE),
+    4008: (
+        "BACKEND_ERROR_OP_PACKAGE_UNSUPPORTED_VERSION",
+        "the op package is of another version",
+        _PACKAGE,
+    ),
+    4009: ("BACKEND_ERROR_OP_PACKAGE_DUPLICATE", "another package has these ops", "Give only one"),
+    4010: ("BACKEND_ERROR_INCONSISTENT_CONFIG", "the options conflict", "Check options="),
+    4012: ("BACKEND_ERROR_INVALID_CONFIG", "an option was refused", "Check options="),
+    5000: ("CONTEXT_ERROR_INVALID_ARGUMENT", "the binary or an option was refused", _REBUILD),
+    5002: ("CONTEXT_ERROR_INVALID_HANDLE", "the context is gone", _REPORT),
+    5003: (
+        "CONTEXT_ERROR_NOT_FINALIZED",
+        "the context holds a graph that failed or was not finalized",
+        "Compose the graphs in a new context",
+    ),
+    5004: ("CONTEXT_ERROR_BINARY_VERSION", "the binary is of another version", _REBUILD),
+    5005: ("CONTEXT_ERROR_CREATE_FROM_BINARY", "the binary is not for it", _REBUILD),
+    5006: ("CONTEXT_ERROR_GET_BINARY_SIZE_FAILED", "it cannot save this context", _SEE_LOG),
+    5007: ("CONTEXT_ERROR_GET_BINARY_FAILED", "it cannot save this context", _SEE_LOG),
+    5008: ("CONTEXT_ERROR_BINARY_CONFIGURATION", "the binary is for other hardware", _REBUILD),
+    5010: ("CONTEXT_ERROR_INVALID_CONFIG", "an option was refused", "Check options="),
+    5011: ("CONTEXT_ERROR_BINARY_SUBOPTIMAL", "the binary is tuned for another chip", _REBUILD),
+    5012: ("CONTEXT_ERROR_ABORTED", "the call was aborted", "Try again"),
+    5013: ("CONTEXT_ERROR_TIMED_OUT", "the call timed out", "Allow more time"),
+    6000: ("GRAPH_ERROR_INVALID_ARGUMENT", "an argument or option was refused", _SEE_LOG),
+    6001: ("GRAPH_ERROR_INVALID_HANDLE", "the graph is gone", _REPORT),
+    6002: ("GRAPH_ERROR_GRAPH_DOES_NOT_EXIST", "there is no such graph", "Check its name"),
+    6003: ("GRAPH_ERROR_INVALID_NAME", "the graph's name was refused", "Choose another"),
+    6004: ("GRAPH_ERROR_INVALID_TENSOR", "a tensor does not match the graph", _SEE_LOG),
+    6005: ("GRAPH_ERROR_INVALID_OP_CONFIG", "the op is not valid as given", _OP),
+    6006: ("GRAPH_ERROR_SET_PROFILE", "it cannot profile this call", 'Pass profile="off"'),
+    6007: ("GRAPH_ERROR_UNCONNECTED_NODE", "a node comes before its input", "Reorder the nodes"),
+    6020: ("GRAPH_ERROR_CREATE_FAILED", "the graph could not be made", _SEE_LOG),
+    6021: ("GRAPH_ERROR_OPTIMIZATION_FAILED", "the graph could not be optimised", _SEE_LOG),
+    6022: ("GRAPH_ERROR_FINALIZE_FAILED", "the graph could not be prepared", _SEE_LOG),
+    6023: ("GRAPH_ERROR_GRAPH_NOT_FINALIZED", "the graph is not finalized", _REPORT),
+    6025: ("GRAPH_ERROR_EXECUTION_ASYNC_FIFO_FULL", "its queue is full", "Lower lanes="),
+    6030: ("GRAPH_ERROR_SIGNAL_IN_USE", "the signal is in use", _REPORT),
+    6031: ("GRAPH_ERROR_ABORTED", "the call was aborted", "Try again"),
+    6032: ("GRAPH_ERROR_PROFILE_IN_USE", "the profile is in use", _REPORT),
+    6033: ("GRAPH_ERROR_TIMED_OUT", "the call timed out", "Allow more time"),
+    6035: ("GRAPH_ERROR_DISABLED", "the graph was not loaded", "Load it with the context"),
+    7003: ("TENSOR_ERROR_ALREADY_EXISTS", "the tensor's name is taken", "Choose another"),
+    7004: ("TENSOR_ERROR_INVALID_TENSOR_PARAM", "the tensor is not valid", _SEE_LOG),
+    7005: ("TENSOR_ERROR_UNSUPPORTED_TENSOR_PARAM", "it has no such tensors", _SEE_LOG),
+    8000: ("MEM_ERROR_INVALID_ARGUMENT", "the memory was refused", "Check its size"),
+    8002: ("MEM_ERROR_ALREADY_REGISTERED", "the memory is registered", "Share one buffer"),
+    8003: ("MEM_ERROR_MAPPING", "the device cannot map the memory", "Check the descriptor"),
+    8005: ("MEM_ERROR_UNSUPPORTED_MEMTYPE", "it takes no such memory", "Use ordinary arrays"),
+    9001: ("SIGNAL_ERROR_SIGNAL_IDLE", "no call holds the signal", _REPORT),
+    14001: (
+        "DEVICE_ERROR_INVALID_CONFIG",
+        "the SoC was refused, or the NPU's libraries were not found",
+        f"Check soc=. {_SKEL}",
+    ),
+    14002: ("DEVICE_ERROR_HARDWARE_UNAVAILABLE", "the hardware is not available", _SKEL),
+    30001: ("SYSTEM_COMMON_ERROR_INVALID_ARGUMENT", "the file is not a whole binary", _REBUILD),
+    30002: ("SYSTEM_CONTEXT_ERROR_OPERATION_FAILED", "the file cannot be read", _REBUILD),
+    30010: (
+        "SYSTEM_CONTEXT_ERROR_MALFORMED_BINARY",
+        "the file is damaged or is not a context binary",
+        "Download or compile it again",
+    ),
+}
+
+_KINDS: dict[int, type[QnnError]] = {
+    NOT_SUPPORTED: UnsupportedError,
+    4003: UnsupportedError,
+    RESTARTED: DeviceLostError,
+    FATAL: DeviceLostError,
+    5012: AbortedError,
+    ABORTED: AbortedError,
+    5013: TimedOutError,
+    TIMED_OUT: TimedOutError,
+}
+
+
+def code_of(status: int) -> int:
+    """The code in a status, whose upper bits are the backend's own."""
+    return status & 0xFFFF or status
+
+
+def error_for(status: int, *, who: str, doing: str, error: type[QnnError]) -> QnnError:
+    """Explain a status. Codes with an error class of their own override ``error``."""
+    code = code_of(status)
+    if code in CODES:
+        name, cause, remedy = CODES[code]
+        message = f"{who} could not {doing}: {cause} (QNN_{name}, {code}). {remedy}."
+    else:
+        message = f"{who} could not {doing}: it gave QNN status {code}. {_SEE_LOG}."
+    return _KINDS.get(code, error)(message, code=code)

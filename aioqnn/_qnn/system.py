@@ -1,0 +1,104 @@
+"""The System library, which reads a context binary's description without a device."""
+
+import functools
+from typing import NamedTuple
+
+from ..errors import BackendNotFoundError, ModelError, UnsupportedError
+from .abi import CData, ffi, text, version
+from .discovery import BACKEND_IDS
+from .library import Table, providers
+from .tensors import NativeTensor, read_tensors
+
+
+class GraphInfo(NamedTuple):
+    name: str
+    inputs: tuple[NativeTensor, ...]
+    outputs: tuple[NativeTensor, ...]
+
+
+class BinaryInfo(NamedTuple):
+    backend_id: int
+    build_id: str
+    api_version: tuple[int, int, int]
+    soc: int | None
+    architecture: int | None  # the Hexagon version: 73 for v73
+    graphs: tuple[GraphInfo, ...]
+    context_tensors: tuple[NativeTensor, ...]
+
+
+def _check_version(what: str, number: int) -> None:
+    if number not in (1, 2, 3):
+        raise UnsupportedError(
+            f"QNN described a {what} in version {number} of its format, and aioqnn reads "
+            "versions 1 to 3. Upgrade aioqnn."
+        )
+
+
+def read_graph_info(struct: CData) -> GraphInfo:
+    """Copy a ``QnnSystemContext_GraphInfo_t`` of any version."""
+    _check_version("graph", struct.version)
+    graph = struct.graphInfoV1
+    return GraphInfo(
+        text(graph.graphName),
+        read_tensors(graph.graphInputs, graph.numGraphInputs),
+        read_tensors(graph.graphOutputs, graph.numGraphOutputs),
+    )
+
+
+def read_binary_info(struct: CData) -> BinaryInfo:
+    """Copy a ``QnnSystemContext_BinaryInfo_t`` of any version."""
+    _check_version("binary", struct.version)
+    soc = architecture = None
+    if struct.version < 3:
+        info = struct.contextBinaryInfoV1
+    else:
+        info = struct.contextBinaryInfoV3
+        soc = info.socModel or None
+        blob = ffi.cast("QnnHtpSystemContext_ContextBlobInfo_t *", info.contextMetadata)
+        whole = blob and info.contextMetadataSize >= ffi.sizeof(ffi.typeof(blob).item)
+        if info.backendId == BACKEND_IDS["htp"] and whole and blob.version == 1:
+            architecture = blob.contextBinaryContextBlobInfoV1.dspArch or None
+    return BinaryInfo(
+        backend_id=info.backendId,
+        build_id=text(info.buildId),
+        api_version=version(info.coreApiVersion),
+        soc=soc,
+        architecture=architecture,
+        graphs=tuple(read_graph_info(info.graphs[index]) for index in range(info.numGraphs)),
+        context_tensors=read_tensors(info.contextTensors, info.numContextTensors),
+    )
+
+
+class System(Table):
+    """A loaded System library."""
+
+    def __init__(self, path: str) -> None:
+        offered = providers(path, "QnnSystemInterface_getProviders", "QnnSystemInterface_t")
+        usable = [provider for provider in offered if provider.systemApiVersion.major == 1]
+        if not usable:
+            raise BackendNotFoundError(
+                f"{path} does not offer version 1 of the QNN System API. "
+                "Install a QAIRT 2.x SDK or the onnxruntime-qnn wheel."
+            )
+        self.path = path
+        self.provider = max(usable, key=lambda provider: version(provider.systemApiVersion))
+        self.api_version = version(self.provider.systemApiVersion)
+        last = "systemContextFree" if self.api_version < (1, 5) else None
+        super().__init__("QNN", self.provider.v1_7, last)
+
+    def binary_info(self, binary: bytes | memoryview) -> BinaryInfo:
+        doing = "read the context binary"
+        handle = self.create("systemContextCreate", doing=doing, error=ModelError)
+        try:
+            info = ffi.new("QnnSystemContext_BinaryInfo_t **")
+            with ffi.from_buffer(binary) as data:
+                arguments = handle, data, len(data), info, ffi.new("uint64_t *")
+                self.call("systemContextGetBinaryInfo", *arguments, doing=doing, error=ModelError)
+                return read_binary_info(info[0])
+        finally:
+            self.status("systemContextFree", handle)
+
+
+@functools.cache
+def open_system(path: str) -> System:
+    return System(path)
