@@ -1,0 +1,29 @@
+"""The ``aioqnn`` command. Its options and output are public; these modules are not."""
+
+import sys
+from importlib.util import find_spec
+from typing import NoReturn
+
+from aioqnn.cli.status import Status
+
+__all__ = ["main"]
+
+
+def main() -> NoReturn:
+    if not (find_spec("typer") and find_spec("rich")):
+        print(
+            "error: the aioqnn command needs the 'cli' extra. "
+            'In the project\'s folder, run: pip install ".[cli]"',
+            file=sys.stderr,
+        )
+        sys.exit(Status.UNAVAILABLE)
+    try:
+        from aioqnn.cli import app, terminal
+
+        terminal.reserve_stdout()
+        status = app.invoke(sys.argv[1:])
+    except KeyboardInterrupt:  # during the imports
+        sys.exit(Status.INTERRUPTED)
+    if status == Status.INTERRUPTED:
+        terminal.leave_now()
+    sys.exit(status)

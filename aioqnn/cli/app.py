@@ -1,0 +1,65 @@
+"""The table of commands, and the one place where their errors become messages."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from aioqnn.cli import terminal
+from aioqnn.cli.status import Status, status_of
+from aioqnn.errors import QnnError
+
+app = typer.Typer(name="aioqnn", no_args_is_help=True, add_completion=False, rich_markup_mode=None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        terminal.say(f"aioqnn {version('aioqnn')}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _options(
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Show QNN's log, and an error's traceback.")
+    ] = False,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run, compile and profile models on Qualcomm's NPU."""
+    if verbose:
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("aioqnn").setLevel(logging.DEBUG)
+
+
+def invoke(arguments: Sequence[str]) -> int:
+    """Run one command line, and give its exit status."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: terminal.note("warning", message)
+        try:
+            typer.main.get_command(app).main(arguments, prog_name="aioqnn")
+        except SystemExit as leaving:
+            return int(leaving.code or 0)
+        except Exception as error:
+            return _report(error)
+    return Status.OK
+
+
+def _report(error: Exception) -> Status:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    logging.getLogger("aioqnn.cli").debug("the command failed", exc_info=error)
+    if isinstance(error, QnnError | ImportError):
+        message = str(error)
+    elif isinstance(error, OSError):
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    elif isinstance(error, MemoryError):
+        message = f"out of memory. {error}"
+    else:
+        message = f"{error!r}\nThis is a bug in aioqnn. `aioqnn --verbose ...` shows where."
+    terminal.note("error", message, "red")
+    return status_of(error)

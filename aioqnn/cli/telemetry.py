@@ -1,0 +1,105 @@
+"""An OpenTelemetry SDK for the commands, set up from the standard ``OTEL_*`` variables."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import entry_points
+from typing import Any
+
+from opentelemetry import metrics, trace
+
+from aioqnn.cli import terminal
+from aioqnn.errors import InputError, UnsupportedError
+
+_OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+_PACKAGES = {
+    "otlp_proto_http": "opentelemetry-exporter-otlp-proto-http",
+    "otlp_proto_grpc": "opentelemetry-exporter-otlp-proto-grpc",
+    "zipkin_json": "opentelemetry-exporter-zipkin-json",
+}
+
+
+@contextmanager
+def exporting() -> Iterator[bool]:
+    """Export spans and metrics where the environment says, and flush them at the end.
+
+    Gives whether spans are exported. With no ``OTEL_*`` destination the SDK is not imported.
+    """
+    span_names, metric_names = _exporter_names("TRACES"), _exporter_names("METRICS")
+    if _setting("OTEL_SDK_DISABLED").lower() == "true" or not (span_names or metric_names):
+        yield False
+        return
+    try:
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    except ImportError:
+        raise UnsupportedError(
+            "the OTEL_* variables ask for an export, which needs the 'trace' extra. "
+            'In the project\'s folder, run: pip install ".[trace]"'
+        ) from None
+
+    resource = Resource.create()
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": "aioqnn"}))
+    span_exporters = [_exporter("traces", name) for name in span_names]
+    metric_exporters = [_exporter("metrics", name) for name in metric_names]
+    flush = ExitStack()
+    if span_exporters:
+        tracers = TracerProvider(resource=resource)
+        for exporter in span_exporters:
+            tracers.add_span_processor(BatchSpanProcessor(exporter))
+        trace.set_tracer_provider(tracers)
+        flush.callback(tracers.shutdown)
+    if metric_exporters:
+        readers = [
+            each if isinstance(each, MetricReader) else PeriodicExportingMetricReader(each)
+            for each in metric_exporters
+        ]
+        meters = MeterProvider(readers, resource)
+        metrics.set_meter_provider(meters)
+        flush.callback(meters.shutdown)
+    # After an error the SDK flushes at exit instead, once the error has been printed.
+    yield bool(span_exporters)
+    with terminal.progress("Exporting telemetry"):
+        flush.close()
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _exporter_names(signal: str) -> list[str]:
+    endpoint = _setting(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")
+    if signal == "TRACES":
+        # The shared endpoint is often a Jaeger, which refuses metrics, so those are opt-in.
+        endpoint = endpoint or _setting("OTEL_EXPORTER_OTLP_ENDPOINT")
+    chosen = _setting(f"OTEL_{signal}_EXPORTER").lower() or ("otlp" if endpoint else "")
+    return [name for name in map(str.strip, chosen.split(",")) if name not in ("", "none")]
+
+
+def _exporter(signal: str, name: str) -> Any:
+    if name == "otlp":
+        protocol = (
+            _setting(f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL")
+            or _setting("OTEL_EXPORTER_OTLP_PROTOCOL")
+            or "http/protobuf"
+        )
+        if protocol not in _OTLP_EXPORTERS:
+            raise InputError(f'the OTLP protocol must be http/protobuf or grpc, not "{protocol}".')
+        name = _OTLP_EXPORTERS[protocol]
+    installed = entry_points(group=f"opentelemetry_{signal}_exporter")
+    if name == "zipkin" and name not in installed.names:
+        name = "zipkin_json"
+    if name not in installed.names:
+        remedy = (
+            f"Run: pip install {_PACKAGES[name]}"
+            if name in _PACKAGES
+            else f"Installed are: {', '.join(sorted(installed.names))}."
+        )
+        raise UnsupportedError(f'the {signal} exporter "{name}" is not installed. {remedy}')
+    exporter = installed[name].load()
+    return exporter(out=sys.stderr) if name == "console" else exporter()

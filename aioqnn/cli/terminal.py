@@ -1,0 +1,110 @@
+"""What the commands print: results on stdout, and everything else on stderr."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from aioqnn.cli.status import Status
+
+# Names come from models, so nothing that is printed is read as markup.
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def reserve_stdout() -> None:
+    """Keep stdout for ``sys.stdout`` alone: QNN's libraries print on descriptor 1.
+
+    This is never undone, because C flushes what it has buffered only when the process exits.
+    """
+    if sys.stdout is None:
+        return
+    sys.stdout.flush()
+    encoding = sys.stdout.encoding
+    sys.stdout = open(os.dup(1), "w", encoding=encoding, errors="backslashreplace")  # noqa: SIM115
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+
+
+def leave_now() -> NoReturn:
+    """End an interrupted process without waiting for the device or an exporter."""
+    with suppress(OSError):
+        err.show_cursor()
+        sys.stdout.flush()
+    os._exit(Status.INTERRUPTED)
+
+
+def printable(text: object) -> str:
+    """`text` with escape sequences spelt out, so that a model's names cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
+
+
+def say(text: object = "", style: str | None = None) -> None:
+    """Print a line of the result."""
+    out.print(printable(text), style=style)
+
+
+def note(label: str, text: object, colour: str = "yellow") -> None:
+    """Print a warning or an error."""
+    err.print(Text.assemble((f"{label}: ", f"bold {colour}"), printable(text)))
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False), flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print columns. A heading that starts with ``>`` is aligned to the right."""
+    table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headings))
+    for heading in headings:
+        table.add_column(
+            heading.removeprefix(">"),
+            justify="right" if heading.startswith(">") else "left",
+            overflow="fold",
+        )
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else printable(cell) for cell in row))
+    # In a file or a pipe, each row stays on one line however long it is.
+    options = out.options if out.is_terminal else out.options.update_width(10_000)
+    for line in out.render_lines(table, options, pad=False):
+        text = Text.assemble(*((part.text, part.style or "") for part in line))
+        text.rstrip()
+        out.print(text)
+
+
+def size(count: float) -> str:
+    """A number of bytes, for people."""
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"
+
+
+@contextmanager
+def progress(doing: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+    """Show a spinner, or with `total` a bar, on a terminal. Gives a function to call each step."""
+    counted = (bars.BarColumn(), bars.MofNCompleteColumn()) if total else ()
+    with bars.Progress(
+        bars.SpinnerColumn("line"),
+        bars.TextColumn("{task.description}", markup=False),
+        *counted,
+        bars.TimeElapsedColumn(),
+        console=err,
+        transient=True,
+        refresh_per_second=5,
+        redirect_stdout=False,
+        disable=not err.is_terminal,
+    ) as display:
+        task = display.add_task(printable(doing), total=total)
+        yield lambda: display.advance(task)
