@@ -1,0 +1,88 @@
+"""The devices and cores that a backend sees. Every function here may block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ..errors import InputError
+from .abi import CData, address, ffi
+from .config import Config
+from .library import Library
+
+_PLATFORM_INFO = 1
+_ON_CHIP = 0
+
+
+class Hardware(NamedTuple):
+    """One device. What the backend does not tell is ``None``."""
+
+    device_id: int
+    core_ids: tuple[int, ...]
+    soc: int | None = None
+    architecture: int | None = None
+    vtcm_mb: int | None = None
+    signed_process: bool | None = None
+
+
+@contextmanager
+def _devices(library: Library, log: CData | None) -> Iterator[list[CData]]:
+    found = ffi.new("QnnDevice_PlatformInfo_t **")
+    library.call("deviceGetPlatformInfo", log or ffi.NULL, found, doing="list its devices")
+    if not found[0]:
+        yield []
+        return
+    try:
+        yield [found[0].v1.hwDevices[index] for index in range(found[0].v1.numHwDevices)]
+    finally:
+        library.status("deviceFreePlatformInfo", log or ffi.NULL, found[0])
+
+
+def _core_ids(device: CData) -> tuple[int, ...]:
+    return tuple(device.v1.cores[index].v1.coreId for index in range(device.v1.numCores))
+
+
+def _describe(library: Library, device: CData) -> Hardware:
+    extension = ffi.cast("QnnHtpDevice_DeviceInfoExtension_t *", device.v1.deviceInfoExtension)
+    if library.name != "htp" or not extension or extension.devType != _ON_CHIP:
+        return Hardware(device.v1.deviceId, _core_ids(device))
+    chip = extension.onChipDevice
+    return Hardware(
+        device.v1.deviceId,
+        _core_ids(device),
+        soc=chip.socModel or None,
+        architecture=chip.arch or None,
+        vtcm_mb=chip.vtcmSize or None,
+        signed_process=bool(chip.signedPdSupport),
+    )
+
+
+def list_hardware(library: Library, log: CData | None) -> tuple[Hardware, ...]:
+    with _devices(library, log) as devices:
+        return tuple(_describe(library, device) for device in devices)
+
+
+@contextmanager
+def placement(
+    library: Library, log: CData | None, device_id: int | None, core_id: int | None
+) -> Iterator[list[Config]]:
+    """The device configs that choose a device and a core, valid inside the block."""
+    if device_id is None and core_id is None:
+        yield []
+        return
+    with _devices(library, log) as devices:
+        known = {device.v1.deviceId: device for device in devices}
+        device = known.get(device_id or 0)
+        if device is None or core_id not in (None, *_core_ids(device)):
+            wanted = f"device {device_id or 0}" + ("" if core_id is None else f", core {core_id}")
+            offered = [f"device {n} with cores {list(_core_ids(one))}" for n, one in known.items()]
+            raise InputError(
+                f"{library.who} has no {wanted}. It has {'; '.join(offered) or 'no devices'}. "
+                "Choose device_id and core_id among these."
+            )
+        # QNN takes the choice as its own description of the platform, cut down.
+        chosen = ffi.new("QnnDevice_HardwareDeviceInfo_t *", device)
+        if core_id is not None:
+            chosen.v1.cores += _core_ids(device).index(core_id)
+            chosen.v1.numCores = 1
+        platform = ffi.new("QnnDevice_PlatformInfo_t *", [1, [1, chosen]])
+        yield [Config(_PLATFORM_INFO, address(platform))]

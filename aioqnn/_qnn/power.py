@@ -1,0 +1,115 @@
+"""The HTP's power control. Every call here may block."""
+
+from typing import Literal, NamedTuple
+
+from ..errors import UnsupportedError
+from .abi import CData, ffi
+from .library import Library, Table
+
+PerformanceMode = Literal[
+    "burst",
+    "sustained_high_performance",
+    "high_performance",
+    "balanced",
+    "low_balanced",
+    "default",
+    "high_power_saver",
+    "power_saver",
+    "low_power_saver",
+    "extreme_power_saver",
+]
+
+_DCVS_V3, _RPC_POLLING_TIME = 1, 3
+_POWER_SAVER_MODE, _PERFORMANCE_MODE = 0x04, 0x10
+_DISABLE, _SVS2, _SVS, _SVS_PLUS = 0x10, 0x30, 0x40, 0x50
+_NOM, _NOM_PLUS, _TURBO, _MAX = 0x60, 0x70, 0x80, 0xA0
+
+
+class _Vote(NamedTuple):
+    corner: int  # of the voltage, for the bus and the core alike
+    sleep_latency: int = 1000  # microseconds
+    scaling: bool = True  # whether the clock may follow the load (DCVS)
+    policy: int = _PERFORMANCE_MODE
+    polling: int = 0  # microseconds for which the CPU spins for a result before it sleeps
+
+
+#: Fastest first, with the values that ONNX Runtime gives these names. "default" casts no vote.
+MODES: dict[str, _Vote | None] = {
+    "burst": _Vote(_MAX, 40, scaling=False, polling=9999),
+    "sustained_high_performance": _Vote(_MAX, 40, scaling=False),
+    "high_performance": _Vote(_TURBO, 100, scaling=False),
+    "balanced": _Vote(_NOM_PLUS),
+    "low_balanced": _Vote(_NOM),
+    "default": None,
+    "high_power_saver": _Vote(_SVS_PLUS),
+    "power_saver": _Vote(_SVS),
+    "low_power_saver": _Vote(_SVS2),
+    "extreme_power_saver": _Vote(_DISABLE, policy=_POWER_SAVER_MODE),
+}
+
+
+class PowerClient:
+    """One voter on a core's clocks. The NPU runs at the highest vote of all processes."""
+
+    def __init__(self, library: Library, device_id: int, core_id: int) -> None:
+        self._library = library
+        self._place = device_id, core_id
+        self._id: int | None = None
+        self._polling = 0
+
+    def vote(self, mode: str) -> None:
+        vote = MODES[mode]
+        if vote is None:
+            self.withdraw()
+            return
+        table = self._table()
+        doing = f'set performance mode "{mode}"'
+        if self._id is None:
+            created = ffi.new("uint32_t *")
+            table.call("createPowerConfigId", *self._place, created, doing=doing)
+            self._id = created[0]
+        config = ffi.new("QnnHtpPerfInfrastructure_PowerConfig_t *", [_DCVS_V3])
+        dcvs = config.dcvsV3Config
+        dcvs.contextId, dcvs.powerMode = self._id, vote.policy
+        dcvs.setDcvsEnable, dcvs.dcvsEnable = True, vote.scaling
+        dcvs.setSleepLatency, dcvs.sleepLatency = True, vote.sleep_latency
+        dcvs.setBusParams = dcvs.setCoreParams = True
+        for end in ("Min", "Target", "Max"):
+            setattr(dcvs, f"busVoltageCorner{end}", vote.corner)
+            setattr(dcvs, f"coreVoltageCorner{end}", vote.corner)
+        table.call("setPowerConfig", self._id, _list_of(config), doing=doing)
+        self._poll(table, vote.polling)
+
+    def withdraw(self) -> None:
+        if self._id is not None:
+            table = self._table()
+            self._poll(table, 0)
+            table.status("destroyPowerConfigId", self._id)
+            self.forget()
+
+    def forget(self) -> None:
+        """Drop the vote without telling the NPU, as after its restart."""
+        self._id, self._polling = None, 0
+
+    def _poll(self, table: Table, microseconds: int) -> None:
+        if microseconds != self._polling:
+            config = ffi.new("QnnHtpPerfInfrastructure_PowerConfig_t *", [_RPC_POLLING_TIME])
+            config.rpcPollingTimeConfig = microseconds
+            # Older chips cannot poll. The clocks are what matters, so a refusal is no failure.
+            if table.status("setPowerConfig", self._id, _list_of(config)) == 0:
+                self._polling = microseconds
+
+    def _table(self) -> Table:
+        library = self._library
+        found = ffi.new("QnnHtpDevice_Infrastructure_t **")
+        if library.name == "htp":
+            library.call("deviceGetInfrastructure", found, doing="reach its power control")
+        if not found[0]:
+            raise UnsupportedError(
+                f"{library.who} has no performance modes. They are for the HTP backend."
+            )
+        return Table(library.who, found[0].perfInfra, None)
+
+
+def _list_of(config: CData) -> CData:
+    return ffi.new("void *[]", [config, ffi.NULL])

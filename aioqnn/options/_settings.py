@@ -1,0 +1,145 @@
+"""Turns the options that a user gave into what QNN and the compiler take."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from .._qnn.config import Config
+from ..errors import InputError, UnsupportedError
+from ._structs import htp_device, padded, tagged
+
+if TYPE_CHECKING:
+    from ._base import Level, Options
+    from ._htp import SpillFillGroup
+
+_CUSTOM = 0  # the same number in the configs of every level
+_REGISTER_MULTI_CONTEXTS = 2
+_WITH_OPTIONS = ("htp", "cpu", "gpu", "dsp", "hta")
+
+# These choose how a binary is loaded and run, and so leave its bytes alone.
+_RUN_TIME_ONLY = {
+    "core_id",
+    "device_id",
+    "graphs",
+    "kernel_cache",
+    "performance",
+    "performance_hint",
+    "signed_process",
+    "spill_fill",
+}
+
+
+class Settings(NamedTuple):
+    """The options in force for a backend or a context."""
+
+    backend: str
+    options: "Options | None"
+
+    @classmethod
+    def resolve(
+        cls, backend_name: str, options: object, parent: "Settings | None" = None
+    ) -> "Settings":
+        """Check `options`, and lay them over the backend's if this is for a context."""
+        if options is None:
+            return cls(backend_name, None) if parent is None else parent
+        checked = _for_backend(backend_name, options)
+        if parent is None:
+            return cls(backend_name, checked)
+        inherited = parent.options._at("backend", "device") if parent.options else {}
+        # Repeating the backend's own values is harmless, and lets one object serve both calls.
+        for name, value in checked._at("backend", "device").items():
+            if inherited.get(name) != value:
+                raise InputError(
+                    f"{checked._label(name)} applies to the whole backend, not to one context. "
+                    "Give it in Backend(options=...)."
+                )
+        return cls(backend_name, checked._over(parent.options) if parent.options else checked)
+
+    def _get(self, name: str) -> Any:
+        return getattr(self.options, name, None)
+
+    @property
+    def soc(self) -> int | None:
+        return cast("int | None", self._get("soc"))
+
+    @property
+    def graphs(self) -> tuple[str, ...] | None:
+        return cast("tuple[str, ...] | None", self._get("graphs"))
+
+    @property
+    def optrace(self) -> bool:
+        return bool(self._get("optrace"))
+
+    @property
+    def performance(self) -> str | None:
+        return cast("str | None", self._get("performance"))
+
+    @property
+    def placement(self) -> tuple[int | None, int | None]:
+        """The chosen device and core."""
+        return self._get("device_id"), self._get("core_id")
+
+    @property
+    def spill_fill(self) -> "SpillFillGroup | None":
+        return cast("SpillFillGroup | None", self._get("spill_fill"))
+
+    def _configs(self, level: "Level", structs: Iterable[bytes] | None = None) -> list[Config]:
+        if structs is None:
+            structs = self.options._structs(level) if self.options else ()
+        raw = [one.data for one in self._get("custom") or () if one.level == level]
+        return [Config(_CUSTOM, padded(data)) for data in (*structs, *raw)]
+
+    def backend_configs(self) -> list[Config]:
+        return self._configs("backend")
+
+    def device_configs(self, api_version: tuple[int, int, int], soc: int | None) -> list[Config]:
+        if self.backend != "htp":
+            return self._configs("device")
+        rest = (self._get("device_id") or 0, self._get("architecture"), self._get("signed_process"))
+        return self._configs("device", htp_device(api_version, soc, *rest))
+
+    def context_configs(self) -> list[Config]:
+        """For an empty context, to compose in."""
+        return self._configs("context")
+
+    def load_configs(self, group_leader: int = 0) -> list[Config]:
+        """For a context from a binary. `group_leader` is the first of its spill-fill group."""
+        if self.backend != "htp":
+            return self._configs("context")
+        group = self.spill_fill
+        joined = (
+            [tagged(_REGISTER_MULTI_CONTEXTS, 8, "QQ", group_leader, group.size)] if group else []
+        )
+        return self._configs("context", joined)  # weight sharing is built into a binary
+
+    def graph_configs(self) -> list[Config]:
+        return self._configs("graph")
+
+    def compile_options(self) -> dict[str, str]:
+        """The options of ONNX Runtime's QNN provider, but for the backend and the SoC."""
+        if self.options is None:
+            return {}
+        known = self.options._provider_options()
+        if lost := sorted(self.options._at("graph").keys() - known.keys()):
+            raise UnsupportedError(
+                f"ONNX Runtime, which compiles ONNX for the {self.backend} backend, cannot set "
+                f"{' or '.join(map(self.options._label, lost))}. Leave it out for this model: "
+                "it applies to composed graphs, DLC files and model libraries."
+            )
+        return dict(option for name, option in known.items() if self._get(name) is not None)
+
+    def compile_key(self) -> str:
+        """Equal for two settings that compile a model to the same binary."""
+        given = self.options._at("backend", "device", "context", "graph") if self.options else {}
+        return ",".join(f"{name}={given[name]!r}" for name in sorted(given.keys() - _RUN_TIME_ONLY))
+
+
+def _for_backend(backend_name: str, options: object) -> "Options":
+    from ._base import Options
+
+    if isinstance(options, Options) and options._backend in (None, backend_name):
+        return options
+    expected = f"{backend_name.title()}Options" if backend_name in _WITH_OPTIONS else "Options"
+    raise InputError(
+        f"the {backend_name} backend takes aioqnn.options.{expected}(...) as options, "
+        f"not {options!r}."
+    )
