@@ -1,0 +1,75 @@
+"""QNN's profiling events: their types, their units and the tree that they form."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._qnn.events import RawEvent
+
+# Event types. UNTYPED is ours, for the stages of a load and for rows that a CSV does not type.
+UNTYPED = 0
+INIT = 100
+FINALIZE = 300
+EXECUTE = 400
+NODE = 404
+EXECUTE_DEVICE = 407
+DEINIT = 500
+BACKEND = 1000
+ACCELERATOR_CYCLES = 3003
+ACCELERATOR_TIME = 3004  # includes waiting for other graphs
+ACCELERATOR_BUSY_TIME = 3012
+
+MICROSECONDS, BYTES, CYCLES, COUNT, OBJECT, NO_UNIT = range(1, 7)
+UNIT_NAMES = {
+    MICROSECONDS: "us",
+    BYTES: "bytes",
+    CYCLES: "cycles",
+    COUNT: "count",
+    OBJECT: "object",
+    NO_UNIT: "none",
+}
+
+
+class Event(NamedTuple):
+    """One event, as the backend reported it.
+
+    ``type`` is QNN's number for it, or 0. ``unit`` is ``"us"``, ``"bytes"``, ``"cycles"``,
+    ``"count"``, ``"object"``, ``"none"``, or the number of a unit that only the backend knows.
+    ``timestamp`` is in microseconds on the backend's clock. An opaque object, such as an optrace,
+    has ``data`` and perhaps a ``file_name``.
+    """
+
+    name: str
+    type: int
+    unit: str | int
+    value: int | float
+    timestamp: int | None = None
+    children: tuple["Event", ...] = ()
+    data: bytes | None = None
+    file_name: str | None = None
+
+
+def amount(value: float) -> int:
+    """A value as a time or a number of cycles. Extended events may be negative, or not finite."""
+    return round(value) if 0 <= value < 2**64 else 0
+
+
+def tree(rows: Sequence[RawEvent]) -> tuple[Event, ...]:
+    """Nest rows that are in pre-order. Works backwards, so depth needs no recursion."""
+    waiting: list[tuple[int, Event]] = []
+    for row in reversed(rows):
+        children = []
+        while waiting and waiting[-1][0] > row.depth:
+            children.append(waiting.pop()[1])
+        unit = UNIT_NAMES.get(row.unit, row.unit)
+        event = Event(
+            row.identifier,
+            row.type,
+            unit,
+            row.value,
+            row.timestamp or None,
+            tuple(children),
+            row.data,
+            row.file_name,
+        )
+        waiting.append((row.depth, event))
+    return tuple(event for _, event in reversed(waiting))

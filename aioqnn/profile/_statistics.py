@@ -1,0 +1,114 @@
+"""Medians and 95th percentiles of ops, and of groups of ops, over many runs."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from ._ops import Op
+
+_Key = TypeVar("_Key", bound=Hashable)
+Runs = Sequence[Sequence[Op]]
+
+
+class OpStatistics(NamedTuple):
+    """What an op, or a group of ``op_count`` ops, costs in one run.
+
+    ``cycles`` and ``duration`` (seconds) are medians over the runs, and ``share`` is the part of
+    all the medians that falls here, from 0 to 1.
+    """
+
+    name: str
+    type: str | None
+    op_count: int
+    share: float
+    cycles: int | None
+    cycles_p95: int | None
+    duration: float | None
+    duration_p95: float | None
+    estimated: bool
+
+
+def percentile(values: Iterable[float | None], fraction: float) -> float | None:
+    """Interpolated like NumPy's, which takes far longer on a handful of values."""
+    known = sorted(value for value in values if value is not None)
+    if not known:
+        return None
+    below, rest = divmod((len(known) - 1) * fraction, 1)
+    low = known[int(below)]
+    return low + (known[int(below) + 1] - low) * rest if rest else low
+
+
+def whole(value: float | None) -> int | None:
+    return None if value is None else round(value)
+
+
+def median_ops(runs: Runs) -> tuple[Op, ...]:
+    """Each op in the order of execution, with its median cost."""
+    samples: dict[tuple[str, int], list[Op]] = {}
+    for ops in runs:
+        seen: Counter[str] = Counter()  # several ops may come from one node
+        for op in ops:
+            seen[op.node] += 1
+            samples.setdefault((op.node, seen[op.node]), []).append(op)
+    return tuple(
+        ops[0]._replace(
+            cycles=whole(percentile((op.cycles for op in ops), 0.5)),
+            duration=percentile((op.duration for op in ops), 0.5),
+            estimated=any(op.estimated for op in ops),
+        )
+        for ops in samples.values()
+    )
+
+
+def group(runs: Runs, label: Callable[[Op], tuple[str, str | None]]) -> tuple[OpStatistics, ...]:
+    """Add up the ops of each run that have one label, then take percentiles; heaviest first."""
+    samples: dict[tuple[str, str | None], list[list[Op]]] = {}
+    for ops in runs:
+        for key, members in _split(ops, label).items():
+            samples.setdefault(key, []).append(members)
+
+    rows = []
+    for (name, op_type), per_run in samples.items():
+        cycles = [_total(op.cycles for op in ops) for ops in per_run]
+        durations = [_total(op.duration for op in ops) for ops in per_run]
+        rows.append(
+            OpStatistics(
+                name=name,
+                type=op_type,
+                op_count=max(map(len, per_run)),
+                share=0.0,
+                cycles=whole(percentile(cycles, 0.5)),
+                cycles_p95=whole(percentile(cycles, 0.95)),
+                duration=percentile(durations, 0.5),
+                duration_p95=percentile(durations, 0.95),
+                estimated=any(op.estimated for ops in per_run for op in ops),
+            )
+        )
+    weights = costs(rows)
+    total = sum(weights) or 1
+    rows = [row._replace(share=weight / total) for row, weight in zip(rows, weights, strict=True)]
+    return tuple(sorted(rows, key=lambda row: -row.share))
+
+
+def costs(rows: Sequence[Op] | Sequence[OpStatistics]) -> list[float]:
+    """What to rank by: cycles, which are exact, where every row has them, else seconds."""
+    if all(row.cycles is not None for row in rows):
+        return [row.cycles or 0 for row in rows]
+    return [row.duration or 0 for row in rows]
+
+
+def prefix(name: str, depth: int) -> str:
+    """The first `depth` parts of a name like "/encoder/layer.0/MatMul"."""
+    return "/".join(name.split("/")[: depth + name.startswith("/")])
+
+
+def _split(ops: Iterable[Op], key: Callable[[Op], _Key]) -> dict[_Key, list[Op]]:
+    groups: dict[_Key, list[Op]] = {}
+    for op in ops:
+        groups.setdefault(key(op), []).append(op)
+    return groups
+
+
+def _total(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None

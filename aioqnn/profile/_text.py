@@ -1,0 +1,166 @@
+"""Profiles as plain text."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from . import _statistics as statistics
+from ._events import UNIT_NAMES
+from ._statistics import OpStatistics
+
+if TYPE_CHECKING:
+    from ._profile import Profile
+
+EMULATED = "Emulator timings: they say nothing about an NPU's speed."
+UNKNOWN_DEVICE = "The capture does not say whether it ran on an NPU or on the emulator."
+ESTIMATED = "~ marks an estimate: the op's share, by cycles, of the accelerator's time."
+_NAME_WIDTH = 64
+
+
+def printable(text: str) -> str:
+    """A name comes from a model file, so it must not steer a terminal or break a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shorten(text: str, width: int) -> str:
+    """Cut from the left, since the end of a name tells most."""
+    text = printable(text)
+    return text if len(text) <= width else "..." + text[len(text) - width + 3 :]
+
+
+def seconds(value: float | None, estimated: bool = False) -> str:
+    if value is None:
+        return "-"
+    scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "us")
+    scaled = value * scale
+    return f"{'~' * estimated}{scaled:.{2 if scaled < 10 else 1 if scaled < 100 else 0}f} {unit}"
+
+
+def count(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def columns(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
+    """Align cells, text to the left and numbers to the right. Columns of only "-" are left out."""
+    kept = [i for i in range(len(header)) if any(row[i] != "-" for row in rows)]
+    widths = {i: max(len(row[i]) for row in (header, *rows)) for i in kept}
+    return [
+        "  ".join(
+            row[i].ljust(widths[i]) if i < text_columns else row[i].rjust(widths[i]) for i in kept
+        ).rstrip()
+        for row in (header, *rows)
+    ]
+
+
+def headline(profile: "Profile") -> str:
+    where = ", ".join(
+        filter(None, (profile.backend, profile.soc, "emulator" * bool(profile.emulated)))
+    )
+    title = printable((profile.model or "profile") + (f" ({where})" if where else ""))
+    runs = profile.runs
+    facts = [] if runs else [printable(profile.operation)]
+    if profile.cache:
+        facts.append(f"cache {printable(profile.cache)}")
+    if profile.ops:
+        facts.append(plural(len(profile.ops), "op"))
+    if len(runs) > 1:
+        p95 = statistics.percentile((run.duration for run in runs), 0.95)
+        facts.append(f"{len(runs):,} runs, median {seconds(profile.duration)}, p95 {seconds(p95)}")
+    elif profile.duration is not None:
+        facts.append(seconds(profile.duration))
+    if profile.cycles:
+        facts.append(f"{profile.cycles:,} cycles")
+    return f"{title}: {', '.join(facts) or 'no events'}"
+
+
+def caveats(*profiles: "Profile") -> list[str]:
+    notes = {
+        EMULATED: any(profile.emulated for profile in profiles),
+        UNKNOWN_DEVICE: any(profile.emulated is None for profile in profiles),
+        ESTIMATED: any(op.estimated for profile in profiles for op in profile.ops),
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def op_table(title: str, rows: Sequence[OpStatistics], limit: int | None, runs: int) -> list[str]:
+    shown, rest = rows[:limit], rows[len(rows[:limit]) :]
+    cells = [
+        (
+            shorten(row.name, _NAME_WIDTH),
+            printable(row.type) if row.type and title == "op" else "-",
+            str(row.op_count) if title != "op" else "-",
+            f"{row.share:.1%}",
+            count(row.cycles),
+            count(row.cycles_p95) if runs > 1 else "-",
+            seconds(row.duration, row.estimated),
+            seconds(row.duration_p95, row.estimated) if runs > 1 else "-",
+        )
+        for row in shown
+    ]
+    lines = columns((title, "type", "ops", "share", "cycles", "p95", "time", "p95"), cells, 2)
+    if rest:
+        lines.append(f"and {len(rest):,} more, {sum(row.share for row in rest):.1%} in all")
+    return lines
+
+
+def event_table(profile: "Profile", limit: int | None) -> list[str]:
+    cells = []
+    for row in profile._rows[:limit]:
+        unit = UNIT_NAMES.get(row.unit, f"(unit {row.unit})")
+        if row.data is not None:
+            value = f"object of {len(row.data):,} bytes"
+        elif unit == "us":
+            value = seconds(row.value / 1e6)
+        else:
+            value = count(row.value) + ("" if unit in ("count", "none") else f" {unit}")
+        cells.append(("  " * min(row.depth, 16) + shorten(row.identifier, _NAME_WIDTH), value))
+    lines = columns(("event", "value"), cells, 1) if cells else []
+    if rest := len(profile._rows) - len(cells):
+        lines.append(f"and {rest:,} more")
+    return lines
+
+
+def typical(profile: "Profile") -> "Profile":
+    """The run of median duration, or the first of the other parts if there is no run."""
+    runs = sorted(profile.runs, key=lambda run: run.duration or 0)
+    return runs[len(runs) // 2] if runs else profile.setup[0]
+
+
+def report(profile: "Profile", limit: int | None) -> str:
+    if profile.ops and profile.runs:
+        body = op_table("op", profile.by_op(), limit, len(profile.runs))
+    else:
+        body = event_table(typical(profile), limit)
+    return "\n".join((headline(profile), *body, *caveats(profile)))
+
+
+def waterfall(profile: "Profile", limit: int | None, width: int) -> str:
+    ops = profile.ops
+    if not ops:
+        return report(profile, limit)
+    costs = statistics.costs(ops)
+    total = sum(costs) or 1
+    heaviest = set(sorted(range(len(ops)), key=lambda index: -costs[index])[:limit])
+    cells, extents, elapsed = [], [], 0.0
+    for index, (op, cost) in enumerate(zip(ops, costs, strict=True)):
+        if index in heaviest:
+            name = shorten(op.name, max(width // 3, 8))
+            time = seconds(op.duration, op.estimated)
+            cells.append((name, shorten(op.type or "-", 20), time, f"{cost / total:.1%}"))
+            extents.append((elapsed / total, (elapsed + cost) / total))
+        elapsed += cost
+
+    header, *lines = columns(("op", "type", "time", "share"), cells, 2)
+    room = max(width - len(header) - 4, 10)
+    for index, (start, end) in enumerate(extents):
+        left = min(round(start * room), room - 1)
+        bar = "█" * (round(end * room) - left) or "·"
+        lines[index] += f"  |{(' ' * left + bar).ljust(room)}|"
+    if rest := len(ops) - len(cells):
+        lines.append(f"and {plural(rest, 'lighter op')}")
+    return "\n".join((headline(profile), header, *lines, *caveats(profile)))

@@ -1,0 +1,198 @@
+"""Places a profile's events in time, for spans and for trace files.
+
+Times are whole microseconds, and every interval is at least one long and inside its parent:
+viewers drop finer parts, and warn about empty spans and about children that stick out.
+"""
+
+import functools
+import heapq
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from .._qnn.events import RawEvent
+from . import _events as events
+from ._ops import Run
+
+Attributes = dict[str, str | bool | int | float]
+Window = tuple[int, int]
+
+_MAX_EVENT_ATTRIBUTES = 64  # an SDK keeps 128 attributes on a span
+_MAX_STAGE_DEPTH = 8
+_MAX_STAGES = 128
+
+
+class Interval(NamedTuple):
+    name: str
+    start: int
+    end: int
+    attributes: Attributes
+    children: Sequence["Interval"] = ()
+
+
+def clamp(start: int, end: int, window: Window) -> Window:
+    start = min(max(start, window[0]), window[1] - 1)
+    return start, min(max(end, start + 1), window[1])
+
+
+def end_to_end(lengths: Sequence[float], window: Window) -> list[Window]:
+    """Lay lengths in a row, shrunk if they must be. They overlap only if too many to fit."""
+    start, end = window
+    tiny = sum(length < 1 for length in lengths)
+    scale = min(1.0, max(end - start - tiny, 0) / (sum(n for n in lengths if n >= 1) or 1))
+    placed, exact, left = [], 0.0, start
+    for index, length in enumerate(lengths):
+        exact += length * scale if length >= 1 else 1
+        still_to_come = len(lengths) - index - 1
+        right = max(min(start + round(exact), end - still_to_come), left + 1)
+        placed.append(clamp(left, right, window))
+        left = right
+    return placed
+
+
+def device(run: Run, window: Window, max_ops: int, clocks: Iterable[int] = ()) -> Interval:
+    """A native execute call: the accelerator within it and the `max_ops` heaviest ops in that."""
+    attributes = event_attributes(run.others)
+    if not (run.nodes or run.accelerator_time):
+        return Interval("device", *window, attributes)
+
+    room = window[1] - window[0]
+    length = min(run.accelerator_time or room, room)
+    start = window[0] + (room - length) // 2  # the way there and the way back are alike
+    shift = _clock_shift([*run.others, *run.nodes], window, clocks)
+    stamped = shift is not None and bool(run.nodes) and all(map(run.timestamp, _indices(run)))
+    if shift is not None and stamped:
+        first = min(map(run.timestamp, _indices(run))) + shift
+        last = max(run.timestamp(i) + round(w) for i, w in enumerate(run.weights())) + shift
+        start = min(max(start, last - length), first)
+        inner = clamp(start, max(start + length, last), window)
+    else:
+        inner = start, start + length
+
+    summary: Attributes = {"qnn.timing": _timing(inner[1] - inner[0] == run.accelerator_time)}
+    if run.nodes:
+        summary["qnn.ops.count"] = len(run.nodes)
+        summary["qnn.ops.omitted"] = max(len(run.nodes) - max_ops, 0)
+    ops = _ops(run, inner, max_ops, shift if stamped else None) if max_ops else []
+    return Interval("device", *window, attributes, [Interval("accelerator", *inner, summary, ops)])
+
+
+def _indices(run: Run) -> range:
+    return range(len(run.nodes))
+
+
+def _ops(run: Run, window: Window, max_ops: int, shift: int | None) -> list[Interval]:
+    weights = run.weights()
+    if not run.busy_time and run.cycles:  # shares alone: let them fill the window
+        weights = [weight * (window[1] - window[0]) for weight in weights]
+    kept = sorted(heapq.nlargest(max_ops, _indices(run), key=weights.__getitem__))
+    lengths = [weights[index] for index in kept]
+    omitted = len(weights) - len(kept)
+    if omitted:
+        lengths.append(max(sum(weights) - sum(lengths), 0))
+
+    if shift is None:
+        waiting = max(window[1] - window[0] - (run.busy_time or window[1] - window[0]), 0)
+        places = end_to_end(lengths, (window[0] + waiting, window[1]))
+    else:
+        starts = [run.timestamp(index) + shift for index in kept]
+        starts += [window[1] - round(lengths[-1])] * bool(omitted)
+        places = [clamp(s, s + round(n), window) for s, n in zip(starts, lengths, strict=True)]
+
+    intervals, cycles_left = [], run.cycles
+    for index, (start, end) in zip(kept, places, strict=False):
+        op = run.op(index)
+        measured = not op.estimated and abs(end - start - weights[index]) <= 1
+        attributes: Attributes = {"qnn.op.name": op.name, "qnn.timing": _timing(measured)}
+        if op.type is not None:
+            attributes["qnn.op.type"] = op.type
+        if op.cycles is not None:
+            attributes["qnn.op.cycles"] = _number(op.cycles)
+            cycles_left -= op.cycles
+        if op.node != op.name:
+            attributes["qnn.op.node"] = op.node
+        if index in run.details:
+            attributes |= event_attributes(run.details[index])
+        intervals.append(Interval(op.name or "(unnamed)", start, end, attributes))
+    if omitted:
+        rest: Attributes = {"qnn.ops.count": omitted, "qnn.timing": "estimated"}
+        if run.cycles:
+            rest["qnn.op.cycles"] = _number(cycles_left)
+        intervals.append(Interval("other ops", *places[-1], rest))
+    return intervals
+
+
+def stages(rows: Sequence[RawEvent], window: Window) -> tuple[Attributes, list[Interval]]:
+    """A load or a finalize: its stages as intervals, and its other events as attributes."""
+    shift = _clock_shift([row for row in rows if row.depth == 0], window, (0,))
+    return _stages(events.tree(rows[:_MAX_STAGES]), window, shift or 0, 0)
+
+
+def _stages(
+    siblings: Sequence[events.Event], window: Window, shift: int, depth: int
+) -> tuple[Attributes, list[Interval]]:
+    # QNN's typed events overlap (RPC time holds accelerator time) and may outlast the whole call,
+    # so only those that have parts become intervals. The untyped ones are consecutive stages.
+    drawn: list[events.Event] = []
+    noted: list[events.Event] = []
+    for event in siblings:
+        stage = event.children or event.type not in range(events.BACKEND, 2**32)
+        fits = event.unit == "us" and depth < _MAX_STAGE_DEPTH
+        (drawn if stage and fits else noted).append(event)
+
+    intervals = []
+    lengths = [events.amount(event.value) for event in drawn]
+    for event, length, place in zip(drawn, lengths, end_to_end(lengths, window), strict=True):
+        start = (event.timestamp or 0) + shift
+        if event.timestamp and window[0] - 1 <= start <= window[1]:
+            place = clamp(start, start + length, window)
+        attributes, children = _stages(event.children, place, shift, depth + 1)
+        attributes["qnn.timing"] = _timing(abs(place[1] - place[0] - length) <= 1)
+        intervals.append(Interval(event.name or "(unnamed)", *place, attributes, children))
+    return _attributes((e.name, e.unit, e.value, e.data) for e in noted), intervals
+
+
+def _clock_shift(rows: Sequence[RawEvent], window: Window, clocks: Iterable[int]) -> int | None:
+    """What to add to timestamps, whose clock QNN does not name; None if there are none.
+
+    A clock of the host fits if it puts the first event inside the call. Otherwise the events
+    keep their distances and the first one starts with the call.
+    """
+    first = min([row.timestamp for row in rows if row.timestamp], default=None)
+    if first is None:
+        return None
+    fitting = (shift for shift in clocks if window[0] <= first + shift <= window[1])
+    return next(fitting, window[0] - first)
+
+
+def event_attributes(rows: Sequence[RawEvent]) -> Attributes:
+    return _attributes(
+        (row.identifier, events.UNIT_NAMES.get(row.unit, row.unit), row.value, row.data)
+        for row in rows[:_MAX_EVENT_ATTRIBUTES]
+    )
+
+
+def _attributes(found: Iterable[tuple[str, str | int, float, bytes | None]]) -> Attributes:
+    attributes: Attributes = {}
+    for name, unit, value, data in found:
+        key = _key(name, unit) if data is None else _key(name, "bytes")
+        if key in attributes:
+            key = f"{key}.{len(attributes)}"
+        attributes[key] = _number(value if data is None else len(data))
+    return attributes
+
+
+@functools.lru_cache(maxsize=256)
+def _key(name: str, unit: str | int) -> str:
+    words = re.findall(r"[a-z0-9]+", name[:100].lower()) or ["unnamed"]
+    if unit in ("us", "bytes", "cycles") and words[-1] != unit:
+        words.append(str(unit))
+    return "qnn.event." + "_".join(words)
+
+
+def _number(value: float) -> float:
+    return value if value < 2**63 else float(value)  # OTLP's integers are signed
+
+
+def _timing(measured: bool) -> str:
+    return "measured" if measured else "estimated"

@@ -1,0 +1,64 @@
+"""Where spans and metrics go, and how many spans there may be."""
+
+import time
+from dataclasses import dataclass
+
+from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import TracerProvider
+
+from ..errors import InputError
+
+SCOPE = "aioqnn"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tracing:
+    """OpenTelemetry settings for a `Backend`.
+
+        Backend("htp", profile="sampled", tracing=Tracing(op_spans_per_call=32))
+
+    The providers default to the global ones. The budgets keep aioqnn's spans from pushing the
+    application's own out of an exporter's queue; each `Backend` counts for itself.
+
+    ``op_spans_per_call``: a call's heaviest ops get spans, and one more stands for the rest.
+    ``op_spans_per_second``: past it, calls get no op spans.
+    ``stage_spans_per_second``: past it, calls get no ``queue``, ``device`` and ``accelerator``
+    spans either, only ``qnn.execute``.
+    """
+
+    tracer_provider: TracerProvider | None = None
+    meter_provider: MeterProvider | None = None
+    op_spans_per_call: int = 128
+    op_spans_per_second: int = 1000
+    stage_spans_per_second: int = 1500
+
+    def __post_init__(self) -> None:
+        for name in ("op_spans_per_call", "op_spans_per_second", "stage_spans_per_second"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+                raise InputError(f"{name} must be a whole number, 0 or more, and is {value!r}.")
+        for name, method in (("tracer_provider", "get_tracer"), ("meter_provider", "get_meter")):
+            provider = getattr(self, name)
+            if provider is not None and not hasattr(provider, method):
+                raise InputError(
+                    f"{name} must be an OpenTelemetry provider, with {method}(), "
+                    f"and is a {type(provider).__name__}."
+                )
+
+
+class Budget:
+    """A token bucket that holds one second's worth."""
+
+    def __init__(self, per_second: int) -> None:
+        self._rate = per_second
+        self._tokens = float(per_second)
+        self._checked = time.monotonic()
+
+    def has(self, tokens: int) -> bool:
+        now = time.monotonic()
+        self._tokens = min(self._tokens + (now - self._checked) * self._rate, self._rate)
+        self._checked = now
+        return self._tokens >= tokens
+
+    def spend(self, tokens: int) -> None:
+        self._tokens -= tokens
