@@ -1,0 +1,44 @@
+"""Op packages, and the ops that a backend has. Every function here may block."""
+
+import os
+
+from ..errors import BackendNotFoundError
+from .abi import CData, ffi, text
+from .library import Library
+from .status import code_of, error_for
+
+BUILT_IN = "qti.aisw"
+
+_ALREADY_THERE = (4007, 4009)
+
+
+def register(
+    library: Library,
+    backend: CData,
+    path: str | os.PathLike[str],
+    interface_provider: str,
+    target: str | None = None,
+    *,
+    again: bool = False,
+) -> None:
+    """Register an op package. With `again`, one that the backend still has is no failure."""
+    # A bare name is for the loader to find (on the NPU's side, for some targets).
+    local = os.path.abspath(path) if os.path.isfile(path) else path
+    arguments = os.fsencode(local), interface_provider.encode(), target and target.encode()
+    status = library.status(
+        "backendRegisterOpPackage", backend, *(one or ffi.NULL for one in arguments)
+    )
+    if status and not (again and code_of(status) in _ALREADY_THERE):
+        doing = f'register op package {os.fspath(path)} through "{interface_provider}"'
+        raise error_for(status, who=library.who, doing=doing, error=BackendNotFoundError)
+
+
+def list_operations(library: Library, backend: CData) -> dict[str, tuple[str, ...]]:
+    """The names of the ops in each package."""
+    count, found = ffi.new("uint32_t *"), ffi.new("QnnBackend_OperationName_t **")
+    library.call("backendGetSupportedOperations", backend, count, found, doing="list its ops")
+    packages: dict[str, set[str]] = {}
+    for index in range(count[0]):
+        operation = found[0][index]
+        packages.setdefault(text(operation.packageName), set()).add(text(operation.name))
+    return {package: tuple(sorted(names)) for package, names in packages.items()}

@@ -1,0 +1,19 @@
+"""Binary sections: new weights for a loaded graph, such as a LoRA adapter."""
+
+from ..errors import ModelError
+from .abi import CData, ffi
+from .library import Library
+
+_UPDATABLE = 1
+_RAW = 0
+
+
+def apply(
+    library: Library, context: CData, graph: CData, section: bytes | memoryview, name: str
+) -> None:
+    """Blocks. After a failure the graph is as it was."""
+    with ffi.from_buffer(section) as data:
+        buffer = ffi.new("QnnContext_Buffer_t *", [1, [_RAW, [data, len(data)]]])
+        arguments = context, graph, _UPDATABLE, buffer, ffi.NULL, ffi.NULL
+        doing = f'apply the section to graph "{name}"'
+        library.call("contextApplyBinarySection", *arguments, doing=doing, error=ModelError)
