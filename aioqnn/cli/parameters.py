@@ -25,11 +25,11 @@ DimOption = Annotated[
 GraphOption = Annotated[
     str | None, Option("--graph", metavar="NAME", help="Which graph, in a model that has several.")
 ]
+InputOption = Annotated[
+    list[str] | None,
+    Option("--input", metavar="[NAME=]PATH", help="A .npy, .npz or raw file, in place of samples."),
+]
 JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
-
-def parse_soc(soc: str | None) -> str | int | None:
-    return int(soc) if soc is not None and soc.isdecimal() else soc
 
 
 def parse_dims(settings: list[str] | None) -> dict[str, int] | None:

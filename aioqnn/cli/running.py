@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import aioqnn
 from aioqnn.cli import terminal
-from aioqnn.cli.parameters import parse_dims, parse_soc
+from aioqnn.cli.parameters import parse_dims
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ async def open_model(
 ) -> "AsyncIterator[tuple[aioqnn.Backend, aioqnn.Graph]]":
     """Open what the common parameters name, given as they came from the command line."""
     sizes = parse_dims(dims)
-    async with aioqnn.Backend(backend, soc=parse_soc(soc), **backend_options) as opened:
+    async with aioqnn.Backend(backend, soc=soc, **backend_options) as opened:
         with terminal.progress(f"Loading {model.name}"):
             context = await opened.load(model, dims=sizes)
         if graph is None and len(context.graphs) > 1:

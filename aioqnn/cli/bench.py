@@ -1,0 +1,131 @@
+"""``aioqnn bench``: latency and throughput as more calls are kept in flight."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from aioqnn.cli import running, terminal
+from aioqnn.cli.input_files import given_or_sample
+from aioqnn.cli.parameters import (
+    BackendOption,
+    DimOption,
+    GraphOption,
+    InputOption,
+    JsonOption,
+    ModelArgument,
+    SocOption,
+)
+from aioqnn.cli.telemetry import exporting
+from aioqnn.errors import InputError
+
+MAX_CONCURRENCY = 10_000
+_PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def bench(
+    model: ModelArgument,
+    concurrency: Annotated[
+        list[str] | None,
+        Option(
+            "--concurrency",
+            "-c",
+            metavar="N,...",
+            help="Calls to keep in flight, in turn.  [default: 1,2,8]",
+        ),
+    ] = None,
+    seconds: Annotated[float, Option(min=0, help="How long to measure each concurrency.")] = 2,
+    calls: Annotated[
+        int | None, Option(min=1, help="Make this many calls for each, in place of --seconds.")
+    ] = None,
+    warmup: Annotated[int, Option(min=0, help="Calls to make before measuring.")] = 3,
+    inputs: InputOption = None,
+    backend: BackendOption = "htp",
+    soc: SocOption = None,
+    dim: DimOption = None,
+    graph: GraphOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure a model's latency percentiles and throughput, by concurrency."""
+    levels = _parse_levels(concurrency or ["1,2,8"])
+
+    async def work() -> dict[str, Any]:
+        async with running.open_model(model, backend, soc, dim, graph) as (opened, loaded):
+            arrays = given_or_sample(loaded.inputs, inputs)
+            results = []
+            with terminal.progress("Measuring", len(levels)) as step:
+                for _ in range(warmup):
+                    await loaded.execute(arrays)
+                for level in levels:
+                    results.append(
+                        await _measure(lambda: loaded.execute(arrays), level, seconds, calls)
+                    )
+                    step()
+            info = opened.info
+            return {"backend": info.name, "emulated": info.emulated, "results": results}
+
+    with exporting():
+        report = running.run(work())
+    if as_json:
+        terminal.print_json(report)
+    else:
+        _print_text(report)
+
+
+def _parse_levels(settings: list[str]) -> list[int]:
+    words = [word.strip() for setting in settings for word in setting.split(",")]
+    for word in words:
+        if not (word.isdecimal() and len(word) < 10 and 0 < int(word) <= MAX_CONCURRENCY):
+            raise InputError(f'--concurrency needs numbers from 1 to {MAX_CONCURRENCY}: "{word}".')
+    return [int(word) for word in words]
+
+
+async def _measure(
+    call: Callable[[], Awaitable[object]], concurrency: int, seconds: float, calls: int | None
+) -> dict[str, Any]:
+    """Each caller makes its next call as soon as it has a result, so latency includes queueing."""
+    latencies = []
+    tickets = itertools.count(concurrency)  # every caller makes at least one call
+    start = time.perf_counter()
+
+    async def caller() -> None:
+        while True:
+            before = time.perf_counter()
+            await call()
+            after = time.perf_counter()
+            latencies.append(after - before)
+            if (next(tickets) >= calls) if calls else (after - start >= seconds):
+                return
+
+    async with asyncio.TaskGroup() as callers:
+        for _ in range(concurrency):
+            callers.create_task(caller())
+    elapsed = time.perf_counter() - start
+    percentiles = np.percentile(latencies, list(_PERCENTILES.values())).tolist()
+    return {
+        "concurrency": concurrency,
+        "calls": len(latencies),
+        "calls_per_second": len(latencies) / elapsed,
+        "latency_seconds": dict(zip(_PERCENTILES, percentiles, strict=True)),
+    }
+
+
+def _print_text(report: dict[str, Any]) -> None:
+    terminal.print_table(
+        [">concurrency", ">calls", ">calls/s", *(f">{name} ms" for name in _PERCENTILES)],
+        [
+            (
+                result["concurrency"],
+                result["calls"],
+                f"{result['calls_per_second']:.1f}",
+                *(f"{each * 1000:.3f}" for each in result["latency_seconds"].values()),
+            )
+            for result in report["results"]
+        ],
+    )
+    if report["emulated"]:
+        terminal.say("These are the emulator's times, not an NPU's.", "yellow")

@@ -1,0 +1,112 @@
+"""``aioqnn demo``: two models at once, checked against NumPy, with where their time went."""
+
+import asyncio
+from typing import Any, NamedTuple
+
+import numpy as np
+import typer
+from opentelemetry import trace
+
+import aioqnn
+from aioqnn.cli import demo_models, running, terminal
+from aioqnn.cli.demo_models import Array, DemoModel
+from aioqnn.cli.parameters import BackendOption, JsonOption, SocOption
+from aioqnn.cli.status import Status
+from aioqnn.cli.telemetry import exporting
+from aioqnn.profile import Profile
+
+CALLS = 8
+TOLERANCE = 0.01  # for results of up to about 1, which the NPU computes in float16
+_SHADES = np.array(list(" .:-=+*#%@"))
+
+
+class _Result(NamedTuple):
+    model: DemoModel
+    first_output: Array
+    largest_error: float
+    profile: Profile
+
+    @property
+    def correct(self) -> bool:
+        return self.largest_error <= TOLERANCE
+
+
+def demo(
+    backend: BackendOption = "htp", soc: SocOption = None, as_json: JsonOption = False
+) -> None:
+    """Run two small models at once, check them against NumPy and draw their ops."""
+    models = [demo_models.edge_detector(CALLS), demo_models.spectrogram(CALLS)]
+
+    async def work() -> tuple[Any, list[_Result]]:
+        async with aioqnn.Backend(backend, soc=soc, profile="detailed") as opened:
+            with terminal.progress("Compiling and running two models"):
+                graphs = await asyncio.gather(*(_load(opened, model) for model in models))
+                return opened.info, await asyncio.gather(*map(_run, graphs, models))
+
+    with exporting() as exported, trace.get_tracer("aioqnn").start_as_current_span("demo") as span:
+        info, results = running.run(work())
+    trace_id = f"{span.get_span_context().trace_id:032x}" if exported else None
+    if as_json:
+        terminal.print_json(_as_json(info, results, trace_id))
+    else:
+        _draw(info, results, trace_id)
+    if not all(result.correct for result in results):
+        raise typer.Exit(Status.FINDING)
+
+
+async def _load(backend: "aioqnn.Backend", model: DemoModel) -> "aioqnn.Graph":
+    return (await backend.load(model.onnx, name=model.name)).graph()
+
+
+async def _run(graph: "aioqnn.Graph", model: DemoModel) -> _Result:
+    calls = await asyncio.gather(*(graph.execute(each) for each in model.inputs))
+    got = np.stack([array for outputs in calls for array in outputs.values()])
+    expected = np.stack([model.reference(each) for each in model.inputs])
+    error = float(np.nan_to_num(np.abs(got - expected), nan=np.inf).max())
+    profile = Profile.aggregate([outputs.profile for outputs in calls if outputs.profile])
+    return _Result(model, got[0], error, profile)
+
+
+def _as_json(info: Any, results: list[_Result], trace_id: str | None) -> dict[str, Any]:
+    models = {
+        result.model.name: {
+            "calls": CALLS,
+            "correct": result.correct,
+            "largest_error": result.largest_error,
+            "ops": [
+                {"name": op.name, "type": op.type, "cycles": op.cycles} for op in result.profile.ops
+            ],
+        }
+        for result in results
+    }
+    return {"backend": info.name, "emulated": info.emulated, "trace_id": trace_id, "models": models}
+
+
+def _draw(info: Any, results: list[_Result], trace_id: str | None) -> None:
+    for result in results:
+        terminal.say(f"{result.model.name}: {result.model.about}", "bold")
+        terminal.say(_picture(result.first_output.squeeze()), "cyan")
+        verdict = "match NumPy" if result.correct else "DIFFER from NumPy"
+        terminal.say(
+            f"{CALLS} results {verdict}: the largest error is {result.largest_error:.1g}.",
+            "green" if result.correct else "bold red",
+        )
+        terminal.say(result.profile.waterfall(width=min(terminal.out.width, 100)) + "\n")
+    if info.emulated:
+        terminal.say(
+            "This ran on Qualcomm's NPU emulator: the results are real, the times are not an NPU's.",
+            "yellow",
+        )
+    else:
+        terminal.say(f"This ran on QNN's {info.name.upper()} backend.")
+    if trace_id:
+        terminal.say(f"The trace's id is {trace_id}.")
+    else:
+        terminal.say("Set OTEL_EXPORTER_OTLP_ENDPOINT to see these ops as spans in Jaeger.")
+
+
+def _picture(image: Array, lines: int = 11) -> str:
+    """An image in characters, each the brightest of the pixels that it covers."""
+    rows = np.stack([band.max(axis=0) for band in np.array_split(np.nan_to_num(image), lines)])
+    levels = (rows / max(rows.max(), 1e-6)).clip(0, 1) * (len(_SHADES) - 1)
+    return "\n".join(f"  {''.join(row)}".rstrip() for row in _SHADES[levels.astype(int)])

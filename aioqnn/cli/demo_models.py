@@ -1,0 +1,128 @@
+"""The demo's two models: each as ONNX, with inputs to feed it and NumPy's answer to check it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from aioqnn.errors import UnsupportedError
+
+Array = NDArray[Any]
+
+HEIGHT, WIDTH = 48, 72
+LUMA = np.array([0.299, 0.587, 0.114])
+SAMPLES, WINDOW, HOP = 2208, 64, 32
+BINS, FRAMES = WINDOW // 2 + 1, (SAMPLES - WINDOW) // HOP + 1
+
+
+class DemoModel(NamedTuple):
+    name: str
+    about: str
+    onnx: bytes
+    inputs: list[Array]
+    reference: Callable[[Array], Array]
+
+
+def edge_detector(count: int) -> DemoModel:
+    smooth, slope = np.array([1, 2, 1]) / 4, np.array([-1, 0, 1])
+    model = _to_onnx(
+        ("frame", (1, 3, HEIGHT, WIDTH)),
+        ("edges", (1, 1, HEIGHT - 4, WIDTH - 4)),
+        ("grey", "Conv", ["frame", LUMA.reshape(1, 3, 1, 1)], {}),
+        ("blur", "Conv", ["grey", np.outer(smooth, smooth)[None, None]], {}),
+        ("sobel_x", "Conv", ["blur", np.outer(smooth, slope)[None, None]], {}),
+        ("sobel_y", "Conv", ["blur", np.outer(slope, smooth)[None, None]], {}),
+        *_magnitude("sobel_x", "sobel_y"),
+    )
+    frames = [_camera_frame(index / count) for index in range(count)]
+    return DemoModel("edges", "Sobel edges of a rolling ball", model, frames, _edges)
+
+
+def _camera_frame(time: float) -> Array:
+    """A ball and a box before a lit wall, with sensor noise."""
+    y, x = np.mgrid[:HEIGHT, :WIDTH]
+    frame = np.stack([0.1 + 0.15 * x / WIDTH] * 3, axis=-1)
+    frame[np.hypot(y - 24, x - 17 - 6 * time) < 14] = (1.0, 0.8, 0.2)
+    frame[(abs(y - 24) < 13) & (abs(x - 54) < 10)] = (0.5, 0.9, 1.0)
+    frame += np.random.default_rng(round(time * 100)).normal(0, 0.02, frame.shape)
+    return frame.clip(0, 1).transpose(2, 0, 1)[None].astype(np.float32)
+
+
+def _edges(frame: Array) -> Array:
+    def smooth(image: Array) -> Array:
+        return np.asarray(image[:-2] + 2 * image[1:-1] + image[2:]) / 4
+
+    blurred = smooth(smooth(np.tensordot(LUMA, frame[0], 1)).T).T
+    across = smooth(blurred[:, 2:] - blurred[:, :-2])
+    down = smooth((blurred[2:] - blurred[:-2]).T).T
+    return np.asarray(np.hypot(across, down))[None, None]
+
+
+def spectrogram(count: int) -> DemoModel:
+    """A short-time Fourier transform is a strided convolution with windowed waves."""
+    angles = 2 * np.pi * np.outer(np.arange(BINS), np.arange(WINDOW)) / WINDOW
+    window = np.hanning(WINDOW) * 4 / WINDOW
+    strides = {"strides": [1, HOP]}
+    model = _to_onnx(
+        ("audio", (1, 1, 1, SAMPLES)),
+        ("spectrogram", (1, BINS, 1, FRAMES)),
+        ("fourier_real", "Conv", ["audio", (np.cos(angles) * window)[:, None, None]], strides),
+        ("fourier_imag", "Conv", ["audio", (np.sin(angles) * window)[:, None, None]], strides),
+        *_magnitude("fourier_real", "fourier_imag"),
+    )
+    clips = [_siren(index / count) for index in range(count)]
+    return DemoModel("spectrogram", "Spectrogram of a siren", model, clips, _spectrogram)
+
+
+def _siren(phase: float) -> Array:
+    pitch = 0.25 + 0.18 * np.sin(2 * np.pi * (1.5 * np.arange(SAMPLES) / SAMPLES + phase))
+    return np.sin(2 * np.pi * np.cumsum(pitch)).astype(np.float32).reshape(1, 1, 1, SAMPLES)
+
+
+def _spectrogram(audio: Array) -> Array:
+    frames = sliding_window_view(audio.ravel(), WINDOW)[::HOP] * np.hanning(WINDOW)
+    return np.abs(np.fft.rfft(frames)).T[None, :, None] * 4 / WINDOW
+
+
+# A node's name (which also names its result), its type, its inputs or weights, and its attributes.
+_Node = tuple[str, str, list[str | Array], dict[str, Any]]
+_Tensor = tuple[str, tuple[int, ...]]
+
+
+def _magnitude(first: str, second: str) -> list[_Node]:
+    return [
+        (f"{first}_squared", "Mul", [first, first], {}),
+        (f"{second}_squared", "Mul", [second, second], {}),
+        ("energy", "Add", [f"{first}_squared", f"{second}_squared"], {}),
+        ("magnitude", "Sqrt", ["energy"], {}),
+    ]
+
+
+def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node) -> bytes:
+    try:
+        from onnx import TensorProto, helper, numpy_helper
+    except ImportError:
+        raise UnsupportedError(
+            "the demo builds its models with the 'onnx' extra. "
+            'In the project\'s folder, run: pip install ".[all]"'
+        ) from None
+
+    nodes, weights = [], []
+    for name, op_type, operands, attributes in steps:
+        names = [each if isinstance(each, str) else f"{name}_weights" for each in operands]
+        weights += [
+            numpy_helper.from_array(each.astype(np.float32), f"{name}_weights")
+            for each in operands
+            if not isinstance(each, str)
+        ]
+        nodes.append(helper.make_node(op_type, names, [name], name=name, **attributes))
+    nodes[-1].output[0] = result[0]
+    first, last = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+        for name, shape in (source, result)
+    )
+    graph = helper.make_graph(nodes, result[0], [first], [last], weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return bytes(model.SerializeToString())

@@ -1,0 +1,209 @@
+"""Reading a graph's inputs from ``.npy``, ``.npz`` and raw files, told apart by content."""
+
+import difflib
+import io
+import math
+import os
+import warnings
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from aioqnn.cli.samples import sample_inputs
+from aioqnn.errors import InputError
+from aioqnn.tensor import TensorInfo
+
+Arrays = dict[str, NDArray[Any]]
+
+MAX_ARRAY_BYTES = 2**32  # QNN counts a tensor's bytes in 32 bits
+_ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+_NOT_ARRAYS = {
+    (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF"): (
+        "It is an image or a sound: decode it, and write the array with numpy.save."
+    ),
+    (b"version https://git-lfs",): "It is a Git LFS pointer: run `git lfs pull`.",
+}
+
+
+class Source(NamedTuple):
+    """A file, and the input that the user named for it, if any."""
+
+    name: str | None
+    path: Path
+
+
+def given_or_sample(inputs: Mapping[str, TensorInfo], arguments: Sequence[str] | None) -> Arrays:
+    """The arrays that `arguments` name, or samples if there are no arguments."""
+    if not arguments:
+        return sample_inputs(inputs)
+    return read_inputs(inputs, [parse_argument(inputs, each) for each in arguments])
+
+
+def parse_argument(inputs: Mapping[str, TensorInfo], argument: str) -> Source:
+    """Read ``PATH``, ``NAME=PATH`` or ``NAME:=PATH``. Names and paths may both hold ``=``."""
+    for name in sorted(inputs, key=len, reverse=True):
+        for prefix in (f"{name}=", f"{name}:="):
+            if argument.startswith(prefix):
+                return Source(name, Path(os.path.expanduser(argument.removeprefix(prefix))))
+    if "=" in argument and not os.path.exists(argument):
+        raise unknown_input(inputs, argument.partition("=")[0].removesuffix(":"))
+    return Source(None, Path(argument))
+
+
+def unknown_input(inputs: Mapping[str, TensorInfo], name: str) -> InputError:
+    near = difflib.get_close_matches(name[:200], inputs, n=1)
+    hint = f'Did you mean "{near[0]}"?' if near else f"Its inputs are {quoted(inputs)}."
+    return InputError(f'the model has no input "{name[:200]}". {hint}')
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
+
+
+def read_inputs(
+    inputs: Mapping[str, TensorInfo], sources: Iterable[Source], *, raw: bool = False
+) -> Arrays:
+    """Read one call's arrays. With `raw`, a file without a header holds the stored type."""
+    arrays: Arrays = {}
+    for source in sources:
+        for name, array in _read(inputs, source, raw).items():
+            if name in arrays:
+                raise InputError(
+                    f'input "{name}" is given twice, the second time by {source.path}.'
+                )
+            arrays[name] = array
+    return arrays
+
+
+def _read(inputs: Mapping[str, TensorInfo], source: Source, raw: bool) -> Arrays:
+    path = source.path
+    with path.open("rb") as opened:
+        file: IO[bytes] = opened if opened.seekable() else io.BytesIO(opened.read(MAX_ARRAY_BYTES))
+        start, size = file.read(32), file.seek(0, os.SEEK_END)
+        file.seek(0)
+        if start.startswith(_ZIP_MAGICS):
+            return _read_npz(inputs, source, file)
+        name = _only_input(inputs, source)
+        if start.startswith(npy.MAGIC_PREFIX):
+            return {name: _read_npy(file, size, str(path))}
+        hint = next((text for magics, text in _NOT_ARRAYS.items() if start.startswith(magics)), "")
+        if size == 0 or path.suffix.lower() in (".npy", ".npz"):
+            problem = "is not a NumPy file" if size else "is empty"
+            raise InputError(f"{path} {problem}. {hint or 'Write it again with numpy.save.'}")
+        return {name: _read_raw(file, size, path, inputs[name], raw, hint)}
+
+
+def _only_input(inputs: Mapping[str, TensorInfo], source: Source) -> str:
+    if source.name is not None:
+        return source.name
+    if len(inputs) != 1:
+        raise InputError(
+            f"the model's inputs are {quoted(inputs)}, so say which one {source.path} is for: "
+            f"NAME={source.path}"
+        )
+    return next(iter(inputs))
+
+
+def _read_npz(inputs: Mapping[str, TensorInfo], source: Source, file: IO[bytes]) -> Arrays:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = {
+                member.filename.removesuffix(".npy"): member
+                for member in archive.infolist()
+                if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
+            }
+            arrays = {}
+            for name, key in _choose_members(inputs, source, list(members)).items():
+                with archive.open(members[key]) as member:
+                    label = f'"{key}" in {source.path}'
+                    arrays[name] = _read_npy(member, members[key].file_size, label)
+            return arrays
+    except InputError:
+        raise
+    except Exception as error:  # zipfile and its decompressors share no base class
+        raise InputError(f"{source.path} is damaged ({error}). Write or fetch it again.") from error
+
+
+def _choose_members(
+    inputs: Mapping[str, TensorInfo], source: Source, keys: list[str]
+) -> dict[str, str]:
+    """Which array of an archive goes to which input."""
+    if not keys:
+        raise InputError(f"{source.path} is a ZIP file without arrays. Write it with numpy.savez.")
+    if source.name in keys:
+        return {source.name: source.name}
+    if len(keys) == 1 and keys[0] not in inputs and (source.name or keys == ["arr_0"]):
+        return {_only_input(inputs, source): keys[0]}
+    if source.name is not None:
+        raise InputError(f'{source.path} has no array "{source.name}", only {quoted(keys[:20])}.')
+    for key in keys:
+        if key not in inputs:
+            raise InputError(f"{source.path}: {unknown_input(inputs, key)}")
+    return {key: key for key in keys}
+
+
+def _read_npy(file: IO[bytes], size: int, label: str) -> NDArray[Any]:
+    """Like `numpy.load`, but what the header claims is checked before memory is set aside."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # from evaluating the header's text
+            old = npy.read_magic(file) == (1, 0)
+            header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, fortran_order, dtype = header(file)
+    except Exception as error:  # the header is Python text, and fails in as many ways
+        raise InputError(
+            f"{label} has a damaged header. Write it again with numpy.save."
+        ) from error
+    if dtype.kind not in "biuf":
+        raise InputError(f"{label} holds {dtype}, not numbers. Save a numeric array.")
+    needed = math.prod(shape) * dtype.itemsize
+    if min(shape, default=1) < 1 or len(shape) > 32 or needed >= MAX_ARRAY_BYTES:
+        raise InputError(f"{label} has shape {shape}, which no input can have.")
+    data = file.read(needed) if needed <= size else b""
+    if len(data) < needed:
+        raise InputError(f"{label} is cut short: shape {shape} of {dtype} needs {needed} bytes.")
+    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran_order else "C")
+
+
+def _read_raw(
+    file: IO[bytes], size: int, path: Path, info: TensorInfo, raw: bool, hint: str
+) -> NDArray[Any]:
+    """Bare numbers: float32, as qnn-net-run reads them by default, or the input's own type."""
+    count = math.prod(info.shape)
+    choices = [info.storage_dtype] if raw else [np.dtype(np.float32), info.dtype]
+    dtype = next((each for each in choices if each.itemsize * count == size), None)
+    if dtype is None:
+        if size == count * info.storage_dtype.itemsize:
+            hint = f"If it holds the stored type, {info.storage_dtype}, add --raw."
+        elif raw and size == count * 4:
+            hint = "If it holds float32, leave out --raw."
+        elif size == count * 8:
+            hint = "If it holds 64-bit numbers, write it with array.astype('float32').tofile(...)."
+        raise InputError(
+            f'{path} has {size} bytes, and input "{info.name}" of shape {info.shape} needs '
+            f"{count * choices[0].itemsize} as {choices[0]}. {hint}".rstrip()
+        )
+    values = np.frombuffer(file.read(size), dtype).reshape(info.shape)
+    if raw or dtype.kind != "f" or info.dtype.kind == "f":
+        return values
+    return _integers(values, info, path)
+
+
+def _integers(values: NDArray[Any], info: TensorInfo, path: Path) -> NDArray[Any]:
+    """The whole numbers that four-byte `values`, read as float32, stand for."""
+    with np.errstate(invalid="ignore"):
+        whole = values.astype(info.dtype)
+        if np.array_equal(whole, values):
+            return whole
+    # Small 32-bit integers read as float32 are denormal or NaN, so the two cannot be confused.
+    codes = values.view(np.int32)
+    if info.dtype.itemsize >= 4 and np.all((codes > -(2**23)) & (codes < 2**23)):
+        return codes
+    raise InputError(
+        f'{path} holds float32 values that input "{info.name}", of {info.dtype}, cannot take. '
+        f"If it holds {info.storage_dtype}, add --raw."
+    )

@@ -1,0 +1,80 @@
+"""Writing a graph's outputs: one ``.npy`` or ``.npz`` file, or a folder as qnn-net-run's."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from aioqnn.cli.input_files import quoted
+from aioqnn.errors import InputError
+
+# Takes a call's index and outputs, and gives the file that each output went to.
+Writer = Callable[[int, Mapping[str, NDArray[Any]]], dict[str, Path]]
+
+
+@contextmanager
+def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iterator[Writer]:
+    """A file at `path` is replaced only once every call has been written."""
+    suffix = path.suffix.lower()
+    if suffix not in (".npy", ".npz"):
+        path.mkdir(parents=True, exist_ok=True)
+        stems = _file_stems(names)
+        yield lambda index, outputs: _write_raw(path / f"Result_{index}", outputs, stems, raw)
+        return
+    if suffix == ".npy" and len(names) * calls != 1:
+        raise InputError(
+            f"{path} can hold one array, and there are {len(names) * calls} ({quoted(names)}). "
+            "Write a .npz file or a folder."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") if suffix == ".npy" else zipfile.ZipFile(partial, "w") as file:
+
+            def write(index: int, outputs: Mapping[str, NDArray[Any]]) -> dict[str, Path]:
+                for name, array in outputs.items():
+                    if isinstance(file, zipfile.ZipFile):
+                        key = f"Result_{index}/{name}" if calls > 1 else name
+                        with file.open(f"{key}.npy", "w", force_zip64=True) as member:
+                            npy.write_array(member, array)
+                    else:
+                        npy.write_array(file, array)
+                return dict.fromkeys(outputs, path)
+
+            yield write
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _file_stems(names: Sequence[str]) -> dict[str, str]:
+    """A tensor's name may hold ``/`` or ``..``, and two may differ only in case."""
+    stems, taken = {}, set()
+    for name in names:
+        stem = re.sub(r"\W", "_", name, flags=re.ASCII)[-200:]
+        while stem.lower() in taken:
+            stem += "_"
+        taken.add(stem.lower())
+        stems[name] = stem
+    return stems
+
+
+def _write_raw(
+    folder: Path, outputs: Mapping[str, NDArray[Any]], stems: Mapping[str, str], raw: bool
+) -> dict[str, Path]:
+    folder.mkdir(exist_ok=True)
+    files = {}
+    for name, array in outputs.items():
+        values = array if raw else array.astype(np.float32)
+        if array.dtype.kind in "iu" and not np.array_equal(values, array):
+            warnings.warn(f'float32 rounds output "{name}". Write a .npz file.', stacklevel=1)
+        files[name] = folder / f"{stems[name]}{'_native' if raw else ''}.raw"
+        files[name].write_bytes(values.tobytes())
+    return files

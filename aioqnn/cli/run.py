@@ -1,0 +1,129 @@
+"""``aioqnn run``: a model's outputs for inputs in files."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from typer import Argument, Option
+
+import aioqnn
+from aioqnn.cli import running, terminal
+from aioqnn.cli.input_files import parse_argument, quoted, read_inputs
+from aioqnn.cli.input_lists import Call, InputList, read_input_list
+from aioqnn.cli.output_files import open_writer
+from aioqnn.cli.parameters import (
+    BackendOption,
+    DimOption,
+    GraphOption,
+    JsonOption,
+    ModelArgument,
+    SocOption,
+)
+from aioqnn.cli.telemetry import exporting
+from aioqnn.errors import InputError
+
+Summary = dict[str, dict[str, Any]]  # of one call, by output name
+
+
+def run(
+    model: ModelArgument,
+    inputs: Annotated[
+        list[str] | None,
+        Argument(metavar="[INPUT]...", help="A .npy, .npz or raw file, as PATH or NAME=PATH."),
+    ] = None,
+    input_list: Annotated[
+        Path | None,
+        Option("--input-list", "--input_list", help="A qnn-net-run list: one line for each call."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="A .npy or .npz file, or a folder for qnn-net-run's layout."),
+    ] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Inputs and outputs hold the stored type and codes.")
+    ] = False,
+    timeout: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Give up on a call after this long.")
+    ] = None,
+    backend: BackendOption = "htp",
+    soc: SocOption = None,
+    dim: DimOption = None,
+    graph: GraphOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a model on inputs from files."""
+    if inputs and input_list:
+        raise InputError("give input files or --input-list, not both.")
+
+    async def work() -> list[Summary]:
+        async with running.open_model(model, backend, soc, dim, graph) as (_, loaded):
+            calls, names = _plan(loaded, inputs, input_list)
+            writing = open_writer(output, names, len(calls), raw) if output else nullcontext()
+            summaries = []
+            with writing as write, terminal.progress("Running", len(calls)) as step:
+                for index, call in enumerate(calls):
+                    try:
+                        arrays = read_inputs(loaded.inputs, call.sources, raw=raw)
+                        results = await loaded.execute(arrays, raw=raw, timeout=timeout)
+                    except InputError as error:
+                        where = f"{input_list}, line {call.line}: " if input_list else ""
+                        raise InputError(f"{where}{error}") from error
+                    wanted = {name: results[name] for name in names}
+                    summaries.append(_summarise(wanted, write(index, wanted) if write else {}))
+                    step()
+            return summaries
+
+    with exporting():
+        summaries = running.run(work())
+    if as_json:
+        _print_json(summaries)
+    else:
+        _print_text(summaries)
+
+
+def _plan(graph: "aioqnn.Graph", arguments: list[str] | None, input_list: Path | None) -> InputList:
+    if input_list:
+        calls, names = read_input_list(input_list, graph.inputs)
+    elif arguments:
+        calls, names = [Call(0, [parse_argument(graph.inputs, each) for each in arguments])], []
+    else:
+        needs = (f'"{name}" {info.dtype} {info.shape}' for name, info in graph.inputs.items())
+        raise InputError(f"give a file for each input, as NAME=PATH: {', '.join(needs)}.")
+    if unknown := [name for name in names if name not in graph.outputs]:
+        raise InputError(
+            f"{input_list} asks for the output {quoted(unknown)}, "
+            f"and the model has {quoted(graph.outputs)}."
+        )
+    return InputList(calls, list(dict.fromkeys(names or graph.outputs)))
+
+
+def _summarise(outputs: Mapping[str, NDArray[Any]], files: Mapping[str, Path]) -> Summary:
+    """What is printed. An array that went to a file is not kept, so a long list needs no room."""
+    return {
+        name: {"shape": array.shape, "dtype": str(array.dtype)}
+        | ({"file": str(files[name])} if files else {"values": array})
+        for name, array in outputs.items()
+    }
+
+
+def _print_json(summaries: list[Summary]) -> None:
+    for entry in (entry for summary in summaries for entry in summary.values()):
+        if "values" in entry:
+            values = entry["values"]  # JSON has no NaN or infinity
+            entry["values"] = np.where(np.isfinite(values), values.astype(object), None).tolist()  # type: ignore[call-overload]
+    terminal.print_json({"results": summaries})
+
+
+def _print_text(summaries: list[Summary]) -> None:
+    for index, summary in enumerate(summaries):
+        for name, entry in summary.items():
+            call = f"Result_{index} " if len(summaries) > 1 else ""
+            heading = f"{call}{name}: {entry['dtype']} {entry['shape']}"
+            if "file" in entry:
+                terminal.say(f"{heading} -> {entry['file']}")
+            else:
+                terminal.say(heading, "bold")
+                terminal.say(np.array2string(entry["values"], 100, precision=5, threshold=100))
