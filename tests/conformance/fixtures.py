@@ -1,0 +1,17 @@
+"""For a conftest.py: ``from tests.conformance.fixtures import conformance  # noqa: F401``."""
+
+import pytest
+
+from .build import install
+from .controller import Conformance, block_until
+
+
+@pytest.fixture
+def conformance(tmp_path_factory):
+    """A fresh conformance backend. The test fails if it breaks a rule or leaks a handle."""
+    controller = Conformance(install(tmp_path_factory.mktemp("conformance")))
+    yield controller
+    controller.resume()
+    block_until(lambda: not controller.gauge("executions"), "the last executions to end")
+    assert controller.breaches() == []
+    assert controller.live() == {}

@@ -1,0 +1,81 @@
+/* Devices and their power configs. */
+#include "conformance.h"
+
+static Status deviceCreate(Handle log, const Config **configs, Handle *device) {
+    Call call;
+    enter(&call, __func__, LOG, log);
+    note_configs(&call, DEVICE, configs);
+    if (admit(&call)) FORWARD(deviceCreate, real_of(call.object), configs, device);
+    create(&call, DEVICE, call.object, device);
+    return leave(&call);
+}
+OFFER(deviceCreate)
+SET_CONFIG(deviceSetConfig, DEVICE)
+PLAIN(deviceGetPlatformInfo, LOG, (void *info), info)
+PLAIN(deviceFreePlatformInfo, LOG, (void *info), info)
+PLAIN(deviceGetInfo, DEVICE, (void *info), info)
+FREE(deviceFree, DEVICE)
+
+enum { POWER_CONFIG_SIZE = 68, MEMORY_CONFIG_SIZE = 8 };
+
+/* HTP's infrastructure. Its configs begin with their option. */
+typedef struct {
+    uint32_t type;
+    Status (*create)(uint32_t device, uint32_t core, uint32_t *id);
+    Status (*destroy)(uint32_t id);
+    Status (*set_power)(uint32_t id, const uint32_t **configs);
+    Status (*set_memory)(uint32_t device, uint32_t core, const uint32_t **configs);
+} Infrastructure;
+
+static Infrastructure htp;
+
+static Status createPowerConfigId(uint32_t device, uint32_t core, uint32_t *id) {
+    Call call;
+    enter(&call, __func__, NOTHING, NULL);
+    note(&call, "device", device);
+    note(&call, "core", core);
+    if (admit(&call)) call.status = htp.create(device, core, id);
+    Handle handle = (Handle)(uintptr_t)*id;
+    if (create(&call, POWER, NULL, &handle)) *id = (uintptr_t)handle;
+    return leave(&call);
+}
+
+static Status destroyPowerConfigId(uint32_t id) {
+    Call call;
+    enter(&call, __func__, POWER, (Handle)(uintptr_t)id);
+    admit(&call);
+    if (release(&call, call.object)) htp.destroy((uintptr_t)call.object->real);
+    return leave(&call);
+}
+
+static Status setPowerConfig(uint32_t id, const uint32_t **configs) {
+    Call call;
+    enter(&call, __func__, POWER, (Handle)(uintptr_t)id);
+    for (const uint32_t **each = configs; *each; each++)
+        note_config(&call, **each, *each, POWER_CONFIG_SIZE);
+    if (admit(&call)) call.status = htp.set_power((uintptr_t)call.object->real, configs);
+    return leave(&call);
+}
+
+static Status setMemoryConfig(uint32_t device, uint32_t core, const uint32_t **configs) {
+    Call call;
+    enter(&call, __func__, NOTHING, NULL);
+    for (const uint32_t **each = configs; *each; each++)
+        note_config(&call, **each, *each, MEMORY_CONFIG_SIZE);
+    if (admit(&call)) call.status = htp.set_memory(device, core, configs);
+    return leave(&call);
+}
+
+static Status deviceGetInfrastructure(const Infrastructure **infrastructure) {
+    static const Infrastructure ours = {0, createPowerConfigId, destroyPowerConfigId,
+                                        setPowerConfig, setMemoryConfig};
+    Call call;
+    enter(&call, __func__, NOTHING, NULL);
+    if (admit(&call)) FORWARD(deviceGetInfrastructure, infrastructure);
+    if (!call.status) {
+        htp = **infrastructure;
+        *infrastructure = &ours;
+    }
+    return leave(&call);
+}
+OFFER(deviceGetInfrastructure)
