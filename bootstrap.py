@@ -30,7 +30,7 @@ def step(doing, *command):
 
 def fingerprint():
     """A digest of what an editable install does not follow by itself."""
-    sources = [ROOT / "pyproject.toml", ROOT / "setup.py", *ROOT.glob("aioqnn/_dispatch/*.[ch]")]
+    sources = [ROOT / "pyproject.toml", ROOT / "setup.py", *ROOT.glob("aioqnn/_dispatch/c/*")]
     content = b"".join(path.read_bytes() for path in sorted(sources))
     return hashlib.sha256(os.fsencode(ROOT) + content).hexdigest()
 

@@ -52,7 +52,8 @@ def create_app(models, *, library="htp", max_requests=16):
                 graphs[name] = context.graph()
             yield
 
-    app = FastAPI(title="aioqnn", lifespan=lifespan)
+    # `infer` makes the request's span, as older FastAPI makes none. Newer ones must not add theirs.
+    app = FastAPI(title="aioqnn", lifespan=lifespan, telemetry={"tracing": False})
 
     @app.get("/models")
     async def describe():

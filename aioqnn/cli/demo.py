@@ -91,10 +91,11 @@ def _draw(info: Any, results: list[_Result], trace_id: str | None) -> None:
             f"{CALLS} results {verdict}: the largest error is {result.largest_error:.1g}.",
             "green" if result.correct else "bold red",
         )
-        terminal.say(result.profile.waterfall(width=min(terminal.out.width, 100)) + "\n")
+        terminal.say(result.profile.waterfall(width=min(terminal.out.width, 100)))
+        terminal.say()
     if info.emulated:
         terminal.say(
-            "This ran on Qualcomm's NPU emulator: the results are real, the times are not an NPU's.",
+            "This ran on Qualcomm's NPU emulator, so the times are not an NPU's.",
             "yellow",
         )
     else:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,12 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from aioqnn.cli.status import Status
+from aioqnn.profile import _text
 
 # Names come from models, so nothing that is printed is read as markup.
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
-
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def reserve_stdout() -> None:
@@ -46,7 +44,7 @@ def leave_now() -> NoReturn:
 
 def printable(text: object) -> str:
     """`text` with escape sequences spelt out, so that a model's names cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
+    return "\n".join(map(_text.printable, str(text).splitlines()))
 
 
 def say(text: object = "", style: str | None = None) -> None:
