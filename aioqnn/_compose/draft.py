@@ -1,0 +1,175 @@
+"""One graph while it is being recorded, with the checks that QNN leaves out."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from .._qnn.nodes import Node, Operand
+from .._qnn.tensors import APP_READ, APP_READWRITE, APP_WRITE, NATIVE, STATIC
+from ..errors import GraphError
+from ..tensor import TensorInfo
+from . import operands
+from .hints import did_you_mean
+
+if TYPE_CHECKING:
+    from .scope import Scope
+
+#: A tensor, its name, or ``None`` for an optional one that is left out.
+Reference = TensorInfo | str | None
+
+
+class Draft:
+    """Each change is checked before it is made, so a refused one leaves the draft as it was."""
+
+    def __init__(self, name: str, scope: "Scope") -> None:
+        self.name = name
+        self.scope = scope
+        #: The graph's own tensors, by name.
+        self.tensors: dict[str, Operand] = {}
+        self.nodes: dict[str, Node] = {}
+        #: Tensor parameters and absent operands, which QNN wants created and named too.
+        self.unnamed: list[Operand] = []
+        self._writers: dict[str, Node] = {}
+        self._read: dict[str, Operand] = {}
+
+    def add_tensor(self, operand: Operand) -> TensorInfo:
+        name = operand.tensor.name
+        if name in self.tensors:
+            raise GraphError(f'graph "{self.name}" already has a tensor "{name}". Rename one.')
+        self.scope.check_tensor(operand)
+        self.tensors[name] = operand
+        return operand.tensor.info()
+
+    def add_node(
+        self,
+        op_type: str,
+        inputs: Reference | Iterable[Reference],
+        outputs: Reference | Iterable[Reference],
+        name: str | None,
+        package: str,
+        params: Mapping[str, object] | None,
+    ) -> None:
+        operands.check_name("an op type", op_type)
+        name = self._node_name(op_type) if name is None else operands.check_name("a node", name)
+        what = f'node "{name}" ({op_type})'
+        if name in self.nodes:
+            raise GraphError(f"{what} has the name of {self.nodes[name]}. Rename one.")
+        self.scope.check_op(what, operands.check_name("an op package", package), op_type)
+        if not isinstance(params, Mapping | None):
+            raise GraphError(f"{what} needs a dict of names and values as params, not {params!r}.")
+        unnamed: list[Operand] = []
+        node = Node(
+            name,
+            package,
+            op_type,
+            self._find(what, inputs, unnamed),
+            self._find(what, outputs, unnamed),
+            {},
+        )
+        for key, value in (params or {}).items():
+            parameter = operands.parameter(what, op_type, key, value, self.scope.unused_name())
+            node.params[key] = parameter
+            if isinstance(parameter, Operand):
+                unnamed.append(parameter)
+        self._check_flow(node)
+        self.nodes[name] = node
+        self.unnamed += unnamed
+        self._read.update((one.tensor.name, one) for one in node.inputs)
+        self._writers.update((one.tensor.name, node) for one in node.outputs)
+
+    def _node_name(self, op_type: str) -> str:
+        number = len(self.nodes)
+        while f"{op_type}_{number}" in self.nodes:
+            number += 1
+        return f"{op_type}_{number}"
+
+    def _find(
+        self, what: str, given: Reference | Iterable[Reference], unnamed: list[Operand]
+    ) -> list[Operand]:
+        many = isinstance(given, Iterable) and not isinstance(given, str)
+        found = []
+        for reference in given if many else [given]:  # type: ignore[union-attr]
+            if reference is None:
+                unnamed.append(operands.absent(self.scope.unused_name()))
+                found.append(unnamed[-1])
+            else:
+                found.append(self._find_one(what, reference))
+        return found
+
+    def _find_one(self, what: str, reference: object) -> Operand:
+        name = reference.name if isinstance(reference, TensorInfo) else reference
+        if not isinstance(name, str):
+            raise GraphError(
+                f"{what} takes tensors or their names, not {type(name).__name__}. "
+                "Make a tensor of an array with constant()."
+            )
+        if operand := self.tensors.get(name) or self.scope.shared.get(name):
+            return operand
+        if owner := self.scope.owner_of(name):
+            raise GraphError(
+                f'{what} uses tensor "{name}", which belongs to {owner}. '
+                "Graphs can share only what context.tensor() and context.constant() make."
+            )
+        hint = did_you_mean(name, [*self.tensors, *self.scope.shared])
+        raise GraphError(
+            f'{what} uses tensor "{name}", which graph "{self.name}" does not have.{hint} '
+            "Declare it first, with input(), constant(), tensor() or output()."
+        )
+
+    def _check_flow(self, node: Node) -> None:
+        for tensor in (one.tensor for one in node.inputs):
+            if tensor.type in (NATIVE, APP_READ) and tensor.name not in self._writers:
+                raise GraphError(
+                    f'{node} reads tensor "{tensor.name}", which no node has written yet. '
+                    "Add nodes in the order in which they run."
+                )
+        read = {one.tensor.name for one in node.inputs}
+        written = set()
+        for tensor in (one.tensor for one in node.outputs):
+            name = tensor.name
+            if tensor.type in (APP_WRITE, STATIC):
+                cause = "is an input" if tensor.type == APP_WRITE else "is a constant"
+            elif name in self._writers or name in written:
+                cause = f"{self._writers.get(name, node)} already writes"
+            elif name in self._read or name in read:
+                cause = "this graph takes as an input"
+            else:
+                written.add(name)
+                continue
+            raise GraphError(
+                f'{node} writes tensor "{name}", which {cause}. Give it a tensor of its own.'
+            )
+        if not written:
+            raise GraphError(f"{node} has no outputs. Give it a tensor to write.")
+
+    def used(self) -> list[Operand]:
+        """The graph's own tensors that its nodes touch."""
+        touched = self._read.keys() | self._writers.keys()
+        return [one for name, one in self.tensors.items() if name in touched] + self.unnamed
+
+    def interface(self) -> tuple[list[Operand], list[Operand]]:
+        """The inputs and outputs, in the order of their declaration."""
+        inputs, outputs = [], []
+        for name, operand in (self.tensors | self.scope.shared).items():
+            kind = operand.tensor.type
+            if kind in (APP_READ, APP_READWRITE) and name in self._writers:
+                outputs.append(operand)
+            elif kind in (APP_WRITE, APP_READWRITE) and name in self._read:
+                inputs.append(operand)
+        return inputs, outputs
+
+    def check_whole(self) -> None:
+        """Check what only the finished graph can show."""
+        what = f'graph "{self.name}"'
+        for name, operand in self.tensors.items():
+            if operand.tensor.type == APP_READ and name not in self._writers:
+                raise GraphError(
+                    f'no node of {what} writes its output "{name}". Add one that does.'
+                )
+            # One backend drops such an input and another keeps it.
+            if operand.tensor.type == APP_WRITE and name not in self._read:
+                raise GraphError(f'no node of {what} reads its input "{name}". Add one that does.')
+        inputs, outputs = self.interface()
+        if not outputs:
+            raise GraphError(f"{what} has no outputs. Declare one with output(), and write it.")
+        if not inputs:
+            raise GraphError(f"{what} has no inputs, so QNN could not save it. Add an input().")

@@ -1,0 +1,41 @@
+"""Guesses at what a mistaken name was meant to be."""
+
+import difflib
+from collections.abc import Collection
+
+# Where ONNX's or NumPy's name for an op is too far from QNN's for spelling to find it.
+_OTHER_NAMES = {
+    "averagepool": "PoolAvg2d",
+    "avgpool": "PoolAvg2d",
+    "clip": "ReluMinMax",
+    "conv": "Conv2d",
+    "convtranspose": "TransposeConv2d",
+    "dense": "FullyConnected",
+    "flatten": "Reshape",
+    "gemm": "FullyConnected",
+    "leakyrelu": "Prelu",
+    "linear": "FullyConnected",
+    "maxpool": "PoolMax2d",
+    "slice": "StridedSlice",
+    "sqrt": "ElementWiseSquareRoot",
+    "unsqueeze": "ExpandDims",
+    "where": "ElementWiseSelect",
+}
+
+
+def did_you_mean(name: str, known: Collection[str]) -> str:
+    """A sentence with a leading space, or nothing."""
+    spellings = {one.lower(): one for one in known}
+    near = difflib.get_close_matches(name.lower(), spellings, n=1)
+    return f' Did you mean "{spellings[near[0]]}"?' if near else ""
+
+
+def did_you_mean_op(name: str, known: Collection[str]) -> str:
+    key = name.lower()
+    family = f"elementwise{key}"
+    meant = [
+        _OTHER_NAMES.get(key),
+        *sorted((op for op in known if op.lower().startswith(family)), key=len),
+    ]
+    exact = [op for op in known if op.lower() == key]
+    return did_you_mean(next((op for op in (*exact, *meant) if op in known), name), known)

@@ -1,0 +1,103 @@
+"""What the graphs of one context have in common: names, context tensors and known ops."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._qnn.library import Library
+from .._qnn.nodes import Operand
+from ..errors import GraphError, UnsupportedError
+from ..tensor import TensorInfo
+from .hints import did_you_mean_op
+from .operands import check_name, fits
+
+if TYPE_CHECKING:
+    from .draft import Draft
+
+_CONTEXT_TENSORS = 503
+_UNNAMED = "_aioqnn_"
+
+
+class Scope:
+    """A graph claims its names when it is finalized, so an abandoned draft holds none."""
+
+    def __init__(self, library: Library, operations: Mapping[str, Sequence[str]]) -> None:
+        self.shared: dict[str, Operand] = {}
+        self._library = library
+        self._operations = {package: frozenset(ops) for package, ops in operations.items()}
+        self._graphs: set[str] = set()
+        self._owners: dict[str, str] = {}
+        self._numbers = itertools.count()
+
+    def unused_name(self) -> str:
+        return f"{_UNNAMED}{next(self._numbers)}"
+
+    def owner_of(self, tensor: str) -> str | None:
+        return self._owners.get(tensor)
+
+    def check_graph(self, name: str) -> None:
+        if check_name("a graph", name) in self._graphs:
+            raise GraphError(f'the context already has a graph "{name}". Choose another name.')
+
+    def check_tensor(self, operand: Operand) -> None:
+        self._check_free(name := operand.tensor.name)
+        if name.startswith(_UNNAMED):
+            raise GraphError(f'tensor "{name}" needs another name: "{_UNNAMED}" starts our own.')
+        data = operand.data
+        if (
+            self._library.name != "htp"
+            or data is None
+            or data.dtype.name not in ("int64", "uint64")
+        ):
+            return
+        if not fits(data, np.int32):
+            raise GraphError(
+                f'constant "{name}" holds a value that does not fit int32, in which the HTP '
+                f"backend computes {data.dtype}."
+            )
+
+    def _check_free(self, name: str) -> None:
+        if owner := self._owners.get(name):
+            raise GraphError(
+                f'the name of tensor "{name}" is taken by a tensor of {owner}. QNN needs names '
+                "to be unique across a context's graphs: rename one."
+            )
+
+    def check_op(self, what: str, package: str, op_type: str) -> None:
+        # A backend need not list the ops of a package that was registered; it validates them later.
+        known = self._operations.get(package)
+        if known is None or op_type in known:
+            return
+        elsewhere = [other for other, ops in self._operations.items() if op_type in ops]
+        hint = f' Pass package="{elsewhere[0]}".' if elsewhere else did_you_mean_op(op_type, known)
+        raise GraphError(
+            f'{what} cannot run: {self._library.who} has no op "{op_type}" in package '
+            f'"{package}".{hint} `await backend.operations()` lists its ops.'
+        )
+
+    def share(self, operand: Operand) -> TensorInfo:
+        """Add a context tensor."""
+        if not self._library.supports(_CONTEXT_TENSORS):
+            raise UnsupportedError(
+                f"{self._library.who} has no context tensors. Make the value an output of one "
+                "graph and an input of the next, and give each graph its own constants."
+            )
+        self.check_tensor(operand)
+        self.shared[operand.tensor.name] = operand
+        self._owners[operand.tensor.name] = "the context"
+        return operand.tensor.info()
+
+    def claim(self, draft: "Draft") -> None:
+        self.check_graph(draft.name)
+        for name in draft.tensors:
+            self._check_free(name)
+        self._graphs.add(draft.name)
+        self._owners.update(dict.fromkeys(draft.tensors, f'graph "{draft.name}"'))
+
+    def release(self, draft: "Draft") -> None:
+        """Give back the names of a draft that never reached the context."""
+        self._graphs.remove(draft.name)
+        for name in draft.tensors:
+            del self._owners[name]

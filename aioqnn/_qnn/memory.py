@@ -1,0 +1,106 @@
+"""Memory that the NPU maps: FastRPC's allocator, and QnnMem. Every call here may block."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import ExecutionError
+from .abi import CData, address, ffi
+from .library import Library
+
+_ION, _CUSTOM, _DMA_BUF = 1, 2, 3
+_SUPPORTS_DMA_BUF = 1104
+_HTP_SHARED_BUFFER = 1
+_SYSTEM_HEAP, _CACHED = 25, 1
+
+
+class Block(NamedTuple):
+    """Memory behind a file descriptor, mapped from its start at `address`."""
+
+    fd: int
+    address: int
+    size: int
+
+
+class FastRpc:
+    """The allocator of the NPU's driver."""
+
+    def __init__(self, library: CData) -> None:
+        self._library = library
+
+    def allocate(self, size: int) -> Block:
+        fits = size < 2**31  # the size is a C int
+        pointer = self._library.rpcmem_alloc(_SYSTEM_HEAP, _CACHED, size) if fits else None
+        if not pointer:
+            raise MemoryError(f"the NPU's driver cannot allocate {size:,} bytes of shared memory")
+        return Block(self._library.rpcmem_to_fd(pointer), address(pointer), size)
+
+    def free(self, block: Block) -> None:
+        self._library.rpcmem_free(ffi.cast("void *", block.address))
+
+
+def _driver_libraries(beside: Path) -> Iterator[str]:
+    name = "libcdsprpc.dll" if sys.platform == "win32" else "libcdsprpc.so"
+    yield str(beside / name)
+    yield name
+    if sys.platform != "win32":
+        yield f"{name}.1"
+        return
+    import winreg
+
+    # On Windows it sits beside the driver, in a folder that is on no search path.
+    service = r"SYSTEM\CurrentControlSet\Services\qcnspmcdm"
+    try:
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, service) as key:
+            driver = winreg.QueryValueEx(key, "ImagePath")[0]
+    except OSError:
+        return
+    root = os.environ.get("SYSTEMROOT", r"C:\Windows")
+    yield str(Path(root, driver.removeprefix("\\SystemRoot\\")).with_name(name))
+
+
+@functools.cache
+def fastrpc(backend_path: str) -> FastRpc | None:
+    """The driver's allocator, if this machine has the driver."""
+    for candidate in _driver_libraries(Path(backend_path).parent):
+        try:
+            library = ffi.dlopen(os.fspath(candidate))
+        except OSError:
+            continue
+        if hasattr(library, "rpcmem_to_fd"):
+            return FastRpc(library)
+    return None
+
+
+def register(
+    library: Library,
+    context: CData,
+    block: Block,
+    offset: int,
+    shape: tuple[int, ...],
+    data_type: int,
+) -> int:
+    """Map a tensor's worth of a block for one context, and give the handle as a number."""
+    sizes = ffi.new("uint32_t[]", shape or (1,))
+    descriptor = ffi.new("Qnn_MemDescriptor_t *", [[len(sizes), sizes], data_type])
+    if library.name == "htp":  # the one form that takes an offset
+        custom = ffi.new(
+            "QnnMemHtp_Descriptor_t *", [_HTP_SHARED_BUFFER, block.size, [block.fd, offset]]
+        )
+        descriptor.memType, descriptor.customInfo = _CUSTOM, custom
+    elif library.supports(_SUPPORTS_DMA_BUF):
+        descriptor.memType = _DMA_BUF
+        descriptor.dmaBufInfo = block.fd, ffi.cast("void *", block.address)
+    else:
+        descriptor.memType, descriptor.ionInfo.fd = _ION, block.fd
+    doing = "register shared memory"
+    return address(
+        library.create("memRegister", context, descriptor, 1, doing=doing, error=ExecutionError)
+    )
+
+
+def deregister(library: Library, handle: int) -> None:
+    library.status("memDeRegister", ffi.new("void *[]", [ffi.cast("void *", handle)]), 1)
