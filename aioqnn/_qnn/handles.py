@@ -12,7 +12,7 @@ PROFILE_BASIC, PROFILE_DETAILED = 1, 2
 
 _PROFILE_OPTRACE = 2
 _SIGNAL_ABORT, _SIGNAL_TIMEOUT = 1, 2
-_CONTEXT_PRIORITY, _GRAPH_PRIORITY = 1, 3
+_CONTEXT_PRIORITY, _CONTEXT_ENABLE_GRAPHS = 1, 5
 
 
 def free(library: Library, kind: str, handle: CData) -> None:
@@ -97,10 +97,8 @@ def context_priority(priority: int) -> Config:
     return Config(_CONTEXT_PRIORITY, priority)
 
 
-def set_graph_priority(library: Library, graph: CData, priority: int) -> bool:
-    """Whether the backend took the priority."""
-    with packed([Config(_GRAPH_PRIORITY, priority)]) as array:
-        return library.status("graphSetConfig", graph, array) == 0
+def only_graphs(names: tuple[str, ...]) -> Config:
+    return Config(_CONTEXT_ENABLE_GRAPHS, names)
 
 
 def retrieve_graph(library: Library, context: CData, name: str) -> CData:

@@ -83,7 +83,7 @@ class System(Table):
         self.path = path
         self.provider = max(usable, key=lambda provider: version(provider.systemApiVersion))
         self.api_version = version(self.provider.systemApiVersion)
-        last = "systemContextFree" if self.api_version < (1, 5) else None
+        last = "systemContextFree" if self.api_version < (1, 4) else None
         super().__init__("QNN", self.provider.v1_7, last)
 
     def binary_info(self, binary: bytes | memoryview) -> BinaryInfo:

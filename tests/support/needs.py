@@ -49,6 +49,8 @@ def old_sdk():
             need(pip.returncode == 0, f"pip cannot download {OLD_WHEEL}:\n{pip.stderr}")
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
                 wheel.extractall(scratch)
+            for library in Path(scratch, "onnxruntime_qnn.libs").iterdir():
+                library.rename(Path(scratch, "onnxruntime_qnn", library.name))
             try:
                 Path(scratch, "onnxruntime_qnn").rename(folder)
             except OSError:

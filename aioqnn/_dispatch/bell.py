@@ -1,0 +1,69 @@
+"""How a task sleeps until something it cares about has changed."""
+
+from collections.abc import Awaitable, Callable
+from time import perf_counter_ns
+
+import anyio
+
+from .loops import Callback, Loop, Waiter
+
+#: Deadlines are in `time.perf_counter_ns()`, which is also the C core's clock.
+NEVER = 0
+
+_LONGEST = 1e9  # seconds; a longer timeout is none, and would not fit the core's integers
+
+
+def deadline_after(seconds: float | None) -> int:
+    if seconds is None or seconds > _LONGEST:
+        return NEVER
+    return perf_counter_ns() + int(max(seconds, 0) * 1e9)
+
+
+def has_passed(deadline: int) -> bool:
+    return deadline != NEVER and perf_counter_ns() >= deadline
+
+
+def seconds_until(deadline: int) -> float | None:
+    return None if deadline == NEVER else max(deadline - perf_counter_ns(), 0) / 1e9
+
+
+class Bell:
+    """Wakes the one task that waits on it. A ring is not remembered: check, then wait."""
+
+    __slots__ = ("_waiter", "loop")
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self._waiter: Waiter | None = None
+
+    def ring(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None:
+            waiter.wake()
+
+    def ring_threadsafe(self) -> None:
+        self.loop.call_soon_threadsafe(self.ring)
+
+    def wait(self, deadline: int = NEVER, on_cancel: Callback | None = None) -> Awaitable[None]:
+        """Sleep until a ring or the deadline."""
+        self._waiter = waiter = self.loop.waiter()
+        waiter.on_cancel = on_cancel
+        if deadline == NEVER:
+            return waiter
+        return self.loop.wait_at_most(waiter, (deadline - perf_counter_ns()) / 1e9)
+
+    async def outwait(self, done: Callable[[], bool], deadline: int = NEVER) -> None:
+        """Sleep until `done()` or the deadline, putting off any cancellation until then."""
+        # The shield holds off cancel scopes, but not Task.cancel() and asyncio.timeout().
+        cancelled = None
+        with anyio.CancelScope(shield=True):
+            while not done() and not has_passed(deadline):
+                try:
+                    await self.wait(deadline)
+                except anyio.get_cancelled_exc_class() as error:
+                    cancelled = error
+        if cancelled is not None:
+            try:
+                raise cancelled
+            finally:
+                del cancelled  # its traceback holds this frame

@@ -1,0 +1,57 @@
+/* What Python sees of the dispatch core. cffi reads this file, so it has no # lines.
+ * The meaning of each call is written once, on the Core protocol in ../core.py.
+ * Times are nanoseconds on the clock of time.perf_counter_ns(). */
+
+typedef struct aq_core aq_core;
+
+/* The QNN functions that the core calls. */
+typedef void (*aq_function)(void);
+typedef struct {
+    aq_function execute, execute_async, signal_set_config;
+    aq_function get_events, get_sub_events, get_event_data, get_extended_event_data;
+} aq_functions;
+
+/* The handles that a call has to itself while it runs, by kind of signal and level of profile. */
+typedef struct { void *signals[3], *profiles[3]; } aq_handles;
+
+/* How to call one graph. `tensors` holds its inputs and then its outputs, without data. */
+typedef struct {
+    void *graph, *gate, *tensors;
+    uint32_t inputs, outputs, epoch;
+} aq_plan;
+
+/* `events` is the reader's to pass to aq_free. */
+typedef struct {
+    int64_t ticket, status, started, finished;
+    uint64_t events, events_size;
+} aq_result;
+
+typedef struct { int64_t queued, running, busy, epoch; } aq_counts;
+
+typedef struct { int64_t time; uint32_t level; char text[1012]; } aq_log_line;
+
+/* Gates and jobs are zeroed memory of these sizes, which the caller keeps while they are in use. */
+size_t aq_gate_size(void);
+size_t aq_job_size(uint32_t tensors);
+
+aq_core *aq_create(const aq_functions *functions, const aq_handles *seats, int seat_count,
+                   int lanes, int limit, int patience, uint64_t socket);
+void aq_stop(aq_core *core); /* blocks */
+void aq_destroy(aq_core *core);
+
+void aq_submit(aq_core *core, void *job, const aq_plan *plan, int64_t ticket, int rank,
+               int64_t deadline, int profile, int asynchronous, int signal, void **data,
+               void **memory);
+int aq_cancel(aq_core *core, void *job);
+int aq_is_running(aq_core *core, void *job);
+void aq_unpin(aq_core *core, int seat);
+int aq_reap(aq_core *core, aq_result *results, int capacity);
+void aq_free(uint64_t events);
+
+int aq_hold(aq_core *core, void *gate, int64_t deadline); /* blocks */
+void aq_release(aq_core *core, void *gate);
+void aq_invalidate(aq_core *core, uint32_t epoch);
+aq_counts aq_count(aq_core *core);
+
+aq_function aq_log_callback(void);
+int aq_log_take(aq_log_line *line);

@@ -1,0 +1,191 @@
+/* The calls that Python makes. */
+#include "core.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MEMORY_HANDLE = 1 };
+
+size_t aq_gate_size(void) { return sizeof(aq_gate); }
+
+size_t aq_job_size(uint32_t tensors) { return sizeof(aq_job) + tensors * sizeof(aq_tensor); }
+
+aq_core *aq_create(const aq_functions *functions, const aq_handles *seats, int seat_count,
+                   int lanes, int limit, int patience, uint64_t socket) {
+    aq_core *core = calloc(1, sizeof *core);
+    if (!core) return NULL;
+    core->functions = *functions;
+    core->socket = socket;
+    core->lanes = lanes;
+    core->limit = limit;
+    core->patience = patience;
+    core->seat_count = seat_count;
+    core->seats = calloc((size_t)seat_count, sizeof *core->seats);
+    core->workers = calloc((size_t)limit + 1, sizeof *core->workers);
+    if (!core->seats || !core->workers) {
+        aq_destroy(core);
+        return NULL;
+    }
+    for (int i = 0; i < seat_count; i++) core->seats[i].handles = seats[i];
+    aq_mutex_init(&core->lock);
+    aq_cond_init(&core->quiet);
+    for (int i = 0; i <= limit; i++) {
+        aq_worker *worker = &core->workers[i];
+        worker->core = core;
+        aq_cond_init(&worker->work);
+        worker->started = aq_thread_start(&worker->thread, i < limit ? aq_lane : aq_courier, worker);
+        if (!worker->started) {
+            aq_stop(core);
+            aq_destroy(core);
+            return NULL;
+        }
+    }
+    return core;
+}
+
+void aq_stop(aq_core *core) {
+    aq_lock(&core->lock);
+    core->stopping = 1;
+    aq_unlock(&core->lock);
+    for (aq_worker *worker = core->workers; worker <= core->workers + core->limit; worker++) {
+        if (!worker->started) continue;
+        aq_notify(&worker->work);
+        aq_thread_join(worker->thread);
+        worker->started = 0;
+    }
+}
+
+void aq_destroy(aq_core *core) {
+    free(core->seats);
+    free(core->workers);
+    free(core);
+}
+
+/* Unlock, and tell whoever has something to do now. */
+static void publish(aq_core *core) {
+    aq_worker *lane = aq_claim_lane(core);
+    aq_unlock(&core->lock);
+    if (lane) aq_notify(&lane->work);
+}
+
+/* Sent under the lock, since any thread may be here and the socket is closed after aq_stop. */
+static void wake_loop(aq_core *core) {
+    if (!core->stopping && aq_claim_wake(core)) aq_send(core->socket);
+}
+
+void aq_submit(aq_core *core, void *memory_for_job, const aq_plan *plan, int64_t ticket, int rank,
+               int64_t deadline, int profile, int asynchronous, int signal, void **data,
+               void **memory) {
+    aq_job *job = memory_for_job;
+    uint32_t count = plan->inputs + plan->outputs;
+    job->core = core;
+    job->plan = plan;
+    job->rank = rank;
+    job->profile = profile;
+    job->deadline = deadline;
+    job->asynchronous = asynchronous;
+    job->signal = signal;
+    job->result.ticket = ticket;
+    memcpy(job->tensors, plan->tensors, count * sizeof(aq_tensor));
+    for (uint32_t i = 0; i < count; i++) {
+        int registered = memory && memory[i];
+        job->tensors[i].data = registered ? memory[i] : data[i];
+        if (registered) job->tensors[i].memory_type = MEMORY_HANDLE;
+    }
+    aq_lock(&core->lock);
+    if (plan->epoch == core->epoch) {
+        aq_enqueue(core, job);
+    } else {
+        aq_complete(core, job, AQ_STALE);
+        wake_loop(core);
+    }
+    publish(core);
+}
+
+static int is_running(const aq_job *job) {
+    return job->state == AQ_AWAITING || (job->state == AQ_CALLING && !job->notified);
+}
+
+int aq_cancel(aq_core *core, void *memory_for_job) {
+    aq_job *job = memory_for_job;
+    int pinned = -1;
+    aq_lock(&core->lock);
+    if (job->state == AQ_QUEUED) {
+        aq_dequeue(core, job);
+        aq_complete(core, job, AQ_DROPPED);
+        wake_loop(core);
+    } else if (is_running(job) && !job->cancelled && job->signal == AQ_ABORT) {
+        job->seat->pinned = 1;
+        core->pins++;
+        pinned = (int)(job->seat - core->seats);
+    }
+    job->cancelled = 1;
+    aq_unlock(&core->lock);
+    return pinned;
+}
+
+int aq_is_running(aq_core *core, void *job) {
+    aq_lock(&core->lock);
+    int running = is_running(job);
+    aq_unlock(&core->lock);
+    return running;
+}
+
+void aq_unpin(aq_core *core, int seat) {
+    aq_lock(&core->lock);
+    core->seats[seat].pinned = 0;
+    core->pins--;
+    aq_notify(&core->quiet);
+    publish(core);
+}
+
+int aq_reap(aq_core *core, aq_result *results, int capacity) {
+    int count = 0;
+    aq_lock(&core->lock);
+    while (core->done.head && count < capacity) {
+        results[count++] = core->done.head->result;
+        aq_remove(&core->done, core->done.head);
+    }
+    core->woken = 0;
+    wake_loop(core); /* what did not fit waits for the loop's next turn */
+    aq_unlock(&core->lock);
+    return count;
+}
+
+void aq_free(uint64_t events) { free((void *)(uintptr_t)events); }
+
+int aq_hold(aq_core *core, void *memory_for_gate, int64_t deadline) {
+    aq_gate *gate = memory_for_gate;
+    int busy;
+    aq_lock(&core->lock);
+    ++*(gate ? &gate->holds : &core->holds);
+    core->holders++;
+    while ((busy = gate ? gate->running : core->running + core->pins) &&
+           (!deadline || aq_now() < deadline))
+        aq_wait(&core->quiet, &core->lock, deadline);
+    core->holders--;
+    aq_unlock(&core->lock);
+    if (busy) aq_release(core, gate);
+    return !busy;
+}
+
+void aq_release(aq_core *core, void *memory_for_gate) {
+    aq_gate *gate = memory_for_gate;
+    aq_lock(&core->lock);
+    --*(gate ? &gate->holds : &core->holds);
+    publish(core);
+}
+
+void aq_invalidate(aq_core *core, uint32_t epoch) {
+    aq_lock(&core->lock);
+    aq_end_epoch(core, epoch);
+    wake_loop(core);
+    aq_unlock(&core->lock);
+}
+
+aq_counts aq_count(aq_core *core) {
+    aq_lock(&core->lock);
+    aq_counts counts = {core->queued, core->running, core->busy, core->epoch};
+    aq_unlock(&core->lock);
+    return counts;
+}

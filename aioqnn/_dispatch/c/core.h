@@ -1,0 +1,104 @@
+/* The dispatch core's own types. One lock guards them all, and is never held over a QNN call. */
+#ifndef AQ_CORE_H
+#define AQ_CORE_H
+
+#include "platform.h"
+
+#include "api.h"
+
+enum { AQ_RANKS = 4, AQ_DROPPED = -1, AQ_STALE = -2 };
+enum { AQ_NO_SIGNAL, AQ_ABORT, AQ_TIMEOUT };
+
+/* A Qnn_Tensor_t, of which the core fills in only where the data is. */
+typedef struct {
+    char described[96];
+    uint32_t memory_type;
+    void *data; /* or a memory handle */
+    char rest[32];
+} aq_tensor;
+
+typedef enum {
+    AQ_IDLE,     /* not submitted, or completed */
+    AQ_QUEUED,
+    AQ_CALLING,  /* a lane is inside execute or executeAsync */
+    AQ_AWAITING, /* executeAsync has returned and its callback has not come */
+    AQ_RETURNED  /* the backend has let go; a lane is to read the profile */
+} aq_state;
+
+typedef struct aq_job {
+    struct aq_job *next, *previous;
+    aq_core *core;
+    const aq_plan *plan;
+    struct aq_seat *seat;
+    aq_state state;
+    int rank, profile, asynchronous, signal, cancelled, notified;
+    int64_t deadline, picked;
+    aq_result result;
+    aq_tensor tensors[];
+} aq_job;
+
+typedef struct { aq_job *head, *tail; } aq_list;
+
+/* The jobs of one context and rank, and how many higher ones have gone ahead of the first. */
+typedef struct { aq_list jobs; int passed; } aq_line;
+
+/* One for each context. Each has its own lines, so that choosing never walks past busy jobs. */
+typedef struct aq_gate {
+    struct aq_gate *next; /* among the gates that have queued jobs */
+    aq_line lines[AQ_RANKS];
+    int queued, running, calling, holds;
+} aq_gate;
+
+typedef struct aq_seat {
+    aq_handles handles;
+    aq_job *job;
+    int pinned; /* a trigger is on its way to the abort signal, so no other job may have it */
+} aq_seat;
+
+typedef struct {
+    aq_core *core;
+    aq_thread thread;
+    aq_cond work;
+    int started, idle;
+} aq_worker;
+
+struct aq_core {
+    aq_functions functions;
+    uint64_t socket;
+    int lanes, limit, patience, seat_count;
+    aq_seat *seats;
+    aq_worker *workers; /* `limit` lanes, then the courier */
+
+    aq_mutex lock;
+    aq_cond quiet; /* a job has ended or a seat was unpinned, while someone holds */
+    aq_gate *gates;
+    aq_list returned, done;
+    int queued, running, pins, holds, holders, stopping;
+    uint32_t epoch;
+    int woken;    /* the loop has been told about `done` */
+    int brief;    /* the last call was too short to be worth a wake-up of its own */
+    int put_off;  /* a wake-up was left to the courier since its last round */
+    int64_t busy, busy_until;
+};
+
+/* queue.c; all with the lock held */
+void aq_append(aq_list *list, aq_job *job);
+void aq_remove(aq_list *list, aq_job *job);
+void aq_enqueue(aq_core *core, aq_job *job);
+void aq_dequeue(aq_core *core, aq_job *job);
+aq_job *aq_choose(aq_core *core);
+aq_job *aq_start(aq_core *core);
+void aq_complete(aq_core *core, aq_job *job, int64_t status);
+void aq_finish(aq_core *core, aq_job *job);
+void aq_end_epoch(aq_core *core, uint32_t epoch);
+
+/* lanes.c */
+AQ_THREAD(aq_lane, worker);
+AQ_THREAD(aq_courier, worker);
+aq_worker *aq_claim_lane(aq_core *core);
+int aq_claim_wake(aq_core *core);
+
+/* events.c */
+void aq_copy_events(const aq_functions *functions, void *profile, aq_result *result);
+
+#endif

@@ -1,0 +1,141 @@
+/* Which job runs next. ../twin_queue.py has the same rules. */
+#include "core.h"
+
+enum { RESTARTED = 1007, FATAL = 1011 };
+
+static void insert_after(aq_list *list, aq_job *previous, aq_job *job) {
+    job->previous = previous;
+    job->next = previous ? previous->next : list->head;
+    *(previous ? &previous->next : &list->head) = job;
+    *(job->next ? &job->next->previous : &list->tail) = job;
+}
+
+void aq_append(aq_list *list, aq_job *job) { insert_after(list, list->tail, job); }
+
+void aq_remove(aq_list *list, aq_job *job) {
+    *(job->previous ? &job->previous->next : &list->head) = job->next;
+    *(job->next ? &job->next->previous : &list->tail) = job->previous;
+}
+
+void aq_enqueue(aq_core *core, aq_job *job) {
+    aq_gate *gate = job->plan->gate;
+    aq_list *jobs = &gate->lines[job->rank].jobs;
+    /* A call that is submitted again keeps its ticket, and with it its place. */
+    aq_job *previous = jobs->tail;
+    while (previous && previous->result.ticket > job->result.ticket) previous = previous->previous;
+    insert_after(jobs, previous, job);
+    job->state = AQ_QUEUED;
+    core->queued++;
+    if (!gate->queued++) {
+        gate->next = core->gates;
+        core->gates = gate;
+    }
+}
+
+void aq_dequeue(aq_core *core, aq_job *job) {
+    aq_gate *gate = job->plan->gate;
+    aq_line *line = &gate->lines[job->rank];
+    aq_remove(&line->jobs, job);
+    if (!line->jobs.head) line->passed = 0;
+    core->queued--;
+    if (!--gate->queued) {
+        aq_gate **link = &core->gates;
+        while (*link != gate) link = &(*link)->next;
+        *link = gate->next;
+    }
+}
+
+static aq_seat *free_seat(aq_core *core) {
+    for (aq_seat *seat = core->seats; seat < core->seats + core->seat_count; seat++)
+        if (!seat->job && !seat->pinned) return seat;
+    return NULL;
+}
+
+static int is_open(const aq_gate *gate) { return !gate->calling && !gate->holds; }
+
+/* The job that could start now, if any. */
+aq_job *aq_choose(aq_core *core) {
+    if (!core->queued || core->holds || core->running >= core->limit || !free_seat(core))
+        return NULL;
+    int lowest = 0;
+    if (core->running >= core->lanes) /* the extra lane is for a job that outranks all others */
+        for (aq_seat *seat = core->seats; seat < core->seats + core->seat_count; seat++)
+            if (seat->job && seat->job->rank >= lowest) lowest = seat->job->rank + 1;
+    aq_job *best = NULL;
+    int best_claim = -1;
+    for (aq_gate *gate = core->gates; gate; gate = gate->next) {
+        for (int rank = lowest; rank < AQ_RANKS && is_open(gate); rank++) {
+            aq_job *job = gate->lines[rank].jobs.head;
+            int claim = gate->lines[rank].passed >= core->patience ? AQ_RANKS : rank;
+            if (!job || claim < best_claim) continue;
+            if (claim == best_claim && job->result.ticket > best->result.ticket) continue;
+            best = job;
+            best_claim = claim;
+        }
+    }
+    return best;
+}
+
+/* Take the next job out of the queue and seat it, dropping those that are past their deadline. */
+aq_job *aq_start(aq_core *core) {
+    aq_job *job;
+    while ((job = aq_choose(core))) {
+        aq_dequeue(core, job);
+        job->picked = aq_now();
+        if (!job->deadline || job->picked < job->deadline) break;
+        aq_complete(core, job, AQ_DROPPED);
+    }
+    if (!job) return NULL;
+    for (aq_gate *gate = core->gates; gate; gate = gate->next)
+        for (int rank = 0; rank < job->rank && is_open(gate); rank++)
+            if (gate->lines[rank].jobs.head) gate->lines[rank].passed++;
+    aq_gate *gate = job->plan->gate;
+    gate->lines[job->rank].passed = 0;
+    gate->calling = 1;
+    gate->running++;
+    core->running++;
+    job->state = AQ_CALLING;
+    job->seat = free_seat(core);
+    job->seat->job = job;
+    return job;
+}
+
+void aq_complete(aq_core *core, aq_job *job, int64_t status) {
+    job->state = AQ_IDLE;
+    job->result.status = status;
+    aq_append(&core->done, job);
+}
+
+/* A job that ran gives up its seat. */
+void aq_finish(aq_core *core, aq_job *job) {
+    job->seat->job = NULL;
+    ((aq_gate *)job->plan->gate)->running--;
+    core->running--;
+    if (core->holders) aq_notify(&core->quiet);
+
+    int64_t since = job->result.started; /* time that jobs share is counted once */
+    for (aq_seat *seat = core->seats; seat < core->seats + core->seat_count; seat++)
+        if (seat->job && seat->job->picked < since) since = seat->job->picked;
+    if (since < core->busy_until) since = core->busy_until;
+    if (since < job->result.finished) {
+        core->busy += job->result.finished - since;
+        core->busy_until = job->result.finished;
+    }
+
+    aq_complete(core, job, job->result.status);
+    if (job->result.status == RESTARTED || job->result.status == FATAL)
+        aq_end_epoch(core, job->plan->epoch);
+}
+
+/* The handles of `epoch` are dead: send back every job that would use one. */
+void aq_end_epoch(aq_core *core, uint32_t epoch) {
+    if (epoch != core->epoch) return;
+    core->epoch++;
+    while (core->gates) {
+        aq_line *line = core->gates->lines;
+        while (!line->jobs.head) line++;
+        aq_job *job = line->jobs.head;
+        aq_dequeue(core, job);
+        aq_complete(core, job, AQ_STALE);
+    }
+}

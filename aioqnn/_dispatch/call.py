@@ -1,0 +1,126 @@
+"""One call that is under way, and everything that can end it early."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Protocol
+
+import anyio
+
+from ..errors import QnnError, TimedOutError
+from .bell import NEVER, Bell, deadline_after, has_passed, seconds_until
+from .core import Result
+
+if TYPE_CHECKING:
+    from .dispatcher import Dispatcher
+
+
+class Token(Protocol):
+    """What a call needs of a `CancelToken`."""
+
+    _deadline: int
+
+    def _subscribe(self, callback: Callable[[], object]) -> None: ...
+
+    def _unsubscribe(self, callback: Callable[[], object]) -> None: ...
+
+    def _error(self, what: str) -> QnnError | None: ...
+
+
+class Call(Bell):
+    """An execute, a load or a finalize, from `Dispatcher.begin` to `Dispatcher.end`."""
+
+    __slots__ = (
+        "_dispatcher",
+        "_scope",
+        "_timeout",
+        "admitted",
+        "deadline",
+        "error",
+        "job",
+        "owner",
+        "rank",
+        "result",
+        "ticket",
+        "token",
+        "what",
+    )
+
+    def __init__(
+        self,
+        dispatcher: "Dispatcher",
+        ticket: int,
+        what: str,
+        owner: object,
+        rank: int,
+        timeout: float | None,
+        token: Token | None,
+    ) -> None:
+        self.loop, self._waiter = dispatcher.loop, None
+        self._dispatcher, self.ticket, self.what, self.owner = dispatcher, ticket, what, owner
+        self.rank, self._timeout, self.token = rank, timeout, token
+        self.deadline = NEVER if timeout is None else deadline_after(timeout)
+        self.admitted = False
+        self.error: Callable[[], QnnError | None] | None = None  # makes the interruption's error
+        self.job: Any = None  # while it is set, the backend may be using the call's buffers
+        self.result: Result | None = None
+        self._scope: anyio.CancelScope | None = None
+        if token is not None:
+            self.deadline = min(filter(None, (self.deadline, token._deadline)), default=NEVER)
+            token._subscribe(self.token_cancelled)
+
+    def token_cancelled(self) -> None:
+        token, what = self.token, self.what
+        self.interrupt(lambda: token._error(what) if token else None)
+
+    def interrupt(self, error: Callable[[], QnnError | None]) -> None:
+        """Make the call fail now. From any thread."""
+        if self.error is None and not self._dispatcher.forked:
+            self.error = error
+            self.abandon()
+            self.loop.call_soon_threadsafe(self._interrupted)
+
+    def _interrupted(self) -> None:
+        if self._scope is not None:
+            self._scope.cancel()
+        self.ring()
+
+    def abandon(self) -> None:
+        """Keep the call from the device, or ask the device to stop. From any thread."""
+        if (job := self.job) is not None:
+            self._dispatcher.cancel(job)
+
+    def check(self) -> None:
+        """Raise if the call is interrupted or out of time."""
+        if self.error is not None:
+            raise self.error() or self._timed_out()
+        if self.deadline and has_passed(self.deadline):
+            raise self._timed_out()
+
+    def _timed_out(self) -> QnnError:
+        return (self.token and self.token._error(self.what)) or TimedOutError(
+            f"{self.what} did not finish within its timeout of {self._timeout} s, which includes "
+            "its time in the queue. Allow more time, or give it a higher priority."
+        )
+
+    def pause(self) -> Awaitable[None]:
+        """Sleep until there is news, unless the call is over."""
+        self.check()
+        return self.wait(self.deadline, self.abandon)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Cancel the block's awaits when the call is over, and raise why."""
+        self.check()
+        try:
+            with anyio.move_on_after(seconds_until(self.deadline)) as scope:
+                self._scope = scope
+                yield
+        finally:
+            self._scope = None
+        if scope.cancelled_caught:
+            self.check()
+            raise self._timed_out()
+
+    async def released(self) -> None:
+        """Wait, whatever happens, until the backend has let go of the call's buffers."""
+        await self.outwait(lambda: self.job is None or self._dispatcher.given_up)

@@ -1,0 +1,120 @@
+"""What the C core and its Python twin both are: a queue, and lanes that serve it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from .._qnn.abi import CData, ffi
+from .._qnn.tensors import NativeTensor, write_tensor
+
+RANKS = 4
+#: How many higher calls may go ahead of a waiting one before it has its turn.
+PATIENCE = 16
+
+NO_SIGNAL, ABORT, TIMEOUT = range(3)
+
+#: Statuses of jobs that never reached the device. Others are QNN's codes.
+DROPPED = -1  # cancelled, or past its deadline
+STALE = -2  # its plan is of an earlier epoch
+
+#: A job's ticket, status, native start and end, and its profile's events as the core has them.
+Result = tuple[int, int, int, int, Any]
+
+
+class Seat(NamedTuple):
+    """The handles that a job has to itself while it runs. None stands for NULL."""
+
+    signals: Sequence[CData | None]  # by kind: NO_SIGNAL, ABORT, TIMEOUT
+    profiles: Sequence[CData | None]  # by level: off, basic, detailed
+
+
+class Counts(NamedTuple):
+    queued: int
+    running: int
+    busy: int  # nanoseconds with at least one job on the device
+    epoch: int  # rises when the NPU restarts, which kills every graph's handle
+
+
+class Plan:
+    """How to call one graph: its handle, and tensor structs that lack only their data."""
+
+    def __init__(
+        self,
+        graph: CData,
+        gate: Any,
+        epoch: int,
+        inputs: Sequence[NativeTensor],
+        outputs: Sequence[NativeTensor],
+    ) -> None:
+        self.graph, self.gate, self.epoch = graph, gate, epoch
+        self.inputs, self.outputs = len(inputs), len(outputs)
+        self.described = (*inputs, *outputs)
+        self.tensors = ffi.new("Qnn_Tensor_t[]", len(self.described))
+        self._keep = []
+        for struct, tensor in zip(self.tensors, self.described, strict=True):
+            self._keep.append(write_tensor(struct, tensor))
+            struct.v2.clientBuf.dataSize = tensor.nbytes
+        self.compiled: Any = None  # the core's own form of it
+
+
+class Core(Protocol):
+    """Made with ``(library, seats, lanes, limit, socket)``. Any thread may call any method.
+
+    Up to `lanes` jobs run at once, and up to `limit` while the last outranks all the others.
+    Every job comes out of `reap` exactly once, and a byte on `socket` says that some are ready.
+    """
+
+    name: str
+
+    def gate(self) -> Any:
+        """A new gate. Two jobs of one gate are never inside a native call at once."""
+
+    def submit(
+        self,
+        plan: Plan,
+        ticket: int,
+        rank: int,
+        deadline: int,
+        profile: int,
+        way: tuple[bool, int],
+        arrays: Sequence[np.ndarray[Any, Any]],
+        memory: Sequence[CData | None] | None,
+    ) -> Any:
+        """Queue a job, by rank and then ticket. Keep what this gives until the job is reaped.
+
+        `way` is whether to use executeAsync, and the kind of signal. An entry in `memory` is a
+        memory handle to pass in place of that array.
+        """
+
+    def cancel(self, job: Any) -> int:
+        """Drop a queued job. For one that is running with an abort signal, give its seat.
+
+        That seat is pinned: nobody gets its signal before `unpin`. Otherwise gives -1.
+        """
+
+    def is_running(self, job: Any) -> bool: ...
+
+    def unpin(self, seat: int) -> None: ...
+
+    def reap(self) -> Iterable[Result]:
+        """Some finished jobs. If more are left, another byte comes."""
+
+    def events(self, copied: Any) -> Any:
+        """The `RawEvent`s of a result's last field. Works after `stop` too."""
+
+    def hold(self, gate: Any | None, deadline: int) -> bool:
+        """Start no job of a gate (or none at all), and block until those running have ended.
+
+        False, with nothing held, if the deadline came first.
+        """
+
+    def release(self, gate: Any | None) -> None: ...
+
+    def invalidate(self, epoch: int) -> None:
+        """End `epoch`, unless it has ended: its queued and future jobs come back `STALE`."""
+
+    def counts(self) -> Counts: ...
+
+    def stop(self) -> None:
+        """End the lanes. Only while everything is held."""

@@ -1,0 +1,167 @@
+"""The loop's side of the queue: it hands calls to the core and results back to their callers."""
+
+import itertools
+import socket
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from .._qnn.abi import CData
+from .._qnn.library import Library
+from ..errors import AbortedError, ClosedError, InputError, QnnError, TimedOutError
+from . import extension, logs
+from .call import Call, Token
+from .core import Core, Plan, Seat
+from .loops import Callback, Loop
+from .room import Room
+from .ways import Way
+
+#: Fires a seat's abort signal off the loop while `running()`, and calls `done()` after.
+Trigger = Callable[[int, Callable[[], bool], Callback], None]
+
+
+def check_timeout(timeout: object) -> None:
+    if isinstance(timeout, bool) or not isinstance(timeout, float | Real) or timeout != timeout:
+        raise InputError(f"timeout is {timeout!r}. Give a number of seconds, or None for no limit.")
+
+
+def window(lanes: int) -> int:
+    """The most calls that run at once: one more than the lanes, for a call that outranks them."""
+    return 1 if lanes == 1 else lanes + 1
+
+
+class Dispatcher:
+    """Used on its loop's thread, except where a method says otherwise."""
+
+    core: Core
+
+    def __init__(
+        self,
+        loop: Loop,
+        library: Library,
+        seats: Sequence[Seat],
+        trigger: Trigger,
+        lanes: int,
+        max_pending: int,
+    ) -> None:
+        """Blocks, and may run on any thread."""
+        self.loop, self._trigger = loop, trigger
+        self.room = Room(max_pending)
+        self.calls: dict[int, Call] = {}  # those that have a caller
+        self._in_flight: dict[int, Call] = {}  # those that have a job: this roots their buffers
+        self._tickets = itertools.count(1)
+        self.forked = False
+        self.given_up = False  # the backend hung past the grace period of a close
+        self.completed = self.failed = self.cancelled = self.timed_out = 0
+        self._reader, self._writer = socket.socketpair()
+        self._close_reader: Callback = self._reader.close
+        try:
+            self._reader.setblocking(False)
+            self._writer.setblocking(False)
+            if self._writer.family != getattr(socket, "AF_UNIX", None):  # TCP, on Windows
+                self._writer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.core = _core_class()(library, seats, lanes, window(lanes), self._writer)
+        except BaseException:
+            self._reader.close()
+            self._writer.close()
+            raise
+
+    async def listen(self) -> None:
+        self._close_reader = await self.loop.watch(self._reader, self._deliver)
+
+    def begin(
+        self, what: str, owner: object, rank: int, timeout: float | None, token: Token | None
+    ) -> Call:
+        if timeout is not None:
+            check_timeout(timeout)
+        if token is not None and not hasattr(token, "_subscribe"):
+            raise InputError(f"cancel is {token!r}. Give an aioqnn.CancelToken, or None.")
+        ticket = next(self._tickets)
+        self.calls[ticket] = call = Call(self, ticket, what, owner, rank, timeout, token)
+        return call
+
+    def end(self, call: Call) -> None:
+        del self.calls[call.ticket]
+        if call.token is not None:
+            call.token._unsubscribe(call.token_cancelled)
+        call._waiter = None
+        self.room.leave(call)
+
+    def count_failure(self, error: BaseException) -> None:
+        if isinstance(error, TimedOutError):
+            self.timed_out += 1
+        elif isinstance(error, AbortedError) or not isinstance(error, Exception):
+            self.cancelled += 1
+        else:
+            self.failed += 1
+
+    def submit(
+        self,
+        call: Call,
+        plan: Plan,
+        profile: int,
+        way: Way,
+        arrays: Sequence[np.ndarray[Any, Any]],
+        memory: Sequence[CData | None] | None,
+    ) -> None:
+        """Queue a job for the call. When `call.job` is None again, `call.result` is its result."""
+        call.check()
+        self._in_flight[call.ticket] = call
+        call.job = self.core.submit(
+            plan, call.ticket, call.rank, call.deadline, profile, way, arrays, memory
+        )
+
+    def _deliver(self) -> None:
+        for result in self.core.reap():
+            call = self._in_flight.pop(result[0])
+            call.job, call.result = None, result
+            call.ring()
+        logs.flush()
+
+    def cancel(self, job: Any) -> None:
+        """From any thread."""
+        core = self.core
+        if not self.forked and (seat := core.cancel(job)) >= 0:
+            self._trigger(seat, lambda: core.is_running(job), lambda: core.unpin(seat))
+
+    def fail(self, owner: object | None, closed: str) -> None:
+        """Fail the calls of one owner, or all. From any thread."""
+
+        def error(what: str) -> Callable[[], QnnError]:
+            return lambda: ClosedError(
+                f"{closed} was closed before {what} finished. Await the calls before closing."
+            )
+
+        # Newest first, so that the end of a running call lets none of the others start.
+        for call in reversed([*self.calls.values()]):
+            if owner is None or call.owner is owner:
+                call.interrupt(error(call.what))
+
+    def give_up(self) -> None:
+        """Let go the callers that wait for a hung backend to release their `out` arrays."""
+        self.given_up = True
+        for call in self.calls.values():
+            call.ring()
+
+    def close(self) -> None:
+        """After the core has stopped: on the loop's thread, or on any once the loop has ended."""
+        if self._writer.fileno() >= 0:
+            while self._in_flight and self.core.counts().running == 0:
+                waiting = len(self._in_flight)
+                self._deliver()
+                if len(self._in_flight) == waiting:
+                    break
+            self._close_reader()
+            self._writer.close()
+
+
+def _core_class() -> Callable[..., Core]:
+    if extension.wanted():
+        from .native import NativeCore
+
+        return NativeCore
+    from .twin import TwinCore
+
+    return TwinCore

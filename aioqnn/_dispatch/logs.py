@@ -1,0 +1,110 @@
+"""QNN's log: into the ``aioqnn.qnn`` logger, and onto the errors that it explains.
+
+Lines arrive on any thread and wait in a buffer. `flush` hands them on after each native call.
+"""
+
+import collections
+import ctypes
+import functools
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter_ns
+from typing import Any
+
+from .._qnn.abi import CData, address, ffi
+from ..errors import QnnError
+from . import extension
+
+_ERROR, _WARN, _INFO, _VERBOSE = 1, 2, 3, 4
+_LEVELS = {_ERROR: logging.ERROR, _WARN: logging.WARNING, _INFO: logging.INFO}
+_HARMLESS = "unexpected GraphHtpSettings option 66"  # QAIRT 2.51 says so on every build
+_LINES_ON_AN_ERROR = 12
+
+_logger = logging.getLogger("aioqnn.qnn")
+_logger.addHandler(logging.NullHandler())  # errors carry their lines, so stderr need not
+
+_Line = tuple[int, int, bytes]  # time, QNN's level, text
+_from_twin: collections.deque[_Line] = collections.deque(maxlen=8192)
+_recent: collections.deque[tuple[int, int, str]] = collections.deque(maxlen=256)
+_taking = threading.RLock()
+
+
+def level() -> int:
+    """The QNN level that matches the logger's, as it is when a backend opens."""
+    if _logger.isEnabledFor(logging.DEBUG):
+        return _VERBOSE
+    # INFO on the root logger is common, and QNN's INFO is several lines for every call.
+    return _INFO if _logger.level == logging.INFO else _WARN
+
+
+def callback() -> CData:
+    """The function to give ``logCreate``."""
+    if extension.wanted():
+        return ffi.cast("void *", extension.compiled().lib.aq_log_callback())
+    return ffi.cast("void *", _twin_callback())
+
+
+@functools.cache
+def _twin_callback() -> CData:
+    vsnprintf = ctypes.pythonapi["PyOS_vsnprintf"]
+    vsnprintf.argtypes = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p]
+
+    def logged(template: CData, qnn_level: int, _timestamp: int, arguments: CData) -> None:
+        if template:
+            line = ctypes.create_string_buffer(1012)
+            vsnprintf(line, len(line), address(template), address(arguments))
+            _from_twin.append((perf_counter_ns(), qnn_level, line.value))
+
+    return ffi.callback("QnnLog_Callback_t", logged)
+
+
+@functools.cache
+def _core() -> tuple[Any, CData]:
+    module = extension.compiled()
+    return module, module and module.ffi.new("aq_log_line *")
+
+
+def flush() -> None:
+    module, line = _core()
+    taken = []
+    with _taking:
+        while _from_twin:
+            taken.append(_remember(*_from_twin.popleft()))
+        while module and module.lib.aq_log_take(line):
+            taken.append(_remember(line.time, line.level, module.ffi.string(line.text)))
+    for severity, text in taken:
+        _logger.log(severity, "%s", text)
+
+
+def _remember(time: int, qnn_level: int, raw: bytes) -> tuple[int, str]:
+    text = raw.decode("utf-8", "replace").strip()
+    severity = logging.DEBUG if _HARMLESS in text else _LEVELS.get(qnn_level, logging.DEBUG)
+    if severity >= logging.WARNING:
+        _recent.append((time, severity, text))
+    return severity, text
+
+
+def explain(error: QnnError, start: int, end: int) -> QnnError:
+    """Put on `error` what was logged between two times: the errors, or else the warnings."""
+    flush()
+    with _taking:
+        lines = [(severity, text) for time, severity, text in _recent if start <= time <= end]
+    worst = max((severity for severity, _ in lines), default=0)
+    texts = list(dict.fromkeys(text for severity, text in lines if severity == worst))
+    error.log = error.log or tuple(texts[:_LINES_ON_AN_ERROR])
+    return error
+
+
+@contextmanager
+def attached() -> Iterator[None]:
+    """Give a `QnnError` from the block the lines that were logged during it."""
+    start = perf_counter_ns()
+    try:
+        yield
+    except QnnError as error:
+        explain(error, start, perf_counter_ns())
+        raise
+    finally:
+        flush()

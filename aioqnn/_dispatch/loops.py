@@ -1,0 +1,131 @@
+"""The little that aioqnn needs from an event loop, for asyncio (and uvloop) and for trio."""
+
+import asyncio
+import socket
+import sys
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
+from typing import Any, Protocol
+
+Callback = Callable[[], object]
+
+
+class Waiter(Protocol):
+    """One task's one sleep."""
+
+    #: Called the moment the task is cancelled, before the task itself gets to run.
+    on_cancel: Callback | None
+
+    def wake(self) -> None: ...
+
+    def __await__(self) -> Generator[Any, None, None]: ...
+
+
+class Loop(Protocol):
+    #: Equal for two `Loop`s that stand for the same event loop.
+    key: object
+
+    def is_current(self) -> bool: ...
+
+    def call_soon(self, callback: Callback) -> None: ...
+
+    def call_soon_threadsafe(self, callback: Callback) -> bool:
+        """False if the loop has ended."""
+
+    def waiter(self) -> Waiter: ...
+
+    def wait_at_most(self, waiter: Waiter, seconds: float) -> Coroutine[Any, Any, None]: ...
+
+    async def watch(self, reader: socket.socket, callback: Callback) -> Callback:
+        """Read and drop what comes on `reader`, calling back each time. Gives what closes it."""
+
+
+def current_loop() -> Loop:
+    if "trio" in sys.modules:
+        from .trio_loop import TrioLoop
+
+        with suppress(RuntimeError):
+            return TrioLoop()
+    return AsyncioLoop()
+
+
+def drain(reader: socket.socket) -> None:
+    try:  # noqa: SIM105 - suppress() costs a microsecond on every call
+        reader.recv(64)
+    except BlockingIOError:
+        pass
+
+
+class _Future(asyncio.Future[None]):
+    on_cancel: Callback | None = None
+
+    def wake(self) -> None:
+        if not self.done() and not self.get_loop().is_closed():
+            self.set_result(None)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.on_cancel is not None and not self.done():
+            self.on_cancel()
+        return super().cancel(msg)
+
+
+class _Reader(asyncio.BufferedProtocol):
+    def __init__(self, callback: Callback) -> None:
+        self._callback = callback
+        self._buffer = bytearray(64)
+
+    def get_buffer(self, sizehint: int) -> bytearray:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._callback()
+
+
+class AsyncioLoop:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.key: object = self._loop
+
+    def is_current(self) -> bool:
+        return asyncio._get_running_loop() is self._loop
+
+    def call_soon(self, callback: Callback) -> None:
+        self._loop.call_soon(callback)
+
+    def call_soon_threadsafe(self, callback: Callback) -> bool:
+        try:
+            self._loop.call_soon_threadsafe(callback)
+        except RuntimeError:
+            return False
+        return True
+
+    def waiter(self) -> Waiter:
+        return _Future(loop=self._loop)
+
+    async def wait_at_most(self, waiter: Waiter, seconds: float) -> None:
+        # uvloop rounds delays to milliseconds, and would spin through one that rounds to none.
+        timer = self._loop.call_later(max(seconds, 0.0006), waiter.wake)
+        try:
+            await waiter
+        finally:
+            timer.cancel()
+
+    async def watch(self, reader: socket.socket, callback: Callback) -> Callback:
+        def readable() -> None:
+            drain(reader)
+            callback()
+
+        def close() -> None:
+            if not self._loop.is_closed():
+                self._loop.remove_reader(reader.fileno())
+            reader.close()
+
+        try:
+            self._loop.add_reader(reader.fileno(), readable)
+        except NotImplementedError:  # Windows' default loop
+            return await self._watch_by_transport(reader, callback)
+        return close
+
+    async def _watch_by_transport(self, reader: socket.socket, callback: Callback) -> Callback:
+        transport, _ = await self._loop.create_connection(lambda: _Reader(callback), sock=reader)
+        return lambda: reader.close() if self._loop.is_closed() else transport.abort()

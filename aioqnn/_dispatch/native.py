@@ -1,0 +1,120 @@
+"""`Core`, on the C extension."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._qnn.abi import CData
+from .._qnn.events import decode_events
+from .._qnn.library import Library
+from ..errors import QnnError
+from . import extension
+from .core import PATIENCE, Counts, Plan, Result, Seat
+
+ffi, lib = extension.compiled().ffi, extension.compiled().lib
+
+_FUNCTIONS = (
+    "graphExecute",
+    "graphExecuteAsync",
+    "signalSetConfig",
+    "profileGetEvents",
+    "profileGetSubEvents",
+    "profileGetEventData",
+    "profileGetExtendedEventData",
+)
+_RESULT = struct.Struct("4q2Q")
+_BATCH = 256
+
+# Calls through `lib` keep the GIL (see setup.py). Calls through a pointer let go of it.
+_hold, _stop = ffi.addressof(lib, "aq_hold"), ffi.addressof(lib, "aq_stop")
+
+
+def _pointers(handles: Sequence[CData | None]) -> list[CData]:
+    return [handle or ffi.NULL for handle in handles]
+
+
+class NativeCore:
+    name = "c"
+    events = staticmethod(decode_events)
+
+    def __init__(
+        self, library: Library, seats: Sequence[Seat], lanes: int, limit: int, socket: Any
+    ) -> None:
+        functions = [ffi.cast("aq_function", library.function(name)) for name in _FUNCTIONS]
+        table = ffi.new("aq_functions *", functions)
+        handles = ffi.new("aq_handles[]", [[_pointers(kind) for kind in seat] for seat in seats])
+        core = lib.aq_create(table, handles, len(seats), lanes, limit, PATIENCE, socket.fileno())
+        if not core:
+            raise QnnError(
+                f"the system refused to start {limit + 1} threads for the backend's lanes. "
+                "Lower lanes=, or raise the process's limits on threads and memory."
+            )
+        self._core = core
+        self._results = ffi.new("aq_result[]", _BATCH)
+        self._bytes = memoryview(ffi.buffer(self._results))
+
+    def gate(self) -> Any:
+        return ffi.new("char[]", lib.aq_gate_size())
+
+    def submit(
+        self,
+        plan: Plan,
+        ticket: int,
+        rank: int,
+        deadline: int,
+        profile: int,
+        way: tuple[bool, int],
+        arrays: Sequence[np.ndarray[Any, Any]],
+        memory: Sequence[CData | None] | None,
+    ) -> Any:
+        if plan.compiled is None:
+            fields = [plan.graph, plan.gate, plan.tensors, plan.inputs, plan.outputs, plan.epoch]
+            job_type = ffi.typeof(f"char[{lib.aq_job_size(len(plan.described))}]")
+            plan.compiled = ffi.new("aq_plan *", fields), job_type
+        native, job_type = plan.compiled
+        job = ffi.new(job_type)
+        data = list(map(ffi.from_buffer, arrays))
+        handles = ffi.NULL if memory is None else _pointers(memory)
+        lib.aq_submit(self._core, job, native, ticket, rank, deadline, profile, *way, data, handles)
+        return job, plan, data
+
+    def cancel(self, job: Any) -> int:
+        return int(lib.aq_cancel(self._core, job[0]))
+
+    def is_running(self, job: Any) -> bool:
+        return bool(lib.aq_is_running(self._core, job[0]))
+
+    def unpin(self, seat: int) -> None:
+        lib.aq_unpin(self._core, seat)
+
+    def reap(self) -> Iterable[Result]:
+        count = lib.aq_reap(self._core, self._results, _BATCH)
+        reaped = []
+        for ticket, status, start, end, block, size in _RESULT.iter_unpack(
+            self._bytes[: count * _RESULT.size]
+        ):
+            events = b""
+            if block:
+                events = ffi.unpack(ffi.cast("char *", block), size)
+                lib.aq_free(block)
+            reaped.append((ticket, status, start, end, events))
+        return reaped
+
+    def hold(self, gate: Any | None, deadline: int) -> bool:
+        return bool(_hold(self._core, gate or ffi.NULL, deadline))
+
+    def release(self, gate: Any | None) -> None:
+        lib.aq_release(self._core, gate or ffi.NULL)
+
+    def invalidate(self, epoch: int) -> None:
+        lib.aq_invalidate(self._core, epoch)
+
+    def counts(self) -> Counts:
+        counts = lib.aq_count(self._core)
+        return Counts(counts.queued, counts.running, counts.busy, counts.epoch)
+
+    def stop(self) -> None:
+        _stop(self._core)
+        self._core = ffi.gc(self._core, lib.aq_destroy)  # other threads may still ask it things

@@ -1,0 +1,154 @@
+"""Which job runs next, for the Python twin. c/queue.c has the same rules."""
+
+import collections
+from collections.abc import Iterator
+from time import perf_counter_ns
+from typing import Any
+
+from .._qnn.abi import CData
+from .._qnn.status import FATAL, RESTARTED
+from .core import DROPPED, PATIENCE, RANKS, STALE, Plan, Result
+
+IDLE, QUEUED, CALLING, AWAITING, RETURNED = range(5)  # as aq_state in c/core.h
+
+
+class Job:
+    state = IDLE
+    seat = -1
+    status = picked = started = finished = 0
+    cancelled = notified = False
+    events: Any = ()
+    tensors: CData
+    data: list[CData]
+
+    def __init__(
+        self, plan: Plan, ticket: int, rank: int, deadline: int, profile: int, way: tuple[bool, int]
+    ) -> None:
+        self.plan, self.ticket, self.rank, self.deadline = plan, ticket, rank, deadline
+        self.profile = profile
+        self.asynchronous, self.signal = way
+        self.gate: Gate = plan.gate
+
+
+class Line:
+    def __init__(self) -> None:
+        self.jobs: collections.OrderedDict[int, Job] = collections.OrderedDict()
+        self.passed = 0  # higher jobs that have gone ahead of the first one here
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.lines = [Line() for _ in range(RANKS)]
+        self.queued = self.running = self.holds = 0
+        self.calling = False
+
+
+class Queue:
+    """Used under the twin's lock."""
+
+    def __init__(self, seats: int, lanes: int, limit: int) -> None:
+        self._lanes, self._limit = lanes, limit
+        self._gates: dict[Gate, None] = {}  # those with queued jobs
+        self._busy_until = 0
+        self.seats = range(seats)
+        self.running: dict[int, Job] = {}  # by seat
+        self.pinned: set[int] = set()
+        self.done: list[Result] = []
+        self.queued = self.holds = self.epoch = self.busy = 0
+
+    def add(self, job: Job) -> None:
+        jobs = job.gate.lines[job.rank].jobs
+        later = []  # a call that is submitted again keeps its ticket, and with it its place
+        for ticket in reversed(jobs):
+            if ticket < job.ticket:
+                break
+            later.append(ticket)
+        jobs[job.ticket] = job
+        for ticket in reversed(later):
+            jobs.move_to_end(ticket)
+        job.state = QUEUED
+        job.gate.queued += 1
+        self.queued += 1
+        self._gates[job.gate] = None
+
+    def remove(self, job: Job) -> None:
+        line = job.gate.lines[job.rank]
+        del line.jobs[job.ticket]
+        if not line.jobs:
+            line.passed = 0
+        job.gate.queued -= 1
+        self.queued -= 1
+        if not job.gate.queued:
+            del self._gates[job.gate]
+
+    def _open_lines(self) -> Iterator[tuple[int, Line]]:
+        for gate in self._gates:
+            if not gate.calling and not gate.holds:
+                yield from ((rank, line) for rank, line in enumerate(gate.lines) if line.jobs)
+
+    def _free_seat(self) -> int | None:
+        for seat in self.seats:
+            if seat not in self.running and seat not in self.pinned:
+                return seat
+        return None
+
+    def choose(self) -> Job | None:
+        """The job that could start now, if any."""
+        running = len(self.running)
+        if not self.queued or self.holds or running >= self._limit or self._free_seat() is None:
+            return None
+        lowest = 0
+        if running >= self._lanes:  # the extra lane is for a job that outranks all others
+            lowest = max(job.rank for job in self.running.values()) + 1
+        best, best_claim = None, (-1, 0)
+        for rank, line in self._open_lines():
+            job = next(iter(line.jobs.values()))
+            claim = RANKS if line.passed >= PATIENCE else rank, -job.ticket
+            if rank >= lowest and claim > best_claim:
+                best, best_claim = job, claim
+        return best
+
+    def start(self) -> Job | None:
+        """Take the next job out and seat it, dropping those that are past their deadline."""
+        while (job := self.choose()) is not None:
+            self.remove(job)
+            job.picked = perf_counter_ns()
+            if not job.deadline or job.picked < job.deadline:
+                break
+            self.complete(job, DROPPED)
+        else:
+            return None
+        for rank, line in self._open_lines():
+            line.passed += rank < job.rank
+        job.gate.lines[job.rank].passed = 0
+        job.gate.calling = True
+        job.gate.running += 1
+        seat = self._free_seat()
+        assert seat is not None
+        job.state, job.seat = CALLING, seat
+        self.running[seat] = job
+        return job
+
+    def complete(self, job: Job, status: int) -> None:
+        job.state = IDLE
+        self.done.append((job.ticket, status, job.started, job.finished, job.events))
+
+    def finish(self, job: Job) -> None:
+        """A job that ran gives up its seat."""
+        del self.running[job.seat]
+        job.gate.running -= 1
+        since = min([job.started, *(other.picked for other in self.running.values())])
+        self.busy += max(job.finished - max(since, self._busy_until), 0)
+        self._busy_until = max(self._busy_until, job.finished)
+        self.complete(job, job.status)
+        if job.status in (RESTARTED, FATAL):
+            self.end_epoch(job.plan.epoch)
+
+    def end_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            return
+        self.epoch += 1
+        lines = [line for gate in self._gates for line in gate.lines]
+        for job in [job for line in lines for job in line.jobs.values()]:
+            self.remove(job)
+            self.complete(job, STALE)

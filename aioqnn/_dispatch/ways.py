@@ -1,0 +1,46 @@
+"""The ways to make a call: through execute or executeAsync, and with which signal."""
+
+from collections.abc import Iterable
+
+from .core import ABORT, NO_SIGNAL, TIMEOUT
+
+#: Whether to use executeAsync, and the kind of signal.
+Way = tuple[bool, int]
+
+PLAIN: Way = (False, NO_SIGNAL)
+
+# Only an abort signal can follow a token, and only a timeout signal works without the loop's help.
+_SIGNALS = {
+    (False, False): (ABORT, NO_SIGNAL),
+    (False, True): (ABORT, NO_SIGNAL),
+    (True, False): (TIMEOUT, ABORT, NO_SIGNAL),
+    (True, True): (ABORT, TIMEOUT, NO_SIGNAL),
+}
+
+
+class Ways:
+    """Starts from what the backend claims, and forgets the ways that it then refuses.
+
+    No harmless probe can show whether execute takes a signal, or whether executeAsync exists.
+    """
+
+    def __init__(self, claimed: Iterable[Way]) -> None:
+        self._ways = {*claimed, PLAIN}
+        self.forget(())
+
+    def forget(self, refused: Iterable[Way]) -> None:
+        self._ways -= {*refused} - {PLAIN}
+        self.asynchronous = (True, NO_SIGNAL) in self._ways
+        #: By (has a deadline, has a token): the ways to try, best first.
+        self.to_try = {
+            kind: [
+                way
+                for asynchronous in ((True, False) if self.asynchronous else (False,))
+                for way in ((asynchronous, signal) for signal in signals)
+                if way in self._ways
+            ]
+            for kind, signals in _SIGNALS.items()
+        }
+
+    def offers(self, signal: int) -> bool:
+        return (self.asynchronous, signal) in self._ways

@@ -1,0 +1,100 @@
+"""A backend's QnnSignal handles."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from .._dispatch.workers import spawn
+from .._qnn import handles
+from .._qnn.abi import CData
+from .._qnn.library import Library
+from .._qnn.status import SIGNAL_IDLE, code_of
+
+_CLAIMS_ABORT, _CLAIMS_TIMEOUT = 1202, 1203
+_UNTIL_SET = 3600.0  # a timeout signal needs some duration; each call sets its own
+
+
+def _fire(
+    library: Library, signal: CData, running: Callable[[], bool], done: Callable[[], object]
+) -> None:
+    """Trigger `signal` on a thread of its own, since that blocks until the call lets go."""
+
+    def trigger() -> None:
+        pause = 0.0001
+        try:
+            # IDLE means that the call has not yet got as far as taking the signal.
+            while running() and code_of(library.status("signalTrigger", signal)) == SIGNAL_IDLE:
+                time.sleep(pause)
+                pause = min(2 * pause, 0.01)
+        finally:
+            done()
+
+    if not spawn(trigger):
+        done()
+
+
+class SignalPool:
+    """An abort and a timeout signal for each seat in the queue, if the backend can make them.
+
+    Only running calls hold a signal, so a few serve any number of calls and tokens.
+    """
+
+    def __init__(self, library: Library, backend: CData, seats: int) -> None:
+        self._library, self._backend = library, backend
+        self.aborts = self._create(_CLAIMS_ABORT, seats, None)
+        self.timeouts = self._create(_CLAIMS_TIMEOUT, seats, _UNTIL_SET)
+
+    def _create(self, claim: int, count: int, timeout: float | None) -> list[CData]:
+        """`count` signals, or none: some backends claim signals and cannot make one."""
+        signals: list[CData] = []
+        while len(signals) < count and self._library.supports(claim):
+            if not (signal := handles.create_signal(self._library, self._backend, timeout)):
+                self._free(signals)
+                break
+            signals.append(signal)
+        return signals
+
+    def _free(self, signals: list[CData]) -> None:
+        while signals:
+            handles.free(self._library, "signal", signals.pop())
+
+    def trigger(self, seat: int, running: Callable[[], bool], done: Callable[[], object]) -> None:
+        _fire(self._library, self.aborts[seat], running, done)
+
+    def close(self) -> None:
+        self._free(self.aborts)
+        self._free(self.timeouts)
+
+
+class OneSignal:
+    """The signal of one load or finalize, which `abort` can reach from another thread."""
+
+    def __init__(self, library: Library, backend: CData) -> None:
+        self._library, self._backend = library, backend
+        self._lock = threading.Lock()
+        self._in_use: CData | None = None
+        self._fired: threading.Event | None = None
+        self.aborted = False
+
+    @contextmanager
+    def lend(self, timeout: float | None) -> Iterator[CData]:
+        """An abort signal, or with `timeout` a timeout signal; NULL if there is none. Blocks."""
+        signal = handles.create_signal(self._library, self._backend, timeout)
+        with self._lock:
+            self._in_use = signal if timeout is None else None
+        try:
+            yield signal
+        finally:
+            with self._lock:
+                self._in_use, fired = None, self._fired
+            if fired is not None:
+                fired.wait()
+            handles.free(self._library, "signal", signal)
+
+    def abort(self) -> None:
+        with self._lock:
+            self.aborted = True
+            if self._in_use and self._fired is None:
+                self._fired = threading.Event()
+                _fire(self._library, self._in_use, lambda: bool(self._in_use), self._fired.set)
