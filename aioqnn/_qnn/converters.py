@@ -1,0 +1,135 @@
+"""Composes the graphs of a DLC file or a model library. For child processes: it can crash.
+
+Both take the backend's interface table by value, at the size that it had in the SDK that built
+them, and that size cannot be asked for. Windows and AArch64 pass such a struct by address, so a
+longer one does no harm. On x86-64 Linux it is copied to the stack, and the callee looks for the
+arguments that follow it at the end of the size that it expects. So the table given here holds the
+functions that every SDK has, and from there on a word that is right for any of those arguments.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import ModelError, UnsupportedError
+from . import discovery
+from .abi import CData, ffi, text
+from .config import Config, packed
+from .library import Library
+from .system import System
+
+# The first function that is left out. DLC files came late, and so can count on a longer table.
+_OLDEST_TABLE_END, _OLDEST_DLC_TABLE_END = "errorGetMessage", "contextGetIncrementalBinary"
+_TABLE = "QnnInterface_ImplementationV2_32_t"
+_WORD = 8
+
+
+class Composed(NamedTuple):
+    """A graph that is ready to finalize."""
+
+    name: str
+    handle: CData
+    op_types: dict[str, str]
+
+
+class Composer:
+    """Lends a backend's table to foreign code, and watches what that code builds with it."""
+
+    def __init__(
+        self, library: Library, backend: CData, context: CData, configs: Sequence[Config]
+    ) -> None:
+        self._library, self._backend, self._context = library, backend, context
+        self._configs = configs
+        self._graphs: list[Composed] = []
+        self._refused = ""
+        self._hooks = {
+            name: ffi.callback(ffi.typeof(library.function(name)), hook, error=1)
+            for name, hook in (("graphCreate", self._create), ("graphAddNode", self._add))
+        }
+
+    def dlc(self, system: System, path: str, label: str) -> list[Composed]:
+        if not (compose := system.function("systemDlcComposeGraphs")):
+            raise UnsupportedError(
+                f"{system.path} is too old to read DLC files. Use a newer QAIRT SDK."
+            )
+        arguments = ffi.NULL, os.fsencode(path)
+        doing = f"read {label} as a DLC file"
+        dlc = system.create("systemDlcCreateFromFile", *arguments, doing=doing, error=ModelError)
+        # The arguments after the table are two places for results, which the hooks make needless.
+        spare = ffi.new("void **")
+        table = self._table(self._library.provider, _OLDEST_DLC_TABLE_END, spare)
+        status = ffi.cast("_ComposeDlcFn", compose)(
+            dlc, ffi.NULL, 0, self._backend, self._context, table[0], 1, spare, spare
+        )
+        return self._result(status, label)
+
+    def model_library(self, path: str, label: str) -> list[Composed]:
+        try:
+            self._model = model = ffi.dlopen(path)  # kept: the graphs point at its weights
+        except OSError as error:
+            raise ModelError(
+                f"{label} cannot be loaded as a model library: {str(error).split('.  Add')[0]}. "
+                f"Use a whole one, built for {discovery.host()}."
+            ) from None
+        if not hasattr(model, "QnnModel_composeGraphs"):
+            raise ModelError(
+                f"{label} is a shared library but not a model library: it has no "
+                "QnnModel_composeGraphs. A backend's library goes to Backend(...), and an op "
+                "package to its op_packages."
+            )
+        # The arguments after the table are no debugging, no log callback and no log level.
+        functions = ffi.addressof(self._library.provider, "v2_32")
+        table = self._table(functions, _OLDEST_TABLE_END, ffi.NULL)
+        results = ffi.new("void **"), ffi.new("uint32_t *")
+        status = model.QnnModel_composeGraphs(
+            self._backend, table[0], self._context, ffi.NULL, 0, *results, False, ffi.NULL, 0
+        )
+        return self._result(status, label)
+
+    def _table(self, start: CData, end: str, filler: CData) -> CData:
+        words = ffi.cast("void **", start)
+        first = ffi.cast("void **", ffi.addressof(self._library.provider, "v2_32")) - words
+        table = ffi.new("_LongTable *")
+        table._words = [filler] * len(table._words)
+        table._words[0:first] = words[0:first]
+        for name, field in ffi.typeof(_TABLE).fields:
+            if name == end:
+                break
+            function = self._hooks.get(name) or self._library.function(name)
+            table._words[first + field.offset // _WORD] = function
+        return table
+
+    def _create(self, context: CData, name: CData, given: CData, handle: CData) -> int:
+        with packed(self._configs) as ours:
+            merged = ffi.new("void *[]", [*_items(given), *_items(ours), ffi.NULL])
+            configs = merged if merged[0] else ffi.NULL
+            status = self._library.status("graphCreate", context, name, configs, handle)
+        if not status:
+            self._graphs.append(Composed(text(name), handle[0], {}))
+        return status
+
+    def _add(self, handle: CData, op: CData) -> int:
+        name, op_type = text(op.v1.name), text(op.v1.typeName)
+        for graph in self._graphs:
+            if graph.handle == handle:
+                graph.op_types[name] = op_type
+        if status := self._library.status("graphAddNode", handle, op):
+            self._refused = f': it refused {op_type} "{name}"'
+        return status
+
+    def _result(self, status: int, label: str) -> list[Composed]:
+        if status or self._refused or not self._graphs:
+            raise ModelError(
+                f"{self._library.who} could not compose {label}{self._refused} (status {status}). "
+                "Convert the model for this backend and SDK, and give the Backend the op "
+                "packages that it uses."
+            )
+        return self._graphs
+
+
+def _items(array: CData) -> list[CData]:
+    """The pointers of a NULL-terminated array."""
+    pointers, items = ffi.cast("void **", array), list[CData]()
+    while pointers and pointers[len(items)]:
+        items.append(pointers[len(items)])
+    return items

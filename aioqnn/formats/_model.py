@@ -1,0 +1,55 @@
+"""What is loaded, and what it is loaded on."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+from .._qnn.system import BinaryInfo
+from ._interface import GraphInterface
+from ._source import Source
+
+if TYPE_CHECKING:
+    from ..options import OpPackage
+    from ..options._settings import Settings
+
+#: A step of preparing a model: its name, and its start and end as `time.time_ns` gives them.
+#: "compile.x" is a part of "compile".
+Stage: TypeAlias = tuple[str, int, int]
+
+
+class Target(NamedTuple):
+    """The backend that a model is compiled for and checked against."""
+
+    library: str
+    system_library: str
+    backend: str
+    backend_id: int
+    build_id: str
+    emulated: bool
+    soc: int | None
+    settings: "Settings"
+    op_packages: tuple["OpPackage", ...] = ()
+
+
+class Model(NamedTuple):
+    """A context binary that is fit to load, and the interface that its user expects."""
+
+    name: str
+    binary: Source
+    info: BinaryInfo
+    graphs: tuple[GraphInterface, ...]
+    cache: Literal["hit", "miss"] | None = None
+    stages: tuple[Stage, ...] = ()
+
+    def open(self) -> AbstractContextManager[memoryview]:
+        """The binary, read-only. It blocks, and raises if the file has changed or gone."""
+        return self.binary.open()
+
+
+class Stages(list[Stage]):
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.time_ns()
+        yield
+        self.append((name, start, time.time_ns()))

@@ -1,0 +1,168 @@
+"""What aioqnn needs to know of an ONNX file. The field numbers are those of onnx.proto."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import ModelError
+from ._wire import DamagedError, LimitError, Message
+from ._words import DOWNLOAD_AGAIN
+
+MAX_NODES = 200_000
+
+_EXTERNAL = 1
+_DTYPES = {
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+}
+
+
+class Value(NamedTuple):
+    """An input or output. A dimension is a size, a name, or None where it has neither."""
+
+    name: str
+    dtype: np.dtype[Any] | None  # None: not a tensor that NumPy can hold
+    shape: tuple[int | str | None, ...] | None
+
+
+class Node(NamedTuple):
+    name: str
+    op_type: str
+    inputs: list[str]
+    outputs: list[str]
+    message: Message
+
+    def attributes(self) -> dict[str, Message]:
+        return {attribute.text(1): attribute for attribute in self.message.messages(5)}
+
+    def __str__(self) -> str:
+        if self.name:
+            return f'{self.op_type} "{self.name}"'
+        return f'{self.op_type} (unnamed, gives "{"".join(self.outputs[:1])}")'
+
+
+class OnnxModel:
+    """An ONNX file's graph. It reads from the view, so it lives no longer than that."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._model = Message(view, (0, len(view)))
+        graph = self._model.message(7)
+        # The opsets follow the graph, so a file cut short between fields lacks them.
+        if graph is None or not self._model.spans(8):
+            raise DamagedError("it has no graph" if graph is None else "it names no opset")
+        if len(graph.spans(1)) > MAX_NODES:
+            raise LimitError(f"{MAX_NODES:,} nodes")
+        self._graph = graph
+        self.nodes = [
+            Node(node.text(3), node.text(4), node.texts(1), node.texts(2), node)
+            for node in graph.messages(1)
+        ]
+        self.initializers = {tensor.text(8): tensor for tensor in graph.messages(5)}
+        declared = [_value(value) for value in graph.messages(11)]
+        self.inputs = [value for value in declared if value.name not in self.initializers]
+        self.outputs = [_value(value) for value in graph.messages(12)]
+        #: From IR 4 on, a weight that is also an input is not a constant.
+        self.has_default_inputs = len(declared) > len(self.inputs) and self._model.integer(1) >= 4
+
+    def metadata(self, key: str, most: int) -> str:
+        entries = (entry for entry in self._model.messages(14) if entry.text(1) == key)
+        return next((entry.text(2, most) for entry in entries), "")
+
+    def constant(self, name: str) -> np.ndarray[Any, Any] | None:
+        """The value of a small float, or integer of up to 32 bits, that the file holds."""
+        tensor = self.initializers.get(name)
+        for node in self.nodes if tensor is None else ():
+            if node.op_type == "Constant" and name in node.outputs:
+                value = node.attributes().get("value")
+                tensor = value.message(5) if value else None
+        kind = _DTYPES.get(tensor.integer(2)) if tensor else None
+        if tensor is None or kind is None or tensor.integer(14) == _EXTERNAL:
+            return None
+        dtype, shape = np.dtype(kind), tensor.integers(1)
+        data = tensor.data(9) or tensor.data(4)
+        if not data:  # small types, and the bits of float16, are kept one to an int32
+            data = np.array(tensor.integers(5), np.int64).astype(f"u{dtype.itemsize}").tobytes()
+        if (
+            len(shape) > 8
+            or min(shape, default=1) < 1
+            or math.prod(shape) * dtype.itemsize != len(data)
+        ):
+            raise DamagedError(f'the size of "{name}" does not match its shape')
+        return np.frombuffer(data, dtype).reshape(shape)
+
+    def weight_files(self) -> dict[str, int]:
+        """The files that hold external weights, and how long each must be."""
+        nodes = [node.message for node in self.nodes]
+        nodes += (node for function in self._model.messages(25) for node in function.messages(7))
+        tensors = [*self.initializers.values(), *_sparse_parts(self._graph, 15), *_tensors(nodes)]
+        files: dict[str, int] = {}
+        for tensor in tensors:
+            if tensor.integer(14) == _EXTERNAL:
+                entries = {entry.text(1): entry.text(2) for entry in tensor.messages(13)}
+                try:
+                    end = int(entries.get("offset") or 0) + int(entries.get("length") or 0)
+                except ValueError:
+                    raise DamagedError(f'"{tensor.text(8)}" has no valid place') from None
+                name = entries.get("location", "")
+                files[name] = max(files.get(name, 0), end)
+        return files
+
+
+@contextmanager
+def reading(view: memoryview, label: str) -> Iterator[OnnxModel]:
+    """Parse a model, and explain what the parser finds wrong with it during the block."""
+    try:
+        yield OnnxModel(view)
+    except DamagedError as error:
+        if not any(view[-16:]):
+            cause = "ends in zeros, as an unfinished download leaves a file"
+        else:
+            cause = f"is truncated or damaged: {error}"
+        raise ModelError(f"{label} starts like ONNX but {cause}. {DOWNLOAD_AGAIN}") from None
+    except LimitError as error:
+        raise ModelError(
+            f"{label} has more than {error}, which is aioqnn's limit for an ONNX file. "
+            "Split the model, or compile it with Qualcomm's tools and load the context binary."
+        ) from None
+
+
+def _value(info: Message) -> Value:
+    kind = info.message(2)
+    tensor = kind.message(1) if kind else None
+    if tensor is None:
+        return Value(info.text(1), None, None)
+    name, shape = _DTYPES.get(tensor.integer(1)), tensor.message(2)
+    dims = tuple(_dimension(dim) for dim in shape.messages(1)) if shape else None
+    return Value(info.text(1), np.dtype(name) if name else None, dims)
+
+
+def _dimension(dim: Message) -> int | str | None:
+    size = dim.integer(1, -1)
+    return size if size >= 0 else dim.text(2) or None
+
+
+def _sparse_parts(owner: Message, number: int) -> Iterator[Message]:
+    for sparse in owner.messages(number):
+        yield from (*sparse.messages(1), *sparse.messages(2))
+
+
+def _tensors(nodes: list[Message]) -> Iterator[Message]:
+    """The tensors in these nodes' attributes, and in the graphs there."""
+    for attribute in (attribute for node in nodes for attribute in node.messages(5)):
+        yield from (*attribute.messages(5), *attribute.messages(10), *_sparse_parts(attribute, 22))
+        for graph in (*attribute.messages(6), *attribute.messages(11)):
+            yield from (*graph.messages(5), *_sparse_parts(graph, 15))
+            yield from _tensors(list(graph.messages(1)))

@@ -1,0 +1,220 @@
+"""The work of the child process that compiles ONNX, with ONNX Runtime's QNN provider.
+
+The provider writes context binaries only for the HTP and GPU, and refuses a backend from an SDK
+older than its own. For the others it writes a DLC file, which a second child composes.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._qnn.library import open_library
+from .._qnn.system import GraphInfo
+from ..errors import BackendNotFoundError, ModelError, UnsupportedError
+from ._checks import describe
+from ._dims import dimension_names, with_dims
+from ._epcontext import check_whole, contexts_in, unwrap
+from ._interface import GraphInterface, Link, Ops, onnx_interface
+from ._model import Stages, Target
+from ._onnx import Node, OnnxModel, Value, reading
+from ._opnames import trace_ops
+from ._source import Source
+from ._words import quoted
+
+#: The context binary's name in the scratch folder.
+BINARY = "compiled.bin"
+
+_PROVIDER = "QNNExecutionProvider"
+
+
+class Translation(NamedTuple):
+    """An ONNX model as a DLC file, in which names have lost their punctuation."""
+
+    dlc: Path
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    ops: Ops
+
+    def interface(self, label: str, graph: GraphInfo) -> GraphInterface:
+        def links(values: Sequence[Value], natives: set[str]) -> list[tuple[Value, Link | None]]:
+            names = [_plain(value.name) for value in values]
+            if alike := [value.name for value in values if names.count(_plain(value.name)) > 1]:
+                raise ModelError(
+                    f"{label} has names that differ only in punctuation, which is lost when it "
+                    f"is compiled for this backend: {quoted(alike)}. Rename them."
+                )
+            found = {_plain(native): Link(native) for native in natives}
+            return [(value, found.get(name)) for value, name in zip(values, names, strict=True)]
+
+        inputs = links(self.inputs, {tensor.name for tensor in graph.inputs})
+        outputs = links(self.outputs, {tensor.name for tensor in graph.outputs})
+        ops = {_plain(name): op for name, op in self.ops.items()}
+        return onnx_interface(label, graph, inputs, outputs, ops)
+
+
+def _plain(name: str) -> str:
+    return re.sub(rb"\W", b"_", name.encode()).decode()
+
+
+def translate(
+    source: Source,
+    label: str,
+    dims: Mapping[str, int],
+    target: Target,
+    scratch: Path,
+) -> tuple[GraphInterface | Translation, Stages]:
+    """Write the context binary and give its graph, or else write a DLC file."""
+    stages = Stages()
+    with stages.timing("compile.import"):
+        runtime, plugin = _import(label)
+    ir_library = Path(plugin.get_qnn_htp_path().replace("QnnHtp.", "QnnIr."))
+    direct = target.backend in ("htp", "gpu") and (
+        open_library(target.library).api_version[:2] >= open_library(ir_library).api_version[:2]
+    )
+    dumps = scratch / "dumps"
+    dumps.mkdir()
+    options = {
+        "dump_json_qnn_graph": "1",
+        "json_qnn_graph_dir": str(dumps),
+        "offload_graph_io_quantization": "0",  # or the Quantize at each edge stays on the CPU
+    }
+    if direct:
+        options |= target.settings.compile_options() | {"backend_path": target.library}
+        options |= {"soc_model": str(target.soc)} if target.soc else {}
+        if "profiling_level" in options:
+            options["profiling_file_path"] = str(scratch / "profile.csv")
+    else:
+        options |= {
+            "backend_path": str(ir_library),
+            "qnn_ir_backend_path": str(ir_library),
+            "dump_qnn_ir_dlc": "1",
+            "dump_qnn_ir_dlc_dir": str(dumps),
+        }
+    with source.open() as view, reading(view, label) as model, stages.timing("compile.onnx"):
+        session = _session_options(runtime, options, dims)
+        given = _compiler_input(source, label, model, dims, session)
+        try:
+            if direct:
+                level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
+                compiler = runtime.ModelCompiler(session, given, graph_optimization_level=level)
+                compiler.compile_to_file(str(scratch / "compiled.onnx"))
+            else:
+                run = runtime.InferenceSession(given, session, enable_fallback=False)
+        except Exception as error:  # its errors share no base class
+            cause = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())[:2000]
+            raise ModelError(
+                f"ONNX Runtime could not compile {label} for the {target.backend.upper()} backend: "
+                f"{cause.rstrip('.')}. Check that it runs in ONNX Runtime on the CPU with these "
+                "dims, and that the SoC has its ops and data types."
+            ) from None
+        if direct:
+            return _collect_binary(label, model.nodes, target, scratch), stages
+        _check_assignment(label, run.get_provider_graph_assignment_info())
+        inputs = [with_dims(value, dims) for value in model.inputs]
+        outputs = [with_dims(value, dims) for value in model.outputs]
+        ops = _ops(dumps, model.nodes)
+        return Translation(next(dumps.glob("*.dlc")), inputs, outputs, ops), stages
+
+
+def _import(label: str) -> tuple[Any, Any]:
+    try:
+        import onnxruntime
+        import onnxruntime_qnn
+
+        onnxruntime.disable_telemetry_events()
+        onnxruntime.register_execution_provider_library(
+            _PROVIDER, onnxruntime_qnn.get_library_path()
+        )
+    except Exception as error:
+        raise BackendNotFoundError(
+            f"{label} has to be compiled, and ONNX Runtime's QNN provider, which does that, cannot "
+            f"be loaded: {error}. Run `pip install -U onnxruntime-qnn` (aioqnn's qnn extra), or "
+            "load a model that `aioqnn compile` wrote on another machine."
+        ) from None
+    return onnxruntime, onnxruntime_qnn
+
+
+def _session_options(runtime: Any, options: dict[str, str], dims: Mapping[str, int]) -> Any:
+    # The CPU fallback stays allowed, as only then does ONNX Runtime say which nodes need it.
+    session = runtime.SessionOptions()
+    session.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the suffix
+    session.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for name, size in dims.items():
+        session.add_free_dimension_override_by_name(name, size)
+    devices = [device for device in runtime.get_ep_devices() if device.ep_name == _PROVIDER]
+    if not devices:
+        raise BackendNotFoundError(
+            "ONNX Runtime's QNN provider found no device on this machine. Run `aioqnn doctor`."
+        )
+    session.add_provider_for_devices(devices[:1], options)
+    return session
+
+
+def _compiler_input(
+    source: Source,
+    label: str,
+    model: OnnxModel,
+    dims: Mapping[str, int],
+    session: Any,
+) -> str | bytes:
+    """The model's path, or its bytes if they must be edited."""
+    assert source.path
+    path = source.path
+    if not all((path.parent / name).exists() for name in model.weight_files()):
+        path = path.resolve()  # the model is a link, and its weights are beside its target
+    unnamed = any(None in (value.shape or ()) for value in model.inputs)
+    if not unnamed and not model.has_default_inputs:
+        return str(path)
+    try:
+        import onnx
+    except ImportError:
+        raise UnsupportedError(
+            f"{label} has unnamed open dimensions or lists weights as inputs, and must be edited "
+            "to be compiled. That takes `pip install onnx` (aioqnn's onnx extra)."
+        ) from None
+    folder_key = "session.model_external_initializers_file_folder_path"
+    session.add_session_config_entry(folder_key, str(path.parent))
+    with source.open() as view:
+        edited = onnx.load_model_from_string(bytes(view))
+    real = {value.name: value for value in model.inputs}
+    kept = [info for info in edited.graph.input if info.name in real]
+    for info in kept:
+        names = dimension_names(real[info.name])
+        for dim, key in zip(info.type.tensor_type.shape.dim, names, strict=True):
+            if key:
+                dim.dim_value = dims[key]
+    del edited.graph.input[:]
+    edited.graph.input.extend(kept)
+    return edited.SerializeToString()
+
+
+def _collect_binary(
+    label: str, nodes: Sequence[Node], target: Target, scratch: Path
+) -> GraphInterface:
+    result = Source.of_file(scratch / "compiled.onnx")
+    with result.open() as view, reading(view, result.label) as model:
+        parts = [node.name for node in contexts_in(model)]
+        others = [str(node) for node in model.nodes if node.op_type != "EPContext"]
+        check_whole(label, parts[:1], others)
+        wrapper = unwrap(model, result, label)._replace(ops=_ops(scratch / "dumps", nodes))
+    with wrapper.binary.open() as view:
+        info = describe(view, f"the binary compiled from {label}", target.system_library)
+    assert wrapper.binary.path
+    wrapper.binary.path.rename(scratch / BINARY)
+    return wrapper.interface(info)
+
+
+def _check_assignment(label: str, subgraphs: Sequence[Any]) -> None:
+    parts = [f"part {n}" for n, one in enumerate(subgraphs) if one.ep_name == _PROVIDER]
+    nodes = [node for one in subgraphs if one.ep_name != _PROVIDER for node in one.get_nodes()]
+    others = [f'{node.op_type} "{node.name}"' for node in nodes]
+    check_whole(label, parts[:1] if others else parts, others)
+
+
+def _ops(dumps: Path, nodes: Sequence[Node]) -> Ops:
+    graphs = [file for file in dumps.glob("*.json") if not file.stem.endswith("_tensor_log")]
+    if len(graphs) != 1:
+        return {}
+    return trace_ops(json.loads(graphs[0].read_bytes())["graph"]["nodes"], nodes)

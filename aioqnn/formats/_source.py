@@ -1,0 +1,199 @@
+"""The bytes of a model, in a file or in memory."""
+
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..errors import InputError, ModelError
+from ._words import listed
+
+#: What `Backend.load` takes: a path, or a model's bytes.
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
+
+_CHUNK = 1 << 20
+_SUFFIXES = (".onnx", ".bin", ".dlc", ".so", ".dll")
+_MOST_FOLDERS = 200
+
+
+class Source(NamedTuple):
+    """A run of bytes. For a file it holds no descriptor, only enough to notice a change."""
+
+    path: Path | None
+    data: memoryview | None
+    stamp: tuple[int, ...]
+    start: int
+    size: int
+
+    @classmethod
+    def of(cls, given: object) -> "Source":
+        if isinstance(given, str | os.PathLike):
+            return cls.of_file(Path(os.path.expanduser(os.fsdecode(given))))
+        try:
+            view = memoryview(given)  # type: ignore[arg-type]
+        except TypeError:
+            hint = " Pass model.SerializeToString()." if hasattr(given, "SerializeToString") else ""
+            raise InputError(
+                f"a model is given as a path or as bytes, not as {type(given).__name__}.{hint}"
+            ) from None
+        if not isinstance(given, bytes):
+            # It is read again after an NPU restart, by when its owner may have changed or closed
+            # it. NumPy copies without the GIL.
+            with view:
+                view = np.array(view, order="C").reshape(-1).view(np.uint8).data.toreadonly()
+        return cls(None, view, (), 0, len(view))
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Source":
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            raise ModelError(_missing(path)) from None
+        except (OSError, ValueError) as error:
+            raise _unreadable(path, error) from None
+        if stat.S_ISDIR(status.st_mode):
+            raise ModelError(f"{path} is a folder. {point_at_models(_files_under(path))}")
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"{path} is not a regular file. Read it, and load the bytes.")
+        return cls(path.absolute(), None, _stamp(status), 0, status.st_size)
+
+    @property
+    def name(self) -> str:
+        # A file's name need not be Unicode, and a span's must be.
+        return os.fsencode(self.path.stem).decode("utf-8", "replace") if self.path else "model"
+
+    @property
+    def label(self) -> str:
+        """What errors call it."""
+        return str(self.path) if self.path else "the model given as bytes"
+
+    def part(self, start: int, size: int) -> "Source":
+        return self._replace(start=self.start + start, size=size)
+
+    @contextmanager
+    def open(self) -> Iterator[memoryview]:
+        """The bytes, read-only. A file is mapped, so only the pages that are used are read."""
+        if self.data is not None or not self.size:
+            yield (self.data or memoryview(b""))[self.start : self.start + self.size]
+            return
+        with self._file() as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        view = memoryview(mapped)[self.start : self.start + self.size]
+        try:
+            yield view
+        finally:
+            # A traceback may still hold a slice: then the mapping goes when that does.
+            with suppress(BufferError):
+                view.release()
+                mapped.close()
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The bytes in pieces, read rather than mapped so that memory does not grow."""
+        if self.data is not None:
+            yield self.data[self.start : self.start + self.size]
+            return
+        with self._file() as file:
+            file.seek(self.start)
+            for done in range(0, self.size, _CHUNK):
+                yield file.read(min(_CHUNK, self.size - done))
+
+    def sha256(self) -> str:
+        import hashlib
+
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    def on_disk(self, folder: Path) -> "Source":
+        """The same bytes where a child process can read them."""
+        if self.path:
+            return self
+        with self.open() as view:
+            (folder / "model").write_bytes(view)
+        return Source.of_file(folder / "model")
+
+    def check_unchanged(self) -> None:
+        if self.path:
+            with self._file():
+                pass
+
+    def beside(self, name: str, what: str) -> "Source":
+        """A file that this one names. `what` says what it holds."""
+        if self.path is None:
+            raise ModelError(
+                f'{self.label} keeps its {what} in a separate file, "{name}". '
+                "Load the model by its path, so that the file can be found."
+            )
+        parts = name.replace("\\", "/").split("/")
+        if not parts[0] or ".." in parts or ":" in parts[0][1:2] or "\0" in name:
+            raise ModelError(
+                f"{self.label} points outside its folder, at {name!r}, for its {what}, and that "
+                "is not followed. Export the model again with the file beside it."
+            )
+        # Where the model is a link, its files are beside the link (in a hub's cache) or its target.
+        places = [folder.joinpath(*parts) for folder in (self.path.parent, self.real_folder())]
+        if found := next(filter(os.path.exists, places), None):
+            return Source.of_file(found)
+        raise ModelError(
+            f"{self.label} keeps its {what} in {places[0]}, which is missing. "
+            "Download or copy that file too, under that name."
+        )
+
+    def real_folder(self) -> Path:
+        assert self.path
+        return Path(os.path.realpath(self.path)).parent
+
+    @contextmanager
+    def _file(self) -> Iterator[BinaryIO]:
+        assert self.path
+        try:
+            with self.path.open("rb") as file:
+                if _stamp(os.fstat(file.fileno())) != self.stamp:
+                    raise ModelError(f"{self.path} has changed since it was read. Load it again.")
+                yield file
+        except FileNotFoundError:
+            raise ModelError(f"{self.path} has gone since it was read. Load it again.") from None
+        except OSError as error:
+            raise _unreadable(self.path, error) from None
+
+
+def point_at_models(files: list[str]) -> str:
+    """The remedy for someone who gave a folder or an archive of these files."""
+    models = sorted(file for file in files if file.lower().endswith(_SUFFIXES))
+    if not models:
+        return f"It holds no file that looks like a model ({', '.join(_SUFFIXES)})."
+    return f"Load one of the model files in it: {listed(models)}."
+
+
+def _files_under(folder: Path) -> list[str]:
+    walk = zip(range(_MOST_FOLDERS), os.walk(folder), strict=False)
+    return [str(Path(at, file).relative_to(folder)) for _, (at, _, files) in walk for file in files]
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _unreadable(path: Path, error: Exception) -> ModelError:
+    cause = getattr(error, "strerror", None) or error
+    return ModelError(f"{str(path)[:500]} cannot be read: {cause}. Check the path and permissions.")
+
+
+def _missing(path: Path) -> str:
+    import difflib
+
+    if path.is_symlink():
+        return f"{path} is a link to {path.readlink()}, which does not exist. Download it again."
+    if str(path).startswith(("http:", "https:")):
+        return "aioqnn does not download models. Download the file, and load it by its path."
+    near = []
+    with suppress(OSError):
+        near = difflib.get_close_matches(path.name, os.listdir(path.parent)[:5000], n=1, cutoff=0.7)
+    hint = f'Did you mean "{near[0]}"?' if near else "Check the path."
+    return f"{path.absolute()} does not exist. {hint}"

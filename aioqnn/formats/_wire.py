@@ -1,0 +1,118 @@
+"""Reads protobuf's wire format in place.
+
+The protobuf library would copy every weight and embedded binary, holding the GIL as it does.
+This reader only notes where they lie, and its work is bounded whatever the input.
+"""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+#: Where a field's bytes start and end.
+Span: TypeAlias = tuple[int, int]
+
+MAX_FIELDS = 5_000_000
+MAX_FIELDS_IN_MESSAGE = 500_000
+MAX_DEPTH = 100  # protobuf's own limit
+MAX_TEXT = 1 << 16
+
+_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+
+
+class DamagedError(Exception):
+    """The bytes are not what they should be. The argument completes "damaged: ..."."""
+
+
+class LimitError(Exception):
+    """The argument completes "it has more than ..."."""
+
+
+def _varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
+    value = shift = 0
+    while at < end and shift < 70:
+        byte = view[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value & 0xFFFF_FFFF_FFFF_FFFF, at
+        shift += 7
+    raise DamagedError(f"the number at byte {at} does not end")
+
+
+class Message:
+    """One message's fields by number. A field of an unexpected wire type counts as absent."""
+
+    __slots__ = ("_budget", "_depth", "_fields", "view")
+
+    def __init__(self, view: memoryview, span: Span, parent: "Message | None" = None) -> None:
+        self.view = view
+        self._budget: list[int] = parent._budget if parent else [MAX_FIELDS]
+        self._depth: int = parent._depth + 1 if parent else 0
+        if self._depth > MAX_DEPTH:
+            raise LimitError(f"{MAX_DEPTH} levels of nesting")
+        fields: dict[int, list[Any]] = {}
+        self._fields = fields
+        (at, end), count = span, 0
+        while at < end:
+            tag, after = _varint(view, at, end)
+            kind = tag & 7
+            if tag < 8 or kind not in (_VARINT, _FIXED64, _BYTES, _FIXED32):
+                raise DamagedError(f"byte {at} does not start a field")
+            value: int | Span
+            if kind == _VARINT:
+                value, at = _varint(view, after, end)
+            else:
+                size = 8 if kind == _FIXED64 else 4
+                if kind == _BYTES:
+                    size, after = _varint(view, after, end)
+                if after + size > end:
+                    raise DamagedError(f"the field at byte {at} lacks {after + size - end:,} bytes")
+                at = after + size
+                value = after, at
+            fields.setdefault(tag, []).append(value)
+            count += 1
+            if count > MAX_FIELDS_IN_MESSAGE:
+                raise LimitError(f"{MAX_FIELDS_IN_MESSAGE:,} fields in one message")
+        self._spend(count)
+
+    def _spend(self, fields: int) -> None:
+        self._budget[0] -= fields
+        if self._budget[0] < 0:
+            raise LimitError(f"{MAX_FIELDS:,} fields")
+
+    def spans(self, number: int) -> list[Span]:
+        return self._fields.get(number << 3 | _BYTES, [])
+
+    def messages(self, number: int) -> Iterator["Message"]:
+        return (Message(self.view, span, self) for span in self.spans(number))
+
+    def message(self, number: int) -> "Message | None":
+        spans = self.spans(number)
+        return Message(self.view, spans[-1], self) if spans else None
+
+    def texts(self, number: int, most: int = MAX_TEXT) -> list[str]:
+        spans = self.spans(number)
+        if any(end - start > most for start, end in spans):
+            raise LimitError(f"{most:,} bytes in a name or other text")
+        return [str(self.view[start:end], "utf-8", "replace") for start, end in spans]
+
+    def text(self, number: int, most: int = MAX_TEXT) -> str:
+        return (self.texts(number, most) or [""])[-1]
+
+    def integers(self, number: int) -> list[int]:
+        """A repeated signed field, packed or not."""
+        values = list(self._fields.get(number << 3 | _VARINT, ()))
+        for at, end in self.spans(number):
+            self._spend(end - at)
+            while at < end:
+                value, at = _varint(self.view, at, end)
+                values.append(value)
+        return [value - (value >> 63 << 64) for value in values]
+
+    def integer(self, number: int, default: int = 0) -> int:
+        return (self.integers(number) or [default])[-1]
+
+    def data(self, number: int) -> bytes:
+        """A copy of a bytes field, or of a repeated 32-bit one, packed or not."""
+        spans = self.spans(number) + self._fields.get(number << 3 | _FIXED32, [])
+        self._spend(sum(end - start for start, end in spans) // 4)
+        return b"".join(self.view[start:end] for start, end in spans)
