@@ -18,6 +18,9 @@ ACCELERATOR_CYCLES = 3003
 ACCELERATOR_TIME = 3004  # includes waiting for other graphs
 ACCELERATOR_BUSY_TIME = 3012
 
+OPERATIONS = {INIT: "load", FINALIZE: "finalize", EXECUTE: "execute", DEINIT: "free"}
+"""The types of event that give the total time of a call, and what we name that call."""
+
 MICROSECONDS, BYTES, CYCLES, COUNT, OBJECT, NO_UNIT = range(1, 7)
 UNIT_NAMES = {
     MICROSECONDS: "us",

@@ -11,7 +11,7 @@ Names = Mapping[str, tuple[str, str | None]]
 """From a QNN node's name to the name that people know and the op's type."""
 
 # A node's own name may hold ":OpId_", so only the last one counts.
-_HTP_IDENTIFIER = re.compile(r"(.*)[: ]OpId_\d+(?: \(\w+\))?", re.DOTALL)
+HTP_IDENTIFIER = re.compile(r"(.*)[: ]OpId_\d+(?: \(\w+\))?", re.DOTALL)
 
 
 class Op(NamedTuple):
@@ -109,7 +109,7 @@ class Run:
 
     def op(self, index: int) -> Op:
         row = self.nodes[index]
-        match = _HTP_IDENTIFIER.fullmatch(row.identifier)
+        match = HTP_IDENTIFIER.fullmatch(row.identifier)
         node = match[1] if match else row.identifier.removeprefix(self._node_prefix)
         name, op_type = self._names.get(node) or (node, None)
         cycles = round(row.value) if row.unit == events.CYCLES else None

@@ -1,7 +1,9 @@
 """`Profile`: the events of one call, or of many."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -13,9 +15,9 @@ from ._events import Event
 from ._ops import Names, Op, Run
 from ._statistics import OpStatistics
 from ._timeline import Attributes
+from ._tracing import Tracing
 
 LABELS = ("model", "graph", "backend", "soc", "emulated", "operation", "cache")
-_WHOLE_CALL = (events.EXECUTE, events.FINALIZE, events.INIT, events.DEINIT)
 
 
 def identity(**labels: str | bool | None) -> Attributes:
@@ -149,7 +151,7 @@ class Profile:
         if self._elapsed is not None:
             return self._elapsed / 1e6
         times = [row for row in self._rows if row.unit == events.MICROSECONDS and row.depth == 0]
-        whole = [row for row in times if row.type in _WHOLE_CALL] or times
+        whole = [row for row in times if row.type in events.OPERATIONS] or times
         return max(events.amount(row.value) for row in whole) / 1e6 if whole else None
 
     @property
@@ -192,6 +194,63 @@ class Profile:
         from ._text import waterfall
 
         return waterfall(self, limit, width)
+
+    def _repr_html_(self) -> str:
+        from ._html import fragment
+
+        return fragment(self)
+
+    def to_html(self) -> str:
+        """One self-contained page, with a flame graph and tables that sort."""
+        from ._html import page
+
+        return page(self)
+
+    def to_csv(self) -> str:
+        """The rows of `by_op`, for a spreadsheet."""
+        from ._exports import ops_csv
+
+        return ops_csv(self)
+
+    def to_chrome_trace(self) -> str:
+        """Every call and op as JSON for Perfetto or ``chrome://tracing``."""
+        from ._exports import chrome_trace
+
+        return chrome_trace(self)
+
+    def emit_spans(self, tracing: Tracing | None = None) -> None:
+        """Make spans of a profile from a file: its calls back to back, ending now.
+
+        This waits for the exporter, so that no span is dropped.
+        """
+        from ._exports import emit_spans
+
+        emit_spans(self, tracing or Tracing())
+
+    def to_json(self) -> str:
+        """Everything in the profile, in the versioned form that `load` reads."""
+        from ._json import dumps
+
+        return dumps(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_json` to a file, atomically."""
+        from ._files import write
+
+        write(Path(path), self.to_json())
+
+    def save_objects(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write each opaque object, such as an optrace, to a new file, and give their paths."""
+        from ._files import save_objects
+
+        return save_objects(self, Path(folder))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Profile":
+        """Read a saved profile, or the profiling CSV of ONNX Runtime's QNN provider."""
+        from ._files import load
+
+        return load(Path(path))
 
     def __str__(self) -> str:
         return self.table()

@@ -1,19 +1,16 @@
 """Profiles as plain text."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from . import _statistics as statistics
 from ._events import UNIT_NAMES
+from ._profile import Profile
 from ._statistics import OpStatistics
-
-if TYPE_CHECKING:
-    from ._profile import Profile
 
 EMULATED = "Emulator timings: they say nothing about an NPU's speed."
 UNKNOWN_DEVICE = "The capture does not say whether it ran on an NPU or on the emulator."
 ESTIMATED = "~ marks an estimate: the op's share, by cycles, of the accelerator's time."
-_NAME_WIDTH = 64
 
 
 def printable(text: str) -> str:
@@ -23,7 +20,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def shorten(text: str, width: int) -> str:
+def shorten(text: str, width: int = 64) -> str:
     """Cut from the left, since the end of a name tells most."""
     text = printable(text)
     return text if len(text) <= width else "..." + text[len(text) - width + 3 :]
@@ -57,7 +54,7 @@ def columns(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: 
     ]
 
 
-def headline(profile: "Profile") -> str:
+def headline(profile: Profile) -> str:
     where = ", ".join(
         filter(None, (profile.backend, profile.soc, "emulator" * bool(profile.emulated)))
     )
@@ -78,7 +75,7 @@ def headline(profile: "Profile") -> str:
     return f"{title}: {', '.join(facts) or 'no events'}"
 
 
-def caveats(*profiles: "Profile") -> list[str]:
+def caveats(*profiles: Profile) -> list[str]:
     notes = {
         EMULATED: any(profile.emulated for profile in profiles),
         UNKNOWN_DEVICE: any(profile.emulated is None for profile in profiles),
@@ -87,28 +84,50 @@ def caveats(*profiles: "Profile") -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def op_table(title: str, rows: Sequence[OpStatistics], limit: int | None, runs: int) -> list[str]:
-    shown, rest = rows[:limit], rows[len(rows[:limit]) :]
-    cells = [
-        (
-            shorten(row.name, _NAME_WIDTH),
-            printable(row.type) if row.type and title == "op" else "-",
-            str(row.op_count) if title != "op" else "-",
-            f"{row.share:.1%}",
-            count(row.cycles),
-            count(row.cycles_p95) if runs > 1 else "-",
-            seconds(row.duration, row.estimated),
-            seconds(row.duration_p95, row.estimated) if runs > 1 else "-",
-        )
-        for row in shown
+class Column(NamedTuple):
+    title: str
+    field: str  # of OpStatistics
+    is_text: bool = False
+
+    def show(self, row: OpStatistics) -> str:
+        value = getattr(row, self.field)
+        if self.is_text:
+            return "-" if value is None else printable(value)
+        if self.field == "share":
+            return f"{value:.1%}"
+        return seconds(value, row.estimated) if "duration" in self.field else count(value)
+
+
+def op_columns(title: str, rows: Sequence[OpStatistics], runs: int) -> list[Column]:
+    """The columns that have something to say about these rows."""
+    wanted = [
+        Column(title, "name", is_text=True),
+        Column("type", "type", is_text=True) if title == "op" else Column("ops", "op_count"),
+        Column("share", "share"),
+        Column("cycles", "cycles"),
+        Column("p95 cycles", "cycles_p95"),
+        Column("time", "duration"),
+        Column("p95 time", "duration_p95"),
     ]
-    lines = columns((title, "type", "ops", "share", "cycles", "p95", "time", "p95"), cells, 2)
-    if rest:
+    return [
+        column
+        for column in wanted
+        if any(getattr(row, column.field) is not None for row in rows)
+        and (runs > 1 or not column.field.endswith("p95"))
+    ]
+
+
+def op_table(title: str, rows: Sequence[OpStatistics], limit: int | None, runs: int) -> list[str]:
+    shown = rows[:limit]
+    chosen = op_columns(title, shown, runs)
+    cells = [[shorten(column.show(row)) for column in chosen] for row in shown]
+    lines = columns([c.title for c in chosen], cells, sum(c.is_text for c in chosen))
+    if rest := rows[len(shown) :]:
         lines.append(f"and {len(rest):,} more, {sum(row.share for row in rest):.1%} in all")
     return lines
 
 
-def event_table(profile: "Profile", limit: int | None) -> list[str]:
+def event_table(profile: Profile, limit: int | None) -> list[str]:
     cells = []
     for row in profile._rows[:limit]:
         unit = UNIT_NAMES.get(row.unit, f"(unit {row.unit})")
@@ -118,20 +137,20 @@ def event_table(profile: "Profile", limit: int | None) -> list[str]:
             value = seconds(row.value / 1e6)
         else:
             value = count(row.value) + ("" if unit in ("count", "none") else f" {unit}")
-        cells.append(("  " * min(row.depth, 16) + shorten(row.identifier, _NAME_WIDTH), value))
+        cells.append(("  " * min(row.depth, 16) + shorten(row.identifier), value))
     lines = columns(("event", "value"), cells, 1) if cells else []
     if rest := len(profile._rows) - len(cells):
         lines.append(f"and {rest:,} more")
     return lines
 
 
-def typical(profile: "Profile") -> "Profile":
+def typical(profile: Profile) -> Profile:
     """The run of median duration, or the first of the other parts if there is no run."""
     runs = sorted(profile.runs, key=lambda run: run.duration or 0)
     return runs[len(runs) // 2] if runs else profile.setup[0]
 
 
-def report(profile: "Profile", limit: int | None) -> str:
+def report(profile: Profile, limit: int | None) -> str:
     if profile.ops and profile.runs:
         body = op_table("op", profile.by_op(), limit, len(profile.runs))
     else:
@@ -139,7 +158,7 @@ def report(profile: "Profile", limit: int | None) -> str:
     return "\n".join((headline(profile), *body, *caveats(profile)))
 
 
-def waterfall(profile: "Profile", limit: int | None, width: int) -> str:
+def waterfall(profile: Profile, limit: int | None, width: int) -> str:
     ops = profile.ops
     if not ops:
         return report(profile, limit)

@@ -6,6 +6,7 @@ viewers drop finer parts, and warn about empty spans and about children that sti
 
 import functools
 import heapq
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -190,8 +191,9 @@ def _key(name: str, unit: str | int) -> str:
     return "qnn.event." + "_".join(words)
 
 
-def _number(value: float) -> float:
-    return value if value < 2**63 else float(value)  # OTLP's integers are signed
+def _number(value: float) -> float | str:
+    """OTLP's integers are signed, and JSON has no infinity."""
+    return value if abs(value) < 2**63 else float(value) if math.isfinite(value) else str(value)
 
 
 def _timing(measured: bool) -> str:

@@ -1,0 +1,93 @@
+"""``aioqnn compare``: which ops got slower."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from aioqnn.cli import terminal
+from aioqnn.cli.parameters import JsonOption
+from aioqnn.cli.status import Status
+from aioqnn.errors import InputError
+from aioqnn.profile import Profile, _compare, _files, _text
+
+
+def compare(
+    before: Annotated[Path, Argument(help="The baseline: a saved profile, or a profiling CSV.")],
+    after: Annotated[Path, Argument(help="The profile to judge.")],
+    threshold: Annotated[
+        float, Option(min=0, metavar="PERCENT", help="How much slower counts as slower.")
+    ] = 10,
+    min_share: Annotated[
+        float, Option(min=0, metavar="PERCENT", help="Ignore changes below this part of a run.")
+    ] = 1,
+    top: Annotated[int, Option(min=1, help="How many changed ops to list.")] = 20,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare two profiles op by op. Exits with 1 if an op, or the whole, got slower."""
+    if not (threshold < float("inf") and min_share < float("inf")):  # NaN would pass anything
+        raise InputError("--threshold and --min-share must be numbers.")
+    old, new = _load(before), _load(after)
+    result = _compare.compare(old, new, threshold / 100, min_share / 100)
+    for label in ("backend", "soc", "emulated"):
+        if len(values := {getattr(old, label), getattr(new, label)} - {None}) > 1:
+            listed = " and ".join(sorted(map(str, values)))
+            terminal.note("warning", f"the profiles differ in '{label}' ({listed}).")
+    if not any(op.before is not None and op.after is not None for op in result.ops):
+        terminal.note("warning", "the profiles have no op in common: only totals are compared.")
+
+    estimated = result.unit == "seconds" and any(op.estimated for op in (*old.ops, *new.ops))
+    if as_json:
+        terminal.print_json(
+            {
+                "slower": result.slower,
+                "unit": result.unit,
+                "estimated": estimated,
+                "emulated": {"before": old.emulated, "after": new.emulated},
+                "total": result.total._asdict(),
+                "ops": [op._asdict() for op in result.ops],
+            }
+        )
+    else:
+        notes = [note for note in _text.caveats(old, new) if estimated or note != _text.ESTIMATED]
+        heads = [f"before: {_text.headline(old)}", f"after:  {_text.headline(new)}"]
+        terminal.say("\n".join([*heads, "", *_table(result, top, estimated), *notes]))
+    if result.slower:
+        raise Exit(Status.FINDING)
+
+
+def _load(path: Path) -> Profile:
+    if path.is_file() and not _files.holds_profile(path):
+        raise InputError(
+            f"{path} is not a profile. For a model, first run: aioqnn profile MODEL --save FILE"
+        )
+    return Profile.load(path)
+
+
+def _table(result: _compare.Comparison, top: int, estimated: bool) -> list[str]:
+    def cost(value: float | None, is_estimate: bool) -> str:
+        if result.unit == "seconds":
+            return _text.seconds(value, is_estimate)
+        return _text.count(None if value is None else round(value))
+
+    def cells(change: _compare.Change, is_estimate: bool) -> list[str]:
+        name, op_type, old, new, verdict = change
+        return [
+            _text.shorten(name),
+            _text.shorten(op_type or "-"),
+            verdict,
+            cost(old, is_estimate),
+            cost(new, is_estimate),
+            f"{new / old - 1:+.1%}" if old and new is not None else "-",
+        ]
+
+    changed = [op for op in result.ops if op.verdict != "same"]
+    changed.sort(key=lambda op: op.verdict != "slower")  # these decide, so they are never cut first
+    rows = [*(cells(op, estimated) for op in changed[:top]), cells(result.total, False)]
+    unit = " (cycles)" * (result.unit == "cycles")
+    lines = _text.columns(("op", "type", "", f"before{unit}", f"after{unit}", "change"), rows, 3)
+    if len(changed) > top:
+        lines.append(f"and {len(changed) - top:,} more that changed")
+    slower = sum(op.verdict == "slower" for op in result.ops)
+    verdict = f"{_text.plural(slower, 'op')} got slower." if slower else "The whole got slower."
+    return [*lines, "", verdict if result.slower else "Nothing got slower."]

@@ -1,0 +1,132 @@
+"""``aioqnn profile``: where a model's time goes."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from aioqnn.cli import terminal
+from aioqnn.cli.parameters import (
+    BackendOption,
+    DimOption,
+    GraphOption,
+    InputOption,
+    JsonOption,
+    SocOption,
+)
+from aioqnn.cli.running import open_model, run
+from aioqnn.cli.telemetry import exporting
+from aioqnn.errors import InputError
+from aioqnn.profile import Profile, _files, _text
+
+_SourceArgument = Annotated[
+    Path,
+    Argument(
+        metavar="MODEL|CSV|JSON",
+        help="A model to run, ONNX Runtime's profiling CSV, or a saved profile.",
+    ),
+]
+
+
+def _file_option(name: str, what: str) -> object:
+    return Option(name, metavar="PATH", dir_okay=False, help=f"Write {what}.")
+
+
+def profile(
+    source: _SourceArgument,
+    runs: Annotated[int, Option(min=1, help="How many runs to measure.")] = 20,
+    warmup: Annotated[int, Option(min=0, help="How many runs to make first.")] = 3,
+    top: Annotated[int, Option(min=1, help="How many rows to list in each table.")] = 15,
+    depth: Annotated[
+        int | None, Option(min=1, help="Also add up ops by this many parts of their names.")
+    ] = None,
+    as_json: JsonOption = False,
+    save: Annotated[Path | None, _file_option("--save", "the profile as JSON")] = None,
+    html: Annotated[Path | None, _file_option("--html", "a page with a flame graph")] = None,
+    csv: Annotated[Path | None, _file_option("--csv", "the ops as CSV")] = None,
+    trace: Annotated[Path | None, _file_option("--trace", "a Chrome/Perfetto trace")] = None,
+    objects: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", file_okay=False, help="Write opaque objects, such as optraces."),
+    ] = None,
+    inputs: InputOption = None,
+    backend: BackendOption = "htp",
+    soc: SocOption = None,
+    dim: DimOption = None,
+    graph: GraphOption = None,
+) -> None:
+    """Show which ops take a model's time. Spans go where the OTEL_* variables say."""
+    reports = [
+        (save, Profile.to_json),
+        (html, Profile.to_html),
+        (csv, Profile.to_csv),
+        (trace, Profile.to_chrome_trace),
+    ]
+    _check_destinations(source, [path for path, _ in reports if path])
+
+    async def measure() -> Profile:
+        from aioqnn.cli.input_files import given_or_sample
+
+        async with open_model(source, backend, soc, dim, graph, profile="detailed") as (_, opened):
+            arrays = given_or_sample(opened.inputs, inputs)
+
+            async def once() -> Profile | None:
+                return (await opened.execute(arrays)).profile
+
+            await _repeat("Warming up", warmup, once)
+            return Profile.aggregate(await _repeat("Profiling", runs, once))
+
+    with exporting() as exported:
+        if _files.holds_profile(source):
+            result = Profile.load(source)
+            if exported:
+                result.emit_spans()
+        else:
+            result = run(measure())
+
+        for path, render in reports:
+            if path:
+                _files.write(path, render(result))
+        if objects and not result.save_objects(objects):
+            terminal.note("warning", "the profile holds no opaque object to write.")
+        if as_json:
+            print(result.to_json(), end="", flush=True)
+        else:
+            terminal.say("\n".join(_summary(result, top, depth)))
+
+
+def _check_destinations(source: Path, paths: list[Path]) -> None:
+    """Before the runs, which may take long."""
+    taken = {source.resolve()}
+    for path in paths:
+        if not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {path.parent}.")
+        if path.resolve() in taken:
+            raise InputError(f"{path} is also the source or another report. Choose another name.")
+        taken.add(path.resolve())
+
+
+async def _repeat(
+    doing: str, times: int, once: Callable[[], Awaitable[Profile | None]]
+) -> list[Profile | None]:
+    profiles = []
+    with terminal.progress(doing, total=times) as step:
+        for _ in range(times):
+            profiles.append(await once())
+            step()
+    return profiles
+
+
+def _summary(result: Profile, top: int, depth: int | None) -> list[str]:
+    if not (result.ops and result.runs):
+        return [result.table(None), "It holds no ops: those need the level 'detailed'."]
+    tables = {"op": result.by_op()}
+    if any(op.type for op in result.ops):
+        tables["type"] = result.by_type()
+    if depth:
+        tables["prefix"] = result.by_prefix(depth)
+    lines = [_text.headline(result)]
+    for title, rows in tables.items():
+        lines += ["", *_text.op_table(title, rows, top, len(result.runs))]
+    return [*lines, "", *_text.caveats(result)]
