@@ -64,9 +64,11 @@ class Held:
 class Conformance:
     """Until it is told otherwise, the backend claims and does just what the emulator does."""
 
-    def __init__(self, path):
+    may_leak = False  # for the fixture: a test sets it where the contract is to leak
+
+    def __init__(self, path, loader=ctypes.CDLL):
         self.path = str(path)
-        self._library = ctypes.CDLL(self.path)
+        self._library = loader(self.path)
         self._scripts = []
 
     def _call(self, name, *arguments):
