@@ -102,6 +102,10 @@ class Call(Bell):
             "its time in the queue. Allow more time, or give it a higher priority."
         )
 
+    def timing(self) -> tuple[int, int] | None:
+        """When its last job was inside the backend, if that is known."""
+        return self.result[2:4] if self.result and self.result[2] and self.job is None else None
+
     def pause(self) -> Awaitable[None]:
         """Sleep until there is news, unless the call is over."""
         self.check()

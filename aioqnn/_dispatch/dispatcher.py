@@ -148,11 +148,8 @@ class Dispatcher:
     def close(self) -> None:
         """After the core has stopped: on the loop's thread, or on any once the loop has ended."""
         if self._writer.fileno() >= 0:
-            while self._in_flight and self.core.counts().running == 0:
-                waiting = len(self._in_flight)
+            while self._in_flight:
                 self._deliver()
-                if len(self._in_flight) == waiting:
-                    break
             self._close_reader()
             self._writer.close()
 

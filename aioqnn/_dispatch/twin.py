@@ -40,8 +40,6 @@ _NOTIFY = ffi.callback("Qnn_NotifyFn_t", _notified)
 
 class TwinCore:
     name = "python"
-    events = staticmethod(list)
-    gate = staticmethod(Gate)
 
     def __init__(
         self, library: Library, seats: Sequence[Seat], lanes: int, limit: int, socket: Any
@@ -63,6 +61,13 @@ class TwinCore:
         except RuntimeError as error:
             self.stop()
             raise QnnError(f"the backend's lanes cannot start: {error}. Lower lanes=.") from None
+
+    def gate(self) -> Gate:
+        return Gate()
+
+    @staticmethod
+    def events(copied: Any) -> Any:
+        return copied
 
     def submit(
         self,

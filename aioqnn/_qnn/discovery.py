@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import BackendNotFoundError
-from .abi import ffi
+from .loader import load
 
 #: The backends that can be asked for by name, and QNN's id for each.
 BACKEND_IDS = {"saver": 2, "cpu": 3, "gpu": 4, "dsp": 5, "htp": 6, "hta": 7, "ir": 9}
@@ -86,7 +86,7 @@ def _system_search(file: str) -> str | None:
         folders = [Path(folder) for folder in os.get_exec_path()]
         return next((str(folder / file) for folder in folders if (folder / file).is_file()), None)
     try:
-        ffi.dlopen(file, ffi.RTLD_LOCAL | ffi.RTLD_NODELETE)
+        load(file)
         maps = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
     except OSError:
         return None

@@ -1,6 +1,7 @@
 """Copying events out of a profile handle, whose next use replaces them."""
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -76,9 +77,8 @@ def read_events(library: Library, profile: CData) -> list[RawEvent]:
 _RECORD = struct.Struct("<4I2Q2IQ")
 
 
-def decode_events(blob: bytes) -> list[RawEvent]:
+def decode_events(blob: bytes) -> Iterator[RawEvent]:
     """The events that the C core copied out on a lane."""
-    events = []
     end = 0
     while end < len(blob):
         depth, kind, unit, data_type, bits, at, name, file, size = _RECORD.unpack_from(blob, end)
@@ -88,7 +88,6 @@ def decode_events(blob: bytes) -> list[RawEvent]:
         if unit == UNIT_OBJECT:
             file_name = blob[start + name : end - size].decode("utf-8", "replace") or None
             data = blob[end - size : end]
-            events.append(RawEvent(depth, kind, unit, 0, at, identifier, data, file_name))
+            yield RawEvent(depth, kind, unit, 0, at, identifier, data, file_name)
         else:
-            events.append(RawEvent(depth, kind, unit, _scalar(data_type, bits), at, identifier))
-    return events
+            yield RawEvent(depth, kind, unit, _scalar(data_type, bits), at, identifier)

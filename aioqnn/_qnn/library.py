@@ -2,31 +2,23 @@
 
 import functools
 import os
-import sys
 from typing import Any
 
 from ..errors import BackendNotFoundError, QnnError
 from . import discovery
 from .abi import CData, address, ffi, text, version
+from .loader import load
 from .status import NOT_SUPPORTED, error_for
-
-_LOAD_WITH_ALTERED_SEARCH_PATH = 8
 
 
 def providers(path: str, symbol: str, struct: str) -> list[CData]:
     """Load a library for the life of the process and list the interfaces that it provides."""
-    # Two versions of a backend crash each other unless their symbols stay local.
-    flags = (
-        _LOAD_WITH_ALTERED_SEARCH_PATH
-        if sys.platform == "win32"
-        else ffi.RTLD_LOCAL | ffi.RTLD_NOW | ffi.RTLD_NODELETE
-    )
     try:
-        library = ffi.dlopen(path, flags)
+        library = load(path)
     except OSError as error:
         raise BackendNotFoundError(
-            f"{path} cannot be loaded: {str(error).split('.  Additionally')[0]}. Check that it is "
-            f"a QNN library built for {discovery.host()} and that what it depends on is installed."
+            f"{path} cannot be loaded: {error}. Check that it is a QNN library built for "
+            f"{discovery.host()}, and that what it depends on is installed."
         ) from None
     found, count = ffi.new(f"{struct} ***"), ffi.new("uint32_t *")
     if not hasattr(library, symbol) or getattr(library, symbol)(found, count) or not found[0]:

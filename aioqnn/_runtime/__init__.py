@@ -1,0 +1,1 @@
+"""What stands behind a Backend, a Context and a Graph: native handles and their lifetimes."""

@@ -1,0 +1,42 @@
+"""The words that users choose priorities and profile levels with."""
+
+import os
+from typing import Literal, TypeAlias
+
+from ..errors import InputError
+
+Priority: TypeAlias = Literal["low", "normal", "normal_high", "high"]
+ProfileLevel: TypeAlias = Literal["off", "basic", "detailed", "sampled"]
+
+_RANKS = {"low": 0, "normal": 1, "normal_high": 2, "high": 3}
+#: QNN's number for each rank.
+QNN_PRIORITIES = (0, 100, 150, 200)
+
+OFF, BASIC, DETAILED, SAMPLED = range(4)  # the first three are QNN's levels too
+_LEVELS = {"off": OFF, "basic": BASIC, "detailed": DETAILED, "sampled": SAMPLED}
+
+
+def _choose(what: str, word: object, choices: dict[str, int]) -> int:
+    if isinstance(word, str) and word in choices:
+        return choices[word]
+    raise InputError(f"{what} is {word!r}. Give one of {', '.join(map(repr, choices))}.")
+
+
+def rank_of(priority: object) -> int:
+    return _choose("priority", priority, _RANKS)
+
+
+def level_of(profile: object) -> int:
+    """None gives the environment's choice."""
+    if profile is None:
+        word = os.environ.get("AIOQNN_PROFILE", "").strip().lower() or "off"
+        return _choose("AIOQNN_PROFILE", word, _LEVELS)
+    return _choose("profile", profile, _LEVELS)
+
+
+def count_of(what: str, value: object, default: int, most: int) -> int:
+    if value is None:
+        return default
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
+        raise InputError(f"{what} is {value!r}. Give a whole number from 1 to {most}.")
+    return value

@@ -1,0 +1,130 @@
+"""A backend's own native handles. Making and closing one blocks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+
+from .._dispatch import logs
+from .._dispatch.core import ABORT, NO_SIGNAL, TIMEOUT, Seat
+from .._dispatch.ways import Way, Ways
+from .._qnn import discovery, handles, hardware
+from .._qnn.abi import CData
+from .._qnn.library import open_library
+from .._qnn.socs import SNAPDRAGON_X_ELITE, soc_name, soc_number
+from ..errors import InputError, QnnError
+from ..options._settings import Settings
+from ..signal._pool import SignalPool
+from . import process
+from .choices import BASIC, DETAILED
+from .records import Capabilities
+
+# QnnProperty's keys
+_ASYNC, _EXECUTE_SIGNAL, _ASYNC_SIGNAL = 304, 308, 309
+LOAD_SIGNAL, FINALIZE_SIGNAL = 211, 307
+_CLAIMS = {
+    "priorities": (306,),
+    "batch_multiples": (312,),
+    "composition": (107,),
+    "caching": (202,),
+    "context_tensors": (503,),
+    "op_packages": (105,),
+    "binary_sections": (213, 222),
+}
+
+
+class Driver:
+    def __init__(
+        self, library: str | os.PathLike[str], soc: int | str | None, options: object, seats: int
+    ) -> None:
+        self.library = open_library(discovery.find_library(library))
+        self.settings = Settings.resolve(self.library.name, options)
+        #: Set by whoever probes QnnMem.
+        self.shared_memory = False
+        self.system_library: str | None = None  # found at the first load
+        with process.opening, logs.attached(), ExitStack() as self._undo:
+            self._open(None if soc is None else soc_number(soc), seats)
+            self._undo = self._undo.pop_all()
+        self.ways = Ways(self._claimed_ways())
+        self._claims = {
+            name: any(map(self.library.supports, keys)) for name, keys in _CLAIMS.items()
+        }
+        self.signal_on = {key: self.library.supports(key) for key in (LOAD_SIGNAL, FINALIZE_SIGNAL)}
+        self._aborts = bool(self.signals.aborts)
+
+    def _own(self, kind: str, handle: CData) -> CData:
+        self._undo.callback(handles.free, self.library, kind, handle)
+        return handle
+
+    def _open(self, soc: int | None, seats: int) -> None:
+        library, settings = self.library, self.settings
+        self.log = self._own("log", handles.create_log(library, logs.callback(), logs.level()))
+        backend = handles.create_backend(library, self.log, settings.backend_configs())
+        self.backend = self._own("backend", backend)
+        self._open_device(soc)
+        self.signals = SignalPool(library, backend, seats)
+        self._undo.callback(self.signals.close)
+        self.seats = [self._seat(index) for index in range(seats)]
+
+    def _open_device(self, soc: int | None) -> None:
+        library, settings = self.library, self.settings
+        if soc and settings.soc and soc != settings.soc:
+            raise InputError(
+                f"soc= is {soc_name(soc)} and the options say {soc_name(settings.soc)}. Give one."
+            )
+        soc = soc or settings.soc
+        if library.name == "htp":
+            soc = soc or (SNAPDRAGON_X_ELITE if library.emulated else None)
+        elif soc:
+            raise InputError(f"{library.who} does not compile for a chosen SoC. Leave soc= out.")
+        if soc:
+            process.check_soc(library, soc)
+        with hardware.placement(library, self.log, *settings.placement) as chosen:
+            configs = settings.device_configs(library.api_version, soc) + chosen
+            self.device = self._own("device", handles.create_device(library, self.log, configs))
+        if soc:
+            process.remember_soc(library, soc)
+        elif library.name == "htp":
+            with suppress(QnnError, IndexError):  # only labels and messages depend on it
+                soc = hardware.list_hardware(library, self.log)[0].soc
+        self.soc = soc
+
+    def _seat(self, index: int) -> Seat:
+        pools = self.signals.aborts, self.signals.timeouts
+        profiles = [self._own("profile", self.create_profile(level)) for level in (BASIC, DETAILED)]
+        return Seat([None, *(pool[index] if pool else None for pool in pools)], [None, *profiles])
+
+    def create_profile(self, level: int) -> CData:
+        optrace = self.settings.optrace and level == DETAILED
+        return handles.create_profile(self.library, self.backend, level, optrace=optrace)
+
+    def _claimed_ways(self) -> Iterator[Way]:
+        supports = self.library.supports
+        for asynchronous, takes_signal in ((False, _EXECUTE_SIGNAL), (True, _ASYNC_SIGNAL)):
+            if asynchronous and not (
+                supports(_ASYNC) and self.library.function("graphExecuteAsync")
+            ):
+                continue
+            yield asynchronous, NO_SIGNAL
+            for kind, pool in ((ABORT, self.signals.aborts), (TIMEOUT, self.signals.timeouts)):
+                if pool and supports(takes_signal):
+                    yield asynchronous, kind
+
+    def profiles_at(self, level: int) -> bool:
+        return all(seat.profiles[level] for seat in self.seats)
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            execute_async=self.ways.asynchronous,
+            abort=self.ways.offers(ABORT),
+            timeout=self.ways.offers(TIMEOUT),
+            abort_load=self._aborts and self.signal_on[LOAD_SIGNAL],
+            abort_finalize=self._aborts and self.signal_on[FINALIZE_SIGNAL],
+            profiling=self.profiles_at(BASIC),
+            shared_memory=self.shared_memory,
+            **self._claims,
+        )
+
+    def close(self) -> None:
+        with process.opening:
+            self._undo.close()
+        logs.flush()

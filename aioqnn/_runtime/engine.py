@@ -1,0 +1,323 @@
+"""An open backend: its handles, its queue, its contexts, and the order in which they end."""
+
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import anyio
+
+from .._dispatch import logs
+from .._dispatch.bell import NEVER, deadline_after, seconds_until
+from .._dispatch.dispatcher import Dispatcher, window
+from .._dispatch.loops import Loop, current_loop
+from .._dispatch.workers import Work, offload, spawn
+from .._qnn.socs import soc_name
+from .._qnn.status import RESTARTED
+from ..errors import ClosedError, DeviceLostError
+from ..profile import Tracing
+from ..profile._recorder import Recorder
+from . import process, recovery
+from .driver import Driver
+from .records import BackendInfo, Statistics
+from .resident import Resident
+
+T = TypeVar("T")
+
+#: Seconds that closing waits for the backend to let go, before it warns and returns.
+GRACE = 10.0
+
+_SPARE_SEATS = 2  # for calls that start while a trigger is still on its way to an old seat
+
+
+class Engine:
+    """Worker threads first hold the queue and then take `_lock`, never the other way round."""
+
+    driver: Driver
+    dispatcher: Dispatcher
+    recorder: Recorder
+    info: BackendInfo
+
+    def __init__(self, loop: Loop, lanes: int) -> None:
+        self.loop, self._lanes = loop, lanes
+        self.residents: dict[Resident, None] = {}  # those that have a handle, oldest first
+        self.epoch = 0  # of their handles; the core's is higher after an NPU restart
+        self.restarts = 0
+        self.closed = self._forked = False
+        #: Called on a worker, after a restart has freed every context and before they reload.
+        self.on_restart: list[Callable[[], object]] = []
+        #: Closed on a worker, after the contexts and before the backend's own handles.
+        self.on_close = ExitStack()
+        self._lock = threading.Lock()  # over every native call but execute and signalTrigger
+        self._shutting_down = threading.Lock()
+        self._recovering = anyio.Lock()
+        self._gates: dict[str, Any] = {}
+        self._patience: weakref.WeakKeyDictionary[object, list[int]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    async def open(
+        cls,
+        library: str | os.PathLike[str],
+        soc: int | str | None,
+        options: object,
+        lanes: int,
+        max_pending: int,
+        tracing: Tracing | None,
+    ) -> "Engine":
+        process.check_not_forked()
+        engine = cls(current_loop(), lanes)
+        await offload(engine._open, library, soc, options, max_pending, discard=cls.shut_down)
+        try:
+            info = engine.info
+            engine.recorder = Recorder(
+                tracing,
+                backend=info.name,
+                soc=info.soc,
+                emulated=info.emulated,
+                gauges=engine._load,
+            )
+            await engine.dispatcher.listen()
+        except BaseException:
+            await engine._outwait(engine, "the Backend", engine.shut_down)
+            raise
+        return engine
+
+    def _open(
+        self, library: str | os.PathLike[str], soc: int | str | None, options: object, room: int
+    ) -> "Engine":
+        with self._shutting_down, ExitStack() as undo:
+            process.live.add(self)
+            undo.callback(process.live.discard, self)
+            self.driver = driver = Driver(library, soc, options, window(self._lanes) + _SPARE_SEATS)
+            undo.callback(driver.close)
+            self.dispatcher = Dispatcher(
+                self.loop, driver.library, driver.seats, driver.signals.trigger, self._lanes, room
+            )
+            undo.pop_all()
+        self.info = BackendInfo(
+            name=driver.library.name,
+            path=driver.library.path,
+            sdk_version=driver.library.build_id,
+            api_version=driver.library.api_version,
+            soc=soc_name(driver.soc) if driver.soc else None,
+            emulated=driver.library.emulated,
+            dispatcher=self.dispatcher.core.name,
+        )
+        return self
+
+    def check(self) -> None:
+        """Raise unless the running task may use the backend."""
+        if self._forked:
+            raise process.forked_error()
+        self._check_open()
+        if not self.loop.is_current():
+            raise ClosedError(
+                "this Backend belongs to the event loop that opened it, and this is another. Open "
+                "a Backend on each loop, or pass the call over with run_coroutine_threadsafe."
+            )
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ClosedError(
+                "the Backend is closed. Use its graphs inside its `async with` block."
+            )
+
+    def gate(self, group: str | None) -> Any:
+        """A context's place in the queue. Contexts of one group never run at once."""
+        gate = self.dispatcher.core.gate()
+        return gate if group is None else self._gates.setdefault(group, gate)
+
+    def _load(self) -> tuple[int, int, float]:
+        """Calls waiting, calls running, and busy seconds. From any thread."""
+        if self._forked:
+            return 0, 0, 0.0  # the core's lock may have been held at the fork
+        counts = self.dispatcher.core.counts()
+        return counts.queued + self.dispatcher.room.waiting, counts.running, counts.busy / 1e9
+
+    def statistics(self) -> Statistics:
+        waiting, running, busy_time = self._load()
+        return Statistics(
+            waiting=waiting,
+            running=running,
+            completed=self.dispatcher.completed,
+            failed=self.dispatcher.failed,
+            cancelled=self.dispatcher.cancelled,
+            timed_out=self.dispatcher.timed_out,
+            restarts=self.restarts,
+            busy_time=busy_time,
+        )
+
+    # Native calls other than execute
+
+    async def run(
+        self,
+        function: Callable[[], T],
+        *,
+        context: Resident | None = None,
+        discard: Callable[[T], object] | None = None,
+    ) -> T:
+        """`run_blocking`, off the loop. If the caller is cancelled, `discard` gets the result."""
+        self.check()
+        return await offload(self.run_blocking, function, context, discard=discard)
+
+    def run_blocking(self, function: Callable[[], T], context: Resident | None = None) -> T:
+        """Make native calls: one worker at a time, and between the calls of `context`.
+
+        If the NPU restarts under `function`, it is called once more.
+        """
+        try:
+            return self._attempt(function, context)
+        except DeviceLostError as error:
+            if error.code != RESTARTED:
+                raise
+        return self._attempt(function, context)
+
+    def _attempt(self, function: Callable[[], T], context: Resident | None) -> T:
+        self._recover()
+        with self._exclusive(context), logs.attached():
+            self._check_open()
+            if context is not None:
+                context.check()
+            try:
+                return function()
+            except DeviceLostError as error:
+                if error.code is not None:
+                    self.dispatcher.core.invalidate(self.epoch)
+                raise
+
+    @contextmanager
+    def _exclusive(self, context: Resident | None, *, everything: bool = False) -> Iterator[None]:
+        with ExitStack() as held:
+            everything = everything or self._lanes == 1
+            if everything or context is not None:
+                gate = None if everything or context is None else context.gate
+                self.dispatcher.core.hold(gate, NEVER)
+                held.callback(self.dispatcher.core.release, gate)
+            with self._lock:
+                yield
+
+    # NPU restarts
+
+    def is_stale(self) -> bool:
+        return self.dispatcher.core.counts().epoch != self.epoch and not self.closed
+
+    async def recover(self) -> None:
+        """Return once the contexts have been brought back from any restart so far."""
+        async with self._recovering:  # one worker, and callers go on in the order they came
+            if self.is_stale():
+                await offload(self._recover)
+
+    def _recover(self) -> None:
+        if self.is_stale():
+            with self._exclusive(None, everything=True):
+                recovery.recover(self)
+
+    # Closing
+
+    async def close_context(self, resident: Resident) -> None:
+        if not self._forked and not self.closed:
+            resident.closed = True
+            self.dispatcher.fail(resident, resident.name)
+            await self._outwait(resident, resident.name, self.free_context, resident)
+
+    def free_context(self, resident: Resident) -> None:
+        """Blocks until its running calls have ended."""
+        resident.closed = True
+        with self._exclusive(resident):
+            resident.release(restarted=self.is_stale())
+            resident.source = None
+        logs.flush()
+
+    async def aclose(self) -> None:
+        if self._forked:
+            return
+        self._stop_calls()
+        try:
+            await self._outwait(self, "the Backend", self.shut_down)
+        finally:
+            if self in process.live:
+                self.loop.call_soon_threadsafe(self.dispatcher.give_up)
+            if self.loop.is_current():
+                await self.recorder.aclose()
+            else:
+                self.recorder.close()
+
+    async def _outwait(self, who: object, name: str, free: Callable[..., Any], *args: Any) -> None:
+        """Free on a worker, whatever cancels us. Past the grace, leave the worker to wait alone."""
+        deadlines = self._patience.setdefault(who, [deadline_after(GRACE)])  # one for all closers
+        if not deadlines:
+            return
+        work = Work(free, *args)
+        try:
+            await work.outwait(deadlines[0])
+        finally:
+            first, deadlines[:] = bool(deadlines), []
+            if first and not work.done:
+                warnings.warn(
+                    f"{self.driver.library.who} has not let go of {name} {GRACE:g} s after it was "
+                    "closed. Its memory stays allocated until it does.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+        if work.done:
+            work.result()
+
+    def _stop_calls(self) -> None:
+        self.closed = True
+        self.dispatcher.fail(None, "the Backend")
+
+    def shut_down(self, deadline: int = NEVER) -> bool:
+        """Free everything, children first. Blocks; False if the deadline came first."""
+        with ExitStack() as held:
+            if not _acquire(held, self._shutting_down, deadline):
+                return False
+            if self not in process.live:
+                return True
+            self._stop_calls()
+            core = self.dispatcher.core
+            restarted = core.counts().epoch != self.epoch
+            if not core.hold(None, deadline) or not _acquire(held, self._lock, deadline):
+                return False
+            core.invalidate(core.counts().epoch)
+            with ExitStack() as steps:  # last first, and each even if another fails
+                steps.callback(process.live.discard, self)
+                steps.callback(self._stop_listening)
+                steps.callback(self.driver.close)
+                steps.push(self.on_close)
+                for resident in self.residents:
+                    steps.callback(resident.release, restarted=restarted)
+                steps.callback(core.stop)
+        return True
+
+    def _stop_listening(self) -> None:
+        if not self.loop.call_soon_threadsafe(self.dispatcher.close):
+            self.dispatcher.close()
+
+    def dropped(self, resident: Resident | None = None) -> None:
+        """The user's Backend, or a Context, was collected. Never blocks."""
+        if self._forked or self.closed:
+            return
+        if resident is None:
+            spawn(self._close_unasked)
+        elif not resident.closed:
+            spawn(self.free_context, resident)
+
+    def _close_unasked(self) -> None:
+        self.shut_down()
+        self.recorder.close()
+
+    def disown(self) -> None:
+        """In a forked child: the handles and threads are the parent's."""
+        self._forked = True
+        if hasattr(self, "dispatcher"):
+            self.dispatcher.forked = True
+
+
+def _acquire(held: ExitStack, lock: threading.Lock, deadline: int) -> bool:
+    seconds = seconds_until(deadline)
+    if acquired := lock.acquire(timeout=-1 if seconds is None else seconds):
+        held.callback(lock.release)
+    return acquired

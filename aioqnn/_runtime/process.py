@@ -1,0 +1,86 @@
+"""What belongs to the whole process: settings that QNN keeps, forking, and exit."""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+from typing import Protocol
+
+from .._dispatch.bell import deadline_after
+from .._qnn.library import Library
+from .._qnn.socs import soc_name
+from ..errors import ClosedError, InputError
+
+#: Seconds that an exiting interpreter gives running calls to end.
+EXIT_GRACE = 2.0
+
+
+class Closable(Protocol):
+    def shut_down(self, deadline: int) -> bool: ...
+
+    def disown(self) -> None: ...
+
+
+#: Held while a backend's own handles are made or freed, which QNN does in process-wide state.
+opening = threading.Lock()
+#: Engines that have native handles. Being here keeps the buffers of their calls alive.
+live: set[Closable] = set()
+
+_socs: dict[int, int] = {}
+_used = _forked = False
+
+
+def forked_error() -> ClosedError:
+    return ClosedError(
+        "QNN cannot be used in a process that was forked from one that used it. Start worker "
+        'processes with multiprocessing.get_context("spawn"), and open a Backend in each.'
+    )
+
+
+def check_not_forked() -> None:
+    global _used
+    if _forked:
+        raise forked_error()
+    _used = True
+
+
+def check_soc(library: Library, soc: int) -> None:
+    """QNN keeps the first SoC that it is given until the process ends."""
+    if (earlier := _socs.get(library.identity, soc)) != soc:
+        raise InputError(
+            f"{library.who} is set to {soc_name(earlier)} in this process and cannot change to "
+            f"{soc_name(soc)}: QNN keeps one SoC for a whole process. Give every Backend the same "
+            "soc=, or use another process (`aioqnn compile --soc` compiles for any)."
+        )
+
+
+def remember_soc(library: Library, soc: int) -> None:
+    _socs[library.identity] = soc
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = _used
+    for engine in live:
+        engine.disown()
+
+
+def _at_exit() -> None:
+    deadline = deadline_after(EXIT_GRACE)
+    if _forked or not all([engine.shut_down(deadline) for engine in [*live]]):  # noqa: C419
+        _leave_as_it_is()
+
+
+def _leave_as_it_is() -> None:
+    """Keep the rest of the exit from freeing what a call, or a parent's lost thread, has in use."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*live]))
+    # The libraries' static destructors would crash or hang. This handler runs before them, after
+    # Python has finished and flushed, and keeps the exit status. Windows ends other threads first.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
+
+
+atexit.register(_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,52 @@
+"""What a `Backend` says about itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    name: str  #: "htp", "cpu", ...
+    path: str  #: of the backend's library
+    sdk_version: str  #: its build id
+    api_version: tuple[int, int, int]
+    soc: str | None  #: the chip's part name, such as "SC8380XP"
+    emulated: bool  #: whether an emulator on the CPU stands in for the NPU
+    dispatcher: str  #: "c", or "python" for the twin that needs no compiler
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What the backend claims and, where there is a harmless way to try it, also does.
+
+    Nothing harmless shows whether executeAsync works or whether a call takes a signal, so the
+    first three turn false if the backend refuses them on a real call, which is then made without.
+    """
+
+    execute_async: bool  #: calls go through QnnGraph_executeAsync
+    abort: bool  #: cancelling stops a call that is running on the device
+    timeout: bool  #: the device itself stops a running call at its deadline
+    abort_load: bool
+    abort_finalize: bool
+    profiling: bool
+    priorities: bool  #: QNN takes a context's priority; the queue always does
+    batch_multiples: bool
+    composition: bool
+    caching: bool
+    context_tensors: bool
+    op_packages: bool
+    shared_memory: bool
+    binary_sections: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistics:
+    """A snapshot of the queue, and totals of `execute` calls since the backend opened."""
+
+    waiting: int  #: for room or in the queue
+    running: int  #: on the device, including those whose caller has gone
+    completed: int
+    failed: int
+    cancelled: int
+    timed_out: int
+    restarts: int  #: of the NPU
+    busy_time: float  #: seconds with at least one call inside the backend

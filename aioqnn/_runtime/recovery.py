@@ -1,0 +1,63 @@
+"""Bringing contexts back after an NPU restart has killed their handles."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from .._dispatch import logs
+from .._qnn.status import RESTARTED
+from ..errors import QnnError
+from .resident import Resident
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+_ATTEMPTS = 3  # the NPU may restart again during a reload
+
+
+def recover(engine: "Engine") -> None:
+    """Blocks. The caller has the backend to itself."""
+    residents = [*engine.residents]
+    for attempt in range(_ATTEMPTS):
+        if not engine.is_stale():
+            return
+        engine.restarts += 1
+        for resident in reversed([*engine.residents]):  # all of them, before any is loaded again
+            resident.release(restarted=True)
+        engine.epoch = engine.dispatcher.core.counts().epoch
+        if not _reload(engine, residents, last=attempt == _ATTEMPTS - 1):
+            engine.dispatcher.core.invalidate(engine.epoch)
+
+
+def _reload(engine: "Engine", residents: list[Resident], *, last: bool) -> bool:
+    """False if the NPU restarted again, and that is worth another attempt."""
+
+    def restarted(error: Exception) -> bool:
+        return isinstance(error, QnnError) and error.code == RESTARTED and not last
+
+    for hook in engine.on_restart:
+        if (error := _failure([hook])) is not None:
+            if restarted(error):
+                return False
+            logging.getLogger("aioqnn").warning("after an NPU restart, %s", error)
+    for resident in residents:
+        if resident.closed or resident.lost:
+            continue
+        if resident.source is None:
+            resident.lost = "it was composed here or holds state, so it cannot be reloaded."
+        elif (error := _failure([resident.load, *resident.on_reload])) is not None:
+            if restarted(error):
+                return False
+            resident.lost = str(error)
+            resident.release()
+    return True
+
+
+def _failure(steps: Iterable[Callable[[], object]]) -> Exception | None:
+    try:
+        with logs.attached():
+            for step in steps:
+                step()
+    except Exception as error:
+        return error
+    return None

@@ -1,0 +1,179 @@
+"""A context and its graphs as they are on the device."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, TypeVar
+
+from .._dispatch.core import Plan
+from .._qnn import handles
+from .._qnn.abi import CData, address
+from .._qnn.config import Config
+from .._qnn.tensors import NativeTensor
+from ..errors import (
+    AbortedError,
+    ClosedError,
+    DeviceLostError,
+    QnnError,
+    TimedOutError,
+    UnsupportedError,
+)
+from ..options._settings import Settings
+from .choices import QNN_PRIORITIES, Priority, rank_of
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+T = TypeVar("T")
+
+#: Gives a context binary, and may be called again.
+Source = Callable[[], AbstractContextManager[bytes | memoryview]]
+
+_ENABLE_GRAPHS, _FINALIZE_AFTER_LOAD = 206, 319  # QnnProperty's keys
+_PLANS_KEPT = 16
+
+
+class Program:
+    """One graph on the device. Its tensors are in the order that a call's arrays come in."""
+
+    def __init__(
+        self,
+        resident: "Resident",
+        name: str,
+        inputs: Sequence[NativeTensor],
+        outputs: Sequence[NativeTensor],
+        handle: CData | None = None,
+    ) -> None:
+        if dynamic := [tensor.name for tensor in (*inputs, *outputs) if tensor.dynamic]:
+            raise UnsupportedError(
+                f'tensor "{dynamic[0]}" of {resident.name} has dynamic dimensions, which QNN runs '
+                "wrongly or not at all. Build the model with fixed ones."
+            )
+        self.resident, self.name, self._inputs, self._outputs = resident, name, inputs, outputs
+        self.attach(handle)
+        resident.programs.append(self)
+
+    def attach(self, handle: CData | None) -> None:
+        # One assignment, since the loop's thread makes plans while a worker reloads.
+        self._attached: tuple[CData, int, dict[int, Plan]] = handle, self.resident.epoch, {}
+
+    @property
+    def handle(self) -> CData:
+        return self._attached[0]
+
+    def plan(self, multiple: int) -> Plan:
+        """How to call it with `multiple` times its batch size."""
+        handle, epoch, plans = self._attached
+        if multiple not in plans:
+            if len(plans) >= _PLANS_KEPT:
+                plans.clear()
+            tensors = _batched(self._inputs, multiple), _batched(self._outputs, multiple)
+            plans[multiple] = Plan(handle, self.resident.gate, epoch, *tensors)
+        return plans[multiple]
+
+
+def _batched(tensors: Sequence[NativeTensor], multiple: int) -> Sequence[NativeTensor]:
+    if multiple == 1:
+        return tensors
+    return [
+        dataclasses.replace(tensor, shape=(tensor.shape[0] * multiple, *tensor.shape[1:]))
+        for tensor in tensors
+    ]
+
+
+class Resident:
+    """One context. `create`, `load` and `release` block, and run under `Engine.run`."""
+
+    def __init__(self, engine: "Engine", name: str, priority: Priority, settings: Settings) -> None:
+        self.engine, self.name, self.settings = engine, name, settings
+        self.priority, self.rank = priority, rank_of(priority)
+        self.gate = engine.gate(settings.spill_fill.name if settings.spill_fill else None)
+        self.handle: CData | None = None
+        self.epoch = -1
+        self.programs: list[Program] = []
+        #: What to reload it from after an NPU restart. None if it has no source, or holds state.
+        self.source: Source | None = None
+        self.only_its_programs = False  # leave the binary's other graphs unloaded
+        self.priority_refused = False
+        self.closed = False
+        self.lost: str | None = None  # why it did not come back from a restart
+        #: Called before its handle is freed, with whether the NPU has restarted.
+        self.on_release: list[Callable[[bool], object]] = []
+        #: Called after it was loaded again.
+        self.on_reload: list[Callable[[], object]] = []
+
+    def check(self) -> None:
+        if self.closed:
+            raise ClosedError(f"{self.name} is closed. Load it again, or close it later.")
+        if self.lost is not None:
+            raise DeviceLostError(
+                f"the NPU restarted and {self.name} was lost: {self.lost}\nThe Backend can still "
+                "be used: close this context, and load or compose it again."
+            )
+
+    def create(self) -> None:
+        driver = self.engine.driver
+
+        def create(configs: list[Config]) -> CData:
+            return handles.create_context(driver.library, driver.backend, driver.device, configs)
+
+        self._adopt(self._with_priority(create, self.settings.context_configs()))
+
+    def load(self, profile: CData | None = None, signal: CData | None = None) -> None:
+        driver, library = self.engine.driver, self.engine.driver.library
+        assert self.source is not None
+        configs = self.settings.load_configs(self._group_leader())
+        if self.only_its_programs and library.supports(_ENABLE_GRAPHS):
+            configs.append(handles.only_graphs(tuple(program.name for program in self.programs)))
+
+        def load(configs: list[Config]) -> CData:
+            arguments = library, driver.backend, driver.device, binary, configs
+            return handles.context_from_binary(
+                *arguments, name=self.name, profile=profile, signal=signal
+            )
+
+        with self.source() as binary:
+            self._adopt(self._with_priority(load, configs))
+        try:
+            graphs = [handles.retrieve_graph(library, self.handle, p.name) for p in self.programs]
+            if library.supports(_FINALIZE_AFTER_LOAD):
+                for graph in graphs:
+                    handles.finalize_graph(library, graph, self.name)
+        except QnnError as error:
+            self.release(restarted=isinstance(error, DeviceLostError))
+            raise
+        for program, graph in zip(self.programs, graphs, strict=True):
+            program.attach(graph)
+
+    def _group_leader(self) -> int:
+        """The first context of its spill-fill group, whose members are those with its gate."""
+        members = [other for other in self.engine.residents if other.gate is self.gate]
+        return address(members[0].handle) if members else 0
+
+    def _with_priority(self, make: Callable[[list[Config]], T], configs: list[Config]) -> T:
+        if self.priority == "normal" or self.priority_refused:
+            return make(configs)
+        try:
+            return make([*configs, handles.context_priority(QNN_PRIORITIES[self.rank])])
+        except (AbortedError, TimedOutError, DeviceLostError):
+            raise
+        except QnnError:  # platforms refuse a priority with various codes
+            handle = make(configs)
+            self.priority_refused = True
+            return handle
+
+    def _adopt(self, handle: CData) -> None:
+        self.handle, self.epoch = handle, self.engine.epoch
+        self.engine.residents[self] = None
+
+    def release(self, *, restarted: bool = False) -> None:
+        """Free its handle, if it has one."""
+        if self not in self.engine.residents:
+            return
+        try:
+            for hook in self.on_release:
+                hook(restarted)
+        finally:
+            del self.engine.residents[self]
+            handle, self.handle = self.handle, None
+            handles.free(self.engine.driver.library, "context", handle)

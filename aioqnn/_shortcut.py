@@ -1,0 +1,102 @@
+"""`open_graph`: the short way, on a `Backend` that such graphs share."""
+
+import os
+from collections.abc import AsyncIterator, Hashable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
+
+import anyio
+
+from ._dispatch.loops import current_loop
+from ._qnn.socs import soc_number
+from ._runtime.choices import Priority, ProfileLevel, level_of
+from .backend import Backend
+from .errors import InputError
+from .formats import ModelSource
+from .graph import Graph
+from .signal import CancelToken
+
+if TYPE_CHECKING:
+    from .options import Options
+
+
+class _Shared:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.users = 0
+        self.opening = anyio.Lock()
+
+
+_shared: dict[Hashable, _Shared] = {}
+
+
+@asynccontextmanager
+async def _borrow(library: str | os.PathLike[str], soc: int | str | None) -> AsyncIterator[Backend]:
+    fresh = _Shared(Backend(library, soc=soc))
+    key = current_loop().key, os.path.normcase(library)
+    shared = _shared.setdefault(key, fresh)
+    shared.users += 1
+    try:
+        async with shared.opening:
+            if shared.backend._opened is None:
+                await shared.backend.__aenter__()
+        if soc is not None and soc_number(soc) != shared.backend._engine.driver.soc:
+            raise InputError(
+                f"the graphs open on this loop use SoC {shared.backend.info.soc}, not {soc}, and "
+                "QNN keeps one SoC for a whole process. Give each the same soc=."
+            )
+        yield shared.backend
+    finally:
+        shared.users -= 1
+        if not shared.users:
+            del _shared[key]
+            await shared.backend.aclose()
+
+
+@asynccontextmanager
+async def open_graph(
+    source: ModelSource,
+    *,
+    backend: str | os.PathLike[str] | Backend = "htp",
+    graph: str | None = None,
+    profile: ProfileLevel | None = None,
+    soc: int | str | None = None,
+    name: str | None = None,
+    priority: Priority = "normal",
+    dims: Mapping[str, int] | None = None,
+    sha256: str | None = None,
+    options: "Options | None" = None,
+    timeout: float | None = None,
+    cancel: CancelToken | None = None,
+) -> AsyncIterator[Graph]:
+    """Load a model and give its graph, for the length of the block.
+
+        async with aioqnn.open_graph("model.onnx", dims={"batch_size": 1}) as graph:
+            outputs = await graph.execute({"image": image})
+
+    `backend` is a name, a library's path or an open `Backend`. Graphs opened by name or path on
+    one loop share one `Backend`, and so one queue. `graph` chooses among several. The rest is as
+    for `Backend` and `Backend.load`.
+    """
+    async with AsyncExitStack() as stack:
+        if not isinstance(backend, Backend):
+            level = level_of(profile)
+            backend = await stack.enter_async_context(_borrow(backend, soc))
+        elif soc is not None:
+            raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
+        else:
+            level = backend._level if profile is None else level_of(profile)
+        context = await backend.load(
+            source,
+            name=name,
+            priority=priority,
+            dims=dims,
+            sha256=sha256,
+            options=options,
+            timeout=timeout,
+            cancel=cancel,
+        )
+        await stack.enter_async_context(context)
+        chosen = context.graph(graph)
+        chosen._level = level
+        yield chosen

@@ -1,0 +1,140 @@
+"""`Backend`: one QNN backend, and the queue that all its models share."""
+
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Self
+
+from ._runtime import operations
+from ._runtime.choices import Priority, ProfileLevel, count_of, level_of
+from ._runtime.engine import Engine
+from ._runtime.records import BackendInfo, Capabilities, Statistics
+from .context import Context
+from .errors import ClosedError, InputError
+from .formats import ModelSource
+from .profile import Tracing
+from .signal import CancelToken
+
+if TYPE_CHECKING:
+    from .options import OpPackage, Options
+
+
+class Backend:
+    """A QNN backend, open inside ``async with`` and used from the loop that opened it.
+
+        async with aioqnn.Backend("htp") as backend:
+            graph = (await backend.load("model.onnx")).graph()
+
+    `library` is a backend's name or a library's path. `soc` is a chip's name or number; unset, it
+    is the device's own, and on the emulator Snapdragon X Elite. `profile` is the default level of
+    its calls. `lanes` calls run at once (default 2), and one more if it outranks them; with 1, no
+    two native calls ever overlap. Past `max_pending` calls (default 256), `execute` waits its turn
+    before it allocates.
+    """
+
+    def __init__(
+        self,
+        library: str | os.PathLike[str] = "htp",
+        *,
+        soc: int | str | None = None,
+        profile: ProfileLevel | None = None,
+        lanes: int | None = None,
+        max_pending: int | None = None,
+        options: "Options | None" = None,
+        op_packages: "Iterable[OpPackage]" = (),
+        tracing: Tracing | None = None,
+    ) -> None:
+        if not isinstance(library, str | os.PathLike):
+            raise InputError(f'library is {library!r}. Give a name such as "htp", or a path.')
+        if tracing is not None and not isinstance(tracing, Tracing):
+            raise InputError(f"tracing is {tracing!r}. Give an aioqnn.profile.Tracing, or None.")
+        self._library, self._soc, self._options, self._tracing = library, soc, options, tracing
+        self._level = level_of(profile)
+        self._lanes = count_of("lanes", lanes, 2, 64)
+        self._max_pending = count_of("max_pending", max_pending, 256, 10_000_000)
+        self._op_packages = tuple(op_packages)
+        self._opened: Engine | None = None
+        self._entered = False
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise ClosedError("a Backend opens only once. Make a new one.")
+        self._entered = True
+        try:
+            self._opened = await Engine.open(
+                self._library,
+                self._soc,
+                self._options,
+                self._lanes,
+                self._max_pending,
+                self._tracing,
+            )
+        finally:
+            self._entered = self._opened is not None
+        weakref.finalize(self, self._opened.dropped).atexit = False
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Fail unfinished calls with `ClosedError`, and free everything once the device lets go."""
+        if self._opened is not None:
+            await self._opened.aclose()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._opened is None:
+            raise ClosedError("the Backend is not open. Use `async with Backend() as backend:`.")
+        return self._opened
+
+    @property
+    def info(self) -> BackendInfo:
+        return self._engine.info
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self._engine.driver.capabilities()
+
+    def statistics(self) -> Statistics:
+        return self._engine.statistics()
+
+    async def load(
+        self,
+        source: ModelSource,
+        *,
+        name: str | None = None,
+        priority: Priority = "normal",
+        dims: Mapping[str, int] | None = None,
+        sha256: str | None = None,
+        options: "Options | None" = None,
+        timeout: float | None = None,
+        cancel: CancelToken | None = None,
+    ) -> Context:
+        """Load a model from a path or bytes, compiling it into the cache first if it needs that.
+
+        `name` labels its spans and errors, and defaults to the file's stem. `dims` fixes an ONNX
+        model's free dimensions. With `sha256`, a file with any other content is refused.
+        """
+        resident, graphs, profile = await operations.load(
+            self._engine,
+            source,
+            name=name,
+            priority=priority,
+            dims=dims,
+            sha256=sha256,
+            options=options,
+            op_packages=self._op_packages,
+            level=self._level,
+            timeout=timeout,
+            cancel=cancel,
+        )
+        context = Context(self, resident, self._level, profile)
+        for interface, program in graphs:
+            context._add(interface, program)
+        operations.warn_of_priority(resident)
+        return context
+
+    def __repr__(self) -> str:
+        state = "not open" if self._opened is None else "closed" if self._opened.closed else "open"
+        return f"<Backend {os.fspath(self._library)!r}, {state}>"
