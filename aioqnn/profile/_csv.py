@@ -40,7 +40,7 @@ _OF_A_RUN = {events.NODE, *_HTP_TYPES.values()}
 
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,'\u2019\s])[0-9]{3}(?:\1[0-9]{3})*([.,]0+)?")
 _DECIMAL = re.compile(r"[+-]?[0-9]{1,20}([.,][0-9]{1,20})?([eE][+-]?[0-9]{1,2})?")
-_NODE_THEN_SOURCE = re.compile(r"(.*[: ]OpId_[0-9]+ \(\w+\)),(.*)")
+_KEYWORD = re.compile(r"[A-Za-z][A-Za-z _-]*")
 
 Call = tuple[str, list[RawEvent]]
 """An operation's name and its events."""
@@ -49,8 +49,9 @@ Call = tuple[str, list[RawEvent]]
 def read(text: str) -> tuple[list[Call], dict[str, tuple[str, None]]]:
     """The calls in a capture, and the ONNX names that it gives for QNN's nodes."""
     rows, line_numbers, names = [], [], {}
-    for number, record in _records(text):
+    for number, header, cells in _lines(text):
         try:
+            record = _record(header, cells)
             rows.append(row := _event(record))
         except ValueError as error:
             raise InputError(f"line {number}: {error}.") from None
@@ -68,10 +69,11 @@ def read(text: str) -> tuple[list[Call], dict[str, tuple[str, None]]]:
     return _calls(rows, line_numbers), names
 
 
-def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
+def _lines(text: str) -> Iterator[tuple[int, list[str], list[str]]]:
+    """The number, the column names and the cells of each line that holds an event."""
     header: list[str] = []
     delimiter = ","
-    for number, line in enumerate(re.split(r"\r*\n|\r", text.replace("\ufeff", "")), 1):
+    for number, line in enumerate(re.split(r"\r{0,2}\n|\r", text.replace("\ufeff", "")), 1):
         if len(line) > MAX_LINE:
             raise InputError(f"line {number} is longer than {MAX_LINE:,} characters.")
         if "identifier" in line.lower() and (found := _header(line)):
@@ -79,13 +81,15 @@ def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
         elif not header:
             if number > _MAX_TITLE_LINES:
                 break
-        elif any(map(str.strip, cells := _cells(line, delimiter))) and not line.startswith("#"):
+        elif any(map(str.strip, cells := _cells(line, delimiter))):
+            if line.startswith("#") and not any(cells[1:]):
+                continue
             if len(cells) <= max(map(header.index, _REQUIRED)):
                 raise InputError(
                     f"line {number} has {len(cells)} of the header's {len(header)} columns: "
                     f"{line[:80]!r}. If it is cut short or is not an event, delete it."
                 )
-            yield number, _record(header, cells)
+            yield number, header, cells
     if not header:
         raise InputError(
             "it is neither a saved profile nor ONNX Runtime's profiling CSV, whose line 1 names "
@@ -113,13 +117,20 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _record(header: list[str], cells: list[str]) -> dict[str, str]:
+    """A row by column. ONNX Runtime quotes nothing, so a name with commas fills several cells."""
     record = dict(zip(header, map(str.strip, cells), strict=False))
     at = header.index(_IDENTIFIER)
-    if any(map(str.strip, cells[len(header) :])) and header[at + 1 :] in ([], [_SOURCE]):
-        # A name with commas in it has spilled into more columns.
-        tail = ",".join(cells[at:]).rstrip(", ").strip()
-        both = _NODE_THEN_SOURCE.fullmatch(tail) if _SOURCE in header else None
-        record[_IDENTIFIER], record[_SOURCE] = both.groups() if both else (tail, "")
+    if at == len(header) - 1:
+        record[_IDENTIFIER] = ",".join(cells[at:]).rstrip(", ").strip()
+        return record
+    ends = (i for i, cell in enumerate(cells) if HTP_IDENTIFIER.fullmatch(cell.strip()))
+    end = next(ends, at)
+    sourced = header[at + 1 :] == [_SOURCE]
+    if end < at or (end > at and not sourced):
+        raise ValueError("a name with a comma was split over several cells. Join them")
+    record[_IDENTIFIER] = ",".join(cells[at : end + 1]).strip()
+    if sourced:
+        record[_SOURCE] = ",".join(cells[end + 1 :]).rstrip(", ").strip()
     return record
 
 
@@ -130,8 +141,8 @@ def _event(record: dict[str, str]) -> RawEvent:
         raise ValueError(f"Event Level must be ROOT or SUB-EVENT, and is {level[:80]!r}")
     if unit is None:
         raise ValueError(f"the unit must be one of {', '.join(_UNITS)}, and is {unit_name[:80]!r}")
-    if not message:
-        raise ValueError("Message is empty, and must give the event's type, such as NODE")
+    if not _KEYWORD.fullmatch(message):
+        raise ValueError(f"Message must be an event's type, such as NODE, and is {message[:80]!r}")
     kind = _TYPES.get(message.upper(), events.UNTYPED)
     if kind != events.NODE:
         kind = _HTP_TYPES.get(identifier.lower(), kind)
@@ -149,7 +160,7 @@ def _number(text: str) -> int | float | None:
     if text.isascii() and text.isdigit() and len(text) <= 20:
         return int(text)
     # QNN counts in whole numbers, so "1.234" and "1,234" can only be a spreadsheet's 1234.
-    if grouped := _GROUPED.fullmatch(text[:40]):
+    if grouped := len(text) <= 40 and _GROUPED.fullmatch(text):
         return int(text.removesuffix(grouped[2] or "").replace(grouped[1], ""))
     if not _DECIMAL.fullmatch(text):
         return None

@@ -58,7 +58,9 @@ class Run:
         )
         self.busy_time = times.get(events.ACCELERATOR_BUSY_TIME) or self.accelerator_time
         # Cycles add up over units that work in parallel, so no clock rate turns them into time.
-        self._cycle_time = (self.busy_time or 1) / (self.cycles or 1)
+        totals = (row.value for row in self.others if row.type == events.ACCELERATOR_CYCLES)
+        all_cycles = max(self.cycles, events.amount(next(totals, 0)), 1)
+        self._cycle_time = (self.busy_time or 1) / all_cycles
 
     def _sort(self, rows: Sequence[RawEvent]) -> None:
         node_depth = None

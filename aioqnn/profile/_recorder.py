@@ -1,6 +1,5 @@
 """A backend's telemetry: what its loads and calls report to OpenTelemetry."""
 
-import sys
 from collections.abc import Callable
 
 import anyio
@@ -15,8 +14,8 @@ from ._tracing import SCOPE, Tracing
 
 # Until a provider is set, each of the API's getters searches the environment, for a microsecond.
 # Looking at the variable behind them is 30 times quicker. If it ever moves, we ask every time.
-_TRACE_GLOBALS = vars(trace)
-_METRICS_GLOBALS = vars(sys.modules[metrics.get_meter_provider.__module__])
+_TRACE_GLOBALS = trace.get_tracer_provider.__globals__
+_METRICS_GLOBALS = metrics.get_meter_provider.__globals__
 
 
 class Recorder:

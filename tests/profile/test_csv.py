@@ -69,6 +69,8 @@ FORMS = {
     "1 234": resaved(";", grouped("\u202f")),
     "1234,00": resaved(";", lambda cell: f"{cell},00" if cell.isdigit() else cell),
     "columns reordered": reordered(),
+    "an error cell": re.sub("(?m)^0,", "#N/A,", "# my capture\n" + CAPTURE + "# the end"),
+    "a column of notes": re.sub("(?m)^(?=.)", "note,", CAPTURE),
     "no timestamps": re.sub("(?m)^0,", "UNKNOWN,", CAPTURE),
 }
 
@@ -99,7 +101,8 @@ def test_every_form_reads_the_same(form):
         (CAPTURE.replace("1234567", "9" * 5000), "line 8: Time must"),
         (CAPTURE.replace("2500,US", "2500,MS"), "line 9: the unit must"),
         (CAPTURE.replace("ROOT,RPC", "TOP,RPC"), "line 2: Event Level must"),
-        (CAPTURE.replace("NODE,3000", ",3000"), "line 7: Message is empty"),
+        (CAPTURE.replace("NODE,3000", ",3000"), "line 7: Message must"),
+        (f",{HEADER},x\nb:OpId_1 (cycles),0,NODE,1,CYCLES,,ROOT,a", "line 2: a name with a comma"),
         (CAPTURE[:-30], "line 18 has 5 of the header's 7 columns"),
         (CAPTURE[: CAPTURE.rindex("0,NODE")], "starts on line 12 is cut short at line 14"),
         (f"{HEADER}\n{RUN.splitlines()[2]}", "line 2: a SUB-EVENT comes before"),

@@ -156,9 +156,9 @@ def test_a_profile_without_ops_prints_its_events():
 
 
 def test_the_waterfall_puts_each_bar_where_its_op_ran():
-    lines = profile_of(htp_events()).waterfall(width=80).splitlines()[2:6]
+    lines = profile_of(htp_events()).waterfall(width=79).splitlines()[2:6]
     bars = [line.split("|")[1] for line in lines]
-    assert {len(line) for line in lines} == {80}
+    assert {len(line) for line in lines} == {79}
     assert [bar.rstrip() for bar in bars] == [
         "█" * 24,
         " " * 24 + "█" * 12,
