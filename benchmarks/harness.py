@@ -1,0 +1,56 @@
+"""What the benchmarks share. Every figure is a ratio between things measured in one run."""
+
+import asyncio
+import os
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import aioqnn
+
+DISPATCHERS = ("c", "python")
+
+# Without these the emulator spends two thirds of its time getting memory from the kernel.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "268435456"}
+
+
+def run(main: Callable[[Path], Coroutine[Any, Any, None]]) -> None:
+    """Run `main(scratch folder)`, with glibc's malloc settled and a compile cache of its own."""
+    if any(os.environ.get(name) != value for name, value in _MALLOC.items()):
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | _MALLOC)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["AIOQNN_CACHE_DIR"] = str(Path(scratch, "cache"))
+        asyncio.run(main(Path(scratch)))
+
+
+@asynccontextmanager
+async def backend_on(dispatcher: str, *args: Any, **options: Any) -> AsyncIterator[aioqnn.Backend]:
+    os.environ["AIOQNN_DISPATCH"] = dispatcher
+    async with aioqnn.Backend(*args, **options) as backend:
+        yield backend
+
+
+def ort_session(model: Path) -> Any:
+    """The model on ONNX Runtime's QNN provider, with the same library and SoC as ours."""
+    import onnxruntime
+    import onnxruntime_qnn
+
+    name = onnxruntime_qnn.get_ep_name()
+    if not any(device.ep_name == name for device in onnxruntime.get_ep_devices()):
+        onnxruntime.register_execution_provider_library(name, onnxruntime_qnn.get_library_path())
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == name]
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1  # or its idle pool spins against whatever is measured next
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    provider = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "soc_model": "60"}
+    options.add_provider_for_devices(devices, provider)
+    return onnxruntime.InferenceSession(model, options)
+
+
+def report(what: str, figures: dict[str, float], target: str = "", digits: int = 2) -> None:
+    shown = "  ".join(f"{name} {value:.{digits}f}" for name, value in figures.items())
+    print(f"{what:<58} {shown}{f'   (target {target})' if target else ''}", flush=True)
