@@ -8,7 +8,7 @@ functions that every SDK has, and from there on a word that is right for any of 
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..errors import ModelError, UnsupportedError
@@ -16,6 +16,7 @@ from . import discovery
 from .abi import CData, ffi, text
 from .config import Config, packed
 from .library import Library
+from .status import NOT_SUPPORTED, code_of
 from .system import System
 
 # The first function that is left out. DLC files came late, and so can count on a longer table.
@@ -41,10 +42,16 @@ class Composer:
         self._library, self._backend, self._context = library, backend, context
         self._configs = configs
         self._graphs: list[Composed] = []
-        self._refused = ""
+        self._refused = self._invalid = ""
+        hooks: dict[str, Callable[..., int]] = {
+            "graphCreate": self._create,
+            "backendValidateOpConfig": self._validate,
+            "graphAddNode": self._add,
+        }
         self._hooks = {
             name: ffi.callback(ffi.typeof(library.function(name)), hook, error=1)
-            for name, hook in (("graphCreate", self._create), ("graphAddNode", self._add))
+            for name, hook in hooks.items()
+            if library.function(name)
         }
 
     def dlc(self, system: System, path: str, label: str) -> list[Composed]:
@@ -108,23 +115,34 @@ class Composer:
             self._graphs.append(Composed(text(name), handle[0], {}))
         return status
 
+    def _validate(self, backend: CData, op: CData) -> int:
+        status = self._library.status("backendValidateOpConfig", backend, op)
+        # Callers differ on whether this is fatal, so it only explains a failure.
+        if status and code_of(status) != NOT_SUPPORTED:
+            self._invalid = _refusal(op)
+        return status
+
     def _add(self, handle: CData, op: CData) -> int:
-        name, op_type = text(op.v1.name), text(op.v1.typeName)
         for graph in self._graphs:
             if graph.handle == handle:
-                graph.op_types[name] = op_type
+                graph.op_types[text(op.v1.name)] = text(op.v1.typeName)
         if status := self._library.status("graphAddNode", handle, op):
-            self._refused = f': it refused {op_type} "{name}"'
+            self._refused = _refusal(op)
         return status
 
     def _result(self, status: int, label: str) -> list[Composed]:
         if status or self._refused or not self._graphs:
+            cause = self._refused or self._invalid
             raise ModelError(
-                f"{self._library.who} could not compose {label}{self._refused} (status {status}). "
-                "Convert the model for this backend and SDK, and give the Backend the op "
-                "packages that it uses."
+                f"{self._library.who} could not compose {label}{cause} (status {status}). Check "
+                "that this backend and SDK have the model's ops for its types and shapes, and "
+                "give the Backend any op packages that it uses."
             )
         return self._graphs
+
+
+def _refusal(op: CData) -> str:
+    return f': it refused {text(op.v1.typeName)} "{text(op.v1.name)}"'
 
 
 def _items(array: CData) -> list[CData]:

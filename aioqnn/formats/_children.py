@@ -19,12 +19,14 @@ from ._job import Job
 T = TypeVar("T")
 
 _LOG_BYTES, _LOG_LINES = 1 << 20, 20
-_COLOUR_OR_TIME = r"\x1b\[[0-9;]*m|\d{4}-\d\d-\d\d [\d:.]+ "
+_DECORATION = r"\x1b\[[0-9;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[.:onnxruntime:[^]]*\]"
 # What the libraries print on every run, good or bad.
 _CHATTER = (
     r"LIBNATIVE|GraphHtpSettings option|File mapped weights|EPContext encryption|GetProducerInfo"
     r"|power config|(Starting|Completed) stage|DDR bandwidth|_bytes=|^\[[# ]*\]|device_discovery"
-    r"|VerifyEachNodeIsAssignedToAnEp"
+    r"|VerifyEachNodeIsAssignedToAnEp|Unable to get platform info"
+    r"|Supported I/O datatype sets|(in|out)\[\d+\]:QNN_DATATYPE"
+    r"|\[[VI]:onnxruntime:(?!.*(<E>|ERROR))"
 )
 
 
@@ -132,6 +134,7 @@ def _ending(status: int) -> str:
 def _log_lines(scratch: Path) -> tuple[str, ...]:
     with (scratch / "log").open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
-        text = re.sub(_COLOUR_OR_TIME, "", log.read().decode("utf-8", "replace"))
-    lines = dict.fromkeys(line.strip()[:500] for line in text.splitlines())
-    return tuple(line for line in lines if line and not re.search(_CHATTER, line))[-_LOG_LINES:]
+        lines = log.read().decode("utf-8", "replace").splitlines()
+    telling = (line[:700] for line in lines if not re.search(_CHATTER, line))
+    plain = dict.fromkeys(re.sub(_DECORATION, "", line).strip() for line in telling)
+    return tuple(filter(None, plain))[-_LOG_LINES:]

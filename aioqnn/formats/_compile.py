@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .._qnn.socs import soc_name
 from ..errors import InputError, ModelError
 from . import _children, _entry, _native, _provider, cache
 from ._checks import describe
@@ -133,7 +132,7 @@ def _build(
             "name": recipe.source.name,
             "backend": target.backend,
             "sdk": target.build_id,
-            "soc": soc_name(target.soc) if target.soc else None,
+            "soc": target.soc_name,
             "dims": dims,
         }
         try:
@@ -159,15 +158,15 @@ def _run_compilers(
     """Leave the binary in `scratch`, and give its graphs."""
     label, source = recipe.source.label, recipe.source.on_disk(scratch)
     path, doing = source.path, f"compile {label}"
-    translation = None
+    translation: _provider.Translation | None = None
     try:
         if recipe.format == "ONNX":
             arguments = source, label, dims, target, scratch
-            translation, parts = _children.run(job, scratch, doing, _provider.translate, *arguments)
+            result, parts = _children.run(job, scratch, doing, _provider.translate, *arguments)
             stages += parts
-            if isinstance(translation, GraphInterface):
-                return (translation,)
-            path = translation.dlc
+            if isinstance(result, GraphInterface):
+                return (result,)
+            translation, path = result, result.dlc
         composing = (
             path,
             recipe.format != "model library",
@@ -179,6 +178,15 @@ def _run_compilers(
     except _children.CrashError as error:
         remedy = "Check that the file is whole and was made for this SDK, or try another SDK."
         raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
+    except ModelError as error:
+        # ONNX Runtime answers a backend that does not start by leaving every node on the CPU.
+        if not any("SetupBackend failed" in line for line in error.log):
+            raise
+        raise ModelError(
+            f"{label} cannot be compiled, because {target.describe()} does not start. Check soc= "
+            "and the options, and that this machine and SDK have that backend.",
+            log=error.log,
+        ) from None
     stages += parts
     if translation is None:
         return graphs

@@ -24,6 +24,11 @@ def checked_dims(label: str, inputs: Sequence[Value], given: object) -> dict[str
             f"{label} does not say how many dimensions its inputs {quoted(shapeless)} have. "
             "Export it with a shape for every input."
         )
+    if empty := [value.name for value in inputs if 0 in (value.shape or ())]:
+        raise ModelError(
+            f"{label} has inputs with a dimension of size 0, which QNN cannot compile: "
+            f"{quoted(empty)}. Export it without them, or with a name for that dimension."
+        )
     if not isinstance(given, Mapping | None):
         raise InputError(f'dims maps names to sizes, like {{"batch_size": 1}}, and got {given!r}.')
     dims = {name: _size(name, size) for name, size in (given or {}).items()}

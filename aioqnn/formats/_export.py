@@ -76,7 +76,8 @@ def _wrap(model: Model, binary_name: str | None) -> "onnx.ModelProto":
         )
     graph = model.graphs[0]
     edges: dict[str, list[onnx.NodeProto]] = {"QuantizeLinear": [], "DequantizeLinear": []}
-    constants, values, overrides = [], [], {}
+    constants: list[onnx.TensorProto] = []
+    values, overrides = [], {}
 
     def declare(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> "onnx.ValueInfoProto":
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
+from .._qnn.socs import soc_name
 from .._qnn.system import BinaryInfo
 from ._interface import GraphInterface
 from ._source import Source
@@ -30,6 +31,13 @@ class Target(NamedTuple):
     soc: int | None
     settings: "Settings"
     op_packages: tuple["OpPackage", ...] = ()
+
+    @property
+    def soc_name(self) -> str | None:
+        return soc_name(self.soc) if self.soc else None
+
+    def describe(self) -> str:
+        return f"the {self.backend.upper()} backend" + (f" of {self.soc_name}" if self.soc else "")
 
 
 class Model(NamedTuple):

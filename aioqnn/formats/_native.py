@@ -7,7 +7,7 @@ from .._qnn import handles, packages
 from .._qnn.converters import Composer
 from .._qnn.library import Library, open_library
 from .._qnn.system import open_system
-from .._qnn.trial import run_on_zeros
+from .._qnn.trial import printing_log, run_on_zeros
 from ..errors import GraphError, ModelError
 from ._checks import check_fits, describe
 from ._interface import GraphInterface, native_interfaces
@@ -18,9 +18,10 @@ from ._source import Source
 def _start(target: Target) -> tuple[Library, Any, Any]:
     """The library, backend and device. Nothing is freed: the process is about to end."""
     library, settings = open_library(target.library), target.settings
-    backend = handles.create_backend(library, None, settings.backend_configs())
+    log = printing_log(library)
+    backend = handles.create_backend(library, log, settings.backend_configs())
     configs = settings.device_configs(library.api_version, target.soc)
-    device = handles.create_device(library, None, configs)
+    device = handles.create_device(library, log, configs)
     for package in target.op_packages:
         packages.register(
             library, backend, package.path, package.interface_provider, package.target

@@ -1,51 +1,47 @@
 """Finds the ONNX node behind each node of a QNN graph.
 
-ONNX Runtime derives a QNN node's name from the ONNX node's: its optimisers add tags, and then
-the provider adds a counter if the name is taken. Undoing that is exact but for the counter, as
-``Add_2`` may be a node or the second half of ``Add``. The tensors that a node touches decide
-then. A node that cannot be traced for certain keeps QNN's name.
+The provider's op trace gives each QNN node's type and the nodes that it was made from, as they
+were after ONNX Runtime's optimisers. Those keep a node's name, or add a tag to it. A node that
+cannot be traced for certain, such as one that an optimiser inserted, keeps QNN's name.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ._interface import Ops
 from ._onnx import Node
 
-_TAG = re.compile(r"(_token_\d+|/\w+Fusion/?|_(reshape|transpose|cast)\w*)$", re.IGNORECASE)
+_TAG = re.compile(r"(_token_\d+|/\w+Fusion/?|_new_reshape)$")
 _COUNTER = re.compile(r"_\d+$")
-_PASS_THROUGH = ("QuantizeLinear", "DequantizeLinear")
-# ONNX Runtime names the nodes that it inserts after their op type, as a model may its own.
-_INSERTED = {"Cast", "Concat", "Reshape", "Squeeze", "Transpose", "Unsqueeze", *_PASS_THROUGH}
+_QDQ = ("QuantizeLinear", "DequantizeLinear")
+# An inserted node is named after its op type and tagged, and a model may have a node of that name.
+_INSERTED = {"Cast", "Concat", "Reshape", "Squeeze", "Transpose", "Unsqueeze", *_QDQ}
 
 
-def trace_ops(qnn_nodes: Mapping[str, Mapping[str, Any]], onnx_nodes: Sequence[Node]) -> Ops:
-    """`qnn_nodes` is from the provider's JSON dump. The types are QNN's: they tell of fusions."""
-    by_name = {node.name: node for node in onnx_nodes if node.name}
-    # In a quantized model an op takes over the tensors of the Q and DQ nodes around it.
-    same: dict[str, str] = {}
-    for node in onnx_nodes:
-        if node.op_type in _PASS_THROUGH and node.inputs and node.outputs:
-            same[node.outputs[0]] = same[node.name] = same.get(node.inputs[0], node.inputs[0])
+def trace_ops(mappings: Sequence[Mapping[str, Any]], nodes: Sequence[Node]) -> Ops:
+    """The types are QNN's, since they tell of fusions: nine ONNX nodes may be one LayerNorm."""
+    types = {node.name: node.op_type for node in nodes if node.name}
 
-    def shared(ours: Sequence[str], theirs: Sequence[str]) -> bool:
-        return bool({same.get(name, name) for name in ours} & {same.get(n, n) for n in theirs})
+    def original(name: str) -> str | None:
+        while name not in types:
+            name, tagged = _TAG.subn("", name)
+            if not tagged or name in _INSERTED:
+                return None
+        return name
 
-    def origin(name: str, qnn: Mapping[str, Any]) -> str:
-        found = [by_name[stem] for stem in dict.fromkeys(_stems(name)) if stem in by_name]
-        if len(found) == 1 and found[0].name not in _INSERTED:
-            return found[0].name
-        writers = [node for node in found if shared(qnn["output_names"], node.outputs)]
-        readers = [node for node in found if shared(qnn["input_names"], node.inputs)]
-        certain = writers or [node for node in readers if node.name not in _INSERTED]
-        return certain[0].name if len(certain) == 1 else name
+    def origin(name: str, sources: list[str]) -> str | None:
+        # The provider names a node after its main source, with a counter if that name is taken.
+        for main in (name, _COUNTER.sub("", name)):
+            if main in sources:
+                return original(main)
+        # Otherwise it is a helper, such as the Cast before a Gather.
+        served = {found for found in map(original, sources) if found and types[found] not in _QDQ}
+        return served.pop() if len(served) == 1 else None
 
-    return {name: (origin(name, qnn), qnn.get("type") or None) for name, qnn in qnn_nodes.items()}
-
-
-def _stems(name: str) -> Iterator[str]:
-    for stem in (name, _COUNTER.sub("", name)):
-        yield stem
-        while (shorter := _TAG.sub("", stem)) != stem:
-            yield (stem := shorter)
+    ops = {}
+    for mapping in mappings:
+        name = mapping["dst_name"]
+        sources = [source["name"] for source in mapping["sources"] if source["type"] == "OP"]
+        ops[name] = origin(name, sources) or name, mapping.get("dst_qnn_op_type") or None
+    return ops

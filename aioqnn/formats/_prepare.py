@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from .._qnn.socs import soc_name
 from ..errors import InputError, ModelError
 from ._checks import check_fits, check_sha256, describe, ends_in_zeros
 from ._interface import named, native_interfaces
@@ -36,7 +35,7 @@ async def prepare(
 
     def work(job: Job) -> Model:
         given, stages, digest = Source.of(source), Stages(), None
-        found = examine(given, soc_name(target.soc) if target.soc else None)
+        found = examine(given, target.soc_name)
         if sha256 is not None:
             with stages.timing("hash"):
                 check_sha256(sha256, digest := given.sha256(), given)
@@ -78,7 +77,7 @@ class Found:
         if self.wrapper and self.binary.path == self.source.path:
             label = f"the binary in {label}"
         with self.binary.open() as view:
-            soc = soc_name(target.soc) if target and target.soc else None
+            soc = target.soc_name if target else None
             if self.wrapper and (kind := recognise(view, label, soc)) != "context binary":
                 raise ModelError(
                     f"{self.source.label} should wrap a context binary, and {label} is of another "

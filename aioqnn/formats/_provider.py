@@ -50,7 +50,7 @@ class Translation(NamedTuple):
 
         inputs = links(self.inputs, {tensor.name for tensor in graph.inputs})
         outputs = links(self.outputs, {tensor.name for tensor in graph.outputs})
-        ops = {_plain(name): op for name, op in self.ops.items()}
+        ops = {**{_plain(name): op for name, op in self.ops.items()}, **self.ops}
         return onnx_interface(label, graph, inputs, outputs, ops)
 
 
@@ -73,11 +73,9 @@ def translate(
     direct = target.backend in ("htp", "gpu") and (
         open_library(target.library).api_version[:2] >= open_library(ir_library).api_version[:2]
     )
-    dumps = scratch / "dumps"
-    dumps.mkdir()
     options = {
-        "dump_json_qnn_graph": "1",
-        "json_qnn_graph_dir": str(dumps),
+        "enable_framework_op_trace": "1",
+        "framework_op_trace_dir": str(scratch),
         "offload_graph_io_quantization": "0",  # or the Quantize at each edge stays on the CPU
     }
     if direct:
@@ -90,11 +88,11 @@ def translate(
             "backend_path": str(ir_library),
             "qnn_ir_backend_path": str(ir_library),
             "dump_qnn_ir_dlc": "1",
-            "dump_qnn_ir_dlc_dir": str(dumps),
+            "dump_qnn_ir_dlc_dir": str(scratch),
         }
     with source.open() as view, reading(view, label) as model, stages.timing("compile.onnx"):
         session = _session_options(runtime, options, dims)
-        given = _compiler_input(source, label, model, dims, session)
+        given = _compiler_input(source, label, model, dims, session, scratch)
         try:
             if direct:
                 level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -104,8 +102,10 @@ def translate(
                 run = runtime.InferenceSession(given, session, enable_fallback=False)
         except Exception as error:  # its errors share no base class
             cause = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())[:2000]
+            if "Failed to finalize" in cause:  # its status, MEM_ALLOC, says nothing of the cause
+                cause = "the backend cannot place one of its ops, or all of them together"
             raise ModelError(
-                f"ONNX Runtime could not compile {label} for the {target.backend.upper()} backend: "
+                f"ONNX Runtime could not compile {label} for {target.describe()}: "
                 f"{cause.rstrip('.')}. Check that it runs in ONNX Runtime on the CPU with these "
                 "dims, and that the SoC has its ops and data types."
             ) from None
@@ -114,8 +114,8 @@ def translate(
         _check_assignment(label, run.get_provider_graph_assignment_info())
         inputs = [with_dims(value, dims) for value in model.inputs]
         outputs = [with_dims(value, dims) for value in model.outputs]
-        ops = _ops(dumps, model.nodes)
-        return Translation(next(dumps.glob("*.dlc")), inputs, outputs, ops), stages
+        ops = _ops(scratch, model.nodes)
+        return Translation(next(scratch.glob("*.dlc")), inputs, outputs, ops), stages
 
 
 def _import(label: str) -> tuple[Any, Any]:
@@ -124,6 +124,7 @@ def _import(label: str) -> tuple[Any, Any]:
         import onnxruntime_qnn
 
         onnxruntime.disable_telemetry_events()
+        onnxruntime.set_default_logger_severity(0)  # QNN's own errors come at this level
         onnxruntime.register_execution_provider_library(
             _PROVIDER, onnxruntime_qnn.get_library_path()
         )
@@ -139,6 +140,7 @@ def _import(label: str) -> tuple[Any, Any]:
 def _session_options(runtime: Any, options: dict[str, str], dims: Mapping[str, int]) -> Any:
     # The CPU fallback stays allowed, as only then does ONNX Runtime say which nodes need it.
     session = runtime.SessionOptions()
+    session.log_severity_level = 2  # warnings, which is also what QNN is asked for
     session.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the suffix
     session.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     for name, size in dims.items():
@@ -158,15 +160,31 @@ def _compiler_input(
     model: OnnxModel,
     dims: Mapping[str, int],
     session: Any,
+    scratch: Path,
 ) -> str | bytes:
-    """The model's path, or its bytes if they must be edited."""
+    """The model's path, or its bytes if they must be edited or the path cannot be passed."""
     assert source.path
     path = source.path
     if not all((path.parent / name).exists() for name in model.weight_files()):
         path = path.resolve()  # the model is a link, and its weights are beside its target
     unnamed = any(None in (value.shape or ()) for value in model.inputs)
-    if not unnamed and not model.has_default_inputs:
+    needs_edit = unnamed or model.has_default_inputs
+    if not needs_edit and _is_unicode(path):
         return str(path)
+    folder = path.parent
+    if not _is_unicode(folder):
+        (folder := scratch / "folder").symlink_to(path.parent)
+    folder_key = "session.model_external_initializers_file_folder_path"
+    session.add_session_config_entry(folder_key, str(folder))
+    data = b"".join(source.chunks())
+    return _with_fixed_inputs(data, label, model, dims) if needs_edit else data
+
+
+def _is_unicode(path: Path) -> bool:
+    return not re.search("[\ud800-\udfff]", str(path))
+
+
+def _with_fixed_inputs(data: bytes, label: str, model: OnnxModel, dims: Mapping[str, int]) -> bytes:
     try:
         import onnx
     except ImportError:
@@ -174,10 +192,7 @@ def _compiler_input(
             f"{label} has unnamed open dimensions or lists weights as inputs, and must be edited "
             "to be compiled. That takes `pip install onnx` (aioqnn's onnx extra)."
         ) from None
-    folder_key = "session.model_external_initializers_file_folder_path"
-    session.add_session_config_entry(folder_key, str(path.parent))
-    with source.open() as view:
-        edited = onnx.load_model_from_string(bytes(view))
+    edited = onnx.load_model_from_string(data)
     real = {value.name: value for value in model.inputs}
     kept = [info for info in edited.graph.input if info.name in real]
     for info in kept:
@@ -187,7 +202,7 @@ def _compiler_input(
                 dim.dim_value = dims[key]
     del edited.graph.input[:]
     edited.graph.input.extend(kept)
-    return edited.SerializeToString()
+    return bytes(edited.SerializeToString())
 
 
 def _collect_binary(
@@ -198,7 +213,7 @@ def _collect_binary(
         parts = [node.name for node in contexts_in(model)]
         others = [str(node) for node in model.nodes if node.op_type != "EPContext"]
         check_whole(label, parts[:1], others)
-        wrapper = unwrap(model, result, label)._replace(ops=_ops(scratch / "dumps", nodes))
+        wrapper = unwrap(model, result, label)._replace(ops=_ops(scratch, nodes))
     with wrapper.binary.open() as view:
         info = describe(view, f"the binary compiled from {label}", target.system_library)
     assert wrapper.binary.path
@@ -213,8 +228,9 @@ def _check_assignment(label: str, subgraphs: Sequence[Any]) -> None:
     check_whole(label, parts[:1] if others else parts, others)
 
 
-def _ops(dumps: Path, nodes: Sequence[Node]) -> Ops:
-    graphs = [file for file in dumps.glob("*.json") if not file.stem.endswith("_tensor_log")]
-    if len(graphs) != 1:
-        return {}
-    return trace_ops(json.loads(graphs[0].read_bytes())["graph"]["nodes"], nodes)
+def _ops(scratch: Path, nodes: Sequence[Node]) -> Ops:
+    try:
+        [graph] = json.loads((scratch / "qnn_op_trace.json").read_bytes())["subgraph_traces"]
+        return trace_ops(graph["op_mappings"], nodes)
+    except (OSError, ValueError, KeyError):
+        return {}  # another version of the provider: profiles then show QNN's names

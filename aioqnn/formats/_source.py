@@ -137,17 +137,20 @@ class Source(NamedTuple):
                 "is not followed. Export the model again with the file beside it."
             )
         # Where the model is a link, its files are beside the link (in a hub's cache) or its target.
-        places = [folder.joinpath(*parts) for folder in (self.path.parent, self.real_folder())]
-        if found := next(filter(os.path.exists, places), None):
-            return Source.of_file(found)
-        raise ModelError(
-            f"{self.label} keeps its {what} in {places[0]}, which is missing. "
-            "Download or copy that file too, under that name."
-        )
-
-    def real_folder(self) -> Path:
-        assert self.path
-        return Path(os.path.realpath(self.path)).parent
+        folders = self.path.parent, Path(os.path.realpath(self.path)).parent
+        places = [folder.joinpath(*parts) for folder in folders]
+        if (found := next(filter(os.path.exists, places), None)) is None:
+            raise ModelError(
+                f"{self.label} keeps its {what} in {places[0]}, which is missing. "
+                "Download or copy that file too, under that name."
+            )
+        real = Path(os.path.realpath(found))
+        if not any(real.is_relative_to(os.path.realpath(folder)) for folder in folders):
+            raise ModelError(
+                f"{self.label} keeps its {what} in {found}, a link that points outside its "
+                f"folder, at {real}, and that is not followed. Put the file itself there."
+            )
+        return Source.of_file(found)
 
     @contextmanager
     def _file(self) -> Iterator[BinaryIO]:
