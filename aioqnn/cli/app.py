@@ -3,21 +3,32 @@
 import logging
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from aioqnn.cli import terminal
+from aioqnn import __version__
+from aioqnn.cli import bench, cache, compare, compile, demo, inspect, profile, run, terminal
 from aioqnn.cli.status import Status, status_of
 from aioqnn.errors import QnnError
 
 app = typer.Typer(name="aioqnn", no_args_is_help=True, add_completion=False, rich_markup_mode=None)
+for command in (
+    demo.demo,
+    inspect.inspect,
+    compile.compile,
+    run.run,
+    bench.bench,
+    profile.profile,
+    compare.compare,
+):
+    app.command()(command)
+app.add_typer(cache.commands, name="cache")
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        terminal.say(f"aioqnn {version('aioqnn')}")
+        terminal.say(f"aioqnn {__version__}")
         raise typer.Exit
 
 

@@ -37,7 +37,7 @@ def demo(
     """Run two small models at once, check them against NumPy and draw their ops."""
     models = [demo_models.edge_detector(CALLS), demo_models.spectrogram(CALLS)]
 
-    async def work() -> tuple[Any, list[_Result]]:
+    async def work() -> tuple[aioqnn.BackendInfo, list[_Result]]:
         async with aioqnn.Backend(backend, soc=soc, profile="detailed") as opened:
             with terminal.progress("Compiling and running two models"):
                 graphs = await asyncio.gather(*(_load(opened, model) for model in models))
@@ -54,20 +54,22 @@ def demo(
         raise typer.Exit(Status.FINDING)
 
 
-async def _load(backend: "aioqnn.Backend", model: DemoModel) -> "aioqnn.Graph":
+async def _load(backend: aioqnn.Backend, model: DemoModel) -> aioqnn.Graph:
     return (await backend.load(model.onnx, name=model.name)).graph()
 
 
-async def _run(graph: "aioqnn.Graph", model: DemoModel) -> _Result:
+async def _run(graph: aioqnn.Graph, model: DemoModel) -> _Result:
     calls = await asyncio.gather(*(graph.execute(each) for each in model.inputs))
     got = np.stack([array for outputs in calls for array in outputs.values()])
     expected = np.stack([model.reference(each) for each in model.inputs])
     error = float(np.nan_to_num(np.abs(got - expected), nan=np.inf).max())
-    profile = Profile.aggregate([outputs.profile for outputs in calls if outputs.profile])
+    profile = Profile.aggregate(outputs.profile for outputs in calls)
     return _Result(model, got[0], error, profile)
 
 
-def _as_json(info: Any, results: list[_Result], trace_id: str | None) -> dict[str, Any]:
+def _as_json(
+    info: aioqnn.BackendInfo, results: list[_Result], trace_id: str | None
+) -> dict[str, Any]:
     models = {
         result.model.name: {
             "calls": CALLS,
@@ -82,7 +84,7 @@ def _as_json(info: Any, results: list[_Result], trace_id: str | None) -> dict[st
     return {"backend": info.name, "emulated": info.emulated, "trace_id": trace_id, "models": models}
 
 
-def _draw(info: Any, results: list[_Result], trace_id: str | None) -> None:
+def _draw(info: aioqnn.BackendInfo, results: list[_Result], trace_id: str | None) -> None:
     for result in results:
         terminal.say(f"{result.model.name}: {result.model.about}", "bold")
         terminal.say(_picture(result.first_output.squeeze()), "cyan")

@@ -26,15 +26,16 @@ class DemoModel(NamedTuple):
 
 
 def edge_detector(count: int) -> DemoModel:
-    smooth, slope = np.array([1, 2, 1]) / 4, np.array([-1, 0, 1])
+    smooth = np.array([1, 2, 1]) / 4
+    sobel = np.outer(smooth, [-1, 0, 1])
     model = _to_onnx(
         ("frame", (1, 3, HEIGHT, WIDTH)),
         ("edges", (1, 1, HEIGHT - 4, WIDTH - 4)),
         ("grey", "Conv", ["frame", LUMA.reshape(1, 3, 1, 1)], {}),
         ("blur", "Conv", ["grey", np.outer(smooth, smooth)[None, None]], {}),
-        ("sobel_x", "Conv", ["blur", np.outer(smooth, slope)[None, None]], {}),
-        ("sobel_y", "Conv", ["blur", np.outer(slope, smooth)[None, None]], {}),
-        *_magnitude("sobel_x", "sobel_y"),
+        ("sobel", "Conv", ["blur", np.stack([sobel, sobel.T])[:, None]], {}),
+        ("steepness", "Abs", ["sobel"], {}),
+        ("both_directions", "Conv", ["steepness", np.ones((1, 2, 1, 1))], {}),
     )
     frames = [_camera_frame(index / count) for index in range(count)]
     return DemoModel("edges", "Sobel edges of a rolling ball", model, frames, _edges)
@@ -57,7 +58,7 @@ def _edges(frame: Array) -> Array:
     blurred = smooth(smooth(np.tensordot(LUMA, frame[0], 1)).T).T
     across = smooth(blurred[:, 2:] - blurred[:, :-2])
     down = smooth((blurred[2:] - blurred[:-2]).T).T
-    return np.asarray(np.hypot(across, down))[None, None]
+    return np.asarray(abs(across) + abs(down))[None, None]
 
 
 def spectrogram(count: int) -> DemoModel:
@@ -70,7 +71,10 @@ def spectrogram(count: int) -> DemoModel:
         ("spectrogram", (1, BINS, 1, FRAMES)),
         ("fourier_real", "Conv", ["audio", (np.cos(angles) * window)[:, None, None]], strides),
         ("fourier_imag", "Conv", ["audio", (np.sin(angles) * window)[:, None, None]], strides),
-        *_magnitude("fourier_real", "fourier_imag"),
+        ("real_squared", "Mul", ["fourier_real", "fourier_real"], {}),
+        ("imag_squared", "Mul", ["fourier_imag", "fourier_imag"], {}),
+        ("power", "Add", ["real_squared", "imag_squared"], {}),
+        ("magnitude", "Sqrt", ["power"], {}),
     )
     clips = [_siren(index / count) for index in range(count)]
     return DemoModel("spectrogram", "Spectrogram of a siren", model, clips, _spectrogram)
@@ -89,15 +93,6 @@ def _spectrogram(audio: Array) -> Array:
 # A node's name (which also names its result), its type, its inputs or weights, and its attributes.
 _Node = tuple[str, str, list[str | Array], dict[str, Any]]
 _Tensor = tuple[str, tuple[int, ...]]
-
-
-def _magnitude(first: str, second: str) -> list[_Node]:
-    return [
-        (f"{first}_squared", "Mul", [first, first], {}),
-        (f"{second}_squared", "Mul", [second, second], {}),
-        ("energy", "Add", [f"{first}_squared", f"{second}_squared"], {}),
-        ("magnitude", "Sqrt", ["energy"], {}),
-    ]
 
 
 def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node) -> bytes:

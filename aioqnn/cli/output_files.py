@@ -4,7 +4,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from aioqnn.cli.input_files import quoted
 from aioqnn.errors import InputError
+from aioqnn.formats._files import replacing
 
 # Takes a call's index and outputs, and gives the file that each output went to.
 Writer = Callable[[int, Mapping[str, NDArray[Any]]], dict[str, Path]]
@@ -34,24 +35,22 @@ def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iter
             "Write a .npz file or a folder."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") if suffix == ".npy" else zipfile.ZipFile(partial, "w") as file:
+    with (
+        replacing(path) as file,
+        zipfile.ZipFile(file, "w") if suffix == ".npz" else nullcontext() as archive,
+    ):
 
-            def write(index: int, outputs: Mapping[str, NDArray[Any]]) -> dict[str, Path]:
-                for name, array in outputs.items():
-                    if isinstance(file, zipfile.ZipFile):
-                        key = f"Result_{index}/{name}" if calls > 1 else name
-                        with file.open(f"{key}.npy", "w", force_zip64=True) as member:
-                            npy.write_array(member, array)
-                    else:
-                        npy.write_array(file, array)
-                return dict.fromkeys(outputs, path)
+        def write(index: int, outputs: Mapping[str, NDArray[Any]]) -> dict[str, Path]:
+            for name, array in outputs.items():
+                if archive is None:
+                    npy.write_array(file, array)
+                    continue
+                key = f"Result_{index}/{name}" if calls > 1 else name
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    npy.write_array(member, array)
+            return dict.fromkeys(outputs, path)
 
-            yield write
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield write
 
 
 def _file_stems(names: Sequence[str]) -> dict[str, str]:

@@ -84,7 +84,7 @@ def run(
         _print_text(summaries)
 
 
-def _plan(graph: "aioqnn.Graph", arguments: list[str] | None, input_list: Path | None) -> InputList:
+def _plan(graph: aioqnn.Graph, arguments: list[str] | None, input_list: Path | None) -> InputList:
     if input_list:
         calls, names = read_input_list(input_list, graph.inputs)
     elif arguments:

@@ -41,7 +41,7 @@ async def open_model(
     dims: list[str] | None,
     graph: str | None,
     **backend_options: Any,
-) -> "AsyncIterator[tuple[aioqnn.Backend, aioqnn.Graph]]":
+) -> AsyncIterator[tuple[aioqnn.Backend, aioqnn.Graph]]:
     """Open what the common parameters name, given as they came from the command line."""
     sizes = parse_dims(dims)
     async with aioqnn.Backend(backend, soc=soc, **backend_options) as opened:

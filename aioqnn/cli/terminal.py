@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
@@ -78,6 +78,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         text = Text.assemble(*((part.text, part.style or "") for part in line))
         text.rstrip()
         out.print(text)
+
+
+def print_facts(facts: Mapping[str, object]) -> None:
+    print_table(["", ""], facts.items())
+
+
+def dotted(version: Sequence[int]) -> str:
+    return ".".join(map(str, version))
 
 
 def size(count: float) -> str:

@@ -1,0 +1,70 @@
+"""``aioqnn inspect``: what a compiled model holds."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from aioqnn import formats
+from aioqnn.cli import running, terminal
+from aioqnn.cli.parameters import JsonOption
+from aioqnn.tensor import Quantization, TensorInfo
+
+
+def inspect(
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="A context binary or an EPContext ONNX model.")
+    ],
+    as_json: JsonOption = False,
+) -> None:
+    """Show a compiled model's SoC, SDK, graphs and tensors, without loading it on a device."""
+    info = running.run(formats.inspect(model))
+    if as_json:
+        terminal.print_json(_as_json(info))
+        return
+    architecture = f" (Hexagon v{info.architecture})" if info.architecture else ""
+    terminal.print_facts(
+        {
+            "format": f"{info.format}, {terminal.size(info.size)}",
+            "backend": info.backend,
+            "SoC": f"{info.soc or 'not recorded'}{architecture}",
+            "SDK": f"{info.sdk} (API {terminal.dotted(info.api_version)})",
+        }
+    )
+    for graph in info.graphs.values():
+        terminal.say()
+        terminal.say(f"graph {graph.name}", "bold")
+        sides = {"input": graph.inputs, "output": graph.outputs}
+        terminal.print_table(
+            ["", "name", "shape", "dtype", "stored as", "quantization"],
+            [
+                (side, name, each.shape, each.dtype, each.storage_dtype, _words(each.quantization))
+                for side, tensors in sides.items()
+                for name, each in tensors.items()
+            ],
+        )
+
+
+def _words(quantization: Quantization | None) -> str:
+    if quantization is None:
+        return ""
+    if quantization.axis is not None:
+        return f"a scale for each index of axis {quantization.axis}"
+    return f"scale {quantization.scale:.6g}, zero point {quantization.zero_point}"
+
+
+def _as_json(info: formats.ModelInfo) -> dict[str, Any]:
+    def tensor(each: TensorInfo) -> dict[str, Any]:
+        dtypes = {"dtype": str(each.dtype), "storage_dtype": str(each.storage_dtype)}
+        return dataclasses.asdict(each) | dtypes
+
+    graphs = [
+        {
+            "name": graph.name,
+            "inputs": list(map(tensor, graph.inputs.values())),
+            "outputs": list(map(tensor, graph.outputs.values())),
+        }
+        for graph in info.graphs.values()
+    ]
+    return vars(info) | {"graphs": graphs}
