@@ -1,16 +1,9 @@
-"""What it costs to leave per-op tracing on.
+"""What it costs to leave per-op tracing on: ``python -m benchmarks.tracing``."""
 
-python -m benchmarks.tracing [--seconds 2] [--rounds 7] [--calls 100000]
-"""
-
-import argparse
-import asyncio
 import gc
 import statistics
-import tempfile
 import time
 import timeit
-from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -25,7 +18,12 @@ from aioqnn.profile import Tracing
 from aioqnn.profile._recorder import Recorder
 from aioqnn.profile._records import CallRecord
 from aioqnn.profile._spans import Backlog
+from benchmarks.harness import report, run
 from tests.support import models
+
+ROUNDS = 9
+SECONDS = 2  # for each side of a round
+CALLS = 100_000
 
 
 class SlowExporter(SpanExporter):
@@ -58,7 +56,7 @@ async def back_to_back(graph, inputs, tracer, seconds):
     return times
 
 
-async def throughput(model, seconds, rounds):
+async def throughput(model):
     provider, exporter = sdk()
     inputs, tracer = model.sample(), provider.get_tracer("app")
     async with (
@@ -69,30 +67,26 @@ async def throughput(model, seconds, rounds):
         await watched.execute(inputs)
         ops = len((await bare.execute(inputs)).profile.ops)
         ratios, rates, requests = [], [], 0
-        for _ in range(rounds):  # in turns, so that a change in the machine's load hits both
-            without = await back_to_back(bare, inputs, trace.NoOpTracer(), seconds)
-            with_sdk = await back_to_back(watched, inputs, tracer, seconds)
+        for _ in range(ROUNDS):  # in turns, so that a change in the machine's load hits both
+            without = await back_to_back(bare, inputs, trace.NoOpTracer(), SECONDS)
+            with_sdk = await back_to_back(watched, inputs, tracer, SECONDS)
             ratios.append(statistics.mean(without) / statistics.mean(with_sdk))
             rates.append(1 / statistics.mean(without))
             requests += len(with_sdk)
 
         holds = []
         with timed(Backlog, "work", holds), timed(CallRecord, "finish", holds):
-            requests += len(await back_to_back(watched, inputs, tracer, seconds * 3))
+            requests += len(await back_to_back(watched, inputs, tracer, SECONDS * 3))
     provider.shutdown()
 
     print(f"A graph of {ops} ops, {statistics.median(rates):.0f} calls a second with no SDK")
-    print(f"  the application's spans lost: {requests - exporter.requests} of {requests} (must: 0)")
-    print(f"  op spans exported: {exporter.ops}")
-    print(
-        f"  throughput with the SDK / without: {statistics.median(ratios):.3f} "
-        f"(rounds: {min(ratios):.3f} to {max(ratios):.3f}; must: 0.90, aim: 0.97)"
-    )
+    lost = {"lost": requests - exporter.requests, "of": requests, "op spans": exporter.ops}
+    report("The application's own spans", lost, "0 lost", 0)
+    spread = {"median": statistics.median(ratios), "min": min(ratios), "max": max(ratios)}
+    report("Throughput with the SDK / without", spread, ">= 0.90, aim 0.97", 3)
     walls, own = (sorted(column) for column in zip(*holds, strict=True))
-    print(
-        f"  longest hold of the loop by span building: {walls[-1] * 1e3:.2f} ms (must: 2); "
-        f"{own[-1] * 1e3:.2f} ms of CPU; 99th percentile {walls[len(walls) * 99 // 100] * 1e3:.2f} ms"
-    )
+    held = {"p99": walls[len(walls) * 99 // 100], "max": walls[-1], "max CPU": own[-1]}
+    report("Span building holds the loop, ms", {k: v * 1e3 for k, v in held.items()}, "<= 2")
 
 
 def timed(owner, name, holds):
@@ -113,10 +107,10 @@ async def idle_cost():
     names = {"telemetry": recorder.graph("model", "graph")}
     assert names["telemetry"].start("normal") is None  # then execute does nothing more for it
     best = min(timeit.repeat("telemetry.start('normal')", globals=names, number=100_000)) / 100_000
-    print(f"Telemetry with no SDK and profiling off: {best * 1e6:.2f} us a call (must: 2)")
+    report("Telemetry with no SDK and profiling off, us", {"a call": best * 1e6}, "< 2")
 
 
-async def memory(model, calls):
+async def memory(model):
     provider, _ = sdk()
     tracing = Tracing(
         tracer_provider=provider, meter_provider=MeterProvider([InMemoryMetricReader()])
@@ -125,27 +119,20 @@ async def memory(model, calls):
     async with aioqnn.Backend(profile="detailed", tracing=tracing) as backend:
         graph = (await backend.load(model)).graph()
         for _ in range(5):
-            for _ in range(calls // 5):
+            for _ in range(CALLS // 5):
                 await graph.execute(inputs)
             gc.collect()
             sizes.append(psutil.Process().memory_info().rss / 1e6)
     provider.shutdown()
-    listed = ", ".join(f"{size:.1f}" for size in sizes)
-    print(f"Memory after each fifth of {calls:,} traced calls of a MatMul: {listed} MB")
-    print(f"  last / first: {sizes[-1] / sizes[0]:.3f} (must be flat)")
+    after = {f"{CALLS // 5 * (fifth + 1):,}:": size for fifth, size in enumerate(sizes)}
+    report("MB in memory after so many traced calls of a MatMul", after, "flat", 1)
 
 
-async def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2, help="of each side of a round")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--calls", type=int, default=100_000, help="for the memory figure")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        await idle_cost()
-        await throughput(models.chain(Path(folder, "chain.onnx")), options.seconds, options.rounds)
-        await memory(models.matmul(Path(folder, "matmul.onnx")), options.calls)
+async def main(scratch):
+    await idle_cost()
+    await throughput(models.chain(scratch / "chain.onnx"))
+    await memory(models.matmul(scratch / "matmul.onnx"))
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    run(main)

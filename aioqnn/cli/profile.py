@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Option
 
 from aioqnn.cli import terminal
+from aioqnn.cli.input_files import given_or_sample
 from aioqnn.cli.parameters import (
     BackendOption,
     DimOption,
@@ -19,6 +20,9 @@ from aioqnn.cli.running import open_model, run
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
 from aioqnn.profile import Profile, _files, _text
+
+if TYPE_CHECKING:
+    from aioqnn import Context
 
 _SourceArgument = Annotated[
     Path,
@@ -66,8 +70,6 @@ def profile(
     _check_destinations(source, [path for path, _ in reports if path])
 
     async def measure() -> Profile:
-        from aioqnn.cli.input_files import given_or_sample
-
         async with open_model(source, backend, soc, dim, graph, profile="detailed") as (_, opened):
             arrays = given_or_sample(opened.inputs, inputs)
 
@@ -75,7 +77,8 @@ def profile(
                 return (await opened.execute(arrays)).profile
 
             await _repeat("Warming up", warmup, once)
-            return Profile.aggregate(await _repeat("Profiling", runs, once))
+            load = cast("Context", opened._context).profile
+            return Profile.aggregate([load, *await _repeat("Profiling", runs, once)])
 
     with exporting() as exported:
         if _files.holds_profile(source):

@@ -42,21 +42,15 @@ def _calls(profile: Profile, start: int, max_ops: int | None) -> Iterator[Interv
 
 def emit_spans(profile: Profile, tracing: Tracing) -> None:
     provider = tracing.tracer_provider or trace.get_tracer_provider()
-    tracer = provider.get_tracer(SCOPE)
-    end = time.time_ns() // 1000
-    start = max(end - sum(map(_length, profile._parts)), 1)
-    root = tracer.start_span(
-        f"qnn.profile {profile.model or ''}".rstrip(),
-        attributes=identity(model=profile.model, emulated=profile.emulated),
-        start_time=start * 1000,
-    )
+    start = max(time.time_ns() // 1000 - sum(map(_length, profile._parts)), 1)
+    calls = _calls(profile, start, tracing.op_spans_per_call)
     # A long capture would overflow a batching processor, and here waiting does no harm.
     flush = getattr(provider, "force_flush", lambda: None)
-    calls = _calls(profile, start, tracing.op_spans_per_call)
-    for made, _ in enumerate(write(tracer, trace.set_span_in_context(root), calls), 1):
+    # Each call is a trace of its own: in one, the finalize would dwarf the runs.
+    no_parent = trace.set_span_in_context(trace.INVALID_SPAN)
+    for made, _ in enumerate(write(provider.get_tracer(SCOPE), no_parent, calls), 1):
         if made % 512 == 0:
             flush()
-    root.end((start + sum(map(_length, profile._parts))) * 1000)
 
 
 def chrome_trace(profile: Profile) -> str:

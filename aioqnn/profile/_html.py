@@ -48,7 +48,9 @@ def page(profile: Profile) -> str:
     if ops := profile.by_op():
         types = profile.by_type()
         typed = [row.name for row in types if row.type]
-        sections.append("<h2>Flame graph</h2>" + _flame_graph(ops, typed[:_COLOURS]))
+        position = {op.name: index for index, op in enumerate(profile.ops)}
+        in_order = sorted(ops, key=lambda op: position.get(op.name, 0))
+        sections.append("<h2>Flame graph</h2>" + _flame_graph(in_order, typed[:_COLOURS]))
         if typed:
             sections.append("<h2>By type</h2>" + _table("type", types, profile))
         sections.append(
@@ -102,12 +104,12 @@ def _flame_graph(ops: Sequence[OpStatistics], coloured: list[str]) -> str:
     boxes, deepest = [], 0
     for label, depth, left, members in _frames("all ops", leaves, 0.0, 0):
         share = sum(op.share for _, op in members)
-        op = members[0][1]
-        single = len(members) == 1 and depth > 0
+        op = max((op for _, op in members), key=lambda op: op.share)
+        single = not any(path for path, _ in members)  # one node, which may be several ops
         duration = None if op.duration is None else sum(o.duration or 0 for _, o in members)
         facts = (
             op.name if single else f"{label} ({text.plural(len(members), 'op')})",
-            op.type if single else None,
+            " + ".join(o.type for _, o in members if o.type and single),
             f"{share:.1%}",
             None if duration is None else text.seconds(duration, op.estimated),
         )
@@ -141,8 +143,7 @@ def _frames(
     for path, op in leaves:
         if path:
             groups.setdefault(path[0], []).append((path[1:], op))
-    shares = {name: sum(op.share for _, op in members) for name, members in groups.items()}
-    for name in sorted(groups, key=lambda name: -shares[name]):
-        if shares[name] >= _MIN_FLAME_SHARE:
-            yield from _frames(name, groups[name], left, depth + 1)
-            left += shares[name]
+    for name, members in groups.items():
+        if (share := sum(op.share for _, op in members)) >= _MIN_FLAME_SHARE:
+            yield from _frames(name, members, left, depth + 1)
+        left += share

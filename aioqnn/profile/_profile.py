@@ -219,7 +219,7 @@ class Profile:
         return chrome_trace(self)
 
     def emit_spans(self, tracing: Tracing | None = None) -> None:
-        """Make spans of a profile from a file: its calls back to back, ending now.
+        """Make spans of a profile from a file: a trace for each call, the last ending now.
 
         This waits for the exporter, so that no span is dropped.
         """

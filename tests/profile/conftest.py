@@ -63,7 +63,9 @@ class Telemetry:
 
 @pytest.fixture
 def telemetry():
-    return Telemetry()
+    telemetry = Telemetry()
+    yield telemetry
+    telemetry.provider.shutdown()
 
 
 @pytest.fixture

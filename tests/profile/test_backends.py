@@ -15,6 +15,8 @@ from tests.conformance.controller import Event
 from tests.profile.conftest import Telemetry
 from tests.support import models, needs
 
+QNN_TYPES = ["Tanh", "Softmax", "Sigmoid", "ElementWiseExp"]
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -26,7 +28,8 @@ async def test_htp_ops_have_onnx_names_and_cycles_that_add_up(telemetry, model):
         graph = (await backend.load(model)).graph()
         with telemetry.tracer.start_as_current_span("request"):
             profile = (await graph.execute(model.sample(), priority="high")).profile
-    assert {op.name: op.type for op in profile.ops} == model.nodes | {"Input": None, "Output": None}
+    assert [op.name for op in profile.ops] == ["Input", *model.nodes, "Output"]
+    assert [op.type for op in profile.ops] == [None, *QNN_TYPES, None]
     assert sum(op.cycles for op in profile.ops) == profile.cycles > 0
     [accelerator_time] = (event.value for event in profile.events if event.type == 3004)
     assert sum(op.duration for op in profile.ops) == pytest.approx(accelerator_time / 1e6)
@@ -109,12 +112,8 @@ async def test_levels(model, level, records, ops, spans):
     async with aioqnn.Backend(profile=level, tracing=telemetry.tracing()) as backend:
         profile = (await (await backend.load(model)).graph().execute(model.sample())).profile
     assert (profile and len(profile.ops)) == ops
-    assert {span.name for span in telemetry.spans} & {
-        "queue",
-        "device",
-        "accelerator",
-        "Input",
-    } == spans | {"device"} & {span.name for span in telemetry.spans}
+    names = {span.name for span in telemetry.spans}
+    assert names & {"queue", "device", "accelerator", "Input"} == spans
 
 
 async def test_a_load_shows_its_stages_and_whether_the_cache_had_it(telemetry, tmp_path):
@@ -212,7 +211,7 @@ def test_the_command_profiles_a_model_and_compare_reads_its_output(model, tmp_pa
     saved.write_text(capsys.readouterr().out)
     summary = json.loads(saved.read_text())["summary"]
     assert (summary["runs"], summary["emulated"]) == (5, True)
-    assert {row["type"] for row in summary["types"]} == {*model.nodes.values(), None}
+    assert {row["type"] for row in summary["types"]} == {*QNN_TYPES, None}
     assert [part.operation for part in Profile.load(saved).setup] == ["load"]
     assert invoke(["compare", str(saved), str(saved)]) == 0
     assert "Nothing got slower.\nEmulator timings" in capsys.readouterr().out

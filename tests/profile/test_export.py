@@ -21,10 +21,10 @@ def jaeger(tmp_path_factory):
         yield jaeger
 
 
-def read_back(jaeger, telemetry):
+def read_back(jaeger, telemetry, root):
     """Each span as Jaeger has it, with the names of its ancestors, once it is known to nest."""
-    telemetry.provider.shutdown()
-    trace_id = telemetry.spans[-1].context.trace_id
+    telemetry.provider.force_flush()
+    trace_id = root.context.trace_id
     sent = [span for span in telemetry.spans if span.context.trace_id == trace_id]
     trace = jaeger.trace(trace_id, len(sent))
     assert not trace["warnings"]
@@ -52,9 +52,9 @@ async def traced_call(telemetry, model):
 async def test_jaeger_has_a_trace_from_the_callers_span_to_the_ops(jaeger, telemetry, tmp_path):
     telemetry.provider.add_span_processor(BatchSpanProcessor(jaeger.exporter()))
     profile = await traced_call(telemetry, models.qdq_cnn(tmp_path / "m.onnx"))
-    spans = read_back(jaeger, telemetry)
-    [conv] = (tags for path, tags in spans if path[-1] == "conv1" and tags["qnn.op.type"] == "Conv")
-    assert conv["qnn.timing"] == "estimated"
+    spans = read_back(jaeger, telemetry, telemetry.one("request"))
+    [conv] = (tags for path, tags in spans if path[-1] == "conv1")
+    assert (conv["qnn.op.type"], conv["qnn.timing"]) == ("Conv2d", "estimated")
     ops = [(path, tags) for path, tags in spans if "qnn.op.name" in tags]
     assert {tuple(path[:-1]) for path, _ in ops} == {
         ("request", "qnn.execute cnn", "device", "accelerator")
@@ -65,9 +65,9 @@ async def test_jaeger_has_a_trace_from_the_callers_span_to_the_ops(jaeger, telem
 def test_jaeger_shows_a_public_capture_without_a_warning(jaeger, telemetry, resnet_csv):
     telemetry.provider.add_span_processor(BatchSpanProcessor(jaeger.exporter()))
     Profile.load(resnet_csv).emit_spans(telemetry.tracing())
-    spans = read_back(jaeger, telemetry)
-    assert sum("qnn.op.name" in tags for _, tags in spans) == 5 * 79
-    assert any(path[-2:] == ["QNN (finalize) time", "Graph Optimizations"] for path, _ in spans)
+    finalize, *runs = (read_back(jaeger, telemetry, s) for s in telemetry.spans if not s.parent)
+    assert [sum("qnn.op.name" in tags for _, tags in run) for run in runs] == [79] * 5
+    assert ["QNN (finalize) time", "Graph Optimizations"] in [path[1:] for path, _ in finalize]
 
 
 async def test_otlp_carries_typed_attributes(telemetry, tmp_path):
@@ -97,4 +97,4 @@ def test_the_command_exports_a_long_capture_whole(tmp_path):
             check=True,
         )
     assert sum(span.name == "Input" for span in receiver.spans) == 600
-    assert len({span.trace_id for span in receiver.spans}) == 1
+    assert len({span.trace_id for span in receiver.spans}) == 601
