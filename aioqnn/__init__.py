@@ -7,7 +7,9 @@ async with aioqnn.open_graph("model.onnx") as graph:
 from ._runtime.records import BackendInfo, Capabilities, Statistics
 from ._shortcut import open_graph
 from .backend import Backend
+from .builder import GraphBuilder
 from .context import Context
+from .device import Device, DeviceInfo
 from .errors import (
     AbortedError,
     BackendNotFoundError,
@@ -23,6 +25,7 @@ from .errors import (
 )
 from .formats import inspect
 from .graph import Graph, Outputs
+from .memory import SharedArray
 from .signal import CancelToken
 from .tensor import Quantization, TensorInfo
 
@@ -37,15 +40,19 @@ __all__ = [
     "Capabilities",
     "ClosedError",
     "Context",
+    "Device",
+    "DeviceInfo",
     "DeviceLostError",
     "ExecutionError",
     "Graph",
+    "GraphBuilder",
     "GraphError",
     "InputError",
     "ModelError",
     "Outputs",
     "QnnError",
     "Quantization",
+    "SharedArray",
     "Statistics",
     "TensorInfo",
     "TimedOutError",

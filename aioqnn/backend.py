@@ -5,13 +5,21 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Self
 
-from ._runtime import operations
+from numpy.typing import DTypeLike
+
+from . import memory
+from ._compose.scope import Scope
+from ._qnn import packages
+from ._runtime import extensions, operations
 from ._runtime.choices import Priority, ProfileLevel, count_of, level_of
 from ._runtime.engine import Engine
 from ._runtime.records import BackendInfo, Capabilities, Statistics
+from ._runtime.resident import Resident
 from .context import Context
+from .device import Device
 from .errors import ClosedError, InputError
 from .formats import ModelSource
+from .options._settings import Settings
 from .profile import Tracing
 from .signal import CancelToken
 
@@ -29,7 +37,8 @@ class Backend:
     is the device's own, and on the emulator Snapdragon X Elite. `profile` is the default level of
     its calls. `lanes` calls run at once (default 2), and one more if it outranks them; with 1, no
     two native calls ever overlap. Past `max_pending` calls (default 256), `execute` waits its turn
-    before it allocates.
+    before it allocates. `options` are that backend's, from `aioqnn.options`, and `op_packages` are
+    libraries of custom ops.
     """
 
     def __init__(
@@ -52,7 +61,7 @@ class Backend:
         self._level = level_of(profile)
         self._lanes = count_of("lanes", lanes, 2, 64)
         self._max_pending = count_of("max_pending", max_pending, 256, 10_000_000)
-        self._op_packages = tuple(op_packages)
+        self._op_packages = extensions.checked_packages(op_packages)
         self._opened: Engine | None = None
         self._entered = False
 
@@ -61,7 +70,7 @@ class Backend:
             raise ClosedError("a Backend opens only once. Make a new one.")
         self._entered = True
         try:
-            self._opened = await Engine.open(
+            engine = await Engine.open(
                 self._library,
                 self._soc,
                 self._options,
@@ -69,9 +78,15 @@ class Backend:
                 self._max_pending,
                 self._tracing,
             )
+            try:
+                self._governor = await extensions.set_up(engine, self._op_packages)
+            except BaseException:
+                await engine.aclose()
+                raise
+            self._opened = engine
         finally:
             self._entered = self._opened is not None
-        weakref.finalize(self, self._opened.dropped).atexit = False
+        weakref.finalize(self, engine.dropped).atexit = False
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -95,6 +110,10 @@ class Backend:
     @property
     def capabilities(self) -> Capabilities:
         return self._engine.driver.capabilities()
+
+    @property
+    def device(self) -> Device:
+        return Device(self, self._engine, self._governor)
 
     def statistics(self) -> Statistics:
         return self._engine.statistics()
@@ -134,6 +153,51 @@ class Backend:
             context._add(interface, program)
         operations.warn_of_priority(resident)
         return context
+
+    async def create_context(
+        self,
+        *,
+        name: str | None = None,
+        priority: Priority = "normal",
+        options: "Options | None" = None,
+    ) -> Context:
+        """An empty context to compose graphs in. `name` labels its spans and errors."""
+        engine, driver = self._engine, self._engine.driver
+        engine.check()
+        settings = Settings.resolve(driver.library.name, options, driver.settings)
+        resident = Resident(engine, "context" if name is None else str(name), priority, settings)
+
+        def create() -> Scope:
+            scope = Scope(driver.library, driver.backend)
+            resident.create()
+            return scope
+
+        scope = await engine.run(create, discard=lambda _: engine.free_context(resident))
+        context = Context(self, resident, self._level, scope=scope)
+        operations.warn_of_priority(resident)
+        return context
+
+    async def operations(self) -> Mapping[str, tuple[str, ...]]:
+        """The op types that the backend lists, by package. QNN's own are in ``"qti.aisw"``."""
+        driver = self._engine.driver
+        return await self._engine.run(
+            lambda: packages.list_operations(driver.library, driver.backend)
+        )
+
+    async def shared_array(
+        self,
+        shape: int | Iterable[int],
+        dtype: DTypeLike,
+        *,
+        fd: int | None = None,
+        offset: int = 0,
+    ) -> memory.SharedArray:
+        """An array that the device reads and writes in place, for inputs and ``out=``.
+
+        It is new and zeroed, or with `fd` it is the memory behind that descriptor from byte
+        `offset` on. The descriptor stays the caller's to close.
+        """
+        return await memory.shared_array(self._engine, shape, dtype, fd, offset)
 
     def __repr__(self) -> str:
         state = "not open" if self._opened is None else "closed" if self._opened.closed else "open"

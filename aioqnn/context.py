@@ -1,15 +1,26 @@
 """`Context`: one loaded binary, or a place to compose graphs."""
 
+import os
 import weakref
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Self
 
+from numpy.typing import ArrayLike, DTypeLike
+
+from ._compose import operands
+from ._compose.draft import Draft
+from ._compose.scope import Scope
+from ._dispatch.workers import offload
+from ._qnn.tensors import APP_READWRITE
+from ._runtime import binaries
 from ._runtime.resident import Program, Resident
-from .errors import InputError
-from .formats import GraphInterface
+from .builder import GraphBuilder
+from .errors import GraphError, InputError, UnsupportedError
+from .formats import GraphInterface, ModelSource
 from .graph import Graph
 from .profile import Profile
+from .tensor import Quantization, TensorInfo
 
 
 class Context:
@@ -19,10 +30,15 @@ class Context:
     """
 
     def __init__(
-        self, backend: object, resident: Resident, level: int, profile: Profile | None = None
+        self,
+        backend: object,
+        resident: Resident,
+        level: int,
+        profile: Profile | None = None,
+        scope: Scope | None = None,
     ) -> None:
         self._backend, self._resident, self._level = backend, resident, level
-        self._profile = profile
+        self._profile, self._scope = profile, scope
         self._graphs: dict[str, Graph] = {}
         weakref.finalize(self, resident.engine.dropped, resident).atexit = False
 
@@ -40,7 +56,7 @@ class Context:
 
     @property
     def profile(self) -> Profile | None:
-        """The profile of the load, if the backend profiles."""
+        """The profile of the load, or of the last graph's finalize, if the backend profiles."""
         return self._profile
 
     def graph(self, name: str | None = None) -> Graph:
@@ -53,6 +69,73 @@ class Context:
             raise InputError(f"{self.name} holds no graph yet. Compose one with .builder(name).")
         problem = "holds several graphs" if name is None else f'has no graph "{name}"'
         raise InputError(f"{self.name} {problem}. Name one of {list(self._graphs)}.")
+
+    def _check(self) -> None:
+        self._resident.engine.check()
+        self._resident.check()
+
+    def _composing(self) -> Scope:
+        self._check()
+        if self._scope is None:
+            raise GraphError(
+                f"{self.name} was loaded, and QNN cannot add to it. "
+                "Compose in a context from `await backend.create_context()`."
+            )
+        return self._scope
+
+    def builder(self, name: str) -> GraphBuilder:
+        """Start to compose a graph of that name."""
+        scope = self._composing()
+        scope.check_graph(name)
+        return GraphBuilder(self, Draft(name, scope))
+
+    def tensor(
+        self,
+        name: str,
+        shape: operands.Shape,
+        dtype: DTypeLike,
+        *,
+        quantization: Quantization | None = None,
+    ) -> TensorInfo:
+        """A tensor for all its graphs: an output of those that write it, an input of the rest."""
+        scope = self._composing()
+        return scope.share(operands.declared(name, APP_READWRITE, shape, dtype, quantization))
+
+    def constant(
+        self, name: str, array: ArrayLike, *, quantization: Quantization | None = None
+    ) -> TensorInfo:
+        """A constant for all its graphs."""
+        return self._composing().share(operands.constant(name, array, quantization))
+
+    def _check_saveable(self) -> None:
+        self._check()
+        if not self._graphs:
+            raise GraphError(f"{self.name} holds no graph to save. Finalize one first.")
+
+    async def to_bytes(self) -> bytes:
+        """The bare QNN context binary. For a loaded context it is the one that was loaded."""
+        self._check_saveable()
+        return await offload(binaries.to_bytes, self._resident)
+
+    async def save(self, path: str | os.PathLike[str]) -> None:
+        """Write what `to_bytes` gives. The file is replaced whole, or left as it was."""
+        self._check_saveable()
+        await offload(binaries.save, self._resident, path)
+
+    async def apply_section(self, source: ModelSource, *, graph: str | None = None) -> None:
+        """Give a graph new weights, such as a LoRA adapter's, from a binary section.
+
+        It is applied between calls and replaces the last one. `source` is a path or bytes, and
+        `graph` is as for `graph()`.
+        """
+        self._check()
+        driver = self._resident.engine.driver
+        if not driver.capabilities().binary_sections:
+            raise UnsupportedError(
+                f"{driver.library.who} has no binary sections. Load a model that has the new "
+                "weights built in."
+            )
+        await offload(binaries.apply_section, self.graph(graph)._program, source)
 
     async def aclose(self) -> None:
         """Fail its unfinished calls with `ClosedError`, and free it once the device lets go."""

@@ -32,10 +32,8 @@ def did_you_mean(name: str, known: Collection[str]) -> str:
 
 def did_you_mean_op(name: str, known: Collection[str]) -> str:
     key = name.lower()
-    family = f"elementwise{key}"
-    meant = [
-        _OTHER_NAMES.get(key),
-        *sorted((op for op in known if op.lower().startswith(family)), key=len),
-    ]
-    exact = [op for op in known if op.lower() == key]
-    return did_you_mean(next((op for op in (*exact, *meant) if op in known), name), known)
+    if _OTHER_NAMES.get(key) in known:
+        return did_you_mean(_OTHER_NAMES[key], known)
+    # "Mul" is nearer to "MatMul" in spelling than to the op that it means.
+    family = [op for op in known if op.lower().startswith(f"elementwise{key}")]
+    return did_you_mean(min(sorted(family), key=len, default=name), known)

@@ -13,6 +13,8 @@ from .._qnn.tensors import FIXED_POINT_TYPES, PLAIN_TYPES, STATIC, NativeTensor,
 from ..errors import GraphError, UnsupportedError
 from ..tensor import Quantization
 
+Shape = int | Iterable[int]
+
 _LARGEST = 2**32 - 1  # QNN counts a buffer's bytes in 32 bits
 
 # Nearly all of QNN's integer parameters are unsigned. These are signed even when positive.
@@ -148,4 +150,4 @@ def parameter(node: str, op_type: str, name: str, value: object, tensor_name: st
         raise GraphError(
             f"{what} must be a number, a string or an array of numbers, not {value!r}."
         )
-    return constant(tensor_name, array) if array.ndim else array[()]  # type: ignore[no-any-return]
+    return constant(tensor_name, array) if array.ndim else array.dtype.type(array)

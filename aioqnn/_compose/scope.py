@@ -1,11 +1,12 @@
 """What the graphs of one context have in common: names, context tensors and known ops."""
 
 import itertools
-from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .._qnn import packages
+from .._qnn.abi import CData
 from .._qnn.library import Library
 from .._qnn.nodes import Operand
 from ..errors import GraphError, UnsupportedError
@@ -23,7 +24,13 @@ _UNNAMED = "_aioqnn_"
 class Scope:
     """A graph claims its names when it is finalized, so an abandoned draft holds none."""
 
-    def __init__(self, library: Library, operations: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, library: Library, backend: CData) -> None:
+        """Blocks, and runs under `Engine.run`."""
+        try:
+            operations = packages.list_operations(library, backend)
+        except UnsupportedError:
+            operations = {}
+        self._shares = library.supports(_CONTEXT_TENSORS)
         self.shared: dict[str, Operand] = {}
         self._library = library
         self._operations = {package: frozenset(ops) for package, ops in operations.items()}
@@ -79,7 +86,7 @@ class Scope:
 
     def share(self, operand: Operand) -> TensorInfo:
         """Add a context tensor."""
-        if not self._library.supports(_CONTEXT_TENSORS):
+        if not self._shares:
             raise UnsupportedError(
                 f"{self._library.who} has no context tensors. Make the value an output of one "
                 "graph and an input of the next, and give each graph its own constants."

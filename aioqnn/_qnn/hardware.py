@@ -13,15 +13,15 @@ _PLATFORM_INFO = 1
 _ON_CHIP = 0
 
 
-class Hardware(NamedTuple):
+class DeviceInfo(NamedTuple):
     """One device. What the backend does not tell is ``None``."""
 
     device_id: int
     core_ids: tuple[int, ...]
-    soc: int | None = None
-    architecture: int | None = None
+    soc: int | None = None  #: QNN's number for the chip, as ``soc=`` takes it
+    architecture: int | None = None  #: the Hexagon version: 73 for v73
     vtcm_mb: int | None = None
-    signed_process: bool | None = None
+    signed_process: bool | None = None  #: whether it has signed process domains
 
 
 @contextmanager
@@ -41,12 +41,12 @@ def _core_ids(device: CData) -> tuple[int, ...]:
     return tuple(device.v1.cores[index].v1.coreId for index in range(device.v1.numCores))
 
 
-def _describe(library: Library, device: CData) -> Hardware:
+def _describe(library: Library, device: CData) -> DeviceInfo:
     extension = ffi.cast("QnnHtpDevice_DeviceInfoExtension_t *", device.v1.deviceInfoExtension)
     if library.name != "htp" or not extension or extension.devType != _ON_CHIP:
-        return Hardware(device.v1.deviceId, _core_ids(device))
+        return DeviceInfo(device.v1.deviceId, _core_ids(device))
     chip = extension.onChipDevice
-    return Hardware(
+    return DeviceInfo(
         device.v1.deviceId,
         _core_ids(device),
         soc=chip.socModel or None,
@@ -56,7 +56,7 @@ def _describe(library: Library, device: CData) -> Hardware:
     )
 
 
-def list_hardware(library: Library, log: CData | None) -> tuple[Hardware, ...]:
+def list_hardware(library: Library, log: CData | None) -> tuple[DeviceInfo, ...]:
     with _devices(library, log) as devices:
         return tuple(_describe(library, device) for device in devices)
 

@@ -14,6 +14,7 @@ from .library import Library
 _ION, _CUSTOM, _DMA_BUF = 1, 2, 3
 _SUPPORTS_DMA_BUF = 1104
 _HTP_SHARED_BUFFER = 1
+_UINT_8 = 0x0108
 _SYSTEM_HEAP, _CACHED = 25, 1
 
 
@@ -82,8 +83,8 @@ def register(
     offset: int,
     shape: tuple[int, ...],
     data_type: int,
-) -> int:
-    """Map a tensor's worth of a block for one context, and give the handle as a number."""
+) -> CData | None:
+    """Map a tensor's worth of a block for one context. None if the backend takes no offset."""
     sizes = ffi.new("uint32_t[]", shape or (1,))
     descriptor = ffi.new("Qnn_MemDescriptor_t *", [[len(sizes), sizes], data_type])
     if library.name == "htp":  # the one form that takes an offset
@@ -91,16 +92,22 @@ def register(
             "QnnMemHtp_Descriptor_t *", [_HTP_SHARED_BUFFER, block.size, [block.fd, offset]]
         )
         descriptor.memType, descriptor.customInfo = _CUSTOM, custom
+    elif offset:
+        return None
     elif library.supports(_SUPPORTS_DMA_BUF):
         descriptor.memType = _DMA_BUF
         descriptor.dmaBufInfo = block.fd, ffi.cast("void *", block.address)
     else:
         descriptor.memType, descriptor.ionInfo.fd = _ION, block.fd
     doing = "register shared memory"
-    return address(
-        library.create("memRegister", context, descriptor, 1, doing=doing, error=ExecutionError)
-    )
+    return library.create("memRegister", context, descriptor, 1, doing=doing, error=ExecutionError)
 
 
-def deregister(library: Library, handle: int) -> None:
-    library.status("memDeRegister", ffi.new("void *[]", [ffi.cast("void *", handle)]), 1)
+def deregister(library: Library, handle: CData | None) -> None:
+    if handle:
+        library.status("memDeRegister", ffi.new("void *[]", [handle]), 1)
+
+
+def try_register(library: Library, context: CData, block: Block) -> None:
+    """Raise if the backend cannot register the block."""
+    deregister(library, register(library, context, block, 0, (block.size,), _UINT_8))

@@ -22,11 +22,12 @@ _STRING = 0x0608
 class Operand:
     """A tensor with its static data, if any. ``tensor.id`` is set when QNN creates it."""
 
-    __slots__ = ("_keep", "_struct", "data", "tensor")
+    __slots__ = ("_keep", "_struct", "created", "data", "tensor")
 
     def __init__(self, tensor: NativeTensor, data: "np.ndarray[Any, Any] | None" = None) -> None:
         self.tensor = tensor
         self.data = data
+        self.created = False
         self._struct: CData = None
 
     def struct(self) -> CData:
@@ -45,6 +46,7 @@ class Operand:
         doing = f'create tensor "{self.tensor.name}"'
         library.call(function, parent, self.struct(), doing=doing, error=GraphError)
         self.tensor = replace(self.tensor, id=self._struct.v2.id)
+        self.created = True
 
 
 Parameter = np.generic | str | Operand

@@ -2,7 +2,7 @@
 
 import os
 
-from ..errors import BackendNotFoundError
+from ..errors import BackendNotFoundError, UnsupportedError
 from .abi import CData, ffi, text
 from .library import Library
 from .status import code_of, error_for
@@ -36,7 +36,8 @@ def register(
 def list_operations(library: Library, backend: CData) -> dict[str, tuple[str, ...]]:
     """The names of the ops in each package."""
     count, found = ffi.new("uint32_t *"), ffi.new("QnnBackend_OperationName_t **")
-    library.call("backendGetSupportedOperations", backend, count, found, doing="list its ops")
+    if status := library.status("backendGetSupportedOperations", backend, count, found):
+        raise error_for(status, who=library.who, doing="list its ops", error=UnsupportedError)
     packages: dict[str, set[str]] = {}
     for index in range(count[0]):
         operation = found[0][index]

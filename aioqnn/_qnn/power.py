@@ -57,6 +57,13 @@ class PowerClient:
         self._id: int | None = None
         self._polling = 0
 
+    def check_offered(self) -> None:
+        """Never blocks."""
+        if self._library.name != "htp":
+            raise UnsupportedError(
+                f"{self._library.who} has no performance modes. They are for the HTP backend."
+            )
+
     def vote(self, mode: str) -> None:
         vote = MODES[mode]
         if vote is None:
@@ -102,12 +109,7 @@ class PowerClient:
     def _table(self) -> Table:
         library = self._library
         found = ffi.new("QnnHtpDevice_Infrastructure_t **")
-        if library.name == "htp":
-            library.call("deviceGetInfrastructure", found, doing="reach its power control")
-        if not found[0]:
-            raise UnsupportedError(
-                f"{library.who} has no performance modes. They are for the HTP backend."
-            )
+        library.call("deviceGetInfrastructure", found, doing="reach its power control")
         return Table(library.who, found[0].perfInfra, None)
 
 

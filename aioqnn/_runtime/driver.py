@@ -28,7 +28,7 @@ _CLAIMS = {
     "caching": (202,),
     "context_tensors": (503,),
     "op_packages": (105,),
-    "binary_sections": (213, 222),
+    "binary_sections": (213,),
 }
 
 
@@ -38,7 +38,7 @@ class Driver:
     ) -> None:
         self.library = open_library(discovery.find_library(library))
         self.settings = Settings.resolve(self.library.name, options)
-        #: Set by whoever probes QnnMem.
+        #: Set by `sharing.probe`.
         self.shared_memory = False
         self.system_library: str | None = None  # found at the first load
         with process.opening, logs.attached(), ExitStack() as self._undo:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypeVar
 
 from .._dispatch.core import Plan
-from .._qnn import handles
+from .._qnn import handles, memory
 from .._qnn.abi import CData, address
 from .._qnn.config import Config
 from .._qnn.tensors import NativeTensor
@@ -49,7 +49,9 @@ class Program:
                 f'tensor "{dynamic[0]}" of {resident.name} has dynamic dimensions, which QNN runs '
                 "wrongly or not at all. Build the model with fixed ones."
             )
-        self.resident, self.name, self._inputs, self._outputs = resident, name, inputs, outputs
+        self.resident, self.name, self.inputs, self.outputs = resident, name, inputs, outputs
+        #: Applies its binary section again, if it has one.
+        self.reapply: Callable[[], object] | None = None
         self.attach(handle)
         resident.programs.append(self)
 
@@ -67,7 +69,7 @@ class Program:
         if multiple not in plans:
             if len(plans) >= _PLANS_KEPT:
                 plans.clear()
-            tensors = _batched(self._inputs, multiple), _batched(self._outputs, multiple)
+            tensors = _batched(self.inputs, multiple), _batched(self.outputs, multiple)
             plans[multiple] = Plan(handle, self.resident.gate, epoch, *tensors)
         return plans[multiple]
 
@@ -97,10 +99,8 @@ class Resident:
         self.priority_refused = False
         self.closed = False
         self.lost: str | None = None  # why it did not come back from a restart
-        #: Called before its handle is freed, with whether the NPU has restarted.
-        self.on_release: list[Callable[[bool], object]] = []
-        #: Called after it was loaded again.
-        self.on_reload: list[Callable[[], object]] = []
+        #: For each shared memory that it has registered, the handles of the tensors in it.
+        self.memory: dict[object, dict[object, CData | None]] = {}
 
     def check(self) -> None:
         if self.closed:
@@ -166,14 +166,24 @@ class Resident:
         self.handle, self.epoch = handle, self.engine.epoch
         self.engine.residents[self] = None
 
+    @property
+    def on_reload(self) -> list[Callable[[], object]]:
+        """What to call after it was loaded again."""
+        return [program.reapply for program in self.programs if program.reapply]
+
+    def forget_memory(self, held: object) -> None:
+        for handle in self.memory.pop(held, {}).values():
+            memory.deregister(self.engine.driver.library, handle)
+
     def release(self, *, restarted: bool = False) -> None:
         """Free its handle, if it has one."""
         if self not in self.engine.residents:
             return
         try:
-            for hook in self.on_release:
-                hook(restarted)
+            for held in () if restarted else [*self.memory]:
+                self.forget_memory(held)
         finally:
+            self.memory = {}
             del self.engine.residents[self]
             handle, self.handle = self.handle, None
             handles.free(self.engine.driver.library, "context", handle)

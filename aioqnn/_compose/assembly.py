@@ -1,0 +1,149 @@
+"""Hands a finished draft to QNN."""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._dispatch import logs
+from .._qnn import handles, nodes
+from .._qnn.abi import CData
+from .._qnn.nodes import Node, Operand, Parameter
+from .._qnn.status import NOT_SUPPORTED, code_of, error_for
+from .._runtime.resident import Program, Resident
+from ..errors import AbortedError, GraphError, QnnError, UnsupportedError
+from ..formats import GraphInterface, Port
+from .draft import Draft
+
+_NO_SUCH_OP = 4005
+_NO_VERDICT = (NOT_SUPPORTED, 4003, 4950)  # the last is the Saver backend's
+_SPOILED = "QNN cannot take a graph back, so this context can no longer be saved."
+
+
+class Assembly:
+    """One graph's way into a context.
+
+    A graph that is created and then fails leaves its context unable to save, so every node is
+    validated first. Until the graph is created, the assembly can be withdrawn without a trace.
+    """
+
+    def __init__(self, draft: Draft, resident: Resident) -> None:
+        # Copies, since a withdrawn draft may change while the worker is still validating.
+        self._name, self._nodes, self._tensors = draft.name, [*draft.nodes.values()], draft.used()
+        self._shared = [*draft.scope.shared.values()]
+        self._inputs, self._outputs = draft.interface()
+        self._resident, self._library = resident, resident.engine.driver.library
+        self._lock = threading.Lock()
+        self._begun = self._withdrawn = self._finalized = False
+        self._handle: CData = None
+        self._failure: str | None = None
+
+    def withdraw(self) -> bool:
+        """Stop, unless the context has been touched."""
+        with self._lock:
+            self._withdrawn = not self._begun
+        return self._withdrawn
+
+    def run(self, profile: CData | None, signal: CData | None) -> None:
+        """Blocks. If an earlier run was given up, this takes over from where it got to."""
+        if self._failure is not None:
+            raise GraphError(self._failure)
+        if self._handle is None:
+            self._validate()
+            with self._lock:
+                if self._withdrawn:
+                    raise AbortedError(f'graph "{self._name}" was given up before it was created.')
+                self._begun = True
+        try:
+            with logs.attached():
+                self._handle = self._handle or self._build()
+                if not self._finalized:
+                    self._finalize(profile, signal)
+        except QnnError as error:
+            if not isinstance(error, GraphError) and self._handle:
+                raise  # stopped, not refused
+            self._failure = f"{error.args[0]}{self._suspect(error.log)}\n{_SPOILED}"
+            raise type(error)(self._failure, code=error.code, log=error.log) from None
+
+    def _validate(self) -> None:
+        for node in self._nodes:
+            if self._withdrawn:
+                return
+            status = nodes.validate_node(self._library, self._resident.engine.driver.backend, node)
+            if status and code_of(status) not in _NO_VERDICT:
+                raise self._refusal(node, status)
+
+    def _build(self) -> CData:
+        library, context = self._library, self._resident.handle
+        for operand in self._shared:
+            if not operand.created:
+                operand.create(library, context, shared=True)
+        configs = self._resident.settings.graph_configs()
+        graph = nodes.create_graph(library, context, self._name, configs)
+        for operand in self._tensors:
+            operand.create(library, graph)
+        for node in self._nodes:
+            if status := nodes.add_node(library, graph, node):
+                raise self._refusal(node, status)
+        return graph
+
+    def _finalize(self, profile: CData | None, signal: CData | None) -> None:
+        what = f'graph "{self._name}"'
+        handles.finalize_graph(self._library, self._handle, what, profile=profile, signal=signal)
+        self._finalized = True
+
+    def _refusal(self, node: Node, status: int) -> QnnError:
+        who = self._library.who
+        if code_of(status) == _NO_SUCH_OP:
+            return GraphError(
+                f'{node} cannot run: {who} has no op "{node.op_type}" in package '
+                f'"{node.package}". Check both names, and give the package in '
+                "Backend(op_packages=[...]).",
+                code=_NO_SUCH_OP,
+            )
+        error = error_for(status, who=who, doing=f"take {node}", error=GraphError)
+        kind = GraphError if isinstance(error, UnsupportedError) else type(error)
+        return kind(f"{error.args[0]}\n{_signature(node)}", code=error.code)
+
+    def _suspect(self, log: Sequence[str]) -> str:
+        """Finalizing fails for a whole graph; only the log says which op is at fault."""
+        if self._handle is None:
+            return ""
+        lines = "\n".join(log)
+        named = (node for node in self._nodes if f'"{node.name}"' in lines)
+        return next((f"\nThe log names {node}.\n{_signature(node)}" for node in named), "")
+
+    def result(self) -> tuple[GraphInterface, Program]:
+        inputs, outputs = ([one.tensor for one in side] for side in (self._inputs, self._outputs))
+        interface = GraphInterface(
+            self._name,
+            self._name,
+            tuple(Port(tensor.info(), tensor.name) for tensor in inputs),
+            tuple(Port(tensor.info(), tensor.name) for tensor in outputs),
+            {node.name: (node.name, node.op_type) for node in self._nodes},
+        )
+        return interface, Program(self._resident, self._name, inputs, outputs, self._handle)
+
+
+def _signature(node: Node) -> str:
+    """What the backend was given, since its log counts tensors and parameters by position."""
+    parts = {
+        "inputs": map(_tensor_text, node.inputs),
+        "outputs": map(_tensor_text, node.outputs),
+        "params": (f"{name}={_parameter_text(value)}" for name, value in node.params.items()),
+    }
+    return "\n".join(f"  {title}: {', '.join(texts) or 'none'}" for title, texts in parts.items())
+
+
+def _tensor_text(operand: Operand) -> str:
+    tensor = operand.tensor
+    if tensor.type == nodes.NULL:
+        return "None"
+    quantized = "quantized " if tensor.quantization else ""
+    return f'"{tensor.name}" {quantized}{tensor.storage_dtype} {tensor.shape}'
+
+
+def _parameter_text(value: Parameter) -> str:
+    if isinstance(value, Operand):
+        return f"{value.tensor.storage_dtype} {value.tensor.shape}"
+    return f"{value.dtype}({value})" if isinstance(value, np.generic) else repr(value)

@@ -1,0 +1,80 @@
+"""A context's binary: taking it out, and applying sections to it. Everything here blocks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .._qnn import discovery, handles, sections
+from .._qnn.system import open_system
+from ..errors import InputError, ModelError, QnnError, UnsupportedError
+from ..formats._files import replacing
+from ..formats._source import Source
+from .resident import Program, Resident
+
+
+@contextmanager
+def _binary(resident: Resident) -> Iterator[bytes | memoryview]:
+    if (source := resident.source) is not None:  # QNN will not serialise what it has loaded
+        with source() as binary:
+            yield binary
+        return
+    engine = resident.engine
+    yield engine.run_blocking(
+        lambda: handles.context_binary(engine.driver.library, resident.handle), resident
+    )
+
+
+def to_bytes(resident: Resident) -> bytes:
+    with _binary(resident) as binary:
+        return bytes(binary)
+
+
+def save(resident: Resident, path: str | os.PathLike[str]) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"save takes a path, not {type(path).__name__}. See also to_bytes().")
+    with _binary(resident) as binary:
+        try:
+            # Through a link, it is the file that is replaced and not the link.
+            with replacing(Path(os.path.realpath(os.path.expanduser(path)))) as file:
+                file.write(binary)
+        except (OSError, ValueError) as error:
+            raise ModelError(
+                f"{resident.name} cannot be saved as {os.fspath(path)}: "
+                f"{getattr(error, 'strerror', None) or error}. Check that the folder exists, can "
+                "be written to and has room."
+            ) from None
+
+
+def apply_section(program: Program, given: object) -> None:
+    resident, section = program.resident, Source.of(given)
+    library = resident.engine.driver.library
+    if not section.size:
+        raise ModelError(f"{section.label} is empty, so it is no binary section. Fetch it again.")
+    _check_encodings(program, section)
+
+    def apply() -> None:
+        with section.open() as data:
+            sections.apply(library, resident.handle, program.handle, data, program.name)
+        program.reapply = apply  # each section replaces the one before
+
+    resident.engine.run_blocking(apply, resident)
+
+
+def _check_encodings(program: Program, section: Source) -> None:
+    """A section may requantize inputs and outputs, and calls would go on with the old scales."""
+    path = program.resident.engine.driver.library.path
+    try:
+        with section.open() as data:
+            described = open_system(discovery.find_system_library(path)).binary_info(data)
+    except QnnError:
+        return  # it describes nothing, and is the backend's to judge
+    ours = {tensor.name: tensor.quantization for tensor in (*program.inputs, *program.outputs)}
+    for graph in described.graphs:
+        for tensor in (*graph.inputs, *graph.outputs) if graph.name == program.name else ():
+            if ours.get(tensor.name, tensor.quantization) != tensor.quantization:
+                raise UnsupportedError(
+                    f'{section.label} changes the quantization of "{tensor.name}", and a graph\'s '
+                    "inputs and outputs are fixed. Build the adapter with the base model's "
+                    "encodings for them."
+                )

@@ -1,0 +1,154 @@
+"""`GraphBuilder`: a graph made of QNN's own ops."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from ._compose import operands
+from ._compose.assembly import Assembly
+from ._compose.draft import Draft, Reference
+from ._qnn.packages import BUILT_IN
+from ._qnn.tensors import APP_READ, APP_WRITE, NATIVE
+from ._runtime import operations
+from ._runtime.driver import FINALIZE_SIGNAL
+from .errors import GraphError
+from .graph import Graph
+from .signal import CancelToken
+from .tensor import Quantization, TensorInfo
+
+if TYPE_CHECKING:
+    from .context import Context
+
+
+class GraphBuilder:
+    """Composes one graph. It comes from `Context.builder`.
+
+        builder = context.builder("scale")
+        x = builder.input("x", (1, 8), np.float32)
+        y = builder.output("y", (1, 8), np.float32)
+        builder.node("ElementWiseMultiply", [x, builder.constant("two", 2.0)], y)
+        graph = await builder.finalize()
+
+    Only `finalize` calls QNN. A call that raises `GraphError` changes nothing. For a quantized
+    tensor, `dtype` is that of its codes.
+    """
+
+    def __init__(self, context: "Context", draft: Draft) -> None:
+        self._context, self._name = context, draft.name
+        self._draft: Draft | None = draft
+        self._assembly: Assembly | None = None
+        self._finalizing = False
+
+    def _open_draft(self) -> Draft:
+        self._context._check()
+        if self._draft is None or self._assembly is not None:
+            state = "finalized" if self._draft is None else "being finalized"
+            raise GraphError(
+                f'graph "{self._name}" is {state} and cannot change. Compose another with '
+                "context.builder()."
+            )
+        return self._draft
+
+    def input(
+        self,
+        name: str,
+        shape: operands.Shape,
+        dtype: DTypeLike,
+        *,
+        quantization: Quantization | None = None,
+    ) -> TensorInfo:
+        """A tensor that each call gives."""
+        draft = self._open_draft()
+        return draft.add_tensor(operands.declared(name, APP_WRITE, shape, dtype, quantization))
+
+    def output(
+        self,
+        name: str,
+        shape: operands.Shape,
+        dtype: DTypeLike,
+        *,
+        quantization: Quantization | None = None,
+    ) -> TensorInfo:
+        """A tensor that each call gets. Later nodes may read it too."""
+        draft = self._open_draft()
+        return draft.add_tensor(operands.declared(name, APP_READ, shape, dtype, quantization))
+
+    def tensor(
+        self,
+        name: str,
+        shape: operands.Shape,
+        dtype: DTypeLike,
+        *,
+        quantization: Quantization | None = None,
+    ) -> TensorInfo:
+        """A tensor between nodes."""
+        draft = self._open_draft()
+        return draft.add_tensor(operands.declared(name, NATIVE, shape, dtype, quantization))
+
+    def constant(
+        self, name: str, array: ArrayLike, *, quantization: Quantization | None = None
+    ) -> TensorInfo:
+        """A copy of `array`, which holds codes if it is quantized. float64 becomes float32."""
+        return self._open_draft().add_tensor(operands.constant(name, array, quantization))
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Reference | Iterable[Reference],
+        outputs: Reference | Iterable[Reference],
+        *,
+        name: str | None = None,
+        package: str = BUILT_IN,
+        params: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        """Add an op, after those that write its inputs.
+
+        `inputs` and `outputs` hold tensors or their names, and None for an optional one that is
+        left out. In `params`, lists and arrays become tensors. NumPy's values keep their type;
+        Python's become bool, float32, uint32, or int32 where negative or QNN's op needs that.
+        """
+        self._open_draft().add_node(op_type, inputs, outputs, name, package, params)
+
+    async def finalize(
+        self, *, timeout: float | None = None, cancel: CancelToken | None = None
+    ) -> Graph:
+        """Have the backend check each node and compile the graph, which then joins its context.
+
+        After a cancellation or a timeout, call it again to get the graph.
+        """
+        context, resident = self._context, self._context._resident
+        engine, level = resident.engine, context._level
+        assembly, draft = self._assembly, self._draft
+        if assembly is None or draft is None or self._finalizing:
+            draft = self._open_draft()
+            draft.check_whole()
+            draft.scope.claim(draft)
+            self._assembly = assembly = Assembly(draft, resident)
+        self._finalizing = True
+        try:
+            span = operations.operation(engine, "finalize", self._name, timeout, cancel, resident)
+            with span as (call, record):
+                await operations.perform(
+                    engine,
+                    call,
+                    record,
+                    assembly.run,
+                    level=level,
+                    takes_signal=FINALIZE_SIGNAL,
+                    context=resident,
+                )
+        except BaseException:
+            if assembly.withdraw():
+                draft.scope.release(draft)
+                self._assembly = None
+            raise
+        finally:
+            self._finalizing = False
+        self._draft = self._assembly = None  # QNN has its own copy of the constants
+        context._profile = record.profile() if level else None
+        return context._add(*assembly.result())
+
+    def __repr__(self) -> str:
+        state = "finalized" if self._draft is None else f"{len(self._draft.nodes)} nodes"
+        return f"<GraphBuilder {self._name!r}, {state}>"

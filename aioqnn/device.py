@@ -1,0 +1,65 @@
+"""`Device`: the hardware behind a backend, and how fast it runs."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import cast
+
+import anyio
+
+from ._qnn import hardware
+from ._qnn.hardware import DeviceInfo
+from ._qnn.power import PerformanceMode
+from ._runtime.engine import Engine
+from ._runtime.performance import Governor
+
+__all__ = ["Device", "DeviceInfo"]
+
+
+class Device:
+    """What ``backend.device`` gives.
+
+    async with backend.device.performance("burst"):
+        outputs = await graph.execute(frame)
+    """
+
+    def __init__(self, backend: object, engine: Engine, governor: Governor) -> None:
+        self._backend, self._engine, self._governor = backend, engine, governor
+
+    async def platform(self) -> tuple[DeviceInfo, ...]:
+        """The devices that the backend sees. `HtpOptions` chooses among them and their cores."""
+        driver = self._engine.driver
+        return await self._engine.run(lambda: hardware.list_hardware(driver.library, driver.log))
+
+    @property
+    def performance_mode(self) -> PerformanceMode:
+        """The mode that is in force."""
+        return cast(PerformanceMode, self._governor.applied)
+
+    async def set_performance(self, mode: PerformanceMode) -> None:
+        """Choose the mode for when no `performance` scope is open."""
+        governor = self._governor
+        before, governor.setting = governor.setting, governor.check(mode)
+        try:
+            await governor.settle()
+        except Exception:
+            governor.setting = before
+            governor.update()
+            raise
+
+    @asynccontextmanager
+    async def performance(self, mode: PerformanceMode) -> AsyncIterator[None]:
+        """Hold a mode for the length of the block.
+
+        Within a task the innermost scope counts. Among tasks, the fastest mode wins.
+        """
+        governor, scope = self._governor, object()
+        governor.scopes[scope] = anyio.get_current_task().id, governor.check(mode)
+        try:
+            await governor.settle()
+            yield
+        finally:
+            del governor.scopes[scope]
+            await governor.settle()
+
+    def __repr__(self) -> str:
+        return f"<Device of {self._engine.driver.library.who}, {self.performance_mode}>"
