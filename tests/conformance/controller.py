@@ -6,6 +6,7 @@ finds the signal idle), "execute" (running) and "execute:end" (computed, not yet
 """
 
 import ctypes
+import inspect
 import os
 import time
 from ctypes import c_double, c_int64
@@ -63,8 +64,6 @@ class Held:
 
 class Conformance:
     """Until it is told otherwise, the backend claims and does just what the emulator does."""
-
-    may_leak = False  # for the fixture: a test sets it where the contract is to leak
 
     def __init__(self, path, loader=ctypes.CDLL):
         self.path = str(path)
@@ -195,10 +194,14 @@ class Conformance:
         return {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
 
 
+def _source_of(condition):
+    return inspect.getsource(condition).strip()
+
+
 def _pauses(condition, what):
     deadline = time.monotonic() + PATIENCE
     while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
+        assert time.monotonic() < deadline, f"gave up waiting for {what or _source_of(condition)}"
         yield 0.001
 
 

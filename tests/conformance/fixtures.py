@@ -14,4 +14,4 @@ def conformance(tmp_path_factory):
     controller.resume()
     block_until(lambda: not controller.gauge("executions"), "the last executions to end")
     assert controller.breaches() == []
-    assert controller.may_leak or controller.live() == {}
+    assert controller.live() == {}

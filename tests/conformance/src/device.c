@@ -1,4 +1,6 @@
 /* Devices and their power configs. */
+#include <string.h>
+
 #include "conformance.h"
 
 static Status deviceCreate(Handle log, const Config **configs, Handle *device) {
@@ -16,7 +18,7 @@ PLAIN(deviceFreePlatformInfo, LOG, (void *info), info)
 PLAIN(deviceGetInfo, DEVICE, (void *info), info)
 FREE(deviceFree, DEVICE)
 
-enum { POWER_CONFIG_SIZE = 68, MEMORY_CONFIG_SIZE = 8 };
+enum { POWER_CONFIG_SIZE = 68, MEMORY_CONFIG_SIZE = 8, DCVS_V3 = 1 };
 
 /* HTP's infrastructure. Its configs begin with their option. */
 typedef struct {
@@ -48,12 +50,24 @@ static Status destroyPowerConfigId(uint32_t id) {
     return leave(&call);
 }
 
+/* A DCVS config repeats its id, which the real library checks. */
+static Status forward_power(Call *call, uint32_t id, const uint32_t **configs) {
+    uint32_t real_id = (uintptr_t)call->object->real, copy[POWER_CONFIG_SIZE / 4];
+    Status status = 0;
+    for (; *configs && !status; configs++) {
+        memcpy(copy, *configs, sizeof copy);
+        if (copy[0] == DCVS_V3 && copy[1] == id) copy[1] = real_id;
+        status = htp.set_power(real_id, (const uint32_t *[]){copy, NULL});
+    }
+    return status;
+}
+
 static Status setPowerConfig(uint32_t id, const uint32_t **configs) {
     Call call;
     enter(&call, __func__, POWER, (Handle)(uintptr_t)id);
     for (const uint32_t **each = configs; *each; each++)
         note_config(&call, **each, *each, POWER_CONFIG_SIZE);
-    if (admit(&call)) call.status = htp.set_power((uintptr_t)call.object->real, configs);
+    if (admit(&call)) call.status = forward_power(&call, id, configs);
     return leave(&call);
 }
 

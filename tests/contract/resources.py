@@ -1,0 +1,26 @@
+"""Checks that threads and descriptors come back."""
+
+import gc
+import os
+from contextlib import asynccontextmanager
+
+from tests.conformance import until
+
+
+def held_now():
+    return {kind: len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")}
+
+
+@asynccontextmanager
+async def resources_return():
+    """Without the collector's help: what is closed lets go by itself."""
+    before = held_now()
+    gc.disable()
+    try:
+        yield
+        await until(
+            lambda: all(count <= before[kind] for kind, count in held_now().items()),
+            f"threads and descriptors to go from {held_now()} back to {before}",
+        )
+    finally:
+        gc.enable()

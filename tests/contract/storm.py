@@ -1,0 +1,163 @@
+"""A seeded storm of calls, cancellations, timeouts and faults on the conformance backend.
+
+    python -m tests.contract.storm --calls 100000 --seed 1
+
+The seed fixes what is asked for. How it interleaves is left to the threads.
+"""
+
+import argparse
+import asyncio
+import collections
+import random
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+
+import aioqnn
+from tests.conformance import MODES, Conformance
+from tests.conformance.build import install
+
+from .resources import resources_return
+from .rig import Rig, compose_sources, inputs
+
+PRIORITIES = ("low", "normal", "normal_high", "high")
+CALLERS = 24
+GENERAL = 1100
+
+
+class Storm:
+    def __init__(self, rig, seed):
+        self.rig, self.qnn, self.random = rig, rig.qnn, random.Random(seed)
+        self.outcomes = collections.Counter()
+        self.cancellers = []
+        self.faults = self.restarts = 0
+
+    def roughen(self):
+        choose = self.random.choice
+        self.qnn.set(depth=choose((1, 2, 8)), width=choose((1, 2)), early=choose((0, 0, 1)))
+        for point in ("execute:start", "execute", "execute:end", "signalTrigger"):
+            self.qnn.delay(point, 0, up_to=choose((0, 0, 0.0002, 0.001)))
+
+    async def mischief(self):
+        """Now and then, between two calls, do something to everyone else."""
+        dice = self.random.random()
+        if dice < 0.01:
+            self.faults += 1
+            self.qnn.fail(self.random.choice(("execute:start", "execute")), GENERAL)
+        elif dice < 0.014:
+            self.restarts += 1
+            self.qnn.restart()
+        elif dice < 0.024:
+            self.roughen()
+        elif dice < 0.03:
+            index = self.random.randrange(len(self.rig.models))
+            new = await self.rig.load(index, priority=self.random.choice(PRIORITIES))
+            old, self.rig.models[index] = self.rig.models[index], new
+            await old.context.aclose()
+
+    async def call(self, tag):
+        dice, model = self.random, self.random.choice(self.rig.models)
+        options = {"priority": dice.choice((None, *PRIORITIES))}
+        options["profile"] = dice.choice(("off", "off", "basic", "detailed"))
+        if dice.random() < 0.15:
+            options["out"] = {"y": np.zeros((8, 8), np.float32)}
+        threat = dice.choice((None, None, None, "timeout", "task", "token", "thread"))
+        delay = dice.random() ** 3 * 0.02
+        token = aioqnn.CancelToken()
+        if threat in ("token", "thread"):
+            options["cancel"] = token
+        if threat == "timeout" or dice.random() < 0.2:
+            options["timeout"] = delay if threat == "timeout" else 600
+
+        task = asyncio.create_task(model.graph.execute(inputs(tag), **options))
+        await asyncio.sleep(0)  # so that it has begun, and the statistics count it
+        cancel = {
+            "task": task.cancel,
+            "token": token.cancel,
+            "thread": lambda: threading.Thread(target=token.cancel).start(),
+        }.get(threat)
+        timer = cancel and asyncio.get_running_loop().call_later(delay, cancel)
+        done, _ = await asyncio.wait([task], timeout=60)
+        assert done, f"call {tag} was lost"
+        if timer:
+            timer.cancel()
+        self.outcomes[self.judge(task, tag, model, threat, options)] += 1
+
+    def judge(self, task, tag, model, threat, options):
+        """Check that the call deserved its outcome, and name it."""
+        if task.cancelled():
+            assert threat == "task"
+            return "cancelled"
+        error = task.exception()
+        if error is None:
+            model.check(tag, task.result())
+            assert (task.result().profile is None) == (options["profile"] == "off")
+            return "completed"
+        outcome, deserved = {
+            aioqnn.AbortedError: ("cancelled", threat in ("token", "thread")),
+            aioqnn.TimedOutError: ("timed_out", threat == "timeout"),
+            aioqnn.ExecutionError: ("faulted", getattr(error, "code", None) == GENERAL),
+            aioqnn.DeviceLostError: ("lost", self.restarts > 1),
+            aioqnn.ClosedError: ("closed", model not in self.rig.models),
+        }.get(type(error), (None, False))
+        if not deserved:
+            raise error
+        return outcome
+
+    async def blow(self, tags):
+        async def caller():
+            for tag in tags:
+                await self.mischief()
+                await self.call(tag)
+
+        before = self.outcomes.copy()
+        options = {"lanes": self.random.choice((1, 2, 2, 3))}
+        async with self.rig.open(3, max_pending=self.random.choice((4, 256)), **options) as backend:
+            self.roughen()
+            async with asyncio.TaskGroup() as group:
+                for _ in range(CALLERS):
+                    group.create_task(caller())
+            await self.rig.idle()
+            counts, seen = backend.statistics(), self.outcomes - before
+        assert (counts.waiting, counts.running) == (0, 0)
+        assert (counts.completed, counts.timed_out) == (seen["completed"], seen["timed_out"])
+        assert counts.cancelled == seen["cancelled"]
+        assert seen["faulted"] + seen["lost"] <= counts.failed
+        assert counts.failed <= seen["faulted"] + seen["lost"] + seen["closed"]
+
+
+async def storm(rig, seed, calls):
+    """Gives how many calls had each outcome."""
+    weather, troubles = Storm(rig, seed), []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: troubles.append(context))
+    rig.qnn.set(journaling=False)
+    async with rig.open():  # whatever the libraries keep for good, they now have
+        await rig.model.works()
+    async with resources_return():
+        for first in range(0, calls, 2500):
+            await weather.blow(iter(range(first, min(first + 2500, calls))))
+    assert (troubles, rig.qnn.breaches(), rig.qnn.live()) == ([], [], {})
+    assert weather.outcomes.total() == calls
+    assert weather.outcomes["faulted"] <= weather.faults
+    return weather.outcomes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--calls", type=int, default=100_000, help="shared among the four modes")
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    sources = asyncio.run(compose_sources())
+    for number, mode in enumerate(MODES):
+        with tempfile.TemporaryDirectory() as folder:
+            rig = Rig(Conformance(install(Path(folder))), mode, sources)
+            seed, calls = arguments.seed * len(MODES) + number, arguments.calls // len(MODES)
+            outcomes = asyncio.run(storm(rig, seed, calls))
+        restarts = rig.qnn.gauge("restarts")
+        print(f"{rig.backend.info.dispatcher} {mode}: {dict(outcomes)}, {restarts} restarts")
+
+
+if __name__ == "__main__":
+    main()

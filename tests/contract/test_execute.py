@@ -1,0 +1,110 @@
+"""Callers cannot tell how the backend executes."""
+
+import ctypes
+import sys
+import time
+
+import pytest
+
+import aioqnn
+from tests.conformance import Conformance, until
+
+from .marks import every_loop, modes
+
+
+@every_loop
+async def test_each_concurrent_call_gets_its_own_result_and_profile(rig):
+    async with rig.open(3):
+        levels = ("off", "basic", "detailed", "off")
+        calls = [await rig.start(tag, tag % 3, profile=levels[tag % 4]) for tag in range(32)]
+        for call in calls:
+            profile, level = (await call.succeeds()).profile, levels[call.tag % 4]
+            assert (profile is None) == (level == "off")
+            assert bool(profile and profile.ops) == (level == "detailed")
+    assert sorted(rig.qnn.executed()) == list(range(32))
+    native = {entry.function for entry in rig.qnn.journal("graphExecute", "graphExecuteAsync")}
+    assert native == {"graphExecuteAsync" if rig.asynchronous else "graphExecute"}
+
+
+@every_loop
+async def test_calls_may_finish_out_of_order(rig):
+    async with rig.open(2):
+        first, second = await rig.running(1, 0), await rig.running(2, 1)
+        second.release()
+        await second.succeeds()
+        assert not first.done
+        first.release()
+        await first.succeeds()
+
+
+@modes("async", "async-signals")
+async def test_a_callback_may_come_before_execute_async_returns(rig):
+    rig.qnn.set(early=True)
+    async with rig.open(2):
+        for call in [await rig.start(tag, tag % 2, profile="detailed") for tag in range(16)]:
+            assert (await call.succeeds()).profile.ops
+
+
+@modes("async", "async-signals")
+async def test_a_full_queue_in_the_backend_blocks_a_lane_and_not_the_loop(rig):
+    rig.qnn.set(depth=1)
+    async with rig.open():
+        first, second = await rig.running(1), await rig.start(2)
+        await until(lambda: rig.qnn.gauge("blocked"))
+        first.release()
+        await first.succeeds()
+        await second.succeeds()
+
+
+@pytest.mark.parametrize("point", ["execute:start", "execute"])
+async def test_a_failure_reaches_its_own_caller_only(rig, point):
+    async with rig.open(lanes=1) as backend:
+        doomed, next_one = await rig.running(1, at=point), await rig.start(2)
+        doomed.release(1100)
+        error = await doomed.raises(aioqnn.ExecutionError)
+        assert error.code == 1100
+        assert "GENERAL" in str(error)
+        await next_one.succeeds()
+        assert (backend.statistics().failed, backend.statistics().completed) == (1, 1)
+
+
+@pytest.mark.parametrize("dispatcher", ["c"], indirect=True)
+async def test_the_c_core_drains_its_queue_while_python_holds_the_gil(rig):
+    # Calls through PyDLL keep the GIL, and nothing takes it before the switch interval is up.
+    qnn, pause = Conformance(rig.qnn.path, ctypes.PyDLL), ctypes.PyDLL(None).usleep
+    async with rig.open(lanes=1):
+        calls = [await rig.running(0), *[await rig.start(i, profile="basic") for i in range(1, 9)]]
+        interval, deadline = sys.getswitchinterval(), time.monotonic() + 20
+        sys.setswitchinterval(60)
+        try:
+            qnn.resume()
+            while [entry.status for entry in qnn.journal("execute")] != [0] * 9:
+                assert time.monotonic() < deadline
+                pause(1000)
+        finally:
+            sys.setswitchinterval(interval)
+        for call in calls:
+            await call.succeeds()
+
+
+@modes("blocking")
+async def test_execute_async_is_not_called_unless_advertised(rig):
+    rig.qnn.set(execute_async=2)  # as the CPU backend: it accepts and never calls back
+    async with rig.open():
+        await rig.model.works()
+
+
+@modes("async")
+async def test_an_advertised_execute_async_that_refuses_is_given_up(rig):
+    rig.qnn.set(execute_async=0)
+    async with rig.open():
+        for call in [await rig.start(tag) for tag in range(4)]:
+            await call.succeeds()
+
+
+@modes("blocking-signals", "async-signals")
+async def test_advertised_signals_that_calls_refuse_are_given_up(rig):
+    rig.qnn.set(refuse_signals=True)
+    async with rig.open():
+        await rig.model.works(timeout=60)
+        await rig.model.works(cancel=aioqnn.CancelToken())

@@ -1,0 +1,143 @@
+"""`graph.stream()` and `out=`."""
+
+import itertools
+
+import anyio
+import numpy as np
+import pytest
+
+import aioqnn
+from tests.conformance import until
+
+from .marks import every_loop, modes
+from .rig import inputs, settle, ways_to_cancel
+
+
+def frames(tags, pulled=None):
+    for tag in tags:
+        if pulled is not None:
+            pulled.append(tag)
+        yield inputs(tag)
+
+
+async def async_frames(tags, pulled=None):
+    for frame in frames(tags, pulled):
+        await anyio.lowlevel.checkpoint()
+        yield frame
+
+
+SOURCES = pytest.mark.parametrize("source", [frames, async_frames])
+
+
+@every_loop
+async def test_results_keep_the_order_of_inputs(rig):
+    rig.qnn.delay("execute", 0, up_to=0.001)
+    async with rig.open():
+        for source, count in itertools.product((frames, async_frames), (0, 2, 12)):
+            async with rig.model.graph.stream(source(range(count))) as results:
+                got = [outputs async for outputs in results]
+            for tag, outputs in zip(range(count), got, strict=True):
+                rig.model.check(tag, outputs)
+
+
+@SOURCES
+async def test_depth_calls_are_in_flight_and_no_more(rig, source):
+    pulled = []
+    async with rig.open(lanes=1) as backend:
+        endless = source(itertools.count(), pulled)
+        async with rig.model.graph.stream(endless, depth=3) as results:
+            rig.model.check(0, await anext(results))
+            await until(lambda: backend.statistics().completed >= 3)
+            await rig.idle()
+            assert len(pulled) <= 4
+
+
+async def test_a_result_does_not_wait_for_the_next_input(rig):
+    async def camera():
+        yield inputs(1)
+        await anyio.sleep_forever()
+
+    async with rig.open(), rig.model.graph.stream(camera()) as results:
+        rig.model.check(1, await anext(results))
+
+
+@every_loop
+async def test_break_strands_nothing(rig):
+    async with rig.open(lanes=1) as backend:
+        for source in (frames, async_frames):
+            tasks, before = len(anyio.get_running_tasks()), len(rig.qnn.executed())
+            rig.qnn.hold("execute:start")
+            rig.tasks.start_soon(release_first, rig)
+            async with rig.model.graph.stream(source(range(50))) as results:
+                async for _ in results:
+                    await rig.arrival(1, "execute:start")
+                    break
+            await settle()
+            assert (backend.statistics().waiting, len(anyio.get_running_tasks())) == (0, tasks)
+            rig.qnn.resume()
+            await rig.idle()
+            assert rig.qnn.executed()[before:] == [0, 1]
+
+
+async def release_first(rig):
+    (await rig.arrival(0, "execute:start")).release()
+
+
+@SOURCES
+@pytest.mark.parametrize("fault", ["backend", "input", "source"])
+async def test_an_error_comes_bare_and_in_its_place(rig, source, fault):
+    def tags():
+        yield from (0, 1)
+        if fault == "source":
+            raise KeyError("no frame")
+        yield from (2, 3)
+
+    async with rig.open(lanes=1):
+        rig.qnn.fail("execute", 1100, after=2, count=fault == "backend")
+        stream = [inputs(0), inputs(1), np.zeros(3)] if fault == "input" else source(tags())
+        kind = {"backend": aioqnn.ExecutionError, "input": aioqnn.InputError, "source": KeyError}
+        got = []
+        with pytest.raises(kind[fault]):
+            async with rig.model.graph.stream(stream) as results:
+                async for outputs in results:
+                    got.append(outputs)
+        assert len(got) == 2
+
+
+@modes("blocking")
+@every_loop
+async def test_an_error_in_the_body_comes_bare(rig):
+    async with rig.open():
+        with pytest.raises(KeyError):
+            async with rig.model.graph.stream(async_frames(range(9))) as results:
+                async for _ in results:
+                    raise KeyError
+
+
+async def test_out_is_filled_and_returned(rig):
+    y = np.zeros((8, 8), np.float32)
+    async with rig.open():
+        assert (await rig.model.works(out={"y": y}))["y"] is y
+
+
+@every_loop
+async def test_a_cancelled_call_with_out_waits_until_the_backend_lets_go(rig):
+    async with rig.open(lanes=1):
+        for how in ways_to_cancel():
+            out = {"y": np.zeros((8, 8), np.float32)}
+            call = await rig.running(1, hang=True, how=how, out=out)
+            for _ in range(2):
+                call.cancel()
+                await settle()
+            assert not call.done
+            call.release()
+            await call.is_cancelled()
+            assert rig.qnn.gauge("executions") == 0
+
+
+async def test_a_queued_call_with_out_has_nothing_to_wait_for(rig):
+    y = np.zeros((8, 8), np.float32)
+    async with rig.open(lanes=1):
+        await rig.running(1, hang=True)
+        await (await rig.start(2, timeout=0.002, out={"y": y})).raises(aioqnn.TimedOutError)
+    assert not y.any()
