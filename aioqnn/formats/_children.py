@@ -24,7 +24,8 @@ _DECORATION = r"\x1b\[[0-9;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[.:onnxruntime:[^]]*\]"
 _CHATTER = (
     r"LIBNATIVE|GraphHtpSettings option|File mapped weights|EPContext encryption|GetProducerInfo"
     r"|power config|(Starting|Completed) stage|DDR bandwidth|_bytes=|^\[[# ]*\]|device_discovery"
-    r"|VerifyEachNodeIsAssignedToAnEp|Unable to get platform info"
+    r"|VerifyEachNodeIsAssignedToAnEp|finalized already"
+    r"|Graph can not be finalized|Unable to get platform info"
     r"|Supported I/O datatype sets|(in|out)\[\d+\]:QNN_DATATYPE"
     r"|\[[VI]:onnxruntime:(?!.*(<E>|ERROR))"
 )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
+from .._qnn.discovery import BACKEND_IDS
 from .._qnn.socs import soc_name
 from .._qnn.system import BinaryInfo
 from ._interface import GraphInterface
@@ -52,7 +53,13 @@ class Model(NamedTuple):
 
     def open(self) -> AbstractContextManager[memoryview]:
         """The binary, read-only. It blocks, and raises if the file has changed or gone."""
-        return self.binary.open()
+        return open_to_load(self.binary, self.info)
+
+
+def open_to_load(binary: Source, info: BinaryInfo) -> AbstractContextManager[memoryview]:
+    # The CPU backend rewrites quantized weights in the buffer that it is given, though the API
+    # calls it const. Only the HTP is known not to.
+    return binary.open(private=info.backend_id != BACKEND_IDS["htp"])
 
 
 class Stages(list[Stage]):

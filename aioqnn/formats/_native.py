@@ -11,7 +11,7 @@ from .._qnn.trial import printing_log, run_on_zeros
 from ..errors import GraphError, ModelError
 from ._checks import check_fits, describe
 from ._interface import GraphInterface, native_interfaces
-from ._model import Stages, Target
+from ._model import Stages, Target, open_to_load
 from ._source import Source
 
 
@@ -63,10 +63,11 @@ def try_binary(source: Source, label: str, system_library: str, target: Target |
     """Read a binary's description and, given a target, load it and run its graphs."""
     with source.open() as view:
         info = describe(view, label, system_library)
-        if target is None:
-            return
-        check_fits(info, label, target)
-        library, backend, device = _start(target)
+    if target is None:
+        return
+    check_fits(info, label, target)
+    library, backend, device = _start(target)
+    with open_to_load(source, info) as view:
         context = handles.context_from_binary(library, backend, device, view, name=label)
     for graph in info.graphs:
         run_on_zeros(library, handles.retrieve_graph(library, context, graph.name), graph)

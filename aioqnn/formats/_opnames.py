@@ -9,10 +9,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ._edits import ADDED_CAST
 from ._interface import Ops
 from ._onnx import Node
 
-_TAG = re.compile(r"(_token_\d+|/\w+Fusion/?|_new_reshape)$")
+_TAG = re.compile(rf"(_token_\d+|/\w+Fusion/?|_new_reshape|{ADDED_CAST})$")
 _COUNTER = re.compile(r"_\d+$")
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 # An inserted node is named after its op type and tagged, and a model may have a node of that name.

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from .._qnn.library import open_library
 from .._qnn.system import GraphInfo
-from ..errors import BackendNotFoundError, ModelError, UnsupportedError
+from ..errors import BackendNotFoundError, ModelError, QnnError
 from ._checks import describe
-from ._dims import dimension_names, with_dims
+from ._dims import with_dims
+from ._edits import edited, reason_to_edit
 from ._epcontext import check_whole, contexts_in, unwrap
 from ._interface import GraphInterface, Link, Ops, onnx_interface
 from ._model import Stages, Target
@@ -92,14 +93,16 @@ def translate(
         }
     with source.open() as view, reading(view, label) as model, stages.timing("compile.onnx"):
         session = _session_options(runtime, options, dims)
-        given = _compiler_input(source, label, model, dims, session, scratch)
         try:
+            given = _compiler_input(source, label, model, dims, session, scratch)
             if direct:
                 level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
                 compiler = runtime.ModelCompiler(session, given, graph_optimization_level=level)
                 compiler.compile_to_file(str(scratch / "compiled.onnx"))
             else:
                 run = runtime.InferenceSession(given, session, enable_fallback=False)
+        except QnnError:
+            raise
         except Exception as error:  # its errors share no base class
             cause = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())[:2000]
             if "Failed to finalize" in cause:  # its status, MEM_ALLOC, says nothing of the cause
@@ -167,8 +170,7 @@ def _compiler_input(
     path = source.path
     if not all((path.parent / name).exists() for name in model.weight_files()):
         path = path.resolve()  # the model is a link, and its weights are beside its target
-    unnamed = any(None in (value.shape or ()) for value in model.inputs)
-    needs_edit = unnamed or model.has_default_inputs
+    needs_edit = reason_to_edit(model) is not None
     if not needs_edit and _is_unicode(path):
         return str(path)
     folder = path.parent
@@ -177,32 +179,11 @@ def _compiler_input(
     folder_key = "session.model_external_initializers_file_folder_path"
     session.add_session_config_entry(folder_key, str(folder))
     data = b"".join(source.chunks())
-    return _with_fixed_inputs(data, label, model, dims) if needs_edit else data
+    return edited(data, label, model, dims) if needs_edit else data
 
 
 def _is_unicode(path: Path) -> bool:
     return not re.search("[\ud800-\udfff]", str(path))
-
-
-def _with_fixed_inputs(data: bytes, label: str, model: OnnxModel, dims: Mapping[str, int]) -> bytes:
-    try:
-        import onnx
-    except ImportError:
-        raise UnsupportedError(
-            f"{label} has unnamed open dimensions or lists weights as inputs, and must be edited "
-            "to be compiled. That takes `pip install onnx` (aioqnn's onnx extra)."
-        ) from None
-    edited = onnx.load_model_from_string(data)
-    real = {value.name: value for value in model.inputs}
-    kept = [info for info in edited.graph.input if info.name in real]
-    for info in kept:
-        names = dimension_names(real[info.name])
-        for dim, key in zip(info.type.tensor_type.shape.dim, names, strict=True):
-            if key:
-                dim.dim_value = dims[key]
-    del edited.graph.input[:]
-    edited.graph.input.extend(kept)
-    return bytes(edited.SerializeToString())
 
 
 def _collect_binary(

@@ -42,10 +42,9 @@ class Source(NamedTuple):
                 f"a model is given as a path or as bytes, not as {type(given).__name__}.{hint}"
             ) from None
         if not isinstance(given, bytes):
-            # It is read again after an NPU restart, by when its owner may have changed or closed
-            # it. NumPy copies without the GIL.
+            # It is read again after an NPU restart, by when its owner may have changed it.
             with view:
-                view = np.array(view, order="C").reshape(-1).view(np.uint8).data.toreadonly()
+                view = _copy(view)
         return cls(None, view, (), 0, len(view))
 
     @classmethod
@@ -76,14 +75,19 @@ class Source(NamedTuple):
         return self._replace(start=self.start + start, size=size)
 
     @contextmanager
-    def open(self) -> Iterator[memoryview]:
-        """The bytes, read-only. A file is mapped, so only the pages that are used are read."""
+    def open(self, *, private: bool = False) -> Iterator[memoryview]:
+        """The bytes, read-only. A file is mapped, so only the pages that are used are read.
+
+        With `private`, C code may write to them, and nothing else sees it.
+        """
         if self.data is not None or not self.size:
-            yield (self.data or memoryview(b""))[self.start : self.start + self.size]
+            view = (self.data or memoryview(b""))[self.start : self.start + self.size]
+            yield _copy(view) if private else view
             return
         with self._file() as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        view = memoryview(mapped)[self.start : self.start + self.size]
+            access = mmap.ACCESS_COPY if private else mmap.ACCESS_READ
+            mapped = mmap.mmap(file.fileno(), 0, access=access)
+        view = memoryview(mapped)[self.start : self.start + self.size].toreadonly()
         try:
             yield view
         finally:
@@ -177,6 +181,11 @@ def point_at_models(files: list[str]) -> str:
 def _files_under(folder: Path) -> list[str]:
     walk = zip(range(_MOST_FOLDERS), os.walk(folder), strict=False)
     return [str(Path(at, file).relative_to(folder)) for _, (at, _, files) in walk for file in files]
+
+
+def _copy(view: memoryview) -> memoryview:
+    """NumPy copies without the GIL."""
+    return np.array(view, order="C").reshape(-1).view(np.uint8).data.toreadonly()
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -1,0 +1,90 @@
+"""DLC files, as ONNX Runtime writes them, and model libraries, built here."""
+
+import subprocess
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import aioqnn
+from aioqnn import InputError, ModelError
+from aioqnn.formats import export, make_target, prepare
+from aioqnn.options import HtpOptions
+from tests.formats import provider
+from tests.support import models, needs
+
+
+def model_library(path, table_bytes=568, op_type="ElementWiseAdd"):
+    declarations = Path(aioqnn.__file__).parent / "_qnn" / "declarations"
+    flags = ["-shared", "-fPIC", f"-DTABLE_BYTES={table_bytes}", f'-DOP_TYPE="{op_type}"']
+    source = Path(__file__).with_name("model_library.c")
+    compiler = needs.program("cc", "install a C compiler")
+    subprocess.run([compiler, *flags, "-I", declarations, source, "-o", path], check=True)
+    return path
+
+
+@pytest.fixture(scope="module")
+def cnn(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dlc")
+    model = models.qdq_cnn(folder / "cnn.onnx")
+    return model, provider.dlc(model, folder / "dlc").rename(folder / "cnn.dlc")
+
+
+async def test_a_quantized_dlc(library, cnn):
+    model, path = cnn
+    async with aioqnn.open_graph(path.read_bytes(), backend=library, profile="detailed") as graph:
+        assert graph.name == "model"
+        assert graph.inputs["image"].storage_dtype == np.uint8
+        outputs = await graph.execute(model.sample())
+    expected = model.reference(model.sample())["logits"]
+    np.testing.assert_allclose(outputs["logits"], expected, atol=3 * 4 / 255)
+    assert "Conv2d" in {op.type for op in outputs.profile.ops}
+
+
+async def test_a_dlc_takes_options_and_exports_to_onnx(cnn, tmp_path, target):
+    model, path = cnn
+    plain = await prepare(path, target)
+    tuned = await prepare(path, await make_target(options=HtpOptions(vtcm_mb=1, hvx_threads=2)))
+    with plain.open() as first, tuned.open() as second:
+        assert (plain.cache, tuned.cache, first == second) == ("miss", "miss", False)
+    [exported] = await export(plain, tmp_path / "out.onnx", format="onnx")
+    [outputs] = provider.run(exported, [model.sample()])
+    expected = model.reference(model.sample())["logits"]
+    np.testing.assert_allclose(outputs["logits"], expected, atol=3 * 4 / 255)
+
+
+async def test_a_damaged_dlc(cnn, tmp_path, target):
+    with zipfile.ZipFile(cnn[1]) as archive:
+        start = archive.getinfo("model").header_offset + 50
+    data = bytearray(cnn[1].read_bytes())
+    data[start : start + 2000] = b"\xff" * 2000
+    (tmp_path / "bad.dlc").write_bytes(data)
+    with pytest.raises(ModelError, match=r"bad\.dlc"):
+        await prepare(tmp_path / "bad.dlc", target)
+    with pytest.raises(ModelError, match="DLC file that is truncated"):
+        await prepare(cnn[1].read_bytes()[:-100], target)
+
+
+# Shorter than any backend's table here, and longer.
+@pytest.mark.parametrize("table_bytes", [408, 696])
+async def test_a_model_library(library, table_bytes, tmp_path):
+    path = model_library(tmp_path / "libshift.so", table_bytes)
+    async with aioqnn.open_graph(path, backend=library, profile="detailed") as graph:
+        outputs = await graph.execute([[10.0, 20.0, 30.0, 40.0]])
+        assert graph.name == "shift"
+    np.testing.assert_allclose(outputs["y"], [[11, 22, 33, 44]], 1e-6)
+    assert "ElementWiseAdd" in {op.type for op in outputs.profile.ops}
+
+
+async def test_libraries_that_cannot_be_used(tmp_path, target):
+    path = model_library(tmp_path / "libodd.so", op_type="Unheard")
+    with pytest.raises(ModelError, match='refused Unheard "add_bias"'):
+        await prepare(path, target)
+    with pytest.raises(InputError, match="loaded by its path"):
+        await prepare(path.read_bytes(), target)
+    with pytest.raises(ModelError, match="not a model library: it has no QnnModel_composeGraphs"):
+        await prepare(target.system_library, target)
+    path.write_bytes(b"MZ" + bytes(range(256)))
+    with pytest.raises(ModelError, match=r"cannot be loaded as a model library.*built for linux"):
+        await prepare(path, target)
