@@ -66,21 +66,22 @@ def _core() -> tuple[Any, CData]:
     return module, module and module.ffi.new("aq_log_line *")
 
 
-def flush() -> None:
+def flush(ceiling: int = logging.ERROR) -> None:
     module, line = _core()
     taken = []
     with _taking:
         while _from_twin:
-            taken.append(_remember(*_from_twin.popleft()))
+            taken.append(_remember(*_from_twin.popleft(), ceiling))
         while module and module.lib.aq_log_take(line):
-            taken.append(_remember(line.time, line.level, module.ffi.string(line.text)))
+            taken.append(_remember(line.time, line.level, module.ffi.string(line.text), ceiling))
     for severity, text in taken:
         _logger.log(severity, "%s", text)
 
 
-def _remember(time: int, qnn_level: int, raw: bytes) -> tuple[int, str]:
+def _remember(time: int, qnn_level: int, raw: bytes, ceiling: int) -> tuple[int, str]:
     text = raw.decode("utf-8", "replace").strip()
     severity = logging.DEBUG if _HARMLESS in text else _LEVELS.get(qnn_level, logging.DEBUG)
+    severity = min(severity, ceiling)
     if severity >= logging.WARNING:
         _recent.append((time, severity, text))
     return severity, text
@@ -95,6 +96,16 @@ def explain(error: QnnError, start: int, end: int) -> QnnError:
     texts = list(dict.fromkeys(text for severity, text in lines if severity == worst))
     error.log = error.log or tuple(texts[:_LINES_ON_AN_ERROR])
     return error
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """For trying what may well be refused: the backend's complaints are only for debugging."""
+    flush()
+    try:
+        yield
+    finally:
+        flush(logging.DEBUG)
 
 
 @contextmanager

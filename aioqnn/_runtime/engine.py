@@ -15,6 +15,8 @@ from .._dispatch.bell import NEVER, deadline_after, seconds_until
 from .._dispatch.dispatcher import Dispatcher, window
 from .._dispatch.loops import Loop, current_loop
 from .._dispatch.workers import Work, offload, spawn
+from .._qnn.discovery import find_library
+from .._qnn.library import Library, open_library
 from .._qnn.socs import soc_name
 from .._qnn.status import RESTARTED
 from ..errors import ClosedError, DeviceLostError
@@ -91,6 +93,8 @@ class Engine:
         with self._shutting_down, ExitStack() as undo:
             process.live.add(self)
             undo.callback(process.live.discard, self)
+            if _runs_one_at_a_time(open_library(find_library(library))):
+                self._lanes = 1
             self.driver = driver = Driver(library, soc, options, window(self._lanes) + _SPARE_SEATS)
             undo.callback(driver.close)
             self.dispatcher = Dispatcher(
@@ -314,6 +318,11 @@ class Engine:
         self._forked = True
         if hasattr(self, "dispatcher"):
             self.dispatcher.forked = True
+
+
+def _runs_one_at_a_time(library: Library) -> bool:
+    """QAIRT 2.47's emulator deadlocks within seconds when two contexts execute at once."""
+    return library.emulated and library.api_version < (2, 40)
 
 
 def _acquire(held: ExitStack, lock: threading.Lock, deadline: int) -> bool:

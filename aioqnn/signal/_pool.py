@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from .._dispatch import logs
 from .._dispatch.workers import spawn
 from .._qnn import handles
 from .._qnn.abi import CData
@@ -42,13 +43,14 @@ class SignalPool:
 
     def __init__(self, library: Library, backend: CData, seats: int) -> None:
         self._library, self._backend = library, backend
-        self.aborts = self._create(_CLAIMS_ABORT, seats, None)
-        self.timeouts = self._create(_CLAIMS_TIMEOUT, seats, _UNTIL_SET)
+        with logs.probing():
+            self.aborts = self._create(_CLAIMS_ABORT, seats, None)
+            self.timeouts = self._create(_CLAIMS_TIMEOUT, seats, _UNTIL_SET)
 
     def _create(self, claim: int, count: int, timeout: float | None) -> list[CData]:
         """`count` signals, or none: some backends claim signals and cannot make one."""
         signals: list[CData] = []
-        while len(signals) < count and self._library.supports(claim):
+        for _ in range(count if self._library.supports(claim) else 0):
             if not (signal := handles.create_signal(self._library, self._backend, timeout)):
                 self._free(signals)
                 break
