@@ -16,7 +16,7 @@ from tests.support import models
 
 from .harness import DISPATCHERS, backend_on, report, run
 
-ROUNDS = 21
+ROUNDS = 11
 
 
 def load_bare(backend: aioqnn.Backend, path: Path) -> float:
@@ -44,16 +44,20 @@ def kilobytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def peak_growth(side: str, small: Path, large: Path) -> int:
-    """In a fresh process that has loaded a small model the same way."""
+def in_a_fresh_process(side: str, small: Path, large: Path) -> tuple[float, int]:
+    """Seconds and peak kilobytes, after a small model has been loaded the same way.
 
-    async def measure() -> int:
+    Loads in one process would reuse each other's freed memory, which no first load can.
+    """
+
+    async def measure() -> tuple[float, int]:
         async with backend_on("c" if side == "bare" else side) as backend:
             for path in (small, large):
                 Path("/proc/self/clear_refs").write_text("5")  # resets the peak
                 before = kilobytes("VmRSS")
-                load_bare(backend, path) if side == "bare" else await load_ours(backend, path)
-            return kilobytes("VmHWM") - before
+                bare = side == "bare"
+                seconds = load_bare(backend, path) if bare else await load_ours(backend, path)
+            return seconds, kilobytes("VmHWM") - before
 
     return asyncio.run(measure())
 
@@ -67,24 +71,19 @@ async def main(scratch: Path) -> None:
     small = await compiled(models.matmul(scratch / "small.onnx").path)
     large = await compiled(models.mlp(scratch / "large.onnx", layers=21, n=1024).path)
     print(f"the binary is {large.stat().st_size / 1e6:.0f} MB")
-    ratios = {}
-    for name in DISPATCHERS:
-        async with backend_on(name) as backend:
-            pairs = [
-                (await load_ours(backend, large), load_bare(backend, large)) for _ in range(ROUNDS)
-            ]
-        ratios[name] = statistics.median(ours / bare for ours, bare in pairs)
-    report("bare load, ms", {"bare": statistics.median(bare for _, bare in pairs) * 1e3}, digits=1)
-    report("load time / bare", ratios, "<= 1.2, aim 1.05")
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        peaks = {
-            side: pool.submit(peak_growth, side, small, large).result()
-            for side in ("bare", *DISPATCHERS)
-        }
-    report("peak memory, MB", {side: peak / 1e3 for side, peak in peaks.items()}, digits=0)
-    ratios = {name: peaks[name] / peaks["bare"] for name in DISPATCHERS}
-    report("peak memory / bare", ratios, "<= 1.2, aim 1.05")
+    sides = ("bare", *DISPATCHERS)
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        rounds = [
+            {side: pool.submit(in_a_fresh_process, side, small, large).result() for side in sides}
+            for _ in range(ROUNDS)
+        ]
+    for index, (what, unit, scale) in enumerate([("time", "ms", 1e3), ("peak memory", "MB", 1e-3)]):
+        found = {side: statistics.median(one[side][index] for one in rounds) for side in sides}
+        report(f"{what}, {unit}", {side: found[side] * scale for side in sides}, digits=1)
+        ratios = {name: found[name] / found["bare"] for name in DISPATCHERS}
+        report(f"{what} / bare", ratios, "<= 1.2, aim 1.05")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ _SKEL = (
 )
 _REBUILD = "Compile the model again with this SDK, for this backend and SoC"
 _OP = "Check the op's inputs, types and parameters against the backend's op definitions"
+_CUSTOM_OPS = f"If the model has custom ops, give Backend(op_packages=...). {_SEE_LOG}"
 _PACKAGE = "Check the op package's path and provider name, and that it was built for this SDK"
 
 #: code: (its name without "QNN_", the cause, the remedy)
@@ -91,17 +92,17 @@ CODES: dict[int, tuple[str, str, str]] = {
     5011: ("CONTEXT_ERROR_BINARY_SUBOPTIMAL", "the binary is tuned for another chip", _REBUILD),
     5012: ("CONTEXT_ERROR_ABORTED", "the call was aborted", "Try again"),
     5013: ("CONTEXT_ERROR_TIMED_OUT", "the call timed out", "Allow more time"),
-    6000: ("GRAPH_ERROR_INVALID_ARGUMENT", "an argument or option was refused", _SEE_LOG),
+    6000: ("GRAPH_ERROR_INVALID_ARGUMENT", "an argument or option was refused", _CUSTOM_OPS),
     6001: ("GRAPH_ERROR_INVALID_HANDLE", "the graph is gone", _REPORT),
     6002: ("GRAPH_ERROR_GRAPH_DOES_NOT_EXIST", "there is no such graph", "Check its name"),
     6003: ("GRAPH_ERROR_INVALID_NAME", "the graph's name was refused", "Choose another"),
-    6004: ("GRAPH_ERROR_INVALID_TENSOR", "a tensor does not match the graph", _SEE_LOG),
+    6004: ("GRAPH_ERROR_INVALID_TENSOR", "a tensor does not match the graph", _CUSTOM_OPS),
     6005: ("GRAPH_ERROR_INVALID_OP_CONFIG", "the op is not valid as given", _OP),
     6006: ("GRAPH_ERROR_SET_PROFILE", "it cannot profile this call", 'Pass profile="off"'),
     6007: ("GRAPH_ERROR_UNCONNECTED_NODE", "a node comes before its input", "Reorder the nodes"),
     6020: ("GRAPH_ERROR_CREATE_FAILED", "the graph could not be made", _SEE_LOG),
     6021: ("GRAPH_ERROR_OPTIMIZATION_FAILED", "the graph could not be optimised", _SEE_LOG),
-    6022: ("GRAPH_ERROR_FINALIZE_FAILED", "the graph could not be prepared", _SEE_LOG),
+    6022: ("GRAPH_ERROR_FINALIZE_FAILED", "the graph could not be prepared", _CUSTOM_OPS),
     6023: ("GRAPH_ERROR_GRAPH_NOT_FINALIZED", "the graph is not finalized", _REPORT),
     6025: ("GRAPH_ERROR_EXECUTION_ASYNC_FIFO_FULL", "its queue is full", "Lower lanes="),
     6030: ("GRAPH_ERROR_SIGNAL_IN_USE", "the signal is in use", _REPORT),

@@ -24,6 +24,7 @@ class BinaryInfo(NamedTuple):
     architecture: int | None  # the Hexagon version: 73 for v73
     graphs: tuple[GraphInfo, ...]
     context_tensors: tuple[NativeTensor, ...]
+    updatable: bool = False  # whether a graph has tensors that a binary section can change
 
 
 def _check_version(what: str, number: int) -> None:
@@ -58,14 +59,16 @@ def read_binary_info(struct: CData) -> BinaryInfo:
         whole = blob and info.contextMetadataSize >= ffi.sizeof(ffi.typeof(blob).item)
         if info.backendId == BACKEND_IDS["htp"] and whole and blob.version == 1:
             architecture = blob.contextBinaryContextBlobInfoV1.dspArch or None
+    graphs = [info.graphs[index] for index in range(info.numGraphs)]
     return BinaryInfo(
         backend_id=info.backendId,
         build_id=text(info.buildId),
         api_version=version(info.coreApiVersion),
         soc=soc,
         architecture=architecture,
-        graphs=tuple(read_graph_info(info.graphs[index]) for index in range(info.numGraphs)),
+        graphs=tuple(map(read_graph_info, graphs)),
         context_tensors=read_tensors(info.contextTensors, info.numContextTensors),
+        updatable=any(one.version > 1 and one.graphInfoV2.numUpdateableTensors for one in graphs),
     )
 
 

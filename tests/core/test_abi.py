@@ -84,7 +84,7 @@ def test_every_config_has_the_layout_of_a_contexts(abi, struct):
     [
         ("Qnn_TensorV1_t", "Qnn_TensorV2_t"),
         ("QnnSystemContext_GraphInfoV1_t", "QnnSystemContext_GraphInfoV2_t"),
-        ("QnnSystemContext_GraphInfoV1_t", "QnnSystemContext_GraphInfoV3_t"),
+        ("QnnSystemContext_GraphInfoV2_t", "QnnSystemContext_GraphInfoV3_t"),
         ("QnnSystemContext_BinaryInfoV1_t", "QnnSystemContext_BinaryInfoV2_t"),
     ],
 )

@@ -1,13 +1,20 @@
 /* The System library: what a context binary says about itself. */
 
-/* Versions 2 and 3 of a graph's description begin with version 1. */
+/* Each version of a graph's description begins with the one before. */
 typedef struct {
     const char *graphName;
     uint32_t numGraphInputs; Qnn_Tensor_t *graphInputs;
     uint32_t numGraphOutputs; Qnn_Tensor_t *graphOutputs;
 } QnnSystemContext_GraphInfoV1_t;
 typedef struct {
-    uint32_t version; QnnSystemContext_GraphInfoV1_t graphInfoV1; uint64_t _later[5];
+    QnnSystemContext_GraphInfoV1_t _v1; uint32_t numUpdateableTensors; void *updateableTensors;
+} QnnSystemContext_GraphInfoV2_t;
+typedef struct {
+    uint32_t version;
+    union {
+        QnnSystemContext_GraphInfoV1_t graphInfoV1; QnnSystemContext_GraphInfoV2_t graphInfoV2;
+    };
+    uint64_t _later[3];
 } QnnSystemContext_GraphInfo_t;
 
 /* Version 2 of a binary's description begins with version 1. Version 3 does not. */
