@@ -1,6 +1,6 @@
 """Rank sentences by meaning with all-MiniLM-L6-v2 on the NPU.
 
-    pip install huggingface_hub tokenizers
+    pip install huggingface_hub "tokenizers>=1"
     python examples/semantic_search.py "How do I make my laptop last longer unplugged?"
 
 The first run downloads the model (90 MB) and compiles it; later runs find both in caches.
@@ -11,7 +11,7 @@ import sys
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import aioqnn
 
@@ -29,7 +29,7 @@ SENTENCES = [
 
 async def embed(graph, tokenizer, text):
     """A vector of length 1 for `text`: the mean of its tokens' vectors."""
-    tokens = tokenizer.encode(text)
+    tokens = tokenizer.encode(text, padding=Padding(length=TOKENS), truncation=Truncation(TOKENS))
     outputs = await graph.execute(
         {
             "input_ids": [tokens.ids],
@@ -52,9 +52,7 @@ async def search(model, tokenizer, question):
 def main():
     question = " ".join(sys.argv[1:]) or QUESTION
     model = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(TOKENS)
-    tokenizer.enable_padding(length=TOKENS)
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     print(question)
     for score, sentence in asyncio.run(search(model, tokenizer, question)):
         print(f"{score:6.2f}  {sentence}")

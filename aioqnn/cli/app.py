@@ -1,6 +1,8 @@
 """The table of commands, and the one place where their errors become messages."""
 
 import logging
+import re
+import shlex
 import warnings
 from collections.abc import Sequence
 from typing import Annotated
@@ -8,13 +10,14 @@ from typing import Annotated
 import typer
 
 from aioqnn import __version__
-from aioqnn.cli import bench, cache, compare, compile, demo, inspect, profile, run, terminal
+from aioqnn.cli import bench, cache, compare, compile, demo, doctor, inspect, profile, run, terminal
 from aioqnn.cli.status import Status, status_of
 from aioqnn.errors import QnnError
 
 app = typer.Typer(name="aioqnn", no_args_is_help=True, add_completion=False, rich_markup_mode=None)
 for command in (
     demo.demo,
+    doctor.doctor,
     inspect.inspect,
     compile.compile,
     run.run,
@@ -65,7 +68,7 @@ def _report(error: Exception) -> Status:
         error = error.exceptions[0]
     logging.getLogger("aioqnn.cli").debug("the command failed", exc_info=error)
     if isinstance(error, QnnError | ImportError):
-        message = str(error)
+        message = _in_command_terms(str(error))
     elif isinstance(error, OSError):
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     elif isinstance(error, MemoryError):
@@ -74,3 +77,14 @@ def _report(error: Exception) -> Status:
         message = f"{error!r}\nThis is a bug in aioqnn. `aioqnn --verbose ...` shows where."
     terminal.note("error", message, "red")
     return status_of(error)
+
+
+def _in_command_terms(message: str) -> str:
+    """The library's remedies name Python arguments; here they are options."""
+
+    def dims(match: re.Match[str]) -> str:
+        sizes = re.findall(r'"(.+?)": (\d+)', match[1])
+        return " ".join(f"--dim {shlex.quote(f'{name}={size}')}" for name, size in sizes)
+
+    message = re.sub(r'\bdims=\{(".*?\d)\}', dims, message)
+    return re.sub(r"\braw=True\b", "--raw", re.sub(r"\bsoc=(?=[\s.,])", "--soc", message))

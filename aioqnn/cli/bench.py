@@ -50,7 +50,7 @@ def bench(
     graph: GraphOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a model's latency percentiles and throughput, by concurrency."""
+    """Measure latency and throughput by concurrency."""
     levels = _parse_levels(concurrency or ["1,2,8"])
 
     async def work() -> dict[str, Any]:

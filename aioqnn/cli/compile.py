@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from aioqnn import formats
+from aioqnn._qnn.socs import soc_name
 from aioqnn.cli import running, terminal
 from aioqnn.cli.parameters import (
     BackendOption,
@@ -15,7 +16,7 @@ from aioqnn.cli.parameters import (
     SocOption,
     parse_dims,
 )
-from aioqnn.errors import InputError
+from aioqnn.errors import InputError, ModelError
 
 
 def compile(
@@ -43,25 +44,32 @@ def compile(
     dim: DimOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Compile a model to a context binary, or to an EPContext model that ONNX Runtime also runs."""
+    """Compile a model to a context binary or an EPContext model."""
     dims, path = parse_dims(dim), output or Path(f"{model.stem}_ctx.onnx")
     _check_output(model, path)
+    as_onnx = path.suffix.lower() == ".onnx"
 
     async def work() -> dict[str, Any]:
         target = await formats.make_target(backend, soc)
         with terminal.progress(f"Compiling {model.name} for {target.describe()}"):
             compiled = await formats.prepare(model, target, dims=dims)
+            made_for = soc_name(compiled.info.soc) if compiled.info.soc else None
+            if soc and not compiled.cache and made_for != target.soc_name:
+                raise ModelError(
+                    f"{model} is already compiled, for {made_for or 'a SoC that it does not name'}"
+                    f", and cannot be compiled again for {target.soc_name}. Start from its source."
+                )
             path.parent.mkdir(parents=True, exist_ok=True)
-            as_onnx = path.suffix.lower() == ".onnx"
             files = await formats.export(
                 compiled, path, format="onnx" if as_onnx else "binary", embed=embed
             )
-        written = await formats.inspect(path)
         return {
             "files": list(map(str, files)),
-            **{
-                fact: getattr(written, fact) for fact in ("format", "size", "backend", "soc", "sdk")
-            },
+            "format": "EPContext ONNX" if as_onnx else "context binary",
+            "size": compiled.binary.size,
+            "backend": target.backend,
+            "soc": made_for,
+            "sdk": compiled.info.build_id,
             "cache": compiled.cache,
         }
 

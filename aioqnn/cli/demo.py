@@ -34,7 +34,7 @@ class _Result(NamedTuple):
 def demo(
     backend: BackendOption = "htp", soc: SocOption = None, as_json: JsonOption = False
 ) -> None:
-    """Run two small models at once, check them against NumPy and draw their ops."""
+    """Run two small models, check them and draw their ops."""
     models = [demo_models.edge_detector(CALLS), demo_models.spectrogram(CALLS)]
 
     async def work() -> tuple[aioqnn.BackendInfo, list[_Result]]:

@@ -48,7 +48,7 @@ def _camera_frame(time: float) -> Array:
     frame[np.hypot(y - 24, x - 17 - 6 * time) < 14] = (1.0, 0.8, 0.2)
     frame[(abs(y - 24) < 13) & (abs(x - 54) < 10)] = (0.5, 0.9, 1.0)
     frame += np.random.default_rng(round(time * 100)).normal(0, 0.02, frame.shape)
-    return frame.clip(0, 1).transpose(2, 0, 1)[None].astype(np.float32)
+    return np.array([frame.clip(0, 1).transpose(2, 0, 1)], np.float32)
 
 
 def _edges(frame: Array) -> Array:
@@ -82,7 +82,7 @@ def spectrogram(count: int) -> DemoModel:
 
 def _siren(phase: float) -> Array:
     pitch = 0.25 + 0.18 * np.sin(2 * np.pi * (1.5 * np.arange(SAMPLES) / SAMPLES + phase))
-    return np.sin(2 * np.pi * np.cumsum(pitch)).astype(np.float32).reshape(1, 1, 1, SAMPLES)
+    return np.array([[[np.sin(2 * np.pi * np.cumsum(pitch))]]], np.float32)
 
 
 def _spectrogram(audio: Array) -> Array:

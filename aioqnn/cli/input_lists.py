@@ -35,7 +35,8 @@ class InputList(NamedTuple):
 
 def read_input_list(path: Path, inputs: Mapping[str, TensorInfo]) -> InputList:
     """Parse the whole list and find its files, so that a mistake shows before anything runs."""
-    calls, outputs = [], []
+    calls: list[Call] = []
+    outputs: list[str] = []
     for number, whole in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1):
         line = whole.strip()
         try:

@@ -18,7 +18,7 @@ def inspect(
     ],
     as_json: JsonOption = False,
 ) -> None:
-    """Show a compiled model's SoC, SDK, graphs and tensors, without loading it on a device."""
+    """Show a compiled model's SoC, SDK, graphs and tensors."""
     info = running.run(formats.inspect(model))
     if as_json:
         terminal.print_json(_as_json(info))

@@ -32,7 +32,7 @@ def run(
     model: ModelArgument,
     inputs: Annotated[
         list[str] | None,
-        Argument(metavar="[INPUT]...", help="A .npy, .npz or raw file, as PATH or NAME=PATH."),
+        Argument(metavar="INPUT", help="A .npy, .npz or raw file, as PATH or NAME=PATH."),
     ] = None,
     input_list: Annotated[
         Path | None,
@@ -112,8 +112,8 @@ def _summarise(outputs: Mapping[str, NDArray[Any]], files: Mapping[str, Path]) -
 def _print_json(summaries: list[Summary]) -> None:
     for entry in (entry for summary in summaries for entry in summary.values()):
         if "values" in entry:
-            values = entry["values"]  # JSON has no NaN or infinity
-            entry["values"] = np.where(np.isfinite(values), values.astype(object), None).tolist()  # type: ignore[call-overload]
+            # JSON has no NaN or infinity, and a masked value is listed as None.
+            entry["values"] = np.ma.masked_invalid(entry["values"]).tolist()
     terminal.print_json({"results": summaries})
 
 

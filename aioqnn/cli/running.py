@@ -1,10 +1,13 @@
 """Running a command's coroutine, and opening the model that it names."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
+
+import anyio
 
 import aioqnn
 from aioqnn.cli import terminal
@@ -20,15 +23,17 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but Ctrl-C does not wait for a call that the device cannot stop."""
 
     async def supervise() -> T:
+        threads = set(threading.enumerate())
         task = asyncio.create_task(work)
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             task.cancel()
-            await asyncio.wait([task], timeout=_CLEAN_UP_SECONDS)
-            if not task.done():
-                terminal.leave_now()
-            raise
+            with anyio.move_on_after(_CLEAN_UP_SECONDS):
+                # A cancelled compile's thread deletes its files after the task has ended.
+                while not task.done() or set(threading.enumerate()) - threads:
+                    await asyncio.sleep(0.005)
+            terminal.leave_now()
 
     return asyncio.run(supervise())
 

@@ -1,0 +1,135 @@
+"""``aioqnn doctor``: what is installed, and what this machine's backend really does."""
+
+import os
+import platform
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from rich.text import Text
+
+import aioqnn
+from aioqnn._qnn import discovery
+from aioqnn.cli import probes, running, terminal
+from aioqnn.cli.parameters import BackendOption, JsonOption, SocOption
+from aioqnn.cli.status import Status, status_of
+from aioqnn.formats import _children, _job, cache
+
+T = TypeVar("T")
+
+_PACKAGES = "numpy anyio cffi opentelemetry-api opentelemetry-sdk onnx onnxruntime onnxruntime-qnn"
+# Never OTEL_*, whose headers hold secrets.
+_VARIABLES = ("AIOQNN_", "QNN_SDK_ROOT", "QAIRT_SDK_ROOT", "ADSP_LIBRARY_PATH")
+_COLOURS = {"ok": "green", "not offered": "yellow", "failed": "bold red"}
+
+
+def doctor(
+    backend: BackendOption = "htp",
+    soc: SocOption = None,
+    patience: Annotated[
+        float, typer.Option(min=1, metavar="SECONDS", help="When a check counts as hung.")
+    ] = 30,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the libraries, and try what this device can do.
+
+    Each check runs in a process of its own, so a crash or a hang is a finding. The output is fit
+    to paste into a bug report.
+    """
+    report = _surroundings()
+
+    async def in_child(doing: str, function: Callable[..., T], *arguments: Any) -> T:
+        def wait(job: _job.Job) -> T:
+            with _children.scratch_folder() as scratch:
+                return _children.run(job, scratch, doing, function, *arguments, timeout=patience)
+
+        with terminal.progress(f"Trying to {doing}"):
+            return await _job.Job.run(wait)
+
+    async def examine() -> Status:
+        try:
+            report["libraries"] = await in_child("find the libraries", probes.libraries)
+            opening = probes.in_backend, probes.describe, backend, soc
+            report["backend"] = await in_child("open the backend", *opening)
+        except aioqnn.QnnError as error:
+            report["error"] = str(error)
+            return (
+                Status.UNAVAILABLE if isinstance(error, _children.CrashError) else status_of(error)
+            )
+        status = Status.OK
+        for name, check in probes.CHECKS.items():
+            try:
+                finding = await in_child(f"check {name}", probes.in_backend, check, backend, soc)
+            except aioqnn.QnnError as error:
+                finding = probes.Finding("failed", str(error))
+            report["checks"][name] = finding._asdict()
+            status = Status.FINDING if finding.result == "failed" else status
+        return status
+
+    status = running.run(examine())
+    (terminal.print_json if as_json else _print_text)(_without_home(report))
+    raise typer.Exit(status)
+
+
+def _surroundings() -> dict[str, Any]:
+    packages: dict[str, str | None] = dict.fromkeys(_PACKAGES.split())
+    for name in packages:
+        with suppress(metadata.PackageNotFoundError):
+            packages[name] = metadata.version(name)
+    return {
+        "aioqnn": aioqnn.__version__,
+        "python": f"{platform.python_implementation()} {sys.version.split()[0]}",
+        "platform": f"{discovery.host()} ({platform.platform()})",
+        "packages": packages,
+        "variables": {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES)},
+        "cache": str(cache.folder()),
+        "libraries": {},
+        "backend": None,
+        "error": None,
+        "checks": {},
+    }
+
+
+def _without_home(value: Any) -> Any:
+    """The user's name stays out of a bug report."""
+    home = Path(os.path.expanduser("~"))
+    if isinstance(value, dict):
+        return {key: _without_home(each) for key, each in value.items()}
+    if isinstance(value, str) and home.name:
+        return value.replace(f"{home}{os.sep}", f"~{os.sep}")
+    return value
+
+
+def _print_text(report: dict[str, Any]) -> None:
+    packages = (f"{name} {version or 'missing'}" for name, version in report["packages"].items())
+    facts = {name: report[name] for name in ("aioqnn", "python", "platform", "cache")}
+    facts |= {"packages": ", ".join(packages), **report["variables"]}
+    facts |= {f"{name} library": path for name, path in report["libraries"].items()}
+    if about := report["backend"]:
+        twin = " (the C core is not built, or AIOQNN_DISPATCH turns it off)"
+        facts |= {
+            "system library": about["system_library"] or "missing: no model file can be loaded",
+            "backend": f"{about['name']}, from {about['path']}",
+            "SDK": f"{about['sdk_version']} (API {terminal.dotted(about['api_version'])})",
+            "SoC": (about["soc"] or "unknown") + (", emulated" if about["emulated"] else ""),
+            "dispatcher": about["dispatcher"] + (twin if about["dispatcher"] == "python" else ""),
+            "offers": ", ".join(name for name, has in about["capabilities"].items() if has),
+        }
+    terminal.print_facts(facts)
+    terminal.say()
+    if report["error"]:
+        terminal.say(f"The backend does not open: {report['error']}", "red")
+        return
+    terminal.print_table(
+        ["check", "result", "detail"],
+        [
+            (name, Text(found["result"], _COLOURS[found["result"]]), found["detail"])
+            for name, found in report["checks"].items()
+        ],
+    )
+    if about["emulated"]:
+        terminal.say("\nThis is the emulator: an NPU's results and times may differ.", "yellow")

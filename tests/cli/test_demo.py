@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from aioqnn.cli import demo_models
+from tests.product.processes import python
+from tests.support.jaeger import attributes, otlp_receiver
+
+
+def test_the_demo_checks_draws_and_names_the_emulator(aioqnn):
+    done = aioqnn("demo")
+    assert done.status == 0, done.err
+    assert done.out.count("8 results match NumPy") == 2
+    for op in ("sobel", "fourier_real"):
+        assert any(line.startswith(f"{op} ") and "|" in line for line in done.out.splitlines())
+    assert "This ran on Qualcomm's NPU emulator" in done.out
+
+
+def test_the_demo_fails_on_a_wrong_result(aioqnn, monkeypatch):
+    right = demo_models._edges
+    monkeypatch.setattr(demo_models, "_edges", lambda frame: right(frame)[..., ::-1])
+    done = aioqnn("demo")
+    assert done.status == 1
+    assert "DIFFER from NumPy" in done.out
+
+
+def test_the_demo_exports_one_trace_by_otlp():
+    with otlp_receiver() as receiver:
+        settings = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url, "OTEL_METRICS_EXPORTER": "otlp"}
+        done = python("-m", "aioqnn", "demo", "--json", **settings)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert {span.trace_id.hex() for span in receiver.spans} == {json.loads(done.stdout)["trace_id"]}
+    names = [span.name for span in receiver.spans]
+    assert [names.count(f"qnn.execute {model}") for model in ("edges", "spectrogram")] == [8, 8]
+    ops = {attributes(span).get("qnn.op.name") for span in receiver.spans}
+    assert ops >= {"sobel", "fourier_real"}
+    assert receiver.metrics
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "message"),
+    [
+        ({"OTEL_TRACES_EXPORTER": "jager"}, 4, "Installed are: console"),
+        ({"OTEL_TRACES_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "udp"}, 2, '"udp"'),
+        ({"OTEL_TRACES_EXPORTER": "jager", "OTEL_SDK_DISABLED": "TRUE"}, 0, ""),
+        ({"OTEL_TRACES_EXPORTER": "none"}, 0, ""),
+    ],
+)
+def test_telemetry_settings(aioqnn, matmul, monkeypatch, settings, status, message):
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    done = aioqnn("bench", matmul.path, "--seconds", 0)
+    assert done.status == status
+    assert message in done.err
