@@ -5,6 +5,8 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 from .._dispatch.bell import deadline_after
@@ -27,6 +29,7 @@ opening = threading.Lock()
 #: Engines that have native handles. Being here keeps the buffers of their calls alive.
 live: set[Closable] = set()
 
+_claims: dict[int, list[int]] = {}
 _socs: dict[int, int] = {}
 _used = _forked = False
 
@@ -43,6 +46,31 @@ def check_not_forked() -> None:
     if _forked:
         raise forked_error()
     _used = True
+
+
+@contextmanager
+def soc_claimed(library: Library, soc: int) -> Iterator[None]:
+    """For as long as a backend is open. Entered and left under `opening`.
+
+    A library compiles for the SoC that it was given last, whichever backend gave it.
+    """
+    claims = _claims.setdefault(library.identity, [])
+    if claims and claims[0] != soc:
+        raise InputError(
+            f"{library.who} is open for {soc_name(claims[0])} and cannot change to "
+            f"{soc_name(soc)}: QNN keeps one SoC for a whole process. Give every Backend the same "
+            "soc=, or close the other one first."
+        )
+    claims.append(soc)
+    try:
+        yield
+    finally:
+        claims.pop()
+
+
+def soc_was_claimed(library: Library) -> bool:
+    """If so the library may have kept an earlier backend's SoC as its default."""
+    return library.identity in _claims
 
 
 def check_soc(library: Library, soc: int) -> None:
