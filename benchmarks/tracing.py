@@ -4,6 +4,7 @@ import gc
 import statistics
 import time
 import timeit
+from contextlib import contextmanager
 from unittest import mock
 
 import psutil
@@ -21,7 +22,7 @@ from aioqnn.profile._spans import Backlog
 from benchmarks.harness import report, run
 from tests.support import models
 
-ROUNDS = 9
+ROUNDS = 7
 SECONDS = 2  # for each side of a round
 CALLS = 100_000
 
@@ -66,16 +67,17 @@ async def throughput(model):
         bare, watched = [(await backend.load(model)).graph() for backend in (plain, traced)]
         await watched.execute(inputs)
         ops = len((await bare.execute(inputs)).profile.ops)
-        ratios, rates, requests = [], [], 0
+        ratios, floors, rates, requests = [], [], [], 0
         for _ in range(ROUNDS):  # in turns, so that a change in the machine's load hits both
             without = await back_to_back(bare, inputs, trace.NoOpTracer(), SECONDS)
             with_sdk = await back_to_back(watched, inputs, tracer, SECONDS)
+            app_only = await back_to_back(bare, inputs, tracer, SECONDS)
             ratios.append(statistics.mean(without) / statistics.mean(with_sdk))
+            floors.append(statistics.mean(without) / statistics.mean(app_only))
             rates.append(1 / statistics.mean(without))
-            requests += len(with_sdk)
+            requests += len(with_sdk) + len(app_only)
 
-        holds = []
-        with timed(Backlog, "work", holds), timed(CallRecord, "finish", holds):
+        with watching_the_loop() as (holds, collections):
             requests += len(await back_to_back(watched, inputs, tracer, SECONDS * 3))
     provider.shutdown()
 
@@ -84,22 +86,54 @@ async def throughput(model):
     report("The application's own spans", lost, "0 lost", 0)
     spread = {"median": statistics.median(ratios), "min": min(ratios), "max": max(ratios)}
     report("Throughput with the SDK / without", spread, ">= 0.90, aim 0.97", 3)
-    walls, own = (sorted(column) for column in zip(*holds, strict=True))
-    held = {"p99": walls[len(walls) * 99 // 100], "max": walls[-1], "max CPU": own[-1]}
-    report("Span building holds the loop, ms", {k: v * 1e3 for k, v in held.items()}, "<= 2")
+    report("  with only the application's span", {"median": statistics.median(floors)}, digits=3)
+    for what, column in (
+        ("Span building holds the loop, ms", 0),
+        ("  of which its own CPU time", 1),
+    ):
+        times = sorted(hold[column] * 1e3 for hold in holds)
+        report(what, {"p99.9": times[len(times) * 999 // 1000], "max": times[-1]}, "<= 2")
+    longest = {"max": max(collections, default=0) * 1e3}
+    report("  not counted: Python's collector, wherever it ran, ms", longest)
 
 
-def timed(owner, name, holds):
-    """Note each call's time on the clock, and without what the system gave to other threads."""
-    method = getattr(owner, name)
+@contextmanager
+def watching_the_loop():
+    """Time each piece of span work, by the clock and by this thread's CPU time.
 
-    def wrapper(*arguments):
-        wall, cpu = time.perf_counter(), time.thread_time()
-        result = method(*arguments)
-        holds.append((time.perf_counter() - wall, time.thread_time() - cpu))
-        return result
+    Any allocation may set off a full collection, whose length depends on all that the process
+    holds. Those are taken out and given apart.
+    """
+    holds, collections = [], []
+    collecting = [0.0, 0.0]
 
-    return mock.patch.object(owner, name, wrapper)
+    def clocks():
+        return time.perf_counter() - collecting[0], time.thread_time() - collecting[1]
+
+    def on_collection(phase, info):
+        if info["generation"] == 2:
+            if phase == "stop":
+                collections.append(time.perf_counter() - on_collection.started[0])
+                collecting[0] += collections[-1]
+                collecting[1] += time.thread_time() - on_collection.started[1]
+            on_collection.started = time.perf_counter(), time.thread_time()
+
+    def timed(owner, name):
+        method = getattr(owner, name)
+
+        def wrapper(*arguments):
+            before = clocks()
+            result = method(*arguments)
+            after = clocks()
+            holds.append((after[0] - before[0], after[1] - before[1]))
+            return result
+
+        return mock.patch.object(owner, name, wrapper)
+
+    gc.callbacks.append(on_collection)
+    with timed(Backlog, "work"), timed(CallRecord, "finish"), timed(CallRecord, "_open"):
+        yield holds, collections
+    gc.callbacks.remove(on_collection)
 
 
 async def idle_cost():
@@ -130,7 +164,7 @@ async def memory(model):
 
 async def main(scratch):
     await idle_cost()
-    await throughput(models.chain(scratch / "chain.onnx"))
+    await throughput(models.mlp(scratch / "mlp.onnx", layers=64, n=8))
     await memory(models.matmul(scratch / "matmul.onnx"))
 
 

@@ -52,7 +52,7 @@ def profile(
     trace: Annotated[Path | None, _file_option("--trace", "a Chrome/Perfetto trace")] = None,
     objects: Annotated[
         Path | None,
-        Option(metavar="FOLDER", file_okay=False, help="Write opaque objects, such as optraces."),
+        Option(metavar="FOLDER", file_okay=False, help="Ask for optraces, and write them."),
     ] = None,
     inputs: InputOption = None,
     backend: BackendOption = "htp",
@@ -70,7 +70,11 @@ def profile(
     _check_destinations(source, [path for path, _ in reports if path])
 
     async def measure() -> Profile:
-        async with open_model(source, backend, soc, dim, graph, profile="detailed") as (_, opened):
+        from aioqnn.options import HtpOptions
+
+        options = HtpOptions(optrace=True) if objects and backend == "htp" else None
+        model = open_model(source, backend, soc, dim, graph, profile="detailed", options=options)
+        async with model as (_, opened):
             arrays = given_or_sample(opened.inputs, inputs)
 
             async def once() -> Profile | None:

@@ -147,9 +147,11 @@ def _event(record: dict[str, str]) -> RawEvent:
     if kind != events.NODE:
         kind = _HTP_TYPES.get(identifier.lower(), kind)
     number = _number(value)
-    if number is None and unit < events.OBJECT:
+    if number is not None and abs(number) >= 2**64:
+        number = None
+    if unit < events.OBJECT and (number is None or number < 0):
         raise ValueError(
-            f"Time must be a number with all of its digits, and is {value[:80]!r}. "
+            f"Time must be a count with all of its digits, and is {value[:80]!r}. "
             "In a spreadsheet, format that column as plain numbers"
         )
     timestamp = events.amount(_number(record.get(_TIMESTAMP, "")) or 0)

@@ -1,8 +1,14 @@
 """The ops among one call's events, and what each of them cost."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from array import array
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .._qnn.events import RawEvent
 from . import _events as events
@@ -33,90 +39,89 @@ class Op(NamedTuple):
 class Run:
     """One call's events, sorted into ops and the rest.
 
-    Names are worked out one op at a time, since spans need only the heaviest few.
+    Spans are built from it on the event loop, for graphs of any size. So it takes its events in
+    batches, weighs the ops with NumPy, and names only those that are asked for.
     """
 
-    def __init__(self, rows: Sequence[RawEvent], names: Names, backend: str | None) -> None:
+    def __init__(self, names: Names, backend: str | None) -> None:
         self._names = names
         self._node_prefix = "_" if backend == "cpu" else ""
         self.nodes: list[RawEvent] = []
         self.details: dict[int, list[RawEvent]] = {}  # what is nested in the node at an index
         self.others: list[RawEvent] = []
-        self._timed: dict[int, RawEvent] = {}  # a second report of that node, in microseconds
-        self._sort(rows)
-        self.cycles = int(sum([row.value for row in self.nodes if row.unit == events.CYCLES]))
-        if self.cycles and any(row.unit == events.MICROSECONDS for row in self.nodes):
-            self._pair_units()
+        self.has_timestamps = False  # on any node
+        self.cycles = 0  # of the nodes
+        self._microseconds = array("d")  # of each node: NaN until the backend gives them
+        self._cycles = array("d")  # likewise
+        self._unpaired: dict[int, dict[str, int]] = {events.CYCLES: {}, events.MICROSECONDS: {}}
+        self._open_node: tuple[int, int] | None = None  # its depth and its index
 
-        timed = (row for row in self.others if row.unit == events.MICROSECONDS)
-        times = {row.type: events.amount(row.value) for row in timed}
-        self.accelerator_time = (
-            times.get(events.ACCELERATOR_TIME)
-            or times.get(events.EXECUTE_DEVICE)
-            or times.get(events.ACCELERATOR_BUSY_TIME)
-            or times.get(events.EXECUTE)
-        )
-        self.busy_time = times.get(events.ACCELERATOR_BUSY_TIME) or self.accelerator_time
-        # Cycles add up over units that work in parallel, so no clock rate turns them into time.
-        totals = (row.value for row in self.others if row.type == events.ACCELERATOR_CYCLES)
-        all_cycles = max(self.cycles, events.amount(next(totals, 0)), 1)
-        self._cycle_time = (self.busy_time or 1) / all_cycles
-
-    def _sort(self, rows: Sequence[RawEvent]) -> None:
-        node_depth = None
+    def add(self, rows: Iterable[RawEvent]) -> Self:
         for row in rows:
-            if node_depth is not None and row.depth > node_depth:
-                self.details.setdefault(len(self.nodes) - 1, []).append(row)
-            elif row.type == events.NODE and row.unit in (events.CYCLES, events.MICROSECONDS):
-                sound = 0 <= row.value < 2**64
-                self.nodes.append(row if sound else row._replace(value=0))
-                node_depth = row.depth
+            if self._open_node is not None and row.depth > self._open_node[0]:
+                self.details.setdefault(self._open_node[1], []).append(row)
+            elif row.type == events.NODE and row.unit in self._unpaired:
+                self._open_node = row.depth, self._add_node(row)
             else:
                 self.others.append(row)
-                node_depth = None
+                self._open_node = None
+        return self
 
-    def _pair_units(self) -> None:
-        """HTP may list each node twice, in cycles and in microseconds: that is one op."""
-        counted = {
-            row.identifier.removesuffix(" (cycles)")
-            for row in self.nodes
-            if row.unit == events.CYCLES
-        }
-        timed, kept = {}, []
-        for index, row in enumerate(self.nodes):
-            key = row.identifier.removesuffix(" (us)")
-            if row.unit == events.MICROSECONDS and key in counted and key not in timed:
-                timed[key] = row
-            else:
-                kept.append((row, self.details.get(index)))
-        self.nodes = [row for row, _ in kept]
-        self.details = {index: nested for index, (_, nested) in enumerate(kept) if nested}
-        for index, row in enumerate(self.nodes):
-            if twin := timed.pop(row.identifier.removesuffix(" (cycles)"), None):
-                self._timed[index] = twin
+    def _add_node(self, row: RawEvent) -> int:
+        # HTP may list each node twice, in cycles and in microseconds: that is one op.
+        counted = row.unit == events.CYCLES
+        key = row.identifier.removesuffix(" (cycles)" if counted else " (us)")
+        index = self._unpaired[events.MICROSECONDS if counted else events.CYCLES].pop(key, None)
+        if index is None:
+            index = self._unpaired[row.unit][key] = len(self.nodes)
+            self.nodes.append(row)
+            self._cycles.append(math.nan)
+            self._microseconds.append(math.nan)
+        if row.timestamp:
+            self.has_timestamps = True
+            self.nodes[index] = row
+        value = row.value if 0 <= row.value < 2**64 else 0
+        if counted:
+            self._cycles[index] = value = round(value)
+            self.cycles += value
+        else:
+            self._microseconds[index] = value
+        return index
 
-    def weights(self) -> list[float]:
+    def _total(self, *kinds: int, unit: int = events.MICROSECONDS) -> int | None:
+        """The value of the first of these types that the call has, other than 0."""
+        found = {row.type: events.amount(row.value) for row in self.others if row.unit == unit}
+        return next(filter(None, map(found.get, kinds)), None)
+
+    @cached_property
+    def accelerator_time(self) -> int | None:
+        return self._total(
+            events.ACCELERATOR_TIME,
+            events.EXECUTE_DEVICE,
+            events.ACCELERATOR_BUSY_TIME,
+            events.EXECUTE,
+        )
+
+    @cached_property
+    def busy_time(self) -> int | None:
+        return self._total(events.ACCELERATOR_BUSY_TIME) or self.accelerator_time
+
+    @cached_property
+    def weights(self) -> NDArray[np.float64]:
         """Each op's microseconds, or its share of the cycles where no time is known."""
-        weights = [
-            row.value * self._cycle_time if row.unit == events.CYCLES else row.value
-            for row in self.nodes
-        ]
-        for index, row in self._timed.items():
-            weights[index] = row.value
-        return weights
-
-    def timestamp(self, index: int) -> int:
-        row = self.nodes[index]
-        return self._timed.get(index, row).timestamp or row.timestamp
+        # Cycles add up over units that work in parallel, so no clock rate turns them into time.
+        total = max(self.cycles, self._total(events.ACCELERATOR_CYCLES, unit=events.CYCLES) or 1)
+        estimates = np.array(self._cycles) * ((self.busy_time or 1) / total)
+        measured = np.array(self._microseconds)
+        return np.where(np.isnan(measured), estimates, measured)
 
     def op(self, index: int) -> Op:
         row = self.nodes[index]
         match = HTP_IDENTIFIER.fullmatch(row.identifier)
         node = match[1] if match else row.identifier.removeprefix(self._node_prefix)
         name, op_type = self._names.get(node) or (node, None)
-        cycles = round(row.value) if row.unit == events.CYCLES else None
-        timed = self._timed.get(index, row)
-        if timed.unit == events.MICROSECONDS:
-            return Op(name, op_type, cycles, timed.value / 1e6, False, node)
-        duration = row.value * self._cycle_time / 1e6 if self.busy_time else None
-        return Op(name, op_type, cycles, duration, True, node)
+        cycles = None if math.isnan(self._cycles[index]) else int(self._cycles[index])
+        estimated = math.isnan(self._microseconds[index])
+        known = self.busy_time or not estimated
+        duration = self.weights.item(index) / 1e6 if known else None
+        return Op(name, op_type, cycles, duration, estimated, node)

@@ -1,7 +1,7 @@
 """`Profile`: the events of one call, or of many."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -46,7 +46,7 @@ class Profile:
     cache: str | None = None
     """``"hit"`` or ``"miss"``, for a load that went through the compile cache."""
 
-    _read: Callable[[], Iterable[RawEvent]]
+    _read: Callable[[], Iterable[RawEvent]] = list
     _names: Names = MappingProxyType({})
     _elapsed: int | None = None  # microseconds, where we timed the whole ourselves
     _members: tuple["Profile", ...] = ()  # of an aggregate
@@ -93,7 +93,10 @@ class Profile:
         Profiles of loads may be among them, and are kept in `setup`. ``None``, which is what an
         unsampled call has for a profile, is skipped.
         """
-        members = tuple(part for p in profiles if p is not None for part in p._parts)
+        given = [profile for profile in profiles if profile is not None]
+        if others := {type(each).__name__ for each in given if not isinstance(each, Profile)}:
+            raise InputError(f"aggregate takes profiles, and got {others.pop()}. Use its .profile.")
+        members = tuple(part for profile in given for part in profile._parts)
         if not members:
             raise InputError(
                 'There is no profile to aggregate. Run the graph with profile="detailed".'
@@ -127,8 +130,8 @@ class Profile:
     def _rows(self) -> list[RawEvent]:
         return list(self._read())
 
-    def _sorted(self, rows: Sequence[RawEvent] | None = None) -> Run:
-        return Run(self._rows if rows is None else rows, self._names, self.backend)
+    def _sorted(self) -> Run:
+        return Run(self._names, self.backend).add(self._rows)
 
     @cached_property
     def events(self) -> tuple[Event, ...]:

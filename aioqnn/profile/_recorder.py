@@ -6,10 +6,8 @@ import anyio
 import anyio.lowlevel
 from opentelemetry import metrics, trace
 
-from .._dispatch.loops import current_loop
 from ._metrics import Gauges, Instruments, Source
 from ._records import CallRecord, GraphTelemetry, Operation, Telemetry
-from ._spans import Backlog
 from ._tracing import SCOPE, Tracing
 
 # Until a provider is set, each of the API's getters searches the environment, for a microsecond.
@@ -31,8 +29,7 @@ class Recorder:
         gauges: Gauges,
     ) -> None:
         self._tracing = tracing or Tracing()
-        backlog = Backlog(current_loop().call_soon)
-        self._telemetry = Telemetry(self._tracing, backlog, backend, soc, emulated)
+        self._telemetry = Telemetry(self._tracing, backend, soc, emulated)
         self._source: Source | None = Source(gauges, self._telemetry.attributes)
         self._needs_tracer = self._needs_meter = True
         self._find_tracer()

@@ -1,5 +1,6 @@
 """The span and the measurements of one call, or of one load."""
 
+import contextvars
 import itertools
 import time
 from collections.abc import Sequence
@@ -8,28 +9,29 @@ from typing import Self
 
 from opentelemetry import context, trace
 
+from .._dispatch.loops import current_loop
 from .._qnn.events import RawEvent
 from ..errors import AbortedError, QnnError, TimedOutError
 from . import _events as events
 from . import _timeline as timeline
 from ._metrics import Instruments
+from ._ops import Run
 from ._profile import Profile, identity
 from ._spans import Backlog, Steps, logger, write
 from ._timeline import Attributes, Interval, Window
 from ._tracing import Budget, Tracing
 
-_EVENTS_PER_STEP = 128
+_EVENTS_PER_STEP = 32
 
 
 class Telemetry:
     """What all the records of one backend share."""
 
-    def __init__(
-        self, tracing: Tracing, backlog: Backlog, backend: str, soc: str | None, emulated: bool
-    ) -> None:
+    def __init__(self, tracing: Tracing, backend: str, soc: str | None, emulated: bool) -> None:
         self.tracer: trace.Tracer | None = None
         self.instruments: Instruments | None = None
-        self.backlog = backlog
+        self.call_soon = current_loop().call_soon
+        self.backlog = Backlog(self.call_soon)
         self.backend, self.soc, self.emulated = backend, soc, emulated
         self.attributes = identity(backend=backend, soc=soc, emulated=emulated)
         self.stage_budget = Budget(tracing.stage_spans_per_second)
@@ -50,22 +52,30 @@ class GraphTelemetry:
 
 
 class _Record:
-    """A span that is open now. Its children are made later, from times on the monotonic clock."""
+    """A span that starts now. Its children are made later, from times on the monotonic clock."""
 
     def __init__(self, shared: Telemetry, name: str, attributes: Attributes) -> None:
-        self._shared = shared
-        self._attributes = attributes
-        self._context = context.get_current()
-        self._span: trace.Span = trace.INVALID_SPAN
+        self._shared, self._name, self._attributes = shared, name, attributes
         self._start = time.time_ns() // 1000
         self._started_ns = time.perf_counter_ns()
-        if shared.tracer is not None:
-            try:
-                self._span = shared.tracer.start_span(
-                    name, self._context, attributes=attributes, start_time=self._start * 1000
-                )
-            except Exception:  # a broken sampler or processor must not fail the call
-                logger.exception("Could not start a span")
+        self._caller = contextvars.copy_context()
+        self._made: trace.Span | None = None
+
+    def _open(self) -> trace.Span:
+        """The span, made on first use as if the caller had made it at the start."""
+        if self._made is None:
+            self._made = trace.INVALID_SPAN
+            if (tracer := self._shared.tracer) is not None:
+                try:
+                    self._made = self._caller.run(
+                        tracer.start_span,
+                        self._name,
+                        attributes=self._attributes,
+                        start_time=self._start * 1000,
+                    )
+                except Exception:  # a broken sampler or processor must not fail the call
+                    logger.exception("Could not start a span")
+        return self._made
 
     def _wall(self, perf_counter_ns: int) -> int:
         return self._start + (perf_counter_ns - self._started_ns) // 1000
@@ -74,7 +84,7 @@ class _Record:
         return self._start, max(self._wall(time.perf_counter_ns()), self._start + 2)
 
     def _parent(self) -> context.Context:
-        return trace.set_span_in_context(self._span, self._context)
+        return trace.set_span_in_context(self._open(), self._caller.run(context.get_current))
 
     def _outcome(self, error: BaseException | None) -> Attributes:
         """Mark the span with how the call ended, and give the same as attributes for metrics."""
@@ -85,10 +95,10 @@ class _Record:
         else:
             kind = "timeout" if isinstance(error, TimedOutError) else "error"
             outcome = {"qnn.outcome": kind, "error.type": type(error).__qualname__}
-            self._span.set_status(trace.StatusCode.ERROR, str(error))
+            self._open().set_status(trace.StatusCode.ERROR, str(error))
             if isinstance(error, QnnError) and error.code is not None:
-                self._span.set_attribute("qnn.error.code", error.code)
-        self._span.set_attributes(outcome)
+                self._open().set_attribute("qnn.error.code", error.code)
+        self._open().set_attributes(outcome)
         return outcome
 
 
@@ -100,11 +110,13 @@ class CallRecord(_Record):
         super().__init__(graph.shared, graph.span_name, attributes)
         self._graph = graph
         self._reserved = 0
+        if graph.shared.tracer is not None:
+            graph.shared.call_soon(self._open)  # by then the device is at work, so this is free
 
     def wants_detail(self) -> bool:
         """Whether op spans would be made. If so they are reserved, for calls may overlap."""
         shared = self._shared
-        wanted = self._span.is_recording() and self._has_room(3) and shared.has_room_for_ops()
+        wanted = self._open().is_recording() and self._has_room(3) and shared.has_room_for_ops()
         if wanted and not self._reserved:
             self._reserved = self._graph.op_spans
             shared.op_budget.spend(self._reserved)
@@ -120,11 +132,11 @@ class CallRecord(_Record):
         try:
             window = self._window()
             outcome = self._outcome(error)
-            if timing is not None and self._span.is_recording():
+            if timing is not None and self._open().is_recording():
                 self._plan_children(window, timing, profile)
             else:
                 self._shared.op_budget.spend(-self._reserved)
-            self._span.end(window[1] * 1000)
+            self._open().end(window[1] * 1000)
             if self._shared.instruments is not None:
                 self._measure(self._shared.instruments, window, timing, outcome)
         except Exception:
@@ -140,7 +152,7 @@ class CallRecord(_Record):
             self._shared.stage_budget.spend(stages)
             self._shared.backlog.add(self._write_children(native, profile))
         else:
-            self._span.set_attributes(
+            self._open().set_attributes(
                 {
                     "qnn.stages.omitted": stages,
                     "qnn.queue.duration": (native[0] - window[0]) / 1e6,
@@ -154,13 +166,10 @@ class CallRecord(_Record):
         device = Interval("device", *native, {})
         shared.op_budget.spend(-self._reserved)
         if profile is not None:
-            rows: list[RawEvent] = []
-            source = iter(profile._read())
-            while chunk := list(itertools.islice(source, _EVENTS_PER_STEP)):
-                rows += chunk
+            run, rows = Run(profile._names, profile.backend), iter(profile._read())
+            while batch := list(itertools.islice(rows, _EVENTS_PER_STEP)):
+                run.add(batch)
                 yield
-            run = profile._sorted(rows)
-            yield
             max_ops = 0
             if run.nodes and (self._reserved or shared.has_room_for_ops()):
                 max_ops = shared.max_ops
@@ -196,6 +205,7 @@ class Operation(_Record):
         self.events: Sequence[RawEvent] = ()  # of the native call
 
     def __enter__(self) -> Self:
+        self._open()
         return self
 
     def __exit__(
@@ -204,11 +214,11 @@ class Operation(_Record):
         self._ended = window = self._window()
         try:
             labels = self._outcome(error) | identity(operation=self._kind, cache=self.cache)
-            if self._shared.tracer is not None and self._span.is_recording():
+            if self._shared.tracer is not None and self._open().is_recording():
                 attributes, stages = timeline.stages(self._rows(), window)
-                self._span.set_attributes({**attributes, **labels})
+                self._open().set_attributes({**attributes, **labels})
                 self._shared.backlog.add(write(self._shared.tracer, self._parent(), stages))
-            self._span.end(window[1] * 1000)
+            self._open().end(window[1] * 1000)
             if self._shared.instruments is not None:
                 seconds = (window[1] - window[0]) / 1e6
                 self._shared.instruments.load_time.record(seconds, self._attributes | labels)

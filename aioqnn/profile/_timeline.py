@@ -5,11 +5,12 @@ viewers drop finer parts, and warn about empty spans and about children that sti
 """
 
 import functools
-import heapq
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from .._qnn.events import RawEvent
 from . import _events as events
@@ -28,7 +29,7 @@ class Interval(NamedTuple):
     start: int
     end: int
     attributes: Attributes
-    children: Sequence["Interval"] = ()
+    children: Iterable["Interval"] = ()  # to go through once: ops are made as they are wanted
 
 
 def clamp(start: int, end: int, window: Window) -> Window:
@@ -60,50 +61,44 @@ def device(run: Run, window: Window, max_ops: int, clocks: Iterable[int] = ()) -
     room = window[1] - window[0]
     length = min(run.accelerator_time or room, room)
     start = window[0] + (room - length) // 2  # the way there and the way back are alike
-    shift = _clock_shift([*run.others, *run.nodes], window, clocks)
-    stamped = shift is not None and bool(run.nodes) and all(map(run.timestamp, _indices(run)))
-    if shift is not None and stamped:
-        first = min(map(run.timestamp, _indices(run))) + shift
-        last = max(run.timestamp(i) + round(w) for i, w in enumerate(run.weights())) + shift
-        start = min(max(start, last - length), first)
+    inner, shift = (start, start + length), None
+    if run.has_timestamps and all(starts := [row.timestamp for row in run.nodes]):
+        shift = _clock_shift([*run.others, *run.nodes], window, clocks)
+        last = max(s + round(n) for s, n in zip(starts, run.weights.tolist(), strict=True)) + shift
+        start = min(max(start, last - length), min(starts) + shift)
         inner = clamp(start, max(start + length, last), window)
-    else:
-        inner = start, start + length
 
     summary: Attributes = {"qnn.timing": _timing(inner[1] - inner[0] == run.accelerator_time)}
     if run.nodes:
         summary["qnn.ops.count"] = len(run.nodes)
         summary["qnn.ops.omitted"] = max(len(run.nodes) - max_ops, 0)
-    ops = _ops(run, inner, max_ops, shift if stamped else None) if max_ops else []
+    ops = _ops(run, inner, max_ops, shift) if max_ops else []
     return Interval("device", *window, attributes, [Interval("accelerator", *inner, summary, ops)])
 
 
-def _indices(run: Run) -> range:
-    return range(len(run.nodes))
-
-
-def _ops(run: Run, window: Window, max_ops: int, shift: int | None) -> list[Interval]:
-    weights = run.weights()
+def _ops(run: Run, window: Window, max_ops: int, shift: int | None) -> Iterator[Interval]:
+    weights = run.weights
     if not run.busy_time and run.cycles:  # shares alone: let them fill the window
-        weights = [weight * (window[1] - window[0]) for weight in weights]
-    kept = sorted(heapq.nlargest(max_ops, _indices(run), key=weights.__getitem__))
-    lengths = [weights[index] for index in kept]
-    omitted = len(weights) - len(kept)
+        weights = weights * (window[1] - window[0])
+    omitted = max(len(weights) - max_ops, 0)
+    by_weight = np.argpartition(weights, omitted) if omitted else np.arange(len(weights))
+    kept = np.sort(by_weight[omitted:]).tolist()
+    lengths = weights[kept].tolist()
     if omitted:
-        lengths.append(max(sum(weights) - sum(lengths), 0))
+        lengths.append(weights[by_weight[:omitted]].sum().item())
 
     if shift is None:
         waiting = max(window[1] - window[0] - (run.busy_time or window[1] - window[0]), 0)
         places = end_to_end(lengths, (window[0] + waiting, window[1]))
     else:
-        starts = [run.timestamp(index) + shift for index in kept]
+        starts = [run.nodes[index].timestamp + shift for index in kept]
         starts += [window[1] - round(lengths[-1])] * bool(omitted)
         places = [clamp(s, s + round(n), window) for s, n in zip(starts, lengths, strict=True)]
 
-    intervals, cycles_left = [], run.cycles
-    for index, (start, end) in zip(kept, places, strict=False):
+    cycles_left = run.cycles
+    for index, length, (start, end) in zip(kept, lengths, places, strict=False):
         op = run.op(index)
-        measured = not op.estimated and abs(end - start - weights[index]) <= 1
+        measured = not op.estimated and abs(end - start - length) <= 1
         attributes: Attributes = {"qnn.op.name": op.name, "qnn.timing": _timing(measured)}
         if op.type is not None:
             attributes["qnn.op.type"] = op.type
@@ -114,19 +109,18 @@ def _ops(run: Run, window: Window, max_ops: int, shift: int | None) -> list[Inte
             attributes["qnn.op.node"] = op.node
         if index in run.details:
             attributes |= event_attributes(run.details[index])
-        intervals.append(Interval(op.name or "(unnamed)", start, end, attributes))
+        yield Interval(op.name or "(unnamed)", start, end, attributes)
     if omitted:
         rest: Attributes = {"qnn.ops.count": omitted, "qnn.timing": "estimated"}
         if run.cycles:
             rest["qnn.op.cycles"] = _number(cycles_left)
-        intervals.append(Interval("other ops", *places[-1], rest))
-    return intervals
+        yield Interval("other ops", *places[-1], rest)
 
 
 def stages(rows: Sequence[RawEvent], window: Window) -> tuple[Attributes, list[Interval]]:
     """A load or a finalize: its stages as intervals, and its other events as attributes."""
     shift = _clock_shift([row for row in rows if row.depth == 0], window, (0,))
-    return _stages(events.tree(rows[:_MAX_STAGES]), window, shift or 0, 0)
+    return _stages(events.tree(rows[:_MAX_STAGES]), window, shift, 0)
 
 
 def _stages(
@@ -153,15 +147,13 @@ def _stages(
     return _attributes((e.name, e.unit, e.value, e.data) for e in noted), intervals
 
 
-def _clock_shift(rows: Sequence[RawEvent], window: Window, clocks: Iterable[int]) -> int | None:
-    """What to add to timestamps, whose clock QNN does not name; None if there are none.
+def _clock_shift(rows: Sequence[RawEvent], window: Window, clocks: Iterable[int]) -> int:
+    """What to add to timestamps, whose clock QNN does not name.
 
     A clock of the host fits if it puts the first event inside the call. Otherwise the events
     keep their distances and the first one starts with the call.
     """
-    first = min([row.timestamp for row in rows if row.timestamp], default=None)
-    if first is None:
-        return None
+    first = min([row.timestamp for row in rows if row.timestamp], default=0)
     fitting = (shift for shift in clocks if window[0] <= first + shift <= window[1])
     return next(fitting, window[0] - first)
 

@@ -42,7 +42,7 @@ def test_profile_writes_every_report_from_a_csv(tmp_path, capsys):
         (["profile", "missing.csv"], "missing.csv: No such file"),
         (["profile", "bad.csv"], "line 9"),
         (["compare", "in.csv", "model.onnx"], "first run: aioqnn profile MODEL --save"),
-        (["compare", "in.csv", "in.csv", "--threshold", "nan"], "must be numbers"),
+        (["compare", "in.csv", "in.csv", "--threshold", "inf"], "must be numbers"),
     ],
 )
 def test_mistakes(tmp_path, capsys, arguments, message):

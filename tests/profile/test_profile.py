@@ -134,6 +134,8 @@ def test_medians_and_p95_agree_with_numpy():
 def test_aggregate_skips_unsampled_calls_and_refuses_a_mixture():
     one = profile_of(htp_events())
     assert len(Profile.aggregate([None, one, Profile.aggregate([one, one])]).runs) == 3
+    with pytest.raises(InputError, match="takes profiles, and got dict"):
+        Profile.aggregate([{}])
     with pytest.raises(InputError, match="no profile to aggregate"):
         Profile.aggregate([None])
     with pytest.raises(InputError, match=r"different graphs: net \(main\), other"):

@@ -11,7 +11,7 @@ from tests.profile.conftest import Telemetry
 
 def accelerator(rows, window, max_ops=128, clocks=()):
     [found] = _timeline.device(profile_of(rows)._sorted(), window, max_ops, clocks).children
-    return found
+    return found._replace(children=list(found.children))
 
 
 def places(parent):
