@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import aioqnn
-from tests.conformance import Conformance, until
+from aioqnn._runtime import process
+from tests.conformance import Conformance, block_until, until
 
 X = np.ones((8, 8), np.float32)
 kept = []
@@ -58,7 +59,7 @@ def exit_hung(library, qnn, binary):
         kept.append(asyncio.create_task(kept[0].load(binary)))
         await qnn.held("contextCreateFromBinary")
 
-    aioqnn._runtime.engine.GRACE = 0.05
+    process.EXIT_GRACE = 0.05
     asyncio.run(main())
     sys.exit(3)
 
@@ -94,6 +95,9 @@ def fork(library, qnn, binary):
     def child_exits():
         pass
 
+    def child_runs_the_loop():  # and must not take the byte that is to wake the parent's
+        loop.run_until_complete(asyncio.sleep(0))
+
     async def begin():
         state["backend"] = backend = await aioqnn.Backend(library).__aenter__()
         state["graph"] = graph = (await backend.load(binary)).graph()
@@ -104,15 +108,17 @@ def fork(library, qnn, binary):
         return expected
 
     async def end():
-        qnn.resume()
-        for outputs in await asyncio.wait_for(asyncio.gather(*state["calls"]), 30):
+        for outputs in await asyncio.wait_for(asyncio.gather(*state["calls"]), 20):
             assert np.array_equal(outputs["y"], expected)
         await state["backend"].aclose()
 
     state, token, loop = {}, aioqnn.CancelToken(), asyncio.new_event_loop()
     loop.set_exception_handler(lambda *_: None)  # the children leave tasks pending
     expected = loop.run_until_complete(begin())
-    for child in (child_uses, child_closes, child_collects, child_exits):
+    for child in (child_uses, child_closes, child_collects, child_exits, child_runs_the_loop):
+        if child is child_runs_the_loop:
+            qnn.resume()
+            block_until(lambda: not state["backend"].statistics().running + qnn.gauge("executions"))
         if not (pid := os.fork()):
             child()
             sys.exit(0)  # by way of atexit and the interpreter's own clean-up

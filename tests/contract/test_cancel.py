@@ -198,16 +198,19 @@ async def test_calls_that_an_abort_sweeps_away_are_submitted_again(rig, misses):
 @modes("async-signals")
 async def test_no_number_of_cancelled_neighbours_fails_a_call(rig):
     rig.qnn.set(width=1)
-    async with rig.open(lanes=3):
+    async with rig.open(lanes=3) as backend:
         first, bystander = await rig.running(1), await rig.start(2)
-        for _ in range(40):
+        for _ in range(220):
             victim = await rig.start(3)
             await until(lambda: rig.qnn.gauge("queued") == 2 or bystander.done)
-            swept = rig.statuses(2).count(ABORTED)
             victim.cancel()
-            await until(lambda n=swept: rig.statuses(2).count(ABORTED) > n or bystander.done)
+            await victim.is_cancelled()
+            await until(
+                lambda: backend.statistics().running < 3 and not rig.qnn.gauge("triggering")
+            )
         first.release()
         await bystander.succeeds()
+    assert rig.statuses(2).count(ABORTED) >= 220
 
 
 async def test_a_backend_that_aborts_everything_gives_an_error_and_no_endless_loop(rig):

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import aioqnn
-from tests.conformance import Conformance, until
+from tests.conformance import MODES, Conformance, until
 
 from .marks import every_loop, modes
 
@@ -87,6 +87,26 @@ async def test_the_c_core_drains_its_queue_while_python_holds_the_gil(rig):
             await call.succeeds()
 
 
+@modes(*MODES, "blocking-timeouts")
+async def test_capabilities_say_what_really_works(rig, mode):
+    async with rig.open(0) as backend:
+        found = backend.capabilities
+    assert (found.execute_async, found.abort) == (rig.asynchronous, rig.aborts)
+    assert (found.timeout, found.abort_load) == ("-" in mode, rig.aborts)
+
+
+@modes("blocking-signals")
+@pytest.mark.parametrize("lie", ["cannot make signals", "execute takes none"])
+async def test_signals_are_not_trusted_on_a_claim_alone(rig, lie):
+    if lie == "cannot make signals":  # as on x86
+        rig.qnn.set(abort_signals=False, timeout_signals=False)
+    else:  # as on Windows
+        rig.qnn.claim(308, value=False)
+    async with rig.open() as backend:
+        await rig.model.works(timeout=600)
+        assert (backend.capabilities.abort, backend.capabilities.timeout) == (False, False)
+
+
 @modes("blocking")
 async def test_execute_async_is_not_called_unless_advertised(rig):
     rig.qnn.set(execute_async=2)  # as the CPU backend: it accepts and never calls back
@@ -100,6 +120,7 @@ async def test_an_advertised_execute_async_that_refuses_is_given_up(rig):
     async with rig.open():
         for call in [await rig.start(tag) for tag in range(4)]:
             await call.succeeds()
+        assert not rig.backend.capabilities.execute_async
 
 
 @modes("blocking-signals", "async-signals")
@@ -108,3 +129,4 @@ async def test_advertised_signals_that_calls_refuse_are_given_up(rig):
     async with rig.open():
         await rig.model.works(timeout=60)
         await rig.model.works(cancel=aioqnn.CancelToken())
+        assert (rig.backend.capabilities.abort, rig.backend.capabilities.timeout) == (False, False)

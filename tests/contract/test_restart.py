@@ -1,7 +1,9 @@
 """Recovery from an NPU restart."""
 
 import shutil
+import time
 
+import anyio
 import numpy as np
 import pytest
 
@@ -33,7 +35,11 @@ async def test_the_queue_keeps_its_order(rig):
     async with rig.open(2, lanes=1):
         calls = [await rig.running(1), await rig.start(2, 1, priority="low")]
         calls += [await rig.start(tag, tag % 2) for tag in (3, 4, 5)]
+        rig.qnn.hold("execute", 1)
         rig.qnn.restart()
+        await until(lambda: rig.statuses(1) == [RESTART, None])
+        await until(lambda: rig.backend.statistics().waiting == 4)
+        rig.qnn.resume()
         for call in calls:
             await call.succeeds()
     assert rig.qnn.executed() == [1, 1, 3, 4, 5, 2]
@@ -180,6 +186,33 @@ async def test_calls_can_come_time_out_and_be_cancelled_during_recovery(rig):
         rig.qnn.resume()
         await patient.succeeds()
     assert rig.qnn.executed() == [1, 2]
+
+
+@modes("blocking")
+async def test_calls_sleep_through_a_reload_whose_first_waiter_has_gone(rig):
+    async with rig.open():
+        first = await recovering(rig)
+        first.cancel()
+        await first.is_cancelled()
+        second, before = await rig.start(2), time.thread_time()
+        await anyio.sleep(0.2)
+        assert time.thread_time() - before < 0.02  # load on the machine only makes this smaller
+        rig.qnn.resume()
+        await second.succeeds()
+
+
+async def test_a_call_that_comes_during_a_reload_that_then_fails_uses_no_freed_handle(rig):
+    rig.qnn.set(sections=True)
+    async with rig.open():
+        await rig.model.context.apply_section(b"adapter")
+        first = await rig.running(1)
+        rig.qnn.hang("contextApplyBinarySection")
+        rig.qnn.restart()
+        [section] = await rig.qnn.held("contextApplyBinarySection")
+        second = await rig.start(2)
+        section.release(1002)
+        await first.raises(aioqnn.DeviceLostError)
+        await second.raises(aioqnn.DeviceLostError)
 
 
 @pytest.mark.parametrize("what", ["context", "backend"])

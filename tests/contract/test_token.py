@@ -1,10 +1,13 @@
 """`CancelToken`."""
 
 import gc
+import itertools
 import signal
+import sys
 import threading
 import tracemalloc
 import weakref
+from contextlib import contextmanager
 
 import anyio
 import pytest
@@ -110,6 +113,46 @@ async def test_a_signal_handler_may_cancel(rig):
             await call.raises(aioqnn.AbortedError)
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+@contextmanager
+def at_line(number, action):
+    """Act as a signal handler might, just before aioqnn runs that many lines on this thread."""
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(aioqnn.__path__[0]):
+            return None
+        if event == "line" and next(lines) == number:
+            action()
+        return trace
+
+    lines, previous = itertools.count(), sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
+
+
+@modes("blocking-signals")
+@pytest.mark.parametrize("covered", [True, False], ids=["that call", "a queued call"])
+async def test_a_cancel_may_come_at_any_line_of_a_submission(rig, covered):
+    async with rig.open(2) as backend:
+        await rig.running(1, 0)
+        await rig.models[1].works()
+        for line in itertools.count():
+            token = CancelToken()
+            queued = await rig.start(2, 0, cancel=token)
+            with at_line(line, token.cancel):
+                new = await rig.start(3, 0 if covered else 1, cancel=token if covered else None)
+            reached = token.cancelled
+            token.cancel()
+            await queued.raises(aioqnn.AbortedError)
+            await (new.raises(aioqnn.AbortedError) if covered else new.succeeds())
+            assert backend.statistics().waiting == 0
+            if not reached:
+                break
+        assert line > 20
 
 
 @modes("async-signals")
