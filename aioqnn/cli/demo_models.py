@@ -53,7 +53,7 @@ def _camera_frame(time: float) -> Array:
 
 def _edges(frame: Array) -> Array:
     def smooth(image: Array) -> Array:
-        return np.asarray(image[:-2] + 2 * image[1:-1] + image[2:]) / 4
+        return np.asarray((image[:-2] + 2 * image[1:-1] + image[2:]) / 4)
 
     blurred = smooth(smooth(np.tensordot(LUMA, frame[0], 1)).T).T
     across = smooth(blurred[:, 2:] - blurred[:, :-2])
@@ -87,7 +87,7 @@ def _siren(phase: float) -> Array:
 
 def _spectrogram(audio: Array) -> Array:
     frames = sliding_window_view(audio.ravel(), WINDOW)[::HOP] * np.hanning(WINDOW)
-    return np.abs(np.fft.rfft(frames)).T[None, :, None] * 4 / WINDOW
+    return np.asarray(abs(np.fft.rfft(frames)) * 4 / WINDOW).T[None, :, None]
 
 
 # A node's name (which also names its result), its type, its inputs or weights, and its attributes.
