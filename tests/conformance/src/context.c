@@ -6,30 +6,23 @@ enum { MOST_CONFIGS = 32, HTP_SPILL_FILL_GROUP = 2 };
 typedef struct {
     uint32_t option;
     Handle first;
-    uint64_t size;
 } Group;
 
-/* A context that is being made. A spill-fill group names another context, by our handle. */
+/* A context that is being made. */
 typedef struct {
     Object *device;
     const Config *configs[MOST_CONFIGS + 1];
-    Config group_config;
-    Group group;
 } Draft;
 
 static bool begin(Call *call, Draft *draft, Handle device, const Config **configs) {
     *draft = (Draft){.device = device ? find(call, DEVICE, device) : NULL};
     if (draft->device) draft->device->children++;
     note_configs(call, CONTEXT, configs);
-    for (int i = 0; configs && configs[i] && i < MOST_CONFIGS; i++) {
-        draft->configs[i] = configs[i];
-        if (configs[i]->option || *(const uint32_t *)configs[i]->pointer != HTP_SPILL_FILL_GROUP)
-            continue;
-        draft->group = *(const Group *)configs[i]->pointer;
-        if (draft->group.first)
-            draft->group.first = real_of(find(call, CONTEXT, draft->group.first));
-        draft->group_config.pointer = &draft->group;
-        draft->configs[i] = &draft->group_config;
+    /* The emulator refuses a spill-fill group, so that config is only checked. */
+    for (int kept = 0; configs && *configs && kept < MOST_CONFIGS; configs++) {
+        const Group *group = (*configs)->option ? NULL : (*configs)->pointer;
+        if (!group || group->option != HTP_SPILL_FILL_GROUP) draft->configs[kept++] = *configs;
+        else if (group->first) find(call, CONTEXT, group->first);
     }
     arm_signal(call);
     return admit(call);
