@@ -127,7 +127,9 @@ class GraphBuilder:
             self._assembly = assembly = Assembly(draft, resident)
         self._finalizing = True
         try:
-            span = operations.operation(engine, "finalize", self._name, timeout, cancel, resident)
+            span = operations.operation(
+                engine, "finalize", resident.name, timeout, cancel, resident
+            )
             with span as (call, record):
                 await operations.perform(
                     engine,

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 #: A tensor, its name, or ``None`` for an optional one that is left out.
 Reference = TensorInfo | str | None
 
+# QNN documents these defaults, but without them its CPU backend fails to finalize at random.
+_DEFAULTS = {"Argmax": {"keep_dims": False}, "Argmin": {"keep_dims": False}}
+
 
 class Draft:
     """Each change is checked before it is made, so a refused one leaves the draft as it was."""
@@ -65,12 +68,13 @@ class Draft:
             self._find(what, outputs, unnamed),
             {},
         )
-        for key, value in (params or {}).items():
+        for key, value in {**_DEFAULTS.get(op_type, {}), **(params or {})}.items():
             parameter = operands.parameter(what, op_type, key, value, self.scope.unused_name())
             node.params[key] = parameter
             if isinstance(parameter, Operand):
                 unnamed.append(parameter)
         self._check_flow(node)
+        self.scope.check_faults(node)
         self.nodes[name] = node
         self.unnamed += unnamed
         self._read.update((one.tensor.name, one) for one in node.inputs)

@@ -8,7 +8,7 @@ import numpy as np
 from .._qnn import packages
 from .._qnn.abi import CData
 from .._qnn.library import Library
-from .._qnn.nodes import Operand
+from .._qnn.nodes import Node, Operand
 from ..errors import GraphError, UnsupportedError
 from ..tensor import TensorInfo
 from .hints import did_you_mean_op
@@ -83,6 +83,30 @@ class Scope:
             f'{what} cannot run: {self._library.who} has no op "{op_type}" in package '
             f'"{package}".{hint} `await backend.operations()` lists its ops.'
         )
+
+    def check_faults(self, node: Node) -> None:
+        """Refuse nodes that the backend validates, runs with status 0, and gets wrong."""
+        if node.package != packages.BUILT_IN or not node.inputs:
+            return
+        source, result = node.inputs[0].tensor, node.outputs[0].tensor
+        fault = self._library.name, node.op_type
+        stored, codes = source.storage_dtype, source.quantization
+        types = stored.name, result.storage_dtype.name
+        if fault == ("htp", "Cast") and types == ("uint8", "float32") and not codes:
+            raise GraphError(
+                f"{node} would give only 0 and 1: the HTP backend casts uint8 to float32 as if it "
+                "were bool. Cast to int32 first, and from that to float32."
+            )
+        if (
+            fault == ("cpu", "Dequantize")
+            and stored.itemsize == 1
+            and codes
+            and codes.axis is not None
+        ):
+            raise GraphError(
+                f"{node} may give wrong values: of 8-bit codes quantized per axis, the CPU "
+                "backend at times reads only four bits. Store the codes in 16 bits."
+            )
 
     def share(self, operand: Operand) -> TensorInfo:
         """Add a context tensor."""

@@ -1,10 +1,12 @@
 """The HTP's power control. Every call here may block."""
 
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from ..errors import UnsupportedError
+from ..errors import QnnError, UnsupportedError
 from .abi import CData, ffi
 from .library import Library, Table
+from .status import error_for
 
 PerformanceMode = Literal[
     "burst",
@@ -65,45 +67,38 @@ class PowerClient:
             )
 
     def vote(self, mode: str) -> None:
+        """After a failure the earlier vote stands."""
         vote = MODES[mode]
         if vote is None:
             self.withdraw()
             return
-        table = self._table()
-        doing = f'set performance mode "{mode}"'
-        if self._id is None:
+        table, doing = self._table(), f'set performance mode "{mode}"'
+        # A refusal may only mean that the id died in an NPU restart that no call has met yet.
+        if self._id is None or _set(table, self._id, _clocks(self._id, vote)):
             created = ffi.new("uint32_t *")
             table.call("createPowerConfigId", *self._place, created, doing=doing)
+            if status := _set(table, created[0], _clocks(created[0], vote)):
+                table.status("destroyPowerConfigId", created[0])
+                raise error_for(status, who=table.who, doing=doing, error=QnnError)
+            self.withdraw()
             self._id = created[0]
-        config = ffi.new("QnnHtpPerfInfrastructure_PowerConfig_t *", [_DCVS_V3])
-        dcvs = config.dcvsV3Config
-        dcvs.contextId, dcvs.powerMode = self._id, vote.policy
-        dcvs.setDcvsEnable, dcvs.dcvsEnable = True, vote.scaling
-        dcvs.setSleepLatency, dcvs.sleepLatency = True, vote.sleep_latency
-        dcvs.setBusParams = dcvs.setCoreParams = True
-        for end in ("Min", "Target", "Max"):
-            setattr(dcvs, f"busVoltageCorner{end}", vote.corner)
-            setattr(dcvs, f"coreVoltageCorner{end}", vote.corner)
-        table.call("setPowerConfig", self._id, _list_of(config), doing=doing)
         self._poll(table, vote.polling)
 
     def withdraw(self) -> None:
+        """Statuses are dropped, since the id is dead after a restart."""
         if self._id is not None:
-            table = self._table()
-            self._poll(table, 0)
-            table.status("destroyPowerConfigId", self._id)
-            self.forget()
-
-    def forget(self) -> None:
-        """Drop the vote without telling the NPU, as after its restart."""
-        self._id, self._polling = None, 0
+            with suppress(QnnError):
+                table = self._table()
+                self._poll(table, 0)
+                table.status("destroyPowerConfigId", self._id)
+            self._id, self._polling = None, 0
 
     def _poll(self, table: Table, microseconds: int) -> None:
         if microseconds != self._polling:
             config = ffi.new("QnnHtpPerfInfrastructure_PowerConfig_t *", [_RPC_POLLING_TIME])
             config.rpcPollingTimeConfig = microseconds
             # Older chips cannot poll. The clocks are what matters, so a refusal is no failure.
-            if table.status("setPowerConfig", self._id, _list_of(config)) == 0:
+            if _set(table, self._id, config) == 0:
                 self._polling = microseconds
 
     def _table(self) -> Table:
@@ -113,5 +108,18 @@ class PowerClient:
         return Table(library.who, found[0].perfInfra, None)
 
 
-def _list_of(config: CData) -> CData:
-    return ffi.new("void *[]", [config, ffi.NULL])
+def _clocks(client: int, vote: _Vote) -> CData:
+    config = ffi.new("QnnHtpPerfInfrastructure_PowerConfig_t *", [_DCVS_V3])
+    dcvs = config.dcvsV3Config
+    dcvs.contextId, dcvs.powerMode = client, vote.policy
+    dcvs.setDcvsEnable, dcvs.dcvsEnable = True, vote.scaling
+    dcvs.setSleepLatency, dcvs.sleepLatency = True, vote.sleep_latency
+    dcvs.setBusParams = dcvs.setCoreParams = True
+    for end in ("Min", "Target", "Max"):
+        setattr(dcvs, f"busVoltageCorner{end}", vote.corner)
+        setattr(dcvs, f"coreVoltageCorner{end}", vote.corner)
+    return config
+
+
+def _set(table: Table, client: int | None, config: CData) -> int:
+    return table.status("setPowerConfig", client, ffi.new("void *[]", [config, ffi.NULL]))

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._qnn import discovery, handles, sections
-from .._qnn.system import open_system
+from .._qnn.system import BinaryInfo, open_system
 from ..errors import InputError, ModelError, QnnError, UnsupportedError
 from ..formats._files import replacing
 from ..formats._source import Source
 from .resident import Program, Resident
+from .resident import Source as Opener
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def apply_section(program: Program, given: object) -> None:
     library = resident.engine.driver.library
     if not section.size:
         raise ModelError(f"{section.label} is empty, so it is no binary section. Fetch it again.")
-    _check_encodings(program, section)
+    _check_section(program, section)
 
     def apply() -> None:
         with section.open() as data:
@@ -61,20 +62,31 @@ def apply_section(program: Program, given: object) -> None:
     resident.engine.run_blocking(apply, resident)
 
 
-def _check_encodings(program: Program, section: Source) -> None:
-    """A section may requantize inputs and outputs, and calls would go on with the old scales."""
-    path = program.resident.engine.driver.library.path
+def _describe(resident: Resident, source: Opener) -> BinaryInfo:
+    system = open_system(discovery.find_system_library(resident.engine.driver.library.path))
+    with source() as data:
+        return system.binary_info(data)
+
+
+def _check_section(program: Program, section: Source) -> None:
+    resident = program.resident
     try:
-        with section.open() as data:
-            described = open_system(discovery.find_system_library(path)).binary_info(data)
+        described = _describe(resident, section.open)
     except QnnError:
-        return  # it describes nothing, and is the backend's to judge
+        return  # it describes nothing, and the backend refuses such bytes by itself
+    # A section may requantize inputs and outputs, and calls would go on with the old scales.
     ours = {tensor.name: tensor.quantization for tensor in (*program.inputs, *program.outputs)}
-    for graph in described.graphs:
-        for tensor in (*graph.inputs, *graph.outputs) if graph.name == program.name else ():
+    for graph in (graph for graph in described.graphs if graph.name == program.name):
+        for tensor in (*graph.inputs, *graph.outputs):
             if ours.get(tensor.name, tensor.quantization) != tensor.quantization:
                 raise UnsupportedError(
                     f'{section.label} changes the quantization of "{tensor.name}", and a graph\'s '
                     "inputs and outputs are fixed. Build the adapter with the base model's "
                     "encodings for them."
                 )
+    # The HTP backend crashes on this mistake.
+    if resident.source is None or not _describe(resident, resident.source).updatable:
+        raise ModelError(
+            f"{resident.name} has no updatable tensors, so {section.label} is not a section of "
+            "it. Load the base model that the adapter was built with, and apply the adapter."
+        )

@@ -76,17 +76,20 @@ class Driver:
             soc = soc or (SNAPDRAGON_X_ELITE if library.emulated else None)
         elif soc:
             raise InputError(f"{library.who} does not compile for a chosen SoC. Leave soc= out.")
-        if soc:
-            process.check_soc(library, soc)
+        self.soc = soc or self._own_soc()
+        if process.soc_was_claimed(library):
+            soc = self.soc  # left unsaid, an earlier backend's choice would stay in force
+        if self.soc:
+            self._undo.enter_context(process.soc_claimed(library, self.soc))
         with hardware.placement(library, self.log, *settings.placement) as chosen:
             configs = settings.device_configs(library.api_version, soc) + chosen
             self.device = self._own("device", handles.create_device(library, self.log, configs))
-        if soc:
-            process.remember_soc(library, soc)
-        elif library.name == "htp":
-            with suppress(QnnError, IndexError):  # only labels and messages depend on it
-                soc = hardware.list_hardware(library, self.log)[0].soc
-        self.soc = soc
+
+    def _own_soc(self) -> int | None:
+        if self.library.name == "htp":
+            with suppress(QnnError, IndexError):  # QNN itself does without
+                return hardware.list_hardware(self.library, self.log)[0].soc
+        return None
 
     def _seat(self, index: int) -> Seat:
         pools = self.signals.aborts, self.signals.timeouts

@@ -57,6 +57,6 @@ class Governor:
             self.applied = mode
 
     def _restore(self) -> None:
-        self._client.forget()
+        self._client.withdraw()  # its id may be from after the restart, and so alive
         self.applied = "default"
         self._apply()

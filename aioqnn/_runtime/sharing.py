@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from .._dispatch import logs
 from .._dispatch.workers import spawn
 from .._qnn import handles, memory
 from .._qnn.abi import CData
@@ -93,7 +94,8 @@ def _registers(driver: Driver, block: Block) -> bool:
     """Try it, in a context of its own: backends claim QnnMem where they have none."""
     context = handles.create_context(driver.library, driver.backend, driver.device)
     try:
-        memory.try_register(driver.library, context, block)
+        with logs.probing():
+            memory.try_register(driver.library, context, block)
     except UnsupportedError:
         return False
     finally:

@@ -169,3 +169,21 @@ async def test_the_htp_refuses_constants_that_it_would_wrap(htp):
     builder = (await htp.create_context()).builder("g")
     with pytest.raises(GraphError, match="does not fit int32, in which the HTP backend computes"):
         builder.constant("big", np.int64([2**40]))
+
+
+async def test_the_htp_refuses_a_cast_that_it_would_get_wrong(htp):
+    builder = (await htp.create_context()).builder("g")
+    x, y = builder.input("x", 3, np.uint8), builder.output("y", 3, F32)
+    with pytest.raises(GraphError, match=r"only 0 and 1.*Cast to int32 first"):
+        builder.node("Cast", x, y)
+    builder.node("Cast", x, builder.tensor("wide", 3, np.int32))
+    builder.node("Cast", "wide", y)
+    outputs = await (await builder.finalize()).execute(np.uint8([0, 7, 255]))
+    np.testing.assert_allclose(outputs["y"], [0, 7, 255], atol=1e-3)
+
+
+async def test_the_cpu_refuses_codes_that_it_would_misread(cpu):
+    builder = (await cpu.create_context()).builder("g")
+    x = builder.input("x", (2, 2), np.int8, quantization=Quantization([0.5, 0.25], 0, axis=0))
+    with pytest.raises(GraphError, match="only four bits"):
+        builder.node("Dequantize", x, builder.output("y", (2, 2), F32))
