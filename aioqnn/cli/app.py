@@ -14,6 +14,8 @@ from aioqnn.cli import bench, cache, compare, compile, demo, doctor, inspect, pr
 from aioqnn.cli.status import Status, status_of
 from aioqnn.errors import QnnError
 
+_OPTIONS = {"dims": "--dim", "soc=": "--soc", "raw=True": "--raw"}
+
 app = typer.Typer(name="aioqnn", no_args_is_help=True, add_completion=False, rich_markup_mode=None)
 for command in (
     demo.demo,
@@ -87,4 +89,4 @@ def _in_command_terms(message: str) -> str:
         return " ".join(f"--dim {shlex.quote(f'{name}={size}')}" for name, size in sizes)
 
     message = re.sub(r'\bdims=\{(".*?\d)\}', dims, message)
-    return re.sub(r"\braw=True\b", "--raw", re.sub(r"\bsoc=(?=[\s.,])", "--soc", message))
+    return re.sub(r"(?<!\S)(dims|soc=|raw=True)(?=[,.]?(\s|$))", lambda m: _OPTIONS[m[0]], message)

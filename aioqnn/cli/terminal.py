@@ -1,5 +1,6 @@
 """What the commands print: results on stdout, and everything else on stderr."""
 
+import codecs
 import json
 import os
 import sys
@@ -28,10 +29,17 @@ def reserve_stdout() -> None:
     if sys.stdout is None:
         return
     sys.stdout.flush()
-    encoding = sys.stdout.encoding
-    sys.stdout = open(os.dup(1), "w", encoding=encoding, errors="backslashreplace")  # noqa: SIM115
+    codecs.register_error("aioqnn", _in_ascii)
+    sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="aioqnn")  # noqa: SIM115
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
+
+
+def _in_ascii(error: UnicodeError) -> tuple[str, int]:
+    """For a stdout that is not Unicode, as a redirected one on Windows: bars must stay bars."""
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].translate(str.maketrans("█·", "#."))
+    return text.encode("ascii", "backslashreplace").decode(), error.end
 
 
 def leave_now() -> NoReturn:
@@ -100,6 +108,9 @@ def size(count: float) -> str:
 @contextmanager
 def progress(doing: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Show a spinner, or with `total` a bar, on a terminal. Gives a function to call each step."""
+    if not err.is_terminal:
+        yield lambda: None
+        return
     counted = (bars.BarColumn(), bars.MofNCompleteColumn()) if total else ()
     with bars.Progress(
         bars.SpinnerColumn("line"),
@@ -110,7 +121,6 @@ def progress(doing: str, total: int | None = None) -> Iterator[Callable[[], None
         transient=True,
         refresh_per_second=5,
         redirect_stdout=False,
-        disable=not err.is_terminal,
     ) as display:
         task = display.add_task(printable(doing), total=total)
         yield lambda: display.advance(task)

@@ -59,7 +59,7 @@ def test_compiling_for_another_soc(aioqnn, matmul):
         (["--dim", "batch"], "--dim needs a name and a size"),
         (["--dim", "batch=0"], "--dim needs a name and a size"),
         (["--dim", "batch=1,batch=2"], "two sizes"),
-        (["--dim", "bacth=1"], '"batch"'),
+        (["--dim", "bacth=1"], '--dim names "bacth"'),
         (["--soc", "SM865O"], "Did you mean"),
         (["-o", "./free.onnx"], "is the model itself"),
         (["-o", "."], "is a folder"),

@@ -81,6 +81,13 @@ def test_stdout_is_json_in_spite_of_libraries_and_exporters(matmul):
     assert "qnn.execute matmul" in done.stderr
 
 
+def test_a_stdout_that_is_not_unicode_loses_nothing():
+    code = (
+        "from aioqnn.cli import terminal as t; t.reserve_stdout(); t.say('|\\u2588\\xb7| \\u6a21')"
+    )
+    assert python("-c", code, PYTHONIOENCODING="ascii").stdout == "|#.| \\u6a21\n"
+
+
 @posix
 def test_progress_shows_on_a_terminal(matmul):
     import pty

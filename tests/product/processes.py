@@ -15,7 +15,7 @@ def call(*command, cwd=None, **variables):
     return subprocess.run(
         [os.fspath(word) for word in command],
         cwd=cwd,
-        env=environment(PYTHONIOENCODING="utf-8", **variables),
+        env=environment(**{"PYTHONIOENCODING": "utf-8"} | variables),
         capture_output=True,
         encoding="utf-8",
         errors="replace",
