@@ -2,10 +2,13 @@
 
 import os
 import sys
+from pathlib import Path
 
+from ..errors import BackendNotFoundError
 from .abi import CData, ffi, text
 
 _LOAD_WITH_ALTERED_SEARCH_PATH = 8  # look for what a DLL needs in its own folder
+_QUALCOMMS = {f"libQnn{name}.so" for name in ("Htp", "Cpu", "Gpu", "Dsp", "Hta", "Ir", "System")}
 
 
 def load(path: str) -> CData:
@@ -19,8 +22,29 @@ def load(path: str) -> CData:
             raise OSError(ffi.getwinerror()[1])
     else:
         loader = ffi.dlopen(None)
+        if not loader.dlsym(ffi.NULL, b"malloc"):  # see _link_cffi
+            raise BackendNotFoundError(
+                "cffi cannot make calls in this process: it was imported after ONNX Runtime's QNN "
+                "provider was loaded, and took that library's libffi. Import aioqnn first."
+            )
         dlopen, dlerror = loader.dlopen, loader.dlerror  # looking one up clears the error
         # Two versions of a backend crash each other unless their symbols stay local.
-        if not (handle := dlopen(os.fsencode(path), ffi.RTLD_LOCAL | ffi.RTLD_NOW)):
-            raise OSError(text(dlerror()))
+        name, flags = os.fsencode(path), ffi.RTLD_LOCAL | ffi.RTLD_NOW
+        if not (handle := dlopen(name, flags | ffi.RTLD_NOLOAD)):
+            _check_no_other_is_global(loader, Path(path))
+            if not (handle := dlopen(name, flags)):
+                raise OSError(text(dlerror()))
     return ffi.dlopen(handle)
+
+
+def _check_no_other_is_global(loader: CData, path: Path) -> None:
+    """ONNX Runtime makes its backend's symbols global, and another SDK would bind to them."""
+    symbol, found = loader.dlsym(ffi.NULL, b"QnnInterface_getProviders"), ffi.new("char *[4]")
+    if symbol and path.is_absolute() and path.name in _QUALCOMMS and loader.dladdr(symbol, found):
+        other = Path(os.fsdecode(ffi.string(found[0])))
+        if other.resolve().parent != path.resolve().parent:
+            raise BackendNotFoundError(
+                f"{path} would crash beside {other}, which this process has already loaded for "
+                "all to link to, as ONNX Runtime's QNN provider does. Use the same libraries for "
+                "both, or open the Backend first."
+            )

@@ -22,6 +22,7 @@ _SKEL = (
     "Check that the Skel libraries of this SDK are in a folder on ADSP_LIBRARY_PATH, "
     "and run `aioqnn doctor`"
 )
+_DRIVER = "Check that this machine has the device and its driver, with `aioqnn doctor`"
 _REBUILD = "Compile the model again with this SDK, for this backend and SoC"
 _OP = "Check the op's inputs, types and parameters against the backend's op definitions"
 _CUSTOM_OPS = f"If the model has custom ops, give Backend(op_packages=...). {_SEE_LOG}"
@@ -42,7 +43,7 @@ CODES: dict[int, tuple[str, str, str]] = {
         "this process is not allowed to",
         "Check the process's access to the NPU's device files",
     ),
-    1006: ("COMMON_ERROR_PLATFORM_NOT_SUPPORTED", "this machine lacks its hardware", _SKEL),
+    1006: ("COMMON_ERROR_PLATFORM_NOT_SUPPORTED", "this machine lacks its hardware", _DRIVER),
     1007: ("COMMON_ERROR_SYSTEM_COMMUNICATION", "the NPU restarted", "Load the model again"),
     1008: ("COMMON_ERROR_INCOMPATIBLE_BINARIES", "its libraries are of mixed versions", _SKEL),
     1009: ("COMMON_ERROR_LOADING_BINARIES", "it cannot load its other libraries", _SKEL),
@@ -58,7 +59,7 @@ CODES: dict[int, tuple[str, str, str]] = {
         "Check the inputs' values: an index out of range is the usual cause",
     ),
     3110: ("OP_PACKAGE_ERROR_VALIDATION_FAILURE", "the op is not valid as given", _OP),
-    4000: ("BACKEND_ERROR_CANNOT_INITIALIZE", "it could not start", _SKEL),
+    4000: ("BACKEND_ERROR_CANNOT_INITIALIZE", "its hardware or driver is missing", _DRIVER),
     4003: ("BACKEND_ERROR_NOT_SUPPORTED", "it does not offer this", "See backend.capabilities"),
     4004: ("BACKEND_ERROR_INVALID_ARGUMENT", "an argument was refused", _SEE_LOG),
     4005: ("BACKEND_ERROR_OP_PACKAGE_NOT_FOUND", "the op package was not found", _PACKAGE),

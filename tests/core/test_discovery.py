@@ -1,4 +1,6 @@
 import os
+import re
+import subprocess
 import sys
 import types
 
@@ -6,6 +8,7 @@ import pytest
 
 import aioqnn
 from aioqnn._qnn import discovery
+from tests.support.needs import old_sdk
 
 
 @pytest.fixture
@@ -112,3 +115,34 @@ def test_the_systems_search_gives_a_full_path():
     assert os.path.isabs(found)
     assert os.path.basename(found) == "libm.so.6"
     assert discovery._system_search("libQnnNothing.so") is None
+
+
+@pytest.mark.parametrize(
+    ("steps", "printed"),
+    [
+        ("import aioqnn; load()", r"would crash beside.*\nopened"),
+        ("load(); import aioqnn", r"would crash beside.*\nopened"),
+        ("load(); import _cffi_backend, aioqnn", r"(Import aioqnn first.*){2}"),
+    ],
+)
+def test_beside_a_backend_that_was_loaded_globally_as_onnx_runtime_does(steps, printed):
+    script = f"""
+import asyncio, ctypes
+
+def load():
+    ctypes.CDLL({discovery.find_library("htp")!r}, ctypes.RTLD_GLOBAL)
+
+async def main():
+    for library in ({str(old_sdk() / "libQnnHtp.so")!r}, "htp"):
+        try:
+            async with aioqnn.Backend(library):
+                print("opened")
+        except aioqnn.BackendNotFoundError as error:
+            print(error)
+
+{steps}
+asyncio.run(main())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(printed, done.stdout, re.DOTALL)
