@@ -1,6 +1,7 @@
 """The loop's side of the queue: it hands calls to the core and results back to their callers."""
 
 import itertools
+import os
 import socket
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -97,6 +98,9 @@ class Dispatcher:
         else:
             self.failed += 1
 
+    def ended_early(self) -> int:
+        return self.cancelled + self.timed_out + self.failed
+
     def submit(
         self,
         call: Call,
@@ -114,6 +118,8 @@ class Dispatcher:
         )
 
     def _deliver(self) -> None:
+        if self.forked:
+            return
         for result in self.core.reap():
             call = self._in_flight.pop(result[0])
             call.job, call.result = None, result
@@ -144,6 +150,14 @@ class Dispatcher:
         self.given_up = True
         for call in self.calls.values():
             call.ring()
+
+    def disown(self) -> None:
+        """In a forked child, whose loop must not take wake-ups that are meant for the parent."""
+        self.forked = self.given_up = True
+        if self._reader.fileno() >= 0:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as silent:
+                silent.setblocking(False)
+                os.dup2(silent.fileno(), self._reader.fileno(), inheritable=False)
 
     def close(self) -> None:
         """After the core has stopped: on the loop's thread, or on any once the loop has ended."""

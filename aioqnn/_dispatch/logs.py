@@ -19,7 +19,16 @@ from . import extension
 
 _ERROR, _WARN, _INFO, _VERBOSE = 1, 2, 3, 4
 _LEVELS = {_ERROR: logging.ERROR, _WARN: logging.WARNING, _INFO: logging.INFO}
-_HARMLESS = "unexpected GraphHtpSettings option 66"  # QAIRT 2.51 says so on every build
+# What QAIRT says as a warning or error when all is well.
+_HARMLESS = (
+    "unexpected GraphHtpSettings option 66",
+    "Performance Estimates unsupported on soc",
+    "set by custom config is different from arch associated with SoC",
+    "No op packages found for architecture",
+    "m_CFBCallbackInfoObj is not initialized",
+    "Sanitizing the value for hvx_threads",
+    "No device handles found in current thread",
+)
 _LINES_ON_AN_ERROR = 12
 
 _logger = logging.getLogger("aioqnn.qnn")
@@ -80,8 +89,9 @@ def flush(ceiling: int = logging.ERROR) -> None:
 
 def _remember(time: int, qnn_level: int, raw: bytes, ceiling: int) -> tuple[int, str]:
     text = raw.decode("utf-8", "replace").strip()
-    severity = logging.DEBUG if _HARMLESS in text else _LEVELS.get(qnn_level, logging.DEBUG)
-    severity = min(severity, ceiling)
+    severity = min(_LEVELS.get(qnn_level, logging.DEBUG), ceiling)
+    if any(words in text for words in _HARMLESS):
+        severity = logging.DEBUG
     if severity >= logging.WARNING:
         _recent.append((time, severity, text))
     return severity, text

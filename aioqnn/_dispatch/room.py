@@ -33,6 +33,8 @@ class Room:
             if call in self._lines[call.rank]:
                 del self._lines[call.rank][call]
                 self.waiting -= 1
+                if not self._lines[call.rank]:
+                    self._passed[call.rank] = 0
         elif self.waiting:
             self._admit_next()
         else:

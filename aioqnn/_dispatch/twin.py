@@ -47,7 +47,6 @@ class TwinCore:
         self._library, self._seats, self._socket = library, seats, socket
         self._queue = Queue(len(seats), lanes, limit)
         self._returned: collections.deque[Job] = collections.deque()
-        # Reentrant, because a signal handler may cancel a token in the middle of anything.
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)
         self._quiet = threading.Condition(self._lock)
@@ -170,6 +169,8 @@ class TwinCore:
                 self._work.notify()
 
     def cancel(self, job: Job) -> int:
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            return -1  # a signal handler, in the middle of a change: the caller cancels on waking
         with self._lock:
             first, job.cancelled = not job.cancelled, True
             if job.state == QUEUED:

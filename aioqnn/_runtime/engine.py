@@ -262,7 +262,8 @@ class Engine:
             if first and not work.done:
                 warnings.warn(
                     f"{self.driver.library.who} has not let go of {name} {GRACE:g} s after it was "
-                    "closed. Its memory stays allocated until it does.",
+                    "closed: it is hung, or busy with a long call or load. The memory stays "
+                    "allocated until it does.",
                     RuntimeWarning,
                     stacklevel=4,
                 )
@@ -317,7 +318,7 @@ class Engine:
         """In a forked child: the handles and threads are the parent's."""
         self._forked = True
         if hasattr(self, "dispatcher"):
-            self.dispatcher.forked = True
+            self.dispatcher.disown()
 
 
 def _runs_one_at_a_time(library: Library) -> bool:

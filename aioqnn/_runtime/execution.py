@@ -11,7 +11,8 @@ from .binding import Bound
 from .resident import Program
 
 _INVALID_ARGUMENT = 6000
-#: Aborting one call may abort all that the backend has queued. Past this many, it is not that.
+#: Stopping one call may abort all that the backend has queued. After this many aborts in a row
+#: with no other call stopped, it is not that.
 _UNASKED_ABORTS = 200
 
 
@@ -19,7 +20,7 @@ async def run(call: Call, program: Program, bound: Bound, level: int) -> Result:
     engine = program.resident.engine
     dispatcher, ways = engine.dispatcher, engine.driver.ways
     to_try = ways.to_try[call.deadline != 0, call.token is not None]
-    refused = restarts = aborts = 0
+    refused = restarts = aborts = stopped = 0
     while True:
         plan, way = program.plan(bound.multiple), to_try[refused]
         memory = await _memory_handles(call, program, plan, bound) if bound.shared else None
@@ -41,7 +42,8 @@ async def run(call: Call, program: Program, bound: Bound, level: int) -> Result:
             engine.check()
             program.resident.check()
         elif status in (ABORTED, TIMED_OUT, DROPPED) and aborts < _UNASKED_ABORTS:
-            aborts += 1
+            earlier, stopped = stopped, dispatcher.ended_early()
+            aborts = aborts + 1 if stopped == earlier else 0
         elif _may_be_refusal(status, way):
             refused += 1
         else:

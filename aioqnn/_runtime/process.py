@@ -30,7 +30,6 @@ opening = threading.Lock()
 live: set[Closable] = set()
 
 _claims: dict[int, list[int]] = {}
-_socs: dict[int, int] = {}
 _used = _forked = False
 
 
@@ -71,20 +70,6 @@ def soc_claimed(library: Library, soc: int) -> Iterator[None]:
 def soc_was_claimed(library: Library) -> bool:
     """If so the library may have kept an earlier backend's SoC as its default."""
     return library.identity in _claims
-
-
-def check_soc(library: Library, soc: int) -> None:
-    """QNN keeps the first SoC that it is given until the process ends."""
-    if (earlier := _socs.get(library.identity, soc)) != soc:
-        raise InputError(
-            f"{library.who} is set to {soc_name(earlier)} in this process and cannot change to "
-            f"{soc_name(soc)}: QNN keeps one SoC for a whole process. Give every Backend the same "
-            "soc=, or use another process (`aioqnn compile --soc` compiles for any)."
-        )
-
-
-def remember_soc(library: Library, soc: int) -> None:
-    _socs[library.identity] = soc
 
 
 def _after_fork() -> None:

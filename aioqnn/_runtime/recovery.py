@@ -17,16 +17,23 @@ _ATTEMPTS = 3  # the NPU may restart again during a reload
 
 def recover(engine: "Engine") -> None:
     """Blocks. The caller has the backend to itself."""
-    residents = [*engine.residents]
+    core, residents = engine.dispatcher.core, [*engine.residents]
+    if not engine.is_stale():
+        return
     for attempt in range(_ATTEMPTS):
-        if not engine.is_stale():
-            return
         engine.restarts += 1
         for resident in reversed([*engine.residents]):  # all of them, before any is loaded again
             resident.release(restarted=True)
-        engine.epoch = engine.dispatcher.core.counts().epoch
-        if not _reload(engine, residents, last=attempt == _ATTEMPTS - 1):
-            engine.dispatcher.core.invalidate(engine.epoch)
+        epoch = core.counts().epoch
+        if _reload(engine, residents, last=attempt == _ATTEMPTS - 1):
+            break
+    # Until here the new handles had the old epoch: a job could not be queued with one that a
+    # later step frees, and callers saw that there was something to wait for.
+    for resident in engine.residents:
+        resident.epoch = epoch
+        for program in resident.programs:
+            program.attach(program.handle)
+    engine.epoch = epoch
 
 
 def _reload(engine: "Engine", residents: list[Resident], *, last: bool) -> bool:
@@ -41,7 +48,7 @@ def _reload(engine: "Engine", residents: list[Resident], *, last: bool) -> bool:
                 return False
             logging.getLogger("aioqnn").warning("after an NPU restart, %s", error)
     for resident in residents:
-        if resident.closed or resident.lost:
+        if resident.closed or resident.lost or engine.closed:
             continue
         if resident.source is None:
             resident.lost = "it was composed here or holds state, so it cannot be reloaded."

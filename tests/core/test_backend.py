@@ -9,7 +9,7 @@ import pytest
 
 import aioqnn
 from aioqnn._qnn.library import Table
-from tests.support import models
+from tests.support import graphs, models
 from tests.support.needs import old_sdk
 
 X = np.arange(64, dtype=np.float32).reshape(8, 8) / 8
@@ -53,6 +53,16 @@ async def test_what_the_emulator_says_of_itself(htp):
     found = htp.capabilities
     assert (found.abort, found.timeout, found.execute_async) == (False, False, False)
     assert found.profiling and found.batch_multiples
+
+
+async def test_backends_that_follow_each_other_may_have_different_socs():
+    exact = {}  # the first computes in float32, and later chips in float16
+    for soc in ("SM8350", "SM8750", "SM8350", None):
+        async with aioqnn.Backend(soc=soc) as backend:
+            graph = await graphs.matmul(await backend.create_context())
+            found = (await graph.execute(np.eye(8)))["y"]
+            exact[soc] = np.allclose(found, graphs.WEIGHTS, rtol=0, atol=1e-6)
+    assert exact == {"SM8350": True, "SM8750": False, None: False}
 
 
 async def test_two_backends_may_not_disagree_on_the_soc(htp):
@@ -151,3 +161,9 @@ async def test_no_native_call_is_made_on_the_loops_thread(monkeypatch, matmul):
         assert (await graph.execute(X)).profile.ops
     assert threading.get_ident() not in threads
     assert {"backendCreate", "graphExecute", "contextFree"} <= set().union(*threads.values())
+
+
+async def test_when_all_is_well_the_log_has_no_warnings(library, matmul, caplog):
+    async with aioqnn.open_graph(matmul.path, backend=library, profile="detailed") as graph:
+        await graph.execute(X)
+    assert caplog.messages == []
