@@ -23,7 +23,7 @@ from .resources import resources_return
 from .rig import Rig, compose_sources, inputs
 
 PRIORITIES = ("low", "normal", "normal_high", "high")
-CALLERS = 24
+ROUND = 200  # calls on one Backend
 GENERAL = 1100
 
 
@@ -31,7 +31,6 @@ class Storm:
     def __init__(self, rig, seed):
         self.rig, self.qnn, self.random = rig, rig.qnn, random.Random(seed)
         self.outcomes = collections.Counter()
-        self.cancellers = []
         self.faults = self.restarts = 0
 
     def roughen(self):
@@ -46,7 +45,7 @@ class Storm:
         if dice < 0.01:
             self.faults += 1
             self.qnn.fail(self.random.choice(("execute:start", "execute")), GENERAL)
-        elif dice < 0.014:
+        elif dice < 0.016:
             self.restarts += 1
             self.qnn.restart()
         elif dice < 0.024:
@@ -117,7 +116,7 @@ class Storm:
         async with self.rig.open(3, max_pending=self.random.choice((4, 256)), **options) as backend:
             self.roughen()
             async with asyncio.TaskGroup() as group:
-                for _ in range(CALLERS):
+                for _ in range(self.random.choice((2, 4, 8, 32))):
                     group.create_task(caller())
             await self.rig.idle()
             counts, seen = backend.statistics(), self.outcomes - before
@@ -136,8 +135,8 @@ async def storm(rig, seed, calls):
     async with rig.open():  # whatever the libraries keep for good, they now have
         await rig.model.works()
     async with resources_return():
-        for first in range(0, calls, 2500):
-            await weather.blow(iter(range(first, min(first + 2500, calls))))
+        for first in range(0, calls, ROUND):
+            await weather.blow(iter(range(first, min(first + ROUND, calls))))
     assert (troubles, rig.qnn.breaches(), rig.qnn.live()) == ([], [], {})
     assert weather.outcomes.total() == calls
     assert weather.outcomes["faulted"] <= weather.faults
