@@ -4,10 +4,11 @@ async with aioqnn.open_graph("model.onnx") as graph:
     outputs = await graph.execute({"image": image})
 """
 
+from typing import TYPE_CHECKING
+
 from ._runtime.records import BackendInfo, Capabilities, Statistics
 from ._shortcut import open_graph
 from .backend import Backend
-from .builder import GraphBuilder
 from .context import Context
 from .device import Device, DeviceInfo
 from .errors import (
@@ -28,6 +29,19 @@ from .graph import Graph, Outputs
 from .memory import SharedArray
 from .signal import CancelToken
 from .tensor import Quantization, TensorInfo
+
+if TYPE_CHECKING:
+    from .builder import GraphBuilder
+else:
+
+    def __getattr__(name):
+        # Most programs only load models, so composing is imported on first use.
+        if name != "GraphBuilder":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .builder import GraphBuilder
+
+        return GraphBuilder
+
 
 __version__ = "0.1.0"
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Self
 from numpy.typing import DTypeLike
 
 from . import memory
-from ._compose.scope import Scope
 from ._qnn import packages
 from ._runtime import extensions, operations
 from ._runtime.choices import Priority, ProfileLevel, count_of, level_of
@@ -24,6 +23,7 @@ from .profile import Tracing
 from .signal import CancelToken
 
 if TYPE_CHECKING:
+    from ._compose.scope import Scope
     from .options import OpPackage, Options
 
 
@@ -167,7 +167,9 @@ class Backend:
         settings = Settings.resolve(driver.library.name, options, driver.settings)
         resident = Resident(engine, "context" if name is None else str(name), priority, settings)
 
-        def create() -> Scope:
+        def create() -> "Scope":
+            from ._compose.scope import Scope  # on first use, and off the loop
+
             scope = Scope(driver.library, driver.backend)
             resident.create()
             return scope

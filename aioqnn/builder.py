@@ -34,9 +34,9 @@ class GraphBuilder:
     tensor, `dtype` is that of its codes.
     """
 
-    def __init__(self, context: "Context", draft: Draft) -> None:
-        self._context, self._name = context, draft.name
-        self._draft: Draft | None = draft
+    def __init__(self, context: "Context", name: str) -> None:
+        self._context, self._name = context, name
+        self._draft: Draft | None = Draft(name, context._composing())
         self._assembly: Assembly | None = None
         self._finalizing = False
 

@@ -2,25 +2,24 @@
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._compose import operands
-from ._compose.draft import Draft
-from ._compose.scope import Scope
 from ._dispatch.workers import offload
-from ._qnn.tensors import APP_READWRITE
 from ._runtime import binaries
 from ._runtime.resident import Program, Resident
-from .builder import GraphBuilder
 from .errors import GraphError, InputError, UnsupportedError
 from .formats import GraphInterface, ModelSource
 from .graph import Graph
 from .profile import Profile
 from .tensor import Quantization, TensorInfo
+
+if TYPE_CHECKING:
+    from ._compose.scope import Scope
+    from .builder import GraphBuilder
 
 
 class Context:
@@ -35,7 +34,7 @@ class Context:
         resident: Resident,
         level: int,
         profile: Profile | None = None,
-        scope: Scope | None = None,
+        scope: "Scope | None" = None,
     ) -> None:
         self._backend, self._resident, self._level = backend, resident, level
         self._profile, self._scope = profile, scope
@@ -74,7 +73,7 @@ class Context:
         self._resident.engine.check()
         self._resident.check()
 
-    def _composing(self) -> Scope:
+    def _composing(self) -> "Scope":
         self._check()
         if self._scope is None:
             raise GraphError(
@@ -83,29 +82,28 @@ class Context:
             )
         return self._scope
 
-    def builder(self, name: str) -> GraphBuilder:
+    def builder(self, name: str) -> "GraphBuilder":
         """Start to compose a graph of that name."""
-        scope = self._composing()
-        scope.check_graph(name)
-        return GraphBuilder(self, Draft(name, scope))
+        from .builder import GraphBuilder
+
+        return GraphBuilder(self, name)
 
     def tensor(
         self,
         name: str,
-        shape: operands.Shape,
+        shape: int | Iterable[int],
         dtype: DTypeLike,
         *,
         quantization: Quantization | None = None,
     ) -> TensorInfo:
         """A tensor for all its graphs: an output of those that write it, an input of the rest."""
-        scope = self._composing()
-        return scope.share(operands.declared(name, APP_READWRITE, shape, dtype, quantization))
+        return self._composing().share_tensor(name, shape, dtype, quantization)
 
     def constant(
         self, name: str, array: ArrayLike, *, quantization: Quantization | None = None
     ) -> TensorInfo:
         """A constant for all its graphs."""
-        return self._composing().share(operands.constant(name, array, quantization))
+        return self._composing().share_constant(name, array, quantization)
 
     def _check_saveable(self) -> None:
         self._check()

@@ -24,6 +24,7 @@ class Draft:
     """Each change is checked before it is made, so a refused one leaves the draft as it was."""
 
     def __init__(self, name: str, scope: "Scope") -> None:
+        scope.check_graph(name)
         self.name = name
         self.scope = scope
         #: The graph's own tensors, by name.

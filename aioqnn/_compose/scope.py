@@ -4,15 +4,17 @@ import itertools
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from .._qnn import packages
 from .._qnn.abi import CData
 from .._qnn.library import Library
 from .._qnn.nodes import Node, Operand
+from .._qnn.tensors import APP_READWRITE
 from ..errors import GraphError, UnsupportedError
-from ..tensor import TensorInfo
+from ..tensor import Quantization, TensorInfo
 from .hints import did_you_mean_op
-from .operands import check_name, fits
+from .operands import check_name, constant, declared, fits
 
 if TYPE_CHECKING:
     from .draft import Draft
@@ -108,8 +110,17 @@ class Scope:
                 "backend at times reads only four bits. Store the codes in 16 bits."
             )
 
-    def share(self, operand: Operand) -> TensorInfo:
-        """Add a context tensor."""
+    def share_tensor(
+        self, name: str, shape: object, dtype: DTypeLike, quantization: Quantization | None
+    ) -> TensorInfo:
+        return self._share(declared(name, APP_READWRITE, shape, dtype, quantization))
+
+    def share_constant(
+        self, name: str, array: ArrayLike, quantization: Quantization | None
+    ) -> TensorInfo:
+        return self._share(constant(name, array, quantization))
+
+    def _share(self, operand: Operand) -> TensorInfo:
         if not self._shares:
             raise UnsupportedError(
                 f"{self._library.who} has no context tensors. Make the value an output of one "
