@@ -87,10 +87,17 @@ class Scope:
         )
 
     def check_faults(self, node: Node) -> None:
-        """Refuse nodes that the backend validates, runs with status 0, and gets wrong."""
+        """Refuse nodes that a backend validates, runs with status 0, and gets wrong."""
         if node.package != packages.BUILT_IN or not node.inputs:
             return
         source, result = node.inputs[0].tensor, node.outputs[0].tensor
+        slope = node.inputs[-1].tensor
+        sizes = zip(reversed(slope.shape), reversed(source.shape), strict=False)
+        if node.op_type == "Prelu" and any(size not in (1, full) for size, full in sizes):
+            raise GraphError(
+                f'{node} has slopes "{slope.name}" of shape {slope.shape}, which does not '
+                f"broadcast to its input's {source.shape}. Give one slope, or one for each channel."
+            )
         fault = self._library.name, node.op_type
         stored, codes = source.storage_dtype, source.quantization
         types = stored.name, result.storage_dtype.name

@@ -70,6 +70,9 @@ MISTAKES = {
     'parameter "axis" of .* must be a number': lambda b: b.node(
         "Softmax", "in", "t", params={"axis": None}
     ),
+    r"\(3,\), which does not broadcast": lambda b: b.node(
+        "Prelu", ["in", b.constant("slopes", [0.1, 0.2, 0.3])], "t"
+    ),
     "needs a dict": lambda b: b.node("Softmax", "in", "t", params=[0]),
 }
 

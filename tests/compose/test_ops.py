@@ -25,6 +25,7 @@ async def one_node(context, op_type, x, expected, constants=(), **params):
     "op_type, constants, params, expected",
     [
         ("ReluMinMax", [], {"min_value": -0.5, "max_value": 0.25}, X.clip(-0.5, 0.25)),
+        ("Prelu", [X[0]], {}, np.where(X > 0, X, X * X[0])),
         ("MatMul", [X], {"transpose_in1": True}, X @ X.T),
         ("Transpose", [], {"perm": [1, 0]}, X.T),
         ("Transpose", [], {"perm": np.uint32([1, 0])}, X.T),
