@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import BinaryIO
 from ._job import Job
 
 PARTIAL = ".part"
+
+_PATIENCE = 600  # seconds
 
 
 @contextmanager
@@ -29,10 +32,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def locked(path: Path, job: Job) -> Iterator[None]:
-    """Hold a lock that ends with its process. Where the folder has no locks, go on without."""
-    descriptor = None
+    """Hold a lock that ends with its process.
+
+    Go on without it where the folder has no locks, or its holder seems to be stopped.
+    """
+    descriptor, give_up = None, time.monotonic() + _PATIENCE
     with suppress(OSError):
-        while (descriptor := _try_lock(path)) is None:
+        while (descriptor := _try_lock(path)) is None and time.monotonic() < give_up:
             job.pause(0.05)
     try:
         yield

@@ -71,6 +71,8 @@ class OnnxModel:
             for node in graph.messages(1)
         ]
         self.initializers = {tensor.text(8): tensor for tensor in graph.messages(5)}
+        constants = (node for node in self.nodes if node.op_type == "Constant")
+        self._constants = {name: node for node in constants for name in node.outputs}
         declared = [_value(value) for value in graph.messages(11)]
         self.inputs = [value for value in declared if value.name not in self.initializers]
         self.outputs = [_value(value) for value in graph.messages(12)]
@@ -84,10 +86,9 @@ class OnnxModel:
     def constant(self, name: str) -> np.ndarray[Any, Any] | None:
         """The value of a small float, or integer of up to 32 bits, that the file holds."""
         tensor = self.initializers.get(name)
-        for node in self.nodes if tensor is None else ():
-            if node.op_type == "Constant" and name in node.outputs:
-                value = node.attributes().get("value")
-                tensor = value.message(5) if value else None
+        if tensor is None and name in self._constants:
+            value = self._constants[name].attributes().get("value")
+            tensor = value.message(5) if value else None
         kind = _DTYPES.get(tensor.integer(2)) if tensor else None
         if tensor is None or kind is None or tensor.integer(14) == _EXTERNAL:
             return None

@@ -31,7 +31,7 @@ _PROVIDER = "QNNExecutionProvider"
 
 
 class Translation(NamedTuple):
-    """An ONNX model as a DLC file, in which names have lost their punctuation."""
+    """An ONNX model as a DLC file, in which tensors' names have lost their punctuation."""
 
     dlc: Path
     inputs: Sequence[Value]
@@ -51,8 +51,7 @@ class Translation(NamedTuple):
 
         inputs = links(self.inputs, {tensor.name for tensor in graph.inputs})
         outputs = links(self.outputs, {tensor.name for tensor in graph.outputs})
-        ops = {**{_plain(name): op for name, op in self.ops.items()}, **self.ops}
-        return onnx_interface(label, graph, inputs, outputs, ops)
+        return onnx_interface(label, graph, inputs, outputs, self.ops)
 
 
 def _plain(name: str) -> str:

@@ -48,7 +48,12 @@ int QnnModel_composeGraphs(void *backend, Table table, void *context, void *conf
     tensors[2] = tensor("y", OUTPUT);
     for (int i = 0; i < 3; i++)
         if (api.tensorCreateGraphTensor(graph, &tensors[i])) return 2;
-    Qnn_OpConfig_t op = {1, {"add_bias", "qti.aisw", OP_TYPE, 0, NULL, 2, tensors, 1, tensors + 2}};
+    Qnn_OpConfig_t op = {
+        1, {"add_bias", "qti.aisw", "ElementWiseAdd", 0, NULL, 2, tensors, 1, tensors + 2}};
+#ifdef SNAKE /* the op of examples/custom_op in its place */
+    Qnn_Param_t alpha = {0, "alpha", .scalarParam = {FLOAT32, .floatValue = 2}};
+    op.v1 = (Qnn_OpConfigV1_t){"snake", "example", "Snake", 1, &alpha, 1, tensors, 1, tensors + 2};
+#endif
     if (api.backendValidateOpConfig(backend, op) || api.graphAddNode(graph, op)) return 3;
 
     info = (GraphInfo){graph, "shift", tensors, 1, tensors + 2, 1};

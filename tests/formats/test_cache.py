@@ -214,6 +214,20 @@ async def test_a_process_killed_halfway_leaves_a_sound_cache(
     assert len(list(cache_folder.iterdir())) == 1
 
 
+async def test_a_stopped_process_does_not_hold_others_for_ever(
+    compiled, target, stuck, monkeypatch
+):
+    folder, started = stuck
+    monkeypatch.setattr("aioqnn.formats._files._PATIENCE", 0.1)
+    search = os.pathsep.join([str(folder), *sys.path])
+    with start(compiled / "plain.onnx", PYTHONPATH=search) as process:
+        try:
+            await started()
+            assert (await prepare(compiled / "plain.onnx", target)).cache == "miss"
+        finally:
+            process.kill()
+
+
 async def test_a_killed_compiler_is_reported(compiled, target, stuck, monkeypatch):
     folder, started = stuck
     monkeypatch.syspath_prepend(folder)

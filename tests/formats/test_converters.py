@@ -1,5 +1,6 @@
 """DLC files, as ONNX Runtime writes them, and model libraries, built here."""
 
+import runpy
 import subprocess
 import zipfile
 from pathlib import Path
@@ -15,9 +16,9 @@ from tests.formats import provider
 from tests.support import models, needs
 
 
-def model_library(path, table_bytes=568, op_type="ElementWiseAdd"):
+def model_library(path, table_bytes=568, *more_flags):
     declarations = Path(aioqnn.__file__).parent / "_qnn" / "declarations"
-    flags = ["-shared", "-fPIC", f"-DTABLE_BYTES={table_bytes}", f'-DOP_TYPE="{op_type}"']
+    flags = ["-shared", "-fPIC", f"-DTABLE_BYTES={table_bytes}", *more_flags]
     source = Path(__file__).with_name("model_library.c")
     compiler = needs.program("cc", "install a C compiler")
     subprocess.run([compiler, *flags, "-I", declarations, source, "-o", path], check=True)
@@ -77,9 +78,18 @@ async def test_a_model_library(library, table_bytes, tmp_path):
     assert "ElementWiseAdd" in {op.type for op in outputs.profile.ops}
 
 
+async def test_a_model_library_that_needs_an_op_package(tmp_path):
+    path = model_library(tmp_path / "libvocoder.so", 568, "-DSNAKE")
+    example = runpy.run_path(needs.ROOT / "examples" / "custom_op" / "run.py")
+    packages, x = [example["build_package"](tmp_path)], np.float32([[-1, 0, 1, 2]])
+    async with aioqnn.Backend(needs.old_sdk() / "libQnnCpu.so", op_packages=packages) as backend:
+        outputs = await (await backend.load(path)).graph().execute(x)
+    np.testing.assert_allclose(outputs["y"], x + np.sin(2 * x) ** 2 / 2, atol=1e-6)
+
+
 async def test_libraries_that_cannot_be_used(tmp_path, target):
-    path = model_library(tmp_path / "libodd.so", op_type="Unheard")
-    with pytest.raises(ModelError, match='refused Unheard "add_bias"'):
+    path = model_library(tmp_path / "libvocoder.so", 568, "-DSNAKE")
+    with pytest.raises(ModelError, match=r'refused Snake "snake".*op packages'):
         await prepare(path, target)
     with pytest.raises(InputError, match="loaded by its path"):
         await prepare(path.read_bytes(), target)

@@ -135,6 +135,31 @@ async def test_a_wrapper_of_another_models_binary(compiled, target):
         await prepare(model.SerializeToString(), target)
 
 
+async def test_a_wrapper_picks_its_graph_from_a_shared_binary(compiled, tmp_path, target):
+    async with aioqnn.Backend() as backend:
+        context = await backend.create_context()
+        for name, op_type, x, y in (("first", "Tanh", "a", "b"), ("second", "Sigmoid", "c", "d")):
+            builder = context.builder(name)
+            builder.node(
+                op_type, builder.input(x, (64, 64), "f4"), builder.output(y, (64, 64), "f4")
+            )
+            await builder.finalize()
+        await context.save(tmp_path / "shared.bin")
+        assert list((await aioqnn.inspect(tmp_path / "shared.bin")).graphs) == ["first", "second"]
+
+        def wrapper(graph):
+            shared = {"ep_cache_context": "./shared.bin", "io_name_overrides": "x=c;y=d;"}
+            path = tmp_path / "m.onnx"
+            return edited(compiled / "external.onnx", path, partition_name=graph, **shared)
+
+        outputs = await (await backend.load(wrapper("second"))).graph().execute(np.zeros((64, 64)))
+        np.testing.assert_allclose(outputs["y"], 0.5, atol=1e-3)
+        with pytest.raises(ModelError, match=r'needs graph "third".* has "first", "second"'):
+            await backend.load(wrapper("third"))
+    with pytest.raises(InputError, match="an ONNX file holds one graph"):
+        await export(await prepare(tmp_path / "shared.bin", target), tmp_path / "o", format="onnx")
+
+
 async def test_parts_and_cpu_nodes_are_listed(tmp_path, target):
     nodes = [
         models.node("Relu", "x", "a", "first"),
