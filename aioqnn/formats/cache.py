@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import InputError, ModelError
 from . import _entry
@@ -97,12 +97,12 @@ def clear() -> list[Entry]:
     return removed
 
 
-def mark_used(path: Path, at: float | None = None) -> None:
+def mark_used(path: Path, at_ns: int | None = None) -> None:
     """Note a use in the access time. The modification time must stay: it tells of a change."""
     with suppress(OSError), path.open("rb") as file:
         # By descriptor where possible, so as never to stamp a file that has just replaced it.
         same = file.fileno() if os.utime in os.supports_fd else path
-        used = time.time_ns() if at is None else int(at * 1e9)
+        used = time.time_ns() if at_ns is None else at_ns
         os.utime(same, ns=(used, os.fstat(file.fileno()).st_mtime_ns))
 
 
@@ -121,12 +121,12 @@ def _entries() -> list[Entry]:
 
 
 def _described(entry: Entry) -> Entry:
-    try:
-        _, about, _ = _entry.describe(Source.of_file(entry.path))
-    except ModelError:
-        return entry
-    finally:
-        mark_used(entry.path, entry.last_used)  # looking at an entry is not a use
+    about: Mapping[str, Any] = {}
+    with suppress(OSError):
+        used = entry.path.stat().st_atime_ns
+        with suppress(ModelError):
+            _, about, _ = _entry.describe(Source.of_file(entry.path))
+        mark_used(entry.path, used)  # looking at an entry is not a use
     return Entry(*entry[:4], *(about.get(field) for field in Entry._fields[4:]))
 
 
