@@ -100,7 +100,8 @@ async def test_each_dtype_that_a_backend_computes(name, op, dtypes):
             expected = x.T if op == "Transpose" else x.astype("i4")
             graph = await through(backend, op, (dtype, None), (expected.dtype, None))
             found = (await graph.execute(x))["y"]
-            np.testing.assert_allclose(found, expected, rtol=1e-6, strict=True)
+            np.testing.assert_allclose(found, expected, rtol=1e-6)
+            assert found.dtype == expected.dtype
 
 
 async def test_large_conversions_happen_off_the_loop(htp, monkeypatch):
