@@ -1,13 +1,13 @@
 """Running a command's coroutine, and opening the model that it names."""
 
 import asyncio
+import signal
 import threading
+import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
-
-import anyio
 
 import aioqnn
 from aioqnn.cli import terminal
@@ -20,22 +20,30 @@ _CLEAN_UP_SECONDS = 0.5
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, but Ctrl-C does not wait for a call that the device cannot stop."""
+    """Like `asyncio.run`, but Ctrl-C waits neither for a busy device nor for a slow file."""
+    earlier = set(threading.enumerate())
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(work)
 
-    async def supervise() -> T:
-        threads = set(threading.enumerate())
-        task = asyncio.create_task(work)
+        def interrupt(*_: object) -> None:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            watchdog = threading.Timer(_CLEAN_UP_SECONDS, terminal.leave_now)
+            earlier.add(watchdog)
+            watchdog.start()
+            loop.call_soon_threadsafe(task.cancel)
+
+        if (handler := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, interrupt)
         try:
-            return await asyncio.shield(task)
+            return loop.run_until_complete(task)
         except asyncio.CancelledError:
-            task.cancel()
-            with anyio.move_on_after(_CLEAN_UP_SECONDS):
-                # A cancelled compile's thread deletes its files after the task has ended.
-                while not task.done() or set(threading.enumerate()) - threads:
-                    await asyncio.sleep(0.005)
+            # A cancelled compile's thread deletes its files after the task has ended.
+            while set(threading.enumerate()) - earlier:
+                time.sleep(0.005)
             terminal.leave_now()
-
-    return asyncio.run(supervise())
+        finally:
+            signal.signal(signal.SIGINT, handler)
 
 
 @asynccontextmanager

@@ -125,6 +125,15 @@ threading.Thread(target=tell, daemon=True).start()
 
 
 @posix
+def test_ctrl_c_does_not_wait_for_an_input_that_never_comes(matmul, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    # Opening returns once the command is reading.
+    with start("run", matmul.path, pipe) as process, pipe.open("wb"):
+        process.send_signal(signal.SIGINT)
+        assert process.wait(8) == 130
+
+
+@posix
 def test_ctrl_c_ends_the_compiler_and_leaves_no_file(tmp_path):
     model = models.mlp(tmp_path / "slow.onnx", layers=8, n=512)
     (scratch := tmp_path / "scratch").mkdir()
