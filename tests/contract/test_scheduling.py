@@ -148,6 +148,15 @@ async def test_priorities_hold_among_calls_that_wait_for_room(rig):
         assert (await drain(rig, calls)).index(50) <= 2
 
 
+async def test_a_queue_full_of_low_calls_does_not_keep_a_high_one_from_its_lane(rig):
+    async with rig.open(2, max_pending=2):
+        calls = [await rig.running(1, priority="low", at="execute:start")]
+        calls += [await rig.start(tag, priority="low") for tag in range(2, 6)]
+        for call in [await rig.start(tag, 1, priority="high") for tag in (50, 51)]:
+            await call.succeeds()
+        assert await drain(rig, calls) == [1, 50, 51, 2, 3, 4, 5]
+
+
 async def test_low_calls_that_wait_for_room_are_not_starved_either(rig):
     async with rig.open(lanes=1, max_pending=1):
         calls = [await rig.running(0, priority="high"), await rig.start(101, priority="low")]

@@ -1,0 +1,155 @@
+"""How soon a cancelled caller resumes, what an urgent call waits for, and what a long queue costs.
+
+The library here has no signals, so a cancelled call runs on and only its caller is released.
+"""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import aioqnn
+from tests.support import models
+
+from .harness import DISPATCHERS, backend_on, ort_session, report, run
+
+Call = Callable[..., Awaitable[object]]
+SIDES = ("to_thread", *DISPATCHERS)
+
+
+class Calls(NamedTuple):
+    """One way to run two models. `slow` is of low priority and `quick` of high."""
+
+    slow: Call
+    quick: Call
+
+
+@asynccontextmanager
+async def calls_on(side: str, slow: Path, quick: Path, **options: int) -> AsyncIterator[Calls]:
+    row, square = {"x": np.ones((1, 8), np.float32)}, {"x": np.eye(8, dtype=np.float32)}
+    if side == "to_thread":
+        yield Calls(
+            partial(asyncio.to_thread, ort_session(slow).run, None, row),
+            partial(asyncio.to_thread, ort_session(quick).run, None, square),
+        )
+        return
+    async with backend_on(side, **options) as backend:
+        yield Calls(
+            partial((await backend.load(slow, priority="low")).graph().execute, row),
+            partial((await backend.load(quick, priority="high")).graph().execute, square),
+        )
+
+
+@asynccontextmanager
+async def backlog(call: Call, size: int) -> AsyncIterator[list[int]]:
+    """Keep `size` calls waiting. Gives a cell that counts those that have finished."""
+
+    async def caller() -> None:
+        while True:
+            await call()
+            finished[0] += 1
+
+    finished = [0]
+    callers = [asyncio.create_task(caller()) for _ in range(size)]
+    await asyncio.sleep(0)
+    yield finished
+    for task in callers:
+        task.cancel()
+    await asyncio.wait(callers)
+    await call()  # which comes after whatever they left running
+
+
+async def milliseconds(call: Call) -> float:
+    start = time.perf_counter()
+    await call()
+    return (time.perf_counter() - start) * 1e3
+
+
+async def resume_time(call: Call, *, by_token: bool) -> float:
+    """Median milliseconds from cancelling a running call until its caller runs again."""
+
+    async def caller() -> float:
+        with suppress(asyncio.CancelledError, aioqnn.AbortedError):
+            await (call(cancel=token) if by_token else call())
+            return np.nan  # it finished first
+        return time.perf_counter()
+
+    times = []
+    for _ in range(200):
+        token = aioqnn.CancelToken()
+        task = asyncio.create_task(caller())
+        await asyncio.sleep(0.0005)
+        start = time.perf_counter()
+        (token if by_token else task).cancel()
+        times.append((await task - start) * 1e3)
+        await call()
+    return float(np.nanmedian(times))
+
+
+async def urgent_wait(calls: Calls, samples: int) -> tuple[float, float]:
+    """The p99 of a quick call's wait behind 100 slow ones, and of one slow call, in ms."""
+    alone = np.median([await milliseconds(calls.quick) for _ in range(200)])
+    running = np.percentile([await milliseconds(calls.slow) for _ in range(300)], 99)
+    waits, dice = [], random.Random(0)
+    async with backlog(calls.slow, 100):
+        for _ in range(samples):
+            await asyncio.sleep(dice.uniform(0.001, 0.006))  # to arrive anywhere in a slow call
+            waits.append(await milliseconds(calls.quick) - alone)
+    return float(np.percentile(waits, 99)), float(running)
+
+
+async def cost_of_a_call(call: Call, waiting: int) -> float:
+    """Microseconds, over a whole turn of the longest queue."""
+    async with backlog(call, waiting) as finished:
+        await asyncio.sleep(0.2)
+        before, start = finished[0], time.perf_counter()
+        while finished[0] - before < 10_000:
+            await asyncio.sleep(0.05)
+        return (time.perf_counter() - start) / (finished[0] - before) * 1e6
+
+
+async def main(scratch: Path) -> None:
+    slow = models.chain(scratch / "slow.onnx", ops=4).path
+    opened = partial(calls_on, slow=slow, quick=models.matmul(scratch / "quick.onnx").path)
+
+    for by_token in (False, True):
+        times = {}
+        for side in DISPATCHERS if by_token else SIDES:
+            async with opened(side) as calls:
+                times[side] = await resume_time(calls.slow, by_token=by_token)
+        how = "token.cancel()" if by_token else "Task.cancel()"
+        report(f"{how} to the caller's resuming, median ms", times, "<= 1", digits=3)
+
+    for lanes in (2, 1):
+        waits, ratios = {}, {}
+        for side in SIDES if lanes == 2 else DISPATCHERS:
+            async with opened(side, lanes=lanes) as calls:
+                waits[side], running = await urgent_wait(calls, 10 if side == "to_thread" else 500)
+            ratios[side] = waits[side] / (running + 1)
+        report(f"high behind 100 low, lanes={lanes}: p99 wait, ms", waits)
+        report("  / (p99 of one low call + 1 ms)", ratios, "<= 1")
+
+    for max_pending in (256, 10_000):
+        costs, ratios = {}, {}
+        for side in SIDES if max_pending == 256 else DISPATCHERS:
+            async with opened(side, max_pending=max_pending) as calls:
+                rounds = np.array(
+                    [
+                        [await cost_of_a_call(calls.quick, n) for n in (100, 10_000)]
+                        for _ in range(3)
+                    ]
+                )
+            costs[side] = float(np.median(rounds[:, 1]))
+            ratios[side] = float(np.median(rounds[:, 1] / rounds[:, 0]))
+        report(f"10,000 waiting, max_pending={max_pending}: us a call", costs, digits=0)
+        report("  / the same at 100 waiting", ratios, "<= 1.5")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,19 @@
+import re
+
+from tests.product.processes import python
+from tests.support import needs
+
+
+def test_the_real_time_model_runs_beside_the_bulk_job_until_that_is_cancelled():
+    done = python(needs.ROOT / "examples/multi_model.py")
+    assert done.returncode == 0, done.stderr
+
+    def numbers(pattern):
+        return [int(number) for number in re.search(pattern, done.stdout).groups()]
+
+    on_time, frames, recognised = numbers(r"(\d+) of (\d+) frames on time, (\d+) recognised")
+    indexed, cancelled = numbers(r"(\d+) batches done, (\d+) cancelled")
+    assert recognised == on_time > 0
+    assert cancelled > 0
+    counted = numbers(r"completed=(\d+), failed=(\d+), cancelled=(\d+), timed_out=(\d+)")
+    assert counted == [on_time + indexed, 0, cancelled, frames - on_time]
