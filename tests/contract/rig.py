@@ -1,7 +1,9 @@
 """A Backend on the conformance backend, and calls that a test can start, cancel and check."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import itertools
+import sys
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -59,6 +61,25 @@ async def settle(turns=8):
     """Let every task that is ready run on to its next real wait."""
     for _ in range(turns):
         await anyio.lowlevel.checkpoint()
+
+
+@contextmanager
+def at_line(number, action):
+    """Act as a signal handler might, just before aioqnn runs that many lines on this thread."""
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(aioqnn.__path__[0]):
+            return None
+        if event == "line" and next(lines) == number:
+            action()
+        return trace
+
+    lines, previous = itertools.count(), sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
 
 
 class Model:

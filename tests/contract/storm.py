@@ -11,6 +11,7 @@ import collections
 import random
 import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -52,9 +53,10 @@ class Storm:
             self.roughen()
         elif dice < 0.03:
             index = self.random.randrange(len(self.rig.models))
-            new = await self.rig.load(index, priority=self.random.choice(PRIORITIES))
-            old, self.rig.models[index] = self.rig.models[index], new
-            await old.context.aclose()
+            with suppress(aioqnn.DeviceLostError):  # a load, too, is tried only twice
+                new = await self.rig.load(index, priority=self.random.choice(PRIORITIES))
+                old, self.rig.models[index] = self.rig.models[index], new
+                await old.context.aclose()
 
     async def call(self, tag):
         dice, model = self.random, self.random.choice(self.rig.models)
@@ -70,6 +72,7 @@ class Storm:
         if threat == "timeout" or dice.random() < 0.2:
             options["timeout"] = delay if threat == "timeout" else 600
 
+        restarts = self.restarts
         task = asyncio.create_task(model.graph.execute(inputs(tag), **options))
         await asyncio.sleep(0)  # so that it has begun, and the statistics count it
         cancel = {
@@ -82,9 +85,9 @@ class Storm:
         assert done, f"call {tag} was lost"
         if timer:
             timer.cancel()
-        self.outcomes[self.judge(task, tag, model, threat, options)] += 1
+        self.outcomes[self.judge(task, tag, model, threat, options, restarts)] += 1
 
-    def judge(self, task, tag, model, threat, options):
+    def judge(self, task, tag, model, threat, options, earlier_restarts):
         """Check that the call deserved its outcome, and name it."""
         if task.cancelled():
             assert threat == "task"
@@ -98,7 +101,7 @@ class Storm:
             aioqnn.AbortedError: ("cancelled", threat in ("token", "thread")),
             aioqnn.TimedOutError: ("timed_out", threat == "timeout"),
             aioqnn.ExecutionError: ("faulted", getattr(error, "code", None) == GENERAL),
-            aioqnn.DeviceLostError: ("lost", self.restarts > 1),
+            aioqnn.DeviceLostError: ("lost", self.restarts > max(earlier_restarts, 1)),
             aioqnn.ClosedError: ("closed", model not in self.rig.models),
         }.get(type(error), (None, False))
         if not deserved:
@@ -134,8 +137,8 @@ async def storm(rig, seed, calls):
     rig.qnn.set(journaling=False)
     async with rig.open():  # whatever the libraries keep for good, they now have
         await rig.model.works()
-    async with resources_return():
-        for first in range(0, calls, ROUND):
+    for first in range(0, calls, ROUND):
+        async with resources_return():
             await weather.blow(iter(range(first, min(first + ROUND, calls))))
     assert (troubles, rig.qnn.breaches(), rig.qnn.live()) == ([], [], {})
     assert weather.outcomes.total() == calls

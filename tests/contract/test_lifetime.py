@@ -18,6 +18,14 @@ from .rig import Model, check, inputs, settle
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
 
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Keep what earlier tests left out of the collector's way."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 async def opened(rig, **options):
     """A backend that nobody is going to close, and a model on it."""
     backend = await aioqnn.Backend(rig.qnn.path, **options).__aenter__()

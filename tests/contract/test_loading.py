@@ -1,6 +1,7 @@
 """Opening, loading and finalizing, when a step fails, is cancelled or runs out of time."""
 
 import itertools
+import socket
 import threading
 from contextlib import suppress
 
@@ -48,8 +49,6 @@ async def test_each_native_call_fails_in_turn_and_nothing_leaks(rig):
 async def test_each_thread_and_socket_is_refused_in_turn_and_nothing_leaks(
     rig, resource, monkeypatch
 ):
-    import socket
-
     owner, name, refusal = {
         "thread": (threading.Thread, "start", RuntimeError("can't start new thread")),
         "socket": (socket, "socketpair", OSError(24, "Too many open files")),

@@ -1,7 +1,6 @@
 """Recovery from an NPU restart."""
 
 import shutil
-import time
 
 import anyio
 import numpy as np
@@ -11,7 +10,7 @@ import aioqnn
 from tests.conformance import FOREVER, RESTART, RESTART_FAILED, until
 
 from .marks import every_loop, modes
-from .rig import Model, settle
+from .rig import Model, at_line, settle
 
 LOAD = "contextCreateFromBinary"
 
@@ -194,9 +193,10 @@ async def test_calls_sleep_through_a_reload_whose_first_waiter_has_gone(rig):
         first = await recovering(rig)
         first.cancel()
         await first.is_cancelled()
-        second, before = await rig.start(2), time.thread_time()
-        await anyio.sleep(0.2)
-        assert time.thread_time() - before < 0.02  # load on the machine only makes this smaller
+        second, spinning = await rig.start(2), anyio.Event()
+        with at_line(1000, spinning.set):
+            await settle(400)
+        assert not spinning.is_set()
         rig.qnn.resume()
         await second.succeeds()
 

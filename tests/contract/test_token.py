@@ -3,11 +3,9 @@
 import gc
 import itertools
 import signal
-import sys
 import threading
 import tracemalloc
 import weakref
-from contextlib import contextmanager
 
 import anyio
 import pytest
@@ -17,7 +15,7 @@ from aioqnn import CancelToken
 from tests.conformance import block_until
 
 from .marks import every_loop, modes
-from .rig import inputs, settle
+from .rig import at_line, inputs, settle
 
 
 def test_the_first_reason_counts_and_flows_down_only():
@@ -113,25 +111,6 @@ async def test_a_signal_handler_may_cancel(rig):
             await call.raises(aioqnn.AbortedError)
     finally:
         signal.signal(signal.SIGUSR1, previous)
-
-
-@contextmanager
-def at_line(number, action):
-    """Act as a signal handler might, just before aioqnn runs that many lines on this thread."""
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(aioqnn.__path__[0]):
-            return None
-        if event == "line" and next(lines) == number:
-            action()
-        return trace
-
-    lines, previous = itertools.count(), sys.gettrace()
-    sys.settrace(trace)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
 
 
 @modes("blocking-signals")
