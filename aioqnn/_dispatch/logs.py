@@ -28,6 +28,7 @@ _HARMLESS = (
     "m_CFBCallbackInfoObj is not initialized",
     "Sanitizing the value for hvx_threads",
     "No device handles found in current thread",
+    "Failed to remove device handle",
 )
 _LINES_ON_AN_ERROR = 12
 
