@@ -178,7 +178,8 @@ def waterfall(profile: Profile, limit: int | None, width: int) -> str:
     room = max(width - len(header) - 4, 10)
     for index, (start, end) in enumerate(extents):
         left = min(round(start * room), room - 1)
-        bar = "█" * (round(end * room) - left) or "·"
+        thin = (end - start) * room < 0.5  # by its own width, wherever the cells' edges fall
+        bar = "·" if thin else "█" * max(round(end * room) - left, 1)
         lines[index] += f"  |{(' ' * left + bar).ljust(room)}|"
     if rest := len(ops) - len(cells):
         lines.append(f"and {plural(rest, 'lighter op')}")

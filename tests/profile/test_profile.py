@@ -169,6 +169,12 @@ def test_the_waterfall_puts_each_bar_where_its_op_ran():
     ]
 
 
+def test_a_tiny_op_on_the_edge_of_a_cell_is_still_tiny():
+    for first in range(400, 440):
+        text = profile_of(htp_events({"a": first, "tiny": 2, "b": 998 - first})).waterfall()
+        assert text.splitlines()[3].split("|")[1].strip() == "·"
+
+
 def test_names_cannot_drive_the_terminal():
     profile = profile_of(htp_events({HOSTILE: 5}), model=HOSTILE)
     for text in (profile.table(), profile.waterfall(), repr(profile)):
