@@ -12,15 +12,20 @@ def held_now():
 
 
 @asynccontextmanager
-async def resources_return():
-    """Without the collector's help: what is closed lets go by itself."""
+async def resources_return(*, collect=False):
+    """Unless `collect`, without the collector's help: what is closed lets go by itself."""
+
+    def returned():
+        if all(count <= before[kind] for kind, count in held_now().items()):
+            return True
+        if collect:
+            gc.collect()
+        return False
+
     before = held_now()
     gc.disable()
     try:
         yield
-        await until(
-            lambda: all(count <= before[kind] for kind, count in held_now().items()),
-            f"threads and descriptors to go from {held_now()} back to {before}",
-        )
+        await until(returned, f"threads and descriptors to go from {held_now()} back to {before}")
     finally:
         gc.enable()

@@ -8,6 +8,7 @@ The seed fixes what is asked for. How it interleaves is left to the threads.
 import argparse
 import asyncio
 import collections
+import os
 import random
 import tempfile
 import threading
@@ -58,12 +59,19 @@ class Storm:
                 old, self.rig.models[index] = self.rig.models[index], new
                 await old.context.aclose()
 
+    async def array_for_out(self, *, shared):
+        if shared:
+            with open(os.memfd_create("out"), "r+b") as file, suppress(aioqnn.DeviceLostError):
+                file.truncate(256)
+                return await self.rig.backend.shared_array((8, 8), np.float32, fd=file.fileno())
+        return np.zeros((8, 8), np.float32)
+
     async def call(self, tag):
-        dice, model = self.random, self.random.choice(self.rig.models)
+        dice = self.random
         options = {"priority": dice.choice((None, *PRIORITIES))}
         options["profile"] = dice.choice(("off", "off", "basic", "detailed"))
-        if dice.random() < 0.15:
-            options["out"] = {"y": np.zeros((8, 8), np.float32)}
+        if dice.random() < 0.2:
+            options["out"] = {"y": await self.array_for_out(shared=dice.random() < 0.3)}
         threat = dice.choice((None, None, None, "timeout", "task", "token", "thread"))
         delay = dice.random() ** 3 * 0.02
         token = aioqnn.CancelToken()
@@ -72,7 +80,7 @@ class Storm:
         if threat == "timeout" or dice.random() < 0.2:
             options["timeout"] = delay if threat == "timeout" else 600
 
-        restarts = self.restarts
+        model, restarts = dice.choice(self.rig.models), self.restarts
         task = asyncio.create_task(model.graph.execute(inputs(tag), **options))
         await asyncio.sleep(0)  # so that it has begun, and the statistics count it
         cancel = {
@@ -134,11 +142,12 @@ async def storm(rig, seed, calls):
     """Gives how many calls had each outcome."""
     weather, troubles = Storm(rig, seed), []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: troubles.append(context))
-    rig.qnn.set(journaling=False)
+    rig.qnn.set(journaling=False, memory=True)
     async with rig.open():  # whatever the libraries keep for good, they now have
         await rig.model.works()
     for first in range(0, calls, ROUND):
-        async with resources_return():
+        # A shared array keeps its descriptor for as long as a traceback's cycle holds it.
+        async with resources_return(collect=True):
             await weather.blow(iter(range(first, min(first + ROUND, calls))))
     assert (troubles, rig.qnn.breaches(), rig.qnn.live()) == ([], [], {})
     assert weather.outcomes.total() == calls

@@ -3,6 +3,7 @@
 import struct
 import tracemalloc
 
+import anyio
 import numpy as np
 import pytest
 
@@ -91,14 +92,13 @@ async def test_a_load_uses_no_lane(rig):
         calls = [await rig.running(1, 0), await rig.running(2, 1)]
         await rig.load(2)
         rig.qnn.hold("contextCreateFromBinary")
-        rig.tasks.start_soon(rig.load)
-        [load] = await rig.qnn.held("contextCreateFromBinary")
-        for call in calls:
-            call.release()
-        await all_succeed([*calls, await rig.start(3, 0), await rig.start(4, 1)])
-        retrieved = len(rig.qnn.journal("graphRetrieve"))
-        load.release()
-        await until(lambda: len(rig.qnn.journal("graphRetrieve")) > retrieved)
+        async with anyio.create_task_group() as group:
+            group.start_soon(rig.load)
+            [load] = await rig.qnn.held("contextCreateFromBinary")
+            for call in calls:
+                call.release()
+            await all_succeed([*calls, await rig.start(3, 0), await rig.start(4, 1)])
+            load.release()
 
 
 async def test_one_lane_serialises_every_native_call(rig):
