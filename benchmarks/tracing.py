@@ -164,7 +164,9 @@ async def memory(model):
 
 async def main(scratch):
     await idle_cost()
-    await throughput(models.mlp(scratch / "mlp.onnx", layers=64, n=8))
+    # A span costs the same on any graph, so the tiny one is the worst case.
+    for width in (128, 8):
+        await throughput(models.mlp(scratch / f"mlp{width}.onnx", layers=64, n=width))
     await memory(models.matmul(scratch / "matmul.onnx"))
 
 

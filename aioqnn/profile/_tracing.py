@@ -29,8 +29,8 @@ class Tracing:
     tracer_provider: TracerProvider | None = None
     meter_provider: MeterProvider | None = None
     op_spans_per_call: int = 128
-    op_spans_per_second: int = 1000
-    stage_spans_per_second: int = 600
+    op_spans_per_second: int = 600
+    stage_spans_per_second: int = 300
 
     def __post_init__(self) -> None:
         for name in ("op_spans_per_call", "op_spans_per_second", "stage_spans_per_second"):
