@@ -165,6 +165,7 @@ class Backend:
         engine, driver = self._engine, self._engine.driver
         engine.check()
         settings = Settings.resolve(driver.library.name, options, driver.settings)
+        settings = settings.for_composing(driver.settings)
         resident = Resident(engine, "context" if name is None else str(name), priority, settings)
 
         def create() -> "Scope":

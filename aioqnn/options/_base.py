@@ -86,6 +86,10 @@ class Options:
         custom = (*parent.custom, *(one for one in self.custom if one not in parent.custom))
         return type(self if self._backend else parent)(**given, custom=custom)
 
+    def _without(self, names: set[str]) -> "Options":
+        given = {name: value for name, _, value in self._given() if name not in names}
+        return type(self)(**given, custom=self.custom)
+
     def _structs(self, level: Level) -> Iterator[bytes]:
         """The custom config structs of the named fields at `level`."""
         return iter(())

@@ -26,6 +26,7 @@ _RUN_TIME_ONLY = {
     "signed_process",
     "spill_fill",
 }
+_LOAD_ONLY = {"graphs", "spill_fill"}
 
 
 class Settings(NamedTuple):
@@ -53,6 +54,24 @@ class Settings(NamedTuple):
                     "Give it in Backend(options=...)."
                 )
         return cls(backend_name, checked._over(parent.options) if parent.options else checked)
+
+    def _beyond(self, parent: "Settings", level: "Level") -> dict[str, Any]:
+        """The fields that a context adds. The backend's are defaults, and may go unused."""
+        inherited = parent.options._at(level) if parent.options else {}
+        given = self.options._at(level) if self.options else {}
+        return {name: value for name, value in given.items() if inherited.get(name) != value}
+
+    def for_composing(self, parent: "Settings") -> "Settings":
+        """Without the options of loading. They are refused unless they came from `parent`."""
+        if self.options is None:
+            return self
+        if idle := sorted(self._beyond(parent, "context").keys() & _LOAD_ONLY):
+            raise InputError(
+                f"{self.options._label(idle[0])} applies to a model that is loaded, not to a new "
+                "context. Save the context, and give it in load(options=...)."
+            )
+        # Left in, a spill-fill group would take this context for its first member.
+        return self._replace(options=self.options._without(_LOAD_ONLY))
 
     def _get(self, name: str) -> Any:
         return getattr(self.options, name, None)

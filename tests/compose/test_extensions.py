@@ -155,6 +155,22 @@ async def test_a_spill_fill_group_follows_its_first_context(conformance, htp):
     assert groups == [(2, 0, 4096), (2, loads[0].created, 4096), (2, 0, 4096)]
 
 
+async def test_a_composed_context_does_not_lead_the_backends_spill_fill_group(conformance):
+    options = HtpOptions(spill_fill=SpillFillGroup("llm", 4096))
+    async with aioqnn.Backend(conformance.path, options=options) as backend:
+        composed = await backend.create_context(options=options)
+        await graphs.add(composed)
+        await backend.load(await composed.to_bytes())
+    [load] = conformance.journal("contextCreateFromBinary")
+    assert struct.unpack("<I4xQQ", load.configs[0][1]) == (2, 0, 4096)
+
+
+@pytest.mark.parametrize("field", [{"graphs": ["a"]}, {"spill_fill": SpillFillGroup("llm", 1)}])
+async def test_a_new_context_refuses_the_options_of_loading(htp, field):
+    with pytest.raises(InputError, match=rf"HtpOptions\.{next(iter(field))} .* load\("):
+        await htp.create_context(options=HtpOptions(**field))
+
+
 async def test_chosen_graphs_are_named_to_the_backend(conformance, htp):
     binary = await graphs.binary(htp, graphs.add, graphs.matmul)
     async with aioqnn.Backend(conformance.path) as backend:
@@ -180,3 +196,12 @@ async def test_options_reach_the_onnx_compiler(htp, tmp_path):
     assert len(binaries) == 2
     with pytest.raises(UnsupportedError, match="hvx_threads"):
         await htp.load(path, options=HtpOptions(hvx_threads=2))
+
+
+@pytest.mark.parametrize("optrace", [True, False])
+async def test_optrace_is_turned_on_for_detailed_profiles(conformance, optrace):
+    async with aioqnn.Backend(conformance.path, options=HtpOptions(optrace=optrace)) as backend:
+        graph = await graphs.add(await backend.create_context())
+        await graph.execute(FOUR, profile="detailed")
+    sent = {tuple(entry.configs) for entry in conformance.journal("profileSetConfig")}
+    assert sent == ({((2, (1).to_bytes(8, "little")),)} if optrace else set())
