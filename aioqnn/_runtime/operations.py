@@ -144,6 +144,8 @@ async def load(
 
         async def attempt(*, rebuild: bool) -> Loaded:
             model = await formats.prepare(source, target, dims=dims, sha256=sha256, rebuild=rebuild)
+            if model.cache is None:  # it came compiled
+                settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
             resident = Resident(engine, name, priority, settings)
             graphs = _programs(resident, model)

@@ -73,6 +73,15 @@ class Settings(NamedTuple):
         # Left in, a spill-fill group would take this context for its first member.
         return self._replace(options=self.options._without(_LOAD_ONLY))
 
+    def check_for_binary(self, parent: "Settings", name: str) -> None:
+        """Refuse the options of compiling, unless they came from `parent`."""
+        late = self._beyond(parent, "context").keys() & {"weight_sharing"}
+        if self.options and (idle := sorted(late | self._beyond(parent, "graph").keys())):
+            raise InputError(
+                f"{name} is already compiled, so {self.options._label(idle[0])} cannot change it. "
+                "Leave it out, or give it where the model is compiled or composed."
+            )
+
     def _get(self, name: str) -> Any:
         return getattr(self.options, name, None)
 

@@ -171,6 +171,18 @@ async def test_a_new_context_refuses_the_options_of_loading(htp, field):
         await htp.create_context(options=HtpOptions(**field))
 
 
+@pytest.mark.parametrize(
+    "field", [{"vtcm_mb": 2}, {"weight_sharing": True}, {"custom": [CustomConfig("graph", b"1")]}]
+)
+async def test_a_binary_refuses_the_options_of_compiling_unless_they_are_defaults(htp, field):
+    binary, options = await graphs.binary(htp, graphs.add), HtpOptions(**field)
+    with pytest.raises(InputError, match=rf"already compiled, so HtpOptions\.{next(iter(field))}"):
+        await htp.load(binary, options=options)
+    async with aioqnn.Backend(options=options) as backend:
+        for given in (None, options):
+            assert list((await backend.load(binary, options=given)).graphs) == ["add"]
+
+
 async def test_chosen_graphs_are_named_to_the_backend(conformance, htp):
     binary = await graphs.binary(htp, graphs.add, graphs.matmul)
     async with aioqnn.Backend(conformance.path) as backend:
