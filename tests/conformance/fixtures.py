@@ -1,5 +1,8 @@
 """For a conftest.py: ``from tests.conformance.fixtures import conformance  # noqa: F401``."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from .build import install
@@ -9,7 +12,8 @@ from .controller import Conformance, block_until
 @pytest.fixture
 def conformance(tmp_path_factory):
     """A fresh conformance backend. The test fails if it breaks a rule or leaks a handle."""
-    controller = Conformance(install(tmp_path_factory.mktemp("conformance")))
+    folder = tempfile.mkdtemp(dir=tmp_path_factory.getbasetemp())  # mktemp slows as they add up
+    controller = Conformance(install(Path(folder)))
     yield controller
     controller.resume()
     block_until(lambda: not controller.gauge("executions"), "the last executions to end")
