@@ -1,7 +1,7 @@
 """Serve two models over HTTP from one NPU.
 
     pip install fastapi uvicorn
-    python examples/server.py [URGENT_MODEL BULK_MODEL]
+    python examples/server.py URGENT_MODEL [BULK_MODEL]
 
     GET  /models          each model's inputs
     POST /models/<name>   {"<input>": [[...]]} gives {"<output>": [[...]]}
@@ -17,6 +17,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import signal
 from pathlib import Path
 
 import uvicorn
@@ -47,7 +48,8 @@ def create_app(models, *, library="htp", max_requests=16):
     @contextlib.asynccontextmanager
     async def lifespan(app):
         async with aioqnn.Backend(library, profile="sampled") as app.state.backend:
-            for (name, source), priority in zip(models.items(), ["high", "low"], strict=True):
+            for name, source in models.items():
+                priority = "low" if graphs else "high"
                 context = await app.state.backend.load(source, name=name, priority=priority)
                 graphs[name] = context.graph()
             yield
@@ -93,7 +95,8 @@ async def answer(graph, request):
         async with cancelled_on_disconnect(request) as token:
             outputs = await graph.execute(inputs, cancel=token, timeout=TIMEOUT_SECONDS)
     except (aioqnn.QnnError, ClientDisconnect) as error:
-        return JSONResponse({"detail": str(error)}, STATUSES.get(type(error), 500))
+        detail = str(error).encode(errors="replace").decode()  # it may quote the client
+        return JSONResponse({"detail": detail}, STATUSES.get(type(error), 500))
     try:
         return JSONResponse({name: array.tolist() for name, array in outputs.items()})
     except ValueError:
@@ -134,26 +137,21 @@ def export_traces():
     trace.set_tracer_provider(provider)
 
 
-def demo_models():
-    """Stand-ins for your own: the edge detector and the spectrogram of `aioqnn demo`."""
-    from aioqnn.cli.demo_models import edge_detector, spectrogram
-
-    return {model.name: model.onnx for model in (edge_detector(0), spectrogram(0))}
-
-
 def main():
     parser = argparse.ArgumentParser(description="Serve two models over HTTP from one NPU.")
-    parser.add_argument("models", nargs="*", type=Path, help="two models; the urgent one first")
+    parser.add_argument("models", nargs="+", type=Path, help="the urgent one first")
     parser.add_argument("--backend", default="htp")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--max-requests", type=int, default=16, help="at once, for each model")
     arguments = parser.parse_args()
-    models = {path.stem: path for path in arguments.models} or demo_models()
-    if len(models) != 2:
-        parser.error("give two models with different names, or none")
+    models = {path.stem: path for path in arguments.models}
+    if len(models) < len(arguments.models):
+        parser.error("a model is served under its file's stem, so these must differ")
     if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT"):
         export_traces()
     app = create_app(models, library=arguments.backend, max_requests=arguments.max_requests)
+    # SIGTERM then ends the process as Ctrl-C does, and the last spans are still exported.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     uvicorn.run(app, host="127.0.0.1", port=arguments.port, access_log=False)
 
 

@@ -1,21 +1,33 @@
 """examples/server.py in a process of its own, on loopback."""
 
-import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 
+from aioqnn.cli import demo_models
 from tests.conformance.controller import block_until
 from tests.product.processes import environment
 from tests.support.needs import ROOT
 
 
 @contextmanager
+def _demo_files():
+    with tempfile.TemporaryDirectory() as folder:
+        models = demo_models.edge_detector(0), demo_models.spectrogram(0)
+        files = {Path(folder, f"{model.name}.onnx"): model.onnx for model in models}
+        for path, content in files.items():
+            path.write_bytes(content)
+        yield list(files)
+
+
+@contextmanager
 def running_server(*arguments, **variables):
-    """Gives the server's URL and its process. Leaving stops it as Ctrl-C would."""
+    """Serves the demo's models, and gives the URL and the process. Leaving sends SIGTERM."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -26,11 +38,14 @@ def running_server(*arguments, **variables):
         with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
             return True
 
-    with subprocess.Popen(list(map(str, command)), env=environment(**variables)) as process:
+    with (
+        _demo_files() as files,
+        subprocess.Popen(list(map(str, command + files)), env=environment(**variables)) as process,
+    ):
         try:
             block_until(is_up, "the server")
             yield url, process
-            process.send_signal(signal.SIGINT)
+            process.terminate()
             assert process.wait(30) == 0
         finally:
             process.kill()

@@ -110,6 +110,7 @@ async def test_a_bad_request_is_explained(served):
         '{"x": [[1], [1, 2]]}': '"x"',
         '{"x": "cat"}': '"x"',
         '{"image": []}': '"image"',
+        r'{"\ud800": 1}': "has no input",
         "null": '"x"',
         "{x": "not JSON",
     }.items():
