@@ -26,4 +26,6 @@ def main() -> NoReturn:
         sys.exit(Status.INTERRUPTED)
     if status == Status.INTERRUPTED:
         terminal.leave_now()
+    if status != Status.OK:
+        terminal.drop_unwritten()
     sys.exit(status)

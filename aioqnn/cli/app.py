@@ -54,6 +54,8 @@ def _options(
 
 def invoke(arguments: Sequence[str]) -> int:
     """Run one command line, and give its exit status."""
+    # People add this to the end of the line that failed.
+    arguments = sorted(arguments, key=lambda word: word not in ("--verbose", "-v"))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: terminal.note("warning", message)
         try:
@@ -76,7 +78,7 @@ def _report(error: Exception) -> Status:
     elif isinstance(error, MemoryError):
         message = f"out of memory. {error}"
     else:
-        message = f"{error!r}\nThis is a bug in aioqnn. `aioqnn --verbose ...` shows where."
+        message = f"{error!r}\nThis is a bug in aioqnn. --verbose shows where."
     terminal.note("error", message, "red")
     return status_of(error)
 

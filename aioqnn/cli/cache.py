@@ -18,6 +18,8 @@ def _by_default(context: typer.Context, as_json: JsonOption = False) -> None:
     """List, trim or clear the cache of compiled models."""
     if context.invoked_subcommand is None:
         list_entries(as_json)
+    elif as_json:
+        context.default_map = {context.invoked_subcommand: {"as_json": True}}
 
 
 @commands.command("list")

@@ -1,5 +1,6 @@
 """``aioqnn compile``: a model for a chosen SoC, written to a file."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from typer import Option
 from aioqnn import formats
 from aioqnn._qnn.socs import soc_name
 from aioqnn.cli import running, terminal
+from aioqnn.cli.output_files import make_folder
 from aioqnn.cli.parameters import (
     BackendOption,
     DimOption,
@@ -18,14 +20,17 @@ from aioqnn.cli.parameters import (
 )
 from aioqnn.errors import InputError, ModelError
 
+_OTHER_FORMATS = (".dlc", ".so", ".dll", ".tflite", ".pte")
+
 
 def compile(
     model: ModelArgument,
     output: Annotated[
-        Path | None,
+        str | None,  # a Path would drop the slash that tells of a folder
         Option(
             "--output",
             "-o",
+            metavar="PATH",
             help="A name that ends in .onnx gets an EPContext model, and any other the bare "
             "context binary.  [default: <MODEL's stem>_ctx.onnx]",
         ),
@@ -45,8 +50,7 @@ def compile(
     as_json: JsonOption = False,
 ) -> None:
     """Compile a model to a context binary or an EPContext model."""
-    dims, path = parse_dims(dim), output or Path(f"{model.stem}_ctx.onnx")
-    _check_output(model, path)
+    dims, path = parse_dims(dim), _destination(model, output)
     as_onnx = path.suffix.lower() == ".onnx"
 
     async def work() -> dict[str, Any]:
@@ -59,7 +63,6 @@ def compile(
                     f"{model} is already compiled, for {made_for or 'a SoC that it does not name'}"
                     f", and cannot be compiled again for {target.soc_name}. Start from its source."
                 )
-            path.parent.mkdir(parents=True, exist_ok=True)
             files = await formats.export(
                 compiled, path, format="onnx" if as_onnx else "binary", embed=embed
             )
@@ -84,9 +87,19 @@ def compile(
         )
 
 
-def _check_output(model: Path, path: Path) -> None:
+def _destination(model: Path, output: str | None) -> Path:
     """A compile can take minutes, so what is sure to fail afterwards fails first."""
+    path = Path(os.path.expanduser(output or ""))
+    if not output or output.endswith(("/", os.sep)) or path.is_dir():
+        path /= f"{model.stem}_ctx.onnx"
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give --output a file's name, such as model.bin.")
     if path.exists() and model.exists() and path.samefile(model):
         raise InputError(f"{path} is the model itself. Give --output another name.")
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(
+            f"aioqnn does not write {path.suffix} files. "
+            "End the name in .onnx for an EPContext model, or in .bin for a context binary."
+        )
+    make_folder(path.parent)
+    return path

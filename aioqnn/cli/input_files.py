@@ -95,6 +95,8 @@ def _read(inputs: Mapping[str, TensorInfo], source: Source, raw: bool) -> Arrays
         if size == 0 or path.suffix.lower() in (".npy", ".npz"):
             problem = "is not a NumPy file" if size else "is empty"
             raise InputError(f"{path} {problem}. {hint or 'Write it again with numpy.save.'}")
+        if path.suffix.lower() == ".txt":
+            hint = "If it is a list of files, give it to `aioqnn run` with --input-list."
         return {name: _read_raw(file, size, path, inputs[name], raw, hint)}
 
 

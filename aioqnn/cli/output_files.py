@@ -19,13 +19,28 @@ from aioqnn.formats._files import replacing
 # Takes a call's index and outputs, and gives the file that each output went to.
 Writer = Callable[[int, Mapping[str, NDArray[Any]]], dict[str, Path]]
 
+# Whoever writes one of these expects a file, not a folder of that name.
+_FILE_SUFFIXES = (".raw", ".bin", ".json", ".txt", ".csv", ".onnx", ".png", ".jpg", ".wav")
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        raise InputError(f"--output needs the folder {path}, and a file is in its way.") from None
+
 
 @contextmanager
 def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iterator[Writer]:
     """A file at `path` is replaced only once every call has been written."""
     suffix = path.suffix.lower()
+    if suffix in _FILE_SUFFIXES and not path.is_dir():
+        raise InputError(
+            f"--output cannot write a {suffix} file. Give a .npy or .npz file, or a folder for raw "
+            "files; or print the values with --json."
+        )
     if suffix not in (".npy", ".npz"):
-        path.mkdir(parents=True, exist_ok=True)
+        make_folder(path)
         stems = _file_stems(names)
         yield lambda index, outputs: _write_raw(path / f"Result_{index}", outputs, stems, raw)
         return
@@ -34,7 +49,7 @@ def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iter
             f"{path} can hold one array, and there are {len(names) * calls} ({quoted(names)}). "
             "Write a .npz file or a folder."
         )
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with (
         replacing(path) as file,
         zipfile.ZipFile(file, "w") if suffix == ".npz" else nullcontext() as archive,

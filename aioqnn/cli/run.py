@@ -34,6 +34,8 @@ def run(
         list[str] | None,
         Argument(metavar="INPUT", help="A .npy, .npz or raw file, as PATH or NAME=PATH."),
     ] = None,
+    # As `bench` and `profile` spell it.
+    more: Annotated[list[str] | None, Option("--input", hidden=True)] = None,
     input_list: Annotated[
         Path | None,
         Option("--input-list", "--input_list", help="A qnn-net-run list: one line for each call."),
@@ -55,6 +57,7 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a model on inputs from files."""
+    inputs = [*(inputs or ()), *(more or ())]
     if inputs and input_list:
         raise InputError("give input files or --input-list, not both.")
 
@@ -84,7 +87,7 @@ def run(
         _print_text(summaries)
 
 
-def _plan(graph: aioqnn.Graph, arguments: list[str] | None, input_list: Path | None) -> InputList:
+def _plan(graph: aioqnn.Graph, arguments: list[str], input_list: Path | None) -> InputList:
     if input_list:
         calls, names = read_input_list(input_list, graph.inputs)
     elif arguments:

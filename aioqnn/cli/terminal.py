@@ -42,6 +42,12 @@ def _in_ascii(error: UnicodeError) -> tuple[str, int]:
     return text.encode("ascii", "backslashreplace").decode(), error.end
 
 
+def drop_unwritten() -> None:
+    """After a failure such as a full disk, Python's own flush at exit would report it again."""
+    with suppress(OSError, AttributeError):
+        sys.stdout.close()
+
+
 def leave_now() -> NoReturn:
     """End an interrupted process without waiting for the device or an exporter."""
     with suppress(OSError):

@@ -21,6 +21,7 @@ def free(aioqnn):
     [
         ([], ["free_ctx.onnx"], "EPContext ONNX"),
         (["-o", "a/m.ONNX", "--no-embed"], ["a/m.ONNX", "a/m_qnn.bin"], "EPContext ONNX"),
+        (["-o", "new/"], ["new/free_ctx.onnx"], "EPContext ONNX"),
         (["-o", "m.serialized"], ["m.serialized"], "context binary"),
     ],
 )
@@ -62,7 +63,8 @@ def test_compiling_for_another_soc(aioqnn, matmul):
         (["--dim", "bacth=1"], '--dim names "bacth"'),
         (["--soc", "SM865O"], "Did you mean"),
         (["-o", "./free.onnx"], "is the model itself"),
-        (["-o", "."], "is a folder"),
+        (["-o", "m.DLC"], "does not write .DLC files"),
+        (["-o", "free.onnx/m.bin"], "a file is in its way"),
     ],
 )
 def test_a_mistake_in_compile_is_explained(aioqnn, free, words, message):
@@ -82,6 +84,7 @@ def test_the_cache_is_listed_trimmed_and_cleared(aioqnn, free, monkeypatch, tmp_
     assert [entry["dims"] for entry in listed["entries"]] == [{"batch": 1}, {"batch": 2}]
     assert listed["size"] == sum(path.stat().st_size for path in Path("cache").iterdir())
     assert listed["limit"] == 5_000_000
+    assert aioqnn("cache", "--json", "list").json() == listed
     assert aioqnn("cache", "list").out.splitlines()[1].split()[:3] == [
         "free",
         "batch=1",

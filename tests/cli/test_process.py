@@ -146,3 +146,16 @@ def test_ctrl_c_ends_the_compiler_and_leaves_no_file(tmp_path):
     assert process.returncode == 130
     block_until(lambda: not compiler.is_running() or compiler.status() == psutil.STATUS_ZOMBIE)
     assert list(scratch.iterdir()) == []
+
+
+def test_verbose_may_come_last():
+    done = python("-m", "aioqnn", "cache", "trim", "lots", "--verbose")
+    assert done.returncode == 2
+    assert "Traceback" in done.stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_under_stdout_is_one_error():
+    with open("/dev/full", "w") as full, start("cache", "--json", stdout=full) as process:
+        (line,) = process.communicate()[1].splitlines()
+    assert (process.returncode, line) == (2, b"error: [Errno 28] No space left on device")

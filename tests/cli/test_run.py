@@ -128,3 +128,28 @@ def test_no_output_name_leaves_the_folder_or_replaces_another(tmp_path):
     assert {path.parent for path in files.values()} == {tmp_path / "out/Result_0"}
     assert len({path.name.lower() for path in files.values()}) == len(names)
     assert [np.fromfile(files[name], np.float32).item() for name in names] == [0, 1, 2, 3]
+
+
+def test_an_input_may_be_given_as_for_bench(aioqnn, sum_and_product):
+    np.save("a", A)
+    np.save("b", B)
+    report = aioqnn("run", sum_and_product, "a=a.npy", "--input", "b=b.npy", "--json").json()
+    assert report["results"][0]["product"]["values"] == near(A * B)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["x.npy", "-o", "y.raw"], "cannot write a .raw file"),
+        (["x.npy", "-o", "x.npy/out"], "a file is in its way"),
+        (["x.npy", "-o", "x.npy/y.npy"], "a file is in its way"),
+        (["list.txt"], "--input-list"),
+    ],
+)
+def test_a_misplaced_file_is_explained_and_nothing_is_written(aioqnn, matmul, words, message):
+    np.save("x", X)
+    Path("list.txt").write_text("x.npy\n")
+    done = aioqnn("run", matmul.path, *words)
+    assert (done.status, done.out) == (2, "")
+    assert message in done.err
+    assert sorted(path.name for path in Path().iterdir()) == ["list.txt", "x.npy"]
