@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from ._dispatch.loops import current_loop
+from ._dispatch.workers import import_loop_support
 from ._qnn.socs import soc_number
 from ._runtime.choices import Priority, ProfileLevel, level_of
 from .backend import Backend
@@ -32,6 +33,7 @@ _shared: dict[Hashable, _Shared] = {}
 
 @asynccontextmanager
 async def _borrow(library: str | os.PathLike[str], soc: int | str | None) -> AsyncIterator[Backend]:
+    await import_loop_support()
     fresh = _Shared(Backend(library, soc=soc))
     key = current_loop().key, os.path.normcase(library)
     shared = _shared.setdefault(key, fresh)

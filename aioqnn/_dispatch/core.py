@@ -39,6 +39,12 @@ class Counts(NamedTuple):
 class Plan:
     """How to call one graph: its handle, and tensor structs that lack only their data."""
 
+    @staticmethod
+    def parse_types() -> None:
+        """Plans are made on the loop, and cffi takes milliseconds over each new type's name."""
+        for name in ("Qnn_Tensor_t[]", "Qnn_ScaleOffset_t[]", "uint32_t[]", "char[]"):
+            ffi.typeof(name)
+
     def __init__(
         self,
         graph: CData,

@@ -48,6 +48,7 @@ class Dispatcher:
         max_pending: int,
     ) -> None:
         """Blocks, and may run on any thread."""
+        Plan.parse_types()
         self.loop, self._trigger = loop, trigger
         self.room = Room(max_pending)
         self.calls: dict[int, Call] = {}  # those that have a caller

@@ -6,14 +6,17 @@ exiting nor uses up the threads of the application.
 
 import _thread
 import contextvars
+import importlib
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import anyio.lowlevel
 
 from .bell import NEVER, Bell
-from .loops import current_loop
+from .loops import AsyncioLoop, current_loop
 
 T = TypeVar("T")
 
@@ -79,6 +82,14 @@ class Work(Generic[T]):
 
     async def outwait(self, deadline: int = NEVER) -> None:
         await self._bell.outwait(lambda: self.done, deadline)
+
+
+async def import_loop_support() -> None:
+    """AnyIO imports its half for asyncio or trio on first use, which would hold the loop 20 ms."""
+    name = f"anyio._backends._{'asyncio' if isinstance(current_loop(), AsyncioLoop) else 'trio'}"
+    if name not in sys.modules:
+        with suppress(ImportError):
+            await Work(importlib.import_module, name).wait()
 
 
 async def offload(

@@ -1,5 +1,6 @@
 """A context's binary: taking it out, and applying sections to it. Everything here blocks."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from ..formats._files import replacing
 from ..formats._source import Source
 from .resident import Program, Resident
 from .resident import Source as Opener
+
+_PIECE = 1 << 20
 
 
 @contextmanager
@@ -28,7 +31,10 @@ def _binary(resident: Resident) -> Iterator[bytes | memoryview]:
 
 def to_bytes(resident: Resident) -> bytes:
     with _binary(resident) as binary:
-        return bytes(binary)
+        whole = io.BytesIO()  # in pieces, or the copy would hold the GIL from start to end
+        for start in range(0, len(binary), _PIECE):
+            whole.write(binary[start : start + _PIECE])
+        return whole.getvalue()
 
 
 def save(resident: Resident, path: str | os.PathLike[str]) -> None:

@@ -14,7 +14,7 @@ from .._dispatch import logs
 from .._dispatch.bell import NEVER, deadline_after, seconds_until
 from .._dispatch.dispatcher import Dispatcher, window
 from .._dispatch.loops import Loop, current_loop
-from .._dispatch.workers import Work, offload, spawn
+from .._dispatch.workers import Work, import_loop_support, offload, spawn
 from .._qnn.discovery import find_library
 from .._qnn.library import Library, open_library
 from .._qnn.socs import soc_name
@@ -70,6 +70,7 @@ class Engine:
         tracing: Tracing | None,
     ) -> "Engine":
         process.check_not_forked()
+        await import_loop_support()
         engine = cls(current_loop(), lanes)
         await offload(engine._open, library, soc, options, max_pending, discard=cls.shut_down)
         try:
