@@ -1,35 +1,17 @@
 """The ``ffi`` through which QNN is called."""
 
-import ctypes
-import importlib
-import os
-import sys
 import threading
 from pathlib import Path
 from typing import Any, TypeAlias
+
+from .libffi import link_cffi
 
 #: A C pointer, struct or array.
 CData: TypeAlias = Any
 
 
-def _link_cffi() -> None:
-    """Link cffi to its own libffi, now.
-
-    libQnnHtp.so exports another version, and ONNX Runtime loads it for all to link to. A cffi that
-    is imported after that gets the wrong one, and each of its calls returns garbage.
-    """
-    if sys.platform != "linux":
-        return
-    flags = sys.getdlopenflags()
-    if hasattr(ctypes.CDLL(None), "QnnInterface_getProviders"):
-        sys.setdlopenflags(flags | os.RTLD_DEEPBIND)
-    try:
-        importlib.import_module("_cffi_backend")
-    finally:
-        sys.setdlopenflags(flags)
-
-
-_link_cffi()
+#: False if no call may be made through `ffi` in this process.
+LINKED = link_cffi()
 
 
 class _LazyFFI:

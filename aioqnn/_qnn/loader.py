@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..errors import BackendNotFoundError
-from .abi import CData, ffi, text
+from .abi import LINKED, CData, ffi, text
 
 _LOAD_WITH_ALTERED_SEARCH_PATH = 8  # look for what a DLL needs in its own folder
 _QUALCOMMS = {f"libQnn{name}.so" for name in ("Htp", "Cpu", "Gpu", "Dsp", "Hta", "Ir", "System")}
@@ -16,17 +16,17 @@ def load(path: str) -> CData:
 
     ``ffi.dlopen(path)`` would hold the GIL while 100 MB are linked, and unload them when collected.
     """
+    if not LINKED:
+        raise BackendNotFoundError(
+            "cffi cannot make calls in this process: it was imported after ONNX Runtime's QNN "
+            "provider was loaded, and took that library's libffi. Import aioqnn first."
+        )
     if sys.platform == "win32":
         flags = _LOAD_WITH_ALTERED_SEARCH_PATH
         if not (handle := ffi.dlopen("kernel32").LoadLibraryExW(path, ffi.NULL, flags)):
             raise OSError(ffi.getwinerror()[1])
     else:
         loader = ffi.dlopen(None)
-        if not loader.dlsym(ffi.NULL, b"malloc"):  # see _link_cffi
-            raise BackendNotFoundError(
-                "cffi cannot make calls in this process: it was imported after ONNX Runtime's QNN "
-                "provider was loaded, and took that library's libffi. Import aioqnn first."
-            )
         dlopen, dlerror = loader.dlopen, loader.dlerror  # looking one up clears the error
         # Two versions of a backend crash each other unless their symbols stay local.
         name, flags = os.fsencode(path), ffi.RTLD_LOCAL | ffi.RTLD_NOW

@@ -122,6 +122,7 @@ def test_the_systems_search_gives_a_full_path():
     [
         ("import aioqnn; load()", r"would crash beside.*\nopened"),
         ("load(); import aioqnn", r"would crash beside.*\nopened"),
+        ("import _cffi_backend; load(); import aioqnn", r"would crash beside.*\nopened"),
         ("load(); import _cffi_backend, aioqnn", r"(Import aioqnn first.*){2}"),
     ],
 )

@@ -1,0 +1,38 @@
+"""Keeping cffi linked to its own libffi.
+
+libQnnHtp.so exports another version of libffi, and ONNX Runtime loads it for all to link to. A cffi
+that is imported after that gets the wrong one, and its calls return garbage or crash.
+"""
+
+import ctypes
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+
+_CFFI = "_cffi_backend"
+
+
+def link_cffi() -> bool:
+    """Import cffi's compiled half now. False if that has been done, and gone wrong, already."""
+    if sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "QnnInterface_getProviders"):
+        importlib.import_module(_CFFI)
+        return True
+    if _CFFI in sys.modules:
+        found = (name for name in _in_load_order() if _CFFI in name or "libQnnHtp.so" in name)
+        return _CFFI in next(found, _CFFI)
+    flags = sys.getdlopenflags()
+    sys.setdlopenflags(flags | os.RTLD_DEEPBIND)
+    try:
+        importlib.import_module(_CFFI)
+    finally:
+        sys.setdlopenflags(flags)
+    return True
+
+
+def _in_load_order() -> Iterator[str]:
+    """The loaded libraries. A handle is a `struct link_map`: address, name, dynamic, next."""
+    link = ctypes.CDLL(None)._handle
+    while link:
+        yield os.fsdecode(ctypes.c_char_p.from_address(link + 8).value or b"")
+        link = ctypes.c_uint64.from_address(link + 24).value
