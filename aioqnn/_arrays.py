@@ -3,6 +3,7 @@
 QNN checks none of this: a short buffer crashes it, and a wrong dtype gives wrong results.
 """
 
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -42,9 +43,10 @@ def as_array(value: object, info: TensorInfo, where: str) -> Array:
         if array.dtype.kind in "iu" and info.dtype.kind == "f" and not is_quantized(info):
             array = array.astype(np.float64)  # nobody who writes [1, 2] is choosing a dtype
     if array.dtype.kind not in _KINDS:
+        got = f"{type(value).__name__} of {array.dtype}" if array.ndim else type(value).__name__
         raise InputError(
-            f"{where} needs {_KINDS[info.dtype.kind]} and got {type(value).__name__} of "
-            f"{array.dtype}. Give a NumPy array of {info.dtype}."
+            f"{where} needs {_KINDS[info.dtype.kind]} and got {got}. "
+            f"Give a NumPy array of {info.dtype}."
         )
     return array
 
@@ -56,11 +58,15 @@ def _from_framework(value: Any, where: str) -> Array:
             if hasattr(value, protocol):
                 return convert(value)
         except Exception as error:  # each framework has errors of its own
-            reasons.append(str(error).rstrip("."))
+            reasons.append(str(error).rstrip(".") or type(error).__name__)
     raise InputError(
         f"{where} is a {type(value).__name__} that NumPy cannot read: {reasons[0]}. It must be on "
         "the CPU, without gradients and of a dtype that NumPy has: try .detach().cpu().float()."
     )
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def shape_error(where: str, name: str, wanted: tuple[int, ...], got: tuple[int, ...]) -> InputError:
@@ -72,6 +78,10 @@ def shape_error(where: str, name: str, wanted: tuple[int, ...], got: tuple[int, 
         hint = f"It lacks the batch axis: try {source}."
     elif got == (1, *wanted):
         hint = f"It has an extra leading axis: try {name}[0]."
+    elif _squeezed(got) == _squeezed(wanted):
+        hint = f"It differs only in axes of size 1: try {name}.reshape({wanted})."
+    elif got == (math.prod(wanted),):
+        hint = f"It is flat: try {name}.reshape({wanted})."
     elif len(batched) == len(wanted) >= 3:
         last, first = len(wanted) - 1, int(len(wanted) > 3 or wanted[0] == batched[0])
         keep = range(first)
@@ -146,17 +156,25 @@ def _parameters(info: TensorInfo) -> tuple[Array, Array]:
     return np.array(scale, exact).reshape(shape), np.array(zero_point, exact).reshape(shape)
 
 
+def has_nan(array: Array) -> bool:
+    return bool(array.size) and math.isnan(array.min())
+
+
+def check_no_nan(array: Array, where: str) -> None:
+    if has_nan(array):
+        raise InputError(
+            f"{where} holds NaN, which a quantized tensor has no code for. "
+            "Replace it, for example with np.nan_to_num."
+        )
+
+
 def _quantize(array: Array, info: TensorInfo, where: str) -> Array:
     """As ONNX's QuantizeLinear: halves round to even, and values beyond the range saturate."""
     scale, zero_point = _parameters(info)
     codes = np.empty(array.shape, scale.dtype)
     with np.errstate(all="ignore"):
         np.divide(array, scale, out=codes, dtype=scale.dtype)
-    if codes.size and np.isnan(codes.min()):
-        raise InputError(
-            f"{where} holds NaN, which a quantized tensor has no code for. "
-            "Replace it, for example with np.nan_to_num."
-        )
+    check_no_nan(codes, where)
     np.rint(codes, out=codes)
     codes += zero_point
     limits = np.iinfo(info.storage_dtype)

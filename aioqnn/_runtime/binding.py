@@ -11,7 +11,9 @@ import numpy as np
 from .._arrays import (
     Array,
     as_array,
+    check_no_nan,
     from_storage,
+    has_nan,
     is_borrowable,
     is_quantized,
     shape_error,
@@ -23,6 +25,8 @@ from ..tensor import TensorInfo
 
 #: Converting more elements than this could hold the loop for half a millisecond.
 _HEAVY = 150_000
+#: So could looking through this many for NaN.
+_HEAVY_TO_SCAN = 1_000_000
 
 
 class Bound:
@@ -63,8 +67,11 @@ class Binder:
         self._converts_outputs = any(map(_is_converted, self.outputs.values()))
         self._allocations = [(info.shape, info.storage_dtype) for info in self.outputs.values()]
         self._only = next(iter(self.inputs)) if len(self.inputs) == 1 else None
-        needs_care = len(self._used) < len(self.inputs) or any(
-            narrow and info.storage_dtype.name in ("int64", "uint64") for info in self._used
+        self._scanned = [port.info.name for port in inputs if port.refuses_nan]
+        needs_care = (
+            len(self._used) < len(self.inputs)
+            or any(narrow and info.storage_dtype.name in ("int64", "uint64") for info in self._used)
+            or sum(math.prod(self.inputs[name].shape) for name in self._scanned) > _HEAVY_TO_SCAN
         )
         converts_inputs = any(map(_is_converted, self._used))
         self._borrows = (not needs_care and not converts_inputs, not needs_care)  # by `raw`
@@ -83,6 +90,8 @@ class Binder:
             if not is_borrowable(array, info.storage_dtype):
                 return None
             arrays.append(array)
+        if self._scanned and any(has_nan(inputs[name]) for name in self._scanned):
+            return None
         for shape, dtype in self._allocations:
             arrays.append(np.empty(shape, dtype))
         return Bound(arrays, 1, {})
@@ -106,6 +115,8 @@ class Binder:
             multiple = multiple or self._multiple(array, info)
             _check_shape(array, info, multiple, where)
             arrays.append(to_storage(array, info, where, raw=raw, narrow=self._narrow))
+            if info.name in self._scanned:
+                check_no_nan(arrays[-1], where)
         multiple = multiple or 1
         targets = {} if out is None else self._targets(out, multiple, raw)
         for name, info in self.outputs.items():

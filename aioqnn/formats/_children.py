@@ -20,13 +20,15 @@ T = TypeVar("T")
 
 _LOG_BYTES, _LOG_LINES = 1 << 20, 20
 _DECORATION = r"\x1b\[[0-9;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[.:onnxruntime:[^]]*\]"
+# The HTP follows a refusal of an op's data types with every combination that it does take.
+_ACCEPTED_TYPES = r".*Supported I/O datatype sets.*\n( +(\d+:|(in|out)\[.*)\r?\n)*"
 # What the libraries print on every run, good or bad.
 _CHATTER = (
     r"LIBNATIVE|GraphHtpSettings option|File mapped weights|EPContext encryption|GetProducerInfo"
     r"|power config|(Starting|Completed) stage|DDR bandwidth|_bytes=|^\[[# ]*\]|device_discovery"
     r"|VerifyEachNodeIsAssignedToAnEp|finalized already"
     r"|Graph can not be finalized|Unable to get platform info"
-    r"|Supported I/O datatype sets|(in|out)\[\d+\]:QNN_DATATYPE"
+    r"|Please refer to the|validateOpConfig failed|Failed to validate op"
     r"|\[[VI]:onnxruntime:(?!.*(<E>|ERROR))"
 )
 
@@ -62,6 +64,7 @@ def run(
             f"aioqnn needs a Python process to {doing}, and this program cannot start one. "
             "Run `aioqnn compile` beforehand, and load what it writes."
         )
+    (scratch / "reply").unlink(missing_ok=True)  # an earlier child's
     (scratch / "request").write_bytes(pickle.dumps((function, args)))
     # The child must find the packages that this process does, and this copy of aioqnn.
     found = [str(Path(__file__).parents[2]), *map(os.path.abspath, sys.path)]
@@ -135,7 +138,10 @@ def _ending(status: int) -> str:
 def _log_lines(scratch: Path) -> tuple[str, ...]:
     with (scratch / "log").open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
-        lines = log.read().decode("utf-8", "replace").splitlines()
+        text = log.read().decode("utf-8", "replace")
+    # The refused types go on the line that announces them, which repeats for each op.
+    text = re.sub(r"\s+(?=(in|out)\[\d+\]:QNN_)", " ", re.sub(f"(?m)^{_ACCEPTED_TYPES}", "", text))
+    lines = text.splitlines()
     telling = (line[:700] for line in lines if not re.search(_CHATTER, line))
     plain = dict.fromkeys(re.sub(_DECORATION, "", line).strip() for line in telling)
     return tuple(filter(None, plain))[-_LOG_LINES:]

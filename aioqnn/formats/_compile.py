@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from . import _children, _entry, _native, _provider, cache
 from ._checks import describe
 from ._dims import checked_dims
 from ._files import locked
-from ._interface import GraphInterface, named
+from ._interface import GraphInterface, named, refusing_nan
 from ._job import Job
 from ._model import Model, Stages, Target
 from ._onnx import OnnxModel, Value
@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
     format: Format
     inputs: Sequence[Value] = ()
     weights: Mapping[str, Source] = {}
+    quantized_inputs: Collection[str] = ()
 
     @classmethod
     def of_onnx(cls, source: Source, model: OnnxModel) -> "Recipe":
@@ -46,7 +47,7 @@ class Recipe(NamedTuple):
                     f"{file.label} has {file.size:,} bytes, and {source.label} needs {size:,} "
                     f"there: it is truncated, or a Git LFS pointer. {DOWNLOAD_AGAIN}"
                 )
-        return cls(source, "ONNX", model.inputs, weights)
+        return cls(source, "ONNX", model.inputs, weights, model.quantized_inputs())
 
 
 def compiled(
@@ -78,7 +79,7 @@ def compiled(
     binary, graphs = found
     with binary.open() as view:
         info = describe(view, binary.label, target.system_library)
-    graphs = named(graphs, source.name)
+    graphs = named([refusing_nan(one, recipe.quantized_inputs) for one in graphs], source.name)
     return Model(source.name, binary, info, graphs, "hit" if hit else "miss", tuple(stages))
 
 
@@ -161,8 +162,13 @@ def _run_compilers(
     translation: _provider.Translation | None = None
     try:
         if recipe.format == "ONNX":
-            arguments = source, label, dims, target, scratch
-            result, parts = _children.run(job, scratch, doing, _provider.translate, *arguments)
+            arguments = job, scratch, doing, _provider.translate, source, label, dims, target
+            try:
+                result, parts = _children.run(*arguments, scratch, False)
+            except ModelError as error:
+                if not any(_provider.STALE_SHAPES in line for line in error.log):
+                    raise
+                result, parts = _children.run(*arguments, scratch, True)
             stages += parts
             if isinstance(result, GraphInterface):
                 return (result,)

@@ -18,26 +18,31 @@ _FLOAT, _UINT8, _INT32 = 1, 2, 6
 
 def reason_to_edit(model: OnnxModel) -> str | None:
     """Why `edited` is needed, if it is. Most models go to the compiler as they are."""
-    casts = (node.attributes().get("to") for node in model.nodes if node.op_type == "Cast")
+    nodes = *model.nodes, *model.function_nodes()
+    casts = (node.attributes().get("to") for node in nodes if node.op_type == "Cast")
     cast_to = {attribute.integer(3) for attribute in casts if attribute}
     has_bytes = _UINT8 in cast_to or any(value.dtype == "uint8" for value in model.inputs)
-    if has_bytes and _FLOAT in cast_to:
+    if has_bytes and (_FLOAT in cast_to or any(node.op_type == "CastLike" for node in nodes)):
         return "casts uint8 to float32"
     if any(None in (value.shape or ()) for value in model.inputs):
         return "has open dimensions with no name"
     return "lists weights as inputs" if model.has_default_inputs else None
 
 
-def edited(data: bytes, label: str, model: OnnxModel, dims: Mapping[str, int]) -> bytes:
+def edited(data: bytes, why: str, model: OnnxModel, dims: Mapping[str, int], stale: bool) -> bytes:
     try:
-        import onnx
+        import onnx.inliner
     except ImportError:
         raise UnsupportedError(
-            f"{label} {reason_to_edit(model)}, and must be edited to be compiled. "
+            f"{why}, and must be edited to be compiled. "
             "That takes `pip install onnx` (aioqnn's onnx extra)."
         ) from None
     proto = onnx.load_model_from_string(data)
     _fix_inputs(proto.graph, model, dims)
+    if stale:
+        _forget_shapes(proto.graph)
+    if proto.functions:  # or the casts in them would be missed
+        proto = onnx.inliner.inline_local_functions(proto)
     _cast_bytes_through_int32(proto)
     return bytes(proto.SerializeToString())
 
@@ -55,6 +60,14 @@ def _fix_inputs(graph: "onnx.GraphProto", model: OnnxModel, dims: Mapping[str, i
     graph.input.extend(kept)
 
 
+def _forget_shapes(graph: "onnx.GraphProto") -> None:
+    """A model whose inputs were opened up after export still notes the sizes it was traced at."""
+    del graph.value_info[:]
+    for info in graph.output:
+        for dim in info.type.tensor_type.shape.dim:
+            dim.ClearField("value")
+
+
 def _cast_bytes_through_int32(proto: "onnx.ModelProto") -> None:
     """Where the HTP computes in float16, it casts uint8 to float32 as if it were bool.
 
@@ -64,10 +77,11 @@ def _cast_bytes_through_int32(proto: "onnx.ModelProto") -> None:
 
     typed = shape_inference.infer_shapes(proto).graph
     values = (*typed.input, *typed.value_info, *typed.output)
-    of_bytes = {info.name for info in values if info.type.tensor_type.elem_type == _UINT8}
+    types = {info.name: info.type.tensor_type.elem_type for info in values}
     for index, node in reversed(list(enumerate(proto.graph.node))):
-        to_float = any(one.name == "to" and one.i == _FLOAT for one in node.attribute)
-        if node.op_type == "Cast" and to_float and node.input[0] in of_bytes:
+        if node.op_type not in ("Cast", "CastLike"):
+            continue
+        if (types.get(node.input[0]), types.get(node.output[0])) == (_UINT8, _FLOAT):
             wide, name = node.output[0] + ADDED_CAST, (node.name or node.output[0]) + ADDED_CAST
             added = helper.make_node("Cast", [node.input[0]], [wide], name=name, to=_INT32)
             node.input[0] = wide

@@ -9,7 +9,7 @@ import numpy as np
 from .._qnn.system import BinaryInfo
 from ..errors import ModelError
 from ..tensor import Quantization
-from ._interface import GraphInterface, Link, Ops, onnx_interface
+from ._interface import GraphInterface, Link, Ops, onnx_interface, refusing_nan
 from ._onnx import Node, OnnxModel, Value
 from ._source import Source
 from ._wire import DamagedError
@@ -17,7 +17,11 @@ from ._words import listed, quoted
 
 #: The metadata under which an exported model keeps its ops' names, as versioned JSON.
 OPS_KEY, OPS_VERSION = "aioqnn.ops", 1
+#: The metadata that names the float inputs which its binary quantizes, one to a line.
+QUANTIZED_KEY = "aioqnn.quantized_inputs"
 MAX_OPS_TEXT = 32 << 20
+
+_DATA_SIZED = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
 
 class Wrapper(NamedTuple):
@@ -29,6 +33,7 @@ class Wrapper(NamedTuple):
     inputs: Sequence[tuple[Value, Link | None]]
     outputs: Sequence[tuple[Value, Link | None]]
     ops: Ops
+    quantized_inputs: Sequence[str]
 
     def interface(self, info: BinaryInfo) -> GraphInterface:
         # Models that share weights share a binary, and each names its own graph in it.
@@ -39,7 +44,8 @@ class Wrapper(NamedTuple):
                 f"{quoted([graph.name for graph in graphs]) or 'none'}. "
                 "Use the binary that was made with this model."
             )
-        return onnx_interface(self.label, graphs[0], self.inputs, self.outputs, self.ops)
+        graph = onnx_interface(self.label, graphs[0], self.inputs, self.outputs, self.ops)
+        return refusing_nan(graph, self.quantized_inputs)
 
 
 def contexts_in(model: OnnxModel) -> list[Node]:
@@ -60,6 +66,11 @@ def check_whole(label: str, parts: Sequence[str], cpu_nodes: Sequence[str]) -> N
         if cpu_nodes
         else "Load each part's context binary by itself, and pass the tensors between them"
     )
+    if roots := sorted({node.partition(" ")[0] for node in cpu_nodes} & _DATA_SIZED):
+        remedy = (
+            f"The size of what {listed(roots)} gives depends on the data, and QNN needs fixed "
+            f"shapes, so no node after it can run either. {remedy}"
+        )
     raise ModelError(
         f"{label} {', and '.join(causes) or 'computes nothing'}. "
         f"aioqnn runs a model wholly on its backend, as one graph. {remedy}."
@@ -119,7 +130,8 @@ def unwrap(model: OnnxModel, source: Source, label: str) -> Wrapper:
         binary = source.beside(text("ep_cache_context"), "context binary")
     inputs = [link(value, feeds) for value in model.inputs]
     outputs = [link(value, results) for value in model.outputs]
-    return Wrapper(label, binary, text("partition_name"), inputs, outputs, _ops(model))
+    quantized = model.metadata(QUANTIZED_KEY, MAX_OPS_TEXT).splitlines()
+    return Wrapper(label, binary, text("partition_name"), inputs, outputs, _ops(model), quantized)
 
 
 def _check_provider(node: Node, label: str) -> None:

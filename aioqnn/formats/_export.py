@@ -67,7 +67,7 @@ def _wrap(model: Model, binary_name: str | None) -> "onnx.ModelProto":
         raise UnsupportedError(
             "writing an ONNX file takes `pip install onnx` (aioqnn's onnx extra)."
         ) from None
-    from ._epcontext import OPS_KEY, OPS_VERSION
+    from ._epcontext import OPS_KEY, OPS_VERSION, QUANTIZED_KEY
 
     if len(model.graphs) != 1:
         raise InputError(
@@ -125,5 +125,6 @@ def _wrap(model: Model, binary_name: str | None) -> "onnx.ModelProto":
         producer_name="aioqnn",
     )
     ops = json.dumps({"version": OPS_VERSION, "ops": graph.ops})
-    helper.set_model_props(wrapper, {OPS_KEY: ops})
+    quantized = "\n".join(port.info.name for port in graph.inputs if port.refuses_nan)
+    helper.set_model_props(wrapper, {OPS_KEY: ops, QUANTIZED_KEY: quantized})
     return wrapper

@@ -1,7 +1,7 @@
 """A graph as its user sees it, and how that maps onto what QNN holds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from .._qnn.system import BinaryInfo, GraphInfo
@@ -24,6 +24,7 @@ class Port(NamedTuple):
 
     info: TensorInfo
     native: str | None
+    refuses_nan: bool = False  # it is given as floats, which the graph itself quantizes
 
 
 class GraphInterface(NamedTuple):
@@ -60,6 +61,11 @@ def named(graphs: Sequence[GraphInterface], name: str) -> tuple[GraphInterface, 
     if len(graphs) == 1 and (not graphs[0].name or graphs[0].name.startswith(_GENERATED)):
         return (graphs[0]._replace(name=name),)
     return tuple(graphs)
+
+
+def refusing_nan(graph: GraphInterface, names: Collection[str]) -> GraphInterface:
+    inputs = (port._replace(refuses_nan=port.info.name in names) for port in graph.inputs)
+    return graph._replace(inputs=tuple(inputs))
 
 
 def onnx_interface(

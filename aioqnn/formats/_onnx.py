@@ -1,19 +1,23 @@
 """What aioqnn needs to know of an ONNX file. The field numbers are those of onnx.proto."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import ModelError
-from ._wire import DamagedError, LimitError, Message
+from ._wire import DamagedError, LimitError, Message, Span
 from ._words import DOWNLOAD_AGAIN
 
 MAX_NODES = 200_000
 
 _EXTERNAL = 1
+_REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+# Some exporters write these for every open dimension, so they do not mean that two are equal.
+_NO_NAMES = ("", "?", "-1", "None")
 _DTYPES = {
     1: "float32",
     2: "uint8",
@@ -39,14 +43,20 @@ class Value(NamedTuple):
 
 
 class Node(NamedTuple):
+    """It holds only what the garbage collector can ignore: a full collection stops every thread."""
+
     name: str
     op_type: str
-    inputs: list[str]
-    outputs: list[str]
-    message: Message
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    owner: Message
+    attribute_spans: tuple[Span, ...]
+
+    def attribute_messages(self) -> Iterator[Message]:
+        return (Message(self.owner.view, span, self.owner) for span in self.attribute_spans)
 
     def attributes(self) -> dict[str, Message]:
-        return {attribute.text(1): attribute for attribute in self.message.messages(5)}
+        return {attribute.text(1): attribute for attribute in self.attribute_messages()}
 
     def __str__(self) -> str:
         if self.name:
@@ -66,10 +76,7 @@ class OnnxModel:
         if len(graph.spans(1)) > MAX_NODES:
             raise LimitError(f"{MAX_NODES:,} nodes")
         self._graph = graph
-        self.nodes = [
-            Node(node.text(3), node.text(4), node.texts(1), node.texts(2), node)
-            for node in graph.messages(1)
-        ]
+        self.nodes = list(_nodes(graph, 1))
         self.initializers = {tensor.text(8): tensor for tensor in graph.messages(5)}
         constants = (node for node in self.nodes if node.op_type == "Constant")
         self._constants = {name: node for node in constants for name in node.outputs}
@@ -78,6 +85,23 @@ class OnnxModel:
         self.outputs = [_value(value) for value in graph.messages(12)]
         #: From IR 4 on, a weight that is also an input is not a constant.
         self.has_default_inputs = len(declared) > len(self.inputs) and self._model.integer(1) >= 4
+
+    def quantized_inputs(self) -> set[str]:
+        """The inputs that a QuantizeLinear reads, as they are or rearranged."""
+        origins = {value.name: value.name for value in self.inputs}
+        found = set()
+        for node in self.nodes:
+            if (origin := origins.get("".join(node.inputs[:1]))) is None:
+                continue
+            if node.op_type == "QuantizeLinear":
+                found.add(origin)
+            elif node.op_type in _REARRANGING:
+                origins.update(dict.fromkeys(node.outputs, origin))
+        return found
+
+    def function_nodes(self) -> list[Node]:
+        """The nodes of the functions that the file defines."""
+        return [node for function in self._model.messages(25) for node in _nodes(function, 7)]
 
     def metadata(self, key: str, most: int) -> str:
         entries = (entry for entry in self._model.messages(14) if entry.text(1) == key)
@@ -106,11 +130,9 @@ class OnnxModel:
 
     def weight_files(self) -> dict[str, int]:
         """The files that hold external weights, and how long each must be."""
-        nodes = [node.message for node in self.nodes]
-        nodes += (node for function in self._model.messages(25) for node in function.messages(7))
-        tensors = [*self.initializers.values(), *_sparse_parts(self._graph, 15), *_tensors(nodes)]
+        held = _tensors((*self.nodes, *self.function_nodes()))
         files: dict[str, int] = {}
-        for tensor in tensors:
+        for tensor in chain(self.initializers.values(), _sparse_parts(self._graph, 15), held):
             if tensor.integer(14) == _EXTERNAL:
                 entries = {entry.text(1): entry.text(2) for entry in tensor.messages(13)}
                 try:
@@ -140,6 +162,12 @@ def reading(view: memoryview, label: str) -> Iterator[OnnxModel]:
         ) from None
 
 
+def _nodes(owner: Message, number: int) -> Iterator[Node]:
+    for node in owner.messages(number):
+        inputs, outputs = tuple(node.texts(1)), tuple(node.texts(2))
+        yield Node(node.text(3), node.text(4), inputs, outputs, owner, tuple(node.spans(5)))
+
+
 def _value(info: Message) -> Value:
     kind = info.message(2)
     tensor = kind.message(1) if kind else None
@@ -152,7 +180,9 @@ def _value(info: Message) -> Value:
 
 def _dimension(dim: Message) -> int | str | None:
     size = dim.integer(1, -1)
-    return size if size >= 0 else dim.text(2) or None
+    if size >= 0:
+        return size
+    return None if (name := dim.text(2)) in _NO_NAMES else name
 
 
 def _sparse_parts(owner: Message, number: int) -> Iterator[Message]:
@@ -160,10 +190,10 @@ def _sparse_parts(owner: Message, number: int) -> Iterator[Message]:
         yield from (*sparse.messages(1), *sparse.messages(2))
 
 
-def _tensors(nodes: list[Message]) -> Iterator[Message]:
+def _tensors(nodes: Iterable[Node]) -> Iterator[Message]:
     """The tensors in these nodes' attributes, and in the graphs there."""
-    for attribute in (attribute for node in nodes for attribute in node.messages(5)):
+    for attribute in (attribute for node in nodes for attribute in node.attribute_messages()):
         yield from (*attribute.messages(5), *attribute.messages(10), *_sparse_parts(attribute, 22))
         for graph in (*attribute.messages(6), *attribute.messages(11)):
             yield from (*graph.messages(5), *_sparse_parts(graph, 15))
-            yield from _tensors(list(graph.messages(1)))
+            yield from _tensors(_nodes(graph, 1))

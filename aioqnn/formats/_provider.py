@@ -27,7 +27,15 @@ from ._words import quoted
 #: The context binary's name in the scratch folder.
 BINARY = "compiled.bin"
 
+#: What ONNX Runtime logs when a shape noted in the file is not the one that the inputs lead to.
+STALE_SHAPES = "Error merging shape info"
+
 _PROVIDER = "QNNExecutionProvider"
+# What comes before the cause in ONNX Runtime's errors: a status, our path, a C++ function.
+_PREAMBLE = (
+    r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?"
+    r"(\S+\.(h|cc):\d+ [^()]*\([^()]*\) (const )?)?"
+)
 
 
 class Translation(NamedTuple):
@@ -64,9 +72,15 @@ def translate(
     dims: Mapping[str, int],
     target: Target,
     scratch: Path,
+    stale: bool,
 ) -> tuple[GraphInterface | Translation, Stages]:
-    """Write the context binary and give its graph, or else write a DLC file."""
+    """Write the context binary and give its graph, or else write a DLC file.
+
+    With `stale`, the sizes that the file notes for all but its inputs are not believed.
+    """
     stages = Stages()
+    for left in (*scratch.glob("compiled*"), *scratch.glob("*.dlc"), scratch / "folder"):
+        left.unlink(missing_ok=True)  # by an attempt that believed them
     with stages.timing("compile.import"):
         runtime, plugin = _import(label)
     ir_library = Path(plugin.get_qnn_htp_path().replace("QnnHtp.", "QnnIr."))
@@ -93,7 +107,7 @@ def translate(
     with source.open() as view, reading(view, label) as model, stages.timing("compile.onnx"):
         session = _session_options(runtime, options, dims)
         try:
-            given = _compiler_input(source, label, model, dims, session, scratch)
+            given = _compiler_input(source, label, model, dims, session, scratch, stale)
             if direct:
                 level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
                 compiler = runtime.ModelCompiler(session, given, graph_optimization_level=level)
@@ -103,7 +117,7 @@ def translate(
         except QnnError:
             raise
         except Exception as error:  # its errors share no base class
-            cause = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())[:2000]
+            cause = re.sub(_PREAMBLE, "", str(error).strip())[:2000]
             if "Failed to finalize" in cause:  # its status, MEM_ALLOC, says nothing of the cause
                 cause = "the backend cannot place one of its ops, or all of them together"
             raise ModelError(
@@ -115,9 +129,13 @@ def translate(
             return _collect_binary(label, model.nodes, target, scratch), stages
         _check_assignment(label, run.get_provider_graph_assignment_info())
         inputs = [with_dims(value, dims) for value in model.inputs]
-        outputs = [with_dims(value, dims) for value in model.outputs]
+        outputs = [_sizeless(value) if stale else with_dims(value, dims) for value in model.outputs]
         ops = _ops(scratch, model.nodes)
         return Translation(next(scratch.glob("*.dlc")), inputs, outputs, ops), stages
+
+
+def _sizeless(value: Value) -> Value:
+    return value._replace(shape=value.shape and (None,) * len(value.shape))
 
 
 def _import(label: str) -> tuple[Any, Any]:
@@ -163,14 +181,15 @@ def _compiler_input(
     dims: Mapping[str, int],
     session: Any,
     scratch: Path,
+    stale: bool,
 ) -> str | bytes:
     """The model's path, or its bytes if they must be edited or the path cannot be passed."""
     assert source.path
     path = source.path
     if not all((path.parent / name).exists() for name in model.weight_files()):
         path = path.resolve()  # the model is a link, and its weights are beside its target
-    needs_edit = reason_to_edit(model) is not None
-    if not needs_edit and _is_unicode(path):
+    reason = "notes shapes that its inputs do not lead to" if stale else reason_to_edit(model)
+    if not reason and _is_unicode(path):
         return str(path)
     folder = path.parent
     if not _is_unicode(folder):
@@ -178,7 +197,7 @@ def _compiler_input(
     folder_key = "session.model_external_initializers_file_folder_path"
     session.add_session_config_entry(folder_key, str(folder))
     data = b"".join(source.chunks())
-    return edited(data, label, model, dims) if needs_edit else data
+    return edited(data, f"{label} {reason}", model, dims, stale) if reason else data
 
 
 def _is_unicode(path: Path) -> bool:

@@ -32,8 +32,8 @@ _OTHERS = (
     (rb"(?s).{4}TFL3", "a TFLite (LiteRT) model", _TO_ONNX),
     (rb"(?s).{4}ET\d\d", "an ExecuTorch program", _TO_ONNX),
     (rb"(?s).{4}ORTM", "in ONNX Runtime's own .ort format", "Load the ONNX file it was made from."),
-    (rb"\x80[\x02-\x05]", "a PyTorch checkpoint or another pickle", _TO_ONNX),
     (rb'(?s).{4}\0{4}\{"', "a safetensors file, which holds weights but no graph", _TO_ONNX),
+    (rb"\x80[\x02-\x05]", "a PyTorch checkpoint or another pickle", _TO_ONNX),
     (rb"GGUF", "a GGUF model", _TO_ONNX),
     (rb"\x89HDF", "an HDF5 (Keras) file", _TO_ONNX),
     (rb"\x93NUMPY", "a NumPy array", "Give the model's file instead."),
@@ -62,6 +62,11 @@ def recognise(view: memoryview, label: str, wanted_soc: str | None = None) -> Fo
     for pattern, what, remedy in _OTHERS:
         if re.match(pattern, head):
             raise ModelError(f"{label} is {what}. {remedy}")
+    if re.fullmatch(rb"[ -~\s]+", head):
+        raise ModelError(
+            f"{label} is text, such as a server's error, and starts with {head[:80].decode()!r}. "
+            "Give the model's binary file instead, or download it again."
+        )
     if head[0] == 0x08:  # ir_version: it is required, and protobuf writes fields in order
         return "ONNX"
     raise ModelError(

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -37,7 +38,8 @@ class Source(NamedTuple):
         try:
             view = memoryview(given)  # type: ignore[arg-type]
         except TypeError:
-            hint = " Pass model.SerializeToString()." if hasattr(given, "SerializeToString") else ""
+            methods = (name for name in ("SerializeToString", "read") if hasattr(given, name))
+            hint = "".join(f" Pass what its .{name}() gives." for name in methods)
             raise InputError(
                 f"a model is given as a path or as bytes, not as {type(given).__name__}.{hint}"
             ) from None
@@ -197,6 +199,10 @@ def _unreadable(path: Path, error: Exception) -> ModelError:
     return ModelError(f"{str(path)[:500]} cannot be read: {cause}. Check the path and permissions.")
 
 
+def _names_no_file(path: Path) -> bool:
+    return path.suffix.lower() not in _SUFFIXES and not path.parent.exists()
+
+
 def _missing(path: Path) -> str:
     import difflib
 
@@ -204,6 +210,11 @@ def _missing(path: Path) -> str:
         return f"{path} is a link to {path.readlink()}, which does not exist. Download it again."
     if str(path).startswith(("http:", "https:")):
         return "aioqnn does not download models. Download the file, and load it by its path."
+    if re.fullmatch(r"[\w-]+/[\w.-]+", path.as_posix()) and _names_no_file(path):
+        return (
+            f"{path.absolute()} does not exist. If that is a hub's name for a model, download its "
+            "ONNX file first, as with huggingface_hub.hf_hub_download, and load that by its path."
+        )
     near = []
     with suppress(OSError):
         near = difflib.get_close_matches(path.name, os.listdir(path.parent)[:5000], n=1, cutoff=0.7)

@@ -106,7 +106,7 @@ def test_floats_may_lose_precision_but_not_range():
         ([[1.0], [1.0, 2.0]], "f4", "is not an array"),
         ([[2**70] * 3] * 2, "i8", "needs integers and got list"),
         ("image.png", "f4", "got str"),
-        (None, "f4", "got NoneType"),
+        (None, "f4", r"got NoneType\."),
         (np.ma.masked_all((2, 3), "f4"), "f4", "masked values"),
     ],
 )
@@ -134,6 +134,8 @@ def test_a_framework_tensor_that_cannot_be_read():
         ((1, 80, 300), (1, 300, 80), "channels-last"),
         ((1, 3, 8, 6), (3, 8, 6), "batch axis"),
         ((3, 8), (1, 3, 8), "extra leading axis"),
+        ((1, 1, 28, 28), (28, 28), "axes of size 1"),
+        ((1, 3, 8, 6), (144,), "is flat"),
     ],
 )
 def test_the_hint_for_a_wrong_shape_works(wanted, got, words):
@@ -182,6 +184,16 @@ def test_quantization_is_onnxs(storage, axis):
     real = onnx_says("DequantizeLinear", codes, scale, zero_point, axis)
     np.testing.assert_array_equal(binding.unpack(bound, False)["x"], real, strict=True)
     assert binding.unpack(bound, True)["x"] is bound.arrays[1]
+
+
+@pytest.mark.parametrize("size", [4, 2_000_000])
+def test_floats_that_the_graph_quantizes_are_borrowed_unless_they_hold_nan(size):
+    binding, x = binder(port("x", (size,))._replace(refuses_nan=True)), np.full(size, np.inf, "f4")
+    assert (binding.borrow(x, False) or binding.bind(x, False, None)).arrays[0] is x
+    x[-1] = np.nan
+    assert binding.borrow(x, False) is None
+    with pytest.raises(InputError, match="holds NaN"):
+        binding.bind(x, False, None)
 
 
 def test_quantized_inputs():

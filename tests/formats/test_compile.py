@@ -73,6 +73,78 @@ async def test_a_qdq_cnn_is_bit_equal_to_the_qnn_provider(tmp_path):
             np.testing.assert_allclose(logits, model.reference(inputs)["logits"], atol=3 * 4 / 255)
 
 
+async def test_nan_is_refused_where_the_graph_itself_quantizes(tmp_path, target):
+    model = models.qdq_cnn(tmp_path / "cnn.onnx")
+    [exported] = await export(await prepare(model, target), tmp_path / "out.onnx", format="onnx")
+    image = model.sample()["image"]
+    image[0, 1, 2, 3] = np.nan
+    for source in (model, exported):
+        async with aioqnn.open_graph(source) as graph:
+            for given in (image, image.astype(np.float64)):
+                with pytest.raises(InputError, match=r'"image" .* holds NaN'):
+                    await graph.execute(given)
+
+
+@pytest.mark.parametrize("in_function", [False, True])
+async def test_other_ways_to_write_a_cast_of_bytes(in_function, tmp_path):
+    nodes = [node("CastLike", "x half", "floats"), node("Mul", "floats half", "y")]
+    inputs, outputs = {"x": ("u1", (1, 256))}, {"y": ("f4", (1, 256))}
+    built = models.build(tmp_path / "m.onnx", nodes, inputs, outputs, {"half": np.float32(0.5)})
+    model = onnx.load(built.path)
+    if in_function:
+        body = [node("Cast", "a", "b", to=onnx.TensorProto.FLOAT)]
+        function = onnx.helper.make_function("aten", "to", ["a"], ["b"], body, model.opset_import)
+        model.functions.append(function)
+        model.opset_import.add(domain="aten", version=1)
+        model.graph.node[0].CopyFrom(node("to", "x", "floats", domain="aten"))
+    x = np.arange(256, dtype=np.uint8)[None]
+    async with aioqnn.open_graph(model.SerializeToString()) as graph:
+        np.testing.assert_allclose((await graph.execute(x))["y"], x / 2, rtol=1e-6)
+
+
+async def test_sizes_left_over_from_export_are_not_believed(library, tmp_path):
+    nodes = [node("Relu", "x", "a"), node("Exp", "a", "y")]
+    built = models.build(tmp_path / "m.onnx", nodes, {"x": ("f4", ("n", 4))}, {"y": ("f4", (1, 4))})
+    model = onnx.load(built.path)
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("a", 1, (1, 4)))
+    x = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
+    async with aioqnn.open_graph(
+        model.SerializeToString(), backend=library, dims={"n": 3}
+    ) as graph:
+        assert_same_outputs(await graph.execute(x), {"y": np.exp(np.maximum(x, 0))})
+
+
+async def test_a_question_mark_is_no_name_for_a_dimension(tmp_path, target):
+    tensor = ("f4", ("?", "?"))
+    model = models.build(
+        tmp_path / "m.onnx", [node("Relu", "x", "y")], {"x": tensor}, {"y": tensor}
+    )
+    [graph] = (await prepare(model, target, dims={"x[0]": 2, "x[1]": 5})).graphs
+    assert [port.info.shape for port in graph.inputs + graph.outputs] == [(2, 5)] * 2
+
+
+async def test_refused_data_types_are_not_drowned_by_the_accepted_ones(tmp_path, target):
+    nodes = [node("Cast", "x", "y", to=onnx.TensorProto.FLOAT)]
+    model = models.build(tmp_path / "m.onnx", nodes, {"x": ("i2", (2,))}, {"y": ("f4", (2,))})
+    with pytest.raises(ModelError, match=r"Requested .* in\[0\]:QNN_DATATYPE_INT_16") as caught:
+        await prepare(model, target)
+    assert len(caught.value.log) <= 4
+
+
+async def test_a_size_that_depends_on_the_data_is_given_as_the_cause(tmp_path, target):
+    nodes = [node("NonZero", "x", "at"), node("Transpose", "at", "y")]
+    model = models.build(tmp_path / "m.onnx", nodes, {"x": ("f4", (4,))}, {"y": ("i8", ("n", 1))})
+    with pytest.raises(ModelError, match="size of what NonZero gives depends on the data"):
+        await prepare(model, target)
+
+
+async def test_an_opset_that_is_too_new_is_named_without_a_cpp_signature(tmp_path, target):
+    tensor, nodes = ("f4", (2,)), [node("Relu", "x", "y")]
+    model = models.build(tmp_path / "m.onnx", nodes, {"x": tensor}, {"y": tensor}, opset=999)
+    with pytest.raises(ModelError, match=r"of SC8380XP: ONNX Runtime only .* Opset 999"):
+        await prepare(model, target)
+
+
 async def test_an_image_of_bytes_is_cast_to_its_values(library, tmp_path):
     nodes = [
         node("Transpose", "image", "planes", perm=[0, 3, 1, 2]),

@@ -40,14 +40,15 @@ NOT_MODELS = {
     r"\.ort format": b"\x14\0\0\0ORTM" + bytes(64),
     "PyTorch checkpoint": pickle.dumps({"weight": 1}, protocol=2),
     "PyTorch file": zipped("model/data.pkl", "model/data/0"),
-    "safetensors": b'\x10\0\0\0\0\0\0\0{"w":{"dtype":1}}',
+    "safetensors": b'\x80\x03\0\0\0\0\0\0{"w":{"dtype":1}}',  # starts as a pickle does
     "an archive. Unpack": gzip.compress(b"model"),
     "ZIP archive: unpack.*job/model.bin, job/model.onnx": zipped(
         "job/model.onnx", "job/model.bin", "README"
     ),
     "ZIP archive.*holds no file that looks like a model": zipped("notes.txt"),
     "ZIP archive or DLC file that is truncated": zipped("model.onnx")[:-30],
-    "not a model that aioqnn knows.*Entry not found": b"Entry not found",
+    "is text.*Entry not found": b"Entry not found",
+    "not a model that aioqnn knows.*PNG": b"\x89PNG\r\n\x1a\n",
 }
 
 
@@ -129,7 +130,11 @@ async def test_paths_that_lead_to_no_file(tmp_path, target):
 
 
 async def test_sources_of_another_type(compiled, target):
-    with pytest.raises(InputError, match=r"not as ModelProto. Pass model.SerializeToString\(\)"):
+    with pytest.raises(ModelError, match="If that is a hub's name"):
+        await prepare("Xenova/all-MiniLM-L6-v2", target)
+    with pytest.raises(InputError, match=r"not as BytesIO. .* its .read\(\)"):
+        await prepare(io.BytesIO(), target)
+    with pytest.raises(InputError, match=r"not as ModelProto. .* its .SerializeToString\(\)"):
         await prepare(onnx.load(compiled / "plain.onnx"), target)
     with pytest.raises(InputError, match="not as NoneType"):
         await prepare(None, target)

@@ -53,7 +53,7 @@ def test_the_reader_agrees_with_onnx(tmp_path):
     data = models.qdq_cnn(tmp_path / "m.onnx").path.read_bytes()
     expected, model = onnx.load_model_from_string(data).graph, _onnx.OnnxModel(memoryview(data))
     assert [node[:4] for node in model.nodes] == [
-        (node.name, node.op_type, node.input, node.output) for node in expected.node
+        (node.name, node.op_type, (*node.input,), (*node.output,)) for node in expected.node
     ]
     assert model.inputs == [("image", np.float32, (1, 3, 16, 16))]
     for tensor in expected.initializer:
