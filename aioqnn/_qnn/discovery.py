@@ -106,7 +106,7 @@ def find_library(library: str | os.PathLike[str]) -> str:
             return _search(name, [])
     raise BackendNotFoundError(
         f'"{given}" is neither a backend\'s name ({", ".join(sorted(BACKEND_IDS))}) nor the path '
-        "of a library file. Give one of these."
+        'of a library file. Give one of these; the NPU is "htp".'
     )
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..errors import BackendNotFoundError, ExecutionError, GraphError, ModelError
 from .abi import CData, ffi
 from .config import Config, packed
 from .library import Library
 from .status import BINARY_SUBOPTIMAL, NOT_SUPPORTED, code_of, error_for
-
-PROFILE_BASIC, PROFILE_DETAILED = 1, 2
 
 _PROFILE_OPTRACE = 2
 _SIGNAL_ABORT, _SIGNAL_TIMEOUT = 1, 2
@@ -86,11 +86,11 @@ def context_binary(library: Library, context: CData) -> memoryview:
     doing = "save the context"
     size = ffi.new("uint64_t *")
     library.call("contextGetBinarySize", context, size, doing=doing, error=ModelError)
-    binary = bytearray(size[0])
+    binary = np.zeros(size[0], np.uint8)  # a bytearray is zeroed under the GIL
     with ffi.from_buffer(binary) as data:
         arguments = context, data, len(binary), size
         library.call("contextGetBinary", *arguments, doing=doing, error=ModelError)
-    return memoryview(binary)[: size[0]]
+    return binary.data[: size[0]]
 
 
 def context_priority(priority: int) -> Config:

@@ -23,7 +23,6 @@ class BinaryInfo(NamedTuple):
     soc: int | None
     architecture: int | None  # the Hexagon version: 73 for v73
     graphs: tuple[GraphInfo, ...]
-    context_tensors: tuple[NativeTensor, ...]
     updatable: bool = False  # whether a graph has tensors that a binary section can change
 
 
@@ -67,7 +66,6 @@ def read_binary_info(struct: CData) -> BinaryInfo:
         soc=soc,
         architecture=architecture,
         graphs=tuple(map(read_graph_info, graphs)),
-        context_tensors=read_tensors(info.contextTensors, info.numContextTensors),
         updatable=any(one.version > 1 and one.graphInfoV2.numUpdateableTensors for one in graphs),
     )
 

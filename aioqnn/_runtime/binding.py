@@ -21,6 +21,7 @@ from .._arrays import (
 )
 from ..errors import InputError
 from ..formats import Port
+from ..formats._words import quoted
 from ..tensor import TensorInfo
 
 #: Converting more elements than this could hold the loop for half a millisecond.
@@ -105,8 +106,8 @@ class Binder:
         given = self._by_name(inputs, self.inputs, "input")
         if missing := [info.name for info in self._used if info.name not in given]:
             raise InputError(
-                f"{self._label} is missing input {_listed(missing)}. "
-                f"Its inputs are {_listed(self.inputs)}."
+                f"{self._label} is missing input {quoted(missing)}. "
+                f"Its inputs are {quoted(self.inputs)}."
             )
         arrays, multiple = [], 0
         for info in self._used:
@@ -138,7 +139,7 @@ class Binder:
             if len(known) != 1:
                 raise InputError(
                     f"{self._label} has {len(known)} {what}s, and got one {type(given).__name__}. "
-                    f"Give a dict with the keys {_listed(known)}."
+                    f"Give a dict with the keys {quoted(known)}."
                 )
             return dict.fromkeys(known, given)
         for name in given:
@@ -147,8 +148,7 @@ class Binder:
                 near = difflib.get_close_matches(str(name).lower(), lowered, n=1)
                 hint = f'Did you mean "{lowered[near[0]]}"?' if near else "Leave it out."
                 raise InputError(
-                    f'{self._label} has no {what} "{name}". '
-                    f"Its {what}s are {_listed(known)}. {hint}"
+                    f'{self._label} has no {what} "{name}". Its {what}s are {quoted(known)}. {hint}'
                 )
         return given
 
@@ -210,7 +210,3 @@ def _scaled(shape: tuple[int, ...], multiple: int) -> tuple[int, ...]:
 def _check_shape(array: Array, info: TensorInfo, multiple: int, where: str) -> None:
     if array.shape != (wanted := _scaled(info.shape, multiple)):
         raise shape_error(where, info.name, wanted, array.shape)
-
-
-def _listed(names: Collection[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from aioqnn.cli.samples import sample_inputs
 from aioqnn.errors import InputError
+from aioqnn.formats._words import quoted
 from aioqnn.tensor import TensorInfo
 
 Arrays = dict[str, NDArray[Any]]
@@ -59,10 +60,6 @@ def unknown_input(inputs: Mapping[str, TensorInfo], name: str) -> InputError:
     near = difflib.get_close_matches(name[:200], inputs, n=1)
     hint = f'Did you mean "{near[0]}"?' if near else f"Its inputs are {quoted(inputs)}."
     return InputError(f'the model has no input "{name[:200]}". {hint}')
-
-
-def quoted(names: Iterable[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names)
 
 
 def read_inputs(
@@ -142,7 +139,7 @@ def _choose_members(
     if len(keys) == 1 and keys[0] not in inputs and (source.name or keys == ["arr_0"]):
         return {_only_input(inputs, source): keys[0]}
     if source.name is not None:
-        raise InputError(f'{source.path} has no array "{source.name}", only {quoted(keys[:20])}.')
+        raise InputError(f'{source.path} has no array "{source.name}", only {quoted(keys)}.')
     for key in keys:
         if key not in inputs:
             raise InputError(f"{source.path}: {unknown_input(inputs, key)}")

@@ -5,15 +5,16 @@
 image:=frames/first one.raw mask:=masks/1.raw
 """
 
-import codecs
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from aioqnn.cli.input_files import Source, quoted, unknown_input
+from aioqnn.cli.input_files import Source, unknown_input
 from aioqnn.errors import InputError
+from aioqnn.formats._words import quoted
+from aioqnn.profile._files import decode
 from aioqnn.tensor import TensorInfo
 
 MAX_LIST_BYTES = 64 * 2**20
@@ -58,13 +59,7 @@ def _read_text(path: Path) -> str:
         data = file.read(MAX_LIST_BYTES + 1)
     if len(data) > MAX_LIST_BYTES:
         raise InputError(f"{path} is larger than {MAX_LIST_BYTES >> 20} MiB. Split the list.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
+    text = decode(data)
     if "\0" in text:
         raise InputError(f"{path} is not text, so it is no input list. Give an array as INPUT.")
     return text.removesuffix("\x1a")  # the end mark that Windows' `copy` appends

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import aioqnn
 from aioqnn.cli import running, terminal
-from aioqnn.cli.input_files import parse_argument, quoted, read_inputs
+from aioqnn.cli.input_files import parse_argument, read_inputs
 from aioqnn.cli.input_lists import Call, InputList, read_input_list
 from aioqnn.cli.output_files import open_writer
 from aioqnn.cli.parameters import (
@@ -24,6 +24,7 @@ from aioqnn.cli.parameters import (
 )
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
+from aioqnn.formats._words import quoted
 
 Summary = dict[str, dict[str, Any]]  # of one call, by output name
 

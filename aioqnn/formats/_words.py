@@ -1,6 +1,6 @@
 """Phrases that this package's errors share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 DOWNLOAD_AGAIN = "Download or copy it again."
 
@@ -11,5 +11,5 @@ def listed(items: Sequence[str], most: int = 20) -> str:
     return f"{shown} and {len(items) - most} more" if len(items) > most else shown
 
 
-def quoted(names: Sequence[str]) -> str:
+def quoted(names: Iterable[str]) -> str:
     return listed([f'"{name}"' for name in names])

@@ -29,7 +29,7 @@ def load(path: Path) -> Profile:
 def parse(content: bytes, name: str) -> Profile:
     if content.startswith(_SPREADSHEETS):
         raise InputError("it is a spreadsheet's own file, or a ZIP. Save it as CSV.")
-    text = _decode(content)
+    text = decode(content)
     if not text.strip():
         raise InputError("it is empty.")
     if text.lstrip().startswith(("{", "[")):
@@ -43,7 +43,7 @@ def parse(content: bytes, name: str) -> Profile:
     return parts[0] if len(parts) == 1 else Profile.aggregate(parts)
 
 
-def _decode(content: bytes) -> str:
+def decode(content: bytes) -> str:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16", "replace")
     try:
@@ -59,7 +59,7 @@ def holds_profile(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        start = _decode(file.read(1024)).lower()
+        start = decode(file.read(1024)).lower()
     return "unit of measurement" in start or f'"{_json.FORMAT}"' in start
 
 

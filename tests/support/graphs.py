@@ -33,7 +33,7 @@ async def add(context, name="add", amount=1.0, shape=(4,), dtype=np.float32):
 
 
 async def chain(context, name="chain", length=120, shape=(1, 8)):
-    """Sigmoid and Tanh by turns, `length` nodes named "step<i>"; see `chain_in_numpy`."""
+    """Sigmoid and Tanh by turns, `length` nodes named "step<i>"."""
     builder = context.builder(name)
     x, y = _names(context, name)
     value = builder.input(x, shape, np.float32)
@@ -45,12 +45,6 @@ async def chain(context, name="chain", length=120, shape=(1, 8)):
         builder.node("Tanh" if step % 2 else "Sigmoid", value, result, name=f"step{step}")
         value = result
     return await builder.finalize()
-
-
-def chain_in_numpy(x, length=120):
-    for step in range(length):
-        x = np.tanh(x) if step % 2 else 1 / (1 + np.exp(-x))
-    return x
 
 
 async def binary(backend, *composers):
