@@ -62,10 +62,7 @@ def read(text: str) -> tuple[list[Call], dict[str, tuple[str, None]]]:
     if not rows:
         raise InputError("it has a header and no events. Was profiling_level set for the run?")
     if rows[0].depth:
-        raise InputError(
-            f"line {line_numbers[0]}: a SUB-EVENT comes before any ROOT event. "
-            "The rows must keep their order: save the file unsorted and unfiltered."
-        )
+        raise _disorder(line_numbers[0], "a SUB-EVENT comes before any ROOT event")
     return _calls(rows, line_numbers), names
 
 
@@ -120,11 +117,12 @@ def _record(header: list[str], cells: list[str]) -> dict[str, str]:
     """A row by column. ONNX Runtime quotes nothing, so a name with commas fills several cells."""
     record = dict(zip(header, map(str.strip, cells), strict=False))
     at = header.index(_IDENTIFIER)
-    if at == len(header) - 1:
-        record[_IDENTIFIER] = ",".join(cells[at:]).rstrip(", ").strip()
+    ends = [i for i, cell in enumerate(cells) if _ends_name(cell.strip())]
+    if at == len(header) - 1:  # past the end of a name are the user's notes, without a heading
+        end = max((i for i in ends if i >= at), default=len(cells))
+        record[_IDENTIFIER] = ",".join(cells[at : end + 1]).rstrip(", ").strip()
         return record
-    ends = (i for i, cell in enumerate(cells) if HTP_IDENTIFIER.fullmatch(cell.strip()))
-    end = next(ends, at)
+    end = ends[0] if ends else at
     sourced = header[at + 1 :] == [_SOURCE]
     if end < at or (end > at and not sourced):
         raise ValueError("a name with a comma was split over several cells. Join them")
@@ -132,6 +130,10 @@ def _record(header: list[str], cells: list[str]) -> dict[str, str]:
     if sourced:
         record[_SOURCE] = ",".join(cells[end + 1 :]).rstrip(", ").strip()
     return record
+
+
+def _ends_name(cell: str) -> bool:
+    return cell.lower() in _HTP_TYPES or bool(HTP_IDENTIFIER.fullmatch(cell))
 
 
 def _event(record: dict[str, str]) -> RawEvent:
@@ -177,6 +179,7 @@ def _calls(rows: list[RawEvent], line_numbers: list[int]) -> list[Call]:
     roots = [index for index, row in enumerate(rows) if row.depth == 0]
     totals = [index for index in roots if rows[index].type in events.OPERATIONS]
     first = next((row for row in rows if row.type in _OF_A_RUN or row.type == events.EXECUTE), None)
+    cut_short = False
     if not totals:
         starts = [index for index in roots if rows[index].identifier == rows[0].identifier]
     elif first is not None and first.type == events.EXECUTE:  # a total leads its call
@@ -185,15 +188,43 @@ def _calls(rows: list[RawEvent], line_numbers: list[int]) -> list[Call]:
         ends = set(totals)
         starts = [0, *(b for a, b in itertools.pairwise(roots) if a in ends)]
         if starts[-1] > totals[-1]:
-            rest = starts.pop()
-            if any(row.type in _OF_A_RUN for row in rows[rest:]):
-                raise InputError(
-                    f"the run that starts on line {line_numbers[rest]} is cut short at line "
-                    f"{line_numbers[-1]}. Delete those lines to read the rest."
-                )
+            cut_short = any(row.type in _OF_A_RUN for row in rows[starts[-1] :])
+            if not cut_short:
+                starts.pop()
 
     calls = []
     for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
         kinds = (events.OPERATIONS.get(row.type) for row in rows[start:end] if row.depth == 0)
         calls.append((next(filter(None, kinds), "execute"), rows[start:end]))
+        _check_order(calls[-1], line_numbers[start:end])
+    if cut_short:
+        raise InputError(
+            f"the run that starts on line {line_numbers[starts[-1]]} is cut short at line "
+            f"{line_numbers[-1]}. If the rows were sorted, undo that. "
+            "Otherwise delete those lines to read the rest."
+        )
     return calls
+
+
+def _check_order(call: Call, line_numbers: list[int]) -> None:
+    """Sorted rows still parse one by one, and would give figures that are wrong."""
+    operation, rows = call
+    seen: set[int] = set()
+    parent = rows[0]
+    for number, row in zip(line_numbers, rows, strict=True):
+        if row.depth == 0:
+            if row.type in seen and row.type in _HTP_TYPES.values():
+                raise _disorder(number, f"{row.identifier[:80]!r} comes twice in one run")
+            seen.add(row.type)
+            parent = row
+        elif row.type == events.NODE and row.unit == events.CYCLES:
+            strayed = parent.type == events.EXECUTE and events.ACCELERATOR_CYCLES in seen
+            if strayed or operation != "execute":
+                raise _disorder(number, f"an op's cycles come under {parent.identifier[:80]!r}")
+
+
+def _disorder(number: int, sign: str) -> InputError:
+    return InputError(
+        f"line {number}: {sign}. "
+        "The rows must keep their order: save the file unsorted and unfiltered."
+    )

@@ -54,7 +54,7 @@ def decode(content: bytes) -> str:
 
 def holds_profile(path: Path) -> bool:
     """Whether a file is meant as a profile rather than a model, by its name or its start."""
-    if path.suffix.lower() in (".csv", ".tsv", ".json"):
+    if path.suffix.lower() in (".csv", ".tsv", ".json", ".xlsx", ".xls", ".ods"):
         return True
     if not path.is_file():
         return False

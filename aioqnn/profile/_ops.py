@@ -119,7 +119,9 @@ class Run:
         row = self.nodes[index]
         match = HTP_IDENTIFIER.fullmatch(row.identifier)
         node = match[1] if match else row.identifier.removeprefix(self._node_prefix)
-        name, op_type = self._names.get(node) or (node, None)
+        # HTP's own ops have a space before the id, and a model's node may have the same name.
+        own = match and row.identifier[match.end(1)] == " "
+        name, op_type = (None if own else self._names.get(node)) or (node, None)
         cycles = None if math.isnan(self._cycles[index]) else int(self._cycles[index])
         estimated = math.isnan(self._microseconds[index])
         known = self.busy_time or not estimated

@@ -1,5 +1,6 @@
 """Profiles as plain text."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,20 @@ def shorten(text: str, width: int = 64) -> str:
     return text if len(text) <= width else "..." + text[len(text) - width + 3 :]
 
 
+def _ends(text: str, width: int) -> str:
+    """For little room: the start of a name tells the layer, and the end tells the op."""
+    text, head = printable(text), (width - 3) // 2
+    return text if len(text) <= width else f"{text[:head]}...{text[head + 3 - width :]}"
+
+
+def _cell_width(text: str) -> int:
+    """In a terminal's cells, of which Chinese or Japanese characters take two."""
+    if text.isascii():
+        return len(text)
+    spacing = (c for c in text if not unicodedata.combining(c))
+    return sum(1 + (unicodedata.east_asian_width(c) in ("W", "F")) for c in spacing)
+
+
 def seconds(value: float | None, estimated: bool = False) -> str:
     if value is None:
         return "-"
@@ -45,13 +60,13 @@ def plural(number: int, noun: str) -> str:
 def columns(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
     """Align cells, text to the left and numbers to the right. Columns of only "-" are left out."""
     kept = [i for i in range(len(header)) if any(row[i] != "-" for row in rows)]
-    widths = {i: max(len(row[i]) for row in (header, *rows)) for i in kept}
-    return [
-        "  ".join(
-            row[i].ljust(widths[i]) if i < text_columns else row[i].rjust(widths[i]) for i in kept
-        ).rstrip()
-        for row in (header, *rows)
-    ]
+    widths = {i: max(_cell_width(row[i]) for row in (header, *rows)) for i in kept}
+
+    def pad(cell: str, column: int) -> str:
+        padding = " " * (widths[column] - _cell_width(cell))
+        return cell + padding if column < text_columns else padding + cell
+
+    return ["  ".join(pad(row[i], i) for i in kept).rstrip() for row in (header, *rows)]
 
 
 def headline(profile: Profile) -> str:
@@ -168,7 +183,7 @@ def waterfall(profile: Profile, limit: int | None, width: int) -> str:
     cells, extents, elapsed = [], [], 0.0
     for index, (op, cost) in enumerate(zip(ops, costs, strict=True)):
         if index in heaviest:
-            name = shorten(op.name, max(width // 3, 8))
+            name = _ends(op.name, max(width * 2 // 5, 8))
             time = seconds(op.duration, op.estimated)
             cells.append((name, shorten(op.type or "-", 20), time, f"{cost / total:.1%}"))
             extents.append((elapsed / total, (elapsed + cost) / total))

@@ -41,6 +41,7 @@ def test_profile_writes_every_report_from_a_csv(tmp_path, capsys):
         (["profile", "in.csv", "--html", "no/a.html"], "there is no folder no"),
         (["profile", "missing.csv"], "missing.csv: No such file"),
         (["profile", "bad.csv"], "line 9"),
+        (["profile", "book.xlsx"], "Save it as CSV"),
         (["compare", "in.csv", "model.onnx"], "first run: aioqnn profile MODEL --save"),
         (["compare", "in.csv", "in.csv", "--threshold", "inf"], "must be numbers"),
     ],
@@ -48,6 +49,7 @@ def test_profile_writes_every_report_from_a_csv(tmp_path, capsys):
 def test_mistakes(tmp_path, capsys, arguments, message):
     (tmp_path / "in.csv").write_text(CAPTURE, "utf-8")
     (tmp_path / "bad.csv").write_text(CAPTURE.replace("2500", "?"), "utf-8")
+    (tmp_path / "book.xlsx").write_bytes(b"PK\x03\x04xl/")
     (tmp_path / "model.onnx").write_bytes(b"\x08\x0a")
     assert invoke(arguments) == 2
     out, err = capsys.readouterr()

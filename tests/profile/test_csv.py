@@ -71,6 +71,7 @@ FORMS = {
     "columns reordered": reordered(),
     "an error cell": re.sub("(?m)^0,", "#N/A,", "# my capture\n" + CAPTURE + "# the end"),
     "a column of notes": re.sub("(?m)^(?=.)", "note,", CAPTURE),
+    "notes without a heading": f"{HEADER},\n{FINALIZE}" + (RUN * 2).replace("\n", ",0.25\n"),
     "no timestamps": re.sub("(?m)^0,", "UNKNOWN,", CAPTURE),
 }
 
@@ -108,6 +109,8 @@ def test_every_form_reads_the_same(form):
         (CAPTURE[:-30], "line 18 has 5 of the header's 7 columns"),
         (CAPTURE[: CAPTURE.rindex("0,NODE")], "starts on line 12 is cut short at line 14"),
         (f"{HEADER}\n{RUN.splitlines()[2]}", "line 2: a SUB-EVENT comes before"),
+        (CAPTURE.replace(RUN.splitlines()[-1], "", 1), "line 13: .* comes twice in one run"),
+        (f"{HEADER}\n{FINALIZE}{RUN.splitlines()[2]}", "line 5: an op's cycles come under"),
         (CAPTURE + "x" * (_csv.MAX_LINE + 1), "line 19 is longer"),
     ],
     ids=lambda value: "" if len(value) > 50 else None,
@@ -118,6 +121,15 @@ def test_errors_name_the_file_and_the_line(tmp_path, content, message):
     with pytest.raises(InputError, match=message) as caught:
         Profile.load(path)
     assert str(path) in str(caught.value)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("column", [1, 2, 3, 5, 6])
+def test_a_sorted_capture_is_refused(resnet_csv, column, descending):
+    header, *lines = resnet_csv.read_text("utf-8").splitlines()
+    lines.sort(key=lambda line: line.split(",")[column].rjust(20), reverse=descending)
+    with pytest.raises(InputError, match=r"line \d+.* (unsorted|were sorted)"):
+        read("\n".join([header, *lines]))
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):

@@ -193,3 +193,23 @@ def test_a_profile_can_go_to_another_process():
 def test_bad_tracing_settings_are_named(setting):
     with pytest.raises(InputError, match=next(iter(setting))):
         Tracing(**setting)
+
+
+def test_htps_own_op_does_not_take_the_type_of_a_node_with_its_name():
+    rows = [event(f"Input{gap}OpId_2 (cycles)", 404, CYCLES, 5) for gap in " :"]
+    profile = profile_of(rows, ops={"Input": ("Input", "Softmax")})
+    assert [op.type for op in profile.ops] == [None, "Softmax"]
+
+
+def test_wide_characters_keep_the_columns_aligned():
+    lines = runs_of({"畳み込み": 60, "abcdefgh": 40}).table().split("\n")
+    assert lines[2].startswith("畳み込み  60.0%")
+    assert lines[3].startswith("abcdefgh  40.0%")
+
+
+def test_the_waterfall_tells_the_layers_of_a_transformer_apart():
+    names = {f"/encoder/layer.{n}/attention/output/LayerNorm/ReduceMean": 5 for n in (3, 4)}
+    lines = runs_of(names).waterfall().split("\n")[2:4]
+    assert [line.split()[0] for line in lines] == [
+        f"/encoder/layer.{n}/a...ayerNorm/ReduceMean" for n in (3, 4)
+    ]
