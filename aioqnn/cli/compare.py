@@ -36,7 +36,8 @@ def compare(
     if not any(op.before is not None and op.after is not None for op in result.ops):
         terminal.note("warning", "the profiles have no op in common: only totals are compared.")
 
-    estimated = result.unit == "seconds" and any(op.estimated for op in (*old.ops, *new.ops))
+    timed_ops = (*old.ops, *new.ops) if result.unit == "seconds" and result.ops else ()
+    estimated = any(op.estimated for op in timed_ops)
     if as_json:
         terminal.print_json(
             {

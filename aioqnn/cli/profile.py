@@ -136,4 +136,4 @@ def _summary(result: Profile, top: int, depth: int | None) -> list[str]:
     lines = [_text.headline(result)]
     for title, rows in tables.items():
         lines += ["", *_text.op_table(title, rows, top, len(result.runs))]
-    return [*lines, "", *_text.caveats(result)]
+    return [*lines, "", *_text.notes(result)]

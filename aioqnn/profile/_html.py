@@ -31,7 +31,7 @@ def fragment(profile: Profile) -> str:
     rows = profile.by_op()
     body = _table("op", rows[:_NOTEBOOK_ROWS], profile) if rows else _events(profile)
     more = len(rows) - _NOTEBOOK_ROWS
-    notes = [f"And {more:,} more."] * (more > 0) + text.caveats(profile)
+    notes = [f"And {more:,} more."] * (more > 0) + text.notes(profile)
     return (
         f"<div><p><b>{_escape(text.headline(profile))}</b></p>{body}"
         f"<p>{_escape(' '.join(notes))}</p></div>"
@@ -63,7 +63,7 @@ def page(profile: Profile) -> str:
             f"<details{' open' * (not ops)}><summary>Events of {_escape(title)}</summary>"
             f"{_events(part)}</details>"
         )
-    notes = "".join(f'<p class="note">{_escape(note)}</p>' for note in text.caveats(profile))
+    notes = "".join(f'<p class="note">{_escape(note)}</p>' for note in text.notes(profile))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'

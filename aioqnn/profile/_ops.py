@@ -117,7 +117,7 @@ class Run:
 
     def op(self, index: int) -> Op:
         row = self.nodes[index]
-        match = HTP_IDENTIFIER.fullmatch(row.identifier)
+        match = None if self._node_prefix else HTP_IDENTIFIER.fullmatch(row.identifier)
         node = match[1] if match else row.identifier.removeprefix(self._node_prefix)
         # HTP's own ops have a space before the id, and a model's node may have the same name.
         own = match and row.identifier[match.end(1)] == " "

@@ -12,6 +12,7 @@ from ._statistics import OpStatistics
 EMULATED = "Emulator timings: they say nothing about an NPU's speed."
 UNKNOWN_DEVICE = "The capture does not say whether it ran on an NPU or on the emulator."
 ESTIMATED = "~ marks an estimate: the op's share, by cycles, of the accelerator's time."
+_MOSTLY_OPS = 0.6  # of a call's time
 
 
 def printable(text: str) -> str:
@@ -91,12 +92,29 @@ def headline(profile: Profile) -> str:
 
 
 def caveats(*profiles: Profile) -> list[str]:
-    notes = {
+    known = {
         EMULATED: any(profile.emulated for profile in profiles),
         UNKNOWN_DEVICE: any(profile.emulated is None for profile in profiles),
         ESTIMATED: any(op.estimated for profile in profiles for op in profile.ops),
     }
-    return [note for note, applies in notes.items() if applies]
+    return [note for note, applies in known.items() if applies]
+
+
+def notes(profile: Profile) -> list[str]:
+    """The caveats, after a warning if tuning ops would gain little: shares are of ops alone."""
+    fractions = (
+        sum(op.duration or 0 for op in run.ops) / run.duration
+        for run in profile.runs
+        if run.duration and any(op.duration for op in run.ops)
+    )
+    inside = statistics.percentile(fractions, 0.5)
+    if inside is None or inside >= _MOSTLY_OPS:
+        return caveats(profile)
+    outside = (
+        f"{1 - inside:.0%} of a call's time is spent outside the ops, such as on the way to the "
+        "accelerator and back."
+    )
+    return [outside, *caveats(profile)]
 
 
 class Column(NamedTuple):
@@ -170,7 +188,7 @@ def report(profile: Profile, limit: int | None) -> str:
         body = op_table("op", profile.by_op(), limit, len(profile.runs))
     else:
         body = event_table(typical(profile), limit)
-    return "\n".join((headline(profile), *body, *caveats(profile)))
+    return "\n".join((headline(profile), *body, *notes(profile)))
 
 
 def waterfall(profile: Profile, limit: int | None, width: int) -> str:
@@ -198,4 +216,4 @@ def waterfall(profile: Profile, limit: int | None, width: int) -> str:
         lines[index] += f"  |{(' ' * left + bar).ljust(room)}|"
     if rest := len(ops) - len(cells):
         lines.append(f"and {plural(rest, 'lighter op')}")
-    return "\n".join((headline(profile), header, *lines, *caveats(profile)))
+    return "\n".join((headline(profile), header, *lines, *notes(profile)))

@@ -99,6 +99,14 @@ def test_compare_uses_time_where_there_are_no_cycles(capsys):
     assert compared(capsys, run(500), run(900)) == (1, {"a": "slower"})
 
 
+def test_compare_of_totals_alone_has_no_estimate(capsys):
+    runs_of(BASE).save("a.json")
+    profile_of([event("all", 400, US, 4000)]).save("b.json")
+    assert invoke(["compare", "a.json", "b.json", "--json"]) == 1
+    result = json.loads(capsys.readouterr().out)
+    assert (result["total"]["after"], result["estimated"]) == (0.004, False)
+
+
 def test_compare_prints_the_slower_op_as_text(capsys):
     runs_of({HOSTILE: 100, "b": 100}).save("a.json")
     after = runs_of({HOSTILE: 150, "b": 100})

@@ -50,6 +50,7 @@ def test_events_are_read_once_and_only_when_wanted():
     ("backend", "identifier", "name"),
     [
         ("htp", "Input OpId_2 (cycles)", "Input"),
+        ("cpu", "_a:OpId_3", "a:OpId_3"),
         ("htp", "a:OpId_1:OpId_22 (cycles)", "a:OpId_1"),
         ("htp", "_private:OpId_5 (cycles)", "_private"),
         ("htp", "no number", "no number"),
@@ -213,3 +214,10 @@ def test_the_waterfall_tells_the_layers_of_a_transformer_apart():
     assert [line.split()[0] for line in lines] == [
         f"/encoder/layer.{n}/a...ayerNorm/ReduceMean" for n in (3, 4)
     ]
+
+
+def test_reports_tell_when_most_of_the_time_is_outside_the_ops():
+    slow_link = profile_of(htp_events(busy=900, accelerator=950, whole=6000))
+    for report in (slow_link.table(), slow_link.waterfall(), slow_link.to_html()):
+        assert "85% of a call" in report
+    assert "outside the ops" not in profile_of(htp_events(busy=2400, whole=3000)).table()
