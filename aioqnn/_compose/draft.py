@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from .._qnn.nodes import Node, Operand
 from .._qnn.tensors import APP_READ, APP_READWRITE, APP_WRITE, NATIVE, STATIC
+from .._words import did_you_mean
 from ..errors import GraphError
 from ..tensor import TensorInfo
 from . import operands
-from .hints import did_you_mean
 
 if TYPE_CHECKING:
     from .scope import Scope

@@ -1,7 +1,8 @@
 """Guesses at what a mistaken name was meant to be."""
 
-import difflib
 from collections.abc import Collection
+
+from .._words import did_you_mean
 
 # Where ONNX's or NumPy's name for an op is too far from QNN's for spelling to find it.
 _OTHER_NAMES = {
@@ -21,13 +22,6 @@ _OTHER_NAMES = {
     "unsqueeze": "ExpandDims",
     "where": "ElementWiseSelect",
 }
-
-
-def did_you_mean(name: str, known: Collection[str]) -> str:
-    """A sentence with a leading space, or nothing."""
-    spellings = {one.lower(): one for one in known}
-    near = difflib.get_close_matches(name.lower(), spellings, n=1)
-    return f' Did you mean "{spellings[near[0]]}"?' if near else ""
 
 
 def did_you_mean_op(name: str, known: Collection[str]) -> str:

@@ -1,8 +1,8 @@
 """Names and numbers of Qualcomm's chips."""
 
-import difflib
 import re
 
+from .._words import did_you_mean
 from ..errors import InputError
 
 #: What the emulator imitates unless told otherwise.
@@ -51,8 +51,7 @@ def soc_number(soc: int | str) -> int:
     keys = {_key(name): name for name in names}
     if (key := _key(str(soc))) in keys:
         return names[keys[key]]
-    near = difflib.get_close_matches(key, keys, n=1)
-    hint = f' Did you mean "{keys[near[0]]}"?' if near else ""
+    hint = did_you_mean(soc, names)
     raise InputError(
         f"{soc!r} is not a SoC that aioqnn knows.{hint} Give a part name such as "
         '"SM8650", a product name such as "Snapdragon X Elite", or QNN\'s number for the chip.'

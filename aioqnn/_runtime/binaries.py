@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .._atomic import replacing
 from .._qnn import discovery, handles, sections
 from .._qnn.system import BinaryInfo, open_system
 from ..errors import InputError, ModelError, QnnError, UnsupportedError
-from ..formats._files import replacing
 from ..formats._source import Source
 from .resident import Program, Resident
 from .resident import Source as Opener

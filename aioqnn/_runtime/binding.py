@@ -1,6 +1,5 @@
 """Binding a call's arrays to a graph's tensors, by name."""
 
-import difflib
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -19,9 +18,9 @@ from .._arrays import (
     shape_error,
     to_storage,
 )
+from .._words import did_you_mean, quoted
 from ..errors import InputError
 from ..formats import Port
-from ..formats._words import quoted
 from ..tensor import TensorInfo
 
 #: Converting more elements than this could hold the loop for half a millisecond.
@@ -144,11 +143,9 @@ class Binder:
             return dict.fromkeys(known, given)
         for name in given:
             if name not in known:
-                lowered = {other.lower(): other for other in known if other not in given}
-                near = difflib.get_close_matches(str(name).lower(), lowered, n=1)
-                hint = f'Did you mean "{lowered[near[0]]}"?' if near else "Leave it out."
+                hint = did_you_mean(name, set(known) - given.keys(), "Leave it out.")
                 raise InputError(
-                    f'{self._label} has no {what} "{name}". Its {what}s are {quoted(known)}. {hint}'
+                    f'{self._label} has no {what} "{name}". Its {what}s are {quoted(known)}.{hint}'
                 )
         return given
 

@@ -1,6 +1,5 @@
 """Reading a graph's inputs from ``.npy``, ``.npz`` and raw files, told apart by content."""
 
-import difflib
 import io
 import math
 import os
@@ -14,9 +13,9 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from aioqnn._words import did_you_mean, quoted
 from aioqnn.cli.samples import sample_inputs
 from aioqnn.errors import InputError
-from aioqnn.formats._words import quoted
 from aioqnn.tensor import TensorInfo
 
 Arrays = dict[str, NDArray[Any]]
@@ -57,9 +56,8 @@ def parse_argument(inputs: Mapping[str, TensorInfo], argument: str) -> Source:
 
 
 def unknown_input(inputs: Mapping[str, TensorInfo], name: str) -> InputError:
-    near = difflib.get_close_matches(name[:200], inputs, n=1)
-    hint = f'Did you mean "{near[0]}"?' if near else f"Its inputs are {quoted(inputs)}."
-    return InputError(f'the model has no input "{name[:200]}". {hint}')
+    hint = did_you_mean(name, inputs, f"Its inputs are {quoted(inputs)}.")
+    return InputError(f'the model has no input "{name[:200]}".{hint}')
 
 
 def read_inputs(

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from aioqnn._words import quoted
 from aioqnn.cli.input_files import Source, unknown_input
 from aioqnn.errors import InputError
-from aioqnn.formats._words import quoted
 from aioqnn.profile._files import decode
 from aioqnn.tensor import TensorInfo
 

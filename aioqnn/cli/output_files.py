@@ -12,9 +12,9 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from aioqnn._atomic import replacing
+from aioqnn._words import quoted
 from aioqnn.errors import InputError
-from aioqnn.formats._files import replacing
-from aioqnn.formats._words import quoted
 
 # Takes a call's index and outputs, and gives the file that each output went to.
 Writer = Callable[[int, Mapping[str, NDArray[Any]]], dict[str, Path]]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from typer import Argument, Option
 
 import aioqnn
+from aioqnn._words import quoted
 from aioqnn.cli import running, terminal
 from aioqnn.cli.input_files import parse_argument, read_inputs
 from aioqnn.cli.input_lists import Call, InputList, read_input_list
@@ -24,7 +25,6 @@ from aioqnn.cli.parameters import (
 )
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
-from aioqnn.formats._words import quoted
 
 Summary = dict[str, dict[str, Any]]  # of one call, by output name
 

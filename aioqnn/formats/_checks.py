@@ -5,10 +5,10 @@ import re
 from .._qnn.discovery import BACKEND_IDS
 from .._qnn.socs import soc_name
 from .._qnn.system import BinaryInfo, open_system
+from .._words import DOWNLOAD_AGAIN
 from ..errors import InputError, ModelError
 from ._model import Target
 from ._source import Source
-from ._words import DOWNLOAD_AGAIN
 
 # A good binary is padded to a page, after data that may itself end in a few zeros.
 _SUSPECT_ZEROS = 4096 + 128

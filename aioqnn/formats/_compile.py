@@ -10,18 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from .._words import DOWNLOAD_AGAIN
 from ..errors import InputError, ModelError
 from . import _children, _entry, _native, _provider, cache
 from ._checks import describe
 from ._dims import checked_dims
-from ._files import locked
 from ._interface import GraphInterface, named, refusing_nan
 from ._job import Job
+from ._locks import locked
 from ._model import Model, Stages, Target
 from ._onnx import OnnxModel, Value
 from ._recognise import Format
 from ._source import Source
-from ._words import DOWNLOAD_AGAIN
 
 _logger = logging.getLogger("aioqnn.cache")
 

@@ -1,12 +1,11 @@
 """Fixing the dimensions that an ONNX model leaves open."""
 
-import difflib
 import operator
 from collections.abc import Mapping, Sequence
 
+from .._words import did_you_mean, listed, quoted
 from ..errors import InputError, ModelError
 from ._onnx import Value
-from ._words import listed, quoted
 
 
 def dimension_names(value: Value) -> list[str | None]:
@@ -34,8 +33,7 @@ def checked_dims(label: str, inputs: Sequence[Value], given: object) -> dict[str
     dims = {name: _size(name, size) for name, size in (given or {}).items()}
     needed = {name: value for value in inputs for name in dimension_names(value) if name}
     for name in dims.keys() - needed.keys():
-        near = difflib.get_close_matches(str(name), needed, n=1)
-        hint = f' Did you mean "{near[0]}"?' if near else ""
+        hint = did_you_mean(name, needed)
         has = f"has {quoted(list(needed))}" if needed else "has fixed shapes: leave dims out"
         raise InputError(f'dims names "{name}", and {label} {has}.{hint}')
     if missing := [name for name in needed if name not in dims]:

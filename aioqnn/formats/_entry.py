@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from .._atomic import replacing
 from ..errors import ModelError
 from ..tensor import Quantization, TensorInfo
-from ._files import replacing
 from ._interface import GraphInterface, Port
 from ._source import Source
 

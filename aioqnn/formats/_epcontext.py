@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._qnn.system import BinaryInfo
+from .._words import listed, quoted
 from ..errors import ModelError
 from ..tensor import Quantization
 from ._interface import GraphInterface, Link, Ops, onnx_interface, refusing_nan
 from ._onnx import Node, OnnxModel, Value
 from ._source import Source
 from ._wire import DamagedError
-from ._words import listed, quoted
 
 #: The metadata under which an exported model keeps its ops' names, as versioned JSON.
 OPS_KEY, OPS_VERSION = "aioqnn.ops", 1

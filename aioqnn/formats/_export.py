@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from .._atomic import replacing
+from .._words import quoted
 from ..errors import InputError, ModelError, UnsupportedError
-from ._files import replacing
 from ._interface import Port
 from ._job import Job
 from ._model import Model
-from ._words import quoted
 
 if TYPE_CHECKING:
     import onnx

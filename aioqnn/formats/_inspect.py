@@ -6,13 +6,13 @@ from typing import Literal
 
 from .._qnn.discovery import find_system_library
 from .._qnn.socs import soc_name
+from .._words import quoted
 from ..errors import ModelError
 from ..tensor import TensorInfo
 from ._checks import backend_name
 from ._job import Job
 from ._prepare import examine
 from ._source import ModelSource, Source
-from ._words import quoted
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from .._qnn.system import BinaryInfo, GraphInfo
 from .._qnn.tensors import NativeTensor
+from .._words import quoted
 from ..errors import ModelError, UnsupportedError
 from ..tensor import Quantization, TensorInfo
-from ._words import quoted
 
 if TYPE_CHECKING:
     from ._onnx import Value

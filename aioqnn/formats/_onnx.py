@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._words import DOWNLOAD_AGAIN
 from ..errors import ModelError
 from ._wire import DamagedError, LimitError, Message, Span
-from ._words import DOWNLOAD_AGAIN
 
 MAX_NODES = 200_000
 

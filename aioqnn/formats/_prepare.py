@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from .._words import DOWNLOAD_AGAIN
 from ..errors import InputError, ModelError
 from ._checks import check_fits, check_sha256, describe, ends_in_zeros
 from ._interface import named, native_interfaces
@@ -11,7 +12,6 @@ from ._job import Job
 from ._model import Model, Stages, Target
 from ._recognise import Format, recognise
 from ._source import ModelSource, Source
-from ._words import DOWNLOAD_AGAIN
 
 if TYPE_CHECKING:
     from ._compile import Recipe

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from .._qnn.library import open_library
 from .._qnn.system import GraphInfo
+from .._words import quoted
 from ..errors import BackendNotFoundError, ModelError, QnnError
 from ._checks import describe
 from ._dims import with_dims
@@ -22,7 +23,6 @@ from ._model import Stages, Target
 from ._onnx import Node, OnnxModel, Value, reading
 from ._opnames import trace_ops
 from ._source import Source
-from ._words import quoted
 
 #: The context binary's name in the scratch folder.
 BINARY = "compiled.bin"

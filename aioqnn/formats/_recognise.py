@@ -4,9 +4,9 @@ import io
 import re
 from typing import Literal, TypeAlias
 
+from .._words import DOWNLOAD_AGAIN, listed
 from ..errors import ModelError
 from ._source import point_at_models
-from ._words import DOWNLOAD_AGAIN, listed
 
 Format: TypeAlias = Literal["context binary", "ONNX", "DLC", "model library"]
 

@@ -11,8 +11,8 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .._words import listed
 from ..errors import InputError, ModelError
-from ._words import listed
 
 #: What `Backend.load` takes: a path, or a model's bytes.
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"

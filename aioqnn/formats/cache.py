@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._atomic import PARTIAL
 from ..errors import InputError, ModelError
 from . import _entry
-from ._files import PARTIAL
 from ._source import Source
 
 DEFAULT_LIMIT = 10 * 10**9

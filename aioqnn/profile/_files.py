@@ -3,9 +3,9 @@
 import codecs
 import os
 import re
-import uuid
 from pathlib import Path
 
+from .._atomic import replacing
 from ..errors import InputError
 from . import _csv, _json
 from ._profile import Profile
@@ -68,13 +68,10 @@ def write(path: Path, text: str) -> None:
     if path.exists() and not path.is_file():  # such as /dev/stdout
         path.write_bytes(text.encode())
         return
-    target = path.resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(text.encode())
-        draft.replace(target)
+        with replacing(path.resolve()) as file:
+            file.write(text.encode())
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 

@@ -1,4 +1,4 @@
-"""Writing and locking files that other processes may be using."""
+"""A lock between processes, on a file."""
 
 import os
 import sys
@@ -6,28 +6,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from ._job import Job
 
-PARTIAL = ".part"
-
 _PATIENCE = 600  # seconds
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` whole, when the block ends, or not at all."""
-    partial = path.with_name(f"{path.name[:64]}.{os.urandom(6).hex()}{PARTIAL}")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 @contextmanager

@@ -1,0 +1,23 @@
+"""Phrases that errors share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+DOWNLOAD_AGAIN = "Download or copy it again."
+
+
+def listed(items: Sequence[str], most: int = 20) -> str:
+    """The first items, and how many more there are."""
+    shown = ", ".join(item[:300] for item in items[:most])
+    return f"{shown} and {len(items) - most} more" if len(items) > most else shown
+
+
+def quoted(names: Iterable[str]) -> str:
+    return listed([f'"{name}"' for name in names])
+
+
+def did_you_mean(name: object, known: Iterable[str], otherwise: str = "") -> str:
+    """A sentence with a leading space: the nearest known name, `otherwise`, or nothing."""
+    spellings = {one.lower(): one for one in known}
+    near = difflib.get_close_matches(str(name)[:200].lower(), spellings, n=1)
+    return f' Did you mean "{spellings[near[0]]}"?' if near else otherwise and f" {otherwise}"
