@@ -1,14 +1,27 @@
 """`Graph.stream`: calls that overlap, and results in order."""
 
+import asyncio
+import contextvars
 import math
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+)
+from contextlib import asynccontextmanager
 from typing import Any, Generic, TypeVar
 
 import anyio
 import anyio.abc
 
+from .._dispatch.loops import AsyncioLoop, current_loop
 from ..errors import ClosedError, InputError
+from ..signal import CancelToken
 
 T = TypeVar("T")
 
@@ -20,33 +33,92 @@ class _Slot(Generic[T]):
 
     def __init__(self) -> None:
         self.ready = anyio.Event()
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
+
+
+class _Feeder:
+    """A task that is no child of the reader's.
+
+    A task group would put a cancel scope around the reader's block. If that block yields from a
+    generator, the scope would then cancel whoever reads the generator.
+    """
+
+    def __init__(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self.done = anyio.Event()
+        #: The source runs in this, so that nothing but `interrupt` cancels it.
+        self.scope = anyio.CancelScope(shield=True)
+        self.interrupt: Callable[[], object] = self.scope.cancel
+        if isinstance(current_loop(), AsyncioLoop):
+            task = asyncio.create_task(function(), name="aioqnn stream")
+            task.add_done_callback(lambda _: self.done.set())
+            self.interrupt = task.cancel  # a scope would cancel the awaits of its cleanup too
+        else:
+            from trio.lowlevel import spawn_system_task
+
+            async def run() -> None:
+                try:
+                    await function()
+                finally:
+                    self.done.set()
+
+            spawn_system_task(run, name="aioqnn stream", context=contextvars.copy_context())
 
 
 class _Results(Generic[T]):
-    def __init__(self, execute: Callable[[Any], Awaitable[T]], depth: int) -> None:
-        self._execute = execute
+    def __init__(
+        self,
+        execute: Callable[[Any], Awaitable[T]],
+        source: AsyncIterator[Any],
+        depth: int,
+        token: CancelToken | None,
+    ) -> None:
+        self._execute, self._source, self._token = execute, source, token
         self._room = anyio.Semaphore(depth)
         self._send, self._receive = anyio.create_memory_object_stream[_Slot[T]](math.inf)
         self._next: _Slot[T] | None = None  # kept across a cancelled wait, so that none is lost
         self._turn = anyio.Lock(fast_acquire=True)
-        self._closed = False
+        self._in_source = self._ended = self._closed = False
+        self._late_error: Exception | None = None  # the source's, once no reader would meet it
+        self._calls = anyio.CancelScope()
+        self._feeder = _Feeder(self._run)
 
-    async def feed(self, inputs: AsyncIterator[Any], tasks: anyio.abc.TaskGroup) -> None:
-        with self._send:
-            while True:
-                await self._room.acquire()  # first, so that no input is taken and left waiting
-                slot = _Slot[T]()
+    async def _run(self) -> None:
+        with self._calls:
+            async with anyio.create_task_group() as tasks:
+                if isinstance(self._token, CancelToken):
+                    tasks.start_soon(self._watch, self._token)
+                with self._feeder.scope:
+                    try:
+                        await self._feed(tasks)
+                    except BaseException as error:
+                        if self._ended and isinstance(error, Exception):
+                            self._late_error = error
+                        self._end(error)
+                    self._end()
+
+    async def _watch(self, token: CancelToken) -> None:
+        await token.wait()
+        self._end(token._error("the stream"))
+
+    async def _feed(self, tasks: anyio.abc.TaskGroup) -> None:
+        try:
+            await self._room.acquire()  # first, so that no input is taken and left waiting
+            while not self._ended:
+                self._in_source = True
                 try:
-                    item = await anext(inputs)
+                    item = await anext(self._source)
                 except StopAsyncIteration:
-                    return None
-                except Exception as error:
-                    slot.error = error
-                    slot.ready.set()
-                    return self._send.send_nowait(slot)
-                self._send.send_nowait(slot)
-                await tasks.start(self._fill, slot, item)  # started in order, so queued in order
+                    return
+                finally:
+                    self._in_source = False
+                if not self._ended:
+                    self._send.send_nowait(slot := _Slot[T]())
+                    await tasks.start(self._fill, slot, item)  # in order, so queued in order
+                    await self._room.acquire()
+        finally:
+            # In this task, which entered its scopes. A channel or a camera stays its owner's.
+            if isinstance(self._source, AsyncGenerator):
+                await self._source.aclose()
 
     async def _fill(self, slot: _Slot[T], item: Any, task_status: anyio.abc.TaskStatus) -> None:
         task_status.started()
@@ -56,17 +128,34 @@ class _Results(Generic[T]):
             slot.error = error
         slot.ready.set()
 
+    def _end(self, error: BaseException | None = None) -> None:
+        """Take no more inputs. `error` comes after the results of those that were taken."""
+        if self._ended:
+            return
+        self._ended = True
+        with self._send:
+            if error is not None:
+                slot = _Slot[T]()
+                slot.error = error
+                slot.ready.set()
+                self._send.send_nowait(slot)
+        self._room.release()
+        if self._in_source:
+            self._feeder.interrupt()
+
     def __aiter__(self) -> "_Results[T]":
         return self
 
     async def __anext__(self) -> T:
-        if self._closed:
-            raise ClosedError("the stream is closed. Read it inside its `async with` block.")
         async with self._turn:
             try:
                 self._next = slot = self._next or await self._receive.receive()
-            except anyio.EndOfStream:
-                raise StopAsyncIteration from None
+            except (anyio.EndOfStream, anyio.ClosedResourceError):
+                if not self._closed:
+                    raise StopAsyncIteration from None
+                raise ClosedError(
+                    "the stream is closed. Read it inside its `async with` block."
+                ) from None
             await slot.ready.wait()
             self._next = None
         self._room.release()
@@ -74,13 +163,19 @@ class _Results(Generic[T]):
             raise slot.error
         return slot.value
 
-    def close(self) -> None:
+    async def _close(self) -> None:
         self._closed = True
-        if self._next is not None and not self._next.ready.is_set():  # another task waits on it
-            self._next.error = ClosedError("the stream was closed before this result came.")
-            self._next.ready.set()
-        self._send.close()
+        self._end()
+        self._calls.cancel()
         self._receive.close()
+        slot, self._next = self._next, None
+        if slot is not None and not slot.ready.is_set():  # another task waits on it
+            slot.error = ClosedError("the stream was closed before this result came.")
+            slot.ready.set()
+        with anyio.CancelScope(shield=True):
+            await self._feeder.done.wait()
+        if self._late_error is not None:
+            raise self._late_error
 
 
 async def _each(inputs: Iterable[Any]) -> AsyncIterator[Any]:
@@ -90,32 +185,18 @@ async def _each(inputs: Iterable[Any]) -> AsyncIterator[Any]:
 
 @asynccontextmanager
 async def stream(
-    execute: Callable[[Any], Awaitable[T]], inputs: Iterable[Any] | AsyncIterable[Any], depth: int
+    execute: Callable[[Any], Awaitable[T]],
+    inputs: Iterable[Any] | AsyncIterable[Any],
+    depth: int,
+    cancel: CancelToken | None = None,
 ) -> AsyncIterator[AsyncIterator[T]]:
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable | AsyncIterable):
         raise InputError(
             f"stream got a {type(inputs).__name__}. Give an iterable with one item for each call."
         )
     source = aiter(inputs) if isinstance(inputs, AsyncIterable) else _each(inputs)
-    results = _Results(execute, depth)
-    failure: BaseException | None = None
-    async with AsyncExitStack() as cleanup:
-        cleanup.callback(results.close)
-        if hasattr(source, "aclose"):
-            cleanup.push_async_callback(_shielded, source.aclose)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(results.feed, source, tasks)
-            try:
-                yield results
-            except anyio.get_cancelled_exc_class():
-                raise
-            except BaseException as error:  # or the task group would wrap it in an ExceptionGroup
-                failure = error
-            tasks.cancel_scope.cancel()
-    if failure is not None:
-        raise failure
-
-
-async def _shielded(close: Callable[[], Awaitable[object]]) -> None:
-    with anyio.CancelScope(shield=True):
-        await close()
+    results = _Results(execute, source, depth, cancel)
+    try:
+        yield results
+    finally:
+        await results._close()
