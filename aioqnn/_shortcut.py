@@ -1,18 +1,20 @@
 """`open_graph`: the short way, on a `Backend` that such graphs share."""
 
 import os
-from collections.abc import AsyncIterator, Hashable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Hashable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING
 
 import anyio
 
+from ._dispatch.bell import seconds_until
 from ._dispatch.loops import current_loop
 from ._dispatch.workers import import_loop_support
 from ._qnn.socs import soc_number
 from ._runtime.choices import Priority, ProfileLevel, level_of
 from .backend import Backend
-from .errors import InputError
+from .context import Context
+from .errors import InputError, TimedOutError
 from .formats import ModelSource
 from .graph import Graph
 from .signal import CancelToken
@@ -31,17 +33,40 @@ class _Shared:
 _shared: dict[Hashable, _Shared] = {}
 
 
+@contextmanager
+def _limited(token: CancelToken) -> Iterator[None]:
+    """End the block's awaits with the token: there is no queue yet to do that."""
+    loop = current_loop()
+
+    def cancel() -> None:
+        loop.call_soon_threadsafe(scope.cancel)
+
+    with anyio.move_on_after(seconds_until(token._deadline)) as scope:
+        token._subscribe(cancel)
+        try:
+            yield
+        finally:
+            token._unsubscribe(cancel)
+    if scope.cancelled_caught:
+        raise token._error("opening the Backend") or TimedOutError(
+            "opening the Backend did not finish within its timeout. Allow more time."
+        )
+
+
 @asynccontextmanager
-async def _borrow(library: str | os.PathLike[str], soc: int | str | None) -> AsyncIterator[Backend]:
+async def _borrow(
+    library: str | os.PathLike[str], soc: int | str | None, limit: CancelToken
+) -> AsyncIterator[Backend]:
     await import_loop_support()
     fresh = _Shared(Backend(library, soc=soc))
     key = current_loop().key, os.path.normcase(library)
     shared = _shared.setdefault(key, fresh)
     shared.users += 1
     try:
-        async with shared.opening:
-            if shared.backend._opened is None:
-                await shared.backend.__aenter__()
+        with _limited(limit):
+            async with shared.opening:
+                if shared.backend._opened is None:
+                    await shared.backend.__aenter__()
         if soc is not None and soc_number(soc) != shared.backend._engine.driver.soc:
             raise InputError(
                 f"the graphs open on this loop use SoC {shared.backend.info.soc}, not {soc}, and "
@@ -53,6 +78,12 @@ async def _borrow(library: str | os.PathLike[str], soc: int | str | None) -> Asy
         if not shared.users:
             del _shared[key]
             await shared.backend.aclose()
+
+
+async def _close(context: Context, backend: Backend, borrowed: bool) -> None:
+    """The last borrower leaves it to the Backend's close, so as to outwait a hang only once."""
+    if not (borrowed and any(s.backend is backend and s.users == 1 for s in [*_shared.values()])):
+        await context.aclose()
 
 
 @asynccontextmanager
@@ -81,9 +112,13 @@ async def open_graph(
     for `Backend` and `Backend.load`.
     """
     async with AsyncExitStack() as stack:
+        borrowed = not isinstance(backend, Backend)
         if not isinstance(backend, Backend):
             level = level_of(profile)
-            backend = await stack.enter_async_context(_borrow(backend, soc))
+            limit = (cancel if isinstance(cancel, CancelToken) else CancelToken()).child(timeout)
+            backend = await stack.enter_async_context(_borrow(backend, soc, limit))
+            if (left := seconds_until(limit._own_deadline)) is not None:
+                timeout = round(left, 3)
         elif soc is not None:
             raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
         else:
@@ -98,7 +133,7 @@ async def open_graph(
             timeout=timeout,
             cancel=cancel,
         )
-        await stack.enter_async_context(context)
+        stack.push_async_callback(_close, context, backend, borrowed)
         chosen = context.graph(graph)
         chosen._level = level
         yield chosen
