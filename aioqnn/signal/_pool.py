@@ -85,6 +85,8 @@ class OneSignal:
         signal = handles.create_signal(self._library, self._backend, timeout)
         with self._lock:
             self._in_use = signal if timeout is None else None
+        if self.aborted:  # while the signal was being made
+            self.abort()
         try:
             yield signal
         finally:

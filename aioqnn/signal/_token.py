@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from time import perf_counter_ns
+from typing import NoReturn
 
 from .._dispatch.bell import NEVER, Bell, deadline_after, has_passed
 from .._dispatch.dispatcher import check_timeout
@@ -73,6 +74,12 @@ class CancelToken:
 
     def __repr__(self) -> str:
         return f"<CancelToken cancelled: {self.reason!r}>" if self.cancelled else "<CancelToken>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a CancelToken cannot be copied or sent to another process, since cancel() would not "
+            "reach the copy. Share the token itself, or make one in each process."
+        )
 
     def _chain(self) -> Iterator["CancelToken"]:
         token: CancelToken | None = self
