@@ -81,8 +81,12 @@ def _after_fork() -> None:
 
 def _at_exit() -> None:
     deadline = deadline_after(EXIT_GRACE)
-    if _forked or not all([engine.shut_down(deadline) for engine in [*live]]):  # noqa: C419
-        _leave_as_it_is()
+    try:
+        for engine in () if _forked else [*live]:
+            engine.shut_down(deadline)
+    finally:  # an impatient Ctrl-C may end the wait
+        if _forked or live:
+            _leave_as_it_is()
 
 
 def _leave_as_it_is() -> None:
