@@ -99,6 +99,9 @@ class Storm:
         """Check that the call deserved its outcome, and name it."""
         if task.cancelled():
             assert threat == "task"
+            # With out=, a call that a close has failed waits on, and may then be cancelled too.
+            if "out" in options and model not in self.rig.models:
+                return "closed or cancelled"
             return "cancelled"
         error = task.exception()
         if error is None:
@@ -133,9 +136,10 @@ class Storm:
             counts, seen = backend.statistics(), self.outcomes - before
         assert (counts.waiting, counts.running) == (0, 0)
         assert (counts.completed, counts.timed_out) == (seen["completed"], seen["timed_out"])
-        assert counts.cancelled == seen["cancelled"]
-        assert seen["faulted"] + seen["lost"] <= counts.failed
-        assert counts.failed <= seen["faulted"] + seen["lost"] + seen["closed"]
+        assert 0 <= counts.cancelled - seen["cancelled"] <= seen["closed or cancelled"]
+        counted = counts.completed + counts.timed_out + counts.cancelled + counts.failed
+        # A call that finds its context closed is refused before it is counted.
+        assert 0 <= seen.total() - counted <= seen["closed"]
 
 
 async def storm(rig, seed, calls):
