@@ -214,4 +214,4 @@ class Graph:
             profile=profile,
             raw=raw,
         )
-        return streaming.stream(execute, inputs, count_of("depth", depth, 4, 1_000_000))
+        return streaming.stream(execute, inputs, count_of("depth", depth, 4, 1_000_000), cancel)

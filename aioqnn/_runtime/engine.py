@@ -56,6 +56,7 @@ class Engine:
         self._lock = threading.Lock()  # over every native call but execute and signalTrigger
         self._shutting_down = threading.Lock()
         self._recovering = anyio.Lock()
+        self._recovery: Work[None] | None = None  # outlives a caller that gives up
         self._gates: dict[str, Any] = {}
         self._patience: weakref.WeakKeyDictionary[object, list[int]] = weakref.WeakKeyDictionary()
 
@@ -213,7 +214,9 @@ class Engine:
         """Return once the contexts have been brought back from any restart so far."""
         async with self._recovering:  # one worker, and callers go on in the order they came
             if self.is_stale():
-                await offload(self._recover)
+                if self._recovery is None or self._recovery.done:
+                    self._recovery = Work(self._recover)
+                await self._recovery.wait()
 
     def _recover(self) -> None:
         if self.is_stale():

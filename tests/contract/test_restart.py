@@ -1,6 +1,7 @@
 """Recovery from an NPU restart."""
 
 import shutil
+import threading
 
 import anyio
 import numpy as np
@@ -237,3 +238,15 @@ async def test_recovery_frees_nothing_under_a_call_that_has_not_come_back(rig):
         slow.release(RESTART)
         await slow.succeeds()
         await quick.succeeds()
+
+
+@modes("blocking")
+async def test_calls_that_give_up_on_a_hung_reload_leave_no_threads(rig):
+    async with rig.open():
+        rig.qnn.hang("contextCreateFromBinary")
+        rig.qnn.restart()
+        before = threading.active_count()
+        for _ in range(20):
+            with pytest.raises(aioqnn.TimedOutError):
+                await rig.model.works(timeout=0.003)
+        assert threading.active_count() <= before + 1

@@ -144,7 +144,7 @@ async def test_a_cache_that_cannot_be_written(trouble, tmp_path, cache_folder, m
     elif trouble == "full":
         monkeypatch.setattr(os, "fsync", refuse)
     else:
-        monkeypatch.setattr("aioqnn.formats._files._try_lock", refuse)
+        monkeypatch.setattr("aioqnn.formats._locks._try_lock", refuse)
         monkeypatch.setattr("aioqnn.formats._entry.replacing", refuse)
     model = models.matmul(tmp_path / "m.onnx")
     with pytest.warns(RuntimeWarning, match="cannot be kept in .*AIOQNN_CACHE_DIR"):
@@ -218,7 +218,7 @@ async def test_a_stopped_process_does_not_hold_others_for_ever(
     compiled, target, stuck, monkeypatch
 ):
     folder, started = stuck
-    monkeypatch.setattr("aioqnn.formats._files._PATIENCE", 0.1)
+    monkeypatch.setattr("aioqnn.formats._locks._PATIENCE", 0.1)
     search = os.pathsep.join([str(folder), *sys.path])
     with start(compiled / "plain.onnx", PYTHONPATH=search) as process:
         try:
