@@ -15,6 +15,10 @@ enum { SIGNAL_TIMEOUT = 2 };
  * with a BACKLOG of calls shorter than BRIEF, the courier does it, once every ROUND. */
 enum { BACKLOG = 4, BRIEF = 250000, ROUND = 500000 };
 
+/* After a BRIEF call its caller is usually back within LINGER, and putting a lane to sleep and
+ * waking it again would cost a fifth of that call. So the lane stays up this long. */
+enum { LINGER = 150000 };
+
 static int64_t code_of(uint64_t status) {
     return (int64_t)(status & 0xFFFF ? status & 0xFFFF : status >> 1);
 }
@@ -140,6 +144,7 @@ static void serve(aq_core *core, aq_job *job, int returned) {
 AQ_THREAD(aq_lane, worker) {
     aq_worker *self = worker;
     aq_core *core = self->core;
+    int64_t up_until = 0;
     aq_lock(&core->lock);
     while (!core->stopping) {
         aq_job *job = core->returned.head;
@@ -148,7 +153,7 @@ AQ_THREAD(aq_lane, worker) {
         else job = aq_start(core);
         int wake = !(job && leave_to_courier(core, job)) && aq_claim_wake(core);
         self->idle = !job;
-        if (!job && !wake) {
+        if (!job && !wake && aq_now() >= up_until) {
             aq_wait(&self->work, &core->lock, 0);
             continue;
         }
@@ -156,8 +161,13 @@ AQ_THREAD(aq_lane, worker) {
         aq_unlock(&core->lock);
         if (other) aq_notify(&other->work);
         if (wake) aq_send(core->socket);
-        if (job) serve(core, job, returned);
-        else aq_lock(&core->lock);
+        if (job) {
+            serve(core, job, returned);
+            up_until = core->brief ? aq_now() + LINGER : 0;
+        } else {
+            aq_yield();
+            aq_lock(&core->lock);
+        }
     }
     aq_unlock(&core->lock);
     return 0;

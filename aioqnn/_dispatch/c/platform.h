@@ -10,6 +10,7 @@
 #else
 #define _POSIX_C_SOURCE 200809L
 #include <pthread.h>
+#include <sched.h>
 #include <sys/socket.h>
 #include <time.h>
 #endif
@@ -59,6 +60,7 @@ static inline void aq_thread_join(aq_thread thread) {
     CloseHandle(thread);
 }
 
+static inline void aq_yield(void) { SwitchToThread(); }
 static inline void aq_send(uint64_t socket) { send((SOCKET)socket, "", 1, 0); }
 
 #else
@@ -103,6 +105,7 @@ static inline int aq_thread_start(aq_thread *thread, aq_thread_main run, void *a
 
 static inline void aq_thread_join(aq_thread thread) { pthread_join(thread, NULL); }
 
+static inline void aq_yield(void) { sched_yield(); }
 static inline void aq_send(uint64_t socket) { send((int)socket, "", 1, MSG_NOSIGNAL); }
 
 #endif
