@@ -103,13 +103,16 @@ async def busy_share(backends: dict[str, aioqnn.Backend], model: Path, *, crowde
 
 
 async def two_millisecond_model(backend: aioqnn.Backend, scratch: Path) -> Path:
-    ops = 8
-    for attempt in range(3):
-        path = models.chain(scratch / f"chain{attempt}.onnx", ops=ops).path
+    """The chain of ops that comes closest on this machine."""
+    misses = {}
+    for ops in range(2, 64):
+        path = models.chain(scratch / f"chain{ops}.onnx", ops=ops).path
         async with await backend.load(path) as context:
-            _, seconds = await saturate(backend, context.graph(), 0.2)
-        ops = max(round(ops * 0.002 / seconds), 2)
-    return path
+            _, seconds = await saturate(backend, context.graph(), 0.5)
+        misses[path] = abs(seconds - 0.002)
+        if seconds > 0.002:
+            break
+    return min(misses, key=misses.__getitem__)
 
 
 async def main(scratch: Path) -> None:

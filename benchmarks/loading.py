@@ -16,7 +16,7 @@ from tests.support import models
 
 from .harness import DISPATCHERS, backend_on, report, run
 
-ROUNDS = 11
+ROUNDS = 31
 
 
 def load_bare(backend: aioqnn.Backend, path: Path) -> float:

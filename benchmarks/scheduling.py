@@ -6,21 +6,25 @@ The library here has no signals, so a cancelled call runs on and only its caller
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import aioqnn
+from aioqnn._runtime import execution
 from tests.support import models
 
 from .harness import DISPATCHERS, backend_on, ort_session, report, run
 
 Call = Callable[..., Awaitable[object]]
 SIDES = ("to_thread", *DISPATCHERS)
+QUICK_STARTS: deque[int] = deque(maxlen=1)
 
 
 class Calls(NamedTuple):
@@ -34,9 +38,15 @@ class Calls(NamedTuple):
 async def calls_on(side: str, slow: Path, quick: Path, **options: int) -> AsyncIterator[Calls]:
     row, square = {"x": np.ones((1, 8), np.float32)}, {"x": np.eye(8, dtype=np.float32)}
     if side == "to_thread":
+        session = ort_session(quick)
+
+        def run_quick() -> None:
+            QUICK_STARTS.append(time.perf_counter_ns())
+            session.run(None, square)
+
         yield Calls(
             partial(asyncio.to_thread, ort_session(slow).run, None, row),
-            partial(asyncio.to_thread, ort_session(quick).run, None, square),
+            partial(asyncio.to_thread, run_quick),
         )
         return
     async with backend_on(side, **options) as backend:
@@ -92,16 +102,36 @@ async def resume_time(call: Call, *, by_token: bool) -> float:
     return float(np.nanmedian(times))
 
 
-async def urgent_wait(calls: Calls, samples: int) -> tuple[float, float]:
-    """The p99 of a quick call's wait behind 100 slow ones, and of one slow call, in ms."""
-    alone = np.median([await milliseconds(calls.quick) for _ in range(200)])
-    running = np.percentile([await milliseconds(calls.slow) for _ in range(300)], 99)
-    waits, dice = [], random.Random(0)
+@contextmanager
+def noting_starts() -> Iterator[None]:
+    """Note when each of our high-priority calls enters the library."""
+    run = execution.run
+
+    async def noting(call, *arguments):
+        result = await run(call, *arguments)
+        if call.rank:
+            QUICK_STARTS.append(result[2])
+        return result
+
+    with mock.patch.object(execution, "run", noting):
+        yield
+
+
+async def urgent_wait(calls: Calls, samples: int) -> tuple[float, float, float]:
+    """In ms, the p99 of: a quick call's wait to start behind 100 slow ones, its whole time there,
+    and one slow call alone.
+    """
+    running = [await milliseconds(calls.slow) for _ in range(300)]
+    waits, totals, dice = [], [], random.Random(0)
     async with backlog(calls.slow, 100):
-        for _ in range(samples):
-            await asyncio.sleep(dice.uniform(0.001, 0.006))  # to arrive anywhere in a slow call
-            waits.append(await milliseconds(calls.quick) - alone)
-    return float(np.percentile(waits, 99)), float(running)
+        with noting_starts():
+            for _ in range(samples):
+                await asyncio.sleep(dice.uniform(0.001, 0.006))  # to arrive anywhere in a slow call
+                called = time.perf_counter_ns()
+                totals.append(await milliseconds(calls.quick))
+                waits.append((QUICK_STARTS[-1] - called) / 1e6)
+    wait, total, one_call = (float(np.percentile(times, 99)) for times in (waits, totals, running))
+    return wait, total, one_call
 
 
 async def cost_of_a_call(call: Call, waiting: int) -> float:
@@ -127,13 +157,15 @@ async def main(scratch: Path) -> None:
         report(f"{how} to the caller's resuming, median ms", times, "<= 1", digits=3)
 
     for lanes in (2, 1):
-        waits, ratios = {}, {}
+        waits, totals, ratios = {}, {}, {}
         for side in SIDES if lanes == 2 else DISPATCHERS:
             async with opened(side, lanes=lanes) as calls:
-                waits[side], running = await urgent_wait(calls, 10 if side == "to_thread" else 500)
+                samples = 10 if side == "to_thread" else 1000
+                waits[side], totals[side], running = await urgent_wait(calls, samples)
             ratios[side] = waits[side] / (running + 1)
-        report(f"high behind 100 low, lanes={lanes}: p99 wait, ms", waits)
+        report(f"high behind 100 low, lanes={lanes}: p99 wait to start, ms", waits)
         report("  / (p99 of one low call + 1 ms)", ratios, "<= 1")
+        report("  p99 until its caller has the result, ms", totals)
 
     for max_pending in (256, 10_000):
         costs, ratios = {}, {}

@@ -22,8 +22,8 @@ from aioqnn.profile._spans import Backlog
 from benchmarks.harness import report, run
 from tests.support import models
 
-ROUNDS = 7
-SECONDS = 2  # for each side of a round
+ROUNDS = 15
+SECONDS = 1  # for each side of a round
 CALLS = 100_000
 
 
@@ -70,6 +70,8 @@ async def throughput(model):
         ratios, floors, rates, requests = [], [], [], 0
         for _ in range(ROUNDS):  # in turns, so that a change in the machine's load hits both
             without = await back_to_back(bare, inputs, trace.NoOpTracer(), SECONDS)
+            # The budgets have refilled meanwhile: spend that, as a program that never rests has.
+            requests += len(await back_to_back(watched, inputs, tracer, 0.5))
             with_sdk = await back_to_back(watched, inputs, tracer, SECONDS)
             app_only = await back_to_back(bare, inputs, tracer, SECONDS)
             ratios.append(statistics.mean(without) / statistics.mean(with_sdk))
@@ -78,7 +80,7 @@ async def throughput(model):
             requests += len(with_sdk) + len(app_only)
 
         with watching_the_loop() as (holds, collections):
-            requests += len(await back_to_back(watched, inputs, tracer, SECONDS * 3))
+            requests += len(await back_to_back(watched, inputs, tracer, SECONDS * 6))
     provider.shutdown()
 
     print(f"A graph of {ops} ops, {statistics.median(rates):.0f} calls a second with no SDK")

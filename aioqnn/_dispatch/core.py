@@ -106,8 +106,11 @@ class Core(Protocol):
     def reap(self) -> Iterable[Result]:
         """Some finished jobs. If more are left, another byte comes."""
 
-    def events(self, copied: Any) -> Any:
-        """The `RawEvent`s of a result's last field. Works after `stop` too."""
+    def events(self, copied: Any, outline: bool = False) -> Any:
+        """The `RawEvent`s of a result's last field. Works after `stop` too.
+
+        An `outline` may leave out all ops but the first.
+        """
 
     def hold(self, gate: Any | None, deadline: int) -> bool:
         """Start no job of a gate (or none at all), and block until those running have ended.

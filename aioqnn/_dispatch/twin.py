@@ -65,7 +65,7 @@ class TwinCore:
         return Gate()
 
     @staticmethod
-    def events(copied: Any) -> Any:
+    def events(copied: Any, outline: bool = False) -> Any:
         return copied
 
     def submit(

@@ -10,6 +10,7 @@ from .abi import CData, ffi, text
 from .library import Library
 from .tensors import PLAIN_TYPES
 
+NODE = 404  # the type of an op's event
 UNIT_OBJECT = 5
 MAX_DEPTH = 32  # so that a backend that nests events in a circle cannot hang us
 
@@ -77,13 +78,20 @@ def read_events(library: Library, profile: CData) -> list[RawEvent]:
 _RECORD = struct.Struct("<4I2Q2IQ")
 
 
-def decode_events(blob: bytes) -> Iterator[RawEvent]:
-    """The events that the C core copied out on a lane."""
-    end = 0
+def decode_events(blob: bytes, outline: bool = False) -> Iterator[RawEvent]:
+    """The events that the C core copied out on a lane. An `outline` has only the first op."""
+    end, seen_op, op_depth = 0, False, MAX_DEPTH
     while end < len(blob):
         depth, kind, unit, data_type, bits, at, name, file, size = _RECORD.unpack_from(blob, end)
         start = end + _RECORD.size
         end = start + name + file + size
+        if outline:
+            if depth > op_depth:
+                continue  # a detail of an op
+            op_depth = depth if kind == NODE else MAX_DEPTH
+            if kind == NODE and seen_op:
+                continue
+            seen_op |= kind == NODE
         identifier = blob[start : start + name].decode("utf-8", "replace")
         if unit == UNIT_OBJECT:
             file_name = blob[start + name : end - size].decode("utf-8", "replace") or None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._qnn import events as raw
 from .._qnn.events import RawEvent
 
 # Event types. UNTYPED is ours, for the stages of a load and for rows that a CSV does not type.
@@ -10,7 +11,7 @@ UNTYPED = 0
 INIT = 100
 FINALIZE = 300
 EXECUTE = 400
-NODE = 404
+NODE = raw.NODE
 EXECUTE_DEVICE = 407
 DEINIT = 500
 BACKEND = 1000

@@ -46,7 +46,7 @@ class Profile:
     cache: str | None = None
     """``"hit"`` or ``"miss"``, for a load that went through the compile cache."""
 
-    _read: Callable[[], Iterable[RawEvent]] = list
+    _read: Callable[..., Iterable[RawEvent]] = list
     _names: Names = MappingProxyType({})
     _elapsed: int | None = None  # microseconds, where we timed the whole ourselves
     _members: tuple["Profile", ...] = ()  # of an aggregate
@@ -54,7 +54,7 @@ class Profile:
     @classmethod
     def _from_native(
         cls,
-        read: Callable[[], Iterable[RawEvent]],
+        read: Callable[..., Iterable[RawEvent]],
         *,
         model: str,
         graph: str,
@@ -63,7 +63,10 @@ class Profile:
         emulated: bool,
         ops: Names | None = None,
     ) -> Self:
-        """On the path of every profiled call, so `read` runs only when events are wanted."""
+        """On the path of every profiled call, so `read` runs only when events are wanted.
+
+        ``read(True)`` may leave out all ops but the first.
+        """
         self = cls()
         self._read = read
         self.model, self.graph, self.backend = model, graph, backend

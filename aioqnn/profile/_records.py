@@ -49,6 +49,7 @@ class GraphTelemetry:
         self.span_name = f"qnn.execute {model}"
         self.attributes = shared.attributes | identity(model=model, graph=graph)
         self.op_spans = shared.max_ops + 1  # what a call needs, until one has shown it
+        self.op_count = 0  # once a call has shown it, and that no op has a timestamp to place
 
 
 class _Record:
@@ -166,16 +167,23 @@ class CallRecord(_Record):
         device = Interval("device", *native, {})
         shared.op_budget.spend(-self._reserved)
         if profile is not None:
-            run, rows = Run(profile._names, profile.backend), iter(profile._read())
+            graph = self._graph
+            with_ops = self._reserved or shared.has_room_for_ops()
+            # Reading ops is most of the work, and without their spans only their number is used.
+            outline = not with_ops and graph.op_count > 0
+            rows = iter(profile._read(True) if outline else profile._read())
+            run = Run(profile._names, profile.backend)
             while batch := list(itertools.islice(rows, _EVENTS_PER_STEP)):
                 run.add(batch)
                 yield
-            max_ops = 0
-            if run.nodes and (self._reserved or shared.has_room_for_ops()):
-                max_ops = shared.max_ops
-                self._graph.op_spans = min(len(run.nodes), max_ops + 1)
-                shared.op_budget.spend(self._graph.op_spans)
-            device = timeline.device(run, native, max_ops, clocks=(0, self._wall(0)))
+            if run.nodes and not outline:
+                graph.op_count = 0 if run.has_timestamps else len(run.nodes)
+            max_ops = shared.max_ops if run.nodes and with_ops else 0
+            if max_ops:
+                graph.op_spans = min(len(run.nodes), max_ops + 1)
+                shared.op_budget.spend(graph.op_spans)
+            count = graph.op_count if outline else None
+            device = timeline.device(run, native, max_ops, (0, self._wall(0)), count)
             yield
         queue = Interval("queue", self._start, native[0], {})
         yield from write(shared.tracer, self._parent(), (queue, device))

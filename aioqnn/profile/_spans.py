@@ -19,7 +19,7 @@ logger = logging.getLogger("aioqnn.profile")
 Steps = Iterator[None]
 """Work that yields wherever it may pause."""
 
-_SLICE_NS = 50_000  # a finished call waits out the slice, so it is kept short
+_SLICE_NS = 100_000  # a finished call waits out the slice, so it is kept short
 _MAX_BACKLOG = 1024  # calls; reached only if the application hardly lets the loop turn
 
 

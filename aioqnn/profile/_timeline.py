@@ -52,8 +52,13 @@ def end_to_end(lengths: Sequence[float], window: Window) -> list[Window]:
     return placed
 
 
-def device(run: Run, window: Window, max_ops: int, clocks: Iterable[int] = ()) -> Interval:
-    """A native execute call: the accelerator within it and the `max_ops` heaviest ops in that."""
+def device(
+    run: Run, window: Window, max_ops: int, clocks: Iterable[int] = (), count: int | None = None
+) -> Interval:
+    """A native execute call: the accelerator within it and the `max_ops` heaviest ops in that.
+
+    `count` is the number of ops, if `run` lacks some.
+    """
     attributes = event_attributes(run.others)
     if not (run.nodes or run.accelerator_time):
         return Interval("device", *window, attributes)
@@ -70,8 +75,8 @@ def device(run: Run, window: Window, max_ops: int, clocks: Iterable[int] = ()) -
 
     summary: Attributes = {"qnn.timing": _timing(inner[1] - inner[0] == run.accelerator_time)}
     if run.nodes:
-        summary["qnn.ops.count"] = len(run.nodes)
-        summary["qnn.ops.omitted"] = max(len(run.nodes) - max_ops, 0)
+        summary["qnn.ops.count"] = count = count or len(run.nodes)
+        summary["qnn.ops.omitted"] = max(count - max_ops, 0)
     ops = _ops(run, inner, max_ops, shift) if max_ops else []
     return Interval("device", *window, attributes, [Interval("accelerator", *inner, summary, ops)])
 

@@ -10,6 +10,8 @@ from ..errors import InputError
 
 SCOPE = "aioqnn"
 
+_RATE_WHILE_SHORT = 0.25
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tracing:
@@ -47,17 +49,25 @@ class Tracing:
 
 
 class Budget:
-    """A token bucket that holds one second's worth."""
+    """A token bucket that holds one second's worth, and fills slowly while it runs short.
+
+    A burst should be traced whole. Calls that never stop coming are sampled in any case, and
+    there a few examples a second serve as well as many, at less cost in throughput.
+    """
 
     def __init__(self, per_second: int) -> None:
         self._rate = per_second
         self._tokens = float(per_second)
-        self._checked = time.monotonic()
+        self._checked = self._short_until = time.monotonic()
 
     def has(self, tokens: int) -> bool:
         now = time.monotonic()
-        self._tokens = min(self._tokens + (now - self._checked) * self._rate, self._rate)
+        short = max(min(now, self._short_until) - self._checked, 0)
+        seconds = now - self._checked - short * (1 - _RATE_WHILE_SHORT)
+        self._tokens = min(self._tokens + seconds * self._rate, self._rate)
         self._checked = now
+        if self._tokens < tokens:
+            self._short_until = now + 0.25
         return self._tokens >= tokens
 
     def spend(self, tokens: int) -> None:

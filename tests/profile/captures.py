@@ -34,7 +34,13 @@ def htp_events(cycles=CYCLES_BY_NODE, busy=2000, accelerator=2500, whole=3000):
 
 def profile_of(rows, *, backend="htp", ops=NAMES, model="net"):
     return Profile._from_native(
-        lambda: rows, model=model, graph="main", backend=backend, soc="soc", emulated=True, ops=ops
+        lambda *_: rows,
+        model=model,
+        graph="main",
+        backend=backend,
+        soc="soc",
+        emulated=True,
+        ops=ops,
     )
 
 

@@ -215,3 +215,25 @@ def test_the_command_profiles_a_model_and_compare_reads_its_output(model, tmp_pa
     assert [part.operation for part in Profile.load(saved).setup] == ["load"]
     assert invoke(["compare", str(saved), str(saved)]) == 0
     assert "Nothing got slower.\nEmulator timings" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dispatcher", ["c", "python"])
+async def test_a_call_past_the_op_budget_keeps_its_stages_and_counts_its_ops(
+    telemetry, model, dispatcher, monkeypatch
+):
+    monkeypatch.setenv("AIOQNN_DISPATCH", dispatcher)
+    tracing = telemetry.tracing(op_spans_per_second=0)
+    async with aioqnn.Backend(profile="detailed", tracing=tracing) as backend:
+        graph = (await backend.load(model)).graph()
+        for index, level in enumerate(["detailed", "detailed", "basic"]):
+            with telemetry.tracer.start_as_current_span(f"request {index}"):
+                await graph.execute(model.sample(), profile=level)
+    found = []
+    for index in range(3):
+        [call] = telemetry.children(telemetry.one(f"request {index}"))
+        _, device = telemetry.children(call)
+        [accelerator] = telemetry.children(device)
+        assert telemetry.children(accelerator) == []
+        found.append((set(device.attributes), accelerator.attributes.get("qnn.ops.omitted")))
+    assert found[0] == found[1]
+    assert [omitted for _, omitted in found] == [6, 6, None]

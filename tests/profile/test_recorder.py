@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import time
+import types
 import weakref
 
 import anyio
@@ -16,6 +17,7 @@ from opentelemetry.trace import StatusCode
 from aioqnn.errors import AbortedError, ExecutionError, TimedOutError
 from aioqnn.profile import _spans, _tracing
 from aioqnn.profile._recorder import Recorder
+from aioqnn.profile._tracing import Budget
 from tests.profile.captures import US, event, htp_events, profile_of
 from tests.profile.conftest import Telemetry
 
@@ -78,7 +80,7 @@ async def test_a_call_keeps_its_128_heaviest_ops_and_counts_the_rest(telemetry):
 async def test_op_spans_have_a_budget_for_each_second(telemetry, clock):
     recorder = recorder_for(telemetry.tracing(op_spans_per_second=300))
     graph = recorder.graph("net", "main")
-    for clock.now in (0, 0, 0, 0.2, 0.3):
+    for clock.now in (0, 0, 0, 0.2, 0.7):
         finish(graph.start("normal"), MANY_OPS)
         await recorder.aclose()
     omitted = [span.attributes["qnn.ops.omitted"] for span in telemetry.named("accelerator")]
@@ -263,3 +265,19 @@ asyncio.run(main())
 """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (child.returncode, child.stderr) == (0, "")
+
+
+def test_a_budget_fills_at_a_quarter_of_its_rate_while_it_runs_short(monkeypatch):
+    clock = types.SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("aioqnn.profile._tracing.time", clock)
+    now = 0.0
+    budget, granted = Budget(100), []
+    for second in (0, 1, 2, 5):  # 3 and 4 are idle
+        granted.append(0)
+        for step in range(1000):
+            now = second + step / 1000
+            if budget.has(1):
+                budget.spend(1)
+                granted[-1] += 1
+    assert granted[1:3] == [pytest.approx(25, abs=1)] * 2
+    assert granted[0] == granted[3] > 100
