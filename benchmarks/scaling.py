@@ -4,6 +4,7 @@ Each figure is the large model's over the small one's. Growth no faster than the
 """
 
 import asyncio
+import ctypes
 import multiprocessing
 import statistics
 import time
@@ -21,11 +22,13 @@ from .loading import kilobytes
 ROUNDS = 7
 STEPS = ("first load", "load", "execute", "profile")  # the first load compiles
 
-# A model grows in its weights or in its ops, and different code pays for each.
-KINDS: dict[str, Callable[[Path, int], Any]] = {
-    "weights": lambda path, times: models.mlp(path, layers=5 * times, n=1024),
-    "ops": lambda path, times: models.chain(path, ops=200 * times),
-}
+# A model grows in its weights or in its ops, and different code pays for each. Loading a few hundred
+# ops takes too little memory to measure, and running many thousands takes the emulator too long.
+KINDS: list[tuple[str, Callable[[Path, int], Any], tuple[str, ...]]] = [
+    ("weights", lambda path, times: models.mlp(path, layers=5 * times, n=1024), STEPS),
+    ("ops", lambda path, times: models.chain(path, ops=1000 * times), STEPS[:2]),
+    ("ops", lambda path, times: models.chain(path, ops=200 * times), STEPS[2:]),
+]
 
 
 async def measure(step: str, tiny: Any, model: Any) -> tuple[float, int]:
@@ -45,6 +48,7 @@ async def measure(step: str, tiny: Any, model: Any) -> tuple[float, int]:
 
     async with aioqnn.Backend() as backend:
         await seconds(tiny, 1)
+        ctypes.CDLL(None).malloc_trim(0)  # or a small model would hide in memory that was freed
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = kilobytes("VmRSS")
         times = [await seconds(model, ROUNDS)]
@@ -61,16 +65,17 @@ async def main(scratch: Path) -> None:
     tiny = models.matmul(scratch / "tiny.onnx")
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        for kind, build in KINDS.items():
+        for kind, build, steps in KINDS:
             pair = [build(scratch / f"{kind}-{times}.onnx", times) for times in (1, 10)]
             for model in pair:
                 model.weights.clear()  # or they would be sent to each process
-            for step in STEPS:
+            for step in steps:
                 small, large = (
                     pool.submit(in_fresh_process, step, tiny, model).result() for model in pair
                 )
                 ratios = {"time": large[0] / small[0], "memory": large[1] / max(small[1], 1)}
-                report(f"{step}, 10x the {kind} / 1x", ratios, "<= 10", digits=1)
+                sizes = f"{small[1] / 1e3:.1f} to {large[1] / 1e3:.1f} MB"
+                report(f"{step}, 10x the {kind} / 1x ({sizes})", ratios, "<= 10", digits=1)
 
 
 if __name__ == "__main__":
