@@ -235,7 +235,7 @@ class Engine:
         """Blocks until its running calls have ended."""
         resident.closed = True
         with self._exclusive(resident):
-            resident.release(restarted=self.is_stale())
+            resident.release()
             resident.source = None
         logs.flush()
 
@@ -287,7 +287,6 @@ class Engine:
                 return True
             self._stop_calls()
             core = self.dispatcher.core
-            restarted = core.counts().epoch != self.epoch
             if not core.hold(None, deadline) or not _acquire(held, self._lock, deadline):
                 return False
             core.invalidate(core.counts().epoch)
@@ -297,7 +296,7 @@ class Engine:
                 steps.callback(self.driver.close)
                 steps.push(self.on_close)
                 for resident in self.residents:
-                    steps.callback(resident.release, restarted=restarted)
+                    steps.callback(resident.release)
                 steps.callback(core.stop)
         return True
 

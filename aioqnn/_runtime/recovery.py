@@ -23,7 +23,7 @@ def recover(engine: "Engine") -> None:
     for attempt in range(_ATTEMPTS):
         engine.restarts += 1
         for resident in reversed([*engine.residents]):  # all of them, before any is loaded again
-            resident.release(restarted=True)
+            resident.release()
         epoch = core.counts().epoch
         if _reload(engine, residents, last=attempt == _ATTEMPTS - 1):
             break

@@ -139,8 +139,8 @@ class Resident:
             if library.supports(_FINALIZE_AFTER_LOAD):
                 for graph in graphs:
                     handles.finalize_graph(library, graph, self.name)
-        except QnnError as error:
-            self.release(restarted=isinstance(error, DeviceLostError))
+        except QnnError:
+            self.release()
             raise
         for program, graph in zip(self.programs, graphs, strict=True):
             program.attach(graph)
@@ -175,12 +175,13 @@ class Resident:
         for handle in self.memory.pop(held, {}).values():
             memory.deregister(self.engine.driver.library, handle)
 
-    def release(self, *, restarted: bool = False) -> None:
+    def release(self) -> None:
         """Free its handle, if it has one."""
         if self not in self.engine.residents:
             return
         try:
-            for held in () if restarted else [*self.memory]:
+            # Even after an NPU restart: it may have been loaded since, before we knew of that.
+            for held in [*self.memory]:
                 self.forget_memory(held)
         finally:
             self.memory = {}

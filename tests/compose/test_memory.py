@@ -154,6 +154,16 @@ async def test_it_is_registered_again_after_a_restart(conformance, npu):
     assert len(registrations(conformance)) == 2
 
 
+async def test_memory_registered_before_a_restart_is_noticed_is_deregistered(conformance, npu):
+    old = (await adder(npu)).graph()
+    conformance.restart()
+    new, array = (await adder(npu)).graph(), await npu.shared_array(4, F32)
+    await new.execute([0, 0, 0, 0], out=array)  # alive, though older than our recovery
+    await old.execute([0, 0, 0, 0])
+    assert npu.statistics().restarts == 1
+    assert conformance.breaches() == []
+
+
 async def test_refusals_to_register(conformance, npu):
     graph, array = (await adder(npu)).graph(), await npu.shared_array(4, F32)
     conformance.fail("memRegister", 8003)
