@@ -56,6 +56,13 @@ async def outcome_of(client, request, rng):
     return "right" if np.allclose(answer, expected, 0, demo.TOLERANCE) else "wrong"
 
 
+def held_by(server):
+    """MB, threads, TCP connections that our clients hold open, and its other descriptors."""
+    ours = {connection.laddr for connection in psutil.Process().net_connections("tcp")}
+    clients = sum(connection.raddr in ours for connection in server.net_connections("tcp"))
+    return server.memory_info().rss / 1e6, server.num_threads(), clients, server.num_fds() - clients
+
+
 async def soak(url, server, receiver, seconds):
     outcomes = Counter(dict.fromkeys(["right", "wrong", "unexpected", "hung up", "overloaded"], 0))
     choices, samples, spans = requests(), [], 0
@@ -72,7 +79,7 @@ async def soak(url, server, receiver, seconds):
             clients.create_task(keep_asking(seed))
         for _ in range(SAMPLES):
             await asyncio.sleep(seconds / SAMPLES)
-            samples.append((server.memory_info().rss / 1e6, server.num_threads(), server.num_fds()))
+            samples.append(held_by(server))
             count = len(receiver.spans)
             spans += count
             del receiver.spans[:count]
@@ -93,7 +100,8 @@ async def main(seconds):
     harness.report("in the server", counts, digits=0)
     # The first fifth is left for the allocator's pools and the exporter's queue to fill.
     fifths = np.median(np.split(np.array(samples), 5), axis=1)
-    for what, values in zip(("resident MB", "threads", "descriptors"), fifths.T, strict=True):
+    kinds = "resident MB", "threads", "clients' open connections", "other descriptors"
+    for what, values in zip(kinds, fifths.T, strict=True):
         harness.report(f"{what}, by fifth", dict(zip("12345", values, strict=True)), digits=1)
     growth = fifths[-1, 0] / fifths[1, 0]
     harness.report("memory, last fifth ÷ second", {"ratio": growth}, f"≤ {MOST_GROWTH}", 3)

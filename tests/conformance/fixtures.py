@@ -17,5 +17,5 @@ def conformance(tmp_path_factory):
     yield controller
     controller.resume()
     block_until(lambda: not controller.gauge("executions"), "the last executions to end")
-    assert controller.breaches() == []
+    assert controller.breaches() == [], controller.breaches()
     assert controller.live() == {}

@@ -153,7 +153,8 @@ async def storm(rig, seed, calls):
         # A shared array keeps its descriptor for as long as a traceback's cycle holds it.
         async with resources_return(collect=True):
             await weather.blow(iter(range(first, min(first + ROUND, calls))))
-    assert (troubles, rig.qnn.breaches(), rig.qnn.live()) == ([], [], {})
+        left = troubles, rig.qnn.breaches(), rig.qnn.live()
+        assert left == ([], [], {}), left
     assert weather.outcomes.total() == calls
     assert weather.outcomes["faulted"] <= weather.faults
     return weather.outcomes
