@@ -22,8 +22,8 @@ from .loading import kilobytes
 ROUNDS = 7
 STEPS = ("first load", "load", "execute", "profile")  # the first load compiles
 
-# A model grows in its weights or in its ops, and different code pays for each. Loading a few hundred
-# ops takes too little memory to measure, and running many thousands takes the emulator too long.
+# A model grows in its weights or in its ops, and different code pays for each. Loading a few
+# hundred ops takes too little memory to measure, and the emulator runs many thousands too slowly.
 KINDS: list[tuple[str, Callable[[Path, int], Any], tuple[str, ...]]] = [
     ("weights", lambda path, times: models.mlp(path, layers=5 * times, n=1024), STEPS),
     ("ops", lambda path, times: models.chain(path, ops=1000 * times), STEPS[:2]),

@@ -15,9 +15,9 @@ enum { SIGNAL_TIMEOUT = 2 };
  * with a BACKLOG of calls shorter than BRIEF, the courier does it, once every ROUND. */
 enum { BACKLOG = 4, BRIEF = 250000, ROUND = 500000 };
 
-/* After a BRIEF call its caller is usually back within LINGER, and putting a lane to sleep and
+/* After a BRIEF call its caller is usually back within STAY_UP, and putting a lane to sleep and
  * waking it again would cost a fifth of that call. So the lane stays up this long. */
-enum { LINGER = 150000 };
+enum { STAY_UP = 150000 };
 
 static int64_t code_of(uint64_t status) {
     return (int64_t)(status & 0xFFFF ? status & 0xFFFF : status >> 1);
@@ -163,7 +163,7 @@ AQ_THREAD(aq_lane, worker) {
         if (wake) aq_send(core->socket);
         if (job) {
             serve(core, job, returned);
-            up_until = core->brief ? aq_now() + LINGER : 0;
+            up_until = core->brief ? aq_now() + STAY_UP : 0;
         } else {
             aq_yield();
             aq_lock(&core->lock);
