@@ -81,12 +81,12 @@ class Backend:
             try:
                 self._governor = await extensions.set_up(engine, self._op_packages)
             except BaseException:
-                await engine.aclose()
+                await engine.closer.aclose()
                 raise
             self._opened = engine
         finally:
             self._entered = self._opened is not None
-        weakref.finalize(self, engine.dropped).atexit = False
+        weakref.finalize(self, engine.closer.dropped).atexit = False
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -95,7 +95,7 @@ class Backend:
     async def aclose(self) -> None:
         """Fail unfinished calls with `ClosedError`, and free everything once the device lets go."""
         if self._opened is not None:
-            await self._opened.aclose()
+            await self._opened.closer.aclose()
 
     @property
     def _engine(self) -> Engine:
@@ -175,7 +175,7 @@ class Backend:
             resident.create()
             return scope
 
-        scope = await engine.run(create, discard=lambda _: engine.free_context(resident))
+        scope = await engine.run(create, discard=lambda _: engine.closer.free_context(resident))
         context = Context(self, resident, self._level, scope=scope)
         operations.warn_of_priority(resident)
         return context

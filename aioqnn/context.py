@@ -39,7 +39,7 @@ class Context:
         self._backend, self._resident, self._level = backend, resident, level
         self._profile, self._scope = profile, scope
         self._graphs: dict[str, Graph] = {}
-        weakref.finalize(self, resident.engine.dropped, resident).atexit = False
+        weakref.finalize(self, resident.engine.closer.dropped, resident).atexit = False
 
     def _add(self, interface: GraphInterface, program: Program) -> Graph:
         self._graphs[interface.name] = graph = Graph(self, program, interface, self._level)
@@ -137,7 +137,7 @@ class Context:
 
     async def aclose(self) -> None:
         """Fail its unfinished calls with `ClosedError`, and free it once the device lets go."""
-        await self._resident.engine.close_context(self._resident)
+        await self._resident.engine.closer.close_context(self._resident)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,9 +1,7 @@
-"""An open backend: its handles, its queue, its contexts, and the order in which they end."""
+"""An open backend: its handles, its queue, its contexts, and whose turn it is to use them."""
 
 import os
 import threading
-import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -11,10 +9,10 @@ from typing import Any, TypeVar
 import anyio
 
 from .._dispatch import logs
-from .._dispatch.bell import NEVER, deadline_after, seconds_until
+from .._dispatch.bell import NEVER
 from .._dispatch.dispatcher import Dispatcher, window
 from .._dispatch.loops import Loop, current_loop
-from .._dispatch.workers import Work, import_loop_support, offload, spawn
+from .._dispatch.workers import Work, import_loop_support, offload
 from .._qnn.discovery import find_library
 from .._qnn.library import Library, open_library
 from .._qnn.socs import soc_name
@@ -23,20 +21,18 @@ from ..errors import ClosedError, DeviceLostError
 from ..profile import Tracing
 from ..profile._recorder import Recorder
 from . import process, recovery
+from .closing import Closer
 from .driver import Driver
 from .records import BackendInfo, Statistics
 from .resident import Resident
 
 T = TypeVar("T")
 
-#: Seconds that closing waits for the backend to let go, before it warns and returns.
-GRACE = 10.0
-
 _SPARE_SEATS = 2  # for calls that start while a trigger is still on its way to an old seat
 
 
 class Engine:
-    """Worker threads first hold the queue and then take `_lock`, never the other way round."""
+    """Worker threads first hold the queue and then take `lock`, never the other way round."""
 
     driver: Driver
     dispatcher: Dispatcher
@@ -48,17 +44,16 @@ class Engine:
         self.residents: dict[Resident, None] = {}  # those that have a handle, oldest first
         self.epoch = 0  # of their handles; the core's is higher after an NPU restart
         self.restarts = 0
-        self.closed = self._forked = False
+        self.closed = self.forked = False
         #: Called on a worker, after a restart has freed every context and before they reload.
         self.on_restart: list[Callable[[], object]] = []
         #: Closed on a worker, after the contexts and before the backend's own handles.
         self.on_close = ExitStack()
-        self._lock = threading.Lock()  # over every native call but execute and signalTrigger
-        self._shutting_down = threading.Lock()
+        self.lock = threading.Lock()  # over every native call but execute and signalTrigger
+        self.closer = Closer(self)
         self._recovering = anyio.Lock()
         self._recovery: Work[None] | None = None  # outlives a caller that gives up
         self._gates: dict[str, Any] = {}
-        self._patience: weakref.WeakKeyDictionary[object, list[int]] = weakref.WeakKeyDictionary()
 
     @classmethod
     async def open(
@@ -73,7 +68,7 @@ class Engine:
         process.check_not_forked()
         await import_loop_support()
         engine = cls(current_loop(), lanes)
-        await offload(engine._open, library, soc, options, max_pending, discard=cls.shut_down)
+        await offload(engine._open, library, soc, options, max_pending, discard=Closer.shut_down)
         try:
             info = engine.info
             engine.recorder = Recorder(
@@ -85,16 +80,16 @@ class Engine:
             )
             await engine.dispatcher.listen()
         except BaseException:
-            await engine._outwait(engine, "the Backend", engine.shut_down)
+            await engine.closer.free_everything()
             raise
         return engine
 
     def _open(
         self, library: str | os.PathLike[str], soc: int | str | None, options: object, room: int
-    ) -> "Engine":
-        with self._shutting_down, ExitStack() as undo:
-            process.live.add(self)
-            undo.callback(process.live.discard, self)
+    ) -> Closer:
+        with self.closer.changing, ExitStack() as undo:
+            process.live.add(self.closer)
+            undo.callback(process.live.discard, self.closer)
             if _runs_one_at_a_time(open_library(find_library(library))):
                 self._lanes = 1
             self.driver = driver = Driver(library, soc, options, window(self._lanes) + _SPARE_SEATS)
@@ -112,11 +107,11 @@ class Engine:
             emulated=driver.library.emulated,
             dispatcher=self.dispatcher.core.name,
         )
-        return self
+        return self.closer
 
     def check(self) -> None:
         """Raise unless the running task may use the backend."""
-        if self._forked:
+        if self.forked:
             raise process.forked_error()
         self._check_open()
         if not self.loop.is_current():
@@ -138,7 +133,7 @@ class Engine:
 
     def _load(self) -> tuple[int, int, float]:
         """Calls waiting, calls running, and busy seconds. From any thread."""
-        if self._forked:
+        if self.forked:
             return 0, 0, 0.0  # the core's lock may have been held at the fork
         counts = self.dispatcher.core.counts()
         return counts.queued + self.dispatcher.room.waiting, counts.running, counts.busy / 1e9
@@ -183,7 +178,7 @@ class Engine:
 
     def _attempt(self, function: Callable[[], T], context: Resident | None) -> T:
         self._recover()
-        with self._exclusive(context), logs.attached():
+        with self.exclusive(context), logs.attached():
             self._check_open()
             if context is not None:
                 context.check()
@@ -195,14 +190,14 @@ class Engine:
                 raise
 
     @contextmanager
-    def _exclusive(self, context: Resident | None, *, everything: bool = False) -> Iterator[None]:
+    def exclusive(self, context: Resident | None, *, everything: bool = False) -> Iterator[None]:
         with ExitStack() as held:
             everything = everything or self._lanes == 1
             if everything or context is not None:
                 gate = None if everything or context is None else context.gate
                 self.dispatcher.core.hold(gate, NEVER)
                 held.callback(self.dispatcher.core.release, gate)
-            with self._lock:
+            with self.lock:
                 yield
 
     # NPU restarts
@@ -220,117 +215,10 @@ class Engine:
 
     def _recover(self) -> None:
         if self.is_stale():
-            with self._exclusive(None, everything=True):
+            with self.exclusive(None, everything=True):
                 recovery.recover(self)
-
-    # Closing
-
-    async def close_context(self, resident: Resident) -> None:
-        if not self._forked and not self.closed:
-            resident.closed = True
-            self.dispatcher.fail(resident, resident.name)
-            await self._outwait(resident, resident.name, self.free_context, resident)
-
-    def free_context(self, resident: Resident) -> None:
-        """Blocks until its running calls have ended."""
-        resident.closed = True
-        with self._exclusive(resident):
-            resident.release()
-            resident.source = None
-        logs.flush()
-
-    async def aclose(self) -> None:
-        if self._forked:
-            return
-        self._stop_calls()
-        try:
-            await self._outwait(self, "the Backend", self.shut_down)
-        finally:
-            if self in process.live:
-                self.loop.call_soon_threadsafe(self.dispatcher.give_up)
-            if self.loop.is_current():
-                await self.recorder.aclose()
-            else:
-                self.recorder.close()
-
-    async def _outwait(self, who: object, name: str, free: Callable[..., Any], *args: Any) -> None:
-        """Free on a worker, whatever cancels us. Past the grace, leave the worker to wait alone."""
-        deadlines = self._patience.setdefault(who, [deadline_after(GRACE)])  # one for all closers
-        if not deadlines:
-            return
-        work = Work(free, *args)
-        try:
-            await work.outwait(deadlines[0])
-        finally:
-            first, deadlines[:] = bool(deadlines), []
-            if first and not work.done:
-                warnings.warn(
-                    f"{self.driver.library.who} has not let go of {name} {GRACE:g} s after it was "
-                    "closed: it is hung, or busy with a long call or load. The memory stays "
-                    "allocated until it does.",
-                    RuntimeWarning,
-                    stacklevel=4,
-                )
-        if work.done:
-            work.result()
-
-    def _stop_calls(self) -> None:
-        self.closed = True
-        self.dispatcher.fail(None, "the Backend")
-
-    def shut_down(self, deadline: int = NEVER) -> bool:
-        """Free everything, children first. Blocks; False if the deadline came first."""
-        with ExitStack() as held:
-            if not _acquire(held, self._shutting_down, deadline):
-                return False
-            if self not in process.live:
-                return True
-            self._stop_calls()
-            core = self.dispatcher.core
-            if not core.hold(None, deadline) or not _acquire(held, self._lock, deadline):
-                return False
-            core.invalidate(core.counts().epoch)
-            with ExitStack() as steps:  # last first, and each even if another fails
-                steps.callback(process.live.discard, self)
-                steps.callback(self._stop_listening)
-                steps.callback(self.driver.close)
-                steps.push(self.on_close)
-                for resident in self.residents:
-                    steps.callback(resident.release)
-                steps.callback(core.stop)
-        return True
-
-    def _stop_listening(self) -> None:
-        if not self.loop.call_soon_threadsafe(self.dispatcher.close):
-            self.dispatcher.close()
-
-    def dropped(self, resident: Resident | None = None) -> None:
-        """The user's Backend, or a Context, was collected. Never blocks."""
-        if self._forked or self.closed:
-            return
-        if resident is None:
-            spawn(self._close_unasked)
-        elif not resident.closed:
-            spawn(self.free_context, resident)
-
-    def _close_unasked(self) -> None:
-        self.shut_down()
-        self.recorder.close()
-
-    def disown(self) -> None:
-        """In a forked child: the handles and threads are the parent's."""
-        self._forked = True
-        if hasattr(self, "dispatcher"):
-            self.dispatcher.disown()
 
 
 def _runs_one_at_a_time(library: Library) -> bool:
     """QAIRT 2.47's emulator deadlocks within seconds when two contexts execute at once."""
     return library.emulated and library.api_version < (2, 40)
-
-
-def _acquire(held: ExitStack, lock: threading.Lock, deadline: int) -> bool:
-    seconds = seconds_until(deadline)
-    if acquired := lock.acquire(timeout=-1 if seconds is None else seconds):
-        held.callback(lock.release)
-    return acquired

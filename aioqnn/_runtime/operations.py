@@ -1,10 +1,8 @@
 """Loading and finalizing: long native calls that can be profiled, timed out and cancelled."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import PurePath
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -126,7 +124,7 @@ async def load(
     rank_of(priority)
     driver, library = engine.driver, engine.driver.library
     settings = Settings.resolve(library.name, options, driver.settings)
-    name = _stem(source) if name is None else str(name)
+    name = formats.name_of(source) if name is None else str(name)
     with operation(engine, "load", name, timeout, cancel) as (call, record):
         if driver.system_library is None:
             driver.system_library = await offload(discovery.find_system_library, library.path)
@@ -156,7 +154,7 @@ async def load(
                 resident.load,
                 level=level,
                 takes_signal=LOAD_SIGNAL,
-                discard=lambda _: engine.free_context(resident),
+                discard=lambda _: engine.closer.free_context(resident),
             )
             return Loaded(resident, graphs, None)
 
@@ -168,13 +166,6 @@ async def load(
                 raise
             loaded = await attempt(rebuild=True)
     return loaded._replace(profile=record.profile() if level else None)
-
-
-def _stem(source: object) -> str:
-    if not isinstance(source, str | os.PathLike):
-        return "model"
-    # A file's name need not be Unicode, and a span's must be.
-    return os.fsencode(PurePath(os.fsdecode(source)).stem).decode("utf-8", "replace")
 
 
 def _programs(

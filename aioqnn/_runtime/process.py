@@ -26,7 +26,7 @@ class Closable(Protocol):
 
 #: Held while a backend's own handles are made or freed, which QNN does in process-wide state.
 opening = threading.Lock()
-#: Engines that have native handles. Being here keeps the buffers of their calls alive.
+#: The closers of engines that have native handles. Being here keeps their calls' buffers alive.
 live: set[Closable] = set()
 
 _claims: dict[int, list[int]] = {}
@@ -75,15 +75,15 @@ def soc_was_claimed(library: Library) -> bool:
 def _after_fork() -> None:
     global _forked
     _forked = _used
-    for engine in live:
-        engine.disown()
+    for closer in live:
+        closer.disown()
 
 
 def _at_exit() -> None:
     deadline = deadline_after(EXIT_GRACE)
     try:
-        for engine in () if _forked else [*live]:
-            engine.shut_down(deadline)
+        for closer in () if _forked else [*live]:
+            closer.shut_down(deadline)
     finally:  # an impatient Ctrl-C may end the wait
         if _forked or live:
             _leave_as_it_is()

@@ -8,7 +8,7 @@ from ._inspect import GraphInfo, ModelInfo, inspect
 from ._interface import GraphInterface, Port
 from ._model import Model, Stage, Target
 from ._prepare import prepare
-from ._source import ModelSource
+from ._source import ModelSource, name_of
 from ._target import make_target
 
 __all__ = [
@@ -23,5 +23,6 @@ __all__ = [
     "export",
     "inspect",
     "make_target",
+    "name_of",
     "prepare",
 ]

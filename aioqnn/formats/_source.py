@@ -65,8 +65,7 @@ class Source(NamedTuple):
 
     @property
     def name(self) -> str:
-        # A file's name need not be Unicode, and a span's must be.
-        return os.fsencode(self.path.stem).decode("utf-8", "replace") if self.path else "model"
+        return name_of(self.path)
 
     @property
     def label(self) -> str:
@@ -170,6 +169,14 @@ class Source(NamedTuple):
             raise ModelError(f"{self.path} has gone since it was read. Load it again.") from None
         except OSError as error:
             raise _unreadable(self.path, error) from None
+
+
+def name_of(source: object) -> str:
+    """What a model is called unless its user says otherwise."""
+    if not isinstance(source, str | os.PathLike):
+        return "model"
+    # A file's name need not be Unicode, and a span's must be.
+    return os.fsencode(Path(os.fsdecode(source)).stem).decode("utf-8", "replace")
 
 
 def point_at_models(files: list[str]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn._runtime import engine
+from aioqnn._runtime import closing
 from tests.conformance import until
 
 from .marks import every_loop, modes
@@ -149,7 +149,7 @@ async def test_what_hangs_past_the_grace_period_is_freed_only_when_it_lets_go(
         out = {"y": np.zeros((8, 8), np.float32)} if what == "backend" else None
         call = await rig.running(1, hang=True, out=out)
         with monkeypatch.context() as patch, pytest.warns(Warning, match="has not let go"):
-            patch.setattr(engine, "GRACE", 0.02)
+            patch.setattr(closing, "GRACE", 0.02)
             await closable(rig, what).aclose()
         await call.raises(aioqnn.ClosedError)
         assert rig.qnn.journal("contextFree", "backendFree") == []
@@ -169,7 +169,7 @@ async def test_a_hang_outside_execute_does_not_stop_a_close_either(rig, point, m
                     group.start_soon(rig.load)
                     await rig.qnn.held(point)
                     scope.cancel()
-        monkeypatch.setattr(engine, "GRACE", 0.02)
+        monkeypatch.setattr(closing, "GRACE", 0.02)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             await backend.aclose()

@@ -11,7 +11,7 @@ import anyio
 import pytest
 
 import aioqnn
-from aioqnn._runtime import engine
+from aioqnn._runtime import closing
 from tests.conformance import until
 from tests.conformance.controller import PATIENCE
 
@@ -182,7 +182,7 @@ async def test_leaving_open_graph_waits_out_a_hang_only_once(rig, monkeypatch):
             rig.qnn.hang()
             call = asyncio.create_task(graph.execute(inputs(2)))
             await rig.qnn.held()
-            monkeypatch.setattr(engine, "GRACE", 0.02)
+            monkeypatch.setattr(closing, "GRACE", 0.02)
     rig.qnn.resume()
     with pytest.raises(aioqnn.ClosedError):
         await call

@@ -1,0 +1,142 @@
+"""The order in which a backend and its contexts end: closed, collected, or at exit."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from .._dispatch import logs
+from .._dispatch.bell import NEVER, deadline_after, seconds_until
+from .._dispatch.workers import Work, spawn
+from . import process
+from .resident import Resident
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+#: Seconds that closing waits for the backend to let go, before it warns and returns.
+GRACE = 10.0
+
+
+class Closer:
+    """An engine's entry in `process.live`, from when it has handles until they are freed."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        #: Held while the engine opens or shuts down.
+        self.changing = threading.Lock()
+        self._patience: weakref.WeakKeyDictionary[object, list[int]] = weakref.WeakKeyDictionary()
+
+    async def close_context(self, resident: Resident) -> None:
+        engine = self._engine
+        if not engine.forked and not engine.closed:
+            resident.closed = True
+            engine.dispatcher.fail(resident, resident.name)
+            await self._outwait(resident, resident.name, self.free_context, resident)
+
+    def free_context(self, resident: Resident) -> None:
+        """Blocks until its running calls have ended."""
+        resident.closed = True
+        with self._engine.exclusive(resident):
+            resident.release()
+            resident.source = None
+        logs.flush()
+
+    async def aclose(self) -> None:
+        engine = self._engine
+        if engine.forked:
+            return
+        self._stop_calls()
+        try:
+            await self.free_everything()
+        finally:
+            if self in process.live:
+                engine.loop.call_soon_threadsafe(engine.dispatcher.give_up)
+            if engine.loop.is_current():
+                await engine.recorder.aclose()
+            else:
+                engine.recorder.close()
+
+    async def free_everything(self) -> None:
+        await self._outwait(self, "the Backend", self.shut_down)
+
+    async def _outwait(self, who: object, name: str, free: Callable[..., Any], *args: Any) -> None:
+        """Free on a worker, whatever cancels us. Past the grace, leave the worker to wait alone."""
+        deadlines = self._patience.setdefault(who, [deadline_after(GRACE)])  # one for all closers
+        if not deadlines:
+            return
+        work = Work(free, *args)
+        try:
+            await work.outwait(deadlines[0])
+        finally:
+            first, deadlines[:] = bool(deadlines), []
+            if first and not work.done:
+                warnings.warn(
+                    f"{self._engine.driver.library.who} has not let go of {name} {GRACE:g} s after "
+                    "it was closed: it is hung, or busy with a long call or load. The memory stays "
+                    "allocated until it does.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+        if work.done:
+            work.result()
+
+    def _stop_calls(self) -> None:
+        self._engine.closed = True
+        self._engine.dispatcher.fail(None, "the Backend")
+
+    def shut_down(self, deadline: int = NEVER) -> bool:
+        """Free everything, children first. Blocks; False if the deadline came first."""
+        engine = self._engine
+        with ExitStack() as held:
+            if not _acquire(held, self.changing, deadline):
+                return False
+            if self not in process.live:
+                return True
+            self._stop_calls()
+            core = engine.dispatcher.core
+            if not core.hold(None, deadline) or not _acquire(held, engine.lock, deadline):
+                return False
+            core.invalidate(core.counts().epoch)
+            with ExitStack() as steps:  # last first, and each even if another fails
+                steps.callback(process.live.discard, self)
+                steps.callback(self._stop_listening)
+                steps.callback(engine.driver.close)
+                steps.push(engine.on_close)
+                for resident in engine.residents:
+                    steps.callback(resident.release)
+                steps.callback(core.stop)
+        return True
+
+    def _stop_listening(self) -> None:
+        dispatcher = self._engine.dispatcher
+        if not self._engine.loop.call_soon_threadsafe(dispatcher.close):
+            dispatcher.close()
+
+    def dropped(self, resident: Resident | None = None) -> None:
+        """The user's Backend, or a Context, was collected. Never blocks."""
+        if self._engine.forked or self._engine.closed:
+            return
+        if resident is None:
+            spawn(self._close_unasked)
+        elif not resident.closed:
+            spawn(self.free_context, resident)
+
+    def _close_unasked(self) -> None:
+        self.shut_down()
+        self._engine.recorder.close()
+
+    def disown(self) -> None:
+        """In a forked child: the handles and threads are the parent's."""
+        self._engine.forked = True
+        if hasattr(self._engine, "dispatcher"):
+            self._engine.dispatcher.disown()
+
+
+def _acquire(held: ExitStack, lock: threading.Lock, deadline: int) -> bool:
+    seconds = seconds_until(deadline)
+    if acquired := lock.acquire(timeout=-1 if seconds is None else seconds):
+        held.callback(lock.release)
+    return acquired
