@@ -38,7 +38,10 @@ class Built(os.PathLike):
         """The outputs by name, as ONNX Runtime computes them on the CPU."""
         import onnxruntime
 
-        session = onnxruntime.InferenceSession(self.path, providers=["CPUExecutionProvider"])
+        # Its fused 8-bit kernels saturate on x86 CPUs without VNNI, so QDQ runs as the spec has it.
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        session = onnxruntime.InferenceSession(self.path, options, ["CPUExecutionProvider"])
         names = [output.name for output in session.get_outputs()]
         return dict(zip(names, session.run(names, inputs), strict=True))
 
