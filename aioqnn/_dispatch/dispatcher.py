@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+import weakref
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
@@ -59,6 +60,8 @@ class Dispatcher:
         self.completed = self.failed = self.cancelled = self.timed_out = 0
         self._reader, self._writer = socket.socketpair()
         self._close_reader: Callback = self._reader.close
+        for end in (self._reader, self._writer):  # a loop may end with `close` still in its queue
+            weakref.finalize(self, end.close).atexit = False
         try:
             self._reader.setblocking(False)
             self._writer.setblocking(False)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -162,3 +163,16 @@ def test_a_backend_whose_loop_has_ended_can_be_closed_from_the_next(rig):
         asyncio.run(model.works())
     asyncio.run(backend.aclose())
     assert rig.qnn.live() == {}
+
+
+@modes("blocking")
+def test_a_loop_that_ends_before_it_hears_of_a_close_leaves_no_socket_to_warn(rig):
+    loop = asyncio.new_event_loop()
+    backend = loop.run_until_complete(aioqnn.Backend(rig.qnn.path).__aenter__())
+    asyncio.run(backend.aclose())
+    loop.close()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        del backend, loop
+        gc.collect()
+    assert (caught, rig.qnn.live()) == ([], {})
