@@ -32,7 +32,7 @@ def as_array(value: object, info: TensorInfo, where: str) -> Array:
         # Only numpy.ma's arrays have a mask; naming their class would import that package.
         if np.any(getattr(value, "mask", False)):
             raise InputError(f"{where} has masked values. Choose what they are with .filled().")
-        array = value if hasattr(value, "_memory_handle") else np.asarray(value)
+        array = np.asarray(value)
     elif hasattr(value, "__dlpack__") or hasattr(value, "__array__"):
         array = _from_framework(value, where)
     else:

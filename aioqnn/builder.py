@@ -9,9 +9,9 @@ from ._compose import operands
 from ._compose.assembly import Assembly
 from ._compose.draft import Draft, Reference
 from ._qnn.packages import BUILT_IN
+from ._qnn.properties import FINALIZE_SIGNAL
 from ._qnn.tensors import APP_READ, APP_WRITE, NATIVE
 from ._runtime import operations
-from ._runtime.driver import FINALIZE_SIGNAL
 from .errors import GraphError
 from .graph import Graph
 from .signal import CancelToken
@@ -106,7 +106,8 @@ class GraphBuilder:
 
         `inputs` and `outputs` hold tensors or their names, and None for an optional one that is
         left out. In `params`, lists and arrays become tensors. NumPy's values keep their type;
-        Python's become bool, float32, uint32, or int32 where negative or QNN's op needs that.
+        Python's become bool, float32, uint32, or int32 where negative or QNN's op needs that. For
+        QNN's own ops, int64 counts as Python's int, and a negative axis counts from the end.
         """
         self._open_draft().add_node(op_type, inputs, outputs, name, package, params)
 
@@ -126,6 +127,7 @@ class GraphBuilder:
             draft.scope.claim(draft)
             self._assembly = assembly = Assembly(draft, resident)
         self._finalizing = True
+        draft.scope.interrupted.discard(self._name)
         try:
             span = operations.operation(
                 engine, "finalize", resident.name, timeout, cancel, resident
@@ -144,6 +146,8 @@ class GraphBuilder:
             if assembly.withdraw():
                 draft.scope.release(draft)
                 self._assembly = None
+            elif not assembly.refused:
+                draft.scope.interrupted.add(self._name)
             raise
         finally:
             self._finalizing = False

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._dispatch.workers import offload
-from ._runtime import binaries
+from ._runtime import adapters, binaries
 from ._runtime.resident import Program, Resident
 from .errors import GraphError, InputError, UnsupportedError
 from .formats import GraphInterface, ModelSource
@@ -107,6 +107,8 @@ class Context:
 
     def _check_saveable(self) -> None:
         self._check()
+        if self._scope is not None:
+            self._scope.check_none_interrupted()
         if not self._graphs:
             raise GraphError(f"{self.name} holds no graph to save. Finalize one first.")
 
@@ -133,7 +135,7 @@ class Context:
                 f"{driver.library.who} has no binary sections. Load a model that has the new "
                 "weights built in."
             )
-        await offload(binaries.apply_section, self.graph(graph)._program, source)
+        await offload(adapters.apply, self.graph(graph)._program, source)
 
     async def aclose(self) -> None:
         """Fail its unfinished calls with `ClosedError`, and free it once the device lets go."""

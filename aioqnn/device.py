@@ -59,7 +59,8 @@ class Device:
             yield
         finally:
             del governor.scopes[scope]
-            await governor.settle()
+            change = governor.update()
+        await governor.wait(change)  # not on the way out of a timeout, which a hang must not delay
 
     def __repr__(self) -> str:
         return f"<Device of {self._engine.driver.library.who}, {self.performance_mode}>"

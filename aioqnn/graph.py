@@ -75,8 +75,9 @@ class Graph:
             resident.name,
             interface.inputs,
             interface.outputs,
-            narrow=engine.info.name == "htp",
-            batches=engine.driver.capabilities().batch_multiples,
+            narrow=engine.driver.library.narrows_int64,
+            batches=engine.driver.capabilities().batch_multiples
+            and resident.settings.batch_multiples,
         )
         self._recorder = engine.recorder.graph(resident.name, interface.name)
         self._profile = functools.partial(
@@ -214,4 +215,16 @@ class Graph:
             profile=profile,
             raw=raw,
         )
-        return streaming.stream(execute, inputs, count_of("depth", depth, 4, 1_000_000), cancel)
+        watch = functools.partial(self._raise_when_over, cancel)
+        return streaming.stream(execute, inputs, count_of("depth", depth, 4, 1_000_000), watch)
+
+    async def _raise_when_over(self, cancel: CancelToken | None) -> None:
+        """Wait like a call that never runs, for its token or for a close."""
+        self._engine.check()
+        self._resident.check()
+        call = self._engine.dispatcher.begin("the stream", self._resident, 0, None, cancel)
+        try:
+            while True:
+                await call.pause()
+        finally:
+            self._engine.dispatcher.end(call)

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ._dispatch.workers import offload
-from ._qnn.tensors import NativeTensor, data_type_for
+from ._qnn.tensors import data_type_for
 from ._runtime import sharing
 from ._runtime.engine import Engine
-from ._runtime.resident import Resident
 from .errors import InputError
 
 
@@ -29,21 +28,11 @@ class SharedArray(np.ndarray[Any, np.dtype[Any]]):
     @property
     def shared(self) -> bool:
         """Whether the device maps this memory. If not it is ordinary memory, which works too."""
-        return (region := self._region()) is not None and region.shared
-
-    def _region(self) -> sharing.Region | None:
-        base: object = self
-        while isinstance(base, np.ndarray):
-            base = base.base
-        return base if isinstance(base, sharing.Region) else None  # a copy has none
-
-    async def _memory_handle(self, resident: Resident, tensor: NativeTensor) -> object:
-        region = self._region()
-        return region and await region.handle(resident, self.ctypes.data, tensor)
+        return (region := sharing.region_of(self)) is not None and region.shared
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         # What is computed from shared memory is not in it, so it is a plain array or scalar.
-        if isinstance(array, SharedArray) and array._region():
+        if isinstance(array, SharedArray) and sharing.region_of(array):
             return array
         return array[()] if array.ndim == 0 else array.view(np.ndarray)
 

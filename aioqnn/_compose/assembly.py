@@ -9,14 +9,20 @@ from .._dispatch import logs
 from .._qnn import handles, nodes
 from .._qnn.abi import CData
 from .._qnn.nodes import Node, Operand, Parameter
-from .._qnn.status import NOT_SUPPORTED, code_of, error_for
+from .._qnn.status import (
+    BACKEND_NOT_SUPPORTED,
+    NO_SUCH_OP,
+    NOT_SUPPORTED,
+    SAVER_HAS_NO_ANSWER,
+    code_of,
+    error_for,
+)
 from .._runtime.resident import Program, Resident
 from ..errors import AbortedError, GraphError, QnnError, UnsupportedError
 from ..formats import GraphInterface, Port
 from .draft import Draft
 
-_NO_SUCH_OP = 4005
-_NO_VERDICT = (NOT_SUPPORTED, 4003, 4950)  # the last is the Saver backend's
+_NO_VERDICT = (NOT_SUPPORTED, BACKEND_NOT_SUPPORTED, SAVER_HAS_NO_ANSWER)
 _SPOILED = "QNN cannot take a graph back, so this context can no longer be saved."
 
 
@@ -37,6 +43,10 @@ class Assembly:
         self._begun = self._withdrawn = self._finalized = False
         self._handle: CData = None
         self._failure: str | None = None
+
+    @property
+    def refused(self) -> bool:
+        return self._failure is not None
 
     def withdraw(self) -> bool:
         """Stop, unless the context has been touched."""
@@ -94,12 +104,12 @@ class Assembly:
 
     def _refusal(self, node: Node, status: int) -> QnnError:
         who = self._library.who
-        if code_of(status) == _NO_SUCH_OP:
+        if code_of(status) == NO_SUCH_OP:
             return GraphError(
                 f'{node} cannot run: {who} has no op "{node.op_type}" in package '
                 f'"{node.package}". Check both names, and give the package in '
                 "Backend(op_packages=[...]).",
-                code=_NO_SUCH_OP,
+                code=NO_SUCH_OP,
             )
         error = error_for(status, who=who, doing=f"take {node}", error=GraphError)
         kind = GraphError if isinstance(error, UnsupportedError) else type(error)

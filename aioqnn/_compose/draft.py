@@ -9,6 +9,7 @@ from .._words import did_you_mean
 from ..errors import GraphError
 from ..tensor import TensorInfo
 from . import operands
+from .faults import check_faults
 
 if TYPE_CHECKING:
     from .scope import Scope
@@ -70,12 +71,12 @@ class Draft:
             {},
         )
         for key, value in {**_DEFAULTS.get(op_type, {}), **(params or {})}.items():
-            parameter = operands.parameter(what, op_type, key, value, self.scope.unused_name())
+            parameter = operands.parameter(node, key, value, self.scope.unused_name())
             node.params[key] = parameter
             if isinstance(parameter, Operand):
                 unnamed.append(parameter)
         self._check_flow(node)
-        self.scope.check_faults(node)
+        check_faults(self.scope.library.name, node)
         self.nodes[name] = node
         self.unnamed += unnamed
         self._read.update((one.tensor.name, one) for one in node.inputs)
@@ -126,6 +127,12 @@ class Draft:
                 raise GraphError(
                     f'{node} reads tensor "{tensor.name}", which no node has written yet. '
                     "Add nodes in the order in which they run."
+                )
+            if tensor.type == APP_READWRITE and tensor.name in self._writers:
+                raise GraphError(
+                    f'{node} reads context tensor "{tensor.name}", which this graph writes, and '
+                    "QNN would ask each call for it as an input too. Read it in another graph, or "
+                    "compute it in a tensor() and Reshape that into the context's."
                 )
         read = {one.tensor.name for one in node.inputs}
         written = set()

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .._qnn.nodes import NULL, Operand, Parameter
+from .._qnn.nodes import NULL, Node, Operand, Parameter
+from .._qnn.packages import BUILT_IN
 from .._qnn.tensors import FIXED_POINT_TYPES, PLAIN_TYPES, STATIC, NativeTensor, data_type_for
 from ..errors import GraphError, UnsupportedError
 from ..tensor import Quantization
@@ -19,6 +20,8 @@ _LARGEST = 2**32 - 1  # QNN counts a buffer's bytes in 32 bits
 
 # Nearly all of QNN's integer parameters are unsigned. These are signed even when positive.
 _SIGNED = {("Gather", "axis"), ("StridedSlice", "ranges")}
+# The axis of these is one of the output's, which has one more than the input.
+_ADD_AN_AXIS = {"ExpandDims", "OneHot", "Pack"}
 
 
 def check_name(what: str, name: object) -> str:
@@ -141,11 +144,29 @@ def absent(name: str) -> Operand:
     return declared(name, NULL, 1, np.float32, None)  # the CPU backend wants a type regardless
 
 
-def parameter(node: str, op_type: str, name: str, value: object, tensor_name: str) -> Parameter:
+def _as_qnn_means_it(node: Node, name: str, value: object) -> object:
+    """NumPy's habits, for QNN's own ops: their parameters are never int64, nor axes negative."""
+    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
+    if array is not None and array.dtype == np.int64:
+        value = array.tolist()
+    ranked = node.outputs if node.op_type in _ADD_AN_AXIS else node.inputs
+    if name not in ("axis", "axes") or not ranked:
+        return value
+    rank = len(ranked[0].tensor.shape)
+
+    def counted(axis: object) -> object:
+        return axis + rank if isinstance(axis, int) and -rank <= axis < 0 else axis
+
+    return [*map(counted, value)] if isinstance(value, list | tuple) else counted(value)
+
+
+def parameter(node: Node, name: str, value: object, tensor_name: str) -> Parameter:
     what = f'parameter "{check_name(f"a parameter of {node}", name)}" of {node}'
     if isinstance(value, str):
         return value and check_name(f"the value of {what}", value)
-    array = _array(what, value, np.int32 if (op_type, name) in _SIGNED else np.uint32)
+    if node.package == BUILT_IN:
+        value = _as_qnn_means_it(node, name, value)
+    array = _array(what, value, np.int32 if (node.op_type, name) in _SIGNED else np.uint32)
     if data_type_for(array.dtype) is None or not array.size:
         raise GraphError(
             f"{what} must be a number, a string or an array of numbers, not {value!r}."

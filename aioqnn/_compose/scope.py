@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .._qnn import packages
+from .._qnn import packages, properties
 from .._qnn.abi import CData
 from .._qnn.library import Library
-from .._qnn.nodes import Node, Operand
+from .._qnn.nodes import Operand
 from .._qnn.tensors import APP_READWRITE
 from ..errors import GraphError, UnsupportedError
 from ..tensor import Quantization, TensorInfo
@@ -19,7 +19,6 @@ from .operands import check_name, constant, declared, fits
 if TYPE_CHECKING:
     from .draft import Draft
 
-_CONTEXT_TENSORS = 503
 _UNNAMED = "_aioqnn_"
 
 
@@ -32,11 +31,13 @@ class Scope:
             operations = packages.list_operations(library, backend)
         except UnsupportedError:
             operations = {}
-        self._shares = library.supports(_CONTEXT_TENSORS)
+        self._shares = library.supports(properties.CONTEXT_TENSORS)
         self.shared: dict[str, Operand] = {}
-        self._library = library
+        self.library = library
         self._operations = {package: frozenset(ops) for package, ops in operations.items()}
         self._graphs: set[str] = set()
+        #: Graphs that are in the context, and whose `finalize` was given up before it returned.
+        self.interrupted: set[str] = set()
         self._owners: dict[str, str] = {}
         self._numbers = itertools.count()
 
@@ -47,21 +48,23 @@ class Scope:
         return self._owners.get(tensor)
 
     def check_graph(self, name: str) -> None:
-        if check_name("a graph", name) in self._graphs:
+        if check_name("a graph", name) in self.interrupted:
+            raise _interrupted(name)
+        if name in self._graphs:
             raise GraphError(f'the context already has a graph "{name}". Choose another name.')
+
+    def check_none_interrupted(self) -> None:
+        if self.interrupted:
+            raise _interrupted(min(self.interrupted))
 
     def check_tensor(self, operand: Operand) -> None:
         self._check_free(name := operand.tensor.name)
         if name.startswith(_UNNAMED):
             raise GraphError(f'tensor "{name}" needs another name: "{_UNNAMED}" starts our own.')
         data = operand.data
-        if (
-            self._library.name != "htp"
-            or data is None
-            or data.dtype.name not in ("int64", "uint64")
-        ):
+        if not self.library.narrows_int64 or data is None:
             return
-        if not fits(data, np.int32):
+        if data.dtype.name in ("int64", "uint64") and not fits(data, np.int32):
             raise GraphError(
                 f'constant "{name}" holds a value that does not fit int32, in which the HTP '
                 f"backend computes {data.dtype}."
@@ -82,40 +85,10 @@ class Scope:
         elsewhere = [other for other, ops in self._operations.items() if op_type in ops]
         hint = f' Pass package="{elsewhere[0]}".' if elsewhere else did_you_mean_op(op_type, known)
         raise GraphError(
-            f'{what} cannot run: {self._library.who} has no op "{op_type}" in package '
-            f'"{package}".{hint} `await backend.operations()` lists its ops.'
+            f'{what} cannot run: {self.library.who} has no op "{op_type}" in package '
+            f'"{package}".{hint} `await backend.operations()` lists its ops, and a custom op '
+            "needs its package=."
         )
-
-    def check_faults(self, node: Node) -> None:
-        """Refuse nodes that a backend validates, runs with status 0, and gets wrong."""
-        if node.package != packages.BUILT_IN or not node.inputs:
-            return
-        source, result = node.inputs[0].tensor, node.outputs[0].tensor
-        slope = node.inputs[-1].tensor
-        sizes = zip(reversed(slope.shape), reversed(source.shape), strict=False)
-        if node.op_type == "Prelu" and any(size not in (1, full) for size, full in sizes):
-            raise GraphError(
-                f'{node} has slopes "{slope.name}" of shape {slope.shape}, which does not '
-                f"broadcast to its input's {source.shape}. Give one slope, or one for each channel."
-            )
-        fault = self._library.name, node.op_type
-        stored, codes = source.storage_dtype, source.quantization
-        types = stored.name, result.storage_dtype.name
-        if fault == ("htp", "Cast") and types == ("uint8", "float32") and not codes:
-            raise GraphError(
-                f"{node} would give only 0 and 1: the HTP backend casts uint8 to float32 as if it "
-                "were bool. Cast to int32 first, and from that to float32."
-            )
-        if (
-            fault == ("cpu", "Dequantize")
-            and stored.itemsize == 1
-            and codes
-            and codes.axis is not None
-        ):
-            raise GraphError(
-                f"{node} may give wrong values: of 8-bit codes quantized per axis, the CPU "
-                "backend at times reads only four bits. Store the codes in 16 bits."
-            )
 
     def share_tensor(
         self, name: str, shape: object, dtype: DTypeLike, quantization: Quantization | None
@@ -130,7 +103,7 @@ class Scope:
     def _share(self, operand: Operand) -> TensorInfo:
         if not self._shares:
             raise UnsupportedError(
-                f"{self._library.who} has no context tensors. Make the value an output of one "
+                f"{self.library.who} has no context tensors. Make the value an output of one "
                 "graph and an input of the next, and give each graph its own constants."
             )
         self.check_tensor(operand)
@@ -150,3 +123,10 @@ class Scope:
         self._graphs.remove(draft.name)
         for name in draft.tensors:
             del self._owners[name]
+
+
+def _interrupted(name: str) -> GraphError:
+    return GraphError(
+        f'the context holds graph "{name}", whose finalize() was cancelled or timed out. '
+        "Await that builder's finalize() again first."
+    )

@@ -15,10 +15,13 @@ from typing import Any, Generic, TypeVar
 
 import anyio.lowlevel
 
+from ..errors import AbortedError
 from .bell import NEVER, Bell
 from .loops import AsyncioLoop, current_loop
 
 T = TypeVar("T")
+
+_given_up: contextvars.ContextVar[list[bool]] = contextvars.ContextVar("given_up")
 
 
 def spawn(function: Callable[..., object], *args: Any) -> bool:
@@ -97,10 +100,26 @@ async def offload(
 ) -> T:
     """Run `function` off the loop.
 
-    A cancelled caller resumes at once; the result then goes to `discard`, off the loop.
+    A cancelled caller resumes at once. `check_wanted` then raises in `function`, and any result
+    goes to `discard`, off the loop.
     """
+    given_up = [False]
+
+    def work() -> T:
+        _given_up.set(given_up)
+        return function(*args)
+
     await anyio.lowlevel.checkpoint_if_cancelled()
-    return await Work(function, *args).wait(discard)
+    try:
+        return await Work(work).wait(discard)
+    finally:
+        given_up[0] = True
+
+
+def check_wanted() -> None:
+    """For offloaded work that has waited its turn, and could undo what its caller did since."""
+    if _given_up.get([False])[0]:
+        raise AbortedError("the call was given up before it began.")
 
 
 async def finish(function: Callable[..., T], *args: Any) -> T:

@@ -86,6 +86,7 @@ class Library(Table):
             "linux-x86_64",
             "win-amd64",
         )
+        self.narrows_int64 = self.name == "htp"  # it computes 64-bit integers in 32 bits
         #: The same for every path that leads to one loaded copy.
         self.identity = address(self.provider)
         last = "signalFree" if self.api_version < (2, 27) else None

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ExecutionError
+from . import properties
 from .abi import CData, address, ffi
 from .library import Library
 
 _ION, _CUSTOM, _DMA_BUF = 1, 2, 3
-_SUPPORTS_DMA_BUF = 1104
 _HTP_SHARED_BUFFER = 1
 _UINT_8 = 0x0108
 _SYSTEM_HEAP, _CACHED = 25, 1
@@ -94,7 +94,7 @@ def register(
         descriptor.memType, descriptor.customInfo = _CUSTOM, custom
     elif offset:
         return None
-    elif library.supports(_SUPPORTS_DMA_BUF):
+    elif library.supports(properties.DMA_BUF):
         descriptor.memType = _DMA_BUF
         descriptor.dmaBufInfo = block.fd, ffi.cast("void *", block.address)
     else:

@@ -36,6 +36,28 @@ _PRODUCTS = {
     "QCS9075": "QCS9100",
 }
 
+#: The chips of each Hexagon version, as the binaries of QAIRT 2.51 say. The first stands for it.
+_BY_ARCHITECTURE = {
+    68: "SM8350 SM7350 SM8325 SM7325 SC8280X SM7315 SA8295 SA8540 AIC100",
+    69: "SM8450 SM7450 SM8475 SXR2230P SM7475",
+    73: "SC8380XP SM8550 SXR1230P SSG2115P SM6450 SA8255 SSG2125P SM7435 SM7550 QCS8550 SM8635 "
+    "SM7675 SM7635 SM6650 SM6475 QCS9100 QCM6690 SM8735 SM7750",
+    75: "SM8650 SA8620P QCS8300",
+    79: "SM8750 SXR2330P",
+    81: "SM8850 SA8797",
+}
+_ARCHITECTURES = {
+    PARTS[part]: version for version, parts in _BY_ARCHITECTURE.items() for part in parts.split()
+}
+
+
+def architecture_of(soc: int) -> int | None:
+    return _ARCHITECTURES.get(soc)
+
+
+def soc_with(architecture: int) -> int | None:
+    return next((soc for soc, version in _ARCHITECTURES.items() if version == architecture), None)
+
 
 def _key(name: str) -> str:
     return re.sub(r"snapdragon|[\s_-]", "", name.lower())

@@ -11,9 +11,14 @@ from ..errors import (
 NOT_SUPPORTED = 1000
 RESTARTED = 1007
 FATAL = 1011
+BACKEND_NOT_SUPPORTED = 4003
+NO_SUCH_OP = 4005
+SAVER_HAS_NO_ANSWER = 4950
 BINARY_SUBOPTIMAL = 5011
+INVALID_ARGUMENT = 6000
 ABORTED = 6031
 TIMED_OUT = 6033
+ALREADY_REGISTERED = 8002
 SIGNAL_IDLE = 9001
 
 _SEE_LOG = "The backend's log usually says more: set the aioqnn.qnn logger to DEBUG"
@@ -86,8 +91,8 @@ CODES: dict[int, tuple[str, str, str]] = {
     ),
     5004: ("CONTEXT_ERROR_BINARY_VERSION", "the binary is of another version", _REBUILD),
     5005: ("CONTEXT_ERROR_CREATE_FROM_BINARY", "the binary is not for it", _REBUILD),
-    5006: ("CONTEXT_ERROR_GET_BINARY_SIZE_FAILED", "it cannot save this context", _SEE_LOG),
-    5007: ("CONTEXT_ERROR_GET_BINARY_FAILED", "it cannot save this context", _SEE_LOG),
+    5006: ("CONTEXT_ERROR_GET_BINARY_SIZE_FAILED", "it cannot measure the binary", _SEE_LOG),
+    5007: ("CONTEXT_ERROR_GET_BINARY_FAILED", "it cannot read or write the binary", _SEE_LOG),
     5008: ("CONTEXT_ERROR_BINARY_CONFIGURATION", "the binary is for other hardware", _REBUILD),
     5010: ("CONTEXT_ERROR_INVALID_CONFIG", "an option was refused", "Check options="),
     5011: ("CONTEXT_ERROR_BINARY_SUBOPTIMAL", "the binary is tuned for another chip", _REBUILD),
@@ -136,7 +141,7 @@ CODES: dict[int, tuple[str, str, str]] = {
 
 _KINDS: dict[int, type[QnnError]] = {
     NOT_SUPPORTED: UnsupportedError,
-    4003: UnsupportedError,
+    BACKEND_NOT_SUPPORTED: UnsupportedError,
     RESTARTED: DeviceLostError,
     FATAL: DeviceLostError,
     5012: AbortedError,

@@ -1,20 +1,21 @@
-"""A context's binary: taking it out, and applying sections to it. Everything here blocks."""
+"""Taking out a context's binary. Everything here blocks."""
 
 import io
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from .._atomic import replacing
-from .._qnn import discovery, handles, sections
-from .._qnn.system import BinaryInfo, open_system
-from ..errors import InputError, ModelError, QnnError, UnsupportedError
-from ..formats._source import Source
-from .resident import Program, Resident
-from .resident import Source as Opener
+from .._dispatch.workers import check_wanted
+from .._qnn import handles
+from ..errors import InputError, ModelError
+from .resident import Resident
 
 _PIECE = 1 << 20
+
+_renaming = threading.Lock()
 
 
 @contextmanager
@@ -37,13 +38,22 @@ def to_bytes(resident: Resident) -> bytes:
         return whole.getvalue()
 
 
+@contextmanager
+def _unless_given_up() -> Iterator[None]:
+    """So that a cancelled save never lands on top of a later one."""
+    with _renaming:
+        check_wanted()
+        yield
+
+
 def save(resident: Resident, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"save takes a path, not {type(path).__name__}. See also to_bytes().")
     with _binary(resident) as binary:
         try:
             # Through a link, it is the file that is replaced and not the link.
-            with replacing(Path(os.path.realpath(os.path.expanduser(path)))) as file:
+            real = Path(os.path.realpath(os.path.expanduser(path)))
+            with replacing(real, _unless_given_up()) as file:
                 file.write(binary)
         except (OSError, ValueError) as error:
             raise ModelError(
@@ -51,48 +61,3 @@ def save(resident: Resident, path: str | os.PathLike[str]) -> None:
                 f"{getattr(error, 'strerror', None) or error}. Check that the folder exists, can "
                 "be written to and has room."
             ) from None
-
-
-def apply_section(program: Program, given: object) -> None:
-    resident, section = program.resident, Source.of(given)
-    library = resident.engine.driver.library
-    if not section.size:
-        raise ModelError(f"{section.label} is empty, so it is no binary section. Fetch it again.")
-    _check_section(program, section)
-
-    def apply() -> None:
-        with section.open() as data:
-            sections.apply(library, resident.handle, program.handle, data, program.name)
-        program.reapply = apply  # each section replaces the one before
-
-    resident.engine.run_blocking(apply, resident)
-
-
-def _describe(resident: Resident, source: Opener) -> BinaryInfo:
-    system = open_system(discovery.find_system_library(resident.engine.driver.library.path))
-    with source() as data:
-        return system.binary_info(data)
-
-
-def _check_section(program: Program, section: Source) -> None:
-    resident = program.resident
-    try:
-        described = _describe(resident, section.open)
-    except QnnError:
-        return  # it describes nothing, and the backend refuses such bytes by itself
-    # A section may requantize inputs and outputs, and calls would go on with the old scales.
-    ours = {tensor.name: tensor.quantization for tensor in (*program.inputs, *program.outputs)}
-    for graph in (graph for graph in described.graphs if graph.name == program.name):
-        for tensor in (*graph.inputs, *graph.outputs):
-            if ours.get(tensor.name, tensor.quantization) != tensor.quantization:
-                raise UnsupportedError(
-                    f'{section.label} changes the quantization of "{tensor.name}", and a graph\'s '
-                    "inputs and outputs are fixed. Build the adapter with the base model's "
-                    "encodings for them."
-                )
-    # The HTP backend crashes on this mistake.
-    if resident.source is None or not _describe(resident, resident.source).updatable:
-        raise ModelError(
-            f"{resident.name} has no updatable tensors, so {section.label} is not a section of "
-            "it. Load the base model that the adapter was built with, and apply the adapter."
-        )

@@ -22,6 +22,7 @@ from .._words import did_you_mean, quoted
 from ..errors import InputError
 from ..formats import Port
 from ..tensor import TensorInfo
+from .sharing import region_of
 
 #: Converting more elements than this could hold the loop for half a millisecond.
 _HEAVY = 150_000
@@ -46,7 +47,11 @@ def _is_converted(info: TensorInfo) -> bool:
 
 
 class Binder:
-    """With `narrow` the backend computes int64 as int32; with `batches` it takes multiples."""
+    """With `narrow` the backend computes int64 as int32.
+
+    With `batches` it takes multiples of a batch, and runs each part alone. That is wrong where the
+    first axis is a sequence, say, so with None only a first axis of size 1 counts as a batch.
+    """
 
     def __init__(
         self,
@@ -55,14 +60,15 @@ class Binder:
         outputs: Sequence[Port],
         *,
         narrow: bool,
-        batches: bool,
+        batches: bool | None,
     ) -> None:
         self._label, self._narrow = label, narrow
         self.inputs = {port.info.name: port.info for port in inputs}
         self.outputs = {port.info.name: port.info for port in outputs}
         self._used = [port.info for port in inputs if port.native is not None]
         infos = [*self._used, *self.outputs.values()]
-        self._batch = _batch_size(infos) if batches else None
+        self._batch = None if batches is False else _batch_size(infos)
+        self._may_batch = batches or self._batch == 1
         self._elements = sum(math.prod(info.shape) for info in infos)
         self._converts_outputs = any(map(_is_converted, self.outputs.values()))
         self._allocations = [(info.shape, info.storage_dtype) for info in self.outputs.values()]
@@ -89,6 +95,8 @@ class Binder:
                 return None
             if not is_borrowable(array, info.storage_dtype):
                 return None
+            if array.base is not None and region_of(array):
+                return None
             arrays.append(array)
         if self._scanned and any(has_nan(inputs[name]) for name in self._scanned):
             return None
@@ -113,6 +121,12 @@ class Binder:
             where = f'input "{info.name}" of {self._label}'
             array = as_array(given[info.name], info, where)
             multiple = multiple or self._multiple(array, info)
+            if multiple > 1 and not self._may_batch:
+                raise InputError(
+                    f"{where} needs shape {info.shape} and got {array.shape}.\nIf its first axis "
+                    "is a batch, whose parts may run apart, load with "
+                    "options=Options(batch_multiples=True). If not, load with other dims=."
+                )
             _check_shape(array, info, multiple, where)
             arrays.append(to_storage(array, info, where, raw=raw, narrow=self._narrow))
             if info.name in self._scanned:
@@ -130,7 +144,7 @@ class Binder:
                 target = np.empty(_scaled(info.shape, multiple), info.storage_dtype)
             arrays.append(target)
         bound = Bound(arrays, multiple, targets)
-        bound.shared = any(type(array) is not np.ndarray for array in arrays)
+        bound.shared = any(map(region_of, arrays))
         return bound
 
     def _by_name(self, given: Any, known: Collection[str], what: str) -> Mapping[str, Any]:

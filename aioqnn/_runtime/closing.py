@@ -40,8 +40,7 @@ class Closer:
         """Blocks until its running calls have ended."""
         resident.closed = True
         with self._engine.exclusive(resident):
-            resident.release()
-            resident.source = None
+            resident.close()
         logs.flush()
 
     async def aclose(self) -> None:
@@ -97,7 +96,9 @@ class Closer:
                 return True
             self._stop_calls()
             core = engine.dispatcher.core
-            if not core.hold(None, deadline) or not _acquire(held, engine.lock, deadline):
+            if not core.hold(None, deadline):
+                return False
+            if not all(_acquire(held, lock, deadline) for lock in engine.locks):
                 return False
             core.invalidate(core.counts().epoch)
             with ExitStack() as steps:  # last first, and each even if another fails
@@ -106,7 +107,7 @@ class Closer:
                 steps.callback(engine.driver.close)
                 steps.push(engine.on_close)
                 for resident in engine.residents:
-                    steps.callback(resident.release)
+                    steps.callback(resident.close)
                 steps.callback(core.stop)
         return True
 

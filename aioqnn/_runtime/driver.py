@@ -7,28 +7,25 @@ from contextlib import ExitStack, suppress
 from .._dispatch import logs
 from .._dispatch.core import ABORT, NO_SIGNAL, TIMEOUT, Seat
 from .._dispatch.ways import Way, Ways
-from .._qnn import discovery, handles, hardware
+from .._qnn import discovery, handles, hardware, properties
 from .._qnn.abi import CData
 from .._qnn.library import open_library
-from .._qnn.socs import SNAPDRAGON_X_ELITE, soc_name, soc_number
-from ..errors import InputError, QnnError
+from .._qnn.properties import EXECUTE_ASYNC_SIGNAL, EXECUTE_SIGNAL, FINALIZE_SIGNAL, LOAD_SIGNAL
+from ..errors import QnnError
 from ..options._settings import Settings
 from ..signal._pool import SignalPool
 from . import process
 from .choices import BASIC, DETAILED
 from .records import Capabilities
 
-# QnnProperty's keys
-_ASYNC, _EXECUTE_SIGNAL, _ASYNC_SIGNAL = 304, 308, 309
-LOAD_SIGNAL, FINALIZE_SIGNAL = 211, 307
 _CLAIMS = {
-    "priorities": (306,),
-    "batch_multiples": (312,),
-    "composition": (107,),
-    "caching": (202,),
-    "context_tensors": (503,),
-    "op_packages": (105,),
-    "binary_sections": (213,),
+    "priorities": properties.PRIORITIES,
+    "batch_multiples": properties.BATCH_MULTIPLES,
+    "composition": properties.COMPOSITION,
+    "caching": properties.CACHING,
+    "context_tensors": properties.CONTEXT_TENSORS,
+    "op_packages": properties.OP_PACKAGES,
+    "binary_sections": properties.BINARY_SECTIONS,
 }
 
 
@@ -40,14 +37,12 @@ class Driver:
         self.settings = Settings.resolve(self.library.name, options)
         #: Set by `sharing.probe`.
         self.shared_memory = False
-        self.system_library: str | None = None  # found at the first load
+        self.system_library: str | None = None  # once `find_system_library` has
         with process.opening, logs.attached(), ExitStack() as self._undo:
-            self._open(None if soc is None else soc_number(soc), seats)
+            self._open(self.settings.chosen_soc(self.library, soc), seats)
             self._undo = self._undo.pop_all()
         self.ways = Ways(self._claimed_ways())
-        self._claims = {
-            name: any(map(self.library.supports, keys)) for name, keys in _CLAIMS.items()
-        }
+        self._claims = {name: self.library.supports(key) for name, key in _CLAIMS.items()}
         self.signal_on = {key: self.library.supports(key) for key in (LOAD_SIGNAL, FINALIZE_SIGNAL)}
         self._aborts = bool(self.signals.aborts)
 
@@ -67,15 +62,6 @@ class Driver:
 
     def _open_device(self, soc: int | None) -> None:
         library, settings = self.library, self.settings
-        if soc and settings.soc and soc != settings.soc:
-            raise InputError(
-                f"soc= is {soc_name(soc)} and the options say {soc_name(settings.soc)}. Give one."
-            )
-        soc = soc or settings.soc
-        if library.name == "htp":
-            soc = soc or (SNAPDRAGON_X_ELITE if library.emulated else None)
-        elif soc:
-            raise InputError(f"{library.who} does not compile for a chosen SoC. Leave soc= out.")
         self.soc = soc or self._own_soc()
         if process.soc_was_claimed(library):
             soc = self.soc  # left unsaid, an earlier backend's choice would stay in force
@@ -91,6 +77,12 @@ class Driver:
                 return hardware.list_hardware(self.library, self.log)[0].soc
         return None
 
+    def find_system_library(self) -> str:
+        """Blocks the first time."""
+        if self.system_library is None:
+            self.system_library = discovery.find_system_library(self.library.path)
+        return self.system_library
+
     def _seat(self, index: int) -> Seat:
         pools = self.signals.aborts, self.signals.timeouts
         profiles = [self._own("profile", self.create_profile(level)) for level in (BASIC, DETAILED)]
@@ -102,9 +94,9 @@ class Driver:
 
     def _claimed_ways(self) -> Iterator[Way]:
         supports = self.library.supports
-        for asynchronous, takes_signal in ((False, _EXECUTE_SIGNAL), (True, _ASYNC_SIGNAL)):
+        for asynchronous, takes_signal in ((False, EXECUTE_SIGNAL), (True, EXECUTE_ASYNC_SIGNAL)):
             if asynchronous and not (
-                supports(_ASYNC) and self.library.function("graphExecuteAsync")
+                supports(properties.EXECUTE_ASYNC) and self.library.function("graphExecuteAsync")
             ):
                 continue
             yield asynchronous, NO_SIGNAL

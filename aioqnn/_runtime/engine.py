@@ -12,7 +12,7 @@ from .._dispatch import logs
 from .._dispatch.bell import NEVER
 from .._dispatch.dispatcher import Dispatcher, window
 from .._dispatch.loops import Loop, current_loop
-from .._dispatch.workers import Work, import_loop_support, offload
+from .._dispatch.workers import Work, check_wanted, import_loop_support, offload
 from .._qnn.discovery import find_library
 from .._qnn.library import Library, open_library
 from .._qnn.socs import soc_name
@@ -32,7 +32,7 @@ _SPARE_SEATS = 2  # for calls that start while a trigger is still on its way to 
 
 
 class Engine:
-    """Worker threads first hold the queue and then take `lock`, never the other way round."""
+    """A worker first holds the queue and then takes `locks` in order, never the reverse."""
 
     driver: Driver
     dispatcher: Dispatcher
@@ -49,10 +49,12 @@ class Engine:
         self.on_restart: list[Callable[[], object]] = []
         #: Closed on a worker, after the contexts and before the backend's own handles.
         self.on_close = ExitStack()
-        self.lock = threading.Lock()  # over every native call but execute and signalTrigger
+        #: Over every native call but execute and signalTrigger. The second is for power control.
+        self.locks = threading.Lock(), threading.Lock()
         self.closer = Closer(self)
         self._recovering = anyio.Lock()
         self._recovery: Work[None] | None = None  # outlives a caller that gives up
+        self._stalled = 0  # calls that wait for it
         self._gates: dict[str, Any] = {}
 
     @classmethod
@@ -136,7 +138,8 @@ class Engine:
         if self.forked:
             return 0, 0, 0.0  # the core's lock may have been held at the fork
         counts = self.dispatcher.core.counts()
-        return counts.queued + self.dispatcher.room.waiting, counts.running, counts.busy / 1e9
+        waiting = counts.queued + self.dispatcher.room.waiting + self._stalled
+        return waiting, counts.running, counts.busy / 1e9
 
     def statistics(self) -> Statistics:
         waiting, running, busy_time = self._load()
@@ -164,21 +167,25 @@ class Engine:
         self.check()
         return await offload(self.run_blocking, function, context, discard=discard)
 
-    def run_blocking(self, function: Callable[[], T], context: Resident | None = None) -> T:
+    def run_blocking(
+        self, function: Callable[[], T], context: Resident | None = None, *, power: bool = False
+    ) -> T:
         """Make native calls: one worker at a time, and between the calls of `context`.
 
-        If the NPU restarts under `function`, it is called once more.
+        `power` control has turns of its own, so as not to wait for a load. If the NPU restarts
+        under `function`, it is called once more.
         """
         try:
-            return self._attempt(function, context)
+            return self._attempt(function, context, power)
         except DeviceLostError as error:
             if error.code != RESTARTED:
                 raise
-        return self._attempt(function, context)
+        return self._attempt(function, context, power)
 
-    def _attempt(self, function: Callable[[], T], context: Resident | None) -> T:
+    def _attempt(self, function: Callable[[], T], context: Resident | None, power: bool) -> T:
         self._recover()
-        with self.exclusive(context), logs.attached():
+        with self.exclusive(context, power=power), logs.attached():
+            check_wanted()
             self._check_open()
             if context is not None:
                 context.check()
@@ -190,15 +197,18 @@ class Engine:
                 raise
 
     @contextmanager
-    def exclusive(self, context: Resident | None, *, everything: bool = False) -> Iterator[None]:
+    def exclusive(
+        self, context: Resident | None, *, power: bool = False, everything: bool = False
+    ) -> Iterator[None]:
         with ExitStack() as held:
             everything = everything or self._lanes == 1
             if everything or context is not None:
                 gate = None if everything or context is None else context.gate
                 self.dispatcher.core.hold(gate, NEVER)
                 held.callback(self.dispatcher.core.release, gate)
-            with self.lock:
-                yield
+            for lock in self.locks if everything else [self.locks[power]]:
+                held.enter_context(lock)
+            yield
 
     # NPU restarts
 
@@ -207,11 +217,15 @@ class Engine:
 
     async def recover(self) -> None:
         """Return once the contexts have been brought back from any restart so far."""
-        async with self._recovering:  # one worker, and callers go on in the order they came
-            if self.is_stale():
-                if self._recovery is None or self._recovery.done:
-                    self._recovery = Work(self._recover)
-                await self._recovery.wait()
+        self._stalled += 1
+        try:
+            async with self._recovering:  # one worker, and callers go on in the order they came
+                if self.is_stale():
+                    if self._recovery is None or self._recovery.done:
+                        self._recovery = Work(self._recover)
+                    await self._recovery.wait()
+        finally:
+            self._stalled -= 1
 
     def _recover(self) -> None:
         if self.is_stale():

@@ -5,12 +5,12 @@ from .._dispatch.call import Call
 from .._dispatch.core import DROPPED, NO_SIGNAL, STALE, Plan, Result
 from .._dispatch.ways import PLAIN, Way
 from .._qnn.abi import CData
-from .._qnn.status import ABORTED, NOT_SUPPORTED, RESTARTED, TIMED_OUT, error_for
+from .._qnn.status import ABORTED, INVALID_ARGUMENT, NOT_SUPPORTED, RESTARTED, TIMED_OUT, error_for
 from ..errors import ExecutionError, QnnError
 from .binding import Bound
 from .resident import Program
+from .sharing import region_of
 
-_INVALID_ARGUMENT = 6000
 #: Stopping one call may abort all that the backend has queued. After this many aborts in a row
 #: with no other call stopped, it is not that.
 _UNASKED_ABORTS = 200
@@ -52,7 +52,7 @@ async def run(call: Call, program: Program, bound: Bound, level: int) -> Result:
 
 def _may_be_refusal(status: int, way: Way) -> bool:
     """Whether the backend may lack this way of calling, though it claimed to have it."""
-    if status == _INVALID_ARGUMENT:
+    if status == INVALID_ARGUMENT:
         return way[1] != NO_SIGNAL
     return status == NOT_SUPPORTED and way != PLAIN
 
@@ -73,6 +73,6 @@ async def _memory_handles(
     handles: list[CData | None] = []
     with call.interruptible():
         for array, tensor in zip(bound.arrays, plan.described, strict=True):
-            ask = getattr(array, "_memory_handle", None)
-            handles.append(await ask(program.resident, tensor) if ask else None)
+            region, address = region_of(array), array.ctypes.data
+            handles.append(region and await region.handle(program.resident, address, tensor))
     return handles

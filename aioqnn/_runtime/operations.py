@@ -10,17 +10,17 @@ from .. import formats
 from .._dispatch.bell import seconds_until
 from .._dispatch.call import Call, Token
 from .._dispatch.workers import offload
-from .._qnn import discovery, handles
+from .._qnn import handles
 from .._qnn.abi import CData
 from .._qnn.events import read_events
+from .._qnn.properties import LOAD_SIGNAL
 from .._qnn.status import NOT_SUPPORTED
-from ..errors import AbortedError, InputError, ModelError, QnnError, TimedOutError
+from ..errors import InputError, ModelError, QnnError, TimedOutError
 from ..options._settings import Settings
 from ..profile import Profile
 from ..profile._records import Operation
 from ..signal._pool import OneSignal
 from .choices import DETAILED, Priority, rank_of
-from .driver import LOAD_SIGNAL
 from .engine import Engine
 from .resident import Program, Resident
 
@@ -66,8 +66,6 @@ async def perform(
     timed = driver.signals.timeouts and (call.token is None or not driver.signals.aborts)
 
     def native() -> T:
-        if signals.aborted:
-            raise AbortedError(f"{call.what} was given up before it began.")
         with ExitStack() as stack:
             profile = signal = None
             if level:
@@ -126,11 +124,9 @@ async def load(
     settings = Settings.resolve(library.name, options, driver.settings)
     name = formats.name_of(source) if name is None else str(name)
     with operation(engine, "load", name, timeout, cancel) as (call, record):
-        if driver.system_library is None:
-            driver.system_library = await offload(discovery.find_system_library, library.path)
         target = formats.Target(
             library.path,
-            driver.system_library,
+            driver.system_library or await offload(driver.find_system_library),
             library.name,
             library.backend_id,
             library.build_id,
@@ -177,7 +173,7 @@ def _programs(
         raise InputError(
             f'{resident.name} has no graph "{unknown[0]}". Choose among {list(interfaces)}.'
         )
-    resident.source = model.open
+    resident.source = model.opener()
     resident.only_its_programs = len(chosen) < len(model.info.graphs)
     described = {graph.name: graph for graph in model.info.graphs}
     graphs = []

@@ -1,13 +1,22 @@
 """Chooses one power mode from a backend's setting and its open scopes."""
 
-from contextlib import suppress
+import anyio
 
-from .._dispatch.workers import Work
+from .._dispatch.workers import spawn
 from .._qnn.power import MODES, PowerClient
-from ..errors import ClosedError, InputError
+from ..errors import ClosedError, InputError, QnnError
 from .engine import Engine
 
 _FASTEST_FIRST = list(MODES)
+
+
+class _Change:
+    """One worker's errand. Until it has begun, it serves all who want a change."""
+
+    def __init__(self) -> None:
+        self.begun = False
+        self.done = anyio.Event()
+        self.error: Exception | None = None
 
 
 class Governor:
@@ -21,7 +30,7 @@ class Governor:
         #: The task and mode of each open scope, oldest first.
         self.scopes: dict[object, tuple[int, str]] = {}
         self.applied = self._wanted = "default"
-        self._workers: list[Work[None]] = []
+        self._change: _Change | None = None  # the latest
         engine.on_restart.append(self._restore)
         engine.on_close.callback(self._client.withdraw)
 
@@ -32,23 +41,44 @@ class Governor:
         self._client.check_offered()
         return mode
 
-    def update(self) -> Work[None] | None:
+    def update(self) -> _Change | None:
         """Start to apply the mode that is now wanted. It goes on if the caller is cancelled."""
         innermost = dict(self.scopes.values())
         self._wanted = min(innermost.values(), key=_FASTEST_FIRST.index, default=self.setting)
-        self._workers = [work for work in self._workers if not work.done]
-        if self._wanted == self.applied and not self._workers:
+        latest = self._change
+        if latest is not None and not latest.begun:
+            return latest
+        if self._wanted == self.applied and (latest is None or latest.done.is_set()):
             return None
-        self._workers.append(Work(self._apply_unless_closed))
-        return self._workers[-1]
+        change = _Change()
+        if not spawn(self._make, change):
+            raise QnnError("the system refused a thread. Raise the process's limit on threads.")
+        self._change = change
+        return change
 
     async def settle(self) -> None:
-        if work := self.update():
-            await work.wait()
+        await self.wait(self.update())
 
-    def _apply_unless_closed(self) -> None:
-        with suppress(ClosedError):  # closing withdraws the vote
-            self._engine.run_blocking(self._apply)
+    @staticmethod
+    async def wait(change: _Change | None) -> None:
+        if change is not None:
+            await change.done.wait()
+            if change.error is not None:
+                raise change.error
+
+    def _make(self, change: _Change) -> None:
+        def apply() -> None:
+            change.begun = True
+            self._apply()
+
+        try:
+            self._engine.run_blocking(apply, power=True)
+        except ClosedError:
+            pass  # closing withdraws the vote
+        except Exception as error:
+            change.error = error
+        change.begun = True
+        self._engine.loop.call_soon_threadsafe(change.done.set)
 
     def _apply(self) -> None:
         # Read here, under the engine's lock: then whichever worker comes last sets the latest.

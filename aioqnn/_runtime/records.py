@@ -42,7 +42,7 @@ class Capabilities:
 class Statistics:
     """A snapshot of the queue, and totals of `execute` calls since the backend opened."""
 
-    waiting: int  #: for room or in the queue
+    waiting: int  #: for room, in the queue, or for a reload after an NPU restart
     running: int  #: on the device, including those whose caller has gone
     completed: int
     failed: int

@@ -51,7 +51,7 @@ def _reload(engine: "Engine", residents: list[Resident], *, last: bool) -> bool:
         if resident.closed or resident.lost or engine.closed:
             continue
         if resident.source is None:
-            resident.lost = "it was composed here or holds state, so it cannot be reloaded."
+            resident.lost = "it was composed here, so it cannot be reloaded."
         elif (error := _failure([resident.load, *resident.on_reload])) is not None:
             if restarted(error):
                 return False

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypeVar
 
 from .._dispatch.core import Plan
-from .._qnn import handles, memory
+from .._qnn import handles, memory, properties
 from .._qnn.abi import CData, address
 from .._qnn.config import Config
 from .._qnn.tensors import NativeTensor
@@ -27,9 +27,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 #: Gives a context binary, and may be called again.
-Source = Callable[[], AbstractContextManager[bytes | memoryview]]
+Opener = Callable[[], AbstractContextManager[bytes | memoryview]]
 
-_ENABLE_GRAPHS, _FINALIZE_AFTER_LOAD = 206, 319  # QnnProperty's keys
 _PLANS_KEPT = 16
 
 
@@ -93,8 +92,8 @@ class Resident:
         self.handle: CData | None = None
         self.epoch = -1
         self.programs: list[Program] = []
-        #: What to reload it from after an NPU restart. None if it has no source, or holds state.
-        self.source: Source | None = None
+        #: What to reload it from after an NPU restart. None if it was composed here.
+        self.source: Opener | None = None
         self.only_its_programs = False  # leave the binary's other graphs unloaded
         self.priority_refused = False
         self.closed = False
@@ -123,7 +122,7 @@ class Resident:
         driver, library = self.engine.driver, self.engine.driver.library
         assert self.source is not None
         configs = self.settings.load_configs(self._group_leader())
-        if self.only_its_programs and library.supports(_ENABLE_GRAPHS):
+        if self.only_its_programs and library.supports(properties.ENABLE_GRAPHS):
             configs.append(handles.only_graphs(tuple(program.name for program in self.programs)))
 
         def load(configs: list[Config]) -> CData:
@@ -136,7 +135,7 @@ class Resident:
             self._adopt(self._with_priority(load, configs))
         try:
             graphs = [handles.retrieve_graph(library, self.handle, p.name) for p in self.programs]
-            if library.supports(_FINALIZE_AFTER_LOAD):
+            if library.supports(properties.FINALIZE_AFTER_LOAD):
                 for graph in graphs:
                     handles.finalize_graph(library, graph, self.name)
         except QnnError:
@@ -174,6 +173,13 @@ class Resident:
     def forget_memory(self, held: object) -> None:
         for handle in self.memory.pop(held, {}).values():
             memory.deregister(self.engine.driver.library, handle)
+
+    def close(self) -> None:
+        """`release` for good, letting go of the files that it would be reloaded from."""
+        self.source = None
+        for program in self.programs:
+            program.reapply = None
+        self.release()
 
     def release(self) -> None:
         """Free its handle, if it has one."""

@@ -19,13 +19,13 @@ from .._dispatch.workers import spawn
 from .._qnn import handles, memory
 from .._qnn.abi import CData
 from .._qnn.memory import Block
+from .._qnn.status import ALREADY_REGISTERED
 from .._qnn.tensors import NativeTensor
 from ..errors import InputError, QnnError, UnsupportedError
 from .driver import Driver
 from .engine import Engine
 from .resident import Resident
 
-_ALREADY_REGISTERED = 8002
 _PAGE = 4096
 
 
@@ -78,9 +78,16 @@ class Region:
         try:
             return memory.register(library, resident.handle, self._memory.block, *place)
         except QnnError as error:
-            if error.code == _ALREADY_REGISTERED:  # under another shape or type
+            if error.code == ALREADY_REGISTERED:  # under another shape or type
                 return None
             raise
+
+
+def region_of(array: object) -> Region | None:
+    """The region that an array is a view of. A copy has none."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, Region) else None
 
 
 def _deregister(engine: Engine, held: Memory) -> None:

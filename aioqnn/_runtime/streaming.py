@@ -20,8 +20,7 @@ import anyio
 import anyio.abc
 
 from .._dispatch.loops import AsyncioLoop, current_loop
-from ..errors import ClosedError, InputError
-from ..signal import CancelToken
+from ..errors import ClosedError, InputError, QnnError
 
 T = TypeVar("T")
 
@@ -70,9 +69,9 @@ class _Results(Generic[T]):
         execute: Callable[[Any], Awaitable[T]],
         source: AsyncIterator[Any],
         depth: int,
-        token: CancelToken | None,
+        watch: Callable[[], Awaitable[None]],
     ) -> None:
-        self._execute, self._source, self._token = execute, source, token
+        self._execute, self._source = execute, source
         self._room = anyio.Semaphore(depth)
         self._send, self._receive = anyio.create_memory_object_stream[_Slot[T]](math.inf)
         self._next: _Slot[T] | None = None  # kept across a cancelled wait, so that none is lost
@@ -80,13 +79,12 @@ class _Results(Generic[T]):
         self._in_source = self._ended = self._closed = False
         self._late_error: Exception | None = None  # the source's, once no reader would meet it
         self._calls = anyio.CancelScope()
-        self._feeder = _Feeder(self._run)
+        self._feeder = _Feeder(lambda: self._run(watch))
 
-    async def _run(self) -> None:
+    async def _run(self, watch: Callable[[], Awaitable[None]]) -> None:
         with self._calls:
             async with anyio.create_task_group() as tasks:
-                if isinstance(self._token, CancelToken):
-                    tasks.start_soon(self._watch, self._token)
+                tasks.start_soon(self._watch, watch)
                 with self._feeder.scope:
                     try:
                         await self._feed(tasks)
@@ -96,9 +94,11 @@ class _Results(Generic[T]):
                         self._end(error)
                     self._end()
 
-    async def _watch(self, token: CancelToken) -> None:
-        await token.wait()
-        self._end(token._error("the stream"))
+    async def _watch(self, watch: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await watch()
+        except QnnError as error:
+            self._end(error)
 
     async def _feed(self, tasks: anyio.abc.TaskGroup) -> None:
         try:
@@ -188,14 +188,15 @@ async def stream(
     execute: Callable[[Any], Awaitable[T]],
     inputs: Iterable[Any] | AsyncIterable[Any],
     depth: int,
-    cancel: CancelToken | None = None,
+    watch: Callable[[], Awaitable[None]],
 ) -> AsyncIterator[AsyncIterator[T]]:
+    """`watch` raises when the stream must end, even if its source is silent."""
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable | AsyncIterable):
         raise InputError(
             f"stream got a {type(inputs).__name__}. Give an iterable with one item for each call."
         )
     source = aiter(inputs) if isinstance(inputs, AsyncIterable) else _each(inputs)
-    results = _Results(execute, source, depth, cancel)
+    results = _Results(execute, source, depth, watch)
     try:
         yield results
     finally:

@@ -1,8 +1,9 @@
 """What is loaded, and what it is loaded on."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from .._qnn.discovery import BACKEND_IDS
@@ -50,10 +51,20 @@ class Model(NamedTuple):
     graphs: tuple[GraphInterface, ...]
     cache: Literal["hit", "miss"] | None = None
     stages: tuple[Stage, ...] = ()
+    origins: tuple[Path, ...] = ()  # the files that it was compiled from
 
-    def open(self) -> AbstractContextManager[memoryview]:
-        """The binary, read-only. It blocks, and raises if the file has changed or gone."""
-        return open_to_load(self.binary, self.info)
+    def opener(self) -> Callable[[], AbstractContextManager[memoryview]]:
+        """What opens the binary, and blocks. From its first call on it holds the file, which a
+        restart or a save may need after the cache has evicted it.
+        """
+        binary, info, cached = self.binary, self.info, self.cache is not None
+
+        def open_held() -> AbstractContextManager[memoryview]:
+            nonlocal binary
+            binary = binary.held(ours=cached)
+            return open_to_load(binary, info)
+
+        return open_held
 
 
 def open_to_load(binary: Source, info: BinaryInfo) -> AbstractContextManager[memoryview]:

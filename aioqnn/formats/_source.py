@@ -4,6 +4,7 @@ import mmap
 import os
 import re
 import stat
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,14 +23,23 @@ _SUFFIXES = (".onnx", ".bin", ".dlc", ".so", ".dll")
 _MOST_FOLDERS = 200
 
 
+class _Descriptor:
+    """Closed when the last `Source` that has it goes."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.number = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.number).atexit = False
+
+
 class Source(NamedTuple):
-    """A run of bytes. For a file it holds no descriptor, only enough to notice a change."""
+    """A run of bytes. Unless `held`, it keeps of a file only enough to notice a change."""
 
     path: Path | None
     data: memoryview | None
     stamp: tuple[int, ...]
     start: int
     size: int
+    descriptor: _Descriptor | None = None
 
     @classmethod
     def of(cls, given: object) -> "Source":
@@ -71,6 +81,16 @@ class Source(NamedTuple):
     def label(self) -> str:
         """What errors call it."""
         return str(self.path) if self.path else "the model given as bytes"
+
+    def held(self, *, ours: bool = False) -> "Source":
+        """The same, but `open` still works once the file is removed or replaced.
+
+        Windows lets nobody do either to an open file, so there only the cache's are held (`ours`).
+        """
+        if self.path is None or self.descriptor or (os.name == "nt" and not ours):
+            return self
+        with self._file() as file:
+            return self._replace(descriptor=_Descriptor(file))
 
     def part(self, start: int, size: int) -> "Source":
         return self._replace(start=self.start + start, size=size)
@@ -161,7 +181,8 @@ class Source(NamedTuple):
     def _file(self) -> Iterator[BinaryIO]:
         assert self.path
         try:
-            with self.path.open("rb") as file:
+            held = self.descriptor
+            with open(held.number if held else self.path, "rb", closefd=not held) as file:
                 if _stamp(os.fstat(file.fileno())) != self.stamp:
                     raise ModelError(f"{self.path} has changed since it was read. Load it again.")
                 yield file
@@ -182,6 +203,7 @@ def name_of(source: object) -> str:
 def point_at_models(files: list[str]) -> str:
     """The remedy for someone who gave a folder or an archive of these files."""
     models = sorted(file for file in files if file.lower().endswith(_SUFFIXES))
+    models = [file for file in models if "pytorch_model" not in file]  # weights without a graph
     if not models:
         return f"It holds no file that looks like a model ({', '.join(_SUFFIXES)})."
     return f"Load one of the model files in it: {listed(models)}."

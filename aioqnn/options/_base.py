@@ -45,11 +45,13 @@ def _graph_names(name: str, value: object) -> object:
 class Options:
     """The base of each backend's options, with the fields that they share.
 
-    ``graphs`` names the graphs to load from a binary that holds several. ``custom`` holds raw
-    configs, which follow the named ones and add to the `Backend`'s.
+    ``graphs`` names the graphs to load from a binary that holds several. ``batch_multiples`` says
+    whether the first axis is a batch, of which a call may give a multiple; unset, it is if its size
+    is 1. ``custom`` holds raw configs, which follow the named ones and add to the `Backend`'s.
     """
 
     graphs: Sequence[str] | None = setting("context", _graph_names)
+    batch_multiples: bool | None = setting("context", _checks.flag)
     custom: Sequence[CustomConfig] = ()
 
     _backend: ClassVar[str | None] = None

@@ -40,7 +40,7 @@ class HtpOptions(Options):
     For the `Backend` only:
 
     - ``soc``: the chip to compile for, as `Backend`'s own ``soc``.
-    - ``architecture``: the lowest Hexagon version to compile for, such as 73.
+    - ``architecture``: the Hexagon version to compile for, such as 73. It must be that of ``soc``.
     - ``device_id``, ``core_id``: which NPU and core to use; see ``backend.device.platform()``.
     - ``signed_process``: run in a signed process domain.
     - ``performance``: the power mode while no ``device.performance`` scope is open.

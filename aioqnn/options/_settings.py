@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from .._qnn import socs
 from .._qnn.config import Config
+from .._qnn.library import Library
+from .._qnn.socs import soc_name
 from ..errors import InputError, UnsupportedError
 from ._structs import htp_device, padded, tagged
 
@@ -17,6 +20,7 @@ _WITH_OPTIONS = ("htp", "cpu", "gpu", "dsp", "hta")
 
 # These choose how a binary is loaded and run, and so leave its bytes alone.
 _RUN_TIME_ONLY = {
+    "batch_multiples",
     "core_id",
     "device_id",
     "graphs",
@@ -85,13 +89,40 @@ class Settings(NamedTuple):
     def _get(self, name: str) -> Any:
         return getattr(self.options, name, None)
 
-    @property
-    def soc(self) -> int | None:
-        return cast("int | None", self._get("soc"))
+    def chosen_soc(self, library: Library, given: int | str | None) -> int | None:
+        """The SoC that `soc=` and these options ask for. None is the device's own."""
+        named: int | None = self._get("soc")
+        soc = named if given is None else socs.soc_number(given)
+        if soc and named and soc != named:
+            raise InputError(
+                f"soc= is {soc_name(soc)} and the options say {soc_name(named)}. Give one."
+            )
+        if library.name != "htp":
+            if soc:
+                raise InputError(
+                    f"{library.who} does not compile for a chosen SoC. Leave soc= out."
+                )
+            return None
+        # Given both, QNN goes by the SoC and ignores the architecture without a word.
+        wanted = self._get("architecture")
+        if soc and wanted and (actual := socs.architecture_of(soc)) not in (None, wanted):
+            raise InputError(
+                f"{soc_name(soc)} has architecture {actual}, and the options say {wanted}. "
+                "Give one."
+            )
+        if soc or not library.emulated:
+            return soc
+        if soc := socs.soc_with(wanted) if wanted else socs.SNAPDRAGON_X_ELITE:
+            return soc
+        raise InputError(f"aioqnn knows no chip of architecture {wanted}. Give its number as soc=.")
 
     @property
     def graphs(self) -> tuple[str, ...] | None:
         return cast("tuple[str, ...] | None", self._get("graphs"))
+
+    @property
+    def batch_multiples(self) -> bool | None:
+        return cast("bool | None", self._get("batch_multiples"))
 
     @property
     def optrace(self) -> bool:
@@ -150,8 +181,8 @@ class Settings(NamedTuple):
         if lost := sorted(self.options._at("graph").keys() - known.keys()):
             raise UnsupportedError(
                 f"ONNX Runtime, which compiles ONNX for the {self.backend} backend, cannot set "
-                f"{' or '.join(map(self.options._label, lost))}. Leave it out for this model: "
-                "it applies to composed graphs, DLC files and model libraries."
+                f"{' or '.join(map(self.options._label, lost))}. Give it neither here nor to "
+                "the Backend, but where a graph is composed, or a DLC file or model library loaded."
             )
         return dict(option for name, option in known.items() if self._get(name) is not None)
 

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 
 from .._dispatch import logs
 from .._dispatch.workers import spawn
-from .._qnn import handles
+from .._qnn import handles, properties
 from .._qnn.abi import CData
 from .._qnn.library import Library
 from .._qnn.status import SIGNAL_IDLE, code_of
 
-_CLAIMS_ABORT, _CLAIMS_TIMEOUT = 1202, 1203
 _UNTIL_SET = 3600.0  # a timeout signal needs some duration; each call sets its own
 
 
@@ -44,8 +43,8 @@ class SignalPool:
     def __init__(self, library: Library, backend: CData, seats: int) -> None:
         self._library, self._backend = library, backend
         with logs.probing():
-            self.aborts = self._create(_CLAIMS_ABORT, seats, None)
-            self.timeouts = self._create(_CLAIMS_TIMEOUT, seats, _UNTIL_SET)
+            self.aborts = self._create(properties.ABORT_SIGNALS, seats, None)
+            self.timeouts = self._create(properties.TIMEOUT_SIGNALS, seats, _UNTIL_SET)
 
     def _create(self, claim: int, count: int, timeout: float | None) -> list[CData]:
         """`count` signals, or none: some backends claim signals and cannot make one."""
@@ -77,7 +76,7 @@ class OneSignal:
         self._lock = threading.Lock()
         self._in_use: CData | None = None
         self._fired: threading.Event | None = None
-        self.aborted = False
+        self._aborted = False
 
     @contextmanager
     def lend(self, timeout: float | None) -> Iterator[CData]:
@@ -85,7 +84,7 @@ class OneSignal:
         signal = handles.create_signal(self._library, self._backend, timeout)
         with self._lock:
             self._in_use = signal if timeout is None else None
-        if self.aborted:  # while the signal was being made
+        if self._aborted:  # while the signal was being made
             self.abort()
         try:
             yield signal
@@ -98,7 +97,7 @@ class OneSignal:
 
     def abort(self) -> None:
         with self._lock:
-            self.aborted = True
+            self._aborted = True
             if self._in_use and self._fired is None:
                 self._fired = threading.Event()
                 _fire(self._library, self._in_use, lambda: bool(self._in_use), self._fired.set)

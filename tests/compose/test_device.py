@@ -1,6 +1,7 @@
 """Platform information, and power modes as the device gets them."""
 
 import asyncio
+import os
 import struct
 
 import anyio
@@ -144,6 +145,47 @@ async def test_a_cancelled_scope_gives_its_mode_back(conformance, device):
     [held] = await conformance.held("setPowerConfig")
     held.release()
     await until(lambda: votes(conformance)[-3:] == ["create", 0x70, "destroy"])
+
+
+async def test_a_scope_does_not_hold_up_a_timeout_on_a_hung_backend(conformance):
+    async with aioqnn.Backend(conformance.path, lanes=1) as backend:
+        graph = await graphs.add(await backend.create_context())
+        conformance.hang()
+        with anyio.fail_after(5), pytest.raises(aioqnn.TimedOutError):
+            async with backend.device.performance("burst"):
+                await graph.execute([1, 2, 3, 4], timeout=0.1)
+        conformance.resume()
+        await until(lambda: backend.device.performance_mode == "default")
+
+
+async def test_a_change_of_mode_does_not_wait_for_a_load(conformance):
+    async with aioqnn.Backend(conformance.path) as backend:
+        binary = await graphs.binary(backend)
+        conformance.hang("contextCreateFromBinary")
+        load = asyncio.create_task(backend.load(binary))
+        await conformance.held("contextCreateFromBinary")
+        with anyio.fail_after(5):
+            async with backend.device.performance("burst"):
+                assert backend.device.performance_mode == "burst"
+        assert backend.device.performance_mode == "default"
+        conformance.resume()
+        await load
+
+
+async def test_scopes_that_wait_for_a_change_share_its_thread(conformance, device):
+    async def request():
+        async with device.performance("burst"):
+            return device.performance_mode
+
+    conformance.hang("setPowerConfig")
+    before = len(os.listdir("/proc/self/task"))
+    requests = [asyncio.create_task(request())]
+    await conformance.held("setPowerConfig")
+    requests += [asyncio.create_task(request()) for _ in range(100)]
+    await asyncio.sleep(0)
+    assert len(os.listdir("/proc/self/task")) <= before + 2
+    conformance.resume()
+    assert set(await asyncio.gather(*requests)) == {"burst"}
 
 
 async def test_a_refused_mode_changes_nothing(conformance, device):

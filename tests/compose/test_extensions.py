@@ -3,6 +3,7 @@
 import asyncio
 import runpy
 import struct
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import aioqnn
 from aioqnn import BackendNotFoundError, GraphError, InputError, ModelError, UnsupportedError
 from aioqnn.options import CpuOptions, CustomConfig, HtpOptions, OpPackage, Options, SpillFillGroup
+from tests.conformance import until
 from tests.product.processes import python
 from tests.support import graphs, models, needs
 
@@ -98,6 +100,22 @@ async def test_a_section_goes_between_calls_and_comes_back_after_a_restart(confo
     done = [call for call in calls if call.status == 0]
     assert [call.arguments.get("data") for call in done] == [None, b"first", *[b"second"] * 2, None]
     assert (done[1].arguments["type"], done[1].arguments["graph"]) == (1, done[0].handle)
+
+
+async def test_a_section_that_is_cancelled_while_it_waits_is_never_applied(conformance):
+    conformance.set(sections=True)
+    async with aioqnn.Backend(conformance.path) as backend:
+        context = await backend.load(await graphs.binary(backend, graphs.add))
+        conformance.hold(count=1)
+        running = asyncio.create_task(context.graph().execute(FOUR))
+        [held] = await conformance.held()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(context.apply_section(b"cancelled"), 0.05)
+        held.release()
+        await asyncio.gather(running, context.apply_section(b"wanted"))
+        await until(lambda: "aioqnn worker" not in [one.name for one in threading.enumerate()])
+    applied = conformance.journal("contextApplyBinarySection")
+    assert [call.arguments["data"] for call in applied] == [b"wanted"]
 
 
 async def test_what_is_no_section_is_refused(htp):

@@ -72,6 +72,10 @@ async def test_given_up_while_compiling_it_can_be_awaited_again(conformance, mod
             await task
         with pytest.raises(GraphError, match="being finalized"):
             builder.tensor("late", 1, np.float32)
+        with pytest.raises(GraphError, match=r'"g", whose finalize\(\) was cancelled'):
+            await context.to_bytes()
+        with pytest.raises(GraphError, match=r"finalize\(\) again"):
+            context.builder("g")
         if mode == "blocking-signals":
             await until(lambda: not conformance.holding("graphFinalize"))
         conformance.resume()

@@ -87,6 +87,13 @@ async def test_one_models_output_feeds_the_next_with_no_copy(conformance, npu):
     assert [call.get("input_memory") for call in calls] == [None, read.created] * 2
 
 
+async def test_a_plain_view_of_shared_memory_is_shared_too(conformance, npu):
+    graph, x = (await adder(npu)).graph(), np.asarray(await npu.shared_array(4, F32))
+    np.testing.assert_allclose((await graph.execute(x))["y"], 1, **CLOSE)
+    [entry], [call] = registrations(conformance), conformance.journal("execute")
+    assert call.arguments["input_memory"] == entry.created
+
+
 async def test_a_descriptor_that_the_user_brings(conformance, npu, descriptor):
     graph = (await adder(npu)).graph()
     rows = await npu.shared_array((3, 4), F32, fd=descriptor.fileno(), offset=16)

@@ -35,7 +35,7 @@ def structs(options, level, api=(2, 40, 0)):
     settings = resolve(options)
     configs = {
         "backend": settings.backend_configs,
-        "device": lambda: settings.device_configs(api, settings.soc),
+        "device": lambda: settings.device_configs(api, getattr(options, "soc", None)),
         "context": settings.context_configs,
         "load": lambda: settings.load_configs(0xABCD),
         "graph": settings.graph_configs,

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import aioqnn
 from aioqnn import GraphError, InputError, ModelError, UnsupportedError
 from aioqnn.options import HtpOptions, Options
+from tests.conformance import until
 from tests.product.processes import python
 from tests.support import graphs, needs
 from tests.support.needs import ROOT
@@ -149,6 +151,15 @@ async def test_mistakes_with_context_tensors(cpu):
     with pytest.raises(GraphError, match="which this graph takes as an input"):
         builder.node("Relu", state, state)
 
+    x, y = builder.input("x", 4, np.float32), builder.output("y", 4, np.float32)
+    builder.node("Relu", x, between := builder.tensor("between", 4, np.float32))
+    builder.node("Reshape", between, state)
+    with pytest.raises(GraphError, match='context tensor "state", which this graph writes'):
+        builder.node("ElementWiseNeg", state, y)
+    builder.node("ElementWiseNeg", between, y)
+    outputs = await (await builder.finalize()).execute([-1, 0, 1, 2])
+    assert (outputs["state"].tolist(), outputs["y"].tolist()) == ([0, 0, 1, 2], [0, 0, -1, -2])
+
 
 async def test_the_htp_has_no_context_tensors(htp):
     with pytest.raises(UnsupportedError, match="HTP backend has no context tensors"):
@@ -159,3 +170,46 @@ async def test_the_older_htp_composes_too():
     async with aioqnn.Backend(needs.old_sdk() / "libQnnHtp.so") as backend:
         graph = (await backend.load(await graphs.binary(backend))).graph()
         np.testing.assert_allclose((await graph.execute(X))["y"], X @ graphs.WEIGHTS, atol=2e-2)
+
+
+@pytest.mark.parametrize("architecture", [69, 73, 75, 79, 81])
+async def test_a_binary_is_for_the_architecture_that_was_asked_for(architecture):
+    async with aioqnn.Backend(options=HtpOptions(architecture=architecture)) as backend:
+        info = await aioqnn.inspect(await graphs.binary(backend, graphs.add))
+        assert (info.architecture, info.soc) == (architecture, backend.info.soc)
+
+
+@pytest.mark.parametrize(
+    "soc, architecture, message", [("SM8450", 81, "has architecture 69"), (None, 85, "no chip")]
+)
+async def test_an_architecture_that_qnn_would_ignore(soc, architecture, message):
+    with pytest.raises(InputError, match=message):
+        await aioqnn.Backend(soc=soc, options=HtpOptions(architecture=architecture)).__aenter__()
+
+
+async def test_a_loaded_context_saves_over_its_own_file_which_stays_private(htp, tmp_path):
+    (path := tmp_path / "model.bin").write_bytes(binary := await graphs.binary(htp))
+    path.chmod(0o600)
+    context = await htp.load(path)
+    await context.save(path)
+    assert (path.read_bytes(), await context.to_bytes()) == (binary, binary)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+async def test_a_cancelled_save_never_lands(htp, tmp_path, monkeypatch):
+    def stall(descriptor):
+        monkeypatch.undo()
+        stalled.set()
+        go_on.wait(10)
+
+    binaries = [await graphs.binary(htp, compose) for compose in (graphs.add, graphs.matmul)]
+    old, new = [await htp.load(binary) for binary in binaries]
+    path, stalled, go_on = tmp_path / "model.bin", threading.Event(), threading.Event()
+    monkeypatch.setattr(os, "fsync", stall)
+    task = asyncio.create_task(old.save(path))
+    await until(stalled.is_set)
+    task.cancel()
+    await new.save(path)
+    go_on.set()
+    await until(lambda: os.listdir(tmp_path) == ["model.bin"])
+    assert path.read_bytes() == binaries[1]

@@ -149,6 +149,17 @@ async def test_a_token_ends_a_stream_whose_camera_is_silent(rig):
 
 @modes("blocking")
 @every_loop
+@pytest.mark.parametrize("what", ["context", "backend"])
+async def test_a_close_ends_a_stream_whose_camera_is_silent(rig, what):
+    async with rig.open() as backend, rig.model.graph.stream(camera(1)) as results:
+        rig.model.check(0, await anext(results))
+        await (backend if what == "backend" else rig.model.context).aclose()
+        with anyio.fail_after(2), pytest.raises(aioqnn.ClosedError, match="before the stream"):
+            await anext(results)
+
+
+@modes("blocking")
+@every_loop
 @pytest.mark.parametrize("limit", ["timeout", "token", "token's timeout"])
 async def test_open_graphs_limits_cover_a_backend_that_hangs_as_it_opens(rig, limit):
     async def cancel():

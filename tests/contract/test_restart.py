@@ -5,10 +5,13 @@ import threading
 
 import anyio
 import numpy as np
+import psutil
 import pytest
 
 import aioqnn
+from aioqnn.formats import cache
 from tests.conformance import FOREVER, RESTART, RESTART_FAILED, until
+from tests.support import models
 
 from .marks import every_loop, modes
 from .rig import Model, at_line, settle
@@ -250,3 +253,33 @@ async def test_calls_that_give_up_on_a_hung_reload_leave_no_threads(rig):
             with pytest.raises(aioqnn.TimedOutError):
                 await rig.model.works(timeout=0.003)
         assert threading.active_count() <= before + 1
+
+
+@modes("blocking")
+async def test_calls_that_wait_for_a_reload_count_as_waiting(rig):
+    async with rig.open() as backend:
+        rig.qnn.restart()
+        rig.qnn.hang(LOAD)
+        calls = [await rig.start(tag) for tag in range(5)]
+        await rig.qnn.held(LOAD)
+        await until(lambda: backend.statistics().waiting == 5)
+        rig.qnn.resume()
+        for call in calls:
+            await call.succeeds()
+        assert backend.statistics().waiting == 0
+
+
+@modes("blocking")
+async def test_a_model_comes_back_though_the_cache_has_evicted_it(rig, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIOQNN_CACHE_DIR", str(tmp_path / "cache"))
+    model, x = models.matmul(tmp_path / "model.onnx"), np.eye(8, dtype=np.float32)
+    async with aioqnn.Backend() as compiler:
+        await compiler.load(model)
+    async with rig.open(0) as backend:
+        context = await backend.load(model)
+        assert cache.clear()
+        rig.qnn.restart()
+        found = await context.graph().execute(x)
+        np.testing.assert_allclose(found["y"], model.weights["w"], atol=1e-2)
+        assert (await aioqnn.inspect(await context.to_bytes())).backend == "htp"
+    assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]

@@ -8,6 +8,7 @@ import pytest
 import aioqnn
 from aioqnn import Quantization
 from aioqnn._runtime import binding
+from aioqnn.options import Options
 from tests.support import models
 from tests.support.needs import old_sdk
 
@@ -122,7 +123,7 @@ async def test_large_conversions_happen_off_the_loop(htp, monkeypatch):
 async def test_batch_multiples(library, matmul):
     x = np.random.default_rng(0).integers(-4, 4, (24, 8)).astype(np.float32)
     async with aioqnn.Backend(library) as backend:
-        graph = (await backend.load(matmul.path)).graph()
+        graph = (await backend.load(matmul.path, options=Options(batch_multiples=True))).graph()
         if backend.info.name == "cpu":  # which would return wrong rows without a word
             with pytest.raises(aioqnn.InputError, match="needs shape"):
                 await graph.execute(x)
@@ -130,3 +131,18 @@ async def test_batch_multiples(library, matmul):
         for rows in (24, 8, 16):
             found = (await graph.execute(x[:rows]))["y"]
             np.testing.assert_allclose(found, x[:rows] @ matmul.weights["w"], atol=1e-2)
+
+
+async def test_unasked_only_a_first_axis_of_one_is_taken_for_a_batch(tmp_path):
+    tensor, x = (np.float32, ("n", 8)), np.ones((8, 8), np.float32)
+    across = [models.node("Softmax", "x", "y", axis=0)]
+    sequence = models.build(tmp_path / "sequence.onnx", across, {"x": tensor}, {"y": tensor})
+    rows = models.matmul(tmp_path / "rows.onnx", rows=1)
+    async with aioqnn.Backend() as backend:
+        with pytest.raises(aioqnn.InputError, match=r"(?s)shape \(4, 8\).*batch_multiples=True"):
+            await (await backend.load(sequence, dims={"n": 4})).graph().execute(x)
+        found = await (await backend.load(rows)).graph().execute(x)
+        np.testing.assert_allclose(found["y"], x @ rows.weights["w"], atol=1e-2)
+        exact = await backend.load(rows, options=Options(batch_multiples=False))
+        with pytest.raises(aioqnn.InputError, match="needs shape"):
+            await exact.graph().execute(x)

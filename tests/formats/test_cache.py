@@ -166,7 +166,7 @@ async def test_the_least_recently_used_are_evicted(tmp_path, target, cache_folde
     await prepare(c, target)
     assert [entry.name for entry in cache.entries()] == ["c", "a"]
     monkeypatch.setenv("AIOQNN_CACHE_LIMIT", "1")
-    with (await prepare(b, target)).open():
+    with (await prepare(b, target)).binary.open():
         assert [entry.name for entry in cache.entries()] == ["b"]
 
     others = {cache_folder / name for name in ("notes.qnn", f"{first.key}.01.part")}
@@ -196,7 +196,7 @@ async def test_processes_and_tasks_that_want_one_model_compile_it_once(
     assert sorted(outcomes + [model.cache for model in here]) == ["hit"] * 4 + ["miss"]
     assert len(list(cache_folder.iterdir())) == 1
     for model in here:
-        with model.open() as view:
+        with model.binary.open() as view:
             assert len(view) == (compiled / "bare.bin").stat().st_size
 
 

@@ -47,7 +47,7 @@ async def test_a_dlc_takes_options_and_exports_to_onnx(cnn, tmp_path, target):
     model, path = cnn
     plain = await prepare(path, target)
     tuned = await prepare(path, await make_target(options=HtpOptions(vtcm_mb=1, hvx_threads=2)))
-    with plain.open() as first, tuned.open() as second:
+    with plain.binary.open() as first, tuned.binary.open() as second:
         assert (plain.cache, tuned.cache, first == second) == ("miss", "miss", False)
     [exported] = await export(plain, tmp_path / "out.onnx", format="onnx")
     [outputs] = provider.run(exported, [model.sample()])

@@ -146,7 +146,7 @@ async def test_a_name_does_not_matter(name, compiled, tmp_path, target):
         shutil.copy(compiled / original, tmp_path / name)
         model = await prepare(str(tmp_path / name), target)
         assert model.name == model.graphs[0].name == (tmp_path / name).stem
-        with model.open() as view:
+        with model.binary.open() as view:
             assert view == (compiled / "bare.bin").read_bytes()
 
 
@@ -169,23 +169,23 @@ async def test_bytes_of_any_kind(kind, compiled, target):
     model = await prepare(given, target)
     if kind is bytearray:
         given.clear()  # it is neither pinned nor relied on
-    with model.open() as view:
+    with model.binary.open() as view:
         assert (model.name, view.readonly, view == data) == ("model", True, True)
 
 
 async def test_a_model_holds_no_descriptor_and_notices_a_change(compiled, tmp_path, target):
     path = shutil.copy(compiled / "bare.bin", tmp_path)
     model = await prepare(path, target)
-    with model.open():
+    with model.binary.open():
         pass
     process = pytest.importorskip("psutil").Process()
     assert path not in [one.path for one in process.open_files() + process.memory_maps()]
     with open(path, "ab") as file:
         file.write(b"\n")
-    with pytest.raises(ModelError, match="has changed"), model.open():
+    with pytest.raises(ModelError, match="has changed"), model.binary.open():
         pass
     os.unlink(path)
-    with pytest.raises(ModelError, match="has gone"), model.open():
+    with pytest.raises(ModelError, match="has gone"), model.binary.open():
         pass
 
 
