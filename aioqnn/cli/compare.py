@@ -83,7 +83,8 @@ def _table(result: _compare.Comparison, top: int, estimated: bool) -> list[str]:
         ]
 
     changed = [op for op in result.ops if op.verdict != "same"]
-    changed.sort(key=lambda op: op.verdict != "slower")  # these decide, so they are never cut first
+    # The slower ones decide, so they are cut last.
+    changed.sort(key=lambda op: (op.verdict != "slower", -abs((op.after or 0) - (op.before or 0))))
     rows = [*(cells(op, estimated) for op in changed[:top]), cells(result.total, False)]
     unit = " (cycles)" * (result.unit == "cycles")
     lines = _text.columns(("op", "type", "", f"before{unit}", f"after{unit}", "change"), rows, 3)

@@ -52,6 +52,8 @@ def compile(
     """Compile a model to a context binary or an EPContext model."""
     dims, path = parse_dims(dim), _destination(model, output)
     as_onnx = path.suffix.lower() == ".onnx"
+    if embed is not None and not as_onnx:
+        raise InputError("--embed and --no-embed are for an output whose name ends in .onnx.")
 
     async def work() -> dict[str, Any]:
         target = await formats.make_target(backend, soc)

@@ -41,6 +41,11 @@ def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iter
         )
     if suffix not in (".npy", ".npz"):
         make_folder(path)
+        if (path / f"Result_{calls}").exists():
+            warnings.warn(
+                f"Result_{calls} and any later ones in {path} are from an earlier run.",
+                stacklevel=1,
+            )
         stems = _file_stems(names)
         yield lambda index, outputs: _write_raw(path / f"Result_{index}", outputs, stems, raw)
         return

@@ -1,11 +1,15 @@
 """The parameters that several commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from aioqnn.errors import InputError
+
+# A comma parts two settings only after a size: exporters write names such as "Min(512, s0)".
+_SETTING = r"(.*?=\s*\d+\s*|.+)(?:,|$)"
 
 ModelArgument = Annotated[
     Path,
@@ -35,7 +39,7 @@ JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 def parse_dims(settings: list[str] | None) -> dict[str, int] | None:
     """``["batch=1", "length=16"]`` or ``["batch=1,length=16"]`` as a mapping."""
     dims: dict[str, int] = {}
-    for setting in (part for each in settings or () for part in each.split(",")):
+    for setting in (part for each in settings or () for part in re.findall(_SETTING, each) or [""]):
         name, _, size = (word.strip() for word in setting.rpartition("="))
         if not (name and size.isdecimal() and len(size) < 11 and int(size) > 0):
             raise InputError(

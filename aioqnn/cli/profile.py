@@ -67,7 +67,8 @@ def profile(
         (csv, Profile.to_csv),
         (trace, Profile.to_chrome_trace),
     ]
-    _check_destinations(source, [path for path, _ in reports if path])
+    read = [source, *(Path(each.split("=", 1)[-1]) for each in inputs or ())]
+    _check_destinations(read, [path for path, _ in reports if path])
 
     async def measure() -> Profile:
         from aioqnn.options import HtpOptions
@@ -103,14 +104,16 @@ def profile(
             terminal.say("\n".join(_summary(result, top, depth)))
 
 
-def _check_destinations(source: Path, paths: list[Path]) -> None:
+def _check_destinations(read: list[Path], paths: list[Path]) -> None:
     """Before the runs, which may take long."""
-    taken = {source.resolve()}
+    taken = {path.resolve() for path in read}
     for path in paths:
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {path.parent}.")
         if path.resolve() in taken:
-            raise InputError(f"{path} is also the source or another report. Choose another name.")
+            raise InputError(
+                f"{path} is also the source, an input or a report. Choose another name."
+            )
         taken.add(path.resolve())
 
 

@@ -19,8 +19,9 @@ def backend_name(backend_id: int) -> str:
     return next(names, f"number {backend_id}")
 
 
-def ends_in_zeros(view: memoryview) -> bool:
-    return view[-_SUSPECT_ZEROS:].tobytes() == bytes(_SUSPECT_ZEROS)
+def ends_in_zeros(view: memoryview, count: int | None = None) -> bool:
+    count = count or _SUSPECT_ZEROS
+    return view[-count:].tobytes() == bytes(count)
 
 
 def describe(view: memoryview, label: str, system_library: str) -> BinaryInfo:

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,17 +13,20 @@ from typing import NamedTuple
 from .._words import DOWNLOAD_AGAIN
 from ..errors import InputError, ModelError
 from . import _children, _entry, _native, _provider, cache
-from ._checks import describe
+from ._checks import describe, ends_in_zeros
 from ._dims import checked_dims
+from ._hazards import Hazard, hazards_in
 from ._interface import GraphInterface, named, refusing_nan
 from ._job import Job
 from ._locks import locked
 from ._model import Model, Stages, Target
 from ._onnx import OnnxModel, Value
-from ._recognise import Format
+from ._recognise import Format, check_not_a_stand_in
 from ._source import Source
 
 _logger = logging.getLogger("aioqnn.cache")
+
+_SUSPECT_ZEROS_IN_WEIGHTS = 1 << 16  # more than a bias of zeros takes
 
 Compiled = tuple[Source, tuple[GraphInterface, ...]]
 
@@ -36,6 +39,7 @@ class Recipe(NamedTuple):
     inputs: Sequence[Value] = ()
     weights: Mapping[str, Source] = {}
     quantized_inputs: Collection[str] = ()
+    hazards: Sequence[Hazard] = ()
 
     @classmethod
     def of_onnx(cls, source: Source, model: OnnxModel) -> "Recipe":
@@ -47,7 +51,25 @@ class Recipe(NamedTuple):
                     f"{file.label} has {file.size:,} bytes, and {source.label} needs {size:,} "
                     f"there: it is truncated, or a Git LFS pointer. {DOWNLOAD_AGAIN}"
                 )
-        return cls(source, "ONNX", model.inputs, weights, model.quantized_inputs())
+            with file.open() as view:
+                check_not_a_stand_in(view, file.label)
+        inputs, quantized = model.inputs, model.quantized_inputs()
+        return cls(source, "ONNX", inputs, weights, quantized, hazards_in(model))
+
+    def doubts(self, target: Target, graph: GraphInterface) -> Iterator[str]:
+        """Why the compiled model may give wrong results."""
+        for file in self.weights.values():
+            with file.open() as view:
+                suspect = ends_in_zeros(view, _SUSPECT_ZEROS_IN_WEIGHTS)
+            if suspect:
+                yield (
+                    f"{file.label} ends in a long run of zeros, as an unfinished download does. "
+                    "If those are not the model's own weights, download it again."
+                )
+        found = [hazard.text for hazard in self.hazards if hazard.is_in(graph.ops)]
+        if found and target.backend == "htp":
+            more = f" There are {len(found) - 3} more." if len(found) > 3 else ""
+            yield f"{self.source.label} may give wrong results. {' '.join(found[:3])}{more}"
 
 
 def compiled(
@@ -80,7 +102,12 @@ def compiled(
     with binary.open() as view:
         info = describe(view, binary.label, target.system_library)
     graphs = named([refusing_nan(one, recipe.quantized_inputs) for one in graphs], source.name)
-    return Model(source.name, binary, info, graphs, "hit" if hit else "miss", tuple(stages))
+    for doubt in recipe.doubts(target, graphs[0]):
+        warnings.warn(doubt, RuntimeWarning, stacklevel=1)
+    origins = tuple(file.path for file in (source, *recipe.weights.values()) if file.path)
+    return Model(
+        source.name, binary, info, graphs, "hit" if hit else "miss", tuple(stages), origins
+    )
 
 
 def _key(recipe: Recipe, digest: str, target: Target, dims: Mapping[str, int]) -> str:
@@ -185,6 +212,12 @@ def _run_compilers(
         remedy = "Check that the file is whole and was made for this SDK, or try another SDK."
         raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
     except ModelError as error:
+        if any("doesn't support FP16" in line for line in error.log):
+            raise ModelError(
+                f"{label} computes in floats, and {target.describe()} has only integers. Quantize "
+                "it to a QDQ model, as with onnxruntime.quantization, or choose another soc=.",
+                log=error.log,
+            ) from None
         # ONNX Runtime answers a backend that does not start by leaving every node on the CPU.
         if not any("SetupBackend failed" in line for line in error.log):
             raise

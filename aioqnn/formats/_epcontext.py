@@ -22,6 +22,7 @@ QUANTIZED_KEY = "aioqnn.quantized_inputs"
 MAX_OPS_TEXT = 32 << 20
 
 _DATA_SIZED = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+_FOR_CPUS = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger"}
 
 
 class Wrapper(NamedTuple):
@@ -64,9 +65,12 @@ def check_whole(label: str, parts: Sequence[str], cpu_nodes: Sequence[str]) -> N
     remedy = (
         "Replace those nodes or move them out of the model, or run it with ONNX Runtime"
         if cpu_nodes
-        else "Load each part's context binary by itself, and pass the tensors between them"
+        else "Load each part's context binary if it is a file, or else compile the source model"
     )
-    if roots := sorted({node.partition(" ")[0] for node in cpu_nodes} & _DATA_SIZED):
+    types = {node.partition(" ")[0] for node in cpu_nodes}
+    if types & _FOR_CPUS:
+        remedy = "It is quantized dynamically, for CPUs: take the model's float or QDQ variant"
+    if roots := sorted(types & _DATA_SIZED):
         remedy = (
             f"The size of what {listed(roots)} gives depends on the data, and QNN needs fixed "
             f"shapes, so no node after it can run either. {remedy}"

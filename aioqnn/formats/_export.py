@@ -46,6 +46,9 @@ def _export(
     if format == "onnx":
         files = {} if embed else {beside: model.binary.chunks()}
         files[path] = [_wrap(model, None if embed else beside.name).SerializeToString()]
+    for target in filter(os.path.exists, files):
+        if any(origin.exists() and origin.samefile(target) for origin in model.origins):
+            raise InputError(f"{target} is part of the model itself. Write to another name.")
     for target, chunks in files.items():
         try:
             with replacing(target) as file:

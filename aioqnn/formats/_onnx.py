@@ -15,6 +15,7 @@ from ._wire import DamagedError, LimitError, Message, Span
 MAX_NODES = 200_000
 
 _EXTERNAL = 1
+_SMALL = 16  # elements
 _REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # Some exporters write these for every open dimension, so they do not mean that two are equal.
 _NO_NAMES = ("", "?", "-1", "None")
@@ -107,12 +108,27 @@ class OnnxModel:
         entries = (entry for entry in self._model.messages(14) if entry.text(1) == key)
         return next((entry.text(2, most) for entry in entries), "")
 
-    def constant(self, name: str) -> np.ndarray[Any, Any] | None:
-        """The value of a small float, or integer of up to 32 bits, that the file holds."""
+    def _held(self, name: str) -> Message | None:
         tensor = self.initializers.get(name)
         if tensor is None and name in self._constants:
             value = self._constants[name].attributes().get("value")
             tensor = value.message(5) if value else None
+        return tensor
+
+    def is_past_int32(self, name: str) -> bool:
+        """Whether it is a small constant of int64 with a value that int32 cannot hold."""
+        tensor = self._held(name)
+        if tensor is None or _DTYPES.get(tensor.integer(2)) != "int64":
+            return False
+        if math.prod(tensor.integers(1)[:8]) > _SMALL:
+            return False
+        data = tensor.data(9)
+        values = np.frombuffer(data, "<i8", len(data) // 8).tolist() + tensor.integers(7)
+        return any(not -(2**31) <= value < 2**31 for value in values)
+
+    def constant(self, name: str) -> np.ndarray[Any, Any] | None:
+        """The value of a small float, or integer of up to 32 bits, that the file holds."""
+        tensor = self._held(name)
         kind = _DTYPES.get(tensor.integer(2)) if tensor else None
         if tensor is None or kind is None or tensor.integer(14) == _EXTERNAL:
             return None

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 from .._words import DOWNLOAD_AGAIN, listed
@@ -16,8 +17,8 @@ MAX_ZIP_DIRECTORY = 4 << 20
 _TO_ONNX = "Export the model to ONNX, and load that."
 _UNPACK = "Unpack it, and load the model file in it."
 
-# How a file starts, what it is, and the remedy.
-_OTHERS = (
+# How a file starts, what it is, and the remedy. The first are what a download gives instead.
+_STAND_INS = (
     (
         rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)",
         "a Git LFS pointer, not the model that it stands for",
@@ -29,6 +30,9 @@ _OTHERS = (
         "Download it again by its direct link (on Hugging Face /resolve/, not /blob/), signed in "
         "if the site asks for that.",
     ),
+)
+_OTHERS = (
+    *_STAND_INS,
     (rb"(?s).{4}TFL3", "a TFLite (LiteRT) model", _TO_ONNX),
     (rb"(?s).{4}ET\d\d", "an ExecuTorch program", _TO_ONNX),
     (rb"(?s).{4}ORTM", "in ONNX Runtime's own .ort format", "Load the ONNX file it was made from."),
@@ -59,9 +63,7 @@ def recognise(view: memoryview, label: str, wanted_soc: str | None = None) -> Fo
         return "model library"
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _recognise_zip(view, label, wanted_soc)
-    for pattern, what, remedy in _OTHERS:
-        if re.match(pattern, head):
-            raise ModelError(f"{label} is {what}. {remedy}")
+    _refuse(_OTHERS, head, label)
     if re.fullmatch(rb"[ -~\s]+", head):
         raise ModelError(
             f"{label} is text, such as a server's error, and starts with {head[:80].decode()!r}. "
@@ -73,6 +75,17 @@ def recognise(view: memoryview, label: str, wanted_soc: str | None = None) -> Fo
         f"{label} is not a model that aioqnn knows: it starts with {head[:24]!r}. "
         "Give a QNN context binary, an ONNX model, a DLC file or a model library."
     )
+
+
+def check_not_a_stand_in(view: memoryview, label: str) -> None:
+    """For a file of bare numbers, which might start like any other format."""
+    _refuse(_STAND_INS, bytes(view[:512]), label)
+
+
+def _refuse(kinds: Iterable[tuple[bytes, str, str]], head: bytes, label: str) -> None:
+    for pattern, what, remedy in kinds:
+        if re.match(pattern, head):
+            raise ModelError(f"{label} is {what}. {remedy}")
 
 
 def _recognise_zip(view: memoryview, label: str, wanted_soc: str | None) -> Format:

@@ -72,8 +72,11 @@ def entries() -> list[Entry]:
 
 def trim(size: int, *, keep: Path | None = None) -> list[Entry]:
     """Remove the least recently used entries until `size` bytes are left, and give them."""
-    for path, status in _files(rf"{_KEY}\.\w+{re.escape(PARTIAL)}"):
-        if time.time() - status.st_mtime > _ABANDONED_AFTER:
+    for path, status in _files(rf"{_KEY}(\.\w+{re.escape(PARTIAL)}|\.lock)"):
+        # A lock only saves work, so clearing may take one that is held.
+        if time.time() - status.st_mtime > _ABANDONED_AFTER or (
+            path.suffix == ".lock" and not size
+        ):
             _remove(path)
     held = _entries()
     excess, removed = sum(entry.size for entry in held) - size, []

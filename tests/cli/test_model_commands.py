@@ -1,10 +1,12 @@
 """compile, inspect, cache and bench."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from aioqnn.cli.parameters import parse_dims
 from tests.cli.tensors import near
 from tests.support import models
 
@@ -119,3 +121,20 @@ def test_bench_labels_the_emulator(aioqnn, matmul):
     assert [line.split()[0] for line in lines[:-1]] == ["concurrency", "1", "2", "8"]
     assert "emulator" in lines[-1]
     assert aioqnn("bench", matmul.path, "-c", "0").status == 2
+
+
+def test_a_dimension_whose_name_has_a_comma(aioqnn):
+    models.matmul("comma.onnx", rows="Min(512, s0)")
+    assert "--dim 'Min(512, s0)=1'" in aioqnn("compile", "comma.onnx").err
+    assert aioqnn("compile", "comma.onnx", "--dim", "Min(512, s0)=2").status == 0
+    assert parse_dims(["a=1,Min(2, b)=3, c = 4"]) == {"a": 1, "Min(2, b)": 3, "c": 4}
+
+
+def test_files_and_flags_that_would_be_lost_in_silence(aioqnn, matmul):
+    np.save("x.npy", np.eye(8, dtype=np.float32))
+    assert "an input" in aioqnn("profile", matmul.path, "--input", "x=x.npy", "--save", "x.npy").err
+    assert "ends in .onnx" in aioqnn("compile", matmul.path, "--no-embed", "-o", "m.bin").err
+    Path("out/Result_1").mkdir(parents=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        assert "from an earlier run" in aioqnn("run", matmul.path, "x.npy", "-o", "out").err

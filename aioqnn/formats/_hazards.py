@@ -1,0 +1,36 @@
+"""ONNX nodes that compile for the HTP and then give wrong results with no error."""
+
+from typing import NamedTuple
+
+from ._interface import Ops
+from ._onnx import OnnxModel
+
+# Slice and the like take such constants too, but there the provider itself cuts them to size.
+_COMPUTE_ON_CONSTANTS = {
+    *("Add", "Sub", "Mul", "Div", "Min", "Max", "Clip", "Where"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+}
+
+
+class Hazard(NamedTuple):
+    node: str
+    text: str
+
+    def is_in(self, ops: Ops) -> bool:
+        """False for a node that the compiler worked out beforehand, as it does those on shapes."""
+        return not self.node or not ops or any(name == self.node for name, _ in ops.values())
+
+
+def hazards_in(model: OnnxModel) -> list[Hazard]:
+    found = []
+    for node in model.nodes:
+        if node.op_type == "Mod":
+            text = "is computed in float16 on most chips, so it is wrong for values past 2,048"
+            remedy = "For integers, write it as x - x / n * n"
+        elif node.op_type in _COMPUTE_ON_CONSTANTS and any(map(model.is_past_int32, node.inputs)):
+            text = "has a constant that does not fit int32, in which the HTP computes int64"
+            remedy = "Use a smaller one"
+        else:
+            continue
+        found.append(Hazard(node.name, f"{node} {text}. {remedy}, or move it out of the model."))
+    return found

@@ -1,0 +1,73 @@
+"""ONNX models that compile, and would give wrong results without a word."""
+
+import numpy as np
+import pytest
+
+import aioqnn
+from aioqnn import InputError, ModelError
+from aioqnn.formats import export, make_target, prepare
+from tests.support import models
+from tests.support.models import node
+
+INTEGERS = ("i8", (4096,))
+
+
+@pytest.mark.parametrize(
+    "op_type, constant, warning",
+    [("Mod", 80, "past 2,048"), ("Min", 2**63 - 1, "fit int32"), ("Max", -(2**63), "fit int32")],
+)
+async def test_an_op_that_the_htp_gets_wrong_is_named(tmp_path, op_type, constant, warning):
+    nodes, x = [node(op_type, "x c", "y", "/head/op")], {"x": np.arange(-96, 4000)}
+    weights = {"c": np.int64(constant)}
+    model = models.build(tmp_path / "m.onnx", nodes, {"x": INTEGERS}, {"y": INTEGERS}, weights)
+    async with aioqnn.Backend() as backend:
+        for _ in ("miss", "hit"):
+            with pytest.warns(RuntimeWarning, match=f'{op_type} "/head/op" .*{warning}'):
+                graph = (await backend.load(model)).graph()
+        assert not np.array_equal((await graph.execute(x))["y"], model.reference(x)["y"])
+
+
+async def test_the_remedy_is_right_and_arithmetic_on_shapes_is_no_cause(tmp_path):
+    nodes = [
+        node("Shape", "x", "shape", "shape"),
+        node("Mod", "shape big", "rest", "mod"),
+        node("Min", "rest most", "n", "min"),
+        node("Div", "x n", "whole", "div"),
+        node("Mul", "whole n", "taken", "mul"),
+        node("Sub", "x taken", "y", "sub"),
+    ]
+    weights, x = {"big": np.int64(4016), "most": np.int64(2**63 - 1)}, np.arange(4096) * 9
+    model = models.build(tmp_path / "m.onnx", nodes, {"x": INTEGERS}, {"y": INTEGERS}, weights)
+    async with aioqnn.open_graph(model) as graph:
+        np.testing.assert_array_equal((await graph.execute(x))["y"], x % 80)
+
+
+@pytest.fixture
+def external(tmp_path):
+    """A model, and the file of its weights."""
+    model = models.matmul(tmp_path / "m.onnx", 256, save_as_external_data=True, location="m.bin")
+    return model, tmp_path / "m.bin"
+
+
+async def test_weights_from_an_unfinished_download(external, target):
+    model, weights = external
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.warns(RuntimeWarning, match=r"m\.bin ends in a long run of zeros"):
+        await prepare(model, target)
+    weights.write_bytes(b"<!DOCTYPE html>".ljust(len(whole)))
+    with pytest.raises(ModelError, match=r"m\.bin is a web page"):
+        await prepare(model, target)
+
+
+async def test_an_export_never_replaces_the_models_weights(external, target):
+    model, weights = external
+    before = weights.read_bytes()
+    with pytest.raises(InputError, match="part of the model itself"):
+        await export(await prepare(model, target), weights, format="binary")
+    assert weights.read_bytes() == before
+
+
+async def test_a_float_model_for_a_chip_without_floats(tmp_path):
+    with pytest.raises(ModelError, match=r"has only integers\. Quantize"):
+        await prepare(models.matmul(tmp_path / "m.onnx"), await make_target(soc="QCS6490"))
