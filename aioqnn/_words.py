@@ -1,6 +1,5 @@
 """Phrases that errors share."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 
 DOWNLOAD_AGAIN = "Download or copy it again."
@@ -18,6 +17,8 @@ def quoted(names: Iterable[str]) -> str:
 
 def did_you_mean(name: object, known: Iterable[str], otherwise: str = "") -> str:
     """A sentence with a leading space: the nearest known name, `otherwise`, or nothing."""
+    import difflib
+
     spellings = {one.lower(): one for one in known}
     near = difflib.get_close_matches(str(name)[:200].lower(), spellings, n=1)
     return f' Did you mean "{spellings[near[0]]}"?' if near else otherwise and f" {otherwise}"

@@ -14,13 +14,15 @@ from collections.abc import (
     Mapping,
 )
 from contextlib import asynccontextmanager
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
-import anyio.abc
 
 from .._dispatch.loops import AsyncioLoop, current_loop
 from ..errors import ClosedError, InputError, QnnError
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskGroup, TaskStatus
 
 T = TypeVar("T")
 
@@ -100,7 +102,7 @@ class _Results(Generic[T]):
         except QnnError as error:
             self._end(error)
 
-    async def _feed(self, tasks: anyio.abc.TaskGroup) -> None:
+    async def _feed(self, tasks: "TaskGroup") -> None:
         try:
             await self._room.acquire()  # first, so that no input is taken and left waiting
             while not self._ended:
@@ -120,7 +122,7 @@ class _Results(Generic[T]):
             if isinstance(self._source, AsyncGenerator):
                 await self._source.aclose()
 
-    async def _fill(self, slot: _Slot[T], item: Any, task_status: anyio.abc.TaskStatus) -> None:
+    async def _fill(self, slot: _Slot[T], item: Any, task_status: "TaskStatus") -> None:
         task_status.started()
         try:
             slot.value = await self._execute(item)

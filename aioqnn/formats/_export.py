@@ -1,6 +1,5 @@
 """Writes a compiled model to a file of the user's."""
 
-import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -64,6 +63,8 @@ def _export(
 
 
 def _wrap(model: Model, binary_name: str | None) -> "onnx.ModelProto":
+    import json
+
     try:
         from onnx import helper, numpy_helper
     except ImportError:

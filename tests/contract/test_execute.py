@@ -1,15 +1,19 @@
 """Callers cannot tell how the backend executes."""
 
+import asyncio
+import contextvars
 import ctypes
 import sys
 import time
 
+import anyio
 import pytest
 
 import aioqnn
 from tests.conformance import MODES, Conformance, until
 
 from .marks import every_loop, modes
+from .rig import Model
 
 
 @every_loop
@@ -130,3 +134,38 @@ async def test_advertised_signals_that_calls_refuse_are_given_up(rig):
         await rig.model.works(timeout=60)
         await rig.model.works(cancel=aioqnn.CancelToken())
         assert (rig.backend.capabilities.abort, rig.backend.capabilities.timeout) == (False, False)
+
+
+@modes("blocking")
+@every_loop
+async def test_a_caller_that_never_rests_stays_itself_and_lets_others_run(rig):
+    async def count():
+        while True:
+            await anyio.lowlevel.checkpoint()
+            turns.append(None)
+
+    turns, request = [], contextvars.ContextVar("request")
+    async with rig.open(), anyio.create_task_group() as tasks:
+        tasks.start_soon(count)
+        task = anyio.get_current_task().id
+        for tag in range(50):
+            request.set(tag)
+            await rig.model.works(tag)
+            assert (request.get(), anyio.get_current_task().id) == (tag, task)
+        assert len(turns) >= 40
+        tasks.cancel_scope.cancel()
+
+
+@modes("blocking")
+def test_a_caller_that_exits_as_it_resumes_leaves_the_backend_working(rig):
+    async def leave():
+        await model.works(1)
+        raise SystemExit(3)
+
+    with asyncio.Runner() as runner:
+        backend = runner.run(aioqnn.Backend(rig.qnn.path).__aenter__())
+        model = Model(runner.run(backend.load(rig.sources[0].binary)), rig.sources[0])
+        with pytest.raises(SystemExit):
+            runner.run(leave())
+        runner.run(model.works(2, timeout=10))
+        runner.run(backend.aclose())
