@@ -103,10 +103,10 @@ async def busy_share(backends: dict[str, aioqnn.Backend], model: Path, *, crowde
 
 
 async def two_millisecond_model(backend: aioqnn.Backend, scratch: Path) -> Path:
-    """The chain of ops that comes closest on this machine."""
+    """The network that comes closest on this machine."""
     misses = {}
-    for ops in range(2, 64):
-        path = models.chain(scratch / f"chain{ops}.onnx", ops=ops).path
+    for layers in range(4, 256, 4):
+        path = models.mlp(scratch / f"mlp{layers}.onnx", layers=layers, n=128).path
         async with await backend.load(path) as context:
             _, seconds = await saturate(backend, context.graph(), 0.5)
         misses[path] = abs(seconds - 0.002)

@@ -22,8 +22,8 @@ from aioqnn.profile._spans import Backlog
 from benchmarks.harness import report, run
 from tests.support import models
 
-ROUNDS = 15
-SECONDS = 1  # for each side of a round
+ROUNDS = 150
+SECONDS = 0.1  # for each side of a round: short, so that a drift in the machine's speed hits all
 CALLS = 100_000
 
 
@@ -67,28 +67,26 @@ async def throughput(model):
         bare, watched = [(await backend.load(model)).graph() for backend in (plain, traced)]
         await watched.execute(inputs)
         ops = len((await bare.execute(inputs)).profile.ops)
-        ratios, floors, rates, requests = [], [], [], 0
-        for _ in range(ROUNDS):  # in turns, so that a change in the machine's load hits both
-            without = await back_to_back(bare, inputs, trace.NoOpTracer(), SECONDS)
-            # The budgets have refilled meanwhile: spend that, as a program that never rests has.
-            requests += len(await back_to_back(watched, inputs, tracer, 0.5))
-            with_sdk = await back_to_back(watched, inputs, tracer, SECONDS)
-            app_only = await back_to_back(bare, inputs, tracer, SECONDS)
-            ratios.append(statistics.mean(without) / statistics.mean(with_sdk))
-            floors.append(statistics.mean(without) / statistics.mean(app_only))
-            rates.append(1 / statistics.mean(without))
-            requests += len(with_sdk) + len(app_only)
-
-        with watching_the_loop() as (holds, collections):
-            requests += len(await back_to_back(watched, inputs, tracer, SECONDS * 6))
+        sides = [(bare, trace.NoOpTracer(), []), (bare, tracer, []), (watched, tracer, [])]
+        # The budgets' clock stops while the other sides run, as for a program that never rests.
+        with mock.patch("aioqnn.profile._tracing.time") as clock:
+            stopped_for = 0.0
+            clock.monotonic = lambda: time.monotonic() - stopped_for
+            for _ in range(ROUNDS):
+                for graph, its_tracer, times in sides:
+                    times += (turn := await back_to_back(graph, inputs, its_tracer, SECONDS))
+                    stopped_for += sum(turn) if graph is bare else 0
+            with watching_the_loop() as (holds, collections):
+                requests = len(await back_to_back(watched, inputs, tracer, 10))
     provider.shutdown()
 
-    print(f"A graph of {ops} ops, {statistics.median(rates):.0f} calls a second with no SDK")
+    without, app_only, with_sdk = (statistics.mean(times) for *_, times in sides)
+    requests += sum(len(times) for *_, times in sides[1:])
+    print(f"A graph of {ops} ops, {1 / without:.0f} calls a second with no SDK")
     lost = {"lost": requests - exporter.requests, "of": requests, "op spans": exporter.ops}
     report("The application's own spans", lost, "0 lost", 0)
-    spread = {"median": statistics.median(ratios), "min": min(ratios), "max": max(ratios)}
-    report("Throughput with the SDK / without", spread, ">= 0.90, aim 0.97", 3)
-    report("  with only the application's span", {"median": statistics.median(floors)}, digits=3)
+    report("Throughput with the SDK / without", {"": without / with_sdk}, ">= 0.90, aim 0.97", 3)
+    report("  with only the application's span", {"": without / app_only}, digits=3)
     for what, column in (
         ("Span building holds the loop, ms", 0),
         ("  of which its own CPU time", 1),
@@ -103,7 +101,7 @@ async def throughput(model):
 def watching_the_loop():
     """Time each piece of span work, by the clock and by this thread's CPU time.
 
-    Any allocation may set off a full collection, whose length depends on all that the process
+    Any allocation may set off the garbage collector, whose pauses depend on all that the process
     holds. Those are taken out and given apart.
     """
     holds, collections = [], []
@@ -113,12 +111,11 @@ def watching_the_loop():
         return time.perf_counter() - collecting[0], time.thread_time() - collecting[1]
 
     def on_collection(phase, info):
-        if info["generation"] == 2:
-            if phase == "stop":
-                collections.append(time.perf_counter() - on_collection.started[0])
-                collecting[0] += collections[-1]
-                collecting[1] += time.thread_time() - on_collection.started[1]
-            on_collection.started = time.perf_counter(), time.thread_time()
+        if phase == "stop":
+            collections.append(time.perf_counter() - on_collection.started[0])
+            collecting[0] += collections[-1]
+            collecting[1] += time.thread_time() - on_collection.started[1]
+        on_collection.started = time.perf_counter(), time.thread_time()
 
     def timed(owner, name):
         method = getattr(owner, name)

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import signal
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -149,6 +150,8 @@ async def test_a_long_lived_token_keeps_nothing_of_its_calls(rig):
         tracemalloc.start()
         await cover(200)
         gc.collect()
+        # The interpreter keeps the names of attributes that it has looked up.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         package = tracemalloc.Filter(True, f"{aioqnn.__path__[0]}/*")
         kept = tracemalloc.take_snapshot().filter_traces([package]).traces
         tracemalloc.stop()
