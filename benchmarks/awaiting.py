@@ -105,10 +105,11 @@ async def busy_share(backends: dict[str, aioqnn.Backend], model: Path, *, crowde
 async def two_millisecond_model(backend: aioqnn.Backend, scratch: Path) -> Path:
     """The network that comes closest on this machine."""
     misses = {}
-    for layers in range(4, 256, 4):
+    for layers in range(2, 128, 2):
         path = models.mlp(scratch / f"mlp{layers}.onnx", layers=layers, n=128).path
         async with await backend.load(path) as context:
-            _, seconds = await saturate(backend, context.graph(), 0.5)
+            with python_running():  # which slows the emulator, on few cores
+                _, seconds = await saturate(backend, context.graph(), 0.5)
         misses[path] = abs(seconds - 0.002)
         if seconds > 0.002:
             break

@@ -11,7 +11,7 @@ from .harness import report
 PROGRAM = """
 from time import perf_counter as now
 start = now()
-import asyncio, anyio, cffi, numpy, opentelemetry.metrics, opentelemetry.trace
+import asyncio, anyio.lowlevel, cffi, numpy.typing, opentelemetry.metrics, opentelemetry.trace
 middle = now()
 import aioqnn
 print(middle - start, now() - middle)

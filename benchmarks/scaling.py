@@ -13,6 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import aioqnn
 from tests.support import models
 
@@ -20,6 +22,7 @@ from .harness import report, run
 from .loading import kilobytes
 
 ROUNDS = 7
+TURNS = 5  # of the two models, for all but the first load
 STEPS = ("first load", "load", "execute", "profile")  # the first load compiles
 
 # A model grows in its weights or in its ops, and different code pays for each. Loading a few
@@ -70,9 +73,11 @@ async def main(scratch: Path) -> None:
             for model in pair:
                 model.weights.clear()  # or they would be sent to each process
             for step in steps:
-                small, large = (
-                    pool.submit(in_fresh_process, step, tiny, model).result() for model in pair
-                )
+                turns = [
+                    [pool.submit(in_fresh_process, step, tiny, model).result() for model in pair]
+                    for _ in range(1 if step == STEPS[0] else TURNS)
+                ]
+                small, large = np.median(turns, axis=0)
                 ratios = {"time": large[0] / small[0], "memory": large[1] / max(small[1], 1)}
                 sizes = f"{small[1] / 1e3:.1f} to {large[1] / 1e3:.1f} MB"
                 report(f"{step}, 10x the {kind} / 1x ({sizes})", ratios, "<= 10", digits=1)
