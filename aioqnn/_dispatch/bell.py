@@ -41,12 +41,6 @@ class Bell:
         if waiter is not None:
             waiter.wake()
 
-    def ring_and_resume(self) -> None:
-        """`ring`, without a turn of the loop where it can be saved: see `Waiter.resume`."""
-        waiter, self._waiter = self._waiter, None
-        if waiter is not None:
-            waiter.resume()
-
     def ring_threadsafe(self) -> None:
         self.loop.call_soon_threadsafe(self.ring)
 

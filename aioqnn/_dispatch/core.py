@@ -1,6 +1,6 @@
 """What the C core and its Python twin both are: a queue, and lanes that serve it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -103,7 +103,7 @@ class Core(Protocol):
 
     def unpin(self, seat: int) -> None: ...
 
-    def reap(self) -> Sequence[Result]:
+    def reap(self) -> Iterable[Result]:
         """Some finished jobs. If more are left, another byte comes."""
 
     def events(self, copied: Any, outline: bool = False) -> Any:

@@ -121,18 +121,13 @@ class Dispatcher:
             plan, call.ticket, call.rank, call.deadline, profile, way, arrays, memory
         )
 
-    def _deliver(self, resume: bool = True) -> None:
+    def _deliver(self) -> None:
         if self.forked:
             return
-        results = self.core.reap()
-        for result in results:
+        for result in self.core.reap():
             call = self._in_flight.pop(result[0])
             call.job, call.result = None, result
-            # A lone caller waits for the loop's next turn as long as for all the rest of our code.
-            if resume and len(results) == 1:
-                call.ring_and_resume()
-            else:
-                call.ring()
+            call.ring()
         logs.flush()
 
     def cancel(self, job: Any) -> None:
@@ -172,7 +167,7 @@ class Dispatcher:
         """After the core has stopped: on the loop's thread, or on any once the loop has ended."""
         if self._writer.fileno() >= 0:
             while self._in_flight:
-                self._deliver(resume=False)
+                self._deliver()
             self._close_reader()
             self._writer.close()
 

@@ -5,7 +5,6 @@ import socket
 import sys
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
-from contextvars import Context
 from typing import Any, Protocol
 
 Callback = Callable[[], object]
@@ -18,9 +17,6 @@ class Waiter(Protocol):
     on_cancel: Callback | None
 
     def wake(self) -> None: ...
-
-    def resume(self) -> None:
-        """Wake, and if the loop allows run the task here and now. Only for `watch`'s callback."""
 
     def __await__(self) -> Generator[Any, None, None]: ...
 
@@ -41,7 +37,7 @@ class Loop(Protocol):
     def wait_at_most(self, waiter: Waiter, seconds: float) -> Coroutine[Any, Any, None]: ...
 
     async def watch(self, reader: socket.socket, callback: Callback) -> Callback:
-        """Read and drop what comes on `reader`, calling back after. Gives what closes it."""
+        """Read and drop what comes on `reader`, calling back each time. Gives what closes it."""
 
 
 def current_loop() -> Loop:
@@ -62,26 +58,12 @@ def drain(reader: socket.socket) -> None:
 
 class _Future(asyncio.Future[None]):
     on_cancel: Callback | None = None
-    _step: tuple[Callable[[Any], object], Context] | None = None  # how its task goes on
 
-    def add_done_callback(
-        self, fn: Callable[[Any], object], /, *, context: Context | None = None
-    ) -> None:
-        self._step = None if context is None else (fn, context)
-        super().add_done_callback(fn, context=context)
-
+    # Running the task from here would save a turn of the loop, 5% of a small call. But Ctrl-C could
+    # then lose the task, nested loops would spin, and debug mode would blame us for its code.
     def wake(self) -> None:
         if not self.done() and not self.get_loop().is_closed():
             self.set_result(None)
-
-    def resume(self) -> None:
-        step, self._step = self._step, None
-        if step is None or self.done():
-            self.wake()
-            return
-        self.remove_done_callback(step[0])
-        self.set_result(None)
-        step[1].run(step[0], self)
 
     def cancel(self, msg: Any = None) -> bool:
         if self.on_cancel is not None and not self.done():
@@ -132,7 +114,6 @@ class AsyncioLoop:
 
     async def watch(self, reader: socket.socket, callback: Callback) -> Callback:
         def readable() -> None:
-            callback()  # first, so that the system call is not part of a caller's wait
             drain(reader)
             callback()
 

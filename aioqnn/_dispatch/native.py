@@ -1,7 +1,7 @@
 """`Core`, on the C extension."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -89,7 +89,7 @@ class NativeCore:
     def unpin(self, seat: int) -> None:
         lib.aq_unpin(self._core, seat)
 
-    def reap(self) -> Sequence[Result]:
+    def reap(self) -> Iterable[Result]:
         count = lib.aq_reap(self._core, self._results, _BATCH)
         reaped = []
         for ticket, status, start, end, block, size in _RESULT.iter_unpack(

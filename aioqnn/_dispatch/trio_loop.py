@@ -19,8 +19,6 @@ class _Waiter:
         if task is not None:
             trio.lowlevel.reschedule(task)
 
-    resume = wake
-
     def _abort(self, _: object) -> trio.lowlevel.Abort:
         self._task = None
         if self.on_cancel is not None:

@@ -6,7 +6,7 @@ of executeAsync.
 
 import collections
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from time import perf_counter_ns
 from typing import Any
@@ -192,7 +192,7 @@ class TwinCore:
             self._quiet.notify_all()
             self._publish()
 
-    def reap(self) -> Sequence[Result]:
+    def reap(self) -> Iterable[Result]:
         with self._lock:
             done, self._queue.done, self._woken = self._queue.done, [], False
         return done
