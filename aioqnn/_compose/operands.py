@@ -146,16 +146,16 @@ def absent(name: str) -> Operand:
 
 def _as_qnn_means_it(node: Node, name: str, value: object) -> object:
     """NumPy's habits, for QNN's own ops: their parameters are never int64, nor axes negative."""
-    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
-    if array is not None and array.dtype == np.int64:
-        value = array.tolist()
+    is_axis = name in ("axis", "axes")
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "i":
+        value = value.tolist() if is_axis or value.dtype == np.int64 else value
     ranked = node.outputs if node.op_type in _ADD_AN_AXIS else node.inputs
-    if name not in ("axis", "axes") or not ranked:
+    if not is_axis or not ranked:
         return value
     rank = len(ranked[0].tensor.shape)
 
     def counted(axis: object) -> object:
-        return axis + rank if isinstance(axis, int) and -rank <= axis < 0 else axis
+        return int(axis) + rank if isinstance(axis, Integral) and -rank <= int(axis) < 0 else axis
 
     return [*map(counted, value)] if isinstance(value, list | tuple) else counted(value)
 

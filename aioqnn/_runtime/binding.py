@@ -123,9 +123,9 @@ class Binder:
             multiple = multiple or self._multiple(array, info)
             if multiple > 1 and not self._may_batch:
                 raise InputError(
-                    f"{where} needs shape {info.shape} and got {array.shape}.\nIf its first axis "
-                    "is a batch, whose parts may run apart, load with "
-                    "options=Options(batch_multiples=True). If not, load with other dims=."
+                    f"{where} needs shape {info.shape} and got {array.shape}.\nLoad with other "
+                    "dims=. Or, if its first axis is a batch, give it in parts: in Python, "
+                    "Options(batch_multiples=True) does that for you."
                 )
             _check_shape(array, info, multiple, where)
             arrays.append(to_storage(array, info, where, raw=raw, narrow=self._narrow))

@@ -143,15 +143,19 @@ async def load(
             record.cache, record.stages = model.cache, model.stages
             resident = Resident(engine, name, priority, settings)
             graphs = _programs(resident, model)
-            await perform(
-                engine,
-                call,
-                record,
-                resident.load,
-                level=level,
-                takes_signal=LOAD_SIGNAL,
-                discard=lambda _: engine.closer.free_context(resident),
-            )
+            try:
+                await perform(
+                    engine,
+                    call,
+                    record,
+                    resident.load,
+                    level=level,
+                    takes_signal=LOAD_SIGNAL,
+                    discard=lambda _: engine.closer.free_context(resident),
+                )
+            except QnnError:
+                resident.source = None  # or its file would stay open until the collector runs
+                raise
             return Loaded(resident, graphs, None)
 
         try:

@@ -56,7 +56,7 @@ def _reload(engine: "Engine", residents: list[Resident], *, last: bool) -> bool:
             if restarted(error):
                 return False
             resident.lost = str(error)
-            resident.release()
+            resident.close()
     return True
 
 

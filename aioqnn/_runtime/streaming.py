@@ -44,11 +44,14 @@ class _Feeder:
     generator, the scope would then cancel whoever reads the generator.
     """
 
-    def __init__(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def __init__(self) -> None:
         self.done = anyio.Event()
         #: The source runs in this, so that nothing but `interrupt` cancels it.
         self.scope = anyio.CancelScope(shield=True)
         self.interrupt: Callable[[], object] = self.scope.cancel
+
+    def start(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """With asyncio's eager tasks, `function` has begun before this returns."""
         if isinstance(current_loop(), AsyncioLoop):
             task = asyncio.create_task(function(), name="aioqnn stream")
             task.add_done_callback(lambda _: self.done.set())
@@ -81,7 +84,8 @@ class _Results(Generic[T]):
         self._in_source = self._ended = self._closed = False
         self._late_error: Exception | None = None  # the source's, once no reader would meet it
         self._calls = anyio.CancelScope()
-        self._feeder = _Feeder(lambda: self._run(watch))
+        self._feeder = _Feeder()
+        self._feeder.start(lambda: self._run(watch))
 
     async def _run(self, watch: Callable[[], Awaitable[None]]) -> None:
         with self._calls:

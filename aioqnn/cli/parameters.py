@@ -9,7 +9,7 @@ from typer import Argument, Option
 from aioqnn.errors import InputError
 
 # A comma parts two settings only after a size: exporters write names such as "Min(512, s0)".
-_SETTING = r"(.*?=\s*\d+\s*|.+)(?:,|$)"
+_SETTING = r"(.*?=\s*-?\d+\s*|.+)(?:,|$)"
 
 ModelArgument = Annotated[
     Path,

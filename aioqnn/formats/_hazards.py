@@ -5,9 +5,9 @@ from typing import NamedTuple
 from ._interface import Ops
 from ._onnx import OnnxModel
 
-# Slice and the like take such constants too, but there the provider itself cuts them to size.
+# Slice, Clip and the like take such constants too, but there the provider itself cuts them to size.
 _COMPUTE_ON_CONSTANTS = {
-    *("Add", "Sub", "Mul", "Div", "Min", "Max", "Clip", "Where"),
+    *("Add", "Sub", "Mul", "Div", "Min", "Max", "Where"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 }
 
@@ -22,12 +22,12 @@ class Hazard(NamedTuple):
 
 
 def hazards_in(model: OnnxModel) -> list[Hazard]:
-    found = []
+    found, wide = [], model.past_int32()
     for node in model.nodes:
         if node.op_type == "Mod":
             text = "is computed in float16 on most chips, so it is wrong for values past 2,048"
             remedy = "For integers, write it as x - x / n * n"
-        elif node.op_type in _COMPUTE_ON_CONSTANTS and any(map(model.is_past_int32, node.inputs)):
+        elif node.op_type in _COMPUTE_ON_CONSTANTS and not wide.isdisjoint(node.inputs):
             text = "has a constant that does not fit int32, in which the HTP computes int64"
             remedy = "Use a smaller one"
         else:

@@ -32,6 +32,8 @@ async def one_node(context, op_type, x, expected, constants=(), **params):
         ("ReduceSum", [], {"axes": [1], "keep_dims": True}, X.sum(1, keepdims=True)),
         ("Transpose", [], {"perm": np.argsort([1, 0])}, X.T),
         ("ReduceSum", [], {"axes": np.array([-2]), "keep_dims": True}, X.sum(0, keepdims=True)),
+        ("ReduceSum", [], {"axes": [np.int64(-1)], "keep_dims": True}, X.sum(1, keepdims=True)),
+        ("Concat", [X], {"axis": np.int32(-2)}, np.concatenate([X, X])),
         ("Concat", [X], {"axis": -1}, np.concatenate([X, X], -1)),
         ("Pack", [X], {"axis": -1}, np.stack([X, X], -1)),
         ("Gather", [[5, 0]], {"axis": -1}, X[:, [5, 0]]),

@@ -236,3 +236,14 @@ process.live.add(Busy())
 sys.exit(3)
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 3
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
+@modes("blocking")
+@pytest.mark.parametrize("frames", [0, 1, 100])
+async def test_a_stream_among_eager_tasks(rig, frames):
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    async with rig.open(), rig.model.graph.stream(camera(frames)) as results:
+        with anyio.fail_after(PATIENCE):
+            for tag in range(min(frames, 10)):
+                rig.model.check(tag, await anext(results))

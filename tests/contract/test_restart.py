@@ -14,6 +14,7 @@ from tests.conformance import FOREVER, RESTART, RESTART_FAILED, until
 from tests.support import models
 
 from .marks import every_loop, modes
+from .resources import resources_return
 from .rig import Model, at_line, settle
 
 LOAD = "contextCreateFromBinary"
@@ -283,3 +284,16 @@ async def test_a_model_comes_back_though_the_cache_has_evicted_it(rig, tmp_path,
         np.testing.assert_allclose(found["y"], model.weights["w"], atol=1e-2)
         assert (await aioqnn.inspect(await context.to_bytes())).backend == "htp"
     assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
+
+
+@modes("blocking")
+async def test_a_failed_load_or_reload_lets_go_of_the_file(rig, tmp_path):
+    (path := tmp_path / "model.bin").write_bytes(rig.sources[0].binary)
+    async with resources_return(), rig.open(0) as backend:
+        context = await backend.load(path)
+        rig.qnn.fail(LOAD, 5005, count=2)
+        with pytest.raises(aioqnn.ModelError):
+            await backend.load(path)
+        rig.qnn.restart()
+        with pytest.raises(aioqnn.DeviceLostError):
+            await context.graph().execute(np.eye(8, dtype=np.float32))

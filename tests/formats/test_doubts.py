@@ -27,6 +27,27 @@ async def test_an_op_that_the_htp_gets_wrong_is_named(tmp_path, op_type, constan
         assert not np.array_equal((await graph.execute(x))["y"], model.reference(x)["y"])
 
 
+async def test_a_large_or_rearranged_constant_counts_and_clips_bound_does_not(tmp_path):
+    nodes = [
+        node("Clip", "x zero most", "clipped", "clip"),
+        node("Add", "clipped large", "sum", "add"),
+        node("Unsqueeze", "most axes", "row", "unsqueeze"),
+        node("Min", "sum row", "y", "min"),
+    ]
+    weights = {"zero": 0, "most": 2**63 - 1, "axes": [0], "large": np.full(4096, 2**40)}
+    model = models.build(tmp_path / "m.onnx", nodes, {"x": INTEGERS}, {"y": INTEGERS}, weights)
+    with pytest.warns(RuntimeWarning, match='results. Add "add" .* Min "min" '):
+        await prepare(model, await make_target())
+
+
+async def test_clip_takes_the_largest_int64_for_no_bound(tmp_path):
+    nodes, x = [node("Clip", "x zero most", "y", "clip")], np.arange(-96, 4000) * 999
+    weights = {"zero": 0, "most": 2**63 - 1}
+    model = models.build(tmp_path / "m.onnx", nodes, {"x": INTEGERS}, {"y": INTEGERS}, weights)
+    async with aioqnn.open_graph(model) as graph:
+        np.testing.assert_array_equal((await graph.execute(x))["y"], x.clip(0))
+
+
 async def test_the_remedy_is_right_and_arithmetic_on_shapes_is_no_cause(tmp_path):
     nodes = [
         node("Shape", "x", "shape", "shape"),
