@@ -6,8 +6,6 @@ from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
 from typing import Any
 
-from anyio.lowlevel import checkpoint_if_cancelled
-
 from ._arrays import Array
 from ._dispatch.call import Call
 from ._dispatch.workers import finish, offload
@@ -130,8 +128,8 @@ class Graph:
         has let go of them.
         """
         engine, resident, dispatcher = self._engine, self._resident, self._engine.dispatcher
-        await checkpoint_if_cancelled()
         engine.check()
+        await engine.checkpoint_if_cancelled()
         resident.check()
         rank = resident.rank if priority is None else rank_of(priority)
         level = self._level if profile is None else level_of(profile)

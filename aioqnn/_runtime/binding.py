@@ -72,6 +72,7 @@ class Binder:
         self._elements = sum(math.prod(info.shape) for info in infos)
         self._converts_outputs = any(map(_is_converted, self.outputs.values()))
         self._allocations = [(info.shape, info.storage_dtype) for info in self.outputs.values()]
+        self._places = list(enumerate(self.outputs, len(self._used)))
         self._only = next(iter(self.inputs)) if len(self.inputs) == 1 else None
         self._scanned = [port.info.name for port in inputs if port.refuses_nan]
         needs_care = (
@@ -194,7 +195,8 @@ class Binder:
 
     def unpack(self, bound: Bound, raw: bool) -> dict[str, Array]:
         """What the device wrote, as the caller gets it."""
-        results = dict(zip(self.outputs, bound.arrays[len(self._used) :], strict=False))
+        arrays = bound.arrays  # a comprehension takes half the time of dict(zip(..., strict=))
+        results = {name: arrays[index] for index, name in self._places}
         if self._converts_outputs and not raw:
             for name, info in self.outputs.items():
                 results[name] = from_storage(results[name], info)

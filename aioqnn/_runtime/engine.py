@@ -2,11 +2,12 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
 
 from .._dispatch import logs
 from .._dispatch.bell import NEVER
@@ -41,6 +42,11 @@ class Engine:
 
     def __init__(self, loop: Loop, lanes: int) -> None:
         self.loop, self._lanes = loop, lanes
+        # AnyIO's own function finds out anew on each call which loop runs. Newer ones tell us.
+        its_half: Any = getattr(anyio.lowlevel.current_token(), "backend_class", anyio.lowlevel)
+        self.checkpoint_if_cancelled: Callable[[], Awaitable[None]] = (
+            its_half.checkpoint_if_cancelled
+        )
         self.residents: dict[Resident, None] = {}  # those that have a handle, oldest first
         self.epoch = 0  # of their handles; the core's is higher after an NPU restart
         self.restarts = 0
