@@ -9,7 +9,11 @@ from aioqnn.formats import export, make_target, prepare
 from tests.support import models
 from tests.support.models import node
 
-INTEGERS = ("i8", (4096,))
+
+def on_integers(folder, nodes, weights):
+    """A model from "x" to "y", each 4,096 int64."""
+    tensor = ("i8", (4096,))
+    return models.build(folder / "m.onnx", nodes, {"x": tensor}, {"y": tensor}, weights)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +23,7 @@ INTEGERS = ("i8", (4096,))
 async def test_an_op_that_the_htp_gets_wrong_is_named(tmp_path, op_type, constant, warning):
     nodes, x = [node(op_type, "x c", "y", "/head/op")], {"x": np.arange(-96, 4000)}
     weights = {"c": np.int64(constant)}
-    model = models.build(tmp_path / "m.onnx", nodes, {"x": INTEGERS}, {"y": INTEGERS}, weights)
+    model = on_integers(tmp_path, nodes, weights)
     async with aioqnn.Backend() as backend:
         for _ in ("miss", "hit"):
             with pytest.warns(RuntimeWarning, match=f'{op_type} "/head/op" .*{warning}'):
@@ -35,7 +39,7 @@ async def test_a_large_or_rearranged_constant_counts_and_clips_bound_does_not(tm
         node("Min", "sum row", "y", "min"),
     ]
     weights = {"zero": 0, "most": 2**63 - 1, "axes": [0], "large": np.full(4096, 2**40)}
-    model = models.build(tmp_path / "m.onnx", nodes, {"x": INTEGERS}, {"y": INTEGERS}, weights)
+    model = on_integers(tmp_path, nodes, weights)
     with pytest.warns(RuntimeWarning, match='results. Add "add" .* Min "min" '):
         await prepare(model, await make_target())
 
@@ -43,7 +47,7 @@ async def test_a_large_or_rearranged_constant_counts_and_clips_bound_does_not(tm
 async def test_clip_takes_the_largest_int64_for_no_bound(tmp_path):
     nodes, x = [node("Clip", "x zero most", "y", "clip")], np.arange(-96, 4000) * 999
     weights = {"zero": 0, "most": 2**63 - 1}
-    model = models.build(tmp_path / "m.onnx", nodes, {"x": INTEGERS}, {"y": INTEGERS}, weights)
+    model = on_integers(tmp_path, nodes, weights)
     async with aioqnn.open_graph(model) as graph:
         np.testing.assert_array_equal((await graph.execute(x))["y"], x.clip(0))
 
@@ -58,7 +62,7 @@ async def test_the_remedy_is_right_and_arithmetic_on_shapes_is_no_cause(tmp_path
         node("Sub", "x taken", "y", "sub"),
     ]
     weights, x = {"big": np.int64(4016), "most": np.int64(2**63 - 1)}, np.arange(4096) * 9
-    model = models.build(tmp_path / "m.onnx", nodes, {"x": INTEGERS}, {"y": INTEGERS}, weights)
+    model = on_integers(tmp_path, nodes, weights)
     async with aioqnn.open_graph(model) as graph:
         np.testing.assert_array_equal((await graph.execute(x))["y"], x % 80)
 
