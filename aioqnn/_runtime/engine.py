@@ -55,8 +55,9 @@ class Engine:
         self.on_restart: list[Callable[[], object]] = []
         #: Closed on a worker, after the contexts and before the backend's own handles.
         self.on_close = ExitStack()
-        #: Over every native call but execute and signalTrigger. The second is for power control.
-        self.locks = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()  # over native calls but execute, signalTrigger and power
+        self._power_lock = threading.Lock()
+        self.locks = self._lock, self._power_lock
         self.closer = Closer(self)
         self._recovering = anyio.Lock()
         self._recovery: Work[None] | None = None  # outlives a caller that gives up
@@ -212,7 +213,8 @@ class Engine:
                 gate = None if everything or context is None else context.gate
                 self.dispatcher.core.hold(gate, NEVER)
                 held.callback(self.dispatcher.core.release, gate)
-            for lock in self.locks if everything else [self.locks[power]]:
+            own = self._power_lock if power else self._lock
+            for lock in self.locks if everything else [own]:
                 held.enter_context(lock)
             yield
 
