@@ -10,17 +10,13 @@ from ..errors import InputError, ModelError
 from ._model import Target
 from ._source import Source
 
-# A good binary is padded to a page, after data that may itself end in a few zeros.
-_SUSPECT_ZEROS = 4096 + 128
-
 
 def backend_name(backend_id: int) -> str:
     names = (name for name, number in BACKEND_IDS.items() if number == backend_id)
     return next(names, f"number {backend_id}")
 
 
-def ends_in_zeros(view: memoryview, count: int | None = None) -> bool:
-    count = count or _SUSPECT_ZEROS
+def ends_in_zeros(view: memoryview, count: int) -> bool:
     return view[-count:].tobytes() == bytes(count)
 
 

@@ -15,7 +15,7 @@ from ..errors import InputError, ModelError
 from . import _children, _entry, _native, _provider, cache
 from ._checks import describe, ends_in_zeros
 from ._dims import checked_dims
-from ._hazards import Hazard, hazards_in
+from ._hazards import Hazard, compiled_in, hazards_in
 from ._interface import GraphInterface, named, refusing_nan
 from ._job import Job
 from ._locks import locked
@@ -66,7 +66,7 @@ class Recipe(NamedTuple):
                     f"{file.label} ends in a long run of zeros, as an unfinished download does. "
                     "If those are not the model's own weights, download it again."
                 )
-        found = [hazard.text for hazard in self.hazards if hazard.is_in(graph.ops)]
+        found = [hazard.text for hazard in compiled_in(self.hazards, graph.ops)]
         if found and target.backend == "htp":
             more = f" There are {len(found) - 3} more." if len(found) > 3 else ""
             yield f"{self.source.label} may give wrong results. {' '.join(found[:3])}{more}"

@@ -1,5 +1,6 @@
 """ONNX nodes that compile for the HTP and then give wrong results with no error."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ._interface import Ops
@@ -16,10 +17,6 @@ class Hazard(NamedTuple):
     node: str
     text: str
 
-    def is_in(self, ops: Ops) -> bool:
-        """False for a node that the compiler worked out beforehand, as it does those on shapes."""
-        return not self.node or not ops or any(name == self.node for name, _ in ops.values())
-
 
 def hazards_in(model: OnnxModel) -> list[Hazard]:
     found, wide = [], model.past_int32()
@@ -34,3 +31,9 @@ def hazards_in(model: OnnxModel) -> list[Hazard]:
             continue
         found.append(Hazard(node.name, f"{node} {text}. {remedy}, or move it out of the model."))
     return found
+
+
+def compiled_in(hazards: Iterable[Hazard], ops: Ops) -> list[Hazard]:
+    """Without the nodes that the compiler worked out beforehand, as it does those on shapes."""
+    names = {name for name, _ in ops.values()}
+    return [hazard for hazard in hazards if not hazard.node or not names or hazard.node in names]

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 # The modules for ONNX, the cache and child processes are imported where they are needed, on the
 # worker thread: `import aioqnn` and loading a context binary pay for none of them.
 
+# A good binary is padded to a page, after data that may itself end in a few zeros.
+_SUSPECT_ZEROS = 4096 + 128
 _TRIAL_SECONDS = 300
 
 
@@ -83,7 +85,7 @@ class Found:
                     f"{self.source.label} should wrap a context binary, and {label} is of another "
                     f"format: {kind}. Load that file, or the original model."
                 )
-            if not vouched and ends_in_zeros(view):
+            if not vouched and ends_in_zeros(view, _SUSPECT_ZEROS):
                 _try_first(job, self.binary, label, system_library, target)
             info = describe(view, label, system_library)
         if target:
