@@ -6,7 +6,7 @@ async with aioqnn.open_graph("model.onnx") as graph:
 
 from typing import TYPE_CHECKING
 
-from ._runtime.records import BackendInfo, Capabilities, Statistics
+from ._runtime.info import BackendInfo, Capabilities, Statistics
 from ._shortcut import open_graph
 from .backend import Backend
 from .context import Context

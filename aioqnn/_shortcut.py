@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from ._dispatch.bell import seconds_until
-from ._dispatch.loops import current_loop
-from ._dispatch.workers import import_loop_support
 from ._qnn.socs import soc_number
 from ._runtime.choices import Priority, ProfileLevel, level_of
+from ._tasks.loops import current_loop
+from ._tasks.wakeup import seconds_until
+from ._tasks.workers import import_loop_support
 from .backend import Backend
 from .context import Context
 from .errors import InputError, TimedOutError

@@ -9,11 +9,12 @@ from numpy.typing import DTypeLike
 
 from . import memory
 from ._qnn import packages
-from ._runtime import extensions, operations
+from ._runtime import loading as operations
+from ._runtime import opening as extensions
 from ._runtime.choices import Priority, ProfileLevel, count_of, level_of
 from ._runtime.engine import Engine
-from ._runtime.records import BackendInfo, Capabilities, Statistics
-from ._runtime.resident import Resident
+from ._runtime.info import BackendInfo, Capabilities, Statistics
+from ._runtime.native_context import Resident
 from .context import Context
 from .device import Device
 from .errors import ClosedError, InputError

@@ -11,7 +11,7 @@ from ._compose.draft import Draft, Reference
 from ._qnn.packages import BUILT_IN
 from ._qnn.properties import FINALIZE_SIGNAL
 from ._qnn.tensors import APP_READ, APP_WRITE, NATIVE
-from ._runtime import operations
+from ._runtime import loading as operations
 from .errors import GraphError
 from .graph import Graph
 from .signal import CancelToken

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._dispatch.workers import offload
 from ._runtime import adapters, binaries
-from ._runtime.resident import Program, Resident
+from ._runtime.native_context import Program, Resident
+from ._tasks.workers import offload
 from .errors import GraphError, InputError, UnsupportedError
 from .formats import GraphInterface, ModelSource
 from .graph import Graph

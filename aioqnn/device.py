@@ -10,7 +10,7 @@ from ._qnn import hardware
 from ._qnn.hardware import DeviceInfo
 from ._qnn.power import PerformanceMode
 from ._runtime.engine import Engine
-from ._runtime.performance import Governor
+from ._runtime.power import Governor
 
 __all__ = ["Device", "DeviceInfo"]
 

@@ -6,11 +6,10 @@ from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
 from typing import Any
 
-from ._arrays import Array
 from ._dispatch.call import Call
-from ._dispatch.workers import finish, offload
-from ._runtime import execution, streaming
-from ._runtime.binding import Binder, Bound
+from ._execute import attempts as execution
+from ._execute.arrays import Array
+from ._execute.binding import Binder, Bound
 from ._runtime.choices import (
     DETAILED,
     OFF,
@@ -21,11 +20,13 @@ from ._runtime.choices import (
     level_of,
     rank_of,
 )
-from ._runtime.resident import Program
+from ._runtime.native_context import Program
+from ._tasks import streaming
+from ._tasks.workers import finish, offload
+from ._telemetry.records import CallRecord
 from .errors import UnsupportedError
 from .formats import GraphInterface
 from .profile import Profile
-from .profile._records import CallRecord
 from .signal import CancelToken
 from .tensor import TensorInfo
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ._dispatch.workers import offload
 from ._qnn.tensors import data_type_for
-from ._runtime import sharing
+from ._runtime import shared_memory as sharing
 from ._runtime.engine import Engine
+from ._tasks.workers import offload
 from .errors import InputError
 
 

@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 import aioqnn
-from aioqnn._runtime import execution
+from aioqnn._execute import attempts as execution
 from tests.support import models
 
 from .harness import DISPATCHERS, backend_on, ort_session, report, run

@@ -15,9 +15,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 import aioqnn
+from aioqnn._telemetry.recorder import Recorder
+from aioqnn._telemetry.records import CallRecord
 from aioqnn.profile import Tracing
-from aioqnn.profile._recorder import Recorder
-from aioqnn.profile._records import CallRecord
 from aioqnn.profile._spans import Backlog
 from benchmarks.harness import report, run
 from tests.support import models

@@ -17,7 +17,7 @@ from .._qnn.status import (
     code_of,
     error_for,
 )
-from .._runtime.resident import Program, Resident
+from .._runtime.native_context import Program, Resident
 from ..errors import AbortedError, GraphError, QnnError, UnsupportedError
 from ..formats import GraphInterface, Port
 from .draft import Draft

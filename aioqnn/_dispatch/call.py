@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
+from .._tasks.wakeup import NEVER, Bell, deadline_after, has_passed, seconds_until
 from ..errors import QnnError, TimedOutError
-from .bell import NEVER, Bell, deadline_after, has_passed, seconds_until
 from .core import Result
 
 if TYPE_CHECKING:

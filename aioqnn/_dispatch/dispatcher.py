@@ -12,13 +12,13 @@ import numpy as np
 
 from .._qnn.abi import CData
 from .._qnn.library import Library
+from .._tasks.loops import Callback, Loop
 from ..errors import AbortedError, ClosedError, InputError, QnnError, TimedOutError
 from . import extension, logs
+from .admission import Room
 from .call import Call, Token
+from .call_modes import Way
 from .core import Core, Plan, Seat
-from .loops import Callback, Loop
-from .room import Room
-from .ways import Way
 
 #: Fires a seat's abort signal off the loop while `running()`, and calls `done()` after.
 Trigger = Callable[[int, Callable[[], bool], Callback], None]
@@ -174,9 +174,9 @@ class Dispatcher:
 
 def _core_class() -> Callable[..., Core]:
     if extension.wanted():
-        from .native import NativeCore
+        from .c_core import NativeCore
 
         return NativeCore
-    from .twin import TwinCore
+    from .python_core import TwinCore
 
     return TwinCore

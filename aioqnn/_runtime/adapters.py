@@ -3,8 +3,8 @@
 from .._qnn import sections
 from .._qnn.system import BinaryInfo, open_system
 from ..errors import ModelError, QnnError, UnsupportedError
-from ..formats._source import Source
-from .resident import Opener, Program, Resident
+from ..formats._model.source import Source
+from .native_context import Opener, Program, Resident
 
 
 def apply(program: Program, given: object) -> None:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._atomic import replacing
-from .._dispatch.workers import check_wanted
 from .._qnn import handles
+from .._tasks.workers import check_wanted
 from ..errors import InputError, ModelError
-from .resident import Resident
+from .native_context import Resident
 
 _PIECE = 1 << 20
 

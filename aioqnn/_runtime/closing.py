@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from .._dispatch import logs
-from .._dispatch.bell import NEVER, deadline_after, seconds_until
-from .._dispatch.workers import Work, spawn
+from .._tasks.wakeup import NEVER, deadline_after, seconds_until
+from .._tasks.workers import Work, spawn
 from . import process
-from .resident import Resident
+from .native_context import Resident
 
 if TYPE_CHECKING:
     from .engine import Engine

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from .._dispatch import logs
+from .._dispatch.call_modes import Way, Ways
 from .._dispatch.core import ABORT, NO_SIGNAL, TIMEOUT, Seat
-from .._dispatch.ways import Way, Ways
 from .._qnn import discovery, handles, hardware, properties
 from .._qnn.abi import CData
 from .._qnn.library import open_library
@@ -16,7 +16,7 @@ from ..options._settings import Settings
 from ..signal._pool import SignalPool
 from . import process
 from .choices import BASIC, DETAILED
-from .records import Capabilities
+from .info import Capabilities
 
 _CLAIMS = {
     "priorities": properties.PRIORITIES,

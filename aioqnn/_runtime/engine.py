@@ -10,22 +10,22 @@ import anyio
 import anyio.lowlevel
 
 from .._dispatch import logs
-from .._dispatch.bell import NEVER
 from .._dispatch.dispatcher import Dispatcher, window
-from .._dispatch.loops import Loop, current_loop
-from .._dispatch.workers import Work, check_wanted, import_loop_support, offload
 from .._qnn.discovery import find_library
 from .._qnn.library import Library, open_library
 from .._qnn.socs import soc_name
 from .._qnn.status import RESTARTED
+from .._tasks.loops import Loop, current_loop
+from .._tasks.wakeup import NEVER
+from .._tasks.workers import Work, check_wanted, import_loop_support, offload
+from .._telemetry.recorder import Recorder
 from ..errors import ClosedError, DeviceLostError
 from ..profile import Tracing
-from ..profile._recorder import Recorder
 from . import process, recovery
 from .closing import Closer
 from .driver import Driver
-from .records import BackendInfo, Statistics
-from .resident import Resident
+from .info import BackendInfo, Statistics
+from .native_context import Resident
 
 T = TypeVar("T")
 

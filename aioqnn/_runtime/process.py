@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from .._dispatch.bell import deadline_after
 from .._qnn.library import Library
 from .._qnn.socs import soc_name
+from .._tasks.wakeup import deadline_after
 from ..errors import ClosedError, InputError
 
 #: Seconds that an exiting interpreter gives running calls to end.

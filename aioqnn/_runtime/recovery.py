@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .._dispatch import logs
 from .._qnn.status import RESTARTED
 from ..errors import QnnError
-from .resident import Resident
+from .native_context import Resident
 
 if TYPE_CHECKING:
     from .engine import Engine

@@ -9,7 +9,10 @@ from aioqnn.cli import terminal
 from aioqnn.cli.parameters import JsonOption
 from aioqnn.cli.status import Status
 from aioqnn.errors import InputError
-from aioqnn.profile import Profile, _compare, _files, _text
+from aioqnn.profile import Profile
+from aioqnn.profile._reports import compare as _compare
+from aioqnn.profile._reports import files as _files
+from aioqnn.profile._reports import text as _text
 
 
 def compare(

@@ -17,7 +17,9 @@ from aioqnn._qnn import discovery
 from aioqnn.cli import probes, running, terminal
 from aioqnn.cli.parameters import BackendOption, JsonOption, SocOption
 from aioqnn.cli.status import Status, status_of
-from aioqnn.formats import _children, _job, cache
+from aioqnn.formats import cache
+from aioqnn.formats._compile import child as _children
+from aioqnn.formats._compile import job as _job
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from aioqnn._words import quoted
 from aioqnn.cli.input_files import Source, unknown_input
 from aioqnn.errors import InputError
-from aioqnn.profile._files import decode
+from aioqnn.profile._reports.files import decode
 from aioqnn.tensor import TensorInfo
 
 MAX_LIST_BYTES = 64 * 2**20

@@ -19,7 +19,9 @@ from aioqnn.cli.parameters import (
 from aioqnn.cli.running import open_model, run
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
-from aioqnn.profile import Profile, _files, _text
+from aioqnn.profile import Profile
+from aioqnn.profile._reports import files as _files
+from aioqnn.profile._reports import text as _text
 
 if TYPE_CHECKING:
     from aioqnn import Context

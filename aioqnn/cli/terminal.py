@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from aioqnn.cli.status import Status
-from aioqnn.profile import _text
+from aioqnn.profile._reports import text as _text
 
 # Names come from models, so nothing that is printed is read as markup.
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)

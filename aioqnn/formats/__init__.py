@@ -3,13 +3,13 @@
 Of this package only `inspect` and its results are public, as ``aioqnn.inspect``.
 """
 
-from ._export import export
-from ._inspect import GraphInfo, ModelInfo, inspect
-from ._interface import GraphInterface, Port
-from ._model import Model, Stage, Target
-from ._prepare import prepare
-from ._source import ModelSource, name_of
-from ._target import make_target
+from ._compile.export import export
+from ._compile.inspect import GraphInfo, ModelInfo, inspect
+from ._compile.prepare import prepare
+from ._compile.target import make_target
+from ._model.interface import GraphInterface, Port
+from ._model.model import Model, Stage, Target
+from ._model.source import ModelSource, name_of
 
 __all__ = [
     "GraphInfo",

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from .._atomic import PARTIAL
 from ..errors import InputError, ModelError
-from . import _entry
-from ._source import Source
+from ._compile import entry as _entry
+from ._model.source import Source
 
 DEFAULT_LIMIT = 10 * 10**9
 

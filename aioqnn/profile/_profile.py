@@ -191,36 +191,36 @@ class Profile:
 
     def table(self, limit: int | None = 20) -> str:
         """The `limit` heaviest ops as text, which is also what ``print`` shows."""
-        from ._text import report
+        from ._reports.text import report
 
         return report(self, limit)
 
     def waterfall(self, limit: int | None = 20, *, width: int = 100) -> str:
         """The `limit` heaviest ops in the order that they ran, as bars for a terminal."""
-        from ._text import waterfall
+        from ._reports.text import waterfall
 
         return waterfall(self, limit, width)
 
     def _repr_html_(self) -> str:
-        from ._html import fragment
+        from ._reports.html import fragment
 
         return fragment(self)
 
     def to_html(self) -> str:
         """One self-contained page, with a flame graph and tables that sort."""
-        from ._html import page
+        from ._reports.html import page
 
         return page(self)
 
     def to_csv(self) -> str:
         """The rows of `by_op`, for a spreadsheet."""
-        from ._exports import ops_csv
+        from ._reports.exports import ops_csv
 
         return ops_csv(self)
 
     def to_chrome_trace(self) -> str:
         """Every call and op as JSON for Perfetto or ``chrome://tracing``."""
-        from ._exports import chrome_trace
+        from ._reports.exports import chrome_trace
 
         return chrome_trace(self)
 
@@ -229,32 +229,32 @@ class Profile:
 
         This waits for the exporter, so that no span is dropped.
         """
-        from ._exports import emit_spans
+        from ._reports.exports import emit_spans
 
         emit_spans(self, tracing or Tracing())
 
     def to_json(self) -> str:
         """Everything in the profile, in the versioned form that `load` reads."""
-        from ._json import dumps
+        from ._reports.saved import dumps
 
         return dumps(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `to_json` to a file, atomically."""
-        from ._files import write
+        from ._reports.files import write
 
         write(Path(path), self.to_json())
 
     def save_objects(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write each opaque object, such as an optrace, to a new file, and give their paths."""
-        from ._files import save_objects
+        from ._reports.files import save_objects
 
         return save_objects(self, Path(folder))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Profile":
         """Read a saved profile, or the profiling CSV of ONNX Runtime's QNN provider."""
-        from ._files import load
+        from ._reports.files import load
 
         return load(Path(path))
 

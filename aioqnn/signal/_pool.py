@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from .._dispatch import logs
-from .._dispatch.workers import spawn
 from .._qnn import handles, properties
 from .._qnn.abi import CData
 from .._qnn.library import Library
 from .._qnn.status import SIGNAL_IDLE, code_of
+from .._tasks.workers import spawn
 
 _UNTIL_SET = 3600.0  # a timeout signal needs some duration; each call sets its own
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from time import perf_counter_ns
 from typing import NoReturn
 
-from .._dispatch.bell import NEVER, Bell, deadline_after, has_passed
 from .._dispatch.dispatcher import check_timeout
-from .._dispatch.loops import current_loop
+from .._tasks.loops import current_loop
+from .._tasks.wakeup import NEVER, Bell, deadline_after, has_passed
 from ..errors import AbortedError, QnnError, TimedOutError
 
 _Cause = tuple[int, object, bool]  # when, the reason, and whether it was a timeout

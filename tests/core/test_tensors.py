@@ -7,7 +7,7 @@ import pytest
 
 import aioqnn
 from aioqnn import Quantization
-from aioqnn._runtime import binding
+from aioqnn._execute import binding
 from aioqnn.options import Options
 from tests.support import models
 from tests.support.needs import old_sdk

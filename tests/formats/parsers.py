@@ -13,8 +13,12 @@ def parse(data):
     from aioqnn import QnnError
     from aioqnn._qnn.system import BinaryInfo, GraphInfo
     from aioqnn._qnn.tensors import NativeTensor
-    from aioqnn.formats import _dims, _edits, _entry, _onnx, _prepare
-    from aioqnn.formats._source import Source
+    from aioqnn.formats._compile import entry as _entry
+    from aioqnn.formats._compile import prepare as _prepare
+    from aioqnn.formats._model.source import Source
+    from aioqnn.formats._onnx import dims as _dims
+    from aioqnn.formats._onnx import edits as _edits
+    from aioqnn.formats._onnx import reader as _onnx
 
     source = Source.of(data)
     with suppress(QnnError):
@@ -45,6 +49,6 @@ if __name__ == "__main__":
     import atheris
 
     with atheris.instrument_imports(include=["aioqnn.formats"]):
-        importlib.import_module("aioqnn.formats._compile")  # which imports every parser
+        importlib.import_module("aioqnn.formats._compile.build")  # which imports every parser
     atheris.Setup(sys.argv, parse)
     atheris.Fuzz()

@@ -15,7 +15,8 @@ import pytest
 
 import aioqnn
 from aioqnn import InputError, ModelError, Quantization, TensorInfo
-from aioqnn.formats import Port, _entry, cache, make_target, prepare
+from aioqnn.formats import Port, cache, make_target, prepare
+from aioqnn.formats._compile import entry as _entry
 from aioqnn.options import HtpOptions
 from tests.support import models
 
@@ -144,8 +145,8 @@ async def test_a_cache_that_cannot_be_written(trouble, tmp_path, cache_folder, m
     elif trouble == "full":
         monkeypatch.setattr(os, "fsync", refuse)
     else:
-        monkeypatch.setattr("aioqnn.formats._locks._try_lock", refuse)
-        monkeypatch.setattr("aioqnn.formats._entry.replacing", refuse)
+        monkeypatch.setattr("aioqnn.formats._compile.locks._try_lock", refuse)
+        monkeypatch.setattr("aioqnn.formats._compile.entry.replacing", refuse)
     model = models.matmul(tmp_path / "m.onnx")
     with pytest.warns(RuntimeWarning, match="cannot be kept in .*AIOQNN_CACHE_DIR"):
         async with aioqnn.open_graph(model) as graph:
@@ -218,7 +219,7 @@ async def test_a_stopped_process_does_not_hold_others_for_ever(
     compiled, target, stuck, monkeypatch
 ):
     folder, started = stuck
-    monkeypatch.setattr("aioqnn.formats._locks._PATIENCE", 0.1)
+    monkeypatch.setattr("aioqnn.formats._compile.locks._PATIENCE", 0.1)
     search = os.pathsep.join([str(folder), *sys.path])
     with start(compiled / "plain.onnx", PYTHONPATH=search) as process:
         try:

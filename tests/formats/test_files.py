@@ -92,7 +92,7 @@ async def test_an_unfinished_binary_never_crashes_or_loads_in_silence(compiled, 
 async def test_a_sound_binary_that_ends_in_zeros_is_warned_about_unless_vouched_for(
     compiled, target, monkeypatch
 ):
-    monkeypatch.setattr("aioqnn.formats._prepare._SUSPECT_ZEROS", 1)
+    monkeypatch.setattr("aioqnn.formats._compile.prepare._SUSPECT_ZEROS", 1)
     path = compiled / "bare.bin"
     with pytest.warns(RuntimeWarning, match="did not crash a trial process.*sha256="):
         await prepare(path, target)

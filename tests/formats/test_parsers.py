@@ -10,7 +10,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 from aioqnn import ModelError
-from aioqnn.formats import _onnx, _recognise, _wire, prepare
+from aioqnn.formats import prepare
+from aioqnn.formats._model import recognise as _recognise
+from aioqnn.formats._onnx import reader as _onnx
+from aioqnn.formats._onnx import wire as _wire
 from tests.formats.parsers import parse
 from tests.support import models
 

@@ -7,7 +7,9 @@ import re
 import pytest
 
 from aioqnn.errors import InputError
-from aioqnn.profile import Profile, _csv, _files
+from aioqnn.profile import Profile
+from aioqnn.profile._reports import files as _files
+from aioqnn.profile._reports import ort_csv as _csv
 
 HEADER = "Msg Timestamp,Message,Time,Unit of Measurement,Timing Source,Event Level,Event Identifier"
 FINALIZE = """\

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from aioqnn.errors import InputError
-from aioqnn.profile import Profile, _files
+from aioqnn.profile import Profile
+from aioqnn.profile._reports import files as _files
 from tests.profile.captures import (
     HOSTILE,
     NONE,

@@ -14,9 +14,9 @@ from opentelemetry.sdk.trace import SpanProcessor
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from opentelemetry.trace import StatusCode
 
+from aioqnn._telemetry.recorder import Recorder
 from aioqnn.errors import AbortedError, ExecutionError, TimedOutError
 from aioqnn.profile import _spans, _tracing
-from aioqnn.profile._recorder import Recorder
 from aioqnn.profile._tracing import Budget
 from tests.profile.captures import US, event, htp_events, profile_of
 from tests.profile.conftest import Telemetry

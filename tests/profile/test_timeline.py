@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioqnn._qnn.events import RawEvent
-from aioqnn.profile import Profile, _files, _timeline
+from aioqnn.profile import Profile, _timeline
+from aioqnn.profile._reports import files as _files
 from tests.profile.captures import US, event, htp_events, profile_of
 from tests.profile.conftest import Telemetry
 

@@ -1,0 +1,233 @@
+"""`Core`, in Python, for installs without a compiler.
+
+It behaves as the C core does, but its lanes need the GIL between calls, and so does the callback
+of executeAsync.
+"""
+
+import collections
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+
+from .._qnn import handles
+from .._qnn.abi import CData, address, ffi
+from .._qnn.events import read_events
+from .._qnn.library import Library
+from .._qnn.status import code_of
+from .._tasks.wakeup import seconds_until
+from ..errors import QnnError
+from .core import ABORT, DROPPED, STALE, TIMEOUT, Counts, Plan, Result, Seat
+from .python_queue import AWAITING, CALLING, QUEUED, RETURNED, Gate, Job, Queue
+
+_MEMORY_HANDLE = 1
+
+# One callback for the life of the process: a backend's thread may still be on its way out of it
+# when its core is freed. Its parameter is the id of a job here.
+_in_flight: dict[int, tuple["TwinCore", Job]] = {}
+
+
+def _notified(parameter: CData, status: int) -> None:
+    core, job = _in_flight.pop(address(parameter))
+    core._notified(job, status)
+
+
+_NOTIFY = ffi.callback("Qnn_NotifyFn_t", _notified)
+
+
+class TwinCore:
+    name = "python"
+
+    def __init__(
+        self, library: Library, seats: Sequence[Seat], lanes: int, limit: int, socket: Any
+    ) -> None:
+        self._library, self._seats, self._socket = library, seats, socket
+        self._queue = Queue(len(seats), lanes, limit)
+        self._returned: collections.deque[Job] = collections.deque()
+        self._lock = threading.RLock()
+        self._work = threading.Condition(self._lock)
+        self._quiet = threading.Condition(self._lock)
+        self._woken = self._stopping = False
+        self._lanes: list[threading.Thread] = []
+        try:
+            for _ in range(limit):
+                lane = threading.Thread(target=self._lane, name="aioqnn lane", daemon=True)
+                lane.start()
+                self._lanes.append(lane)
+        except RuntimeError as error:
+            self.stop()
+            raise QnnError(f"the backend's lanes cannot start: {error}. Lower lanes=.") from None
+
+    def gate(self) -> Gate:
+        return Gate()
+
+    @staticmethod
+    def events(copied: Any, outline: bool = False) -> Any:
+        return copied
+
+    def submit(
+        self,
+        plan: Plan,
+        ticket: int,
+        rank: int,
+        deadline: int,
+        profile: int,
+        way: tuple[bool, int],
+        arrays: Sequence[np.ndarray[Any, Any]],
+        memory: Sequence[CData | None] | None,
+    ) -> Job:
+        job = Job(plan, ticket, rank, deadline, profile, way)
+        job.data = list(map(ffi.from_buffer, arrays))
+        job.tensors = ffi.new("Qnn_Tensor_t[]", len(arrays))
+        ffi.memmove(job.tensors, plan.tensors, ffi.sizeof(job.tensors))
+        for index, data in enumerate(job.data):
+            tensor = job.tensors[index].v2
+            if memory and memory[index]:
+                tensor.memType, tensor.memHandle = _MEMORY_HANDLE, memory[index]
+            else:
+                tensor.clientBuf.data = data
+        with self._lock:
+            if plan.epoch == self._queue.epoch:
+                self._queue.add(job)
+            else:
+                self._queue.complete(job, STALE)
+            self._publish()
+        return job
+
+    def _publish(self) -> None:
+        """Tell whoever has something to do now."""
+        if self._returned or self._queue.choose():
+            self._work.notify()
+        if self._queue.done and not self._woken and not self._stopping:
+            self._woken = True
+            with suppress(OSError):  # the loop has ended and closed its side
+                self._socket.send(b"\0")
+
+    def _lane(self) -> None:
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        with self._lock:
+            while True:
+                job = self._returned.popleft() if self._returned else self._queue.start()
+                self._publish()
+                if job is not None:
+                    break
+                if self._stopping:
+                    return False
+                self._work.wait()
+            calling = job.state == CALLING
+        if calling and not self._call(job):
+            return True
+        profile = self._seats[job.seat].profiles[job.profile]
+        if profile and not job.status and not job.cancelled:
+            job.events = read_events(self._library, profile)
+        with self._lock:
+            if calling:
+                job.gate.calling = False
+            self._queue.finish(job)
+            self._quiet.notify_all()
+        return True
+
+    def _call(self, job: Job) -> bool:
+        """Make the native call. False if its callback is still to come."""
+        library, plan, seat = self._library, job.plan, self._seats[job.seat]
+        signal = seat.signals[job.signal]
+        left = (job.deadline - job.picked) / 1e9
+        if job.signal == TIMEOUT and not handles.set_signal_timeout(library, signal, left):
+            signal = None
+        tensors = job.tensors, plan.inputs, job.tensors + plan.inputs, plan.outputs
+        arguments = plan.graph, *tensors, seat.profiles[job.profile] or ffi.NULL, signal or ffi.NULL
+        job.started = perf_counter_ns()
+        if job.asynchronous:
+            _in_flight[id(job)] = self, job
+            parameter = ffi.cast("void *", id(job))
+            status = library.status("graphExecuteAsync", *arguments, _NOTIFY, parameter)
+        else:
+            status = library.status("graphExecute", *arguments)
+        now = perf_counter_ns()
+        with self._lock:
+            if status or not job.asynchronous:
+                _in_flight.pop(id(job), None)
+                job.finished, job.status = now, code_of(status)
+            elif not job.notified:
+                job.state, job.gate.calling = AWAITING, False
+                return False
+            job.state = RETURNED
+        return True
+
+    def _notified(self, job: Job, status: int) -> None:
+        with self._lock:
+            job.finished, job.status, job.notified = perf_counter_ns(), code_of(status), True
+            if job.state == AWAITING:
+                job.state = RETURNED
+                self._returned.append(job)
+                self._work.notify()
+
+    def cancel(self, job: Job) -> int:
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            return -1  # a signal handler, in the middle of a change: the caller cancels on waking
+        with self._lock:
+            first, job.cancelled = not job.cancelled, True
+            if job.state == QUEUED:
+                self._queue.remove(job)
+                self._queue.complete(job, DROPPED)
+                self._publish()
+            elif first and job.signal == ABORT and self.is_running(job):
+                self._queue.pinned.add(job.seat)
+                return job.seat
+        return -1
+
+    def is_running(self, job: Job) -> bool:
+        with self._lock:
+            return job.state == AWAITING or (job.state == CALLING and not job.notified)
+
+    def unpin(self, seat: int) -> None:
+        with self._lock:
+            self._queue.pinned.remove(seat)
+            self._quiet.notify_all()
+            self._publish()
+
+    def reap(self) -> Iterable[Result]:
+        with self._lock:
+            done, self._queue.done, self._woken = self._queue.done, [], False
+        return done
+
+    def hold(self, gate: Gate | None, deadline: int) -> bool:
+        queue = self._queue
+
+        def quiet() -> bool:
+            return not (gate.running if gate else queue.running or queue.pinned)
+
+        with self._lock:
+            (gate or queue).holds += 1
+            held = self._quiet.wait_for(quiet, seconds_until(deadline))
+        if not held:
+            self.release(gate)
+        return held
+
+    def release(self, gate: Gate | None) -> None:
+        with self._lock:
+            (gate or self._queue).holds -= 1
+            self._publish()
+
+    def invalidate(self, epoch: int) -> None:
+        with self._lock:
+            self._queue.end_epoch(epoch)
+            self._publish()
+
+    def counts(self) -> Counts:
+        queue = self._queue
+        with self._lock:
+            return Counts(queue.queued, len(queue.running), queue.busy, queue.epoch)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopping = True
+            self._work.notify_all()
+        for lane in self._lanes:
+            lane.join()

@@ -1,0 +1,1 @@
+"""What happens inside one `Graph.execute`: binding arrays, and getting them through the device."""

@@ -1,0 +1,78 @@
+"""Getting one call through the device, past everything that is no fault of the caller's."""
+
+from .._dispatch import logs
+from .._dispatch.call import Call
+from .._dispatch.call_modes import PLAIN, Way
+from .._dispatch.core import DROPPED, NO_SIGNAL, STALE, Plan, Result
+from .._qnn.abi import CData
+from .._qnn.status import ABORTED, INVALID_ARGUMENT, NOT_SUPPORTED, RESTARTED, TIMED_OUT, error_for
+from .._runtime.native_context import Program
+from .._runtime.shared_memory import region_of
+from ..errors import ExecutionError, QnnError
+from .binding import Bound
+
+#: Stopping one call may abort all that the backend has queued. After this many aborts in a row
+#: with no other call stopped, it is not that.
+_UNASKED_ABORTS = 200
+
+
+async def run(call: Call, program: Program, bound: Bound, level: int) -> Result:
+    engine = program.resident.engine
+    dispatcher, ways = engine.dispatcher, engine.driver.ways
+    to_try = ways.to_try[call.deadline != 0, call.token is not None]
+    refused = restarts = aborts = stopped = 0
+    while True:
+        plan, way = program.plan(bound.multiple), to_try[refused]
+        memory = await _memory_handles(call, program, plan, bound) if bound.shared else None
+        dispatcher.submit(call, plan, level, way, bound.arrays, memory)
+        while call.job is not None:
+            await call.pause()
+        result = call.result
+        assert result is not None
+        status = result[1]
+        if status == 0 and call.error is None:
+            if refused:
+                ways.forget(to_try[:refused])
+            return result
+        call.check()
+        if status == STALE or (status == RESTARTED and not restarts):
+            restarts += status == RESTARTED
+            with call.interruptible():
+                await engine.recover()
+            engine.check()
+            program.resident.check()
+        elif status in (ABORTED, TIMED_OUT, DROPPED) and aborts < _UNASKED_ABORTS:
+            earlier, stopped = stopped, dispatcher.ended_early()
+            aborts = aborts + 1 if stopped == earlier else 0
+        elif _may_be_refusal(status, way):
+            refused += 1
+        else:
+            raise _failure(program, result)
+
+
+def _may_be_refusal(status: int, way: Way) -> bool:
+    """Whether the backend may lack this way of calling, though it claimed to have it."""
+    if status == INVALID_ARGUMENT:
+        return way[1] != NO_SIGNAL
+    return status == NOT_SUPPORTED and way != PLAIN
+
+
+def _failure(program: Program, result: Result) -> QnnError:
+    _, status, start, end, _ = result
+    who, doing = program.resident.engine.driver.library.who, f"run {program.resident.name}"
+    error = error_for(status, who=who, doing=doing, error=ExecutionError)
+    if status in (ABORTED, TIMED_OUT):  # nobody asked it to stop
+        error = ExecutionError(error.args[0], code=status)
+    return logs.explain(error, start, end)
+
+
+async def _memory_handles(
+    call: Call, program: Program, plan: Plan, bound: Bound
+) -> list[CData | None]:
+    """For each array that is shared memory, its handle in the program's context."""
+    handles: list[CData | None] = []
+    with call.interruptible():
+        for array, tensor in zip(bound.arrays, plan.described, strict=True):
+            region, address = region_of(array), array.ctypes.data
+            handles.append(region and await region.handle(program.resident, address, tensor))
+    return handles

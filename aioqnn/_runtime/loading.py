@@ -1,0 +1,200 @@
+"""Loading and finalizing: long native calls that can be profiled, timed out and cancelled."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from .. import formats
+from .._dispatch.call import Call, Token
+from .._qnn import handles
+from .._qnn.abi import CData
+from .._qnn.events import read_events
+from .._qnn.properties import LOAD_SIGNAL
+from .._qnn.status import NOT_SUPPORTED
+from .._tasks.wakeup import seconds_until
+from .._tasks.workers import offload
+from .._telemetry.records import Operation
+from ..errors import InputError, ModelError, QnnError, TimedOutError
+from ..options._settings import Settings
+from ..profile import Profile
+from ..signal._pool import OneSignal
+from .choices import DETAILED, Priority, rank_of
+from .engine import Engine
+from .native_context import Program, Resident
+
+if TYPE_CHECKING:
+    from ..options import OpPackage
+
+T = TypeVar("T")
+
+
+@contextmanager
+def operation(
+    engine: Engine,
+    kind: str,
+    name: str,
+    timeout: float | None,
+    cancel: Token | None,
+    context: Resident | None = None,
+) -> Iterator[tuple[Call, Operation]]:
+    """A block with a span, whose awaits end with the timeout, the token, or a close."""
+    engine.check()
+    call = engine.dispatcher.begin(f"the {kind} of {name}", context, 0, timeout, cancel)
+    try:
+        with engine.recorder.operation(kind, name) as record, call.interruptible():
+            yield call, record
+    finally:
+        engine.dispatcher.end(call)
+
+
+async def perform(
+    engine: Engine,
+    call: Call,
+    record: Operation,
+    function: Callable[[CData | None, CData | None], T],
+    *,
+    level: int,
+    takes_signal: int,
+    context: Resident | None = None,
+    discard: Callable[[T], object] | None = None,
+) -> T:
+    """Run ``function(profile, signal)`` as `Engine.run` does, inside an `operation`."""
+    driver = engine.driver
+    signals = OneSignal(driver.library, driver.backend)
+    timed = driver.signals.timeouts and (call.token is None or not driver.signals.aborts)
+
+    def native() -> T:
+        with ExitStack() as stack:
+            profile = signal = None
+            if level:
+                profile = driver.create_profile(min(level, DETAILED))
+                stack.callback(handles.free, driver.library, "profile", profile)
+            if driver.signal_on[takes_signal] and (
+                driver.signals.aborts or driver.signals.timeouts
+            ):
+                timeout = seconds_until(call.deadline) if timed else None
+                signal = stack.enter_context(signals.lend(timeout))
+            start = perf_counter_ns()
+            try:
+                result = function(profile, signal)
+            except QnnError as error:
+                if not signal or error.code != NOT_SUPPORTED:
+                    raise
+                result = function(profile, None)
+                driver.signal_on[takes_signal] = False  # it claimed what it cannot do
+            record.timing = start, perf_counter_ns()
+            if profile:
+                record.events = read_events(driver.library, profile)
+            return result
+
+    try:
+        return await engine.run(native, context=context, discard=discard)
+    except TimedOutError:
+        call.check()  # say which limit it was
+        raise
+    except BaseException:
+        signals.abort()
+        raise
+
+
+class Loaded(NamedTuple):
+    resident: Resident
+    graphs: list[tuple[formats.GraphInterface, Program]]
+    profile: Profile | None
+
+
+async def load(
+    engine: Engine,
+    source: formats.ModelSource,
+    *,
+    name: str | None,
+    priority: Priority,
+    dims: Mapping[str, int] | None,
+    sha256: str | None,
+    options: object,
+    op_packages: tuple["OpPackage", ...],
+    level: int,
+    timeout: float | None,
+    cancel: Token | None,
+) -> Loaded:
+    rank_of(priority)
+    driver, library = engine.driver, engine.driver.library
+    settings = Settings.resolve(library.name, options, driver.settings)
+    name = formats.name_of(source) if name is None else str(name)
+    with operation(engine, "load", name, timeout, cancel) as (call, record):
+        target = formats.Target(
+            library.path,
+            driver.system_library or await offload(driver.find_system_library),
+            library.name,
+            library.backend_id,
+            library.build_id,
+            library.emulated,
+            driver.soc,
+            settings,
+            op_packages,
+        )
+
+        async def attempt(*, rebuild: bool) -> Loaded:
+            model = await formats.prepare(source, target, dims=dims, sha256=sha256, rebuild=rebuild)
+            if model.cache is None:  # it came compiled
+                settings.check_for_binary(driver.settings, name)
+            record.cache, record.stages = model.cache, model.stages
+            resident = Resident(engine, name, priority, settings)
+            graphs = _programs(resident, model)
+            try:
+                await perform(
+                    engine,
+                    call,
+                    record,
+                    resident.load,
+                    level=level,
+                    takes_signal=LOAD_SIGNAL,
+                    discard=lambda _: engine.closer.free_context(resident),
+                )
+            except QnnError:
+                resident.source = None  # or its file would stay open until the collector runs
+                raise
+            return Loaded(resident, graphs, None)
+
+        try:
+            loaded = await attempt(rebuild=False)
+        except ModelError as error:
+            # A new driver may refuse what the old one made, and another process may evict it.
+            if record.cache is None or (record.cache == "miss" and error.code is not None):
+                raise
+            loaded = await attempt(rebuild=True)
+    return loaded._replace(profile=record.profile() if level else None)
+
+
+def _programs(
+    resident: Resident, model: formats.Model
+) -> list[tuple[formats.GraphInterface, Program]]:
+    interfaces = {graph.name: graph for graph in model.graphs}
+    chosen = tuple(dict.fromkeys(resident.settings.graphs or interfaces))
+    if unknown := [name for name in chosen if name not in interfaces]:
+        raise InputError(
+            f'{resident.name} has no graph "{unknown[0]}". Choose among {list(interfaces)}.'
+        )
+    resident.source = model.opener()
+    resident.only_its_programs = len(chosen) < len(model.info.graphs)
+    described = {graph.name: graph for graph in model.info.graphs}
+    graphs = []
+    for interface in (interfaces[name] for name in chosen):
+        native = described[interface.native_name]
+        by_name = [{tensor.name: tensor for tensor in side} for side in native[1:]]
+        inputs = [by_name[0][port.native] for port in interface.inputs if port.native is not None]
+        outputs = [by_name[1][port.native or ""] for port in interface.outputs]
+        graphs.append((interface, Program(resident, native.name, inputs, outputs)))
+    return graphs
+
+
+def warn_of_priority(resident: Resident) -> None:
+    if resident.priority_refused:
+        warnings.warn(
+            f'{resident.engine.driver.library.who} refused priority "{resident.priority}" for '
+            f"{resident.name}. It still orders aioqnn's queue, but cannot pre-empt a running call.",
+            RuntimeWarning,
+            stacklevel=3,
+        )

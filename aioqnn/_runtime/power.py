@@ -1,0 +1,92 @@
+"""Chooses one power mode from a backend's setting and its open scopes."""
+
+import anyio
+
+from .._qnn.power import MODES, PowerClient
+from .._tasks.workers import spawn
+from ..errors import ClosedError, InputError, QnnError
+from .engine import Engine
+
+_FASTEST_FIRST = list(MODES)
+
+
+class _Change:
+    """One worker's errand. Until it has begun, it serves all who want a change."""
+
+    def __init__(self) -> None:
+        self.begun = False
+        self.done = anyio.Event()
+        self.error: Exception | None = None
+
+
+class Governor:
+    """The loop's thread says which mode is wanted, and workers bring the device to it."""
+
+    def __init__(self, engine: Engine) -> None:
+        device_id, core_id = engine.driver.settings.placement
+        self._engine = engine
+        self._client = PowerClient(engine.driver.library, device_id or 0, core_id or 0)
+        self.setting = "default"
+        #: The task and mode of each open scope, oldest first.
+        self.scopes: dict[object, tuple[int, str]] = {}
+        self.applied = self._wanted = "default"
+        self._change: _Change | None = None  # the latest
+        engine.on_restart.append(self._restore)
+        engine.on_close.callback(self._client.withdraw)
+
+    def check(self, mode: object) -> str:
+        self._engine.check()
+        if not isinstance(mode, str) or mode not in MODES:
+            raise InputError(f"{mode!r} is not a performance mode. Choose from {_FASTEST_FIRST}.")
+        self._client.check_offered()
+        return mode
+
+    def update(self) -> _Change | None:
+        """Start to apply the mode that is now wanted. It goes on if the caller is cancelled."""
+        innermost = dict(self.scopes.values())
+        self._wanted = min(innermost.values(), key=_FASTEST_FIRST.index, default=self.setting)
+        latest = self._change
+        if latest is not None and not latest.begun:
+            return latest
+        if self._wanted == self.applied and (latest is None or latest.done.is_set()):
+            return None
+        change = _Change()
+        if not spawn(self._make, change):
+            raise QnnError("the system refused a thread. Raise the process's limit on threads.")
+        self._change = change
+        return change
+
+    async def settle(self) -> None:
+        await self.wait(self.update())
+
+    @staticmethod
+    async def wait(change: _Change | None) -> None:
+        if change is not None:
+            await change.done.wait()
+            if change.error is not None:
+                raise change.error
+
+    def _make(self, change: _Change) -> None:
+        def apply() -> None:
+            change.begun = True
+            self._apply()
+
+        try:
+            self._engine.run_blocking(apply, power=True)
+        except ClosedError:
+            pass  # closing withdraws the vote
+        except Exception as error:
+            change.error = error
+        change.begun = True
+        self._engine.loop.call_soon_threadsafe(change.done.set)
+
+    def _apply(self) -> None:
+        # Read here, under the engine's lock: then whichever worker comes last sets the latest.
+        if (mode := self._wanted) != self.applied:
+            self._client.vote(mode)
+            self.applied = mode
+
+    def _restore(self) -> None:
+        self._client.withdraw()  # its id may be from after the restart, and so alive
+        self.applied = "default"
+        self._apply()

@@ -1,0 +1,148 @@
+"""Memory that a backend's contexts map, and the order in which it is let go.
+
+Arrays hold a `Region`. The region, and each context that has registered it, hold its `Memory`.
+So memory is freed only after the last view, the last call and the last registration.
+"""
+
+import functools
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+
+from .._dispatch import logs
+from .._qnn import handles, memory
+from .._qnn.abi import CData
+from .._qnn.memory import Block
+from .._qnn.status import ALREADY_REGISTERED
+from .._qnn.tensors import NativeTensor
+from .._tasks.workers import spawn
+from ..errors import InputError, QnnError, UnsupportedError
+from .driver import Driver
+from .engine import Engine
+from .native_context import Resident
+
+_PAGE = 4096
+
+
+def _when_collected(owner: object, function: Callable[..., object], *args: Any) -> None:
+    """Call `function` on a thread, since collection must not block. Never in a forked child."""
+    process = os.getpid()
+    weakref.finalize(
+        owner, lambda: os.getpid() == process and spawn(function, *args)
+    ).atexit = False
+
+
+class Memory:
+    def __init__(self, block: Block, free: Callable[[], object]) -> None:
+        self.block = block
+        _when_collected(self, free)
+
+
+class Region:
+    """The `base` of shared arrays. `shared` is whether the backend can register it."""
+
+    def __init__(self, engine: Engine, held: Memory, *, shared: bool) -> None:
+        self.shared, self._engine, self._memory = shared, engine, held
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (held.block.size,),
+            "typestr": "|u1",
+            "data": (held.block.address, False),
+        }
+        if shared:
+            _when_collected(self, _deregister, engine, held)
+
+    async def handle(self, resident: Resident, address: int, tensor: NativeTensor) -> CData | None:
+        """The handle for a tensor at `address`, or None if it has to go as ordinary memory."""
+        if not self.shared or resident.engine is not self._engine:
+            return None
+        key = address - self._memory.block.address, tensor.shape, tensor.data_type
+        with suppress(KeyError):
+            return resident.memory[self._memory][key]
+
+        def register() -> CData | None:
+            known = resident.memory.setdefault(self._memory, {})
+            if key not in known:
+                known[key] = self._register(resident, *key)
+            return known[key]
+
+        return await self._engine.run(register, context=resident)
+
+    def _register(self, resident: Resident, *place: Any) -> CData | None:
+        library = self._engine.driver.library
+        try:
+            return memory.register(library, resident.handle, self._memory.block, *place)
+        except QnnError as error:
+            if error.code == ALREADY_REGISTERED:  # under another shape or type
+                return None
+            raise
+
+
+def region_of(array: object) -> Region | None:
+    """The region that an array is a view of. A copy has none."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, Region) else None
+
+
+def _deregister(engine: Engine, held: Memory) -> None:
+    for resident in [*engine.residents]:
+        if held in resident.memory:
+            with suppress(QnnError):  # a context that is closing lets go by itself
+                engine.run_blocking(functools.partial(resident.forget_memory, held), resident)
+
+
+def _registers(driver: Driver, block: Block) -> bool:
+    """Try it, in a context of its own: backends claim QnnMem where they have none."""
+    context = handles.create_context(driver.library, driver.backend, driver.device)
+    try:
+        with logs.probing():
+            memory.try_register(driver.library, context, block)
+    except UnsupportedError:
+        return False
+    finally:
+        handles.free(driver.library, "context", context)
+    return True
+
+
+def probe(driver: Driver) -> bool:
+    """Whether `allocate` gives shared memory. Blocks, and runs under `Engine.run`."""
+    if (allocator := memory.fastrpc(driver.library.path)) is None:
+        return False
+    with suppress(MemoryError, QnnError), ExitStack() as undo:
+        block = allocator.allocate(_PAGE)
+        undo.callback(allocator.free, block)
+        return _registers(driver, block)
+    return False
+
+
+def allocate(engine: Engine, size: int) -> Region | None:
+    """Zeroed FastRPC memory, if the backend has any use for it. Blocks."""
+    allocator = memory.fastrpc(engine.driver.library.path)
+    if allocator is None or not engine.driver.shared_memory:
+        return None
+    block = allocator.allocate(size)
+    region = Region(engine, Memory(block, lambda: allocator.free(block)), shared=True)
+    np.asarray(region).fill(0)
+    return region
+
+
+def adopt(engine: Engine, fd: int, size: int) -> Region:
+    """Map at least the first `size` bytes of a descriptor, which stays the caller's. Blocks."""
+    with ExitStack() as undo:
+        try:
+            undo.callback(os.close, own := os.dup(fd))
+            mapped = undo.enter_context(mmap.mmap(own, max(size, os.fstat(own).st_size)))
+        except (OSError, ValueError, OverflowError) as error:
+            raise InputError(
+                f"descriptor {fd} cannot be mapped for {size:,} bytes: {error}. Give an open "
+                "DMA-BUF or memory file of at least that size, that can be read and written."
+            ) from None
+        block = Block(own, np.frombuffer(mapped, np.uint8).ctypes.data, len(mapped))
+        shared = engine.run_blocking(lambda: _registers(engine.driver, block))
+        return Region(engine, Memory(block, undo.pop_all().close), shared=shared)

@@ -1,0 +1,1 @@
+"""Waiting, worker threads and streams, for asyncio and trio. It knows nothing of QNN."""

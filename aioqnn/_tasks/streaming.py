@@ -1,0 +1,209 @@
+"""`Graph.stream`: calls that overlap, and results in order."""
+
+import asyncio
+import contextvars
+import math
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+)
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import anyio
+
+from ..errors import ClosedError, InputError, QnnError
+from .loops import AsyncioLoop, current_loop
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskGroup, TaskStatus
+
+T = TypeVar("T")
+
+
+class _Slot(Generic[T]):
+    """One input's place in the order."""
+
+    value: T
+
+    def __init__(self) -> None:
+        self.ready = anyio.Event()
+        self.error: BaseException | None = None
+
+
+class _Feeder:
+    """A task that is no child of the reader's.
+
+    A task group would put a cancel scope around the reader's block. If that block yields from a
+    generator, the scope would then cancel whoever reads the generator.
+    """
+
+    def __init__(self) -> None:
+        self.done = anyio.Event()
+        #: The source runs in this, so that nothing but `interrupt` cancels it.
+        self.scope = anyio.CancelScope(shield=True)
+        self.interrupt: Callable[[], object] = self.scope.cancel
+
+    def start(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """With asyncio's eager tasks, `function` has begun before this returns."""
+        if isinstance(current_loop(), AsyncioLoop):
+            task = asyncio.create_task(function(), name="aioqnn stream")
+            task.add_done_callback(lambda _: self.done.set())
+            self.interrupt = task.cancel  # a scope would cancel the awaits of its cleanup too
+        else:
+            from trio.lowlevel import spawn_system_task
+
+            async def run() -> None:
+                try:
+                    await function()
+                finally:
+                    self.done.set()
+
+            spawn_system_task(run, name="aioqnn stream", context=contextvars.copy_context())
+
+
+class _Results(Generic[T]):
+    def __init__(
+        self,
+        execute: Callable[[Any], Awaitable[T]],
+        source: AsyncIterator[Any],
+        depth: int,
+        watch: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._execute, self._source = execute, source
+        self._room = anyio.Semaphore(depth)
+        self._send, self._receive = anyio.create_memory_object_stream[_Slot[T]](math.inf)
+        self._next: _Slot[T] | None = None  # kept across a cancelled wait, so that none is lost
+        self._turn = anyio.Lock(fast_acquire=True)
+        self._in_source = self._ended = self._closed = False
+        self._late_error: Exception | None = None  # the source's, once no reader would meet it
+        self._calls = anyio.CancelScope()
+        self._feeder = _Feeder()
+        self._feeder.start(lambda: self._run(watch))
+
+    async def _run(self, watch: Callable[[], Awaitable[None]]) -> None:
+        with self._calls:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._watch, watch)
+                with self._feeder.scope:
+                    try:
+                        await self._feed(tasks)
+                    except BaseException as error:
+                        if self._ended and isinstance(error, Exception):
+                            self._late_error = error
+                        self._end(error)
+                    self._end()
+
+    async def _watch(self, watch: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await watch()
+        except QnnError as error:
+            self._end(error)
+
+    async def _feed(self, tasks: "TaskGroup") -> None:
+        try:
+            await self._room.acquire()  # first, so that no input is taken and left waiting
+            while not self._ended:
+                self._in_source = True
+                try:
+                    item = await anext(self._source)
+                except StopAsyncIteration:
+                    return
+                finally:
+                    self._in_source = False
+                if not self._ended:
+                    self._send.send_nowait(slot := _Slot[T]())
+                    await tasks.start(self._fill, slot, item)  # in order, so queued in order
+                    await self._room.acquire()
+        finally:
+            # In this task, which entered its scopes. A channel or a camera stays its owner's.
+            if isinstance(self._source, AsyncGenerator):
+                await self._source.aclose()
+
+    async def _fill(self, slot: _Slot[T], item: Any, task_status: "TaskStatus") -> None:
+        task_status.started()
+        try:
+            slot.value = await self._execute(item)
+        except Exception as error:
+            slot.error = error
+        slot.ready.set()
+
+    def _end(self, error: BaseException | None = None) -> None:
+        """Take no more inputs. `error` comes after the results of those that were taken."""
+        if self._ended:
+            return
+        self._ended = True
+        with self._send:
+            if error is not None:
+                slot = _Slot[T]()
+                slot.error = error
+                slot.ready.set()
+                self._send.send_nowait(slot)
+        self._room.release()
+        if self._in_source:
+            self._feeder.interrupt()
+
+    def __aiter__(self) -> "_Results[T]":
+        return self
+
+    async def __anext__(self) -> T:
+        async with self._turn:
+            try:
+                self._next = slot = self._next or await self._receive.receive()
+            except (anyio.EndOfStream, anyio.ClosedResourceError):
+                if not self._closed:
+                    raise StopAsyncIteration from None
+                raise ClosedError(
+                    "the stream is closed. Read it inside its `async with` block."
+                ) from None
+            await slot.ready.wait()
+            self._next = None
+        self._room.release()
+        if slot.error is not None:
+            raise slot.error
+        return slot.value
+
+    async def _close(self) -> None:
+        self._closed = True
+        self._end()
+        self._calls.cancel()
+        self._receive.close()
+        slot, self._next = self._next, None
+        if slot is not None and not slot.ready.is_set():  # another task waits on it
+            slot.error = ClosedError("the stream was closed before this result came.")
+            slot.ready.set()
+        with anyio.CancelScope(shield=True):
+            await self._feeder.done.wait()
+        if self._late_error is not None:
+            raise self._late_error
+
+
+async def _each(inputs: Iterable[Any]) -> AsyncIterator[Any]:
+    for item in inputs:
+        yield item
+
+
+@asynccontextmanager
+async def stream(
+    execute: Callable[[Any], Awaitable[T]],
+    inputs: Iterable[Any] | AsyncIterable[Any],
+    depth: int,
+    watch: Callable[[], Awaitable[None]],
+) -> AsyncIterator[AsyncIterator[T]]:
+    """`watch` raises when the stream must end, even if its source is silent."""
+    if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable | AsyncIterable):
+        raise InputError(
+            f"stream got a {type(inputs).__name__}. Give an iterable with one item for each call."
+        )
+    source = aiter(inputs) if isinstance(inputs, AsyncIterable) else _each(inputs)
+    results = _Results(execute, source, depth, watch)
+    try:
+        yield results
+    finally:
+        await results._close()

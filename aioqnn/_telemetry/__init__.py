@@ -1,0 +1,1 @@
+"""Spans and metrics, and the budgets that keep them cheap."""

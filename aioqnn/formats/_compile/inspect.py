@@ -1,0 +1,90 @@
+"""What a compiled model holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ..._qnn.discovery import find_system_library
+from ..._qnn.socs import soc_name
+from ..._words import quoted
+from ...errors import ModelError
+from ...tensor import TensorInfo
+from .._model.checks import backend_name
+from .._model.source import ModelSource, Source
+from .job import Job
+from .prepare import examine
+
+
+@dataclass(frozen=True)
+class GraphInfo:
+    """A graph of a compiled model. ``native_name`` is its name inside the context binary."""
+
+    name: str
+    native_name: str
+    inputs: Mapping[str, TensorInfo]
+    outputs: Mapping[str, TensorInfo]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A compiled model.
+
+    ``size`` is the context binary's, in bytes, and ``sdk`` the build of QAIRT that compiled it.
+    ``soc`` (such as ``"SC8380XP"``) and ``architecture`` (the Hexagon version, such as 73) are
+    ``None`` where the binary does not say.
+    """
+
+    name: str
+    format: Literal["context binary", "EPContext ONNX"]
+    size: int
+    backend: str
+    sdk: str
+    api_version: tuple[int, int, int]
+    soc: str | None
+    architecture: int | None
+    graphs: Mapping[str, GraphInfo]
+
+
+async def inspect(source: ModelSource) -> ModelInfo:
+    """Describe a context binary or an EPContext model, without loading it on a device.
+
+    ::
+
+        info = await aioqnn.inspect("detector.bin")
+        print(info.soc, list(info.graphs))
+    """
+    return await Job.run(lambda job: _inspect(job, Source.of(source)))
+
+
+def _inspect(job: Job, source: Source) -> ModelInfo:
+    found = examine(source, None)
+    if found.recipe:
+        from .._onnx.dims import dimension_names
+
+        names = [name for value in found.recipe.inputs for name in dimension_names(value) if name]
+        sizes = f", with sizes for {quoted(list(dict.fromkeys(names)))}," if names else ""
+        raise ModelError(
+            f"{source.label} is not compiled yet (its format is {found.format}). Load it, or run "
+            f"`aioqnn compile` on it{sizes} and inspect the result."
+        )
+    model = found.model(job, find_system_library(), None)
+    graphs = {
+        graph.name: GraphInfo(
+            graph.name,
+            graph.native_name,
+            {port.info.name: port.info for port in graph.inputs},
+            {port.info.name: port.info for port in graph.outputs},
+        )
+        for graph in model.graphs
+    }
+    return ModelInfo(
+        name=model.name,
+        format="EPContext ONNX" if found.wrapper else "context binary",
+        size=model.binary.size,
+        backend=backend_name(model.info.backend_id),
+        sdk=model.info.build_id,
+        api_version=model.info.api_version,
+        soc=soc_name(model.info.soc) if model.info.soc else None,
+        architecture=model.info.architecture,
+        graphs=graphs,
+    )

@@ -1,0 +1,1 @@
+"""What a model is, whatever its format: its bytes, its interface and its checks."""

@@ -1,0 +1,251 @@
+"""The bytes of a model, in a file or in memory."""
+
+import mmap
+import os
+import re
+import stat
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..._words import listed
+from ...errors import InputError, ModelError
+
+#: What `Backend.load` takes: a path, or a model's bytes.
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
+
+_CHUNK = 1 << 20
+_SUFFIXES = (".onnx", ".bin", ".dlc", ".so", ".dll")
+_MOST_FOLDERS = 200
+
+
+class _Descriptor:
+    """Closed when the last `Source` that has it goes."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.number = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.number).atexit = False
+
+
+class Source(NamedTuple):
+    """A run of bytes. Unless `held`, it keeps of a file only enough to notice a change."""
+
+    path: Path | None
+    data: memoryview | None
+    stamp: tuple[int, ...]
+    start: int
+    size: int
+    descriptor: _Descriptor | None = None
+
+    @classmethod
+    def of(cls, given: object) -> "Source":
+        if isinstance(given, str | os.PathLike):
+            return cls.of_file(Path(os.path.expanduser(os.fsdecode(given))))
+        try:
+            view = memoryview(given)  # type: ignore[arg-type]
+        except TypeError:
+            methods = (name for name in ("SerializeToString", "read") if hasattr(given, name))
+            hint = "".join(f" Pass what its .{name}() gives." for name in methods)
+            raise InputError(
+                f"a model is given as a path or as bytes, not as {type(given).__name__}.{hint}"
+            ) from None
+        if not isinstance(given, bytes):
+            # It is read again after an NPU restart, by when its owner may have changed it.
+            with view:
+                view = _copy(view)
+        return cls(None, view, (), 0, len(view))
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Source":
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            raise ModelError(_missing(path)) from None
+        except (OSError, ValueError) as error:
+            raise _unreadable(path, error) from None
+        if stat.S_ISDIR(status.st_mode):
+            raise ModelError(f"{path} is a folder. {point_at_models(_files_under(path))}")
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"{path} is not a regular file. Read it, and load the bytes.")
+        return cls(path.absolute(), None, _stamp(status), 0, status.st_size)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path)
+
+    @property
+    def label(self) -> str:
+        """What errors call it."""
+        return str(self.path) if self.path else "the model given as bytes"
+
+    def held(self, *, ours: bool = False) -> "Source":
+        """The same, but `open` still works once the file is removed or replaced.
+
+        Windows lets nobody do either to an open file, so there only the cache's are held (`ours`).
+        """
+        if self.path is None or self.descriptor or (os.name == "nt" and not ours):
+            return self
+        with self._file() as file:
+            return self._replace(descriptor=_Descriptor(file))
+
+    def part(self, start: int, size: int) -> "Source":
+        return self._replace(start=self.start + start, size=size)
+
+    @contextmanager
+    def open(self, *, private: bool = False) -> Iterator[memoryview]:
+        """The bytes, read-only. A file is mapped, so only the pages that are used are read.
+
+        With `private`, C code may write to them, and nothing else sees it.
+        """
+        if self.data is not None or not self.size:
+            view = (self.data or memoryview(b""))[self.start : self.start + self.size]
+            yield _copy(view) if private else view
+            return
+        with self._file() as file:
+            access = mmap.ACCESS_COPY if private else mmap.ACCESS_READ
+            mapped = mmap.mmap(file.fileno(), 0, access=access)
+        view = memoryview(mapped)[self.start : self.start + self.size].toreadonly()
+        try:
+            yield view
+        finally:
+            # A traceback may still hold a slice: then the mapping goes when that does.
+            with suppress(BufferError):
+                view.release()
+                mapped.close()
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The bytes in pieces, read rather than mapped so that memory does not grow."""
+        if self.data is not None:
+            yield self.data[self.start : self.start + self.size]
+            return
+        with self._file() as file:
+            file.seek(self.start)
+            for done in range(0, self.size, _CHUNK):
+                yield file.read(min(_CHUNK, self.size - done))
+
+    def sha256(self) -> str:
+        import hashlib
+
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    def on_disk(self, folder: Path) -> "Source":
+        """The same bytes where a child process can read them."""
+        if self.path:
+            return self
+        with self.open() as view:
+            (folder / "model").write_bytes(view)
+        return Source.of_file(folder / "model")
+
+    def check_unchanged(self) -> None:
+        if self.path:
+            with self._file():
+                pass
+
+    def beside(self, name: str, what: str) -> "Source":
+        """A file that this one names. `what` says what it holds."""
+        if self.path is None:
+            raise ModelError(
+                f'{self.label} keeps its {what} in a separate file, "{name}". '
+                "Load the model by its path, so that the file can be found."
+            )
+        parts = name.replace("\\", "/").split("/")
+        if not parts[0] or ".." in parts or ":" in parts[0][1:2] or "\0" in name:
+            raise ModelError(
+                f"{self.label} points outside its folder, at {name!r}, for its {what}, and that "
+                "is not followed. Export the model again with the file beside it."
+            )
+        # Where the model is a link, its files are beside the link (in a hub's cache) or its target.
+        folders = self.path.parent, Path(os.path.realpath(self.path)).parent
+        places = [folder.joinpath(*parts) for folder in folders]
+        if (found := next(filter(os.path.exists, places), None)) is None:
+            raise ModelError(
+                f"{self.label} keeps its {what} in {places[0]}, which is missing. "
+                "Download or copy that file too, under that name."
+            )
+        real = Path(os.path.realpath(found))
+        if not any(real.is_relative_to(os.path.realpath(folder)) for folder in folders):
+            raise ModelError(
+                f"{self.label} keeps its {what} in {found}, a link that points outside its "
+                f"folder, at {real}, and that is not followed. Put the file itself there."
+            )
+        return Source.of_file(found)
+
+    @contextmanager
+    def _file(self) -> Iterator[BinaryIO]:
+        assert self.path
+        try:
+            held = self.descriptor
+            with open(held.number if held else self.path, "rb", closefd=not held) as file:
+                if _stamp(os.fstat(file.fileno())) != self.stamp:
+                    raise ModelError(f"{self.path} has changed since it was read. Load it again.")
+                yield file
+        except FileNotFoundError:
+            raise ModelError(f"{self.path} has gone since it was read. Load it again.") from None
+        except OSError as error:
+            raise _unreadable(self.path, error) from None
+
+
+def name_of(source: object) -> str:
+    """What a model is called unless its user says otherwise."""
+    if not isinstance(source, str | os.PathLike):
+        return "model"
+    # A file's name need not be Unicode, and a span's must be.
+    return os.fsencode(Path(os.fsdecode(source)).stem).decode("utf-8", "replace")
+
+
+def point_at_models(files: list[str]) -> str:
+    """The remedy for someone who gave a folder or an archive of these files."""
+    models = sorted(file for file in files if file.lower().endswith(_SUFFIXES))
+    models = [file for file in models if "pytorch_model" not in file]  # weights without a graph
+    if not models:
+        return f"It holds no file that looks like a model ({', '.join(_SUFFIXES)})."
+    return f"Load one of the model files in it: {listed(models)}."
+
+
+def _files_under(folder: Path) -> list[str]:
+    walk = zip(range(_MOST_FOLDERS), os.walk(folder), strict=False)
+    return [str(Path(at, file).relative_to(folder)) for _, (at, _, files) in walk for file in files]
+
+
+def _copy(view: memoryview) -> memoryview:
+    """NumPy copies without the GIL."""
+    return np.array(view, order="C").reshape(-1).view(np.uint8).data.toreadonly()
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _unreadable(path: Path, error: Exception) -> ModelError:
+    cause = getattr(error, "strerror", None) or error
+    return ModelError(f"{str(path)[:500]} cannot be read: {cause}. Check the path and permissions.")
+
+
+def _names_no_file(path: Path) -> bool:
+    return path.suffix.lower() not in _SUFFIXES and not path.parent.exists()
+
+
+def _missing(path: Path) -> str:
+    import difflib
+
+    if path.is_symlink():
+        return f"{path} is a link to {path.readlink()}, which does not exist. Download it again."
+    if str(path).startswith(("http:", "https:")):
+        return "aioqnn does not download models. Download the file, and load it by its path."
+    if re.fullmatch(r"[\w-]+/[\w.-]+", path.as_posix()) and _names_no_file(path):
+        return (
+            f"{path.absolute()} does not exist. If that is a hub's name for a model, download its "
+            "ONNX file first, as with huggingface_hub.hf_hub_download, and load that by its path."
+        )
+    near = []
+    with suppress(OSError):
+        near = difflib.get_close_matches(path.name, os.listdir(path.parent)[:5000], n=1, cutoff=0.7)
+    hint = f'Did you mean "{near[0]}"?' if near else "Check the path."
+    return f"{path.absolute()} does not exist. {hint}"

@@ -1,0 +1,1 @@
+"""Reading ONNX files, and the edits that they need before compiling."""

@@ -1,0 +1,223 @@
+"""What aioqnn needs to know of an ONNX file. The field numbers are those of onnx.proto."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._words import DOWNLOAD_AGAIN
+from ...errors import ModelError
+from .wire import DamagedError, LimitError, Message, Span
+
+MAX_NODES = 200_000
+
+_EXTERNAL = 1
+_MOST_VARINTS = 256  # in a constant whose values are read
+_REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+# Some exporters write these for every open dimension, so they do not mean that two are equal.
+_NO_NAMES = ("", "?", "-1", "None")
+_DTYPES = {
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+}
+
+
+class Value(NamedTuple):
+    """An input or output. A dimension is a size, a name, or None where it has neither."""
+
+    name: str
+    dtype: np.dtype[Any] | None  # None: not a tensor that NumPy can hold
+    shape: tuple[int | str | None, ...] | None
+
+
+class Node(NamedTuple):
+    """It holds only what the garbage collector can ignore: a full collection stops every thread."""
+
+    name: str
+    op_type: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    owner: Message
+    attribute_spans: tuple[Span, ...]
+
+    def attribute_messages(self) -> Iterator[Message]:
+        return (Message(self.owner.view, span, self.owner) for span in self.attribute_spans)
+
+    def attributes(self) -> dict[str, Message]:
+        return {attribute.text(1): attribute for attribute in self.attribute_messages()}
+
+    def __str__(self) -> str:
+        if self.name:
+            return f'{self.op_type} "{self.name}"'
+        return f'{self.op_type} (unnamed, gives "{"".join(self.outputs[:1])}")'
+
+
+class OnnxModel:
+    """An ONNX file's graph. It reads from the view, so it lives no longer than that."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._model = Message(view, (0, len(view)))
+        graph = self._model.message(7)
+        # The opsets follow the graph, so a file cut short between fields lacks them.
+        if graph is None or not self._model.spans(8):
+            raise DamagedError("it has no graph" if graph is None else "it names no opset")
+        if len(graph.spans(1)) > MAX_NODES:
+            raise LimitError(f"{MAX_NODES:,} nodes")
+        self._graph = graph
+        self.nodes = list(_nodes(graph, 1))
+        self.initializers = {tensor.text(8): tensor for tensor in graph.messages(5)}
+        constants = (node for node in self.nodes if node.op_type == "Constant")
+        self._constants = {name: node for node in constants for name in node.outputs}
+        declared = [_value(value) for value in graph.messages(11)]
+        self.inputs = [value for value in declared if value.name not in self.initializers]
+        self.outputs = [_value(value) for value in graph.messages(12)]
+        #: From IR 4 on, a weight that is also an input is not a constant.
+        self.has_default_inputs = len(declared) > len(self.inputs) and self._model.integer(1) >= 4
+
+    def quantized_inputs(self) -> set[str]:
+        """The inputs that a QuantizeLinear reads, as they are or rearranged."""
+        origins = {value.name: value.name for value in self.inputs}
+        found = set()
+        for node in self.nodes:
+            if (origin := origins.get("".join(node.inputs[:1]))) is None:
+                continue
+            if node.op_type == "QuantizeLinear":
+                found.add(origin)
+            elif node.op_type in _REARRANGING:
+                origins.update(dict.fromkeys(node.outputs, origin))
+        return found
+
+    def function_nodes(self) -> list[Node]:
+        """The nodes of the functions that the file defines."""
+        return [node for function in self._model.messages(25) for node in _nodes(function, 7)]
+
+    def metadata(self, key: str, most: int) -> str:
+        entries = (entry for entry in self._model.messages(14) if entry.text(1) == key)
+        return next((entry.text(2, most) for entry in entries), "")
+
+    def _held(self, name: str) -> Message | None:
+        tensor = self.initializers.get(name)
+        if tensor is None and name in self._constants:
+            value = self._constants[name].attributes().get("value")
+            tensor = value.message(5) if value else None
+        return tensor
+
+    def past_int32(self) -> set[str]:
+        """The int64 constants with a value that int32 cannot hold, as they are or rearranged."""
+        held = ((name, self._held(name)) for name in chain(self.initializers, self._constants))
+        found = {name for name, tensor in held if tensor and _is_past_int32(tensor)}
+        for node in self.nodes:
+            if node.op_type in _REARRANGING and not found.isdisjoint(node.inputs[:1]):
+                found.update(node.outputs)
+        return found
+
+    def constant(self, name: str) -> np.ndarray[Any, Any] | None:
+        """The value of a small float, or integer of up to 32 bits, that the file holds."""
+        tensor = self._held(name)
+        kind = _DTYPES.get(tensor.integer(2)) if tensor else None
+        if tensor is None or kind is None or tensor.integer(14) == _EXTERNAL:
+            return None
+        dtype, shape = np.dtype(kind), tensor.integers(1)
+        data = tensor.data(9) or tensor.data(4)
+        if not data:  # small types, and the bits of float16, are kept one to an int32
+            data = np.array(tensor.integers(5), np.int64).astype(f"u{dtype.itemsize}").tobytes()
+        if (
+            len(shape) > 8
+            or min(shape, default=1) < 1
+            or math.prod(shape) * dtype.itemsize != len(data)
+        ):
+            raise DamagedError(f'the size of "{name}" does not match its shape')
+        return np.frombuffer(data, dtype).reshape(shape)
+
+    def weight_files(self) -> dict[str, int]:
+        """The files that hold external weights, and how long each must be."""
+        held = _tensors((*self.nodes, *self.function_nodes()))
+        files: dict[str, int] = {}
+        for tensor in chain(self.initializers.values(), _sparse_parts(self._graph, 15), held):
+            if tensor.integer(14) == _EXTERNAL:
+                entries = {entry.text(1): entry.text(2) for entry in tensor.messages(13)}
+                try:
+                    end = int(entries.get("offset") or 0) + int(entries.get("length") or 0)
+                except ValueError:
+                    raise DamagedError(f'"{tensor.text(8)}" has no valid place') from None
+                name = entries.get("location", "")
+                files[name] = max(files.get(name, 0), end)
+        return files
+
+
+@contextmanager
+def reading(view: memoryview, label: str) -> Iterator[OnnxModel]:
+    """Parse a model, and explain what the parser finds wrong with it during the block."""
+    try:
+        yield OnnxModel(view)
+    except DamagedError as error:
+        if not any(view[-16:]):
+            cause = "ends in zeros, as an unfinished download leaves a file"
+        else:
+            cause = f"is truncated or damaged: {error}"
+        raise ModelError(f"{label} starts like ONNX but {cause}. {DOWNLOAD_AGAIN}") from None
+    except LimitError as error:
+        raise ModelError(
+            f"{label} has more than {error}, which is aioqnn's limit for an ONNX file. "
+            "Split the model, or compile it with Qualcomm's tools and load the context binary."
+        ) from None
+
+
+def _is_past_int32(tensor: Message) -> bool:
+    if _DTYPES.get(tensor.integer(2)) != "int64":
+        return False
+    ends = tensor.integers(7) if math.prod(tensor.integers(1)[:8]) <= _MOST_VARINTS else []
+    for start, end in tensor.spans(9):
+        values = np.frombuffer(tensor.view, "<i8", (end - start) // 8, start)
+        ends += int(values.min(initial=0)), int(values.max(initial=0))
+    return any(not -(2**31) <= value < 2**31 for value in ends)
+
+
+def _nodes(owner: Message, number: int) -> Iterator[Node]:
+    for node in owner.messages(number):
+        inputs, outputs = tuple(node.texts(1)), tuple(node.texts(2))
+        yield Node(node.text(3), node.text(4), inputs, outputs, owner, tuple(node.spans(5)))
+
+
+def _value(info: Message) -> Value:
+    kind = info.message(2)
+    tensor = kind.message(1) if kind else None
+    if tensor is None:
+        return Value(info.text(1), None, None)
+    name, shape = _DTYPES.get(tensor.integer(1)), tensor.message(2)
+    dims = tuple(_dimension(dim) for dim in shape.messages(1)) if shape else None
+    return Value(info.text(1), np.dtype(name) if name else None, dims)
+
+
+def _dimension(dim: Message) -> int | str | None:
+    size = dim.integer(1, -1)
+    if size >= 0:
+        return size
+    return None if (name := dim.text(2)) in _NO_NAMES else name
+
+
+def _sparse_parts(owner: Message, number: int) -> Iterator[Message]:
+    for sparse in owner.messages(number):
+        yield from (*sparse.messages(1), *sparse.messages(2))
+
+
+def _tensors(nodes: Iterable[Node]) -> Iterator[Message]:
+    """The tensors in these nodes' attributes, and in the graphs there."""
+    for attribute in (attribute for node in nodes for attribute in node.attribute_messages()):
+        yield from (*attribute.messages(5), *attribute.messages(10), *_sparse_parts(attribute, 22))
+        for graph in (*attribute.messages(6), *attribute.messages(11)):
+            yield from (*graph.messages(5), *_sparse_parts(graph, 15))
+            yield from _tensors(_nodes(graph, 1))

@@ -1,0 +1,101 @@
+"""A finished profile for other tools: spans, a Chrome trace, a CSV of its ops."""
+
+import csv
+import io
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from opentelemetry import trace
+
+from .. import _timeline as timeline
+from .._profile import LABELS, Profile, identity
+from .._spans import write
+from .._statistics import OpStatistics
+from .._timeline import Interval
+from .._tracing import SCOPE, Tracing
+from .text import caveats, printable
+
+_MAX_LENGTH = 86_400 * 10**6  # microseconds; more is a damaged value
+
+
+def _length(call: Profile) -> int:
+    return min(max(round((call.duration or 0) * 1e6), len(call._rows), 1), _MAX_LENGTH)
+
+
+def _calls(profile: Profile, start: int, max_ops: int | None) -> Iterator[Interval]:
+    """The calls back to back: a profile keeps their lengths, but not when they were made."""
+    for call in profile._parts:
+        window = start, start + _length(call)
+        attributes = identity(**{label: getattr(call, label) for label in LABELS})
+        if call.operation == "execute":
+            limit = len(call._rows) if max_ops is None else max_ops
+            children = [timeline.device(call._sorted(), window, limit)]
+        else:
+            noted, children = timeline.stages(call._rows, window)
+            attributes |= noted
+        name = f"qnn.{call.operation} {call.model or ''}".rstrip()
+        yield Interval(name, *window, attributes, children)
+        start = window[1]
+
+
+def emit_spans(profile: Profile, tracing: Tracing) -> None:
+    provider = tracing.tracer_provider or trace.get_tracer_provider()
+    start = max(time.time_ns() // 1000 - sum(map(_length, profile._parts)), 1)
+    calls = _calls(profile, start, tracing.op_spans_per_call)
+    # A long capture would overflow a batching processor, and here waiting does no harm.
+    flush = getattr(provider, "force_flush", lambda: None)
+    # Each call is a trace of its own: in one, the finalize would dwarf the runs.
+    no_parent = trace.set_span_in_context(trace.INVALID_SPAN)
+    for made, _ in enumerate(write(provider.get_tracer(SCOPE), no_parent, calls), 1):
+        if made % 512 == 0:
+            flush()
+
+
+def chrome_trace(profile: Profile) -> str:
+    title = (profile.model or "profile") + " (emulator timings)" * bool(profile.emulated)
+    entries: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "pid": 1, "tid": 1, "args": {"name": title}}
+    ]
+
+    def add(interval: Interval, track: int) -> None:
+        name, start, end, attributes, children = interval
+        entries.append(
+            {
+                "ph": "X",
+                "name": name,
+                "cat": attributes.get("qnn.timing", "measured"),
+                "ts": start,
+                "dur": end - start,
+                "pid": 1,
+                "tid": track,
+                "args": attributes,
+            }
+        )
+        # Viewers drop a slice that overlaps its sibling, so ops that ran at once get tracks.
+        busy_until: list[int] = []
+        for child in sorted(children, key=lambda child: child.start):
+            free = (i for i, until in enumerate(busy_until) if until <= child.start)
+            lane = next(free, len(busy_until))
+            busy_until[lane : lane + 1] = [child.end]
+            add(child, track + lane)
+
+    for call in _calls(profile, 0, None):
+        add(call, 1)
+    other = {"notes": " ".join(caveats(profile))}
+    return json.dumps({"traceEvents": entries, "otherData": other}, allow_nan=False)
+
+
+def ops_csv(profile: Profile) -> str:
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        text = printable(value)
+        return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text  # no formula
+
+    output = io.StringIO()
+    writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow((*OpStatistics._fields, "emulated"))
+    writer.writerows(map(cell, (*row, profile.emulated)) for row in profile.by_op())
+    return output.getvalue()

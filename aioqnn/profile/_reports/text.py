@@ -1,0 +1,219 @@
+"""Profiles as plain text."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .. import _statistics as statistics
+from .._events import UNIT_NAMES
+from .._profile import Profile
+from .._statistics import OpStatistics
+
+EMULATED = "Emulator timings: they say nothing about an NPU's speed."
+UNKNOWN_DEVICE = "The capture does not say whether it ran on an NPU or on the emulator."
+ESTIMATED = "~ marks an estimate: the op's share, by cycles, of the accelerator's time."
+_MOSTLY_OPS = 0.6  # of a call's time
+
+
+def printable(text: str) -> str:
+    """A name comes from a model file, so it must not steer a terminal or break a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shorten(text: str, width: int = 64) -> str:
+    """Cut from the left, since the end of a name tells most."""
+    text = printable(text)
+    return text if len(text) <= width else "..." + text[len(text) - width + 3 :]
+
+
+def _ends(text: str, width: int) -> str:
+    """For little room: the start of a name tells the layer, and the end tells the op."""
+    text, head = printable(text), (width - 3) // 2
+    return text if len(text) <= width else f"{text[:head]}...{text[head + 3 - width :]}"
+
+
+def _cell_width(text: str) -> int:
+    """In a terminal's cells, of which Chinese or Japanese characters take two."""
+    if text.isascii():
+        return len(text)
+    spacing = (c for c in text if not unicodedata.combining(c))
+    return sum(1 + (unicodedata.east_asian_width(c) in ("W", "F")) for c in spacing)
+
+
+def seconds(value: float | None, estimated: bool = False) -> str:
+    if value is None:
+        return "-"
+    scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "us")
+    scaled = value * scale
+    return f"{'~' * estimated}{scaled:.{2 if scaled < 10 else 1 if scaled < 100 else 0}f} {unit}"
+
+
+def count(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def columns(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
+    """Align cells, text to the left and numbers to the right. Columns of only "-" are left out."""
+    kept = [i for i in range(len(header)) if any(row[i] != "-" for row in rows)]
+    widths = {i: max(_cell_width(row[i]) for row in (header, *rows)) for i in kept}
+
+    def pad(cell: str, column: int) -> str:
+        padding = " " * (widths[column] - _cell_width(cell))
+        return cell + padding if column < text_columns else padding + cell
+
+    return ["  ".join(pad(row[i], i) for i in kept).rstrip() for row in (header, *rows)]
+
+
+def headline(profile: Profile) -> str:
+    where = ", ".join(
+        filter(None, (profile.backend, profile.soc, "emulator" * bool(profile.emulated)))
+    )
+    title = printable((profile.model or "profile") + (f" ({where})" if where else ""))
+    runs = profile.runs
+    facts = [] if runs else [printable(profile.operation)]
+    if profile.cache:
+        facts.append(f"cache {printable(profile.cache)}")
+    if profile.ops:
+        facts.append(plural(len(profile.ops), "op"))
+    if len(runs) > 1:
+        p95 = statistics.percentile((run.duration for run in runs), 0.95)
+        facts.append(f"{len(runs):,} runs, median {seconds(profile.duration)}, p95 {seconds(p95)}")
+    elif profile.duration is not None:
+        facts.append(seconds(profile.duration))
+    if profile.cycles:
+        facts.append(f"{profile.cycles:,} cycles")
+    return f"{title}: {', '.join(facts) or 'no events'}"
+
+
+def caveats(*profiles: Profile) -> list[str]:
+    known = {
+        EMULATED: any(profile.emulated for profile in profiles),
+        UNKNOWN_DEVICE: any(profile.emulated is None for profile in profiles),
+        ESTIMATED: any(op.estimated for profile in profiles for op in profile.ops),
+    }
+    return [note for note, applies in known.items() if applies]
+
+
+def notes(profile: Profile) -> list[str]:
+    """The caveats, after a warning if tuning ops would gain little: shares are of ops alone."""
+    fractions = (
+        sum(op.duration or 0 for op in run.ops) / run.duration
+        for run in profile.runs
+        if run.duration and any(op.duration for op in run.ops)
+    )
+    inside = statistics.percentile(fractions, 0.5)
+    if inside is None or inside >= _MOSTLY_OPS:
+        return caveats(profile)
+    outside = (
+        f"{1 - inside:.0%} of a call's time is spent outside the ops, such as on the way to the "
+        "accelerator and back."
+    )
+    return [outside, *caveats(profile)]
+
+
+class Column(NamedTuple):
+    title: str
+    field: str  # of OpStatistics
+    is_text: bool = False
+
+    def show(self, row: OpStatistics) -> str:
+        value = getattr(row, self.field)
+        if self.is_text:
+            return "-" if value is None else printable(value)
+        if self.field == "share":
+            return f"{value:.1%}"
+        return seconds(value, row.estimated) if "duration" in self.field else count(value)
+
+
+def op_columns(title: str, rows: Sequence[OpStatistics], runs: int) -> list[Column]:
+    """The columns that have something to say about these rows."""
+    wanted = [
+        Column(title, "name", is_text=True),
+        Column("type", "type", is_text=True) if title == "op" else Column("ops", "op_count"),
+        Column("share", "share"),
+        Column("cycles", "cycles"),
+        Column("p95 cycles", "cycles_p95"),
+        Column("time", "duration"),
+        Column("p95 time", "duration_p95"),
+    ]
+    return [
+        column
+        for column in wanted
+        if any(getattr(row, column.field) is not None for row in rows)
+        and (runs > 1 or not column.field.endswith("p95"))
+    ]
+
+
+def op_table(title: str, rows: Sequence[OpStatistics], limit: int | None, runs: int) -> list[str]:
+    shown = rows[:limit]
+    chosen = op_columns(title, shown, runs)
+    cells = [[shorten(column.show(row)) for column in chosen] for row in shown]
+    lines = columns([c.title for c in chosen], cells, sum(c.is_text for c in chosen))
+    if rest := rows[len(shown) :]:
+        lines.append(f"and {len(rest):,} more, {sum(row.share for row in rest):.1%} in all")
+    return lines
+
+
+def event_table(profile: Profile, limit: int | None) -> list[str]:
+    cells = []
+    for row in profile._rows[:limit]:
+        unit = UNIT_NAMES.get(row.unit, f"(unit {row.unit})")
+        if row.data is not None:
+            value = f"object of {len(row.data):,} bytes"
+        elif unit == "us":
+            value = seconds(row.value / 1e6)
+        else:
+            value = count(row.value) + ("" if unit in ("count", "none") else f" {unit}")
+        cells.append(("  " * min(row.depth, 16) + shorten(row.identifier), value))
+    lines = columns(("event", "value"), cells, 1) if cells else []
+    if rest := len(profile._rows) - len(cells):
+        lines.append(f"and {rest:,} more")
+    return lines
+
+
+def typical(profile: Profile) -> Profile:
+    """The run of median duration, or the first of the other parts if there is no run."""
+    runs = sorted(profile.runs, key=lambda run: run.duration or 0)
+    return runs[len(runs) // 2] if runs else profile.setup[0]
+
+
+def report(profile: Profile, limit: int | None) -> str:
+    if profile.ops and profile.runs:
+        body = op_table("op", profile.by_op(), limit, len(profile.runs))
+    else:
+        body = event_table(typical(profile), limit)
+    return "\n".join((headline(profile), *body, *notes(profile)))
+
+
+def waterfall(profile: Profile, limit: int | None, width: int) -> str:
+    ops = profile.ops
+    if not ops:
+        return report(profile, limit)
+    costs = statistics.costs(ops)
+    total = sum(costs) or 1
+    heaviest = set(sorted(range(len(ops)), key=lambda index: -costs[index])[:limit])
+    cells, extents, elapsed = [], [], 0.0
+    for index, (op, cost) in enumerate(zip(ops, costs, strict=True)):
+        if index in heaviest:
+            name = _ends(op.name, max(width * 2 // 5, 8))
+            time = seconds(op.duration, op.estimated)
+            cells.append((name, shorten(op.type or "-", 20), time, f"{cost / total:.1%}"))
+            extents.append((elapsed / total, (elapsed + cost) / total))
+        elapsed += cost
+
+    header, *lines = columns(("op", "type", "time", "share"), cells, 2)
+    room = max(width - len(header) - 4, 10)
+    for index, (start, end) in enumerate(extents):
+        left = min(round(start * room), room - 1)
+        thin = (end - start) * room < 0.5  # by its own width, wherever the cells' edges fall
+        bar = "·" if thin else "█" * max(round(end * room) - left, 1)
+        lines[index] += f"  |{(' ' * left + bar).ljust(room)}|"
+    if rest := len(ops) - len(cells):
+        lines.append(f"and {plural(rest, 'lighter op')}")
+    return "\n".join((headline(profile), header, *lines, *notes(profile)))
