@@ -11,7 +11,7 @@ SOURCES = Path("aioqnn/_dispatch/c")
 MODULE = "aioqnn._dispatch._core"
 
 # cffi lets go of the GIL around every call, and getting it back from a busy thread takes 5 ms.
-# The core's calls are short, so they keep it; native.py has another way into the two that block.
+# The core's calls are short, so they keep it; c_core.py has another way into the two that block.
 PREAMBLE = """
 #include "api.h"
 #undef Py_BEGIN_ALLOW_THREADS

@@ -9,12 +9,11 @@ from numpy.typing import DTypeLike
 
 from . import memory
 from ._qnn import packages
-from ._runtime import loading as operations
-from ._runtime import opening as extensions
+from ._runtime import loading, opening
 from ._runtime.choices import Priority, ProfileLevel, count_of, level_of
 from ._runtime.engine import Engine
 from ._runtime.info import BackendInfo, Capabilities, Statistics
-from ._runtime.native_context import Resident
+from ._runtime.native_context import NativeContext
 from .context import Context
 from .device import Device
 from .errors import ClosedError, InputError
@@ -62,7 +61,7 @@ class Backend:
         self._level = level_of(profile)
         self._lanes = count_of("lanes", lanes, 2, 64)
         self._max_pending = count_of("max_pending", max_pending, 256, 10_000_000)
-        self._op_packages = extensions.checked_packages(op_packages)
+        self._op_packages = opening.checked_packages(op_packages)
         self._opened: Engine | None = None
         self._entered = False
 
@@ -80,7 +79,7 @@ class Backend:
                 self._tracing,
             )
             try:
-                self._governor = await extensions.set_up(engine, self._op_packages)
+                self._governor = await opening.set_up(engine, self._op_packages)
             except BaseException:
                 await engine.closer.aclose()
                 raise
@@ -136,7 +135,7 @@ class Backend:
         `name` labels its spans and errors, and defaults to the file's stem. `dims` fixes an ONNX
         model's free dimensions. With `sha256`, a file with any other content is refused.
         """
-        resident, graphs, profile = await operations.load(
+        resident, graphs, profile = await loading.load(
             self._engine,
             source,
             name=name,
@@ -152,7 +151,7 @@ class Backend:
         context = Context(self, resident, self._level, profile)
         for interface, program in graphs:
             context._add(interface, program)
-        operations.warn_of_priority(resident)
+        loading.warn_of_priority(resident)
         return context
 
     async def create_context(
@@ -167,7 +166,9 @@ class Backend:
         engine.check()
         settings = Settings.resolve(driver.library.name, options, driver.settings)
         settings = settings.for_composing(driver.settings)
-        resident = Resident(engine, "context" if name is None else str(name), priority, settings)
+        resident = NativeContext(
+            engine, "context" if name is None else str(name), priority, settings
+        )
 
         def create() -> "Scope":
             from ._compose.scope import Scope  # on first use, and off the loop
@@ -178,7 +179,7 @@ class Backend:
 
         scope = await engine.run(create, discard=lambda _: engine.closer.free_context(resident))
         context = Context(self, resident, self._level, scope=scope)
-        operations.warn_of_priority(resident)
+        loading.warn_of_priority(resident)
         return context
 
     async def operations(self) -> Mapping[str, tuple[str, ...]]:

@@ -11,7 +11,7 @@ from ._compose.draft import Draft, Reference
 from ._qnn.packages import BUILT_IN
 from ._qnn.properties import FINALIZE_SIGNAL
 from ._qnn.tensors import APP_READ, APP_WRITE, NATIVE
-from ._runtime import loading as operations
+from ._runtime import loading
 from .errors import GraphError
 from .graph import Graph
 from .signal import CancelToken
@@ -129,11 +129,9 @@ class GraphBuilder:
         self._finalizing = True
         draft.scope.interrupted.discard(self._name)
         try:
-            span = operations.operation(
-                engine, "finalize", resident.name, timeout, cancel, resident
-            )
+            span = loading.operation(engine, "finalize", resident.name, timeout, cancel, resident)
             with span as (call, record):
-                await operations.perform(
+                await loading.perform(
                     engine,
                     call,
                     record,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._runtime import adapters, binaries
-from ._runtime.native_context import Program, Resident
+from ._runtime.native_context import NativeContext, NativeGraph
 from ._tasks.workers import offload
 from .errors import GraphError, InputError, UnsupportedError
 from .formats import GraphInterface, ModelSource
@@ -31,7 +31,7 @@ class Context:
     def __init__(
         self,
         backend: object,
-        resident: Resident,
+        resident: NativeContext,
         level: int,
         profile: Profile | None = None,
         scope: "Scope | None" = None,
@@ -41,7 +41,7 @@ class Context:
         self._graphs: dict[str, Graph] = {}
         weakref.finalize(self, resident.engine.closer.dropped, resident).atexit = False
 
-    def _add(self, interface: GraphInterface, program: Program) -> Graph:
+    def _add(self, interface: GraphInterface, program: NativeGraph) -> Graph:
         self._graphs[interface.name] = graph = Graph(self, program, interface, self._level)
         return graph
 

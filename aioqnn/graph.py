@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ._dispatch.call import Call
-from ._execute import attempts as execution
+from ._execute import attempts
 from ._execute.arrays import Array
 from ._execute.binding import Binder, Bound
 from ._runtime.choices import (
@@ -20,7 +20,7 @@ from ._runtime.choices import (
     level_of,
     rank_of,
 )
-from ._runtime.native_context import Program
+from ._runtime.native_context import NativeGraph
 from ._tasks import streaming
 from ._tasks.workers import finish, offload
 from ._telemetry.records import CallRecord
@@ -64,7 +64,7 @@ class Graph:
     """A model that is ready to run. It comes from a `Context`, and keeps that context open."""
 
     def __init__(
-        self, context: object, program: Program, interface: GraphInterface, level: int
+        self, context: object, program: NativeGraph, interface: GraphInterface, level: int
     ) -> None:
         self._context, self._program, self._level = context, program, level
         self._resident = resident = program.resident
@@ -138,13 +138,13 @@ class Graph:
         record = self._recorder.start(priority or resident.priority)
         try:
             level = level and self._native_level(level, record)
-            if not dispatcher.room.enter(call):
+            if not dispatcher.admission.enter(call):
                 while not call.admitted:
                     await call.pause()
 
             bound = self._binder.borrow(inputs, bool(raw)) if out is None else None
             bound = bound or await self._bind(call, inputs, raw, out)
-            _, _, start, end, events = await execution.run(call, self._program, bound, level)
+            _, _, start, end, events = await attempts.run(call, self._program, bound, level)
 
             if self._binder.is_slow_to_unpack(bound, raw):
                 arrays = await (offload if out is None else finish)(self._binder.unpack, bound, raw)

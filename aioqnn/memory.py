@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ._qnn.tensors import data_type_for
-from ._runtime import shared_memory as sharing
+from ._runtime import shared_memory
 from ._runtime.engine import Engine
 from ._tasks.workers import offload
 from .errors import InputError
@@ -28,11 +28,11 @@ class SharedArray(np.ndarray[Any, np.dtype[Any]]):
     @property
     def shared(self) -> bool:
         """Whether the device maps this memory. If not it is ordinary memory, which works too."""
-        return (region := sharing.region_of(self)) is not None and region.shared
+        return (region := shared_memory.region_of(self)) is not None and region.shared
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         # What is computed from shared memory is not in it, so it is a plain array or scalar.
-        if isinstance(array, SharedArray) and sharing.region_of(array):
+        if isinstance(array, SharedArray) and shared_memory.region_of(array):
             return array
         return array[()] if array.ndim == 0 else array.view(np.ndarray)
 
@@ -60,7 +60,11 @@ async def shared_array(
     end = offset + math.prod(sizes) * kind.itemsize
 
     def make() -> SharedArray:
-        region = sharing.allocate(engine, end) if fd is None else sharing.adopt(engine, fd, end)
+        region = (
+            shared_memory.allocate(engine, end)
+            if fd is None
+            else shared_memory.adopt(engine, fd, end)
+        )
         whole = np.zeros(end, np.uint8) if region is None else np.asarray(region)
         return whole[offset:end].view(kind).reshape(sizes).view(SharedArray)
 

@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 import aioqnn
-from aioqnn._execute import attempts as execution
+from aioqnn._execute import attempts
 from tests.support import models
 
 from .harness import DISPATCHERS, backend_on, ort_session, report, run
@@ -105,7 +105,7 @@ async def resume_time(call: Call, *, by_token: bool) -> float:
 @contextmanager
 def noting_starts() -> Iterator[None]:
     """Note when each of our high-priority calls enters the library."""
-    run = execution.run
+    run = attempts.run
 
     async def noting(call, *arguments):
         result = await run(call, *arguments)
@@ -113,7 +113,7 @@ def noting_starts() -> Iterator[None]:
             QUICK_STARTS.append(result[2])
         return result
 
-    with mock.patch.object(execution, "run", noting):
+    with mock.patch.object(attempts, "run", noting):
         yield
 
 

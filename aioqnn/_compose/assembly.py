@@ -17,7 +17,7 @@ from .._qnn.status import (
     code_of,
     error_for,
 )
-from .._runtime.native_context import Program, Resident
+from .._runtime.native_context import NativeContext, NativeGraph
 from ..errors import AbortedError, GraphError, QnnError, UnsupportedError
 from ..formats import GraphInterface, Port
 from .draft import Draft
@@ -33,7 +33,7 @@ class Assembly:
     validated first. Until the graph is created, the assembly can be withdrawn without a trace.
     """
 
-    def __init__(self, draft: Draft, resident: Resident) -> None:
+    def __init__(self, draft: Draft, resident: NativeContext) -> None:
         # Copies, since a withdrawn draft may change while the worker is still validating.
         self._name, self._nodes, self._tensors = draft.name, [*draft.nodes.values()], draft.used()
         self._shared = [*draft.scope.shared.values()]
@@ -123,7 +123,7 @@ class Assembly:
         named = (node for node in self._nodes if f'"{node.name}"' in lines)
         return next((f"\nThe log names {node}.\n{_signature(node)}" for node in named), "")
 
-    def result(self) -> tuple[GraphInterface, Program]:
+    def result(self) -> tuple[GraphInterface, NativeGraph]:
         inputs, outputs = ([one.tensor for one in side] for side in (self._inputs, self._outputs))
         interface = GraphInterface(
             self._name,
@@ -132,7 +132,7 @@ class Assembly:
             tuple(Port(tensor.info(), tensor.name) for tensor in outputs),
             {node.name: (node.name, node.op_type) for node in self._nodes},
         )
-        return interface, Program(self._resident, self._name, inputs, outputs, self._handle)
+        return interface, NativeGraph(self._resident, self._name, inputs, outputs, self._handle)
 
 
 def _signature(node: Node) -> str:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .call import Call
 
 
-class Room:
+class Admission:
     """Admits `size` calls at a time: by rank, then arrival, with the queue's own patience.
 
     A call that outranks all those admitted gets in regardless, as it would get the extra lane.

@@ -35,7 +35,7 @@ def _pointers(handles: Sequence[CData | None]) -> list[CData]:
     return [handle or ffi.NULL for handle in handles]
 
 
-class NativeCore:
+class CCore:
     name = "c"
     events = staticmethod(decode_events)
 

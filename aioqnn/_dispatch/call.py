@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
 
-from .._tasks.wakeup import NEVER, Bell, deadline_after, has_passed, seconds_until
+from .._tasks.wakeup import NEVER, Wakeup, deadline_after, has_passed, seconds_until
 from ..errors import QnnError, TimedOutError
 from .core import Result
 
@@ -26,7 +26,7 @@ class Token(Protocol):
     def _error(self, what: str) -> QnnError | None: ...
 
 
-class Call(Bell):
+class Call(Wakeup):
     """An execute, a load or a finalize, from `Dispatcher.begin` to `Dispatcher.end`."""
 
     __slots__ = (

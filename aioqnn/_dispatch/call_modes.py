@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from .core import ABORT, NO_SIGNAL, TIMEOUT
 
 #: Whether to use executeAsync, and the kind of signal.
-Way = tuple[bool, int]
+CallMode = tuple[bool, int]
 
-PLAIN: Way = (False, NO_SIGNAL)
+PLAIN: CallMode = (False, NO_SIGNAL)
 
 # Only an abort signal can follow a token, and only a timeout signal works without the loop's help.
 _SIGNALS = {
@@ -18,17 +18,17 @@ _SIGNALS = {
 }
 
 
-class Ways:
+class CallModes:
     """Starts from what the backend claims, and forgets the ways that it then refuses.
 
     No harmless probe can show whether execute takes a signal, or whether executeAsync exists.
     """
 
-    def __init__(self, claimed: Iterable[Way]) -> None:
+    def __init__(self, claimed: Iterable[CallMode]) -> None:
         self._ways = {*claimed, PLAIN}
         self.forget(())
 
-    def forget(self, refused: Iterable[Way]) -> None:
+    def forget(self, refused: Iterable[CallMode]) -> None:
         self._ways -= {*refused} - {PLAIN}
         self.asynchronous = (True, NO_SIGNAL) in self._ways
         #: By (has a deadline, has a token): the ways to try, best first.

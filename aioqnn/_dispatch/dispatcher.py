@@ -15,9 +15,9 @@ from .._qnn.library import Library
 from .._tasks.loops import Callback, Loop
 from ..errors import AbortedError, ClosedError, InputError, QnnError, TimedOutError
 from . import extension, logs
-from .admission import Room
+from .admission import Admission
 from .call import Call, Token
-from .call_modes import Way
+from .call_modes import CallMode
 from .core import Core, Plan, Seat
 
 #: Fires a seat's abort signal off the loop while `running()`, and calls `done()` after.
@@ -51,7 +51,7 @@ class Dispatcher:
         """Blocks, and may run on any thread."""
         Plan.parse_types()
         self.loop, self._trigger = loop, trigger
-        self.room = Room(max_pending)
+        self.admission = Admission(max_pending)
         self.calls: dict[int, Call] = {}  # those that have a caller
         self._in_flight: dict[int, Call] = {}  # those that have a job: this roots their buffers
         self._tickets = itertools.count(1)
@@ -92,7 +92,7 @@ class Dispatcher:
         if call.token is not None:
             call.token._unsubscribe(call.token_cancelled)
         call._waiter = None
-        self.room.leave(call)
+        self.admission.leave(call)
 
     def count_failure(self, error: BaseException) -> None:
         if isinstance(error, TimedOutError):
@@ -110,7 +110,7 @@ class Dispatcher:
         call: Call,
         plan: Plan,
         profile: int,
-        way: Way,
+        way: CallMode,
         arrays: Sequence[np.ndarray[Any, Any]],
         memory: Sequence[CData | None] | None,
     ) -> None:
@@ -174,9 +174,9 @@ class Dispatcher:
 
 def _core_class() -> Callable[..., Core]:
     if extension.wanted():
-        from .c_core import NativeCore
+        from .c_core import CCore
 
-        return NativeCore
-    from .python_core import TwinCore
+        return CCore
+    from .python_core import PythonCore
 
-    return TwinCore
+    return PythonCore

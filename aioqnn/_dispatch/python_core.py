@@ -27,7 +27,7 @@ _MEMORY_HANDLE = 1
 
 # One callback for the life of the process: a backend's thread may still be on its way out of it
 # when its core is freed. Its parameter is the id of a job here.
-_in_flight: dict[int, tuple["TwinCore", Job]] = {}
+_in_flight: dict[int, tuple["PythonCore", Job]] = {}
 
 
 def _notified(parameter: CData, status: int) -> None:
@@ -38,7 +38,7 @@ def _notified(parameter: CData, status: int) -> None:
 _NOTIFY = ffi.callback("Qnn_NotifyFn_t", _notified)
 
 
-class TwinCore:
+class PythonCore:
     name = "python"
 
     def __init__(

@@ -2,11 +2,11 @@
 
 from .._dispatch import logs
 from .._dispatch.call import Call
-from .._dispatch.call_modes import PLAIN, Way
+from .._dispatch.call_modes import PLAIN, CallMode
 from .._dispatch.core import DROPPED, NO_SIGNAL, STALE, Plan, Result
 from .._qnn.abi import CData
 from .._qnn.status import ABORTED, INVALID_ARGUMENT, NOT_SUPPORTED, RESTARTED, TIMED_OUT, error_for
-from .._runtime.native_context import Program
+from .._runtime.native_context import NativeGraph
 from .._runtime.shared_memory import region_of
 from ..errors import ExecutionError, QnnError
 from .binding import Bound
@@ -16,9 +16,9 @@ from .binding import Bound
 _UNASKED_ABORTS = 200
 
 
-async def run(call: Call, program: Program, bound: Bound, level: int) -> Result:
+async def run(call: Call, program: NativeGraph, bound: Bound, level: int) -> Result:
     engine = program.resident.engine
-    dispatcher, ways = engine.dispatcher, engine.driver.ways
+    dispatcher, ways = engine.dispatcher, engine.driver.modes
     to_try = ways.to_try[call.deadline != 0, call.token is not None]
     refused = restarts = aborts = stopped = 0
     while True:
@@ -50,14 +50,14 @@ async def run(call: Call, program: Program, bound: Bound, level: int) -> Result:
             raise _failure(program, result)
 
 
-def _may_be_refusal(status: int, way: Way) -> bool:
+def _may_be_refusal(status: int, way: CallMode) -> bool:
     """Whether the backend may lack this way of calling, though it claimed to have it."""
     if status == INVALID_ARGUMENT:
         return way[1] != NO_SIGNAL
     return status == NOT_SUPPORTED and way != PLAIN
 
 
-def _failure(program: Program, result: Result) -> QnnError:
+def _failure(program: NativeGraph, result: Result) -> QnnError:
     _, status, start, end, _ = result
     who, doing = program.resident.engine.driver.library.who, f"run {program.resident.name}"
     error = error_for(status, who=who, doing=doing, error=ExecutionError)
@@ -67,7 +67,7 @@ def _failure(program: Program, result: Result) -> QnnError:
 
 
 async def _memory_handles(
-    call: Call, program: Program, plan: Plan, bound: Bound
+    call: Call, program: NativeGraph, plan: Plan, bound: Bound
 ) -> list[CData | None]:
     """For each array that is shared memory, its handle in the program's context."""
     handles: list[CData | None] = []

@@ -4,10 +4,10 @@ from .._qnn import sections
 from .._qnn.system import BinaryInfo, open_system
 from ..errors import ModelError, QnnError, UnsupportedError
 from ..formats._model.source import Source
-from .native_context import Opener, Program, Resident
+from .native_context import NativeContext, NativeGraph, Opener
 
 
-def apply(program: Program, given: object) -> None:
+def apply(program: NativeGraph, given: object) -> None:
     resident, section = program.resident, Source.of(given).held()
     library = resident.engine.driver.library
     if not section.size:
@@ -22,13 +22,13 @@ def apply(program: Program, given: object) -> None:
     resident.engine.run_blocking(work, resident)
 
 
-def _describe(resident: Resident, source: Opener) -> BinaryInfo:
+def _describe(resident: NativeContext, source: Opener) -> BinaryInfo:
     system = open_system(resident.engine.driver.find_system_library())
     with source() as data:
         return system.binary_info(data)
 
 
-def _check_section(program: Program, section: Source) -> None:
+def _check_section(program: NativeGraph, section: Source) -> None:
     resident = program.resident
     try:
         described = _describe(resident, section.open)

@@ -11,7 +11,7 @@ from .._atomic import replacing
 from .._qnn import handles
 from .._tasks.workers import check_wanted
 from ..errors import InputError, ModelError
-from .native_context import Resident
+from .native_context import NativeContext
 
 _PIECE = 1 << 20
 
@@ -19,7 +19,7 @@ _renaming = threading.Lock()
 
 
 @contextmanager
-def _binary(resident: Resident) -> Iterator[bytes | memoryview]:
+def _binary(resident: NativeContext) -> Iterator[bytes | memoryview]:
     if (source := resident.source) is not None:  # QNN will not serialise what it has loaded
         with source() as binary:
             yield binary
@@ -30,7 +30,7 @@ def _binary(resident: Resident) -> Iterator[bytes | memoryview]:
     )
 
 
-def to_bytes(resident: Resident) -> bytes:
+def to_bytes(resident: NativeContext) -> bytes:
     with _binary(resident) as binary:
         whole = io.BytesIO()  # in pieces, or the copy would hold the GIL from start to end
         for start in range(0, len(binary), _PIECE):
@@ -46,7 +46,7 @@ def _unless_given_up() -> Iterator[None]:
         yield
 
 
-def save(resident: Resident, path: str | os.PathLike[str]) -> None:
+def save(resident: NativeContext, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"save takes a path, not {type(path).__name__}. See also to_bytes().")
     with _binary(resident) as binary:

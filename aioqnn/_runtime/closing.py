@@ -11,7 +11,7 @@ from .._dispatch import logs
 from .._tasks.wakeup import NEVER, deadline_after, seconds_until
 from .._tasks.workers import Work, spawn
 from . import process
-from .native_context import Resident
+from .native_context import NativeContext
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -29,14 +29,14 @@ class Closer:
         self.changing = threading.Lock()
         self._patience: weakref.WeakKeyDictionary[object, list[int]] = weakref.WeakKeyDictionary()
 
-    async def close_context(self, resident: Resident) -> None:
+    async def close_context(self, resident: NativeContext) -> None:
         engine = self._engine
         if not engine.forked and not engine.closed:
             resident.closed = True
             engine.dispatcher.fail(resident, resident.name)
             await self._outwait(resident, resident.name, self.free_context, resident)
 
-    def free_context(self, resident: Resident) -> None:
+    def free_context(self, resident: NativeContext) -> None:
         """Blocks until its running calls have ended."""
         resident.closed = True
         with self._engine.exclusive(resident):
@@ -116,7 +116,7 @@ class Closer:
         if not self._engine.loop.call_soon_threadsafe(dispatcher.close):
             dispatcher.close()
 
-    def dropped(self, resident: Resident | None = None) -> None:
+    def dropped(self, resident: NativeContext | None = None) -> None:
         """The user's Backend, or a Context, was collected. Never blocks."""
         if self._engine.forked or self._engine.closed:
             return

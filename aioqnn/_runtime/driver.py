@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from .._dispatch import logs
-from .._dispatch.call_modes import Way, Ways
+from .._dispatch.call_modes import CallMode, CallModes
 from .._dispatch.core import ABORT, NO_SIGNAL, TIMEOUT, Seat
 from .._qnn import discovery, handles, hardware, properties
 from .._qnn.abi import CData
@@ -41,7 +41,7 @@ class Driver:
         with process.opening, logs.attached(), ExitStack() as self._undo:
             self._open(self.settings.chosen_soc(self.library, soc), seats)
             self._undo = self._undo.pop_all()
-        self.ways = Ways(self._claimed_ways())
+        self.modes = CallModes(self._claimed_modes())
         self._claims = {name: self.library.supports(key) for name, key in _CLAIMS.items()}
         self.signal_on = {key: self.library.supports(key) for key in (LOAD_SIGNAL, FINALIZE_SIGNAL)}
         self._aborts = bool(self.signals.aborts)
@@ -92,7 +92,7 @@ class Driver:
         optrace = self.settings.optrace and level == DETAILED
         return handles.create_profile(self.library, self.backend, level, optrace=optrace)
 
-    def _claimed_ways(self) -> Iterator[Way]:
+    def _claimed_modes(self) -> Iterator[CallMode]:
         supports = self.library.supports
         for asynchronous, takes_signal in ((False, EXECUTE_SIGNAL), (True, EXECUTE_ASYNC_SIGNAL)):
             if asynchronous and not (
@@ -109,9 +109,9 @@ class Driver:
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
-            execute_async=self.ways.asynchronous,
-            abort=self.ways.offers(ABORT),
-            timeout=self.ways.offers(TIMEOUT),
+            execute_async=self.modes.asynchronous,
+            abort=self.modes.offers(ABORT),
+            timeout=self.modes.offers(TIMEOUT),
             abort_load=self._aborts and self.signal_on[LOAD_SIGNAL],
             abort_finalize=self._aborts and self.signal_on[FINALIZE_SIGNAL],
             profiling=self.profiles_at(BASIC),

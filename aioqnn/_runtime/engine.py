@@ -25,7 +25,7 @@ from . import process, recovery
 from .closing import Closer
 from .driver import Driver
 from .info import BackendInfo, Statistics
-from .native_context import Resident
+from .native_context import NativeContext
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Engine:
         self.checkpoint_if_cancelled: Callable[[], Awaitable[None]] = (
             its_half.checkpoint_if_cancelled
         )
-        self.residents: dict[Resident, None] = {}  # those that have a handle, oldest first
+        self.residents: dict[NativeContext, None] = {}  # those that have a handle, oldest first
         self.epoch = 0  # of their handles; the core's is higher after an NPU restart
         self.restarts = 0
         self.closed = self.forked = False
@@ -145,7 +145,7 @@ class Engine:
         if self.forked:
             return 0, 0, 0.0  # the core's lock may have been held at the fork
         counts = self.dispatcher.core.counts()
-        waiting = counts.queued + self.dispatcher.room.waiting + self._stalled
+        waiting = counts.queued + self.dispatcher.admission.waiting + self._stalled
         return waiting, counts.running, counts.busy / 1e9
 
     def statistics(self) -> Statistics:
@@ -167,7 +167,7 @@ class Engine:
         self,
         function: Callable[[], T],
         *,
-        context: Resident | None = None,
+        context: NativeContext | None = None,
         discard: Callable[[T], object] | None = None,
     ) -> T:
         """`run_blocking`, off the loop. If the caller is cancelled, `discard` gets the result."""
@@ -175,7 +175,11 @@ class Engine:
         return await offload(self.run_blocking, function, context, discard=discard)
 
     def run_blocking(
-        self, function: Callable[[], T], context: Resident | None = None, *, power: bool = False
+        self,
+        function: Callable[[], T],
+        context: NativeContext | None = None,
+        *,
+        power: bool = False,
     ) -> T:
         """Make native calls: one worker at a time, and between the calls of `context`.
 
@@ -189,7 +193,7 @@ class Engine:
                 raise
         return self._attempt(function, context, power)
 
-    def _attempt(self, function: Callable[[], T], context: Resident | None, power: bool) -> T:
+    def _attempt(self, function: Callable[[], T], context: NativeContext | None, power: bool) -> T:
         self._recover()
         with self.exclusive(context, power=power), logs.attached():
             check_wanted()
@@ -205,7 +209,7 @@ class Engine:
 
     @contextmanager
     def exclusive(
-        self, context: Resident | None, *, power: bool = False, everything: bool = False
+        self, context: NativeContext | None, *, power: bool = False, everything: bool = False
     ) -> Iterator[None]:
         with ExitStack() as held:
             everything = everything or self._lanes == 1

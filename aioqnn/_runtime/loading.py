@@ -22,7 +22,7 @@ from ..profile import Profile
 from ..signal._pool import OneSignal
 from .choices import DETAILED, Priority, rank_of
 from .engine import Engine
-from .native_context import Program, Resident
+from .native_context import NativeContext, NativeGraph
 
 if TYPE_CHECKING:
     from ..options import OpPackage
@@ -37,7 +37,7 @@ def operation(
     name: str,
     timeout: float | None,
     cancel: Token | None,
-    context: Resident | None = None,
+    context: NativeContext | None = None,
 ) -> Iterator[tuple[Call, Operation]]:
     """A block with a span, whose awaits end with the timeout, the token, or a close."""
     engine.check()
@@ -57,7 +57,7 @@ async def perform(
     *,
     level: int,
     takes_signal: int,
-    context: Resident | None = None,
+    context: NativeContext | None = None,
     discard: Callable[[T], object] | None = None,
 ) -> T:
     """Run ``function(profile, signal)`` as `Engine.run` does, inside an `operation`."""
@@ -100,8 +100,8 @@ async def perform(
 
 
 class Loaded(NamedTuple):
-    resident: Resident
-    graphs: list[tuple[formats.GraphInterface, Program]]
+    resident: NativeContext
+    graphs: list[tuple[formats.GraphInterface, NativeGraph]]
     profile: Profile | None
 
 
@@ -141,7 +141,7 @@ async def load(
             if model.cache is None:  # it came compiled
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
-            resident = Resident(engine, name, priority, settings)
+            resident = NativeContext(engine, name, priority, settings)
             graphs = _programs(resident, model)
             try:
                 await perform(
@@ -169,8 +169,8 @@ async def load(
 
 
 def _programs(
-    resident: Resident, model: formats.Model
-) -> list[tuple[formats.GraphInterface, Program]]:
+    resident: NativeContext, model: formats.Model
+) -> list[tuple[formats.GraphInterface, NativeGraph]]:
     interfaces = {graph.name: graph for graph in model.graphs}
     chosen = tuple(dict.fromkeys(resident.settings.graphs or interfaces))
     if unknown := [name for name in chosen if name not in interfaces]:
@@ -186,11 +186,11 @@ def _programs(
         by_name = [{tensor.name: tensor for tensor in side} for side in native[1:]]
         inputs = [by_name[0][port.native] for port in interface.inputs if port.native is not None]
         outputs = [by_name[1][port.native or ""] for port in interface.outputs]
-        graphs.append((interface, Program(resident, native.name, inputs, outputs)))
+        graphs.append((interface, NativeGraph(resident, native.name, inputs, outputs)))
     return graphs
 
 
-def warn_of_priority(resident: Resident) -> None:
+def warn_of_priority(resident: NativeContext) -> None:
     if resident.priority_refused:
         warnings.warn(
             f'{resident.engine.driver.library.who} refused priority "{resident.priority}" for '

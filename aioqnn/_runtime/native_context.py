@@ -32,12 +32,12 @@ Opener = Callable[[], AbstractContextManager[bytes | memoryview]]
 _PLANS_KEPT = 16
 
 
-class Program:
+class NativeGraph:
     """One graph on the device. Its tensors are in the order that a call's arrays come in."""
 
     def __init__(
         self,
-        resident: "Resident",
+        resident: "NativeContext",
         name: str,
         inputs: Sequence[NativeTensor],
         outputs: Sequence[NativeTensor],
@@ -82,7 +82,7 @@ def _batched(tensors: Sequence[NativeTensor], multiple: int) -> Sequence[NativeT
     ]
 
 
-class Resident:
+class NativeContext:
     """One context. `create`, `load` and `release` block, and run under `Engine.run`."""
 
     def __init__(self, engine: "Engine", name: str, priority: Priority, settings: Settings) -> None:
@@ -91,7 +91,7 @@ class Resident:
         self.gate = engine.gate(settings.spill_fill.name if settings.spill_fill else None)
         self.handle: CData | None = None
         self.epoch = -1
-        self.programs: list[Program] = []
+        self.programs: list[NativeGraph] = []
         #: What to reload it from after an NPU restart. None if it was composed here.
         self.source: Opener | None = None
         self.only_its_programs = False  # leave the binary's other graphs unloaded

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from .._qnn import packages
 from ..options import _checks
-from . import shared_memory as sharing
+from . import shared_memory
 from .engine import Engine
 from .power import Governor
 
@@ -31,7 +31,7 @@ async def set_up(engine: Engine, op_packages: tuple["OpPackage", ...]) -> Govern
 
     def first() -> None:
         register(again=engine.restarts > 0)
-        driver.shared_memory = sharing.probe(driver)
+        driver.shared_memory = shared_memory.probe(driver)
 
     await engine.run(first)
     engine.on_restart.append(lambda: register(again=True))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .._dispatch import logs
 from .._qnn.status import RESTARTED
 from ..errors import QnnError
-from .native_context import Resident
+from .native_context import NativeContext
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -36,7 +36,7 @@ def recover(engine: "Engine") -> None:
     engine.epoch = epoch
 
 
-def _reload(engine: "Engine", residents: list[Resident], *, last: bool) -> bool:
+def _reload(engine: "Engine", residents: list[NativeContext], *, last: bool) -> bool:
     """False if the NPU restarted again, and that is worth another attempt."""
 
     def restarted(error: Exception) -> bool:

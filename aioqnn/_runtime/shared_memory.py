@@ -24,7 +24,7 @@ from .._tasks.workers import spawn
 from ..errors import InputError, QnnError, UnsupportedError
 from .driver import Driver
 from .engine import Engine
-from .native_context import Resident
+from .native_context import NativeContext
 
 _PAGE = 4096
 
@@ -57,7 +57,9 @@ class Region:
         if shared:
             _when_collected(self, _deregister, engine, held)
 
-    async def handle(self, resident: Resident, address: int, tensor: NativeTensor) -> CData | None:
+    async def handle(
+        self, resident: NativeContext, address: int, tensor: NativeTensor
+    ) -> CData | None:
         """The handle for a tensor at `address`, or None if it has to go as ordinary memory."""
         if not self.shared or resident.engine is not self._engine:
             return None
@@ -73,7 +75,7 @@ class Region:
 
         return await self._engine.run(register, context=resident)
 
-    def _register(self, resident: Resident, *place: Any) -> CData | None:
+    def _register(self, resident: NativeContext, *place: Any) -> CData | None:
         library = self._engine.driver.library
         try:
             return memory.register(library, resident.handle, self._memory.block, *place)

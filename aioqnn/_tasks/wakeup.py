@@ -27,7 +27,7 @@ def seconds_until(deadline: int) -> float | None:
     return None if deadline == NEVER else max(deadline - perf_counter_ns(), 0) / 1e9
 
 
-class Bell:
+class Wakeup:
     """Wakes the one task that waits on it. A ring is not remembered: check, then wait."""
 
     __slots__ = ("_waiter", "loop")

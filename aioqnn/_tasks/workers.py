@@ -17,7 +17,7 @@ import anyio.lowlevel
 
 from ..errors import AbortedError
 from .loops import AsyncioLoop, current_loop
-from .wakeup import NEVER, Bell
+from .wakeup import NEVER, Wakeup
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class Work(Generic[T]):
         self._error: BaseException | None = None
         self._discard: Callable[[T], object] | None = None
         self._lock = threading.Lock()
-        self._bell = Bell(current_loop())
+        self._bell = Wakeup(current_loop())
         run = contextvars.copy_context().run
         arguments = self._run, function, args
         threading.Thread(target=run, args=arguments, name="aioqnn worker", daemon=True).start()

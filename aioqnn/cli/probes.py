@@ -92,7 +92,7 @@ class _Rotation:
 
 async def execute(backend: aioqnn.Backend) -> Finding:
     # Where executeAsync is offered calls would take it, and this check is about the other way.
-    backend._engine.driver.ways.forget((True, signal) for signal in (NO_SIGNAL, ABORT, TIMEOUT))
+    backend._engine.driver.modes.forget((True, signal) for signal in (NO_SIGNAL, ABORT, TIMEOUT))
     model = await _Rotation.compose(backend)
     seconds = min([await model.seconds() for _ in range(5)])
     return Finding("ok", f"an 8x8 MatMul matches NumPy, in {seconds * 1000:.2f} ms")

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from .._dispatch.dispatcher import check_timeout
 from .._tasks.loops import current_loop
-from .._tasks.wakeup import NEVER, Bell, deadline_after, has_passed
+from .._tasks.wakeup import NEVER, Wakeup, deadline_after, has_passed
 from ..errors import AbortedError, QnnError, TimedOutError
 
 _Cause = tuple[int, object, bool]  # when, the reason, and whether it was a timeout
@@ -64,7 +64,7 @@ class CancelToken:
 
     async def wait(self) -> None:
         """Return once the token is cancelled."""
-        bell = Bell(current_loop())
+        bell = Wakeup(current_loop())
         self._subscribe(bell.ring_threadsafe)
         try:
             while not self.cancelled:

@@ -1,4 +1,4 @@
-/* Which job runs next. ../twin_queue.py has the same rules. */
+/* Which job runs next. ../python_queue.py has the same rules. */
 #include "core.h"
 
 enum { RESTARTED = 1007, FATAL = 1011 };

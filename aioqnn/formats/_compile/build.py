@@ -21,10 +21,8 @@ from .._model.source import Source
 from .._onnx.dims import checked_dims
 from .._onnx.hazards import Hazard, compiled_in, hazards_in
 from .._onnx.reader import OnnxModel, Value
-from . import child as _children
-from . import composer as _native
+from . import child, composer, provider
 from . import entry as _entry
-from . import provider as _provider
 from .job import Job
 from .locks import locked
 
@@ -154,12 +152,12 @@ def _build(
     limit: int,
     stages: Stages,
 ) -> Compiled:
-    with _children.scratch_folder() as scratch:
+    with child.scratch_folder() as scratch:
         with stages.timing("compile"):
             graphs = _run_compilers(job, recipe, target, dims, scratch, stages)
         for file in (recipe.source, *recipe.weights.values()):
             file.check_unchanged()  # or the entry would not be what its key says
-        binary = Source.of_file(scratch / _provider.BINARY)
+        binary = Source.of_file(scratch / provider.BINARY)
         about = {
             "name": recipe.source.name,
             "backend": target.backend,
@@ -181,7 +179,7 @@ def _build(
                 RuntimeWarning,
                 stacklevel=1,
             )
-            return Source.of((scratch / _provider.BINARY).read_bytes()), graphs
+            return Source.of((scratch / provider.BINARY).read_bytes()), graphs
 
 
 def _run_compilers(
@@ -190,16 +188,16 @@ def _run_compilers(
     """Leave the binary in `scratch`, and give its graphs."""
     label, source = recipe.source.label, recipe.source.on_disk(scratch)
     path, doing = source.path, f"compile {label}"
-    translation: _provider.Translation | None = None
+    translation: provider.Translation | None = None
     try:
         if recipe.format == "ONNX":
-            arguments = job, scratch, doing, _provider.translate, source, label, dims, target
+            arguments = job, scratch, doing, provider.translate, source, label, dims, target
             try:
-                result, parts = _children.run(*arguments, scratch, False)
+                result, parts = child.run(*arguments, scratch, False)
             except ModelError as error:
-                if not any(_provider.STALE_SHAPES in line for line in error.log):
+                if not any(provider.STALE_SHAPES in line for line in error.log):
                     raise
-                result, parts = _children.run(*arguments, scratch, True)
+                result, parts = child.run(*arguments, scratch, True)
             stages += parts
             if isinstance(result, GraphInterface):
                 return (result,)
@@ -209,10 +207,10 @@ def _run_compilers(
             recipe.format != "model library",
             label,
             target,
-            scratch / _provider.BINARY,
+            scratch / provider.BINARY,
         )
-        graphs, parts = _children.run(job, scratch, doing, _native.compose, *composing)
-    except _children.CrashError as error:
+        graphs, parts = child.run(job, scratch, doing, composer.compose, *composing)
+    except child.CrashError as error:
         remedy = "Check that the file is whole and was made for this SDK, or try another SDK."
         raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
     except ModelError as error:
@@ -233,6 +231,6 @@ def _run_compilers(
     stages += parts
     if translation is None:
         return graphs
-    with Source.of_file(scratch / _provider.BINARY).open() as view:
+    with Source.of_file(scratch / provider.BINARY).open() as view:
         info = describe(view, label, target.system_library)
     return (translation.interface(label, info.graphs[0]),)

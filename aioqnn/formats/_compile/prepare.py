@@ -118,15 +118,14 @@ def _try_first(
     job: Job, binary: Source, label: str, system_library: str, target: Target | None
 ) -> None:
     """A binary that looks damaged may crash QNN: let it crash a child instead."""
-    from . import child as _children
-    from . import composer as _native
+    from . import child, composer
 
     suspicion = f"{label} ends in a long run of zeros, as an unfinished download does"
-    with _children.scratch_folder() as scratch:
+    with child.scratch_folder() as scratch:
         arguments = binary.on_disk(scratch), label, system_library, target
         try:
-            _children.run(
-                job, scratch, "load it", _native.try_binary, *arguments, timeout=_TRIAL_SECONDS
+            child.run(
+                job, scratch, "load it", composer.try_binary, *arguments, timeout=_TRIAL_SECONDS
             )
         except ModelError as error:
             cause = str(error.args[0]).removesuffix(f" {DOWNLOAD_AGAIN}")
