@@ -5,15 +5,15 @@ import os
 import socket
 import weakref
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from .._qnn.abi import CData
 from .._qnn.library import Library
-from .._tasks.loops import Callback, Loop
-from ..errors import AbortedError, ClosedError, InputError, QnnError, TimedOutError
+from .._tasks.protocol import Callback, Loop
+from .._tasks.wakeup import check_timeout
+from ..errors import AbortedError, ClosedError, QnnError, TimedOutError
 from . import extension, logs
 from .admission import Admission
 from .call import Call, Token
@@ -22,11 +22,6 @@ from .core import Core, Plan, Seat
 
 #: Fires a seat's abort signal off the loop while `running()`, and calls `done()` after.
 Trigger = Callable[[int, Callable[[], bool], Callback], None]
-
-
-def check_timeout(timeout: object) -> None:
-    if isinstance(timeout, bool) or not isinstance(timeout, float | Real) or timeout != timeout:
-        raise InputError(f"timeout is {timeout!r}. Give a number of seconds, or None for no limit.")
 
 
 def window(lanes: int) -> int:

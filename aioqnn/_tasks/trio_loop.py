@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from .loops import Callback, Waiter, drain
+from .protocol import Callback, Waiter, drain
 
 
 class _Waiter:

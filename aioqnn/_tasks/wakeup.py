@@ -1,16 +1,23 @@
 """How a task sleeps until something it cares about has changed."""
 
 from collections.abc import Awaitable, Callable
+from numbers import Real
 from time import perf_counter_ns
 
 import anyio
 
-from .loops import Callback, Loop, Waiter
+from ..errors import InputError
+from .protocol import Callback, Loop, Waiter
 
 #: Deadlines are in `time.perf_counter_ns()`, which is also the C core's clock.
 NEVER = 0
 
 _LONGEST = 1e9  # seconds; a longer timeout is none, and would not fit the core's integers
+
+
+def check_timeout(timeout: object) -> None:
+    if isinstance(timeout, bool) or not isinstance(timeout, float | Real) or timeout != timeout:
+        raise InputError(f"timeout is {timeout!r}. Give a number of seconds, or None for no limit.")
 
 
 def deadline_after(seconds: float | None) -> int:

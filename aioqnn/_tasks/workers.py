@@ -9,19 +9,36 @@ import contextvars
 import importlib
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import anyio.lowlevel
 
 from ..errors import AbortedError
 from .loops import AsyncioLoop, current_loop
+from .protocol import Callback
 from .wakeup import NEVER, Wakeup
 
 T = TypeVar("T")
 
-_given_up: contextvars.ContextVar[list[bool]] = contextvars.ContextVar("given_up")
+
+class _Caller:
+    """What offloaded work knows of the task that awaits it."""
+
+    __slots__ = ("callbacks", "gone")
+
+    def __init__(self) -> None:
+        self.gone = False
+        self.callbacks: list[Callback] = []
+
+    def leave(self) -> None:
+        self.gone = True
+        for callback in self.callbacks.copy():
+            callback()
+
+
+_caller: contextvars.ContextVar[_Caller] = contextvars.ContextVar("caller")
 
 
 def spawn(function: Callable[..., object], *args: Any) -> bool:
@@ -103,23 +120,40 @@ async def offload(
     A cancelled caller resumes at once. `check_wanted` then raises in `function`, and any result
     goes to `discard`, off the loop.
     """
-    given_up = [False]
+    caller = _Caller()
 
     def work() -> T:
-        _given_up.set(given_up)
+        _caller.set(caller)
         return function(*args)
 
     await anyio.lowlevel.checkpoint_if_cancelled()
     try:
         return await Work(work).wait(discard)
     finally:
-        given_up[0] = True
+        caller.leave()
 
 
 def check_wanted() -> None:
     """For offloaded work that has waited its turn, and could undo what its caller did since."""
-    if _given_up.get([False])[0]:
+    if _caller.get(_Caller()).gone:
         raise AbortedError("the call was given up before it began.")
+
+
+@contextmanager
+def when_given_up(callback: Callback) -> Iterator[None]:
+    """For offloaded work that sleeps: `callback` wakes it if its caller gives up, or has done.
+
+    It runs on any thread, and perhaps twice or just after the block, so it only sets an event or
+    notifies a condition. The work then calls `check_wanted`.
+    """
+    caller = _caller.get(_Caller())
+    caller.callbacks.append(callback)
+    try:
+        if caller.gone:
+            callback()
+        yield
+    finally:
+        caller.callbacks.remove(callback)
 
 
 async def finish(function: Callable[..., T], *args: Any) -> T:

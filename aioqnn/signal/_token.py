@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator
 from time import perf_counter_ns
 from typing import NoReturn
 
-from .._dispatch.dispatcher import check_timeout
 from .._tasks.loops import current_loop
-from .._tasks.wakeup import NEVER, Wakeup, deadline_after, has_passed
+from .._tasks.wakeup import NEVER, Wakeup, check_timeout, deadline_after, has_passed
 from ..errors import AbortedError, QnnError, TimedOutError
 
 _Cause = tuple[int, object, bool]  # when, the reason, and whether it was a timeout

@@ -1,0 +1,44 @@
+"""The little that aioqnn needs from an event loop."""
+
+import socket
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Protocol
+
+Callback = Callable[[], object]
+
+
+class Waiter(Protocol):
+    """One task's one sleep."""
+
+    #: Called the moment the task is cancelled, before the task itself gets to run.
+    on_cancel: Callback | None
+
+    def wake(self) -> None: ...
+
+    def __await__(self) -> Generator[Any, None, None]: ...
+
+
+class Loop(Protocol):
+    #: Equal for two `Loop`s that stand for the same event loop.
+    key: object
+
+    def is_current(self) -> bool: ...
+
+    def call_soon(self, callback: Callback) -> None: ...
+
+    def call_soon_threadsafe(self, callback: Callback) -> bool:
+        """False if the loop has ended."""
+
+    def waiter(self) -> Waiter: ...
+
+    def wait_at_most(self, waiter: Waiter, seconds: float) -> Coroutine[Any, Any, None]: ...
+
+    async def watch(self, reader: socket.socket, callback: Callback) -> Callback:
+        """Read and drop what comes on `reader`, calling back each time. Gives what closes it."""
+
+
+def drain(reader: socket.socket) -> None:
+    try:  # noqa: SIM105 - suppress() costs a microsecond on every call
+        reader.recv(64)
+    except BlockingIOError:
+        pass
