@@ -13,7 +13,7 @@ from .._qnn.abi import CData
 from .._qnn.library import Library
 from .._tasks.protocol import Callback, Loop
 from .._tasks.wakeup import check_timeout
-from ..errors import AbortedError, ClosedError, QnnError, TimedOutError
+from ..errors import AbortedError, ClosedError, InputError, QnnError, TimedOutError
 from . import extension, logs
 from .admission import Admission
 from .call import Call, Token
