@@ -3,6 +3,22 @@ import os
 import pytest
 
 
+def pytest_configure():
+    # NumPy would start a thread for each core in every worker and child, and they spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers(config):
+    """The whole suite gets a worker for each core, up to eight. A selection stays in one process,
+    where it starts sooner and can be debugged. `-n` overrides both.
+    """
+    cores = yield
+    names_files = config.args_source is pytest.Config.ArgsSource.ARGS
+    selects = names_files or config.option.keyword or config.option.lf
+    return 0 if selects or config.option.capture == "no" or cores == 1 else min(cores, 8)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
     """Keep the developer's own settings, and compile cache, out of the tests."""

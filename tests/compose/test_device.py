@@ -10,7 +10,7 @@ import pytest
 import aioqnn
 from aioqnn import InputError, QnnError, UnsupportedError
 from aioqnn.options import HtpOptions
-from tests.conformance.controller import until
+from tests.conformance.controller import PATIENCE, until
 from tests.support import graphs
 
 # ONNX Runtime's modes: voltage corner, sleep latency, DCVS, and DCVS's policy.
@@ -138,11 +138,15 @@ async def test_a_cancelled_scope_gives_its_mode_back(conformance, device):
             await anyio.sleep_forever()
     await until(lambda: device.performance_mode == "default")
 
-    conformance.hold("setPowerConfig", 1)
-    with anyio.move_on_after(0.05):
+    async def enter():
         async with device.performance("balanced"):
             pytest.fail("the block ran")
-    [held] = await conformance.held("setPowerConfig")
+
+    conformance.hold("setPowerConfig", 1)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(enter)
+        [held] = await conformance.held("setPowerConfig")
+        tasks.cancel_scope.cancel()
     held.release()
     await until(lambda: votes(conformance)[-3:] == ["create", 0x70, "destroy"])
 
@@ -151,7 +155,7 @@ async def test_a_scope_does_not_hold_up_a_timeout_on_a_hung_backend(conformance)
     async with aioqnn.Backend(conformance.path, lanes=1) as backend:
         graph = await graphs.add(await backend.create_context())
         conformance.hang()
-        with anyio.fail_after(5), pytest.raises(aioqnn.TimedOutError):
+        with anyio.fail_after(PATIENCE), pytest.raises(aioqnn.TimedOutError):
             async with backend.device.performance("burst"):
                 await graph.execute([1, 2, 3, 4], timeout=0.1)
         conformance.resume()
@@ -164,7 +168,7 @@ async def test_a_change_of_mode_does_not_wait_for_a_load(conformance):
         conformance.hang("contextCreateFromBinary")
         load = asyncio.create_task(backend.load(binary))
         await conformance.held("contextCreateFromBinary")
-        with anyio.fail_after(5):
+        with anyio.fail_after(PATIENCE):
             async with backend.device.performance("burst"):
                 assert backend.device.performance_mode == "burst"
         assert backend.device.performance_mode == "default"

@@ -10,7 +10,7 @@ import pytest
 import aioqnn
 from aioqnn import GraphError, InputError, ModelError, UnsupportedError
 from aioqnn.options import HtpOptions, Options
-from tests.conformance import until
+from tests.conformance import PATIENCE, until
 from tests.product.processes import python
 from tests.support import graphs, needs
 from tests.support.needs import ROOT
@@ -200,7 +200,7 @@ async def test_a_cancelled_save_never_lands(htp, tmp_path, monkeypatch):
     def stall(descriptor):
         monkeypatch.undo()
         stalled.set()
-        go_on.wait(10)
+        go_on.wait(PATIENCE)
 
     binaries = [await graphs.binary(htp, compose) for compose in (graphs.add, graphs.matmul)]
     old, new = [await htp.load(binary) for binary in binaries]

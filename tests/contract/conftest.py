@@ -1,4 +1,6 @@
 import asyncio
+import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -8,19 +10,40 @@ from tests.conformance.fixtures import conformance  # noqa: F401
 
 from .rig import Rig, compose_sources
 
+_AXES = ("dispatcher", "loop", "mode")
 
-def pytest_collection_modifyitems(items):
-    """On loops other than asyncio, the plainest and the fullest mode stand for all four."""
 
-    def is_redundant(item):
-        chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        return (
-            item.path.parent == Path(__file__).parent
-            and chosen.get("loop", "asyncio") != "asyncio"
-            and chosen.get("mode") in ("blocking-signals", "async")
-        )
+def _is_usual(dispatcher="c", loop="asyncio", mode=None):
+    """The C core on asyncio runs in every mode. Elsewhere the plainest and the fullest mode stand
+    for the four, and the Python core runs on asyncio alone.
+    """
+    if (dispatcher, loop) == ("c", "asyncio"):
+        return True
+    return (dispatcher == "c" or loop == "asyncio") and mode not in ("blocking-signals", "async")
 
-    items[:] = [item for item in items if not is_redundant(item)]
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the matrix's repeats, unless AIOQNN_TEST_MATRIX is "full", as in .ci/matrix.
+
+    Every case of a test still runs on each core and each loop that it asks for.
+    """
+    if os.environ.get("AIOQNN_TEST_MATRIX") == "full":
+        return
+    cases, repeats = defaultdict(list), set()
+    for item in items:
+        if item.path.parent == Path(__file__).parent and hasattr(item, "callspec"):
+            given = dict(item.callspec.params)
+            cell = {axis: given.pop(axis) for axis in _AXES if axis in given}
+            cases[item.path, item.originalname, repr(given)].append((item, cell))
+    for case in cases.values():
+        covered = set()
+        for item, cell in sorted(case, key=lambda pair: not _is_usual(**pair[1])):
+            places = {cell.get("dispatcher"), cell.get("loop")}
+            if not _is_usual(**cell) and places <= covered:
+                repeats.add(item)
+            covered |= places
+    config.hook.pytest_deselected(items=list(repeats))
+    items[:] = [item for item in items if item not in repeats]
 
 
 @pytest.fixture(params=["c", "python"])

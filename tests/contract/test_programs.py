@@ -36,7 +36,7 @@ async def test_a_cameras_cleanup_may_await(rig, frames):
                 yield inputs(tag)
             await asyncio.Event().wait()
         finally:
-            await asyncio.sleep(0.001)
+            await settle()
             released.append(True)
 
     async with rig.open():
@@ -90,7 +90,7 @@ async def test_a_generator_that_yields_from_a_stream_may_be_dropped(rig):
             rig.model.check(0, outputs)
             break
         await ended.wait()  # asyncio closes the generator, in a task of its own
-        await asyncio.sleep(0.01)
+        await settle()
         return await rig.model.works(1)
 
     ended = asyncio.Event()
@@ -143,7 +143,7 @@ async def test_a_token_ends_a_stream_whose_camera_is_silent(rig):
     async with rig.open(), rig.model.graph.stream(camera(1), cancel=token) as results:
         rig.model.check(0, await anext(results))
         token.cancel("enough")
-        with anyio.fail_after(2), pytest.raises(aioqnn.AbortedError, match="enough"):
+        with anyio.fail_after(PATIENCE), pytest.raises(aioqnn.AbortedError, match="enough"):
             await anext(results)
 
 
@@ -154,7 +154,7 @@ async def test_a_close_ends_a_stream_whose_camera_is_silent(rig, what):
     async with rig.open() as backend, rig.model.graph.stream(camera(1)) as results:
         rig.model.check(0, await anext(results))
         await (backend if what == "backend" else rig.model.context).aclose()
-        with anyio.fail_after(2), pytest.raises(aioqnn.ClosedError, match="before the stream"):
+        with anyio.fail_after(PATIENCE), pytest.raises(aioqnn.ClosedError, match="before the stream"):
             await anext(results)
 
 
@@ -174,7 +174,7 @@ async def test_open_graphs_limits_cover_a_backend_that_hangs_as_it_opens(rig, li
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(cancel)
         try:
-            with anyio.fail_after(2), pytest.raises(kind):
+            with anyio.fail_after(PATIENCE), pytest.raises(kind):
                 async with aioqnn.open_graph(b"", backend=rig.qnn.path, **options):
                     pass
             await rig.qnn.held("backendCreate")
@@ -211,7 +211,7 @@ async def test_a_load_cancelled_while_its_signal_is_made_is_aborted(rig):
         load.cancel()
         await asyncio.wait([load])
         making.release()
-        await (await rig.load(timeout=2)).works()
+        await (await rig.load(timeout=PATIENCE)).works()
 
 
 @pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy, copy.deepcopy])
