@@ -29,6 +29,7 @@ MODES = ("blocking", "blocking-signals", "async", "async-signals")
 _SETTINGS = (
     *("execute_async", "abort_signals", "timeout_signals", "refuse_signals"),
     *("depth", "width", "early", "sweep", "memory", "sections", "op_packages", "journaling"),
+    "hollow",
 )
 _GAUGES = (
     *("calls", "most_calls", "executions", "most_executions"),
@@ -97,6 +98,12 @@ class Conformance:
         for name, value in settings.items():
             self._call("store", self._word("settings", _SETTINGS.index(name)), value)
             self.claim(*_CLAIMED_WITH.get(name, ()), value=bool(value))
+
+    def hollow(self, latency=0.0):
+        """Be a device that costs no CPU: each execution sleeps `latency` seconds and computes
+        nothing, so its outputs mean nothing. No journal is kept."""
+        self.set(hollow=True, journaling=False)
+        self.delay("execute", latency)
 
     def claim(self, *capabilities, value=True):
         """Advertise or deny capabilities, whatever the truth."""

@@ -27,6 +27,7 @@ typedef struct {
     int64_t sweep;          /* a signal on executeAsync stops all that are queued as well */
     int64_t memory, sections, op_packages;
     int64_t journaling;
+    int64_t hollow; /* executions compute nothing, and leave their outputs as they are */
 } Settings;
 
 typedef struct {

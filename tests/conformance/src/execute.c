@@ -40,10 +40,10 @@ static void run(Job *job) {
     Call *call = &job->call;
     Binding *binding = &job->binding;
     check_alive(call, call->object);
-    if (!call->status) spoil_outputs(binding);
+    if (!call->status && !settings.hollow) spoil_outputs(binding);
     pass(call, "execute");
     if (check_tensors(call, binding) && call->status) spoil_outputs(binding);
-    if (call->status) return;
+    if (call->status || settings.hollow) return;
     Tensor *inputs = binding->raw, *outputs = inputs + binding->input_count;
     call->status =
         UNLOCKED(REAL(graphExecute)(call->object->real, inputs, binding->input_count, outputs,
