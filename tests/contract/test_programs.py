@@ -154,7 +154,10 @@ async def test_a_close_ends_a_stream_whose_camera_is_silent(rig, what):
     async with rig.open() as backend, rig.model.graph.stream(camera(1)) as results:
         rig.model.check(0, await anext(results))
         await (backend if what == "backend" else rig.model.context).aclose()
-        with anyio.fail_after(PATIENCE), pytest.raises(aioqnn.ClosedError, match="before the stream"):
+        with (
+            anyio.fail_after(PATIENCE),
+            pytest.raises(aioqnn.ClosedError, match="before the stream"),
+        ):
             await anext(results)
 
 
