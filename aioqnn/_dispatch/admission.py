@@ -1,67 +1,118 @@
 """Backpressure: where calls wait, holding no buffers, while the queue is full."""
 
 from collections import OrderedDict
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from .core import PATIENCE, RANKS
 
-if TYPE_CHECKING:
-    from .call import Call
+#: How many calls of each line get in however full it is: one to run, and one for the queue to
+#: weigh against the other lines when that ends, since a lane does not wait for the loop.
+_SHARE = 2
+
+#: The calls of one model at one rank, as in the queue: the identity of their owner, and the rank.
+Line = tuple[int, int]
+
+
+class Entrant(Protocol):
+    """What admission needs of a `Call`."""
+
+    owner: object
+    rank: int
+    admitted: bool
+
+    def ring(self) -> None: ...
 
 
 class Admission:
     """Admits `size` calls at a time: by rank, then arrival, with the queue's own patience.
 
-    A call that outranks all those admitted gets in regardless, as it would get the extra lane.
+    The queue chooses among the first calls of its lines, so every line's share gets in regardless.
+    The queue then chooses as if nobody waited here, and no flood keeps another line from a lane.
+
+    If an exception cuts `enter` or `leave` short, `leave` puts things right.
     """
 
     def __init__(self, size: int) -> None:
-        self._free = size
-        self._admitted = [0] * RANKS
-        self._lines: list[OrderedDict[Call, None]] = [OrderedDict() for _ in range(RANKS)]
+        self._size = size
+        self._admitted: set[Entrant] = set()
+        self._admitted_by_line: dict[Line, set[Entrant]] = {}
+        self._waiting_by_line: dict[Line, OrderedDict[Entrant, None]] = {}
+        self._waiting_by_rank: list[OrderedDict[Entrant, None]] = [
+            OrderedDict() for _ in range(RANKS)
+        ]
         self._passed = [0] * RANKS
-        self.waiting = 0
 
-    def enter(self, call: "Call") -> bool:
+    @property
+    def waiting(self) -> int:
+        """From any thread."""
+        return sum(map(len, self._waiting_by_rank))
+
+    def enter(self, call: Entrant) -> bool:
         """Admit the call now, or line it up to be admitted and rung later."""
-        if self._free > 0 or self._outranks_all(call.rank):
-            self._admit(call)
+        line = id(call.owner), call.rank
+        if len(self._admitted) < self._size:
+            self._admit(call, line)
+        elif self._lacks_share(line):
+            self._admit(call, line)
+            if len(self._admitted_by_line) == 2:  # the other was alone until now
+                for either in [*self._admitted_by_line]:
+                    self._give_share(either)
         else:
-            self._lines[call.rank][call] = None
-            self.waiting += 1
+            self._waiting_by_line.setdefault(line, OrderedDict())[call] = None
+            self._waiting_by_rank[call.rank][call] = None
         return call.admitted
 
-    def leave(self, call: "Call") -> None:
-        if call.admitted:
-            self._free += 1
-            self._admitted[call.rank] -= 1
-            while self.waiting and self._admit_next():
-                pass
-        elif call in (line := self._lines[call.rank]):
-            del line[call]
-            self.waiting -= 1
-            if not line:
-                self._passed[call.rank] = 0
+    def leave(self, call: Entrant) -> None:
+        line = id(call.owner), call.rank
+        self._admitted.discard(call)
+        if (admitted := self._admitted_by_line.get(line)) is not None:
+            admitted.discard(call)
+            if not admitted:
+                del self._admitted_by_line[line]
+        if self._waiting_by_line:
+            self._stop_waiting(call, line)
+            self._give_share(line)
+            while len(self._admitted) < self._size and (chosen := self._choose()):
+                self._call_in(chosen)
 
-    def _outranks_all(self, rank: int) -> bool:
-        return not any(self._admitted[rank:])
+    def _lacks_share(self, line: Line) -> bool:
+        admitted = len(self._admitted_by_line.get(line, ()))
+        # A line that is alone has nobody to lose its turn to, so it keeps to `size`.
+        return not admitted or (admitted < _SHARE and len(self._admitted_by_line) > 1)
 
-    def _admit(self, call: "Call") -> None:
-        self._free -= 1
-        self._admitted[call.rank] += 1
+    def _give_share(self, line: Line) -> None:
+        while (waiting := self._waiting_by_line.get(line)) and self._lacks_share(line):
+            self._call_in(next(iter(waiting)))
+
+    def _choose(self) -> Entrant | None:
+        chosen = None
+        for rank, waiting in enumerate(self._waiting_by_rank):
+            if waiting:
+                chosen = next(iter(waiting))
+                if self._passed[rank] >= PATIENCE:
+                    break
+        return chosen
+
+    def _call_in(self, call: Entrant) -> None:
+        line = id(call.owner), call.rank
+        for rank in range(call.rank):
+            self._passed[rank] += bool(self._waiting_by_rank[rank])
+        self._passed[call.rank] = 0
+        call.admitted = True
+        call.ring()  # before it counts, so that an exception cannot leave it asleep for good
+        self._admit(call, line)
+        self._stop_waiting(call, line)
+
+    def _admit(self, call: Entrant, line: Line) -> None:
+        self._admitted.add(call)
+        self._admitted_by_line.setdefault(line, set()).add(call)
         call.admitted = True
 
-    def _admit_next(self) -> bool:
-        ranks = [rank for rank in range(RANKS) if self._lines[rank]]
-        if self._free > 0:
-            chosen = next((rank for rank in ranks if self._passed[rank] >= PATIENCE), ranks[-1])
-        elif not self._outranks_all(chosen := ranks[-1]):
-            return False
-        for rank in ranks:
-            self._passed[rank] += rank < chosen
-        self._passed[chosen] = 0
-        call, _ = self._lines[chosen].popitem(last=False)
-        self.waiting -= 1
-        self._admit(call)
-        call.ring()
-        return True
+    def _stop_waiting(self, call: Entrant, line: Line) -> None:
+        self._waiting_by_rank[call.rank].pop(call, None)
+        if not self._waiting_by_rank[call.rank]:
+            self._passed[call.rank] = 0
+        if (waiting := self._waiting_by_line.get(line)) is not None:
+            waiting.pop(call, None)
+            if not waiting:
+                del self._waiting_by_line[line]
