@@ -132,7 +132,9 @@ async def test_it_is_freed_after_the_last_view_and_the_last_call(conformance, np
     view[:] = 1
     del view
     gc.collect()
-    await asyncio.sleep(0.02)  # time for a wrong free to happen
+    spare = await npu.shared_array(4, F32)
+    del spare  # a wrong free would be under way before this one
+    await collected(lambda: allocated.value < 2)
     assert (allocated.value, conformance.live()["memory"]) == (1, 1)
     running.release()
     await collected(lambda: allocated.value == 0)

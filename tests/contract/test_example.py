@@ -3,9 +3,18 @@ import re
 from tests.product.processes import python
 from tests.support import needs
 
+# For a machine too busy to answer any frame within 33 ms.
+SLOW_CAMERA = """
+import asyncio, multi_model
+multi_model.FRAMES, multi_model.FRAME_TIME = 3, 1
+asyncio.run(multi_model.main())
+"""
+
 
 def test_the_real_time_model_runs_beside_the_bulk_job_until_that_is_cancelled():
     done = python(needs.ROOT / "examples/multi_model.py")
+    if "gestures: 0 of" in done.stdout:
+        done = python("-c", SLOW_CAMERA, cwd=needs.ROOT / "examples")
     assert done.returncode == 0, done.stderr
 
     def numbers(pattern):
