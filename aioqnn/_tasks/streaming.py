@@ -20,6 +20,7 @@ import anyio
 
 from ..errors import ClosedError, InputError, QnnError
 from .loops import AsyncioLoop, current_loop
+from .snapshot import snapshot
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup, TaskStatus
@@ -112,7 +113,7 @@ class _Results(Generic[T]):
             while not self._ended:
                 self._in_source = True
                 try:
-                    item = await anext(self._source)
+                    item = snapshot(await anext(self._source))  # it may fill one dict again
                 except StopAsyncIteration:
                     return
                 finally:

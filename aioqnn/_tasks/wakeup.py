@@ -59,14 +59,19 @@ class Wakeup:
             return waiter
         return self.loop.wait_at_most(waiter, (deadline - perf_counter_ns()) / 1e9)
 
-    async def outwait(self, done: Callable[[], bool], deadline: int = NEVER) -> None:
-        """Sleep until `done()` or the deadline, putting off any cancellation until then."""
+    async def outwait(
+        self, done: Callable[[], bool], deadline: int = NEVER, every: float | None = None
+    ) -> None:
+        """Sleep until `done()` or the deadline, putting off any cancellation until then.
+
+        `done` is asked after each ring, and besides `every` so many seconds.
+        """
         # The shield holds off cancel scopes, but not Task.cancel() and asyncio.timeout().
         cancelled = None
         with anyio.CancelScope(shield=True):
             while not done() and not has_passed(deadline):
                 try:
-                    await self.wait(deadline)
+                    await self.wait(deadline if every is None else deadline_after(every))
                 except anyio.get_cancelled_exc_class() as error:
                     cancelled = error
         if cancelled is not None:

@@ -1,11 +1,11 @@
-"""Blocking work on threads of its own.
+"""Work off the loop, and how a task waits for it.
 
-They are daemons and belong to no pool, so that a hung backend neither keeps the process from
-exiting nor uses up the threads of the application.
+`offload`, `finish` and `spawn` are for work that may block, and each gets a thread at once.
+`compute` and `compute_to_end` are for work that only needs a processor, and take turns on a few.
 """
 
-import _thread
 import contextvars
+import functools
 import importlib
 import sys
 import threading
@@ -15,7 +15,8 @@ from typing import Any, Generic, TypeVar
 
 import anyio.lowlevel
 
-from ..errors import AbortedError
+from ..errors import AbortedError, QnnError
+from . import threads
 from .loops import AsyncioLoop, current_loop
 from .protocol import Callback
 from .wakeup import NEVER, Wakeup
@@ -42,19 +43,23 @@ _caller: contextvars.ContextVar[_Caller] = contextvars.ContextVar("caller")
 
 
 def spawn(function: Callable[..., object], *args: Any) -> bool:
-    """Start a thread without waiting or taking a lock, so from a finalizer too.
+    """Run `function` on a thread without waiting or taking a lock, so from a finalizer too.
 
-    False if none can be started, as at exit.
+    False if the system refuses a thread, as at exit.
     """
+
+    def errand() -> None:
+        contextvars.Context().run(function, *args)
+
     try:
-        _thread.start_new_thread(function, args)
-    except RuntimeError:
+        threads.start(errand)
+    except QnnError:
         return False
     return True
 
 
 class Work(Generic[T]):
-    """A function that is running on its thread."""
+    """A function that is running on its thread. Raises `QnnError` if there is none to be had."""
 
     _value: T
 
@@ -64,11 +69,12 @@ class Work(Generic[T]):
         self._discard: Callable[[T], object] | None = None
         self._lock = threading.Lock()
         self._bell = Wakeup(current_loop())
-        run = contextvars.copy_context().run
-        arguments = self._run, function, args
-        threading.Thread(target=run, args=arguments, name="aioqnn worker", daemon=True).start()
+        self._start(functools.partial(contextvars.copy_context().run, self._run, function, args))
 
-    def _run(self, function: Callable[..., T], args: tuple[Any, ...]) -> None:
+    def _start(self, errand: threads.Errand) -> None:
+        threads.start(errand)
+
+    def _run(self, function: Callable[..., T], args: tuple[Any, ...]) -> Callback | None:
         try:
             self._value = function(*args)
         except BaseException as error:
@@ -76,9 +82,10 @@ class Work(Generic[T]):
         with self._lock:
             self.done, discard = True, self._discard
         if discard is None:
-            self._bell.ring_threadsafe()
-        elif self._error is None:
+            return self._bell.ring_threadsafe
+        if self._error is None:
             discard(self._value)
+        return None
 
     def result(self) -> T:
         try:
@@ -104,6 +111,55 @@ class Work(Generic[T]):
         await self._bell.outwait(lambda: self.done, deadline)
 
 
+class Cleanup(Work[T]):
+    """Work that is done even if the system refuses threads.
+
+    `outwait` then asks again and again, and runs it on the loop as soon as `is_quick()`.
+    """
+
+    def __init__(self, is_quick: Callable[[], bool], function: Callable[..., T], *args: Any):
+        self._is_quick = is_quick
+        self._refused: threads.Errand | None = None
+        super().__init__(function, *args)
+
+    def _start(self, errand: threads.Errand) -> None:
+        try:
+            threads.start(errand)
+        except QnnError:
+            self._refused = errand
+
+    def _try_again(self) -> bool:
+        errand, self._refused = self._refused, None
+        if errand is not None:
+            if self._is_quick():
+                errand()
+            else:
+                self._start(errand)
+        return self.done
+
+    async def outwait(self, deadline: int = NEVER) -> None:
+        every = None if self._refused is None else 0.005
+        await self._bell.outwait(self._try_again, deadline, every)
+
+
+class _Computation(Work[T]):
+    def __init__(self, rank: int, caller: _Caller, function: Callable[..., T], *args: Any) -> None:
+        self._rank = rank
+        super().__init__(_if_wanted, caller, function, args)
+
+    def _start(self, errand: threads.Errand) -> None:
+        threads.queue(errand, self._rank)
+
+
+def _for(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    _caller.set(caller)
+    return function(*args)
+
+
+def _if_wanted(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> T | None:
+    return None if caller.gone else _for(caller, function, args)
+
+
 async def import_loop_support() -> None:
     """AnyIO imports its half for asyncio or trio on first use, which would hold the loop 20 ms."""
     name = f"anyio._backends._{'asyncio' if isinstance(current_loop(), AsyncioLoop) else 'trio'}"
@@ -121,14 +177,9 @@ async def offload(
     goes to `discard`, off the loop.
     """
     caller = _Caller()
-
-    def work() -> T:
-        _caller.set(caller)
-        return function(*args)
-
     await anyio.lowlevel.checkpoint_if_cancelled()
     try:
-        return await Work(work).wait(discard)
+        return await Work(_for, caller, function, args).wait(discard)
     finally:
         caller.leave()
 
@@ -160,4 +211,28 @@ async def finish(function: Callable[..., T], *args: Any) -> T:
     """Run `function` off the loop. A cancellation takes effect only when it has returned."""
     work = Work(function, *args)
     await work.outwait()
+    return work.result()
+
+
+async def compute(function: Callable[..., T], *args: Any, rank: int = 0) -> T:
+    """`offload` for a function that waits for nothing. A higher `rank` gets its turn sooner.
+
+    If the caller is cancelled before that turn, the function is never called.
+    """
+    caller = _Caller()
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    try:
+        return await _Computation(rank, caller, function, *args).wait()
+    finally:
+        caller.leave()
+
+
+async def compute_to_end(function: Callable[..., T], *args: Any, rank: int = 0) -> T:
+    """`compute`, but a cancellation takes effect only when the function has returned."""
+    caller = _Caller()
+    try:
+        work = _Computation(rank, caller, function, *args)
+        await work.outwait()
+    finally:
+        caller.leave()
     return work.result()

@@ -3,13 +3,13 @@
 import asyncio
 import runpy
 import struct
-import threading
 
 import numpy as np
 import pytest
 
 import aioqnn
 from aioqnn import BackendNotFoundError, GraphError, InputError, ModelError, UnsupportedError
+from aioqnn._tasks import threads
 from aioqnn.options import CpuOptions, CustomConfig, HtpOptions, OpPackage, Options, SpillFillGroup
 from tests.conformance import until
 from tests.product.processes import python
@@ -113,7 +113,7 @@ async def test_a_section_that_is_cancelled_while_it_waits_is_never_applied(confo
             await asyncio.wait_for(context.apply_section(b"cancelled"), 0.05)
         held.release()
         await asyncio.gather(running, context.apply_section(b"wanted"))
-        await until(lambda: "aioqnn worker" not in [one.name for one in threading.enumerate()])
+        await until(lambda: not threads.any_busy())
     applied = conformance.journal("contextApplyBinarySection")
     assert [call.arguments["data"] for call in applied] == [b"wanted"]
 

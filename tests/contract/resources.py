@@ -4,10 +4,12 @@ import gc
 import os
 from contextlib import asynccontextmanager
 
+from aioqnn._tasks import threads
 from tests.conformance import until
 
 
 def held_now():
+    threads.end_idle()
     return {kind: len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")}
 
 
