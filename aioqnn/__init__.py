@@ -6,6 +6,8 @@ async with aioqnn.open_graph("model.onnx") as graph:
 
 from typing import TYPE_CHECKING
 
+from ._qnn.power import PerformanceMode
+from ._runtime.choices import Priority, ProfileLevel
 from ._runtime.info import BackendInfo, Capabilities, Statistics
 from ._shortcut import open_graph
 from .backend import Backend
@@ -24,7 +26,7 @@ from .errors import (
     TimedOutError,
     UnsupportedError,
 )
-from .formats import inspect
+from .formats import GraphInfo, ModelInfo, ModelSource, inspect
 from .graph import Graph, Outputs
 from .memory import SharedArray
 from .signal import CancelToken
@@ -61,9 +63,15 @@ __all__ = [
     "Graph",
     "GraphBuilder",
     "GraphError",
+    "GraphInfo",
     "InputError",
     "ModelError",
+    "ModelInfo",
+    "ModelSource",
     "Outputs",
+    "PerformanceMode",
+    "Priority",
+    "ProfileLevel",
     "QnnError",
     "Quantization",
     "SharedArray",

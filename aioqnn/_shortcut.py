@@ -12,11 +12,11 @@ from ._runtime.choices import Priority, ProfileLevel, level_of
 from ._tasks.loops import current_loop
 from ._tasks.wakeup import seconds_until
 from ._tasks.workers import import_loop_support
-from .backend import Backend
+from .backend import Backend, engine_of
 from .context import Context
 from .errors import InputError, TimedOutError
 from .formats import ModelSource
-from .graph import Graph
+from .graph import Graph, set_default_level
 from .signal import CancelToken
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class _Shared:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.users = 0
+        self.users, self.is_open = 0, False
         self.opening = anyio.Lock()
 
 
@@ -65,9 +65,10 @@ async def _borrow(
     try:
         with _limited(limit):
             async with shared.opening:
-                if shared.backend._opened is None:
+                if not shared.is_open:
                     await shared.backend.__aenter__()
-        if soc is not None and soc_number(soc) != shared.backend._engine.driver.soc:
+                    shared.is_open = True
+        if soc is not None and soc_number(soc) != engine_of(shared.backend).driver.soc:
             raise InputError(
                 f"the graphs open on this loop use SoC {shared.backend.info.soc}, not {soc}, and "
                 "QNN keeps one SoC for a whole process. Give each the same soc=."
@@ -113,16 +114,14 @@ async def open_graph(
     """
     async with AsyncExitStack() as stack:
         borrowed = not isinstance(backend, Backend)
+        level = level_of(profile) if borrowed or profile is not None else None
         if not isinstance(backend, Backend):
-            level = level_of(profile)
             limit = (cancel if isinstance(cancel, CancelToken) else CancelToken()).child(timeout)
             backend = await stack.enter_async_context(_borrow(backend, soc, limit))
             if (left := seconds_until(limit._own_deadline)) is not None:
                 timeout = round(left, 3)
         elif soc is not None:
             raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
-        else:
-            level = backend._level if profile is None else level_of(profile)
         context = await backend.load(
             source,
             name=name,
@@ -135,5 +134,6 @@ async def open_graph(
         )
         stack.push_async_callback(_close, context, backend, borrowed)
         chosen = context.graph(graph)
-        chosen._level = level
+        if level is not None:
+            set_default_level(chosen, level)
         yield chosen

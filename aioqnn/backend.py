@@ -11,9 +11,10 @@ from . import memory
 from ._qnn import packages
 from ._runtime import loading, opening
 from ._runtime.choices import Priority, ProfileLevel, count_of, level_of
+from ._runtime.closing import Lease
 from ._runtime.engine import Engine
 from ._runtime.info import BackendInfo, Capabilities, Statistics
-from ._runtime.native_context import NativeContext
+from ._runtime.native_model import NativeModel
 from .context import Context
 from .device import Device
 from .errors import ClosedError, InputError
@@ -25,6 +26,9 @@ from .signal import CancelToken
 if TYPE_CHECKING:
     from ._compose.scope import Scope
     from .options import OpPackage, Options
+
+
+__all__ = ["Backend"]
 
 
 class Backend:
@@ -57,12 +61,17 @@ class Backend:
             raise InputError(f'library is {library!r}. Give a name such as "htp", or a path.')
         if tracing is not None and not isinstance(tracing, Tracing):
             raise InputError(f"tracing is {tracing!r}. Give an aioqnn.profile.Tracing, or None.")
-        self._library, self._soc, self._options, self._tracing = library, soc, options, tracing
         self._level = level_of(profile)
-        self._lanes = count_of("lanes", lanes, 2, 64)
-        self._max_pending = count_of("max_pending", max_pending, 256, 10_000_000)
-        self._op_packages = opening.checked_packages(op_packages)
-        self._opened: Engine | None = None
+        self._request = opening.Request(
+            library,
+            soc,
+            options,
+            count_of("lanes", lanes, 2, 64),
+            count_of("max_pending", max_pending, 256, 10_000_000),
+            opening.checked_packages(op_packages),
+            tracing,
+        )
+        self._opened: opening.Opened | None = None
         self._entered = False
 
     async def __aenter__(self) -> Self:
@@ -70,23 +79,10 @@ class Backend:
             raise ClosedError("a Backend opens only once. Make a new one.")
         self._entered = True
         try:
-            engine = await Engine.open(
-                self._library,
-                self._soc,
-                self._options,
-                self._lanes,
-                self._max_pending,
-                self._tracing,
-            )
-            try:
-                self._governor = await opening.set_up(engine, self._op_packages)
-            except BaseException:
-                await engine.closer.aclose()
-                raise
-            self._opened = engine
+            self._opened = await opening.open_backend(self._request)
         finally:
             self._entered = self._opened is not None
-        weakref.finalize(self, engine.closer.dropped).atexit = False
+        weakref.finalize(self, self._opened.closer.dropped).atexit = False
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -97,11 +93,17 @@ class Backend:
         if self._opened is not None:
             await self._opened.closer.aclose()
 
-    @property
-    def _engine(self) -> Engine:
+    def _open(self) -> opening.Opened:
         if self._opened is None:
             raise ClosedError("the Backend is not open. Use `async with Backend() as backend:`.")
         return self._opened
+
+    @property
+    def _engine(self) -> Engine:
+        return self._open().engine
+
+    def _lease(self, model: NativeModel) -> Lease:
+        return Lease(self, self._engine, self._open().closer, model)
 
     @property
     def info(self) -> BackendInfo:
@@ -113,7 +115,7 @@ class Backend:
 
     @property
     def device(self) -> Device:
-        return Device(self, self._engine, self._governor)
+        return Device(self, self._engine, self._open().governor)
 
     def statistics(self) -> Statistics:
         return self._engine.statistics()
@@ -135,7 +137,7 @@ class Backend:
         `name` labels its spans and errors, and defaults to the file's stem. `dims` fixes an ONNX
         model's free dimensions. With `sha256`, a file with any other content is refused.
         """
-        resident, graphs, profile = await loading.load(
+        model, graphs = await loading.load(
             self._engine,
             source,
             name=name,
@@ -143,15 +145,13 @@ class Backend:
             dims=dims,
             sha256=sha256,
             options=options,
-            op_packages=self._op_packages,
+            op_packages=self._request.op_packages,
             level=self._level,
             timeout=timeout,
             cancel=cancel,
         )
-        context = Context(self, resident, self._level, profile)
-        for interface, program in graphs:
-            context._add(interface, program)
-        loading.warn_of_priority(resident)
+        context = Context(self._lease(model), self._level, graphs)
+        loading.warn_of_priority(self._engine, model)
         return context
 
     async def create_context(
@@ -166,20 +166,19 @@ class Backend:
         engine.check()
         settings = Settings.resolve(driver.library.name, options, driver.settings)
         settings = settings.for_composing(driver.settings)
-        resident = NativeContext(
-            engine, "context" if name is None else str(name), priority, settings
-        )
+        model = NativeModel("context" if name is None else str(name), priority)
+        native = engine.add_context(model, settings)
 
         def create() -> "Scope":
             from ._compose.scope import Scope  # on first use, and off the loop
 
             scope = Scope(driver.library, driver.backend)
-            resident.create()
+            native.create()
             return scope
 
-        scope = await engine.run(create, discard=lambda _: engine.closer.free_context(resident))
-        context = Context(self, resident, self._level, scope=scope)
-        loading.warn_of_priority(resident)
+        scope = await engine.run(create, discard=lambda _: engine.free(model))
+        context = Context(self._lease(model), self._level, scope=scope)
+        loading.warn_of_priority(engine, model)
         return context
 
     async def operations(self) -> Mapping[str, tuple[str, ...]]:
@@ -205,5 +204,12 @@ class Backend:
         return await memory.shared_array(self._engine, shape, dtype, fd, offset)
 
     def __repr__(self) -> str:
-        state = "not open" if self._opened is None else "closed" if self._opened.closed else "open"
-        return f"<Backend {os.fspath(self._library)!r}, {state}>"
+        state = "not open"
+        if self._opened is not None:
+            state = "closed" if self._engine.closed else "open"
+        return f"<Backend {os.fspath(self._request.library)!r}, {state}>"
+
+
+def engine_of(backend: Backend) -> Engine:
+    """For the parts of aioqnn that stand above an open `Backend`."""
+    return backend._engine

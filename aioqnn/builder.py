@@ -1,24 +1,24 @@
 """`GraphBuilder`: a graph made of QNN's own ops."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._compose import operands
 from ._compose.assembly import Assembly
 from ._compose.draft import Draft, Reference
+from ._compose.scope import Scope
 from ._qnn.packages import BUILT_IN
 from ._qnn.properties import FINALIZE_SIGNAL
 from ._qnn.tensors import APP_READ, APP_WRITE, NATIVE
 from ._runtime import loading
+from ._runtime.closing import Lease
+from ._runtime.native_context import NativeGraph
 from .errors import GraphError
+from .formats import GraphInterface
 from .graph import Graph
 from .signal import CancelToken
 from .tensor import Quantization, TensorInfo
-
-if TYPE_CHECKING:
-    from .context import Context
 
 
 class GraphBuilder:
@@ -34,14 +34,21 @@ class GraphBuilder:
     tensor, `dtype` is that of its codes.
     """
 
-    def __init__(self, context: "Context", name: str) -> None:
-        self._context, self._name = context, name
-        self._draft: Draft | None = Draft(name, context._composing())
+    def __init__(
+        self,
+        name: str,
+        scope: Scope,
+        lease: Lease,
+        level: int,
+        on_finalized: Callable[[GraphInterface, NativeGraph], Graph],
+    ) -> None:
+        self._name, self._lease, self._level, self._on_finalized = name, lease, level, on_finalized
+        self._draft: Draft | None = Draft(name, scope)
         self._assembly: Assembly | None = None
         self._finalizing = False
 
     def _open_draft(self) -> Draft:
-        self._context._check()
+        self._lease.check()
         if self._draft is None or self._assembly is not None:
             state = "finalized" if self._draft is None else "being finalized"
             raise GraphError(
@@ -118,18 +125,18 @@ class GraphBuilder:
 
         After a cancellation or a timeout, call it again to get the graph.
         """
-        context, resident = self._context, self._context._resident
-        engine, level = resident.engine, context._level
+        engine, model, level = self._lease.engine, self._lease.model, self._level
+        [context] = model.contexts
         assembly, draft = self._assembly, self._draft
         if assembly is None or draft is None or self._finalizing:
             draft = self._open_draft()
             draft.check_whole()
-            draft.scope.claim(draft)
-            self._assembly = assembly = Assembly(draft, resident)
+            draft.scope.claim(draft.name, draft.tensors)
+            self._assembly = assembly = Assembly(draft, context)
         self._finalizing = True
         draft.scope.interrupted.discard(self._name)
         try:
-            span = loading.operation(engine, "finalize", resident.name, timeout, cancel, resident)
+            span = loading.operation(engine, "finalize", model.name, timeout, cancel, model)
             with span as (call, record):
                 await loading.perform(
                     engine,
@@ -138,11 +145,11 @@ class GraphBuilder:
                     assembly.run,
                     level=level,
                     takes_signal=FINALIZE_SIGNAL,
-                    context=resident,
+                    context=context,
                 )
         except BaseException:
             if assembly.withdraw():
-                draft.scope.release(draft)
+                draft.scope.release(draft.name, draft.tensors)
                 self._assembly = None
             elif not assembly.refused:
                 draft.scope.interrupted.add(self._name)
@@ -150,8 +157,8 @@ class GraphBuilder:
         finally:
             self._finalizing = False
         self._draft = self._assembly = None  # QNN has its own copy of the constants
-        context._profile = record.profile() if level else None
-        return context._add(*assembly.result())
+        model.profile = record.profile() if level else None
+        return self._on_finalized(*assembly.result())
 
     def __repr__(self) -> str:
         state = "finalized" if self._draft is None else f"{len(self._draft.nodes)} nodes"

@@ -1,15 +1,16 @@
 """`Context`: one loaded binary, or a place to compose graphs."""
 
 import os
-import weakref
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from ._execute.single import SingleRunner
 from ._runtime import adapters, binaries
-from ._runtime.native_context import NativeContext, NativeGraph
+from ._runtime.closing import Lease
+from ._runtime.native_context import NativeGraph
 from ._tasks.workers import offload
 from .errors import GraphError, InputError, UnsupportedError
 from .formats import GraphInterface, ModelSource
@@ -30,24 +31,27 @@ class Context:
 
     def __init__(
         self,
-        backend: object,
-        resident: NativeContext,
+        lease: Lease,
         level: int,
-        profile: Profile | None = None,
+        graphs: Iterable[tuple[GraphInterface, NativeGraph]] = (),
         scope: "Scope | None" = None,
     ) -> None:
-        self._backend, self._resident, self._level = backend, resident, level
-        self._profile, self._scope = profile, scope
+        self._lease, self._level, self._scope = lease, level, scope
+        self._engine, self._model = lease.engine, lease.model
         self._graphs: dict[str, Graph] = {}
-        weakref.finalize(self, resident.engine.closer.dropped, resident).atexit = False
+        self._native_graphs: dict[str, NativeGraph] = {}
+        for interface, native in graphs:
+            self._add(interface, native)
 
-    def _add(self, interface: GraphInterface, program: NativeGraph) -> Graph:
-        self._graphs[interface.name] = graph = Graph(self, program, interface, self._level)
+    def _add(self, interface: GraphInterface, native: NativeGraph) -> Graph:
+        name, runner = interface.name, SingleRunner(self._engine, native, interface)
+        self._native_graphs[name] = native
+        self._graphs[name] = graph = Graph(self._lease, name, runner, self._level)
         return graph
 
     @property
     def name(self) -> str:
-        return self._resident.name
+        return self._model.name
 
     @property
     def graphs(self) -> Mapping[str, Graph]:
@@ -56,7 +60,7 @@ class Context:
     @property
     def profile(self) -> Profile | None:
         """The profile of the load, or of the last graph's finalize, if the backend profiles."""
-        return self._profile
+        return self._model.profile
 
     def graph(self, name: str | None = None) -> Graph:
         """The graph of that name, or with no name the only one."""
@@ -69,12 +73,8 @@ class Context:
         problem = "holds several graphs" if name is None else f'has no graph "{name}"'
         raise InputError(f"{self.name} {problem}. Name one of {list(self._graphs)}.")
 
-    def _check(self) -> None:
-        self._resident.engine.check()
-        self._resident.check()
-
     def _composing(self) -> "Scope":
-        self._check()
+        self._lease.check()
         if self._scope is None:
             raise GraphError(
                 f"{self.name} was loaded, and QNN cannot add to it. "
@@ -86,7 +86,7 @@ class Context:
         """Start to compose a graph of that name."""
         from .builder import GraphBuilder
 
-        return GraphBuilder(self, name)
+        return GraphBuilder(name, self._composing(), self._lease, self._level, self._add)
 
     def tensor(
         self,
@@ -106,7 +106,7 @@ class Context:
         return self._composing().share_constant(name, array, quantization)
 
     def _check_saveable(self) -> None:
-        self._check()
+        self._lease.check()
         if self._scope is not None:
             self._scope.check_none_interrupted()
         if not self._graphs:
@@ -115,12 +115,12 @@ class Context:
     async def to_bytes(self) -> bytes:
         """The bare QNN context binary. For a loaded context it is the one that was loaded."""
         self._check_saveable()
-        return await offload(binaries.to_bytes, self._resident)
+        return await offload(binaries.to_bytes, self._engine, self._model.contexts[0])
 
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Write what `to_bytes` gives. The file is replaced whole, or left as it was."""
         self._check_saveable()
-        await offload(binaries.save, self._resident, path)
+        await offload(binaries.save, self._engine, self._model.contexts[0], path)
 
     async def apply_section(self, source: ModelSource, *, graph: str | None = None) -> None:
         """Give a graph new weights, such as a LoRA adapter's, from a binary section.
@@ -128,18 +128,19 @@ class Context:
         It is applied between calls and replaces the last one. `source` is a path or bytes, and
         `graph` is as for `graph()`.
         """
-        self._check()
-        driver = self._resident.engine.driver
+        self._lease.check()
+        driver = self._engine.driver
         if not driver.capabilities().binary_sections:
             raise UnsupportedError(
                 f"{driver.library.who} has no binary sections. Load a model that has the new "
                 "weights built in."
             )
-        await offload(adapters.apply, self.graph(graph)._program, source)
+        native = self._native_graphs[self.graph(graph).name]
+        await offload(adapters.apply, self._engine, native, source)
 
     async def aclose(self) -> None:
         """Fail its unfinished calls with `ClosedError`, and free it once the device lets go."""
-        await self._resident.engine.closer.close_context(self._resident)
+        await self._lease.closer.close_model(self._model)
 
     async def __aenter__(self) -> Self:
         return self

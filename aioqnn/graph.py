@@ -6,10 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
 from typing import Any
 
-from ._dispatch.call import Call
-from ._execute import attempts
 from ._execute.arrays import Array
-from ._execute.binding import Binder, Bound
+from ._execute.runner import Runner
 from ._runtime.choices import (
     DETAILED,
     OFF,
@@ -20,15 +18,15 @@ from ._runtime.choices import (
     level_of,
     rank_of,
 )
-from ._runtime.native_context import NativeGraph
+from ._runtime.closing import Lease
 from ._tasks import streaming
-from ._tasks.workers import finish, offload
 from ._telemetry.records import CallRecord
 from .errors import UnsupportedError
-from .formats import GraphInterface
 from .profile import Profile
 from .signal import CancelToken
 from .tensor import TensorInfo
+
+__all__ = ["Graph", "Outputs"]
 
 
 class Outputs(Mapping[str, Array]):
@@ -63,31 +61,11 @@ class Outputs(Mapping[str, Array]):
 class Graph:
     """A model that is ready to run. It comes from a `Context`, and keeps that context open."""
 
-    def __init__(
-        self, context: object, program: NativeGraph, interface: GraphInterface, level: int
-    ) -> None:
-        self._context, self._program, self._level = context, program, level
-        self._resident = resident = program.resident
-        self._engine = engine = resident.engine
-        self._name, self._what = interface.name, f"the call to {resident.name}"
-        self._binder = Binder(
-            resident.name,
-            interface.inputs,
-            interface.outputs,
-            narrow=engine.driver.library.narrows_int64,
-            batches=engine.driver.capabilities().batch_multiples
-            and resident.settings.batch_multiples,
-        )
-        self._recorder = engine.recorder.graph(resident.name, interface.name)
-        self._profile = functools.partial(
-            Profile._from_native,
-            model=resident.name,
-            graph=interface.name,
-            backend=engine.info.name,
-            soc=engine.info.soc,
-            emulated=engine.info.emulated,
-            ops=interface.ops,
-        )
+    def __init__(self, lease: Lease, name: str, runner: Runner, level: int) -> None:
+        self._lease, self._name, self._runner, self._level = lease, name, runner, level
+        self._engine, self._model = lease.engine, lease.model
+        self._what = f"the call to {lease.model.name}"
+        self._recorder = lease.engine.recorder.graph(lease.model.name, name)
 
     @property
     def name(self) -> str:
@@ -95,11 +73,11 @@ class Graph:
 
     @property
     def inputs(self) -> Mapping[str, TensorInfo]:
-        return MappingProxyType(self._binder.inputs)
+        return MappingProxyType(self._runner.inputs)
 
     @property
     def outputs(self) -> Mapping[str, TensorInfo]:
-        return MappingProxyType(self._binder.outputs)
+        return MappingProxyType(self._runner.outputs)
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
@@ -128,31 +106,22 @@ class Graph:
         write some or all outputs into; a cancelled call with `out` resumes only once the device
         has let go of them.
         """
-        engine, resident, dispatcher = self._engine, self._resident, self._engine.dispatcher
+        engine, model, dispatcher = self._engine, self._model, self._engine.dispatcher
         engine.check()
         await engine.checkpoint_if_cancelled()
-        resident.check()
-        rank = resident.rank if priority is None else rank_of(priority)
+        model.check()
+        rank = model.rank if priority is None else rank_of(priority)
         level = self._level if profile is None else level_of(profile)
-        call = dispatcher.begin(self._what, resident, rank, timeout, cancel)
-        record = self._recorder.start(priority or resident.priority)
+        call = dispatcher.begin(self._what, model, rank, timeout, cancel)
+        record = self._recorder.start(priority or model.priority)
         try:
             level = level and self._native_level(level, record)
             if not dispatcher.admission.enter(call):
                 while not call.admitted:
                     await call.pause()
-
-            bound = self._binder.borrow(inputs, bool(raw)) if out is None else None
-            bound = bound or await self._bind(call, inputs, raw, out)
-            _, _, start, end, events = await attempts.run(call, self._program, bound, level)
-
-            if self._binder.is_slow_to_unpack(bound, raw):
-                arrays = await (offload if out is None else finish)(self._binder.unpack, bound, raw)
-            else:
-                arrays = self._binder.unpack(bound, raw)
-            outputs = Outputs(arrays)
-            if level:
-                outputs.profile = self._profile(functools.partial(dispatcher.core.events, events))
+            arrays, measured = await self._runner.run(
+                call, inputs, raw=bool(raw), out=out, level=level
+            )
         except BaseException as error:
             call.abandon()
             dispatcher.count_failure(error)
@@ -165,8 +134,8 @@ class Graph:
             dispatcher.end(call)
         dispatcher.completed += 1
         if record is not None:
-            record.finish(None, (start, end), outputs.profile)
-        return outputs
+            record.finish(None, call.timing(), measured)
+        return Outputs(arrays, measured)
 
     def _native_level(self, level: int, record: CallRecord | None) -> int:
         driver = self._engine.driver
@@ -178,12 +147,6 @@ class Graph:
                 f'{driver.library.who} cannot profile at this level. Pass profile="off".'
             )
         return level
-
-    async def _bind(self, call: Call, inputs: Any, raw: bool, out: Any) -> Bound:
-        if not self._binder.is_slow_to_bind(inputs):
-            return self._binder.bind(inputs, raw, out)
-        with call.interruptible():
-            return await offload(self._binder.bind, inputs, raw, out)
 
     def stream(
         self,
@@ -219,11 +182,20 @@ class Graph:
 
     async def _raise_when_over(self, cancel: CancelToken | None) -> None:
         """Wait like a call that never runs, for its token or for a close."""
-        self._engine.check()
-        self._resident.check()
-        call = self._engine.dispatcher.begin("the stream", self._resident, 0, None, cancel)
+        self._lease.check()
+        call = self._engine.dispatcher.begin("the stream", self._model, 0, None, cancel)
         try:
             while True:
                 await call.pause()
         finally:
             self._engine.dispatcher.end(call)
+
+
+def set_default_level(graph: Graph, level: int) -> None:
+    """Profile its calls at another level than its backend's."""
+    graph._level = level
+
+
+def load_profile(graph: Graph) -> Profile | None:
+    """The `Context.profile` of the context that it came from."""
+    return graph._model.profile

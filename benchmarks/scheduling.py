@@ -107,8 +107,8 @@ def noting_starts() -> Iterator[None]:
     """Note when each of our high-priority calls enters the library."""
     run = attempts.run
 
-    async def noting(call, *arguments):
-        result = await run(call, *arguments)
+    async def noting(engine, call, *arguments):
+        result = await run(engine, call, *arguments)
         if call.rank:
             QUICK_STARTS.append(result[2])
         return result

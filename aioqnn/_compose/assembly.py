@@ -33,12 +33,12 @@ class Assembly:
     validated first. Until the graph is created, the assembly can be withdrawn without a trace.
     """
 
-    def __init__(self, draft: Draft, resident: NativeContext) -> None:
+    def __init__(self, draft: Draft, context: NativeContext) -> None:
         # Copies, since a withdrawn draft may change while the worker is still validating.
         self._name, self._nodes, self._tensors = draft.name, [*draft.nodes.values()], draft.used()
         self._shared = [*draft.scope.shared.values()]
         self._inputs, self._outputs = draft.interface()
-        self._resident, self._library = resident, resident.engine.driver.library
+        self._context, self._library = context, context.driver.library
         self._lock = threading.Lock()
         self._begun = self._withdrawn = self._finalized = False
         self._handle: CData = None
@@ -79,16 +79,16 @@ class Assembly:
         for node in self._nodes:
             if self._withdrawn:
                 return
-            status = nodes.validate_node(self._library, self._resident.engine.driver.backend, node)
+            status = nodes.validate_node(self._library, self._context.driver.backend, node)
             if status and code_of(status) not in _NO_VERDICT:
                 raise self._refusal(node, status)
 
     def _build(self) -> CData:
-        library, context = self._library, self._resident.handle
+        library, context = self._library, self._context.handle
         for operand in self._shared:
             if not operand.created:
                 operand.create(library, context, shared=True)
-        configs = self._resident.settings.graph_configs()
+        configs = self._context.settings.graph_configs()
         graph = nodes.create_graph(library, context, self._name, configs)
         for operand in self._tensors:
             operand.create(library, graph)
@@ -132,7 +132,7 @@ class Assembly:
             tuple(Port(tensor.info(), tensor.name) for tensor in outputs),
             {node.name: (node.name, node.op_type) for node in self._nodes},
         )
-        return interface, NativeGraph(self._resident, self._name, inputs, outputs, self._handle)
+        return interface, NativeGraph(self._context, self._name, inputs, outputs, self._handle)
 
 
 def _signature(node: Node) -> str:

@@ -1,7 +1,6 @@
 """One graph while it is being recorded, with the checks that QNN leaves out."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from .._qnn.nodes import Node, Operand
 from .._qnn.tensors import APP_READ, APP_READWRITE, APP_WRITE, NATIVE, STATIC
@@ -10,9 +9,7 @@ from ..errors import GraphError
 from ..tensor import TensorInfo
 from . import operands
 from .faults import check_faults
-
-if TYPE_CHECKING:
-    from .scope import Scope
+from .scope import Scope
 
 #: A tensor, its name, or ``None`` for an optional one that is left out.
 Reference = TensorInfo | str | None
@@ -24,7 +21,7 @@ _DEFAULTS = {"Argmax": {"keep_dims": False}, "Argmin": {"keep_dims": False}}
 class Draft:
     """Each change is checked before it is made, so a refused one leaves the draft as it was."""
 
-    def __init__(self, name: str, scope: "Scope") -> None:
+    def __init__(self, name: str, scope: Scope) -> None:
         scope.check_graph(name)
         self.name = name
         self.scope = scope

@@ -1,7 +1,7 @@
 """What the graphs of one context have in common: names, context tensors and known ops."""
 
 import itertools
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,9 +15,6 @@ from ..errors import GraphError, UnsupportedError
 from ..tensor import Quantization, TensorInfo
 from .hints import did_you_mean_op
 from .operands import check_name, constant, declared, fits
-
-if TYPE_CHECKING:
-    from .draft import Draft
 
 _UNNAMED = "_aioqnn_"
 
@@ -111,17 +108,17 @@ class Scope:
         self._owners[operand.tensor.name] = "the context"
         return operand.tensor.info()
 
-    def claim(self, draft: "Draft") -> None:
-        self.check_graph(draft.name)
-        for name in draft.tensors:
+    def claim(self, graph: str, tensors: Collection[str]) -> None:
+        self.check_graph(graph)
+        for name in tensors:
             self._check_free(name)
-        self._graphs.add(draft.name)
-        self._owners.update(dict.fromkeys(draft.tensors, f'graph "{draft.name}"'))
+        self._graphs.add(graph)
+        self._owners.update(dict.fromkeys(tensors, f'graph "{graph}"'))
 
-    def release(self, draft: "Draft") -> None:
+    def release(self, graph: str, tensors: Collection[str]) -> None:
         """Give back the names of a draft that never reached the context."""
-        self._graphs.remove(draft.name)
-        for name in draft.tensors:
+        self._graphs.remove(graph)
+        for name in tensors:
             del self._owners[name]
 
 

@@ -6,6 +6,7 @@ from .._dispatch.call_modes import PLAIN, CallMode
 from .._dispatch.core import DROPPED, NO_SIGNAL, STALE, Plan, Result
 from .._qnn.abi import CData
 from .._qnn.status import ABORTED, INVALID_ARGUMENT, NOT_SUPPORTED, RESTARTED, TIMED_OUT, error_for
+from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
 from .._runtime.shared_memory import region_of
 from ..errors import ExecutionError, QnnError
@@ -16,15 +17,14 @@ from .binding import Bound
 _UNASKED_ABORTS = 200
 
 
-async def run(call: Call, program: NativeGraph, bound: Bound, level: int) -> Result:
-    engine = program.resident.engine
-    dispatcher, ways = engine.dispatcher, engine.driver.modes
-    to_try = ways.to_try[call.deadline != 0, call.token is not None]
+async def run(engine: Engine, call: Call, graph: NativeGraph, bound: Bound, level: int) -> Result:
+    dispatcher, modes = engine.dispatcher, engine.driver.modes
+    to_try = modes.to_try[call.deadline != 0, call.token is not None]
     refused = restarts = aborts = stopped = 0
     while True:
-        plan, way = program.plan(bound.multiple), to_try[refused]
-        memory = await _memory_handles(call, program, plan, bound) if bound.shared else None
-        dispatcher.submit(call, plan, level, way, bound.arrays, memory)
+        plan, mode = graph.plan(bound.multiple), to_try[refused]
+        memory = await _memory_handles(call, graph, plan, bound) if bound.shared else None
+        dispatcher.submit(call, plan, level, mode, bound.arrays, memory)
         while call.job is not None:
             await call.pause()
         result = call.result
@@ -32,7 +32,7 @@ async def run(call: Call, program: NativeGraph, bound: Bound, level: int) -> Res
         status = result[1]
         if status == 0 and call.error is None:
             if refused:
-                ways.forget(to_try[:refused])
+                modes.forget(to_try[:refused])
             return result
         call.check()
         if status == STALE or (status == RESTARTED and not restarts):
@@ -40,26 +40,26 @@ async def run(call: Call, program: NativeGraph, bound: Bound, level: int) -> Res
             with call.interruptible():
                 await engine.recover()
             engine.check()
-            program.resident.check()
+            graph.context.check()
         elif status in (ABORTED, TIMED_OUT, DROPPED) and aborts < _UNASKED_ABORTS:
             earlier, stopped = stopped, dispatcher.ended_early()
             aborts = aborts + 1 if stopped == earlier else 0
-        elif _may_be_refusal(status, way):
+        elif _may_be_refusal(status, mode):
             refused += 1
         else:
-            raise _failure(program, result)
+            raise _failure(graph, result)
 
 
-def _may_be_refusal(status: int, way: CallMode) -> bool:
+def _may_be_refusal(status: int, mode: CallMode) -> bool:
     """Whether the backend may lack this way of calling, though it claimed to have it."""
     if status == INVALID_ARGUMENT:
-        return way[1] != NO_SIGNAL
-    return status == NOT_SUPPORTED and way != PLAIN
+        return mode[1] != NO_SIGNAL
+    return status == NOT_SUPPORTED and mode != PLAIN
 
 
-def _failure(program: NativeGraph, result: Result) -> QnnError:
+def _failure(graph: NativeGraph, result: Result) -> QnnError:
     _, status, start, end, _ = result
-    who, doing = program.resident.engine.driver.library.who, f"run {program.resident.name}"
+    who, doing = graph.context.driver.library.who, f"run {graph.context.name}"
     error = error_for(status, who=who, doing=doing, error=ExecutionError)
     if status in (ABORTED, TIMED_OUT):  # nobody asked it to stop
         error = ExecutionError(error.args[0], code=status)
@@ -67,12 +67,12 @@ def _failure(program: NativeGraph, result: Result) -> QnnError:
 
 
 async def _memory_handles(
-    call: Call, program: NativeGraph, plan: Plan, bound: Bound
+    call: Call, graph: NativeGraph, plan: Plan, bound: Bound
 ) -> list[CData | None]:
-    """For each array that is shared memory, its handle in the program's context."""
+    """For each array that is shared memory, its handle in the graph's context."""
     handles: list[CData | None] = []
     with call.interruptible():
         for array, tensor in zip(bound.arrays, plan.described, strict=True):
             region, address = region_of(array), array.ctypes.data
-            handles.append(region and await region.handle(program.resident, address, tensor))
+            handles.append(region and await region.handle(graph.context, address, tensor))
     return handles

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from typing import Any
 
 from ..errors import BackendNotFoundError, QnnError
@@ -63,6 +64,9 @@ class Table:
         return handle[0]
 
 
+_locks: dict[int, threading.Lock] = {}
+
+
 class Library(Table):
     """A loaded backend library."""
 
@@ -89,6 +93,9 @@ class Library(Table):
         self.narrows_int64 = self.name == "htp"  # it computes 64-bit integers in 32 bits
         #: The same for every path that leads to one loaded copy.
         self.identity = address(self.provider)
+        #: Held over every call but execute, signalTrigger and power control. Two loads at once can
+        #: crash a library even through different backend handles.
+        self.lock = _locks.setdefault(self.identity, threading.Lock())
         last = "signalFree" if self.api_version < (2, 27) else None
         super().__init__(f"the {self.name.upper()} backend", self.provider.v2_32, last)
         build = ffi.new("const char **")

@@ -11,6 +11,7 @@ from .._atomic import replacing
 from .._qnn import handles
 from .._tasks.workers import check_wanted
 from ..errors import InputError, ModelError
+from .engine import Engine
 from .native_context import NativeContext
 
 _PIECE = 1 << 20
@@ -19,19 +20,18 @@ _renaming = threading.Lock()
 
 
 @contextmanager
-def _binary(resident: NativeContext) -> Iterator[bytes | memoryview]:
-    if (source := resident.source) is not None:  # QNN will not serialise what it has loaded
+def _binary(engine: Engine, context: NativeContext) -> Iterator[bytes | memoryview]:
+    if (source := context.source) is not None:  # QNN will not serialise what it has loaded
         with source() as binary:
             yield binary
         return
-    engine = resident.engine
     yield engine.run_blocking(
-        lambda: handles.context_binary(engine.driver.library, resident.handle), resident
+        lambda: handles.context_binary(engine.driver.library, context.handle), context
     )
 
 
-def to_bytes(resident: NativeContext) -> bytes:
-    with _binary(resident) as binary:
+def to_bytes(engine: Engine, context: NativeContext) -> bytes:
+    with _binary(engine, context) as binary:
         whole = io.BytesIO()  # in pieces, or the copy would hold the GIL from start to end
         for start in range(0, len(binary), _PIECE):
             whole.write(binary[start : start + _PIECE])
@@ -46,10 +46,10 @@ def _unless_given_up() -> Iterator[None]:
         yield
 
 
-def save(resident: NativeContext, path: str | os.PathLike[str]) -> None:
+def save(engine: Engine, context: NativeContext, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"save takes a path, not {type(path).__name__}. See also to_bytes().")
-    with _binary(resident) as binary:
+    with _binary(engine, context) as binary:
         try:
             # Through a link, it is the file that is replaced and not the link.
             real = Path(os.path.realpath(os.path.expanduser(path)))
@@ -57,7 +57,7 @@ def save(resident: NativeContext, path: str | os.PathLike[str]) -> None:
                 file.write(binary)
         except (OSError, ValueError) as error:
             raise ModelError(
-                f"{resident.name} cannot be saved as {os.fspath(path)}: "
+                f"{context.name} cannot be saved as {os.fspath(path)}: "
                 f"{getattr(error, 'strerror', None) or error}. Check that the folder exists, can "
                 "be written to and has room."
             ) from None

@@ -5,16 +5,13 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._dispatch import logs
 from .._tasks.wakeup import NEVER, deadline_after, seconds_until
 from .._tasks.workers import Work, spawn
 from . import process
-from .native_context import NativeContext
-
-if TYPE_CHECKING:
-    from .engine import Engine
+from .engine import Engine
+from .native_model import NativeModel
 
 #: Seconds that closing waits for the backend to let go, before it warns and returns.
 GRACE = 10.0
@@ -23,25 +20,18 @@ GRACE = 10.0
 class Closer:
     """An engine's entry in `process.live`, from when it has handles until they are freed."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
         #: Held while the engine opens or shuts down.
         self.changing = threading.Lock()
         self._patience: weakref.WeakKeyDictionary[object, list[int]] = weakref.WeakKeyDictionary()
 
-    async def close_context(self, resident: NativeContext) -> None:
+    async def close_model(self, model: NativeModel) -> None:
         engine = self._engine
         if not engine.forked and not engine.closed:
-            resident.closed = True
-            engine.dispatcher.fail(resident, resident.name)
-            await self._outwait(resident, resident.name, self.free_context, resident)
-
-    def free_context(self, resident: NativeContext) -> None:
-        """Blocks until its running calls have ended."""
-        resident.closed = True
-        with self._engine.exclusive(resident):
-            resident.close()
-        logs.flush()
+            model.mark_closed()
+            engine.dispatcher.fail(model, model.name)
+            await self._outwait(model, model.name, engine.free, model)
 
     async def aclose(self) -> None:
         engine = self._engine
@@ -106,8 +96,8 @@ class Closer:
                 steps.callback(self._stop_listening)
                 steps.callback(engine.driver.close)
                 steps.push(engine.on_close)
-                for resident in engine.residents:
-                    steps.callback(resident.close)
+                for context in engine.table.live:
+                    steps.callback(context.close)
                 steps.callback(core.stop)
         return True
 
@@ -116,14 +106,14 @@ class Closer:
         if not self._engine.loop.call_soon_threadsafe(dispatcher.close):
             dispatcher.close()
 
-    def dropped(self, resident: NativeContext | None = None) -> None:
-        """The user's Backend, or a Context, was collected. Never blocks."""
+    def dropped(self, model: NativeModel | None = None) -> None:
+        """The user's Backend, or a `Lease`, was collected. Never blocks."""
         if self._engine.forked or self._engine.closed:
             return
-        if resident is None:
+        if model is None:
             spawn(self._close_unasked)
-        elif not resident.closed:
-            spawn(self.free_context, resident)
+        elif not model.closed:
+            spawn(self._engine.free, model)
 
     def _close_unasked(self) -> None:
         self.shut_down()
@@ -134,6 +124,22 @@ class Closer:
         self._engine.forked = True
         if hasattr(self._engine, "dispatcher"):
             self._engine.dispatcher.disown()
+
+
+class Lease:
+    """What a `Context` and its graphs all hold. When the last of them goes, the model is freed.
+
+    If graphs held their context, which holds them, only a full garbage collection would do that.
+    """
+
+    def __init__(self, backend: object, engine: Engine, closer: Closer, model: NativeModel) -> None:
+        self._backend = backend  # which closes when it is collected
+        self.engine, self.closer, self.model = engine, closer, model
+        weakref.finalize(self, closer.dropped, model).atexit = False
+
+    def check(self) -> None:
+        self.engine.check()
+        self.model.check()
 
 
 def _acquire(held: ExitStack, lock: threading.Lock, deadline: int) -> bool:

@@ -1,6 +1,5 @@
-"""A backend's own native handles. Making and closing one blocks."""
+"""A backend's own native handles. Making and closing one blocks, under the library's lock."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
@@ -9,7 +8,7 @@ from .._dispatch.call_modes import CallMode, CallModes
 from .._dispatch.core import ABORT, NO_SIGNAL, TIMEOUT, Seat
 from .._qnn import discovery, handles, hardware, properties
 from .._qnn.abi import CData
-from .._qnn.library import open_library
+from .._qnn.library import Library
 from .._qnn.properties import EXECUTE_ASYNC_SIGNAL, EXECUTE_SIGNAL, FINALIZE_SIGNAL, LOAD_SIGNAL
 from ..errors import QnnError
 from ..options._settings import Settings
@@ -31,11 +30,11 @@ _CLAIMS = {
 
 class Driver:
     def __init__(
-        self, library: str | os.PathLike[str], soc: int | str | None, options: object, seats: int
+        self, library: Library, soc: int | str | None, options: object, seats: int
     ) -> None:
-        self.library = open_library(discovery.find_library(library))
+        self.library = library
         self.settings = Settings.resolve(self.library.name, options)
-        #: Set by `sharing.probe`.
+        #: Set by `shared_memory.probe`.
         self.shared_memory = False
         self.system_library: str | None = None  # once `find_system_library` has
         with process.opening, logs.attached(), ExitStack() as self._undo:

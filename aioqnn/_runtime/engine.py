@@ -1,6 +1,5 @@
 """An open backend: its handles, its queue, its contexts, and whose turn it is to use them."""
 
-import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,30 +9,28 @@ import anyio
 import anyio.lowlevel
 
 from .._dispatch import logs
-from .._dispatch.dispatcher import Dispatcher, window
-from .._qnn.discovery import find_library
-from .._qnn.library import Library, open_library
-from .._qnn.socs import soc_name
+from .._dispatch.dispatcher import Dispatcher
 from .._qnn.status import RESTARTED
-from .._tasks.loops import Loop, current_loop
+from .._tasks.protocol import Loop
 from .._tasks.wakeup import NEVER
-from .._tasks.workers import Work, check_wanted, import_loop_support, offload
+from .._tasks.workers import Work, check_wanted, offload
 from .._telemetry.recorder import Recorder
 from ..errors import ClosedError, DeviceLostError
-from ..profile import Tracing
+from ..options._settings import Settings
 from . import process, recovery
-from .closing import Closer
 from .driver import Driver
 from .info import BackendInfo, Statistics
-from .native_context import NativeContext
+from .native_context import ContextTable, NativeContext
+from .native_model import NativeModel
 
 T = TypeVar("T")
 
-_SPARE_SEATS = 2  # for calls that start while a trigger is still on its way to an old seat
-
 
 class Engine:
-    """A worker first holds the queue and then takes `locks` in order, never the reverse."""
+    """A worker first holds the queue and then takes `locks` in order, never the reverse.
+
+    `opening` makes one, and gives it the four attributes below.
+    """
 
     driver: Driver
     dispatcher: Dispatcher
@@ -41,82 +38,28 @@ class Engine:
     info: BackendInfo
 
     def __init__(self, loop: Loop, lanes: int) -> None:
-        self.loop, self._lanes = loop, lanes
+        self.loop, self.lanes = loop, lanes
         # AnyIO's own function finds out anew on each call which loop runs. Newer ones tell us.
         its_half: Any = getattr(anyio.lowlevel.current_token(), "backend_class", anyio.lowlevel)
         self.checkpoint_if_cancelled: Callable[[], Awaitable[None]] = (
             its_half.checkpoint_if_cancelled
         )
-        self.residents: dict[NativeContext, None] = {}  # those that have a handle, oldest first
-        self.epoch = 0  # of their handles; the core's is higher after an NPU restart
-        self.restarts = 0
+        self.table = ContextTable()
         self.closed = self.forked = False
         #: Called on a worker, after a restart has freed every context and before they reload.
         self.on_restart: list[Callable[[], object]] = []
         #: Closed on a worker, after the contexts and before the backend's own handles.
         self.on_close = ExitStack()
-        self._lock = threading.Lock()  # over native calls but execute, signalTrigger and power
         self._power_lock = threading.Lock()
-        self.locks = self._lock, self._power_lock
-        self.closer = Closer(self)
         self._recovering = anyio.Lock()
         self._recovery: Work[None] | None = None  # outlives a caller that gives up
         self._stalled = 0  # calls that wait for it
         self._gates: dict[str, Any] = {}
 
-    @classmethod
-    async def open(
-        cls,
-        library: str | os.PathLike[str],
-        soc: int | str | None,
-        options: object,
-        lanes: int,
-        max_pending: int,
-        tracing: Tracing | None,
-    ) -> "Engine":
-        process.check_not_forked()
-        await import_loop_support()
-        engine = cls(current_loop(), lanes)
-        await offload(engine._open, library, soc, options, max_pending, discard=Closer.shut_down)
-        try:
-            info = engine.info
-            engine.recorder = Recorder(
-                tracing,
-                backend=info.name,
-                soc=info.soc,
-                emulated=info.emulated,
-                gauges=engine._load,
-            )
-            await engine.dispatcher.listen()
-        except BaseException:
-            await engine.closer.free_everything()
-            raise
-        return engine
-
-    def _open(
-        self, library: str | os.PathLike[str], soc: int | str | None, options: object, room: int
-    ) -> Closer:
-        with self.closer.changing, ExitStack() as undo:
-            process.live.add(self.closer)
-            undo.callback(process.live.discard, self.closer)
-            if _runs_one_at_a_time(open_library(find_library(library))):
-                self._lanes = 1
-            self.driver = driver = Driver(library, soc, options, window(self._lanes) + _SPARE_SEATS)
-            undo.callback(driver.close)
-            self.dispatcher = Dispatcher(
-                self.loop, driver.library, driver.seats, driver.signals.trigger, self._lanes, room
-            )
-            undo.pop_all()
-        self.info = BackendInfo(
-            name=driver.library.name,
-            path=driver.library.path,
-            sdk_version=driver.library.build_id,
-            api_version=driver.library.api_version,
-            soc=soc_name(driver.soc) if driver.soc else None,
-            emulated=driver.library.emulated,
-            dispatcher=self.dispatcher.core.name,
-        )
-        return self.closer
+    @property
+    def locks(self) -> tuple[threading.Lock, threading.Lock]:
+        """The library's, which other engines share, and the one over power control."""
+        return self.driver.library.lock, self._power_lock
 
     def check(self) -> None:
         """Raise unless the running task may use the backend."""
@@ -135,12 +78,28 @@ class Engine:
                 "the Backend is closed. Use its graphs inside its `async with` block."
             )
 
-    def gate(self, group: str | None) -> Any:
-        """A context's place in the queue. Contexts of one group never run at once."""
+    def add_context(self, model: NativeModel, settings: Settings) -> NativeContext:
+        """A context of the model's, with no handle yet."""
         gate = self.dispatcher.core.gate()
-        return gate if group is None else self._gates.setdefault(group, gate)
+        if settings.spill_fill:  # contexts that share that buffer never run at once
+            gate = self._gates.setdefault(settings.spill_fill.name, gate)
+        context = NativeContext(self.driver, self.table, gate, model.name, model.priority, settings)
+        model.contexts.append(context)
+        return context
 
-    def _load(self) -> tuple[int, int, float]:
+    def free(self, model: NativeModel) -> None:
+        """Free its contexts, each even if another fails. Blocks until its calls have ended."""
+        model.mark_closed()
+        with ExitStack() as steps:
+            steps.callback(logs.flush)
+            for context in model.contexts:
+                steps.callback(self._free_context, context)
+
+    def _free_context(self, context: NativeContext) -> None:
+        with self.exclusive(context):
+            context.close()
+
+    def gauges(self) -> tuple[int, int, float]:
         """Calls waiting, calls running, and busy seconds. From any thread."""
         if self.forked:
             return 0, 0, 0.0  # the core's lock may have been held at the fork
@@ -149,7 +108,7 @@ class Engine:
         return waiting, counts.running, counts.busy / 1e9
 
     def statistics(self) -> Statistics:
-        waiting, running, busy_time = self._load()
+        waiting, running, busy_time = self.gauges()
         return Statistics(
             waiting=waiting,
             running=running,
@@ -157,7 +116,7 @@ class Engine:
             failed=self.dispatcher.failed,
             cancelled=self.dispatcher.cancelled,
             timed_out=self.dispatcher.timed_out,
-            restarts=self.restarts,
+            restarts=self.table.restarts,
             busy_time=busy_time,
         )
 
@@ -204,7 +163,7 @@ class Engine:
                 return function()
             except DeviceLostError as error:
                 if error.code is not None:
-                    self.dispatcher.core.invalidate(self.epoch)
+                    self.dispatcher.core.invalidate(self.table.epoch)
                 raise
 
     @contextmanager
@@ -212,12 +171,12 @@ class Engine:
         self, context: NativeContext | None, *, power: bool = False, everything: bool = False
     ) -> Iterator[None]:
         with ExitStack() as held:
-            everything = everything or self._lanes == 1
+            everything = everything or self.lanes == 1
             if everything or context is not None:
                 gate = None if everything or context is None else context.gate
                 self.dispatcher.core.hold(gate, NEVER)
                 held.callback(self.dispatcher.core.release, gate)
-            own = self._power_lock if power else self._lock
+            own = self._power_lock if power else self.driver.library.lock
             for lock in self.locks if everything else [own]:
                 held.enter_context(lock)
             yield
@@ -225,7 +184,7 @@ class Engine:
     # NPU restarts
 
     def is_stale(self) -> bool:
-        return self.dispatcher.core.counts().epoch != self.epoch and not self.closed
+        return self.dispatcher.core.counts().epoch != self.table.epoch and not self.closed
 
     async def recover(self) -> None:
         """Return once the contexts have been brought back from any restart so far."""
@@ -242,9 +201,6 @@ class Engine:
     def _recover(self) -> None:
         if self.is_stale():
             with self.exclusive(None, everything=True):
-                recovery.recover(self)
-
-
-def _runs_one_at_a_time(library: Library) -> bool:
-    """QAIRT 2.47's emulator deadlocks within seconds when two contexts execute at once."""
-    return library.emulated and library.api_version < (2, 40)
+                if self.is_stale():
+                    core, hooks = self.dispatcher.core, self.on_restart
+                    recovery.recover(self.table, core, hooks, lambda: self.closed)

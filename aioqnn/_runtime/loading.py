@@ -18,11 +18,11 @@ from .._tasks.workers import offload
 from .._telemetry.records import Operation
 from ..errors import InputError, ModelError, QnnError, TimedOutError
 from ..options._settings import Settings
-from ..profile import Profile
 from ..signal._pool import OneSignal
 from .choices import DETAILED, Priority, rank_of
 from .engine import Engine
 from .native_context import NativeContext, NativeGraph
+from .native_model import NativeModel
 
 if TYPE_CHECKING:
     from ..options import OpPackage
@@ -37,11 +37,11 @@ def operation(
     name: str,
     timeout: float | None,
     cancel: Token | None,
-    context: NativeContext | None = None,
+    owner: NativeModel | None = None,
 ) -> Iterator[tuple[Call, Operation]]:
     """A block with a span, whose awaits end with the timeout, the token, or a close."""
     engine.check()
-    call = engine.dispatcher.begin(f"the {kind} of {name}", context, 0, timeout, cancel)
+    call = engine.dispatcher.begin(f"the {kind} of {name}", owner, 0, timeout, cancel)
     try:
         with engine.recorder.operation(kind, name) as record, call.interruptible():
             yield call, record
@@ -100,9 +100,8 @@ async def perform(
 
 
 class Loaded(NamedTuple):
-    resident: NativeContext
+    model: NativeModel
     graphs: list[tuple[formats.GraphInterface, NativeGraph]]
-    profile: Profile | None
 
 
 async def load(
@@ -141,22 +140,23 @@ async def load(
             if model.cache is None:  # it came compiled
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
-            resident = NativeContext(engine, name, priority, settings)
-            graphs = _programs(resident, model)
+            owner = NativeModel(name, priority)
+            context = engine.add_context(owner, settings)
+            graphs = _native_graphs(context, model)
             try:
                 await perform(
                     engine,
                     call,
                     record,
-                    resident.load,
+                    context.load,
                     level=level,
                     takes_signal=LOAD_SIGNAL,
-                    discard=lambda _: engine.closer.free_context(resident),
+                    discard=lambda _: engine.free(owner),
                 )
             except QnnError:
-                resident.source = None  # or its file would stay open until the collector runs
+                context.source = None  # or its file would stay open until the collector runs
                 raise
-            return Loaded(resident, graphs, None)
+            return Loaded(owner, graphs)
 
         try:
             loaded = await attempt(rebuild=False)
@@ -165,20 +165,21 @@ async def load(
             if record.cache is None or (record.cache == "miss" and error.code is not None):
                 raise
             loaded = await attempt(rebuild=True)
-    return loaded._replace(profile=record.profile() if level else None)
+    loaded.model.profile = record.profile() if level else None
+    return loaded
 
 
-def _programs(
-    resident: NativeContext, model: formats.Model
+def _native_graphs(
+    context: NativeContext, model: formats.Model
 ) -> list[tuple[formats.GraphInterface, NativeGraph]]:
     interfaces = {graph.name: graph for graph in model.graphs}
-    chosen = tuple(dict.fromkeys(resident.settings.graphs or interfaces))
+    chosen = tuple(dict.fromkeys(context.settings.graphs or interfaces))
     if unknown := [name for name in chosen if name not in interfaces]:
         raise InputError(
-            f'{resident.name} has no graph "{unknown[0]}". Choose among {list(interfaces)}.'
+            f'{context.name} has no graph "{unknown[0]}". Choose among {list(interfaces)}.'
         )
-    resident.source = model.opener()
-    resident.only_its_programs = len(chosen) < len(model.info.graphs)
+    context.source = model.opener()
+    context.only_its_graphs = len(chosen) < len(model.info.graphs)
     described = {graph.name: graph for graph in model.info.graphs}
     graphs = []
     for interface in (interfaces[name] for name in chosen):
@@ -186,15 +187,15 @@ def _programs(
         by_name = [{tensor.name: tensor for tensor in side} for side in native[1:]]
         inputs = [by_name[0][port.native] for port in interface.inputs if port.native is not None]
         outputs = [by_name[1][port.native or ""] for port in interface.outputs]
-        graphs.append((interface, NativeGraph(resident, native.name, inputs, outputs)))
+        graphs.append((interface, NativeGraph(context, native.name, inputs, outputs)))
     return graphs
 
 
-def warn_of_priority(resident: NativeContext) -> None:
-    if resident.priority_refused:
+def warn_of_priority(engine: Engine, model: NativeModel) -> None:
+    if any(context.priority_refused for context in model.contexts):
         warnings.warn(
-            f'{resident.engine.driver.library.who} refused priority "{resident.priority}" for '
-            f"{resident.name}. It still orders aioqnn's queue, but cannot pre-empt a running call.",
+            f'{engine.driver.library.who} refused priority "{model.priority}" for '
+            f"{model.name}. It still orders aioqnn's queue, but cannot pre-empt a running call.",
             RuntimeWarning,
             stacklevel=3,
         )

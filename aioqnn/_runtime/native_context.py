@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 from .._dispatch.core import Plan
 from .._qnn import handles, memory, properties
@@ -20,9 +20,7 @@ from ..errors import (
 )
 from ..options._settings import Settings
 from .choices import QNN_PRIORITIES, Priority, rank_of
-
-if TYPE_CHECKING:
-    from .engine import Engine
+from .driver import Driver
 
 T = TypeVar("T")
 
@@ -37,7 +35,7 @@ class NativeGraph:
 
     def __init__(
         self,
-        resident: "NativeContext",
+        context: "NativeContext",
         name: str,
         inputs: Sequence[NativeTensor],
         outputs: Sequence[NativeTensor],
@@ -45,18 +43,18 @@ class NativeGraph:
     ) -> None:
         if dynamic := [tensor.name for tensor in (*inputs, *outputs) if tensor.dynamic]:
             raise UnsupportedError(
-                f'tensor "{dynamic[0]}" of {resident.name} has dynamic dimensions, which QNN runs '
+                f'tensor "{dynamic[0]}" of {context.name} has dynamic dimensions, which QNN runs '
                 "wrongly or not at all. Build the model with fixed ones."
             )
-        self.resident, self.name, self.inputs, self.outputs = resident, name, inputs, outputs
+        self.context, self.name, self.inputs, self.outputs = context, name, inputs, outputs
         #: Applies its binary section again, if it has one.
         self.reapply: Callable[[], object] | None = None
         self.attach(handle)
-        resident.programs.append(self)
+        context.graphs.append(self)
 
     def attach(self, handle: CData | None) -> None:
         # One assignment, since the loop's thread makes plans while a worker reloads.
-        self._attached: tuple[CData, int, dict[int, Plan]] = handle, self.resident.epoch, {}
+        self._attached: tuple[CData, int, dict[int, Plan]] = handle, self.context.epoch, {}
 
     @property
     def handle(self) -> CData:
@@ -69,7 +67,7 @@ class NativeGraph:
             if len(plans) >= _PLANS_KEPT:
                 plans.clear()
             tensors = _batched(self.inputs, multiple), _batched(self.outputs, multiple)
-            plans[multiple] = Plan(handle, self.resident.gate, epoch, *tensors)
+            plans[multiple] = Plan(handle, self.context.gate, epoch, *tensors)
         return plans[multiple]
 
 
@@ -82,19 +80,36 @@ def _batched(tensors: Sequence[NativeTensor], multiple: int) -> Sequence[NativeT
     ]
 
 
+class ContextTable:
+    """The contexts of one backend that have a handle."""
+
+    def __init__(self) -> None:
+        self.live: dict[NativeContext, None] = {}  # oldest first
+        self.epoch = 0  # of their handles; the core's is higher after an NPU restart
+        self.restarts = 0
+
+
 class NativeContext:
     """One context. `create`, `load` and `release` block, and run under `Engine.run`."""
 
-    def __init__(self, engine: "Engine", name: str, priority: Priority, settings: Settings) -> None:
-        self.engine, self.name, self.settings = engine, name, settings
+    def __init__(
+        self,
+        driver: Driver,
+        table: ContextTable,
+        gate: Any,
+        name: str,
+        priority: Priority,
+        settings: Settings,
+    ) -> None:
+        self.driver, self._table, self.gate = driver, table, gate
+        self.name, self.settings = name, settings
         self.priority, self.rank = priority, rank_of(priority)
-        self.gate = engine.gate(settings.spill_fill.name if settings.spill_fill else None)
         self.handle: CData | None = None
         self.epoch = -1
-        self.programs: list[NativeGraph] = []
+        self.graphs: list[NativeGraph] = []
         #: What to reload it from after an NPU restart. None if it was composed here.
         self.source: Opener | None = None
-        self.only_its_programs = False  # leave the binary's other graphs unloaded
+        self.only_its_graphs = False  # leave the binary's other graphs unloaded
         self.priority_refused = False
         self.closed = False
         self.lost: str | None = None  # why it did not come back from a restart
@@ -111,7 +126,7 @@ class NativeContext:
             )
 
     def create(self) -> None:
-        driver = self.engine.driver
+        driver = self.driver
 
         def create(configs: list[Config]) -> CData:
             return handles.create_context(driver.library, driver.backend, driver.device, configs)
@@ -119,11 +134,11 @@ class NativeContext:
         self._adopt(self._with_priority(create, self.settings.context_configs()))
 
     def load(self, profile: CData | None = None, signal: CData | None = None) -> None:
-        driver, library = self.engine.driver, self.engine.driver.library
+        driver, library = self.driver, self.driver.library
         assert self.source is not None
         configs = self.settings.load_configs(self._group_leader())
-        if self.only_its_programs and library.supports(properties.ENABLE_GRAPHS):
-            configs.append(handles.only_graphs(tuple(program.name for program in self.programs)))
+        if self.only_its_graphs and library.supports(properties.ENABLE_GRAPHS):
+            configs.append(handles.only_graphs(tuple(graph.name for graph in self.graphs)))
 
         def load(configs: list[Config]) -> CData:
             arguments = library, driver.backend, driver.device, binary, configs
@@ -134,19 +149,19 @@ class NativeContext:
         with self.source() as binary:
             self._adopt(self._with_priority(load, configs))
         try:
-            graphs = [handles.retrieve_graph(library, self.handle, p.name) for p in self.programs]
+            found = [handles.retrieve_graph(library, self.handle, one.name) for one in self.graphs]
             if library.supports(properties.FINALIZE_AFTER_LOAD):
-                for graph in graphs:
-                    handles.finalize_graph(library, graph, self.name)
+                for handle in found:
+                    handles.finalize_graph(library, handle, self.name)
         except QnnError:
             self.release()
             raise
-        for program, graph in zip(self.programs, graphs, strict=True):
-            program.attach(graph)
+        for graph, handle in zip(self.graphs, found, strict=True):
+            graph.attach(handle)
 
     def _group_leader(self) -> int:
         """The first context of its spill-fill group, whose members are those with its gate."""
-        members = [other for other in self.engine.residents if other.gate is self.gate]
+        members = [other for other in self._table.live if other.gate is self.gate]
         return address(members[0].handle) if members else 0
 
     def _with_priority(self, make: Callable[[list[Config]], T], configs: list[Config]) -> T:
@@ -162,28 +177,28 @@ class NativeContext:
             return handle
 
     def _adopt(self, handle: CData) -> None:
-        self.handle, self.epoch = handle, self.engine.epoch
-        self.engine.residents[self] = None
+        self.handle, self.epoch = handle, self._table.epoch
+        self._table.live[self] = None
 
     @property
     def on_reload(self) -> list[Callable[[], object]]:
         """What to call after it was loaded again."""
-        return [program.reapply for program in self.programs if program.reapply]
+        return [graph.reapply for graph in self.graphs if graph.reapply]
 
     def forget_memory(self, held: object) -> None:
         for handle in self.memory.pop(held, {}).values():
-            memory.deregister(self.engine.driver.library, handle)
+            memory.deregister(self.driver.library, handle)
 
     def close(self) -> None:
         """`release` for good, letting go of the files that it would be reloaded from."""
         self.source = None
-        for program in self.programs:
-            program.reapply = None
+        for graph in self.graphs:
+            graph.reapply = None
         self.release()
 
     def release(self) -> None:
         """Free its handle, if it has one."""
-        if self not in self.engine.residents:
+        if self not in self._table.live:
             return
         try:
             # Even after an NPU restart: it may have been loaded since, before we knew of that.
@@ -191,6 +206,6 @@ class NativeContext:
                 self.forget_memory(held)
         finally:
             self.memory = {}
-            del self.engine.residents[self]
+            del self._table.live[self]
             handle, self.handle = self.handle, None
-            handles.free(self.engine.driver.library, "context", handle)
+            handles.free(self.driver.library, "context", handle)

@@ -1,15 +1,48 @@
-"""What a backend gets once it is open: op packages, a power mode, and the shared memory probe."""
+"""Opening a backend: its handles and queue, then its op packages, probes and power mode."""
 
-from typing import TYPE_CHECKING
+import os
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, NamedTuple
 
+from .._dispatch.dispatcher import Dispatcher, window
 from .._qnn import packages
+from .._qnn.discovery import find_library
+from .._qnn.library import Library, open_library
+from .._qnn.socs import soc_name
+from .._tasks.loops import current_loop
+from .._tasks.workers import import_loop_support, offload
+from .._telemetry.recorder import Recorder
 from ..options import _checks
-from . import shared_memory
+from ..profile import Tracing
+from . import process, shared_memory
+from .closing import Closer
+from .driver import Driver
 from .engine import Engine
+from .info import BackendInfo
 from .power import Governor
 
 if TYPE_CHECKING:
     from ..options import OpPackage
+
+_SPARE_SEATS = 2  # for calls that start while a trigger is still on its way to an old seat
+
+
+class Request(NamedTuple):
+    """A `Backend`'s arguments."""
+
+    library: str | os.PathLike[str]
+    soc: int | str | None
+    options: object
+    lanes: int
+    max_pending: int
+    op_packages: tuple["OpPackage", ...]
+    tracing: Tracing | None
+
+
+class Opened(NamedTuple):
+    engine: Engine
+    closer: Closer
+    governor: Governor
 
 
 def checked_packages(given: object) -> tuple["OpPackage", ...]:
@@ -21,7 +54,70 @@ def checked_packages(given: object) -> tuple["OpPackage", ...]:
     return tuple(dict.fromkeys(check("op_packages", given)))  # QNN refuses one a second time
 
 
-async def set_up(engine: Engine, op_packages: tuple["OpPackage", ...]) -> Governor:
+async def open_backend(request: Request) -> Opened:
+    process.check_not_forked()
+    await import_loop_support()
+    engine = Engine(current_loop(), request.lanes)
+    closer = Closer(engine)
+    await offload(_open_handles, engine, closer, request, discard=lambda _: closer.shut_down())
+    try:
+        info = engine.info
+        engine.recorder = Recorder(
+            request.tracing,
+            backend=info.name,
+            soc=info.soc,
+            emulated=info.emulated,
+            gauges=engine.gauges,
+        )
+        await engine.dispatcher.listen()
+    except BaseException:
+        await closer.free_everything()
+        raise
+    try:
+        return Opened(engine, closer, await _set_up(engine, request.op_packages))
+    except BaseException:
+        await closer.aclose()
+        raise
+
+
+def _open_handles(engine: Engine, closer: Closer, request: Request) -> None:
+    with closer.changing, ExitStack() as undo:
+        process.live.add(closer)
+        undo.callback(process.live.discard, closer)
+        library = open_library(find_library(request.library))
+        if _runs_one_at_a_time(library):
+            engine.lanes = 1
+        with library.lock, ExitStack() as opened:
+            seats = window(engine.lanes) + _SPARE_SEATS
+            engine.driver = driver = Driver(library, request.soc, request.options, seats)
+            opened.callback(driver.close)
+            engine.dispatcher = Dispatcher(
+                engine.loop,
+                library,
+                driver.seats,
+                driver.signals.trigger,
+                engine.lanes,
+                request.max_pending,
+            )
+            opened.pop_all()
+        undo.pop_all()
+    engine.info = BackendInfo(
+        name=library.name,
+        path=library.path,
+        sdk_version=library.build_id,
+        api_version=library.api_version,
+        soc=soc_name(driver.soc) if driver.soc else None,
+        emulated=library.emulated,
+        dispatcher=engine.dispatcher.core.name,
+    )
+
+
+def _runs_one_at_a_time(library: Library) -> bool:
+    """QAIRT 2.47's emulator deadlocks within seconds when two contexts execute at once."""
+    return library.emulated and library.api_version < (2, 40)
+
+
+async def _set_up(engine: Engine, op_packages: tuple["OpPackage", ...]) -> Governor:
     driver = engine.driver
 
     def register(*, again: bool) -> None:
@@ -30,7 +126,7 @@ async def set_up(engine: Engine, op_packages: tuple["OpPackage", ...]) -> Govern
             packages.register(driver.library, driver.backend, *where, again=again)
 
     def first() -> None:
-        register(again=engine.restarts > 0)
+        register(again=engine.table.restarts > 0)
         driver.shared_memory = shared_memory.probe(driver)
 
     await engine.run(first)

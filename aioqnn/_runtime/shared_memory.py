@@ -58,27 +58,27 @@ class Region:
             _when_collected(self, _deregister, engine, held)
 
     async def handle(
-        self, resident: NativeContext, address: int, tensor: NativeTensor
+        self, context: NativeContext, address: int, tensor: NativeTensor
     ) -> CData | None:
         """The handle for a tensor at `address`, or None if it has to go as ordinary memory."""
-        if not self.shared or resident.engine is not self._engine:
+        if not self.shared or context.driver is not self._engine.driver:
             return None
         key = address - self._memory.block.address, tensor.shape, tensor.data_type
         with suppress(KeyError):
-            return resident.memory[self._memory][key]
+            return context.memory[self._memory][key]
 
         def register() -> CData | None:
-            known = resident.memory.setdefault(self._memory, {})
+            known = context.memory.setdefault(self._memory, {})
             if key not in known:
-                known[key] = self._register(resident, *key)
+                known[key] = self._register(context, *key)
             return known[key]
 
-        return await self._engine.run(register, context=resident)
+        return await self._engine.run(register, context=context)
 
-    def _register(self, resident: NativeContext, *place: Any) -> CData | None:
+    def _register(self, context: NativeContext, *place: Any) -> CData | None:
         library = self._engine.driver.library
         try:
-            return memory.register(library, resident.handle, self._memory.block, *place)
+            return memory.register(library, context.handle, self._memory.block, *place)
         except QnnError as error:
             if error.code == ALREADY_REGISTERED:  # under another shape or type
                 return None
@@ -93,10 +93,10 @@ def region_of(array: object) -> Region | None:
 
 
 def _deregister(engine: Engine, held: Memory) -> None:
-    for resident in [*engine.residents]:
-        if held in resident.memory:
+    for context in [*engine.table.live]:
+        if held in context.memory:
             with suppress(QnnError):  # a context that is closing lets go by itself
-                engine.run_blocking(functools.partial(resident.forget_memory, held), resident)
+                engine.run_blocking(functools.partial(context.forget_memory, held), context)
 
 
 def _registers(driver: Driver, block: Block) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import aioqnn
 from aioqnn._dispatch.core import ABORT, NO_SIGNAL, TIMEOUT
 from aioqnn._qnn import discovery
+from aioqnn.backend import engine_of
 
 _LONG_ENOUGH = 0.2  # seconds: a call whose early end cannot be mistaken for noise
 _LAYERS = 16
@@ -92,7 +93,7 @@ class _Rotation:
 
 async def execute(backend: aioqnn.Backend) -> Finding:
     # Where executeAsync is offered calls would take it, and this check is about the other way.
-    backend._engine.driver.modes.forget((True, signal) for signal in (NO_SIGNAL, ABORT, TIMEOUT))
+    engine_of(backend).driver.modes.forget((True, signal) for signal in (NO_SIGNAL, ABORT, TIMEOUT))
     model = await _Rotation.compose(backend)
     seconds = min([await model.seconds() for _ in range(5)])
     return Finding("ok", f"an 8x8 MatMul matches NumPy, in {seconds * 1000:.2f} ms")

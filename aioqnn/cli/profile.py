@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -19,12 +19,13 @@ from aioqnn.cli.parameters import (
 from aioqnn.cli.running import open_model, run
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
+from aioqnn.graph import load_profile
 from aioqnn.profile import Profile
 from aioqnn.profile._reports import files as _files
 from aioqnn.profile._reports import text as _text
 
 if TYPE_CHECKING:
-    from aioqnn import Context
+    pass
 
 _SourceArgument = Annotated[
     Path,
@@ -84,7 +85,7 @@ def profile(
                 return (await opened.execute(arrays)).profile
 
             await _repeat("Warming up", warmup, once)
-            load = cast("Context", opened._context).profile
+            load = load_profile(opened)
             return Profile.aggregate([load, *await _repeat("Profiling", runs, once)])
 
     with exporting() as exported:

@@ -11,6 +11,7 @@ import pytest
 
 import aioqnn
 from tests.conformance import block_until, until
+from tests.support import graphs
 
 from .marks import every_loop, modes
 from .resources import resources_return
@@ -100,6 +101,25 @@ async def test_a_graph_holds_its_context_and_backend(rig):
     check(1, await graph.execute(inputs(1)), w)
     del graph
     await until(lambda: collected(rig))
+
+
+@modes("blocking")
+@pytest.mark.parametrize("composed", [False, True])
+async def test_a_dropped_model_leaves_the_device_without_the_collector(rig, composed):
+    async with rig.open(models=0) as backend:
+        before = rig.qnn.live()
+        gc.disable()
+        try:
+            if composed:
+                graph = await graphs.matmul(await backend.create_context(), "m", rig.sources[0].w)
+            else:
+                graph = (await backend.load(rig.sources[0].binary)).graph()
+            check(1, await graph.execute(inputs(1)), rig.sources[0].w)
+            assert rig.qnn.live() != before
+            del graph
+            await until(lambda: rig.qnn.live() == before, "the context to be freed")
+        finally:
+            gc.enable()
 
 
 @every_loop

@@ -14,8 +14,9 @@ MODULES = {
     "aioqnn": """
         AbortedError Backend BackendInfo BackendNotFoundError CancelToken Capabilities ClosedError
         Context Device DeviceInfo DeviceLostError ExecutionError Graph GraphBuilder GraphError
-        InputError ModelError Outputs QnnError Quantization SharedArray Statistics TensorInfo
-        TimedOutError UnsupportedError inspect open_graph""",
+        GraphInfo InputError ModelError ModelInfo ModelSource Outputs PerformanceMode Priority
+        ProfileLevel QnnError Quantization SharedArray Statistics TensorInfo TimedOutError
+        UnsupportedError inspect open_graph""",
     "aioqnn.options": """
         CpuOptions CustomConfig DspOptions GpuOptions HtaOptions HtpOptions OpPackage Options
         SpillFillGroup""",

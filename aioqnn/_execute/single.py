@@ -1,0 +1,58 @@
+"""The `Runner` of an ordinary model: one graph, and one native call."""
+
+import functools
+from typing import Any
+
+from .._dispatch.call import Call
+from .._runtime.engine import Engine
+from .._runtime.native_context import NativeGraph
+from .._tasks.workers import finish, offload
+from ..formats import GraphInterface
+from ..profile import Profile
+from . import attempts
+from .arrays import Array
+from .binding import Binder, Bound
+
+
+class SingleRunner:
+    def __init__(self, engine: Engine, graph: NativeGraph, interface: GraphInterface) -> None:
+        self._engine, self._graph = engine, graph
+        driver, context = engine.driver, graph.context
+        self._binder = Binder(
+            context.name,
+            interface.inputs,
+            interface.outputs,
+            narrow=driver.library.narrows_int64,
+            batches=driver.capabilities().batch_multiples and context.settings.batch_multiples,
+        )
+        self.inputs, self.outputs = self._binder.inputs, self._binder.outputs
+        self._profile = functools.partial(
+            Profile._from_native,
+            model=context.name,
+            graph=interface.name,
+            backend=engine.info.name,
+            soc=engine.info.soc,
+            emulated=engine.info.emulated,
+            ops=interface.ops,
+        )
+
+    async def run(
+        self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
+    ) -> tuple[dict[str, Array], Profile | None]:
+        engine, binder = self._engine, self._binder
+        bound = binder.borrow(inputs, raw) if out is None else None
+        bound = bound or await self._bind(call, inputs, raw, out)
+        result = await attempts.run(engine, call, self._graph, bound, level)
+        if binder.is_slow_to_unpack(bound, raw):
+            arrays = await (offload if out is None else finish)(binder.unpack, bound, raw)
+        else:
+            arrays = binder.unpack(bound, raw)
+        if not level:
+            return arrays, None
+        return arrays, self._profile(functools.partial(engine.dispatcher.core.events, result[4]))
+
+    async def _bind(self, call: Call, inputs: Any, raw: bool, out: Any) -> Bound:
+        if not self._binder.is_slow_to_bind(inputs):
+            return self._binder.bind(inputs, raw, out)
+        with call.interruptible():
+            return await offload(self._binder.bind, inputs, raw, out)

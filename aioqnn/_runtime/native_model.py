@@ -1,0 +1,28 @@
+"""The native contexts behind one `Context`, which end as a whole."""
+
+from ..errors import ClosedError
+from ..profile import Profile
+from .choices import Priority, rank_of
+from .native_context import NativeContext
+
+
+class NativeModel:
+    """The owner of its graphs' calls. It holds no object of the user's."""
+
+    def __init__(self, name: str, priority: Priority) -> None:
+        self.name, self.priority, self.rank = name, priority, rank_of(priority)
+        self.contexts: list[NativeContext] = []
+        self.closed = False
+        #: Of the load, or of the last finalize.
+        self.profile: Profile | None = None
+
+    def check(self) -> None:
+        if self.closed:
+            raise ClosedError(f"{self.name} is closed. Load it again, or close it later.")
+        for context in self.contexts:
+            context.check()
+
+    def mark_closed(self) -> None:
+        self.closed = True
+        for context in self.contexts:
+            context.closed = True
