@@ -20,6 +20,7 @@ from ._runtime.choices import (
 )
 from ._runtime.closing import Lease
 from ._tasks import streaming
+from ._tasks.snapshot import snapshot
 from ._telemetry.records import CallRecord
 from .errors import UnsupportedError
 from .profile import Profile
@@ -117,6 +118,7 @@ class Graph:
         try:
             level = level and self._native_level(level, record)
             if not dispatcher.admission.enter(call):
+                inputs, out = snapshot(inputs), snapshot(out)
                 while not call.admitted:
                     await call.pause()
             arrays, measured = await self._runner.run(
@@ -167,7 +169,7 @@ class Graph:
 
         Results, and errors, come in the order of the inputs. Leaving the block cancels the calls
         that are left and closes an async generator. The options are those of `execute`, for each
-        call. Inputs are borrowed, so the source must not refill an array that is still in flight.
+        call. Arrays are borrowed, so the source must not refill one that is still in flight.
         """
         execute = functools.partial(
             self.execute,

@@ -26,5 +26,6 @@ class Runner(Protocol):
     ) -> tuple[dict[str, Array], Profile | None]:
         """The outputs in the model's order, and a profile unless `level` is `OFF`.
 
-        `inputs`, `raw` and `out` are as the user gave them to `execute`.
+        `inputs`, `raw` and `out` are as the user gave them to `execute`. A runner that reads
+        them after it has waited for anything takes a `snapshot` first.
         """

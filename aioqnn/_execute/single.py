@@ -6,7 +6,8 @@ from typing import Any
 from .._dispatch.call import Call
 from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
-from .._tasks.workers import finish, offload
+from .._tasks.snapshot import snapshot
+from .._tasks.workers import compute, compute_to_end
 from ..formats import GraphInterface
 from ..profile import Profile
 from . import attempts
@@ -44,7 +45,7 @@ class SingleRunner:
         bound = bound or await self._bind(call, inputs, raw, out)
         result = await attempts.run(engine, call, self._graph, bound, level)
         if binder.is_slow_to_unpack(bound, raw):
-            arrays = await (offload if out is None else finish)(binder.unpack, bound, raw)
+            arrays = await self._unpack_off_loop(call, bound, raw)
         else:
             arrays = binder.unpack(bound, raw)
         if not level:
@@ -54,5 +55,12 @@ class SingleRunner:
     async def _bind(self, call: Call, inputs: Any, raw: bool, out: Any) -> Bound:
         if not self._binder.is_slow_to_bind(inputs):
             return self._binder.bind(inputs, raw, out)
+        inputs, out = snapshot(inputs), snapshot(out)
         with call.interruptible():
-            return await offload(self._binder.bind, inputs, raw, out)
+            return await compute(self._binder.bind, inputs, raw, out, rank=call.rank)
+
+    async def _unpack_off_loop(self, call: Call, bound: Bound, raw: bool) -> dict[str, Array]:
+        if bound.out:  # the caller's memory, which nothing may write once the call has ended
+            return await compute_to_end(self._binder.unpack, bound, raw, rank=call.rank)
+        with call.interruptible():
+            return await compute(self._binder.unpack, bound, raw, rank=call.rank)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from .._tasks.wakeup import NEVER, deadline_after, seconds_until
-from .._tasks.workers import Work, spawn
+from .._tasks.workers import Cleanup, spawn
 from . import process
 from .engine import Engine
 from .native_model import NativeModel
@@ -56,7 +56,7 @@ class Closer:
         deadlines = self._patience.setdefault(who, [deadline_after(GRACE)])  # one for all closers
         if not deadlines:
             return
-        work = Work(free, *args)
+        work = Cleanup(self._is_idle, free, *args)
         try:
             await work.outwait(deadlines[0])
         finally:
@@ -71,6 +71,14 @@ class Closer:
                 )
         if work.done:
             work.result()
+
+    def _is_idle(self) -> bool:
+        """Whether freeing would have nothing to wait for."""
+        engine = self._engine
+        if self not in process.live:
+            return not self.changing.locked()
+        busy = any(lock.locked() for lock in (self.changing, *engine.locks))
+        return not busy and not engine.dispatcher.core.counts().running
 
     def _stop_calls(self) -> None:
         self._engine.closed = True

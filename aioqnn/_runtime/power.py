@@ -3,8 +3,9 @@
 import anyio
 
 from .._qnn.power import MODES, PowerClient
+from .._tasks.threads import refusal
 from .._tasks.workers import spawn
-from ..errors import ClosedError, InputError, QnnError
+from ..errors import ClosedError, InputError
 from .engine import Engine
 
 _FASTEST_FIRST = list(MODES)
@@ -52,7 +53,7 @@ class Governor:
             return None
         change = _Change()
         if not spawn(self._make, change):
-            raise QnnError("the system refused a thread. Raise the process's limit on threads.")
+            raise refusal()
         self._change = change
         return change
 
