@@ -8,6 +8,7 @@ from .._qnn.abi import CData
 from .._qnn.status import ABORTED, INVALID_ARGUMENT, NOT_SUPPORTED, RESTARTED, TIMED_OUT, error_for
 from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
+from .._runtime.regrouping import NOT_QUEUED
 from .._runtime.shared_memory import region_of
 from ..errors import ExecutionError, QnnError
 from .binding import Bound
@@ -18,36 +19,45 @@ _UNASKED_ABORTS = 200
 
 
 async def run(engine: Engine, call: Call, graph: NativeGraph, bound: Bound, level: int) -> Result:
-    dispatcher, modes = engine.dispatcher, engine.driver.modes
+    dispatcher, regrouping, modes = engine.dispatcher, engine.regrouping, engine.driver.modes
     to_try = modes.to_try[call.deadline != 0, call.token is not None]
     refused = restarts = aborts = stopped = 0
-    while True:
-        plan, mode = graph.plan(bound.multiple), to_try[refused]
-        memory = await _memory_handles(call, graph, plan, bound) if bound.shared else None
-        dispatcher.submit(call, plan, level, mode, bound.arrays, memory)
-        while call.job is not None:
-            await call.pause()
-        result = call.result
-        assert result is not None
-        status = result[1]
-        if status == 0 and call.error is None:
-            if refused:
-                modes.forget(to_try[:refused])
-            return result
-        call.check()
-        if status == STALE or (status == RESTARTED and not restarts):
-            restarts += status == RESTARTED
-            with call.interruptible():
-                await engine.recover()
-            engine.check()
-            graph.context.check()
-        elif status in (ABORTED, TIMED_OUT, DROPPED) and aborts < _UNASKED_ABORTS:
-            earlier, stopped = stopped, dispatcher.ended_early()
-            aborts = aborts + 1 if stopped == earlier else 0
-        elif _may_be_refusal(status, mode):
-            refused += 1
-        else:
-            raise _failure(graph, result)
+    try:
+        while True:
+            plan, mode = graph.plan(bound.multiple), to_try[refused]
+            memory = None
+            if bound.shared:
+                regrouping.note(call, NOT_QUEUED)
+                memory = await _memory_handles(call, graph, plan, bound)
+            dispatcher.submit(call, plan, level, mode, bound.arrays, memory)
+            regrouping.note(call, plan.epoch)
+            while call.job is not None:
+                await call.pause()
+            result = call.result
+            assert result is not None
+            status = result[1]
+            if status == 0 and call.error is None:
+                if refused:
+                    modes.forget(to_try[:refused])
+                regrouping.forget(call)
+                return result
+            call.check()
+            if status == STALE or (status == RESTARTED and not restarts):
+                restarts += status == RESTARTED
+                with call.interruptible():
+                    await engine.recover()
+                engine.check()
+                graph.context.check()
+            elif status in (ABORTED, TIMED_OUT, DROPPED) and aborts < _UNASKED_ABORTS:
+                earlier, stopped = stopped, dispatcher.ended_early()
+                aborts = aborts + 1 if stopped == earlier else 0
+            elif _may_be_refusal(status, mode):
+                refused += 1
+            else:
+                raise _failure(graph, result)
+    except BaseException:  # not `finally`, which an interrupt could cut short after a success
+        regrouping.forget(call)
+        raise
 
 
 def _may_be_refusal(status: int, mode: CallMode) -> bool:

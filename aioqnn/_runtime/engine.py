@@ -22,6 +22,7 @@ from .driver import Driver
 from .info import BackendInfo, Statistics
 from .native_context import ContextTable, NativeContext
 from .native_model import NativeModel
+from .regrouping import Regrouping
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ class Engine:
             its_half.checkpoint_if_cancelled
         )
         self.table = ContextTable()
+        self.regrouping = Regrouping(loop)
         self.closed = self.forked = False
         #: Called on a worker, after a restart has freed every context and before they reload.
         self.on_restart: list[Callable[[], object]] = []
@@ -190,7 +192,7 @@ class Engine:
         """Return once the contexts have been brought back from any restart so far."""
         self._stalled += 1
         try:
-            async with self._recovering:  # one worker, and callers go on in the order they came
+            async with self._recovering:  # one worker, however many callers
                 if self.is_stale():
                     if self._recovery is None or self._recovery.done:
                         self._recovery = Work(self._recover)
@@ -204,3 +206,4 @@ class Engine:
                 if self.is_stale():
                     core, hooks = self.dispatcher.core, self.on_restart
                     recovery.recover(self.table, core, hooks, lambda: self.closed)
+                    self.regrouping.hold(core, self.table.epoch)

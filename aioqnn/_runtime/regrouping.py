@@ -1,0 +1,53 @@
+"""Keeping calls in their order across an NPU restart."""
+
+from collections import deque
+
+from .._dispatch.call import Call
+from .._dispatch.core import Core
+from .._tasks.protocol import Loop
+from .._tasks.wakeup import NEVER
+
+#: In place of an epoch, for a call that is on its way to the queue.
+NOT_QUEUED = -1
+
+
+class Regrouping:
+    """Holds the queue after a recovery, until each call that it threw out is back or has ended.
+
+    They come back one by one, and a lane would start the first to come, or a newcomer.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._epochs: dict[Call, int] = {}  # of each unfinished call's last job
+        self._holds: deque[tuple[Core, int]] = deque()  # each with the epoch that it began
+        self._missing: list[Call] = []
+
+    def hold(self, core: Core, epoch: int) -> None:
+        """From the worker that has brought the contexts back, while it still holds the queue."""
+        core.hold(None, NEVER)
+        self._holds.append((core, epoch))
+        self._loop.call_soon_threadsafe(self._release_if_complete)
+
+    def note(self, call: Call, epoch: int) -> None:
+        """The call has submitted a job of that epoch, or is about to. `forget` must follow."""
+        self._epochs[call] = epoch
+        if self._holds:
+            self._release_if_complete()
+
+    def forget(self, call: Call) -> None:
+        self._epochs.pop(call, None)
+        if self._holds:
+            self._release_if_complete()
+
+    def _release_if_complete(self) -> None:
+        while self._holds and not self._is_any_missing(self._holds[0][1]):
+            self._holds.popleft()[0].release(None)
+
+    def _is_any_missing(self, epoch: int) -> bool:
+        # The list spares each call that comes back a search through all the others.
+        while self._missing and self._epochs.get(self._missing[-1], epoch) >= epoch:
+            self._missing.pop()
+        if not self._missing:
+            self._missing = [call for call, its in self._epochs.items() if its < epoch]
+        return bool(self._missing)
