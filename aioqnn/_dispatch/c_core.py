@@ -1,7 +1,7 @@
 """`Core`, on the C extension."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -58,14 +58,15 @@ class CCore:
     def gate(self) -> Any:
         return ffi.new("char[]", lib.aq_gate_size())
 
-    def submit(
+    def prepare(
         self,
         plan: Plan,
+        number: int,
         ticket: int,
         rank: int,
         deadline: int,
         profile: int,
-        way: tuple[bool, int],
+        mode: tuple[bool, int],
         arrays: Sequence[np.ndarray[Any, Any]],
         memory: Sequence[CData | None] | None,
     ) -> Any:
@@ -77,30 +78,36 @@ class CCore:
         job = ffi.new(job_type)
         data = list(map(ffi.from_buffer, arrays))
         handles = ffi.NULL if memory is None else _pointers(memory)
-        lib.aq_submit(self._core, job, native, ticket, rank, deadline, profile, *way, data, handles)
+        lib.aq_prepare(job, native, number, ticket, rank, deadline, profile, *mode, data, handles)
         return job, plan, data
 
-    def cancel(self, job: Any) -> int:
-        return int(lib.aq_cancel(self._core, job[0]))
+    def submit(self, job: Any) -> None:
+        lib.aq_submit(self._core, job[0])
+
+    def cancel(self, job: Any) -> bool:
+        return bool(lib.aq_cancel(self._core, job[0]))
 
     def is_running(self, job: Any) -> bool:
         return bool(lib.aq_is_running(self._core, job[0]))
 
+    def pin(self, job: Any) -> int:
+        return int(lib.aq_pin(self._core, job[0]))
+
     def unpin(self, seat: int) -> None:
         lib.aq_unpin(self._core, seat)
 
-    def reap(self) -> Iterable[Result]:
-        count = lib.aq_reap(self._core, self._results, _BATCH)
-        reaped = []
-        for ticket, status, start, end, block, size in _RESULT.iter_unpack(
+    def finished(self) -> Sequence[Result]:
+        count = lib.aq_finished(self._core, self._results, _BATCH)
+        results = []
+        for number, status, start, end, block, size in _RESULT.iter_unpack(
             self._bytes[: count * _RESULT.size]
         ):
-            events = b""
-            if block:
-                events = ffi.unpack(ffi.cast("char *", block), size)
-                lib.aq_free(block)
-            reaped.append((ticket, status, start, end, events))
-        return reaped
+            events = ffi.unpack(ffi.cast("char *", block), size) if block else b""
+            results.append((number, status, start, end, events))
+        return results
+
+    def forget(self, count: int) -> None:
+        lib.aq_forget(self._core, count)
 
     def hold(self, gate: Any | None, deadline: int) -> bool:
         return bool(_hold(self._core, gate or ffi.NULL, deadline))

@@ -2,16 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import anyio
 
+from .._tasks.protocol import Loop
 from .._tasks.wakeup import NEVER, Wakeup, deadline_after, has_passed, seconds_until
 from ..errors import QnnError, TimedOutError
 from .core import Result
-
-if TYPE_CHECKING:
-    from .dispatcher import Dispatcher
 
 
 class Token(Protocol):
@@ -24,6 +22,18 @@ class Token(Protocol):
     def _unsubscribe(self, callback: Callable[[], object]) -> None: ...
 
     def _error(self, what: str) -> QnnError | None: ...
+
+
+class Dispatch(Protocol):
+    """What a call needs of its `Dispatcher`."""
+
+    loop: Loop
+    forked: bool
+    given_up: bool
+
+    def cancel(self, job: Any) -> None: ...
+
+    def deliver(self) -> None: ...
 
 
 class Call(Wakeup):
@@ -47,7 +57,7 @@ class Call(Wakeup):
 
     def __init__(
         self,
-        dispatcher: "Dispatcher",
+        dispatcher: Dispatch,
         ticket: int,
         what: str,
         owner: object,
@@ -127,4 +137,9 @@ class Call(Wakeup):
 
     async def released(self) -> None:
         """Wait, whatever happens, until the backend has let go of the call's buffers."""
-        await self.outwait(lambda: self.job is None or self._dispatcher.given_up)
+        await self.outwait(self._is_released)
+
+    def _is_released(self) -> bool:
+        if self.job is not None:  # trio stops listening once an exception has hit its system task
+            self._dispatcher.deliver()
+        return self.job is None or self._dispatcher.given_up

@@ -1,4 +1,4 @@
-"""The ways to make a call: through execute or executeAsync, and with which signal."""
+"""The modes of a call: through execute or executeAsync, and with which signal."""
 
 from collections.abc import Iterable
 
@@ -19,28 +19,28 @@ _SIGNALS = {
 
 
 class CallModes:
-    """Starts from what the backend claims, and forgets the ways that it then refuses.
+    """Starts from what the backend claims, and forgets the modes that it then refuses.
 
     No harmless probe can show whether execute takes a signal, or whether executeAsync exists.
     """
 
     def __init__(self, claimed: Iterable[CallMode]) -> None:
-        self._ways = {*claimed, PLAIN}
+        self._modes = {*claimed, PLAIN}
         self.forget(())
 
     def forget(self, refused: Iterable[CallMode]) -> None:
-        self._ways -= {*refused} - {PLAIN}
-        self.asynchronous = (True, NO_SIGNAL) in self._ways
-        #: By (has a deadline, has a token): the ways to try, best first.
+        self._modes -= {*refused} - {PLAIN}
+        self.asynchronous = (True, NO_SIGNAL) in self._modes
+        #: By (has a deadline, has a token): the modes to try, best first.
         self.to_try = {
             kind: [
-                way
+                mode
                 for asynchronous in ((True, False) if self.asynchronous else (False,))
-                for way in ((asynchronous, signal) for signal in signals)
-                if way in self._ways
+                for mode in ((asynchronous, signal) for signal in signals)
+                if mode in self._modes
             ]
             for kind, signals in _SIGNALS.items()
         }
 
     def offers(self, signal: int) -> bool:
-        return (self.asynchronous, signal) in self._ways
+        return (self.asynchronous, signal) in self._modes

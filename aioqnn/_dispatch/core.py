@@ -1,6 +1,6 @@
 """What the C core and its Python twin both are: a queue, and lanes that serve it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,7 +18,7 @@ NO_SIGNAL, ABORT, TIMEOUT = range(3)
 DROPPED = -1  # cancelled, or past its deadline
 STALE = -2  # its plan is of an earlier epoch
 
-#: A job's ticket, status, native start and end, and its profile's events as the core has them.
+#: A job's number, status, native start and end, and its profile's events as the core has them.
 Result = tuple[int, int, int, int, Any]
 
 
@@ -68,7 +68,10 @@ class Core(Protocol):
     """Made with ``(library, seats, lanes, limit, socket)``. Any thread may call any method.
 
     Up to `lanes` jobs run at once, and up to `limit` while the last outranks all the others.
-    Every job comes out of `reap` exactly once, and a byte on `socket` says that some are ready.
+    A job that was submitted or cancelled ends up in `finished`, and a byte on `socket` says so.
+
+    A signal handler may raise anywhere on the loop's thread, and a return value is then lost. So
+    `submit`, `cancel` and `forget` happen whole or not at all, and give nothing that must be kept.
     """
 
     name: str
@@ -76,35 +79,45 @@ class Core(Protocol):
     def gate(self) -> Any:
         """A new gate. Two jobs of one gate are never inside a native call at once."""
 
-    def submit(
+    def prepare(
         self,
         plan: Plan,
+        number: int,
         ticket: int,
         rank: int,
         deadline: int,
         profile: int,
-        way: tuple[bool, int],
+        mode: tuple[bool, int],
         arrays: Sequence[np.ndarray[Any, Any]],
         memory: Sequence[CData | None] | None,
     ) -> Any:
-        """Queue a job, by rank and then ticket. Keep what this gives until the job is reaped.
+        """Make a job, whose result will bear `number`. Keep it until the core forgets it.
 
-        `way` is whether to use executeAsync, and the kind of signal. An entry in `memory` is a
+        `mode` is whether to use executeAsync, and the kind of signal. An entry in `memory` is a
         memory handle to pass in place of that array.
         """
 
-    def cancel(self, job: Any) -> int:
-        """Drop a queued job. For one that is running with an abort signal, give its seat.
+    def submit(self, job: Any) -> None:
+        """Queue a job by rank and then ticket, unless it has been cancelled."""
 
-        That seat is pinned: nobody gets its signal before `unpin`. Otherwise gives -1.
-        """
+    def cancel(self, job: Any) -> bool:
+        """Drop a job that has not started. True if it runs, and `pin` would give its seat."""
 
     def is_running(self, job: Any) -> bool: ...
 
+    def pin(self, job: Any) -> int:
+        """The seat of a job that is running with an abort signal, the first time. Otherwise -1.
+
+        Nobody else gets that signal before `unpin`.
+        """
+
     def unpin(self, seat: int) -> None: ...
 
-    def reap(self) -> Iterable[Result]:
-        """Some finished jobs. If more are left, another byte comes."""
+    def finished(self) -> Sequence[Result]:
+        """The oldest finished jobs. They come again until they are forgotten."""
+
+    def forget(self, count: int) -> None:
+        """Let go of that many finished jobs. If more are left, another byte comes."""
 
     def events(self, copied: Any, outline: bool = False) -> Any:
         """The `RawEvent`s of a result's last field. Works after `stop` too.

@@ -13,6 +13,7 @@ from .._qnn.abi import CData
 from .._qnn.library import Library
 from .._tasks.protocol import Callback, Loop
 from .._tasks.wakeup import check_timeout
+from .._tasks.workers import spawn
 from ..errors import AbortedError, ClosedError, InputError, QnnError, TimedOutError
 from . import extension, logs
 from .admission import Admission
@@ -20,8 +21,8 @@ from .call import Call, Token
 from .call_modes import CallMode
 from .core import Core, Plan, Seat
 
-#: Fires a seat's abort signal off the loop while `running()`, and calls `done()` after.
-Trigger = Callable[[int, Callable[[], bool], Callback], None]
+#: Fires a seat's abort signal, for as long as `running()`. Blocks.
+Trigger = Callable[[int, Callable[[], bool]], None]
 
 
 def window(lanes: int) -> int:
@@ -30,7 +31,12 @@ def window(lanes: int) -> int:
 
 
 class Dispatcher:
-    """Used on its loop's thread, except where a method says otherwise."""
+    """Used on its loop's thread, except where a method says otherwise.
+
+    A signal handler may raise between any two bytecodes here. The core alone knows which jobs it
+    has, so their buffers are rooted before it gets them and until it has forgotten them, and each
+    step can be taken again.
+    """
 
     core: Core
 
@@ -48,8 +54,9 @@ class Dispatcher:
         self.loop, self._trigger = loop, trigger
         self.admission = Admission(max_pending)
         self.calls: dict[int, Call] = {}  # those that have a caller
-        self._in_flight: dict[int, Call] = {}  # those that have a job: this roots their buffers
-        self._tickets = itertools.count(1)
+        self._in_flight: dict[int, tuple[Call, Any]] = {}  # by job number, with the job
+        self._delivered: list[Any] = []  # jobs that the core has yet to forget
+        self._tickets, self._numbers = itertools.count(1), itertools.count(1)
         self.forked = False
         self.given_up = False  # the backend hung past the grace period of a close
         self.completed = self.failed = self.cancelled = self.timed_out = 0
@@ -69,7 +76,7 @@ class Dispatcher:
             raise
 
     async def listen(self) -> None:
-        self._close_reader = await self.loop.watch(self._reader, self._deliver)
+        self._close_reader = await self.loop.watch(self._reader, self.deliver)
 
     def begin(
         self, what: str, owner: object, rank: int, timeout: float | None, token: Token | None
@@ -83,11 +90,11 @@ class Dispatcher:
         return call
 
     def end(self, call: Call) -> None:
-        del self.calls[call.ticket]
         if call.token is not None:
             call.token._unsubscribe(call.token_cancelled)
         call._waiter = None
         self.admission.leave(call)
+        del self.calls[call.ticket]
 
     def count_failure(self, error: BaseException) -> None:
         if isinstance(error, TimedOutError):
@@ -105,31 +112,54 @@ class Dispatcher:
         call: Call,
         plan: Plan,
         profile: int,
-        way: CallMode,
+        mode: CallMode,
         arrays: Sequence[np.ndarray[Any, Any]],
         memory: Sequence[CData | None] | None,
     ) -> None:
         """Queue a job for the call. When `call.job` is None again, `call.result` is its result."""
         call.check()
-        self._in_flight[call.ticket] = call
-        call.job = self.core.submit(
-            plan, call.ticket, call.rank, call.deadline, profile, way, arrays, memory
+        number = next(self._numbers)
+        job = self.core.prepare(
+            plan, number, call.ticket, call.rank, call.deadline, profile, mode, arrays, memory
         )
+        try:
+            self._in_flight[number] = call, job
+            call.job = job
+            self.core.submit(job)
+        except BaseException:
+            if number in self._in_flight:
+                self.cancel(job)  # so that it comes back, whether or not the core has seen it
+            raise
 
-    def _deliver(self) -> None:
+    def deliver(self) -> None:
+        """Hand finished jobs' results to their calls."""
         if self.forked:
             return
-        for result in self.core.reap():
-            call = self._in_flight.pop(result[0])
-            call.job, call.result = None, result
-            call.ring()
+        results = self.core.finished()
+        for result in results:
+            if (entry := self._in_flight.get(result[0])) is not None:
+                call, job = entry
+                if call.job is job:
+                    call.result, call.job = result, None
+                call.ring()
+                self._delivered.append(job)
+                del self._in_flight[result[0]]
+        self.core.forget(len(results))
+        self._delivered.clear()
         logs.flush()
 
     def cancel(self, job: Any) -> None:
         """From any thread."""
-        core = self.core
-        if not self.forked and (seat := core.cancel(job)) >= 0:
-            self._trigger(seat, lambda: core.is_running(job), lambda: core.unpin(seat))
+        if not self.forked and self.core.cancel(job):
+            spawn(self._abort, job)
+
+    def _abort(self, job: Any) -> None:
+        """On a thread where no signal handler runs, so that no seat stays pinned."""
+        if (seat := self.core.pin(job)) >= 0:
+            try:
+                self._trigger(seat, lambda: self.core.is_running(job))
+            finally:
+                self.core.unpin(seat)
 
     def fail(self, owner: object | None, closed: str) -> None:
         """Fail the calls of one owner, or all. From any thread."""
@@ -160,11 +190,18 @@ class Dispatcher:
 
     def close(self) -> None:
         """After the core has stopped: on the loop's thread, or on any once the loop has ended."""
-        if self._writer.fileno() >= 0:
-            while self._in_flight:
-                self._deliver()
+        try:
+            self._close()
+        except BaseException:
+            self._close()  # nobody else will
+            raise
+
+    def _close(self) -> None:
+        while not self.forked and self.core.finished():
+            self.deliver()
+        if self._reader.fileno() >= 0:
             self._close_reader()
-            self._writer.close()
+        self._writer.close()
 
 
 def _core_class() -> Callable[..., Core]:

@@ -6,10 +6,10 @@ of executeAsync.
 
 import collections
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,8 +20,10 @@ from .._qnn.library import Library
 from .._qnn.status import code_of
 from .._tasks.wakeup import seconds_until
 from ..errors import QnnError
-from .core import ABORT, DROPPED, STALE, TIMEOUT, Counts, Plan, Result, Seat
-from .python_queue import AWAITING, CALLING, QUEUED, RETURNED, Gate, Job, Queue
+from .core import ABORT, STALE, TIMEOUT, Counts, Plan, Result, Seat
+from .python_queue import AWAITING, CALLING, NEW, RETURNED, Gate, Job, Queue
+
+T = TypeVar("T")
 
 _MEMORY_HANDLE = 1
 
@@ -68,18 +70,19 @@ class PythonCore:
     def events(copied: Any, outline: bool = False) -> Any:
         return copied
 
-    def submit(
+    def prepare(
         self,
         plan: Plan,
+        number: int,
         ticket: int,
         rank: int,
         deadline: int,
         profile: int,
-        way: tuple[bool, int],
+        mode: tuple[bool, int],
         arrays: Sequence[np.ndarray[Any, Any]],
         memory: Sequence[CData | None] | None,
     ) -> Job:
-        job = Job(plan, ticket, rank, deadline, profile, way)
+        job = Job(plan, number, ticket, rank, deadline, profile, mode)
         job.data = list(map(ffi.from_buffer, arrays))
         job.tensors = ffi.new("Qnn_Tensor_t[]", len(arrays))
         ffi.memmove(job.tensors, plan.tensors, ffi.sizeof(job.tensors))
@@ -89,13 +92,38 @@ class PythonCore:
                 tensor.memType, tensor.memHandle = _MEMORY_HANDLE, memory[index]
             else:
                 tensor.clientBuf.data = data
-        with self._lock:
-            if plan.epoch == self._queue.epoch:
-                self._queue.add(job)
-            else:
-                self._queue.complete(job, STALE)
-            self._publish()
         return job
+
+    def submit(self, job: Job) -> None:
+        self._change(self._add, job)
+
+    def _add(self, job: Job) -> None:
+        if job.state == NEW and job.plan.epoch == self._queue.epoch:
+            self._queue.add(job)
+        elif job.state == NEW:
+            self._queue.complete(job, STALE)
+
+    def _change(self, change: Callable[[T], None], subject: T) -> None:
+        """Change the queue on a thread where a signal handler may raise at any moment."""
+        try:
+            self._lock.acquire()
+            change(subject)
+            self._publish()
+            self._lock.release()
+        except BaseException:
+            if not self._is_changing():
+                self._lock.acquire()
+            if isinstance(subject, Job):
+                self._queue.drop(subject)
+            self._woken = False
+            self._work.notify_all()
+            self._publish()
+            self._lock.release()
+            raise
+
+    def _is_changing(self) -> bool:
+        """Whether this thread has the lock."""
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
 
     def _publish(self) -> None:
         """Tell whoever has something to do now."""
@@ -168,23 +196,28 @@ class PythonCore:
                 self._returned.append(job)
                 self._work.notify()
 
-    def cancel(self, job: Job) -> int:
-        if self._lock._is_owned():  # type: ignore[attr-defined]
-            return -1  # a signal handler, in the middle of a change: the caller cancels on waking
-        with self._lock:
-            first, job.cancelled = not job.cancelled, True
-            if job.state == QUEUED:
-                self._queue.remove(job)
-                self._queue.complete(job, DROPPED)
-                self._publish()
-            elif first and job.signal == ABORT and self.is_running(job):
-                self._queue.pinned.add(job.seat)
-                return job.seat
-        return -1
+    def cancel(self, job: Job) -> bool:
+        if self._is_changing():
+            return (
+                False  # a signal handler, in the middle of a change: the caller cancels on waking
+            )
+        job.cancelled = True
+        self._change(self._queue.drop, job)
+        return self._wants_trigger(job)
+
+    def _wants_trigger(self, job: Job) -> bool:
+        return job.signal == ABORT and not job.triggered and self.is_running(job)
 
     def is_running(self, job: Job) -> bool:
+        return job.state in (CALLING, AWAITING) and not job.notified
+
+    def pin(self, job: Job) -> int:
         with self._lock:
-            return job.state == AWAITING or (job.state == CALLING and not job.notified)
+            if not self._wants_trigger(job):
+                return -1
+            job.triggered = True
+            self._queue.pinned.add(job.seat)
+            return job.seat
 
     def unpin(self, seat: int) -> None:
         with self._lock:
@@ -192,10 +225,15 @@ class PythonCore:
             self._quiet.notify_all()
             self._publish()
 
-    def reap(self) -> Iterable[Result]:
-        with self._lock:
-            done, self._queue.done, self._woken = self._queue.done, [], False
-        return done
+    def finished(self) -> Sequence[Result]:
+        return [*self._queue.done.copy().values()]
+
+    def forget(self, count: int) -> None:
+        self._change(self._forget, count)
+
+    def _forget(self, count: int) -> None:
+        self._queue.done = dict([*self._queue.done.items()][count:])
+        self._woken = False
 
     def hold(self, gate: Gate | None, deadline: int) -> bool:
         queue = self._queue

@@ -9,24 +9,31 @@ from .._qnn.abi import CData
 from .._qnn.status import FATAL, RESTARTED
 from .core import DROPPED, PATIENCE, RANKS, STALE, Plan, Result
 
-IDLE, QUEUED, CALLING, AWAITING, RETURNED = range(5)  # as aq_state in c/core.h
+NEW, QUEUED, CALLING, AWAITING, RETURNED, DONE = range(6)  # as aq_state in c/core.h
 
 
 class Job:
-    state = IDLE
+    state = NEW
     seat = -1
     status = picked = started = finished = 0
-    cancelled = notified = False
+    cancelled = triggered = notified = False
     events: Any = ()
     tensors: CData
     data: list[CData]
 
     def __init__(
-        self, plan: Plan, ticket: int, rank: int, deadline: int, profile: int, way: tuple[bool, int]
+        self,
+        plan: Plan,
+        number: int,
+        ticket: int,
+        rank: int,
+        deadline: int,
+        profile: int,
+        mode: tuple[bool, int],
     ) -> None:
         self.plan, self.ticket, self.rank, self.deadline = plan, ticket, rank, deadline
-        self.profile = profile
-        self.asynchronous, self.signal = way
+        self.number, self.profile = number, profile
+        self.asynchronous, self.signal = mode
         self.gate: Gate = plan.gate
 
 
@@ -53,7 +60,7 @@ class Queue:
         self.seats = range(seats)
         self.running: dict[int, Job] = {}  # by seat
         self.pinned: set[int] = set()
-        self.done: list[Result] = []
+        self.done: dict[int, Result] = {}  # by number, oldest first
         self.queued = self.holds = self.epoch = self.busy = 0
 
     def add(self, job: Job) -> None:
@@ -130,8 +137,22 @@ class Queue:
         return job
 
     def complete(self, job: Job, status: int) -> None:
-        job.state = IDLE
-        self.done.append((job.ticket, status, job.started, job.finished, job.events))
+        self.done[job.number] = job.number, status, job.started, job.finished, job.events
+        job.state = DONE
+
+    def drop(self, job: Job) -> None:
+        """Keep a job from starting. This also mends an `add` or a `drop` of it that broke off."""
+        if job.state not in (NEW, QUEUED):
+            return
+        gate, line = job.gate, job.gate.lines[job.rank]
+        line.jobs.pop(job.ticket, None)
+        if not line.jobs:
+            line.passed = 0
+        gate.queued = sum(len(each.jobs) for each in gate.lines)
+        if not gate.queued:
+            self._gates.pop(gate, None)
+        self.queued = sum(each.queued for each in self._gates)
+        self.complete(job, DROPPED)
 
     def finish(self, job: Job) -> None:
         """A job that ran gives up its seat."""

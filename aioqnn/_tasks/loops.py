@@ -19,18 +19,45 @@ def current_loop() -> Loop:
 
 
 class _Future(asyncio.Future[None]):
+    """A signal handler that raises inside asyncio can leave a future done and its task asleep.
+
+    Nothing wakes such a task, so `asyncio.run` would wait for it for ever. This future does, when
+    it is next woken or cancelled.
+    """
+
     on_cancel: Callback | None = None
+    _sleepers: Any = None  # the callbacks that it had when it became done
 
     # Running the task from here would save a turn of the loop, 5% of a small call. But Ctrl-C could
     # then lose the task, nested loops would spin, and debug mode would blame us for its code.
     def wake(self) -> None:
-        if not self.done() and not self.get_loop().is_closed():
-            self.set_result(None)
+        if self.done():
+            self._check_soon()
+        elif not self.get_loop().is_closed():
+            self._sleepers = self._callbacks or self._sleepers
+            try:  # noqa: SIM105 - suppress() costs a microsecond on every call
+                self.set_result(None)
+            except asyncio.InvalidStateError:  # a signal handler has just cancelled it
+                pass
 
     def cancel(self, msg: Any = None) -> bool:
-        if self.on_cancel is not None and not self.done():
-            self.on_cancel()
+        if self.done():
+            self._check_soon()
+        else:
+            self._sleepers = self._callbacks or self._sleepers
+            if self.on_cancel is not None:
+                self.on_cancel()
         return super().cancel(msg)
+
+    def _check_soon(self) -> None:
+        # Two turns on, so as to follow a wake-up that asyncio is queueing at this very moment.
+        if not (loop := self.get_loop()).is_closed():
+            loop.call_soon(loop.call_soon, self._wake_sleepers)
+
+    def _wake_sleepers(self) -> None:
+        for resume, context in self._sleepers or ():
+            if getattr(getattr(resume, "__self__", None), "_fut_waiter", None) is self:
+                context.run(resume, self)
 
 
 class _Reader(asyncio.BufferedProtocol):
@@ -42,7 +69,11 @@ class _Reader(asyncio.BufferedProtocol):
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._callback()
+        try:
+            self._callback()
+        except (KeyboardInterrupt, SystemExit):  # the transport has already taken the wake-up
+            asyncio.get_running_loop().call_soon(self._callback)
+            raise
 
 
 class AsyncioLoop:
@@ -76,8 +107,8 @@ class AsyncioLoop:
 
     async def watch(self, reader: socket.socket, callback: Callback) -> Callback:
         def readable() -> None:
-            drain(reader)
             callback()
+            drain(reader)
 
         def close() -> None:
             if not self._loop.is_closed():

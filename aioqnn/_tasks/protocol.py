@@ -38,7 +38,8 @@ class Loop(Protocol):
 
 
 def drain(reader: socket.socket) -> None:
+    """Take one wake-up, after acting on it: if that breaks off, the loop is woken again."""
     try:  # noqa: SIM105 - suppress() costs a microsecond on every call
-        reader.recv(64)
+        reader.recv(1)
     except BlockingIOError:
         pass

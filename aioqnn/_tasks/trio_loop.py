@@ -69,8 +69,8 @@ class TrioLoop:
                 while not scope.cancel_called:
                     await trio.lowlevel.wait_readable(reader)
                     if not scope.cancel_called:
-                        drain(reader)
                         callback()
+                        drain(reader)
 
         def close() -> None:
             if self.is_current():

@@ -13,6 +13,8 @@ from .protocol import Callback, Loop, Waiter
 NEVER = 0
 
 _LONGEST = 1e9  # seconds; a longer timeout is none, and would not fit the core's integers
+#: Seconds. A signal handler that raises can lose a ring, and nothing else ends a shielded wait.
+_LOOK_AGAIN = 0.25
 
 
 def check_timeout(timeout: object) -> None:
@@ -44,9 +46,9 @@ class Wakeup:
         self._waiter: Waiter | None = None
 
     def ring(self) -> None:
-        waiter, self._waiter = self._waiter, None
-        if waiter is not None:
+        if (waiter := self._waiter) is not None:
             waiter.wake()
+            self._waiter = None
 
     def ring_threadsafe(self) -> None:
         self.loop.call_soon_threadsafe(self.ring)
@@ -60,7 +62,7 @@ class Wakeup:
         return self.loop.wait_at_most(waiter, (deadline - perf_counter_ns()) / 1e9)
 
     async def outwait(
-        self, done: Callable[[], bool], deadline: int = NEVER, every: float | None = None
+        self, done: Callable[[], bool], deadline: int = NEVER, every: float = _LOOK_AGAIN
     ) -> None:
         """Sleep until `done()` or the deadline, putting off any cancellation until then.
 
@@ -71,7 +73,8 @@ class Wakeup:
         with anyio.CancelScope(shield=True):
             while not done() and not has_passed(deadline):
                 try:
-                    await self.wait(deadline if every is None else deadline_after(every))
+                    soon = deadline_after(every)
+                    await self.wait(min(deadline or soon, soon))
                 except anyio.get_cancelled_exc_class() as error:
                     cancelled = error
         if cancelled is not None:

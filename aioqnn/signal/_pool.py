@@ -15,23 +15,13 @@ from .._tasks.workers import spawn
 _UNTIL_SET = 3600.0  # a timeout signal needs some duration; each call sets its own
 
 
-def _fire(
-    library: Library, signal: CData, running: Callable[[], bool], done: Callable[[], object]
-) -> None:
-    """Trigger `signal` on a thread of its own, since that blocks until the call lets go."""
-
-    def trigger() -> None:
-        pause = 0.0001
-        try:
-            # IDLE means that the call has not yet got as far as taking the signal.
-            while running() and code_of(library.status("signalTrigger", signal)) == SIGNAL_IDLE:
-                time.sleep(pause)
-                pause = min(2 * pause, 0.01)
-        finally:
-            done()
-
-    if not spawn(trigger):
-        done()
+def _trigger(library: Library, signal: CData, running: Callable[[], bool]) -> None:
+    """Blocks until the call lets go."""
+    pause = 0.0001
+    # IDLE means that the call has not yet got as far as taking the signal.
+    while running() and code_of(library.status("signalTrigger", signal)) == SIGNAL_IDLE:
+        time.sleep(pause)
+        pause = min(2 * pause, 0.01)
 
 
 class SignalPool:
@@ -60,8 +50,8 @@ class SignalPool:
         while signals:
             handles.free(self._library, "signal", signals.pop())
 
-    def trigger(self, seat: int, running: Callable[[], bool], done: Callable[[], object]) -> None:
-        _fire(self._library, self.aborts[seat], running, done)
+    def trigger(self, seat: int, running: Callable[[], bool]) -> None:
+        _trigger(self._library, self.aborts[seat], running)
 
     def close(self) -> None:
         self._free(self.aborts)
@@ -99,5 +89,12 @@ class OneSignal:
         with self._lock:
             self._aborted = True
             if self._in_use and self._fired is None:
-                self._fired = threading.Event()
-                _fire(self._library, self._in_use, lambda: bool(self._in_use), self._fired.set)
+                self._fired = fired = threading.Event()
+                if not spawn(self._fire, self._in_use, fired):
+                    fired.set()
+
+    def _fire(self, signal: CData, fired: threading.Event) -> None:
+        try:
+            _trigger(self._library, signal, lambda: bool(self._in_use))
+        finally:
+            fired.set()

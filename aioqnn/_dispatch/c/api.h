@@ -20,9 +20,9 @@ typedef struct {
     uint32_t inputs, outputs, epoch;
 } aq_plan;
 
-/* `events` is the reader's to pass to aq_free. */
+/* `events` lives until aq_forget. */
 typedef struct {
-    int64_t ticket, status, started, finished;
+    int64_t number, status, started, finished;
     uint64_t events, events_size;
 } aq_result;
 
@@ -39,14 +39,16 @@ aq_core *aq_create(const aq_functions *functions, const aq_handles *seats, int s
 void aq_stop(aq_core *core); /* blocks */
 void aq_destroy(aq_core *core);
 
-void aq_submit(aq_core *core, void *job, const aq_plan *plan, int64_t ticket, int rank,
-               int64_t deadline, int profile, int asynchronous, int signal, void **data,
-               void **memory);
+void aq_prepare(void *job, const aq_plan *plan, int64_t number, int64_t ticket, int rank,
+                int64_t deadline, int profile, int asynchronous, int signal, void **data,
+                void **memory);
+void aq_submit(aq_core *core, void *job);
 int aq_cancel(aq_core *core, void *job);
 int aq_is_running(aq_core *core, void *job);
+int aq_pin(aq_core *core, void *job);
 void aq_unpin(aq_core *core, int seat);
-int aq_reap(aq_core *core, aq_result *results, int capacity);
-void aq_free(uint64_t events);
+int aq_finished(aq_core *core, aq_result *results, int capacity);
+void aq_forget(aq_core *core, int count);
 
 int aq_hold(aq_core *core, void *gate, int64_t deadline); /* blocks */
 void aq_release(aq_core *core, void *gate);

@@ -73,29 +73,34 @@ static void wake_loop(aq_core *core) {
     if (!core->stopping && aq_claim_wake(core)) aq_send(core->socket);
 }
 
-void aq_submit(aq_core *core, void *memory_for_job, const aq_plan *plan, int64_t ticket, int rank,
-               int64_t deadline, int profile, int asynchronous, int signal, void **data,
-               void **memory) {
+void aq_prepare(void *memory_for_job, const aq_plan *plan, int64_t number, int64_t ticket, int rank,
+                int64_t deadline, int profile, int asynchronous, int signal, void **data,
+                void **memory) {
     aq_job *job = memory_for_job;
     uint32_t count = plan->inputs + plan->outputs;
-    job->core = core;
     job->plan = plan;
     job->rank = rank;
     job->profile = profile;
     job->deadline = deadline;
     job->asynchronous = asynchronous;
     job->signal = signal;
-    job->result.ticket = ticket;
+    job->ticket = ticket;
+    job->result.number = number;
     memcpy(job->tensors, plan->tensors, count * sizeof(aq_tensor));
     for (uint32_t i = 0; i < count; i++) {
         int registered = memory && memory[i];
         job->tensors[i].data = registered ? memory[i] : data[i];
         if (registered) job->tensors[i].memory_type = MEMORY_HANDLE;
     }
+}
+
+void aq_submit(aq_core *core, void *memory_for_job) {
+    aq_job *job = memory_for_job;
     aq_lock(&core->lock);
-    if (plan->epoch == core->epoch) {
+    job->core = core;
+    if (job->state == AQ_NEW && job->plan->epoch == core->epoch) {
         aq_enqueue(core, job);
-    } else {
+    } else if (job->state == AQ_NEW) {
         aq_complete(core, job, AQ_STALE);
         wake_loop(core);
     }
@@ -106,20 +111,33 @@ static int is_running(const aq_job *job) {
     return job->state == AQ_AWAITING || (job->state == AQ_CALLING && !job->notified);
 }
 
+static int wants_trigger(const aq_job *job) {
+    return is_running(job) && job->signal == AQ_ABORT && !job->triggered;
+}
+
 int aq_cancel(aq_core *core, void *memory_for_job) {
+    aq_job *job = memory_for_job;
+    aq_lock(&core->lock);
+    if (job->state == AQ_QUEUED) aq_dequeue(core, job);
+    if (job->state == AQ_QUEUED || job->state == AQ_NEW) {
+        aq_complete(core, job, AQ_DROPPED);
+        wake_loop(core);
+    }
+    job->cancelled = 1;
+    int wanted = wants_trigger(job);
+    aq_unlock(&core->lock);
+    return wanted;
+}
+
+int aq_pin(aq_core *core, void *memory_for_job) {
     aq_job *job = memory_for_job;
     int pinned = -1;
     aq_lock(&core->lock);
-    if (job->state == AQ_QUEUED) {
-        aq_dequeue(core, job);
-        aq_complete(core, job, AQ_DROPPED);
-        wake_loop(core);
-    } else if (is_running(job) && !job->cancelled && job->signal == AQ_ABORT) {
-        job->seat->pinned = 1;
+    if (wants_trigger(job)) {
+        job->triggered = job->seat->pinned = 1;
         core->pins++;
         pinned = (int)(job->seat - core->seats);
     }
-    job->cancelled = 1;
     aq_unlock(&core->lock);
     return pinned;
 }
@@ -139,20 +157,25 @@ void aq_unpin(aq_core *core, int seat) {
     publish(core);
 }
 
-int aq_reap(aq_core *core, aq_result *results, int capacity) {
+int aq_finished(aq_core *core, aq_result *results, int capacity) {
     int count = 0;
     aq_lock(&core->lock);
-    while (core->done.head && count < capacity) {
-        results[count++] = core->done.head->result;
-        aq_remove(&core->done, core->done.head);
-    }
-    core->woken = 0;
-    wake_loop(core); /* what did not fit waits for the loop's next turn */
+    for (aq_job *job = core->done.head; job && count < capacity; job = job->next)
+        results[count++] = job->result;
     aq_unlock(&core->lock);
     return count;
 }
 
-void aq_free(uint64_t events) { free((void *)(uintptr_t)events); }
+void aq_forget(aq_core *core, int count) {
+    aq_lock(&core->lock);
+    for (; count > 0 && core->done.head; count--) {
+        free((void *)(uintptr_t)core->done.head->result.events);
+        aq_remove(&core->done, core->done.head);
+    }
+    core->woken = 0;
+    wake_loop(core); /* the rest waits for the loop's next turn */
+    aq_unlock(&core->lock);
+}
 
 int aq_hold(aq_core *core, void *memory_for_gate, int64_t deadline) {
     aq_gate *gate = memory_for_gate;

@@ -18,11 +18,12 @@ typedef struct {
 } aq_tensor;
 
 typedef enum {
-    AQ_IDLE,     /* not submitted, or completed */
+    AQ_NEW,
     AQ_QUEUED,
     AQ_CALLING,  /* a lane is inside execute or executeAsync */
     AQ_AWAITING, /* executeAsync has returned and its callback has not come */
-    AQ_RETURNED  /* the backend has let go; a lane is to read the profile */
+    AQ_RETURNED, /* the backend has let go; a lane is to read the profile */
+    AQ_DONE
 } aq_state;
 
 typedef struct aq_job {
@@ -31,8 +32,8 @@ typedef struct aq_job {
     const aq_plan *plan;
     struct aq_seat *seat;
     aq_state state;
-    int rank, profile, asynchronous, signal, cancelled, notified;
-    int64_t deadline, picked;
+    int rank, profile, asynchronous, signal, cancelled, triggered, notified;
+    int64_t ticket, deadline, picked;
     aq_result result;
     aq_tensor tensors[];
 } aq_job;

@@ -22,7 +22,7 @@ void aq_enqueue(aq_core *core, aq_job *job) {
     aq_list *jobs = &gate->lines[job->rank].jobs;
     /* A call that is submitted again keeps its ticket, and with it its place. */
     aq_job *previous = jobs->tail;
-    while (previous && previous->result.ticket > job->result.ticket) previous = previous->previous;
+    while (previous && previous->ticket > job->ticket) previous = previous->previous;
     insert_after(jobs, previous, job);
     job->state = AQ_QUEUED;
     core->queued++;
@@ -68,7 +68,7 @@ aq_job *aq_choose(aq_core *core) {
             aq_job *job = gate->lines[rank].jobs.head;
             int claim = gate->lines[rank].passed >= core->patience ? AQ_RANKS : rank;
             if (!job || claim < best_claim) continue;
-            if (claim == best_claim && job->result.ticket > best->result.ticket) continue;
+            if (claim == best_claim && job->ticket > best->ticket) continue;
             best = job;
             best_claim = claim;
         }
@@ -101,7 +101,7 @@ aq_job *aq_start(aq_core *core) {
 }
 
 void aq_complete(aq_core *core, aq_job *job, int64_t status) {
-    job->state = AQ_IDLE;
+    job->state = AQ_DONE;
     job->result.status = status;
     aq_append(&core->done, job);
 }
