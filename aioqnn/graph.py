@@ -113,9 +113,10 @@ class Graph:
         model.check()
         rank = model.rank if priority is None else rank_of(priority)
         level = self._level if profile is None else level_of(profile)
+        record = None
         call = dispatcher.begin(self._what, model, rank, timeout, cancel)
-        record = self._recorder.start(priority or model.priority)
         try:
+            record = self._recorder.start(priority or model.priority)
             level = level and self._native_level(level, record)
             if not dispatcher.admission.enter(call):
                 inputs, out = snapshot(inputs), snapshot(out)
@@ -124,16 +125,18 @@ class Graph:
             arrays, measured = await self._runner.run(
                 call, inputs, raw=bool(raw), out=out, level=level
             )
+            dispatcher.end(call)  # inside the try, so that Ctrl-C cannot leave it half done
         except BaseException as error:
-            call.abandon()
-            dispatcher.count_failure(error)
-            if record is not None:
-                record.finish(error, call.timing(), None)
-            if out is not None and not isinstance(error, GeneratorExit):
-                await call.released()
+            try:
+                call.abandon()
+                dispatcher.count_failure(error)
+                if record is not None:
+                    record.finish(error, call.timing(), None)
+                if out is not None and not isinstance(error, GeneratorExit):
+                    await call.released()
+            finally:
+                dispatcher.end(call)
             raise
-        finally:
-            dispatcher.end(call)
         dispatcher.completed += 1
         if record is not None:
             record.finish(None, call.timing(), measured)

@@ -90,6 +90,9 @@ class Dispatcher:
         return call
 
     def end(self, call: Call) -> None:
+        """Calling it again finishes an end that broke off, and otherwise does nothing."""
+        if call.ticket not in self.calls:
+            return
         if call.token is not None:
             call.token._unsubscribe(call.token_cancelled)
         call._waiter = None

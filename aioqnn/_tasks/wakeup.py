@@ -62,7 +62,7 @@ class Wakeup:
         return self.loop.wait_at_most(waiter, (deadline - perf_counter_ns()) / 1e9)
 
     async def outwait(
-        self, done: Callable[[], bool], deadline: int = NEVER, every: float = _LOOK_AGAIN
+        self, done: Callable[[], bool], deadline: int = NEVER, every: float | None = None
     ) -> None:
         """Sleep until `done()` or the deadline, putting off any cancellation until then.
 
@@ -73,7 +73,7 @@ class Wakeup:
         with anyio.CancelScope(shield=True):
             while not done() and not has_passed(deadline):
                 try:
-                    soon = deadline_after(every)
+                    soon = deadline_after(every or _LOOK_AGAIN)
                     await self.wait(min(deadline or soon, soon))
                 except anyio.get_cancelled_exc_class() as error:
                     cancelled = error
