@@ -201,13 +201,14 @@ async def test_no_number_of_cancelled_neighbours_fails_a_call(rig):
     async with rig.open(lanes=3) as backend:
         first, bystander = await rig.running(1), await rig.start(2)
         while not bystander.done and rig.statuses(2).count(ABORTED) < 220:
-            victim = await rig.start(3)
-            await until(lambda: rig.qnn.gauge("queued") == 2 or bystander.done)
-            victim.cancel()
-            await victim.is_cancelled()
-            await until(
-                lambda: backend.statistics().running < 3 and not rig.qnn.gauge("triggering")
-            )
+            for _ in range(55):  # reading the journal costs more than a round does
+                victim = await rig.start(3)
+                await until(lambda: rig.qnn.gauge("queued") == 2 or bystander.done)
+                victim.cancel()
+                await victim.is_cancelled()
+                await until(
+                    lambda: backend.statistics().running < 3 and not rig.qnn.gauge("triggering")
+                )
         first.release()
         await bystander.succeeds()
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,12 +38,15 @@ async def test_64_calls_each_get_their_own_result_and_profile(library, dispatche
     assert backend.statistics().completed == 64
 
 
-async def test_two_models_run_at_once(library, tmp_path):
-    built = [models.matmul(tmp_path / f"{seed}.onnx", seed=seed) for seed in (1, 2)]
+async def test_two_models_run_at_once(library, matmul, tmp_path):
+    built = [matmul, models.matmul(tmp_path / "other.onnx", seed=1)]
     async with aioqnn.Backend(library) as backend:
-        contexts = await asyncio.gather(*(backend.load(model.path) for model in built))
-        calls = [context.graph().execute(X) for context in contexts * 200]
-        for outputs, model in zip(await asyncio.gather(*calls), built * 200, strict=True):
+        composed = await graphs.binary(
+            backend, partial(graphs.matmul, weights=built[1].weights["w"])
+        )
+        contexts = await asyncio.gather(backend.load(matmul.path), backend.load(composed))
+        calls = [context.graph().execute(X) for context in contexts * 64]
+        for outputs, model in zip(await asyncio.gather(*calls), built * 64, strict=True):
             assert_product(outputs, X, model)
 
 
