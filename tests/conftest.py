@@ -1,11 +1,15 @@
+import compileall
 import os
 
 import pytest
 
 
-def pytest_configure():
+def pytest_configure(config):
     # NumPy would start a thread for each core in every worker and child, and they spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Under PYTHONDONTWRITEBYTECODE, as in many containers, every child would compile the package.
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(config.rootpath / "aioqnn", quiet=2)
 
 
 @pytest.hookimpl(wrapper=True)
