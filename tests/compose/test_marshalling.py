@@ -1,14 +1,15 @@
 """What no backend here can run, checked on its way in: by Qualcomm's Saver, or the journal."""
 
+import _thread
 import os
 import re
-import threading
 
 import numpy as np
 import pytest
 
 import aioqnn
 from aioqnn._qnn.library import open_library
+from aioqnn._tasks.threads import end_idle
 from aioqnn.options import DspOptions, GpuOptions, HtaOptions
 from tests.conformance.controller import until
 from tests.product.processes import python
@@ -128,7 +129,8 @@ async def test_a_binary_with_dynamic_dimensions_is_refused(cpu, tmp_path):
 
 async def test_cycles_of_composing_and_loading_leave_nothing(conformance, tmp_path):
     def in_use():
-        return conformance.live(), threading.active_count(), len(os.listdir("/proc/self/fd"))
+        end_idle()
+        return conformance.live(), _thread._count(), len(os.listdir("/proc/self/fd"))
 
     async with aioqnn.Backend(conformance.path) as backend:
         handles, threads, descriptors = in_use()

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import aioqnn
+from aioqnn._tasks import threads
 from tests.conformance import until
 from tests.support import graphs
 
@@ -45,12 +46,13 @@ async def test_each_native_call_fails_in_turn_and_nothing_leaks(rig):
 
 
 @modes("async-signals")
-@pytest.mark.parametrize("resource", ["thread", "socket"])
+@pytest.mark.parametrize("resource", ["lane", "worker", "socket"])
 async def test_each_thread_and_socket_is_refused_in_turn_and_nothing_leaks(
     rig, resource, monkeypatch
 ):
     owner, name, refusal = {
-        "thread": (threading.Thread, "start", RuntimeError("can't start new thread")),
+        "worker": (threads, "start", threads.refusal()),
+        "lane": (threading.Thread, "start", RuntimeError("can't start new thread")),
         "socket": (socket, "socketpair", OSError(24, "Too many open files")),
     }[resource]
     real = getattr(owner, name)
@@ -64,7 +66,7 @@ async def test_each_thread_and_socket_is_refused_in_turn_and_nothing_leaks(
     async with resources_return():
         for step in itertools.count():
             attempts = itertools.count()
-            with monkeypatch.context() as patch, suppress(aioqnn.QnnError, type(refusal)):
+            with monkeypatch.context() as patch, suppress(aioqnn.QnnError, OSError):
                 patch.setattr(owner, name, flaky)
                 await whole_life(rig)
             await rig.backend.aclose()

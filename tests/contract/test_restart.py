@@ -1,7 +1,6 @@
 """Recovery from an NPU restart."""
 
 import shutil
-import threading
 
 import anyio
 import numpy as np
@@ -14,7 +13,7 @@ from tests.conformance import FOREVER, RESTART, RESTART_FAILED, until
 from tests.support import models
 
 from .marks import every_loop, modes
-from .resources import resources_return
+from .resources import held_now, resources_return
 from .rig import Model, at_line, settle
 
 LOAD = "contextCreateFromBinary"
@@ -249,11 +248,11 @@ async def test_calls_that_give_up_on_a_hung_reload_leave_no_threads(rig):
     async with rig.open():
         rig.qnn.hang("contextCreateFromBinary")
         rig.qnn.restart()
-        before = threading.active_count()
+        before = held_now()["task"]
         for _ in range(20):
             with pytest.raises(aioqnn.TimedOutError):
                 await rig.model.works(timeout=0.003)
-        assert threading.active_count() <= before + 1
+        await until(lambda: held_now()["task"] <= before + 1)
 
 
 @modes("blocking")
