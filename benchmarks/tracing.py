@@ -15,10 +15,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 import aioqnn
+from aioqnn._telemetry.budgets import Backlog
 from aioqnn._telemetry.recorder import Recorder
 from aioqnn._telemetry.records import CallRecord
 from aioqnn.profile import Tracing
-from aioqnn.profile._spans import Backlog
 from benchmarks.harness import report, run
 from tests.support import models
 
@@ -69,7 +69,7 @@ async def throughput(model):
         ops = len((await bare.execute(inputs)).profile.ops)
         sides = [(bare, trace.NoOpTracer(), []), (bare, tracer, []), (watched, tracer, [])]
         # The budgets' clock stops while the other sides run, as for a program that never rests.
-        with mock.patch("aioqnn.profile._tracing.time") as clock:
+        with mock.patch("aioqnn._telemetry.budgets.time") as clock:
             stopped_for = 0.0
             clock.monotonic = lambda: time.monotonic() - stopped_for
             for _ in range(ROUNDS):

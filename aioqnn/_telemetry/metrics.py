@@ -24,7 +24,7 @@ _lock = threading.RLock()
 _instruments: "weakref.WeakKeyDictionary[MeterProvider, Instruments]" = weakref.WeakKeyDictionary()
 
 
-class Source:
+class GaugeSource:
     """One backend's gauges. Only its recorder holds it, so a provider keeps no backend alive."""
 
     def __init__(self, gauges: Gauges, attributes: Attributes) -> None:
@@ -37,7 +37,7 @@ class Instruments:
     """An SDK ignores the callbacks of a second instrument of one name, so backends share these."""
 
     def __init__(self, provider: MeterProvider) -> None:
-        self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
+        self._sources: weakref.WeakSet[GaugeSource] = weakref.WeakSet()
         self._busy_seconds: dict[_Labels, float] = {}  # outlives backends: a counter never falls
         meter = provider.get_meter(SCOPE)
         self.duration = meter.create_histogram(
@@ -69,7 +69,12 @@ class Instruments:
             "qnn.device.busy_time", [self._busy], "s", "Time spent in native execute calls"
         )
 
-    def remove(self, source: Source) -> None:
+    def add(self, source: GaugeSource) -> None:
+        with _lock:
+            self._sources.add(source)
+            self._busy_seconds.setdefault(source.labels, 0.0)
+
+    def remove(self, source: GaugeSource) -> None:
         with _lock:
             if source in self._sources:
                 self._count_busy_time(source)
@@ -88,18 +93,16 @@ class Instruments:
                 self._count_busy_time(source)
             return [Observation(s, dict(labels)) for labels, s in self._busy_seconds.items()]
 
-    def _count_busy_time(self, source: Source) -> None:
+    def _count_busy_time(self, source: GaugeSource) -> None:
         seconds = max(source.gauges()[2], source.counted_seconds)
         self._busy_seconds[source.labels] += seconds - source.counted_seconds
         source.counted_seconds = seconds
 
     @classmethod
-    def join(cls, provider: MeterProvider, source: Source | None) -> "Instruments":
+    def join(cls, provider: MeterProvider, source: GaugeSource | None) -> "Instruments":
         """The provider's instruments, which observe `source` from now on."""
         # Made outside the lock: a collecting SDK holds its own lock while it waits for ours.
         made = _instruments.get(provider) or _instruments.setdefault(provider, cls(provider))
         if source is not None:
-            with _lock:
-                made._sources.add(source)
-                made._busy_seconds.setdefault(source.labels, 0.0)
+            made.add(source)
         return made

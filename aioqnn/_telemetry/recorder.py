@@ -7,13 +7,8 @@ import anyio.lowlevel
 from opentelemetry import metrics, trace
 
 from ..profile._tracing import SCOPE, Tracing
-from .metrics import Gauges, Instruments, Source
+from .metrics import Gauges, GaugeSource, Instruments
 from .records import CallRecord, GraphTelemetry, Operation, Telemetry
-
-# Until a provider is set, each of the API's getters searches the environment, for a microsecond.
-# Looking at the variable behind them is 30 times quicker. If it ever moves, we ask every time.
-_TRACE_GLOBALS = trace.get_tracer_provider.__globals__
-_METRICS_GLOBALS = metrics.get_meter_provider.__globals__
 
 
 class Recorder:
@@ -30,29 +25,34 @@ class Recorder:
     ) -> None:
         self._tracing = tracing or Tracing()
         self._telemetry = Telemetry(self._tracing, backend, soc, emulated)
-        self._source: Source | None = Source(gauges, self._telemetry.attributes)
-        self._needs_tracer = self._needs_meter = True
-        self._find_tracer()
-        self._find_meter()
+        self._source: GaugeSource | None = GaugeSource(gauges, self._telemetry.attributes)
+        # The API's stand-ins, for as long as the application has set no provider.
+        self._no_tracers: trace.TracerProvider | None = None
+        self._no_meters: metrics.MeterProvider | None = None
+        self._use_tracers(self._tracing.tracer_provider or trace.get_tracer_provider())
+        self._use_meters(self._tracing.meter_provider or metrics.get_meter_provider())
 
-    def _find_tracer(self) -> None:
-        provider = self._tracing.tracer_provider or trace.get_tracer_provider()
-        self._needs_tracer = isinstance(provider, trace.ProxyTracerProvider)
-        if not self._needs_tracer and not isinstance(provider, trace.NoOpTracerProvider):
+    def _use_tracers(self, provider: trace.TracerProvider) -> None:
+        self._no_tracers = provider if isinstance(provider, trace.ProxyTracerProvider) else None
+        if self._no_tracers is None and not isinstance(provider, trace.NoOpTracerProvider):
             self._telemetry.tracer = provider.get_tracer(SCOPE)
 
-    def _find_meter(self) -> None:
-        provider = self._tracing.meter_provider or metrics.get_meter_provider()
-        self._needs_meter = provider is _METRICS_GLOBALS.get("_PROXY_METER_PROVIDER")
-        if not self._needs_meter and not isinstance(provider, metrics.NoOpMeterProvider):
+    def _use_meters(self, provider: metrics.MeterProvider) -> None:
+        self._no_meters = None
+        if isinstance(provider, metrics.NoOpMeterProvider):
+            return
+        # The stand-in's class has no public name, but it is the API's only other provider.
+        if type(provider).__module__.startswith("opentelemetry.metrics"):
+            self._no_meters = provider
+        else:
             self._telemetry.instruments = Instruments.join(provider, self._source)
 
     def _is_on(self) -> bool:
         """Whether anything listens. An application may set its providers after we start."""
-        if self._needs_tracer and _TRACE_GLOBALS.get("_TRACER_PROVIDER", True) is not None:
-            self._find_tracer()
-        if self._needs_meter and _METRICS_GLOBALS.get("_METER_PROVIDER", True) is not None:
-            self._find_meter()
+        if self._no_tracers and (tracers := trace.get_tracer_provider()) is not self._no_tracers:
+            self._use_tracers(tracers)
+        if self._no_meters and (meters := metrics.get_meter_provider()) is not self._no_meters:
+            self._use_meters(meters)
         return self._telemetry.tracer is not None or self._telemetry.instruments is not None
 
     def graph(self, model: str, graph: str) -> "GraphRecorder":

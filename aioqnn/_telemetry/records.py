@@ -14,11 +14,12 @@ from .._tasks.loops import current_loop
 from ..errors import AbortedError, QnnError, TimedOutError
 from ..profile import _events as events
 from ..profile import _timeline as timeline
-from ..profile._ops import Run
-from ..profile._profile import Profile, identity
-from ..profile._spans import Backlog, Steps, logger, write
+from ..profile._data import CallRows, identity, unread
+from ..profile._profile import Profile, profile_of_rows
+from ..profile._spans import Steps, write
 from ..profile._timeline import Attributes, Interval, Window
-from ..profile._tracing import Budget, Tracing
+from ..profile._tracing import Tracing
+from .budgets import Backlog, Budget, logger
 from .metrics import Instruments
 
 _EVENTS_PER_STEP = 32
@@ -171,8 +172,7 @@ class CallRecord(_Record):
             with_ops = self._reserved or shared.has_room_for_ops()
             # Reading ops is most of the work, and without their spans only their number is used.
             outline = not with_ops and graph.op_count > 0
-            rows = iter(profile._read(True) if outline else profile._read())
-            run = Run(profile._names, profile.backend)
+            run, rows = unread(profile, outline)
             while batch := list(itertools.islice(rows, _EVENTS_PER_STEP)):
                 run.add(batch)
                 yield
@@ -258,13 +258,12 @@ class Operation(_Record):
     def profile(self) -> Profile:
         start, end = self._ended or self._window()
         shared = self._shared
-        return Profile._from_rows(
-            self._rows(),
-            operation=self._kind,
-            elapsed=end - start,
-            model=self._model,
-            backend=shared.backend,
-            soc=shared.soc,
-            emulated=shared.emulated,
-            cache=self.cache,
-        )
+        labels: dict[str, str | bool | None] = {
+            "operation": self._kind,
+            "model": self._model,
+            "backend": shared.backend,
+            "soc": shared.soc,
+            "emulated": shared.emulated,
+            "cache": self.cache,
+        }
+        return profile_of_rows(CallRows(self._rows(), labels, elapsed=end - start))

@@ -5,6 +5,7 @@ import re
 import shlex
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from aioqnn import __version__
 from aioqnn.cli import bench, cache, compare, compile, demo, doctor, inspect, profile, run, terminal
 from aioqnn.cli.status import Status, status_of
 from aioqnn.errors import QnnError
+from aioqnn.profile._reports.text import printable
 
 _OPTIONS = {"dims": "--dim", "soc=": "--soc", "raw=True": "--raw"}
 
@@ -47,8 +49,12 @@ def _options(
     ] = False,
 ) -> None:
     """Run, compile and profile models on Qualcomm's NPU."""
+    if logging.lastResort is not None:
+        logging.lastResort.setFormatter(terminal.LogLines())
     if verbose:
-        logging.basicConfig(format="%(name)s: %(message)s")
+        handler = logging.StreamHandler()
+        handler.setFormatter(terminal.LogLines("%(name)s: %(message)s"))
+        logging.basicConfig(handlers=[handler])
         logging.getLogger("aioqnn").setLevel(logging.DEBUG)
 
 
@@ -63,11 +69,11 @@ def invoke(arguments: Sequence[str]) -> int:
         except SystemExit as leaving:
             return int(leaving.code or 0)
         except Exception as error:
-            return _report(error)
+            return _report(error, arguments)
     return Status.OK
 
 
-def _report(error: Exception) -> Status:
+def _report(error: Exception, arguments: Sequence[str]) -> Status:
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
     logging.getLogger("aioqnn.cli").debug("the command failed", exc_info=error)
@@ -79,6 +85,9 @@ def _report(error: Exception) -> Status:
         message = f"out of memory. {error}"
     else:
         message = f"{error!r}\nThis is a bug in aioqnn. --verbose shows where."
+    # Errors do not quote a path, nor a model's name, which is its file's.
+    for name in (name for word in arguments for name in (word, Path(word).stem)):
+        message = message.replace(name, printable(name))
     terminal.note("error", message, "red")
     return status_of(error)
 
@@ -87,8 +96,8 @@ def _in_command_terms(message: str) -> str:
     """The library's remedies name Python arguments; here they are options."""
 
     def dims(match: re.Match[str]) -> str:
-        sizes = re.findall(r'"(.+?)": (\d+)', match[1])
-        return " ".join(f"--dim {shlex.quote(f'{name}={size}')}" for name, size in sizes)
+        sizes = re.findall(r'"(.+?)": (\d+)', match[1], re.DOTALL)
+        return " ".join(f"--dim {shlex.quote(f'{printable(name)}={size}')}" for name, size in sizes)
 
-    message = re.sub(r'\bdims=\{(".*?\d)\}', dims, message)
+    message = re.sub(r'\bdims=\{(".*?\d)\}', dims, message, flags=re.DOTALL)
     return re.sub(r"(?<!\S)(dims|soc=|raw=True)(?=[,.]?(\s|$))", lambda m: _OPTIONS[m[0]], message)

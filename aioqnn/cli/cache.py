@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 
 from aioqnn.cli import terminal
 from aioqnn.cli.parameters import JsonOption
@@ -33,7 +34,8 @@ def list_entries(as_json: JsonOption = False) -> None:
         terminal.print_table(
             ["model", "dims", "for", "SDK", ">size", "last used"], map(_row, entries)
         )
-    terminal.say(f"{_total(entries)} in {cache.folder()}. The limit is {terminal.size(limit)}.")
+    most = filesize.decimal(limit)
+    terminal.say(f"{_total(entries)} in {cache.folder()}. The limit is {most}.")
 
 
 @commands.command()
@@ -62,7 +64,7 @@ def _print_removed(entries: Sequence[cache.Entry], as_json: bool) -> None:
 
 
 def _total(entries: Sequence[cache.Entry]) -> str:
-    size = terminal.size(sum(entry.size for entry in entries))
+    size = filesize.decimal(sum(entry.size for entry in entries))
     return f"{len(entries)} model{'' if len(entries) == 1 else 's'} ({size})"
 
 
@@ -72,7 +74,7 @@ def _row(entry: cache.Entry) -> tuple[str, ...]:
         ",".join(f"{name}={size}" for name, size in (entry.dims or {}).items()),
         entry.soc or entry.backend or "",
         (entry.sdk or "").removeprefix("v").rpartition(".")[0],
-        terminal.size(entry.size),
+        filesize.decimal(entry.size),
         f"{datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}",
     )
 

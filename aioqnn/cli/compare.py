@@ -10,9 +10,8 @@ from aioqnn.cli.parameters import JsonOption
 from aioqnn.cli.status import Status
 from aioqnn.errors import InputError
 from aioqnn.profile import Profile
-from aioqnn.profile._reports import compare as _compare
-from aioqnn.profile._reports import files as _files
-from aioqnn.profile._reports import text as _text
+from aioqnn.profile._reports import files, text
+from aioqnn.profile._reports.compare import Change, Comparison, compare_profiles
 
 
 def compare(
@@ -31,7 +30,7 @@ def compare(
     if not (threshold < float("inf") and min_share < float("inf")):  # NaN would pass anything
         raise InputError("--threshold and --min-share must be numbers.")
     old, new = _load(before), _load(after)
-    result = _compare.compare(old, new, threshold / 100, min_share / 100)
+    result = compare_profiles(old, new, threshold / 100, min_share / 100)
     for label in ("backend", "soc", "emulated"):
         if len(values := {getattr(old, label), getattr(new, label)} - {None}) > 1:
             listed = " and ".join(sorted(map(str, values)))
@@ -53,32 +52,32 @@ def compare(
             }
         )
     else:
-        notes = [note for note in _text.caveats(old, new) if estimated or note != _text.ESTIMATED]
-        heads = [f"before: {_text.headline(old)}", f"after:  {_text.headline(new)}"]
-        terminal.say("\n".join([*heads, "", *_table(result, top, estimated), *notes]))
+        notes = [note for note in text.caveats(old, new) if estimated or note != text.ESTIMATED]
+        heads = [f"before: {text.headline(old)}", f"after:  {text.headline(new)}"]
+        terminal.say_lines("\n".join([*heads, "", *_table(result, top, estimated), *notes]))
     if result.slower:
         raise Exit(Status.FINDING)
 
 
 def _load(path: Path) -> Profile:
-    if path.is_file() and not _files.holds_profile(path):
+    if path.is_file() and not files.holds_profile(path):
         raise InputError(
             f"{path} is not a profile. For a model, first run: aioqnn profile MODEL --save FILE"
         )
     return Profile.load(path)
 
 
-def _table(result: _compare.Comparison, top: int, estimated: bool) -> list[str]:
+def _table(result: Comparison, top: int, estimated: bool) -> list[str]:
     def cost(value: float | None, is_estimate: bool) -> str:
         if result.unit == "seconds":
-            return _text.seconds(value, is_estimate)
-        return _text.count(None if value is None else round(value))
+            return text.seconds(value, is_estimate)
+        return text.count(None if value is None else round(value))
 
-    def cells(change: _compare.Change, is_estimate: bool) -> list[str]:
+    def cells(change: Change, is_estimate: bool) -> list[str]:
         name, op_type, old, new, verdict = change
         return [
-            _text.shorten(name),
-            _text.shorten(op_type or "-"),
+            text.shorten(name),
+            text.shorten(op_type or "-"),
             verdict,
             cost(old, is_estimate),
             cost(new, is_estimate),
@@ -90,9 +89,9 @@ def _table(result: _compare.Comparison, top: int, estimated: bool) -> list[str]:
     changed.sort(key=lambda op: (op.verdict != "slower", -abs((op.after or 0) - (op.before or 0))))
     rows = [*(cells(op, estimated) for op in changed[:top]), cells(result.total, False)]
     unit = " (cycles)" * (result.unit == "cycles")
-    lines = _text.columns(("op", "type", "", f"before{unit}", f"after{unit}", "change"), rows, 3)
+    lines = text.columns(("op", "type", "", f"before{unit}", f"after{unit}", "change"), rows, 3)
     if len(changed) > top:
         lines.append(f"and {len(changed) - top:,} more that changed")
     slower = sum(op.verdict == "slower" for op in result.ops)
-    verdict = f"{_text.plural(slower, 'op')} got slower." if slower else "The whole got slower."
+    verdict = f"{text.plural(slower, 'op')} got slower." if slower else "The whole got slower."
     return [*lines, "", verdict if result.slower else "Nothing got slower."]

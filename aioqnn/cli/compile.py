@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
+from rich import filesize
 from typer import Option
 
 from aioqnn import formats
@@ -84,7 +85,7 @@ def compile(
     else:
         terminal.say(
             f"Wrote {' and '.join(report['files'])}: {report['format']}, "
-            f"{terminal.size(report['size'])}, for {report['soc'] or report['backend']}, "
+            f"{filesize.decimal(report['size'])}, for {report['soc'] or report['backend']}, "
             f"by SDK {report['sdk']}."
         )
 

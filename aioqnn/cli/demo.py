@@ -18,6 +18,7 @@ from aioqnn.profile import Profile
 CALLS = 8
 TOLERANCE = 0.01  # for results of up to about 1, which the NPU computes in float16
 _SHADES = np.array(list(" .:-=+*#%@"))
+_ASCII_BARS = str.maketrans("█·", "#.")
 
 
 class _Result(NamedTuple):
@@ -87,13 +88,14 @@ def _as_json(
 def _draw(info: aioqnn.BackendInfo, results: list[_Result], trace_id: str | None) -> None:
     for result in results:
         terminal.say(f"{result.model.name}: {result.model.about}", "bold")
-        terminal.say(_picture(result.first_output.squeeze()), "cyan")
+        terminal.say_lines(_picture(result.first_output.squeeze()), "cyan")
         verdict = "match NumPy" if result.correct else "DIFFER from NumPy"
         terminal.say(
             f"{CALLS} results {verdict}: the largest error is {result.largest_error:.1g}.",
             "green" if result.correct else "bold red",
         )
-        terminal.say(result.profile.waterfall(width=min(terminal.out.width, 100)))
+        bars = result.profile.waterfall(width=min(terminal.out.width, 100))
+        terminal.say_lines(bars.translate(_ASCII_BARS) if terminal.out.options.ascii_only else bars)
         terminal.say()
     if info.emulated:
         terminal.say(

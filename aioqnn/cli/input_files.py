@@ -30,7 +30,7 @@ _NOT_ARRAYS = {
 }
 
 
-class Source(NamedTuple):
+class InputFile(NamedTuple):
     """A file, and the input that the user named for it, if any."""
 
     name: str | None
@@ -44,15 +44,15 @@ def given_or_sample(inputs: Mapping[str, TensorInfo], arguments: Sequence[str] |
     return read_inputs(inputs, [parse_argument(inputs, each) for each in arguments])
 
 
-def parse_argument(inputs: Mapping[str, TensorInfo], argument: str) -> Source:
+def parse_argument(inputs: Mapping[str, TensorInfo], argument: str) -> InputFile:
     """Read ``PATH``, ``NAME=PATH`` or ``NAME:=PATH``. Names and paths may both hold ``=``."""
     for name in sorted(inputs, key=len, reverse=True):
         for prefix in (f"{name}=", f"{name}:="):
             if argument.startswith(prefix):
-                return Source(name, Path(os.path.expanduser(argument.removeprefix(prefix))))
+                return InputFile(name, Path(os.path.expanduser(argument.removeprefix(prefix))))
     if "=" in argument and not os.path.exists(argument):
         raise unknown_input(inputs, argument.partition("=")[0].removesuffix(":"))
-    return Source(None, Path(argument))
+    return InputFile(None, Path(argument))
 
 
 def unknown_input(inputs: Mapping[str, TensorInfo], name: str) -> InputError:
@@ -61,7 +61,7 @@ def unknown_input(inputs: Mapping[str, TensorInfo], name: str) -> InputError:
 
 
 def read_inputs(
-    inputs: Mapping[str, TensorInfo], sources: Iterable[Source], *, raw: bool = False
+    inputs: Mapping[str, TensorInfo], sources: Iterable[InputFile], *, raw: bool = False
 ) -> Arrays:
     """Read one call's arrays. With `raw`, a file without a header holds the stored type."""
     arrays: Arrays = {}
@@ -75,7 +75,7 @@ def read_inputs(
     return arrays
 
 
-def _read(inputs: Mapping[str, TensorInfo], source: Source, raw: bool) -> Arrays:
+def _read(inputs: Mapping[str, TensorInfo], source: InputFile, raw: bool) -> Arrays:
     path = source.path
     with path.open("rb") as opened:
         file: IO[bytes] = opened if opened.seekable() else io.BytesIO(opened.read(MAX_ARRAY_BYTES))
@@ -85,7 +85,7 @@ def _read(inputs: Mapping[str, TensorInfo], source: Source, raw: bool) -> Arrays
             return _read_npz(inputs, source, file)
         name = _only_input(inputs, source)
         if start.startswith(npy.MAGIC_PREFIX):
-            return {name: _read_npy(file, size, str(path))}
+            return {name: _read_array(file, str(path))}
         hint = next((text for magics, text in _NOT_ARRAYS.items() if start.startswith(magics)), "")
         if size == 0 or path.suffix.lower() in (".npy", ".npz"):
             problem = "is not a NumPy file" if size else "is empty"
@@ -95,7 +95,7 @@ def _read(inputs: Mapping[str, TensorInfo], source: Source, raw: bool) -> Arrays
         return {name: _read_raw(file, size, path, inputs[name], raw, hint)}
 
 
-def _only_input(inputs: Mapping[str, TensorInfo], source: Source) -> str:
+def _only_input(inputs: Mapping[str, TensorInfo], source: InputFile) -> str:
     if source.name is not None:
         return source.name
     if len(inputs) != 1:
@@ -106,7 +106,7 @@ def _only_input(inputs: Mapping[str, TensorInfo], source: Source) -> str:
     return next(iter(inputs))
 
 
-def _read_npz(inputs: Mapping[str, TensorInfo], source: Source, file: IO[bytes]) -> Arrays:
+def _read_npz(inputs: Mapping[str, TensorInfo], source: InputFile, file: IO[bytes]) -> Arrays:
     try:
         with zipfile.ZipFile(file) as archive:
             members = {
@@ -116,9 +116,11 @@ def _read_npz(inputs: Mapping[str, TensorInfo], source: Source, file: IO[bytes])
             }
             arrays = {}
             for name, key in _choose_members(inputs, source, list(members)).items():
+                label = f'"{key}" in {source.path}'
+                if members[key].file_size > MAX_ARRAY_BYTES:
+                    raise InputError(f"{label} unpacks to over 4 GiB, which no input can hold.")
                 with archive.open(members[key]) as member:
-                    label = f'"{key}" in {source.path}'
-                    arrays[name] = _read_npy(member, members[key].file_size, label)
+                    arrays[name] = _read_array(member, label)
             return arrays
     except InputError:
         raise
@@ -127,7 +129,7 @@ def _read_npz(inputs: Mapping[str, TensorInfo], source: Source, file: IO[bytes])
 
 
 def _choose_members(
-    inputs: Mapping[str, TensorInfo], source: Source, keys: list[str]
+    inputs: Mapping[str, TensorInfo], source: InputFile, keys: list[str]
 ) -> dict[str, str]:
     """Which array of an archive goes to which input."""
     if not keys:
@@ -144,26 +146,19 @@ def _choose_members(
     return {key: key for key in keys}
 
 
-def _read_npy(file: IO[bytes], size: int, label: str) -> NDArray[Any]:
-    """Like `numpy.load`, but what the header claims is checked before memory is set aside."""
+def _read_array(file: IO[bytes], label: str) -> NDArray[Any]:
     try:
         with warnings.catch_warnings(action="ignore"):  # from evaluating the header's text
-            old = npy.read_magic(file) == (1, 0)
-            header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, fortran_order, dtype = header(file)
+            array: NDArray[Any] = npy.read_array(file, allow_pickle=False)
     except Exception as error:  # the header is Python text, and fails in as many ways
+        cause = str(error).partition("\n")[0][:200]
         raise InputError(
-            f"{label} has a damaged header. Write it again with numpy.save."
+            f"{label} is damaged, cut short or not an array of numbers ({cause}). "
+            "Write a numeric array with numpy.save."
         ) from error
-    if dtype.kind not in "biuf":
-        raise InputError(f"{label} holds {dtype}, not numbers. Save a numeric array.")
-    needed = math.prod(shape) * dtype.itemsize
-    if min(shape, default=1) < 1 or len(shape) > 32 or needed >= MAX_ARRAY_BYTES:
-        raise InputError(f"{label} has shape {shape}, which no input can have.")
-    data = file.read(needed) if needed <= size else b""
-    if len(data) < needed:
-        raise InputError(f"{label} is cut short: shape {shape} of {dtype} needs {needed} bytes.")
-    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran_order else "C")
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{label} holds {array.dtype}, not numbers. Save a numeric array.")
+    return array
 
 
 def _read_raw(

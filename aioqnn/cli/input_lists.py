@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aioqnn._words import quoted
-from aioqnn.cli.input_files import Source, unknown_input
+from aioqnn.cli.input_files import InputFile, unknown_input
 from aioqnn.errors import InputError
 from aioqnn.profile._reports.files import decode
 from aioqnn.tensor import TensorInfo
@@ -24,19 +24,19 @@ _MAX_WORDS_IN_PATH = 32
 _WORD = re.compile(r"""(?:[^\s"']*?:=)?(?:"[^"]*"|'[^']*')(?=\s|$)|\S+""")
 
 
-class Call(NamedTuple):
+class InputLine(NamedTuple):
     line: int
-    sources: list[Source]
+    sources: list[InputFile]
 
 
 class InputList(NamedTuple):
-    calls: list[Call]
+    calls: list[InputLine]
     outputs: list[str]  # those that a ``%`` line asks for; empty means all
 
 
 def read_input_list(path: Path, inputs: Mapping[str, TensorInfo]) -> InputList:
     """Parse the whole list and find its files, so that a mistake shows before anything runs."""
-    calls: list[Call] = []
+    calls: list[InputLine] = []
     outputs: list[str] = []
     for number, whole in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1):
         line = whole.strip()
@@ -46,7 +46,7 @@ def read_input_list(path: Path, inputs: Mapping[str, TensorInfo]) -> InputList:
             if line.startswith("%"):
                 outputs += line[1:].split()
             elif line and not line.startswith("#"):
-                calls.append(Call(number, _parse_line(line, inputs, path.parent)))
+                calls.append(InputLine(number, _parse_line(line, inputs, path.parent)))
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
     if not calls:
@@ -60,16 +60,19 @@ def _read_text(path: Path) -> str:
     if len(data) > MAX_LIST_BYTES:
         raise InputError(f"{path} is larger than {MAX_LIST_BYTES >> 20} MiB. Split the list.")
     text = decode(data)
-    if "\0" in text:
-        raise InputError(f"{path} is not text, so it is no input list. Give an array as INPUT.")
+    if text is None or "\0" in text:
+        raise InputError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. "
+            "Save a list as UTF-8, or give an array as INPUT."
+        )
     return text.removesuffix("\x1a")  # the end mark that Windows' `copy` appends
 
 
-def _parse_line(line: str, inputs: Mapping[str, TensorInfo], folder: Path) -> list[Source]:
+def _parse_line(line: str, inputs: Mapping[str, TensorInfo], folder: Path) -> list[InputFile]:
     """Paths may hold spaces without quotes, so the files that exist decide where each ends."""
     words = list(_WORD.finditer(line))
     unnamed = iter(inputs)
-    sources: list[Source] = []
+    sources: list[InputFile] = []
     first = 0
     while first < len(words) and not words[first][0].startswith("#"):
         name, start = _name_at(line, words[first].start(), inputs)
@@ -86,13 +89,13 @@ def _parse_line(line: str, inputs: Mapping[str, TensorInfo], folder: Path) -> li
             raise InputError(f'there is no file "{missing}", here or beside the list.')
         if sources and (name is None) != (sources[0].name is None):
             raise InputError("write name:=path for every input on the line, or for none.")
-        sources.append(Source(name, path))
+        sources.append(InputFile(name, path))
         if len(sources) > len(inputs):
             raise InputError(f"it has more files than the model has inputs ({quoted(inputs)}).")
         first = last + 1
     if len(sources) < len(inputs):
         raise InputError(f"it needs one file for each of {quoted(inputs)}, and has {len(sources)}.")
-    return [Source(name or next(unnamed), path) for name, path in sources]
+    return [InputFile(name or next(unnamed), path) for name, path in sources]
 
 
 def _name_at(line: str, start: int, inputs: Mapping[str, TensorInfo]) -> tuple[str | None, int]:

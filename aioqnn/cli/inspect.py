@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
+from rich import filesize
 from typer import Argument
 
 from aioqnn import formats
@@ -26,7 +27,7 @@ def inspect(
     architecture = f" (Hexagon v{info.architecture})" if info.architecture else ""
     terminal.print_facts(
         {
-            "format": f"{info.format}, {terminal.size(info.size)}",
+            "format": f"{info.format}, {filesize.decimal(info.size)}",
             "backend": info.backend,
             "SoC": f"{info.soc or 'not recorded'}{architecture}",
             "SDK": f"{info.sdk} (API {terminal.dotted(info.api_version)})",

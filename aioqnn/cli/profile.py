@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from aioqnn.cli import terminal
-from aioqnn.cli.input_files import given_or_sample
+from aioqnn.cli.input_files import given_or_sample, parse_argument
 from aioqnn.cli.parameters import (
     BackendOption,
     DimOption,
@@ -21,8 +21,7 @@ from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
 from aioqnn.graph import load_profile
 from aioqnn.profile import Profile
-from aioqnn.profile._reports import files as _files
-from aioqnn.profile._reports import text as _text
+from aioqnn.profile._reports import files, text
 
 if TYPE_CHECKING:
     pass
@@ -70,8 +69,8 @@ def profile(
         (csv, Profile.to_csv),
         (trace, Profile.to_chrome_trace),
     ]
-    read = [source, *(Path(each.split("=", 1)[-1]) for each in inputs or ())]
-    _check_destinations(read, [path for path, _ in reports if path])
+    destinations = [path for path, _ in reports if path]
+    _check_destinations([source], destinations)
 
     async def measure() -> Profile:
         from aioqnn.options import HtpOptions
@@ -79,6 +78,9 @@ def profile(
         options = HtpOptions(optrace=True) if objects and backend == "htp" else None
         model = open_model(source, backend, soc, dim, graph, profile="detailed", options=options)
         async with model as (_, opened):
+            # Only the model's own names tell where an argument's name ends and its path begins.
+            read = [parse_argument(opened.inputs, each).path for each in inputs or ()]
+            _check_destinations(read, destinations)
             arrays = given_or_sample(opened.inputs, inputs)
 
             async def once() -> Profile | None:
@@ -89,7 +91,7 @@ def profile(
             return Profile.aggregate([load, *await _repeat("Profiling", runs, once)])
 
     with exporting() as exported:
-        if _files.holds_profile(source):
+        if files.holds_profile(source):
             result = Profile.load(source)
             if exported:
                 result.emit_spans()
@@ -98,13 +100,13 @@ def profile(
 
         for path, render in reports:
             if path:
-                _files.write(path, render(result))
+                files.write(path, render(result))
         if objects and not result.save_objects(objects):
             terminal.note("warning", "the profile holds no opaque object to write.")
         if as_json:
             print(result.to_json(), end="", flush=True)
         else:
-            terminal.say("\n".join(_summary(result, top, depth)))
+            terminal.say_lines("\n".join(_summary(result, top, depth)))
 
 
 def _check_destinations(read: list[Path], paths: list[Path]) -> None:
@@ -139,7 +141,7 @@ def _summary(result: Profile, top: int, depth: int | None) -> list[str]:
         tables["type"] = result.by_type()
     if depth:
         tables["prefix"] = result.by_prefix(depth)
-    lines = [_text.headline(result)]
+    lines = [text.headline(result)]
     for title, rows in tables.items():
-        lines += ["", *_text.op_table(title, rows, top, len(result.runs))]
-    return [*lines, "", *_text.notes(result)]
+        lines += ["", *text.op_table(title, rows, top, len(result.runs))]
+    return [*lines, "", *text.notes(result)]

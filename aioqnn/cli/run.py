@@ -13,7 +13,7 @@ import aioqnn
 from aioqnn._words import quoted
 from aioqnn.cli import running, terminal
 from aioqnn.cli.input_files import parse_argument, read_inputs
-from aioqnn.cli.input_lists import Call, InputList, read_input_list
+from aioqnn.cli.input_lists import InputLine, InputList, read_input_list
 from aioqnn.cli.output_files import open_writer
 from aioqnn.cli.parameters import (
     BackendOption,
@@ -92,7 +92,10 @@ def _plan(graph: aioqnn.Graph, arguments: list[str], input_list: Path | None) ->
     if input_list:
         calls, names = read_input_list(input_list, graph.inputs)
     elif arguments:
-        calls, names = [Call(0, [parse_argument(graph.inputs, each) for each in arguments])], []
+        calls, names = (
+            [InputLine(0, [parse_argument(graph.inputs, each) for each in arguments])],
+            [],
+        )
     else:
         needs = (f'"{name}" {info.dtype} {info.shape}' for name, info in graph.inputs.items())
         raise InputError(f"give a file for each input, as NAME=PATH: {', '.join(needs)}.")
@@ -130,4 +133,5 @@ def _print_text(summaries: list[Summary]) -> None:
                 terminal.say(f"{heading} -> {entry['file']}")
             else:
                 terminal.say(heading, "bold")
-                terminal.say(np.array2string(entry["values"], 100, precision=5, threshold=100))
+                values = np.array2string(entry["values"], 100, precision=5, threshold=100)
+                terminal.say_lines(values)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import aioqnn
 from aioqnn.cli import terminal
 from aioqnn.cli.parameters import parse_dims
+from aioqnn.profile._reports.text import printable
 
 T = TypeVar("T")
 
@@ -63,6 +64,6 @@ async def open_model(
         if graph is None and len(context.graphs) > 1:
             raise aioqnn.InputError(
                 f"{model.name} holds several graphs. "
-                f"Choose one with --graph: {', '.join(context.graphs)}"
+                f"Choose one with --graph: {', '.join(map(printable, context.graphs))}"
             )
         yield opened, context.graph(graph)

@@ -1,8 +1,9 @@
 """What the commands print: results on stdout, and everything else on stderr."""
 
-import codecs
 import json
+import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from aioqnn.cli.status import Status
-from aioqnn.profile._reports import text as _text
+from aioqnn.profile._reports.text import printable
 
 # Names come from models, so nothing that is printed is read as markup.
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -29,17 +30,10 @@ def reserve_stdout() -> None:
     if sys.stdout is None:
         return
     sys.stdout.flush()
-    codecs.register_error("aioqnn", _in_ascii)
-    sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="aioqnn")  # noqa: SIM115
+    encoding = sys.stdout.encoding
+    sys.stdout = open(os.dup(1), "w", encoding=encoding, errors="backslashreplace")  # noqa: SIM115
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
-
-
-def _in_ascii(error: UnicodeError) -> tuple[str, int]:
-    """For a stdout that is not Unicode, as a redirected one on Windows: bars must stay bars."""
-    assert isinstance(error, UnicodeEncodeError)
-    text = error.object[error.start : error.end].translate(str.maketrans("█·", "#."))
-    return text.encode("ascii", "backslashreplace").decode(), error.end
 
 
 def drop_unwritten() -> None:
@@ -56,19 +50,36 @@ def leave_now() -> NoReturn:
     os._exit(Status.INTERRUPTED)
 
 
-def printable(text: object) -> str:
-    """`text` with escape sequences spelt out, so that a model's names cannot drive the terminal."""
-    return "\n".join(map(_text.printable, str(text).splitlines()))
+def say(line: str = "", style: str | None = None) -> None:
+    """Print one line of the result, with any control character in it spelt out."""
+    out.print(printable(line), style=style)
 
 
-def say(text: object = "", style: str | None = None) -> None:
-    """Print a line of the result."""
-    out.print(printable(text), style=style)
+def say_lines(text: str, style: str | None = None) -> None:
+    """Print text of several lines, in which each name has been made `printable`."""
+    for line in text.split("\n"):
+        say(line, style)
+
+
+def _message(text: object) -> str:
+    """An error has lines of its own. They are indented, and a quoted name adds none."""
+    whole = re.sub(r'"[^"]*"', lambda name: printable(name[0]), str(text))
+    return "\n  ".join(map(printable, re.split(r"\r?\n", whole.rstrip("\r\n"))))
 
 
 def note(label: str, text: object, colour: str = "yellow") -> None:
     """Print a warning or an error."""
-    err.print(Text.assemble((f"{label}: ", f"bold {colour}"), printable(text)))
+    err.print(Text.assemble((f"{label}: ", f"bold {colour}"), _message(text)))
+
+
+class LogLines(logging.Formatter):
+    """One line for each record, but for its traceback."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))
 
 
 def print_json(value: object) -> None:
@@ -85,7 +96,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
             overflow="fold",
         )
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else printable(cell) for cell in row))
+        table.add_row(*(cell if isinstance(cell, Text) else printable(str(cell)) for cell in row))
     # In a file or a pipe, each row stays on one line however long it is.
     options = out.options if out.is_terminal else out.options.update_width(10_000)
     for line in out.render_lines(table, options, pad=False):
@@ -100,15 +111,6 @@ def print_facts(facts: Mapping[str, object]) -> None:
 
 def dotted(version: Sequence[int]) -> str:
     return ".".join(map(str, version))
-
-
-def size(count: float) -> str:
-    """A number of bytes, for people."""
-    for unit in ("B", "kB", "MB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.1f} GB"
 
 
 @contextmanager

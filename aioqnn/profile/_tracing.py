@@ -1,6 +1,5 @@
 """Where spans and metrics go, and how many spans there may be."""
 
-import time
 from dataclasses import dataclass
 
 from opentelemetry.metrics import MeterProvider
@@ -9,8 +8,6 @@ from opentelemetry.trace import TracerProvider
 from ..errors import InputError
 
 SCOPE = "aioqnn"
-
-_RATE_WHILE_SHORT = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,29 +43,3 @@ class Tracing:
                     f"{name} must be an OpenTelemetry provider, with {method}(), "
                     f"and is a {type(provider).__name__}."
                 )
-
-
-class Budget:
-    """A token bucket that holds one second's worth, and fills slowly while it runs short.
-
-    A burst should be traced whole. Calls that never stop coming are sampled in any case, and
-    there a few examples a second serve as well as many, at less cost in throughput.
-    """
-
-    def __init__(self, per_second: int) -> None:
-        self._rate = per_second
-        self._tokens = float(per_second)
-        self._checked = self._short_until = time.monotonic()
-
-    def has(self, tokens: int) -> bool:
-        now = time.monotonic()
-        short = max(min(now, self._short_until) - self._checked, 0)
-        seconds = now - self._checked - short * (1 - _RATE_WHILE_SHORT)
-        self._tokens = min(self._tokens + seconds * self._rate, self._rate)
-        self._checked = now
-        if self._tokens < tokens:
-            self._short_until = now + 0.25
-        return self._tokens >= tokens
-
-    def spend(self, tokens: int) -> None:
-        self._tokens -= tokens

@@ -78,7 +78,7 @@ def test_a_mistake_in_compile_is_explained(aioqnn, free, words, message):
 def test_the_cache_is_listed_trimmed_and_cleared(aioqnn, free, monkeypatch, tmp_path):
     monkeypatch.setenv("AIOQNN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("AIOQNN_CACHE_LIMIT", "5MB")
-    assert aioqnn("cache").out.startswith("0 models (0 B)")
+    assert aioqnn("cache").out.startswith("0 models (0 bytes)")
     runs = [aioqnn("compile", "free.onnx", "--dim", f"batch={n}", "--json") for n in (1, 2, 1)]
     assert [run.json()["cache"] for run in runs] == ["miss", "miss", "hit"]
 
@@ -138,3 +138,17 @@ def test_files_and_flags_that_would_be_lost_in_silence(aioqnn, matmul):
     with warnings.catch_warnings():
         warnings.simplefilter("always")
         assert "from an earlier run" in aioqnn("run", matmul.path, "x.npy", "-o", "out").err
+
+
+@pytest.mark.parametrize("argument", ["a=b=~/x.npy", "a=b:=x.npy", "c=x.npy"])
+def test_a_report_does_not_replace_an_input(aioqnn, tmp_path, monkeypatch, argument):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    tensor = (np.float32, (1, 4))
+    models.build("m.onnx", [models.node("Add", "a=b a=b", "y")], {"a=b": tensor}, {"y": tensor})
+    file = Path(argument if argument.startswith("c") else "x.npy")
+    np.save(file, np.ones((1, 4), np.float32))
+    before = file.read_bytes()
+    done = aioqnn("profile", "m.onnx", "--input", argument, "--runs", 1, "--save", file)
+    assert (done.status, file.read_bytes()) == (2, before)
+    assert "is also the source, an input or a report" in done.err

@@ -82,10 +82,8 @@ def test_stdout_is_json_in_spite_of_libraries_and_exporters(matmul):
 
 
 def test_a_stdout_that_is_not_unicode_loses_nothing():
-    code = (
-        "from aioqnn.cli import terminal as t; t.reserve_stdout(); t.say('|\\u2588\\xb7| \\u6a21')"
-    )
-    assert python("-c", code, PYTHONIOENCODING="ascii").stdout == "|#.| \\u6a21\n"
+    code = "from aioqnn.cli import terminal as t; t.reserve_stdout(); t.say('a \\u6a21')"
+    assert python("-c", code, PYTHONIOENCODING="ascii").stdout == "a \\u6a21\n"
 
 
 @posix

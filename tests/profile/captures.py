@@ -2,6 +2,8 @@
 
 from aioqnn._qnn.events import RawEvent
 from aioqnn.profile import Profile
+from aioqnn.profile._profile import profile_of_call, profile_of_rows
+from aioqnn.profile._reports import files
 
 US, BYTES, CYCLES, COUNT, OBJECT, NONE = range(1, 7)
 NAMES = {
@@ -33,7 +35,7 @@ def htp_events(cycles=CYCLES_BY_NODE, busy=2000, accelerator=2500, whole=3000):
 
 
 def profile_of(rows, *, backend="htp", ops=NAMES, model="net"):
-    return Profile._from_native(
+    return profile_of_call(
         lambda *_: rows,
         model=model,
         graph="main",
@@ -42,6 +44,11 @@ def profile_of(rows, *, backend="htp", ops=NAMES, model="net"):
         emulated=True,
         ops=ops,
     )
+
+
+def parsed(content, name=""):
+    """What `Profile.load` gives for a file of these bytes."""
+    return Profile.aggregate(map(profile_of_rows, files.parse(content, name)))
 
 
 def runs_of(*cycles):

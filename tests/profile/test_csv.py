@@ -8,8 +8,8 @@ import pytest
 
 from aioqnn.errors import InputError
 from aioqnn.profile import Profile
-from aioqnn.profile._reports import files as _files
-from aioqnn.profile._reports import ort_csv as _csv
+from aioqnn.profile._reports import files, ort_csv
+from tests.profile.captures import parsed
 
 HEADER = "Msg Timestamp,Message,Time,Unit of Measurement,Timing Source,Event Level,Event Identifier"
 FINALIZE = """\
@@ -31,7 +31,7 @@ NAME = '/größe/Mat,Mul "x";y'
 
 
 def read(content):
-    return _files.parse(content.encode() if isinstance(content, str) else content, "capture")
+    return parsed(content.encode() if isinstance(content, str) else content, "capture")
 
 
 def resaved(delimiter=",", cell=str, **options):
@@ -97,6 +97,7 @@ def test_every_form_reads_the_same(form):
         ("", "empty"),
         ("a,b\n1,2\n", "neither a saved profile nor"),
         (b"PK\x03\x04xl/", "Save it as CSV"),
+        (CAPTURE.encode() + b"\x81", "not text in UTF-8, UTF-16 or Windows-1252"),
         (HEADER, "no events"),
         (CAPTURE.replace("1234567", "1.23E+06"), "line 8: Time must be a count with all"),
         (CAPTURE.replace("1234567", "#####"), "line 8: Time must"),
@@ -113,7 +114,7 @@ def test_every_form_reads_the_same(form):
         (f"{HEADER}\n{RUN.splitlines()[2]}", "line 2: a SUB-EVENT comes before"),
         (CAPTURE.replace(RUN.splitlines()[-1], "", 1), "line 13: .* comes twice in one run"),
         (f"{HEADER}\n{FINALIZE}{RUN.splitlines()[2]}", "line 5: an op's cycles come under"),
-        (CAPTURE + "x" * (_csv.MAX_LINE + 1), "line 19 is longer"),
+        (CAPTURE + "x" * (ort_csv.MAX_LINE + 1), "line 19 is longer"),
     ],
     ids=lambda value: "" if len(value) > 50 else None,
 )
@@ -136,7 +137,7 @@ def test_a_sorted_capture_is_refused(resnet_csv, column, descending):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(_files.MAX_BYTES + 1)
+        file.truncate(files.MAX_BYTES + 1)
     with pytest.raises(InputError, match="larger than 256 MiB"):
         Profile.load(tmp_path / "huge.csv")
 
@@ -165,3 +166,10 @@ def test_a_public_capture_of_resnet(resnet_csv):
     assert [sum(op.cycles for op in run.ops) for run in profile.runs] == totals
     assert [run.cycles for run in profile.runs] == totals
     assert [part.operation for part in profile.setup] == ["finalize"]
+
+
+@pytest.mark.parametrize("name", ["½", "ÉIMG€", "µ°", "ß_ü", "à"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_names_that_look_like_no_language_keep_their_letters(name, encoding):
+    for text in (f"{name}.raw\n", f"x:=data/{name}/001.raw\n" * 50, CAPTURE.replace("größe", name)):
+        assert files.decode(text.encode(encoding)) == text

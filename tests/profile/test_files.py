@@ -10,7 +10,7 @@ import pytest
 
 from aioqnn.errors import InputError
 from aioqnn.profile import Profile
-from aioqnn.profile._reports import files as _files
+from aioqnn.profile._reports import files
 from tests.profile.captures import (
     HOSTILE,
     NONE,
@@ -69,7 +69,7 @@ def test_a_damaged_file_says_where(old, new, message):
     text = SAMPLE.read_text()
     assert old in text
     with pytest.raises(InputError, match=message):
-        _files.parse(text.replace(old, new).encode(), "")
+        files.parse(text.replace(old, new).encode(), "")
 
 
 def test_a_failed_save_names_the_users_path(tmp_path):

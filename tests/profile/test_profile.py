@@ -7,6 +7,7 @@ import pytest
 
 from aioqnn.errors import InputError
 from aioqnn.profile import Event, Op, Profile, Tracing
+from aioqnn.profile._profile import profile_of_call
 from tests.profile.captures import (
     BYTES,
     CYCLES,
@@ -34,7 +35,7 @@ def test_ops_share_the_accelerators_time_without_its_waiting():
 
 def test_events_are_read_once_and_only_when_wanted():
     reads = []
-    profile = Profile._from_native(
+    profile = profile_of_call(
         lambda: reads.append(1) or htp_events(),
         model="m",
         graph="g",

@@ -14,10 +14,10 @@ from opentelemetry.sdk.trace import SpanProcessor
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from opentelemetry.trace import StatusCode
 
+from aioqnn._telemetry import budgets
+from aioqnn._telemetry.budgets import Budget
 from aioqnn._telemetry.recorder import Recorder
 from aioqnn.errors import AbortedError, ExecutionError, TimedOutError
-from aioqnn.profile import _spans, _tracing
-from aioqnn.profile._tracing import Budget
 from tests.profile.captures import US, event, htp_events, profile_of
 from tests.profile.conftest import Telemetry
 
@@ -39,11 +39,12 @@ def clock(monkeypatch):
 
     class Clock:
         now = 0.0
+        perf_counter_ns = staticmethod(time.perf_counter_ns)
 
         def monotonic(self):
             return self.now
 
-    monkeypatch.setattr(_tracing, "time", clock := Clock())
+    monkeypatch.setattr(budgets, "time", clock := Clock())
     return clock
 
 
@@ -111,7 +112,7 @@ async def test_past_the_stage_budget_a_call_has_one_span_that_says_so(telemetry,
 
 
 async def test_a_loop_that_never_turns_does_not_pile_up_work(telemetry, monkeypatch):
-    monkeypatch.setattr(_spans, "_MAX_BACKLOG", 3)
+    monkeypatch.setattr(budgets, "_MAX_BACKLOG", 3)
     recorder = recorder_for(telemetry.tracing())
     for _ in range(10):
         finish(recorder.graph("net", "main").start("normal"))
@@ -208,18 +209,20 @@ async def test_gauges_add_up_backends_and_outlive_none(telemetry):
     assert observed() == [0, 0, 1.75]
 
 
-async def test_an_operation_nests_its_stages_and_the_backends_events(telemetry):
+async def test_an_operation_nests_its_stages_and_the_backends_events(telemetry, monkeypatch):
+    now = 10**15
+    clock = types.SimpleNamespace(time_ns=lambda: now, perf_counter_ns=lambda: now)
+    monkeypatch.setattr("aioqnn._telemetry.records.time", clock)
     recorder = recorder_for(telemetry.tracing())
     with recorder.operation("load", "net") as operation:
-        start = time.time_ns()
-        await asyncio.sleep(0.004)
+        start = now
+        now += 4 * 10**6
         operation.stages = [
             ("lower", start + 1000, start + 10**6),
             ("compile", start, start + 3 * 10**6),
         ]
-        native = time.perf_counter_ns()
-        await asyncio.sleep(0.002)
-        operation.timing = native, time.perf_counter_ns()
+        operation.timing = now, now + 2 * 10**6
+        now += 3 * 10**6
         operation.events = [event("RPC time", 1002, US, 9 * 10**6), event("init", 100, US, 700)]
         operation.cache = "miss"
     await recorder.aclose()
@@ -242,7 +245,7 @@ def test_global_providers_are_found_when_set_later_and_never_set_by_us():
     script = """
 import asyncio, sys
 from opentelemetry import metrics, trace
-from aioqnn.profile._recorder import Recorder
+from aioqnn._telemetry.recorder import Recorder
 
 async def main():
     recorder = Recorder(None, backend="htp", soc=None, emulated=True, gauges=lambda: (0, 0, 0))
@@ -269,7 +272,7 @@ asyncio.run(main())
 
 def test_a_budget_fills_at_a_quarter_of_its_rate_while_it_runs_short(monkeypatch):
     clock = types.SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr("aioqnn.profile._tracing.time", clock)
+    monkeypatch.setattr("aioqnn._telemetry.budgets.time", clock)
     now = 0.0
     budget, granted = Budget(100), []
     for second in (0, 1, 2, 5):  # 3 and 4 are idle

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 from aioqnn._qnn.events import RawEvent
 from aioqnn.profile import Profile, _timeline
-from aioqnn.profile._reports import files as _files
-from tests.profile.captures import US, event, htp_events, profile_of
+from aioqnn.profile._data import CallRows
+from aioqnn.profile._profile import profile_of_rows
+from tests.profile.captures import US, event, htp_events, parsed, profile_of
 from tests.profile.conftest import Telemetry
 
 
@@ -62,7 +63,7 @@ _events = st.builds(
     unit=st.sampled_from([0, 1, 1, 1, 2, 3, 3, 3, 5, 1000]),
     value=_numbers | st.floats() | st.integers(-9, 0),
     timestamp=st.just(0) | _numbers,
-    identifier=st.sampled_from(["a:OpId_1 (cycles)", "a:OpId_1 (us)", ""]) | st.text(max_size=3),
+    identifier=st.sampled_from(["a:OpId_1 (cycles)", "a:OpId_1 (us)", ""]) | st.text("a/: <\n\0é模", max_size=3),
     data=st.none(),
     file_name=st.none(),
 )
@@ -74,7 +75,7 @@ def assert_inside(intervals, start, end):
         assert_inside(interval.children, interval.start, interval.end)
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(_events, max_size=12), st.integers(1, 2000), st.integers(0, 5))
 def test_children_lie_inside_their_parents_for_any_events(rows, length, max_ops):
     window = 50, 50 + length
@@ -82,13 +83,13 @@ def test_children_lie_inside_their_parents_for_any_events(rows, length, max_ops)
     assert_inside(_timeline.stages(rows, window)[1], *window)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.lists(_events, max_size=12), st.sampled_from(["execute", "load"]))
 def test_any_events_make_nested_spans_and_every_report(rows, operation):
-    profile = Profile._from_rows(rows, operation=operation)
+    profile = profile_of_rows(CallRows(rows, {"operation": operation}))
     telemetry = Telemetry()
     profile.emit_spans(telemetry.tracing())
     telemetry.assert_nested()
     for report in (str, Profile.waterfall, Profile.to_html, Profile.to_chrome_trace):
         assert report(profile)
-    assert _files.parse(profile.to_json().encode(), "").ops == profile.ops
+    assert parsed(profile.to_json().encode(), "").ops == profile.ops

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...errors import InputError
 from .. import _statistics as statistics
-from .._profile import Profile
+from .._data import ProfileData
 
 
 class Change(NamedTuple):
@@ -31,7 +31,9 @@ class _Cost(NamedTuple):
     p95: float
 
 
-def compare(before: Profile, after: Profile, threshold: float, min_share: float) -> Comparison:
+def compare_profiles(
+    before: ProfileData, after: ProfileData, threshold: float, min_share: float
+) -> Comparison:
     """A change counts if it is more than `threshold` of the op, at least `min_share` of the whole
     run, and beyond the noise: the slower side's median must pass the faster side's p95.
     """
@@ -60,7 +62,7 @@ def compare(before: Profile, after: Profile, threshold: float, min_share: float)
     return Comparison("cycles" if counted else "seconds", change("total", *totals), ops)
 
 
-def _total(profile: Profile, counted: bool) -> _Cost:
+def _total(profile: ProfileData, counted: bool) -> _Cost:
     totals = [
         sum(op.cycles or 0 for op in run.ops) if counted else run.duration
         for run in profile.runs
@@ -72,7 +74,7 @@ def _total(profile: Profile, counted: bool) -> _Cost:
     return _Cost(None, median, p95)
 
 
-def _costs(profile: Profile, counted: bool) -> dict[str, _Cost]:
+def _costs(profile: ProfileData, counted: bool) -> dict[str, _Cost]:
     types = {op.name: op.type for op in profile.ops}
     return {
         row.name: _Cost(types[row.name], row.cycles or 0, row.cycles_p95 or 0)

@@ -10,7 +10,7 @@ from typing import Any
 from opentelemetry import trace
 
 from .. import _timeline as timeline
-from .._profile import LABELS, Profile, identity
+from .._data import LABELS, ProfileData, identity
 from .._spans import write
 from .._statistics import OpStatistics
 from .._timeline import Interval
@@ -20,11 +20,11 @@ from .text import caveats, printable
 _MAX_LENGTH = 86_400 * 10**6  # microseconds; more is a damaged value
 
 
-def _length(call: Profile) -> int:
+def _length(call: ProfileData) -> int:
     return min(max(round((call.duration or 0) * 1e6), len(call._rows), 1), _MAX_LENGTH)
 
 
-def _calls(profile: Profile, start: int, max_ops: int | None) -> Iterator[Interval]:
+def _calls(profile: ProfileData, start: int, max_ops: int | None) -> Iterator[Interval]:
     """The calls back to back: a profile keeps their lengths, but not when they were made."""
     for call in profile._parts:
         window = start, start + _length(call)
@@ -40,7 +40,7 @@ def _calls(profile: Profile, start: int, max_ops: int | None) -> Iterator[Interv
         start = window[1]
 
 
-def emit_spans(profile: Profile, tracing: Tracing) -> None:
+def emit_spans(profile: ProfileData, tracing: Tracing) -> None:
     provider = tracing.tracer_provider or trace.get_tracer_provider()
     start = max(time.time_ns() // 1000 - sum(map(_length, profile._parts)), 1)
     calls = _calls(profile, start, tracing.op_spans_per_call)
@@ -53,7 +53,7 @@ def emit_spans(profile: Profile, tracing: Tracing) -> None:
             flush()
 
 
-def chrome_trace(profile: Profile) -> str:
+def chrome_trace(profile: ProfileData) -> str:
     title = (profile.model or "profile") + " (emulator timings)" * bool(profile.emulated)
     entries: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": 1, "tid": 1, "args": {"name": title}}
@@ -87,7 +87,7 @@ def chrome_trace(profile: Profile) -> str:
     return json.dumps({"traceEvents": entries, "otherData": other}, allow_nan=False)
 
 
-def ops_csv(profile: Profile) -> str:
+def ops_csv(profile: ProfileData) -> str:
     def cell(value: object) -> object:
         if not isinstance(value, str):
             return value

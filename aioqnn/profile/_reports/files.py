@@ -1,21 +1,20 @@
 """Profiles on disk."""
 
-import codecs
+import math
 import os
 import re
 from pathlib import Path
 
 from ..._atomic import replacing
 from ...errors import InputError
-from .._profile import Profile
-from . import ort_csv as _csv
-from . import saved as _json
+from .._data import CallRows, ProfileData
+from . import ort_csv, saved
 
 MAX_BYTES = 256 * 2**20
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def load(path: Path) -> Profile:
+def load(path: Path) -> list[CallRows]:
     with path.open("rb") as file:
         too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
         content = b"" if too_large else file.read(MAX_BYTES + 1)  # a pipe has no size
@@ -27,30 +26,28 @@ def load(path: Path) -> Profile:
         raise InputError(f"Cannot read a profile from {path}: {error}") from None
 
 
-def parse(content: bytes, name: str) -> Profile:
+def parse(content: bytes, name: str) -> list[CallRows]:
     if content.startswith(_SPREADSHEETS):
         raise InputError("it is a spreadsheet's own file, or a ZIP. Save it as CSV.")
     text = decode(content)
+    if text is None:
+        raise InputError("it is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     if not text.strip():
         raise InputError("it is empty.")
     if text.lstrip().startswith(("{", "[")):
-        parts = _json.loads(text)
-    else:
-        calls, names = _csv.read(text)
-        parts = [
-            Profile._from_rows(rows, names=names, model=name, operation=operation)
-            for operation, rows in calls
-        ]
-    return parts[0] if len(parts) == 1 else Profile.aggregate(parts)
+        return saved.loads(text)
+    calls, names = ort_csv.read(text)
+    return [CallRows(rows, {"model": name, "operation": kind}, names) for kind, rows in calls]
 
 
-def decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")  # what Excel writes for "CSV"
+def decode(content: bytes) -> str | None:
+    """Text as editors and spreadsheets save it, or None if it is not that."""
+    from charset_normalizer import from_bytes
+
+    # Names and figures are no prose, so how odd a reading looks must neither drop nor rank it.
+    readings = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf)
+    best = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
+    return None if best is None else str(best)
 
 
 def holds_profile(path: Path) -> bool:
@@ -60,8 +57,8 @@ def holds_profile(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        start = decode(file.read(1024)).lower()
-    return "unit of measurement" in start or f'"{_json.FORMAT}"' in start
+        start = file.read(1024).replace(b"\0", b"").lower()  # the marks are ASCII, or UTF-16
+    return b"unit of measurement" in start or f'"{saved.FORMAT}"'.encode() in start
 
 
 def write(path: Path, text: str) -> None:
@@ -76,8 +73,8 @@ def write(path: Path, text: str) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def save_objects(profile: Profile, folder: Path) -> list[Path]:
-    saved: list[Path] = []
+def save_objects(profile: ProfileData, folder: Path) -> list[Path]:
+    paths: list[Path] = []
     for row in (row for part in profile._parts for row in part._rows):
         if row.data is None:
             continue
@@ -85,10 +82,10 @@ def save_objects(profile: Profile, folder: Path) -> list[Path]:
         # The name comes from a backend or a file: keep it inside the folder, and harmless.
         base = re.split(r"[/\\]", row.file_name or "")[-1][-100:]
         name = re.sub(r"[^\w.-]", "_", base, flags=re.ASCII).strip(".") or "object.bin"
-        number = len(saved)
+        number = len(paths)
         while (path := folder / f"{number}-{name}").exists():
             number += 1
         with path.open("xb") as file:
             file.write(row.data)
-        saved.append(path)
-    return saved
+        paths.append(path)
+    return paths

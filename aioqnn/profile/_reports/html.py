@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
-from .._profile import Profile
+from .._data import ProfileData
 from .._statistics import OpStatistics
 from . import text
 
@@ -27,7 +27,7 @@ def _attribute(value: str) -> str:
     return html.escape(text.printable(value))
 
 
-def fragment(profile: Profile) -> str:
+def fragment(profile: ProfileData) -> str:
     rows = profile.by_op()
     body = _table("op", rows[:_NOTEBOOK_ROWS], profile) if rows else _events(profile)
     more = len(rows) - _NOTEBOOK_ROWS
@@ -38,7 +38,7 @@ def fragment(profile: Profile) -> str:
     )
 
 
-def page(profile: Profile) -> str:
+def page(profile: ProfileData) -> str:
     style, script = (
         files(__package__).joinpath(name).read_text("utf-8") for name in ("report.css", "report.js")
     )
@@ -74,11 +74,11 @@ def page(profile: Profile) -> str:
     )
 
 
-def _events(profile: Profile) -> str:
+def _events(profile: ProfileData) -> str:
     return "<pre>" + "\n".join(map(_escape, text.event_table(profile, None))) + "</pre>"
 
 
-def _table(title: str, rows: Sequence[OpStatistics], profile: Profile) -> str:
+def _table(title: str, rows: Sequence[OpStatistics], profile: ProfileData) -> str:
     columns = text.op_columns(title, rows, len(profile.runs))
     head = "".join(
         f'<th scope="col" style="text-align:{"left" if column.is_text else "right"}"'

@@ -12,13 +12,13 @@ from typing import Any
 from ..._qnn.events import RawEvent
 from ...errors import InputError
 from .. import _statistics as statistics
-from .._profile import LABELS, Profile
+from .._data import LABELS, CallRows, ProfileData
 
 FORMAT = "aioqnn.profile"
 VERSION = 1
 
 
-def dumps(profile: Profile) -> str:
+def dumps(profile: ProfileData) -> str:
     summary = {label: getattr(profile, label) for label in LABELS} | {
         "runs": len(profile.runs),
         "duration": profile.duration,
@@ -50,7 +50,7 @@ def _dump_event(row: RawEvent) -> list[Any]:
     return fields
 
 
-def loads(text: str) -> list[Profile]:
+def loads(text: str) -> list[CallRows]:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
@@ -80,7 +80,7 @@ def loads(text: str) -> list[Profile]:
             _checked(labels["operation"], str)
             rows = [_load_event(*_checked(row, list)) for row in _checked(call["events"], list)]
             elapsed = None if call["elapsed_us"] is None else _whole(call["elapsed_us"])
-            calls.append(Profile._from_rows(rows, names=names, elapsed=elapsed, **labels))
+            calls.append(CallRows(rows, labels, names, elapsed))
         if not calls:
             raise ValueError("there is none")
     except (KeyError, TypeError, ValueError) as error:

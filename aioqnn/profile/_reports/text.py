@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .. import _statistics as statistics
+from .._data import ProfileData
 from .._events import UNIT_NAMES
-from .._profile import Profile
 from .._statistics import OpStatistics
 
 EMULATED = "Emulator timings: they say nothing about an NPU's speed."
@@ -70,7 +70,7 @@ def columns(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: 
     return ["  ".join(pad(row[i], i) for i in kept).rstrip() for row in (header, *rows)]
 
 
-def headline(profile: Profile) -> str:
+def headline(profile: ProfileData) -> str:
     where = ", ".join(
         filter(None, (profile.backend, profile.soc, "emulator" * bool(profile.emulated)))
     )
@@ -91,7 +91,7 @@ def headline(profile: Profile) -> str:
     return f"{title}: {', '.join(facts) or 'no events'}"
 
 
-def caveats(*profiles: Profile) -> list[str]:
+def caveats(*profiles: ProfileData) -> list[str]:
     known = {
         EMULATED: any(profile.emulated for profile in profiles),
         UNKNOWN_DEVICE: any(profile.emulated is None for profile in profiles),
@@ -100,7 +100,7 @@ def caveats(*profiles: Profile) -> list[str]:
     return [note for note, applies in known.items() if applies]
 
 
-def notes(profile: Profile) -> list[str]:
+def notes(profile: ProfileData) -> list[str]:
     """The caveats, after a warning if tuning ops would gain little: shares are of ops alone."""
     fractions = (
         sum(op.duration or 0 for op in run.ops) / run.duration
@@ -160,7 +160,7 @@ def op_table(title: str, rows: Sequence[OpStatistics], limit: int | None, runs: 
     return lines
 
 
-def event_table(profile: Profile, limit: int | None) -> list[str]:
+def event_table(profile: ProfileData, limit: int | None) -> list[str]:
     cells = []
     for row in profile._rows[:limit]:
         unit = UNIT_NAMES.get(row.unit, f"(unit {row.unit})")
@@ -177,13 +177,13 @@ def event_table(profile: Profile, limit: int | None) -> list[str]:
     return lines
 
 
-def typical(profile: Profile) -> Profile:
+def typical(profile: ProfileData) -> ProfileData:
     """The run of median duration, or the first of the other parts if there is no run."""
     runs = sorted(profile.runs, key=lambda run: run.duration or 0)
     return runs[len(runs) // 2] if runs else profile.setup[0]
 
 
-def report(profile: Profile, limit: int | None) -> str:
+def report(profile: ProfileData, limit: int | None) -> str:
     if profile.ops and profile.runs:
         body = op_table("op", profile.by_op(), limit, len(profile.runs))
     else:
@@ -191,7 +191,7 @@ def report(profile: Profile, limit: int | None) -> str:
     return "\n".join((headline(profile), *body, *notes(profile)))
 
 
-def waterfall(profile: Profile, limit: int | None, width: int) -> str:
+def waterfall(profile: ProfileData, limit: int | None, width: int) -> str:
     ops = profile.ops
     if not ops:
         return report(profile, limit)

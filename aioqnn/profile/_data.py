@@ -1,0 +1,161 @@
+"""What a profile holds, and the figures that follow from it. Reports take this."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
+
+from .._qnn.events import RawEvent
+from ..errors import InputError
+from . import _events as events
+from . import _statistics as statistics
+from ._events import Event
+from ._ops import Names, Op, Run
+from ._statistics import OpStatistics
+from ._timeline import Attributes
+
+LABELS = ("model", "graph", "backend", "soc", "emulated", "operation", "cache")
+
+
+def identity(**labels: str | bool | None) -> Attributes:
+    """Labels as attributes, without those that are not known."""
+    return {f"qnn.{name}": value for name, value in labels.items() if value is not None}
+
+
+class CallRows(NamedTuple):
+    """One call's events, as a file or the record of a load gives them."""
+
+    rows: list[RawEvent]
+    labels: Mapping[str, str | bool | None]  # some of LABELS
+    names: Names = MappingProxyType({})
+    elapsed: int | None = None  # microseconds
+
+
+class ProfileData:
+    """The events of one call, or of many: `Profile` without its reports."""
+
+    model: str | None = None
+    graph: str | None = None
+    backend: str | None = None
+    soc: str | None = None
+    emulated: bool | None = None
+    operation: str = "execute"
+    """``"execute"``, ``"load"``, ``"finalize"`` and so on."""
+    cache: str | None = None
+    """``"hit"`` or ``"miss"``, for a load that went through the compile cache."""
+
+    _read: Callable[..., Iterable[RawEvent]] = list
+    _names: Names = MappingProxyType({})
+    _elapsed: int | None = None  # microseconds, where we timed the whole ourselves
+    _members: tuple[Self, ...] = ()  # of an aggregate
+
+    @classmethod
+    def aggregate(cls, profiles: Iterable[Self | None]) -> Self:
+        """Many runs of one graph as one profile, whose figures are medians.
+
+        Profiles of loads may be among them, and are kept in `setup`. ``None``, which is what an
+        unsampled call has for a profile, is skipped.
+        """
+        given = [profile for profile in profiles if profile is not None]
+        if others := {type(each).__name__ for each in given if not isinstance(each, ProfileData)}:
+            raise InputError(f"aggregate takes profiles, and got {others.pop()}. Use its .profile.")
+        members = tuple(part for profile in given for part in profile._parts)
+        if not members:
+            raise InputError(
+                'There is no profile to aggregate. Run the graph with profile="detailed".'
+            )
+        runs = [member for member in members if member.operation == "execute"]
+        if len(graphs := {(run.model, run.graph) for run in runs}) > 1:
+            listed = ", ".join(sorted(f"{model} ({graph})" for model, graph in graphs))
+            raise InputError(f"These profiles are of different graphs: {listed}. Pick one.")
+        first = (runs or members)[0]
+        self = cls()
+        vars(self).update({label: getattr(first, label) for label in LABELS})
+        if any(member.emulated for member in members):
+            self.emulated = True
+        self._members = members
+        return self
+
+    @property
+    def _parts(self) -> tuple[Self, ...]:
+        return self._members or (self,)
+
+    @property
+    def runs(self) -> tuple[Self, ...]:
+        """The profile of each execute call that this one holds."""
+        return tuple(part for part in self._parts if part.operation == "execute")
+
+    @property
+    def setup(self) -> tuple[Self, ...]:
+        """The profiles that it holds of other work: loading, finalizing, freeing."""
+        return tuple(part for part in self._parts if part.operation != "execute")
+
+    @cached_property
+    def _rows(self) -> list[RawEvent]:
+        return list(self._read())
+
+    def _sorted(self) -> Run:
+        return Run(self._names, self.backend).add(self._rows)
+
+    @cached_property
+    def events(self) -> tuple[Event, ...]:
+        """Everything that the backend reported, as a tree; for an aggregate, call after call."""
+        return tuple(event for part in self._parts for event in events.tree(part._rows))
+
+    @cached_property
+    def ops(self) -> tuple[Op, ...]:
+        """Every op, in the backend's order. Empty unless the level was ``"detailed"``."""
+        if self._members:
+            return statistics.median_ops(self._ops_by_run())
+        run = self._sorted()
+        return tuple(map(run.op, range(len(run.nodes))))
+
+    @property
+    def duration(self) -> float | None:
+        """Seconds that the call took, by the backend's account; for a load, by aioqnn's."""
+        if self._members:
+            return statistics.percentile((run.duration for run in self.runs or self.setup), 0.5)
+        if self._elapsed is not None:
+            return self._elapsed / 1e6
+        times = [row for row in self._rows if row.unit == events.MICROSECONDS and row.depth == 0]
+        whole = [row for row in times if row.type in events.OPERATIONS] or times
+        return max(events.amount(row.value) for row in whole) / 1e6 if whole else None
+
+    @property
+    def cycles(self) -> int | None:
+        """The accelerator's own total of cycles, where it gives one."""
+        if self._members:
+            return statistics.whole(statistics.percentile((run.cycles for run in self.runs), 0.5))
+        totals = (row for row in self._rows if row.type == events.ACCELERATOR_CYCLES)
+        return next((events.amount(row.value) for row in totals), None)
+
+    def _ops_by_run(self) -> list[tuple[Op, ...]]:
+        return [run.ops for run in self.runs]
+
+    def by_op(self) -> tuple[OpStatistics, ...]:
+        """Median and p95 of each op, heaviest first. Ops of one name and type are added up."""
+        return statistics.group(self._ops_by_run(), lambda op: (op.name, op.type))
+
+    def by_type(self) -> tuple[OpStatistics, ...]:
+        """The same for each op type. Ops of unknown type are under ``"(unknown)"``."""
+        return statistics.group(self._ops_by_run(), lambda op: (op.type or "(unknown)", op.type))
+
+    def by_prefix(self, depth: int = 1) -> tuple[OpStatistics, ...]:
+        """The same for the first `depth` parts of names like ``/encoder/layer.0/MatMul``."""
+        if depth < 1:
+            raise InputError(f"depth must be 1 or more, and is {depth}.")
+        return statistics.group(
+            self._ops_by_run(), lambda op: (statistics.prefix(op.name, depth), None)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_read": self._rows.copy, "_names": dict(self._names)}
+
+
+def unread(profile: ProfileData, outline: bool) -> tuple[Run, Iterator[RawEvent]]:
+    """An empty run and the events to add to it, for a reader that must pause between batches.
+
+    An `outline` may leave out all ops but the first.
+    """
+    rows = profile._read(True) if outline else profile._read()
+    return Run(profile._names, profile.backend), iter(rows)
