@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import aioqnn
+from aioqnn._tasks import threads
 from aioqnn.cli import terminal
 from aioqnn.cli.parameters import parse_dims
 from aioqnn.profile._reports.text import printable
@@ -22,16 +23,16 @@ _CLEAN_UP_SECONDS = 0.5
 
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but Ctrl-C waits neither for a busy device nor for a slow file."""
-    earlier = set(threading.enumerate())
     with asyncio.Runner() as runner:
         loop = runner.get_loop()
         task = loop.create_task(work)
 
         def interrupt(*_: object) -> None:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            watchdog = threading.Timer(_CLEAN_UP_SECONDS, terminal.leave_now)
-            earlier.add(watchdog)
-            watchdog.start()
+            try:
+                threading.Timer(_CLEAN_UP_SECONDS, terminal.leave_now).start()
+            except RuntimeError:  # no thread is left to end a clean-up that hangs
+                terminal.leave_now()
             loop.call_soon_threadsafe(task.cancel)
 
         if (handler := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
@@ -40,7 +41,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
             return loop.run_until_complete(task)
         except asyncio.CancelledError:
             # A cancelled compile's thread deletes its files after the task has ended.
-            while set(threading.enumerate()) - earlier:
+            while threads.any_busy():
                 time.sleep(0.005)
             terminal.leave_now()
         finally:
