@@ -1,12 +1,16 @@
 """Writing a file that a failure, or another process, never sees half of."""
 
+import atexit
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL = ".part"
+
+_unfinished: dict[Path, BinaryIO | None] = {}
 
 
 @contextmanager
@@ -19,15 +23,66 @@ def replacing(
     """
     partial = path.with_name(f"{path.name[:64]}.{os.urandom(6).hex()}{PARTIAL}")
     try:
-        with partial.open("xb") as file:
-            if os.name == "posix":
-                with suppress(OSError):  # a private file stays private
-                    os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
+        _unfinished[partial] = None
+        nameless = _open_nameless(path.parent)
+        with nameless or partial.open("xb") as file:
+            _unfinished[partial] = file
+            _copy_mode(path, file)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            _flush(file)
+            if nameless:
+                _give_name(nameless, partial, path)
         with last_step or nullcontext():
             partial.replace(path)
     finally:
         with suppress(OSError):
             partial.unlink()
+        _unfinished.pop(partial, None)
+
+
+@atexit.register
+def remove_unfinished() -> None:
+    """For a process that is ending, which stops daemon threads without running their `finally`."""
+    for partial, file in _unfinished.copy().items():
+        with suppress(OSError):
+            if file and sys.platform == "win32":  # which removes no open file
+                file.close()
+            partial.unlink()
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """On Linux, a file that vanishes with its process, even one that is killed."""
+    try:
+        return open(os.open(folder, vars(os)["O_TMPFILE"] | os.O_RDWR, 0o666), "r+b")
+    except (KeyError, OSError):
+        return None
+
+
+def _give_name(nameless: BinaryIO, partial: Path, path: Path) -> None:
+    number = nameless.fileno()
+    try:
+        # Python follows the link only if it is given a folder, which an absolute path ignores.
+        os.link(f"/proc/self/fd/{number}", partial, src_dir_fd=number)
+    except OSError:  # a sandbox with no /proc, or no links
+        import shutil
+
+        with partial.open("xb") as copy:
+            _copy_mode(path, copy)
+            nameless.seek(0)
+            shutil.copyfileobj(nameless, copy)
+            _flush(copy)
+
+
+def _copy_mode(path: Path, file: BinaryIO) -> None:
+    if os.name == "posix":
+        with suppress(OSError):  # a private file stays private
+            os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
+
+
+def _flush(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unfinished.clear)  # they are the parent's

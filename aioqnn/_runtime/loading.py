@@ -155,14 +155,14 @@ async def load(
                 )
             except QnnError:
                 context.source = None  # or its file would stay open until the collector runs
+                del model
                 raise
             return Loaded(owner, graphs)
 
         try:
             loaded = await attempt(rebuild=False)
-        except ModelError as error:
-            # A new driver may refuse what the old one made, and another process may evict it.
-            if record.cache is None or (record.cache == "miss" and error.code is not None):
+        except ModelError:
+            if record.cache != "hit":  # a new driver may refuse what the old one made
                 raise
             loaded = await attempt(rebuild=True)
     loaded.model.profile = record.profile() if level else None

@@ -14,12 +14,12 @@ from rich.text import Text
 
 import aioqnn
 from aioqnn._qnn import discovery
+from aioqnn._tasks.workers import offload
 from aioqnn.cli import probes, running, terminal
 from aioqnn.cli.parameters import BackendOption, JsonOption, SocOption
 from aioqnn.cli.status import Status, status_of
 from aioqnn.formats import cache
-from aioqnn.formats._compile import child as _children
-from aioqnn.formats._compile import job as _job
+from aioqnn.formats._compile import child
 
 T = TypeVar("T")
 
@@ -45,12 +45,12 @@ def doctor(
     report = _surroundings()
 
     async def in_child(doing: str, function: Callable[..., T], *arguments: Any) -> T:
-        def wait(job: _job.Job) -> T:
-            with _children.scratch_folder() as scratch:
-                return _children.run(job, scratch, doing, function, *arguments, timeout=patience)
+        def wait() -> T:
+            with child.scratch_folder() as scratch:
+                return child.run(scratch, doing, function, *arguments, timeout=patience)
 
         with terminal.progress(f"Trying to {doing}"):
-            return await _job.Job.run(wait)
+            return await offload(wait)
 
     async def examine() -> Status:
         try:
@@ -59,9 +59,7 @@ def doctor(
             report["backend"] = await in_child("open the backend", *opening)
         except aioqnn.QnnError as error:
             report["error"] = str(error)
-            return (
-                Status.UNAVAILABLE if isinstance(error, _children.CrashError) else status_of(error)
-            )
+            return Status.UNAVAILABLE if isinstance(error, child.CrashError) else status_of(error)
         status = Status.OK
         for name, check in probes.CHECKS.items():
             try:

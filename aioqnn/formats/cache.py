@@ -6,7 +6,6 @@ Every function here blocks. Only files named as aioqnn names them are ever remov
 
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,8 +14,8 @@ from typing import Any, NamedTuple
 
 from .._atomic import PARTIAL
 from ..errors import InputError, ModelError
-from ._compile import entry as _entry
-from ._model.source import Source
+from ._compile.entry import describe
+from ._model.source import Source, absolute
 
 DEFAULT_LIMIT = 10 * 10**9
 
@@ -41,9 +40,10 @@ class Entry(NamedTuple):
 
 def folder() -> Path:
     if chosen := os.environ.get("AIOQNN_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(base or os.path.expanduser("~/.cache"), "aioqnn").absolute()
+        return absolute(Path(os.path.expanduser(chosen)))
+    import platformdirs
+
+    return absolute(platformdirs.user_cache_path("aioqnn", appauthor=False, opinion=False))
 
 
 def path_of(key: str) -> Path:
@@ -128,7 +128,7 @@ def _described(entry: Entry) -> Entry:
     with suppress(OSError):
         used = entry.path.stat().st_atime_ns
         with suppress(ModelError):
-            _, about, _ = _entry.describe(Source.of_file(entry.path))
+            _, about, _ = describe(Source.of_file(entry.path))
         mark_used(entry.path, used)  # looking at an entry is not a use
     return Entry(*entry[:4], *(about.get(field) for field in Entry._fields[4:]))
 

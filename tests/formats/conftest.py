@@ -1,9 +1,11 @@
 import asyncio
+import tempfile
 
 import pytest
 
 from aioqnn.formats import export, make_target, prepare
 from tests.conformance.fixtures import conformance  # noqa: F401
+from tests.formats.compilers import Stuck
 from tests.support import models, needs
 
 
@@ -14,6 +16,20 @@ def cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("AIOQNN_CACHE_DIR", str(folder))
     monkeypatch.delenv("AIOQNN_CACHE_LIMIT", raising=False)
     return folder
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """Where compiles keep their temporary files."""
+    (folder := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    return folder
+
+
+@pytest.fixture
+def stuck(tmp_path):
+    return Stuck(tmp_path / "stuck")
 
 
 @pytest.fixture(scope="session")

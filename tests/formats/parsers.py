@@ -13,22 +13,20 @@ def parse(data):
     from aioqnn import QnnError
     from aioqnn._qnn.system import BinaryInfo, GraphInfo
     from aioqnn._qnn.tensors import NativeTensor
-    from aioqnn.formats._compile import entry as _entry
-    from aioqnn.formats._compile import prepare as _prepare
+    from aioqnn.formats._compile import entry, prepare
     from aioqnn.formats._model.source import Source
-    from aioqnn.formats._onnx import dims as _dims
-    from aioqnn.formats._onnx import edits as _edits
-    from aioqnn.formats._onnx import reader as _onnx
+    from aioqnn.formats._onnx import dims, edits, reader, sizes
 
     source = Source.of(data)
     with suppress(QnnError):
-        _entry.describe(source)
+        entry.describe(source)
     with suppress(QnnError):
-        found = _prepare.examine(source, None)
+        found = prepare.examine(source, None)
         if found.recipe and found.format == "ONNX":
-            with source.open() as view, _onnx.reading(view, "it") as model:
-                _edits.reason_to_edit(model)
-            _dims.checked_dims("it", found.recipe.inputs, {"rows": 1})
+            with source.open() as view, reader.reading(view, "it") as model:
+                edits.reason_to_edit(model)
+            sizes.check_sizes("it", found.recipe.tensors, {"rows": 1})
+            dims.checked_dims("it", found.recipe.inputs, {"rows": 1})
         if wrapper := found.wrapper:
             # Stands in for QNN's own parser, with the tensors that the wrapper expects.
             inputs, outputs = (

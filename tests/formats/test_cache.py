@@ -4,66 +4,21 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
 import numpy as np
-import psutil
 import pytest
 
 import aioqnn
 from aioqnn import InputError, ModelError, Quantization, TensorInfo
 from aioqnn.formats import Port, cache, make_target, prepare
-from aioqnn.formats._compile import entry as _entry
+from aioqnn.formats._compile.entry import read as read_entry
 from aioqnn.options import HtpOptions
+from tests.formats.compilers import PREPARE, ended, until
 from tests.support import models
-
-PREPARE = """
-import asyncio, sys
-from aioqnn.formats import make_target, prepare
-async def main():
-    print((await prepare(sys.argv[1], await make_target())).cache)
-asyncio.run(main())
-"""
-
-
-@pytest.fixture
-def scratch(tmp_path, monkeypatch):
-    """Where compiles keep their temporary files."""
-    (folder := tmp_path / "scratch").mkdir()
-    monkeypatch.setenv("TMPDIR", str(folder))
-    monkeypatch.setattr(tempfile, "tempdir", None)
-    return folder
-
-
-@pytest.fixture
-def stuck(tmp_path):
-    """A folder to import a compiler from that never ends, and a way to wait for its process."""
-    (folder := tmp_path / "stuck").mkdir()
-    (folder / "onnxruntime.py").write_text(
-        f"import os, time; os.mkdir(f'{folder}/pid-{{os.getpid()}}'); time.sleep(100)"
-    )
-
-    async def started():
-        await until(lambda: any(folder.glob("pid-*")))
-        return psutil.Process(int(next(folder.glob("pid-*")).name[4:]))
-
-    return folder, started
-
-
-async def until(condition):
-    with anyio.fail_after(60):
-        while not condition():
-            await anyio.sleep(0.01)
-
-
-def ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def start(model, **environment):
@@ -123,7 +78,7 @@ async def test_a_damaged_entry_is_rebuilt(compiled, target, caplog):
 
 
 def test_version_1_of_an_entry_stays_readable():
-    binary, [graph] = _entry.read(Path(__file__).with_name("entry-v1.qnn"))
+    binary, [graph] = read_entry(Path(__file__).with_name("entry-v1.qnn"))
     assert b"".join(binary.chunks()) == b"not a real binary"
     quantization = Quantization((0.5, 0.25), (3, 4), 1)
     assert graph.inputs == (
@@ -145,7 +100,7 @@ async def test_a_cache_that_cannot_be_written(trouble, tmp_path, cache_folder, m
     elif trouble == "full":
         monkeypatch.setattr(os, "fsync", refuse)
     else:
-        monkeypatch.setattr("aioqnn.formats._compile.locks._try_lock", refuse)
+        monkeypatch.setattr("filelock.FileLock.acquire", refuse)
         monkeypatch.setattr("aioqnn.formats._compile.entry.replacing", refuse)
     model = models.matmul(tmp_path / "m.onnx")
     with pytest.warns(RuntimeWarning, match="cannot be kept in .*AIOQNN_CACHE_DIR"):
@@ -187,6 +142,49 @@ def test_sizes(monkeypatch):
         cache.limit()
 
 
+@pytest.mark.parametrize("after", ["trim", "mark_used", "prepare"])
+async def test_an_entry_may_be_evicted_at_any_moment(after, compiled, target, monkeypatch):
+    def evict():
+        for path in cache.folder().glob("*.qnn"):
+            with suppress(PermissionError):  # Windows keeps a file that is held
+                path.unlink()
+
+    def evicting(*args, **options):
+        original(*args, **options)
+        evict()
+
+    if after != "trim":
+        shutil.copytree(compiled / "cache", cache.folder())
+    if after != "prepare":
+        original = getattr(cache, after)
+        monkeypatch.setattr(cache, after, evicting)
+    model = await prepare(compiled / "plain.onnx", target)
+    assert model.cache == ("miss" if after == "trim" else "hit")
+    evict()
+    with model.opener()() as view:
+        assert len(view) == (compiled / "bare.bin").stat().st_size
+
+
+async def test_eight_loads_at_once_with_a_tiny_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("AIOQNN_CACHE_LIMIT", "1")
+    built = [models.matmul(tmp_path / f"{seed}.onnx", seed=seed % 4) for seed in range(8)]
+    async with aioqnn.Backend() as backend:
+        contexts = await asyncio.gather(*map(backend.load, built))
+        for model, context in zip(built, contexts, strict=True):
+            outputs = await context.graph().execute(np.eye(8))
+            np.testing.assert_allclose(outputs["y"], model.weights["w"], 1e-6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the folders are Linux's")
+def test_the_default_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("AIOQNN_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", "")
+    assert cache.folder() == tmp_path / ".cache" / "aioqnn"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    assert cache.folder() == tmp_path / "other" / "aioqnn"
+
+
 async def test_processes_and_tasks_that_want_one_model_compile_it_once(
     compiled, target, cache_folder
 ):
@@ -204,10 +202,9 @@ async def test_processes_and_tasks_that_want_one_model_compile_it_once(
 async def test_a_process_killed_halfway_leaves_a_sound_cache(
     compiled, target, stuck, scratch, cache_folder
 ):
-    folder, started = stuck
-    search = os.pathsep.join([str(folder), *sys.path])
+    search = os.pathsep.join([str(stuck.folder), *sys.path])
     with start(compiled / "plain.onnx", PYTHONPATH=search) as process:
-        compiler = await started()
+        compiler = await stuck.started()
         waiting = asyncio.create_task(prepare(compiled / "plain.onnx", target))
         process.kill()
     assert (await waiting).cache == "miss"
@@ -218,22 +215,20 @@ async def test_a_process_killed_halfway_leaves_a_sound_cache(
 async def test_a_stopped_process_does_not_hold_others_for_ever(
     compiled, target, stuck, monkeypatch
 ):
-    folder, started = stuck
-    monkeypatch.setattr("aioqnn.formats._compile.locks._PATIENCE", 0.1)
-    search = os.pathsep.join([str(folder), *sys.path])
+    monkeypatch.setattr("aioqnn.formats._compile.store._PATIENCE", 0)
+    search = os.pathsep.join([str(stuck.folder), *sys.path])
     with start(compiled / "plain.onnx", PYTHONPATH=search) as process:
         try:
-            await started()
+            await stuck.started()
             assert (await prepare(compiled / "plain.onnx", target)).cache == "miss"
         finally:
             process.kill()
 
 
 async def test_a_killed_compiler_is_reported(compiled, target, stuck, monkeypatch):
-    folder, started = stuck
-    monkeypatch.syspath_prepend(folder)
+    monkeypatch.syspath_prepend(stuck.folder)
     task = asyncio.create_task(prepare(compiled / "plain.onnx", target))
-    (await started()).kill()
+    (await stuck.started()).kill()
     with pytest.raises(ModelError, match="was killed, perhaps because the machine ran out of mem"):
         await task
     assert not cache.entries()
@@ -243,17 +238,16 @@ async def test_a_killed_compiler_is_reported(compiled, target, stuck, monkeypatc
 def test_cancelling_ends_the_child(
     loop, compiled, target, stuck, scratch, cache_folder, monkeypatch
 ):
-    folder, started = stuck
-    monkeypatch.syspath_prepend(folder)
+    monkeypatch.syspath_prepend(stuck.folder)
 
     async def main():
         async with anyio.create_task_group() as group:
             for _ in ("compiling", "waiting for the lock"):
                 group.start_soon(prepare, compiled / "plain.onnx", target)
-            compiler = await started()
+            compiler = await stuck.started()
             group.cancel_scope.cancel()
         await until(lambda: not compiler.is_running() and not any(scratch.iterdir()))
         await until(lambda: not any(cache_folder.iterdir()))
 
     anyio.run(main, backend=loop)
-    assert len(list(folder.glob("pid-*"))) == 1
+    assert len(stuck.processes()) == 1

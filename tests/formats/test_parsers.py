@@ -11,9 +11,8 @@ from onnx import helper, numpy_helper
 
 from aioqnn import ModelError
 from aioqnn.formats import prepare
-from aioqnn.formats._model import recognise as _recognise
-from aioqnn.formats._onnx import reader as _onnx
-from aioqnn.formats._onnx import wire as _wire
+from aioqnn.formats._model import recognise
+from aioqnn.formats._onnx import reader, wire
 from tests.formats.parsers import parse
 from tests.support import models
 
@@ -54,7 +53,7 @@ def wrapped():
 
 def test_the_reader_agrees_with_onnx(tmp_path):
     data = models.qdq_cnn(tmp_path / "m.onnx").path.read_bytes()
-    expected, model = onnx.load_model_from_string(data).graph, _onnx.OnnxModel(memoryview(data))
+    expected, model = onnx.load_model_from_string(data).graph, reader.OnnxModel(memoryview(data))
     assert [node[:4] for node in model.nodes] == [
         (node.name, node.op_type, (*node.input,), (*node.output,)) for node in expected.node
     ]
@@ -69,7 +68,7 @@ def test_constants_that_are_not_raw(dtype):
     array = np.array([0, 1, 100, -3]).astype(dtype)
     tensor = helper.make_tensor("c", helper.np_dtype_to_tensor_dtype(array.dtype), [4], array)
     assert not tensor.raw_data
-    model = _onnx.OnnxModel(memoryview(model_of(field(5, tensor.SerializeToString()))))
+    model = reader.OnnxModel(memoryview(model_of(field(5, tensor.SerializeToString()))))
     np.testing.assert_array_equal(model.constant("c"), array, strict=True)
 
 
@@ -89,7 +88,7 @@ def test_external_weights_are_found_wherever_they_are():
         helper.make_graph(nodes, "main", [], [], [external("main.data", 0)]),
         functions=[helper.make_function("local", "F", [], ["f"], [constant], [])],
     )
-    files = _onnx.OnnxModel(memoryview(model.SerializeToString())).weight_files()
+    files = reader.OnnxModel(memoryview(model.SerializeToString())).weight_files()
     assert files == {"main.data": 116, "branch.data": 16, "function.data": 24}
 
 
@@ -103,10 +102,10 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("graph", "limit"),
     [
-        (lambda: field(1, b"") * (_onnx.MAX_NODES + 1), "200,000 nodes"),
+        (lambda: field(1, b"") * (reader.MAX_NODES + 1), "200,000 nodes"),
         (lambda: b"\x18\x00" * 10_000_000, "500,000 fields in one message"),
         (lambda: field(1, field(3, b"n" * 70_000)), "65,536 bytes in a name"),
-        (lambda: field(5, field(14, bytes(_wire.MAX_FIELDS))), "5,000,000 fields"),
+        (lambda: field(5, field(14, bytes(wire.MAX_FIELDS))), "5,000,000 fields"),
         (lambda: nested(2000), "100 levels of nesting"),
     ],
 )
@@ -120,10 +119,10 @@ async def test_only_the_end_of_a_zip_is_read(target, monkeypatch):
     with zipfile.ZipFile(data, "w") as archive:
         for number in range(20):
             archive.writestr(f"{number}.onnx", bytes(1000))
-    monkeypatch.setattr(_recognise, "MAX_ZIP_DIRECTORY", 2000)
+    monkeypatch.setattr(recognise, "MAX_ZIP_DIRECTORY", 2000)
     with pytest.raises(ModelError, match=r"model files in it: 0\.onnx"):
         await prepare(data.getvalue(), target)
-    monkeypatch.setattr(_recognise, "MAX_ZIP_DIRECTORY", 500)
+    monkeypatch.setattr(recognise, "MAX_ZIP_DIRECTORY", 500)
     with pytest.raises(ModelError, match="list of files is over the limit"):
         await prepare(data.getvalue(), target)
 

@@ -2,13 +2,11 @@
 
 import hashlib
 import json
-import logging
 import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..._words import DOWNLOAD_AGAIN
 from ...errors import InputError, ModelError
@@ -21,16 +19,11 @@ from .._model.source import Source
 from .._onnx.dims import checked_dims
 from .._onnx.hazards import Hazard, compiled_in, hazards_in
 from .._onnx.reader import OnnxModel, Value
-from . import child, composer, provider
-from . import entry as _entry
-from .job import Job
-from .locks import locked
-
-_logger = logging.getLogger("aioqnn.cache")
+from .._onnx.sizes import check_sizes, sized_tensors
+from . import child, composer, entry, provider, store
+from .turns import Later
 
 _SUSPECT_ZEROS_IN_WEIGHTS = 1 << 16  # more than a bias of zeros takes
-
-Compiled = tuple[Source, tuple[GraphInterface, ...]]
 
 
 class Recipe(NamedTuple):
@@ -42,6 +35,7 @@ class Recipe(NamedTuple):
     weights: Mapping[str, Source] = {}
     quantized_inputs: Collection[str] = ()
     hazards: Sequence[Hazard] = ()
+    tensors: Sequence[tuple[str, Value, int]] = ()
 
     @classmethod
     def of_onnx(cls, source: Source, model: OnnxModel) -> "Recipe":
@@ -56,7 +50,8 @@ class Recipe(NamedTuple):
             with file.open() as view:
                 check_not_a_stand_in(view, file.label)
         inputs, quantized = model.inputs, model.quantized_inputs()
-        return cls(source, "ONNX", inputs, weights, quantized, hazards_in(model))
+        tensors = sized_tensors(model, model.inner_values())
+        return cls(source, "ONNX", inputs, weights, quantized, hazards_in(model), tensors)
 
     def doubts(self, target: Target, graph: GraphInterface) -> Iterator[str]:
         """Why the compiled model may give wrong results."""
@@ -75,31 +70,43 @@ class Recipe(NamedTuple):
 
 
 def compiled(
-    job: Job,
     recipe: Recipe,
     target: Target,
     dims: Mapping[str, int] | None,
     digest: str | None,
     rebuild: bool,
     stages: Stages,
-) -> Model:
+) -> Model | Later[Model]:
     source, limit = recipe.source, cache.limit()
     if recipe.format == "model library" and source.path is None:
         raise InputError("a model library is loaded by its path, and this one was given as bytes.")
-    dims = checked_dims(source.label, recipe.inputs, dims)
+    sizes = checked_dims(source.label, recipe.inputs, dims)
+    check_sizes(source.label, recipe.tensors, sizes)
     with stages.timing("hash"):
-        path = cache.path_of(_key(recipe, digest or source.sha256(), target, dims))
-    found = None if rebuild else _cached(path, stages)
-    hit = True
-    if found is None:
-        with suppress(OSError):
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        # The lock only saves work, when several ask for one model at once: entries are sound
-        # without it.
-        with locked(path.with_suffix(".lock"), job):
-            found = None if rebuild else _cached(path, stages)
-            if found is None:
-                hit, found = False, _build(job, recipe, target, dims, path, limit, stages)
+        path = cache.path_of(_key(recipe, digest or source.sha256(), target, sizes))
+
+    def cached() -> Model | None:
+        found = None if rebuild else store.find(path, stages)
+        return _model(recipe, target, found, "hit", stages) if found else None
+
+    def build() -> Model:
+        with store.locked(path):
+            if model := cached():  # by another load, while this one waited
+                return model
+            built = _build(recipe, target, sizes, path, limit, stages)
+        return _model(recipe, target, built, "miss", stages)
+
+    return cached() or Later(path, build)
+
+
+def _model(
+    recipe: Recipe,
+    target: Target,
+    found: store.Compiled,
+    outcome: Literal["hit", "miss"],
+    stages: Stages,
+) -> Model:
+    source = recipe.source
     binary, graphs = found
     with binary.open() as view:
         info = describe(view, binary.label, target.system_library)
@@ -107,9 +114,7 @@ def compiled(
     for doubt in recipe.doubts(target, graphs[0]):
         warnings.warn(doubt, RuntimeWarning, stacklevel=1)
     origins = tuple(file.path for file in (source, *recipe.weights.values()) if file.path)
-    return Model(
-        source.name, binary, info, graphs, "hit" if hit else "miss", tuple(stages), origins
-    )
+    return Model(source.name, binary, info, graphs, outcome, tuple(stages), origins)
 
 
 def _key(recipe: Recipe, digest: str, target: Target, dims: Mapping[str, int]) -> str:
@@ -117,7 +122,7 @@ def _key(recipe: Recipe, digest: str, target: Target, dims: Mapping[str, int]) -
         return Source.of(path).sha256() if os.path.isfile(path) else os.fspath(path)
 
     parts = [
-        _entry.VERSION,
+        entry.VERSION,
         digest,
         {name: file.sha256() for name, file in recipe.weights.items()},
         (target.backend_id, target.build_id or content(target.library), target.soc),
@@ -128,33 +133,17 @@ def _key(recipe: Recipe, digest: str, target: Target, dims: Mapping[str, int]) -
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _cached(path: Path, stages: Stages) -> Compiled | None:
-    if not os.path.exists(path):
-        return None
-    try:
-        with stages.timing("verify"):
-            found = _entry.read(path)
-    except ModelError as error:
-        _logger.warning("%s It is being rebuilt.", error)
-        with suppress(OSError):
-            path.unlink()
-        return None
-    cache.mark_used(path)
-    return found
-
-
 def _build(
-    job: Job,
     recipe: Recipe,
     target: Target,
     dims: Mapping[str, int],
     path: Path,
     limit: int,
     stages: Stages,
-) -> Compiled:
+) -> store.Compiled:
     with child.scratch_folder() as scratch:
         with stages.timing("compile"):
-            graphs = _run_compilers(job, recipe, target, dims, scratch, stages)
+            graphs = _run_compilers(recipe, target, dims, scratch, stages)
         for file in (recipe.source, *recipe.weights.values()):
             file.check_unchanged()  # or the entry would not be what its key says
         binary = Source.of_file(scratch / provider.BINARY)
@@ -165,25 +154,12 @@ def _build(
             "soc": target.soc_name,
             "dims": dims,
         }
-        try:
-            with stages.timing("store"):
-                cache.trim(max(limit - binary.size, 0))
-                _entry.write(path, binary, graphs, about)
-                cache.trim(limit, keep=path)
-            return Source.of_file(path).part(0, binary.size), graphs
-        except (OSError, ModelError) as error:
-            warnings.warn(
-                f"{recipe.source.label} was compiled but cannot be kept in {path.parent} "
-                f"({getattr(error, 'strerror', error)}), so every load will compile it again. "
-                "Make room there, or set AIOQNN_CACHE_DIR to a folder that can be written.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-            return Source.of((scratch / provider.BINARY).read_bytes()), graphs
+        with stages.timing("store"):
+            return store.keep(path, (binary, graphs), about, recipe.source.label, limit), graphs
 
 
 def _run_compilers(
-    job: Job, recipe: Recipe, target: Target, dims: Mapping[str, int], scratch: Path, stages: Stages
+    recipe: Recipe, target: Target, dims: Mapping[str, int], scratch: Path, stages: Stages
 ) -> tuple[GraphInterface, ...]:
     """Leave the binary in `scratch`, and give its graphs."""
     label, source = recipe.source.label, recipe.source.on_disk(scratch)
@@ -191,7 +167,7 @@ def _run_compilers(
     translation: provider.Translation | None = None
     try:
         if recipe.format == "ONNX":
-            arguments = job, scratch, doing, provider.translate, source, label, dims, target
+            arguments = scratch, doing, provider.translate, source, label, dims, target
             try:
                 result, parts = child.run(*arguments, scratch, False)
             except ModelError as error:
@@ -209,7 +185,7 @@ def _run_compilers(
             target,
             scratch / provider.BINARY,
         )
-        graphs, parts = child.run(job, scratch, doing, composer.compose, *composing)
+        graphs, parts = child.run(scratch, doing, composer.compose, *composing)
     except child.CrashError as error:
         remedy = "Check that the file is whole and was made for this SDK, or try another SDK."
         raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None

@@ -2,35 +2,31 @@
 
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from ..._tasks.workers import check_wanted, when_given_up
 from ...errors import ModelError, QnnError, UnsupportedError
-from .job import Job
+from .chatter import telling_lines
 
 T = TypeVar("T")
 
-_LOG_BYTES, _LOG_LINES = 1 << 20, 20
-_DECORATION = r"\x1b\[[0-9;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[.:onnxruntime:[^]]*\]"
-# The HTP follows a refusal of an op's data types with every combination that it does take.
-_ACCEPTED_TYPES = r".*Supported I/O datatype sets.*\n( +(\d+:|(in|out)\[.*)\r?\n)*"
-# What the libraries print on every run, good or bad.
-_CHATTER = (
-    r"LIBNATIVE|GraphHtpSettings option|File mapped weights|EPContext encryption|GetProducerInfo"
-    r"|power config|(Starting|Completed) stage|DDR bandwidth|_bytes=|^\[[# ]*\]|device_discovery"
-    r"|VerifyEachNodeIsAssignedToAnEp|finalized already"
-    r"|Graph can not be finalized|Unable to get platform info"
-    r"|Please refer to the|validateOpConfig failed|Failed to validate op"
-    r"|\[[VI]:onnxruntime:(?!.*(<E>|ERROR))"
+# The child must find the packages that this process does, but behind the standard library: beside
+# the user's script there may be a resource.py. With -S, that library is all that the path holds.
+_START = (
+    "import site, sys; sys.path += sys.argv[2:]; site.main(); "
+    f"import {__name__} as child; child.serve()"
 )
+_START_SECONDS = 120
+_LEAST_ROOM = 1 << 20
 
 
 class CrashError(ModelError):
@@ -40,25 +36,36 @@ class CrashError(ModelError):
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A folder for a child's files. The machine's own failures in the block are explained."""
+    where = ""
     try:
-        with tempfile.TemporaryDirectory(prefix="aioqnn-", ignore_cleanup_errors=True) as folder:
-            yield Path(folder).absolute()
+        with tempfile.TemporaryDirectory(prefix="aioqnn-", ignore_cleanup_errors=True) as name:
+            folder = Path(name).absolute()
+            where = f" {folder.parent}"
+            try:
+                yield folder
+            except (ModelError, UnsupportedError):
+                # On a full disk the compilers crash, or cut a file short, without saying why.
+                (folder / "room").write_bytes(os.urandom(_LEAST_ROOM))
+                raise
     except OSError as error:
         raise ModelError(
-            f"a child process could not work on the model: {error}. Check that the temporary "
-            "folder (TMPDIR, or TEMP on Windows) is writable and has room for the model."
+            f"the temporary folder{where} cannot hold the compiler's files: "
+            f"{error.strerror or error}. Make room there, or set TMPDIR (TEMP on Windows) to a "
+            "folder that can be written and has room for the model."
         ) from error
 
 
 def run(
-    job: Job,
     scratch: Path,
     doing: str,
     function: Callable[..., T],
     *args: Any,
     timeout: float | None = None,
 ) -> T:
-    """Give ``function(*args)``, or raise its error with what the child printed as the log."""
+    """Give ``function(*args)``, or raise its error with what the child printed as the log.
+
+    It blocks, so offload it. The child ends when the caller of that `offload` gives up.
+    """
     if getattr(sys, "frozen", False) or not sys.executable:
         raise UnsupportedError(
             f"aioqnn needs a Python process to {doing}, and this program cannot start one. "
@@ -66,34 +73,79 @@ def run(
         )
     (scratch / "reply").unlink(missing_ok=True)  # an earlier child's
     (scratch / "request").write_bytes(pickle.dumps((function, args)))
-    # The child must find the packages that this process does, and this copy of aioqnn.
-    found = [str(Path(__file__).parents[3]), *map(os.path.abspath, sys.path)]
-    search = os.pathsep.join(found[1:] if found[0] in found[1:] else found)
-    with (
-        (scratch / "log").open("wb") as log,
-        subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as child; child.serve()", scratch],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=os.environ | {"PYTHONPATH": search, "ORT_DISABLE_TELEMETRY": "1"},
-            start_new_session=True,  # Ctrl-C is the application's to answer
-        ) as child,
-        job.owning(child),
-    ):
+    check_wanted()
+    with _start(scratch, doing) as child, when_given_up(child.kill):
         try:
-            status = child.wait(timeout)
-        except subprocess.TimeoutExpired:
-            raise CrashError(f"the process that tried to {doing} hung.") from None
+            status = _wait(child, scratch, timeout)
+        finally:
+            child.kill()
+    check_wanted()
+    hurried = status is None and timeout is not None and timeout < _START_SECONDS
+    if (scratch / "request").exists() and not hurried:
+        ending = "did not answer." if status is None else _ending(status)
+        raise _cannot_start(doing, ending, telling_lines(scratch / "log"))
+    if status is None:
+        raise CrashError(f"the process that tried to {doing} hung.")
     if status or not (scratch / "reply").exists():
         raise CrashError(
-            f"the process that tried to {doing} {_ending(status)}", log=_log_lines(scratch)
+            f"the process that tried to {doing} {_ending(status)}",
+            log=telling_lines(scratch / "log"),
         )
     result, error = pickle.loads((scratch / "reply").read_bytes())
     if error is not None:
-        error.log = error.log or _log_lines(scratch)
+        error.log = error.log or telling_lines(scratch / "log")
         raise error
     return cast(T, result)
+
+
+def _start(scratch: Path, doing: str) -> "subprocess.Popen[bytes]":
+    folder, search = None, []
+    try:
+        os.getcwd()
+    except OSError:  # it has been deleted, which the libraries do not expect
+        folder = scratch
+    for entry in sys.path:
+        with suppress(OSError, TypeError):
+            search.append(os.path.abspath(entry))
+    if (ours := str(Path(__file__).parents[3])) not in search:
+        search.insert(0, ours)
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    environment.pop("PYTHONPATH", None)  # it is in `search`, and would come first
+    with (scratch / "log").open("wb") as log:
+        try:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-S", "-c", _START, scratch, *search],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=folder,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is the application's to answer
+            )
+        except OSError as error:
+            raise _cannot_start(doing, f"could not be started: {error.strerror}.") from None
+
+
+def _wait(child: "subprocess.Popen[bytes]", scratch: Path, timeout: float | None) -> int | None:
+    """The child's status, or None if it does not take its request, or does not end, in time."""
+    give_up = time.monotonic() + _START_SECONDS
+    while timeout is None and (scratch / "request").exists():
+        with suppress(subprocess.TimeoutExpired):
+            return child.wait(0.05)
+        if time.monotonic() > give_up:
+            return None
+    with suppress(subprocess.TimeoutExpired):
+        return child.wait(timeout)
+    return None
+
+
+def _cannot_start(doing: str, ending: str, log: tuple[str, ...] = ()) -> UnsupportedError:
+    return UnsupportedError(
+        f"aioqnn needs a Python process to {doing}, and sys.executable ({sys.executable}) {ending} "
+        "If that is not this environment's python, set sys.executable to it. Or run "
+        "`aioqnn compile` beforehand, and load what it writes.",
+        log=log,
+    )
 
 
 def serve() -> None:
@@ -104,7 +156,9 @@ def serve() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    function, args = pickle.loads((scratch / "request").read_bytes())
+    request = (scratch / "request").read_bytes()
+    (scratch / "request").unlink()  # which tells the parent that Python and aioqnn have started
+    function, args = pickle.loads(request)
     reply: tuple[object, Exception | None]
     try:
         reply = function(*args), None
@@ -133,15 +187,3 @@ def _ending(status: int) -> str:
     if -status == signal.SIGKILL:
         return "was killed, perhaps because the machine ran out of memory."
     return f"crashed ({signal.strsignal(-status)})."
-
-
-def _log_lines(scratch: Path) -> tuple[str, ...]:
-    with (scratch / "log").open("rb") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
-        text = log.read().decode("utf-8", "replace")
-    # The refused types go on the line that announces them, which repeats for each op.
-    text = re.sub(r"\s+(?=(in|out)\[\d+\]:QNN_)", " ", re.sub(f"(?m)^{_ACCEPTED_TYPES}", "", text))
-    lines = text.splitlines()
-    telling = (line[:700] for line in lines if not re.search(_CHATTER, line))
-    plain = dict.fromkeys(re.sub(_DECORATION, "", line).strip() for line in telling)
-    return tuple(filter(None, plain))[-_LOG_LINES:]

@@ -30,7 +30,8 @@ _FOOTER = struct.Struct("<32sQ8s")  # the SHA-256 of all before it, the JSON's s
 
 def write(
     path: Path, binary: Source, graphs: Sequence[GraphInterface], about: dict[str, Any]
-) -> None:
+) -> str:
+    """Give the entry's checksum."""
     described = [
         {
             **graph._asdict(),
@@ -47,6 +48,7 @@ def write(
                 digest.update(chunk)
                 file.write(chunk)
         file.write(_FOOTER.pack(digest.digest(), len(text), _MAGIC))
+    return digest.hexdigest()
 
 
 def describe(entry: Source) -> tuple[Source, dict[str, Any], str]:
@@ -68,7 +70,7 @@ def describe(entry: Source) -> tuple[Source, dict[str, Any], str]:
 
 def read(path: Path) -> tuple[Source, tuple[GraphInterface, ...]]:
     """The binary and its graphs, once the checksum has held."""
-    entry = Source.of_file(path)
+    entry = Source.of_file(path).held(ours=True)
     binary, description, checksum = describe(entry)
     if entry.part(0, entry.size - _FOOTER.size).sha256() != checksum:
         raise _damaged(entry)

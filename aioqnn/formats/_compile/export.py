@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ..._atomic import replacing
+from ..._tasks.workers import check_wanted, offload
 from ..._words import quoted
 from ...errors import InputError, ModelError, UnsupportedError
 from .._model.interface import Port
 from .._model.model import Model
-from .job import Job
 
 if TYPE_CHECKING:
     import onnx
@@ -32,12 +32,10 @@ async def export(
     An EPContext model keeps the interface and the ops' names. Unless ``embed`` says otherwise,
     it holds a binary of up to 1 GB, and has a larger one beside it as ``<stem>_qnn.bin``.
     """
-    return await Job.run(lambda job: _export(job, model, Path(path), format, embed))
+    return await offload(_export, model, Path(path), format, embed)
 
 
-def _export(
-    job: Job, model: Model, path: Path, format: str, embed: bool | None
-) -> tuple[Path, ...]:
+def _export(model: Model, path: Path, format: str, embed: bool | None) -> tuple[Path, ...]:
     beside = path.with_name(f"{path.stem}_qnn.bin") if path.name else path
     if embed is None or model.binary.size >= 2 * _MOST_EMBEDDED - (64 << 20):
         embed = model.binary.size <= _MOST_EMBEDDED
@@ -52,7 +50,7 @@ def _export(
         try:
             with replacing(target) as file:
                 for chunk in chunks:
-                    job.pause()
+                    check_wanted()
                     file.write(chunk)
         except (OSError, ValueError) as error:
             raise ModelError(

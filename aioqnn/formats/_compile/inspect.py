@@ -6,13 +6,15 @@ from typing import Literal
 
 from ..._qnn.discovery import find_system_library
 from ..._qnn.socs import soc_name
+from ..._tasks.workers import offload
 from ..._words import quoted
 from ...errors import ModelError
 from ...tensor import TensorInfo
 from .._model.checks import backend_name
+from .._model.model import Model
 from .._model.source import ModelSource, Source
-from .job import Job
-from .prepare import examine
+from .prepare import Found, examine
+from .turns import Later, in_turn
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,12 @@ async def inspect(source: ModelSource) -> ModelInfo:
         info = await aioqnn.inspect("detector.bin")
         print(info.soc, list(info.graphs))
     """
-    return await Job.run(lambda job: _inspect(job, Source.of(source)))
+    found, outcome = await offload(_compiled, source)
+    return _described(found, await in_turn(outcome))
 
 
-def _inspect(job: Job, source: Source) -> ModelInfo:
+def _compiled(given: ModelSource) -> tuple[Found, Model | Later[Model]]:
+    source = Source.of(given)
     found = examine(source, None)
     if found.recipe:
         from .._onnx.dims import dimension_names
@@ -67,7 +71,10 @@ def _inspect(job: Job, source: Source) -> ModelInfo:
             f"{source.label} is not compiled yet (its format is {found.format}). Load it, or run "
             f"`aioqnn compile` on it{sizes} and inspect the result."
         )
-    model = found.model(job, find_system_library(), None)
+    return found, found.model(find_system_library(), None)
+
+
+def _described(found: Found, model: Model) -> ModelInfo:
     graphs = {
         graph.name: GraphInfo(
             graph.name,

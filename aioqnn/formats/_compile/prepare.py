@@ -1,17 +1,18 @@
 """From whatever a user gave to a context binary that is fit to load."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ..._tasks.workers import offload
 from ..._words import DOWNLOAD_AGAIN
 from ...errors import InputError, ModelError
 from .._model.checks import check_fits, check_sha256, describe, ends_in_zeros
 from .._model.interface import named, native_interfaces
-from .._model.model import Model, Stages, Target
+from .._model.model import Model, Stage, Stages, Target
 from .._model.recognise import Format, recognise
 from .._model.source import ModelSource, Source
-from .job import Job
+from .turns import Later, in_turn
 
 if TYPE_CHECKING:
     from .._onnx.epcontext import Wrapper
@@ -35,7 +36,7 @@ async def prepare(
 ) -> Model:
     """Check a model, compiling it if need be. ``rebuild`` discards what the cache has for it."""
 
-    def work(job: Job) -> Model:
+    def work() -> Model | Later[Model]:
         given, stages, digest = Source.of(source), Stages(), None
         found = examine(given, target.soc_name)
         if sha256 is not None:
@@ -49,12 +50,11 @@ async def prepare(
         if found.recipe:
             from .build import compiled
 
-            return compiled(job, found.recipe, target, dims, digest, rebuild, stages)
+            return compiled(found.recipe, target, dims, digest, rebuild, stages)
         vouched = digest is not None and found.binary.path == given.path
-        model = found.model(job, target.system_library, target, vouched=vouched)
-        return model._replace(stages=tuple(stages))
+        return found.model(target.system_library, target, stages, vouched=vouched)
 
-    return await Job.run(work)
+    return await in_turn(await offload(work))
 
 
 class Found:
@@ -72,8 +72,13 @@ class Found:
         self.binary = wrapper.binary if wrapper else source
 
     def model(
-        self, job: Job, system_library: str, target: Target | None, *, vouched: bool = False
-    ) -> Model:
+        self,
+        system_library: str,
+        target: Target | None,
+        stages: Sequence[Stage] = (),
+        *,
+        vouched: bool = False,
+    ) -> Model | Later[Model]:
         """Describe the binary, and check it against `target` if there is one."""
         label = self.binary.label
         if self.wrapper and self.binary.path == self.source.path:
@@ -85,13 +90,20 @@ class Found:
                     f"{self.source.label} should wrap a context binary, and {label} is of another "
                     f"format: {kind}. Load that file, or the original model."
                 )
-            if not vouched and ends_in_zeros(view, _SUSPECT_ZEROS):
-                _try_first(job, self.binary, label, system_library, target)
-            info = describe(view, label, system_library)
-        if target:
-            check_fits(info, label, target)
-        graphs = [self.wrapper.interface(info)] if self.wrapper else native_interfaces(info, {})
-        return Model(self.source.name, self.binary, info, named(graphs, self.source.name))
+            suspect = not vouched and ends_in_zeros(view, _SUSPECT_ZEROS)
+
+        def described() -> Model:
+            if suspect:
+                _try_first(self.binary, label, system_library, target)
+            with self.binary.open() as view:
+                info = describe(view, label, system_library)
+            if target:
+                check_fits(info, label, target)
+            name, wrapper = self.source.name, self.wrapper
+            graphs = [wrapper.interface(info)] if wrapper else native_interfaces(info, {})
+            return Model(name, self.binary, info, named(graphs, name), stages=tuple(stages))
+
+        return Later(self, described) if suspect else described()
 
 
 def examine(source: Source, soc: str | None) -> Found:
@@ -114,9 +126,7 @@ def examine(source: Source, soc: str | None) -> Found:
             return Found(source, kind, recipe=Recipe.of_onnx(source, model))
 
 
-def _try_first(
-    job: Job, binary: Source, label: str, system_library: str, target: Target | None
-) -> None:
+def _try_first(binary: Source, label: str, system_library: str, target: Target | None) -> None:
     """A binary that looks damaged may crash QNN: let it crash a child instead."""
     from . import child, composer
 
@@ -124,9 +134,7 @@ def _try_first(
     with child.scratch_folder() as scratch:
         arguments = binary.on_disk(scratch), label, system_library, target
         try:
-            child.run(
-                job, scratch, "load it", composer.try_binary, *arguments, timeout=_TRIAL_SECONDS
-            )
+            child.run(scratch, "load it", composer.try_binary, *arguments, timeout=_TRIAL_SECONDS)
         except ModelError as error:
             cause = str(error.args[0]).removesuffix(f" {DOWNLOAD_AGAIN}")
             message = f"{suspicion}, and {cause} {DOWNLOAD_AGAIN}"

@@ -5,6 +5,7 @@ older than its own. For the others it writes a DLC file, which a second child co
 """
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,20 +16,26 @@ from ..._qnn.system import GraphInfo
 from ..._words import quoted
 from ...errors import BackendNotFoundError, ModelError, QnnError
 from .._model.checks import describe
-from .._model.interface import GraphInterface, Link, Ops, onnx_interface
+from .._model.interface import GraphInterface, Ops
 from .._model.model import Stages, Target
 from .._model.source import Source
 from .._onnx.dims import with_dims
-from .._onnx.edits import edited, reason_to_edit
+from .._onnx.edits import edited, inferred_values, reason_to_edit
 from .._onnx.epcontext import check_whole, contexts_in, unwrap
+from .._onnx.interface import Link, onnx_interface
 from .._onnx.opnames import trace_ops
 from .._onnx.reader import Node, OnnxModel, Value, reading
+from .._onnx.sizes import check_sizes, sized_tensors
 
 #: The context binary's name in the scratch folder.
 BINARY = "compiled.bin"
 
 #: What ONNX Runtime logs when a shape noted in the file is not the one that the inputs lead to.
 STALE_SHAPES = "Error merging shape info"
+
+# Sizes inside a model grow as the square of its dims in attention. Below this they are not worth
+# the time that it takes to infer them.
+_LARGE_DIMS = 4096
 
 _PROVIDER = "QNNExecutionProvider"
 # What comes before the cause in ONNX Runtime's errors: a status, our path, a C++ function.
@@ -105,6 +112,8 @@ def translate(
             "dump_qnn_ir_dlc_dir": str(scratch),
         }
     with source.open() as view, reading(view, label) as model, stages.timing("compile.onnx"):
+        if math.prod(dims.values()) >= _LARGE_DIMS:
+            check_sizes(label, sized_tensors(model, inferred_values(view, model, dims)), dims)
         session = _session_options(runtime, options, dims)
         try:
             given = _compiler_input(source, label, model, dims, session, scratch, stale)

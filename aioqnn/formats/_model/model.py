@@ -55,13 +55,13 @@ class Model(NamedTuple):
 
     def opener(self) -> Callable[[], AbstractContextManager[memoryview]]:
         """What opens the binary, and blocks. From its first call on it holds the file, which a
-        restart or a save may need after the cache has evicted it.
+        restart or a save may need after it has been removed. The cache's are held already.
         """
-        binary, info, cached = self.binary, self.info, self.cache is not None
+        binary, info = self.binary, self.info
 
         def open_held() -> AbstractContextManager[memoryview]:
             nonlocal binary
-            binary = binary.held(ours=cached)
+            binary = binary.held()
             return open_to_load(binary, info)
 
         return open_held

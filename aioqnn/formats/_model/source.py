@@ -61,6 +61,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of_file(cls, path: Path) -> "Source":
+        whole = absolute(path)
         try:
             status = path.stat()
         except FileNotFoundError:
@@ -71,7 +72,7 @@ class Source(NamedTuple):
             raise ModelError(f"{path} is a folder. {point_at_models(_files_under(path))}")
         if not stat.S_ISREG(status.st_mode):
             raise ModelError(f"{path} is not a regular file. Read it, and load the bytes.")
-        return cls(path.absolute(), None, _stamp(status), 0, status.st_size)
+        return cls(whole, None, _stamp(status), 0, status.st_size)
 
     @property
     def name(self) -> str:
@@ -190,6 +191,16 @@ class Source(NamedTuple):
             raise ModelError(f"{self.path} has gone since it was read. Load it again.") from None
         except OSError as error:
             raise _unreadable(self.path, error) from None
+
+
+def absolute(path: Path) -> Path:
+    try:
+        return path.absolute()
+    except OSError:
+        raise ModelError(
+            f"{path} is a relative path, and the working folder has been deleted. "
+            "Give the whole path, or change to a folder that exists."
+        ) from None
 
 
 def name_of(source: object) -> str:

@@ -1,11 +1,12 @@
 """The few changes that an ONNX model may need before ONNX Runtime compiles it correctly."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ...errors import UnsupportedError
 from .dims import dimension_names
-from .reader import OnnxModel
+from .reader import OnnxModel, Value
 
 if TYPE_CHECKING:
     import onnx
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 ADDED_CAST = "_via_int32"
 
 _FLOAT, _UINT8, _INT32 = 1, 2, 6
+_MOST_IN_A_SHAPE = 1024
 
 
 def reason_to_edit(model: OnnxModel) -> str | None:
@@ -45,6 +47,24 @@ def edited(data: bytes, why: str, model: OnnxModel, dims: Mapping[str, int], sta
         proto = onnx.inliner.inline_local_functions(proto)
     _cast_bytes_through_int32(proto)
     return bytes(proto.SerializeToString())
+
+
+def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int]) -> list[Value]:
+    """The inner tensors and outputs, with the shapes that ONNX can tell from these dims."""
+    try:
+        import onnx
+
+        proto = onnx.load_model_from_string(bytes(data))
+        _fix_inputs(proto.graph, model, dims)
+        _forget_shapes(proto.graph)
+        for weight in proto.graph.initializer:
+            if math.prod(weight.dims) > _MOST_IN_A_SHAPE:
+                weight.ClearField("raw_data")  # or each step would copy it
+        typed = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+        inferred = OnnxModel(memoryview(typed.SerializeToString()))
+        return inferred.inner_values() + inferred.outputs
+    except Exception:  # no onnx extra, or a model that the compiler will say more about
+        return []
 
 
 def _fix_inputs(graph: "onnx.GraphProto", model: OnnxModel, dims: Mapping[str, int]) -> None:

@@ -10,8 +10,9 @@ from ..._qnn.system import BinaryInfo
 from ..._words import listed, quoted
 from ...errors import ModelError
 from ...tensor import Quantization
-from .._model.interface import GraphInterface, Link, Ops, onnx_interface, refusing_nan
+from .._model.interface import GraphInterface, Ops, refusing_nan
 from .._model.source import Source
+from .interface import Link, onnx_interface
 from .reader import Node, OnnxModel, Value
 from .wire import DamagedError
 

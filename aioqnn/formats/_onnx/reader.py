@@ -87,6 +87,10 @@ class OnnxModel:
         #: From IR 4 on, a weight that is also an input is not a constant.
         self.has_default_inputs = len(declared) > len(self.inputs) and self._model.integer(1) >= 4
 
+    def inner_values(self) -> list[Value]:
+        """The tensors inside the graph whose shapes the file notes. Many files note none."""
+        return [_value(value) for value in self._graph.messages(13)]
+
     def quantized_inputs(self) -> set[str]:
         """The inputs that a QuantizeLinear reads, as they are or rearranged."""
         origins = {value.name: value.name for value in self.inputs}

@@ -1,0 +1,93 @@
+"""Finding and keeping entries in a cache that other threads and processes change meanwhile.
+
+What is given back holds its file open, so that it still reads once it has been evicted.
+"""
+
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ..._tasks.workers import check_wanted, when_given_up
+from ...errors import ModelError
+from .. import cache
+from .._model.interface import GraphInterface
+from .._model.model import Stages
+from .._model.source import Source
+from . import entry
+
+_logger = logging.getLogger("aioqnn.cache")
+
+_PATIENCE = 600  # seconds
+
+Compiled = tuple[Source, tuple[GraphInterface, ...]]
+
+
+def find(path: Path, stages: Stages) -> Compiled | None:
+    if not os.path.exists(path):
+        return None
+    try:
+        with stages.timing("verify"):
+            found = entry.read(path)
+    except ModelError as error:
+        with suppress(OSError):
+            if path.exists():  # or it was only evicted
+                _logger.warning("%s It is being rebuilt.", error)
+                path.unlink()
+        return None
+    cache.mark_used(path)
+    return found
+
+
+def keep(path: Path, compiled: Compiled, about: dict[str, Any], label: str, limit: int) -> Source:
+    """Write the entry, and give the binary: from there if it can, or else from memory."""
+    binary, graphs = compiled
+    try:
+        cache.trim(max(limit - binary.size, 1))  # not to 0, which would take others' locks too
+        checksum = entry.write(path, binary, graphs, about)
+        cache.trim(max(limit, 1), keep=path)
+    except (OSError, ModelError) as error:
+        warnings.warn(
+            f"{label} was compiled but cannot be kept in {path.parent} "
+            f"({getattr(error, 'strerror', error)}), so every load will compile it again. "
+            "Make room there, or set AIOQNN_CACHE_DIR to a folder that can be written.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    else:
+        with suppress(ModelError):  # another load may have evicted or replaced it already
+            kept, _, found = entry.describe(Source.of_file(path).held(ours=True))
+            if found == checksum:
+                return kept
+    with binary.open() as view:
+        return Source.of(view)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other processes from compiling the same entry, for as long as this one lives.
+
+    That only saves work, so go on without the lock where the folder has no locks, or their holder
+    seems to be stopped.
+    """
+
+    def remove() -> None:
+        with suppress(OSError):  # Windows refuses, and there filelock removes it
+            file.unlink()
+
+    file, given_up = path.with_suffix(".lock"), threading.Event()
+    with ExitStack() as held:
+        # Any error, since filelock imports `secrets`, and many programs have their own secrets.py.
+        with suppress(Exception), when_given_up(given_up.set):
+            import filelock
+
+            lock = filelock.FileLock(file, fallback_to_soft=False)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            held.enter_context(lock.acquire(_PATIENCE, cancel_check=given_up.is_set))
+            held.callback(remove)  # before the release: whoever waits then locks a new file
+        check_wanted()
+        yield
