@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from ._dispatch.call import state_of
+from ._dispatch.tokens import TokenState
 from ._qnn.socs import soc_number
 from ._runtime.choices import Priority, ProfileLevel, level_of
 from ._tasks.loops import current_loop
@@ -34,21 +36,21 @@ _shared: dict[Hashable, _Shared] = {}
 
 
 @contextmanager
-def _limited(token: CancelToken) -> Iterator[None]:
+def _limited(token: TokenState) -> Iterator[None]:
     """End the block's awaits with the token: there is no queue yet to do that."""
     loop = current_loop()
 
     def cancel() -> None:
         loop.call_soon_threadsafe(scope.cancel)
 
-    with anyio.move_on_after(seconds_until(token._deadline)) as scope:
-        token._subscribe(cancel)
+    with anyio.move_on_after(seconds_until(token.deadline)) as scope:
+        token.subscribe(cancel)
         try:
             yield
         finally:
-            token._unsubscribe(cancel)
+            token.unsubscribe(cancel)
     if scope.cancelled_caught:
-        raise token._error("opening the Backend") or TimedOutError(
+        raise token.error("opening the Backend") or TimedOutError(
             "opening the Backend did not finish within its timeout. Allow more time."
         )
 
@@ -63,7 +65,7 @@ async def _borrow(
     shared = _shared.setdefault(key, fresh)
     shared.users += 1
     try:
-        with _limited(limit):
+        with _limited(state_of(limit)):
             async with shared.opening:
                 if not shared.is_open:
                     await shared.backend.__aenter__()
@@ -118,7 +120,7 @@ async def open_graph(
         if not isinstance(backend, Backend):
             limit = (cancel if isinstance(cancel, CancelToken) else CancelToken()).child(timeout)
             backend = await stack.enter_async_context(_borrow(backend, soc, limit))
-            if (left := seconds_until(limit._own_deadline)) is not None:
+            if (left := seconds_until(state_of(limit).own_deadline)) is not None:
                 timeout = round(left, 3)
         elif soc is not None:
             raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")

@@ -10,18 +10,18 @@ from .._tasks.protocol import Loop
 from .._tasks.wakeup import NEVER, Wakeup, deadline_after, has_passed, seconds_until
 from ..errors import QnnError, TimedOutError
 from .core import Result
+from .tokens import TokenState
 
 
-class Token(Protocol):
-    """What a call needs of a `CancelToken`."""
+class Token:
+    """The base of `CancelToken`. It keeps the state out of the names that users see."""
 
-    _deadline: int
+    def __init__(self, timeout: float | None) -> None:
+        self._state = TokenState(timeout)
 
-    def _subscribe(self, callback: Callable[[], object]) -> None: ...
 
-    def _unsubscribe(self, callback: Callable[[], object]) -> None: ...
-
-    def _error(self, what: str) -> QnnError | None: ...
+def state_of(token: Token) -> TokenState:
+    return token._state
 
 
 class Dispatch(Protocol):
@@ -63,7 +63,7 @@ class Call(Wakeup):
         owner: object,
         rank: int,
         timeout: float | None,
-        token: Token | None,
+        token: TokenState | None,
     ) -> None:
         self.loop, self._waiter = dispatcher.loop, None
         self._dispatcher, self.ticket, self.what, self.owner = dispatcher, ticket, what, owner
@@ -75,12 +75,12 @@ class Call(Wakeup):
         self.result: Result | None = None
         self._scope: anyio.CancelScope | None = None
         if token is not None:
-            self.deadline = min(filter(None, (self.deadline, token._deadline)), default=NEVER)
-            token._subscribe(self.token_cancelled)
+            self.deadline = min(filter(None, (self.deadline, token.deadline)), default=NEVER)
+            token.subscribe(self.token_cancelled)
 
     def token_cancelled(self) -> None:
         token, what = self.token, self.what
-        self.interrupt(lambda: token._error(what) if token else None)
+        self.interrupt(lambda: token.error(what) if token else None)
 
     def interrupt(self, error: Callable[[], QnnError | None]) -> None:
         """Make the call fail now. From any thread."""
@@ -107,7 +107,7 @@ class Call(Wakeup):
             raise self._timed_out()
 
     def _timed_out(self) -> QnnError:
-        return (self.token and self.token._error(self.what)) or TimedOutError(
+        return (self.token and self.token.error(self.what)) or TimedOutError(
             f"{self.what} did not finish within its timeout of {self._timeout} s, which includes "
             "its time in the queue. Allow more time, or give it a higher priority."
         )

@@ -17,7 +17,7 @@ from .._tasks.workers import spawn
 from ..errors import AbortedError, ClosedError, InputError, QnnError, TimedOutError
 from . import extension, logs
 from .admission import Admission
-from .call import Call, Token
+from .call import Call, Token, state_of
 from .call_modes import CallMode
 from .core import Core, Plan, Seat
 
@@ -83,10 +83,11 @@ class Dispatcher:
     ) -> Call:
         if timeout is not None:
             check_timeout(timeout)
-        if token is not None and not hasattr(token, "_subscribe"):
+        if token is not None and not isinstance(token, Token):
             raise InputError(f"cancel is {token!r}. Give an aioqnn.CancelToken, or None.")
+        state = None if token is None else state_of(token)
         ticket = next(self._tickets)
-        self.calls[ticket] = call = Call(self, ticket, what, owner, rank, timeout, token)
+        self.calls[ticket] = call = Call(self, ticket, what, owner, rank, timeout, state)
         return call
 
     def end(self, call: Call) -> None:
@@ -94,7 +95,7 @@ class Dispatcher:
         if call.ticket not in self.calls:
             return
         if call.token is not None:
-            call.token._unsubscribe(call.token_cancelled)
+            call.token.unsubscribe(call.token_cancelled)
         call._waiter = None
         self.admission.leave(call)
         del self.calls[call.ticket]

@@ -10,6 +10,7 @@ from .._tasks.snapshot import snapshot
 from .._tasks.workers import compute, compute_to_end
 from ..formats import GraphInterface
 from ..profile import Profile
+from ..profile._profile import profile_of_call
 from . import attempts
 from .arrays import Array
 from .binding import Binder, Bound
@@ -28,7 +29,7 @@ class SingleRunner:
         )
         self.inputs, self.outputs = self._binder.inputs, self._binder.outputs
         self._profile = functools.partial(
-            Profile._from_native,
+            profile_of_call,
             model=context.name,
             graph=interface.name,
             backend=engine.info.name,

@@ -129,6 +129,3 @@ def profile_of_rows(call: CallRows) -> Profile:
     profile._read, profile._names, profile._elapsed = call.rows.copy, call.names, call.elapsed
     vars(profile).update(call.labels)
     return profile
-
-
-Profile._from_native = staticmethod(profile_of_call)  # type: ignore[attr-defined]

@@ -16,6 +16,12 @@ def test_the_demo_checks_draws_and_names_the_emulator(aioqnn):
     assert "This ran on Qualcomm's NPU emulator" in done.out
 
 
+def test_the_demos_bars_stay_bars_where_stdout_is_not_unicode():
+    done = python("-m", "aioqnn", "demo", PYTHONIOENCODING="ascii")
+    assert "##" in next(line for line in done.stdout.splitlines() if "|" in line and "#" in line)
+    assert "\\" not in done.stdout
+
+
 def test_the_demo_fails_on_a_wrong_result(aioqnn, monkeypatch):
     right = demo_models._edges
     monkeypatch.setattr(demo_models, "_edges", lambda frame: right(frame)[..., ::-1])
