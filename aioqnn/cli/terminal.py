@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from aioqnn._atomic import remove_unfinished
 from aioqnn.cli.status import Status
 from aioqnn.profile._reports.text import printable
 
@@ -47,6 +48,7 @@ def leave_now() -> NoReturn:
     with suppress(OSError):
         err.show_cursor()
         sys.stdout.flush()
+    remove_unfinished()
     os._exit(Status.INTERRUPTED)
 
 

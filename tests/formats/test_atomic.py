@@ -30,6 +30,7 @@ begun.wait()
     [
         ("named", "sys.exit(3)"),
         ("named", "signal.raise_signal(signal.SIGINT)"),
+        ("named", "from aioqnn.cli.terminal import leave_now; leave_now()"),
         ("nameless", "signal.raise_signal(signal.SIGTERM)"),
     ],
 )
