@@ -16,9 +16,22 @@ import aioqnn
 from aioqnn import InputError, ModelError, Quantization, TensorInfo
 from aioqnn.formats import Port, cache, make_target, prepare
 from aioqnn.formats._compile.entry import read as read_entry
+from aioqnn.formats._compile.provider import BINARY
 from aioqnn.options import HtpOptions
 from tests.formats.compilers import PREPARE, ended, until
 from tests.support import models
+
+
+@pytest.fixture
+def quick(compiled, monkeypatch):
+    """Where the cache is the subject, every compile gives the shared MatMul at once."""
+    binary, graphs = read_entry(next((compiled / "cache").glob("*.qnn")))
+
+    def compile_into(recipe, target, dims, scratch, stages):
+        (scratch / BINARY).write_bytes(b"".join(binary.chunks()))
+        return graphs
+
+    monkeypatch.setattr("aioqnn.formats._compile.build._run_compilers", compile_into)
 
 
 def start(model, **environment):
@@ -26,7 +39,7 @@ def start(model, **environment):
     return subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | environment)
 
 
-async def test_the_key_is_the_content_and_the_settings(tmp_path, target):
+async def test_the_key_is_the_content_and_the_settings(tmp_path, target, compiled, request):
     model = models.matmul(tmp_path / "m.onnx", rows="rows")
 
     async def outcome(source=model, target=target, rows=1, **more):
@@ -37,6 +50,7 @@ async def test_the_key_is_the_content_and_the_settings(tmp_path, target):
     assert first.cache == "miss"
     assert times["hash"][1] <= times["compile"][0] <= times["compile.onnx"][0]
     assert times["compile.onnx"][1] <= times["compile"][1] <= times["store"][0]
+    request.getfixturevalue("quick")
     assert await outcome(model.path.read_bytes()) == "hit"
     assert await outcome(shutil.copy(model, tmp_path / "renamed")) == "hit"
     assert await outcome(target=await make_target(options=HtpOptions(performance="burst"))) == "hit"
@@ -64,6 +78,7 @@ async def test_external_weights_are_part_of_the_key(tmp_path, target):
         await prepare(model, target)
 
 
+@pytest.mark.usefixtures("quick")
 async def test_a_damaged_entry_is_rebuilt(compiled, target, caplog):
     first = await prepare(compiled / "plain.onnx", target)
     [entry] = cache.entries()
@@ -89,6 +104,7 @@ def test_version_1_of_an_entry_stays_readable():
 
 
 @pytest.mark.parametrize("trouble", ["not a folder", "read-only", "full"])
+@pytest.mark.usefixtures("quick")
 async def test_a_cache_that_cannot_be_written(trouble, tmp_path, cache_folder, monkeypatch):
     def refuse(*_, **__):
         code = errno.ENOSPC if trouble == "full" else errno.EROFS
@@ -102,15 +118,16 @@ async def test_a_cache_that_cannot_be_written(trouble, tmp_path, cache_folder, m
     else:
         monkeypatch.setattr("filelock.FileLock.acquire", refuse)
         monkeypatch.setattr("aioqnn.formats._compile.entry.replacing", refuse)
-    model = models.matmul(tmp_path / "m.onnx")
+    model = models.matmul(tmp_path / "m.onnx", 64)
     with pytest.warns(RuntimeWarning, match="cannot be kept in .*AIOQNN_CACHE_DIR"):
         async with aioqnn.open_graph(model) as graph:
             np.testing.assert_allclose(
-                (await graph.execute(np.eye(8)))["y"], model.weights["w"], 1e-6
+                (await graph.execute(np.eye(64)))["y"], model.weights["w"], 1e-6
             )
     assert not list(cache_folder.glob("*"))
 
 
+@pytest.mark.usefixtures("quick")
 async def test_the_least_recently_used_are_evicted(tmp_path, target, cache_folder, monkeypatch):
     a, b, c = (models.matmul(tmp_path / name, seed=ord(name)) for name in "abc")
     for model in (a, b, a):
@@ -143,6 +160,7 @@ def test_sizes(monkeypatch):
 
 
 @pytest.mark.parametrize("after", ["trim", "mark_used", "prepare"])
+@pytest.mark.usefixtures("quick")
 async def test_an_entry_may_be_evicted_at_any_moment(after, compiled, target, monkeypatch):
     def evict():
         for path in cache.folder().glob("*.qnn"):

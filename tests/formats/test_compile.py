@@ -14,6 +14,9 @@ from tests.formats import provider
 from tests.support import models, needs
 from tests.support.models import node
 
+# Both of the older SDK's backends compile through a DLC file, so most tests need only one of them.
+both_routes = pytest.mark.parametrize("library", ["htp", "old-htp"], indirect=True)
+
 
 def awkward(path):
     """All that the compiler changes: order, punctuation, scalars, unused inputs and dtypes."""
@@ -102,6 +105,7 @@ async def test_other_ways_to_write_a_cast_of_bytes(in_function, tmp_path):
         np.testing.assert_allclose((await graph.execute(x))["y"], x / 2, rtol=1e-6)
 
 
+@both_routes
 async def test_sizes_left_over_from_export_are_not_believed(library, tmp_path):
     nodes = [node("Relu", "x", "a"), node("Exp", "a", "y")]
     built = models.build(tmp_path / "m.onnx", nodes, {"x": ("f4", ("n", 4))}, {"y": ("f4", (1, 4))})
@@ -145,6 +149,7 @@ async def test_an_opset_that_is_too_new_is_named_without_a_cpp_signature(tmp_pat
         await prepare(model, target)
 
 
+@both_routes
 async def test_an_image_of_bytes_is_cast_to_its_values(library, tmp_path):
     nodes = [
         node("Transpose", "image", "planes", perm=[0, 3, 1, 2]),
@@ -229,6 +234,7 @@ async def test_compiling_for_a_named_soc(tmp_path):
     assert (model.info.soc, model.info.architecture) == (57, 75)
 
 
+@both_routes
 async def test_nodes_that_cannot_run_are_named(library, tmp_path):
     nodes = [node("Relu", "x", "a"), node("Det", "a", "b", "/head/Det"), node("Exp", "b", "y")]
     model = models.build(tmp_path / "m.onnx", nodes, {"x": ("f4", (3, 2, 2))}, {"y": ("f4", (3,))})
