@@ -57,8 +57,9 @@ def start(errand: Errand) -> None:
         if inbox.setdefault("next", errand) is errand:  # or it has just chosen to end
             asleep.release()
             return
+    inbox = {"next": errand}
     try:
-        _thread.start_new_thread(_serve, ({"next": errand},))
+        _thread.start_new_thread(_serve, (inbox,))
     except RuntimeError:
         raise refusal() from None
 

@@ -156,7 +156,7 @@ def _for(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> 
     return function(*args)
 
 
-def _if_wanted(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> T | None:
+def _if_wanted(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> Any:
     return None if caller.gone else _for(caller, function, args)
 
 
@@ -179,7 +179,8 @@ async def offload(
     caller = _Caller()
     await anyio.lowlevel.checkpoint_if_cancelled()
     try:
-        return await Work(_for, caller, function, args).wait(discard)
+        work: Work[T] = Work(_for, caller, function, args)
+        return await work.wait(discard)
     finally:
         caller.leave()
 
