@@ -6,14 +6,14 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from ..._tasks.workers import check_wanted, when_given_up
+from ..._tasks.threads import refusal
+from ..._tasks.workers import check_wanted, spawn, when_given_up
 from ...errors import ModelError, QnnError, UnsupportedError
 from .chatter import telling_lines
 
@@ -151,7 +151,7 @@ def _cannot_start(doing: str, ending: str, log: tuple[str, ...] = ()) -> Unsuppo
 def serve() -> None:
     """The child's side of `run`."""
     scratch = Path(sys.argv[1])
-    threading.Thread(target=_follow_parent, args=(scratch,), daemon=True).start()
+    following = spawn(_follow_parent, scratch)
     if sys.platform != "win32":
         import resource
 
@@ -161,6 +161,8 @@ def serve() -> None:
     function, args = pickle.loads(request)
     reply: tuple[object, Exception | None]
     try:
+        if not following:
+            raise refusal()
         reply = function(*args), None
     except (QnnError, OSError) as error:
         reply = None, error if isinstance(error, QnnError) else ModelError(_no_room(error))
