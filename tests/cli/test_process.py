@@ -13,7 +13,7 @@ import pytest
 
 import aioqnn as package
 from aioqnn.cli import terminal
-from tests.conformance.controller import block_until
+from tests.conformance.controller import PATIENCE, block_until
 from tests.product.processes import environment, python
 from tests.support import models, needs
 
@@ -118,7 +118,7 @@ threading.Thread(target=tell, daemon=True).start()
         block_until((tmp_path / "hung").exists)
         process.send_signal(signal.SIGINT)
         # Closing would wait 10 s for the device, and then warn.
-        assert process.communicate(timeout=8) == (b"", b"")
+        assert process.communicate(timeout=PATIENCE) == (b"", b"")
     assert process.returncode == 130
 
 
@@ -128,7 +128,7 @@ def test_ctrl_c_does_not_wait_for_an_input_that_never_comes(matmul, tmp_path):
     # Opening returns once the command is reading.
     with start("run", matmul.path, pipe) as process, pipe.open("wb"):
         process.send_signal(signal.SIGINT)
-        assert process.wait(8) == 130
+        assert process.wait(PATIENCE) == 130
 
 
 @posix
