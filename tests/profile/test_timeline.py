@@ -63,7 +63,8 @@ _events = st.builds(
     unit=st.sampled_from([0, 1, 1, 1, 2, 3, 3, 3, 5, 1000]),
     value=_numbers | st.floats() | st.integers(-9, 0),
     timestamp=st.just(0) | _numbers,
-    identifier=st.sampled_from(["a:OpId_1 (cycles)", "a:OpId_1 (us)", ""]) | st.text("a/: <\n\0é模", max_size=3),
+    identifier=st.sampled_from(["a:OpId_1 (cycles)", "a:OpId_1 (us)", ""])
+    | st.text("a/: <\n\0é模", max_size=3),
     data=st.none(),
     file_name=st.none(),
 )
