@@ -15,9 +15,10 @@ class _Waiter:
     _task: trio.lowlevel.Task | None = None
 
     def wake(self) -> None:
-        task, self._task = self._task, None
-        if task is not None:
+        # Trio clears the mark as it reschedules, so a wake that broke off can be repeated.
+        if (task := self._task) is not None and task.custom_sleep_data is self:
             trio.lowlevel.reschedule(task)
+        self._task = None
 
     def _abort(self, _: object) -> trio.lowlevel.Abort:
         self._task = None
@@ -26,7 +27,8 @@ class _Waiter:
         return trio.lowlevel.Abort.SUCCEEDED
 
     def __await__(self) -> Generator[Any, None, None]:
-        self._task = trio.lowlevel.current_task()
+        self._task = task = trio.lowlevel.current_task()
+        task.custom_sleep_data = self
         return trio.lowlevel.wait_task_rescheduled(self._abort).__await__()
 
 
@@ -47,7 +49,7 @@ class TrioLoop:
     def call_soon_threadsafe(self, callback: Callback) -> bool:
         try:
             self._token.run_sync_soon(callback)
-        except trio.RunFinishedError:
+        except (trio.RunFinishedError, OSError):  # the second after a handler raised in its core
             return False
         return True
 

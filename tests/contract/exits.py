@@ -72,8 +72,8 @@ def program(library, binary, loop, seed):
     """Ended by `sys.exit` in a handler if the seed is even, and otherwise by Ctrl-C."""
 
     def ring():
-        on_interrupt = signal.getsignal(signal.SIGINT)  # the loop's own, by now
-        signal.signal(signal.SIGALRM, on_interrupt if seed % 2 else lambda *_: sys.exit(EXITED))
+        handler = signal.getsignal(signal.SIGINT) if seed % 2 else lambda *_: sys.exit(EXITED)
+        signal.signal(signal.SIGALRM, lambda _, frame: handler(signal.SIGINT, frame))
         signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.0001, 0.005))
 
     faulthandler.enable()
@@ -98,6 +98,7 @@ def fork(log):
     sys.stdout.flush()
     if not (pid := os.fork()):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+        os.dup2(2, 1)
         return None
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if status == HUNG and "Timeout (" in log.read_text():
