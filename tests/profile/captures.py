@@ -48,7 +48,8 @@ def profile_of(rows, *, backend="htp", ops=NAMES, model="net"):
 
 def parsed(content, name=""):
     """What `Profile.load` gives for a file of these bytes."""
-    return Profile.aggregate(map(profile_of_rows, files.parse(content, name)))
+    parts = [profile_of_rows(call) for call in files.parse(content, name)]
+    return parts[0] if len(parts) == 1 else Profile.aggregate(parts)
 
 
 def runs_of(*cycles):
