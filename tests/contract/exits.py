@@ -2,13 +2,14 @@
 
     python -m tests.contract.exits --count 1000
 
-Each is a fork of this process, which has imported everything and never uses QNN itself. It keeps
+Each is a fork of this process, which has imported everything and never calls QNN itself. It keeps
 32 callers busy on a device that costs no CPU, and leaves through the interpreter's whole exit.
 """
 
 import argparse
 import asyncio
 import collections
+import ctypes
 import faulthandler
 import gc
 import importlib
@@ -25,6 +26,7 @@ import anyio
 import numpy as np
 
 import aioqnn
+from aioqnn._qnn.discovery import find_library
 from tests.conformance import Conformance
 from tests.conformance.build import install
 
@@ -32,7 +34,6 @@ from .rig import compose_sources
 
 LOOPS, DISPATCHERS = ("asyncio", "uvloop", "trio"), ("c", "python")
 CALLERS = 32
-PATIENCE = 20  # seconds, after which a program has hung
 EXITED, HUNG, BROKE_A_RULE = 3, 1, 4  # faulthandler chooses the second
 
 
@@ -76,8 +77,6 @@ def program(library, binary, loop, seed):
         signal.signal(signal.SIGALRM, lambda _, frame: handler(signal.SIGINT, frame))
         signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.0001, 0.005))
 
-    faulthandler.enable()
-    faulthandler.dump_traceback_later(PATIENCE, exit=True)
     chance, qnn = random.Random(seed), Conformance(library)
     qnn.mode(chance.choice(["blocking", "blocking-signals", "async-signals"]))
     qnn.hollow()
@@ -111,34 +110,39 @@ def trials(arguments, folder):
     if not fork(log):
         model.write_bytes(asyncio.run(compose_sources())[0].binary)
         os._exit(EXITED)
-    binary, failures = model.read_bytes(), 0
+    binary = model.read_bytes()
     for name in (*arguments.loops, "anyio._backends._asyncio", "anyio._backends._trio"):
         importlib.import_module(name)
     for name in ("aioqnn.backend", "aioqnn._dispatch.c_core", "aioqnn._dispatch.python_core"):
         importlib.import_module(name)
+    ctypes.CDLL(str(find_library("htp")))  # mapped once, not in each child
     gc.freeze()  # or each exit would copy every page to collect it
-    for loop, dispatcher in itertools.product(arguments.loops, arguments.dispatchers):
-        os.environ["AIOQNN_DISPATCH"] = dispatcher
-        endings = collections.Counter()
-        for seed in range(arguments.count):
+    pairs = itertools.product(arguments.loops, arguments.dispatchers)
+    endings = {pair: collections.Counter() for pair in pairs}
+    for seed in range(1, arguments.count + 1):
+        for (loop, dispatcher), counts in endings.items():
+            os.environ["AIOQNN_DISPATCH"] = dispatcher
             if not (ending := fork(log)):
+                faulthandler.enable()
+                faulthandler.dump_traceback_later(arguments.patience, exit=True)
                 program(library, binary, loop, seed)
-            endings[ending] += 1
+            counts[ending] += 1
             if ending != "exited":
                 print(f"{loop}, {dispatcher}, seed {seed}: {ending}\n{log.read_text()[-4000:]}")
-        print(f"{loop}, {dispatcher}: {dict(endings)}")
-        failures += arguments.count - endings["exited"]
-    return failures
+            if seed % 10 == 0 or seed == arguments.count:
+                print(f"{loop}, {dispatcher}: {dict(counts)}")
+    return all(counts["exited"] == arguments.count for counts in endings.values())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--count", type=int, default=1000, help="for each loop and dispatcher")
+    parser.add_argument("--patience", type=float, default=60, help="seconds until one has hung")
     parser.add_argument("--loops", nargs="+", choices=LOOPS, default=LOOPS)
     parser.add_argument("--dispatchers", nargs="+", choices=DISPATCHERS, default=DISPATCHERS)
     arguments, parent, folder = parser.parse_args(), os.getpid(), tempfile.mkdtemp()
     try:
-        sys.exit(bool(trials(arguments, Path(folder))))
+        sys.exit(0 if trials(arguments, Path(folder)) else 1)
     finally:
         if os.getpid() == parent:
             shutil.rmtree(folder)

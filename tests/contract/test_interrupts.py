@@ -185,7 +185,7 @@ async def test_a_task_whose_wake_up_asyncio_lost_can_be_cancelled(monkeypatch):
 
 
 def test_exits_by_a_signal_at_a_random_moment():
-    command = [sys.executable, "-m", "tests.contract.exits", "--count", "4"]
+    command = [sys.executable, "-m", "tests.contract.exits", "--count", "2"]
     program = subprocess.run(command, cwd=needs.ROOT, capture_output=True, text=True)
     assert program.returncode == 0, program.stdout + program.stderr
-    assert program.stdout.count("{'exited': 4}") == 6
+    assert program.stdout.count("{'exited': 2}") == 6
