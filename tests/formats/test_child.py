@@ -149,13 +149,15 @@ async def test_a_tensor_past_32_bits_is_refused(
 
 async def test_an_inner_tensor_that_the_file_does_not_note_is_refused_too(tmp_path):
     nodes = [
-        node("Transpose", "x", "row"),
+        node("Shape", "x", "sizes"),
+        node("Reshape", "x sizes", "same"),
+        node("Transpose", "same", "row"),
         node("Mul", "x row", "square"),
         node("Softmax", "square", "weights"),
         node("MatMul", "weights x", "y"),
     ]
     column = ("f4", ("n", 1))
-    model = models.build(tmp_path / "m.onnx", nodes, {"x": column}, {"y": column})
+    model = models.build(tmp_path / "m.onnx", nodes, {"x": column}, {"y": column}, opset=11)
     with pytest.raises(InputError, match=r'tensor "square" .*\(100000, 100000\)'):
         async with aioqnn.open_graph(model, dims={"n": np.int64(100_000)}):
             pass

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ...errors import UnsupportedError
@@ -16,6 +17,7 @@ ADDED_CAST = "_via_int32"
 
 _FLOAT, _UINT8, _INT32 = 1, 2, 6
 _MOST_IN_A_SHAPE = 1024
+_SHAPES_FLOW = 14  # the first opset in which a computed shape is followed through a Reshape
 
 
 def reason_to_edit(model: OnnxModel) -> str | None:
@@ -52,7 +54,7 @@ def edited(data: bytes, why: str, model: OnnxModel, dims: Mapping[str, int], sta
 def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int]) -> list[Value]:
     """The inner tensors and outputs, with the shapes that ONNX can tell from these dims."""
     try:
-        import onnx
+        import onnx.version_converter
 
         proto = onnx.load_model_from_string(bytes(data))
         _fix_inputs(proto.graph, model, dims)
@@ -60,6 +62,9 @@ def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int])
         for weight in proto.graph.initializer:
             if math.prod(weight.dims) > _MOST_IN_A_SHAPE:
                 weight.ClearField("raw_data")  # or each step would copy it
+        if any(not one.domain and one.version < _SHAPES_FLOW for one in proto.opset_import):
+            with suppress(RuntimeError):
+                proto = onnx.version_converter.convert_version(proto, _SHAPES_FLOW)
         typed = onnx.shape_inference.infer_shapes(proto, data_prop=True)
         inferred = OnnxModel(memoryview(typed.SerializeToString()))
         return inferred.inner_values() + inferred.outputs
