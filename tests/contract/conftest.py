@@ -14,12 +14,14 @@ _AXES = ("dispatcher", "loop", "mode")
 
 
 def _is_usual(dispatcher="c", loop="asyncio", mode=None):
-    """The C core on asyncio runs in every mode. Elsewhere the plainest and the fullest mode stand
-    for the four, and the Python core runs on asyncio alone.
+    """The C core on asyncio runs in every mode. The plainest and the fullest stand for the four
+    on trio and for the Python core, and the plainest on asyncio's look-alikes.
     """
     if (dispatcher, loop) == ("c", "asyncio"):
         return True
-    return (dispatcher == "c" or loop == "asyncio") and mode not in ("blocking-signals", "async")
+    if (dispatcher, loop) in (("python", "asyncio"), ("c", "trio")):
+        return mode not in ("blocking-signals", "async")
+    return dispatcher == "c" and mode in (None, "blocking")
 
 
 def pytest_collection_modifyitems(config, items):
