@@ -122,7 +122,7 @@ def _print_text(report: dict[str, Any]) -> None:
     terminal.print_facts(facts)
     terminal.say()
     if report["error"]:
-        terminal.say(f"The backend does not open: {report['error']}", "red")
+        terminal.say_lines(f"The backend does not open: {report['error']}", "red")
         return
     terminal.print_table(
         ["check", "result", "detail"],
@@ -132,4 +132,5 @@ def _print_text(report: dict[str, Any]) -> None:
         ],
     )
     if about["emulated"]:
-        terminal.say("\nThis is the emulator: an NPU's results and times may differ.", "yellow")
+        terminal.say()
+        terminal.say("This is the emulator: an NPU's results and times may differ.", "yellow")

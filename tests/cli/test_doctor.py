@@ -32,6 +32,7 @@ def test_the_emulator_is_described_for_a_bug_report(aioqnn, monkeypatch, tmp_pat
         assert any(line.startswith(start) for line in lines), start
     assert str(tmp_path) not in done.out
     assert "secret" not in done.out
+    assert "\n\nThis is the emulator" in done.out
 
 
 def test_the_checks_fit_the_cpu_backend():
@@ -47,6 +48,7 @@ def test_without_a_backend_the_report_still_comes(aioqnn):
     assert (done.status, report["backend"], report["checks"]) == (4, None, {})
     assert "Looked in" in report["error"]
     assert "htp" in report["libraries"]
+    assert "Looked in:\n  " in aioqnn("doctor", "--backend", "hta").out
 
 
 @pytest.mark.parametrize("name", ["executeAsync", "abort", "timeout"])
