@@ -77,6 +77,7 @@ def program(library, binary, loop, seed):
         signal.signal(signal.SIGALRM, lambda _, frame: handler(signal.SIGINT, frame))
         signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.0001, 0.005))
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     chance, qnn = random.Random(seed), Conformance(library)
     qnn.mode(chance.choice(["blocking", "blocking-signals", "async-signals"]))
     qnn.hollow()
