@@ -17,7 +17,7 @@ from ._tasks.workers import import_loop_support
 from .backend import Backend, engine_of
 from .context import Context
 from .errors import InputError, TimedOutError
-from .formats import ModelSource
+from .formats import Fallback, ModelSource, Verify
 from .graph import Graph, set_default_level
 from .signal import CancelToken
 
@@ -100,6 +100,10 @@ async def open_graph(
     name: str | None = None,
     priority: Priority = "normal",
     dims: Mapping[str, int] | None = None,
+    fallback: Fallback = None,
+    pad: Mapping[str, object] | None = None,
+    verify: Verify = None,
+    rewrite: bool = True,
     sha256: str | None = None,
     options: "Options | None" = None,
     timeout: float | None = None,
@@ -129,6 +133,10 @@ async def open_graph(
             name=name,
             priority=priority,
             dims=dims,
+            fallback=fallback,
+            pad=pad,
+            verify=verify,
+            rewrite=rewrite,
             sha256=sha256,
             options=options,
             timeout=timeout,

@@ -18,7 +18,7 @@ from ._runtime.native_model import NativeModel
 from .context import Context
 from .device import Device
 from .errors import ClosedError, InputError
-from .formats import ModelSource
+from .formats import Fallback, ModelOptions, ModelSource, Verify
 from .options._settings import Settings
 from .profile import Tracing
 from .signal import CancelToken
@@ -127,6 +127,10 @@ class Backend:
         name: str | None = None,
         priority: Priority = "normal",
         dims: Mapping[str, int] | None = None,
+        fallback: Fallback = None,
+        pad: Mapping[str, object] | None = None,
+        verify: Verify = None,
+        rewrite: bool = True,
         sha256: str | None = None,
         options: "Options | None" = None,
         timeout: float | None = None,
@@ -135,7 +139,13 @@ class Backend:
         """Load a model from a path or bytes, compiling it into the cache first if it needs that.
 
         `name` labels its spans and errors, and defaults to the file's stem. `dims` fixes an ONNX
-        model's free dimensions. With `sha256`, a file with any other content is refused.
+        model's free dimensions; given lists of sizes, each call is padded to the smallest that
+        fits, with the values in `pad`. With `sha256`, a file with any other content is refused.
+
+        With ``fallback="cpu"``, nodes that the backend refuses or gets wrong run on the host.
+        A compiled ONNX model is compared with the CPU: a mismatch warns, or raises if `verify` is
+        True or holds inputs to compare on, and False skips that. ``rewrite=False`` leaves in place
+        the patterns that would be replaced by equal ones that the backend gets right.
         """
         model, graphs = await loading.load(
             self._engine,
@@ -143,6 +153,8 @@ class Backend:
             name=name,
             priority=priority,
             dims=dims,
+            pad=pad,
+            model_options=ModelOptions(fallback, verify, rewrite).checked(),
             sha256=sha256,
             options=options,
             op_packages=self._request.op_packages,

@@ -35,7 +35,7 @@ class TensorInfo:
     """
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # of ints, with None for an output's axis that depends on the data
     dtype: np.dtype[Any]
     storage_dtype: np.dtype[Any]
     quantization: Quantization | None = None

@@ -111,6 +111,8 @@ async def load(
     name: str | None,
     priority: Priority,
     dims: Mapping[str, int] | None,
+    pad: Mapping[str, object] | None,
+    model_options: formats.ModelOptions,
     sha256: str | None,
     options: object,
     op_packages: tuple["OpPackage", ...],
@@ -136,7 +138,9 @@ async def load(
         )
 
         async def attempt(*, rebuild: bool) -> Loaded:
-            model = await formats.prepare(source, target, dims=dims, sha256=sha256, rebuild=rebuild)
+            model = await formats.prepare(
+                source, target, dims=dims, sha256=sha256, options=model_options, rebuild=rebuild
+            )
             if model.cache is None:  # it came compiled
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages

@@ -9,17 +9,25 @@ from ._compile.prepare import prepare
 from ._compile.target import make_target
 from ._model.interface import GraphInterface, Port
 from ._model.model import Model, Stage, Target
+from ._model.options import Fallback, ModelOptions, Verify
+from ._model.parts import HostPart, NpuPart, SplitModel
 from ._model.source import ModelSource, name_of
 
 __all__ = [
+    "Fallback",
     "GraphInfo",
     "GraphInterface",
+    "HostPart",
     "Model",
     "ModelInfo",
+    "ModelOptions",
     "ModelSource",
+    "NpuPart",
     "Port",
+    "SplitModel",
     "Stage",
     "Target",
+    "Verify",
     "export",
     "inspect",
     "make_target",

@@ -37,13 +37,16 @@ MEMBERS = {
 }
 PARAMETERS = {
     aioqnn.Backend: "library * soc profile lanes max_pending options op_packages tracing",
-    aioqnn.Backend.load: "self source * name priority dims sha256 options timeout cancel",
+    aioqnn.Backend.load: """
+        self source * name priority dims fallback pad verify rewrite sha256 options timeout
+        cancel""",
     aioqnn.Backend.create_context: "self * name priority options",
     aioqnn.Graph.execute: "self inputs * timeout cancel priority profile raw out",
     aioqnn.Graph.stream: "self inputs depth * timeout cancel priority profile raw",
     aioqnn.GraphBuilder.node: "self op_type inputs outputs * name package params",
     aioqnn.open_graph: """
-        source * backend graph profile soc name priority dims sha256 options timeout cancel""",
+        source * backend graph profile soc name priority dims fallback pad verify rewrite sha256
+        options timeout cancel""",
     aioqnn.CancelToken: "timeout",
     aioqnn.Quantization: "scale zero_point axis",
     aioqnn.TensorInfo: "name shape dtype storage_dtype quantization",

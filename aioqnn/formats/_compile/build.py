@@ -14,6 +14,7 @@ from .. import cache
 from .._model.checks import describe, ends_in_zeros
 from .._model.interface import GraphInterface, named, refusing_nan
 from .._model.model import Model, Stages, Target
+from .._model.options import ModelOptions
 from .._model.recognise import Format, check_not_a_stand_in
 from .._model.source import Source
 from .._onnx.dims import checked_dims
@@ -73,6 +74,7 @@ def compiled(
     recipe: Recipe,
     target: Target,
     dims: Mapping[str, int] | None,
+    options: ModelOptions,
     digest: str | None,
     rebuild: bool,
     stages: Stages,
@@ -83,7 +85,7 @@ def compiled(
     sizes = checked_dims(source.label, recipe.inputs, dims)
     check_sizes(source.label, recipe.tensors, sizes)
     with stages.timing("hash"):
-        path = cache.path_of(_key(recipe, digest or source.sha256(), target, sizes))
+        path = cache.path_of(_key(recipe, digest or source.sha256(), target, sizes, options))
 
     def cached() -> Model | None:
         found = None if rebuild else store.find(path, stages)
@@ -117,7 +119,9 @@ def _model(
     return Model(source.name, binary, info, graphs, outcome, tuple(stages), origins)
 
 
-def _key(recipe: Recipe, digest: str, target: Target, dims: Mapping[str, int]) -> str:
+def _key(
+    recipe: Recipe, digest: str, target: Target, dims: Mapping[str, int], options: ModelOptions
+) -> str:
     def content(path: str | os.PathLike[str]) -> str:
         return Source.of(path).sha256() if os.path.isfile(path) else os.fspath(path)
 
@@ -129,6 +133,7 @@ def _key(recipe: Recipe, digest: str, target: Target, dims: Mapping[str, int]) -
         target.settings.compile_key(),
         [(content(one.path), one.interface_provider, one.target) for one in target.op_packages],
         dims,
+        *options.compile_key(),
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 

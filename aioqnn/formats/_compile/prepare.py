@@ -10,6 +10,7 @@ from ...errors import InputError, ModelError
 from .._model.checks import check_fits, check_sha256, describe, ends_in_zeros
 from .._model.interface import named, native_interfaces
 from .._model.model import Model, Stage, Stages, Target
+from .._model.options import DEFAULTS, ModelOptions
 from .._model.recognise import Format, recognise
 from .._model.source import ModelSource, Source
 from .turns import Later, in_turn
@@ -32,6 +33,7 @@ async def prepare(
     *,
     dims: Mapping[str, int] | None = None,
     sha256: str | None = None,
+    options: ModelOptions = DEFAULTS,
     rebuild: bool = False,
 ) -> Model:
     """Check a model, compiling it if need be. ``rebuild`` discards what the cache has for it."""
@@ -50,7 +52,7 @@ async def prepare(
         if found.recipe:
             from .build import compiled
 
-            return compiled(found.recipe, target, dims, digest, rebuild, stages)
+            return compiled(found.recipe, target, dims, options, digest, rebuild, stages)
         vouched = digest is not None and found.binary.path == given.path
         return found.model(target.system_library, target, stages, vouched=vouched)
 

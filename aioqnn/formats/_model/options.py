@@ -1,0 +1,40 @@
+"""The options of `Backend.load` that decide how an ONNX model is compiled and checked."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ...errors import InputError
+
+Fallback: TypeAlias = Literal["cpu"] | None
+Verify: TypeAlias = bool | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+
+class ModelOptions(NamedTuple):
+    fallback: Fallback = None
+    verify: Verify = None
+    rewrite: bool = True
+
+    def checked(self) -> "ModelOptions":
+        fallback, verify, rewrite = self
+        if fallback is not None and not (isinstance(fallback, str) and fallback == "cpu"):
+            raise InputError(f'fallback is {fallback!r}. Give "cpu", or None to allow none.')
+        if not isinstance(rewrite, bool):
+            raise InputError(f"rewrite is {rewrite!r}. Give True or False.")
+        several = isinstance(verify, list | tuple) and len(verify) > 0
+        if several and all(isinstance(one, Mapping) for one in verify):  # type: ignore[union-attr]
+            return self
+        if not isinstance(verify, bool | Mapping | None):
+            raise InputError(
+                f"verify is a {type(verify).__name__}. Give True, False, None, a dict of inputs by "
+                "name, or a list of such dicts."
+            )
+        return self
+
+    def compile_key(self) -> list[object]:
+        """What they add to the cache's key: nothing at their defaults."""
+        return (
+            [] if (self.fallback, self.rewrite) == (None, True) else [self.fallback, self.rewrite]
+        )
+
+
+DEFAULTS = ModelOptions()

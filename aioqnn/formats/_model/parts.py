@@ -1,0 +1,88 @@
+"""A model that runs as several parts: graphs on the backend, and nodes on the host between them.
+
+Parts pass *edges* to each other: tensors known by their ONNX names, in the ONNX model's shapes
+and types. A quantized edge holds stored codes, and is never converted.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from .interface import GraphInterface, Ops, Port
+from .model import Model, Stage
+from .source import Source
+
+
+class NpuPart(NamedTuple):
+    """A graph of one of the model's binaries. Its ports' `info.name`s are edges."""
+
+    binary: int
+    graph: GraphInterface
+    nodes: tuple[str, ...]
+
+
+class HostPart(NamedTuple):
+    """Nodes for ONNX Runtime's CPU, as a model of their own whose inputs and outputs are edges."""
+
+    onnx: Source
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[str, ...]
+    ops: Ops
+    reason: str
+    weights_folder: Path | None = None  # where the files of its external weights are
+
+
+class SplitModel(NamedTuple):
+    """Its ports' `native` names are edges. As for a graph, a port may quantize on the way.
+
+    An output's shape has None for an axis that depends on the data. Each of `binaries` has the
+    graphs of its parts. `spill_fill` is the size of the buffer that they can share, or 0.
+    """
+
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    binaries: tuple[Model, ...]
+    parts: tuple[NpuPart | HostPart, ...]  # in the order of running
+    wrapper: Source  # the EPContext model that all this was read from
+    spill_fill: int = 0
+    cache: Literal["hit", "miss"] | None = None
+    stages: tuple[Stage, ...] = ()
+    origins: tuple[Path, ...] = ()
+    notes: Mapping[str, Any] = {}  # as for `Model`
+
+
+class PartNotes(NamedTuple):
+    """What the compiler knows of a model's parts, kept in its EPContext file's metadata."""
+
+    nodes: Mapping[str, Sequence[str]] = {}  # for each EPContext node, the user's nodes in it
+    ops: Mapping[str, Ops] = {}  # for each EPContext node
+    reasons: Mapping[str, str] = {}  # why a node is on the host, for those that are to blame
+
+    def to_text(self) -> str:
+        return json.dumps({"version": PARTS_VERSION, **self._asdict()})
+
+    @classmethod
+    def from_text(cls, text: str) -> "PartNotes":
+        """Empty if they cannot be read: the model runs without them."""
+        try:
+            saved = json.loads(text)
+            if saved["version"] == PARTS_VERSION:
+                return cls(
+                    {part: list(map(str, names)) for part, names in saved["nodes"].items()},
+                    {part: ops_from_json(ops) for part, ops in saved["ops"].items()},
+                    {node: str(reason) for node, reason in saved["reasons"].items()},
+                )
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            pass
+        return cls()
+
+
+#: The metadata that holds `PartNotes`.
+PARTS_KEY, PARTS_VERSION = "aioqnn.parts", 1
+
+
+def ops_from_json(saved: Any) -> Ops:
+    return {key: (str(name), str(kind) if kind else None) for key, (name, kind) in saved.items()}
