@@ -3,21 +3,75 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...errors import UnsupportedError
+from .._model.source import Source
 from .dims import dimension_names
+from .names import ADDED, name_nodes
 from .reader import OnnxModel, Value
 
 if TYPE_CHECKING:
     import onnx
 
 #: Ends the name of a Cast that is added here.
-ADDED_CAST = "_via_int32"
+ADDED_CAST = f"{ADDED}0"
 
 _FLOAT, _UINT8, _INT32 = 1, 2, 6
 _MOST_IN_A_SHAPE = 1024
 _SHAPES_FLOW = 14  # the first opset in which a computed shape is followed through a Reshape
+
+
+class Prepared(NamedTuple):
+    """A model as the compiler gets it. Tensors that a rewrite leaves keep their names and values."""
+
+    proto: "onnx.ModelProto"
+    #: What the locations of its external weights start from.
+    folder: Path
+    #: The user's nodes that each rewrite replaced, by the rewrite's name.
+    applied: dict[str, list[str]]
+
+
+def prepared(
+    source: Source,
+    model: OnnxModel,
+    dims: Mapping[str, int],
+    backend: str,
+    *,
+    rewrite: bool = True,
+    stale: bool = False,
+) -> Prepared:
+    """The model with its dims fixed, its functions inlined and a name of its own for each node.
+
+    With `stale`, the sizes that the file notes for all but its inputs are not believed.
+    """
+    try:
+        import onnx.inliner
+    except ImportError:
+        raise UnsupportedError(
+            f"{source.label} has to be compiled, which takes `pip install onnx` "
+            "(aioqnn's qnn extra)."
+        ) from None
+    proto = onnx.ModelProto()
+    with source.open() as view:
+        proto.ParseFromString(view)
+    _fix_inputs(proto.graph, model, dims)
+    if stale:
+        _forget_shapes(proto.graph)
+    if proto.functions:
+        proto = onnx.inliner.inline_local_functions(proto)
+    name_nodes(proto.graph)
+    if reason_to_edit(model) == "casts uint8 to float32":
+        _cast_bytes_through_int32(proto)
+    return Prepared(proto, _weights_folder(source, model), {})
+
+
+def _weights_folder(source: Source, model: OnnxModel) -> Path:
+    path = source.path or Path()
+    if all((path.parent / name).exists() for name in model.weight_files()):
+        return path.parent
+    return path.resolve().parent  # the model is a link, and its weights are beside its target
 
 
 def reason_to_edit(model: OnnxModel) -> str | None:
