@@ -10,7 +10,7 @@ import pytest
 import aioqnn
 from aioqnn import GraphError, InputError, ModelError, UnsupportedError
 from aioqnn.options import HtpOptions, Options
-from tests.conformance import PATIENCE, until
+from tests.conformance.controller import PATIENCE, until
 from tests.product.processes import python
 from tests.support import graphs, needs
 from tests.support.needs import ROOT
