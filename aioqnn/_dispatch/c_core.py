@@ -1,5 +1,6 @@
 """`Core`, on the C extension."""
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -52,6 +53,7 @@ class CCore:
                 "Lower lanes=, or raise the process's limits on threads and memory."
             )
         self._core = core
+        self.forget = functools.partial(lib.aq_forget, core)  # a method would slow every call
         self._results = ffi.new("aq_result[]", _BATCH)
         self._bytes = memoryview(ffi.buffer(self._results))
 
@@ -105,9 +107,6 @@ class CCore:
             events = ffi.unpack(ffi.cast("char *", block), size) if block else b""
             results.append((number, status, start, end, events))
         return results
-
-    def forget(self, count: int) -> None:
-        lib.aq_forget(self._core, count)
 
     def hold(self, gate: Any | None, deadline: int) -> bool:
         return bool(_hold(self._core, gate or ffi.NULL, deadline))

@@ -31,14 +31,14 @@ class _Future(asyncio.Future[None]):
     # Running the task from here would save a turn of the loop, 5% of a small call. But Ctrl-C could
     # then lose the task, nested loops would spin, and debug mode would blame us for its code.
     def wake(self) -> None:
-        if self.done():
+        self._sleepers = self._callbacks or self._sleepers
+        try:
+            self.set_result(None)
+        except asyncio.InvalidStateError:  # asking first would leave a handler room to cancel it
             self._check_soon()
-        elif not self.get_loop().is_closed():
-            self._sleepers = self._callbacks or self._sleepers
-            try:  # noqa: SIM105 - suppress() costs a microsecond on every call
-                self.set_result(None)
-            except asyncio.InvalidStateError:  # a signal handler has just cancelled it
-                pass
+        except RuntimeError:
+            if not self.get_loop().is_closed():
+                raise
 
     def cancel(self, msg: Any = None) -> bool:
         if self.done():
