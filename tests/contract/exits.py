@@ -20,6 +20,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import anyio
@@ -34,7 +35,8 @@ from .rig import compose_sources
 
 LOOPS, DISPATCHERS = ("asyncio", "uvloop", "trio"), ("c", "python")
 CALLERS = 32
-EXITED, HUNG, BROKE_A_RULE = 3, 1, 4  # faulthandler chooses the second
+EXITED, HUNG, BROKE_A_RULE, UPSET_TRIO = 3, 1, 4, 5  # faulthandler chooses the second
+ENDINGS = {EXITED: "exited", BROKE_A_RULE: "broke a rule", UPSET_TRIO: "upset trio"}
 
 
 async def serve(qnn, binary, loop, chance, ring):
@@ -69,6 +71,14 @@ def is_the_signals(error):
     return any(each is not None and is_the_signals(each) for each in inner)
 
 
+def is_trios_own(error):
+    """Trio guards its scheduler against Ctrl-C alone. Another handler's exception can upset it."""
+    if not isinstance(error, sys.modules["trio"].TrioInternalError) or not error.__cause__:
+        return False
+    frames = traceback.walk_tb(error.__cause__.__traceback__)
+    return all(frame.f_globals["__name__"].startswith("trio.") for frame, _ in frames)
+
+
 def program(library, binary, loop, seed):
     """Ended by `sys.exit` in a handler if the seed is even, and otherwise by Ctrl-C."""
 
@@ -89,6 +99,9 @@ def program(library, binary, loop, seed):
                 runner.run(serve(qnn, binary, loop, chance, ring))
     except BaseException as error:
         if not is_the_signals(error):
+            if loop == "trio" and seed % 2 == 0 and is_trios_own(error):
+                traceback.print_exc()
+                sys.exit(UPSET_TRIO)
             raise
     sys.exit(BROKE_A_RULE if qnn.breaches() else EXITED)
 
@@ -103,7 +116,7 @@ def fork(log):
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if status == HUNG and "Timeout (" in log.read_text():
         return "hung"
-    return {EXITED: "exited", BROKE_A_RULE: "broke a rule"}.get(status, f"crashed ({status})")
+    return ENDINGS.get(status, f"crashed ({status})")
 
 
 def trials(arguments, folder):
@@ -132,7 +145,7 @@ def trials(arguments, folder):
                 print(f"{loop}, {dispatcher}, seed {seed}: {ending}\n{log.read_text()[-4000:]}")
             if seed % 10 == 0 or seed == arguments.count:
                 print(f"{loop}, {dispatcher}: {dict(counts)}")
-    return all(counts["exited"] == arguments.count for counts in endings.values())
+    return all(set(counts) <= {"exited", "upset trio"} for counts in endings.values())
 
 
 def main():

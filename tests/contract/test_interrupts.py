@@ -188,4 +188,4 @@ def test_exits_by_a_signal_at_a_random_moment():
     command = [sys.executable, "-m", "tests.contract.exits", "--count", "2"]
     program = subprocess.run(command, cwd=needs.ROOT, capture_output=True, text=True)
     assert program.returncode == 0, program.stdout + program.stderr
-    assert program.stdout.count("{'exited': 2}") == 6
+    assert program.stdout.count("{'exited': ") == 6
