@@ -13,7 +13,7 @@ from collections.abc import (
     Iterable,
     Mapping,
 )
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
@@ -77,7 +77,7 @@ class _Results(Generic[T]):
         depth: int,
         watch: Callable[[], Awaitable[None]],
     ) -> None:
-        self._execute, self._source = execute, source
+        self._execute, self._watch, self._source = execute, watch, source
         self._room = anyio.Semaphore(depth)
         self._send, self._receive = anyio.create_memory_object_stream[_Slot[T]](math.inf)
         self._next: _Slot[T] | None = None  # kept across a cancelled wait, so that none is lost
@@ -86,12 +86,12 @@ class _Results(Generic[T]):
         self._late_error: Exception | None = None  # the source's, once no reader would meet it
         self._calls = anyio.CancelScope()
         self._feeder = _Feeder()
-        self._feeder.start(lambda: self._run(watch))
+        self._feeder.start(self._run)
 
-    async def _run(self, watch: Callable[[], Awaitable[None]]) -> None:
+    async def _run(self) -> None:
         with self._calls:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._watch, watch)
+                tasks.start_soon(self._end_when_over)
                 with self._feeder.scope:
                     try:
                         await self._feed(tasks)
@@ -100,10 +100,11 @@ class _Results(Generic[T]):
                             self._late_error = error
                         self._end(error)
                     self._end()
+        del self._execute, self._watch  # they hold the graph, and this object is in a cycle
 
-    async def _watch(self, watch: Callable[[], Awaitable[None]]) -> None:
+    async def _end_when_over(self) -> None:
         try:
-            await watch()
+            await _untraced(self._watch())
         except QnnError as error:
             self._end(error)
 
@@ -130,10 +131,11 @@ class _Results(Generic[T]):
     async def _fill(self, slot: _Slot[T], item: Any, task_status: "TaskStatus") -> None:
         task_status.started()
         try:
-            slot.value = await self._execute(item)
+            slot.value = await _untraced(self._execute(item))
         except Exception as error:
             slot.error = error
         slot.ready.set()
+        del slot  # its error's traceback holds this frame
 
     def _end(self, error: BaseException | None = None) -> None:
         """Take no more inputs. `error` comes after the results of those that were taken."""
@@ -166,14 +168,20 @@ class _Results(Generic[T]):
             await slot.ready.wait()
             self._next = None
         self._room.release()
-        if slot.error is not None:
-            raise slot.error
-        return slot.value
+        try:
+            if slot.error is not None:
+                raise slot.error
+            return slot.value
+        finally:
+            slot.error = None  # its traceback holds this frame
 
     async def _close(self) -> None:
         self._closed = True
         self._end()
         self._calls.cancel()
+        with suppress(anyio.EndOfStream):
+            while True:
+                self._receive.receive_nowait()  # unread results, and errors that hold the graph
         self._receive.close()
         slot, self._next = self._next, None
         if slot is not None and not slot.ready.is_set():  # another task waits on it
@@ -183,6 +191,15 @@ class _Results(Generic[T]):
             await self._feeder.done.wait()
         if self._late_error is not None:
             raise self._late_error
+
+
+async def _untraced(call: Awaitable[T]) -> T:
+    """AnyIO keeps a task's cancellation in a cycle, where its tracebacks would hold the graph."""
+    try:
+        return await call
+    except anyio.get_cancelled_exc_class() as cancelled:
+        cancelled.__traceback__ = cancelled.__context__ = None
+        raise
 
 
 async def _each(inputs: Iterable[Any]) -> AsyncIterator[Any]:

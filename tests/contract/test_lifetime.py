@@ -5,6 +5,7 @@ import gc
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -117,6 +118,29 @@ async def test_a_dropped_model_leaves_the_device_without_the_collector(rig, comp
             check(1, await graph.execute(inputs(1)), rig.sources[0].w)
             assert rig.qnn.live() != before
             del graph
+            await until(lambda: rig.qnn.live() == before, "the context to be freed")
+        finally:
+            gc.enable()
+
+
+@modes("blocking")
+@every_loop
+@pytest.mark.parametrize("ending", ["read", "left early", "error read", "error left"])
+async def test_a_dropped_model_that_has_streamed_leaves_too(rig, ending):
+    async def stream(graph):
+        items = [inputs(1), {} if "error" in ending else inputs(2), *map(inputs, range(3, 9))]
+        with suppress(aioqnn.InputError):
+            async with graph.stream(items) as results:
+                async for _ in results:
+                    if "left" in ending:
+                        break
+        return results
+
+    async with rig.open(models=0):
+        before = rig.qnn.live()
+        gc.disable()
+        try:
+            _kept = await stream((await rig.load()).graph)
             await until(lambda: rig.qnn.live() == before, "the context to be freed")
         finally:
             gc.enable()
