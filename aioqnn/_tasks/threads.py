@@ -90,6 +90,8 @@ def _serve(inbox: _Inbox) -> None:
         inbox.setdefault("next", None)
         _alive.discard(asleep)
         _idle.pop(asleep, None)
+        # Logging makes `threading` list the thread, and before Python 3.13 it does so for ever.
+        vars(threading).get("_active", {}).pop(threading.get_ident(), None)
 
 
 def any_busy() -> bool:

@@ -48,6 +48,12 @@ async def test_an_idle_thread_ends(monkeypatch):
     await until(lambda: not os.path.exists(f"/proc/self/task/{thread}"))
 
 
+async def test_a_thread_that_has_logged_is_not_listed_after_its_end(monkeypatch):
+    monkeypatch.setattr(threads, "IDLE_SECONDS", 0.001)
+    thread = await workers.offload(threading.current_thread)  # as every log record does
+    await until(lambda: thread not in threading.enumerate())
+
+
 async def test_no_work_is_lost_to_a_thread_that_is_ending(monkeypatch):
     monkeypatch.setattr(threads, "IDLE_SECONDS", 0.00002)
     async with asyncio.timeout(PATIENCE):
