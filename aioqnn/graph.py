@@ -134,8 +134,9 @@ class Graph:
                     record.finish(error, call.timing(), None)
                 if out is not None and not isinstance(error, GeneratorExit):
                     await call.released()
-            finally:
                 dispatcher.end(call)
+            finally:
+                dispatcher.end(call)  # again, in case Ctrl-C came during the first
             raise
         dispatcher.completed += 1
         if record is not None:

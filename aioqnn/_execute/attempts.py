@@ -56,7 +56,10 @@ async def run(engine: Engine, call: Call, graph: NativeGraph, bound: Bound, leve
             else:
                 raise _failure(graph, result)
     except BaseException:  # not `finally`, which an interrupt could cut short after a success
-        regrouping.forget(call)
+        try:
+            regrouping.forget(call)
+        finally:
+            regrouping.forget(call)  # or one interrupt here would hold the queue after a restart
         raise
 
 

@@ -1,11 +1,13 @@
 """Keeping calls in their order across an NPU restart."""
 
+import threading
 from collections import deque
 
 from .._dispatch.call import Call
 from .._dispatch.core import Core
-from .._tasks.protocol import Loop
+from .._tasks.protocol import Callback, Loop
 from .._tasks.wakeup import NEVER
+from .._tasks.workers import spawn
 
 #: In place of an epoch, for a call that is on its way to the queue.
 NOT_QUEUED = -1
@@ -20,13 +22,19 @@ class Regrouping:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._epochs: dict[Call, int] = {}  # of each unfinished call's last job
-        self._holds: deque[tuple[Core, int]] = deque()  # each with the epoch that it began
+        self._holds: deque[tuple[Callback, int]] = deque()  # how to end each, and its epoch
         self._missing: list[Call] = []
 
     def hold(self, core: Core, epoch: int) -> None:
         """From the worker that has brought the contexts back, while it still holds the queue."""
+        once = threading.Lock()
+
+        def release() -> None:
+            if once.acquire(blocking=False):
+                core.release(None)
+
         core.hold(None, NEVER)
-        self._holds.append((core, epoch))
+        self._holds.append((release, epoch))
         self._loop.call_soon_threadsafe(self._release_if_complete)
 
     def note(self, call: Call, epoch: int) -> None:
@@ -42,7 +50,10 @@ class Regrouping:
 
     def _release_if_complete(self) -> None:
         while self._holds and not self._is_any_missing(self._holds[0][1]):
-            self._holds.popleft()[0].release(None)
+            release = self._holds[0][0]
+            if not spawn(release):  # on a worker, where no signal handler can cut it short
+                release()
+            self._holds.popleft()
 
     def _is_any_missing(self, epoch: int) -> bool:
         # The list spares each call that comes back a search through all the others.

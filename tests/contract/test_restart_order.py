@@ -1,12 +1,17 @@
 """After an NPU restart calls run in their old order, whichever of them is back first."""
 
+import itertools
+from contextlib import suppress
+
 import anyio
 import pytest
 
 from aioqnn._runtime.engine import Engine
 from tests.conformance import RESTART, until
+from tests.conformance.controller import PATIENCE
 
 from .marks import every_loop, modes
+from .rig import at_line
 
 
 class Straggler:
@@ -65,3 +70,44 @@ async def test_the_others_go_on_when_that_call_is_cancelled(rig, monkeypatch, th
         for call in others:
             await call.succeeds()
     assert rig.qnn.executed() == [1, 3, 4, 5, 6, 2]
+
+
+def interrupt_once(monkeypatch, owner, method):
+    original = getattr(owner, method)
+
+    def interrupted(*_):
+        monkeypatch.setattr(owner, method, original)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(owner, method, interrupted)
+
+
+@modes("blocking")
+@pytest.mark.parametrize("step", ["regrouping.forget", "dispatcher.end"])
+async def test_an_interrupt_as_a_failed_call_ends_leaves_nothing_to_wait_for(
+    rig, monkeypatch, step
+):
+    async with rig.open(max_pending=1) as backend:
+        owner, method = step.split(".")
+        interrupt_once(monkeypatch, getattr(backend._engine, owner), method)
+        rig.qnn.fail("execute", 1002)
+        with pytest.raises(KeyboardInterrupt):
+            await rig.model.works()
+        rig.qnn.restart()
+        await rig.model.works(timeout=PATIENCE)
+
+
+@modes("blocking")
+async def test_an_interrupt_at_each_line_of_letting_the_queue_go(rig):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    async with rig.open() as backend:
+        engine = backend._engine
+        for line in itertools.count():
+            engine.regrouping.hold(engine.dispatcher.core, 0)
+            with suppress(KeyboardInterrupt), at_line(line, interrupt):
+                engine.regrouping.forget(None)
+                break
+            await rig.model.works(timeout=PATIENCE)
+    assert line >= 5
