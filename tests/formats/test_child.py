@@ -1,6 +1,7 @@
 """The compile child: how many run, and whose fault it is when one cannot."""
 
 import asyncio
+import errno
 import os
 import shutil
 import subprocess
@@ -96,6 +97,24 @@ async def test_an_executable_that_is_not_python(
     with pytest.raises(UnsupportedError, match=cause) as caught:
         await prepare(compiled / "plain.onnx", target)
     assert f"sys.executable ({program})" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("where", "code"),
+    [
+        ("subprocess.Popen", errno.EAGAIN),
+        ("subprocess.Popen", errno.ENOMEM),
+        ("subprocess.Popen", errno.EMFILE),
+        ("pathlib.Path.write_bytes", errno.EMFILE),
+    ],
+)
+async def test_a_limit_of_the_system_is_named(where, code, compiled, target, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(where, refuse)
+    with pytest.raises(aioqnn.QnnError, match=f"{os.strerror(code)}. Raise the process's limits"):
+        await prepare(compiled / "plain.onnx", target)
 
 
 @posix

@@ -1,5 +1,6 @@
 """Runs a function in a child process, where it may crash, print and change global settings."""
 
+import errno
 import os
 import pickle
 import signal
@@ -27,6 +28,7 @@ _START = (
 )
 _START_SECONDS = 120
 _LEAST_ROOM = 1 << 20
+_LIMITS = errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE
 
 
 class CrashError(ModelError):
@@ -48,6 +50,12 @@ def scratch_folder() -> Iterator[Path]:
                 (folder / "room").write_bytes(os.urandom(_LEAST_ROOM))
                 raise
     except OSError as error:
+        if error.errno in _LIMITS:
+            raise QnnError(
+                f"the system refused what the compiler's process needs: {error.strerror}. Raise "
+                "the process's limits on open files, processes and memory (ulimit -n and -u, or "
+                "the container's), or do less at once."
+            ) from error
         raise ModelError(
             f"the temporary folder{where} cannot hold the compiler's files: "
             f"{error.strerror or error}. Make room there, or set TMPDIR (TEMP on Windows) to a "
@@ -123,6 +131,8 @@ def _start(scratch: Path, doing: str) -> "subprocess.Popen[bytes]":
                 start_new_session=True,  # Ctrl-C is the application's to answer
             )
         except OSError as error:
+            if error.errno in _LIMITS:
+                raise  # for `scratch_folder` to explain
             raise _cannot_start(doing, f"could not be started: {error.strerror}.") from None
 
 
