@@ -21,14 +21,19 @@ PREAMBLE = """
 """
 
 
+def write_glue(path):
+    """The C file between Python and the core. .ci/emulation/common.sh calls this too."""
+    ffi = FFI()
+    ffi.cdef((SOURCES / "api.h").read_text("ascii"))
+    ffi.set_source(MODULE, PREAMBLE)
+    ffi.emit_c_code(str(path))
+
+
 class BuildCore(build_ext):
     def build_extension(self, ext):
-        ffi = FFI()
-        ffi.cdef((SOURCES / "api.h").read_text("ascii"))
-        ffi.set_source(MODULE, PREAMBLE)
         glue = Path(self.build_temp, "_core.c")
         glue.parent.mkdir(parents=True, exist_ok=True)
-        ffi.emit_c_code(str(glue))
+        write_glue(glue)
         written = ext.sources
         ext.sources = [*written, str(glue)]
         try:
@@ -50,8 +55,9 @@ core = Extension(
     optional=True,
 )
 
-setup(
-    ext_modules=[core],
-    cmdclass={"build_ext": BuildCore},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
-)
+if __name__ == "__main__":
+    setup(
+        ext_modules=[core],
+        cmdclass={"build_ext": BuildCore},
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    )

@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+pytest_plugins = ["tests.platforms.emulation"]
+
 
 def pytest_configure(config):
     # NumPy would start a thread for each core in every worker and child, and they spin.
@@ -19,7 +21,7 @@ def pytest_xdist_auto_num_workers(config):
     """
     cores = yield
     names_files = config.args_source is pytest.Config.ArgsSource.ARGS
-    selects = names_files or config.option.keyword or config.option.lf
+    selects = names_files or config.option.keyword or config.option.lf or config.option.emulated
     return 0 if selects or config.option.capture == "no" or cores == 1 else min(cores, 8)
 
 

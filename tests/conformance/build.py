@@ -13,13 +13,15 @@ from pathlib import Path
 from aioqnn._qnn.discovery import find_library
 from tests.support import needs
 
-NAME = "libQnnHtpConformance.so"
+NAME = "QnnHtpConformance.dll" if sys.platform == "win32" else "libQnnHtpConformance.so"
 SOURCES = Path(__file__).with_name("src")
 
 
 @functools.cache
 def compiled():
     """The library's path. CONFORMANCE_CFLAGS adds flags, such as a sanitizer."""
+    if built := os.environ.get("CONFORMANCE_LIBRARY"):  # by a cross compiler
+        return Path(built)
     needs.need((sys.platform, platform.machine()) == ("linux", "x86_64"), "needs x86-64 Linux")
     command = [
         needs.program("gcc", "install it to build the conformance backend"),
@@ -44,6 +46,7 @@ def compiled():
 def install(folder):
     """Put a copy in `folder`. Each copy is a library of its own, so no test inherits state."""
     library = shutil.copy(compiled(), folder / NAME)
-    system = Path(find_library("htp")).with_name("libQnnSystem.so")
-    (folder / system.name).symlink_to(system)
+    if sys.platform != "win32":  # where links take a privilege, and the search finds it anyway
+        system = Path(find_library("htp")).with_name("libQnnSystem.so")
+        (folder / system.name).symlink_to(system)
     return library

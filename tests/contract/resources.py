@@ -2,7 +2,10 @@
 
 import gc
 import os
+import sys
 from contextlib import asynccontextmanager
+
+import psutil
 
 from aioqnn._tasks import threads
 from tests.conformance import until
@@ -10,6 +13,9 @@ from tests.conformance import until
 
 def held_now():
     threads.end_idle()
+    if sys.platform == "win32":
+        process = psutil.Process()
+        return {"task": process.num_threads(), "fd": process.num_handles()}
     return {kind: len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")}
 
 

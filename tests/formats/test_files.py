@@ -150,7 +150,9 @@ async def test_a_name_does_not_matter(name, compiled, tmp_path, target):
             assert view == (compiled / "bare.bin").read_bytes()
 
 
-@pytest.mark.parametrize("name", ["模型 é/Model.ORT", os.fsdecode(b"caf\xe9/caf\xe9")])
+@pytest.mark.parametrize(
+    "name", ["模型 é/Model.ORT", "caf\udce9/caf\udce9"]
+)  # the second is not Unicode
 async def test_any_path_compiles(name, tmp_path, target):
     plain = tmp_path / "plain"
     plain.mkdir()

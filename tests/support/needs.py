@@ -36,10 +36,25 @@ def public_folder(variable):
     return Path(folder)
 
 
+def linux(what):
+    """A mark for a test that uses `what`, which Windows does not have."""
+    return pytest.mark.skipif(sys.platform != "linux", reason=f"needs Linux, for {what}")
+
+
+def cpu_backend():
+    """The path of QAIRT 2.47's CPU backend, also under Wine and qemu."""
+    name = "QnnCpu.dll" if sys.platform == "win32" else "libQnnCpu.so"
+    return Path(os.environ.get("AIOQNN_TEST_OLD_SDK") or old_sdk(), name)
+
+
 @functools.cache
 def old_sdk():
-    """The folder of QAIRT 2.47's libraries, fetched on first use."""
-    need((sys.platform, platform.machine()) == ("linux", "x86_64"), "needs x86-64 Linux")
+    """The folder of QAIRT 2.47's libraries for Linux, fetched on first use."""
+    if sys.platform != "linux":
+        pytest.skip("needs Linux, for its build of QAIRT 2.47")
+    if given := os.environ.get("AIOQNN_TEST_OLD_SDK"):
+        return Path(given)
+    need(platform.machine() == "x86_64", "needs x86-64, or AIOQNN_TEST_OLD_SDK")
     folder = DOWNLOADS / "qairt-2.47"
     if not folder.exists():
         DOWNLOADS.mkdir(parents=True, exist_ok=True)

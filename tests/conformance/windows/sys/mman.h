@@ -1,0 +1,4 @@
+/* There is no shared memory here: every mapping fails. */
+#define MAP_FAILED ((void *)-1)
+#define mmap(...) MAP_FAILED
+#define munmap(...) (void)0
