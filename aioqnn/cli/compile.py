@@ -60,7 +60,9 @@ def compile(
         target = await formats.make_target(backend, soc)
         with terminal.progress(f"Compiling {model.name} for {target.describe()}"):
             compiled = await formats.prepare(model, target, dims=dims)
-            made_for = soc_name(compiled.info.soc) if compiled.info.soc else None
+            binaries = formats.binaries_of(compiled)
+            info = binaries[0].info if binaries else None
+            made_for = soc_name(info.soc) if info and info.soc else None
             if soc and not compiled.cache and made_for != target.soc_name:
                 raise ModelError(
                     f"{model} is already compiled, for {made_for or 'a SoC that it does not name'}"
@@ -72,10 +74,10 @@ def compile(
         return {
             "files": list(map(str, files)),
             "format": "EPContext ONNX" if as_onnx else "context binary",
-            "size": compiled.binary.size,
+            "size": sum(one.binary.size for one in binaries),
             "backend": target.backend,
             "soc": made_for,
-            "sdk": compiled.info.build_id,
+            "sdk": info.build_id if info else target.build_id,
             "cache": compiled.cache,
         }
 

@@ -45,6 +45,15 @@ def inspect(
                 for name, each in tensors.items()
             ],
         )
+        if len(graph.parts) > 1:
+            terminal.say()
+            terminal.print_table(
+                ["part", "runs on", "nodes", "why"],
+                [
+                    (number, part.backend, len(part.nodes) or "", part.reason or "")
+                    for number, part in enumerate(graph.parts, 1)
+                ],
+            )
 
 
 def _words(quantization: Quantization | None) -> str:
@@ -65,6 +74,7 @@ def _as_json(info: formats.ModelInfo) -> dict[str, Any]:
             "name": graph.name,
             "inputs": list(map(tensor, graph.inputs.values())),
             "outputs": list(map(tensor, graph.outputs.values())),
+            "parts": list(map(dataclasses.asdict, graph.parts)),
         }
         for graph in info.graphs.values()
     ]

@@ -10,7 +10,7 @@ from ._compile.target import make_target
 from ._model.interface import GraphInterface, Port
 from ._model.model import Model, Stage, Target
 from ._model.options import Fallback, ModelOptions, Verify
-from ._model.parts import HostPart, NpuPart, SplitModel
+from ._model.parts import HostPart, NpuPart, Part, SplitModel, binaries_of, parts_of
 from ._model.source import ModelSource, name_of
 
 __all__ = [
@@ -23,14 +23,17 @@ __all__ = [
     "ModelOptions",
     "ModelSource",
     "NpuPart",
+    "Part",
     "Port",
     "SplitModel",
     "Stage",
     "Target",
     "Verify",
+    "binaries_of",
     "export",
     "inspect",
     "make_target",
     "name_of",
+    "parts_of",
     "prepare",
 ]

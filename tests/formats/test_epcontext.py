@@ -160,20 +160,6 @@ async def test_a_wrapper_picks_its_graph_from_a_shared_binary(compiled, tmp_path
         await export(await prepare(tmp_path / "shared.bin", target), tmp_path / "o", format="onnx")
 
 
-async def test_parts_and_cpu_nodes_are_listed(tmp_path, target):
-    nodes = [
-        models.node("Relu", "x", "a", "first"),
-        models.node("Det", "a", "b", "determinant"),
-        models.node("Exp", "b", "y", "last"),
-    ]
-    plain = models.build(tmp_path / "m.onnx", nodes, {"x": ("f4", (3, 2, 2))}, {"y": ("f4", (3,))})
-    path = provider.compile_to(plain, tmp_path / "split.onnx")
-    parts = [node.name for node in onnx.load(path).graph.node if node.op_type == "EPContext"]
-    listing = f'CPU: Det "determinant", and is split into 2 parts: "{parts[0]}", "{parts[1]}"'
-    with pytest.raises(ModelError, match=listing):
-        await prepare(path, target)
-
-
 async def test_dims_are_refused_for_a_compiled_model(compiled, target):
     with pytest.raises(InputError, match=r"shapes of .*bare\.bin are fixed"):
         await prepare(compiled / "bare.bin", target, dims={"batch": 2})
@@ -208,6 +194,3 @@ async def test_the_public_samples():
         for path in sorted(folder.glob("*.bin")):
             [x] = (await (await backend.load(path)).graph().execute(x)).values()
         np.testing.assert_array_equal(x, expected["output"], strict=True)
-        for path in folder.glob("*.onnx"):
-            with pytest.raises(ModelError, match=r'split into 2 parts: "QNN.*", "QNN'):
-                await backend.load(path)

@@ -12,9 +12,10 @@ from ..._words import DOWNLOAD_AGAIN
 from ...errors import InputError, ModelError
 from .. import cache
 from .._model.checks import describe, ends_in_zeros
-from .._model.interface import GraphInterface, named, refusing_nan
+from .._model.interface import GraphInterface, refusing_nan
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions
+from .._model.parts import NpuPart, SplitModel
 from .._model.recognise import Format, check_not_a_stand_in
 from .._model.source import Source
 from .._onnx.dims import checked_dims
@@ -22,6 +23,8 @@ from .._onnx.hazards import Hazard, compiled_in, hazards_in
 from .._onnx.reader import OnnxModel, Value
 from .._onnx.sizes import check_sizes, sized_tensors
 from . import child, composer, entry, provider, store
+from .contents import model_of
+from .entry import Contents
 from .turns import Later
 
 _SUSPECT_ZEROS_IN_WEIGHTS = 1 << 16  # more than a bias of zeros takes
@@ -78,7 +81,7 @@ def compiled(
     digest: str | None,
     rebuild: bool,
     stages: Stages,
-) -> Model | Later[Model]:
+) -> Model | SplitModel | Later[Model | SplitModel]:
     source, limit = recipe.source, cache.limit()
     if recipe.format == "model library" and source.path is None:
         raise InputError("a model library is loaded by its path, and this one was given as bytes.")
@@ -87,11 +90,11 @@ def compiled(
     with stages.timing("hash"):
         path = cache.path_of(_key(recipe, digest or source.sha256(), target, sizes, options))
 
-    def cached() -> Model | None:
+    def cached() -> Model | SplitModel | None:
         found = None if rebuild else store.find(path, stages)
         return _model(recipe, target, found, "hit", stages) if found else None
 
-    def build() -> Model:
+    def build() -> Model | SplitModel:
         with store.locked(path):
             if model := cached():  # by another load, while this one waited
                 return model
@@ -104,19 +107,24 @@ def compiled(
 def _model(
     recipe: Recipe,
     target: Target,
-    found: store.Compiled,
+    found: Contents,
     outcome: Literal["hit", "miss"],
     stages: Stages,
-) -> Model:
-    source = recipe.source
-    binary, graphs = found
-    with binary.open() as view:
-        info = describe(view, binary.label, target.system_library)
-    graphs = named([refusing_nan(one, recipe.quantized_inputs) for one in graphs], source.name)
-    for doubt in recipe.doubts(target, graphs[0]):
+) -> Model | SplitModel:
+    model, names = (
+        model_of(found, recipe.source.name, target.system_library),
+        recipe.quantized_inputs,
+    )
+    if isinstance(model, SplitModel):
+        graphs = tuple(part.graph for part in model.parts if isinstance(part, NpuPart))
+        model = model._replace(inputs=refusing_nan(model.inputs, names))
+    else:
+        graphs = tuple(one._replace(inputs=refusing_nan(one.inputs, names)) for one in model.graphs)
+        model = model._replace(graphs=graphs)
+    for doubt in recipe.doubts(target, graphs[0]) if graphs else ():
         warnings.warn(doubt, RuntimeWarning, stacklevel=1)
-    origins = tuple(file.path for file in (source, *recipe.weights.values()) if file.path)
-    return Model(source.name, binary, info, graphs, outcome, tuple(stages), origins)
+    origins = tuple(file.path for file in (recipe.source, *recipe.weights.values()) if file.path)
+    return model._replace(cache=outcome, stages=tuple(stages), origins=origins)
 
 
 def _key(
@@ -145,7 +153,7 @@ def _build(
     path: Path,
     limit: int,
     stages: Stages,
-) -> store.Compiled:
+) -> Contents:
     with child.scratch_folder() as scratch:
         with stages.timing("compile"):
             graphs = _run_compilers(recipe, target, dims, scratch, stages)
@@ -160,7 +168,7 @@ def _build(
             "dims": dims,
         }
         with stages.timing("store"):
-            return store.keep(path, (binary, graphs), about, recipe.source.label, limit), graphs
+            return store.keep(path, Contents(binary, graphs), about, recipe.source.label, limit)
 
 
 def _run_compilers(

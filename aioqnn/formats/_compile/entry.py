@@ -1,16 +1,17 @@
 """One file of the cache: the context binary, then its description as JSON, then a footer.
 
 The binary comes first so that it maps on a page boundary. One file is replaced in one step,
-so no reader can see half of an entry.
+so no reader can see half of an entry. For a model of parts, its EPContext model and the binaries
+that this names take the binary's place, and the description says where each is.
 """
 
 import hashlib
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import astuple
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,28 +23,53 @@ from .._model.source import Source
 
 #: It is part of the key, so that two versions of aioqnn can share a folder.
 VERSION = 1
+PARTS_VERSION = 1
 MAX_DESCRIPTION = 64 << 20
 
+_PAGE = 4096
 _MAGIC = b"aioqnn\r\n"
 _FOOTER = struct.Struct("<32sQ8s")  # the SHA-256 of all before it, the JSON's size, the magic
 
 
-def write(
-    path: Path, binary: Source, graphs: Sequence[GraphInterface], about: dict[str, Any]
-) -> str:
+class Contents(NamedTuple):
+    """A binary and its graphs; or with `files`, an EPContext model and the binaries it names."""
+
+    main: Source
+    graphs: tuple[GraphInterface, ...] = ()
+    files: Mapping[str, Source] | None = None
+    notes: Mapping[str, Any] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(source.size for source in (self.main, *(self.files or {}).values()))
+
+
+def write(path: Path, contents: Contents, about: dict[str, Any]) -> str:
     """Give the entry's checksum."""
+    pieces, places, end = [contents.main], {}, contents.main.size
+    for name, source in (contents.files or {}).items():
+        gap = -end % _PAGE
+        pieces += Source.of(bytes(gap)), source
+        places[name] = end + gap, source.size
+        end += gap + source.size
+    if contents.files is not None:
+        about = about | {
+            "parts": {"version": PARTS_VERSION, "model": contents.main.size, "files": places}
+        }
+    if contents.notes:
+        about = about | {"notes": contents.notes}
     described = [
         {
             **graph._asdict(),
             "inputs": [_port_to_json(port) for port in graph.inputs],
             "outputs": [_port_to_json(port) for port in graph.outputs],
         }
-        for graph in graphs
+        for graph in contents.graphs
     ]
     text = json.dumps({"version": VERSION, **about, "graphs": described}).encode()
     digest = hashlib.sha256()
     with replacing(path) as file:
-        for part in (binary, Source.of(text)):
+        for part in (*pieces, Source.of(text)):
             for chunk in part.chunks():
                 digest.update(chunk)
                 file.write(chunk)
@@ -68,13 +94,19 @@ def describe(entry: Source) -> tuple[Source, dict[str, Any], str]:
     return entry.part(0, body - size), description, digest.hex()
 
 
-def read(path: Path) -> tuple[Source, tuple[GraphInterface, ...]]:
-    """The binary and its graphs, once the checksum has held."""
+def read(path: Path, checksum: str | None = None) -> Contents:
+    """The entry, once its checksum has held. Given what `write` gave, it need only match."""
     entry = Source.of_file(path).held(ours=True)
-    binary, description, checksum = describe(entry)
-    if entry.part(0, entry.size - _FOOTER.size).sha256() != checksum:
+    body, description, noted = describe(entry)
+    if (checksum or entry.part(0, entry.size - _FOOTER.size).sha256()) != noted:
         raise _damaged(entry)
-    return binary, tuple(
+    notes = description.get("notes", {})
+    if parts := description.get("parts"):
+        if parts["version"] != PARTS_VERSION:
+            raise _damaged(entry)
+        files = {name: body.part(*place) for name, place in parts["files"].items()}
+        return Contents(body.part(0, parts["model"]), (), files, notes)
+    graphs = tuple(
         GraphInterface(
             graph["name"],
             graph["native_name"],
@@ -84,6 +116,7 @@ def read(path: Path) -> tuple[Source, tuple[GraphInterface, ...]]:
         )
         for graph in description["graphs"]
     )
+    return Contents(body, graphs, None, notes)
 
 
 def _damaged(entry: Source) -> ModelError:

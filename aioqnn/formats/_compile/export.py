@@ -1,6 +1,8 @@
 """Writes a compiled model to a file of the user's."""
 
+import json
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +14,7 @@ from ..._words import quoted
 from ...errors import InputError, ModelError, UnsupportedError
 from .._model.interface import Port
 from .._model.model import Model
+from .._model.parts import NpuPart, SplitModel, binaries_of
 
 if TYPE_CHECKING:
     import onnx
@@ -21,7 +24,7 @@ _MOST_EMBEDDED = 1 << 30
 
 
 async def export(
-    model: Model,
+    model: Model | SplitModel,
     path: str | os.PathLike[str],
     *,
     format: Literal["binary", "onnx"],
@@ -30,19 +33,36 @@ async def export(
     """Write the bare context binary, or an EPContext model, and give the files written.
 
     An EPContext model keeps the interface and the ops' names. Unless ``embed`` says otherwise,
-    it holds a binary of up to 1 GB, and has a larger one beside it as ``<stem>_qnn.bin``.
+    it holds a binary of up to 1 GB, and has a larger one beside it as ``<stem>_qnn.bin``. Those of
+    further parts are ``<stem>_qnn_2.bin`` and so on.
     """
     return await offload(_export, model, Path(path), format, embed)
 
 
-def _export(model: Model, path: Path, format: str, embed: bool | None) -> tuple[Path, ...]:
-    beside = path.with_name(f"{path.stem}_qnn.bin") if path.name else path
-    if embed is None or model.binary.size >= 2 * _MOST_EMBEDDED - (64 << 20):
-        embed = model.binary.size <= _MOST_EMBEDDED
-    files: dict[Path, Any] = {path: model.binary.chunks()}
-    if format == "onnx":
-        files = {} if embed else {beside: model.binary.chunks()}
-        files[path] = [_wrap(model, None if embed else beside.name).SerializeToString()]
+def _export(
+    model: Model | SplitModel, path: Path, format: str, embed: bool | None
+) -> tuple[Path, ...]:
+    if isinstance(model, SplitModel) and format == "binary":
+        raise InputError(
+            f"{model.name} has several parts, or parts for the CPU, which a bare context binary "
+            "cannot hold. Write an EPContext model: end the name in .onnx."
+        )
+    files: dict[Path, Iterable[Any]] = {}
+    if isinstance(model, Model) and format == "binary":
+        files[path] = model.binary.chunks()
+    else:
+        binaries = [one.binary for one in binaries_of(model)]
+        size = sum(binary.size for binary in binaries)
+        if embed is None or size >= 2 * _MOST_EMBEDDED - (64 << 20):
+            embed = size <= _MOST_EMBEDDED
+        payloads: list[str | bytes] = []
+        for number, binary in enumerate(binaries, 1):
+            if embed:
+                payloads.append(b"".join(binary.chunks()))
+            else:
+                payloads.append(name := f"{path.stem}_qnn{f'_{number}' if number > 1 else ''}.bin")
+                files[path.parent / name] = binary.chunks()
+        files[path] = [_wrapper(model, payloads).SerializeToString()]
     for target in filter(os.path.exists, files):
         if any(origin.exists() and origin.samefile(target) for origin in model.origins):
             raise InputError(f"{target} is part of the model itself. Write to another name.")
@@ -60,16 +80,55 @@ def _export(model: Model, path: Path, format: str, embed: bool | None) -> tuple[
     return tuple(reversed(files))
 
 
-def _wrap(model: Model, binary_name: str | None) -> "onnx.ModelProto":
-    import json
-
+def _wrapper(model: Model | SplitModel, payloads: Sequence[str | bytes]) -> "onnx.ModelProto":
+    """Each payload is a binary, or the name of its file."""
     try:
-        from onnx import helper, numpy_helper
+        import onnx
     except ImportError:
         raise UnsupportedError(
             "writing an ONNX file takes `pip install onnx` (aioqnn's onnx extra)."
         ) from None
-    from .._onnx.epcontext import OPS_KEY, OPS_VERSION, QUANTIZED_KEY
+    from .._onnx.epcontext import QUANTIZED_KEY
+
+    if isinstance(model, SplitModel):
+        proto, inputs = _rewrap(model, payloads), model.inputs
+    else:
+        proto, inputs = _wrap(model, payloads[0]), model.graphs[0].inputs
+    quantized = "\n".join(port.info.name for port in inputs if port.refuses_nan)
+    known = {entry.key: entry.value for entry in proto.metadata_props}
+    onnx.helper.set_model_props(proto, known | {QUANTIZED_KEY: quantized})
+    return proto
+
+
+def _rewrap(model: SplitModel, payloads: Sequence[str | bytes]) -> "onnx.ModelProto":
+    """The model's own wrapper, with each binary at the first node that needs it."""
+    import onnx
+
+    proto = onnx.load_model_from_string(b"".join(model.wrapper.chunks()))
+    if model.wrapper.path:
+        onnx.load_external_data_for_model(proto, str(model.wrapper.path.parent))
+    on_npu = (part for part in model.parts if isinstance(part, NpuPart))
+    parts = {port.info.name: part for part in on_npu for port in part.graph.outputs}
+    left = dict(enumerate(payloads))
+    for node in (node for node in proto.graph.node if node.op_type == "EPContext"):
+        part = parts[next(filter(None, node.output))]
+        payload = left.pop(part.binary, "")
+        ours = {
+            "embed_mode": int(isinstance(payloads[part.binary], bytes)),
+            "ep_cache_context": payload,
+            "main_context": int(bool(payload)),
+            "partition_name": part.graph.native_name,
+        }
+        kept = [attribute for attribute in node.attribute if attribute.name not in ours]
+        del node.attribute[:]
+        node.attribute.extend([*kept, *(onnx.helper.make_attribute(*one) for one in ours.items())])
+    return proto
+
+
+def _wrap(model: Model, payload: str | bytes) -> "onnx.ModelProto":
+    from onnx import helper, numpy_helper
+
+    from .._onnx.epcontext import OPS_KEY, OPS_VERSION
 
     if len(model.graphs) != 1:
         raise InputError(
@@ -107,8 +166,8 @@ def _wrap(model: Model, binary_name: str | None) -> "onnx.ModelProto":
         [connect(port, "DequantizeLinear") for port in graph.outputs],
         name=graph.native_name,
         domain="com.microsoft",
-        embed_mode=int(binary_name is None),
-        ep_cache_context=binary_name or b"".join(model.binary.chunks()),
+        embed_mode=int(isinstance(payload, bytes)),
+        ep_cache_context=payload,
         ep_sdk_version=model.info.build_id,
         io_name_overrides="".join(f"{ours}={its};" for ours, its in overrides.items()) or None,
         main_context=1,
@@ -127,6 +186,5 @@ def _wrap(model: Model, binary_name: str | None) -> "onnx.ModelProto":
         producer_name="aioqnn",
     )
     ops = json.dumps({"version": OPS_VERSION, "ops": graph.ops})
-    quantized = "\n".join(port.info.name for port in graph.inputs if port.refuses_nan)
-    helper.set_model_props(wrapper, {OPS_KEY: ops, QUANTIZED_KEY: quantized})
+    helper.set_model_props(wrapper, {OPS_KEY: ops})
     return wrapper

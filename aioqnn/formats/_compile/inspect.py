@@ -11,10 +11,12 @@ from ..._words import quoted
 from ...errors import ModelError
 from ...tensor import TensorInfo
 from .._model.checks import backend_name
+from .._model.interface import Port
 from .._model.model import Model
+from .._model.parts import Part, SplitModel, binaries_of, parts_of
 from .._model.source import ModelSource, Source
-from .prepare import Found, examine
-from .turns import Later, in_turn
+from .prepare import Found, Prepared, examine
+from .turns import in_turn
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,14 @@ class GraphInfo:
     native_name: str
     inputs: Mapping[str, TensorInfo]
     outputs: Mapping[str, TensorInfo]
+    parts: tuple[Part, ...] = ()
 
 
 @dataclass(frozen=True)
 class ModelInfo:
     """A compiled model.
 
-    ``size`` is the context binary's, in bytes, and ``sdk`` the build of QAIRT that compiled it.
+    ``size`` is that of its context binaries, in bytes, and ``sdk`` the QAIRT that compiled it.
     ``soc`` (such as ``"SC8380XP"``) and ``architecture`` (the Hexagon version, such as 73) are
     ``None`` where the binary does not say.
     """
@@ -59,7 +62,7 @@ async def inspect(source: ModelSource) -> ModelInfo:
     return _described(found, await in_turn(outcome))
 
 
-def _compiled(given: ModelSource) -> tuple[Found, Model | Later[Model]]:
+def _compiled(given: ModelSource) -> tuple[Found, Prepared]:
     source = Source.of(given)
     found = examine(source, None)
     if found.recipe:
@@ -74,24 +77,31 @@ def _compiled(given: ModelSource) -> tuple[Found, Model | Later[Model]]:
     return found, found.model(find_system_library(), None)
 
 
-def _described(found: Found, model: Model) -> ModelInfo:
+def _described(found: Found, model: Model | SplitModel) -> ModelInfo:
+    def by_name(ports: tuple[Port, ...]) -> dict[str, TensorInfo]:
+        return {port.info.name: port.info for port in ports}
+
+    binaries = binaries_of(model)
+    info = binaries[0].info
+    backend = backend_name(info.backend_id)
     graphs = {
         graph.name: GraphInfo(
             graph.name,
-            graph.native_name,
-            {port.info.name: port.info for port in graph.inputs},
-            {port.info.name: port.info for port in graph.outputs},
+            "" if isinstance(graph, SplitModel) else graph.native_name,
+            by_name(graph.inputs),
+            by_name(graph.outputs),
+            parts_of(graph, backend),
         )
-        for graph in model.graphs
+        for graph in ([model] if isinstance(model, SplitModel) else model.graphs)
     }
     return ModelInfo(
         name=model.name,
-        format="EPContext ONNX" if found.wrapper else "context binary",
-        size=model.binary.size,
-        backend=backend_name(model.info.backend_id),
-        sdk=model.info.build_id,
-        api_version=model.info.api_version,
-        soc=soc_name(model.info.soc) if model.info.soc else None,
-        architecture=model.info.architecture,
+        format="EPContext ONNX" if found.format == "ONNX" else "context binary",
+        size=sum(one.binary.size for one in binaries),
+        backend=backend,
+        sdk=info.build_id,
+        api_version=info.api_version,
+        soc=soc_name(info.soc) if info.soc else None,
+        architecture=info.architecture,
         graphs=graphs,
     )

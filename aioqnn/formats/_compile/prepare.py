@@ -1,16 +1,18 @@
 """From whatever a user gave to a context binary that is fit to load."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
+from ..._qnn.system import BinaryInfo
 from ..._tasks.workers import offload
-from ..._words import DOWNLOAD_AGAIN
+from ..._words import DOWNLOAD_AGAIN, listed
 from ...errors import InputError, ModelError
 from .._model.checks import check_fits, check_sha256, describe, ends_in_zeros
 from .._model.interface import named, native_interfaces
 from .._model.model import Model, Stage, Stages, Target
 from .._model.options import DEFAULTS, ModelOptions
+from .._model.parts import HostPart, SplitModel
 from .._model.recognise import Format, recognise
 from .._model.source import ModelSource, Source
 from .turns import Later, in_turn
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 _SUSPECT_ZEROS = 4096 + 128
 _TRIAL_SECONDS = 300
 
+Prepared: TypeAlias = Model | SplitModel | Later[Model | SplitModel]
+
 
 async def prepare(
     source: ModelSource,
@@ -35,16 +39,16 @@ async def prepare(
     sha256: str | None = None,
     options: ModelOptions = DEFAULTS,
     rebuild: bool = False,
-) -> Model:
+) -> Model | SplitModel:
     """Check a model, compiling it if need be. ``rebuild`` discards what the cache has for it."""
 
-    def work() -> Model | Later[Model]:
+    def work() -> Prepared:
         given, stages, digest = Source.of(source), Stages(), None
         found = examine(given, target.soc_name)
         if sha256 is not None:
             with stages.timing("hash"):
                 check_sha256(sha256, digest := given.sha256(), given)
-        if dims and not (found.recipe and found.format == "ONNX"):
+        if dims and (found.format != "ONNX" or found.wrapper):
             raise InputError(
                 f"dims is for ONNX models that are yet to be compiled, and the shapes of "
                 f"{given.label} are fixed. Leave it out."
@@ -53,14 +57,20 @@ async def prepare(
             from .build import compiled
 
             return compiled(found.recipe, target, dims, options, digest, rebuild, stages)
-        vouched = digest is not None and found.binary.path == given.path
-        return found.model(target.system_library, target, stages, vouched=vouched)
+        return found.model(
+            target.system_library,
+            target,
+            stages,
+            vouched=digest is not None,
+            dims=dims,
+            on_host=options.fallback is not None,
+        )
 
     return await in_turn(await offload(work))
 
 
 class Found:
-    """What a source turned out to be: a binary, in a wrapper or not, or a recipe for one."""
+    """What a source turned out to be: a binary, an EPContext model, or a recipe for one."""
 
     def __init__(
         self,
@@ -68,10 +78,11 @@ class Found:
         format: Format,
         *,
         wrapper: "Wrapper | None" = None,
+        binaries: Sequence[Source] = (),
         recipe: "Recipe | None" = None,
     ) -> None:
         self.source, self.format, self.wrapper, self.recipe = source, format, wrapper, recipe
-        self.binary = wrapper.binary if wrapper else source
+        self.binaries = binaries if format == "ONNX" else [source]
 
     def model(
         self,
@@ -80,32 +91,71 @@ class Found:
         stages: Sequence[Stage] = (),
         *,
         vouched: bool = False,
-    ) -> Model | Later[Model]:
-        """Describe the binary, and check it against `target` if there is one."""
-        label = self.binary.label
-        if self.wrapper and self.binary.path == self.source.path:
-            label = f"the binary in {label}"
-        with self.binary.open() as view:
-            soc = target.soc_name if target else None
-            if self.wrapper and (kind := recognise(view, label, soc)) != "context binary":
+        dims: Mapping[str, int] | None = None,
+        on_host: bool = True,
+    ) -> Prepared:
+        """Describe its binaries, and check them against `target` if there is one.
+
+        With `vouched`, the source's own file is known to be whole. `on_host` allows host parts.
+        """
+        suspects = [one for one in self.binaries if self._is_suspect(one, target, vouched)]
+
+        def info_of(binary: Source) -> BinaryInfo:
+            with binary.open() as view:
+                info = describe(view, self._label(binary), system_library)
+            if target:
+                check_fits(info, self._label(binary), target)
+            return info
+
+        def described() -> Model | SplitModel:
+            for binary in suspects:
+                _try_first(binary, self._label(binary), system_library, target)
+            name, wrapper = self.source.name, self.wrapper
+            if self.format == "ONNX" and not wrapper:
+                return _split(self.source, info_of, dims, on_host)._replace(stages=tuple(stages))
+            info = info_of(binary := self.binaries[0])
+            graphs = [wrapper.interface(info)] if wrapper else native_interfaces(info, {})
+            return Model(name, binary, info, named(graphs, name), stages=tuple(stages))
+
+        return Later(self, described) if suspects else described()
+
+    def _label(self, binary: Source) -> str:
+        is_embedded = self.format == "ONNX" and binary.path == self.source.path
+        return f"the binary in {binary.label}" if is_embedded else binary.label
+
+    def _is_suspect(self, binary: Source, target: Target | None, vouched: bool) -> bool:
+        label, soc = self._label(binary), target.soc_name if target else None
+        with binary.open() as view:
+            if self.format == "ONNX" and (kind := recognise(view, label, soc)) != "context binary":
                 raise ModelError(
                     f"{self.source.label} should wrap a context binary, and {label} is of another "
                     f"format: {kind}. Load that file, or the original model."
                 )
-            suspect = not vouched and ends_in_zeros(view, _SUSPECT_ZEROS)
+            is_whole = vouched and binary.path == self.source.path
+            return not is_whole and ends_in_zeros(view, _SUSPECT_ZEROS)
 
-        def described() -> Model:
-            if suspect:
-                _try_first(self.binary, label, system_library, target)
-            with self.binary.open() as view:
-                info = describe(view, label, system_library)
-            if target:
-                check_fits(info, label, target)
-            name, wrapper = self.source.name, self.wrapper
-            graphs = [wrapper.interface(info)] if wrapper else native_interfaces(info, {})
-            return Model(name, self.binary, info, named(graphs, name), stages=tuple(stages))
 
-        return Later(self, described) if suspect else described()
+def _split(
+    source: Source,
+    describe: Callable[[Source], BinaryInfo],
+    dims: Mapping[str, int] | None,
+    on_host: bool,
+) -> SplitModel:
+    from .._onnx.epcontext import Binaries
+    from .._onnx.reader import reading
+    from .._onnx.split import read_split
+
+    with source.open() as view, reading(view, source.label) as model:
+        weights = [source.beside(name, "weights").path for name in model.weight_files()]
+        split = read_split(model, Binaries(source, source.label), describe, dims)
+    hosts = [part for part in split.parts if isinstance(part, HostPart)]
+    if hosts and not on_host:
+        nodes = [f'{kind} "{name}"' for part in hosts for name, kind in part.ops.values()]
+        raise ModelError(
+            f"{source.label} has parts that run on the CPU: {listed(nodes, 5) or hosts[0].reason}. "
+            'Allow that with fallback="cpu".'
+        )
+    return split._replace(origins=(*split.origins, *filter(None, weights)))
 
 
 def examine(source: Source, soc: str | None) -> Found:
@@ -117,12 +167,13 @@ def examine(source: Source, soc: str | None) -> Found:
             from .build import Recipe
 
             return Found(source, kind, recipe=Recipe(source, kind))
-        from .._onnx.epcontext import contexts_in, unwrap
+        from .._onnx.epcontext import Binaries, contexts_in, read_wrapper
         from .._onnx.reader import reading
 
         with reading(view, source.label) as model:
             if contexts_in(model):
-                return Found(source, kind, wrapper=unwrap(model, source, source.label))
+                wrapper = read_wrapper(model, binaries := Binaries(source, source.label))
+                return Found(source, kind, wrapper=wrapper, binaries=binaries.found)
             from .build import Recipe
 
             return Found(source, kind, recipe=Recipe.of_onnx(source, model))

@@ -15,19 +15,17 @@ from typing import Any
 from ..._tasks.workers import check_wanted, when_given_up
 from ...errors import ModelError
 from .. import cache
-from .._model.interface import GraphInterface
 from .._model.model import Stages
 from .._model.source import Source
 from . import entry
+from .entry import Contents
 
 _logger = logging.getLogger("aioqnn.cache")
 
 _PATIENCE = 600  # seconds
 
-Compiled = tuple[Source, tuple[GraphInterface, ...]]
 
-
-def find(path: Path, stages: Stages) -> Compiled | None:
+def find(path: Path, stages: Stages) -> Contents | None:
     if not os.path.exists(path):
         return None
     try:
@@ -43,12 +41,11 @@ def find(path: Path, stages: Stages) -> Compiled | None:
     return found
 
 
-def keep(path: Path, compiled: Compiled, about: dict[str, Any], label: str, limit: int) -> Source:
-    """Write the entry, and give the binary: from there if it can, or else from memory."""
-    binary, graphs = compiled
+def keep(path: Path, contents: Contents, about: dict[str, Any], label: str, limit: int) -> Contents:
+    """Write the entry, and give its contents: from there if it can, or else from memory."""
     try:
-        cache.trim(max(limit - binary.size, 1))  # not to 0, which would take others' locks too
-        checksum = entry.write(path, binary, graphs, about)
+        cache.trim(max(limit - contents.size, 1))  # not to 0, which would take others' locks too
+        checksum = entry.write(path, contents, about)
         cache.trim(max(limit, 1), keep=path)
     except (OSError, ModelError) as error:
         warnings.warn(
@@ -60,10 +57,13 @@ def keep(path: Path, compiled: Compiled, about: dict[str, Any], label: str, limi
         )
     else:
         with suppress(ModelError):  # another load may have evicted or replaced it already
-            kept, _, found = entry.describe(Source.of_file(path).held(ours=True))
-            if found == checksum:
-                return kept
-    with binary.open() as view:
+            return entry.read(path, checksum)
+    files = contents.files and {name: _in_memory(file) for name, file in contents.files.items()}
+    return contents._replace(main=_in_memory(contents.main), files=files)
+
+
+def _in_memory(source: Source) -> Source:
+    with source.open() as view:
         return Source.of(view)
 
 

@@ -49,6 +49,5 @@ def named(graphs: Sequence[GraphInterface], name: str) -> tuple[GraphInterface, 
     return tuple(graphs)
 
 
-def refusing_nan(graph: GraphInterface, names: Collection[str]) -> GraphInterface:
-    inputs = (port._replace(refuses_nan=port.info.name in names) for port in graph.inputs)
-    return graph._replace(inputs=tuple(inputs))
+def refusing_nan(inputs: Sequence[Port], names: Collection[str]) -> tuple[Port, ...]:
+    return tuple(port._replace(refuses_nan=port.info.name in names) for port in inputs)

@@ -6,12 +6,25 @@ and types. A quantized edge holds stored codes, and is never converted.
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .interface import GraphInterface, Ops, Port
 from .model import Model, Stage
 from .source import Source
+
+
+@dataclass(frozen=True)
+class Part:
+    """Nodes that run together: on a backend such as ``"htp"``, or in ``"onnxruntime"`` on the host.
+
+    `nodes` is empty where a compiled model does not name them. `reason` is why it is on the host.
+    """
+
+    backend: str
+    nodes: tuple[str, ...]
+    reason: str | None = None
 
 
 class NpuPart(NamedTuple):
@@ -52,6 +65,21 @@ class SplitModel(NamedTuple):
     stages: tuple[Stage, ...] = ()
     origins: tuple[Path, ...] = ()
     notes: Mapping[str, Any] = {}  # as for `Model`
+
+
+def binaries_of(model: Model | SplitModel) -> tuple[Model, ...]:
+    return model.binaries if isinstance(model, SplitModel) else (model,)
+
+
+def parts_of(graph: GraphInterface | SplitModel, backend: str) -> tuple[Part, ...]:
+    if isinstance(graph, GraphInterface):
+        return (Part(backend, tuple(dict.fromkeys(name for name, _ in graph.ops.values()))),)
+    return tuple(
+        Part("onnxruntime", part.nodes, part.reason)
+        if isinstance(part, HostPart)
+        else Part(backend, part.nodes)
+        for part in graph.parts
+    )
 
 
 class PartNotes(NamedTuple):

@@ -1,20 +1,19 @@
 """EPContext models: ONNX files that wrap a context binary."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from ..._qnn.system import BinaryInfo
+from ..._qnn.system import BinaryInfo, GraphInfo
+from ..._qnn.tensors import NativeTensor
 from ..._words import listed, quoted
 from ...errors import ModelError
-from ...tensor import Quantization
 from .._model.interface import GraphInterface, Ops, refusing_nan
+from .._model.parts import PARTS_KEY, PartNotes, ops_from_json
 from .._model.source import Source
+from .boundary import boundary_of
 from .interface import Link, onnx_interface
 from .reader import Node, OnnxModel, Value
-from .wire import DamagedError
 
 #: The metadata under which an exported model keeps its ops' names, as versioned JSON.
 OPS_KEY, OPS_VERSION = "aioqnn.ops", 1
@@ -26,28 +25,126 @@ _DATA_SIZED = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 _FOR_CPUS = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger"}
 
 
+class Binaries:
+    """The context binaries that an EPContext model holds or names, each once.
+
+    Those that it names are beside it, unless `files` is given.
+    """
+
+    def __init__(
+        self, wrapper: Source, label: str, files: Mapping[str, Source] | None = None
+    ) -> None:
+        self.wrapper, self.label, self._given = wrapper, label, files
+        self.files: dict[str, Source] = {}
+        self.found: list[Source] = []
+
+    def add(self, node: Node) -> int | None:
+        """The index of the node's binary, or None if its graph is in another node's."""
+        attributes = node.attributes()
+        payload = (
+            attributes["ep_cache_context"].spans(4) if "ep_cache_context" in attributes else []
+        )
+        start, end = payload[-1] if payload else (0, 0)
+        if start == end:
+            return None
+        if "embed_mode" not in attributes or attributes["embed_mode"].integer(3):
+            binary = self.wrapper.part(start, end - start)
+        else:
+            name = attributes["ep_cache_context"].text(4)
+            given = self._given and self._given.get(name)
+            binary = self.files[name] = given or self.wrapper.beside(name, "context binary")
+        for index, other in enumerate(self.found):
+            if (other.path, other.start) == (binary.path, binary.start):
+                return index
+        self.found.append(binary)
+        return len(self.found) - 1
+
+
+class ContextNode(NamedTuple):
+    """What an EPContext node says, free of the file's mapping."""
+
+    name: str
+    partition: str
+    binary: int | None
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    renamed: Mapping[str, str]
+    aliases: Mapping[str, str]
+    spill_fill: int
+
+    @classmethod
+    def of(cls, node: Node, binaries: Binaries, aliases: Mapping[str, str]) -> "ContextNode":
+        attributes = node.attributes()
+
+        def text(name: str) -> str:
+            return attributes[name].text(4, MAX_OPS_TEXT) if name in attributes else ""
+
+        if (provider := text("source")) and "qnn" not in provider.lower():
+            raise ModelError(
+                f"{binaries.label} was compiled for {provider[:100]}, not for QNN. "
+                "Load the original ONNX model."
+            )
+        pairs = (pair.split("=", 1) for pair in text("io_name_overrides").split(";") if "=" in pair)
+        return cls(
+            node.name,
+            text("partition_name"),
+            binaries.add(node),
+            tuple(dict.fromkeys(filter(None, node.inputs))),
+            tuple(filter(None, node.outputs)),
+            dict(pairs),
+            aliases,
+            max(attributes["max_size"].integer(3), 0) if "max_size" in attributes else 0,
+        )
+
+    def find_graph(self, label: str, infos: Sequence[BinaryInfo]) -> tuple[int, GraphInfo]:
+        """Models that share weights share a binary, and each names its own graph in it."""
+        places = range(len(infos)) if self.binary is None else [self.binary]
+        graphs = [(index, graph) for index in places for graph in infos[index].graphs]
+        for name in (self.partition, self.name):
+            if found := [(index, graph) for index, graph in graphs if graph.name == name]:
+                return found[0]
+        if not infos:
+            raise _has_no_binary(label)
+        if len(graphs) != 1 or self.binary is None:
+            raise ModelError(
+                f'{label} needs graph "{self.partition or self.name}", and its context binary has '
+                f"{quoted([graph.name for _, graph in graphs]) or 'none'}. "
+                "Use the binary that was made with this model."
+            )
+        return graphs[0]
+
+    def native_names(self, edges: Sequence[str], known: Collection[str]) -> list[str]:
+        """QNN's names for some of its tensors, given those that its graph has."""
+        names = [self.renamed.get(edge, edge) for edge in edges]
+        if all(name in known for name in names):
+            return names
+        return [self.aliases.get(name, name) for name in names]
+
+
 class Wrapper(NamedTuple):
-    """All that an EPContext model says, free of the file's mapping."""
+    """An EPContext model of one part. Its links name the node's tensors."""
 
     label: str
     binary: Source
-    graph: str
+    node: ContextNode
     inputs: Sequence[tuple[Value, Link | None]]
     outputs: Sequence[tuple[Value, Link | None]]
     ops: Ops
     quantized_inputs: Sequence[str]
 
     def interface(self, info: BinaryInfo) -> GraphInterface:
-        # Models that share weights share a binary, and each names its own graph in it.
-        graphs = [graph for graph in info.graphs if graph.name == self.graph] or info.graphs
-        if len(graphs) != 1:
-            raise ModelError(
-                f'{self.label} needs graph "{self.graph}", and its context binary has '
-                f"{quoted([graph.name for graph in graphs]) or 'none'}. "
-                "Use the binary that was made with this model."
-            )
-        graph = onnx_interface(self.label, graphs[0], self.inputs, self.outputs, self.ops)
-        return refusing_nan(graph, self.quantized_inputs)
+        _, graph = self.node.find_graph(self.label, [info])
+
+        def native(
+            pairs: Sequence[tuple[Value, Link | None]], tensors: Sequence[NativeTensor]
+        ) -> list[tuple[Value, Link | None]]:
+            edges = [link.native for _, link in pairs if link]
+            names = iter(self.node.native_names(edges, {tensor.name for tensor in tensors}))
+            return [(value, link and link._replace(native=next(names))) for value, link in pairs]
+
+        inputs, outputs = native(self.inputs, graph.inputs), native(self.outputs, graph.outputs)
+        found = onnx_interface(self.label, graph, inputs, outputs, self.ops)
+        return found._replace(inputs=refusing_nan(found.inputs, self.quantized_inputs))
 
 
 def contexts_in(model: OnnxModel) -> list[Node]:
@@ -82,100 +179,55 @@ def check_whole(label: str, parts: Sequence[str], cpu_nodes: Sequence[str]) -> N
     )
 
 
-def unwrap(model: OnnxModel, source: Source, label: str) -> Wrapper:
-    contexts = contexts_in(model)
-    taken = {name for node in contexts for name in node.inputs}
-    given = {name for node in contexts for name in node.outputs}
-    public_inputs = {value.name for value in model.inputs}
-    public_outputs = {value.name for value in model.outputs}
-    # A public tensor -> the EPContext node's tensor behind it, and the node between the two.
-    feeds: dict[str, tuple[str, Node | None]] = {name: (name, None) for name in taken}
-    results: dict[str, tuple[str, Node | None]] = {name: (name, None) for name in given}
-    others = []
-    for node in model.nodes:
-        first, out = "".join(node.inputs[:1]), "".join(node.outputs[:1])
-        entering = first in public_inputs and first not in feeds and out in taken
-        leaving = first in given and first not in public_outputs and out in public_outputs
-        if node.op_type == "QuantizeLinear" and entering:
-            feeds[first] = out, node
-        elif node.op_type == "DequantizeLinear" and leaving:
-            results[out] = first, node
-        elif node.op_type not in ("EPContext", "Constant"):
-            others.append(str(node))
-    for node in contexts:
-        _check_provider(node, label)
-    check_whole(label, [node.name for node in contexts], others)
-
-    attributes = contexts[0].attributes()
-
-    def text(name: str) -> str:
-        return attributes[name].text(4) if name in attributes else ""
-
-    renamed = dict(
-        pair.split("=", 1) for pair in text("io_name_overrides").split(";") if "=" in pair
+def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
+    """The model if it is one part, or else None. Either way `binaries` gets all that it has."""
+    boundary = boundary_of(model)
+    contexts = [ContextNode.of(node, binaries, boundary.aliases) for node in contexts_in(model)]
+    if contexts and not binaries.found:
+        raise _has_no_binary(binaries.label)
+    if len(contexts) != 1 or len(boundary.nodes) != 1:
+        return None
+    [node] = contexts
+    if any(link.native not in node.outputs for _, link in boundary.outputs):
+        return None
+    return Wrapper(
+        binaries.label,
+        binaries.found[0],
+        node,
+        boundary.inputs,
+        boundary.outputs,
+        _ops(model) or notes_in(model).ops.get(node.name, {}),
+        quantized_inputs_in(model),
     )
 
-    def link(value: Value, ends: dict[str, tuple[str, Node | None]]) -> tuple[Value, Link | None]:
-        if value.name not in ends:
-            return value, None
-        name, edge = ends[value.name]
-        quantization = _quantization(model, edge, value, label) if edge else None
-        return value, Link(renamed.get(name, name), quantization)
 
-    payload = attributes["ep_cache_context"].spans(4) if "ep_cache_context" in attributes else []
-    start, end = payload[-1] if payload else (0, 0)
-    if start == end:
-        raise ModelError(
-            f"{label} neither holds nor names a context binary: it relies on another model that "
-            "was compiled with it. Load that model's context binary, which has both graphs."
-        )
-    if "embed_mode" not in attributes or attributes["embed_mode"].integer(3):
-        binary = source.part(start, end - start)
-    else:
-        binary = source.beside(text("ep_cache_context"), "context binary")
-    inputs = [link(value, feeds) for value in model.inputs]
-    outputs = [link(value, results) for value in model.outputs]
-    quantized = model.metadata(QUANTIZED_KEY, MAX_OPS_TEXT).splitlines()
-    return Wrapper(label, binary, text("partition_name"), inputs, outputs, _ops(model), quantized)
+def unwrap(model: OnnxModel, source: Source, label: str) -> Wrapper:
+    wrapper = read_wrapper(model, Binaries(source, label))
+    if wrapper is None:
+        raise ModelError(f"{label} is not one QNN graph.")
+    return wrapper
 
 
-def _check_provider(node: Node, label: str) -> None:
-    attribute = node.attributes().get("source")
-    provider = attribute.text(4) if attribute else ""
-    if provider and "qnn" not in provider.lower():
-        raise ModelError(
-            f"{label} was compiled for {provider}, not for QNN. Load the original ONNX model."
-        )
+def notes_in(model: OnnxModel) -> PartNotes:
+    return PartNotes.from_text(model.metadata(PARTS_KEY, MAX_OPS_TEXT))
 
 
-def _quantization(model: OnnxModel, node: Node, value: Value, label: str) -> Quantization:
-    _, scale_name, zero_name, *_ = *node.inputs, "", ""
-    scale = model.constant(scale_name)
-    zero = model.constant(zero_name) if zero_name else np.zeros((), np.uint8)
-    if scale is None or zero is None or scale.ndim > 1:
-        raise ModelError(
-            f"{node} of {label} does not have a constant scale and zero point, for the tensor or "
-            "along one axis. Load the model's context binary instead."
-        )
-    usable = scale.dtype.kind == "f" and np.all(np.isfinite(scale) & (scale > 0))
-    if not usable or zero.dtype.kind not in "iu" or zero.size not in (1, scale.size):
-        raise DamagedError(f"{node} has no valid scale and zero point")
-    if scale.size == 1:
-        return Quantization(scale.item(), zero.item())
-    attribute, shape = node.attributes().get("axis"), value.shape or ()
-    axis = attribute.integer(3) if attribute else 1
-    if not -len(shape) <= axis < len(shape) or shape[axis] != scale.size:
-        raise DamagedError(f"the scales of {node} do not match its axis")
-    zeros = np.broadcast_to(zero.ravel(), scale.shape)
-    return Quantization(tuple(scale.tolist()), tuple(zeros.tolist()), axis % len(shape))
+def quantized_inputs_in(model: OnnxModel) -> list[str]:
+    return model.metadata(QUANTIZED_KEY, MAX_OPS_TEXT).splitlines()
+
+
+def _has_no_binary(label: str) -> ModelError:
+    return ModelError(
+        f"{label} neither holds nor names a context binary: it relies on another model that "
+        "was compiled with it. Load that model's context binary, which has both graphs."
+    )
 
 
 def _ops(model: OnnxModel) -> Ops:
     try:
         saved = json.loads(model.metadata(OPS_KEY, MAX_OPS_TEXT))
         if saved["version"] == OPS_VERSION:
-            pairs = saved["ops"].items()
-            return {key: (str(name), str(kind) if kind else None) for key, (name, kind) in pairs}
+            return ops_from_json(saved["ops"])
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         pass  # the model runs without them, under QNN's names
     return {}

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..._qnn.system import GraphInfo
 from ..._qnn.tensors import NativeTensor
@@ -48,27 +50,33 @@ def onnx_interface(
     )
 
 
-def _port(label: str, value: Value, link: Link | None, tensors: Mapping[str, NativeTensor]) -> Port:
+def dtype_of(label: str, value: Value) -> np.dtype[Any]:
     if value.dtype is None:
         raise UnsupportedError(
             f'"{value.name}" of {label} is not a tensor of a type that NumPy can hold. '
             "Export the model with plain numeric tensors as its inputs and outputs."
         )
+    return value.dtype
+
+
+def _port(label: str, value: Value, link: Link | None, tensors: Mapping[str, NativeTensor]) -> Port:
+    if link and link.native not in tensors:
+        raise _mismatch(label, f'the binary has {quoted(list(tensors))} but no "{link.native}"')
+    dtype = dtype_of(label, value)
     declared = value.shape or ()
     sizes = tuple(size if isinstance(size, int) else 1 for size in declared)
     if link is None:
-        return Port(TensorInfo(value.name, sizes, value.dtype, value.dtype), None)
-    if (tensor := tensors.get(link.native)) is None:
-        raise _mismatch(label, f'the binary has {quoted(list(tensors))} but no "{link.native}"')
+        return Port(TensorInfo(value.name, sizes, dtype, dtype), None)
+    tensor = tensors[link.native]
     # QNN has no scalars, and knows the sizes that ONNX leaves open.
     if value.shape is None or sizes != declared:
         sizes = tensor.shape
     elif math.prod(sizes) != math.prod(tensor.shape):
         raise _mismatch(label, f'"{value.name}" is {sizes}, and {tensor.shape} in the binary')
     storage, quantization = tensor.storage_dtype, link.quantization or tensor.quantization
-    if (value.dtype.kind == "f" and not quantization) != (storage.kind == "f"):
-        raise _mismatch(label, f'"{value.name}" is {value.dtype}, and {storage} in the binary')
-    return Port(TensorInfo(value.name, sizes, value.dtype, storage, quantization), tensor.name)
+    if (dtype.kind == "f" and not quantization) != (storage.kind == "f"):
+        raise _mismatch(label, f'"{value.name}" is {dtype}, and {storage} in the binary')
+    return Port(TensorInfo(value.name, sizes, dtype, storage, quantization), tensor.name)
 
 
 def _mismatch(label: str, detail: str) -> ModelError:

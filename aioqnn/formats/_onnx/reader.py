@@ -15,11 +15,12 @@ from .wire import DamagedError, LimitError, Message, Span
 MAX_NODES = 200_000
 
 _EXTERNAL = 1
+_WITH_GRAPHS = ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling")
 _MOST_VARINTS = 256  # in a constant whose values are read
 _REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # Some exporters write these for every open dimension, so they do not mean that two are equal.
 _NO_NAMES = ("", "?", "-1", "None")
-_DTYPES = {
+DTYPES = {
     1: "float32",
     2: "uint8",
     3: "int8",
@@ -51,7 +52,19 @@ class Node(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     owner: Message
+    span: Span
     attribute_spans: tuple[Span, ...]
+
+    def whole(self) -> memoryview:
+        return self.owner.view[self.span[0] : self.span[1]]
+
+    def reads(self) -> Iterator[str]:
+        """Its inputs, and every name that the graphs in its attributes use."""
+        yield from filter(None, self.inputs)
+        if self.op_type in _WITH_GRAPHS:
+            for graph in (one for each in self.attribute_messages() for one in each.messages(6)):
+                yield from (output.text(1) for output in graph.messages(12))
+                yield from (name for node in _nodes(graph, 1) for name in node.reads())
 
     def attribute_messages(self) -> Iterator[Message]:
         return (Message(self.owner.view, span, self.owner) for span in self.attribute_spans)
@@ -69,14 +82,14 @@ class OnnxModel:
     """An ONNX file's graph. It reads from the view, so it lives no longer than that."""
 
     def __init__(self, view: memoryview) -> None:
-        self._model = Message(view, (0, len(view)))
-        graph = self._model.message(7)
+        self.message = Message(view, (0, len(view)))
+        graph = self.message.message(7)
         # The opsets follow the graph, so a file cut short between fields lacks them.
-        if graph is None or not self._model.spans(8):
+        if graph is None or not self.message.spans(8):
             raise DamagedError("it has no graph" if graph is None else "it names no opset")
         if len(graph.spans(1)) > MAX_NODES:
             raise LimitError(f"{MAX_NODES:,} nodes")
-        self._graph = graph
+        self.graph = graph
         self.nodes = list(_nodes(graph, 1))
         self.initializers = {tensor.text(8): tensor for tensor in graph.messages(5)}
         constants = (node for node in self.nodes if node.op_type == "Constant")
@@ -85,11 +98,11 @@ class OnnxModel:
         self.inputs = [value for value in declared if value.name not in self.initializers]
         self.outputs = [_value(value) for value in graph.messages(12)]
         #: From IR 4 on, a weight that is also an input is not a constant.
-        self.has_default_inputs = len(declared) > len(self.inputs) and self._model.integer(1) >= 4
+        self.has_default_inputs = len(declared) > len(self.inputs) and self.message.integer(1) >= 4
 
     def inner_values(self) -> list[Value]:
         """The tensors inside the graph whose shapes the file notes. Many files note none."""
-        return [_value(value) for value in self._graph.messages(13)]
+        return [_value(value) for value in self.graph.messages(13)]
 
     def quantized_inputs(self) -> set[str]:
         """The inputs that a QuantizeLinear reads, as they are or rearranged."""
@@ -106,10 +119,10 @@ class OnnxModel:
 
     def function_nodes(self) -> list[Node]:
         """The nodes of the functions that the file defines."""
-        return [node for function in self._model.messages(25) for node in _nodes(function, 7)]
+        return [node for function in self.message.messages(25) for node in _nodes(function, 7)]
 
     def metadata(self, key: str, most: int) -> str:
-        entries = (entry for entry in self._model.messages(14) if entry.text(1) == key)
+        entries = (entry for entry in self.message.messages(14) if entry.text(1) == key)
         return next((entry.text(2, most) for entry in entries), "")
 
     def _held(self, name: str) -> Message | None:
@@ -131,7 +144,7 @@ class OnnxModel:
     def constant(self, name: str) -> np.ndarray[Any, Any] | None:
         """The value of a small float, or integer of up to 32 bits, that the file holds."""
         tensor = self._held(name)
-        kind = _DTYPES.get(tensor.integer(2)) if tensor else None
+        kind = DTYPES.get(tensor.integer(2)) if tensor else None
         if tensor is None or kind is None or tensor.integer(14) == _EXTERNAL:
             return None
         dtype, shape = np.dtype(kind), tensor.integers(1)
@@ -150,7 +163,7 @@ class OnnxModel:
         """The files that hold external weights, and how long each must be."""
         held = _tensors((*self.nodes, *self.function_nodes()))
         files: dict[str, int] = {}
-        for tensor in chain(self.initializers.values(), _sparse_parts(self._graph, 15), held):
+        for tensor in chain(self.initializers.values(), _sparse_parts(self.graph, 15), held):
             if tensor.integer(14) == _EXTERNAL:
                 entries = {entry.text(1): entry.text(2) for entry in tensor.messages(13)}
                 try:
@@ -181,7 +194,7 @@ def reading(view: memoryview, label: str) -> Iterator[OnnxModel]:
 
 
 def _is_past_int32(tensor: Message) -> bool:
-    if _DTYPES.get(tensor.integer(2)) != "int64":
+    if DTYPES.get(tensor.integer(2)) != "int64":
         return False
     ends = tensor.integers(7) if math.prod(tensor.integers(1)[:8]) <= _MOST_VARINTS else []
     for start, end in tensor.spans(9):
@@ -193,7 +206,9 @@ def _is_past_int32(tensor: Message) -> bool:
 def _nodes(owner: Message, number: int) -> Iterator[Node]:
     for node in owner.messages(number):
         inputs, outputs = tuple(node.texts(1)), tuple(node.texts(2))
-        yield Node(node.text(3), node.text(4), inputs, outputs, owner, tuple(node.spans(5)))
+        yield Node(
+            node.text(3), node.text(4), inputs, outputs, owner, node.span, tuple(node.spans(5))
+        )
 
 
 def _value(info: Message) -> Value:
@@ -201,7 +216,7 @@ def _value(info: Message) -> Value:
     tensor = kind.message(1) if kind else None
     if tensor is None:
         return Value(info.text(1), None, None)
-    name, shape = _DTYPES.get(tensor.integer(1)), tensor.message(2)
+    name, shape = DTYPES.get(tensor.integer(1)), tensor.message(2)
     dims = tuple(_dimension(dim) for dim in shape.messages(1)) if shape else None
     return Value(info.text(1), np.dtype(name) if name else None, dims)
 

@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 #: Where a field's bytes start and end.
 Span: TypeAlias = tuple[int, int]
 
+Piece: TypeAlias = bytes | memoryview
+
 MAX_FIELDS = 5_000_000
 MAX_FIELDS_IN_MESSAGE = 500_000
 MAX_DEPTH = 100  # protobuf's own limit
@@ -38,13 +40,25 @@ def _varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
     raise DamagedError(f"the number at byte {at} does not end")
 
 
+def field(number: int, *value: Piece | int) -> list[Piece]:
+    """The pieces of a field that holds one number, or some bytes."""
+
+    def varint(left: int) -> bytes:
+        return bytes([left]) if left < 0x80 else bytes([left & 0x7F | 0x80]) + varint(left >> 7)
+
+    if value and isinstance(value[0], int):
+        return [varint(number << 3 | _VARINT), varint(value[0])]
+    pieces = [piece for piece in value if not isinstance(piece, int)]
+    return [varint(number << 3 | _BYTES), varint(sum(map(len, pieces))), *pieces]
+
+
 class Message:
     """One message's fields by number. A field of an unexpected wire type counts as absent."""
 
-    __slots__ = ("_budget", "_depth", "_fields", "view")
+    __slots__ = ("_budget", "_depth", "_fields", "span", "view")
 
     def __init__(self, view: memoryview, span: Span, parent: "Message | None" = None) -> None:
-        self.view = view
+        self.view, self.span = view, span
         self._budget: list[int] = parent._budget if parent else [MAX_FIELDS]
         self._depth: int = parent._depth + 1 if parent else 0
         if self._depth > MAX_DEPTH:
@@ -78,6 +92,9 @@ class Message:
         self._budget[0] -= fields
         if self._budget[0] < 0:
             raise LimitError(f"{MAX_FIELDS:,} fields")
+
+    def whole(self) -> memoryview:
+        return self.view[self.span[0] : self.span[1]]
 
     def spans(self, number: int) -> list[Span]:
         return self._fields.get(number << 3 | _BYTES, [])

@@ -1,0 +1,100 @@
+"""The Quantize and Dequantize nodes at an EPContext model's inputs and outputs.
+
+aioqnn converts there by itself, so these are no nodes for the host.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ...tensor import Quantization
+from .interface import Link
+from .reader import Node, OnnxModel, Value
+from .wire import DamagedError
+
+
+class Boundary(NamedTuple):
+    """Each `Link` names the tensor that is behind an input or output."""
+
+    inputs: list[tuple[Value, Link | None]]  # None: nothing reads it
+    outputs: list[tuple[Value, Link]]
+    nodes: list[Node]  # the rest, but for constants
+    #: AI Hub's wrappers give the tensor behind a pair a name that the binary's own lacks.
+    aliases: dict[str, str]
+
+
+def boundary_of(model: OnnxModel) -> Boundary:
+    nodes = [node for node in model.nodes if node.op_type != "Constant"]
+    writers = {name: node for node in nodes for name in node.outputs}
+    readers: dict[str, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for name in node.reads():
+            readers[name].append(node)
+    public = {value.name for value in model.outputs}
+    given = set(public)  # an edge is behind one output at most
+    folded: set[int] = set()
+    aliases = {}
+
+    def only_reader(name: str, op_type: str) -> Node | None:
+        match readers[name]:
+            case [node] if node.op_type == op_type and node.inputs[:1] == (name,) and node.outputs:
+                return None if name in public else node
+        return None
+
+    def writer(name: str, op_type: str) -> Node | None:
+        node = writers.get(name)
+        return node if node and node.op_type == op_type and node.inputs else None
+
+    def fold(value: Value, edge: str, *between: Node) -> Link | None:
+        first, *others = (_quantization(model, node, value) for node in between)
+        if first is None or any(other != first for other in others):
+            return None
+        folded.update(map(id, between))
+        if others:
+            aliases[edge] = value.name
+        return Link(edge, first)
+
+    def entering(value: Value) -> Link | None:
+        before = only_reader(value.name, "DequantizeLinear")
+        last = only_reader(before.outputs[0] if before else value.name, "QuantizeLinear")
+        edge = last.outputs[0] if last else ""
+        if last and any(node.op_type == "EPContext" for node in readers[edge]):
+            return fold(value, edge, *filter(None, (before, last))) or Link(value.name)
+        return Link(value.name) if readers[value.name] or value.name in public else None
+
+    def leaving(value: Value) -> Link:
+        after = writer(value.name, "QuantizeLinear")
+        real = after.inputs[0] if after else value.name
+        first = writer(real, "DequantizeLinear")
+        if not first or readers[value.name] or (after and not only_reader(real, "QuantizeLinear")):
+            return Link(value.name)
+        edge = first.inputs[0]
+        if edge in given or edge not in writers or writers[edge].op_type != "EPContext":
+            return Link(value.name)
+        given.add(edge)
+        return fold(value, edge, *filter(None, (first, after))) or Link(value.name)
+
+    inputs = [(value, entering(value)) for value in model.inputs]
+    outputs = [(value, leaving(value)) for value in model.outputs]
+    return Boundary(inputs, outputs, [node for node in nodes if id(node) not in folded], aliases)
+
+
+def _quantization(model: OnnxModel, node: Node, value: Value) -> Quantization | None:
+    """None unless the scale and zero point are constant, for the tensor or along one axis."""
+    _, scale_name, zero_name, *_ = *node.inputs, "", ""
+    scale = model.constant(scale_name)
+    zero = model.constant(zero_name) if zero_name else np.zeros((), np.uint8)
+    if scale is None or zero is None or scale.ndim > 1:
+        return None
+    usable = scale.dtype.kind == "f" and np.all(np.isfinite(scale) & (scale > 0))
+    if not usable or zero.dtype.kind not in "iu" or zero.size not in (1, scale.size):
+        raise DamagedError(f"{node} has no valid scale and zero point")
+    if scale.size == 1:
+        return Quantization(scale.item(), zero.item())
+    attribute, shape = node.attributes().get("axis"), value.shape or ()
+    axis = attribute.integer(3) if attribute else 1
+    if not -len(shape) <= axis < len(shape) or shape[axis] != scale.size:
+        raise DamagedError(f"the scales of {node} do not match its axis")
+    zeros = np.broadcast_to(zero.ravel(), scale.shape)
+    return Quantization(tuple(scale.tolist()), tuple(zeros.tolist()), axis % len(shape))
