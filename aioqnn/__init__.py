@@ -26,7 +26,7 @@ from .errors import (
     TimedOutError,
     UnsupportedError,
 )
-from .formats import GraphInfo, ModelInfo, ModelSource, inspect
+from .formats import GraphInfo, ModelInfo, ModelSource, Part, inspect
 from .graph import Graph, Outputs
 from .memory import SharedArray
 from .signal import CancelToken
@@ -69,6 +69,7 @@ __all__ = [
     "ModelInfo",
     "ModelSource",
     "Outputs",
+    "Part",
     "PerformanceMode",
     "Priority",
     "ProfileLevel",

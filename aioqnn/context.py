@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from ._execute.single import SingleRunner
+from ._execute.runners import runner_for
 from ._runtime import adapters, binaries
 from ._runtime.closing import Lease
 from ._runtime.native_context import NativeGraph
+from ._runtime.placing import Placed, PlacedGraph
 from ._tasks.workers import offload
 from .errors import GraphError, InputError, UnsupportedError
 from .formats import GraphInterface, ModelSource
@@ -33,19 +34,23 @@ class Context:
         self,
         lease: Lease,
         level: int,
-        graphs: Iterable[tuple[GraphInterface, NativeGraph]] = (),
+        graphs: Iterable[Placed] = (),
         scope: "Scope | None" = None,
     ) -> None:
         self._lease, self._level, self._scope = lease, level, scope
         self._engine, self._model = lease.engine, lease.model
         self._graphs: dict[str, Graph] = {}
         self._native_graphs: dict[str, NativeGraph] = {}
-        for interface, native in graphs:
-            self._add(interface, native)
+        for placed in graphs:
+            self._add(placed)
 
-    def _add(self, interface: GraphInterface, native: NativeGraph) -> Graph:
-        name, runner = interface.name, SingleRunner(self._engine, native, interface)
-        self._native_graphs[name] = native
+    def _add_composed(self, interface: GraphInterface, native: NativeGraph) -> Graph:
+        return self._add(PlacedGraph(interface, native))
+
+    def _add(self, placed: Placed) -> Graph:
+        name, runner = runner_for(self._engine, self.name, placed)
+        if isinstance(placed, PlacedGraph):
+            self._native_graphs[name] = placed.native
         self._graphs[name] = graph = Graph(self._lease, name, runner, self._level)
         return graph
 
@@ -86,7 +91,7 @@ class Context:
         """Start to compose a graph of that name."""
         from .builder import GraphBuilder
 
-        return GraphBuilder(name, self._composing(), self._lease, self._level, self._add)
+        return GraphBuilder(name, self._composing(), self._lease, self._level, self._add_composed)
 
     def tensor(
         self,
@@ -105,8 +110,16 @@ class Context:
         """A constant for all its graphs."""
         return self._composing().share_constant(name, array, quantization)
 
-    def _check_saveable(self) -> None:
+    def _check_one_binary(self, remedy: str) -> None:
         self._lease.check()
+        if not self._model.is_one_binary:
+            raise UnsupportedError(
+                f"{self.name} runs as several parts or sizes, and is not one context binary. "
+                f"{remedy}"
+            )
+
+    def _check_saveable(self) -> None:
+        self._check_one_binary("Write it to a file with `aioqnn compile`.")
         if self._scope is not None:
             self._scope.check_none_interrupted()
         if not self._graphs:
@@ -128,7 +141,7 @@ class Context:
         It is applied between calls and replaces the last one. `source` is a path or bytes, and
         `graph` is as for `graph()`.
         """
-        self._lease.check()
+        self._check_one_binary("Build the new weights in, with `aioqnn compile`.")
         driver = self._engine.driver
         if not driver.capabilities().binary_sections:
             raise UnsupportedError(

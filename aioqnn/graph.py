@@ -23,6 +23,7 @@ from ._tasks import streaming
 from ._tasks.snapshot import snapshot
 from ._telemetry.records import CallRecord
 from .errors import UnsupportedError
+from .formats import Part
 from .profile import Profile
 from .signal import CancelToken
 from .tensor import TensorInfo
@@ -79,6 +80,11 @@ class Graph:
     @property
     def outputs(self) -> Mapping[str, TensorInfo]:
         return MappingProxyType(self._runner.outputs)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """What runs where, in the order of running. An ordinary graph has one part."""
+        return self._runner.parts
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"

@@ -1,6 +1,6 @@
 """One call that is under way, and everything that can end it early."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -48,6 +48,8 @@ class Call(Wakeup):
         "error",
         "job",
         "owner",
+        "parts",
+        "ran",
         "rank",
         "result",
         "ticket",
@@ -73,6 +75,9 @@ class Call(Wakeup):
         self.error: Callable[[], QnnError | None] | None = None  # makes the interruption's error
         self.job: Any = None  # while it is set, the backend may be using the call's buffers
         self.result: Result | None = None
+        #: For a model of parts: what they are, and a result for each that has run.
+        self.parts: Sequence[Any] = ()
+        self.ran: list[Result]
         self._scope: anyio.CancelScope | None = None
         if token is not None:
             self.deadline = min(filter(None, (self.deadline, token.deadline)), default=NEVER)

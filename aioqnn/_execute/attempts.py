@@ -1,5 +1,8 @@
 """Getting one call through the device, past everything that is no fault of the caller's."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from .._dispatch import logs
 from .._dispatch.call import Call
 from .._dispatch.call_modes import PLAIN, CallMode
@@ -11,11 +14,30 @@ from .._runtime.native_context import NativeGraph
 from .._runtime.regrouping import NOT_QUEUED
 from .._runtime.shared_memory import region_of
 from ..errors import ExecutionError, QnnError
+from .arrays import Array
 from .binding import Bound
 
 #: Stopping one call may abort all that the backend has queued. After this many aborts in a row
 #: with no other call stopped, it is not that.
 _UNASKED_ABORTS = 200
+
+
+class Step(NamedTuple):
+    """One graph of a chain. Its arrays are just what the device reads and writes, in its order."""
+
+    graph: NativeGraph
+    arrays: list[Array]
+    shared: bool = False  # whether any of them may be shared memory
+
+
+async def run_chain(
+    engine: Engine, call: Call, steps: Sequence[Step], level: int, ran: list[Result]
+) -> None:
+    """Run graphs one after another, and add the result of each to `ran`."""
+    for step in steps:
+        bound = Bound(step.arrays, 1, {})
+        bound.shared = step.shared
+        ran.append(await run(engine, call, step.graph, bound, level))
 
 
 async def run(engine: Engine, call: Call, graph: NativeGraph, bound: Bound, level: int) -> Result:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from .._dispatch.call import Call
+from ..formats import Part
 from ..profile import Profile
 from ..tensor import TensorInfo
 from .arrays import Array
@@ -20,6 +21,9 @@ class Runner(Protocol):
 
     @property
     def outputs(self) -> Mapping[str, TensorInfo]: ...
+
+    @property
+    def parts(self) -> tuple[Part, ...]: ...
 
     async def run(
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int

@@ -8,7 +8,7 @@ from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
 from .._tasks.snapshot import snapshot
 from .._tasks.workers import compute, compute_to_end
-from ..formats import GraphInterface
+from ..formats import GraphInterface, Part, parts_of
 from ..profile import Profile
 from ..profile._profile import profile_of_call
 from . import attempts
@@ -18,7 +18,7 @@ from .binding import Binder, Bound
 
 class SingleRunner:
     def __init__(self, engine: Engine, graph: NativeGraph, interface: GraphInterface) -> None:
-        self._engine, self._graph = engine, graph
+        self._engine, self._graph, self._interface = engine, graph, interface
         driver, context = engine.driver, graph.context
         self._binder = Binder(
             context.name,
@@ -37,6 +37,10 @@ class SingleRunner:
             emulated=engine.info.emulated,
             ops=interface.ops,
         )
+
+    @functools.cached_property
+    def parts(self) -> tuple[Part, ...]:
+        return parts_of(self._interface, self._engine.info.name)
 
     async def run(
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int

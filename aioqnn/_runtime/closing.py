@@ -78,6 +78,7 @@ class Closer:
         if self not in process.live:
             return not self.changing.locked()
         busy = any(lock.locked() for lock in (self.changing, *engine.locks))
+        busy = busy or any(session.is_running for session in [*engine.hosts])
         return not busy and not engine.dispatcher.core.counts().running
 
     def _stop_calls(self) -> None:
@@ -93,6 +94,8 @@ class Closer:
             if self not in process.live:
                 return True
             self._stop_calls()
+            if not all(session.close(deadline) for session in [*engine.hosts]):
+                return False
             core = engine.dispatcher.core
             if not core.hold(None, deadline):
                 return False

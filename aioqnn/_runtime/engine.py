@@ -19,6 +19,7 @@ from ..errors import ClosedError, DeviceLostError
 from ..options._settings import Settings
 from . import process, recovery
 from .driver import Driver
+from .host import HostSession
 from .info import BackendInfo, Statistics
 from .native_context import ContextTable, NativeContext
 from .native_model import NativeModel
@@ -46,6 +47,7 @@ class Engine:
             its_half.checkpoint_if_cancelled
         )
         self.table = ContextTable()
+        self.hosts: set[HostSession] = set()  # of its models, until they are freed
         self.regrouping = Regrouping(loop)
         self.closed = self.forked = False
         #: Called on a worker, after a restart has freed every context and before they reload.
@@ -89,15 +91,23 @@ class Engine:
         model.contexts.append(context)
         return context
 
+    def add_host(self, model: NativeModel, session: HostSession) -> None:
+        self._check_open()
+        model.hosts.append(session)
+        self.hosts.add(session)
+
     def free(self, model: NativeModel) -> None:
         """Free its contexts, each even if another fails. Blocks until its calls have ended."""
         model.mark_closed()
         with ExitStack() as steps:
             steps.callback(logs.flush)
             for context in model.contexts:
-                steps.callback(self._free_context, context)
+                steps.callback(self.free_context, context)
+            for session in model.hosts:
+                steps.callback(self.hosts.discard, session)
+                steps.callback(session.close)
 
-    def _free_context(self, context: NativeContext) -> None:
+    def free_context(self, context: NativeContext) -> None:
         with self.exclusive(context):
             context.close()
 

@@ -1,8 +1,9 @@
 """Loading and finalizing: long native calls that can be profiled, timed out and cancelled."""
 
+import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -14,15 +15,16 @@ from .._qnn.events import read_events
 from .._qnn.properties import LOAD_SIGNAL
 from .._qnn.status import NOT_SUPPORTED
 from .._tasks.wakeup import seconds_until
-from .._tasks.workers import offload
+from .._tasks.workers import Work, offload, spawn
 from .._telemetry.records import Operation
-from ..errors import InputError, ModelError, QnnError, TimedOutError
+from ..errors import ModelError, QnnError, TimedOutError
 from ..options._settings import Settings
 from ..signal._pool import OneSignal
 from .choices import DETAILED, Priority, rank_of
 from .engine import Engine
-from .native_context import NativeContext, NativeGraph
+from .native_context import NativeContext
 from .native_model import NativeModel
+from .placing import Placed, place
 
 if TYPE_CHECKING:
     from ..options import OpPackage
@@ -101,7 +103,7 @@ async def perform(
 
 class Loaded(NamedTuple):
     model: NativeModel
-    graphs: list[tuple[formats.GraphInterface, NativeGraph]]
+    graphs: list[Placed]
 
 
 async def load(
@@ -145,23 +147,12 @@ async def load(
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
             owner = NativeModel(name, priority)
-            context = engine.add_context(owner, settings)
-            graphs = _native_graphs(context, model)
+            load_one = functools.partial(load_context, engine, call, record, owner, level)
             try:
-                await perform(
-                    engine,
-                    call,
-                    record,
-                    context.load,
-                    level=level,
-                    takes_signal=LOAD_SIGNAL,
-                    discard=lambda _: engine.free(owner),
-                )
-            except QnnError:
-                context.source = None  # or its file would stay open until the collector runs
-                del model
-                raise
-            return Loaded(owner, graphs)
+                async with freeing_on_failure(engine, owner):
+                    return Loaded(owner, await place(engine, owner, model, settings, load_one))
+            finally:
+                del model  # or a traceback would keep its file open
 
         try:
             loaded = await attempt(rebuild=False)
@@ -173,26 +164,47 @@ async def load(
     return loaded
 
 
-def _native_graphs(
-    context: NativeContext, model: formats.Model
-) -> list[tuple[formats.GraphInterface, NativeGraph]]:
-    interfaces = {graph.name: graph for graph in model.graphs}
-    chosen = tuple(dict.fromkeys(context.settings.graphs or interfaces))
-    if unknown := [name for name in chosen if name not in interfaces]:
-        raise InputError(
-            f'{context.name} has no graph "{unknown[0]}". Choose among {list(interfaces)}.'
-        )
-    context.source = model.opener()
-    context.only_its_graphs = len(chosen) < len(model.info.graphs)
-    described = {graph.name: graph for graph in model.info.graphs}
-    graphs = []
-    for interface in (interfaces[name] for name in chosen):
-        native = described[interface.native_name]
-        by_name = [{tensor.name: tensor for tensor in side} for side in native[1:]]
-        inputs = [by_name[0][port.native] for port in interface.inputs if port.native is not None]
-        outputs = [by_name[1][port.native or ""] for port in interface.outputs]
-        graphs.append((interface, NativeGraph(context, native.name, inputs, outputs)))
-    return graphs
+@asynccontextmanager
+async def freeing_on_failure(engine: Engine, owner: NativeModel) -> AsyncIterator[None]:
+    """A block that loads. A caller that gives up does not wait for what it had to be freed."""
+    try:
+        yield
+    except BaseException as error:
+        holds = bool(owner.hosts) or any(context.handle for context in owner.contexts)
+        if not isinstance(error, QnnError):
+            if holds or len(owner.contexts) > 1:
+                spawn(engine.free, owner)
+        elif holds:
+            await Work(engine.free, owner).wait()
+        else:
+            for context in owner.contexts:
+                context.source = None  # or its file would stay open until the collector runs
+        raise
+
+
+async def load_context(
+    engine: Engine,
+    call: Call,
+    record: Operation,
+    owner: NativeModel,
+    level: int,
+    context: NativeContext,
+) -> None:
+    """Load one of a model's binaries. The record covers them all."""
+    timing, events = record.timing, record.events
+    record.events = ()
+    await perform(
+        engine,
+        call,
+        record,
+        context.load,
+        level=level,
+        takes_signal=LOAD_SIGNAL,
+        discard=lambda _: engine.free(owner),
+    )
+    record.events = [*events, *record.events]
+    if timing is not None and record.timing is not None:
+        record.timing = timing[0], record.timing[1]
 
 
 def warn_of_priority(engine: Engine, model: NativeModel) -> None:

@@ -3,6 +3,7 @@
 from ..errors import ClosedError
 from ..profile import Profile
 from .choices import Priority, rank_of
+from .host import HostSession
 from .native_context import NativeContext
 
 
@@ -12,6 +13,8 @@ class NativeModel:
     def __init__(self, name: str, priority: Priority) -> None:
         self.name, self.priority, self.rank = name, priority, rank_of(priority)
         self.contexts: list[NativeContext] = []
+        self.hosts: list[HostSession] = []
+        self.is_one_binary = True  # so that it can be saved as one
         self.closed = False
         #: Of the load, or of the last finalize.
         self.profile: Profile | None = None

@@ -14,8 +14,8 @@ MODULES = {
     "aioqnn": """
         AbortedError Backend BackendInfo BackendNotFoundError CancelToken Capabilities ClosedError
         Context Device DeviceInfo DeviceLostError ExecutionError Graph GraphBuilder GraphError
-        GraphInfo InputError ModelError ModelInfo ModelSource Outputs PerformanceMode Priority
-        ProfileLevel QnnError Quantization SharedArray Statistics TensorInfo TimedOutError
+        GraphInfo InputError ModelError ModelInfo ModelSource Outputs Part PerformanceMode
+        Priority ProfileLevel QnnError Quantization SharedArray Statistics TensorInfo TimedOutError
         UnsupportedError inspect open_graph""",
     "aioqnn.options": """
         CpuOptions CustomConfig DspOptions GpuOptions HtaOptions HtpOptions OpPackage Options
@@ -30,7 +30,7 @@ MEMBERS = {
     "Context": """
         aclose apply_section builder constant graph graphs name profile save tensor to_bytes""",
     "Device": "performance performance_mode platform set_performance",
-    "Graph": "execute inputs name outputs stream",
+    "Graph": "execute inputs name outputs parts stream",
     "GraphBuilder": "constant finalize input node output tensor",
     "Outputs": "profile",
     "SharedArray": "shared",

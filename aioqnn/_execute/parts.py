@@ -1,0 +1,101 @@
+"""The `Runner` of a model of parts: graphs on the backend, and nodes on the host between them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._dispatch.call import Call
+from .._runtime.engine import Engine
+from .._runtime.placing import PlacedParts
+from .._tasks.snapshot import snapshot
+from .._tasks.workers import compute, compute_to_end
+from ..errors import ExecutionError
+from ..formats import Port, parts_of
+from ..profile import Profile
+from .arrays import Array
+from .binding import Binder, Bound
+from .stages import Edges, stages_of
+
+#: Copying more elements than this could hold the loop for half a millisecond.
+_HEAVY = 500_000
+_NOTHING = np.empty(0)
+
+
+class PartsRunner:
+    def __init__(self, engine: Engine, label: str, placed: PlacedParts) -> None:
+        model = placed.model
+        self._engine, self._label, self._ports = engine, label, model.outputs
+        self.inputs = {port.info.name: port.info for port in model.inputs}
+        self.outputs = {port.info.name: port.info for port in model.outputs}
+        self.parts = parts_of(model, engine.info.name)
+        self._fixed = not any(None in info.shape for info in self.outputs.values())
+        self._binder = self._binder_for(model.inputs, model.outputs if self._fixed else ())
+        self._given = [port.native for port in model.inputs if port.native is not None]
+        self._results = [port.native or "" for port in model.outputs]
+        self._stages = stages_of(engine, label, placed)
+
+    def _binder_for(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Binder:
+        # The host computes int64 as it is, so only what reaches the NPU is checked, by its stage.
+        return Binder(self._label, inputs, outputs, narrow=False, batches=False)
+
+    async def run(
+        self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
+    ) -> tuple[dict[str, Array], Profile | None]:
+        binder, out = self._binder, snapshot(out)
+        bound = binder.borrow(inputs, raw) if out is None else None
+        bound = bound or await self._bind(call, inputs, raw, out if self._fixed else None)
+        count = len(self._given)
+        edges = dict(zip(self._given, bound.arrays, strict=False))
+        targets = dict(zip(self._results[::-1], bound.arrays[count:][::-1], strict=False))
+        bound.arrays[:count] = [_NOTHING] * count  # so that a converted input is freed in its turn
+        call.parts, call.ran = self.parts, []
+        for stage, dead in self._stages:
+            await stage.run(call, edges, targets, level, bound.shared)
+            for name in dead:
+                del edges[name]
+        arrays = await self._unpack(call, bound, edges, raw, out)
+        return arrays, None
+
+    async def _bind(self, call: Call, inputs: Any, raw: bool, out: Any) -> Bound:
+        if not self._binder.is_slow_to_bind(inputs):
+            return self._binder.bind(inputs, raw, out)
+        inputs = snapshot(inputs)
+        with call.interruptible():
+            return await compute(self._binder.bind, inputs, raw, out, rank=call.rank)
+
+    async def _unpack(self, call: Call, bound: Bound, edges: Edges, raw: bool, out: Any) -> Edges:
+        results = [edges[name] for name in self._results]
+        for port, result in zip(self._ports, results, strict=True):
+            if not isinstance(result, np.ndarray):
+                raise ExecutionError(
+                    f'output "{port.info.name}" of {self._label} is no tensor. Export the model '
+                    "with tensors for outputs, in place of sequences, maps and optionals."
+                )
+        binder = self._binder
+        shapes = [result.shape for result in results]
+        if shapes != [port.info.shape for port in self._ports]:  # only now are they known
+            ports = [
+                port._replace(info=dataclasses.replace(port.info, shape=shape))
+                for port, shape in zip(self._ports, shapes, strict=True)
+            ]
+            binder = self._binder_for((), ports)
+            bound = binder.bind({}, raw, out)
+
+        def unpack() -> Edges:
+            taken = {*self._given}  # an array is the caller's to keep, and so is no other's
+            first = len(bound.arrays) - len(results)
+            for at, (name, result) in enumerate(zip(self._results, results, strict=True), first):
+                bound.arrays[at] = result.copy() if name in taken else result
+                taken.add(name)
+            return binder.unpack(bound, raw)
+
+        buffers = bound.arrays[len(bound.arrays) - len(results) :]
+        moved = sum(one.size for one, its in zip(results, buffers, strict=True) if one is not its)
+        if moved <= _HEAVY and not binder.is_slow_to_unpack(bound, raw):
+            return unpack()
+        if bound.out:  # the caller's memory, which nothing may write once the call has ended
+            return await compute_to_end(unpack, rank=call.rank)
+        with call.interruptible():
+            return await compute(unpack, rank=call.rank)

@@ -1,0 +1,204 @@
+"""The stages of a call to a model of parts: a host part, or NPU parts that follow each other.
+
+A stage reads a call's edges and adds to them.
+"""
+
+import collections
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import anyio
+import numpy as np
+
+from .._dispatch.call import Call
+from .._dispatch.core import RANKS
+from .._runtime.engine import Engine
+from .._runtime.host import HostSession
+from .._runtime.native_context import NativeGraph
+from .._runtime.placing import PlacedParts
+from .._tasks.threads import COMPUTE_LIMIT
+from .._tasks.workers import compute, offload
+from ..errors import ExecutionError, InputError
+from ..formats import HostPart, NpuPart
+from ..tensor import TensorInfo
+from . import attempts
+from .arrays import Array, is_borrowable, is_quantized, to_storage
+
+Edges: TypeAlias = dict[str, Array]
+
+#: Checking or copying more elements than this could hold the loop for half a millisecond.
+_HEAVY = 150_000
+
+
+class HostStage:
+    def __init__(self, part: HostPart, session: HostSession, turns: Sequence[anyio.Semaphore]):
+        self.reads, self.writes = part.inputs, part.outputs
+        self._session, self._turns = session, turns
+
+    async def run(self, call: Call, edges: Edges, targets: Edges, level: int, shared: bool) -> None:
+        inputs = {name: edges[name] for name in self.reads}
+        with call.interruptible():
+            async with self._turns[call.rank]:
+                outputs, start, end = await offload(self._session.run, inputs)
+        call.ran.append((0, 0, start, end, None))
+        edges.update(zip(self.writes, outputs, strict=True))
+
+
+class _Link(NamedTuple):
+    graph: NativeGraph
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+
+
+class NpuStage:
+    """`wanted` are the edges that anything after it reads, and `given` the model's inputs."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        label: str,
+        links: Sequence[_Link],
+        wanted: Collection[str],
+        given: Collection[str],
+    ) -> None:
+        self._engine, self._label, self._links, self._given = engine, label, links, given
+        self._narrow = engine.driver.library.narrows_int64
+        made = {info.name: info for link in links for info in link.outputs}
+        read = {info.name: info for link in links for info in link.inputs}
+        self._incoming = [info for name, info in read.items() if name not in made]
+        self._outgoing = [info for name, info in made.items() if name in wanted]
+        self.reads = [info.name for info in self._incoming]
+        self._reused = _reused_buffers(links, wanted)
+        self._widened = [info for info in self._outgoing if _edge_dtype(info) != info.storage_dtype]
+
+    async def run(self, call: Call, edges: Edges, targets: Edges, level: int, shared: bool) -> None:
+        """It writes into `targets`, for the edges that have one."""
+        buffers = {info.name: edges[info.name] for info in self._incoming}
+        if unfit := [info for info in self._incoming if not self._fits(buffers[info.name], info)]:
+            await _convert(call, self._conform, unfit, buffers)
+        steps = []
+        for graph, inputs, outputs in self._links:
+            for info in outputs:
+                buffers[info.name] = self._buffer(info, buffers, targets)
+            arrays = [buffers[info.name] for info in (*inputs, *outputs)]
+            steps.append(attempts.Step(graph, arrays, shared))
+        await attempts.run_chain(self._engine, call, steps, level, call.ran)
+        if self._widened:
+            await _convert(call, _widen, self._widened, buffers)
+        for info in self._outgoing:
+            edges[info.name] = buffers[info.name]
+
+    def _buffer(self, info: TensorInfo, buffers: Edges, targets: Edges) -> Array:
+        if info.name in self._reused:
+            return buffers[self._reused[info.name]]
+        target = targets.get(info.name)
+        if target is not None and (target.shape, target.dtype) == (info.shape, info.storage_dtype):
+            return target
+        return np.empty(info.shape, info.storage_dtype)
+
+    def _fits(self, array: Array, info: TensorInfo) -> bool:
+        storage = info.storage_dtype
+        may_wrap = self._narrow and storage.kind in "iu" and storage.itemsize == 8
+        return not may_wrap and array.shape == info.shape and is_borrowable(array, storage)
+
+    def _conform(self, array: Array, info: TensorInfo) -> Array:
+        given = info.name in self._given
+        where = f'{"input" if given else "tensor"} "{info.name}" of {self._label}'
+        if array.shape != info.shape and not array.size == math.prod(info.shape) == 1:
+            raise ExecutionError(
+                f"{where} has shape {array.shape}, and the part on the NPU that reads it was "
+                f"compiled for {info.shape}. If its shape depends on the data, correct the shape "
+                "that the ONNX model declares for it."
+            )
+        try:
+            return to_storage(array, info, where, raw=True, narrow=self._narrow)
+        except InputError as error:
+            if given:
+                raise
+            raise ExecutionError(
+                f"{error}\nThe host computed it for a part on the NPU: give inputs that keep it "
+                "smaller, or change the model."
+            ) from None
+
+
+def _edge_dtype(info: TensorInfo) -> np.dtype[Any]:
+    return info.storage_dtype if is_quantized(info) else info.dtype
+
+
+def _widen(array: Array, info: TensorInfo) -> Array:
+    return array.astype(info.dtype)
+
+
+async def _convert(call: Call, convert: Any, infos: Sequence[TensorInfo], buffers: Edges) -> None:
+    def each() -> Edges:
+        return {info.name: convert(buffers[info.name], info) for info in infos}
+
+    if sum(math.prod(info.shape) for info in infos) <= _HEAVY:
+        buffers.update(each())
+    else:
+        with call.interruptible():
+            buffers.update(await compute(each, rank=call.rank))
+
+
+def _reused_buffers(links: Sequence[_Link], wanted: Collection[str]) -> dict[str, str]:
+    """For an edge inside a chain, an earlier one that is no longer read and whose buffer fits.
+
+    A chain's buffers are all there before it starts, so this takes the place of freeing them.
+    """
+    last = {info.name: at for at, link in enumerate(links) for info in link.outputs + link.inputs}
+    dead: dict[object, list[str]] = collections.defaultdict(list)
+    dying: dict[int, list[TensorInfo]] = collections.defaultdict(list)
+    reused = {}
+    for at, link in enumerate(links):
+        for info in link.outputs:
+            if info.name not in wanted:
+                if spare := dead[info.shape, info.storage_dtype]:
+                    reused[info.name] = spare.pop()
+                dying[last[info.name]].append(info)
+        for info in dying.pop(at, ()):
+            dead[info.shape, info.storage_dtype].append(info.name)
+    return reused
+
+
+def _grouped(placed: PlacedParts) -> Iterator[tuple[HostPart, HostSession] | list[_Link]]:
+    chain: list[_Link] = []
+    stored: dict[str, np.dtype[Any]] = {}  # how the chain holds each of its edges
+    for part, native in zip(placed.model.parts, placed.parts, strict=True):
+        ports = part.graph.inputs if isinstance(part, NpuPart) else ()
+        inputs = [port.info for port in ports if port.native is not None]
+        recast = any(stored.get(i.name, i.storage_dtype) != i.storage_dtype for i in inputs)
+        if chain and (recast or isinstance(part, HostPart)):
+            yield chain
+            chain, stored = [], {}
+        if isinstance(part, HostPart):
+            assert isinstance(native, HostSession)
+            yield part, native
+        else:
+            assert isinstance(native, NativeGraph)
+            chain.append(_Link(native, inputs, [port.info for port in part.graph.outputs]))
+            stored |= {info.name: info.storage_dtype for info in inputs + chain[-1].outputs}
+    if chain:
+        yield chain
+
+
+def stages_of(
+    engine: Engine, label: str, placed: PlacedParts
+) -> list[tuple[HostStage | NpuStage, list[str]]]:
+    """Each stage in order, with the edges that nothing reads after it."""
+    # Each priority has turns of its own, so that no call waits for a lower one's host part.
+    turns = [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(RANKS)]
+    given = {port.native or "" for port in placed.model.inputs}
+    wanted = {port.native or "" for port in placed.model.outputs}
+    stages: list[tuple[HostStage | NpuStage, list[str]]] = []
+    for group in reversed(list(_grouped(placed))):
+        stage: HostStage | NpuStage
+        if isinstance(group, list):
+            stage = NpuStage(engine, label, group, wanted, given)
+            touched = {*stage.reads}
+        else:
+            stage = HostStage(*group, turns)
+            touched = {*stage.reads, *stage.writes}
+        stages.append((stage, sorted(touched - wanted)))
+        wanted.update(stage.reads)
+    return stages[::-1]

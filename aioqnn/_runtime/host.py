@@ -1,0 +1,124 @@
+"""A part of a model that runs on the host, in ONNX Runtime."""
+
+import ctypes
+import os
+import re
+import threading
+import weakref
+from collections.abc import Mapping
+from time import perf_counter_ns
+from typing import Any
+
+from .._tasks.wakeup import NEVER, seconds_until
+from .._tasks.workers import when_given_up
+from ..errors import ClosedError, ExecutionError, ModelError, UnsupportedError
+from ..formats import HostPart
+
+_FATAL_ONLY = 4  # its errors reach the caller as exceptions, and need no copy on stderr
+_CODE = r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+
+_opened: "weakref.WeakSet[HostSession]" = weakref.WeakSet()
+
+
+class HostSession:
+    """All its methods block."""
+
+    def __init__(self, name: str, part: HostPart) -> None:
+        self._name, self._part = name, part
+        self.session: Any = None
+        self._closed = False
+        self._changed = threading.Condition()
+        self._runs: list[Any] = []  # the options of each, through which it is stopped
+
+    def open(self, *, parallel: bool) -> None:
+        """With `parallel` it has threads of its own, which sleep between calls."""
+        self._runtime = runtime = _onnxruntime(self._name)
+        options = runtime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = 0 if parallel else 1
+        options.enable_cpu_mem_arena = False  # each part's arena would keep its peak for good
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if (folder := self._part.weights_folder) is not None:
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, str(folder))
+        with self._part.onnx.open() as view:
+            model = bytes(view)
+        try:
+            session = runtime.InferenceSession(
+                model, options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # its errors have no base class of their own
+            raise ModelError(
+                f"ONNX Runtime cannot load {self._nodes()}, for the host: {_reason(error)}\n"
+                "Run `pip install -U onnxruntime`, or export the model without that op."
+            ) from None
+        with self._changed:
+            if not self._closed:
+                self.session = session
+                _opened.add(self)
+
+    def run(self, inputs: Mapping[str, Any]) -> tuple[list[Any], int, int]:
+        """Its outputs, start and end. If the caller gives up, it stops before its next node."""
+        options = self._runtime.RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        with self._changed:
+            if self._closed:
+                raise ClosedError(f"{self._name} is closed. Load it again, or close it later.")
+            self._runs.append(options)
+        try:
+            with when_given_up(lambda: setattr(options, "terminate", True)):
+                start = perf_counter_ns()
+                outputs = self.session.run(list(self._part.outputs), inputs, options)
+                return outputs, start, perf_counter_ns()
+        except Exception as error:
+            raise ExecutionError(
+                f"ONNX Runtime failed to run {self._nodes()}, on the host: {_reason(error)}\n"
+                "Check that the inputs hold values that the model expects."
+            ) from None
+        finally:
+            with self._changed:
+                self._runs.remove(options)
+                self._changed.notify_all()
+
+    def close(self, deadline: int = NEVER) -> bool:
+        """Stop its runs, and free it once they have ended. False if the deadline came first."""
+        with self._changed:
+            self._closed = True
+            for options in self._runs:
+                options.terminate = True
+            if ended := self._changed.wait_for(lambda: not self._runs, seconds_until(deadline)):
+                self.session = None
+        return ended
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._runs)
+
+    def _nodes(self) -> str:
+        first, *rest = self._part.nodes or ("",)
+        return f'node "{first}"{f" and the {len(rest)} after it" if rest else ""} of {self._name}'
+
+
+def _onnxruntime(name: str) -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{name} has nodes that run on the host, in ONNX Runtime, which cannot be imported: "
+            f"{error}. Run `pip install onnxruntime` (it is in aioqnn's qnn extra)."
+        ) from None
+    return onnxruntime
+
+
+def _reason(error: Exception) -> str:
+    return re.sub(_CODE, "", str(error)).strip() or type(error).__name__
+
+
+def _keep_for_good() -> None:
+    """In a forked child, freeing a session would wait for threads that only the parent has."""
+    for host in _opened:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(host.session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_for_good)

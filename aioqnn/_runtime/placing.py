@@ -1,0 +1,141 @@
+"""Putting a prepared model on the device, and its host parts in ONNX Runtime."""
+
+import functools
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, TypeAlias
+
+from .._tasks.workers import check_wanted, offload
+from ..errors import (
+    AbortedError,
+    ClosedError,
+    DeviceLostError,
+    InputError,
+    QnnError,
+    TimedOutError,
+)
+from ..formats import GraphInterface, HostPart, Model, NpuPart, SplitModel
+from ..options._settings import Settings
+from .engine import Engine
+from .host import HostSession
+from .native_context import NativeContext, NativeGraph
+from .native_model import NativeModel
+
+#: Each ONNX Runtime session has a pool of its own, so only this many, the largest, get one.
+_PARALLEL_PARTS = 8
+
+_groups = itertools.count(1)
+
+#: Calls a context's `load`, under the deadline, token and span of the load.
+Load: TypeAlias = Callable[[NativeContext], Awaitable[None]]
+
+
+class PlacedGraph(NamedTuple):
+    interface: GraphInterface
+    native: NativeGraph
+
+
+class PlacedParts(NamedTuple):
+    model: SplitModel
+    parts: list[NativeGraph | HostSession]  # for each of the model's
+
+
+Placed: TypeAlias = PlacedGraph | PlacedParts
+
+
+async def place(
+    engine: Engine, owner: NativeModel, model: Model | SplitModel, settings: Settings, load: Load
+) -> list[Placed]:
+    """One for each graph that the user gets. If this fails, the caller frees `owner`."""
+    if isinstance(model, SplitModel):
+        owner.is_one_binary = False
+        _chosen(owner.name, [model.name], settings)
+        return [await _place_parts(engine, owner, model, settings, load)]
+    interfaces = {graph.name: graph for graph in model.graphs}
+    chosen = [interfaces[name] for name in _chosen(owner.name, list(interfaces), settings)]
+    context = engine.add_context(owner, settings)
+    graphs = _native_graphs(context, model, chosen)
+    del model  # or a traceback would keep its file open
+    await load(context)
+    return list(map(PlacedGraph, chosen, graphs))
+
+
+def _chosen(label: str, names: list[str], settings: Settings) -> list[str]:
+    chosen = list(dict.fromkeys(settings.graphs or names))
+    if unknown := [name for name in chosen if name not in names]:
+        raise InputError(f'{label} has no graph "{unknown[0]}". Choose among {names}.')
+    return chosen
+
+
+def _native_graphs(
+    context: NativeContext, model: Model, chosen: list[GraphInterface]
+) -> list[NativeGraph]:
+    context.source = model.opener()
+    context.only_its_graphs = len({one.native_name for one in chosen}) < len(model.info.graphs)
+    described = {graph.name: graph for graph in model.info.graphs}
+    graphs = []
+    for interface in chosen:
+        native = described[interface.native_name]
+        by_name = [{tensor.name: tensor for tensor in side} for side in native[1:]]
+        inputs = [by_name[0][port.native] for port in interface.inputs if port.native is not None]
+        outputs = [by_name[1][port.native or ""] for port in interface.outputs]
+        graphs.append(NativeGraph(context, native.name, inputs, outputs))
+    return graphs
+
+
+async def _place_parts(
+    engine: Engine, owner: NativeModel, model: SplitModel, settings: Settings, load: Load
+) -> PlacedParts:
+    placed: dict[int, NativeGraph | HostSession] = {}
+    hosts = {at: part for at, part in enumerate(model.parts) if isinstance(part, HostPart)}
+    for size_rank, at in enumerate(sorted(hosts, key=lambda at: -hosts[at].onnx.size)):
+        placed[at] = session = HostSession(owner.name, hosts[at])
+        engine.add_host(owner, session)
+        await offload(_open, session, size_rank < _PARALLEL_PARTS)
+
+    binaries = functools.partial(_load_binaries, engine, owner, model, load)
+    graphs, earlier = None, len(owner.contexts)
+    if (grouped := _in_a_group(model, settings)) is not None:
+        try:
+            graphs = await binaries(grouped)
+        except (AbortedError, TimedOutError, DeviceLostError, ClosedError):
+            raise
+        except QnnError:  # platforms refuse a group with various codes
+            while len(owner.contexts) > earlier:
+                await offload(engine.free_context, owner.contexts[-1])
+                owner.contexts.pop()
+    placed.update(graphs or await binaries(settings))
+    return PlacedParts(model, [placed[at] for at in range(len(model.parts))])
+
+
+def _open(session: HostSession, parallel: bool) -> None:
+    check_wanted()
+    session.open(parallel=parallel)
+
+
+def _in_a_group(model: SplitModel, settings: Settings) -> Settings | None:
+    """The settings with which its binaries share one spill-fill buffer, unless the user chose."""
+    alone = len(model.binaries) < 2 or not model.spill_fill
+    if alone or settings.backend != "htp" or settings.spill_fill:
+        return None
+    from ..options import HtpOptions, SpillFillGroup
+
+    group = SpillFillGroup(f"aioqnn parts {next(_groups)}", model.spill_fill)
+    return Settings.resolve(settings.backend, HtpOptions(spill_fill=group), settings)
+
+
+async def _load_binaries(
+    engine: Engine, owner: NativeModel, model: SplitModel, load: Load, settings: Settings
+) -> dict[int, NativeGraph]:
+    graphs: dict[int, NativeGraph] = {}
+    for index, binary in enumerate(model.binaries):
+        its = {
+            at: part.graph
+            for at, part in enumerate(model.parts)
+            if isinstance(part, NpuPart) and part.binary == index
+        }
+        if its:
+            context = engine.add_context(owner, settings)
+            graphs.update(zip(its, _native_graphs(context, binary, [*its.values()]), strict=True))
+            await load(context)
+    return graphs
