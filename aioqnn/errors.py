@@ -60,3 +60,7 @@ class DeviceLostError(QnnError):
 
 class ClosedError(QnnError):
     """The object is closed, or cannot be used from this process or event loop."""
+
+
+class AccuracyWarning(RuntimeWarning):
+    """A compiled model's results differ from the CPU's. ``context.accuracy`` has the report."""

@@ -14,8 +14,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from aioqnn._words import did_you_mean, quoted
-from aioqnn.cli.samples import sample_inputs
 from aioqnn.errors import InputError
+from aioqnn.formats._model.samples import sample_inputs
 from aioqnn.tensor import TensorInfo
 
 Arrays = dict[str, NDArray[Any]]

@@ -1,4 +1,4 @@
-"""Inputs for timing a graph when the user has brought none."""
+"""Inputs for a compiled graph, of which only the interface is known."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aioqnn.tensor import TensorInfo
+from ...tensor import TensorInfo
 
 
 def sample_inputs(inputs: Mapping[str, TensorInfo]) -> dict[str, NDArray[Any]]:

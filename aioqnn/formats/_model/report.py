@@ -1,0 +1,159 @@
+"""What comparing a compiled model with the CPU found."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+VERSION = 1
+
+Kind: TypeAlias = Literal["range", "differs", "scale", "crash", "padding", "loss"]
+
+_MOST_ROWS = 12
+
+
+@dataclass(frozen=True)
+class OutputAccuracy:
+    """How far an output is from the CPU's, on the inputs where it was furthest."""
+
+    cosine: float
+    max_error: float
+    relative_error: float  # `max_error` as a share of the largest value that the CPU gave
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A node at fault. ``node`` and ``op_type`` are empty for a fault of the whole model."""
+
+    node: str
+    op_type: str
+    cause: str
+    remedy: str
+    kind: Kind = "differs"
+
+    def __str__(self) -> str:
+        who = f'{self.op_type} "{self.node}": ' if self.node else ""
+        return f"{who}{self.cause}. {self.remedy}."
+
+
+@dataclass(frozen=True)
+class LayerAccuracy:
+    """The error in a node's output, as a share of its largest value."""
+
+    node: str
+    op_type: str
+    error: float  # with all that came before it
+    own_error: float | None  # on equal inputs, if that could be measured
+
+
+@dataclass(frozen=True)
+class AccuracyReport:
+    """A compiled model's outputs beside those of ONNX Runtime's CPU. It prints as a table.
+
+    ``outputs`` is empty if nothing could be compared, and ``notes`` then says why. ``moved`` has
+    the nodes that were at fault, and now run on the host.
+    """
+
+    model: str
+    where: str
+    inputs: str
+    outputs: Mapping[str, OutputAccuracy] = field(default_factory=dict)
+    culprits: tuple[Culprit, ...] = ()
+    moved: tuple[Culprit, ...] = ()
+    notes: tuple[str, ...] = ()
+    layers: tuple[LayerAccuracy, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether no fault was found."""
+        return not self.culprits
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON's types. An error that is infinite or NaN is None."""
+        return {"version": VERSION, "ok": self.ok, **_plain(asdict(self))}
+
+    def __str__(self) -> str:
+        verdict = "is wrong" if self.culprits else "is sound" if self.outputs else "is unchecked"
+        lines = [f"{self.model} {verdict} on {self.where}, with {self.inputs}."]
+        if self.outputs:
+            worst_first = sorted(self.outputs.items(), key=lambda pair: -pair[1].relative_error)
+            rows = worst_first if len(worst_first) > _MOST_ROWS else [*self.outputs.items()]
+            width = max(len("output"), *(len(name) for name, _ in rows[:_MOST_ROWS]))
+            heading = f"{'output':<{width}}  {'cosine':>9}  {'largest error':>13}  {'of peak':>8}"
+            table = [
+                f"{name:<{width}}  {one.cosine:>9.6f}  {one.max_error:>13.3g}  "
+                f"{share(one.relative_error):>8}"
+                for name, one in rows
+            ]
+            lines += ["", heading, *_first(table)]
+        if self.culprits:
+            lines += ["", "At fault:", *_first([f"  {one}" for one in self.culprits])]
+        if self.moved:
+            moved = [f'  {one.op_type} "{one.node}": {one.cause}.' for one in self.moved]
+            lines += ["", "Moved to the host:", *_first(moved)]
+        return "\n".join([*lines, "", *self.notes]).rstrip()
+
+
+def share(error: float) -> str:
+    if error < 10:
+        return f"{error:.2%}" if error < 0.01 else f"{error:.1%}"
+    return f"{error:.3g}x" if math.isfinite(error) else "infinite"
+
+
+def report_from_dict(saved: Any) -> AccuracyReport | None:
+    """None if it is of another version, or damaged."""
+
+    def numbers(one: dict[str, Any]) -> dict[str, Any]:
+        return {k: math.inf if v is None and k != "own_error" else v for k, v in one.items()}
+
+    try:
+        if saved["version"] != VERSION:
+            return None
+        return AccuracyReport(
+            saved["model"],
+            saved["where"],
+            saved["inputs"],
+            {name: OutputAccuracy(**numbers(one)) for name, one in saved["outputs"].items()},
+            tuple(Culprit(**one) for one in saved["culprits"]),
+            tuple(Culprit(**one) for one in saved["moved"]),
+            tuple(saved["notes"]),
+            tuple(LayerAccuracy(**numbers(one)) for one in saved["layers"]),
+        )
+    except (TypeError, KeyError, AttributeError):
+        return None
+
+
+def including(report: AccuracyReport, *culprits: Culprit) -> AccuracyReport:
+    return replace(report, culprits=(*report.culprits, *culprits))
+
+
+def combined(reports: Sequence[AccuracyReport]) -> AccuracyReport:
+    """One report for several of the same model, with the worst of each output."""
+    outputs: dict[str, OutputAccuracy] = {}
+    for name, one in (pair for report in reports for pair in report.outputs.items()):
+        if name not in outputs or one.relative_error > outputs[name].relative_error:
+            outputs[name] = one
+
+    def once(culprits: list[Culprit]) -> tuple[Culprit, ...]:
+        return tuple({(one.node, one.kind): one for one in culprits}.values())
+
+    return replace(
+        next((report for report in reports if not report.ok), reports[0]),
+        outputs=outputs,
+        culprits=once([one for report in reports for one in report.culprits]),
+        moved=once([one for report in reports for one in report.moved]),
+        notes=tuple(dict.fromkeys(note for report in reports for note in report.notes)),
+    )
+
+
+def _first(lines: list[str]) -> list[str]:
+    more = len(lines) - _MOST_ROWS
+    return [*lines[:_MOST_ROWS], f"  and {more} more"] if more > 0 else lines
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(one) for key, one in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(one) for one in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

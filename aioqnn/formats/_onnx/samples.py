@@ -1,0 +1,170 @@
+"""Inputs that are valid for a model, made up from its graph and the names of its inputs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from .cpu import Array, CpuError, CpuModel, Tensors
+
+#: Reals round zero, from 0 to 1, from -3 to -1, or from 0 to 255; or integers that are all 1 or 0.
+Style: TypeAlias = Literal["signed", "unit", "negative", "pixels", "ones", "zeros"]
+
+_USUAL: tuple[Style, ...] = ("signed", "unit", "negative")
+_SAFE: tuple[Style, ...] = ("ones", "zeros")
+_REALS = {"unit": (0.05, 1), "negative": (-3, -1), "pixels": (0, 255)}
+
+# An index that goes through one of these is still an index.
+_PASSING = {
+    *("Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"),
+    *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
+}
+_INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
+
+
+class Sampler:
+    """It makes the same arrays on every run. `dims` sizes the axes that the inputs leave open."""
+
+    def __init__(self, model: onnx.ModelProto, dims: Mapping[str, int] | None = None) -> None:
+        graph = model.graph
+        self._constants = {weight.name: weight for weight in graph.initializer}
+        self._shapes = {name: tuple(weight.dims) for name, weight in self._constants.items()}
+        self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        for info in (*graph.input, *graph.value_info):
+            self._shapes.setdefault(info.name, _shape(info, dims or {}))
+        for node in graph.node:
+            for name in node.input:
+                self._readers[name].append(node)
+            if node.op_type in ("DequantizeLinear", "Cast") and node.input[0] in self._shapes:
+                self._shapes[node.output[0]] = self._shapes[node.input[0]]
+            elif node.op_type == "Constant" and node.attribute[0].HasField("t"):
+                self._shapes[node.output[0]] = tuple(node.attribute[0].t.dims)
+        #: The dtype and shape of each input.
+        self.inputs: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
+            info.name: (
+                np.dtype(helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type or 1)),
+                self._shapes[info.name],
+            )
+            for info in graph.input
+            if info.name not in self._constants
+        }
+
+    def sample(self, style: Style = "signed") -> Tensors:
+        random, made = np.random.default_rng([*style.encode()]), {}
+        for name, (dtype, shape) in self.inputs.items():
+            if "mask" in name.lower() and dtype != np.uint8 and style not in _SAFE:
+                values = _mask(shape)
+            elif dtype.kind == "f":
+                values = self._reals(name, shape, style, random)
+            elif style in _SAFE:
+                values = np.full(shape, style == "ones")
+            else:
+                values = self._integers(name, dtype, shape, random)
+            made[name] = np.array(values, dtype, order="C").reshape(shape)
+        return made
+
+    def valid(self, cpu: CpuModel, most: int = 1) -> Iterator[tuple[Tensors, Tensors]]:
+        """Up to `most` samples that the CPU can run, each with its outputs.
+
+        Those with finite outputs are preferred: a logarithm shows nothing of negative numbers.
+        """
+        found, poor, refusal = 0, None, CpuError()
+        has_reals = any(dtype.kind == "f" for dtype, _ in self.inputs.values())
+        for style in (*_USUAL, *_SAFE):
+            if found == most or (found and (style in _SAFE or not has_reals)):
+                return
+            try:
+                outputs = cpu.run(inputs := self.sample(style))
+            except CpuError as error:
+                refusal = error
+                continue
+            if any(np.isnan(one).any() or np.isposinf(one).any() for one in outputs.values()):
+                poor = poor or (inputs, outputs)
+            else:
+                found += 1
+                yield inputs, outputs
+        if not found:
+            if poor is None:
+                raise refusal
+            yield poor
+
+    def _reals(
+        self, name: str, shape: tuple[int, ...], style: Style, random: np.random.Generator
+    ) -> Array:
+        if limits := self._calibrated(name):
+            return np.asarray(random.uniform(*limits, shape))
+        if "scale" in name.lower():
+            return np.asarray(random.uniform(0.7, 1, shape))
+        if style == "signed":  # but not so near to zero that dividing by one would overflow
+            values = np.asarray(random.standard_normal(shape))
+            return np.asarray(np.copysign(np.maximum(np.abs(values), 0.05), values))
+        return np.asarray(random.uniform(*_REALS.get(style, _REALS["unit"]), shape))
+
+    def _integers(
+        self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], random: np.random.Generator
+    ) -> Array:
+        size, hint, limit = math.prod(shape), name.lower(), self._index_limit(name)
+        if dtype.kind not in "iu":
+            return np.asarray(random.random(shape) < 0.5)
+        if "position" in hint and shape:
+            return np.resize(np.arange(shape[-1]) % (limit or shape[-1]), shape)
+        if limit:  # different ones, as far as they go: a Scatter is undefined for repeats
+            return np.resize(random.choice(limit, min(size, limit), replace=False), shape)
+        if "len" in hint and len(shape) < 2:
+            others = [other[1] for _, other in self.inputs.values() if len(other) > 1]
+            return np.full(shape, min(others, default=1))
+        if dtype.itemsize == 1:
+            return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
+        return random.integers(1, 10, shape)
+
+    def _ends(self, name: str) -> Iterator[tuple[onnx.NodeProto, str]]:
+        """The nodes that compute on an input's values, and the name that each knows it by."""
+        names, seen = [name], {name}
+        while names:
+            for node in self._readers[name := names.pop()]:
+                if node.op_type in _PASSING and (node.input[0] == name or node.op_type == "Concat"):
+                    names += set(node.output) - seen
+                    seen.update(node.output)
+                else:
+                    yield node, name
+
+    def _index_limit(self, name: str) -> int | None:
+        """The size of the smallest axis that an input is an index into."""
+        limits = []
+        for node, known_as in self._ends(name):
+            if node.op_type in _INDEXING and node.input[1] == known_as:
+                data = self._shapes.get(node.input[0]) or (1,)
+                axis = next((one.i for one in node.attribute if one.name == "axis"), 0)
+                limits.append(min(data) if node.op_type.endswith("ND") else data[axis % len(data)])
+        return min(limits, default=None)
+
+    def _calibrated(self, name: str) -> tuple[float, float] | None:
+        """The range that an input is quantized to."""
+        for node, _ in self._ends(name):
+            parameters = [self._constants.get(one) for one in node.input[1:3]]
+            held = [one for one in parameters if one is not None and not one.external_data]
+            if node.op_type == "QuantizeLinear" and len(held) == 2:
+                scale, zero = map(numpy_helper.to_array, held)
+                if scale.size == 1 and zero.dtype.kind in "iu" and 0 < scale.item() < 1e3:
+                    codes, middle = np.iinfo(zero.dtype), int(zero.item())
+                    return (codes.min - middle) * scale.item(), (codes.max - middle) * scale.item()
+        return None
+
+
+def _mask(shape: tuple[int, ...]) -> Array:
+    """Ones, but for the last quarter of each row."""
+    mask = np.ones(shape)
+    if shape and shape[-1] > 1:
+        mask[..., -max(shape[-1] // 4, 1) :] = 0
+    return mask
+
+
+def _shape(info: onnx.ValueInfoProto, dims: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(
+        dim.dim_value or dims.get(dim.dim_param or f"{info.name}[{axis}]", 1)
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim)
+    )
