@@ -83,30 +83,43 @@ class _Results(Generic[T]):
         self._next: _Slot[T] | None = None  # kept across a cancelled wait, so that none is lost
         self._turn = anyio.Lock(fast_acquire=True)
         self._in_source = self._ended = self._closed = False
-        self._late_error: Exception | None = None  # the source's, once no reader would meet it
+        self._unfilled: set[_Slot[T]] = set()
+        self._late_error: BaseException | None = None  # one that no reader would meet
         self._calls = anyio.CancelScope()
         self._feeder = _Feeder()
         self._feeder.start(self._run)
 
     async def _run(self) -> None:
-        with self._calls:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._end_when_over)
-                with self._feeder.scope:
-                    try:
-                        await self._feed(tasks)
-                    except BaseException as error:
-                        if self._ended and isinstance(error, Exception):
-                            self._late_error = error
-                        self._end(error)
-                    self._end()
-        del self._execute, self._watch  # they hold the graph, and this object is in a cycle
+        try:
+            with self._calls:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._end_when_over)
+                    with self._feeder.scope:
+                        await self._feed_to_end(tasks)
+        finally:
+            for slot in self._unfilled:  # a close, Ctrl-C or a stranger's cancel ended their calls
+                slot.error = _cut_short()
+                slot.ready.set()
+            self._unfilled.clear()
+            del self._execute, self._watch  # they hold the graph, and this object is in a cycle
 
     async def _end_when_over(self) -> None:
         try:
             await _untraced(self._watch())
         except QnnError as error:
             self._end(error)
+        finally:
+            self._end(_cut_short())
+
+    async def _feed_to_end(self, tasks: "TaskGroup") -> None:
+        try:
+            await self._feed(tasks)
+            self._end()
+        except BaseException as error:
+            if self._ended and isinstance(error, Exception | KeyboardInterrupt | SystemExit):
+                self._late_error = error
+            self._end(error)
+            self._send.close()  # in case the error came in the middle of an end
 
     async def _feed(self, tasks: "TaskGroup") -> None:
         try:
@@ -120,7 +133,8 @@ class _Results(Generic[T]):
                 finally:
                     self._in_source = False
                 if not self._ended:
-                    self._send.send_nowait(slot := _Slot[T]())
+                    self._unfilled.add(slot := _Slot[T]())
+                    self._send.send_nowait(slot)
                     await tasks.start(self._fill, slot, item)  # in order, so queued in order
                     await self._room.acquire()
         finally:
@@ -135,6 +149,7 @@ class _Results(Generic[T]):
         except Exception as error:
             slot.error = error
         slot.ready.set()
+        self._unfilled.discard(slot)
         del slot  # its error's traceback holds this frame
 
     def _end(self, error: BaseException | None = None) -> None:
@@ -185,12 +200,16 @@ class _Results(Generic[T]):
         self._receive.close()
         slot, self._next = self._next, None
         if slot is not None and not slot.ready.is_set():  # another task waits on it
-            slot.error = ClosedError("the stream was closed before this result came.")
+            slot.error = _cut_short()
             slot.ready.set()
         with anyio.CancelScope(shield=True):
             await self._feeder.done.wait()
         if self._late_error is not None:
             raise self._late_error
+
+
+def _cut_short() -> ClosedError:
+    return ClosedError("the stream was closed before this result came.")
 
 
 async def _untraced(call: Awaitable[T]) -> T:
