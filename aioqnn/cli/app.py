@@ -1,8 +1,6 @@
 """The table of commands, and the one place where their errors become messages."""
 
 import logging
-import re
-import shlex
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +10,10 @@ import typer
 
 from aioqnn import __version__
 from aioqnn.cli import bench, cache, compare, compile, demo, doctor, inspect, profile, run, terminal
+from aioqnn.cli.remedies import in_command_terms
 from aioqnn.cli.status import Status, status_of
 from aioqnn.errors import QnnError
 from aioqnn.profile._reports.text import printable
-
-_OPTIONS = {"dims": "--dim", "soc=": "--soc", "raw=True": "--raw"}
 
 app = typer.Typer(name="aioqnn", no_args_is_help=True, add_completion=False, rich_markup_mode=None)
 for command in (
@@ -63,7 +60,7 @@ def invoke(arguments: Sequence[str]) -> int:
     # People add this to the end of the line that failed.
     arguments = sorted(arguments, key=lambda word: word not in ("--verbose", "-v"))
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: terminal.note("warning", message)
+        warnings.showwarning = _show_warning
         try:
             typer.main.get_command(app).main(arguments, prog_name="aioqnn")
         except SystemExit as leaving:
@@ -73,12 +70,16 @@ def invoke(arguments: Sequence[str]) -> int:
     return Status.OK
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    terminal.note("warning", in_command_terms(str(message)))
+
+
 def _report(error: Exception, arguments: Sequence[str]) -> Status:
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
     logging.getLogger("aioqnn.cli").debug("the command failed", exc_info=error)
     if isinstance(error, QnnError | ImportError):
-        message = _in_command_terms(str(error))
+        message = in_command_terms(str(error))
     elif isinstance(error, OSError):
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     elif isinstance(error, MemoryError):
@@ -90,14 +91,3 @@ def _report(error: Exception, arguments: Sequence[str]) -> Status:
         message = message.replace(name, printable(name))
     terminal.note("error", message, "red")
     return status_of(error)
-
-
-def _in_command_terms(message: str) -> str:
-    """The library's remedies name Python arguments; here they are options."""
-
-    def dims(match: re.Match[str]) -> str:
-        sizes = re.findall(r'"(.+?)": (\d+)', match[1], re.DOTALL)
-        return " ".join(f"--dim {shlex.quote(f'{printable(name)}={size}')}" for name, size in sizes)
-
-    message = re.sub(r'\bdims=\{(".*?\d)\}', dims, message, flags=re.DOTALL)
-    return re.sub(r"(?<!\S)(dims|soc=|raw=True)(?=[,.]?(\s|$))", lambda m: _OPTIONS[m[0]], message)

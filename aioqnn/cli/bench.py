@@ -12,13 +12,12 @@ from typer import Option
 from aioqnn.cli import running, terminal
 from aioqnn.cli.input_files import given_or_sample
 from aioqnn.cli.parameters import (
-    BackendOption,
-    DimOption,
     GraphOption,
     InputOption,
     JsonOption,
+    Loading,
     ModelArgument,
-    SocOption,
+    with_loading,
 )
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
@@ -27,6 +26,7 @@ MAX_CONCURRENCY = 10_000
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
+@with_loading()
 def bench(
     model: ModelArgument,
     concurrency: Annotated[
@@ -44,9 +44,8 @@ def bench(
     ] = None,
     warmup: Annotated[int, Option(min=0, help="Calls to make before measuring.")] = 3,
     inputs: InputOption = None,
-    backend: BackendOption = "htp",
-    soc: SocOption = None,
-    dim: DimOption = None,
+    *,
+    loading: Loading,
     graph: GraphOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -54,7 +53,7 @@ def bench(
     levels = _parse_levels(concurrency or ["1,2,8"])
 
     async def work() -> dict[str, Any]:
-        async with running.open_model(model, backend, soc, dim, graph) as (opened, loaded):
+        async with running.open_model(model, loading, graph) as (opened, loaded):
             arrays = given_or_sample(loaded.inputs, inputs)
             results = []
             with terminal.progress("Measuring", len(levels)) as step:

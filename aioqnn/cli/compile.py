@@ -11,19 +11,13 @@ from aioqnn import formats
 from aioqnn._qnn.socs import soc_name
 from aioqnn.cli import running, terminal
 from aioqnn.cli.output_files import make_folder
-from aioqnn.cli.parameters import (
-    BackendOption,
-    DimOption,
-    JsonOption,
-    ModelArgument,
-    SocOption,
-    parse_dims,
-)
+from aioqnn.cli.parameters import JsonOption, Loading, ModelArgument, with_loading
 from aioqnn.errors import InputError, ModelError
 
 _OTHER_FORMATS = (".dlc", ".so", ".dll", ".tflite", ".pte")
 
 
+@with_loading()
 def compile(
     model: ModelArgument,
     output: Annotated[
@@ -45,21 +39,21 @@ def compile(
             "<stem>_qnn.bin.  [default: it holds up to 1 GB]",
         ),
     ] = None,
-    backend: BackendOption = "htp",
-    soc: SocOption = None,
-    dim: DimOption = None,
+    *,
+    loading: Loading,
     as_json: JsonOption = False,
 ) -> None:
     """Compile a model to a context binary or an EPContext model."""
-    dims, path = parse_dims(dim), _destination(model, output)
+    given, soc, path = loading.arguments(), loading.soc, _destination(model, output)
+    options = formats.ModelOptions(given["fallback"], given["verify"], given["rewrite"])
     as_onnx = path.suffix.lower() == ".onnx"
     if embed is not None and not as_onnx:
         raise InputError("--embed and --no-embed are for an output whose name ends in .onnx.")
 
     async def work() -> dict[str, Any]:
-        target = await formats.make_target(backend, soc)
+        target = await formats.make_target(loading.backend, soc)
         with terminal.progress(f"Compiling {model.name} for {target.describe()}"):
-            compiled = await formats.prepare(model, target, dims=dims)
+            compiled = await formats.prepare(model, target, dims=given["dims"], options=options)
             binaries = formats.binaries_of(compiled)
             info = binaries[0].info if binaries else None
             made_for = soc_name(info.soc) if info and info.soc else None

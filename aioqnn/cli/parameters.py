@@ -1,15 +1,18 @@
 """The parameters that several commands share."""
 
+import functools
+import inspect
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal, NamedTuple
 
 from typer import Argument, Option
 
 from aioqnn.errors import InputError
 
 # A comma parts two settings only after a size: exporters write names such as "Min(512, s0)".
-_SETTING = r"(.*?=\s*-?\d+\s*|.+)(?:,|$)"
+_SETTING = r"(.*?=\s*\[?\s*-?\d+\s*(?:,\s*-?\d+\s*)*\]?\s*|.+)(?:,|$)"
 
 ModelArgument = Annotated[
     Path,
@@ -24,7 +27,32 @@ SocOption = Annotated[
 ]
 DimOption = Annotated[
     list[str] | None,
-    Option("--dim", metavar="NAME=SIZE", help="Fix a free ONNX dimension. Give it once for each."),
+    Option(
+        "--dim",
+        metavar="NAME=SIZE",
+        help="Fix a free ONNX dimension. Give it once for each. With several sizes, as in "
+        "length=16,64, a call is padded to the smallest that fits.",
+    ),
+]
+PadOption = Annotated[
+    list[str] | None,
+    Option("--pad", metavar="NAME=VALUE", help="What to pad an input with, if not 0."),
+]
+FallbackOption = Annotated[
+    Literal["cpu"] | None,
+    Option("--fallback", help="Run on the host what the backend refuses or gets wrong."),
+]
+VerifyOption = Annotated[
+    bool | None,
+    Option(
+        "--verify/--no-verify",
+        show_default=False,
+        help="Fail if a compiled ONNX model differs from the CPU, or do not compare them.  "
+        "[default: warn]",
+    ),
+]
+NoRewriteOption = Annotated[
+    bool, Option("--no-rewrite", help="Compile an ONNX model's nodes as they are written.")
 ]
 GraphOption = Annotated[
     str | None, Option("--graph", metavar="NAME", help="Which graph, in a model that has several.")
@@ -36,15 +64,85 @@ InputOption = Annotated[
 JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def parse_dims(settings: list[str] | None) -> dict[str, int] | None:
-    """``["batch=1", "length=16"]`` or ``["batch=1,length=16"]`` as a mapping."""
-    dims: dict[str, int] = {}
+class Loading(NamedTuple):
+    """The options of every command that loads a model, as they were typed."""
+
+    backend: BackendOption = "htp"
+    soc: SocOption = None
+    dim: DimOption = None
+    pad: PadOption = None
+    fallback: FallbackOption = None
+    verify: VerifyOption = None
+    no_rewrite: NoRewriteOption = False
+
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments of `Backend.load`."""
+        return {
+            "dims": parse_dims(self.dim),
+            "pad": _parse_pad(self.pad),
+            "fallback": self.fallback,
+            "verify": self.verify,
+            "rewrite": not self.no_rewrite,
+        }
+
+
+def with_loading(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Any]:
+    """Give a command the fields of `Loading` as options, in place of its parameter ``loading``."""
+    fields = inspect.signature(Loading).parameters
+    shared = [field for name, field in fields.items() if name not in without]
+
+    def decorate(command: Callable[..., None]) -> Any:
+        @functools.wraps(command)
+        def spelt_out(**given: Any) -> None:
+            command(loading=Loading(**{one.name: given.pop(one.name) for one in shared}), **given)
+
+        parameters = [
+            one.replace(kind=one.KEYWORD_ONLY)
+            for own in inspect.signature(command).parameters.values()
+            for one in (shared if own.name == "loading" else [own])
+        ]
+        spelt_out.__annotations__ = {one.name: one.annotation for one in parameters}
+        vars(spelt_out)["__signature__"] = inspect.Signature(parameters)
+        return spelt_out
+
+    return decorate
+
+
+def parse_dims(settings: list[str] | None) -> dict[str, int | list[int]] | None:
+    """``["batch=1", "length=16,64"]`` or ``["batch=1,length=16,64"]`` as a mapping.
+
+    A list of one size is written in brackets.
+    """
+    dims: dict[str, int | list[int]] = {}
     for setting in (part for each in settings or () for part in re.findall(_SETTING, each) or [""]):
-        name, _, size = (word.strip() for word in setting.rpartition("="))
-        if not (name and size.isdecimal() and len(size) < 11 and int(size) > 0):
+        name, _, value = (word.strip() for word in setting.rpartition("="))
+        words = [word.strip() for word in value.removeprefix("[").removesuffix("]").split(",")]
+        if not (name and all(word.isdecimal() and len(word) < 11 and int(word) for word in words)):
             raise InputError(
                 f'--dim needs a name and a size above 0, such as batch_size=1, and got "{setting}".'
             )
-        if dims.setdefault(name, int(size)) != int(size):
-            raise InputError(f'--dim gives "{name}" two sizes, {dims[name]} and {size}.')
+        sizes = int(value) if value.isdecimal() else list(map(int, words))
+        if dims.setdefault(name, sizes) != sizes:
+            raise InputError(
+                f'--dim gives "{name}" two sizes, {dims[name]} and {sizes}. To load several, '
+                "list them after one name, as in length=16,64."
+            )
     return dims or None
+
+
+def _parse_pad(settings: list[str] | None) -> dict[str, float] | None:
+    pad: dict[str, float] = {}
+    for setting in (part for each in settings or () for part in each.split(",")):
+        name, _, value = (word.strip() for word in setting.rpartition("="))
+        try:
+            number = int(value) if value.lstrip("-").isdecimal() else float(value)
+        except ValueError:
+            name = ""
+        if not name:
+            raise InputError(
+                f'--pad needs an input and a number, such as input_ids=1, and got "{setting}".'
+            )
+        if name in pad:
+            raise InputError(f'--pad names "{name}" twice. Give it one value.')
+        pad[name] = number
+    return pad or None

@@ -2,19 +2,18 @@
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from aioqnn.cli import terminal
 from aioqnn.cli.input_files import given_or_sample, parse_argument
 from aioqnn.cli.parameters import (
-    BackendOption,
-    DimOption,
     GraphOption,
     InputOption,
     JsonOption,
-    SocOption,
+    Loading,
+    with_loading,
 )
 from aioqnn.cli.running import open_model, run
 from aioqnn.cli.telemetry import exporting
@@ -22,9 +21,6 @@ from aioqnn.errors import InputError
 from aioqnn.graph import load_profile
 from aioqnn.profile import Profile
 from aioqnn.profile._reports import files, text
-
-if TYPE_CHECKING:
-    pass
 
 _SourceArgument = Annotated[
     Path,
@@ -39,6 +35,7 @@ def _file_option(name: str, what: str) -> object:
     return Option(name, metavar="PATH", dir_okay=False, help=f"Write {what}.")
 
 
+@with_loading()
 def profile(
     source: _SourceArgument,
     runs: Annotated[int, Option(min=1, help="How many runs to measure.")] = 20,
@@ -57,9 +54,8 @@ def profile(
         Option(metavar="FOLDER", file_okay=False, help="Ask for optraces, and write them."),
     ] = None,
     inputs: InputOption = None,
-    backend: BackendOption = "htp",
-    soc: SocOption = None,
-    dim: DimOption = None,
+    *,
+    loading: Loading,
     graph: GraphOption = None,
 ) -> None:
     """Show which ops take a model's time. Spans go where the OTEL_* variables say."""
@@ -75,8 +71,8 @@ def profile(
     async def measure() -> Profile:
         from aioqnn.options import HtpOptions
 
-        options = HtpOptions(optrace=True) if objects and backend == "htp" else None
-        model = open_model(source, backend, soc, dim, graph, profile="detailed", options=options)
+        options = HtpOptions(optrace=True) if objects and loading.backend == "htp" else None
+        model = open_model(source, loading, graph, profile="detailed", options=options)
         async with model as (_, opened):
             # Only the model's own names tell where an argument's name ends and its path begins.
             read = [parse_argument(opened.inputs, each).path for each in inputs or ()]

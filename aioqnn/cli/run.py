@@ -16,12 +16,11 @@ from aioqnn.cli.input_files import parse_argument, read_inputs
 from aioqnn.cli.input_lists import InputLine, InputList, read_input_list
 from aioqnn.cli.output_files import open_writer
 from aioqnn.cli.parameters import (
-    BackendOption,
-    DimOption,
     GraphOption,
     JsonOption,
+    Loading,
     ModelArgument,
-    SocOption,
+    with_loading,
 )
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
@@ -29,6 +28,7 @@ from aioqnn.errors import InputError
 Summary = dict[str, dict[str, Any]]  # of one call, by output name
 
 
+@with_loading()
 def run(
     model: ModelArgument,
     inputs: Annotated[
@@ -51,9 +51,8 @@ def run(
     timeout: Annotated[
         float | None, Option(min=0, metavar="SECONDS", help="Give up on a call after this long.")
     ] = None,
-    backend: BackendOption = "htp",
-    soc: SocOption = None,
-    dim: DimOption = None,
+    *,
+    loading: Loading,
     graph: GraphOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -63,7 +62,7 @@ def run(
         raise InputError("give input files or --input-list, not both.")
 
     async def work() -> list[Summary]:
-        async with running.open_model(model, backend, soc, dim, graph) as (_, loaded):
+        async with running.open_model(model, loading, graph) as (_, loaded):
             calls, names = _plan(loaded, inputs, input_list)
             writing = open_writer(output, names, len(calls), raw) if output else nullcontext()
             summaries = []

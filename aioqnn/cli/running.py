@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import aioqnn
 from aioqnn._tasks import threads
 from aioqnn.cli import terminal
-from aioqnn.cli.parameters import parse_dims
+from aioqnn.cli.parameters import Loading
 from aioqnn.profile._reports.text import printable
 
 T = TypeVar("T")
@@ -50,18 +50,13 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 @asynccontextmanager
 async def open_model(
-    model: Path,
-    backend: str,
-    soc: str | None,
-    dims: list[str] | None,
-    graph: str | None,
-    **backend_options: Any,
+    model: Path, loading: Loading, graph: str | None, **backend_options: Any
 ) -> AsyncIterator[tuple[aioqnn.Backend, aioqnn.Graph]]:
     """Open what the common parameters name, given as they came from the command line."""
-    sizes = parse_dims(dims)
-    async with aioqnn.Backend(backend, soc=soc, **backend_options) as opened:
+    arguments = loading.arguments()
+    async with aioqnn.Backend(loading.backend, soc=loading.soc, **backend_options) as opened:
         with terminal.progress(f"Loading {model.name}"):
-            context = await opened.load(model, dims=sizes)
+            context = await opened.load(model, **arguments)
         if graph is None and len(context.graphs) > 1:
             raise aioqnn.InputError(
                 f"{model.name} holds several graphs. "

@@ -1,0 +1,40 @@
+"""The library's remedies name Python arguments. In a command they are options."""
+
+import re
+import shlex
+from collections.abc import Mapping
+
+from aioqnn.profile._reports.text import printable
+
+_OPTIONS = {
+    "dims": "--dim",
+    "dims=": "--dim",
+    "pad=": "--pad",
+    "soc=": "--soc",
+    "raw=True": "--raw",
+    'fallback="cpu"': "--fallback cpu",
+    "verify=True": "--verify",
+    "verify=False": "--no-verify",
+    "rewrite=False": "--no-rewrite",
+}
+_ARGUMENT = rf"(?<![^\s(`])({'|'.join(_OPTIONS)})(?=[,.:;)`]*(\s|$))"
+_VALUE = r"\[[\d, ]+\]|-?(?:inf|\d[\d.e+-]*)"
+
+
+def in_command_terms(message: str) -> str:
+    def settings(match: re.Match[str]) -> str:
+        pairs = re.findall(rf'"(.+?)": ({_VALUE})', match[2], re.DOTALL)
+        return as_options(_OPTIONS[match[1]], dict(pairs))
+
+    message = re.sub(rf'\b(dims=|pad=)\{{(".*?(?:{_VALUE}))\}}', settings, message, flags=re.DOTALL)
+    return re.sub(_ARGUMENT, lambda match: _OPTIONS[match[0]], message)
+
+
+def as_options(option: str, settings: Mapping[str, object]) -> str:
+    """Such as ``--dim batch=1 --dim length=16,64``, quoted for a shell."""
+    words = []
+    for name, value in settings.items():
+        text = str(value).replace(" ", "")
+        text = text.strip("[]") if "," in text else text
+        words += option, shlex.quote(f"{printable(name)}={text}")
+    return " ".join(words)
