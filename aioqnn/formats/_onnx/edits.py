@@ -1,7 +1,7 @@
 """The few changes that an ONNX model may need before ONNX Runtime compiles it correctly."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...errors import UnsupportedError
 from .._model.source import Source
 from .dims import dimension_names
+from .rewrites import Hazard
 from .names import ADDED, name_nodes
 from .reader import OnnxModel, Value
 
@@ -31,6 +32,12 @@ class Prepared(NamedTuple):
     folder: Path
     #: The user's nodes that each rewrite replaced, by the rewrite's name.
     applied: dict[str, list[str]]
+    hazards: Sequence[Hazard] = ()
+
+    @property
+    def outdates_release(self) -> bool:
+        """Whether a cache entry from before the rewrites lacks one. It has the cast of bytes."""
+        return bool(self.applied.keys() - {"bytes_to_float"})
 
 
 def prepared(
@@ -48,6 +55,11 @@ def prepared(
     """
     try:
         import onnx.inliner
+
+        from .rewrites.apply import apply_rewrites
+        from .rewrites.remaining import remaining_hazards
+        from .rewrites.table import HTP
+        from .rewrites.tensors import Tensors
     except ImportError:
         raise UnsupportedError(
             f"{source.label} has to be compiled, which takes `pip install onnx` "
@@ -62,9 +74,13 @@ def prepared(
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
     name_nodes(proto.graph)
-    if reason_to_edit(model) == "casts uint8 to float32":
-        _cast_bytes_through_int32(proto)
-    return Prepared(proto, _weights_folder(source, model), {})
+    folder = _weights_folder(source, model)
+    if backend != "htp":
+        return Prepared(proto, folder, {})
+    tensors = Tensors(proto, folder)
+    applied = apply_rewrites(proto.graph, tensors, HTP if rewrite else {})
+    tensors.note_in(proto.graph)
+    return Prepared(proto, folder, applied, list(remaining_hazards(proto.graph, tensors)))
 
 
 def _weights_folder(source: Source, model: OnnxModel) -> Path:

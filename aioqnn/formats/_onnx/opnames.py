@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._model.interface import Ops
-from .edits import ADDED_CAST
+from .names import ADDED, users_name
 from .reader import Node
 
-_TAG = re.compile(rf"(_token_\d+|/\w+Fusion/?|_new_reshape|{ADDED_CAST})$")
+_TAG = re.compile(rf"(_token_\d+|/\w+Fusion/?|_new_reshape|{ADDED}\d+)$")
 _COUNTER = re.compile(r"_\d+$")
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 # An inserted node is named after its op type and tagged, and a model may have a node of that name.
@@ -29,7 +29,7 @@ def trace_ops(mappings: Sequence[Mapping[str, Any]], nodes: Sequence[Node]) -> O
             name, tagged = _TAG.subn("", name)
             if not tagged or name in _INSERTED:
                 return None
-        return name
+        return users_name(name)
 
     def origin(name: str, sources: list[str]) -> str | None:
         # The provider names a node after its main source, with a counter if that name is taken.
@@ -37,7 +37,9 @@ def trace_ops(mappings: Sequence[Mapping[str, Any]], nodes: Sequence[Node]) -> O
             if main in sources:
                 return original(main)
         # Otherwise it is a helper, such as the Cast before a Gather.
-        served = {found for found in map(original, sources) if found and types[found] not in _QDQ}
+        served = {
+            found for found in map(original, sources) if found and types.get(found) not in _QDQ
+        }
         return served.pop() if len(served) == 1 else None
 
     ops = {}

@@ -1,0 +1,56 @@
+"""Finds the nodes that no rewrite mended, and that only rare values show to be wrong."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+
+from . import Hazard
+from .tensors import Tensors, is_standard
+
+# Slice, Clip and the like take such constants too, but there the provider itself cuts them to size.
+_COMPUTE_ON_CONSTANTS = {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+}
+_ON_THE_HOST = 'let it run on the host with fallback="cpu"'
+
+
+def remaining_hazards(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
+    for node in graph.node:
+        if is_standard(node) and not all(map(tensors.is_fixed, node.output)):
+            if found := _hazard(node, tensors):
+                yield Hazard(node.name, node.op_type, *found)
+
+
+def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str, bool] | None:
+    """Its cause, its remedy, and whether the host mends it."""
+    if node.op_type in _COMPUTE_ON_CONSTANTS and any(_is_wide(tensors, x) for x in node.input):
+        cause = "has a constant that does not fit int32, in which the HTP computes int64"
+        # The host would hand as large a result back to the NPU, unless it only compares or bounds.
+        mends = node.op_type not in ("Add", "Sub", "Mul", "Where")
+        return (
+            cause,
+            f"Use a smaller one, or {_ON_THE_HOST}." if mends else "Use a smaller one.",
+            mends,
+        )
+    if node.op_type == "Mod" and (dtype := tensors.dtype(node.output[0])) and dtype.itemsize > 1:
+        cause = "is computed in float16 on most chips, so it is wrong for values past 2,048"
+        return cause, f"For integers, write it as x - x / n * n, or {_ON_THE_HOST}.", True
+    if node.op_type == "IsNaN" and not _is_softmax(tensors, node.input[0]):
+        cause = "is also true of infinity, which the HTP does not tell from NaN"
+        return cause, f"Look for NaN before the call, or {_ON_THE_HOST}.", True
+    return None
+
+
+def _is_wide(tensors: Tensors, name: str) -> bool:
+    value = tensors.value(name) if tensors.dtype(name) == np.int64 else None
+    return value is not None and bool((value != value.astype(np.int32)).any())
+
+
+def _is_softmax(tensors: Tensors, name: str) -> bool:
+    """PyTorch's attention looks for NaN in what Softmax gives, which is never infinite."""
+    between = ("Cast", "QuantizeLinear", "DequantizeLinear")
+    while (node := tensors.maker(name)) and node.op_type in between:
+        name = node.input[0]
+    return node is not None and node.op_type == "Softmax"

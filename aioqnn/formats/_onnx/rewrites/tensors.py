@@ -1,0 +1,172 @@
+"""What can be told of a graph's tensors before it runs: dtypes, shapes, and small constants.
+
+ONNX infers a whole graph too, but loses the shapes that an exporter's arithmetic works out, and
+copies the weights. Here it infers one node at a time, from the values found so far.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from .folding import FOLDS, Array
+
+Shape = tuple[int, ...]
+
+_MOST_VALUES = 1 << 20  # in a constant that is read or worked out
+_MOST_IN_A_SHAPE = 64
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """By name, with text as `str` and tensors as arrays."""
+    found = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+    for name, value in found.items():
+        if isinstance(value, bytes):
+            found[name] = value.decode(errors="replace")
+        elif isinstance(value, onnx.TensorProto):
+            found[name] = numpy_helper.to_array(value)
+    return found
+
+
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and whatever the graphs in it read, which may be tensors from outside them."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            yield from (output.name for output in attribute.g.output)
+            for inner in attribute.g.node:
+                yield from names_read(inner)
+
+
+def is_standard(node: onnx.NodeProto) -> bool:
+    return node.domain in ("", "ai.onnx")
+
+
+class Tensors:
+    """Learns of a graph's nodes in their order. What cannot be told is None, never an error."""
+
+    def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
+        graph = proto.graph
+        versions = (one.version for one in proto.opset_import if one.domain in ("", "ai.onnx"))
+        self.opset: int = next(versions, 0)
+        self._folder = folder
+        self._noted = {one.name: one.type for one in (*graph.value_info, *graph.output)}
+        self._types = {one.name: one.type for one in graph.input}
+        self._makers: dict[str, onnx.NodeProto] = {}
+        self._held: dict[str, onnx.TensorProto] = {}
+        self._values: dict[str, Array | None] = {}
+        self._fixed: set[str] = set()
+        for tensor in graph.initializer:
+            self.hold(tensor.name, tensor)
+
+    def dtype(self, name: str) -> np.dtype[Any] | None:
+        kind = self._types[name].tensor_type.elem_type if name in self._types else 0
+        return helper.tensor_dtype_to_np_dtype(kind) if 0 < kind < 14 else None
+
+    def kind(self, name: str) -> str:
+        """NumPy's letter for its dtype, or "?"."""
+        dtype = self.dtype(name)
+        return "?" if dtype is None else dtype.kind
+
+    def shape(self, name: str) -> Shape | None:
+        if name not in self._types or not self._types[name].tensor_type.HasField("shape"):
+            return None
+        dims = self._types[name].tensor_type.shape.dim
+        sizes = tuple(dim.dim_value if dim.HasField("dim_value") else -1 for dim in dims)
+        return sizes if min(sizes, default=0) >= 0 else None
+
+    def maker(self, name: str) -> onnx.NodeProto | None:
+        return self._makers.get(name)
+
+    def is_fixed(self, name: str) -> bool:
+        """Whether it follows from weights and shapes, so that the compiler works it out."""
+        return name in self._fixed
+
+    def value(self, name: str) -> Array | None:
+        if name not in self._values and name in self._held:
+            self._values[name] = self._read(self._held[name])
+        return self._values.get(name)
+
+    def hold(self, name: str, tensor: onnx.TensorProto) -> None:
+        self._types[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+        self._held[name] = tensor
+        self._fixed.add(name)
+
+    def made_by(self, node: onnx.NodeProto) -> None:
+        self._makers.update(dict.fromkeys(node.output, node))
+
+    def note_in(self, graph: onnx.GraphProto) -> None:
+        """Write the inner tensors' types into the graph, as ONNX cannot infer all of them."""
+        notes = {one.name: one for one in graph.value_info}
+        outputs = {one.name for one in graph.output}
+        for name in (name for node in graph.node for name in node.output if name not in outputs):
+            if self.shape(name) is not None and self.dtype(name) is not None:
+                note = notes[name] if name in notes else graph.value_info.add(name=name)
+                note.type.CopyFrom(self._types[name])
+
+    def learn(self, node: onnx.NodeProto) -> None:
+        self.made_by(node)
+        if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
+            return self.hold(node.output[0], node.attribute[0].t)
+        read = set(names_read(node))
+        with suppress(Exception):  # an op that ONNX does not know, or one that the compiler refuses
+            self._types.update(self._inferred(node, read))
+        for name in node.output:
+            if name in self._noted and self.dtype(name) is None:  # a noted shape may be stale
+                kind = self._noted[name].tensor_type.elem_type
+                self._types[name] = helper.make_tensor_type_proto(kind, None)
+        measures = node.op_type in ("Shape", "Size") and all(
+            self.shape(x) is not None for x in read
+        )
+        # The compiler keeps a DequantizeLinear of weights, as that is how a QDQ model holds them.
+        kept = node.op_type.startswith((*_RANDOM, "DequantizeLinear"))
+        if measures or (read <= self._fixed and not kept):
+            self._fixed.update(node.output)
+            with suppress(Exception), np.errstate(all="ignore"):
+                self._values[node.output[0]] = self._folded(node)
+
+    def _inferred(self, node: onnx.NodeProto, read: set[str]) -> dict[str, onnx.TypeProto]:
+        if node.op_type in ("SimplifiedLayerNormalization", "FastGelu", "BiasGelu", "QuickGelu"):
+            return {node.output[0]: self._types[node.input[0]]}
+        schema = onnx.defs.get_schema(node.op_type, self.opset)
+        data = {}
+        for name in read & self._fixed:
+            if math.prod(self.shape(name) or ()) <= _MOST_IN_A_SHAPE:
+                if (value := self.value(name)) is not None:
+                    data[name] = numpy_helper.from_array(value)
+        types = {name: self._types[name] for name in read if name in self._types}
+        opsets = [helper.make_opsetid("", self.opset)]
+        return onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
+
+    def _folded(self, node: onnx.NodeProto) -> Array | None:
+        shape, dtype = self.shape(node.output[0]), self.dtype(node.output[0])
+        if shape is None or dtype is None or math.prod(shape) > _MOST_VALUES:
+            return None
+        given, result = attributes(node), None
+        if node.op_type == "Constant":
+            [result] = given.values()
+        elif node.op_type in ("Shape", "Size"):
+            sizes = (self.shape(node.input[0]) or ())[given.get("start") : given.get("end")]
+            result = sizes if node.op_type == "Shape" else math.prod(sizes)
+        elif node.op_type == "CastLike":
+            result = self.value(node.input[0])
+        elif node.op_type in FOLDS and is_standard(node):
+            if all(self.value(name) is not None for name in node.input if name):
+                result = FOLDS[node.op_type](*map(self.value, node.input), **given)
+        return None if result is None else np.asarray(result).astype(dtype).reshape(shape)
+
+    def _read(self, tensor: onnx.TensorProto) -> Array | None:
+        if math.prod(tensor.dims) > _MOST_VALUES:
+            return None
+        copy = onnx.TensorProto()
+        copy.CopyFrom(tensor)  # reading external data would move it into the model
+        try:
+            return numpy_helper.to_array(copy, str(self._folder))
+        except Exception:  # a damaged tensor, which the compiler will say more about
+            return None
