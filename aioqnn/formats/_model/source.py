@@ -2,10 +2,11 @@
 
 import mmap
 import os
+import posixpath
 import re
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
@@ -31,6 +32,14 @@ class _Descriptor:
         weakref.finalize(self, os.close, self.number).atexit = False
 
 
+class Member(NamedTuple):
+    """Says of a `Source` that it was a file in a ZIP archive."""
+
+    name: str
+    label: str
+    siblings: Mapping[str, "Source"] = {}  # by their paths from its folder
+
+
 class Source(NamedTuple):
     """A run of bytes. Unless `held`, it keeps of a file only enough to notice a change."""
 
@@ -40,6 +49,7 @@ class Source(NamedTuple):
     start: int
     size: int
     descriptor: _Descriptor | None = None
+    member: Member | None = None
 
     @classmethod
     def of(cls, given: object) -> "Source":
@@ -69,18 +79,20 @@ class Source(NamedTuple):
         except (OSError, ValueError) as error:
             raise _unreadable(path, error) from None
         if stat.S_ISDIR(status.st_mode):
-            raise ModelError(f"{path} is a folder. {point_at_models(_files_under(path))}")
+            raise ModelError(f"{path} is a folder. {point_at_models(files_under(path))}")
         if not stat.S_ISREG(status.st_mode):
             raise ModelError(f"{path} is not a regular file. Read it, and load the bytes.")
         return cls(whole, None, _stamp(status), 0, status.st_size)
 
     @property
     def name(self) -> str:
-        return name_of(self.path)
+        return name_of(self.member.name if self.member else self.path)
 
     @property
     def label(self) -> str:
         """What errors call it."""
+        if self.member:
+            return self.member.label
         return str(self.path) if self.path else "the model given as bytes"
 
     def held(self, *, ours: bool = False) -> "Source":
@@ -138,6 +150,13 @@ class Source(NamedTuple):
 
     def on_disk(self, folder: Path) -> "Source":
         """The same bytes where a child process can read them."""
+        if self.member:
+            folder /= "unpacked"
+            for name, source in {**self.member.siblings, self.member.name: self}.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / name).open("wb") as file:
+                    file.writelines(source.chunks())
+            return Source.of_file(folder / self.member.name)
         if self.path:
             return self
         with self.open() as view:
@@ -151,6 +170,13 @@ class Source(NamedTuple):
 
     def beside(self, name: str, what: str) -> "Source":
         """A file that this one names. `what` says what it holds."""
+        if self.member:
+            if found_in_zip := self.member.siblings.get(plain_path(name)):
+                return found_in_zip
+            raise ModelError(
+                f'{self.label} keeps its {what} in "{name}", which is not beside it in that '
+                "archive. Download the whole model again."
+            )
         if self.path is None:
             raise ModelError(
                 f'{self.label} keeps its {what} in a separate file, "{name}". '
@@ -203,6 +229,11 @@ def absolute(path: Path) -> Path:
         ) from None
 
 
+def plain_path(name: str) -> str:
+    """One spelling for a relative path that a file gives."""
+    return posixpath.normpath(name.replace("\\", "/"))
+
+
 def name_of(source: object) -> str:
     """What a model is called unless its user says otherwise."""
     if not isinstance(source, str | os.PathLike):
@@ -220,7 +251,7 @@ def point_at_models(files: list[str]) -> str:
     return f"Load one of the model files in it: {listed(models)}."
 
 
-def _files_under(folder: Path) -> list[str]:
+def files_under(folder: Path) -> list[str]:
     walk = zip(range(_MOST_FOLDERS), os.walk(folder), strict=False)
     return [str(Path(at, file).relative_to(folder)) for _, (at, _, files) in walk for file in files]
 
