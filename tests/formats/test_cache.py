@@ -15,8 +15,10 @@ import pytest
 import aioqnn
 from aioqnn import InputError, ModelError, Quantization, TensorInfo
 from aioqnn.formats import Port, cache, make_target, prepare
+from aioqnn.formats._compile.entry import Contents
 from aioqnn.formats._compile.entry import read as read_entry
-from aioqnn.formats._compile.provider import BINARY
+from aioqnn.formats._compile.job import BINARY
+from aioqnn.formats._model.source import Source
 from aioqnn.options import HtpOptions
 from tests.formats.compilers import PREPARE, ended, until
 from tests.support import models
@@ -25,11 +27,11 @@ from tests.support import models
 @pytest.fixture
 def quick(compiled, monkeypatch):
     """Where the cache is the subject, every compile gives the shared MatMul at once."""
-    binary, graphs = read_entry(next((compiled / "cache").glob("*.qnn")))
+    binary, graphs, *_ = read_entry(next((compiled / "cache").glob("*.qnn")))
 
-    def compile_into(recipe, target, dims, scratch, stages):
+    def compile_into(recipe, target, dims, options, scratch, stages):
         (scratch / BINARY).write_bytes(b"".join(binary.chunks()))
-        return graphs
+        return Contents(Source.of_file(scratch / BINARY), graphs)
 
     monkeypatch.setattr("aioqnn.formats._compile.build._run_compilers", compile_into)
 

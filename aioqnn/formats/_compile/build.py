@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from ..._words import DOWNLOAD_AGAIN
 from ...errors import InputError, ModelError
 from .. import cache
-from .._model.checks import describe, ends_in_zeros
+from .._model.checks import ends_in_zeros
 from .._model.interface import GraphInterface, refusing_nan
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions
@@ -22,9 +22,11 @@ from .._onnx.dims import checked_dims
 from .._onnx.hazards import Hazard, compiled_in, hazards_in
 from .._onnx.reader import OnnxModel, Value
 from .._onnx.sizes import check_sizes, sized_tensors
-from . import child, composer, entry, provider, store
-from .contents import model_of
+from . import child, composer, entry, store
+from .contents import contents_of, model_of
 from .entry import Contents
+from .job import BINARY, Job
+from .onnx_job import compile_onnx
 from .turns import Later
 
 _SUSPECT_ZEROS_IN_WEIGHTS = 1 << 16  # more than a bias of zeros takes
@@ -98,7 +100,7 @@ def compiled(
         with store.locked(path):
             if model := cached():  # by another load, while this one waited
                 return model
-            built = _build(recipe, target, sizes, path, limit, stages)
+            built = _build(recipe, target, sizes, options, path, limit, stages)
         return _model(recipe, target, built, "miss", stages)
 
     return cached() or Later(path, build)
@@ -118,6 +120,13 @@ def _model(
     if isinstance(model, SplitModel):
         graphs = tuple(part.graph for part in model.parts if isinstance(part, NpuPart))
         model = model._replace(inputs=refusing_nan(model.inputs, names))
+        if not graphs:
+            warnings.warn(
+                f"{recipe.source.label} runs wholly on the host: none of it can go to "
+                f"{target.describe()}, or too little to pay for the trip. graph.parts says why.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
     else:
         graphs = tuple(one._replace(inputs=refusing_nan(one.inputs, names)) for one in model.graphs)
         model = model._replace(graphs=graphs)
@@ -150,16 +159,16 @@ def _build(
     recipe: Recipe,
     target: Target,
     dims: Mapping[str, int],
+    options: ModelOptions,
     path: Path,
     limit: int,
     stages: Stages,
 ) -> Contents:
     with child.scratch_folder() as scratch:
         with stages.timing("compile"):
-            graphs = _run_compilers(recipe, target, dims, scratch, stages)
+            contents = _run_compilers(recipe, target, dims, options, scratch, stages)
         for file in (recipe.source, *recipe.weights.values()):
             file.check_unchanged()  # or the entry would not be what its key says
-        binary = Source.of_file(scratch / provider.BINARY)
         about = {
             "name": recipe.source.name,
             "backend": target.backend,
@@ -168,58 +177,30 @@ def _build(
             "dims": dims,
         }
         with stages.timing("store"):
-            return store.keep(path, Contents(binary, graphs), about, recipe.source.label, limit)
+            return store.keep(path, contents, about, recipe.source.label, limit)
 
 
 def _run_compilers(
-    recipe: Recipe, target: Target, dims: Mapping[str, int], scratch: Path, stages: Stages
-) -> tuple[GraphInterface, ...]:
-    """Leave the binary in `scratch`, and give its graphs."""
-    label, source = recipe.source.label, recipe.source.on_disk(scratch)
-    path, doing = source.path, f"compile {label}"
-    translation: provider.Translation | None = None
+    recipe: Recipe,
+    target: Target,
+    dims: Mapping[str, int],
+    options: ModelOptions,
+    scratch: Path,
+    stages: Stages,
+) -> Contents:
+    """What an entry is to hold. Its files are in `scratch`."""
+    label, source, binary = recipe.source.label, recipe.source.on_disk(scratch), scratch / BINARY
     try:
         if recipe.format == "ONNX":
-            arguments = scratch, doing, provider.translate, source, label, dims, target
-            try:
-                result, parts = child.run(*arguments, scratch, False)
-            except ModelError as error:
-                if not any(provider.STALE_SHAPES in line for line in error.log):
-                    raise
-                result, parts = child.run(*arguments, scratch, True)
-            stages += parts
-            if isinstance(result, GraphInterface):
-                return (result,)
-            translation, path = result, result.dlc
-        composing = (
-            path,
-            recipe.format != "model library",
-            label,
-            target,
-            scratch / provider.BINARY,
-        )
-        graphs, parts = child.run(scratch, doing, composer.compose, *composing)
+            built = compile_onnx(Job(source, label, dims, target, options), scratch)
+            stages += built.stages
+            if built.graph is None:
+                return contents_of(built.file, label, target.system_library)
+            return Contents(Source.of_file(binary), (built.graph,))
+        composing = source.path, recipe.format != "model library", label, target, binary
+        graphs, parts = child.run(scratch, f"compile {label}", composer.compose, *composing)
     except child.CrashError as error:
         remedy = "Check that the file is whole and was made for this SDK, or try another SDK."
         raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
-    except ModelError as error:
-        if any("doesn't support FP16" in line for line in error.log):
-            raise ModelError(
-                f"{label} computes in floats, and {target.describe()} has only integers. Quantize "
-                "it to a QDQ model, as with onnxruntime.quantization, or choose another soc=.",
-                log=error.log,
-            ) from None
-        # ONNX Runtime answers a backend that does not start by leaving every node on the CPU.
-        if not any("SetupBackend failed" in line for line in error.log):
-            raise
-        raise ModelError(
-            f"{label} cannot be compiled, because {target.describe()} does not start. Check soc= "
-            "and the options, and that this machine and SDK have that backend.",
-            log=error.log,
-        ) from None
     stages += parts
-    if translation is None:
-        return graphs
-    with Source.of_file(scratch / provider.BINARY).open() as view:
-        info = describe(view, label, target.system_library)
-    return (translation.interface(label, info.graphs[0]),)
+    return Contents(Source.of_file(binary), graphs)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..._qnn.system import BinaryInfo, GraphInfo
 from ..._qnn.tensors import NativeTensor
-from ..._words import listed, quoted
+from ..._words import quoted
 from ...errors import ModelError
 from .._model.interface import GraphInterface, Ops, refusing_nan
 from .._model.parts import PARTS_KEY, PartNotes, ops_from_json
@@ -20,9 +20,6 @@ OPS_KEY, OPS_VERSION = "aioqnn.ops", 1
 #: The metadata that names the float inputs which its binary quantizes, one to a line.
 QUANTIZED_KEY = "aioqnn.quantized_inputs"
 MAX_OPS_TEXT = 32 << 20
-
-_DATA_SIZED = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
-_FOR_CPUS = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger"}
 
 
 class Binaries:
@@ -151,34 +148,6 @@ def contexts_in(model: OnnxModel) -> list[Node]:
     return [node for node in model.nodes if node.op_type == "EPContext"]
 
 
-def check_whole(label: str, parts: Sequence[str], cpu_nodes: Sequence[str]) -> None:
-    """Refuse a model that is not one QNN graph."""
-    if len(parts) == 1 and not cpu_nodes:
-        return
-    causes = []
-    if cpu_nodes:
-        causes.append(f"has nodes that would run on the CPU: {listed(cpu_nodes)}")
-    if len(parts) > 1:
-        causes.append(f"is split into {len(parts)} parts: {quoted(parts)}")
-    remedy = (
-        "Replace those nodes or move them out of the model, or run it with ONNX Runtime"
-        if cpu_nodes
-        else "Load each part's context binary if it is a file, or else compile the source model"
-    )
-    types = {node.partition(" ")[0] for node in cpu_nodes}
-    if types & _FOR_CPUS:
-        remedy = "It is quantized dynamically, for CPUs: take the model's float or QDQ variant"
-    if roots := sorted(types & _DATA_SIZED):
-        remedy = (
-            f"The size of what {listed(roots)} gives depends on the data, and QNN needs fixed "
-            f"shapes, so no node after it can run either. {remedy}"
-        )
-    raise ModelError(
-        f"{label} {', and '.join(causes) or 'computes nothing'}. "
-        f"aioqnn runs a model wholly on its backend, as one graph. {remedy}."
-    )
-
-
 def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
     """The model if it is one part, or else None. Either way `binaries` gets all that it has."""
     boundary = boundary_of(model)
@@ -199,13 +168,6 @@ def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
         _ops(model) or notes_in(model).ops.get(node.name, {}),
         quantized_inputs_in(model),
     )
-
-
-def unwrap(model: OnnxModel, source: Source, label: str) -> Wrapper:
-    wrapper = read_wrapper(model, Binaries(source, label))
-    if wrapper is None:
-        raise ModelError(f"{label} is not one QNN graph.")
-    return wrapper
 
 
 def notes_in(model: OnnxModel) -> PartNotes:

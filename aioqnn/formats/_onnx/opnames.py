@@ -6,7 +6,7 @@ cannot be traced for certain, such as one that an optimiser inserted, keeps QNN'
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from .._model.interface import Ops
@@ -20,16 +20,22 @@ _QDQ = ("QuantizeLinear", "DequantizeLinear")
 _INSERTED = {"Cast", "Concat", "Reshape", "Squeeze", "Transpose", "Unsqueeze", *_QDQ}
 
 
+def original_node(name: str, known: Container[str]) -> str | None:
+    """The node that an optimiser's node was made from, if that is certain."""
+    while name not in known:
+        name, tagged = _TAG.subn("", name)
+        if not tagged or name in _INSERTED:
+            return None
+    return name
+
+
 def trace_ops(mappings: Sequence[Mapping[str, Any]], nodes: Sequence[Node]) -> Ops:
     """The types are QNN's, since they tell of fusions: nine ONNX nodes may be one LayerNorm."""
     types = {node.name: node.op_type for node in nodes if node.name}
 
     def original(name: str) -> str | None:
-        while name not in types:
-            name, tagged = _TAG.subn("", name)
-            if not tagged or name in _INSERTED:
-                return None
-        return users_name(name)
+        found = original_node(name, types)
+        return found and users_name(found)
 
     def origin(name: str, sources: list[str]) -> str | None:
         # The provider names a node after its main source, with a counter if that name is taken.

@@ -1,0 +1,39 @@
+"""What a child process is asked to compile, and what it answers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from .._model.interface import GraphInterface
+from .._model.model import Stages, Target
+from .._model.options import DEFAULTS, ModelOptions
+from .._model.source import Source
+
+#: The name in the scratch folder of the context binary of a model that is compiled whole.
+BINARY = "compiled.bin"
+#: A file that is in the scratch folder while a compile is under way, and so after a crash in one.
+UNDER_WAY = "under-way"
+
+
+class Job(NamedTuple):
+    """A plain ONNX model in a file."""
+
+    source: Source
+    label: str
+    dims: Mapping[str, int]
+    target: Target
+    options: ModelOptions = DEFAULTS
+    #: The prepared model's nodes that must run on the host, each with a phrase that says why.
+    host: Mapping[str, str] = {}
+
+
+class Built(NamedTuple):
+    #: An EPContext model with `PartNotes`, and a context binary beside it for each of its graphs.
+    file: Path
+    #: The only graph, if the backend takes the model whole. Its binary is then `BINARY`.
+    graph: GraphInterface | None
+    #: As `Prepared` has it.
+    applied: dict[str, list[str]]
+    #: Whether the sizes that the file notes had to be disbelieved.
+    stale: bool
+    stages: Stages

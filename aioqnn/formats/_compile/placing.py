@@ -1,0 +1,127 @@
+"""The child's work on plain ONNX: all of it on the backend, or else as much as can go there."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from onnx import ModelProto
+from onnx.checker import MAXIMUM_PROTOBUF
+
+from ...errors import ModelError
+from .._model.model import Stages
+from .._onnx.edits import Prepared, inferred_values, prepared
+from .._onnx.flow import Flow
+from .._onnx.joining import Compiled, joined_model, whole_model
+from .._onnx.partition import Part, plan, unfit_nodes
+from .._onnx.reader import reading
+from .._onnx.sizes import check_sizes, sized_tensors
+from . import refusals
+from .folding import flow_of
+from .job import Built, Job
+from .provider import Failed, Refused, cause_of
+from .trials import Trials, refused_nodes
+
+# Sizes inside a model grow as the square of its dims in attention. Below this they are not worth
+# the time that it takes to infer them.
+_LARGE_DIMS = 4096
+# What ONNX Runtime logs when a shape noted in the file is not the one that the inputs lead to.
+_STALE_SHAPES = b"Error merging shape info"
+
+
+def place(job: Job, scratch: Path) -> Built:
+    stages, trials, log = Stages(), Trials(job, scratch), scratch / "log"
+    with stages.timing("compile.onnx"):
+        model = prepared_for(job, trials.stale, scratch)
+        compiled = isinstance(trials.whole(model.proto, model.folder), Compiled)
+        if not compiled and not trials.stale and _STALE_SHAPES in log.read_bytes():
+            trials.disbelieve_sizes()
+            model = prepared_for(job, True, scratch)
+        built = place_prepared(job, model, scratch, log)
+    return built._replace(stages=stages)
+
+
+def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
+    """`folder` is for this model alone, and `log` is where this process prints."""
+    stages, trials, file = Stages(), Trials(job, folder), folder / "compiled.onnx"
+    with stages.timing("compile.onnx"):
+        outcome = trials.whole(model.proto, model.folder)
+        if not isinstance(outcome, Compiled):
+            refusals.check_log(job, log.read_bytes())
+        if isinstance(outcome, Compiled) and not job.host:
+            result, graph = whole_model(outcome, model.proto.graph.node), outcome.graph
+        elif job.options.fallback:
+            result, graph = _split(job, model, outcome, trials, folder), None
+        else:
+            raise _refusal(job, model, outcome, trials, folder)
+        file.write_bytes(result.SerializeToString())
+    return Built(file, graph, model.applied, trials.stale, stages)
+
+
+def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
+    source, dims, backend = job.source, job.dims, job.target.backend
+    with source.open() as view, reading(view, job.label) as model:
+        if math.prod(dims.values()) >= _LARGE_DIMS:
+            check_sizes(job.label, sized_tensors(model, inferred_values(view, model, dims)), dims)
+        result = prepared(source, model, dims, backend, rewrite=job.options.rewrite, stale=stale)
+    if not re.search("[\ud800-\udfff]", str(result.folder)):
+        return result
+    (link := scratch / "folder").unlink(missing_ok=True)  # ONNX Runtime takes only Unicode paths
+    link.symlink_to(result.folder)
+    return result._replace(folder=link)
+
+
+def _flow(job: Job, model: Prepared, outcome: object, scratch: Path) -> Flow:
+    try:
+        return flow_of(job, model.proto, model.folder, scratch)
+    except OSError:
+        raise
+    except Exception as error:  # its errors share no base class
+        failure = outcome if isinstance(outcome, Failed) else Failed(cause_of(error))
+        raise refusals.of_model(job, failure) from None
+
+
+def _refusal(
+    job: Job, model: Prepared, outcome: Compiled | Refused | Failed, trials: Trials, scratch: Path
+) -> ModelError:
+    nodes = list(model.proto.graph.node)
+    if isinstance(outcome, Compiled):
+        return refusals.of_node(job, nodes, job.host)
+    if isinstance(outcome, Refused):
+        if faults := refused_nodes(outcome, nodes):
+            return refusals.of_node(job, nodes, faults)
+        if outcome.outputs:
+            return refusals.of_outputs(job, outcome.outputs)
+    flow = _flow(job, model, outcome, scratch)
+    if not flow.units:
+        return refusals.of_outputs(job, flow.outputs)
+    faults, outcome = trials.first_at_fault(flow, flow.units, outcome, model.folder)
+    return refusals.of_node(job, nodes, faults, outcome.log if isinstance(outcome, Failed) else ())
+
+
+def _split(
+    job: Job, model: Prepared, whole: Compiled | Refused | Failed, trials: Trials, scratch: Path
+) -> ModelProto:
+    flow = _flow(job, model, whole, scratch)
+    known: Mapping[str, str] = unfit_nodes(flow) | dict(job.host)
+    if isinstance(whole, Refused):
+        trials.faults |= refused_nodes(whole, flow.nodes)
+    while True:  # each round puts more nodes on the host
+        parts, reasons = plan(flow, {**trials.faults, **known})
+        done: list[tuple[Part, Compiled | None]] = []
+        found: dict[str, str] = {}
+        for part in parts:
+            outcome = None if part.on_host else trials.part(flow, part.units, model.folder)
+            if isinstance(outcome, Compiled | None):
+                done.append((part, outcome))
+                continue
+            nodes = [flow.nodes[at] for at in flow.members(part.units)]
+            faults = refused_nodes(outcome, nodes) if isinstance(outcome, Refused) else {}
+            found |= faults or trials.first_at_fault(flow, part.units, outcome, model.folder)[0]
+        if not found:
+            break
+        trials.faults |= found
+    result = joined_model(flow, done, reasons, model.folder)
+    if sum(tensor.ByteSize() for tensor in result.graph.initializer) >= MAXIMUM_PROTOBUF:
+        raise refusals.of_host_weights(job)
+    return result

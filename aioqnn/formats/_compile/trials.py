@@ -1,0 +1,140 @@
+"""Tries parts of a model on the compiler, and finds the nodes that it cannot compile.
+
+What each trial showed is kept in the scratch folder. A child that follows a crashed one asks the
+same questions, is answered from there, and learns that the last one was fatal.
+"""
+
+import hashlib
+import pickle
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from onnx import ModelProto, NodeProto
+
+from .._model.interface import GraphInterface
+from .._onnx.flow import DEQUANTIZE, QUANTIZE, Flow, Unit, gives
+from .._onnx.joining import Compiled
+from .._onnx.opnames import original_node
+from .._onnx.partition import DATA_SIZED, SIZED_BY_DATA
+from .job import BINARY, UNDER_WAY, Job
+from .provider import Failed, Refused, compile_graph
+
+Outcome: TypeAlias = Compiled | Refused | Failed
+
+
+class Trials:
+    def __init__(self, job: Job, scratch: Path) -> None:
+        self._job, self._scratch, self._journal = job, scratch, scratch / "trials"
+        self._outcomes: dict[str, Outcome] = {}
+        #: Whether the sizes that the file notes have turned out wrong.
+        self.stale = False
+        #: The nodes that are known not to compile, and why.
+        self.faults: dict[str, str] = {}
+        if self._journal.exists():
+            self._outcomes, self.stale, self.faults = pickle.loads(self._journal.read_bytes())
+        if (marker := scratch / UNDER_WAY).exists():
+            key, *log = marker.read_text("utf-8").split("\n")
+            self._note(key, Failed("the compiler crashed", True, tuple(filter(None, log))))
+
+    def disbelieve_sizes(self) -> None:
+        self._outcomes, self.stale, self.faults = {}, True, {}
+        self._save()
+
+    def whole(self, model: ModelProto, weights_folder: Path) -> Outcome:
+        return self._try(BINARY, lambda: model, weights_folder)
+
+    def part(self, flow: Flow, units: Sequence[Unit], weights_folder: Path) -> Outcome:
+        key = hashlib.sha256(repr(list(units)).encode()).hexdigest()[:16]
+        return self._try(f"part-{key}.bin", lambda: flow.cut(units), weights_folder)
+
+    def first_at_fault(
+        self, flow: Flow, units: Sequence[Unit], outcome: Refused | Failed, weights_folder: Path
+    ) -> tuple[dict[str, str], Refused | Failed]:
+        """Of units that do not compile, the one that ends their shortest start that does not.
+
+        It gives that unit's node with the reason, then any that are just like it, and what the
+        compiler said. It takes a trial for each halving of the units, and one more.
+        """
+        failures = {len(units): outcome}
+
+        def fails(count: int) -> bool:
+            if not isinstance(result := self.part(flow, units[:count], weights_folder), Compiled):
+                failures[count] = result
+            return count in failures
+
+        count = 1 + bisect_left(range(1, len(units)), True, key=fails)
+        unit, outcome = units[count - 1], failures[count]
+        node, alone = flow.nodes[unit[0]], self.part(flow, [unit], weights_folder)
+        if isinstance(alone, Compiled):
+            reason = _reason(node, outcome)
+            return {node.name: f"{reason}, together with the nodes before it"}, outcome
+        like = _likeness(flow, unit)
+        twins = [flow.nodes[one[0]].name for one in units[count:] if _likeness(flow, one) == like]
+        return dict.fromkeys([node.name, *twins], _reason(node, alone)), alone
+
+    def _try(self, key: str, model: Callable[[], ModelProto], weights_folder: Path) -> Outcome:
+        if key not in self._outcomes:
+            binary, given = self._scratch / key, model()
+            (self._scratch / UNDER_WAY).write_text(key, "utf-8")
+            try:
+                result = compile_graph(self._job, given, weights_folder, binary)
+            finally:
+                (self._scratch / UNDER_WAY).unlink()
+            if isinstance(result, GraphInterface):
+                self._note(key, Compiled(binary, result, self._job.target.build_id))
+            else:
+                self._note(key, result)
+        return self._outcomes[key]
+
+    def _note(self, key: str, outcome: Outcome) -> None:
+        self._outcomes[key] = outcome
+        self._save()
+        (self._scratch / UNDER_WAY).unlink(missing_ok=True)
+
+    def _save(self) -> None:
+        self._journal.write_bytes(pickle.dumps((self._outcomes, self.stale, self.faults)))
+
+
+def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str]:
+    """Those of `nodes` that a refusal can be traced to, in their order, each with its reason."""
+    names = {node.name for node in nodes}
+    producer = {name: node.name for node in nodes for name in gives(node)}
+    said: dict[str | None, str] = {}
+    for left in refused.nodes:
+        by_output = next((producer[name] for name in left.outputs if name in producer), None)
+        said.setdefault(original_node(left.name, names) or by_output, left.reason)
+    found = [node for node in nodes if node.name in said]
+    # A quantized op is refused together with the nodes that only say how it is quantized.
+    ops = [node for node in found if node.op_type not in (QUANTIZE, DEQUANTIZE)]
+    return {node.name: _refusal(node, said[node.name]) for node in ops or found}
+
+
+def _refusal(node: NodeProto, said: str) -> str:
+    if node.op_type in SIZED_BY_DATA:
+        return DATA_SIZED
+    said = " ".join(said.split())[:300].rstrip(".")
+    return f"is refused by the backend ({said})" if said else "is refused by the backend"
+
+
+def _reason(node: NodeProto, outcome: Refused | Failed) -> str:
+    if isinstance(outcome, Refused):
+        return _refusal(node, next((left.reason for left in outcome.nodes if left.reason), ""))
+    return (
+        "crashes the compiler" if outcome.crashed else f"fails to compile ({outcome.cause[:300]})"
+    )
+
+
+def _likeness(flow: Flow, unit: Unit) -> object:
+    """What the compiler sees of a unit, but for names and the values of large weights."""
+
+    def tensor(name: str) -> object:
+        if (held := flow.constants.get(name)) is None:
+            return flow.types.get(name)
+        return held.data_type, held.dims, held.raw_data if held.ByteSize() < 256 else None
+
+    nodes = (flow.nodes[at] for at in flow.members([unit]))
+    return [
+        (one.op_type, one.attribute, [*map(tensor, (*one.input, *one.output))]) for one in nodes
+    ]

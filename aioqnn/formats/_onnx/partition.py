@@ -1,0 +1,99 @@
+"""Sharing a model's nodes out between the backend and the host."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from onnx import NodeProto, TensorProto
+
+from .flow import Flow, Unit, gives
+from .work import operations, pays
+
+# A reason follows the node's name in a sentence.
+DATA_SIZED = "gives a size that depends on the data, and QNN needs fixed shapes"
+#: Of a node that is not to blame.
+FOLLOWS = "takes a tensor that cannot go to the backend"
+TOO_SMALL = "is in a part too small to pay for a trip to the backend"
+
+#: The ops whose output's size always depends on the data, whatever the file notes for it.
+SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+
+_ON_THE_BACKEND = {
+    *(TensorProto.BOOL, TensorProto.FLOAT, TensorProto.FLOAT16),
+    *(TensorProto.INT8, TensorProto.INT16, TensorProto.INT32, TensorProto.INT64),
+    *(TensorProto.UINT8, TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64),
+}
+
+
+class Part(NamedTuple):
+    on_host: bool
+    units: list[Unit]
+
+
+def unfit_nodes(flow: Flow) -> dict[str, str]:
+    """The nodes with a tensor that no edge to the backend could carry, and why."""
+    unfit, tainted = {}, set[str]()
+    for node, names in zip(flow.nodes, flow.reads, strict=True):
+        taken = [name for name in names if name not in flow.constants]
+        if not tainted.isdisjoint(taken):
+            unfit[node.name] = FOLLOWS
+        elif reason := _why_unfit(flow, node, taken):
+            unfit[node.name] = reason
+        by_data = node.op_type in SIZED_BY_DATA
+        tainted.update(name for name in gives(node) if by_data or _flaw(flow, name))
+    return unfit
+
+
+def plan(flow: Flow, host: Mapping[str, str]) -> tuple[list[Part], dict[str, str]]:
+    """As few parts as there can be with these nodes on the host, in the order of running.
+
+    Parts that do not pay for their trip go to the host too, and their first nodes to the reasons.
+    """
+    reasons, in_model = dict(host), operations(flow, flow.units)
+    hosted = {
+        unit
+        for unit in flow.units
+        if any(flow.nodes[at].name in host for at in flow.members([unit]))
+    }
+    while True:
+        parts = _alternate(flow, hosted)
+        small = [one for one in parts if not one.on_host and not pays(flow, one.units, in_model)]
+        if not small:
+            return parts, reasons
+        for part in small:
+            hosted.update(part.units)
+            reasons[flow.nodes[part.units[0][0]].name] = TOO_SMALL
+
+
+def _alternate(flow: Flow, hosted: set[Unit]) -> list[Part]:
+    """Each unit takes the first turn at which its inputs are ready. The host has the even turns."""
+    ready: dict[str, int] = {}
+    turns: dict[int, list[Unit]] = defaultdict(list)
+    for unit in flow.units:
+        taken = (name for at in flow.members([unit]) for name in flow.reads[at])
+        turn = max((ready.get(name, 0) for name in taken), default=0)
+        turn += (turn % 2 == 0) != (unit in hosted)
+        turns[turn].append(unit)
+        ready.update((name, turn) for at in unit for name in gives(flow.nodes[at]))
+    return [Part(turn % 2 == 0, units) for turn, units in sorted(turns.items())]
+
+
+def _why_unfit(flow: Flow, node: NodeProto, taken: list[str]) -> str | None:
+    if node.op_type in SIZED_BY_DATA:
+        return DATA_SIZED
+    for verb, names in (("takes", taken), ("gives", gives(node))):
+        for name in names:
+            if flaw := _flaw(flow, name):
+                return DATA_SIZED if flaw == DATA_SIZED else f"{verb} {flaw}, which QNN lacks"
+    return None
+
+
+def _flaw(flow: Flow, name: str) -> str | None:
+    kind = flow.declared(name).type
+    if (holds := kind.WhichOneof("value")) not in ("tensor_type", None):
+        return f"a value of type {holds.removesuffix('_type')}"
+    if (element := kind.tensor_type.elem_type) and element not in _ON_THE_BACKEND:
+        return f"a tensor of type {TensorProto.DataType.Name(element).lower()}"
+    if (shape := flow.shape(name)) is None:
+        return DATA_SIZED
+    return "an empty tensor" if 0 in shape else None
