@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from .protocol import Callback, Loop, Waiter, drain
@@ -60,20 +60,48 @@ class _Future(asyncio.Future[None]):
                 context.run(resume, self)
 
 
-class _Reader(asyncio.BufferedProtocol):
-    def __init__(self, callback: Callback) -> None:
-        self._callback = callback
-        self._buffer = bytearray(64)
+class _Receiver:
+    """Listens to a socket on a loop that has no `add_reader`, as Windows' default one.
 
-    def get_buffer(self, sizehint: int) -> bytearray:
-        return self._buffer
+    A task would be cancelled as `asyncio.run` ends, and a transport can be closed only by a loop
+    that still runs. So this takes the first step of `sock_recv` itself, and waits on its future.
+    """
 
-    def buffer_updated(self, nbytes: int) -> None:
+    def __init__(self, reader: socket.socket, callback: Callback) -> None:
+        self._loop, self._reader, self._callback = asyncio.get_running_loop(), reader, callback
+        self._pending: asyncio.Future[bytes] | None = None
+        self._open = True
+        self._listen()
+
+    def _listen(self) -> None:
+        while self._open and (self._pending is None or self._pending.done()):
+            with closing(self._loop.sock_recv(self._reader, 64)) as receiving:
+                try:
+                    pending = receiving.send(None)
+                except StopIteration as at_once:
+                    self._open = bool(at_once.value)  # nothing comes once the writer has closed
+                else:
+                    pending.add_done_callback(self._heard)
+                    self._pending = pending
+
+    def _heard(self, received: asyncio.Future[bytes]) -> None:
+        if received.cancelled() or received.exception() or not received.result() or not self._open:
+            return
         try:
+            self._listen()
             self._callback()
-        except (KeyboardInterrupt, SystemExit):  # the transport has already taken the wake-up
-            asyncio.get_running_loop().call_soon(self._callback)
+        except (KeyboardInterrupt, SystemExit):  # the wake-up has already been taken
+            self._loop.call_soon(self._heard, received)
             raise
+
+    def close(self) -> None:
+        self._open = False
+        if self._loop.is_closed():
+            self._reader.close()
+        else:
+            if self._pending:
+                self._pending.cancel()
+            self._loop.call_soon(self._reader.close)  # once the loop has let go of it
 
 
 class AsyncioLoop:
@@ -117,10 +145,6 @@ class AsyncioLoop:
 
         try:
             self._loop.add_reader(reader.fileno(), readable)
-        except NotImplementedError:  # Windows' default loop
-            return await self._watch_by_transport(reader, callback)
+        except NotImplementedError:
+            return _Receiver(reader, callback).close
         return close
-
-    async def _watch_by_transport(self, reader: socket.socket, callback: Callback) -> Callback:
-        transport, _ = await self._loop.create_connection(lambda: _Reader(callback), sock=reader)
-        return lambda: reader.close() if self._loop.is_closed() else transport.abort()
