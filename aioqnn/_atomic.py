@@ -21,7 +21,7 @@ def replacing(
 
     The change of places is made inside `last_step`.
     """
-    partial = path.with_name(f"{path.name[:64]}.{os.urandom(6).hex()}{PARTIAL}")
+    partial = _partial_name(path)
     try:
         _unfinished[partial] = None
         nameless = _open_nameless(path.parent)
@@ -33,11 +33,42 @@ def replacing(
             if nameless:
                 _give_name(nameless, partial, path)
         with last_step or nullcontext():
-            partial.replace(path)
+            _replace(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
         _unfinished.pop(partial, None)
+
+
+def remove(path: Path) -> None:
+    """Remove a file that may be open. Windows can keep its name taken until it is closed."""
+    if sys.platform != "win32":
+        path.unlink()
+        return
+    aside = path.rename(_partial_name(path))
+    with suppress(OSError):  # while it is mapped
+        aside.unlink()
+
+
+def _replace(partial: Path, path: Path) -> None:
+    try:
+        partial.replace(path)
+    except PermissionError:
+        # Windows replaces no open file, but the cache's are opened so that they can be moved.
+        if sys.platform != "win32" or not path.is_file() or not os.access(path, os.W_OK):
+            raise
+        aside = path.rename(_partial_name(path))
+        try:
+            partial.replace(path)
+        except OSError:
+            aside.rename(path)
+            raise
+        with suppress(OSError):
+            aside.unlink()
+
+
+def _partial_name(path: Path) -> Path:
+    return path.with_name(f"{path.name[:64]}.{os.urandom(6).hex()}{PARTIAL}")
 
 
 @atexit.register

@@ -7,7 +7,6 @@ arguments that follow it at the end of the size that it expects. So the table gi
 functions that every SDK has, and from there on a word that is right for any of those arguments.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from . import discovery
 from .abi import CData, ffi, text
 from .config import Config, packed
 from .library import Library
+from .paths import narrow
 from .status import NOT_SUPPORTED, code_of
 from .system import System
 
@@ -59,7 +59,7 @@ class Composer:
             raise UnsupportedError(
                 f"{system.path} is too old to read DLC files. Use a newer QAIRT SDK."
             )
-        arguments = ffi.NULL, os.fsencode(path)
+        arguments = ffi.NULL, narrow(path, "the DLC file")
         doing = f"read {label} as a DLC file"
         dlc = system.create("systemDlcCreateFromFile", *arguments, doing=doing, error=ModelError)
         # The arguments after the table are two places for results, which the hooks make needless.

@@ -5,6 +5,7 @@ import os
 from ..errors import BackendNotFoundError, UnsupportedError
 from .abi import CData, ffi, text
 from .library import Library
+from .paths import narrow
 from .status import code_of, error_for
 
 BUILT_IN = "qti.aisw"
@@ -24,7 +25,8 @@ def register(
     """Register an op package. With `again`, one that the backend still has is no failure."""
     # A bare name is for the loader to find (on the NPU's side, for some targets).
     local = os.path.abspath(path) if os.path.isfile(path) else path
-    arguments = os.fsencode(local), interface_provider.encode(), target and target.encode()
+    file = narrow(local, "the op package")
+    arguments = file, interface_provider.encode(), target and target.encode()
     status = library.status(
         "backendRegisterOpPackage", backend, *(one or ffi.NULL for one in arguments)
     )

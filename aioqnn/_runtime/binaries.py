@@ -2,9 +2,10 @@
 
 import io
 import os
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from .._atomic import replacing
@@ -46,15 +47,27 @@ def _unless_given_up() -> Iterator[None]:
         yield
 
 
+def _holds(path: Path, binary: bytes | memoryview) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        starts = range(0, len(binary) + 1, _PIECE)
+        return all(file.read(_PIECE) == bytes(binary[at : at + _PIECE]) for at in starts)
+    return False
+
+
 def save(engine: Engine, context: NativeContext, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"save takes a path, not {type(path).__name__}. See also to_bytes().")
-    with _binary(engine, context) as binary:
+    with ExitStack() as mapped:
+        binary = mapped.enter_context(_binary(engine, context))
         try:
             # Through a link, it is the file that is replaced and not the link.
             real = Path(os.path.realpath(os.path.expanduser(path)))
+            # Windows does not hold a loaded file, so a context would lose the one that it replaced.
+            if sys.platform == "win32" and context.source and _holds(real, binary):
+                return
             with replacing(real, _unless_given_up()) as file:
                 file.write(binary)
+                mapped.close()  # it may be this very file, and Windows replaces none that is mapped
         except (OSError, ValueError) as error:
             raise ModelError(
                 f"{context.name} cannot be saved as {os.fspath(path)}: "

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from aioqnn._atomic import remove_unfinished
+from aioqnn._windows import terminate
 from aioqnn.cli.status import Status
 from aioqnn.profile._reports.text import printable
 
@@ -49,7 +50,7 @@ def leave_now() -> NoReturn:
         err.show_cursor()
         sys.stdout.flush()
     remove_unfinished()
-    os._exit(Status.INTERRUPTED)
+    terminate(Status.INTERRUPTED)
 
 
 def say(line: str = "", style: str | None = None) -> None:

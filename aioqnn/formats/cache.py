@@ -6,13 +6,14 @@ Every function here blocks. Only files named as aioqnn names them are ever remov
 
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._atomic import PARTIAL
+from .._atomic import PARTIAL, remove
 from ..errors import InputError, ModelError
 from ._compile.entry import describe
 from ._model.source import Source, absolute
@@ -41,6 +42,8 @@ class Entry(NamedTuple):
 def folder() -> Path:
     if chosen := os.environ.get("AIOQNN_CACHE_DIR"):
         return absolute(Path(os.path.expanduser(chosen)))
+    if sys.platform == "win32" and (local := os.environ.get("LOCALAPPDATA")):
+        return absolute(Path(local, "aioqnn"))  # platformdirs asks the shell, which may differ
     import platformdirs
 
     return absolute(platformdirs.user_cache_path("aioqnn", appauthor=False, opinion=False))
@@ -135,7 +138,7 @@ def _described(entry: Entry) -> Entry:
 
 def _remove(path: Path) -> bool:
     try:
-        path.unlink()
+        remove(path)
     except OSError:
         return False
     return True

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from .._qnn.paths import narrow
 from ._base import Level, Options, setting
 from ._checks import flag, one_of, path
 from ._structs import WithString, tagged
@@ -58,14 +59,14 @@ class GpuOptions(Options):
             if self.tuning is not None:
                 yield tagged(_TUNING, 8, "?", self.tuning)
             if self.tuning_cache is not None:
-                yield WithString(_PERFORMANCE_CACHE, os.fsencode(self.tuning_cache))
+                yield WithString(_PERFORMANCE_CACHE, narrow(self.tuning_cache, "tuning_cache"))
             if self.weight_sharing is not None:
                 yield tagged(_WEIGHT_SHARING, 8, "?", self.weight_sharing)
         elif level == "context":
             if self.performance_hint is not None:
                 yield tagged(_PERFORMANCE_HINT, 8, "I", _HINTS[self.performance_hint])
             if self.kernel_cache is not None:
-                yield WithString(_KERNEL_CACHE, os.fsencode(self.kernel_cache))
+                yield WithString(_KERNEL_CACHE, narrow(self.kernel_cache, "kernel_cache"))
         elif level == "graph" and self._at("graph").keys() - {"custom"}:
             # One struct holds all four, and its flags say what to turn off.
             on = (self.memory_optimizations, self.node_optimizations, self.queue_recording)

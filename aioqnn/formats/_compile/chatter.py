@@ -17,12 +17,18 @@ _CHATTER = (
     r"|Please refer to the|validateOpConfig failed|Failed to validate op"
     r"|\[[VI]:onnxruntime:(?!.*(<E>|ERROR))"
 )
+# On Windows ONNX Runtime writes its lines in UTF-16, among the other libraries' bytes.
+_WIDE_LINE = rb"(?s)[^\0]\0(?:..)*?(?:\n\0|.?\Z)"
+
+
+def _in_utf8(wide: re.Match[bytes]) -> bytes:
+    return wide[0].decode("utf-16-le", "replace").encode()
 
 
 def telling_lines(path: Path) -> tuple[str, ...]:
     with path.open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
-        text = log.read().decode("utf-8", "replace")
+        text = re.sub(_WIDE_LINE, _in_utf8, log.read()).decode("utf-8", "replace")
     # The refused types go on the line that announces them, which repeats for each op.
     text = re.sub(r"\s+(?=(in|out)\[\d+\]:QNN_)", " ", re.sub(f"(?m)^{_ACCEPTED_TYPES}", "", text))
     lines = text.splitlines()

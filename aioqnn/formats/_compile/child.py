@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 
 from ..._tasks.threads import refusal
 from ..._tasks.workers import check_wanted, spawn, when_given_up
+from ..._windows import terminate
 from ...errors import ModelError, QnnError, UnsupportedError
 from .chatter import telling_lines
 
@@ -28,6 +29,11 @@ _START = (
 )
 _START_SECONDS = 120
 _LEAST_ROOM = 1 << 20
+
+# Ctrl-C is the application's to answer. Windows sends it to all that share a console.
+_APART: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    _APART = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
 _LIMITS = errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE
 
 
@@ -128,7 +134,7 @@ def _start(scratch: Path, doing: str) -> "subprocess.Popen[bytes]":
                 stderr=log,
                 cwd=folder,
                 env=environment,
-                start_new_session=True,  # Ctrl-C is the application's to answer
+                **_APART,
             )
         except OSError as error:
             if error.errno in _LIMITS:
@@ -161,7 +167,9 @@ def _cannot_start(doing: str, ending: str, log: tuple[str, ...] = ()) -> Unsuppo
 def serve() -> None:
     """The child's side of `run`."""
     scratch = Path(sys.argv[1])
-    following = spawn(_follow_parent, scratch)
+    # On Windows, a DLL that looks at standard input as it loads would wait for our read of it.
+    following = spawn(_follow_parent, os.dup(0), scratch)
+    _disconnect(0)
     if sys.platform != "win32":
         import resource
 
@@ -177,20 +185,29 @@ def serve() -> None:
     except (QnnError, OSError) as error:
         reply = None, error if isinstance(error, QnnError) else ModelError(_no_room(error))
     (scratch / "reply").write_bytes(pickle.dumps(reply))
-    os._exit(0)  # the libraries' destructors are slow, and some crash
+    terminate(0)  # the libraries' destructors are slow, and some crash
 
 
 def _no_room(error: OSError) -> str:
     return f"the compiler could not use its files: {error}. Check that the disk has room."
 
 
-def _follow_parent(scratch: Path) -> None:
-    """Stop when the parent has gone, which closes our standard input."""
+def _disconnect(*streams: int) -> None:
+    with open(os.devnull, "r+b", buffering=0) as nothing:
+        for stream in streams:
+            os.dup2(nothing.fileno(), stream)
+
+
+def _follow_parent(pipe: int, scratch: Path) -> None:
+    """Stop when the parent has gone, which closes the pipe."""
     import shutil
 
-    os.read(0, 1)
+    os.read(pipe, 1)
+    with suppress(OSError):  # Windows removes neither an open log nor the working folder
+        _disconnect(1, 2)
+        os.chdir(scratch.parent)
     shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
+    terminate(1)
 
 
 def _ending(status: int) -> str:
