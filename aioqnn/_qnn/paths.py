@@ -2,7 +2,9 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
 
 from .. import _windows
 from ..errors import UnsupportedError
@@ -20,6 +22,19 @@ def narrow(path: str | os.PathLike[str], what: str) -> bytes:
         with suppress(UnicodeError):
             return spelling.encode("mbcs")
     raise UnsupportedError(
-        f"{what} is at {given}, and Qualcomm's libraries cannot open a path with letters that "
-        "this Windows' code page lacks. Move it to a path of ASCII letters, such as C:\\qnn."
+        f"Qualcomm's libraries cannot open {what}, because {given} has letters that Windows' code "
+        "page lacks. Move it to a path of ASCII letters, such as one in C:\\qnn."
     )
+
+
+@contextmanager
+def in_ascii(folder: Path) -> Iterator[Path]:
+    """A way to spell `folder` in the block that every interface takes, whatever its encoding.
+
+    For child processes: on Windows it may change the working folder.
+    """
+    if sys.platform != "win32" or str(folder).isascii():
+        yield folder
+    else:
+        with chdir(folder):
+            yield Path()

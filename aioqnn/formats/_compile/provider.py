@@ -4,7 +4,6 @@ The provider writes context binaries only for the HTP and GPU, and refuses a bac
 older than its own. For the others it writes a DLC file, which that backend then composes.
 """
 
-import functools
 import json
 import re
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._qnn.library import open_library
+from ..._qnn.paths import in_ascii, narrow
 from ..._qnn.system import GraphInfo, open_system
 from ..._words import quoted
 from ...errors import BackendNotFoundError, ModelError, QnnError
@@ -25,11 +25,12 @@ from .._onnx.opnames import trace_ops
 from .._onnx.reader import OnnxModel, Value, reading
 from . import composer
 from .job import BINARY, Job
+from .plugin import PROVIDER
+from .plugin import load_provider as load_provider
 
 if TYPE_CHECKING:
     import onnx
 
-_PROVIDER = "QNNExecutionProvider"
 # What comes before the cause in ONNX Runtime's errors: a status, our path, a C++ function.
 _PREAMBLE = (
     r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?"
@@ -59,28 +60,6 @@ class Failed(NamedTuple):
     log: tuple[str, ...] = ()
 
 
-def load_provider(label: str) -> tuple[Any, Any]:
-    try:
-        return _registered()
-    except Exception as error:
-        raise BackendNotFoundError(
-            f"{label} has to be compiled, and ONNX Runtime's QNN provider, which does that, cannot "
-            f"be loaded: {error}. Run `pip install -U onnxruntime-qnn` (aioqnn's qnn extra), or "
-            "load a model that `aioqnn compile` wrote on another machine."
-        ) from None
-
-
-@functools.cache
-def _registered() -> tuple[Any, Any]:
-    import onnxruntime
-    import onnxruntime_qnn
-
-    onnxruntime.disable_telemetry_events()
-    onnxruntime.set_default_logger_severity(0)  # QNN's own errors come at this level
-    onnxruntime.register_execution_provider_library(_PROVIDER, onnxruntime_qnn.get_library_path())
-    return onnxruntime, onnxruntime_qnn
-
-
 def cause_of(error: Exception) -> str:
     """What one of ONNX Runtime's errors says. They share no base class."""
     cause = re.sub(_PREAMBLE, "", str(error).strip())[:2000]
@@ -90,7 +69,7 @@ def cause_of(error: Exception) -> str:
 
 
 def session_options(job: Job, weights_folder: Path) -> Any:
-    session = load_provider(job.label)[0].SessionOptions()
+    session = load_provider(job.label).runtime.SessionOptions()
     session.log_severity_level = 2  # warnings, which is also what QNN is asked for
     session.add_session_config_entry("session.load_model_format", "ONNX")
     folder_key = "session.model_external_initializers_file_folder_path"
@@ -104,13 +83,12 @@ def compile_graph(
     job: Job, model: "onnx.ModelProto", weights_folder: Path, binary: Path
 ) -> GraphInterface | Refused | Failed:
     """Write the model's context binary, if the backend takes all of the model."""
-    (runtime, plugin), target = load_provider(job.label), job.target
+    (runtime, ir_library), target = load_provider(job.label), job.target
     folder = binary.with_name("provider")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     # Libraries of an older SDK cannot be opened once the provider has loaded its own.
     library, _ = open_library(target.library), open_system(target.system_library)
-    ir_library = Path(plugin.get_qnn_htp_path().replace("QnnHtp.", "QnnIr."))
     direct = target.backend in ("htp", "gpu") and (
         library.api_version[:2] >= open_library(ir_library).api_version[:2]
     )
@@ -119,43 +97,45 @@ def compile_graph(
     session.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if binary.name != BINARY:  # or all the parts' graphs would have one name
         session.add_session_config_entry("ep.context_node_name_prefix", _plain(binary.stem))
-    devices = [device for device in runtime.get_ep_devices() if device.ep_name == _PROVIDER]
+    devices = [device for device in runtime.get_ep_devices() if device.ep_name == PROVIDER]
     if not devices:
         raise BackendNotFoundError(
             "ONNX Runtime's QNN provider found no device on this machine. Run `aioqnn doctor`."
         )
-    session.add_provider_for_devices(devices[:1], _options(job, folder, direct, ir_library))
     data = model.SerializeToString()
-    try:
-        if direct:
-            level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
-            compiler = runtime.ModelCompiler(session, data, graph_optimization_level=level)
-            compiler.compile_to_file(str(folder / "compiled.onnx"))
-        else:
-            run = runtime.InferenceSession(data, session, enable_fallback=False)
-    except Exception as error:
-        return Failed(cause_of(error))
+    with in_ascii(folder) as here:
+        session.add_provider_for_devices(devices[:1], _options(job, here, direct, ir_library))
+        try:
+            if direct:
+                level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
+                compiler = runtime.ModelCompiler(session, data, graph_optimization_level=level)
+                compiler.compile_to_file(str(here / "compiled.onnx"))
+            else:
+                run = runtime.InferenceSession(data, session, enable_fallback=False)
+        except Exception as error:
+            return Failed(cause_of(error))
     with reading(memoryview(data), job.label) as given:
         if direct:
             return _collect_binary(job, given, folder, binary)
         return _compose(job, given, run.get_provider_graph_assignment_info(), folder, binary)
 
 
-def _options(job: Job, folder: Path, direct: bool, ir_library: Path) -> dict[str, str]:
+def _options(job: Job, folder: Path, direct: bool, ir_library: Path) -> dict[str, str | bytes]:
     target = job.target
-    options = {
+    backend = narrow(target.library if direct else ir_library, "the backend's library")
+    options: dict[str, str | bytes] = {
+        "backend_path": backend,
         "enable_framework_op_trace": "1",
         "framework_op_trace_dir": str(folder),
         "offload_graph_io_quantization": "0",  # or the Quantize at each edge stays on the CPU
     }
     if not direct:
         return options | {
-            "backend_path": str(ir_library),
-            "qnn_ir_backend_path": str(ir_library),
+            "qnn_ir_backend_path": backend,
             "dump_qnn_ir_dlc": "1",
             "dump_qnn_ir_dlc_dir": str(folder),
         }
-    options |= target.settings.compile_options() | {"backend_path": target.library}
+    options |= target.settings.compile_options()
     options |= {"soc_model": str(target.soc)} if target.soc else {}
     if "profiling_level" in options:
         options["profiling_file_path"] = str(folder / "profile.csv")
@@ -188,7 +168,7 @@ def _compose(
     job: Job, given: OnnxModel, subgraphs: Sequence[Any], folder: Path, binary: Path
 ) -> GraphInterface | Refused | Failed:
     """In a DLC file, tensors' names have lost their punctuation."""
-    left = [node for one in subgraphs if one.ep_name != _PROVIDER for node in one.get_nodes()]
+    left = [node for one in subgraphs if one.ep_name != PROVIDER for node in one.get_nodes()]
     if left or len(subgraphs) != 1:
         fixed = [] if subgraphs else [value.name for value in given.outputs]
         return _refused(folder, [(node.name, ()) for node in left], fixed)

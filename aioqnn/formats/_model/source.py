@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..._windows import open_removable
 from ..._words import listed
 from ...errors import InputError, ModelError
 
@@ -98,7 +99,7 @@ class Source(NamedTuple):
     def held(self, *, ours: bool = False) -> "Source":
         """The same, but `open` still works once the file is removed or replaced.
 
-        Windows lets nobody do either to an open file, so there only the cache's are held (`ours`).
+        On Windows no other program could then replace it, so only the cache's are held (`ours`).
         """
         if self.path is None or self.descriptor or (os.name == "nt" and not ours):
             return self
@@ -209,7 +210,8 @@ class Source(NamedTuple):
         assert self.path
         try:
             held = self.descriptor
-            with open(held.number if held else self.path, "rb", closefd=not held) as file:
+            number = held.number if held else open_removable(self.path, os.O_RDONLY)
+            with open(number, "rb", closefd=not held) as file:
                 if _stamp(os.fstat(file.fileno())) != self.stamp:
                     raise ModelError(f"{self.path} has changed since it was read. Load it again.")
                 yield file
