@@ -21,14 +21,17 @@ _CHATTER = (
 _WIDE_LINE = rb"(?s)[^\0]\0(?:..)*?(?:\n\0|.?\Z)"
 
 
-def _in_utf8(wide: re.Match[bytes]) -> bytes:
-    return wide[0].decode("utf-16-le", "replace").encode()
+def in_utf8(log: bytes) -> bytes:
+    """What a child printed, in one encoding. Never search a log without this."""
+    if b"\0" not in log:
+        return log
+    return re.sub(_WIDE_LINE, lambda wide: wide[0].decode("utf-16-le", "replace").encode(), log)
 
 
 def telling_lines(path: Path) -> tuple[str, ...]:
     with path.open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
-        text = re.sub(_WIDE_LINE, _in_utf8, log.read()).decode("utf-8", "replace")
+        text = in_utf8(log.read()).decode("utf-8", "replace")
     # The refused types go on the line that announces them, which repeats for each op.
     text = re.sub(r"\s+(?=(in|out)\[\d+\]:QNN_)", " ", re.sub(f"(?m)^{_ACCEPTED_TYPES}", "", text))
     lines = text.splitlines()

@@ -7,6 +7,7 @@ from onnx import NodeProto
 from ..._words import quoted
 from ...errors import ModelError
 from .._onnx.names import described
+from .chatter import in_utf8
 from .job import Job
 from .provider import Failed
 
@@ -15,7 +16,7 @@ _FOR_CPUS = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "M
 
 def check_log(job: Job, log: bytes) -> None:
     """Refuse a model for a cause that no one node has, and that only the log tells."""
-    label, target = job.label, job.target.describe()
+    label, target, log = job.label, job.target.describe(), in_utf8(log)
     if b"doesn't support FP16" in log and not job.options.fallback:
         raise ModelError(
             f"{label} computes in floats, and {target} has only integers. Quantize it to a QDQ "
