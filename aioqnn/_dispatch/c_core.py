@@ -1,6 +1,7 @@
 """`Core`, on the C extension."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +27,7 @@ _FUNCTIONS = (
     "profileGetExtendedEventData",
 )
 _RESULT = struct.Struct("4q2Q")
+_RESULTS = ffi.typeof("aq_result[]")
 _BATCH = 256
 
 # Calls through `lib` keep the GIL (see setup.py). Calls through a pointer let go of it.
@@ -34,6 +36,14 @@ _hold, _stop = ffi.addressof(lib, "aq_hold"), ffi.addressof(lib, "aq_stop")
 
 def _pointers(handles: Sequence[CData | None]) -> list[CData]:
     return [handle or ffi.NULL for handle in handles]
+
+
+def _read(structs: Any) -> list[Result]:
+    results = []
+    for number, status, start, end, block, size in _RESULT.iter_unpack(structs):
+        events = ffi.unpack(ffi.cast("char *", block), size) if block else b""
+        results.append((number, status, start, end, events))
+    return results
 
 
 class CCore:
@@ -54,7 +64,7 @@ class CCore:
             )
         self._core = core
         self.forget = functools.partial(lib.aq_forget, core)  # a method would slow every call
-        self._results = ffi.new("aq_result[]", _BATCH)
+        self._results = ffi.new(_RESULTS, _BATCH)
         self._bytes = memoryview(ffi.buffer(self._results))
 
     def gate(self) -> Any:
@@ -83,6 +93,15 @@ class CCore:
         lib.aq_prepare(job, native, number, ticket, rank, deadline, profile, *mode, data, handles)
         return job, plan, data
 
+    def chain(self, jobs: Sequence[Any]) -> Any:
+        for job, then in itertools.pairwise(jobs):
+            lib.aq_link(job[0], then[0])
+        return jobs[0][0], jobs
+
+    def passed(self, job: Any) -> Sequence[Result]:
+        results = ffi.new(_RESULTS, len(job[1]))
+        return _read(ffi.buffer(results, lib.aq_passed(job[0], results) * _RESULT.size))
+
     def submit(self, job: Any) -> None:
         lib.aq_submit(self._core, job[0])
 
@@ -100,13 +119,7 @@ class CCore:
 
     def finished(self) -> Sequence[Result]:
         count = lib.aq_finished(self._core, self._results, _BATCH)
-        results = []
-        for number, status, start, end, block, size in _RESULT.iter_unpack(
-            self._bytes[: count * _RESULT.size]
-        ):
-            events = ffi.unpack(ffi.cast("char *", block), size) if block else b""
-            results.append((number, status, start, end, events))
-        return results
+        return _read(self._bytes[: count * _RESULT.size])
 
     def hold(self, gate: Any | None, deadline: int) -> bool:
         return bool(_hold(self._core, gate or ffi.NULL, deadline))

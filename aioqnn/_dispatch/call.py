@@ -49,6 +49,7 @@ class Call(Wakeup):
         "job",
         "owner",
         "parts",
+        "passed",
         "ran",
         "rank",
         "result",
@@ -75,6 +76,7 @@ class Call(Wakeup):
         self.error: Callable[[], QnnError | None] | None = None  # makes the interruption's error
         self.job: Any = None  # while it is set, the backend may be using the call's buffers
         self.result: Result | None = None
+        self.passed: Sequence[Result] | None = None  # None unless its job is a chain
         #: For a model of parts: what they are, and a result for each that has run.
         self.parts: Sequence[Any] = ()
         self.ran: list[Result]
@@ -118,7 +120,9 @@ class Call(Wakeup):
         )
 
     def timing(self) -> tuple[int, int] | None:
-        """When its last job was inside the backend, if that is known."""
+        """When its last job was inside the backend, or its parts ran, if that is known."""
+        if self.parts:
+            return (self.ran[0][2], self.ran[-1][3]) if self.ran else None
         return self.result[2:4] if self.result and self.result[2] and self.job is None else None
 
     def pause(self) -> Awaitable[None]:

@@ -97,6 +97,16 @@ class Core(Protocol):
         memory handle to pass in place of that array.
         """
 
+    def chain(self, jobs: Sequence[Any]) -> Any:
+        """One job that runs these in turn, for as long as they succeed and it is not cancelled.
+
+        Its result is that of the last link that it reached. From its start to its end no job of a
+        lower rank starts.
+        """
+
+    def passed(self, job: Any) -> Sequence[Result]:
+        """The results of the links before that one, for a finished chain that is not forgotten."""
+
     def submit(self, job: Any) -> None:
         """Queue a job by rank and then ticket, unless it has been cancelled."""
 

@@ -24,6 +24,9 @@ from .core import Core, Plan, Seat
 #: Fires a seat's abort signal, for as long as `running()`. Blocks.
 Trigger = Callable[[int, Callable[[], bool]], None]
 
+#: A later graph of a chain: its plan, its arrays, and any memory handles for them.
+Link = tuple[Plan, Sequence[np.ndarray[Any, Any]], Sequence[CData | None] | None]
+
 
 def window(lanes: int) -> int:
     """The most calls that run at once: one more than the lanes, for a call that outranks them."""
@@ -119,13 +122,21 @@ class Dispatcher:
         mode: CallMode,
         arrays: Sequence[np.ndarray[Any, Any]],
         memory: Sequence[CData | None] | None,
+        rest: Sequence[Link] = (),
     ) -> None:
-        """Queue a job for the call. When `call.job` is None again, `call.result` is its result."""
+        """Queue a job for the call. When `call.job` is None again, `call.result` is its result.
+
+        With `rest` it is a chain, and `call.passed` has the results of the links before that.
+        """
         call.check()
         number = next(self._numbers)
         job = self.core.prepare(
             plan, number, call.ticket, call.rank, call.deadline, profile, mode, arrays, memory
         )
+        if rest:
+            its = number, call.ticket, call.rank, call.deadline, profile, mode
+            job = self.core.chain([job, *(self.core.prepare(p, *its, a, m) for p, a, m in rest)])
+            call.passed = ()
         try:
             self._in_flight[number] = call, job
             call.job = job
@@ -144,6 +155,8 @@ class Dispatcher:
             if (entry := self._in_flight.get(result[0])) is not None:
                 call, job = entry
                 if call.job is job:
+                    if call.passed is not None:
+                        call.passed = self.core.passed(job)
                     call.result, call.job = result, None
                 call.ring()
                 self._delivered.append(job)

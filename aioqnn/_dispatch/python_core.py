@@ -94,6 +94,13 @@ class PythonCore:
                 tensor.clientBuf.data = data
         return job
 
+    def chain(self, jobs: Sequence[Job]) -> Job:
+        jobs[0].rest = jobs[1:]
+        return jobs[0]
+
+    def passed(self, job: Job) -> Sequence[Result]:
+        return job.passed
+
     def submit(self, job: Job) -> None:
         self._change(self._add, job)
 

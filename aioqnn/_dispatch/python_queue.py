@@ -1,7 +1,7 @@
 """Which job runs next, for the Python twin. c/queue.c has the same rules."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from time import perf_counter_ns
 from typing import Any
 
@@ -18,6 +18,8 @@ class Job:
     status = picked = started = finished = 0
     cancelled = triggered = notified = False
     events: Any = ()
+    rest: Sequence["Job"] = ()  # of a chain: the links to come, whose plans it takes on in turn
+    passed: tuple[Result, ...] = ()
     tensors: CData
     data: list[CData]
 
@@ -59,6 +61,7 @@ class Queue:
         self._busy_until = 0
         self.seats = range(seats)
         self.running: dict[int, Job] = {}  # by seat
+        self.chains: set[Job] = set()  # that have begun: no job of a lower rank starts
         self.pinned: set[int] = set()
         self.done: dict[int, Result] = {}  # by number, oldest first
         self.queued = self.holds = self.epoch = self.busy = 0
@@ -104,14 +107,17 @@ class Queue:
         running = len(self.running)
         if not self.queued or self.holds or running >= self._limit or self._free_seat() is None:
             return None
-        lowest = 0
+        lowest = max(job.rank for job in self.chains) if self.chains else 0
+        overdue = lowest and any(  # chains that overlap would never let it in
+            rank < lowest and line.passed >= PATIENCE for rank, line in self._open_lines()
+        )
         if running >= self._lanes:  # the extra lane is for a job that outranks all others
-            lowest = max(job.rank for job in self.running.values()) + 1
+            lowest = max(lowest, *(job.rank + 1 for job in self.running.values()))
         best, best_claim = None, (-1, 0)
         for rank, line in self._open_lines():
             job = next(iter(line.jobs.values()))
             claim = RANKS if line.passed >= PATIENCE else rank, -job.ticket
-            if rank >= lowest and claim > best_claim:
+            if rank >= lowest and claim > best_claim and (job.passed or not (overdue and job.rest)):
                 best, best_claim = job, claim
         return best
 
@@ -125,9 +131,12 @@ class Queue:
             self.complete(job, DROPPED)
         else:
             return None
-        for rank, line in self._open_lines():
-            line.passed += rank < job.rank
-        job.gate.lines[job.rank].passed = 0
+        if not job.passed:  # a chain passes others once
+            for rank, line in self._open_lines():
+                line.passed += rank < job.rank
+            job.gate.lines[job.rank].passed = 0
+            if job.rest:
+                self.chains.add(job)
         job.gate.calling = True
         job.gate.running += 1
         seat = self._free_seat()
@@ -137,11 +146,13 @@ class Queue:
         return job
 
     def complete(self, job: Job, status: int) -> None:
+        self.chains.discard(job)
         self.done[job.number] = job.number, status, job.started, job.finished, job.events
         job.state = DONE
 
     def drop(self, job: Job) -> None:
         """Keep a job from starting. This also mends an `add` or a `drop` of it that broke off."""
+        self.chains.discard(job)
         if job.state not in (NEW, QUEUED):
             return
         gate, line = job.gate, job.gate.lines[job.rank]
@@ -161,9 +172,27 @@ class Queue:
         since = min([job.started, *(other.picked for other in self.running.values())])
         self.busy += max(job.finished - max(since, self._busy_until), 0)
         self._busy_until = max(self._busy_until, job.finished)
-        self.complete(job, job.status)
+        if job.rest and not job.status:
+            self._go_on(job)
+        else:
+            self.complete(job, job.status)
         if job.status in (RESTARTED, FATAL):
             self.end_epoch(job.plan.epoch)
+
+    def _go_on(self, job: Job) -> None:
+        """Queue a chain's next link, ahead of every job of its rank that has not begun."""
+        if not job.passed:
+            job.ticket -= 2**63
+        job.passed += ((job.number, 0, job.started, job.finished, job.events),)
+        link, *job.rest = job.rest
+        job.plan, job.gate, job.tensors, job.data = link.plan, link.gate, link.tensors, link.data
+        job.started, job.finished, job.events, job.notified = 0, 0, (), False
+        if job.cancelled:
+            self.complete(job, DROPPED)
+        elif job.plan.epoch != self.epoch:
+            self.complete(job, STALE)
+        else:
+            self.add(job)
 
     def end_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:

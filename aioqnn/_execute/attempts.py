@@ -7,6 +7,7 @@ from .._dispatch import logs
 from .._dispatch.call import Call
 from .._dispatch.call_modes import PLAIN, CallMode
 from .._dispatch.core import DROPPED, NO_SIGNAL, STALE, Plan, Result
+from .._dispatch.dispatcher import Link
 from .._qnn.abi import CData
 from .._qnn.status import ABORTED, INVALID_ARGUMENT, NOT_SUPPORTED, RESTARTED, TIMED_OUT, error_for
 from .._runtime.engine import Engine
@@ -30,31 +31,65 @@ class Step(NamedTuple):
     shared: bool = False  # whether any of them may be shared memory
 
 
+class _Chain:
+    """The steps that have yet to succeed."""
+
+    def __init__(self, steps: Sequence[Step], ran: list[Result]) -> None:
+        self._steps, self._ran = steps, ran
+
+    async def submit(self, engine: Engine, call: Call, level: int, mode: CallMode) -> Plan:
+        links: list[Link] = []
+        for graph, arrays, shared in self._steps:
+            plan, memory = graph.plan(1), None
+            if shared:
+                engine.regrouping.note(call, NOT_QUEUED)
+                memory = await _memory_handles(call, graph, plan, arrays)
+            links.append((plan, arrays, memory))
+        first, *rest = links
+        engine.dispatcher.submit(call, first[0], level, mode, first[1], first[2], rest)
+        return first[0]
+
+    def go_on(self, call: Call) -> NativeGraph:
+        """Leave behind the steps that its job got past, and give the graph where that ended."""
+        passed, call.passed = call.passed or (), None
+        self._ran += passed
+        self._steps = self._steps[len(passed) :]
+        return self._steps[0].graph
+
+
 async def run_chain(
     engine: Engine, call: Call, steps: Sequence[Step], level: int, ran: list[Result]
 ) -> None:
-    """Run graphs one after another, and add the result of each to `ran`."""
-    for step in steps:
-        bound = Bound(step.arrays, 1, {})
-        bound.shared = step.shared
-        ran.append(await run(engine, call, step.graph, bound, level))
+    """Run graphs back to back inside the core, and add the result of each to `ran`.
+
+    A step that is tried again, as after a restart, must find its inputs as they were: no step may
+    write over what it reads. If this raises, the device may write on until `call.released()`.
+    """
+    ran.append(await run(engine, call, steps[0].graph, _Chain(steps, ran), level))
 
 
-async def run(engine: Engine, call: Call, graph: NativeGraph, bound: Bound, level: int) -> Result:
+async def run(
+    engine: Engine, call: Call, graph: NativeGraph, bound: Bound | _Chain, level: int
+) -> Result:
     dispatcher, regrouping, modes = engine.dispatcher, engine.regrouping, engine.driver.modes
     to_try = modes.to_try[call.deadline != 0, call.token is not None]
     refused = restarts = aborts = stopped = 0
     try:
         while True:
-            plan, mode = graph.plan(bound.multiple), to_try[refused]
-            memory = None
-            if bound.shared:
-                regrouping.note(call, NOT_QUEUED)
-                memory = await _memory_handles(call, graph, plan, bound)
-            dispatcher.submit(call, plan, level, mode, bound.arrays, memory)
+            mode = to_try[refused]
+            if isinstance(bound, Bound):
+                plan, memory = graph.plan(bound.multiple), None
+                if bound.shared:
+                    regrouping.note(call, NOT_QUEUED)
+                    memory = await _memory_handles(call, graph, plan, bound.arrays)
+                dispatcher.submit(call, plan, level, mode, bound.arrays, memory)
+            else:
+                plan = await bound.submit(engine, call, level, mode)
             regrouping.note(call, plan.epoch)
             while call.job is not None:
                 await call.pause()
+            if isinstance(bound, _Chain):
+                graph = bound.go_on(call)
             result = call.result
             assert result is not None
             status = result[1]
@@ -102,12 +137,12 @@ def _failure(graph: NativeGraph, result: Result) -> QnnError:
 
 
 async def _memory_handles(
-    call: Call, graph: NativeGraph, plan: Plan, bound: Bound
+    call: Call, graph: NativeGraph, plan: Plan, arrays: Sequence[Array]
 ) -> list[CData | None]:
     """For each array that is shared memory, its handle in the graph's context."""
     handles: list[CData | None] = []
     with call.interruptible():
-        for array, tensor in zip(bound.arrays, plan.described, strict=True):
+        for array, tensor in zip(arrays, plan.described, strict=True):
             region, address = region_of(array), array.ctypes.data
             handles.append(region and await region.handle(graph.context, address, tensor))
     return handles

@@ -50,7 +50,7 @@ class PartsRunner:
         edges = dict(zip(self._given, bound.arrays, strict=False))
         targets = dict(zip(self._results[::-1], bound.arrays[count:][::-1], strict=False))
         bound.arrays[:count] = [_NOTHING] * count  # so that a converted input is freed in its turn
-        call.parts, call.ran = self.parts, []
+        call.ran, call.parts = [], self.parts
         for stage, dead in self._stages:
             await stage.run(call, edges, targets, level, bound.shared)
             for name in dead:

@@ -42,12 +42,14 @@ void aq_destroy(aq_core *core);
 void aq_prepare(void *job, const aq_plan *plan, int64_t number, int64_t ticket, int rank,
                 int64_t deadline, int profile, int asynchronous, int signal, void **data,
                 void **memory);
+void aq_link(void *job, void *then);
 void aq_submit(aq_core *core, void *job);
 int aq_cancel(aq_core *core, void *job);
 int aq_is_running(aq_core *core, void *job);
 int aq_pin(aq_core *core, void *job);
 void aq_unpin(aq_core *core, int seat);
 int aq_finished(aq_core *core, aq_result *results, int capacity);
+int aq_passed(void *job, aq_result *results);
 void aq_forget(aq_core *core, int count);
 
 int aq_hold(aq_core *core, void *gate, int64_t deadline); /* blocks */

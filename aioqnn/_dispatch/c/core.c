@@ -79,6 +79,7 @@ void aq_prepare(void *memory_for_job, const aq_plan *plan, int64_t number, int64
     aq_job *job = memory_for_job;
     uint32_t count = plan->inputs + plan->outputs;
     job->plan = plan;
+    job->link = job;
     job->rank = rank;
     job->profile = profile;
     job->deadline = deadline;
@@ -93,6 +94,8 @@ void aq_prepare(void *memory_for_job, const aq_plan *plan, int64_t number, int64
         if (registered) job->tensors[i].memory_type = MEMORY_HANDLE;
     }
 }
+
+void aq_link(void *job, void *then) { ((aq_job *)job)->then = then; }
 
 void aq_submit(aq_core *core, void *memory_for_job) {
     aq_job *job = memory_for_job;
@@ -124,8 +127,9 @@ int aq_cancel(aq_core *core, void *memory_for_job) {
         wake_loop(core);
     }
     job->cancelled = 1;
+    aq_uncount(core, job);
     int wanted = wants_trigger(job);
-    aq_unlock(&core->lock);
+    publish(core);
     return wanted;
 }
 
@@ -166,11 +170,21 @@ int aq_finished(aq_core *core, aq_result *results, int capacity) {
     return count;
 }
 
+int aq_passed(void *memory_for_job, aq_result *results) {
+    aq_job *job = memory_for_job;
+    int count = 0;
+    for (aq_job *link = job; link != job->link; link = link->then) results[count++] = link->passed;
+    return count;
+}
+
 void aq_forget(aq_core *core, int count) {
     aq_lock(&core->lock);
     for (; count > 0 && core->done.head; count--) {
-        free((void *)(uintptr_t)core->done.head->result.events);
-        aq_remove(&core->done, core->done.head);
+        aq_job *job = core->done.head;
+        free((void *)(uintptr_t)job->result.events);
+        for (aq_job *link = job; link != job->link; link = link->then)
+            free((void *)(uintptr_t)link->passed.events);
+        aq_remove(&core->done, job);
     }
     core->woken = 0;
     wake_loop(core); /* the rest waits for the loop's next turn */

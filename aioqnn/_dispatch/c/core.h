@@ -35,6 +35,11 @@ typedef struct aq_job {
     int rank, profile, asynchronous, signal, cancelled, triggered, notified;
     int64_t ticket, deadline, picked;
     aq_result result;
+    /* A chain is submitted as its first job, which takes on the plan of each link in turn. */
+    struct aq_job *link; /* whose tensors are in use */
+    struct aq_job *then; /* the link after this one */
+    aq_result passed;    /* of this link, once the chain has gone on from it */
+    int counted;         /* among the core's chains */
     aq_tensor tensors[];
 } aq_job;
 
@@ -75,6 +80,7 @@ struct aq_core {
     aq_gate *gates;
     aq_list returned, done;
     int queued, running, pins, holds, holders, stopping;
+    int chains[AQ_RANKS]; /* that have begun: no job of a lower rank starts */
     uint32_t epoch;
     int woken;    /* the loop has been told about `done` */
     int brief;    /* the last call was too short to be worth a wake-up of its own */
@@ -89,6 +95,7 @@ void aq_enqueue(aq_core *core, aq_job *job);
 void aq_dequeue(aq_core *core, aq_job *job);
 aq_job *aq_choose(aq_core *core);
 aq_job *aq_start(aq_core *core);
+void aq_uncount(aq_core *core, aq_job *job);
 void aq_complete(aq_core *core, aq_job *job, int64_t status);
 void aq_finish(aq_core *core, aq_job *job);
 void aq_end_epoch(aq_core *core, uint32_t epoch);

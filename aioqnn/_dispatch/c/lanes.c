@@ -101,7 +101,7 @@ static void *armed_signal(const aq_core *core, const aq_job *job) {
 
 static uint64_t call(const aq_core *core, aq_job *job) {
     const aq_plan *plan = job->plan;
-    aq_tensor *inputs = job->tensors, *outputs = inputs + plan->inputs;
+    aq_tensor *inputs = job->link->tensors, *outputs = inputs + plan->inputs;
     void *signal = armed_signal(core, job);
     job->result.started = aq_now();
     if (job->asynchronous)

@@ -53,11 +53,27 @@ static aq_seat *free_seat(aq_core *core) {
 
 static int is_open(const aq_gate *gate) { return !gate->calling && !gate->holds; }
 
+/* The highest rank of a chain that has begun. */
+static int chain_rank(const aq_core *core) {
+    int rank = AQ_RANKS - 1;
+    while (rank && !core->chains[rank]) rank--;
+    return rank;
+}
+
+/* Whether a job below that rank has had enough of waiting. */
+static int is_any_overdue(const aq_core *core, int above) {
+    for (aq_gate *gate = core->gates; gate && above; gate = gate->next)
+        for (int rank = 0; rank < above && is_open(gate); rank++)
+            if (gate->lines[rank].passed >= core->patience) return 1;
+    return 0;
+}
+
 /* The job that could start now, if any. */
 aq_job *aq_choose(aq_core *core) {
     if (!core->queued || core->holds || core->running >= core->limit || !free_seat(core))
         return NULL;
-    int lowest = 0;
+    int lowest = chain_rank(core);
+    int overdue = is_any_overdue(core, lowest); /* chains that overlap would never let it in */
     if (core->running >= core->lanes) /* the extra lane is for a job that outranks all others */
         for (aq_seat *seat = core->seats; seat < core->seats + core->seat_count; seat++)
             if (seat->job && seat->job->rank >= lowest) lowest = seat->job->rank + 1;
@@ -67,7 +83,7 @@ aq_job *aq_choose(aq_core *core) {
         for (int rank = lowest; rank < AQ_RANKS && is_open(gate); rank++) {
             aq_job *job = gate->lines[rank].jobs.head;
             int claim = gate->lines[rank].passed >= core->patience ? AQ_RANKS : rank;
-            if (!job || claim < best_claim) continue;
+            if (!job || claim < best_claim || (overdue && job->then && !job->counted)) continue;
             if (claim == best_claim && job->ticket > best->ticket) continue;
             best = job;
             best_claim = claim;
@@ -86,11 +102,15 @@ aq_job *aq_start(aq_core *core) {
         aq_complete(core, job, AQ_DROPPED);
     }
     if (!job) return NULL;
-    for (aq_gate *gate = core->gates; gate; gate = gate->next)
-        for (int rank = 0; rank < job->rank && is_open(gate); rank++)
-            if (gate->lines[rank].jobs.head) gate->lines[rank].passed++;
     aq_gate *gate = job->plan->gate;
-    gate->lines[job->rank].passed = 0;
+    if (!job->counted) { /* a chain passes others once */
+        for (aq_gate *other = core->gates; other; other = other->next)
+            for (int rank = 0; rank < job->rank && is_open(other); rank++)
+                if (other->lines[rank].jobs.head) other->lines[rank].passed++;
+        gate->lines[job->rank].passed = 0;
+        job->counted = job->then != NULL;
+        core->chains[job->rank] += job->counted;
+    }
     gate->calling = 1;
     gate->running++;
     core->running++;
@@ -100,10 +120,30 @@ aq_job *aq_start(aq_core *core) {
     return job;
 }
 
+void aq_uncount(aq_core *core, aq_job *job) {
+    core->chains[job->rank] -= job->counted;
+    job->counted = 0;
+}
+
 void aq_complete(aq_core *core, aq_job *job, int64_t status) {
+    aq_uncount(core, job);
     job->state = AQ_DONE;
     job->result.status = status;
     aq_append(&core->done, job);
+}
+
+/* Queue a chain's next link, ahead of every job of its rank that has not begun. */
+static void go_on(aq_core *core, aq_job *job) {
+    aq_result fresh = {job->result.number, 0, 0, 0, 0, 0};
+    if (job->link == job) job->ticket += INT64_MIN;
+    job->link->passed = job->result;
+    job->result = fresh;
+    job->link = job->link->then;
+    job->plan = job->link->plan;
+    job->notified = 0;
+    if (job->cancelled) aq_complete(core, job, AQ_DROPPED);
+    else if (job->plan->epoch != core->epoch) aq_complete(core, job, AQ_STALE);
+    else aq_enqueue(core, job);
 }
 
 /* A job that ran gives up its seat. */
@@ -122,7 +162,8 @@ void aq_finish(aq_core *core, aq_job *job) {
         core->busy_until = job->result.finished;
     }
 
-    aq_complete(core, job, job->result.status);
+    if (job->link->then && !job->result.status) go_on(core, job);
+    else aq_complete(core, job, job->result.status);
     if (job->result.status == RESTARTED || job->result.status == FATAL)
         aq_end_epoch(core, job->plan->epoch);
 }
