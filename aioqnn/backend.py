@@ -18,7 +18,7 @@ from ._runtime.native_model import NativeModel
 from .context import Context
 from .device import Device
 from .errors import ClosedError, InputError
-from .formats import Fallback, ModelOptions, ModelSource, Verify
+from .formats import Dims, Fallback, ModelOptions, ModelSource, Verify
 from .options._settings import Settings
 from .profile import Tracing
 from .signal import CancelToken
@@ -126,7 +126,7 @@ class Backend:
         *,
         name: str | None = None,
         priority: Priority = "normal",
-        dims: Mapping[str, int] | None = None,
+        dims: Dims | None = None,
         fallback: Fallback = None,
         pad: Mapping[str, object] | None = None,
         verify: Verify = None,

@@ -112,7 +112,7 @@ async def load(
     *,
     name: str | None,
     priority: Priority,
-    dims: Mapping[str, int] | None,
+    dims: formats.Dims | None,
     pad: Mapping[str, object] | None,
     model_options: formats.ModelOptions,
     sha256: str | None,
@@ -139,13 +139,27 @@ async def load(
             op_packages,
         )
 
+        was_cached = False
+
         async def attempt(*, rebuild: bool) -> Loaded:
-            model = await formats.prepare(
-                source, target, dims=dims, sha256=sha256, options=model_options, rebuild=rebuild
+            nonlocal was_cached
+            model = await formats.prepare_any(
+                source,
+                target,
+                name=name,
+                dims=dims,
+                pad=pad,
+                sha256=sha256,
+                options=model_options,
+                rebuild=rebuild,
             )
             if model.cache is None:  # it came compiled
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
+            was_cached = model.cache == "hit" or (
+                isinstance(model, formats.SizedModel)
+                and any(one.cache == "hit" for one in model.models.values())
+            )
             owner = NativeModel(name, priority)
             load_one = functools.partial(load_context, engine, call, record, owner, level)
             try:
@@ -157,7 +171,7 @@ async def load(
         try:
             loaded = await attempt(rebuild=False)
         except ModelError:
-            if record.cache != "hit":  # a new driver may refuse what the old one made
+            if not was_cached:  # a new driver may refuse what the old one made
                 raise
             loaded = await attempt(rebuild=True)
     loaded.model.profile = record.profile() if level else None

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Awaitable, Callable
+import logging
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from .._tasks.workers import check_wanted, offload
@@ -14,7 +15,18 @@ from ..errors import (
     QnnError,
     TimedOutError,
 )
-from ..formats import GraphInterface, HostPart, Model, NpuPart, SplitModel
+from ..formats import (
+    Cut,
+    GraphInterface,
+    HostPart,
+    Model,
+    NpuPart,
+    Size,
+    SizedModel,
+    Sizes,
+    SplitModel,
+    binaries_of,
+)
 from ..options._settings import Settings
 from .engine import Engine
 from .host import HostSession
@@ -40,13 +52,25 @@ class PlacedParts(NamedTuple):
     parts: list[NativeGraph | HostSession]  # for each of the model's
 
 
-Placed: TypeAlias = PlacedGraph | PlacedParts
+class PlacedSizes(NamedTuple):
+    sizes: Sizes
+    cuts: Mapping[str, tuple[Cut, ...]]
+    each: "Mapping[Size, Placed]"
+
+
+Placed: TypeAlias = PlacedGraph | PlacedParts | PlacedSizes
 
 
 async def place(
-    engine: Engine, owner: NativeModel, model: Model | SplitModel, settings: Settings, load: Load
+    engine: Engine,
+    owner: NativeModel,
+    model: Model | SplitModel | SizedModel,
+    settings: Settings,
+    load: Load,
 ) -> list[Placed]:
     """One for each graph that the user gets. If this fails, the caller frees `owner`."""
+    if isinstance(model, SizedModel):
+        return [await _place_sizes(engine, owner, model, settings, load)]
     if isinstance(model, SplitModel):
         owner.is_one_binary = False
         _chosen(owner.name, [model.name], settings)
@@ -58,6 +82,23 @@ async def place(
     del model  # or a traceback would keep its file open
     await load(context)
     return list(map(PlacedGraph, chosen, graphs))
+
+
+async def _place_sizes(
+    engine: Engine, owner: NativeModel, model: SizedModel, settings: Settings, load: Load
+) -> PlacedSizes:
+    owner.is_one_binary, each = False, {}
+    for size, one in model.models.items():
+        (each[size],) = await place(engine, owner, one, settings, load)
+        hosts = one.parts if isinstance(one, SplitModel) else ()
+        logging.getLogger("aioqnn").info(
+            "%s at %s holds its own %.1f MB for the backend, and %.1f MB for the host",
+            owner.name,
+            model.sizes.words(size),
+            sum(binary.binary.size for binary in binaries_of(one)) / 1e6,
+            sum(part.onnx.size for part in hosts if isinstance(part, HostPart)) / 1e6,
+        )
+    return PlacedSizes(model.sizes, model.cuts, each)
 
 
 def _chosen(label: str, names: list[str], settings: Settings) -> list[str]:

@@ -124,6 +124,10 @@ class CallRecord(_Record):
             shared.op_budget.spend(self._reserved)
         return self._reserved > 0
 
+    def note_size(self, size: str, padding: float) -> None:
+        """For a model of several sizes: which one ran, and the share of it that was padding."""
+        self._open().set_attributes({"qnn.size": size, "qnn.padding": padding})
+
     def _has_room(self, stages: int) -> bool:
         return self._shared.backlog.has_room() and self._shared.stage_budget.has(stages)
 

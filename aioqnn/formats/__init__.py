@@ -5,15 +5,19 @@ Of this package only `inspect` and its results are public, as ``aioqnn.inspect``
 
 from ._compile.export import export
 from ._compile.inspect import GraphInfo, ModelInfo, inspect
+from ._compile.padding.choice import prepare_any
 from ._compile.prepare import prepare
 from ._compile.target import make_target
 from ._model.interface import GraphInterface, Port
 from ._model.model import Model, Stage, Target
 from ._model.options import Fallback, ModelOptions, Verify
 from ._model.parts import HostPart, NpuPart, Part, SplitModel, binaries_of, parts_of
+from ._model.sizes import Cut, Dims, Size, SizedModel, Sizes, cut_back, padding_share
 from ._model.source import ModelSource, name_of
 
 __all__ = [
+    "Cut",
+    "Dims",
     "Fallback",
     "GraphInfo",
     "GraphInterface",
@@ -25,15 +29,21 @@ __all__ = [
     "NpuPart",
     "Part",
     "Port",
+    "Size",
+    "SizedModel",
+    "Sizes",
     "SplitModel",
     "Stage",
     "Target",
     "Verify",
     "binaries_of",
+    "cut_back",
     "export",
     "inspect",
     "make_target",
     "name_of",
+    "padding_share",
     "parts_of",
     "prepare",
+    "prepare_any",
 ]

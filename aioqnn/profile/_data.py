@@ -15,9 +15,10 @@ from ._statistics import OpStatistics
 from ._timeline import Attributes
 
 LABELS = ("model", "graph", "backend", "soc", "emulated", "operation", "cache")
+PADDING = ("size", "padding")
 
 
-def identity(**labels: str | bool | None) -> Attributes:
+def identity(**labels: str | float | None) -> Attributes:
     """Labels as attributes, without those that are not known."""
     return {f"qnn.{name}": value for name, value in labels.items() if value is not None}
 
@@ -26,7 +27,7 @@ class CallRows(NamedTuple):
     """One call's events, as a file or the record of a load gives them."""
 
     rows: list[RawEvent]
-    labels: Mapping[str, str | bool | None]  # some of LABELS
+    labels: Mapping[str, str | float | None]  # some of LABELS and PADDING
     names: Names = MappingProxyType({})
     elapsed: int | None = None  # microseconds
 
@@ -43,6 +44,10 @@ class ProfileData:
     """``"execute"``, ``"load"``, ``"finalize"`` and so on."""
     cache: str | None = None
     """``"hit"`` or ``"miss"``, for a load that went through the compile cache."""
+    size: str | None = None
+    """The size that ran, such as ``"sequence_length=64"``, for a model that has several."""
+    padding: float | None = None
+    """The share of that size, from 0 to 1, that was padding."""
 
     _read: Callable[..., Iterable[RawEvent]] = list
     _names: Names = MappingProxyType({})
@@ -73,6 +78,9 @@ class ProfileData:
         vars(self).update({label: getattr(first, label) for label in LABELS})
         if any(member.emulated for member in members):
             self.emulated = True
+        if len({run.size for run in runs}) == 1:
+            self.size = first.size
+        self.padding = statistics.percentile((run.padding for run in runs), 0.5)
         self._members = members
         return self
 

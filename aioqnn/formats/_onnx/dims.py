@@ -1,11 +1,21 @@
 """Fixing the dimensions that an ONNX model leaves open."""
 
+import json
 import operator
+import re
 from collections.abc import Mapping, Sequence
 
 from ..._words import did_you_mean, listed, quoted
 from ...errors import InputError, ModelError
 from .reader import Value
+
+_USUAL = (
+    ("batch|^[nb]$", 1),
+    ("height|width|^[hw]$", 224),
+    ("channel|^c$", 3),
+    ("sample", 16000),
+    ("seq|len|token|phoneme|frame|time", 128),
+)
 
 
 def dimension_names(value: Value) -> list[str | None]:
@@ -16,8 +26,16 @@ def dimension_names(value: Value) -> list[str | None]:
     ]
 
 
-def checked_dims(label: str, inputs: Sequence[Value], given: object) -> dict[str, int]:
-    """A size for each open dimension of the inputs, and for nothing else."""
+def checked_dims(
+    label: str,
+    inputs: Sequence[Value],
+    given: object,
+    lists: Mapping[str, Sequence[int]] | None = None,
+) -> dict[str, int]:
+    """A size for each open dimension of the inputs, and for nothing else.
+
+    `lists` are what the user gave in place of some of them, for an error to repeat.
+    """
     if shapeless := [value.name for value in inputs if value.shape is None and value.dtype]:
         raise ModelError(
             f"{label} does not say how many dimensions its inputs {quoted(shapeless)} have. "
@@ -30,20 +48,53 @@ def checked_dims(label: str, inputs: Sequence[Value], given: object) -> dict[str
         )
     if not isinstance(given, Mapping | None):
         raise InputError(f'dims maps names to sizes, like {{"batch_size": 1}}, and got {given!r}.')
-    dims = {name: _size(name, size) for name, size in (given or {}).items()}
+    dims = {name: checked_size(name, size) for name, size in (given or {}).items()}
     needed = {name: value for value in inputs for name in dimension_names(value) if name}
+    if dims.keys() == needed.keys():
+        return dict(sorted(dims.items()))
+    sizes = {
+        key: (lists or {}).get(key) or dims.get(key, one) for key, one in suggested(inputs).items()
+    }
+    shown = (f'"{key}": {json.dumps(size)}' for key, size in list(sizes.items())[:20])
+    example = f"as in dims={{{', '.join(shown)}}}"
     for name in dims.keys() - needed.keys():
-        hint = did_you_mean(name, needed)
-        has = f"has {quoted(list(needed))}" if needed else "has fixed shapes: leave dims out"
-        raise InputError(f'dims names "{name}", and {label} {has}.{hint}')
-    if missing := [name for name in needed if name not in dims]:
-        where = listed([f'"{name}" (of input "{needed[name].name}")' for name in missing])
-        example = ", ".join(f'"{name}": {dims.get(name, 1)}' for name in list(needed)[:20])
+        if not needed:
+            raise InputError(f'dims names "{name}", and {label} has fixed shapes: leave dims out.')
         raise InputError(
-            f"{label} leaves the size of {where} open, and QNN needs fixed shapes. "
-            f"Give each a size, as in dims={{{example}}}."
+            f'dims names "{name}", and {label} has {quoted(list(needed))}.'
+            f"{did_you_mean(name, needed)} Give a size to each of those alone, {example}."
         )
-    return dict(sorted(dims.items()))
+    missing = [name for name in needed if name not in dims]
+    where = listed([f'"{name}" (of input "{needed[name].name}")' for name in missing])
+    raise InputError(
+        f"{label} leaves the size of {where} open, and QNN needs fixed shapes. "
+        f"Give each a size, or a list of sizes to pad to, {example}."
+    )
+
+
+def suggested(inputs: Sequence[Value]) -> dict[str, int]:
+    """A usual size for each open dimension, going by its name, or else by its place."""
+    sizes: dict[str, int] = {}
+    for value in inputs:
+        names = dimension_names(value)
+        for axis, name in enumerate(names):
+            if name and name not in sizes:
+                word = name.lower() if value.shape and value.shape[axis] else ""
+                by_name = (size for pattern, size in _USUAL if re.search(pattern, word))
+                sizes[name] = next(by_name, _by_place(value, axis))
+    for name in sizes:  # exporters write sums, as in "past_sequence_length + sequence_length"
+        terms = [term.strip() for term in name.split("+")]
+        if len(terms) > 1 and all(term in sizes or term.isdecimal() for term in terms):
+            sizes[name] = sum(sizes[term] if term in sizes else int(term) for term in terms)
+    return sizes
+
+
+def _by_place(value: Value, axis: int) -> int:
+    shape = value.shape or ()
+    if len(shape) == 4 and axis:  # an image
+        channels = 3 if shape[3] in (1, 3, 4) else 1
+        return 3 if axis == channels else 224
+    return 128 if axis else 1
 
 
 def with_dims(value: Value, dims: Mapping[str, int]) -> Value:
@@ -53,8 +104,11 @@ def with_dims(value: Value, dims: Mapping[str, int]) -> Value:
     return value._replace(shape=tuple(dims.get(name or "", size) for name, size in names))
 
 
-def _size(name: object, size: object) -> int:
-    number = operator.index(size) if hasattr(size, "__index__") else 0
+def checked_size(name: object, size: object) -> int:
+    try:
+        number = operator.index(size)  # type: ignore[arg-type]
+    except TypeError:
+        number = 0
     if isinstance(size, bool) or not 0 < number < 2**31:
         raise InputError(f'dims["{name}"] must be a positive integer, and got {size!r}.')
     return number

@@ -12,14 +12,14 @@ from typing import Any
 from ..._qnn.events import RawEvent
 from ...errors import InputError
 from .. import _statistics as statistics
-from .._data import LABELS, CallRows, ProfileData
+from .._data import LABELS, PADDING, CallRows, ProfileData
 
 FORMAT = "aioqnn.profile"
 VERSION = 1
 
 
 def dumps(profile: ProfileData) -> str:
-    summary = {label: getattr(profile, label) for label in LABELS} | {
+    summary = _labels(profile) | {
         "runs": len(profile.runs),
         "duration": profile.duration,
         "duration_p95": statistics.percentile((run.duration for run in profile.runs), 0.95),
@@ -34,12 +34,17 @@ def dumps(profile: ProfileData) -> str:
         "summary": summary,
         "names": {node: known for table in tables.values() for node, known in table.items()},
         "calls": [
-            {label: getattr(part, label) for label in LABELS}
+            _labels(part)
             | {"elapsed_us": part._elapsed, "events": list(map(_dump_event, part._rows))}
             for part in profile._parts
         ],
     }
     return json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
+
+
+def _labels(profile: ProfileData) -> dict[str, Any]:
+    known = [label for label in PADDING if getattr(profile, label) is not None]
+    return {label: getattr(profile, label) for label in (*LABELS, *known)}
 
 
 def _dump_event(row: RawEvent) -> list[Any]:
@@ -78,6 +83,10 @@ def loads(text: str) -> list[CallRows]:
             kinds = dict.fromkeys(LABELS, (str, None)) | {"emulated": (bool, None)}
             labels = {label: _checked(call[label], *kinds[label]) for label in LABELS}
             _checked(labels["operation"], str)
+            labels["size"] = _checked(call.get("size"), str, None)
+            labels["padding"] = padding = _checked(call.get("padding"), float, int, None)
+            if not 0 <= (padding or 0) <= 1:
+                raise ValueError("a number is out of range")
             rows = [_load_event(*_checked(row, list)) for row in _checked(call["events"], list)]
             elapsed = None if call["elapsed_us"] is None else _whole(call["elapsed_us"])
             calls.append(CallRows(rows, labels, names, elapsed))

@@ -1,0 +1,137 @@
+"""The `Runner` of a model at several sizes: choose one, pad the inputs, cut the outputs back."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._dispatch.call import Call
+from .._tasks.snapshot import snapshot
+from .._tasks.workers import compute, compute_to_end
+from ..formats import Cut, Port, Size, Sizes, cut_back, padding_share
+from ..profile import Profile
+from ..tensor import TensorInfo
+from .arrays import Array, as_array, is_quantized, to_storage
+from .binding import Binder
+from .runner import Runner
+
+T = TypeVar("T")
+
+#: Copying more elements than this could hold the loop for half a millisecond.
+_HEAVY = 500_000
+#: So could reading this many from lists.
+_HEAVY_TO_READ = 15_000
+
+
+class ShapesRunner:
+    """Its tensors and parts are those of the largest size."""
+
+    def __init__(
+        self, sizes: Sizes, cuts: Mapping[str, tuple[Cut, ...]], runners: Mapping[Size, Runner]
+    ) -> None:
+        self.sizes, self._cuts, self._runners = sizes, cuts, runners
+        largest = runners[max(runners)]
+        self.inputs, self.outputs, self.parts = largest.inputs, largest.outputs, largest.parts
+        self._words = {size: sizes.words(size) for size in runners}
+        self._where = {name: f'input "{name}" of {sizes.label}' for name in sizes.shapes}
+        self._elements = {
+            size: sum(math.prod(runner.inputs[name].shape) for name in sizes.shapes)
+            for size, runner in runners.items()
+        }
+        self._is_slow_to_read = max(self._elements.values()) > _HEAVY_TO_READ
+        self._codes = {
+            size: {name: _code(fill, runner.inputs[name]) for name, fill in sizes.fills.items()}
+            for size, runner in runners.items()
+        }
+
+    async def run(
+        self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
+    ) -> tuple[dict[str, Array], Profile | None]:
+        sizes, out = self.sizes, snapshot(out)
+        if not isinstance(inputs, Mapping):
+            if len(self.inputs) > 1:  # for its error
+                return await self._runners[max(self._runners)].run(
+                    call, inputs, raw=raw, out=out, level=level
+                )
+            inputs = dict.fromkeys(self.inputs, inputs)
+        if self._is_slow_to_read and not all(isinstance(v, np.ndarray) for v in inputs.values()):
+            arrays = await _off_loop(call, self._read, snapshot(inputs))
+        else:
+            arrays = self._read(inputs)
+        lengths = sizes.measure(arrays)
+        size = sizes.fitting(lengths)
+        runner = self._runners[size]
+        words, padding = self._words[size], padding_share(lengths, size)
+        if lengths == size:
+            results, profile = await runner.run(call, arrays, raw=raw, out=out, level=level)
+        else:
+            fills = self._codes[size] if raw else None
+            if self._elements[size] > _HEAVY:
+                arrays = await _off_loop(call, sizes.pad, snapshot(arrays), size, fills)
+            else:
+                arrays = sizes.pad(arrays, size, fills)
+            results, profile = await runner.run(call, arrays, raw=raw, out=None, level=level)
+            results = await self._cut(call, results, lengths, raw, out)
+        if profile is not None:
+            profile.size, profile.padding = words, padding
+        return results, profile
+
+    def _read(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        arrays = dict(inputs)
+        for name, where in self._where.items():
+            if name in arrays:
+                arrays[name] = as_array(arrays[name], self.inputs[name], where)
+        return arrays
+
+    async def _cut(
+        self, call: Call, results: dict[str, Array], lengths: Size, raw: bool, out: Any
+    ) -> dict[str, Array]:
+        views = {
+            name: cut_back(array, self._cuts.get(name, ()), lengths)
+            for name, array in results.items()
+        }
+        targets = {} if out is None else self._targets(views, raw, out)
+        copied = (
+            one for name, one in views.items() if name in targets or not one.flags.c_contiguous
+        )
+        if sum(one.size for one in copied) <= _HEAVY:
+            return _delivered(views, targets)
+        if targets:  # the caller's memory, which nothing may write once the call has ended
+            return await compute_to_end(_delivered, views, targets, rank=call.rank)
+        return await _off_loop(call, _delivered, views, targets)
+
+    def _targets(self, views: Mapping[str, Array], raw: bool, out: Any) -> Mapping[str, Array]:
+        """`out`, checked against the shapes that this call gives."""
+        ports = [
+            Port(dataclasses.replace(self.outputs[name], shape=view.shape), name)
+            for name, view in views.items()
+        ]
+        binder = Binder(self.sizes.label, (), ports, narrow=False, batches=False)
+        return binder.bind({}, raw, out).out
+
+
+async def _off_loop(call: Call, function: Callable[..., T], *args: Any) -> T:
+    with call.interruptible():
+        return await compute(function, *args, rank=call.rank)
+
+
+def _delivered(views: Mapping[str, Array], targets: Mapping[str, Array]) -> dict[str, Array]:
+    for name, target in targets.items():
+        np.copyto(target, views[name])
+    return {
+        name: targets[name] if name in targets else np.asarray(view, order="C")
+        for name, view in views.items()
+    }
+
+
+def _code(fill: Array, info: TensorInfo) -> Array:
+    """What stands for a fill with ``raw=True``, shaped to broadcast."""
+    if not is_quantized(info):
+        return fill
+    assert info.quantization is not None
+    shape = [1] * len(info.shape)
+    if (axis := info.quantization.axis) is not None:
+        shape[axis] = info.shape[axis]
+    return to_storage(np.full(shape, fill), info, f'pad["{info.name}"]', raw=False, narrow=False)

@@ -1,0 +1,186 @@
+"""Prepares each size of a model as an ordinary model, and finds what padding does to it."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...._tasks.workers import offload
+from ....errors import InputError, ModelError
+from ... import cache
+from ..._model.checks import check_sha256
+from ..._model.model import Model, Stages, Target
+from ..._model.options import ModelOptions, Verify
+from ..._model.parts import SplitModel
+from ..._model.report import AccuracyReport, Culprit, combined, including
+from ..._model.sizes import Array, Size, SizedModel, Sizes
+from ..._model.source import ModelSource, Source
+from ..._onnx.lists import checked_lists
+from .. import child, store
+from ..build import Recipe
+from ..entry import Contents
+from ..prepare import examine, prepare
+from ..turns import Later, in_turn
+from .axes import Seen
+from .findings import VERSION, Findings, findings_of
+
+
+class _Plan(NamedTuple):
+    recipe: Recipe
+    sizes: Sizes
+    largest: dict[str, int]  # all of its dims
+    given: Sequence[dict[str, Array]]  # the user's inputs to verify with
+
+
+async def prepare_sizes(
+    source: ModelSource,
+    target: Target,
+    name: str,
+    dims: Mapping[str, Any],
+    pad: object,
+    sha256: str | None,
+    options: ModelOptions,
+    rebuild: bool,
+) -> SizedModel:
+    plan = await offload(_plan, source, target, name, dims, pad, sha256, options.verify)
+    sizes, models, stages = plan.sizes, {}, Stages()
+    for size in reversed(sizes.each()):  # the largest is the likeliest to be refused
+        verify = await offload(_verify_at, plan, size) if plan.given else options.verify
+        models[size] = model = await prepare(
+            source,
+            target,
+            dims=plan.largest | dict(zip(sizes.lists, size, strict=True)),
+            options=options._replace(verify=verify),
+            rebuild=rebuild,
+        )
+        stages += model.stages
+    with stages.timing("padding"):
+        seen = {size: _output_shapes(model) for size, model in models.items()}
+        found = await in_turn(await offload(_findings, plan, seen, options.verify is not False))
+    await offload(plan.recipe.source.check_unchanged)  # or the sizes might be of two models
+    return SizedModel(
+        sizes,
+        dict(sorted(models.items())),
+        found.cuts,
+        "hit" if all(model.cache == "hit" for model in models.values()) else "miss",
+        tuple(stages),
+        _report(plan, list(models.values()), found, options.verify),
+    )
+
+
+def _plan(
+    source: ModelSource,
+    target: Target,
+    name: str,
+    dims: Mapping[str, Any],
+    pad: object,
+    sha256: str | None,
+    verify: Verify,
+) -> _Plan:
+    found = examine(file := Source.of(source), target.soc_name)
+    if sha256 is not None:
+        check_sha256(sha256, file.sha256(), file)
+    if found.recipe is None or found.format != "ONNX":
+        raise InputError(
+            f"lists in dims are for ONNX models that are yet to be compiled, and the shapes of "
+            f"{file.label} are fixed. Load the model that it was compiled from."
+        )
+    sizes, largest = checked_lists(file.label, name, found.recipe.inputs, dims, pad)
+    dtypes = {value.name: value.dtype for value in found.recipe.inputs}
+    several = [verify] if isinstance(verify, Mapping) else verify
+    given = [
+        {key: _as_array(key, value, dtypes.get(key)) for key, value in inputs.items()}
+        for inputs in (several if isinstance(several, Sequence) else ())
+    ]
+    return _Plan(found.recipe, sizes, largest, given)
+
+
+def _as_array(name: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
+    try:
+        array = np.asarray(value)
+        return array.astype(array.dtype if dtype is None else dtype, casting="same_kind")
+    except (TypeError, ValueError) as error:
+        raise InputError(f'verify["{name}"] must be an array of {dtype}: {error}.') from None
+
+
+def _verify_at(plan: _Plan, size: Size) -> Verify:
+    """The user's inputs that this size would run, padded. With none, it is checked on samples."""
+    sizes = plan.sizes
+    its = [one for one in plan.given if sizes.fitting(sizes.measure(one)) == size]
+    return [sizes.pad(one, size) for one in its] or True
+
+
+def _output_shapes(model: Model | SplitModel) -> dict[str, tuple[Any, ...]]:
+    ports = model.outputs if isinstance(model, SplitModel) else model.graphs[0].outputs
+    return {port.info.name: port.info.shape for port in ports}
+
+
+def _findings(plan: _Plan, seen: Seen, check: bool) -> Findings | Later[Findings]:
+    recipe, sizes = plan.recipe, plan.sizes
+    if not check:
+        plain = findings_of(sizes, seen)
+        cuts = (cut for its in plain.cuts.values() for cut in its)
+        if not plain.uncut and all(cut[2:] == (1, 0, 1) for cut in cuts):
+            return plain
+    path = cache.path_of(_key(plan, seen))
+
+    def run() -> Findings:
+        if kept := store.find(path, Stages()):  # by another load, while this one waited
+            return Findings.from_bytes(b"".join(kept.main.chunks()))
+        label = recipe.source.label
+        with child.scratch_folder() as scratch:
+            arguments = recipe.source.on_disk(scratch), label, sizes, plan.largest, seen, plan.given
+            try:
+                found = child.run(scratch, f"pad {label} on the CPU", _probe, *arguments)
+            except child.CrashError as error:
+                if check:
+                    remedy = "Pass verify=False to go without that check."
+                    raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
+                return findings_of(sizes, seen, "it crashes on the CPU")
+        about = {"name": f"{recipe.source.name} (padding)", "dims": plan.largest}
+        store.keep(path, Contents(Source.of(found.to_bytes())), about, label, cache.limit())
+        return found
+
+    kept = store.find(path, Stages())
+    return Findings.from_bytes(b"".join(kept.main.chunks())) if kept else Later(path, run)
+
+
+def _probe(*arguments: Any) -> Findings:
+    from .probe import probe  # only the child imports onnx
+
+    return probe(*arguments)
+
+
+def _key(plan: _Plan, seen: Seen) -> str:
+    def digests(arrays: Mapping[str, Array]) -> dict[str, object]:
+        return {k: (v.shape, hashlib.sha256(v.tobytes()).hexdigest()) for k, v in arrays.items()}
+
+    files = [file.sha256() for file in (plan.recipe.source, *plan.recipe.weights.values())]
+    arrays = [digests(one) for one in (plan.sizes.fills, *plan.given)]
+    parts = ["padding", VERSION, files, plan.largest, plan.sizes.lists, [*seen.items()], arrays]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _report(
+    plan: _Plan, models: Sequence[Model | SplitModel], found: Findings, verify: Verify
+) -> AccuracyReport | None:
+    label = plan.recipe.source.label
+    remedy = "Cut it yourself, or call the model only at the sizes in dims"
+    uncut = [
+        Culprit("", "", f'output "{name}" keeps its padding, since {why}', remedy, "padding")
+        for name, why in found.uncut.items()
+    ]
+    if verify is False:
+        for culprit in uncut[:3]:
+            warnings.warn(f"in {label}, {culprit}", RuntimeWarning, stacklevel=1)
+        return None
+    reports = [report for model in models if (report := getattr(model, "accuracy", None))]
+    culprits = *uncut, *found.culprits
+    notes = (f"Padding is unchecked: {found.unchecked}.",) if found.unchecked else ()
+    if not (reports or culprits or notes):
+        return None
+    ours = AccuracyReport(label, "the CPU", "sample inputs", notes=notes)
+    return including(combined([*reports, ours]), *culprits)
