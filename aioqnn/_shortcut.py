@@ -70,7 +70,8 @@ async def _borrow(
                 if not shared.is_open:
                     await shared.backend.__aenter__()
                     shared.is_open = True
-        if soc is not None and soc_number(soc) != engine_of(shared.backend).driver.soc:
+        driver = engine_of(shared.backend).driver
+        if soc is not None and soc_number(soc) != driver.soc and driver.chip is None:
             raise InputError(
                 f"the graphs open on this loop use SoC {shared.backend.info.soc}, not {soc}, and "
                 "QNN keeps one SoC for a whole process. Give each the same soc=."

@@ -62,7 +62,7 @@ def _search(name: str, first: list[Path]) -> str:
     for folder in folders:
         if (folder / file).is_file():
             return str((folder / file).absolute())
-    if (found := _system_search(file)) is not None:
+    if (found := system_search(file)) is not None:
         return found
     looked = "".join(f"\n  {place}" for place in [*folders, "the system's library path"])
     if host() not in _SDK_FOLDERS:
@@ -80,7 +80,7 @@ def _search(name: str, first: list[Path]) -> str:
     raise BackendNotFoundError(f"{file} was not found. Looked in:{looked}\n{remedy}")
 
 
-def _system_search(file: str) -> str | None:
+def system_search(file: str) -> str | None:
     """Let the system's loader look, then learn where it found the file."""
     if sys.platform == "win32":
         folders = [Path(folder) for folder in os.get_exec_path()]
@@ -120,7 +120,9 @@ def expose_skels(library: str) -> None:
     folder = Path(library).parent
     places = [folder, *sorted(folder.parent.glob("hexagon-v*/unsigned"))]
     found = [str(place) for place in places if any(place.glob("libQnn*Skel.so"))]
-    # The driver splits on ";" on every OS. Ours go first: a Skel must match its library.
-    known = [entry for entry in os.environ.get("ADSP_LIBRARY_PATH", "").split(";") if entry]
-    if new := [place for place in found if place not in known]:
-        os.environ["ADSP_LIBRARY_PATH"] = ";".join(new + known)
+    # Once DSP_LIBRARY_PATH is set, the driver reads it and ignores the other.
+    for variable in {"ADSP_LIBRARY_PATH"} | ({"DSP_LIBRARY_PATH"} & os.environ.keys()):
+        # The driver splits on ";" on every OS. Ours go first: a Skel must match its library.
+        known = [entry for entry in os.environ.get(variable, "").split(";") if entry]
+        if new := [place for place in found if place not in known]:
+            os.environ[variable] = ";".join(new + known)

@@ -1,16 +1,18 @@
 """The devices and cores that a backend sees. Every function here may block."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from ..errors import InputError
+from ..errors import InputError, QnnError
 from .abi import CData, address, ffi
 from .config import Config
 from .library import Library
+from .socs import reported
 
 _PLATFORM_INFO = 1
 _ON_CHIP = 0
+_EMULATORS_SOC = 30  # what it reports, whichever chip it stands for
 
 
 class DeviceInfo(NamedTuple):
@@ -49,7 +51,7 @@ def _describe(library: Library, device: CData) -> DeviceInfo:
     return DeviceInfo(
         device.v1.deviceId,
         _core_ids(device),
-        soc=chip.socModel or None,
+        soc=reported(chip.socModel),
         architecture=chip.arch or None,
         vtcm_mb=chip.vtcmSize or None,
         signed_process=bool(chip.signedPdSupport),
@@ -59,6 +61,16 @@ def _describe(library: Library, device: CData) -> DeviceInfo:
 def list_hardware(library: Library, log: CData | None) -> tuple[DeviceInfo, ...]:
     with _devices(library, log) as devices:
         return tuple(_describe(library, device) for device in devices)
+
+
+def own_chip(library: Library, log: CData | None) -> DeviceInfo | None:
+    """The real NPU that an HTP backend describes. None on the emulator, or if it does not say."""
+    if library.name == "htp":
+        with suppress(QnnError, IndexError):  # QNN itself does without
+            chip = list_hardware(library, log)[0]
+            if not library.emulated or (chip.architecture and chip.soc != _EMULATORS_SOC):
+                return chip
+    return None
 
 
 @contextmanager

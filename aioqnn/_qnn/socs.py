@@ -7,6 +7,8 @@ from ..errors import InputError
 
 #: What the emulator imitates unless told otherwise.
 SNAPDRAGON_X_ELITE = 60
+#: What Windows can report, and write into a binary, in place of the chip.
+_DYNAMIC = 2**31 - 1
 
 _TABLE = """
 SDM865=21 SM8350=30 SM4350=31 SM7350=32 QCS410=33 SM8325=34 SM7325=35 SM8450=36 SC8280X=37
@@ -15,10 +17,12 @@ QCS6125=48 QRB4210=49 SM6450=50 QCS7230=51 SA8255=52 SXR2230P=53 SM7475=54 SM437
 SM8650=57 SSG2125P=58 SM4450=59 SC8380XP=60 SM7435=61 SA8540=62 AIC100=63 SM7550=64 SM6450Q=65
 QCS8550=66 SA8620P=67 SM8635=68 SM8750=69 SM7675=70 SM4635=71 SA8797=72 SM7635=73 SM6650=74
 SXR2330P=75 SM6475=76 QCS9100=77 QCM6690=78 IPQ9574=79 IPQ5404=80 IPQ5424=81 QCS8300=82
-QCS2290=83 SA525M=84 SM8735=85 SM7750=86 SM8850=87
+QCS2290=83 SA525M=84 SM8735=85 SM7750=86 SM8850=87 SC8480XP=88 QCS6490=93 SM8975=103 SM8950=113
+SC8340XP=120
 """
 PARTS = {name: int(number) for name, number in (row.split("=") for row in _TABLE.split())}
 
+# Products, and parts that QNN compiles for as another, as AI Hub's list of chipsets has them.
 _PRODUCTS = {
     "Snapdragon 888": "SM8350",
     "Snapdragon 8 Gen 1": "SM8450",
@@ -31,20 +35,48 @@ _PRODUCTS = {
     "Snapdragon 8cx Gen 3": "SC8280X",
     "Snapdragon X Elite": "SC8380XP",
     "Snapdragon X Plus": "SC8380XP",
-    "QCS6490": "SM7325",
-    "QCM6490": "SM7325",
+    "Snapdragon X Plus 8-Core": "SC8340XP",
+    "Snapdragon X2 Elite": "SC8480XP",
+    "Snapdragon 778G": "SM7325",
+    "Snapdragon 7 Gen 4": "SM7750",
+    "Snapdragon 8 Elite Gen 6": "SM8950",
+    "Snapdragon 8 Elite Extreme Gen 6": "SM8975",
+    "SM8750-AC": "SM8750",
+    "SM8850-AD": "SM8850",
+    "QCM6490": "QCS6490",
+    "RB3 Gen 2": "QCS6490",
     "QCS9075": "QCS9100",
+    "IQ-9075": "QCS9100",
+    "QCS8275": "QCS8300",
+    "IQ-8275": "QCS8300",
+    "QCS8550 (Proxy)": "SM8550",
+    "QCS8450": "SM8450",
+    "QCS5121": "SC8380XP",
+    "IQ-X5121": "SC8380XP",
+    "QCS7181": "SC8380XP",
+    "IQ-X7181": "SC8380XP",
+    "Q-6690": "QCM6690",
+    "QCS7790": "SM7750",
+    "Q-7790": "SM7750",
+    "QCS8750": "SM8750",
+    "Q-8750": "SM8750",
+    "SA7255P": "SA8620P",
+    "SA8255P": "SA8255",
+    "SA8295P": "SA8295",
+    "SA8650P": "SA8255",
+    "SA8775P": "SA8255",
 }
 
 #: The chips of each Hexagon version, as the binaries of QAIRT 2.51 say. The first stands for it.
 _BY_ARCHITECTURE = {
-    68: "SM8350 SM7350 SM8325 SM7325 SC8280X SM7315 SA8295 SA8540 AIC100",
+    68: "SM8350 SM7350 SM8325 SM7325 SC8280X SM7315 SA8295 SA8540 AIC100 QCS6490",
     69: "SM8450 SM7450 SM8475 SXR2230P SM7475",
     73: "SC8380XP SM8550 SXR1230P SSG2115P SM6450 SA8255 SSG2125P SM7435 SM7550 QCS8550 SM8635 "
-    "SM7675 SM7635 SM6650 SM6475 QCS9100 QCM6690 SM8735 SM7750",
+    "SM7675 SM7635 SM6650 SM6475 QCS9100 QCM6690 SM8735 SM7750 SC8340XP",
     75: "SM8650 SA8620P QCS8300",
     79: "SM8750 SXR2330P",
-    81: "SM8850 SA8797",
+    81: "SM8850 SA8797 SC8480XP",
+    85: "SM8975 SM8950",
 }
 _ARCHITECTURES = {
     PARTS[part]: version for version, parts in _BY_ARCHITECTURE.items() for part in parts.split()
@@ -60,13 +92,15 @@ def soc_with(architecture: int) -> int | None:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"snapdragon|[\s_-]", "", name.lower())
+    """AI Hub has many spellings: "qualcomm-snapdragon-x-elite", "Snapdragon X Elite CRD"."""
+    bare = re.sub(r"qualcomm|snapdragon|dragonwing|[\s_()®™-]", "", name.lower())
+    return re.sub(r"(forgalaxy)?(mobile|crd|qrd|adp|evk|mtp|visionkit)?$", "", bare)
 
 
 def soc_number(soc: int | str) -> int:
     """QNN's number for a part name (``"SM8650"``), a product name or a number."""
-    if isinstance(soc, str) and soc.strip().isdecimal():
-        soc = int(soc)
+    if isinstance(soc, str) and (number := re.fullmatch(r"(?i)\s*(?:soc\s*)?(\d{1,20})\s*", soc)):
+        soc = int(number[1])
     if isinstance(soc, int) and not isinstance(soc, bool) and 0 < soc < 2**31:
         return soc  # chips newer than the table work by number
     names = PARTS | {product: PARTS[part] for product, part in _PRODUCTS.items()}
@@ -83,3 +117,17 @@ def soc_number(soc: int | str) -> int:
 def soc_name(number: int) -> str:
     """The part name for one of QNN's SoC numbers."""
     return next((name for name, known in PARTS.items() if known == number), f"SoC {number}")
+
+
+def reported(number: int) -> int | None:
+    """The SoC in a device's or a binary's description, or None if that names no chip."""
+    return number if 0 < number < _DYNAMIC else None
+
+
+def described(soc: int | None, architecture: int | None) -> str:
+    """A chip, for an error that compares two."""
+    named = soc in PARTS.values()
+    architecture = architecture or architecture_of(soc or 0)
+    facts = [f"SoC {soc}"] * named + [f"Hexagon v{architecture}"] * bool(architecture)
+    name = soc_name(soc) if soc else "a SoC that does not give its number"
+    return f"{name} ({', '.join(facts)})" if facts else name

@@ -11,6 +11,7 @@ from ..errors import (
 NOT_SUPPORTED = 1000
 RESTARTED = 1007
 FATAL = 1011
+CANNOT_START = 4000
 BACKEND_NOT_SUPPORTED = 4003
 NO_SUCH_OP = 4005
 SAVER_HAS_NO_ANSWER = 4950
@@ -20,14 +21,16 @@ ABORTED = 6031
 TIMED_OUT = 6033
 ALREADY_REGISTERED = 8002
 SIGNAL_IDLE = 9001
+INVALID_DEVICE_CONFIG = 14001
 
 _SEE_LOG = "The backend's log usually says more: set the aioqnn.qnn logger to DEBUG"
-_REPORT = "This is a fault in aioqnn or the backend: report it with the output of `aioqnn doctor`"
+# `doctor` is named in sentences of its own, which that command leaves out.
+_REPORT = "This is a fault in aioqnn or the backend: report it. Add the output of `aioqnn doctor`"
 _SKEL = (
-    "Check that the Skel libraries of this SDK are in a folder on ADSP_LIBRARY_PATH, "
-    "and run `aioqnn doctor`"
+    "Check that the Skel libraries of this SDK are in a folder on ADSP_LIBRARY_PATH (on "
+    "DSP_LIBRARY_PATH, if that is set), and that this user may open the NPU. Run `aioqnn doctor`"
 )
-_DRIVER = "Check that this machine has the device and its driver, with `aioqnn doctor`"
+_DRIVER = "Check that this machine has the device and its driver. Run `aioqnn doctor`"
 _REBUILD = "Compile the model again with this SDK, for this backend and SoC"
 _OP = "Check the op's inputs, types and parameters against the backend's op definitions"
 _CUSTOM_OPS = f"If the model has custom ops, give Backend(op_packages=...). {_SEE_LOG}"

@@ -7,6 +7,7 @@ from ..errors import BackendNotFoundError, ModelError, UnsupportedError
 from .abi import CData, ffi, text, version
 from .discovery import BACKEND_IDS
 from .library import Table, providers
+from .socs import reported
 from .tensors import NativeTensor, read_tensors
 
 
@@ -24,6 +25,7 @@ class BinaryInfo(NamedTuple):
     architecture: int | None  # the Hexagon version: 73 for v73
     graphs: tuple[GraphInfo, ...]
     updatable: bool = False  # whether a graph has tensors that a binary section can change
+    shares_weights: bool = False  # whether an HTP binary's graphs keep one copy between them
 
 
 def _check_version(what: str, number: int) -> None:
@@ -45,6 +47,15 @@ def read_graph_info(struct: CData) -> GraphInfo:
     )
 
 
+def _shares_weights(struct: CData) -> bool:
+    graph, second = struct.graphInfoV3, "QnnHtpSystemContext_GraphBlobInfoV2_t"
+    start = ffi.sizeof("QnnHtpSystemContext_GraphBlobInfo_t")
+    if struct.version < 3 or graph.graphBlobInfoSize < start + ffi.sizeof(second):
+        return False
+    blob = ffi.cast(f"{second} *", ffi.cast("char *", graph.graphBlobInfo) + start)
+    return bool(graph.graphBlobInfo and blob.version == 2 and blob.sharedWeightsSize)
+
+
 def read_binary_info(struct: CData) -> BinaryInfo:
     """Copy a ``QnnSystemContext_BinaryInfo_t`` of any version."""
     _check_version("binary", struct.version)
@@ -53,7 +64,7 @@ def read_binary_info(struct: CData) -> BinaryInfo:
         info = struct.contextBinaryInfoV1
     else:
         info = struct.contextBinaryInfoV3
-        soc = info.socModel or None
+        soc = reported(info.socModel)
         blob = ffi.cast("QnnHtpSystemContext_ContextBlobInfo_t *", info.contextMetadata)
         whole = blob and info.contextMetadataSize >= ffi.sizeof(ffi.typeof(blob).item)
         if info.backendId == BACKEND_IDS["htp"] and whole and blob.version == 1:
@@ -67,6 +78,7 @@ def read_binary_info(struct: CData) -> BinaryInfo:
         architecture=architecture,
         graphs=tuple(map(read_graph_info, graphs)),
         updatable=any(one.version > 1 and one.graphInfoV2.numUpdateableTensors for one in graphs),
+        shares_weights=info.backendId == BACKEND_IDS["htp"] and any(map(_shares_weights, graphs)),
     )
 
 

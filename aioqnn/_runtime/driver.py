@@ -1,16 +1,15 @@
 """A backend's own native handles. Making and closing one blocks, under the library's lock."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from .._dispatch import logs
 from .._dispatch.call_modes import CallMode, CallModes
 from .._dispatch.core import ABORT, NO_SIGNAL, TIMEOUT, Seat
-from .._qnn import discovery, handles, hardware, properties
+from .._qnn import diagnosis, discovery, handles, hardware, properties
 from .._qnn.abi import CData
 from .._qnn.library import Library
 from .._qnn.properties import EXECUTE_ASYNC_SIGNAL, EXECUTE_SIGNAL, FINALIZE_SIGNAL, LOAD_SIGNAL
-from ..errors import QnnError
 from ..options._settings import Settings
 from ..signal._pool import SignalPool
 from . import process
@@ -52,29 +51,25 @@ class Driver:
     def _open(self, soc: int | None, seats: int) -> None:
         library, settings = self.library, self.settings
         self.log = self._own("log", handles.create_log(library, logs.callback(), logs.level()))
-        backend = handles.create_backend(library, self.log, settings.backend_configs())
-        self.backend = self._own("backend", backend)
-        self._open_device(soc)
+        #: The real NPU, which compiles for itself whatever SoC it is asked for.
+        self.chip = hardware.own_chip(library, self.log)
+        self.emulated = library.emulated and self.chip is None
+        self.soc = self.chip.soc if self.chip else soc if self.emulated else None
+        with diagnosis.explaining(library, self.chip, soc):
+            backend = handles.create_backend(library, self.log, settings.backend_configs())
+            self.backend = self._own("backend", backend)
+            self._open_device(soc if self.emulated else None)
         self.signals = SignalPool(library, backend, seats)
         self._undo.callback(self.signals.close)
         self.seats = [self._seat(index) for index in range(seats)]
 
     def _open_device(self, soc: int | None) -> None:
         library, settings = self.library, self.settings
-        self.soc = soc or self._own_soc()
-        if process.soc_was_claimed(library):
-            soc = self.soc  # left unsaid, an earlier backend's choice would stay in force
-        if self.soc:
-            self._undo.enter_context(process.soc_claimed(library, self.soc))
+        if soc:
+            self._undo.enter_context(process.soc_claimed(library, soc))
         with hardware.placement(library, self.log, *settings.placement) as chosen:
             configs = settings.device_configs(library.api_version, soc) + chosen
             self.device = self._own("device", handles.create_device(library, self.log, configs))
-
-    def _own_soc(self) -> int | None:
-        if self.library.name == "htp":
-            with suppress(QnnError, IndexError):  # QNN itself does without
-                return hardware.list_hardware(self.library, self.log)[0].soc
-        return None
 
     def find_system_library(self) -> str:
         """Blocks the first time."""

@@ -6,14 +6,16 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from .._dispatch.core import Plan
-from .._qnn import handles, memory, properties
+from .._qnn import diagnosis, handles, memory, properties
 from .._qnn.abi import CData, address
 from .._qnn.config import Config
+from .._qnn.system import open_system
 from .._qnn.tensors import NativeTensor
 from ..errors import (
     AbortedError,
     ClosedError,
     DeviceLostError,
+    ModelError,
     QnnError,
     TimedOutError,
     UnsupportedError,
@@ -147,7 +149,13 @@ class NativeContext:
             )
 
         with self.source() as binary:
-            self._adopt(self._with_priority(load, configs))
+            try:
+                self._adopt(self._with_priority(load, configs))
+            except ModelError as error:
+                if driver.chip is None:
+                    raise
+                info = open_system(driver.find_system_library()).binary_info(binary)
+                raise diagnosis.with_both_chips(error, info, driver.chip) from None
         try:
             found = [handles.retrieve_graph(library, self.handle, one.name) for one in self.graphs]
             if library.supports(properties.FINALIZE_AFTER_LOAD):

@@ -1,6 +1,7 @@
 """Opening a backend: its handles and queue, then its op packages, probes and power mode."""
 
 import os
+import warnings
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,7 +9,7 @@ from .._dispatch.dispatcher import Dispatcher, window
 from .._qnn import packages
 from .._qnn.discovery import find_library
 from .._qnn.library import Library, open_library
-from .._qnn.socs import soc_name
+from .._qnn.socs import described, soc_name
 from .._tasks.loops import current_loop
 from .._tasks.workers import import_loop_support, offload
 from .._telemetry.recorder import Recorder
@@ -61,6 +62,7 @@ async def open_backend(request: Request) -> Opened:
     closer = Closer(engine)
     await offload(_open_handles, engine, closer, request, discard=lambda _: closer.shut_down())
     try:
+        _warn_of_other_soc(engine.driver, request.soc)
         info = engine.info
         engine.recorder = Recorder(
             request.tracing,
@@ -107,9 +109,21 @@ def _open_handles(engine: Engine, closer: Closer, request: Request) -> None:
         sdk_version=library.build_id,
         api_version=library.api_version,
         soc=soc_name(driver.soc) if driver.soc else None,
-        emulated=library.emulated,
+        emulated=driver.emulated,
         dispatcher=engine.dispatcher.core.name,
     )
+
+
+def _warn_of_other_soc(driver: Driver, given: int | str | None) -> None:
+    asked, chip = driver.settings.asked_soc(given), driver.chip
+    if asked and chip and chip.soc not in (None, asked):
+        warnings.warn(
+            f"soc= asks for {soc_name(asked)}, and is ignored: a device compiles only for itself, "
+            f"and this is {described(chip.soc, chip.architecture)}. To compile for another chip, "
+            "use an x86-64 machine.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _runs_one_at_a_time(library: Library) -> bool:

@@ -67,11 +67,6 @@ def soc_claimed(library: Library, soc: int) -> Iterator[None]:
         claims.pop()
 
 
-def soc_was_claimed(library: Library) -> bool:
-    """If so the library may have kept an earlier backend's SoC as its default."""
-    return library.identity in _claims
-
-
 def _after_fork() -> None:
     global _forked
     _forked = _used

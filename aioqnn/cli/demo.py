@@ -36,11 +36,15 @@ def demo(
     backend: BackendOption = "htp", soc: SocOption = None, as_json: JsonOption = False
 ) -> None:
     """Run two small models, check them and draw their ops."""
-    models = [demo_models.edge_detector(CALLS), demo_models.spectrogram(CALLS)]
 
     async def work() -> tuple[aioqnn.BackendInfo, list[_Result]]:
         async with aioqnn.Backend(backend, soc=soc, profile="detailed") as opened:
             with terminal.progress("Compiling and running two models"):
+                quantized = await _has_only_integers(opened)
+                makers = demo_models.edge_detector, demo_models.spectrogram
+                models = [make(CALLS, quantized) for make in makers]
+                if quantized and not as_json:
+                    terminal.say("This chip has only integers, so the models are quantized.")
                 graphs = await asyncio.gather(*(_load(opened, model) for model in models))
                 return opened.info, await asyncio.gather(*map(_run, graphs, models))
 
@@ -53,6 +57,21 @@ def demo(
         _draw(info, results, trace_id)
     if not all(result.correct for result in results):
         raise typer.Exit(Status.FINDING)
+
+
+async def _has_only_integers(backend: aioqnn.Backend) -> bool:
+    """Asked of the backend, since no table has every chip."""
+    if backend.info.name != "htp":
+        return backend.info.name in ("dsp", "hta")
+    async with await backend.create_context(name="floats") as context:
+        builder, shape = context.builder("floats"), (8, 8)
+        operands = [builder.input(name, shape, np.float32) for name in "ab"]
+        try:
+            builder.node("MatMul", operands, builder.output("y", shape, np.float32))
+            await builder.finalize()
+        except aioqnn.GraphError:
+            return True
+    return False
 
 
 async def _load(backend: aioqnn.Backend, model: DemoModel) -> aioqnn.Graph:

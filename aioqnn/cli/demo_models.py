@@ -14,6 +14,7 @@ Array = NDArray[Any]
 HEIGHT, WIDTH = 48, 72
 LUMA = np.array([0.299, 0.587, 0.114])
 SAMPLES, WINDOW, HOP = 2208, 64, 32
+_STEP = 4 / 2**16  # of a quantized value: all lie between -2 and 2
 BINS, FRAMES = WINDOW // 2 + 1, (SAMPLES - WINDOW) // HOP + 1
 
 
@@ -25,7 +26,7 @@ class DemoModel(NamedTuple):
     reference: Callable[[Array], Array]
 
 
-def edge_detector(count: int) -> DemoModel:
+def edge_detector(count: int, quantized: bool = False) -> DemoModel:
     smooth = np.array([1, 2, 1]) / 4
     sobel = np.outer(smooth, [-1, 0, 1])
     model = _to_onnx(
@@ -36,6 +37,7 @@ def edge_detector(count: int) -> DemoModel:
         ("sobel", "Conv", ["blur", np.stack([sobel, sobel.T])[:, None]], {}),
         ("steepness", "Abs", ["sobel"], {}),
         ("both_directions", "Conv", ["steepness", np.ones((1, 2, 1, 1))], {}),
+        quantized=quantized,
     )
     frames = [_camera_frame(index / count) for index in range(count)]
     return DemoModel("edges", "Sobel edges of a rolling ball", model, frames, _edges)
@@ -61,7 +63,7 @@ def _edges(frame: Array) -> Array:
     return np.asarray(abs(across) + abs(down))[None, None]
 
 
-def spectrogram(count: int) -> DemoModel:
+def spectrogram(count: int, quantized: bool = False) -> DemoModel:
     """A short-time Fourier transform is a strided convolution with windowed waves."""
     angles = 2 * np.pi * np.outer(np.arange(BINS), np.arange(WINDOW)) / WINDOW
     window = np.hanning(WINDOW) * 4 / WINDOW
@@ -75,6 +77,7 @@ def spectrogram(count: int) -> DemoModel:
         ("imag_squared", "Mul", ["fourier_imag", "fourier_imag"], {}),
         ("power", "Add", ["real_squared", "imag_squared"], {}),
         ("magnitude", "Sqrt", ["power"], {}),
+        quantized=quantized,
     )
     clips = [_siren(index / count) for index in range(count)]
     return DemoModel("spectrogram", "Spectrogram of a siren", model, clips, _spectrogram)
@@ -95,7 +98,8 @@ _Node = tuple[str, str, list[str | Array], dict[str, Any]]
 _Tensor = tuple[str, tuple[int, ...]]
 
 
-def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node) -> bytes:
+def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node, quantized: bool) -> bytes:
+    """With `quantized` it is a QDQ model, of 16-bit values and 8-bit weights."""
     try:
         from onnx import TensorProto, helper, numpy_helper
     except ImportError:
@@ -105,19 +109,45 @@ def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node) -> bytes:
         ) from None
 
     nodes, weights = [], []
+
+    def constant(name: str, value: Any, dtype: Any = np.float32) -> str:
+        weights.append(numpy_helper.from_array(np.asarray(value).astype(dtype), name))
+        return name
+
+    def add(op_type: str, inputs: list[str], name: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(op_type, inputs, [name], name=name, **attributes))
+        return name
+
+    def rounded(name: str) -> str:
+        if not quantized:
+            return name
+        codes = [constant(f"{name}_scale", _STEP), constant(f"{name}_zero", 2**15, np.uint16)]
+        stored = add("QuantizeLinear", [name, *codes], f"{name}_q")
+        return add("DequantizeLinear", [stored, *codes], f"{name}_dq")
+
+    def kernel(name: str, values: Array) -> str:
+        if not quantized:
+            return constant(name, values)
+        scale = abs(values).max() / 124  # a multiple of 4 keeps halves and quarters exact
+        stored = constant(f"{name}_q", np.rint(values / scale), np.int8)
+        codes = [constant(f"{name}_scale", scale), constant(f"{name}_zero", 0, np.int8)]
+        return add("DequantizeLinear", [stored, *codes], name)
+
+    values = {source[0]: rounded(source[0])}
     for name, op_type, operands, attributes in steps:
-        names = [each if isinstance(each, str) else f"{name}_weights" for each in operands]
-        weights += [
-            numpy_helper.from_array(each.astype(np.float32), f"{name}_weights")
+        inputs = [
+            values[each] if isinstance(each, str) else kernel(f"{name}_weights", each)
             for each in operands
-            if not isinstance(each, str)
         ]
-        nodes.append(helper.make_node(op_type, names, [name], name=name, **attributes))
+        values[name] = rounded(add(op_type, inputs, name, **attributes))
     nodes[-1].output[0] = result[0]
     first, last = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
         for name, shape in (source, result)
     )
     graph = helper.make_graph(nodes, result[0], [first], [last], weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    opset, version = (21, 10) if quantized else (17, 8)  # 16-bit codes came with opset 21
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=version
+    )
     return bytes(model.SerializeToString())

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +26,7 @@ T = TypeVar("T")
 
 _PACKAGES = "numpy anyio cffi opentelemetry-api opentelemetry-sdk onnx onnxruntime onnxruntime-qnn"
 # Never OTEL_*, whose headers hold secrets.
-_VARIABLES = ("AIOQNN_", "QNN_SDK_ROOT", "QAIRT_SDK_ROOT", "ADSP_LIBRARY_PATH")
+_VARIABLES = ("AIOQNN_", "QNN_SDK_ROOT", "QAIRT_SDK_ROOT", "ADSP_LIBRARY", "DSP_LIBRARY")
 _COLOURS = {"ok": "green", "not offered": "yellow", "failed": "bold red"}
 
 
@@ -58,14 +59,14 @@ def doctor(
             opening = probes.in_backend, probes.describe, backend, soc
             report["backend"] = await in_child("open the backend", *opening)
         except aioqnn.QnnError as error:
-            report["error"] = str(error)
+            report["error"] = _told(error)
             return Status.UNAVAILABLE if isinstance(error, child.CrashError) else status_of(error)
         status = Status.OK
         for name, check in probes.CHECKS.items():
             try:
                 finding = await in_child(f"check {name}", probes.in_backend, check, backend, soc)
             except aioqnn.QnnError as error:
-                finding = probes.Finding("failed", str(error))
+                finding = probes.Finding("failed", _told(error))
             report["checks"][name] = finding._asdict()
             status = Status.FINDING if finding.result == "failed" else status
         return status
@@ -73,6 +74,11 @@ def doctor(
     status = running.run(examine())
     (terminal.print_json if as_json else _print_text)(_without_home(report))
     raise typer.Exit(status)
+
+
+def _told(error: aioqnn.QnnError) -> str:
+    """An error without its advice to run this command."""
+    return re.sub(r"(?<=\.) [^.\n]*`aioqnn doctor`[^.\n]*\.", "", str(error))
 
 
 def _surroundings() -> dict[str, Any]:
@@ -111,11 +117,12 @@ def _print_text(report: dict[str, Any]) -> None:
     facts |= {f"{name} library": path for name, path in report["libraries"].items()}
     if about := report["backend"]:
         twin = " (the C core is not built, or AIOQNN_DISPATCH turns it off)"
+        hexagon = f", Hexagon v{about['architecture']}" if about["architecture"] else ""
         facts |= {
             "system library": about["system_library"] or "missing: no model file can be loaded",
             "backend": f"{about['name']}, from {about['path']}",
             "SDK": f"{about['sdk_version']} (API {terminal.dotted(about['api_version'])})",
-            "SoC": (about["soc"] or "unknown") + (", emulated" if about["emulated"] else ""),
+            "SoC": (about["soc"] or "unknown") + (", emulated" if about["emulated"] else hexagon),
             "dispatcher": about["dispatcher"] + (twin if about["dispatcher"] == "python" else ""),
             "offers": ", ".join(name for name, has in about["capabilities"].items() if has),
         }

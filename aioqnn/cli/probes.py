@@ -45,7 +45,8 @@ def in_backend(
 
 async def describe(backend: aioqnn.Backend) -> dict[str, Any]:
     about = dataclasses.asdict(backend.info)
-    about["system_library"] = None
+    chip = engine_of(backend).driver.chip
+    about |= {"architecture": chip and chip.architecture, "system_library": None}
     with suppress(aioqnn.BackendNotFoundError):
         about["system_library"] = discovery.find_system_library(beside=backend.info.path)
     return about | {"capabilities": dataclasses.asdict(backend.capabilities)}

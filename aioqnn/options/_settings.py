@@ -89,14 +89,19 @@ class Settings(NamedTuple):
     def _get(self, name: str) -> Any:
         return getattr(self.options, name, None)
 
-    def chosen_soc(self, library: Library, given: int | str | None) -> int | None:
-        """The SoC that `soc=` and these options ask for. None is the device's own."""
+    def asked_soc(self, given: int | str | None) -> int | None:
+        """The SoC that `soc=` and these options name, if any."""
         named: int | None = self._get("soc")
         soc = named if given is None else socs.soc_number(given)
         if soc and named and soc != named:
             raise InputError(
                 f"soc= is {soc_name(soc)} and the options say {soc_name(named)}. Give one."
             )
+        return soc
+
+    def chosen_soc(self, library: Library, given: int | str | None) -> int | None:
+        """The SoC to compile for. None is the device's own."""
+        soc = self.asked_soc(given)
         if library.name != "htp":
             if soc:
                 raise InputError(

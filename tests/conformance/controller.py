@@ -29,7 +29,7 @@ MODES = ("blocking", "blocking-signals", "async", "async-signals")
 _SETTINGS = (
     *("execute_async", "abort_signals", "timeout_signals", "refuse_signals"),
     *("depth", "width", "early", "sweep", "memory", "sections", "op_packages", "journaling"),
-    "hollow",
+    *("hollow", "soc", "architecture"),
 )
 _GAUGES = (
     *("calls", "most_calls", "executions", "most_executions"),
@@ -98,6 +98,10 @@ class Conformance:
         for name, value in settings.items():
             self._call("store", self._word("settings", _SETTINGS.index(name)), value)
             self.claim(*_CLAIMED_WITH.get(name, ()), value=bool(value))
+
+    def device(self, soc, architecture):
+        """Describe a real chip, by QNN's number and its Hexagon version, and so be no emulator."""
+        self.set(soc=soc, architecture=architecture)
 
     def hollow(self, latency=0.0):
         """Be a device that costs no CPU: each execution sleeps `latency` seconds and computes

@@ -97,7 +97,8 @@ def test_constants(abi):
     assert {code: constants[f"QNN_{name}"] for code, (name, *_) in status.CODES.items()} == {
         code: code for code in status.CODES
     }
-    assert {name: constants[f"QNN_SOC_MODEL_{name}"] for name in socs.PARTS} == socs.PARTS
+    listed = {name: number for name, number in socs.PARTS.items() if number <= 87}  # in API 2.32
+    assert {name: constants[f"QNN_SOC_MODEL_{name}"] for name in listed} == listed
     for name, number in discovery.BACKEND_IDS.items():
         assert constants[f"QNN_BACKEND_ID_{name.upper()}"] == number
     for number, dtype in tensors.PLAIN_TYPES.items():

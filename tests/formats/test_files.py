@@ -203,7 +203,7 @@ async def test_a_binary_for_another_backend_sdk_or_soc(compiled, target):
     for change, sides in (
         ({"backend": "cpu", "backend_id": 3}, "for the HTP backend, and this is the CPU backend"),
         ({"build_id": "v2.9.0.1"}, f"QAIRT {target.build_id}, which is newer than .* v2.9.0.1"),
-        ({"emulated": False, "soc": 57}, r"for SC8380XP \(SoC 60\), and this device is SM8650"),
+        ({"emulated": False, "soc": 93}, r"for SC8380XP \(SoC 60.* this device is QCS6490"),
     ):
         with pytest.raises(ModelError, match=sides):
             await prepare(path, target._replace(**change))

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from aioqnn import ModelError
 from aioqnn.formats import prepare
-from aioqnn.formats._model import recognise
+from aioqnn.formats._model import zips
 from aioqnn.formats._onnx import reader, wire
 from tests.formats.parsers import parse
 from tests.support import models
@@ -119,10 +119,10 @@ async def test_only_the_end_of_a_zip_is_read(target, monkeypatch):
     with zipfile.ZipFile(data, "w") as archive:
         for number in range(20):
             archive.writestr(f"{number}.onnx", bytes(1000))
-    monkeypatch.setattr(recognise, "MAX_ZIP_DIRECTORY", 2000)
+    monkeypatch.setattr(zips, "MAX_DIRECTORY", 2000)
     with pytest.raises(ModelError, match=r"model files in it: 0\.onnx"):
         await prepare(data.getvalue(), target)
-    monkeypatch.setattr(recognise, "MAX_ZIP_DIRECTORY", 500)
+    monkeypatch.setattr(zips, "MAX_DIRECTORY", 500)
     with pytest.raises(ModelError, match="list of files is over the limit"):
         await prepare(data.getvalue(), target)
 

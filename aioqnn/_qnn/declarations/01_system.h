@@ -10,11 +10,15 @@ typedef struct {
     QnnSystemContext_GraphInfoV1_t _v1; uint32_t numUpdateableTensors; void *updateableTensors;
 } QnnSystemContext_GraphInfoV2_t;
 typedef struct {
+    QnnSystemContext_GraphInfoV2_t _v2; uint32_t graphBlobInfoSize; void *graphBlobInfo;
+    uint32_t startOpIndex, endOpIndex;
+} QnnSystemContext_GraphInfoV3_t;
+typedef struct {
     uint32_t version;
     union {
         QnnSystemContext_GraphInfoV1_t graphInfoV1; QnnSystemContext_GraphInfoV2_t graphInfoV2;
+        QnnSystemContext_GraphInfoV3_t graphInfoV3;
     };
-    uint64_t _later[3];
 } QnnSystemContext_GraphInfo_t;
 
 /* Version 2 of a binary's description begins with version 1. Version 3 does not. */
@@ -39,6 +43,12 @@ typedef struct {
         QnnSystemContext_BinaryInfoV3_t contextBinaryInfoV3;
     };
 } QnnSystemContext_BinaryInfo_t;
+
+/* In a graph's blob, version 2 comes after version 1. */
+typedef struct { uint32_t version; uint64_t _v1[4]; } QnnHtpSystemContext_GraphBlobInfo_t;
+typedef struct {
+    uint32_t version; uint64_t _sizes[7], sharedWeightsSize;
+} QnnHtpSystemContext_GraphBlobInfoV2_t;
 
 typedef struct { uint32_t dspArch; } QnnHtpSystemContext_ContextBlobInfoV1_t;
 typedef struct {

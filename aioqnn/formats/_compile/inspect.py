@@ -12,9 +12,10 @@ from ...errors import ModelError
 from ...tensor import TensorInfo
 from .._model.checks import backend_name
 from .._model.interface import Port
-from .._model.model import Model
+from .._model.model import Model, Stages
 from .._model.parts import Part, SplitModel, binaries_of, parts_of
-from .._model.source import ModelSource, Source
+from .._model.source import ModelSource
+from .given import model_in
 from .prepare import Found, Prepared, examine
 from .turns import in_turn
 
@@ -63,7 +64,7 @@ async def inspect(source: ModelSource) -> ModelInfo:
 
 
 def _compiled(given: ModelSource) -> tuple[Found, Prepared]:
-    source = Source.of(given)
+    source, _ = model_in(given, None, Stages())
     found = examine(source, None)
     if found.recipe:
         from .._onnx.dims import dimension_names

@@ -41,16 +41,25 @@ def find(path: Path, stages: Stages) -> Contents | None:
     return found
 
 
-def keep(path: Path, contents: Contents, about: dict[str, Any], label: str, limit: int) -> Contents:
+def keep(
+    path: Path,
+    contents: Contents,
+    about: dict[str, Any],
+    label: str,
+    limit: int,
+    *,
+    unpacked: bool = False,
+) -> Contents:
     """Write the entry, and give its contents: from there if it can, or else from memory."""
     try:
         cache.trim(max(limit - contents.size, 1))  # not to 0, which would take others' locks too
         checksum = entry.write(path, contents, about)
         cache.trim(max(limit, 1), keep=path)
     except (OSError, ModelError) as error:
+        done, do = ("unpacked", "unpack") if unpacked else ("compiled", "compile")
         warnings.warn(
-            f"{label} was compiled but cannot be kept in {path.parent} "
-            f"({getattr(error, 'strerror', error)}), so every load will compile it again. "
+            f"{label} was {done} but cannot be kept in {path.parent} "
+            f"({getattr(error, 'strerror', error)}), so every load will {do} it again. "
             "Make room there, or set AIOQNN_CACHE_DIR to a folder that can be written.",
             RuntimeWarning,
             stacklevel=1,

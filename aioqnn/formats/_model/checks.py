@@ -3,7 +3,7 @@
 import re
 
 from ..._qnn.discovery import BACKEND_IDS
-from ..._qnn.socs import soc_name
+from ..._qnn.socs import architecture_of, described
 from ..._qnn.system import BinaryInfo, open_system
 from ..._words import DOWNLOAD_AGAIN
 from ...errors import InputError, ModelError
@@ -46,12 +46,22 @@ def check_fits(info: BinaryInfo, label: str, target: Target) -> None:
             f"{target.build_id} of {target.library}. Upgrade Qualcomm's libraries "
             "(`pip install -U onnxruntime-qnn`), or compile the model with these."
         )
-    if not target.emulated and info.soc and target.soc and info.soc != target.soc:
-        theirs, ours = soc_name(info.soc), soc_name(target.soc)
-        raise ModelError(
-            f"{label} was compiled for {theirs} (SoC {info.soc}), and this device is {ours} "
-            f"(SoC {target.soc}). Get or compile the model for {ours}."
-        )
+    if target.emulated:
+        if target.loads and info.shares_weights:
+            raise ModelError(
+                f"{label} has weights that its graphs share, and Qualcomm's emulator cannot load "
+                "those. Load it on an NPU, or compile the model without weight sharing."
+            )
+    # Chips of one Hexagon version have many numbers, so the number decides nothing. One that the
+    # table lacks is left to QNN.
+    elif known := architecture_of(target.soc or 0):
+        needed = info.architecture or architecture_of(info.soc or 0)
+        if needed and needed > (target.architecture or known):
+            raise ModelError(
+                f"{label} was compiled for {described(info.soc, needed)}, and this device is "
+                f"{described(target.soc, target.architecture)}, which is older. Get or compile "
+                f"the model for {target.soc_name}."
+            )
 
 
 def check_sha256(expected: object, actual: str, source: Source) -> None:

@@ -33,6 +33,8 @@ class Target(NamedTuple):
     soc: int | None
     settings: "Settings"
     op_packages: tuple["OpPackage", ...] = ()
+    loads: bool = False  # or the model is only compiled
+    architecture: int | None = None  # a real device's Hexagon version, if it says
 
     @property
     def soc_name(self) -> str | None:

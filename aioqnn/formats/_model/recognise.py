@@ -1,7 +1,7 @@
 """Tells from its content what a file is, and what to do with one that is not a model."""
 
-import io
 import re
+import struct
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
@@ -11,9 +11,7 @@ from .source import point_at_models
 
 Format: TypeAlias = Literal["context binary", "ONNX", "DLC", "model library"]
 
-#: The most that is read of a ZIP's directory: about 40,000 files.
-MAX_ZIP_DIRECTORY = 4 << 20
-
+_ZIP = b"PK\x03\x04", b"PK\x05\x06"
 _TO_ONNX = "Export the model to ONNX, and load that."
 _UNPACK = "Unpack it, and load the model file in it."
 
@@ -59,9 +57,10 @@ def recognise(view: memoryview, label: str, wanted_soc: str | None = None) -> Fo
     # Every context binary seen starts with a small version, in big-endian words.
     if len(head) >= 8 and head[:3] == head[4:7] == b"\0\0\0" and head[3]:
         return "context binary"
+    _refuse_qualcomms_others(view, label)
     if head.startswith((b"\x7fELF", b"MZ")):
         return "model library"
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+    if head.startswith(_ZIP):
         return _recognise_zip(view, label, wanted_soc)
     _refuse(_OTHERS, head, label)
     if re.fullmatch(rb"[ -~\s]+", head):
@@ -88,9 +87,67 @@ def _refuse(kinds: Iterable[tuple[bytes, str, str]], head: bytes, label: str) ->
             raise ModelError(f"{label} is {what}. {remedy}")
 
 
+def _refuse_qualcomms_others(view: memoryview, label: str) -> None:
+    head = bytes(view[:2048])  # a tar file's first name may come after a header of its own
+    if head[257:262] == b"ustar" and re.search(rb"\.raw[\0\n]", head):
+        raise ModelError(
+            f"{label} is a converter's weights archive, which holds no graph. Build it and its "
+            ".cpp file into a model library with qnn-model-lib-generator, or load the ONNX model "
+            "that it was converted from."
+        )
+    if _sized_records(view) >= (1 if label.endswith(".log") else 2):
+        raise ModelError(
+            f"{label} is a binary profiling log, not a model. Turn it into CSV with the SDK's "
+            "qnn-profile-viewer, and give that to `aioqnn profile`."
+        )
+
+
+def _sized_records(view: memoryview) -> int:
+    """How many FlatBuffers, each after its size, a file starts with: a profiling log is those."""
+    count = start = 0
+    while count < 2 and start + 12 <= len(view):
+        size, root = struct.unpack_from("<II", view, start)
+        if size % 4 or root % 4 or not 8 <= root <= min(64, size) or start + 4 + size > len(view):
+            break
+        count, start = count + 1, start + 4 + size
+    return count
+
+
+def is_an_archive(view: memoryview, label: str) -> bool:
+    """Whether it is a ZIP file, and not one of the formats that are built on those."""
+    if bytes(view[:4]) not in _ZIP:
+        return False
+    from . import zips
+
+    with zips.opened(view, label) as archive:
+        return not any(_is_of_a_dlc(name) or _is_of_pytorch(name) for name in archive.namelist())
+
+
+def _is_of_a_dlc(name: str) -> bool:
+    return name.startswith("dlc.metadata")
+
+
+def _is_of_pytorch(name: str) -> bool:
+    return name.endswith(("data.pkl", "archive_format"))
+
+
 def _recognise_zip(view: memoryview, label: str, wanted_soc: str | None) -> Format:
-    names = _zip_names(view, label)
-    if any(name.startswith("dlc.metadata") for name in names):
+    from . import zips
+
+    with zips.opened(view, label) as archive:
+        names, metadata = archive.namelist(), b""
+        if (
+            "dlc.metadata" in names
+            and archive.getinfo("dlc.metadata").compress_type in zips.METHODS
+        ):
+            with archive.open("dlc.metadata") as file:
+                metadata = file.read(1 << 16)
+    if old := re.search(rb"(?m)^converter-version=(1\.[\d.]{1,20})", metadata):
+        raise ModelError(
+            f"{label} is a DLC file from SNPE {old[1].decode()}, and QNN reads only those from "
+            "version 2 on. Load the original model as ONNX, or convert it again with a QAIRT SDK."
+        )
+    if any(map(_is_of_a_dlc, names)):
         chips = sorted({name.split(".")[2].upper() for name in names if "htp.cache." in name})
         if "model" in names or not chips:
             return "DLC"
@@ -99,37 +156,6 @@ def _recognise_zip(view: memoryview, label: str, wanted_soc: str | None) -> Form
             f"{label} packs context binaries for several SoCs ({listed(chips)}), and {ours} "
             "alone. Get the binary for your SoC by itself, or compile the model with soc=."
         )
-    if any(name.endswith(("data.pkl", "archive_format")) for name in names):
+    if any(map(_is_of_pytorch, names)):
         raise ModelError(f"{label} is a PyTorch file. {_TO_ONNX}")
     raise ModelError(f"{label} is a ZIP archive: unpack it first. {point_at_models(names)}")
-
-
-def _zip_names(view: memoryview, label: str) -> list[str]:
-    import struct
-    import zipfile
-
-    # The directory is at the end, and zipfile lists an archive whose start it cannot see.
-    seen = min(len(view), MAX_ZIP_DIRECTORY)
-    try:
-        with zipfile.ZipFile(_Tail(view, seen)) as archive:
-            return archive.namelist()
-    except (zipfile.BadZipFile, struct.error, ValueError, NotImplementedError, OverflowError):
-        raise ModelError(
-            f"{label} is a ZIP archive or DLC file that is truncated or damaged, or whose list of "
-            f"files is over the limit of {MAX_ZIP_DIRECTORY >> 20} MB. {DOWNLOAD_AGAIN}"
-        ) from None
-
-
-class _Tail(io.BytesIO):
-    """A file of which only the end can be read, at its true offsets."""
-
-    def __init__(self, view: memoryview, size: int) -> None:
-        super().__init__(view[len(view) - size :])
-        self._skipped = len(view) - size
-
-    def tell(self) -> int:
-        return super().tell() + self._skipped
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        super().seek(offset - self._skipped if whence == io.SEEK_SET else offset, whence)
-        return self.tell()

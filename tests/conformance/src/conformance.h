@@ -28,6 +28,7 @@ typedef struct {
     int64_t memory, sections, op_packages;
     int64_t journaling;
     int64_t hollow; /* executions compute nothing, and leave their outputs as they are */
+    int64_t soc, architecture; /* of the device that it describes; 0 leaves the emulator's */
 } Settings;
 
 typedef struct {

@@ -13,8 +13,43 @@ static Status deviceCreate(Handle log, const Config **configs, Handle *device) {
 }
 OFFER(deviceCreate)
 SET_CONFIG(deviceSetConfig, DEVICE)
-PLAIN(deviceGetPlatformInfo, LOG, (void *info), info)
-PLAIN(deviceFreePlatformInfo, LOG, (void *info), info)
+
+/* The description of one device with one core, each struct behind its version. */
+static struct {
+    uint32_t type;
+    struct { size_t vtcm; uint32_t soc; uint8_t signed_pd, dlbc; uint32_t architecture; } on_chip;
+} chip = {0, {8}};
+static struct { uint32_t version; struct { uint32_t id, type; void *extension; } v1; } core = {1};
+static struct {
+    uint32_t version;
+    struct { uint32_t id, type, core_count; void *cores, *extension; } v1;
+} hardware = {1, {0, 0, 1, &core, &chip}};
+static struct {
+    uint32_t version;
+    struct { uint32_t count; void *devices; } v1;
+} platform = {1, {1, &hardware}};
+
+static Status deviceGetPlatformInfo(Handle log, void **info) {
+    Call call;
+    enter(&call, __func__, LOG, log);
+    if (!admit(&call)) return leave(&call);
+    if (settings.architecture) {
+        chip.on_chip.soc = settings.soc;
+        chip.on_chip.architecture = settings.architecture;
+        *info = &platform;
+    } else FORWARD(deviceGetPlatformInfo, real_of(call.object), info);
+    return leave(&call);
+}
+OFFER(deviceGetPlatformInfo)
+
+static Status deviceFreePlatformInfo(Handle log, void *info) {
+    Call call;
+    enter(&call, __func__, LOG, log);
+    if (admit(&call) && info != &platform)
+        FORWARD(deviceFreePlatformInfo, real_of(call.object), info);
+    return leave(&call);
+}
+OFFER(deviceFreePlatformInfo)
 PLAIN(deviceGetInfo, DEVICE, (void *info), info)
 FREE(deviceFree, DEVICE)
 
