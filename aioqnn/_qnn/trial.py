@@ -1,7 +1,12 @@
 """Calls that only a child process makes: it may print, and it may crash."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
+import numpy as np
+
+from ..errors import ExecutionError, QnnError
 from . import handles
 from .abi import CData, ffi
 from .library import Library
@@ -21,15 +26,38 @@ def run_on_zeros(library: Library, graph: CData, info: GraphInfo) -> None:
 
     The statuses are dropped: a sound graph may refuse zeros, and a second finalize.
     """
+    library.status("graphFinalize", graph, ffi.NULL, ffi.NULL)
+    buffers = [
+        [bytearray(tensor.nbytes) for tensor in side] for side in (info.inputs, info.outputs)
+    ]
+    with suppress(QnnError):
+        _execute(library, graph, info, *buffers)
+
+
+def run_on_arrays(
+    library: Library, graph: CData, info: GraphInfo, inputs: Mapping[str, np.ndarray[Any, Any]]
+) -> dict[str, np.ndarray[Any, Any]]:
+    """Inputs and outputs are as the device stores them, by QNN's names."""
+    given = [
+        np.require(inputs[one.name], one.storage_dtype, "C").reshape(one.shape)
+        for one in info.inputs
+    ]
+    outputs = {one.name: np.zeros(one.shape, one.storage_dtype) for one in info.outputs}
+    _execute(library, graph, info, given, [*outputs.values()])
+    return outputs
+
+
+def _execute(
+    library: Library, graph: CData, info: GraphInfo, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> None:
     keep: list[CData] = []
 
-    def structs(tensors: Sequence[NativeTensor]) -> tuple[CData, int]:
+    def structs(tensors: Sequence[NativeTensor], buffers: Sequence[Any]) -> tuple[CData, int]:
         array = ffi.new("Qnn_Tensor_t[]", len(tensors))
-        for struct, tensor in zip(array, tensors, strict=True):
-            keep.extend((*write_tensor(struct, tensor), ffi.new("char[]", tensor.nbytes)))
+        for struct, tensor, buffer in zip(array, tensors, buffers, strict=True):
+            keep.extend((*write_tensor(struct, tensor), ffi.from_buffer(buffer)))
             struct.v2.clientBuf = keep[-1], tensor.nbytes
         return array, len(tensors)
 
-    library.status("graphFinalize", graph, ffi.NULL, ffi.NULL)
-    inputs, outputs = structs(info.inputs), structs(info.outputs)
-    library.status("graphExecute", graph, *inputs, *outputs, ffi.NULL, ffi.NULL)
+    arguments = *structs(info.inputs, inputs), *structs(info.outputs, outputs), ffi.NULL, ffi.NULL
+    library.call("graphExecute", graph, *arguments, doing="run it", error=ExecutionError)

@@ -6,28 +6,29 @@ import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..._words import DOWNLOAD_AGAIN
 from ...errors import InputError, ModelError
 from .. import cache
+from .._model.announce import REPORT
 from .._model.checks import ends_in_zeros
-from .._model.interface import GraphInterface, refusing_nan
+from .._model.interface import refusing_nan
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions
 from .._model.parts import NpuPart, SplitModel
 from .._model.recognise import Format, check_not_a_stand_in
 from .._model.source import Source
 from .._onnx.dims import checked_dims
-from .._onnx.hazards import Hazard, compiled_in, hazards_in
 from .._onnx.reader import OnnxModel, Value
 from .._onnx.sizes import check_sizes, sized_tensors
 from . import child, composer, entry, store
-from .contents import contents_of, model_of
+from .contents import model_of
 from .entry import Contents
 from .job import BINARY, Job
-from .onnx_job import compile_onnx
 from .turns import Later
+from .verify.parent import Checked, checked, report_of
+from .verify.record import Record, Request
 
 _SUSPECT_ZEROS_IN_WEIGHTS = 1 << 16  # more than a bias of zeros takes
 
@@ -40,7 +41,6 @@ class Recipe(NamedTuple):
     inputs: Sequence[Value] = ()
     weights: Mapping[str, Source] = {}
     quantized_inputs: Collection[str] = ()
-    hazards: Sequence[Hazard] = ()
     tensors: Sequence[tuple[str, Value, int]] = ()
 
     @classmethod
@@ -57,9 +57,9 @@ class Recipe(NamedTuple):
                 check_not_a_stand_in(view, file.label)
         inputs, quantized = model.inputs, model.quantized_inputs()
         tensors = sized_tensors(model, model.inner_values())
-        return cls(source, "ONNX", inputs, weights, quantized, hazards_in(model), tensors)
+        return cls(source, "ONNX", inputs, weights, quantized, tensors)
 
-    def doubts(self, target: Target, graph: GraphInterface) -> Iterator[str]:
+    def doubts(self) -> Iterator[str]:
         """Why the compiled model may give wrong results."""
         for file in self.weights.values():
             with file.open() as view:
@@ -69,10 +69,6 @@ class Recipe(NamedTuple):
                     f"{file.label} ends in a long run of zeros, as an unfinished download does. "
                     "If those are not the model's own weights, download it again."
                 )
-        found = [hazard.text for hazard in compiled_in(self.hazards, graph.ops)]
-        if found and target.backend == "htp":
-            more = f" There are {len(found) - 3} more." if len(found) > 3 else ""
-            yield f"{self.source.label} may give wrong results. {' '.join(found[:3])}{more}"
 
 
 def compiled(
@@ -92,29 +88,35 @@ def compiled(
     with stages.timing("hash"):
         path = cache.path_of(_key(recipe, digest or source.sha256(), target, sizes, options))
 
-    def cached() -> Model | SplitModel | None:
-        found = None if rebuild else store.find(path, stages)
-        return _model(recipe, target, found, "hit", stages) if found else None
+    job = Job(source, source.label, sizes, target, options)
+    request = Request.of(job, recipe.inputs) if recipe.format == "ONNX" else None
+
+    def cached(found: Contents | None) -> Checked | None:
+        """What the entry has, if that is all that is asked."""
+        if found is None:
+            return None
+        record = Record.in_notes(found.notes) if recipe.format == "ONNX" else Record()
+        return Checked(found, record, False) if record and record.answers(request) else None
 
     def build() -> Model | SplitModel:
         with store.locked(path):
-            if model := cached():  # by another load, while this one waited
-                return model
-            built = _build(recipe, target, sizes, options, path, limit, stages)
-        return _model(recipe, target, built, "miss", stages)
+            found = None if rebuild else store.find(path, stages)  # another load may have made it
+            built = cached(found) or _build(recipe, job, request, found, path, limit, stages)
+        return _model(recipe, target, request, built, stages)
 
-    return cached() or Later(path, build)
+    built = cached(None if rebuild else store.find(path, stages))
+    return _model(recipe, target, request, built, stages) if built else Later(path, build)
 
 
 def _model(
     recipe: Recipe,
     target: Target,
-    found: Contents,
-    outcome: Literal["hit", "miss"],
+    request: Request | None,
+    built: Checked,
     stages: Stages,
 ) -> Model | SplitModel:
     model, names = (
-        model_of(found, recipe.source.name, target.system_library),
+        model_of(built.contents, recipe.source.name, target.system_library),
         recipe.quantized_inputs,
     )
     if isinstance(model, SplitModel):
@@ -130,10 +132,16 @@ def _model(
     else:
         graphs = tuple(one._replace(inputs=refusing_nan(one.inputs, names)) for one in model.graphs)
         model = model._replace(graphs=graphs)
-    for doubt in recipe.doubts(target, graphs[0]) if graphs else ():
+    for doubt in recipe.doubts():
         warnings.warn(doubt, RuntimeWarning, stacklevel=1)
     origins = tuple(file.path for file in (recipe.source, *recipe.weights.values()) if file.path)
-    return model._replace(cache=outcome, stages=tuple(stages), origins=origins)
+    report = report_of(built.record, request, recipe.source, target)
+    return model._replace(
+        cache="miss" if built.compiled else "hit",
+        stages=tuple(stages),
+        origins=origins,
+        notes={**model.notes, REPORT: report.to_dict()},
+    )
 
 
 def _key(
@@ -157,50 +165,45 @@ def _key(
 
 def _build(
     recipe: Recipe,
-    target: Target,
-    dims: Mapping[str, int],
-    options: ModelOptions,
+    job: Job,
+    request: Request | None,
+    found: Contents | None,
     path: Path,
     limit: int,
     stages: Stages,
-) -> Contents:
+) -> Checked:
+    """Compile the model, or check what was `found` of it, and keep the result."""
     with child.scratch_folder() as scratch:
         with stages.timing("compile"):
-            contents = _run_compilers(recipe, target, dims, options, scratch, stages)
+            job = job._replace(source=job.source.on_disk(scratch))
+            try:
+                if recipe.format == "ONNX":
+                    built = checked(job, request, found, scratch, stages)
+                else:
+                    built = Checked(_composed(recipe, job, scratch, stages), Record(), True)
+            except child.CrashError as error:
+                remedy = (
+                    "Check that the file is whole and was made for this SDK, or try another SDK."
+                )
+                raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
         for file in (recipe.source, *recipe.weights.values()):
             file.check_unchanged()  # or the entry would not be what its key says
         about = {
             "name": recipe.source.name,
-            "backend": target.backend,
-            "sdk": target.build_id,
-            "soc": target.soc_name,
-            "dims": dims,
+            "backend": job.target.backend,
+            "sdk": job.target.build_id,
+            "soc": job.target.soc_name,
+            "dims": job.dims,
         }
         with stages.timing("store"):
-            return store.keep(path, contents, about, recipe.source.label, limit)
+            return built._replace(
+                contents=store.keep(path, built.contents, about, job.label, limit)
+            )
 
 
-def _run_compilers(
-    recipe: Recipe,
-    target: Target,
-    dims: Mapping[str, int],
-    options: ModelOptions,
-    scratch: Path,
-    stages: Stages,
-) -> Contents:
-    """What an entry is to hold. Its files are in `scratch`."""
-    label, source, binary = recipe.source.label, recipe.source.on_disk(scratch), scratch / BINARY
-    try:
-        if recipe.format == "ONNX":
-            built = compile_onnx(Job(source, label, dims, target, options), scratch)
-            stages += built.stages
-            if built.graph is None:
-                return contents_of(built.file, label, target.system_library)
-            return Contents(Source.of_file(binary), (built.graph,))
-        composing = source.path, recipe.format != "model library", label, target, binary
-        graphs, parts = child.run(scratch, f"compile {label}", composer.compose, *composing)
-    except child.CrashError as error:
-        remedy = "Check that the file is whole and was made for this SDK, or try another SDK."
-        raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
+def _composed(recipe: Recipe, job: Job, scratch: Path, stages: Stages) -> Contents:
+    is_dlc, binary = recipe.format != "model library", scratch / BINARY
+    arguments = job.source.path, is_dlc, job.label, job.target, binary
+    graphs, parts = child.run(scratch, f"compile {job.label}", composer.compose, *arguments)
     stages += parts
     return Contents(Source.of_file(binary), graphs)

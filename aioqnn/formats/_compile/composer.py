@@ -15,7 +15,7 @@ from .._model.model import Stages, Target, open_to_load
 from .._model.source import Source
 
 
-def _start(target: Target) -> tuple[Library, Any, Any]:
+def start(target: Target) -> tuple[Library, Any, Any]:
     """The library, backend and device. Nothing is freed: the process is about to end."""
     library, settings = open_library(target.library), target.settings
     log = printing_log(library)
@@ -35,7 +35,7 @@ def compose(
     """Compile a DLC file or a model library to the context binary `output`."""
     stages, system = Stages(), open_system(target.system_library)
     with stages.timing("compile.compose"):
-        library, backend, device = _start(target)
+        library, backend, device = start(target)
         context = handles.create_context(
             library, backend, device, target.settings.context_configs()
         )
@@ -66,7 +66,7 @@ def try_binary(source: Source, label: str, system_library: str, target: Target |
     if target is None:
         return
     check_fits(info, label, target)
-    library, backend, device = _start(target)
+    library, backend, device = start(target)
     with open_to_load(source, info) as view:
         context = handles.context_from_binary(library, backend, device, view, name=label)
     for graph in info.graphs:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._model.interface import GraphInterface
-from .._model.model import Stages, Target
+from .._model.model import Target
 from .._model.options import DEFAULTS, ModelOptions
 from .._model.source import Source
 
@@ -25,6 +25,8 @@ class Job(NamedTuple):
     options: ModelOptions = DEFAULTS
     #: The prepared model's nodes that must run on the host, each with a phrase that says why.
     host: Mapping[str, str] = {}
+    #: Whether parts stay on the backend that are too small to pay for their trip.
+    every_part: bool = False
 
 
 class Built(NamedTuple):
@@ -32,8 +34,3 @@ class Built(NamedTuple):
     file: Path
     #: The only graph, if the backend takes the model whole. Its binary is then `BINARY`.
     graph: GraphInterface | None
-    #: As `Prepared` has it.
-    applied: dict[str, list[str]]
-    #: Whether the sizes that the file notes had to be disbelieved.
-    stale: bool
-    stages: Stages

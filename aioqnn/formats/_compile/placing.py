@@ -9,7 +9,6 @@ from onnx import ModelProto
 from onnx.checker import MAXIMUM_PROTOBUF
 
 from ...errors import ModelError
-from .._model.model import Stages
 from .._onnx.edits import Prepared, inferred_values, prepared
 from .._onnx.flow import Flow
 from .._onnx.joining import Compiled, joined_model, whole_model
@@ -29,33 +28,32 @@ _LARGE_DIMS = 4096
 _STALE_SHAPES = b"Error merging shape info"
 
 
-def place(job: Job, scratch: Path) -> Built:
-    stages, trials, log = Stages(), Trials(job, scratch), scratch / "log"
-    with stages.timing("compile.onnx"):
-        model = prepared_for(job, trials.stale, scratch)
-        compiled = isinstance(trials.whole(model.proto, model.folder), Compiled)
-        if not compiled and not trials.stale and _STALE_SHAPES in log.read_bytes():
-            trials.disbelieve_sizes()
-            model = prepared_for(job, True, scratch)
-        built = place_prepared(job, model, scratch, log)
-    return built._replace(stages=stages)
+def settled(job: Job, scratch: Path) -> tuple[Prepared, bool]:
+    """The prepared model, and whether the sizes that its file notes had to be disbelieved."""
+    trials = Trials(job, scratch)
+    model = prepared_for(job, trials.stale, scratch)
+    compiled = isinstance(trials.whole(model.proto, model.folder), Compiled)
+    if not compiled and not trials.stale and _STALE_SHAPES in (scratch / "log").read_bytes():
+        trials.disbelieve_sizes()
+        model = prepared_for(job, True, scratch)
+    return model, trials.stale
 
 
 def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
     """`folder` is for this model alone, and `log` is where this process prints."""
-    stages, trials, file = Stages(), Trials(job, folder), folder / "compiled.onnx"
-    with stages.timing("compile.onnx"):
-        outcome = trials.whole(model.proto, model.folder)
-        if not isinstance(outcome, Compiled):
-            refusals.check_log(job, log.read_bytes())
-        if isinstance(outcome, Compiled) and not job.host:
-            result, graph = whole_model(outcome, model.proto.graph.node), outcome.graph
-        elif job.options.fallback:
-            result, graph = _split(job, model, outcome, trials, folder), None
-        else:
-            raise _refusal(job, model, outcome, trials, folder)
-        file.write_bytes(result.SerializeToString())
-    return Built(file, graph, model.applied, trials.stale, stages)
+    trials, file = Trials(job, folder), folder / "compiled.onnx"
+    is_split = job.every_part and job.host  # and known to compile, so that a trial tells nothing
+    outcome = Refused(()) if is_split else trials.whole(model.proto, model.folder)
+    if not isinstance(outcome, Compiled):
+        refusals.check_log(job, log.read_bytes())
+    if isinstance(outcome, Compiled) and not job.host:
+        result, graph = whole_model(outcome, model.proto.graph.node), outcome.graph
+    elif job.options.fallback:
+        result, graph = _split(job, model, outcome, trials, folder), None
+    else:
+        raise _refusal(job, model, outcome, trials, folder)
+    file.write_bytes(result.SerializeToString())
+    return Built(file, graph)
 
 
 def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
@@ -107,7 +105,7 @@ def _split(
     if isinstance(whole, Refused):
         trials.faults |= refused_nodes(whole, flow.nodes)
     while True:  # each round puts more nodes on the host
-        parts, reasons = plan(flow, {**trials.faults, **known})
+        parts, reasons = plan(flow, {**trials.faults, **known}, every_part=job.every_part)
         done: list[tuple[Part, Compiled | None]] = []
         found: dict[str, str] = {}
         for part in parts:

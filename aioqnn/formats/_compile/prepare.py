@@ -53,6 +53,12 @@ async def prepare(
                 f"dims is for ONNX models that are yet to be compiled, and the shapes of "
                 f"{given.label} are fixed. Leave it out."
             )
+        if options.verify not in (None, False) and not (found.recipe and found.format == "ONNX"):
+            raise InputError(
+                f"verify=True runs a model's ONNX nodes on the CPU, and {given.label} is not plain "
+                "ONNX. Leave it out, and compare it with the model that it was made from: "
+                "aioqnn.check(model, reference=source), or `aioqnn check --reference`."
+            )
         if found.recipe:
             from .build import compiled
 

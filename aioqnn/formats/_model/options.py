@@ -1,6 +1,7 @@
 """The options of `Backend.load` that decide how an ONNX model is compiled and checked."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ...errors import InputError
@@ -13,9 +14,12 @@ class ModelOptions(NamedTuple):
     fallback: Fallback = None
     verify: Verify = None
     rewrite: bool = True
+    #: For `aioqnn.check`: whether to measure every layer, and a file that gets a line a step.
+    layers: bool = False
+    progress: Path | None = None
 
     def checked(self) -> "ModelOptions":
-        fallback, verify, rewrite = self
+        fallback, verify, rewrite = self.fallback, self.verify, self.rewrite
         if fallback is not None and not (isinstance(fallback, str) and fallback == "cpu"):
             raise InputError(f'fallback is {fallback!r}. Give "cpu", or None to allow none.')
         if not isinstance(rewrite, bool):

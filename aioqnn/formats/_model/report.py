@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 VERSION = 1
 
-Kind: TypeAlias = Literal["range", "differs", "scale", "crash", "padding", "loss"]
+Kind: TypeAlias = Literal["range", "differs", "scale", "crash", "padding", "loss", "hazard"]
 
 _MOST_ROWS = 12
 
@@ -23,7 +23,10 @@ class OutputAccuracy:
 
 @dataclass(frozen=True)
 class Culprit:
-    """A node at fault. ``node`` and ``op_type`` are empty for a fault of the whole model."""
+    """A node at fault, after whose name ``cause`` reads. A fault of the whole model has no node.
+
+    A "hazard" is known to be wrong on some values, though the check may not have reached them.
+    """
 
     node: str
     op_type: str
@@ -32,8 +35,9 @@ class Culprit:
     kind: Kind = "differs"
 
     def __str__(self) -> str:
-        who = f'{self.op_type} "{self.node}": ' if self.node else ""
-        return f"{who}{self.cause}. {self.remedy}."
+        if self.node:
+            return f'{self.op_type} "{self.node}" {self.cause}. {self.remedy}.'
+        return f"{self.cause[:1].upper()}{self.cause[1:]}. {self.remedy}."
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,10 @@ class AccuracyReport:
         return {"version": VERSION, "ok": self.ok, **_plain(asdict(self))}
 
     def __str__(self) -> str:
-        verdict = "is wrong" if self.culprits else "is sound" if self.outputs else "is unchecked"
+        verdict = "is sound" if self.outputs else "is unchecked"
+        if self.culprits:
+            is_sure = any(one.kind != "hazard" for one in self.culprits)
+            verdict = "is wrong" if is_sure else "may be wrong"
         lines = [f"{self.model} {verdict} on {self.where}, with {self.inputs}."]
         if self.outputs:
             worst_first = sorted(self.outputs.items(), key=lambda pair: -pair[1].relative_error)
@@ -89,7 +96,7 @@ class AccuracyReport:
         if self.culprits:
             lines += ["", "At fault:", *_first([f"  {one}" for one in self.culprits])]
         if self.moved:
-            moved = [f'  {one.op_type} "{one.node}": {one.cause}.' for one in self.moved]
+            moved = [f"  {one}".removesuffix(f" {one.remedy}.") for one in self.moved]
             lines += ["", "Moved to the host:", *_first(moved)]
         return "\n".join([*lines, "", *self.notes]).rstrip()
 

@@ -44,7 +44,9 @@ def unfit_nodes(flow: Flow) -> dict[str, str]:
     return unfit
 
 
-def plan(flow: Flow, host: Mapping[str, str]) -> tuple[list[Part], dict[str, str]]:
+def plan(
+    flow: Flow, host: Mapping[str, str], *, every_part: bool = False
+) -> tuple[list[Part], dict[str, str]]:
     """As few parts as there can be with these nodes on the host, in the order of running.
 
     Parts that do not pay for their trip go to the host too, and their first nodes to the reasons.
@@ -58,7 +60,7 @@ def plan(flow: Flow, host: Mapping[str, str]) -> tuple[list[Part], dict[str, str
     while True:
         parts = _alternate(flow, hosted)
         small = [one for one in parts if not one.on_host and not pays(flow, one.units, in_model)]
-        if not small:
+        if not small or every_part:
             return parts, reasons
         for part in small:
             hosted.update(part.units)

@@ -16,7 +16,6 @@ MAX_NODES = 200_000
 
 _EXTERNAL = 1
 _WITH_GRAPHS = ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling")
-_MOST_VARINTS = 256  # in a constant whose values are read
 _REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # Some exporters write these for every open dimension, so they do not mean that two are equal.
 _NO_NAMES = ("", "?", "-1", "None")
@@ -132,15 +131,6 @@ class OnnxModel:
             tensor = value.message(5) if value else None
         return tensor
 
-    def past_int32(self) -> set[str]:
-        """The int64 constants with a value that int32 cannot hold, as they are or rearranged."""
-        held = ((name, self._held(name)) for name in chain(self.initializers, self._constants))
-        found = {name for name, tensor in held if tensor and _is_past_int32(tensor)}
-        for node in self.nodes:
-            if node.op_type in _REARRANGING and not found.isdisjoint(node.inputs[:1]):
-                found.update(node.outputs)
-        return found
-
     def constant(self, name: str) -> np.ndarray[Any, Any] | None:
         """The value of a small float, or integer of up to 32 bits, that the file holds."""
         tensor = self._held(name)
@@ -191,16 +181,6 @@ def reading(view: memoryview, label: str) -> Iterator[OnnxModel]:
             f"{label} has more than {error}, which is aioqnn's limit for an ONNX file. "
             "Split the model, or compile it with Qualcomm's tools and load the context binary."
         ) from None
-
-
-def _is_past_int32(tensor: Message) -> bool:
-    if DTYPES.get(tensor.integer(2)) != "int64":
-        return False
-    ends = tensor.integers(7) if math.prod(tensor.integers(1)[:8]) <= _MOST_VARINTS else []
-    for start, end in tensor.spans(9):
-        values = np.frombuffer(tensor.view, "<i8", (end - start) // 8, start)
-        ends += int(values.min(initial=0)), int(values.max(initial=0))
-    return any(not -(2**31) <= value < 2**31 for value in ends)
 
 
 def _nodes(owner: Message, number: int) -> Iterator[Node]:

@@ -1,0 +1,126 @@
+"""Checks a model on demand, whatever its format, without loading it in this process."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..._tasks.workers import offload
+from ..._words import quoted
+from ...errors import InputError
+from .._model.announce import accuracy_of
+from .._model.model import Model, Target
+from .._model.options import ModelOptions
+from .._model.parts import SplitModel
+from .._model.report import AccuracyReport, including
+from .._model.source import ModelSource, Source
+from .._onnx.cpu import Tensors
+from .._onnx.dims import checked_dims, dimension_names, with_dims
+from .._onnx.reader import Value
+from . import child
+from .job import Job
+from .onnx_job import import_compiler
+from .prepare import examine, prepare
+from .turns import Later, in_turn
+from .verify.journal import Journal
+from .verify.parent import portable
+from .verify.record import checked_inputs
+
+
+async def check_model(
+    source: ModelSource,
+    reference: "ModelSource | None",
+    target: Target,
+    dims: Mapping[str, int] | None,
+    options: ModelOptions,
+) -> AccuracyReport:
+    """`options.verify` is True, or holds the inputs."""
+    if reference is None:
+        if await offload(_inputs_of, source, target) is None:
+            raise InputError(
+                f"{Source.of(source).label} is not plain ONNX, so the CPU cannot run it. Give the "
+                "ONNX model that it was made from as reference=."
+            )
+        report = accuracy_of(await prepare(source, target, dims=dims, options=options))
+        assert report
+        return report
+    if (inputs := await offload(_inputs_of, reference, target)) is None:
+        raise InputError(
+            f"{Source.of(reference).label} cannot be the reference: the CPU runs only plain ONNX. "
+            "Give the float model as it was exported."
+        )
+    own_inputs = await offload(_inputs_of, source, target)
+    own_dims = None if own_inputs is None else _among(dims, own_inputs, inputs)
+    verify = own_inputs is not None and options.verify
+    first = options._replace(verify=verify, layers=False)
+    model = await prepare(source, target, dims=own_dims, options=first)
+
+    def work() -> AccuracyReport:
+        float_model, plain = Source.of(reference), Source.of(source)
+        sizes = _sizes_like(model, float_model.label, inputs)
+        given = checked_inputs(options.verify, model.name, [with_dims(v, sizes) for v in inputs])
+        with child.scratch_folder() as scratch:
+            as_written = ModelOptions(rewrite=False)
+            job = Job(float_model.on_disk(scratch), float_model.label, sizes, target, as_written)
+            quantized = None
+            if options.layers and own_inputs is not None:
+                (scratch / "own").mkdir()
+                own = plain.on_disk(scratch / "own")
+                quantized = Job(own, plain.label, own_dims or {}, target, as_written)
+            arguments = portable(model, scratch), job, given, quantized
+            return Journal(scratch, options.progress).run(
+                f"check {plain.label}", _in_child, *arguments
+            )
+
+    report = replace(await in_turn(Later(object(), work)), model=model.name)
+    if own := accuracy_of(model):
+        return including(replace(report, moved=own.moved), *own.culprits)
+    return report
+
+
+def _inputs_of(source: ModelSource, target: Target) -> list[Value] | None:
+    """None unless it is plain ONNX."""
+    recipe = examine(Source.of(source), target.soc_name).recipe
+    return list(recipe.inputs) if recipe and recipe.format == "ONNX" else None
+
+
+def _among(dims: Mapping[str, int] | None, own: list[Value], others: list[Value]) -> dict[str, int]:
+    """Without those that only the reference leaves open."""
+    ours, theirs = ({n for value in side for n in dimension_names(value)} for side in (own, others))
+    return {name: size for name, size in (dims or {}).items() if name not in theirs - ours}
+
+
+def _sizes_like(model: Model | SplitModel, label: str, inputs: list[Value]) -> dict[str, int]:
+    """The dims that give the reference's inputs the shapes of the model's."""
+    if isinstance(model, Model) and len(model.graphs) != 1:
+        raise InputError(
+            f"{model.name} has several graphs, and {label} one. Check each's own file."
+        )
+    ports = model.graphs[0].inputs if isinstance(model, Model) else model.inputs
+    shapes = {port.info.name: port.info.shape for port in ports}
+    sizes = {
+        name: size
+        for value in inputs
+        for name, size in zip(dimension_names(value), shapes.get(value.name, ()), strict=False)
+        if name
+    }
+    theirs = {value.name: with_dims(value, sizes).shape for value in inputs}
+    theirs = {name: shape or (1,) for name, shape in theirs.items()}  # QNN has no scalars
+    if unlike := [name for name, shape in shapes.items() if (shape or (1,)) != theirs.get(name)]:
+        raise InputError(
+            f"{label} has no inputs like {quoted(unlike)} of {model.name}, by name and shape. "
+            "Give the model that it was made from."
+        )
+    needed = {name for value in inputs for name in dimension_names(value) if name}
+    return checked_dims(label, inputs, dict.fromkeys(needed, 1) | sizes)  # 1 for unused inputs
+
+
+def _in_child(
+    journal: Journal,
+    model: Model | SplitModel,
+    reference: Job,
+    inputs: list[Tensors],
+    quantized: Job | None,
+) -> AccuracyReport:
+    import_compiler(reference.label)
+    from .verify.against import compare_with
+
+    return compare_with(journal, model, reference, inputs, quantized)

@@ -1,0 +1,131 @@
+"""Compares a quantized or compiled model with the float model that it was made from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ...._words import quoted
+from ....errors import InputError, ModelError
+from ..._model.model import Model
+from ..._model.parts import SplitModel
+from ..._model.report import AccuracyReport, Culprit, LayerAccuracy, combined, including
+from ..._onnx.cpu import CpuError, Tensors
+from ..._onnx.names import users_name
+from ..job import Job
+from ..placing import prepared_for
+from . import compare
+from .anatomy import Anatomy
+from .examine import blank_report
+from .journal import Failure, Journal
+from .reference import Original
+from .running import Bench
+
+# Well-made 8-bit models stay above this.
+_LEAST_COSINE = 0.98
+_MOST_SCALING = 0.25
+
+
+def compare_with(
+    journal: Journal,
+    model: Model | SplitModel,
+    reference: Job,
+    inputs: Sequence[Tensors],
+    quantized: Job | None,
+) -> AccuracyReport:
+    """Given `quantized`, the model's plain ONNX, the report has the loss layer by layer."""
+    journal.say("Running the reference on the CPU")
+    prepared = prepared_for(reference, False, journal.folder)
+    original = Original(prepared.proto, prepared.folder)
+    answers = journal.step("reference", lambda _: original.answers(reference.label, inputs))
+    if isinstance(answers, Failure):
+        raise ModelError(
+            f"ONNX Runtime's CPU cannot run {reference.label}: {answers.text}. "
+            "Give a float ONNX model as the reference, with inputs that are valid for it."
+        )
+    journal.say("Running it on the backend")
+    results = journal.step("run", lambda _: Bench(reference.target).run(model, answers.inputs))
+    report = blank_report(reference.target, given=bool(inputs))
+    report = replace(report, notes=(f"It is compared with {reference.source.name}.", *report.notes))
+    if isinstance(results, Failure):
+        if results.kind != "crash":
+            raise ModelError(f"{model.name} could not be checked: {results.text}.")
+        cause = f"the process that ran it {results.text}"
+        return including(report, Culprit("", "", cause, "Compile it again from its ONNX", "crash"))
+    pairs = [_paired(model.name, *pair) for pair in zip(results, answers.outputs, strict=True)]
+    report = combined([replace(report, outputs=compare.accuracies(*pair)) for pair in pairs])
+    if quantized:
+        journal.say("Comparing each layer with the reference")
+        source = Anatomy(prepared.proto, prepared.folder)
+        layers = journal.step(
+            "layers", lambda folder: _losses(source, quantized, answers.inputs[0], folder)
+        )
+        report = replace(report, layers=() if isinstance(layers, Failure) else layers)
+    losses = {name: one for pair in pairs for name, one in _far_off(*pair).items()}
+    return including(report, *losses.values())
+
+
+def _paired(name: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
+    """By name, or in order where a compiler has renamed them all."""
+    if actual.keys() & expected.keys():
+        return actual, expected
+    if [one.size for one in actual.values()] != [one.size for one in expected.values()]:
+        raise InputError(
+            f"{name} gives {quoted(actual)}, and its reference {quoted(expected)}. "
+            "Give the model that it was made from."
+        )
+    return actual, dict(zip(actual, expected.values(), strict=True))
+
+
+def _far_off(actual: Tensors, expected: Tensors) -> dict[str, Culprit]:
+    found = {}
+    for name, one in compare.accuracies(actual, expected).items():
+        size = compare.peak(actual[name]) / (compare.peak(expected[name]) or 1)
+        is_scaled = one.relative_error > _MOST_SCALING and abs(size - 1) > _MOST_SCALING
+        if one.cosine < _LEAST_COSINE or is_scaled:
+            found[name] = Culprit(
+                "",
+                "",
+                f'output "{name}" has a cosine of {one.cosine:.3f} to the reference\'s, and is '
+                f"up to {one.max_error:.3g} off",
+                "Check with real inputs. If it is quantized, calibrate on more of them, or use "
+                "16-bit activations",
+                "loss",
+            )
+    return found
+
+
+def _losses(source: Anatomy, job: Job, inputs: Tensors, folder: Path) -> tuple[LayerAccuracy, ...]:
+    """Both on the CPU. Quantizers keep the names of nodes and tensors, which pair them up."""
+    prepared = prepared_for(job, False, folder)
+    quantized = Anatomy(prepared.proto, prepared.folder)
+    twins: Mapping[str, str] = {
+        node.output[0]: _unquantized(quantized, node.output[0], source)
+        for node in quantized.nodes
+        if node.op_type == "DequantizeLinear" and node.output[0] in quantized.live
+    }
+    pairs = {theirs: ours for ours, theirs in twins.items() if source.writer(theirs)}
+    try:
+        expected = source.values(list(pairs), inputs)
+        actual = quantized.values(list(pairs.values()), inputs)
+    except CpuError:
+        return ()
+    return tuple(
+        LayerAccuracy(
+            users_name(node.name),
+            node.op_type,
+            compare.relative_error(actual[pairs[name]], expected[name]),
+            None,
+        )
+        for node in source.nodes
+        for name in node.output
+        if name in expected and expected[name].size == actual[pairs[name]].size
+    )
+
+
+def _unquantized(quantized: Anatomy, name: str, source: Anatomy) -> str:
+    """The name that a dequantized tensor has in the float model."""
+    while not source.writer(name) and (node := quantized.writer(name)):
+        if node.op_type not in ("DequantizeLinear", "QuantizeLinear"):
+            break
+        name = node.input[0]
+    return name

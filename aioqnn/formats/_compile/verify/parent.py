@@ -1,0 +1,84 @@
+"""The parent's side of compiling and checking plain ONNX."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from ..._model.model import Model, Stages, Target
+from ..._model.parts import HostPart, SplitModel
+from ..._model.report import AccuracyReport
+from ..._model.source import Source
+from ..contents import model_of
+from ..entry import Contents
+from ..job import Job
+from ..onnx_job import import_compiler
+from .journal import Journal
+from .record import Cached, Outcome, Record, Request, where_of
+
+_logger = logging.getLogger("aioqnn.accuracy")
+
+
+class Checked(NamedTuple):
+    contents: Contents  # for the cache to keep
+    record: Record
+    compiled: bool
+
+
+def checked(
+    job: Job, request: Request | None, found: Contents | None, scratch: Path, stages: Stages
+) -> Checked:
+    """Check what the cache has, and compile only if it has nothing or that has to change."""
+    cached, library = None, job.target.system_library
+    if found:
+        model = portable(model_of(found, job.source.name, library), scratch)
+        cached = Cached(model, Record.in_notes(found.notes))
+    journal, doing = Journal(scratch, job.options.progress), "check" if found else "compile"
+    job = job._replace(options=job.options._replace(verify=None))  # the request has its arrays
+    outcome = journal.run(f"{doing} {job.label}", _in_child, job, request, cached)
+    stages += outcome.stages
+    contents = outcome.contents or found
+    assert contents
+    notes = {**contents.notes, **outcome.to_keep.as_notes(), "rewrites": outcome.rewrites}
+    return Checked(contents._replace(notes=notes), outcome.record, outcome.contents is not None)
+
+
+def _in_child(
+    journal: Journal, job: Job, request: Request | None, cached: Cached | None
+) -> Outcome:
+    stages = Stages()
+    with stages.timing("compile.import"):
+        import_compiler(job.label)
+        from .rounds import compile_and_check
+    return compile_and_check(journal, job, request, cached, stages)
+
+
+def report_of(
+    record: Record, request: Request | None, source: Source, target: Target
+) -> AccuracyReport:
+    if request and record.is_past_budget(request):
+        _logger.info(
+            "%s is unchecked: its %s operations would keep the emulator too long. "
+            "To check it, load it with verify=True or run `aioqnn check`.",
+            source.label,
+            f"{record.operations:,}",
+        )
+    return record.report(request, source.name, where_of(target))
+
+
+def portable(model: Model | SplitModel, scratch: Path) -> Model | SplitModel:
+    """The same model with its bytes in `scratch`, so that a child can be given it."""
+
+    def copied(source: Source) -> Source:
+        path = scratch / f"given-{len(list(scratch.glob('given-*')))}"
+        with path.open("wb") as file:
+            file.writelines(source.chunks())
+        return Source.of_file(path)
+
+    if isinstance(model, Model):
+        return model._replace(binary=copied(model.binary))
+    binaries = tuple(one._replace(binary=copied(one.binary)) for one in model.binaries)
+    parts = tuple(
+        part._replace(onnx=copied(part.onnx)) if isinstance(part, HostPart) else part
+        for part in model.parts
+    )
+    return model._replace(binaries=binaries, parts=parts, wrapper=copied(Source.of(b"")))

@@ -1,0 +1,174 @@
+"""What a load asks to have checked, and what a cache entry remembers of earlier checks."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...._words import did_you_mean, quoted
+from ....errors import InputError
+from ..._model.model import Model, Stages, Target
+from ..._model.options import Verify
+from ..._model.parts import SplitModel
+from ..._model.report import AccuracyReport, Culprit, including, report_from_dict
+from ..._onnx.cpu import Tensors
+from ..._onnx.dims import with_dims
+from ..._onnx.reader import Value
+from ..entry import Contents
+from ..job import Job
+
+VERSION = 1
+
+#: The operations that the emulator gets through in a few seconds.
+BUDGET = 10**9
+
+_NOTE = "accuracy"
+_SAMPLES, _LAYERS = "samples", "+layers"
+_MOST_REPORTS = 8
+
+
+class Request(NamedTuple):
+    """A check that is wanted. With no `inputs` it is on samples."""
+
+    inputs: Sequence[Tensors]
+    key: str
+    budget: int | None
+    layers: bool
+    is_default: bool
+
+    @classmethod
+    def of(cls, job: Job, inputs: Sequence[Value]) -> "Request | None":
+        options, inputs = job.options, [with_dims(one, job.dims) for one in inputs]
+        if options.verify is False:
+            return None
+        given = checked_inputs(options.verify, job.label, inputs)
+        digest = hashlib.sha256()
+        for array in (array for one in given for array in one.values()):
+            digest.update(array.tobytes())
+        key = (digest.hexdigest()[:32] if given else _SAMPLES) + _LAYERS * options.layers
+        is_default = options.verify is None
+        budget = BUDGET if is_default and job.target.emulated and not options.fallback else None
+        return cls(given, key, budget, options.layers, is_default)
+
+
+def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
+    """Copies of the inputs that `verify` holds, in the model's order and types."""
+    if verify is None or isinstance(verify, bool):
+        return []
+    names = [value.name for value in inputs]
+    checked = []
+    for given in [verify] if isinstance(verify, Mapping) else verify:
+        for name in given.keys() - set(names):
+            raise InputError(
+                f'the inputs to check {label} with have "{name}", and it takes {quoted(names)}.'
+                f"{did_you_mean(name, names)}"
+            )
+        if missing := [name for name in names if name not in given]:
+            raise InputError(f"the inputs to check {label} with lack {quoted(missing)}. Give all.")
+        checked.append({value.name: _array(given[value.name], value, label) for value in inputs})
+    return checked
+
+
+def _array(given: object, value: Value, label: str) -> np.ndarray[Any, Any]:
+    where = f'input "{value.name}" to check {label} with'
+    try:
+        array = np.asarray(given)
+        is_whole = array.dtype.kind in "iu" and np.dtype(value.dtype).kind in "iu"
+        with np.errstate(over="raise"):
+            cast = array.astype(value.dtype, "C", "unsafe" if is_whole else "same_kind")
+        if is_whole and not np.array_equal(cast, array):
+            raise ValueError("its values do not fit")
+    except Exception as error:  # each framework has errors of its own
+        raise InputError(f"{where} needs an array of {value.dtype}: {error}.") from None
+    if cast.shape != value.shape:
+        raise InputError(
+            f"{where} needs shape {value.shape} and got {cast.shape}. "
+            "Resize or pad the array, or load with other dims=."
+        )
+    return cast
+
+
+class Record(NamedTuple):
+    """What is known of one compiled model."""
+
+    #: Whether the sizes that its file notes had to be disbelieved.
+    stale: bool = False
+    #: The prepared model's nodes that checks have moved to the host, and why.
+    host: Mapping[str, str] = {}
+    moved: tuple[Culprit, ...] = ()
+    #: The faults that its graph shows without a run.
+    known: tuple[Culprit, ...] = ()
+    #: By the key of the request, the newest last.
+    reports: Mapping[str, AccuracyReport] = {}
+    operations: int = 0
+
+    def answers(self, request: Request | None) -> bool:
+        return request is None or self.is_past_budget(request) or self._report(request) is not None
+
+    def is_past_budget(self, request: Request) -> bool:
+        too_large = request.budget is not None and self.operations > request.budget
+        return too_large and self._report(request) is None
+
+    def report(self, request: Request | None, name: str, where: str) -> AccuracyReport:
+        """Its `inputs` are empty if no check ran."""
+        found = (request and self._report(request)) or AccuracyReport(name, where, "")
+        return including(replace(found, model=name, moved=self.moved), *self.known)
+
+    def _report(self, request: Request) -> AccuracyReport | None:
+        if request.is_default:  # a fault that any inputs have shown is not forgotten
+            reports = [*reversed([*self.reports.values()])]
+            return min(reports, key=lambda one: one.ok, default=None)
+        return self.reports.get(request.key) or self.reports.get(request.key + _LAYERS)
+
+    def having(self, key: str, report: AccuracyReport) -> "Record":
+        reports = [*self.reports.items(), (key, report)]
+        if len(reports) > _MOST_REPORTS:
+            reports.remove(max(reports[:-1], key=lambda pair: pair[1].ok))
+        return self._replace(reports=dict(reports))
+
+    def as_notes(self) -> dict[str, Any]:
+        saved = self._asdict() | {
+            "moved": [asdict(one) for one in self.moved],
+            "known": [asdict(one) for one in self.known],
+            "reports": {key: one.to_dict() for key, one in self.reports.items()},
+        }
+        return {_NOTE: {"version": VERSION, **saved}}
+
+    @classmethod
+    def in_notes(cls, notes: Mapping[str, Any]) -> "Record | None":
+        """None for an entry from before models were checked, or from a later version."""
+        try:
+            if (saved := notes[_NOTE])["version"] != VERSION:
+                return None
+            reports = {key: report_from_dict(one) for key, one in saved["reports"].items()}
+            return cls(
+                saved["stale"],
+                saved["host"],
+                tuple(Culprit(**one) for one in saved["moved"]),
+                tuple(Culprit(**one) for one in saved["known"]),
+                {key: one for key, one in reports.items() if one},
+                saved["operations"],
+            )
+        except (KeyError, TypeError, AttributeError):
+            return None
+
+
+class Cached(NamedTuple):
+    model: Model | SplitModel
+    record: Record | None
+
+
+class Outcome(NamedTuple):
+    """What the child answers."""
+
+    contents: Contents | None  # if it compiled anything
+    record: Record
+    to_keep: Record  # without a report that may be different next time
+    rewrites: Mapping[str, Sequence[str]]
+    stages: Stages
+
+
+def where_of(target: Target) -> str:
+    return f"{target.describe()}, {'emulated' if target.emulated else 'on this machine'}"

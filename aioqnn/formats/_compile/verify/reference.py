@@ -1,0 +1,134 @@
+"""The right answers: the original model on the CPU, on the user's inputs or on samples."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ....errors import InputError
+from ..._onnx.cpu import CpuError, CpuModel, Tensors
+from ..._onnx.samples import Sampler
+from . import compare
+from .journal import Failure
+
+# Below this many operations a model is run on samples from several ranges.
+_CHEAP = 2 * 10**7
+# What making one element costs the emulator, in multiplications.
+_PER_ELEMENT = 10
+_NO_TENSORS = ("Sequence", "SplitToSequence", "Optional", "Identity", "If", "Loop", "ZipMap")
+_SHAPE = "/aioqnn/shape"
+
+
+class Reference(NamedTuple):
+    inputs: list[Tensors]
+    outputs: list[Tensors]
+    operations: int  # of one run
+
+
+class Original:
+    def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
+        self._proto, self._folder = proto, folder
+        self._cpu: CpuModel | None = None
+        self._nodes = [
+            node
+            for node in proto.graph.node
+            if node.output[0] and not node.op_type.startswith((*_NO_TENSORS, "Constant"))
+        ]
+
+    def _model(self) -> CpuModel:
+        """It also gives the shapes that operations are counted by, which ONNX may not infer."""
+        if self._cpu is None:
+            names = {node.output[0] for node in self._nodes}
+            names |= {name for node in self._nodes if _multiplies(node) for name in node.input[:2]}
+            added = onnx.ModelProto()
+            for name in sorted(names):
+                added.graph.node.append(helper.make_node("Shape", [name], [name + _SHAPE]))
+                added.graph.output.add(name=name + _SHAPE)
+            # Messages that follow each other are read as one.
+            data = self._proto.SerializeToString() + added.SerializeToString()
+            self._cpu = CpuModel(data, self._folder)
+        return self._cpu
+
+    def answers(self, label: str, given: Sequence[Tensors]) -> Reference | Failure:
+        try:
+            cpu = self._model()
+            pairs = [] if given else self._sampled(cpu)
+        except CpuError as error:
+            return Failure("untried", str(error))
+        try:
+            pairs += [(inputs, cpu.run(inputs)) for inputs in given]
+        except CpuError as error:
+            raise InputError(
+                f"ONNX Runtime's CPU cannot run {label} on the inputs to check it with: {error}. "
+                "Give inputs that are valid for the model."
+            ) from None
+        outputs = [_without_shapes(outputs) for _, outputs in pairs]
+        return Reference([inputs for inputs, _ in pairs], outputs, self._operations(pairs[0][1]))
+
+    def _sampled(self, cpu: CpuModel) -> list[tuple[Tensors, Tensors]]:
+        sampler = Sampler(self._proto)
+        samples = sampler.valid(cpu, most=3)
+        pairs = [next(samples)]
+        if self._operations(pairs[0][1]) > _CHEAP:
+            return pairs
+        pairs += samples
+        # A model that makes large inputs into ordinary outputs was probably meant for them.
+        try:
+            loud = (inputs := sampler.sample("pixels")), cpu.run(inputs)
+        except CpuError:
+            return pairs
+        quiet_peak, loud_peak = (
+            max(map(compare.reach, _without_shapes(outputs).values()), default=0)
+            for _, outputs in (pairs[0], loud)
+        )
+        is_finite = all(np.isfinite(one).all() for one in loud[1].values())
+        return [*pairs, loud] if is_finite and 30 * quiet_peak < loud_peak < 100 else pairs
+
+    def _operations(self, outputs: Tensors) -> int:
+        def shape(name: str) -> list[int]:
+            return [int(size) for size in outputs[name + _SHAPE]] or [1]
+
+        total = 0
+        for node in self._nodes:
+            size = math.prod(shape(node.output[0]))
+            total += size * _PER_ELEMENT
+            if _multiplies(node):
+                first, second = shape(node.input[0]), shape(node.input[1])
+                if node.op_type == "Conv":
+                    total += size * math.prod(second[1:])
+                elif node.op_type == "ConvTranspose":
+                    total += math.prod(first) * math.prod(second[1:])
+                elif node.op_type in ("GRU", "LSTM", "RNN"):
+                    total += math.prod(first[:-1]) * math.prod(second) * 2
+                else:
+                    total += size * first[-1]
+        return total
+
+    def restlessness(self, inputs: Tensors, outputs: Tensors) -> tuple[bool, float]:
+        """Whether the model is random, and how far its outputs move when its inputs are rounded."""
+        cpu, random = self._model(), np.random.default_rng(0)
+        again = cpu.run(inputs)
+        if not all(compare.is_close(again[name], one) for name, one in outputs.items()):
+            return True, math.inf
+        if not any(one.dtype.kind == "f" for one in inputs.values()):
+            return False, 0.0
+        try:
+            moved = cpu.run(
+                {name: compare.shaken(one, one, random) for name, one in inputs.items()}
+            )
+        except CpuError:
+            return False, math.inf
+        return False, max(compare.relative_error(moved[name], one) for name, one in outputs.items())
+
+
+def _multiplies(node: onnx.NodeProto) -> bool:
+    kinds = ("Conv", "MatMul", "Gemm", "Einsum", "GRU", "LSTM", "RNN")
+    return len(node.input) > 1 and any(kind in node.op_type for kind in kinds)
+
+
+def _without_shapes(outputs: Tensors) -> Tensors:
+    return {name: one for name, one in outputs.items() if not name.endswith(_SHAPE)}

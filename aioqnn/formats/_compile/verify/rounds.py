@@ -1,0 +1,156 @@
+"""The child's work on plain ONNX: compile, check, move what is at fault, and go round again."""
+
+import functools
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from ....errors import QnnError
+from ..._model.model import Model, Stages
+from ..._model.parts import HostPart, SplitModel
+from ..._model.report import Culprit
+from ..._model.source import Source
+from ..._onnx.cpu import Tensors
+from ..._onnx.edits import Prepared
+from ..._onnx.names import users_name
+from ..contents import contents_of, model_of
+from ..entry import Contents
+from ..job import BINARY, Built, Job
+from ..placing import place_prepared, prepared_for, settled
+from .anatomy import Anatomy
+from .causes import Fault, absurd_scales
+from .examine import Examiner
+from .journal import Failure, Journal
+from .record import Cached, Outcome, Record, Request
+from .reference import Original, Reference
+
+# Garbage from one fault can hide the next. From this round on, nodes like a culprit go with it.
+_BOLDER = 2
+_LAST = 8  # and then all of them do
+
+
+def compile_and_check(
+    journal: Journal, job: Job, request: Request | None, cached: Cached | None, stages: Stages
+) -> Outcome:
+    model, record = cached or (None, None)
+    with stages.timing("compile.onnx"):
+        if cached is None:
+            journal.say("Compiling it")
+            prepared, stale = settled(job, journal.folder)
+        else:
+            stale = record.stale if record else False
+            prepared = prepared_for(job, stale, journal.folder)
+    if record is None:
+        record = _first_record(job, prepared, stale)
+        model = None if prepared.outdates_release else model
+    anatomy = Anatomy(prepared.proto, prepared.folder)
+    examiner = request and _examiner(journal, job, request, prepared, anatomy, stale)
+    contents = None
+    for number in range(_LAST + 2):
+        if model is None:
+            placed = job._replace(host=record.host)
+            with stages.timing("compile.onnx"):
+                built = place_prepared(placed, prepared, journal.folder, journal.folder / "log")
+            contents = _contents(job, built, journal.folder)
+            model = model_of(contents, job.source.name, job.target.system_library)
+        if not request or not examiner:
+            break
+        with stages.timing("compile.check"):
+            if isinstance(reference := examiner.reference, Reference):
+                record = record._replace(operations=reference.operations)
+            if record.is_past_budget(request):
+                break
+            probe = functools.partial(_probe, journal, job, prepared, examiner, model)
+            report, faults, lasting = examiner.examine(model, probe, sorted(record.host))
+        moving = _moving(anatomy, faults, record.host, number) if job.options.fallback else {}
+        if not moving:
+            checked = record.having(request.key, report)
+            return Outcome(
+                contents, checked, checked if lasting else record, prepared.applied, stages
+            )
+        journal.say(f"Moving {len(moving)} nodes to the host, and compiling it again")
+        moved = (*record.moved, *report.culprits)
+        record = record._replace(host={**record.host, **moving}, moved=moved, reports={})
+        model = None
+    return Outcome(contents, record, record, prepared.applied, stages)
+
+
+def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
+    """With the faults that need no run to be seen."""
+    known, moved, host = list(absurd_scales(prepared.proto)), [], {}
+    for node, op_type, cause, remedy, host_mends in prepared.hazards:
+        culprit = Culprit(users_name(node), op_type, cause, remedy.rstrip("."), "hazard")
+        if host_mends and job.options.fallback:
+            moved.append(culprit)
+            host[node] = cause
+        else:
+            known.append(culprit)
+    return Record(stale, host, tuple(moved), tuple(known))
+
+
+def _examiner(
+    journal: Journal, job: Job, request: Request, prepared: Prepared, anatomy: Anatomy, stale: bool
+) -> Examiner:
+    if prepared.applied:  # so that a rewrite is checked too
+        as_written = job._replace(options=job.options._replace(rewrite=False))
+        prepared = prepared_for(as_written, stale, journal.folder)
+    original = Original(prepared.proto, prepared.folder)
+    return Examiner(journal, job.label, job.target, request, anatomy, original)
+
+
+def _moving(
+    anatomy: Anatomy, faults: Sequence[Fault], host: Mapping[str, str], number: int
+) -> dict[str, str]:
+    """The nodes that are to join those on the host, and why."""
+    by_name, moving = {node.name: node for node in anatomy.nodes}, {}
+    for culprit, nodes in faults:
+        blamed = f'{culprit.op_type} "{culprit.node}", which' if culprit.node else "the rest:"
+        others = [*by_name] if number >= _LAST else []
+        if number >= _BOLDER and culprit.kind == "differs":
+            others += [one.name for name in nodes[:4] for one in anatomy.like(by_name[name])]
+        for name in (*nodes, *others):
+            is_culprit = users_name(name) == culprit.node
+            if is_culprit or name not in moving:
+                moving[name] = (
+                    culprit.cause if is_culprit else f"goes with {blamed} {culprit.cause}"
+                )
+    return {name: reason for name, reason in moving.items() if name not in host}
+
+
+def _contents(job: Job, built: Built, folder: Path) -> Contents:
+    if built.graph is None:
+        return contents_of(built.file, job.label, job.target.system_library)
+    return Contents(Source.of_file(folder / BINARY), (built.graph,))
+
+
+def _probe(
+    journal: Journal,
+    job: Job,
+    prepared: Prepared,
+    examiner: Examiner,
+    like: Model | SplitModel,
+    proto: onnx.ModelProto,
+    folder: Path,
+    inputs: Tensors,
+) -> Tensors | Failure:
+    """Compile and run a piece of a model, with each node where it is in `like`."""
+    parts = like.parts if isinstance(like, SplitModel) else ()
+    on_host = {name for part in parts if isinstance(part, HostPart) for name in part.nodes}
+    nodes = [node for node in proto.graph.node if users_name(node.name) in on_host]
+    job = job._replace(
+        options=job.options._replace(fallback="cpu"),
+        host={node.name: "" for node in nodes if node.op_type != "DequantizeLinear"},
+        every_part=True,
+    )
+    (folder := folder / "probe").mkdir(exist_ok=True)
+    try:
+        built = place_prepared(job, prepared._replace(proto=proto), folder, journal.folder / "log")
+        model = model_of(_contents(job, built, folder), "probe", job.target.system_library)
+        results = examiner.bench.run(model, [inputs])
+    except QnnError as error:
+        return Failure("untried", str(error))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    return results if isinstance(results, Failure) else results[0]

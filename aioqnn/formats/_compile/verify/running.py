@@ -1,0 +1,131 @@
+"""Runs a compiled model in the child, with plain blocking calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+
+from ...._qnn import handles, properties
+from ...._qnn.trial import run_on_arrays
+from ....errors import QnnError
+from ....tensor import TensorInfo
+from ..._model.interface import GraphInterface, Port
+from ..._model.model import Model, Target, open_to_load
+from ..._model.parts import HostPart, SplitModel
+from ..._onnx.cpu import Array, CpuError, CpuModel, Tensors
+from ..composer import start
+from .journal import Failure
+
+_LOW_PRIORITY = 0
+
+
+class Bench:
+    """The backend, started when it is first needed."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._started: tuple[Any, Any, Any] | None = None
+
+    def run(self, model: Model | SplitModel, samples: Sequence[Tensors]) -> list[Tensors] | Failure:
+        """The outputs for each sample."""
+        with ExitStack() as loaded:
+            try:
+                steps = self._load(model, loaded)
+            except (QnnError, CpuError) as error:
+                return Failure("untried", _first_sentence(error))
+            try:
+                return [_through(model, steps, sample) for sample in samples]
+            except (QnnError, CpuError) as error:
+                return Failure("error", _first_sentence(error))
+
+    def _load(
+        self, model: Model | SplitModel, loaded: ExitStack
+    ) -> list[Callable[[Tensors], Tensors]]:
+        if isinstance(model, Model):
+            return [self._graph(model, self._context(model, loaded), model.graphs[0])]
+        contexts = [self._context(binary, loaded) for binary in model.binaries]
+        return [
+            CpuModel(b"".join(part.onnx.chunks()), part.weights_folder).run
+            if isinstance(part, HostPart)
+            else self._graph(model.binaries[part.binary], contexts[part.binary], part.graph)
+            for part in model.parts
+        ]
+
+    def _context(self, model: Model, loaded: ExitStack) -> Any:
+        library, backend, device = self._started = self._started or start(self._target)
+        view = loaded.enter_context(open_to_load(model.binary, model.info))
+        context = None
+        if not self._target.emulated:  # other programs may be using the device
+            with suppress(QnnError):  # platforms refuse a priority with various codes
+                low = [handles.context_priority(_LOW_PRIORITY)]
+                context = handles.context_from_binary(library, backend, device, view, low)
+        context = context or handles.context_from_binary(library, backend, device, view)
+        loaded.callback(handles.free, library, "context", context)
+        return context
+
+    def _graph(
+        self, model: Model, context: Any, graph: GraphInterface
+    ) -> Callable[[Tensors], Tensors]:
+        assert self._started
+        library = self._started[0]
+        handle = handles.retrieve_graph(library, context, graph.native_name)
+        if library.supports(properties.FINALIZE_AFTER_LOAD):
+            handles.finalize_graph(library, handle)
+        info = next(one for one in model.info.graphs if one.name == graph.native_name)
+
+        def run(tensors: Tensors) -> Tensors:
+            inputs = _entering(graph.inputs, tensors)
+            return _leaving(graph.outputs, run_on_arrays(library, handle, info, inputs))
+
+        return run
+
+
+def _through(
+    model: Model | SplitModel, steps: Sequence[Callable[[Tensors], Tensors]], inputs: Tensors
+) -> Tensors:
+    if isinstance(model, Model):
+        return steps[0](inputs)
+    edges = _entering(model.inputs, inputs)
+    for step in steps:
+        edges |= step(edges)
+    return _leaving(model.outputs, edges)
+
+
+def _entering(ports: Sequence[Port], tensors: Mapping[str, Array]) -> Tensors:
+    stored = {}
+    for info, native in ((port.info, port.native) for port in ports if port.native is not None):
+        values = tensors[info.name]
+        if codes := _codes(info):
+            limits = np.iinfo(info.storage_dtype)
+            values = np.clip(np.rint(values / codes[0]) + codes[1], limits.min, limits.max)
+        with np.errstate(all="ignore"):
+            stored[native] = np.asarray(values, info.storage_dtype, order="C")
+    return stored
+
+
+def _leaving(ports: Sequence[Port], stored: Mapping[str, Array]) -> Tensors:
+    tensors = {}
+    for info, native in ((port.info, port.native) for port in ports if port.native in stored):
+        values = stored[native or ""]
+        values = values if None in info.shape else values.reshape(info.shape)
+        if codes := _codes(info):
+            values = (values - codes[1]) * codes[0]
+        tensors[info.name] = np.asarray(values, info.dtype)
+    return tensors
+
+
+def _codes(info: TensorInfo) -> tuple[Array, Array] | None:
+    """The scale and zero point of a tensor that is stored as codes and given as reals."""
+    if not (quantization := info.quantization) or info.dtype.kind != "f":
+        return None
+    shape = [-1 if axis == quantization.axis else 1 for axis in range(len(info.shape))]
+    scale, zero = (
+        np.array(one, np.float32).reshape(shape)
+        for one in (quantization.scale, quantization.zero_point)
+    )
+    return scale, zero
+
+
+def _first_sentence(error: Exception) -> str:
+    return str(error.args[0]).partition(". ")[0].rstrip(".")
