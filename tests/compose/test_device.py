@@ -11,7 +11,7 @@ import aioqnn
 from aioqnn import InputError, QnnError, UnsupportedError
 from aioqnn.options import HtpOptions
 from tests.conformance.controller import PATIENCE, until
-from tests.support import graphs
+from tests.support import graphs, needs
 
 # ONNX Runtime's modes: voltage corner, sleep latency, DCVS, and DCVS's policy.
 MODES = {
@@ -176,6 +176,7 @@ async def test_a_change_of_mode_does_not_wait_for_a_load(conformance):
         await load
 
 
+@needs.linux("/proc")
 async def test_scopes_that_wait_for_a_change_share_its_thread(conformance, device):
     async def request():
         async with device.performance("burst"):

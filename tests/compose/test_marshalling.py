@@ -101,6 +101,7 @@ DYNAMIC = """
 import asyncio, os, sys, aioqnn
 from aioqnn._qnn import nodes
 from tests.support import graphs
+from tests.support import needs
 
 def write_dynamic(struct, tensor, write=nodes.write_tensor):
     keep = [*write(struct, tensor), nodes.ffi.new("uint8_t[]", [1])]
@@ -127,6 +128,7 @@ async def test_a_binary_with_dynamic_dimensions_is_refused(cpu, tmp_path):
         await cpu.load(tmp_path / "any.bin")
 
 
+@needs.linux("/proc")
 async def test_cycles_of_composing_and_loading_leave_nothing(conformance, tmp_path):
     def in_use():
         end_idle()

@@ -107,6 +107,7 @@ async def test_a_failed_save_leaves_the_old_file(htp, tmp_path, monkeypatch):
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {"a.bin": b"old"}
 
 
+@needs.linux("symbolic links")
 async def test_saving_through_a_link_keeps_the_link(htp, tmp_path):
     (tmp_path / "latest.bin").symlink_to("v1.bin")
     context = await htp.create_context()
@@ -187,6 +188,7 @@ async def test_an_architecture_that_qnn_would_ignore(soc, architecture, message)
         await aioqnn.Backend(soc=soc, options=HtpOptions(architecture=architecture)).__aenter__()
 
 
+@needs.linux("file modes")
 async def test_a_loaded_context_saves_over_its_own_file_which_stays_private(htp, tmp_path):
     (path := tmp_path / "model.bin").write_bytes(binary := await graphs.binary(htp))
     path.chmod(0o600)

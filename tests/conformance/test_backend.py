@@ -10,6 +10,8 @@ from ctypes import byref, c_uint32, c_uint64, c_void_p
 import numpy as np
 import pytest
 
+from tests.support import needs
+
 from . import RESTART, Conformance, Event, block_until
 from .build import install
 from .client import ABORT, TIMEOUT, Client, Request, address, configs
@@ -276,6 +278,7 @@ def test_breaches_of_tensors(conformance, qnn):
     ]
 
 
+@needs.linux("fork")
 def test_a_call_in_a_forked_child_ends_it(qnn):
     child = os.fork()
     if not child:

@@ -11,6 +11,7 @@ import pytest
 
 import aioqnn
 from tests.conformance import MODES, Conformance, until
+from tests.support import needs
 
 from .marks import every_loop, modes
 from .rig import Model
@@ -73,6 +74,7 @@ async def test_a_failure_reaches_its_own_caller_only(rig, point):
 
 
 @pytest.mark.parametrize("dispatcher", ["c"], indirect=True)
+@needs.linux("usleep")
 async def test_the_c_core_drains_its_queue_while_python_holds_the_gil(rig):
     # Calls through PyDLL keep the GIL, and nothing takes it before the switch interval is up.
     qnn, pause = Conformance(rig.qnn.path, ctypes.PyDLL), ctypes.PyDLL(None).usleep

@@ -184,6 +184,7 @@ async def test_a_task_whose_wake_up_asyncio_lost_can_be_cancelled(monkeypatch):
     assert task.cancelled()
 
 
+@needs.linux("fork and SIGALRM")
 def test_exits_by_a_signal_at_a_random_moment():
     command = [sys.executable, "-m", "tests.contract.exits", "--count", "2"]
     program = subprocess.run(command, cwd=needs.ROOT, capture_output=True, text=True)

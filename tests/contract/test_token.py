@@ -14,6 +14,7 @@ import pytest
 import aioqnn
 from aioqnn import CancelToken
 from tests.conformance import block_until
+from tests.support import needs
 
 from .marks import every_loop, modes
 from .rig import at_line, inputs, settle
@@ -102,6 +103,7 @@ async def test_a_cancel_reaches_the_device_while_the_loop_is_busy(rig):
 
 
 @modes("blocking-signals")
+@needs.linux("SIGUSR1")
 async def test_a_signal_handler_may_cancel(rig):
     token = CancelToken()
     previous = signal.signal(signal.SIGUSR1, lambda *_: token.cancel("interrupted"))

@@ -8,6 +8,7 @@ import pytest
 
 import aioqnn
 from aioqnn._qnn import discovery
+from tests.support import needs
 from tests.support.needs import old_sdk
 
 
@@ -126,6 +127,7 @@ def test_the_systems_search_gives_a_full_path():
         ("load(); import _cffi_backend, aioqnn", r"(Import aioqnn first.*){2}"),
     ],
 )
+@needs.linux("RTLD_GLOBAL")
 def test_beside_a_backend_that_was_loaded_globally_as_onnx_runtime_does(steps, printed):
     script = f"""
 import asyncio, ctypes

@@ -94,6 +94,7 @@ async def test_a_missing_binary(compiled, tmp_path, target):
         await prepare(path, target)
 
 
+@needs.linux("symbolic links")
 async def test_a_binary_outside_the_folder(compiled, tmp_path, target):
     outside = shutil.copy(compiled / "bare.bin", tmp_path)
     (folder := tmp_path / "model").mkdir()
@@ -104,6 +105,7 @@ async def test_a_binary_outside_the_folder(compiled, tmp_path, target):
             await prepare(path, target)
 
 
+@needs.linux("symbolic links")
 async def test_links_as_a_hub_cache_makes_them(compiled, tmp_path, target):
     (blobs := tmp_path / "blobs").mkdir()
     (snapshot := tmp_path / "snapshot").mkdir()

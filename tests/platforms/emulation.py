@@ -33,6 +33,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "emulated(*platforms): also run under Wine or qemu in CI")
+    if config.option.emulated:
+        from tests.conformance import controller
+
+        controller.PATIENCE *= 5  # before any test imports it
 
 
 def pytest_ignore_collect(collection_path, config):

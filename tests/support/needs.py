@@ -25,6 +25,8 @@ def need(found, remedy):
 
 
 def program(name, remedy):
+    if sys.platform == "win32" and name in ("cc", "gcc"):
+        pytest.skip("needs Linux, for which this test's C is written")
     return need(shutil.which(name), f"{name} is not on PATH: {remedy}")
 
 

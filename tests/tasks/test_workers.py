@@ -18,6 +18,7 @@ from tests.conformance import until
 from tests.conformance.controller import PATIENCE, block_until
 from tests.contract.marks import every_loop
 from tests.contract.rig import at_line, settle
+from tests.support import needs
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +43,7 @@ async def test_work_in_turn_shares_threads():
     assert len(used) < 20  # one, but for work that ends before its caller waits
 
 
+@needs.linux("/proc")
 async def test_an_idle_thread_ends(monkeypatch):
     monkeypatch.setattr(threads, "IDLE_SECONDS", 0.001)
     thread = await workers.offload(threading.get_native_id)
