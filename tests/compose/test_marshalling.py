@@ -13,7 +13,7 @@ from aioqnn._tasks.threads import end_idle
 from aioqnn.options import DspOptions, GpuOptions, HtaOptions
 from tests.conformance.controller import until
 from tests.product.processes import python
-from tests.support import graphs
+from tests.support import graphs, needs
 from tests.support.needs import ROOT
 
 SAVED = """
@@ -101,7 +101,6 @@ DYNAMIC = """
 import asyncio, os, sys, aioqnn
 from aioqnn._qnn import nodes
 from tests.support import graphs
-from tests.support import needs
 
 def write_dynamic(struct, tensor, write=nodes.write_tensor):
     keep = [*write(struct, tensor), nodes.ffi.new("uint8_t[]", [1])]
