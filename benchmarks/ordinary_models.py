@@ -48,7 +48,11 @@ def inputs_for(name: str) -> dict[str, np.ndarray]:
     if name == "kokoro":
         rng = np.random.default_rng(0)
         style = rng.normal(0, 0.1, (1, 256)).astype(np.float32)
-        return {"input_ids": rng.integers(43, 69, (1, 16)), "style": style, "speed": np.ones(1, "f")}
+        return {
+            "input_ids": rng.integers(43, 69, (1, 16)),
+            "style": style,
+            "speed": np.ones(1, "f"),
+        }
     return TEXT
 
 

@@ -126,12 +126,10 @@ async def test_an_island_goes_to_the_host_and_takes_its_weights(backend, tmp_pat
 
 
 async def test_a_small_model_that_the_backend_takes_stays_whole(tmp_path):
-    model = models.build(tmp_path / "m.onnx", [node("Relu", "x", "y", "relu")], *SIDES)
+    nodes = [node("Relu", "x", "y", "relu")]
+    model = models.build(tmp_path / "m.onnx", nodes, {"x": SQUARE}, {"y": SQUARE})
     async with aioqnn.open_graph(model, **FALLBACK) as graph:
         assert placed(graph) == [("htp", "relu")]
-
-
-SIDES = {"x": SQUARE}, {"y": SQUARE}
 
 
 async def test_with_nothing_left_for_the_backend_it_runs_and_warns_each_time(tmp_path):
@@ -158,7 +156,9 @@ async def test_a_chip_without_floats_gets_the_quantized_groups(tmp_path):
     cnn = onnx.load(models.qdq_cnn(tmp_path / "cnn.onnx").path)
     cnn.graph.node.append(node("Softmax", "logits", "odds", "softmax"))
     cnn.graph.output[0].name = "odds"
-    parts = await prepare(cnn.SerializeToString(), await make_target(soc="QCS6490"), options=OPTIONS)
+    parts = await prepare(
+        cnn.SerializeToString(), await make_target(soc="QCS6490"), options=OPTIONS
+    )
     npu, host = parts.parts
     assert {"conv1", "pool", "conv2"} <= set(npu.nodes)
     assert host.nodes == ("logits/DQ", "softmax")
@@ -186,7 +186,7 @@ real = onnxruntime.ModelCompiler
 def compiler(options, model, **settings):
     with open(os.path.dirname(__file__) + "/compiles", "a") as file:
         file.write("x")
-    if b"/block.1/Sigmoid" in model:
+    if b"/block.1/Exp" in model:
         os.write(2, b"last words")
         os.abort()
     return real(options, model, **settings)
@@ -198,14 +198,14 @@ async def test_a_node_that_crashes_the_compiler_is_found_by_halving(tmp_path, ta
     (tmp_path / "sitecustomize.py").write_text(CRASHING)
     monkeypatch.syspath_prepend(tmp_path)
     model = models.chain(tmp_path / "m.onnx", 8)
-    with pytest.raises(ModelError, match=r'Sigmoid "/block.1/Sigmoid" crashes the com') as caught:
+    with pytest.raises(ModelError, match=r'Exp "/block.1/Exp" crashes the compiler') as caught:
         await prepare(model, target)
     assert "last words" in caught.value.log
     assert len((tmp_path / "compiles").read_text()) <= math.log2(8) + 2
     async with aioqnn.open_graph(model, **FALLBACK) as graph:
         assert_close(await graph.execute(model.sample()), model.reference(model.sample()))
-    assert graph.parts[0].backend == "htp"
-    assert graph.parts[1].nodes[0] == "/block.1/Sigmoid"
+    *others, last = model.nodes
+    assert placed(graph) == [("htp", *others), ("onnxruntime", last)]
 
 
 async def test_a_dynamically_quantized_model(tmp_path, target):

@@ -18,13 +18,14 @@ from ..._words import quoted
 from ...errors import BackendNotFoundError, ModelError, QnnError
 from .._model.checks import describe
 from .._model.interface import GraphInterface, Ops
+from .._model.model import Stages
 from .._model.source import Source
 from .._onnx.dims import with_dims
 from .._onnx.interface import Link, onnx_interface
 from .._onnx.opnames import trace_ops
 from .._onnx.reader import OnnxModel, Value, reading
 from . import composer
-from .job import BINARY, Job
+from .job import Job
 from .plugin import PROVIDER
 from .plugin import load_provider as load_provider
 
@@ -80,7 +81,7 @@ def session_options(job: Job, weights_folder: Path) -> Any:
 
 
 def compile_graph(
-    job: Job, model: "onnx.ModelProto", weights_folder: Path, binary: Path
+    job: Job, model: "onnx.ModelProto", weights_folder: Path, binary: Path, stages: Stages
 ) -> GraphInterface | Refused | Failed:
     """Write the model's context binary, if the backend takes all of the model."""
     (runtime, ir_library), target = load_provider(job.label), job.target
@@ -95,17 +96,15 @@ def compile_graph(
     # The CPU fallback stays allowed, as only then does ONNX Runtime say which nodes need it.
     session = session_options(job, weights_folder)
     session.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if binary.name != BINARY:  # or all the parts' graphs would have one name
-        session.add_session_config_entry("ep.context_node_name_prefix", _plain(binary.stem))
     devices = [device for device in runtime.get_ep_devices() if device.ep_name == PROVIDER]
     if not devices:
         raise BackendNotFoundError(
             "ONNX Runtime's QNN provider found no device on this machine. Run `aioqnn doctor`."
         )
-    data = model.SerializeToString()
     with in_ascii(folder) as here:
         session.add_provider_for_devices(devices[:1], _options(job, here, direct, ir_library))
         try:
+            data = model.SerializeToString()
             if direct:
                 level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
                 compiler = runtime.ModelCompiler(session, data, graph_optimization_level=level)
@@ -117,7 +116,8 @@ def compile_graph(
     with reading(memoryview(data), job.label) as given:
         if direct:
             return _collect_binary(job, given, folder, binary)
-        return _compose(job, given, run.get_provider_graph_assignment_info(), folder, binary)
+        subgraphs = run.get_provider_graph_assignment_info()
+        return _compose(job, given, subgraphs, folder, binary, stages)
 
 
 def _options(job: Job, folder: Path, direct: bool, ir_library: Path) -> dict[str, str | bytes]:
@@ -165,7 +165,7 @@ def _collect_binary(
 
 
 def _compose(
-    job: Job, given: OnnxModel, subgraphs: Sequence[Any], folder: Path, binary: Path
+    job: Job, given: OnnxModel, subgraphs: Sequence[Any], folder: Path, binary: Path, stages: Stages
 ) -> GraphInterface | Refused | Failed:
     """In a DLC file, tensors' names have lost their punctuation."""
     left = [node for one in subgraphs if one.ep_name != PROVIDER for node in one.get_nodes()]
@@ -173,7 +173,8 @@ def _compose(
         fixed = [] if subgraphs else [value.name for value in given.outputs]
         return _refused(folder, [(node.name, ()) for node in left], fixed)
     try:
-        composer.compose(next(folder.glob("*.dlc")), True, job.label, job.target, binary)
+        dlc = next(folder.glob("*.dlc"))
+        stages += composer.compose(dlc, True, job.label, job.target, binary)[1]
     except QnnError as error:
         return Failed(error.args[0].rstrip("."))
     graph = _graph_in(job, binary)

@@ -6,6 +6,7 @@ same questions, is answered from there, and learns that the last one was fatal.
 
 import hashlib
 import pickle
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import TypeAlias
 from onnx import ModelProto, NodeProto
 
 from .._model.interface import GraphInterface
+from .._model.model import Stages
 from .._onnx.flow import DEQUANTIZE, QUANTIZE, Flow, Unit, gives
 from .._onnx.joining import Compiled
 from .._onnx.opnames import original_node
@@ -22,6 +24,11 @@ from .job import BINARY, UNDER_WAY, Job
 from .provider import Failed, Refused, compile_graph
 
 Outcome: TypeAlias = Compiled | Refused | Failed
+
+# Once this many unlike nodes of one op have failed, the rest are not searched for one by one.
+_ENOUGH_OF_AN_OP = 3
+# The provider's words that add nothing to "refused".
+_NO_REASON = r"(?s)Operators of type .* not supported.*|Failed to add (fused \w+ )?node.*"
 
 
 class Trials:
@@ -32,20 +39,25 @@ class Trials:
         self.stale = False
         #: The nodes that are known not to compile, and why.
         self.faults: dict[str, str] = {}
+        self._found: dict[str, set[str]] = {}  # by op type, the nodes that searches ended at
         if self._journal.exists():
-            self._outcomes, self.stale, self.faults = pickle.loads(self._journal.read_bytes())
+            saved = pickle.loads(self._journal.read_bytes())
+            self._outcomes, self.stale, self.faults, self._found = saved
         if (marker := scratch / UNDER_WAY).exists():
             key, *log = marker.read_text("utf-8").split("\n")
             self._note(key, Failed("the compiler crashed", True, tuple(filter(None, log))))
 
     def disbelieve_sizes(self) -> None:
-        self._outcomes, self.stale, self.faults = {}, True, {}
+        self._outcomes, self.stale, self.faults, self._found = {}, True, {}, {}
         self._save()
 
     def whole(self, model: ModelProto, weights_folder: Path) -> Outcome:
         return self._try(BINARY, lambda: model, weights_folder)
 
     def part(self, flow: Flow, units: Sequence[Unit], weights_folder: Path) -> Outcome:
+        whole = self._outcomes.get(BINARY)
+        if len(units) == len(flow.units) and isinstance(whole, Failed) and whole.crashed:
+            return whole  # rather than lose another process to it
         key = hashlib.sha256(repr(list(units)).encode()).hexdigest()[:16]
         return self._try(f"part-{key}.bin", lambda: flow.cut(units), weights_folder)
 
@@ -54,7 +66,7 @@ class Trials:
     ) -> tuple[dict[str, str], Refused | Failed]:
         """Of units that do not compile, the one that ends their shortest start that does not.
 
-        It gives that unit's node with the reason, then any that are just like it, and what the
+        It gives that unit's node with the reason, then later ones that are like it, and what the
         compiler said. It takes a trial for each halving of the units, and one more.
         """
         failures = {len(units): outcome}
@@ -70,20 +82,27 @@ class Trials:
         if isinstance(alone, Compiled):
             reason = _reason(node, outcome)
             return {node.name: f"{reason}, together with the nodes before it"}, outcome
-        like = _likeness(flow, unit)
-        twins = [flow.nodes[one[0]].name for one in units[count:] if _likeness(flow, one) == like]
-        return dict.fromkeys([node.name, *twins], _reason(node, alone)), alone
+        faults, like = {node.name: _reason(node, alone)}, _likeness(flow, unit)
+        (found := self._found.setdefault(node.op_type, set())).add(node.name)
+        for later in flow.units[flow.units.index(unit) + 1 :]:
+            if (other := flow.nodes[later[0]]).op_type != node.op_type:
+                continue
+            if _likeness(flow, later) == like:
+                faults[other.name] = faults[node.name]
+            elif len(found) >= _ENOUGH_OF_AN_OP:
+                faults[other.name] = "is of an op that failed to compile several times before it"
+        return faults, alone
 
     def _try(self, key: str, model: Callable[[], ModelProto], weights_folder: Path) -> Outcome:
         if key not in self._outcomes:
-            binary, given = self._scratch / key, model()
+            binary, given, stages = self._scratch / key, model(), Stages()
             (self._scratch / UNDER_WAY).write_text(key, "utf-8")
             try:
-                result = compile_graph(self._job, given, weights_folder, binary)
+                result = compile_graph(self._job, given, weights_folder, binary, stages)
             finally:
                 (self._scratch / UNDER_WAY).unlink()
             if isinstance(result, GraphInterface):
-                self._note(key, Compiled(binary, result, self._job.target.build_id))
+                self._note(key, Compiled(binary, result, self._job.target.build_id, stages))
             else:
                 self._note(key, result)
         return self._outcomes[key]
@@ -94,7 +113,8 @@ class Trials:
         (self._scratch / UNDER_WAY).unlink(missing_ok=True)
 
     def _save(self) -> None:
-        self._journal.write_bytes(pickle.dumps((self._outcomes, self.stale, self.faults)))
+        saved = self._outcomes, self.stale, self.faults, self._found
+        self._journal.write_bytes(pickle.dumps(saved))
 
 
 def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str]:
@@ -114,7 +134,7 @@ def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str
 def _refusal(node: NodeProto, said: str) -> str:
     if node.op_type in SIZED_BY_DATA:
         return DATA_SIZED
-    said = " ".join(said.split())[:300].rstrip(".")
+    said = " ".join(re.sub(_NO_REASON, "", said).split())[:300].rstrip(".")
     return f"is refused by the backend ({said})" if said else "is refused by the backend"
 
 

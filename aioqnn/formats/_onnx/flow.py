@@ -71,9 +71,9 @@ class Flow:
         inputs = [
             n for n in taken if n not in self.constants and self.producer.get(n) not in inside
         ]
-        own = sorted(at for unit in units for at in unit)
-        given = (name for at in own for name in gives(self.nodes[at]))
-        return inputs, [name for name in given if self._is_read_outside(name, set(own))]
+        own = {at for unit in units for at in unit}
+        given = (name for at in sorted(own) for name in gives(self.nodes[at]))
+        return inputs, [name for name in given if self._is_read_outside(name, own)]
 
     def cut(self, units: Sequence[Unit]) -> ModelProto:
         """These units as a model of their own."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from .._model.interface import GraphInterface, Port
+from .._model.model import Stage
 from .._model.parts import PARTS_KEY, PartNotes
 from .flow import Flow, gives
 from .names import ADDED, described, users_name
@@ -23,6 +24,7 @@ class Compiled(NamedTuple):
     binary: Path
     graph: GraphInterface
     sdk: str
+    stages: Sequence[Stage] = ()
 
 
 def whole_model(compiled: Compiled, nodes: Iterable[NodeProto]) -> ModelProto:
@@ -57,7 +59,7 @@ def joined_model(
         members = flow.members(part.units)
         if compiled:
             nodes.append(context := _context(compiled))
-            if context.name in inside:  # graphs that come from DLC files all have one name
+            if context.name in inside:  # the provider may give its graphs one name
                 context.name += f"_{len(inside)}"
             inside[context.name] = _names(flow.nodes[at] for at in members)
             ops[context.name] = compiled.graph.ops

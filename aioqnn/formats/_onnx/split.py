@@ -16,6 +16,7 @@ from .boundary import boundary_of
 from .dims import checked_dims, with_dims
 from .epcontext import Binaries, ContextNode, notes_in, quantized_inputs_in
 from .interface import Link, dtype_of, onnx_interface
+from .names import users_name
 from .reader import Node, OnnxModel, Value
 from .splice import Splicer
 from .wire import DamagedError
@@ -156,13 +157,14 @@ def _host_part(
     onnx: Source, inputs: list[str], outputs: list[str], nodes: list[Node], notes: PartNotes
 ) -> HostPart:
     names = [node.name or "".join(node.outputs[:1]) for node in nodes]
-    ops = {name: (name, node.op_type) for name, node in zip(names, nodes, strict=True)}
+    ops = {name: (users_name(name), node.op_type) for name, node in zip(names, nodes, strict=True)}
     reasons = [*dict.fromkeys(notes.reasons[name] for name in names if name in notes.reasons)]
     if not nodes:
         reasons = [f"the outputs {quoted(outputs)} are constants or inputs passed straight through"]
     more = [f"and {len(reasons) - 3} more reasons"] if len(reasons) > 3 else []
     reason = "; ".join(reasons[:3] + more) or _AS_GIVEN
-    return HostPart(onnx, tuple(inputs), tuple(outputs), tuple(names), ops, reason)
+    own = tuple(dict.fromkeys(map(users_name, names)))
+    return HostPart(onnx, tuple(inputs), tuple(outputs), own, ops, reason)
 
 
 def _in_order(
