@@ -38,6 +38,8 @@ async def npu(conformance, allocated):
 
 @pytest.fixture
 def descriptor():
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("needs Linux, for memfd_create")
     with os.fdopen(os.memfd_create("camera"), "r+b", buffering=0) as file:
         file.write(np.arange(16, dtype=F32).tobytes())
         yield file

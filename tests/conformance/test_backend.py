@@ -173,6 +173,8 @@ def test_scripted_events_are_served(conformance, qnn):
 
 def register(conformance, qnn, context, request):
     """Make the request's output registered memory, and give a view of that and its handle."""
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("needs Linux, for memfd_create")
     conformance.set(memory=True)
     with open(os.memfd_create("shared"), "r+b") as file:
         file.truncate(16)

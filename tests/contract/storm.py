@@ -60,7 +60,7 @@ class Storm:
                 await old.context.aclose()
 
     async def array_for_out(self, *, shared):
-        if shared:
+        if shared and hasattr(os, "memfd_create"):
             with open(os.memfd_create("out"), "r+b") as file, suppress(aioqnn.DeviceLostError):
                 file.truncate(256)
                 return await self.rig.backend.shared_array((8, 8), np.float32, fd=file.fileno())

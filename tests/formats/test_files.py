@@ -16,7 +16,7 @@ import aioqnn
 from aioqnn import InputError, ModelError
 from aioqnn.formats import prepare
 from tests.formats import provider
-from tests.support import models
+from tests.support import models, needs
 
 
 def zipped(*names):
@@ -109,6 +109,7 @@ async def test_sha256(compiled, target):
         await prepare(path, target, sha256=digest[:-1])
 
 
+@needs.linux("symbolic links and mkfifo")
 async def test_paths_that_lead_to_no_file(tmp_path, target):
     (tmp_path / "download" / "onnx").mkdir(parents=True)
     (tmp_path / "download" / "onnx" / "model.ONNX").touch()
@@ -153,6 +154,7 @@ async def test_a_name_does_not_matter(name, compiled, tmp_path, target):
 @pytest.mark.parametrize(
     "name", ["模型 é/Model.ORT", "caf\udce9/caf\udce9"]
 )  # the second is not Unicode
+@needs.linux("names that are not Unicode")
 async def test_any_path_compiles(name, tmp_path, target):
     plain = tmp_path / "plain"
     plain.mkdir()
