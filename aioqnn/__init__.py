@@ -10,11 +10,13 @@ from ._qnn.power import PerformanceMode
 from ._runtime.choices import Priority, ProfileLevel
 from ._runtime.info import BackendInfo, Capabilities, Statistics
 from ._shortcut import open_graph
+from .accuracy import AccuracyReport, check
 from .backend import Backend
 from .context import Context
 from .device import Device, DeviceInfo
 from .errors import (
     AbortedError,
+    AccuracyWarning,
     BackendNotFoundError,
     ClosedError,
     DeviceLostError,
@@ -49,6 +51,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AbortedError",
+    "AccuracyReport",
+    "AccuracyWarning",
     "Backend",
     "BackendInfo",
     "BackendNotFoundError",
@@ -80,6 +84,7 @@ __all__ = [
     "TensorInfo",
     "TimedOutError",
     "UnsupportedError",
+    "check",
     "inspect",
     "open_graph",
 ]

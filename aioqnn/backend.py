@@ -18,7 +18,7 @@ from ._runtime.native_model import NativeModel
 from .context import Context
 from .device import Device
 from .errors import ClosedError, InputError
-from .formats import Dims, Fallback, ModelOptions, ModelSource, Verify
+from .formats import Dims, Fallback, ModelOptions, ModelSource, Target, Verify
 from .options._settings import Settings
 from .profile import Tracing
 from .signal import CancelToken
@@ -147,7 +147,7 @@ class Backend:
         True or holds inputs to compare on, and False skips that. ``rewrite=False`` leaves in place
         the patterns that would be replaced by equal ones that the backend gets right.
         """
-        model, graphs = await loading.load(
+        model, graphs, accuracy = await loading.load(
             self._engine,
             source,
             name=name,
@@ -162,7 +162,7 @@ class Backend:
             timeout=timeout,
             cancel=cancel,
         )
-        context = Context(self._lease(model), self._level, graphs)
+        context = Context(self._lease(model), self._level, graphs, accuracy=accuracy)
         loading.warn_of_priority(self._engine, model)
         return context
 
@@ -225,3 +225,11 @@ class Backend:
 def engine_of(backend: Backend) -> Engine:
     """For the parts of aioqnn that stand above an open `Backend`."""
     return backend._engine
+
+
+async def target_of(backend: Backend, options: "Options | None") -> Target:
+    """What a load with these options would compile for."""
+    engine = backend._engine
+    engine.check()
+    settings = Settings.resolve(engine.driver.library.name, options, engine.driver.settings)
+    return await loading.target_of(engine, settings, backend._request.op_packages)

@@ -14,7 +14,7 @@ from ._runtime.native_context import NativeGraph
 from ._runtime.placing import Placed, PlacedGraph
 from ._tasks.workers import offload
 from .errors import GraphError, InputError, UnsupportedError
-from .formats import GraphInterface, ModelSource
+from .formats import AccuracyReport, GraphInterface, ModelSource
 from .graph import Graph
 from .profile import Profile
 from .tensor import Quantization, TensorInfo
@@ -36,7 +36,9 @@ class Context:
         level: int,
         graphs: Iterable[Placed] = (),
         scope: "Scope | None" = None,
+        accuracy: AccuracyReport | None = None,
     ) -> None:
+        self._accuracy = accuracy
         self._lease, self._level, self._scope = lease, level, scope
         self._engine, self._model = lease.engine, lease.model
         self._graphs: dict[str, Graph] = {}
@@ -66,6 +68,11 @@ class Context:
     def profile(self) -> Profile | None:
         """The profile of the load, or of the last graph's finalize, if the backend profiles."""
         return self._model.profile
+
+    @property
+    def accuracy(self) -> AccuracyReport | None:
+        """How its results compared with the CPU's, or None if no check ran."""
+        return self._accuracy
 
     def graph(self, name: str | None = None) -> Graph:
         """The graph of that name, or with no name the only one."""

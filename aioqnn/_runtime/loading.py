@@ -104,6 +104,7 @@ async def perform(
 class Loaded(NamedTuple):
     model: NativeModel
     graphs: list[Placed]
+    accuracy: formats.AccuracyReport | None
 
 
 async def load(
@@ -123,22 +124,11 @@ async def load(
     cancel: Token | None,
 ) -> Loaded:
     rank_of(priority)
-    driver, library = engine.driver, engine.driver.library
-    settings = Settings.resolve(library.name, options, driver.settings)
+    driver = engine.driver
+    settings = Settings.resolve(driver.library.name, options, driver.settings)
     name = formats.name_of(source) if name is None else str(name)
     with operation(engine, "load", name, timeout, cancel) as (call, record):
-        target = formats.Target(
-            library.path,
-            driver.system_library or await offload(driver.find_system_library),
-            library.name,
-            library.backend_id,
-            library.build_id,
-            library.emulated,
-            driver.soc,
-            settings,
-            op_packages,
-        )
-
+        target = await target_of(engine, settings, op_packages)
         was_cached = False
 
         async def attempt(*, rebuild: bool) -> Loaded:
@@ -156,6 +146,7 @@ async def load(
             if model.cache is None:  # it came compiled
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
+            accuracy = formats.announce(model.accuracy, model_options.verify)
             was_cached = model.cache == "hit" or (
                 isinstance(model, formats.SizedModel)
                 and any(one.cache == "hit" for one in model.models.values())
@@ -164,7 +155,8 @@ async def load(
             load_one = functools.partial(load_context, engine, call, record, owner, level)
             try:
                 async with freeing_on_failure(engine, owner):
-                    return Loaded(owner, await place(engine, owner, model, settings, load_one))
+                    placed = await place(engine, owner, model, settings, load_one)
+                    return Loaded(owner, placed, accuracy)
             finally:
                 del model  # or a traceback would keep its file open
 
@@ -176,6 +168,23 @@ async def load(
             loaded = await attempt(rebuild=True)
     loaded.model.profile = record.profile() if level else None
     return loaded
+
+
+async def target_of(
+    engine: Engine, settings: Settings, op_packages: tuple["OpPackage", ...]
+) -> formats.Target:
+    driver, library = engine.driver, engine.driver.library
+    return formats.Target(
+        library.path,
+        driver.system_library or await offload(driver.find_system_library),
+        library.name,
+        library.backend_id,
+        library.build_id,
+        library.emulated,
+        driver.soc,
+        settings,
+        op_packages,
+    )
 
 
 @asynccontextmanager

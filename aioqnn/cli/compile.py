@@ -54,6 +54,7 @@ def compile(
         target = await formats.make_target(loading.backend, soc)
         with terminal.progress(f"Compiling {model.name} for {target.describe()}"):
             compiled = await formats.prepare(model, target, dims=given["dims"], options=options)
+            formats.announce(compiled.accuracy, options.verify)
             binaries = formats.binaries_of(compiled)
             info = binaries[0].info if binaries else None
             made_for = soc_name(info.soc) if info and info.soc else None

@@ -8,25 +8,31 @@ from ._compile.inspect import GraphInfo, ModelInfo, inspect
 from ._compile.padding.choice import prepare_any
 from ._compile.prepare import prepare
 from ._compile.target import make_target
+from ._model.announce import announce
 from ._model.interface import GraphInterface, Port
 from ._model.model import Model, Stage, Target
 from ._model.options import Fallback, ModelOptions, Verify
 from ._model.parts import HostPart, NpuPart, Part, SplitModel, binaries_of, parts_of
+from ._model.report import AccuracyReport, Culprit, LayerAccuracy, OutputAccuracy
 from ._model.sizes import Cut, Dims, Size, SizedModel, Sizes, cut_back, padding_share
 from ._model.source import ModelSource, name_of
 
 __all__ = [
+    "AccuracyReport",
+    "Culprit",
     "Cut",
     "Dims",
     "Fallback",
     "GraphInfo",
     "GraphInterface",
     "HostPart",
+    "LayerAccuracy",
     "Model",
     "ModelInfo",
     "ModelOptions",
     "ModelSource",
     "NpuPart",
+    "OutputAccuracy",
     "Part",
     "Port",
     "Size",
@@ -36,6 +42,7 @@ __all__ = [
     "Stage",
     "Target",
     "Verify",
+    "announce",
     "binaries_of",
     "cut_back",
     "export",

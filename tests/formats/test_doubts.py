@@ -41,7 +41,8 @@ async def test_a_large_or_rearranged_constant_counts_and_clips_bound_does_not(tm
     weights = {"zero": 0, "most": 2**63 - 1, "axes": [0], "large": np.full(4096, 2**40)}
     model = on_integers(tmp_path, nodes, weights)
     with pytest.warns(RuntimeWarning, match='results. Add "add" .* Min "min" '):
-        await prepare(model, await make_target())
+        async with aioqnn.open_graph(model):
+            pass
 
 
 async def test_clip_takes_the_largest_int64_for_no_bound(tmp_path):

@@ -12,11 +12,13 @@ from tests.support.needs import ROOT
 
 MODULES = {
     "aioqnn": """
-        AbortedError Backend BackendInfo BackendNotFoundError CancelToken Capabilities ClosedError
+        AbortedError AccuracyReport AccuracyWarning
+        Backend BackendInfo BackendNotFoundError CancelToken Capabilities ClosedError
         Context Device DeviceInfo DeviceLostError ExecutionError Graph GraphBuilder GraphError
         GraphInfo InputError ModelError ModelInfo ModelSource Outputs Part PerformanceMode
         Priority ProfileLevel QnnError Quantization SharedArray Statistics TensorInfo TimedOutError
-        UnsupportedError inspect open_graph""",
+        UnsupportedError check inspect open_graph""",
+    "aioqnn.accuracy": "AccuracyReport Culprit LayerAccuracy OutputAccuracy check",
     "aioqnn.options": """
         CpuOptions CustomConfig DspOptions GpuOptions HtaOptions HtpOptions OpPackage Options
         SpillFillGroup""",
@@ -28,7 +30,8 @@ MEMBERS = {
         aclose capabilities create_context device info load operations shared_array statistics""",
     "CancelToken": "cancel cancelled child reason wait",
     "Context": """
-        aclose apply_section builder constant graph graphs name profile save tensor to_bytes""",
+        accuracy aclose apply_section builder constant graph graphs name profile save tensor
+        to_bytes""",
     "Device": "performance performance_mode platform set_performance",
     "Graph": "execute inputs name outputs parts stream",
     "GraphBuilder": "constant finalize input node output tensor",
@@ -47,6 +50,8 @@ PARAMETERS = {
     aioqnn.open_graph: """
         source * backend graph profile soc name priority dims fallback pad verify rewrite sha256
         options timeout cancel""",
+    aioqnn.check: """
+        source inputs * backend soc dims fallback pad rewrite options reference layers progress""",
     aioqnn.CancelToken: "timeout",
     aioqnn.Quantization: "scale zero_point axis",
     aioqnn.TensorInfo: "name shape dtype storage_dtype quantization",

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from ..._words import DOWNLOAD_AGAIN
 from ...errors import InputError, ModelError
 from .. import cache
-from .._model.announce import REPORT
 from .._model.checks import ends_in_zeros
 from .._model.interface import refusing_nan
 from .._model.model import Model, Stages, Target
@@ -135,12 +134,11 @@ def _model(
     for doubt in recipe.doubts():
         warnings.warn(doubt, RuntimeWarning, stacklevel=1)
     origins = tuple(file.path for file in (recipe.source, *recipe.weights.values()) if file.path)
-    report = report_of(built.record, request, recipe.source, target)
     return model._replace(
         cache="miss" if built.compiled else "hit",
         stages=tuple(stages),
         origins=origins,
-        notes={**model.notes, REPORT: report.to_dict()},
+        accuracy=report_of(built.record, request, recipe.source, target),
     )
 
 

@@ -2,22 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from ..._tasks.workers import offload
 from ..._words import quoted
 from ...errors import InputError
-from .._model.announce import accuracy_of
 from .._model.model import Model, Target
 from .._model.options import ModelOptions
 from .._model.parts import SplitModel
 from .._model.report import AccuracyReport, including
-from .._model.source import ModelSource, Source
+from .._model.sizes import Dims
+from .._model.source import ModelSource, Source, name_of
 from .._onnx.cpu import Tensors
 from .._onnx.dims import checked_dims, dimension_names, with_dims
 from .._onnx.reader import Value
 from . import child
 from .job import Job
 from .onnx_job import import_compiler
+from .padding.choice import prepare_any
 from .prepare import examine, prepare
 from .turns import Later, in_turn
 from .verify.journal import Journal
@@ -29,7 +31,8 @@ async def check_model(
     source: ModelSource,
     reference: "ModelSource | None",
     target: Target,
-    dims: Mapping[str, int] | None,
+    dims: Dims | None,
+    pad: Mapping[str, object] | None,
     options: ModelOptions,
 ) -> AccuracyReport:
     """`options.verify` is True, or holds the inputs."""
@@ -39,7 +42,18 @@ async def check_model(
                 f"{Source.of(source).label} is not plain ONNX, so the CPU cannot run it. Give the "
                 "ONNX model that it was made from as reference=."
             )
-        report = accuracy_of(await prepare(source, target, dims=dims, options=options))
+        name = name_of(source)
+        prepared = await prepare_any(
+            source,
+            target,
+            name=name,
+            dims=dims,
+            pad=pad,
+            sha256=None,
+            options=options,
+            rebuild=False,
+        )
+        report = prepared.accuracy
         assert report
         return report
     if (inputs := await offload(_inputs_of, reference, target)) is None:
@@ -71,7 +85,7 @@ async def check_model(
             )
 
     report = replace(await in_turn(Later(object(), work)), model=model.name)
-    if own := accuracy_of(model):
+    if own := model.accuracy:
         return including(replace(report, moved=own.moved), *own.culprits)
     return report
 
@@ -82,7 +96,7 @@ def _inputs_of(source: ModelSource, target: Target) -> list[Value] | None:
     return list(recipe.inputs) if recipe and recipe.format == "ONNX" else None
 
 
-def _among(dims: Mapping[str, int] | None, own: list[Value], others: list[Value]) -> dict[str, int]:
+def _among(dims: Dims | None, own: list[Value], others: list[Value]) -> dict[str, Any]:
     """Without those that only the reference leaves open."""
     ours, theirs = ({n for value in side for n in dimension_names(value)} for side in (own, others))
     return {name: size for name, size in (dims or {}).items() if name not in theirs - ours}

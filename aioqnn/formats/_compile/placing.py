@@ -16,6 +16,7 @@ from .._onnx.partition import Part, plan, unfit_nodes
 from .._onnx.reader import reading
 from .._onnx.sizes import check_sizes, sized_tensors
 from . import refusals
+from .chatter import in_utf8
 from .folding import flow_of
 from .job import Built, Job
 from .provider import Failed, Refused, cause_of
@@ -33,7 +34,8 @@ def settled(job: Job, scratch: Path) -> tuple[Prepared, bool]:
     trials = Trials(job, scratch)
     model = prepared_for(job, trials.stale, scratch)
     compiled = isinstance(trials.whole(model.proto, model.folder), Compiled)
-    if not compiled and not trials.stale and _STALE_SHAPES in (scratch / "log").read_bytes():
+    log = scratch / "log"
+    if not compiled and not trials.stale and _STALE_SHAPES in in_utf8(log.read_bytes()):
         trials.disbelieve_sizes()
         model = prepared_for(job, True, scratch)
     return model, trials.stale

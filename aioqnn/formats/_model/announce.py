@@ -5,27 +5,17 @@ import sys
 import warnings
 
 from ...errors import AccuracyWarning, ModelError
-from .model import Model
 from .options import Verify
-from .parts import SplitModel
-from .report import AccuracyReport, report_from_dict
+from .report import AccuracyReport
 
 _logger = logging.getLogger("aioqnn.accuracy")
-
-#: Where a model's notes have the report that its load asked for.
-REPORT = "report"
 
 _MOST_CULPRITS = 3
 # Outputs that are further off than this get a line in the log, though no node is at fault.
 _NOTABLE = 0.1
 
 
-def accuracy_of(model: Model | SplitModel) -> AccuracyReport | None:
-    """None if it came compiled. The report's `inputs` are empty if no check ran."""
-    return report_from_dict(model.notes.get(REPORT))
-
-
-def refuse_if_wrong(report: AccuracyReport | None, verify: Verify) -> None:
+def _refuse_if_wrong(report: AccuracyReport | None, verify: Verify) -> None:
     """A crash is refused unless `verify` is False, and any other fault if it asks for a check."""
     if report is None or verify is False:
         return
@@ -38,7 +28,7 @@ def refuse_if_wrong(report: AccuracyReport | None, verify: Verify) -> None:
 
 def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | None:
     """Raise or warn, in the name of the first caller outside aioqnn. Gives it if a check ran."""
-    refuse_if_wrong(report, verify)
+    _refuse_if_wrong(report, verify)
     if report is None:
         return None
     if report.culprits:

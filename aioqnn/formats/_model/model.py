@@ -10,6 +10,7 @@ from ..._qnn.discovery import BACKEND_IDS
 from ..._qnn.socs import soc_name
 from ..._qnn.system import BinaryInfo
 from .interface import GraphInterface
+from .report import AccuracyReport
 from .source import Source
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class Model(NamedTuple):
     stages: tuple[Stage, ...] = ()
     origins: tuple[Path, ...] = ()  # the files that it was compiled from
     notes: Mapping[str, Any] = {}  # JSON that its cache entry keeps, by who noted it
+    accuracy: AccuracyReport | None = None  # for `announce`; None if it came compiled
 
     def opener(self) -> Callable[[], AbstractContextManager[memoryview]]:
         """What opens the binary, and blocks. From its first call on it holds the file, which a

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from .interface import GraphInterface, Ops, Port
 from .model import Model, Stage
+from .report import AccuracyReport
 from .source import Source
 
 
@@ -65,6 +66,7 @@ class SplitModel(NamedTuple):
     stages: tuple[Stage, ...] = ()
     origins: tuple[Path, ...] = ()
     notes: Mapping[str, Any] = {}  # as for `Model`
+    accuracy: AccuracyReport | None = None
 
 
 def binaries_of(model: Model | SplitModel) -> tuple[Model, ...]:

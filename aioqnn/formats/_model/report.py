@@ -145,7 +145,7 @@ def combined(reports: Sequence[AccuracyReport]) -> AccuracyReport:
         return tuple({(one.node, one.kind): one for one in culprits}.values())
 
     return replace(
-        next((report for report in reports if not report.ok), reports[0]),
+        min(reports, key=lambda report: (not report.inputs, report.ok)),
         outputs=outputs,
         culprits=once([one for report in reports for one in report.culprits]),
         moved=once([one for report in reports for one in report.moved]),

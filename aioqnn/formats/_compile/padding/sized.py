@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -173,11 +172,9 @@ def _report(
         Culprit("", "", f'output "{name}" keeps its padding, since {why}', remedy, "padding")
         for name, why in found.uncut.items()
     ]
+    reports = [model.accuracy for model in models if model.accuracy]
     if verify is False:
-        for culprit in uncut[:3]:
-            warnings.warn(f"in {label}, {culprit}", RuntimeWarning, stacklevel=1)
-        return None
-    reports = [report for model in models if (report := getattr(model, "accuracy", None))]
+        return including(combined(reports), *uncut)
     culprits = *uncut, *found.culprits
     notes = (f"Padding is unchecked: {found.unchecked}.",) if found.unchecked else ()
     if not (reports or culprits or notes):

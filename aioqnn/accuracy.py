@@ -1,0 +1,88 @@
+"""`check`: how near a model's results are to the CPU's, and which nodes are to blame."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from . import formats
+from .backend import Backend, target_of
+from .errors import InputError
+from .formats import AccuracyReport, Culprit, Fallback, LayerAccuracy, ModelSource, OutputAccuracy
+
+if TYPE_CHECKING:
+    from .options import Options
+
+__all__ = ["AccuracyReport", "Culprit", "LayerAccuracy", "OutputAccuracy", "check"]
+
+_PROGRESS_SECONDS = 0.1
+
+
+async def check(
+    source: ModelSource,
+    inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    *,
+    backend: str | os.PathLike[str] | Backend = "htp",
+    soc: int | str | None = None,
+    dims: formats.Dims | None = None,
+    fallback: Fallback = None,
+    pad: Mapping[str, object] | None = None,
+    rewrite: bool = True,
+    options: "Options | None" = None,
+    reference: "ModelSource | None" = None,
+    layers: bool = False,
+    progress: Callable[[str], object] | None = None,
+) -> AccuracyReport:
+    """Run a model on the backend and on the CPU, and report. A fault neither warns nor raises.
+
+        report = await aioqnn.check("model.onnx", {"image": image})
+        print(report)
+
+    `inputs` are a dict or a list of them, and by default samples. A quantized or compiled model
+    can be compared with the float ONNX model that it came from, as `reference`. With `layers`, the
+    report has the error of every layer. `progress` is called with a phrase as each step starts.
+    The rest is as for `open_graph`. The model runs in a child process, so it cannot crash this one.
+    """
+    import tempfile
+
+    from .formats._compile.check import check_model
+
+    if not isinstance(inputs, Mapping | list | tuple | None):
+        raise InputError(
+            f"inputs is a {type(inputs).__name__}. Give a dict of them by name, or a list of dicts."
+        )
+    verify = True if inputs is None else inputs
+    wanted = formats.ModelOptions(fallback, verify, rewrite, bool(layers)).checked()
+    if not isinstance(backend, Backend):
+        target = await formats.make_target(backend, soc, options)
+    elif soc is None:
+        target = await target_of(backend, options)
+    else:
+        raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
+    if progress is None:
+        return await check_model(source, reference, target, dims, pad, wanted)
+    with tempfile.TemporaryDirectory(prefix="aioqnn-", ignore_cleanup_errors=True) as folder:
+        (path := Path(folder, "progress")).touch()
+        with path.open(encoding="utf-8") as lines:
+
+            def tell() -> None:
+                for line in lines.readlines():
+                    progress(line.rstrip())
+
+            async def follow() -> None:
+                while True:
+                    await anyio.sleep(_PROGRESS_SECONDS)
+                    tell()
+
+            try:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(follow)
+                    wanted = wanted._replace(progress=path)
+                    report = await check_model(source, reference, target, dims, pad, wanted)
+                    tasks.cancel_scope.cancel()
+            except ExceptionGroup as group:
+                raise group.exceptions[0] from None
+            tell()
+    return report
