@@ -68,7 +68,8 @@ def _replace(partial: Path, path: Path) -> None:
 
 
 def _partial_name(path: Path) -> Path:
-    return path.with_name(f"{path.name[:64]}.{os.urandom(6).hex()}{PARTIAL}")
+    start = path.name.encode(errors="ignore")[:64].decode(errors="ignore")  # the limit is in bytes
+    return path.with_name(f"{start}.{os.urandom(6).hex()}{PARTIAL}")
 
 
 @atexit.register

@@ -1,7 +1,7 @@
 """What the graphs of one context have in common: names, context tensors and known ops."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -10,7 +10,7 @@ from .._qnn import packages, properties
 from .._qnn.abi import CData
 from .._qnn.library import Library
 from .._qnn.nodes import Operand
-from .._qnn.tensors import APP_READWRITE
+from .._qnn.tensors import APP_READ, APP_READWRITE, APP_WRITE
 from ..errors import GraphError, UnsupportedError
 from ..tensor import Quantization, TensorInfo
 from .hints import did_you_mean_op
@@ -35,14 +35,15 @@ class Scope:
         self._graphs: set[str] = set()
         #: Graphs that are in the context, and whose `finalize` was given up before it returned.
         self.interrupted: set[str] = set()
-        self._owners: dict[str, str] = {}
+        self._owners: dict[str, list[str]] = {}
+        self._ports: set[str] = set()  # names of inputs and outputs, which graphs may repeat
         self._numbers = itertools.count()
 
     def unused_name(self) -> str:
         return f"{_UNNAMED}{next(self._numbers)}"
 
     def owner_of(self, tensor: str) -> str | None:
-        return self._owners.get(tensor)
+        return next(iter(self._owners.get(tensor, ())), None)
 
     def check_graph(self, name: str) -> None:
         if check_name("a graph", name) in self.interrupted:
@@ -55,7 +56,8 @@ class Scope:
             raise _interrupted(min(self.interrupted))
 
     def check_tensor(self, operand: Operand) -> None:
-        self._check_free(name := operand.tensor.name)
+        self._check_free(operand)
+        name = operand.tensor.name
         if name.startswith(_UNNAMED):
             raise GraphError(f'tensor "{name}" needs another name: "{_UNNAMED}" starts our own.')
         data = operand.data
@@ -67,11 +69,12 @@ class Scope:
                 f"backend computes {data.dtype}."
             )
 
-    def _check_free(self, name: str) -> None:
-        if owner := self._owners.get(name):
+    def _check_free(self, operand: Operand) -> None:
+        name = operand.tensor.name
+        if (owner := self.owner_of(name)) and not (_is_port(operand) and name in self._ports):
             raise GraphError(
-                f'the name of tensor "{name}" is taken by a tensor of {owner}. QNN needs names '
-                "to be unique across a context's graphs: rename one."
+                f'the name of tensor "{name}" is taken by a tensor of {owner}. A context\'s graphs '
+                "can repeat only the names of inputs and outputs: rename one."
             )
 
     def check_op(self, what: str, package: str, op_type: str) -> None:
@@ -105,21 +108,28 @@ class Scope:
             )
         self.check_tensor(operand)
         self.shared[operand.tensor.name] = operand
-        self._owners[operand.tensor.name] = "the context"
+        self._owners[operand.tensor.name] = ["the context"]
+        self._ports.discard(operand.tensor.name)
         return operand.tensor.info()
 
-    def claim(self, graph: str, tensors: Collection[str]) -> None:
+    def claim(self, graph: str, tensors: Mapping[str, Operand]) -> None:
         self.check_graph(graph)
-        for name in tensors:
-            self._check_free(name)
+        for operand in tensors.values():
+            self._check_free(operand)
         self._graphs.add(graph)
-        self._owners.update(dict.fromkeys(tensors, f'graph "{graph}"'))
+        for name, operand in tensors.items():
+            self._owners.setdefault(name, []).append(f'graph "{graph}"')
+            (self._ports.add if _is_port(operand) else self._ports.discard)(name)
 
-    def release(self, graph: str, tensors: Collection[str]) -> None:
+    def release(self, graph: str, tensors: Mapping[str, Operand]) -> None:
         """Give back the names of a draft that never reached the context."""
         self._graphs.remove(graph)
         for name in tensors:
-            del self._owners[name]
+            self._owners[name].remove(f'graph "{graph}"')
+
+
+def _is_port(operand: Operand) -> bool:
+    return operand.tensor.type in (APP_READ, APP_WRITE)
 
 
 def _interrupted(name: str) -> GraphError:

@@ -32,7 +32,7 @@ def quantized(builder, *arguments, dtype=np.uint8):
 
 MISTAKES = {
     'already has a tensor "t"': lambda b: b.output("t", (4,), F32),
-    'tensor "x" is taken by a tensor of graph "first"': lambda b: b.input("x", (4,), F32),
+    'tensor "x" is taken by a tensor of graph "first"': lambda b: b.tensor("x", (4,), F32),
     "cannot name a tensor": lambda b: b.input("a\0b", (4,), F32),
     "'' cannot name a node": lambda b: b.node("Relu", "in", "t", name=""),
     "whole number from 1": lambda b: b.input("a", (4, 0), F32),
@@ -162,10 +162,21 @@ async def test_no_change_after_finalize(context, builder):
 async def test_two_drafts_cannot_both_take_a_name(context, builder):
     builder.node("Relu", "in", "out")
     rival = context.builder("rival")
-    rival.node("Tanh", rival.input("in", 4, F32), rival.output("other", 4, F32))
+    rival.node("Tanh", rival.input("in", 4, F32), rival.output("t", 4, F32))
     won, lost = await asyncio.gather(builder.finalize(), rival.finalize(), return_exceptions=True)
     assert won is context.graph("g")
-    assert 'tensor "in" is taken by a tensor of graph "g"' in str(lost)
+    assert 'tensor "t" is taken by a tensor of graph "g"' in str(lost)
+
+
+async def test_graphs_may_repeat_the_names_of_inputs_and_outputs(backend, context):
+    for name, op_type, size in (("one", "Tanh", 4), ("two", "Sigmoid", 6)):
+        builder = context.builder(name)
+        builder.node(op_type, builder.input("x", size, F32), builder.output("y", size, F32))
+        await builder.finalize()
+    for each in (context, await backend.load(await context.to_bytes())):
+        for name, expected in (("one", np.tanh([1] * 4)), ("two", [1 / (1 + np.exp(-1))] * 6)):
+            outputs = await each.graph(name).execute(np.ones(len(expected), F32))
+            np.testing.assert_allclose(outputs["y"], expected, atol=0.01)
 
 
 async def test_the_htp_refuses_constants_that_it_would_wrap(htp):

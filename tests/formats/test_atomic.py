@@ -66,3 +66,10 @@ def test_a_file_is_replaced_whole_or_not_at_all(lacking, tmp_path, monkeypatch):
         file.write(b"new")
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"new")
     assert path.stat().st_mode == mode
+
+
+def test_a_name_that_is_near_the_limit_in_bytes(tmp_path):
+    path = tmp_path / ("\U0001f600" * 62)
+    with replacing(path) as file:
+        file.write(b"whole")
+    assert path.read_bytes() == b"whole"
