@@ -19,7 +19,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     wheel = types.SimpleNamespace(submodule_search_locations=[str(tmp_path / "wheel")])
     monkeypatch.setattr(discovery.importlib.util, "find_spec", lambda name: wheel)
-    monkeypatch.setattr(discovery, "_system_search", lambda file: None)
+    monkeypatch.setattr(discovery, "system_search", lambda file: None)
 
     def lay_out(host, *files):
         monkeypatch.setattr(discovery, "host", lambda: host)
@@ -112,10 +112,10 @@ async def test_what_is_not_a_backend(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_systems_search_gives_a_full_path():
-    found = discovery._system_search("libm.so.6")
+    found = discovery.system_search("libm.so.6")
     assert os.path.isabs(found)
     assert os.path.basename(found) == "libm.so.6"
-    assert discovery._system_search("libQnnNothing.so") is None
+    assert discovery.system_search("libQnnNothing.so") is None
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,7 @@ NOT_MODELS = {
     "PyTorch file": zipped("model/data.pkl", "model/data/0"),
     "safetensors": b'\x80\x03\0\0\0\0\0\0{"w":{"dtype":1}}',  # starts as a pickle does
     "an archive. Unpack": gzip.compress(b"model"),
-    "ZIP archive: unpack.*job/model.bin, job/model.onnx": zipped(
-        "job/model.onnx", "job/model.bin", "README"
-    ),
+    "ZIP archive.*Load one of the model files in it: a.onnx, b.dlc": zipped("a.onnx", "b.dlc"),
     "ZIP archive.*holds no file that looks like a model": zipped("notes.txt"),
     "ZIP archive or DLC file that is truncated": zipped("model.onnx")[:-30],
     "is text.*Entry not found": b"Entry not found",
@@ -113,11 +111,12 @@ async def test_sha256(compiled, target):
 async def test_paths_that_lead_to_no_file(tmp_path, target):
     (tmp_path / "download" / "onnx").mkdir(parents=True)
     (tmp_path / "download" / "onnx" / "model.ONNX").touch()
+    (tmp_path / "download" / "other.onnx").touch()
     (tmp_path / "detector.bin").touch()
     (tmp_path / "dangling").symlink_to("blob")
     os.mkfifo(tmp_path / "pipe")
     for name, cause in {
-        "download": "is a folder. Load one of the model files in it: onnx/model.ONNX",
+        "download": "is a folder.* Load one of the model files in it: onnx/model.ONNX",
         "detecter.bin": 'does not exist. Did you mean "detector.bin"',
         "dangling": "is a link to blob, which does not exist",
         "pipe": "not a regular file",
