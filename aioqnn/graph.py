@@ -137,6 +137,8 @@ class Graph:
                 call.abandon()
                 dispatcher.count_failure(error)
                 if record is not None:
+                    if call.parts:
+                        record.had_parts(call.parts, call.ran)
                     record.finish(error, call.timing(), None)
                 if out is not None and not isinstance(error, GeneratorExit):
                     await call.released()
@@ -146,6 +148,8 @@ class Graph:
             raise
         dispatcher.completed += 1
         if record is not None:
+            if call.parts:
+                record.had_parts(call.parts, call.ran)
             record.finish(None, call.timing(), measured)
         return Outputs(arrays, measured)
 

@@ -1,19 +1,26 @@
 """The `Runner` of a model of parts: graphs on the backend, and nodes on the host between them."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._dispatch.call import Call
+from .._dispatch.core import Result
+from .._qnn.events import RawEvent
+from .._runtime.choices import DETAILED
 from .._runtime.engine import Engine
 from .._runtime.placing import PlacedParts
 from .._tasks.snapshot import snapshot
 from .._tasks.workers import compute, compute_to_end
+from .._telemetry.parts import name_of
 from ..errors import ExecutionError
-from ..formats import Port, parts_of
+from ..formats import HostPart, Part, Port, parts_of
 from ..profile import Profile
+from ..profile._parts import backend_part, host_part
+from ..profile._profile import profile_of_call
 from .arrays import Array
 from .binding import Binder, Bound
 from .stages import Edges, stages_of
@@ -34,6 +41,21 @@ class PartsRunner:
         self._binder = self._binder_for(model.inputs, model.outputs if self._fixed else ())
         self._given = [port.native for port in model.inputs if port.native is not None]
         self._results = [port.native or "" for port in model.outputs]
+        self._host_nodes: dict[int, Sequence[str]] = {}
+        ops: dict[str, tuple[str, str | None]] = {}
+        for at, part in enumerate(model.parts):
+            if isinstance(part, HostPart):
+                self._host_nodes[at] = list(part.ops or part.nodes)
+            ops.update(part.ops if isinstance(part, HostPart) else part.graph.ops)
+        self._profile = functools.partial(
+            profile_of_call,
+            model=label,
+            graph=model.name,
+            backend=engine.info.name,
+            soc=engine.info.soc,
+            emulated=engine.info.emulated,
+            ops=ops,
+        )
         self._stages = stages_of(engine, label, placed)
 
     def _binder_for(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Binder:
@@ -56,7 +78,13 @@ class PartsRunner:
             for name in dead:
                 del edges[name]
         arrays = await self._unpack(call, bound, edges, raw, out)
-        return arrays, None
+        if not level:
+            return arrays, None
+        decode = self._engine.dispatcher.core.events
+        nodes = self._host_nodes if level >= DETAILED else {}
+        return arrays, self._profile(
+            functools.partial(_events, decode, self.parts, nodes, call.ran)
+        )
 
     async def _bind(self, call: Call, inputs: Any, raw: bool, out: Any) -> Bound:
         if not self._binder.is_slow_to_bind(inputs):
@@ -99,3 +127,18 @@ class PartsRunner:
             return await compute_to_end(unpack, rank=call.rank)
         with call.interruptible():
             return await compute(unpack, rank=call.rank)
+
+
+def _events(
+    decode: Callable[[Any, bool], Iterable[RawEvent]],
+    parts: Sequence[Part],
+    host_nodes: Mapping[int, Sequence[str]],
+    ran: Sequence[Result],
+    outline: bool = False,
+) -> Iterator[RawEvent]:
+    for at, (part, (_, _, start, end, copied)) in enumerate(zip(parts, ran, strict=True)):
+        name, microseconds = name_of(at, part), (end - start) // 1000
+        if copied is None:
+            yield from host_part(name, microseconds, () if outline else host_nodes.get(at, ()))
+        else:
+            yield from backend_part(name, microseconds, decode(copied, outline))

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from opentelemetry import context, trace
 
@@ -19,6 +19,7 @@ from ..profile._profile import Profile, profile_of_rows
 from ..profile._spans import Steps, write
 from ..profile._timeline import Attributes, Interval, Window
 from ..profile._tracing import Tracing
+from . import parts
 from .budgets import Backlog, Budget, logger
 from .metrics import Instruments
 
@@ -107,6 +108,8 @@ class _Record:
 class CallRecord(_Record):
     """One ``execute``."""
 
+    _parts: Sequence[tuple[parts.Part, int, int]] = ()
+
     def __init__(self, graph: GraphTelemetry, priority: str) -> None:
         attributes = graph.attributes | {"qnn.priority": priority}
         super().__init__(graph.shared, graph.span_name, attributes)
@@ -131,6 +134,10 @@ class CallRecord(_Record):
     def _has_room(self, stages: int) -> bool:
         return self._shared.backlog.has_room() and self._shared.stage_budget.has(stages)
 
+    def had_parts(self, described: Sequence[parts.Part], ran: Sequence[Sequence[Any]]) -> None:
+        """Before `finish`: the model's parts, and the core's result for each that ran."""
+        self._parts = [(part, one[2], one[3]) for part, one in zip(described, ran, strict=False)]
+
     def finish(
         self, error: BaseException | None, timing: tuple[int, int] | None, profile: Profile | None
     ) -> None:
@@ -153,11 +160,16 @@ class CallRecord(_Record):
     ) -> None:
         after_queue = window[0] + 1, window[1]
         native = timeline.clamp(self._wall(timing[0]), self._wall(timing[1]), after_queue)
-        stages = 2 if profile is None else 3
-        if self._reserved or self._has_room(stages):
+        shown = min(len(self._parts), parts.MAX_PARTS) or 1
+        stages = 1 + shown * (1 if profile is None else 2)
+        if self._parts:
+            self._open().set_attribute("qnn.parts.count", len(self._parts))
+        if (self._reserved and not self._parts) or self._has_room(stages):
             self._shared.stage_budget.spend(stages)
-            self._shared.backlog.add(self._write_children(native, profile))
+            write_them = self._write_parts if self._parts else self._write_children
+            self._shared.backlog.add(write_them(native, profile))
         else:
+            self._shared.op_budget.spend(-self._reserved)
             self._open().set_attributes(
                 {
                     "qnn.stages.omitted": stages,
@@ -191,6 +203,22 @@ class CallRecord(_Record):
             yield
         queue = Interval("queue", self._start, native[0], {})
         yield from write(shared.tracer, self._parent(), (queue, device))
+
+    def _write_parts(self, native: Window, profile: Profile | None) -> Steps:
+        shared = self._shared
+        assert shared.tracer is not None
+        shared.op_budget.spend(-self._reserved)
+        with_ops = profile is not None and (self._reserved or shared.has_room_for_ops())
+        ran = [
+            parts.Ran(number, part, timeline.clamp(self._wall(start), self._wall(end), native))
+            for number, (part, start, end) in enumerate(self._parts)
+        ]
+        max_ops, clocks = shared.max_ops if with_ops else 0, (0, self._wall(0))
+        intervals = yield from parts.intervals(
+            parts.longest(ran), profile, max_ops, shared.op_budget.spend, clocks
+        )
+        queue = Interval("queue", self._start, native[0], {})
+        yield from write(shared.tracer, self._parent(), (queue, *intervals))
 
     def _measure(
         self, to: Instruments, window: Window, timing: tuple[int, int] | None, outcome: Attributes

@@ -10,7 +10,8 @@ from ..errors import InputError
 from . import _events as events
 from . import _statistics as statistics
 from ._events import Event
-from ._ops import Names, Op, Run
+from ._ops import Names, Op, Run, shown_type
+from ._parts import PartRuns, has_parts
 from ._statistics import OpStatistics
 from ._timeline import Attributes
 
@@ -105,6 +106,10 @@ class ProfileData:
     def _sorted(self) -> Run:
         return Run(self._names, self.backend).add(self._rows)
 
+    def _part_runs(self) -> PartRuns:
+        """Empty unless the model runs as several parts."""
+        return PartRuns(self._names, self.backend).add(self._rows if has_parts(self._rows) else ())
+
     @cached_property
     def events(self) -> tuple[Event, ...]:
         """Everything that the backend reported, as a tree; for an aggregate, call after call."""
@@ -115,8 +120,8 @@ class ProfileData:
         """Every op, in the backend's order. Empty unless the level was ``"detailed"``."""
         if self._members:
             return statistics.median_ops(self._ops_by_run())
-        run = self._sorted()
-        return tuple(map(run.op, range(len(run.nodes))))
+        runs = [run for _, run in self._part_runs()] or [self._sorted()]
+        return tuple(run.op(index) for run in runs for index in range(len(run.nodes)))
 
     @property
     def duration(self) -> float | None:
@@ -126,6 +131,8 @@ class ProfileData:
         if self._elapsed is not None:
             return self._elapsed / 1e6
         times = [row for row in self._rows if row.unit == events.MICROSECONDS and row.depth == 0]
+        if has_parts(times):
+            return sum(events.amount(row.value) for row in times) / 1e6
         whole = [row for row in times if row.type in events.OPERATIONS] or times
         return max(events.amount(row.value) for row in whole) / 1e6 if whole else None
 
@@ -134,19 +141,21 @@ class ProfileData:
         """The accelerator's own total of cycles, where it gives one."""
         if self._members:
             return statistics.whole(statistics.percentile((run.cycles for run in self.runs), 0.5))
-        totals = (row for row in self._rows if row.type == events.ACCELERATOR_CYCLES)
-        return next((events.amount(row.value) for row in totals), None)
+        totals = [events.amount(r.value) for r in self._rows if r.type == events.ACCELERATOR_CYCLES]
+        return sum(totals if has_parts(self._rows) else totals[:1]) if totals else None
 
     def _ops_by_run(self) -> list[tuple[Op, ...]]:
         return [run.ops for run in self.runs]
 
     def by_op(self) -> tuple[OpStatistics, ...]:
         """Median and p95 of each op, heaviest first. Ops of one name and type are added up."""
-        return statistics.group(self._ops_by_run(), lambda op: (op.name, op.type))
+        return statistics.group(self._ops_by_run(), lambda op: (op.name, shown_type(op)))
 
     def by_type(self) -> tuple[OpStatistics, ...]:
         """The same for each op type. Ops of unknown type are under ``"(unknown)"``."""
-        return statistics.group(self._ops_by_run(), lambda op: (op.type or "(unknown)", op.type))
+        return statistics.group(
+            self._ops_by_run(), lambda op: (shown_type(op) or "(unknown)", shown_type(op))
+        )
 
     def by_prefix(self, depth: int = 1) -> tuple[OpStatistics, ...]:
         """The same for the first `depth` parts of names like ``/encoder/layer.0/MatMul``."""
@@ -167,3 +176,8 @@ def unread(profile: ProfileData, outline: bool) -> tuple[Run, Iterator[RawEvent]
     """
     rows = profile._read(True) if outline else profile._read()
     return Run(profile._names, profile.backend), iter(rows)
+
+
+def unread_parts(profile: ProfileData, *, outline: bool) -> tuple[PartRuns, Iterator[RawEvent]]:
+    """As `unread`, for a model of parts."""
+    return PartRuns(profile._names, profile.backend), unread(profile, outline)[1]

@@ -8,6 +8,7 @@ from .._qnn.events import RawEvent
 
 # Event types. UNTYPED is ours, for the stages of a load and for rows that a CSV does not type.
 UNTYPED = 0
+PART, HOST_PART = 1, 2  # ours too: a part of a model, on the backend or on the host
 INIT = 100
 FINALIZE = 300
 EXECUTE = 400

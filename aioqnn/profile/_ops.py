@@ -26,6 +26,7 @@ class Op(NamedTuple):
     ``name`` and ``type`` are the model's own where aioqnn compiled or composed it; otherwise
     ``name`` is ``node``, QNN's name for the op, and ``type`` is ``None``. ``duration`` is in
     seconds. It is ``estimated`` when it is the op's share, by cycles, of the accelerator's time.
+    A ``host`` op ran in ONNX Runtime, and has an equal share of the time of its part.
     """
 
     name: str
@@ -34,6 +35,12 @@ class Op(NamedTuple):
     duration: float | None
     estimated: bool
     node: str
+    host: bool = False
+
+
+def shown_type(op: Op) -> str | None:
+    """Its type in reports, which marks an op that ran on the host."""
+    return f"{op.type or '(unknown)'} (host)" if op.host else op.type
 
 
 class Run:
@@ -43,8 +50,8 @@ class Run:
     batches, weighs the ops with NumPy, and names only those that are asked for.
     """
 
-    def __init__(self, names: Names, backend: str | None) -> None:
-        self._names = names
+    def __init__(self, names: Names, backend: str | None, *, host: bool = False) -> None:
+        self._names, self.host = names, host
         self._node_prefix = "_" if backend == "cpu" else ""
         self.nodes: list[RawEvent] = []
         self.details: dict[int, list[RawEvent]] = {}  # what is nested in the node at an index
@@ -117,6 +124,10 @@ class Run:
 
     def op(self, index: int) -> Op:
         row = self.nodes[index]
+        if self.host:
+            name, op_type = self._names.get(row.identifier) or (row.identifier, None)
+            seconds, shared = self.weights.item(index) / 1e6, len(self.nodes) > 1
+            return Op(name, op_type, None, seconds, shared, row.identifier, host=True)
         match = None if self._node_prefix else HTP_IDENTIFIER.fullmatch(row.identifier)
         node = match[1] if match else row.identifier.removeprefix(self._node_prefix)
         # HTP's own ops have a space before the id, and a model's node may have the same name.

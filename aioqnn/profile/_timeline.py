@@ -77,11 +77,12 @@ def device(
     if run.nodes:
         summary["qnn.ops.count"] = count = count or len(run.nodes)
         summary["qnn.ops.omitted"] = max(count - max_ops, 0)
-    ops = _ops(run, inner, max_ops, shift) if max_ops else []
-    return Interval("device", *window, attributes, [Interval("accelerator", *inner, summary, ops)])
+    inside = ops(run, inner, max_ops, shift) if max_ops else []
+    accelerator = Interval("accelerator", *inner, summary, inside)
+    return Interval("device", *window, attributes, [accelerator])
 
 
-def _ops(run: Run, window: Window, max_ops: int, shift: int | None) -> Iterator[Interval]:
+def ops(run: Run, window: Window, max_ops: int, shift: int | None) -> Iterator[Interval]:
     weights = run.weights
     if not run.busy_time and run.cycles:  # shares alone: let them fill the window
         weights = weights * (window[1] - window[0])

@@ -115,7 +115,7 @@ async def _compose(context, name, cut, reads, writes, shape, dtype):
 
 async def split(cuts, inputs="x", outputs="y", *, shape=SHAPE, dtype=np.float32):
     """All its tensors have one shape and type. Binaries are numbered from 0, with no gaps."""
-    parts, contexts, binaries = [], {}, []
+    parts, contexts, binaries, target = [], {}, [], await formats.make_target()
     async with aioqnn.Backend() as backend:
         for cut, (reads, writes) in zip(cuts, _edges(cuts, outputs.split()), strict=True):
             if cut.binary is None:
@@ -126,16 +126,13 @@ async def split(cuts, inputs="x", outputs="y", *, shape=SHAPE, dtype=np.float32)
                 contexts[cut.binary] = await backend.create_context()
             context, name = contexts[cut.binary], f"part{len(parts)}"
             parts.append(await _compose(context, name, cut, reads, writes, shape, dtype))
-        with mock.patch.object(formats, "prepare", wraps=formats.prepare) as prepare:
-            for _, context in sorted(contexts.items()):
-                await (await backend.load(await context.to_bytes())).aclose()
-        for call in prepare.call_args_list:
-            binaries.append(await formats.prepare(*call.args))
+        for _, context in sorted(contexts.items()):
+            binaries.append(await formats.prepare(await context.to_bytes(), target))
     ports = (tuple(port(name, shape, dtype) for name in side.split()) for side in (inputs, outputs))
     return formats.SplitModel("split", *ports, tuple(binaries), tuple(parts), Source.of(b""))
 
 
 async def load(backend, model, **options):
     """As `backend.load` of a file that holds `model`."""
-    with mock.patch.object(formats, "prepare", mock.AsyncMock(return_value=model)):
+    with mock.patch.object(formats, "prepare_any", mock.AsyncMock(return_value=model)):
         return await backend.load(b"", name=model.name, **options)

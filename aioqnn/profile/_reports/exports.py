@@ -31,7 +31,8 @@ def _calls(profile: ProfileData, start: int, max_ops: int | None) -> Iterator[In
         attributes = identity(**{label: getattr(call, label) for label in LABELS})
         if call.operation == "execute":
             limit = len(call._rows) if max_ops is None else max_ops
-            children = [timeline.device(call._sorted(), window, limit)]
+            children = call._part_runs().end_to_end(window, limit)
+            children = children or [timeline.device(call._sorted(), window, limit)]
         else:
             noted, children = timeline.stages(call._rows, window)
             attributes |= noted

@@ -7,11 +7,13 @@ from typing import NamedTuple
 from .. import _statistics as statistics
 from .._data import ProfileData
 from .._events import UNIT_NAMES
+from .._ops import shown_type
 from .._statistics import OpStatistics
 
 EMULATED = "Emulator timings: they say nothing about an NPU's speed."
 UNKNOWN_DEVICE = "The capture does not say whether it ran on an NPU or on the emulator."
 ESTIMATED = "~ marks an estimate: the op's share, by cycles, of the accelerator's time."
+HOST_ESTIMATED = "On the host, ~ marks an equal share of the time of the op's part."
 _MOSTLY_OPS = 0.6  # of a call's time
 
 
@@ -92,10 +94,12 @@ def headline(profile: ProfileData) -> str:
 
 
 def caveats(*profiles: ProfileData) -> list[str]:
+    on_host = {op.host for profile in profiles for op in profile.ops if op.estimated}
     known = {
         EMULATED: any(profile.emulated for profile in profiles),
         UNKNOWN_DEVICE: any(profile.emulated is None for profile in profiles),
-        ESTIMATED: any(op.estimated for profile in profiles for op in profile.ops),
+        ESTIMATED: False in on_host,
+        HOST_ESTIMATED: True in on_host,
     }
     return [note for note, applies in known.items() if applies]
 
@@ -203,7 +207,7 @@ def waterfall(profile: ProfileData, limit: int | None, width: int) -> str:
         if index in heaviest:
             name = _ends(op.name, max(width * 2 // 5, 8))
             time = seconds(op.duration, op.estimated)
-            cells.append((name, shorten(op.type or "-", 20), time, f"{cost / total:.1%}"))
+            cells.append((name, shorten(shown_type(op) or "-", 20), time, f"{cost / total:.1%}"))
             extents.append((elapsed / total, (elapsed + cost) / total))
         elapsed += cost
 

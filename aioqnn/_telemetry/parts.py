@@ -1,0 +1,84 @@
+"""The spans below the call of a model of parts."""
+
+import itertools
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple, Protocol
+
+from ..profile import _parts as parts
+from ..profile._data import unread_parts
+from ..profile._ops import Run
+from ..profile._profile import Profile
+from ..profile._timeline import Attributes, Interval, Window
+
+#: A model may have hundreds of parts, and would never fit the budget. The longest get spans.
+MAX_PARTS = 32
+
+_EVENTS_PER_STEP = 32
+
+
+class Part(Protocol):
+    @property
+    def backend(self) -> str: ...
+
+    @property
+    def nodes(self) -> Sequence[str]: ...
+
+    @property
+    def reason(self) -> str | None: ...
+
+
+class Ran(NamedTuple):
+    number: int
+    part: Part
+    window: Window
+
+
+def name_of(index: int, part: Part) -> str:
+    return f"part {index} ({part.backend})"
+
+
+def longest(ran: list[Ran]) -> list[Ran]:
+    """Those that get spans, in the order of running."""
+    by_length = sorted(ran, key=lambda each: each.window[0] - each.window[1])
+    return sorted(by_length[:MAX_PARTS], key=lambda each: each.number)
+
+
+def intervals(
+    ran: Sequence[Ran],
+    profile: Profile | None,
+    max_ops: int,
+    spend: Callable[[int], None],
+    clocks: Sequence[int],
+) -> Generator[None, None, list[Interval]]:
+    """Yields wherever it may pause. `spend` is told how many op spans there are."""
+    runs = [Run({}, None, host=each.part.backend == "onnxruntime") for each in ran]
+    if profile is not None:
+        read, rows = unread_parts(profile, outline=not max_ops)
+        while batch := list(itertools.islice(rows, _EVENTS_PER_STEP)):
+            read.add(batch)
+            yield
+        runs = [read[each.number][1] for each in ran]
+    quotas = parts.share_out(runs, max_ops) if max_ops else [0] * len(runs)
+    spend(sum(n and n + (n < len(run.nodes)) for run, n in zip(runs, quotas, strict=True)))
+    made = []
+    for (index, part, window), run, quota in zip(ran, runs, quotas, strict=True):
+        interval = parts.interval(name_of(index, part), run, window, quota, clocks)
+        if not max_ops:  # an outline does not know how many ops there are
+            interval = interval._replace(children=[_uncounted(one) for one in interval.children])
+        made.append(interval._replace(attributes=interval.attributes | _attributes(index, part)))
+        yield
+    return made
+
+
+def _uncounted(interval: Interval) -> Interval:
+    kept = {key: value for key, value in interval.attributes.items() if "qnn.ops." not in key}
+    return interval._replace(attributes=kept)
+
+
+def _attributes(index: int, part: Part) -> Attributes:
+    attributes: Attributes = {
+        "qnn.part.index": index,
+        "qnn.part.backend": part.backend,
+        "qnn.part.nodes": len(part.nodes),
+    }
+    return attributes | {"qnn.part.reason": part.reason} if part.reason else attributes
