@@ -56,9 +56,15 @@ def _limited(token: TokenState) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def _borrow(
-    library: str | os.PathLike[str], soc: int | str | None, limit: CancelToken
+async def borrow(
+    library: str | os.PathLike[str] | Backend, soc: int | str | None, limit: CancelToken
 ) -> AsyncIterator[Backend]:
+    """The Backend that was given, or else the one that this loop shares for that library."""
+    if isinstance(library, Backend):
+        if soc is not None:
+            raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
+        yield library
+        return
     await import_loop_support()
     fresh = _Shared(Backend(library, soc=soc))
     key = current_loop().key, os.path.normcase(library)
@@ -122,13 +128,10 @@ async def open_graph(
     async with AsyncExitStack() as stack:
         borrowed = not isinstance(backend, Backend)
         level = level_of(profile) if borrowed or profile is not None else None
-        if not isinstance(backend, Backend):
-            limit = (cancel if isinstance(cancel, CancelToken) else CancelToken()).child(timeout)
-            backend = await stack.enter_async_context(_borrow(backend, soc, limit))
-            if (left := seconds_until(state_of(limit).own_deadline)) is not None:
-                timeout = round(left, 3)
-        elif soc is not None:
-            raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
+        limit = (cancel if isinstance(cancel, CancelToken) else CancelToken()).child(timeout)
+        backend = await stack.enter_async_context(borrow(backend, soc, limit))
+        if borrowed and (left := seconds_until(state_of(limit).own_deadline)) is not None:
+            timeout = round(left, 3)
         context = await backend.load(
             source,
             name=name,

@@ -1,7 +1,7 @@
 """`Context`: one loaded binary, or a place to compose graphs."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Self
 
@@ -11,6 +11,7 @@ from ._execute.runners import runner_for
 from ._runtime import adapters, binaries
 from ._runtime.closing import Lease
 from ._runtime.native_context import NativeGraph
+from ._runtime.native_model import NativeModel
 from ._runtime.placing import Placed, PlacedGraph
 from ._tasks.workers import offload
 from .errors import GraphError, InputError, UnsupportedError
@@ -22,6 +23,9 @@ from .tensor import Quantization, TensorInfo
 if TYPE_CHECKING:
     from ._compose.scope import Scope
     from .builder import GraphBuilder
+
+
+__all__ = ["Context"]
 
 
 class Context:
@@ -170,3 +174,16 @@ class Context:
 
     def __repr__(self) -> str:
         return f"<Context {self.name!r}: {', '.join(self._graphs)}>"
+
+
+def native_graphs(context: Context) -> list[NativeGraph]:
+    return [*context._native_graphs.values()]
+
+
+def joined(contexts: Sequence[Context], graphs: Iterable[Placed]) -> Context:
+    """One context in place of several, with graphs that chain theirs. Closing it frees them."""
+    first = contexts[0]
+    model = NativeModel(first.name, first._model.priority)
+    model.contexts = [native for context in contexts for native in context._model.contexts]
+    model.is_one_binary = False
+    return Context(Lease(contexts, first._engine, first._lease.closer, model), first._level, graphs)

@@ -58,6 +58,18 @@ class Instruments:
             "Time to load or finalize a model",
             explicit_bucket_boundaries_advisory=_LOAD_BUCKETS,
         )
+        self.first_token = meter.create_histogram(
+            "gen_ai.server.time_to_first_token",
+            "s",
+            "Time from the start of a generation to its first token",
+            explicit_bucket_boundaries_advisory=_LOAD_BUCKETS,
+        )
+        self.next_token = meter.create_histogram(
+            "gen_ai.server.time_per_output_token",
+            "s",
+            "A generation's mean time for each token after the first",
+            explicit_bucket_boundaries_advisory=_CALL_BUCKETS,
+        )
         self.outcomes = meter.create_counter("qnn.calls", "{call}", "Finished calls, by outcome")
         meter.create_observable_up_down_counter(
             "qnn.calls.waiting", [lambda _: self._calls(0)], "{call}", "Calls in the queue"

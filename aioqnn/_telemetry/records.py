@@ -54,7 +54,7 @@ class GraphTelemetry:
         self.op_count = 0  # once a call has shown it, and that no op has a timestamp to place
 
 
-class _Record:
+class Record:
     """A span that starts now. Its children are made later, from times on the monotonic clock."""
 
     def __init__(self, shared: Telemetry, name: str, attributes: Attributes) -> None:
@@ -105,7 +105,7 @@ class _Record:
         return outcome
 
 
-class CallRecord(_Record):
+class CallRecord(Record):
     """One ``execute``."""
 
     _parts: Sequence[tuple[parts.Part, int, int]] = ()
@@ -232,7 +232,7 @@ class CallRecord(_Record):
             to.queue_time.record(waited, self._attributes, exemplar)
 
 
-class Operation(_Record):
+class Operation(Record):
     """A load, a finalize or the like. Its owner fills in the attributes as it learns them."""
 
     def __init__(self, shared: Telemetry, kind: str, model: str) -> None:
