@@ -1,0 +1,69 @@
+"""What the boundaries between NPU parts cost, while another thread runs Python.
+
+The device is the conformance backend's stand-in, which sleeps and computes nothing. A sleep
+overshoots, and eight overshoot more than one, so the time inside the device is shown too.
+"""
+
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from tests.conformance import Conformance
+from tests.conformance.build import install
+from tests.support.split import SHAPE, load, npu, split
+
+from .harness import DISPATCHERS, backend_on, report, run
+
+PARTS, SECONDS, ROUNDS = 8, 0.016, 60
+
+
+@contextmanager
+def busy_python() -> Iterator[None]:
+    running = True
+
+    def spin() -> None:
+        while running:
+            pass
+
+    thread = threading.Thread(target=spin)
+    thread.start()
+    try:
+        yield
+    finally:
+        running = False
+        thread.join()
+
+
+async def main(scratch: Path) -> None:
+    cuts = [npu(f"t{n + 1} = Neg t{n}", binary=n) for n in range(PARTS)]
+    model = await split(cuts, "t0", f"t{PARTS}")
+    qnn, x = Conformance(install(scratch)), np.ones(SHAPE, np.float32)
+    qnn.mode("blocking")
+    whole, inside = {}, {}
+    for dispatcher in DISPATCHERS:
+        async with backend_on(dispatcher, qnn.path) as backend:
+            one = await backend.load(bytes(model.binaries[0].binary.data or b""))
+            graphs = {1: one.graph(), PARTS: (await load(backend, model)).graph()}
+            times: dict[int, list[tuple[float, float]]] = {count: [] for count in graphs}
+            with busy_python():
+                for _ in range(ROUNDS):
+                    for count, graph in graphs.items():
+                        qnn.hollow(SECONDS / count)
+                        busy, start = backend.statistics().busy_time, time.perf_counter()
+                        await graph.execute(x)
+                        took = time.perf_counter() - start
+                        times[count].append((took, backend.statistics().busy_time - busy))
+        for figures, column in ((whole, 0), (inside, 1)):
+            medians = {n: statistics.median(row[column] for row in times[n]) for n in times}
+            figures[dispatcher] = medians[PARTS] / medians[1]
+    report("8 NPU parts of 2 ms ÷ one of 16 ms, beside busy Python", whole, "≤ 1.15")
+    report("The same for the time inside the device alone", inside)
+
+
+if __name__ == "__main__":
+    run(main)
