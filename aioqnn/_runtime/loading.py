@@ -180,10 +180,12 @@ async def target_of(
         library.name,
         library.backend_id,
         library.build_id,
-        library.emulated,
+        driver.emulated,
         driver.soc,
         settings,
         op_packages,
+        loads=True,
+        architecture=driver.chip.architecture if driver.chip else None,
     )
 
 

@@ -8,13 +8,14 @@ from ..._qnn.system import BinaryInfo
 from ..._tasks.workers import offload
 from ..._words import DOWNLOAD_AGAIN, listed
 from ...errors import InputError, ModelError
-from .._model.checks import check_fits, check_sha256, describe, ends_in_zeros
+from .._model.checks import check_fits, describe, ends_in_zeros
 from .._model.interface import named, native_interfaces
 from .._model.model import Model, Stage, Stages, Target
 from .._model.options import DEFAULTS, ModelOptions
 from .._model.parts import HostPart, SplitModel
 from .._model.recognise import Format, recognise
 from .._model.source import ModelSource, Source
+from .given import model_in
 from .turns import Later, in_turn
 
 if TYPE_CHECKING:
@@ -43,11 +44,8 @@ async def prepare(
     """Check a model, compiling it if need be. ``rebuild`` discards what the cache has for it."""
 
     def work() -> Prepared:
-        given, stages, digest = Source.of(source), Stages(), None
+        given, digest = model_in(source, sha256, stages := Stages())
         found = examine(given, target.soc_name)
-        if sha256 is not None:
-            with stages.timing("hash"):
-                check_sha256(sha256, digest := given.sha256(), given)
         if dims and (found.format != "ONNX" or found.wrapper):
             raise InputError(
                 f"dims is for ONNX models that are yet to be compiled, and the shapes of "
@@ -67,7 +65,7 @@ async def prepare(
             target.system_library,
             target,
             stages,
-            vouched=digest is not None,
+            vouched=sha256 is not None,
             dims=dims,
             on_host=options.fallback is not None,
         )
@@ -126,7 +124,8 @@ class Found:
         return Later(self, described) if suspects else described()
 
     def _label(self, binary: Source) -> str:
-        is_embedded = self.format == "ONNX" and binary.path == self.source.path
+        is_own = (binary.path, binary.member) == (self.source.path, self.source.member)
+        is_embedded = self.format == "ONNX" and is_own
         return f"the binary in {binary.label}" if is_embedded else binary.label
 
     def _is_suspect(self, binary: Source, target: Target | None, vouched: bool) -> bool:
@@ -153,6 +152,11 @@ def _split(
 
     with source.open() as view, reading(view, source.label) as model:
         weights = [source.beside(name, "weights").path for name in model.weight_files()]
+        if weights and source.member:
+            raise ModelError(
+                f"{source.label} has parts for the CPU with weights in other files. Unpack the "
+                "archive, and load the folder."
+            )
         split = read_split(model, Binaries(source, source.label), describe, dims)
     hosts = [part for part in split.parts if isinstance(part, HostPart)]
     if hosts and not on_host:
