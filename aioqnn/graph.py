@@ -1,5 +1,6 @@
 """`Graph`, and the `Outputs` of running one."""
 
+import dataclasses
 import functools
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -139,6 +140,8 @@ class Graph:
                 if record is not None:
                     if call.parts:
                         record.had_parts(call.parts, call.ran)
+                    if call.size is not None:
+                        record.note_size(*call.size)
                     record.finish(error, call.timing(), None)
                 if out is not None and not isinstance(error, GeneratorExit):
                     await call.released()
@@ -150,6 +153,8 @@ class Graph:
         if record is not None:
             if call.parts:
                 record.had_parts(call.parts, call.ran)
+            if call.size is not None:
+                record.note_size(*call.size)
             record.finish(None, call.timing(), measured)
         return Outputs(arrays, measured)
 
@@ -210,6 +215,16 @@ class Graph:
 def set_default_level(graph: Graph, level: int) -> None:
     """Profile its calls at another level than its backend's."""
     graph._level = level
+
+
+def inputs_as_given(graph: Graph) -> Mapping[str, TensorInfo]:
+    """Its inputs, with None for each axis that is padded, and so may be of any length."""
+    inputs = dict(graph.inputs)
+    sizes = getattr(graph._runner, "sizes", None)
+    for name, axes in sizes.shapes.items() if sizes else ():
+        shape = tuple(None if isinstance(one, str) else one for one in axes)
+        inputs[name] = dataclasses.replace(inputs[name], shape=shape)
+    return inputs
 
 
 def load_profile(graph: Graph) -> Profile | None:

@@ -3,7 +3,8 @@
     pip install huggingface_hub "tokenizers>=1"
     python examples/semantic_search.py "How do I make my laptop last longer unplugged?"
 
-The first run downloads the model (90 MB) and compiles it; later runs find both in caches.
+The first run downloads the model (90 MB) and compiles it for three lengths; later runs find all
+that in caches. A question of more than 256 tokens is cut there.
 """
 
 import asyncio
@@ -11,12 +12,12 @@ import sys
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer, Truncation
 
 import aioqnn
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-TOKENS = 24  # an NPU runs fixed shapes, so every sentence is padded or cut to this length
+TOKENS = [16, 64, 256]  # an NPU runs fixed shapes, and each call gets the smallest that fits
 QUESTION = "How do I make my laptop last longer unplugged?"
 SENTENCES = [
     "Knead the dough for ten minutes, then let it rise.",
@@ -29,7 +30,7 @@ SENTENCES = [
 
 async def embed(graph, tokenizer, text):
     """A vector of length 1 for `text`: the mean of its tokens' vectors."""
-    tokens = tokenizer.encode(text, padding=Padding(length=TOKENS), truncation=Truncation(TOKENS))
+    tokens = tokenizer.encode(text, padding=None, truncation=Truncation(max(TOKENS)))
     outputs = await graph.execute(
         {
             "input_ids": [tokens.ids],
@@ -37,7 +38,7 @@ async def embed(graph, tokenizer, text):
             "token_type_ids": [tokens.type_ids],
         }
     )
-    vector = np.average(outputs["last_hidden_state"][0], axis=0, weights=tokens.attention_mask)
+    vector = outputs["last_hidden_state"][0].mean(axis=0)
     return vector / np.linalg.norm(vector)
 
 

@@ -53,6 +53,7 @@ class Call(Wakeup):
         "ran",
         "rank",
         "result",
+        "size",
         "ticket",
         "token",
         "what",
@@ -80,6 +81,8 @@ class Call(Wakeup):
         #: For a model of parts: what they are, and a result for each that has run.
         self.parts: Sequence[Any] = ()
         self.ran: list[Result]
+        #: For a model of several sizes: the one that it runs at, and the share that is padding.
+        self.size: tuple[str, float] | None = None
         self._scope: anyio.CancelScope | None = None
         if token is not None:
             self.deadline = min(filter(None, (self.deadline, token.deadline)), default=NEVER)

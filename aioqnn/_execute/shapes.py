@@ -63,7 +63,7 @@ class ShapesRunner:
         lengths = sizes.measure(arrays)
         size = sizes.fitting(lengths)
         runner = self._runners[size]
-        words, padding = self._words[size], padding_share(lengths, size)
+        call.size = words, padding = self._words[size], padding_share(lengths, size)
         if lengths == size:
             results, profile = await runner.run(call, arrays, raw=raw, out=out, level=level)
         else:

@@ -21,6 +21,7 @@ from aioqnn.cli.parameters import (
 )
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
+from aioqnn.graph import inputs_as_given
 
 MAX_CONCURRENCY = 10_000
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -54,7 +55,7 @@ def bench(
 
     async def work() -> dict[str, Any]:
         async with running.open_model(model, loading, graph) as (opened, loaded):
-            arrays = given_or_sample(loaded.inputs, inputs)
+            arrays = given_or_sample(loaded.inputs, inputs, inputs_as_given(loaded))
             results = []
             with terminal.progress("Measuring", len(levels)) as step:
                 for _ in range(warmup):

@@ -53,9 +53,12 @@ def compile(
     async def work() -> dict[str, Any]:
         target = await formats.make_target(loading.backend, soc)
         with terminal.progress(f"Compiling {model.name} for {target.describe()}"):
-            compiled = await formats.prepare(model, target, dims=given["dims"], options=options)
+            compiled = await formats.prepare_any(
+                model, target, dims=given["dims"], pad=given["pad"], options=options
+            )
             formats.announce(compiled.accuracy, options.verify)
-            binaries = formats.binaries_of(compiled)
+            each = _by_path(compiled, model, path)
+            binaries = [binary for one in each.values() for binary in formats.binaries_of(one)]
             info = binaries[0].info if binaries else None
             made_for = soc_name(info.soc) if info and info.soc else None
             if soc and not compiled.cache and made_for != target.soc_name:
@@ -63,9 +66,11 @@ def compile(
                     f"{model} is already compiled, for {made_for or 'a SoC that it does not name'}"
                     f", and cannot be compiled again for {target.soc_name}. Start from its source."
                 )
-            files = await formats.export(
-                compiled, path, format="onnx" if as_onnx else "binary", embed=embed
-            )
+            files: list[Path] = []
+            for its_path, one in each.items():
+                files += await formats.export(
+                    one, its_path, format="onnx" if as_onnx else "binary", embed=embed
+                )
         return {
             "files": list(map(str, files)),
             "format": "EPContext ONNX" if as_onnx else "context binary",
@@ -85,6 +90,19 @@ def compile(
             f"{filesize.decimal(report['size'])}, for {report['soc'] or report['backend']}, "
             f"by SDK {report['sdk']}."
         )
+
+
+def _by_path(
+    compiled: formats.Model | formats.SplitModel | formats.SizedModel, model: Path, path: Path
+) -> dict[Path, formats.Model | formats.SplitModel]:
+    """Of several sizes, each goes to a file of its own, such as ``model_ctx_64.onnx``."""
+    if not isinstance(compiled, formats.SizedModel):
+        return {path: compiled}
+    stems = {size: f"{path.stem}_{'x'.join(map(str, size))}" for size in compiled.models}
+    return {
+        _destination(model, str(path.with_stem(stems[size]))): one
+        for size, one in compiled.models.items()
+    }
 
 
 def _destination(model: Path, output: str | None) -> Path:

@@ -1,5 +1,6 @@
 """Reading a graph's inputs from ``.npy``, ``.npz`` and raw files, told apart by content."""
 
+import dataclasses
 import io
 import math
 import os
@@ -37,11 +38,18 @@ class InputFile(NamedTuple):
     path: Path
 
 
-def given_or_sample(inputs: Mapping[str, TensorInfo], arguments: Sequence[str] | None) -> Arrays:
-    """The arrays that `arguments` name, or samples if there are no arguments."""
+def given_or_sample(
+    inputs: Mapping[str, TensorInfo],
+    arguments: Sequence[str] | None,
+    as_given: Mapping[str, TensorInfo] | None = None,
+) -> Arrays:
+    """The arrays that `arguments` name, or samples if there are no arguments.
+
+    `as_given` is `inputs` with None for the axes that are padded.
+    """
     if not arguments:
         return sample_inputs(inputs)
-    return read_inputs(inputs, [parse_argument(inputs, each) for each in arguments])
+    return read_inputs(as_given or inputs, [parse_argument(inputs, each) for each in arguments])
 
 
 def parse_argument(inputs: Mapping[str, TensorInfo], argument: str) -> InputFile:
@@ -165,6 +173,8 @@ def _read_raw(
     file: IO[bytes], size: int, path: Path, info: TensorInfo, raw: bool, hint: str
 ) -> NDArray[Any]:
     """Bare numbers: float32, as qnn-net-run reads them by default, or the input's own type."""
+    if None in info.shape:
+        info = _sized_by_file(size, path, info, raw)
     count = math.prod(info.shape)
     choices = [info.storage_dtype] if raw else [np.dtype(np.float32), info.dtype]
     dtype = next((each for each in choices if each.itemsize * count == size), None)
@@ -183,6 +193,18 @@ def _read_raw(
     if raw or dtype.kind != "f" or info.dtype.kind == "f":
         return values
     return _integers(values, info, path)
+
+
+def _sized_by_file(size: int, path: Path, info: TensorInfo, raw: bool) -> TensorInfo:
+    """An input that is padded, at the length that the file's size leaves no doubt of."""
+    itemsize = info.storage_dtype.itemsize if raw else info.dtype.itemsize
+    length, rest = divmod(size, itemsize * math.prod(filter(None, info.shape)))
+    if info.shape.count(None) > 1 or rest or not (raw or itemsize == 4):
+        raise InputError(
+            f'input "{info.name}" has several sizes, and the {size} bytes of {path} do not tell '
+            "its shape. Give a .npy file."
+        )
+    return dataclasses.replace(info, shape=tuple(one or length for one in info.shape))
 
 
 def _integers(values: NDArray[Any], info: TensorInfo, path: Path) -> NDArray[Any]:

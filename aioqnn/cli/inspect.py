@@ -1,4 +1,4 @@
-"""``aioqnn inspect``: what a compiled model holds."""
+"""``aioqnn inspect``: what a model holds."""
 
 import dataclasses
 from pathlib import Path
@@ -14,15 +14,16 @@ from aioqnn.tensor import Quantization, TensorInfo
 
 
 def inspect(
-    model: Annotated[
-        Path, Argument(metavar="MODEL", help="A context binary or an EPContext ONNX model.")
-    ],
+    model: Annotated[Path, Argument(metavar="MODEL", help="A context binary, or an ONNX model.")],
     as_json: JsonOption = False,
 ) -> None:
-    """Show a compiled model's SoC, SDK, graphs and tensors."""
+    """Show a model's tensors, and what it was compiled for or what loading it takes."""
     info = running.run(formats.inspect(model))
     if as_json:
         terminal.print_json(_as_json(info))
+        return
+    if info.format == "ONNX":
+        _print_plain(info)
         return
     architecture = f" (Hexagon v{info.architecture})" if info.architecture else ""
     terminal.print_facts(
@@ -54,6 +55,31 @@ def inspect(
                     for number, part in enumerate(graph.parts, 1)
                 ],
             )
+
+
+def _print_plain(info: formats.ModelInfo) -> None:
+    terminal.print_facts(
+        {
+            "format": f"ONNX, not compiled, {filesize.decimal(info.size)}",
+            "quantization": info.quantization or "none",
+            "open dimensions": ", ".join(info.dims) or "none",
+            "nodes": sum(info.ops.values()),
+            "ops": ", ".join(f"{count} {kind}" for kind, count in info.ops.items()),
+        }
+    )
+    terminal.say()
+    (graph,) = info.graphs.values()
+    terminal.print_table(
+        ["", "name", "shape", "dtype"],
+        [
+            (side, name, f"({', '.join(str(size or '?') for size in each.shape)})", each.dtype)
+            for side, tensors in {"input": graph.inputs, "output": graph.outputs}.items()
+            for name, each in tensors.items()
+        ],
+    )
+    terminal.say()
+    terminal.say(f"To load it{', with sizes of your choice' * bool(info.dims)}:", "bold")
+    terminal.say(f"  {info.command}")
 
 
 def _words(quantization: Quantization | None) -> str:

@@ -18,7 +18,7 @@ from aioqnn.cli.parameters import (
 from aioqnn.cli.running import open_model, run
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
-from aioqnn.graph import load_profile
+from aioqnn.graph import inputs_as_given, load_profile
 from aioqnn.profile import Profile
 from aioqnn.profile._reports import files, text
 
@@ -77,7 +77,7 @@ def profile(
             # Only the model's own names tell where an argument's name ends and its path begins.
             read = [parse_argument(opened.inputs, each).path for each in inputs or ()]
             _check_destinations(read, destinations)
-            arrays = given_or_sample(opened.inputs, inputs)
+            arrays = given_or_sample(opened.inputs, inputs, inputs_as_given(opened))
 
             async def once() -> Profile | None:
                 return (await opened.execute(arrays)).profile

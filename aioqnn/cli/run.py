@@ -24,6 +24,7 @@ from aioqnn.cli.parameters import (
 )
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
+from aioqnn.graph import inputs_as_given
 
 Summary = dict[str, dict[str, Any]]  # of one call, by output name
 
@@ -69,7 +70,7 @@ def run(
             with writing as write, terminal.progress("Running", len(calls)) as step:
                 for index, call in enumerate(calls):
                     try:
-                        arrays = read_inputs(loaded.inputs, call.sources, raw=raw)
+                        arrays = read_inputs(inputs_as_given(loaded), call.sources, raw=raw)
                         results = await loaded.execute(arrays, raw=raw, timeout=timeout)
                     except InputError as error:
                         where = f"{input_list}, line {call.line}: " if input_list else ""

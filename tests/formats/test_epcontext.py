@@ -78,11 +78,6 @@ async def test_each_compiled_form_runs_and_is_described(name, compiled, target, 
     assert info.graphs[info.name].inputs == {"x": TensorInfo("x", (64, 64), np.float32, np.float32)}
 
 
-async def test_inspecting_what_is_not_compiled(tmp_path):
-    with pytest.raises(ModelError, match=r'not compiled yet.*aioqnn compile.*sizes for "rows"'):
-        await aioqnn.inspect(models.matmul(tmp_path / "m.onnx", rows="rows"))
-
-
 async def test_a_missing_binary(compiled, tmp_path, target):
     path = shutil.copy(compiled / "external.onnx", tmp_path)
     with pytest.raises(ModelError, match=f"{tmp_path}/external_qnn.bin, which is missing"):

@@ -1,20 +1,19 @@
-"""What a compiled model holds."""
+"""What a model holds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..._qnn.discovery import find_system_library
 from ..._qnn.socs import soc_name
 from ..._tasks.workers import offload
-from ..._words import quoted
 from ...errors import ModelError
 from ...tensor import TensorInfo
 from .._model.checks import backend_name
 from .._model.interface import Port
 from .._model.model import Model, Stages
 from .._model.parts import Part, SplitModel, binaries_of, parts_of
-from .._model.source import ModelSource
+from .._model.source import ModelSource, Source
 from .given import model_in
 from .prepare import Found, Prepared, examine
 from .turns import in_turn
@@ -22,7 +21,7 @@ from .turns import in_turn
 
 @dataclass(frozen=True)
 class GraphInfo:
-    """A graph of a compiled model. ``native_name`` is its name inside the context binary."""
+    """A graph of a model. ``native_name`` is its name inside the context binary."""
 
     name: str
     native_name: str
@@ -33,15 +32,19 @@ class GraphInfo:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A compiled model.
+    """A model.
 
     ``size`` is that of its context binaries, in bytes, and ``sdk`` the QAIRT that compiled it.
     ``soc`` (such as ``"SC8380XP"``) and ``architecture`` (the Hexagon version, such as 73) are
     ``None`` where the binary does not say.
+
+    Plain ONNX is for no backend yet, so those fields are empty, and an open dimension is a name
+    in its shapes. It alone has ``dims`` (a usual size for each of those), ``ops`` (how many of
+    each type), ``quantization`` and ``command``, which would load it.
     """
 
     name: str
-    format: Literal["context binary", "EPContext ONNX"]
+    format: Literal["context binary", "EPContext ONNX", "ONNX"]
     size: int
     backend: str
     sdk: str
@@ -49,33 +52,59 @@ class ModelInfo:
     soc: str | None
     architecture: int | None
     graphs: Mapping[str, GraphInfo]
+    dims: Mapping[str, int] = field(default_factory=dict)
+    ops: Mapping[str, int] = field(default_factory=dict)
+    quantization: str | None = None
+    command: str | None = None
 
 
 async def inspect(source: ModelSource) -> ModelInfo:
-    """Describe a context binary or an EPContext model, without loading it on a device.
+    """Describe a context binary or an ONNX model, compiled or not, without a device.
 
     ::
 
         info = await aioqnn.inspect("detector.bin")
         print(info.soc, list(info.graphs))
     """
-    found, outcome = await offload(_compiled, source)
+    found, outcome = await offload(_examined, source)
+    if isinstance(outcome, ModelInfo):
+        return outcome
     return _described(found, await in_turn(outcome))
 
 
-def _compiled(given: ModelSource) -> tuple[Found, Prepared]:
+def _examined(given: ModelSource) -> tuple[Found, Prepared | ModelInfo]:
     source, _ = model_in(given, None, Stages())
     found = examine(source, None)
+    if found.recipe and found.format == "ONNX":
+        return found, _plain(found.source)
     if found.recipe:
-        from .._onnx.dims import dimension_names
-
-        names = [name for value in found.recipe.inputs for name in dimension_names(value) if name]
-        sizes = f", with sizes for {quoted(list(dict.fromkeys(names)))}," if names else ""
         raise ModelError(
             f"{source.label} is not compiled yet (its format is {found.format}). Load it, or run "
-            f"`aioqnn compile` on it{sizes} and inspect the result."
+            f"`aioqnn compile` on it and inspect the result."
         )
     return found, found.model(find_system_library(), None)
+
+
+def _plain(source: Source) -> ModelInfo:
+    from .._onnx.outline import outline_of
+
+    its = outline_of(source)
+    graphs = {source.name: GraphInfo(source.name, "", its.inputs, its.outputs)}
+    return ModelInfo(
+        source.name,
+        "ONNX",
+        its.size,
+        "",
+        "",
+        (0, 0, 0),
+        None,
+        None,
+        graphs,
+        its.dims,
+        its.ops,
+        its.quantization,
+        its.command,
+    )
 
 
 def _described(found: Found, model: Model | SplitModel) -> ModelInfo:

@@ -10,7 +10,7 @@ from typing import Any
 from opentelemetry import trace
 
 from .. import _timeline as timeline
-from .._data import LABELS, ProfileData, identity
+from .._data import LABELS, PADDING, ProfileData, identity
 from .._spans import write
 from .._statistics import OpStatistics
 from .._timeline import Interval
@@ -28,7 +28,7 @@ def _calls(profile: ProfileData, start: int, max_ops: int | None) -> Iterator[In
     """The calls back to back: a profile keeps their lengths, but not when they were made."""
     for call in profile._parts:
         window = start, start + _length(call)
-        attributes = identity(**{label: getattr(call, label) for label in LABELS})
+        attributes = identity(**{label: getattr(call, label) for label in (*LABELS, *PADDING)})
         if call.operation == "execute":
             limit = len(call._rows) if max_ops is None else max_ops
             children = call._part_runs().end_to_end(window, limit)

@@ -81,6 +81,9 @@ def headline(profile: ProfileData) -> str:
     facts = [] if runs else [printable(profile.operation)]
     if profile.cache:
         facts.append(f"cache {printable(profile.cache)}")
+    if profile.padding is not None:
+        size = printable(profile.size or "several sizes")
+        facts.append(f"{size} ({profile.padding:.0%} padding)")
     if profile.ops:
         facts.append(plural(len(profile.ops), "op"))
     if len(runs) > 1:

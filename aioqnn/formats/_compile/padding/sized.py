@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -165,7 +166,7 @@ def _key(plan: _Plan, seen: Seen) -> str:
 
 def _report(
     plan: _Plan, models: Sequence[Model | SplitModel], found: Findings, verify: Verify
-) -> AccuracyReport | None:
+) -> AccuracyReport:
     label = plan.recipe.source.label
     remedy = "Cut it yourself, or call the model only at the sizes in dims"
     uncut = [
@@ -173,11 +174,14 @@ def _report(
         for name, why in found.uncut.items()
     ]
     reports = [model.accuracy for model in models if model.accuracy]
-    if verify is False:
-        return including(combined(reports), *uncut)
-    culprits = *uncut, *found.culprits
-    notes = (f"Padding is unchecked: {found.unchecked}.",) if found.unchecked else ()
-    if not (reports or culprits or notes):
-        return None
-    ours = AccuracyReport(label, "the CPU", "sample inputs", notes=notes)
-    return including(combined([*reports, ours]), *culprits)
+    culprits = (*uncut, *found.culprits) if verify is not False else uncut
+    if verify is not False:
+        gaps = [f"Padding is unchecked: {found.unchecked}."] if found.unchecked else []
+        if any(report.outputs for report in reports):  # or the load says that all is unchecked
+            unchecked = [one for one in reports if one.inputs and not one.outputs]
+            gaps += [f"A size is unchecked. {one.notes[0]}" for one in unchecked[:1]]
+            for gap in gaps:
+                logging.getLogger("aioqnn.accuracy").warning("%s: %s", label, gap)
+        if found.unchecked:
+            reports.append(AccuracyReport(label, "", "", notes=(gaps[0],)))
+    return including(combined(reports), *culprits)
