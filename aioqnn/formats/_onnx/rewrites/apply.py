@@ -4,13 +4,14 @@ Graphs inside nodes are left alone, since control flow runs on the host.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import count, zip_longest
 
 import onnx
 
 from ..names import ADDED
-from .editor import CannotRewriteError, Edit, Rewrite
-from .tensors import Tensors, is_standard, names_read
+from .editor import CannotRewriteError, Edit, Rewrite, known
+from .quantized import keep_quantized
+from .tensors import Tensors, forget_shapes, is_standard, names_read
 
 
 def apply_rewrites(
@@ -27,16 +28,22 @@ def apply_rewrites(
     applied: dict[str, list[str]] = {}
     nodes: list[onnx.NodeProto] = []
     released: set[str] = set()
+    readers = {name: node for node in graph.node for name in node.input[:1]}
     for node in graph.node:
         tensors.learn(node)
         left_alone = not is_standard(node) or all(map(tensors.is_fixed, node.output))
         for rewrite in () if left_alone else table.get(node.op_type, ()):
-            if edit := _attempt(rewrite, node, tensors, names(node)):
-                nodes += edit.nodes
-                graph.initializer.extend(edit.constants)
-                released.update(node.input, (tensor.name for tensor in edit.constants))
-                applied.setdefault(rewrite.__name__, []).append(node.name)
-                break
+            edit = Edit(node, tensors, names(node))
+            try:
+                results = _results(rewrite, edit)
+                keep_quantized(edit, results, readers.get(node.output[0]))
+            except CannotRewriteError:
+                continue
+            _take_over(edit, results, graph)
+            nodes += edit.nodes
+            released.update(node.input, (tensor.name for tensor in edit.constants))
+            applied.setdefault(rewrite.__name__, []).append(node.name)
+            break
         else:
             nodes.append(node)
     if applied:
@@ -44,33 +51,38 @@ def apply_rewrites(
     return applied
 
 
-def _attempt(
-    rewrite: Rewrite, node: onnx.NodeProto, tensors: Tensors, names: Iterator[str]
-) -> Edit | None:
-    edit = Edit(node, tensors, names)
+def _results(rewrite: Rewrite, edit: Edit) -> dict[str, str]:
+    """The node's outputs, by the added tensors that stand for them."""
+    if not edit.tensors.is_inferred(edit.node):  # the compiler will say what is wrong with it
+        raise CannotRewriteError
     try:
-        found = rewrite(edit)
-        if found is None:
-            return None
-        results = [found] if isinstance(found, str) else found
-        pairs = [(new, old) for new, old in zip(results, node.output, strict=False) if old]
-        if len(pairs) < sum(map(bool, node.output)):
-            return None
-        # This also leaves a node that is not valid to the compiler, which says what is wrong.
-        for new, old in pairs:
-            if edit.dtype(new) != edit.dtype(old) or tensors.shape(new) != tensors.shape(old):
-                return None
-        made = {name for one in edit.nodes for name in one.output}
-        renamed = {new if new in made else edit.add("Identity", new): old for new, old in pairs}
-    except CannotRewriteError:
-        return None
-    for one in edit.nodes:
-        one.name = node.name if renamed.get(one.output[0]) == pairs[0][1] else one.name
-        one.input[:] = [renamed.get(name, name) for name in one.input]
-        one.output[:] = [renamed.get(name, name) for name in one.output]
-        one.metadata_props.extend(node.metadata_props)
-        tensors.made_by(one)
-    return edit
+        found = known(rewrite(edit))
+    except (IndexError, ValueError):  # ONNX does not check every axis and length
+        raise CannotRewriteError from None
+    tensors = [found] if isinstance(found, str) else found
+    made, results = {name for node in edit.nodes for name in node.output}, {}
+    for new, old in zip_longest(tensors, edit.node.output):
+        if old and (not new or edit.dtype(new) != edit.dtype(old)):
+            raise CannotRewriteError
+        if old:
+            results[new if new in made else edit.add("Identity", new)] = old
+    return results
+
+
+def _take_over(edit: Edit, results: Mapping[str, str], graph: onnx.GraphProto) -> None:
+    """Give the added nodes the outputs of the user's, and the one with the first its name."""
+    for new, old in results.items():
+        # For some pools and resizes ONNX infers a size that ONNX Runtime does not compute.
+        if edit.tensors.shape(new) != edit.tensors.shape(old):
+            forget_shapes(graph)
+        edit.tensors.rename(new, old)
+    for node in edit.nodes:
+        node.input[:] = [results.get(name, name) for name in node.input]
+        node.output[:] = [results.get(name, name) for name in node.output]
+        node.name = edit.node.name if edit.node.output[0] in node.output else node.name
+        node.metadata_props.extend(edit.node.metadata_props)
+        edit.tensors.made_by(node)
+    graph.initializer.extend(edit.constants)
 
 
 def _keep_needed(graph: onnx.GraphProto, nodes: list[onnx.NodeProto], released: set[str]) -> None:

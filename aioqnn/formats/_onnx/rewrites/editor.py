@@ -102,23 +102,20 @@ class Edit:
             return x
         return self.add("Gather", x, np.asarray(indices, np.int32), axis=axis)
 
-    def cut(self, x: str, starts: Sequence[int], ends: Sequence[int]) -> str:
-        """A slice of each axis."""
-        if not any(starts) and tuple(ends) == self.shape(x):
-            return x
+    def cut(self, x: str, shape: Sequence[int]) -> str:
+        """The start of each axis."""
         if self.tensors.opset < 10:
-            return self.add("Slice", x, starts=starts, ends=ends)
-        return self.add("Slice", x, integers(starts), integers(ends))
+            return self.add("Slice", x, starts=[0] * len(shape), ends=shape)
+        return self.add("Slice", x, integers([0] * len(shape)), integers(shape))
 
-    def pad(self, x: str, before: Sequence[int], after: Sequence[int]) -> str:
-        """Zeros round the last axes."""
-        rest = [0] * (len(self.shape(x)) - len(before))
-        pads = [*rest, *before, *rest, *after]
-        if not any(pads):
-            return x
-        if self.tensors.opset < 11:
-            return self.add("Pad", x, pads=pads)
-        return self.add("Pad", x, integers(pads))
+    def pad(self, x: str, axis: int, before: int, after: int) -> str:
+        """With zeros, by a Concat: ONNX Runtime would fold a Pad into the pool that reads it."""
+        shape, dtype = self.shape(x), self.dtype(x)
+        first, last = (
+            [np.zeros((*shape[:axis], count, *shape[axis + 1 :]), dtype)] if count else []
+            for count in (before, after)
+        )
+        return self.add("Concat", *first, x, *last, axis=axis) if first or last else x
 
     def reduce(self, op_type: str, x: str, axes: Sequence[int], keepdims: int = 1) -> str:
         if self.tensors.opset < (13 if op_type == "ReduceSum" else 18):

@@ -4,6 +4,8 @@ import numpy as np
 
 from .editor import Edit
 
+_WIDE = (np.int32, np.int64)
+
 
 def bytes_to_float(edit: Edit) -> str | None:
     """Where the HTP computes in float16, it casts uint8 to float32 as if it were bool.
@@ -13,3 +15,79 @@ def bytes_to_float(edit: Edit) -> str | None:
     if (edit.dtype(edit.input()), edit.dtype(edit.node.output[0])) != (np.uint8, np.float32):
         return None
     return edit.cast(edit.cast(edit.input(), np.int32), np.float32)
+
+
+def integer_to_bool(edit: Edit) -> str | None:
+    """A negative integer is cast to False."""
+    x = edit.input()
+    if edit.dtype(x) not in _WIDE or edit.dtype(edit.node.output[0]) != np.bool_:
+        return None
+    return edit.add("Not", edit.add("Equal", x, 0))
+
+
+def bool_to_int64(edit: Edit) -> str | None:
+    """It is refused where it gives an output of the model."""
+    x, y = edit.input(), edit.node.output[0]
+    if (edit.dtype(x), edit.dtype(y)) != (np.bool_, np.int64) or y not in edit.tensors.outputs:
+        return None
+    return edit.add("Where", x, np.array(1, np.int64), np.array(0, np.int64))
+
+
+def truncation(edit: Edit) -> str | None:
+    """A cast from floats to integers and straight back is dropped, and the fraction stays."""
+    maker, dtype = edit.tensors.maker(edit.input()), edit.dtype(edit.node.output[0])
+    if not maker or maker.op_type not in ("Cast", "CastLike") or dtype.kind != "f":
+        return None
+    x = maker.input[0]
+    if edit.dtype(edit.input()) not in _WIDE or edit.dtype(x) not in (np.float16, np.float32):
+        return None
+    whole = edit.add("Where", edit.add("Less", x, 0), edit.add("Ceil", x), edit.add("Floor", x))
+    return edit.cast(whole, dtype)
+
+
+def divide_toward_zero(edit: Edit) -> str | None:
+    """By a constant power of two, integers are rounded down."""
+    x, by = edit.node.input
+    if edit.dtype(x) not in _WIDE:
+        return None
+    divisor = edit.value(by)
+    if not ((divisor > 1) & (divisor & (divisor - 1) == 0)).any():
+        return None
+    return _signed_like(edit, x, edit.add("Div", edit.add("Abs", x), by))
+
+
+def remainder(edit: Edit) -> str | None:
+    """Mod of integers is computed in float16, so it is wrong past 2,048."""
+    x, by = edit.node.input
+    if edit.dtype(x) not in _WIDE:
+        return None
+    rest, size = edit.add("Abs", x), edit.add("Abs", by)
+    for _ in range(2):  # Div is a little off past 2**24, and the second round takes up the slack
+        rest = edit.add("Sub", rest, edit.add("Mul", edit.add("Div", rest, size), size))
+    rest = edit.add("Where", edit.add("Less", rest, 0), edit.add("Add", rest, size), rest)
+    rest = _signed_like(edit, x, rest)
+    if edit.attributes.get("fmod"):
+        return rest
+    opposed = edit.add("Less", _signed_like(edit, by, rest), 0)
+    return edit.add("Where", opposed, edit.add("Add", rest, by), rest)
+
+
+def integer_sign(edit: Edit) -> str | None:
+    """Neg and Sign of integers are refused."""
+    x = edit.input()
+    if edit.dtype(x) not in _WIDE:
+        return None
+    if edit.node.op_type == "Neg":
+        return edit.add("Sub", 0, x)
+    return edit.add("Max", edit.add("Min", x, 1), -1)
+
+
+def narrow_comparison(edit: Edit) -> str | None:
+    """Comparisons of uint8 and int16 are refused. So is a cast of int8 or uint16."""
+    if edit.dtype(edit.input()) not in (np.uint8, np.int16):
+        return None
+    return edit.again(*(edit.cast(x, np.int32) for x in edit.node.input))
+
+
+def _signed_like(edit: Edit, sign: str, x: str) -> str:
+    return edit.add("Where", edit.add("Less", sign, 0), edit.add("Sub", 0, x), x)

@@ -52,6 +52,19 @@ def rms_norm_weight(edit: Edit) -> str | None:
     return edit.add(fused.op_type, inputs[0], weight, **attributes(fused))
 
 
+def norm_over_several_axes(edit: Edit) -> str | None:
+    """LayerNormalization and RMSNormalization are refused over more than the last axis."""
+    x, *weights = filter(None, edit.node.input)
+    shape = edit.shape(x)
+    axis = edit.attributes.get("axis", -1) % len(shape)
+    if axis == len(shape) - 1 or any(edit.shape(one) != shape[axis:] for one in weights):
+        return None
+    width = math.prod(shape[axis:])
+    rows = edit.reshape(x, (math.prod(shape[:axis]), width))
+    y = edit.again(rows, *(edit.reshape(one, (width,)) for one in weights), axis=-1)
+    return edit.reshape(y, shape)
+
+
 def _normalised(edit: Edit, x: str, axes: list[int], epsilon: float) -> str:
     """The provider takes the fused op only over the last of up to four axes."""
     if edit.dtype(x) not in (np.float16, np.float32):

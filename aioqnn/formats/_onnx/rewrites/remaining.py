@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from . import Hazard
+from .indexing import INDEXED, has_unchecked_indices
 from .tensors import Tensors, is_standard
 
 # Slice, Clip and the like take such constants too, but there the provider itself cuts them to size.
@@ -37,6 +38,12 @@ def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str, bool] | N
     if node.op_type == "Mod" and (dtype := tensors.dtype(node.output[0])) and dtype.itemsize > 1:
         cause = "is computed in float16 on most chips, so it is wrong for values past 2,048"
         return cause, f"For integers, write it as x - x / n * n, or {_ON_THE_HOST}.", True
+    if node.op_type == "TopK" and not tensors.read.isdisjoint(node.output[1:]):
+        cause = "gives the indices of equal values from last to first, and ONNX from first to last"
+        return cause, f"If their order matters, {_ON_THE_HOST}.", True
+    if node.op_type in INDEXED and has_unchecked_indices(node, tensors):
+        cause = "skips an index that is negative or out of range, with no error"
+        return cause, f"Give none such, or {_ON_THE_HOST}.", True
     if node.op_type == "IsNaN" and not _is_softmax(tensors, node.input[0]):
         cause = "is also true of infinity, which the HTP does not tell from NaN"
         return cause, f"Look for NaN before the call, or {_ON_THE_HOST}.", True

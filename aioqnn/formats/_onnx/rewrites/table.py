@@ -1,14 +1,48 @@
-"""Which rewrites are tried on which ops. Each one's reason is its docstring."""
+"""Which rewrites are tried on which ops, in order. Each one's reason is its docstring."""
 
 from collections.abc import Mapping, Sequence
 
-from . import indexing, integers, norms
+from . import convolutions, formulas, indexing, integers, norms, pools, ranking, resizing
 from .editor import Rewrite
 
+_CASTS = "Cast CastLike"
+_OPS: Mapping[Rewrite, str] = {
+    norms.rms_norm: "Div Mul",
+    norms.rms_norm_weight: "Mul",
+    norms.norm_over_several_axes: "LayerNormalization RMSNormalization",
+    convolutions.conv_1d_padding: "Conv",
+    convolutions.conv_transpose_overhang: "ConvTranspose",
+    pools.pool_padding: "AveragePool LpPool",
+    pools.max_pool_windows: "MaxPool",
+    resizing.resize_by_axis: "Resize",
+    resizing.grid_sample_nearest: "GridSample",
+    indexing.boolean_gather_nd: "GatherND",
+    indexing.run_time_indices: " ".join(indexing.INDEXED),
+    indexing.one_hot: "OneHot",
+    ranking.top_k_ties: "TopK",
+    ranking.last_extreme: "ArgMax ArgMin",
+    indexing.pad_by_gather: "Pad",
+    indexing.space_to_depth_order: "SpaceToDepth",
+    indexing.triangle: "Trilu",
+    integers.bytes_to_float: _CASTS,
+    integers.integer_to_bool: _CASTS,
+    integers.bool_to_int64: _CASTS,
+    integers.truncation: _CASTS,
+    integers.divide_toward_zero: "Div",
+    integers.remainder: "Mod",
+    integers.integer_sign: "Neg Sign",
+    integers.narrow_comparison: "Equal Greater GreaterOrEqual Less LessOrEqual",
+    formulas.softplus: "Softplus Mish",
+    formulas.log_softmax_of_one: "LogSoftmax",
+    formulas.softsign: "Softsign",
+    formulas.sum_of_sizes: "ReduceL1 ReduceSumSquare",
+    ranking.hardmax: "Hardmax",
+    formulas.attention_window: "Attention",
+    formulas.by_definition: "Celu Shrink CenterCropPad",
+}
+
 HTP: Mapping[str, Sequence[Rewrite]] = {
-    "Cast": [integers.bytes_to_float],
-    "CastLike": [integers.bytes_to_float],
-    "Div": [norms.rms_norm],
-    "GatherND": [indexing.boolean_gather_nd],
-    "Mul": [norms.rms_norm, norms.rms_norm_weight],
+    op_type: [rewrite for rewrite, own in _OPS.items() if op_type in own.split()]
+    for op_types in _OPS.values()
+    for op_type in op_types.split()
 }

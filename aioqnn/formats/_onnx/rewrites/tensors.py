@@ -48,6 +48,14 @@ def is_standard(node: onnx.NodeProto) -> bool:
     return node.domain in ("", "ai.onnx")
 
 
+def forget_shapes(graph: onnx.GraphProto) -> None:
+    """Drop the sizes that the graph notes for all but its inputs."""
+    del graph.value_info[:]
+    for info in graph.output:
+        for dim in info.type.tensor_type.shape.dim:
+            dim.ClearField("value")
+
+
 class Tensors:
     """Learns of a graph's nodes in their order. What cannot be told is None, never an error."""
 
@@ -55,6 +63,8 @@ class Tensors:
         graph = proto.graph
         versions = (one.version for one in proto.opset_import if one.domain in ("", "ai.onnx"))
         self.opset: int = next(versions, 0)
+        self.outputs = {one.name for one in graph.output}
+        self.read = self.outputs.union(*map(names_read, graph.node))
         self._folder = folder
         self._noted = {one.name: one.type for one in (*graph.value_info, *graph.output)}
         self._types = {one.name: one.type for one in graph.input}
@@ -62,8 +72,12 @@ class Tensors:
         self._held: dict[str, onnx.TensorProto] = {}
         self._values: dict[str, Array | None] = {}
         self._fixed: set[str] = set()
+        self._valid: set[str] = set()
         for tensor in graph.initializer:
             self.hold(tensor.name, tensor)
+
+    def type(self, name: str) -> onnx.TypeProto:
+        return self._types.get(name) or onnx.TypeProto()
 
     def dtype(self, name: str) -> np.dtype[Any] | None:
         kind = self._types[name].tensor_type.elem_type if name in self._types else 0
@@ -88,6 +102,10 @@ class Tensors:
         """Whether it follows from weights and shapes, so that the compiler works it out."""
         return name in self._fixed
 
+    def is_inferred(self, node: onnx.NodeProto) -> bool:
+        """Whether ONNX has found the node to be valid."""
+        return not self._valid.isdisjoint(node.output)
+
     def value(self, name: str) -> Array | None:
         if name not in self._values and name in self._held:
             self._values[name] = self._read(self._held[name])
@@ -101,12 +119,14 @@ class Tensors:
     def made_by(self, node: onnx.NodeProto) -> None:
         self._makers.update(dict.fromkeys(node.output, node))
 
+    def rename(self, name: str, new_name: str) -> None:
+        self._types[new_name] = self._types[name]
+
     def note_in(self, graph: onnx.GraphProto) -> None:
         """Write the inner tensors' types into the graph, as ONNX cannot infer all of them."""
         notes = {one.name: one for one in graph.value_info}
-        outputs = {one.name for one in graph.output}
-        for name in (name for node in graph.node for name in node.output if name not in outputs):
-            if self.shape(name) is not None and self.dtype(name) is not None:
+        for name in (name for node in graph.node for name in node.output):
+            if name not in self.outputs and self.shape(name) is not None and self.kind(name) != "?":
                 note = notes[name] if name in notes else graph.value_info.add(name=name)
                 note.type.CopyFrom(self._types[name])
 
@@ -117,6 +137,7 @@ class Tensors:
         read = set(names_read(node))
         with suppress(Exception):  # an op that ONNX does not know, or one that the compiler refuses
             self._types.update(self._inferred(node, read))
+            self._valid.update(node.output)
         for name in node.output:
             if name in self._noted and self.dtype(name) is None:  # a noted shape may be stale
                 kind = self._noted[name].tensor_type.elem_type

@@ -1,0 +1,49 @@
+"""Convolutions."""
+
+from .editor import Edit
+
+
+def conv_1d_padding(edit: Edit) -> str | None:
+    """With "same" padding of over an eighth of a width that 8 divides, it is wrong.
+
+    One more column of padding avoids that, and its output is cut off again.
+    """
+    shape, weights = edit.shape(edit.input()), edit.shape(edit.input(1))
+    given, result = edit.attributes, edit.shape(edit.node.output[0])
+    if shape[2:-1] not in ((), (1,)) or result[2:] != shape[2:] or shape[-1] % 8:
+        return None
+    if max(given.get("strides", [1])) > 1 or (weights[1] == 1 and weights[0] == shape[1]):
+        return None  # a depthwise one is right
+    spatial = len(shape) - 2
+    dilations = given.get("dilations", [1] * spatial)
+    totals = [(size - 1) * step for size, step in zip(weights[2:], dilations, strict=True)]
+    mode = given.get("auto_pad", "NOTSET")
+    before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
+    before = before if mode.startswith("SAME") else given.get("pads", [0] * spatial)[:spatial]
+    after = [total - first for total, first in zip(totals, before, strict=True)]
+    if abs(before[-1] - after[-1]) > 1 or max(before[-1], after[-1]) <= shape[-1] // 8:
+        return None
+    wider = edit.again(*edit.node.input, pads=[*before, *after[:-1], after[-1] + 1], auto_pad=None)
+    return edit.cut(wider, result)
+
+
+def conv_transpose_overhang(edit: Edit) -> str | None:
+    """Cells of the output that lie past every kernel can hold junk, where the bias belongs."""
+    x, weights, bias = edit.input(), edit.input(1), edit.input(2)
+    given, sizes = edit.attributes, edit.shape(x)[2:]
+    if given.get("auto_pad", "NOTSET").startswith("SAME"):
+        return None
+    rank, wanted = len(sizes), edit.shape(edit.node.output[0])[2:]
+    strides, dilations = (given.get(name, [1] * rank) for name in ("strides", "dilations"))
+    before = [0] * rank if "output_shape" in given else given.get("pads", [0] * rank)[:rank]
+    spare = [  # what the kernels reach past the end of the output
+        (sizes[n] - 1) * strides[n] + (kernel - 1) * dilations[n] + 1 - before[n] - wanted[n]
+        for n, kernel in enumerate(edit.shape(weights)[2:])
+    ]
+    if min(spare) >= 0 or ("output_shape" in given and max(spare) > 0):
+        return None
+    pads = [*before, *(max(cells, 0) for cells in spare)]
+    y = edit.again(x, weights, pads=pads, auto_pad=None, output_padding=None, output_shape=None)
+    for axis, cells in enumerate(spare, 2):
+        y = edit.pad(y, axis, 0, max(-cells, 0))
+    return edit.add("Add", y, edit.reshape(bias, (*edit.shape(bias), *[1] * rank))) if bias else y
