@@ -23,7 +23,7 @@ W = (np.random.default_rng(0).integers(-4, 5, (8, 8)) / 8).astype(np.float32)
 
 AWKWARD = """
 <ir_version: 10, opset_import: ["": 21]>
-awkward (float[8,8] x, int64 n, double[8,8] d, float[1,1,16] scores)
+awkward (float[8,8] x, int64 n, double[8,8] d, float[0,8] empty, float[1,1,16] scores)
     => (float[8,8] y, int64[2,?] at, int64[?,3] kept, float total, double[8,8] wide,
         float[0,8] none, float[2] fixed, float[8,8] x, float[8,8] a)
 <int64[1] zero = {0}, int64[3] four = {1, 16, 4}, int64[1] most = {3}> {
@@ -38,7 +38,7 @@ awkward (float[8,8] x, int64 n, double[8,8] d, float[1,1,16] scores)
     [widen] doubled = Cast<to = 11>(looped)
     [wide] wide = Add(doubled, d)
     [none] none = Slice(number, zero, zero, zero)
-    [join] joined = Concat<axis = 0>(none, number)
+    [join] joined = Concat<axis = 0>(none, number, empty)
     [det] det = Det(x)
     [scale] scaled = Mul(joined, det)
     [shift] shifted = Add(scaled, total)
@@ -86,6 +86,7 @@ async def test_all_that_a_qnn_graph_cannot_hold_runs_on_the_host(tmp_path, targe
     onnx.save(proto, path := tmp_path / "m.onnx")
     rng = np.random.default_rng(1)
     inputs = {"x": (rng.integers(0, 3, (8, 8)) / 2).astype("f4"), "n": np.array(2)}
+    inputs["empty"] = np.empty((0, 8), "f4")
     inputs |= {"d": rng.random((8, 8)), "scores": rng.random((1, 1, 16), "f4")}
     expected = models.Built(path, {}, {}, {}).reference(inputs)
     async with aioqnn.open_graph(path, **FALLBACK) as graph:
@@ -123,6 +124,16 @@ async def test_an_island_goes_to_the_host_and_takes_its_weights(backend, tmp_pat
     assert graph.parts[1].reason.startswith('Det "/head/Det" is refused')
     assert 'Tanh "small" is in a part too small' in graph.parts[1].reason
     assert {"first", "second"} <= {op.name for op in outputs.profile.ops}
+
+
+async def test_a_large_model_is_asked_about_before_it_is_compiled(tmp_path, target):
+    """Only the HTP itself refuses this Cast."""
+    proto = onnx.load(models.chain(tmp_path / "m.onnx", 200).path)
+    proto.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("short", 5, (1, 8)))
+    proto.graph.node.insert(0, node("Cast", "short", "x", "cast", to=1))
+    options = OPTIONS._replace(rewrite=False)
+    host, npu = (await prepare(proto.SerializeToString(), target, options=options)).parts
+    assert (host.nodes, len(npu.nodes)) == (("cast",), 200)
 
 
 async def test_a_small_model_that_the_backend_takes_stays_whole(tmp_path):

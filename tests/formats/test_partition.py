@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from aioqnn.formats._compile import trials
 from aioqnn.formats._compile.job import Job
-from aioqnn.formats._compile.provider import Failed
+from aioqnn.formats._compile.provider_results import Failed
 from aioqnn.formats._model.interface import GraphInterface
 from aioqnn.formats._onnx.flow import Flow
 from aioqnn.formats._onnx.partition import DATA_SIZED, FOLLOWS, plan, unfit_nodes

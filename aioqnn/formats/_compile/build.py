@@ -18,7 +18,7 @@ from .._model.options import ModelOptions
 from .._model.parts import NpuPart, SplitModel
 from .._model.recognise import Format, check_not_a_stand_in
 from .._model.source import Source
-from .._onnx.dims import checked_dims
+from .._onnx.dims import check_not_empty, checked_dims
 from .._onnx.reader import OnnxModel, Value
 from .._onnx.sizes import check_sizes, sized_tensors
 from . import child, composer, entry, store
@@ -82,6 +82,8 @@ def compiled(
     source, limit = recipe.source, cache.limit()
     if recipe.format == "model library" and source.path is None:
         raise InputError("a model library is loaded by its path, and this one was given as bytes.")
+    if not options.fallback:
+        check_not_empty(source.label, recipe.inputs)
     sizes = checked_dims(source.label, recipe.inputs, dims)
     check_sizes(source.label, recipe.tensors, sizes)
     with stages.timing("hash"):

@@ -14,9 +14,13 @@ from .._model.interface import GraphInterface, native_interfaces
 from .._model.model import Stages, Target, open_to_load
 from .._model.source import Source
 
+_started: dict[str, tuple[Library, Any, Any]] = {}
+
 
 def start(target: Target) -> tuple[Library, Any, Any]:
     """The library, backend and device. Nothing is freed: the process is about to end."""
+    if target.library in _started:  # an op package cannot be registered twice
+        return _started[target.library]
     library, settings = open_library(target.library), target.settings
     log = printing_log(library)
     backend = handles.create_backend(library, log, settings.backend_configs())
@@ -26,7 +30,7 @@ def start(target: Target) -> tuple[Library, Any, Any]:
         packages.register(
             library, backend, package.path, package.interface_provider, package.target
         )
-    return library, backend, device
+    return _started.setdefault(target.library, (library, backend, device))
 
 
 def compose(

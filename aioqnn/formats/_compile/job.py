@@ -1,11 +1,11 @@
 """What a child process is asked to compile, and what it answers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from .._model.interface import GraphInterface
-from .._model.model import Target
+from .._model.model import Stage, Target
 from .._model.options import DEFAULTS, ModelOptions
 from .._model.source import Source
 
@@ -34,3 +34,5 @@ class Built(NamedTuple):
     file: Path
     #: The only graph, if the backend takes the model whole. Its binary is then `BINARY`.
     graph: GraphInterface | None
+    #: The steps that composing it from a DLC file took.
+    stages: Sequence[Stage] = ()

@@ -19,7 +19,8 @@ from . import refusals
 from .chatter import in_utf8
 from .folding import flow_of
 from .job import Built, Job
-from .provider import Failed, Refused, cause_of
+from .provider import cause_of
+from .provider_results import Failed, Refused
 from .trials import Trials, refused_nodes
 
 # Sizes inside a model grow as the square of its dims in attention. Below this they are not worth
@@ -48,14 +49,13 @@ def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
     outcome = Refused(()) if is_split else trials.whole(model.proto, model.folder)
     if not isinstance(outcome, Compiled):
         refusals.check_log(job, log.read_bytes())
-    if isinstance(outcome, Compiled) and not job.host:
-        result, graph = whole_model(outcome, model.proto.graph.node), outcome.graph
-    elif job.options.fallback:
-        result, graph = _split(job, model, outcome, trials, folder), None
-    else:
-        raise _refusal(job, model, outcome, trials, folder)
-    file.write_bytes(result.SerializeToString())
-    return Built(file, graph)
+    elif not job.host:
+        file.write_bytes(whole_model(outcome, model.proto.graph.node).SerializeToString())
+        return Built(file, outcome.graph, outcome.stages)
+    if not job.options.fallback:
+        raise _refusal(job, model, outcome, trials, folder, log.read_bytes())
+    file.write_bytes(_split(job, model, outcome, trials, folder).SerializeToString())
+    return Built(file, None)
 
 
 def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
@@ -82,21 +82,27 @@ def _flow(job: Job, model: Prepared, outcome: object, scratch: Path) -> Flow:
 
 
 def _refusal(
-    job: Job, model: Prepared, outcome: Compiled | Refused | Failed, trials: Trials, scratch: Path
+    job: Job,
+    model: Prepared,
+    outcome: Compiled | Refused | Failed,
+    trials: Trials,
+    scratch: Path,
+    printed: bytes,
 ) -> ModelError:
     nodes = list(model.proto.graph.node)
     if isinstance(outcome, Compiled):
-        return refusals.of_node(job, nodes, job.host)
+        return refusals.of_node(job, nodes, job.host, printed)
     if isinstance(outcome, Refused):
         if faults := refused_nodes(outcome, nodes):
-            return refusals.of_node(job, nodes, faults)
+            return refusals.of_node(job, nodes, faults, printed)
         if outcome.outputs:
             return refusals.of_outputs(job, outcome.outputs)
     flow = _flow(job, model, outcome, scratch)
     if not flow.units:
         return refusals.of_outputs(job, flow.outputs)
     faults, outcome = trials.first_at_fault(flow, flow.units, outcome, model.folder)
-    return refusals.of_node(job, nodes, faults, outcome.log if isinstance(outcome, Failed) else ())
+    log = outcome.log if isinstance(outcome, Failed) else ()
+    return refusals.of_node(job, nodes, faults, printed, log)
 
 
 def _split(

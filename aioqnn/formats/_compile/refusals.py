@@ -9,22 +9,16 @@ from ...errors import ModelError
 from .._onnx.names import described
 from .chatter import in_utf8
 from .job import Job
-from .provider import Failed
+from .provider_results import Failed
 
 _FOR_CPUS = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger"}
 
 
 def check_log(job: Job, log: bytes) -> None:
     """Refuse a model for a cause that no one node has, and that only the log tells."""
-    label, target, log = job.label, job.target.describe(), in_utf8(log)
-    if b"doesn't support FP16" in log and not job.options.fallback:
-        raise ModelError(
-            f"{label} computes in floats, and {target} has only integers. Quantize it to a QDQ "
-            'model, as with `aioqnn quantize`, or choose another soc=. With fallback="cpu" its '
-            "float nodes run on the host."
-        )
+    label, target = job.label, job.target.describe()
     # ONNX Runtime answers a backend that does not start by leaving every node on the CPU.
-    if b"SetupBackend failed" in log:
+    if b"SetupBackend failed" in in_utf8(log):
         raise ModelError(
             f"{label} cannot be compiled, because {target} does not start. Check soc= "
             "and the options, and that this machine and SDK have that backend."
@@ -32,10 +26,22 @@ def check_log(job: Job, log: bytes) -> None:
 
 
 def of_node(
-    job: Job, nodes: Sequence[NodeProto], faults: Mapping[str, str], log: Sequence[str] = ()
+    job: Job,
+    nodes: Sequence[NodeProto],
+    faults: Mapping[str, str],
+    printed: bytes,
+    log: Sequence[str] = (),
 ) -> ModelError:
     """Only the first node at fault is named, since most of the others follow from it."""
     first = next(node for node in nodes if node.name in faults)
+    if b"doesn't support FP16" in in_utf8(printed):
+        return ModelError(
+            f"{job.label} computes in floats, and {job.target.describe()} has only integers. "
+            "Quantize it to a QDQ model, as with `aioqnn quantize`, or choose another soc=. Or "
+            f'pass fallback="cpu" to run {described(first.name, first.op_type)}, the first node '
+            "at fault, and those like it on the host.",
+            log=log,
+        )
     other = "change the model there"
     if any(node.op_type in _FOR_CPUS for node in nodes if node.name in faults):
         other = "take the model's float or QDQ variant: this one is quantized dynamically, for CPUs"

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from .._model.interface import GraphInterface
 from .._model.model import Stages
@@ -21,10 +21,13 @@ from .._onnx.joining import Compiled
 from .._onnx.opnames import original_node
 from .._onnx.partition import DATA_SIZED, SIZED_BY_DATA
 from .job import BINARY, UNDER_WAY, Job
-from .provider import Failed, Refused, compile_graph
+from .provider import ask, compile_graph
+from .provider_results import Failed, Refused
 
 Outcome: TypeAlias = Compiled | Refused | Failed
 
+# With fewer nodes than this, compiling takes little longer than asking what would be refused.
+_WORTH_ASKING = 200
 # Once this many unlike nodes of one op have failed, the rest are not searched for one by one.
 _ENOUGH_OF_AN_OP = 3
 # The provider's words that add nothing to "refused".
@@ -52,6 +55,8 @@ class Trials:
         self._save()
 
     def whole(self, model: ModelProto, weights_folder: Path) -> Outcome:
+        if any(_is_empty(value) for value in model.graph.input):
+            return Refused(())
         return self._try(BINARY, lambda: model, weights_folder)
 
     def part(self, flow: Flow, units: Sequence[Unit], weights_folder: Path) -> Outcome:
@@ -98,7 +103,8 @@ class Trials:
             binary, given, stages = self._scratch / key, model(), Stages()
             (self._scratch / UNDER_WAY).write_text(key, "utf-8")
             try:
-                result = compile_graph(self._job, given, weights_folder, binary, stages)
+                refused = self._asked(given, weights_folder) if key == BINARY else None
+                result = refused or compile_graph(self._job, given, weights_folder, binary, stages)
             finally:
                 (self._scratch / UNDER_WAY).unlink()
             if isinstance(result, GraphInterface):
@@ -106,6 +112,13 @@ class Trials:
             else:
                 self._note(key, result)
         return self._outcomes[key]
+
+    def _asked(self, model: ModelProto, weights_folder: Path) -> Refused | None:
+        """The provider compiles all that it accepts, which is in vain if the model is then cut."""
+        if not self._job.options.fallback or len(model.graph.node) < _WORTH_ASKING:
+            return None
+        refused = ask(self._job, model, weights_folder, self._scratch)
+        return refused if refused_nodes(refused, model.graph.node) else None
 
     def _note(self, key: str, outcome: Outcome) -> None:
         self._outcomes[key] = outcome
@@ -129,6 +142,12 @@ def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str
     # A quantized op is refused together with the nodes that only say how it is quantized.
     ops = [node for node in found if node.op_type not in (QUANTIZE, DEQUANTIZE)]
     return {node.name: _refusal(node, said[node.name]) for node in ops or found}
+
+
+def _is_empty(value: ValueInfoProto) -> bool:
+    return any(
+        d.HasField("dim_value") and not d.dim_value for d in value.type.tensor_type.shape.dim
+    )
 
 
 def _refusal(node: NodeProto, said: str) -> str:

@@ -41,11 +41,6 @@ def checked_dims(
             f"{label} does not say how many dimensions its inputs {quoted(shapeless)} have. "
             "Export it with a shape for every input."
         )
-    if empty := [value.name for value in inputs if 0 in (value.shape or ())]:
-        raise ModelError(
-            f"{label} has inputs with a dimension of size 0, which QNN cannot compile: "
-            f"{quoted(empty)}. Export it without them, or with a name for that dimension."
-        )
     if not isinstance(given, Mapping | None):
         raise InputError(f'dims maps names to sizes, like {{"batch_size": 1}}, and got {given!r}.')
     dims = {name: checked_size(name, size) for name, size in (given or {}).items()}
@@ -95,6 +90,15 @@ def _by_place(value: Value, axis: int) -> int:
         channels = 3 if shape[3] in (1, 3, 4) else 1
         return 3 if axis == channels else 224
     return 128 if axis else 1
+
+
+def check_not_empty(label: str, inputs: Sequence[Value]) -> None:
+    if empty := [value.name for value in inputs if 0 in (value.shape or ())]:
+        raise ModelError(
+            f"{label} has inputs with a dimension of size 0, which QNN cannot compile: "
+            f"{quoted(empty)}. Export it without them, or with a name for that dimension, "
+            'or pass fallback="cpu".'
+        )
 
 
 def with_dims(value: Value, dims: Mapping[str, int]) -> Value:

@@ -11,6 +11,7 @@ from .work import operations, pays
 
 # A reason follows the node's name in a sentence.
 DATA_SIZED = "gives a size that depends on the data, and QNN needs fixed shapes"
+_UNSIZED = "gives a size that is known only when it runs, and QNN needs fixed shapes"
 #: Of a node that is not to blame.
 FOLLOWS = "takes a tensor that cannot go to the backend"
 TOO_SMALL = "is in a part too small to pay for a trip to the backend"
@@ -86,7 +87,7 @@ def _why_unfit(flow: Flow, node: NodeProto, taken: list[str]) -> str | None:
     for verb, names in (("takes", taken), ("gives", gives(node))):
         for name in names:
             if flaw := _flaw(flow, name):
-                return DATA_SIZED if flaw == DATA_SIZED else f"{verb} {flaw}, which QNN lacks"
+                return flaw if flaw == _UNSIZED else f"{verb} {flaw}, which QNN lacks"
     return None
 
 
@@ -97,5 +98,5 @@ def _flaw(flow: Flow, name: str) -> str | None:
     if (element := kind.tensor_type.elem_type) and element not in _ON_THE_BACKEND:
         return f"a tensor of type {TensorProto.DataType.Name(element).lower()}"
     if (shape := flow.shape(name)) is None:
-        return DATA_SIZED
+        return _UNSIZED
     return "an empty tensor" if 0 in shape else None

@@ -53,6 +53,7 @@ def compile_and_check(
             placed = job._replace(host=record.host)
             with stages.timing("compile.onnx"):
                 built = place_prepared(placed, prepared, journal.folder, journal.folder / "log")
+            stages += built.stages
             contents = _contents(job, built, journal.folder)
             model = model_of(contents, job.source.name, job.target.system_library)
         if not request or not examiner:
