@@ -1,7 +1,7 @@
 """What the boundaries between NPU parts cost, while another thread runs Python.
 
-The device is the conformance backend's stand-in, which sleeps and computes nothing. A sleep
-overshoots, and eight overshoot more than one, so the time inside the device is shown too.
+The device is the conformance backend's stand-in, which sleeps and computes nothing. On a busy
+machine eight sleeps overshoot far more than one, so a second figure leaves the overshoot out.
 """
 
 import statistics
@@ -19,7 +19,7 @@ from tests.support.split import SHAPE, load, npu, split
 
 from .harness import DISPATCHERS, backend_on, report, run
 
-PARTS, SECONDS, ROUNDS = 8, 0.016, 60
+PARTS, SECONDS, ROUNDS = 8, 0.016, 30
 
 
 @contextmanager
@@ -44,7 +44,7 @@ async def main(scratch: Path) -> None:
     model = await split(cuts, "t0", f"t{PARTS}")
     qnn, x = Conformance(install(scratch)), np.ones(SHAPE, np.float32)
     qnn.mode("blocking")
-    whole, inside = {}, {}
+    whole, exact = {}, {}
     for dispatcher in DISPATCHERS:
         async with backend_on(dispatcher, qnn.path) as backend:
             one = await backend.load(bytes(model.binaries[0].binary.data or b""))
@@ -58,11 +58,12 @@ async def main(scratch: Path) -> None:
                         await graph.execute(x)
                         took = time.perf_counter() - start
                         times[count].append((took, backend.statistics().busy_time - busy))
-        for figures, column in ((whole, 0), (inside, 1)):
-            medians = {n: statistics.median(row[column] for row in times[n]) for n in times}
-            figures[dispatcher] = medians[PARTS] / medians[1]
+        took = {count: statistics.median(row[0] for row in times[count]) for count in times}
+        ours = {count: statistics.median(a - b for a, b in times[count]) for count in times}
+        whole[dispatcher] = took[PARTS] / took[1]
+        exact[dispatcher] = (SECONDS + ours[PARTS]) / (SECONDS + ours[1])
     report("8 NPU parts of 2 ms ÷ one of 16 ms, beside busy Python", whole, "≤ 1.15")
-    report("The same for the time inside the device alone", inside)
+    report("The same, counting 16 ms for the time inside the device", exact)
 
 
 if __name__ == "__main__":

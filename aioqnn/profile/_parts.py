@@ -81,4 +81,4 @@ def interval(
     if not run.host:
         return timeline.device(run, window, max_ops, clocks)._replace(name=name)
     ops = timeline.ops(run, window, max_ops, None) if max_ops else ()
-    return Interval(name, *window, {"qnn.part.host": True}, ops)
+    return Interval(name, *window, {}, ops)
