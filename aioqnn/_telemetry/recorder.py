@@ -1,6 +1,8 @@
 """A backend's telemetry: what its loads and calls report to OpenTelemetry."""
 
 from collections.abc import Callable
+from time import monotonic
+from typing import Any
 
 import anyio
 import anyio.lowlevel
@@ -9,6 +11,19 @@ from opentelemetry import metrics, trace
 from ..profile._tracing import SCOPE, Tracing
 from .metrics import Gauges, GaugeSource, Instruments
 from .records import CallRecord, GraphTelemetry, Operation, Telemetry
+
+#: Seconds until we notice a global provider that derives from neither of the API's base classes.
+_LOOK_AGAIN = 0.1
+_TRACER_CLASSES = trace.TracerProvider.__subclasses__
+_METER_CLASSES = metrics.MeterProvider.__subclasses__
+
+
+def _of_the_api(classes: list[type[Any]]) -> int:
+    api = ("opentelemetry.trace", "opentelemetry.metrics")
+    return sum(each.__module__.startswith(api) for each in classes)
+
+
+_STAND_INS = _of_the_api(_TRACER_CLASSES()) + _of_the_api(_METER_CLASSES())
 
 
 class Recorder:
@@ -29,6 +44,7 @@ class Recorder:
         # The API's stand-ins, for as long as the application has set no provider.
         self._no_tracers: trace.TracerProvider | None = None
         self._no_meters: metrics.MeterProvider | None = None
+        self._next_look = 0.0
         self._use_tracers(self._tracing.tracer_provider or trace.get_tracer_provider())
         self._use_meters(self._tracing.meter_provider or metrics.get_meter_provider())
 
@@ -49,11 +65,19 @@ class Recorder:
 
     def _is_on(self) -> bool:
         """Whether anything listens. An application may set its providers after we start."""
+        # The API's getters read the environment, at a tenth of a small call's cost. So they are
+        # asked on every call only once some provider's class has been imported.
+        imported = len(_TRACER_CLASSES()) + len(_METER_CLASSES()) > _STAND_INS
+        if imported or monotonic() > self._next_look:
+            self._look_for_providers()
+        return self._telemetry.tracer is not None or self._telemetry.instruments is not None
+
+    def _look_for_providers(self) -> None:
+        self._next_look = monotonic() + _LOOK_AGAIN
         if self._no_tracers and (tracers := trace.get_tracer_provider()) is not self._no_tracers:
             self._use_tracers(tracers)
         if self._no_meters and (meters := metrics.get_meter_provider()) is not self._no_meters:
             self._use_meters(meters)
-        return self._telemetry.tracer is not None or self._telemetry.instruments is not None
 
     def graph(self, model: str, graph: str) -> "GraphRecorder":
         return GraphRecorder(self._is_on, GraphTelemetry(self._telemetry, model, graph))
