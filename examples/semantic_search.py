@@ -3,8 +3,8 @@
     pip install huggingface_hub "tokenizers>=1"
     python examples/semantic_search.py "How do I make my laptop last longer unplugged?"
 
-The first run downloads the model (90 MB) and compiles it for three lengths; later runs find all
-that in caches. A question of more than 256 tokens is cut there.
+The first run downloads the model (90 MB) and compiles it for two lengths; later runs find all
+that in caches. A question of more than 64 tokens is cut there.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, Truncation
 import aioqnn
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-TOKENS = [16, 64, 256]  # an NPU runs fixed shapes, and each call gets the smallest that fits
+TOKENS = [16, 64]  # an NPU runs fixed shapes, and each call gets the smallest that fits
 QUESTION = "How do I make my laptop last longer unplugged?"
 SENTENCES = [
     "Knead the dough for ten minutes, then let it rise.",
