@@ -17,7 +17,7 @@ from ._tasks.workers import import_loop_support
 from .backend import Backend, engine_of
 from .context import Context
 from .errors import InputError, TimedOutError
-from .formats import Fallback, ModelSource, Verify
+from .formats import Dims, Fallback, ModelSource, Verify
 from .graph import Graph, set_default_level
 from .signal import CancelToken
 
@@ -106,7 +106,7 @@ async def open_graph(
     soc: int | str | None = None,
     name: str | None = None,
     priority: Priority = "normal",
-    dims: Mapping[str, int] | None = None,
+    dims: Dims | None = None,
     fallback: Fallback = None,
     pad: Mapping[str, object] | None = None,
     verify: Verify = None,
