@@ -14,7 +14,9 @@ Array = NDArray[Any]
 HEIGHT, WIDTH = 48, 72
 LUMA = np.array([0.299, 0.587, 0.114])
 SAMPLES, WINDOW, HOP = 2208, 64, 32
-_STEP = 4 / 2**16  # of a quantized value: all lie between -2 and 2
+# A quantized value's scale and zero point. All lie between -2 and 2, and squares between 0 and 1,
+# where a root magnifies each step.
+_ANY, _SQUARES = (4 / 2**16, 2**15), (1.1 / 2**16, 0)
 BINS, FRAMES = WINDOW // 2 + 1, (SAMPLES - WINDOW) // HOP + 1
 
 
@@ -118,10 +120,10 @@ def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node, quantized: bool) -
         nodes.append(helper.make_node(op_type, inputs, [name], name=name, **attributes))
         return name
 
-    def rounded(name: str) -> str:
+    def rounded(name: str, scale: float, zero: int) -> str:
         if not quantized:
             return name
-        codes = [constant(f"{name}_scale", _STEP), constant(f"{name}_zero", 2**15, np.uint16)]
+        codes = [constant(f"{name}_scale", scale), constant(f"{name}_zero", zero, np.uint16)]
         stored = add("QuantizeLinear", [name, *codes], f"{name}_q")
         return add("DequantizeLinear", [stored, *codes], f"{name}_dq")
 
@@ -133,13 +135,14 @@ def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node, quantized: bool) -
         codes = [constant(f"{name}_scale", scale), constant(f"{name}_zero", 0, np.int8)]
         return add("DequantizeLinear", [stored, *codes], name)
 
-    values = {source[0]: rounded(source[0])}
+    values = {source[0]: rounded(source[0], *_ANY)}
     for name, op_type, operands, attributes in steps:
         inputs = [
             values[each] if isinstance(each, str) else kernel(f"{name}_weights", each)
             for each in operands
         ]
-        values[name] = rounded(add(op_type, inputs, name, **attributes))
+        grid = _SQUARES if op_type in ("Mul", "Add") else _ANY
+        values[name] = rounded(add(op_type, inputs, name, **attributes), *grid)
     nodes[-1].output[0] = result[0]
     first, last = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)

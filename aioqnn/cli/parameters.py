@@ -16,7 +16,10 @@ _SETTING = r"(.*?=\s*\[?\s*-?\d+\s*(?:,\s*-?\d+\s*)*\]?\s*|.+)(?:,|$)"
 
 ModelArgument = Annotated[
     Path,
-    Argument(metavar="MODEL", help="A context binary, an ONNX model, a DLC or a model library."),
+    Argument(
+        metavar="MODEL",
+        help="A context binary, ONNX, DLC, model library, ZIP or folder.",
+    ),
 ]
 BackendOption = Annotated[
     str, Option("--backend", metavar="NAME", help="htp, cpu, gpu, dsp, hta, or a library's path.")

@@ -7,7 +7,7 @@ from typing import Any
 from ..._tasks.workers import offload
 from ..._words import quoted
 from ...errors import InputError
-from .._model.model import Model, Target
+from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions
 from .._model.parts import SplitModel
 from .._model.report import AccuracyReport, including
@@ -17,6 +17,7 @@ from .._onnx.cpu import Tensors
 from .._onnx.dims import checked_dims, dimension_names, with_dims
 from .._onnx.reader import Value
 from . import child
+from .given import model_in
 from .job import Job
 from .onnx_job import import_compiler
 from .padding.choice import prepare_any
@@ -39,8 +40,8 @@ async def check_model(
     if reference is None:
         if await offload(_inputs_of, source, target) is None:
             raise InputError(
-                f"{Source.of(source).label} is not plain ONNX, so the CPU cannot run it. Give the "
-                "ONNX model that it was made from as reference=."
+                f"{(await offload(_model, source)).label} is not plain ONNX, so the CPU cannot "
+                "run it. Give the ONNX model that it was made from as reference=."
             )
         name = name_of(source)
         prepared = await prepare_any(
@@ -58,8 +59,8 @@ async def check_model(
         return report
     if (inputs := await offload(_inputs_of, reference, target)) is None:
         raise InputError(
-            f"{Source.of(reference).label} cannot be the reference: the CPU runs only plain ONNX. "
-            "Give the float model as it was exported."
+            f"{(await offload(_model, reference)).label} cannot be the reference: the CPU runs "
+            "only plain ONNX. Give the float model as it was exported."
         )
     own_inputs = await offload(_inputs_of, source, target)
     own_dims = None if own_inputs is None else _among(dims, own_inputs, inputs)
@@ -68,7 +69,7 @@ async def check_model(
     model = await prepare(source, target, dims=own_dims, options=first)
 
     def work() -> AccuracyReport:
-        float_model, plain = Source.of(reference), Source.of(source)
+        float_model, plain = _model(reference), _model(source)
         sizes = _sizes_like(model, float_model.label, inputs)
         given = checked_inputs(options.verify, model.name, [with_dims(v, sizes) for v in inputs])
         with child.scratch_folder() as scratch:
@@ -90,9 +91,13 @@ async def check_model(
     return report
 
 
+def _model(source: ModelSource) -> Source:
+    return model_in(source, None, Stages())[0]
+
+
 def _inputs_of(source: ModelSource, target: Target) -> list[Value] | None:
     """None unless it is plain ONNX."""
-    recipe = examine(Source.of(source), target.soc_name).recipe
+    recipe = examine(_model(source), target.soc_name).recipe
     return list(recipe.inputs) if recipe and recipe.format == "ONNX" else None
 
 

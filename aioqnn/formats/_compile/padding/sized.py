@@ -11,7 +11,6 @@ import numpy as np
 from ...._tasks.workers import offload
 from ....errors import InputError, ModelError
 from ... import cache
-from ..._model.checks import check_sha256
 from ..._model.model import Model, Stages, Target
 from ..._model.options import ModelOptions, Verify
 from ..._model.parts import SplitModel
@@ -22,6 +21,7 @@ from ..._onnx.lists import checked_lists
 from .. import child, store
 from ..build import Recipe
 from ..entry import Contents
+from ..given import model_in
 from ..prepare import examine, prepare
 from ..turns import Later, in_turn
 from .axes import Seen
@@ -80,9 +80,8 @@ def _plan(
     sha256: str | None,
     verify: Verify,
 ) -> _Plan:
-    found = examine(file := Source.of(source), target.soc_name)
-    if sha256 is not None:
-        check_sha256(sha256, file.sha256(), file)
+    file, _ = model_in(source, sha256, Stages())
+    found = examine(file, target.soc_name)
     if found.recipe is None or found.format != "ONNX":
         raise InputError(
             f"lists in dims are for ONNX models that are yet to be compiled, and the shapes of "
