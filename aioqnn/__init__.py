@@ -4,6 +4,7 @@ async with aioqnn.open_graph("model.onnx") as graph:
     outputs = await graph.execute({"image": image})
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from ._qnn.power import PerformanceMode
@@ -36,15 +37,17 @@ from .tensor import Quantization, TensorInfo
 
 if TYPE_CHECKING:
     from .builder import GraphBuilder
+    from .generate import Generator, Sampler, Session, open_generator
 else:
+    # Most programs only load models, so composing and generating are imported on first use.
+    _LATER = {"GraphBuilder": ".builder"} | dict.fromkeys(
+        ("Generator", "Sampler", "Session", "open_generator"), ".generate"
+    )
 
     def __getattr__(name):
-        # Most programs only load models, so composing is imported on first use.
-        if name != "GraphBuilder":
+        if name not in _LATER:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .builder import GraphBuilder
-
-        return GraphBuilder
+        return getattr(importlib.import_module(_LATER[name], __name__), name)
 
 
 __version__ = "0.1.0"
@@ -64,6 +67,7 @@ __all__ = [
     "DeviceInfo",
     "DeviceLostError",
     "ExecutionError",
+    "Generator",
     "Graph",
     "GraphBuilder",
     "GraphError",
@@ -79,6 +83,8 @@ __all__ = [
     "ProfileLevel",
     "QnnError",
     "Quantization",
+    "Sampler",
+    "Session",
     "SharedArray",
     "Statistics",
     "TensorInfo",
@@ -86,5 +92,6 @@ __all__ = [
     "UnsupportedError",
     "check",
     "inspect",
+    "open_generator",
     "open_graph",
 ]

@@ -9,6 +9,7 @@ import anyio.lowlevel
 from opentelemetry import metrics, trace
 
 from ..profile._tracing import SCOPE, Tracing
+from .generation import GenerationRecord
 from .metrics import Gauges, GaugeSource, Instruments
 from .records import CallRecord, GraphTelemetry, Operation, Telemetry
 
@@ -86,6 +87,11 @@ class Recorder:
         """A context manager to hold around a load, a finalize or the like."""
         self._is_on()
         return Operation(self._telemetry, kind, model)
+
+    def generation(self, model: str, prompt: int, most: int | None) -> GenerationRecord:
+        """Call in the caller's context. `prompt` and `most` count tokens."""
+        self._is_on()
+        return GenerationRecord(self._telemetry, model, prompt, most)
 
     async def aclose(self) -> None:
         """Hand over the spans that are still to be made, without holding the loop."""

@@ -9,7 +9,19 @@ from typing import Annotated
 import typer
 
 from aioqnn import __version__
-from aioqnn.cli import bench, cache, compare, compile, demo, doctor, inspect, profile, run, terminal
+from aioqnn.cli import (
+    bench,
+    cache,
+    compare,
+    compile,
+    demo,
+    doctor,
+    generate,
+    inspect,
+    profile,
+    run,
+    terminal,
+)
 from aioqnn.cli.remedies import in_command_terms
 from aioqnn.cli.status import Status, status_of
 from aioqnn.errors import QnnError
@@ -25,6 +37,7 @@ for command in (
     bench.bench,
     profile.profile,
     compare.compare,
+    generate.generate,
 ):
     app.command()(command)
 app.add_typer(cache.commands, name="cache")

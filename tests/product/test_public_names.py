@@ -14,10 +14,11 @@ MODULES = {
     "aioqnn": """
         AbortedError AccuracyReport AccuracyWarning
         Backend BackendInfo BackendNotFoundError CancelToken Capabilities ClosedError
-        Context Device DeviceInfo DeviceLostError ExecutionError Graph GraphBuilder GraphError
-        GraphInfo InputError ModelError ModelInfo ModelSource Outputs Part PerformanceMode
-        Priority ProfileLevel QnnError Quantization SharedArray Statistics TensorInfo TimedOutError
-        UnsupportedError check inspect open_graph""",
+        Context Device DeviceInfo DeviceLostError ExecutionError Generator Graph GraphBuilder
+        GraphError GraphInfo InputError ModelError ModelInfo ModelSource Outputs Part
+        PerformanceMode Priority ProfileLevel QnnError Quantization Sampler Session SharedArray
+        Statistics TensorInfo TimedOutError UnsupportedError check inspect open_generator
+        open_graph""",
     "aioqnn.accuracy": "AccuracyReport Culprit LayerAccuracy OutputAccuracy check",
     "aioqnn.options": """
         CpuOptions CustomConfig DspOptions GpuOptions HtaOptions HtpOptions OpPackage Options
@@ -33,9 +34,11 @@ MEMBERS = {
         accuracy aclose apply_section builder constant graph graphs name profile save tensor
         to_bytes""",
     "Device": "performance performance_mode platform set_performance",
+    "Generator": "context_length session stop_tokens vocab_size",
     "Graph": "execute inputs name outputs parts stream",
     "GraphBuilder": "constant finalize input node output tensor",
     "Outputs": "profile",
+    "Session": "feed generate rewind tokens",
     "SharedArray": "shared",
 }
 PARAMETERS = {

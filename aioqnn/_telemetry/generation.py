@@ -1,0 +1,87 @@
+"""The span and the measurements of one generation. No token, and no text, goes into them."""
+
+import time
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from opentelemetry import context, trace
+
+from ..errors import QnnError
+from ..profile._timeline import Attributes
+from .budgets import logger
+from .records import Record, Telemetry
+
+T = TypeVar("T")
+
+_OPERATION = "text_completion"
+
+
+class GenerationRecord(Record):
+    """Its names follow OpenTelemetry's conventions for generative AI."""
+
+    def __init__(self, shared: Telemetry, model: str, prompt: int, most: int | None) -> None:
+        self._labels: Attributes = shared.attributes | {
+            "gen_ai.operation.name": _OPERATION,
+            "gen_ai.provider.name": "aioqnn",
+            "gen_ai.request.model": model,
+        }
+        asked: Attributes = {} if most is None else {"gen_ai.request.max_tokens": int(most)}
+        counts: Attributes = {"gen_ai.usage.input_tokens": prompt}
+        super().__init__(shared, f"{_OPERATION} {model}", self._labels | asked | counts)
+        self._open()
+        self.given = 0
+        self.reason: str | None = None  # "stop" or "length", once it has ended by itself
+        self._error: BaseException | None = None
+        self._chosen = self._first_ns = self._last_ns = self._omitted = 0
+
+    async def step(self, call: Awaitable[T]) -> T:
+        """Await a call, whose spans go below this one while the budget for stages lasts."""
+        span, budget = self._open(), self._shared.stage_budget
+        if self._shared.tracer is None:
+            return await call
+        if span.is_recording() and not budget.has(1):
+            self._omitted += 1
+            own = span.get_span_context()
+            span = trace.NonRecordingSpan(trace.SpanContext(own.trace_id, own.span_id, False))
+        elif span.is_recording():
+            budget.spend(1)
+        attached = context.attach(trace.set_span_in_context(span))
+        try:
+            return await call
+        finally:
+            context.detach(attached)
+
+    def chose(self) -> None:
+        """A token was chosen, if only one that stops."""
+        self._last_ns, self._error = time.perf_counter_ns(), None
+        self._first_ns = self._first_ns or self._last_ns
+        self._chosen += 1
+
+    def failed(self, error: BaseException) -> None:
+        # Only its kind is kept: a sampler's own error may quote tokens.
+        if isinstance(error, QnnError):
+            self._error = type(error)(error.args[0], code=error.code)
+        elif isinstance(error, Exception):
+            self._error = QnnError(f"sample raised {type(error).__name__}.")
+
+    def finish(self) -> None:
+        try:
+            span, error, instruments = self._open(), self._error, self._shared.instruments
+            left_early = error is None and self.reason is None
+            outcome = self._outcome(GeneratorExit() if left_early else error)
+            span.set_attribute("gen_ai.usage.output_tokens", self.given)
+            reason = self.reason or str(outcome["qnn.outcome"])
+            span.set_attribute("gen_ai.response.finish_reasons", [reason])
+            if self._omitted:
+                span.set_attribute("qnn.steps.omitted", self._omitted)
+            first = (self._first_ns - self._started_ns) / 1e9
+            if self._chosen:
+                span.set_attribute("gen_ai.response.time_to_first_chunk", first)
+            span.end(self._window()[1] * 1000)
+            if instruments is not None and self._chosen:
+                instruments.first_token.record(first, self._labels, self._parent())
+            if instruments is not None and self._chosen > 1:
+                each = (self._last_ns - self._first_ns) / 1e9 / (self._chosen - 1)
+                instruments.next_token.record(each, self._labels, self._parent())
+        except Exception:
+            logger.exception("Could not record a generation")

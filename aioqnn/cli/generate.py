@@ -1,0 +1,105 @@
+"""``aioqnn generate``: a language model's answer, as it is written."""
+
+import sys
+import time
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import aioqnn
+from aioqnn.cli import running, terminal
+from aioqnn.cli.parameters import JsonOption, Loading, with_loading
+from aioqnn.cli.prompts import Tokenizer
+from aioqnn.cli.telemetry import exporting
+from aioqnn.profile._reports.text import printable
+
+
+@with_loading(without=("dim", "pad"))
+def generate(
+    folder: Annotated[
+        Path,
+        Argument(
+            metavar="FOLDER", help="An AI Hub bundle for Genie, or an ONNX export with a cache."
+        ),
+    ],
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="What to answer, or to go on from.")],
+    max_tokens: Annotated[int, Option(min=1, help="The most tokens to write.")] = 256,
+    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0,
+    top_k: Annotated[int | None, Option(min=1, help="Choose among this many.")] = None,
+    top_p: Annotated[float | None, Option(help="Choose among those this likely in all.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="Makes the choices repeat.")] = None,
+    context_length: Annotated[int | None, Option(min=1, help="The most tokens in all.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Leave out the folder's chat template.")] = False,
+    *,
+    loading: Loading,
+    as_json: JsonOption = False,
+) -> None:
+    """Stream a language model's answer to a prompt."""
+    sample = aioqnn.Sampler(temperature, top_k=top_k, top_p=top_p, seed=seed)
+    folder, options = folder.expanduser(), loading.arguments()
+    del options["dims"], options["pad"]
+    tokenizer = Tokenizer(folder)
+    ids = tokenizer.encode(prompt, as_chat=not raw)
+
+    async def work() -> dict[str, Any]:
+        opening = aioqnn.open_generator(
+            folder,
+            backend=loading.backend,
+            soc=loading.soc,
+            context_length=context_length,
+            **options,
+        )
+        async with AsyncExitStack() as stack:
+            with terminal.progress(f"Loading {folder.name}"):
+                model = await stack.enter_async_context(opening)
+            most = min(max_tokens, max(model.context_length - len(ids), 1))
+            pieces, times = [], [time.perf_counter()]
+            async with model.session().generate(ids, max_tokens=most, sample=sample) as tokens:
+                async for token in tokens:
+                    times.append(time.perf_counter())
+                    pieces.append(tokenizer.next_text(token))
+                    if not as_json:
+                        _write(pieces[-1])
+        count = len(pieces)
+        return {
+            "text": "".join(pieces),
+            "prompt_tokens": len(ids),
+            "tokens": count,
+            "ended_by": "stop"
+            if count < most
+            else "max_tokens"
+            if most == max_tokens
+            else "context",
+            "first_token_seconds": times[1] - times[0] if count else None,
+            "tokens_per_second": (count - 1) / (times[-1] - times[1]) if count > 1 else None,
+        }
+
+    with exporting():
+        report = running.run(work())
+    if as_json:
+        terminal.print_json(report)
+        return
+    _write("\n")
+    terminal.note("generated", _summary(report), "green")
+
+
+def _write(text: str) -> None:
+    """The model's lines and tabs stay, and any other control character is spelt out."""
+    sys.stdout.write("".join(one if one in "\n\t" else printable(one) for one in text))
+    sys.stdout.flush()
+
+
+def _summary(report: dict[str, Any]) -> str:
+    facts = [f"{report['tokens']} tokens after a prompt of {report['prompt_tokens']}"]
+    if report["first_token_seconds"] is not None:
+        facts.append(f"the first in {report['first_token_seconds']:.2f} s")
+    if report["tokens_per_second"] is not None:
+        facts.append(f"then {report['tokens_per_second']:.3g} tokens a second")
+    endings = {
+        "stop": "",
+        "max_tokens": " It reached --max-tokens.",
+        "context": " The context is full.",
+    }
+    return f"{', '.join(facts)}.{endings[report['ended_by']]}"

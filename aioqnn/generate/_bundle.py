@@ -1,0 +1,91 @@
+"""What the configuration of an AI Hub bundle for Genie says. Everything here blocks."""
+
+from collections.abc import Callable
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from .._execute.arrays import Array
+from .._words import DOWNLOAD_AGAIN
+from ..errors import ModelError, UnsupportedError
+from ._config import Config
+from ._rope import Rope
+
+_TABLE_TYPES = {"float32": "<f4", "float16": "<f2", "ufixed8": "u1", "ufixed16": "<u2"}
+
+
+class Bundle:
+    def __init__(self, config: Config) -> None:
+        self.folder, dialog = config.path.parent, config["dialog"]
+        self._refuse_unless("dialog", dialog.get("type", str, "basic"), "basic")
+        model, context = dialog["engine"]["model"], dialog["context"]
+        self._htp, self._embedding = dialog["engine"]["backend"]["QnnHtp"], dialog["embedding"]
+        self._positions = model["positional-encoding"]
+        self._refuse_unless("positional encoding", self._positions.get("type", str, "rope"), "rope")
+        self._scaling = self._positions["rope-scaling"]
+        self._rope_type = self._scaling.get("rope-type", str, "default")
+        self._refuse_unless("RoPE", self._rope_type, "default", "llama3", "longrope")
+        self.binaries = [*dict.fromkeys(map(self._file, model["binary"].each("ctx-bins", str)))]
+        if not self.binaries:
+            raise model["binary"].error("ctx-bins", "names no context binary")
+        self.size = context.get("size", int, 0)
+        self.vocab_size = context.get("n-vocab", int, 0)
+        stops = *context.each("eos-token", int), *context.each("eot-token", int)
+        self.stop_tokens = frozenset(token for token in stops if token >= 0)
+        self.spill_fill = self._htp.get("spill-fill-bufsize", int, 0)
+
+    def _refuse_unless(self, what: str, kind: str, *known: str) -> None:
+        if kind not in known:
+            raise UnsupportedError(
+                f'{self.folder} has the {what} type "{kind}", and aioqnn knows {", ".join(known)}. '
+                "Run it with Qualcomm's Genie, or take another bundle."
+            )
+
+    def _file(self, name: str) -> Path:
+        """Configurations often keep the paths of the machine that made them."""
+        path = PureWindowsPath(name)  # which takes either kind of slash
+        inside = self.folder.joinpath(*path.parts)
+        if path.anchor or ".." in path.parts or not inside.exists():
+            return self.folder / path.name
+        return inside
+
+    def rope(self, pairs: int, context_length: int) -> Rope:
+        """`context_length` is the bundle's own: the frequencies hold for a whole conversation."""
+        scaling = self._scaling
+        if self._positions.get("rope-dim", int, pairs) != pairs:
+            raise self._positions.error("rope-dim", f"must be {pairs}, as the graphs have it")
+        theta = self._positions.positive("rope-theta", self._htp.positive("rope-theta", 10000))
+        rope = Rope.plain(pairs, theta)
+        if self._rope_type == "default":
+            return rope
+        factor = scaling.positive("factor", 1)
+        if (trained := scaling.get("original-max-position-embeddings", int)) < 2:
+            raise scaling.error("original-max-position-embeddings", "must be above 1")
+        if self._rope_type == "llama3":
+            low, high = scaling.positive("low-freq-factor"), scaling.positive("high-freq-factor")
+            return rope.llama3(factor, low, high, trained)
+        key = "long-factor" if context_length > trained else "short-factor"
+        if len(divisors := scaling.each(key, float)) != pairs or min(divisors) <= 0:
+            raise scaling.error(key, f"must hold {pairs} numbers above 0")
+        return rope.longrope(divisors, factor, trained)
+
+    def embed(self, vocab_size: int, size: int) -> Callable[[Array], Array]:
+        """What looks tokens up in the table, for graphs that take embeddings."""
+        embedding = self._embedding
+        path, kind = (
+            self._file(embedding.get("lut-path", str)),
+            embedding.get("datatype", str, "float32"),
+        )
+        self._refuse_unless("embedding", kind, *_TABLE_TYPES)
+        try:
+            table = np.memmap(path, _TABLE_TYPES[kind], "r", shape=(vocab_size, size))
+        except (OSError, ValueError) as error:
+            raise ModelError(
+                f"{path} should hold {vocab_size} embeddings of {size} {kind}: {error}. "
+                f"{DOWNLOAD_AGAIN}"
+            ) from None
+        if table.dtype.kind == "f":
+            return lambda ids: np.asarray(table[ids], np.float32)
+        codes = embedding["quant-param"]
+        scale, offset = codes.positive("scale"), codes.get("offset", int)
+        return lambda ids: (np.asarray(table[ids], np.float32) + offset) * scale

@@ -1,0 +1,60 @@
+"""A folder's JSON files, read so that each mistake names its file and key."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from ..errors import ModelError
+
+T = TypeVar("T")
+
+_REQUIRED: Any = object()
+_WORDS = {int: "a whole number", float: "a number", str: "text", list: "a list", dict: "an object"}
+
+
+class Config:
+    """One object of a JSON file."""
+
+    def __init__(self, path: Path, values: dict[str, Any], prefix: str = "") -> None:
+        self.path, self._values, self._prefix = path, values, prefix
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        try:
+            values = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise ModelError(f"{path} cannot be read as JSON: {cause}. Mend or fetch it.") from None
+        return cls(path, values if isinstance(values, dict) else {})
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def __getitem__(self, key: str) -> "Config":
+        """An object within it, which is empty if there is none."""
+        return Config(self.path, self.get(key, dict, {}), f"{self._prefix}{key}.")
+
+    def get(self, key: str, kind: type[T], default: T = _REQUIRED) -> T:
+        if key not in self:
+            if default is _REQUIRED:
+                raise self.error(key, "is missing")
+            return default
+        return self._as(key, self._values[key], kind)
+
+    def positive(self, key: str, default: float = _REQUIRED) -> float:
+        if not 0 < (value := self.get(key, float, default)) < float("inf"):
+            raise self.error(key, "must be above 0")
+        return value
+
+    def each(self, key: str, kind: type[T]) -> list[T]:
+        """A list, which may be written as its one item or left out."""
+        given = self._values[key] if key in self else []
+        return [self._as(key, one, kind) for one in (given if isinstance(given, list) else [given])]
+
+    def error(self, key: str, problem: str) -> ModelError:
+        return ModelError(f'"{self._prefix}{key}" in {self.path} {problem}. Mend or fetch it.')
+
+    def _as(self, key: str, value: object, kind: type[T]) -> T:
+        if type(value) is not kind and (kind, type(value)) != (float, int):
+            raise self.error(key, f"must be {_WORDS[kind]}, and is {json.dumps(value)[:80]}")
+        return cast(T, value)

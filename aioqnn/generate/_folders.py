@@ -1,0 +1,47 @@
+"""Tells from its content what kind of language model a folder holds. Everything here blocks."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import ModelError, UnsupportedError
+from ._bundle import Bundle
+from ._config import Config
+
+_LARGEST_CONFIG = 1 << 20  # so as not to read tokenizers
+
+_KINDS = (
+    "Give the folder of an AI Hub bundle for Genie, or one that "
+    "`optimum-cli export onnx --task text-generation-with-past` wrote."
+)
+
+
+def recognise(folder: Path) -> Bundle:
+    if not folder.is_dir():
+        what = "is a file" if folder.exists() else "does not exist"
+        unpack = " Unpack it first." if folder.suffix.lower() == ".zip" and folder.exists() else ""
+        raise ModelError(f"{folder} {what}.{unpack} {_KINDS}")
+    if (config := _genie_config(folder)) is not None:
+        return Bundle(config)
+    if (folder / "genai_config.json").exists():
+        raise UnsupportedError(
+            f"{folder} is a model for ONNX Runtime GenAI, whose stages aioqnn does not drive. Run "
+            f"it with onnxruntime-genai. Or, for aioqnn: {_KINDS[0].lower()}{_KINDS[1:]}"
+        )
+    raise ModelError(f"{folder} holds no language model that aioqnn knows. {_KINDS}")
+
+
+def _genie_config(folder: Path) -> Config | None:
+    if (usual := folder / "genie_config.json").exists():
+        return Config.read(usual)
+    found = []
+    for path in sorted(folder.glob("*.json")):
+        with suppress(ModelError, OSError):
+            if path.stat().st_size <= _LARGEST_CONFIG and "dialog" in (config := Config.read(path)):
+                found.append(config)
+    if len(found) > 1:
+        names = ", ".join(config.path.name for config in found)
+        raise ModelError(
+            f"{folder} has several configurations for Genie: {names}. "
+            "Name the one to use genie_config.json."
+        )
+    return found[0] if found else None

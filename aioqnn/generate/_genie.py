@@ -1,0 +1,74 @@
+"""Loads an AI Hub bundle for Genie as a `Decoder`."""
+
+import itertools
+from contextlib import AsyncExitStack
+
+from .._runtime.native_context import NativeGraph
+from .._tasks.workers import offload
+from ..context import Context, joined, native_graphs
+from ..errors import InputError
+from ._bundle import Bundle
+from ._chains import Chain, chains_of
+from ._decoder import LOGITS, Decoder, Step
+from ._inputs import COS, EMBEDDINGS, StepInputs
+from ._request import Request
+
+_groups = itertools.count(1)
+
+
+async def load_bundle(bundle: Bundle, request: Request, stack: AsyncExitStack) -> Decoder:
+    """Closing `stack` frees it."""
+    backend, options = request.backend, request.options
+    # The emulator refuses to let contexts share this buffer.
+    if options is None and bundle.spill_fill > 0 and not backend.info.emulated:
+        from ..options import HtpOptions, SpillFillGroup
+
+        group = SpillFillGroup(f"aioqnn bundle {next(_groups)}", bundle.spill_fill)
+        options = HtpOptions(spill_fill=group) if backend.info.name == "htp" else None
+    contexts: list[Context] = []
+    for path in bundle.binaries:
+        loading = backend.load(
+            path,
+            name=request.name,
+            priority=request.priority,
+            options=options,
+            cancel=request.limit,
+        )
+        contexts.append(await stack.enter_async_context(await loading))
+    graphs: list[NativeGraph] = [graph for one in contexts for graph in native_graphs(one)]
+    chains = await offload(chains_of, str(bundle.folder), graphs)
+
+    # A step needs room for its whole width, so only the narrowest reaches a context's end.
+    longest = max(chain.length - chain.width + 1 for chain in chains)
+    own = min(bundle.size, longest) if bundle.size > 0 else longest
+    length = request.context_length or own
+    if length > longest:
+        raise InputError(
+            f"context_length is {length}, and {bundle.folder} was compiled for at most {longest}. "
+            "Leave it out, or export the model for a longer context."
+        )
+    enough = min(chain.length for chain in chains if chain.length - chain.width + 1 >= length)
+    chains = [chain for chain in chains if chain.length <= enough]
+    headless = [chain.headless() for chain in chains]
+    placed = [*(chain.placed for chain in chains), *filter(None, headless)]
+    whole = await stack.enter_async_context(joined(contexts, placed))
+    width = whole.graph(chains[0].placed.model.name).outputs[LOGITS].shape[-1]
+    vocab_size = min(bundle.vocab_size, width) if bundle.vocab_size > 0 else width
+    steps = [
+        Step(
+            whole.graph(chain.placed.model.name),
+            chain.width,
+            chain.length - chain.width,
+            await offload(_inputs, bundle, chain, vocab_size, own),
+            early and whole.graph(early.model.name),
+        )
+        for chain, early in zip(chains, headless, strict=True)
+    ]
+    return Decoder(request.name, steps, chains[0].slots, vocab_size, length, bundle.stop_tokens)
+
+
+def _inputs(bundle: Bundle, chain: Chain, vocab_size: int, context_length: int) -> StepInputs:
+    sizes = {kind: info.shape[-1] for info, kind in chain.kinds.items()}
+    rope = bundle.rope(sizes[COS], context_length) if COS in sizes else None
+    embed = bundle.embed(vocab_size, sizes[EMBEDDINGS]) if EMBEDDINGS in sizes else None
+    return StepInputs(chain.kinds, chain.width, chain.length - chain.width, rope, embed)

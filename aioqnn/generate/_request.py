@@ -1,0 +1,21 @@
+"""The arguments of `open_generator`, as each kind of folder gets them."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._runtime.choices import Priority
+from ..backend import Backend
+from ..formats import ModelOptions
+from ..signal import CancelToken
+
+if TYPE_CHECKING:
+    from ..options import Options
+
+
+class Request(NamedTuple):
+    backend: Backend
+    name: str
+    context_length: int | None
+    priority: Priority
+    model_options: ModelOptions
+    options: "Options | None"
+    limit: CancelToken  # the timeout and the token, over the whole of the loading

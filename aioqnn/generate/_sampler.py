@@ -1,0 +1,54 @@
+"""`Sampler`: choosing the next token at random."""
+
+import math
+from numbers import Integral, Real
+
+import numpy as np
+
+from .._execute.arrays import Array
+from ..errors import InputError
+
+
+class Sampler:
+    """A `sample` function for `Session.generate`. With a `seed`, its choices repeat.
+
+    The logits are divided by `temperature`, where 0 always takes the likeliest. Of the `top_k`
+    likeliest, it keeps the fewest whose probability adds up to `top_p`.
+    """
+
+    def __init__(
+        self,
+        temperature: float = 1.0,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
+            raise InputError(f"temperature is {temperature!r}. Give a number of 0 or more.")
+        if top_k is not None and not (isinstance(top_k, Integral) and top_k > 0):
+            raise InputError(f"top_k is {top_k!r}. Give a whole number above 0, or None.")
+        if top_p is not None and not (isinstance(top_p, Real) and 0 < top_p <= 1):
+            raise InputError(f"top_p is {top_p!r}. Give a number above 0 and up to 1, or None.")
+        if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+            raise InputError(f"seed is {seed!r}. Give a whole number of 0 or more, or None.")
+        self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
+        self._random = np.random.default_rng(seed)
+
+    def __call__(self, logits: Array) -> int:
+        if not self._temperature:
+            return int(logits.argmax())
+        ids = np.arange(len(logits))
+        if self._top_k is not None and self._top_k < len(logits):
+            ids = np.sort(np.argpartition(logits, -self._top_k)[-self._top_k :])
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits[ids].astype(np.float64) - logits.max()) / self._temperature)
+        if self._top_p is not None and self._top_p < 1:
+            total = weights.sum()
+            # Those below this add up to less than what is cut, and sorting them all is slow.
+            likely = np.flatnonzero(weights >= total * (1 - self._top_p) / len(weights))
+            order = likely[np.argsort(-weights[likely], kind="stable")]
+            kept = order[: np.searchsorted(weights[order].cumsum(), total * self._top_p) + 1]
+            ids, weights = ids[kept], weights[kept]
+        ends = weights.cumsum()
+        return int(ids[np.searchsorted(ends, self._random.random() * ends[-1], "right")])
