@@ -73,7 +73,7 @@ class Simulation:
         self.calls, self.order, self.running, self.most = {}, [], None, 0
 
     def arrive(self, ticket, model, rank):
-        job = Job(self.plans[model], ticket, rank, 0, 0, (False, 0))
+        job = Job(self.plans[model], ticket, ticket, rank, 0, 0, (False, 0))
         self.calls[ticket] = call = SimulatedCall(self.owners[model], job, self.queue)
         if self.admission.enter(call):
             call.ring()
