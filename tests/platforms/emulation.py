@@ -17,8 +17,9 @@ import pytest
 PLATFORMS = ("windows", "aarch64")
 
 _TESTS = Path(__file__).parents[1]
-# Of each axis, the value to run if the test has it. Windows' own loop is what "asyncio" gives.
-_PREFERRED = {"dispatcher": "c", "loop": "asyncio", "mode": "async-signals"}
+# Of each axis, the value to run if the test has it. Windows' own loop is what "asyncio" gives,
+# and a token, unlike a timeout, runs no race against the clock.
+_PREFERRED = {"dispatcher": "c", "loop": "asyncio", "mode": "async-signals", "limit": "token"}
 
 
 def listed():
