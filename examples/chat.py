@@ -15,8 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import aioqnn
 
@@ -41,21 +40,25 @@ async def watch(camera: aioqnn.Graph, frames: collections.Counter[str]) -> None:
         await asyncio.sleep(FRAME_TIME)
 
 
-async def answer(session: aioqnn.Session, tokenizer: Tokenizer, conversation: str) -> str:
+async def answer(session: aioqnn.Session, tokenizer: CompiledTokenizer, conversation: str) -> str:
     """The session keeps what it has in common with the conversation, so only the rest is run."""
     ids = tokenizer.encode(conversation, add_special_tokens=False).ids
     pairs = enumerate(zip([*session.tokens, None], ids, strict=False))
     common = next((at for at, (had, wanted) in pairs if had != wanted), len(ids))
     session.rewind(len(session.tokens) - common)
 
-    stopped, decoder, text = aioqnn.CancelToken(), DecodeStream(skip_special_tokens=True), ""
+    stopped, decoder, text = (
+        aioqnn.CancelToken(),
+        tokenizer.decode_stream(skip_special_tokens=True),
+        "",
+    )
     loop = asyncio.get_running_loop()
     signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stopped.cancel))
     try:
         sample = aioqnn.Sampler(temperature=0.2, top_p=0.9)
         async with session.generate(ids[common:], sample=sample, cancel=stopped) as tokens:
             async for token in tokens:
-                text += (piece := decoder.step(tokenizer, token) or "")
+                text += (piece := decoder.step(token) or "")
                 print(piece, end="", flush=True)
     except aioqnn.AbortedError:
         print(" [stopped]", end="")
@@ -67,7 +70,7 @@ async def answer(session: aioqnn.Session, tokenizer: Tokenizer, conversation: st
 
 
 async def main(folder: str, library: str = "htp") -> None:
-    tokenizer = Tokenizer.from_buffer(Path(folder, "tokenizer.json").read_bytes())
+    tokenizer = Tokenizer.from_file(Path(folder, "tokenizer.json")).compile()
     templates = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
     template = templates.from_string(Path(folder, "chat_template.jinja").read_text("utf-8"))
     async with (

@@ -25,12 +25,10 @@ class Tokenizer:
                 "that it was published with."
             )
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes())
-        except ValueError as error:
+            self._tokenizer = tokenizers.Tokenizer.from_file(path).compile()
+        except Exception as error:  # its errors share no base class
             raise ModelError(f"{path} cannot be read: {error}. Fetch it again.") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
+        self._stream = self._tokenizer.decode_stream(skip_special_tokens=True)
         # A template is code from whoever published the model.
         self._templates = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -42,11 +40,14 @@ class Tokenizer:
             raise InputError("PROMPT is empty or is not valid text. Give some, in quotes.")
         chat = self._as_chat(prompt) if as_chat else None
         # A template writes the special tokens itself.
-        return list(self._tokenizer.encode(chat or prompt, add_special_tokens=not chat).ids)
+        encoded = self._tokenizer.encode(
+            chat or prompt, add_special_tokens=not chat, padding=None, truncation=None
+        )
+        return list(map(int, encoded.ids))
 
     def next_text(self, token: int) -> str:
         """What a token adds, which is nothing while a character is incomplete."""
-        return self._stream.step(self._tokenizer, token) or ""
+        return self._stream.step(token) or ""
 
     def _as_chat(self, prompt: str) -> str | None:
         about, own = self._folder / "tokenizer_config.json", self._folder / "chat_template.jinja"

@@ -20,6 +20,7 @@ _Maker = Callable[[Array, int], Array]
 
 
 def _stored(values: Array, info: TensorInfo) -> Array:
+    values = values.reshape((1,) * (len(info.shape) - values.ndim) + values.shape)
     return to_storage(values, info, f'input "{info.name}"', raw=False, narrow=False)
 
 

@@ -231,8 +231,9 @@ class Session:
         if not is_last:
             return None
         rows = outputs[LOGITS].reshape(-1, outputs[LOGITS].shape[-1])
-        row = rows[min(len(ids), len(rows)) - 1, : decoder.vocab_size]
-        logits = np.array(from_storage(row, graph.outputs[LOGITS]), np.float32).reshape(-1)
+        row = rows[min(len(ids), len(rows)) - 1].reshape((1,) * (outputs[LOGITS].ndim - 1) + (-1,))
+        real = from_storage(row, graph.outputs[LOGITS]).reshape(-1)
+        logits = np.array(real[: decoder.vocab_size], np.float32)
         if not np.isfinite(logits.max()):
             raise ExecutionError(
                 f"{decoder.name} gave logits that are not finite: a value has left the backend's "
