@@ -11,9 +11,10 @@ SOURCES = Path("aioqnn/_dispatch/c")
 MODULE = "aioqnn._dispatch._core"
 
 # cffi lets go of the GIL around every call, and getting it back from a busy thread takes 5 ms.
-# The core's calls are short, so they keep it; c_core.py has another way into the two that block.
+# The core's calls are short, so they keep it; the long ones are called through pointers.
 PREAMBLE = """
 #include "api.h"
+#include "convert.h"
 #undef Py_BEGIN_ALLOW_THREADS
 #undef Py_END_ALLOW_THREADS
 #define Py_BEGIN_ALLOW_THREADS {
@@ -24,7 +25,8 @@ PREAMBLE = """
 def write_glue(path):
     """The C file between Python and the core. .ci/emulation/common.sh calls this too."""
     ffi = FFI()
-    ffi.cdef((SOURCES / "api.h").read_text("ascii"))
+    for header in ("api.h", "convert.h"):
+        ffi.cdef((SOURCES / header).read_text("ascii"))
     ffi.set_source(MODULE, PREAMBLE)
     ffi.emit_c_code(str(path))
 

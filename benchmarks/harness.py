@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ DISPATCHERS = ("c", "python")
 
 # Without these the emulator spends two thirds of its time getting memory from the kernel.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "268435456"}
+_WHOLE = {"session.disable_cpu_ep_fallback": "1"}
 
 
-def run(main: Callable[[Path], Coroutine[Any, Any, None]]) -> None:
+def run(main: Callable[[Path], Coroutine[Any, Any, None]], *, settle_malloc: bool = True) -> None:
     """Run `main(scratch folder)`, with glibc's malloc settled and a compile cache of its own."""
-    if any(os.environ.get(name) != value for name, value in _MALLOC.items()):
+    if settle_malloc and any(os.environ.get(name) != value for name, value in _MALLOC.items()):
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | _MALLOC)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["AIOQNN_CACHE_DIR"] = str(Path(scratch, "cache"))
@@ -33,7 +34,9 @@ async def backend_on(dispatcher: str, *args: Any, **options: Any) -> AsyncIterat
         yield backend
 
 
-def ort_session(model: Path) -> Any:
+def ort_session(
+    model: Path, library: str | None = None, settings: Mapping[str, str] = _WHOLE
+) -> Any:
     """The model on ONNX Runtime's QNN provider, with the same library and SoC as ours."""
     import onnxruntime
     import onnxruntime_qnn
@@ -45,8 +48,9 @@ def ort_session(model: Path) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1  # or its idle pool spins against whatever is measured next
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    provider = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "soc_model": "60"}
+    for key, value in settings.items():
+        options.add_session_config_entry(key, value)
+    provider = {"backend_path": library or onnxruntime_qnn.get_qnn_htp_path(), "soc_model": "60"}
     options.add_provider_for_devices(devices, provider)
     return onnxruntime.InferenceSession(model, options)
 

@@ -1,6 +1,5 @@
 """Binding a call's arrays to a graph's tensors, by name."""
 
-import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -23,23 +22,17 @@ from .arrays import (
     shape_error,
     to_storage,
 )
+from .kernels import Step, coder_for, narrower_for
+from .overlaps import crowded, overlapping
+from .short_way import Bound, Outlet, ShortWay, Slot
 
-#: Converting more elements than this could hold the loop for half a millisecond.
+__all__ = ["Binder", "Bound"]
+
+#: Work that could hold the loop for half a millisecond, in elements that NumPy converts.
 _HEAVY = 150_000
-#: So could looking through this many for NaN.
-_HEAVY_TO_SCAN = 1_000_000
-
-
-class Bound:
-    """One call's buffers."""
-
-    __slots__ = ("arrays", "multiple", "out", "shared")
-
-    def __init__(self, arrays: list[Array], multiple: int, out: Mapping[str, Array]) -> None:
-        self.arrays = arrays  # what the device reads and then what it writes, as in the plan
-        self.multiple = multiple  # of the graph's batch size
-        self.out = out
-        self.shared = False  # whether any of them is shared memory
+#: In those units: an element in the C core, or searched for NaN; one in a list; one more array.
+_IN_C, _SCANNED, _IN_A_LIST, _AN_ARRAY = 1 / 3, 1 / 7, 10, 1000
+_MOST_AXES = 64
 
 
 def _is_converted(info: TensorInfo) -> bool:
@@ -70,44 +63,65 @@ class Binder:
         self._batch = None if batches is False else _batch_size(infos)
         self._may_batch = batches or self._batch == 1
         self._elements = sum(math.prod(info.shape) for info in infos)
-        self._converts_outputs = any(map(_is_converted, self.outputs.values()))
-        self._allocations = [(info.shape, info.storage_dtype) for info in self.outputs.values()]
+        self._converted = [info for info in self.outputs.values() if _is_converted(info)]
         self._places = list(enumerate(self.outputs, len(self._used)))
-        self._only = next(iter(self.inputs)) if len(self.inputs) == 1 else None
-        self._scanned = [port.info.name for port in inputs if port.refuses_nan]
-        needs_care = (
-            len(self._used) < len(self.inputs)
-            or any(narrow and info.storage_dtype.name in ("int64", "uint64") for info in self._used)
-            or sum(math.prod(self.inputs[name].shape) for name in self._scanned) > _HEAVY_TO_SCAN
+        self._scanned = {port.info.name for port in inputs if port.refuses_nan}
+        self._encoders = {info.name: coder_for(info) for info in self._used}
+        self._decoders = {info.name: coder_for(info) for info in self._converted}
+        self._unpacking = sum(
+            math.prod(info.shape) * (_IN_C if self._decoders[info.name] else 1)
+            for info in self._converted
         )
-        converts_inputs = any(map(_is_converted, self._used))
-        self._borrows = (not needs_care and not converts_inputs, not needs_care)  # by `raw`
+        self._short_ways = self._short_way(raw=False), self._short_way(raw=True)
 
-    def borrow(self, inputs: Any, raw: bool) -> Bound | None:
-        """The short way, for inputs that are just what the device reads. Otherwise None."""
-        if type(inputs) is not dict:
-            inputs = {self._only: inputs}
-        if not self._borrows[raw] or len(inputs) != len(self._used):
-            return None
-        arrays = []
+    def _short_way(self, *, raw: bool) -> ShortWay | None:
+        """None if the inputs take too long for the loop, even as they should be."""
+        slots, work = [], 0.0
         for info in self._used:
-            array = inputs.get(info.name)
-            if type(array) is not np.ndarray or array.shape != info.shape:
-                return None
-            if not is_borrowable(array, info.storage_dtype):
-                return None
-            if array.base is not None and region_of(array):
-                return None
-            arrays.append(array)
-        if self._scanned and any(has_nan(inputs[name]) for name in self._scanned):
-            return None
-        for shape, dtype in self._allocations:
-            arrays.append(np.empty(shape, dtype))
-        return Bound(arrays, 1, {})
+            dtype = info.storage_dtype if raw else info.dtype
+            step, cost = self._step(info, dtype, raw)
+            slots.append(Slot(info.name, info.shape, dtype, step))
+            work += math.prod(info.shape) * cost
+        outlets = [
+            Outlet(name, info.shape, info.dtype, info.storage_dtype)
+            if _is_converted(info) and not raw
+            else Outlet(name, info.shape, info.storage_dtype, None)
+            for name, info in self.outputs.items()
+        ]
+        return None if work > _HEAVY else ShortWay(list(self.inputs), slots, outlets)
 
-    def is_slow_to_bind(self, inputs: Any) -> bool:
-        first = inputs.get(self._used[0].name) if self._used and type(inputs) is dict else inputs
-        return max(self._elements, first.size if isinstance(first, np.ndarray) else 0) > _HEAVY
+    def _step(self, info: TensorInfo, given: np.dtype[Any], raw: bool) -> tuple[Step | None, float]:
+        """What an input of the right dtype needs, and the cost of that for each element."""
+        storage, scanned = info.storage_dtype, info.name in self._scanned
+        may_wrap = self._narrow and storage.kind in "iu" and storage.itemsize == 8
+        if not may_wrap and (raw or not _is_converted(info)):
+            return (_without_nan, _SCANNED) if scanned else (None, 0)
+        if coder := self._encoders[info.name]:
+            return coder.quantize, _IN_C if given == np.float32 else 1
+        if narrower := narrower_for(given, storage):
+            return narrower, _IN_C
+
+        def convert(array: Array) -> Array | None:
+            try:
+                array = to_storage(array, info, "", raw=raw, narrow=narrow)
+            except InputError:
+                return None
+            return _without_nan(array) if scanned else array
+
+        narrow = self._narrow
+        return convert, 1
+
+    def borrow(self, inputs: Any, raw: bool, out: Any = None) -> Bound | None:
+        """The short way, for a usual call that is quick to bind. Otherwise None."""
+        way = self._short_ways[raw]
+        return way and way.bind(inputs, out)
+
+    def is_slow_to_bind(self, inputs: Any, out: Any = None) -> bool:
+        values = inputs.values() if isinstance(inputs, Mapping) else (inputs,)
+        work = sum(_work_in(value) for value in values)
+        if isinstance(out, Mapping) and len(out) > 1:  # which may have to be told apart by bytes
+            work += sum(_work_in(value) for value in out.values())
+        return max(work, sum(math.prod(info.shape) for info in self._used)) > _HEAVY
 
     def bind(self, inputs: Any, raw: bool, out: Any) -> Bound:
         """Check and convert the inputs, and choose where the device writes."""
@@ -129,18 +143,23 @@ class Binder:
                     "Options(batch_multiples=True) does that for you."
                 )
             _check_shape(array, info, multiple, where)
-            arrays.append(to_storage(array, info, where, raw=raw, narrow=self._narrow))
+            coder = None if raw or array.dtype.kind != "f" else self._encoders[info.name]
+            stored = coder and coder.quantize(array)
+            if stored is None:
+                stored = to_storage(array, info, where, raw=raw, narrow=self._narrow)
+            arrays.append(stored)
             if info.name in self._scanned:
                 check_no_nan(arrays[-1], where)
         multiple = multiple or 1
         targets = {} if out is None else self._targets(out, multiple, raw)
+        near = crowded([*targets.values(), *arrays]) if targets else ()
+        apart = {name: array for at, (name, array) in enumerate(targets.items()) if at not in near}
         for name, info in self.outputs.items():
-            target = targets.get(name)
+            target = apart.get(name)
             if (
                 target is None
                 or (_is_converted(info) and not raw)
                 or not is_borrowable(target, info.storage_dtype)
-                or any(np.may_share_memory(target, array) for array in arrays)
             ):
                 target = np.empty(_scaled(info.shape, multiple), info.storage_dtype)
             arrays.append(target)
@@ -176,35 +195,66 @@ class Binder:
         for name, array in targets.items():
             info, where = self.outputs[name], f'out["{name}"] of {self._label}'
             shape, dtype = _scaled(info.shape, multiple), info.storage_dtype if raw else info.dtype
-            remedy = f"Give one such as np.empty({shape}, np.{dtype})."
             if not isinstance(array, np.ndarray) or not array.flags.writeable:
-                raise InputError(f"{where} is not a writable NumPy array. {remedy}")
-            if (array.shape, array.dtype) != (shape, dtype):
-                raise InputError(f"{where} is {array.dtype} of shape {array.shape}. {remedy}")
-        for (one, first), (other, second) in itertools.combinations(targets.items(), 2):
-            if np.shares_memory(first, second):
-                raise InputError(f'out["{one}"] and out["{other}"] overlap. Give each its own.')
+                fault = "not a writable NumPy array"
+            elif (array.shape, array.dtype) != (shape, dtype):
+                fault = f"{array.dtype} of shape {array.shape}"
+            else:
+                continue
+            raise InputError(f"{where} is {fault}. Give one such as np.empty({shape}, np.{dtype}).")
+        if pair := overlapping(list(targets.values())):
+            one, other = (list(targets)[at] for at in pair)
+            raise InputError(f'out["{one}"] and out["{other}"] overlap. Give each its own.')
         return targets
 
     def is_slow_to_unpack(self, bound: Bound, raw: bool) -> bool:
         if self._elements * bound.multiple <= _HEAVY:
             return False
-        written = zip(self.outputs, bound.arrays[len(self._used) :], strict=True)
-        copies = any(bound.out.get(name, array) is not array for name, array in written)
-        return copies or (self._converts_outputs and not raw)
+        work = 0 if raw else self._unpacking * bound.multiple
+        for index, name in self._places if bound.out else ():
+            target = bound.out.get(name)
+            if target is not None and target is not bound.arrays[index]:
+                decoded_there = not raw and self._decoders.get(name) and target.flags.carray
+                work += 0 if decoded_there else target.size
+        return work > _HEAVY
 
     def unpack(self, bound: Bound, raw: bool) -> dict[str, Array]:
         """What the device wrote, as the caller gets it."""
-        arrays = bound.arrays  # a comprehension takes half the time of dict(zip(..., strict=))
-        results = {name: arrays[index] for index, name in self._places}
-        if self._converts_outputs and not raw:
-            for name, info in self.outputs.items():
-                results[name] = from_storage(results[name], info)
-        for name, target in bound.out.items():
-            if results[name] is not target:
-                np.copyto(target, results[name])
-                results[name] = target
+        arrays, out = bound.arrays, bound.out
+        results = {}
+        for index, name in self._places:  # in half the time of dict(zip(..., strict=))
+            results[name] = arrays[index]
+        if self._converted and not raw:
+            for info in self._converted:
+                name, coder = info.name, self._decoders[info.name]
+                if coder is None:
+                    results[name] = from_storage(results[name], info)
+                else:
+                    results[name] = coder.dequantize(results[name], out.get(name))
+        if out:
+            for name, target in out.items():
+                if results[name] is not target:
+                    np.copyto(target, results[name])
+                    results[name] = target
         return results
+
+
+def _without_nan(array: Array) -> Array | None:
+    return None if has_nan(array) else array
+
+
+def _work_in(value: Any) -> int:
+    """What reading an array, a framework's tensor or nested lists could take, without doing so."""
+    if isinstance(shape := getattr(value, "shape", None), tuple):
+        return _AN_ARRAY + math.prod(size for size in shape if isinstance(size, int))
+    if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):
+        return _HEAVY + 1  # there is no telling
+    work = _IN_A_LIST
+    for _ in range(_MOST_AXES):
+        if not isinstance(value, Sequence) or not value or isinstance(value, str | memoryview):
+            break
+        work, value = work * len(value), value[0]
+    return _AN_ARRAY + max(work, work // _IN_A_LIST * getattr(value, "size", 1))
 
 
 def _batch_size(infos: Sequence[TensorInfo]) -> int | None:

@@ -46,8 +46,7 @@ class SingleRunner:
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
     ) -> tuple[dict[str, Array], Profile | None]:
         engine, binder = self._engine, self._binder
-        bound = binder.borrow(inputs, raw) if out is None else None
-        bound = bound or await self._bind(call, inputs, raw, out)
+        bound = binder.borrow(inputs, raw, out) or await self._bind(call, inputs, raw, out)
         result = await attempts.run(engine, call, self._graph, bound, level)
         if binder.is_slow_to_unpack(bound, raw):
             arrays = await self._unpack_off_loop(call, bound, raw)
@@ -58,7 +57,7 @@ class SingleRunner:
         return arrays, self._profile(functools.partial(engine.dispatcher.core.events, result[4]))
 
     async def _bind(self, call: Call, inputs: Any, raw: bool, out: Any) -> Bound:
-        if not self._binder.is_slow_to_bind(inputs):
+        if not self._binder.is_slow_to_bind(inputs, out):
             return self._binder.bind(inputs, raw, out)
         inputs, out = snapshot(inputs), snapshot(out)
         with call.interruptible():

@@ -1,0 +1,20 @@
+/* Conversions between what users give and what the device reads, each in one pass.
+ * cffi reads this file, so it has no # lines. ../../_execute/arrays.py says what they must equal. */
+
+/* A quantized tensor is runs of `run` elements, which take the channels' parameters in turn. */
+typedef struct {
+    const float *scales;
+    const int32_t *zero_points; /* within 2^20 of zero */
+    size_t channels, run;
+    int bytes, is_signed; /* of a code: 1 or 2 bytes */
+    int vectors;          /* whether to use vector instructions; only if aq_has_vectors() */
+} aq_coding;
+
+int aq_has_vectors(void);
+
+/* These three give 0 if a value is refused: NaN, or an integer that needs more than 32 bits. */
+int aq_quantize(const aq_coding *coding, const void *values, void *codes, size_t count);
+int aq_fits_32_bits(const void *wide, size_t count, int is_signed);
+int aq_narrow(const void *wide, void *narrow, size_t count, int is_signed);
+
+void aq_dequantize(const aq_coding *coding, const void *codes, void *values, size_t count);

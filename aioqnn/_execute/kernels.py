@@ -1,0 +1,103 @@
+"""The C core's conversions, for the tensors that it has one for.
+
+Each gives what `arrays.py` gives, bit for bit. For values that are to be refused it gives None,
+and `arrays.py` says why.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._dispatch import extension
+from ..tensor import TensorInfo
+from .arrays import Array, is_borrowable, is_quantized
+
+#: Takes a contiguous, aligned array of the tensor's `dtype`, and gives what the device reads.
+Step: TypeAlias = Callable[[Array], Array | None]
+
+FLOAT32 = np.dtype(np.float32)
+#: Fewer elements are done before another thread could use the GIL, which may take 5 ms to get back.
+_LONG = 450_000
+#: With fewer elements in a row of one channel, NumPy is as fast.
+_SHORTEST_RUN = 8
+_LARGEST_ZERO_POINT = 2**20
+
+
+@functools.cache
+def _function(name: str) -> tuple[Any, Any]:
+    """A C function that keeps the GIL, and the same letting go of it (see setup.py)."""
+    core = extension.compiled()
+    return getattr(core.lib, name), core.ffi.addressof(core.lib, name)
+
+
+class Coder:
+    """Quantizes and dequantizes one tensor, with any multiple of its batch."""
+
+    def __init__(self, info: TensorInfo, run: int, *, vectors: bool = True) -> None:
+        assert info.quantization is not None
+        core, storage = extension.compiled(), info.storage_dtype
+        self._info, self._pointer = info, core.ffi.from_buffer
+        self._quantize, self._dequantize = _function("aq_quantize"), _function("aq_dequantize")
+        scales = core.ffi.new("float[]", np.ravel(info.quantization.scale).tolist())
+        zero_points = core.ffi.new("int32_t[]", np.ravel(info.quantization.zero_point).tolist())
+        self._parameters = scales, zero_points  # which the struct does not keep alive
+        kind = storage.itemsize, storage.kind == "i", vectors and core.lib.aq_has_vectors()
+        self._coding = core.ffi.new("aq_coding *", [scales, zero_points, len(scales), run, *kind])
+
+    def quantize(self, values: Array) -> Array | None:
+        """`values` are floats of any dtype and layout."""
+        if not is_borrowable(values, FLOAT32):
+            with np.errstate(all="ignore"):
+                values = np.array(values, FLOAT32, order="C")
+        codes, count = np.empty(values.shape, self._info.storage_dtype), values.size
+        quantize, pointer = self._quantize[count > _LONG], self._pointer
+        return codes if quantize(self._coding, pointer(values), pointer(codes), count) else None
+
+    def dequantize(self, codes: Array, target: Array | None) -> Array:
+        """It gives `target`, if it could write there."""
+        if not is_borrowable(codes, self._info.storage_dtype):
+            codes = np.array(codes, self._info.storage_dtype, order="C")
+        if target is None or target.shape != codes.shape or not is_borrowable(target, FLOAT32):
+            target = np.empty(codes.shape, FLOAT32)
+        count, pointer = codes.size, self._pointer
+        self._dequantize[count > _LONG](self._coding, pointer(codes), pointer(target), count)
+        return target.astype(self._info.dtype, copy=False)
+
+
+def coder_for(info: TensorInfo) -> Coder | None:
+    quantization, storage = info.quantization, info.storage_dtype
+    if quantization is None or not is_quantized(info) or not extension.wanted():
+        return None
+    if storage.kind not in "iu" or storage.itemsize > 2 or None in info.shape:
+        return None
+    zero_points, channels, run = np.ravel(quantization.zero_point), 1, _SHORTEST_RUN
+    if (axis := quantization.axis) is not None:
+        channels, run = info.shape[axis], math.prod(info.shape[axis:][1:])
+    if not channels == zero_points.size == np.size(quantization.scale) or run < _SHORTEST_RUN:
+        return None
+    if zero_points.dtype.kind != "i" or np.any(abs(zero_points) > _LARGEST_ZERO_POINT):
+        return None
+    return Coder(info, run)
+
+
+def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Step | None:
+    """For 64-bit integers that the backend computes in 32 bits, however it stores them."""
+    if given.kind not in "iu" or given.itemsize != 8 or not extension.wanted():
+        return None
+    if storage.kind != given.kind or storage.itemsize < 4:
+        return None
+    pointer, is_signed = extension.compiled().ffi.from_buffer, given.kind == "i"
+    fits, narrow = _function("aq_fits_32_bits"), _function("aq_narrow")
+
+    def check(wide: Array) -> Array | None:
+        return wide if fits[wide.size > _LONG](pointer(wide), wide.size, is_signed) else None
+
+    def convert(wide: Array) -> Array | None:
+        array, count = np.empty(wide.shape, storage), wide.size
+        fitted = narrow[count > _LONG](pointer(wide), pointer(array), count, is_signed)
+        return array if fitted else None
+
+    return check if storage == given else convert

@@ -1,0 +1,74 @@
+"""Which of a call's arrays share memory, without comparing each with every other."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._qnn.abi import address_of
+from .arrays import Array
+
+#: Among this many arrays or fewer, asking NumPy about each pair is the quickest.
+_FEW = 8
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    place: int  # in the caller's list
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    if array.flags.c_contiguous:
+        start = address_of(array)
+        return start, start + array.nbytes
+    reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(way for way in reach if way < 0)
+    return start, start + sum(map(abs, reach)) + array.itemsize
+
+
+def _crowds(arrays: Sequence[Array]) -> Iterator[list[_Span]]:
+    """Each group of two or more arrays whose stretches of memory run into each other."""
+    spans = sorted((*_bounds(array), place) for place, array in enumerate(arrays) if array.size)
+    first = reached = 0
+    for at, (start, end, _) in enumerate([*spans, (2**64, 0, 0)]):
+        if start >= reached:
+            if at - first > 1:
+                yield [_Span(*span) for span in spans[first:at]]
+            first = at
+        if end > reached:
+            reached = end
+
+
+def crowded(arrays: Sequence[Array]) -> set[int]:
+    """The places of the arrays that may share memory with another."""
+    return {span.place for crowd in _crowds(arrays) for span in crowd}
+
+
+def overlapping(arrays: Sequence[Array]) -> tuple[int, int] | None:
+    """The places of two arrays that do share memory. The columns of a matrix do not."""
+    for crowd in _crowds(arrays):
+        places = [span.place for span in crowd]
+        pairs = (
+            itertools.combinations(places, 2) if len(crowd) <= _FEW else _suspects(arrays, crowd)
+        )
+        for one, other in pairs:
+            if np.shares_memory(arrays[one], arrays[other]):
+                return min(one, other), max(one, other)
+    return None
+
+
+def _suspects(arrays: Sequence[Array], crowd: list[_Span]) -> Iterator[tuple[int, int]]:
+    """Mark each array's bytes on a map of the memory. One that meets a mark is paired with all."""
+    start = crowd[0].start
+    marks = np.zeros(max(span.end for span in crowd) - start, np.uint8)
+    for at, span in enumerate(crowd):
+        array = arrays[span.place]
+        offset = array.ctypes.data - start
+        its: Array = np.ndarray(
+            (*array.shape, array.itemsize), np.uint8, marks, offset, (*array.strides, 1)
+        )
+        if its.any():
+            yield from ((earlier.place, span.place) for earlier in crowd[:at])
+        its[...] = 1

@@ -1,0 +1,129 @@
+"""Binding the usual call in a few steps: arrays of just the shapes and dtypes that the graph has.
+
+It refuses nothing. Whatever is unusual or wrong goes on to `Binder.bind`, which explains.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import empty, ndarray
+
+from .._runtime.shared_memory import region_of
+from .arrays import Array
+from .kernels import Step
+from .overlaps import crowded
+
+_NO_TARGETS: Mapping[str, Array] = {}
+
+
+class Bound:
+    """One call's buffers."""
+
+    __slots__ = ("arrays", "multiple", "out", "shared")
+
+    def __init__(self, arrays: list[Array], multiple: int, out: Mapping[str, Array]) -> None:
+        self.arrays = arrays  # what the device reads and then what it writes, as in the plan
+        self.multiple = multiple  # of the graph's batch size
+        self.out = out
+        self.shared = False  # whether any of them is shared memory
+
+
+class Slot(NamedTuple):
+    """An input as the caller gives it, and what is still to be done with it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    step: Step | None
+
+
+class Outlet(NamedTuple):
+    """An output as the caller gets it. `storage` is None if the device writes just that."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    storage: np.dtype[Any] | None
+
+
+class ShortWay:
+    """`names` are all of the inputs, with those that the graph ignores."""
+
+    def __init__(self, names: Sequence[str], slots: Sequence[Slot], outlets: Sequence[Outlet]):
+        self._names = frozenset(names)
+        self._only_input = names[0] if len(names) == 1 else None
+        self._only_output = outlets[0].name if len(outlets) == 1 else None
+        # Plain tuples unpack in half the time.
+        self._slots: list[Any] = [(*slot,) for slot in slots]
+        self._outlets: list[Any] = [(*outlet,) for outlet in outlets]
+        self._allocations = [(one.shape, one.storage or one.dtype) for one in outlets]
+
+    def bind(self, inputs: Any, out: Any) -> Bound | None:
+        if type(inputs) is not dict:
+            inputs = {self._only_input: inputs}
+        if len(inputs) != len(self._slots) and not self._names.issuperset(inputs):
+            return None
+        arrays: list[Array] = []
+        views = shared = False
+        for name, shape, dtype, step in self._slots:
+            array = inputs.get(name)
+            if type(array) is not ndarray or array.shape != shape:
+                return None
+            flags = array.flags
+            if array.dtype is not dtype and array.dtype != dtype:
+                return None
+            if not flags.carray and not (flags.c_contiguous and flags.aligned):
+                return None
+            if step is not None and (array := step(array)) is None:
+                return None
+            if not flags.owndata:
+                views, shared = True, shared or region_of(array) is not None
+            arrays.append(array)
+        if out is None:
+            for shape, dtype in self._allocations:
+                arrays.append(empty(shape, dtype))
+            bound = Bound(arrays, 1, _NO_TARGETS)
+        elif (bound := self._with_targets(arrays, out, views)) is None:
+            return None
+        if shared:
+            bound.shared = True
+        return bound
+
+    def _with_targets(self, arrays: list[Array], out: Any, views: bool) -> Bound | None:
+        targets = out.copy() if type(out) is dict else {self._only_output: out}
+        inputs, unseen, shared = len(arrays), len(targets), False
+        filled_later = []
+        for name, shape, dtype, storage in self._outlets:
+            array = targets.get(name)
+            if array is None:
+                arrays.append(empty(shape, storage or dtype))
+                continue
+            if type(array) is not ndarray or array.shape != shape:
+                return None
+            flags = array.flags
+            if not flags.carray or (array.dtype is not dtype and array.dtype != dtype):
+                return None
+            if storage is not None:
+                filled_later.append(array)
+                array = empty(shape, storage)
+            if not flags.owndata:
+                views, shared = True, shared or region_of(array) is not None
+            arrays.append(array)
+            unseen -= 1
+        if unseen or _written_twice(arrays + filled_later, inputs, views):
+            return None
+        bound = Bound(arrays, 1, targets)
+        bound.shared = shared
+        return bound
+
+
+def _written_twice(arrays: list[Array], inputs: int, views: bool) -> bool:
+    """Whether an array after the inputs shares memory with any other."""
+    if views:
+        return max(crowded(arrays), default=-1) >= inputs
+    # Each owns its memory, so it overlaps only itself.
+    seen = set(map(id, arrays[:inputs]))
+    before = len(seen)
+    seen.update(map(id, arrays[inputs:]))
+    return len(seen) - before != len(arrays) - inputs

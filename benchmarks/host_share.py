@@ -1,0 +1,151 @@
+"""The host's share of a call, against ONNX Runtime's QNN provider on the same EPContext model.
+
+Both sides use the conformance backend as a device that takes no time and computes nothing.
+"""
+
+import argparse
+import asyncio
+import functools
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import aioqnn
+from tests.conformance.build import install
+from tests.conformance.controller import Conformance
+from tests.support import models
+from tests.support.models import node
+
+from .harness import ort_session, report, run
+
+TURN = 0.05  # seconds
+
+
+def tokens(path: Path) -> models.Built:
+    table = np.random.default_rng(0).standard_normal((8, 16), np.float32)
+    nodes = [
+        node("Gather", "words input_ids", "a"),
+        node("Gather", "kinds token_type_ids", "b"),
+        node("Add", "a b", "y"),
+    ]
+    inputs = dict.fromkeys(("input_ids", "token_type_ids"), (np.int64, (1, 128)))
+    outputs = {"y": (np.float32, (1, 128, 16))}
+    return models.build(path, nodes, inputs, outputs, {"words": table, "kinds": table[::-1]})
+
+
+def camera(path: Path) -> models.Built:
+    nodes = [
+        node("QuantizeLinear", "x scale zero", "xq"),
+        node("DequantizeLinear", "xq scale zero", "a"),
+        node("Add", "a a", "b"),
+        node("QuantizeLinear", "b twice zero", "yq"),
+        node("DequantizeLinear", "yq twice zero", "y"),
+    ]
+    weights = {"scale": np.float32(1 / 255), "twice": np.float32(2 / 255), "zero": np.uint8(0)}
+    image = (np.float32, (1, 3, 640, 640))
+    return models.build(path, nodes, {"x": image}, {"y": image}, weights)
+
+
+def many(path: Path) -> models.Built:
+    tensor = (np.float32, (1, 64))
+    nodes = [node("Relu", f"x{i}", f"y{i}") for i in range(60)]
+    inputs, outputs = ({f"{side}{i}": tensor for i in range(60)} for side in "xy")
+    return models.build(path, nodes, inputs, outputs)
+
+
+class Case(NamedTuple):
+    title: str
+    build: Callable[[Path], models.Built]
+    target: str
+    with_out: bool = False
+
+
+CASES = {
+    "matmul": Case("8x8 MatMul", models.matmul, "<= 0.4, aim 0.2"),
+    "tokens": Case("two int64 inputs of 128 tokens", tokens, "<= 0.5, aim 0.3"),
+    "camera": Case("1x3x640x640 in and out, quantized on the host", camera, "<= 1.0, aim 0.7"),
+    "many": Case("60 inputs, 60 outputs with out=", many, "<= 0.6, aim 0.3", with_out=True),
+}
+
+
+class Turn(NamedTuple):
+    """Microseconds a call."""
+
+    median: float
+    quickest: float
+    cpu: float  # of all threads, and so with a lane's short wait for the next call
+
+
+async def turn(call: Callable[[], Awaitable[object]]) -> Turn:
+    times, cpu, now = [], time.process_time(), time.perf_counter()
+    end = now + TURN
+    while now < end or len(times) < 5:
+        await call()
+        before, now = now, time.perf_counter()
+        times.append((now - before) * 1e6)
+    cpu = (time.process_time() - cpu) * 1e6 / len(times)
+    return Turn(statistics.median(times), min(times), cpu)
+
+
+def show(case: Case, rounds: list[dict[str, Turn]]) -> None:
+    def ratio(field: str) -> float:
+        pairs = ([getattr(side, field) for side in one.values()] for one in rounds)
+        return statistics.median(ours / theirs for ours, theirs in pairs)
+
+    report(case.title, {"ratio": ratio("median")}, case.target)
+    times = {side: statistics.median(one[side].median for one in rounds) for side in rounds[0]}
+    report("    us a call", times, digits=0)
+    report(
+        "    other ratios, for a busy machine", {"quickest": ratio("quickest"), "cpu": ratio("cpu")}
+    )
+
+
+async def sides_of(
+    case: Case, backend: aioqnn.Backend, library: str, scratch: Path
+) -> dict[str, Callable[[], Awaitable[Any]]]:
+    source, compiled = case.build(scratch / "source.onnx"), scratch / "compiled.onnx"
+    # The provider's own defaults leave the Quantize and Dequantize at the edges to the host.
+    ort_session(
+        source.path, None, {"ep.context_enable": "1", "ep.context_file_path": str(compiled)}
+    )
+    session, graph = ort_session(compiled, library, {}), (await backend.load(compiled)).graph()
+    assert len(graph.parts) == 1
+    feed, out = source.sample(), None
+    if case.with_out:
+        out = {name: np.empty(info.shape, info.dtype) for name, info in graph.outputs.items()}
+    ours, theirs = await graph.execute(feed, out=out), session.run(list(graph.outputs), feed)
+    for mine, its in zip(ours.values(), theirs, strict=True):  # while the device still computes
+        np.testing.assert_array_equal(mine, its)
+    return {
+        "aioqnn": functools.partial(graph.execute, feed, out=out),
+        "to_thread": functools.partial(asyncio.to_thread, session.run, None, feed),
+    }
+
+
+async def main(scratch: Path) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=CASES, nargs="+", default=CASES)
+    parser.add_argument("--rounds", type=int, default=50)
+    arguments = parser.parse_args()
+    device = Conformance(install(scratch))
+    device.mode("blocking")
+    async with aioqnn.Backend(device.path) as backend:
+        cases = {}
+        for name in arguments.only:
+            (scratch / name).mkdir()
+            cases[name] = await sides_of(CASES[name], backend, str(device.path), scratch / name)
+        device.hollow()
+        for name, sides in cases.items():
+            rounds = [
+                {side: await turn(call) for side, call in sides.items()}
+                for _ in range(arguments.rounds)
+            ]
+            show(CASES[name], rounds)
+
+
+if __name__ == "__main__":
+    run(main, settle_malloc=False)
