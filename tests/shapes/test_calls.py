@@ -115,11 +115,17 @@ async def test_spans_profiles_and_the_log_tell_of_the_size(encoder, telemetry, t
     assert all(f"encoder at length={size} holds its own" in caplog.text for size in (4, 8))
 
 
-async def test_a_load_that_ends_early_frees_the_sizes_that_it_had(encoder, conformance):
+async def test_a_load_that_ends_early_frees_the_sizes_that_it_had(
+    encoder, conformance, monkeypatch
+):
+    prepare = aioqnn.formats.prepare_any  # a refused entry is compiled again, which takes long
+    monkeypatch.setattr(
+        aioqnn.formats, "prepare_any", lambda *a, **k: prepare(*a, **k | {"rebuild": False})
+    )
     async with aioqnn.Backend(conformance.path) as backend:
         load = lambda: backend.load(encoder, dims=DIMS, pad=PAD, verify=False)  # noqa: E731
         await (await load()).aclose()
-        conformance.fail(LOAD, 1002, after=1)  # out of memory
+        conformance.fail(LOAD, 1002, after=1, count=2)  # the second size, and then the retry
         with pytest.raises(aioqnn.QnnError):
             await load()
         assert "context" not in conformance.live()

@@ -17,7 +17,7 @@ from .conftest import DIMS, PAD, sentence
 
 
 async def test_a_model_that_sees_its_padding_is_warned_of_on_every_load(encoder, monkeypatch):
-    words = 'padding from length=2 to length=4 changes output "seen"'
+    words = 'Padding from length=2 to length=4 changes output "seen"'
     async with aioqnn.Backend() as backend:
         with pytest.warns(aioqnn.AccuracyWarning, match=words):
             await backend.load(encoder, dims=DIMS)

@@ -32,7 +32,7 @@ async def prepare_any(
 
         name = name_of(source) if name is None else name
         return await prepare_sizes(source, target, name, dims, pad, sha256, options, rebuild)
-    if pad is not None and pad != {}:
+    if not isinstance(pad, Mapping | None) or pad:
         raise InputError(
             "pad= is for a model with a list of sizes in dims, and nothing else is padded. "
             'Leave it out, or give a list, as in dims={"length": [16, 64]}.'
