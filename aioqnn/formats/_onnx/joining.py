@@ -54,7 +54,8 @@ def joined_model(
     machine. They come in the order of running, with their weights embedded.
     """
     nodes: list[NodeProto] = []
-    inside, ops, blamed, written = {}, {}, dict[str, str](), set[int]()
+    inside: dict[str, list[str]] = {}
+    ops, blamed, written = {}, dict[str, str](), set[int]()
     for part, compiled in parts:
         members = flow.members(part.units)
         if compiled:
