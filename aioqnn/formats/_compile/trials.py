@@ -103,7 +103,7 @@ class Trials:
             binary, given, stages = self._scratch / key, model(), Stages()
             (self._scratch / UNDER_WAY).write_text(key, "utf-8")
             try:
-                refused = self._asked(given, weights_folder) if key == BINARY else None
+                refused = self._asked(given, weights_folder)
                 result = refused or compile_graph(self._job, given, weights_folder, binary, stages)
             finally:
                 (self._scratch / UNDER_WAY).unlink()
@@ -115,9 +115,11 @@ class Trials:
 
     def _asked(self, model: ModelProto, weights_folder: Path) -> Refused | None:
         """The provider compiles all that it accepts, which is in vain if the model is then cut."""
-        if not self._job.options.fallback or len(model.graph.node) < _WORTH_ASKING:
+        job, whole = self._job, self._outcomes.get(BINARY)
+        accepted = job.every_part or isinstance(whole, Compiled)
+        if accepted or not job.options.fallback or len(model.graph.node) < _WORTH_ASKING:
             return None
-        refused = ask(self._job, model, weights_folder, self._scratch)
+        refused = ask(job, model, weights_folder, self._scratch)
         return refused if refused_nodes(refused, model.graph.node) else None
 
     def _note(self, key: str, outcome: Outcome) -> None:
