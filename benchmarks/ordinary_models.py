@@ -1,6 +1,6 @@
 """Models as people have them, beside ONNX Runtime's CPU: where they run, and how close they come.
 
-    python -m benchmarks.ordinary_models [NAME...]
+    python -m benchmarks.ordinary_models [--unchecked] [NAME...]
 
 It prints the table in docs/models.md. See `real_models` for where the models come from.
 """

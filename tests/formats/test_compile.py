@@ -245,7 +245,7 @@ async def test_nodes_that_cannot_run_are_named(library, tmp_path):
 @pytest.mark.parametrize(
     ("soc", "cause"),
     [
-        (30, '(?s)SM8350: the backend cannot place.*could not create op: q::Gather.*"lookup"'),
+        (30, '(?s)SM8350: Gather "lookup" .*cannot place.*could not create op: q::Gather'),
         (9999, "HTP backend of SoC 9999 does not start"),
     ],
 )
