@@ -217,8 +217,8 @@ async def test_dims(tmp_path, target):
     [graph] = (await prepare(model, target, dims={"x[1]": np.int64(3), "batch": 2})).graphs
     assert [port.info.shape for port in graph.inputs + graph.outputs] == [(2, 3, 32)] * 2
     for dims, cause in (
-        (None, r'"batch" \(of input "x"\), "x\[1\]" .* dims=\{"batch": 1, "x\[1\]": 1\}'),
-        ({"batch": 4}, r'size of "x\[1\]" .* dims=\{"batch": 4, "x\[1\]": 1\}'),
+        (None, r'"batch" \(of input "x"\), "x\[1\]" .* dims=\{"batch": 1, "x\[1\]": 128\}'),
+        ({"batch": 4}, r'size of "x\[1\]" .* dims=\{"batch": 4, "x\[1\]": 128\}'),
         ({"bacth": 4, "x[1]": 1}, 'dims names "bacth".* Did you mean "batch"'),
         ({"batch": 0}, "positive integer"),
         ({"batch": 1.0}, "positive integer"),
