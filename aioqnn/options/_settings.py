@@ -1,5 +1,6 @@
 """Turns the options that a user gave into what QNN and the compiler take."""
 
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -7,7 +8,7 @@ from .._qnn import socs
 from .._qnn.config import Config
 from .._qnn.library import Library
 from .._qnn.socs import soc_name
-from ..errors import InputError, UnsupportedError
+from ..errors import AccuracyWarning, InputError, UnsupportedError
 from ._structs import htp_device, padded, tagged
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _CUSTOM = 0  # the same number in the configs of every level
 _REGISTER_MULTI_CONTEXTS = 2
+_FIRST_IN_FLOAT16 = 43  # the SoC from which on QNN takes precision="float32" and ignores it
 _WITH_OPTIONS = ("htp", "cpu", "gpu", "dsp", "hta")
 
 # These choose how a binary is loaded and run, and so leave its bytes alone.
@@ -101,6 +103,19 @@ class Settings(NamedTuple):
 
     def chosen_soc(self, library: Library, given: int | str | None) -> int | None:
         """The SoC to compile for. None is the device's own."""
+        soc = self._soc(library, given)
+        asks_for_float32 = library.name == "htp" and self._get("precision") == "float32"
+        if asks_for_float32 and (soc is None or soc >= _FIRST_IN_FLOAT16):
+            chip = soc_name(soc) if soc else "this device"
+            warnings.warn(
+                f'precision="float32" is ignored: the HTP of {chip} computes floats in float16. '
+                'Leave it out. With fallback="cpu", nodes that need float32 run on the host.',
+                AccuracyWarning,
+                stacklevel=1,
+            )
+        return soc
+
+    def _soc(self, library: Library, given: int | str | None) -> int | None:
         soc = self.asked_soc(given)
         if library.name != "htp":
             if soc:

@@ -15,7 +15,7 @@ def parse(data):
     from aioqnn._qnn.tensors import NativeTensor
     from aioqnn.formats._compile import entry, prepare
     from aioqnn.formats._model.source import Source
-    from aioqnn.formats._onnx import dims, edits, reader, sizes
+    from aioqnn.formats._onnx import dims, reader, sizes
 
     source = Source.of(data)
     with suppress(QnnError):
@@ -24,7 +24,7 @@ def parse(data):
         found = prepare.examine(source, None)
         if found.recipe and found.format == "ONNX":
             with source.open() as view, reader.reading(view, "it") as model:
-                edits.reason_to_edit(model)
+                model.function_nodes()
             sizes.check_sizes("it", found.recipe.tensors, {"rows": 1})
             dims.checked_dims("it", found.recipe.inputs, {"rows": 1})
         if wrapper := found.wrapper:

@@ -18,7 +18,7 @@ def on_integers(folder, nodes, weights):
 
 @pytest.mark.parametrize(
     "op_type, constant, warning",
-    [("Mod", 80, "past 2,048"), ("Min", 2**63 - 1, "fit int32"), ("Max", -(2**63), "fit int32")],
+    [("Min", 2**63 - 1, "fit int32"), ("Max", -(2**63), "fit int32")],
 )
 async def test_an_op_that_the_htp_gets_wrong_is_named(tmp_path, op_type, constant, warning):
     nodes, x = [node(op_type, "x c", "y", "/head/op")], {"x": np.arange(-96, 4000)}

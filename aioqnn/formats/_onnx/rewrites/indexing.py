@@ -52,8 +52,10 @@ def run_time_indices(edit: Edit) -> str | None:
 
 def has_unchecked_indices(node: onnx.NodeProto, tensors: Tensors) -> bool:
     """Whether they come at run time, and neither from a rewrite nor from an op that ranks."""
-    if node.op_type == "Gather" and tensors.kind(node.output[0]) in "f?":
-        return False  # that one is right
+    data = tensors.maker("".join(node.input[:1]))
+    quantized = data is not None and data.op_type == "DequantizeLinear"
+    if node.op_type == "Gather" and tensors.kind(node.output[0]) in "f?" and not quantized:
+        return False  # a Gather of floats is right
     indices = "".join(node.input[1:2])
     maker = tensors.maker(indices)
     ranked = maker is not None and maker.op_type in ("ArgMax", "ArgMin", "TopK")

@@ -109,9 +109,9 @@ def _base(edit: Edit, name: str, power: float) -> str:
         return found[0]
     if power == 2 and (found := _inputs(edit, name, "Mul")):
         return found[0] if _source(edit, found[0]) == _source(edit, found[1]) else ""
-    if power < 0 and (found := _inputs(edit, name, "Reciprocal", "Div")):
-        if len(found) == 1 or _number(edit, found[0]) == 1:
-            return _base(edit, found[-1], -power)
+    found = _inputs(edit, name, "Reciprocal", "Div")
+    if power < 0 and found and (len(found) == 1 or _number(edit, found[0]) == 1):
+        return _base(edit, found[-1], -power)
     return ""
 
 

@@ -19,9 +19,11 @@ _ON_THE_HOST = 'let it run on the host with fallback="cpu"'
 
 def remaining_hazards(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
     for node in graph.node:
-        if is_standard(node) and not all(map(tensors.is_fixed, node.output)):
-            if found := _hazard(node, tensors):
-                yield Hazard(node.name, node.op_type, *found)
+        # A node whose shapes depend on the data does not run on the backend.
+        sized = all(tensors.shape(name) is not None for name in node.output if name)
+        runs = sized and is_standard(node) and not all(map(tensors.is_fixed, node.output))
+        if runs and (found := _hazard(node, tensors)):
+            yield Hazard(node.name, node.op_type, *found)
 
 
 def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str, bool] | None:

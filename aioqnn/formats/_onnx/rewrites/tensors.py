@@ -133,7 +133,8 @@ class Tensors:
     def learn(self, node: onnx.NodeProto) -> None:
         self.made_by(node)
         if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
-            return self.hold(node.output[0], node.attribute[0].t)
+            self.hold(node.output[0], node.attribute[0].t)
+            return
         read = set(names_read(node))
         with suppress(Exception):  # an op that ONNX does not know, or one that the compiler refuses
             self._types.update(self._inferred(node, read))
@@ -158,9 +159,9 @@ class Tensors:
         schema = onnx.defs.get_schema(node.op_type, self.opset)
         data = {}
         for name in read & self._fixed:
-            if math.prod(self.shape(name) or ()) <= _MOST_IN_A_SHAPE:
-                if (value := self.value(name)) is not None:
-                    data[name] = numpy_helper.from_array(value)
+            is_small = math.prod(self.shape(name) or ()) <= _MOST_IN_A_SHAPE
+            if is_small and (value := self.value(name)) is not None:
+                data[name] = numpy_helper.from_array(value)
         types = {name: self._types[name] for name in read if name in self._types}
         opsets = [helper.make_opsetid("", self.opset)]
         return onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
@@ -178,8 +179,8 @@ class Tensors:
         elif node.op_type == "CastLike":
             result = self.value(node.input[0])
         elif node.op_type in FOLDS and is_standard(node):
-            if all(self.value(name) is not None for name in node.input if name):
-                result = FOLDS[node.op_type](*map(self.value, node.input), **given)
+            ready = all(self.value(name) is not None for name in node.input if name)
+            result = FOLDS[node.op_type](*map(self.value, node.input), **given) if ready else None
         return None if result is None else np.asarray(result).astype(dtype).reshape(shape)
 
     def _read(self, tensor: onnx.TensorProto) -> Array | None:

@@ -1,0 +1,160 @@
+"""For each rewrite, graphs in which its trigger holds, with inputs that show the fault."""
+
+import numpy as np
+from onnx import defs
+
+from tests.formats.rewritten import model
+
+_rng = np.random.default_rng(0)
+CASES = {}
+
+
+def floats(*shape):
+    return _rng.standard_normal(shape).astype("f4")
+
+
+def case(name, body, inputs, opset=21, outputs="y", **weights):
+    """`name` starts with the rewrite's. The outputs' types are left to ONNX Runtime."""
+    kinds = {"float32": "float"}
+    declared = ", ".join(
+        f"{kinds.get(value.dtype.name, value.dtype.name)}{list(value.shape)} {key}"
+        for key, value in inputs.items()
+    )
+    proto = model(f"({declared}) => () {{ {body} }}", opset, **weights)
+    for output in outputs.split():
+        proto.graph.output.add(name=output)
+    CASES[name] = proto, inputs
+
+
+_norm = {"two": np.float32(2), "one": np.float32(1), "eps": np.float32(1e-6), "w": floats(16)}
+_mean = "p = Pow(x, two) m = ReduceMean(p, axes) a = Add(m, eps) "
+_large = {"x": floats(1, 3, 16) * 900}
+for _name, _rest in {
+    "divided": "s = Sqrt(a) n = Div(x, s) y = Mul(n, w)",
+    "traced": "s = Sqrt(a) r = Div(one, s) n = Mul(x, r) c = Cast<to=1>(n) y = Mul(w, c)",
+    "dynamo": "s = Sqrt(a) r = Reciprocal(s) n = Mul(x, r) y = Mul(w, n)",
+    "gemma": "s = Sqrt(a) r = Reciprocal(s) n = Mul(r, x) v = Add(one, w) y = Mul(n, v)",
+    "power": "h = Constant<value_float=-0.5>() r = Pow(a, h) y = Mul(x, r)",
+}.items():
+    case(f"rms_norm {_name}", _mean + _rest, _large, axes=[-1], **_norm)
+_divided = _mean + "s = Sqrt(a) n = Div(x, s) y = Mul(n, w)"
+case("rms_norm_weight", _divided, _large, 23, "y n", axes=[2], **_norm)
+case("rms_norm channels", _divided, _large, axes=[1], **_norm)
+case("rms_norm rank 5", _divided, {"x": floats(2, 1, 2, 2, 16) * 900}, axes=[4], **_norm)
+case(
+    "rms_norm float16",
+    "f = Cast<to=1>(x) p = Mul(f, f) m = ReduceMean<axes=[-1]>(p) a = Add(eps, m) s = Sqrt(a) "
+    "r = Div(one, s) g = Cast<to=1>(x) n = Mul(g, r) y = Cast<to=10>(n)",
+    {"x": _large["x"].astype("f2")},
+    13,
+    **_norm,
+)
+_image = {"x": floats(1, 4, 9, 8)}
+case("norm_over_several_axes", "y = LayerNormalization<axis=2>(x, w)", _image, w=floats(9, 8))
+
+_sound = {"x": floats(1, 32, 16)}
+case("conv_1d_padding", "y = Conv<pads=[3, 3]>(x, w)", _sound, w=floats(16, 32, 7))
+case(
+    "conv_1d_padding opset 9",
+    'y = Conv<auto_pad="SAME_UPPER">(x, w)',
+    _sound,
+    9,
+    w=floats(4, 32, 7),
+)
+case(
+    "conv_1d_padding quantized",
+    "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) v = DequantizeLinear(w, t, z) "
+    "c = Conv<pads=[3, 3]>(d, v) r = QuantizeLinear(c, s, z) y = DequantizeLinear(r, s, z)",
+    _sound,
+    w=_rng.integers(108, 148, (16, 32, 7), "u1"),
+    s=np.float32(0.05),
+    t=np.float32(0.01),
+    z=np.uint8(128),
+)
+case(
+    "conv_transpose_overhang",
+    "y = ConvTranspose<strides=[3, 2], output_padding=[2, 1], pads=[0, 1, 1, 1]>(x, w, b)",
+    _image,
+    w=floats(4, 2, 3, 3),
+    b=floats(2),
+)
+for _name, _op in {
+    "pool_padding same": 'AveragePool<kernel_shape=[2, 2], auto_pad="SAME_UPPER">',
+    "pool_padding ceil": "AveragePool<kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1>",
+    "pool_padding dilated": "AveragePool<kernel_shape=[2, 2], dilations=[2, 3]>",
+    "pool_padding lp": 'LpPool<kernel_shape=[2, 2], auto_pad="SAME_LOWER">',
+    "max_pool_windows": "MaxPool<kernel_shape=[2, 3], dilations=[2, 1], pads=[1, 1, 0, 1]>",
+    "softplus": "Softplus",
+    "softplus mish": "Mish",
+    "softsign": "Softsign",
+    "sum_of_sizes": "ReduceL1",
+    "hardmax": "Hardmax<axis=1>",
+    "triangle": "Trilu<upper=0>",
+    "by_definition": "Celu<alpha=2.0>",
+}.items():
+    case(_name, f"y = {_op}(x)", _image)
+case("softplus near zero", "y = Softplus(x)", {"x": np.linspace(-3, -1, 32, dtype="f4")})
+case("pool_padding 3-D", "y = AveragePool<kernel_shape=[4, 4, 3]>(x)", {"x": floats(1, 2, 5, 7, 7)})
+for _mode in ("nearest", "linear", "cubic"):
+    _scales = np.float32([1, 1, 0.5, 1.5])
+    case(f"resize_by_axis {_mode}", f'y = Resize<mode="{_mode}">(x, "", s)', _image, s=_scales)
+case(
+    "grid_sample_nearest",
+    'y = GridSample<mode="nearest">(x, g)',
+    {"x": floats(1, 2, 4, 4), "g": _rng.integers(-4, 5, (1, 5, 5, 2)).astype("f4") / 4},
+)
+case("pad_by_gather", 'y = Pad<mode="edge">(x, p)', _image, p=[0, 0, 2, -1, 0, 0, 1, 3])
+case("pad_by_gather wrap", 'y = Pad<mode="wrap">(x, p, "", a)', _image, p=[2, 1], a=[-1])
+case("log_softmax_of_one", "y = LogSoftmax(x)", {"x": floats(2, 3, 1)})
+
+_mask = {"x": floats(2, 4) > 0}
+case("boolean_gather_nd", "y = GatherND(x, i)", _mask, i=[[1, -1], [0, 2], [1, 0]])
+case(
+    "boolean_gather_nd at run time", "y = GatherND(x, i)", _mask | {"i": np.array([[1, 3], [0, 2]])}
+)
+_picks = {"x": floats(2, 4), "i": np.array([[-1, 0], [1, -2]])}
+case("run_time_indices", "y = GatherElements<axis=1>(x, i)", _picks)
+case("run_time_indices integers", "y = Gather(t, i)", {"i": _picks["i"]}, t=np.int32([5, 6, 7]))
+case(
+    "run_time_indices scatter", "y = ScatterElements<axis=1>(x, i, u)", _picks | {"u": floats(2, 2)}
+)
+case("run_time_indices scatter nd", "y = ScatterND(x, i, u)", _picks | {"u": floats(2)})
+case(
+    "run_time_indices quantized",
+    "d = DequantizeLinear(t, s, z) g = Gather(d, i) q = QuantizeLinear(g, s, z) "
+    "y = DequantizeLinear(q, s, z)",
+    {"i": _picks["i"]},
+    t=np.uint8([[5, 1], [60, 2], [70, 3]]),
+    s=np.float32(1),
+    z=np.uint8(0),
+)
+case(
+    "one_hot", "y = OneHot<axis=1>(i, n, v)", {"i": np.array([[-1, 0], [5, -5]])}, n=4, v=floats(2)
+)
+_ties = {"x": _rng.integers(0, 3, (2, 9, 2)).astype("f4")}
+case("top_k_ties", "v, y = TopK<axis=1>(x, k)", _ties, outputs="v y", k=[5])
+case("last_extreme", "y = ArgMax<axis=1, select_last_index=1>(x)", _ties)
+
+_integers = {"x": np.array([-70001, -4097, -6, -1, 0, 1, 7, 4097, 2000000001])}
+case("bytes_to_float", "y = Cast<to=1>(x)", {"x": np.uint8([0, 1, 2, 255])})
+case("integer_to_bool", "y = Cast<to=9>(x)", _integers)
+case("bool_to_int64", "y = Cast<to=7>(x)", _mask)
+case(
+    "truncation", "i = Cast<to=7>(x) y = Cast<to=1>(i)", {"x": np.float32([-2.5, -0.5, 0.5, 2.75])}
+)
+case("divide_toward_zero", "y = Div(x, n)", _integers, n=4)
+case("remainder", "y = Mod(x, n)", _integers, n=80)
+case("remainder signs", "y = Mod(x, n)", _integers | {"n": np.array([3, -3, 3] * 3)})
+case("remainder fmod", "y = Mod<fmod=1>(x, n)", _integers, n=-7)
+case("integer_sign", "y = Neg(x) z = Sign(x)", _integers, outputs="y z")
+case("narrow_comparison", "y = Less(x, n)", {"x": np.uint8([0, 9, 255])}, n=np.uint8(9))
+
+# Attributes that only the newest opsets have.
+if "mode" in defs.get_schema("SpaceToDepth").attributes:
+    _opset = defs.get_schema("SpaceToDepth").since_version
+    _body = 'y = SpaceToDepth<blocksize=2, mode="CRD">(x)'
+    case("space_to_depth_order", _body, {"x": floats(1, 3, 4, 4)}, _opset)
+if "left_window_size" in defs.get_schema("Attention").attributes:
+    _body = "y = Attention<left_window_size=1, is_causal=1>(q, k, v)"
+    _heads = {name: floats(1, 2, 5, 8) for name in "qkv"}
+    case("attention_window", _body, _heads, defs.get_schema("Attention").since_version)
