@@ -34,7 +34,7 @@ class ShapesRunner:
         self.sizes, self._cuts, self._runners = sizes, cuts, runners
         largest = runners[max(runners)]
         self.inputs, self.outputs, self.parts = largest.inputs, largest.outputs, largest.parts
-        self._words = {size: sizes.words(size) for size in runners}
+        self._size_names = {size: sizes.words(size) for size in runners}
         self._where = {name: f'input "{name}" of {sizes.label}' for name in sizes.shapes}
         self._elements = {
             size: sum(math.prod(runner.inputs[name].shape) for name in sizes.shapes)
@@ -63,7 +63,7 @@ class ShapesRunner:
         lengths = sizes.measure(arrays)
         size = sizes.fitting(lengths)
         runner = self._runners[size]
-        call.size = words, padding = self._words[size], padding_share(lengths, size)
+        call.size = words, padding = self._size_names[size], padding_share(lengths, size)
         if lengths == size:
             results, profile = await runner.run(call, arrays, raw=raw, out=out, level=level)
         else:
