@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
+import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..._words import DOWNLOAD_AGAIN
 from ...errors import InputError, ModelError
@@ -195,10 +196,12 @@ def _build(
             "soc": job.target.soc_name,
             "dims": job.dims,
         }
+        done: Literal["compiled", "checked"] = "compiled" if built.compiled else "checked"
+        if not built.compiled:
+            stages[:] = [(re.sub("^compile", "check", one[0]), *one[1:]) for one in stages]
         with stages.timing("store"):
-            return built._replace(
-                contents=store.keep(path, built.contents, about, job.label, limit)
-            )
+            kept = store.keep(path, built.contents, about, job.label, limit, done=done)
+    return built._replace(contents=kept)
 
 
 def _composed(recipe: Recipe, job: Job, scratch: Path, stages: Stages) -> Contents:

@@ -24,7 +24,7 @@ from .padding.choice import prepare_any
 from .prepare import examine, prepare
 from .turns import Later, in_turn
 from .verify.journal import Journal
-from .verify.parent import portable
+from .verify.portable import portable
 from .verify.record import checked_inputs
 
 

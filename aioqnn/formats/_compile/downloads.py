@@ -143,7 +143,7 @@ def _unpack(source: Source, path: Path) -> Contents:
         }
         about = {"name": source.name, "backend": "unpacked ZIP"}
         contents = Contents(Source.of(b""), files=files)
-        return store.keep(path, contents, about, label, cache.limit(), unpacked=True)
+        return store.keep(path, contents, about, label, cache.limit(), done="unpacked")
 
 
 def _check_limits(listed: list[zipfile.ZipInfo], source: Source) -> None:

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..._tasks.workers import check_wanted, when_given_up
 from ...errors import ModelError
@@ -23,6 +23,7 @@ from .entry import Contents
 _logger = logging.getLogger("aioqnn.cache")
 
 _PATIENCE = 600  # seconds
+_DOING = {"compiled": "compile", "checked": "check", "unpacked": "unpack"}
 
 
 def find(path: Path, stages: Stages) -> Contents | None:
@@ -48,7 +49,7 @@ def keep(
     label: str,
     limit: int,
     *,
-    unpacked: bool = False,
+    done: Literal["compiled", "checked", "unpacked"] = "compiled",
 ) -> Contents:
     """Write the entry, and give its contents: from there if it can, or else from memory."""
     try:
@@ -56,10 +57,9 @@ def keep(
         checksum = entry.write(path, contents, about)
         cache.trim(max(limit, 1), keep=path)
     except (OSError, ModelError) as error:
-        done, do = ("unpacked", "unpack") if unpacked else ("compiled", "compile")
         warnings.warn(
             f"{label} was {done} but cannot be kept in {path.parent} "
-            f"({getattr(error, 'strerror', error)}), so every load will {do} it again. "
+            f"({getattr(error, 'strerror', error)}), so every load will {_DOING[done]} it again. "
             "Make room there, or set AIOQNN_CACHE_DIR to a folder that can be written.",
             RuntimeWarning,
             stacklevel=1,

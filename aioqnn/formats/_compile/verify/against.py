@@ -43,15 +43,18 @@ def compare_with(
             "Give a float ONNX model as the reference, with inputs that are valid for it."
         )
     journal.say("Running it on the backend")
-    results = journal.step("run", lambda _: Bench(reference.target).run(model, answers.inputs))
     report = blank_report(reference.target, given=bool(inputs))
     report = replace(report, notes=(f"It is compared with {reference.source.name}.", *report.notes))
-    if isinstance(results, Failure):
-        if results.kind != "crash":
-            raise ModelError(f"{model.name} could not be checked: {results.text}.")
-        cause = f"the process that ran it {results.text}"
-        return including(report, Culprit("", "", cause, "Compile it again from its ONNX", "crash"))
-    pairs = [_paired(model.name, *pair) for pair in zip(results, answers.outputs, strict=True)]
+    bench, pairs = Bench(reference.target), []
+    for at, (given, expected) in enumerate(zip(answers.inputs, answers.outputs, strict=True)):
+        result = journal.step(("run", at), lambda _: bench.run(model, given))  # noqa: B023
+        if not isinstance(result, Failure):
+            pairs.append(_paired(model.name, result, expected))
+        elif result.kind == "crash":
+            cause, remedy = f"the process that ran it {result.text}", "Check its ONNX source"
+            return including(report, Culprit("", "", cause, remedy, "crash"))
+        else:
+            raise ModelError(f"{model.name} could not be checked: {result.text}.")
     report = combined([replace(report, outputs=compare.accuracies(*pair)) for pair in pairs])
     if quantized:
         journal.say("Comparing each layer with the reference")

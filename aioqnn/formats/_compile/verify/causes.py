@@ -41,7 +41,9 @@ def fault(
 def failing(anatomy: Anatomy, piece: Piece, failure: Failure) -> Fault:
     """Nodes just like it move too, since finding each would take a search of its own."""
     node = anatomy.chief(piece)
-    cause = f"ends the process that runs it, which {failure.text}"
+    cause = (
+        f"crashes the process that runs it ({failure.text.removeprefix('crashed (').rstrip(')')})"
+    )
     if failure.kind != "crash":
         cause = f"fails on the backend ({failure.text})"
     twins = anatomy.like(node) if node.attribute else []

@@ -61,14 +61,18 @@ class Examiner:
             why = reference.text if reference.kind != "crash" else f"it {reference.text}"
             return Examined(self._unchecked(f"ONNX Runtime's CPU cannot run it: {why}."))
         self._journal.say("Running it on the backend")
-        results = self._journal.step(
-            (key, "run"), lambda _: self.bench.run(model, reference.inputs)
-        )
-        if isinstance(results, Failure):
-            if results.kind == "untried":
-                note = f"It could not be loaded for the check: {results.text}."
+        results = []
+        for at, inputs in enumerate(reference.inputs):
+            result = self._journal.step((key, "run", at), lambda _: self.bench.run(model, inputs))  # noqa: B023
+            if not isinstance(result, Failure):
+                results.append(result)
+            elif result.kind == "untried":
+                note = f"It could not be loaded for the check: {result.text}."
                 return Examined(self._unchecked(note), lasting=False)
-            return self._failed(model, results, probe, key)
+            else:
+                return self._failed(
+                    Search(self._journal, (key, at), self._anatomy, probe, inputs), result
+                )
         reports = [
             replace(self._blank, outputs=compare.accuracies(actual, expected))
             for actual, expected in zip(results, reference.outputs, strict=True)
@@ -118,23 +122,11 @@ class Examiner:
         cause = f"its outputs are up to {share(error)} off, and no one node was found to blame"
         return findings._replace(faults=[self._everything(cause, "differs")]), ""
 
-    def _failed(
-        self, model: Model | SplitModel, failure: Failure, probe: Probe, key: object
-    ) -> Examined:
-        reference = self.reference
-        assert isinstance(reference, Reference)
-
-        def fails(at: int) -> bool:
-            sample = reference.inputs[at : at + 1]
-            result = self._journal.step((key, "run", at), lambda _: self.bench.run(model, sample))
-            return isinstance(result, Failure)
-
-        at = next(filter(fails, range(len(reference.inputs) - 1)), -1)
-        search = Search(self._journal, (key, at), self._anatomy, probe, reference.inputs[at])
+    def _failed(self, search: Search, failure: Failure) -> Examined:
         if search.survey():
             faults = search.crash(failure).faults
         else:
-            faults = [self._everything(f"running it failed ({failure.text})", "crash")]
+            faults = [self._everything(f"running it failed ({failure.text})", failure.kind)]
         return Examined(replace(self._blank, culprits=(faults[0].culprit,)), faults)
 
     def _everything(self, cause: str, kind: str) -> Fault:

@@ -17,7 +17,7 @@ from ..onnx_job import surviving
 
 T = TypeVar("T")
 
-_RUNNING = "running"
+_RUNNING, _CATCHING_UP = "running", "catching-up"
 
 
 class Failure(NamedTuple):
@@ -36,6 +36,8 @@ class Journal(NamedTuple):
         """What ``work(folder)`` gives. `key` tells it from other steps, by its `repr`."""
         folder = self.folder / hashlib.sha256(repr(key).encode()).hexdigest()[:12]
         if (folder / "result").exists():
+            if (last := self.folder / _CATCHING_UP).exists() and last.read_text() == folder.name:
+                last.unlink()
             return cast(T, pickle.loads((folder / "result").read_bytes()))
         folder.mkdir(exist_ok=True)
         (self.folder / _RUNNING).write_text(folder.name)
@@ -47,8 +49,8 @@ class Journal(NamedTuple):
         return result
 
     def say(self, doing: str) -> None:
-        """Tell whoever follows the progress."""
-        if self.progress:
+        """Tell whoever follows the progress, unless an earlier child got this far."""
+        if self.progress and not (self.folder / _CATCHING_UP).exists():
             with self.progress.open("a", encoding="utf-8", errors="replace") as file:
                 print(doing, file=file)
 
@@ -67,4 +69,4 @@ class Journal(NamedTuple):
                 step = self.folder / (self.folder / _RUNNING).read_text()
                 failure = Failure("crash", ending.rstrip("."), error.log)
                 (step / "result").write_bytes(pickle.dumps(failure))
-                (self.folder / _RUNNING).unlink()
+                (self.folder / _RUNNING).replace(self.folder / _CATCHING_UP)

@@ -4,8 +4,7 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._model.model import Model, Stages, Target
-from ..._model.parts import HostPart, SplitModel
+from ..._model.model import Stages, Target
 from ..._model.report import AccuracyReport
 from ..._model.source import Source
 from ..contents import model_of
@@ -13,6 +12,7 @@ from ..entry import Contents
 from ..job import Job
 from ..onnx_job import import_compiler
 from .journal import Journal
+from .portable import portable
 from .record import Cached, Outcome, Record, Request, where_of
 
 _logger = logging.getLogger("aioqnn.accuracy")
@@ -63,22 +63,3 @@ def report_of(
             f"{record.operations:,}",
         )
     return record.report(request, source.name, where_of(target))
-
-
-def portable(model: Model | SplitModel, scratch: Path) -> Model | SplitModel:
-    """The same model with its bytes in `scratch`, so that a child can be given it."""
-
-    def copied(source: Source) -> Source:
-        path = scratch / f"given-{len(list(scratch.glob('given-*')))}"
-        with path.open("wb") as file:
-            file.writelines(source.chunks())
-        return Source.of_file(path)
-
-    if isinstance(model, Model):
-        return model._replace(binary=copied(model.binary))
-    binaries = tuple(one._replace(binary=copied(one.binary)) for one in model.binaries)
-    parts = tuple(
-        part._replace(onnx=copied(part.onnx)) if isinstance(part, HostPart) else part
-        for part in model.parts
-    )
-    return model._replace(binaries=binaries, parts=parts, wrapper=copied(Source.of(b"")))

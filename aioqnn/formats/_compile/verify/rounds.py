@@ -1,28 +1,19 @@
 """The child's work on plain ONNX: compile, check, move what is at fault, and go round again."""
 
-import functools
-import shutil
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-import onnx
-
-from ....errors import QnnError
-from ..._model.model import Model, Stages
-from ..._model.parts import HostPart, SplitModel
+from ..._model.model import Stages
 from ..._model.report import Culprit
-from ..._model.source import Source
-from ..._onnx.cpu import Tensors
 from ..._onnx.edits import Prepared
 from ..._onnx.names import users_name
-from ..contents import contents_of, model_of
-from ..entry import Contents
-from ..job import BINARY, Built, Job
+from ..contents import model_of
+from ..job import Job
 from ..placing import place_prepared, prepared_for, settled
 from .anatomy import Anatomy
 from .causes import Fault, absurd_scales
 from .examine import Examiner
-from .journal import Failure, Journal
+from .journal import Journal
+from .probes import Prober, contents_built
 from .record import Cached, Outcome, Record, Request
 from .reference import Original, Reference
 
@@ -54,16 +45,16 @@ def compile_and_check(
             with stages.timing("compile.onnx"):
                 built = place_prepared(placed, prepared, journal.folder, journal.folder / "log")
             stages += built.stages
-            contents = _contents(job, built, journal.folder)
+            contents = contents_built(job, built, journal.folder)
             model = model_of(contents, job.source.name, job.target.system_library)
         if not request or not examiner:
             break
-        with stages.timing("compile.check"):
+        with stages.timing("compile.compare"):
             if isinstance(reference := examiner.reference, Reference):
                 record = record._replace(operations=reference.operations)
             if record.is_past_budget(request):
                 break
-            probe = functools.partial(_probe, journal, job, prepared, examiner, model)
+            probe = Prober(journal, job, prepared, examiner.bench, model)
             report, faults, lasting = examiner.examine(model, probe, sorted(record.host))
         moving = _moving(anatomy, faults, record.host, number) if job.options.fallback else {}
         if not moving:
@@ -118,40 +109,3 @@ def _moving(
                     culprit.cause if is_culprit else f"goes with {blamed} {culprit.cause}"
                 )
     return {name: reason for name, reason in moving.items() if name not in host}
-
-
-def _contents(job: Job, built: Built, folder: Path) -> Contents:
-    if built.graph is None:
-        return contents_of(built.file, job.label, job.target.system_library)
-    return Contents(Source.of_file(folder / BINARY), (built.graph,))
-
-
-def _probe(
-    journal: Journal,
-    job: Job,
-    prepared: Prepared,
-    examiner: Examiner,
-    like: Model | SplitModel,
-    proto: onnx.ModelProto,
-    folder: Path,
-    inputs: Tensors,
-) -> Tensors | Failure:
-    """Compile and run a piece of a model, with each node where it is in `like`."""
-    parts = like.parts if isinstance(like, SplitModel) else ()
-    on_host = {name for part in parts if isinstance(part, HostPart) for name in part.nodes}
-    nodes = [node for node in proto.graph.node if users_name(node.name) in on_host]
-    job = job._replace(
-        options=job.options._replace(fallback="cpu"),
-        host={node.name: "" for node in nodes if node.op_type != "DequantizeLinear"},
-        every_part=True,
-    )
-    (folder := folder / "probe").mkdir(exist_ok=True)
-    try:
-        built = place_prepared(job, prepared._replace(proto=proto), folder, journal.folder / "log")
-        model = model_of(_contents(job, built, folder), "probe", job.target.system_library)
-        results = examiner.bench.run(model, [inputs])
-    except QnnError as error:
-        return Failure("untried", str(error))
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-    return results if isinstance(results, Failure) else results[0]

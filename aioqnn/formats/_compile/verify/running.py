@@ -27,15 +27,14 @@ class Bench:
         self._target = target
         self._started: tuple[Any, Any, Any] | None = None
 
-    def run(self, model: Model | SplitModel, samples: Sequence[Tensors]) -> list[Tensors] | Failure:
-        """The outputs for each sample."""
+    def run(self, model: Model | SplitModel, inputs: Tensors) -> Tensors | Failure:
         with ExitStack() as loaded:
             try:
                 steps = self._load(model, loaded)
             except (QnnError, CpuError) as error:
                 return Failure("untried", _first_sentence(error))
             try:
-                return [_through(model, steps, sample) for sample in samples]
+                return _through(model, steps, inputs)
             except (QnnError, CpuError) as error:
                 return Failure("error", _first_sentence(error))
 

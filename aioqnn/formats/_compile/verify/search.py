@@ -20,8 +20,8 @@ from .causes import Causes, Fault
 from .journal import Failure, Journal
 from .judge import DISCONTINUOUS, Judge
 
-#: Compiles a model in a folder, and runs it.
-Probe = Callable[[onnx.ModelProto, Path, Tensors], Tensors | Failure]
+#: Compiles and runs a model, in steps with that key.
+Probe = Callable[[object, onnx.ModelProto, Tensors], Tensors | Failure]
 
 # Rounding differs from one compile to the next, but not by these factors and shares.
 _APART, _PAST_ROUNDING = 3, 0.05
@@ -63,7 +63,9 @@ class Search:
         taps, failures = self._taps, {len(self._taps): failure}
 
         def fails(count: int) -> bool:
-            result = self._run(self._ends(taps[:count]), "Narrowing down the crash")
+            result = self._run(
+                self._ends(taps[:count]), f"Looking for the crash in its first {count} layers"
+            )
             if isinstance(result, Failure) and result.kind != "untried":
                 failures[count] = result
             return count in failures
@@ -79,6 +81,8 @@ class Search:
         tapped = list(dict.fromkeys([*held, *(name for name in self._taps if name in outputs)]))
         seen = self._run(tapped, "Compiling it with every layer as an output")
         if isinstance(seen, Failure):
+            if seen.kind == "crash" and error > _PAST_ROUNDING:
+                return self.crash(seen)  # reading stray memory gives garbage once, and then this
             findings = Findings()
         else:
             self._journal.say("Comparing each layer with the CPU")
@@ -115,7 +119,9 @@ class Search:
         errors: dict[int, float] = {}
 
         def fails(count: int) -> bool:
-            result = self._run(self._ends(taps[:count]), "Narrowing down the error")
+            result = self._run(
+                self._ends(taps[:count]), f"Looking for the error in its first {count} layers"
+            )
             found = {} if isinstance(result, Failure) else self._drifts(result)
             for name, drift in found.items():
                 least = _APART * drifts[name] if name in drifts else _PAST_ROUNDING
@@ -137,7 +143,7 @@ class Search:
         for name, drift in drifts.items():
             piece = self._piece(name)
             before = max((drifts.get(one, 0) for one in piece.inputs), default=0)
-            if piece.nodes and drift > max(_PAST_ROUNDING, 10 * before):
+            if piece.nodes and drift > max(compare.TOLERANCE, 10 * before):
                 return f"{self._amplified(piece)}, from {share(before)} to {share(drift)}"
         return "that is rounding, spread over the model"
 
@@ -158,11 +164,8 @@ class Search:
         return [name for name in taps if name not in read or name in self._anatomy.outputs]
 
     def _run(self, outputs: Sequence[str], doing: str) -> Tensors | Failure:
-        def work(folder: Path) -> Tensors | Failure:
-            self._journal.say(doing)
-            piece = self._anatomy.piece(outputs)
-            inputs = {name: self._inputs[name] for name in piece.inputs}
-            model = self._anatomy.model(piece, inputs, dict.fromkeys(outputs))
-            return self._probe(model, folder, inputs)
-
-        return self._journal.step((self._key, "run", outputs), work)
+        self._journal.say(doing)
+        piece = self._anatomy.piece(outputs)
+        inputs = {name: self._inputs[name] for name in piece.inputs}
+        model = self._anatomy.model(piece, inputs, dict.fromkeys(outputs))
+        return self._probe((self._key, outputs), model, inputs)

@@ -1,0 +1,191 @@
+"""What checking finds and what it costs, on the emulator: ``python -m benchmarks.accuracy PART...``
+
+The parts are `wrong` (the small faulty models under AIOQNN_SAMPLES), `cost`, and the names in
+`MODELS`. Results are judged here by ONNX Runtime's CPU, not by aioqnn's own report. Each part
+compiles into a cache of its own.
+"""
+
+import asyncio
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import aioqnn
+from benchmarks import real_models
+
+TEXT = (
+    "The capital of France is Paris, and the capital of Italy is the old city of Rome, of course."
+)
+TOKENS = 16
+IMAGE = {"batch_size": 1, "num_channels": 3, "height": 224, "width": 224}
+WORDS = {"batch_size": 1, "sequence_length": TOKENS}
+#: The options of each model's load.
+MODELS = {
+    "minilm": {"dims": WORDS, "verify": True},
+    "resnet50": {"dims": IMAGE, "verify": True},
+    "dinov2-small": {"dims": IMAGE, "verify": True},
+    "smollm2": {"dims": WORDS | {"past_sequence_length": 1}, "verify": True},
+    "flan-t5-small": {
+        "dims": {"batch_size": 1, "encoder_sequence_length": TOKENS},
+        "fallback": "cpu",
+    },
+}
+
+
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["AIOQNN_CACHE_DIR"] = folder
+        yield
+
+
+def on_cpu(model: Path | bytes, inputs: dict) -> dict:
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def distance(actual: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
+    """The cosine, and the largest error as a share of the peak."""
+    got, wanted = (one.astype(np.float64).ravel() for one in (actual, expected))
+    cosine = got @ wanted / (np.linalg.norm(got) * np.linalg.norm(wanted) or 1)
+    return cosine, np.abs(got - wanted).max() / (np.abs(wanted).max() or 1)
+
+
+async def outcome(backend: aioqnn.Backend, model: Path, inputs: dict, **options) -> str:
+    """A model that is warned of is not run, unless it has a fallback."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            context = await backend.load(model, **options)
+        except aioqnn.ModelError as error:
+            return f"refused: {str(error).partition('. ')[2].split()[0]}"
+    async with context:
+        warned = any(one.category is aioqnn.AccuracyWarning for one in caught)
+        if warned and not options.get("fallback"):
+            return f"warned: {context.accuracy.culprits[0].op_type}"
+        outputs, expected = await context.graph().execute(inputs), on_cpu(model, inputs)
+    error = max(distance(outputs[name], one)[1] for name, one in expected.items())
+    return "right" if error <= 0.02 else f"WRONG by {error:.0%}"
+
+
+async def wrong(backend: aioqnn.Backend) -> None:
+    print("| File | Default | Fallback | No rewrites, samples | Its inputs | And fallback |")
+    for model in sorted(Path(os.environ["AIOQNN_SAMPLES"], "wrong").glob("*.onnx")):
+        inputs = dict(np.load(model.with_suffix(".npz")))
+        ways = [
+            {},
+            {"fallback": "cpu"},
+            {"rewrite": False},
+            {"rewrite": False, "verify": inputs},
+            {"rewrite": False, "verify": inputs, "fallback": "cpu"},
+        ]
+        results = [await outcome(backend, model, inputs, **options) for options in ways]
+        print(f"| {model.stem} | {' | '.join(results)} |", flush=True)
+
+
+def inputs_for(name: str, path: Path, graph: aioqnn.Graph) -> dict:
+    """A sentence, or noise with the spread of a normalised image."""
+    shapes = {key: info.shape for key, info in graph.inputs.items()}
+    if "pixel_values" in shapes:
+        random = np.random.default_rng(1)
+        return {"pixel_values": random.standard_normal(shapes["pixel_values"], np.float32)}
+    from tokenizers import Tokenizer
+
+    file = (
+        real_models.path("minilm-tokenizer") if name == "minilm" else path.parent / "tokenizer.json"
+    )
+    inputs = {key: np.zeros(info.shape, info.dtype) for key, info in graph.inputs.items()}
+    inputs["input_ids"][0] = Tokenizer.from_file(str(file)).compile().encode(TEXT, padding=None).ids[:TOKENS]
+    inputs["attention_mask"][0, -TOKENS:] = 1
+    if "position_ids" in inputs:
+        inputs["position_ids"][0] = range(TOKENS)
+    return inputs
+
+
+def multiplications_on_npu(path: Path, inputs: dict, graph: aioqnn.Graph) -> float:
+    """The share of those in MatMul nodes."""
+    model = onnx.load(path)
+    nodes = [node for node in model.graph.node if node.op_type == "MatMul"]
+    for name in {name for node in nodes for name in (node.input[0], node.output[0])}:
+        model.graph.output.add(name=name)
+    values = on_cpu(model.SerializeToString(), inputs)
+    counts = {n.name: values[n.output[0]].size * values[n.input[0]].shape[-1] for n in nodes}
+    host = {name for part in graph.parts if part.backend == "onnxruntime" for name in part.nodes}
+    return sum(count for name, count in counts.items() if name not in host) / sum(counts.values())
+
+
+async def real(backend: aioqnn.Backend, name: str) -> None:
+    path, options = real_models.path(name), dict(MODELS[name])
+    if name == "smollm2":  # exporters spell the mask's length in several ways
+        mask = next(one for one in onnx.load(path).graph.input if one.name == "attention_mask")
+        length = mask.type.tensor_type.shape.dim[1].dim_param
+        options["dims"] = options["dims"] | {length: TOKENS + 1}
+    async with await backend.load(path, **options) as context:
+        graph = context.graph()
+        print(context.accuracy, flush=True)
+        inputs = inputs_for(name, path, graph)
+        outputs = await graph.execute(inputs)
+    first, expected = next(iter(on_cpu(path, inputs).items()))
+    cosine, error = distance(outputs[first], expected)
+    print(f"{name}, {first} on other inputs: cosine {cosine:.5f}, {error:.2%} of its peak")
+    if name == "smollm2":
+        chosen = np.take_along_axis(expected, outputs[first].argmax(-1)[..., None], -1)[..., 0]
+        gaps = expected.max(-1) - chosen
+        print(
+            f"top tokens: {(gaps == 0).sum()} of {gaps.size} the same; widest gap {gaps.max():.3f}"
+        )
+    if len(graph.parts) > 1:
+        print(
+            f"{multiplications_on_npu(path, inputs, graph):.0%} of its multiplications on the NPU"
+        )
+    print(f"parts: {[part.backend for part in graph.parts]}\n", flush=True)
+
+
+async def cost(backend: aioqnn.Backend, rounds: int = 3) -> None:
+    """Seconds by the clock, and of CPU in this process and its children."""
+    path, times = real_models.path("minilm"), {}
+    for verify in (False, None) * rounds:
+        with empty_cache():
+            for load in ("first", "cached"):
+                start, cpu = time.perf_counter(), sum(os.times()[:4])
+                async with await backend.load(path, dims=WORDS, verify=verify) as context:
+                    taken = time.perf_counter() - start, sum(os.times()[:4]) - cpu
+                    assert (context.accuracy is None) == (verify is False)
+                times.setdefault((load, verify), []).append(taken)
+    for load in ("first", "cached"):
+        for at, kind in enumerate(("clock", "CPU")):
+            bare, checked = (
+                statistics.median(one[at] for one in times[load, verify])
+                for verify in (False, None)
+            )
+            print(
+                f"{load} load, {kind}: {bare:.2f} s, checked {checked:.2f} s, x{checked / bare:.2f}"
+            )
+
+
+async def main(parts: list[str]) -> None:
+    async with aioqnn.Backend() as backend:
+        for part in parts:
+            with empty_cache():
+                await (
+                    real(backend, part)
+                    if part in MODELS
+                    else {"wrong": wrong, "cost": cost}[part](backend)
+                )
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1:] or ["wrong", *MODELS, "cost"]))
