@@ -41,14 +41,13 @@ def children(monkeypatch):
 
 def edge_pad(path):
     """The HTP fills the edge with garbage."""
-    w = np.random.default_rng(0).standard_normal((8, 8, 3, 3), F32) / 8
+    w = np.random.default_rng(0).standard_normal((4, 1, 12), F32)
     nodes = [
-        node("Conv", "x w", "a", "first"),
-        node("Pad", "a pads", "b", "pad", mode="edge"),
-        node("Conv", "b w", "y", "last"),
+        node("Pad", "x pads", "a", "pad", mode="edge"),
+        node("Conv", "a w", "y", "conv", group=4, strides=[2]),
     ]
-    ends = {"x": (F32, (1, 8, 10, 10))}, {"y": (F32, (1, 8, 8, 8))}
-    return models.build(path, nodes, *ends, {"w": w, "pads": [0, 0, 1, 1] * 2})
+    ends = {"x": (F32, (1, 4, 64))}, {"y": (F32, (1, 4, 32))}
+    return models.build(path, nodes, *ends, {"w": w, "pads": [0, 0, 5, 0, 0, 6]})
 
 
 def cubes(path):

@@ -64,7 +64,10 @@ def differing(anatomy: Anatomy, piece: Piece, error: float, alone: bool = True) 
 
 def absurd_scales(proto: onnx.ModelProto) -> Iterator[Culprit]:
     """Such a model is as useless on the CPU, so that comparing the two shows nothing."""
-    small = {one.name: one for one in proto.graph.initializer if not one.external_data}
+    constants = (node for node in proto.graph.node if node.op_type == "Constant")
+    held = {node.output[0]: node.attribute[0].t for node in constants}
+    held |= {one.name: one for one in proto.graph.initializer}
+    small = {name: one for name, one in held.items() if one.data_type and not one.external_data}
     for node in proto.graph.node:
         if node.op_type == "QuantizeLinear" and node.input[1] in small:
             scale = float(onnx.numpy_helper.to_array(small[node.input[1]]).max(initial=0))

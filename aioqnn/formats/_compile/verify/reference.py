@@ -49,8 +49,11 @@ class Original:
                 added.graph.node.append(helper.make_node("Shape", [name], [name + _SHAPE]))
                 added.graph.output.add(name=name + _SHAPE)
             # Messages that follow each other are read as one.
-            data = self._proto.SerializeToString() + added.SerializeToString()
-            self._cpu = CpuModel(data, self._folder)
+            data = self._proto.SerializeToString()
+            try:
+                self._cpu = CpuModel(data + added.SerializeToString(), self._folder)
+            except CpuError:  # Shape does not take every type
+                self._cpu, self._nodes = CpuModel(data, self._folder), []
         return self._cpu
 
     def answers(self, label: str, given: Sequence[Tensors]) -> Reference | Failure:
@@ -92,7 +95,7 @@ class Original:
         def shape(name: str) -> list[int]:
             return [int(size) for size in outputs[name + _SHAPE]] or [1]
 
-        total = 0
+        total = 0 if self._nodes else sum(math.prod(w.dims) for w in self._proto.graph.initializer)
         for node in self._nodes:
             size = math.prod(shape(node.output[0]))
             total += size * _PER_ELEMENT
