@@ -13,7 +13,7 @@ from .._qnn.events import decode_events
 from .._qnn.library import Library
 from ..errors import QnnError
 from . import extension
-from .core import PATIENCE, Counts, Plan, Result, Seat
+from .core import PATIENCE, Conversion, Counts, Plan, Result, Seat
 
 ffi, lib = extension.compiled().ffi, extension.compiled().lib
 
@@ -28,6 +28,7 @@ _FUNCTIONS = (
 )
 _RESULT = struct.Struct("4q2Q")
 _RESULTS = ffi.typeof("aq_result[]")
+_CONVERSIONS = ffi.typeof("aq_conversion[]")
 _BATCH = 256
 
 # Calls through `lib` keep the GIL (see setup.py). Calls through a pointer let go of it.
@@ -59,7 +60,7 @@ class CCore:
         core = lib.aq_create(table, handles, len(seats), lanes, limit, PATIENCE, socket.fileno())
         if not core:
             raise QnnError(
-                f"the system refused to start {limit + 1} threads for the backend's lanes. "
+                "the system refused to start the threads for the backend's lanes. "
                 "Lower lanes=, or raise the process's limits on threads and memory."
             )
         self._core = core
@@ -92,6 +93,17 @@ class CCore:
         handles = ffi.NULL if memory is None else _pointers(memory)
         lib.aq_prepare(job, native, number, ticket, rank, deadline, profile, *mode, data, handles)
         return job, plan, data
+
+    def add_conversions(
+        self, job: Any, before: Sequence[Conversion], after: Sequence[Conversion]
+    ) -> None:
+        fields = [
+            (coder.coding if coder else ffi.NULL, *map(ffi.from_buffer, arrays), arrays[0].size)
+            for coder, *arrays in (*before, *after)
+        ]
+        conversions = ffi.new(_CONVERSIONS, fields)
+        job[2].append((conversions, before, after))  # to keep them alive
+        lib.aq_add_conversions(job[0], conversions, len(before), len(after))
 
     def chain(self, jobs: Sequence[Any]) -> Any:
         for job, then in itertools.pairwise(jobs):

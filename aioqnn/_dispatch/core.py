@@ -1,7 +1,7 @@
 """What the C core and its Python twin both are: a queue, and lanes that serve it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -150,3 +150,19 @@ class Core(Protocol):
 
     def stop(self) -> None:
         """End the lanes. Only while everything is held."""
+
+
+#: The status of a job whose first conversion met a NaN. That of the next is one less, and so on.
+REFUSED = -3
+#: Whose `coding` to use, or None only to search for NaN; the real values; and the codes.
+Conversion = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any]]
+
+
+@runtime_checkable
+class Converter(Protocol):
+    """A core whose lanes also convert, as the C core's do."""
+
+    def add_conversions(
+        self, job: Any, before: Sequence[Conversion], after: Sequence[Conversion]
+    ) -> None:
+        """Quantize `before` a job is queued, and dequantize `after` it has run. Not for a chain."""

@@ -19,7 +19,7 @@ from . import extension, logs
 from .admission import Admission
 from .call import Call, Token, state_of
 from .call_modes import CallMode
-from .core import Core, Plan, Seat
+from .core import Conversion, Converter, Core, Plan, Seat
 
 #: Fires a seat's abort signal, for as long as `running()`. Blocks.
 Trigger = Callable[[int, Callable[[], bool]], None]
@@ -77,6 +77,8 @@ class Dispatcher:
             self._reader.close()
             self._writer.close()
             raise
+        #: Without one, no job may be given conversions.
+        self.converter = self.core if isinstance(self.core, Converter) else None
 
     async def listen(self) -> None:
         self._close_reader = await self.loop.watch(self._reader, self.deliver)
@@ -123,6 +125,8 @@ class Dispatcher:
         arrays: Sequence[np.ndarray[Any, Any]],
         memory: Sequence[CData | None] | None,
         rest: Sequence[Link] = (),
+        before: Sequence[Conversion] = (),
+        after: Sequence[Conversion] = (),
     ) -> None:
         """Queue a job for the call. When `call.job` is None again, `call.result` is its result.
 
@@ -133,6 +137,8 @@ class Dispatcher:
         job = self.core.prepare(
             plan, number, call.ticket, call.rank, call.deadline, profile, mode, arrays, memory
         )
+        if (before or after) and self.converter:
+            self.converter.add_conversions(job, before, after)
         if rest:
             its = number, call.ticket, call.rank, call.deadline, profile, mode
             job = self.core.chain([job, *(self.core.prepare(p, *its, a, m) for p, a, m in rest)])

@@ -160,12 +160,16 @@ def has_nan(array: Array) -> bool:
     return bool(array.size) and math.isnan(array.min())
 
 
+def nan_error(where: str) -> InputError:
+    return InputError(
+        f"{where} holds NaN, which a quantized tensor has no code for. "
+        "Replace it, for example with np.nan_to_num."
+    )
+
+
 def check_no_nan(array: Array, where: str) -> None:
     if has_nan(array):
-        raise InputError(
-            f"{where} holds NaN, which a quantized tensor has no code for. "
-            "Replace it, for example with np.nan_to_num."
-        )
+        raise nan_error(where)
 
 
 def _quantize(array: Array, info: TensorInfo, where: str) -> Array:

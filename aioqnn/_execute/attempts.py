@@ -6,16 +6,16 @@ from typing import NamedTuple
 from .._dispatch import logs
 from .._dispatch.call import Call
 from .._dispatch.call_modes import PLAIN, CallMode
-from .._dispatch.core import DROPPED, NO_SIGNAL, STALE, Plan, Result
+from .._dispatch.core import DROPPED, NO_SIGNAL, REFUSED, STALE, Plan, Result
 from .._dispatch.dispatcher import Link
-from .._qnn.abi import CData
+from .._qnn.abi import CData, address_of
 from .._qnn.status import ABORTED, INVALID_ARGUMENT, NOT_SUPPORTED, RESTARTED, TIMED_OUT, error_for
 from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
 from .._runtime.regrouping import NOT_QUEUED
 from .._runtime.shared_memory import region_of
 from ..errors import ExecutionError, QnnError
-from .arrays import Array
+from .arrays import Array, nan_error
 from .binding import Bound
 
 #: Stopping one call may abort all that the backend has queued. After this many aborts in a row
@@ -82,7 +82,9 @@ async def run(
                 if bound.shared:
                     regrouping.note(call, NOT_QUEUED)
                     memory = await _memory_handles(call, graph, plan, bound.arrays)
-                dispatcher.submit(call, plan, level, mode, bound.arrays, memory)
+                dispatcher.submit(
+                    call, plan, level, mode, bound.arrays, memory, (), bound.before, bound.after
+                )
             else:
                 plan = await bound.submit(engine, call, level, mode)
             regrouping.note(call, plan.epoch)
@@ -108,6 +110,8 @@ async def run(
             elif status in (ABORTED, TIMED_OUT, DROPPED) and aborts < _UNASKED_ABORTS:
                 earlier, stopped = stopped, dispatcher.ended_early()
                 aborts = aborts + 1 if stopped == earlier else 0
+            elif status <= REFUSED and isinstance(bound, Bound):
+                raise nan_error(bound.called[REFUSED - status])
             elif _may_be_refusal(status, mode):
                 refused += 1
             else:
@@ -141,8 +145,14 @@ async def _memory_handles(
 ) -> list[CData | None]:
     """For each array that is shared memory, its handle in the graph's context."""
     handles: list[CData | None] = []
-    with call.interruptible():
-        for array, tensor in zip(arrays, plan.described, strict=True):
-            region, address = region_of(array), array.ctypes.data
-            handles.append(region and await region.handle(graph.context, address, tensor))
+    for array, tensor in zip(arrays, plan.described, strict=True):
+        handle = None
+        if region := region_of(array):
+            place = graph.context, address_of(array), tensor
+            try:
+                handle = region.known_handle(*place)
+            except KeyError:
+                with call.interruptible():
+                    handle = await region.handle(*place)
+        handles.append(handle)
     return handles

@@ -22,7 +22,8 @@ from .arrays import (
     shape_error,
     to_storage,
 )
-from .kernels import Step, coder_for, narrower_for
+from .deferring import Deferral
+from .kernels import FLOAT32, Step, coder_for, narrower_for
 from .overlaps import crowded, overlapping
 from .short_way import Bound, Outlet, ShortWay, Slot
 
@@ -44,6 +45,8 @@ class Binder:
 
     With `batches` it takes multiples of a batch, and runs each part alone. That is wrong where the
     first axis is a sequence, say, so with None only a first axis of size 1 counts as a batch.
+
+    With `defers`, a `Bound` may have conversions that its job must be given.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Binder:
         *,
         narrow: bool,
         batches: bool | None,
+        defers: bool = False,
     ) -> None:
         self._label, self._narrow = label, narrow
         self.inputs = {port.info.name: port.info for port in inputs}
@@ -68,6 +72,18 @@ class Binder:
         self._scanned = {port.info.name for port in inputs if port.refuses_nan}
         self._encoders = {info.name: coder_for(info) for info in self._used}
         self._decoders = {info.name: coder_for(info) for info in self._converted}
+        self._deferral = Deferral(
+            {info.name: (info, self._encoders[info.name]) for info in self._used if defers},
+            {
+                name: (info, self._decoders.get(name))
+                for name, info in self.outputs.items()
+                if defers
+            },
+            self._scanned,
+            label,
+        )
+        self._defers = bool(self._deferral.inputs or self._deferral.outputs)
+        self._converted = [one for one in self._converted if one.name not in self._deferral.outputs]
         self._unpacking = sum(
             math.prod(info.shape) * (_IN_C if self._decoders[info.name] else 1)
             for info in self._converted
@@ -92,12 +108,14 @@ class Binder:
 
     def _step(self, info: TensorInfo, given: np.dtype[Any], raw: bool) -> tuple[Step | None, float]:
         """What an input of the right dtype needs, and the cost of that for each element."""
+        if info.name in self._deferral.inputs and not raw:
+            return None, 0
         storage, scanned = info.storage_dtype, info.name in self._scanned
         may_wrap = self._narrow and storage.kind in "iu" and storage.itemsize == 8
         if not may_wrap and (raw or not _is_converted(info)):
             return (_without_nan, _SCANNED) if scanned else (None, 0)
         if coder := self._encoders[info.name]:
-            return coder.quantize, _IN_C if given == np.float32 else 1
+            return coder.quantize, _IN_C if given == FLOAT32 else 1
         if narrower := narrower_for(given, storage):
             return narrower, _IN_C
 
@@ -114,7 +132,11 @@ class Binder:
     def borrow(self, inputs: Any, raw: bool, out: Any = None) -> Bound | None:
         """The short way, for a usual call that is quick to bind. Otherwise None."""
         way = self._short_ways[raw]
-        return way and way.bind(inputs, out)
+        bound = way and way.bind(inputs, out)
+        if self._defers and bound and not raw:
+            self._deferral.defer_inputs(bound)
+            self._deferral.defer_outputs(bound)
+        return bound
 
     def is_slow_to_bind(self, inputs: Any, out: Any = None) -> bool:
         values = inputs.values() if isinstance(inputs, Mapping) else (inputs,)
@@ -165,6 +187,8 @@ class Binder:
             arrays.append(target)
         bound = Bound(arrays, multiple, targets)
         bound.shared = any(map(region_of, arrays))
+        if self._defers and not raw:
+            self._deferral.defer_outputs(bound)
         return bound
 
     def _by_name(self, given: Any, known: Collection[str], what: str) -> Mapping[str, Any]:
@@ -214,7 +238,9 @@ class Binder:
         for index, name in self._places if bound.out else ():
             target = bound.out.get(name)
             if target is not None and target is not bound.arrays[index]:
-                decoded_there = not raw and self._decoders.get(name) and target.flags.carray
+                decoded_there = (
+                    not raw and self._decoders.get(name) and is_borrowable(target, FLOAT32)
+                )
                 work += 0 if decoded_there else target.size
         return work > _HEAVY
 
@@ -224,6 +250,8 @@ class Binder:
         results = {}
         for index, name in self._places:  # in half the time of dict(zip(..., strict=))
             results[name] = arrays[index]
+        if bound.after:
+            results.update(self._deferral.results(bound))
         if self._converted and not raw:
             for info in self._converted:
                 name, coder = info.name, self._decoders[info.name]

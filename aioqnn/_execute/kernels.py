@@ -45,7 +45,7 @@ class Coder:
         zero_points = core.ffi.new("int32_t[]", np.ravel(info.quantization.zero_point).tolist())
         self._parameters = scales, zero_points  # which the struct does not keep alive
         kind = storage.itemsize, storage.kind == "i", vectors and core.lib.aq_has_vectors()
-        self._coding = core.ffi.new("aq_coding *", [scales, zero_points, len(scales), run, *kind])
+        self.coding = core.ffi.new("aq_coding *", [scales, zero_points, len(scales), run, *kind])
 
     def quantize(self, values: Array) -> Array | None:
         """`values` are floats of any dtype and layout."""
@@ -54,7 +54,7 @@ class Coder:
                 values = np.array(values, FLOAT32, order="C")
         codes, count = np.empty(values.shape, self._info.storage_dtype), values.size
         quantize, pointer = self._quantize[count > _LONG], self._pointer
-        return codes if quantize(self._coding, pointer(values), pointer(codes), count) else None
+        return codes if quantize(self.coding, pointer(values), pointer(codes), count) else None
 
     def dequantize(self, codes: Array, target: Array | None) -> Array:
         """It gives `target`, if it could write there."""
@@ -63,7 +63,7 @@ class Coder:
         if target is None or target.shape != codes.shape or not is_borrowable(target, FLOAT32):
             target = np.empty(codes.shape, FLOAT32)
         count, pointer = codes.size, self._pointer
-        self._dequantize[count > _LONG](self._coding, pointer(codes), pointer(target), count)
+        self._dequantize[count > _LONG](self.coding, pointer(codes), pointer(target), count)
         return target.astype(self._info.dtype, copy=False)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import empty, ndarray
 
+from .._dispatch.core import Conversion
 from .._runtime.shared_memory import region_of
 from .arrays import Array
 from .kernels import Step
@@ -20,13 +21,17 @@ _NO_TARGETS: Mapping[str, Array] = {}
 class Bound:
     """One call's buffers."""
 
-    __slots__ = ("arrays", "multiple", "out", "shared")
+    __slots__ = ("after", "arrays", "before", "called", "multiple", "out", "shared")
 
     def __init__(self, arrays: list[Array], multiple: int, out: Mapping[str, Array]) -> None:
         self.arrays = arrays  # what the device reads and then what it writes, as in the plan
         self.multiple = multiple  # of the graph's batch size
         self.out = out
         self.shared = False  # whether any of them is shared memory
+        #: What the lanes are to convert, and what errors call the inputs among that.
+        self.before: Sequence[Conversion] = ()
+        self.after: Sequence[Conversion] = ()
+        self.called: Sequence[str]
 
 
 class Slot(NamedTuple):

@@ -26,6 +26,7 @@ class SingleRunner:
             interface.outputs,
             narrow=driver.library.narrows_int64,
             batches=driver.capabilities().batch_multiples and context.settings.batch_multiples,
+            defers=engine.dispatcher.converter is not None,
         )
         self.inputs, self.outputs = self._binder.inputs, self._binder.outputs
         self._profile = functools.partial(

@@ -57,15 +57,26 @@ class Region:
         if shared:
             _when_collected(self, _deregister, engine, held)
 
+    def _key(self, address: int, tensor: NativeTensor) -> Any:
+        return address - self._memory.block.address, tensor.shape, tensor.data_type
+
+    def known_handle(
+        self, context: NativeContext, address: int, tensor: NativeTensor
+    ) -> CData | None:
+        """The handle for a tensor at `address`, or None if it has to go as ordinary memory.
+
+        Raises `KeyError` if it has yet to be registered, which `handle` does.
+        """
+        if not self.shared or context.driver is not self._engine.driver:
+            return None
+        return context.memory[self._memory][self._key(address, tensor)]
+
     async def handle(
         self, context: NativeContext, address: int, tensor: NativeTensor
     ) -> CData | None:
-        """The handle for a tensor at `address`, or None if it has to go as ordinary memory."""
-        if not self.shared or context.driver is not self._engine.driver:
-            return None
-        key = address - self._memory.block.address, tensor.shape, tensor.data_type
         with suppress(KeyError):
-            return context.memory[self._memory][key]
+            return self.known_handle(context, address, tensor)
+        key = self._key(address, tensor)
 
         def register() -> CData | None:
             known = context.memory.setdefault(self._memory, {})

@@ -119,8 +119,9 @@ AVX2 static size_t dequantize_vectors(channel c, const char *codes, float *value
     __m256i zero_point = _mm256_set1_epi32(c.zero_point), flip = _mm256_set1_epi32(c.flip), wide;
     size_t i = 0;
     for (; i + 8 <= count; i += 8) {
-        if (c.bytes == 1) wide = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(codes + i)));
-        else wide = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(codes + 2 * i)));
+        const __m128i *from = (const __m128i *)(codes + i * c.bytes);
+        if (c.bytes == 1) wide = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+        else wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(from));
         wide = _mm256_sub_epi32(_mm256_xor_si256(wide, flip), zero_point);
         _mm256_storeu_ps(values + i, _mm256_mul_ps(_mm256_cvtepi32_ps(wide), scale));
     }
@@ -183,7 +184,14 @@ void aq_dequantize(const aq_coding *coding, const void *codes, void *values, siz
                        (const char *)codes + at * coding->bytes, (float *)values + at, run);
 }
 
-/* Compilers turn these two into vector loops by themselves. */
+/* Compilers turn these three into vector loops by themselves. */
+int aq_has_no_nan(const void *values, size_t count) {
+    uint32_t seen = 0; /* only a NaN's bits, without the sign, are more than infinity's */
+    for (size_t i = 0; i < count; i++)
+        seen |= 0x7F800000u - (((const uint32_t *)values)[i] << 1 >> 1);
+    return !(seen >> 31);
+}
+
 int aq_fits_32_bits(const void *wide, size_t count, int is_signed) {
     uint64_t shift = is_signed ? 0x80000000u : 0, seen = 0;
     for (size_t i = 0; i < count; i++) seen |= ((const uint64_t *)wide)[i] + shift;

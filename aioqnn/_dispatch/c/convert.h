@@ -12,9 +12,16 @@ typedef struct {
 
 int aq_has_vectors(void);
 
-/* These three give 0 if a value is refused: NaN, or an integer that needs more than 32 bits. */
+/* These four give 0 if a value is refused: NaN, or an integer that needs more than 32 bits. */
 int aq_quantize(const aq_coding *coding, const void *values, void *codes, size_t count);
+int aq_has_no_nan(const void *values, size_t count);
 int aq_fits_32_bits(const void *wide, size_t count, int is_signed);
 int aq_narrow(const void *wide, void *narrow, size_t count, int is_signed);
 
 void aq_dequantize(const aq_coding *coding, const void *codes, void *values, size_t count);
+
+/* Without a coding, the values are only searched for NaN. */
+typedef struct { const aq_coding *coding; void *values, *codes; size_t count; } aq_conversion;
+
+/* For a job that is no chain: `before` conversions of inputs, and then `after` of outputs. */
+void aq_add_conversions(void *job, const aq_conversion *conversions, int before, int after);

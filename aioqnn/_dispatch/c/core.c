@@ -18,10 +18,11 @@ aq_core *aq_create(const aq_functions *functions, const aq_handles *seats, int s
     core->socket = socket;
     core->lanes = lanes;
     core->limit = limit;
+    core->threads = limit + AQ_CONVERTERS;
     core->patience = patience;
     core->seat_count = seat_count;
     core->seats = calloc((size_t)seat_count, sizeof *core->seats);
-    core->workers = calloc((size_t)limit + 1, sizeof *core->workers);
+    core->workers = calloc((size_t)core->threads + 1, sizeof *core->workers);
     if (!core->seats || !core->workers) {
         aq_destroy(core);
         return NULL;
@@ -29,11 +30,12 @@ aq_core *aq_create(const aq_functions *functions, const aq_handles *seats, int s
     for (int i = 0; i < seat_count; i++) core->seats[i].handles = seats[i];
     aq_mutex_init(&core->lock);
     aq_cond_init(&core->quiet);
-    for (int i = 0; i <= limit; i++) {
+    for (int i = 0; i <= core->threads; i++) {
         aq_worker *worker = &core->workers[i];
         worker->core = core;
         aq_cond_init(&worker->work);
-        worker->started = aq_thread_start(&worker->thread, i < limit ? aq_lane : aq_courier, worker);
+        aq_thread_main run = i < core->threads ? aq_lane : aq_courier;
+        worker->started = aq_thread_start(&worker->thread, run, worker);
         if (!worker->started) {
             aq_stop(core);
             aq_destroy(core);
@@ -47,7 +49,7 @@ void aq_stop(aq_core *core) {
     aq_lock(&core->lock);
     core->stopping = 1;
     aq_unlock(&core->lock);
-    for (aq_worker *worker = core->workers; worker <= core->workers + core->limit; worker++) {
+    for (aq_worker *worker = core->workers; worker <= core->workers + core->threads; worker++) {
         if (!worker->started) continue;
         aq_notify(&worker->work);
         aq_thread_join(worker->thread);
@@ -102,7 +104,8 @@ void aq_submit(aq_core *core, void *memory_for_job) {
     aq_lock(&core->lock);
     job->core = core;
     if (job->state == AQ_NEW && job->plan->epoch == core->epoch) {
-        aq_enqueue(core, job);
+        if (job->before) aq_queue_conversion(core, job);
+        else aq_enqueue(core, job);
     } else if (job->state == AQ_NEW) {
         aq_complete(core, job, AQ_STALE);
         wake_loop(core);
@@ -122,7 +125,8 @@ int aq_cancel(aq_core *core, void *memory_for_job) {
     aq_job *job = memory_for_job;
     aq_lock(&core->lock);
     if (job->state == AQ_QUEUED) aq_dequeue(core, job);
-    if (job->state == AQ_QUEUED || job->state == AQ_NEW) {
+    if (job->state == AQ_TO_CONVERT) aq_remove(&core->to_convert[job->rank], job);
+    if (job->state == AQ_QUEUED || job->state == AQ_TO_CONVERT || job->state == AQ_NEW) {
         aq_complete(core, job, AQ_DROPPED);
         wake_loop(core);
     }

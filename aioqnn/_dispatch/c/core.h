@@ -5,8 +5,9 @@
 #include "platform.h"
 
 #include "api.h"
+#include "convert.h"
 
-enum { AQ_RANKS = 4, AQ_DROPPED = -1, AQ_STALE = -2 };
+enum { AQ_RANKS = 4, AQ_CONVERTERS = 2, AQ_DROPPED = -1, AQ_STALE = -2, AQ_REFUSED = -3 };
 enum { AQ_NO_SIGNAL, AQ_ABORT, AQ_TIMEOUT };
 
 /* A Qnn_Tensor_t, of which the core fills in only where the data is. */
@@ -19,6 +20,8 @@ typedef struct {
 
 typedef enum {
     AQ_NEW,
+    AQ_TO_CONVERT, /* these two come before it is queued, and again before it is done */
+    AQ_CONVERTING,
     AQ_QUEUED,
     AQ_CALLING,  /* a lane is inside execute or executeAsync */
     AQ_AWAITING, /* executeAsync has returned and its callback has not come */
@@ -40,6 +43,8 @@ typedef struct aq_job {
     struct aq_job *then; /* the link after this one */
     aq_result passed;    /* of this link, once the chain has gone on from it */
     int counted;         /* among the core's chains */
+    const aq_conversion *conversions;
+    int before, after;
     aq_tensor tensors[];
 } aq_job;
 
@@ -71,14 +76,15 @@ typedef struct {
 struct aq_core {
     aq_functions functions;
     uint64_t socket;
-    int lanes, limit, patience, seat_count;
+    int lanes, limit, threads, patience, seat_count;
     aq_seat *seats;
-    aq_worker *workers; /* `limit` lanes, then the courier */
+    aq_worker *workers; /* `threads` lanes, then the courier */
 
     aq_mutex lock;
     aq_cond quiet; /* a job has ended or a seat was unpinned, while someone holds */
     aq_gate *gates;
-    aq_list returned, done;
+    aq_list returned, done, to_convert[AQ_RANKS];
+    int converting, overtaken; /* jobs; and how many in a row have passed a lower one */
     int queued, running, pins, holds, holders, stopping;
     int chains[AQ_RANKS]; /* that have begun: no job of a lower rank starts */
     uint32_t epoch;
@@ -99,6 +105,12 @@ void aq_uncount(aq_core *core, aq_job *job);
 void aq_complete(aq_core *core, aq_job *job, int64_t status);
 void aq_finish(aq_core *core, aq_job *job);
 void aq_end_epoch(aq_core *core, uint32_t epoch);
+
+/* converting.c; with the lock held, but aq_convert is entered without it and left with it */
+void aq_queue_conversion(aq_core *core, aq_job *job);
+aq_job *aq_choose_conversion(aq_core *core);
+aq_job *aq_start_conversion(aq_core *core);
+void aq_convert(aq_core *core, aq_job *job);
 
 /* lanes.c */
 AQ_THREAD(aq_lane, worker);

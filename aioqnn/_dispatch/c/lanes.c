@@ -26,8 +26,8 @@ static int64_t code_of(uint64_t status) {
 /* An idle lane that the caller is to notify, if there is work for one. The first is preferred
  * so that a lone caller keeps meeting the same warm thread. */
 aq_worker *aq_claim_lane(aq_core *core) {
-    if (!core->returned.head && !aq_choose(core)) return NULL;
-    for (aq_worker *lane = core->workers; lane < core->workers + core->limit; lane++) {
+    if (!core->returned.head && !aq_choose(core) && !aq_choose_conversion(core)) return NULL;
+    for (aq_worker *lane = core->workers; lane < core->workers + core->threads; lane++) {
         if (lane->idle) {
             lane->idle = 0;
             return lane;
@@ -46,7 +46,7 @@ static int leave_to_courier(aq_core *core, const aq_job *next) {
     if (!core->done.head || core->woken || !core->brief || core->queued < BACKLOG) return 0;
     if (core->done.tail->rank > next->rank) return 0;
     if (next->picked - core->done.head->picked > 2 * ROUND) return 0; /* coarse timers: Windows */
-    aq_worker *courier = core->workers + core->limit;
+    aq_worker *courier = core->workers + core->threads;
     if (courier->idle) aq_notify(&courier->work);
     courier->idle = 0;
     return core->put_off = 1;
@@ -152,6 +152,7 @@ AQ_THREAD(aq_lane, worker) {
         if (returned) aq_remove(&core->returned, job);
         else job = aq_start(core);
         int wake = !(job && leave_to_courier(core, job)) && aq_claim_wake(core);
+        int converts = !job && (job = aq_start_conversion(core)) != NULL;
         self->idle = !job;
         if (!job && !wake && aq_now() >= up_until) {
             aq_wait(&self->work, &core->lock, 0);
@@ -161,7 +162,10 @@ AQ_THREAD(aq_lane, worker) {
         aq_unlock(&core->lock);
         if (other) aq_notify(&other->work);
         if (wake) aq_send(core->socket);
-        if (job) {
+        if (converts) {
+            aq_convert(core, job);
+            up_until = 0;
+        } else if (job) {
             serve(core, job, returned);
             up_until = core->brief ? aq_now() + STAY_UP : 0;
         } else {

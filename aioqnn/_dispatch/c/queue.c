@@ -163,6 +163,7 @@ void aq_finish(aq_core *core, aq_job *job) {
     }
 
     if (job->link->then && !job->result.status) go_on(core, job);
+    else if (job->after && !job->result.status && !job->cancelled) aq_queue_conversion(core, job);
     else aq_complete(core, job, job->result.status);
     if (job->result.status == RESTARTED || job->result.status == FATAL)
         aq_end_epoch(core, job->plan->epoch);

@@ -18,6 +18,7 @@ static const Tensor *passed(const Binding *binding, uint32_t i) {
 /* Of the start of each input, which is what an allocator overwrites in a freed block. */
 static uint64_t digest(const Binding *binding) {
     uint64_t sum = 0;
+    if (settings.hollow) return sum; /* it would be most of a call's time */
     for (const Tensor *tensor = binding->raw; tensor < binding->raw + binding->input_count;
          tensor++)
         for (uint32_t i = 0; i < tensor->size && i < 256; i++)

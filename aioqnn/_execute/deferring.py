@@ -1,0 +1,68 @@
+"""Leaving a call's large conversions to the C core's lanes.
+
+They are then off the loop at no cost, where a worker would take two more trips through it.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from .._dispatch.core import Conversion
+from ..tensor import TensorInfo
+from .arrays import Array, is_borrowable
+from .kernels import FLOAT32, Coder
+from .short_way import Bound
+
+#: A tensor of fewer elements is converted in about the time that it takes to hand it over.
+_LARGE = 30_000
+
+
+def _is_worth_it(info: TensorInfo) -> bool:
+    return info.dtype == FLOAT32 and math.prod(info.shape) >= _LARGE
+
+
+class Deferral:
+    """`inputs` and `outputs` have each tensor's coder, in the plan's order."""
+
+    def __init__(
+        self,
+        inputs: Mapping[str, tuple[TensorInfo, Coder | None]],
+        outputs: Mapping[str, tuple[TensorInfo, Coder | None]],
+        scanned: Collection[str],
+        label: str,
+    ) -> None:
+        self.inputs = {
+            name: (place, info.storage_dtype, coder)
+            for place, (name, (info, coder)) in enumerate(inputs.items())
+            if _is_worth_it(info) and (coder or (name in scanned and info.storage_dtype == FLOAT32))
+        }
+        self._called = [f'input "{name}" of {label}' for name in self.inputs]
+        self.outputs = {
+            name: (place, coder)
+            for place, (name, (info, coder)) in enumerate(outputs.items(), len(inputs))
+            if _is_worth_it(info) and coder
+        }
+
+    def defer_inputs(self, bound: Bound) -> None:
+        """`bound` has these inputs as they were given."""
+        conversions: list[Conversion] = []
+        for place, storage, coder in self.inputs.values():
+            values = bound.arrays[place]
+            if coder is not None:
+                bound.arrays[place] = np.empty(values.shape, storage)
+            conversions.append((coder, values, bound.arrays[place]))
+        bound.before, bound.called = conversions, self._called
+
+    def defer_outputs(self, bound: Bound) -> None:
+        conversions: list[Conversion] = []
+        for name, (place, coder) in self.outputs.items():
+            codes, values = bound.arrays[place], bound.out.get(name)
+            if values is None or not is_borrowable(values, FLOAT32):
+                values = np.empty(codes.shape, FLOAT32)
+            conversions.append((coder, values, codes))
+        bound.after = conversions
+
+    def results(self, bound: Bound) -> dict[str, Array]:
+        """The outputs that the lanes have converted."""
+        return {name: one[1] for name, one in zip(self.outputs, bound.after, strict=False)}
