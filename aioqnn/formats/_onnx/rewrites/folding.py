@@ -22,7 +22,7 @@ def _divide(a: Array, b: Array) -> Any:
 
 
 def _gather_elements(x: Array, indices: Array, axis: int = 0) -> Any:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Any] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return x[tuple(places)]
 

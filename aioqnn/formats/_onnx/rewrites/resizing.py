@@ -97,8 +97,8 @@ def _resized(edit: Edit, rows: Array, size: int, scale: float | None) -> Array:
     if size == rows.shape[1] or size < 1:  # it would copy them, which it may not do to the whole
         raise CannotRewriteError
     given = edit.attributes | {"axes": None, "keep_aspect_ratio_policy": None}
-    constants = {"none": np.zeros(0, np.float32)}
-    constants["by"] = np.float32([1, scale]) if scale else integers([len(rows), size])
+    constants: dict[str, Array] = {"none": np.zeros(0, np.float32)}
+    constants["by"] = np.array([1, scale], np.float32) if scale else integers([len(rows), size])
     inputs = ["x", "none", "by"] if scale else ["x", "none", "none", "by"]
     graph = helper.make_graph(
         [helper.make_node("Resize", inputs, ["y"], **given)],
