@@ -8,7 +8,6 @@ functions that every SDK has, and from there on a word that is right for any of 
 """
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ModelError, UnsupportedError
@@ -16,7 +15,7 @@ from . import discovery
 from .abi import CData, ffi, text
 from .config import Config, packed
 from .library import Library
-from .paths import in_ascii, narrow
+from .paths import narrow
 from .status import NOT_SUPPORTED, code_of
 from .system import System
 
@@ -60,18 +59,15 @@ class Composer:
             raise UnsupportedError(
                 f"{system.path} is too old to read DLC files. Use a newer QAIRT SDK."
             )
+        arguments = ffi.NULL, narrow(path, "the DLC file")
+        doing = f"read {label} as a DLC file"
+        dlc = system.create("systemDlcCreateFromFile", *arguments, doing=doing, error=ModelError)
         # The arguments after the table are two places for results, which the hooks make needless.
         spare = ffi.new("void **")
         table = self._table(self._library.provider, _OLDEST_DLC_TABLE_END, spare)
-        doing = f"read {label} as a DLC file"
-        with in_ascii(Path(path).parent) as folder:
-            file = narrow(folder / Path(path).name, label)
-            dlc = system.create(
-                "systemDlcCreateFromFile", ffi.NULL, file, doing=doing, error=ModelError
-            )
-            status = ffi.cast("_ComposeDlcFn", compose)(
-                dlc, ffi.NULL, 0, self._backend, self._context, table[0], 1, spare, spare
-            )
+        status = ffi.cast("_ComposeDlcFn", compose)(
+            dlc, ffi.NULL, 0, self._backend, self._context, table[0], 1, spare, spare
+        )
         return self._result(status, label)
 
     def model_library(self, path: str, label: str) -> list[Composed]:

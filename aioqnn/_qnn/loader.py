@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..errors import BackendNotFoundError
 from .abi import LINKED, CData, ffi, text
+from .paths import spellable
 
 _LOAD_WITH_ALTERED_SEARCH_PATH = 8  # look for what a DLL needs in its own folder
 _QUALCOMMS = {f"libQnn{name}.so" for name in ("Htp", "Cpu", "Gpu", "Dsp", "Hta", "Ir", "System")}
@@ -22,7 +23,7 @@ def load(path: str) -> CData:
             "provider was loaded, and took that library's libffi. Import aioqnn first."
         )
     if sys.platform == "win32":
-        flags = _LOAD_WITH_ALTERED_SEARCH_PATH
+        path, flags = spellable(path) or path, _LOAD_WITH_ALTERED_SEARCH_PATH
         if not (handle := ffi.dlopen("kernel32").LoadLibraryExW(path, ffi.NULL, flags)):
             raise OSError(ffi.getwinerror()[1])
     else:

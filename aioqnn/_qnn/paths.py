@@ -10,20 +10,31 @@ from .. import _windows
 from ..errors import UnsupportedError
 
 
-def narrow(path: str | os.PathLike[str], what: str) -> bytes:
-    """The bytes that lead QNN to `path`. `what` names it, if there are none."""
-    if sys.platform != "win32":
-        return os.fsencode(path)
+def spellable(path: str | os.PathLike[str]) -> str | None:
+    """`path`, by 8.3 names if Windows' code page lacks its letters. None if it has no such names.
+
+    A library is loaded by this, since it looks for the others beside the path that it came by.
+    """
     given = os.fspath(path)
+    if sys.platform != "win32":
+        return given
     folder, name = os.path.split(given)
     # A library should keep its own name if it can, since others look for it by that.
     spellings = given, os.path.join(_windows.short_path(folder), name), _windows.short_path(given)
     for spelling in spellings:
         with suppress(UnicodeError):
-            return spelling.encode("mbcs")
+            spelling.encode("mbcs")
+            return spelling
+    return None
+
+
+def narrow(path: str | os.PathLike[str], what: str) -> bytes:
+    """The bytes that lead QNN to `path`. `what` names it, if there are none."""
+    if (spelling := spellable(path)) is not None:
+        return spelling.encode("mbcs") if sys.platform == "win32" else os.fsencode(spelling)
     raise UnsupportedError(
-        f"Qualcomm's libraries cannot open {what}, because {given} has letters that Windows' code "
-        "page lacks. Move it to a path of ASCII letters, such as one in C:\\qnn."
+        f"Qualcomm's libraries cannot open {what}, because {os.fspath(path)} has letters that "
+        "Windows' code page lacks. Move it to a path of ASCII letters, such as one in C:\\qnn."
     )
 
 
@@ -36,5 +47,5 @@ def in_ascii(folder: Path) -> Iterator[Path]:
     if sys.platform != "win32" or str(folder).isascii():
         yield folder
     else:
-        with chdir(folder):
+        with chdir(spellable(folder) or folder):  # some make the path whole again
             yield Path()

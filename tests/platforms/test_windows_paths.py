@@ -56,11 +56,10 @@ def test_a_user_who_has_everything_in_their_own_folder(home):
     model = models.matmul(home / "modèle.onnx", 32, save_as_external_data=True, location="é.data")
     np.save(home / "x.npy", x := model.sample()["x"])
     search = os.pathsep.join([str(home / "site"), str(needs.ROOT)])
-    command = "run", model.path, home / "x.npy", "--output", home / "out"
+    command = "run", model.path, home / "x.npy", "--output", home / "y.npy"
     done = python("-m", "aioqnn", *command, PYTHONPATH=search)
     assert done.returncode == 0, done.stderr
-    [result] = (home / "out").rglob("*.npy")
-    np.testing.assert_allclose(np.load(result), x @ model.weights["w"], atol=0.05)
+    np.testing.assert_allclose(np.load(home / "y.npy"), x @ model.weights["w"], atol=0.05)
     assert [path.suffix for path in (home / "cache").iterdir()] == [".qnn"]
     assert list((home / "Temp").glob("aioqnn-*")) == []
     shutil.rmtree(home / "site")  # it is large

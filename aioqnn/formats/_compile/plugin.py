@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._qnn import discovery
-from ...errors import BackendNotFoundError
+from ..._qnn.paths import narrow, spellable
+from ...errors import BackendNotFoundError, UnsupportedError
 
 PROVIDER = "QNNExecutionProvider"
 
@@ -22,6 +23,8 @@ class Plugin(NamedTuple):
 def load_provider(label: str) -> Plugin:
     try:
         return _registered(provider_folder())
+    except UnsupportedError:
+        raise
     except Exception as error:
         raise BackendNotFoundError(
             f"{label} has to be compiled, and ONNX Runtime's QNN provider, which does that, cannot "
@@ -59,5 +62,6 @@ def _registered(folder: Path) -> Plugin:
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(0)  # QNN's own errors come at this level
     provider = folder / name.format("onnxruntime_providers_qnn")
-    onnxruntime.register_execution_provider_library(PROVIDER, str(provider))
+    narrow(provider, "the onnxruntime-qnn package")  # refuses a path that has no spelling
+    onnxruntime.register_execution_provider_library(PROVIDER, spellable(provider))
     return Plugin(onnxruntime, folder / name.format("QnnIr"))

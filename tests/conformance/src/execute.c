@@ -36,6 +36,21 @@ static Job *open_job(Call *call, Binding binding, Handle profile, Handle signal,
     return job;
 }
 
+/* REAL_IS_SERIAL is for a library, such as the CPU's, that cannot run one graph twice at once. */
+static Status compute(Handle graph, const Binding *binding, Handle profile) {
+    Tensor *inputs = binding->raw, *outputs = inputs + binding->input_count;
+#ifdef REAL_IS_SERIAL
+    static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&turn);
+#endif
+    Status status = REAL(graphExecute)(graph, inputs, binding->input_count, outputs,
+                                       binding->output_count, profile, NULL);
+#ifdef REAL_IS_SERIAL
+    pthread_mutex_unlock(&turn);
+#endif
+    return status;
+}
+
 static void run(Job *job) {
     Call *call = &job->call;
     Binding *binding = &job->binding;
@@ -44,10 +59,7 @@ static void run(Job *job) {
     pass(call, "execute");
     if (check_tensors(call, binding) && call->status) spoil_outputs(binding);
     if (call->status || settings.hollow) return;
-    Tensor *inputs = binding->raw, *outputs = inputs + binding->input_count;
-    call->status =
-        UNLOCKED(REAL(graphExecute)(call->object->real, inputs, binding->input_count, outputs,
-                                    binding->output_count, real_of(call->profile), NULL));
+    call->status = UNLOCKED(compute(call->object->real, binding, real_of(call->profile)));
 }
 
 /* After this the caller may free or reuse all that it passed. */
