@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from .._atomic import PARTIAL, remove
 from ..errors import InputError, ModelError
 from ._compile.entry import describe
+from ._model import digests
 from ._model.source import Source, absolute
 
 DEFAULT_LIMIT = 10 * 10**9
@@ -53,6 +54,11 @@ def path_of(key: str) -> Path:
     return folder() / f"{key}{_SUFFIX}"
 
 
+def sha256_of(source: Source) -> str:
+    """For a key. It is quicker for a large file that has been seen before."""
+    return digests.sha256_of(source, folder())
+
+
 def parse_size(text: str, what: str = "the size") -> int:
     """Bytes, from text such as ``500MB``, ``1.5 GiB`` or ``2G``."""
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?\s*", text.lower())
@@ -81,6 +87,8 @@ def trim(size: int, *, keep: Path | None = None) -> list[Entry]:
             path.suffix == ".lock" and not size
         ):
             _remove(path)
+    if not size:
+        _remove(folder() / digests.NAME)
     held = _entries()
     excess, removed = sum(entry.size for entry in held) - size, []
     for entry in reversed(held):

@@ -88,7 +88,9 @@ def compiled(
     sizes = checked_dims(source.label, recipe.inputs, dims)
     check_sizes(source.label, recipe.tensors, sizes)
     with stages.timing("hash"):
-        path = cache.path_of(_key(recipe, digest or source.sha256(), target, sizes, options))
+        path = cache.path_of(
+            _key(recipe, digest or cache.sha256_of(source), target, sizes, options)
+        )
 
     job = Job(source, source.label, sizes, target, options)
     request = Request.of(job, recipe.inputs) if recipe.format == "ONNX" else None
@@ -149,12 +151,12 @@ def _key(
     recipe: Recipe, digest: str, target: Target, dims: Mapping[str, int], options: ModelOptions
 ) -> str:
     def content(path: str | os.PathLike[str]) -> str:
-        return Source.of(path).sha256() if os.path.isfile(path) else os.fspath(path)
+        return cache.sha256_of(Source.of(path)) if os.path.isfile(path) else os.fspath(path)
 
     parts = [
         entry.VERSION,
         digest,
-        {name: file.sha256() for name, file in recipe.weights.items()},
+        {name: cache.sha256_of(file) for name, file in recipe.weights.items()},
         (target.backend_id, target.build_id or content(target.library), target.soc),
         target.settings.compile_key(),
         [(content(one.path), one.interface_provider, one.target) for one in target.op_packages],

@@ -46,7 +46,7 @@ def in_folder(folder: Path) -> Source:
 
 def in_zip(source: Source, digest: str | None, stages: Stages) -> Source:
     with stages.timing("hash"):
-        key = f"zip {VERSION} {digest or source.sha256()}"
+        key = f"zip {VERSION} {digest or cache.sha256_of(source)}"
     path = cache.path_of(hashlib.sha256(key.encode()).hexdigest())
     if not (found := store.find(path, stages)):
         with store.locked(path):

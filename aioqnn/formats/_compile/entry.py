@@ -18,6 +18,7 @@ import numpy as np
 from ..._atomic import replacing
 from ...errors import ModelError
 from ...tensor import Quantization, TensorInfo
+from .._model.digests import sha256_of
 from .._model.interface import GraphInterface, Port
 from .._model.source import Source
 
@@ -98,7 +99,7 @@ def read(path: Path, checksum: str | None = None) -> Contents:
     """The entry, once its checksum has held. Given what `write` gave, it need only match."""
     entry = Source.of_file(path).held(ours=True)
     body, description, noted = describe(entry)
-    if (checksum or entry.part(0, entry.size - _FOOTER.size).sha256()) != noted:
+    if (checksum or sha256_of(entry.part(0, entry.size - _FOOTER.size), path.parent)) != noted:
         raise _damaged(entry)
     notes = description.get("notes", {})
     if parts := description.get("parts"):

@@ -157,7 +157,7 @@ def _key(plan: _Plan, seen: Seen) -> str:
     def digests(arrays: Mapping[str, Array]) -> dict[str, object]:
         return {k: (v.shape, hashlib.sha256(v.tobytes()).hexdigest()) for k, v in arrays.items()}
 
-    files = [file.sha256() for file in (plan.recipe.source, *plan.recipe.weights.values())]
+    files = [cache.sha256_of(file) for file in (plan.recipe.source, *plan.recipe.weights.values())]
     arrays = [digests(one) for one in (plan.sizes.fills, *plan.given)]
     parts = ["padding", VERSION, files, plan.largest, plan.sizes.lists, [*seen.items()], arrays]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
