@@ -26,10 +26,14 @@ class _Waiter:
             self.on_cancel()
         return trio.lowlevel.Abort.SUCCEEDED
 
+    @trio.lowlevel.enable_ki_protection
     def __await__(self) -> Generator[Any, None, None]:
-        self._task = task = trio.lowlevel.current_task()
-        task.custom_sleep_data = self
-        return trio.lowlevel.wait_task_rescheduled(self._abort).__await__()
+        try:
+            self._task = task = trio.lowlevel.current_task()
+            task.custom_sleep_data = self
+            yield from trio.lowlevel.wait_task_rescheduled(self._abort).__await__()
+        finally:
+            self._task = None  # an exception may have kept it awake, and it must not be woken twice
 
 
 class TrioLoop:
