@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import anyio
 
 from ._dispatch.call import state_of
-from ._dispatch.tokens import TokenState
 from ._qnn.socs import soc_number
 from ._runtime.choices import Priority, ProfileLevel, level_of
 from ._tasks.loops import current_loop
@@ -36,9 +35,9 @@ _shared: dict[Hashable, _Shared] = {}
 
 
 @contextmanager
-def _limited(token: TokenState) -> Iterator[None]:
-    """End the block's awaits with the token: there is no queue yet to do that."""
-    loop = current_loop()
+def limited(limit: CancelToken, what: str) -> Iterator[None]:
+    """End the block's awaits with the token, where no call in a queue does that."""
+    loop, token = current_loop(), state_of(limit)
 
     def cancel() -> None:
         loop.call_soon_threadsafe(scope.cancel)
@@ -50,8 +49,8 @@ def _limited(token: TokenState) -> Iterator[None]:
         finally:
             token.unsubscribe(cancel)
     if scope.cancelled_caught:
-        raise token.error("opening the Backend") or TimedOutError(
-            "opening the Backend did not finish within its timeout. Allow more time."
+        raise token.error(what) or TimedOutError(
+            f"{what} did not finish within its timeout. Allow more time."
         )
 
 
@@ -71,7 +70,7 @@ async def borrow(
     shared = _shared.setdefault(key, fresh)
     shared.users += 1
     try:
-        with _limited(state_of(limit)):
+        with limited(limit, "opening the Backend"):
             async with shared.opening:
                 if not shared.is_open:
                     await shared.backend.__aenter__()

@@ -227,6 +227,12 @@ def inputs_as_given(graph: Graph) -> Mapping[str, TensorInfo]:
     return inputs
 
 
+async def let_go(graph: Graph) -> None:
+    """Return once the device has ended the calls to it that were given up."""
+    for context in graph._model.contexts:
+        await graph._engine.run(lambda: None, context=context)
+
+
 def load_profile(graph: Graph) -> Profile | None:
     """The `Context.profile` of the context that it came from."""
     return graph._model.profile

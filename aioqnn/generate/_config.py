@@ -9,7 +9,14 @@ from ..errors import ModelError
 T = TypeVar("T")
 
 _REQUIRED: Any = object()
-_WORDS = {int: "a whole number", float: "a number", str: "text", list: "a list", dict: "an object"}
+_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
 
 
 class Config:

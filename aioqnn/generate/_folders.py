@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import ModelError, UnsupportedError
 from ._bundle import Bundle
 from ._config import Config
+from ._export import Export
 
 _LARGEST_CONFIG = 1 << 20  # so as not to read tokenizers
 
@@ -15,7 +16,7 @@ _KINDS = (
 )
 
 
-def recognise(folder: Path) -> Bundle:
+def recognise(folder: Path) -> Bundle | Export:
     if not folder.is_dir():
         what = "is a file" if folder.exists() else "does not exist"
         unpack = " Unpack it first." if folder.suffix.lower() == ".zip" and folder.exists() else ""
@@ -27,6 +28,16 @@ def recognise(folder: Path) -> Bundle:
             f"{folder} is a model for ONNX Runtime GenAI, whose stages aioqnn does not drive. Run "
             f"it with onnxruntime-genai. Or, for aioqnn: {_KINDS[0].lower()}{_KINDS[1:]}"
         )
+    # The hub's repositories keep their ONNX files one folder down.
+    for place in (folder, folder / "onnx"):
+        models = sorted(place.glob("*.onnx"))
+        if chosen := [path for path in models if path.name == "model.onnx"] or models:
+            if len(chosen) > 1:
+                raise ModelError(
+                    f"{place} holds several ONNX files: {', '.join(path.name for path in chosen)}. "
+                    f"Name the one to run model.onnx. {_KINDS}"
+                )
+            return Export(chosen[0], folder)
     raise ModelError(f"{folder} holds no language model that aioqnn knows. {_KINDS}")
 
 

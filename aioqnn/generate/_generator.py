@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..formats import Fallback, ModelOptions
 from ..signal import CancelToken
 from ._decoder import Decoder
+from ._export import Export, load_export
 from ._folders import recognise
 from ._genie import load_bundle
 from ._request import Request
@@ -92,4 +93,8 @@ async def open_generator(
         opened = await stack.enter_async_context(borrow(backend, soc, limit))
         label = path.name if name is None else str(name)
         request = Request(opened, label, length, priority, model_options, options, limit)
-        yield Generator(opened, await load_bundle(found, request, stack), profile)
+        if isinstance(found, Export):
+            decoder = await load_export(found, request, stack)
+        else:
+            decoder = await load_bundle(found, request, stack)
+        yield Generator(opened, decoder, profile)

@@ -9,10 +9,12 @@ import numpy as np
 
 from .._execute.arrays import Array, from_storage
 from .._runtime.choices import ProfileLevel
+from .._shortcut import limited
 from .._tasks.workers import compute_to_end, offload
 from .._telemetry.generation import GenerationRecord
 from ..backend import Backend, engine_of
 from ..errors import ClosedError, ExecutionError, InputError
+from ..graph import Graph, let_go
 from ..signal import CancelToken
 from ._cache import Cache, size_of
 from ._decoder import LOGITS, Decoder
@@ -29,6 +31,7 @@ class Session:
         self._tokens: list[int] = []  # the last may not be in the cache yet
         self._cache: Cache | None = None
         self._in_use = self._running = False
+        self._reader: Graph | None = None  # whose call, given up, may still be reading the cache
 
     @property
     def tokens(self) -> list[int]:
@@ -216,6 +219,9 @@ class Session:
         self, cache: Cache, limit: CancelToken | None, record: GenerationRecord | None
     ) -> Array | None:
         """One call. The device only reads the cache, so a call that is given up does no harm."""
+        if self._reader is not None:
+            with limited(limit or CancelToken(), f"the call to {self._decoder.name}"):
+                await let_go(self._reader)
         decoder, position = self._decoder, cache.length
         step = decoder.step_for(position, waiting := len(self._tokens) - position)
         ids, is_last = self._tokens[position : position + step.width], waiting <= step.width
@@ -226,7 +232,9 @@ class Session:
         graph = step.graph if is_last else step.headless or step.graph
         inputs = {**step.inputs(ids, position), **past}
         call = graph.execute(inputs, raw=True, cancel=limit, profile=self._profile)
+        self._reader = graph
         outputs = await (record.step(call) if record else call)
+        self._reader = None
         cache.extend(outputs, len(ids))
         if not is_last:
             return None

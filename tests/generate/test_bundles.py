@@ -45,7 +45,7 @@ async def test_tokens_equal_those_of_genie(bundle, tmp_path):
 async def test_logits_follow_numpy_through_chunks_steps_rewinds_and_both_lengths(model):
     assert (model.context_length, model.vocab_size, model.stop_tokens) == (32, 48, {47})
     random, session, ids = np.random.default_rng(0), model.session(), []
-    for count in (9, 1, 1, 3, 4, -7, 1, 2, -13, 30, -1, 1, -20, 1, 19):
+    for count in (9, 1, 1, 3, 4, -7, 1, 2, -13, 30, -1, 1, -20, 1, 20):
         if count < 0:
             session.rewind(-count)
             del ids[count:]

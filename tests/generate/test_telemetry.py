@@ -37,7 +37,7 @@ async def test_one_span_holds_the_steps_and_their_parts_and_ops(bundle):
     assert [span.name for span in steps] == ["qnn.execute tiny"] * 4
     first = told["gen_ai.response.time_to_first_chunk"]
     assert steps[1].end_time - 1e6 < root.start_time + first * 1e9 < steps[2].start_time + 1e6
-    assert any("qnn.op.type" in span.attributes for span in spans)
+    assert any("qnn.op.name" in span.attributes for span in spans)
     assert metrics["gen_ai.server.time_to_first_token"][0].sum == first
     assert metrics["gen_ai.server.time_per_output_token"][0].count == 1
 

@@ -34,7 +34,7 @@ class _Descriptor:
 
 
 class Member(NamedTuple):
-    """Says of a `Source` that it was a file in a ZIP archive."""
+    """Says of a `Source` that it is one of a set of files that are in no folder, as in a ZIP."""
 
     name: str
     label: str
@@ -54,6 +54,8 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, given: object) -> "Source":
+        if isinstance(given, Source):
+            return given
         if isinstance(given, str | os.PathLike):
             return cls.of_file(Path(os.path.expanduser(os.fsdecode(given))))
         try:

@@ -1,0 +1,83 @@
+"""Loads a language model's ONNX export as a `Decoder`."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from .._execute.arrays import Array
+from .._shortcut import limited
+from ..errors import InputError
+from ..formats._compile.decoders import prepare_step
+from ..formats._model.decoder import step_inputs
+from ..graph import Graph
+from ._config import Config
+from ._decoder import LOGITS, Decoder, Slot, Step
+from ._request import Request
+
+#: Every token costs time for the whole context, however little of it is in use.
+_USUAL_LENGTH = 2048
+_PROMPT_WIDTH = 32
+
+
+class Export:
+    """What the files beside the model say. Making one blocks."""
+
+    def __init__(self, path: Path, folder: Path) -> None:
+        self.path, config = path, Config.read(folder / "config.json")
+        self.longest = config.get("max_position_embeddings", int, config.get("n_positions", int, 0))
+        # A window counts columns, which in a cache of fixed size are not positions.
+        if (window := config.get("sliding_window", int, 0)) and config.get(
+            "use_sliding_window", bool, True
+        ):
+            self.longest = min(self.longest or window, window)
+        stops = config.each("eos_token_id", int)
+        if (generation := folder / "generation_config.json").exists():
+            stops += Config.read(generation).each("eos_token_id", int)
+        self.stop_tokens = frozenset(stops)
+
+
+async def load_export(export: Export, request: Request, stack: AsyncExitStack) -> Decoder:
+    """It is compiled twice, for prompts and for single tokens. Closing `stack` frees it."""
+    length = request.context_length or min(export.longest or _USUAL_LENGTH, _USUAL_LENGTH)
+    if not 2 <= length <= (export.longest or length):
+        raise InputError(
+            f"context_length is {length}, and {export.path} takes from 2 to "
+            f"{export.longest or 'any number of'} tokens. Leave it out, or give one of those."
+        )
+    with limited(request.limit, f"the load of {request.name}"):
+        model = await prepare_step(export.path, length)
+    steps = []
+    for width in sorted({1, min(_PROMPT_WIDTH, max(length // 4, 1))}):
+        context = await request.backend.load(
+            model.onnx,  # type: ignore[arg-type]
+            name=request.name,
+            priority=request.priority,
+            dims={"width": width, "capacity": length - width, "length": length},
+            options=request.options,
+            cancel=request.limit,
+            **request.model_options._asdict(),
+        )
+        graph = (await stack.enter_async_context(context)).graph()
+        inputs = functools.partial(_inputs, graph, model.tables, width, length - width)
+        steps.append(Step(graph, width, length - width, inputs))
+    slots = [Slot(one.past, one.new, 2) for one in model.cache]
+    vocab_size = graph.outputs[LOGITS].shape[-1]
+    return Decoder(request.name, steps, slots, vocab_size, length, export.stop_tokens)
+
+
+def _inputs(
+    graph: Graph,
+    tables: Mapping[str, Array],
+    width: int,
+    capacity: int,
+    ids: Sequence[int],
+    position: int,
+) -> dict[str, Array]:
+    infos = graph.inputs
+    given = step_inputs(tables, ids, position, width, capacity)
+    return {
+        name: array.astype(infos[name].storage_dtype, copy=False)
+        for name, array in given.items()
+        if name in infos
+    }

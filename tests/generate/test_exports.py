@@ -1,0 +1,63 @@
+"""Ordinary ONNX exports with a cache, against ONNX Runtime's CPU on the export as it is."""
+
+import numpy as np
+import pytest
+
+import aioqnn
+from aioqnn import InputError, UnsupportedError
+from aioqnn.formats import cache
+from tests.support import needs
+
+from . import exports
+from .conftest import generated
+
+
+async def follows_the_cpu(model, folder, counts):
+    reference, random, session = (
+        exports.Reference(folder),
+        np.random.default_rng(0),
+        model.session(),
+    )
+    for count in counts:
+        if count < 0:
+            session.rewind(-count)
+            continue
+        logits = await session.feed(random.integers(0, model.vocab_size, count))
+        expected = reference(session.tokens)
+        np.testing.assert_allclose(logits, expected, atol=0.02 * np.abs(expected).max())
+
+
+async def test_chunks_steps_rewinds_a_second_turn_and_far_positions(tmp_path):
+    folder = exports.write(tmp_path, external=True)
+    async with aioqnn.open_generator(folder, context_length=1088) as model:
+        assert (model.context_length, model.vocab_size, model.stop_tokens) == (1088, 48, {46, 47})
+        await follows_the_cpu(model, folder, [70, 1, 1, -5, 1, 40, 930, 1, -3, 45, 1])
+    before = {entry.key: entry.path.stat().st_mtime_ns for entry in cache.entries()}
+    async with aioqnn.open_generator(folder, context_length=1088) as model:
+        answer = await generated(model.session(), [3, 9, 27, 5, 14, 8], max_tokens=5)
+    assert answer == [7, 8, 5, 20, 21]
+    assert {entry.key: entry.path.stat().st_mtime_ns for entry in cache.entries()} == before
+
+
+async def test_optimums_llama():
+    folder = needs.public_folder("AIOQNN_SAMPLES") / "exports/tiny_llama"
+    async with aioqnn.open_generator(folder, context_length=48, verify=True) as model:
+        await follows_the_cpu(model, folder, [20, 1, -2, 28, 1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"extra": "int64[b, s] token_type_ids,"}, 'input "token_type_ids"'),
+        ({"positions": "counted"}, "other logits once its cache has a fixed size"),
+    ],
+)
+async def test_an_export_that_would_be_wrong_is_refused(tmp_path, changes, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        await aioqnn.open_generator(exports.write(tmp_path, **changes)).__aenter__()
+
+
+async def test_a_context_past_the_models_window(tmp_path):
+    (exports.write(tmp_path) / "config.json").write_text('{"sliding_window": 64}')
+    with pytest.raises(InputError, match="from 2 to 64"):
+        await aioqnn.open_generator(tmp_path, context_length=65).__aenter__()
