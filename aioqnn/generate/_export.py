@@ -47,7 +47,7 @@ async def load_export(export: Export, request: Request, stack: AsyncExitStack) -
         )
     with limited(request.limit, f"the load of {request.name}"):
         model = await prepare_step(export.path, length)
-    steps = []
+    steps, wishes = [], request.model_options
     for width in sorted({1, min(_PROMPT_WIDTH, max(length // 4, 1))}):
         context = await request.backend.load(
             model.onnx,  # type: ignore[arg-type]
@@ -56,7 +56,9 @@ async def load_export(export: Export, request: Request, stack: AsyncExitStack) -
             dims={"width": width, "capacity": length - width, "length": length},
             options=request.options,
             cancel=request.limit,
-            **request.model_options._asdict(),
+            fallback=wishes.fallback,
+            verify=wishes.verify,
+            rewrite=wishes.rewrite,
         )
         graph = (await stack.enter_async_context(context)).graph()
         inputs = functools.partial(_inputs, graph, model.tables, width, length - width)

@@ -43,7 +43,8 @@ def write(folder, *, positions="position_ids", extra="", external=False):
         for name, size in (("past_key_values", "p"), ("present", "t"))
     )
     layers = "".join(
-        f"rows{n} = Unsqueeze(x{n}, first) {_LAYER.replace('@', str(n))} x{n + 1} = Add(x{n}, flat{n})"
+        f"rows{n} = Unsqueeze(x{n}, first) {_LAYER.replace('@', str(n))} "
+        f"x{n + 1} = Add(x{n}, flat{n})"
         for n in (0, 1)
     )
     counted = """
