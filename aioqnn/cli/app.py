@@ -12,6 +12,7 @@ from aioqnn import __version__
 from aioqnn.cli import (
     bench,
     cache,
+    check,
     compare,
     compile,
     demo,
@@ -19,6 +20,7 @@ from aioqnn.cli import (
     generate,
     inspect,
     profile,
+    quantize,
     run,
     terminal,
 )
@@ -34,6 +36,8 @@ for command in (
     inspect.inspect,
     compile.compile,
     run.run,
+    check.check,
+    quantize.quantize,
     bench.bench,
     profile.profile,
     compare.compare,

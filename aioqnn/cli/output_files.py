@@ -23,11 +23,26 @@ Writer = Callable[[int, Mapping[str, NDArray[Any]]], dict[str, Path]]
 _FILE_SUFFIXES = (".raw", ".bin", ".json", ".txt", ".csv", ".onnx", ".png", ".jpg", ".wav")
 
 
-def make_folder(path: Path) -> None:
+def make_folder(path: Path, option: str = "--output") -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError):
-        raise InputError(f"--output needs the folder {path}, and a file is in its way.") from None
+        raise InputError(f"{option} needs the folder {path}, and a file is in its way.") from None
+
+
+def check_destination(
+    path: Path, option: str, suffixes: Sequence[str], inputs: Sequence[Path]
+) -> None:
+    """Refuse, before any slow work, a file that is one of the inputs or is sure to fail."""
+    for one in (one.expanduser() for one in inputs):
+        if path.exists() and one.exists() and path.samefile(one):
+            raise InputError(f"{path} is an input of this command. Give {option} another name.")
+        if one.is_dir() and path.resolve().is_relative_to(one.resolve()):
+            raise InputError(f"{path} is in the model's own folder. Give {option} another place.")
+    # This also spares the files that a model names, such as its weights.
+    if path.is_dir() or path.suffix.lower() not in suffixes:
+        raise InputError(f"{option} needs a file whose name ends in {suffixes[0]}, and got {path}.")
+    make_folder(path.parent, option)
 
 
 @contextmanager

@@ -64,6 +64,18 @@ InputOption = Annotated[
     list[str] | None,
     Option("--input", metavar="[NAME=]PATH", help="A .npy, .npz or raw file, in place of samples."),
 ]
+InputsArgument = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="INPUT",
+        help="A .npy, .npz or raw file, or a folder of them, as PATH or NAME=PATH. An array may "
+        "hold many inputs along its first axis.",
+    ),
+]
+InputListOption = Annotated[
+    Path | None,
+    Option("--input-list", "--input_list", help="A qnn-net-run list: one line for each call."),
+]
 JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 

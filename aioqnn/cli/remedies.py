@@ -11,6 +11,7 @@ _OPTIONS = {
     "dims=": "--dim",
     "pad=": "--pad",
     "soc=": "--soc",
+    "reference=": "--reference",
     "raw=True": "--raw",
     'fallback="cpu"': "--fallback cpu",
     "verify=True": "--verify",

@@ -117,10 +117,13 @@ def dotted(version: Sequence[int]) -> str:
 
 
 @contextmanager
-def progress(doing: str, total: int | None = None) -> Iterator[Callable[[], None]]:
-    """Show a spinner, or with `total` a bar, on a terminal. Gives a function to call each step."""
+def progress(doing: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """Show a spinner, or with `total` a bar, on a terminal.
+
+    Gives a function to call each step, which may be told what is being done now.
+    """
     if not err.is_terminal:
-        yield lambda: None
+        yield lambda *_: None
         return
     counted = (bars.BarColumn(), bars.MofNCompleteColumn()) if total else ()
     with bars.Progress(
@@ -134,4 +137,4 @@ def progress(doing: str, total: int | None = None) -> Iterator[Callable[[], None
         redirect_stdout=False,
     ) as display:
         task = display.add_task(printable(doing), total=total)
-        yield lambda: display.advance(task)
+        yield lambda now=doing: display.update(task, advance=1, description=printable(now))

@@ -76,12 +76,17 @@ class AccuracyReport:
         """The report as JSON's types. An error that is infinite or NaN is None."""
         return {"version": VERSION, "ok": self.ok, **_plain(asdict(self))}
 
-    def __str__(self) -> str:
+    @property
+    def verdict(self) -> str:
+        """The report in one sentence."""
         verdict = "is sound" if self.outputs else "is unchecked"
         if self.culprits:
             is_sure = any(one.kind != "hazard" for one in self.culprits)
             verdict = "is wrong" if is_sure else "may be wrong"
-        lines = [f"{self.model} {verdict} on {self.where}, with {self.inputs}."]
+        return f"{self.model} {verdict} on {self.where}, with {self.inputs}."
+
+    def __str__(self) -> str:
+        lines = [self.verdict]
         if self.outputs:
             worst_first = sorted(self.outputs.items(), key=lambda pair: -pair[1].relative_error)
             rows = worst_first if len(worst_first) > _MOST_ROWS else [*self.outputs.items()]

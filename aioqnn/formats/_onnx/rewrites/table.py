@@ -46,3 +46,12 @@ HTP: Mapping[str, Sequence[Rewrite]] = {
     for op_types in _OPS.values()
     for op_type in op_types.split()
 }
+
+#: Those that change a node's arithmetic, and so cannot be made once it is quantized.
+BEFORE_QUANTIZING: Mapping[str, Sequence[Rewrite]] = {
+    op_type: [rewrite for rewrite in HTP[op_type] if rewrite.__module__ != integers.__name__]
+    for op_type in (
+        *("Div", "Mul", "LayerNormalization", "RMSNormalization", "Conv", "ConvTranspose"),
+        *("AveragePool", "LpPool", "MaxPool", "Resize", "Pad", "Softplus", "Mish", "Softsign"),
+    )
+}

@@ -1,0 +1,114 @@
+"""The inputs of many calls, for commands that never load the model: files, folders and batches."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+import aioqnn
+from aioqnn.cli.input_files import Arrays, InputFile, parse_argument, read_inputs
+from aioqnn.cli.input_lists import read_input_list
+from aioqnn.errors import InputError, ModelError
+from aioqnn.formats._onnx.dims import checked_dims
+from aioqnn.formats._onnx.reader import Value
+from aioqnn.tensor import TensorInfo
+
+_ARRAY_SUFFIXES = (".npy", ".npz", ".raw", ".bin")
+
+
+class InputSets(NamedTuple):
+    calls: list[Arrays]
+    files: list[Path]  # all that were read
+
+
+async def inputs_of(
+    model: Path, dims: Mapping[str, int | list[int]] | None, reference: Path | None = None
+) -> dict[str, TensorInfo]:
+    """What the CPU's side takes, with None for an axis whose size is not one number."""
+
+    async def declared(path: Path) -> dict[str, TensorInfo]:
+        return dict(next(iter((await aioqnn.inspect(path)).graphs.values())).inputs)
+
+    inputs, dims = await declared(reference or model), dims or {}
+    if reference:
+        with suppress(ModelError):  # a DLC does not tell
+            for name, own in (await declared(model)).items():
+                if name in inputs and len(own.shape) == len(inputs[name].shape):
+                    inputs[name] = replace(inputs[name], shape=own.shape)
+    elif any(isinstance(size, str) for one in inputs.values() for size in one.shape):
+        lists = {name: sizes for name, sizes in dims.items() if isinstance(sizes, list)}
+        values = [Value(one.name, one.dtype, one.shape) for one in inputs.values()]
+        checked_dims(str(model), values, {**dims, **{n: s[0] for n, s in lists.items()}}, lists)
+
+    def sized(shape: tuple[Any, ...]) -> tuple[int | None, ...]:
+        sizes = (dims.get(size, size) for size in shape)
+        return tuple(size if isinstance(size, int) else None for size in sizes)
+
+    return {name: replace(one, shape=sized(one.shape)) for name, one in inputs.items()}
+
+
+def read_sets(
+    inputs: Mapping[str, TensorInfo], arguments: Sequence[str], input_list: Path | None
+) -> InputSets:
+    """The first array of each input makes the first call, and so on."""
+    if arguments and input_list:
+        raise InputError("give input files or --input-list, not both.")
+    if input_list:
+        files = [one for line in read_input_list(input_list, inputs).calls for one in line.sources]
+    else:
+        files = [one for each in arguments for one in _files(parse_argument(inputs, each))]
+    arrays: dict[str, list[NDArray[Any]]] = {name: [] for name in inputs}
+    for file in files:
+        for name, array in read_inputs(inputs, [file]).items():
+            arrays[name] += _one_for_each_call(array, inputs[name], file.path)
+    if len({len(each) for each in arrays.values()}) > 1:
+        counts = ", ".join(f'{len(each)} for "{name}"' for name, each in arrays.items())
+        raise InputError(f"each input needs as many arrays as the others, and there are {counts}.")
+    calls = [dict(zip(arrays, call, strict=True)) for call in zip(*arrays.values(), strict=True)]
+    return InputSets(calls, [*(file.path for file in files), *filter(None, [input_list])])
+
+
+def _files(given: InputFile) -> Iterator[InputFile]:
+    if not given.path.is_dir():
+        yield given
+        return
+    found = sorted(
+        path
+        for path in given.path.iterdir()
+        if path.suffix.lower() in _ARRAY_SUFFIXES and not path.name.startswith(".")
+    )
+    if not found:
+        raise InputError(
+            f"{given.path} holds no .npy, .npz, .raw or .bin files. Prepare each input as the "
+            "model takes it, and write it there with numpy.save."
+        )
+    yield from (given._replace(path=path) for path in found)
+
+
+def _one_for_each_call(array: NDArray[Any], info: TensorInfo, path: Path) -> list[NDArray[Any]]:
+    def fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
+        return len(shape) == len(wanted) and all(
+            one in (size, None) for size, one in zip(shape, wanted, strict=True)
+        )
+
+    if fits(array.shape, info.shape):
+        return [array]
+    if array.size and fits(array.shape[1:], info.shape):
+        return list(array)
+    if rows := info.shape and info.shape[0]:
+        if rows == 1 and fits(array.shape, info.shape[1:]):
+            return [array[None]]
+        if array.size and array.ndim and fits(array.shape[1:], info.shape[1:]):
+            if len(array) % rows:
+                raise InputError(
+                    f'input "{info.name}" takes batches of {rows}, and {path} has {len(array)} '
+                    f"rows. Give a multiple of {rows}."
+                )
+            return [array[start : start + rows] for start in range(0, len(array), rows)]
+    raise InputError(
+        f'input "{info.name}" needs shape {info.shape}, or several of those along the first axis, '
+        f"and {path} has {array.shape}. Transpose, resize or pad the array."
+    )

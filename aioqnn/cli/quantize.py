@@ -1,0 +1,103 @@
+"""``aioqnn quantize``: a float ONNX model in integers, and what that cost in accuracy."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from rich import filesize
+from typer import Exit, Option
+
+from aioqnn import formats
+from aioqnn.accuracy import AccuracyReport
+from aioqnn.cli import running, terminal
+from aioqnn.cli.check import checked, print_report
+from aioqnn.cli.input_sets import inputs_of, read_sets
+from aioqnn.cli.output_files import check_destination
+from aioqnn.cli.parameters import (
+    InputListOption,
+    InputsArgument,
+    JsonOption,
+    Loading,
+    ModelArgument,
+    parse_dims,
+    with_loading,
+)
+from aioqnn.cli.status import Status
+from aioqnn.errors import InputError, QnnError
+from aioqnn.formats._compile.quantize.parent import float_model, quantize_to
+from aioqnn.formats._compile.quantize.scheme import Scheme
+from aioqnn.profile._reports.text import plural
+
+_MOST_CHECKED = 4  # calls, each of which can take the emulator many seconds
+
+
+@with_loading(without=("pad", "verify", "no_rewrite"))
+def quantize(
+    model: ModelArgument,
+    inputs: InputsArgument = None,
+    more: Annotated[list[str] | None, Option("--input", hidden=True)] = None,
+    input_list: InputListOption = None,
+    *,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="OUT.onnx", help="Where the QDQ model goes.")
+    ],
+    weights: Annotated[Literal[8, 16], Option(help="Bits in a weight.")] = 8,
+    activations: Annotated[Literal[8, 16], Option(help="Bits in any other value.")] = 16,
+    per_channel: Annotated[
+        bool, Option("--per-channel", help="Give each channel of a convolution its own scale.")
+    ] = False,
+    no_verify: Annotated[
+        bool, Option("--no-verify", help="Do not compare the result with the float model.")
+    ] = False,
+    loading: Loading,
+    as_json: JsonOption = False,
+) -> None:
+    """Quantize a float ONNX model, calibrated on real inputs, and report its accuracy."""
+    files, dims = [*(inputs or ()), *(more or ())], parse_dims(loading.dim) or {}
+    if several := [name for name, size in dims.items() if isinstance(size, list)]:
+        raise InputError(
+            f'a quantized model has one size, and --dim gives "{several[0]}" a list. '
+            "Quantize it once for each size."
+        )
+    if weights > activations:
+        raise InputError("16-bit weights need 16-bit activations. Leave out --activations 8.")
+
+    async def work() -> tuple[int, AccuracyReport | None]:
+        source, wanted = await float_model(model), await inputs_of(model, dims)
+        calls, read = read_sets(wanted, files, input_list)
+        if not calls:
+            needs = (f'"{name}" {one.dtype} {one.shape}' for name, one in wanted.items())
+            raise InputError(
+                "quantizing measures the model on real inputs. Give files or a folder of them, "
+                f"as NAME=PATH: {', '.join(needs)}."
+            )
+        check_destination(output, "--output", (".onnx",), [model, *read])
+        if not no_verify:
+            await formats.make_target(loading.backend, loading.soc)  # a mistake in these fails now
+        with terminal.progress(f"Quantizing {model.name} on {plural(len(calls), 'input')}"):
+            scheme = Scheme(weights, activations, per_channel)
+            await quantize_to(output, source, dims, calls, scheme)
+        if not as_json:
+            terminal.say(
+                f"Wrote {output}: {weights}-bit weights and {activations}-bit activations, "
+                f"{filesize.decimal(output.stat().st_size)}, "
+                f"calibrated on {plural(len(calls), 'input')}."
+            )
+        if no_verify:
+            return len(calls), None
+        some = calls[:: -(-len(calls) // _MOST_CHECKED)]
+        try:
+            return len(calls), await checked(output, some, loading, model)
+        except QnnError:
+            terminal.note("warning", f"{output} is written, but its check failed.")
+            raise
+
+    count, report = running.run(work())
+    if as_json:
+        facts = {"file": str(output), "size": output.stat().st_size, "inputs": count}
+        facts |= {"weights": weights, "activations": activations}
+        terminal.print_json({**facts, "accuracy": report and report.to_dict()})
+    elif report:
+        terminal.say()
+        print_report(report)
+    if report and not report.ok:
+        raise Exit(Status.FINDING)
