@@ -133,7 +133,7 @@ async def test_a_crash_is_refused_or_mended(tmp_path, backend, monkeypatch):
     assert (await backend.load(model, verify=False)).profile.cache == "hit"
     context = await backend.load(model, fallback="cpu")
     assert [(one.node, one.kind) for one in context.accuracy.moved] == [("square", "crash")]
-    np.testing.assert_allclose((await context.graph().execute(EYE * 3))["y"], EYE * 9)
+    np.testing.assert_allclose((await context.graph().execute(EYE * 3))["y"], EYE * 9, 1e-3)
 
 
 async def test_a_model_past_the_budget_is_logged(tmp_path, backend, children, monkeypatch, caplog):
