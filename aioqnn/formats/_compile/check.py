@@ -85,7 +85,8 @@ async def check_model(
                 f"check {plain.label}", _in_child, *arguments
             )
 
-    report = replace(await in_turn(Later(object(), work)), model=model.name)
+    report: AccuracyReport = await in_turn(Later(object(), work))
+    report = replace(report, model=model.name)
     if own := model.accuracy:
         return including(replace(report, moved=own.moved), *own.culprits)
     return report
