@@ -1,8 +1,8 @@
 """What checking finds and what it costs, on the emulator: ``python -m benchmarks.accuracy PART...``
 
-The parts are `wrong` (the small faulty models under AIOQNN_SAMPLES), `cost`, and the names in
-`MODELS`. Results are judged here by ONNX Runtime's CPU, not by aioqnn's own report. Each part
-compiles into a cache of its own.
+The parts are `wrong` (the small faulty models under AIOQNN_SAMPLES), `cost`, `quantized`, and the
+names in `MODELS`. Results are judged here by ONNX Runtime's CPU, not by aioqnn's own report. Each
+part compiles into a cache of its own.
 """
 
 import asyncio
@@ -25,6 +25,17 @@ from benchmarks import real_models
 
 TEXT = (
     "The capital of France is Paris, and the capital of Italy is the old city of Rome, of course."
+)
+#: To calibrate on. `TEXT`, which the result is judged on, is not among them.
+SENTENCES = (
+    "A man is playing a guitar on the street.",
+    "How do I reset the password of my account?",
+    "Heavy rain closed 3 roads north of the river on Tuesday night, the police said.",
+    "Cats sleep all day.",
+    "She bought flour, eggs and butter, and baked a cake for her brother's birthday.",
+    "The patient was given a lower dose after the second test.",
+    "Shares fell by 4% when the company cut its forecast.",
+    "Thanks!",
 )
 TOKENS = 16
 IMAGE = {"batch_size": 1, "num_channels": 3, "height": 224, "width": 224}
@@ -156,6 +167,30 @@ async def real(backend: aioqnn.Backend, name: str) -> None:
     print(f"parts: {[part.backend for part in graph.parts]}\n", flush=True)
 
 
+async def quantized(backend: aioqnn.Backend) -> None:
+    """all-MiniLM-L6-v2 through `aioqnn quantize`, beside the float model on the CPU."""
+    from tokenizers import Tokenizer
+
+    path = real_models.path("minilm")
+    tokenizer = Tokenizer.from_file(str(real_models.path("minilm-tokenizer"))).compile()
+    ids = np.zeros((len(SENTENCES), TOKENS), np.int64)
+    for row, sentence in zip(ids, SENTENCES, strict=True):
+        tokens = tokenizer.encode(sentence, padding=None).ids[:TOKENS]
+        row[: len(tokens)] = tokens
+    with tempfile.TemporaryDirectory() as folder:
+        given, made = Path(folder, "sentences.npz"), Path(folder, "quantized.onnx")
+        np.savez(given, input_ids=ids, attention_mask=np.sign(ids), token_type_ids=0 * ids)
+        dims = [f"--dim={name}={size}" for name, size in WORDS.items()]
+        command = "-m", "aioqnn", "quantize", path, given, "-o", made, *dims
+        await (await asyncio.create_subprocess_exec(sys.executable, *command)).wait()
+        async with await backend.load(made, verify=False) as context:
+            inputs = inputs_for("minilm", path, context.graph())
+            outputs = await context.graph().execute(inputs)
+    first, expected = next(iter(on_cpu(path, inputs).items()))
+    cosine = distance(outputs[first], expected)[0]
+    print(f"quantized minilm, on another sentence: cosine {cosine:.4f} (target 0.98)", flush=True)
+
+
 async def cost(backend: aioqnn.Backend, rounds: int = 3) -> None:
     """Seconds by the clock, and of CPU in this process and its children."""
     path, times = real_models.path("minilm"), {}
@@ -185,9 +220,9 @@ async def main(parts: list[str]) -> None:
                 await (
                     real(backend, part)
                     if part in MODELS
-                    else {"wrong": wrong, "cost": cost}[part](backend)
+                    else {"wrong": wrong, "quantized": quantized, "cost": cost}[part](backend)
                 )
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1:] or ["wrong", *MODELS, "cost"]))
+    asyncio.run(main(sys.argv[1:] or ["wrong", *MODELS, "quantized", "cost"]))
