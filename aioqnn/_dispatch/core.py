@@ -126,8 +126,11 @@ class Core(Protocol):
     def finished(self) -> Sequence[Result]:
         """The oldest finished jobs. They come again until they are forgotten."""
 
-    def forget(self, count: int) -> None:
-        """Let go of that many finished jobs. If more are left, another byte comes."""
+    def forget(self, count: int) -> bool:
+        """Let go of that many finished jobs. If more are left, another byte comes.
+
+        It gives whether QNN may have logged anything, which spares every call a look at the log.
+        """
 
     def events(self, copied: Any, outline: bool = False) -> Any:
         """The `RawEvent`s of a result's last field. Works after `stop` too.

@@ -167,9 +167,10 @@ class Dispatcher:
                 call.ring()
                 self._delivered.append(job)
                 del self._in_flight[result[0]]
-        self.core.forget(len(results))
+        logged = self.core.forget(len(results))
         self._delivered.clear()
-        logs.flush()
+        if logged:
+            logs.flush()
 
     def cancel(self, job: Any) -> None:
         """From any thread."""

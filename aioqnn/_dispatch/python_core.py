@@ -235,8 +235,9 @@ class PythonCore:
     def finished(self) -> Sequence[Result]:
         return [*self._queue.done.copy().values()]
 
-    def forget(self, count: int) -> None:
+    def forget(self, count: int) -> bool:
         self._change(self._forget, count)
+        return True
 
     def _forget(self, count: int) -> None:
         self._queue.done = dict([*self._queue.done.items()][count:])

@@ -88,8 +88,10 @@ async def run(
             else:
                 plan = await bound.submit(engine, call, level, mode)
             regrouping.note(call, plan.epoch)
-            while call.job is not None:
-                await call.pause()
+            while call.job is not None:  # `call.pause()`, in fewer steps
+                if call.deadline or call.error is not None:
+                    call.check()
+                await call.wait(call.deadline, call.abandon)
             if isinstance(bound, _Chain):
                 graph = bound.go_on(call)
             result = call.result

@@ -1,7 +1,7 @@
 """Binding a call's arrays to a graph's tensors, by name."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,16 +82,17 @@ class Binder:
             self._scanned,
             label,
         )
-        self._defers = bool(self._deferral.inputs or self._deferral.outputs)
+        #: Where each output is among a call's arrays, unless some have to be converted.
+        self.written_as_given = None if self._converted else self._places
         self._converted = [one for one in self._converted if one.name not in self._deferral.outputs]
         self._unpacking = sum(
             math.prod(info.shape) * (_IN_C if self._decoders[info.name] else 1)
             for info in self._converted
         )
-        self._short_ways = self._short_way(raw=False), self._short_way(raw=True)
+        #: `borrow`, by `raw`.
+        self.short_ways = self._short_way(raw=False), self._short_way(raw=True)
 
-    def _short_way(self, *, raw: bool) -> ShortWay | None:
-        """None if the inputs take too long for the loop, even as they should be."""
+    def _short_way(self, *, raw: bool) -> Callable[[Any, Any], Bound | None]:
         slots, work = [], 0.0
         for info in self._used:
             dtype = info.storage_dtype if raw else info.dtype
@@ -104,7 +105,10 @@ class Binder:
             else Outlet(name, info.shape, info.storage_dtype, None)
             for name, info in self.outputs.items()
         ]
-        return None if work > _HEAVY else ShortWay(list(self.inputs), slots, outlets)
+        if work > _HEAVY:  # too long for the loop, even for inputs that are as they should be
+            return lambda inputs, out: None
+        bind = ShortWay(list(self.inputs), slots, outlets).bind
+        return bind if raw else self._deferral.after(bind)
 
     def _step(self, info: TensorInfo, given: np.dtype[Any], raw: bool) -> tuple[Step | None, float]:
         """What an input of the right dtype needs, and the cost of that for each element."""
@@ -131,12 +135,7 @@ class Binder:
 
     def borrow(self, inputs: Any, raw: bool, out: Any = None) -> Bound | None:
         """The short way, for a usual call that is quick to bind. Otherwise None."""
-        way = self._short_ways[raw]
-        bound = way and way.bind(inputs, out)
-        if self._defers and bound and not raw:
-            self._deferral.defer_inputs(bound)
-            self._deferral.defer_outputs(bound)
-        return bound
+        return self.short_ways[raw](inputs, out)
 
     def is_slow_to_bind(self, inputs: Any, out: Any = None) -> bool:
         values = inputs.values() if isinstance(inputs, Mapping) else (inputs,)
@@ -187,7 +186,7 @@ class Binder:
             arrays.append(target)
         bound = Bound(arrays, multiple, targets)
         bound.shared = any(map(region_of, arrays))
-        if self._defers and not raw:
+        if not raw:
             self._deferral.defer_outputs(bound)
         return bound
 

@@ -4,7 +4,8 @@ They are then off the loop at no cost, where a worker would take two more trips 
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,18 @@ class Deferral:
             if _is_worth_it(info) and coder
         }
 
-    def defer_inputs(self, bound: Bound) -> None:
+    def after(self, bind: Callable[[Any, Any], Bound | None]) -> Callable[[Any, Any], Bound | None]:
+        """A short way that also hands over whatever is large."""
+
+        def deferring(inputs: Any, out: Any) -> Bound | None:
+            if bound := bind(inputs, out):
+                self._defer_inputs(bound)
+                self.defer_outputs(bound)
+            return bound
+
+        return deferring if self.inputs or self.outputs else bind
+
+    def _defer_inputs(self, bound: Bound) -> None:
         """`bound` has these inputs as they were given."""
         conversions: list[Conversion] = []
         for place, storage, coder in self.inputs.values():

@@ -66,8 +66,8 @@ class PartsRunner:
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
     ) -> tuple[dict[str, Array], Profile | None]:
         binder, out = self._binder, snapshot(out)
-        bound = binder.borrow(inputs, raw) if out is None else None
-        bound = bound or await self._bind(call, inputs, raw, out if self._fixed else None)
+        known = out if self._fixed else None
+        bound = binder.borrow(inputs, raw, known) or await self._bind(call, inputs, raw, known)
         count = len(self._given)
         edges = dict(zip(self._given, bound.arrays, strict=False))
         targets = dict(zip(self._results[::-1], bound.arrays[count:][::-1], strict=False))
@@ -87,7 +87,7 @@ class PartsRunner:
         )
 
     async def _bind(self, call: Call, inputs: Any, raw: bool, out: Any) -> Bound:
-        if not self._binder.is_slow_to_bind(inputs):
+        if not self._binder.is_slow_to_bind(inputs, out):
             return self._binder.bind(inputs, raw, out)
         inputs = snapshot(inputs)
         with call.interruptible():

@@ -4,6 +4,7 @@ It refuses nothing. Whatever is unusual or wrong goes on to `Binder.bind`, which
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,8 +87,7 @@ class ShortWay:
                 views, shared = True, shared or region_of(array) is not None
             arrays.append(array)
         if out is None:
-            for shape, dtype in self._allocations:
-                arrays.append(empty(shape, dtype))
+            arrays += starmap(empty, self._allocations)
             bound = Bound(arrays, 1, _NO_TARGETS)
         elif (bound := self._with_targets(arrays, out, views)) is None:
             return None

@@ -47,9 +47,13 @@ class SingleRunner:
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
     ) -> tuple[dict[str, Array], Profile | None]:
         engine, binder = self._engine, self._binder
-        bound = binder.borrow(inputs, raw, out) or await self._bind(call, inputs, raw, out)
+        bound = binder.short_ways[raw](inputs, out) or await self._bind(call, inputs, raw, out)
         result = await attempts.run(engine, call, self._graph, bound, level)
-        if binder.is_slow_to_unpack(bound, raw):
+        if out is None and binder.written_as_given is not None:
+            arrays = {}
+            for index, name in binder.written_as_given:
+                arrays[name] = bound.arrays[index]
+        elif binder.is_slow_to_unpack(bound, raw):
             arrays = await self._unpack_off_loop(call, bound, raw)
         else:
             arrays = binder.unpack(bound, raw)

@@ -69,7 +69,8 @@ class Engine:
         """Raise unless the running task may use the backend."""
         if self.forked:
             raise process.forked_error()
-        self._check_open()
+        if self.closed:
+            self._check_open()
         if not self.loop.is_current():
             raise ClosedError(
                 "this Backend belongs to the event loop that opened it, and this is another. Open "

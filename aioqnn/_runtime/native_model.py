@@ -23,7 +23,8 @@ class NativeModel:
         if self.closed:
             raise ClosedError(f"{self.name} is closed. Load it again, or close it later.")
         for context in self.contexts:
-            context.check()
+            if context.closed or context.lost is not None:
+                context.check()
 
     def mark_closed(self) -> None:
         self.closed = True

@@ -50,7 +50,7 @@ int aq_pin(aq_core *core, void *job);
 void aq_unpin(aq_core *core, int seat);
 int aq_finished(aq_core *core, aq_result *results, int capacity);
 int aq_passed(void *job, aq_result *results);
-void aq_forget(aq_core *core, int count);
+int aq_forget(aq_core *core, int count);
 
 int aq_hold(aq_core *core, void *gate, int64_t deadline); /* blocks */
 void aq_release(aq_core *core, void *gate);

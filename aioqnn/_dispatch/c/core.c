@@ -181,7 +181,7 @@ int aq_passed(void *memory_for_job, aq_result *results) {
     return count;
 }
 
-void aq_forget(aq_core *core, int count) {
+int aq_forget(aq_core *core, int count) {
     aq_lock(&core->lock);
     for (; count > 0 && core->done.head; count--) {
         aq_job *job = core->done.head;
@@ -193,6 +193,7 @@ void aq_forget(aq_core *core, int count) {
     core->woken = 0;
     wake_loop(core); /* the rest waits for the loop's next turn */
     aq_unlock(&core->lock);
+    return aq_log_has_lines();
 }
 
 int aq_hold(aq_core *core, void *memory_for_gate, int64_t deadline) {

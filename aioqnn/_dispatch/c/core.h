@@ -118,6 +118,9 @@ AQ_THREAD(aq_courier, worker);
 aq_worker *aq_claim_lane(aq_core *core);
 int aq_claim_wake(aq_core *core);
 
+/* log.c */
+int aq_log_has_lines(void);
+
 /* events.c */
 void aq_copy_events(const aq_functions *functions, void *profile, aq_result *result);
 

@@ -39,6 +39,13 @@ static void logged(const char *format, uint32_t level, uint64_t timestamp, va_li
 
 aq_function aq_log_callback(void) { return (aq_function)logged; }
 
+int aq_log_has_lines(void) {
+    aq_lock(&lock);
+    int any = head != NULL;
+    aq_unlock(&lock);
+    return any;
+}
+
 int aq_log_take(aq_log_line *line) {
     aq_lock(&lock);
     entry *first = pop();
