@@ -92,6 +92,7 @@ struct aq_core {
     int brief;    /* the last call was too short to be worth a wake-up of its own */
     int put_off;  /* a wake-up was left to the courier since its last round */
     int64_t busy, busy_until;
+    int64_t crowded_until; /* no lane stays up before then */
 };
 
 /* queue.c; all with the lock held */

@@ -19,6 +19,10 @@ enum { BACKLOG = 4, BRIEF = 250000, ROUND = 500000 };
  * waking it again would cost a fifth of that call. So the lane stays up this long. */
 enum { STAY_UP = 150000 };
 
+/* Where others want the processor, a lane that is up waits out all their turns, and one that sleeps
+ * is woken at once. So after a yield that took a TURN, none stays up for WARY times as long. */
+enum { TURN = 1000000, WARY = 100, LONGEST_TURN = 50000000 };
+
 static int64_t code_of(uint64_t status) {
     return (int64_t)(status & 0xFFFF ? status & 0xFFFF : status >> 1);
 }
@@ -167,10 +171,17 @@ AQ_THREAD(aq_lane, worker) {
             up_until = 0;
         } else if (job) {
             serve(core, job, returned);
-            up_until = core->brief ? aq_now() + STAY_UP : 0;
-        } else {
-            aq_yield();
+            int64_t now = aq_now();
+            up_until = core->brief && now > core->crowded_until ? now + STAY_UP : 0;
+        } else if (aq_now() >= up_until) { /* it only had the loop to wake */
             aq_lock(&core->lock);
+        } else {
+            int64_t before = aq_now();
+            aq_yield();
+            int64_t took = aq_now() - before;
+            aq_lock(&core->lock);
+            if (took > LONGEST_TURN) took = LONGEST_TURN;
+            if (took > TURN) core->crowded_until = before + WARY * took;
         }
     }
     aq_unlock(&core->lock);
