@@ -26,6 +26,10 @@ def is_quantized(info: TensorInfo) -> bool:
     return info.quantization is not None and info.dtype.kind == "f"
 
 
+def is_converted(info: TensorInfo) -> bool:
+    return is_quantized(info) or info.dtype != info.storage_dtype
+
+
 def as_array(value: object, info: TensorInfo, where: str) -> Array:
     """`value` as an array of numbers, without a copy if it is one already."""
     if isinstance(value, np.ndarray):

@@ -16,14 +16,14 @@ from .arrays import (
     as_array,
     check_no_nan,
     from_storage,
-    has_nan,
     is_borrowable,
-    is_quantized,
+    is_converted,
     shape_error,
     to_storage,
 )
 from .deferring import Deferral
-from .kernels import FLOAT32, Step, coder_for, narrower_for
+from .effort import IN_C, effort_to_read, step_for
+from .kernels import FLOAT32, coder_for
 from .overlaps import crowded, overlapping
 from .short_way import Bound, Outlet, ShortWay, Slot
 
@@ -31,13 +31,6 @@ __all__ = ["Binder", "Bound"]
 
 #: Work that could hold the loop for half a millisecond, in elements that NumPy converts.
 _HEAVY = 150_000
-#: In those units: an element in the C core, or searched for NaN; one in a list; one more array.
-_IN_C, _SCANNED, _IN_A_LIST, _AN_ARRAY = 1 / 3, 1 / 7, 10, 1000
-_MOST_AXES = 64
-
-
-def _is_converted(info: TensorInfo) -> bool:
-    return is_quantized(info) or info.dtype != info.storage_dtype
 
 
 class Binder:
@@ -67,7 +60,7 @@ class Binder:
         self._batch = None if batches is False else _batch_size(infos)
         self._may_batch = batches or self._batch == 1
         self._elements = sum(math.prod(info.shape) for info in infos)
-        self._converted = [info for info in self.outputs.values() if _is_converted(info)]
+        self._converted = [info for info in self.outputs.values() if is_converted(info)]
         self._places = list(enumerate(self.outputs, len(self._used)))
         self._scanned = {port.info.name for port in inputs if port.refuses_nan}
         self._encoders = {info.name: coder_for(info) for info in self._used}
@@ -86,7 +79,7 @@ class Binder:
         self.written_as_given = None if self._converted else self._places
         self._converted = [one for one in self._converted if one.name not in self._deferral.outputs]
         self._unpacking = sum(
-            math.prod(info.shape) * (_IN_C if self._decoders[info.name] else 1)
+            math.prod(info.shape) * (IN_C if self._decoders[info.name] else 1)
             for info in self._converted
         )
         #: `borrow`, by `raw`.
@@ -96,12 +89,20 @@ class Binder:
         slots, work = [], 0.0
         for info in self._used:
             dtype = info.storage_dtype if raw else info.dtype
-            step, cost = self._step(info, dtype, raw)
+            step, cost = step_for(
+                info,
+                self._encoders[info.name],
+                raw=raw,
+                narrow=self._narrow,
+                scanned=info.name in self._scanned,
+            )
+            if info.name in self._deferral.inputs and not raw:
+                step, cost = None, 0
             slots.append(Slot(info.name, info.shape, dtype, step))
             work += math.prod(info.shape) * cost
         outlets = [
             Outlet(name, info.shape, info.dtype, info.storage_dtype)
-            if _is_converted(info) and not raw
+            if is_converted(info) and not raw
             else Outlet(name, info.shape, info.storage_dtype, None)
             for name, info in self.outputs.items()
         ]
@@ -110,38 +111,15 @@ class Binder:
         bind = ShortWay(list(self.inputs), slots, outlets).bind
         return bind if raw else self._deferral.after(bind)
 
-    def _step(self, info: TensorInfo, given: np.dtype[Any], raw: bool) -> tuple[Step | None, float]:
-        """What an input of the right dtype needs, and the cost of that for each element."""
-        if info.name in self._deferral.inputs and not raw:
-            return None, 0
-        storage, scanned = info.storage_dtype, info.name in self._scanned
-        may_wrap = self._narrow and storage.kind in "iu" and storage.itemsize == 8
-        if not may_wrap and (raw or not _is_converted(info)):
-            return (_without_nan, _SCANNED) if scanned else (None, 0)
-        if coder := self._encoders[info.name]:
-            return coder.quantize, _IN_C if given == FLOAT32 else 1
-        if narrower := narrower_for(given, storage):
-            return narrower, _IN_C
-
-        def convert(array: Array) -> Array | None:
-            try:
-                array = to_storage(array, info, "", raw=raw, narrow=narrow)
-            except InputError:
-                return None
-            return _without_nan(array) if scanned else array
-
-        narrow = self._narrow
-        return convert, 1
-
     def borrow(self, inputs: Any, raw: bool, out: Any = None) -> Bound | None:
         """The short way, for a usual call that is quick to bind. Otherwise None."""
         return self.short_ways[raw](inputs, out)
 
     def is_slow_to_bind(self, inputs: Any, out: Any = None) -> bool:
         values = inputs.values() if isinstance(inputs, Mapping) else (inputs,)
-        work = sum(_work_in(value) for value in values)
+        work = sum(effort_to_read(value) for value in values)
         if isinstance(out, Mapping) and len(out) > 1:  # which may have to be told apart by bytes
-            work += sum(_work_in(value) for value in out.values())
+            work += sum(effort_to_read(value) for value in out.values())
         return max(work, sum(math.prod(info.shape) for info in self._used)) > _HEAVY
 
     def bind(self, inputs: Any, raw: bool, out: Any) -> Bound:
@@ -179,7 +157,7 @@ class Binder:
             target = apart.get(name)
             if (
                 target is None
-                or (_is_converted(info) and not raw)
+                or (is_converted(info) and not raw)
                 or not is_borrowable(target, info.storage_dtype)
             ):
                 target = np.empty(_scaled(info.shape, multiple), info.storage_dtype)
@@ -264,24 +242,6 @@ class Binder:
                     np.copyto(target, results[name])
                     results[name] = target
         return results
-
-
-def _without_nan(array: Array) -> Array | None:
-    return None if has_nan(array) else array
-
-
-def _work_in(value: Any) -> int:
-    """What reading an array, a framework's tensor or nested lists could take, without doing so."""
-    if isinstance(shape := getattr(value, "shape", None), tuple):
-        return _AN_ARRAY + math.prod(size for size in shape if isinstance(size, int))
-    if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):
-        return _HEAVY + 1  # there is no telling
-    work = _IN_A_LIST
-    for _ in range(_MOST_AXES):
-        if not isinstance(value, Sequence) or not value or isinstance(value, str | memoryview):
-            break
-        work, value = work * len(value), value[0]
-    return _AN_ARRAY + max(work, work // _IN_A_LIST * getattr(value, "size", 1))
 
 
 def _batch_size(infos: Sequence[TensorInfo]) -> int | None:

@@ -1,0 +1,62 @@
+"""What an input needs done to it, and how long that would hold the loop.
+
+Effort is counted in elements that NumPy converts.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..tensor import TensorInfo
+from .arrays import Array, has_nan, is_converted, to_storage
+from .kernels import FLOAT32, Coder, Step, narrower_for
+
+#: The effort of one element: in the C core, searched for NaN, and read from a list.
+IN_C, _SCANNED, _IN_A_LIST = 1 / 3, 1 / 7, 10
+_AN_ARRAY = 1000
+_MOST_AXES = 64
+
+
+def step_for(
+    info: TensorInfo, coder: Coder | None, *, raw: bool, narrow: bool, scanned: bool
+) -> tuple[Step | None, float]:
+    """What an input of the right dtype needs, and the effort of that for each element."""
+    storage = info.storage_dtype
+    given = storage if raw else info.dtype
+    may_wrap = narrow and storage.kind in "iu" and storage.itemsize == 8
+    if not may_wrap and (raw or not is_converted(info)):
+        return (_without_nan, _SCANNED) if scanned else (None, 0)
+    if coder:
+        return coder.quantize, IN_C if given == FLOAT32 else 1
+    if narrower := narrower_for(given, storage):
+        return narrower, IN_C
+
+    def convert(array: Array) -> Array | None:
+        try:
+            array = to_storage(array, info, "", raw=raw, narrow=narrow)
+        except InputError:
+            return None
+        return _without_nan(array) if scanned else array
+
+    return convert, 1
+
+
+def _without_nan(array: Array) -> Array | None:
+    return None if has_nan(array) else array
+
+
+def effort_to_read(value: Any) -> float:
+    """Of an array, a framework's tensor or nested lists, at most, and without reading it."""
+    if isinstance(shape := getattr(value, "shape", None), tuple):
+        return _AN_ARRAY + math.prod(size for size in shape if isinstance(size, int))
+    if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):
+        return math.inf  # there is no telling
+    count = 1
+    for _ in range(_MOST_AXES):
+        if not isinstance(value, Sequence) or not value or isinstance(value, str | memoryview):
+            break
+        count, value = count * len(value), value[0]
+    return _AN_ARRAY + count * max(_IN_A_LIST, value.size if isinstance(value, np.ndarray) else 1)
