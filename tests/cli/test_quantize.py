@@ -102,6 +102,27 @@ def test_an_old_transformer_with_a_mask_and_external_weights(aioqnn):
     assert error("q.onnx", "model/m.onnx", {"x": x[:1], "mask": mask[:1]}) < 0.03
 
 
+def test_rms_norm_and_a_mask_that_is_an_input(aioqnn):
+    nodes = [
+        node("Pow", "x two", "square"),
+        node("ReduceMean", "square last", "mean"),
+        node("Sqrt", "mean", "size"),
+        node("Div", "x size", "unit"),
+        node("MatMul", "unit w", "scores"),
+        node("Add", "scores mask", "masked"),
+        node("Softmax", "masked", "y"),
+    ]
+    weights = {"two": np.float32(2), "last": [-1], "w": noise(32, 32) / 5}
+    rows = np.float32, (1, 4, 32)
+    models.build("m.onnx", nodes, {"x": rows, "mask": rows}, {"y": rows}, weights, opset=18)
+    x = noise(1, 4, 32) * np.float32([[3], [30], [300], [300]])
+    inputs = {"x": x, "mask": (noise(1, 4, 32, seed=1) > 0) * np.finfo(np.float32).min}
+    np.savez("inputs.npz", **inputs)
+    outcome = aioqnn("quantize", "m.onnx", "inputs.npz", "-o", "q.onnx", "--no-verify")
+    assert outcome.status == 0, outcome.err
+    assert error("q.onnx", "m.onnx", inputs) < 0.03
+
+
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [

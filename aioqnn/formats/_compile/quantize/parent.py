@@ -66,7 +66,8 @@ async def quantize_to(
                     f"{path} cannot be written: {error.strerror}. Choose another place."
                 ) from error
 
-    await in_turn(Later(object(), work))
+    later: Later[None] = Later(object(), work)
+    await in_turn(later)
 
 
 def _in_child(

@@ -23,8 +23,9 @@ from ..verify.compare import is_close
 from .masks import DEPTHS, limit_masks, with_limited_inputs
 from .scheme import Scheme
 
-# The first with LayerNormalization. Left in pieces, its squares and roots lose nearly every bit.
-_LEAST_OPSET, _LEAST_IR = 17, 8
+# 17 brought LayerNormalization, whose pieces lose nearly every bit, and 21 the 16-bit codes.
+# The tools would go to 21 themselves, but cannot once an RMSNorm is fused.
+_LEAST_OPSET, _LEAST_IR = 21, 10
 _MOST_COMPARED = 4
 
 
