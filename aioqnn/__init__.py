@@ -11,6 +11,7 @@ from ._qnn.power import PerformanceMode
 from ._runtime.choices import Priority, ProfileLevel
 from ._runtime.info import BackendInfo, Capabilities, Statistics
 from ._shortcut import open_graph
+from ._version import __version__ as __version__
 from .accuracy import AccuracyReport, check
 from .backend import Backend
 from .context import Context
@@ -49,8 +50,6 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(_LATER[name], __name__), name)
 
-
-__version__ = "0.1.0"
 
 __all__ = [
     "AbortedError",

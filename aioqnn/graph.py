@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
+from time import perf_counter_ns
 from types import MappingProxyType
 from typing import Any
 
@@ -121,6 +122,7 @@ class Graph:
         rank = model.rank if priority is None else rank_of(priority)
         level = self._level if profile is None else level_of(profile)
         record = None
+        began = level and perf_counter_ns()
         call = dispatcher.begin(self._what, model, rank, timeout, cancel)
         try:
             record = self._recorder.start(priority or model.priority)
@@ -150,6 +152,8 @@ class Graph:
                 dispatcher.end(call)  # again, in case Ctrl-C came during the first
             raise
         dispatcher.completed += 1
+        if measured is not None and (timing := call.timing()):
+            measured.queued = max(timing[0] - began, 0) / 1e9
         if record is not None:
             if call.parts:
                 record.had_parts(call.parts, call.ran)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from ..profile._timeline import Attributes
-from ..profile._tracing import SCOPE
+from ..profile._tracing import meter_of
 
 Gauges = Callable[[], tuple[int, int, float]]
 """Gives the calls waiting, the calls running and the device's busy seconds so far."""
@@ -39,7 +39,7 @@ class Instruments:
     def __init__(self, provider: MeterProvider) -> None:
         self._sources: weakref.WeakSet[GaugeSource] = weakref.WeakSet()
         self._busy_seconds: dict[_Labels, float] = {}  # outlives backends: a counter never falls
-        meter = provider.get_meter(SCOPE)
+        meter = meter_of(provider)
         self.duration = meter.create_histogram(
             "qnn.execute.duration",
             "s",

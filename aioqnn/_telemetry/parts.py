@@ -62,6 +62,7 @@ def intervals(
     spend(sum(n and n + (n < len(run.nodes)) for run, n in zip(runs, quotas, strict=True)))
     made = []
     for (index, part, window), run, quota in zip(ran, runs, quotas, strict=True):
+        yield from run.reading_details() if quota else ()
         interval = parts.interval(name_of(index, part), run, window, quota, clocks)
         if not max_ops:  # an outline does not know how many ops there are
             interval = interval._replace(children=[_uncounted(one) for one in interval.children])

@@ -198,6 +198,7 @@ class CallRecord(Record):
             if max_ops:
                 graph.op_spans = min(len(run.nodes), max_ops + 1)
                 shared.op_budget.spend(graph.op_spans)
+                yield from run.reading_details()
             count = graph.op_count if outline else None
             device = timeline.device(run, native, max_ops, (0, self._wall(0)), count)
             yield

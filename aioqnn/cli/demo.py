@@ -48,7 +48,8 @@ def demo(
                 graphs = await asyncio.gather(*(_load(opened, model) for model in models))
                 return opened.info, await asyncio.gather(*map(_run, graphs, models))
 
-    with exporting() as exported, trace.get_tracer("aioqnn").start_as_current_span("demo") as span:
+    tracer = trace.get_tracer("aioqnn", aioqnn.__version__)
+    with exporting() as exported, tracer.start_as_current_span("demo") as span:
         info, results = running.run(work())
     trace_id = f"{span.get_span_context().trace_id:032x}" if exported else None
     if as_json:

@@ -26,7 +26,7 @@ _SourceArgument = Annotated[
     Path,
     Argument(
         metavar="MODEL|CSV|JSON",
-        help="A model to run, ONNX Runtime's profiling CSV, or a saved profile.",
+        help="A model to run, a CSV from ONNX Runtime or qnn-profile-viewer, or a saved profile.",
     ),
 ]
 
@@ -42,7 +42,8 @@ def profile(
     warmup: Annotated[int, Option(min=0, help="How many runs to make first.")] = 3,
     top: Annotated[int, Option(min=1, help="How many rows to list in each table.")] = 15,
     depth: Annotated[
-        int | None, Option(min=1, help="Also add up ops by this many parts of their names.")
+        int | None,
+        Option(min=1, help="Also add up ops by this many parts of their modules or names."),
     ] = None,
     as_json: JsonOption = False,
     save: Annotated[Path | None, _file_option("--save", "the profile as JSON")] = None,
@@ -87,13 +88,8 @@ def profile(
             return Profile.aggregate([load, *await _repeat("Profiling", runs, once)])
 
     with exporting() as exported:
-        if files.holds_profile(source):
-            result = Profile.load(source)
-            if exported:
-                result.emit_spans()
-        else:
-            result = run(measure())
-
+        captured = files.holds_profile(source)
+        result = Profile.load(source, graph=graph) if captured else run(measure())
         for path, render in reports:
             if path:
                 files.write(path, render(result))
@@ -103,6 +99,8 @@ def profile(
             print(result.to_json(), end="", flush=True)
         else:
             terminal.say_lines("\n".join(_summary(result, top, depth)))
+        if captured and exported:  # last, so that no report waits for a collector
+            result.emit_spans()
 
 
 def _check_destinations(read: list[Path], paths: list[Path]) -> None:
@@ -135,9 +133,11 @@ def _summary(result: Profile, top: int, depth: int | None) -> list[str]:
     tables = {"op": result.by_op()}
     if any(op.type for op in result.ops):
         tables["type"] = result.by_type()
-    if depth:
+    if any(op.module for op in result.ops):
+        tables["module"] = result.by_module(depth)
+    elif depth:
         tables["prefix"] = result.by_prefix(depth)
     lines = [text.headline(result)]
     for title, rows in tables.items():
         lines += ["", *text.op_table(title, rows, top, len(result.runs))]
-    return [*lines, "", *text.notes(result)]
+    return [*lines, "", *text.notes(result), *text.advice(result)]

@@ -1,9 +1,8 @@
 """Where a model's time goes: per-op profiles, their reports, and OpenTelemetry settings."""
 
 from ._events import Event
-from ._ops import Op
+from ._op import Op, OpStatistics
 from ._profile import Profile
-from ._statistics import OpStatistics
 from ._tracing import Tracing
 
 __all__ = ["Event", "Op", "OpStatistics", "Profile", "Tracing"]

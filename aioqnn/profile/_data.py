@@ -9,10 +9,11 @@ from .._qnn.events import RawEvent
 from ..errors import InputError
 from . import _events as events
 from . import _statistics as statistics
+from ._details import table_of
 from ._events import Event
-from ._ops import Names, Op, Run, shown_type
+from ._op import Op, OpStatistics, shown_type
+from ._ops import Names, Run
 from ._parts import PartRuns, has_parts
-from ._statistics import OpStatistics
 from ._timeline import Attributes
 
 LABELS = ("model", "graph", "backend", "soc", "emulated", "operation", "cache")
@@ -28,7 +29,7 @@ class CallRows(NamedTuple):
     """One call's events, as a file or the record of a load gives them."""
 
     rows: list[RawEvent]
-    labels: Mapping[str, str | float | None]  # some of LABELS and PADDING
+    labels: Mapping[str, str | float | None]  # attributes of ProfileData
     names: Names = MappingProxyType({})
     elapsed: int | None = None  # microseconds
 
@@ -49,6 +50,8 @@ class ProfileData:
     """The size that ran, such as ``"sequence_length=64"``, for a model that has several."""
     padding: float | None = None
     """The share of that size, from 0 to 1, that was padding."""
+    queued: float | None = None
+    """Seconds from the call until the backend took it."""
 
     _read: Callable[..., Iterable[RawEvent]] = list
     _names: Names = MappingProxyType({})
@@ -82,6 +85,7 @@ class ProfileData:
         if len({run.size for run in runs}) == 1:
             self.size = first.size
         self.padding = statistics.percentile((run.padding for run in runs), 0.5)
+        self.queued = statistics.percentile((run.queued for run in runs), 0.5)
         self._members = members
         return self
 
@@ -147,26 +151,49 @@ class ProfileData:
     def _ops_by_run(self) -> list[tuple[Op, ...]]:
         return [run.ops for run in self.runs]
 
-    def by_op(self) -> tuple[OpStatistics, ...]:
-        """Median and p95 of each op, heaviest first. Ops of one name and type are added up."""
-        return statistics.group(self._ops_by_run(), lambda op: (op.name, shown_type(op)))
+    @cached_property
+    def _fused_by_run(self) -> statistics.Runs:
+        return statistics.as_fused(self._ops_by_run(), self.ops)
 
-    def by_type(self) -> tuple[OpStatistics, ...]:
+    def _by_run(self, fused: bool) -> statistics.Runs:
+        return self._fused_by_run if fused else self._ops_by_run()
+
+    def by_op(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
+        """Median and p95 of each op, heaviest first. Ops of one name and type are added up.
+
+        Ops that ran as one are one row, of a type such as ``Conv2d+Relu``, unless not `fused`.
+        """
+        runs = self._by_run(fused)
+        return statistics.group(runs, lambda op: (op.name, shown_type(op)), described=True)
+
+    def by_type(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
         """The same for each op type. Ops of unknown type are under ``"(unknown)"``."""
         return statistics.group(
-            self._ops_by_run(), lambda op: (shown_type(op) or "(unknown)", shown_type(op))
+            self._by_run(fused), lambda op: (shown_type(op) or "(unknown)", shown_type(op))
         )
 
-    def by_prefix(self, depth: int = 1) -> tuple[OpStatistics, ...]:
+    def by_prefix(self, depth: int = 1, *, fused: bool = True) -> tuple[OpStatistics, ...]:
         """The same for the first `depth` parts of names like ``/encoder/layer.0/MatMul``."""
-        if depth < 1:
-            raise InputError(f"depth must be 1 or more, and is {depth}.")
+        _check_depth(depth)
         return statistics.group(
-            self._ops_by_run(), lambda op: (statistics.prefix(op.name, depth), None)
+            self._by_run(fused), lambda op: (statistics.prefix(op.name, depth), None)
+        )
+
+    def by_module(self, depth: int | None = None) -> tuple[OpStatistics, ...]:
+        """The same for each `Op.module`, or its first `depth` parts. The rest is ``"(none)"``."""
+        _check_depth(depth)
+        return statistics.group(
+            self._fused_by_run,
+            lambda op: (".".join((op.module or "(none)").split(".")[:depth]), None),
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_read": self._rows.copy, "_names": dict(self._names)}
+        return vars(self) | {"_read": self._rows.copy, "_names": table_of(self._names)}
+
+
+def _check_depth(depth: int | None) -> None:
+    if depth is not None and depth < 1:
+        raise InputError(f"depth must be 1 or more, and is {depth}.")
 
 
 def unread(profile: ProfileData, outline: bool) -> tuple[Run, Iterator[RawEvent]]:

@@ -5,13 +5,16 @@ import re
 from array import array
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._qnn.events import RawEvent
 from . import _events as events
+from . import _fused as fused
+from ._details import NO_DETAIL, OpTable
+from ._op import Op, beside
 
 Names = Mapping[str, tuple[str, str | None]]
 """From a QNN node's name to the name that people know and the op's type."""
@@ -19,28 +22,7 @@ Names = Mapping[str, tuple[str, str | None]]
 # A node's own name may hold ":OpId_", so only the last one counts.
 HTP_IDENTIFIER = re.compile(r"(.*)[: ]OpId_\d+(?: \(\w+\))?", re.DOTALL)
 
-
-class Op(NamedTuple):
-    """One op of a run.
-
-    ``name`` and ``type`` are the model's own where aioqnn compiled or composed it; otherwise
-    ``name`` is ``node``, QNN's name for the op, and ``type`` is ``None``. ``duration`` is in
-    seconds. It is ``estimated`` when it is the op's share, by cycles, of the accelerator's time.
-    A ``host`` op ran in ONNX Runtime, and has an equal share of the time of its part.
-    """
-
-    name: str
-    type: str | None
-    cycles: int | None
-    duration: float | None
-    estimated: bool
-    node: str
-    host: bool = False
-
-
-def shown_type(op: Op) -> str | None:
-    """Its type in reports, which marks an op that ran on the host."""
-    return f"{op.type or '(unknown)'} (host)" if op.host else op.type
+_LOOK_BACK = 4  # ops
 
 
 class Run:
@@ -52,6 +34,7 @@ class Run:
 
     def __init__(self, names: Names, backend: str | None, *, host: bool = False) -> None:
         self._names, self.host = names, host
+        self._details = names.details if isinstance(names, OpTable) else None
         self._node_prefix = "_" if backend == "cpu" else ""
         self.nodes: list[RawEvent] = []
         self.details: dict[int, list[RawEvent]] = {}  # what is nested in the node at an index
@@ -127,7 +110,8 @@ class Run:
         if self.host:
             name, op_type = self._names.get(row.identifier) or (row.identifier, None)
             seconds, shared = self.weights.item(index) / 1e6, len(self.nodes) > 1
-            return Op(name, op_type, None, seconds, shared, row.identifier, host=True)
+            op = Op(name, op_type, None, seconds, shared, row.identifier)
+            return beside(self._described(op), host=True)
         match = None if self._node_prefix else HTP_IDENTIFIER.fullmatch(row.identifier)
         node = match[1] if match else row.identifier.removeprefix(self._node_prefix)
         # HTP's own ops have a space before the id, and a model's node may have the same name.
@@ -137,4 +121,21 @@ class Run:
         estimated = math.isnan(self._microseconds[index])
         known = self.busy_time or not estimated
         duration = self.weights.item(index) / 1e6 if known else None
-        return Op(name, op_type, cycles, duration, estimated, node)
+        op = Op(name, op_type, cycles, duration, estimated, node)
+        return op if own else self._described(op)
+
+    def _described(self, op: Op) -> Op:
+        detail = self._details.get(op.node) if self._details else NO_DETAIL
+        return op if detail is NO_DETAIL else beside(op, _detail=detail)
+
+    def reading_details(self) -> Iterable[None]:
+        """For a reader that must pause: do in steps what the first `op` would do at once."""
+        return self._details.reading() if self._details else ()
+
+    def fused_with(self, index: int) -> list[Op]:
+        """The group whose cycles are on this op, as far as the ops just before it tell."""
+        if not (index and self._cycles[index - 1] < self._cycles[index] * fused.NEXT_TO_NONE):
+            return []
+        ops = [self.op(at) for at in range(max(index - _LOOK_BACK, 0), index + 1)]
+        ending_here = (group for group in fused.groups_in(ops) if group[-1] == len(ops) - 1)
+        return [ops[at] for at in next(ending_here, ())]

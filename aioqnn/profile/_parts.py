@@ -10,6 +10,7 @@ import numpy as np
 from .._qnn.events import RawEvent
 from . import _events as events
 from . import _timeline as timeline
+from ._details import OpTable
 from ._ops import Names, Run
 from ._timeline import Interval, Window
 
@@ -40,12 +41,14 @@ class PartRuns(list[tuple[RawEvent, Run]]):
 
     def __init__(self, names: Names, backend: str | None) -> None:
         self._names, self._backend = names, backend
+        self._own = names.parts if isinstance(names, OpTable) else {}
 
     def add(self, rows: Iterable[RawEvent]) -> "PartRuns":
         for row in rows:
             if _is_part(row):
                 host = row.type == events.HOST_PART
-                self.append((row, Run(self._names, self._backend, host=host)))
+                names = self._own.get(row.identifier, self._names)
+                self.append((row, Run(names, self._backend, host=host)))
             else:
                 self[-1][1].add((row,))
         return self

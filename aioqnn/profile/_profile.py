@@ -3,11 +3,15 @@
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .._qnn.events import RawEvent
 from ._data import CallRows, ProfileData
 from ._ops import Names
 from ._tracing import Tracing
+
+if TYPE_CHECKING:
+    from ._findings import Finding
 
 
 class Profile(ProfileData):
@@ -22,6 +26,12 @@ class Profile(ProfileData):
     """
 
     # Reports import their modules when used: most programs never print a profile.
+
+    def findings(self) -> "tuple[Finding, ...]":
+        """What is worth changing, largest first: ``kind``, ``share``, ``cause`` and ``remedy``."""
+        from ._findings import findings
+
+        return findings(self)
 
     def table(self, limit: int | None = 20) -> str:
         """The `limit` heaviest ops as text, which is also what ``print`` shows."""
@@ -86,11 +96,14 @@ class Profile(ProfileData):
         return save_objects(self, Path(folder))
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Profile":
-        """Read a saved profile, or the profiling CSV of ONNX Runtime's QNN provider."""
+    def load(path: str | os.PathLike[str], *, graph: str | None = None) -> "Profile":
+        """Read a saved profile, or the CSV of ONNX Runtime's QNN provider or qnn-profile-viewer.
+
+        `graph` chooses among the graphs of a capture that has several.
+        """
         from ._reports.files import load
 
-        parts = [profile_of_rows(call) for call in load(Path(path))]
+        parts = [profile_of_rows(call) for call in load(Path(path), graph)]
         return parts[0] if len(parts) == 1 else Profile.aggregate(parts)
 
     def __str__(self) -> str:

@@ -1,31 +1,14 @@
 """Medians and 95th percentiles of ops, and of groups of ops, over many runs."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
-from ._ops import Op
+from . import _fused as fused
+from ._op import Op, OpStatistics, beside
 
 _Key = TypeVar("_Key", bound=Hashable)
 Runs = Sequence[Sequence[Op]]
-
-
-class OpStatistics(NamedTuple):
-    """What an op, or a group of ``op_count`` ops, costs in one run.
-
-    ``cycles`` and ``duration`` (seconds) are medians over the runs, and ``share`` is the part of
-    all the medians that falls here, from 0 to 1.
-    """
-
-    name: str
-    type: str | None
-    op_count: int
-    share: float
-    cycles: int | None
-    cycles_p95: int | None
-    duration: float | None
-    duration_p95: float | None
-    estimated: bool
 
 
 def percentile(values: Iterable[float | None], fraction: float) -> float | None:
@@ -46,10 +29,8 @@ def median_ops(runs: Runs) -> tuple[Op, ...]:
     """Each op in the order of execution, with its median cost."""
     samples: dict[tuple[str, int], list[Op]] = {}
     for ops in runs:
-        seen: Counter[str] = Counter()  # several ops may come from one node
-        for op in ops:
-            seen[op.node] += 1
-            samples.setdefault((op.node, seen[op.node]), []).append(op)
+        for key, op in _keyed(ops):
+            samples.setdefault(key, []).append(op)
     return tuple(
         ops[0]._replace(
             cycles=whole(percentile((op.cycles for op in ops), 0.5)),
@@ -60,8 +41,43 @@ def median_ops(runs: Runs) -> tuple[Op, ...]:
     )
 
 
-def group(runs: Runs, label: Callable[[Op], tuple[str, str | None]]) -> tuple[OpStatistics, ...]:
-    """Add up the ops of each run that have one label, then take percentiles; heaviest first."""
+def _keyed(ops: Sequence[Op]) -> Iterator[tuple[tuple[str, int], Op]]:
+    """Each op with what tells it in every run. Several ops may come from one node."""
+    seen: Counter[str] = Counter()
+    for op in ops:
+        seen[op.node] += 1
+        yield (op.node, seen[op.node]), op
+
+
+def as_fused(runs: Runs, medians: Sequence[Op]) -> Runs:
+    """The runs, with each op of a fused group under that group's name, type and module.
+
+    The medians decide, so that every run has the same groups.
+    """
+    keys = [key for key, _ in _keyed(medians)]
+    groups: dict[tuple[str, int], tuple[Op, str | None]] = {}
+    for places in fused.groups_in(medians):
+        members = [medians[at] for at in places]
+        called = fused.main_op(members), fused.type_of(members)
+        groups.update(dict.fromkeys((keys[at] for at in places), called))
+
+    def relabelled(op: Op, main: Op, kind: str | None) -> Op:
+        labelled = op._replace(name=main.name, type=kind)
+        return beside(labelled, _detail=main._detail, _own_name=op.name)
+
+    return [
+        [relabelled(op, *groups[key]) if key in groups else op for key, op in _keyed(ops)]
+        for ops in runs
+    ]
+
+
+def group(
+    runs: Runs, label: Callable[[Op], tuple[str, str | None]], *, described: bool = False
+) -> tuple[OpStatistics, ...]:
+    """Add up the ops of each run that have one label, then take percentiles; heaviest first.
+
+    With `described`, a row has the module, shapes and dtype of its first op.
+    """
     samples: dict[tuple[str, str | None], list[list[Op]]] = {}
     for ops in runs:
         for key, members in _split(ops, label).items():
@@ -84,6 +100,10 @@ def group(runs: Runs, label: Callable[[Op], tuple[str, str | None]]) -> tuple[Op
                 estimated=any(op.estimated for ops in per_run for op in ops),
             )
         )
+        if described:
+            others = dict.fromkeys(op._own_name or name for op in per_run[0])
+            others.pop(name, None)
+            beside(rows[-1], _detail=per_run[0][0]._detail, fused=tuple(others))
     weights = costs(rows)
     total = sum(weights) or 1
     rows = [row._replace(share=weight / total) for row, weight in zip(rows, weights, strict=True)]

@@ -14,6 +14,8 @@ import numpy as np
 
 from .._qnn.events import RawEvent
 from . import _events as events
+from . import _fused as fused
+from ._op import shown_shapes
 from ._ops import Run
 
 Attributes = dict[str, str | bool | int | float]
@@ -113,6 +115,10 @@ def ops(run: Run, window: Window, max_ops: int, shift: int | None) -> Iterator[I
             cycles_left -= op.cycles
         if op.node != op.name:
             attributes["qnn.op.node"] = op.node
+        described = {"module": op.module, "shapes": shown_shapes(op), "dtype": op.dtype}
+        if group := run.fused_with(index):
+            described["fused"] = fused.type_of(group)
+        attributes |= {f"qnn.op.{key}": value for key, value in described.items() if value}
         if index in run.details:
             attributes |= event_attributes(run.details[index])
         yield Interval(op.name or "(unnamed)", start, end, attributes)

@@ -2,12 +2,21 @@
 
 from dataclasses import dataclass
 
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
+from opentelemetry.metrics import Meter, MeterProvider
+from opentelemetry.trace import Tracer, TracerProvider
 
+from .._version import __version__
 from ..errors import InputError
 
 SCOPE = "aioqnn"
+
+
+def tracer_of(provider: TracerProvider) -> Tracer:
+    return provider.get_tracer(SCOPE, __version__)
+
+
+def meter_of(provider: MeterProvider) -> Meter:
+    return provider.get_meter(SCOPE, __version__)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import pytest
 
 from aioqnn.errors import InputError
 from aioqnn.profile import Profile
-from aioqnn.profile._reports import files, ort_csv
+from aioqnn.profile._reports import csv_rows, files
 from tests.profile.captures import parsed
 
 HEADER = "Msg Timestamp,Message,Time,Unit of Measurement,Timing Source,Event Level,Event Identifier"
@@ -114,7 +114,7 @@ def test_every_form_reads_the_same(form):
         (f"{HEADER}\n{RUN.splitlines()[2]}", "line 2: a SUB-EVENT comes before"),
         (CAPTURE.replace(RUN.splitlines()[-1], "", 1), "line 13: .* comes twice in one run"),
         (f"{HEADER}\n{FINALIZE}{RUN.splitlines()[2]}", "line 5: an op's cycles come under"),
-        (CAPTURE + "x" * (ort_csv.MAX_LINE + 1), "line 19 is longer"),
+        (CAPTURE + "x" * (csv_rows.MAX_LINE + 1), "line 19 is longer"),
     ],
     ids=lambda value: "" if len(value) > 50 else None,
 )

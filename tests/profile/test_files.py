@@ -40,6 +40,18 @@ def test_a_saved_profile_loses_nothing(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["profile"]
 
 
+def assert_holds(now, released):
+    """Keys may be added, and nothing else may differ."""
+    if isinstance(released, dict):
+        for key, value in released.items():
+            assert_holds(now[key], value)
+    elif isinstance(released, list):
+        for pair in zip(now, released, strict=True):
+            assert_holds(*pair)
+    else:
+        assert now == released
+
+
 def test_version_1_stays_readable():
     profile = Profile.load(SAMPLE)
     assert (profile.model, profile.backend, profile.emulated) == ("net", "htp", True)
@@ -47,7 +59,7 @@ def test_version_1_stays_readable():
     [load] = profile.setup
     assert (load.operation, load.cache, load.duration) == ("load", "miss", 0.5)
     assert profile.runs[1].events[-1].data == b"optrace"
-    assert json.loads(profile.to_json()) == json.loads(SAMPLE.read_text())
+    assert_holds(json.loads(profile.to_json()), json.loads(SAMPLE.read_text()))
 
 
 @pytest.mark.parametrize(

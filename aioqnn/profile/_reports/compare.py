@@ -1,10 +1,13 @@
 """Which ops got slower from one profile to another."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...errors import InputError
+from .. import _fused as fused
 from .. import _statistics as statistics
 from .._data import ProfileData
+from .._op import Op
 
 
 class Change(NamedTuple):
@@ -29,6 +32,7 @@ class _Cost(NamedTuple):
     type: str | None
     median: float
     p95: float
+    ops: Sequence[Op] = ()
 
 
 def compare_profiles(
@@ -56,8 +60,14 @@ def compare_profiles(
             name, op_type, old.median if old else None, new.median if new else None, verdict
         )
 
-    old, new = (_costs(profile, counted) if with_ops else {} for profile in both)
-    ops = [change(name, old.get(name), new.get(name)) for name in old | new]
+    units = _units(both)
+    old, new = (_costs(profile, counted, units) if with_ops else {} for profile in both)
+    ops = []
+    for name in old | new:
+        if name in old and name in new and _are_other_ops(old[name].ops, new[name].ops):
+            ops += change(name, old[name], None), change(name, None, new[name])
+        else:
+            ops.append(change(name, old.get(name), new.get(name)))
     ops.sort(key=lambda op: (op.before or 0) - (op.after or 0))
     return Comparison("cycles" if counted else "seconds", change("total", *totals), ops)
 
@@ -74,11 +84,46 @@ def _total(profile: ProfileData, counted: bool) -> _Cost:
     return _Cost(None, median, p95)
 
 
-def _costs(profile: ProfileData, counted: bool) -> dict[str, _Cost]:
-    types = {op.name: op.type for op in profile.ops}
-    return {
-        row.name: _Cost(types[row.name], row.cycles or 0, row.cycles_p95 or 0)
-        if counted
-        else _Cost(types[row.name], row.duration or 0, row.duration_p95 or 0)
-        for row in statistics.group(profile._ops_by_run(), lambda op: (op.name, None))
-    }
+def _units(profiles: Sequence[ProfileData]) -> dict[str, str]:
+    """For the name of an op that either profile fused, the name that it is compared under.
+
+    Otherwise cycles that only moved within a group would count as a slower op.
+    """
+    joined: dict[str, str] = {}
+
+    def unit(name: str) -> str:
+        while joined.get(name, name) != name:
+            name = joined[name]
+        return name
+
+    for ops in (profile.ops for profile in profiles):
+        for places in fused.groups_in(ops):
+            main = unit(fused.main_op([ops[at] for at in places]).name)
+            # The name of an op that the compiler added may be another op's in the other profile.
+            joined |= {unit(ops[at].name): main for at in places if not ops[at]._detail.inserted}
+    return {name: unit(name) for name in joined}
+
+
+def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
+    """One name may pass to another op: a fused norm takes its ReduceMean's, and the compiler
+    numbers what it adds anew each time."""
+    one, other = fused.main_op(old), fused.main_op(new)
+    if one._detail.inserted and other._detail.inserted and one.input_shapes != other.input_shapes:
+        return True
+    return bool(one.type and other.type) and one.type != other.type and one.host == other.host
+
+
+def _costs(profile: ProfileData, counted: bool, units: Mapping[str, str]) -> dict[str, _Cost]:
+    def unit(op: Op) -> str:
+        return units.get(op.name, op.name)
+
+    members: dict[str, list[Op]] = {}
+    [labelled] = statistics.as_fused([profile.ops], profile.ops)
+    for op, in_group in zip(profile.ops, labelled, strict=True):
+        members.setdefault(unit(in_group), []).append(op)
+    costs = {}
+    for row in statistics.group(profile._fused_by_run, lambda op: (unit(op), None)):
+        median, p95 = (row.cycles, row.cycles_p95) if counted else (row.duration, row.duration_p95)
+        ops = members[row.name]
+        costs[row.name] = _Cost(fused.type_of(ops), median or 0, p95 or 0, ops)
+    return costs

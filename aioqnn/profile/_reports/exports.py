@@ -1,6 +1,7 @@
 """A finished profile for other tools: spans, a Chrome trace, a CSV of its ops."""
 
 import csv
+import heapq
 import io
 import json
 import time
@@ -11,13 +12,14 @@ from opentelemetry import trace
 
 from .. import _timeline as timeline
 from .._data import LABELS, PADDING, ProfileData, identity
+from .._op import OpStatistics, shown_shapes
 from .._spans import write
-from .._statistics import OpStatistics
 from .._timeline import Interval
-from .._tracing import SCOPE, Tracing
+from .._tracing import Tracing, tracer_of
 from .text import caveats, printable
 
 _MAX_LENGTH = 86_400 * 10**6  # microseconds; more is a damaged value
+_LONGEST_FLUSH = 5  # seconds; after a longer one, the collector is not waited for again
 
 
 def _length(call: ProfileData) -> int:
@@ -46,12 +48,14 @@ def emit_spans(profile: ProfileData, tracing: Tracing) -> None:
     start = max(time.time_ns() // 1000 - sum(map(_length, profile._parts)), 1)
     calls = _calls(profile, start, tracing.op_spans_per_call)
     # A long capture would overflow a batching processor, and here waiting does no harm.
-    flush = getattr(provider, "force_flush", lambda: None)
+    flush = getattr(provider, "force_flush", None)
     # Each call is a trace of its own: in one, the finalize would dwarf the runs.
     no_parent = trace.set_span_in_context(trace.INVALID_SPAN)
-    for made, _ in enumerate(write(provider.get_tracer(SCOPE), no_parent, calls), 1):
-        if made % 512 == 0:
-            flush()
+    for made, _ in enumerate(write(tracer_of(provider), no_parent, calls), 1):
+        if flush and made % 512 == 0:
+            began = time.monotonic()
+            if flush() is False or time.monotonic() - began > _LONGEST_FLUSH:
+                flush = None
 
 
 def chrome_trace(profile: ProfileData) -> str:
@@ -75,11 +79,13 @@ def chrome_trace(profile: ProfileData) -> str:
             }
         )
         # Viewers drop a slice that overlaps its sibling, so ops that ran at once get tracks.
-        busy_until: list[int] = []
+        busy: list[tuple[int, int]] = []  # heaps: until when and which lane, and the free lanes
+        free: list[int] = []
         for child in sorted(children, key=lambda child: child.start):
-            free = (i for i, until in enumerate(busy_until) if until <= child.start)
-            lane = next(free, len(busy_until))
-            busy_until[lane : lane + 1] = [child.end]
+            while busy and busy[0][0] <= child.start:
+                heapq.heappush(free, heapq.heappop(busy)[1])
+            lane = heapq.heappop(free) if free else len(busy)
+            heapq.heappush(busy, (child.end, lane))
             add(child, track + lane)
 
     for call in _calls(profile, 0, None):
@@ -97,6 +103,8 @@ def ops_csv(profile: ProfileData) -> str:
 
     output = io.StringIO()
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow((*OpStatistics._fields, "emulated"))
-    writer.writerows(map(cell, (*row, profile.emulated)) for row in profile.by_op())
+    writer.writerow((*OpStatistics._fields, "emulated", "module", "shapes", "dtype"))
+    for row in profile.by_op():
+        described = row.module, shown_shapes(row), row.dtype
+        writer.writerow(map(cell, (*row, profile.emulated, *described)))
     return output.getvalue()

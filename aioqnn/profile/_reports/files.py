@@ -6,24 +6,37 @@ import re
 from pathlib import Path
 
 from ..._atomic import replacing
+from ..._words import quoted
 from ...errors import InputError
 from .._data import CallRows, ProfileData
-from . import ort_csv, saved
+from . import csv_rows, ort_csv, saved, viewer_csv
 
 MAX_BYTES = 256 * 2**20
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def load(path: Path) -> list[CallRows]:
+def load(path: Path, graph: str | None = None) -> list[CallRows]:
     with path.open("rb") as file:
         too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
         content = b"" if too_large else file.read(MAX_BYTES + 1)  # a pipe has no size
     try:
         if too_large or len(content) > MAX_BYTES:
             raise InputError(f"it is larger than {MAX_BYTES >> 20} MiB. Capture fewer runs.")
-        return parse(content, path.stem)
+        return _of_one_graph(parse(content, path.stem), graph)
     except InputError as error:
         raise InputError(f"Cannot read a profile from {path}: {error}") from None
+
+
+def _of_one_graph(calls: list[CallRows], graph: str | None) -> list[CallRows]:
+    runs = (call for call in calls if call.labels["operation"] == "execute")
+    graphs = sorted({str(name) for run in runs if (name := run.labels.get("graph"))})
+    if graphs and graph not in graphs and (graph is not None or len(graphs) > 1):
+        raise InputError(
+            f"it has runs of {quoted(graphs)}. Choose one with --graph, or with graph= in Python."
+        )
+    if len(graphs) < 2:
+        return calls
+    return [call for call in calls if call.labels.get("graph") in (None, graph)]
 
 
 def parse(content: bytes, name: str) -> list[CallRows]:
@@ -36,7 +49,10 @@ def parse(content: bytes, name: str) -> list[CallRows]:
         raise InputError("it is empty.")
     if text.lstrip().startswith(("{", "[")):
         return saved.loads(text)
-    calls, names = ort_csv.read(text)
+    lines = list(csv_rows.lines_in(text))
+    if viewer_csv.is_its(lines):
+        return viewer_csv.read(lines, name)
+    calls, names = ort_csv.read(lines)
     return [CallRows(rows, {"model": name, "operation": kind}, names) for kind, rows in calls]
 
 

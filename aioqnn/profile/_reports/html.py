@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
 from .._data import ProfileData
-from .._statistics import OpStatistics
+from .._findings import findings
+from .._op import OpStatistics
 from . import text
 
 _NOTEBOOK_ROWS = 20
@@ -34,7 +35,7 @@ def fragment(profile: ProfileData) -> str:
     notes = [f"And {more:,} more."] * (more > 0) + text.notes(profile)
     return (
         f"<div><p><b>{_escape(text.headline(profile))}</b></p>{body}"
-        f"<p>{_escape(' '.join(notes))}</p></div>"
+        f"<p>{_escape(' '.join(notes))}</p>{_findings(profile)}</div>"
     )
 
 
@@ -45,6 +46,8 @@ def page(profile: ProfileData) -> str:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     sections = []
+    if found := _findings(profile):
+        sections.append("<h2>What to change</h2>" + found)
     if ops := profile.by_op():
         types = profile.by_type()
         typed = [row.name for row in types if row.type]
@@ -53,6 +56,8 @@ def page(profile: ProfileData) -> str:
         sections.append("<h2>Flame graph</h2>" + _flame_graph(in_order, typed[:_COLOURS]))
         if typed:
             sections.append("<h2>By type</h2>" + _table("type", types, profile))
+        if any(op.module for op in ops):
+            sections.append("<h2>By module</h2>" + _table("module", profile.by_module(), profile))
         sections.append(
             '<h2>Ops</h2><input id="filter" type="search" placeholder="Filter by name or type" '
             'aria-label="Filter by name or type">' + _table("op", ops, profile)
@@ -74,12 +79,20 @@ def page(profile: ProfileData) -> str:
     )
 
 
+def _findings(profile: ProfileData) -> str:
+    items = "".join(
+        f"<li><b>{found.share:.0%}</b> {_escape(found.cause)}. {_escape(found.remedy)}.</li>"
+        for found in findings(profile)
+    )
+    return f'<ul id="findings">{items}</ul>' if items else ""
+
+
 def _events(profile: ProfileData) -> str:
     return "<pre>" + "\n".join(map(_escape, text.event_table(profile, None))) + "</pre>"
 
 
 def _table(title: str, rows: Sequence[OpStatistics], profile: ProfileData) -> str:
-    columns = text.op_columns(title, rows, len(profile.runs))
+    columns = text.op_columns(title, rows, len(profile.runs), wide=True)
     head = "".join(
         f'<th scope="col" style="text-align:{"left" if column.is_text else "right"}"'
         f"{' aria-sort=descending' * (column.title == 'share')}>{column.title}</th>"
@@ -99,8 +112,14 @@ def _table(title: str, rows: Sequence[OpStatistics], profile: ProfileData) -> st
     return f'<table class="by-{title}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
 
 
+def _path(op: OpStatistics) -> list[str]:
+    if op.module:
+        return [*op.module.split(".", _MAX_FLAME_DEPTH), op.name]
+    return op.name.removeprefix("/").split("/", _MAX_FLAME_DEPTH)
+
+
 def _flame_graph(ops: Sequence[OpStatistics], coloured: list[str]) -> str:
-    leaves = [(op.name.removeprefix("/").split("/", _MAX_FLAME_DEPTH), op) for op in ops]
+    leaves = [(_path(op), op) for op in ops]
     boxes, deepest = [], 0
     for label, depth, left, members in _frames("all ops", leaves, 0.0, 0):
         share = sum(op.share for _, op in members)
@@ -124,7 +143,7 @@ def _flame_graph(ops: Sequence[OpStatistics], coloured: list[str]) -> str:
         f'<span class="t{i}">{_escape(name)}</span>' for i, name in enumerate(coloured)
     )
     return (
-        "<p>Ops grouped by the parts of their names, as wide as their cost. Click to zoom.</p>"
+        "<p>Ops grouped by module or name, as wide as their cost. Click to zoom.</p>"
         f'<div id="flame" style="--depth:{deepest + 1}">{"".join(boxes)}</div>'
         f'<p id="legend">{legend}</p>'
     )

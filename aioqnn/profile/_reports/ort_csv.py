@@ -1,177 +1,34 @@
-"""Reads the profiling CSV of ONNX Runtime's QNN provider, also after a spreadsheet saved it."""
+"""Reads the profiling CSV of ONNX Runtime's QNN provider."""
 
-import csv
 import itertools
-import re
-from collections.abc import Iterator
-from decimal import Decimal
+from collections.abc import Sequence
 
 from ..._qnn.events import RawEvent
 from ...errors import InputError
 from .. import _events as events
 from .._ops import HTP_IDENTIFIER
+from .csv_rows import HTP_TYPES, SOURCE, Line, disorder, event_on
 
-MAX_LINE = 65_536  # characters
-_MAX_TITLE_LINES = 100
-
-_REQUIRED = ("message", "time", "unit of measurement", "event level", "event identifier")
-_IDENTIFIER, _SOURCE, _TIMESTAMP = "event identifier", "onnx source ops", "msg timestamp"
-_DEPTHS = {"ROOT": 0, "SUB-EVENT": 1}
-_UNITS = {name.upper(): unit for unit, name in events.UNIT_NAMES.items()} | {
-    "UNKNOWN": events.NO_UNIT,
-    "BACKEND": events.BACKEND,
-}
-_TYPES = {
-    "INIT": events.INIT,
-    "FINALIZE": events.FINALIZE,
-    "EXECUTE": events.EXECUTE,
-    "NODE": events.NODE,
-    "EXECUTE DEVICE": events.EXECUTE_DEVICE,
-    "DE-INIT": events.DEINIT,
-    "BACKEND": events.BACKEND,
-}
-# The file calls all of HTP's own events "BACKEND", so only their names tell them apart.
-_HTP_TYPES = {
-    "accelerator (execute) time (cycles)": events.ACCELERATOR_CYCLES,
-    "accelerator (execute) time": events.ACCELERATOR_TIME,
-    "accelerator (execute excluding wait) time": events.ACCELERATOR_BUSY_TIME,
-}
-_OF_A_RUN = {events.NODE, *_HTP_TYPES.values()}
-
-_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,'\u2019\s])[0-9]{3}(?:\1[0-9]{3})*([.,]0+)?")
-_DECIMAL = re.compile(r"[+-]?[0-9]{1,20}([.,][0-9]{1,20})?([eE][+-]?[0-9]{1,2})?")
-_KEYWORD = re.compile(r"[A-Za-z][A-Za-z _-]*")
+_OF_A_RUN = {events.NODE, *HTP_TYPES.values()}
 
 Call = tuple[str, list[RawEvent]]
 """An operation's name and its events."""
 
 
-def read(text: str) -> tuple[list[Call], dict[str, tuple[str, None]]]:
+def read(lines: Sequence[Line]) -> tuple[list[Call], dict[str, tuple[str, None]]]:
     """The calls in a capture, and the ONNX names that it gives for QNN's nodes."""
     rows, line_numbers, names = [], [], {}
-    for number, header, cells in _lines(text):
-        try:
-            record = _record(header, cells)
-            rows.append(row := _event(record))
-        except ValueError as error:
-            raise InputError(f"line {number}: {error}.") from None
-        line_numbers.append(number)
-        source, node = record.get(_SOURCE), HTP_IDENTIFIER.fullmatch(row.identifier)
+    for line in lines:
+        rows.append(row := event_on(line))
+        line_numbers.append(line.number)
+        source, node = line.cells.get(SOURCE), HTP_IDENTIFIER.fullmatch(row.identifier)
         if source and node and ";" not in source:  # of several fused nodes, none is the one
             names[node[1]] = source, None
     if not rows:
         raise InputError("it has a header and no events. Was profiling_level set for the run?")
     if rows[0].depth:
-        raise _disorder(line_numbers[0], "a SUB-EVENT comes before any ROOT event")
+        raise disorder(line_numbers[0], "a SUB-EVENT comes before any ROOT event")
     return _calls(rows, line_numbers), names
-
-
-def _lines(text: str) -> Iterator[tuple[int, list[str], list[str]]]:
-    """The number, the column names and the cells of each line that holds an event."""
-    header: list[str] = []
-    delimiter = ","
-    for number, line in enumerate(re.split(r"\r{0,2}\n|\r", text.replace("\ufeff", "")), 1):
-        if len(line) > MAX_LINE:
-            raise InputError(f"line {number} is longer than {MAX_LINE:,} characters.")
-        if "identifier" in line.lower() and (found := _header(line)):
-            header, delimiter = found  # it comes again where captures were joined
-        elif not header:
-            if number > _MAX_TITLE_LINES:
-                break
-        elif any(map(str.strip, cells := _cells(line, delimiter))):
-            if line.startswith("#") and not any(cells[1:]):
-                continue
-            if len(cells) <= max(map(header.index, _REQUIRED)):
-                raise InputError(
-                    f"line {number} has {len(cells)} of the header's {len(header)} columns: "
-                    f"{line[:80]!r}. If it is cut short or is not an event, delete it."
-                )
-            yield number, header, cells
-    if not header:
-        raise InputError(
-            "it is neither a saved profile nor ONNX Runtime's profiling CSV, whose line 1 names "
-            "the columns Message, Time, Unit of Measurement, Event Level and Event Identifier."
-        )
-
-
-def _header(line: str) -> tuple[list[str], str] | None:
-    for delimiter in ",;\t|":
-        names = [" ".join(c.lower().replace("_", " ").split()) for c in _cells(line, delimiter)]
-        if all(names.count(name) == 1 for name in _REQUIRED):
-            while not names[-1]:
-                names.pop()
-            return names, delimiter
-    return None
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    if '"' in line:
-        try:
-            return next(csv.reader([line], delimiter=delimiter, strict=True, skipinitialspace=True))
-        except csv.Error:
-            pass  # ONNX Runtime quotes nothing, so this quote is part of a name
-    return line.split(delimiter)
-
-
-def _record(header: list[str], cells: list[str]) -> dict[str, str]:
-    """A row by column. ONNX Runtime quotes nothing, so a name with commas fills several cells."""
-    record = dict(zip(header, map(str.strip, cells), strict=False))
-    at = header.index(_IDENTIFIER)
-    ends = [i for i, cell in enumerate(cells) if _ends_name(cell.strip())]
-    if at == len(header) - 1:  # past the end of a name are the user's notes, without a heading
-        end = max((i for i in ends if i >= at), default=len(cells))
-        record[_IDENTIFIER] = ",".join(cells[at : end + 1]).rstrip(", ").strip()
-        return record
-    end = ends[0] if ends else at
-    sourced = header[at + 1 :] == [_SOURCE]
-    if end < at or (end > at and not sourced):
-        raise ValueError("a name with a comma was split over several cells. Join them")
-    record[_IDENTIFIER] = ",".join(cells[at : end + 1]).strip()
-    if sourced:
-        record[_SOURCE] = ",".join(cells[end + 1 :]).rstrip(", ").strip()
-    return record
-
-
-def _ends_name(cell: str) -> bool:
-    return cell.lower() in _HTP_TYPES or bool(HTP_IDENTIFIER.fullmatch(cell))
-
-
-def _event(record: dict[str, str]) -> RawEvent:
-    message, value, unit_name, level, identifier = (record[name] for name in _REQUIRED)
-    depth, unit = _DEPTHS.get(level.upper()), _UNITS.get(unit_name.upper())
-    if depth is None:
-        raise ValueError(f"Event Level must be ROOT or SUB-EVENT, and is {level[:80]!r}")
-    if unit is None:
-        raise ValueError(f"the unit must be one of {', '.join(_UNITS)}, and is {unit_name[:80]!r}")
-    if not _KEYWORD.fullmatch(message):
-        raise ValueError(f"Message must be an event's type, such as NODE, and is {message[:80]!r}")
-    kind = _TYPES.get(message.upper(), events.UNTYPED)
-    if kind != events.NODE:
-        kind = _HTP_TYPES.get(identifier.lower(), kind)
-    number = _number(value)
-    if number is not None and abs(number) >= 2**64:
-        number = None
-    if unit < events.OBJECT and (number is None or number < 0):
-        raise ValueError(
-            f"Time must be a count with all of its digits, and is {value[:80]!r}. "
-            "In a spreadsheet, format that column as plain numbers"
-        )
-    timestamp = events.amount(_number(record.get(_TIMESTAMP, "")) or 0)
-    return RawEvent(depth, kind, unit, number or 0, timestamp, identifier)
-
-
-def _number(text: str) -> int | float | None:
-    if text.isascii() and text.isdigit() and len(text) <= 20:
-        return int(text)
-    # QNN counts in whole numbers, so "1.234" and "1,234" can only be a spreadsheet's 1234.
-    if grouped := len(text) <= 40 and _GROUPED.fullmatch(text):
-        return int(text.removesuffix(grouped[2] or "").replace(grouped[1], ""))
-    if not _DECIMAL.fullmatch(text):
-        return None
-    number = Decimal(text.replace(",", "."))
-    if int(number.as_tuple().exponent) > 0:  # 3.76E+06: digits were lost
-        return None
-    return int(number) if number == int(number) else float(number)
 
 
 def _calls(rows: list[RawEvent], line_numbers: list[int]) -> list[Call]:
@@ -213,18 +70,11 @@ def _check_order(call: Call, line_numbers: list[int]) -> None:
     parent = rows[0]
     for number, row in zip(line_numbers, rows, strict=True):
         if row.depth == 0:
-            if row.type in seen and row.type in _HTP_TYPES.values():
-                raise _disorder(number, f"{row.identifier[:80]!r} comes twice in one run")
+            if row.type in seen and row.type in HTP_TYPES.values():
+                raise disorder(number, f"{row.identifier[:80]!r} comes twice in one run")
             seen.add(row.type)
             parent = row
         elif row.type == events.NODE and row.unit == events.CYCLES:
             strayed = parent.type == events.EXECUTE and events.ACCELERATOR_CYCLES in seen
             if strayed or operation != "execute":
-                raise _disorder(number, f"an op's cycles come under {parent.identifier[:80]!r}")
-
-
-def _disorder(number: int, sign: str) -> InputError:
-    return InputError(
-        f"line {number}: {sign}. "
-        "The rows must keep their order: save the file unsorted and unfiltered."
-    )
+                raise disorder(number, f"an op's cycles come under {parent.identifier[:80]!r}")

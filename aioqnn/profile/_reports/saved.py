@@ -1,7 +1,8 @@
 """The saved form of a profile.
 
-Only ``names`` and ``calls`` are read back. ``summary`` is worked out from them, and is there for
-scripts that want figures without knowing QNN's events.
+Only ``names``, ``tables`` and ``calls`` are read back. ``summary`` is worked out from them, and is
+there for scripts that want figures without knowing QNN's events. A call may name one of ``tables``,
+which has its own names with their details; otherwise ``names`` holds for it.
 """
 
 import base64
@@ -13,6 +14,9 @@ from ..._qnn.events import RawEvent
 from ...errors import InputError
 from .. import _statistics as statistics
 from .._data import LABELS, PADDING, CallRows, ProfileData
+from .._details import NO_DETAIL, Details, OpTable, table_of
+from .._findings import findings
+from .._op import OpStatistics
 
 FORMAT = "aioqnn.profile"
 VERSION = 1
@@ -24,17 +28,21 @@ def dumps(profile: ProfileData) -> str:
         "duration": profile.duration,
         "duration_p95": statistics.percentile((run.duration for run in profile.runs), 0.95),
         "cycles": profile.cycles,
-        "ops": [row._asdict() for row in profile.by_op()],
+        "ops": [_dump_op(row) for row in profile.by_op()],
         "types": [row._asdict() for row in profile.by_type()],
+        "findings": [finding._asdict() for finding in findings(profile)],
     }
     tables = {id(part._names): part._names for part in profile._parts}
+    numbers = {key: number for number, key in enumerate(tables)}
     document = {
         "format": FORMAT,
         "version": VERSION,
         "summary": summary,
         "names": {node: known for table in tables.values() for node, known in table.items()},
+        "tables": [_dump_table(table_of(table)) for table in tables.values()],
         "calls": [
             _labels(part)
+            | {"table": numbers[id(part._names)]}
             | {"elapsed_us": part._elapsed, "events": list(map(_dump_event, part._rows))}
             for part in profile._parts
         ],
@@ -43,8 +51,19 @@ def dumps(profile: ProfileData) -> str:
 
 
 def _labels(profile: ProfileData) -> dict[str, Any]:
-    known = [label for label in PADDING if getattr(profile, label) is not None]
+    known = [label for label in (*PADDING, "queued") if getattr(profile, label) is not None]
     return {label: getattr(profile, label) for label in (*LABELS, *known)}
+
+
+def _dump_op(row: OpStatistics) -> dict[str, Any]:
+    beside = ("module", "input_shapes", "output_shapes", "dtype", "fused")
+    return row._asdict() | {name: getattr(row, name) for name in beside}
+
+
+def _dump_table(table: OpTable) -> dict[str, Any]:
+    own = {node: one for node in table if (one := table.details.get(node)) is not NO_DETAIL}
+    parts = {name: _dump_table(part) for name, part in table.parts.items()}
+    return {"names": table, "details": Details.of(own).text, "parts": parts}
 
 
 def _dump_event(row: RawEvent) -> list[Any]:
@@ -73,10 +92,9 @@ def loads(text: str) -> list[CallRows]:
         )
     place = "names"
     try:
-        names = {
-            _checked(node, str): (_checked(name, str), _checked(op_type, str, None))
-            for node, (name, op_type) in _checked(document["names"], dict).items()
-        }
+        names = _load_names(document["names"])
+        place = "tables"
+        tables = [_load_table(one) for one in _checked(document.get("tables", []), list)]
         place, calls = "calls", []
         for index, call in enumerate(_checked(document["calls"], list)):
             place = f"calls[{index}]"
@@ -85,17 +103,31 @@ def loads(text: str) -> list[CallRows]:
             _checked(labels["operation"], str)
             labels["size"] = _checked(call.get("size"), str, None)
             labels["padding"] = padding = _checked(call.get("padding"), float, int, None)
-            if not 0 <= (padding or 0) <= 1:
+            labels["queued"] = queued = _checked(call.get("queued"), float, int, None)
+            if not (0 <= (padding or 0) <= 1 and 0 <= (queued or 0) < 2**64):
                 raise ValueError("a number is out of range")
             rows = [_load_event(*_checked(row, list)) for row in _checked(call["events"], list)]
             elapsed = None if call["elapsed_us"] is None else _whole(call["elapsed_us"])
-            calls.append(CallRows(rows, labels, names, elapsed))
+            own = tables[_whole(call["table"])] if "table" in call else names
+            calls.append(CallRows(rows, labels, own, elapsed))
         if not calls:
             raise ValueError("there is none")
-    except (KeyError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise InputError(f"it is damaged in {place} ({cause}). Save it again.") from None
     return calls
+
+
+def _load_names(saved: Any) -> dict[str, tuple[str, str | None]]:
+    return {
+        _checked(node, str): (_checked(name, str), _checked(op_type, str, None))
+        for node, (name, op_type) in _checked(saved, dict).items()
+    }
+
+
+def _load_table(saved: Any) -> OpTable:
+    parts = {name: _load_table(part) for name, part in _checked(saved["parts"], dict).items()}
+    return OpTable(_load_names(saved["names"]), Details(_checked(saved["details"], str)), parts)
 
 
 def _load_event(*fields: Any) -> RawEvent:

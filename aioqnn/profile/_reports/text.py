@@ -1,19 +1,22 @@
 """Profiles as plain text."""
 
+import textwrap
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import _statistics as statistics
 from .._data import ProfileData
 from .._events import UNIT_NAMES
-from .._ops import shown_type
-from .._statistics import OpStatistics
+from .._findings import findings
+from .._op import OpStatistics, shapes_text, shown_shapes, shown_type
 
 EMULATED = "Emulator timings: they say nothing about an NPU's speed."
 UNKNOWN_DEVICE = "The capture does not say whether it ran on an NPU or on the emulator."
 ESTIMATED = "~ marks an estimate: the op's share, by cycles, of the accelerator's time."
 HOST_ESTIMATED = "On the host, ~ marks an equal share of the time of the op's part."
+FUSED = "A type such as Conv2d+Relu is ops that ran as one: the backend counts only their sum."
+UNTYPED = "An op with 0 cycles may have run as one with a later op, which then has its cycles."
 _MOSTLY_OPS = 0.6  # of a call's time
 
 
@@ -115,22 +118,46 @@ def notes(profile: ProfileData) -> list[str]:
         if run.duration and any(op.duration for op in run.ops)
     )
     inside = statistics.percentile(fractions, 0.5)
+    said = [*_on_fusing(profile), *caveats(profile)]
     if inside is None or inside >= _MOSTLY_OPS:
-        return caveats(profile)
+        return said
     outside = (
         f"{1 - inside:.0%} of a call's time is spent outside the ops, such as on the way to the "
         "accelerator and back."
     )
-    return [outside, *caveats(profile)]
+    return [outside, *said]
+
+
+def _on_fusing(profile: ProfileData) -> list[str]:
+    if any(op.type for op in profile.ops):
+        return [FUSED] * any(op._own_name for run in profile._fused_by_run[:1] for op in run)
+    return [UNTYPED] * any(op.cycles == 0 for op in profile.ops)
+
+
+def advice(profile: ProfileData) -> list[str]:
+    """The findings, to end a report with."""
+    lines = [
+        line
+        for finding in findings(profile)
+        for line in textwrap.wrap(
+            printable(str(finding)), 100, initial_indent="- ", subsequent_indent="  "
+        )
+    ]
+    return ["", "What to change:", *lines] if lines else []
 
 
 class Column(NamedTuple):
     title: str
-    field: str  # of OpStatistics
+    field: str  # of OpStatistics, or "output" or "shapes"
     is_text: bool = False
 
+    def value(self, row: OpStatistics) -> Any:
+        if self.field == "output":
+            return row.output_shapes and f"{shapes_text(row.output_shapes[:1])} {row.dtype or ''}"
+        return shown_shapes(row) if self.field == "shapes" else getattr(row, self.field)
+
     def show(self, row: OpStatistics) -> str:
-        value = getattr(row, self.field)
+        value = self.value(row)
         if self.is_text:
             return "-" if value is None else printable(value)
         if self.field == "share":
@@ -138,11 +165,15 @@ class Column(NamedTuple):
         return seconds(value, row.estimated) if "duration" in self.field else count(value)
 
 
-def op_columns(title: str, rows: Sequence[OpStatistics], runs: int) -> list[Column]:
+def op_columns(
+    title: str, rows: Sequence[OpStatistics], runs: int, *, wide: bool = False
+) -> list[Column]:
     """The columns that have something to say about these rows."""
+    described = ("module", "shapes", "dtype") if wide else ("module", "output")
     wanted = [
         Column(title, "name", is_text=True),
         Column("type", "type", is_text=True) if title == "op" else Column("ops", "op_count"),
+        *(Column(field, field, is_text=True) for field in described),
         Column("share", "share"),
         Column("cycles", "cycles"),
         Column("p95 cycles", "cycles_p95"),
@@ -152,7 +183,7 @@ def op_columns(title: str, rows: Sequence[OpStatistics], runs: int) -> list[Colu
     return [
         column
         for column in wanted
-        if any(getattr(row, column.field) is not None for row in rows)
+        if any(column.value(row) is not None for row in rows)
         and (runs > 1 or not column.field.endswith("p95"))
     ]
 
@@ -160,7 +191,9 @@ def op_columns(title: str, rows: Sequence[OpStatistics], runs: int) -> list[Colu
 def op_table(title: str, rows: Sequence[OpStatistics], limit: int | None, runs: int) -> list[str]:
     shown = rows[:limit]
     chosen = op_columns(title, shown, runs)
-    cells = [[shorten(column.show(row)) for column in chosen] for row in shown]
+    cells = [
+        [shorten(c.show(row), 36 if c.field == "module" else 64) for c in chosen] for row in shown
+    ]
     lines = columns([c.title for c in chosen], cells, sum(c.is_text for c in chosen))
     if rest := rows[len(shown) :]:
         lines.append(f"and {len(rest):,} more, {sum(row.share for row in rest):.1%} in all")
@@ -195,11 +228,11 @@ def report(profile: ProfileData, limit: int | None) -> str:
         body = op_table("op", profile.by_op(), limit, len(profile.runs))
     else:
         body = event_table(typical(profile), limit)
-    return "\n".join((headline(profile), *body, *notes(profile)))
+    return "\n".join((headline(profile), *body, *notes(profile), *advice(profile)))
 
 
 def waterfall(profile: ProfileData, limit: int | None, width: int) -> str:
-    ops = profile.ops
+    [ops] = statistics.as_fused([profile.ops], profile.ops)
     if not ops:
         return report(profile, limit)
     costs = statistics.costs(ops)

@@ -1,0 +1,75 @@
+"""Finds the ops that ran as one.
+
+HTP counts a fused group's cycles on its last op, so a Conv shows none and its Relu all of them.
+It does not say what it fused, and so only two signs count. An op that multiplies matrices has
+next to no cycles, and a light op that reads it has them. Or an op has none, and the activation
+that reads it has some.
+"""
+
+from collections.abc import Sequence
+
+from ._op import Op, shown_type
+
+#: An op with no more than this part of its reader's cycles has next to none.
+NEXT_TO_NONE = 0.01
+
+#: These change how values are held, and compute nothing.
+CONVERSIONS = {"Cast", "Convert", "Dequantize", "Quantize"}
+HELPERS = {"ExpandDims", "Reshape", "Squeeze", "Transpose", *CONVERSIONS}
+
+_HEAVY = {
+    *("Conv1d", "Conv2d", "Conv3d", "DepthWiseConv1d", "DepthWiseConv2d", "FullyConnected"),
+    *("MatMul", "TransposeConv1d", "TransposeConv2d", "TransposeConv3d"),
+}
+_ACTIVATIONS = {
+    *("ElementWiseNeuron", "Elu", "Gelu", "HardSwish", "Prelu", "Relu", "Relu6", "ReluMinMax"),
+    *("Sigmoid", "Tanh"),
+}
+_LONGEST_GROUP = 8
+
+Groups = list[list[int]]
+
+
+def readers_of(ops: Sequence[Op]) -> list[list[int]]:
+    """For each op, the later ones that read it. Where that is not known, the next stands in."""
+    readers: list[list[int]] = []
+    places: dict[str, int] = {}  # the nearest, as two parts may each have a node of one name
+    for at in reversed(range(len(ops))):
+        if (known := ops[at]._detail.readers) is None:
+            readers.append([at + 1] if at + 1 < len(ops) else [])
+        else:
+            readers.append(sorted(places[node] for node in known if node in places))
+        places[ops[at].node] = at
+    return readers[::-1]
+
+
+def groups_in(ops: Sequence[Op]) -> Groups:
+    """The places of each group's ops, in order. Its cycles are on the last."""
+    readers = readers_of(ops)
+    groups: dict[int, set[int]] = {}
+    for at, op in enumerate(ops):
+        heavy = op.type in _HEAVY
+        if op.cycles is None or not op.type or op.type in HELPERS or (op.cycles and not heavy):
+            continue
+        members = [at]
+        while readers[members[-1]] and len(members) < _LONGEST_GROUP:
+            members.append(readers[members[-1]][0])
+            last = ops[members[-1]]
+            if last.cycles is None or not last.type or last.type in _HEAVY:
+                break
+            if last.cycles:
+                if op.cycles <= last.cycles * NEXT_TO_NONE and (heavy or last.type in _ACTIVATIONS):
+                    groups.setdefault(members[-1], set()).update(members)
+                break
+    return [sorted(members) for members in groups.values()]
+
+
+def main_op(ops: Sequence[Op]) -> Op:
+    """The one that a group is called after."""
+    return min(ops, key=lambda op: (op.type not in _HEAVY, op.type in HELPERS))
+
+
+def type_of(ops: Sequence[Op]) -> str | None:
+    """Such as ``Conv2d+Relu``. A helper is named only if all are helpers."""
+    working = [op for op in ops if op.type not in HELPERS] or ops
+    return "+".join(dict.fromkeys(filter(None, map(shown_type, working)))) or None
