@@ -17,9 +17,11 @@ from .._qnn.status import (
     code_of,
     error_for,
 )
+from .._qnn.tensors import type_name
 from .._runtime.native_context import NativeContext, NativeGraph
 from ..errors import AbortedError, GraphError, QnnError, UnsupportedError
 from ..formats import GraphInterface, Port
+from ..profile._details import Detail, Details, OpTable
 from .draft import Draft
 
 _NO_VERDICT = (NOT_SUPPORTED, BACKEND_NOT_SUPPORTED, SAVER_HAS_NO_ANSWER)
@@ -130,9 +132,29 @@ class Assembly:
             self._name,
             tuple(Port(tensor.info(), tensor.name) for tensor in inputs),
             tuple(Port(tensor.info(), tensor.name) for tensor in outputs),
-            {node.name: (node.name, node.op_type) for node in self._nodes},
+            _op_table(self._nodes),
         )
         return interface, NativeGraph(self._context, self._name, inputs, outputs, self._handle)
+
+
+def _op_table(made: Sequence[Node]) -> OpTable:
+    readers: dict[str, list[str]] = {}
+    for node in made:
+        for operand in node.inputs:
+            readers.setdefault(operand.tensor.name, []).append(node.name)
+
+    def detail(node: Node) -> Detail:
+        inputs = [one.tensor for one in node.inputs if one.tensor.type != nodes.NULL]
+        outputs = [one.tensor for one in node.outputs if one.tensor.type != nodes.NULL]
+        return Detail(
+            input_shapes=tuple(tensor.shape for tensor in inputs),
+            output_shapes=tuple(tensor.shape for tensor in outputs),
+            dtype=type_name(outputs[0].data_type) if outputs else None,
+            readers=tuple(name for tensor in outputs for name in readers.get(tensor.name, ())),
+        )
+
+    names = {node.name: (node.name, node.op_type) for node in made}
+    return OpTable(names, Details.of({node.name: detail(node) for node in made}))
 
 
 def _signature(node: Node) -> str:

@@ -82,6 +82,11 @@ def data_type_for(dtype: np.dtype[Any], *, quantized: bool = False) -> int | Non
     return next((number for number, name in types.items() if name == dtype.name), None)
 
 
+def type_name(data_type: int) -> str | None:
+    """Also for a type that NumPy lacks."""
+    return (PLAIN_TYPES | FIXED_POINT_TYPES | _OTHER_TYPES).get(data_type)
+
+
 def _read_quantization(params: CData) -> Quantization | None:
     encoding = params.quantizationEncoding
     if params.encodingDefinition != _DEFINED:

@@ -17,6 +17,7 @@ import numpy as np
 
 from ..._atomic import replacing
 from ...errors import ModelError
+from ...profile._details import Details, OpTable, table_of
 from ...tensor import Quantization, TensorInfo
 from .._model.digests import sha256_of
 from .._model.interface import GraphInterface, Port
@@ -64,6 +65,7 @@ def write(path: Path, contents: Contents, about: dict[str, Any]) -> str:
             **graph._asdict(),
             "inputs": [_port_to_json(port) for port in graph.inputs],
             "outputs": [_port_to_json(port) for port in graph.outputs],
+            "details": table_of(graph.ops).details.text,
         }
         for graph in contents.graphs
     ]
@@ -113,7 +115,10 @@ def read(path: Path, checksum: str | None = None) -> Contents:
             graph["native_name"],
             tuple(_port_from_json(**port) for port in graph["inputs"]),
             tuple(_port_from_json(**port) for port in graph["outputs"]),
-            {key: (name, kind) for key, (name, kind) in graph["ops"].items()},
+            OpTable(
+                {key: (name, kind) for key, (name, kind) in graph["ops"].items()},
+                Details(graph.get("details", "")),
+            ),
         )
         for graph in description["graphs"]
     )

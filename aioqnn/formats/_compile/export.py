@@ -12,6 +12,7 @@ from ..._atomic import replacing
 from ..._tasks.workers import check_wanted, offload
 from ..._words import quoted
 from ...errors import InputError, ModelError, UnsupportedError
+from ...profile._details import table_of
 from .._model.interface import Port
 from .._model.model import Model
 from .._model.parts import NpuPart, SplitModel, binaries_of
@@ -185,6 +186,7 @@ def _wrap(model: Model, payload: str | bytes) -> "onnx.ModelProto":
         ir_version=10,
         producer_name="aioqnn",
     )
-    ops = json.dumps({"version": OPS_VERSION, "ops": graph.ops})
+    details = table_of(graph.ops).details.text
+    ops = json.dumps({"version": OPS_VERSION, "ops": graph.ops, "details": details})
     helper.set_model_props(wrapper, {OPS_KEY: ops})
     return wrapper

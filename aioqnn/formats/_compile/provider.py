@@ -15,6 +15,7 @@ from ..._qnn.system import open_system
 from ...errors import BackendNotFoundError
 from .._model.interface import GraphInterface
 from .._model.model import Stages
+from .._onnx.details import with_details
 from .._onnx.reader import reading
 from .job import Job
 from .plugin import PROVIDER
@@ -68,10 +69,17 @@ def compile_graph(
                 run = runtime.InferenceSession(data, session, enable_fallback=False)
         except Exception as error:
             return Failed(cause_of(error))
+    result: GraphInterface | Refused | Failed
     with reading(memoryview(data), job.label) as given:
         if direct:
-            return collect_binary(job, given, folder, binary)
-        return compose(job, given, run.get_provider_graph_assignment_info(), folder, binary, stages)
+            result = collect_binary(job, given, folder, binary)
+        else:
+            subgraphs = run.get_provider_graph_assignment_info()
+            result = compose(job, given, subgraphs, folder, binary, stages)
+    if not isinstance(result, GraphInterface):
+        return result
+    dump = next(folder.glob("*[0-9].json"), None)
+    return result._replace(ops=with_details(result.ops, dump, model.graph.node))
 
 
 def ask(job: Job, model: "onnx.ModelProto", weights_folder: Path, scratch: Path) -> Refused:
@@ -128,6 +136,8 @@ def _options(job: Job, folder: Path, direct: bool, to_dlc: bool) -> dict[str, st
         "backend_path": narrow(target.library if direct else ir_library, "the backend's library"),
         "enable_framework_op_trace": "1",
         "framework_op_trace_dir": str(folder),
+        "dump_json_qnn_graph": "1",
+        "json_qnn_graph_dir": str(folder),
         "offload_graph_io_quantization": "0",  # or the Quantize at each edge stays on the CPU
     }
     if to_dlc:

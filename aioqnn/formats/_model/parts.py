@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from ...profile._details import Details, OpTable, table_of
 from .interface import GraphInterface, Ops, Port
 from .model import Model, Stage
 from .report import AccuracyReport
@@ -88,11 +89,12 @@ class PartNotes(NamedTuple):
     """What the compiler knows of a model's parts, kept in its EPContext file's metadata."""
 
     nodes: Mapping[str, Sequence[str]] = {}  # for each EPContext node, the user's nodes in it
-    ops: Mapping[str, Ops] = {}  # for each EPContext node
+    ops: Mapping[str, Ops] = {}  # for each EPContext node, and details alone for HOST
     reasons: Mapping[str, str] = {}  # why a node is on the host, for those that are to blame
 
     def to_text(self) -> str:
-        return json.dumps({"version": PARTS_VERSION, **self._asdict()})
+        details = {part: table_of(ops).details.text for part, ops in self.ops.items()}
+        return json.dumps({"version": PARTS_VERSION, **self._asdict(), "details": details})
 
     @classmethod
     def from_text(cls, text: str) -> "PartNotes":
@@ -100,9 +102,10 @@ class PartNotes(NamedTuple):
         try:
             saved = json.loads(text)
             if saved["version"] == PARTS_VERSION:
+                details = saved.get("details", {})
                 return cls(
                     {part: list(map(str, names)) for part, names in saved["nodes"].items()},
-                    {part: ops_from_json(ops) for part, ops in saved["ops"].items()},
+                    {at: ops_from_json(ops, details.get(at)) for at, ops in saved["ops"].items()},
                     {node: str(reason) for node, reason in saved["reasons"].items()},
                 )
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
@@ -112,7 +115,9 @@ class PartNotes(NamedTuple):
 
 #: The metadata that holds `PartNotes`.
 PARTS_KEY, PARTS_VERSION = "aioqnn.parts", 1
+HOST = "(host)"
 
 
-def ops_from_json(saved: Any) -> Ops:
-    return {key: (str(name), str(kind) if kind else None) for key, (name, kind) in saved.items()}
+def ops_from_json(saved: Any, details: object = None) -> Ops:
+    names = {key: (str(name), str(kind) if kind else None) for key, (name, kind) in saved.items()}
+    return OpTable(names, Details(details if isinstance(details, str) else ""))

@@ -189,7 +189,7 @@ def _ops(model: OnnxModel) -> Ops:
     try:
         saved = json.loads(model.metadata(OPS_KEY, MAX_OPS_TEXT))
         if saved["version"] == OPS_VERSION:
-            return ops_from_json(saved["ops"])
+            return ops_from_json(saved["ops"], saved.get("details"))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         pass  # the model runs without them, under QNN's names
     return {}

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
+from ...profile._details import OpTable
 from .._model.interface import GraphInterface, Port
 from .._model.model import Stage
-from .._model.parts import PARTS_KEY, PartNotes
+from .._model.parts import HOST, PARTS_KEY, PartNotes
+from .details import on_the_host
 from .flow import Flow, gives
 from .names import ADDED, described, users_name
 from .partition import FOLLOWS, Part
@@ -79,6 +81,7 @@ def joined_model(
         embed(tensor, weights_folder)
     kinds = {node.name: node.op_type for node in model.graph.node}
     blamed = {name: f"{described(name, kinds[name])} {why}" for name, why in blamed.items()}
+    ops[HOST] = OpTable({}, on_the_host((flow.nodes[at] for at in sorted(written)), flow.types))
     return _noted(model, PartNotes(inside, ops, blamed))
 
 

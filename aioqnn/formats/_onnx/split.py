@@ -7,10 +7,11 @@ from ..._qnn.system import BinaryInfo
 from ..._qnn.tensors import NativeTensor
 from ..._words import quoted
 from ...errors import ModelError
+from ...profile._details import OpTable, table_of
 from ...tensor import TensorInfo
 from .._model.interface import Port
 from .._model.model import Model
-from .._model.parts import HostPart, NpuPart, PartNotes, SplitModel
+from .._model.parts import HOST, HostPart, NpuPart, PartNotes, SplitModel
 from .._model.source import Source
 from .boundary import boundary_of
 from .dims import checked_dims, with_dims
@@ -164,7 +165,8 @@ def _host_part(
     more = [f"and {len(reasons) - 3} more reasons"] if len(reasons) > 3 else []
     reason = "; ".join(reasons[:3] + more) or _AS_GIVEN
     own = tuple(dict.fromkeys(map(users_name, names)))
-    return HostPart(onnx, tuple(inputs), tuple(outputs), own, ops, reason)
+    table = OpTable(ops, table_of(notes.ops.get(HOST, {})).details)
+    return HostPart(onnx, tuple(inputs), tuple(outputs), own, table, reason)
 
 
 def _in_order(
