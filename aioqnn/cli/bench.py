@@ -1,10 +1,11 @@
 """``aioqnn bench``: latency and throughput as more calls are kept in flight."""
 
 import asyncio
+import functools
 import itertools
 import time
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from typer import Option
@@ -44,6 +45,9 @@ def bench(
         int | None, Option(min=1, help="Make this many calls for each, in place of --seconds.")
     ] = None,
     warmup: Annotated[int, Option(min=0, help="Calls to make before measuring.")] = 3,
+    baseline: Annotated[
+        Literal["cpu"] | None, Option(help="Also measure ONNX Runtime's CPU, to compare with.")
+    ] = None,
     inputs: InputOption = None,
     *,
     loading: Loading,
@@ -53,20 +57,36 @@ def bench(
     """Measure latency and throughput by concurrency."""
     levels = _parse_levels(concurrency or ["1,2,8"])
 
+    cpu = None
+    if baseline:
+        from aioqnn.cli.baseline import CpuBaseline
+
+        with terminal.progress(f"Loading {model.name} for the CPU"):
+            cpu = CpuBaseline(model, loading.arguments()["dims"])
+
+    async def measure(doing: str, call: Callable[[], Awaitable[object]]) -> list[dict[str, Any]]:
+        results = []
+        with terminal.progress(doing, len(levels)) as step:
+            for _ in range(warmup):
+                await call()
+            for level in levels:
+                results.append(await _measure(call, level, seconds, calls))
+                step()
+        return results
+
     async def work() -> dict[str, Any]:
         async with running.open_model(model, loading, graph) as (opened, loaded):
             arrays = given_or_sample(loaded.inputs, inputs, inputs_as_given(loaded))
-            results = []
-            with terminal.progress("Measuring", len(levels)) as step:
-                for _ in range(warmup):
-                    await loaded.execute(arrays)
-                for level in levels:
-                    results.append(
-                        await _measure(lambda: loaded.execute(arrays), level, seconds, calls)
-                    )
-                    step()
-            info = opened.info
-            return {"backend": info.name, "emulated": info.emulated, "results": results}
+            results = await measure("Measuring", lambda: loaded.execute(arrays))
+            report = {"backend": opened.info.name, "emulated": opened.info.emulated}
+        if cpu is None:
+            return {**report, "results": results}
+        typed = {
+            name: np.asarray(array, loaded.inputs[name].dtype) for name, array in arrays.items()
+        }
+        on_cpu = functools.partial(asyncio.to_thread, await asyncio.to_thread(cpu.on, typed))
+        theirs = {"backend": "onnxruntime", "results": await measure("Measuring the CPU", on_cpu)}
+        return {**report, "results": results, "baseline": theirs}
 
     with exporting():
         report = running.run(work())
@@ -115,17 +135,19 @@ async def _measure(
 
 
 def _print_text(report: dict[str, Any]) -> None:
-    terminal.print_table(
-        [">concurrency", ">calls", ">calls/s", *(f">{name} ms" for name in _PERCENTILES)],
-        [
-            (
-                result["concurrency"],
-                result["calls"],
-                f"{result['calls_per_second']:.1f}",
-                *(f"{each * 1000:.3f}" for each in result["latency_seconds"].values()),
-            )
-            for result in report["results"]
-        ],
-    )
+    def cells(result: dict[str, Any]) -> list[object]:
+        latencies = (f"{each * 1000:.3f}" for each in result["latency_seconds"].values())
+        rate = f"{result['calls_per_second']:.1f}"
+        return [result["concurrency"], result["calls"], rate, *latencies]
+
+    header = [">concurrency", ">calls", ">calls/s", *(f">{name} ms" for name in _PERCENTILES)]
+    rows = [cells(result) for result in report["results"]]
+    if "baseline" in report:
+        header, rows = ["on", *header, ">x CPU's calls/s"], []
+        for ours, theirs in zip(report["results"], report["baseline"]["results"], strict=True):
+            ratio = ours["calls_per_second"] / theirs["calls_per_second"]
+            rows.append([report["backend"], *cells(ours), f"{ratio:.3g}"])
+            rows.append(["ONNX Runtime CPU", *cells(theirs), "1"])
+    terminal.print_table(header, rows)
     if report["emulated"]:
         terminal.say("These are the emulator's times, not an NPU's.", "yellow")

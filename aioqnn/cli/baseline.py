@@ -1,0 +1,68 @@
+"""The model as it was given, on ONNX Runtime's CPU, for ``aioqnn bench --baseline cpu``."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from aioqnn.errors import InputError, ModelError, UnsupportedError
+from aioqnn.formats._compile.given import model_in
+from aioqnn.formats._compile.provider import cause_of
+from aioqnn.formats._model.model import Stages
+from aioqnn.formats._model.recognise import recognise
+from aioqnn.formats._onnx.epcontext import contexts_in
+from aioqnn.formats._onnx.reader import reading
+
+
+class CpuBaseline:
+    """It has ONNX Runtime's default optimisations and threads, as an application would."""
+
+    def __init__(self, model: Path, dims: Mapping[str, int | list[int]] | None) -> None:
+        source, _ = model_in(model, None, Stages())
+        with source.open() as view:
+            plain = recognise(view, source.label) == "ONNX"
+            if plain:
+                with reading(view, source.label) as read:
+                    plain = not contexts_in(read)
+        if not plain:
+            raise InputError(
+                f"--baseline cpu needs a plain ONNX model, and {source.label} is compiled. "
+                "Give the model that it was made from, or leave the option out."
+            )
+        try:
+            import onnxruntime
+        except ImportError:
+            raise UnsupportedError(
+                "--baseline cpu needs ONNX Runtime. Run: pip install onnxruntime"
+            ) from None
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.load_model_format", "ONNX")
+        for name, size in (dims or {}).items():
+            if isinstance(size, int):
+                options.add_free_dimension_override_by_name(name, size)
+        self._label = source.label
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            path = source.on_disk(Path(scratch)).path
+            try:
+                self._session = onnxruntime.InferenceSession(
+                    path, options, ["CPUExecutionProvider"], enable_fallback=False
+                )
+            except Exception as error:  # its errors share no base class
+                raise self._refusal(error) from None
+
+    def on(self, arrays: Mapping[str, Any]) -> Callable[[], object]:
+        """A function that runs it on these inputs, which it has done once."""
+        feeds = {one.name: arrays[one.name] for one in self._session.get_inputs()}
+        run = functools.partial(self._session.run, None, feeds)
+        try:
+            run()
+        except Exception as error:
+            raise self._refusal(error) from None
+        return run
+
+    def _refusal(self, error: Exception) -> ModelError:
+        return ModelError(
+            f"ONNX Runtime's CPU cannot run {self._label}: {cause_of(error)}. Leave out --baseline."
+        )
