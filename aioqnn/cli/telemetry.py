@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -18,6 +19,31 @@ _PACKAGES = {
     "otlp_proto_grpc": "opentelemetry-exporter-otlp-proto-grpc",
     "zipkin_json": "opentelemetry-exporter-zipkin-json",
 }
+_TIMEOUT = 3  # seconds for one export, where the exporters' own default is 10
+_REST = 10  # seconds without exports after one has failed
+
+
+class _Impatient:
+    """A span exporter that rests after a failure, or each batch would wait for a dead collector."""
+
+    def __init__(self, exporter: Any) -> None:
+        self._exporter, self._resting_until = exporter, 0.0
+        self.lost = 0
+
+    def export(self, spans: Sequence[Any]) -> Any:
+        from opentelemetry.sdk.trace.export import SpanExportResult
+
+        result = SpanExportResult.FAILURE
+        if time.monotonic() >= self._resting_until:
+            with suppress(OSError):  # the Zipkin exporter raises where the others give a failure
+                result = self._exporter.export(spans)
+            if result is SpanExportResult.FAILURE:
+                self._resting_until = time.monotonic() + _REST
+        self.lost += len(spans) * (result is SpanExportResult.FAILURE)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._exporter, name)
 
 
 @contextmanager
@@ -45,7 +71,7 @@ def exporting() -> Iterator[bool]:
     resource = Resource.create()
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         resource = resource.merge(Resource({"service.name": "aioqnn"}))
-    span_exporters = [_exporter("traces", name) for name in span_names]
+    span_exporters: list[Any] = [_Impatient(_exporter("traces", name)) for name in span_names]
     metric_exporters = [_exporter("metrics", name) for name in metric_names]
     flush = ExitStack()
     if span_exporters:
@@ -66,6 +92,12 @@ def exporting() -> Iterator[bool]:
     yield bool(span_exporters)
     with terminal.progress("Exporting telemetry"):
         flush.close()
+    if lost := sum(exporter.lost for exporter in span_exporters):
+        terminal.note(
+            "warning",
+            f"{lost:,} spans were not exported. Check that a collector listens where the OTEL_* "
+            "variables say.",
+        )
 
 
 def _setting(name: str) -> str:
@@ -102,4 +134,9 @@ def _exporter(signal: str, name: str) -> Any:
         )
         raise UnsupportedError(f'the {signal} exporter "{name}" is not installed. {remedy}')
     exporter = installed[name].load()
-    return exporter(out=sys.stderr) if name == "console" else exporter()
+    if name == "console":
+        return exporter(out=sys.stderr)
+    timeouts = ("ZIPKIN",) if name == "zipkin_json" else ("OTLP", f"OTLP_{signal.upper()}")
+    if name in _PACKAGES and not any(_setting(f"OTEL_EXPORTER_{one}_TIMEOUT") for one in timeouts):
+        return exporter(timeout=_TIMEOUT)
+    return exporter()
