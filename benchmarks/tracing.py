@@ -1,10 +1,14 @@
-"""What it costs to leave per-op tracing on: ``python -m benchmarks.tracing``."""
+"""What it costs to leave per-op tracing on: ``python -m benchmarks.tracing``.
 
+``--only throughput`` measures one row, on a stand-in device that costs no CPU, in under a minute.
+"""
+
+import argparse
 import gc
 import statistics
 import time
 import timeit
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from unittest import mock
 
 import psutil
@@ -20,10 +24,14 @@ from aioqnn._telemetry.recorder import Recorder
 from aioqnn._telemetry.records import CallRecord
 from aioqnn.profile import Tracing
 from benchmarks.harness import report, run
+from tests.conformance.build import install
+from tests.conformance.controller import Conformance
+from tests.conformance.events import Event
 from tests.support import models
 
-ROUNDS = 150
-SECONDS = 0.1  # for each side of a round: short, so that a drift in the machine's speed hits all
+OPS = 130
+LATENCY = 0.002  # seconds
+TURN = 1.0  # seconds for each side of a round
 CALLS = 100_000
 
 
@@ -57,36 +65,75 @@ async def back_to_back(graph, inputs, tracer, seconds):
     return times
 
 
-async def throughput(model):
+def scripted_profile():
+    """What a device gives for one call."""
+    ops = [Event(f"op{n}:OpId_{n + 16} (cycles)", 404, 3, 9000 + n) for n in range(OPS)]
+    total = sum(op.value for op in ops)
+    return [
+        Event("Number of HVX threads used", 8001, 4, 4),
+        Event("RPC (execute) time", 3001, 1, 1950),
+        Event("QNN accelerator (execute) time", 3010, 1, 1900),
+        Event("Accelerator (execute) time (cycles)", 3003, 3, total, children=ops),
+        Event("Accelerator (execute) time", 3004, 1, 1850),
+        Event("Accelerator (execute excluding wait) time", 3012, 1, 1800),
+        Event("QNN (execute) time", 400, 1, 2000),
+    ]
+
+
+@asynccontextmanager
+async def on_a_stand_in(scratch):
+    """A graph with no SDK, one with, their inputs, the application's tracer and the exporter."""
     provider, exporter = sdk()
-    inputs, tracer = model.sample(), provider.get_tracer("app")
+    device, model = Conformance(install(scratch)), models.matmul(scratch / "stand-in.onnx")
+    device.mode("blocking")
+    device.script_profile(scripted_profile())
+    tracing = Tracing(tracer_provider=provider)
     async with (
-        aioqnn.Backend(profile="detailed") as plain,
-        aioqnn.Backend(profile="detailed", tracing=Tracing(tracer_provider=provider)) as traced,
+        aioqnn.Backend(device.path, profile="detailed") as plain,
+        aioqnn.Backend(device.path, profile="detailed", tracing=tracing) as traced,
     ):
-        bare, watched = [(await backend.load(model)).graph() for backend in (plain, traced)]
-        await watched.execute(inputs)
-        ops = len((await bare.execute(inputs)).profile.ops)
-        sides = [(bare, trace.NoOpTracer(), []), (bare, tracer, []), (watched, tracer, [])]
-        # The budgets' clock stops while the other sides run, as for a program that never rests.
-        with mock.patch("aioqnn._telemetry.budgets.time") as clock:
-            stopped_for = 0.0
-            clock.monotonic = lambda: time.monotonic() - stopped_for
-            for _ in range(ROUNDS):
-                for graph, its_tracer, times in sides:
-                    times += (turn := await back_to_back(graph, inputs, its_tracer, SECONDS))
-                    stopped_for += sum(turn) if graph is bare else 0
-            with watching_the_loop() as (holds, collections):
-                requests = len(await back_to_back(watched, inputs, tracer, 10))
+        graphs = [(await each.load(model, verify=False)).graph() for each in (plain, traced)]
+        device.hollow(LATENCY)
+        inputs = model.sample()
+        for graph in graphs:
+            assert len((await graph.execute(inputs)).profile.ops) == OPS
+        yield *graphs, inputs, provider.get_tracer("app"), exporter
     provider.shutdown()
 
-    without, app_only, with_sdk = (statistics.mean(times) for *_, times in sides)
-    requests += sum(len(times) for *_, times in sides[1:])
-    print(f"A graph of {ops} ops, {1 / without:.0f} calls a second with no SDK")
+
+async def throughput(scratch, rounds, holds_too):
+    async with on_a_stand_in(scratch) as (bare, watched, inputs, tracer, exporter):
+        sides = [(bare, trace.NoOpTracer()), (bare, tracer), (watched, tracer)]
+        rates, busy, requests = [[] for _ in sides], [[] for _ in sides], 0
+        for _ in range(rounds):
+            for (graph, its_tracer), its_rates, its_busy in zip(sides, rates, busy, strict=True):
+                before = time.process_time()
+                turn = await back_to_back(graph, inputs, its_tracer, TURN)
+                its_busy.append((time.process_time() - before) / len(turn) * 1e6)
+                its_rates.append(len(turn) / sum(turn))
+                requests += len(turn) * (its_tracer is tracer)
+        if holds_too:
+            with watching_the_loop() as (holds, collections):
+                requests += len(await back_to_back(watched, inputs, tracer, 10))
+
+    def against_no_sdk(side):
+        ratios = [its / base for its, base in zip(rates[side], rates[0], strict=True)]
+        return {"median": statistics.median(ratios), "lowest": min(ratios)}
+
+    print(f"{statistics.median(rates[0]):.0f} calls a second with no SDK")
+    row = f"Traced / untraced throughput, {OPS} ops, {LATENCY * 1e3:.0f} ms a call"
+    report(row, against_no_sdk(2), ">= 0.90, aim 0.97", 3)
+    report("  with only the application's span", against_no_sdk(1), digits=3)
+    names = "no SDK", "application's span", "traced"
+    cpu = dict(zip(names, map(statistics.median, busy), strict=True))
+    report("  the process's CPU time for a call, us", cpu, digits=0)
     lost = {"lost": requests - exporter.requests, "of": requests, "op spans": exporter.ops}
     report("The application's own spans", lost, "0 lost", 0)
-    report("Throughput with the SDK / without", {"": without / with_sdk}, ">= 0.90, aim 0.97", 3)
-    report("  with only the application's span", {"": without / app_only}, digits=3)
+    if holds_too:
+        report_holds(holds, collections)
+
+
+def report_holds(holds, collections):
     for what, column in (
         ("Span building holds the loop, ms", 0),
         ("  of which its own CPU time", 1),
@@ -162,11 +209,14 @@ async def memory(model):
 
 
 async def main(scratch):
-    await idle_cost()
-    # A span costs the same on any graph, so the tiny one is the worst case.
-    for width in (128, 8):
-        await throughput(models.mlp(scratch / f"mlp{width}.onnx", layers=64, n=width))
-    await memory(models.matmul(scratch / "matmul.onnx"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["throughput"])
+    parser.add_argument("--rounds", type=int, default=12)
+    arguments = parser.parse_args()
+    await throughput(scratch, arguments.rounds, not arguments.only)
+    if not arguments.only:
+        await idle_cost()
+        await memory(models.matmul(scratch / "matmul.onnx"))
 
 
 if __name__ == "__main__":
