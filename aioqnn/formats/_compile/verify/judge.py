@@ -27,6 +27,8 @@ _FLATTENING, _LEAST_PEAK = {"Gelu", "HardSigmoid", "HardSwish", "Mish", "Sigmoid
 # Their constants are settings, which the backend does not round.
 _SET_EXACTLY = {*QUANTIZING, "Range", "Resize", "Upsample"}
 _STEPS = 3  # that a quantized result may be off by
+# Times the tolerance, for 16-bit codes: a MatMul of two activations is 1% off in a sound model.
+_WIDE_CODES = 2
 _SHAKES = 4
 _RUNAWAY = 8
 
@@ -93,7 +95,7 @@ class Judge:
         centred = [self._centred(tensor, one) for one in (actual, expected)]
         errors, allowed = compare.errors(*centred), compare.allowance(centred[1])
         if stepped:
-            allowed = max(allowed, _STEPS)
+            allowed = max(allowed * (_WIDE_CODES if expected.itemsize > 1 else 1), _STEPS)
         elif self._anatomy.chief(piece).op_type in _FLATTENING:
             allowed = max(allowed, compare.TOLERANCE * _LEAST_PEAK)
         wrong = errors > allowed
