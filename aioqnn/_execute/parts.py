@@ -19,6 +19,7 @@ from .._telemetry.parts import name_of
 from ..errors import ExecutionError
 from ..formats import HostPart, Part, Port, parts_of
 from ..profile import Profile
+from ..profile._details import table_of_parts
 from ..profile._parts import backend_part, host_part
 from ..profile._profile import profile_of_call
 from .arrays import Array
@@ -42,11 +43,12 @@ class PartsRunner:
         self._given = [port.native for port in model.inputs if port.native is not None]
         self._results = [port.native or "" for port in model.outputs]
         self._host_nodes: dict[int, Sequence[str]] = {}
-        ops: dict[str, tuple[str, str | None]] = {}
+        ops = {}
         for at, part in enumerate(model.parts):
             if isinstance(part, HostPart):
                 self._host_nodes[at] = list(part.ops or part.nodes)
-            ops.update(part.ops if isinstance(part, HostPart) else part.graph.ops)
+            its = part.ops if isinstance(part, HostPart) else part.graph.ops
+            ops[name_of(at, self.parts[at])] = its
         self._profile = functools.partial(
             profile_of_call,
             model=label,
@@ -54,7 +56,7 @@ class PartsRunner:
             backend=engine.info.name,
             soc=engine.info.soc,
             emulated=engine.info.emulated,
-            ops=ops,
+            ops=table_of_parts(ops),
         )
         self._stages = stages_of(engine, label, placed)
 

@@ -8,7 +8,7 @@ import anyio
 import anyio.lowlevel
 from opentelemetry import metrics, trace
 
-from ..profile._tracing import SCOPE, Tracing
+from ..profile._tracing import Tracing, tracer_of
 from .generation import GenerationRecord
 from .metrics import Gauges, GaugeSource, Instruments
 from .records import CallRecord, GraphTelemetry, Operation, Telemetry
@@ -52,7 +52,7 @@ class Recorder:
     def _use_tracers(self, provider: trace.TracerProvider) -> None:
         self._no_tracers = provider if isinstance(provider, trace.ProxyTracerProvider) else None
         if self._no_tracers is None and not isinstance(provider, trace.NoOpTracerProvider):
-            self._telemetry.tracer = provider.get_tracer(SCOPE)
+            self._telemetry.tracer = tracer_of(provider)
 
     def _use_meters(self, provider: metrics.MeterProvider) -> None:
         self._no_meters = None
