@@ -143,7 +143,7 @@ class Binder:
                 )
             _check_shape(array, info, multiple, where)
             coder = None if raw or array.dtype.kind != "f" else self._encoders[info.name]
-            stored = coder and coder.quantize(array)
+            stored = coder.quantize(array) if coder else None
             if stored is None:
                 stored = to_storage(array, info, where, raw=raw, narrow=self._narrow)
             arrays.append(stored)

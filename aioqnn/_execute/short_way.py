@@ -88,15 +88,15 @@ class ShortWay:
             arrays.append(array)
         if out is None:
             arrays += starmap(empty, self._allocations)
-            bound = Bound(arrays, 1, _NO_TARGETS)
-        elif (bound := self._with_targets(arrays, out, views)) is None:
-            return None
-        if shared:
+            bound: Bound | None = Bound(arrays, 1, _NO_TARGETS)
+        else:
+            bound = self._with_targets(arrays, out, views)
+        if shared and bound:
             bound.shared = True
         return bound
 
     def _with_targets(self, arrays: list[Array], out: Any, views: bool) -> Bound | None:
-        targets = out.copy() if type(out) is dict else {self._only_output: out}
+        targets: dict[Any, Any] = out.copy() if type(out) is dict else {self._only_output: out}
         inputs, unseen, shared = len(arrays), len(targets), False
         filled_later = []
         for name, shape, dtype, storage in self._outlets:

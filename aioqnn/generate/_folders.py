@@ -47,7 +47,10 @@ def _genie_config(folder: Path) -> Config | None:
     found = []
     for path in sorted(folder.glob("*.json")):
         with suppress(ModelError, OSError):
-            if path.stat().st_size <= _LARGEST_CONFIG and "dialog" in (config := Config.read(path)):
+            if (
+                path.stat().st_size <= _LARGEST_CONFIG
+                and "engine" in (config := Config.read(path))["dialog"]
+            ):  # a vocabulary has "dialog" too
                 found.append(config)
     if len(found) > 1:
         names = ", ".join(config.path.name for config in found)

@@ -24,16 +24,18 @@ class Sampler:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> None:
-        if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
+        if not (isinstance(temperature, float | Real) and 0 <= temperature < math.inf):
             raise InputError(f"temperature is {temperature!r}. Give a number of 0 or more.")
-        if top_k is not None and not (isinstance(top_k, Integral) and top_k > 0):
+        if top_k is not None and not (isinstance(top_k, int | Integral) and top_k > 0):
             raise InputError(f"top_k is {top_k!r}. Give a whole number above 0, or None.")
-        if top_p is not None and not (isinstance(top_p, Real) and 0 < top_p <= 1):
+        if top_p is not None and not (isinstance(top_p, float | Real) and 0 < top_p <= 1):
             raise InputError(f"top_p is {top_p!r}. Give a number above 0 and up to 1, or None.")
-        if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        if seed is not None and not (isinstance(seed, int | Integral) and seed >= 0):
             raise InputError(f"seed is {seed!r}. Give a whole number of 0 or more, or None.")
-        self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
-        self._random = np.random.default_rng(seed)
+        self._temperature: float = temperature
+        self._top_k: int | None = top_k
+        self._top_p: float | None = top_p
+        self._random: np.random.Generator = np.random.default_rng(seed)
 
     def __call__(self, logits: Array) -> int:
         if not self._temperature:

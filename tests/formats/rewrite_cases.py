@@ -40,6 +40,10 @@ for _name, _rest in {
 _divided = _mean + "s = Sqrt(a) n = Div(x, s) y = Mul(n, w)"
 case("rms_norm_weight", _divided, _large, 23, "y n", axes=[2], **_norm)
 case("rms_norm channels", _divided, _large, axes=[1], **_norm)
+_heads = {"x": floats(1, 12, 4, 16) * 900}
+case("rms_norm for each head", _divided, _heads, axes=[-1], **_norm)
+case("rms_norm_in_rows", "y = RMSNormalization(x, w)", _heads, 23, w=floats(16))
+case("rms_norm_in_rows contrib", "y = SimplifiedLayerNormalization(x, w)", _heads, w=floats(16))
 case("rms_norm rank 5", _divided, {"x": floats(2, 1, 2, 2, 16) * 900}, axes=[4], **_norm)
 case(
     "rms_norm float16",

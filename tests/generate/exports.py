@@ -74,6 +74,7 @@ def write(folder, *, positions="position_ids", extra="", external=False):
     onnx.save(model, folder / "model.onnx", save_as_external_data=external, location="weights")
     config = {"max_position_embeddings": 4096, "eos_token_id": 46, "sliding_window": None}
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "vocab.json").write_text(json.dumps({"dialog": 7}))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [46, 47]}))
     return folder
 

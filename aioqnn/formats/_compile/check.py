@@ -54,9 +54,8 @@ async def check_model(
             options=options,
             rebuild=False,
         )
-        report = prepared.accuracy
-        assert report
-        return report
+        assert prepared.accuracy
+        return prepared.accuracy
     if (inputs := await offload(_inputs_of, reference, target)) is None:
         raise InputError(
             f"{(await offload(_model, reference)).label} cannot be the reference: the CPU runs "

@@ -25,7 +25,7 @@ from .turns import Later, in_turn
 #: It is part of the key. Raise it when the edits change.
 VERSION = 1
 
-_STEP, _EXPORT = "step.onnx", "export.onnx"
+_EXPORT = "export.onnx"
 
 
 async def prepare_step(path: Path, length: int) -> StepModel:
@@ -49,7 +49,7 @@ def _step(path: Path, length: int) -> StepModel | Later[StepModel]:
             name: np.load(io.BytesIO(b"".join(file.chunks())))
             for name, file in (contents.files or {}).items()
         }
-        member = Member(_STEP, source.label, files)
+        member = Member(f"{path.parent.name}.step", source.label, files)
         return StepModel(
             onnx._replace(member=member), [CacheTensor(*one) for one in notes["cache"]], tables
         )

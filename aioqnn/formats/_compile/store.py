@@ -53,6 +53,7 @@ def keep(
 ) -> Contents:
     """Write the entry, and give its contents: from there if it can, or else from memory."""
     try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
         cache.trim(max(limit - contents.size, 1))  # not to 0, which would take others' locks too
         checksum = entry.write(path, contents, about)
         cache.trim(max(limit, 1), keep=path)

@@ -66,8 +66,7 @@ async def quantize_to(
                     f"{path} cannot be written: {error.strerror}. Choose another place."
                 ) from error
 
-    later: Later[None] = Later(object(), work)
-    await in_turn(later)
+    await in_turn(Later[object](object(), work))
 
 
 def _in_child(

@@ -1,6 +1,7 @@
 """Ops that are spelt out in others."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx
@@ -74,7 +75,9 @@ def by_definition(edit: Edit) -> list[str]:
 
 def _definition(edit: Edit) -> onnx.FunctionProto:
     """The body that is written for the latest opset that is not past the model's."""
-    schema = onnx.defs.get_schema(edit.node.op_type, edit.tensors.opset)
+    schema: Any = onnx.defs.get_schema(
+        edit.node.op_type, edit.tensors.opset
+    )  # its stubs lack these
     dependent = schema.has_context_dependent_function
     versions = (
         schema.context_dependent_function_opset_versions
@@ -84,12 +87,15 @@ def _definition(edit: Edit) -> onnx.FunctionProto:
     version = max((one for one in versions if one <= edit.tensors.opset), default=None)
     if version is None:
         raise CannotRewriteError
-    if not dependent:
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    types = [edit.tensors.type(name).SerializeToString() for name in edit.node.input]
-    node = edit.node.SerializeToString()
-    body = schema.get_context_dependent_function_with_opset_version(version, node, types)
-    return onnx.FunctionProto.FromString(body)
+    if dependent:
+        types = [edit.tensors.type(name).SerializeToString() for name in edit.node.input]
+        node = edit.node.SerializeToString()
+        body = schema.get_context_dependent_function_with_opset_version(version, node, types)
+    else:
+        body = schema.get_function_with_opset_version(version)
+    function = onnx.FunctionProto()
+    function.ParseFromString(body)
+    return function
 
 
 def _floats(edit: Edit) -> str:

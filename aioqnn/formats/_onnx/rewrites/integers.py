@@ -12,7 +12,7 @@ def bytes_to_float(edit: Edit) -> str | None:
 
     QAIRT 2.47 and 2.51 both do, with no error, and an image comes out all ones.
     """
-    if (edit.dtype(edit.input()), edit.dtype(edit.node.output[0])) != (np.uint8, np.float32):
+    if edit.dtype(edit.input()) != np.uint8 or edit.dtype(edit.node.output[0]) != np.float32:
         return None
     return edit.cast(edit.cast(edit.input(), np.int32), np.float32)
 
@@ -28,7 +28,7 @@ def integer_to_bool(edit: Edit) -> str | None:
 def bool_to_int64(edit: Edit) -> str | None:
     """It is refused where it gives an output of the model."""
     x, y = edit.input(), edit.node.output[0]
-    if (edit.dtype(x), edit.dtype(y)) != (np.bool_, np.int64) or y not in edit.tensors.outputs:
+    if edit.dtype(x) != np.bool_ or edit.dtype(y) != np.int64 or y not in edit.tensors.outputs:
         return None
     return edit.add("Where", x, np.array(1, np.int64), np.array(0, np.int64))
 

@@ -65,6 +65,21 @@ def norm_over_several_axes(edit: Edit) -> str | None:
     return edit.reshape(y, shape)
 
 
+def rms_norm_in_rows(edit: Edit) -> str | None:
+    """The fused op is garbage on many shapes with two long axes before the last, as Qwen3's are."""
+    shape, weight = edit.shape(edit.input()), edit.node.input[1]
+    if not _has_rows_on_several_axes(shape) or edit.shape(weight) != shape[-1:]:
+        return None
+    if edit.attributes.get("axis", -1) % len(shape) != len(shape) - 1:
+        return None
+    rows = edit.reshape(edit.input(), (math.prod(shape[:-1]), shape[-1]))
+    return edit.reshape(edit.again(rows, weight, axis=-1), shape)
+
+
+def _has_rows_on_several_axes(shape: Sequence[int]) -> bool:
+    return sum(size > 1 for size in shape[:-1]) > 1
+
+
 def _normalised(edit: Edit, x: str, axes: list[int], epsilon: float) -> str:
     """The provider takes the fused op only over the last of up to four axes."""
     if edit.dtype(x) not in (np.float16, np.float32):
@@ -73,7 +88,7 @@ def _normalised(edit: Edit, x: str, axes: list[int], epsilon: float) -> str:
     width, moved = math.prod(edit.shape(x)[axis] for axis in axes), order != sorted(order)
     x = edit.add("Transpose", x, perm=order) if moved else x
     shape = edit.shape(x)
-    if len(shape) > 4 or len(axes) > 1:
+    if len(shape) > 4 or len(axes) > 1 or _has_rows_on_several_axes(shape):
         x = edit.reshape(x, (math.prod(shape) // width, width))
     op_type = "RMSNormalization" if edit.tensors.opset >= 23 else "SimplifiedLayerNormalization"
     y = edit.add(op_type, x, np.ones(width, edit.dtype(x)), axis=-1, epsilon=epsilon)

@@ -9,6 +9,7 @@ _CASTS = "Cast CastLike"
 _OPS: Mapping[Rewrite, str] = {
     norms.rms_norm: "Div Mul",
     norms.rms_norm_weight: "Mul",
+    norms.rms_norm_in_rows: "RMSNormalization SimplifiedLayerNormalization",
     norms.norm_over_several_axes: "LayerNormalization RMSNormalization",
     convolutions.conv_1d_padding: "Conv",
     convolutions.conv_transpose_overhang: "ConvTranspose",
