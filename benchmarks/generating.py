@@ -106,7 +106,6 @@ async def host_cost(scratch: Path) -> None:
 async def beside_genie(scratch: Path) -> None:
     (folder := scratch / "small").mkdir()
     await bundles.write(folder, (16, 1), (256,))
-    bundles.configure(folder, 256, eos=())
     prompt, ratios = [3, 9, 27, 5, 14, 8], []
     async with aioqnn.open_generator(folder) as model:
         for _ in range(5):
