@@ -118,4 +118,6 @@ class GraphRecorder:
 
     def start(self, priority: str) -> CallRecord | None:
         """Call in the caller's context. Gives None when no SDK listens."""
-        return CallRecord(self._graph, priority) if self._is_on() else None
+        if self._graph.shared.tracer is None and not self._is_on():
+            return None
+        return CallRecord(self._graph, priority, self._is_on)

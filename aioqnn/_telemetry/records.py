@@ -3,7 +3,7 @@
 import contextvars
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ from .budgets import Backlog, Budget, logger
 from .metrics import Instruments
 
 _EVENTS_PER_STEP = 32
+_OK: Attributes = {"qnn.outcome": "ok"}
 
 
 class Telemetry:
@@ -92,7 +93,7 @@ class Record:
     def _outcome(self, error: BaseException | None) -> Attributes:
         """Mark the span with how the call ended, and give the same as attributes for metrics."""
         if error is None:
-            outcome: Attributes = {"qnn.outcome": "ok"}
+            outcome = _OK
         elif isinstance(error, AbortedError) or not isinstance(error, Exception):
             outcome = {"qnn.outcome": "cancelled"}  # the caller's wish, so not an error
         else:
@@ -110,13 +111,23 @@ class CallRecord(Record):
 
     _parts: Sequence[tuple[parts.Part, int, int]] = ()
 
-    def __init__(self, graph: GraphTelemetry, priority: str) -> None:
+    def __init__(self, graph: GraphTelemetry, priority: str, look: Callable[[], object]) -> None:
+        """`look` finds a meter provider that the application has set since the last call."""
         attributes = graph.attributes | {"qnn.priority": priority}
         super().__init__(graph.shared, graph.span_name, attributes)
         self._graph = graph
         self._reserved = 0
+        self._prepared, self._look = False, look
         if graph.shared.tracer is not None:
-            graph.shared.call_soon(self._open)  # by then the device is at work, so this is free
+            graph.shared.call_soon(self._prepare)  # by then the device is at work, so this is free
+
+    def _prepare(self) -> None:
+        """Do ahead what the caller would otherwise wait for, once the device has finished."""
+        if not self._prepared:
+            self._prepared = True
+            self._open().set_attributes(_OK)
+            if self._shared.tracer is not None:
+                self._look()
 
     def wants_detail(self) -> bool:
         """Whether op spans would be made. If so they are reserved, for calls may overlap."""
@@ -144,7 +155,8 @@ class CallRecord(Record):
         """Call once, on the loop. `timing` is the native call's, in ``perf_counter_ns``."""
         try:
             window = self._window()
-            outcome = self._outcome(error)
+            self._prepare()
+            outcome = _OK if error is None else self._outcome(error)
             if timing is not None and self._open().is_recording():
                 self._plan_children(window, timing, profile)
             else:

@@ -54,16 +54,19 @@ def _in_ops(ops: Sequence[Op]) -> Iterator[Finding]:
             yield Finding(kind, sum(costs[at] for at in places) / total, cause, remedy)
 
     transposes = [at for at in alone if ops[at].type == "Transpose"]
+    # ONNX Runtime also renames a model's own transposes when it moves them.
+    of_images = any(word in (op.type or "") for op in ops for word in ("Conv2", "Pool", "Resize"))
+    added = {at for at in transposes if of_images and ops[at]._detail.inserted}
     yield from finding(
         "layout",
-        [at for at in transposes if ops[at]._detail.inserted],
+        sorted(added),
         "transposes that the compiler added, as the backend keeps channels last",
         "Export with channels-last (NHWC) inputs and outputs, and avoid reshapes between "
         "convolutions",
     )
     yield from finding(
         "transposes",
-        [at for at in transposes if not ops[at]._detail.inserted],
+        [at for at in transposes if at not in added],
         "transposes",
         "Store weights and caches in the order in which they are read, and join transposes that "
         "follow each other",

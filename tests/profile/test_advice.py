@@ -98,7 +98,7 @@ def test_findings_have_their_shares():
     found = profile(
         *("in Transpose 100", "own Transpose 50", "cast Cast 200", "square ElementWisePower 100"),
         *("mean ReduceMean 50", "eps ElementWiseAdd 50", "root ElementWiseSquareRoot 50"),
-        *("div ElementWiseDivide 50", "mm MatMul 0", "landed Transpose 350"),
+        *("div ElementWiseDivide 50", "c Conv2d 0", "landed Transpose 350"),
         **{"in": Detail(inserted=True)},
     )
     expected = [("norm", 0.3), ("conversions", 0.2), ("layout", 0.1), ("transposes", 0.05)]
