@@ -75,8 +75,8 @@ def _in_ops(ops: Sequence[Op]) -> Iterator[Finding]:
         "conversions",
         [at for at in alone if ops[at].type in fused.CONVERSIONS],
         "conversions between types",
-        "Keep neighbouring ops in one type: export with int32 for int64, and quantize all the "
-        "ops to one width",
+        "Keep neighbouring ops in one type: export with int32 for int64, and quantize the ops, "
+        "inputs and outputs to one width",
     )
     yield from finding(
         "norm",

@@ -23,6 +23,6 @@ def test_a_private_attribute_is_used_only_by_a_package_that_defines_it():
                 case ast.Attribute(attr=name) if name.startswith("_") and name[1] != "_":
                     used[name].add(package)
     assert "profile" in used["_rows"]
-    del used["_fields"], used["_handle"]  # documented ones of NamedTuple and ctypes
+    del used["_fields"], used["_replace"], used["_handle"]  # documented: NamedTuple's and ctypes'
     strays = {name: used[name] - defined[name] for name in used if defined[name]}
     assert {name: packages for name, packages in strays.items() if packages} == {}

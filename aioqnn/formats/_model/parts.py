@@ -94,7 +94,8 @@ class PartNotes(NamedTuple):
 
     def to_text(self) -> str:
         details = {part: table_of(ops).details.text for part, ops in self.ops.items()}
-        return json.dumps({"version": PARTS_VERSION, **self._asdict(), "details": details})
+        saved = {"version": PARTS_VERSION, **self._asdict()}
+        return json.dumps(saved | {"details": details} if details else saved)
 
     @classmethod
     def from_text(cls, text: str) -> "PartNotes":
