@@ -1,13 +1,14 @@
-"""Soak examples/server.py with traced requests, hang-ups and overload, and watch its memory.
+"""Soak `aioqnn serve` with hang-ups, overload and malformed requests, and watch its memory.
 
     python -m benchmarks.soak [--seconds 600]
 
-The exit status is 1 if an answer was wrong or unexpected, or if the server grew.
+The emulator computes each answer, behind the conformance backend, which makes calls slow and lets
+them be aborted. The exit status is 1 if an answer was wrong or unexpected, or if the server grew.
 """
 
 import argparse
 import asyncio
-import json
+import gzip
 import random
 import sys
 import time
@@ -16,44 +17,64 @@ from collections import Counter
 import numpy as np
 import psutil
 
-from aioqnn.cli import demo, demo_models
 from benchmarks import harness
-from tests.product.serving import client_for, running_server
+from tests.conformance import Conformance
+from tests.conformance.build import install
+from tests.product.serving import client_for
+from tests.serve import wire
+from tests.serve.running import serving
+from tests.support import models
 from tests.support.jaeger import otlp_receiver
 
-CLIENTS, MAX_REQUESTS = 10, 4  # more clients than the two models have places
-HANG_UP_SHARE = 0.25
+CLIENTS, MAX_REQUESTS = 8, 2  # more clients than the two models have places
+SHAPES = {"urgent": (8, 8), "bulk": (256, 64)}
+HANG_UP_SHARE, MALFORMED_SHARE = 0.25, 0.15
+DEVICE = """
+conformance.mode("blocking-signals")
+conformance.set(journaling=False)
+conformance.delay("execute", 0.02, 0.1)
+"""
 SAMPLES = 100
 MOST_GROWTH = 1.05
 
 
-def requests():
-    """(path, body, expected answer) for 16 inputs of each model, whose answers all differ."""
-    models = {"frame": demo_models.edge_detector(16), "audio": demo_models.spectrogram(16)}
-    return [
-        (f"/models/{model.name}", json.dumps({name: array.tolist()}), model.reference(array))
-        for name, model in models.items()
-        for array in model.inputs
-    ]
+def requests(name, model):
+    """(path, request, expected answer) in binary, JSON and gzip. All their answers differ."""
+    rng = np.random.default_rng(0)
+    for index in range(16):
+        x = rng.integers(-2, 3, SHAPES[name]).astype(np.float32)  # exact in float16
+        request = wire.request({"x": x}, binary=index > (4 if x.size < 100 else 0))
+        if index % 8 == 7:
+            request["content"] = gzip.compress(request["content"])
+            request["headers"] |= {"Content-Encoding": "gzip", "Accept-Encoding": "gzip"}
+        yield f"/v2/models/{name}/infer", request, x @ model.weights["w"]
 
 
-async def outcome_of(client, request, rng):
-    path, body, expected = request
-    headers = {"traceparent": f"00-{rng.getrandbits(128):032x}-{rng.getrandbits(64):016x}-01"}
+def malformed(content, rng):
+    cut = rng.randrange(len(content))
+    return rng.choice([content[:cut], content + b"?", rng.randbytes(cut)])
+
+
+async def outcome_of(client, choice, rng):
+    path, request, expected = choice
+    parent = f"00-{rng.getrandbits(128):032x}-{rng.getrandbits(64):016x}-01"
+    is_malformed = rng.random() < MALFORMED_SHARE
+    content = malformed(request["content"], rng) if is_malformed else request["content"]
     patience = rng.uniform(0.005, 0.15) if rng.random() < HANG_UP_SHARE else None
+    headers = request["headers"] | {"traceparent": parent}
     try:
         response = await asyncio.wait_for(
-            client.post(path, content=body, headers=headers), patience
+            client.post(path, content=content, headers=headers), patience
         )
     except TimeoutError:
         return "hung up"
     if response.status_code == 503:
-        await asyncio.sleep(0.05)
         return "overloaded"
-    if response.status_code != 200:
+    if response.status_code != (400 if is_malformed else 200):
         return "unexpected"
-    (answer,) = response.json().values()
-    return "right" if np.allclose(answer, expected, 0, demo.TOLERANCE) else "wrong"
+    if is_malformed:
+        return "refused"
+    return "right" if np.allclose(wire.outputs(response)["y"], expected, 0, 1e-3) else "wrong"
 
 
 def held_by(server):
@@ -63,16 +84,18 @@ def held_by(server):
     return server.memory_info().rss / 1e6, server.num_threads(), clients, server.num_fds() - clients
 
 
-async def soak(url, server, receiver, seconds):
-    outcomes = Counter(dict.fromkeys(["right", "wrong", "unexpected", "hung up", "overloaded"], 0))
-    choices, samples, spans = requests(), [], 0
+async def soak(url, server, receiver, choices, seconds):
+    kinds = "right", "wrong", "unexpected", "refused", "hung up", "overloaded"
+    outcomes, samples, spans = Counter(dict.fromkeys(kinds, 0)), [], 0
     end = time.monotonic() + seconds
 
     async def keep_asking(seed):
         rng = random.Random(seed)
         async with client_for(url) as client:
             while time.monotonic() < end:
-                outcomes[await outcome_of(client, rng.choice(choices), rng)] += 1
+                outcome = await outcome_of(client, rng.choice(choices), rng)
+                outcomes[outcome] += 1
+                await asyncio.sleep(rng.uniform(0, 0.4))
 
     async with asyncio.TaskGroup() as clients:
         for seed in range(CLIENTS):
@@ -84,16 +107,24 @@ async def soak(url, server, receiver, seconds):
             spans += count
             del receiver.spans[:count]
     async with client_for(url) as client:
-        totals = (await client.get("/statistics")).json()
+        totals = (await client.get("/v2/models/stats")).json()["backend"]
     return outcomes, totals | {"spans": spans}, samples
 
 
-async def main(seconds):
+async def main(scratch, seconds):
+    files = {name: scratch / f"{name}.onnx" for name in SHAPES}
+    choices = [
+        choice
+        for name, (rows, n) in SHAPES.items()
+        for choice in requests(name, models.matmul(files[name], n, rows=rows))
+    ]
+    device = Conformance(install(scratch))
+    options = "--backend", device.path, "--max-requests", MAX_REQUESTS, "--priority", "urgent:high"
     with otlp_receiver() as receiver:
-        settings = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}
-        with running_server("--max-requests", MAX_REQUESTS, **settings) as (url, process):
+        settings = device.environment(DEVICE) | {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}
+        with serving(files.values(), *options, **settings) as (url, process):
             server = psutil.Process(process.pid)
-            outcomes, totals, samples = await soak(url, server, receiver, seconds)
+            outcomes, totals, samples = await soak(url, server, receiver, choices, seconds)
 
     harness.report(f"requests in {seconds:g} s", outcomes, "none wrong or unexpected", 0)
     counts = {name: totals[name] for name in ("completed", "cancelled", "failed", "spans")}
@@ -113,4 +144,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=600)
     arguments = parser.parse_args()
-    harness.run(lambda _: main(arguments.seconds))
+    harness.run(lambda scratch: main(scratch, arguments.seconds))

@@ -22,6 +22,7 @@ from aioqnn.cli import (
     profile,
     quantize,
     run,
+    serve,
     terminal,
 )
 from aioqnn.cli.remedies import in_command_terms
@@ -42,6 +43,7 @@ for command in (
     profile.profile,
     compare.compare,
     generate.generate,
+    serve.serve,
 ):
     app.command()(command)
 app.add_typer(cache.commands, name="cache")

@@ -57,9 +57,13 @@ async def open_model(
     async with aioqnn.Backend(loading.backend, soc=loading.soc, **backend_options) as opened:
         with terminal.progress(f"Loading {model.name}"):
             context = await opened.load(model, **arguments)
-        if graph is None and len(context.graphs) > 1:
-            raise aioqnn.InputError(
-                f"{model.name} holds several graphs. "
-                f"Choose one with --graph: {', '.join(map(printable, context.graphs))}"
-            )
-        yield opened, context.graph(graph)
+        yield opened, chosen_graph(context, model, graph)
+
+
+def chosen_graph(context: aioqnn.Context, model: Path, graph: str | None) -> aioqnn.Graph:
+    if graph is None and len(context.graphs) > 1:
+        raise aioqnn.InputError(
+            f"{model.name} holds several graphs. "
+            f"Choose one with --graph: {', '.join(map(printable, context.graphs))}"
+        )
+    return context.graph(graph)

@@ -1,0 +1,55 @@
+"""From a call's outputs to the bytes of its answer."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from .._execute.arrays import Array
+from .parsing import Call
+from .protocol import VALUES_AT_ONCE, VERSION, Refusal, datatype_of
+
+Piece = bytes | memoryview
+
+
+class Answer(NamedTuple):
+    pieces: list[Piece]  # of the body, whose tensors are views of the outputs
+    json_length: int | None  # None if it is all JSON
+
+
+def values_in_json(call: Call, outputs: Mapping[str, Array]) -> int:
+    return sum(outputs[name].size for name, binary in call.outputs.items() if not binary)
+
+
+def answer_to(call: Call, model: str, outputs: Mapping[str, Array]) -> Answer:
+    head = {"model_name": model, "model_version": VERSION}
+    if call.id is not None:
+        head["id"] = call.id
+    # Objects are left open, so that long lists can be written a few values at a time.
+    text: list[Piece] = [json.dumps(head)[:-1].encode() + b', "outputs": [']
+    tensors: list[Piece] = []
+    for index, (name, binary) in enumerate(call.outputs.items()):
+        array = outputs[name]
+        entry = {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape}
+        text.append((b", " if index else b"") + json.dumps(entry)[:-1].encode())
+        if binary:
+            text.append(b', "parameters": {"binary_data_size": %d}}' % array.nbytes)
+            tensors.append(array.ravel().view(np.uint8).data)
+        else:
+            text += b', "data": [', *_numbers(name, array.ravel()), b"]}"
+    text.append(b"]}")
+    return Answer(text + tensors, sum(map(len, text)) if tensors else None)
+
+
+def _numbers(name: str, values: Array) -> Iterator[bytes]:
+    for start in range(0, values.size, VALUES_AT_ONCE):
+        some = values[start : start + VALUES_AT_ONCE].tolist()
+        try:
+            numbers = json.dumps(some, allow_nan=False, separators=(",", ":"))[1:-1]
+        except ValueError:
+            raise Refusal(
+                f'output "{name}" holds NaN or infinity, which JSON cannot. '
+                'Ask for it with the parameter "binary_data": true.'
+            ) from None
+        yield (b"," if start else b"") + numbers.encode()

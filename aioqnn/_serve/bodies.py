@@ -1,0 +1,139 @@
+"""Taking a body in and sending one out: within the limits, and a slice at a time."""
+
+import asyncio
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import Send
+
+from .answers import Answer, Piece
+from .protocol import JSON_LENGTH, MIB, Limits, Refusal
+
+#: The most bytes that the loop copies in one turn.
+SLICE = MIB
+_WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+_QUICK_JSON = 16 * 1024
+
+
+class Body(NamedTuple):
+    """A request's body, as it was sent."""
+
+    chunks: list[bytes]
+    json_length: int | None
+    encoding: str | None
+    limits: Limits
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether it costs less to parse on the loop than to hand to a thread."""
+        size = sum(map(len, self.chunks))
+        text = size if self.json_length is None else self.json_length
+        return not self.encoding and size <= SLICE and text <= _QUICK_JSON
+
+    def content(self) -> memoryview:
+        if self.encoding:
+            return memoryview(self._decompressed(self.encoding))
+        # With its tensors aligned, the device reads them where they are.
+        padding = -(self.json_length or 0) % 16
+        return memoryview(b"".join([bytes(padding), *self.chunks]))[padding:]
+
+    def _decompressed(self, encoding: str) -> bytes:
+        decoder = zlib.decompressobj(_WINDOWS[encoding])
+        try:
+            content = decoder.decompress(b"".join(self.chunks), self.most + 1)
+        except zlib.error as error:
+            raise Refusal(f"the body is not valid {encoding}: {error}.") from None
+        self.check_size(len(content))
+        if not decoder.eof or decoder.unused_data:
+            raise Refusal(f"the body is not one whole stream of {encoding}.")
+        return content
+
+    @property
+    def most(self) -> int:
+        limits = self.limits
+        return min(limits.json, limits.body) if self.json_length is None else limits.body
+
+    def check_size(self, size: int) -> None:
+        if size > self.limits.body:
+            raise Refusal(
+                f"the body is over the limit of {self.limits.body} bytes, which the server's "
+                "--max-body sets.",
+                413,
+            )
+        if (size if self.json_length is None else self.json_length) > self.limits.json:
+            raise Refusal(
+                f"the JSON is over the limit of {self.limits.json} bytes. Send tensors as binary.",
+                413,
+            )
+
+
+async def read(request: Request, limits: Limits) -> Body:
+    headers = request.headers
+    encoding = headers.get("content-encoding", "").lower()
+    if encoding not in ("", "identity", *_WINDOWS):
+        raise Refusal("Content-Encoding must be gzip or deflate, or be left out.", 415)
+    body = Body(
+        [], _length(headers, JSON_LENGTH), encoding if encoding in _WINDOWS else None, limits
+    )
+    body.check_size(_length(headers, "content-length") or 0)
+    size = 0  # a body in chunks tells no length beforehand
+    try:
+        async with asyncio.timeout(limits.seconds):
+            async for chunk in request.stream():
+                size += len(chunk)
+                body.check_size(size)
+                body.chunks.append(chunk)
+    except TimeoutError:
+        raise Refusal(f"the body did not arrive within {limits.seconds:g} seconds.", 408) from None
+    return body
+
+
+def _length(headers: Headers, name: str) -> int | None:
+    text = headers.get(name)
+    if text is not None and not (text.isdecimal() and len(text) <= 20):
+        raise Refusal(f"{name.title()} must be a number of bytes.")
+    return None if text is None else int(text)
+
+
+def encoding_asked(headers: Headers) -> str | None:
+    """HTTP libraries list several unasked, and to compress a tensor costs more than to send it."""
+    encoding = headers.get("accept-encoding", "").lower()
+    return encoding if encoding in _WINDOWS else None
+
+
+def compressed(answer: Answer, encoding: str) -> Answer:
+    encoder = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WINDOWS[encoding])
+    return Answer([*map(encoder.compress, answer.pieces), encoder.flush()], answer.json_length)
+
+
+async def write(send: Send, answer: Answer, encoding: str | None) -> None:
+    left = sum(map(len, answer.pieces))
+    headers = {"content-length": str(left), "content-type": "application/json"}
+    if answer.json_length is not None:
+        headers["content-type"] = "application/octet-stream"
+        headers[JSON_LENGTH] = str(answer.json_length)
+    if encoding:
+        headers["content-encoding"] = encoding
+    await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
+    for data in _slices(answer.pieces):
+        left -= len(data)
+        await send({"type": "http.response.body", "body": data, "more_body": left > 0})
+        if left:
+            await asyncio.sleep(0)
+
+
+def _slices(pieces: Iterable[Piece]) -> Iterator[bytes]:
+    held: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        for start in range(0, len(piece), SLICE):
+            part = piece[start : start + SLICE]
+            if size + len(part) > SLICE:
+                yield b"".join(held)
+                held, size = [], 0
+            held.append(part)
+            size += len(part)
+    yield b"".join(held)

@@ -1,0 +1,205 @@
+"""From the bytes of an inference request to its arrays and options. None of them is trusted."""
+
+import itertools
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._execute.arrays import Array
+from .._runtime.choices import Priority
+from .._words import quoted
+from ..tensor import TensorInfo
+from .protocol import PRIORITIES, VALUES_AT_ONCE, Refusal, datatype_of
+
+MOST_CONTAINERS = 100_000
+_NOUNS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
+_VALUE_TYPES = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
+
+
+class Call(NamedTuple):
+    inputs: dict[str, Array]
+    outputs: dict[str, bool]  # those that are wanted, and whether as binary
+    id: str | None = None
+    priority: Priority | None = None
+    timeout: float | None = None  # in seconds
+
+
+def parse(
+    body: memoryview,
+    json_length: int | None,
+    inputs: Mapping[str, TensorInfo],
+    outputs: Collection[str],
+) -> Call:
+    """Binary inputs are views of `body`. Whether a shape suits the model is left to the graph."""
+    if json_length == 0:
+        return Call(_only_input(body, inputs), dict.fromkeys(outputs, True))
+    if json_length is None:
+        json_length = len(body)
+    if json_length > len(body):
+        raise Refusal(
+            f"Inference-Header-Content-Length is {json_length}, and the whole body has "
+            f"{len(body)} bytes. Give the length of the JSON alone."
+        )
+    request = _decoded(bytes(body[:json_length]))
+    parameters = _field(request, "parameters", dict, {})
+    level, microseconds = _count(parameters, "priority"), _count(parameters, "timeout")
+    return Call(
+        _arrays(_field(request, "inputs", list, []), body[json_length:], inputs),
+        _wanted(request, outputs, _field(parameters, "binary_data_output", bool, False)),
+        _field(request, "id", str, None),
+        PRIORITIES[min(level, len(PRIORITIES)) - 1] if level else None,
+        microseconds / 1e6 if microseconds else None,
+    )
+
+
+# The parser is in C, and lets the loop have the GIL only while it calls back into Python.
+_DECODER = json.JSONDecoder(parse_float=lambda text: float(text), parse_int=lambda text: int(text))
+
+
+def _decoded(text: bytes) -> object:
+    # It never calls back for these, and they cost the most memory for their length.
+    if text.count(b"[") + text.count(b"{") + text.count(b'"') // 2 > MOST_CONTAINERS:
+        raise Refusal(
+            f"the JSON has more than {MOST_CONTAINERS} lists, objects and strings. "
+            "Send each tensor's data as one flat list, or as binary.",
+            413,
+        )
+    try:
+        return _DECODER.decode(text.decode())
+    except (ValueError, RecursionError) as error:
+        raise Refusal(
+            f"the request is not JSON: {error}. "
+            "With binary tensors, give the JSON's length in Inference-Header-Content-Length."
+        ) from None
+
+
+def _field(holder: object, key: str, kind: type, default: object) -> Any:
+    if not isinstance(holder, dict):
+        raise Refusal("the request, and each of its inputs and outputs, must be a JSON object.")
+    value = holder.get(key)
+    if value is not None and type(value) is not kind:
+        raise Refusal(f'"{key}" must be {_NOUNS.get(kind, "a whole number")}.')
+    return default if value is None else value
+
+
+def _count(parameters: object, key: str) -> int:
+    value: int = _field(parameters, key, int, 0)
+    if not 0 <= value < 2**64:
+        raise Refusal(f'"{key}" must be 0 or more, and fit in 64 bits.')
+    return value
+
+
+def _named(entry: object, kind: str, known: Collection[str]) -> tuple[str, dict[str, Any]]:
+    """The name and parameters of an input or an output."""
+    name, parameters = _field(entry, "name", str, ""), _field(entry, "parameters", dict, {})
+    if name not in known:
+        raise Refusal(f"the model has no {kind} {quoted([name])}. It has {quoted(known)}.")
+    for extension in ("classification", "shared_memory_region"):
+        if parameters.get(extension):
+            raise Refusal(f'this server does not offer "{extension}". Leave it out.')
+    return name, parameters
+
+
+def _wanted(request: object, outputs: Collection[str], binary: bool) -> dict[str, bool]:
+    asked = (_named(entry, "output", outputs) for entry in _field(request, "outputs", list, []))
+    wanted = {name: _field(parameters, "binary_data", bool, binary) for name, parameters in asked}
+    return wanted or dict.fromkeys(outputs, binary)
+
+
+def _arrays(
+    entries: list[Any], binary: memoryview, inputs: Mapping[str, TensorInfo]
+) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    for entry in entries:
+        name, parameters = _named(entry, "input", inputs)
+        info, shape = inputs[name], _field(entry, "shape", list, None)
+        if name in arrays:
+            raise Refusal(f'input "{name}" is given twice.')
+        if entry.get("datatype") != datatype_of(info.dtype):
+            raise Refusal(f'input "{name}" needs the datatype {datatype_of(info.dtype)}.')
+        if not _is_shape(shape):
+            raise Refusal(f'input "{name}" needs a "shape", such as {shape_of(info)}.')
+        if ("data" in entry) == ("binary_data_size" in parameters):
+            raise Refusal(f'input "{name}" needs one of "data" and "binary_data_size".')
+        if "data" in entry:
+            arrays[name] = _from_json(_field(entry, "data", list, []), shape, info)
+        else:
+            size = _count(parameters, "binary_data_size")
+            if size > len(binary):
+                raise Refusal(f'the body ends {size - len(binary)} bytes short of input "{name}".')
+            arrays[name], binary = _from_bytes(binary[:size], shape, info), binary[size:]
+    if len(binary):
+        raise Refusal(f'the body ends with {len(binary)} bytes that no "binary_data_size" counts.')
+    return arrays
+
+
+def shape_of(info: TensorInfo) -> list[int]:
+    """As the protocol writes it, with -1 for an axis that varies."""
+    return [-1 if size is None else size for size in info.shape]
+
+
+def _is_shape(shape: list[Any] | None) -> bool:
+    return (
+        shape is not None
+        and len(shape) <= 16
+        and all(type(size) is int and size >= 0 for size in shape)
+        and math.prod(size or 1 for size in shape) < 2**48  # NumPy refuses even an empty array
+    )
+
+
+def _only_input(body: memoryview, inputs: Mapping[str, TensorInfo]) -> dict[str, Array]:
+    infos = list(inputs.values())
+    if len(infos) != 1 or infos[0].shape.count(None) > 1:
+        raise Refusal(
+            "a body with no JSON suits only a model of one input, with at most one axis that "
+            "varies. Put JSON that describes the inputs before their bytes."
+        )
+    (info,) = infos
+    step = info.dtype.itemsize * math.prod(size or 1 for size in info.shape)
+    shape = [len(body) // step if size is None else size for size in info.shape]
+    return {info.name: _from_bytes(body, shape, info)}
+
+
+def _from_bytes(data: memoryview, shape: list[int], info: TensorInfo) -> Array:
+    size = math.prod(shape) * info.dtype.itemsize
+    if len(data) != size:
+        raise Refusal(
+            f'input "{info.name}" has {len(data)} bytes, and {datatype_of(info.dtype)} '
+            f"of shape {shape} takes {size}."
+        )
+    if info.dtype.kind == "b":  # NumPy would pass on bytes other than 0 and 1 as they are
+        return np.frombuffer(data, np.uint8).astype(bool).reshape(shape)
+    return np.frombuffer(data, info.dtype).reshape(shape)
+
+
+def _from_json(values: list[Any], shape: list[int], info: TensorInfo) -> Array:
+    where, datatype = f'the data of input "{info.name}"', datatype_of(info.dtype)
+    for depth in range(1, len(shape)):
+        if not (values and type(values[0]) is list):
+            break
+        rows, width = values, len(values[0])
+        if len(rows) != math.prod(shape[:depth]) or not all(
+            type(row) is list and len(row) == width for row in rows
+        ):
+            raise Refusal(f"{where} is not nested as its shape {shape} is.")
+        values = list(itertools.chain.from_iterable(rows))
+    if len(values) != math.prod(shape):
+        raise Refusal(f"{where} has {len(values)} values, and its shape is {shape}.")
+    array = np.empty(len(values), info.dtype)
+    for start in range(0, len(values), VALUES_AT_ONCE):
+        some = values[start : start + VALUES_AT_ONCE]
+        if not set(map(type, some)) <= _VALUE_TYPES[info.dtype.kind]:
+            raise Refusal(f"{where} holds something that is no {datatype} value.")
+        try:
+            with np.errstate(over="raise"):
+                if info.dtype.kind in "iu":  # NumPy 1 would wrap them round
+                    limits = np.iinfo(info.dtype)
+                    if min(some) < limits.min or max(some) > limits.max:
+                        raise OverflowError
+                array[start : start + len(some)] = some
+        except ArithmeticError:
+            raise Refusal(f"{where} holds a value beyond the range of {datatype}.") from None
+    return array.reshape(shape)

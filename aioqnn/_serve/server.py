@@ -1,0 +1,70 @@
+"""Listening, and running uvicorn until a signal asks it to drain."""
+
+import asyncio
+import math
+import socket
+from collections.abc import Callable, Coroutine
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ..errors import InputError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # the second for a name that cannot be encoded
+        raise InputError(
+            f"cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
+        ) from None
+    # Connections inherit it. Without it, a short answer waits 40 ms behind its own headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, drain_seconds: float) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                timeout_keep_alive=75,  # longer than a gateway's, so that it is the one to close
+                timeout_graceful_shutdown=math.ceil(drain_seconds),
+            )
+        )
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn would raise the signal again after draining, before the last spans are out.
+
+        It installs this with `signal.signal`, which Windows has too. A second signal ends the wait.
+        """
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def serve_during(
+        self, listener: socket.socket, load: Callable[[], Coroutine[Any, Any, None]]
+    ) -> None:
+        """Serve from before `load` until drained. If that fails, drain and raise its error."""
+
+        async def load_or_stop() -> None:
+            try:
+                await load()
+            except Exception:
+                self.should_exit = True
+                raise
+
+        loading = asyncio.create_task(load_or_stop())
+        try:
+            await self.serve([listener])
+        finally:
+            loading.cancel()
+            await asyncio.wait([loading])
+        if not loading.cancelled():
+            loading.result()

@@ -1,0 +1,123 @@
+"""``aioqnn serve``: models behind the Open Inference Protocol, over HTTP."""
+
+import ipaddress
+import os
+import sys
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import aioqnn
+from aioqnn._serve.models import Catalog, Served
+from aioqnn._serve.protocol import MIB, Limits
+from aioqnn.cli import running, terminal
+from aioqnn.cli.parameters import Loading, with_loading
+from aioqnn.cli.served import Wanted, wanted_models
+from aioqnn.cli.telemetry import exporting
+
+TOKEN_VARIABLE = "AIOQNN_SERVE_TOKEN"
+
+
+def _for_each(value: str, text: str) -> Any:
+    return Option(metavar=f"[MODEL:]{value}", help=text)
+
+
+@with_loading(without=("dim", "pad", "fallback"))
+def serve(
+    models: Annotated[
+        list[str],
+        Argument(metavar="MODEL", help="PATH, served under its stem, or NAME=PATH."),
+    ],
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    priority: Annotated[
+        list[str] | None, _for_each("PRIORITY", "low, normal, normal_high or high.")
+    ] = None,
+    dim: Annotated[
+        list[str] | None, _for_each("NAME=SIZE", "Fix a free dimension, to one size or several.")
+    ] = None,
+    pad: Annotated[
+        list[str] | None, _for_each("NAME=VALUE", "What to pad an input with, if not 0.")
+    ] = None,
+    fallback: Annotated[
+        list[str] | None, _for_each("cpu", "Run on the host what the backend cannot.")
+    ] = None,
+    graph: Annotated[
+        list[str] | None, _for_each("NAME", "Which graph, in a model that has several.")
+    ] = None,
+    max_requests: Annotated[
+        int, Option(min=1, metavar="N", help="For each model at once. More get a 503.")
+    ] = Limits.requests,
+    max_body: Annotated[
+        int, Option(min=1, max=1 << 20, metavar="MIB", help="The largest request.")
+    ] = Limits.body // MIB,
+    *,
+    loading: Loading,
+) -> None:
+    """Serve models over HTTP, with the Open Inference Protocol.
+
+    An option is for every model, or after a model's name and a colon for that one. If
+    AIOQNN_SERVE_TOKEN is set, clients must send it as a bearer token.
+    """
+    if not (find_spec("starlette") and find_spec("uvicorn")):
+        raise aioqnn.UnsupportedError(
+            "serving needs the 'serve' extra. "
+            'In the project\'s folder, run: pip install ".[serve]"'
+        )
+    from aioqnn._serve import app, server
+
+    options = {"priority": priority, "dim": dim, "pad": pad, "fallback": fallback, "graph": graph}
+    wanted = wanted_models(models, loading, options)
+    catalog = Catalog(Served(model.name, model.arguments["priority"]) for model in wanted)
+    limits = Limits(requests=max_requests, body=max_body * MIB)
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (token or _is_loopback(host)):
+        terminal.note(
+            "warning",
+            f"whoever can reach {host or 'this machine'} can use these models. "
+            f"Set {TOKEN_VARIABLE} to ask clients for a token.",
+        )
+
+    async def work(traced: bool) -> None:
+        sampled = traced and not os.environ.get("AIOQNN_PROFILE")
+        async with aioqnn.Backend(
+            loading.backend, soc=loading.soc, profile="sampled" if sampled else None
+        ) as backend:
+            routes = app.create_app(backend, catalog, limits, token=token, traced=traced)
+            await server.Server(routes, limits.seconds).serve_during(
+                listener, lambda: _load(backend, wanted, catalog)
+            )
+
+    with server.listen(host, port) as listener, exporting() as traced:
+        address, port = listener.getsockname()[:2]
+        _tell(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}")
+        running.run(work(traced))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _tell(line: str) -> None:
+    terminal.say(line)
+    sys.stdout.flush()  # a supervisor may be waiting for it
+
+
+async def _load(backend: aioqnn.Backend, wanted: list[Wanted], catalog: Catalog) -> None:
+    for name, path, graph, arguments in wanted:
+        try:
+            with terminal.progress(f"Loading {path.name}"):
+                context = await backend.load(path, name=name, **arguments)
+            catalog.find(name).loaded(running.chosen_graph(context, path, graph))
+        except aioqnn.QnnError:
+            if len(wanted) > 1:
+                hint = (
+                    f'{name} did not load. For it alone, put "{name}:" before an option\'s value.'
+                )
+                terminal.note("note", hint)
+            raise
+        _tell(f"Ready: /v2/models/{name}")

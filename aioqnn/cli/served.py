@@ -1,0 +1,72 @@
+"""Which models ``aioqnn serve`` was given, and which options are for which."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+from aioqnn import InputError, Priority
+from aioqnn._words import quoted
+from aioqnn.cli.parameters import Loading
+
+_CHOICES = {"priority": get_args(Priority), "fallback": ("cpu",)}
+
+
+class Wanted(NamedTuple):
+    name: str
+    path: Path
+    graph: str | None
+    arguments: dict[str, Any]  # of `Backend.load`
+
+
+def wanted_models(
+    models: Sequence[str], loading: Loading, options: Mapping[str, Sequence[str] | None]
+) -> list[Wanted]:
+    """`options` holds what was typed for dim, pad, priority, fallback and graph.
+
+    A value is for all models, or after ``MODEL:`` for that one, which then counts for more.
+    """
+    paths = _paths(models)
+    typed: dict[str | None, dict[str, list[str]]] = {
+        owner: {option: [] for option in options} for owner in (None, *paths)
+    }
+    for option, values in options.items():
+        for value in values or ():
+            prefix, colon, rest = value.partition(":")
+            owner, value = (prefix, rest) if colon and prefix in paths else (None, value)
+            if value not in _CHOICES.get(option, [value]):
+                raise InputError(
+                    f'--{option} got "{value}". Give {quoted(_CHOICES[option])}, alone or after '
+                    f"a model's name and a colon. The models are {quoted(paths)}."
+                )
+            typed[owner][option].append(value)
+    return [_wanted(name, path, loading, typed[None], typed[name]) for name, path in paths.items()]
+
+
+def _paths(models: Sequence[str]) -> dict[str, Path]:
+    paths: dict[str, Path] = {}
+    for model in models:
+        named = None if Path(model).exists() else re.fullmatch(r"([^=/\\]+)=(.+)", model)
+        name, path = (named[1], Path(named[2])) if named else (Path(model).stem, Path(model))
+        if name in paths:
+            raise InputError(f'two models are named "{name}". Name one, as in other={path}')
+        # /v2/models/stats is a route, and a colon parts a name from an option's value.
+        if name in ("", ".", "..", "stats") or ":" in name or not name.isprintable():
+            raise InputError(f'a model cannot be served as "{name}". Name it, as in model={path}')
+        paths[name] = path
+    return paths
+
+
+def _wanted(
+    name: str, path: Path, loading: Loading, shared: dict[str, list[str]], own: dict[str, list[str]]
+) -> Wanted:
+    def last(option: str) -> str | None:
+        return next(reversed(shared[option] + own[option]), None)
+
+    arguments, particular = (
+        loading._replace(dim=typed["dim"], pad=typed["pad"]).arguments() for typed in (shared, own)
+    )
+    for key in ("dims", "pad"):
+        arguments[key] = (arguments[key] or {}) | (particular[key] or {}) or None
+    arguments |= {"priority": last("priority") or "normal", "fallback": last("fallback")}
+    return Wanted(name, path, last("graph"), arguments)

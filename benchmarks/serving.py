@@ -1,0 +1,86 @@
+"""What one image costs the server's loop, beside a bare Starlette endpoint that echoes it.
+
+    python -m benchmarks.serving
+
+Both servers share one loop, whose thread's CPU time is read around batches of requests, in turns.
+The client is another process. The model is a Relu, so both send back as many bytes as they got.
+"""
+
+import asyncio
+import http.client
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
+
+import aioqnn
+from aioqnn._serve.app import create_app
+from aioqnn._serve.models import Catalog, Served
+from aioqnn._serve.protocol import Limits
+from aioqnn._serve.server import Server, listen
+from benchmarks import harness
+from tests.serve import wire
+
+SHAPE = (1, 224, 224, 3)
+ROUNDS, BATCH = 21, 20
+PATH = "/v2/models/relu/infer"
+
+
+def send_batch(port):
+    image = np.random.default_rng(0).integers(-99, 99, SHAPE).astype(np.float32)
+    request = wire.request({"x": image})
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    for _ in range(BATCH):
+        connection.request("POST", PATH, request["content"], request["headers"])
+        response = connection.getresponse()
+        content = response.read()
+    connection.close()
+    if length := response.headers[wire.LENGTH]:
+        assert np.allclose(wire.arrays(content, length)["y"], np.maximum(image, 0), 0, 1e-3)
+    else:
+        assert content == request["content"]
+
+
+async def echo(request):
+    return Response(await request.body())
+
+
+async def main(scratch):
+    from tests.support import models  # which the client's process does without
+
+    tensor = (np.float32, SHAPE)
+    nodes = [models.node("Relu", "x", "y")]
+    relu = models.build(scratch / "relu.onnx", nodes, {"x": tensor}, {"y": tensor})
+    loop, model = asyncio.get_running_loop(), Served("relu")
+    async with aioqnn.Backend() as backend, asyncio.TaskGroup() as tasks:
+        model.loaded((await backend.load(relu, verify=False)).graph())
+        apps = {
+            "echo": Starlette(routes=[Route(PATH, echo, methods=["POST"])]),
+            "serve": create_app(backend, Catalog([model]), Limits()),
+        }
+        servers = {name: (Server(app, 1), listen("127.0.0.1", 0)) for name, app in apps.items()}
+        for server, listener in servers.values():
+            tasks.create_task(server.serve([listener]))
+        costs = {name: [] for name in apps}
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
+            for _ in range(ROUNDS):
+                for name, (_, listener) in servers.items():
+                    start = time.thread_time()
+                    await loop.run_in_executor(client, send_batch, listener.getsockname()[1])
+                    costs[name].append((time.thread_time() - start) / BATCH * 1e3)
+        for server, _ in servers.values():
+            server.should_exit = True
+
+    harness.report("loop's CPU a request, ms", {k: statistics.median(v) for k, v in costs.items()})
+    low, median, high = statistics.quantiles(np.divide(costs["serve"], costs["echo"]))
+    ratios = {"median": median, "quartiles": low, "and": high}
+    harness.report("serve ÷ echo", ratios, "≤ 1.3, aim 1.1")
+
+
+if __name__ == "__main__":
+    harness.run(main)
