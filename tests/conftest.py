@@ -1,5 +1,6 @@
 import compileall
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,9 @@ pytest_plugins = ["tests.platforms.emulation"]
 def pytest_configure(config):
     # NumPy would start a thread for each core in every worker and child, and they spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     # Under PYTHONDONTWRITEBYTECODE, as in many containers, every child would compile the package.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(config.rootpath / "aioqnn", quiet=2)

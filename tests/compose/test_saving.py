@@ -181,7 +181,7 @@ async def test_a_binary_is_for_the_architecture_that_was_asked_for(architecture)
 
 
 @pytest.mark.parametrize(
-    "soc, architecture, message", [("SM8450", 81, "has architecture 69"), (None, 85, "no chip")]
+    "soc, architecture, message", [("SM8450", 81, "has architecture 69"), (None, 99, "no chip")]
 )
 async def test_an_architecture_that_qnn_would_ignore(soc, architecture, message):
     with pytest.raises(InputError, match=message):

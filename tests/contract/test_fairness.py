@@ -9,6 +9,8 @@ import pytest
 from aioqnn._dispatch.admission import Admission
 from aioqnn._dispatch.core import RANKS, Plan
 from aioqnn._dispatch.python_queue import Gate, Job, Queue
+from aioqnn._tasks import threads
+from tests.conformance import until
 
 from .marks import modes
 from .rig import at_line, settle
@@ -56,10 +58,13 @@ async def test_a_second_flood_converts_only_two_inputs_past_the_limit(rig):
             for _ in range(20):
                 rig.tasks.start_soon(model.graph.execute, Lazy())
             await settle()
+        await until(lambda: len(converted) >= 5)  # on workers
+        await until(lambda: not threads.any_busy())
         before = len(converted)
         rig.qnn.resume()
         await rig.model.works(priority="low")
         await rig.models[1].works()
+        await until(lambda: len(converted) == 40)
     assert (before, len(converted)) == (3 + 2, 40)
 
 

@@ -15,10 +15,9 @@ import pytest
 import aioqnn
 from aioqnn import InputError, ModelError, Quantization, TensorInfo
 from aioqnn.formats import Port, cache, make_target, prepare
-from aioqnn.formats._compile.entry import Contents
 from aioqnn.formats._compile.entry import read as read_entry
-from aioqnn.formats._compile.job import BINARY
-from aioqnn.formats._model.source import Source
+from aioqnn.formats._compile.verify.parent import Checked
+from aioqnn.formats._compile.verify.record import Record
 from aioqnn.options import HtpOptions
 from tests.formats.compilers import PREPARE, ended, until
 from tests.support import models
@@ -27,13 +26,9 @@ from tests.support import models
 @pytest.fixture
 def quick(compiled, monkeypatch):
     """Where the cache is the subject, every compile gives the shared MatMul at once."""
-    binary, graphs, *_ = read_entry(next((compiled / "cache").glob("*.qnn")))
-
-    def compile_into(recipe, target, dims, options, scratch, stages):
-        (scratch / BINARY).write_bytes(b"".join(binary.chunks()))
-        return Contents(Source.of_file(scratch / BINARY), graphs)
-
-    monkeypatch.setattr("aioqnn.formats._compile.build._run_compilers", compile_into)
+    shared = read_entry(next((compiled / "cache").glob("*.qnn")))
+    built = Checked(shared, Record.in_notes(shared.notes), compiled=True)
+    monkeypatch.setattr("aioqnn.formats._compile.build.checked", lambda *_: built)
 
 
 def start(model, **environment):
@@ -95,7 +90,7 @@ async def test_a_damaged_entry_is_rebuilt(compiled, target, caplog):
 
 
 def test_version_1_of_an_entry_stays_readable():
-    binary, [graph] = read_entry(Path(__file__).with_name("entry-v1.qnn"))
+    binary, [graph], *_ = read_entry(Path(__file__).with_name("entry-v1.qnn"))
     assert b"".join(binary.chunks()) == b"not a real binary"
     quantization = Quantization((0.5, 0.25), (3, 4), 1)
     assert graph.inputs == (
