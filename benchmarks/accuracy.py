@@ -119,9 +119,8 @@ def inputs_for(name: str, path: Path, graph: aioqnn.Graph) -> dict:
         real_models.path("minilm-tokenizer") if name == "minilm" else path.parent / "tokenizer.json"
     )
     inputs = {key: np.zeros(info.shape, info.dtype) for key, info in graph.inputs.items()}
-    inputs["input_ids"][0] = (
-        Tokenizer.from_file(str(file)).compile().encode(TEXT, padding=None).ids[:TOKENS]
-    )
+    ids = Tokenizer.from_file(str(file)).compile().encode(TEXT, padding=None).ids
+    inputs["input_ids"][0] = [*ids[: TOKENS - 1], ids[-1]]  # the end of the text is a token too
     inputs["attention_mask"][0, -TOKENS:] = 1
     if "position_ids" in inputs:
         inputs["position_ids"][0] = range(TOKENS)

@@ -1,7 +1,6 @@
 """Loading and checking on the HTP. Its own faults are reached with ``rewrite=False``."""
 
 import json
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -139,15 +138,14 @@ async def test_a_crash_is_refused_or_mended(tmp_path, backend, monkeypatch):
 async def test_a_model_past_the_budget_is_logged(tmp_path, backend, children, monkeypatch, caplog):
     monkeypatch.setattr(record, "BUDGET", 64**3)
     model = models.matmul(tmp_path / "m.onnx", 64)
-    with caplog.at_level(logging.INFO, "aioqnn.accuracy"):
-        assert [(await backend.load(model)).accuracy for _ in range(2)] == [None, None]
+    assert [(await backend.load(model)).accuracy for _ in range(2)] == [None, None]
     assert caplog.text.count("is unchecked") == caplog.text.count("verify=True") == 2
     assert (await backend.load(model, verify=True)).accuracy.ok
     assert (await backend.load(model)).accuracy.ok
     assert children == ["compile", "check"]
 
 
-async def test_a_random_model_is_no_fault(tmp_path, backend):
+async def test_a_random_model_is_no_fault(tmp_path, backend, caplog):
     nodes = [
         node("MatMul", "x w", "a"),
         node("RandomNormalLike", "a", "b"),
@@ -158,6 +156,7 @@ async def test_a_random_model_is_no_fault(tmp_path, backend):
     report = (await backend.load(model, fallback="cpu", verify=True)).accuracy
     assert (report.ok, report.moved) == (True, ())
     assert report.notes[0].startswith("It is random")
+    assert not [one for one in caplog.records if one.name == "aioqnn.accuracy"]
 
 
 async def test_a_model_that_the_cpu_cannot_run_is_no_fault(tmp_path, backend, caplog):

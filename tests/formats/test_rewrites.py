@@ -154,6 +154,11 @@ def test_what_no_rewrite_mends_is_a_hazard(text, cause):
     assert cause in hazard.cause and hazard.host_mends
 
 
+def test_an_rms_norm_that_is_left_spelt_out_is_a_hazard():
+    [hazard] = rewritten(CASES["rms_norm traced"][0], rewrite=False).hazards
+    assert hazard.op_type == "Pow" and "past 255" in hazard.cause
+
+
 async def test_a_load_rewrites_unless_told_not_to(tmp_path):
     text = '(float[1,4,8] x) => (float[1,4,11] y) { [pad] y = Pad<mode="edge">(x, p) }'
     onnx.save(model(text, p=[0, 0, 1, 0, 0, 2]), path := tmp_path / "m.onnx")

@@ -4,6 +4,8 @@ It is ONNX's own evaluator in Python, rounding each tensor to float16. test_accu
 """
 
 import math
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,9 +13,14 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from aioqnn.formats._compile.verify import compare
+from aioqnn.formats._compile.verify.against import _far_off
 from aioqnn.formats._compile.verify.anatomy import Anatomy
+from aioqnn.formats._compile.verify.examine import Examiner
 from aioqnn.formats._compile.verify.journal import Failure, Journal
+from aioqnn.formats._compile.verify.record import UNSEARCHED, Record, Request
+from aioqnn.formats._compile.verify.reference import Original
 from aioqnn.formats._compile.verify.search import Search
+from aioqnn.formats._model.model import Target
 from aioqnn.formats._onnx.cpu import CpuModel
 from aioqnn.formats._onnx.samples import Sampler
 from tests.support import models
@@ -200,3 +207,70 @@ def test_samples_are_valid_for_the_model(tmp_path):
     assert set(sample["ids"].ravel()) == {0, 1, 2, 3, 4}
     assert sample["attention_mask"].tolist() == [[1] * 6 + [0] * 2] * 2
     np.testing.assert_allclose(np.exp(results["y"]), sample["size"], rtol=1e-5)
+
+
+def test_a_sample_sentence_ends_with_the_special_tokens(tmp_path):
+    """T5 leaves float16's range at its end-of-text token, which is 1."""
+    inputs = {"ids": ("i8", (2, 16)), "attention_mask": ("i8", (2, 16))}
+    nodes, weights = [node("Gather", "table ids", "y")], {"table": np.ones((3000, 1), F32)}
+    model = models.build(tmp_path / "m.onnx", nodes, inputs, {"y": (F32, (2, 16, 1))}, weights)
+    sample = Sampler(onnx.load(model)).sample()
+    assert sample["ids"][0][sample["attention_mask"][0] == 1][-4:].tolist() == [2999, 0, 2, 1]
+    assert len(set(sample["ids"].ravel())) == 32
+
+
+def examined(model, backend, **request):
+    """The whole check, as a default load makes it unless `request` says otherwise."""
+    proto, folder = onnx.load(model), model.path.parent
+    target = Target("", "", "htp", 6, "", True, 60, None)
+    request = Request([], "samples", None, False, True)._replace(**request)
+    parts = Anatomy(proto, folder), Original(proto, folder)
+    examiner = Examiner(Journal(Path(tempfile.mkdtemp(dir=folder))), "m", target, request, *parts)
+    examiner.bench.run = lambda _, inputs: backend(0, proto, inputs)
+    with np.errstate(all="ignore"):
+        return examiner.examine(None, backend, 0)
+
+
+def test_a_model_that_gives_only_nan_is_unchecked(tmp_path):
+    nodes = [node("Abs", "x", "a"), node("Neg", "a", "b"), node("Sqrt", "b", "y")]
+    report = examined(small(tmp_path, nodes), StandIn()).report
+    assert "is unchecked" in report.verdict
+    assert "no finite value" in report.notes[0]
+
+
+def test_nodes_that_could_not_be_judged_are_not_excused(tmp_path, monkeypatch):
+    monkeypatch.setattr(Search, "_judged", lambda *_: Failure("crash", "crashed (Bus error)"))
+    model = waves(tmp_path / "m.onnx", 4)
+    [culprit] = examined(model, StandIn({"n1": lambda y: -y})).report.culprits
+    assert culprit.node == "n1"
+    report = examined(model, StandIn({"n3": lambda y: y * 1.02})).report
+    assert report.ok
+    assert "its nodes were not compared" in report.notes[0]
+
+
+def test_a_search_that_would_not_fit_in_memory_waits_to_be_asked_for(tmp_path):
+    model, backend = waves(tmp_path / "m.onnx", 4), StandIn({"n1": lambda y: -y})
+    brief = examined(model, backend, most_values=255)
+    [culprit] = brief.report.culprits
+    assert (culprit.node, backend.compiles, brief.searched) == ("", 3, False)  # three samples
+    assert "aioqnn check" in culprit.remedy
+    record = Record().having(UNSEARCHED, brief.report)
+    default, asked = (Request([], "samples", None, False, one) for one in (True, False))
+    assert (record.answers(default), record.answers(asked)) == (True, False)
+    whole = examined(model, backend, most_values=256).report
+    record = record.having("samples", whole)
+    assert [one.culprits[0].node for one in record.reports.values()] == ["n1"]
+
+
+@pytest.mark.parametrize("base, words", [(20, "that is rounding"), (3000, "It is unstable")])
+def test_only_a_large_movement_is_called_unstable(tmp_path, base, words):
+    nodes = [node("Mul", "x k", "a"), node("Sin", "a", "y")]
+    report = examined(small(tmp_path, nodes, {"k": F32(base / 3)}), StandIn()).report
+    assert report.ok
+    assert words in report.notes[0]
+
+
+def test_nan_in_a_compiled_model_is_a_loss_however_good_the_cosine():
+    expected = np.ones(1000, F32)
+    assert not _far_off({"y": expected}, {"y": expected})
+    assert _far_off({"y": np.where(np.arange(1000), expected, np.nan)}, {"y": expected})

@@ -6,7 +6,7 @@ import warnings
 
 from ...errors import AccuracyWarning, ModelError
 from .options import Verify
-from .report import AccuracyReport
+from .report import RANDOM, AccuracyReport
 
 _logger = logging.getLogger("aioqnn.accuracy")
 
@@ -36,7 +36,9 @@ def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | 
     elif report.inputs and not report.outputs:
         _logger.warning("%s is unchecked. %s", report.model, report.notes[0])
     elif any(not one.relative_error < _NOTABLE for one in report.outputs.values()):
-        _logger.warning("%s differs from the CPU. %s", report.model, " ".join(report.notes[:1]))
+        why = "".join(report.notes[:1])
+        level = logging.INFO if why.startswith(RANDOM) else logging.WARNING
+        _logger.log(level, "No fault was found in %s. %s", report.model, why)
     return report if report.inputs else None
 
 

@@ -9,6 +9,9 @@ VERSION = 1
 
 Kind: TypeAlias = Literal["range", "differs", "scale", "crash", "padding", "loss", "hazard"]
 
+#: How the note starts that says why a random model's outputs are not the CPU's.
+RANDOM = "It is random"
+
 _MOST_ROWS = 12
 
 

@@ -24,6 +24,7 @@ _PASSING = {
     *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
 _INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
+_SPECIAL = 4  # tokens in a sentence
 
 
 class Sampler:
@@ -112,6 +113,8 @@ class Sampler:
             return np.asarray(random.random(shape) < 0.5)
         if "position" in hint and shape:
             return np.resize(np.arange(shape[-1]) % (limit or shape[-1]), shape)
+        if limit and limit > size + _SPECIAL and shape and shape[-1] > 2 * _SPECIAL:
+            return _sentences(shape, limit, random)
         if limit:  # different ones, as far as they go: a Scatter is undefined for repeats
             return np.resize(random.choice(limit, min(size, limit), replace=False), shape)
         if "len" in hint and len(shape) < 2:
@@ -153,6 +156,17 @@ class Sampler:
                     codes, middle = np.iinfo(zero.dtype), int(zero.item())
                     return (codes.min - middle) * scale.item(), (codes.max - middle) * scale.item()
         return None
+
+
+def _sentences(shape: tuple[int, ...], limit: int, random: np.random.Generator) -> Array:
+    """Different ids, with those from both ends of the vocabulary just before `_mask`'s zeros.
+
+    Special tokens lie there, and they give a model its largest activations.
+    """
+    ids = 3 + random.choice(limit - _SPECIAL, math.prod(shape), replace=False)
+    end = int(_mask(shape[-1:]).sum())
+    ids[end - _SPECIAL : end] = limit - 1, 0, 2, 1
+    return np.asarray(ids).reshape(shape)
 
 
 def _mask(shape: tuple[int, ...]) -> Array:

@@ -1,5 +1,6 @@
 """Compares a quantized or compiled model with the float model that it was made from."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -84,7 +85,7 @@ def _far_off(actual: Tensors, expected: Tensors) -> dict[str, Culprit]:
     for name, one in compare.accuracies(actual, expected).items():
         size = compare.peak(actual[name]) / (compare.peak(expected[name]) or 1)
         is_scaled = one.relative_error > _MOST_SCALING and abs(size - 1) > _MOST_SCALING
-        if one.cosine < _LEAST_COSINE or is_scaled:
+        if one.cosine < _LEAST_COSINE or is_scaled or math.isinf(one.max_error):
             found[name] = Culprit(
                 "",
                 "",

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ..._model.model import Model, Target
 from ..._model.parts import SplitModel
-from ..._model.report import AccuracyReport, Culprit, combined, share
+from ..._model.report import RANDOM, AccuracyReport, Culprit, combined, share
 from ..._onnx.cpu import Tensors
 from . import compare
 from .anatomy import Anatomy
@@ -16,12 +18,13 @@ from .journal import Failure, Journal
 from .record import Request, where_of
 from .reference import Original, Reference
 from .running import Bench
-from .search import Findings, Probe, Search
+from .search import PAST_ROUNDING, Findings, Probe, Search
 
 _ONLY_SAMPLES = (
     "Sample inputs cannot show a fault that only other values reach: check with real ones too."
 )
 _ONLY_EMULATED = "The emulator's faults may not be a device's, and a device may have its own."
+_SEARCH_ANYWAY = "Run `aioqnn check`, which looks for the node however much memory that takes"
 
 
 class Examined(NamedTuple):
@@ -29,6 +32,8 @@ class Examined(NamedTuple):
     faults: Sequence[Fault] = ()
     #: Whether the same check would give the same report.
     lasting: bool = True
+    #: False if a search was called for, and left out to spare memory.
+    searched: bool = True
 
 
 class Examiner:
@@ -81,6 +86,11 @@ class Examiner:
         if not report.outputs:
             return Examined(self._unchecked("It has no outputs that are tensors of numbers."))
         errors = [_error(*pair) for pair in zip(results, reference.outputs, strict=True)]
+        answers = (one for outputs in reference.outputs for one in outputs.values())
+        if not any(errors) and not any(np.isfinite(one).any() for one in answers):
+            why = "The CPU gives no finite value to compare with. Check it with other inputs."
+            return Examined(self._unchecked(why))
+        searched = not any(errors) or not self._is_too_large()
         worst_first = sorted(range(len(errors)), key=lambda at: -errors[at])
         notes: list[str] = []
         for at in worst_first:
@@ -91,9 +101,18 @@ class Examiner:
             report = replace(report, layers=report.layers or tuple(findings.layers))
             if findings.faults:
                 culprits = tuple({one.culprit: None for one in findings.faults})
-                return Examined(replace(report, culprits=culprits), findings.faults)
+                report = replace(report, culprits=culprits)
+                return Examined(report, findings.faults, searched=searched)
+            if note.startswith(RANDOM) and not findings.judged:
+                return Examined(self._unchecked(note), searched=searched)
             notes = notes or [note]
-        return Examined(replace(report, notes=(*filter(None, notes), *report.notes)))
+        report = replace(report, notes=(*filter(None, notes), *report.notes))
+        return Examined(report, searched=searched)
+
+    def _is_too_large(self) -> bool:
+        """To search, which holds all its tensors at once."""
+        most, reference = self._request.most_values, self.reference
+        return most is not None and isinstance(reference, Reference) and reference.values > most
 
     def _explain(
         self, at: int, error: float, probe: Probe, key: object, layers: bool
@@ -107,30 +126,35 @@ class Examiner:
         )
         is_random, noise = (False, 0.0) if isinstance(found, Failure) else found
         search = Search(self._journal, (key, at), self._anatomy, probe, inputs)
-        findings = search.error(error, noise, every_layer=layers) if search.survey() else Findings()
-        off = f"Its outputs are up to {share(error)} off"
+        findings = Findings(judged=False)
+        if not self._is_too_large() and search.survey():
+            findings = search.error(error, noise, every_layer=layers)
         if findings.faults or not error:
             return findings, ""
+        nodes = "no node is at fault" if findings.judged else "its nodes were not compared"
+        off = f"Its outputs are up to {share(error)} off, and {nodes}"
         if is_random:
-            return findings, "It is random: two runs on the CPU differ, so its outputs must too."
-        if noise > compare.TOLERANCE and 3 * noise > error:
+            return findings, f"{RANDOM}, so that no two runs agree, on the CPU too, and {nodes}."
+        if noise > PAST_ROUNDING and 3 * noise > error:
             unstable = f"rounding its inputs moves the CPU's own outputs by {share(noise)}"
-            return findings, f"It is unstable: {unstable}. {off}, and no node is at fault."
-        if findings.excuse or error < 0.05:
-            excuse = findings.excuse or "that is rounding"
-            return findings, f"{off}, and no node is at fault: {excuse}."
-        cause = f"its outputs are up to {share(error)} off, and no one node was found to blame"
+            return findings, f"{off}. It is unstable on these inputs: {unstable}."
+        if findings.excuse or error < max(PAST_ROUNDING, 3 * noise):
+            return findings, f"{off}: {findings.excuse or 'rounding can do that much'}."
+        cause = f"its outputs are up to {share(error)} off"
+        cause += ", and no one node was found to blame" * (not self._is_too_large())
         return findings._replace(faults=[self._everything(cause, "differs")]), ""
 
     def _failed(self, search: Search, failure: Failure) -> Examined:
-        if search.survey():
+        searched = not self._is_too_large()
+        if searched and search.survey():
             faults = search.crash(failure).faults
         else:
             faults = [self._everything(f"running it failed ({failure.text})", failure.kind)]
-        return Examined(replace(self._blank, culprits=(faults[0].culprit,)), faults)
+        return Examined(replace(self._blank, culprits=(faults[0].culprit,)), faults, True, searched)
 
     def _everything(self, cause: str, kind: str) -> Fault:
-        culprit = Culprit("", "", cause, ON_HOST, "crash" if kind == "crash" else "differs")
+        remedy = _SEARCH_ANYWAY if self._is_too_large() else ON_HOST
+        culprit = Culprit("", "", cause, remedy, "crash" if kind == "crash" else "differs")
         return Fault(culprit, tuple(node.name for node in self._anatomy.nodes))
 
     def _unchecked(self, why: str) -> AccuracyReport:

@@ -11,8 +11,8 @@ from ..._onnx.cpu import Array, CpuError, CpuModel, Tensors
 from . import compare
 from .anatomy import QUANTIZING, Anatomy, Piece
 
-RANDOM = {
-    *("Bernoulli", "Dropout", "Multinomial"),
+_RANDOM = {
+    *("Bernoulli", "Multinomial"),
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
 }
 #: The least change of an input can change their output by any amount.
@@ -63,11 +63,7 @@ class Judge:
         """None if it cannot be judged: it is random, or what it was given is already garbage."""
         anatomy, piece = self._anatomy, self.piece(tensor)
         kinds = {node.op_type for node in piece.nodes}
-        if (
-            not piece.nodes
-            or kinds & (RANDOM - {"Dropout"})
-            or any(map(self._ran_away, piece.inputs))
-        ):
+        if not piece.nodes or kinds & _RANDOM or any(map(self._ran_away, piece.inputs)):
             return None
         settings = {
             name for node in piece.nodes if node.op_type in _SET_EXACTLY for name in node.input

@@ -56,7 +56,7 @@ def report_of(
     record: Record, request: Request | None, source: Source, target: Target
 ) -> AccuracyReport:
     if request and record.is_past_budget(request):
-        _logger.info(
+        _logger.warning(
             "%s is unchecked: its %s operations would keep the emulator too long. "
             "To check it, load it with verify=True or run `aioqnn check`.",
             source.label,

@@ -23,6 +23,10 @@ VERSION = 1
 
 #: The operations that the emulator gets through in a few seconds.
 BUDGET = 10**9
+#: In all of a model's tensors. A search holds each about four times, which is 4 GiB of float32.
+MOST_VALUES = 2**28
+#: The key of a report that lacks its search, and so answers only a default load.
+UNSEARCHED = "unsearched"
 
 _NOTE = "accuracy"
 _SAMPLES, _LAYERS = "samples", "+layers"
@@ -37,6 +41,7 @@ class Request(NamedTuple):
     budget: int | None
     layers: bool
     is_default: bool
+    most_values: int | None = None
 
     @classmethod
     def of(cls, job: Job, inputs: Sequence[Value]) -> "Request | None":
@@ -49,8 +54,10 @@ class Request(NamedTuple):
             digest.update(array.tobytes())
         key = (digest.hexdigest()[:32] if given else _SAMPLES) + _LAYERS * options.layers
         is_default = options.verify is None
-        budget = BUDGET if is_default and job.target.emulated and not options.fallback else None
-        return cls(given, key, budget, options.layers, is_default)
+        if not is_default or options.fallback:
+            return cls(given, key, None, options.layers, is_default)
+        budget = BUDGET if job.target.emulated else None
+        return cls(given, key, budget, options.layers, is_default, MOST_VALUES)
 
 
 def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
@@ -114,7 +121,8 @@ class Record(NamedTuple):
     def report(self, request: Request | None, name: str, where: str) -> AccuracyReport:
         """Its `inputs` are empty if no check ran."""
         found = (request and self._report(request)) or AccuracyReport(name, where, "")
-        return including(replace(found, model=name, moved=self.moved), *self.known)
+        known = (one for one in self.known if one.kind != "hazard" or one.node not in self.host)
+        return including(replace(found, model=name, moved=self.moved), *known)
 
     def _report(self, request: Request) -> AccuracyReport | None:
         if request.is_default:  # a fault that any inputs have shown is not forgotten
@@ -123,7 +131,7 @@ class Record(NamedTuple):
         return self.reports.get(request.key) or self.reports.get(request.key + _LAYERS)
 
     def having(self, key: str, report: AccuracyReport) -> "Record":
-        reports = [*self.reports.items(), (key, report)]
+        reports = [*(pair for pair in self.reports.items() if pair[0] != UNSEARCHED), (key, report)]
         if len(reports) > _MOST_REPORTS:
             reports.remove(max(reports[:-1], key=lambda pair: pair[1].ok))
         return self._replace(reports=dict(reports))

@@ -27,6 +27,7 @@ class Reference(NamedTuple):
     inputs: list[Tensors]
     outputs: list[Tensors]
     operations: int  # of one run
+    values: int  # in all its tensors
 
 
 class Original:
@@ -70,7 +71,9 @@ class Original:
                 "Give inputs that are valid for the model."
             ) from None
         outputs = [_without_shapes(outputs) for _, outputs in pairs]
-        return Reference([inputs for inputs, _ in pairs], outputs, self._operations(pairs[0][1]))
+        first = pairs[0][1]
+        values = sum(int(first[node.output[0] + _SHAPE].prod()) for node in self._nodes)
+        return Reference([inputs for inputs, _ in pairs], outputs, self._operations(first), values)
 
     def _sampled(self, cpu: CpuModel) -> list[tuple[Tensors, Tensors]]:
         sampler = Sampler(self._proto)

@@ -14,7 +14,7 @@ from .causes import Fault, absurd_scales
 from .examine import Examiner
 from .journal import Journal
 from .probes import Prober, contents_built
-from .record import Cached, Outcome, Record, Request
+from .record import UNSEARCHED, Cached, Outcome, Record, Request
 from .reference import Original, Reference
 
 # Garbage from one fault can hide the next. From this round on, nodes like a culprit go with it.
@@ -55,10 +55,10 @@ def compile_and_check(
             if record.is_past_budget(request):
                 break
             probe = Prober(journal, job, prepared, examiner.bench, model)
-            report, faults, lasting = examiner.examine(model, probe, sorted(record.host))
+            report, faults, lasting, searched = examiner.examine(model, probe, sorted(record.host))
         moving = _moving(anatomy, faults, record.host, number) if job.options.fallback else {}
         if not moving:
-            checked = record.having(request.key, report)
+            checked = record.having(request.key if searched else UNSEARCHED, report)
             return Outcome(
                 contents, checked, checked if lasting else record, prepared.applied, stages
             )

@@ -24,7 +24,7 @@ from .judge import DISCONTINUOUS, Judge
 Probe = Callable[[object, onnx.ModelProto, Tensors], Tensors | Failure]
 
 # Rounding differs from one compile to the next, but not by these factors and shares.
-_APART, _PAST_ROUNDING = 3, 0.05
+_APART, PAST_ROUNDING = 3, 0.05
 
 
 class Findings(NamedTuple):
@@ -32,6 +32,8 @@ class Findings(NamedTuple):
     layers: Sequence[LayerAccuracy] = ()
     #: Why the outputs are off, if no node is at fault. Empty if that is not known.
     excuse: str = ""
+    #: Whether each node was compared with the CPU.
+    judged: bool = True
 
 
 class Search:
@@ -81,22 +83,23 @@ class Search:
         tapped = list(dict.fromkeys([*held, *(name for name in self._taps if name in outputs)]))
         seen = self._run(tapped, "Compiling it with every layer as an output")
         if isinstance(seen, Failure):
-            if seen.kind == "crash" and error > _PAST_ROUNDING:
+            if seen.kind == "crash" and error > PAST_ROUNDING:
                 return self.crash(seen)  # reading stray memory gives garbage once, and then this
-            findings = Findings()
+            findings = Findings(judged=False)
         else:
             self._journal.say("Comparing each layer with the CPU")
             judged = self._journal.step(
                 (self._key, "judge"), lambda _: self._judged(seen, every_layer)
             )
-            findings = Findings() if isinstance(judged, Failure) else judged
+            findings = Findings(judged=False) if isinstance(judged, Failure) else judged
         if findings.faults:
             return findings
-        drifts = {} if isinstance(seen, Failure) else self._drifts(seen)
+        drifts = self._drifts(seen) if findings.judged and not isinstance(seen, Failure) else {}
         explained = max([noise, *(drifts.get(name, 0) for name in outputs)])
-        if error > max(_APART * explained, 2 * compare.TOLERANCE if drifts else _PAST_ROUNDING):
-            return self._hidden(tapped, drifts)._replace(layers=findings.layers)
-        return findings._replace(excuse=self._rounding(drifts))
+        if error > max(_APART * explained, 2 * compare.TOLERANCE if drifts else PAST_ROUNDING):
+            hidden = self._hidden(tapped, drifts)
+            return hidden._replace(layers=findings.layers, judged=findings.judged)
+        return findings._replace(excuse=self._rounding(drifts) if findings.judged else "")
 
     def _judged(self, seen: Tensors, every_layer: bool) -> Findings:
         judge, why = Judge(self._anatomy, self._truth, seen), Causes(self._anatomy, self._truth)
@@ -124,7 +127,7 @@ class Search:
             )
             found = {} if isinstance(result, Failure) else self._drifts(result)
             for name, drift in found.items():
-                least = _APART * drifts[name] if name in drifts else _PAST_ROUNDING
+                least = _APART * drifts[name] if name in drifts else PAST_ROUNDING
                 if drift > max(least, compare.TOLERANCE):
                     errors[count] = drift
             return count in errors

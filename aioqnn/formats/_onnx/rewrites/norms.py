@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 from .editor import CannotRewriteError, Edit, known
 from .tensors import attributes, is_standard
@@ -13,6 +15,19 @@ _FUSED = ("RMSNormalization", "SimplifiedLayerNormalization")
 
 def rms_norm(edit: Edit) -> str | None:
     """Spelt out, it squares in float16, which any value past 255 overflows. Fused, it does not."""
+    found = spelt_out_rms_norm(edit)
+    return _normalised(edit, found.x, found.axes, found.epsilon) if found else None
+
+
+class RmsNorm(NamedTuple):
+    x: str
+    axes: list[int]
+    epsilon: float
+    square: onnx.NodeProto
+
+
+def spelt_out_rms_norm(edit: Edit) -> RmsNorm | None:
+    """The one that this Div or Mul ends."""
     first, second = edit.node.input
     if edit.node.op_type == "Div":
         x, mean_square = first, _base(edit, second, 0.5)
@@ -36,7 +51,8 @@ def rms_norm(edit: Edit) -> str | None:
     axes = edit.value(reduced[1]).tolist() if any(reduced[1:]) else given.get("axes")
     if not axes or not given.get("keepdims", 1) or epsilon < 0:
         return None
-    return _normalised(edit, x, sorted(axis % rank for axis in axes), epsilon)
+    square = known(edit.tensors.maker(_source(edit, reduced[0])))
+    return RmsNorm(x, sorted(axis % rank for axis in axes), epsilon, square)
 
 
 def rms_norm_weight(edit: Edit) -> str | None:

@@ -1,12 +1,15 @@
 """Finds the nodes that no rewrite mended, and that only rare values show to be wrong."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import onnx
 
 from . import Hazard
+from .editor import CannotRewriteError, Edit, known
 from .indexing import INDEXED, has_unchecked_indices
+from .norms import spelt_out_rms_norm
 from .tensors import Tensors, is_standard
 
 # Slice, Clip and the like take such constants too, but there the provider itself cuts them to size.
@@ -24,6 +27,17 @@ def remaining_hazards(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Haza
         runs = sized and is_standard(node) and not all(map(tensors.is_fixed, node.output))
         if runs and (found := _hazard(node, tensors)):
             yield Hazard(node.name, node.op_type, *found)
+        elif runs and (square := _square_in_rms_norm(node, tensors)):
+            cause = "squares in float16 for an RMSNorm, which any value past 255 overflows"
+            remedy = "Leave out rewrite=False, and the RMSNorm becomes one op that does not."
+            yield Hazard(square.name, square.op_type, cause, remedy, host_mends=False)
+
+
+def _square_in_rms_norm(node: onnx.NodeProto, tensors: Tensors) -> onnx.NodeProto | None:
+    if node.op_type in ("Div", "Mul") and tensors.dtype(node.output[0]) in (np.float16, np.float32):
+        with suppress(CannotRewriteError, IndexError, ValueError):
+            return known(spelt_out_rms_norm(Edit(node, tensors, iter(())))).square
+    return None
 
 
 def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str, bool] | None:
