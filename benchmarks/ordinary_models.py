@@ -2,7 +2,7 @@
 
     python -m benchmarks.ordinary_models [--unchecked] [NAME...]
 
-It prints the table in docs/models.md. See `real_models` for where the models come from.
+It prints the table in docs/performance.md. See `real_models` for where the models come from.
 """
 
 import asyncio
