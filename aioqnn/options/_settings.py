@@ -132,9 +132,7 @@ class Settings(NamedTuple):
             )
         if soc or not library.emulated:
             return soc
-        if soc := socs.soc_with(wanted) if wanted else socs.SNAPDRAGON_X_ELITE:
-            return soc
-        raise InputError(f"aioqnn knows no chip of architecture {wanted}. Give its number as soc=.")
+        return socs.soc_with(wanted) if wanted else socs.SNAPDRAGON_X_ELITE
 
     @property
     def graphs(self) -> tuple[str, ...] | None:

@@ -173,19 +173,16 @@ async def test_the_older_htp_composes_too():
         np.testing.assert_allclose((await graph.execute(X))["y"], X @ graphs.WEIGHTS, atol=2e-2)
 
 
-@pytest.mark.parametrize("architecture", [69, 73, 75, 79, 81])
+@pytest.mark.parametrize("architecture", [69, 73, 75, 79, 81, 85])
 async def test_a_binary_is_for_the_architecture_that_was_asked_for(architecture):
     async with aioqnn.Backend(options=HtpOptions(architecture=architecture)) as backend:
         info = await aioqnn.inspect(await graphs.binary(backend, graphs.add))
         assert (info.architecture, info.soc) == (architecture, backend.info.soc)
 
 
-@pytest.mark.parametrize(
-    "soc, architecture, message", [("SM8450", 81, "has architecture 69"), (None, 99, "no chip")]
-)
-async def test_an_architecture_that_qnn_would_ignore(soc, architecture, message):
-    with pytest.raises(InputError, match=message):
-        await aioqnn.Backend(soc=soc, options=HtpOptions(architecture=architecture)).__aenter__()
+async def test_an_architecture_that_qnn_would_ignore():
+    with pytest.raises(InputError, match="has architecture 69"):
+        await aioqnn.Backend(soc="SM8450", options=HtpOptions(architecture=81)).__aenter__()
 
 
 @needs.linux("file modes")

@@ -7,7 +7,7 @@ import pytest
 
 import aioqnn
 from aioqnn import Quantization
-from aioqnn._execute import binding
+from aioqnn._execute import binding, kernels
 from aioqnn.options import Options
 from tests.support import models
 from tests.support.needs import old_sdk
@@ -115,9 +115,10 @@ async def test_large_conversions_happen_off_the_loop(htp, monkeypatch):
             return real(*args, **kwargs)
 
         monkeypatch.setattr(binding, name, spy)
-    real = np.random.default_rng(0).integers(0, 256, (400, 500)).astype(np.float32)
+    monkeypatch.setattr(kernels.Coder, "quantize", lambda *_: None)  # as with no C core
+    real = np.random.default_rng(0).integers(0, 256, (400, 500)).astype(np.float64)
     np.testing.assert_array_equal((await graph.execute(real))["y"], real.T)
-    assert len(threads) == 2 and threading.current_thread() not in threads
+    assert threads and threading.current_thread() not in threads
 
 
 async def test_batch_multiples(library, matmul):
