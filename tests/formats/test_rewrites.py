@@ -175,3 +175,10 @@ async def test_float32_is_warned_of_where_the_chip_ignores_it():
     with pytest.warns(aioqnn.AccuracyWarning, match='precision="float32" is ignored'):
         await make_target(soc=60, options=HtpOptions(precision="float32"))
     await make_target(soc=30, options=HtpOptions(precision="float32"))
+
+
+def test_an_empty_name_for_the_last_input_does_not_get_a_node_refused():
+    text = '(float[1, 2, 6, 6] x) => (float[1, 3, 4, 4] y) { y = Conv(x, w, "") }'
+    original, inputs = model(text, w=floats(3, 2, 3, 3)), {"x": floats(1, 2, 6, 6)}
+    [results] = on_emulator([(rewritten(original, rewrite=False).proto, inputs)])
+    assert_alike(results, on_cpu(original, inputs), 0.01)

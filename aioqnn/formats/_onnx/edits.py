@@ -70,6 +70,7 @@ def prepared(
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
     name_nodes(proto.graph)
+    _drop_absent_inputs(proto.graph)
     folder = _weights_folder(source, model)
     if backend != "htp":
         return Prepared(proto, folder, {})
@@ -77,6 +78,13 @@ def prepared(
     applied = apply_rewrites(proto.graph, tensors, HTP if rewrite else {})
     tensors.note_in(proto.graph)
     return Prepared(proto, folder, applied, list(remaining_hazards(proto.graph, tensors)))
+
+
+def _drop_absent_inputs(graph: "onnx.GraphProto") -> None:
+    """An empty last name is ONNX for no input, and the provider refuses a Conv with such a bias."""
+    for node in graph.node:
+        while node.input and not node.input[-1]:
+            node.input.pop()
 
 
 def _weights_folder(source: Source, model: OnnxModel) -> Path:
