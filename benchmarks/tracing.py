@@ -105,12 +105,15 @@ async def throughput(scratch, rounds, holds_too):
     async with on_a_stand_in(scratch) as (bare, watched, inputs, tracer, exporter):
         sides = [(bare, trace.NoOpTracer()), (bare, tracer), (watched, tracer)]
         rates, busy, requests = [[] for _ in sides], [[] for _ in sides], 0
+        backlog = watched._recorder._graph.shared.backlog
         for _ in range(rounds):
             for (graph, its_tracer), its_rates, its_busy in zip(sides, rates, busy, strict=True):
-                before = time.process_time()
+                before, began = time.process_time(), time.perf_counter()
                 turn = await back_to_back(graph, inputs, its_tracer, TURN)
+                while backlog.work():  # or the next side would pay for this one's spans
+                    pass
                 its_busy.append((time.process_time() - before) / len(turn) * 1e6)
-                its_rates.append(len(turn) / sum(turn))
+                its_rates.append(len(turn) / (time.perf_counter() - began))
                 requests += len(turn) * (its_tracer is tracer)
         if holds_too:
             with watching_the_loop() as (holds, collections):
