@@ -57,12 +57,12 @@ class GenerationRecord(Record):
         self._first_ns = self._first_ns or self._last_ns
         self._chosen += 1
 
-    def failed(self, error: BaseException) -> None:
-        # Only its kind is kept: a sampler's own error may quote tokens.
+    def failed(self, error: Exception) -> None:
+        """The words of aioqnn's own errors are kept. A traceback would hold on to the cache."""
         if isinstance(error, QnnError):
             self._error = type(error)(error.args[0], code=error.code)
-        elif isinstance(error, Exception):
-            self._error = QnnError(f"sample raised {type(error).__name__}.")
+        else:
+            self._error = QnnError(f"a step failed with {type(error).__name__}.")
 
     def finish(self) -> None:
         try:

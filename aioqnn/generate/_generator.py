@@ -13,12 +13,13 @@ from ..backend import Backend
 from ..errors import InputError
 from ..formats import Fallback, ModelOptions
 from ..signal import CancelToken
+from ._arguments import limit_of
 from ._decoder import Decoder
 from ._export import Export, load_export
 from ._folders import recognise
 from ._genie import load_bundle
 from ._request import Request
-from ._session import Session, limit_of
+from ._session import Session
 
 if TYPE_CHECKING:
     from ..options import Options

@@ -1,6 +1,7 @@
 """A step is all or nothing, whatever ends it."""
 
 import asyncio
+import gc
 import random
 
 import anyio
@@ -9,6 +10,7 @@ import pytest
 
 import aioqnn
 from aioqnn import AbortedError, CancelToken, ClosedError, InputError, Sampler, TimedOutError
+from tests.compose.test_memory import allocated, registrations  # noqa: F401
 from tests.conformance import until
 from tests.conformance.controller import RESTART
 
@@ -83,6 +85,22 @@ async def test_one_task_at_a_time_and_not_after_closing(bundle):
             await generated(session, [], sample=lambda logits: logits.max())
     with pytest.raises(ClosedError):
         await session.feed([1])
+
+
+async def test_the_cache_is_shared_and_goes_with_its_session(bundle, conformance, allocated):  # noqa: F811
+    async with aioqnn.open_generator(bundle, backend=conformance.path) as model:
+        gc.disable()
+        try:
+            session = model.session()
+            for _ in range(2):
+                async with session.generate(PROMPT, max_tokens=3) as tokens:
+                    assert [token async for token in tokens] == ANSWER[:3]
+                session.rewind(9)
+                assert (allocated.value, len(registrations(conformance))) == (1, 4 * 2)  # strides
+            del session
+            await until(lambda: allocated.value == 0)
+        finally:
+            gc.enable()
 
 
 async def test_a_feed_that_is_cancelled_in_its_last_chunk(bundle, conformance):

@@ -49,9 +49,15 @@ async def test_steps_past_the_budget_are_only_counted(bundle):
     assert sum(point.value for point in metrics["qnn.calls"]) == 9
 
 
-async def test_a_samplers_error_is_recorded_without_its_words(bundle):
+class BannedError(aioqnn.InputError):
+    def __init__(self, word):
+        super().__init__(word)
+
+
+@pytest.mark.parametrize("kind", [ValueError, aioqnn.InputError, BannedError])
+async def test_a_samplers_error_is_recorded_without_its_words(bundle, kind):
     def sample(logits):
-        raise ValueError("secret")
+        raise kind("secret")
 
     async def work(session):
         with pytest.raises(ValueError, match="secret"):

@@ -1,0 +1,40 @@
+"""Checks on what a caller gives to a generator and its sessions."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..signal import CancelToken
+from ._decoder import Decoder
+
+
+def limit_of(timeout: float | None, cancel: CancelToken | None) -> CancelToken | None:
+    if not isinstance(cancel, CancelToken | None):
+        raise InputError(f"cancel is {cancel!r}. Give an aioqnn.CancelToken, or None.")
+    return cancel if timeout is None else (cancel or CancelToken()).child(timeout)
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def ids_of(ids: Any, what: str, decoder: Decoder) -> list[int]:
+    try:
+        if isinstance(ids, str | bytes):
+            raise TypeError
+        numbers = [operator.index(one) for one in ids]
+    except TypeError:
+        raise InputError(
+            f"{what} is a {type(ids).__name__} that holds no token ids. Give a flat list of "
+            "whole numbers, as tokenizer.encode(text).ids does."
+        ) from None
+    size = decoder.vocab_size
+    if numbers and not 0 <= min(numbers) <= max(numbers) < size:
+        place = next(at for at, one in enumerate(numbers) if not 0 <= one < size)
+        raise InputError(
+            f"{what}[{place}] is {numbers[place]}, and the ids of {decoder.name} run "
+            f"from 0 to {size - 1}. Use the model's own tokenizer."
+        )
+    return numbers

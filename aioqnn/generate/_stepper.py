@@ -1,0 +1,87 @@
+"""Runs a session's tokens through the decoder, a step at a time, and owns their cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._execute.arrays import Array, from_storage
+from .._runtime.choices import ProfileLevel
+from .._shortcut import limited
+from .._tasks.workers import compute_to_end, offload
+from .._telemetry.generation import GenerationRecord
+from ..backend import Backend
+from ..errors import ExecutionError
+from ..graph import Graph, let_go
+from ..signal import CancelToken
+from ._cache import Cache, size_of
+from ._decoder import LOGITS, Decoder
+
+
+class Stepper:
+    def __init__(self, backend: Backend, decoder: Decoder, profile: ProfileLevel | None) -> None:
+        self._backend, self._decoder, self._profile = backend, decoder, profile
+        self._cache: Cache | None = None
+        self._reader: Graph | None = None  # whose call, given up, may still be reading the cache
+        self.running = False
+
+    @property
+    def cached(self) -> int:
+        return self._cache.length if self._cache else 0
+
+    def forget_past(self, length: int) -> None:
+        if self._cache is not None:
+            self._cache.length = min(self._cache.length, length)
+
+    async def logits(
+        self, tokens: Sequence[int], limit: CancelToken | None, record: GenerationRecord | None
+    ) -> Array:
+        """Run the tokens that the cache lacks, and at least the last one."""
+        self.running = True
+        try:
+            if self._cache is None:
+                buffer = await self._backend.shared_array(size_of(self._decoder), np.uint8)
+                self._cache = await offload(Cache, self._decoder, buffer)
+            self.forget_past(len(tokens) - 1)
+            while (logits := await self._step(self._cache, tokens, limit, record)) is None:
+                pass
+            return logits
+        finally:
+            self.running = False
+
+    async def _step(
+        self,
+        cache: Cache,
+        tokens: Sequence[int],
+        limit: CancelToken | None,
+        record: GenerationRecord | None,
+    ) -> Array | None:
+        """One call. The device only reads the cache, so a call that is given up does no harm."""
+        if self._reader is not None:
+            with limited(limit or CancelToken(), f"the call to {self._decoder.name}"):
+                await let_go(self._reader)
+        decoder, position = self._decoder, cache.length
+        step = decoder.step_for(position, waiting := len(tokens) - position)
+        ids, is_last = tokens[position : position + step.width], waiting <= step.width
+        if cache.is_slow_to_arrange(step):
+            past = await compute_to_end(cache.arrange, step)
+        else:
+            past = cache.arrange(step)
+        graph = step.graph if is_last else step.headless or step.graph
+        inputs = {**step.inputs(ids, position), **past}
+        call = graph.execute(inputs, raw=True, cancel=limit, profile=self._profile)
+        self._reader = graph
+        outputs = await (record.step(call) if record else call)
+        self._reader = None
+        cache.extend(outputs, len(ids))
+        if not is_last:
+            return None
+        rows = outputs[LOGITS].reshape(-1, outputs[LOGITS].shape[-1])
+        row = rows[min(len(ids), len(rows)) - 1].reshape((1,) * (outputs[LOGITS].ndim - 1) + (-1,))
+        real = from_storage(row, graph.outputs[LOGITS]).reshape(-1)
+        logits = np.array(real[: decoder.vocab_size], np.float32)
+        if not np.isfinite(logits.max()):
+            raise ExecutionError(
+                f"{decoder.name} gave logits that are not finite: a value has left the backend's "
+                'range. Open an ONNX export with fallback="cpu", or quantize the model.'
+            )
+        return logits
