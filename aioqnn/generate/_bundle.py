@@ -29,10 +29,19 @@ class Bundle:
         if not self.binaries:
             raise model["binary"].error("ctx-bins", "names no context binary")
         self.size = context.get("size", int, 0)
-        self.vocab_size = context.get("n-vocab", int, 0)
-        stops = *context.each("eos-token", int), *context.each("eot-token", int)
-        self.stop_tokens = frozenset(token for token in stops if token >= 0)
+        self._vocab_size = context.get("n-vocab", int, 0)
+        self._stops = *context.each("eos-token", int), *context.each("eot-token", int)
         self.spill_fill = self._htp.get("spill-fill-bufsize", int, 0)
+
+    def vocabulary(self, logits: int) -> tuple[int, frozenset[int]]:
+        """How many of the graphs' logits are tokens, and the ids that stop a generation.
+
+        Published configurations have the figures of other models: an "n-vocab" below their own
+        stop tokens, or a stop token past the logits.
+        """
+        stops = frozenset(token for token in self._stops if 0 <= token < logits)
+        is_sound = max(stops, default=0) < self._vocab_size <= logits
+        return self._vocab_size if is_sound else logits, stops
 
     def _refuse_unless(self, what: str, kind: str, *known: str) -> None:
         if kind not in known:

@@ -1,5 +1,6 @@
 """Tells from its content what kind of language model a folder holds. Everything here blocks."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,19 +39,28 @@ def recognise(folder: Path) -> Bundle | Export:
                     f"Name the one to run model.onnx. {_KINDS}"
                 )
             return Export(chosen[0], folder)
+    if any(folder.glob("*_of_*.bin")):
+        for path in _small_json(folder):
+            Config.read(path)  # the one that is broken may be it
+        raise ModelError(
+            f"{folder} holds a bundle's binaries, and no configuration for Genie. Put the one that "
+            "was published with them there, as genie_config.json."
+        )
     raise ModelError(f"{folder} holds no language model that aioqnn knows. {_KINDS}")
+
+
+def _small_json(folder: Path) -> list[Path]:
+    files = filter(os.path.isfile, sorted(folder.glob("*.json")))
+    return [path for path in files if path.stat().st_size <= _LARGEST_CONFIG]
 
 
 def _genie_config(folder: Path) -> Config | None:
     if (usual := folder / "genie_config.json").exists():
         return Config.read(usual)
     found = []
-    for path in sorted(folder.glob("*.json")):
-        with suppress(ModelError, OSError):
-            if (
-                path.stat().st_size <= _LARGEST_CONFIG
-                and "engine" in (config := Config.read(path))["dialog"]
-            ):  # a vocabulary has "dialog" too
+    for path in _small_json(folder):
+        with suppress(ModelError):  # a vocabulary has "dialog" too
+            if "engine" in (config := Config.read(path))["dialog"]:
                 found.append(config)
     if len(found) > 1:
         names = ", ".join(config.path.name for config in found)

@@ -53,7 +53,7 @@ async def load_bundle(bundle: Bundle, request: Request, stack: AsyncExitStack) -
     placed = [*(chain.placed for chain in chains), *filter(None, headless)]
     whole = await stack.enter_async_context(joined(contexts, placed))
     width = whole.graph(chains[0].placed.model.name).outputs[LOGITS].shape[-1]
-    vocab_size = min(bundle.vocab_size, width) if bundle.vocab_size > 0 else width
+    vocab_size, stop_tokens = bundle.vocabulary(width)
     steps = [
         Step(
             whole.graph(chain.placed.model.name),
@@ -64,7 +64,7 @@ async def load_bundle(bundle: Bundle, request: Request, stack: AsyncExitStack) -
         )
         for chain, early in zip(chains, headless, strict=True)
     ]
-    return Decoder(request.name, steps, chains[0].slots, vocab_size, length, bundle.stop_tokens)
+    return Decoder(request.name, steps, chains[0].slots, vocab_size, length, stop_tokens)
 
 
 def _inputs(bundle: Bundle, chain: Chain, vocab_size: int, context_length: int) -> StepInputs:

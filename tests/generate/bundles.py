@@ -98,9 +98,20 @@ class _Part:
         return op("ElementWiseAdd", x.shape, x, op("Reshape", x.shape, mixed))
 
 
-async def _compose(context, number, width, length, embeddings, extra):
+class OtherPart(_Part):
+    """Its edges are float16, and it has its own name for the hidden state that it takes."""
+
+    def take(self, name, shape, codes, dtype=None):
+        given = self.builder.input(name.replace("hidden", "_model_layers"), shape, np.float16)
+        return self.op("Cast", shape, given)
+
+    def give(self, name, value, codes, dtype=None):
+        self.builder.node("Cast", value, self.builder.output(name, value.shape, np.float16))
+
+
+async def compose(context, number, width, length, embeddings=False, extra=None, make=_Part):
     kind = "token" if width == 1 else "prompt"
-    part = _Part(context, f"{kind}_ar{width}_cl{length}_{number}_of_3")
+    part = make(context, f"{kind}_ar{width}_cl{length}_{number}_of_3")
     shape = 1, width, SIZE
     if number > 1:
         x = part.take(f"hidden_{number - 1}", shape, HIDDEN)
@@ -130,7 +141,7 @@ async def write(folder, widths=(4, 1), lengths=(32,), *, embeddings=False, extra
             context = await backend.create_context()
             for length in lengths:
                 for width in widths:
-                    await _compose(context, number, width, length, embeddings, extra)
+                    await compose(context, number, width, length, embeddings, extra)
             await context.save(folder / f"part_{number}_of_3.bin")
     words = {f"t{number}": number for number in range(VOCAB)}
     tokenizer = {

@@ -1,5 +1,6 @@
 """Bundles for Genie, against Genie itself and against NumPy."""
 
+import itertools
 import json
 import shutil
 
@@ -85,6 +86,22 @@ async def test_embeddings_from_a_table(tmp_path):
         assert_close(await model.session().feed(PROMPT), PROMPT)
 
 
+async def test_one_graph_a_binary_with_float16_edges_and_other_hidden_names(tmp_path):
+    config = json.loads((bundles.configure(tmp_path) / "genie_config.json").read_text())
+    names = config["dialog"]["engine"]["model"]["binary"]["ctx-bins"] = []
+    async with aioqnn.Backend() as backend:
+        for width, number in itertools.product((4, 1), (1, 2, 3)):
+            context = await backend.create_context()
+            await bundles.compose(context, number, width, 32, make=bundles.OtherPart)
+            names.append(f"{len(names)}.bin")
+            await context.save(tmp_path / names[-1])
+    (tmp_path / "genie_config.json").write_text(json.dumps(config))
+    async with aioqnn.open_generator(tmp_path) as model:
+        session = model.session()
+        for ids in (PROMPT, [1], [2, 3]):
+            assert_close(await session.feed(ids), session.tokens)
+
+
 async def test_a_bundle_that_was_moved_and_saved_by_notepad(copy, tmp_path):
     config = copy / "genie_config.json"
     (copy / "llama.json").write_text(config.read_text().replace("/", "\\\\"), "utf-16")
@@ -92,6 +109,30 @@ async def test_a_bundle_that_was_moved_and_saved_by_notepad(copy, tmp_path):
     async with aioqnn.open_generator(copy.rename(tmp_path / "moved"), context_length=12) as model:
         assert model.context_length == 12
         assert_close(await model.session().feed(PROMPT), PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "vocab_size", "stops"),
+    [
+        ({"n-vocab": 40, "eos-token": 39}, 40, {39}),  # the logits are padded
+        ({"n-vocab": 40, "eos-token": 45, "eot-token": 43}, 48, {43, 45}),  # as in Qwen 2.5's
+        ({"n-vocab": 64, "eos-token": 2, "eot-token": 60}, 48, {2}),  # as in Mistral's
+    ],
+)
+async def test_published_configurations_misstate_the_vocabulary(copy, tokens, vocab_size, stops):
+    async with aioqnn.open_generator(bundles.configure(copy, context=tokens)) as model:
+        assert (model.vocab_size, model.stop_tokens) == (vocab_size, stops)
+        assert len(await model.session().feed(stops)) == vocab_size
+
+
+async def test_a_bundle_whose_configuration_is_broken_or_missing(copy):
+    (copy / "genie_config.json").unlink()
+    (copy / "llama.json").write_text('{"dialog": {"engine": {},}}')
+    with pytest.raises(ModelError, match=r"llama\.json cannot be read as JSON.* line 1"):
+        await aioqnn.open_generator(copy).__aenter__()
+    (copy / "llama.json").unlink()
+    with pytest.raises(ModelError, match=r"no configuration.* genie_config\.json"):
+        await aioqnn.open_generator(copy).__aenter__()
 
 
 async def test_an_unknown_input_is_refused_by_name(tmp_path):
