@@ -4,11 +4,13 @@
         --task text-generation-with-past smollm2
     python examples/chat.py smollm2 [backend]
 
-An empty line ends it. The folder needs a tokenizer.json and a chat_template.jinja.
+An empty line ends it. The folder needs tokenizer.json, tokenizer_config.json and
+chat_template.jinja.
 """
 
 import asyncio
 import collections
+import json
 import signal
 import sys
 from pathlib import Path
@@ -72,7 +74,10 @@ async def answer(session: aioqnn.Session, tokenizer: CompiledTokenizer, conversa
 async def main(folder: str, library: str = "htp") -> None:
     tokenizer = Tokenizer.from_file(Path(folder, "tokenizer.json")).compile()
     templates = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    template = templates.from_string(Path(folder, "chat_template.jinja").read_text("utf-8"))
+    template = templates.from_string(
+        Path(folder, "chat_template.jinja").read_text("utf-8-sig"),
+        json.loads(Path(folder, "tokenizer_config.json").read_bytes()),  # bos_token and the like
+    )
     async with (
         aioqnn.Backend(library) as backend,
         aioqnn.open_generator(folder, backend=backend, priority="low") as model,

@@ -1,5 +1,6 @@
 """``aioqnn generate``: a language model's answer, as it is written."""
 
+import re
 import sys
 import time
 from contextlib import AsyncExitStack
@@ -14,6 +15,8 @@ from aioqnn.cli.parameters import JsonOption, Loading, with_loading
 from aioqnn.cli.prompts import Tokenizer
 from aioqnn.cli.telemetry import exporting
 from aioqnn.profile._reports.text import printable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @with_loading(without=("dim", "pad"))
@@ -87,7 +90,7 @@ def generate(
 
 def _write(text: str) -> None:
     """The model's lines and tabs stay, and any other control character is spelt out."""
-    sys.stdout.write("".join(one if one in "\n\t" else printable(one) for one in text))
+    sys.stdout.write(_CONTROL.sub(lambda found: printable(found[0]), text))
     sys.stdout.flush()
 
 

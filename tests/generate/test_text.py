@@ -33,6 +33,13 @@ def test_the_command_streams_text_and_reports_its_rate(chat, capsys):
     assert (report["text"], report["ended_by"]) == ("t7 t8 t5", "context")
 
 
+def test_controls_are_spelt_out_but_not_the_spaces_and_joiners_of_a_language(chat, capsys):
+    path = chat / "tokenizer.json"
+    path.write_text(path.read_text().replace('"t7"', json.dumps("\xa0\u3000\u200d\x1b\x9b")))
+    assert invoke(["generate", str(chat), "t27 t5 t14", "--max-tokens", "1"]) == 0
+    assert capsys.readouterr().out == "\xa0\u3000\u200d\\x1b\\x9b\n"
+
+
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
@@ -54,6 +61,10 @@ def test_ctrl_c_stops_the_examples_answer_and_keeps_the_conversation(chat, confo
             text += process.stdout.read(1) or pytest.fail(f"it ended after {text!r}")
         return text
 
+    (chat / "chat_template.jinja").write_text(
+        TEMPLATE.replace("t3", "{{ bos_token + '' }}"), "utf-8-sig"
+    )
+    (chat / "tokenizer_config.json").write_text('{"bos_token": "t3"}')
     environment = os.environ | conformance.environment("conformance.delay('execute', 0.1)")
     command = [sys.executable, ROOT / "examples/chat.py", chat, conformance.path]
     pipe = subprocess.PIPE
