@@ -107,6 +107,11 @@ case(
     'y = GridSample<mode="nearest">(x, g)',
     {"x": floats(1, 2, 4, 4), "g": _rng.integers(-4, 5, (1, 5, 5, 2)).astype("f4") / 4},
 )
+case(
+    "grid_sample_nearest among many pixels",
+    'y = GridSample<mode="nearest">(x, g)',
+    {"x": floats(2, 1, 60, 100), "g": _rng.integers(-999, 999, (2, 16, 16, 2)).astype("f4") / 1024},
+)
 case("pad_by_gather", 'y = Pad<mode="edge">(x, p)', _image, p=[0, 0, 2, -1, 0, 0, 1, 3])
 case("pad_by_gather wrap", 'y = Pad<mode="wrap">(x, p, "", a)', _image, p=[2, 1], a=[-1])
 case("log_softmax_of_one", "y = LogSoftmax(x)", {"x": floats(2, 3, 1)})
@@ -118,6 +123,8 @@ case(
 )
 _picks = {"x": floats(2, 4), "i": np.array([[-1, 0], [1, -2]])}
 case("run_time_indices", "y = GatherElements<axis=1>(x, i)", _picks)
+_many = {"x": floats(2, 8, 5, 64), "i": _rng.integers(-64, 64, (2, 8, 5, 7))}
+case("run_time_indices for each head", "y = GatherElements<axis=3>(x, i)", _many)
 case("run_time_indices integers", "y = Gather(t, i)", {"i": _picks["i"]}, t=np.int32([5, 6, 7]))
 case(
     "run_time_indices scatter", "y = ScatterElements<axis=1>(x, i, u)", _picks | {"u": floats(2, 2)}

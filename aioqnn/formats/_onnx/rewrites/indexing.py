@@ -33,7 +33,7 @@ def boolean_gather_nd(edit: Edit) -> str | None:
 def run_time_indices(edit: Edit) -> str | None:
     """These ops skip an index that is negative or out of range, and say nothing.
 
-    GatherND counts the one from the end and fails on the other, so each goes through a GatherND.
+    So the one is counted from the end, and all go through a GatherND, which fails on the other.
     """
     x, indices, *updates = edit.node.input
     if not has_unchecked_indices(edit.node, edit.tensors):
@@ -63,9 +63,12 @@ def has_unchecked_indices(node: onnx.NodeProto, tensors: Tensors) -> bool:
 
 
 def _looked_up(edit: Edit, indices: str, size: int) -> str:
+    negative = edit.add("Less", indices, 0)
+    indices = edit.add("Where", negative, edit.add("Add", indices, size), indices)
     if size > _MOST_IN_A_TABLE:
-        negative = edit.add("Less", indices, 0)
-        return edit.add("Where", negative, edit.add("Add", indices, size), indices)
+        return indices
+    # GatherND counts negative ones from the end among a few indices, and fails on them among many.
+    indices = edit.add("Where", edit.add("Less", indices, 0), size, indices)
     shape = edit.shape(indices)
     column = edit.reshape(edit.cast(indices, np.int64), (math.prod(shape), 1))
     found = edit.add("GatherND", np.arange(size, dtype=np.int32), column)

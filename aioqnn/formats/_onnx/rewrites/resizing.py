@@ -38,7 +38,10 @@ def resize_by_axis(edit: Edit) -> str | None:
 
 
 def grid_sample_nearest(edit: Edit) -> str | None:
-    """Halfway between two pixels it takes the wrong one, so the grid is first moved onto them."""
+    """Halfway between two pixels it takes the wrong one, so those points are moved onto a pixel.
+
+    The others stay, since float16 would take some of them to the wrong one.
+    """
     x, grid = edit.node.input
     sizes = np.array(edit.shape(x)[:1:-1], edit.dtype(grid))
     if edit.attributes.get("mode") != "nearest" or sizes.min() < 2:
@@ -46,7 +49,12 @@ def grid_sample_nearest(edit: Edit) -> str | None:
     middle = (sizes - 1) / 2
     reach = middle if edit.attributes.get("align_corners") else sizes / 2
     pixels = edit.add("Round", edit.add("Add", edit.add("Mul", grid, reach), middle))
-    return edit.again(x, edit.add("Div", edit.add("Sub", pixels, middle), reach))
+    moved = edit.add("Div", edit.add("Sub", pixels, middle), reach)
+    # A float can be halfway only at a multiple of one over this power of two, where all is exact.
+    across = integers(2 * reach)
+    steps = edit.add("Mul", grid, (across & -across).astype(sizes.dtype))
+    is_whole = edit.add("Equal", edit.add("Floor", steps), steps)
+    return edit.again(x, edit.add("Where", is_whole, moved, grid))
 
 
 def _changes(edit: Edit) -> dict[int, tuple[int, float | None]]:
