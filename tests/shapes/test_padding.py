@@ -101,3 +101,15 @@ def test_findings_of_version_1_still_open():
     found = Findings.from_bytes(saved)
     assert (found.cuts, found.culprits[0].cause) == ({"y": (Cut(2, 0, 1, 1, 2),)}, "cause")
     assert found.to_bytes() == saved
+
+
+def test_an_axis_that_shrinks_only_for_very_short_inputs_is_found(tmp_path):
+    bounds = {"start": np.array([0]), "end": np.array([3]), "axis": np.array([2])}
+    nodes = [node("Slice", "x start end axis", "y")]
+    [culprit] = probed(tmp_path, nodes, {"b": 1, "n": [16, 64]}, bounds)[0].culprits
+    assert 'n=1 to n=16 changes output "y" from shape (1, 1, 1) to (1, 1, 3)' in culprit.cause
+
+
+def test_an_axis_that_is_squeezed_away_at_length_one_is_no_fault(tmp_path):
+    found, _ = probed(tmp_path, [node("Squeeze", "x", "y")], {"b": 1, "n": [16, 64]})
+    assert (found.cuts, found.culprits) == ({"y": (Cut(0, 0),)}, ())

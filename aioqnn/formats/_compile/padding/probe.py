@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
+import numpy as np
+
 from ...._words import listed
 from ..._model.report import Culprit, share
 from ..._model.sizes import Size, Sizes, cut_back
@@ -81,9 +83,8 @@ def probe(
                 return verdict
         except CpuError as error:
             remedy = "Give pad= values that the model accepts"
-            culprit = Culprit("", "", f"it fails on a padded input ({error})", remedy, "padding")
-            return found._replace(culprits=(*found.culprits, culprit))
-    return found
+            return _blamed(found, f"it fails on a padded input ({error})", remedy)
+    return _compare_shortest(original, sizes, found, seen, base) or found
 
 
 def _base(sizes: Sizes) -> Size:
@@ -124,7 +125,7 @@ def _compare(
     for name in (name for name in expected if name not in found.uncut):
         actual = cut_back(padded[name], found.cuts.get(name, ()), lengths)
         if actual.shape != expected[name].shape:
-            changes[name] = f'output "{name}" from shape {expected[name].shape} to {actual.shape}'
+            changes[name] = _reshaped(name, expected[name].shape, actual.shape)
         elif not is_close(actual, expected[name]):
             error = share(relative_error(actual, expected[name]))
             changes[name] = f'output "{name}" by {error} of its peak'
@@ -135,11 +136,53 @@ def _compare(
         steady := [how for name, how in changes.items() if is_close(again[name], expected[name])]
     ):
         return found._replace(unchecked="its outputs are random")
-    cause = (
-        f"padding from {sizes.words(lengths)} to {sizes.words(size)} changes {listed(steady, 3)}"
-    )
     remedy = (
         "Give the model a mask, or with pad= the values that it ignores, or call it only at the "
         "sizes in dims"
     )
+    return _blamed(found, _cause(sizes, lengths, steady), remedy)
+
+
+def _compare_shortest(
+    original: _Original, sizes: Sizes, found: Findings, seen: Seen, base: Size
+) -> Findings | None:
+    """An axis such as that of ``x[:3]`` varies only below every length that was tried so far.
+
+    Values are not compared, since a sample this short may be all masked.
+    """
+    for lengths, outputs in _shortest_runs(original, base):
+        changes = []
+        for name, shape in seen[sizes.fitting(lengths)].items():
+            if name in found.uncut or name not in outputs or None in shape:
+                continue
+            actual = cut_back(np.broadcast_to(0, shape), found.cuts.get(name, ()), lengths)
+            # A Squeeze drops an axis of length 1 too, and an empty output holds no answer.
+            if outputs[name].size and actual.squeeze().shape != outputs[name].squeeze().shape:
+                changes.append(_reshaped(name, outputs[name].shape, actual.shape))
+        if changes:
+            remedy = "Cut it yourself, or give no input that short"
+            return _blamed(found, _cause(sizes, lengths, changes), remedy)
+    return None
+
+
+def _shortest_runs(original: _Original, base: Size) -> Iterator[tuple[Size, Tensors]]:
+    """For each dimension, the outputs at the least power of two that the CPU runs."""
+    for at, most in enumerate(base):
+        for power in range((most - 1).bit_length()):
+            lengths = (*base[:at], 2**power, *base[at + 1 :])
+            with suppress(CpuError):
+                yield lengths, original.sample(lengths)[1]
+                break
+
+
+def _reshaped(name: str, unpadded: tuple[int, ...], padded: tuple[int, ...]) -> str:
+    return f'output "{name}" from shape {unpadded} to {padded}'
+
+
+def _cause(sizes: Sizes, lengths: Size, changes: Sequence[str]) -> str:
+    size = sizes.words(sizes.fitting(lengths))
+    return f"padding from {sizes.words(lengths)} to {size} changes {listed(changes, 3)}"
+
+
+def _blamed(found: Findings, cause: str, remedy: str) -> Findings:
     return found._replace(culprits=(*found.culprits, Culprit("", "", cause, remedy, "padding")))
