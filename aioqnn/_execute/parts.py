@@ -16,7 +16,6 @@ from .._runtime.placing import PlacedParts
 from .._tasks.snapshot import snapshot
 from .._tasks.workers import compute, compute_to_end
 from .._telemetry.parts import name_of
-from ..errors import ExecutionError
 from ..formats import HostPart, Part, Port, parts_of
 from ..profile import Profile
 from ..profile._details import table_of_parts
@@ -97,12 +96,6 @@ class PartsRunner:
 
     async def _unpack(self, call: Call, bound: Bound, edges: Edges, raw: bool, out: Any) -> Edges:
         results = [edges[name] for name in self._results]
-        for port, result in zip(self._ports, results, strict=True):
-            if not isinstance(result, np.ndarray):
-                raise ExecutionError(
-                    f'output "{port.info.name}" of {self._label} is no tensor. Export the model '
-                    "with tensors for outputs, in place of sequences, maps and optionals."
-                )
         binder = self._binder
         shapes = [result.shape for result in results]
         if shapes != [port.info.shape for port in self._ports]:  # only now are they known

@@ -11,6 +11,7 @@ import pytest
 import aioqnn
 from aioqnn import ModelError
 from aioqnn.formats import export, make_target, prepare
+from aioqnn.formats._compile import child
 from aioqnn.formats._model.options import ModelOptions
 from tests.formats import provider
 from tests.support import models, needs
@@ -228,3 +229,20 @@ async def test_a_dynamically_quantized_model(tmp_path, target):
     [expected] = onnxruntime.InferenceSession(path).run(None, x)
     async with aioqnn.open_graph(path, **FALLBACK) as graph:
         np.testing.assert_allclose((await graph.execute(x))["y"], expected, atol=0.05)
+
+
+@pytest.mark.parametrize("fallback", [None, "cpu"])
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("(string[2] x) => (float[2] y) { y = Cast<to = 1>(x) }", "x"),
+        ("(float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }", "y"),
+    ],
+)
+async def test_strings_and_sequences_at_the_edge_are_refused_before_a_compile(
+    target, monkeypatch, text, name, fallback
+):
+    monkeypatch.delattr(child, "run")
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> m {text}')
+    with pytest.raises(aioqnn.UnsupportedError, match=f'"{name}" of .* plain numeric tensors'):
+        await prepare(model.SerializeToString(), target, options=ModelOptions(fallback))

@@ -20,6 +20,7 @@ from .._model.parts import NpuPart, SplitModel
 from .._model.recognise import Format, check_not_a_stand_in
 from .._model.source import Source
 from .._onnx.dims import check_not_empty, checked_dims
+from .._onnx.interface import dtype_of
 from .._onnx.reader import OnnxModel, Value
 from .._onnx.sizes import check_sizes, sized_tensors
 from . import child, composer, entry, store
@@ -42,6 +43,7 @@ class Recipe(NamedTuple):
     weights: Mapping[str, Source] = {}
     quantized_inputs: Collection[str] = ()
     tensors: Sequence[tuple[str, Value, int]] = ()
+    not_numeric: Sequence[Value] = ()
 
     @classmethod
     def of_onnx(cls, source: Source, model: OnnxModel) -> "Recipe":
@@ -57,7 +59,7 @@ class Recipe(NamedTuple):
                 check_not_a_stand_in(view, file.label)
         inputs, quantized = model.inputs, model.quantized_inputs()
         tensors = sized_tensors(model, model.inner_values())
-        return cls(source, "ONNX", inputs, weights, quantized, tensors)
+        return cls(source, "ONNX", inputs, weights, quantized, tensors, model.not_numeric())
 
     def doubts(self) -> Iterator[str]:
         """Why the compiled model may give wrong results."""
@@ -83,6 +85,8 @@ def compiled(
     source, limit = recipe.source, cache.limit()
     if recipe.format == "model library" and source.path is None:
         raise InputError("a model library is loaded by its path, and this one was given as bytes.")
+    for value in recipe.not_numeric:  # before a compile, whose error would advise the fallback
+        dtype_of(source.label, value)
     if not options.fallback:
         check_not_empty(source.label, recipe.inputs)
     sizes = checked_dims(source.label, recipe.inputs, dims)

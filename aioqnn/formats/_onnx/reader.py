@@ -103,6 +103,13 @@ class OnnxModel:
         """The tensors inside the graph whose shapes the file notes. Many files note none."""
         return [_value(value) for value in self.graph.messages(13)]
 
+    def not_numeric(self) -> list[Value]:
+        """The inputs and outputs that it declares as strings, sequences, maps and the like."""
+        declared = (*self.graph.messages(11), *self.graph.messages(12))
+        typed = {info.text(1) for info in declared if _has_type(info)}
+        sides = *self.inputs, *self.outputs
+        return [value for value in sides if value.dtype is None and value.name in typed]
+
     def quantized_inputs(self) -> set[str]:
         """The inputs that a QuantizeLinear reads, as they are or rearranged."""
         origins = {value.name: value.name for value in self.inputs}
@@ -199,6 +206,14 @@ def _value(info: Message) -> Value:
     name, shape = DTYPES.get(tensor.integer(1)), tensor.message(2)
     dims = tuple(_dimension(dim) for dim in shape.messages(1)) if shape else None
     return Value(info.text(1), np.dtype(name) if name else None, dims)
+
+
+def _has_type(info: Message) -> bool:
+    """ONNX Runtime infers the type of an output that has none."""
+    if (kind := info.message(2)) is None:
+        return False
+    tensor = kind.message(1)
+    return bool(tensor.integer(1) if tensor else kind.whole())
 
 
 def _dimension(dim: Message) -> int | str | None:
