@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -45,6 +46,11 @@ class ShapesRunner:
             size: {name: _code(fill, runner.inputs[name]) for name, fill in sizes.fills.items()}
             for size, runner in runners.items()
         }
+        # The fallback may leave a small size to the host, which has real values and no codes.
+        alike = [size for size in sorted(runners) if _storage(runners[size]) == _storage(largest)]
+        self._for_raw = {
+            size: next(one for one in alike if all(map(operator.le, size, one))) for size in runners
+        }
 
     async def run(
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
@@ -61,7 +67,7 @@ class ShapesRunner:
         else:
             arrays = self._read(inputs)
         lengths = sizes.measure(arrays)
-        size = sizes.fitting(lengths)
+        size = self._for_raw[sizes.fitting(lengths)] if raw else sizes.fitting(lengths)
         runner = self._runners[size]
         call.size = words, padding = self._size_names[size], padding_share(lengths, size)
         if lengths == size:
@@ -124,6 +130,11 @@ def _delivered(views: Mapping[str, Array], targets: Mapping[str, Array]) -> dict
         name: targets[name] if name in targets else np.asarray(view, order="C")
         for name, view in views.items()
     }
+
+
+def _storage(runner: Runner) -> list[object]:
+    infos = *runner.inputs.values(), *runner.outputs.values()
+    return [(info.storage_dtype, info.quantization) for info in infos]
 
 
 def _code(fill: Array, info: TensorInfo) -> Array:

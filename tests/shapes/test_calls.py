@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -87,6 +88,26 @@ def test_raw_codes_are_padded_with_the_code_of_the_fill():
     codes = {"x": shapes._code(sizes.fills["x"], info)}
     padded = sizes.pad({"x": np.full((2, 2), 7, np.uint8)}, (4,), codes)["x"]
     assert (padded.dtype, padded.tolist()) == (np.uint8, [[7, 7, 130, 130], [7, 7, 104, 104]])
+
+
+async def test_raw_codes_pass_over_a_size_that_has_none():
+    """With the fallback, a small size may be left to the host, which takes real values."""
+
+    def runner(length, storage, quantization=None):
+        async def run(call, arrays, **_):
+            return {"y": arrays["x"]}, None
+
+        x = aioqnn.TensorInfo("x", (length,), np.dtype("f4"), np.dtype(storage), quantization)
+        return SimpleNamespace(inputs={"x": x}, outputs={"y": x}, parts=(), run=run)
+
+    codes = "u1", aioqnn.Quantization(0.5, 128)
+    runners = {(2,): runner(2, "f4"), (4,): runner(4, *codes), (8,): runner(8, *codes)}
+    sizes = aioqnn.formats.Sizes("m", {"n": (2, 4, 8)}, {"x": ("n",)}, {"x": np.float32(0)})
+    sized, call = shapes.ShapesRunner(sizes, {}, runners), SimpleNamespace()
+    outputs, _ = await sized.run(call, np.uint8([7]), raw=True, out=None, level=0)
+    assert (call.size[0], outputs["y"].tolist()) == ("n=4", [7, 128, 128, 128])
+    await sized.run(call, np.float32([7]), raw=False, out=None, level=0)
+    assert call.size[0] == "n=2"
 
 
 async def test_sizes_of_parts_with_an_output_sized_by_the_data(tmp_path):
