@@ -71,10 +71,14 @@ def compile(
                 files += await formats.export(
                     one, its_path, format="onnx" if as_onnx else "binary", embed=embed
                 )
+        kind = "EPContext ONNX" if as_onnx else "context binary"
+        size = sum(one.binary.size for one in binaries)
+        if not binaries:  # all of it runs on the host
+            kind, size = "ONNX", sum(file.stat().st_size for file in files)
         return {
             "files": list(map(str, files)),
-            "format": "EPContext ONNX" if as_onnx else "context binary",
-            "size": sum(one.binary.size for one in binaries),
+            "format": kind,
+            "size": size,
             "backend": target.backend,
             "soc": made_for,
             "sdk": info.build_id if info else target.build_id,
@@ -84,6 +88,11 @@ def compile(
     report = running.run(work())
     if as_json:
         terminal.print_json(report)
+    elif report["format"] == "ONNX":
+        terminal.say(
+            f"Wrote {' and '.join(report['files'])}: plain ONNX, since nothing was compiled. "
+            "Load it with --fallback cpu, as you would the original."
+        )
     else:
         terminal.say(
             f"Wrote {' and '.join(report['files'])}: {report['format']}, "

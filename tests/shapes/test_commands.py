@@ -88,3 +88,12 @@ def test_inspect_tells_quantization_and_guesses_an_image(tmp_path):
     info = asyncio.run(aioqnn.inspect(model))
     assert info.dims == {"x[0]": 1, "x[1]": 3, "x[2]": 224, "x[3]": 224}
     assert (info.quantization, info.command.endswith("--fallback cpu")) == ("dynamic", True)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs wholly on the host")
+def test_a_model_for_the_host_alone_is_not_called_compiled(command, tmp_path):
+    inputs, outputs = {"x": ("float32", [2, 2])}, {"y": ("float32", [])}
+    model = build(tmp_path / "m.onnx", [node("Det", "x", "y")], inputs, outputs)
+    report = command("compile", model.path, "--fallback", "cpu", "--no-verify", "--json").json()
+    assert (report["format"], report["size"]) == ("ONNX", (tmp_path / "m_ctx.onnx").stat().st_size)
+    assert command("inspect", "m_ctx.onnx", "--json").json()["command"].endswith("--fallback cpu")

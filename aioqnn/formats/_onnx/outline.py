@@ -12,6 +12,7 @@ import numpy as np
 from ...tensor import TensorInfo
 from .._model.source import Source
 from .dims import dimension_names, suggested
+from .epcontext import notes_in
 from .reader import OnnxModel, Value, reading
 
 #: The op that tells of each way to quantize. A model is named for the first that it has.
@@ -42,12 +43,13 @@ def outline_of(source: Source) -> Outline:
     with source.open() as view, reading(view, source.label) as model:
         size = source.size + sum(model.weight_files().values())
         ops, inputs, outputs = _op_counts(model), model.inputs, model.outputs
+        left_to_the_host = bool(notes_in(model).reasons)  # as `compile` wrote it
     dims = suggested(inputs)
     named = [value._replace(shape=_named(value)) for value in inputs]
     scheme = next((name for name, its in _SCHEMES.items() if not its.isdisjoint(ops)), None)
     words = ["aioqnn", "bench", source.label if source.path else "MODEL"]
     words += (word for name, size in dims.items() for word in ("--dim", f"{name}={size}"))
-    if not _FOR_THE_HOST.isdisjoint(ops):
+    if left_to_the_host or not _FOR_THE_HOST.isdisjoint(ops):
         words += "--fallback", "cpu"
     command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
     return Outline(size, _infos(named), _infos(outputs), dims, ops, scheme, command)
