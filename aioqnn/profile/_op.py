@@ -104,4 +104,6 @@ def shown_shapes(row: Op | OpStatistics) -> str | None:
 
 
 def shapes_text(shapes: Shapes) -> str:
-    return ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)
+    """A size that depends on the data, which is kept as -1, shows as ``?``."""
+    texts = ("x".join("?" if size < 0 else str(size) for size in shape) for shape in shapes)
+    return ", ".join(text or "scalar" for text in texts)

@@ -10,6 +10,7 @@ import aioqnn
 from aioqnn.cli.app import invoke
 from aioqnn.profile import Profile
 from aioqnn.profile._findings import _norms
+from aioqnn.profile._op import shapes_text
 from tests.support import models, needs
 from tests.support.models import node
 
@@ -106,3 +107,7 @@ def test_bench_shows_the_cpu_beside_the_backend(net, compiled, capsys):
     assert capsys.readouterr().out.count("ONNX Runtime CPU") == 2
     assert invoke(["bench", str(compiled), *words]) == 2
     assert "needs a plain ONNX model" in capsys.readouterr().err
+
+
+def test_a_size_that_depends_on_the_data_shows_as_unknown():
+    assert shapes_text(((2, -1), (), (0,))) == "2x?, scalar, 0"
