@@ -145,7 +145,7 @@ def test_ctrl_c_ends_the_compiler_and_leaves_no_file(tmp_path):
         assert process.communicate() == (b"", b"")
     assert process.returncode == 130
     block_until(lambda: not compiler.is_running() or compiler.status() == psutil.STATUS_ZOMBIE)
-    assert list(scratch.iterdir()) == []
+    assert {path.name for path in scratch.iterdir()} <= {"aioqnn-digests.json"}  # the cache's own
 
 
 def test_verbose_may_come_last():
