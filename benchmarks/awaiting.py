@@ -89,7 +89,7 @@ async def busy_share(backends: dict[str, aioqnn.Backend], model: Path, *, crowde
     with python_running() if crowded else nullcontext():
         for _ in range(5):
             found = {name: await saturate(backends[name], graphs[name], 1) for name in backends}
-            # The twin's own timing would count its wait for the GIL as time in the library.
+            # The Python core would count its wait for the GIL as time in the library.
             inside = found["c"][1]
             for name, (rate, _) in found.items():
                 shares[name].append(rate * inside)

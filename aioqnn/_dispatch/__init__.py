@@ -1,1 +1,1 @@
-"""The queue and its lanes (a C core and its Python twin), and waking the event loop."""
+"""The queue and its lanes (a C core and a Python core), and waking the event loop."""

@@ -1,4 +1,4 @@
-"""What the C core and its Python twin both are: a queue, and lanes that serve it."""
+"""What the C core and the Python core both are: a queue, and lanes that serve it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable

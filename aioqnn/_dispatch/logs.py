@@ -36,7 +36,7 @@ _logger = logging.getLogger("aioqnn.qnn")
 _logger.addHandler(logging.NullHandler())  # errors carry their lines, so stderr need not
 
 _Line = tuple[int, int, bytes]  # time, QNN's level, text
-_from_twin: collections.deque[_Line] = collections.deque(maxlen=8192)
+_from_python: collections.deque[_Line] = collections.deque(maxlen=8192)
 _recent: collections.deque[tuple[int, int, str]] = collections.deque(maxlen=256)
 _taking = threading.RLock()
 
@@ -53,11 +53,11 @@ def callback() -> CData:
     """The function to give ``logCreate``."""
     if extension.wanted():
         return ffi.cast("void *", extension.compiled().lib.aq_log_callback())
-    return ffi.cast("void *", _twin_callback())
+    return ffi.cast("void *", _python_callback())
 
 
 @functools.cache
-def _twin_callback() -> CData:
+def _python_callback() -> CData:
     vsnprintf = ctypes.pythonapi["PyOS_vsnprintf"]
     vsnprintf.argtypes = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p]
 
@@ -65,7 +65,7 @@ def _twin_callback() -> CData:
         if template:
             line = ctypes.create_string_buffer(1012)
             vsnprintf(line, len(line), address(template), address(arguments))
-            _from_twin.append((perf_counter_ns(), qnn_level, line.value))
+            _from_python.append((perf_counter_ns(), qnn_level, line.value))
 
     return ffi.callback("QnnLog_Callback_t", logged)
 
@@ -80,8 +80,8 @@ def flush(ceiling: int = logging.ERROR) -> None:
     module, line = _core()
     taken = []
     with _taking:
-        while _from_twin:
-            taken.append(_remember(*_from_twin.popleft(), ceiling))
+        while _from_python:
+            taken.append(_remember(*_from_python.popleft(), ceiling))
         while module and module.lib.aq_log_take(line):
             taken.append(_remember(line.time, line.level, module.ffi.string(line.text), ceiling))
     for severity, text in taken:

@@ -1,4 +1,4 @@
-"""Which job runs next, for the Python twin. c/queue.c has the same rules."""
+"""Which job runs next, for the Python core. c/queue.c has the same rules."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -53,7 +53,7 @@ class Gate:
 
 
 class Queue:
-    """Used under the twin's lock."""
+    """Used under the Python core's lock."""
 
     def __init__(self, seats: int, lanes: int, limit: int) -> None:
         self._lanes, self._limit = lanes, limit

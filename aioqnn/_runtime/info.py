@@ -11,7 +11,7 @@ class BackendInfo:
     api_version: tuple[int, int, int]
     soc: str | None  #: the chip's part name, such as "SC8380XP"
     emulated: bool  #: whether an emulator on the CPU stands in for the NPU
-    dispatcher: str  #: "c", or "python" for the twin that needs no compiler
+    dispatcher: str  #: "c", or "python" for the core that needs no compiler
 
 
 @dataclass(frozen=True, kw_only=True)

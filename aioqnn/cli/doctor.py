@@ -116,14 +116,14 @@ def _print_text(report: dict[str, Any]) -> None:
     facts |= {"packages": ", ".join(packages), **report["variables"]}
     facts |= {f"{name} library": path for name, path in report["libraries"].items()}
     if about := report["backend"]:
-        twin = " (the C core is not built, or AIOQNN_DISPATCH turns it off)"
+        why = " (the C core is not built, or AIOQNN_DISPATCH turns it off)"
         hexagon = f", Hexagon v{about['architecture']}" if about["architecture"] else ""
         facts |= {
             "system library": about["system_library"] or "missing: no model file can be loaded",
             "backend": f"{about['name']}, from {about['path']}",
             "SDK": f"{about['sdk_version']} (API {terminal.dotted(about['api_version'])})",
             "SoC": (about["soc"] or "unknown") + (", emulated" if about["emulated"] else hexagon),
-            "dispatcher": about["dispatcher"] + (twin if about["dispatcher"] == "python" else ""),
+            "dispatcher": about["dispatcher"] + (why if about["dispatcher"] == "python" else ""),
             "offers": ", ".join(name for name, has in about["capabilities"].items() if has),
         }
     terminal.print_facts(facts)
