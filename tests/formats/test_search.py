@@ -274,3 +274,10 @@ def test_nan_in_a_compiled_model_is_a_loss_however_good_the_cosine():
     expected = np.ones(1000, F32)
     assert not _far_off({"y": expected}, {"y": expected})
     assert _far_off({"y": np.where(np.arange(1000), expected, np.nan)}, {"y": expected})
+
+
+def test_a_check_that_runs_out_of_memory_does_not_fail_the_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(Sampler, "sample", lambda *_: np.ones(2**60, bool))
+    report = examined(waves(tmp_path / "m.onnx", 1), StandIn()).report
+    assert "is unchecked" in report.verdict
+    assert "MemoryError" in report.notes[0]

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn.formats import make_target, prepare
+from aioqnn.formats import ModelOptions, make_target, prepare
 from aioqnn.profile import Profile
 from tests.support.models import Built
 
@@ -63,6 +63,16 @@ async def test_a_load_at_default_options_runs_the_cache_entry(entry, backend):
     assert context.profile.cache == "hit"
     assert list(entry.parent.glob("*.qnn")) == [entry]
     await assert_runs_as(MATMUL, context, 0.01, "matmul")
+
+
+async def test_the_cache_entry_loads_where_it_cannot_be_checked(entry, monkeypatch, caplog):
+    """The release's qnn extra did not bring onnx, and a frozen program has no child process."""
+    target = (await make_target("htp", SOC))._replace(build_id=SDK)
+    monkeypatch.setattr("sys.frozen", True, raising=False)
+    assert (await prepare(MATMUL, target)).cache == "hit"
+    assert "is unchecked" in caplog.text
+    with pytest.raises(aioqnn.UnsupportedError):
+        await prepare(MATMUL, target, options=ModelOptions(verify=True))
 
 
 async def test_an_epcontext_model_with_its_binary_beside_it(backend):

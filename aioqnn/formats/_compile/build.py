@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..._words import DOWNLOAD_AGAIN
-from ...errors import InputError, ModelError
+from ...errors import InputError, ModelError, UnsupportedError
 from .. import cache
 from .._model.checks import ends_in_zeros
 from .._model.interface import refusing_nan
@@ -28,7 +28,7 @@ from .contents import model_of
 from .entry import Contents
 from .job import BINARY, Job
 from .turns import Later
-from .verify.parent import Checked, checked, report_of
+from .verify.parent import Checked, checked, report_of, unchecked
 from .verify.record import Record, Request
 
 _SUSPECT_ZEROS_IN_WEIGHTS = 1 << 16  # more than a bias of zeros takes
@@ -109,7 +109,12 @@ def compiled(
     def build() -> Model | SplitModel:
         with store.locked(path):
             found = None if rebuild else store.find(path, stages)  # another load may have made it
-            built = cached(found) or _build(recipe, job, request, found, path, limit, stages)
+            try:
+                built = cached(found) or _build(recipe, job, request, found, path, limit, stages)
+            except UnsupportedError as error:
+                if not found or (request and not request.is_default):
+                    raise
+                built = unchecked(job, found, error)
         return _model(recipe, target, request, built, stages)
 
     built = cached(None if rebuild else store.find(path, stages))

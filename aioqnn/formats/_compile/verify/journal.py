@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-from ....errors import ModelError
+from ....errors import ModelError, QnnError
 from .. import child
 from ..onnx_job import surviving
 
@@ -42,7 +42,11 @@ class Journal(NamedTuple):
         folder.mkdir(exist_ok=True)
         (self.folder / _RUNNING).write_text(folder.name)
         try:
-            result = work(folder)
+            result: T | Failure = work(folder)
+        except (QnnError, OSError):
+            raise
+        except Exception as error:  # what only the check cannot do is no reason to refuse a model
+            result = Failure("untried", f"{type(error).__name__}: {error}".rstrip(".: "))
         finally:
             (self.folder / _RUNNING).unlink()
         (folder / "result").write_bytes(pickle.dumps(result))
