@@ -113,3 +113,9 @@ def test_an_axis_that_shrinks_only_for_very_short_inputs_is_found(tmp_path):
 def test_an_axis_that_is_squeezed_away_at_length_one_is_no_fault(tmp_path):
     found, _ = probed(tmp_path, [node("Squeeze", "x", "y")], {"b": 1, "n": [16, 64]})
     assert (found.cuts, found.culprits) == ({"y": (Cut(0, 0),)}, ())
+
+
+def test_an_input_shorter_than_a_pools_window_is_no_fault(tmp_path):
+    nodes = [node("MaxPool", "x", "y", kernel_shape=[2], strides=[2])]
+    found, _ = probed(tmp_path, nodes, {"b": 1, "n": [16, 64]})
+    assert (found.uncut, found.culprits) == ({}, ())

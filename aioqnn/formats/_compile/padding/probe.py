@@ -156,8 +156,9 @@ def _compare_shortest(
             if name in found.uncut or name not in outputs or None in shape:
                 continue
             actual = cut_back(np.broadcast_to(0, shape), found.cuts.get(name, ()), lengths)
-            # A Squeeze drops an axis of length 1 too, and an empty output holds no answer.
-            if outputs[name].size and actual.squeeze().shape != outputs[name].squeeze().shape:
+            if not (actual.size and outputs[name].size):  # too short to have an answer
+                continue
+            if actual.squeeze().shape != outputs[name].squeeze().shape:  # the model may squeeze too
                 changes.append(_reshaped(name, outputs[name].shape, actual.shape))
         if changes:
             remedy = "Cut it yourself, or give no input that short"
