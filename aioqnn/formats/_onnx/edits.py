@@ -52,6 +52,7 @@ def prepared(
     try:
         import onnx.inliner
 
+        from .partition import forget_sizes_by_data
         from .rewrites.apply import apply_rewrites
         from .rewrites.remaining import remaining_hazards
         from .rewrites.table import HTP
@@ -71,6 +72,7 @@ def prepared(
         proto = onnx.inliner.inline_local_functions(proto)
     name_nodes(proto.graph)
     _drop_absent_inputs(proto.graph)
+    forget_sizes_by_data(proto.graph)
     folder = _weights_folder(source, model)
     if backend != "htp":
         return Prepared(proto, folder, {})

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnx import NodeProto, TensorProto
+from onnx import GraphProto, NodeProto, TensorProto
 
 from .flow import Flow, Unit, gives
 from .work import operations, pays
@@ -43,6 +43,25 @@ def unfit_nodes(flow: Flow) -> dict[str, str]:
         by_data = node.op_type in SIZED_BY_DATA
         tainted.update(name for name in gives(node) if by_data or _flaw(flow, name))
     return unfit
+
+
+def forget_sizes_by_data(graph: GraphProto) -> None:
+    """A file may note the sizes that one run had, and the provider would fill up to them with -1.
+
+    What does not depend on the data is inferred again.
+    """
+    live, tainted = {one.name for one in graph.input}, set[str]()
+    for node in graph.node:
+        is_live = node.op_type not in ("Shape", "Size") and not live.isdisjoint(node.input)
+        if is_live:
+            live.update(gives(node))
+        if (is_live and node.op_type in SIZED_BY_DATA) or not tainted.isdisjoint(node.input):
+            tainted.update(gives(node))
+    for value in (*graph.value_info, *graph.output):
+        dims = value.type.tensor_type.shape.dim if value.name in tainted else ()
+        if all(dim.HasField("dim_value") for dim in dims):
+            for dim in dims:
+                dim.ClearField("dim_value")
 
 
 def plan(
