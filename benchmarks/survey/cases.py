@@ -1,0 +1,55 @@
+"""A model with its inputs and right answers, and how far a result is from those."""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnxruntime
+
+#: A float output is wrong if an element is off by more than this share of the output's peak.
+TOLERANCE = 0.02
+_PEAK_OF_ZEROS = 0.1
+
+
+class Case(NamedTuple):
+    name: str
+    model: bytes
+    inputs: dict
+    expected: dict
+    passes_on_cpu: bool = True
+
+
+def on_cpu(model: bytes, inputs: dict) -> dict:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(
+        model, options, ["CPUExecutionProvider"], enable_fallback=False
+    )
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def error(outputs: dict, expected: dict, *, only_finite: bool = False) -> float:
+    """The largest among the outputs, as a share of its peak. Any other difference is infinite."""
+    return max(_error(outputs[name], one, only_finite) for name, one in expected.items())
+
+
+def steps(outputs: dict, expected: dict) -> float:
+    """The largest difference, which for quantized codes is a number of steps."""
+    pairs = [(outputs[name], one.astype(np.float64)) for name, one in expected.items()]
+    if any(actual.shape != one.shape for actual, one in pairs):
+        return np.inf
+    return float(max(np.abs(actual - one).max(initial=0) for actual, one in pairs))
+
+
+def _error(actual: np.ndarray, expected: np.ndarray, only_finite: bool) -> float:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return np.inf
+    if expected.dtype.kind != "f":
+        return 0.0 if np.array_equal(actual, expected) else np.inf
+    finite = np.isfinite(expected)
+    if not only_finite and not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return np.inf
+    got, wanted = (one[finite].astype(np.float64) for one in (actual, expected))
+    distance = np.nan_to_num(np.abs(got - wanted), nan=np.inf, posinf=np.inf)
+    return float(distance.max(initial=0) / (np.abs(wanted).max(initial=0) or _PEAK_OF_ZEROS))
