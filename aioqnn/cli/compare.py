@@ -49,6 +49,7 @@ def compare(
                 "emulated": {"before": old.emulated, "after": new.emulated},
                 "total": result.total._asdict(),
                 "ops": [op._asdict() for op in result.ops],
+                "fused_ops": [group._asdict() for group in result.groups],
             }
         )
     else:
@@ -84,7 +85,7 @@ def _table(result: Comparison, top: int, estimated: bool) -> list[str]:
             f"{new / old - 1:+.1%}" if old and new is not None else "-",
         ]
 
-    changed = [op for op in result.ops if op.verdict != "same"]
+    changed = [op for op in result.groups if op.verdict != "same"]
     # The slower ones decide, so they are cut last.
     changed.sort(key=lambda op: (op.verdict != "slower", -abs((op.after or 0) - (op.before or 0))))
     rows = [*(cells(op, estimated) for op in changed[:top]), cells(result.total, False)]
@@ -92,6 +93,6 @@ def _table(result: Comparison, top: int, estimated: bool) -> list[str]:
     lines = text.columns(("op", "type", "", f"before{unit}", f"after{unit}", "change"), rows, 3)
     if len(changed) > top:
         lines.append(f"and {len(changed) - top:,} more that changed")
-    slower = sum(op.verdict == "slower" for op in result.ops)
+    slower = sum(op.verdict == "slower" for op in result.groups)
     verdict = f"{text.plural(slower, 'op')} got slower." if slower else "The whole got slower."
     return [*lines, "", verdict if result.slower else "Nothing got slower."]

@@ -158,21 +158,21 @@ class ProfileData:
     def _by_run(self, fused: bool) -> statistics.Runs:
         return self._fused_by_run if fused else self._ops_by_run()
 
-    def by_op(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
+    def by_op(self, *, fused: bool = False) -> tuple[OpStatistics, ...]:
         """Median and p95 of each op, heaviest first. Ops of one name and type are added up.
 
-        Ops that ran as one are one row, of a type such as ``Conv2d+Relu``, unless not `fused`.
+        With `fused`, as in reports, ops that ran as one are one row, such as ``Conv2d+Relu``.
         """
         runs = self._by_run(fused)
         return statistics.group(runs, lambda op: (op.name, shown_type(op)), described=True)
 
-    def by_type(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
+    def by_type(self, *, fused: bool = False) -> tuple[OpStatistics, ...]:
         """The same for each op type. Ops of unknown type are under ``"(unknown)"``."""
         return statistics.group(
             self._by_run(fused), lambda op: (shown_type(op) or "(unknown)", shown_type(op))
         )
 
-    def by_prefix(self, depth: int = 1, *, fused: bool = True) -> tuple[OpStatistics, ...]:
+    def by_prefix(self, depth: int = 1, *, fused: bool = False) -> tuple[OpStatistics, ...]:
         """The same for the first `depth` parts of names like ``/encoder/layer.0/MatMul``."""
         _check_depth(depth)
         return statistics.group(
@@ -180,7 +180,7 @@ class ProfileData:
         )
 
     def by_module(self, depth: int | None = None) -> tuple[OpStatistics, ...]:
-        """The same for each `Op.module`, or its first `depth` parts. The rest is ``"(none)"``."""
+        """The same, fused, for each `Op.module` or its first `depth` parts, or ``"(none)"``."""
         _check_depth(depth)
         return statistics.group(
             self._fused_by_run,

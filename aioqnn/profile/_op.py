@@ -88,7 +88,7 @@ class OpStatistics(_Described, _StatisticsFields):
     """
 
     fused: tuple[str, ...] = ()
-    """In a row of `by_op`, the names of the other ops that ran as one with it."""
+    """In a row of ``by_op(fused=True)``, the names of the other ops that ran as one with it."""
 
 
 def shown_type(op: Op) -> str | None:

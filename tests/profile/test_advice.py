@@ -1,10 +1,12 @@
 """Fused groups, findings and comparisons, on events written by hand."""
 
+import csv
 import json
 import pickle
 
 import pytest
 
+from aioqnn.cli.app import invoke
 from aioqnn.profile import Op, OpStatistics, Profile
 from aioqnn.profile._details import Detail, Details, OpTable, table_of_parts
 from aioqnn.profile._parts import backend_part, host_part
@@ -25,7 +27,8 @@ def shares(rows):
 
 
 def changes(before, after):
-    return {(op.name, op.type, op.verdict) for op in compare_profiles(before, after, 0.1, 0).ops}
+    groups = compare_profiles(before, after, 0.1, 0).groups
+    return {(one.name, one.type, one.verdict) for one in groups}
 
 
 def test_an_op_is_still_a_tuple_of_six():
@@ -44,13 +47,13 @@ def test_cycles_that_land_on_the_next_op_are_shown_as_a_group(telemetry):
         *("c1 Conv2d 0", "r1 Relu 5000", "c2 Conv2d 3", "r2 Relu 1000"),
         *("c3 Conv2d 2997", "add ElementWiseAdd 0", "r3 Relu 1000"),
     )
-    assert shares(found.by_type()) == {
+    assert shares(found.by_type(fused=True)) == {
         "Conv2d+Relu": 0.6,
         "Conv2d": 0.3,
         "ElementWiseAdd+Relu": 0.1,
     }
-    assert found.by_op()[0][:3] == ("c1", "Conv2d+Relu", 2) and found.by_op()[0].fused == ("r1",)
-    assert shares(found.by_type(fused=False)) == {"Relu": 0.7, "Conv2d": 0.3}
+    first = found.by_op(fused=True)[0]
+    assert (first[:3], first.fused) == (("c1", "Conv2d+Relu", 2), ("r1",))
     assert [(op.name, op.type) for op in found.ops[:2]] == [("c1", "Conv2d"), ("r1", "Relu")]
     for report in (found.table(), found.waterfall(), found.to_html(), found.to_csv()):
         assert "Conv2d+Relu" in report
@@ -58,10 +61,46 @@ def test_cycles_that_land_on_the_next_op_are_shown_as_a_group(telemetry):
     assert telemetry.one("r1").attributes["qnn.op.fused"] == "Conv2d+Relu"
 
 
+def test_programs_still_find_each_op_of_a_group_under_its_own_name():
+    found = profile("c Conv2d 0 /a/c", "r Relu 900 /b/r", "p PoolMax2d 100 /b/p")
+    own = [("/b/r", "Relu", 900), ("/b/p", "PoolMax2d", 100), ("/a/c", "Conv2d", 0)]
+    summary = json.loads(found.to_json())["summary"]
+    sheet = list(csv.DictReader(found.to_csv().splitlines()))
+    for rows in ([row._asdict() for row in found.by_op()], summary["ops"], sheet):
+        assert [(row["name"], row["type"], int(row["cycles"])) for row in rows] == own
+    assert shares(found.by_type()) == {"Relu": 0.9, "PoolMax2d": 0.1}
+    assert shares(found.by_prefix()) == {"/b": 1}
+    assert [row["name"] for row in summary["types"]] == ["Relu", "PoolMax2d", "Conv2d"]
+    assert [row["group"] for row in sheet] == ["Conv2d+Relu", "", "Conv2d+Relu"]
+    assert summary["fused_ops"][0]["fused"] == ["/b/r"]
+    assert summary["fused_types"][0]["name"] == "Conv2d+Relu"
+
+
+@pytest.mark.parametrize(
+    ("conv", "relu", "verdicts", "status"),
+    [(0, 1800, ("same", "slower"), 1), (800, 100, ("same", "same"), 0)],
+)
+def test_compare_lists_each_op_and_judges_its_group(tmp_path, capsys, conv, relu, verdicts, status):
+    profile("c Conv2d 0", "r Relu 900").save(before := tmp_path / "before")
+    profile(f"c Conv2d {conv}", f"r Relu {relu}").save(after := tmp_path / "after")
+    assert invoke(["compare", str(before), str(after), "--json"]) == status
+    report = json.loads(capsys.readouterr().out)
+    assert sorted(tuple(op.values()) for op in report["ops"]) == [
+        ("c", "Conv2d", 0, conv, verdicts[0]),
+        ("r", "Relu", 900, relu, verdicts[1]),
+    ]
+    [group] = report["fused_ops"]
+    assert (group["type"], group["after"]) == ("Conv2d+Relu", conv + relu)
+
+
 def test_a_group_follows_the_graph_and_not_the_order():
     lines = "c Conv2d 0", "pool PoolMax2d 50", "r Relu 50", "folded Relu 0", "d Conv2d 100"
     found = profile(*lines, c=Detail(readers=("r",)))
-    assert shares(found.by_type()) == {"Conv2d": 0.5, "PoolMax2d": 0.25, "Conv2d+Relu": 0.25}
+    assert shares(found.by_type(fused=True)) == {
+        "Conv2d": 0.5,
+        "PoolMax2d": 0.25,
+        "Conv2d+Relu": 0.25,
+    }
 
 
 def test_a_model_that_got_faster_has_no_slower_op():

@@ -21,11 +21,12 @@ class Change(NamedTuple):
 class Comparison(NamedTuple):
     unit: str  # "cycles" or "seconds"
     total: Change
-    ops: list[Change]  # from the largest rise to the largest fall
+    groups: list[Change]  # what is judged, from the largest rise to the largest fall
+    ops: list[Change]  # the same by each op's own name; slower or faster only if its group is
 
     @property
     def slower(self) -> bool:
-        return any(change.verdict == "slower" for change in (self.total, *self.ops))
+        return any(change.verdict == "slower" for change in (self.total, *self.groups))
 
 
 class _Cost(NamedTuple):
@@ -60,16 +61,27 @@ def compare_profiles(
             name, op_type, old.median if old else None, new.median if new else None, verdict
         )
 
+    def changes(units: Mapping[str, str] | None) -> list[Change]:
+        old, new = (_costs(profile, counted, units) if with_ops else {} for profile in both)
+        found: list[Change] = []
+        for name in old | new:
+            if name in old and name in new and _are_other_ops(old[name].ops, new[name].ops):
+                found += change(name, old[name], None), change(name, None, new[name])
+            else:
+                found.append(change(name, old.get(name), new.get(name)))
+        return sorted(found, key=lambda one: (one.before or 0) - (one.after or 0))
+
     units = _units(both)
-    old, new = (_costs(profile, counted, units) if with_ops else {} for profile in both)
-    ops = []
-    for name in old | new:
-        if name in old and name in new and _are_other_ops(old[name].ops, new[name].ops):
-            ops += change(name, old[name], None), change(name, None, new[name])
-        else:
-            ops.append(change(name, old.get(name), new.get(name)))
-    ops.sort(key=lambda op: (op.before or 0) - (op.after or 0))
-    return Comparison("cycles" if counted else "seconds", change("total", *totals), ops)
+    groups = changes(units)
+    judged = {(group.name, group.verdict) for group in groups}
+    ops = [
+        op._replace(verdict="same")
+        if op.verdict in ("slower", "faster")
+        and (units.get(op.name, op.name), op.verdict) not in judged
+        else op
+        for op in changes(None)
+    ]
+    return Comparison("cycles" if counted else "seconds", change("total", *totals), groups, ops)
 
 
 def _total(profile: ProfileData, counted: bool) -> _Cost:
@@ -113,17 +125,23 @@ def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
     return bool(one.type and other.type) and one.type != other.type and one.host == other.host
 
 
-def _costs(profile: ProfileData, counted: bool, units: Mapping[str, str]) -> dict[str, _Cost]:
-    def unit(op: Op) -> str:
-        return units.get(op.name, op.name)
+def _costs(
+    profile: ProfileData, counted: bool, units: Mapping[str, str] | None
+) -> dict[str, _Cost]:
+    """Without `units`, nothing is fused."""
 
+    def unit(op: Op) -> str:
+        return units.get(op.name, op.name) if units else op.name
+
+    grouped = units is not None
     members: dict[str, list[Op]] = {}
-    [labelled] = statistics.as_fused([profile.ops], profile.ops)
+    [labelled] = statistics.as_fused([profile.ops], profile.ops) if grouped else [profile.ops]
     for op, in_group in zip(profile.ops, labelled, strict=True):
         members.setdefault(unit(in_group), []).append(op)
     costs = {}
-    for row in statistics.group(profile._fused_by_run, lambda op: (unit(op), None)):
+    for row in statistics.group(profile._by_run(grouped), lambda op: (unit(op), None)):
         median, p95 = (row.cycles, row.cycles_p95) if counted else (row.duration, row.duration_p95)
         ops = members[row.name]
-        costs[row.name] = _Cost(fused.type_of(ops), median or 0, p95 or 0, ops)
+        op_type = fused.type_of(ops) if grouped else fused.main_op(ops).type
+        costs[row.name] = _Cost(op_type, median or 0, p95 or 0, ops)
     return costs

@@ -103,8 +103,14 @@ def ops_csv(profile: ProfileData) -> str:
 
     output = io.StringIO()
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow((*OpStatistics._fields, "emulated", "module", "shapes", "dtype"))
+    writer.writerow((*OpStatistics._fields, "emulated", "module", "shapes", "dtype", "group"))
+    groups = {
+        name: row.type
+        for row in profile.by_op(fused=True)
+        if row.fused
+        for name in (row.name, *row.fused)
+    }
     for row in profile.by_op():
-        described = row.module, shown_shapes(row), row.dtype
+        described = row.module, shown_shapes(row), row.dtype, groups.get(row.name)
         writer.writerow(map(cell, (*row, profile.emulated, *described)))
     return output.getvalue()

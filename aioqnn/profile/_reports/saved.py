@@ -30,6 +30,8 @@ def dumps(profile: ProfileData) -> str:
         "cycles": profile.cycles,
         "ops": [_dump_op(row) for row in profile.by_op()],
         "types": [row._asdict() for row in profile.by_type()],
+        "fused_ops": [_dump_op(row) | {"fused": row.fused} for row in profile.by_op(fused=True)],
+        "fused_types": [row._asdict() for row in profile.by_type(fused=True)],
         "findings": [finding._asdict() for finding in findings(profile)],
     }
     tables = {id(part._names): part._names for part in profile._parts}
@@ -56,7 +58,7 @@ def _labels(profile: ProfileData) -> dict[str, Any]:
 
 
 def _dump_op(row: OpStatistics) -> dict[str, Any]:
-    beside = ("module", "input_shapes", "output_shapes", "dtype", "fused")
+    beside = ("module", "input_shapes", "output_shapes", "dtype")
     return row._asdict() | {name: getattr(row, name) for name in beside}
 
 

@@ -225,7 +225,7 @@ def typical(profile: ProfileData) -> ProfileData:
 
 def report(profile: ProfileData, limit: int | None) -> str:
     if profile.ops and profile.runs:
-        body = op_table("op", profile.by_op(), limit, len(profile.runs))
+        body = op_table("op", profile.by_op(fused=True), limit, len(profile.runs))
     else:
         body = event_table(typical(profile), limit)
     return "\n".join((headline(profile), *body, *notes(profile), *advice(profile)))
