@@ -1,4 +1,5 @@
 import compileall
+import contextlib
 import os
 import signal
 
@@ -8,6 +9,7 @@ pytest_plugins = ["tests.platforms.emulation"]
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "new_children: aioqnn's children are never forks")
     # NumPy would start a thread for each core in every worker and child, and they spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
@@ -37,4 +39,24 @@ def _environment(tmp_path_factory):
             if name.startswith("OTEL_") or name in ("AIOQNN_PROFILE", "AIOQNN_CACHE_LIMIT"):
                 patch.delenv(name)
         patch.setenv("AIOQNN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_children(_environment, pytestconfig):
+    from tests.support import forking
+
+    thorough = os.environ.get("AIOQNN_TEST_MATRIX") == "full" or pytestconfig.option.emulated
+    forks = forking.SUPPORTED and not thorough
+    with forking.forked_children() if forks else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _new_children(request):
+    from tests.support import forking
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("new_children"):
+            patch.setattr(forking.child, "_start", forking.start_anew)
         yield

@@ -19,6 +19,7 @@ from tests.formats.compilers import PREPARE, ended, until
 from tests.support import models
 from tests.support.models import node
 
+pytestmark = pytest.mark.new_children
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX")
 
 
