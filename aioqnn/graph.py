@@ -231,6 +231,16 @@ def inputs_as_given(graph: Graph) -> Mapping[str, TensorInfo]:
     return inputs
 
 
+def outputs_as_returned(graph: Graph) -> Mapping[str, TensorInfo]:
+    """Its outputs, with None for each axis that is cut back to a call's own length."""
+    outputs = dict(graph.outputs)
+    for name, cuts in getattr(graph._runner, "cuts", {}).items():
+        axes = {cut.axis for cut in cuts}
+        shape = tuple(None if axis in axes else one for axis, one in enumerate(outputs[name].shape))
+        outputs[name] = dataclasses.replace(outputs[name], shape=shape)
+    return outputs
+
+
 async def let_go(graph: Graph) -> None:
     """Return once the device has ended the calls to it that were given up."""
     for context in graph._model.contexts:

@@ -4,6 +4,7 @@
 
 Both servers share one loop, whose thread's CPU time is read around batches of requests, in turns.
 The client is another process. The model is a Relu, so both send back as many bytes as they got.
+The emulator computes one answer, which is checked. After that the device only waits a millisecond.
 """
 
 import asyncio
@@ -24,6 +25,8 @@ from aioqnn._serve.models import Catalog, Served
 from aioqnn._serve.protocol import Limits
 from aioqnn._serve.server import Server, listen
 from benchmarks import harness
+from tests.conformance import Conformance
+from tests.conformance.build import install
 from tests.serve import wire
 
 SHAPE = (1, 224, 224, 3)
@@ -31,19 +34,19 @@ ROUNDS, BATCH = 21, 20
 PATH = "/v2/models/relu/infer"
 
 
-def send_batch(port):
+def send_batch(port, count=BATCH):
     image = np.random.default_rng(0).integers(-99, 99, SHAPE).astype(np.float32)
     request = wire.request({"x": image})
     connection = http.client.HTTPConnection("127.0.0.1", port)
-    for _ in range(BATCH):
+    for _ in range(count):
         connection.request("POST", PATH, request["content"], request["headers"])
         response = connection.getresponse()
         content = response.read()
+        assert response.status == 200 and len(content) > image.nbytes
     connection.close()
-    if length := response.headers[wire.LENGTH]:
-        assert np.allclose(wire.arrays(content, length)["y"], np.maximum(image, 0), 0, 1e-3)
-    else:
-        assert content == request["content"]
+    if count == 1:
+        y = wire.arrays(content, response.headers[wire.LENGTH])["y"]
+        assert np.allclose(y, np.maximum(image, 0), 0, 1e-3)
 
 
 async def echo(request):
@@ -57,7 +60,8 @@ async def main(scratch):
     nodes = [models.node("Relu", "x", "y")]
     relu = models.build(scratch / "relu.onnx", nodes, {"x": tensor}, {"y": tensor})
     loop, model = asyncio.get_running_loop(), Served("relu")
-    async with aioqnn.Backend() as backend, asyncio.TaskGroup() as tasks:
+    device = Conformance(install(scratch))
+    async with aioqnn.Backend(device.path) as backend, asyncio.TaskGroup() as tasks:
         model.loaded((await backend.load(relu, verify=False)).graph())
         apps = {
             "echo": Starlette(routes=[Route(PATH, echo, methods=["POST"])]),
@@ -68,6 +72,8 @@ async def main(scratch):
             tasks.create_task(server.serve([listener]))
         costs = {name: [] for name in apps}
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
+            await loop.run_in_executor(client, send_batch, servers["serve"][1].getsockname()[1], 1)
+            device.hollow(0.001)
             for _ in range(ROUNDS):
                 for name, (_, listener) in servers.items():
                     start = time.thread_time()

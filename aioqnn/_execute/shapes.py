@@ -32,7 +32,7 @@ class ShapesRunner:
     def __init__(
         self, sizes: Sizes, cuts: Mapping[str, tuple[Cut, ...]], runners: Mapping[Size, Runner]
     ) -> None:
-        self.sizes, self._cuts, self._runners = sizes, cuts, runners
+        self.sizes, self.cuts, self._runners = sizes, cuts, runners
         largest = runners[max(runners)]
         self.inputs, self.outputs, self.parts = largest.inputs, largest.outputs, largest.parts
         self._size_names = {size: sizes.words(size) for size in runners}
@@ -95,7 +95,7 @@ class ShapesRunner:
         self, call: Call, results: dict[str, Array], lengths: Size, raw: bool, out: Any
     ) -> dict[str, Array]:
         views = {
-            name: cut_back(array, self._cuts.get(name, ()), lengths)
+            name: cut_back(array, self.cuts.get(name, ()), lengths)
             for name, array in results.items()
         }
         targets = {} if out is None else self._targets(views, raw, out)

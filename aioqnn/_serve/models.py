@@ -9,7 +9,7 @@ from typing import Any
 from .._runtime.choices import Priority
 from .._words import quoted
 from ..errors import DeviceLostError
-from ..graph import Graph, inputs_as_given, let_go
+from ..graph import Graph, inputs_as_given, let_go, outputs_as_returned
 from ..tensor import TensorInfo
 from .parsing import shape_of
 from .protocol import VERSION, Refusal, datatype_of
@@ -72,7 +72,7 @@ class Served:
             "versions": [VERSION],
             "platform": "qnn",
             "inputs": described(self.inputs),
-            "outputs": described(self.graph().outputs),
+            "outputs": described(outputs_as_returned(self.graph())),
         }
 
     def config(self) -> dict[str, Any]:

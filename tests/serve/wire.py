@@ -24,7 +24,7 @@ def request(inputs, *, binary=True, **parameters):
         | (
             {"parameters": {"binary_data_size": array.nbytes}}
             if binary
-            else {"data": array.tolist()}
+            else {"data": np.atleast_1d(array).tolist()}
         )
         for name, array in inputs.items()
     ]
