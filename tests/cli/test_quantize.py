@@ -31,7 +31,8 @@ def cnn(path):
     nodes = [
         node("Conv", "x w b", "c", "conv", pads=[1] * 4),
         node("Relu", "c", "r", "relu"),
-        node("AveragePool", "r", "p", "pool", kernel_shape=[2, 2], auto_pad="SAME_UPPER"),
+        node("Softplus", "r", "s", "soft"),  # whose rewrite is for floats, and wrong in integers
+        node("AveragePool", "s", "p", "pool", kernel_shape=[2, 2], auto_pad="SAME_UPPER"),
         node("MaxPool", "p", "m", "max", kernel_shape=[2, 2], strides=[2, 2]),
         node("Flatten", "m", "f", "flatten"),
         node("Gemm", "f g h", "y", "classes", transB=1),
@@ -43,12 +44,14 @@ def cnn(path):
 
 def test_a_cnn_then_runs_on_a_chip_with_only_integers(aioqnn):
     cnn("cnn.onnx")
+    (other := Path("float.onnx.data")).write_text("another model's weights")
     np.save("images.npy", images := noise(16, 3, 8, 8))
     chip = "--soc", "QCS6490"
     words = "quantize", "cnn.onnx", "images.npy", "--dim", "batch=1", "-o", "out/q.onnx", *chip
     result = aioqnn(*words, "--json").json()
     assert (result["inputs"], result["weights"], result["activations"]) == (16, 8, 16)
     assert result["accuracy"]["outputs"]["y"]["cosine"] > 0.999
+    assert other.read_text() == "another model's weights"
     assert [path.name for path in Path("out").iterdir()] == ["q.onnx"]
     stored = {one.name: one.data_type for one in onnx.load("out/q.onnx").graph.initializer}
     assert stored["w_quantized"] == onnx.TensorProto.UINT8

@@ -219,12 +219,12 @@ def test_a_sample_sentence_ends_with_the_special_tokens(tmp_path):
     assert len(set(sample["ids"].ravel())) == 32
 
 
-def examined(model, backend, **request):
+def examined(model, backend, rewritten=None, **request):
     """The whole check, as a default load makes it unless `request` says otherwise."""
-    proto, folder = onnx.load(model), model.path.parent
+    proto, folder = onnx.load(rewritten or model), model.path.parent
     target = Target("", "", "htp", 6, "", True, 60, None)
     request = Request([], "samples", None, False, True)._replace(**request)
-    parts = Anatomy(proto, folder), Original(proto, folder)
+    parts = Anatomy(proto, folder), Original(onnx.load(model), folder)
     examiner = Examiner(Journal(Path(tempfile.mkdtemp(dir=folder))), "m", target, request, *parts)
     examiner.bench.run = lambda _, inputs: backend(0, proto, inputs)
     with np.errstate(all="ignore"):
@@ -281,3 +281,11 @@ def test_a_check_that_runs_out_of_memory_does_not_fail_the_load(tmp_path, monkey
     report = examined(waves(tmp_path / "m.onnx", 1), StandIn()).report
     assert "is unchecked" in report.verdict
     assert "MemoryError" in report.notes[0]
+
+
+def test_a_fault_in_a_rewrite_is_named_after_the_users_node(tmp_path):
+    nodes = [node("Neg", "x", "a", "abs__added1"), node("Max", "x a", "y", "abs")]
+    rewritten = small(tmp_path, nodes).path.rename(tmp_path / "rewritten.onnx")
+    model = small(tmp_path, [node("Abs", "x", "y", "abs")])
+    report = examined(model, StandIn({"abs__added1": lambda y: y * 2}), rewritten).report
+    assert [(one.op_type, one.node) for one in report.culprits] == [("Abs", "abs")]

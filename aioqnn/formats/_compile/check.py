@@ -10,7 +10,7 @@ from ...errors import InputError
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions
 from .._model.parts import SplitModel
-from .._model.report import AccuracyReport, including
+from .._model.report import AccuracyReport
 from .._model.sizes import Dims
 from .._model.source import ModelSource, Source, name_of
 from .._onnx.cpu import Tensors
@@ -87,7 +87,8 @@ async def check_model(
     report: AccuracyReport = await in_turn(Later(object(), work))
     report = replace(report, model=model.name)
     if own := model.accuracy:
-        return including(replace(report, moved=own.moved), *own.culprits)
+        # A node at fault comes first, since it may be the cause of the loss.
+        return replace(report, moved=own.moved, culprits=(*own.culprits, *report.culprits))
     return report
 
 

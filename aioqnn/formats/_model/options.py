@@ -28,8 +28,10 @@ class ModelOptions(NamedTuple):
         if several and all(isinstance(one, Mapping) for one in verify):  # type: ignore[union-attr]
             return self
         if not isinstance(verify, bool | Mapping | None):
+            is_empty = isinstance(verify, list | tuple) and not verify
+            what = "empty" if is_empty else f"a {type(verify).__name__}"
             raise InputError(
-                f"verify is a {type(verify).__name__}. Give True, False, None, a dict of inputs by "
+                f"verify is {what}. Give True, False, None, a dict of inputs by "
                 "name, or a list of such dicts."
             )
         return self

@@ -49,7 +49,6 @@ def quantized(
     tempfile.tempdir = str(scratch)  # or the tools' files would outlive a Ctrl-C
     try:
         simple = _simplified(source, dims, scratch)
-        os.chdir(scratch)  # onnx refuses a name for weights that a file here has
         ready, calls = _with_shallow_masks(simple, label, calls)
         fused = scratch / "fused.onnx"
         if qnn.qnn_preprocess_model(
@@ -83,6 +82,7 @@ def _simplified(source: Source, dims: Mapping[str, int], scratch: Path) -> Path:
     known.note_in(proto.graph)
     for tensor in tensors_in(proto.graph):
         embed(tensor, folder)
+    os.chdir(scratch)  # onnx refuses a name for weights that a file in the working folder has
     _save(proto, scratch / "float.onnx")
     CpuModel(proto, scratch, simplified_to=scratch / "simple.onnx")
     return scratch / "simple.onnx"

@@ -100,9 +100,7 @@ class Examiner:
             findings, note = self._explain(at, errors[at], probe, key, layers)
             report = replace(report, layers=report.layers or tuple(findings.layers))
             if findings.faults:
-                culprits = tuple({one.culprit: None for one in findings.faults})
-                report = replace(report, culprits=culprits)
-                return Examined(report, findings.faults, searched=searched)
+                return self._blaming(report, findings.faults, searched)
             if note.startswith(RANDOM) and not findings.judged:
                 return Examined(self._unchecked(note), searched=searched)
             notes = notes or [note]
@@ -150,7 +148,17 @@ class Examiner:
             faults = search.crash(failure).faults
         else:
             faults = [self._everything(f"running it failed ({failure.text})", failure.kind)]
-        return Examined(replace(self._blank, culprits=(faults[0].culprit,)), faults, True, searched)
+        return self._blaming(self._blank, faults, searched)
+
+    def _blaming(self, report: AccuracyReport, faults: Sequence[Fault], searched: bool) -> Examined:
+        """A node that a rewrite added has the name of the user's, and here gets its op type."""
+        types = self._original.op_types
+        faults = [
+            Fault(replace(one, op_type=types.get(one.node, one.op_type)), nodes)
+            for one, nodes in faults
+        ]
+        culprits = tuple({one.culprit: None for one in faults})
+        return Examined(replace(report, culprits=culprits), faults, searched=searched)
 
     def _everything(self, cause: str, kind: str) -> Fault:
         remedy = _SEARCH_ANYWAY if self._is_too_large() else ON_HOST

@@ -49,10 +49,11 @@ HTP: Mapping[str, Sequence[Rewrite]] = {
 }
 
 #: Those that change a node's arithmetic, and so cannot be made once it is quantized.
+#: Softplus and Mish are right in integers, where their rewrite is not.
 BEFORE_QUANTIZING: Mapping[str, Sequence[Rewrite]] = {
     op_type: [rewrite for rewrite in HTP[op_type] if rewrite.__module__ != integers.__name__]
     for op_type in (
         *("Div", "Mul", "LayerNormalization", "RMSNormalization", "Conv", "ConvTranspose"),
-        *("AveragePool", "LpPool", "MaxPool", "Resize", "Pad", "Softplus", "Mish", "Softsign"),
+        *("AveragePool", "LpPool", "MaxPool", "Resize", "Pad", "Softsign"),
     )
 }
