@@ -138,7 +138,7 @@ async def test_refused_data_types_are_not_drowned_by_the_accepted_ones(tmp_path,
 async def test_a_size_that_depends_on_the_data_is_given_as_the_cause(tmp_path, target):
     nodes = [node("NonZero", "x", "at"), node("Transpose", "at", "y")]
     model = models.build(tmp_path / "m.onnx", nodes, {"x": ("f4", (4,))}, {"y": ("i8", ("n", 1))})
-    with pytest.raises(ModelError, match=r'NonZero .* gives a size that depends on the data'):
+    with pytest.raises(ModelError, match=r"NonZero .* gives a size that depends on the data"):
         await prepare(model, target)
 
 
