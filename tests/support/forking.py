@@ -11,6 +11,7 @@ import os
 import pickle
 import pkgutil
 import platform
+import re
 import select
 import signal
 import socket
@@ -22,7 +23,8 @@ import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from aioqnn.formats import _compile
+from aioqnn import formats
+from aioqnn._qnn import abi
 from aioqnn.formats._compile import child
 
 SUPPORTED = (sys.platform, platform.machine()) == ("linux", "x86_64")
@@ -125,12 +127,7 @@ class _Server:
     """It has one thread and loads no backend, so that it is safe to fork."""
 
     def __init__(self):
-        for module in pkgutil.walk_packages(_compile.__path__, f"{_compile.__name__}."):
-            if ".quantize." not in module.name:  # which few need, and whose imports are slow
-                with suppress(ImportError):
-                    importlib.import_module(module.name)
-        with suppress(ImportError):
-            importlib.import_module("onnxruntime")
+        _warm_up()
         gc.freeze()
         self._requests = socket.socket(fileno=os.dup(0))
         self._lines = {}  # by process id
@@ -186,6 +183,21 @@ class _Server:
             traceback.print_exc()
         finally:
             os._exit(1)
+
+
+def _warm_up():
+    for module in pkgutil.walk_packages(formats.__path__, f"{formats.__name__}."):
+        if ".quantize." not in module.name:  # which few need, and whose imports are slow
+            with suppress(ImportError):
+                importlib.import_module(module.name)
+    for name in ("onnxruntime", "onnx.inliner"):
+        with suppress(ImportError):
+            importlib.import_module(name)
+    # cffi parses each name of a C type on its first use, which takes longer than a small compile.
+    source = "".join(file.read_text("utf-8") for file in Path(abi.__file__).parent.glob("*.py"))
+    names = re.findall(r'ffi\.(?:new|cast|sizeof)\("([^"]+)"', source)
+    for name in {*names, "QnnInterface_t ***", "QnnSystemInterface_t ***"}:
+        abi.ffi.typeof(name)
 
 
 def _be_the_child(scratch):
