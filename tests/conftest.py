@@ -10,6 +10,7 @@ pytest_plugins = ["tests.platforms.emulation"]
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "new_children: aioqnn's children are never forks")
+    config.addinivalue_line("markers", "repeats(**values): these variants run only in .ci/matrix")
     # NumPy would start a thread for each core in every worker and child, and they spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A shell's background job ignores Ctrl-C, and so would the children that tests send it to.
@@ -18,6 +19,22 @@ def pytest_configure(config):
     # Under PYTHONDONTWRITEBYTECODE, as in many containers, every child would compile the package.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(config.rootpath / "aioqnn", quiet=2)
+
+
+def _is_thorough(config):
+    return os.environ.get("AIOQNN_TEST_MATRIX") == "full" or config.option.emulated
+
+
+def _is_repeat(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    return any(mark.kwargs.items() <= given.items() for mark in item.iter_markers("repeats"))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not _is_thorough(config):
+        config.hook.pytest_deselected(items=[item for item in items if _is_repeat(item)])
+        items[:] = [item for item in items if not _is_repeat(item)]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -46,8 +63,7 @@ def _environment(tmp_path_factory):
 def _forked_children(_environment, pytestconfig):
     from tests.support import forking
 
-    thorough = os.environ.get("AIOQNN_TEST_MATRIX") == "full" or pytestconfig.option.emulated
-    forks = forking.SUPPORTED and not thorough
+    forks = forking.SUPPORTED and not _is_thorough(pytestconfig)
     with forking.forked_children() if forks else contextlib.nullcontext():
         yield
 

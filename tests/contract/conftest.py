@@ -15,12 +15,14 @@ _AXES = ("dispatcher", "loop", "mode")
 
 def _is_usual(dispatcher="c", loop="asyncio", mode=None):
     """The C core on asyncio runs in every mode. The plainest and the fullest stand for the four
-    on trio and for the Python core, and the plainest on asyncio's look-alikes.
+    for the Python core, the fullest on trio, and the plainest on asyncio's look-alikes.
     """
     if (dispatcher, loop) == ("c", "asyncio"):
         return True
-    if (dispatcher, loop) in (("python", "asyncio"), ("c", "trio")):
+    if (dispatcher, loop) == ("python", "asyncio"):
         return mode not in ("blocking-signals", "async")
+    if (dispatcher, loop) == ("c", "trio"):
+        return mode in (None, "async-signals")
     return dispatcher == "c" and mode in (None, "blocking")
 
 

@@ -89,6 +89,7 @@ async def calls(model, **options):
 @LOOPS
 @modes("async-signals")
 @pytest.mark.parametrize("method", ["submit", "deliver", "end"])
+@pytest.mark.repeats(loop="uvloop")
 def test_an_interrupt_at_each_line_harms_no_other_call(rig, method, loop):
     interrupter = Interrupter(method)
 

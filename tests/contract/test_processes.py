@@ -30,11 +30,13 @@ def run(name, library, mode, binary, tmp_path):
     "name", ["exit_mid_call", "exit_hung", pytest.param("fork", marks=needs.linux("fork"))]
 )
 @modes("blocking", "async-signals")
+@pytest.mark.repeats(dispatcher="python", mode="async-signals")
 def test_on_the_conformance_backend(name, rig, mode, tmp_path):
     run(name, rig.qnn.path, mode, rig.sources[0].binary, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["htp", "cpu"])
+@pytest.mark.repeats(dispatcher="python", name="cpu")
 async def test_exit_inside_a_real_librarys_execute(name, dispatcher, tmp_path):
     library = name if name == "htp" else str(needs.cpu_backend())
     size = 96 if name == "htp" else 512

@@ -34,6 +34,8 @@ def worst_cosine(minilm):
     return measure
 
 
+@pytest.mark.repeats(library="old-htp")
+@pytest.mark.repeats(library="old-cpu")
 async def test_it_matches_onnx_runtime_and_its_ops_have_names(library, minilm, worst_cosine):
     async with aioqnn.open_graph(minilm, backend=library, dims=DIMS, profile="detailed") as graph:
         outputs = await graph.execute(INPUTS)

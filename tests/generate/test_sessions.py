@@ -143,6 +143,7 @@ async def test_a_high_priority_call_waits_for_one_step_at_most(bundle, conforman
 
 
 @pytest.mark.parametrize("mode", ["blocking", "async-signals"])
+@pytest.mark.repeats(mode="blocking")
 async def test_a_storm_gives_the_tokens_of_an_undisturbed_run(bundle, conformance, mode):
     chance, endings = random.Random(mode), set()
 
