@@ -90,10 +90,10 @@ def bench(
 
     with exporting():
         report = running.run(work())
-    if as_json:
-        terminal.print_json(report)
-    else:
-        _print_text(report)
+        if as_json:
+            terminal.print_json(report)
+        else:
+            _print_text(report)
 
 
 def _parse_levels(settings: list[str]) -> list[int]:

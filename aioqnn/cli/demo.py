@@ -49,13 +49,14 @@ def demo(
                 return opened.info, await asyncio.gather(*map(_run, graphs, models))
 
     tracer = trace.get_tracer("aioqnn", aioqnn.__version__)
-    with exporting() as exported, tracer.start_as_current_span("demo") as span:
-        info, results = running.run(work())
-    trace_id = f"{span.get_span_context().trace_id:032x}" if exported else None
-    if as_json:
-        terminal.print_json(_as_json(info, results, trace_id))
-    else:
-        _draw(info, results, trace_id)
+    with exporting() as exported:
+        with tracer.start_as_current_span("demo") as span:
+            info, results = running.run(work())
+        trace_id = f"{span.get_span_context().trace_id:032x}" if exported else None
+        if as_json:
+            terminal.print_json(_as_json(info, results, trace_id))
+        else:
+            _draw(info, results, trace_id)
     if not all(result.correct for result in results):
         raise typer.Exit(Status.FINDING)
 

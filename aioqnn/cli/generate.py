@@ -81,11 +81,11 @@ def generate(
 
     with exporting():
         report = running.run(work())
-    if as_json:
-        terminal.print_json(report)
-        return
-    _write("\n")
-    terminal.note("generated", _summary(report), "green")
+        if as_json:
+            terminal.print_json(report)
+        else:
+            _write("\n")
+            terminal.note("generated", _summary(report), "green")
 
 
 def _write(text: str) -> None:

@@ -82,10 +82,10 @@ def run(
 
     with exporting():
         summaries = running.run(work())
-    if as_json:
-        _print_json(summaries)
-    else:
-        _print_text(summaries)
+        if as_json:
+            _print_json(summaries)
+        else:
+            _print_text(summaries)
 
 
 def _plan(graph: aioqnn.Graph, arguments: list[str], input_list: Path | None) -> InputList:

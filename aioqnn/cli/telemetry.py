@@ -51,6 +51,7 @@ def exporting() -> Iterator[bool]:
     """Export spans and metrics where the environment says, and flush them at the end.
 
     Gives whether spans are exported. With no ``OTEL_*`` destination the SDK is not imported.
+    A command prints its report inside the block, so that it does not wait for a collector.
     """
     span_names, metric_names = _exporter_names("TRACES"), _exporter_names("METRICS")
     if _setting("OTEL_SDK_DISABLED").lower() == "true" or not (span_names or metric_names):
