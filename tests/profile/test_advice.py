@@ -93,6 +93,13 @@ def test_compare_lists_each_op_and_judges_its_group(tmp_path, capsys, conv, relu
     assert (group["type"], group["after"]) == ("Conv2d+Relu", conv + relu)
 
 
+def test_an_op_that_the_compiler_added_is_slower_with_its_group():
+    before, after = (
+        profile("c Conv2d 0", f"t Transpose {cycles}", t=Detail(inserted=True)) for cycles in (5, 9)
+    )
+    assert compare_profiles(before, after, 0.1, 0).ops[0] == ("t", "Transpose", 5, 9, "slower")
+
+
 def test_a_group_follows_the_graph_and_not_the_order():
     lines = "c Conv2d 0", "pool PoolMax2d 50", "r Relu 50", "folded Relu 0", "d Conv2d 100"
     found = profile(*lines, c=Detail(readers=("r",)))

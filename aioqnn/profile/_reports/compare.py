@@ -61,8 +61,10 @@ def compare_profiles(
             name, op_type, old.median if old else None, new.median if new else None, verdict
         )
 
-    def changes(units: Mapping[str, str] | None) -> list[Change]:
-        old, new = (_costs(profile, counted, units) if with_ops else {} for profile in both)
+    def costs(units: Mapping[str, str] | None) -> list[dict[str, _Cost]]:
+        return [_costs(profile, counted, units) if with_ops else {} for profile in both]
+
+    def changes(old: dict[str, _Cost], new: dict[str, _Cost]) -> list[Change]:
         found: list[Change] = []
         for name in old | new:
             if name in old and name in new and _are_other_ops(old[name].ops, new[name].ops):
@@ -71,15 +73,20 @@ def compare_profiles(
                 found.append(change(name, old.get(name), new.get(name)))
         return sorted(found, key=lambda one: (one.before or 0) - (one.after or 0))
 
-    units = _units(both)
-    groups = changes(units)
-    judged = {(group.name, group.verdict) for group in groups}
+    grouped = costs(_units(both))
+    groups = changes(*grouped)
+    judged = {
+        (op.name, group.verdict)
+        for group in groups
+        for side in grouped
+        if group.name in side
+        for op in side[group.name].ops
+    }
     ops = [
         op._replace(verdict="same")
-        if op.verdict in ("slower", "faster")
-        and (units.get(op.name, op.name), op.verdict) not in judged
+        if op.verdict in ("slower", "faster") and (op.name, op.verdict) not in judged
         else op
-        for op in changes(None)
+        for op in changes(*costs(None))
     ]
     return Comparison("cycles" if counted else "seconds", change("total", *totals), groups, ops)
 
