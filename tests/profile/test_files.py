@@ -18,6 +18,7 @@ from tests.profile.captures import (
     US,
     event,
     htp_events,
+    parsed,
     profile_of,
     runs_of,
 )
@@ -60,6 +61,21 @@ def test_version_1_stays_readable():
     assert (load.operation, load.cache, load.duration) == ("load", "miss", 0.5)
     assert profile.runs[1].events[-1].data == b"optrace"
     assert_holds(json.loads(profile.to_json()), json.loads(SAMPLE.read_text()))
+
+
+def test_the_tables_of_version_1_stay_readable_and_are_written_alike():
+    saved = json.loads(SAMPLE.read_text())
+    node = Profile.load(SAMPLE).ops[0].node
+    details = '{"version":1,"ops":{"NODE":["m.fc",[[1,4]],[[1,2]],"uint8",[],false]}}'
+    names = {node: ["own", "Gelu"]}
+    saved["tables"] = [{"names": names, "details": details.replace("NODE", node), "parts": {}}]
+    for call in saved["calls"]:
+        call["table"] = 0
+    profile = parsed(json.dumps(saved).encode())
+    op = profile.ops[0]
+    assert (op.name, op.type, op.module, op.output_shapes) == ("own", "Gelu", "m.fc", ((1, 2),))
+    written = json.loads(profile.to_json())
+    assert (written["tables"], written["calls"]) == (saved["tables"], saved["calls"])
 
 
 @pytest.mark.parametrize(
