@@ -14,7 +14,6 @@ from .._runtime.choices import DETAILED
 from .._runtime.engine import Engine
 from .._runtime.placing import PlacedParts
 from .._tasks.snapshot import snapshot
-from .._tasks.workers import compute, compute_to_end
 from .._telemetry.parts import name_of
 from ..formats import HostPart, Part, Port, parts_of
 from ..profile import Profile
@@ -23,6 +22,7 @@ from ..profile._parts import backend_part, host_part
 from ..profile._profile import profile_of_call
 from .arrays import Array
 from .binding import Binder, Bound
+from .off_loop import bind, off_loop
 from .stages import Edges, stages_of
 
 #: Copying more elements than this could hold the loop for half a millisecond.
@@ -68,7 +68,7 @@ class PartsRunner:
     ) -> tuple[dict[str, Array], Profile | None]:
         binder, out = self._binder, snapshot(out)
         known = out if self._fixed else None
-        bound = binder.borrow(inputs, raw, known) or await self._bind(call, inputs, raw, known)
+        bound = binder.borrow(inputs, raw, known) or await bind(call, binder, inputs, raw, known)
         count = len(self._given)
         edges = dict(zip(self._given, bound.arrays, strict=False))
         targets = dict(zip(self._results[::-1], bound.arrays[count:][::-1], strict=False))
@@ -86,13 +86,6 @@ class PartsRunner:
         return arrays, self._profile(
             functools.partial(_events, decode, self.parts, nodes, call.ran)
         )
-
-    async def _bind(self, call: Call, inputs: Any, raw: bool, out: Any) -> Bound:
-        if not self._binder.is_slow_to_bind(inputs, out):
-            return self._binder.bind(inputs, raw, out)
-        inputs = snapshot(inputs)
-        with call.interruptible():
-            return await compute(self._binder.bind, inputs, raw, out, rank=call.rank)
 
     async def _unpack(self, call: Call, bound: Bound, edges: Edges, raw: bool, out: Any) -> Edges:
         results = [edges[name] for name in self._results]
@@ -118,10 +111,7 @@ class PartsRunner:
         moved = sum(one.size for one, its in zip(results, buffers, strict=True) if one is not its)
         if moved <= _HEAVY and not binder.is_slow_to_unpack(bound, raw):
             return unpack()
-        if bound.out:  # the caller's memory, which nothing may write once the call has ended
-            return await compute_to_end(unpack, rank=call.rank)
-        with call.interruptible():
-            return await compute(unpack, rank=call.rank)
+        return await off_loop(call, unpack, to_end=bool(bound.out))
 
 
 def _events(

@@ -3,22 +3,20 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from .._dispatch.call import Call
 from .._tasks.snapshot import snapshot
-from .._tasks.workers import compute, compute_to_end
 from ..formats import Cut, Port, Size, Sizes, cut_back, padding_share
 from ..profile import Profile
 from ..tensor import TensorInfo
 from .arrays import Array, as_array, is_quantized, to_storage
 from .binding import Binder
+from .off_loop import off_loop
 from .runner import Runner
-
-T = TypeVar("T")
 
 #: Copying more elements than this could hold the loop for half a millisecond.
 _HEAVY = 500_000
@@ -63,7 +61,7 @@ class ShapesRunner:
                 )
             inputs = dict.fromkeys(self.inputs, inputs)
         if self._is_slow_to_read and not all(isinstance(v, np.ndarray) for v in inputs.values()):
-            arrays = await _off_loop(call, self._read, snapshot(inputs))
+            arrays = await off_loop(call, self._read, snapshot(inputs))
         else:
             arrays = self._read(inputs)
         lengths = sizes.measure(arrays)
@@ -75,7 +73,7 @@ class ShapesRunner:
         else:
             fills = self._codes[size] if raw else None
             if self._elements[size] > _HEAVY:
-                arrays = await _off_loop(call, sizes.pad, snapshot(arrays), size, fills)
+                arrays = await off_loop(call, sizes.pad, snapshot(arrays), size, fills)
             else:
                 arrays = sizes.pad(arrays, size, fills)
             results, profile = await runner.run(call, arrays, raw=raw, out=None, level=level)
@@ -104,9 +102,7 @@ class ShapesRunner:
         )
         if sum(one.size for one in copied) <= _HEAVY:
             return _delivered(views, targets)
-        if targets:  # the caller's memory, which nothing may write once the call has ended
-            return await compute_to_end(_delivered, views, targets, rank=call.rank)
-        return await _off_loop(call, _delivered, views, targets)
+        return await off_loop(call, _delivered, views, targets, to_end=bool(targets))
 
     def _targets(self, views: Mapping[str, Array], raw: bool, out: Any) -> Mapping[str, Array]:
         """`out`, checked against the shapes that this call gives."""
@@ -116,11 +112,6 @@ class ShapesRunner:
         ]
         binder = Binder(self.sizes.label, (), ports, narrow=False, batches=False)
         return binder.bind({}, raw, out).out
-
-
-async def _off_loop(call: Call, function: Callable[..., T], *args: Any) -> T:
-    with call.interruptible():
-        return await compute(function, *args, rank=call.rank)
 
 
 def _delivered(views: Mapping[str, Array], targets: Mapping[str, Array]) -> dict[str, Array]:

@@ -6,14 +6,13 @@ from typing import Any
 from .._dispatch.call import Call
 from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
-from .._tasks.snapshot import snapshot
-from .._tasks.workers import compute, compute_to_end
 from ..formats import GraphInterface, Part, parts_of
 from ..profile import Profile
 from ..profile._profile import profile_of_call
 from . import attempts
 from .arrays import Array
-from .binding import Binder, Bound
+from .binding import Binder
+from .off_loop import bind, off_loop
 
 
 class SingleRunner:
@@ -47,29 +46,16 @@ class SingleRunner:
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
     ) -> tuple[dict[str, Array], Profile | None]:
         engine, binder = self._engine, self._binder
-        bound = binder.short_ways[raw](inputs, out) or await self._bind(call, inputs, raw, out)
+        bound = binder.short_ways[raw](inputs, out) or await bind(call, binder, inputs, raw, out)
         result = await attempts.run(engine, call, self._graph, bound, level)
         if out is None and binder.written_as_given is not None:
             arrays = {}
             for index, name in binder.written_as_given:
                 arrays[name] = bound.arrays[index]
         elif binder.is_slow_to_unpack(bound, raw):
-            arrays = await self._unpack_off_loop(call, bound, raw)
+            arrays = await off_loop(call, binder.unpack, bound, raw, to_end=bool(bound.out))
         else:
             arrays = binder.unpack(bound, raw)
         if not level:
             return arrays, None
         return arrays, self._profile(functools.partial(engine.dispatcher.core.events, result[4]))
-
-    async def _bind(self, call: Call, inputs: Any, raw: bool, out: Any) -> Bound:
-        if not self._binder.is_slow_to_bind(inputs, out):
-            return self._binder.bind(inputs, raw, out)
-        inputs, out = snapshot(inputs), snapshot(out)
-        with call.interruptible():
-            return await compute(self._binder.bind, inputs, raw, out, rank=call.rank)
-
-    async def _unpack_off_loop(self, call: Call, bound: Bound, raw: bool) -> dict[str, Array]:
-        if bound.out:  # the caller's memory, which nothing may write once the call has ended
-            return await compute_to_end(self._binder.unpack, bound, raw, rank=call.rank)
-        with call.interruptible():
-            return await compute(self._binder.unpack, bound, raw, rank=call.rank)

@@ -18,12 +18,13 @@ from .._runtime.host import HostSession
 from .._runtime.native_context import NativeGraph
 from .._runtime.placing import PlacedParts
 from .._tasks.threads import COMPUTE_LIMIT
-from .._tasks.workers import compute, offload
+from .._tasks.workers import offload
 from ..errors import ExecutionError, InputError
 from ..formats import HostPart, NpuPart
 from ..tensor import TensorInfo
 from . import attempts
 from .arrays import Array, is_borrowable, is_quantized, to_storage
+from .off_loop import off_loop
 
 Edges: TypeAlias = dict[str, Array]
 
@@ -137,8 +138,7 @@ async def _convert(call: Call, convert: Any, infos: Sequence[TensorInfo], buffer
     if sum(math.prod(info.shape) for info in infos) <= _HEAVY:
         buffers.update(each())
     else:
-        with call.interruptible():
-            buffers.update(await compute(each, rank=call.rank))
+        buffers.update(await off_loop(call, each))
 
 
 def _reused_buffers(links: Sequence[_Link], wanted: Collection[str]) -> dict[str, str]:

@@ -1,11 +1,13 @@
 """Large quantized tensors, which the C core's lanes convert on the way to and from the device."""
 
+import contextlib
+
 import anyio
 import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn._execute import single
+from aioqnn._execute import off_loop
 from tests.conformance import until
 
 from .marks import modes
@@ -39,8 +41,8 @@ async def test_results_and_refusals(rig, dispatcher, monkeypatch):
         for given, target in [(x.astype("f8"), None), (x, out.transpose(0, 1, 3, 2))]:
             assert np.array_equal((await graph.execute(given, out=target))["y"], expected(x))
         if dispatcher == "c":  # which needs no worker
-            monkeypatch.delattr(single, "compute")
-            monkeypatch.delattr(single, "compute_to_end")
+            monkeypatch.delattr(off_loop, "compute")
+            monkeypatch.delattr(off_loop, "compute_to_end")
         assert np.array_equal((await graph.execute(x))["y"], expected(x))
         assert (await graph.execute(x, out=out))["y"] is out
         assert np.array_equal(out, expected(x))
@@ -64,6 +66,25 @@ async def test_other_calls_are_converted_while_the_device_works_and_survive_a_re
             await until(lambda: rig.qnn.holding("execute") and backend.statistics().waiting == 3)
             rig.qnn.restart()
             rig.qnn.resume()
+
+
+async def test_a_close_ends_every_call_and_nothing_is_written_afterwards(rig):
+    async def call():
+        out = np.empty(SHAPE, np.float32)
+        with contextlib.suppress(aioqnn.ClosedError):
+            await graph.execute(x, out=out)
+        out[...] = 1
+        ended.append(out)
+        first.set()
+
+    x, ended, first = image(0), [], anyio.Event()
+    async with anyio.create_task_group() as tasks, rig.open(0) as backend:
+        graph = await copier(backend)
+        rig.qnn.hollow()
+        for _ in range(20):
+            tasks.start_soon(call)
+        await first.wait()
+    assert len(ended) == 20 and all((out == 1).all() for out in ended)
 
 
 async def test_calls_that_are_cancelled_at_any_step_write_nothing_afterwards(rig):
