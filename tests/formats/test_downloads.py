@@ -24,6 +24,7 @@ CLUTTER = {
     "__MACOSX/job/._model.onnx": b"\0\5\26\7",
     "job/.DS_Store": b"",
     "job/metadata.json": b"{}",
+    "job/compiled at 12:30.log": b"",
     "job/labels.bin": b"cat\ndog\n",
 }
 
@@ -130,7 +131,7 @@ async def test_what_is_not_one_model(wrapper, compiled, tmp_path, target):
                 await prepare(source, target)
 
 
-@pytest.mark.parametrize("name", ["../out.bin", "/out.bin", "a\\..\\..\\out.bin", "C:out.bin"])
+@pytest.mark.parametrize("name", ["../out.bin", "/out.bin", "a\\..\\..\\b.bin", "C:b", "a/C:b.bin"])
 async def test_a_name_that_leaves_the_folder(name, compiled, target):
     with pytest.raises(ModelError, match="outside its folder"):
         await prepare(zipped({name: compiled / "bare.bin"}), target)

@@ -165,8 +165,9 @@ def _check_limits(listed: list[zipfile.ZipInfo], source: Source) -> None:
 
 def _inside(name: str, label: str) -> str:
     """A compiler is given the model's files by these names, in a folder of its own."""
-    plain = plain_path(name)
-    if plain.startswith("/") or ":" in plain or ".." in name.replace("\\", "/").split("/"):
+    plain, parts = plain_path(name), name.replace("\\", "/").split("/")
+    # Any part may be the first of a path from the model's folder, and so name a drive.
+    if plain.startswith("/") or any(part == ".." or part[1:2] == ":" for part in parts):
         raise ModelError(
             f"{label} is a ZIP archive with a file that could land outside its folder, "
             f"{name[:300]!r}. {DOWNLOAD_AGAIN}"
