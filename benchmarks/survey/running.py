@@ -121,8 +121,10 @@ async def _result(backend: aioqnn.Backend, case: Case, options: dict) -> dict:
         np.isfinite(one).all() for one in case.inputs.values()
     ):
         outcome = "differs on NaN or infinity"
-    elif not case.passes_on_cpu and _is_as_on_cpu(case, outputs):
+    elif not case.passes_on_cpu and _is_as_on_cpu(case.model, case.inputs, outputs):
         outcome = "differs as the CPU does"
+    elif _is_as_on_cpu(case.model, _in_float16(case.inputs), outputs):
+        outcome = "differs as the CPU does on inputs rounded to float16"
     else:
         outcome = "silently wrong"
     notes = context.accuracy.notes[:1] if context.accuracy and off > TOLERANCE else ()
@@ -135,9 +137,16 @@ async def _result(backend: aioqnn.Backend, case: Case, options: dict) -> dict:
     }
 
 
-def _is_as_on_cpu(case: Case, outputs: dict) -> bool:
+def _in_float16(inputs: dict) -> dict:
+    return {
+        name: one.astype(np.float16).astype(one.dtype) if one.dtype.kind == "f" else one
+        for name, one in inputs.items()
+    }
+
+
+def _is_as_on_cpu(model: bytes, inputs: dict, outputs: dict) -> bool:
     try:
-        return error(outputs, on_cpu(case.model, case.inputs)) <= TOLERANCE
+        return error(outputs, on_cpu(model, inputs)) <= TOLERANCE
     except Exception:  # its errors share no base class
         return False
 

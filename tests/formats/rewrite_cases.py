@@ -97,6 +97,7 @@ for _name, _op in {
     "by_definition": "Celu<alpha=2.0>",
 }.items():
     case(_name, f"y = {_op}(x)", _image)
+case("long_log_sum_exp", "y = ReduceLogSumExp(x)", {"x": np.zeros((256, 256), "f4")})
 case("softplus near zero", "y = Softplus(x)", {"x": np.linspace(-3, -1, 32, dtype="f4")})
 case("pool_padding 3-D", "y = AveragePool<kernel_shape=[4, 4, 3]>(x)", {"x": floats(1, 2, 5, 7, 7)})
 for _mode in ("nearest", "linear", "cubic"):

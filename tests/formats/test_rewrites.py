@@ -146,6 +146,8 @@ def test_external_weights_stay_in_their_file(tmp_path):
         ("(int64[4] x) => (int64[4] y) { y = Min(x, big) }", "fit int32"),
         ("(int16[4] x) => (int16[4] y) { y = Mod(x, x) }", "past 2,048"),
         ("(float[4] x) => (bool[4] y) { y = IsNaN(x) }", "infinity"),
+        ("(float[4] x) => (float[4] y) { y = Tan(x) }", "poles"),
+        ("(float[70000] x) => (float[1] y) { y = ReduceLogSumExp(x) }", "overflows"),
         ("(float[9000] x) => (int64[300] y) { v, y = TopK(x, k) }", "equal values"),
     ],
 )

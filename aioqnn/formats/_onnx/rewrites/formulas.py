@@ -9,6 +9,7 @@ from onnx import helper
 
 from .editor import CannotRewriteError, Edit
 
+MOST_TERMS = 65504  # of up to 1, whose sum float16 holds
 _SOFTPLUS_IS_OFF = 3  # within this of zero. Beyond it, 1 + exp(x) is the worse in float16
 
 
@@ -43,6 +44,20 @@ def sum_of_sizes(edit: Edit) -> str | None:
     sizes = edit.add("Abs", x) if edit.node.op_type == "ReduceL1" else edit.add("Mul", x, x)
     axes = axes or list(range(rank))
     return edit.reduce("ReduceSum", sizes, axes, given.get("keepdims", 1)) if axes else None
+
+
+def long_log_sum_exp(edit: Edit) -> str | None:
+    """Its sum leaves float16 if over 65,504 values are near the largest. One axis has fewer."""
+    x, shape = _floats(edit), edit.shape(edit.input())
+    axes = edit.setting("axes", 1)
+    if not axes and edit.attributes.get("noop_with_empty_axes"):
+        return None
+    axes = [axis for axis in axes or range(len(shape)) if shape[axis] > 1]
+    if len(axes) < 2 or math.prod(shape[axis] for axis in axes) <= MOST_TERMS:
+        return None
+    for axis in axes:
+        x = edit.reduce("ReduceLogSumExp", x, [axis])
+    return edit.reshape(x, edit.shape(edit.node.output[0]))
 
 
 def attention_window(edit: Edit) -> list[str] | None:

@@ -1,5 +1,6 @@
 """Finds the nodes that no rewrite mended, and that only rare values show to be wrong."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -8,6 +9,7 @@ import onnx
 
 from . import Hazard
 from .editor import CannotRewriteError, Edit, known
+from .formulas import MOST_TERMS
 from .indexing import INDEXED, has_unchecked_indices
 from .norms import spelt_out_rms_norm
 from .tensors import Tensors, is_standard
@@ -60,10 +62,22 @@ def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str, bool] | N
     if node.op_type in INDEXED and has_unchecked_indices(node, tensors):
         cause = "skips an index that is negative or out of range, with no error"
         return cause, f"Give none such, or {_ON_THE_HOST}.", True
+    if node.op_type == "ReduceLogSumExp" and _terms(node, tensors) > MOST_TERMS:
+        cause = "sums so many values that float16 overflows if most are near the largest"
+        return cause, f"Reduce it in two stages, or {_ON_THE_HOST}.", True
+    if node.op_type == "Tan":  # a sample that comes near one is taken for an unstable model
+        cause = "is several percent off near its poles in float16"
+        return cause, f"Keep its inputs away from them, or {_ON_THE_HOST}.", True
     if node.op_type == "IsNaN" and not _is_softmax(tensors, node.input[0]):
         cause = "is also true of infinity, which the HTP does not tell from NaN"
         return cause, f"Look for NaN before the call, or {_ON_THE_HOST}.", True
     return None
+
+
+def _terms(node: onnx.NodeProto, tensors: Tensors) -> int:
+    """How many values a reduction makes each result of."""
+    taken, given = (math.prod(tensors.shape(x) or ()) for x in (node.input[0], node.output[0]))
+    return taken // max(given, 1)
 
 
 def _is_wide(tensors: Tensors, name: str) -> bool:

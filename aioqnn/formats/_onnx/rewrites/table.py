@@ -37,6 +37,7 @@ _OPS: Mapping[Rewrite, str] = {
     formulas.log_softmax_of_one: "LogSoftmax",
     formulas.softsign: "Softsign",
     formulas.sum_of_sizes: "ReduceL1 ReduceSumSquare",
+    formulas.long_log_sum_exp: "ReduceLogSumExp",
     ranking.hardmax: "Hardmax",
     formulas.attention_window: "Attention",
     formulas.by_definition: "Celu Shrink CenterCropPad",

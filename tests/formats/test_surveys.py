@@ -1,0 +1,51 @@
+"""Seeded samples of ONNX's node tests and of random graphs, through `load` and `execute`."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.survey.cases import error
+from tests.support import needs
+
+
+def counts(*arguments):
+    """What a survey that found nothing bad printed: each number, with the words after it."""
+    done = subprocess.run(
+        [sys.executable, "-m", *arguments],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return {what: int(count) for count, what in re.findall(r"(\d+) ([a-z][\w ]*)", done.stdout)}
+
+
+@needs.linux("fork")
+def test_a_sample_of_node_tests_is_never_wrong_in_silence_and_is_right_with_fallback():
+    found = counts("benchmarks.node_tests", "--ops", "20", "--count", "40")
+    assert found["right in all"] == found["cases"] >= 25
+    assert found["wholly on the NPU"] >= 10
+
+
+@needs.linux("fork")
+def test_a_sample_of_random_graphs_is_never_wrong_in_silence():
+    assert counts("benchmarks.random_graphs", "--count", "15")["right"] >= 10
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "off"),
+    [
+        ([1.0, 9.0], [1.0, 10.0], 0.1),
+        ([1.0, np.nan], [1.0, 10.0], np.inf),
+        ([1.0, 10.0], [1.0, np.inf], np.inf),
+        ([1.0, np.nan], [1.0, np.nan], 0),
+        ([1000], [1001], np.inf),
+        ([[1]], [1], np.inf),
+    ],
+)
+def test_the_surveys_judge_sees_a_wrong_answer(actual, expected, off):
+    assert error({"y": np.array(actual)}, {"y": np.array(expected)}) == pytest.approx(off)
