@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import anyio
 import numpy as np
 import pytest
 
@@ -52,11 +53,11 @@ async def test_a_second_flood_converts_only_two_inputs_past_the_limit(rig):
             converted.add(self)
             return np.zeros((8, 8), np.float32)
 
-    async with rig.open(2, lanes=1, max_pending=4):
-        await rig.running(1)
+    async with rig.open(2, lanes=1, max_pending=4), anyio.create_task_group() as floods:
+        first = await rig.running(1)
         for model in rig.models:
             for _ in range(20):
-                rig.tasks.start_soon(model.graph.execute, Lazy())
+                floods.start_soon(model.graph.execute, Lazy())
             await settle()
         await until(lambda: len(converted) >= 5)  # on workers
         await until(lambda: not threads.any_busy())
@@ -64,7 +65,7 @@ async def test_a_second_flood_converts_only_two_inputs_past_the_limit(rig):
         rig.qnn.resume()
         await rig.model.works(priority="low")
         await rig.models[1].works()
-        await until(lambda: len(converted) == 40)
+        await first.succeeds()
     assert (before, len(converted)) == (3 + 2, 40)
 
 
