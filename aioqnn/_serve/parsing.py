@@ -16,7 +16,7 @@ from .protocol import PRIORITIES, VALUES_AT_ONCE, Refusal, datatype_of
 
 MOST_CONTAINERS = 100_000
 _NOUNS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
-_VALUE_TYPES = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
+_VALUE_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 
 
 class Call(NamedTuple):

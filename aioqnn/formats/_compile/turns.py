@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, overload
 
 from ..._tasks.loops import current_loop
 from ..._tasks.wakeup import Wakeup
@@ -32,6 +32,10 @@ class Later(Generic[T]):
     work: Callable[[], T]
 
 
+@overload
+async def in_turn(outcome: Later[T]) -> T: ...
+@overload
+async def in_turn(outcome: T | Later[T]) -> T: ...
 async def in_turn(outcome: T | Later[T]) -> T:
     """The outcome itself, or what its work gives once there is room for it."""
     if not isinstance(outcome, Later):

@@ -66,7 +66,7 @@ async def quantize_to(
                     f"{path} cannot be written: {error.strerror}. Choose another place."
                 ) from error
 
-    await in_turn(Later[object](object(), work))
+    await in_turn(Later(object(), work))
 
 
 def _in_child(
