@@ -23,7 +23,7 @@ from .loops import AsyncioLoop, current_loop
 from .snapshot import snapshot
 
 if TYPE_CHECKING:
-    from anyio.abc import TaskGroup, TaskStatus
+    from anyio.abc import TaskGroup
 
 T = TypeVar("T")
 
@@ -51,11 +51,21 @@ class _Feeder:
         self.scope = anyio.CancelScope(shield=True)
         self.interrupt: Callable[[], object] = self.scope.cancel
 
-    def start(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """With asyncio's eager tasks, `function` has begun before this returns."""
+    def start(
+        self, function: Callable[[], Coroutine[Any, Any, None]], after: Callable[[], None]
+    ) -> None:
+        """With asyncio's eager tasks, `function` has begun before this returns.
+
+        `after` is called however it ends, even if it is cancelled before its first step.
+        """
+
+        def ended(*_: object) -> None:
+            self.done.set()
+            after()
+
         if isinstance(current_loop(), AsyncioLoop):
             task = asyncio.create_task(function(), name="aioqnn stream")
-            task.add_done_callback(lambda _: self.done.set())
+            task.add_done_callback(ended)
             self.interrupt = task.cancel  # a scope would cancel the awaits of its cleanup too
         else:
             from trio.lowlevel import spawn_system_task
@@ -64,7 +74,7 @@ class _Feeder:
                 try:
                     await function()
                 finally:
-                    self.done.set()
+                    ended()
 
             spawn_system_task(run, name="aioqnn stream", context=contextvars.copy_context())
 
@@ -87,21 +97,22 @@ class _Results(Generic[T]):
         self._late_error: BaseException | None = None  # one that no reader would meet
         self._calls = anyio.CancelScope()
         self._feeder = _Feeder()
-        self._feeder.start(self._run)
+        self._feeder.start(self._run, self._fail_the_rest)
 
     async def _run(self) -> None:
-        try:
-            with self._calls:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._end_when_over)
-                    with self._feeder.scope:
-                        await self._feed_to_end(tasks)
-        finally:
-            for slot in self._unfilled:  # a close, Ctrl-C or a stranger's cancel ended their calls
-                slot.error = _cut_short()
-                slot.ready.set()
-            self._unfilled.clear()
-            del self._execute, self._watch  # they hold the graph, and this object is in a cycle
+        with self._calls:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._end_when_over)
+                with self._feeder.scope:
+                    await self._feed_to_end(tasks)
+
+    def _fail_the_rest(self) -> None:
+        self._end(_cut_short())
+        for slot in self._unfilled:  # a close, Ctrl-C or a stranger's cancel ended their calls
+            slot.error = _cut_short()
+            slot.ready.set()
+        self._unfilled.clear()
+        del self._execute, self._watch  # they hold the graph, and this object is in a cycle
 
     async def _end_when_over(self) -> None:
         try:
@@ -118,7 +129,7 @@ class _Results(Generic[T]):
         except BaseException as error:
             if self._ended and isinstance(error, Exception | KeyboardInterrupt | SystemExit):
                 self._late_error = error
-            self._end(error)
+            self._end(_cut_short() if _is_our_cancellation(error) else error)
             self._send.close()  # in case the error came in the middle of an end
 
     async def _feed(self, tasks: "TaskGroup") -> None:
@@ -135,15 +146,17 @@ class _Results(Generic[T]):
                 if not self._ended:
                     self._unfilled.add(slot := _Slot[T]())
                     self._send.send_nowait(slot)
-                    await tasks.start(self._fill, slot, item)  # in order, so queued in order
+                    # `tasks.start` would wait for ever for a task cancelled before its first step.
+                    tasks.start_soon(self._fill, slot, item, begun := anyio.Event())
+                    await begun.wait()  # in order, so queued in order
                     await self._room.acquire()
         finally:
             # In this task, which entered its scopes. A channel or a camera stays its owner's.
             if isinstance(self._source, AsyncGenerator):
                 await self._source.aclose()
 
-    async def _fill(self, slot: _Slot[T], item: Any, task_status: "TaskStatus") -> None:
-        task_status.started()
+    async def _fill(self, slot: _Slot[T], item: Any, begun: anyio.Event) -> None:
+        begun.set()
         try:
             slot.value = await _untraced(self._execute(item))
         except Exception as error:
@@ -210,6 +223,12 @@ class _Results(Generic[T]):
 
 def _cut_short() -> ClosedError:
     return ClosedError("the stream was closed before this result came.")
+
+
+def _is_our_cancellation(error: BaseException) -> bool:
+    """Whether this task was cancelled, rather than something that the source awaited."""
+    task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
+    return task is not None and task.cancelling() > 0
 
 
 async def _untraced(call: Awaitable[T]) -> T:

@@ -49,13 +49,18 @@ def test_the_reader_is_told_when_ctrl_c_has_ended_a_call(rig, monkeypatch):
 
 
 @modes("blocking")
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # AnyIO's, of such a task
 async def test_the_reader_is_told_when_every_other_task_is_cancelled(rig):
     async with rig.open():
-        rig.qnn.hold("execute", 1)
-        reader = asyncio.create_task(read(rig.model.graph))
-        before = asyncio.all_tasks()
-        await rig.arrival(0)
-        for task in asyncio.all_tasks() - before:
-            task.cancel()
-        with pytest.raises(aioqnn.ClosedError, match="before this result came"):
-            await reader
+        rig.qnn.hold("execute")
+        for turns in range(1, 16):  # so that each task is also met before its first step
+            reader = asyncio.create_task(read(rig.model.graph))
+            before = asyncio.all_tasks()
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            for task in asyncio.all_tasks() - before:
+                task.cancel()
+            await asyncio.wait([reader], timeout=PATIENCE)
+            with pytest.raises(aioqnn.ClosedError, match="before this result came"):
+                reader.result()
+    gc.collect()
