@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import aioqnn
 from benchmarks.survey.cases import error
+from tests.formats.rewritten import model
 from tests.support import needs
 
 
@@ -49,3 +51,11 @@ def test_a_sample_of_random_graphs_is_never_wrong_in_silence():
 )
 def test_the_surveys_judge_sees_a_wrong_answer(actual, expected, off):
     assert error({"y": np.array(actual)}, {"y": np.array(expected)}) == pytest.approx(off)
+
+
+async def test_an_output_that_samples_take_nearly_out_of_float16_is_warned_of():
+    text = "(float[4, 8] x) => (float[4, 8] y) { y = MatMul(x, gain) }"
+    loud = model(text, gain=15000 * np.eye(8, dtype="f4")).SerializeToString()
+    async with aioqnn.Backend() as backend:
+        with pytest.warns(aioqnn.AccuracyWarning, match="float16 ends at 65,504"):
+            await backend.load(loud)

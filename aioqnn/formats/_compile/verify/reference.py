@@ -19,6 +19,8 @@ from .journal import Failure
 _CHEAP = 2 * 10**7
 # What making one element costs the emulator, in multiplications.
 _PER_ELEMENT = 10
+# Real inputs are easily this many times the size of a sample.
+_HEADROOM = 4
 _NO_TENSORS = ("Sequence", "SplitToSequence", "Optional", "Identity", "If", "Loop", "ZipMap")
 _SHAPE = "/aioqnn/shape"
 
@@ -83,6 +85,7 @@ class Original:
         if self._operations(pairs[0][1]) > _CHEAP:
             return pairs
         pairs += samples
+        pairs += _overflowing(cpu, pairs)
         # A model that makes large inputs into ordinary outputs was probably meant for them.
         try:
             loud = (inputs := sampler.sample("pixels")), cpu.run(inputs)
@@ -130,6 +133,29 @@ class Original:
         except CpuError:
             return False, math.inf
         return False, max(compare.relative_error(moved[name], one) for name, one in outputs.items())
+
+
+def _overflowing(
+    cpu: CpuModel, pairs: Sequence[tuple[Tensors, Tensors]]
+) -> list[tuple[Tensors, Tensors]]:
+    """A somewhat larger sample, if that is all it takes for an output to leave float16."""
+
+    def peak(outputs: Tensors) -> float:
+        reals = (one for one in outputs.values() if one.dtype.kind == "f")
+        return max(map(compare.peak, reals), default=0)
+
+    inputs, outputs = max(pairs, key=lambda pair: peak(pair[1]))
+    if not compare.FLOAT16_MAX / _HEADROOM < peak(outputs) <= compare.FLOAT16_MAX:
+        return []
+    larger = {
+        name: np.asarray(one * _HEADROOM, one.dtype) if one.dtype.kind == "f" else one
+        for name, one in inputs.items()
+    }
+    try:
+        outputs = cpu.run(larger)
+    except CpuError:
+        return []
+    return [(larger, outputs)] if peak(outputs) > compare.FLOAT16_MAX else []
 
 
 def _multiplies(node: onnx.NodeProto) -> bool:
