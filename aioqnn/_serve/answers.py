@@ -1,8 +1,9 @@
 """From a call's outputs to the bytes of its answer."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,16 +24,15 @@ def values_in_json(call: Call, outputs: Mapping[str, Array]) -> int:
 
 
 def answer_to(call: Call, model: str, outputs: Mapping[str, Array]) -> Answer:
-    head = {"model_name": model, "model_version": VERSION}
-    if call.id is not None:
-        head["id"] = call.id
     # Objects are left open, so that long lists can be written a few values at a time.
-    text: list[Piece] = [json.dumps(head)[:-1].encode() + b', "outputs": [']
+    head = f'{{"model_name": {json.dumps(model)}, "model_version": "{VERSION}"'
+    if call.id is not None:
+        head += f', "id": {json.dumps(call.id)}'
+    text: list[Piece] = [f'{head}, "outputs": ['.encode()]
     tensors: list[Piece] = []
     for index, (name, binary) in enumerate(call.outputs.items()):
         array = outputs[name]
-        entry = {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape}
-        text.append((b", " if index else b"") + json.dumps(entry)[:-1].encode())
+        text.append((b", " if index else b"") + _described(name, array.dtype, array.shape))
         if binary:
             text.append(b', "parameters": {"binary_data_size": %d}}' % array.nbytes)
             tensors.append(array.ravel().view(np.uint8).data)
@@ -40,6 +40,11 @@ def answer_to(call: Call, model: str, outputs: Mapping[str, Array]) -> Answer:
             text += b', "data": [', *_numbers(name, array.ravel()), b"]}"
     text.append(b"]}")
     return Answer(text + tensors, sum(map(len, text)) if tensors else None)
+
+
+@functools.lru_cache(256)
+def _described(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return json.dumps({"name": name, "datatype": datatype_of(dtype), "shape": shape})[:-1].encode()
 
 
 def _numbers(name: str, values: Array) -> Iterator[bytes]:

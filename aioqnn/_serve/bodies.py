@@ -2,12 +2,11 @@
 
 import asyncio
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from starlette.datastructures import Headers
-from starlette.requests import Request
-from starlette.types import Send
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Send
 
 from .answers import Answer, Piece
 from .protocol import JSON_LENGTH, MIB, Limits, Refusal
@@ -70,19 +69,22 @@ class Body(NamedTuple):
             )
 
 
-async def read(request: Request, limits: Limits) -> Body:
-    headers = request.headers
-    encoding = headers.get("content-encoding", "").lower()
+async def read(receive: Receive, headers: Mapping[bytes, bytes], limits: Limits) -> Body:
+    encoding = _text(headers, "content-encoding")
     if encoding not in ("", "identity", *_WINDOWS):
         raise Refusal("Content-Encoding must be gzip or deflate, or be left out.", 415)
     body = Body(
         [], _length(headers, JSON_LENGTH), encoding if encoding in _WINDOWS else None, limits
     )
     body.check_size(_length(headers, "content-length") or 0)
-    size = 0  # a body in chunks tells no length beforehand
+    size, more = 0, True  # a body in chunks tells no length beforehand
     try:
         async with asyncio.timeout(limits.seconds):
-            async for chunk in request.stream():
+            while more:
+                message = await receive()
+                if message["type"] != "http.request":
+                    raise ClientDisconnect
+                chunk, more = message.get("body", b""), message.get("more_body", False)
                 size += len(chunk)
                 body.check_size(size)
                 body.chunks.append(chunk)
@@ -91,16 +93,20 @@ async def read(request: Request, limits: Limits) -> Body:
     return body
 
 
-def _length(headers: Headers, name: str) -> int | None:
-    text = headers.get(name)
-    if text is not None and not (text.isdecimal() and len(text) <= 20):
+def _text(headers: Mapping[bytes, bytes], name: str) -> str:
+    return headers.get(name.encode(), b"").decode("latin-1").lower()
+
+
+def _length(headers: Mapping[bytes, bytes], name: str) -> int | None:
+    text = headers.get(name.encode())
+    if text is not None and not (text.isdigit() and len(text) <= 20):
         raise Refusal(f"{name.title()} must be a number of bytes.")
     return None if text is None else int(text)
 
 
-def encoding_asked(headers: Headers) -> str | None:
+def encoding_asked(headers: Mapping[bytes, bytes]) -> str | None:
     """HTTP libraries list several unasked, and to compress a tensor costs more than to send it."""
-    encoding = headers.get("accept-encoding", "").lower()
+    encoding = _text(headers, "accept-encoding")
     return encoding if encoding in _WINDOWS else None
 
 
@@ -111,14 +117,14 @@ def compressed(answer: Answer, encoding: str) -> Answer:
 
 async def write(send: Send, answer: Answer, encoding: str | None) -> None:
     left = sum(map(len, answer.pieces))
-    headers = {"content-length": str(left), "content-type": "application/json"}
+    headers = {b"content-length": b"%d" % left, b"content-type": b"application/json"}
     if answer.json_length is not None:
-        headers["content-type"] = "application/octet-stream"
-        headers[JSON_LENGTH] = str(answer.json_length)
+        headers[b"content-type"] = b"application/octet-stream"
+        headers[JSON_LENGTH.encode()] = b"%d" % answer.json_length
     if encoding:
-        headers["content-encoding"] = encoding
-    await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
-    for data in _slices(answer.pieces):
+        headers[b"content-encoding"] = encoding.encode()
+    await send({"type": "http.response.start", "status": 200, "headers": [*headers.items()]})
+    for data in _slices(answer.pieces) if left > SLICE else [b"".join(answer.pieces)]:
         left -= len(data)
         await send({"type": "http.response.body", "body": data, "more_body": left > 0})
         if left:

@@ -72,7 +72,8 @@ class Inference:
 
     async def _serve(self, model: Served, request: Request, send: Send) -> None:
         graph = model.graph()
-        body = await bodies.read(request, self._limits)
+        headers = dict(request.scope["headers"])
+        body = await bodies.read(request.receive, headers, self._limits)
         token = CancelToken()
         watcher = asyncio.create_task(_cancel_on_hang_up(request.receive, token))
         try:
@@ -86,7 +87,7 @@ class Inference:
         finally:
             watcher.cancel()
 
-        encoding = bodies.encoding_asked(request.headers)
+        encoding = bodies.encoding_asked(headers)
         if encoding or answers.values_in_json(call, outputs) > _QUICK_VALUES:
             rank = rank_of(call.priority or model.priority)
             answer = await compute(_answer, call, model, outputs, encoding, rank=rank)
