@@ -59,7 +59,7 @@ class Inference:
             model.in_flight += 1
             try:
                 await self._serve(model, request, send)
-            except (Refusal, QnnError, ClientDisconnect) as error:
+            except Exception as error:
                 refusal = await self._explain(error, model)
             finally:
                 model.in_flight -= 1
@@ -113,7 +113,8 @@ class Inference:
                 for each in self._catalog:
                     await each.notice_loss()
                 return Refusal("the NPU was lost during the call.", 503)
-        log.error("a call to %s failed: %s", model.name, error)
+        unforeseen = None if isinstance(error, QnnError) else error
+        log.error("a call to %s failed: %s", model.name, error, exc_info=unforeseen)
         return Refusal(FAILED, 500)
 
 

@@ -15,6 +15,8 @@ from ..tensor import TensorInfo
 from .protocol import PRIORITIES, VALUES_AT_ONCE, Refusal, datatype_of
 
 MOST_CONTAINERS = 100_000
+#: Of a string that goes back to the client, and is written in one step.
+_MOST_CHARACTERS = 1024
 _NOUNS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 _VALUE_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 
@@ -46,6 +48,8 @@ def parse(
     request = _decoded(bytes(body[:json_length]))
     parameters = _field(request, "parameters", dict, {})
     level, microseconds = _count(parameters, "priority"), _count(parameters, "timeout")
+    if len(_field(request, "id", str, "")) > _MOST_CHARACTERS:
+        raise Refusal(f'"id" must have at most {_MOST_CHARACTERS} characters.')
     return Call(
         _arrays(_field(request, "inputs", list, []), body[json_length:], inputs),
         _wanted(request, outputs, _field(parameters, "binary_data_output", bool, False)),
@@ -96,6 +100,7 @@ def _named(entry: object, kind: str, known: Collection[str]) -> tuple[str, dict[
     """The name and parameters of an input or an output."""
     name, parameters = _field(entry, "name", str, ""), _field(entry, "parameters", dict, {})
     if name not in known:
+        name = name[:_MOST_CHARACTERS]
         raise Refusal(f"the model has no {kind} {quoted([name])}. It has {quoted(known)}.")
     for extension in ("classification", "shared_memory_region"):
         if parameters.get(extension):

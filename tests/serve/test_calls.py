@@ -103,6 +103,18 @@ async def test_a_failure_goes_to_the_log_and_not_to_the_client(serve, conformanc
     assert "a call to bulk failed" in caplog.text
 
 
+async def test_an_unforeseen_error_is_counted_and_shows_no_path(serve, monkeypatch, caplog):
+    def fail(*_):
+        raise OSError("/some/path")
+
+    client = await serve()
+    monkeypatch.setattr("aioqnn._serve.answers.answer_to", fail)
+    response = await post(client, "bulk", 1)
+    assert response.status_code == 500 and "/some/path" not in response.text
+    assert await counts(client, "bulk") == {"fail": 1}
+    assert "Traceback" in caplog.text
+
+
 async def test_draining_finishes_the_calls_that_are_in(serve, conformance):
     client = await serve()
     conformance.hold("execute")

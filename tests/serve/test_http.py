@@ -58,6 +58,13 @@ async def test_bad_encodings_and_lengths(serve):
     assert "error" in (await client.get(INFER)).json()
 
 
+async def test_no_long_string_is_written_back(serve):
+    client, long = await serve(), "é" * 100_000
+    for request, message in ({"id": long}, "1024"), ({"inputs": [{"name": long}]}, "no input"):
+        response = await client.post(INFER, json=request)
+        assert message in response.json()["error"] and len(response.content) < 10_000
+
+
 async def test_a_slow_sender_and_one_that_leaves_lose_their_places(serve):
     client = await serve(seconds=0.05)
     assert await answer_to_half(client, "Content-Length: 100", b"{") == 408
