@@ -123,8 +123,6 @@ async def _result(backend: aioqnn.Backend, case: Case, options: dict) -> dict:
         outcome = "differs on NaN or infinity"
     elif not case.passes_on_cpu and _is_as_on_cpu(case.model, case.inputs, outputs):
         outcome = "differs as the CPU does"
-    elif _is_as_on_cpu(case.model, _in_float16(case.inputs), outputs):
-        outcome = "differs as the CPU does on inputs rounded to float16"
     else:
         outcome = "silently wrong"
     notes = context.accuracy.notes[:1] if context.accuracy and off > TOLERANCE else ()
@@ -134,13 +132,6 @@ async def _result(backend: aioqnn.Backend, case: Case, options: dict) -> dict:
         "steps": steps(outputs, case.expected) if outcome == "silently wrong" else None,
         "whole": all(part.backend != "onnxruntime" for part in graph.parts),
         "detail": " ".join(alarms or notes)[:400],
-    }
-
-
-def _in_float16(inputs: dict) -> dict:
-    return {
-        name: one.astype(np.float16).astype(one.dtype) if one.dtype.kind == "f" else one
-        for name, one in inputs.items()
     }
 
 

@@ -91,7 +91,7 @@ def test_pools_and_resizes_of_any_shape_are_exact():
         "y = AveragePool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(x)",
         "y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)",
         'y = Resize<mode="linear">(x, "", twice)',
-        "s = Softmax(x) n = IsNaN(s) y = Where(n, two, s)",
+        "t = Tanh(x) s = Softmax(t) n = IsNaN(s) y = Where(n, two, s)",
         "m = ReduceMean(x, last) d = Sub(x, m) p = Pow(d, two) v = ReduceMean(p, last) "
         "a = Add(v, two) s = Sqrt(a) y = Div(d, s)",
         "n = Relu(x) p = Pow(n, two) v = ReduceMean(p, last) s = Sqrt(v) y = Div(x, s)",
@@ -147,6 +147,8 @@ def test_external_weights_stay_in_their_file(tmp_path):
         ("(int16[4] x) => (int16[4] y) { y = Mod(x, x) }", "past 2,048"),
         ("(float[4] x) => (bool[4] y) { y = IsNaN(x) }", "infinity"),
         ("(float[4] x) => (float[4] y) { y = Tan(x) }", "poles"),
+        ("(float[2,4] x) => (float[2,4] y) { y = Softmax(x) }", "values pass 32"),
+        ("(float[2,4] x) => (float[4,2] y) { t = Transpose(x) y = LogSoftmax(t) }", "pass 32"),
         ("(float[70000] x) => (float[1] y) { y = ReduceLogSumExp(x) }", "overflows"),
         ("(float[9000] x) => (int64[300] y) { v, y = TopK(x, k) }", "equal values"),
     ],

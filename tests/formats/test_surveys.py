@@ -53,6 +53,18 @@ def test_the_surveys_judge_sees_a_wrong_answer(actual, expected, off):
     assert error({"y": np.array(actual)}, {"y": np.array(expected)}) == pytest.approx(off)
 
 
+async def test_a_softmax_of_large_inputs_is_warned_of_and_is_right_with_fallback():
+    text = "(float[4] x) => (float[4] y) { s = Softmax(x) y = Sqrt(s) }"
+    source, steps = model(text).SerializeToString(), np.arange(4, dtype="f4")
+    async with aioqnn.Backend() as backend:
+        with pytest.warns(aioqnn.AccuracyWarning, match="rounded to float16"):
+            await backend.load(source)
+        with pytest.warns(RuntimeWarning, match="wholly on the host"):
+            graph = (await backend.load(source, fallback="cpu")).graph()
+        found = (await graph.execute(10_000 + steps))["y"]
+    np.testing.assert_allclose(found, np.sqrt(np.exp(steps) / np.exp(steps).sum()), atol=1e-3)
+
+
 async def test_an_output_that_samples_take_nearly_out_of_float16_is_warned_of():
     text = "(float[4, 8] x) => (float[4, 8] y) { y = MatMul(x, gain) }"
     loud = model(text, gain=15000 * np.eye(8, dtype="f4")).SerializeToString()

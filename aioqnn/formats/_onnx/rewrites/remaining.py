@@ -19,6 +19,7 @@ _COMPUTE_ON_CONSTANTS = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 }
+_REARRANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _ON_THE_HOST = 'let it run on the host with fallback="cpu"'
 
 
@@ -68,6 +69,10 @@ def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str, bool] | N
     if node.op_type == "Tan":  # a sample that comes near one is taken for an unstable model
         cause = "is several percent off near its poles in float16"
         return cause, f"Keep its inputs away from them, or {_ON_THE_HOST}.", True
+    # Only the differences between its values count, and samples are all near zero.
+    if node.op_type in ("Softmax", "LogSoftmax") and _is_wide_input(tensors, node.input[0]):
+        cause = "takes an input rounded to float16, which is over 1% off once its values pass 32"
+        return cause, f"Subtract their largest before the call, or {_ON_THE_HOST}.", True
     if node.op_type == "IsNaN" and not _is_softmax(tensors, node.input[0]):
         cause = "is also true of infinity, which the HTP does not tell from NaN"
         return cause, f"Look for NaN before the call, or {_ON_THE_HOST}.", True
@@ -83,6 +88,13 @@ def _terms(node: onnx.NodeProto, tensors: Tensors) -> int:
 def _is_wide(tensors: Tensors, name: str) -> bool:
     value = tensors.value(name) if tensors.dtype(name) == np.int64 else None
     return value is not None and bool((value != value.astype(np.int32)).any())
+
+
+def _is_wide_input(tensors: Tensors, name: str) -> bool:
+    """Whether it holds the caller's own values, in more bits than the backend keeps."""
+    while (node := tensors.maker(name)) and node.op_type in _REARRANGE:
+        name = node.input[0]
+    return node is None and tensors.dtype(name) in (np.float32, np.float64)
 
 
 def _is_softmax(tensors: Tensors, name: str) -> bool:
