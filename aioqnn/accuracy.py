@@ -49,9 +49,11 @@ async def check(
 
     from .formats._compile.check import check_model
 
-    if not isinstance(inputs, Mapping | list | tuple | None):
+    several = inputs if isinstance(inputs, list | tuple) and inputs else [inputs]
+    if inputs is not None and not all(isinstance(one, Mapping) for one in several):
         raise InputError(
-            f"inputs is a {type(inputs).__name__}. Give a dict of them by name, or a list of dicts."
+            f"inputs is a {type(inputs).__name__}. Give a dict of them by name, or a list of one "
+            "or more such dicts."
         )
     verify = True if inputs is None else inputs
     wanted = formats.ModelOptions(fallback, verify, rewrite, bool(layers)).checked()

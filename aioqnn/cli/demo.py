@@ -96,7 +96,7 @@ def _as_json(
         result.model.name: {
             "calls": CALLS,
             "correct": result.correct,
-            "largest_error": result.largest_error,
+            "largest_error": result.largest_error if np.isfinite(result.largest_error) else None,
             "ops": [
                 {"name": op.name, "type": op.type, "cycles": op.cycles} for op in result.profile.ops
             ],

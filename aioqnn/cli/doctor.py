@@ -25,7 +25,7 @@ from aioqnn.formats._compile import child
 T = TypeVar("T")
 
 _PACKAGES = "numpy anyio cffi opentelemetry-api opentelemetry-sdk onnx onnxruntime onnxruntime-qnn"
-# Never OTEL_*, whose headers hold secrets.
+# Never OTEL_*, whose headers hold secrets, nor the server's token.
 _VARIABLES = ("AIOQNN_", "QNN_SDK_ROOT", "QAIRT_SDK_ROOT", "ADSP_LIBRARY", "DSP_LIBRARY")
 _COLOURS = {"ok": "green", "not offered": "yellow", "failed": "bold red"}
 
@@ -91,7 +91,11 @@ def _surroundings() -> dict[str, Any]:
         "python": f"{platform.python_implementation()} {sys.version.split()[0]}",
         "platform": f"{discovery.host()} ({platform.platform()})",
         "packages": packages,
-        "variables": {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES)},
+        "variables": {
+            name: value
+            for name, value in sorted(os.environ.items())
+            if name.startswith(_VARIABLES) and not name.endswith("_TOKEN")
+        },
         "cache": str(cache.folder()),
         "libraries": {},
         "backend": None,

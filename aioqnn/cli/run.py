@@ -17,6 +17,7 @@ from aioqnn.cli.input_lists import InputLine, InputList, read_input_list
 from aioqnn.cli.output_files import open_writer
 from aioqnn.cli.parameters import (
     GraphOption,
+    InputListOption,
     JsonOption,
     Loading,
     ModelArgument,
@@ -38,10 +39,7 @@ def run(
     ] = None,
     # As `bench` and `profile` spell it.
     more: Annotated[list[str] | None, Option("--input", hidden=True)] = None,
-    input_list: Annotated[
-        Path | None,
-        Option("--input-list", "--input_list", help="A qnn-net-run list: one line for each call."),
-    ] = None,
+    input_list: InputListOption = None,
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="A .npy or .npz file, or a folder for qnn-net-run's layout."),

@@ -30,6 +30,13 @@ def test_the_demo_fails_on_a_wrong_result(aioqnn, monkeypatch):
     assert "DIFFER from NumPy" in done.out
 
 
+def test_the_demos_json_holds_a_result_that_is_not_a_number(aioqnn, monkeypatch):
+    right = demo_models._edges
+    monkeypatch.setattr(demo_models, "_edges", lambda frame: right(frame) * float("nan"))
+    done = aioqnn("demo", "--json")
+    assert (done.status, json.loads(done.out)["models"]["edges"]["largest_error"]) == (1, None)
+
+
 def test_the_demo_exports_one_trace_by_otlp():
     with otlp_receiver() as receiver:
         settings = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url, "OTEL_METRICS_EXPORTER": "otlp"}

@@ -15,6 +15,7 @@ def test_the_emulator_is_described_for_a_bug_report(aioqnn, monkeypatch, tmp_pat
     monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     monkeypatch.setenv("AIOQNN_CACHE_DIR", str(tmp_path / "models"))
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "authorization=secret")
+    monkeypatch.setenv("AIOQNN_SERVE_TOKEN", "secret")
     done = aioqnn("doctor")
     assert done.status == 0, done.out
     lines = [" ".join(line.split()) for line in done.out.splitlines()]

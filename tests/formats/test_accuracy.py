@@ -214,6 +214,12 @@ async def test_a_compiled_model_is_checked_against_its_source(compiled, tmp_path
         await aioqnn.check(model, reference=models.matmul(tmp_path / "small.onnx"))
 
 
+@pytest.mark.parametrize("inputs", [EYE, [EYE], []])
+async def test_check_asks_for_inputs_by_name(inputs):
+    with pytest.raises(InputError, match="Give a dict of them by name"):
+        await aioqnn.check("model.onnx", inputs)
+
+
 async def test_layers_and_progress_of_a_quantized_model(tmp_path):
     steps = []
     report = await aioqnn.check(

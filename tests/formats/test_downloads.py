@@ -113,6 +113,20 @@ def test_the_commands_take_them(wrapper, compiled, tmp_path):
         assert (tmp_path / "out.bin").read_bytes() == (compiled / "bare.bin").read_bytes()
 
 
+async def test_hidden_folders_do_not_use_up_the_search(compiled, tmp_path, target, monkeypatch):
+    monkeypatch.setattr("aioqnn.formats._model.source._MOST_FOLDERS", 2)
+    for name in (*(f".{n}" for n in range(20)), "binary"):
+        (tmp_path / "hub" / name).mkdir(parents=True)
+    (tmp_path / "hub/binary/m.bin").write_bytes((compiled / "bare.bin").read_bytes())
+    assert (await prepare(tmp_path / "hub", target)).name == "m"
+
+
+def test_the_command_for_zipped_onnx_names_no_member(compiled, tmp_path, capsys):
+    path = saved(tmp_path / "m.zip", {"model.onnx": compiled / "plain.onnx"})
+    assert invoke(["inspect", str(path)]) == 0
+    assert "aioqnn bench MODEL" in capsys.readouterr().out
+
+
 async def test_what_is_not_one_model(wrapper, compiled, tmp_path, target):
     binary = compiled / "bare.bin"
     for number, (cause, files) in enumerate(

@@ -127,6 +127,15 @@ async def test_an_island_goes_to_the_host_and_takes_its_weights(backend, tmp_pat
     assert {"first", "second"} <= {op.name for op in outputs.profile.ops}
 
 
+async def test_parts_load_where_the_cache_cannot_be_written(tmp_path, monkeypatch):
+    model = around_det(tmp_path / "m.onnx")
+    monkeypatch.setenv("AIOQNN_CACHE_DIR", str(model.path / "cache"))
+    inputs = model.sample()
+    with pytest.warns(RuntimeWarning, match="cannot be kept"):
+        async with aioqnn.open_graph(model, **FALLBACK) as graph:
+            assert_close(await graph.execute(inputs), model.reference(inputs))
+
+
 async def test_a_large_model_is_asked_about_before_it_is_compiled(tmp_path, target):
     """Only the HTP itself refuses this Cast."""
     proto = onnx.load(models.chain(tmp_path / "m.onnx", 200).path)

@@ -13,7 +13,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from aioqnn.formats._compile.verify import compare
-from aioqnn.formats._compile.verify.against import _far_off
+from aioqnn.formats._compile.verify.against import _far_off, _paired
 from aioqnn.formats._compile.verify.anatomy import Anatomy
 from aioqnn.formats._compile.verify.examine import Examiner
 from aioqnn.formats._compile.verify.journal import Failure, Journal
@@ -274,6 +274,12 @@ def test_nan_in_a_compiled_model_is_a_loss_however_good_the_cosine():
     expected = np.ones(1000, F32)
     assert not _far_off({"y": expected}, {"y": expected})
     assert _far_off({"y": np.where(np.arange(1000), expected, np.nan)}, {"y": expected})
+
+
+def test_a_renamed_output_is_compared_beside_one_that_kept_its_name():
+    right = np.ones(4, F32)
+    pair = _paired("m", {"y": right, "hidden_0": -right}, {"y": right, "hidden.0": right})
+    assert list(_far_off(*pair)) == ["hidden_0"]
 
 
 def test_a_check_that_runs_out_of_memory_does_not_fail_the_load(tmp_path, monkeypatch):

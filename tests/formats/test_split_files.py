@@ -106,6 +106,16 @@ async def test_host_nodes_need_the_option_but_not_to_be_inspected(binaries, targ
     assert [part.backend for part in parts] == ["htp", "onnxruntime"] * 2
 
 
+async def test_a_size_that_only_the_host_needs_may_be_open_in_inspect(binaries, target):
+    model = onnx.load(path := sandwich(binaries / "m.onnx"))
+    model.graph.input.append(helper.make_tensor_value_info("more", TensorProto.FLOAT, ["n", 8]))
+    model.graph.node[0].input[1] = "more"
+    onnx.save(model, path)
+    assert (await aioqnn.inspect(path)).graphs["m"].inputs["more"].shape == (None, 8)
+    with pytest.raises(InputError, match="dims"):
+        await prepare(path, target, options=FALLBACK)
+
+
 async def test_a_branch_on_the_host_gets_what_it_reads_from_outside(binaries, target):
     def branch(op_type):
         result = helper.make_tensor_value_info(op_type, TensorProto.FLOAT, SHAPE)
@@ -168,7 +178,8 @@ def test_a_cache_entry_of_parts(binaries, target, tmp_path):
     for stored in (tmp_path / "entry.qnn", Path(__file__).with_name("entry-parts-v1.qnn")):
         split = model_of(entry.read(stored), "m", target.system_library)
         assert (split.parts[0].nodes, split.parts[1].reason) == (("tanh",), "why")
-        assert (split.notes, split.binaries[0].binary.start % 4096) == ({"check": [1]}, 0)
+        assert entry.read(stored).notes == {"check": [1]}
+        assert split.binaries[0].binary.start % 4096 == 0
 
 
 async def test_a_wrapper_with_a_pair_on_each_edge_as_ai_hub_writes_them(binaries):

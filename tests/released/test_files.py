@@ -75,6 +75,16 @@ async def test_the_cache_entry_loads_where_it_cannot_be_checked(entry, monkeypat
         await prepare(MATMUL, target, options=ModelOptions(verify=True))
 
 
+async def test_the_cache_entry_loads_without_the_compiler(entry, monkeypatch, caplog):
+    def missing(*_):
+        raise aioqnn.BackendNotFoundError("the provider cannot be loaded.")
+
+    target = (await make_target("htp", SOC))._replace(build_id=SDK)
+    monkeypatch.setattr("aioqnn.formats._compile.build.checked", missing)
+    assert (await prepare(MATMUL, target)).cache == "hit"
+    assert "is unchecked" in caplog.text
+
+
 async def test_an_epcontext_model_with_its_binary_beside_it(backend):
     await assert_runs_as(MATMUL, await backend.load(SAMPLES / "external.onnx"), 0.01, "matmul")
 

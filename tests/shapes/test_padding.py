@@ -38,6 +38,9 @@ async def test_inputs_to_verify_with_may_be_of_any_length(encoder):
         assert set(context.accuracy.outputs) == {"columns", "pooled", "seen"}
         with pytest.raises(aioqnn.InputError, match="the largest that is loaded is 8"):
             await backend.load(encoder, dims=DIMS, verify=sentence(9))
+        wrapping = sentence(6) | {"ids": np.full((1, 6), 2**63, np.uint64)}
+        with pytest.raises(aioqnn.InputError, match="its values do not fit"):
+            await backend.load(encoder, dims=DIMS, verify=wrapping)
 
 
 def probed(tmp_path, nodes, dims, weights=None):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..._words import DOWNLOAD_AGAIN
-from ...errors import InputError, ModelError, UnsupportedError
+from ...errors import BackendNotFoundError, InputError, ModelError, UnsupportedError
 from .. import cache
 from .._model.checks import ends_in_zeros
 from .._model.interface import refusing_nan
@@ -111,7 +111,7 @@ def compiled(
             found = None if rebuild else store.find(path, stages)  # another load may have made it
             try:
                 built = cached(found) or _build(recipe, job, request, found, path, limit, stages)
-            except UnsupportedError as error:
+            except (BackendNotFoundError, UnsupportedError) as error:
                 if not found or (request and not request.is_default):
                     raise
                 built = unchecked(job, found, error)

@@ -127,7 +127,8 @@ def _sizes_like(model: Model | SplitModel, label: str, inputs: list[Value]) -> d
     if unlike := [name for name, shape in shapes.items() if (shape or (1,)) != theirs.get(name)]:
         raise InputError(
             f"{label} has no inputs like {quoted(unlike)} of {model.name}, by name and shape. "
-            "Give the model that it was made from."
+            "Give the model that it was made from. If its names have lost their punctuation, "
+            "compile it to a file that ends in .onnx, and check that."
         )
     needed = {name for value in inputs for name in dimension_names(value) if name}
     return checked_dims(label, inputs, dict.fromkeys(needed, 1) | sizes)  # 1 for unused inputs

@@ -30,14 +30,14 @@ def model_of(contents: Contents, name: str, system_library: str) -> Model | Spli
     main = contents.main
     if contents.files is None:
         info = _describe(main, main.label, system_library)
-        return Model(name, main, info, named(contents.graphs, name), notes=contents.notes)
+        return Model(name, main, info, named(contents.graphs, name))
     with main.open() as view, reading(view, main.label) as model:
         split = read_split(
             model,
             Binaries(main, name, contents.files),
             lambda binary: _describe(binary, binary.label, system_library),
         )
-    return split._replace(name=name, notes=contents.notes)
+    return split._replace(name=name)
 
 
 def _describe(binary: Source, label: str, system_library: str) -> BinaryInfo:

@@ -19,6 +19,7 @@ from .._model.model import Stages
 from .._model.source import Member, Source
 from . import child, store
 from .entry import Contents
+from .onnx_job import import_compiler
 from .prepare import examine
 from .turns import Later, in_turn
 
@@ -39,7 +40,7 @@ def _step(path: Path, length: int) -> StepModel | Later[StepModel]:
     if found.recipe is None or found.format != "ONNX":
         raise ModelError(f"{path} is not a plain ONNX model. Give the folder as it was exported.")
     files = {_EXPORT: source, **found.recipe.weights}
-    parts = ["step", VERSION, length, {name: file.sha256() for name, file in files.items()}]
+    parts = ["step", VERSION, length, {name: cache.sha256_of(file) for name, file in files.items()}]
     entry = cache.path_of(hashlib.sha256(json.dumps(parts).encode()).hexdigest())
 
     def model_of(contents: Contents) -> StepModel:
@@ -75,7 +76,8 @@ def _step(path: Path, length: int) -> StepModel | Later[StepModel]:
     return model_of(kept) if kept else Later(entry, run)
 
 
-def _edit(*arguments: Any) -> Any:
-    from .decoder_trial import edited  # only the child imports onnx
+def _edit(source: Source, label: str, length: int) -> Any:
+    import_compiler(label)
+    from .decoder_trial import edited
 
-    return edited(*arguments)
+    return edited(source, label, length)

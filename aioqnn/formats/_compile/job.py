@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
 
 class Built(NamedTuple):
-    #: An EPContext model with `PartNotes`, and a context binary beside it for each of its graphs.
+    #: Without `graph`: an EPContext model with `PartNotes`, and its context binaries beside it.
     file: Path
     #: The only graph, if the backend takes the model whole. Its binary is then `BINARY`.
     graph: GraphInterface | None

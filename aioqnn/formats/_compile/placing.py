@@ -11,7 +11,7 @@ from onnx.checker import MAXIMUM_PROTOBUF
 from ...errors import ModelError
 from .._onnx.edits import Prepared, inferred_values, prepared
 from .._onnx.flow import Flow
-from .._onnx.joining import Compiled, joined_model, whole_model
+from .._onnx.joining import Compiled, joined_model
 from .._onnx.partition import Part, plan, unfit_nodes
 from .._onnx.reader import reading
 from .._onnx.sizes import check_sizes, sized_tensors
@@ -50,7 +50,6 @@ def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
     if not isinstance(outcome, Compiled):
         refusals.check_log(job, log.read_bytes())
     elif not job.host:
-        file.write_bytes(whole_model(outcome, model.proto.graph.node).SerializeToString())
         return Built(file, outcome.graph, outcome.stages)
     if not job.options.fallback:
         raise _refusal(job, model, outcome, trials, folder, log.read_bytes())

@@ -116,7 +116,8 @@ class Found:
                 _try_first(binary, self._label(binary), system_library, target)
             name, wrapper = self.source.name, self.wrapper
             if self.format == "ONNX" and not wrapper:
-                return _split(self.source, info_of, dims, on_host)._replace(stages=tuple(stages))
+                split = _split(self.source, info_of, dims, on_host, to_run=target is not None)
+                return split._replace(stages=tuple(stages))
             info = info_of(binary := self.binaries[0])
             graphs = [wrapper.interface(info)] if wrapper else native_interfaces(info, {})
             return Model(name, binary, info, named(graphs, name), stages=tuple(stages))
@@ -145,6 +146,7 @@ def _split(
     describe: Callable[[Source], BinaryInfo],
     dims: Mapping[str, int] | None,
     on_host: bool,
+    to_run: bool,
 ) -> SplitModel:
     from .._onnx.epcontext import Binaries
     from .._onnx.reader import reading
@@ -157,7 +159,7 @@ def _split(
                 f"{source.label} has parts for the CPU with weights in other files. Unpack the "
                 "archive, and load the folder."
             )
-        split = read_split(model, Binaries(source, source.label), describe, dims)
+        split = read_split(model, Binaries(source, source.label), describe, dims, to_run=to_run)
     hosts = [part for part in split.parts if isinstance(part, HostPart)]
     if hosts and not on_host:
         nodes = [f'{kind} "{name}"' for part in hosts for name, kind in part.ops.values()]

@@ -1,10 +1,10 @@
 """What is loaded, and what it is loaded on."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from ..._qnn.discovery import BACKEND_IDS
 from ..._qnn.socs import soc_name
@@ -55,7 +55,6 @@ class Model(NamedTuple):
     cache: Literal["hit", "miss"] | None = None
     stages: tuple[Stage, ...] = ()
     origins: tuple[Path, ...] = ()  # the files that it was compiled from
-    notes: Mapping[str, Any] = {}  # JSON that its cache entry keeps, by who noted it
     accuracy: AccuracyReport | None = None  # for `announce`; None if it came compiled
 
     def opener(self) -> Callable[[], AbstractContextManager[memoryview]]:

@@ -66,7 +66,6 @@ class SplitModel(NamedTuple):
     cache: Literal["hit", "miss"] | None = None
     stages: tuple[Stage, ...] = ()
     origins: tuple[Path, ...] = ()
-    notes: Mapping[str, Any] = {}  # as for `Model`
     accuracy: AccuracyReport | None = None
 
 

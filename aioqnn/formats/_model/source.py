@@ -1,5 +1,6 @@
 """The bytes of a model, in a file or in memory."""
 
+import itertools
 import mmap
 import os
 import posixpath
@@ -256,8 +257,12 @@ def point_at_models(files: list[str]) -> str:
 
 
 def files_under(folder: Path) -> list[str]:
-    walk = zip(range(_MOST_FOLDERS), os.walk(folder), strict=False)
-    return [str(Path(at, file).relative_to(folder)) for _, (at, _, files) in walk for file in files]
+    """Without those in hidden folders, such as .git, which would use up the search."""
+    found: list[str] = []
+    for at, folders, files in itertools.islice(os.walk(folder), _MOST_FOLDERS):
+        folders[:] = [one for one in folders if not one.startswith(".")]
+        found += (str(Path(at, file).relative_to(folder)) for file in files)
+    return found
 
 
 def _copy(view: memoryview) -> memoryview:

@@ -51,7 +51,9 @@ class Binaries:
             given = self._given and self._given.get(name)
             binary = self.files[name] = given or self.wrapper.beside(name, "context binary")
         for index, other in enumerate(self.found):
-            if (other.path, other.start) == (binary.path, binary.start):
+            if (other.path, other.start) == (binary.path, binary.start) and (
+                other.data is binary.data
+            ):
                 return index
         self.found.append(binary)
         return len(self.found) - 1

@@ -7,6 +7,8 @@ from typing import TypeAlias
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
+from .rewrites.tensors import RANDOM
+
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
 #: Nodes that stay together, by their place in the graph's order.
@@ -156,7 +158,7 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def _is_random(node: NodeProto) -> bool:
-    return node.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout"))
+    return node.op_type.startswith(RANDOM)
 
 
 def _needed(graph: GraphProto, constants: Mapping[str, TensorProto]) -> list[NodeProto]:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, helper
 
 from ...profile._details import OpTable
-from .._model.interface import GraphInterface, Port
+from .._model.interface import GraphInterface
 from .._model.model import Stage
 from .._model.parts import HOST, PARTS_KEY, PartNotes
 from .details import on_the_host
@@ -27,23 +27,6 @@ class Compiled(NamedTuple):
     graph: GraphInterface
     sdk: str
     stages: Sequence[Stage] = ()
-
-
-def whole_model(compiled: Compiled, nodes: Iterable[NodeProto]) -> ModelProto:
-    def declared(ports: Sequence[Port]) -> list[ValueInfoProto]:
-        types = (helper.np_dtype_to_tensor_dtype(port.info.dtype) for port in ports)
-        return [
-            helper.make_tensor_value_info(port.info.name, kind, port.info.shape)
-            for port, kind in zip(ports, types, strict=True)
-        ]
-
-    graph, node = compiled.graph, _context(compiled)
-    model = helper.make_model(
-        helper.make_graph([node], "model", declared(graph.inputs), declared(graph.outputs)),
-        opset_imports=[helper.make_opsetid("", 21)],
-        ir_version=10,
-    )
-    return _noted(model, PartNotes({node.name: _names(nodes)}, {node.name: graph.ops}))
 
 
 def joined_model(

@@ -47,7 +47,7 @@ def outline_of(source: Source) -> Outline:
     dims = suggested(inputs)
     named = [value._replace(shape=_named(value)) for value in inputs]
     scheme = next((name for name, its in _SCHEMES.items() if not its.isdisjoint(ops)), None)
-    words = ["aioqnn", "bench", source.label if source.path else "MODEL"]
+    words = ["aioqnn", "bench", source.label if source.path and not source.member else "MODEL"]
     words += (word for name, size in dims.items() for word in ("--dim", f"{name}={size}"))
     if left_to_the_host or not _FOR_THE_HOST.isdisjoint(ops):
         words += "--fallback", "cpu"

@@ -30,8 +30,10 @@ def read_split(
     binaries: Binaries,
     describe: Callable[[Source], BinaryInfo],
     dims: Mapping[str, int] | None = None,
+    *,
+    to_run: bool = True,
 ) -> SplitModel:
-    """`dims` is for inputs that only the host reads, whose sizes may still be open."""
+    """`dims` is for inputs that only the host reads. Unless `to_run`, those may stay open."""
     source, label = binaries.wrapper, binaries.label
     boundary, splicer, notes = boundary_of(model), Splicer(model), notes_in(model)
     contexts = {
@@ -119,7 +121,8 @@ def read_split(
         return value._replace(shape=info.shape) if info else value
 
     given = [fixed(value, link) for value, link in boundary.inputs]
-    sizes, refusing = checked_dims(label, given, dims), quantized_inputs_in(model)
+    sizes = checked_dims(label, given, dims) if to_run else {}
+    refusing = quantized_inputs_in(model)
 
     def port(value: Value, link: Link | None) -> Port:
         dtype, value = dtype_of(label, value), with_dims(fixed(value, link), sizes)

@@ -6,8 +6,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ...._tasks.workers import offload
 from ....errors import InputError, ModelError
 from ... import cache
@@ -24,6 +22,7 @@ from ..entry import Contents
 from ..given import model_in
 from ..prepare import examine, prepare
 from ..turns import Later, in_turn
+from ..verify.record import cast_for
 from .axes import Seen
 from .findings import VERSION, Findings, findings_of
 
@@ -88,21 +87,16 @@ def _plan(
             f"{file.label} are fixed. Load the model that it was compiled from."
         )
     sizes, largest = checked_lists(file.label, name, found.recipe.inputs, dims, pad)
-    dtypes = {value.name: value.dtype for value in found.recipe.inputs}
+    values = {value.name: value for value in found.recipe.inputs}
     several = [verify] if isinstance(verify, Mapping) else verify
     given = [
-        {key: _as_array(key, value, dtypes.get(key)) for key, value in inputs.items()}
+        {
+            key: cast_for(one, values[key], file.label) if key in values else one
+            for key, one in inputs.items()
+        }
         for inputs in (several if isinstance(several, Sequence) else ())
     ]
     return _Plan(found.recipe, sizes, largest, given)
-
-
-def _as_array(name: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
-    try:
-        array = np.asarray(value)
-        return array.astype(array.dtype if dtype is None else dtype, casting="same_kind")
-    except (TypeError, ValueError) as error:
-        raise InputError(f'verify["{name}"] must be an array of {dtype}: {error}.') from None
 
 
 def _verify_at(plan: _Plan, size: Size) -> Verify:
@@ -136,7 +130,7 @@ def _findings(plan: _Plan, seen: Seen, check: bool) -> Findings | Later[Findings
                 found = child.run(scratch, f"pad {label} on the CPU", _probe, *arguments)
             except child.CrashError as error:
                 if check:
-                    remedy = "Pass verify=False to go without that check."
+                    remedy = "A load with verify=False leaves that check out."
                     raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
                 return findings_of(sizes, seen, "it crashes on the CPU")
         about = {"name": f"{recipe.source.name} (padding)", "dims": plan.largest}

@@ -69,15 +69,18 @@ def compare_with(
 
 
 def _paired(name: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
-    """By name, or in order where a compiler has renamed them all."""
-    if actual.keys() & expected.keys():
+    """By name, and in order for those that a compiler has renamed."""
+    ours = [one for one in actual if one not in expected]
+    theirs = [one for one in expected if one not in actual]
+    if not (ours and theirs):
         return actual, expected
-    if [one.size for one in actual.values()] != [one.size for one in expected.values()]:
+    if [actual[one].size for one in ours] != [expected[one].size for one in theirs]:
         raise InputError(
             f"{name} gives {quoted(actual)}, and its reference {quoted(expected)}. "
             "Give the model that it was made from."
         )
-    return actual, dict(zip(actual, expected.values(), strict=True))
+    renamed = dict(zip(theirs, ours, strict=True))
+    return actual, {renamed.get(one, one): values for one, values in expected.items()}
 
 
 def _far_off(actual: Tensors, expected: Tensors) -> dict[str, Culprit]:

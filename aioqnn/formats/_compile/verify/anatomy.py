@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from ..._model.source import Source
 from ..._onnx.cpu import Array, CpuModel, Tensors
 from ..._onnx.reader import reading
+from ..._onnx.rewrites.tensors import names_read
 
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 
@@ -36,7 +37,7 @@ class Anatomy:
         self.inputs = [info.name for info in graph.input if info.name not in self.weights]
         self.outputs = [info.name for info in graph.output]
         self.nodes = list(graph.node)
-        self._reads = [list(dict.fromkeys(_read_by(node))) for node in self.nodes]
+        self._reads = [list(dict.fromkeys(names_read(node))) for node in self.nodes]
         self._writers = {
             out: at for at, node in enumerate(self.nodes) for out in node.output if out
         }
@@ -153,13 +154,3 @@ def _declared(name: str, like: Array | None) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(
         name, helper.np_dtype_to_tensor_dtype(like.dtype), like.shape
     )
-
-
-def _read_by(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and whatever its branches and bodies read."""
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for graph in (attribute.g, *attribute.graphs):
-            for inner in graph.node:
-                yield from _read_by(inner)
-            yield from (info.name for info in graph.output)

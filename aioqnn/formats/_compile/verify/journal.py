@@ -68,7 +68,7 @@ class Journal(NamedTuple):
                 if not (self.folder / _RUNNING).exists():
                     raise
                 if ending.startswith("was killed"):  # no node's fault, and it would happen again
-                    remedy = "It was checking the model, which verify=False leaves out."
+                    remedy = "It was checking the model, which a load with verify=False leaves out."
                     raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
                 step = self.folder / (self.folder / _RUNNING).read_text()
                 failure = Failure("crash", ending.rstrip("."), error.log)

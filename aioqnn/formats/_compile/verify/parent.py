@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from ....errors import UnsupportedError
+from ....errors import QnnError
 from ..._model.model import Stages, Target
 from ..._model.report import AccuracyReport
 from ..._model.source import Source
@@ -39,11 +39,11 @@ def checked(
     stages += outcome.stages
     contents = outcome.contents or found
     assert contents
-    notes = {**contents.notes, **outcome.to_keep.as_notes(), "rewrites": outcome.rewrites}
+    notes = {**contents.notes, **outcome.to_keep.as_notes()}
     return Checked(contents._replace(notes=notes), outcome.record, outcome.contents is not None)
 
 
-def unchecked(job: Job, found: Contents, why: UnsupportedError) -> Checked:
+def unchecked(job: Job, found: Contents, why: QnnError) -> Checked:
     """What the cache has runs without the packages and the process that a check takes."""
     _logger.warning("%s is unchecked, and is loaded as it was cached: %s", job.label, why.args[0])
     return Checked(found, Record.in_notes(found.notes) or Record(), False)

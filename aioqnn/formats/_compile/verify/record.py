@@ -78,8 +78,8 @@ def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[
     return checked
 
 
-def _array(given: object, value: Value, label: str) -> np.ndarray[Any, Any]:
-    where = f'input "{value.name}" to check {label} with'
+def cast_for(given: object, value: Value, label: str) -> np.ndarray[Any, Any]:
+    """A copy of an input to check with, in the model's type."""
     try:
         array = np.asarray(given)
         is_whole = array.dtype.kind in "iu" and np.dtype(value.dtype).kind in "iu"
@@ -88,12 +88,19 @@ def _array(given: object, value: Value, label: str) -> np.ndarray[Any, Any]:
         if is_whole and not np.array_equal(cast, array):
             raise ValueError("its values do not fit")
     except Exception as error:  # each framework has errors of its own
-        raise InputError(f"{where} needs an array of {value.dtype}: {error}.") from None
+        raise _needs(value, label, f"an array of {value.dtype}: {error}.") from None
+    return cast
+
+
+def _needs(value: Value, label: str, what: str) -> InputError:
+    return InputError(f'input "{value.name}" to check {label} with needs {what}')
+
+
+def _array(given: object, value: Value, label: str) -> np.ndarray[Any, Any]:
+    cast = cast_for(given, value, label)
     if cast.shape != value.shape:
-        raise InputError(
-            f"{where} needs shape {value.shape} and got {cast.shape}. "
-            "Resize or pad the array, or load with other dims=."
-        )
+        remedy = "Resize or pad the array, or load with other dims=."
+        raise _needs(value, label, f"shape {value.shape} and got {cast.shape}. {remedy}")
     return cast
 
 
@@ -174,7 +181,6 @@ class Outcome(NamedTuple):
     contents: Contents | None  # if it compiled anything
     record: Record
     to_keep: Record  # without a report that may be different next time
-    rewrites: Mapping[str, Sequence[str]]
     stages: Stages
 
 

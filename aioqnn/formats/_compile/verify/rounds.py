@@ -59,14 +59,12 @@ def compile_and_check(
         moving = _moving(anatomy, faults, record.host, number) if job.options.fallback else {}
         if not moving:
             checked = record.having(request.key if searched else UNSEARCHED, report)
-            return Outcome(
-                contents, checked, checked if lasting else record, prepared.applied, stages
-            )
+            return Outcome(contents, checked, checked if lasting else record, stages)
         journal.say(f"Moving {len(moving)} nodes to the host, and compiling it again")
         moved = (*record.moved, *report.culprits)
         record = record._replace(host={**record.host, **moving}, moved=moved, reports={})
         model = None
-    return Outcome(contents, record, record, prepared.applied, stages)
+    return Outcome(contents, record, record, stages)
 
 
 def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:

@@ -25,7 +25,6 @@ class Bench:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._started: tuple[Any, Any, Any] | None = None
 
     def run(self, model: Model | SplitModel, inputs: Tensors) -> Tensors | Failure:
         with ExitStack() as loaded:
@@ -52,7 +51,7 @@ class Bench:
         ]
 
     def _context(self, model: Model, loaded: ExitStack) -> Any:
-        library, backend, device = self._started = self._started or start(self._target)
+        library, backend, device = start(self._target)
         view = loaded.enter_context(open_to_load(model.binary, model.info))
         context = None
         if not self._target.emulated:  # other programs may be using the device
@@ -66,8 +65,7 @@ class Bench:
     def _graph(
         self, model: Model, context: Any, graph: GraphInterface
     ) -> Callable[[Tensors], Tensors]:
-        assert self._started
-        library = self._started[0]
+        library = start(self._target)[0]
         handle = handles.retrieve_graph(library, context, graph.native_name)
         if library.supports(properties.FINALIZE_AFTER_LOAD):
             handles.finalize_graph(library, handle)

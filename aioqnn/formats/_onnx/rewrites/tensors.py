@@ -20,7 +20,8 @@ Shape = tuple[int, ...]
 
 _MOST_VALUES = 1 << 20  # in a constant that is read or worked out
 _MOST_IN_A_SHAPE = 64
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+#: How the op types start whose results may be random.
+RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
@@ -147,7 +148,7 @@ class Tensors:
             self.shape(x) is not None for x in read
         )
         # The compiler keeps a DequantizeLinear of weights, as that is how a QDQ model holds them.
-        kept = node.op_type.startswith((*_RANDOM, "DequantizeLinear"))
+        kept = node.op_type.startswith((*RANDOM, "DequantizeLinear"))
         if measures or (read <= self._fixed and not kept):
             self._fixed.update(node.output)
             with suppress(Exception), np.errstate(all="ignore"):
