@@ -8,6 +8,7 @@ from time import perf_counter_ns
 from types import MappingProxyType
 from typing import Any
 
+from ._dispatch.call import Call
 from ._execute.arrays import Array
 from ._execute.runner import Runner
 from ._runtime.choices import (
@@ -140,11 +141,7 @@ class Graph:
                 call.abandon()
                 dispatcher.count_failure(error)
                 if record is not None:
-                    if call.parts:
-                        record.had_parts(call.parts, call.ran)
-                    if call.size is not None:
-                        record.note_size(*call.size)
-                    record.finish(error, call.timing(), None)
+                    _finish(record, call, error, None)
                 if out is not None and not isinstance(error, GeneratorExit):
                     await call.released()
                 dispatcher.end(call)
@@ -155,11 +152,7 @@ class Graph:
         if measured is not None and (timing := call.timing()):
             measured.queued = max(timing[0] - began, 0) / 1e9
         if record is not None:
-            if call.parts:
-                record.had_parts(call.parts, call.ran)
-            if call.size is not None:
-                record.note_size(*call.size)
-            record.finish(None, call.timing(), measured)
+            _finish(record, call, None, measured)
         return Outputs(arrays, measured)
 
     def _native_level(self, level: int, record: CallRecord | None) -> int:
@@ -214,6 +207,16 @@ class Graph:
                 await call.pause()
         finally:
             self._engine.dispatcher.end(call)
+
+
+def _finish(
+    record: CallRecord, call: Call, error: BaseException | None, profile: Profile | None
+) -> None:
+    if call.parts:
+        record.had_parts(call.parts, call.ran)
+    if call.size is not None:
+        record.note_size(*call.size)
+    record.finish(error, call.timing(), profile)
 
 
 def set_default_level(graph: Graph, level: int) -> None:

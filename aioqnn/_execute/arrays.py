@@ -30,6 +30,11 @@ def is_converted(info: TensorInfo) -> bool:
     return is_quantized(info) or info.dtype != info.storage_dtype
 
 
+def may_wrap(storage: np.dtype[Any], narrow: bool) -> bool:
+    """Whether the backend computes it in fewer bits than it is stored in."""
+    return narrow and storage.kind in "iu" and storage.itemsize == 8
+
+
 def as_array(value: object, info: TensorInfo, where: str) -> Array:
     """`value` as an array of numbers, without a copy if it is one already."""
     if isinstance(value, np.ndarray):

@@ -22,10 +22,10 @@ from .arrays import (
     to_storage,
 )
 from .deferring import Deferral
-from .effort import IN_C, effort_to_read, step_for
+from .effort import IN_C, conversion_for, effort_to_read
 from .kernels import FLOAT32, coder_for
 from .overlaps import crowded, overlapping
-from .short_way import Bound, Outlet, ShortWay, Slot
+from .short_way import Bound, Inlet, Outlet, ShortWay
 
 __all__ = ["Binder", "Bound"]
 
@@ -86,10 +86,10 @@ class Binder:
         self.short_ways = self._short_way(raw=False), self._short_way(raw=True)
 
     def _short_way(self, *, raw: bool) -> Callable[[Any, Any], Bound | None]:
-        slots, work = [], 0.0
+        inlets, work = [], 0.0
         for info in self._used:
             dtype = info.storage_dtype if raw else info.dtype
-            step, cost = step_for(
+            convert, cost = conversion_for(
                 info,
                 self._encoders[info.name],
                 raw=raw,
@@ -97,8 +97,8 @@ class Binder:
                 scanned=info.name in self._scanned,
             )
             if info.name in self._deferral.inputs and not raw:
-                step, cost = None, 0
-            slots.append(Slot(info.name, info.shape, dtype, step))
+                convert, cost = None, 0
+            inlets.append(Inlet(info.name, info.shape, dtype, convert))
             work += math.prod(info.shape) * cost
         outlets = [
             Outlet(name, info.shape, info.dtype, info.storage_dtype)
@@ -108,7 +108,7 @@ class Binder:
         ]
         if work > _HEAVY:  # too long for the loop, even for inputs that are as they should be
             return lambda inputs, out: None
-        bind = ShortWay(list(self.inputs), slots, outlets).bind
+        bind = ShortWay(list(self.inputs), inlets, outlets).bind
         return bind if raw else self._deferral.after(bind)
 
     def borrow(self, inputs: Any, raw: bool, out: Any = None) -> Bound | None:

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..tensor import TensorInfo
-from .arrays import Array, has_nan, is_converted, to_storage
-from .kernels import FLOAT32, Coder, Step, narrower_for
+from .arrays import Array, has_nan, is_converted, may_wrap, to_storage
+from .kernels import FLOAT32, Coder, Convert, narrower_for
 
 #: The effort of one element: in the C core, searched for NaN, and read from a list.
 IN_C, _SCANNED, _IN_A_LIST = 1 / 3, 1 / 7, 10
@@ -20,14 +20,13 @@ _AN_ARRAY = 1000
 _MOST_AXES = 64
 
 
-def step_for(
+def conversion_for(
     info: TensorInfo, coder: Coder | None, *, raw: bool, narrow: bool, scanned: bool
-) -> tuple[Step | None, float]:
+) -> tuple[Convert | None, float]:
     """What an input of the right dtype needs, and the effort of that for each element."""
     storage = info.storage_dtype
     given = storage if raw else info.dtype
-    may_wrap = narrow and storage.kind in "iu" and storage.itemsize == 8
-    if not may_wrap and (raw or not is_converted(info)):
+    if not may_wrap(storage, narrow) and (raw or not is_converted(info)):
         return (_without_nan, _SCANNED) if scanned else (None, 0)
     if coder:
         return coder.quantize, IN_C if given == FLOAT32 else 1

@@ -16,7 +16,7 @@ from ..tensor import TensorInfo
 from .arrays import Array, is_borrowable, is_quantized
 
 #: Takes a contiguous, aligned array of the tensor's `dtype`, and gives what the device reads.
-Step: TypeAlias = Callable[[Array], Array | None]
+Convert: TypeAlias = Callable[[Array], Array | None]
 
 FLOAT32 = np.dtype(np.float32)
 #: Fewer elements are done before another thread could use the GIL, which may take 5 ms to get back.
@@ -83,7 +83,7 @@ def coder_for(info: TensorInfo) -> Coder | None:
     return Coder(info, run)
 
 
-def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Step | None:
+def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Convert | None:
     """For 64-bit integers that the backend computes in 32 bits, however it stores them."""
     if given.kind not in "iu" or given.itemsize != 8 or not extension.wanted():
         return None

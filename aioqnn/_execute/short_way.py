@@ -13,7 +13,7 @@ from numpy import empty, ndarray
 from .._dispatch.core import Conversion
 from .._runtime.shared_memory import region_of
 from .arrays import Array
-from .kernels import Step
+from .kernels import Convert
 from .overlaps import crowded
 
 _NO_TARGETS: Mapping[str, Array] = {}
@@ -35,13 +35,13 @@ class Bound:
         self.called: Sequence[str]
 
 
-class Slot(NamedTuple):
+class Inlet(NamedTuple):
     """An input as the caller gives it, and what is still to be done with it."""
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    step: Step | None
+    convert: Convert | None
 
 
 class Outlet(NamedTuple):
@@ -56,23 +56,23 @@ class Outlet(NamedTuple):
 class ShortWay:
     """`names` are all of the inputs, with those that the graph ignores."""
 
-    def __init__(self, names: Sequence[str], slots: Sequence[Slot], outlets: Sequence[Outlet]):
+    def __init__(self, names: Sequence[str], inlets: Sequence[Inlet], outlets: Sequence[Outlet]):
         self._names = frozenset(names)
         self._only_input = names[0] if len(names) == 1 else None
         self._only_output = outlets[0].name if len(outlets) == 1 else None
         # Plain tuples unpack in half the time.
-        self._slots: list[Any] = [(*slot,) for slot in slots]
+        self._inlets: list[Any] = [(*inlet,) for inlet in inlets]
         self._outlets: list[Any] = [(*outlet,) for outlet in outlets]
         self._allocations = [(one.shape, one.storage or one.dtype) for one in outlets]
 
     def bind(self, inputs: Any, out: Any) -> Bound | None:
         if type(inputs) is not dict:
             inputs = {self._only_input: inputs}
-        if len(inputs) != len(self._slots) and not self._names.issuperset(inputs):
+        if len(inputs) != len(self._inlets) and not self._names.issuperset(inputs):
             return None
         arrays: list[Array] = []
         views = shared = False
-        for name, shape, dtype, step in self._slots:
+        for name, shape, dtype, convert in self._inlets:
             array = inputs.get(name)
             if type(array) is not ndarray or array.shape != shape:
                 return None
@@ -81,7 +81,7 @@ class ShortWay:
                 return None
             if not flags.carray and not (flags.c_contiguous and flags.aligned):
                 return None
-            if step is not None and (array := step(array)) is None:
+            if convert is not None and (array := convert(array)) is None:
                 return None
             if not flags.owndata:
                 views, shared = True, shared or region_of(array) is not None

@@ -23,7 +23,7 @@ from ..errors import ExecutionError, InputError
 from ..formats import HostPart, NpuPart
 from ..tensor import TensorInfo
 from . import attempts
-from .arrays import Array, is_borrowable, is_quantized, to_storage
+from .arrays import Array, is_borrowable, is_quantized, may_wrap, to_storage
 from .off_loop import off_loop
 
 Edges: TypeAlias = dict[str, Array]
@@ -100,8 +100,8 @@ class NpuStage:
 
     def _fits(self, array: Array, info: TensorInfo) -> bool:
         storage = info.storage_dtype
-        may_wrap = self._narrow and storage.kind in "iu" and storage.itemsize == 8
-        return not may_wrap and array.shape == info.shape and is_borrowable(array, storage)
+        is_as_stored = array.shape == info.shape and is_borrowable(array, storage)
+        return is_as_stored and not may_wrap(storage, self._narrow)
 
     def _conform(self, array: Array, info: TensorInfo) -> Array:
         given = info.name in self._given

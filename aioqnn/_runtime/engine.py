@@ -185,11 +185,14 @@ class Engine:
     ) -> Iterator[None]:
         with ExitStack() as held:
             everything = everything or self.lanes == 1
+            own = self._power_lock if power else self.driver.library.lock
+            if context is not None and not everything:
+                with own:  # outwait another's load first, while this context's calls go on
+                    pass
             if everything or context is not None:
                 gate = None if everything or context is None else context.gate
                 self.dispatcher.core.hold(gate, NEVER)
                 held.callback(self.dispatcher.core.release, gate)
-            own = self._power_lock if power else self.driver.library.lock
             for lock in self.locks if everything else [own]:
                 held.enter_context(lock)
             yield

@@ -16,7 +16,7 @@ from .._qnn.properties import LOAD_SIGNAL
 from .._qnn.status import NOT_SUPPORTED
 from .._tasks.wakeup import seconds_until
 from .._tasks.workers import Work, offload, spawn
-from .._telemetry.records import Operation
+from .._telemetry.operations import Operation
 from ..errors import ModelError, QnnError, TimedOutError
 from ..options._settings import Settings
 from ..signal._pool import OneSignal

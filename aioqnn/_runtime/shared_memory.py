@@ -74,8 +74,6 @@ class Region:
     async def handle(
         self, context: NativeContext, address: int, tensor: NativeTensor
     ) -> CData | None:
-        with suppress(KeyError):
-            return self.known_handle(context, address, tensor)
         key = self._key(address, tensor)
 
         def register() -> CData | None:

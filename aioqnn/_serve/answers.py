@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._execute.arrays import Array
-from .parsing import Call
+from .parsing import Parsed
 from .protocol import VALUES_AT_ONCE, VERSION, Refusal, datatype_of
 
 Piece = bytes | memoryview
@@ -19,11 +19,11 @@ class Answer(NamedTuple):
     json_length: int | None  # None if it is all JSON
 
 
-def values_in_json(call: Call, outputs: Mapping[str, Array]) -> int:
+def values_in_json(call: Parsed, outputs: Mapping[str, Array]) -> int:
     return sum(outputs[name].size for name, binary in call.outputs.items() if not binary)
 
 
-def answer_to(call: Call, model: str, outputs: Mapping[str, Array]) -> Answer:
+def answer_to(call: Parsed, model: str, outputs: Mapping[str, Array]) -> Answer:
     # Objects are left open, so that long lists can be written a few values at a time.
     head = f'{{"model_name": {json.dumps(model)}, "model_version": "{VERSION}"'
     if call.id is not None:

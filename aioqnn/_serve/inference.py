@@ -123,14 +123,14 @@ async def _cancel_on_hang_up(receive: Receive, token: CancelToken) -> None:
     token.cancel("the client hung up")
 
 
-def _parse(body: bodies.Body, model: Served, graph: Graph) -> parsing.Call:
+def _parse(body: bodies.Body, model: Served, graph: Graph) -> parsing.Parsed:
     content = body.content()
     body.chunks.clear()  # or a waiting request would hold its bytes twice
     return parsing.parse(content, body.json_length, model.inputs, graph.outputs)
 
 
 def _answer(
-    call: parsing.Call, model: Served, outputs: Mapping[str, Array], encoding: str | None
+    call: parsing.Parsed, model: Served, outputs: Mapping[str, Array], encoding: str | None
 ) -> answers.Answer:
     answer = answers.answer_to(call, model.name, outputs)
     return bodies.compressed(answer, encoding) if encoding else answer

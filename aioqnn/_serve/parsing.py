@@ -21,7 +21,7 @@ _NOUNS = {dict: "an object", list: "a list", str: "a string", bool: "true or fal
 _VALUE_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 
 
-class Call(NamedTuple):
+class Parsed(NamedTuple):
     inputs: dict[str, Array]
     outputs: dict[str, bool]  # those that are wanted, and whether as binary
     id: str | None = None
@@ -34,10 +34,10 @@ def parse(
     json_length: int | None,
     inputs: Mapping[str, TensorInfo],
     outputs: Collection[str],
-) -> Call:
+) -> Parsed:
     """Binary inputs are views of `body`. Whether a shape suits the model is left to the graph."""
     if json_length == 0:
-        return Call(_only_input(body, inputs), dict.fromkeys(outputs, True))
+        return Parsed(_only_input(body, inputs), dict.fromkeys(outputs, True))
     if json_length is None:
         json_length = len(body)
     if json_length > len(body):
@@ -50,7 +50,7 @@ def parse(
     level, microseconds = _count(parameters, "priority"), _count(parameters, "timeout")
     if len(_field(request, "id", str, "")) > _MOST_CHARACTERS:
         raise Refusal(f'"id" must have at most {_MOST_CHARACTERS} characters.')
-    return Call(
+    return Parsed(
         _arrays(_field(request, "inputs", list, []), body[json_length:], inputs),
         _wanted(request, outputs, _field(parameters, "binary_data_output", bool, False)),
         _field(request, "id", str, None),

@@ -148,7 +148,7 @@ class _Results(Generic[T]):
                     self._send.send_nowait(slot)
                     # `tasks.start` would wait for ever for a task cancelled before its first step.
                     tasks.start_soon(self._fill, slot, item, begun := anyio.Event())
-                    await begun.wait()  # in order, so queued in order
+                    await begun.wait()  # so that calls begin in order
                     await self._room.acquire()
         finally:
             # In this task, which entered its scopes. A channel or a camera stays its owner's.

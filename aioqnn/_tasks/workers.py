@@ -1,6 +1,6 @@
 """Work off the loop, and how a task waits for it.
 
-`offload`, `finish` and `spawn` are for work that may block, and each gets a thread at once.
+`offload` and `spawn` are for work that may block, and each gets a thread at once.
 `compute` and `compute_to_end` are for work that only needs a processor, and take turns on a few.
 """
 
@@ -206,13 +206,6 @@ def when_given_up(callback: Callback) -> Iterator[None]:
         yield
     finally:
         caller.callbacks.remove(callback)
-
-
-async def finish(function: Callable[..., T], *args: Any) -> T:
-    """Run `function` off the loop. A cancellation takes effect only when it has returned."""
-    work = Work(function, *args)
-    await work.outwait()
-    return work.result()
 
 
 async def compute(function: Callable[..., T], *args: Any, rank: int = 0) -> T:

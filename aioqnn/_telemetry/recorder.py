@@ -11,7 +11,8 @@ from opentelemetry import metrics, trace
 from ..profile._tracing import Tracing, tracer_of
 from .generation import GenerationRecord
 from .metrics import Gauges, GaugeSource, Instruments
-from .records import CallRecord, GraphTelemetry, Operation, Telemetry
+from .operations import Operation
+from .records import CallRecord, GraphTelemetry, Telemetry
 
 #: Seconds until we notice a global provider that derives from neither of the API's base classes.
 _LOOK_AGAIN = 0.1

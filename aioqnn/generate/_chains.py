@@ -11,10 +11,11 @@ from .._runtime.placing import PlacedParts
 from .._words import quoted
 from ..errors import ModelError, UnsupportedError
 from ..formats import GraphInterface, NpuPart, Port, SplitModel
+from ..formats._model.decoder import IDS, LOGITS, MASK
 from ..formats._model.source import Source
 from ..tensor import TensorInfo
-from ._decoder import LOGITS, Slot
-from ._inputs import COS, EMBEDDINGS, IDS, KINDS, MASK, SIN
+from ._decoder import Slot
+from ._inputs import COS, EMBEDDINGS, KINDS, SIN
 
 _GRAPH = re.compile(r"(?:[A-Za-z]+_)?ar(\d+)_cl(\d+)_(\d+)_of_(\d+)")
 _PAST = re.compile(r"past_(key|value)_\d+_(in|out)")

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._execute.arrays import Array
+from .._runtime.choices import Priority
 from ..graph import Graph
-
-LOGITS = "logits"
 
 
 class Slot(NamedTuple):
@@ -41,6 +40,7 @@ class Decoder(NamedTuple):
     vocab_size: int
     context_length: int
     stop_tokens: frozenset[int]
+    priority: Priority
 
     def step_for(self, cached: int, waiting: int) -> Step:
         """The narrowest that takes all that wait, or else the widest; then the shortest."""

@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from .._borrowing import limited
 from .._execute.arrays import Array
-from .._shortcut import limited
-from ..errors import InputError
+from .._words import quoted
+from ..errors import InputError, UnsupportedError
 from ..formats._compile.decoders import prepare_step
-from ..formats._model.decoder import step_inputs
+from ..formats._model.decoder import LOGITS, step_inputs
 from ..graph import Graph
+from ..tensor import TensorInfo
 from ._config import Config
-from ._decoder import LOGITS, Decoder, Slot, Step
+from ._decoder import Decoder, Slot, Step
 from ._request import Request
 
 #: Every token costs time for the whole context, however little of it is in use.
@@ -61,11 +63,23 @@ async def load_export(export: Export, request: Request, stack: AsyncExitStack) -
             rewrite=wishes.rewrite,
         )
         graph = (await stack.enter_async_context(context)).graph()
+        check_unquantized(export.path, [*graph.inputs.values(), *graph.outputs.values()])
         inputs = functools.partial(_inputs, graph, model.tables, width, length - width)
         steps.append(Step(graph, width, length - width, inputs))
     slots = [Slot(one.past, one.new, 2) for one in model.cache]
     vocab_size = graph.outputs[LOGITS].shape[-1]
-    return Decoder(request.name, steps, slots, vocab_size, length, export.stop_tokens)
+    return Decoder(
+        request.name, steps, slots, vocab_size, length, export.stop_tokens, request.priority
+    )
+
+
+def check_unquantized(path: Path, infos: Sequence[TensorInfo]) -> None:
+    """Steps are raw calls, and only their logits are dequantized."""
+    if codes := [info.name for info in infos if info.quantization and info.name != LOGITS]:
+        raise UnsupportedError(
+            f"{path} has quantized inputs or outputs: {quoted(codes)}. Give the float export, or "
+            "leave the cache, the mask and RoPE out when you quantize it."
+        )
 
 
 def _inputs(

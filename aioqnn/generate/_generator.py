@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._borrowing import borrow
 from .._runtime.choices import Priority, ProfileLevel, count_of, level_of, rank_of
-from .._shortcut import borrow
 from .._tasks.workers import offload
 from ..backend import Backend
 from ..errors import InputError

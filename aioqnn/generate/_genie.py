@@ -1,5 +1,6 @@
 """Loads an AI Hub bundle for Genie as a `Decoder`."""
 
+import dataclasses
 import itertools
 from contextlib import AsyncExitStack
 
@@ -7,9 +8,11 @@ from .._runtime.native_context import NativeGraph
 from .._tasks.workers import offload
 from ..context import Context, joined, native_graphs
 from ..errors import InputError
+from ..formats._model.decoder import LOGITS
+from ..options import HtpOptions, Options, SpillFillGroup
 from ._bundle import Bundle
 from ._chains import Chain, chains_of
-from ._decoder import LOGITS, Decoder, Step
+from ._decoder import Decoder, Step
 from ._inputs import COS, EMBEDDINGS, StepInputs
 from ._request import Request
 
@@ -20,11 +23,8 @@ async def load_bundle(bundle: Bundle, request: Request, stack: AsyncExitStack) -
     """Closing `stack` frees it."""
     backend, options = request.backend, request.options
     # The emulator refuses to let contexts share this buffer.
-    if options is None and bundle.spill_fill > 0 and not backend.info.emulated:
-        from ..options import HtpOptions, SpillFillGroup
-
-        group = SpillFillGroup(f"aioqnn bundle {next(_groups)}", bundle.spill_fill)
-        options = HtpOptions(spill_fill=group) if backend.info.name == "htp" else None
+    if bundle.spill_fill > 0 and backend.info.name == "htp" and not backend.info.emulated:
+        options = sharing_spill_fill(options, bundle.spill_fill)
     contexts: list[Context] = []
     for path in bundle.binaries:
         loading = backend.load(
@@ -33,6 +33,7 @@ async def load_bundle(bundle: Bundle, request: Request, stack: AsyncExitStack) -
             priority=request.priority,
             options=options,
             cancel=request.limit,
+            verify=request.model_options.verify,
         )
         contexts.append(await stack.enter_async_context(await loading))
     graphs: list[NativeGraph] = [graph for one in contexts for graph in native_graphs(one)]
@@ -64,7 +65,20 @@ async def load_bundle(bundle: Bundle, request: Request, stack: AsyncExitStack) -
         )
         for chain, early in zip(chains, headless, strict=True)
     ]
-    return Decoder(request.name, steps, chains[0].slots, vocab_size, length, stop_tokens)
+    return Decoder(
+        request.name, steps, chains[0].slots, vocab_size, length, stop_tokens, request.priority
+    )
+
+
+def sharing_spill_fill(options: Options | None, size: int) -> Options:
+    """With a group of their own, unless the user chose one."""
+    options = options or HtpOptions()
+    if type(options) is Options:
+        options = HtpOptions(**vars(options))
+    if not isinstance(options, HtpOptions) or options.spill_fill:
+        return options
+    group = SpillFillGroup(f"aioqnn bundle {next(_groups)}", size)
+    return dataclasses.replace(options, spill_fill=group)
 
 
 def _inputs(bundle: Bundle, chain: Chain, vocab_size: int, context_length: int) -> StepInputs:

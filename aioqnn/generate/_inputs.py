@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from .._execute.arrays import Array, to_storage
+from ..formats._model.decoder import IDS, MASK
 from ..tensor import TensorInfo
 from ._rope import Rope
 
-IDS, EMBEDDINGS, MASK = "input_ids", "inputs_embeds", "attention_mask"
+EMBEDDINGS = "inputs_embeds"
 COS, SIN = "position_ids_cos", "position_ids_sin"
 KINDS = IDS, EMBEDDINGS, MASK, COS, SIN
 

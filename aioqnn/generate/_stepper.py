@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .._borrowing import limited
 from .._execute.arrays import Array, from_storage
-from .._runtime.choices import ProfileLevel
-from .._shortcut import limited
+from .._runtime.choices import ProfileLevel, rank_of
 from .._tasks.workers import compute_to_end, offload
 from .._telemetry.generation import GenerationRecord
 from ..backend import Backend
 from ..errors import ExecutionError
+from ..formats._model.decoder import LOGITS
 from ..graph import Graph, let_go
 from ..signal import CancelToken
 from ._cache import Cache, size_of
-from ._decoder import LOGITS, Decoder
+from ._decoder import Decoder
 
 
 class Stepper:
@@ -39,14 +40,20 @@ class Stepper:
         self.running = True
         try:
             if self._cache is None:
-                buffer = await self._backend.shared_array(size_of(self._decoder), np.uint8)
-                self._cache = await offload(Cache, self._decoder, buffer)
+                self._cache = await offload(Cache, self._decoder, await self._buffer())
             self.forget_past(len(tokens) - 1)
             while (logits := await self._step(self._cache, tokens, limit, record)) is None:
                 pass
             return logits
         finally:
             self.running = False
+
+    async def _buffer(self) -> Array:
+        size = size_of(self._decoder)
+        try:
+            return await self._backend.shared_array(size, np.uint8)
+        except MemoryError:  # the driver's blocks end at 2 GiB
+            return np.empty(size, np.uint8)
 
     async def _step(
         self,
@@ -63,7 +70,7 @@ class Stepper:
         step = decoder.step_for(position, waiting := len(tokens) - position)
         ids, is_last = tokens[position : position + step.width], waiting <= step.width
         if cache.is_slow_to_arrange(step):
-            past = await compute_to_end(cache.arrange, step)
+            past = await compute_to_end(cache.arrange, step, rank=rank_of(decoder.priority))
         else:
             past = cache.arrange(step)
         graph = step.graph if is_last else step.headless or step.graph

@@ -158,7 +158,9 @@ async def test_each_option_reaches_its_call(conformance):
     assert custom(graph) == [optimization, vtcm, "0c0000000000000001"]
 
 
-async def test_a_spill_fill_group_follows_its_first_context(conformance, htp):
+@pytest.mark.parametrize("mode", ["blocking", "async-signals"])
+async def test_a_spill_fill_group_follows_its_first_context(conformance, htp, mode):
+    conformance.mode(mode)
     binary = await graphs.binary(htp, graphs.add)
     async with aioqnn.Backend(conformance.path) as backend:
         contexts = [

@@ -53,6 +53,23 @@ async def collected(condition):
     await until(lambda: (gc.collect(), condition())[1])
 
 
+async def test_a_first_use_that_waits_for_a_load_holds_up_no_other_call(conformance, npu):
+    binary = await graphs.binary(npu, graphs.add)
+    graph = (await npu.load(binary)).graph()
+    [info] = graph.inputs.values()
+    shared = await npu.shared_array(info.shape, F32)
+    conformance.hang("contextCreateFromBinary")
+    load = asyncio.create_task(npu.load(binary))
+    await conformance.held("contextCreateFromBinary")
+    try:
+        with pytest.raises(aioqnn.TimedOutError):
+            await graph.execute(shared, timeout=0.1)
+        assert await graph.execute(np.ones(info.shape, F32), timeout=30)
+    finally:
+        conformance.resume()
+        await load
+
+
 def registrations(conformance):
     """Leaves out the probes, which register bytes."""
     return [

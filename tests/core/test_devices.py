@@ -115,6 +115,13 @@ async def test_a_device_is_never_named_as_another_chip(conformance, tmp_path, mo
         await formats.make_target(conformance.path, "SM8650")
 
 
+async def test_open_graph_takes_any_soc_on_a_device(conformance):  # noqa: F811
+    binary = await binary_for(60)
+    conformance.device(DYNAMIC, 73)
+    async with aioqnn.open_graph(binary, backend=conformance.path, soc=60) as graph:
+        assert (await graph.execute(np.ones(4, "f4")))["y"].tolist() == [1] * 4
+
+
 async def test_a_chip_that_hides_its_number_is_not_given_one(conformance):  # noqa: F811
     conformance.device(DYNAMIC, 73)
     assert (await formats.make_target(conformance.path, "Snapdragon X Elite")).soc is None

@@ -9,6 +9,8 @@ import pytest
 
 import aioqnn
 from aioqnn import InputError, ModelError, UnsupportedError
+from aioqnn.generate._genie import sharing_spill_fill
+from aioqnn.options import HtpOptions, Options
 
 from . import bundles, genie
 from .conftest import generated
@@ -29,6 +31,19 @@ def assert_close(logits, ids, **rope):
     expected = bundles.reference(ids, **rope)
     assert (logits.dtype, logits.shape) == (np.float32, (bundles.VOCAB,))
     np.testing.assert_allclose(logits, expected, atol=0.04 * np.abs(expected).max())
+
+
+async def test_a_bundle_cannot_be_verified(bundle):
+    with pytest.raises(InputError, match="not plain ONNX"):
+        async with aioqnn.open_generator(bundle, verify=True):
+            pass
+
+
+@pytest.mark.parametrize("given", [None, Options(graphs=["a"]), HtpOptions(graphs=["a"])])
+def test_other_options_keep_a_bundles_spill_fill_group(given):
+    options = sharing_spill_fill(given, 4096)
+    assert (options.spill_fill.size, options.graphs) == (4096, given and given.graphs)
+    assert sharing_spill_fill(options, 1) is options
 
 
 async def test_tokens_equal_those_of_genie(bundle, tmp_path):

@@ -6,10 +6,13 @@ import pytest
 import aioqnn
 from aioqnn import InputError, UnsupportedError
 from aioqnn.formats import cache
+from aioqnn.generate._export import check_unquantized
 from tests.support import needs
 
 from . import exports
 from .conftest import generated
+
+CODES = aioqnn.Quantization(0.1, 128)
 
 
 async def follows_the_cpu(model, folder, counts):
@@ -25,6 +28,15 @@ async def follows_the_cpu(model, folder, counts):
         logits = await session.feed(random.integers(0, model.vocab_size, count))
         expected = reference(session.tokens)
         np.testing.assert_allclose(logits, expected, atol=0.02 * np.abs(expected).max())
+
+
+def test_only_the_logits_may_be_quantized(tmp_path):
+    def codes(name):
+        return aioqnn.TensorInfo(name, (1,), np.dtype("f4"), np.dtype("u1"), CODES)
+
+    check_unquantized(tmp_path, [codes("logits")])
+    with pytest.raises(UnsupportedError, match='quantized inputs or outputs: "cos"'):
+        check_unquantized(tmp_path, [codes("logits"), codes("cos")])
 
 
 async def test_chunks_steps_rewinds_a_second_turn_and_far_positions(tmp_path):

@@ -103,6 +103,15 @@ async def test_the_cache_is_shared_and_goes_with_its_session(bundle, conformance
             gc.enable()
 
 
+async def test_a_cache_that_the_driver_cannot_allocate_is_ordinary_memory(model, monkeypatch):
+    async def refuse(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(aioqnn.Backend, "shared_array", refuse)
+    async with model.session().generate(PROMPT, max_tokens=3) as tokens:
+        assert [token async for token in tokens] == ANSWER[:3]
+
+
 async def test_a_feed_that_is_cancelled_in_its_last_chunk(bundle, conformance):
     async with aioqnn.open_generator(bundle, backend=conformance.path) as model:
         session, token = model.session(), CancelToken()

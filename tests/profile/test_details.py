@@ -14,6 +14,9 @@ from aioqnn.profile._op import shapes_text
 from tests.support import models, needs
 from tests.support.models import node
 
+# Its norm is left in pieces on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore:.*for an RMSNorm:aioqnn.AccuracyWarning")
+
 
 def in_module(made, *modules):
     helper.set_metadata_props(made, {"pkg.torch.onnx.name_scopes": repr(["", *modules, "call"])})

@@ -52,7 +52,7 @@ def test_a_body_with_no_json_decides_the_axis_that_varies():
 @pytest.mark.parametrize("value", [np.nan, -np.inf])
 def test_what_json_cannot_hold_is_refused_and_not_changed(value):
     with pytest.raises(Refusal, match="binary_data"):
-        answers.answer_to(parsing.Call({}, {"y": False}), "model", {"y": np.array([1, value])})
+        answers.answer_to(parsing.Parsed({}, {"y": False}), "model", {"y": np.array([1, value])})
 
 
 REFUSED = [

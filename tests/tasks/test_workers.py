@@ -38,7 +38,7 @@ async def occupy_computers(tasks):
 
 @every_loop
 async def test_work_in_turn_shares_threads():
-    ways = workers.offload, workers.finish, workers.compute, workers.compute_to_end
+    ways = workers.offload, workers.compute, workers.compute_to_end
     used = {await way(threading.get_native_id) for way in ways * 50}
     assert len(used) < 20  # one, but for work that ends before its caller waits
 
@@ -63,7 +63,7 @@ async def test_no_work_is_lost_to_a_thread_that_is_ending(monkeypatch):
             assert await (workers.offload, workers.compute)[number % 2](int, number) == number
 
 
-@pytest.mark.parametrize("way", [workers.offload, workers.finish, workers.compute])
+@pytest.mark.parametrize("way", [workers.offload, workers.compute])
 async def test_an_idle_thread_keeps_nothing_of_its_work(way, monkeypatch):
     monkeypatch.setattr(threads, "IDLE_SECONDS", 10 * PATIENCE)
     argument = threading.Event()

@@ -1,0 +1,85 @@
+"""The `Backend` that a loop's `open_graph` and `open_generator` blocks share."""
+
+import os
+from collections.abc import AsyncIterator, Hashable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import anyio
+
+from ._dispatch.call import state_of
+from ._qnn.socs import soc_number
+from ._tasks.loops import current_loop
+from ._tasks.wakeup import seconds_until
+from ._tasks.workers import import_loop_support
+from .backend import Backend, engine_of
+from .errors import InputError, TimedOutError
+from .signal import CancelToken
+
+
+class _Shared:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.users, self.is_open = 0, False
+        self.opening = anyio.Lock()
+
+
+_shared: dict[Hashable, _Shared] = {}
+
+
+@contextmanager
+def limited(limit: CancelToken, what: str) -> Iterator[None]:
+    """End the block's awaits with the token, where no call in a queue does that."""
+    loop, token = current_loop(), state_of(limit)
+
+    def cancel() -> None:
+        loop.call_soon_threadsafe(scope.cancel)
+
+    with anyio.move_on_after(seconds_until(token.deadline)) as scope:
+        token.subscribe(cancel)
+        try:
+            yield
+        finally:
+            token.unsubscribe(cancel)
+    if scope.cancelled_caught:
+        raise token.error(what) or TimedOutError(
+            f"{what} did not finish within its timeout. Allow more time."
+        )
+
+
+@asynccontextmanager
+async def borrow(
+    library: str | os.PathLike[str] | Backend, soc: int | str | None, limit: CancelToken
+) -> AsyncIterator[Backend]:
+    """The Backend that was given, or else the one that this loop shares for that library."""
+    if isinstance(library, Backend):
+        if soc is not None:
+            raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
+        yield library
+        return
+    await import_loop_support()
+    fresh = _Shared(Backend(library, soc=soc))
+    key = current_loop().key, os.path.normcase(library)
+    shared = _shared.setdefault(key, fresh)
+    shared.users += 1
+    try:
+        with limited(limit, "opening the Backend"):
+            async with shared.opening:
+                if not shared.is_open:
+                    await shared.backend.__aenter__()
+                    shared.is_open = True
+        driver = engine_of(shared.backend).driver
+        if soc is not None and soc_number(soc) != driver.soc and driver.emulated:
+            raise InputError(
+                f"the graphs open on this loop use SoC {shared.backend.info.soc}, not {soc}, and "
+                "QNN keeps one SoC for a whole process. Give each the same soc=."
+            )
+        yield shared.backend
+    finally:
+        shared.users -= 1
+        if not shared.users:
+            del _shared[key]
+            await shared.backend.aclose()
+
+
+def is_last_borrower(backend: Backend) -> bool:
+    return any(one.backend is backend and one.users == 1 for one in [*_shared.values()])
