@@ -15,7 +15,7 @@ from ._tasks.workers import offload
 from .errors import InputError
 
 
-class SharedArray(np.ndarray[Any, np.dtype[Any]]):
+class SharedArray(shared_memory.Allocated):
     """An array from `Backend.shared_array`, for inputs and ``out=``.
 
         features = await backend.shared_array((1, 256), np.float32)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy import empty, ndarray
 
 from .._dispatch.core import Conversion
-from .._runtime.shared_memory import region_of
+from .._runtime.shared_memory import Allocated, region_of
 from .arrays import Array
 from .kernels import Convert
 from .overlaps import crowded
@@ -74,7 +74,11 @@ class ShortWay:
         views = shared = False
         for name, shape, dtype, convert in self._inlets:
             array = inputs.get(name)
-            if type(array) is not ndarray or array.shape != shape:
+            if type(array) is not ndarray:
+                if not isinstance(array, Allocated):
+                    return None
+                array = np.asarray(array)
+            if array.shape != shape:
                 return None
             flags = array.flags
             if array.dtype is not dtype and array.dtype != dtype:
@@ -104,7 +108,9 @@ class ShortWay:
             if array is None:
                 arrays.append(empty(shape, storage or dtype))
                 continue
-            if type(array) is not ndarray or array.shape != shape:
+            if (type(array) is not ndarray and not isinstance(array, Allocated)) or (
+                array.shape != shape
+            ):
                 return None
             flags = array.flags
             if not flags.carray or (array.dtype is not dtype and array.dtype != dtype):

@@ -5,7 +5,7 @@ A stage reads a call's edges and adds to them.
 
 import collections
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import anyio
@@ -61,7 +61,7 @@ class NpuStage:
         label: str,
         links: Sequence[_Link],
         wanted: Collection[str],
-        given: Collection[str],
+        given: Mapping[str, TensorInfo],
     ) -> None:
         self._engine, self._label, self._links, self._given = engine, label, links, given
         self._narrow = engine.driver.library.narrows_int64
@@ -70,13 +70,14 @@ class NpuStage:
         self._incoming = [info for name, info in read.items() if name not in made]
         self._outgoing = [info for name, info in made.items() if name in wanted]
         self.reads = [info.name for info in self._incoming]
+        self._unsure = [info for info in self._incoming if not self._is_bound_to_fit(info)]
         self._reused = _reused_buffers(links, wanted)
         self._widened = [info for info in self._outgoing if _edge_dtype(info) != info.storage_dtype]
 
     async def run(self, call: Call, edges: Edges, targets: Edges, level: int, shared: bool) -> None:
         """It writes into `targets`, for the edges that have one."""
         buffers = {info.name: edges[info.name] for info in self._incoming}
-        if unfit := [info for info in self._incoming if not self._fits(buffers[info.name], info)]:
+        if unfit := [info for info in self._unsure if not self._fits(buffers[info.name], info)]:
             await _convert(call, self._conform, unfit, buffers)
         steps = []
         for graph, inputs, outputs in self._links:
@@ -97,6 +98,11 @@ class NpuStage:
         if target is not None and (target.shape, target.dtype) == (info.shape, info.storage_dtype):
             return target
         return np.empty(info.shape, info.storage_dtype)
+
+    def _is_bound_to_fit(self, info: TensorInfo) -> bool:
+        port, storage = self._given.get(info.name), info.storage_dtype
+        is_alike = port is not None and (port.shape, port.storage_dtype) == (info.shape, storage)
+        return is_alike and not may_wrap(storage, self._narrow)
 
     def _fits(self, array: Array, info: TensorInfo) -> bool:
         storage = info.storage_dtype
@@ -188,7 +194,7 @@ def stages_of(
     """Each stage in order, with the edges that nothing reads after it."""
     # Each priority has turns of its own, so that no call waits for a lower one's host part.
     turns = [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(RANKS)]
-    given = {port.native or "" for port in placed.model.inputs}
+    given = {port.native or "": port.info for port in placed.model.inputs}
     wanted = {port.native or "" for port in placed.model.outputs}
     stages: list[tuple[HostStage | NpuStage, list[str]]] = []
     for group in reversed(list(_grouped(placed))):

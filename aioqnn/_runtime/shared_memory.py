@@ -37,6 +37,10 @@ def _when_collected(owner: object, function: Callable[..., object], *args: Any) 
     ).atexit = False
 
 
+class Allocated(np.ndarray[Any, np.dtype[Any]]):
+    """The base of `SharedArray`. Unlike other subclasses, it means no more than its bytes."""
+
+
 class Memory:
     def __init__(self, block: Block, free: Callable[[], object]) -> None:
         self.block = block

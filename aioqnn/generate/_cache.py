@@ -61,7 +61,7 @@ class Cache:
 
     def _by_column(self, capacity: int) -> list[Array]:
         views = self._layouts[capacity]
-        return [np.asarray(views[slot.past]).swapaxes(0, slot.axis) for slot in self._slots]
+        return [views[slot.past].swapaxes(0, slot.axis) for slot in self._slots]
 
     def is_slow_to_arrange(self, step: Step) -> bool:
         moved = self._written if step.capacity != self._capacity else 0

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._borrowing import limited
-from .._execute.arrays import Array, from_storage
+from .._execute.arrays import Array
 from .._runtime.choices import ProfileLevel, rank_of
 from .._tasks.workers import compute_to_end, offload
 from .._telemetry.generation import GenerationRecord
 from ..backend import Backend
-from ..errors import ExecutionError
 from ..formats._model.decoder import LOGITS
 from ..graph import Graph, let_go
 from ..signal import CancelToken
 from ._cache import Cache, size_of
 from ._decoder import Decoder
+from ._logits import LogitsReader
 
 
 class Stepper:
@@ -24,6 +24,10 @@ class Stepper:
         self._cache: Cache | None = None
         self._reader: Graph | None = None  # whose call, given up, may still be reading the cache
         self.running = False
+        self._logits = {
+            graph: LogitsReader(decoder.name, graph.outputs[LOGITS], decoder.vocab_size)
+            for graph, *_ in decoder.steps
+        }
 
     @property
     def cached(self) -> int:
@@ -51,7 +55,7 @@ class Stepper:
     async def _buffer(self) -> Array:
         size = size_of(self._decoder)
         try:
-            return await self._backend.shared_array(size, np.uint8)
+            return np.asarray(await self._backend.shared_array(size, np.uint8))
         except MemoryError:  # the driver's blocks end at 2 GiB
             return np.empty(size, np.uint8)
 
@@ -82,13 +86,4 @@ class Stepper:
         cache.extend(outputs, len(ids))
         if not is_last:
             return None
-        rows = outputs[LOGITS].reshape(-1, outputs[LOGITS].shape[-1])
-        row = rows[min(len(ids), len(rows)) - 1].reshape((1,) * (outputs[LOGITS].ndim - 1) + (-1,))
-        real = from_storage(row, graph.outputs[LOGITS]).reshape(-1)
-        logits = np.array(real[: decoder.vocab_size], np.float32)
-        if not np.isfinite(logits.max()):
-            raise ExecutionError(
-                f"{decoder.name} gave logits that are not finite: a value has left the backend's "
-                'range. Open an ONNX export with fallback="cpu", or quantize the model.'
-            )
-        return logits
+        return self._logits[graph](outputs[LOGITS], len(ids))

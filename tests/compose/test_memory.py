@@ -13,7 +13,7 @@ import pytest
 import aioqnn
 from aioqnn import ExecutionError, InputError
 from tests.conformance.controller import until
-from tests.support import graphs, needs
+from tests.support import graphs, models, needs
 
 F32 = np.float32
 CLOSE = {"atol": 1e-2}
@@ -68,6 +68,16 @@ async def test_a_first_use_that_waits_for_a_load_holds_up_no_other_call(conforma
     finally:
         conformance.resume()
         await load
+
+
+async def test_large_shared_arrays_are_bound_without_a_worker(npu, tmp_path, monkeypatch):
+    model = models.matmul(tmp_path / "m.onnx", 64, rows=4096)
+    graph = (await npu.load(model, verify=False)).graph()
+    x, y = [await npu.shared_array((4096, 64), F32) for _ in range(2)]
+    x[:] = np.tile(np.eye(64), (64, 1))
+    monkeypatch.delattr("aioqnn._execute.off_loop.off_loop")
+    assert (await graph.execute(x, out=y))["y"] is y
+    np.testing.assert_allclose(y[-64:], model.weights["w"], **CLOSE)
 
 
 def registrations(conformance):

@@ -62,6 +62,22 @@ def test_every_code_tie_and_edge(storage, vectors):
             assert_same(kernels.Coder(info, 0, vectors=vectors), info, values, codes)
 
 
+@pytest.mark.parametrize("storage", ["u1", "i1"])
+def test_a_lone_value_near_a_tie_among_ordinary_ones(storage):
+    """Vector code may divide only the blocks that hold such a value."""
+    random = np.random.default_rng(0)
+    for scale in random.uniform(0.001, 3, 8).astype("f4"):
+        ties = ((np.arange(-260, 260) + 0.5) * scale).astype("f4")
+        near = (ties.view("i4") + np.arange(-6, 7, dtype="i4")[:, None]).view("f4").ravel()
+        far = np.outer([1, -1], [*EDGES, *(2**15 - np.arange(300)) * scale]).astype("f4").ravel()
+        rare = np.concatenate([near, far])
+        values = (random.integers(-300, 300, (len(rare), 32)) * scale).astype("f4")
+        values[np.arange(len(rare)), random.integers(0, 32, len(rare))] = rare
+        info = tensor(values.shape, storage, float(scale), int(random.integers(0, 128)))
+        with np.errstate(all="ignore"):
+            assert_same(kernels.Coder(info, 0), info, values, np.zeros(values.shape, storage))
+
+
 @pytest.mark.parametrize("storage", STORAGES)
 def test_every_length_and_a_nan_at_every_place(storage, vectors):
     info = tensor((1,), storage, 0.3, 9)

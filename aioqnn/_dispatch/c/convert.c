@@ -1,8 +1,8 @@
 /* Each conversion has a plain loop, which also takes what the vector loop leaves at the end.
  *
- * They divide, where multiplying by the reciprocal would move some ties. They clamp before they
- * round, which gives the same since the bounds are whole. A signed code is handled as an unsigned
- * one with its top bit flipped. */
+ * They divide wherever multiplying by the reciprocal could move a tie. They clamp before they round,
+ * which gives the same since the bounds are whole. A signed code is handled as an unsigned one with
+ * its top bit flipped. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -89,8 +89,8 @@ int aq_has_vectors(void) { return __builtin_cpu_supports("avx2") != 0; }
     q = _mm256_min_ps(_mm256_max_ps(q, low), high);                                                \
     __m256i name = _mm256_add_epi32(_mm256_cvtps_epi32(q), zero_point)
 
-AVX2 static size_t quantize_vectors(channel c, const float *values, char *codes, size_t count,
-                                    int *ok) {
+AVX2 static size_t divide_vectors(channel c, const float *values, char *codes, size_t count,
+                                  int *ok) {
     __m256 scale = _mm256_set1_ps(c.scale), low = _mm256_set1_ps(c.low);
     __m256 high = _mm256_set1_ps(c.high), nans = _mm256_setzero_ps(), q;
     __m256i zero_point = _mm256_set1_epi32(c.zero_point), flip = _mm256_set1_epi16((short)c.flip);
@@ -112,6 +112,47 @@ AVX2 static size_t quantize_vectors(channel c, const float *values, char *codes,
     if (_mm256_movemask_ps(nans)) *ok = 0;
     _mm256_zeroupper();
     return i;
+}
+
+/* A division takes as long as all the rest, so bytes are first tried by the reciprocal, as codes
+ * with 16 bits of fraction. In a code's range that is under 4 of those units from the quotient.
+ * A block is divided after all if a value is within NEAR of a tie, is NaN, or overflows. */
+enum { ONE = 1 << 16, NEAR = 8 };
+
+#define ESTIMATE_8(name, from)                                                                     \
+    fixed = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(from), factor));                      \
+    fixed = _mm256_add_epi32(fixed, bias);                                                         \
+    nearest = _mm256_min_epu16(nearest, fixed);                                                    \
+    least = _mm256_min_epi32(least, fixed);                                                        \
+    __m256i name = _mm256_srai_epi32(fixed, 16)
+
+AVX2 static size_t quantize_vectors(channel c, const float *values, char *codes, size_t count,
+                                    int *ok) {
+    int is_usual = c.bytes == 1 && c.zero_point >= 0 && c.zero_point <= 0xFF;
+    if (!is_usual || !(c.scale > 1e-30f && c.scale < 1e30f))
+        return divide_vectors(c, values, codes, count, ok);
+    __m256 factor = _mm256_set1_ps((float)ONE / c.scale);
+    __m256i bias = _mm256_set1_epi32(c.zero_point * ONE + ONE / 2 + NEAR), fixed;
+    __m256i flip = _mm256_set1_epi8((char)c.flip), order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    size_t i = 0;
+    for (; i + 32 <= count; i += 32) {
+        __m256i nearest = _mm256_set1_epi32(ONE - 1), least = _mm256_setzero_si256();
+        ESTIMATE_8(first, values + i);
+        ESTIMATE_8(second, values + i + 8);
+        ESTIMATE_8(third, values + i + 16);
+        ESTIMATE_8(fourth, values + i + 24);
+        __m256i tied = _mm256_cmpgt_epi32(_mm256_set1_epi32(2 * NEAR), nearest);
+        __m256i lost = _mm256_cmpgt_epi32(_mm256_set1_epi32(INT32_MIN / 2), least);
+        if (_mm256_movemask_epi8(_mm256_or_si256(tied, lost))) {
+            divide_vectors(c, values + i, codes + i, 32, ok);
+            continue;
+        }
+        __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(first, second),
+                                            _mm256_packs_epi32(third, fourth));
+        bytes = _mm256_xor_si256(_mm256_permutevar8x32_epi32(bytes, order), flip);
+        _mm256_storeu_si256((__m256i *)(codes + i), bytes);
+    }
+    return i + divide_vectors(c, values + i, codes + i, count - i, ok);
 }
 
 AVX2 static size_t dequantize_vectors(channel c, const char *codes, float *values, size_t count) {
