@@ -7,6 +7,7 @@ from .._dispatch.call import Call
 from .._tasks.snapshot import snapshot
 from .._tasks.workers import compute, compute_to_end
 from .binding import Binder, Bound
+from .standing import Standing
 
 T = TypeVar("T")
 
@@ -21,6 +22,11 @@ async def off_loop(call: Call, function: Callable[..., T], *args: Any, to_end: b
 
 async def bind(call: Call, binder: Binder, inputs: Any, raw: bool, out: Any) -> Bound:
     """`Binder.bind`, off the loop if it is slow."""
+    if type(inputs) is Standing:
+        return inputs.bound or inputs.keep(
+            binder.borrow({**inputs}, raw) or await bind(call, binder, {**inputs}, raw, None),
+            len(binder.outputs),
+        )
     if not binder.is_slow_to_bind(inputs, out):
         return binder.bind(inputs, raw, out)
     return await off_loop(call, binder.bind, snapshot(inputs), raw, snapshot(out))

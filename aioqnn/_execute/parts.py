@@ -21,9 +21,11 @@ from ..profile._details import table_of_parts
 from ..profile._parts import backend_part, host_part
 from ..profile._profile import profile_of_call
 from .arrays import Array
+from .attempts import run_chain
 from .binding import Binder, Bound
 from .off_loop import bind, off_loop
-from .stages import Edges, stages_of
+from .stages import Edges, NpuStage, stages_of
+from .standing import Standing
 
 #: Copying more elements than this could hold the loop for half a millisecond.
 _HEAVY = 500_000
@@ -58,6 +60,15 @@ class PartsRunner:
             ops=table_of_parts(ops),
         )
         self._stages = stages_of(engine, label, placed)
+        self._lone = self._lone_stage()
+
+    def _lone_stage(self) -> NpuStage | None:
+        """The only one, if nothing has to be done before or after it."""
+        if len(self._stages) == 1 and len(set(self._results)) == len(self._results):
+            [(stage, _)] = self._stages
+            if isinstance(stage, NpuStage) and stage.works_in_place(self._ports):
+                return stage
+        return None
 
     def _binder_for(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Binder:
         # The host computes int64 as it is, so only what reaches the NPU is checked, by its stage.
@@ -66,19 +77,11 @@ class PartsRunner:
     async def run(
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
     ) -> tuple[dict[str, Array], Profile | None]:
-        binder, out = self._binder, snapshot(out)
-        known = out if self._fixed else None
-        bound = binder.borrow(inputs, raw, known) or await bind(call, binder, inputs, raw, known)
-        count = len(self._given)
-        edges = dict(zip(self._given, bound.arrays, strict=False))
-        targets = dict(zip(self._results[::-1], bound.arrays[count:][::-1], strict=False))
-        bound.arrays[:count] = [_NOTHING] * count  # so that a converted input is freed in its turn
-        call.ran, call.parts = [], self.parts
-        for stage, dead in self._stages:
-            await stage.run(call, edges, targets, level, bound.shared)
-            for name in dead:
-                del edges[name]
-        arrays = await self._unpack(call, bound, edges, raw, out)
+        if self._lone is not None and type(inputs) is Standing:
+            arrays = await self._run_standing(call, self._lone, inputs, level)
+        else:
+            given = {**inputs} if type(inputs) is Standing else inputs
+            arrays = await self._run_stages(call, given, raw, snapshot(out), level)
         if not level:
             return arrays, None
         decode = self._engine.dispatcher.core.events
@@ -86,6 +89,35 @@ class PartsRunner:
         return arrays, self._profile(
             functools.partial(_events, decode, self.parts, nodes, call.ran)
         )
+
+    def _edges(self, bound: Bound) -> tuple[Edges, Edges]:
+        """The inputs, and where the outputs are to go."""
+        outputs = bound.arrays[len(self._given) :]
+        targets = dict(zip(self._results[::-1], outputs[::-1], strict=False))
+        return dict(zip(self._given, bound.arrays, strict=False)), targets
+
+    async def _run_standing(
+        self, call: Call, stage: NpuStage, inputs: Standing, level: int
+    ) -> Edges:
+        bound = await bind(call, self._binder, inputs, True, None)
+        if bound is not inputs.bound or not inputs.steps:
+            inputs.steps = stage.steps(*self._edges(bound), bound.shared)
+        call.ran, call.parts = [], self.parts
+        await run_chain(self._engine, call, inputs.steps, level, call.ran)
+        return self._binder.unpack(bound, True)
+
+    async def _run_stages(self, call: Call, inputs: Any, raw: bool, out: Any, level: int) -> Edges:
+        binder, known = self._binder, out if self._fixed else None
+        bound = binder.borrow(inputs, raw, known) or await bind(call, binder, inputs, raw, known)
+        edges, targets = self._edges(bound)
+        count = len(self._given)
+        bound.arrays[:count] = [_NOTHING] * count  # so that a converted input is freed in its turn
+        call.ran, call.parts = [], self.parts
+        for stage, dead in self._stages:
+            await stage.run(call, edges, targets, level, bound.shared)
+            for name in dead:
+                del edges[name]
+        return await self._unpack(call, bound, edges, raw, out)
 
     async def _unpack(self, call: Call, bound: Bound, edges: Edges, raw: bool, out: Any) -> Edges:
         results = [edges[name] for name in self._results]

@@ -20,7 +20,7 @@ from .._runtime.placing import PlacedParts
 from .._tasks.threads import COMPUTE_LIMIT
 from .._tasks.workers import offload
 from ..errors import ExecutionError, InputError
-from ..formats import HostPart, NpuPart
+from ..formats import HostPart, NpuPart, Port
 from ..tensor import TensorInfo
 from . import attempts
 from .arrays import Array, is_borrowable, is_quantized, may_wrap, to_storage
@@ -79,23 +79,34 @@ class NpuStage:
         buffers = {info.name: edges[info.name] for info in self._incoming}
         if unfit := [info for info in self._unsure if not self._fits(buffers[info.name], info)]:
             await _convert(call, self._conform, unfit, buffers)
-        steps = []
-        for graph, inputs, outputs in self._links:
-            for info in outputs:
-                buffers[info.name] = self._buffer(info, buffers, targets)
-            arrays = [buffers[info.name] for info in (*inputs, *outputs)]
-            steps.append(attempts.Step(graph, arrays, shared))
+        steps = self.steps(buffers, targets, shared)
         await attempts.run_chain(self._engine, call, steps, level, call.ran)
         if self._widened:
             await _convert(call, _widen, self._widened, buffers)
         for info in self._outgoing:
             edges[info.name] = buffers[info.name]
 
+    def steps(self, buffers: Edges, targets: Edges, shared: bool) -> list[attempts.Step]:
+        """`buffers` has the edges that it reads, and gets those that it writes."""
+        steps = []
+        for graph, inputs, outputs in self._links:
+            for info in outputs:
+                buffers[info.name] = self._buffer(info, buffers, targets)
+            arrays = [buffers[info.name] for info in (*inputs, *outputs)]
+            steps.append(attempts.Step(graph, arrays, shared))
+        return steps
+
+    def works_in_place(self, results: Sequence[Port]) -> bool:
+        """Whether it reads the bound inputs as they are, and writes just these outputs."""
+        made = {(one.name, one.shape, one.storage_dtype) for one in self._outgoing}
+        wanted = {(one.native, one.info.shape, one.info.storage_dtype) for one in results}
+        return made == wanted and not self._unsure and not self._widened
+
     def _buffer(self, info: TensorInfo, buffers: Edges, targets: Edges) -> Array:
         if info.name in self._reused:
             return buffers[self._reused[info.name]]
         target = targets.get(info.name)
-        if target is not None and (target.shape, target.dtype) == (info.shape, info.storage_dtype):
+        if target is not None and target.shape == info.shape and target.dtype == info.storage_dtype:
             return target
         return np.empty(info.shape, info.storage_dtype)
 

@@ -87,7 +87,7 @@ class Cache:
 
     def extend(self, outputs: Mapping[str, Array], count: int) -> None:
         """Take the first `count` new columns of the step that it was last arranged for."""
-        self._held_back = [outputs[slot.new].swapaxes(0, slot.axis) for slot in self._slots]
+        self._held_back = [outputs[new].swapaxes(0, axis) for _, new, axis in self._slots]
         self.length += count
 
 

@@ -1,11 +1,12 @@
 """Runs a session's tokens through the decoder, a step at a time, and owns their cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from .._borrowing import limited
 from .._execute.arrays import Array
+from .._execute.standing import Standing
 from .._runtime.choices import ProfileLevel, rank_of
 from .._tasks.workers import compute_to_end, offload
 from .._telemetry.generation import GenerationRecord
@@ -14,7 +15,7 @@ from ..formats._model.decoder import LOGITS
 from ..graph import Graph, let_go
 from ..signal import CancelToken
 from ._cache import Cache, size_of
-from ._decoder import Decoder
+from ._decoder import Decoder, Step
 from ._logits import LogitsReader
 
 
@@ -23,6 +24,7 @@ class Stepper:
         self._backend, self._decoder, self._profile = backend, decoder, profile
         self._cache: Cache | None = None
         self._reader: Graph | None = None  # whose call, given up, may still be reading the cache
+        self._standing: tuple[Graph, Standing] | None = None
         self.running = False
         self._logits = {
             graph: LogitsReader(decoder.name, graph.outputs[LOGITS], decoder.vocab_size)
@@ -59,6 +61,19 @@ class Stepper:
         except MemoryError:  # the driver's blocks end at 2 GiB
             return np.empty(size, np.uint8)
 
+    def _inputs(
+        self, graph: Graph, step: Step, fresh: Mapping[str, Array], past: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """Single tokens are bound once. A wider step's outputs are too large to keep."""
+        if step.width > 1:
+            return {**fresh, **past}
+        if self._standing is None or self._standing[0] is not graph:
+            self._standing = graph, Standing(past, **{name: fresh[name].copy() for name in fresh})
+        inputs = self._standing[1]
+        for name, array in fresh.items():
+            inputs[name][...] = array
+        return inputs
+
     async def _step(
         self,
         cache: Cache,
@@ -78,7 +93,7 @@ class Stepper:
         else:
             past = cache.arrange(step)
         graph = step.graph if is_last else step.headless or step.graph
-        inputs = {**step.inputs(ids, position), **past}
+        inputs = self._inputs(graph, step, step.inputs(ids, position), past)
         call = graph.execute(inputs, raw=True, cancel=limit, profile=self._profile)
         self._reader = graph
         outputs = await (record.step(call) if record else call)

@@ -1,0 +1,23 @@
+"""Binding a call once, where it is made again and again with the same arrays."""
+
+from collections.abc import Sequence
+
+from .arrays import Array
+from .attempts import Step
+from .short_way import Bound
+
+
+class Standing(dict[str, Array]):
+    """The inputs of a raw call to one graph, which their owner rewrites in place between calls.
+
+    Nothing is checked after the first call. Each call may write over the outputs of the last.
+    """
+
+    bound: Bound | None = None
+    steps: Sequence[Step] = ()  # for a model of parts
+
+    def keep(self, bound: Bound, outputs: int) -> Bound:
+        """Unless an array before its last `outputs` is a converted copy."""
+        if set(map(id, bound.arrays[:-outputs])) <= set(map(id, self.values())):
+            self.bound = bound
+        return bound
