@@ -4,7 +4,10 @@
 
 Both servers share one loop, whose thread's CPU time is read around batches of requests, in turns.
 The client is another process. The model is a Relu, so both send back as many bytes as they got.
-The emulator computes one answer, which is checked. After that the device only waits a millisecond.
+The emulator computes one answer, which is checked. After that the device computes nothing.
+
+A thread that has slept needs more CPU for the same work. So a device that takes a millisecond is
+also set beside an echo that sleeps as long.
 """
 
 import asyncio
@@ -30,7 +33,8 @@ from tests.conformance.build import install
 from tests.serve import wire
 
 SHAPE = (1, 224, 224, 3)
-ROUNDS, BATCH = 21, 20
+ROUNDS, BATCH = 101, 20
+WAIT = 0.001  # seconds
 PATH = "/v2/models/relu/infer"
 
 
@@ -53,6 +57,17 @@ async def echo(request):
     return Response(await request.body())
 
 
+async def slow_echo(request):
+    body = await request.body()
+    await asyncio.sleep(WAIT)
+    return Response(body)
+
+
+def report_ratio(what, ours, theirs, target=""):
+    low, median, high = statistics.quantiles(np.divide(ours, theirs))
+    harness.report(what, {"median": median, "quartiles": low, "and": high}, target)
+
+
 async def main(scratch):
     from tests.support import models  # which the client's process does without
 
@@ -66,6 +81,8 @@ async def main(scratch):
         apps = {
             "echo": Starlette(routes=[Route(PATH, echo, methods=["POST"])]),
             "serve": create_app(backend, Catalog([model]), Limits()),
+            "slow echo": Starlette(routes=[Route(PATH, slow_echo, methods=["POST"])]),
+            "slow serve": create_app(backend, Catalog([model]), Limits()),
         }
         servers = {name: (Server(app, 1), listen("127.0.0.1", 0)) for name, app in apps.items()}
         for server, listener in servers.values():
@@ -73,9 +90,9 @@ async def main(scratch):
         costs = {name: [] for name in apps}
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
             await loop.run_in_executor(client, send_batch, servers["serve"][1].getsockname()[1], 1)
-            device.hollow(0.001)
             for _ in range(ROUNDS):
                 for name, (_, listener) in servers.items():
+                    device.hollow(WAIT if name == "slow serve" else 0)
                     start = time.thread_time()
                     await loop.run_in_executor(client, send_batch, listener.getsockname()[1])
                     costs[name].append((time.thread_time() - start) / BATCH * 1e3)
@@ -83,9 +100,9 @@ async def main(scratch):
             server.should_exit = True
 
     harness.report("loop's CPU a request, ms", {k: statistics.median(v) for k, v in costs.items()})
-    low, median, high = statistics.quantiles(np.divide(costs["serve"], costs["echo"]))
-    ratios = {"median": median, "quartiles": low, "and": high}
-    harness.report("serve ÷ echo", ratios, "≤ 1.3, aim 1.1")
+    report_ratio("serve ÷ echo", costs["serve"], costs["echo"], "≤ 1.3, aim 1.1")
+    report_ratio("with a device of 1 ms ÷ echo", costs["slow serve"], costs["echo"])
+    report_ratio("the same ÷ an echo that sleeps 1 ms", costs["slow serve"], costs["slow echo"])
 
 
 if __name__ == "__main__":

@@ -66,7 +66,16 @@ def create_app(
     handlers = dict.fromkeys((Refusal, HTTPException, Exception), _on_error)
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False
-    return _guarded(app, token) if token else app
+    usual = {f"/v2/models/{model.name}/infer": model for model in catalog}
+
+    async def inference_first(scope: Scope, receive: Receive, send: Send) -> None:
+        """Routing would cost the usual request as much as parsing it."""
+        if scope["method"] == "POST" and (model := usual.get(scope["path"])):
+            await infer.answer(model, scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return _guarded(inference_first, token) if token else inference_first
 
 
 def _ready(models: Iterable[Served]) -> dict[str, object]:

@@ -76,20 +76,17 @@ async def read(receive: Receive, headers: Mapping[bytes, bytes], limits: Limits)
     body = Body(
         [], _length(headers, JSON_LENGTH), encoding if encoding in _WINDOWS else None, limits
     )
-    body.check_size(_length(headers, "content-length") or 0)
-    size, more = 0, True  # a body in chunks tells no length beforehand
-    try:
-        async with asyncio.timeout(limits.seconds):
-            while more:
-                message = await receive()
-                if message["type"] != "http.request":
-                    raise ClientDisconnect
-                chunk, more = message.get("body", b""), message.get("more_body", False)
-                size += len(chunk)
-                body.check_size(size)
-                body.chunks.append(chunk)
-    except TimeoutError:
-        raise Refusal(f"the body did not arrive within {limits.seconds:g} seconds.", 408) from None
+    body.check_size(announced := _length(headers, "content-length") or 0)
+    size, more = 0, True
+    while more:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        chunk, more = message.get("body", b""), message.get("more_body", False)
+        size += len(chunk)
+        if size > announced:  # a body in chunks tells no length beforehand
+            body.check_size(size)
+        body.chunks.append(chunk)
     return body
 
 

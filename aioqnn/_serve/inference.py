@@ -1,12 +1,11 @@
 """The path of one inference request: admit, read, parse, execute, answer."""
 
-import asyncio
 from collections.abc import Mapping
-from contextlib import suppress
 from time import perf_counter_ns
 
 from opentelemetry import propagate, trace
-from starlette.requests import ClientDisconnect, Request
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from .._execute.arrays import Array
@@ -19,6 +18,7 @@ from . import answers, bodies, parsing
 from .models import Catalog, Served, log
 from .protocol import Limits, Refusal
 from .responses import FAILED, error_response
+from .watch import Watch
 
 _HUNG_UP = 499  # nobody is left to read it, but it shows in the trace
 _QUICK_VALUES = 512  # fewer are written as JSON sooner than a thread is woken
@@ -32,24 +32,25 @@ class Inference:
         self._catalog, self._limits, self._tracer = catalog, limits, tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        model = self._catalog.find(**request.path_params)
+        await self.answer(self._catalog.find(**scope["path_params"]), scope, receive, send)
+
+    async def answer(self, model: Served, scope: Scope, receive: Receive, send: Send) -> None:
         if self._tracer is None:
-            await self._admit(model, request, send)
+            await self._admit(model, scope, receive, send)
             return
         route = f"/v2/models/{model.name}/infer"
         with self._tracer.start_as_current_span(
             f"POST {route}",
-            propagate.extract(request.headers),
+            propagate.extract(Headers(scope=scope)),
             trace.SpanKind.SERVER,
             {"http.request.method": "POST", "http.route": route},
         ) as span:
-            status = await self._admit(model, request, send)
+            status = await self._admit(model, scope, receive, send)
             span.set_attribute("http.response.status_code", status)
             if status >= 500:
                 span.set_status(trace.StatusCode.ERROR)
 
-    async def _admit(self, model: Served, request: Request, send: Send) -> int:
+    async def _admit(self, model: Served, scope: Scope, receive: Receive, send: Send) -> int:
         """Answer in one way or another, and give the status."""
         start, refusal = perf_counter_ns(), None
         is_full = model.in_flight >= self._limits.requests
@@ -58,7 +59,7 @@ class Inference:
         else:
             model.in_flight += 1
             try:
-                await self._serve(model, request, send)
+                await self._serve(model, dict(scope["headers"]), receive, send)
             except Exception as error:
                 refusal = await self._explain(error, model)
             finally:
@@ -67,36 +68,30 @@ class Inference:
         outcome = "overload" if is_full else _OUTCOMES.get(status, "fail")
         model.count(outcome, perf_counter_ns() - start)
         if refusal and status != _HUNG_UP:
-            await error_response(refusal)(request.scope, request.receive, send)
+            await error_response(refusal)(scope, receive, send)
         return status
 
-    async def _serve(self, model: Served, request: Request, send: Send) -> None:
-        graph = model.graph()
-        headers = dict(request.scope["headers"])
-        body = await bodies.read(request.receive, headers, self._limits)
-        token = CancelToken()
-        watcher = asyncio.create_task(_cancel_on_hang_up(request.receive, token))
+    async def _serve(
+        self, model: Served, headers: Mapping[bytes, bytes], receive: Receive, send: Send
+    ) -> None:
+        graph, seconds, body = model.graph(), self._limits.seconds, None
+        watch = Watch(receive, seconds)
         try:
-            if body.is_quick:
-                call = _parse(body, model, graph)
-            else:
-                call = await compute(_parse, body, model, graph, rank=rank_of(model.priority))
-            outputs = await graph.execute(
-                call.inputs, cancel=token, priority=call.priority, timeout=call.timeout
-            )
+            async with watch.timeout:
+                body = await bodies.read(receive, headers, self._limits)
+                watch.working()
+                encoding = bodies.encoding_asked(headers)
+                answer = await _infer(body, model, graph, watch.token, encoding)
+                watch.sending()
+                await bodies.write(send, answer, encoding)
+        except TimeoutError:
+            if not watch.timeout.expired():  # the call's own
+                raise
+            if body is None:
+                raise Refusal(f"the body did not arrive within {seconds:g} seconds.", 408) from None
+            raise ClientDisconnect from None  # it has stopped reading, and uvicorn closes it
         finally:
-            watcher.cancel()
-
-        encoding = bodies.encoding_asked(headers)
-        if encoding or answers.values_in_json(call, outputs) > _QUICK_VALUES:
-            rank = rank_of(call.priority or model.priority)
-            answer = await compute(_answer, call, model, outputs, encoding, rank=rank)
-        else:
-            answer = _answer(call, model, outputs, None)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._limits.seconds):
-                return await bodies.write(send, answer, encoding)
-        raise ClientDisconnect  # it has stopped reading, and uvicorn closes the connection
+            watch.close()
 
     async def _explain(self, error: Exception, model: Served) -> Refusal:
         """Only errors about the request are passed on. The backend's own may name files."""
@@ -118,15 +113,26 @@ class Inference:
         return Refusal(FAILED, 500)
 
 
-async def _cancel_on_hang_up(receive: Receive, token: CancelToken) -> None:
-    await receive()  # after the body, the only message is the disconnect
-    token.cancel("the client hung up")
+async def _infer(
+    body: bodies.Body, model: Served, graph: Graph, token: CancelToken, encoding: str | None
+) -> answers.Answer:
+    if body.is_quick:
+        call = _parse(body, model)
+    else:
+        call = await compute(_parse, body, model, rank=rank_of(model.priority))
+    outputs = await graph.execute(
+        call.inputs, cancel=token, priority=call.priority, timeout=call.timeout
+    )
+    if encoding or answers.values_in_json(call, outputs) > _QUICK_VALUES:
+        rank = rank_of(call.priority or model.priority)
+        return await compute(_answer, call, model, outputs, encoding, rank=rank)
+    return _answer(call, model, outputs, None)
 
 
-def _parse(body: bodies.Body, model: Served, graph: Graph) -> parsing.Parsed:
+def _parse(body: bodies.Body, model: Served) -> parsing.Parsed:
     content = body.content()
     body.chunks.clear()  # or a waiting request would hold its bytes twice
-    return parsing.parse(content, body.json_length, model.inputs, graph.outputs)
+    return model.parse(content, body.json_length)
 
 
 def _answer(

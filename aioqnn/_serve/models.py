@@ -13,6 +13,7 @@ from ..graph import Graph, inputs_as_given, let_go, outputs_as_returned
 from ..tensor import TensorInfo
 from .parsing import shape_of
 from .protocol import VERSION, Refusal, datatype_of
+from .repeats import Parser
 
 log = logging.getLogger("aioqnn.serve")
 
@@ -34,6 +35,7 @@ class Served:
 
     def loaded(self, graph: Graph) -> None:
         self._graph, self.inputs = graph, inputs_as_given(graph)
+        self.parse = Parser(self.inputs, graph.outputs)
 
     @property
     def is_ready(self) -> bool:

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 
-from aioqnn._serve import answers, bodies, parsing
+from aioqnn._serve import answers, bodies, repeats
 from tests.conformance import until
 from tests.serve import wire
 
@@ -102,7 +102,7 @@ async def test_large_bodies_are_worked_on_off_the_loop(serve, matmul, monkeypatc
 
         monkeypatch.setattr(module, name, watched)
 
-    watch(parsing, "parse")
+    watch(repeats, "parse")
     watch(answers, "answer_to")
     text = wire.request({"x": X}, binary=False)["content"]
     await client.post(INFER, content=text)

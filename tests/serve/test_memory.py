@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from aioqnn._serve import parsing
+from aioqnn._serve import repeats
 from tests.conformance import until
 from tests.serve import wire
 from tests.serve.test_calls import post
@@ -16,12 +16,12 @@ from tests.serve.test_calls import post
 async def test_a_body_is_freed_when_its_request_ends(serve, conformance, monkeypatch, end):
     client, bodies = await serve(), []
 
-    def parse(body, *rest, real=parsing.parse):
+    def parse(body, *rest, real=repeats.parse):
         body = np.frombuffer(body, np.uint8).copy()
         bodies.append(weakref.ref(body))
         return real(body.data, *rest)
 
-    monkeypatch.setattr(parsing, "parse", parse)
+    monkeypatch.setattr(repeats, "parse", parse)
     monkeypatch.setattr("aioqnn._serve.bodies._QUICK_JSON", 0 if end == "malformed" else 1000)
     monkeypatch.setattr("aioqnn._serve.inference.log.disabled", True)  # pytest keeps its records
     gc.disable()
