@@ -1,6 +1,6 @@
 """What it costs to leave per-op tracing on: ``python -m benchmarks.tracing``.
 
-``--only throughput`` measures one row, on a stand-in device that costs no CPU, in under a minute.
+``--only throughput`` measures one row, on a stand-in device that costs no CPU, in two minutes.
 """
 
 import argparse
@@ -214,7 +214,7 @@ async def memory(model):
 async def main(scratch):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["throughput"])
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
     await throughput(scratch, arguments.rounds, not arguments.only)
     if not arguments.only:
