@@ -12,10 +12,7 @@ from ._runtime.choices import Priority, ProfileLevel
 from ._runtime.info import BackendInfo, Capabilities, Statistics
 from ._shortcut import open_graph
 from ._version import __version__ as __version__
-from .accuracy import AccuracyReport, check
 from .backend import Backend
-from .context import Context
-from .device import Device, DeviceInfo
 from .errors import (
     AbortedError,
     AccuracyWarning,
@@ -30,25 +27,44 @@ from .errors import (
     TimedOutError,
     UnsupportedError,
 )
-from .formats import GraphInfo, ModelInfo, ModelSource, Part, inspect
-from .graph import Graph, Outputs
-from .memory import SharedArray
 from .signal import CancelToken
 from .tensor import Quantization, TensorInfo
 
 if TYPE_CHECKING:
+    from . import options as options
+    from . import profile as profile
+    from .accuracy import AccuracyReport, check
     from .builder import GraphBuilder
+    from .context import Context
+    from .device import Device, DeviceInfo
+    from .formats import GraphInfo, ModelInfo, ModelSource, Part, inspect
     from .generate import Generator, Sampler, Session, open_generator
+    from .graph import Graph, Outputs
+    from .memory import SharedArray
 else:
-    # Most programs only load models, so composing and generating are imported on first use.
-    _LATER = {"GraphBuilder": ".builder"} | dict.fromkeys(
-        ("Generator", "Sampler", "Session", "open_generator"), ".generate"
-    )
+    # Imported on first use: all that a program does not need before it opens a Backend.
+    _LATER = {
+        "accuracy": ["AccuracyReport", "check"],
+        "builder": ["GraphBuilder"],
+        "context": ["Context"],
+        "device": ["Device", "DeviceInfo"],
+        "formats": ["GraphInfo", "ModelInfo", "ModelSource", "Part", "inspect"],
+        "generate": ["Generator", "Sampler", "Session", "open_generator"],
+        "graph": ["Graph", "Outputs"],
+        "memory": ["SharedArray"],
+        "options": [],
+        "profile": [],
+    }
 
     def __getattr__(name):
-        if name not in _LATER:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_LATER[name], __name__), name)
+        for home, names in _LATER.items():
+            if name == home or name in names:
+                module = importlib.import_module(f".{home}", __name__)
+                return globals().setdefault(name, module if name == home else getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__, *_LATER})
 
 
 __all__ = [

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 import anyio
 
-from ._dispatch.call import state_of
+from ._dispatch.tokens import state_of
 from ._qnn.socs import soc_number
 from ._tasks.loops import current_loop
 from ._tasks.wakeup import seconds_until

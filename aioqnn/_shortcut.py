@@ -1,21 +1,23 @@
 """`open_graph`: the short way, on a `Backend` that such graphs share."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from ._borrowing import borrow, is_last_borrower
-from ._dispatch.call import state_of
+from ._dispatch.tokens import state_of
 from ._runtime.choices import Priority, ProfileLevel, level_of
 from ._tasks.wakeup import seconds_until
 from .backend import Backend
-from .context import Context
-from .formats import Dims, Fallback, ModelSource, Verify
-from .graph import Graph, set_default_level
 from .signal import CancelToken
 
 if TYPE_CHECKING:
+    from .context import Context
+    from .formats import Dims, Fallback, ModelSource, Verify
+    from .graph import Graph
     from .options import Options
 
 
@@ -41,7 +43,7 @@ async def open_graph(
     verify: Verify = None,
     rewrite: bool = True,
     sha256: str | None = None,
-    options: "Options | None" = None,
+    options: Options | None = None,
     timeout: float | None = None,
     cancel: CancelToken | None = None,
 ) -> AsyncIterator[Graph]:
@@ -78,5 +80,7 @@ async def open_graph(
         stack.push_async_callback(_close, context, backend, borrowed)
         chosen = context.graph(graph)
         if level is not None:
+            from .graph import set_default_level  # opening the Backend has imported it
+
             set_default_level(chosen, level)
         yield chosen

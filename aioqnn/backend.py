@@ -1,5 +1,7 @@
 """`Backend`: one QNN backend, and the queue that all its models share."""
 
+from __future__ import annotations
+
 import os
 import weakref
 from collections.abc import Iterable, Mapping
@@ -7,28 +9,36 @@ from typing import TYPE_CHECKING, Self
 
 from numpy.typing import DTypeLike
 
-from . import memory
-from ._qnn import packages
-from ._runtime import loading, opening
+from ._runtime import process
 from ._runtime.choices import Priority, ProfileLevel, count_of, level_of
-from ._runtime.closing import Lease
-from ._runtime.engine import Engine
 from ._runtime.info import BackendInfo, Capabilities, Statistics
-from ._runtime.native_model import NativeModel
-from .context import Context
-from .device import Device
+from ._runtime.request import Request, checked_packages, checked_tracing
+from ._tasks.workers import import_loop_support, import_off_loop
 from .errors import ClosedError, InputError
-from .formats import Dims, Fallback, ModelOptions, ModelSource, Target, Verify
-from .options._settings import Settings
-from .profile import Tracing
 from .signal import CancelToken
 
 if TYPE_CHECKING:
     from ._compose.scope import Scope
+    from ._runtime.closing import Lease
+    from ._runtime.engine import Engine
+    from ._runtime.native_model import NativeModel
+    from ._runtime.opening import Opened
+    from .context import Context
+    from .device import Device
+    from .formats import Dims, Fallback, ModelSource, Target, Verify
+    from .memory import SharedArray
     from .options import OpPackage, Options
+    from .profile import Tracing
 
 
 __all__ = ["Backend"]
+
+#: What only an open Backend needs. It is most of the package, so opening imports it, off the
+#: loop, and the methods' own imports find it there.
+_ONCE_OPEN = [
+    f"{__package__}.{name}"
+    for name in ("_runtime.opening", "_runtime.loading", "context", "device", "memory")
+]
 
 
 class Backend:
@@ -53,25 +63,23 @@ class Backend:
         profile: ProfileLevel | None = None,
         lanes: int | None = None,
         max_pending: int | None = None,
-        options: "Options | None" = None,
-        op_packages: "Iterable[OpPackage]" = (),
+        options: Options | None = None,
+        op_packages: Iterable[OpPackage] = (),
         tracing: Tracing | None = None,
     ) -> None:
         if not isinstance(library, str | os.PathLike):
             raise InputError(f'library is {library!r}. Give a name such as "htp", or a path.')
-        if tracing is not None and not isinstance(tracing, Tracing):
-            raise InputError(f"tracing is {tracing!r}. Give an aioqnn.profile.Tracing, or None.")
         self._level = level_of(profile)
-        self._request = opening.Request(
+        self._request = Request(
             library,
             soc,
             options,
             count_of("lanes", lanes, 2, 64),
             count_of("max_pending", max_pending, 256, 10_000_000),
-            opening.checked_packages(op_packages),
-            tracing,
+            checked_packages(op_packages),
+            checked_tracing(tracing),
         )
-        self._opened: opening.Opened | None = None
+        self._opened: Opened | None = None
         self._entered = False
 
     async def __aenter__(self) -> Self:
@@ -79,7 +87,12 @@ class Backend:
             raise ClosedError("a Backend opens only once. Make a new one.")
         self._entered = True
         try:
-            self._opened = await opening.open_backend(self._request)
+            process.check_not_forked()
+            await import_loop_support()
+            await import_off_loop(_ONCE_OPEN)
+            from ._runtime.opening import open_backend
+
+            self._opened = await open_backend(self._request)
         finally:
             self._entered = self._opened is not None
         weakref.finalize(self, self._opened.closer.dropped).atexit = False
@@ -93,7 +106,7 @@ class Backend:
         if self._opened is not None:
             await self._opened.closer.aclose()
 
-    def _open(self) -> opening.Opened:
+    def _open(self) -> Opened:
         if self._opened is None:
             raise ClosedError("the Backend is not open. Use `async with Backend() as backend:`.")
         return self._opened
@@ -103,6 +116,8 @@ class Backend:
         return self._open().engine
 
     def _lease(self, model: NativeModel) -> Lease:
+        from ._runtime.closing import Lease
+
         return Lease(self, self._engine, self._open().closer, model)
 
     @property
@@ -115,6 +130,8 @@ class Backend:
 
     @property
     def device(self) -> Device:
+        from .device import Device
+
         return Device(self, self._engine, self._open().governor)
 
     def statistics(self) -> Statistics:
@@ -132,7 +149,7 @@ class Backend:
         verify: Verify = None,
         rewrite: bool = True,
         sha256: str | None = None,
-        options: "Options | None" = None,
+        options: Options | None = None,
         timeout: float | None = None,
         cancel: CancelToken | None = None,
     ) -> Context:
@@ -147,6 +164,10 @@ class Backend:
         True or holds inputs to compare on, and False skips that. ``rewrite=False`` leaves in place
         the patterns that would be replaced by equal ones that the backend gets right.
         """
+        from ._runtime import loading
+        from .context import Context
+        from .formats import ModelOptions
+
         model, graphs, accuracy = await loading.load(
             self._engine,
             source,
@@ -171,9 +192,14 @@ class Backend:
         *,
         name: str | None = None,
         priority: Priority = "normal",
-        options: "Options | None" = None,
+        options: Options | None = None,
     ) -> Context:
         """An empty context to compose graphs in. `name` labels its spans and errors."""
+        from ._runtime import loading
+        from ._runtime.native_model import NativeModel
+        from .context import Context
+        from .options._settings import Settings
+
         engine, driver = self._engine, self._engine.driver
         engine.check()
         settings = Settings.resolve(driver.library.name, options, driver.settings)
@@ -181,7 +207,7 @@ class Backend:
         model = NativeModel("context" if name is None else str(name), priority)
         native = engine.add_context(model, settings)
 
-        def create() -> "Scope":
+        def create() -> Scope:
             from ._compose.scope import Scope  # on first use, and off the loop
 
             scope = Scope(driver.library, driver.backend)
@@ -195,6 +221,8 @@ class Backend:
 
     async def operations(self) -> Mapping[str, tuple[str, ...]]:
         """The op types that the backend lists, by package. QNN's own are in ``"qti.aisw"``."""
+        from ._qnn import packages
+
         driver = self._engine.driver
         return await self._engine.run(
             lambda: packages.list_operations(driver.library, driver.backend)
@@ -207,13 +235,15 @@ class Backend:
         *,
         fd: int | None = None,
         offset: int = 0,
-    ) -> memory.SharedArray:
+    ) -> SharedArray:
         """An array that the device reads and writes in place, for inputs and ``out=``.
 
         It is new and zeroed, or with `fd` it is the memory behind that descriptor from byte
         `offset` on. The descriptor stays the caller's to close.
         """
-        return await memory.shared_array(self._engine, shape, dtype, fd, offset)
+        from .memory import shared_array
+
+        return await shared_array(self._engine, shape, dtype, fd, offset)
 
     def __repr__(self) -> str:
         state = "not open"
@@ -227,8 +257,11 @@ def engine_of(backend: Backend) -> Engine:
     return backend._engine
 
 
-async def target_of(backend: Backend, options: "Options | None") -> Target:
+async def target_of(backend: Backend, options: Options | None) -> Target:
     """What a load with these options would compile for."""
+    from ._runtime import loading
+    from .options._settings import Settings
+
     engine = backend._engine
     engine.check()
     settings = Settings.resolve(engine.driver.library.name, options, engine.driver.settings)

@@ -1,4 +1,4 @@
-"""What `import aioqnn` adds to the imports of its dependencies."""
+"""What `import aioqnn` adds to its dependencies, and what the first open leaves to a worker."""
 
 import os
 import statistics
@@ -14,7 +14,10 @@ start = now()
 import asyncio, anyio.lowlevel, cffi, numpy.typing, opentelemetry.metrics, opentelemetry.trace
 middle = now()
 import aioqnn
-print(middle - start, now() - middle)
+end = now()
+for name in aioqnn.backend._ONCE_OPEN:
+    __import__(name)
+print(middle - start, end - middle, now() - end)
 """
 
 
@@ -23,8 +26,12 @@ def main() -> None:
         env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
         command = [sys.executable, "-c", PROGRAM]
         runs = [subprocess.check_output(command, env=env).split() for _ in range(21)]
-    theirs, ours = (statistics.median(float(run[part]) for run in runs) * 1e3 for part in (0, 1))
-    report("importing, ms", {"dependencies": theirs, "aioqnn": ours}, "aioqnn < 50", digits=0)
+    names = ("dependencies", "aioqnn", "at the first open")
+    times = {
+        name: statistics.median(float(run[part]) for run in runs) * 1e3
+        for part, name in enumerate(names)
+    }
+    report("importing, ms", times, "aioqnn < 50", digits=0)
 
 
 if __name__ == "__main__":

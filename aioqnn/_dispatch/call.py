@@ -13,17 +13,6 @@ from .core import Result
 from .tokens import TokenState
 
 
-class Token:
-    """The base of `CancelToken`. It keeps the state out of the names that users see."""
-
-    def __init__(self, timeout: float | None) -> None:
-        self._state = TokenState(timeout)
-
-
-def state_of(token: Token) -> TokenState:
-    return token._state
-
-
 class Dispatch(Protocol):
     """What a call needs of its `Dispatcher`."""
 

@@ -17,9 +17,10 @@ from .._tasks.workers import spawn
 from ..errors import AbortedError, ClosedError, InputError, QnnError, TimedOutError
 from . import extension, logs
 from .admission import Admission
-from .call import Call, Token, state_of
+from .call import Call
 from .call_modes import CallMode
 from .core import Conversion, Converter, Core, Plan, Seat
+from .tokens import Token, state_of
 
 #: Fires a seat's abort signal, for as long as `running()`. Blocks.
 Trigger = Callable[[int, Callable[[], bool]], None]

@@ -67,3 +67,14 @@ class TokenState:
     def unsubscribe(self, callback: Callable[[], object]) -> None:
         for token in self._chain():
             token.callbacks.pop(callback, None)
+
+
+class Token:
+    """The base of `CancelToken`. It keeps the state out of the names that users see."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._state = TokenState(timeout)
+
+
+def state_of(token: Token) -> TokenState:
+    return token._state

@@ -8,7 +8,8 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .. import formats
-from .._dispatch.call import Call, Token
+from .._dispatch.call import Call
+from .._dispatch.tokens import Token
 from .._qnn import handles
 from .._qnn.abi import CData
 from .._qnn.events import read_events

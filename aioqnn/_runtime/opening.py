@@ -1,6 +1,5 @@
 """Opening a backend: its handles and queue, then its op packages, probes and power mode."""
 
-import os
 import warnings
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,33 +10,20 @@ from .._qnn.discovery import find_library
 from .._qnn.library import Library, open_library
 from .._qnn.socs import described, soc_name
 from .._tasks.loops import current_loop
-from .._tasks.workers import import_loop_support, offload
+from .._tasks.workers import offload
 from .._telemetry.recorder import Recorder
-from ..options import _checks
-from ..profile import Tracing
 from . import process, shared_memory
 from .closing import Closer
 from .driver import Driver
 from .engine import Engine
 from .info import BackendInfo
 from .power import Governor
+from .request import Request
 
 if TYPE_CHECKING:
     from ..options import OpPackage
 
 _SPARE_SEATS = 2  # for calls that start while a trigger is still on its way to an old seat
-
-
-class Request(NamedTuple):
-    """A `Backend`'s arguments."""
-
-    library: str | os.PathLike[str]
-    soc: int | str | None
-    options: object
-    lanes: int
-    max_pending: int
-    op_packages: tuple["OpPackage", ...]
-    tracing: Tracing | None
 
 
 class Opened(NamedTuple):
@@ -46,18 +32,7 @@ class Opened(NamedTuple):
     governor: Governor
 
 
-def checked_packages(given: object) -> tuple["OpPackage", ...]:
-    if given == ():
-        return ()
-    from ..options import OpPackage
-
-    check = _checks.each(_checks.instance_of(OpPackage))
-    return tuple(dict.fromkeys(check("op_packages", given)))  # QNN refuses one a second time
-
-
 async def open_backend(request: Request) -> Opened:
-    process.check_not_forked()
-    await import_loop_support()
     engine = Engine(current_loop(), request.lanes)
     closer = Closer(engine)
     await offload(_open_handles, engine, closer, request, discard=lambda _: closer.shut_down())

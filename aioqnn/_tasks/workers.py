@@ -9,7 +9,7 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
@@ -163,9 +163,14 @@ def _if_wanted(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...
 async def import_loop_support() -> None:
     """AnyIO imports its half for asyncio or trio on first use, which would hold the loop 20 ms."""
     name = f"anyio._backends._{'asyncio' if isinstance(current_loop(), AsyncioLoop) else 'trio'}"
-    if name not in sys.modules:
-        with suppress(ImportError):
-            await Work(importlib.import_module, name).wait()
+    with suppress(ImportError):
+        await import_off_loop([name])
+
+
+async def import_off_loop(names: Sequence[str]) -> None:
+    """Afterwards, an import statement for any of these modules only looks it up."""
+    if missing := [name for name in names if name not in sys.modules]:
+        await Work(lambda: [importlib.import_module(name) for name in missing]).wait()
 
 
 async def offload(

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from .._dispatch.call import Token, state_of
+from .._dispatch.tokens import Token, state_of
 from .._tasks.loops import current_loop
 from .._tasks.wakeup import Wakeup, check_timeout
 

@@ -89,8 +89,15 @@ def test_the_reference_has_every_name():
     assert set(" ".join([*MODULES.values(), *MEMBERS.values()]).split()) - words == set()
 
 
+@pytest.mark.parametrize("name", ["context", "formats", "graph", "options", "profile"])
+def test_a_module_is_there_after_the_plain_import(name):
+    code = f"import aioqnn; print({name!r} in dir(aioqnn), aioqnn.{name}.__name__)"
+    assert python("-c", code).stdout.split() == ["True", f"aioqnn.{name}"]
+
+
 def test_importing_loads_no_extra():
     loaded = python("-c", "import aioqnn, sys; print(*sys.modules)").stdout.split()
     assert "aioqnn.backend" in loaded
     extras = ("onnx", "google", "opentelemetry.sdk", "typer", "rich", "trio", "aioqnn.cli")
+    assert "aioqnn._runtime.engine" not in loaded
     assert [name for name in loaded if name.startswith(extras)] == []

@@ -1,0 +1,41 @@
+"""What a `Backend` is asked to be, checked before anything is opened."""
+
+import os
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..errors import InputError
+
+if TYPE_CHECKING:
+    from ..options import OpPackage
+    from ..profile import Tracing
+
+
+class Request(NamedTuple):
+    """A `Backend`'s arguments."""
+
+    library: str | os.PathLike[str]
+    soc: int | str | None
+    options: object
+    lanes: int
+    max_pending: int
+    op_packages: tuple["OpPackage", ...]
+    tracing: "Tracing | None"
+
+
+def checked_packages(given: object) -> tuple["OpPackage", ...]:
+    if given == ():
+        return ()
+    from ..options import OpPackage, _checks
+
+    check = _checks.each(_checks.instance_of(OpPackage))
+    return tuple(dict.fromkeys(check("op_packages", given)))  # QNN refuses one a second time
+
+
+def checked_tracing(given: object) -> "Tracing | None":
+    if given is None:
+        return None
+    from ..profile import Tracing
+
+    if not isinstance(given, Tracing):
+        raise InputError(f"tracing is {given!r}. Give an aioqnn.profile.Tracing, or None.")
+    return given
