@@ -28,6 +28,7 @@ import numpy as np
 
 import aioqnn
 from aioqnn._qnn.discovery import find_library
+from aioqnn.backend import _ONCE_OPEN
 from tests.conformance import Conformance
 from tests.conformance.build import install
 
@@ -127,7 +128,7 @@ def trials(arguments, folder):
     binary = model.read_bytes()
     for name in (*arguments.loops, "anyio._backends._asyncio", "anyio._backends._trio"):
         importlib.import_module(name)
-    for name in ("aioqnn.backend", "aioqnn._dispatch.c_core", "aioqnn._dispatch.python_core"):
+    for name in (*_ONCE_OPEN, "aioqnn._dispatch.c_core", "aioqnn._dispatch.python_core"):
         importlib.import_module(name)
     ctypes.CDLL(str(find_library("htp")))  # mapped once, not in each child
     gc.freeze()  # or each exit would copy every page to collect it
