@@ -23,6 +23,13 @@ class Entrant(Protocol):
     def ring(self) -> None: ...
 
 
+def _by_line(calls: set[Entrant]) -> dict[Line, set[Entrant]]:
+    lines: dict[Line, set[Entrant]] = {}
+    for call in calls:
+        lines.setdefault((id(call.owner), call.rank), set()).add(call)
+    return lines
+
+
 class Admission:
     """Admits `size` calls at a time: by rank, then arrival, with the queue's own patience.
 
@@ -35,6 +42,7 @@ class Admission:
     def __init__(self, size: int) -> None:
         self._size = size
         self._admitted: set[Entrant] = set()
+        # Kept from when it is first full until it is next empty, which spares the usual call.
         self._admitted_by_line: dict[Line, set[Entrant]] = {}
         self._waiting_by_line: dict[Line, OrderedDict[Entrant, None]] = {}
         self._waiting_by_rank: list[OrderedDict[Entrant, None]] = [
@@ -49,6 +57,12 @@ class Admission:
 
     def enter(self, call: Entrant) -> bool:
         """Admit the call now, or line it up to be admitted and rung later."""
+        if not self._admitted_by_line:
+            if len(self._admitted) < self._size:
+                self._admitted.add(call)
+                call.admitted = True
+                return True
+            self._admitted_by_line = _by_line(self._admitted)
         line = id(call.owner), call.rank
         if len(self._admitted) < self._size:
             self._admit(call, line)
@@ -63,8 +77,10 @@ class Admission:
         return call.admitted
 
     def leave(self, call: Entrant) -> None:
-        line = id(call.owner), call.rank
         self._admitted.discard(call)
+        if not (self._admitted_by_line or self._waiting_by_line):
+            return
+        line = id(call.owner), call.rank
         if (admitted := self._admitted_by_line.get(line)) is not None:
             admitted.discard(call)
             if not admitted:

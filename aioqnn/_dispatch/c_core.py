@@ -131,6 +131,10 @@ class CCore:
 
     def finished(self) -> Sequence[Result]:
         count = lib.aq_finished(self._core, self._results, _BATCH)
+        if count == 1:  # the usual case, in fewer steps
+            number, status, start, end, block, _ = _RESULT.unpack_from(self._bytes)
+            if not block:
+                return ((number, status, start, end, b""),)
         return _read(self._bytes[: count * _RESULT.size])
 
     def hold(self, gate: Any | None, deadline: int) -> bool:

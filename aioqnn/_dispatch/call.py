@@ -28,25 +28,17 @@ class Dispatch(Protocol):
 class Call(Wakeup):
     """An execute, a load or a finalize, from `Dispatcher.begin` to `Dispatcher.end`."""
 
-    __slots__ = (
-        "_dispatcher",
-        "_scope",
-        "_timeout",
-        "admitted",
-        "deadline",
-        "error",
-        "job",
-        "owner",
-        "parts",
-        "passed",
-        "ran",
-        "rank",
-        "result",
-        "size",
-        "ticket",
-        "token",
-        "what",
-    )
+    admitted = False
+    error: Callable[[], QnnError | None] | None  # makes the interruption's error
+    job: Any  # while it is set, the backend may be using the call's buffers
+    result: Result | None = None
+    passed: Sequence[Result] | None = None  # None unless its job is a chain
+    #: For a model of parts: what they are, and a result for each that has run.
+    parts: Sequence[Any] = ()
+    ran: list[Result]
+    #: For a model of several sizes: the one that it runs at, and the share that is padding.
+    size: tuple[str, float] | None = None
+    _scope: anyio.CancelScope | None = None
 
     def __init__(
         self,
@@ -62,17 +54,7 @@ class Call(Wakeup):
         self._dispatcher, self.ticket, self.what, self.owner = dispatcher, ticket, what, owner
         self.rank, self._timeout, self.token = rank, timeout, token
         self.deadline = NEVER if timeout is None else deadline_after(timeout)
-        self.admitted = False
-        self.error: Callable[[], QnnError | None] | None = None  # makes the interruption's error
-        self.job: Any = None  # while it is set, the backend may be using the call's buffers
-        self.result: Result | None = None
-        self.passed: Sequence[Result] | None = None  # None unless its job is a chain
-        #: For a model of parts: what they are, and a result for each that has run.
-        self.parts: Sequence[Any] = ()
-        self.ran: list[Result]
-        #: For a model of several sizes: the one that it runs at, and the share that is padding.
-        self.size: tuple[str, float] | None = None
-        self._scope: anyio.CancelScope | None = None
+        self.error = self.job = None
         if token is not None:
             self.deadline = min(filter(None, (self.deadline, token.deadline)), default=NEVER)
             token.subscribe(self.token_cancelled)

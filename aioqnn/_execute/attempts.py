@@ -73,7 +73,7 @@ async def run(
 ) -> Result:
     dispatcher, regrouping, modes = engine.dispatcher, engine.regrouping, engine.driver.modes
     to_try = modes.to_try[call.deadline != 0, call.token is not None]
-    if graph.context.settings.spill_fill:  # executeAsync would let the next call at that buffer
+    if graph.context.shares_spill_fill:  # executeAsync would let the next call at that buffer
         to_try = [mode for mode in to_try if not mode[0]]
     refused = restarts = aborts = stopped = 0
     try:

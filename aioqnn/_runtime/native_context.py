@@ -105,6 +105,7 @@ class NativeContext:
     ) -> None:
         self.driver, self._table, self.gate = driver, table, gate
         self.name, self.settings = name, settings
+        self.shares_spill_fill = settings.spill_fill is not None
         self.priority, self.rank = priority, rank_of(priority)
         self.handle: CData | None = None
         self.epoch = -1
