@@ -134,9 +134,10 @@ class PythonCore:
 
     def _publish(self) -> None:
         """Tell whoever has something to do now."""
-        if self._returned or self._queue.choose():
+        queue = self._queue
+        if self._returned or (queue.queued and queue.choose()):
             self._work.notify()
-        if self._queue.done and not self._woken and not self._stopping:
+        if queue.done and not self._woken and not self._stopping:
             self._woken = True
             with suppress(OSError):  # the loop has ended and closed its side
                 self._socket.send(b"\0")
@@ -240,7 +241,8 @@ class PythonCore:
         return True
 
     def _forget(self, count: int) -> None:
-        self._queue.done = dict([*self._queue.done.items()][count:])
+        done = self._queue.done
+        self._queue.done = dict([*done.items()][count:]) if count < len(done) else {}
         self._woken = False
 
     def hold(self, gate: Gate | None, deadline: int) -> bool:

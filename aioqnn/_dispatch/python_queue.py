@@ -94,7 +94,9 @@ class Queue:
     def _open_lines(self) -> Iterator[tuple[int, Line]]:
         for gate in self._gates:
             if not gate.calling and not gate.holds:
-                yield from ((rank, line) for rank, line in enumerate(gate.lines) if line.jobs)
+                for rank, line in enumerate(gate.lines):
+                    if line.jobs:
+                        yield rank, line
 
     def _free_seat(self) -> int | None:
         for seat in self.seats:
@@ -105,7 +107,7 @@ class Queue:
     def choose(self) -> Job | None:
         """The job that could start now, if any."""
         running = len(self.running)
-        if not self.queued or self.holds or running >= self._limit or self._free_seat() is None:
+        if self.holds or running >= self._limit or self._free_seat() is None:
             return None
         lowest = max(job.rank for job in self.chains) if self.chains else 0
         overdue = lowest and any(  # chains that overlap would never let it in
@@ -123,7 +125,7 @@ class Queue:
 
     def start(self) -> Job | None:
         """Take the next job out and seat it, dropping those that are past their deadline."""
-        while (job := self.choose()) is not None:
+        while self.queued and (job := self.choose()) is not None:
             self.remove(job)
             job.picked = perf_counter_ns()
             if not job.deadline or job.picked < job.deadline:
@@ -132,7 +134,7 @@ class Queue:
         else:
             return None
         if not job.passed:  # a chain passes others once
-            for rank, line in self._open_lines():
+            for rank, line in self._open_lines() if self.queued else ():
                 line.passed += rank < job.rank
             job.gate.lines[job.rank].passed = 0
             if job.rest:
