@@ -1,8 +1,8 @@
 """Real models for the scripts here, downloaded or exported once: ``real_models.path("piper")``.
 
 They are kept in `models` under AIOQNN_TEST_DOWNLOADS, or else under `.cache`, and downloads in
-the Hugging Face hub's own cache. An export needs `pip install torch onnxscript optimum-onnx pillow`,
-which may be in another environment: name its python in AIOQNN_EXPORT_PYTHON.
+the Hugging Face hub's own cache. An export needs torch, onnxscript, optimum-onnx and pillow, which
+may be in another environment: name its python in AIOQNN_EXPORT_PYTHON.
 
     python -m benchmarks.real_models NAME...
 """
