@@ -7,6 +7,8 @@ async with aioqnn.open_graph("model.onnx") as graph:
 import importlib
 from typing import TYPE_CHECKING
 
+# Not left for later: two threads may import its files at once only after the package itself.
+from . import profile as profile
 from ._qnn.power import PerformanceMode
 from ._runtime.choices import Priority, ProfileLevel
 from ._runtime.info import BackendInfo, Capabilities, Statistics
@@ -32,7 +34,6 @@ from .tensor import Quantization, TensorInfo
 
 if TYPE_CHECKING:
     from . import options as options
-    from . import profile as profile
     from .accuracy import AccuracyReport, check
     from .builder import GraphBuilder
     from .context import Context
@@ -53,7 +54,6 @@ else:
         "graph": ["Graph", "Outputs"],
         "memory": ["SharedArray"],
         "options": [],
-        "profile": [],
     }
 
     def __getattr__(name):

@@ -3,7 +3,7 @@
 from .._qnn import sections
 from .._qnn.system import BinaryInfo, open_system
 from ..errors import ModelError, QnnError, UnsupportedError
-from ..formats._model.source import Source
+from ..formats import Source
 from .engine import Engine
 from .native_context import NativeContext, NativeGraph, Opener
 

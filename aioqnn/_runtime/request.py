@@ -4,10 +4,10 @@ import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import InputError
+from ..profile import Tracing
 
 if TYPE_CHECKING:
     from ..options import OpPackage
-    from ..profile import Tracing
 
 
 class Request(NamedTuple):
@@ -19,7 +19,7 @@ class Request(NamedTuple):
     lanes: int
     max_pending: int
     op_packages: tuple["OpPackage", ...]
-    tracing: "Tracing | None"
+    tracing: Tracing | None
 
 
 def checked_packages(given: object) -> tuple["OpPackage", ...]:
@@ -31,11 +31,7 @@ def checked_packages(given: object) -> tuple["OpPackage", ...]:
     return tuple(dict.fromkeys(check("op_packages", given)))  # QNN refuses one a second time
 
 
-def checked_tracing(given: object) -> "Tracing | None":
-    if given is None:
-        return None
-    from ..profile import Tracing
-
-    if not isinstance(given, Tracing):
+def checked_tracing(given: object) -> Tracing | None:
+    if given is not None and not isinstance(given, Tracing):
         raise InputError(f"tracing is {given!r}. Give an aioqnn.profile.Tracing, or None.")
     return given

@@ -7,7 +7,6 @@
 import contextvars
 import functools
 import importlib
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -167,10 +166,15 @@ async def import_loop_support() -> None:
         await import_off_loop([name])
 
 
+#: Not `sys.modules`, which has a module from the moment that another thread starts on it.
+_imported: set[str] = set()
+
+
 async def import_off_loop(names: Sequence[str]) -> None:
     """Afterwards, an import statement for any of these modules only looks it up."""
-    if missing := [name for name in names if name not in sys.modules]:
-        await Work(lambda: [importlib.import_module(name) for name in missing]).wait()
+    if not _imported.issuperset(names):
+        await Work(lambda: [importlib.import_module(name) for name in names]).wait()
+        _imported.update(names)
 
 
 async def offload(

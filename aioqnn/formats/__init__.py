@@ -15,7 +15,7 @@ from ._model.options import Fallback, ModelOptions, Verify
 from ._model.parts import HostPart, NpuPart, Part, SplitModel, binaries_of, parts_of
 from ._model.report import AccuracyReport, Culprit, LayerAccuracy, OutputAccuracy
 from ._model.sizes import Cut, Dims, Size, SizedModel, Sizes, cut_back, padding_share
-from ._model.source import ModelSource, name_of
+from ._model.source import ModelSource, Source, name_of
 
 __all__ = [
     "AccuracyReport",
@@ -38,6 +38,7 @@ __all__ = [
     "Size",
     "SizedModel",
     "Sizes",
+    "Source",
     "SplitModel",
     "Stage",
     "Target",
