@@ -6,6 +6,9 @@ Both servers share one loop, whose thread's CPU time is read around batches of r
 The client is another process. The model is a Relu, so both send back as many bytes as they got.
 The emulator computes one answer, which is checked. After that the device computes nothing.
 
+The echo has our server's settings, except that it reads its socket as uvicorn does by default. A
+second echo has our larger reads too, and so shows the cost of the app alone.
+
 A thread that has slept needs more CPU for the same work. So a device that takes a millisecond is
 also set beside an echo that sleeps as long.
 """
@@ -80,11 +83,14 @@ async def main(scratch):
         model.loaded((await backend.load(relu, verify=False)).graph())
         apps = {
             "echo": Starlette(routes=[Route(PATH, echo, methods=["POST"])]),
+            "tuned echo": Starlette(routes=[Route(PATH, echo, methods=["POST"])]),
             "serve": create_app(backend, Catalog([model]), Limits()),
             "slow echo": Starlette(routes=[Route(PATH, slow_echo, methods=["POST"])]),
             "slow serve": create_app(backend, Catalog([model]), Limits()),
         }
         servers = {name: (Server(app, 1), listen("127.0.0.1", 0)) for name, app in apps.items()}
+        for name in ("echo", "slow echo"):
+            servers[name][0].config.http = "auto"
         for server, listener in servers.values():
             tasks.create_task(server.serve([listener]))
         costs = {name: [] for name in apps}
@@ -101,6 +107,7 @@ async def main(scratch):
 
     harness.report("loop's CPU a request, ms", {k: statistics.median(v) for k, v in costs.items()})
     report_ratio("serve ÷ echo", costs["serve"], costs["echo"], "≤ 1.3, aim 1.1")
+    report_ratio("serve ÷ an echo with our larger reads", costs["serve"], costs["tuned echo"])
     report_ratio("with a device of 1 ms ÷ echo", costs["slow serve"], costs["echo"])
     report_ratio("the same ÷ an echo that sleeps 1 ms", costs["slow serve"], costs["slow echo"])
 

@@ -1,9 +1,9 @@
 """Taking a body in and sending one out: within the limits, and a slice at a time."""
 
 import asyncio
+import functools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
@@ -15,22 +15,45 @@ from .protocol import JSON_LENGTH, MIB, Limits, Refusal
 SLICE = MIB
 _WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _QUICK_JSON = 16 * 1024
+_JSON_LENGTH = JSON_LENGTH.encode()
+_BINARY = b"content-type", b"application/octet-stream"
+_JSON = b"content-type", b"application/json"
 
 
-class Body(NamedTuple):
-    """A request's body, as it was sent."""
+class Body:
+    """A request's body, as it was sent, and how the client wants the answer's."""
 
-    chunks: list[bytes]
-    json_length: int | None
-    encoding: str | None
-    limits: Limits
+    __slots__ = ("answer_encoding", "chunks", "encoding", "json_length", "limits", "size")
 
-    @property
+    def __init__(self, headers: Iterable[tuple[bytes, bytes]], limits: Limits) -> None:
+        get = dict(headers).get
+        self.size, self.json_length, self.encoding, self.answer_encoding = _understood(
+            get(b"content-length"),
+            get(_JSON_LENGTH),
+            get(b"content-encoding", b""),
+            get(b"accept-encoding", b""),
+        )
+        self.limits = limits
+        self.chunks: list[bytes] = []
+        self._check_size(self.size)
+
+    async def read(self, receive: Receive) -> None:
+        size, more = 0, True
+        while more:
+            message = await receive()
+            if message["type"] != "http.request":
+                raise ClientDisconnect
+            chunk, more = message.get("body", b""), message.get("more_body", False)
+            size += len(chunk)
+            if size > self.size:  # a body in chunks tells no length beforehand
+                self._check_size(size)
+                self.size = size
+            self.chunks.append(chunk)
+
     def is_quick(self) -> bool:
         """Whether it costs less to parse on the loop than to hand to a thread."""
-        size = sum(map(len, self.chunks))
-        text = size if self.json_length is None else self.json_length
-        return not self.encoding and size <= SLICE and text <= _QUICK_JSON
+        text = self.size if self.json_length is None else self.json_length
+        return not self.encoding and self.size <= SLICE and text <= _QUICK_JSON
 
     def content(self) -> memoryview:
         if self.encoding:
@@ -45,7 +68,7 @@ class Body(NamedTuple):
             content = decoder.decompress(b"".join(self.chunks), self.most + 1)
         except zlib.error as error:
             raise Refusal(f"the body is not valid {encoding}: {error}.") from None
-        self.check_size(len(content))
+        self._check_size(len(content))
         if not decoder.eof or decoder.unused_data:
             raise Refusal(f"the body is not one whole stream of {encoding}.")
         return content
@@ -55,7 +78,7 @@ class Body(NamedTuple):
         limits = self.limits
         return min(limits.json, limits.body) if self.json_length is None else limits.body
 
-    def check_size(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
         if size > self.limits.body:
             raise Refusal(
                 f"the body is over the limit of {self.limits.body} bytes, which the server's "
@@ -69,42 +92,26 @@ class Body(NamedTuple):
             )
 
 
-async def read(receive: Receive, headers: Mapping[bytes, bytes], limits: Limits) -> Body:
-    encoding = _text(headers, "content-encoding")
-    if encoding not in ("", "identity", *_WINDOWS):
+@functools.lru_cache(16)
+def _understood(
+    length: bytes | None, json_length: bytes | None, encoding: bytes, accepted: bytes
+) -> tuple[int, int | None, str | None, str | None]:
+    sent, asked = (text.decode("latin-1").lower() for text in (encoding, accepted))
+    if sent not in ("", "identity", *_WINDOWS):
         raise Refusal("Content-Encoding must be gzip or deflate, or be left out.", 415)
-    body = Body(
-        [], _length(headers, JSON_LENGTH), encoding if encoding in _WINDOWS else None, limits
+    return (
+        _length(length, "content-length") or 0,
+        _length(json_length, JSON_LENGTH),
+        sent if sent in _WINDOWS else None,
+        # HTTP libraries list several unasked, and to compress a tensor costs more than to send it.
+        asked if asked in _WINDOWS else None,
     )
-    body.check_size(announced := _length(headers, "content-length") or 0)
-    size, more = 0, True
-    while more:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientDisconnect
-        chunk, more = message.get("body", b""), message.get("more_body", False)
-        size += len(chunk)
-        if size > announced:  # a body in chunks tells no length beforehand
-            body.check_size(size)
-        body.chunks.append(chunk)
-    return body
 
 
-def _text(headers: Mapping[bytes, bytes], name: str) -> str:
-    return headers.get(name.encode(), b"").decode("latin-1").lower()
-
-
-def _length(headers: Mapping[bytes, bytes], name: str) -> int | None:
-    text = headers.get(name.encode())
+def _length(text: bytes | None, name: str) -> int | None:
     if text is not None and not (text.isdigit() and len(text) <= 20):
         raise Refusal(f"{name.title()} must be a number of bytes.")
     return None if text is None else int(text)
-
-
-def encoding_asked(headers: Mapping[bytes, bytes]) -> str | None:
-    """HTTP libraries list several unasked, and to compress a tensor costs more than to send it."""
-    encoding = _text(headers, "accept-encoding")
-    return encoding if encoding in _WINDOWS else None
 
 
 def compressed(answer: Answer, encoding: str) -> Answer:
@@ -114,13 +121,14 @@ def compressed(answer: Answer, encoding: str) -> Answer:
 
 async def write(send: Send, answer: Answer, encoding: str | None) -> None:
     left = sum(map(len, answer.pieces))
-    headers = {b"content-length": b"%d" % left, b"content-type": b"application/json"}
-    if answer.json_length is not None:
-        headers[b"content-type"] = b"application/octet-stream"
-        headers[JSON_LENGTH.encode()] = b"%d" % answer.json_length
+    headers = [(b"content-length", b"%d" % left)]
+    if answer.json_length is None:
+        headers.append(_JSON)
+    else:
+        headers += _BINARY, (_JSON_LENGTH, b"%d" % answer.json_length)
     if encoding:
-        headers[b"content-encoding"] = encoding.encode()
-    await send({"type": "http.response.start", "status": 200, "headers": [*headers.items()]})
+        headers.append((b"content-encoding", encoding.encode()))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
     for data in _slices(answer.pieces) if left > SLICE else [b"".join(answer.pieces)]:
         left -= len(data)
         await send({"type": "http.response.body", "body": data, "more_body": left > 0})

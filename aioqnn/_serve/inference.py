@@ -59,7 +59,7 @@ class Inference:
         else:
             model.in_flight += 1
             try:
-                await self._serve(model, dict(scope["headers"]), receive, send)
+                await self._serve(model, scope, receive, send)
             except Exception as error:
                 refusal = await self._explain(error, model)
             finally:
@@ -71,23 +71,22 @@ class Inference:
             await error_response(refusal)(scope, receive, send)
         return status
 
-    async def _serve(
-        self, model: Served, headers: Mapping[bytes, bytes], receive: Receive, send: Send
-    ) -> None:
-        graph, seconds, body = model.graph(), self._limits.seconds, None
+    async def _serve(self, model: Served, scope: Scope, receive: Receive, send: Send) -> None:
+        graph, seconds, is_read = model.graph(), self._limits.seconds, False
+        body = bodies.Body(scope["headers"], self._limits)
         watch = Watch(receive, seconds)
         try:
             async with watch.timeout:
-                body = await bodies.read(receive, headers, self._limits)
+                await body.read(receive)
+                is_read = True
                 watch.working()
-                encoding = bodies.encoding_asked(headers)
-                answer = await _infer(body, model, graph, watch.token, encoding)
+                answer = await _infer(body, model, graph, watch.token)
                 watch.sending()
-                await bodies.write(send, answer, encoding)
+                await bodies.write(send, answer, body.answer_encoding)
         except TimeoutError:
             if not watch.timeout.expired():  # the call's own
                 raise
-            if body is None:
+            if not is_read:
                 raise Refusal(f"the body did not arrive within {seconds:g} seconds.", 408) from None
             raise ClientDisconnect from None  # it has stopped reading, and uvicorn closes it
         finally:
@@ -114,19 +113,20 @@ class Inference:
 
 
 async def _infer(
-    body: bodies.Body, model: Served, graph: Graph, token: CancelToken, encoding: str | None
+    body: bodies.Body, model: Served, graph: Graph, token: CancelToken
 ) -> answers.Answer:
-    if body.is_quick:
+    if body.is_quick():
         call = _parse(body, model)
     else:
         call = await compute(_parse, body, model, rank=rank_of(model.priority))
     outputs = await graph.execute(
         call.inputs, cancel=token, priority=call.priority, timeout=call.timeout
     )
-    if encoding or answers.values_in_json(call, outputs) > _QUICK_VALUES:
+    encoding, has_json = body.answer_encoding, False in call.outputs.values()
+    if encoding or (has_json and answers.values_in_json(call, outputs) > _QUICK_VALUES):
         rank = rank_of(call.priority or model.priority)
         return await compute(_answer, call, model, outputs, encoding, rank=rank)
-    return _answer(call, model, outputs, None)
+    return answers.answer_to(call, model.name, outputs)
 
 
 def _parse(body: bodies.Body, model: Served) -> parsing.Parsed:

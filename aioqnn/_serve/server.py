@@ -9,8 +9,10 @@ from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from ..errors import InputError
+from .bodies import SLICE
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -26,11 +28,20 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _Http(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        # uvicorn pauses and resumes the socket for each read, and asyncio's are a quarter of this.
+        if hasattr(transport, "max_size"):
+            transport.max_size = SLICE
+        super().connection_made(transport)
+
+
 class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, drain_seconds: float) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
+                http=_Http,
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -3,9 +3,11 @@
 import asyncio
 import gzip
 import json
+import sys
 import threading
 
 import numpy as np
+import pytest
 
 from aioqnn._serve import answers, bodies, repeats
 from tests.conformance import until
@@ -90,6 +92,15 @@ async def test_a_body_in_chunks_and_one_with_no_json(serve, matmul):
         response = await client.post(INFER, content=content, headers=headers)
         assert "Content-Encoding" not in response.headers  # though httpx offers several
         np.testing.assert_allclose(wire.outputs(response)["y"], matmul.weights["w"], atol=1e-3)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the Proactor loop has no size for its reads")
+async def test_the_socket_is_read_a_slice_at_a_time(serve):
+    """asyncio does not document the setting, so this notices if it goes."""
+    client = await serve()
+    await client.get("/v2")
+    (connection,) = client.server.server_state.connections
+    assert connection.transport.max_size == bodies.SLICE
 
 
 async def test_large_bodies_are_worked_on_off_the_loop(serve, matmul, monkeypatch):
