@@ -14,6 +14,8 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 from ..errors import InputError
 from .bodies import SLICE
 
+_MUCH = 16 * 1024  # bytes in one read
+
 
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -29,11 +31,16 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class _Http(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        # uvicorn pauses and resumes the socket for each read, and asyncio's are a quarter of this.
-        if hasattr(transport, "max_size"):
-            transport.max_size = SLICE
-        super().connection_made(transport)
+    """Reads more at a time from a client that sends much: uvicorn pauses the socket for each read.
+
+    A large buffer would slow small requests, and one full of tiny chunks would hold the loop.
+    """
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        is_much = len(data) > _MUCH and b"transfer-encoding" not in dict(self.headers or ())
+        if is_much and hasattr(self.transport, "max_size"):
+            self.transport.max_size = SLICE
 
 
 class Server(uvicorn.Server):

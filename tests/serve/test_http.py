@@ -95,12 +95,17 @@ async def test_a_body_in_chunks_and_one_with_no_json(serve, matmul):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the Proactor loop has no size for its reads")
-async def test_the_socket_is_read_a_slice_at_a_time(serve):
+async def test_only_a_client_that_sends_much_at_once_is_read_a_slice_at_a_time(serve):
     """asyncio does not document the setting, so this notices if it goes."""
-    client = await serve()
-    await client.get("/v2")
-    (connection,) = client.server.server_state.connections
-    assert connection.transport.max_size == bodies.SLICE
+    client, text = await serve(), wire.request({"x": X}, binary=False)["content"]
+
+    async def in_chunks():
+        yield text + b" " * 500_000
+
+    for content, is_enlarged in (text, False), (in_chunks(), False), (text + b" " * 500_000, True):
+        assert (await client.post(INFER, content=content)).status_code == 200
+        (connection,) = client.server.server_state.connections
+        assert (connection.transport.max_size == bodies.SLICE) == is_enlarged
 
 
 async def test_large_bodies_are_worked_on_off_the_loop(serve, matmul, monkeypatch):
