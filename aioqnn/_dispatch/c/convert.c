@@ -116,8 +116,8 @@ AVX2 static size_t divide_vectors(channel c, const float *values, char *codes, s
 
 /* A division takes as long as all the rest, so bytes are first tried by the reciprocal, as codes
  * with 16 bits of fraction. In a code's range that is under 4 of those units from the quotient.
- * A block is divided after all if a value is within NEAR of a tie, is NaN, or overflows. */
-enum { ONE = 1 << 16, NEAR = 8 };
+ * A block is divided after all if a value is within MARGIN of a tie, is NaN, or overflows. */
+enum { ONE = 1 << 16, MARGIN = 8 };
 
 #define ESTIMATE_8(name, from)                                                                     \
     fixed = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(from), factor));                      \
@@ -132,7 +132,7 @@ AVX2 static size_t quantize_vectors(channel c, const float *values, char *codes,
     if (!is_usual || !(c.scale > 1e-30f && c.scale < 1e30f))
         return divide_vectors(c, values, codes, count, ok);
     __m256 factor = _mm256_set1_ps((float)ONE / c.scale);
-    __m256i bias = _mm256_set1_epi32(c.zero_point * ONE + ONE / 2 + NEAR), fixed;
+    __m256i bias = _mm256_set1_epi32(c.zero_point * ONE + ONE / 2 + MARGIN), fixed;
     __m256i flip = _mm256_set1_epi8((char)c.flip), order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
     size_t i = 0;
     for (; i + 32 <= count; i += 32) {
@@ -141,7 +141,7 @@ AVX2 static size_t quantize_vectors(channel c, const float *values, char *codes,
         ESTIMATE_8(second, values + i + 8);
         ESTIMATE_8(third, values + i + 16);
         ESTIMATE_8(fourth, values + i + 24);
-        __m256i tied = _mm256_cmpgt_epi32(_mm256_set1_epi32(2 * NEAR), nearest);
+        __m256i tied = _mm256_cmpgt_epi32(_mm256_set1_epi32(2 * MARGIN), nearest);
         __m256i lost = _mm256_cmpgt_epi32(_mm256_set1_epi32(INT32_MIN / 2), least);
         if (_mm256_movemask_epi8(_mm256_or_si256(tied, lost))) {
             divide_vectors(c, values + i, codes + i, 32, ok);
