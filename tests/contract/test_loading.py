@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import aioqnn
+from aioqnn._runtime import process
 from aioqnn._tasks import threads
 from tests.conformance import until
 from tests.support import graphs
@@ -78,15 +79,19 @@ async def test_each_thread_and_socket_is_refused_in_turn_and_nothing_leaks(
 async def test_each_step_is_cancelled_in_turn_and_nothing_leaks(rig):
     await whole_life(rig)
     steps = dict.fromkeys(entry.function for entry in rig.qnn.journal())
+    del steps["propertyHasCapability"]
+    others = set(process.live)
     async with resources_return():
-        for step in steps.keys() - {"propertyHasCapability"}:
+        for step in steps:
             rig.qnn.hang(step)
             async with anyio.create_task_group() as group:
                 group.start_soon(whole_life, rig)
                 await rig.qnn.held(step)
                 group.cancel_scope.cancel()
                 rig.qnn.resume()
-            await until(lambda: not rig.qnn.live(), f"a cancellation in {step} to free all")
+            # Held in its first step, an open has no handle yet, and goes on to make them.
+            await until(lambda: process.live <= others, f"a cancellation in {step} to close all")
+            assert rig.qnn.live() == {}, step
 
 
 async def interrupted(rig, point, work, cancel, kind):
