@@ -2,68 +2,83 @@
 
     python -m benchmarks.serving
 
-Both servers share one loop, whose thread's CPU time is read around batches of requests, in turns.
-The client is another process. The model is a Relu, so both send back as many bytes as they got.
-The emulator computes one answer, which is checked. After that the device computes nothing.
+On Linux. Each server is a process with malloc's defaults, and its main thread's CPU time is read
+around batches of requests, in turns. The model is a Relu, so all send back as many bytes as they
+got. The emulator computes one answer, which is checked. The timed device computes nothing.
 
-The echo has our server's settings, except that it reads its socket as uvicorn does by default. A
-second echo has our larger reads too, and so shows the cost of the app alone.
-
-A thread that has slept needs more CPU for the same work. So a device that takes a millisecond is
-also set beside an echo that sleeps as long.
+The plain echo runs on uvicorn as it comes. The tuned one runs on our `Server`, and so shows the
+cost of the app alone.
 """
 
 import asyncio
 import http.client
 import multiprocessing
 import statistics
-import time
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
 import numpy as np
+import uvicorn
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-import aioqnn
-from aioqnn._serve.app import create_app
-from aioqnn._serve.models import Catalog, Served
-from aioqnn._serve.protocol import Limits
 from aioqnn._serve.server import Server, listen
 from benchmarks import harness
 from tests.conformance import Conformance
 from tests.conformance.build import install
 from tests.serve import wire
+from tests.serve.running import serving
 
-SHAPE = (1, 224, 224, 3)
+IMAGE = np.random.default_rng(0).integers(-99, 99, (1, 224, 224, 3)).astype(np.float32)
+REQUEST = wire.request({"x": IMAGE})
 ROUNDS, BATCH = 101, 20
-WAIT = 0.001  # seconds
 PATH = "/v2/models/relu/infer"
 
 
-def send_batch(port, count=BATCH):
-    image = np.random.default_rng(0).integers(-99, 99, SHAPE).astype(np.float32)
-    request = wire.request({"x": image})
-    connection = http.client.HTTPConnection("127.0.0.1", port)
-    for _ in range(count):
-        connection.request("POST", PATH, request["content"], request["headers"])
-        response = connection.getresponse()
-        content = response.read()
-        assert response.status == 200 and len(content) > image.nbytes
-    connection.close()
-    if count == 1:
-        y = wire.arrays(content, response.headers[wire.LENGTH])["y"]
-        assert np.allclose(y, np.maximum(image, 0), 0, 1e-3)
+def send(url, count):
+    """Gives the last answer, and the length of its JSON."""
+    with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
+        for _ in range(count):
+            connection.request("POST", PATH, REQUEST["content"], REQUEST["headers"])
+            response = connection.getresponse()
+            content = response.read()
+            assert response.status == 200 and len(content) > IMAGE.nbytes
+    return content, response.headers[wire.LENGTH]
 
 
-async def echo(request):
-    return Response(await request.body())
+def run_echo(listener, is_tuned):
+    async def echo(request):
+        return Response(await request.body())
+
+    app = Starlette(routes=[Route(PATH, echo, methods=["POST"])])
+    plain = uvicorn.Config(app, log_config=None, access_log=False, proxy_headers=False)
+    server = Server(app, 1) if is_tuned else uvicorn.Server(plain)
+    asyncio.run(server.serve([listener]))
 
 
-async def slow_echo(request):
-    body = await request.body()
-    await asyncio.sleep(WAIT)
-    return Response(body)
+@contextmanager
+def echoing(is_tuned):
+    with listen("127.0.0.1", 0) as listener:
+        spawning = multiprocessing.get_context("spawn")
+        process = spawning.Process(target=run_echo, args=(listener, is_tuned))
+        process.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", process
+        finally:
+            process.terminate()
+            process.join()
+
+
+def on_a_stand_in(model, folder, seconds):
+    folder.mkdir()
+    device = Conformance(install(folder))
+    settings = device.environment(f"conformance.hollow({seconds})")
+    return serving([model], "--backend", device.path, **settings)
+
+
+def cpu_ms(process):
+    return int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0]) / 1e6
 
 
 def report_ratio(what, ours, theirs, target=""):
@@ -72,45 +87,32 @@ def report_ratio(what, ours, theirs, target=""):
 
 
 async def main(scratch):
-    from tests.support import models  # which the client's process does without
+    from tests.support import models  # which the echoes' processes do without
 
-    tensor = (np.float32, SHAPE)
+    tensor = (np.float32, IMAGE.shape)
     nodes = [models.node("Relu", "x", "y")]
-    relu = models.build(scratch / "relu.onnx", nodes, {"x": tensor}, {"y": tensor})
-    loop, model = asyncio.get_running_loop(), Served("relu")
-    device = Conformance(install(scratch))
-    async with aioqnn.Backend(device.path) as backend, asyncio.TaskGroup() as tasks:
-        model.loaded((await backend.load(relu, verify=False)).graph())
-        apps = {
-            "echo": Starlette(routes=[Route(PATH, echo, methods=["POST"])]),
-            "tuned echo": Starlette(routes=[Route(PATH, echo, methods=["POST"])]),
-            "serve": create_app(backend, Catalog([model]), Limits()),
-            "slow echo": Starlette(routes=[Route(PATH, slow_echo, methods=["POST"])]),
-            "slow serve": create_app(backend, Catalog([model]), Limits()),
+    relu = models.build(scratch / "relu.onnx", nodes, {"x": tensor}, {"y": tensor}).path
+    with serving([relu]) as (url, _):
+        assert np.allclose(wire.arrays(*send(url, 1))["y"], np.maximum(IMAGE, 0), 0, 1e-3)
+    with ExitStack() as stack:
+        servers = {
+            "echo": stack.enter_context(echoing(False)),
+            "tuned echo": stack.enter_context(echoing(True)),
+            "serve": stack.enter_context(on_a_stand_in(relu, scratch / "quick", 0)),
+            "slow serve": stack.enter_context(on_a_stand_in(relu, scratch / "slow", 0.001)),
         }
-        servers = {name: (Server(app, 1), listen("127.0.0.1", 0)) for name, app in apps.items()}
-        for name in ("echo", "slow echo"):
-            servers[name][0].config.http = "auto"
-        for server, listener in servers.values():
-            tasks.create_task(server.serve([listener]))
-        costs = {name: [] for name in apps}
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
-            await loop.run_in_executor(client, send_batch, servers["serve"][1].getsockname()[1], 1)
-            for _ in range(ROUNDS):
-                for name, (_, listener) in servers.items():
-                    device.hollow(WAIT if name == "slow serve" else 0)
-                    start = time.thread_time()
-                    await loop.run_in_executor(client, send_batch, listener.getsockname()[1])
-                    costs[name].append((time.thread_time() - start) / BATCH * 1e3)
-        for server, _ in servers.values():
-            server.should_exit = True
+        costs = {name: [] for name in servers}
+        for _ in range(ROUNDS):
+            for name, (url, process) in servers.items():
+                start = cpu_ms(process)
+                send(url, BATCH)
+                costs[name].append((cpu_ms(process) - start) / BATCH)
 
     harness.report("loop's CPU a request, ms", {k: statistics.median(v) for k, v in costs.items()})
     report_ratio("serve ÷ echo", costs["serve"], costs["echo"], "≤ 1.3, aim 1.1")
-    report_ratio("serve ÷ an echo with our larger reads", costs["serve"], costs["tuned echo"])
+    report_ratio("serve ÷ tuned echo", costs["serve"], costs["tuned echo"])
     report_ratio("with a device of 1 ms ÷ echo", costs["slow serve"], costs["echo"])
-    report_ratio("the same ÷ an echo that sleeps 1 ms", costs["slow serve"], costs["slow echo"])
 
 
 if __name__ == "__main__":
-    harness.run(main)
+    harness.run(main, settle_malloc=False)

@@ -13,6 +13,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from ..errors import InputError
 from .bodies import SLICE
+from .protocol import MIB
 
 _MUCH = 16 * 1024  # bytes in one read
 
@@ -43,8 +44,17 @@ class _Http(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
             self.transport.max_size = SLICE
 
 
+def _keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, and an image's page faults then double its cost.
+
+    Once it has freed a block of this size it keeps smaller ones, as mallopt(3) describes.
+    """
+    bytes(16 * MIB)
+
+
 class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, drain_seconds: float) -> None:
+        _keep_freed_memory()
         super().__init__(
             uvicorn.Config(
                 app,
