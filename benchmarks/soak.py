@@ -144,4 +144,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=600)
     arguments = parser.parse_args()
-    harness.run(lambda scratch: main(scratch, arguments.seconds))
+    harness.run(lambda scratch: main(scratch, arguments.seconds), settle_malloc=False)
