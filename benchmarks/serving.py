@@ -2,9 +2,9 @@
 
     python -m benchmarks.serving
 
-On Linux. Each server is a process with malloc's defaults, and its main thread's CPU time is read
-around batches of requests, in turns. The model is a Relu, so all send back as many bytes as they
-got. The emulator computes one answer, which is checked. The timed device computes nothing.
+On Linux. Each server is a process that starts with malloc's defaults. Its main thread's CPU time is
+read around batches of requests, in turns. The model is a Relu, so all send back as many bytes as
+they got. The emulator computes one answer, which is checked. The timed device computes nothing.
 
 The plain echo runs on uvicorn as it comes. The tuned one runs on our `Server`, and so shows the
 cost of the app alone.

@@ -34,7 +34,8 @@ def listen(host: str, port: int) -> socket.socket:
 class _Http(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
     """Reads more at a time from a client that sends much: uvicorn pauses the socket for each read.
 
-    A large buffer would slow small requests, and one full of tiny chunks would hold the loop.
+    The size lasts for the connection. A body in chunks does not set it, since many tiny ones in one
+    read hold the loop longer.
     """
 
     def data_received(self, data: bytes) -> None:
