@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 DOWNLOAD_AGAIN = "Download or copy it again."
+#: A pattern for what ONNX Runtime puts before an error's cause: a status, and perhaps our path.
+ORT_STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?"
 
 
 def listed(items: Sequence[str], most: int = 20) -> str:

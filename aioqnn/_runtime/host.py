@@ -11,11 +11,11 @@ from typing import Any
 
 from .._tasks.wakeup import NEVER, seconds_until
 from .._tasks.workers import when_given_up
+from .._words import ORT_STATUS
 from ..errors import ClosedError, ExecutionError, ModelError, UnsupportedError
 from ..formats import HostPart
 
 _FATAL_ONLY = 4  # its errors reach the caller as exceptions, and need no copy on stderr
-_CODE = r"\[ONNXRuntimeError\] : \d+ : \w+ : "
 
 _opened: "weakref.WeakSet[HostSession]" = weakref.WeakSet()
 
@@ -111,7 +111,7 @@ def _onnxruntime(name: str) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    return re.sub(_CODE, "", str(error)).strip() or type(error).__name__
+    return re.sub(ORT_STATUS, "", str(error)).strip() or type(error).__name__
 
 
 def _keep_for_good() -> None:

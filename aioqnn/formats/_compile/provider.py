@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..._qnn.library import open_library
 from ..._qnn.paths import in_ascii, narrow
 from ..._qnn.system import open_system
+from ..._words import ORT_STATUS
 from ...errors import BackendNotFoundError
 from .._model.interface import GraphInterface
 from .._model.model import Stages
@@ -26,10 +27,7 @@ if TYPE_CHECKING:
     import onnx
 
 # What comes before the cause in ONNX Runtime's errors: a status, our path, a C++ function.
-_PREAMBLE = (
-    r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?"
-    r"(\S+\.(h|cc):\d+ [^()]*\([^()]*\) (const )?)?"
-)
+_PREAMBLE = rf"^{ORT_STATUS}(\S+\.(h|cc):\d+ [^()]*\([^()]*\) (const )?)?"
 
 
 def cause_of(error: Exception) -> str:

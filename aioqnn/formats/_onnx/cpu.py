@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ..._words import ORT_STATUS
+
 if TYPE_CHECKING:
     import onnx
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Tensors: TypeAlias = dict[str, Array]
-
-_STATUS = r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?"
 
 
 class CpuError(Exception):
@@ -77,4 +77,4 @@ class CpuModel:
 
 
 def _explained(error: Exception) -> CpuError:
-    return CpuError(" ".join(re.sub(_STATUS, "", str(error)).split())[:400].rstrip("."))
+    return CpuError(" ".join(re.sub(f"^{ORT_STATUS}", "", str(error)).split())[:400].rstrip("."))
