@@ -122,11 +122,11 @@ async def _infer(
     outputs = await graph.execute(
         call.inputs, cancel=token, priority=call.priority, timeout=call.timeout
     )
-    encoding, has_json = body.answer_encoding, False in call.outputs.values()
-    if encoding or (has_json and answers.values_in_json(call, outputs) > _QUICK_VALUES):
+    encoding = body.answer_encoding
+    if encoding or answers.values_in_json(call, outputs) > _QUICK_VALUES:
         rank = rank_of(call.priority or model.priority)
         return await compute(_answer, call, model, outputs, encoding, rank=rank)
-    return answers.answer_to(call, model.name, outputs)
+    return _answer(call, model, outputs, None)
 
 
 def _parse(body: bodies.Body, model: Served) -> parsing.Parsed:
