@@ -49,7 +49,9 @@ else:
 def test_a_package_that_imports_its_files_is_never_entered_by_one_of_them(first):
     """Python locks the file before its package. A thread that comes by the package locks them the
     other way round, and one of the two is then handed a module that is half made."""
-    assert "entered by" not in python("-c", ENTERING, first).stdout
+    done = python("-c", ENTERING, first)
+    assert done.returncode == 0, done.stderr
+    assert "entered by" not in done.stdout
 
 
 OPENING_TWICE = """
