@@ -1,0 +1,185 @@
+"""Whether a backend's outputs agree with the CPU's. It needs only NumPy, so any process can ask.
+
+    result = compare_outputs(actual, expected, rules, inputs)
+    if result.wrong: ...
+
+docs/accuracy.md states the rule, under "What is a fault".
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+#: The largest RMS error of results that agree, as a share of the reference's RMS.
+MOST_RMS_ERROR = 0.08
+#: The largest error of any one value in results that agree, as a share of the output's scale.
+MOST_ERROR = 0.25
+#: The scale of a tensor that is all zeros.
+SCALE_OF_ZEROS = 0.1
+#: Any value below this is a mask's way of saying minus infinity.
+MASKED = -1e30
+
+# A backend may answer an infinite value with any value past this.
+_FAR = 60000.0
+# Sections of an output are judged apart if one is this many times the size of another.
+_APART = 16
+# A section that is nearly zero is not held to a precision that float16 lacks.
+_LEAST_SECTION_SCALE = 0.01
+# A row of probabilities varies if it spans this much, which is four of float16's steps below 1.
+_VARIES = 0.002
+_PADDING_MASK = re.compile("(attention|attn|input)_?mask", re.IGNORECASE)
+
+
+class OutputRule(NamedTuple):
+    """What must be known of an output to judge it. JSON can hold it as a list."""
+
+    #: "decided" is an index, a threshold or a length that comes from floats, or depends on one.
+    kind: Literal["value", "decided", "random"] = "value"
+    #: For each section, whether it holds probabilities.
+    probabilities: tuple[bool, ...] = (False,)
+    #: The axis along which a Concat joined the sections, and where each but the first starts.
+    axis: int = 0
+    starts: tuple[int, ...] = ()
+    #: The distance between neighbouring values, if it is quantized.
+    step: float = 0.0
+    #: The code that means zero, if it holds quantized codes.
+    zero_point: int = 0
+
+
+class Agreement(NamedTuple):
+    #: The outputs that do not agree.
+    wrong: tuple[str, ...]
+    #: The outputs that do not agree, and may still be right: rounding can tip a decision, and no
+    #: two runs of a random model agree. Only the tensors inside the model can tell.
+    undecided: tuple[str, ...]
+    #: The largest error of any value, as a share of its output's scale.
+    error: float
+
+
+def compare_outputs(
+    actual: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    rules: Mapping[str, OutputRule],
+    inputs: Mapping[str, Array],
+) -> Agreement:
+    """Judge the outputs that both have. `inputs` are the call's, and tell where the padding is."""
+    wrong: list[str] = []
+    undecided: list[str] = []
+    largest = 0.0
+    for name in (name for name in expected if name in actual):
+        rule = rules.get(name) or OutputRule()
+        agrees, error = _judged(
+            without_padding(actual, expected, name, inputs), expected[name], rule
+        )
+        largest = max(largest, error)
+        if not agrees:
+            (wrong if rule.kind == "value" else undecided).append(name)
+    return Agreement(tuple(wrong), tuple(undecided), largest)
+
+
+def without_padding(
+    actual: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    name: str,
+    inputs: Mapping[str, Array],
+) -> Array:
+    """The output `name` of `actual`, with the expected values at its padded positions.
+
+    Those are where an attention mask is 0, in an output of the shape (batch, length, ...).
+    """
+    got, wanted = actual[name], expected[name]
+    if got.size != wanted.size or wanted.ndim < 3:
+        return got
+    for key, mask in inputs.items():
+        fits = _PADDING_MASK.search(key) and mask.shape == wanted.shape[:2]
+        if fits and mask.any() and not mask.all() and np.isin(mask, (0, 1)).all():
+            padded = (mask == 0).reshape(mask.shape + (1,) * (wanted.ndim - 2))
+            return np.where(padded, wanted, got.reshape(wanted.shape))
+    return got
+
+
+def errors(actual: Array, expected: Array) -> Array:
+    """Each element's distance. Where the CPU gives NaN there is no right answer to miss."""
+    if actual.shape != expected.shape:
+        if actual.size != expected.size:
+            return np.full(expected.shape if expected.size else (), math.inf)
+        actual = actual.reshape(expected.shape)
+    got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        distance = np.nan_to_num(np.abs(got - wanted), nan=math.inf, posinf=math.inf)
+        fine = np.isnan(wanted) | ((wanted < MASKED) & (got < -_FAR))
+        fine |= np.isposinf(wanted) & (got > _FAR)
+    return np.where(fine, 0.0, distance)
+
+
+def peak(tensor: Array) -> float:
+    """The largest size among its values, but for masked and infinite ones."""
+    return float(np.abs(_ordinary(tensor)).max(initial=0))
+
+
+def _ordinary(tensor: Array) -> Array:
+    values = tensor.astype(np.float64)
+    return np.asarray(values[np.isfinite(values) & (values > MASKED)])
+
+
+def _judged(actual: Array, expected: Array, rule: OutputRule) -> tuple[bool, float]:
+    """Whether one output agrees, and its largest error as a share of its scale."""
+    if actual.size != expected.size:
+        return False, math.inf
+    actual = actual.reshape(expected.shape)
+    if expected.dtype.kind != "f":
+        if not rule.step:
+            distance = float(errors(actual, expected).max(initial=0))
+            return bool((actual == expected).all()), distance / (peak(expected) or SCALE_OF_ZEROS)
+        actual, expected = (
+            np.asarray(one.astype(np.float64) - rule.zero_point) for one in (actual, expected)
+        )
+    agrees, largest = True, 0.0
+    for got, wanted, is_probability, least in _sections(actual, expected, rule):
+        distance = np.maximum(errors(got, wanted) - rule.step, 0)
+        if is_probability:
+            rms = scale = 1.0
+        else:
+            scale = max(peak(wanted), least) or SCALE_OF_ZEROS
+            rms = max(_rms(_ordinary(wanted)), least) or SCALE_OF_ZEROS
+        error = float(distance.max(initial=0)) / scale
+        if is_probability and _has_flattened_row(got, wanted, rule.step):
+            error = max(error, 1.0)
+        agrees &= error <= MOST_ERROR and _rms(distance) <= MOST_RMS_ERROR * rms
+        largest = max(largest, error)
+    return agrees, largest
+
+
+def _sections(
+    actual: Array, expected: Array, rule: OutputRule
+) -> Iterator[tuple[Array, Array, bool, float]]:
+    """The pairs to judge apart, whether each holds probabilities, and the least scale it has."""
+    if rule.starts and rule.axis < expected.ndim:
+        got, wanted = (np.split(one, list(rule.starts), rule.axis) for one in (actual, expected))
+        peaks = [peak(one) for one in wanted]
+        if len(set(rule.probabilities)) > 1 or max(peaks) > _APART * min(peaks):
+            least = min(_LEAST_SECTION_SCALE, _rms(_ordinary(expected)))
+            for section in zip(got, wanted, rule.probabilities, strict=True):
+                yield *section, least
+            return
+    yield actual, expected, all(rule.probabilities), 0.0
+
+
+def _has_flattened_row(actual: Array, expected: Array, step: float) -> bool:
+    """Whether a row that should vary is constant, which small scores would otherwise hide."""
+    actual, expected = np.squeeze(actual), np.squeeze(expected)
+    if not expected.ndim or not expected.size:
+        return False
+    with np.errstate(invalid="ignore"):
+        varies = np.ptp(expected, axis=-1) > max(_VARIES, 3 * step)
+        return bool((varies & (np.ptp(actual, axis=-1) == 0)).any())
+
+
+def _rms(values: Array) -> float:
+    with np.errstate(over="ignore"):
+        return math.sqrt(float(np.square(values).mean())) if values.size else 0.0
