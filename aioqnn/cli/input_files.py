@@ -4,9 +4,10 @@ import dataclasses
 import io
 import math
 import os
+import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -15,14 +16,18 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from aioqnn._words import did_you_mean, quoted
+from aioqnn.cli.output_files import npz_keys
 from aioqnn.errors import InputError
+from aioqnn.formats._model import zips
 from aioqnn.formats._model.samples import sample_inputs
+from aioqnn.formats._model.source import spellings
 from aioqnn.tensor import TensorInfo
 
 Arrays = dict[str, NDArray[Any]]
 
 MAX_ARRAY_BYTES = 2**32  # QNN counts a tensor's bytes in 32 bits
 _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+_MADE_BY_MACOS = re.compile(r"(^|/)(__MACOSX/|\._)")
 _NOT_ARRAYS = {
     (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF"): (
         "It is an image or a sound: decode it, and write the array with numpy.save."
@@ -117,11 +122,7 @@ def _only_input(inputs: Mapping[str, TensorInfo], source: InputFile) -> str:
 def _read_npz(inputs: Mapping[str, TensorInfo], source: InputFile, file: IO[bytes]) -> Arrays:
     try:
         with zipfile.ZipFile(file) as archive:
-            members = {
-                member.filename.removesuffix(".npy"): member
-                for member in archive.infolist()
-                if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
-            }
+            members = _arrays_in(archive, inputs)
             arrays = {}
             for name, key in _choose_members(inputs, source, list(members)).items():
                 label = f'"{key}" in {source.path}'
@@ -134,6 +135,20 @@ def _read_npz(inputs: Mapping[str, TensorInfo], source: InputFile, file: IO[byte
         raise
     except Exception as error:  # zipfile and its decompressors share no base class
         raise InputError(f"{source.path} is damaged ({error}). Write or fetch it again.") from error
+
+
+def _arrays_in(archive: zipfile.ZipFile, inputs: Collection[str]) -> dict[str, zipfile.ZipInfo]:
+    """An archive's arrays by their keys, or by the input that a key is another spelling of."""
+    members = {
+        name.removesuffix(".npy"): member
+        for member in archive.infolist()
+        if (name := zips.name_of(member)).endswith(".npy") and not _MADE_BY_MACOS.search(name)
+    }
+    for name, key in npz_keys(inputs).items():
+        for other in (key, *spellings(name)):
+            if name not in members and other in members and other not in inputs:
+                members[name] = members.pop(other)
+    return members
 
 
 def _choose_members(

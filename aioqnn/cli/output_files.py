@@ -3,7 +3,7 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,9 @@ Writer = Callable[[int, Mapping[str, NDArray[Any]]], dict[str, Path]]
 
 # Whoever writes one of these expects a file, not a folder of that name.
 _FILE_SUFFIXES = (".raw", ".bin", ".json", ".txt", ".csv", ".onnx", ".png", ".jpg", ".wav")
+# From the root or a drive, through "..", or with what ZIP tools take for a separator or an end.
+# TensorFlow's names, such as "y:0", stay as they are.
+_LEAVES_FOLDER = re.compile(r"^/|^[A-Za-z]:[^0-9]|(^|/)\.\.(/|$)|[\\\x00-\x1f]")
 
 
 def make_folder(path: Path, option: str = "--output") -> None:
@@ -70,6 +73,7 @@ def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iter
             "Write a .npz file or a folder."
         )
     make_folder(path.parent)
+    keys = npz_keys(names)
     with (
         replacing(path) as file,
         zipfile.ZipFile(file, "w") if suffix == ".npz" else nullcontext() as archive,
@@ -80,7 +84,7 @@ def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iter
                 if archive is None:
                     npy.write_array(file, array)
                     continue
-                key = f"Result_{index}/{name}" if calls > 1 else name
+                key = f"Result_{index}/{keys[name]}" if calls > 1 else keys[name]
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                     npy.write_array(member, array)
             return dict.fromkeys(outputs, path)
@@ -88,9 +92,15 @@ def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iter
         yield write
 
 
-def _file_stems(names: Sequence[str]) -> dict[str, str]:
+def npz_keys(names: Collection[str]) -> dict[str, str]:
+    """Each tensor's key in a ``.npz`` file: its name, unless that would unpack outside a folder."""
+    safe = {name: name for name in names if not _LEAVES_FOLDER.search(name)}
+    return safe | _file_stems([name for name in names if name not in safe], safe)
+
+
+def _file_stems(names: Sequence[str], in_use: Collection[str] = ()) -> dict[str, str]:
     """A tensor's name may hold ``/`` or ``..``, and two may differ only in case."""
-    stems, taken = {}, set()
+    stems, taken = {}, {name.lower() for name in in_use}
     for name in names:
         stem = re.sub(r"\W", "_", name, flags=re.ASCII)[-200:]
         while stem.lower() in taken:
@@ -103,12 +113,25 @@ def _file_stems(names: Sequence[str]) -> dict[str, str]:
 def _write_raw(
     folder: Path, outputs: Mapping[str, NDArray[Any]], stems: Mapping[str, str], raw: bool
 ) -> dict[str, Path]:
+    arrays = outputs if raw else {name: _as_float32(name, one) for name, one in outputs.items()}
     folder.mkdir(exist_ok=True)
     files = {}
-    for name, array in outputs.items():
-        values = array if raw else array.astype(np.float32)
-        if array.dtype.kind in "iu" and not np.array_equal(values, array):
-            warnings.warn(f'float32 rounds output "{name}". Write a .npz file.', stacklevel=1)
+    for name, values in arrays.items():
         files[name] = folder / f"{stems[name]}{'_native' if raw else ''}.raw"
         files[name].write_bytes(values.tobytes())
     return files
+
+
+def _as_float32(name: str, array: NDArray[Any]) -> NDArray[np.float32]:
+    """The same values as float32, which must hold each of them exactly."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = array.astype(np.float32)
+        changed = (values.astype(array.dtype) != array) & ~np.isnan(values)
+    if array.dtype.kind in "iu":  # some CPUs convert a float past the end back to the end
+        changed |= values >= float(np.iinfo(array.dtype).max + 1)
+    if changed.any():
+        raise InputError(
+            f'output "{name}" holds the {array.dtype} value {array[changed][0]}, which the float32 '
+            "files in a folder would round. Give --output a .npz file, which keeps each type."
+        )
+    return values

@@ -14,7 +14,7 @@ from aioqnn._words import quoted
 from aioqnn.cli import running, terminal
 from aioqnn.cli.input_files import parse_argument, read_inputs
 from aioqnn.cli.input_lists import InputLine, InputList, read_input_list
-from aioqnn.cli.output_files import open_writer
+from aioqnn.cli.output_files import npz_keys, open_writer
 from aioqnn.cli.parameters import (
     GraphOption,
     InputListOption,
@@ -107,11 +107,15 @@ def _plan(graph: aioqnn.Graph, arguments: list[str], input_list: Path | None) ->
 
 def _summarise(outputs: Mapping[str, NDArray[Any]], files: Mapping[str, Path]) -> Summary:
     """What is printed. An array that went to a file is not kept, so a long list needs no room."""
-    return {
+    summary: Summary = {
         name: {"shape": array.shape, "dtype": str(array.dtype)}
         | ({"file": str(files[name])} if files else {"values": array})
         for name, array in outputs.items()
     }
+    for name, key in npz_keys(files).items():
+        if key != name and files[name].suffix.lower() == ".npz":
+            summary[name]["key"] = key
+    return summary
 
 
 def _print_json(summaries: list[Summary]) -> None:
@@ -128,7 +132,8 @@ def _print_text(summaries: list[Summary]) -> None:
             call = f"Result_{index} " if len(summaries) > 1 else ""
             heading = f"{call}{name}: {entry['dtype']} {entry['shape']}"
             if "file" in entry:
-                terminal.say(f"{heading} -> {entry['file']}")
+                renamed = f', as "{entry["key"]}"' if "key" in entry else ""
+                terminal.say(f"{heading} -> {entry['file']}{renamed}")
             else:
                 terminal.say(heading, "bold")
                 values = np.array2string(entry["values"], 100, precision=5, threshold=100)

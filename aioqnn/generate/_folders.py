@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import ModelError, UnsupportedError
+from ..formats._model.source import is_clutter
 from ._bundle import Bundle
 from ._config import Config
 from ._export import Export
@@ -31,7 +32,7 @@ def recognise(folder: Path) -> Bundle | Export:
         )
     # The hub's repositories keep their ONNX files one folder down.
     for place in (folder, folder / "onnx"):
-        models = sorted(place.glob("*.onnx"))
+        models = _files(place, "*.onnx")
         if chosen := [path for path in models if path.name == "model.onnx"] or models:
             if len(chosen) > 1:
                 raise ModelError(
@@ -39,7 +40,7 @@ def recognise(folder: Path) -> Bundle | Export:
                     f"Name the one to run model.onnx. {_KINDS}"
                 )
             return Export(chosen[0], folder)
-    if any(folder.glob("*_of_*.bin")):
+    if _files(folder, "*_of_*.bin"):
         for path in _small_json(folder):
             Config.read(path)  # the one that is broken may be it
         raise ModelError(
@@ -49,8 +50,12 @@ def recognise(folder: Path) -> Bundle | Export:
     raise ModelError(f"{folder} holds no language model that aioqnn knows. {_KINDS}")
 
 
+def _files(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if not is_clutter(path.name))
+
+
 def _small_json(folder: Path) -> list[Path]:
-    files = filter(os.path.isfile, sorted(folder.glob("*.json")))
+    files = filter(os.path.isfile, _files(folder, "*.json"))
     return [path for path in files if path.stat().st_size <= _LARGEST_CONFIG]
 
 

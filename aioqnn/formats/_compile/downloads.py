@@ -7,7 +7,7 @@ evicted, cleared and held open like any other, and no name in the archive names 
 import hashlib
 import posixpath
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,14 +18,22 @@ from .. import cache
 from .._model import zips
 from .._model.model import Stages
 from .._model.recognise import recognise
-from .._model.source import Member, Source, files_under, plain_path, point_at_models
+from .._model.source import (
+    Member,
+    Source,
+    files_under,
+    is_clutter,
+    plain_path,
+    point_at_models,
+    spellings,
+)
 from .._onnx.epcontext import contexts_in
 from .._onnx.reader import Node, reading
 from . import store
 from .entry import Contents
 
 #: Part of the key of an unpacked ZIP's entry.
-VERSION = 1
+VERSION = 2
 MAX_FILES = 1000
 MAX_SIZE = 16 << 30
 #: Weights hardly pack at all, so past `_SMALL` a ZIP may grow only so many times.
@@ -60,8 +68,7 @@ def in_zip(source: Source, digest: str | None, stages: Stages) -> Source:
 
     chosen = _choose(files, member, f"{source.label} is a ZIP archive", "Unpack it. ")
     model, (folder, name) = member(chosen), posixpath.split(chosen)
-    wanted = {one: posixpath.join(folder, one) for one in _files_named_in(model)}
-    siblings = {one: member(at) for one, at in wanted.items() if at in files}
+    siblings = {one: member(at) for one, at in _files_of(model, folder, files).items()}
     return model._replace(member=Member(name, model.label, siblings))
 
 
@@ -70,8 +77,7 @@ def _choose(names: Iterable[str], file: Callable[[str], Source], what: str, unpa
     names = list(names)
     found = _candidates(names, what, unpack)
     if wrapper := next((name for name in found if name.lower().endswith(".onnx")), None):
-        folder = posixpath.dirname(wrapper)
-        own = {plain_path(posixpath.join(folder, one)) for one in _files_named_in(file(wrapper))}
+        own = _files_of(file(wrapper), posixpath.dirname(wrapper), names).values()
         found = [name for name in found if name not in own]
     if len(found) > 1:  # a .bin may as well hold labels or samples
         found = [name for name in found if not _is_bin(name) or _is_a_model(file(name))] or found
@@ -82,7 +88,7 @@ def _choose(names: Iterable[str], file: Callable[[str], Source], what: str, unpa
 
 def _candidates(names: list[str], what: str, unpack: str) -> list[str]:
     """The files that may be the model, refusing what their names alone rule out."""
-    names = [name for name in names if not _is_clutter(name)]
+    names = [name for name in names if not is_clutter(name)]
     if config := next((one for one in names if posixpath.basename(one) in _LANGUAGE_MODELS), None):
         raise ModelError(
             f"{what} with a language model in it ({config}), which is several graphs. {unpack}"
@@ -102,15 +108,20 @@ def _is_bin(name: str) -> bool:
     return name.lower().endswith(".bin")
 
 
-def _is_clutter(name: str) -> bool:
-    """What Finder, Git and downloaders leave."""
-    return any(part == "__MACOSX" or part.startswith(".") for part in name.split("/"))
-
-
 def _is_a_model(source: Source) -> bool:
     with suppress(ModelError), source.open() as view:
         return recognise(view, source.label) in ("context binary", "DLC")
     return False
+
+
+def _files_of(model: Source, folder: str, names: Collection[str]) -> dict[str, str]:
+    """For each file that a model in `folder` names, which of `names` it is, if any."""
+    found: dict[str, str] = {}
+    for wanted in _files_named_in(model):
+        places = (plain_path(posixpath.join(folder, one)) for one in spellings(wanted))
+        if place := next((one for one in places if one in names), None):
+            found[wanted] = place
+    return found
 
 
 def _files_named_in(source: Source) -> set[str]:
@@ -134,12 +145,12 @@ def _unpack(source: Source, path: Path) -> Contents:
     with source.open() as view, zips.opened(view, label) as archive:
         listed = [one for one in archive.infolist() if not one.filename.endswith("/")]
         _check_limits(listed, source)
-        named = {_inside(one.filename, label): one for one in listed}
+        named = {_inside(zips.name_of(one), label): one for one in listed}
         _candidates(list(named), f"{label} is a ZIP archive", "Unpack it. ")
         files: dict[str, Source] = {
             name: _Packed.of_member(archive, one, source)
             for name, one in named.items()
-            if not _is_clutter(name)
+            if not is_clutter(name)
         }
         about = {"name": source.name, "backend": "unpacked ZIP"}
         contents = Contents(Source.of(b""), files=files)

@@ -36,6 +36,11 @@ _OTHERS = (
     (rb"(?s).{4}ORTM", "in ONNX Runtime's own .ort format", "Load the ONNX file it was made from."),
     (rb'(?s).{4}\0{4}\{"', "a safetensors file, which holds weights but no graph", _TO_ONNX),
     (rb"\x80[\x02-\x05]", "a PyTorch checkpoint or another pickle", _TO_ONNX),
+    (
+        rb"\x00\x05\x16\x07",
+        "the notes that macOS keeps about another file (AppleDouble)",
+        'Give the file whose name lacks the "._".',
+    ),
     (rb"GGUF", "a GGUF model", _TO_ONNX),
     (rb"\x89HDF", "an HDF5 (Keras) file", _TO_ONNX),
     (rb"\x93NUMPY", "a NumPy array", "Give the model's file instead."),
@@ -135,7 +140,7 @@ def _recognise_zip(view: memoryview, label: str, wanted_soc: str | None) -> Form
     from . import zips
 
     with zips.opened(view, label) as archive:
-        names, metadata = archive.namelist(), b""
+        names, metadata = [zips.name_of(one) for one in archive.infolist()], b""
         if (
             "dlc.metadata" in names
             and archive.getinfo("dlc.metadata").compress_type in zips.METHODS

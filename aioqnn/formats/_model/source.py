@@ -6,8 +6,9 @@ import os
 import posixpath
 import re
 import stat
+import unicodedata
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
@@ -17,6 +18,7 @@ import numpy as np
 from ..._windows import open_removable
 from ..._words import listed
 from ...errors import InputError, ModelError
+from . import links
 
 #: What `Backend.load` takes: a path, or a model's bytes.
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
@@ -193,20 +195,30 @@ class Source(NamedTuple):
                 "is not followed. Export the model again with the file beside it."
             )
         # Where the model is a link, its files are beside the link (in a hub's cache) or its target.
-        folders = self.path.parent, Path(os.path.realpath(self.path)).parent
-        places = [folder.joinpath(*parts) for folder in folders]
+        folders = self.path.parent, *(step.parent for step in links.chain_of(self.path)[1:])
+        places = [folder / one for folder in folders for one in spellings("/".join(parts))]
         if (found := next(filter(os.path.exists, places), None)) is None:
             raise ModelError(
                 f"{self.label} keeps its {what} in {places[0]}, which is missing. "
                 "Download or copy that file too, under that name."
             )
-        real = Path(os.path.realpath(found))
-        if not any(real.is_relative_to(os.path.realpath(folder)) for folder in folders):
+        if not links.belongs_to(found, self.path):
+            real = os.path.realpath(found)
             raise ModelError(
                 f"{self.label} keeps its {what} in {found}, a link that points outside its "
                 f"folder, at {real}, and that is not followed. Put the file itself there."
             )
         return Source.of_file(found)
+
+    def real_files(self, names: Iterable[str], what: str) -> tuple[Path, dict[str, str]]:
+        """A folder that holds the files that this one names, and each one's path from there.
+
+        None of those paths passes through a link. There must be at least one name.
+        """
+        found = {name: self.beside(name, what).path for name in names}
+        real = {name: Path(os.path.realpath(path)) for name, path in found.items() if path}
+        folder = Path(os.path.commonpath([path.parent for path in real.values()]))
+        return folder, {name: path.relative_to(folder).as_posix() for name, path in real.items()}
 
     @contextmanager
     def _file(self) -> Iterator[BinaryIO]:
@@ -239,6 +251,17 @@ def plain_path(name: str) -> str:
     return posixpath.normpath(name.replace("\\", "/"))
 
 
+def spellings(name: str) -> list[str]:
+    """A file's name, and its other forms in Unicode: macOS stores an accent after its letter."""
+    composed, decomposed = unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
+    return list(dict.fromkeys([name, composed, decomposed]))
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a relative path is one that Finder, Git or a downloader leaves, as `._x.onnx` is."""
+    return any(part == "__MACOSX" or part.startswith(".") for part in plain_path(name).split("/"))
+
+
 def name_of(source: object) -> str:
     """What a model is called unless its user says otherwise."""
     if not isinstance(source, str | os.PathLike):
@@ -251,6 +274,7 @@ def point_at_models(files: list[str]) -> str:
     """The remedy for someone who gave a folder or an archive of these files."""
     models = sorted(file for file in files if file.lower().endswith(_SUFFIXES))
     models = [file for file in models if "pytorch_model" not in file]  # weights without a graph
+    models = [file for file in models if not is_clutter(file)]
     if not models:
         return f"It holds no file that looks like a model ({', '.join(_SUFFIXES)})."
     return f"Load one of the model files in it: {listed(models)}."
@@ -260,7 +284,7 @@ def files_under(folder: Path) -> list[str]:
     """Without those in hidden folders, such as .git, which would use up the search."""
     found: list[str] = []
     for at, folders, files in itertools.islice(os.walk(folder), _MOST_FOLDERS):
-        folders[:] = [one for one in folders if not one.startswith(".")]
+        folders[:] = [one for one in folders if not is_clutter(one)]
         found += (str(Path(at, file).relative_to(folder)) for file in files)
     return found
 

@@ -5,7 +5,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ..._words import DOWNLOAD_AGAIN
 from ...errors import ModelError
@@ -15,6 +15,7 @@ MAX_DIRECTORY = 4 << 20
 #: `zipfile` puts no bound on what a piece packed in another way unpacks to.
 METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
+_UTF8_FLAG = 1 << 11
 # RuntimeError is for a password, and for what is not implemented.
 _DAMAGE = zipfile.BadZipFile, struct.error, zlib.error, ValueError, RuntimeError, OverflowError
 
@@ -31,6 +32,14 @@ def opened(view: memoryview, label: str) -> Iterator[zipfile.ZipFile]:
             f"{label} is a ZIP archive or DLC file that is truncated or damaged, or whose list of "
             f"files is over the limit of {MAX_DIRECTORY >> 20} MB. {DOWNLOAD_AGAIN}"
         ) from None
+
+
+def name_of(member: zipfile.ZipInfo) -> str:
+    """A member's name. macOS and Linux write UTF-8, often without the flag that says so."""
+    if not member.flag_bits & _UTF8_FLAG:
+        with suppress(UnicodeError):  # then it is in the format's own code page, as from Windows
+            return member.filename.encode("cp437").decode()
+    return member.filename
 
 
 class _File(io.BytesIO):

@@ -1,12 +1,13 @@
 """EPContext models of several parts: what runs where, and in which order."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 
 from ..._qnn.system import BinaryInfo
 from ..._qnn.tensors import NativeTensor
 from ..._words import quoted
-from ...errors import ModelError
+from ...errors import ModelError, UnsupportedError
 from ...profile._details import OpTable, table_of
 from ...tensor import TensorInfo
 from .._model.interface import Port
@@ -101,7 +102,7 @@ def read_split(
         inputs = [name for name in read if name not in own and name in written | entering]
         outputs = [*(name for name in own if name in needed), *also]
         onnx = Source.of(splicer.cut(nodes, map(host_input, inputs), outputs))
-        folder = source.path.parent if source.path and model.weight_files() else None
+        onnx, folder = _with_weights(onnx, source, model.weight_files())
         return _host_part(onnx, inputs, outputs, nodes, notes)._replace(weights_folder=folder)
 
     parts: deque[NpuPart | HostPart] = deque()
@@ -155,6 +156,29 @@ def read_split(
         max((context.spill_fill for context in contexts.values()), default=0),
         origins=tuple(file.path for file in (source, *binaries.found) if file.path),
     )
+
+
+def _with_weights(
+    part: Source, whole: Source, files: Collection[str]
+) -> tuple[Source, Path | None]:
+    """A host part whose external weights ONNX Runtime can read, and the folder that they are in."""
+    if not (files and whole.path):
+        return part, None
+    folder, names = whole.real_files(files, "weights")
+    if all(name == real for name, real in names.items()):
+        return part, folder
+    try:
+        from onnx import load_model_from_string
+
+        from .weights import locate
+    except ImportError:
+        raise UnsupportedError(
+            f"{whole.label} has weights behind links or in folders, and reading those takes "
+            "`pip install onnx` (aioqnn's qnn extra)."
+        ) from None
+    proto = load_model_from_string(b"".join(part.chunks()))
+    folder = locate(proto, whole)
+    return Source.of(proto.SerializeToString()), folder
 
 
 def _host_part(

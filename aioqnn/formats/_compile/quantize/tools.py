@@ -48,7 +48,7 @@ def quantized(
     """The QDQ model's file. Only for a child process, whose folders it changes."""
     tempfile.tempdir = str(scratch)  # or the tools' files would outlive a Ctrl-C
     try:
-        simple = _simplified(source, dims, scratch)
+        simple, metadata = _simplified(source, dims, scratch)
         ready, calls = _with_shallow_masks(simple, label, calls)
         fused = scratch / "fused.onnx"
         if qnn.qnn_preprocess_model(
@@ -59,7 +59,7 @@ def quantized(
             all_tensors_to_one_file=True,
         ):
             ready = fused
-        return _in_one_file(_calibrated(ready, calls, scheme), label)
+        return _in_one_file(_calibrated(ready, calls, scheme), metadata, label)
     except (QnnError, OSError):
         raise
     except Exception as error:  # the tools' errors share no base class
@@ -70,10 +70,16 @@ def quantized(
         ) from None
 
 
-def _simplified(source: Source, dims: Mapping[str, int], scratch: Path) -> Path:
-    """With fixed shapes, a recent opset, the rewrites, and its constants folded."""
+def _simplified(
+    source: Source, dims: Mapping[str, int], scratch: Path
+) -> tuple[Path, onnx.ModelProto]:
+    """The model with fixed shapes, a recent opset, the rewrites and its constants folded.
+
+    Its metadata, on which ONNX Runtime's tools fail, is given apart.
+    """
     with source.open() as view, reading(view, source.label) as model:
         proto, folder, *_ = prepared(source, model, dims, "cpu", stale=True)
+    metadata = _take_metadata(proto)
     if any(o.domain in ("", "ai.onnx") and o.version < _LEAST_OPSET for o in proto.opset_import):
         proto = onnx.version_converter.convert_version(proto, _LEAST_OPSET)
     proto.ir_version = max(proto.ir_version, _LEAST_IR)
@@ -85,7 +91,21 @@ def _simplified(source: Source, dims: Mapping[str, int], scratch: Path) -> Path:
     os.chdir(scratch)  # onnx refuses a name for weights that a file in the working folder has
     _save(proto, scratch / "float.onnx")
     CpuModel(proto, scratch, simplified_to=scratch / "simple.onnx")
-    return scratch / "simple.onnx"
+    return scratch / "simple.onnx", metadata
+
+
+def _take_metadata(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Move what describes a model, such as its class names, to an otherwise empty model."""
+    metadata = onnx.ModelProto()
+    for field in ("doc_string", "domain", "model_version"):
+        if proto.HasField(field):
+            setattr(metadata, field, getattr(proto, field))
+    if proto.graph.doc_string:
+        metadata.graph.doc_string = proto.graph.doc_string
+    for given, kept in ((proto, metadata), (proto.graph, metadata.graph)):
+        kept.metadata_props.extend(given.metadata_props)
+        del given.metadata_props[:]
+    return metadata
 
 
 def _with_shallow_masks(
@@ -126,13 +146,16 @@ def _calibrated(path: Path, calls: Sequence[Tensors], scheme: Scheme) -> Path:
     return result
 
 
-def _in_one_file(path: Path, label: str) -> Path:
+def _in_one_file(path: Path, metadata: onnx.ModelProto, label: str) -> Path:
     if sum(one.stat().st_size for one in path.parent.glob(f"{path.name}*")) >= 2**31:
         raise ModelError(
             f"{label} takes over 2 GiB when quantized, which is all that one ONNX file holds. "
             "Split the model, and quantize each piece by itself."
         )
-    onnx.save(onnx.load(path), whole := path.with_name("whole.onnx"))
+    proto = onnx.load(path)
+    del proto.metadata_props[:]  # the tools' notes to themselves
+    proto.MergeFrom(metadata)
+    onnx.save(proto, whole := path.with_name("whole.onnx"))
     return whole
 
 

@@ -1,0 +1,52 @@
+"""Which symbolic links a model may follow to its other files.
+
+A model from a stranger must not be able to read any file on the machine as its weights. But
+Hugging Face's cache keeps every file of a model as a link, in one of two layouts:
+
+    hub/models--a--b/snapshots/REVISION/NAME -> hub/models--a--b/blobs/HASH
+    hub/models--a--b/snapshots/REVISION/NAME -> hub/models--a--b/blobs/HASH -> hub/blobs/xx/HASH
+"""
+
+import os
+import re
+from pathlib import Path
+
+_MOST_LINKS = 40  # as on Linux
+_REPOSITORY = re.compile(r"(models|datasets|spaces)--.+")
+_SHARED_BLOB = re.compile(r"([0-9a-f]{2})/\1[0-9a-f]{62}")
+
+
+def chain_of(path: Path) -> list[Path]:
+    """The path, then each path that it leads to in turn, all with their folders resolved."""
+    chain = [_in_real_folder(path)]
+    while len(chain) <= _MOST_LINKS and os.path.islink(link := chain[-1]):
+        chain.append(_in_real_folder(link.parent / link.readlink()))
+    return chain
+
+
+def belongs_to(file: Path, model: Path) -> bool:
+    """Whether `file` really is in a folder of the model's, or in its repository in a hub's cache.
+
+    A model that is a link has a folder for each step of the way to its target.
+    """
+    steps, places = chain_of(file), chain_of(model)
+    if any(steps[-1].is_relative_to(place.parent) for place in places):
+        return True
+    return any(_is_blob(steps, one) for place in places if (one := _repository_of(place)))
+
+
+def _in_real_folder(path: Path) -> Path:
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def _repository_of(path: Path) -> Path | None:
+    snapshots = (folder for folder in path.parents if folder.name == "snapshots")
+    return next((one.parent for one in snapshots if _REPOSITORY.fullmatch(one.parent.name)), None)
+
+
+def _is_blob(steps: list[Path], repository: Path) -> bool:
+    """Whether a chain ends at a blob of the repository, or at the shared blob that one links to."""
+    own, shared, real = repository / "blobs", repository.parent / "blobs", steps[-1]
+    if real.is_relative_to(shared) and _SHARED_BLOB.fullmatch(real.relative_to(shared).as_posix()):
+        return any(step.parent == own for step in steps)
+    return real.parent == own
