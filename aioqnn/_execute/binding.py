@@ -32,12 +32,18 @@ __all__ = ["Binder", "Bound"]
 #: Work that could hold the loop for half a millisecond, in elements that NumPy converts.
 _HEAVY = 150_000
 
+_NOT_ASKED = (
+    "Load with other dims=. Or, if its first axis is a batch, give it in parts: in Python, "
+    "Options(batch_multiples=True) does that for you."
+)
+
 
 class Binder:
     """With `narrow` the backend computes int64 as int32.
 
     With `batches` it takes multiples of a batch, and runs each part alone. That is wrong where the
     first axis is a sequence, say, so with None only a first axis of size 1 counts as a batch.
+    With `why_not_sliced` it refuses them all, and its error ends with those sentences.
 
     With `defers`, a `Bound` may have conversions that its job must be given.
     """
@@ -51,6 +57,7 @@ class Binder:
         narrow: bool,
         batches: bool | None,
         defers: bool = False,
+        why_not_sliced: str = "",
     ) -> None:
         self._label, self._narrow = label, narrow
         self.inputs = {port.info.name: port.info for port in inputs}
@@ -58,7 +65,9 @@ class Binder:
         self._used = [port.info for port in inputs if port.native is not None]
         infos = [*self._used, *self.outputs.values()]
         self._batch = None if batches is False else _batch_size(infos)
-        self._may_batch = batches or self._batch == 1
+        self._why_not_sliced = why_not_sliced
+        if not (why_not_sliced or batches or self._batch == 1):
+            self._why_not_sliced = _NOT_ASKED
         self._elements = sum(math.prod(info.shape) for info in infos)
         self._converted = [info for info in self.outputs.values() if is_converted(info)]
         self._places = list(enumerate(self.outputs, len(self._used)))
@@ -135,11 +144,10 @@ class Binder:
             where = f'input "{info.name}" of {self._label}'
             array = as_array(given[info.name], info, where)
             multiple = multiple or self._multiple(array, info)
-            if multiple > 1 and not self._may_batch:
+            if multiple > 1 and self._why_not_sliced:
                 raise InputError(
-                    f"{where} needs shape {info.shape} and got {array.shape}.\nLoad with other "
-                    "dims=. Or, if its first axis is a batch, give it in parts: in Python, "
-                    "Options(batch_multiples=True) does that for you."
+                    f"{where} needs shape {info.shape} and got {array.shape}.\n"
+                    f"{self._why_not_sliced}"
                 )
             _check_shape(array, info, multiple, where)
             coder = None if raw or array.dtype.kind != "f" else self._encoders[info.name]

@@ -15,7 +15,9 @@ def runner_for(engine: Engine, label: str, placed: Placed) -> tuple[str, Runner]
 
         named = {size: runner_for(engine, label, one) for size, one in placed.each.items()}
         runners = {size: runner for size, (_, runner) in named.items()}
-        return named[max(named)][0], ShapesRunner(placed.sizes, placed.cuts, runners)
+        return named[max(named)][0], ShapesRunner(
+            placed.sizes, placed.cuts, placed.padding, runners
+        )
     from .parts import PartsRunner  # most programs never load such a model
 
     return placed.model.name, PartsRunner(engine, label, placed)

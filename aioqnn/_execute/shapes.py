@@ -10,7 +10,7 @@ import numpy as np
 
 from .._dispatch.call import Call
 from .._tasks.snapshot import snapshot
-from ..formats import Cut, Port, Size, Sizes, cut_back, padding_share
+from ..formats import Cut, Evidence, Port, Size, Sizes, cut_back, padding_share
 from ..profile import Profile
 from ..tensor import TensorInfo
 from .arrays import Array, as_array, is_quantized, to_storage
@@ -28,9 +28,13 @@ class ShapesRunner:
     """Its tensors and parts are those of the largest size."""
 
     def __init__(
-        self, sizes: Sizes, cuts: Mapping[str, tuple[Cut, ...]], runners: Mapping[Size, Runner]
+        self,
+        sizes: Sizes,
+        cuts: Mapping[str, tuple[Cut, ...]],
+        padding: Mapping[str, Evidence],
+        runners: Mapping[Size, Runner],
     ) -> None:
-        self.sizes, self.cuts, self._runners = sizes, cuts, runners
+        self.sizes, self.cuts, self._padding, self._runners = sizes, cuts, padding, runners
         largest = runners[max(runners)]
         self.inputs, self.outputs, self.parts = largest.inputs, largest.outputs, largest.parts
         self._size_names = {size: sizes.words(size) for size in runners}
@@ -71,6 +75,7 @@ class ShapesRunner:
         if lengths == size:
             results, profile = await runner.run(call, arrays, raw=raw, out=out, level=level)
         else:
+            sizes.check_padding(lengths, size, self._padding)
             fills = self._codes[size] if raw else None
             if self._elements[size] > _HEAVY:
                 arrays = await off_loop(call, sizes.pad, snapshot(arrays), size, fills)

@@ -17,6 +17,7 @@ from ..errors import (
 )
 from ..formats import (
     Cut,
+    Evidence,
     GraphInterface,
     HostPart,
     Model,
@@ -55,6 +56,7 @@ class PlacedParts(NamedTuple):
 class PlacedSizes(NamedTuple):
     sizes: Sizes
     cuts: Mapping[str, tuple[Cut, ...]]
+    padding: Mapping[str, Evidence]
     each: "Mapping[Size, Placed]"
 
 
@@ -98,7 +100,7 @@ async def _place_sizes(
             sum(binary.binary.size for binary in binaries_of(one)) / 1e6,
             sum(part.onnx.size for part in hosts if isinstance(part, HostPart)) / 1e6,
         )
-    return PlacedSizes(model.sizes, model.cuts, each)
+    return PlacedSizes(model.sizes, model.cuts, model.padding, each)
 
 
 def _chosen(label: str, names: list[str], settings: Settings) -> list[str]:

@@ -9,6 +9,7 @@ from ._compile.padding.choice import prepare_any
 from ._compile.prepare import prepare
 from ._compile.target import make_target
 from ._model.announce import announce
+from ._model.evidence import Evidence
 from ._model.interface import GraphInterface, Port
 from ._model.model import Model, Stage, Target
 from ._model.options import Fallback, ModelOptions, Verify
@@ -22,6 +23,7 @@ __all__ = [
     "Culprit",
     "Cut",
     "Dims",
+    "Evidence",
     "Fallback",
     "GraphInfo",
     "GraphInterface",

@@ -47,7 +47,8 @@ class Options:
 
     ``graphs`` names the graphs to load from a binary that holds several. ``batch_multiples`` says
     whether the first axis is a batch, of which a call may give a multiple; unset, it is if its size
-    is 1. ``custom`` holds raw configs, which follow the named ones and add to the `Backend`'s.
+    is 1, and for an ONNX model only if the check has shown its rows to be independent. ``custom``
+    holds raw configs, which follow the named ones and add to the `Backend`'s.
     """
 
     graphs: Sequence[str] | None = setting("context", _graph_names)

@@ -11,6 +11,7 @@ import pytest
 import aioqnn
 from aioqnn import InputError
 from aioqnn._execute import shapes
+from aioqnn.formats._model.evidence import HARMLESS
 from aioqnn.profile import Profile
 from tests.conformance import until
 from tests.support.models import build, node
@@ -103,11 +104,14 @@ async def test_raw_codes_pass_over_a_size_that_has_none():
     codes = "u1", aioqnn.Quantization(0.5, 128)
     runners = {(2,): runner(2, "f4"), (4,): runner(4, *codes), (8,): runner(8, *codes)}
     sizes = aioqnn.formats.Sizes("m", {"n": (2, 4, 8)}, {"x": ("n",)}, {"x": np.float32(0)})
-    sized, call = shapes.ShapesRunner(sizes, {}, runners), SimpleNamespace()
+    sized, call = shapes.ShapesRunner(sizes, {}, {"n": HARMLESS}, runners), SimpleNamespace()
     outputs, _ = await sized.run(call, np.uint8([7]), raw=True, out=None, level=0)
     assert (call.size[0], outputs["y"].tolist()) == ("n=4", [7, 128, 128, 128])
     await sized.run(call, np.float32([7]), raw=False, out=None, level=0)
     assert call.size[0] == "n=2"
+    exact = shapes.ShapesRunner(sizes, {}, {"n": HARMLESS._replace(harmless=False)}, runners)
+    with pytest.raises(InputError, match="takes no raw codes"):
+        await exact.run(call, np.uint8([7, 7]), raw=True, out=None, level=0)
 
 
 async def test_sizes_of_parts_with_an_output_sized_by_the_data(tmp_path):
@@ -169,6 +173,9 @@ async def test_a_load_that_ends_early_frees_the_sizes_that_it_had(
         ({"batch": 1, "length": [4, 0]}, None, "positive integer"),
         ({"batch": 1, "length": [[4]]}, None, "positive integer"),
         ({"batch": range(1, 10), "length": range(1, 10)}, None, "81 combinations"),
+        ({"batch": 1, "length": range(1, 10**30)}, None, "over 64 sizes"),
+        ({"batch": 1, "length": np.broadcast_to(4, 10**12)}, None, "over 64 sizes"),
+        ({f"d{n}": [1, 2] for n in range(20_000)}, None, "128 combinations"),
         ({"length": [4, 8]}, None, r'dims={"batch": 1, "length": \[4, 8\]}'),
         (None, None, 'dims={"batch": 1, "length": 128}'),
         ({"batch": 2, "size": 1}, None, 'names "size".*dims={"batch": 2, "length": 128}'),

@@ -51,6 +51,12 @@ def test_run_bench_and_profile_take_any_length(command, encoder):
     assert "length=4 (25% padding)" in profiled.out
 
 
+def test_too_many_sizes_are_refused(command, encoder):
+    lengths = ",".join(map(str, range(1, 20_000)))
+    refused = command("compile", encoder.path, "--dim", f"batch=1,length={lengths}")
+    assert (refused.status, "64 is the most" in refused.err) == (2, True)
+
+
 def test_compile_writes_a_file_for_each_size(command, encoder):
     report = command("compile", encoder.path, *SIZES, "--json").json()
     assert report["files"] == ["encoder_ctx_4.onnx", "encoder_ctx_8.onnx"]

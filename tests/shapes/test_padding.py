@@ -1,4 +1,4 @@
-"""Padding must not change the answer, and the load says so where it does."""
+"""Padding must not change the answer, so a call that needs it is refused where it would."""
 
 import numpy as np
 import pytest
@@ -8,27 +8,50 @@ from aioqnn.formats import Cut, cut_back
 from aioqnn.formats._compile import child
 from aioqnn.formats._compile.padding.findings import Findings
 from aioqnn.formats._compile.padding.probe import probe
+from aioqnn.formats._model.evidence import HARMLESS
 from aioqnn.formats._model.source import Source
 from aioqnn.formats._onnx.lists import checked_lists
 from aioqnn.formats._onnx.reader import Value
 from tests.support.models import build, node
 
-from .conftest import DIMS, PAD, sentence
+from .conftest import DIMS, PAD, assert_same, sentence
 
 
-async def test_a_model_that_sees_its_padding_is_warned_of_on_every_load(encoder, monkeypatch):
-    words = 'Padding from length=2 to length=4 changes output "seen"'
+async def assert_exact_only(graph, encoder, words):
+    assert_same(await graph.execute(sentence(4)), encoder.reference(sentence(4)))
+    with pytest.raises(aioqnn.InputError, match=f"(?s)has length 3.*{words}.*add 3 to its sizes"):
+        await graph.execute(sentence(3))
+
+
+async def test_a_model_that_sees_its_padding_serves_only_exact_calls(encoder, monkeypatch):
+    words = 'padding from length=2 to length=4 changes output "seen"'
     async with aioqnn.Backend() as backend:
-        with pytest.warns(aioqnn.AccuracyWarning, match=words):
-            await backend.load(encoder, dims=DIMS)
-        monkeypatch.delattr(child, "run")
-        with pytest.warns(aioqnn.AccuracyWarning, match=words):
-            context = await backend.load(encoder, dims=DIMS)
-        assert [culprit.kind for culprit in context.accuracy.culprits] == ["padding"]
-        assert (await backend.load(encoder, dims=DIMS, verify=False)).accuracy is None
-        monkeypatch.undo()
-        with pytest.raises(aioqnn.ModelError, match=words):
-            await backend.load(encoder, dims=DIMS, verify=True)
+        await assert_exact_only((await backend.load(encoder, dims=DIMS)).graph(), encoder, words)
+        monkeypatch.delattr(child, "run")  # the findings are in the cache
+        context = await backend.load(encoder, dims=DIMS, verify=True)
+        assert context.accuracy.ok
+        assert words in context.accuracy.notes[-1]
+        await assert_exact_only(context.graph(), encoder, words)
+
+
+async def test_without_the_check_nothing_is_padded(graph, encoder, monkeypatch):
+    monkeypatch.delattr(child, "run")
+    async with aioqnn.open_graph(encoder, dims=DIMS, pad=PAD, verify=False) as unchecked:
+        await assert_exact_only(unchecked, encoder, "verify=False left out the check")
+
+
+async def test_a_probe_that_crashed_allows_no_padding_and_is_not_kept(graph, encoder, monkeypatch):
+    crashes = []
+
+    def crash(*_):
+        crashes.append(1)
+        raise child.CrashError("the process crashed.")
+
+    monkeypatch.setattr(child, "run", crash)
+    for _ in range(2):
+        async with aioqnn.open_graph(encoder, dims=DIMS, pad=PAD | {"mask": 2}) as unchecked:
+            await assert_exact_only(unchecked, encoder, "the process crashed")
+    assert len(crashes) == 2
 
 
 async def test_inputs_to_verify_with_may_be_of_any_length(encoder):
@@ -74,7 +97,7 @@ def test_scaled_and_strided_axes_are_cut_back_exactly(tmp_path, sizes, op, width
     weights = {"w": np.ones((1, 1, width), np.float32)}
     nodes = [node(op, "x w", "y", **attributes)]
     found, output = probed(tmp_path, nodes, {"b": 1, "n": sizes}, weights)
-    assert (found.uncut, found.culprits) == ({}, ())
+    assert found.padding == {"n": HARMLESS}
     whole = output((sizes[-1],))
     for length in range(width, sizes[-1], 3):
         assert cut_back(whole, found.cuts["y"], (length,)).shape == output((length,)).shape
@@ -84,41 +107,85 @@ def test_an_axis_that_mixes_two_dimensions_is_ambiguous(tmp_path):
     nodes = [node("Flatten", "x", "y", axis=0)]
     found, _ = probed(tmp_path, nodes, {"b": [1, 2], "n": [4, 8]})
     assert found.cuts == {}
-    assert "axis 1 is 2 at b=1,n=2" in found.uncut["y"]
-    assert "ambiguous" in found.uncut["y"]
+    assert [one.harmless for one in found.padding.values()] == [False, False]
+    assert 'output "y" cannot be cut back, since its axis 1 is 4 at' in found.padding["n"].cause
 
 
-def test_a_mean_over_padding_is_found_and_noise_is_not_blamed_on_it(tmp_path):
-    dims = {"b": 1, "n": [4, 8]}
-    [culprit] = probed(tmp_path, [node("ReduceMean", "x", "y")], dims)[0].culprits
-    assert 'changes output "y" by 50.0% of its peak' in culprit.cause
-    found, _ = probed(tmp_path, [node("RandomNormalLike", "x", "y")], dims)
-    assert (found.culprits, found.unchecked) == ((), "its outputs are random")
+@pytest.mark.parametrize(
+    ("nodes", "weights"),
+    [
+        ([node("ReduceMean", "x", "y")], {}),
+        ([node("ReduceMax", "x", "y")], {}),  # only negative values show it
+        ([node("ReduceMin", "x", "y")], {}),
+        ([node("Softmax", "x", "y")], {}),
+        ([node("Gather", "x last", "y", axis=2)], {"last": np.array(-1)}),
+        ([node("Log", "x", "l"), node("ReduceSum", "l", "y")], {}),  # NaN on most samples
+        (  # no sample reaches the threshold
+            [
+                node("ReduceMean", "x", "m"),
+                node("Greater", "m far", "g"),
+                node("Cast", "g", "y", to=1),
+            ],
+            {"far": np.float32(50)},
+        ),
+    ],
+)
+def test_harm_is_found(tmp_path, nodes, weights):
+    found, _ = probed(tmp_path, nodes, {"b": 1, "n": [64, 128]}, weights)
+    assert found.padding["n"].harmless is False
 
 
-def test_findings_of_version_1_still_open():
-    saved = (
-        b'{"version": 1, "cuts": {"y": [[2, 0, 1, 1, 2]]}, "uncut": {"z": "why"}, '
-        b'"culprits": [["", "", "cause", "remedy", "padding"]], "unchecked": ""}'
-    )
+def test_harm_that_only_the_largest_size_shows_is_found(tmp_path):
+    nodes = [
+        node("Size", "x", "count"),
+        node("Cast", "count", "real", to=1),
+        node("Max", "real floor", "scale"),
+        node("Div", "x scale", "y"),
+    ]
+    found, _ = probed(tmp_path, nodes, {"b": 1, "n": [8, 64]}, {"floor": np.float32(16)})
+    assert "from n=9 to n=64" in found.padding["n"].cause
+
+
+def test_each_dimension_is_judged_alone(tmp_path):
+    nodes = [node("ReduceMean", "x last", "y")]
+    found, _ = probed(tmp_path, nodes, {"b": [1, 2], "n": [4, 8]}, {"last": np.array([2])})
+    assert found.padding["b"] == HARMLESS
+    assert 'changes output "y" by 50.0% of its peak' in found.padding["n"].cause
+
+
+@pytest.mark.parametrize(
+    ("nodes", "weights", "words"),
+    [
+        ([node("RandomNormalLike", "x", "y")], {}, "random"),
+        ([node("Reshape", "x to", "y")], {"to": np.array([1, 8])}, "ran no shorter input"),
+        ([node("Sub", "x x", "z"), node("Div", "z z", "y")], {}, "give no numbers"),
+    ],
+)
+def test_a_probe_that_shows_nothing_allows_no_padding(tmp_path, nodes, weights, words):
+    evidence = probed(tmp_path, nodes, {"b": 1, "n": [8]}, weights)[0].padding["n"]
+    assert (evidence.harmless, words in evidence.cause) == (None, True)
+
+
+def test_findings_of_version_2_open():
+    saved = b'{"version": 2, "cuts": {"y": [[2, 0, 1, 1, 2]]}, "padding": {"n": [false, "why"]}}'
     found = Findings.from_bytes(saved)
-    assert (found.cuts, found.culprits[0].cause) == ({"y": (Cut(2, 0, 1, 1, 2),)}, "cause")
+    assert (found.cuts, found.padding["n"].cause) == ({"y": (Cut(2, 0, 1, 1, 2),)}, "why")
     assert found.to_bytes() == saved
 
 
 def test_an_axis_that_shrinks_only_for_very_short_inputs_is_found(tmp_path):
     bounds = {"start": np.array([0]), "end": np.array([3]), "axis": np.array([2])}
     nodes = [node("Slice", "x start end axis", "y")]
-    [culprit] = probed(tmp_path, nodes, {"b": 1, "n": [16, 64]}, bounds)[0].culprits
-    assert 'n=1 to n=16 changes output "y" from shape (1, 1, 1) to (1, 1, 3)' in culprit.cause
+    cause = probed(tmp_path, nodes, {"b": 1, "n": [16, 64]}, bounds)[0].padding["n"].cause
+    assert 'n=1 to n=16 changes output "y" from shape (1, 1, 1) to (1, 1, 3)' in cause
 
 
 def test_an_axis_that_is_squeezed_away_at_length_one_is_no_fault(tmp_path):
     found, _ = probed(tmp_path, [node("Squeeze", "x", "y")], {"b": 1, "n": [16, 64]})
-    assert (found.cuts, found.culprits) == ({"y": (Cut(0, 0),)}, ())
+    assert found == ({"y": (Cut(0, 0),)}, {"n": HARMLESS})
 
 
 def test_an_input_shorter_than_a_pools_window_is_no_fault(tmp_path):
     nodes = [node("MaxPool", "x", "y", kernel_shape=[2], strides=[2])]
     found, _ = probed(tmp_path, nodes, {"b": 1, "n": [16, 64]})
-    assert (found.uncut, found.culprits) == ({}, ())
+    assert found.padding == {"n": HARMLESS}

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from ..._qnn.system import BinaryInfo
 from ...tensor import TensorInfo
+from .evidence import Evidence
 
 #: For each QNN node, as profiles name it: the name that people know it by, and its op type.
 Ops: TypeAlias = Mapping[str, tuple[str, str | None]]
@@ -26,6 +27,8 @@ class GraphInterface(NamedTuple):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     ops: Ops
+    #: Whether a larger batch may run in slices. None unless the graph is from an ONNX model.
+    rows: Evidence | None = None
 
 
 def native_interfaces(info: BinaryInfo, ops: Mapping[str, Ops]) -> tuple[GraphInterface, ...]:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..._words import listed
 from ...errors import InputError
+from .evidence import NOT_CHECKED, Evidence
 from .model import Model, Stage
 from .parts import SplitModel
 
@@ -92,6 +94,24 @@ class Sizes(NamedTuple):
         pairs = zip(self.lists.values(), lengths, strict=True)
         return tuple(sizes[bisect_left(sizes, length)] for sizes, length in pairs)
 
+    def check_padding(self, lengths: Size, size: Size, padding: Mapping[str, Evidence]) -> None:
+        """Refuse to pad a dimension unless the check has shown that to be harmless."""
+        for (name, its), length, wanted in zip(self.lists.items(), lengths, size, strict=True):
+            if length == wanted or (evidence := padding[name]).harmless:
+                continue
+            remedy = f"Give a {name} that is loaded, or add {length} to its sizes in dims."
+            if length in its:  # a call with raw=True passes over a size that is on the host
+                remedy = "That size takes no raw codes, so give real values."
+            elif evidence == NOT_CHECKED:
+                remedy += " Or load the model with its check."
+            elif evidence.harmless is False:
+                remedy += " If the model ignores some value, name it with pad=."
+            raise InputError(
+                f"this call of {self.label} has {name} {length}, and the sizes that are loaded "
+                f"({listed(list(map(str, its)), 8)}) serve only calls that fit them exactly. "
+                f"{why_not_padded(evidence)}\n{remedy}"
+            )
+
     def pad(
         self, arrays: Mapping[str, Any], size: Size, fills: Mapping[str, Array] | None = None
     ) -> dict[str, Any]:
@@ -114,9 +134,16 @@ class SizedModel(NamedTuple):
     sizes: Sizes
     models: Mapping[Size, Model | SplitModel]
     cuts: Mapping[str, tuple[Cut, ...]]  # by output
+    padding: Mapping[str, Evidence]  # by dimension: whether it may be padded
     cache: Literal["hit", "miss"]  # a miss if any size was one
     stages: tuple[Stage, ...]
-    accuracy: "AccuracyReport | None"  # of all the sizes, and of padding
+    accuracy: "AccuracyReport | None"  # of all the sizes
+
+
+def why_not_padded(evidence: Evidence) -> str:
+    if evidence.harmless is None:
+        return f"Padding is not known to leave the answer as it is: {evidence.cause}."
+    return f"The check found that {evidence.cause}."
 
 
 def is_list(sizes: object) -> bool:

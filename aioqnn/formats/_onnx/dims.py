@@ -3,6 +3,7 @@
 import json
 import operator
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 
 from ..._words import did_you_mean, listed, quoted
@@ -114,5 +115,6 @@ def checked_size(name: object, size: object) -> int:
     except TypeError:
         number = 0
     if isinstance(size, bool) or not 0 < number < 2**31:
-        raise InputError(f'dims["{name}"] must be a positive integer, and got {size!r}.')
+        got = reprlib.repr(size)  # a list may be very long
+        raise InputError(f'dims["{name}"] must be a positive integer, and got {got}.')
     return number

@@ -8,6 +8,7 @@ from ..._qnn.system import BinaryInfo, GraphInfo
 from ..._qnn.tensors import NativeTensor
 from ..._words import quoted
 from ...errors import ModelError
+from .._model.evidence import Evidence
 from .._model.interface import GraphInterface, Ops, refusing_nan
 from .._model.parts import PARTS_KEY, PartNotes, ops_from_json
 from .._model.source import Source
@@ -19,7 +20,11 @@ from .reader import Node, OnnxModel, Value
 OPS_KEY, OPS_VERSION = "aioqnn.ops", 1
 #: The metadata that names the float inputs which its binary quantizes, one to a line.
 QUANTIZED_KEY = "aioqnn.quantized_inputs"
+#: The metadata that says whether a larger batch may run in slices, as versioned JSON.
+ROWS_KEY = "aioqnn.rows"
 MAX_OPS_TEXT = 32 << 20
+
+_CAME_COMPILED = Evidence(None, "it came compiled, with no record of a check of that")
 
 
 class Binaries:
@@ -130,6 +135,7 @@ class Wrapper(NamedTuple):
     outputs: Sequence[tuple[Value, Link | None]]
     ops: Ops
     quantized_inputs: Sequence[str]
+    rows: Evidence
 
     def interface(self, info: BinaryInfo) -> GraphInterface:
         _, graph = self.node.find_graph(self.label, [info])
@@ -143,7 +149,9 @@ class Wrapper(NamedTuple):
 
         inputs, outputs = native(self.inputs, graph.inputs), native(self.outputs, graph.outputs)
         found = onnx_interface(self.label, graph, inputs, outputs, self.ops)
-        return found._replace(inputs=refusing_nan(found.inputs, self.quantized_inputs))
+        return found._replace(
+            inputs=refusing_nan(found.inputs, self.quantized_inputs), rows=self.rows
+        )
 
 
 def contexts_in(model: OnnxModel) -> list[Node]:
@@ -169,6 +177,7 @@ def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
         boundary.outputs,
         _ops(model) or notes_in(model).ops.get(node.name, {}),
         quantized_inputs_in(model),
+        rows_noted_in(model),
     )
 
 
@@ -178,6 +187,10 @@ def notes_in(model: OnnxModel) -> PartNotes:
 
 def quantized_inputs_in(model: OnnxModel) -> list[str]:
     return model.metadata(QUANTIZED_KEY, MAX_OPS_TEXT).splitlines()
+
+
+def rows_noted_in(model: OnnxModel) -> Evidence:
+    return Evidence.from_text(model.metadata(ROWS_KEY, MAX_OPS_TEXT), _CAME_COMPILED)
 
 
 def _has_no_binary(label: str) -> ModelError:

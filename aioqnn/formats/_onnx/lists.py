@@ -1,6 +1,6 @@
 """Reading the lists of sizes in ``dims``, and the values in ``pad``."""
 
-import math
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,25 +12,35 @@ from .._model.sizes import Array, Sizes, is_list
 from .dims import checked_dims, checked_size, dimension_names
 from .reader import Value
 
+#: The most sizes in one list, and the most combinations of several lists.
 #: Each is a compile, and a copy of the weights in memory.
 MOST_SIZES = 64
+
+
+def lists_in(dims: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The lists among `dims`, in ascending order. No more of one is read than the limit allows."""
+    lists, count = {}, 1
+    too_many = (
+        f"and each would be compiled and held in memory. List fewer: {MOST_SIZES} is the most."
+    )
+    for key in (key for key, sizes in dims.items() if is_list(sizes)):
+        sizes = list(itertools.islice(dims[key], MOST_SIZES + 1))
+        if not sizes:
+            raise InputError(f'dims["{key}"] is empty. List its sizes, as in [16, 64].')
+        if len(sizes) > MOST_SIZES:
+            raise InputError(f'dims["{key}"] lists over {MOST_SIZES} sizes, {too_many}')
+        lists[key] = tuple(sorted({checked_size(key, size) for size in sizes}))
+        if (count := count * len(lists[key])) > MOST_SIZES:
+            raise InputError(f"dims makes {count} combinations of sizes or more, {too_many}")
+    return lists
 
 
 def checked_lists(
     label: str, name: str, inputs: Sequence[Value], dims: Mapping[str, Any], pad: object
 ) -> tuple[Sizes, dict[str, int]]:
     """The sizes to load, and the dims of the largest. A call's errors use `name`."""
-    lists = {}
-    for key in (key for key, sizes in dims.items() if is_list(sizes)):
-        lists[key] = tuple(sorted({checked_size(key, size) for size in dims[key]}))
-        if not lists[key]:
-            raise InputError(f'dims["{key}"] is empty. List its sizes, as in [16, 64].')
+    lists = lists_in(dims)
     largest = checked_dims(label, inputs, {**dims, **{k: v[-1] for k, v in lists.items()}}, lists)
-    if (count := math.prod(map(len, lists.values()))) > MOST_SIZES:
-        raise InputError(
-            f"dims makes {count} combinations of sizes, and each would be compiled and held in "
-            f"memory. List fewer: {MOST_SIZES} is the most."
-        )
     shapes: dict[str, tuple[int | str, ...]] = {}
     for value in inputs:
         if not lists.keys().isdisjoint(keys := dimension_names(value)):

@@ -1,27 +1,29 @@
-"""What is known of padding a model, and its place in the cache."""
+"""What is known of padding a model, in the form that the cache keeps."""
 
+import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import astuple
 from typing import NamedTuple
 
 from ...._words import listed
-from ..._model.report import Culprit
-from ..._model.sizes import Cut, Sizes
+from ..._model.evidence import Evidence
+from ..._model.sizes import Cut, Size, Sizes
 from .axes import Seen, telling_size, varying_axes
 
-VERSION = 1
+VERSION = 2
 
 
 class Findings(NamedTuple):
-    cuts: Mapping[str, tuple[Cut, ...]]
-    uncut: Mapping[str, str]  # why, for each output that is given with some of its padding
-    culprits: tuple[Culprit, ...] = ()
-    unchecked: str = ""  # why the outputs' values could not be compared
+    cuts: Mapping[str, tuple[Cut, ...]]  # by output
+    padding: Mapping[str, Evidence]  # by dimension: whether it may be padded
+
+    @classmethod
+    def for_all(cls, sizes: Sizes, evidence: Evidence) -> "Findings":
+        """Those of a probe that did not run."""
+        return cls({}, dict.fromkeys(sizes.lists, evidence))
 
     def to_bytes(self) -> bytes:
-        culprits = list(map(astuple, self.culprits))
-        return json.dumps({"version": VERSION, **self._asdict(), "culprits": culprits}).encode()
+        return json.dumps({"version": VERSION, **self._asdict()}).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Findings":
@@ -29,16 +31,14 @@ class Findings(NamedTuple):
         saved = json.loads(data)
         return cls(
             {name: tuple(Cut(*cut) for cut in cuts) for name, cuts in saved["cuts"].items()},
-            saved["uncut"],
-            tuple(Culprit(*culprit) for culprit in saved["culprits"]),
-            saved["unchecked"],
+            {name: Evidence(*one) for name, one in saved["padding"].items()},
         )
 
 
-def findings_of(sizes: Sizes, seen: Seen, unchecked: str = "") -> Findings:
-    """What the outputs' shapes alone tell."""
+def findings_of(sizes: Sizes, seen: Seen) -> Findings:
+    """What the outputs' shapes alone tell: the cuts, and the dimensions that none can undo."""
     cuts: dict[str, tuple[Cut, ...]] = {}
-    uncut, each = {}, sizes.each()
+    padding, each, names = {}, sizes.each(), list(sizes.lists)
     for name, axis, lengths, rules in varying_axes(seen):
         # An axis that has always been as long as a dimension is taken to be that dimension.
         same = [rule for rule in rules if rule == Cut(axis, rule.dimension)]
@@ -46,13 +46,19 @@ def findings_of(sizes: Sizes, seen: Seen, unchecked: str = "") -> Findings:
             rules = same
         if rules and (len(rules) == 1 or telling_size(rules, each[0], each[-1]) is None):
             cuts[name] = (*cuts.get(name, ()), rules[0])
-        else:
-            known = [
-                f"{one or 'absent'} at {sizes.words(at)}" for at, one in sorted(lengths.items())
-            ]
-            uncut[name] = f"its axis {axis} is {listed(known, 4)}, which is ambiguous"
-    for at, (dimension, its) in enumerate(sizes.lists.items()):
-        if its != (1,) and len({size[at] for size in seen}) == 1:
-            why = f"its shape is known at only one {dimension}: {unchecked}"
-            uncut |= dict.fromkeys(seen[each[-1]], why)
-    return Findings(cuts, uncut, (), unchecked)
+            continue
+        known = [f"{one or 'absent'} at {sizes.words(at)}" for at, one in sorted(lengths.items())]
+        cause = f'output "{name}" cannot be cut back, since its axis {axis} is {listed(known, 4)}'
+        for at in _followed(lengths) or range(len(names)):
+            padding[names[at]] = Evidence(False, cause)
+    return Findings(cuts, padding)
+
+
+def _followed(lengths: Mapping[Size, int | None]) -> set[int]:
+    """The dimensions that an axis has been seen to vary with."""
+    found = set()
+    for one, other in itertools.combinations(lengths, 2):
+        differing = [at for at in range(len(one)) if one[at] != other[at]]
+        if len(differing) == 1 and lengths[one] != lengths[other]:
+            found.add(differing[0])
+    return found

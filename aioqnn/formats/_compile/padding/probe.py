@@ -6,49 +6,18 @@ from contextlib import suppress
 import numpy as np
 
 from ...._words import listed
-from ..._model.report import Culprit, share
-from ..._model.sizes import Size, Sizes, cut_back
+from ..._model.evidence import HARMLESS, Evidence
+from ..._model.sizes import Cut, Size, Sizes, cut_back
 from ..._model.source import Source
-from ..._onnx.cpu import CpuError, CpuModel, Tensors
-from ..._onnx.dims import dimension_names
-from ..._onnx.edits import prepared
-from ..._onnx.reader import reading
-from ..verify.compare import is_close, relative_error
+from ..._onnx.cpu import CpuError, Tensors
+from ..._onnx.samples import Sampler
 from .axes import Seen, telling_size, varying_axes
 from .findings import Findings, findings_of
+from .original import Original, is_telling, unmasked
 
 _MOST_PROBES = 24
 
-
-class _Original:
-    """The model with its listed dimensions left open. It notes the shapes that it gives."""
-
-    def __init__(
-        self, source: Source, label: str, sizes: Sizes, dims: Mapping[str, int], seen: Seen
-    ) -> None:
-        with source.open() as view, reading(view, label) as model:
-            ready = prepared(source, model, dims, "cpu", rewrite=False, stale=True)
-            names = {value.name: dimension_names(value) for value in model.inputs}
-        graph = ready.proto.graph
-        del graph.value_info[:]
-        for info in graph.output:
-            if info.type.HasField("tensor_type"):
-                info.type.tensor_type.ClearField("shape")
-        for info in graph.input:
-            axes = zip(info.type.tensor_type.shape.dim, names.get(info.name, ()), strict=False)
-            for dim, name in axes:
-                if name in sizes.lists:
-                    dim.dim_param = name
-        self._proto, self._sizes, self._seen = ready.proto, sizes, seen
-        self.cpu = CpuModel(ready.proto, ready.folder)
-
-    def sample(self, size: Size) -> tuple[Tensors, Tensors]:
-        from ..._onnx.samples import Sampler
-
-        sampler = Sampler(self._proto, dict(zip(self._sizes.lists, size, strict=True)))
-        inputs, outputs = next(sampler.valid(self.cpu))
-        self._seen.setdefault(size, {name: array.shape for name, array in outputs.items()})
-        return inputs, outputs
+Trial = tuple[Tensors, Tensors]  # inputs, and the outputs that they give with no padding
 
 
 def probe(
@@ -61,129 +30,143 @@ def probe(
 ) -> Findings:
     """`seen` has the compiled sizes' shapes, and `given` the user's own inputs, unpadded."""
     try:
-        original = _Original(source, label, sizes, dims, seen)
+        prober = _Prober(Original(source, label, dims), sizes, seen)
     except CpuError as error:
-        return findings_of(sizes, seen, unchecked=f"the CPU cannot run it ({error})")
-    base, trials, refusal = _base(sizes), [], None
-    for lengths in _short_sizes(sizes, base):
+        return Findings.for_all(sizes, Evidence(None, f"the CPU cannot run the model ({error})"))
+    return prober.findings(given)
+
+
+class _Prober:
+    """It notes the outputs' shapes in `seen` as it goes."""
+
+    def __init__(self, original: Original, sizes: Sizes, seen: Seen) -> None:
+        original.open_axes(lambda name, axis, key: key if key in sizes.lists else None)
+        self._original, self._sizes, self._seen = original, sizes, seen
+        self._cpu = original.on_cpu()
+        self._base, self._largest = _base(sizes), sizes.each()[-1]
+        self._cuts: Mapping[str, tuple[Cut, ...]] = {}
+        self._refusal = "the samples give no numbers"
+
+    def findings(self, given: Sequence[Tensors]) -> Findings:
+        names = list(self._sizes.lists)
+        self._learn_axes()
+        self._cuts, uncut = findings_of(self._sizes, self._seen)
+        padding = {name: uncut.get(name) or self._along(at) for at, name in enumerate(names)}
+        harmless = {at for at, name in enumerate(names) if padding[name].harmless}
+        for trial, size, padded in self._further_trials(given, harmless):
+            if padded and padded <= harmless and (found := self._compare(trial, size)):
+                harmless -= padded
+                padding |= {names[at]: found for at in padded}
+        return Findings(self._cuts, padding)
+
+    def _trials(self, lengths: Size, most: int) -> Iterator[Trial]:
+        """Up to `most` samples. Zeros change a maximum only if all else is negative, and so on."""
+        sampler = Sampler(self._original.proto, dict(zip(self._sizes.lists, lengths, strict=True)))
+        count = 0
+        for style in ("signed", "negative", "unit", "ones", "zeros"):
+            if count == most or (count and style in ("ones", "zeros")):
+                return
+            inputs = sampler.sample(style)
+            inputs = inputs if style == "unit" else unmasked(inputs)
+            try:
+                outputs = self._cpu.run(inputs)
+            except CpuError as error:
+                self._refusal = str(error)
+                continue
+            if is_telling(outputs):
+                count += 1
+                yield inputs, outputs
+
+    def _note_shapes(self, lengths: Size) -> bool:
+        for _, outputs in self._trials(lengths, 1):
+            self._seen.setdefault(lengths, {name: one.shape for name, one in outputs.items()})
+            return True
+        return False
+
+    def _learn_axes(self) -> None:
+        """Try sizes until no output's axis has two rules for its length that differ."""
+        for at, length in enumerate(self._base):
+            for short in {(length + 1) // 2, length - 1} - {0, length}:
+                self._note_shapes(_with(self._base, at, short))
+        for _ in range(_MOST_PROBES):
+            open_ones = (one.rules for one in varying_axes(self._seen) if len(one.rules) > 1)
+            telling = (telling_size(rules, self._base, self._largest) for rules in open_ones)
+            if (size := next(filter(None, telling), None)) is None or not self._note_shapes(size):
+                return
+
+    def _along(self, at: int) -> Evidence:
+        """Pad one dimension: by half, by one, from the shortest input, and to its largest size."""
+        base, largest, tried = self._base, self._largest[at], False
+        if largest == 1:
+            return Evidence(None, "its only size is 1")
+        steps = {((base[at] + 1) // 2, base[at]): 3, (base[at] - 1, base[at]): 1}
+        if largest > base[at]:
+            below = self._sizes.lists[list(self._sizes.lists)[at]][-2]
+            steps[min(below + 1, largest - 1), largest] = 1
+        for (length, size), samples in steps.items():
+            for trial in self._trials(_with(base, at, length), samples):
+                tried = True
+                if found := self._compare(trial, _with(base, at, size)):
+                    return found
+        if not tried:
+            return Evidence(None, f"the CPU ran no shorter input to compare ({self._refusal})")
+        for power in range((base[at] - 1).bit_length()):
+            shortest = _with(base, at, 2**power)
+            if not all(cut.length(shortest) for cuts in self._cuts.values() for cut in cuts):
+                continue  # an input that is shorter than a window has no answer to change
+            if trials := list(self._trials(shortest, 3)):
+                compared = (self._compare(trial, base) for trial in trials)
+                return next(filter(None, compared), HARMLESS)
+        return HARMLESS
+
+    def _further_trials(
+        self, given: Sequence[Tensors], harmless: set[int]
+    ) -> Iterator[tuple[Trial, Size, set[int]]]:
+        """All harmless dimensions at once, and the user's inputs. Each says what it pads."""
+        if len(harmless) > 1:
+            halves = ((n + 1) // 2 if at in harmless else n for at, n in enumerate(self._base))
+            for trial in self._trials(tuple(halves), 1):
+                yield trial, self._base, set(harmless)
+        for inputs in given:
+            size = self._sizes.fitting(lengths := self._sizes.measure(inputs))
+            padded = {at for at in range(len(size)) if lengths[at] != size[at]}
+            with suppress(CpuError):  # the check of its size has said so
+                yield (inputs, self._cpu.run(inputs)), size, padded
+
+    def _compare(self, trial: Trial, size: Size) -> Evidence | None:
+        """None if padding to `size` changes nothing."""
+        (inputs, expected), sizes, original = trial, self._sizes, self._original
+        lengths = sizes.measure(inputs)
+        padding = f"padding from {sizes.words(lengths)} to {sizes.words(size)}"
         try:
-            trials.append(original.sample(lengths))
+            padded = self._cpu.run(sizes.pad(inputs, size))
         except CpuError as error:
-            refusal = error
-    _settle_axes(original, seen, base, sizes.each()[-1])
-    if refusal and not trials:
-        return findings_of(sizes, seen, unchecked=f"the CPU runs no shorter input ({refusal})")
-    found = findings_of(sizes, seen)
-    for inputs in given:
-        with suppress(CpuError):  # the check of its size has said so
-            trials.insert(0, (inputs, original.cpu.run(inputs)))
-    for inputs, expected in trials:
-        try:
-            if verdict := _compare(original.cpu, sizes, found, inputs, expected):
-                return verdict
-        except CpuError as error:
-            remedy = "Give pad= values that the model accepts"
-            return _blamed(found, f"it fails on a padded input ({error})", remedy)
-    return _compare_shortest(original, sizes, found, seen, base) or found
+            return Evidence(False, f"{padding} makes the model fail ({error})")
+        changes: list[str] = []
+        for name, wanted in expected.items():
+            if name not in original.scores:
+                actual = cut_back(padded[name], self._cuts.get(name, ()), lengths)
+            elif padded[name].ndim == wanted.ndim:
+                actual = np.asarray(padded[name][tuple(map(slice, wanted.shape))])
+            else:
+                continue
+            if 1 in lengths and actual.squeeze().shape == wanted.squeeze().shape:
+                actual = actual.reshape(wanted.shape)  # the model squeezes an axis of 1 away
+            changes += filter(None, [original.change(name, wanted, actual)])
+        if not changes:
+            return None
+        if original.is_random(self._cpu, inputs, expected):
+            return Evidence(None, "the model's outputs are random")
+        return Evidence(False, f"{padding} changes {listed(changes, 3)}")
 
 
 def _base(sizes: Sizes) -> Size:
     """The cheapest size at which each dimension has room for padding."""
     return tuple(
-        next((one for one in its if one > 1 and one - 1 not in its), its[0])
+        next((one for one in its if one > 1 and one - 1 not in its), its[-1])
         for its in sizes.lists.values()
     )
 
 
-def _short_sizes(sizes: Sizes, base: Size) -> Iterator[Size]:
-    """Each dimension in turn, with much padding and then with the least."""
-    for at, its in enumerate(sizes.lists.values()):
-        below = max((one for one in its if one < base[at]), default=0)
-        for length in dict.fromkeys(((below + base[at] + 1) // 2, base[at] - 1)):
-            if below < length < base[at]:
-                yield (*base[:at], length, *base[at + 1 :])
-
-
-def _settle_axes(original: _Original, seen: Seen, base: Size, largest: Size) -> None:
-    """Try more sizes, until no axis has two rules that differ."""
-    with suppress(CpuError):
-        for _ in range(_MOST_PROBES):
-            open_ones = (one.rules for one in varying_axes(seen) if len(one.rules) > 1)
-            telling = (telling_size(rules, base, largest) for rules in open_ones)
-            if (size := next(filter(None, telling), None)) is None:
-                return
-            original.sample(size)
-
-
-def _compare(
-    cpu: CpuModel, sizes: Sizes, found: Findings, inputs: Tensors, expected: Tensors
-) -> Findings | None:
-    """None if padding changes nothing."""
-    lengths = sizes.measure(inputs)
-    size = sizes.fitting(lengths)
-    padded, changes = cpu.run(sizes.pad(inputs, size)), {}
-    for name in (name for name in expected if name not in found.uncut):
-        actual = cut_back(padded[name], found.cuts.get(name, ()), lengths)
-        if actual.shape != expected[name].shape:
-            changes[name] = _reshaped(name, expected[name].shape, actual.shape)
-        elif not is_close(actual, expected[name]):
-            error = share(relative_error(actual, expected[name]))
-            changes[name] = f'output "{name}" by {error} of its peak'
-    if not changes:
-        return None
-    again = cpu.run(inputs)
-    if not (
-        steady := [how for name, how in changes.items() if is_close(again[name], expected[name])]
-    ):
-        return found._replace(unchecked="its outputs are random")
-    remedy = (
-        "Give the model a mask, or with pad= the values that it ignores, or call it only at the "
-        "sizes in dims"
-    )
-    return _blamed(found, _cause(sizes, lengths, steady), remedy)
-
-
-def _compare_shortest(
-    original: _Original, sizes: Sizes, found: Findings, seen: Seen, base: Size
-) -> Findings | None:
-    """An axis such as that of ``x[:3]`` varies only below every length that was tried so far.
-
-    Values are not compared, since a sample this short may be all masked.
-    """
-    for lengths, outputs in _shortest_runs(original, base):
-        changes = []
-        for name, shape in seen[sizes.fitting(lengths)].items():
-            if name in found.uncut or name not in outputs or None in shape:
-                continue
-            actual = cut_back(np.broadcast_to(0, shape), found.cuts.get(name, ()), lengths)
-            if not (actual.size and outputs[name].size):  # too short to have an answer
-                continue
-            if actual.squeeze().shape != outputs[name].squeeze().shape:  # the model may squeeze too
-                changes.append(_reshaped(name, outputs[name].shape, actual.shape))
-        if changes:
-            remedy = "Cut it yourself, or give no input that short"
-            return _blamed(found, _cause(sizes, lengths, changes), remedy)
-    return None
-
-
-def _shortest_runs(original: _Original, base: Size) -> Iterator[tuple[Size, Tensors]]:
-    """For each dimension, the outputs at the least power of two that the CPU runs."""
-    for at, most in enumerate(base):
-        for power in range((most - 1).bit_length()):
-            lengths = (*base[:at], 2**power, *base[at + 1 :])
-            with suppress(CpuError):
-                yield lengths, original.sample(lengths)[1]
-                break
-
-
-def _reshaped(name: str, unpadded: tuple[int, ...], padded: tuple[int, ...]) -> str:
-    return f'output "{name}" from shape {unpadded} to {padded}'
-
-
-def _cause(sizes: Sizes, lengths: Size, changes: Sequence[str]) -> str:
-    size = sizes.words(sizes.fitting(lengths))
-    return f"padding from {sizes.words(lengths)} to {size} changes {listed(changes, 3)}"
-
-
-def _blamed(found: Findings, cause: str, remedy: str) -> Findings:
-    return found._replace(culprits=(*found.culprits, Culprit("", "", cause, remedy, "padding")))
+def _with(size: Size, at: int, length: int) -> Size:
+    return (*size[:at], length, *size[at + 1 :])

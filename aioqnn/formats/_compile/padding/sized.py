@@ -2,20 +2,21 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...._tasks.workers import offload
-from ....errors import InputError, ModelError
+from ....errors import InputError, UnsupportedError
 from ... import cache
+from ..._model.evidence import NOT_CHECKED, Evidence
 from ..._model.model import Model, Stages, Target
 from ..._model.options import ModelOptions, Verify
 from ..._model.parts import SplitModel
-from ..._model.report import AccuracyReport, Culprit, combined, including
-from ..._model.sizes import Array, Size, SizedModel, Sizes
+from ..._model.report import AccuracyReport, combined
+from ..._model.sizes import Array, Size, SizedModel, Sizes, why_not_padded
 from ..._model.source import ModelSource, Source
-from ..._onnx.lists import checked_lists
+from ..._onnx.lists import checked_lists, lists_in
 from .. import child, store
 from ..build import Recipe
 from ..entry import Contents
@@ -24,7 +25,7 @@ from ..prepare import examine, prepare
 from ..turns import Later, in_turn
 from ..verify.record import cast_for
 from .axes import Seen
-from .findings import VERSION, Findings, findings_of
+from .findings import VERSION, Findings
 
 
 class _Plan(NamedTuple):
@@ -56,17 +57,20 @@ async def prepare_sizes(
             rebuild=rebuild,
         )
         stages += model.stages
-    with stages.timing("padding"):
-        seen = {size: _output_shapes(model) for size, model in models.items()}
-        found = await in_turn(await offload(_findings, plan, seen, options.verify is not False))
+    found = Findings.for_all(sizes, NOT_CHECKED)
+    if options.verify is not False:
+        with stages.timing("padding"):
+            seen = {size: _output_shapes(model) for size, model in models.items()}
+            found = await in_turn(await offload(_findings, plan, seen))
     await offload(plan.recipe.source.check_unchanged)  # or the sizes might be of two models
     return SizedModel(
         sizes,
         dict(sorted(models.items())),
         found.cuts,
+        found.padding,
         "hit" if all(model.cache == "hit" for model in models.values()) else "miss",
         tuple(stages),
-        _report(plan, list(models.values()), found, options.verify),
+        _report(list(models.values()), sizes, found),
     )
 
 
@@ -79,6 +83,7 @@ def _plan(
     sha256: str | None,
     verify: Verify,
 ) -> _Plan:
+    lists_in(dims)  # too many are refused before a large file is read
     file, _ = model_in(source, sha256, Stages())
     found = examine(file, target.soc_name)
     if found.recipe is None or found.format != "ONNX":
@@ -111,13 +116,8 @@ def _output_shapes(model: Model | SplitModel) -> dict[str, tuple[Any, ...]]:
     return {port.info.name: port.info.shape for port in ports}
 
 
-def _findings(plan: _Plan, seen: Seen, check: bool) -> Findings | Later[Findings]:
+def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
     recipe, sizes = plan.recipe, plan.sizes
-    if not check:
-        plain = findings_of(sizes, seen)
-        cuts = (cut for its in plain.cuts.values() for cut in its)
-        if not plain.uncut and all(cut[2:] == (1, 0, 1) for cut in cuts):
-            return plain
     path = cache.path_of(_key(plan, seen))
 
     def run() -> Findings:
@@ -128,11 +128,9 @@ def _findings(plan: _Plan, seen: Seen, check: bool) -> Findings | Later[Findings
             arguments = recipe.source.on_disk(scratch), label, sizes, plan.largest, seen, plan.given
             try:
                 found = child.run(scratch, f"pad {label} on the CPU", _probe, *arguments)
-            except child.CrashError as error:
-                if check:
-                    remedy = "A load with verify=False leaves that check out."
-                    raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
-                return findings_of(sizes, seen, "it crashes on the CPU")
+            except (child.CrashError, UnsupportedError) as error:  # the next load tries again
+                cause = f"the check of that failed ({error.args[0].rstrip('.')})"
+                return Findings.for_all(sizes, Evidence(None, cause))
         about = {"name": f"{recipe.source.name} (padding)", "dims": plan.largest}
         store.keep(path, Contents(Source.of(found.to_bytes())), about, label, cache.limit())
         return found
@@ -157,24 +155,16 @@ def _key(plan: _Plan, seen: Seen) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _report(
-    plan: _Plan, models: Sequence[Model | SplitModel], found: Findings, verify: Verify
-) -> AccuracyReport:
-    label = plan.recipe.source.label
-    remedy = "Cut it yourself, or call the model only at the sizes in dims"
-    uncut = [
-        Culprit("", "", f'output "{name}" keeps its padding, since {why}', remedy, "padding")
-        for name, why in found.uncut.items()
-    ]
+def _report(models: Sequence[Model | SplitModel], sizes: Sizes, found: Findings) -> AccuracyReport:
+    """Padding that is not shown to be harmless is never used, so it is a note and no fault."""
     reports = [model.accuracy for model in models if model.accuracy]
-    culprits = (*uncut, *found.culprits) if verify is not False else uncut
-    if verify is not False:
-        gaps = [f"Padding is unchecked: {found.unchecked}."] if found.unchecked else []
-        if any(report.outputs for report in reports):  # or the load says that all is unchecked
-            unchecked = [one for one in reports if one.inputs and not one.outputs]
-            gaps += [f"A size is unchecked. {one.notes[0]}" for one in unchecked[:1]]
-            for gap in gaps:
-                logging.getLogger("aioqnn.accuracy").warning("%s: %s", label, gap)
-        if found.unchecked:
-            reports.append(AccuracyReport(label, "", "", notes=(gaps[0],)))
-    return including(combined(reports), *culprits)
+    report = combined(reports)
+    if unchecked := [one for one in reports if one.inputs and not one.outputs]:
+        # The sizes that were compared do not vouch for one that was not.
+        report = replace(report, outputs={}, notes=unchecked[0].notes)
+    notes = [
+        f'Calls must fit a size of "{name}" exactly. {why_not_padded(evidence)}'
+        for name, evidence in found.padding.items()
+        if not evidence.harmless and sizes.lists[name][-1] > len(sizes.lists[name])
+    ]
+    return replace(report, notes=(*report.notes, *notes))
