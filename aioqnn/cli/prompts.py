@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from aioqnn.errors import InputError, ModelError, UnsupportedError
+from aioqnn.formats._model.tokenizer import TokenizerFile
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         try:
             import jinja2.sandbox
-            import tokenizers
+            import tokenizers  # noqa: F401
         except ImportError:
             raise UnsupportedError(
                 "turning text into tokens needs the 'generate' extra. "
@@ -24,11 +25,8 @@ class Tokenizer:
                 f"{path} does not exist. Give a language model's folder, with the tokenizer.json "
                 "that it was published with."
             )
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(path).compile()
-        except Exception as error:  # its errors share no base class
-            raise ModelError(f"{path} cannot be read: {error}. Fetch it again.") from None
-        self._stream = self._tokenizer.decode_stream(skip_special_tokens=True)
+        self._tokenizer = TokenizerFile(path)
+        self._decode = self._tokenizer.decode_stream()
         # A template is code from whoever published the model.
         self._templates = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -40,14 +38,11 @@ class Tokenizer:
             raise InputError("PROMPT is empty or is not valid text. Give some, in quotes.")
         chat = self._as_chat(prompt) if as_chat else None
         # A template writes the special tokens itself.
-        encoded = self._tokenizer.encode(
-            chat or prompt, add_special_tokens=not chat, padding=None, truncation=None
-        )
-        return list(map(int, encoded.ids))
+        return self._tokenizer.encode(chat or prompt, add_special_tokens=not chat)
 
     def next_text(self, token: int) -> str:
         """What a token adds, which is nothing while a character is incomplete."""
-        return self._stream.step(token) or ""
+        return self._decode(token) or ""
 
     def _as_chat(self, prompt: str) -> str | None:
         about, own = self._folder / "tokenizer_config.json", self._folder / "chat_template.jinja"

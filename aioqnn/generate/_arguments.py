@@ -1,5 +1,6 @@
 """Checks on what a caller gives to a generator and its sessions."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -8,6 +9,11 @@ import numpy as np
 from ..errors import InputError
 from ..signal import CancelToken
 from ._decoder import Decoder
+
+#: The longest context of today's models. A step's cost and a session's cache grow with it.
+MOST_CONTEXT = 131_072
+#: Of a list of token ids, which may be an iterator that never ends.
+_MOST_IDS = 1 << 20
 
 
 def limit_of(timeout: float | None, cancel: CancelToken | None) -> CancelToken | None:
@@ -24,12 +30,17 @@ def ids_of(ids: Any, what: str, decoder: Decoder) -> list[int]:
     try:
         if isinstance(ids, str | bytes):
             raise TypeError
-        numbers = [operator.index(one) for one in ids]
+        numbers = [operator.index(one) for one in itertools.islice(ids, _MOST_IDS + 1)]
     except TypeError:
         raise InputError(
             f"{what} is a {type(ids).__name__} that holds no token ids. Give a flat list of "
             "whole numbers, as tokenizer.encode(text).ids does."
         ) from None
+    if len(numbers) > _MOST_IDS:
+        raise InputError(
+            f"{what} has over {_MOST_IDS:,} ids, and the context of {decoder.name} takes "
+            f"{decoder.context_length} tokens. Give fewer."
+        )
     size = decoder.vocab_size
     if numbers and not 0 <= min(numbers) <= max(numbers) < size:
         place = next(at for at, one in enumerate(numbers) if not 0 <= one < size)

@@ -1,16 +1,25 @@
 """Loads a language model's ONNX export as a `Decoder`."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from .._borrowing import limited
 from .._execute.arrays import Array
+from .._tasks.workers import offload
 from .._words import quoted
 from ..errors import InputError, UnsupportedError
 from ..formats._compile.decoders import prepare_step
-from ..formats._model.decoder import LOGITS, step_inputs
+from ..formats._model.decoder import (
+    LOGITS,
+    ByPosition,
+    StepModel,
+    Tensors,
+    prompt_inputs,
+    step_inputs,
+)
+from ..formats._model.options import Verify
 from ..graph import Graph
 from ..tensor import TensorInfo
 from ._config import Config
@@ -28,11 +37,10 @@ class Export:
     def __init__(self, path: Path, folder: Path) -> None:
         self.path, config = path, Config.read(folder / "config.json")
         self.longest = config.get("max_position_embeddings", int, config.get("n_positions", int, 0))
-        # A window counts columns, which in a cache of fixed size are not positions.
-        if (window := config.get("sliding_window", int, 0)) and config.get(
-            "use_sliding_window", bool, True
-        ):
-            self.longest = min(self.longest or window, window)
+        slides = config.get("use_sliding_window", bool, True)
+        self.window = max(config.get("sliding_window", int, 0), 0) if slides else 0
+        self.bos = next(iter(config.each("bos_token_id", int)), None)
+        self.tokenizer = folder / "tokenizer.json"
         stops = config.each("eos_token_id", int)
         if (generation := folder / "generation_config.json").exists():
             stops += Config.read(generation).each("eos_token_id", int)
@@ -48,9 +56,19 @@ async def load_export(export: Export, request: Request, stack: AsyncExitStack) -
             f"{export.longest or 'any number of'} tokens. Leave it out, or give one of those."
         )
     with limited(request.limit, f"the load of {request.name}"):
-        model = await prepare_step(export.path, length)
+        model = await prepare_step(export.path, length, export.window, export.bos, export.tokenizer)
+    if request.context_length and model.length < length:
+        raise InputError(
+            f"context_length is {length}, and {export.path} takes from 2 to {model.length} tokens: "
+            "its config.json gives a sliding window, and no mask in the export is seen to slide. "
+            "Leave it out, or export the model again with a newer optimum."
+        )
+    length = model.length
     steps, wishes = [], request.model_options
     for width in sorted({1, min(_PROMPT_WIDTH, max(length // 4, 1))}):
+        verify: Verify = wishes.verify
+        if verify is None or verify is True:
+            verify = await offload(_inputs_to_check, model, width)
         context = await request.backend.load(
             model.onnx,  # type: ignore[arg-type]
             name=request.name,
@@ -59,7 +77,7 @@ async def load_export(export: Export, request: Request, stack: AsyncExitStack) -
             options=request.options,
             cancel=request.limit,
             fallback=wishes.fallback,
-            verify=wishes.verify,
+            verify=verify,
             rewrite=wishes.rewrite,
         )
         graph = (await stack.enter_async_context(context)).graph()
@@ -73,6 +91,12 @@ async def load_export(export: Export, request: Request, stack: AsyncExitStack) -
     )
 
 
+def _inputs_to_check(model: StepModel, width: int) -> list[Tensors]:
+    """A prompt's start, where activations are largest, and a later step, which reads the cache."""
+    later = min(model.prompt.cached, model.length - width)
+    return [prompt_inputs(model, at, width, width, model.length) for at in (0, later)]
+
+
 def check_unquantized(path: Path, infos: Sequence[TensorInfo]) -> None:
     """Steps are raw calls, and only their logits are dequantized."""
     if codes := [info.name for info in infos if info.quantization and info.name != LOGITS]:
@@ -84,7 +108,7 @@ def check_unquantized(path: Path, infos: Sequence[TensorInfo]) -> None:
 
 def _inputs(
     graph: Graph,
-    tables: Mapping[str, Array],
+    tables: ByPosition,
     width: int,
     capacity: int,
     ids: Sequence[int],

@@ -31,12 +31,27 @@ _START = """
     width = Shape<start = 1>(input_ids)  length = Shape<start = 1>(attention_mask)
     size = Concat<axis = 0>(width, length)  all = Expand(lowest, size)
     past = Sub(length, width)  ahead = Add(past, first)  diagonal = Squeeze(ahead)
-    future = Trilu(all, diagonal)  mask = Min(padding, future)
+    future = Trilu(all, diagonal)  causal = Min(padding, future)
 """
 
 
-def write(folder, *, positions="position_ids", extra="", external=False):
-    """With other `positions`, it takes them from that tensor in place of the input."""
+_WINDOW = """
+    oldest = Sub(past, window)  edge = Squeeze(oldest)  stale = Trilu<upper = 0>(all, edge)
+    mask = Min(causal, stale)
+"""
+#: The shape of a layer's keys, which only a run of the layer gives.
+_LATE = """
+    early = Unsqueeze(x0, first)  projected = MatMul(early, key0)
+    joined = Concat<axis = -2>("past_key_values.0.key", projected)
+    late = Shape<start = 2, end = 3>(joined)
+"""
+
+
+def write(folder, *, positions="position_ids", extra="", external=False, window=0, late=""):
+    """With `positions="counted"` it has no position_ids, and counts from its cache's shape.
+
+    `late` makes the "window" or the "keys" count columns from the shape of a layer's result.
+    """
     cache = [f"{layer}.{kind}" for layer in (0, 1) for kind in ("key", "value")]
     past, present = (
         ", ".join(f'float[b, {HEADS}, {size}, {HEAD}] "{name}.{one}"' for one in cache)
@@ -48,24 +63,35 @@ def write(folder, *, positions="position_ids", extra="", external=False):
         for n in (0, 1)
     )
     counted = """
-        n = Shape<start = 1>(attention_mask)  w = Shape<start = 1>(input_ids)  from = Sub(n, w)
+        from = Shape<start = 2, end = 3>("past_key_values.0.key")
+        w = Shape<start = 1>(input_ids)  n = Add(from, w)
         step = Squeeze(first)  a = Squeeze(from)  z = Squeeze(n)  range = Range(a, z, step)
         counted = Reshape(range, row)"""
+    given = "int64[b, s] position_ids," if positions == "position_ids" else ""
+    start = _START.replace("POSITIONS", positions) + _LATE
+    if late == "window":
+        start += "before = Sub(late, width)" + _WINDOW.replace("past", "before")
+    else:
+        start += _WINDOW if window else "mask = Identity(causal)"
+    if late == "keys":  # too little to move the logits by 2%
+        start += " count = Cast<to = 1>(late)  drift = Mul(count, tiny)  bent = Add(cos, drift)"
+        layers = layers.replace("Mul(k0, cos)", "Mul(k0, bent)")
     model = onnx.parser.parse_model(f"""
         <ir_version: 9, opset_import: ["": 18]>
-        decoder (int64[b, s] input_ids, int64[b, t] attention_mask, int64[b, s] position_ids,
+        decoder (int64[b, s] input_ids, int64[b, t] attention_mask, {given}
                  {extra} {past}) => (float[b, s, {VOCAB}] logits, {present}) {{
             {counted}
-            {_START.replace("POSITIONS", positions)} {layers} logits = MatMul(x2, out)
+            {start} {layers} logits = MatMul(x2, out)
         }}""")
     floats = {"table": TABLE, "out": OUT, "turn": TURN, "frequencies": np.tile(PLAIN, 2)}
-    floats |= {"quarter": 0.25, "one": 1, "lowest": -1e4}
+    floats |= {"quarter": 0.25, "one": 1, "lowest": -1e4, "tiny": 1e-4}
     for number, weights in enumerate(LAYERS[:, :, :, 0]):
         floats |= {
             f"{name}{number}": weights[at] for at, name in enumerate(("query", "key", "value"))
         }
     floats["unused"] = np.zeros(2000)
     integers = {"first": [1], "two": [2], "flat": [1, -1, SIZE], "row": [1, -1]}
+    integers["window"] = [window]
     for values, dtype in ((floats, np.float32), (integers, np.int64)):
         model.graph.initializer.extend(
             numpy_helper.from_array(np.asarray(value, dtype), name)

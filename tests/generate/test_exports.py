@@ -1,5 +1,7 @@
 """Ordinary ONNX exports with a cache, against ONNX Runtime's CPU on the export as it is."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -57,19 +59,41 @@ async def test_optimums_llama():
         await follows_the_cpu(model, folder, [20, 1, -2, 28, 1])
 
 
+async def test_positions_from_the_caches_shape_and_a_sliding_window(tmp_path):
+    folder = exports.write(tmp_path, positions="counted", window=24)
+    (folder / "config.json").write_text('{"sliding_window": 24}')
+    async with aioqnn.open_generator(folder, context_length=300, fallback=None) as model:
+        await follows_the_cpu(model, folder, [5, 1, 17, 1, 1, 45, -3, 1, 190, 1, 39, 1, 1])
+
+
+async def test_optimums_gemma_which_has_no_position_ids():
+    folder = needs.public_folder("AIOQNN_SAMPLES") / "exports/tiny_gemma2"
+    with np.load(folder / "expected.npz") as saved:
+        ids, expected = saved["ids"], saved["logits"]  # from transformers
+    async with aioqnn.open_generator(folder, context_length=600, fallback=None) as model:
+        session = model.session()
+        for start, end in itertools.pairwise([0, 1, 2, 9, 10, 38, 39, 40]):
+            logits = await session.feed(ids[start:end])
+            np.testing.assert_allclose(logits, expected[end - 1], atol=0.01 * expected.max())
+        await follows_the_cpu(model, folder, [510, 1, 49])  # its window is 512
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"extra": "int64[b, s] token_type_ids,"}, 'input "token_type_ids"'),
-        ({"positions": "counted"}, "other logits once its cache has a fixed size"),
+        ({"late": "keys"}, "other results once its cache has a fixed size"),
+        ({"late": "window", "window": 60}, "other results once its cache has a fixed size"),
     ],
 )
 async def test_an_export_that_would_be_wrong_is_refused(tmp_path, changes, cause):
     with pytest.raises(UnsupportedError, match=cause):
-        await aioqnn.open_generator(exports.write(tmp_path, **changes)).__aenter__()
+        await aioqnn.open_generator(
+            exports.write(tmp_path, **changes), context_length=64
+        ).__aenter__()
 
 
-async def test_a_context_past_the_models_window(tmp_path):
+async def test_a_context_past_a_window_that_the_export_lacks(tmp_path):
     (exports.write(tmp_path) / "config.json").write_text('{"sliding_window": 64}')
     with pytest.raises(InputError, match="from 2 to 64"):
         await aioqnn.open_generator(tmp_path, context_length=65).__aenter__()

@@ -4,7 +4,7 @@ The cache has a fixed capacity, and the mask hides the part that is not yet in u
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ from onnx import helper
 
 from ..._words import quoted
 from ...errors import UnsupportedError
-from .._model.decoder import IDS, LAST, LOGITS, MASK, POSITIONS, Array, CacheTensor, Tensors
+from .._model.decoder import IDS, LAST, LOGITS, MASK, POSITIONS, ByPosition, CacheTensor, Tensors
 from .cpu import CpuModel
+from .positions import position_tensors, take_out_positions
 from .rewrites.tensors import names_read
 
 _PAST = re.compile(r"past_key_values\.\d+\.(key|value)")
 _SHAPES = {IDS: (1, "width"), POSITIONS: (1, "width"), MASK: (1, "length")}
+_ELEMENTWISE = ("Add", "Cast", "Div", "Identity", "Mul", "Tanh")
 _EXPORT = "Export it with `optimum-cli export onnx --task text-generation-with-past`."
 
 
@@ -48,27 +50,35 @@ def cache_of(graph: onnx.GraphProto, label: str) -> list[CacheTensor]:
     return cache
 
 
-def zeros_for(graph: onnx.GraphProto, sizes: dict[str, int], cache: list[CacheTensor]) -> Tensors:
-    """A zeroed array for each of the export's own inputs."""
-    shapes: dict[str, tuple[int | str, ...]] = {**_SHAPES}
-    shapes |= {one.past: (1, one.heads, "capacity", one.size) for one in cache}
+def export_inputs(
+    graph: onnx.GraphProto, cache: list[CacheTensor], ids: Sequence[int], position: int
+) -> Tensors:
+    """The export's own inputs for `ids`, after a cache of `position` tokens that holds zeros."""
+    end = position + len(ids)
+    given = {IDS: [ids], MASK: np.ones((1, end)), POSITIONS: [np.arange(position, end)]}
+    shapes = {one.past: (1, one.heads, position, one.size) for one in cache}
     return {
-        info.name: np.zeros(
-            [sizes[size] if isinstance(size, str) else size for size in shapes[info.name]],
-            helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type),
-        )
+        name: np.zeros(shapes[name], dtype) if name in shapes else np.array(given[name], dtype)
+        for name, dtype in input_dtypes(graph).items()
+    }
+
+
+def input_dtypes(graph: onnx.GraphProto) -> dict[str, str]:
+    weights = {one.name for one in graph.initializer}
+    return {
+        info.name: helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type).name
         for info in graph.input
-        if info.name in shapes
+        if info.name not in weights
     }
 
 
 def make_step(
     proto: onnx.ModelProto, cache: list[CacheTensor], length: int, folder: Path, label: str
-) -> Tensors:
-    """Edit the model. Gives the table, with a row for each position, of each input that it adds."""
+) -> ByPosition:
+    """Edit the model. Gives the values, for `length` positions, of the inputs that it adds."""
     graph = proto.graph
     del graph.value_info[:]
-    tables = _take_out_rope(proto, cache, length, folder)
+    tables = _positions_as_inputs(proto, cache, length, folder)
     _give_new_columns(graph, cache, label)
     _give_last_logits(graph)
     wanted = {LOGITS, *(one.new for one in cache)}
@@ -82,42 +92,24 @@ def make_step(
     for info in graph.output:
         for dim in info.type.tensor_type.shape.dim:
             dim.ClearField("value")
-    return tables
+    return {info.name: tables[info.name] for info in graph.input if info.name in tables}
 
 
-def _take_out_rope(
+def _positions_as_inputs(
     proto: onnx.ModelProto, cache: list[CacheTensor], length: int, folder: Path
-) -> Tensors:
-    """In float16, cos(position * frequency) is far off by position 500.
-
-    The model's own nodes work out the tables, so any scaling of the frequencies is in them.
-    """
-    graph, by_position = proto.graph, {POSITIONS}
-    by_token = {info.name for info in graph.input} - by_position
-    waves = []
-    for node in graph.node:
-        read = set() if node.op_type == "Shape" else set(node.input)
-        for names in (by_position, by_token):
-            names.update(node.output if read & names else ())
-        if node.op_type in ("Cos", "Sin") and read <= by_position - by_token:
-            waves.append(node.output[0])
-    if not waves:
+) -> ByPosition:
+    if not (names := position_tensors(proto.graph)):
         return {}
-    inputs = zeros_for(graph, {"width": length, "length": length, "capacity": 0}, cache)
-    inputs[POSITIONS][0] = np.arange(length)
     alone = onnx.ModelProto()
     alone.CopyFrom(proto)
-    _keep(alone.graph.output, [*map(helper.make_empty_tensor_value_info, waves)])
+    _keep(alone.graph.output, [*map(helper.make_empty_tensor_value_info, names)])
     _prune(alone.graph)
-    tables: dict[str, Array] = {}
-    for name, table in CpuModel(alone, folder).run(inputs).items():
-        if table.ndim > 1 and table.shape[:-1] == (1,) * (table.ndim - 2) + (length,):
-            shape = (*table.shape[:-2], "width", table.shape[-1])
-            kind = helper.np_dtype_to_tensor_dtype(table.dtype)
-            graph.input.append(helper.make_tensor_value_info(name, kind, shape))
-            tables[name] = table
-    _keep(graph.node, [node for node in graph.node if not tables.keys() & node.output])
-    return tables
+    model = CpuModel(alone, folder)
+
+    def run(position: int, width: int) -> Tensors:
+        return model.run(export_inputs(alone.graph, cache, [0] * width, position))
+
+    return take_out_positions(proto.graph, run, length)
 
 
 def _give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: str) -> None:
@@ -142,16 +134,24 @@ def _give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: s
 def _give_last_logits(graph: onnx.GraphProto) -> None:
     """The head is a large share of the work, and only the last real row is wanted."""
     constants = {one.name for one in graph.initializer}
-    for place, node in enumerate(graph.node):
-        if constants.issuperset(node.input):
+    for node in graph.node:
+        if constants.issuperset(names_read(node)):
             constants.update(node.output)
-        elif node.op_type == "MatMul" and node.output == [LOGITS] and node.input[1] in constants:
+    wanted = LOGITS
+    for place, node in reversed(list(enumerate(graph.node))):
+        if wanted not in node.output:
+            continue
+        varying = [name for name in node.input if name not in constants]
+        if node.op_type == "MatMul" and varying == node.input[:1]:
             row = f"{node.input[0]}/last"
             gather = helper.make_node("Gather", [node.input[0], LAST], [row], row, axis=1)
             node.input[0] = row
             graph.node.insert(place, gather)
             graph.input.append(helper.make_tensor_value_info(LAST, onnx.TensorProto.INT32, [1]))
-            return
+        elif node.op_type in _ELEMENTWISE and len(varying) == 1:  # a bias, or Gemma's soft cap
+            wanted = varying[0]
+            continue
+        return
 
 
 def _prune(graph: onnx.GraphProto) -> None:
