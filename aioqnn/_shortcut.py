@@ -38,7 +38,7 @@ async def open_graph(
     name: str | None = None,
     priority: Priority = "normal",
     dims: Dims | None = None,
-    fallback: Fallback = None,
+    fallback: Fallback = "cpu",
     pad: Mapping[str, object] | None = None,
     verify: Verify = None,
     rewrite: bool = True,

@@ -144,7 +144,7 @@ class Backend:
         name: str | None = None,
         priority: Priority = "normal",
         dims: Dims | None = None,
-        fallback: Fallback = None,
+        fallback: Fallback = "cpu",
         pad: Mapping[str, object] | None = None,
         verify: Verify = None,
         rewrite: bool = True,
@@ -159,10 +159,11 @@ class Backend:
         model's free dimensions; given lists of sizes, each call is padded to the smallest that
         fits, with the values in `pad`. With `sha256`, a file with any other content is refused.
 
-        With ``fallback="cpu"``, nodes that the backend refuses or gets wrong run on the host.
-        A compiled ONNX model is compared with the CPU: a mismatch warns, or raises if `verify` is
-        True or holds inputs to compare on, and False skips that. ``rewrite=False`` leaves in place
-        the patterns that would be replaced by equal ones that the backend gets right.
+        An ONNX model is compared with the CPU when it is compiled, and the nodes that the backend
+        refuses or gets wrong run on the host. With ``fallback=None`` they raise `ModelError`.
+        `verify` can hold inputs to compare on. With those or True, a check that cannot run raises;
+        False checks nothing. ``rewrite=False`` leaves in place the patterns that would be replaced
+        by equal ones that the backend gets right.
         """
         from ._runtime import loading
         from .context import Context

@@ -41,6 +41,9 @@ def check(
         Path | None,
         Option(metavar="PATH", help="Write a page with a plot of the error, layer by layer."),
     ] = None,
+    allow_unchecked: Annotated[
+        bool, Option("--allow-unchecked", help="Exit with 0 if nothing could be compared.")
+    ] = False,
     *,
     loading: Loading,
     as_json: JsonOption = False,
@@ -68,7 +71,7 @@ def check(
             file.write(accuracy_page.page(report).encode())
         if not as_json:
             terminal.say_lines(f"\nWrote {printable(str(html))}.")
-    if not report.ok:
+    if report.culprits or not (report.outputs or allow_unchecked):
         raise Exit(Status.FINDING)
 
 
@@ -83,6 +86,8 @@ async def checked(
     """`aioqnn.check`, with its progress shown, and options in its remedies."""
     arguments = loading.arguments()
     del arguments["verify"]
+    if loading.fallback is None:  # a check shows what the backend does unaided
+        arguments["fallback"] = None
     with terminal.progress(f"Checking {model.name}") as step:
         report = await aioqnn.check(
             model,

@@ -15,6 +15,10 @@ from aioqnn.cli.parameters import JsonOption, Loading, ModelArgument, with_loadi
 from aioqnn.errors import InputError, ModelError
 
 _OTHER_FORMATS = (".dlc", ".so", ".dll", ".tflite", ".pte")
+_NO_FALLBACK = (
+    "A bare context binary cannot hold nodes for the host, so to use the fallback, end the "
+    "output's name in .onnx."
+)
 
 
 @with_loading()
@@ -45,18 +49,25 @@ def compile(
 ) -> None:
     """Compile a model to a context binary or an EPContext model."""
     given, soc, path = loading.arguments(), loading.soc, _destination(model, output)
-    options = formats.ModelOptions(given["fallback"], given["verify"], given["rewrite"])
     as_onnx = path.suffix.lower() == ".onnx"
+    fallback = given["fallback"] if as_onnx else None  # a bare binary cannot hold host parts
+    options = formats.ModelOptions(fallback, given["verify"], given["rewrite"])
     if embed is not None and not as_onnx:
         raise InputError("--embed and --no-embed are for an output whose name ends in .onnx.")
 
     async def work() -> dict[str, Any]:
         target = await formats.make_target(loading.backend, soc)
         with terminal.progress(f"Compiling {model.name} for {target.describe()}"):
-            compiled = await formats.prepare_any(
-                model, target, dims=given["dims"], pad=given["pad"], options=options
-            )
-            formats.announce(compiled.accuracy, options.verify)
+            try:
+                compiled = await formats.prepare_any(
+                    model, target, dims=given["dims"], pad=given["pad"], options=options
+                )
+                formats.announce(compiled.accuracy, options.verify)
+            except ModelError as error:
+                if as_onnx or 'fallback="cpu"' not in error.args[0]:
+                    raise
+                message = f"{error.args[0]} {_NO_FALLBACK}"
+                raise ModelError(message, code=error.code, log=error.log) from None
             each = _by_path(compiled, model, path)
             binaries = [binary for one in each.values() for binary in formats.binaries_of(one)]
             info = binaries[0].info if binaries else None
@@ -91,7 +102,7 @@ def compile(
     elif report["format"] == "ONNX":
         terminal.say(
             f"Wrote {' and '.join(report['files'])}: plain ONNX, since nothing was compiled. "
-            "Load it with --fallback cpu, as you would the original."
+            "All of it runs on the host."
         )
     else:
         terminal.say(

@@ -42,16 +42,20 @@ PadOption = Annotated[
     Option("--pad", metavar="NAME=VALUE", help="What to pad an input with, if not 0."),
 ]
 FallbackOption = Annotated[
-    Literal["cpu"] | None,
-    Option("--fallback", help="Run on the host what the backend refuses or gets wrong."),
+    Literal["cpu", "none"] | None,
+    Option(
+        "--fallback",
+        help="Run on the host what the backend refuses or gets wrong, or with none, fail.  "
+        "[default: cpu, but none in a check]",
+    ),
 ]
 VerifyOption = Annotated[
     bool | None,
     Option(
         "--verify/--no-verify",
         show_default=False,
-        help="Fail if a compiled ONNX model differs from the CPU, or do not compare them.  "
-        "[default: warn]",
+        help="Fail if an ONNX model cannot be compared with the CPU, or check nothing.  "
+        "[default: compare where that is possible]",
     ),
 ]
 NoRewriteOption = Annotated[
@@ -95,7 +99,7 @@ class Loading(NamedTuple):
         return {
             "dims": parse_dims(self.dim),
             "pad": _parse_pad(self.pad),
-            "fallback": self.fallback,
+            "fallback": None if self.fallback == "none" else "cpu",
             "verify": self.verify,
             "rewrite": not self.no_rewrite,
         }

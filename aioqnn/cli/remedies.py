@@ -14,6 +14,7 @@ _OPTIONS = {
     "reference=": "--reference",
     "raw=True": "--raw",
     'fallback="cpu"': "--fallback cpu",
+    "fallback=None": "--fallback none",
     "verify=True": "--verify",
     "verify=False": "--no-verify",
     "rewrite=False": "--no-rewrite",

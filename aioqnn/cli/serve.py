@@ -41,7 +41,7 @@ def serve(
         list[str] | None, _for_each("NAME=VALUE", "What to pad an input with, if not 0.")
     ] = None,
     fallback: Annotated[
-        list[str] | None, _for_each("cpu", "Run on the host what the backend cannot.")
+        list[str] | None, _for_each("cpu|none", "Whether the host runs what the backend cannot.")
     ] = None,
     graph: Annotated[
         list[str] | None, _for_each("NAME", "Which graph, in a model that has several.")

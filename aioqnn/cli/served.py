@@ -9,7 +9,7 @@ from aioqnn import InputError, Priority
 from aioqnn._words import quoted
 from aioqnn.cli.parameters import Loading
 
-_CHOICES = {"priority": get_args(Priority), "fallback": ("cpu",)}
+_CHOICES = {"priority": get_args(Priority), "fallback": ("cpu", "none")}
 
 
 class Wanted(NamedTuple):
@@ -68,5 +68,6 @@ def _wanted(
     )
     for key in ("dims", "pad"):
         arguments[key] = (arguments[key] or {}) | (particular[key] or {}) or None
-    arguments |= {"priority": last("priority") or "normal", "fallback": last("fallback")}
+    arguments["priority"] = last("priority") or "normal"
+    arguments["fallback"] = None if last("fallback") == "none" else "cpu"
     return Wanted(name, path, last("graph"), arguments)

@@ -63,7 +63,7 @@ async def open_generator(
     profile: ProfileLevel | None = None,
     soc: int | str | None = None,
     name: str | None = None,
-    fallback: Fallback = None,
+    fallback: Fallback = "cpu",
     verify: bool | None = None,
     rewrite: bool = True,
     options: "Options | None" = None,

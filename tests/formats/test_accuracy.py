@@ -8,8 +8,7 @@ import pytest
 
 import aioqnn
 from aioqnn import AccuracyWarning, InputError, ModelError
-from aioqnn.formats import cache
-from aioqnn.formats._compile import child, entry
+from aioqnn.formats._compile import child
 from aioqnn.formats._compile.verify import record
 from aioqnn.formats._model.report import report_from_dict
 from tests.support import models
@@ -62,39 +61,41 @@ def cubes(path):
     return models.build(path, nodes, {"x": tensor}, {"y": tensor}, {"w": EYE})
 
 
-async def test_a_wrong_model_warns_at_the_users_line_and_again_from_the_cache(
+async def test_a_wrong_model_is_mended_by_default(tmp_path, backend):
+    model = edge_pad(tmp_path / "m.onnx")
+    context, inputs = await backend.load(model, rewrite=False), model.sample()
+    assert [one.node for one in context.accuracy.moved] == ["pad"]
+    assert [part.backend for part in context.graph().parts] == ["onnxruntime", "htp"]
+    outputs = await context.graph().execute(inputs)
+    np.testing.assert_allclose(outputs["y"], model.reference(inputs)["y"], atol=0.05)
+    with pytest.raises(aioqnn.UnsupportedError, match="aioqnn compile"):
+        await context.save(tmp_path / "m.bin")
+
+
+async def test_with_no_fallback_a_wrong_model_is_refused_and_again_from_the_cache(
     tmp_path, backend, children
 ):
-    model = edge_pad(tmp_path / "m.onnx")
-    with pytest.warns(AccuracyWarning, match='Pad "pad" differs .*fallback="cpu"') as first:
-        context = await backend.load(model, rewrite=False)
-    with pytest.warns(AccuracyWarning) as again:
-        async with aioqnn.open_graph(model, backend=backend, rewrite=False):
-            pass
-    assert [(one.filename, str(one.message)) for one in (*first, *again)] == [
-        (__file__, str(first[0].message))
-    ] * 2
-    assert [(one.node, one.op_type) for one in context.accuracy.culprits] == [("pad", "Pad")]
-    assert "emulated" in str(context.accuracy)
-    assert "only other values reach" in str(context.accuracy)
-    with pytest.raises(ModelError, match=r'gives wrong results\. Pad "pad"'):
-        await backend.load(model, rewrite=False, verify=True)
-    assert (await backend.load(model, rewrite=False, verify=False)).accuracy is None
-    assert await aioqnn.check(model, backend=backend, rewrite=False) == context.accuracy
+    model, options = edge_pad(tmp_path / "m.onnx"), {"rewrite": False, "fallback": None}
+    for verify in (None, None, True):
+        with pytest.raises(ModelError, match=r'wrong results\. Pad "pad" differs .*fallback="cpu"'):
+            await backend.load(model, verify=verify, **options)
+    assert (await backend.load(model, verify=False, **options)).accuracy is None
+    report = await aioqnn.check(model, backend=backend, rewrite=False)
+    assert [(one.node, one.op_type) for one in report.culprits] == [("pad", "Pad")]
+    assert "emulated" in str(report)
+    assert "only other values reach" in str(report)
     assert children == ["compile"]
 
 
 async def test_later_checks_need_no_compile_and_a_fault_is_remembered(tmp_path, backend, children):
     model, large = cubes(tmp_path / "m.onnx"), {"x": np.full((16, 16), 60.0)}
-    assert (await backend.load(model, verify=False)).accuracy is None
-    context = await backend.load(model)
+    assert (await backend.load(model, fallback=None, verify=False)).accuracy is None
+    context = await backend.load(model, fallback=None)
     assert (context.profile.cache, context.accuracy.ok) == ("hit", True)
     assert context.accuracy.outputs["y"].cosine > 0.9999
-    for _ in range(2):
+    for verify in ([{"x": EYE + 1}, large], [{"x": EYE + 1}, large], None):
         with pytest.raises(ModelError, match=r'Mul "cube" .* 216,000, and float16 ends at 65,504'):
-            await backend.load(model, verify=[{"x": EYE + 1}, large])
-    with pytest.warns(AccuracyWarning, match="216,000"):
-        await backend.load(model)
+            await backend.load(model, fallback=None, verify=verify)
     assert children == ["compile", "check", "check"]
 
 
@@ -128,21 +129,11 @@ async def test_a_crash_is_refused_or_mended(tmp_path, backend, monkeypatch):
     model = models.build(tmp_path / "m.onnx", nodes, {"x": tensor}, {"y": tensor}, {"w": EYE})
     for _ in ("miss", "hit"):
         with pytest.raises(ModelError, match='Mul "square" crashes the process that runs it'):
-            await backend.load(model)
-    assert (await backend.load(model, verify=False)).profile.cache == "hit"
-    context = await backend.load(model, fallback="cpu")
+            await backend.load(model, fallback=None)
+    assert (await backend.load(model, fallback=None, verify=False)).profile.cache == "hit"
+    context = await backend.load(model)
     assert [(one.node, one.kind) for one in context.accuracy.moved] == [("square", "crash")]
     np.testing.assert_allclose((await context.graph().execute(EYE * 3))["y"], EYE * 9, 1e-3)
-
-
-async def test_a_model_past_the_budget_is_logged(tmp_path, backend, children, monkeypatch, caplog):
-    monkeypatch.setattr(record, "BUDGET", 64**3)
-    model = models.matmul(tmp_path / "m.onnx", 64)
-    assert [(await backend.load(model)).accuracy for _ in range(2)] == [None, None]
-    assert caplog.text.count("is unchecked") == caplog.text.count("verify=True") == 2
-    assert (await backend.load(model, verify=True)).accuracy.ok
-    assert (await backend.load(model)).accuracy.ok
-    assert children == ["compile", "check"]
 
 
 async def test_a_random_model_is_no_fault(tmp_path, backend, caplog):
@@ -159,42 +150,33 @@ async def test_a_random_model_is_no_fault(tmp_path, backend, caplog):
     assert not [one for one in caplog.records if one.name == "aioqnn.accuracy"]
 
 
-async def test_a_model_that_the_cpu_cannot_run_is_no_fault(tmp_path, backend, caplog):
+async def test_a_model_that_the_cpu_cannot_run_warns_or_raises(tmp_path, backend):
     nodes = [node("Reshape", "x shape", "a"), node("Gather", "table a", "y")]
     nodes.insert(0, node("Add", "given far", "x"))
     ends = {"given": ("i4", (4,))}, {"y": (F32, (2, 2, 16))}
     weights = {"far": np.int32(100), "shape": [2, 2], "table": EYE}
     model = models.build(tmp_path / "m.onnx", nodes, *ends, weights)
-    report = (await backend.load(model)).accuracy
-    assert (report.ok, report.outputs) == (True, {})
-    assert "is unchecked. ONNX Runtime's CPU cannot run it" in caplog.text
+    for _ in ("miss", "hit"):
+        with pytest.warns(AccuracyWarning, match="unchecked. ONNX Runtime's CPU cannot") as caught:
+            report = (await backend.load(model)).accuracy
+        assert [one.filename for one in caught] == [__file__]
+        assert (report.culprits, report.outputs) == ((), {})
+    with pytest.raises(ModelError, match=r"is unchecked.* verify=False"):
+        await backend.load(model, verify=True)
+    assert (await backend.load(model, verify=False)).accuracy is None
     with pytest.raises(InputError, match=r"cannot run .* on the inputs to check it with"):
         await backend.load(model, verify={"given": [1, 2, 3, 4]})
 
 
-async def test_an_absurd_scale_is_warned_of(tmp_path, backend):
+async def test_an_absurd_scale_is_refused(tmp_path, backend):
     nodes = [
         node("QuantizeLinear", "x scale zero", "q", "quantize"),
         node("DequantizeLinear", "q scale zero", "y"),
     ]
     tensor, weights = (F32, (1, 4)), {"scale": F32(5e33), "zero": np.uint16(65535)}
     model = models.build(tmp_path / "m.onnx", nodes, {"x": tensor}, {"y": tensor}, weights)
-    with pytest.warns(AccuracyWarning, match=r'"quantize" has an absurd scale of 5e\+33'):
-        await backend.load(model, verify=False)
-
-
-async def test_a_released_entry_is_compiled_again_only_for_a_rewrite(tmp_path, backend):
-    def without_notes():
-        [kept] = cache.entries()
-        contents = entry.read(kept.path)._replace(notes={})
-        entry.write(kept.path, contents, {"name": "m"})
-
-    model = edge_pad(tmp_path / "m.onnx")
-    await backend.load(model, verify=False)
-    without_notes()
-    for expected in ("miss", "hit"):  # tests/released has one that needs no rewrite
-        context = await backend.load(model)
-        assert (context.profile.cache, context.accuracy.ok) == (expected, True)
+    with pytest.raises(ModelError, match=r'"quantize" has an absurd scale of 5e\+33'):
+        await backend.load(model)
 
 
 async def test_a_compiled_model_is_checked_against_its_source(compiled, tmp_path, backend):

@@ -16,7 +16,7 @@ from .._model.checks import ends_in_zeros
 from .._model.interface import refusing_nan
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions
-from .._model.parts import NpuPart, SplitModel
+from .._model.parts import SplitModel
 from .._model.recognise import Format, check_not_a_stand_in
 from .._model.source import Source
 from .._onnx.dims import check_not_empty, checked_dims
@@ -99,26 +99,30 @@ def compiled(
     job = Job(source, source.label, sizes, target, options)
     request = Request.of(job, recipe.inputs) if recipe.format == "ONNX" else None
 
-    def cached(found: Contents | None) -> Checked | None:
-        """What the entry has, if that is all that is asked."""
+    def cached() -> Checked | None:
+        """What the cache has, unless it has to be compiled again."""
+        found = None if rebuild else store.find(path, stages)
         if found is None:
             return None
         record = Record.in_notes(found.notes) if recipe.format == "ONNX" else Record()
-        return Checked(found, record, False) if record and record.answers(request) else None
+        return Checked(found, record, False) if record else None
 
     def build() -> Model | SplitModel:
         with store.locked(path):
-            found = None if rebuild else store.find(path, stages)  # another load may have made it
-            try:
-                built = cached(found) or _build(recipe, job, request, found, path, limit, stages)
-            except (BackendNotFoundError, UnsupportedError) as error:
-                if not found or (request and not request.is_default):
-                    raise
-                built = unchecked(job, found, error)
+            built = cached()  # another load may have made it
+            if not built or not built.record.answers(request):
+                try:
+                    found = built.contents if built else None
+                    built = _build(recipe, job, request, found, path, limit, stages)
+                except (BackendNotFoundError, UnsupportedError) as error:
+                    if not (built and request and request.is_default):
+                        raise
+                    built = unchecked(job, request, built, error)
         return _model(recipe, target, request, built, stages)
 
-    built = cached(None if rebuild else store.find(path, stages))
-    return _model(recipe, target, request, built, stages) if built else Later(path, build)
+    if (built := cached()) and built.record.answers(request):
+        return _model(recipe, target, request, built, stages)
+    return Later(path, build)
 
 
 def _model(
@@ -133,15 +137,7 @@ def _model(
         recipe.quantized_inputs,
     )
     if isinstance(model, SplitModel):
-        graphs = tuple(part.graph for part in model.parts if isinstance(part, NpuPart))
         model = model._replace(inputs=refusing_nan(model.inputs, names))
-        if not graphs:
-            warnings.warn(
-                f"{recipe.source.label} runs wholly on the host: none of it can go to "
-                f"{target.describe()}, or too little to pay for the trip. graph.parts says why.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
     else:
         graphs = tuple(one._replace(inputs=refusing_nan(one.inputs, names)) for one in model.graphs)
         model = model._replace(graphs=graphs)

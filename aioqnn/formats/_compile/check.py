@@ -72,7 +72,7 @@ async def check_model(
         sizes = _sizes_like(model, float_model.label, inputs)
         given = checked_inputs(options.verify, model.name, [with_dims(v, sizes) for v in inputs])
         with child.scratch_folder() as scratch:
-            as_written = ModelOptions(rewrite=False)
+            as_written = ModelOptions(fallback=None, rewrite=False)
             job = Job(float_model.on_disk(scratch), float_model.label, sizes, target, as_written)
             quantized = None
             if options.layers and own_inputs is not None:

@@ -1,4 +1,4 @@
-"""Tells whoever loads a model what its check found."""
+"""Refuses a model that its check found wrong, and tells whoever loads it what else was found."""
 
 import logging
 import sys
@@ -15,34 +15,34 @@ _MOST_CULPRITS = 3
 _NOTABLE = 0.1
 
 
-def _refuse_if_wrong(report: AccuracyReport | None, verify: Verify) -> None:
-    """A crash is refused unless `verify` is False, and any other fault if it asks for a check."""
-    if report is None or verify is False:
-        return
-    kinds = {culprit.kind for culprit in report.culprits} - {"hazard"}
-    if "crash" in kinds:
-        raise ModelError(_message(report, "crashes"))
-    if kinds and verify is not None:
-        raise ModelError(_message(report, "gives wrong results"))
-
-
 def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | None:
-    """Raise or warn, in the name of the first caller outside aioqnn. Gives it if a check ran."""
-    _refuse_if_wrong(report, verify)
-    if report is None:
+    """Raise for a fault that is left, and give the report if a check was tried.
+
+    A check that could not run raises if `verify` asks for one. By default it warns, in the name of
+    the first caller outside aioqnn.
+    """
+    if report is None or verify is False:
         return None
     if report.culprits:
-        warnings.warn(_message(report, "may give wrong results"), AccuracyWarning, _users_level())
-    elif report.inputs and not report.outputs:
-        _logger.warning("%s is unchecked. %s", report.model, report.notes[0])
+        raise ModelError(_refusal(report))
+    if not report.outputs:
+        unchecked = " ".join([f"{report.model} is unchecked.", *report.notes[:1]])
+        if verify is not None:
+            raise ModelError(f"{unchecked} To run it without a check, load it with verify=False.")
+        remedy = "Nothing has shown its results to be right. To accept that, pass verify=False."
+        warnings.warn(f"{unchecked} {remedy}", AccuracyWarning, _users_level())
     elif any(not one.relative_error < _NOTABLE for one in report.outputs.values()):
         why = "".join(report.notes[:1])
         level = logging.INFO if why.startswith(RANDOM) else logging.WARNING
         _logger.log(level, "No fault was found in %s. %s", report.model, why)
-    return report if report.inputs else None
+    return report
 
 
-def _message(report: AccuracyReport, verdict: str) -> str:
+def _refusal(report: AccuracyReport) -> str:
+    kinds = {culprit.kind for culprit in report.culprits}
+    verdict = "may give wrong results" if kinds == {"hazard"} else "gives wrong results"
+    if "crash" in kinds:
+        verdict = "crashes"
     found = [str(culprit) for culprit in report.culprits]
     more = len(found) - _MOST_CULPRITS
     lines = [f"{report.model} {verdict}.", *found[:_MOST_CULPRITS]]

@@ -11,7 +11,7 @@ Verify: TypeAlias = bool | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Non
 
 
 class ModelOptions(NamedTuple):
-    fallback: Fallback = None
+    fallback: Fallback = "cpu"
     verify: Verify = None
     rewrite: bool = True
     #: For `aioqnn.check`: whether to measure every layer, and a file that gets a line a step.
@@ -37,10 +37,8 @@ class ModelOptions(NamedTuple):
         return self
 
     def compile_key(self) -> list[object]:
-        """What they add to the cache's key: nothing at their defaults."""
-        return (
-            [] if (self.fallback, self.rewrite) == (None, True) else [self.fallback, self.rewrite]
-        )
+        """What they add to the cache's key."""
+        return [self.fallback, self.rewrite]
 
 
 DEFAULTS = ModelOptions()

@@ -1,6 +1,5 @@
 """The parent's side of compiling and checking plain ONNX."""
 
-import logging
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +15,6 @@ from .journal import Journal
 from .portable import portable
 from .record import Cached, Outcome, Record, Request, where_of
 
-_logger = logging.getLogger("aioqnn.accuracy")
-
 
 class Checked(NamedTuple):
     contents: Contents  # for the cache to keep
@@ -32,7 +29,7 @@ def checked(
     cached, library = None, job.target.system_library
     if found:
         model = portable(model_of(found, job.source.name, library), scratch)
-        cached = Cached(model, Record.in_notes(found.notes))
+        cached = Cached(model, Record.in_notes(found.notes) or Record())
     journal, doing = Journal(scratch, job.options.progress), "check" if found else "compile"
     job = job._replace(options=job.options._replace(verify=None))  # the request has its arrays
     outcome = journal.run(f"{doing} {job.label}", _in_child, job, request, cached)
@@ -43,10 +40,11 @@ def checked(
     return Checked(contents._replace(notes=notes), outcome.record, outcome.contents is not None)
 
 
-def unchecked(job: Job, found: Contents, why: QnnError) -> Checked:
+def unchecked(job: Job, request: Request, found: Checked, why: QnnError) -> Checked:
     """What the cache has runs without the packages and the process that a check takes."""
-    _logger.warning("%s is unchecked, and is loaded as it was cached: %s", job.label, why.args[0])
-    return Checked(found, Record.in_notes(found.notes) or Record(), False)
+    note = f"The check cannot run here: {why.args[0]}"
+    report = AccuracyReport("", where_of(job.target), "sample inputs", notes=(note,))
+    return found._replace(record=found.record.having(request.key, report))
 
 
 def _in_child(
@@ -62,11 +60,4 @@ def _in_child(
 def report_of(
     record: Record, request: Request | None, source: Source, target: Target
 ) -> AccuracyReport:
-    if request and record.is_past_budget(request):
-        _logger.warning(
-            "%s is unchecked: its %s operations would keep the emulator too long. "
-            "To check it, load it with verify=True or run `aioqnn check`.",
-            source.label,
-            f"{record.operations:,}",
-        )
     return record.report(request, source.name, where_of(target))

@@ -21,13 +21,6 @@ from ..job import Job
 
 VERSION = 1
 
-#: The operations that the emulator gets through in a few seconds.
-BUDGET = 10**9
-#: In all of a model's tensors. A search holds each about four times, which is 4 GiB of float32.
-MOST_VALUES = 2**28
-#: The key of a report that lacks its search, and so answers only a default load.
-UNSEARCHED = "unsearched"
-
 _NOTE = "accuracy"
 _SAMPLES, _LAYERS = "samples", "+layers"
 _MOST_REPORTS = 8
@@ -38,7 +31,6 @@ class Request(NamedTuple):
 
     inputs: Sequence[Tensors]
     key: str
-    budget: int | None
     layers: bool
     is_default: bool
     most_values: int | None = None
@@ -53,11 +45,7 @@ class Request(NamedTuple):
         for array in (array for one in given for array in one.values()):
             digest.update(array.tobytes())
         key = (digest.hexdigest()[:32] if given else _SAMPLES) + _LAYERS * options.layers
-        is_default = options.verify is None
-        if not is_default or options.fallback:
-            return cls(given, key, None, options.layers, is_default)
-        budget = BUDGET if job.target.emulated else None
-        return cls(given, key, budget, options.layers, is_default, MOST_VALUES)
+        return cls(given, key, options.layers, options.verify is None)
 
 
 def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
@@ -116,14 +104,9 @@ class Record(NamedTuple):
     known: tuple[Culprit, ...] = ()
     #: By the key of the request, the newest last.
     reports: Mapping[str, AccuracyReport] = {}
-    operations: int = 0
 
     def answers(self, request: Request | None) -> bool:
-        return request is None or self.is_past_budget(request) or self._report(request) is not None
-
-    def is_past_budget(self, request: Request) -> bool:
-        too_large = request.budget is not None and self.operations > request.budget
-        return too_large and self._report(request) is None
+        return request is None or self._report(request) is not None
 
     def report(self, request: Request | None, name: str, where: str) -> AccuracyReport:
         """Its `inputs` are empty if no check ran."""
@@ -134,13 +117,13 @@ class Record(NamedTuple):
     def _report(self, request: Request) -> AccuracyReport | None:
         if request.is_default:  # a fault that any inputs have shown is not forgotten
             reports = [*reversed([*self.reports.values()])]
-            return min(reports, key=lambda one: one.ok, default=None)
+            return min(reports, key=lambda one: (not one.culprits, not one.outputs), default=None)
         return self.reports.get(request.key) or self.reports.get(request.key + _LAYERS)
 
     def having(self, key: str, report: AccuracyReport) -> "Record":
-        reports = [*(pair for pair in self.reports.items() if pair[0] != UNSEARCHED), (key, report)]
+        reports = [*self.reports.items(), (key, report)]
         if len(reports) > _MOST_REPORTS:
-            reports.remove(max(reports[:-1], key=lambda pair: pair[1].ok))
+            reports.remove(max(reports[:-1], key=lambda pair: not pair[1].culprits))
         return self._replace(reports=dict(reports))
 
     def as_notes(self) -> dict[str, Any]:
@@ -153,7 +136,7 @@ class Record(NamedTuple):
 
     @classmethod
     def in_notes(cls, notes: Mapping[str, Any]) -> "Record | None":
-        """None for an entry from before models were checked, or from a later version."""
+        """None for an entry from another version."""
         try:
             if (saved := notes[_NOTE])["version"] != VERSION:
                 return None
@@ -164,7 +147,6 @@ class Record(NamedTuple):
                 tuple(Culprit(**one) for one in saved["moved"]),
                 tuple(Culprit(**one) for one in saved["known"]),
                 {key: one for key, one in reports.items() if one},
-                saved["operations"],
             )
         except (KeyError, TypeError, AttributeError):
             return None
@@ -172,7 +154,7 @@ class Record(NamedTuple):
 
 class Cached(NamedTuple):
     model: Model | SplitModel
-    record: Record | None
+    record: Record
 
 
 class Outcome(NamedTuple):

@@ -14,8 +14,8 @@ from .causes import Fault, absurd_scales
 from .examine import Examiner
 from .journal import Journal
 from .probes import Prober, contents_built
-from .record import UNSEARCHED, Cached, Outcome, Record, Request
-from .reference import Original, Reference
+from .record import Cached, Outcome, Record, Request
+from .reference import Original
 
 # Garbage from one fault can hide the next. From this round on, nodes like a culprit go with it.
 _BOLDER = 2
@@ -27,17 +27,14 @@ def compile_and_check(
 ) -> Outcome:
     model, record = cached or (None, None)
     with stages.timing("compile.onnx"):
-        if cached is None:
+        if record is None:
             journal.say("Compiling it")
             prepared, stale = settled(job, journal.folder)
+            record = _first_record(job, prepared, stale)
         else:
-            stale = record.stale if record else False
-            prepared = prepared_for(job, stale, journal.folder)
-    if record is None:
-        record = _first_record(job, prepared, stale)
-        model = None if prepared.outdates_release else model
+            prepared = prepared_for(job, record.stale, journal.folder)
     anatomy = Anatomy(prepared.proto, prepared.folder)
-    examiner = request and _examiner(journal, job, request, prepared, anatomy, stale)
+    examiner = request and _examiner(journal, job, request, prepared, anatomy, record.stale)
     contents = None
     for number in range(_LAST + 2):
         if model is None:
@@ -50,16 +47,13 @@ def compile_and_check(
         if not request or not examiner:
             break
         with stages.timing("compile.compare"):
-            if isinstance(reference := examiner.reference, Reference):
-                record = record._replace(operations=reference.operations)
-            if record.is_past_budget(request):
-                break
             probe = Prober(journal, job, prepared, examiner.bench, model)
-            report, faults, lasting, searched = examiner.examine(model, probe, sorted(record.host))
+            examined = examiner.examine(model, probe, sorted(record.host))
+        report, faults = examined.report, examined.faults
         moving = _moving(anatomy, faults, record.host, number) if job.options.fallback else {}
         if not moving:
-            checked = record.having(request.key if searched else UNSEARCHED, report)
-            return Outcome(contents, checked, checked if lasting else record, stages)
+            checked = record.having(request.key, report)
+            return Outcome(contents, checked, checked if examined.lasting else record, stages)
         journal.say(f"Moving {len(moving)} nodes to the host, and compiling it again")
         moved = (*record.moved, *report.culprits)
         record = record._replace(host={**record.host, **moving}, moved=moved, reports={})
@@ -69,14 +63,17 @@ def compile_and_check(
 
 def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
     """With the faults that need no run to be seen."""
-    known, moved, host = list(absurd_scales(prepared.proto)), [], {}
-    for node, op_type, cause, remedy, host_mends in prepared.hazards:
-        culprit = Culprit(users_name(node), op_type, cause, remedy.rstrip("."), "hazard")
-        if host_mends and job.options.fallback:
-            moved.append(culprit)
-            host[node] = cause
-        else:
+    known, moved, host = list(absurd_scales(prepared.proto)), [], dict[str, str]()
+    for hazard in prepared.hazards:
+        name, cause = users_name(hazard.node), hazard.cause
+        culprit = Culprit(name, hazard.op_type, cause, hazard.remedy.rstrip("."), "hazard")
+        if not (job.options.fallback and getattr(hazard, "host_mends", True)):
             known.append(culprit)
+            continue
+        moved.append(culprit)
+        follows = f'goes with {hazard.op_type} "{name}", which {cause}'
+        host = dict.fromkeys(getattr(hazard, "companions", ()), follows) | host
+        host[hazard.node] = cause
     return Record(stale, host, tuple(moved), tuple(known))
 
 
