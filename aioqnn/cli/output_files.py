@@ -21,9 +21,9 @@ Writer = Callable[[int, Mapping[str, NDArray[Any]]], dict[str, Path]]
 
 # Whoever writes one of these expects a file, not a folder of that name.
 _FILE_SUFFIXES = (".raw", ".bin", ".json", ".txt", ".csv", ".onnx", ".png", ".jpg", ".wav")
-# From the root or a drive, through "..", or with what ZIP tools take for a separator or an end.
-# TensorFlow's names, such as "y:0", stay as they are.
-_LEAVES_FOLDER = re.compile(r"^/|^[A-Za-z]:[^0-9]|(^|/)\.\.(/|$)|[\\\x00-\x1f]")
+# From a server or a drive, through "..", or with what ZIP tools take for a separator or an end.
+# Exporters' usual names stay as they are: "y:0", and "/head/Conv", whose first / ZIP tools drop.
+_LEAVES_FOLDER = re.compile(r"^//|^/?[A-Za-z]:[^0-9]|(^|/)\.\.(/|$)|[\\\x00-\x1f]")
 
 
 def make_folder(path: Path, option: str = "--output") -> None:

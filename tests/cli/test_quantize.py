@@ -126,6 +126,21 @@ def test_rms_norm_and_a_mask_that_is_an_input(aioqnn):
     assert error("q.onnx", "m.onnx", inputs) < 0.03
 
 
+def test_metadata_is_kept(aioqnn):
+    proto = onnx.load(models.matmul("m.onnx").path)
+    onnx.helper.set_model_props(proto, {"task": "detect", "names": "{0: 'café'}"})
+    proto.doc_string, proto.model_version, proto.graph.doc_string = "A detector", 3, "Its graph"
+    onnx.save(proto, "m.onnx")
+    np.save("x.npy", x := noise(8, 8))
+    outcome = aioqnn("quantize", "m.onnx", "x.npy", "-o", "q.onnx", "--no-verify")
+    assert outcome.status == 0, outcome.err
+    made = onnx.load("q.onnx")
+    assert made.metadata_props == proto.metadata_props
+    assert (made.doc_string, made.model_version) == ("A detector", 3)
+    assert made.graph.doc_string == "Its graph"
+    assert error("q.onnx", "m.onnx", {"x": x}) < 0.02
+
+
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [

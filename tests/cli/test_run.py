@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from aioqnn import InputError
 from aioqnn.cli.output_files import open_writer
 from tests.cli.tensors import near
 from tests.support import models, needs
@@ -128,6 +129,45 @@ def test_no_output_name_leaves_the_folder_or_replaces_another(tmp_path):
     assert {path.parent for path in files.values()} == {tmp_path / "out/Result_0"}
     assert len({path.name.lower() for path in files.values()}) == len(names)
     assert [np.fromfile(files[name], np.float32).item() for name in names] == [0, 1, 2, 3]
+
+
+def test_no_key_of_an_npz_file_leaves_the_folder_that_it_unpacks_to(tmp_path):
+    names = ["../y", "___y", "a/../../y", "..\\y", "C:/y", "//host/y", "y\0a", "y\0b", "a/b", "y:0"]
+    with open_writer(path := tmp_path / "out.npz", names, 1, raw=False) as write:
+        write(0, {name: np.float32([index]) for index, name in enumerate(names)})
+    keys = ["___y_", "___y", "a_______y", "___y__", "C__y", "__host_y", "y_a", "y_b", "a/b", "y:0"]
+    with np.load(path) as written:
+        assert {key: one.item() for key, one in written.items()} == {
+            key: index for index, key in enumerate(keys)
+        }
+
+
+def test_a_key_that_was_changed_is_shown_and_is_read_back_as_an_input(aioqnn):
+    tensor = np.float32, (1, 4)
+    models.build("first.onnx", [models.node("Neg", "x", "../y")], {"x": tensor}, {"../y": tensor})
+    models.build("next.onnx", [models.node("Abs", "../y", "z")], {"../y": tensor}, {"z": tensor})
+    np.save("x", A)
+    assert 'y.npz, as "___y"' in aioqnn("run", "first.onnx", "x.npy", "-o", "y.npz").out
+    assert aioqnn("run", "next.onnx", "y.npz", "--json").json()["results"][0]["z"][
+        "values"
+    ] == near(A)
+
+
+@pytest.mark.parametrize(
+    "value", [np.int32(2**24 + 1), np.int64(2**60 + 1), np.int64(2**63 - 1), np.float64(0.1)]
+)
+def test_a_value_that_float32_would_round_is_refused_and_nothing_is_written(tmp_path, value):
+    outputs = {"fine": np.float64([0.5, np.nan, np.inf]), "ids": np.int64([2**24, -(2**63)])}
+    with open_writer(tmp_path, [*outputs, "y"], 2, raw=False) as write:
+        files = write(0, outputs)
+        with pytest.raises(InputError, match=rf'"y" holds the {value.dtype} value {value}.*\.npz'):
+            write(1, outputs | {"y": np.asarray(value)})
+    assert np.fromfile(files["ids"], np.float32).tolist() == [2**24, -(2**63)]
+    assert not (tmp_path / "Result_1").exists()
+    with open_writer(tmp_path / "out.npz", ["y"], 1, raw=False) as write:
+        write(0, {"y": np.asarray(value)})
+    with np.load(tmp_path / "out.npz") as written:
+        assert written["y"].item() == value.item()
 
 
 def test_an_input_may_be_given_as_for_bench(aioqnn, sum_and_product):

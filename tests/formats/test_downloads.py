@@ -7,6 +7,7 @@ import os
 import random
 import struct
 import tarfile
+import unicodedata
 import zipfile
 from pathlib import Path
 
@@ -52,6 +53,53 @@ async def check_runs(source, model, backend):
     inputs = model.sample()
     outputs = await (await backend.load(source)).graph().execute(inputs)
     np.testing.assert_allclose(outputs["y"], model.reference(inputs)["y"], atol=0.05)
+
+
+def zipped_without_flag(files, encoding):
+    """As most ZIP tools write names: as bytes, with nothing to say which encoding they are in."""
+    names = {f"{at}".ljust(len(name.encode(encoding)), "~"): name for at, name in enumerate(files)}
+    data = zipped({stand_in: files[name] for stand_in, name in names.items()})
+    for stand_in, name in names.items():
+        data = data.replace(stand_in.encode(), name.encode(encoding))
+    return data
+
+
+@pytest.mark.parametrize(
+    ("form", "packing"),
+    [
+        ("NFC", "flagged"),
+        ("NFC", "utf-8"),
+        ("NFC", "cp437"),
+        ("NFD", "flagged"),
+        ("NFD", "utf-8"),
+        ("NFD", "folder"),
+    ],
+)
+async def test_accented_names_load_however_they_are_stored(tmp_path, form, packing):
+    weights = "données.bin"
+    options = {"save_as_external_data": True, "location": weights, "size_threshold": 0}
+    model = models.matmul(tmp_path / "m.onnx", **options)
+    files = {
+        "été/modèle.onnx": model.path,
+        f"été/{weights}": tmp_path / weights,
+        "été/._modèle.onnx": b"\0\5\26\7",
+        "__MACOSX/été/._modèle.onnx": b"\0\5\26\7",
+    }
+    files = {unicodedata.normalize(form, name): content for name, content in files.items()}
+    source = zipped(files)
+    if packing == "folder":
+        zipfile.ZipFile(io.BytesIO(source)).extractall(source := tmp_path / "unpacked")
+    elif packing != "flagged":
+        source = zipped_without_flag(files, packing)
+    assert (await aioqnn.inspect(source)).name == unicodedata.normalize(form, "modèle")
+    async with aioqnn.Backend() as backend:
+        await check_runs(source, model, backend)
+
+
+async def test_macos_notes_given_as_the_model_are_named(tmp_path):
+    (path := tmp_path / "._model.onnx").write_bytes(b"\0\5\26\7\0\2\0\0Mac OS X")
+    with pytest.raises(ModelError, match=r"macOS keeps about another file.*lacks the"):
+        await aioqnn.inspect(path)
 
 
 @pytest.mark.parametrize("kind", ["wrapper", "binary"])
