@@ -15,7 +15,7 @@ from .._runtime.engine import Engine
 from .._runtime.placing import PlacedParts
 from .._tasks.snapshot import snapshot
 from .._telemetry.parts import name_of
-from ..formats import HostPart, Part, Port, parts_of
+from ..formats import HostPart, Part, parts_of
 from ..profile import Profile
 from ..profile._details import table_of_parts
 from ..profile._parts import backend_part, host_part
@@ -24,6 +24,7 @@ from .arrays import Array
 from .attempts import run_chain
 from .binding import Binder, Bound
 from .off_loop import bind, off_loop
+from .slicing import why_not_sliced
 from .stages import Edges, NpuStage, stages_of
 from .standing import Standing
 
@@ -40,7 +41,15 @@ class PartsRunner:
         self.outputs = {port.info.name: port.info for port in model.outputs}
         self.parts = parts_of(model, engine.info.name)
         self._fixed = not any(None in info.shape for info in self.outputs.values())
-        self._binder = self._binder_for(model.inputs, model.outputs if self._fixed else ())
+        # The host computes int64 as it is, so only what reaches the NPU is checked, by its stage.
+        self._binder = Binder(
+            label,
+            model.inputs,
+            model.outputs if self._fixed else (),
+            narrow=False,
+            batches=self._fixed and placed.batch_multiples,
+            why_not_sliced=why_not_sliced(model.rows, placed.batch_multiples),
+        )
         self._given = [port.native for port in model.inputs if port.native is not None]
         self._results = [port.native or "" for port in model.outputs]
         self._host_nodes: dict[int, Sequence[str]] = {}
@@ -69,10 +78,6 @@ class PartsRunner:
             if isinstance(stage, NpuStage) and stage.works_in_place(self._ports):
                 return stage
         return None
-
-    def _binder_for(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Binder:
-        # The host computes int64 as it is, so only what reaches the NPU is checked, by its stage.
-        return Binder(self._label, inputs, outputs, narrow=False, batches=False)
 
     async def run(
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
@@ -109,6 +114,8 @@ class PartsRunner:
     async def _run_stages(self, call: Call, inputs: Any, raw: bool, out: Any, level: int) -> Edges:
         binder, known = self._binder, out if self._fixed else None
         bound = binder.borrow(inputs, raw, known) or await bind(call, binder, inputs, raw, known)
+        if bound.multiple > 1:
+            return await self._run_slices(call, bound, raw, level)
         edges, targets = self._edges(bound)
         count = len(self._given)
         bound.arrays[:count] = [_NOTHING] * count  # so that a converted input is freed in its turn
@@ -119,6 +126,27 @@ class PartsRunner:
                 del edges[name]
         return await self._unpack(call, bound, edges, raw, out)
 
+    async def _run_slices(self, call: Call, bound: Bound, raw: bool, level: int) -> Edges:
+        """Take each slice of a larger batch through all the stages, one slice after another."""
+        call.ran, call.parts = [], self.parts * bound.multiple
+        count = len(self._given)
+        for at in range(bound.multiple):
+            arrays = [one.reshape(bound.multiple, -1, *one.shape[1:])[at] for one in bound.arrays]
+            edges, targets = self._edges(Bound(arrays, 1, {}))
+            for stage, dead in self._stages:
+                await stage.run(call, edges, targets, level, bound.shared)
+                for name in dead:
+                    del edges[name]
+            pairs = zip(arrays[count:], (edges[name] for name in self._results), strict=True)
+            copies = [(target, result) for target, result in pairs if target is not result]
+            if sum(result.size for _, result in copies) <= _HEAVY:
+                _copy(copies)
+            else:
+                await off_loop(call, _copy, copies, to_end=bool(bound.out))
+        if self._binder.is_slow_to_unpack(bound, raw):
+            return await off_loop(call, self._binder.unpack, bound, raw, to_end=bool(bound.out))
+        return self._binder.unpack(bound, raw)
+
     async def _unpack(self, call: Call, bound: Bound, edges: Edges, raw: bool, out: Any) -> Edges:
         results = [edges[name] for name in self._results]
         binder = self._binder
@@ -128,7 +156,7 @@ class PartsRunner:
                 port._replace(info=dataclasses.replace(port.info, shape=shape))
                 for port, shape in zip(self._ports, shapes, strict=True)
             ]
-            binder = self._binder_for((), ports)
+            binder = Binder(self._label, (), ports, narrow=False, batches=False)
             bound = binder.bind({}, raw, out)
 
         def unpack() -> Edges:
@@ -146,6 +174,11 @@ class PartsRunner:
         return await off_loop(call, unpack, to_end=bool(bound.out))
 
 
+def _copy(copies: Sequence[tuple[Array, Array]]) -> None:
+    for target, result in copies:
+        target[...] = result.reshape(target.shape)
+
+
 def _events(
     decode: Callable[[Any, bool], Iterable[RawEvent]],
     parts: Sequence[Part],
@@ -153,7 +186,8 @@ def _events(
     ran: Sequence[Result],
     outline: bool = False,
 ) -> Iterator[RawEvent]:
-    for at, (part, (_, _, start, end, copied)) in enumerate(zip(parts, ran, strict=True)):
+    for number, (_, _, start, end, copied) in enumerate(ran):
+        part = parts[at := number % len(parts)]  # each slice of a batch runs them all
         name, microseconds = name_of(at, part), (end - start) // 1000
         if copied is None:
             yield from host_part(name, microseconds, () if outline else host_nodes.get(at, ()))

@@ -6,13 +6,14 @@ from typing import Any
 from .._dispatch.call import Call
 from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
-from ..formats import Evidence, GraphInterface, Part, parts_of
+from ..formats import GraphInterface, Part, parts_of
 from ..profile import Profile
 from ..profile._profile import profile_of_call
 from . import attempts
 from .arrays import Array
 from .binding import Binder
 from .off_loop import bind, off_loop
+from .slicing import why_not_sliced
 
 
 class SingleRunner:
@@ -26,7 +27,7 @@ class SingleRunner:
             narrow=driver.library.narrows_int64,
             batches=driver.capabilities().batch_multiples and context.settings.batch_multiples,
             defers=engine.dispatcher.converter is not None,
-            why_not_sliced=_why_not_sliced(interface.rows, context.settings.batch_multiples),
+            why_not_sliced=why_not_sliced(interface.rows, context.settings.batch_multiples),
         )
         self.inputs, self.outputs = self._binder.inputs, self._binder.outputs
         self._profile = functools.partial(
@@ -60,17 +61,3 @@ class SingleRunner:
         if not level:
             return arrays, None
         return arrays, self._profile(functools.partial(engine.dispatcher.core.events, result[4]))
-
-
-def _why_not_sliced(rows: Evidence | None, vouched: bool | None) -> str:
-    """The user's word stands in for a check that did not run, but never overrules one that did."""
-    if rows is None or rows.harmless or (vouched and rows.harmless is None):
-        return ""
-    remedy = "Load the ONNX model with this call's size in dims, or export it for that size."
-    if rows.harmless is False:
-        return f"It cannot run in slices: the check found that {rows.cause}. {remedy}"
-    return (
-        f"Running it in slices is not known to leave the answer as it is: {rows.cause}. {remedy} "
-        "Or, if its rows are independent, give them in separate calls: in Python, "
-        "Options(batch_multiples=True) does that for you."
-    )

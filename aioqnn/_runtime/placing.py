@@ -51,6 +51,7 @@ class PlacedGraph(NamedTuple):
 class PlacedParts(NamedTuple):
     model: SplitModel
     parts: list[NativeGraph | HostSession]  # for each of the model's
+    batch_multiples: bool | None = False  # the option of that name
 
 
 class PlacedSizes(NamedTuple):
@@ -148,7 +149,9 @@ async def _place_parts(
                 await offload(engine.free_context, owner.contexts[-1])
                 owner.contexts.pop()
     placed.update(graphs or await binaries(settings))
-    return PlacedParts(model, [placed[at] for at in range(len(model.parts))])
+    return PlacedParts(
+        model, [placed[at] for at in range(len(model.parts))], settings.batch_multiples
+    )
 
 
 def _open(session: HostSession, parallel: bool) -> None:

@@ -136,8 +136,8 @@ async def test_batch_multiples(library, matmul):
 
 async def test_unasked_only_a_first_axis_of_one_is_taken_for_a_batch(tmp_path):
     tensor, x = (np.float32, ("n", 8)), np.ones((8, 8), np.float32)
-    across = [models.node("Tanh", "x", "t"), models.node("Softmax", "t", "y", axis=0)]
-    sequence = models.build(tmp_path / "sequence.onnx", across, {"x": tensor}, {"y": tensor})
+    nodes = [models.node("Tanh", "x", "y")]
+    sequence = models.build(tmp_path / "sequence.onnx", nodes, {"x": tensor}, {"y": tensor})
     rows = models.matmul(tmp_path / "rows.onnx", rows=1)
     async with aioqnn.Backend() as backend:
         with pytest.raises(aioqnn.InputError, match=r"(?s)shape \(4, 8\).*batch_multiples=True"):

@@ -1,11 +1,15 @@
 """A larger batch runs in slices only if the check has shown that the rows are independent."""
 
 import numpy as np
+import onnx
 import pytest
 
+import aioqnn
+from aioqnn.formats._compile import child
 from aioqnn.formats._compile.padding.rows import probe_rows
 from aioqnn.formats._model.evidence import HARMLESS, Evidence
 from aioqnn.formats._model.source import Source
+from aioqnn.options import Options
 from tests.support.models import build, node
 
 WEIGHTS = {
@@ -84,3 +88,85 @@ def test_evidence_of_version_1_opens_and_no_other_is_believed():
     assert Evidence(False, "why").to_text() == saved
     for text in ("", "[]", HARMLESS.to_text().replace("1", "2"), saved.replace("false", '"no"')):
         assert Evidence.from_text(text, unknown) is unknown
+
+
+VOUCHED = Options(batch_multiples=True)
+X = np.random.default_rng(1).normal(size=(3, 8)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def apart(tmp_path_factory):
+    path = tmp_path_factory.mktemp("rows") / "apart.onnx"
+    return model_of(path, [node("MatMul", "x w", "h"), node("Softmax", "h", "y")], 1)
+
+
+@pytest.fixture(scope="module")
+def across(tmp_path_factory):
+    path = tmp_path_factory.mktemp("rows") / "across.onnx"
+    return model_of(path, [node("MatMul", "x w", "h"), node("Softmax", "h", "y", axis=0)], 1)
+
+
+async def assert_sliced(source, model, backends=("htp",), **options):
+    expected = np.concatenate([model.reference({"x": row[None]})["y"] for row in X])
+    async with aioqnn.open_graph(source, **options) as graph:
+        assert tuple(part.backend for part in graph.parts) == backends
+        np.testing.assert_allclose((await graph.execute(X))["y"], expected, atol=0.01)
+
+
+async def assert_refused(source, words, **options):
+    async with aioqnn.open_graph(source, **options) as graph:
+        await graph.execute(X[:1])
+        with pytest.raises(aioqnn.InputError, match=words):
+            await graph.execute(X)
+
+
+async def test_what_the_check_found_decides_and_a_cached_load_knows_it(apart, across, monkeypatch):
+    children, run = [], child.run
+    monkeypatch.setattr(child, "run", lambda *a, **k: children.append(a[1]) or run(*a, **k))
+    words = 'running the rows apart changes output "y"'
+    for _ in range(2):
+        await assert_sliced(apart, apart)
+        await assert_refused(across, words)
+    await assert_refused(across, words, options=VOUCHED)
+    await assert_refused(across, words, options=VOUCHED, verify=False)
+    await assert_refused(apart, "verify=False left out the check", verify=False)
+    await assert_sliced(apart, apart, verify=False, options=VOUCHED)
+    assert len(children) <= 2  # each model's compile, and no other
+
+
+async def test_a_compiled_model_keeps_what_the_check_found(apart, across, tmp_path):
+    target = await aioqnn.formats.make_target("htp", None)
+    for model in (apart, across):
+        compiled = await aioqnn.formats.prepare(model.path, target)
+        await aioqnn.formats.export(compiled, tmp_path / model.path.name, format="onnx")
+    await assert_sliced(tmp_path / "apart.onnx", apart)
+    await assert_refused(tmp_path / "across.onnx", "running the rows apart", options=VOUCHED)
+    foreign = onnx.load(tmp_path / "apart.onnx")
+    del foreign.metadata_props[:]
+    await assert_refused(foreign.SerializeToString(), "it came compiled")
+    await assert_sliced(foreign.SerializeToString(), apart, options=VOUCHED)
+
+
+async def test_a_model_of_parts_runs_in_slices_too(tmp_path):
+    nodes = [
+        node("MatMul", "x wide", "h"),
+        node("MatMul", "h narrow", "n"),
+        node("Sinh", "n", "y"),
+    ]
+    wide = np.random.default_rng(2).normal(0, 0.03, (8, 1024)).astype(np.float32)
+    sides = {"x": ("float32", [1, 8])}, {"y": ("float32", [1, 8])}
+    model = build(tmp_path / "m.onnx", nodes, *sides, {"wide": wide, "narrow": wide.T.copy()})
+    parts = "htp", "onnxruntime"
+    await assert_sliced(model, model, parts, fallback="cpu")
+    async with aioqnn.open_graph(model, fallback="cpu", profile="basic") as graph:
+        out = np.empty_like(X)
+        outputs = await graph.execute(X, out=out)
+        assert outputs["y"] is out
+        np.testing.assert_array_equal(out[2:], (await graph.execute(X[2:]))["y"])
+        assert "onnxruntime" in str(outputs.profile)
+    await assert_refused(model, "verify=False left out", fallback="cpu", verify=False)
+    target = await aioqnn.formats.make_target("htp", None)
+    options = aioqnn.formats.ModelOptions(fallback="cpu")
+    compiled = await aioqnn.formats.prepare(model.path, target, options=options)
+    await aioqnn.formats.export(compiled, tmp_path / "parts.onnx", format="onnx")
+    await assert_sliced(tmp_path / "parts.onnx", model, parts, fallback="cpu")

@@ -27,6 +27,7 @@ from . import child, composer, entry, store
 from .contents import model_of
 from .entry import Contents
 from .job import BINARY, Job
+from .padding.notes import rows_in
 from .turns import Later
 from .verify.parent import Checked, checked, report_of, unchecked
 from .verify.record import Record, Request
@@ -136,10 +137,14 @@ def _model(
         model_of(built.contents, recipe.source.name, target.system_library),
         recipe.quantized_inputs,
     )
+    is_onnx = recipe.format == "ONNX"
+    rows = rows_in(built.contents.notes, checked=request is not None) if is_onnx else None
     if isinstance(model, SplitModel):
-        model = model._replace(inputs=refusing_nan(model.inputs, names))
+        model = model._replace(inputs=refusing_nan(model.inputs, names), rows=rows)
     else:
-        graphs = tuple(one._replace(inputs=refusing_nan(one.inputs, names)) for one in model.graphs)
+        graphs = tuple(
+            one._replace(inputs=refusing_nan(one.inputs, names), rows=rows) for one in model.graphs
+        )
         model = model._replace(graphs=graphs)
     for doubt in recipe.doubts():
         warnings.warn(doubt, RuntimeWarning, stacklevel=1)

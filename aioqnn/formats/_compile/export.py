@@ -89,14 +89,17 @@ def _wrapper(model: Model | SplitModel, payloads: Sequence[str | bytes]) -> "onn
         raise UnsupportedError(
             "writing an ONNX file takes `pip install onnx` (aioqnn's onnx extra)."
         ) from None
-    from .._onnx.epcontext import QUANTIZED_KEY
+    from .._onnx.epcontext import QUANTIZED_KEY, ROWS_KEY
 
     if isinstance(model, SplitModel):
-        proto, inputs = _rewrap(model, payloads), model.inputs
+        proto, inputs, rows = _rewrap(model, payloads), model.inputs, model.rows
     else:
         proto, inputs = _wrap(model, payloads[0]), model.graphs[0].inputs
+        rows = model.graphs[0].rows
     quantized = "\n".join(port.info.name for port in inputs if port.refuses_nan)
     known = {entry.key: entry.value for entry in proto.metadata_props}
+    if rows:
+        known[ROWS_KEY] = rows.to_text()
     onnx.helper.set_model_props(proto, known | {QUANTIZED_KEY: quantized})
     return proto
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ...profile._details import Details, OpTable, table_of
+from .evidence import Evidence
 from .interface import GraphInterface, Ops, Port
 from .model import Model, Stage
 from .report import AccuracyReport
@@ -67,6 +68,7 @@ class SplitModel(NamedTuple):
     stages: tuple[Stage, ...] = ()
     origins: tuple[Path, ...] = ()
     accuracy: AccuracyReport | None = None
+    rows: Evidence | None = None  # whether a larger batch may run in slices
 
 
 def binaries_of(model: Model | SplitModel) -> tuple[Model, ...]:

@@ -16,7 +16,7 @@ from .._model.parts import HOST, HostPart, NpuPart, PartNotes, SplitModel
 from .._model.source import Source
 from .boundary import boundary_of
 from .dims import checked_dims, with_dims
-from .epcontext import Binaries, ContextNode, notes_in, quantized_inputs_in
+from .epcontext import Binaries, ContextNode, notes_in, quantized_inputs_in, rows_noted_in
 from .interface import Link, dtype_of, onnx_interface
 from .names import users_name
 from .reader import Node, OnnxModel, Value
@@ -155,6 +155,7 @@ def read_split(
         source,
         max((context.spill_fill for context in contexts.values()), default=0),
         origins=tuple(file.path for file in (source, *binaries.found) if file.path),
+        rows=rows_noted_in(model),
     )
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ....errors import QnnError
+from ..._model.evidence import Evidence
 from ..._model.model import Stages, Target
 from ..._model.report import AccuracyReport
 from ..._model.source import Source
@@ -11,6 +12,7 @@ from ..contents import model_of
 from ..entry import Contents
 from ..job import Job
 from ..onnx_job import import_compiler
+from ..padding.notes import noting_rows, probed_rows
 from .journal import Journal
 from .portable import portable
 from .record import Cached, Outcome, Record, Request, where_of
@@ -32,11 +34,11 @@ def checked(
         cached = Cached(model, Record.in_notes(found.notes) or Record())
     journal, doing = Journal(scratch, job.options.progress), "check" if found else "compile"
     job = job._replace(options=job.options._replace(verify=None))  # the request has its arrays
-    outcome = journal.run(f"{doing} {job.label}", _in_child, job, request, cached)
+    outcome, rows = journal.run(f"{doing} {job.label}", _in_child, job, request, cached)
     stages += outcome.stages
     contents = outcome.contents or found
     assert contents
-    notes = {**contents.notes, **outcome.to_keep.as_notes()}
+    notes = {**noting_rows(found.notes if found else {}, rows), **outcome.to_keep.as_notes()}
     return Checked(contents._replace(notes=notes), outcome.record, outcome.contents is not None)
 
 
@@ -49,12 +51,16 @@ def unchecked(job: Job, request: Request, found: Checked, why: QnnError) -> Chec
 
 def _in_child(
     journal: Journal, job: Job, request: Request | None, cached: Cached | None
-) -> Outcome:
+) -> tuple[Outcome, Evidence | None]:
     stages = Stages()
     with stages.timing("compile.import"):
         import_compiler(job.label)
         from .rounds import compile_and_check
-    return compile_and_check(journal, job, request, cached, stages)
+    outcome = compile_and_check(journal, job, request, cached, stages)
+    if request is None:
+        return outcome, None
+    with outcome.stages.timing("compile.compare"):
+        return outcome, probed_rows(journal, job, request.inputs)
 
 
 def report_of(
