@@ -21,6 +21,7 @@ import onnx
 import onnxruntime
 
 import aioqnn
+from aioqnn.formats._model.tokenizer import TokenizerFile
 from benchmarks import real_models
 
 TEXT = (
@@ -113,13 +114,11 @@ def inputs_for(name: str, path: Path, graph: aioqnn.Graph) -> dict:
     if "pixel_values" in shapes:
         random = np.random.default_rng(1)
         return {"pixel_values": random.standard_normal(shapes["pixel_values"], np.float32)}
-    from tokenizers import Tokenizer
-
     file = (
         real_models.path("minilm-tokenizer") if name == "minilm" else path.parent / "tokenizer.json"
     )
     inputs = {key: np.zeros(info.shape, info.dtype) for key, info in graph.inputs.items()}
-    ids = Tokenizer.from_file(str(file)).compile().encode(TEXT, padding=None).ids
+    ids = TokenizerFile(file).encode(TEXT)
     inputs["input_ids"][0] = [*ids[: TOKENS - 1], ids[-1]]  # the end of the text is a token too
     inputs["attention_mask"][0, -TOKENS:] = 1
     if "position_ids" in inputs:
@@ -168,13 +167,11 @@ async def real(backend: aioqnn.Backend, name: str) -> None:
 
 async def quantized(backend: aioqnn.Backend) -> None:
     """all-MiniLM-L6-v2 through `aioqnn quantize`, beside the float model on the CPU."""
-    from tokenizers import Tokenizer
-
     path = real_models.path("minilm")
-    tokenizer = Tokenizer.from_file(str(real_models.path("minilm-tokenizer"))).compile()
+    tokenizer = TokenizerFile(real_models.path("minilm-tokenizer"))
     ids = np.zeros((len(SENTENCES), TOKENS), np.int64)
     for row, sentence in zip(ids, SENTENCES, strict=True):
-        tokens = tokenizer.encode(sentence, padding=None).ids[:TOKENS]
+        tokens = tokenizer.encode(sentence)[:TOKENS]
         row[: len(tokens)] = tokens
     with tempfile.TemporaryDirectory() as folder:
         given, made = Path(folder, "sentences.npz"), Path(folder, "quantized.onnx")

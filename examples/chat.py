@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 import aioqnn
 
@@ -42,26 +42,24 @@ async def watch(camera: aioqnn.Graph, frames: collections.Counter[str]) -> None:
         await asyncio.sleep(FRAME_TIME)
 
 
-async def answer(session: aioqnn.Session, tokenizer: CompiledTokenizer, conversation: str) -> str:
+async def answer(session: aioqnn.Session, tokenizer: Tokenizer, conversation: str) -> str:
     """The session keeps what it has in common with the conversation, so only the rest is run."""
     ids = tokenizer.encode(conversation, add_special_tokens=False).ids
     pairs = enumerate(zip([*session.tokens, None], ids, strict=False))
     common = next((at for at, (had, wanted) in pairs if had != wanted), len(ids))
     session.rewind(len(session.tokens) - common)
 
-    stopped, decoder, text = (
-        aioqnn.CancelToken(),
-        tokenizer.decode_stream(skip_special_tokens=True),
-        "",
-    )
+    stopped, written, text = aioqnn.CancelToken(), [], ""
     loop = asyncio.get_running_loop()
     signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stopped.cancel))
     try:
         sample = aioqnn.Sampler(temperature=0.2, top_p=0.9)
         async with session.generate(ids[common:], sample=sample, cancel=stopped) as tokens:
             async for token in tokens:
-                text += (piece := decoder.step(token) or "")
-                print(piece, end="", flush=True)
+                written.append(token)
+                whole = tokenizer.decode(written).rstrip("\ufffd")  # a character may be unfinished
+                print(whole[len(text) :], end="", flush=True)
+                text = whole
     except aioqnn.AbortedError:
         print(" [stopped]", end="")
     except aioqnn.InputError as full:
@@ -72,7 +70,9 @@ async def answer(session: aioqnn.Session, tokenizer: CompiledTokenizer, conversa
 
 
 async def main(folder: str, library: str = "htp") -> None:
-    tokenizer = Tokenizer.from_file(Path(folder, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_str(Path(folder, "tokenizer.json").read_text("utf-8-sig"))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+        tokenizer = tokenizer.compile()
     templates = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
     template = templates.from_string(
         Path(folder, "chat_template.jinja").read_text("utf-8-sig"),

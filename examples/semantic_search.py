@@ -1,6 +1,6 @@
 """Rank sentences by meaning with all-MiniLM-L6-v2 on the NPU.
 
-    pip install huggingface_hub "tokenizers>=1"
+    pip install huggingface_hub tokenizers
     python examples/semantic_search.py "How do I make my laptop last longer unplugged?"
 
 The first run downloads the model (90 MB) and compiles it for two lengths; later runs find all
@@ -8,11 +8,13 @@ that in caches. A question of more than 64 tokens is cut there.
 """
 
 import asyncio
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import aioqnn
 
@@ -28,9 +30,17 @@ SENTENCES = [
 ]
 
 
+def load_tokenizer():
+    """It cuts long texts, and leaves padding to aioqnn."""
+    settings = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())
+    settings["padding"], settings["truncation"]["max_length"] = None, max(TOKENS)
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # new in 1.0
+
+
 async def embed(graph, tokenizer, text):
     """A vector of length 1 for `text`: the mean of its tokens' vectors."""
-    tokens = tokenizer.encode(text, padding=None, truncation=Truncation(max(TOKENS)))
+    tokens = tokenizer.encode(text)
     outputs = await graph.execute(
         {
             "input_ids": [tokens.ids],
@@ -53,7 +63,7 @@ async def search(model, tokenizer, question):
 def main():
     question = " ".join(sys.argv[1:]) or QUESTION
     model = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    tokenizer = load_tokenizer()
     print(question)
     for score, sentence in asyncio.run(search(model, tokenizer, question)):
         print(f"{score:6.2f}  {sentence}")

@@ -24,6 +24,6 @@ class LogitsReader:
         if not np.isfinite(logits.max()):
             raise ExecutionError(
                 f"{self._name} gave logits that are not finite: a value has left the backend's "
-                'range. Open an ONNX export with fallback="cpu", or quantize the model.'
+                "range. Quantize the model, or export it again."
             )
         return np.array(logits, np.float32)  # a copy, which does not keep the other rows alive

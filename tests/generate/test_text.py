@@ -40,6 +40,19 @@ def test_controls_are_spelt_out_but_not_the_spaces_and_joiners_of_a_language(cha
     assert capsys.readouterr().out == "\xa0\u3000\u200d\\x1b\\x9b\n"
 
 
+def test_files_with_a_byte_order_mark_and_a_tokenizer_that_would_pad_and_cut(chat, capsys):
+    settings = json.loads((chat / "tokenizer.json").read_text())
+    settings["truncation"] = {"max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    settings["padding"] = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_token": "t0"}
+    settings["padding"] |= {"pad_id": 0, "pad_type_id": 0, "pad_to_multiple_of": None}
+    (chat / "tokenizer.json").write_text(json.dumps(settings))
+    (chat / "tokenizer_config.json").write_text("{}")
+    for path in [*chat.glob("*.json"), chat / "chat_template.jinja"]:
+        path.write_text(path.read_text(), "utf-8-sig")
+    assert invoke(["generate", str(chat), "t27 t5 t14", "--max-tokens", "4"]) == 0
+    assert capsys.readouterr().out == "t7 t8 t5 t20\n"
+
+
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
