@@ -85,6 +85,23 @@ def test_pools_and_resizes_of_any_shape_are_exact():
     assert changed > 75
 
 
+def test_transposed_convolutions_with_an_output_shape_are_exact():
+    rng, changed = np.random.default_rng(2), 0
+    for _ in range(100):
+        kernel, strides = rng.integers(1, 4, 2), rng.integers(2, 5, 2)
+        extra = rng.integers(0, strides)
+        shape = 4 * strides + kernel + rng.integers(-2, strides)
+        mode = rng.choice(["NOTSET", "SAME_UPPER", "SAME_LOWER"])
+        given = f"strides={strides.tolist()}, output_padding={extra.tolist()}, "
+        given += f'output_shape={shape.tolist()}, auto_pad="{mode}"'
+        text = f"(float[1,2,5,5] x) => (float[?,?,?,?] y) {{ y = ConvTranspose<{given}>(x, w, b) }}"
+        original = model(text, w=floats(2, 3, *kernel), b=floats(3))
+        found, inputs = rewritten(original), {"x": floats(1, 2, 5, 5)}
+        changed += bool(found.applied)
+        assert_alike(on_cpu(found.proto, inputs), on_cpu(original, inputs), 1e-5)
+    assert changed > 25
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -92,9 +109,8 @@ def test_pools_and_resizes_of_any_shape_are_exact():
         "y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)",
         'y = Resize<mode="linear">(x, "", twice)',
         "t = Tanh(x) s = Softmax(t) n = IsNaN(s) y = Where(n, two, s)",
-        "m = ReduceMean(x, last) d = Sub(x, m) p = Pow(d, two) v = ReduceMean(p, last) "
-        "a = Add(v, two) s = Sqrt(a) y = Div(d, s)",
-        "n = Relu(x) p = Pow(n, two) v = ReduceMean(p, last) s = Sqrt(v) y = Div(x, s)",
+        "n = Relu(x) p = Mul(n, x) v = ReduceMean(p, last) s = Sqrt(v) y = Div(x, s)",
+        "y = LpNormalization(x)",
         "s = Shape(x) r = Mod(s, big) y = Reshape(x, r)",
     ],
 )
@@ -155,7 +171,7 @@ def test_external_weights_stay_in_their_file(tmp_path):
 )
 def test_what_no_rewrite_mends_is_a_hazard(text, cause):
     [hazard] = rewritten(model(text, big=2**40, k=[300])).hazards
-    assert cause in hazard.cause and hazard.host_mends
+    assert cause in hazard.cause
 
 
 def test_an_rms_norm_that_is_left_spelt_out_is_a_hazard():

@@ -57,6 +57,7 @@ def prepared(
         from .rewrites.remaining import remaining_hazards
         from .rewrites.table import HTP
         from .rewrites.tensors import Tensors, forget_shapes
+        from .weights import locate
     except ImportError:
         raise UnsupportedError(
             f"{source.label} has to be compiled, which takes `pip install onnx` "
@@ -73,7 +74,7 @@ def prepared(
     name_nodes(proto.graph)
     _drop_absent_inputs(proto.graph)
     forget_sizes_by_data(proto.graph)
-    folder = _weights_folder(source, model)
+    folder = locate(proto, source)
     if backend != "htp":
         return Prepared(proto, folder, {})
     tensors = Tensors(proto, folder)
@@ -87,13 +88,6 @@ def _drop_absent_inputs(graph: "onnx.GraphProto") -> None:
     for node in graph.node:
         while node.input and not node.input[-1]:
             node.input.pop()
-
-
-def _weights_folder(source: Source, model: OnnxModel) -> Path:
-    path = source.path or Path()
-    if all((path.parent / name).exists() for name in model.weight_files()):
-        return path.parent
-    return path.resolve().parent  # the model is a link, and its weights are beside its target
 
 
 def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int]) -> list[Value]:

@@ -2,12 +2,18 @@
 
 from typing import NamedTuple
 
+ON_THE_HOST = 'let it run on the host with fallback="cpu"'
+
 
 class Hazard(NamedTuple):
-    """A node that the backend gets wrong on values that sample inputs may never reach."""
+    """A node that the backend gets wrong on values that sample inputs may never reach.
+
+    It runs on the host, or the model is refused.
+    """
 
     node: str
     op_type: str
     cause: str
     remedy: str
-    host_mends: bool = True
+    #: Other nodes that must run on the host with it, by their names in the prepared model.
+    companions: tuple[str, ...] = ()

@@ -31,16 +31,23 @@ def conv_transpose_overhang(edit: Edit) -> str | None:
     """Cells of the output that lie past every kernel can hold junk, where the bias belongs."""
     x, weights, bias = edit.input(), edit.input(1), edit.input(2)
     given, sizes = edit.attributes, edit.shape(x)[2:]
-    if given.get("auto_pad", "NOTSET").startswith("SAME"):
+    mode, rank = given.get("auto_pad", "NOTSET"), len(sizes)
+    if mode.startswith("SAME") and "output_shape" not in given:
         return None
-    rank, wanted = len(sizes), edit.shape(edit.node.output[0])[2:]
+    wanted = given.get("output_shape", edit.shape(edit.node.output[0]))[-rank:]
     strides, dilations = (given.get(name, [1] * rank) for name in ("strides", "dilations"))
-    before = [0] * rank if "output_shape" in given else given.get("pads", [0] * rank)[:rank]
-    spare = [  # what the kernels reach past the end of the output
-        (sizes[n] - 1) * strides[n] + (kernel - 1) * dilations[n] + 1 - before[n] - wanted[n]
+    reach = [
+        (sizes[n] - 1) * strides[n] + (kernel - 1) * dilations[n] + 1
         for n, kernel in enumerate(edit.shape(weights)[2:])
     ]
-    if min(spare) >= 0 or ("output_shape" in given and max(spare) > 0):
+    before = given.get("pads", [0] * rank)[:rank]
+    if "output_shape" in given:  # the padding follows from it, and is shared between both ends
+        extra = given.get("output_padding", [0] * rank)
+        totals = (max(reach[n] + extra[n] - wanted[n], 0) for n in range(rank))
+        before = [(total + (mode != "SAME_UPPER")) // 2 for total in totals]
+    # What the kernels reach past the end of the output.
+    spare = [reach[n] - before[n] - wanted[n] for n in range(rank)]
+    if min(spare) >= 0:
         return None
     pads = [*before, *(max(cells, 0) for cells in spare)]
     y = edit.again(x, weights, pads=pads, auto_pad=None, output_padding=None, output_shape=None)

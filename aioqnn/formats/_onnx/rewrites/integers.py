@@ -51,9 +51,15 @@ def divide_toward_zero(edit: Edit) -> str | None:
     if edit.dtype(x) not in _WIDE:
         return None
     divisor = edit.value(by)
-    if not ((divisor > 1) & (divisor & (divisor - 1) == 0)).any():
+    is_power = (divisor > 1) & (divisor & (divisor - 1) == 0)
+    if not is_power.any():
         return None
-    return _signed_like(edit, x, edit.add("Div", edit.add("Abs", x), by))
+    # Nothing is negated here, since the most negative integer has no opposite.
+    quotient = edit.add("Div", x, by)
+    rest = edit.add("Sub", x, edit.add("Mul", quotient, by))
+    is_low = edit.add("And", edit.add("Less", x, 0), edit.add("Greater", rest, 0))
+    raised = edit.add("Add", quotient, is_power.astype(divisor.dtype))
+    return edit.add("Where", is_low, raised, quotient)
 
 
 def remainder(edit: Edit) -> str | None:
@@ -61,15 +67,16 @@ def remainder(edit: Edit) -> str | None:
     x, by = edit.node.input
     if edit.dtype(x) not in _WIDE:
         return None
-    rest, size = edit.add("Abs", x), edit.add("Abs", by)
+    # The most negative integer has no opposite, and dividing it by -1 ends a process on the CPU.
+    # So the divisor's size is kept as a negative number, and 1 stands in for -1.
+    size = edit.add("Min", by, edit.add("Sub", 0, by))
+    rest, divisor = x, edit.add("Where", edit.add("Equal", size, -1), 1, size)
     for _ in range(2):  # Div is a little off past 2**24, and the second round takes up the slack
-        rest = edit.add("Sub", rest, edit.add("Mul", edit.add("Div", rest, size), size))
-    rest = edit.add("Where", edit.add("Less", rest, 0), edit.add("Add", rest, size), rest)
-    rest = _signed_like(edit, x, rest)
-    if edit.attributes.get("fmod"):
-        return rest
-    opposed = edit.add("Less", _signed_like(edit, by, rest), 0)
-    return edit.add("Where", opposed, edit.add("Add", rest, by), rest)
+        rest = edit.add("Sub", rest, edit.add("Mul", edit.add("Div", rest, divisor), divisor))
+    above = edit.add("Where", edit.add("Less", rest, 0), edit.add("Sub", rest, size), rest)
+    below = edit.add("Where", edit.add("Greater", rest, 0), edit.add("Add", rest, size), rest)
+    is_negative = edit.add("Less", x if edit.attributes.get("fmod") else by, 0)
+    return edit.add("Where", is_negative, below, above)
 
 
 def integer_sign(edit: Edit) -> str | None:
@@ -87,7 +94,3 @@ def narrow_comparison(edit: Edit) -> str | None:
     if edit.dtype(edit.input()) not in (np.uint8, np.int16):
         return None
     return edit.again(*(edit.cast(x, np.int32) for x in edit.node.input))
-
-
-def _signed_like(edit: Edit, sign: str, x: str) -> str:
-    return edit.add("Where", edit.add("Less", sign, 0), edit.add("Sub", 0, x), x)

@@ -21,6 +21,8 @@ def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto 
         return
     if reader.op_type not in ("QuantizeLinear", *_FUSED_BEFORE_QUANTIZING):
         return
+    if any(node.op_type == "QuantizeLinear" for node in edit.nodes):
+        return  # the rewrite has chosen its scales itself
     added, edit.nodes = edit.nodes, []
     requantized: dict[str, str] = {}
     for node in added:
@@ -34,10 +36,11 @@ def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto 
         elif node.op_type not in _MOVES:
             raise CannotRewriteError
         if y not in results:
-            requantized[y] = _on_scale(edit, y, scaling)
+            requantized[y] = on_scale(edit, y, scaling)
 
 
-def _on_scale(edit: Edit, x: str, like: onnx.NodeProto) -> str:
+def on_scale(edit: Edit, x: str, like: onnx.NodeProto) -> str:
+    """Quantize and dequantize the tensor with the scale and zero point of another node."""
     if like.op_type in _FUSED_BEFORE_QUANTIZING or len(like.input) < 3:
         raise CannotRewriteError
     if known(edit.tensors.shape(like.input[1])) not in ((), (1,)) or attributes(like).get(

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 import onnx
 
-from . import Hazard
-from .editor import CannotRewriteError, Edit, known
+from ..names import ADDED
+from . import ON_THE_HOST, Hazard
 from .formulas import MOST_TERMS
 from .indexing import INDEXED, has_unchecked_indices
-from .norms import spelt_out_rms_norm
-from .tensors import Tensors, is_standard
+from .norms import spelt_out_length, spelt_out_norm
+from .precision import angles_from_integers, large_offsets
+from .squares import Squares
+from .tensors import Tensors, is_standard, names_read
 
 # Slice, Clip and the like take such constants too, but there the provider itself cuts them to size.
 _COMPUTE_ON_CONSTANTS = {
@@ -20,62 +21,131 @@ _COMPUTE_ON_CONSTANTS = {
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 }
 _REARRANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_ON_THE_HOST = 'let it run on the host with fallback="cpu"'
+_FLOATS = (np.float16, np.float32)
 
 
 def remaining_hazards(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
-    for node in graph.node:
-        # A node whose shapes depend on the data does not run on the backend.
-        sized = all(tensors.shape(name) is not None for name in node.output if name)
-        runs = sized and is_standard(node) and not all(map(tensors.is_fixed, node.output))
-        if runs and (found := _hazard(node, tensors)):
-            yield Hazard(node.name, node.op_type, *found)
-        elif runs and (square := _square_in_rms_norm(node, tensors)):
-            cause = "squares in float16 for an RMSNorm, which any value past 255 overflows"
-            remedy = "Leave out rewrite=False, and the RMSNorm becomes one op that does not."
-            yield Hazard(square.name, square.op_type, cause, remedy, host_mends=False)
+    yield from angles_from_integers(graph, tensors)
+    yield from large_offsets(graph, tensors)
+    running = [node for node in graph.node if _runs_on_the_backend(node, tensors)]
+    yield from _norms_left_spelt_out(running, tensors)
+    for node in running:
+        if node.op_type in _COMPUTE_ON_CONSTANTS and any(_is_wide(tensors, x) for x in node.input):
+            cause = "has a constant that does not fit int32, in which the HTP computes int64"
+            remedy = f"Use a smaller one, or {ON_THE_HOST}."
+            yield Hazard(node.name, node.op_type, cause, remedy, _takers(graph, node, tensors))
+        elif found := _hazard(node, tensors):
+            companions = (
+                _rearranging(tensors, node.input[0])[1] if "Softmax" in node.op_type else ()
+            )
+            yield Hazard(node.name, node.op_type, *found, companions)
 
 
-def _square_in_rms_norm(node: onnx.NodeProto, tensors: Tensors) -> onnx.NodeProto | None:
-    if node.op_type in ("Div", "Mul") and tensors.dtype(node.output[0]) in (np.float16, np.float32):
-        with suppress(CannotRewriteError, IndexError, ValueError):
-            return known(spelt_out_rms_norm(Edit(node, tensors, iter(())))).square
-    return None
+def _runs_on_the_backend(node: onnx.NodeProto, tensors: Tensors) -> bool:
+    """A node whose shapes depend on the data does not, and the compiler works out a fixed one."""
+    sized = all(tensors.shape(name) is not None for name in node.output if name)
+    return sized and is_standard(node) and not all(map(tensors.is_fixed, node.output))
 
 
-def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str, bool] | None:
-    """Its cause, its remedy, and whether the host mends it."""
-    if node.op_type in _COMPUTE_ON_CONSTANTS and any(_is_wide(tensors, x) for x in node.input):
-        cause = "has a constant that does not fit int32, in which the HTP computes int64"
-        # The host would hand as large a result back to the NPU, unless it only compares or bounds.
-        mends = node.op_type not in ("Add", "Sub", "Mul", "Where")
-        return (
-            cause,
-            f"Use a smaller one, or {_ON_THE_HOST}." if mends else "Use a smaller one.",
-            mends,
-        )
-    if node.op_type == "Mod" and (dtype := tensors.dtype(node.output[0])) and dtype.itemsize > 1:
+def _norms_left_spelt_out(nodes: list[onnx.NodeProto], tensors: Tensors) -> Iterator[Hazard]:
+    """One hazard for each, at the node that squares."""
+    as_written = {node.name for node in nodes if _is_as_written(node, tensors)}
+    readers: dict[str, list[onnx.NodeProto]] = {}
+    for node in nodes:
+        for name in node.input:
+            readers.setdefault(name, []).append(node)
+    norms: dict[str, list[onnx.NodeProto]] = {}
+    for node in nodes:
+        if node.name not in as_written or tensors.dtype(node.output[0]) not in _FLOATS:
+            continue
+        found = spelt_out_norm(tensors, node) or spelt_out_length(tensors, node)
+        if not found or any(one.name not in as_written for one in found.nodes):
+            continue
+        maker = tensors.maker(found.x)
+        is_quantized = maker is not None and maker.op_type == "DequantizeLinear"
+        if (is_quantized and node.op_type == "ReduceL2") or _is_fused(
+            found, node, readers, tensors
+        ):
+            norms.pop(found.nodes[0].name, None)
+            continue
+        expands = (tensors.maker(name) for name in node.input)
+        members = norms.setdefault(found.nodes[0].name, [])
+        members += [
+            *found.nodes,
+            *(one for one in expands if one and one.op_type == "Expand"),
+            node,
+        ]
+    cause = "squares in float16 for a norm, which any value past 255 overflows"
+    remedy = f"Leave out rewrite=False so that the norm is rewritten, or {ON_THE_HOST}."
+    for square, *rest in norms.values():
+        companions = dict.fromkeys(one.name for one in rest if one.name != square.name)
+        yield Hazard(square.name, square.op_type, cause, remedy, tuple(companions))
+
+
+def _is_as_written(node: onnx.NodeProto, tensors: Tensors) -> bool:
+    name = node.output[0]
+    return ADDED not in node.name and tensors.maker(name) is tensors.written_by(name)
+
+
+def _is_fused(
+    found: Squares, end: onnx.NodeProto, readers: dict[str, list[onnx.NodeProto]], tensors: Tensors
+) -> bool:
+    """Whether it is the one spelling of LayerNorm that ONNX Runtime fuses by itself."""
+    nodes, shape = [*found.nodes, end], tensors.shape(found.x) or ()
+    for _ in range(2):
+        nodes += readers.get(nodes[-1].output[0], ())
+    if [one.op_type for one in nodes] != ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add"]:
+        return False
+    inner = [one.output[0] for one in nodes[:-1]]
+    is_shared = any(name in tensors.outputs or len(readers[name]) > 1 for name in inner)
+    weights = [name for one in nodes[-2:] for name in one.input if tensors.is_fixed(name)]
+    has_weights = [tensors.shape(name) for name in weights] == [shape[-1:]] * 2
+    return found.centred and found.axes == (len(shape) - 1,) and has_weights and not is_shared
+
+
+def _takers(graph: onnx.GraphProto, node: onnx.NodeProto, tensors: Tensors) -> tuple[str, ...]:
+    """The nodes that the result of a wide constant reaches, as it would not fit the NPU either."""
+    values = [value for name in node.input if (value := tensors.value(name)) is not None]
+    is_bound = (node.op_type == "Min" and all((one >= -(2**31)).all() for one in values)) or (
+        node.op_type == "Max" and all((one < 2**31).all() for one in values)
+    )
+    if is_bound or (node.op_type == "Div" and not _is_wide(tensors, node.input[0])):
+        return ()
+    wide, takers = {name for name in node.output if tensors.kind(name) != "b"}, []
+    for later in graph.node:
+        if wide.isdisjoint(names_read(later)) or all(map(tensors.is_fixed, later.output)):
+            continue
+        takers.append(later.name)
+        if not later.op_type.startswith("Gather") or later.input[0] in wide:
+            wide.update(name for name in later.output if tensors.kind(name) != "b")
+    return tuple(takers)
+
+
+def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str] | None:
+    """Its cause and its remedy."""
+    dtype = tensors.dtype(node.output[0])
+    if node.op_type == "Mod" and dtype is not None and dtype.itemsize > 1 and dtype != np.float16:
         cause = "is computed in float16 on most chips, so it is wrong for values past 2,048"
-        return cause, f"For integers, write it as x - x / n * n, or {_ON_THE_HOST}.", True
+        return cause, f"For integers, write it as x - x / n * n, or {ON_THE_HOST}."
     if node.op_type == "TopK" and not tensors.read.isdisjoint(node.output[1:]):
         cause = "gives the indices of equal values from last to first, and ONNX from first to last"
-        return cause, f"If their order matters, {_ON_THE_HOST}.", True
+        return cause, f"If their order matters, {ON_THE_HOST}."
     if node.op_type in INDEXED and has_unchecked_indices(node, tensors):
         cause = "skips an index that is negative or out of range, with no error"
-        return cause, f"Give none such, or {_ON_THE_HOST}.", True
+        return cause, f"Give none such, or {ON_THE_HOST}."
     if node.op_type == "ReduceLogSumExp" and _terms(node, tensors) > MOST_TERMS:
         cause = "sums so many values that float16 overflows if most are near the largest"
-        return cause, f"Reduce it in two stages, or {_ON_THE_HOST}.", True
+        return cause, f"Reduce it in two stages, or {ON_THE_HOST}."
     if node.op_type == "Tan":  # a sample that comes near one is taken for an unstable model
         cause = "is several percent off near its poles in float16"
-        return cause, f"Keep its inputs away from them, or {_ON_THE_HOST}.", True
+        return cause, f"Keep its inputs away from them, or {ON_THE_HOST}."
     # Only the differences between its values count, and samples are all near zero.
     if node.op_type in ("Softmax", "LogSoftmax") and _is_wide_input(tensors, node.input[0]):
         cause = "takes an input rounded to float16, which is over 1% off once its values pass 32"
-        return cause, f"Subtract their largest before the call, or {_ON_THE_HOST}.", True
+        return cause, f"Subtract their largest before the call, or {ON_THE_HOST}."
     if node.op_type == "IsNaN" and not _is_softmax(tensors, node.input[0]):
         cause = "is also true of infinity, which the HTP does not tell from NaN"
-        return cause, f"Look for NaN before the call, or {_ON_THE_HOST}.", True
+        return cause, f"Look for NaN before the call, or {ON_THE_HOST}."
     return None
 
 
@@ -92,9 +162,17 @@ def _is_wide(tensors: Tensors, name: str) -> bool:
 
 def _is_wide_input(tensors: Tensors, name: str) -> bool:
     """Whether it holds the caller's own values, in more bits than the backend keeps."""
+    name, _ = _rearranging(tensors, name)
+    return tensors.maker(name) is None and tensors.dtype(name) in (np.float32, np.float64)
+
+
+def _rearranging(tensors: Tensors, name: str) -> tuple[str, tuple[str, ...]]:
+    """The tensor before the nodes that only rearrange it into this one, and those nodes."""
+    nodes = []
     while (node := tensors.maker(name)) and node.op_type in _REARRANGE:
+        nodes.append(node.name)
         name = node.input[0]
-    return node is None and tensors.dtype(name) in (np.float32, np.float64)
+    return name, tuple(nodes)
 
 
 def _is_softmax(tensors: Tensors, name: str) -> bool:

@@ -2,15 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 
-from . import convolutions, formulas, indexing, integers, norms, pools, ranking, resizing
+from . import (
+    activations,
+    convolutions,
+    formulas,
+    indexing,
+    integers,
+    norms,
+    pools,
+    ranking,
+    resizing,
+)
 from .editor import Rewrite
 
 _CASTS = "Cast CastLike"
 _OPS: Mapping[Rewrite, str] = {
     norms.rms_norm: "Div Mul",
-    norms.rms_norm_weight: "Mul",
+    norms.layer_norm: "Div Mul",
+    norms.norm_weight: "Mul",
+    norms.norm_bias: "Add",
+    norms.vector_length: "Sqrt Pow ReduceL2",
     norms.rms_norm_in_rows: "RMSNormalization SimplifiedLayerNormalization",
     norms.norm_over_several_axes: "LayerNormalization RMSNormalization",
+    activations.quantized_silu: "Mul",
+    activations.quantized_clip_bounds: "Clip",
     convolutions.conv_1d_padding: "Conv",
     convolutions.conv_transpose_overhang: "ConvTranspose",
     pools.pool_padding: "AveragePool LpPool",
@@ -54,7 +69,8 @@ HTP: Mapping[str, Sequence[Rewrite]] = {
 BEFORE_QUANTIZING: Mapping[str, Sequence[Rewrite]] = {
     op_type: [rewrite for rewrite in HTP[op_type] if rewrite.__module__ != integers.__name__]
     for op_type in (
-        *("Div", "Mul", "LayerNormalization", "RMSNormalization", "Conv", "ConvTranspose"),
+        *("Add", "Div", "Mul", "LayerNormalization", "RMSNormalization"),
+        *("Conv", "ConvTranspose"),
         *("AveragePool", "LpPool", "MaxPool", "Resize", "Pad", "Softsign"),
     )
 }

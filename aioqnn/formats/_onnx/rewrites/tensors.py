@@ -20,6 +20,7 @@ Shape = tuple[int, ...]
 
 _MOST_VALUES = 1 << 20  # in a constant that is read or worked out
 _MOST_IN_A_SHAPE = 64
+_KEEP_THEIR_TYPE = ("SimplifiedLayerNormalization", "FastGelu", "BiasGelu", "QuickGelu")
 #: How the op types start whose results may be random.
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
@@ -70,6 +71,7 @@ class Tensors:
         self._noted = {one.name: one.type for one in (*graph.value_info, *graph.output)}
         self._types = {one.name: one.type for one in graph.input}
         self._makers: dict[str, onnx.NodeProto] = {}
+        self._written: dict[str, onnx.NodeProto] = {}
         self._held: dict[str, onnx.TensorProto] = {}
         self._values: dict[str, Array | None] = {}
         self._fixed: set[str] = set()
@@ -98,6 +100,10 @@ class Tensors:
 
     def maker(self, name: str) -> onnx.NodeProto | None:
         return self._makers.get(name)
+
+    def written_by(self, name: str) -> onnx.NodeProto | None:
+        """The node that gave this tensor before any rewrite replaced it."""
+        return self._written.get(name)
 
     def is_fixed(self, name: str) -> bool:
         """Whether it follows from weights and shapes, so that the compiler works it out."""
@@ -133,6 +139,7 @@ class Tensors:
 
     def learn(self, node: onnx.NodeProto) -> None:
         self.made_by(node)
+        self._written.update(dict.fromkeys(node.output, node))
         if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
             self.hold(node.output[0], node.attribute[0].t)
             return
@@ -155,9 +162,13 @@ class Tensors:
                 self._values[node.output[0]] = self._folded(node)
 
     def _inferred(self, node: onnx.NodeProto, read: set[str]) -> dict[str, onnx.TypeProto]:
-        if node.op_type in ("SimplifiedLayerNormalization", "FastGelu", "BiasGelu", "QuickGelu"):
+        # ONNX Runtime has a LayerNormalization of its own for the opsets before ONNX's.
+        is_early = node.op_type == "LayerNormalization" and self.opset < 17
+        if is_early or node.op_type in _KEEP_THEIR_TYPE:
             return {node.output[0]: self._types[node.input[0]]}
-        schema = onnx.defs.get_schema(node.op_type, self.opset)
+        # Before opset 21, 16-bit codes take ONNX Runtime's own ops, which are otherwise the same.
+        is_own = node.domain == "com.microsoft" and node.op_type.endswith("uantizeLinear")
+        schema = onnx.defs.get_schema(node.op_type, 21 if is_own else self.opset)
         data = {}
         for name in read & self._fixed:
             is_small = math.prod(self.shape(name) or ()) <= _MOST_IN_A_SHAPE
