@@ -108,9 +108,11 @@ def _rewrap(model: SplitModel, payloads: Sequence[str | bytes]) -> "onnx.ModelPr
     """The model's own wrapper, with each binary at the first node that needs it."""
     import onnx
 
+    from .._onnx.weights import embed_all
+
     proto = onnx.load_model_from_string(b"".join(model.wrapper.chunks()))
     if model.wrapper.path:
-        onnx.load_external_data_for_model(proto, str(model.wrapper.path.parent))
+        embed_all(proto, model.wrapper)
     on_npu = (part for part in model.parts if isinstance(part, NpuPart))
     parts = {port.info.name: part for part in on_npu for port in part.graph.outputs}
     left = dict(enumerate(payloads))
