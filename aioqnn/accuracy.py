@@ -56,7 +56,9 @@ async def check(
             "or more such dicts."
         )
     verify = True if inputs is None else inputs
-    wanted = formats.ModelOptions(fallback, verify, rewrite, bool(layers)).checked()
+    wanted = formats.ModelOptions(
+        fallback, verify, rewrite, bool(layers), reports_only=True
+    ).checked()
     if not isinstance(backend, Backend):
         target = await formats.make_target(backend, soc, options)
     elif soc is None:

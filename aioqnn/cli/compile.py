@@ -68,6 +68,7 @@ def compile(
                     raise
                 message = f"{error.args[0]} {_NO_FALLBACK}"
                 raise ModelError(message, code=error.code, log=error.log) from None
+            formats.log_host_work(compiled, model.name)
             each = _by_path(compiled, model, path)
             binaries = [binary for one in each.values() for binary in formats.binaries_of(one)]
             info = binaries[0].info if binaries else None

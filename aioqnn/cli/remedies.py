@@ -15,6 +15,7 @@ _OPTIONS = {
     "raw=True": "--raw",
     'fallback="cpu"': "--fallback cpu",
     "fallback=None": "--fallback none",
+    "sha256= or verify=False": "--no-verify",
     "verify=True": "--verify",
     "verify=False": "--no-verify",
     "rewrite=False": "--no-rewrite",

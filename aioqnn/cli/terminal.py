@@ -16,6 +16,7 @@ from rich.text import Text
 
 from aioqnn._atomic import remove_unfinished
 from aioqnn._windows import terminate
+from aioqnn.cli.remedies import in_command_terms
 from aioqnn.cli.status import Status
 from aioqnn.profile._reports.text import printable
 
@@ -79,7 +80,7 @@ class LogLines(logging.Formatter):
     """One line for each record, but for its traceback."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
+        return printable(in_command_terms(super().formatMessage(record)))
 
     def format(self, record: logging.LogRecord) -> str:
         return "\n".join(map(printable, super().format(record).split("\n")))

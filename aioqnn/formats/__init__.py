@@ -10,6 +10,7 @@ from ._compile.prepare import prepare
 from ._compile.target import make_target
 from ._model.announce import announce
 from ._model.evidence import Evidence
+from ._model.host_work import log_host_work
 from ._model.interface import GraphInterface, Port
 from ._model.model import Model, Stage, Target
 from ._model.options import Fallback, ModelOptions, Verify
@@ -50,6 +51,7 @@ __all__ = [
     "cut_back",
     "export",
     "inspect",
+    "log_host_work",
     "make_target",
     "name_of",
     "padding_share",

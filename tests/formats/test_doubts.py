@@ -1,11 +1,13 @@
 """ONNX models that compile, and would give wrong results without a word."""
 
+import re
+
 import numpy as np
 import pytest
 
 import aioqnn
 from aioqnn import InputError, ModelError
-from aioqnn.formats import export, make_target, prepare
+from aioqnn.formats import ModelOptions, export, log_host_work, make_target, prepare
 from tests.support import models
 from tests.support.models import node
 
@@ -79,8 +81,9 @@ async def test_weights_from_an_unfinished_download(external, target):
     model, weights = external
     whole = weights.read_bytes()
     weights.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
-    with pytest.warns(RuntimeWarning, match=r"m\.bin ends in a long run of zeros"):
+    with pytest.raises(ModelError, match=r"m\.bin ends in a long run of zeros.* verify=False"):
         await prepare(model, target)
+    await prepare(model, target, options=ModelOptions(verify=False))
     weights.write_bytes(b"<!DOCTYPE html>".ljust(len(whole)))
     with pytest.raises(ModelError, match=r"m\.bin is a web page"):
         await prepare(model, target)
@@ -94,6 +97,9 @@ async def test_an_export_never_replaces_the_models_weights(external, target):
     assert weights.read_bytes() == before
 
 
-async def test_a_float_model_for_a_chip_without_floats(tmp_path):
+async def test_a_float_model_for_a_chip_without_floats(tmp_path, caplog):
+    model, target = models.matmul(tmp_path / "m.onnx"), await make_target(soc="QCS6490")
     with pytest.raises(ModelError, match=r"has only integers\. Quantize"):
-        await prepare(models.matmul(tmp_path / "m.onnx"), await make_target(soc="QCS6490"))
+        await prepare(model, target, options=ModelOptions(fallback=None))
+    log_host_work(await prepare(model, target), "m")
+    assert re.search(r"m runs wholly on the host.* has only integers\. Quantize", caplog.text)

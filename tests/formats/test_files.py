@@ -14,7 +14,7 @@ import pytest
 
 import aioqnn
 from aioqnn import InputError, ModelError
-from aioqnn.formats import prepare
+from aioqnn.formats import ModelOptions, prepare
 from tests.formats import provider
 from tests.support import models, needs
 
@@ -78,23 +78,27 @@ async def test_an_unfinished_onnx_download(name, compiled, target):
 
 async def test_an_unfinished_binary_never_crashes_or_loads_in_silence(compiled, target):
     data = (compiled / "bare.bin").read_bytes()
-    outcomes = []
     for kept in (100, 6000, len(data) - 10_000):
-        # Warnings are errors here, so the one that goes with a survived trial is raised.
-        with pytest.raises((ModelError, RuntimeWarning), match="unfinished download") as caught:
+        with pytest.raises(ModelError, match="unfinished download"):
             await prepare(data[:kept].ljust(len(data), b"\0"), target)
-        outcomes.append(caught.type)
-    assert ModelError in outcomes
+    with pytest.raises(ModelError, match="unfinished download"):  # a child tries it first
+        await prepare(
+            data[:100].ljust(len(data), b"\0"), target, options=ModelOptions(verify=False)
+        )
 
 
-async def test_a_sound_binary_that_ends_in_zeros_is_warned_about_unless_vouched_for(
+async def test_a_sound_binary_that_ends_in_zeros_is_refused_unless_vouched_for(
     compiled, target, monkeypatch
 ):
     monkeypatch.setattr("aioqnn.formats._compile.prepare._SUSPECT_ZEROS", 1)
     path = compiled / "bare.bin"
-    with pytest.warns(RuntimeWarning, match="did not crash a trial process.*sha256="):
+    with pytest.raises(ModelError, match=r"unfinished download.*pass sha256= or verify=False"):
         await prepare(path, target)
     await prepare(path, target, sha256=hashlib.sha256(path.read_bytes()).hexdigest())
+    await prepare(path, target, options=ModelOptions(verify=False))
+    wrapper = compiled / "external.onnx"  # whose checksum says nothing of the binary beside it
+    with pytest.raises(ModelError, match=r"external_qnn\.bin ends in .* pass verify=False"):
+        await prepare(wrapper, target, sha256=hashlib.sha256(wrapper.read_bytes()).hexdigest())
 
 
 async def test_sha256(compiled, target):

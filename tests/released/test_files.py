@@ -15,13 +15,14 @@ import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn.formats import ModelOptions, make_target, prepare
+from aioqnn.formats import cache
+from aioqnn.formats._compile import entry as cache_entry
 from aioqnn.profile import Profile
 from tests.support.models import Built
 
 SAMPLES = Path(__file__).with_name("samples")
-SDK, SOC = "v2.51.0.260929181845", "SC8380XP"
-KEY = "cc5f659222e8848bf07cb67cc56caed96cd2f019edda6d55404513f30a9fa214"  # for that SDK and SoC
+SOC = "SC8380XP"
+KEY = "cc5f659222e8848bf07cb67cc56caed96cd2f019edda6d55404513f30a9fa214"  # as it was released
 
 MATMUL = Built(SAMPLES / "matmul.onnx", {}, {"x": (np.float32, (8, 8))}, {})
 CNN = Built(SAMPLES / "cnn.onnx", {}, {"image": (np.float32, (1, 3, 16, 16))}, {})
@@ -50,39 +51,21 @@ async def assert_runs_as(model, context, tolerance, op):
     assert op in [each.name for each in outputs.profile.ops]
 
 
-async def test_a_cache_entry_is_found_under_its_key(entry):
-    target = (await make_target("htp", SOC))._replace(build_id=SDK)
-    model = await prepare(MATMUL, target)
-    assert (model.cache, model.binary.path) == ("hit", entry)
+async def test_the_cache_entry_still_opens(entry):
+    contents = cache_entry.read(entry)
+    assert [port.info.name for port in contents.graphs[0].inputs] == ["x"]
+    assert [one.path for one in cache.entries()] == [entry]
 
 
-async def test_a_load_at_default_options_runs_the_cache_entry(entry, backend):
-    if backend.info.sdk_version != SDK:
-        pytest.skip(f"the SDK is part of the key, and the sample's is {SDK}")
-    context = await backend.load(MATMUL)
-    assert context.profile.cache == "hit"
-    assert list(entry.parent.glob("*.qnn")) == [entry]
+async def test_the_cache_entry_is_compiled_again_since_nothing_has_checked_it(
+    entry, backend, monkeypatch
+):
+    monkeypatch.setattr(cache, "path_of", lambda _: entry)
+    for expected in ("miss", "hit"):
+        context = await backend.load(MATMUL)
+        assert context.profile.cache == expected
+    assert context.accuracy.ok
     await assert_runs_as(MATMUL, context, 0.01, "matmul")
-
-
-async def test_the_cache_entry_loads_where_it_cannot_be_checked(entry, monkeypatch, caplog):
-    """The release's qnn extra did not bring onnx, and a frozen program has no child process."""
-    target = (await make_target("htp", SOC))._replace(build_id=SDK)
-    monkeypatch.setattr("sys.frozen", True, raising=False)
-    assert (await prepare(MATMUL, target)).cache == "hit"
-    assert "is unchecked" in caplog.text
-    with pytest.raises(aioqnn.UnsupportedError):
-        await prepare(MATMUL, target, options=ModelOptions(verify=True))
-
-
-async def test_the_cache_entry_loads_without_the_compiler(entry, monkeypatch, caplog):
-    def missing(*_):
-        raise aioqnn.BackendNotFoundError("the provider cannot be loaded.")
-
-    target = (await make_target("htp", SOC))._replace(build_id=SDK)
-    monkeypatch.setattr("aioqnn.formats._compile.build.checked", missing)
-    assert (await prepare(MATMUL, target)).cache == "hit"
-    assert "is unchecked" in caplog.text
 
 
 async def test_an_epcontext_model_with_its_binary_beside_it(backend):

@@ -4,15 +4,13 @@ import hashlib
 import json
 import os
 import re
-import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..._words import DOWNLOAD_AGAIN
 from ...errors import BackendNotFoundError, InputError, ModelError, UnsupportedError
 from .. import cache
-from .._model.checks import ends_in_zeros
 from .._model.interface import refusing_nan
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions
@@ -29,10 +27,8 @@ from .entry import Contents
 from .job import BINARY, Job
 from .padding.notes import rows_in
 from .turns import Later
-from .verify.parent import Checked, checked, report_of, unchecked
+from .verify.parent import Checked, checked, record_in, report_of, unchecked
 from .verify.record import Record, Request
-
-_SUSPECT_ZEROS_IN_WEIGHTS = 1 << 16  # more than a bias of zeros takes
 
 
 class Recipe(NamedTuple):
@@ -61,17 +57,6 @@ class Recipe(NamedTuple):
         inputs, quantized = model.inputs, model.quantized_inputs()
         tensors = sized_tensors(model, model.inner_values())
         return cls(source, "ONNX", inputs, weights, quantized, tensors, model.not_numeric())
-
-    def doubts(self) -> Iterator[str]:
-        """Why the compiled model may give wrong results."""
-        for file in self.weights.values():
-            with file.open() as view:
-                suspect = ends_in_zeros(view, _SUSPECT_ZEROS_IN_WEIGHTS)
-            if suspect:
-                yield (
-                    f"{file.label} ends in a long run of zeros, as an unfinished download does. "
-                    "If those are not the model's own weights, download it again."
-                )
 
 
 def compiled(
@@ -105,7 +90,7 @@ def compiled(
         found = None if rebuild else store.find(path, stages)
         if found is None:
             return None
-        record = Record.in_notes(found.notes) if recipe.format == "ONNX" else Record()
+        record = record_in(found) if recipe.format == "ONNX" else Record()
         return Checked(found, record, False) if record else None
 
     def build() -> Model | SplitModel:
@@ -146,8 +131,6 @@ def _model(
             one._replace(inputs=refusing_nan(one.inputs, names), rows=rows) for one in model.graphs
         )
         model = model._replace(graphs=graphs)
-    for doubt in recipe.doubts():
-        warnings.warn(doubt, RuntimeWarning, stacklevel=1)
     origins = tuple(file.path for file in (recipe.source, *recipe.weights.values()) if file.path)
     return model._replace(
         cache="miss" if built.compiled else "hit",

@@ -75,6 +75,7 @@ async def inspect(source: ModelSource) -> ModelInfo:
 def _examined(given: ModelSource) -> tuple[Found, Prepared | ModelInfo]:
     source, _ = model_in(given, None, Stages())
     found = examine(source, None)
+    found.check_finished(only_warn=True)
     if found.recipe and found.format == "ONNX":
         return found, _plain(found.source)
     if found.recipe:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto, TensorProto
 from onnx.checker import MAXIMUM_PROTOBUF
 
 from ...errors import ModelError
+from .._model.host_work import NO_FLOATS
 from .._onnx.edits import Prepared, inferred_values, prepared
 from .._onnx.flow import Flow
 from .._onnx.joining import Compiled, joined_model
@@ -53,7 +54,7 @@ def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
         return Built(file, outcome.graph, outcome.stages)
     if not job.options.fallback:
         raise _refusal(job, model, outcome, trials, folder, log.read_bytes())
-    file.write_bytes(_split(job, model, outcome, trials, folder).SerializeToString())
+    file.write_bytes(_split(job, model, outcome, trials, folder, log).SerializeToString())
     return Built(file, None)
 
 
@@ -105,7 +106,12 @@ def _refusal(
 
 
 def _split(
-    job: Job, model: Prepared, whole: Compiled | Refused | Failed, trials: Trials, scratch: Path
+    job: Job,
+    model: Prepared,
+    whole: Compiled | Refused | Failed,
+    trials: Trials,
+    scratch: Path,
+    log: Path,
 ) -> ModelProto:
     flow = _flow(job, model, whole, scratch)
     known: Mapping[str, str] = unfit_nodes(flow) | dict(job.host)
@@ -126,7 +132,15 @@ def _split(
         if not found:
             break
         trials.faults |= found
+    if refusals.lacks_floats(log.read_bytes()):
+        floats = (node.name for node in flow.nodes if _gives_floats(flow, node))
+        reasons |= {name: NO_FLOATS for name in floats if name in trials.faults}
     result = joined_model(flow, done, reasons, model.folder)
     if sum(tensor.ByteSize() for tensor in result.graph.initializer) >= MAXIMUM_PROTOBUF:
         raise refusals.of_host_weights(job)
     return result
+
+
+def _gives_floats(flow: Flow, node: NodeProto) -> bool:
+    kinds = (flow.declared(name).type.tensor_type.elem_type for name in node.output)
+    return any(kind in (TensorProto.FLOAT, TensorProto.FLOAT16) for kind in kinds)

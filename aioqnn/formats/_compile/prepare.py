@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 # A good binary is padded to a page, after data that may itself end in a few zeros.
 _SUSPECT_ZEROS = 4096 + 128
+_SUSPECT_ZEROS_IN_WEIGHTS = 1 << 16  # more than a bias of zeros takes
+_UNFINISHED = "ends in a long run of zeros, as an unfinished download does"
 _TRIAL_SECONDS = 300
 
 Prepared: TypeAlias = Model | SplitModel | Later[Model | SplitModel]
@@ -57,6 +59,8 @@ async def prepare(
                 "ONNX. Leave it out, and compare it with the model that it was made from: "
                 "aioqnn.check(model, reference=source), or `aioqnn check --reference`."
             )
+        if options.verify is not False:
+            found.check_finished(has_sha256=sha256 is not None, only_warn=options.reports_only)
         if found.recipe:
             from .build import compiled
 
@@ -84,9 +88,29 @@ class Found:
         wrapper: "Wrapper | None" = None,
         binaries: Sequence[Source] = (),
         recipe: "Recipe | None" = None,
+        weights: Sequence[Source] = (),
     ) -> None:
         self.source, self.format, self.wrapper, self.recipe = source, format, wrapper, recipe
-        self.binaries = binaries if format == "ONNX" else [source]
+        self.binaries = [source] if format == "context binary" else binaries
+        self.weights = weights
+
+    def check_finished(self, *, has_sha256: bool = False, only_warn: bool = False) -> None:
+        """Refuse a binary or weights that end as a download does that was given room and stopped.
+
+        A SHA-256 vouches for the file or ZIP that was named, and not for the files beside it.
+        """
+        files = [(one, _SUSPECT_ZEROS) for one in self.binaries]
+        files += [(one, _SUSPECT_ZEROS_IN_WEIGHTS) for one in self.weights]
+        for file, zeros in files:
+            is_covered = file.path == self.source.path
+            with file.open() as view:
+                if (has_sha256 and is_covered) or not ends_in_zeros(view, zeros):
+                    continue
+            message = f"{self._label(file)} {_UNFINISHED}. {DOWNLOAD_AGAIN}"
+            if not only_warn:
+                proof = "sha256= or verify=False" if is_covered else "verify=False"
+                raise ModelError(f"{message} If you know that it is whole, pass {proof}.")
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def model(
         self,
@@ -185,17 +209,21 @@ def examine(source: Source, soc: str | None) -> Found:
         with reading(view, source.label) as model:
             if contexts_in(model):
                 wrapper = read_wrapper(model, binaries := Binaries(source, source.label))
-                return Found(source, kind, wrapper=wrapper, binaries=binaries.found)
+                weights = [source.beside(name, "weights") for name in model.weight_files()]
+                return Found(
+                    source, kind, wrapper=wrapper, binaries=binaries.found, weights=weights
+                )
             from .build import Recipe
 
-            return Found(source, kind, recipe=Recipe.of_onnx(source, model))
+            recipe = Recipe.of_onnx(source, model)
+            return Found(source, kind, recipe=recipe, weights=[*recipe.weights.values()])
 
 
 def _try_first(binary: Source, label: str, system_library: str, target: Target | None) -> None:
     """A binary that looks damaged may crash QNN: let it crash a child instead."""
     from . import child, composer
 
-    suspicion = f"{label} ends in a long run of zeros, as an unfinished download does"
+    suspicion = f"{label} {_UNFINISHED}"
     with child.scratch_folder() as scratch:
         arguments = binary.on_disk(scratch), label, system_library, target
         try:
@@ -204,9 +232,3 @@ def _try_first(binary: Source, label: str, system_library: str, target: Target |
             cause = str(error.args[0]).removesuffix(f" {DOWNLOAD_AGAIN}")
             message = f"{suspicion}, and {cause} {DOWNLOAD_AGAIN}"
             raise ModelError(message, code=error.code, log=error.log) from None
-    warnings.warn(
-        f"{suspicion}. It did not crash a trial process, but if it is damaged its results will be "
-        "wrong. Pass sha256= to rule that out, or download it again.",
-        RuntimeWarning,
-        stacklevel=1,
-    )

@@ -6,12 +6,16 @@ from onnx import NodeProto
 
 from ..._words import quoted
 from ...errors import ModelError
+from .._model.host_work import FOR_CPUS
 from .._onnx.names import described
 from .chatter import in_utf8
 from .job import Job
 from .provider_results import Failed
 
-_FOR_CPUS = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger"}
+
+def lacks_floats(printed: bytes) -> bool:
+    """Whether the backend has said that the chip has only integers."""
+    return b"doesn't support FP16" in in_utf8(printed)
 
 
 def check_log(job: Job, log: bytes) -> None:
@@ -34,7 +38,7 @@ def of_node(
 ) -> ModelError:
     """Only the first node at fault is named, since most of the others follow from it."""
     first = next(node for node in nodes if node.name in faults)
-    if b"doesn't support FP16" in in_utf8(printed):
+    if lacks_floats(printed):
         return ModelError(
             f"{job.label} computes in floats, and {job.target.describe()} has only integers. "
             "Quantize it to a QDQ model, as with `aioqnn quantize`, or choose another soc=. Or "
@@ -43,7 +47,7 @@ def of_node(
             log=log,
         )
     other = "change the model there"
-    if any(node.op_type in _FOR_CPUS for node in nodes if node.name in faults):
+    if any(node.op_type in FOR_CPUS for node in nodes if node.name in faults):
         other = "take the model's float or QDQ variant: this one is quantized dynamically, for CPUs"
     return ModelError(
         f"{job.label} cannot run wholly on {job.target.describe()}: "

@@ -17,6 +17,8 @@ class ModelOptions(NamedTuple):
     #: For `aioqnn.check`: whether to measure every layer, and a file that gets a line a step.
     layers: bool = False
     progress: Path | None = None
+    #: For `aioqnn.check` too: the model is only reported on, and none of its results are returned.
+    reports_only: bool = False
 
     def checked(self) -> "ModelOptions":
         fallback, verify, rewrite = self.fallback, self.verify, self.rewrite

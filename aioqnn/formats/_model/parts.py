@@ -6,7 +6,7 @@ and types. A quantized edge holds stored codes, and is never converted.
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -23,11 +23,15 @@ class Part:
     """Nodes that run together: on a backend such as ``"htp"``, or in ``"onnxruntime"`` on the host.
 
     `nodes` is empty where a compiled model does not name them. `reason` is why it is on the host.
+    `multiplications` is its work for one call, in which a node that is no convolution or matrix
+    product counts one for each value. It is None for a model of one graph, which has all the work,
+    and for a model that another tool compiled.
     """
 
     backend: str
     nodes: tuple[str, ...]
     reason: str | None = None
+    multiplications: int | None = field(default=None, compare=False)
 
 
 class NpuPart(NamedTuple):
@@ -36,6 +40,7 @@ class NpuPart(NamedTuple):
     binary: int
     graph: GraphInterface
     nodes: tuple[str, ...]
+    multiplications: int | None = None
 
 
 class HostPart(NamedTuple):
@@ -48,6 +53,7 @@ class HostPart(NamedTuple):
     ops: Ops
     reason: str
     weights_folder: Path | None = None  # where the files of its external weights are
+    multiplications: int | None = None
 
 
 class SplitModel(NamedTuple):
@@ -79,9 +85,9 @@ def parts_of(graph: GraphInterface | SplitModel, backend: str) -> tuple[Part, ..
     if isinstance(graph, GraphInterface):
         return (Part(backend, tuple(dict.fromkeys(name for name, _ in graph.ops.values()))),)
     return tuple(
-        Part("onnxruntime", part.nodes, part.reason)
+        Part("onnxruntime", part.nodes, part.reason, part.multiplications)
         if isinstance(part, HostPart)
-        else Part(backend, part.nodes)
+        else Part(backend, part.nodes, None, part.multiplications)
         for part in graph.parts
     )
 
@@ -92,6 +98,7 @@ class PartNotes(NamedTuple):
     nodes: Mapping[str, Sequence[str]] = {}  # for each EPContext node, the user's nodes in it
     ops: Mapping[str, Ops] = {}  # for each EPContext node, and details alone for HOST
     reasons: Mapping[str, str] = {}  # why a node is on the host, for those that are to blame
+    multiplications: Mapping[str, int] = {}  # for each EPContext node, and each of the host's
 
     def to_text(self) -> str:
         details = {part: table_of(ops).details.text for part, ops in self.ops.items()}
@@ -109,8 +116,9 @@ class PartNotes(NamedTuple):
                     {part: list(map(str, names)) for part, names in saved["nodes"].items()},
                     {at: ops_from_json(ops, details.get(at)) for at, ops in saved["ops"].items()},
                     {node: str(reason) for node, reason in saved["reasons"].items()},
+                    {at: int(count) for at, count in saved.get("multiplications", {}).items()},
                 )
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
             pass
         return cls()
 

@@ -15,6 +15,7 @@ from .flow import Flow, gives
 from .names import ADDED, described, users_name
 from .partition import FOLLOWS, Part
 from .weights import embed, tensors_in
+from .work import operations
 
 _DOMAIN = "com.microsoft"
 _CONSTANT = "is an output that never changes, which a QNN graph cannot have"
@@ -41,6 +42,7 @@ def joined_model(
     nodes: list[NodeProto] = []
     inside: dict[str, list[str]] = {}
     ops, blamed, written = {}, dict[str, str](), set[int]()
+    work: dict[str, int] = {}
     for part, compiled in parts:
         members = flow.members(part.units)
         if compiled:
@@ -49,7 +51,9 @@ def joined_model(
                 context.name += f"_{len(inside)}"
             inside[context.name] = _names(flow.nodes[at] for at in members)
             ops[context.name] = compiled.graph.ops
+            work[context.name] = operations(flow, part.units)
             continue
+        work |= {flow.nodes[unit[0]].name: operations(flow, [unit]) for unit in part.units}
         hosted = [flow.nodes[at] for at in members if at not in written]
         written.update(members)
         nodes += hosted
@@ -65,7 +69,7 @@ def joined_model(
     kinds = {node.name: node.op_type for node in model.graph.node}
     blamed = {name: f"{described(name, kinds[name])} {why}" for name, why in blamed.items()}
     ops[HOST] = OpTable({}, on_the_host((flow.nodes[at] for at in sorted(written)), flow.types))
-    return _noted(model, PartNotes(inside, ops, blamed))
+    return _noted(model, PartNotes(inside, ops, blamed, work))
 
 
 def _give_constants(flow: Flow, model: ModelProto) -> dict[str, str]:

@@ -71,7 +71,8 @@ def read_split(
         )
         on_npu.update({port.info.name: port.info for port in (*found.inputs, *found.outputs)})
         nodes = notes.nodes.get(context.name) or dict.fromkeys(one for one, _ in ops.values())
-        return NpuPart(index, found._replace(name=name), tuple(nodes))
+        work = notes.multiplications.get(context.name)
+        return NpuPart(index, found._replace(name=name), tuple(nodes), work)
 
     entering = {link.native for _, link in boundary.inputs if link}
     leaving = [link.native for _, link in boundary.outputs]
@@ -194,7 +195,9 @@ def _host_part(
     reason = "; ".join(reasons[:3] + more) or _AS_GIVEN
     own = tuple(dict.fromkeys(map(users_name, names)))
     table = OpTable(ops, table_of(notes.ops.get(HOST, {})).details)
-    return HostPart(onnx, tuple(inputs), tuple(outputs), own, table, reason)
+    counts = notes.multiplications
+    work = sum(counts.get(name, 0) for name in names) if counts else None
+    return HostPart(onnx, tuple(inputs), tuple(outputs), own, table, reason, multiplications=work)
 
 
 def _in_order(

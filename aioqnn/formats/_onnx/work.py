@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from onnx import NodeProto
 
-from .flow import DEQUANTIZE, QUANTIZE, Flow, Unit, gives
+from .flow import DEQUANTIZE, QUANTIZE, Flow, Unit, gives, reads
+from .weights import tensors_in
 
 # A call to the backend takes tens of microseconds however little it does. One core of the host
 # does about this many operations in that time.
@@ -43,6 +44,11 @@ def _operations(flow: Flow, node: NodeProto) -> int:
     if node.op_type in _MOVING or not node.input:
         return 0
     taken, given = _size(flow, node.input[0]), max(_size(flow, name) for name in gives(node))
+    if any(attribute.HasField("g") for attribute in node.attribute):
+        # The sizes inside an If or a Loop are not known, but it multiplies by each of its weights.
+        weights = [flow.constants[name] for name in reads(node) if name in flow.constants]
+        weights += [one for attribute in node.attribute for one in tensors_in(attribute.g)]
+        return max(taken, given, sum(math.prod(one.dims) for one in weights))
     if node.op_type in ("Conv", "ConvInteger", "ConvTranspose"):
         each = math.prod((flow.shape(node.input[1]) or ())[1:])
         return each * (taken if node.op_type == "ConvTranspose" else given)

@@ -8,6 +8,7 @@ from ..._model.evidence import Evidence
 from ..._model.model import Stages, Target
 from ..._model.report import AccuracyReport
 from ..._model.source import Source
+from .. import fingerprint
 from ..contents import model_of
 from ..entry import Contents
 from ..job import Job
@@ -17,11 +18,19 @@ from .journal import Journal
 from .portable import portable
 from .record import Cached, Outcome, Record, Request, where_of
 
+_FINGERPRINT = "fingerprint"
+
 
 class Checked(NamedTuple):
     contents: Contents  # for the cache to keep
     record: Record
     compiled: bool
+
+
+def record_in(found: Contents) -> Record | None:
+    """None if another version of the rewrites, the check or the compiler made the entry."""
+    is_current = fingerprint.holds(found.notes.get(_FINGERPRINT))
+    return Record.in_notes(found.notes) if is_current else None
 
 
 def checked(
@@ -34,11 +43,13 @@ def checked(
         cached = Cached(model, Record.in_notes(found.notes) or Record())
     journal, doing = Journal(scratch, job.options.progress), "check" if found else "compile"
     job = job._replace(options=job.options._replace(verify=None))  # the request has its arrays
-    outcome, rows = journal.run(f"{doing} {job.label}", _in_child, job, request, cached)
+    outcome, rows, modules = journal.run(f"{doing} {job.label}", _in_child, job, request, cached)
     stages += outcome.stages
     contents = outcome.contents or found
     assert contents
     notes = {**noting_rows(found.notes if found else {}, rows), **outcome.to_keep.as_notes()}
+    modules += found.notes[_FINGERPRINT]["modules"] if found else []
+    notes[_FINGERPRINT] = fingerprint.taken(modules)
     return Checked(contents._replace(notes=notes), outcome.record, outcome.contents is not None)
 
 
@@ -51,16 +62,17 @@ def unchecked(job: Job, request: Request, found: Checked, why: QnnError) -> Chec
 
 def _in_child(
     journal: Journal, job: Job, request: Request | None, cached: Cached | None
-) -> tuple[Outcome, Evidence | None]:
+) -> tuple[Outcome, Evidence | None, list[str]]:
     stages = Stages()
     with stages.timing("compile.import"):
         import_compiler(job.label)
         from .rounds import compile_and_check
     outcome = compile_and_check(journal, job, request, cached, stages)
-    if request is None:
-        return outcome, None
-    with outcome.stages.timing("compile.compare"):
-        return outcome, probed_rows(journal, job, request.inputs)
+    rows = None
+    if request is not None:
+        with outcome.stages.timing("compile.compare"):
+            rows = probed_rows(journal, job, request.inputs)
+    return outcome, rows, fingerprint.modules_in_use()
 
 
 def report_of(

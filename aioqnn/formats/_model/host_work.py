@@ -1,0 +1,58 @@
+"""Tells whoever loads a model when much of its work is left to the host."""
+
+import logging
+from collections.abc import Iterable
+
+from .model import Model
+from .parts import HostPart, SplitModel
+from .sizes import SizedModel
+
+_logger = logging.getLogger("aioqnn")
+
+#: The share of a model's multiplications that the host may do without a warning.
+QUIET_SHARE = 0.1
+#: Why a float node is on the host, on a chip that has no floats. It follows the node's name.
+NO_FLOATS = "computes in floats, and this chip has only integers"
+#: The ops of a model that is quantized dynamically.
+FOR_CPUS = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger"}
+
+
+def host_share(model: Model | SplitModel) -> float:
+    """The share of its multiplications that the host does, or 0 if its file does not count them."""
+    if isinstance(model, Model):
+        return 0.0
+    if not model.binaries:
+        return 1.0
+    on_host = sum(part.multiplications or 0 for part in _host_parts(model))
+    return on_host / max(sum(part.multiplications or 0 for part in model.parts), 1)
+
+
+def log_host_work(model: Model | SplitModel | SizedModel, name: str) -> None:
+    """Log one warning if the host's share is large. Of several sizes, the worst counts."""
+    sizes: Iterable[Model | SplitModel]
+    sizes = model.models.values() if isinstance(model, SizedModel) else [model]
+    worst = max(sizes, key=host_share)
+    if (share := host_share(worst)) <= QUIET_SHARE or not (parts := _host_parts(worst)):
+        return
+    largest = max(parts, key=lambda part: part.multiplications or 0)
+    where = f"does {share:.0%} of its multiplications" if share < 1 else "runs wholly"
+    _logger.warning(
+        "%s %s on the host's CPU: %s. %s To refuse such a model, pass fallback=None.",
+        name,
+        where,
+        largest.reason,
+        _remedy(largest),
+    )
+
+
+def _host_parts(model: Model | SplitModel) -> list[HostPart]:
+    parts = model.parts if isinstance(model, SplitModel) else ()
+    return [part for part in parts if isinstance(part, HostPart)]
+
+
+def _remedy(part: HostPart) -> str:
+    if any(op_type in FOR_CPUS for _, op_type in part.ops.values()):
+        return "It is quantized dynamically, for CPUs: take the model's float or QDQ variant."
+    if NO_FLOATS in part.reason:
+        return "Quantize it to a QDQ model, as with `aioqnn quantize`."
+    return "To keep that work on the backend, change the model at the nodes named."
