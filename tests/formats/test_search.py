@@ -12,15 +12,17 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from aioqnn.formats._compile.verify import compare
+from aioqnn.formats._compile.verify import compare, examine, search
 from aioqnn.formats._compile.verify.against import _far_off, _paired
 from aioqnn.formats._compile.verify.anatomy import Anatomy
 from aioqnn.formats._compile.verify.examine import Examiner
 from aioqnn.formats._compile.verify.journal import Failure, Journal
-from aioqnn.formats._compile.verify.record import UNSEARCHED, Record, Request
+from aioqnn.formats._compile.verify.ranges import measure
+from aioqnn.formats._compile.verify.record import Request
 from aioqnn.formats._compile.verify.reference import Original
 from aioqnn.formats._compile.verify.search import Search
 from aioqnn.formats._model.model import Target
+from aioqnn.formats._model.report import report_from_dict
 from aioqnn.formats._onnx.cpu import CpuModel
 from aioqnn.formats._onnx.samples import Sampler
 from tests.support import models
@@ -62,9 +64,9 @@ def rounded(array):
 def findings(model, backend, inputs=None, layers=False):
     proto = onnx.load(model)
     inputs = inputs or Sampler(proto).sample()
-    search = Search(
-        Journal(model.path.parent), 0, Anatomy(proto, model.path.parent), backend, inputs
-    )
+    anatomy = Anatomy(proto, model.path.parent)
+    [extents] = measure(anatomy, [inputs])
+    search = Search(Journal(model.path.parent), 0, anatomy, backend, inputs, extents)
     assert search.survey()
     with np.errstate(all="ignore"):
         if isinstance(outputs := backend(0, proto, inputs), Failure):
@@ -223,17 +225,17 @@ def examined(model, backend, rewritten=None, **request):
     """The whole check, as a default load makes it unless `request` says otherwise."""
     proto, folder = onnx.load(rewritten or model), model.path.parent
     target = Target("", "", "htp", 6, "", True, 60, None)
-    request = Request([], "samples", None, False, True)._replace(**request)
+    request = Request([], "samples", False, True)._replace(**request)
     parts = Anatomy(proto, folder), Original(onnx.load(model), folder)
     examiner = Examiner(Journal(Path(tempfile.mkdtemp(dir=folder))), "m", target, request, *parts)
     examiner.bench.run = lambda _, inputs: backend(0, proto, inputs)
     with np.errstate(all="ignore"):
-        return examiner.examine(None, backend, 0)
+        return examiner.examine(None, backend, [])
 
 
 def test_a_model_that_gives_only_nan_is_unchecked(tmp_path):
-    nodes = [node("Abs", "x", "a"), node("Neg", "a", "b"), node("Sqrt", "b", "y")]
-    report = examined(small(tmp_path, nodes), StandIn()).report
+    nodes = [node("Abs", "x", "a"), node("Sub", "low a", "b"), node("Sqrt", "b", "y")]
+    report = examined(small(tmp_path, nodes, {"low": F32(-1)}), StandIn()).report
     assert "is unchecked" in report.verdict
     assert "no finite value" in report.notes[0]
 
@@ -243,31 +245,145 @@ def test_nodes_that_could_not_be_judged_are_not_excused(tmp_path, monkeypatch):
     model = waves(tmp_path / "m.onnx", 4)
     [culprit] = examined(model, StandIn({"n1": lambda y: -y})).report.culprits
     assert culprit.node == "n1"
-    report = examined(model, StandIn({"n3": lambda y: y * 1.02})).report
+    report = examined(model, StandIn({"n3": lambda y: y * 1.03})).report
     assert report.ok
     assert "its nodes were not compared" in report.notes[0]
 
 
-def test_a_search_that_would_not_fit_in_memory_waits_to_be_asked_for(tmp_path):
-    model, backend = waves(tmp_path / "m.onnx", 4), StandIn({"n1": lambda y: -y})
-    brief = examined(model, backend, most_values=255)
-    [culprit] = brief.report.culprits
-    assert (culprit.node, backend.compiles, brief.searched) == ("", 3, False)  # three samples
-    assert "aioqnn check" in culprit.remedy
-    record = Record().having(UNSEARCHED, brief.report)
-    default, asked = (Request([], "samples", None, False, one) for one in (True, False))
-    assert (record.answers(default), record.answers(asked)) == (True, False)
-    whole = examined(model, backend, most_values=256).report
-    record = record.having("samples", whole)
-    assert [one.culprits[0].node for one in record.reports.values()] == ["n1"]
+def test_a_model_too_large_for_memory_is_searched_a_stretch_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "MOST_VALUES", 4 * 64)
+    tapped, backend = [], StandIn({"n1": lambda y: -y, "n8": lambda y: y * 1.5})
+
+    def counting(key, proto, inputs):
+        tapped.append(len(proto.graph.output))
+        return backend(key, proto, inputs)
+
+    report = examined(waves(tmp_path / "m.onnx", 12), counting).report
+    assert [one.node for one in report.culprits] == ["n1", "n8"]
+    assert max(tapped) == 4 + 1  # and the tensor that the stretch starts from
 
 
-@pytest.mark.parametrize("base, words", [(20, "that is rounding"), (3000, "It is unstable")])
-def test_only_a_large_movement_is_called_unstable(tmp_path, base, words):
-    nodes = [node("Mul", "x k", "a"), node("Sin", "a", "y")]
-    report = examined(small(tmp_path, nodes, {"k": F32(base / 3)}), StandIn()).report
-    assert report.ok
-    assert words in report.notes[0]
+def sine_of(folder, size):
+    nodes = [node("Mul", "x k", "a", "mul"), node("Sin", "a", "y", "sin")]
+    return small(folder, nodes, {"k": F32(size / 3)})
+
+
+def test_rounding_is_no_fault_while_the_results_agree(tmp_path):
+    x = np.random.default_rng(0).standard_normal((64, 64), F32)
+    report = examined(sine_of(tmp_path, 45), StandIn(), inputs=[{"x": x}]).report
+    assert (report.ok, report.waiting) == (True, ())
+    assert 'that is rounding, which Sin "sin" magnifies' in report.notes[0]
+
+
+def test_an_unstable_model_waits_on_samples_and_is_at_fault_on_real_inputs(tmp_path):
+    model = sine_of(tmp_path, 3000)
+    report = examined(model, StandIn()).report
+    assert (report.ok, [one.node for one in report.waiting]) == (True, ["sin"])
+    assert "It is unstable" in report.notes[0]
+    assert report_from_dict(report.to_dict()) == report
+    x = np.random.default_rng(0).standard_normal((64, 64), F32)
+    [fault] = examined(model, StandIn(), inputs=[{"x": x}]).faults
+    assert (fault.culprit.kind, set(fault.nodes)) == ("rounding", {"mul", "sin"})
+
+
+@pytest.mark.parametrize("size, is_sound", [(3, True), (3000, False)])
+def test_an_index_is_judged_by_the_floats_that_it_comes_from(tmp_path, size, is_sound):
+    nodes = [
+        node("Mul", "x k", "a", "mul"),
+        node("Sin", "a", "b", "sin"),
+        node("ArgMax", "b", "best", "max", axis=1),
+        node("Gather", "table best", "y", "lookup"),
+    ]
+    weights = {"k": F32(size / 3), "table": np.arange(512, dtype=F32)}
+    model = small(tmp_path, nodes, weights, shape=(64, 512), out=(64, 1))
+    x = np.random.default_rng(0).standard_normal((64, 512), F32)
+    report = examined(model, StandIn(), inputs=[{"x": x}]).report
+    assert report.outputs["y"].relative_error > 0.25
+    assert [one.node for one in report.culprits] == ([] if is_sound else ["sin"])
+
+
+def test_a_node_that_differs_stays_while_the_outputs_are_within_two_percent(tmp_path):
+    backend = StandIn({"n0": lambda y: y * 1.015})
+    assert examined(waves(tmp_path / "m.onnx", 1), backend).report.ok
+
+
+def test_a_tensor_near_the_end_of_float16_is_a_fault_though_the_outputs_agree(tmp_path):
+    nodes = [
+        node("Abs", "x", "a", "before"),
+        node("Mul", "a up", "b", "up"),
+        node("Div", "b up", "c", "down"),
+        node("Sin", "c", "y", "after"),
+    ]
+    model = small(tmp_path, nodes, {"up": F32(10000)}, shape=(2,))
+    assert examined(model, StandIn(), inputs=[{"x": F32([3.2, 1])}]).report.ok
+    found = examined(model, StandIn(), inputs=[{"x": F32([3.3, 1])}])
+    assert found.report.outputs["y"].relative_error < 0.01
+    assert [set(one.nodes) for one in found.faults] == [{"up", "down"}]
+    assert "reaches 33,000" in found.faults[0].culprit.cause
+
+
+@pytest.mark.parametrize("lowest", [np.finfo(F32).min, -1e9, -65504])
+def test_a_mask_is_not_out_of_range(tmp_path, lowest):
+    nodes = [
+        node("Where", "hidden lowest x", "masked", "where"),
+        node("Transpose", "masked", "scores", "transpose"),
+        node("Softmax", "scores", "y", "softmax"),
+    ]
+    weights = {"hidden": np.eye(64, dtype=bool), "lowest": F32(lowest)}
+    assert examined(small(tmp_path, nodes, weights), StandIn()).report.ok
+
+
+@pytest.mark.parametrize(
+    "floor, last, moving",
+    [
+        (1e-5, [node("Log", "c", "y", "root")], True),
+        (1e-4, [node("Log", "c", "y", "root")], False),
+        (1e-5, [node("Sqrt", "c", "d", "root"), node("Sin", "d", "y", "sin")], True),
+        (1e-5, [node("Sqrt", "c", "d", "root"), node("Div", "a d", "y", "div")], False),
+    ],
+)
+def test_underflow_is_found_on_zeros_whatever_the_inputs(tmp_path, floor, last, moving):
+    nodes = [
+        node("Neg", "x", "a", "before"),
+        node("Mul", "a a", "b", "square"),
+        node("Add", "b floor", "c", "add"),
+        *last,
+    ]
+    model = small(tmp_path, nodes, {"floor": F32(floor)}, shape=(2,))
+    faults = examined(model, StandIn(), inputs=[{"x": F32([2, 3])}]).faults
+    assert [set(one.nodes) for one in faults] == [{"square", "add", "root"}] * moving
+
+
+def test_the_emulator_runs_one_sample_of_a_large_model(tmp_path, monkeypatch):
+    model, counts = waves(tmp_path / "m.onnx", 4), []
+    for operations in (10**9, 1000):
+        monkeypatch.setattr(examine, "_EMULATED_OPERATIONS", operations)
+        backend = StandIn()
+        assert examined(model, backend).report.ok
+        counts.append(backend.compiles)
+    assert counts == [4, 1]  # three ranges and zeros
+
+
+def test_boxes_and_scores_in_one_output_are_judged_apart(tmp_path):
+    nodes = [
+        node("Mul", "x k", "boxes", "boxes"),
+        node("Sigmoid", "x", "scores", "scores"),
+        node("Concat", "boxes scores", "both", "concat", axis=0),
+        node("Transpose", "both", "y", "transpose", perm=[1, 0]),
+    ]
+    model = small(tmp_path, nodes, {"k": F32(200)}, shape=(4, 16), out=(16, 8))
+    report = examined(model, StandIn({"scores": lambda y: 1 - y})).report
+    assert [one.node for one in report.culprits] == ["scores"]
+
+
+def test_a_sample_of_sound_swings_round_zero(tmp_path):
+    nodes, weights = [node("Conv", "x w", "y")], {"w": np.ones((1, 1, 256), F32)}
+    sampler = Sampler(
+        onnx.load(small(tmp_path, nodes, weights, shape=(1, 1, 999), out=(1, 1, 744)))
+    )
+    for style in ("signed", "unit", "negative", "pixels"):
+        sound = sampler.sample(style)["x"]
+        assert abs(sound.mean()) < 0.03 < sound.std() < abs(sound).max() <= 1
 
 
 def test_nan_in_a_compiled_model_is_a_loss_however_good_the_cosine():

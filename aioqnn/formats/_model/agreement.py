@@ -140,7 +140,7 @@ def _judged(actual: Array, expected: Array, rule: OutputRule) -> tuple[bool, flo
             np.asarray(one.astype(np.float64) - rule.zero_point) for one in (actual, expected)
         )
     agrees, largest = True, 0.0
-    for got, wanted, is_probability, least in _sections(actual, expected, rule):
+    for got, wanted, is_probability, least in sections(actual, expected, rule):
         distance = np.maximum(errors(got, wanted) - rule.step, 0)
         if is_probability:
             rms = scale = 1.0
@@ -155,7 +155,7 @@ def _judged(actual: Array, expected: Array, rule: OutputRule) -> tuple[bool, flo
     return agrees, largest
 
 
-def _sections(
+def sections(
     actual: Array, expected: Array, rule: OutputRule
 ) -> Iterator[tuple[Array, Array, bool, float]]:
     """The pairs to judge apart, whether each holds probabilities, and the least scale it has."""

@@ -7,7 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 VERSION = 1
 
-Kind: TypeAlias = Literal["range", "differs", "scale", "crash", "padding", "loss", "hazard"]
+Kind: TypeAlias = Literal[
+    "range", "differs", "rounding", "scale", "crash", "padding", "loss", "hazard"
+]
 
 #: How the note starts that says why a random model's outputs are not the CPU's.
 RANDOM = "It is random"
@@ -58,7 +60,8 @@ class AccuracyReport:
     """A compiled model's outputs beside those of ONNX Runtime's CPU. It prints as a table.
 
     ``outputs`` is empty if nothing could be compared, and ``notes`` then says why. ``moved`` has
-    the nodes that were at fault, and now run on the host.
+    the nodes that were at fault, and now run on the host. ``waiting`` has those whose rounding
+    spoilt the outputs on sample inputs: they are at fault only if real inputs show the same.
     """
 
     model: str
@@ -69,11 +72,12 @@ class AccuracyReport:
     moved: tuple[Culprit, ...] = ()
     notes: tuple[str, ...] = ()
     layers: tuple[LayerAccuracy, ...] = ()
+    waiting: tuple[Culprit, ...] = ()
 
     @property
     def ok(self) -> bool:
-        """Whether no fault was found."""
-        return not self.culprits
+        """Whether the model was checked, and no fault was found."""
+        return bool(self.outputs) and not self.culprits
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's types. An error that is infinite or NaN is None."""
@@ -106,6 +110,9 @@ class AccuracyReport:
         if self.moved:
             moved = [f"  {one}".removesuffix(f" {one.remedy}.") for one in self.moved]
             lines += ["", "Moved to the host:", *_first(moved)]
+        if self.waiting:
+            waiting = [f"  {one}".removesuffix(f" {one.remedy}.") for one in self.waiting]
+            lines += ["", "At fault if real inputs show the same:", *_first(waiting)]
         return "\n".join([*lines, "", *self.notes]).rstrip()
 
 
@@ -133,6 +140,7 @@ def report_from_dict(saved: Any) -> AccuracyReport | None:
             tuple(Culprit(**one) for one in saved["moved"]),
             tuple(saved["notes"]),
             tuple(LayerAccuracy(**numbers(one)) for one in saved["layers"]),
+            tuple(Culprit(**one) for one in saved.get("waiting", ())),
         )
     except (TypeError, KeyError, AttributeError):
         return None
@@ -153,10 +161,11 @@ def combined(reports: Sequence[AccuracyReport]) -> AccuracyReport:
         return tuple({(one.node, one.kind): one for one in culprits}.values())
 
     return replace(
-        min(reports, key=lambda report: (not report.inputs, report.ok)),
+        min(reports, key=lambda report: (not report.inputs, not report.culprits, report.ok)),
         outputs=outputs,
         culprits=once([one for report in reports for one in report.culprits]),
         moved=once([one for report in reports for one in report.moved]),
+        waiting=once([one for report in reports for one in report.waiting]),
         notes=tuple(dict.fromkeys(note for report in reports for note in report.notes)),
     )
 

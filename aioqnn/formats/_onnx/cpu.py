@@ -38,6 +38,8 @@ class CpuModel:
         options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
         options.log_severity_level = 4  # or its complaints would be taken for the compiler's
         options.enable_cpu_mem_arena = False
+        # Nodes then run in the model's order, so a tensor is freed soon after it has been reduced.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.graph_optimization_level = levels.ORT_DISABLE_ALL
         entries = {
             "load_model_format": "ONNX",

@@ -1,6 +1,7 @@
 """Inputs that are valid for a model, made up from its graph and the names of its inputs."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeAlias
@@ -25,6 +26,12 @@ _PASSING = {
 }
 _INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
 _SPECIAL = 4  # tokens in a sentence
+
+# Sound swings round zero, within -1 and 1. An offset would overflow its spectrum's first bin.
+_LOUDNESS = {"signed": 0.2, "unit": 0.1, "negative": 0.05}
+_SOUND_NAMES = re.compile("audio$|wav$|waveform|pcm|input_values", re.IGNORECASE)
+# A convolution of one channel with a kernel this long is a bank of filters for sound.
+_LEAST_WINDOW = 32
 
 
 class Sampler:
@@ -100,6 +107,8 @@ class Sampler:
             return np.asarray(random.uniform(*limits, shape))
         if "scale" in name.lower():
             return np.asarray(random.uniform(0.7, 1, shape))
+        if self._is_sound(name):
+            return np.asarray(_LOUDNESS.get(style, 0.2) * random.standard_normal(shape)).clip(-1, 1)
         if style == "signed":  # but not so near to zero that dividing by one would overflow
             values = np.asarray(random.standard_normal(shape))
             return np.asarray(np.copysign(np.maximum(np.abs(values), 0.05), values))
@@ -124,16 +133,27 @@ class Sampler:
             return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
         return random.integers(1, 10, shape)
 
-    def _ends(self, name: str) -> Iterator[tuple[onnx.NodeProto, str]]:
+    def _ends(
+        self, name: str, through: tuple[str, ...] = ()
+    ) -> Iterator[tuple[onnx.NodeProto, str]]:
         """The nodes that compute on an input's values, and the name that each knows it by."""
         names, seen = [name], {name}
         while names:
             for node in self._readers[name := names.pop()]:
-                if node.op_type in _PASSING and (node.input[0] == name or node.op_type == "Concat"):
+                passes = node.op_type in _PASSING or node.op_type in through
+                if passes and (node.input[0] == name or node.op_type == "Concat"):
                     names += set(node.output) - seen
                     seen.update(node.output)
                 else:
                     yield node, name
+
+    def _is_sound(self, name: str) -> bool:
+        for node, known_as in self._ends(name, through=("Pad",)):
+            kernel = self._shapes.get(node.input[1], ()) if node.op_type == "Conv" else ()
+            is_bank = len(kernel) == 3 and kernel[1] == 1 and kernel[2] >= _LEAST_WINDOW
+            if node.input[0] == known_as and (is_bank or node.op_type == "STFT"):
+                return True
+        return bool(_SOUND_NAMES.search(name))
 
     def _index_limit(self, name: str) -> int | None:
         """The size of the smallest axis that an input is an index into."""
@@ -156,6 +176,16 @@ class Sampler:
                     codes, middle = np.iinfo(zero.dtype), int(zero.item())
                     return (codes.min - middle) * scale.item(), (codes.max - middle) * scale.item()
         return None
+
+
+def silent(inputs: Tensors) -> Tensors | None:
+    """These inputs with zeros for their floats, but for masks and scales. None if none changes."""
+    names = [
+        name
+        for name, one in inputs.items()
+        if one.dtype.kind == "f" and one.any() and not re.search("mask|scale", name, re.IGNORECASE)
+    ]
+    return inputs | {name: np.zeros_like(inputs[name]) for name in names} if names else None
 
 
 def _sentences(shape: tuple[int, ...], limit: int, random: np.random.Generator) -> Array:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 
 # What the compiler folds into the node before it, which then has the better name for the pair.
 _MINOR = {*QUANTIZING, "Add", "BatchNormalization", "Cast", "Clip", "Identity", "Mul", "Relu"}
-_MOVING = {"Flatten", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+MOVING = {"Flatten", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 class Piece(NamedTuple):
@@ -56,6 +56,9 @@ class Anatomy:
     def writer(self, tensor: str) -> onnx.NodeProto | None:
         return self.nodes[self._writers[tensor]] if tensor in self._writers else None
 
+    def readers(self, tensor: str) -> Sequence[onnx.NodeProto]:
+        return self._readers.get(tensor, ())
+
     def weight(self, name: str) -> Array:
         copy = onnx.TensorProto()
         copy.CopyFrom(self.weights[name])  # reading an external one would put it in the model
@@ -70,16 +73,22 @@ class Anatomy:
         inner = {name for name in kept & self.live if not self._is_inside_a_group(name)}
         return [name for name in self._writers if name in inner or name in self.outputs]
 
+    def is_quantized(self, tensor: str) -> bool:
+        """Whether the backend holds this float tensor as codes, or not at all."""
+        writer = self.writer(tensor)
+        is_restored = writer is not None and writer.op_type == "DequantizeLinear"
+        return is_restored or (bool(self.readers(tensor)) and self._is_inside_a_group(tensor))
+
     def _is_inside_a_group(self, tensor: str) -> bool:
         """Dequantize, op and Quantize become one op on integers."""
         writer = self.writer(tensor)
         return (writer is not None and writer.op_type == "DequantizeLinear") or all(
             node.op_type == "QuantizeLinear"
-            or (node.op_type in ("Relu", "Clip") and self._is_quantized(node.output[0]))
+            or (node.op_type in ("Relu", "Clip") and self._feeds_quantize(node.output[0]))
             for node in self._readers[tensor]
         )
 
-    def _is_quantized(self, tensor: str) -> bool:
+    def _feeds_quantize(self, tensor: str) -> bool:
         return any(node.op_type == "QuantizeLinear" for node in self._readers[tensor])
 
     def zero_point(self, tensor: str) -> int | None:
@@ -116,7 +125,7 @@ class Anatomy:
     def chief(self, piece: Piece) -> onnx.NodeProto:
         """The node to name a piece after."""
         nodes = reversed(self.working(piece))
-        return min(nodes, key=lambda node: 2 * (node.op_type in _MINOR) + (node.op_type in _MOVING))
+        return min(nodes, key=lambda node: 2 * (node.op_type in _MINOR) + (node.op_type in MOVING))
 
     def like(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         """The nodes of its type that have its attributes."""
@@ -143,8 +152,11 @@ class Anatomy:
         return model
 
     def values(self, tensors: Collection[str], inputs: Tensors) -> Tensors:
-        """What the CPU gives for these tensors."""
-        model = self.model(self.piece(tensors), inputs, dict.fromkeys(tensors))
+        """What the CPU gives for these tensors. `inputs` may also replace inner tensors."""
+        piece = self.piece(tensors, inputs)
+        made = {name for node in piece.nodes for name in node.output}
+        inputs = {name: one for name, one in inputs.items() if name not in made}
+        model = self.model(piece, inputs, dict.fromkeys(tensors))
         return CpuModel(model, self.folder).run(inputs)
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import onnx
@@ -14,14 +14,16 @@ from ..._onnx.names import users_name
 from . import compare
 from .anatomy import Anatomy, Piece
 from .journal import Failure
-from .judge import Verdict
+
+if TYPE_CHECKING:
+    from .judge import Verdict
 
 ON_HOST = 'Load with fallback="cpu", which runs it on the host'
 
 # Calibrating on real activations gives scales far below this.
 _ABSURD_SCALE = 1e6
-# Other inputs will take these tensors further than the check's did.
-_NEARLY_TOO_LARGE = compare.FLOAT16_MAX / 4
+#: Other inputs will take these tensors further than the check's did.
+NEARLY_TOO_LARGE = compare.FLOAT16_MAX / 4
 _LEAST_FLOAT16 = 6e-8
 
 
@@ -94,7 +96,7 @@ class Causes:
             for source in piece.inputs:
                 self._made_from[source].append(name)
 
-    def of(self, piece: Piece, verdict: Verdict) -> Iterator[Fault]:
+    def of(self, piece: Piece, verdict: "Verdict") -> Iterator[Fault]:
         """Why this piece is wrong on equal inputs."""
         anatomy, truth = self._anatomy, self._truth
         names = [*piece.inputs, *(name for node in piece.nodes for name in node.output)]
@@ -124,7 +126,7 @@ class Causes:
             name = pending.pop()
             for near in {*self._sources[name].inputs, *self._made_from[name]} - run:
                 is_real = truth[near].dtype.kind == "f"
-                is_near = is_real and compare.reach(truth[near]) > _NEARLY_TOO_LARGE
+                is_near = is_real and compare.reach(truth[near]) > NEARLY_TOO_LARGE
                 if is_near or (not is_real and compare.is_out_of_range(truth[near])):
                     run.add(near)
                     pending.append(near)
@@ -138,7 +140,7 @@ class Causes:
         limit = "float16 ends at 65,504"
         if truth[first].dtype.kind != "f":
             limit = f"integers are computed in int32, which ends at {compare.INT32_MAX:,}"
-        cause = f"{what} reaches {_number(size)}, and {limit}"
+        cause = f"{what} reaches {in_digits(size)}, and {limit}"
         return fault(anatomy.chief(piece), "range", cause, nodes, "scale those values down")
 
     def _odd_constant(self, piece: Piece) -> float | None:
@@ -162,9 +164,9 @@ def _overflows(tensor: Array) -> bool:
 
 def _too(size: float) -> str:
     if size > 1:
-        return f"values as large as {_number(size)}, and float16 ends at 65,504"
+        return f"values as large as {in_digits(size)}, and float16 ends at 65,504"
     return f"values as small as {size:.2g}, and float16 loses those below 6.1e-05"
 
 
-def _number(size: float) -> str:
+def in_digits(size: float) -> str:
     return f"{size:,.0f}" if size < 1e12 else f"{size:.3g}"

@@ -10,17 +10,7 @@ import numpy as np
 from ..._onnx.cpu import Array, CpuError, CpuModel, Tensors
 from . import compare
 from .anatomy import QUANTIZING, Anatomy, Piece
-
-_RANDOM = {
-    *("Bernoulli", "Multinomial"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-}
-#: The least change of an input can change their output by any amount.
-DISCONTINUOUS = {
-    *("ArgMax", "ArgMin", "Cast", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax"),
-    *("Less", "LessOrEqual", "Mod", "NonMaxSuppression", "NonZero", "Round", "Shrink", "Sign"),
-    *("ThresholdedRelu", "TopK"),
-}
+from .outputs import DISCONTINUOUS, RANDOM_OPS
 
 # Far out on their flat side these are good to a small distance, and not to a share of the result.
 _FLATTENING, _LEAST_PEAK = {"Gelu", "HardSigmoid", "HardSwish", "Mish", "Sigmoid", "Softplus"}, 0.05
@@ -63,7 +53,7 @@ class Judge:
         """None if it cannot be judged: it is random, or what it was given is already garbage."""
         anatomy, piece = self._anatomy, self.piece(tensor)
         kinds = {node.op_type for node in piece.nodes}
-        if not piece.nodes or kinds & _RANDOM or any(map(self._ran_away, piece.inputs)):
+        if not piece.nodes or kinds & RANDOM_OPS or any(map(self._ran_away, piece.inputs)):
             return None
         settings = {
             name for node in piece.nodes if node.op_type in _SET_EXACTLY for name in node.input

@@ -29,8 +29,7 @@ class Prober:
     ) -> None:
         self._journal, self._prepared, self._bench = journal, prepared, bench
         self._job = job._replace(options=job.options._replace(fallback="cpu"), every_part=True)
-        parts = like.parts if isinstance(like, SplitModel) else ()
-        self._on_host = {name for one in parts if isinstance(one, HostPart) for name in one.nodes}
+        self._on_host = nodes_on_host(like)
 
     def __call__(self, key: object, proto: onnx.ModelProto, inputs: Tensors) -> Tensors | Failure:
         journal = self._journal
@@ -54,6 +53,12 @@ class Prober:
             return portable(model_of(contents, "probe", job.target.system_library), folder), folder
         except QnnError as error:
             return Failure("untried", str(error))
+
+
+def nodes_on_host(model: Model | SplitModel) -> set[str]:
+    """By their users' names."""
+    parts = model.parts if isinstance(model, SplitModel) else ()
+    return {name for one in parts if isinstance(one, HostPart) for name in one.nodes}
 
 
 def contents_built(job: Job, built: Built, folder: Path) -> Contents:

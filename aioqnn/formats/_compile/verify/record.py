@@ -33,7 +33,6 @@ class Request(NamedTuple):
     key: str
     layers: bool
     is_default: bool
-    most_values: int | None = None
 
     @classmethod
     def of(cls, job: Job, inputs: Sequence[Value]) -> "Request | None":

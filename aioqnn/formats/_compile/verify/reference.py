@@ -1,7 +1,8 @@
 """The right answers: the original model on the CPU, on the user's inputs or on samples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +12,12 @@ from onnx import helper
 
 from ....errors import InputError
 from ..._onnx.cpu import CpuError, CpuModel, Tensors
-from ..._onnx.samples import Sampler
+from ..._onnx.samples import Sampler, silent
 from . import compare
 from .journal import Failure
 
-# Below this many operations a model is run on samples from several ranges.
-_CHEAP = 2 * 10**7
+# Outputs on zeros that are fainter than this are what rounding has left, and no answer.
+_FAINTEST_ANSWER = 1e-3
 # What making one element costs the emulator, in multiplications.
 _PER_ELEMENT = 10
 # Real inputs are easily this many times the size of a sample.
@@ -29,7 +30,6 @@ class Reference(NamedTuple):
     inputs: list[Tensors]
     outputs: list[Tensors]
     operations: int  # of one run
-    values: int  # in all its tensors
 
 
 class Original:
@@ -60,10 +60,13 @@ class Original:
                 self._cpu, self._nodes = CpuModel(data, self._folder), []
         return self._cpu
 
-    def answers(self, label: str, given: Sequence[Tensors]) -> Reference | Failure:
+    def answers(
+        self, label: str, given: Sequence[Tensors], most_operations: int | None = None
+    ) -> Reference | Failure:
+        """With none `given`, on as many samples as `most_operations` allows, and one at least."""
         try:
             cpu = self._model()
-            pairs = [] if given else self._sampled(cpu)
+            pairs = [] if given else self._sampled(cpu, most_operations)
         except CpuError as error:
             return Failure("untried", str(error))
         try:
@@ -74,29 +77,16 @@ class Original:
                 "Give inputs that are valid for the model."
             ) from None
         outputs = [_without_shapes(outputs) for _, outputs in pairs]
-        first = pairs[0][1]
-        values = sum(int(first[node.output[0] + _SHAPE].prod()) for node in self._nodes)
-        return Reference([inputs for inputs, _ in pairs], outputs, self._operations(first), values)
+        return Reference([inputs for inputs, _ in pairs], outputs, self._operations(pairs[0][1]))
 
-    def _sampled(self, cpu: CpuModel) -> list[tuple[Tensors, Tensors]]:
+    def _sampled(self, cpu: CpuModel, most_operations: int | None) -> list[tuple[Tensors, Tensors]]:
         sampler = Sampler(self._proto)
         samples = sampler.valid(cpu, most=3)
-        pairs = [next(samples)]
-        if self._operations(pairs[0][1]) > _CHEAP:
-            return pairs
-        pairs += samples
-        pairs += _overflowing(cpu, pairs)
-        # A model that makes large inputs into ordinary outputs was probably meant for them.
-        try:
-            loud = (inputs := sampler.sample("pixels")), cpu.run(inputs)
-        except CpuError:
-            return pairs
-        quiet_peak, loud_peak = (
-            max(map(compare.reach, _without_shapes(outputs).values()), default=0)
-            for _, outputs in (pairs[0], loud)
-        )
-        is_finite = all(np.isfinite(one).all() for one in loud[1].values())
-        return [*pairs, loud] if is_finite and 30 * quiet_peak < loud_peak < 100 else pairs
+        first = next(samples)
+        count = None
+        if most_operations is not None:
+            count = max(most_operations // max(self._operations(first[1]), 1), 1)
+        return list(islice(_varied(cpu, sampler, first, samples), count))
 
     def _operations(self, outputs: Tensors) -> int:
         def shape(name: str) -> list[int]:
@@ -133,6 +123,43 @@ class Original:
         except CpuError:
             return False, math.inf
         return False, max(compare.relative_error(moved[name], one) for name, one in outputs.items())
+
+
+def _varied(
+    cpu: CpuModel,
+    sampler: Sampler,
+    first: tuple[Tensors, Tensors],
+    others: Iterator[tuple[Tensors, Tensors]],
+) -> Iterator[tuple[Tensors, Tensors]]:
+    """Samples with their outputs, the most telling first. Each is run when it is asked for."""
+    pairs = [first]
+    yield first
+    for pair in others:
+        pairs.append(pair)
+        yield pair
+    yield from _overflowing(cpu, pairs)
+    if not (zeros := silent(first[0])):
+        return
+    if (outputs := _finite_outputs(cpu, zeros)) and not any(
+        0 < compare.reach(one) < _FAINTEST_ANSWER for one in outputs.values()
+    ):
+        yield zeros, outputs
+    # A model that makes large inputs into ordinary outputs was probably meant for them.
+    if outputs := _finite_outputs(cpu, loud := sampler.sample("pixels")):
+        quiet_peak, loud_peak = (
+            max(map(compare.reach, _without_shapes(one).values()), default=0)
+            for one in (first[1], outputs)
+        )
+        if 30 * quiet_peak < loud_peak < 100:
+            yield loud, outputs
+
+
+def _finite_outputs(cpu: CpuModel, inputs: Tensors) -> Tensors | None:
+    try:
+        outputs = cpu.run(inputs)
+    except CpuError:
+        return None
+    return outputs if all(np.isfinite(one).all() for one in outputs.values()) else None
 
 
 def _overflowing(

@@ -84,7 +84,8 @@ def _examiner(
         as_written = job._replace(options=job.options._replace(rewrite=False))
         prepared = prepared_for(as_written, stale, journal.folder)
     original = Original(prepared.proto, prepared.folder)
-    return Examiner(journal, job.label, job.target, request, anatomy, original)
+    mends = bool(job.options.fallback)
+    return Examiner(journal, job.label, job.target, request, anatomy, original, mends=mends)
 
 
 def _moving(

@@ -1,27 +1,38 @@
 """Finds the nodes that make a model's outputs wrong.
 
-One compile, with every tensor *tapped* as an output, lets each node be judged. A crash leaves no
-outputs, and tapping can hide a fault. Those are found by halving the model, a compile a time.
+One compile, with every tensor *tapped* as an output, lets each node be judged. A model whose
+tensors would not fit in memory is tapped a stretch at a time. A crash leaves no outputs, and
+tapping can hide a fault. Those are found by halving the model, a compile a time.
 """
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import onnx
 
-from ..._model.report import LayerAccuracy, share
+from ..._model.agreement import Agreement, compare_outputs
+from ..._model.report import LayerAccuracy
 from ..._onnx.cpu import CpuError, Tensors
 from ..._onnx.names import users_name
 from . import causes, compare
 from .anatomy import Anatomy, Piece
 from .causes import Causes, Fault
 from .journal import Failure, Journal
-from .judge import DISCONTINUOUS, Judge
+from .judge import Judge
+from .outputs import DISCONTINUOUS, decisions, output_rules
+from .ranges import Extent
+from .rounding import Rounding, magnified
+
+T = TypeVar("T")
 
 #: Compiles and runs a model, in steps with that key.
 Probe = Callable[[object, onnx.ModelProto, Tensors], Tensors | Failure]
+
+#: The most values to tap at once. A search holds each about four times, which is 2 GiB of float32.
+MOST_VALUES = 2**27
 
 # Rounding differs from one compile to the next, but not by these factors and shares.
 _APART, PAST_ROUNDING = 3, 0.05
@@ -37,32 +48,36 @@ class Findings(NamedTuple):
 
 
 class Search:
-    """`key` tells its steps from those of other searches."""
+    """`key` tells its steps from those of other searches. `extents` are those of these inputs."""
 
     def __init__(
-        self, journal: Journal, key: object, anatomy: Anatomy, probe: Probe, inputs: Tensors
+        self,
+        journal: Journal,
+        key: object,
+        anatomy: Anatomy,
+        probe: Probe,
+        inputs: Tensors,
+        extents: Mapping[str, Extent],
     ) -> None:
         self._journal, self._key, self._anatomy, self._probe = journal, key, anatomy, probe
-        self._inputs, self._truth = inputs, dict(inputs)
-        self._taps: list[str] = []
+        self._inputs, self._extents = inputs, extents
+        self._taps: dict[str, None] = {}
+        self._decisions = decisions(anatomy, extents)
+        self._rules = output_rules(anatomy, extents)
+        #: Each tapped tensor's error, with all that came before it.
+        self._drifts: dict[str, float] = {}
+        #: What the backend gave for the outputs, the decisions, and the floats behind those.
+        self._kept: Tensors = {}
+        self._tapped_error = 0.0
 
     def survey(self) -> bool:
-        """Learn the tensors and their true values, if the CPU can give them."""
-
-        def work(folder: Path) -> Tensors | Failure:
-            try:
-                return self._anatomy.values(self._anatomy.taps(folder), self._inputs)
-            except CpuError as error:
-                return Failure("untried", str(error))
-
-        if not isinstance(values := self._journal.step((self._key, "survey"), work), Failure):
-            self._truth |= values
-            self._taps = [name for name in values if name not in self._inputs]
+        """Learn which tensors can be tapped, if the CPU can tell."""
+        self._taps = dict.fromkeys(taps_of(self._journal, self._anatomy) or ())
         return bool(self._taps)
 
     def crash(self, failure: Failure) -> Findings:
         """Blame the node that ends the shortest start of the model that fails."""
-        taps, failures = self._taps, {len(self._taps): failure}
+        taps, failures = list(self._taps), {len(self._taps): failure}
 
         def fails(count: int) -> bool:
             result = self._run(
@@ -78,34 +93,112 @@ class Search:
 
     def error(self, error: float, noise: float, *, every_layer: bool) -> Findings:
         """Explain outputs that are off by `error`, of which `noise` is the model's own doing."""
-        outputs = self._anatomy.outputs
-        held = [name for name in self._taps if not compare.is_out_of_range(self._truth[name])]
-        tapped = list(dict.fromkeys([*held, *(name for name in self._taps if name in outputs)]))
+        faults: list[Fault] = []
+        layers: list[LayerAccuracy] = []
+        held: list[str] = []
+        judged = True
+        for stretch in self._stretches():
+            found = self._tapped(stretch, held, every_layer)
+            if not isinstance(found, Failure):
+                faults += found.faults
+                layers += found.layers
+                judged &= found.judged
+            elif found.kind == "crash" and error > PAST_ROUNDING:
+                return self.crash(found)  # reading stray memory gives garbage once, and then this
+            else:
+                judged = False
+        findings = Findings(faults, layers, judged=judged)
+        if faults:
+            return findings
+        least = 2 * compare.TOLERANCE if judged else PAST_ROUNDING
+        if error > max(_APART * max(noise, self._tapped_error), least):
+            return self._hidden(held)._replace(layers=layers, judged=judged)
+        excuse = Rounding(self._anatomy, self._drifts).explanation() if judged else ""
+        return findings._replace(excuse=excuse)
+
+    def still_wrong(self, agreement: Agreement) -> list[str]:
+        """The tensors that do not agree, once `error` has found no node at fault.
+
+        An index, a threshold or a length is judged by the floats that it comes from. So the CPU
+        runs again with the backend's decisions, and those floats and the outputs must then agree.
+        """
+        anatomy, kept = self._anatomy, self._kept
+        open_ = [name for name in agreement.undecided if self._rules[name].kind == "decided"]
+        taken = {name: kept[name] for name in self._decisions if name in kept}
+        if not open_ or not taken:
+            return [*agreement.wrong, *open_]
+        made = {name for node in anatomy.piece(open_).nodes for name in node.output}
+        floats = [one for name in taken if name in made for one in self._decisions[name]]
+        names = [name for name in dict.fromkeys([*open_, *floats]) if name in kept.keys() - taken]
+        if not names:
+            return list(agreement.wrong)
+        expected = self._values(("decided", names), names, self._inputs | taken)
+        if isinstance(expected, Failure):
+            return [*agreement.wrong, *open_]
+        rules = {name: rule._replace(kind="value") for name, rule in self._rules.items()}
+        return [*agreement.wrong, *compare_outputs(kept, expected, rules, self._inputs).wrong]
+
+    def rounding(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
+        """The nodes whose rounding puts the `wrong` tensors off."""
+        return Rounding(self._anatomy, self._drifts).faults(wrong, host)
+
+    def _stretches(self) -> Iterator[list[str]]:
+        stretch: list[str] = []
+        values = 0
+        for name in self._taps:
+            size = math.prod(self._extents[name].shape) if name in self._extents else 0
+            if stretch and values + size > MOST_VALUES:
+                yield stretch
+                stretch, values = [], 0
+            stretch.append(name)
+            values += size
+        yield stretch
+
+    def _tapped(self, stretch: list[str], held: list[str], every_layer: bool) -> Findings | Failure:
+        """Judge the nodes that give these tensors. `held` gains those that float16 can hold."""
+        anatomy = self._anatomy
+        read = {name for one in stretch for name in self._piece(one).inputs}.union(stretch)
+        values = self._values(("truth", stretch), [name for name in self._taps if name in read])
+        if isinstance(values, Failure):
+            return values._replace(kind="untried")
+        tapped = [
+            name
+            for name, one in values.items()
+            if name in anatomy.outputs or not compare.is_out_of_range(one)
+        ]
+        held += [name for name in stretch if name in tapped]
+        if not tapped:
+            return Findings()
         seen = self._run(tapped, "Compiling it with every layer as an output")
         if isinstance(seen, Failure):
-            if seen.kind == "crash" and error > PAST_ROUNDING:
-                return self.crash(seen)  # reading stray memory gives garbage once, and then this
-            findings = Findings(judged=False)
-        else:
-            self._journal.say("Comparing each layer with the CPU")
-            judged = self._journal.step(
-                (self._key, "judge"), lambda _: self._judged(seen, every_layer)
-            )
-            findings = Findings(judged=False) if isinstance(judged, Failure) else judged
-        if findings.faults:
-            return findings
-        drifts = self._drifts(seen) if findings.judged and not isinstance(seen, Failure) else {}
-        explained = max([noise, *(drifts.get(name, 0) for name in outputs)])
-        if error > max(_APART * explained, 2 * compare.TOLERANCE if drifts else PAST_ROUNDING):
-            hidden = self._hidden(tapped, drifts)
-            return hidden._replace(layers=findings.layers, judged=findings.judged)
-        return findings._replace(excuse=self._rounding(drifts) if findings.judged else "")
+            return seen
+        truth = self._inputs | values
+        self._journal.say("Comparing each layer with the CPU")
+        found = self._journal.step(
+            (self._key, "judge", stretch), lambda _: self._judged(stretch, truth, seen, every_layer)
+        )
+        if isinstance(found, Failure):
+            return Findings(judged=False)
+        if not found.faults:
+            self._remember(stretch, truth, seen)
+        return found
 
-    def _judged(self, seen: Tensors, every_layer: bool) -> Findings:
-        judge, why = Judge(self._anatomy, self._truth, seen), Causes(self._anatomy, self._truth)
+    def _remember(self, stretch: Sequence[str], truth: Tensors, seen: Tensors) -> None:
+        judge, outputs = Judge(self._anatomy, truth, seen), self._anatomy.outputs
+        self._drifts |= {name: judge.drift(name) for name in stretch if name in seen}
+        behind = (name for floats in self._decisions.values() for name in floats)
+        self._kept |= {n: seen[n] for n in (*outputs, *self._decisions, *behind) if n in seen}
+        expected = {name: truth[name] for name in outputs if name in seen}
+        error = compare_outputs(seen, expected, self._rules, self._inputs).error
+        self._tapped_error = max(self._tapped_error, error)
+
+    def _judged(
+        self, stretch: Sequence[str], truth: Tensors, seen: Tensors, every_layer: bool
+    ) -> Findings:
+        judge, why = Judge(self._anatomy, truth, seen), Causes(self._anatomy, truth)
         faults: list[Fault] = []
         layers = []
-        for name in (name for name in self._taps if name in seen):
+        for name in (name for name in stretch if name in seen):
             is_close = judge.is_close(name)
             verdict = judge.verdict(name) if every_layer or not is_close else None
             if verdict and verdict.wrong and not is_close:
@@ -117,18 +210,20 @@ class Search:
                 ]
         return Findings(faults, layers)
 
-    def _hidden(self, taps: Sequence[str], drifts: dict[str, float]) -> Findings:
+    def _hidden(self, taps: Sequence[str]) -> Findings:
         """Blame the node that ends the shortest start which is much worse when not tapped."""
         errors: dict[int, float] = {}
 
         def fails(count: int) -> bool:
-            result = self._run(
-                self._ends(taps[:count]), f"Looking for the error in its first {count} layers"
-            )
-            found = {} if isinstance(result, Failure) else self._drifts(result)
-            for name, drift in found.items():
-                least = _APART * drifts[name] if name in drifts else PAST_ROUNDING
-                if drift > max(least, compare.TOLERANCE):
+            ends = self._ends(taps[:count])
+            seen = self._run(ends, f"Looking for the error in its first {count} layers")
+            truth = self._values(("ends", ends), ends)
+            if isinstance(seen, Failure) or isinstance(truth, Failure):
+                return False
+            judge = Judge(self._anatomy, self._inputs | truth, seen)
+            for name in (name for name in ends if name in seen):
+                least = _APART * self._drifts[name] if name in self._drifts else PAST_ROUNDING
+                if (drift := judge.drift(name)) > max(least, compare.TOLERANCE):
                     errors[count] = drift
             return count in errors
 
@@ -137,34 +232,27 @@ class Search:
             return Findings()
         piece = self._piece(taps[count - 1])
         if any(node.op_type in DISCONTINUOUS for node in self._anatomy.working(piece)):
-            return Findings(excuse=self._amplified(piece))
+            return Findings(excuse=magnified(self._anatomy, piece))
         piece = self._anatomy.piece([taps[count - 1]], taps)  # with what is out of range
         return Findings([causes.differing(self._anatomy, piece, errors[count], alone=False)])
 
-    def _rounding(self, drifts: dict[str, float]) -> str:
-        """Name the node where the error leaps, if there is one."""
-        for name, drift in drifts.items():
-            piece = self._piece(name)
-            before = max((drifts.get(one, 0) for one in piece.inputs), default=0)
-            if piece.nodes and drift > max(compare.TOLERANCE, 10 * before):
-                return f"{self._amplified(piece)}, from {share(before)} to {share(drift)}"
-        return "that is rounding, spread over the model"
-
-    def _amplified(self, piece: Piece) -> str:
-        node = self._anatomy.chief(piece)
-        return f'that is rounding, which {node.op_type} "{users_name(node.name)}" magnifies'
-
-    def _drifts(self, seen: Tensors) -> dict[str, float]:
-        judge = Judge(self._anatomy, self._truth, seen)
-        return {name: judge.drift(name) for name in self._taps if name in seen}
-
     def _piece(self, tensor: str) -> Piece:
-        return self._anatomy.piece([tensor], self._truth)
+        return self._anatomy.piece([tensor], self._taps)
 
     def _ends(self, taps: Sequence[str]) -> list[str]:
         """Those that no other is made from, so that the rest compile as in the whole model."""
         read = {name for node in self._anatomy.piece(taps).nodes for name in node.input}
         return [name for name in taps if name not in read or name in self._anatomy.outputs]
+
+    def _values(
+        self, key: object, names: Sequence[str], given: Tensors | None = None
+    ) -> Tensors | Failure:
+        """What the CPU gives for these tensors."""
+        return on_cpu(
+            self._journal,
+            (self._key, key),
+            lambda _: self._anatomy.values(names, given or self._inputs),
+        )
 
     def _run(self, outputs: Sequence[str], doing: str) -> Tensors | Failure:
         self._journal.say(doing)
@@ -172,3 +260,21 @@ class Search:
         inputs = {name: self._inputs[name] for name in piece.inputs}
         model = self._anatomy.model(piece, inputs, dict.fromkeys(outputs))
         return self._probe((self._key, outputs), model, inputs)
+
+
+def taps_of(journal: Journal, anatomy: Anatomy) -> list[str] | None:
+    """The tensors that can be tapped, or None if the CPU cannot tell."""
+    taps = on_cpu(journal, "taps", anatomy.taps)
+    return None if isinstance(taps, Failure) else taps
+
+
+def on_cpu(journal: Journal, key: object, work: Callable[[Path], T]) -> T | Failure:
+    """A step that the CPU may be unable to do."""
+
+    def tried(folder: Path) -> T | Failure:
+        try:
+            return work(folder)
+        except CpuError as error:
+            return Failure("untried", str(error))
+
+    return journal.step(key, tried)

@@ -1,0 +1,69 @@
+"""Small models that the emulator gets wrong unaided. They are in the folder AIOQNN_SAMPLES."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import aioqnn
+from tests.support import needs
+
+WRONG = [
+    *("averagepool_ceil", "averagepool_same_crash", "conv1d_same", "gatherelements_negative"),
+    *("logsoftmax_single", "pad_edge", "pad_edge_conv1d", "residual_overflow", "resize_linear"),
+    *("resize_nearest", "rmsnorm_spelt_out", "softplus"),
+]
+ORDINARY = [
+    *("clip_q", "if_rate", "l2_large", "large_offset", "ln_mul", "logmel_silence", "rope_far"),
+    *("silu_16bit", "stft_alarm"),
+]
+
+
+@pytest.fixture
+async def backend():
+    async with aioqnn.Backend() as backend:
+        yield backend
+
+
+def sample(name):
+    [path] = needs.public_folder("AIOQNN_SAMPLES").glob(f"*/{name}.onnx")
+    with np.load(path.with_suffix(".npz")) as inputs:
+        return path, dict(inputs)
+
+
+async def assert_right(graph, path, inputs):
+    """Within 2% of each output's peak."""
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    actual = await graph.execute(inputs)
+    for output, expected in zip(session.get_outputs(), session.run(None, inputs), strict=True):
+        allowed = 0.02 * np.abs(expected).max()
+        np.testing.assert_allclose(actual[output.name], expected, rtol=0, atol=allowed)
+
+
+def on_npu(graph):
+    return {name for part in graph.parts if part.backend == "htp" for name in part.nodes}
+
+
+@pytest.mark.parametrize("name", [*WRONG, *ORDINARY])
+async def test_it_is_right_with_no_options(backend, name):
+    path, inputs = sample(name)
+    graph = (await backend.load(path)).graph()
+    await assert_right(graph, path, inputs)
+    if name == "stft_alarm":
+        assert {part.backend for part in graph.parts} == {"htp"}
+    if name == "logmel_silence":
+        assert on_npu(graph) == {"Conv_2", "Conv_4"}
+        noise = np.random.default_rng(0).standard_normal(inputs["x"].shape, np.float32)
+        for loudness in (1e-3, 1e-4, 1e-5):
+            await assert_right(graph, path, {"x": noise * np.float32(loudness)})
+
+
+async def test_a_model_that_is_useless_on_the_cpu_too_is_refused_with_the_reason(backend):
+    with pytest.raises(aioqnn.ModelError, match="absurd scale"):
+        await backend.load(sample("absurd_scale")[0])
+
+
+async def test_loud_audio_is_refused_or_mended_once_the_check_has_it(backend):
+    path, inputs = sample("logmel_int16")
+    with pytest.raises(aioqnn.ModelError, match="float16 ends at 65,504"):
+        await backend.load(path, verify=inputs, fallback=None)
+    await assert_right((await backend.load(path, verify=inputs)).graph(), path, inputs)
