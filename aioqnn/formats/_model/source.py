@@ -213,11 +213,13 @@ class Source(NamedTuple):
     def real_files(self, names: Iterable[str], what: str) -> tuple[Path, dict[str, str]]:
         """A folder that holds the files that this one names, and each one's path from there.
 
-        None of those paths passes through a link. There must be at least one name.
+        None of those paths passes through a link.
         """
         found = {name: self.beside(name, what).path for name in names}
         real = {name: Path(os.path.realpath(path)) for name, path in found.items() if path}
-        folder = Path(os.path.commonpath([path.parent for path in real.values()]))
+        folder = Path(os.path.realpath(self.path.parent if self.path else ""))
+        if not all(path.is_relative_to(folder) for path in real.values()):
+            folder = Path(os.path.commonpath([path.parent for path in real.values()]))
         return folder, {name: path.relative_to(folder).as_posix() for name, path in real.items()}
 
     @contextmanager

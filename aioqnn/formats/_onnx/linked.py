@@ -28,7 +28,7 @@ def with_weights_folder(
         from .weights import locate
     except ImportError:
         raise UnsupportedError(
-            f"{whole.label} has weights behind links or in folders, and reading those takes "
+            f"{whole.label} has weights behind links, and reading those takes "
             "`pip install onnx` (aioqnn's qnn extra)."
         ) from None
     proto = load_model_from_string(b"".join(part.chunks()))
