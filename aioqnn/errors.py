@@ -30,6 +30,10 @@ class ModelError(QnnError):
     """A model cannot be read, compiled or loaded."""
 
 
+class DeviceFullError(ModelError):
+    """The NPU has no room for the model. Nothing is wrong with it: close others, and load again."""
+
+
 class InputError(QnnError, ValueError):
     """An array, name or option is not what the call needs."""
 
@@ -63,4 +67,4 @@ class ClosedError(QnnError):
 
 
 class AccuracyWarning(RuntimeWarning):
-    """A compiled model's results differ from the CPU's. ``context.accuracy`` has the report."""
+    """A model was loaded although its results could not be compared with the CPU's."""

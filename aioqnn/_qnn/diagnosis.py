@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import BackendNotFoundError, ModelError
+from ..errors import BackendNotFoundError, DeviceFullError, ModelError
 from . import discovery, memory
 from .hardware import DeviceInfo
 from .library import Library
@@ -88,6 +88,8 @@ def _missing_stub(library: Library, chip: DeviceInfo) -> str | None:
 
 def with_both_chips(error: ModelError, binary: BinaryInfo, chip: DeviceInfo) -> ModelError:
     """For a binary that a device refused: one Hexagon version does not promise that it loads."""
+    if isinstance(error, DeviceFullError):
+        return error
     sides = (
         f"It was compiled for {described(binary.soc, binary.architecture)}, and this device is "
         f"{described(chip.soc, chip.architecture)}."

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import BackendNotFoundError, ExecutionError, GraphError, ModelError
+from ..errors import BackendNotFoundError, DeviceFullError, ExecutionError, GraphError, ModelError
 from .abi import CData, ffi
 from .config import Config, packed
 from .library import Library
-from .status import BINARY_SUBOPTIMAL, NOT_SUPPORTED, code_of, error_for
+from .status import BINARY_SUBOPTIMAL, NOT_SUPPORTED, OUT_OF_MEMORY, code_of, error_for
 
 _PROFILE_OPTRACE = 2
 _SIGNAL_ABORT, _SIGNAL_TIMEOUT = 1, 2
@@ -77,7 +77,8 @@ def context_from_binary(
         else:
             status = library.status("contextCreateFromBinary", *arguments)
     if status and not (code_of(status) == BINARY_SUBOPTIMAL and handle[0]):
-        raise error_for(status, who=library.who, doing=f"load {name}", error=ModelError)
+        kind = DeviceFullError if code_of(status) == OUT_OF_MEMORY else ModelError
+        raise error_for(status, who=library.who, doing=f"load {name}", error=kind)
     return handle[0]
 
 

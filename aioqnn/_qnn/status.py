@@ -2,6 +2,7 @@
 
 from ..errors import (
     AbortedError,
+    DeviceFullError,
     DeviceLostError,
     QnnError,
     TimedOutError,
@@ -9,6 +10,7 @@ from ..errors import (
 )
 
 NOT_SUPPORTED = 1000
+OUT_OF_MEMORY = 1002
 RESTARTED = 1007
 FATAL = 1011
 CANNOT_START = 4000
@@ -22,6 +24,9 @@ TIMED_OUT = 6033
 ALREADY_REGISTERED = 8002
 SIGNAL_IDLE = 9001
 INVALID_DEVICE_CONFIG = 14001
+
+#: The codes that describe the device or its driver at that moment, whatever the model is.
+DEVICE_STATES = (1003, 1005, RESTARTED, 1010, FATAL, 5012, 5013, ABORTED, TIMED_OUT, 14002)
 
 _SEE_LOG = "The backend's log usually says more: set the aioqnn.qnn logger to DEBUG"
 # `doctor` is named in sentences of its own, which that command leaves out.
@@ -162,7 +167,13 @@ def code_of(status: int) -> int:
 def error_for(status: int, *, who: str, doing: str, error: type[QnnError]) -> QnnError:
     """Explain a status. Codes with an error class of their own override ``error``."""
     code = code_of(status)
-    if code in CODES:
+    if code == OUT_OF_MEMORY and error is DeviceFullError:
+        message = (
+            f"{who} could not {doing}: the NPU is full (QNN_{CODES[code][0]}, {code}). Close other "
+            "models, in this program or another, and load it again. If it is alone there, it is "
+            "too large: quantize it, or give smaller dims."
+        )
+    elif code in CODES:
         name, cause, remedy = CODES[code]
         message = f"{who} could not {doing}: {cause} (QNN_{name}, {code}). {remedy}."
     else:

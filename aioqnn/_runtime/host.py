@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from time import perf_counter_ns
 from typing import Any
 
+from .._onnxruntime import import_onnxruntime
 from .._tasks.wakeup import NEVER, seconds_until
 from .._tasks.workers import when_given_up
 from .._words import ORT_STATUS
@@ -101,13 +102,12 @@ class HostSession:
 
 def _onnxruntime(name: str) -> Any:
     try:
-        import onnxruntime
+        return import_onnxruntime()
     except ImportError as error:
         raise UnsupportedError(
             f"{name} has nodes that run on the host, in ONNX Runtime, which cannot be imported: "
             f"{error}. Run `pip install onnxruntime` (it is in aioqnn's qnn extra)."
         ) from None
-    return onnxruntime
 
 
 def _reason(error: Exception) -> str:

@@ -14,11 +14,11 @@ from .._qnn import handles
 from .._qnn.abi import CData
 from .._qnn.events import read_events
 from .._qnn.properties import LOAD_SIGNAL
-from .._qnn.status import NOT_SUPPORTED
+from .._qnn.status import DEVICE_STATES, NOT_SUPPORTED
 from .._tasks.wakeup import seconds_until
 from .._tasks.workers import Work, offload, spawn
 from .._telemetry.operations import Operation
-from ..errors import ModelError, QnnError, TimedOutError
+from ..errors import DeviceFullError, ModelError, QnnError, TimedOutError
 from ..options._settings import Settings
 from ..signal._pool import OneSignal
 from .choices import DETAILED, Priority, rank_of
@@ -163,8 +163,9 @@ async def load(
 
         try:
             loaded = await attempt(rebuild=False)
-        except ModelError:
-            if not was_cached:  # a new driver may refuse what the old one made
+        except ModelError as error:
+            # A new driver may refuse what the old one made. Compiling again makes no room, though.
+            if not was_cached or isinstance(error, DeviceFullError) or error.code in DEVICE_STATES:
                 raise
             loaded = await attempt(rebuild=True)
     loaded.model.profile = record.profile() if level else None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from aioqnn._onnxruntime import import_onnxruntime
 from aioqnn.errors import InputError, ModelError, UnsupportedError
 from aioqnn.formats._compile.given import model_in
 from aioqnn.formats._compile.provider import cause_of
@@ -31,7 +32,7 @@ class CpuBaseline:
                 "Give the model that it was made from, or leave the option out."
             )
         try:
-            import onnxruntime
+            onnxruntime = import_onnxruntime()
         except ImportError:
             raise UnsupportedError(
                 "--baseline cpu needs ONNX Runtime. Run: pip install onnxruntime"

@@ -222,7 +222,7 @@ async def test_a_node_that_crashes_the_compiler_is_found_by_halving(tmp_path, ta
     with pytest.raises(ModelError, match=r'Exp "/block.1/Exp" crashes the compiler') as caught:
         await prepare(model, target)
     assert "last words" in caught.value.log
-    assert len((tmp_path / "compiles").read_text()) <= math.log2(8) + 2
+    assert len((tmp_path / "compiles").read_text()) <= 2 * (math.log2(8) + 2)  # a crash repeats
     async with aioqnn.open_graph(model, **FALLBACK) as graph:
         assert_close(await graph.execute(model.sample()), model.reference(model.sample()))
     *others, last = model.nodes

@@ -14,7 +14,8 @@ MODULES = {
     "aioqnn": """
         AbortedError AccuracyReport AccuracyWarning
         Backend BackendInfo BackendNotFoundError CancelToken Capabilities ClosedError
-        Context Device DeviceInfo DeviceLostError ExecutionError Generator Graph GraphBuilder
+        Context Device DeviceFullError DeviceInfo DeviceLostError
+        ExecutionError Generator Graph GraphBuilder
         GraphError GraphInfo InputError ModelError ModelInfo ModelSource Outputs Part
         PerformanceMode Priority ProfileLevel QnnError Quantization Sampler Session SharedArray
         Statistics TensorInfo TimedOutError UnsupportedError check inspect open_generator

@@ -150,7 +150,7 @@ async def test_a_load_that_ends_early_frees_the_sizes_that_it_had(
     async with aioqnn.Backend(conformance.path) as backend:
         load = lambda: backend.load(encoder, dims=DIMS, pad=PAD, verify=False)  # noqa: E731
         await (await load()).aclose()
-        conformance.fail(LOAD, 1002, after=1, count=2)  # the second size, and then the retry
+        conformance.fail(LOAD, 5005, after=1, count=2)  # the second size, and then the retry
         with pytest.raises(aioqnn.QnnError):
             await load()
         assert "context" not in conformance.live()

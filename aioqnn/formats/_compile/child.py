@@ -13,11 +13,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from ..._onnxruntime import NO_TELEMETRY
 from ..._tasks.threads import refusal
 from ..._tasks.workers import check_wanted, spawn, when_given_up
 from ..._windows import terminate
 from ...errors import ModelError, QnnError, UnsupportedError
-from .chatter import telling_lines
+from .._model.interruptions import (
+    Interruption,
+    StoppedError,
+    interrupt_if_out_of_memory,
+    out_of_memory,
+    says_out_of_memory,
+)
+from .chatter import in_utf8, telling_lines
 
 T = TypeVar("T")
 
@@ -35,10 +43,17 @@ _APART: dict[str, Any] = {"start_new_session": True}
 if sys.platform == "win32":
     _APART = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
 _LIMITS = errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE
+# The signals that a process brings on itself. Any other was sent to it.
+_FAULTS = {"SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP"}
+_WINDOWS_CTRL_C, _WINDOWS_NO_MEMORY = 0xC000013A, 0xC0000017
+
+_own_log: Path | None = None  # set only in a child
 
 
 class CrashError(ModelError):
-    """The child ended without an answer."""
+    """The child ended without an answer, by its own doing. `ending` says how, as in "hung"."""
+
+    ending = ""
 
 
 @contextmanager
@@ -78,6 +93,7 @@ def run(
 ) -> T:
     """Give ``function(*args)``, or raise its error with what the child printed as the log.
 
+    A crash raises `CrashError`. A signal from outside or a lack of memory raises `StoppedError`.
     It blocks, so offload it. The child ends when the caller of that `offload` gives up.
     """
     if getattr(sys, "frozen", False) or not sys.executable:
@@ -94,17 +110,18 @@ def run(
         finally:
             child.kill()
     check_wanted()
+    if status:
+        _check_not_stopped(doing, status, telling_lines(scratch / "log"))
     hurried = status is None and timeout is not None and timeout < _START_SECONDS
     if (scratch / "request").exists() and not hurried:
-        ending = "did not answer." if status is None else _ending(status)
-        raise _cannot_start(doing, ending, telling_lines(scratch / "log"))
-    if status is None:
-        raise CrashError(f"the process that tried to {doing} hung.")
-    if status or not (scratch / "reply").exists():
-        raise CrashError(
-            f"the process that tried to {doing} {_ending(status)}",
-            log=telling_lines(scratch / "log"),
-        )
+        ending = "did not answer" if status is None else _ending(status)
+        raise _cannot_start(doing, f"{ending}.", telling_lines(scratch / "log"))
+    if status != 0 or not (scratch / "reply").exists():
+        ending = "hung" if status is None else _ending(status)
+        log = () if status is None else telling_lines(scratch / "log")
+        crash = CrashError(f"the process that tried to {doing} {ending}.", log=log)
+        crash.ending = ending
+        raise crash
     result, error = pickle.loads((scratch / "reply").read_bytes())
     if error is not None:
         error.log = error.log or telling_lines(scratch / "log")
@@ -123,7 +140,7 @@ def _start(scratch: Path, doing: str) -> "subprocess.Popen[bytes]":
             search.append(os.path.abspath(entry))
     if (ours := str(Path(__file__).parents[3])) not in search:
         search.insert(0, ours)
-    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | {NO_TELEMETRY: "1"}
     environment.pop("PYTHONPATH", None)  # it is in `search`, and would come first
     with (scratch / "log").open("wb") as log:
         try:
@@ -166,10 +183,13 @@ def _cannot_start(doing: str, ending: str, log: tuple[str, ...] = ()) -> Unsuppo
 
 def serve() -> None:
     """The child's side of `run`."""
+    global _own_log
     scratch = Path(sys.argv[1])
+    _own_log = scratch / "log"
     # On Windows, a DLL that looks at standard input as it loads would wait for our read of it.
     following = spawn(_follow_parent, os.dup(0), scratch)
     _disconnect(0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # end at once, as for any other signal
     if sys.platform != "win32":
         import resource
 
@@ -177,18 +197,37 @@ def serve() -> None:
     request = (scratch / "request").read_bytes()
     (scratch / "request").unlink()  # which tells the parent that Python and aioqnn have started
     function, args = pickle.loads(request)
-    reply: tuple[object, Exception | None]
     try:
-        if not following:
-            raise refusal()
-        reply = function(*args), None
-    except (QnnError, OSError) as error:
-        reply = None, error if isinstance(error, QnnError) else ModelError(_no_room(error))
+        reply = _answer(function, args) if following else (None, refusal())
+    except Interruption as interruption:
+        reply = None, interruption.error
     (scratch / "reply").write_bytes(pickle.dumps(reply))
     terminate(0)  # the libraries' destructors are slow, and some crash
 
 
-def _no_room(error: OSError) -> str:
+def _answer(function: Callable[..., T], args: tuple[Any, ...]) -> tuple[T | None, QnnError | None]:
+    try:
+        return function(*args), None
+    except (QnnError, OSError, MemoryError) as error:
+        interrupt_if_out_of_memory(error)
+        return None, error if isinstance(error, QnnError) else ModelError(_no_room(error))
+
+
+def printed_so_far() -> int:
+    """In a child, the length of its log, for `printed_since`."""
+    return _own_log.stat().st_size if _own_log else 0
+
+
+def printed_since(start: int) -> str:
+    """In a child, what it and its libraries have printed since `printed_so_far` gave `start`."""
+    if not _own_log:
+        return ""
+    with _own_log.open("rb") as log:
+        log.seek(start)
+        return in_utf8(log.read()).decode("utf-8", "replace")
+
+
+def _no_room(error: Exception) -> str:
     return f"the compiler could not use its files: {error}. Check that the disk has room."
 
 
@@ -210,9 +249,28 @@ def _follow_parent(pipe: int, scratch: Path) -> None:
     terminate(1)
 
 
+def _check_not_stopped(doing: str, status: int, log: tuple[str, ...]) -> None:
+    """Raise `StoppedError` if the child's end was not of its own making."""
+    own = {-one for one in signal.Signals if one.name in _FAULTS}
+    if status == _WINDOWS_CTRL_C or (status < 0 and status not in own):
+        if status > 0:
+            how = "was stopped from outside"
+        elif -status == signal.SIGKILL:
+            how = "was killed, perhaps because the machine ran out of memory"
+        else:
+            how = f"was stopped from outside ({signal.strsignal(-status)})"
+        raise StoppedError(
+            f"the process that tried to {doing} {how}. Nothing was held against the model: "
+            "try again.",
+            log=log,
+        )
+    if status == _WINDOWS_NO_MEMORY or says_out_of_memory("\n".join(log)):
+        error = out_of_memory()
+        error.log = log
+        raise error
+
+
 def _ending(status: int) -> str:
     if status >= 0:
-        return f"ended with status {status:#x}." if status > 255 else f"ended with status {status}."
-    if -status == signal.SIGKILL:
-        return "was killed, perhaps because the machine ran out of memory."
-    return f"crashed ({signal.strsignal(-status)})."
+        return f"ended with status {status:#x}" if status > 255 else f"ended with status {status}"
+    return f"crashed ({signal.strsignal(-status)})"

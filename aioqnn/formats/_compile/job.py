@@ -11,8 +11,6 @@ from .._model.source import Source
 
 #: The name in the scratch folder of the context binary of a model that is compiled whole.
 BINARY = "compiled.bin"
-#: A file that is in the scratch folder while a compile is under way, and so after a crash in one.
-UNDER_WAY = "under-way"
 
 
 class Job(NamedTuple):

@@ -15,6 +15,7 @@ from ..._qnn.system import open_system
 from ..._words import ORT_STATUS
 from ...errors import BackendNotFoundError
 from .._model.interface import GraphInterface
+from .._model.interruptions import interrupt_if_logged, interrupt_if_out_of_memory
 from .._model.model import Stages
 from .._onnx.details import with_details
 from .._onnx.reader import reading
@@ -31,7 +32,11 @@ _PREAMBLE = rf"^{ORT_STATUS}(\S+\.(h|cc):\d+ [^()]*\([^()]*\) (const )?)?"
 
 
 def cause_of(error: Exception) -> str:
-    """What one of ONNX Runtime's errors says. They share no base class."""
+    """What one of ONNX Runtime's errors says. They share no base class.
+
+    A lack of memory is no cause to note down, and interrupts the work.
+    """
+    interrupt_if_out_of_memory(error)
     cause = re.sub(_PREAMBLE, "", str(error).strip())[:2000]
     if "Failed to finalize" in cause:  # its status, MEM_ALLOC, says nothing of the cause
         return "the backend cannot place one of its ops, or all of them together"
@@ -66,6 +71,7 @@ def compile_graph(
             else:
                 run = runtime.InferenceSession(data, session, enable_fallback=False)
         except Exception as error:
+            interrupt_if_logged(str(error))
             return Failed(cause_of(error))
     result: GraphInterface | Refused | Failed
     with reading(memoryview(data), job.label) as given:
@@ -94,7 +100,8 @@ def ask(job: Job, model: "onnx.ModelProto", weights_folder: Path, scratch: Path)
             run = runtime.InferenceSession(
                 model.SerializeToString(), session, enable_fallback=False
             )
-        except Exception:
+        except Exception as error:
+            interrupt_if_logged(str(error))
             return Refused(())
     return left_over(run.get_provider_graph_assignment_info(), folder)
 

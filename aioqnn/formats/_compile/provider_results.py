@@ -11,6 +11,7 @@ from ..._words import quoted
 from ...errors import ModelError, QnnError
 from .._model.checks import describe
 from .._model.interface import GraphInterface, Ops
+from .._model.interruptions import interrupt_if_device_failed
 from .._model.model import Stages
 from .._model.source import Source
 from .._onnx.dims import with_dims
@@ -76,6 +77,7 @@ def compose(
         dlc = next(folder.glob("*.dlc"))
         stages += composer.compose(dlc, True, job.label, job.target, binary)[1]
     except QnnError as error:
+        interrupt_if_device_failed(error)
         return Failed(error.args[0].rstrip("."))
     graph = _graph_in(job, binary)
 

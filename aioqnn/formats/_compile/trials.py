@@ -1,7 +1,7 @@
 """Tries parts of a model on the compiler, and finds the nodes that it cannot compile.
 
-What each trial showed is kept in the scratch folder. A child that follows a crashed one asks the
-same questions, is answered from there, and learns that the last one was fatal.
+Each trial is a step of the crash journal. A child that follows a crashed one asks the same
+questions, and is answered from there.
 """
 
 import hashlib
@@ -15,14 +15,17 @@ from typing import TypeAlias
 from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from .._model.interface import GraphInterface
+from .._model.interruptions import Interruption, interrupt_if_logged, is_memory_tight, out_of_memory
 from .._model.model import Stages
 from .._onnx.flow import DEQUANTIZE, QUANTIZE, Flow, Unit, gives
 from .._onnx.joining import Compiled
 from .._onnx.opnames import original_node
 from .._onnx.partition import DATA_SIZED, SIZED_BY_DATA
-from .job import BINARY, UNDER_WAY, Job
+from .child import printed_since, printed_so_far
+from .job import BINARY, Job
 from .provider import ask, compile_graph
 from .provider_results import Failed, Refused
+from .verify.journal import Failure, Journal
 
 Outcome: TypeAlias = Compiled | Refused | Failed
 
@@ -36,22 +39,18 @@ _NO_REASON = r"(?s)Operators of type .* not supported.*|Failed to add (fused \w+
 
 class Trials:
     def __init__(self, job: Job, scratch: Path) -> None:
-        self._job, self._scratch, self._journal = job, scratch, scratch / "trials"
-        self._outcomes: dict[str, Outcome] = {}
+        self._job, self._scratch, self._journal = job, scratch, Journal(scratch)
+        self._state = scratch / "trials"
         #: Whether the sizes that the file notes have turned out wrong.
         self.stale = False
         #: The nodes that are known not to compile, and why.
         self.faults: dict[str, str] = {}
         self._found: dict[str, set[str]] = {}  # by op type, the nodes that searches ended at
-        if self._journal.exists():
-            saved = pickle.loads(self._journal.read_bytes())
-            self._outcomes, self.stale, self.faults, self._found = saved
-        if (marker := scratch / UNDER_WAY).exists():
-            key, *log = marker.read_text("utf-8").split("\n")
-            self._note(key, Failed("the compiler crashed", True, tuple(filter(None, log))))
+        if self._state.exists():
+            self.stale, self.faults, self._found = pickle.loads(self._state.read_bytes())
 
     def disbelieve_sizes(self) -> None:
-        self._outcomes, self.stale, self.faults, self._found = {}, True, {}, {}
+        self.stale, self.faults, self._found = True, {}, {}
         self._save()
 
     def whole(self, model: ModelProto, weights_folder: Path) -> Outcome:
@@ -60,7 +59,7 @@ class Trials:
         return self._try(BINARY, lambda: model, weights_folder)
 
     def part(self, flow: Flow, units: Sequence[Unit], weights_folder: Path) -> Outcome:
-        whole = self._outcomes.get(BINARY)
+        whole = self._whole_outcome()
         if len(units) == len(flow.units) and isinstance(whole, Failed) and whole.crashed:
             return whole  # rather than lose another process to it
         key = hashlib.sha256(repr(list(units)).encode()).hexdigest()[:16]
@@ -98,38 +97,46 @@ class Trials:
                 faults[other.name] = "is of an op that failed to compile several times before it"
         return faults, alone
 
-    def _try(self, key: str, model: Callable[[], ModelProto], weights_folder: Path) -> Outcome:
-        if key not in self._outcomes:
-            binary, given, stages = self._scratch / key, model(), Stages()
-            (self._scratch / UNDER_WAY).write_text(key, "utf-8")
-            try:
-                refused = self._asked(given, weights_folder)
-                result = refused or compile_graph(self._job, given, weights_folder, binary, stages)
-            finally:
-                (self._scratch / UNDER_WAY).unlink()
+    def _try(self, name: str, model: Callable[[], ModelProto], weights_folder: Path) -> Outcome:
+        """`name` is that of the binary which the trial writes."""
+
+        def trial(_: Path) -> Outcome:
+            binary, given, stages = self._scratch / name, model(), Stages()
+            start = printed_so_far()
+            refused = self._asked(given, weights_folder)
+            result = refused or compile_graph(self._job, given, weights_folder, binary, stages)
+            self._save()
             if isinstance(result, GraphInterface):
-                self._note(key, Compiled(binary, result, self._job.target.build_id, stages))
-            else:
-                self._note(key, result)
-        return self._outcomes[key]
+                return Compiled(binary, result, self._job.target.build_id, stages)
+            interrupt_if_logged(f"{result}\n{printed_since(start)}")
+            if isinstance(result, Failed) and is_memory_tight():
+                raise Interruption(out_of_memory())
+            return result
+
+        return _outcome(self._journal.attempt(("trial", self.stale, name), trial))
+
+    def _whole_outcome(self) -> Outcome | None:
+        """What the trial of the whole model showed, if there has been one."""
+        found = self._journal.result(("trial", self.stale, BINARY))
+        return _outcome(found) if isinstance(found, Outcome | Failure) else None
 
     def _asked(self, model: ModelProto, weights_folder: Path) -> Refused | None:
         """The provider compiles all that it accepts, which is in vain if the model is then cut."""
-        job, whole = self._job, self._outcomes.get(BINARY)
+        job, whole = self._job, self._whole_outcome()
         accepted = job.every_part or isinstance(whole, Compiled)
         if accepted or not job.options.fallback or len(model.graph.node) < _WORTH_ASKING:
             return None
         refused = ask(job, model, weights_folder, self._scratch)
         return refused if refused_nodes(refused, model.graph.node) else None
 
-    def _note(self, key: str, outcome: Outcome) -> None:
-        self._outcomes[key] = outcome
-        self._save()
-        (self._scratch / UNDER_WAY).unlink(missing_ok=True)
-
     def _save(self) -> None:
-        saved = self._outcomes, self.stale, self.faults, self._found
-        self._journal.write_bytes(pickle.dumps(saved))
+        self._state.write_bytes(pickle.dumps((self.stale, self.faults, self._found)))
+
+
+def _outcome(result: Outcome | Failure) -> Outcome:
+    return (
+        Failed("the compiler crashed", True, result.log) if isinstance(result, Failure) else result
+    )
 
 
 def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str]:

@@ -1,16 +1,23 @@
 """Runs a compiled model in the child, with plain blocking calls."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Literal
 
 import numpy as np
 
 from ...._qnn import handles, properties
+from ...._qnn.status import OUT_OF_MEMORY, error_for
 from ...._qnn.trial import run_on_arrays
-from ....errors import QnnError
+from ....errors import DeviceFullError, DeviceLostError, QnnError
 from ....tensor import TensorInfo
 from ..._model.interface import GraphInterface, Port
+from ..._model.interruptions import (
+    Interruption,
+    interrupt_if_device_failed,
+    is_memory_tight,
+    out_of_memory,
+)
 from ..._model.model import Model, Target, open_to_load
 from ..._model.parts import HostPart, SplitModel
 from ..._onnx.cpu import Array, CpuError, CpuModel, Tensors
@@ -31,11 +38,11 @@ class Bench:
             try:
                 steps = self._load(model, loaded)
             except (QnnError, CpuError) as error:
-                return Failure("untried", _first_sentence(error))
+                return _failure("untried", error)
             try:
                 return _through(model, steps, inputs)
             except (QnnError, CpuError) as error:
-                return Failure("error", _first_sentence(error))
+                return _failure("error", error)
 
     def _load(
         self, model: Model | SplitModel, loaded: ExitStack
@@ -55,9 +62,13 @@ class Bench:
         view = loaded.enter_context(open_to_load(model.binary, model.info))
         context = None
         if not self._target.emulated:  # other programs may be using the device
-            with suppress(QnnError):  # platforms refuse a priority with various codes
+            try:
                 low = [handles.context_priority(_LOW_PRIORITY)]
                 context = handles.context_from_binary(library, backend, device, view, low)
+            except DeviceLostError:
+                raise
+            except QnnError:  # platforms refuse a priority with various codes
+                pass
         context = context or handles.context_from_binary(library, backend, device, view)
         loaded.callback(handles.free, library, "context", context)
         return context
@@ -124,5 +135,13 @@ def _codes(info: TensorInfo) -> tuple[Array, Array] | None:
     return scale, zero
 
 
-def _first_sentence(error: Exception) -> str:
-    return str(error.args[0]).partition(". ")[0].rstrip(".")
+def _failure(kind: Literal["error", "untried"], error: QnnError | CpuError) -> Failure:
+    """The error as a finding about the model. One of the machine's interrupts the check instead."""
+    if is_memory_tight():
+        raise Interruption(out_of_memory())
+    if isinstance(error, QnnError):
+        if error.code == OUT_OF_MEMORY:  # the graph is finalized, so it is not about an op
+            doing = "check the model"
+            error = error_for(OUT_OF_MEMORY, who="the backend", doing=doing, error=DeviceFullError)
+        interrupt_if_device_failed(error)
+    return Failure(kind, str(error.args[0]).partition(". ")[0].rstrip("."))

@@ -1,0 +1,43 @@
+"""Imports ONNX Runtime without starting its telemetry."""
+
+import os
+import sys
+import threading
+from typing import Any
+
+#: ONNX Runtime reads this once, as it is imported. Without it, that import stores a device id
+#: in the user's home folder and queues an event for Microsoft.
+NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
+
+_lock = threading.Lock()
+
+
+def import_onnxruntime() -> Any:
+    """The ``onnxruntime`` module. Raises `ImportError` if it is not installed.
+
+    If the application has imported it already, its telemetry stays as the application left it.
+    The environment is the same afterwards as before, so other programs inherit nothing.
+    """
+    with _lock:
+        is_first, before = "onnxruntime" not in sys.modules, os.environ.get(NO_TELEMETRY)
+        if is_first:
+            os.environ[NO_TELEMETRY] = "1"
+        try:
+            import onnxruntime
+        finally:
+            if is_first and before is None:
+                os.environ.pop(NO_TELEMETRY, None)
+            elif is_first and before is not None:
+                os.environ[NO_TELEMETRY] = before
+        if is_first:  # builds that report through Windows' event tracing ignore the variable
+            onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
