@@ -220,7 +220,7 @@ async def test_a_node_that_crashes_the_compiler_is_found_by_halving(tmp_path, ta
     monkeypatch.syspath_prepend(tmp_path)
     model = models.chain(tmp_path / "m.onnx", 8)
     with pytest.raises(ModelError, match=r'Exp "/block.1/Exp" crashes the compiler') as caught:
-        await prepare(model, target)
+        await prepare(model, target, options=ModelOptions(fallback=None))
     assert "last words" in caught.value.log
     assert len((tmp_path / "compiles").read_text()) <= 2 * (math.log2(8) + 2)  # a crash repeats
     async with aioqnn.open_graph(model, **FALLBACK) as graph:
