@@ -134,8 +134,8 @@ def _judged(actual: Array, expected: Array, rule: OutputRule) -> tuple[bool, flo
     actual = actual.reshape(expected.shape)
     if expected.dtype.kind != "f":
         if not rule.step:
-            distance = float(errors(actual, expected).max(initial=0))
-            return bool((actual == expected).all()), distance / (peak(expected) or SCALE_OF_ZEROS)
+            worst = float(errors(actual, expected).max(initial=0))
+            return bool((actual == expected).all()), worst / (peak(expected) or SCALE_OF_ZEROS)
         actual, expected = (
             np.asarray(one.astype(np.float64) - rule.zero_point) for one in (actual, expected)
         )
