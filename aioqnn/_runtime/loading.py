@@ -148,6 +148,7 @@ async def load(
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
             accuracy = formats.announce(model.accuracy, model_options.verify)
+            formats.log_host_work(model, name)
             was_cached = model.cache == "hit" or (
                 isinstance(model, formats.SizedModel)
                 and any(one.cache == "hit" for one in model.models.values())

@@ -33,6 +33,8 @@ class Request(NamedTuple):
     key: str
     layers: bool
     is_default: bool
+    #: Whether it is for `aioqnn.check`, which reports on its own inputs alone.
+    reports_only: bool = False
 
     @classmethod
     def of(cls, job: Job, inputs: Sequence[Value]) -> "Request | None":
@@ -44,7 +46,7 @@ class Request(NamedTuple):
         for array in (array for one in given for array in one.values()):
             digest.update(array.tobytes())
         key = (digest.hexdigest()[:32] if given else _SAMPLES) + _LAYERS * options.layers
-        return cls(given, key, options.layers, options.verify is None)
+        return cls(given, key, options.layers, options.verify is None, options.reports_only)
 
 
 def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
@@ -114,9 +116,12 @@ class Record(NamedTuple):
         return including(replace(found, model=name, moved=self.moved), *known)
 
     def _report(self, request: Request) -> AccuracyReport | None:
-        if request.is_default:  # a fault that any inputs have shown is not forgotten
-            reports = [*reversed([*self.reports.values()])]
-            return min(reports, key=lambda one: (not one.culprits, not one.outputs), default=None)
+        newest_first = [*reversed([*self.reports.values()])]
+        faulty = next((one for one in newest_first if one.culprits), None)
+        if faulty and not request.reports_only:  # a load forgets no fault that any inputs showed
+            return faulty
+        if request.is_default:
+            return min(newest_first, key=lambda one: not one.outputs, default=None)
         return self.reports.get(request.key) or self.reports.get(request.key + _LAYERS)
 
     def having(self, key: str, report: AccuracyReport) -> "Record":
