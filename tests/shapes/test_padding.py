@@ -1,11 +1,14 @@
 """Padding must not change the answer, so a call that needs it is refused where it would."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import aioqnn
 from aioqnn.formats import Cut, cut_back
-from aioqnn.formats._compile import child
+from aioqnn.formats._compile import child, fingerprint
+from aioqnn.formats._compile.padding import sized
 from aioqnn.formats._compile.padding.findings import Findings
 from aioqnn.formats._compile.padding.probe import probe
 from aioqnn.formats._model.evidence import HARMLESS
@@ -52,6 +55,16 @@ async def test_a_probe_that_crashed_allows_no_padding_and_is_not_kept(graph, enc
         async with aioqnn.open_graph(encoder, dims=DIMS, pad=PAD | {"mask": 2}) as unchecked:
             await assert_exact_only(unchecked, encoder, "the process crashed")
     assert len(crashes) == 2
+
+
+async def test_findings_with_another_fingerprint_are_found_again(graph, encoder, monkeypatch):
+    children, run = [], child.run
+    monkeypatch.setattr(child, "run", lambda *a, **k: children.append(a[1]) or run(*a, **k))
+    stale = SimpleNamespace(**vars(fingerprint) | {"holds": lambda _: False})
+    monkeypatch.setattr(sized, "fingerprint", stale)  # as if only the probe had been mended
+    async with aioqnn.open_graph(encoder, dims=DIMS, pad=PAD) as again:
+        assert_same(await again.execute(sentence(3)), encoder.reference(sentence(3)))
+    assert children == ["pad encoder on the CPU"]
 
 
 async def test_inputs_to_verify_with_may_be_of_any_length(encoder):
@@ -158,7 +171,12 @@ def test_each_dimension_is_judged_alone(tmp_path):
     [
         ([node("RandomNormalLike", "x", "y")], {}, "random"),
         ([node("Reshape", "x to", "y")], {"to": np.array([1, 8])}, "ran no shorter input"),
-        ([node("Sub", "x x", "z"), node("Div", "z z", "y")], {}, "give no numbers"),
+        ([node("Sub", "x x", "z"), node("Div", "z z", "y")], {}, "only zeros or NaN"),
+        (
+            [node("ReduceMean", "x", "m"), node("Sub", "m far", "s"), node("Relu", "s", "y")],
+            {"far": np.float32(50)},
+            "only zeros or NaN",
+        ),
     ],
 )
 def test_a_probe_that_shows_nothing_allows_no_padding(tmp_path, nodes, weights, words):

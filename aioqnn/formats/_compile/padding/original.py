@@ -81,8 +81,9 @@ class Original:
 
 
 def is_telling(outputs: Tensors) -> bool:
-    """An output that is all NaN, as a logarithm of negative samples is, would hide any change."""
-    return not any(one.size and np.isnan(one).all() for one in outputs.values())
+    """Outputs that are all zero or empty, or one that is all NaN, would hide any change."""
+    arrays = [one for one in outputs.values() if one.size]
+    return any(one.any() for one in arrays) and not any(np.isnan(one).all() for one in arrays)
 
 
 def unmasked(inputs: Tensors) -> Tensors:

@@ -45,10 +45,13 @@ class _Prober:
         self._cpu = original.on_cpu()
         self._base, self._largest = _base(sizes), sizes.each()[-1]
         self._cuts: Mapping[str, tuple[Cut, ...]] = {}
-        self._refusal = "the samples give no numbers"
+        self._refusal = "the samples give only zeros or NaN"
 
     def findings(self, given: Sequence[Tensors]) -> Findings:
         names = list(self._sizes.lists)
+        if not self._note_shapes(self._base):
+            cause = f"the CPU gives no result to compare ({self._refusal})"
+            return Findings.for_all(self._sizes, Evidence(None, cause))
         self._learn_axes()
         self._cuts, uncut = findings_of(self._sizes, self._seen)
         padding = {name: uncut.get(name) or self._along(at) for at, name in enumerate(names)}

@@ -53,7 +53,7 @@ def probe_rows(
         cpu = original.on_cpu()
         slices = list(itertools.islice(_slices(cpu, sampler, given), 4 if values < _SMALL else 2))
         if len(slices) < 2:
-            return Evidence(None, "the CPU gives no numbers for the samples")
+            return Evidence(None, "the samples give only zeros or NaN")
         batches = [slices]
         if values < _SMALL:
             batches.append(list(itertools.islice(itertools.cycle(slices[::-1]), _LONGER)))
@@ -104,7 +104,8 @@ def _compare(
             together = cpu.run(inputs)
         except CpuError as error:
             return Evidence(None, f"the CPU cannot run it on more rows ({error})")
-        changes, reshaped = [], False
+        changes: list[str] = []
+        reshaped = False
         for name, expected in together.items():
             alone = [np.atleast_1d(outputs[name]) for _, outputs in slices]
             if len({one.shape for one in alone}) > 1:

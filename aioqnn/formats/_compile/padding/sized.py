@@ -17,7 +17,7 @@ from ..._model.report import AccuracyReport, combined
 from ..._model.sizes import Array, Size, SizedModel, Sizes, why_not_padded
 from ..._model.source import ModelSource, Source
 from ..._onnx.lists import checked_lists, lists_in
-from .. import child, store
+from .. import child, fingerprint, store
 from ..build import Recipe
 from ..entry import Contents
 from ..given import model_in
@@ -26,6 +26,8 @@ from ..turns import Later, in_turn
 from ..verify.record import cast_for
 from .axes import Seen
 from .findings import VERSION, Findings
+
+_FINGERPRINT = "fingerprint"
 
 
 class _Plan(NamedTuple):
@@ -120,29 +122,35 @@ def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
     recipe, sizes = plan.recipe, plan.sizes
     path = cache.path_of(_key(plan, seen))
 
+    def kept() -> Findings | None:
+        entry = store.find(path, Stages())
+        if entry is None or not fingerprint.holds(entry.notes.get(_FINGERPRINT)):
+            return None
+        return Findings.from_bytes(b"".join(entry.main.chunks()))
+
     def run() -> Findings:
-        if kept := store.find(path, Stages()):  # by another load, while this one waited
-            return Findings.from_bytes(b"".join(kept.main.chunks()))
         label = recipe.source.label
         with child.scratch_folder() as scratch:
             arguments = recipe.source.on_disk(scratch), label, sizes, plan.largest, seen, plan.given
+            doing = f"pad {sizes.label} on the CPU"
             try:
-                found = child.run(scratch, f"pad {label} on the CPU", _probe, *arguments)
+                found, modules = child.run(scratch, doing, _probe, *arguments)
             except (child.CrashError, UnsupportedError) as error:  # the next load tries again
                 cause = f"the check of that failed ({error.args[0].rstrip('.')})"
                 return Findings.for_all(sizes, Evidence(None, cause))
         about = {"name": f"{recipe.source.name} (padding)", "dims": plan.largest}
-        store.keep(path, Contents(Source.of(found.to_bytes())), about, label, cache.limit())
+        notes = {_FINGERPRINT: fingerprint.taken(modules)}
+        contents = Contents(Source.of(found.to_bytes()), notes=notes)
+        store.keep(path, contents, about, label, cache.limit())
         return found
 
-    kept = store.find(path, Stages())
-    return Findings.from_bytes(b"".join(kept.main.chunks())) if kept else Later(path, run)
+    return kept() or Later(path, lambda: kept() or run())  # another load may be probing it now
 
 
-def _probe(*arguments: Any) -> Findings:
+def _probe(*arguments: Any) -> tuple[Findings, list[str]]:
     from .probe import probe  # only the child imports onnx
 
-    return probe(*arguments)
+    return probe(*arguments), fingerprint.modules_in_use()
 
 
 def _key(plan: _Plan, seen: Seen) -> str:
