@@ -212,6 +212,12 @@ for _name, _op in {
     "by_definition": "Celu<alpha=2.0>",
 }.items():
     case(_name, f"y = {_op}(x)", _image)
+_signed = {"x": np.float32([-0.0, -1e-9, 0, -1e-6, -2, 1.5])}
+for _exponent in (np.float32(1), np.float32([[2]]), np.int64(2), np.float32(7), np.float32(8)):
+    case(f"power {_exponent!r}", "y = Pow(x, n)", _signed, n=_exponent)
+case("power negative", "y = Pow(x, n)", {"x": np.float32([-2, 0.5, 3])}, n=np.float32(-2))
+case("power fraction", "y = Pow(x, n)", {"x": np.float32([-0.0, 0, 3])}, n=np.float32(0.3))
+case("power at run time", "y = Pow(x, n)", _signed | {"n": np.float32([2, 2, 1, 2, 3, 2])})
 case("long_log_sum_exp", "y = ReduceLogSumExp(x)", {"x": np.zeros((256, 256), "f4")})
 case("softplus near zero", "y = Softplus(x)", {"x": np.linspace(-3, -1, 32, dtype="f4")})
 case("pool_padding 3-D", "y = AveragePool<kernel_shape=[4, 4, 3]>(x)", {"x": floats(1, 2, 5, 7, 7)})

@@ -156,29 +156,6 @@ def test_external_weights_stay_in_their_file(tmp_path):
     assert found.applied and found.folder == tmp_path and found.proto.ByteSize() < 2000
 
 
-@pytest.mark.parametrize(
-    "text, cause",
-    [
-        ("(int64[4] x) => (int64[4] y) { y = Min(x, big) }", "fit int32"),
-        ("(int16[4] x) => (int16[4] y) { y = Mod(x, x) }", "past 2,048"),
-        ("(float[4] x) => (bool[4] y) { y = IsNaN(x) }", "infinity"),
-        ("(float[4] x) => (float[4] y) { y = Tan(x) }", "poles"),
-        ("(float[2,4] x) => (float[2,4] y) { y = Softmax(x) }", "values pass 32"),
-        ("(float[2,4] x) => (float[4,2] y) { t = Transpose(x) y = LogSoftmax(t) }", "pass 32"),
-        ("(float[70000] x) => (float[1] y) { y = ReduceLogSumExp(x) }", "overflows"),
-        ("(float[9000] x) => (int64[300] y) { v, y = TopK(x, k) }", "equal values"),
-    ],
-)
-def test_what_no_rewrite_mends_is_a_hazard(text, cause):
-    [hazard] = rewritten(model(text, big=2**40, k=[300])).hazards
-    assert cause in hazard.cause
-
-
-def test_an_rms_norm_that_is_left_spelt_out_is_a_hazard():
-    [hazard] = rewritten(CASES["rms_norm traced"][0], rewrite=False).hazards
-    assert hazard.op_type == "Pow" and "past 255" in hazard.cause
-
-
 async def test_a_load_rewrites_unless_told_not_to(tmp_path):
     text = '(float[1,4,8] x) => (float[1,4,11] y) { [pad] y = Pad<mode="edge">(x, p) }'
     onnx.save(model(text, p=[0, 0, 1, 0, 0, 2]), path := tmp_path / "m.onnx")

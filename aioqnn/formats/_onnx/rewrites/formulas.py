@@ -8,7 +8,9 @@ import onnx
 from onnx import helper
 
 from .editor import CannotRewriteError, Edit
+from .tensors import Tensors
 
+_MOST_FACTORS = 16
 MOST_TERMS = 65504  # of up to 1, whose sum float16 holds
 _SOFTPLUS_IS_OFF = 3  # within this of zero. Beyond it, 1 + exp(x) is the worse in float16
 
@@ -20,6 +22,35 @@ def softplus(edit: Edit) -> str:
     near = edit.add("Less", edit.add("Abs", x), _SOFTPLUS_IS_OFF)
     y = edit.add("Where", near, edit.add("Log", edit.add("Add", power, 1)), edit.add("Softplus", x))
     return edit.add("Mul", x, edit.add("Tanh", y)) if edit.node.op_type == "Mish" else y
+
+
+def power(edit: Edit) -> str | None:
+    """Pow gives garbage for -0, which is what float16 makes of any tiny negative value.
+
+    A small whole power becomes a product. For the others, the base's zeros lose their sign.
+    """
+    x, exponent = _floats(edit), edit.input(1)
+    if not may_raise_minus_zero(edit.tensors, edit.node):
+        return None
+    value = edit.tensors.value(exponent)
+    number = float(value.item()) if value is not None and value.size == 1 else math.nan
+    if not number.is_integer() or not 1 <= abs(number) <= _MOST_FACTORS:
+        unsigned = edit.add("Where", edit.add("Less", x, 0), x, edit.add("Abs", x))
+        return edit.add("Pow", unsigned, exponent)
+    y = factor = x if number > 0 else edit.add("Reciprocal", x)
+    for digit in f"{int(abs(number)):b}"[1:]:
+        y = edit.add("Mul", y, y)
+        y = edit.add("Mul", y, factor) if digit == "1" else y
+    return edit.reshape(y, edit.shape(edit.node.output[0]))
+
+
+def may_raise_minus_zero(tensors: Tensors, node: onnx.NodeProto) -> bool:
+    """Whether this Pow's base can be -0. A cube is right, and GELU's approximation has one."""
+    base, exponent = node.input
+    maker, value = tensors.maker(base), tensors.value(exponent)
+    if tensors.is_fixed(base) or (value is not None and (value == 3).all()):
+        return False
+    return maker is None or maker.op_type not in ("Abs", "DequantizeLinear", "Exp", "Sigmoid")
 
 
 def log_softmax_of_one(edit: Edit) -> str | None:

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 import onnx
 
-from ..names import ADDED
 from . import ON_THE_HOST, Hazard
 from .formulas import MOST_TERMS
 from .indexing import INDEXED, has_unchecked_indices
-from .norms import spelt_out_length, spelt_out_norm
 from .precision import angles_from_integers, large_offsets
-from .squares import Squares
 from .tensors import Tensors, is_standard, names_read
+from .unmended import squares_and_powers
 
 # Slice, Clip and the like take such constants too, but there the provider itself cuts them to size.
 _COMPUTE_ON_CONSTANTS = {
@@ -21,14 +19,13 @@ _COMPUTE_ON_CONSTANTS = {
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 }
 _REARRANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_FLOATS = (np.float16, np.float32)
 
 
 def remaining_hazards(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
     yield from angles_from_integers(graph, tensors)
     yield from large_offsets(graph, tensors)
     running = [node for node in graph.node if _runs_on_the_backend(node, tensors)]
-    yield from _norms_left_spelt_out(running, tensors)
+    yield from squares_and_powers(running, tensors)
     for node in running:
         if node.op_type in _COMPUTE_ON_CONSTANTS and any(_is_wide(tensors, x) for x in node.input):
             cause = "has a constant that does not fit int32, in which the HTP computes int64"
@@ -45,62 +42,6 @@ def _runs_on_the_backend(node: onnx.NodeProto, tensors: Tensors) -> bool:
     """A node whose shapes depend on the data does not, and the compiler works out a fixed one."""
     sized = all(tensors.shape(name) is not None for name in node.output if name)
     return sized and is_standard(node) and not all(map(tensors.is_fixed, node.output))
-
-
-def _norms_left_spelt_out(nodes: list[onnx.NodeProto], tensors: Tensors) -> Iterator[Hazard]:
-    """One hazard for each, at the node that squares."""
-    as_written = {node.name for node in nodes if _is_as_written(node, tensors)}
-    readers: dict[str, list[onnx.NodeProto]] = {}
-    for node in nodes:
-        for name in node.input:
-            readers.setdefault(name, []).append(node)
-    norms: dict[str, list[onnx.NodeProto]] = {}
-    for node in nodes:
-        if node.name not in as_written or tensors.dtype(node.output[0]) not in _FLOATS:
-            continue
-        found = spelt_out_norm(tensors, node) or spelt_out_length(tensors, node)
-        if not found or any(one.name not in as_written for one in found.nodes):
-            continue
-        maker = tensors.maker(found.x)
-        is_quantized = maker is not None and maker.op_type == "DequantizeLinear"
-        if (is_quantized and node.op_type == "ReduceL2") or _is_fused(
-            found, node, readers, tensors
-        ):
-            norms.pop(found.nodes[0].name, None)
-            continue
-        expands = (tensors.maker(name) for name in node.input)
-        members = norms.setdefault(found.nodes[0].name, [])
-        members += [
-            *found.nodes,
-            *(one for one in expands if one and one.op_type == "Expand"),
-            node,
-        ]
-    cause = "squares in float16 for a norm, which any value past 255 overflows"
-    remedy = f"Leave out rewrite=False so that the norm is rewritten, or {ON_THE_HOST}."
-    for square, *rest in norms.values():
-        companions = dict.fromkeys(one.name for one in rest if one.name != square.name)
-        yield Hazard(square.name, square.op_type, cause, remedy, tuple(companions))
-
-
-def _is_as_written(node: onnx.NodeProto, tensors: Tensors) -> bool:
-    name = node.output[0]
-    return ADDED not in node.name and tensors.maker(name) is tensors.written_by(name)
-
-
-def _is_fused(
-    found: Squares, end: onnx.NodeProto, readers: dict[str, list[onnx.NodeProto]], tensors: Tensors
-) -> bool:
-    """Whether it is the one spelling of LayerNorm that ONNX Runtime fuses by itself."""
-    nodes, shape = [*found.nodes, end], tensors.shape(found.x) or ()
-    for _ in range(2):
-        nodes += readers.get(nodes[-1].output[0], ())
-    if [one.op_type for one in nodes] != ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add"]:
-        return False
-    inner = [one.output[0] for one in nodes[:-1]]
-    is_shared = any(name in tensors.outputs or len(readers[name]) > 1 for name in inner)
-    weights = [name for one in nodes[-2:] for name in one.input if tensors.is_fixed(name)]
-    has_weights = [tensors.shape(name) for name in weights] == [shape[-1:]] * 2
-    return found.centred and found.axes == (len(shape) - 1,) and has_weights and not is_shared
 
 
 def _takers(graph: onnx.GraphProto, node: onnx.NodeProto, tensors: Tensors) -> tuple[str, ...]:

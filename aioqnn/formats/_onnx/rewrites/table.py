@@ -49,6 +49,7 @@ _OPS: Mapping[Rewrite, str] = {
     integers.integer_sign: "Neg Sign",
     integers.narrow_comparison: "Equal Greater GreaterOrEqual Less LessOrEqual",
     formulas.softplus: "Softplus Mish",
+    formulas.power: "Pow",
     formulas.log_softmax_of_one: "LogSoftmax",
     formulas.softsign: "Softsign",
     formulas.sum_of_sizes: "ReduceL1 ReduceSumSquare",
