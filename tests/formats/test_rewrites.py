@@ -163,8 +163,9 @@ async def test_a_load_rewrites_unless_told_not_to(tmp_path):
     async with aioqnn.open_graph(path) as graph:
         expected = np.pad(x, [(0, 0), (0, 0), (1, 2)], "edge")
         np.testing.assert_allclose((await graph.execute(x))["y"], expected, atol=0.01)
-    with pytest.warns(aioqnn.AccuracyWarning, match='"pad"'):
-        async with aioqnn.open_graph(path, rewrite=False):
+        assert [part.backend for part in graph.parts] == ["htp"]
+    with pytest.raises(aioqnn.ModelError, match='"pad"'):
+        async with aioqnn.open_graph(path, rewrite=False, fallback=None):
             pass
 
 
