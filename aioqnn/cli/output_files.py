@@ -1,7 +1,6 @@
 """Writing a graph's outputs: one ``.npy`` or ``.npz`` file, or a folder as qnn-net-run's."""
 
 import re
-import warnings
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -60,9 +59,9 @@ def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iter
     if suffix not in (".npy", ".npz"):
         make_folder(path)
         if (path / f"Result_{calls}").exists():
-            warnings.warn(
-                f"Result_{calls} and any later ones in {path} are from an earlier run.",
-                stacklevel=1,
+            raise InputError(
+                f"{path} has Result_{calls} from an earlier run, which would pass for a result of "
+                "this one. Remove the earlier results, or give --output another folder."
             )
         stems = _file_stems(names)
         yield lambda index, outputs: _write_raw(path / f"Result_{index}", outputs, stems, raw)

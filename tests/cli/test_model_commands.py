@@ -1,6 +1,5 @@
 """compile, inspect, cache and bench."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -135,9 +134,9 @@ def test_files_and_flags_that_would_be_lost_in_silence(aioqnn, matmul):
     assert "an input" in aioqnn("profile", matmul.path, "--input", "x=x.npy", "--save", "x.npy").err
     assert "ends in .onnx" in aioqnn("compile", matmul.path, "--no-embed", "-o", "m.bin").err
     Path("out/Result_1").mkdir(parents=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        assert "from an earlier run" in aioqnn("run", matmul.path, "x.npy", "-o", "out").err
+    refused = aioqnn("run", matmul.path, "x.npy", "-o", "out")
+    assert refused.status == 2 and "from an earlier run" in refused.err
+    assert [one.name for one in Path("out").iterdir()] == ["Result_1"]
 
 
 @pytest.mark.parametrize("argument", ["a=b=~/x.npy", "a=b:=x.npy", "c=x.npy"])
