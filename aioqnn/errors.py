@@ -67,4 +67,7 @@ class ClosedError(QnnError):
 
 
 class AccuracyWarning(RuntimeWarning):
-    """A model was loaded although its results could not be compared with the CPU's."""
+    """A model was loaded although its results could not be compared with the CPU's.
+
+    It is also given when `precision` asks for float32 on a chip that computes in float16.
+    """

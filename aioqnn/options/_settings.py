@@ -109,7 +109,7 @@ class Settings(NamedTuple):
             chip = soc_name(soc) if soc else "this device"
             warnings.warn(
                 f'precision="float32" is ignored: the HTP of {chip} computes floats in float16. '
-                'Leave it out. With fallback="cpu", nodes that need float32 run on the host.',
+                "Leave it out. By default, ONNX nodes that need float32 run on the host.",
                 AccuracyWarning,
                 stacklevel=1,
             )

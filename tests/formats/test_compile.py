@@ -9,11 +9,12 @@ import pytest
 
 import aioqnn
 from aioqnn import InputError, ModelError
-from aioqnn.formats import export, make_target, prepare
+from aioqnn.formats import ModelOptions, export, make_target, prepare
 from tests.formats import provider
 from tests.support import models, needs
 from tests.support.models import node
 
+NO_FALLBACK = ModelOptions(fallback=None)
 # Both of the older SDK's backends compile through a DLC file, so most tests need only one of them.
 both_routes = pytest.mark.parametrize("library", ["htp", "old-htp"], indirect=True)
 
@@ -239,7 +240,7 @@ async def test_nodes_that_cannot_run_are_named(library, tmp_path):
     nodes = [node("Relu", "x", "a"), node("Det", "a", "b", "/head/Det"), node("Exp", "b", "y")]
     model = models.build(tmp_path / "m.onnx", nodes, {"x": ("f4", (3, 2, 2))}, {"y": ("f4", (3,))})
     with pytest.raises(ModelError, match=r'Det "/head/Det" is refused .* fallback="cpu"'):
-        await prepare(model, await make_target(library))
+        await prepare(model, await make_target(library), options=NO_FALLBACK)
 
 
 @pytest.mark.parametrize(
@@ -255,7 +256,7 @@ async def test_the_backends_own_reasons_are_given(soc, cause, tmp_path, cache_fo
         tmp_path / "m.onnx", nodes, {"i": ("i8", (2,))}, {"y": ("f4", (2, 8))}, table
     )
     with pytest.raises(ModelError, match=cause):
-        await prepare(model, await make_target(soc=soc))
+        await prepare(model, await make_target(soc=soc), options=NO_FALLBACK)
     assert not list(cache_folder.iterdir())
 
 
@@ -277,7 +278,7 @@ async def test_models_that_cannot_be_compiled(op_type, shape, outputs, cause, tm
         {"constant": np.ones(2, np.float32)},
     )
     with pytest.raises(ModelError, match=cause):
-        await prepare(model, target)
+        await prepare(model, target, options=NO_FALLBACK)
 
 
 async def test_a_missing_compiler_is_named(tmp_path, target, monkeypatch):

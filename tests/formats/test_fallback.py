@@ -153,19 +153,20 @@ async def test_a_small_model_that_the_backend_takes_stays_whole(tmp_path):
         assert placed(graph) == [("htp", "relu")]
 
 
-async def test_with_nothing_left_for_the_backend_it_runs_and_warns_each_time(tmp_path):
+async def test_with_nothing_left_for_the_backend_it_runs_and_logs_each_time(tmp_path, caplog):
     nodes = [node("Relu", "x", "a"), node("NonZero", "a", "y")]
     model = models.build(tmp_path / "m.onnx", nodes, {"x": SQUARE}, {"y": ("i8", (2, "n"))})
     async with aioqnn.Backend() as backend:
         for _ in ("compiled", "from the cache"):
-            with pytest.warns(RuntimeWarning, match="runs wholly on the host"):
-                graph = (await backend.load(model, **FALLBACK)).graph()
+            caplog.clear()
+            graph = (await backend.load(model, **FALLBACK)).graph()
+            assert caplog.text.count("runs wholly on the host") == 1
             np.testing.assert_array_equal((await graph.execute(W))["y"], np.nonzero(W > 0))
 
 
 async def test_the_refusal_names_the_first_node_at_fault_and_the_option(tmp_path, target):
     with pytest.raises(ModelError) as caught:
-        await prepare(around_det(tmp_path / "m.onnx"), target)
+        await prepare(around_det(tmp_path / "m.onnx"), target, options=ModelOptions(fallback=None))
     message = caught.value.args[0]
     assert 'Det "/head/Det" is refused' in message
     assert 'fallback="cpu"' in message

@@ -98,10 +98,10 @@ async def test_parts_come_in_order_and_share_their_binary(binaries, target, seco
     assert model.parts[3].inputs == ("c", "x")
 
 
-async def test_host_nodes_need_the_option_but_not_to_be_inspected(binaries, target):
+async def test_host_nodes_need_the_fallback_but_not_to_be_inspected(binaries, target):
     path = sandwich(binaries / "m.onnx")
     with pytest.raises(ModelError, match=r'CPU: Mul "mul", Add "add".*fallback="cpu"'):
-        await prepare(path, target)
+        await prepare(path, target, options=ModelOptions(fallback=None))
     parts = (await aioqnn.inspect(path)).graphs["m"].parts
     assert [part.backend for part in parts] == ["htp", "onnxruntime"] * 2
 

@@ -14,8 +14,8 @@ from aioqnn.profile._op import shapes_text
 from tests.support import models, needs
 from tests.support.models import node
 
-# Its norm is left in pieces on purpose.
-pytestmark = pytest.mark.filterwarnings("ignore:.*for an RMSNorm:aioqnn.AccuracyWarning")
+# The norm is left in pieces on the NPU, on purpose.
+AS_WRITTEN = ["--no-verify", "--no-rewrite", "--fallback", "none"]
 
 
 def in_module(made, *modules):
@@ -55,16 +55,14 @@ def assert_knows_the_convolution(profile):
 @pytest.fixture
 def compiled(net, tmp_path):
     path = tmp_path / "compiled.onnx"
-    assert (
-        invoke(["compile", str(net[0].path), "-o", str(path), "--no-verify", "--no-rewrite"]) == 0
-    )
+    assert invoke(["compile", str(net[0].path), "-o", str(path), *AS_WRITTEN]) == 0
     return path
 
 
 async def test_details_pass_through_every_stored_form(net, compiled, tmp_path):
     model = net[0]
     async with aioqnn.Backend(profile="detailed") as backend:
-        cached = await backend.load(model, verify=False, rewrite=False)
+        cached = await backend.load(model, verify=False, rewrite=False, fallback=None)
         assert cached.profile.cache == "hit"
         for context in (cached, await backend.load(compiled)):
             profile = (await context.graph().execute(model.sample())).profile
@@ -101,7 +99,7 @@ async def test_pytorchs_default_exporter():
 
 
 def test_bench_shows_the_cpu_beside_the_backend(net, compiled, capsys):
-    words = ["--baseline", "cpu", "--calls", "2", "-c", "1,2", "--no-verify", "--no-rewrite"]
+    words = ["--baseline", "cpu", "--calls", "2", "-c", "1,2", *AS_WRITTEN]
     capsys.readouterr()
     assert invoke(["bench", str(net[0].path), *words, "--json"]) == 0
     theirs = json.loads(capsys.readouterr().out)["baseline"]["results"]
