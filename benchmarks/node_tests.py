@@ -1,7 +1,7 @@
 """ONNX's node tests on the emulator: ``python -m benchmarks.node_tests``, on Linux.
 
-Each is loaded with the defaults. Those that ONNX Runtime's CPU passes are then loaded with
-``fallback="cpu"`` and their inputs as `verify`. The right answers are the tests' own.
+Each test that ONNX Runtime's CPU passes is loaded with no options, and run once. The right answers
+are the tests' own.
 """
 
 import pickle
@@ -32,35 +32,22 @@ def collected(folder: Path, ops: int | None, seed: int) -> list[Case]:
 
 def excuse(results: dict[str, dict]) -> None:
     for name, result in results.items():
-        if result["outcome"] == "silently wrong" and name.startswith(RANDOM):
+        if result["outcome"] == "wrong" and name.startswith(RANDOM):
             result["outcome"] = "random"
-        elif result["outcome"] == "silently wrong" and name.startswith(CODES):
-            result["outcome"] = "one step off" if result["steps"] <= 1 else "silently wrong"
-
-
-def with_fallback(case: Case) -> dict:
-    return {"fallback": "cpu", "verify": case.inputs}
+        elif result["outcome"] == "wrong" and name.startswith(CODES):
+            result["outcome"] = "one step off" if result["steps"] <= 1 else "wrong"
 
 
 def main(folder: Path, arguments) -> bool:
-    cases = collected(folder, arguments.ops, arguments.seed)[: arguments.count]
-    default = running.survey(cases, lambda _: {}, folder / "default.jsonl", arguments)
-    excuse(default)
-    is_sound = running.tally("By default", default, unnamed=("right", "refused"))
-
-    # What is within the check's own 1%, with no warning, would be compiled to the same binary.
-    passing = [case for case in cases if case.passes_on_cpu]
-    results = {case.name: default[case.name] for case in passing}
-    rest = [
-        case
-        for case in passing
-        if results[case.name]["outcome"] != "right" or results[case.name]["error"] > 0.01
-    ]
-    results |= running.survey(rest, with_fallback, folder / "fallback.jsonl", arguments)
+    cases = collected(folder, arguments.ops, arguments.seed)
+    cases = [case for case in cases if case.passes_on_cpu or arguments.all][: arguments.count]
+    results = running.survey(cases, folder / "node-tests.jsonl", arguments)
     excuse(results)
-    is_sound &= running.tally("With fallback, of those the CPU passes", results, unnamed=("right",))
-    right = [one for one in results.values() if one["outcome"].startswith("right")]
-    print(f"{len(right):7,} right in all, {sum(one['whole'] for one in right):,} wholly on the NPU")
+    running.write(results, arguments.results)
+    passing = {case.name: results.pop(case.name) for case in cases if case.passes_on_cpu}
+    is_sound = running.tally("Those that the CPU passes", passing)
+    if results:
+        is_sound &= running.tally("The others", results)
     return is_sound
 
 
@@ -68,6 +55,7 @@ if __name__ == "__main__":
     parser = running.parser(__doc__)
     parser.add_argument("--ops", type=int, help="only the tests of this many ops")
     parser.add_argument("--count", type=int, help="only this many tests")
+    parser.add_argument("--all", action="store_true", help="also those that the CPU fails")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)

@@ -3,12 +3,13 @@
 import argparse
 import asyncio
 import json
+import logging
 import os
 import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,25 +23,21 @@ from .forking import fork_children
 _PATIENCE = 120  # seconds for one case
 _SOUND = '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
 #: The outcomes that must never occur.
-BAD = ("silently wrong", "crashed the caller", "broke")
+BAD = ("wrong", "crashed the caller", "broke")
 
 
 def parser(description: str) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--keep", type=Path, help="a folder for results, to go on from next time")
+    made.add_argument("--results", type=Path, help="write a sorted line for each case, to diff")
     made.add_argument("--again", nargs="+", default=[], help="outcomes or cases to run again")
     made.add_argument("--seed", type=int, default=0)
     made.add_argument("--turns", type=int, default=200, help="how often a compile child is used")
     return made
 
 
-def survey(
-    cases: Sequence[Case],
-    options: Callable[[Case], dict],
-    file: Path,
-    arguments: argparse.Namespace,
-) -> dict[str, dict]:
-    """Each case's result when loaded with its `options`. Those in `file` are not run again."""
+def survey(cases: Sequence[Case], file: Path, arguments: argparse.Namespace) -> dict[str, dict]:
+    """Each case's result when loaded with no options. Those in `file` are not run again."""
     file.touch()
     for name, one in _results(file).items():
         if {name, one["outcome"]} & {"started", *arguments.again}:
@@ -49,7 +46,7 @@ def survey(
         sys.stdout.flush()
         with tempfile.TemporaryDirectory() as cache:
             if not (process := os.fork()):
-                _be_the_caller(left, options, file, cache, arguments.turns)
+                _be_the_caller(left, file, cache, arguments.turns)
             status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
         results = _results(file)
         started = [case for case in left if results.get(case.name, {}).get("outcome") == "started"]
@@ -74,9 +71,7 @@ def _note(file: Path, name: str, **result: object) -> None:
         print(json.dumps({"name": name, **result}), file=lines)
 
 
-def _be_the_caller(
-    cases: Sequence[Case], options: Callable, file: Path, cache: str, turns: int
-) -> None:
+def _be_the_caller(cases: Sequence[Case], file: Path, cache: str, turns: int) -> None:
     async def main() -> None:
         async with aioqnn.Backend() as backend:
             sound = onnx.parser.parse_model(_SOUND).SerializeToString()
@@ -86,13 +81,14 @@ def _be_the_caller(
                 _note(file, case.name, outcome="started")
                 try:
                     async with asyncio.timeout(_PATIENCE):
-                        result = await _result(backend, case, options(case))
+                        result = await _result(backend, case)
                 except Exception as failure:
                     result = {"outcome": "broke", "detail": repr(failure)}
                 _note(file, case.name, **result)
 
     try:
         os.environ["AIOQNN_CACHE_DIR"] = cache
+        logging.getLogger("aioqnn").setLevel(logging.ERROR)  # host work is counted instead
         fork_children(turns)
         asyncio.run(main())
     except BaseException:
@@ -101,22 +97,20 @@ def _be_the_caller(
     os._exit(0)
 
 
-async def _result(backend: aioqnn.Backend, case: Case, options: dict) -> dict:
-    """A model that is warned of is run too: it must not crash, and the alarm may be false."""
+async def _result(backend: aioqnn.Backend, case: Case) -> dict:
+    """A warning is no pass: with one, a right answer is not "right", and a wrong one is "wrong"."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            async with await backend.load(case.model, **options) as context:
+            async with await backend.load(case.model) as context:
                 graph = context.graph()
                 outputs = await graph.execute(case.inputs)
         except aioqnn.QnnError as refusal:
             return {"outcome": "refused", "detail": str(refusal)[:400]}
-    alarms = [str(one.message) for one in caught if one.category is aioqnn.AccuracyWarning]
+    alarms = [str(one.message) for one in caught if issubclass(one.category, RuntimeWarning)]
     off = error(outputs, case.expected)
     if off <= TOLERANCE:
-        outcome = "right, and warned of" if alarms else "right"
-    elif alarms:
-        outcome = "wrong, and warned of"
+        outcome = "warned of" if alarms else "right"
     elif error(outputs, case.expected, only_finite=True) <= TOLERANCE or not all(
         np.isfinite(one).all() for one in case.inputs.values()
     ):
@@ -124,12 +118,12 @@ async def _result(backend: aioqnn.Backend, case: Case, options: dict) -> dict:
     elif not case.passes_on_cpu and _is_as_on_cpu(case.model, case.inputs, outputs):
         outcome = "differs as the CPU does"
     else:
-        outcome = "silently wrong"
+        outcome = "wrong"
     notes = context.accuracy.notes[:1] if context.accuracy and off > TOLERANCE else ()
     return {
         "outcome": outcome,
         "error": off,
-        "steps": steps(outputs, case.expected) if outcome == "silently wrong" else None,
+        "steps": steps(outputs, case.expected) if outcome == "wrong" else None,
         "whole": all(part.backend != "onnxruntime" for part in graph.parts),
         "detail": " ".join(alarms or notes)[:400],
     }
@@ -142,10 +136,24 @@ def _is_as_on_cpu(model: bytes, inputs: dict, outputs: dict) -> bool:
         return False
 
 
-def tally(title: str, results: dict[str, dict], unnamed: Sequence[str]) -> bool:
+def tally(
+    title: str,
+    results: dict[str, dict],
+) -> bool:
     """Print how many had each outcome, and which. True if none is bad."""
     print(f"{title}: {len(results):,} cases")
     for outcome in sorted({one["outcome"] for one in results.values()}):
         names = [name for name, one in results.items() if one["outcome"] == outcome]
-        print(f"{len(names):7,} {outcome}{'' if outcome in unnamed else ': ' + ' '.join(names)}")
+        if outcome != "right":
+            print(f"{len(names):7,} {outcome}: {' '.join(sorted(names))}")
+    right = [one for one in results.values() if one["outcome"] == "right"]
+    print(f"{len(right):7,} right\n{sum(one['whole'] for one in right):7,} wholly on the NPU")
     return not any(one["outcome"] in BAD for one in results.values())
+
+
+def write(results: dict[str, dict], file: Path | None) -> None:
+    """Without errors and messages, which differ between two runs that are as good as each other."""
+    if file:
+        places = {True: "npu", False: "host", None: "-"}
+        rows = [(name, one["outcome"], places[one.get("whole")]) for name, one in results.items()]
+        file.write_text("".join("\t".join(row) + "\n" for row in sorted(rows)))

@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ..._onnxruntime import import_onnxruntime
 from ..._words import ORT_STATUS
+from .._model.interruptions import interrupt_if_out_of_memory
+from .loops import LoopLimit, has_loop
 
 if TYPE_CHECKING:
     import onnx
@@ -24,6 +28,7 @@ class CpuModel:
     """A model that runs node by node, as it is written. Its external weights are in `folder`.
 
     With `simplified_to`, it is simplified as before a compile, and written to that path.
+    It is for the child process: a lack of memory ends the child's work, and is no `CpuError`.
     """
 
     def __init__(
@@ -33,8 +38,7 @@ class CpuModel:
         *,
         simplified_to: Path | None = None,
     ) -> None:
-        import onnxruntime
-
+        onnxruntime = import_onnxruntime()
         options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
         options.log_severity_level = 4  # or its complaints would be taken for the compiler's
         options.enable_cpu_mem_arena = False
@@ -62,14 +66,19 @@ class CpuModel:
             )
         except Exception as error:  # its errors share no base class
             raise _explained(error) from None
+        self._limit = LoopLimit() if has_loop(data) else None
 
     def run(self, tensors: Mapping[str, Array]) -> Tensors:
         """Its outputs that are tensors of numbers. It takes the inputs that it needs."""
         names = [output.name for output in self._session.get_outputs()]
+        options = import_onnxruntime().RunOptions()
         try:
             feeds = {one.name: tensors[one.name] for one in self._session.get_inputs()}
-            results = self._session.run(names, feeds)
+            with self._limit.watching(options) if self._limit else nullcontext():
+                results = self._session.run(names, feeds, options)
         except Exception as error:
+            if self._limit and options.terminate:
+                raise CpuError(self._limit.reason) from None
             raise _explained(error) from None
         return {
             name: result
@@ -79,4 +88,5 @@ class CpuModel:
 
 
 def _explained(error: Exception) -> CpuError:
+    interrupt_if_out_of_memory(error)
     return CpuError(" ".join(re.sub(f"^{ORT_STATUS}", "", str(error)).split())[:400].rstrip("."))

@@ -1,0 +1,50 @@
+"""Stops a `Loop` that does not end on the inputs that the check gives it."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+#: How long one run of a model with a `Loop` may take.
+SECONDS = 20.0
+# Once a run has been stopped, the model's other samples get this share of that.
+_SHARE_AFTER_A_STOP = 0.05
+_OP_TYPE = b"\x22\x04Loop"  # as a serialized node holds it, in any subgraph or function
+
+
+def has_loop(model: bytes) -> bool:
+    return _OP_TYPE in model
+
+
+class LoopLimit:
+    """The time that one model's runs may take.
+
+    It must pass both on the clock and on the CPU, so that a busy machine stops nothing.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = SECONDS
+
+    @property
+    def reason(self) -> str:
+        return f"the check stopped a Loop that had not ended after {SECONDS:g} seconds"
+
+    @contextmanager
+    def watching(self, run_options: Any) -> Iterator[None]:
+        """Sets ``run_options.terminate`` if the block takes too long."""
+        done, start = threading.Event(), time.process_time()
+
+        def watch() -> None:
+            left = self._seconds
+            while not done.wait(left):
+                if (left := self._seconds - (time.process_time() - start)) <= 0:
+                    self._seconds = SECONDS * _SHARE_AFTER_A_STOP
+                    run_options.terminate = True
+                    return
+
+        threading.Thread(target=watch, name="aioqnn-loop-limit", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
