@@ -119,12 +119,14 @@ async def _result(backend: aioqnn.Backend, case: Case) -> dict:
         outcome = "differs as the CPU does"
     else:
         outcome = "wrong"
+    on_host = [part for part in graph.parts if part.backend == "onnxruntime"]
     notes = context.accuracy.notes[:1] if context.accuracy and off > TOLERANCE else ()
     return {
         "outcome": outcome,
         "error": off,
         "steps": steps(outputs, case.expected) if outcome == "wrong" else None,
-        "whole": all(part.backend != "onnxruntime" for part in graph.parts),
+        "whole": not on_host,
+        "on_host": str(on_host)[:400] if on_host else None,
         "detail": " ".join(alarms or notes)[:400],
     }
 

@@ -196,6 +196,8 @@ def _build(
             stages[:] = [(re.sub("^compile", "check", one[0]), *one[1:]) for one in stages]
         with stages.timing("store"):
             kept = store.keep(path, built.contents, about, job.label, limit, done=done)
+    if built.error:
+        raise built.error
     return built._replace(contents=kept)
 
 

@@ -25,6 +25,7 @@ class Checked(NamedTuple):
     contents: Contents  # for the cache to keep
     record: Record
     compiled: bool
+    error: QnnError | None = None  # as in `Outcome`
 
 
 def record_in(found: Contents) -> Record | None:
@@ -50,7 +51,8 @@ def checked(
     notes = {**noting_rows(found.notes if found else {}, rows), **outcome.to_keep.as_notes()}
     modules += found.notes[_FINGERPRINT]["modules"] if found else []
     notes[_FINGERPRINT] = fingerprint.taken(modules)
-    return Checked(contents._replace(notes=notes), outcome.record, outcome.contents is not None)
+    is_new = outcome.contents is not None
+    return Checked(contents._replace(notes=notes), outcome.record, is_new, outcome.error)
 
 
 def unchecked(job: Job, request: Request, found: Checked, why: QnnError) -> Checked:

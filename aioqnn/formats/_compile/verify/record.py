@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...._words import did_you_mean, quoted
-from ....errors import InputError
+from ....errors import InputError, QnnError
 from ..._model.model import Model, Stages, Target
 from ..._model.options import Verify
 from ..._model.parts import SplitModel
@@ -168,6 +168,8 @@ class Outcome(NamedTuple):
     record: Record
     to_keep: Record  # without a report that may be different next time
     stages: Stages
+    #: What cut the check short, to be raised once the compiled model has been kept.
+    error: QnnError | None = None
 
 
 def where_of(target: Target) -> str:

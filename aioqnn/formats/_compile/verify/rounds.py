@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from ....errors import DeviceFullError
+from ..._model.interruptions import Interruption
 from ..._model.model import Stages
 from ..._model.report import Culprit
 from ..._onnx.edits import Prepared
@@ -48,7 +50,13 @@ def compile_and_check(
             break
         with stages.timing("compile.compare"):
             probe = Prober(journal, job, prepared, examiner.bench, model)
-            examined = examiner.examine(model, probe, sorted(record.host))
+            try:
+                examined = examiner.examine(model, probe, sorted(record.host))
+            except Interruption as interruption:
+                if not (contents and isinstance(interruption.error, DeviceFullError)):
+                    raise
+                # It is kept without a report, so the next load checks it and compiles nothing.
+                return Outcome(contents, record, record, stages, interruption.error)
         report, faults = examined.report, examined.faults
         moving = _moving(anatomy, faults, record.host, number) if job.options.fallback else {}
         if not moving:
