@@ -16,6 +16,7 @@ ORDINARY = [
     *("clip_q", "if_rate", "l2_large", "large_offset", "ln_mul", "logmel_silence", "rope_far"),
     *("silu_16bit", "stft_alarm"),
 ]
+NEED_THE_HOST = {"if_rate", "large_offset", "logmel_silence", "residual_overflow", "rope_far"}
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ async def test_it_is_right_with_no_options(backend, name):
     path, inputs = sample(name)
     graph = (await backend.load(path)).graph()
     await assert_right(graph, path, inputs)
-    if name == "stft_alarm":
+    if name not in NEED_THE_HOST:
         assert {part.backend for part in graph.parts} == {"htp"}
     if name == "logmel_silence":
         assert on_npu(graph) == {"Conv_2", "Conv_4"}
