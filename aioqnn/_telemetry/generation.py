@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from opentelemetry import context, trace
 
-from ..errors import QnnError
 from ..profile._timeline import Attributes
 from .budgets import logger
+from .failures import CANCELLED, Failure
 from .records import Record, Telemetry
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class GenerationRecord(Record):
         self._open()
         self.given = 0
         self.reason: str | None = None  # "stop" or "length", once it has ended by itself
-        self._error: BaseException | None = None
+        self._failure: Failure | None = None
         self._chosen = self._first_ns = self._last_ns = self._omitted = 0
 
     async def step(self, call: Awaitable[T]) -> T:
@@ -53,22 +53,18 @@ class GenerationRecord(Record):
 
     def chose(self) -> None:
         """A token was chosen, if only one that stops."""
-        self._last_ns, self._error = time.perf_counter_ns(), None
+        self._last_ns, self._failure = time.perf_counter_ns(), None
         self._first_ns = self._first_ns or self._last_ns
         self._chosen += 1
 
     def failed(self, error: Exception) -> None:
-        """The words of aioqnn's own errors are kept. A traceback would hold on to the cache."""
-        if isinstance(error, QnnError):
-            self._error = type(error)(error.args[0], code=error.code)
-        else:
-            self._error = QnnError(f"a step failed with {type(error).__name__}.")
+        self._failure = Failure.of(error)
 
     def finish(self) -> None:
         try:
-            span, error, instruments = self._open(), self._error, self._shared.instruments
-            left_early = error is None and self.reason is None
-            outcome = self._outcome(GeneratorExit() if left_early else error)
+            span, failure, instruments = self._open(), self._failure, self._shared.instruments
+            left_early = failure is None and self.reason is None
+            outcome = self._outcome(CANCELLED if left_early else failure)
             span.set_attribute("gen_ai.usage.output_tokens", self.given)
             reason = self.reason or str(outcome["qnn.outcome"])
             span.set_attribute("gen_ai.response.finish_reasons", [reason])

@@ -12,6 +12,7 @@ from ..profile._profile import Profile, profile_of_rows
 from ..profile._spans import write
 from ..profile._timeline import Window
 from .budgets import logger
+from .failures import Failure
 from .records import Record, Telemetry
 
 
@@ -36,7 +37,8 @@ class Operation(Record):
     ) -> None:
         self._ended = window = self._window()
         try:
-            labels = self._outcome(error) | identity(operation=self._kind, cache=self.cache)
+            outcome = self._outcome(None if error is None else Failure.of(error))
+            labels = outcome | identity(operation=self._kind, cache=self.cache)
             if self._shared.tracer is not None and self._open().is_recording():
                 attributes, stages = timeline.stages(self._rows(), window)
                 self._open().set_attributes({**attributes, **labels})

@@ -15,6 +15,23 @@ MAX_PARTS = 32
 
 _EVENTS_PER_STEP = 32
 
+#: A part's reason may quote the compiler's log, with its paths, and figures that the check found
+#: with the user's inputs. A span gets only those of these phrases that the reason holds.
+_REASONS = (
+    "is refused by the backend",
+    "crashes the compiler",
+    "fails to compile",
+    "gives a size that depends on the data",
+    "gives a size that is known only when it runs",
+    "takes a tensor that cannot go to the backend",
+    "is in a part too small to pay for a trip to the backend",
+    "are constants or inputs passed straight through",
+    "is an output that never changes",
+    "the compiled model has these nodes outside its QNN graphs",
+    "differs",
+    "overflows",
+)
+
 
 class Part(Protocol):
     @property
@@ -82,4 +99,7 @@ def _attributes(index: int, part: Part) -> Attributes:
         "qnn.part.backend": part.backend,
         "qnn.part.nodes": len(part.nodes),
     }
-    return attributes | {"qnn.part.reason": part.reason} if part.reason else attributes
+    if part.reason:
+        known = [phrase for phrase in _REASONS if phrase in part.reason]
+        attributes["qnn.part.reason"] = "; ".join(known) or "other"
+    return attributes

@@ -28,6 +28,20 @@ def _of_the_api(classes: list[type[Any]]) -> int:
 _STAND_INS = _of_the_api(_TRACER_CLASSES()) + _of_the_api(_METER_CLASSES())
 
 
+def _global_tracers() -> trace.TracerProvider:
+    try:
+        return trace.get_tracer_provider()
+    except Exception:  # OTEL_PYTHON_TRACER_PROVIDER names none, as the API has just logged
+        return trace.NoOpTracerProvider()
+
+
+def _global_meters() -> metrics.MeterProvider:
+    try:
+        return metrics.get_meter_provider()
+    except Exception:  # the same, for OTEL_PYTHON_METER_PROVIDER
+        return metrics.NoOpMeterProvider()
+
+
 class Recorder:
     """One for each `Backend`, made on its loop."""
 
@@ -47,8 +61,8 @@ class Recorder:
         self._no_tracers: trace.TracerProvider | None = None
         self._no_meters: metrics.MeterProvider | None = None
         self._next_look = 0.0
-        self._use_tracers(self._tracing.tracer_provider or trace.get_tracer_provider())
-        self._use_meters(self._tracing.meter_provider or metrics.get_meter_provider())
+        self._use_tracers(self._tracing.tracer_provider or _global_tracers())
+        self._use_meters(self._tracing.meter_provider or _global_meters())
 
     def _use_tracers(self, provider: trace.TracerProvider) -> None:
         self._no_tracers = provider if isinstance(provider, trace.ProxyTracerProvider) else None

@@ -9,7 +9,6 @@ from typing import Any
 from opentelemetry import context, trace
 
 from .._tasks.loops import current_loop
-from ..errors import AbortedError, QnnError, TimedOutError
 from ..profile import _timeline as timeline
 from ..profile._data import identity, unread
 from ..profile._profile import Profile
@@ -18,6 +17,7 @@ from ..profile._timeline import Attributes, Interval, Window
 from ..profile._tracing import Tracing
 from . import parts
 from .budgets import Backlog, Budget, logger
+from .failures import Failure
 from .metrics import Instruments
 
 _EVENTS_PER_STEP = 32
@@ -87,18 +87,12 @@ class Record:
     def _parent(self) -> context.Context:
         return trace.set_span_in_context(self._open(), self._caller.run(context.get_current))
 
-    def _outcome(self, error: BaseException | None) -> Attributes:
+    def _outcome(self, failure: Failure | None) -> Attributes:
         """Mark the span with how the call ended, and give the same as attributes for metrics."""
-        if error is None:
-            outcome = _OK
-        elif isinstance(error, AbortedError) or not isinstance(error, Exception):
-            outcome = {"qnn.outcome": "cancelled"}  # the caller's wish, so not an error
-        else:
-            kind = "timeout" if isinstance(error, TimedOutError) else "error"
-            outcome = {"qnn.outcome": kind, "error.type": type(error).__qualname__}
-            self._open().set_status(trace.StatusCode.ERROR, str(error))
-            if isinstance(error, QnnError) and error.code is not None:
-                self._open().set_attribute("qnn.error.code", error.code)
+        outcome = _OK
+        if failure is not None:
+            failure.mark(self._open())
+            outcome = failure.labels()
         self._open().set_attributes(outcome)
         return outcome
 
@@ -154,7 +148,7 @@ class CallRecord(Record):
         try:
             window = self._window()
             self._prepare()
-            outcome = _OK if error is None else self._outcome(error)
+            outcome = _OK if error is None else self._outcome(Failure.of(error))
             if timing is not None and self._open().is_recording():
                 self._plan_children(window, timing, profile)
             else:

@@ -52,7 +52,7 @@ async def test_each_part_is_a_span_below_the_call(telemetry, mixed, profile):  #
     assert [span.name for span in (queue, *parts)] == ["queue", *PARTS]
     times = [time for span in parts for time in (span.start_time, span.end_time)]
     assert times == sorted(times)
-    assert parts[2].attributes["qnn.part.reason"] == "the test put it there"
+    assert parts[2].attributes["qnn.part.reason"] == "other"  # free text stays out
     if profile == "sampled":
         assert [span.name for span in telemetry.children(parts[2])] == ["d", "e"]
         [accelerator] = telemetry.children(parts[3])
