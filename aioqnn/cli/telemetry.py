@@ -1,6 +1,5 @@
 """An OpenTelemetry SDK for the commands, set up from the standard ``OTEL_*`` variables."""
 
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 from opentelemetry import metrics, trace
 
 from aioqnn.cli import terminal
-from aioqnn.errors import InputError, UnsupportedError
+from aioqnn.cli.otel_settings import drop_invalid, keep_installed, setting, warn
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 _PACKAGES = {
@@ -19,6 +18,8 @@ _PACKAGES = {
     "otlp_proto_grpc": "opentelemetry-exporter-otlp-proto-grpc",
     "zipkin_json": "opentelemetry-exporter-zipkin-json",
 }
+#: What the SDK's "process" detector adds: paths, and arguments that may hold a prompt.
+_PRIVATE_RESOURCES = ("process.command", "process.executable.path")
 _TIMEOUT = 3  # seconds for one export, where the exporters' own default is 10
 _REST = 10  # seconds without exports after one has failed
 
@@ -52,9 +53,13 @@ def exporting() -> Iterator[bool]:
 
     Gives whether spans are exported. With no ``OTEL_*`` destination the SDK is not imported.
     A command prints its report inside the block, so that it does not wait for a collector.
+    A setting that cannot be followed gives a warning, and never stops the command.
     """
-    span_names, metric_names = _exporter_names("TRACES"), _exporter_names("METRICS")
-    if _setting("OTEL_SDK_DISABLED").lower() == "true" or not (span_names or metric_names):
+    drop_invalid()
+    is_disabled = setting("OTEL_SDK_DISABLED").lower() == "true"
+    span_names = [] if is_disabled else _exporter_names("TRACES")
+    metric_names = [] if is_disabled else _exporter_names("METRICS")
+    if not (span_names or metric_names):
         yield False
         return
     try:
@@ -64,16 +69,22 @@ def exporting() -> Iterator[bool]:
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
-        raise UnsupportedError(
-            "the OTEL_* variables ask for an export, which needs the 'trace' extra. "
+        warn(
+            "nothing is exported: the OTEL_* variables ask for it, but it needs the 'trace' extra. "
             'In the project\'s folder, run: pip install ".[trace]"'
-        ) from None
+        )
+        yield False
+        return
 
-    resource = Resource.create()
+    detected = Resource.create()
+    resource = Resource(
+        {k: v for k, v in detected.attributes.items() if not k.startswith(_PRIVATE_RESOURCES)},
+        detected.schema_url,
+    )
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         resource = resource.merge(Resource({"service.name": "aioqnn"}))
-    span_exporters: list[Any] = [_Impatient(_exporter("traces", name)) for name in span_names]
-    metric_exporters = [_exporter("metrics", name) for name in metric_names]
+    span_exporters: list[Any] = [*map(_Impatient, _exporters("traces", span_names))]
+    metric_exporters = [*_exporters("metrics", metric_names)]
     flush = ExitStack()
     if span_exporters:
         tracers = TracerProvider(resource=resource)
@@ -94,50 +105,51 @@ def exporting() -> Iterator[bool]:
     with terminal.progress("Exporting telemetry"):
         flush.close()
     if lost := sum(exporter.lost for exporter in span_exporters):
-        terminal.note(
-            "warning",
+        warn(
             f"{lost:,} spans were not exported. Check that a collector listens where the OTEL_* "
             "variables say.",
         )
 
 
-def _setting(name: str) -> str:
-    return os.environ.get(name, "").strip()
-
-
 def _exporter_names(signal: str) -> list[str]:
-    endpoint = _setting(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")
+    endpoint = setting(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")
     if signal == "TRACES":
         # The shared endpoint is often a Jaeger, which refuses metrics, so those are opt-in.
-        endpoint = endpoint or _setting("OTEL_EXPORTER_OTLP_ENDPOINT")
-    chosen = _setting(f"OTEL_{signal}_EXPORTER").lower() or ("otlp" if endpoint else "")
-    return [name for name in map(str.strip, chosen.split(",")) if name not in ("", "none")]
+        endpoint = endpoint or setting("OTEL_EXPORTER_OTLP_ENDPOINT")
+    variable = f"OTEL_{signal}_EXPORTER"
+    built_in = ["none", "otlp", "console", *(["zipkin"] if signal == "TRACES" else [])]
+    keep_installed(variable, f"opentelemetry_{signal.lower()}_exporter", built_in)
+    chosen = setting(variable) or ("otlp" if endpoint else "none")
+    return [name for name in chosen.split(",") if name != "none"]
+
+
+def _exporters(signal: str, names: Sequence[str]) -> Iterator[Any]:
+    for name in names:
+        try:
+            exporter = _exporter(signal, name)
+        except Exception as error:  # each package has its own, for its own variables
+            warn(f'{signal} are not exported by "{name}": {error}')
+        else:
+            yield exporter
 
 
 def _exporter(signal: str, name: str) -> Any:
     if name == "otlp":
         protocol = (
-            _setting(f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL")
-            or _setting("OTEL_EXPORTER_OTLP_PROTOCOL")
+            setting(f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL")
+            or setting("OTEL_EXPORTER_OTLP_PROTOCOL")
             or "http/protobuf"
         )
-        if protocol not in _OTLP_EXPORTERS:
-            raise InputError(f'the OTLP protocol must be http/protobuf or grpc, not "{protocol}".')
         name = _OTLP_EXPORTERS[protocol]
     installed = entry_points(group=f"opentelemetry_{signal}_exporter")
     if name == "zipkin" and name not in installed.names:
         name = "zipkin_json"
     if name not in installed.names:
-        remedy = (
-            f"Run: pip install {_PACKAGES[name]}"
-            if name in _PACKAGES
-            else f"Installed are: {', '.join(sorted(installed.names))}."
-        )
-        raise UnsupportedError(f'the {signal} exporter "{name}" is not installed. {remedy}')
+        raise LookupError(f"it is not installed. Run: pip install {_PACKAGES[name]}")
     exporter = installed[name].load()
     if name == "console":
         return exporter(out=sys.stderr)
     timeouts = ("ZIPKIN",) if name == "zipkin_json" else ("OTLP", f"OTLP_{signal.upper()}")
-    if name in _PACKAGES and not any(_setting(f"OTEL_EXPORTER_{one}_TIMEOUT") for one in timeouts):
+    if name in _PACKAGES and not any(setting(f"OTEL_EXPORTER_{one}_TIMEOUT") for one in timeouts):
         return exporter(timeout=_TIMEOUT)
     return exporter()
