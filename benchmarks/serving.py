@@ -23,6 +23,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
+from aioqnn._serve.protocol import Limits
 from aioqnn._serve.server import Server, listen
 from benchmarks import harness
 from tests.conformance import Conformance
@@ -53,7 +54,7 @@ def run_echo(listener, is_tuned):
 
     app = Starlette(routes=[Route(PATH, echo, methods=["POST"])])
     plain = uvicorn.Config(app, log_config=None, access_log=False, proxy_headers=False)
-    server = Server(app, 1) if is_tuned else uvicorn.Server(plain)
+    server = Server(app, Limits(seconds=1)) if is_tuned else uvicorn.Server(plain)
     asyncio.run(server.serve([listener]))
 
 

@@ -10,13 +10,17 @@
 The first model's calls go ahead of the second's. A client that hangs up cancels its call, and a
 model that has too many requests answers 503. With OTEL_EXPORTER_OTLP_ENDPOINT set, a request's
 trace runs from the client's `traceparent` header down to the ops.
+
+It is for programs on this machine: a request from a web page, or for another host, gets 403.
 """
 
 import argparse
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -24,11 +28,13 @@ import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
 from opentelemetry import propagate, trace
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 
 import aioqnn
 
 TIMEOUT_SECONDS = 30
+HOSTS = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 STATUSES = {
     aioqnn.InputError: 422,
     aioqnn.AbortedError: 499,  # nobody is left to read it, but it shows in the trace
@@ -37,6 +43,22 @@ STATUSES = {
 }
 
 tracer = trace.get_tracer("server")
+
+
+def refusing_web_pages(app):
+    """Any page in the user's browser can send to 127.0.0.1. Its Origin or its Host gives it away."""
+
+    async def guard(scope, receive, send):
+        answer = app
+        if scope["type"] == "http":
+            headers = Headers(scope=scope)
+            host = headers.get("host", "")
+            own = f"http://{host}"  # the origin of FastAPI's /docs
+            if not HOSTS.fullmatch(host) or headers.get("origin", own) != own:
+                answer = JSONResponse({"detail": "this Host or Origin is not allowed"}, 403)
+        await answer(scope, receive, send)
+
+    return guard
 
 
 def create_app(models, *, library="htp", max_requests=16):
@@ -55,7 +77,9 @@ def create_app(models, *, library="htp", max_requests=16):
             yield
 
     # `infer` makes the request's span, as older FastAPI makes none. Newer ones must not add theirs.
-    app = FastAPI(title="aioqnn", lifespan=lifespan, telemetry={"tracing": False})
+    # Nor may they export errors as logs: an error's text can quote an input.
+    app = FastAPI(title="aioqnn", lifespan=lifespan, telemetry={"tracing": False, "logs": False})
+    app.add_middleware(refusing_web_pages)
 
     @app.get("/models")
     async def describe():
@@ -74,7 +98,11 @@ def create_app(models, *, library="htp", max_requests=16):
             raise HTTPException(404, f"the models are {', '.join(graphs)}")
         client = propagate.extract(request.headers)
         with tracer.start_as_current_span(
-            f"POST /models/{name}", client, trace.SpanKind.SERVER
+            f"POST /models/{name}",
+            client,
+            trace.SpanKind.SERVER,
+            record_exception=False,
+            set_status_on_exception=False,
         ) as span:
             if places[name].locked():
                 response = JSONResponse({"detail": "overloaded"}, 503, {"Retry-After": "1"})
@@ -95,8 +123,11 @@ async def answer(graph, request):
         async with cancelled_on_disconnect(request) as token:
             outputs = await graph.execute(inputs, cancel=token, timeout=TIMEOUT_SECONDS)
     except (aioqnn.QnnError, ClientDisconnect) as error:
+        if type(error) not in STATUSES:  # the backend's own errors may name files
+            logging.getLogger("server").error("a call failed: %s", error)
+            return JSONResponse({"detail": "the server failed, and its log says why"}, 500)
         detail = str(error).encode(errors="replace").decode()  # it may quote the client
-        return JSONResponse({"detail": detail}, STATUSES.get(type(error), 500))
+        return JSONResponse({"detail": detail}, STATUSES[type(error)])
     try:
         return JSONResponse({name: array.tolist() for name, array in outputs.items()})
     except ValueError:

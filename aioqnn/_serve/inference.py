@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from .._execute.arrays import Array
 from .._runtime.choices import rank_of
 from .._tasks.workers import compute
+from .._telemetry.failures import current_span
 from ..errors import AbortedError, DeviceLostError, InputError, QnnError, TimedOutError
 from ..graph import Graph
 from ..signal import CancelToken
@@ -32,18 +33,17 @@ class Inference:
         self._catalog, self._limits, self._tracer = catalog, limits, tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.answer(self._catalog.find(**scope["path_params"]), scope, receive, send)
-
-    async def answer(self, model: Served, scope: Scope, receive: Receive, send: Send) -> None:
+        model = self._catalog.find(**scope["path_params"])
         if self._tracer is None:
             await self._admit(model, scope, receive, send)
             return
         route = f"/v2/models/{model.name}/infer"
-        with self._tracer.start_as_current_span(
+        with current_span(
+            self._tracer,
             f"POST {route}",
-            propagate.extract(Headers(scope=scope)),
-            trace.SpanKind.SERVER,
-            {"http.request.method": "POST", "http.route": route},
+            context=propagate.extract(Headers(scope=scope)),
+            kind=trace.SpanKind.SERVER,
+            attributes={"http.request.method": "POST", "http.route": route},
         ) as span:
             status = await self._admit(model, scope, receive, send)
             span.set_attribute("http.response.status_code", status)
@@ -132,7 +132,7 @@ async def _infer(
 def _parse(body: bodies.Body, model: Served) -> parsing.Parsed:
     content = body.content()
     body.chunks.clear()  # or a waiting request would hold its bytes twice
-    return model.parse(content, body.json_length)
+    return parsing.parse(content, body.json_length, model.inputs, model.output_names)
 
 
 def _answer(

@@ -13,7 +13,6 @@ from ..graph import Graph, inputs_as_given, let_go, outputs_as_returned
 from ..tensor import TensorInfo
 from .parsing import shape_of
 from .protocol import VERSION, Refusal, datatype_of
-from .repeats import Parser
 
 log = logging.getLogger("aioqnn.serve")
 
@@ -26,6 +25,7 @@ class Served:
     def __init__(self, name: str, priority: Priority = "normal") -> None:
         self.name, self.priority = name, priority
         self.inputs: Mapping[str, TensorInfo] = {}
+        self.output_names: list[str] = []
         self.in_flight = 0
         self._graph: Graph | None = None
         self._lost = False
@@ -35,7 +35,7 @@ class Served:
 
     def loaded(self, graph: Graph) -> None:
         self._graph, self.inputs = graph, inputs_as_given(graph)
-        self.parse = Parser(self.inputs, graph.outputs)
+        self.output_names = list(graph.outputs)
 
     @property
     def is_ready(self) -> bool:

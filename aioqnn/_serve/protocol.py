@@ -10,6 +10,7 @@ from .._runtime.choices import Priority
 MIB = 1 << 20
 #: Says how many of a body's bytes are JSON. The rest are tensors.
 JSON_LENGTH = "inference-header-content-length"
+LIVE, READY = "/v2/health/live", "/v2/health/ready"
 VERSION = "1"  # of every model
 #: Triton's priorities 1 to 4.
 PRIORITIES: tuple[Priority, ...] = ("high", "normal_high", "normal", "low")
@@ -29,6 +30,8 @@ class Limits:
     body: int = 64 * MIB  #: as sent, and again when decompressed
     json: int = 8 * MIB
     seconds: float = 30  #: to send a body, to take an answer, and to drain
+    header_seconds: float = 10  #: to send a request's headers
+    connections: int = 1024  #: at once, or half of the process's file descriptors if that is less
 
 
 class Refusal(Exception):

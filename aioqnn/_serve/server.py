@@ -12,16 +12,14 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from ..errors import InputError
-from .bodies import SLICE
-from .protocol import MIB
-
-_MUCH = 16 * 1024  # bytes in one read
+from .connections import Acceptor, counting_requests
+from .protocol import MIB, Limits
 
 
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, TypeError) as error:  # the second for a name that cannot be encoded
         raise InputError(
             f"cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
@@ -29,20 +27,6 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit it. Without it, a short answer waits 40 ms behind its own headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-class _Http(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    """Reads more at a time from a client that sends much: uvicorn pauses the socket for each read.
-
-    The size lasts for the connection. A body in chunks does not set it, since many tiny ones in one
-    read hold the loop longer.
-    """
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        is_much = len(data) > _MUCH and b"transfer-encoding" not in dict(self.headers or ())
-        if is_much and hasattr(self.transport, "max_size"):
-            self.transport.max_size = SLICE
 
 
 def _keep_freed_memory() -> None:
@@ -54,21 +38,38 @@ def _keep_freed_memory() -> None:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, drain_seconds: float) -> None:
+    def __init__(self, app: ASGIApp, limits: Limits) -> None:
         _keep_freed_memory()
         super().__init__(
             uvicorn.Config(
-                app,
-                http=_Http,
+                counting_requests(app),
                 lifespan="off",
                 ws="none",
                 log_config=None,
                 access_log=False,
                 proxy_headers=False,
                 timeout_keep_alive=75,  # longer than a gateway's, so that it is the one to close
-                timeout_graceful_shutdown=math.ceil(drain_seconds),
+                timeout_graceful_shutdown=math.ceil(limits.seconds),
             )
         )
+        self._acceptor = Acceptor(self._make_http, limits)
+        self._accepting: list[asyncio.Task[None]] = []
+
+    def _make_http(self, state: dict[str, Any]) -> asyncio.Protocol:
+        make: Callable[..., asyncio.Protocol] = AutoHTTPProtocol
+        return make(config=self.config, server_state=self.server_state, app_state=state)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn gets no socket to listen on, since it would accept without a limit."""
+        await super().startup([])
+        work = [self._acceptor.close_overdue(), *map(self._acceptor.accept, sockets or ())]
+        self._accepting = [asyncio.create_task(each) for each in work]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.wait(self._accepting)
+        await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn would raise the signal again after draining, before the last spans are out.

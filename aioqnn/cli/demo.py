@@ -8,6 +8,7 @@ import typer
 from opentelemetry import trace
 
 import aioqnn
+from aioqnn._telemetry.failures import current_span
 from aioqnn.cli import demo_models, running, terminal
 from aioqnn.cli.demo_models import Array, DemoModel
 from aioqnn.cli.parameters import BackendOption, JsonOption, SocOption
@@ -48,9 +49,8 @@ def demo(
                 graphs = await asyncio.gather(*(_load(opened, model) for model in models))
                 return opened.info, await asyncio.gather(*map(_run, graphs, models))
 
-    tracer = trace.get_tracer("aioqnn", aioqnn.__version__)
     with exporting() as exported:
-        with tracer.start_as_current_span("demo") as span:
+        with current_span(trace.get_tracer("aioqnn", aioqnn.__version__), "demo") as span:
             info, results = running.run(work())
         trace_id = f"{span.get_span_context().trace_id:032x}" if exported else None
         if as_json:

@@ -1,7 +1,7 @@
 """``aioqnn serve``: models behind the Open Inference Protocol, over HTTP."""
 
-import ipaddress
 import os
+import re
 import sys
 from importlib.util import find_spec
 from typing import Annotated, Any
@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import aioqnn
+from aioqnn._serve.access import Access, is_loopback
 from aioqnn._serve.models import Catalog, Served
 from aioqnn._serve.protocol import MIB, Limits
 from aioqnn.cli import running, terminal
@@ -52,54 +53,64 @@ def serve(
     max_body: Annotated[
         int, Option(min=1, max=1 << 20, metavar="MIB", help="The largest request.")
     ] = Limits.body // MIB,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let a site's pages in, such as https://app.example.com."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A DNS name by which clients reach this server."),
+    ] = None,
+    no_token: Annotated[
+        bool, Option("--no-token", help="Start without a token on an address other than loopback.")
+    ] = False,
     *,
     loading: Loading,
 ) -> None:
     """Serve models over HTTP, with the Open Inference Protocol.
 
     An option is for every model, or after a model's name and a colon for that one. If
-    AIOQNN_SERVE_TOKEN is set, clients must send it as a bearer token.
+    AIOQNN_SERVE_TOKEN is set, clients must send it as a bearer token. It is needed on an address
+    other than loopback.
     """
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise aioqnn.UnsupportedError(
             "serving needs the 'serve' extra. "
             'In the project\'s folder, run: pip install ".[serve]"'
         )
-    from aioqnn._serve import app, server
-
     options = {"priority": priority, "dim": dim, "pad": pad, "fallback": fallback, "graph": graph}
     wanted = wanted_models(models, loading, options)
     catalog = Catalog(Served(model.name, model.arguments["priority"]) for model in wanted)
-    limits = Limits(requests=max_requests, body=max_body * MIB)
+    connections = max(Limits.connections, 2 * max_requests * len(wanted))
+    limits = Limits(requests=max_requests, body=max_body * MIB, connections=connections)
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if not (token or _is_loopback(host)):
-        terminal.note(
-            "warning",
-            f"whoever can reach {host or 'this machine'} can use these models. "
-            f"Set {TOKEN_VARIABLE} to ask clients for a token.",
+    if not (token or no_token or is_loopback(host)):
+        raise aioqnn.InputError(
+            f"whoever can reach {host or 'this machine'} could use these models and read their "
+            f"weights. Set {TOKEN_VARIABLE} to a secret that clients must send, or give "
+            "--no-token if something else keeps strangers out."
         )
+    own_name = [host] if re.fullmatch(r"[\w.-]+", host, re.ASCII) else []
+    access = Access(token, allow_origin or (), [*own_name, *(allow_host or ())])
 
     async def work(traced: bool) -> None:
         sampled = traced and not os.environ.get("AIOQNN_PROFILE")
         async with aioqnn.Backend(
             loading.backend, soc=loading.soc, profile="sampled" if sampled else None
         ) as backend:
-            routes = app.create_app(backend, catalog, limits, token=token, traced=traced)
-            await server.Server(routes, limits.seconds).serve_during(
+            routes = app.create_app(backend, catalog, limits, access, traced=traced)
+            await server.Server(routes, limits).serve_during(
                 listener, lambda: _load(backend, wanted, catalog)
             )
 
-    with server.listen(host, port) as listener, exporting() as traced:
-        address, port = listener.getsockname()[:2]
-        _tell(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}")
-        running.run(work(traced))
+    with exporting() as traced:
+        # Only now, since this imports what reads OTEL_PROPAGATORS, which `exporting` has checked.
+        from aioqnn._serve import app, server
 
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+        with server.listen(host, port) as listener:
+            address, port = listener.getsockname()[:2]
+            _tell(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}")
+            running.run(work(traced))
 
 
 def _tell(line: str) -> None:

@@ -3,7 +3,8 @@
 #
 #     bash examples/fleet/start.sh model.onnx
 #
-# In a real fleet each device runs `aioqnn serve --host ADDRESS`, and nginx.conf lists them.
+# In a real fleet each device runs `aioqnn serve --host ADDRESS` with the same AIOQNN_SERVE_TOKEN,
+# and nginx.conf lists them.
 set -eu
 read -r gateway first second <<<"${PORTS:-8000 8001 8002}"
 

@@ -1,7 +1,5 @@
 import json
 
-import pytest
-
 from aioqnn.cli import demo_models
 from tests.product.processes import python
 from tests.support.jaeger import attributes, otlp_receiver
@@ -48,20 +46,3 @@ def test_the_demo_exports_one_trace_by_otlp():
     ops = {attributes(span).get("qnn.op.name") for span in receiver.spans}
     assert ops >= {"sobel", "fourier_real"}
     assert receiver.metrics
-
-
-@pytest.mark.parametrize(
-    ("settings", "status", "message"),
-    [
-        ({"OTEL_TRACES_EXPORTER": "jager"}, 4, "Installed are: console"),
-        ({"OTEL_TRACES_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "udp"}, 2, '"udp"'),
-        ({"OTEL_TRACES_EXPORTER": "jager", "OTEL_SDK_DISABLED": "TRUE"}, 0, ""),
-        ({"OTEL_TRACES_EXPORTER": "none"}, 0, ""),
-    ],
-)
-def test_telemetry_settings(aioqnn, matmul, monkeypatch, settings, status, message):
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-    done = aioqnn("bench", matmul.path, "--seconds", 0)
-    assert done.status == status
-    assert message in done.err

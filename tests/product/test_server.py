@@ -103,6 +103,14 @@ async def test_overload_is_503_for_that_model_alone(served, conformance):  # noq
     assert sorted(conformance.executed()) == [1, 2, 4, 5]
 
 
+async def test_a_web_page_is_refused(served):
+    for path in "/models", "/docs":
+        for headers in {"Origin": "https://site.example"}, {"Host": "localhost.site.example"}:
+            assert (await served.get(path, headers=headers)).status_code == 403
+        own = {"Origin": str(served.base_url).rstrip("/")}
+        assert (await served.get(path, headers=own)).status_code == 200
+
+
 async def test_a_bad_request_is_explained(served):
     assert "urgent, bulk" in (await served.post("/models/other")).json()["detail"]
     for body, message in {

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import aioqnn
+from aioqnn._serve.access import Access
 from aioqnn._serve.app import create_app
 from aioqnn._serve.models import Catalog, Served
 from aioqnn._serve.protocol import Limits
@@ -32,7 +33,7 @@ async def serve(conformance, matmul, mixed):  # noqa: F811
     """Starts a server on this loop, on the conformance backend, and gives a client."""
     conformance.mode("blocking-signals")
 
-    async def start(names=("urgent", "bulk"), token="", loads=True, **limits):
+    async def start(names=("urgent", "bulk"), token="", loads=True, origins=(), hosts=(), **limits):
         backend = await stack.enter_async_context(aioqnn.Backend(conformance.path))
         catalog = Catalog(map(Served, names))
 
@@ -50,7 +51,8 @@ async def serve(conformance, matmul, mixed):  # noqa: F811
 
         if loads:
             await load()
-        server = Server(create_app(backend, catalog, Limits(**limits), token=token), 30)
+        app = create_app(backend, catalog, Limits(**limits), Access(token, origins, hosts))
+        server = Server(app, Limits(**limits))
         listener = listen("127.0.0.1", 0)
         serving = asyncio.create_task(server.serve([listener]))
         stack.push_async_callback(stop)

@@ -8,9 +8,9 @@ from tests.product.processes import environment
 
 
 @contextmanager
-def serving(models, *options, **variables):
+def serving(models, *options, before=(), **variables):
     """Gives the URL and the process, once all is loaded. Leaving sends SIGTERM, and expects 0."""
-    command = [sys.executable, "-m", "aioqnn", "serve", "--port", 0, *models, *options]
+    command = [*before, sys.executable, "-m", "aioqnn", "serve", "--port", 0, *models, *options]
     with subprocess.Popen(
         list(map(str, command)), env=environment(**variables), stdout=subprocess.PIPE, text=True
     ) as process:

@@ -53,27 +53,40 @@ def test_a_port_that_is_taken(aioqnn):  # noqa: F811
 
 
 @pytest.mark.parametrize(
-    ("host", "token", "warns"),
-    [(None, "", False), ("::1", "", False), ("0.0.0.0", "", True), ("0.0.0.0", "sesame", False)],
+    ("words", "token", "starts"),
+    [
+        ([], "", True),
+        (["--host", "::1"], "", True),
+        (["--host", "0.0.0.0"], "", False),
+        (["--host", ""], " ", False),
+        (["--host", "npu.example.com"], "", False),
+        (["--host", "0.0.0.0"], "sesame", True),
+        (["--host", "::", "--no-token"], "", True),
+    ],
 )
-def test_another_address_without_a_token_warns(aioqnn, monkeypatch, host, token, warns):  # noqa: F811
+def test_another_address_needs_a_token(aioqnn, monkeypatch, words, token, starts):  # noqa: F811
     asked, listen = [], server.listen
     monkeypatch.setattr(
         server, "listen", lambda host, _: asked.append(host) or listen("127.0.0.1", 0)
     )
     monkeypatch.setenv("AIOQNN_SERVE_TOKEN", token)
-    done = aioqnn("serve", "missing.onnx", *(["--host", host] if host else []))
-    assert asked == [host or "127.0.0.1"]
-    assert ("AIOQNN_SERVE_TOKEN" in done.err) == warns
-    assert done.status == 3 and "missing.onnx" in done.err  # a failed load ends the server
+    done = aioqnn("serve", "missing.onnx", *words)
+    if starts:
+        assert asked == (words[1:2] or ["127.0.0.1"])
+        assert done.status == 3 and "missing.onnx" in done.err  # a failed load ends the server
+    else:
+        assert (asked, done.status) == ([], 2)
+        assert "AIOQNN_SERVE_TOKEN" in done.err and "--no-token" in done.err
 
 
 @needs.linux("SIGTERM")
 async def test_a_model_of_several_sizes_behind_a_token(tmp_path):
     model = models.matmul(tmp_path / "model.onnx", rows="rows")
-    options = "--dim", "m:rows=[4]", "--no-verify"
+    options = "--dim", "m:rows=[4]", "--no-verify", "--allow-host", "a.example"
+    options += "--allow-origin", "https://b.example"
     with serving([f"m={tmp_path / 'model.onnx'}"], *options, AIOQNN_SERVE_TOKEN="a") as (url, _):
         async with client_for(url) as client:
+            client.headers.update({"Host": "a.example", "Origin": "https://b.example"})
             assert (await client.get("/v2/models/m")).status_code == 401
             client.headers["Authorization"] = "Bearer a"
             metadata = (await client.get("/v2/models/m")).json()

@@ -104,6 +104,9 @@ async def test_a_fleet(matmul, tmp_path, monkeypatch):
             async with client_for(f"http://127.0.0.1:{ports[0]}") as client:
                 await eventually(ready)
 
+                for foreign in {"Host": "site.example"}, {"Origin": "https://site.example"}:
+                    assert (await client.get("/v2", headers=foreign)).status_code == 403
+
                 # A hang-up reaches the device, where nothing else would end the call.
                 call = asyncio.create_task(ask(1))
                 await eventually(busy)

@@ -3,13 +3,11 @@
 import asyncio
 import gzip
 import json
-import sys
 import threading
 
 import numpy as np
-import pytest
 
-from aioqnn._serve import answers, bodies, repeats
+from aioqnn._serve import answers, bodies, parsing
 from tests.conformance import until
 from tests.serve import wire
 
@@ -94,20 +92,6 @@ async def test_a_body_in_chunks_and_one_with_no_json(serve, matmul):
         np.testing.assert_allclose(wire.outputs(response)["y"], matmul.weights["w"], atol=1e-3)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the Proactor loop has no size for its reads")
-async def test_only_a_client_that_sends_much_at_once_is_read_a_slice_at_a_time(serve):
-    """asyncio does not document the setting, so this notices if it goes."""
-    client, text = await serve(), wire.request({"x": X}, binary=False)["content"]
-
-    async def in_chunks():
-        yield text + b" " * 500_000
-
-    for content, is_enlarged in (text, False), (in_chunks(), False), (text + b" " * 500_000, True):
-        assert (await client.post(INFER, content=content)).status_code == 200
-        (connection,) = client.server.server_state.connections
-        assert (connection.transport.max_size == bodies.SLICE) == is_enlarged
-
-
 async def test_large_bodies_are_worked_on_off_the_loop(serve, matmul, monkeypatch):
     client, on_loop = await serve(), []
 
@@ -118,7 +102,7 @@ async def test_large_bodies_are_worked_on_off_the_loop(serve, matmul, monkeypatc
 
         monkeypatch.setattr(module, name, watched)
 
-    watch(repeats, "parse")
+    watch(parsing, "parse")
     watch(answers, "answer_to")
     text = wire.request({"x": X}, binary=False)["content"]
     await client.post(INFER, content=text)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn._serve import repeats
+from aioqnn._serve import parsing
 from tests.conformance import until
 from tests.product.serving import client_for
 from tests.serve import wire
@@ -23,12 +23,12 @@ from tests.support import models
 async def test_a_body_is_freed_when_its_request_ends(serve, conformance, monkeypatch, end):
     client, bodies = await serve(), []
 
-    def parse(body, *rest, real=repeats.parse):
+    def parse(body, *rest, real=parsing.parse):
         body = np.frombuffer(body, np.uint8).copy()
         bodies.append(weakref.ref(body))
         return real(body.data, *rest)
 
-    monkeypatch.setattr(repeats, "parse", parse)
+    monkeypatch.setattr(parsing, "parse", parse)
     monkeypatch.setattr("aioqnn._serve.bodies._QUICK_JSON", 0 if end == "malformed" else 1000)
     monkeypatch.setattr("aioqnn._serve.inference.log.disabled", True)  # pytest keeps its records
     gc.disable()

@@ -7,10 +7,8 @@ import re
 import numpy as np
 import pytest
 
-from aioqnn import TensorInfo
 from aioqnn._serve import answers, parsing
 from aioqnn._serve.protocol import Refusal
-from aioqnn._serve.repeats import Parser
 from tests.serve import fuzz, wire
 
 
@@ -49,23 +47,6 @@ def test_any_byte_but_zero_is_true():
 def test_a_body_with_no_json_decides_the_axis_that_varies():
     call = parsing.parse(memoryview(bytes(24)), 0, {"FP32": fuzz.INPUTS["FP32"]}, ["y"])
     assert (call.inputs["FP32"].shape, call.outputs) == ((2, 3), {"y": True})
-
-
-@pytest.mark.parametrize("dtype", ["f4", "?"])
-@pytest.mark.parametrize("binary", [True, False])
-def test_a_request_like_the_last_has_its_own_values(dtype, binary):
-    kinds = {"a": np.dtype("i8"), "b": np.dtype(dtype)}
-    infos = {name: TensorInfo(name, (2, 3), kind, kind) for name, kind in kinds.items()}
-    parser, random = Parser(infos, ["y"]), np.random.default_rng(0)
-    for _ in range(3):
-        given = {name: random.integers(0, 2, (2, 3)).astype(kind) for name, kind in kinds.items()}
-        request = wire.request(given, binary=binary)
-        body = memoryview(request["content"])
-        length = int(request["headers"].get(wire.LENGTH, len(body)))
-        np.testing.assert_equal(parser(body, length).inputs, given)
-    if binary:
-        with pytest.raises(Refusal, match="1 bytes short"):
-            parser(body[:-1], length)
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf])

@@ -1,0 +1,100 @@
+"""The rules that the guard applies: the token, and which hosts and origins are not foreign."""
+
+import functools
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable
+
+from ..errors import InputError
+
+_HOST = r"(?P<name>\[[0-9a-f:.]+\]|[a-z0-9_.*-]+)(?::(?P<port>[0-9]*|\*))?"
+_HOST_AND_PORT = re.compile(_HOST)
+_ORIGIN = re.compile(rf"(?P<scheme>[a-z][a-z0-9+.-]*)://(?:{_HOST})?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+#: Nobody can register a name below these in the public DNS.
+_LOCAL_NAMES = ("localhost", "*.localhost", "*.local", "*.internal")
+#: The pages of desktop apps. No web page can have such an origin.
+_APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
+
+
+class Access:
+    """`origins` and `hosts` are allowed beside the local ones. A ``*`` in them matches any text."""
+
+    def __init__(
+        self, token: str = "", origins: Iterable[str] = (), hosts: Iterable[str] = ()
+    ) -> None:
+        self.token = token
+        self._origins = _any_of(map(_typed_origin, origins))
+        self._hosts = _any_of(
+            [*_LOCAL_NAMES, socket.gethostname().lower(), *map(_typed_host, hosts)]
+        )
+
+    def allows_host(self, header: str, own_address: str = "") -> bool:
+        """`own_address` is the one at which the request arrived."""
+        if not header:
+            return True  # a browser always names one
+        if not (found := _HOST_AND_PORT.fullmatch(header.lower())):
+            return False
+        name = found["name"]
+        if self._hosts.fullmatch(name.removesuffix(".")):
+            return True
+        if address := _address(name):
+            return not address.is_global or address == _address(own_address)
+        return "." not in name  # such as a container's name, or that of a gateway's upstream
+
+    def allows_origin(self, header: str) -> bool:
+        origin = header.lower()
+        if self._origins.fullmatch(origin):
+            return True
+        if not (found := _ORIGIN.fullmatch(origin)):
+            return False  # "null" too, which any page gets from a sandboxed frame
+        name = found["name"] or ""
+        return found["scheme"] in _APP_SCHEMES or is_loopback(name) or name.endswith(".localhost")
+
+
+def is_loopback(name: str) -> bool:
+    address = _address(name)
+    return address.is_loopback if address else name.lower() == "localhost"
+
+
+@functools.lru_cache(16)
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name.strip("[]"))
+    except ValueError:
+        return None
+
+
+def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    choices = (re.escape(pattern).replace(r"\*", ".*") for pattern in patterns)
+    return re.compile("|".join(choices) or "(?!)")
+
+
+def _typed_origin(text: str) -> str:
+    """An origin as a browser writes it, from one that may have been copied from its address bar."""
+    origin = text.strip().lower()
+    if origin in ("*", "null"):
+        return origin
+    found = _ORIGIN.fullmatch(origin.removesuffix("/"))
+    if not found:
+        raise InputError(
+            f'--allow-origin got "{text}". Give a scheme and a host in ASCII, with no path, as in '
+            "https://app.example.com or http://192.168.1.5:3000. Repeat the option for several."
+        )
+    return found[0].removesuffix(_DEFAULT_PORTS.get(found["scheme"], ""))
+
+
+def _typed_host(text: str) -> str:
+    host = text.strip().lower()
+    found = _HOST_AND_PORT.fullmatch(f"[{host.strip('[]')}]" if _is_ipv6(host) else host)
+    if not found:
+        raise InputError(
+            f'--allow-host got "{text}". Give a name in ASCII, with no scheme or path, as in '
+            "npu.example.com. Repeat the option for several."
+        )
+    return found["name"].removesuffix(".")
+
+
+def _is_ipv6(name: str) -> bool:
+    return isinstance(_address(name), ipaddress.IPv6Address)

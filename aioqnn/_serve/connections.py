@@ -1,0 +1,163 @@
+"""Accepting connections: only so many at once, and none that keeps the server waiting.
+
+uvicorn accepts until the process has no file descriptor left, and waits for headers for ever. Its
+``limit_concurrency`` answers 503 but closes no silent connection. So the server accepts for itself,
+and hands each socket to uvicorn's HTTP protocol. At the limit, a new connection takes the place of
+the one that has been idle longest, so silent clients cannot keep a health check out.
+"""
+
+import asyncio
+import socket
+import sys
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, cast
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .models import log
+from .protocol import Limits
+
+#: Seconds for which an idle connection keeps its place, so that a new one's request can arrive.
+_GRACE = 0.1
+_KEY = "aioqnn.connection"  # in a request's ``scope["state"]``
+
+
+class Connection(asyncio.Protocol):
+    """Passes asyncio's events on to an HTTP protocol, and notes how long the client is taking."""
+
+    def __init__(self, make_http: "MakeHttp", everyone: set["Connection"]) -> None:
+        self._http, self._everyone = make_http({_KEY: self}), everyone
+        self._requests = 0  # that the app is working on
+        self.idle_since = monotonic()
+        self._headers_since: float | None = self.idle_since
+        self._unread_since: float | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._everyone.add(self)
+        self._http.connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._everyone.discard(self)
+        self._http.connection_lost(exc)
+        del self._http  # a cycle, which would keep its buffers
+
+    def data_received(self, data: bytes) -> None:
+        if not self._requests and self._headers_since is None:
+            self._headers_since = monotonic()
+        self._http.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._http.eof_received()
+
+    def pause_writing(self) -> None:
+        self._unread_since = monotonic()
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._unread_since = None
+        self._http.resume_writing()
+
+    def request_began(self) -> None:
+        self._requests += 1
+        self._headers_since = None
+
+    def request_ended(self) -> None:
+        self._requests -= 1
+        self.idle_since = monotonic()
+
+    def is_overdue(self, now: float, limits: Limits) -> bool:
+        """Whether the client has taken too long to send its headers, or to read an answer."""
+        headers, unread = self._headers_since, self._unread_since
+        return (headers is not None and now - headers > limits.header_seconds) or (
+            unread is not None and now - unread > limits.seconds
+        )
+
+    def can_give_way(self, now: float, limits: Limits) -> bool:
+        """Whether it may be closed for a new one. An answer that is on its way gets its time."""
+        if self._requests:
+            return False
+        is_sending = self._transport.get_write_buffer_size() > 0
+        return now - self.idle_since > (limits.seconds if is_sending else _GRACE)
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+
+#: Makes a connection's HTTP protocol, from the state that its requests will carry.
+MakeHttp = Callable[[dict[str, Any]], asyncio.Protocol]
+
+
+def counting_requests(app: ASGIApp) -> ASGIApp:
+    """Tell each connection when the app is working for it."""
+
+    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+        connection: Connection = scope["state"][_KEY]
+        connection.request_began()
+        try:
+            await app(scope, receive, send)
+        finally:
+            connection.request_ended()
+
+    return counted
+
+
+class Acceptor:
+    def __init__(self, make_http: MakeHttp, limits: Limits) -> None:
+        self._make_http, self._limits = make_http, limits
+        self._most = _most_connections(limits.connections)
+        self._open: set[Connection] = set()
+
+    async def accept(self, listener: socket.socket) -> None:
+        """Runs until it is cancelled."""
+        loop, has_warned = asyncio.get_running_loop(), False
+        listener.setblocking(False)
+        while True:
+            try:
+                accepted, _ = await loop.sock_accept(listener)
+                await self._take(accepted)
+            except ConnectionError:  # the client left first
+                await asyncio.sleep(0)
+            except OSError as error:  # something else has used the descriptors up
+                if not has_warned:
+                    log.warning("cannot accept a connection, and will keep trying: %s", error)
+                has_warned = True
+                self._close_longest_idle()
+                await asyncio.sleep(_GRACE)
+
+    async def close_overdue(self) -> None:
+        """Runs until it is cancelled. One sweep costs less than a timer for each request."""
+        while True:
+            await asyncio.sleep(self._limits.header_seconds / 10)
+            now = monotonic()
+            for connection in [one for one in self._open if one.is_overdue(now, self._limits)]:
+                connection.abort()
+
+    async def _take(self, accepted: socket.socket) -> None:
+        try:
+            while len(self._open) >= self._most and not self._close_longest_idle():
+                await asyncio.sleep(_GRACE / 4)
+        except BaseException:
+            accepted.close()
+            raise
+        await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: Connection(self._make_http, self._open), accepted
+        )
+
+    def _close_longest_idle(self) -> bool:
+        now = monotonic()
+        idle = [one for one in self._open if one.can_give_way(now, self._limits)]
+        if idle:
+            min(idle, key=lambda one: one.idle_since).abort()
+        return bool(idle)
+
+
+def _most_connections(wanted: int) -> int:
+    """Half of the process's descriptors are left for models, the compiler and exporters."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return wanted if descriptors == resource.RLIM_INFINITY else min(wanted, descriptors // 2)
