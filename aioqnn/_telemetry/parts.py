@@ -21,6 +21,7 @@ _REASONS = (
     "is refused by the backend",
     "crashes the compiler",
     "fails to compile",
+    "computes in floats, and this chip has only integers",
     "gives a size that depends on the data",
     "gives a size that is known only when it runs",
     "takes a tensor that cannot go to the backend",
