@@ -60,7 +60,7 @@ async def serve(conformance, matmul, mixed):  # noqa: F811
         url = f"http://127.0.0.1:{port}"
         client = await stack.enter_async_context(client_for(url))
         vars(client).update(url=url, port=port, load=load, server=server, catalog=catalog)
-        client.statistics = backend.statistics
+        client.statistics, client.listener = backend.statistics, listener
         return client
 
     async with AsyncExitStack() as stack:

@@ -121,6 +121,6 @@ async def test_draining_finishes_the_calls_that_are_in(serve, conformance):
     call = post(client, "bulk", 1)
     await conformance.held("execute")
     client.server.handle_exit(15, None)
-    await until(lambda: not client.server.servers[0].is_serving())
+    await until(lambda: client.listener.fileno() == -1)
     conformance.resume()
     assert (await call).status_code == 200

@@ -20,7 +20,7 @@ def test_an_option_is_for_all_models_or_for_one():
         "priority": ["b:high", "low"],
         "dim": ["batch=1,n:0=2", "a:length=16,64", "b:batch=4"],
         "pad": ["a:ids=1"],
-        "fallback": ["a:cpu"],
+        "fallback": ["b:none"],
         "graph": ["b:main"],
     }
     a, b = wanted_models(["x/a.onnx", "b=y/model.onnx"], Loading(), options)
@@ -82,7 +82,7 @@ def test_another_address_needs_a_token(aioqnn, monkeypatch, words, token, starts
 @needs.linux("SIGTERM")
 async def test_a_model_of_several_sizes_behind_a_token(tmp_path):
     model = models.matmul(tmp_path / "model.onnx", rows="rows")
-    options = "--dim", "m:rows=[4]", "--no-verify", "--allow-host", "a.example"
+    options = "--dim", "m:rows=[4]", "--allow-host", "a.example"
     options += "--allow-origin", "https://b.example"
     with serving([f"m={tmp_path / 'model.onnx'}"], *options, AIOQNN_SERVE_TOKEN="a") as (url, _):
         async with client_for(url) as client:
