@@ -46,7 +46,7 @@ tracer = trace.get_tracer("server")
 
 
 def refusing_web_pages(app):
-    """Any page in the user's browser can send to 127.0.0.1. Its Origin or its Host gives it away."""
+    """Any page in a browser can send to 127.0.0.1. Its Origin or its Host gives it away."""
 
     async def guard(scope, receive, send):
         answer = app
