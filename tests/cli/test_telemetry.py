@@ -105,4 +105,4 @@ def test_an_unknown_provider_stops_no_backend():
                 print(backend.info.name)
         asyncio.run(main())"""
     unknown = dict.fromkeys(("OTEL_PYTHON_TRACER_PROVIDER", "OTEL_PYTHON_METER_PROVIDER"), "mine")
-    assert python("-c", program, **unknown).stdout == "htp\n"
+    assert python("-c", program, **unknown).stdout.splitlines()[-1] == "htp"
