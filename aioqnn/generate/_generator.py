@@ -13,7 +13,7 @@ from ..backend import Backend
 from ..errors import InputError
 from ..formats import Fallback, ModelOptions
 from ..signal import CancelToken
-from ._arguments import limit_of
+from ._arguments import MOST_CONTEXT, limit_of
 from ._decoder import Decoder
 from ._export import Export, load_export
 from ._folders import recognise
@@ -78,14 +78,14 @@ async def open_generator(
                     ...
 
     `folder` holds an AI Hub bundle for Genie, or an ONNX export with a cache. `context_length` is
-    the most tokens that a session holds. `name` defaults to the folder's. The rest is as for
-    `open_graph`.
+    the most tokens that a session holds, up to 131,072. `name` defaults to the folder's. The rest
+    is as for `open_graph`.
     """
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"folder is a {type(folder).__name__}. Give the path of a folder.")
     rank_of(priority)
     level_of(profile)
-    length = count_of("context_length", context_length, 0, 1 << 24) or None
+    length = count_of("context_length", context_length, 0, MOST_CONTEXT) or None
     model_options = ModelOptions(fallback, verify, rewrite).checked()
     limit = limit_of(timeout, cancel) or CancelToken()
     path = Path(os.path.abspath(os.path.expanduser(folder)))

@@ -39,6 +39,11 @@ _WINDOW = """
     oldest = Sub(past, window)  edge = Squeeze(oldest)  stale = Trilu<upper = 0>(all, edge)
     mask = Min(causal, stale)
 """
+_LOUD = """
+    embedded = Gather(table, input_ids)  gains = Gather(gain, input_ids)
+    loud = Mul(embedded, gains)  louder = Mul(loud, gains)  less = Div(louder, gains)
+    x0 = Div(less, gains)
+"""
 #: The shape of a layer's keys, which only a run of the layer gives.
 _LATE = """
     early = Unsqueeze(x0, first)  projected = MatMul(early, key0)
@@ -47,10 +52,11 @@ _LATE = """
 """
 
 
-def write(folder, *, positions="position_ids", extra="", external=False, window=0, late=""):
+def write(folder, *, positions="position_ids", extra="", external=False, window=0, late="", gain=1):
     """With `positions="counted"` it has no position_ids, and counts from its cache's shape.
 
     `late` makes the "window" or the "keys" count columns from the shape of a layer's result.
+    The embedding of token 9 is multiplied by `gain` twice, and then divided likewise.
     """
     cache = [f"{layer}.{kind}" for layer in (0, 1) for kind in ("key", "value")]
     past, present = (
@@ -69,6 +75,8 @@ def write(folder, *, positions="position_ids", extra="", external=False, window=
         counted = Reshape(range, row)"""
     given = "int64[b, s] position_ids," if positions == "position_ids" else ""
     start = _START.replace("POSITIONS", positions) + _LATE
+    if gain != 1:
+        start = start.replace("x0 = Gather(table, input_ids)", _LOUD)
     if late == "window":
         start += "before = Sub(late, width)" + _WINDOW.replace("past", "before")
     else:
@@ -89,6 +97,7 @@ def write(folder, *, positions="position_ids", extra="", external=False, window=
         floats |= {
             f"{name}{number}": weights[at] for at, name in enumerate(("query", "key", "value"))
         }
+    floats["gain"] = np.where(np.arange(VOCAB) == 9, gain, 1)[:, None]
     floats["unused"] = np.zeros(2000)
     integers = {"first": [1], "two": [2], "flat": [1, -1, SIZE], "row": [1, -1]}
     integers["window"] = [window]

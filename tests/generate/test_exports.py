@@ -1,13 +1,15 @@
 """Ordinary ONNX exports with a cache, against ONNX Runtime's CPU on the export as it is."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn import InputError, UnsupportedError
+from aioqnn import InputError, ModelError, UnsupportedError
 from aioqnn.formats import cache
+from aioqnn.formats._compile.decoders import prepare_step
 from aioqnn.generate._export import check_unquantized
 from tests.support import needs
 
@@ -76,6 +78,26 @@ async def test_optimums_gemma_which_has_no_position_ids():
             logits = await session.feed(ids[start:end])
             np.testing.assert_allclose(logits, expected[end - 1], atol=0.01 * expected.max())
         await follows_the_cpu(model, folder, [510, 1, 49])  # its window is 512
+
+
+async def test_a_fault_that_real_text_reaches_moves_to_the_host_or_raises(tmp_path):
+    folder = exports.write(tmp_path, gain=3000)
+    words = {"unknown": 0, "The": 3, "ferry": 9}  # the text of the check begins so
+    tokenizer = {
+        "version": "1.0",
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {"type": "WordLevel", "vocab": words, "unk_token": "unknown"},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer), "utf-8-sig")
+    step = await prepare_step(folder / "model.onnx", 16, 0, None, folder / "tokenizer.json")
+    assert step.prompt.ids[:3] == [3, 9, 0]
+    with pytest.raises(ModelError, match="gives wrong results"):
+        await aioqnn.open_generator(folder, context_length=16, fallback=None).__aenter__()
+    async with aioqnn.open_generator(folder, context_length=16) as model:
+        session, reference = model.session(), exports.Reference(folder)
+        for ids in ([3, 9, 5], [9], [4]):
+            logits, expected = await session.feed(ids), reference(session.tokens)
+            np.testing.assert_allclose(logits, expected, atol=0.02 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import random
 
 import anyio
@@ -60,6 +61,8 @@ async def test_a_full_context_loses_nothing(model):
         ([[1, 2]], {}, "flat list"),
         ([1, 48], {}, r"ids\[1\] is 48.* 0 to 47"),
         ([], {}, "empty"),
+        (itertools.repeat(1), {}, "ids has over 1,048,576 ids"),
+        ([1], {"stop": range(10**12)}, "stop has over 1,048,576 ids"),
         ([1], {"max_tokens": -1}, "max_tokens"),
         ([1], {"stop": "</s>"}, "stop is a str"),
         ([1], {"sample": 0.8}, "Sampler"),
@@ -71,6 +74,11 @@ async def test_mistakes_change_nothing(model, ids, options, cause):
     with pytest.raises(InputError, match=cause):
         await generated(session, ids, **options)
     assert session.tokens == []
+
+
+async def test_a_context_past_the_limit_is_refused_before_the_folder_is_read(tmp_path):
+    with pytest.raises(InputError, match=r"context_length is 131073\. .* to 131072"):
+        await aioqnn.open_generator(tmp_path, context_length=131_073).__aenter__()
 
 
 async def test_one_task_at_a_time_and_not_after_closing(bundle):
