@@ -126,6 +126,30 @@ def test_rms_norm_and_a_mask_that_is_an_input(aioqnn):
     assert error("q.onnx", "m.onnx", inputs) < 0.03
 
 
+def test_scores_that_share_a_scale_with_boxes_are_a_loss_and_the_remedy_works(aioqnn):
+    nodes = [
+        node("Sigmoid", "x", "share"),
+        node("Mul", "share side", "boxes"),
+        node("MatMul", "x w", "logits"),
+        node("Sigmoid", "logits", "scores"),
+        node("Concat", "boxes scores", "y", axis=1),
+    ]
+    sides = {"x": (np.float32, (1, 4, 32))}, {"y": (np.float32, (1, 8, 32))}
+    models.build("m.onnx", nodes, *sides, {"side": np.float32(640), "w": noise(32, 32) / 5})
+    np.save("x.npy", x := noise(1, 4, 32))
+    words = "quantize", "m.onnx", "x.npy", "-o", "q.onnx", "--activations"
+    status, out, _ = aioqnn(*words, "8", "--json")
+    (loss,) = json.loads(out)["accuracy"]["culprits"]
+    assert (status, loss["kind"]) == (1, "loss")
+    assert 'section 2 of the 2 in output "y"' in loss["cause"]
+    assert "--activations 16" in loss["remedy"]
+    assert aioqnn(*words, "16").status == 0
+    actual, expected = (
+        onnxruntime.InferenceSession(one).run(None, {"x": x})[0] for one in ("q.onnx", "m.onnx")
+    )
+    np.testing.assert_allclose(actual[:, 4:], expected[:, 4:], atol=0.02)
+
+
 def test_metadata_is_kept(aioqnn):
     proto = onnx.load(models.matmul("m.onnx").path)
     onnx.helper.set_model_props(proto, {"task": "detect", "names": "{0: 'café'}"})

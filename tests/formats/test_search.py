@@ -21,6 +21,7 @@ from aioqnn.formats._compile.verify.ranges import measure
 from aioqnn.formats._compile.verify.record import Request
 from aioqnn.formats._compile.verify.reference import Original
 from aioqnn.formats._compile.verify.search import Search
+from aioqnn.formats._model.agreement import OutputRule
 from aioqnn.formats._model.model import Target
 from aioqnn.formats._model.report import report_from_dict
 from aioqnn.formats._onnx.cpu import CpuModel
@@ -388,14 +389,22 @@ def test_a_sample_of_sound_swings_round_zero(tmp_path):
 
 def test_nan_in_a_compiled_model_is_a_loss_however_good_the_cosine():
     expected = np.ones(1000, F32)
-    assert not _far_off({"y": expected}, {"y": expected})
-    assert _far_off({"y": np.where(np.arange(1000), expected, np.nan)}, {"y": expected})
+    assert not _far_off({"y": expected}, {"y": expected}, {})
+    assert _far_off({"y": np.where(np.arange(1000), expected, np.nan)}, {"y": expected}, {})
+
+
+@pytest.mark.parametrize(("step", "is_lost"), [(2.5, True), (0.01, False)])
+def test_small_scores_are_lost_only_in_coarse_steps(step, is_lost):
+    expected = np.concatenate([np.linspace(0, 600, 40000), np.linspace(0, 0.004, 50)], dtype=F32)
+    actual = np.round(expected / step) * step
+    rules = {"y": OutputRule(probabilities=(False, True), starts=(40000,))}
+    assert bool(_far_off({"y": actual}, {"y": expected}, rules)) == is_lost
 
 
 def test_a_renamed_output_is_compared_beside_one_that_kept_its_name():
     right = np.ones(4, F32)
     pair = _paired("m", {"y": right, "hidden_0": -right}, {"y": right, "hidden.0": right})
-    assert list(_far_off(*pair)) == ["hidden_0"]
+    assert list(_far_off(*pair, {})) == ["hidden_0"]
 
 
 def test_a_check_that_runs_out_of_memory_does_not_fail_the_load(tmp_path, monkeypatch):

@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ...._words import quoted
 from ....errors import InputError, ModelError
+from ..._model.agreement import OutputRule, sections
 from ..._model.model import Model
 from ..._model.parts import SplitModel
 from ..._model.report import AccuracyReport, Culprit, LayerAccuracy, combined, including
-from ..._onnx.cpu import CpuError, Tensors
+from ..._onnx.cpu import Array, CpuError, Tensors
 from ..._onnx.names import users_name
 from ..job import Job
 from ..placing import prepared_for
@@ -18,12 +21,18 @@ from . import compare
 from .anatomy import Anatomy
 from .examine import blank_report
 from .journal import Failure, Journal
+from .outputs import output_rules
+from .ranges import measure
 from .reference import Original
 from .running import Bench
 
 # Well-made 8-bit models stay above this.
 _LEAST_COSINE = 0.98
 _MOST_SCALING = 0.25
+# A probability may be off by this much, and be quantized in steps of this size.
+_MOST_PROBABILITY_ERROR = 0.1
+# Probabilities that span less than this have nothing to lose.
+_LEAST_SPREAD = 0.002
 
 
 def compare_with(
@@ -57,14 +66,19 @@ def compare_with(
         else:
             raise ModelError(f"{model.name} could not be checked: {result.text}.")
     report = combined([replace(report, outputs=compare.accuracies(*pair)) for pair in pairs])
+    source = Anatomy(prepared.proto, prepared.folder)
     if quantized:
         journal.say("Comparing each layer with the reference")
-        source = Anatomy(prepared.proto, prepared.folder)
         layers = journal.step(
             "layers", lambda folder: _losses(source, quantized, answers.inputs[0], folder)
         )
         report = replace(report, layers=() if isinstance(layers, Failure) else layers)
-    losses = {name: one for pair in pairs for name, one in _far_off(*pair).items()}
+    rules = journal.step("rules", lambda _: _rules(source, answers.inputs[0]))
+    if isinstance(rules, Failure):
+        rules = {}
+    renamed = zip(pairs[0][1], answers.outputs[0], strict=True)
+    rules = {ours: rules[theirs] for ours, theirs in renamed if theirs in rules}
+    losses = {name: one for pair in pairs for name, one in _far_off(*pair, rules).items()}
     return including(report, *losses.values())
 
 
@@ -83,22 +97,67 @@ def _paired(name: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Ten
     return actual, {renamed.get(one, one): values for one, values in expected.items()}
 
 
-def _far_off(actual: Tensors, expected: Tensors) -> dict[str, Culprit]:
+def _rules(source: Anatomy, inputs: Tensors) -> dict[str, OutputRule]:
+    try:
+        return output_rules(source, measure(source, [inputs])[0])
+    except CpuError:
+        return output_rules(source, {})
+
+
+def _far_off(
+    actual: Tensors, expected: Tensors, rules: Mapping[str, OutputRule]
+) -> dict[str, Culprit]:
     found = {}
-    for name, one in compare.accuracies(actual, expected).items():
-        size = compare.peak(actual[name]) / (compare.peak(expected[name]) or 1)
-        is_scaled = one.relative_error > _MOST_SCALING and abs(size - 1) > _MOST_SCALING
-        if one.cosine < _LEAST_COSINE or is_scaled or math.isinf(one.max_error):
-            found[name] = Culprit(
-                "",
-                "",
-                f'output "{name}" has a cosine of {one.cosine:.3f} to the reference\'s, and is '
-                f"up to {one.max_error:.3g} off",
+    for name in (name for name in expected if name in actual):
+        whole = actual[name]
+        judged = [(whole, expected[name], False, 0.0)]
+        if name in rules and whole.size == expected[name].size:
+            whole = whole.reshape(expected[name].shape)
+            judged = list(sections(whole, expected[name], rules[name]))
+        for number, (got, wanted, is_probability, least) in enumerate(judged, 1):
+            loss = _loss(got, wanted, _MOST_PROBABILITY_ERROR if is_probability else least)
+            if is_probability:
+                loss = _lost_between_steps(got, wanted, whole) or loss
+            if not loss:
+                continue
+            cause = f'output "{name}" {loss}'
+            remedy = (
                 "Check with real inputs. If it is quantized, calibrate on more of them, or use "
-                "16-bit activations",
-                "loss",
+                "16-bit activations"
             )
+            if len(judged) > 1:
+                cause = f"section {number} of the {len(judged)} in {cause}"
+                remedy = (
+                    "If it is quantized, one scale must cover every section. Quantize with "
+                    "--activations 16, or export the sections as separate outputs"
+                )
+            found[name] = Culprit("", "", cause, remedy, "loss")
     return found
+
+
+def _loss(actual: Array, expected: Array, harmless_error: float) -> str | None:
+    one = compare.accuracy(actual, expected)
+    size = compare.peak(actual) / (compare.peak(expected) or 1)
+    is_scaled = one.relative_error > _MOST_SCALING and abs(size - 1) > _MOST_SCALING
+    is_far = one.cosine < _LEAST_COSINE or is_scaled or math.isinf(one.max_error)
+    if not is_far or one.max_error <= harmless_error:
+        return None
+    return (
+        f"has a cosine of {one.cosine:.3f} to the reference's, and is up to {one.max_error:.3g} off"
+    )
+
+
+def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | None:
+    """Probabilities that all fall on one of the output's steps, however small they are."""
+    if not actual.size or np.ptp(actual) or np.ptp(expected) <= _LEAST_SPREAD:
+        return None
+    values = np.unique(output[np.isfinite(output)])
+    if values.size < 2 or np.diff(values).min() <= _MOST_PROBABILITY_ERROR:
+        return None
+    return (
+        f"holds probabilities that are all {actual.flat[0]:.3g}, where the reference's reach "
+        f"{compare.peak(expected):.3g}"
+    )
 
 
 def _losses(source: Anatomy, job: Job, inputs: Tensors, folder: Path) -> tuple[LayerAccuracy, ...]:
