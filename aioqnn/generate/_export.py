@@ -1,7 +1,7 @@
 """Loads a language model's ONNX export as a `Decoder`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from .._borrowing import limited
 from .._execute.arrays import Array
 from .._tasks.workers import offload
 from .._words import quoted
+from ..context import Context
 from ..errors import InputError, UnsupportedError
 from ..formats._compile.decoders import prepare_step
 from ..formats._model.decoder import (
@@ -19,7 +20,6 @@ from ..formats._model.decoder import (
     prompt_inputs,
     step_inputs,
 )
-from ..formats._model.options import Verify
 from ..graph import Graph
 from ..tensor import TensorInfo
 from ._config import Config
@@ -64,11 +64,10 @@ async def load_export(export: Export, request: Request, stack: AsyncExitStack) -
             "Leave it out, or export the model again with a newer optimum."
         )
     length = model.length
-    steps, wishes = [], request.model_options
-    for width in sorted({1, min(_PROMPT_WIDTH, max(length // 4, 1))}):
-        verify: Verify = wishes.verify
-        if verify is None or verify is True:
-            verify = await offload(_inputs_to_check, model, width)
+    wishes, widest = request.model_options, min(_PROMPT_WIDTH, max(length // 4, 1))
+    uses_prompt = wishes.verify is None or wishes.verify is True
+
+    async def load(width: int, to_check: Callable[[], list[Tensors]]) -> Context:
         context = await request.backend.load(
             model.onnx,  # type: ignore[arg-type]
             name=request.name,
@@ -77,10 +76,22 @@ async def load_export(export: Export, request: Request, stack: AsyncExitStack) -
             options=request.options,
             cancel=request.limit,
             fallback=wishes.fallback,
-            verify=verify,
+            verify=await offload(to_check) if uses_prompt else wishes.verify,
             rewrite=wishes.rewrite,
         )
-        graph = (await stack.enter_async_context(context)).graph()
+        return await stack.enter_async_context(context)
+
+    contexts = {
+        width: await load(width, functools.partial(_inputs_to_check, model, width))
+        for width in sorted({1, widest})
+    }
+    if uses_prompt and _moved(contexts[widest]) - _moved(contexts[1]):
+        # The wider step saw more tokens, and one of them reaches a fault.
+        await contexts[1].aclose()
+        contexts[1] = await load(1, functools.partial(_token_by_token, model, widest))
+    steps = []
+    for width, context in contexts.items():
+        graph = context.graph()
         check_unquantized(export.path, [*graph.inputs.values(), *graph.outputs.values()])
         inputs = functools.partial(_inputs, graph, model.tables, width, length - width)
         steps.append(Step(graph, width, length - width, inputs))
@@ -91,10 +102,33 @@ async def load_export(export: Export, request: Request, stack: AsyncExitStack) -
     )
 
 
-def _inputs_to_check(model: StepModel, width: int) -> list[Tensors]:
+def _starts(model: StepModel, width: int) -> tuple[int, int]:
     """A prompt's start, where activations are largest, and a later step, which reads the cache."""
-    later = min(model.prompt.cached, model.length - width)
-    return [prompt_inputs(model, at, width, width, model.length) for at in (0, later)]
+    return 0, min(model.prompt.cached, model.length - width)
+
+
+def _inputs_to_check(model: StepModel, width: int) -> list[Tensors]:
+    return [prompt_inputs(model, at, width, width, model.length) for at in _starts(model, width)]
+
+
+def _token_by_token(model: StepModel, width: int) -> list[Tensors]:
+    """A step for each token, up to the last that a step of `width` is checked on.
+
+    They share one cache, which can be large. Each step's mask hides the columns from its own on.
+    """
+    filled = min(model.prompt.cached, model.length - 1)
+    first = prompt_inputs(model, filled, 1, 1, model.length)
+    past = {name: first[name] for name in model.prompt.past}
+    ids = model.prompt.ids[: _starts(model, width)[1] + width]
+    steps = []
+    for at, token in enumerate(ids):
+        given = step_inputs(model.tables, [token], min(at, filled), 1, model.length - 1) | past
+        steps.append({n: given[n].astype(dtype, copy=False) for n, dtype in model.dtypes.items()})
+    return steps
+
+
+def _moved(context: Context) -> set[str]:
+    return {one.node for one in context.accuracy.moved} if context.accuracy else set()
 
 
 def check_unquantized(path: Path, infos: Sequence[TensorInfo]) -> None:
