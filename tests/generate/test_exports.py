@@ -10,6 +10,8 @@ import aioqnn
 from aioqnn import InputError, ModelError, UnsupportedError
 from aioqnn.formats import cache
 from aioqnn.formats._compile.decoders import prepare_step
+from aioqnn.formats._compile.verify.record import checked_inputs
+from aioqnn.formats._onnx.reader import Value
 from aioqnn.generate._export import check_unquantized
 from tests.support import needs
 
@@ -98,6 +100,14 @@ async def test_a_fault_that_real_text_reaches_moves_to_the_host_or_raises(tmp_pa
         for ids in ([3, 9, 5], [9], [4]):
             logits, expected = await session.feed(ids), reference(session.tokens)
             np.testing.assert_allclose(logits, expected, atol=0.02 * np.abs(expected).max())
+
+
+def test_a_cache_that_the_steps_of_a_check_share_is_copied_once():
+    past, inputs = np.ones(4, np.float32), [Value(name, "float32", (4,)) for name in ("past", "x")]
+    steps = [{"past": past, "x": np.full(4, at, np.float32)} for at in range(2)]
+    first, second = checked_inputs(steps, "m", inputs)
+    assert first["past"] is second["past"] is not past
+    assert (first["x"][0], second["x"][0]) == (0, 1)
 
 
 @pytest.mark.parametrize(

@@ -50,11 +50,16 @@ class Request(NamedTuple):
 
 
 def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
-    """Copies of the inputs that `verify` holds, in the model's order and types."""
+    """Copies of the inputs that `verify` holds, in the model's order and types.
+
+    An array that stays the same from call to call, as a large cache may, is copied once.
+    """
     if verify is None or isinstance(verify, bool):
         return []
     names = [value.name for value in inputs]
     checked = []
+    last: dict[str, object] = {}
+    copies: dict[str, np.ndarray[Any, Any]] = {}
     for given in [verify] if isinstance(verify, Mapping) else verify:
         for name in given.keys() - set(names):
             raise InputError(
@@ -63,7 +68,11 @@ def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[
             )
         if missing := [name for name in names if name not in given]:
             raise InputError(f"the inputs to check {label} with lack {quoted(missing)}. Give all.")
-        checked.append({value.name: _array(given[value.name], value, label) for value in inputs})
+        for value in inputs:
+            array = given[value.name]
+            if value.name not in last or array is not last[value.name]:
+                last[value.name], copies[value.name] = array, _array(array, value, label)
+        checked.append(dict(copies))
     return checked
 
 
