@@ -132,7 +132,7 @@ async def test_refused_data_types_are_not_drowned_by_the_accepted_ones(tmp_path,
     nodes = [node("Cast", "x", "y", to=onnx.TensorProto.FLOAT)]
     model = models.build(tmp_path / "m.onnx", nodes, {"x": ("i2", (2,))}, {"y": ("f4", (2,))})
     with pytest.raises(ModelError, match=r"Requested .* in\[0\]:QNN_DATATYPE_INT_16") as caught:
-        await prepare(model, target)
+        await prepare(model, target, options=NO_FALLBACK)
     assert len(caught.value.log) <= 4
 
 
@@ -140,7 +140,7 @@ async def test_a_size_that_depends_on_the_data_is_given_as_the_cause(tmp_path, t
     nodes = [node("NonZero", "x", "at"), node("Transpose", "at", "y")]
     model = models.build(tmp_path / "m.onnx", nodes, {"x": ("f4", (4,))}, {"y": ("i8", ("n", 1))})
     with pytest.raises(ModelError, match=r"NonZero .* gives a size that depends on the data"):
-        await prepare(model, target)
+        await prepare(model, target, options=NO_FALLBACK)
 
 
 async def test_an_opset_that_is_too_new_is_named_without_a_cpp_signature(tmp_path, target):

@@ -213,7 +213,7 @@ def _root(tensors: Tensors, name: str) -> str | None:
     if node.op_type == "Mul" and source(tensors, x) != source(tensors, other):
         return None
     size = maker(tensors, x, "Abs")
-    return size.input[0] if size else x
+    return str(size.input[0] if size else x)
 
 
 def _keeps_values(tensors: Tensors, node: onnx.NodeProto) -> bool:
