@@ -46,6 +46,7 @@ async def test_a_quantized_dlc(library, cnn):
 async def test_a_dlc_takes_options_and_exports_to_onnx(cnn, tmp_path, target):
     model, path = cnn
     plain = await prepare(path, target)
+    assert plain.accuracy is None  # it has no nodes for the CPU to run
     tuned = await prepare(path, await make_target(options=HtpOptions(vtcm_mb=1, hvx_threads=2)))
     with plain.binary.open() as first, tuned.binary.open() as second:
         assert (plain.cache, tuned.cache, first == second) == ("miss", "miss", False)

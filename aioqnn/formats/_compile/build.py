@@ -136,7 +136,7 @@ def _model(
         cache="miss" if built.compiled else "hit",
         stages=tuple(stages),
         origins=origins,
-        accuracy=report_of(built.record, request, recipe.source, target),
+        accuracy=report_of(built.record, request, recipe.source, target) if is_onnx else None,
     )
 
 
