@@ -168,7 +168,7 @@ async def test_a_model_that_the_cpu_cannot_run_warns_or_raises(tmp_path, backend
         await backend.load(model, verify={"given": [1, 2, 3, 4]})
 
 
-async def test_an_absurd_scale_is_refused(tmp_path, backend):
+async def test_an_absurd_scale_is_refused_without_a_fallback(tmp_path, backend):
     nodes = [
         node("QuantizeLinear", "x scale zero", "q", "quantize"),
         node("DequantizeLinear", "q scale zero", "y"),
@@ -176,7 +176,7 @@ async def test_an_absurd_scale_is_refused(tmp_path, backend):
     tensor, weights = (F32, (1, 4)), {"scale": F32(5e33), "zero": np.uint16(65535)}
     model = models.build(tmp_path / "m.onnx", nodes, {"x": tensor}, {"y": tensor}, weights)
     with pytest.raises(ModelError, match=r'"quantize" has an absurd scale of 5e\+33'):
-        await backend.load(model)
+        await backend.load(model, fallback=None)
 
 
 async def test_a_compiled_model_is_checked_against_its_source(compiled, tmp_path, backend):

@@ -58,9 +58,11 @@ async def test_it_is_right_with_no_options(backend, name):
             await assert_right(graph, path, {"x": noise * np.float32(loudness)})
 
 
-async def test_a_model_that_is_useless_on_the_cpu_too_is_refused_with_the_reason(backend):
-    with pytest.raises(aioqnn.ModelError, match="absurd scale"):
-        await backend.load(sample("absurd_scale")[0])
+async def test_a_model_that_is_useless_on_the_cpu_too_is_reported_with_the_reason(backend, caplog):
+    path, inputs = sample("absurd_scale")
+    context = await backend.load(path)
+    await assert_right(context.graph(), path, inputs)
+    assert "absurd scale" in str(context.accuracy) and "aioqnn quantize" in caplog.text
 
 
 async def test_loud_audio_is_refused_or_mended_once_the_check_has_it(backend):

@@ -25,6 +25,8 @@ def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | 
         return None
     if report.culprits:
         raise ModelError(_refusal(report))
+    if absurd := next((one for one in report.moved if one.kind == "scale"), None):
+        _logger.warning("%s gives the CPU's answers, which are of no use. %s", report.model, absurd)
     if not report.outputs:
         unchecked = " ".join([f"{report.model} is unchecked.", *report.notes[:1]])
         if verify is not None:

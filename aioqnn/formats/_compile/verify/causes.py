@@ -64,8 +64,11 @@ def differing(anatomy: Anatomy, piece: Piece, error: float, alone: bool = True) 
     return fault(anatomy.chief(piece), "differs", cause, anatomy.working(piece))
 
 
-def absurd_scales(proto: onnx.ModelProto) -> Iterator[Culprit]:
-    """Such a model is as useless on the CPU, so that comparing the two shows nothing."""
+def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
+    """Each node whose quantization scale is absurd, by its name in the prepared model.
+
+    Such a model is as useless on the CPU, so that comparing the two shows nothing.
+    """
     constants = (node for node in proto.graph.node if node.op_type == "Constant")
     held = {node.output[0]: node.attribute[0].t for node in constants}
     held |= {one.name: one for one in proto.graph.initializer}
@@ -74,7 +77,7 @@ def absurd_scales(proto: onnx.ModelProto) -> Iterator[Culprit]:
         if node.op_type == "QuantizeLinear" and node.input[1] in small:
             scale = float(onnx.numpy_helper.to_array(small[node.input[1]]).max(initial=0))
             if not scale < _ABSURD_SCALE:
-                yield Culprit(
+                culprit = Culprit(
                     users_name(node.name),
                     node.op_type,
                     f"has an absurd scale of {scale:.3g}, so that every ordinary value gets the "
@@ -82,6 +85,7 @@ def absurd_scales(proto: onnx.ModelProto) -> Iterator[Culprit]:
                     "Quantize the float model again with `aioqnn quantize`, which limits masks",
                     "scale",
                 )
+                yield node.name, culprit
 
 
 class Causes:

@@ -71,7 +71,13 @@ def compile_and_check(
 
 def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
     """With the faults that need no run to be seen."""
-    known, moved, host = list(absurd_scales(prepared.proto)), [], dict[str, str]()
+    known, moved, host = list[Culprit](), list[Culprit](), dict[str, str]()
+    for name, culprit in absurd_scales(prepared.proto):
+        if job.options.fallback:
+            moved.append(culprit)
+            host[name] = culprit.cause
+        else:
+            known.append(culprit)
     for hazard in prepared.hazards:
         name, cause = users_name(hazard.node), hazard.cause
         culprit = Culprit(name, hazard.op_type, cause, hazard.remedy.rstrip("."), "hazard")
