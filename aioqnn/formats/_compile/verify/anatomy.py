@@ -29,6 +29,15 @@ class Piece(NamedTuple):
     weights: list[str]
 
 
+class Extent(NamedTuple):
+    """What one run showed of a tensor."""
+
+    low: float
+    high: float
+    shape: tuple[int, ...]
+    is_float: bool
+
+
 class Anatomy:
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
         self.proto, self.folder = proto, folder

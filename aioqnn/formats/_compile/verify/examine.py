@@ -15,12 +15,11 @@ from ..._onnx.cpu import Tensors
 from ..._onnx.names import users_name
 from ..._onnx.samples import silent
 from . import compare, ranges
-from .anatomy import Anatomy
+from .anatomy import Anatomy, Extent
 from .causes import ON_HOST, Fault
 from .journal import Failure, Journal
 from .outputs import output_rules
 from .probes import nodes_on_host
-from .ranges import Extent
 from .record import Request, where_of
 from .reference import Original, Reference
 from .running import Bench

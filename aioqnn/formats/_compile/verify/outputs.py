@@ -6,8 +6,7 @@ from itertools import accumulate
 import onnx
 
 from ..._model.agreement import OutputRule
-from .anatomy import QUANTIZING, Anatomy
-from .ranges import Extent
+from .anatomy import QUANTIZING, Anatomy, Extent
 
 RANDOM_OPS = {
     *("Bernoulli", "Multinomial"),

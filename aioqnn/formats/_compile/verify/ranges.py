@@ -6,7 +6,6 @@ and the next input may be a little louder or fainter than those of the check.
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -14,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from ..._onnx.cpu import CpuModel, Tensors
 from . import compare
-from .anatomy import Anatomy
+from .anatomy import Anatomy, Extent
 from .causes import NEARLY_TOO_LARGE, Fault, fault, in_digits
 
 #: Half of float16's range, so that an input twice as large as the check's still fits.
@@ -37,15 +36,6 @@ _BEFORE_DIVISION = {
 }
 _SQUARING = ("Pow", "ReduceL2", "ReduceSumSquare")
 _OURS = "/aioqnn/"
-
-
-class Extent(NamedTuple):
-    """What one run showed of a tensor."""
-
-    low: float
-    high: float
-    shape: tuple[int, ...]
-    is_float: bool
 
 
 def measure(anatomy: Anatomy, runs: Sequence[Tensors]) -> list[dict[str, Extent]]:

@@ -18,12 +18,11 @@ from ..._model.report import LayerAccuracy
 from ..._onnx.cpu import CpuError, Tensors
 from ..._onnx.names import users_name
 from . import causes, compare
-from .anatomy import Anatomy, Piece
+from .anatomy import Anatomy, Extent, Piece
 from .causes import Causes, Fault
 from .journal import Failure, Journal
 from .judge import Judge
 from .outputs import DISCONTINUOUS, decisions, output_rules
-from .ranges import Extent
 from .rounding import Rounding, magnified
 
 T = TypeVar("T")
