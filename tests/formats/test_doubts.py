@@ -19,18 +19,20 @@ def on_integers(folder, nodes, weights):
 
 
 @pytest.mark.parametrize(
-    "op_type, constant, warning",
+    "op_type, constant, cause",
     [("Min", 2**63 - 1, "fit int32"), ("Max", -(2**63), "fit int32")],
 )
-async def test_an_op_that_the_htp_gets_wrong_is_named(tmp_path, op_type, constant, warning):
+async def test_an_op_that_the_htp_gets_wrong_is_mended_or_named(tmp_path, op_type, constant, cause):
     nodes, x = [node(op_type, "x c", "y", "/head/op")], {"x": np.arange(-96, 4000)}
     weights = {"c": np.int64(constant)}
     model = on_integers(tmp_path, nodes, weights)
     async with aioqnn.Backend() as backend:
         for _ in ("miss", "hit"):
-            with pytest.warns(RuntimeWarning, match=f'{op_type} "/head/op" .*{warning}'):
-                graph = (await backend.load(model)).graph()
-        assert not np.array_equal((await graph.execute(x))["y"], model.reference(x)["y"])
+            with pytest.raises(ModelError, match=f'{op_type} "/head/op" .*{cause}'):
+                await backend.load(model, fallback=None)
+        for options, is_right in (({}, True), ({"fallback": None, "verify": False}, False)):
+            outputs = await (await backend.load(model, **options)).graph().execute(x)
+            assert np.array_equal(outputs["y"], model.reference(x)["y"]) == is_right
 
 
 async def test_a_large_or_rearranged_constant_counts_and_clips_bound_does_not(tmp_path):
@@ -42,8 +44,8 @@ async def test_a_large_or_rearranged_constant_counts_and_clips_bound_does_not(tm
     ]
     weights = {"zero": 0, "most": 2**63 - 1, "axes": [0], "large": np.full(4096, 2**40)}
     model = on_integers(tmp_path, nodes, weights)
-    with pytest.warns(RuntimeWarning, match='results. Add "add" .* Min "min" '):
-        async with aioqnn.open_graph(model):
+    with pytest.raises(ModelError, match=r'results\. Add "add" .* Min "min" '):
+        async with aioqnn.open_graph(model, fallback=None):
             pass
 
 
@@ -51,7 +53,7 @@ async def test_clip_takes_the_largest_int64_for_no_bound(tmp_path):
     nodes, x = [node("Clip", "x zero most", "y", "clip")], np.arange(-96, 4000) * 999
     weights = {"zero": 0, "most": 2**63 - 1}
     model = on_integers(tmp_path, nodes, weights)
-    async with aioqnn.open_graph(model) as graph:
+    async with aioqnn.open_graph(model, fallback=None) as graph:
         np.testing.assert_array_equal((await graph.execute(x))["y"], x.clip(0))
 
 

@@ -96,7 +96,6 @@ def test_inspect_tells_quantization_and_guesses_an_image(tmp_path):
     assert (info.quantization, info.command.endswith("--fallback cpu")) == ("dynamic", True)
 
 
-@pytest.mark.filterwarnings("ignore:.*runs wholly on the host")
 def test_a_model_for_the_host_alone_is_not_called_compiled(command, tmp_path):
     inputs, outputs = {"x": ("float32", [2, 2])}, {"y": ("float32", [])}
     model = build(tmp_path / "m.onnx", [node("Det", "x", "y")], inputs, outputs)
