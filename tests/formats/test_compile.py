@@ -70,7 +70,7 @@ async def test_a_qdq_cnn_is_bit_equal_to_the_qnn_provider(tmp_path):
     model = models.qdq_cnn(tmp_path / "cnn.onnx")
     samples = [model.sample(seed) for seed in range(8)]
     expected = provider.run(model, samples, whole=True)
-    async with aioqnn.open_graph(model.path.read_bytes()) as graph:
+    async with aioqnn.open_graph(model.path.read_bytes(), fallback=None) as graph:
         for inputs, outputs in zip(samples, expected, strict=True):
             logits = (await graph.execute(inputs))["logits"]
             np.testing.assert_array_equal(logits, outputs["logits"], strict=True)
@@ -83,7 +83,7 @@ async def test_nan_is_refused_where_the_graph_itself_quantizes(tmp_path, target)
     image = model.sample()["image"]
     image[0, 1, 2, 3] = np.nan
     for source in (model, exported):
-        async with aioqnn.open_graph(source) as graph:
+        async with aioqnn.open_graph(source, fallback=None) as graph:
             for given in (image, image.astype(np.float64)):
                 with pytest.raises(InputError, match=r'"image" .* holds NaN'):
                     await graph.execute(given)
@@ -102,7 +102,7 @@ async def test_other_ways_to_write_a_cast_of_bytes(in_function, tmp_path):
         model.opset_import.add(domain="aten", version=1)
         model.graph.node[0].CopyFrom(node("to", "x", "floats", domain="aten"))
     x = np.arange(256, dtype=np.uint8)[None]
-    async with aioqnn.open_graph(model.SerializeToString()) as graph:
+    async with aioqnn.open_graph(model.SerializeToString(), fallback=None) as graph:
         np.testing.assert_allclose((await graph.execute(x))["y"], x / 2, rtol=1e-6)
 
 
@@ -160,7 +160,7 @@ async def test_an_image_of_bytes_is_cast_to_its_values(library, tmp_path):
     inputs, outputs = {"image": ("u1", (1, 8, 8, 4))}, {"y": ("f4", (1, 4, 8, 8))}
     model = models.build(tmp_path / "m.onnx", nodes, inputs, outputs, {"half": np.float32(0.5)})
     image = np.arange(256, dtype=np.uint8).reshape(1, 8, 8, 4)
-    async with aioqnn.open_graph(model, backend=library) as graph:
+    async with aioqnn.open_graph(model, backend=library, fallback=None) as graph:
         y = (await graph.execute(image))["y"]
     np.testing.assert_allclose(y, image.transpose(0, 3, 1, 2) / 2, rtol=1e-6)
 
@@ -180,7 +180,9 @@ async def test_the_cpu_backend_does_not_write_to_what_it_loads(tmp_path):
 
 async def test_profiles_name_the_onnx_nodes(library, tmp_path):
     model = models.chain(tmp_path / "chain.onnx", 8)
-    async with aioqnn.open_graph(model, backend=library, profile="detailed") as graph:
+    async with aioqnn.open_graph(
+        model, backend=library, profile="detailed", fallback=None
+    ) as graph:
         ops = (await graph.execute(model.sample())).profile.ops
     typed = {op.name: op.type for op in ops if op.type}
     assert typed.keys() == model.nodes.keys()
@@ -203,7 +205,7 @@ async def test_ops_are_traced_and_never_guessed(tmp_path, target):
 
 async def test_a_backend_in_a_folder_of_its_own(conformance, tmp_path):
     model = models.matmul(tmp_path / "m.onnx")
-    async with aioqnn.open_graph(model, backend=conformance.path) as graph:
+    async with aioqnn.open_graph(model, backend=conformance.path, fallback=None) as graph:
         np.testing.assert_allclose((await graph.execute(np.eye(8)))["y"], model.weights["w"], 1e-6)
 
 
