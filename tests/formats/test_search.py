@@ -22,6 +22,7 @@ from aioqnn.formats._compile.verify.record import Request
 from aioqnn.formats._compile.verify.reference import Original
 from aioqnn.formats._compile.verify.search import Search
 from aioqnn.formats._model.agreement import OutputRule
+from aioqnn.formats._model.interruptions import Interruption
 from aioqnn.formats._model.model import Target
 from aioqnn.formats._model.report import report_from_dict
 from aioqnn.formats._onnx.cpu import CpuModel
@@ -407,11 +408,10 @@ def test_a_renamed_output_is_compared_beside_one_that_kept_its_name():
     assert list(_far_off(*pair, {})) == ["hidden_0"]
 
 
-def test_a_check_that_runs_out_of_memory_does_not_fail_the_load(tmp_path, monkeypatch):
+def test_a_check_that_runs_out_of_memory_gives_no_verdict(tmp_path, monkeypatch):
     monkeypatch.setattr(Sampler, "sample", lambda *_: np.ones(2**60, bool))
-    report = examined(waves(tmp_path / "m.onnx", 1), StandIn()).report
-    assert "is unchecked" in report.verdict
-    assert "MemoryError" in report.notes[0]
+    with pytest.raises(Interruption, match=r"ran out of memory\. Nothing was held against"):
+        examined(waves(tmp_path / "m.onnx", 1), StandIn())
 
 
 def test_a_fault_in_a_rewrite_is_named_after_the_users_node(tmp_path):

@@ -170,7 +170,8 @@ async def test_an_export_of_parts_runs_in_onnx_runtime(binaries, target, tmp_pat
 def test_a_cache_entry_of_parts(binaries, target, tmp_path):
     model = onnx.load(path := sandwich(binaries / "m.onnx"))
     notes = {"version": 1, "nodes": {"first": ["tanh"]}, "ops": {}, "reasons": {"mul": "why"}}
-    assert json.loads(PartNotes({"first": ["tanh"]}, {}, {"mul": "why"}).to_text()) == notes
+    written = PartNotes({"first": ["tanh"]}, {}, {"mul": "why"}, {"first": 8}).to_text()
+    assert json.loads(written) == notes | {"multiplications": {"first": 8}}
     helper.set_model_props(model, {PARTS_KEY: json.dumps(notes)})
     onnx.save(model, path)
     contents = contents_of(path, "m", target.system_library)._replace(notes={"check": [1]})
