@@ -29,6 +29,7 @@ _HARMLESS = (
     "Sanitizing the value for hvx_threads",
     "No device handles found in current thread",
     "Failed to remove device handle",
+    "Initializing HtpProvider",
 )
 _LINES_ON_AN_ERROR = 12
 
