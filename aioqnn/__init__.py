@@ -35,22 +35,26 @@ from .tensor import Quantization, TensorInfo
 
 if TYPE_CHECKING:
     from . import options as options
+    from ._model.parts import Part
+    from ._model.source import ModelSource
+    from ._prepare.inspect import GraphInfo, ModelInfo, inspect
     from .accuracy import AccuracyReport, check
     from .builder import GraphBuilder
     from .context import Context
     from .device import Device, DeviceInfo
-    from .formats import GraphInfo, ModelInfo, ModelSource, Part, inspect
     from .generate import Generator, Sampler, Session, open_generator
     from .graph import Graph, Outputs
     from .memory import SharedArray
 else:
     # Imported on first use: all that a program does not need before it opens a Backend.
     _LATER = {
+        "_model.parts": ["Part"],
+        "_model.source": ["ModelSource"],
+        "_prepare.inspect": ["GraphInfo", "ModelInfo", "inspect"],
         "accuracy": ["AccuracyReport", "check"],
         "builder": ["GraphBuilder"],
         "context": ["Context"],
         "device": ["Device", "DeviceInfo"],
-        "formats": ["GraphInfo", "ModelInfo", "ModelSource", "Part", "inspect"],
         "generate": ["Generator", "Sampler", "Session", "open_generator"],
         "graph": ["Graph", "Outputs"],
         "memory": ["SharedArray"],
@@ -65,7 +69,7 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
-        return sorted({*globals(), *__all__, *_LATER})
+        return sorted({*globals(), *__all__, *(home for home in _LATER if "." not in home)})
 
 
 __all__ = [

@@ -15,8 +15,10 @@ from .backend import Backend
 from .signal import CancelToken
 
 if TYPE_CHECKING:
+    from ._model.options import Fallback, Verify
+    from ._model.sizes import Dims
+    from ._model.source import ModelSource
     from .context import Context
-    from .formats import Dims, Fallback, ModelSource, Verify
     from .graph import Graph
     from .options import Options
 

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from . import formats
+from ._model.options import Fallback, ModelOptions
+from ._model.report import AccuracyReport, Culprit, LayerAccuracy, OutputAccuracy
+from ._model.sizes import Dims
+from ._model.source import ModelSource
+from ._prepare.target import make_target
 from .backend import Backend, target_of
 from .errors import InputError
-from .formats import AccuracyReport, Culprit, Fallback, LayerAccuracy, ModelSource, OutputAccuracy
 
 if TYPE_CHECKING:
     from .options import Options
@@ -26,7 +29,7 @@ async def check(
     *,
     backend: str | os.PathLike[str] | Backend = "htp",
     soc: int | str | None = None,
-    dims: formats.Dims | None = None,
+    dims: Dims | None = None,
     fallback: Fallback = None,
     pad: Mapping[str, object] | None = None,
     rewrite: bool = True,
@@ -47,7 +50,7 @@ async def check(
     """
     import tempfile
 
-    from .formats._compile.check import check_model
+    from ._prepare.check import check_model
 
     several = inputs if isinstance(inputs, list | tuple) and inputs else [inputs]
     if inputs is not None and not all(isinstance(one, Mapping) for one in several):
@@ -56,11 +59,9 @@ async def check(
             "or more such dicts."
         )
     verify = True if inputs is None else inputs
-    wanted = formats.ModelOptions(
-        fallback, verify, rewrite, bool(layers), reports_only=True
-    ).checked()
+    wanted = ModelOptions(fallback, verify, rewrite, bool(layers), reports_only=True).checked()
     if not isinstance(backend, Backend):
-        target = await formats.make_target(backend, soc, options)
+        target = await make_target(backend, soc, options)
     elif soc is None:
         target = await target_of(backend, options)
     else:

@@ -19,13 +19,16 @@ from .signal import CancelToken
 
 if TYPE_CHECKING:
     from ._compose.scope import Scope
+    from ._model.model import Target
+    from ._model.options import Fallback, Verify
+    from ._model.sizes import Dims
+    from ._model.source import ModelSource
     from ._runtime.closing import Lease
     from ._runtime.engine import Engine
     from ._runtime.native_model import NativeModel
     from ._runtime.opening import Opened
     from .context import Context
     from .device import Device
-    from .formats import Dims, Fallback, ModelSource, Target, Verify
     from .memory import SharedArray
     from .options import OpPackage, Options
     from .profile import Tracing
@@ -165,9 +168,9 @@ class Backend:
         False checks nothing. ``rewrite=False`` leaves in place the patterns that would be replaced
         by equal ones that the backend gets right.
         """
+        from ._model.options import ModelOptions
         from ._runtime import loading
         from .context import Context
-        from .formats import ModelOptions
 
         model, graphs, accuracy = await loading.load(
             self._engine,

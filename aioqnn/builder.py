@@ -8,6 +8,7 @@ from ._compose import operands
 from ._compose.assembly import Assembly
 from ._compose.draft import Draft, Reference
 from ._compose.scope import Scope
+from ._model.interface import GraphInterface
 from ._qnn.packages import BUILT_IN
 from ._qnn.properties import FINALIZE_SIGNAL
 from ._qnn.tensors import APP_READ, APP_WRITE, NATIVE
@@ -15,7 +16,6 @@ from ._runtime import loading
 from ._runtime.closing import Lease
 from ._runtime.native_context import NativeGraph
 from .errors import GraphError
-from .formats import GraphInterface
 from .graph import Graph
 from .signal import CancelToken
 from .tensor import Quantization, TensorInfo

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Self
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._execute.runners import runner_for
+from ._model.interface import GraphInterface
+from ._model.report import AccuracyReport
+from ._model.source import ModelSource
 from ._runtime import adapters, binaries
 from ._runtime.closing import Lease
 from ._runtime.native_context import NativeGraph
@@ -15,7 +18,6 @@ from ._runtime.native_model import NativeModel
 from ._runtime.placing import Placed, PlacedGraph
 from ._tasks.workers import offload
 from .errors import GraphError, InputError, UnsupportedError
-from .formats import AccuracyReport, GraphInterface, ModelSource
 from .graph import Graph
 from .profile import Profile
 from .tensor import Quantization, TensorInfo

@@ -11,6 +11,7 @@ from typing import Any
 from ._dispatch.call import Call
 from ._execute.arrays import Array
 from ._execute.runner import Runner
+from ._model.parts import Part
 from ._runtime.choices import (
     DETAILED,
     OFF,
@@ -26,7 +27,6 @@ from ._tasks import streaming
 from ._tasks.snapshot import snapshot
 from ._telemetry.records import CallRecord
 from .errors import UnsupportedError
-from .formats import Part
 from .profile import Profile
 from .signal import CancelToken
 from .tensor import TensorInfo

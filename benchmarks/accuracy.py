@@ -21,7 +21,7 @@ import onnx
 import onnxruntime
 
 import aioqnn
-from aioqnn.formats._model.tokenizer import TokenizerFile
+from aioqnn._formats.tokenizer import TokenizerFile
 from benchmarks import real_models
 
 TEXT = (

@@ -10,7 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import aioqnn
-from aioqnn import formats
+from aioqnn._prepare.export import export
+from aioqnn._prepare.load import prepare
+from aioqnn._prepare.target import make_target
 from aioqnn._qnn import discovery, handles, system
 from tests.support import models
 
@@ -63,8 +65,8 @@ def in_a_fresh_process(side: str, small: Path, large: Path) -> tuple[float, int]
 
 
 async def compiled(model: Path) -> Path:
-    prepared = await formats.prepare(model, await formats.make_target())
-    return (await formats.export(prepared, model.with_suffix(".bin"), format="binary"))[0]
+    prepared = await prepare(model, await make_target())
+    return (await export(prepared, model.with_suffix(".bin"), format="binary"))[0]
 
 
 async def main(scratch: Path) -> None:

@@ -15,7 +15,8 @@ import numpy as np
 import onnxruntime
 
 import aioqnn
-from aioqnn import formats
+from aioqnn._prepare.choice import prepare_any
+from aioqnn._prepare.target import make_target
 from benchmarks import real_models
 
 
@@ -25,7 +26,7 @@ def resident():
 
 async def main(lengths):
     model, dims = real_models.path("minilm"), {"batch_size": 1, "sequence_length": lengths}
-    compiled = await formats.prepare_any(model, await formats.make_target("htp", None), dims=dims)
+    compiled = await prepare_any(model, await make_target("htp", None), dims=dims)
     async with aioqnn.Backend() as backend:
         print("length  binary MB  resident MB once loaded")
         kept = []

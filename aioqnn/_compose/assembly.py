@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._dispatch import logs
+from .._model.interface import GraphInterface, Port
 from .._qnn import handles, nodes
 from .._qnn.abi import CData
 from .._qnn.nodes import Node, Operand, Parameter
@@ -20,7 +21,6 @@ from .._qnn.status import (
 from .._qnn.tensors import type_name
 from .._runtime.native_context import NativeContext, NativeGraph
 from ..errors import AbortedError, GraphError, QnnError, UnsupportedError
-from ..formats import GraphInterface, Port
 from ..profile._details import Detail, Details, OpTable
 from .draft import Draft
 

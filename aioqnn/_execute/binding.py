@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from .._model.interface import Port
 from .._runtime.shared_memory import region_of
 from .._words import did_you_mean, quoted
 from ..errors import InputError
-from ..formats import Port
 from ..tensor import TensorInfo
 from .arrays import (
     Array,

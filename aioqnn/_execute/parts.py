@@ -9,13 +9,13 @@ import numpy as np
 
 from .._dispatch.call import Call
 from .._dispatch.core import Result
+from .._model.parts import HostPart, Part, parts_of
 from .._qnn.events import RawEvent
 from .._runtime.choices import DETAILED
 from .._runtime.engine import Engine
 from .._runtime.placing import PlacedParts
 from .._tasks.snapshot import snapshot
 from .._telemetry.parts import name_of
-from ..formats import HostPart, Part, parts_of
 from ..profile import Profile
 from ..profile._details import table_of_parts
 from ..profile._parts import backend_part, host_part

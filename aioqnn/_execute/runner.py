@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from .._dispatch.call import Call
-from ..formats import Part
+from .._model.parts import Part
 from ..profile import Profile
 from ..tensor import TensorInfo
 from .arrays import Array

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from .._dispatch.call import Call
+from .._model.evidence import Evidence
+from .._model.interface import Port
+from .._model.sizes import Cut, Size, Sizes, cut_back, padding_share
 from .._tasks.snapshot import snapshot
-from ..formats import Cut, Evidence, Port, Size, Sizes, cut_back, padding_share
 from ..profile import Profile
 from ..tensor import TensorInfo
 from .arrays import Array, as_array, is_quantized, to_storage

@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 from .._dispatch.call import Call
+from .._model.interface import GraphInterface
+from .._model.parts import Part, parts_of
 from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
-from ..formats import GraphInterface, Part, parts_of
 from ..profile import Profile
 from ..profile._profile import profile_of_call
 from . import attempts

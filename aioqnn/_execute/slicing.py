@@ -1,6 +1,6 @@
 """Whether a call with a multiple of the batch size may run in slices."""
 
-from ..formats import Evidence
+from .._model.evidence import Evidence
 
 
 def why_not_sliced(rows: Evidence | None, vouched: bool | None) -> str:

@@ -13,6 +13,8 @@ import numpy as np
 
 from .._dispatch.call import Call
 from .._dispatch.core import RANKS
+from .._model.interface import Port
+from .._model.parts import HostPart, NpuPart
 from .._runtime.engine import Engine
 from .._runtime.host import HostSession
 from .._runtime.native_context import NativeGraph
@@ -20,7 +22,6 @@ from .._runtime.placing import PlacedParts
 from .._tasks.threads import COMPUTE_LIMIT
 from .._tasks.workers import offload
 from ..errors import ExecutionError, InputError
-from ..formats import HostPart, NpuPart, Port
 from ..tensor import TensorInfo
 from . import attempts
 from .arrays import Array, is_borrowable, is_quantized, may_wrap, to_storage

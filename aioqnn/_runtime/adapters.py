@@ -1,9 +1,9 @@
 """Applying binary sections, such as LoRA adapters. Everything here blocks."""
 
+from .._model.source import Source
 from .._qnn import sections
 from .._qnn.system import BinaryInfo, open_system
 from ..errors import ModelError, QnnError, UnsupportedError
-from ..formats import Source
 from .engine import Engine
 from .native_context import NativeContext, NativeGraph, Opener
 

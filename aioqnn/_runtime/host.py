@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from time import perf_counter_ns
 from typing import Any
 
+from .._model.parts import HostPart
 from .._onnxruntime import import_onnxruntime
 from .._tasks.wakeup import NEVER, seconds_until
 from .._tasks.workers import when_given_up
 from .._words import ORT_STATUS
 from ..errors import ClosedError, ExecutionError, ModelError, UnsupportedError
-from ..formats import HostPart
 
 _FATAL_ONLY = 4  # its errors reach the caller as exceptions, and need no copy on stderr
 

@@ -7,9 +7,16 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from .. import formats
 from .._dispatch.call import Call
 from .._dispatch.tokens import Token
+from .._model.host_work import log_host_work
+from .._model.model import Target
+from .._model.options import ModelOptions
+from .._model.report import AccuracyReport
+from .._model.sizes import Dims, SizedModel
+from .._model.source import ModelSource, name_of
+from .._prepare.choice import prepare_any
+from .._prepare.policy import announce
 from .._qnn import handles
 from .._qnn.abi import CData
 from .._qnn.events import read_events
@@ -105,18 +112,18 @@ async def perform(
 class Loaded(NamedTuple):
     model: NativeModel
     graphs: list[Placed]
-    accuracy: formats.AccuracyReport | None
+    accuracy: AccuracyReport | None
 
 
 async def load(
     engine: Engine,
-    source: formats.ModelSource,
+    source: ModelSource,
     *,
     name: str | None,
     priority: Priority,
-    dims: formats.Dims | None,
+    dims: Dims | None,
     pad: Mapping[str, object] | None,
-    model_options: formats.ModelOptions,
+    model_options: ModelOptions,
     sha256: str | None,
     options: object,
     op_packages: tuple["OpPackage", ...],
@@ -127,14 +134,14 @@ async def load(
     rank_of(priority)
     driver = engine.driver
     settings = Settings.resolve(driver.library.name, options, driver.settings)
-    name = formats.name_of(source) if name is None else str(name)
+    name = name_of(source) if name is None else str(name)
     with operation(engine, "load", name, timeout, cancel) as (call, record):
         target = await target_of(engine, settings, op_packages)
         was_cached = False
 
         async def attempt(*, rebuild: bool) -> Loaded:
             nonlocal was_cached
-            model = await formats.prepare_any(
+            model = await prepare_any(
                 source,
                 target,
                 name=name,
@@ -147,10 +154,10 @@ async def load(
             if model.cache is None:  # it came compiled
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
-            accuracy = formats.announce(model.accuracy, model_options.verify)
-            formats.log_host_work(model, name)
+            accuracy = announce(model.accuracy, model_options.verify)
+            log_host_work(model, name)
             was_cached = model.cache == "hit" or (
-                isinstance(model, formats.SizedModel)
+                isinstance(model, SizedModel)
                 and any(one.cache == "hit" for one in model.models.values())
             )
             owner = NativeModel(name, priority)
@@ -175,9 +182,9 @@ async def load(
 
 async def target_of(
     engine: Engine, settings: Settings, op_packages: tuple["OpPackage", ...]
-) -> formats.Target:
+) -> Target:
     driver, library = engine.driver, engine.driver.library
-    return formats.Target(
+    return Target(
         library.path,
         driver.system_library or await offload(driver.find_system_library),
         library.name,

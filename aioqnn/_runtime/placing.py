@@ -6,6 +6,11 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from .._model.evidence import Evidence
+from .._model.interface import GraphInterface
+from .._model.model import Model
+from .._model.parts import HostPart, NpuPart, SplitModel, binaries_of
+from .._model.sizes import Cut, Size, SizedModel, Sizes
 from .._tasks.workers import check_wanted, offload
 from ..errors import (
     AbortedError,
@@ -14,19 +19,6 @@ from ..errors import (
     InputError,
     QnnError,
     TimedOutError,
-)
-from ..formats import (
-    Cut,
-    Evidence,
-    GraphInterface,
-    HostPart,
-    Model,
-    NpuPart,
-    Size,
-    SizedModel,
-    Sizes,
-    SplitModel,
-    binaries_of,
 )
 from ..options._settings import Settings
 from .engine import Engine

@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from importlib.resources import files
 
+from aioqnn._model.report import share
 from aioqnn.accuracy import AccuracyReport, LayerAccuracy
-from aioqnn.formats._model.report import share
 from aioqnn.profile._reports.text import printable
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 1200, 380, 64, 14, 44

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from aioqnn._compiler.provider.compile import cause_of
+from aioqnn._formats.onnx.epcontext import contexts_in
+from aioqnn._formats.onnx.reader import reading
+from aioqnn._formats.recognise import recognise
+from aioqnn._model.model import Stages
 from aioqnn._onnxruntime import import_onnxruntime
+from aioqnn._prepare.locate import model_in
 from aioqnn.errors import InputError, ModelError, UnsupportedError
-from aioqnn.formats._compile.given import model_in
-from aioqnn.formats._compile.provider import cause_of
-from aioqnn.formats._model.model import Stages
-from aioqnn.formats._model.recognise import recognise
-from aioqnn.formats._onnx.epcontext import contexts_in
-from aioqnn.formats._onnx.reader import reading
 
 
 class CpuBaseline:

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 from rich import filesize
 
+from aioqnn._cache import folder as cache
 from aioqnn.cli import terminal
 from aioqnn.cli.parameters import JsonOption
-from aioqnn.formats import cache
 
 commands = typer.Typer(rich_markup_mode=None)
 

@@ -7,7 +7,15 @@ from typing import Annotated, Any
 from rich import filesize
 from typer import Option
 
-from aioqnn import formats
+from aioqnn._model.host_work import log_host_work
+from aioqnn._model.model import Model
+from aioqnn._model.options import ModelOptions
+from aioqnn._model.parts import SplitModel, binaries_of
+from aioqnn._model.sizes import SizedModel
+from aioqnn._prepare.choice import prepare_any
+from aioqnn._prepare.export import export
+from aioqnn._prepare.policy import announce
+from aioqnn._prepare.target import make_target
 from aioqnn._qnn.socs import soc_name
 from aioqnn.cli import running, terminal
 from aioqnn.cli.output_files import make_folder
@@ -51,26 +59,26 @@ def compile(
     given, soc, path = loading.arguments(), loading.soc, _destination(model, output)
     as_onnx = path.suffix.lower() == ".onnx"
     fallback = given["fallback"] if as_onnx else None  # a bare binary cannot hold host parts
-    options = formats.ModelOptions(fallback, given["verify"], given["rewrite"])
+    options = ModelOptions(fallback, given["verify"], given["rewrite"])
     if embed is not None and not as_onnx:
         raise InputError("--embed and --no-embed are for an output whose name ends in .onnx.")
 
     async def work() -> dict[str, Any]:
-        target = await formats.make_target(loading.backend, soc)
+        target = await make_target(loading.backend, soc)
         with terminal.progress(f"Compiling {model.name} for {target.describe()}"):
             try:
-                compiled = await formats.prepare_any(
+                compiled = await prepare_any(
                     model, target, dims=given["dims"], pad=given["pad"], options=options
                 )
-                formats.announce(compiled.accuracy, options.verify)
+                announce(compiled.accuracy, options.verify)
             except ModelError as error:
                 if as_onnx or 'fallback="cpu"' not in error.args[0]:
                     raise
                 message = f"{error.args[0]} {_NO_FALLBACK}"
                 raise ModelError(message, code=error.code, log=error.log) from None
-            formats.log_host_work(compiled, model.name)
+            log_host_work(compiled, model.name)
             each = _by_path(compiled, model, path)
-            binaries = [binary for one in each.values() for binary in formats.binaries_of(one)]
+            binaries = [binary for one in each.values() for binary in binaries_of(one)]
             info = binaries[0].info if binaries else None
             made_for = soc_name(info.soc) if info and info.soc else None
             if soc and not compiled.cache and made_for != target.soc_name:
@@ -80,7 +88,7 @@ def compile(
                 )
             files: list[Path] = []
             for its_path, one in each.items():
-                files += await formats.export(
+                files += await export(
                     one, its_path, format="onnx" if as_onnx else "binary", embed=embed
                 )
         kind = "EPContext ONNX" if as_onnx else "context binary"
@@ -114,10 +122,10 @@ def compile(
 
 
 def _by_path(
-    compiled: formats.Model | formats.SplitModel | formats.SizedModel, model: Path, path: Path
-) -> dict[Path, formats.Model | formats.SplitModel]:
+    compiled: Model | SplitModel | SizedModel, model: Path, path: Path
+) -> dict[Path, Model | SplitModel]:
     """Of several sizes, each goes to a file of its own, such as ``model_ctx_64.onnx``."""
-    if not isinstance(compiled, formats.SizedModel):
+    if not isinstance(compiled, SizedModel):
         return {path: compiled}
     stems = {size: f"{path.stem}_{'x'.join(map(str, size))}" for size in compiled.models}
     return {

@@ -14,13 +14,13 @@ import typer
 from rich.text import Text
 
 import aioqnn
+from aioqnn._cache import folder as cache
 from aioqnn._qnn import discovery
+from aioqnn._subprocess import run as child
 from aioqnn._tasks.workers import offload
 from aioqnn.cli import probes, running, terminal
 from aioqnn.cli.parameters import BackendOption, JsonOption, SocOption
 from aioqnn.cli.status import Status, status_of
-from aioqnn.formats import cache
-from aioqnn.formats._compile import child
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from typer import Argument, Option
 import aioqnn
 from aioqnn.cli import running, terminal
 from aioqnn.cli.parameters import JsonOption, Loading, with_loading
-from aioqnn.cli.prompts import Tokenizer
 from aioqnn.cli.telemetry import exporting
+from aioqnn.generate._tokenizer import Tokenizer
 from aioqnn.profile._reports.text import printable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -15,12 +15,12 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from aioqnn._formats import zips
+from aioqnn._model.samples import sample_inputs
+from aioqnn._model.source import spellings
 from aioqnn._words import did_you_mean, quoted
 from aioqnn.cli.output_files import npz_keys
 from aioqnn.errors import InputError
-from aioqnn.formats._model import zips
-from aioqnn.formats._model.samples import sample_inputs
-from aioqnn.formats._model.source import spellings
 from aioqnn.tensor import TensorInfo
 
 Arrays = dict[str, NDArray[Any]]

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 import aioqnn
+from aioqnn._formats.onnx.dims import checked_dims
+from aioqnn._formats.onnx.reader import Value
 from aioqnn.cli.input_files import Arrays, InputFile, parse_argument, read_inputs
 from aioqnn.cli.input_lists import read_input_list
 from aioqnn.errors import InputError, ModelError
-from aioqnn.formats._onnx.dims import checked_dims
-from aioqnn.formats._onnx.reader import Value
 from aioqnn.tensor import TensorInfo
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".raw", ".bin")

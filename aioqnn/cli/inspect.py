@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from rich import filesize
 from typer import Argument
 
-from aioqnn import formats
+from aioqnn._prepare.inspect import ModelInfo
+from aioqnn._prepare.inspect import inspect as inspect_model
 from aioqnn.cli import running, terminal
 from aioqnn.cli.parameters import JsonOption
 from aioqnn.tensor import Quantization, TensorInfo
@@ -18,7 +19,7 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Show a model's tensors, and what it was compiled for or what loading it takes."""
-    info = running.run(formats.inspect(model))
+    info = running.run(inspect_model(model))
     if as_json:
         terminal.print_json(_as_json(info))
         return
@@ -57,7 +58,7 @@ def inspect(
             )
 
 
-def _print_plain(info: formats.ModelInfo) -> None:
+def _print_plain(info: ModelInfo) -> None:
     terminal.print_facts(
         {
             "format": f"ONNX, not compiled, {filesize.decimal(info.size)}",
@@ -90,7 +91,7 @@ def _words(quantization: Quantization | None) -> str:
     return f"scale {quantization.scale:.6g}, zero point {quantization.zero_point}"
 
 
-def _as_json(info: formats.ModelInfo) -> dict[str, Any]:
+def _as_json(info: ModelInfo) -> dict[str, Any]:
     def tensor(each: TensorInfo) -> dict[str, Any]:
         dtypes = {"dtype": str(each.dtype), "storage_dtype": str(each.storage_dtype)}
         return dataclasses.asdict(each) | dtypes

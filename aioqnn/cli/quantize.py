@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 from rich import filesize
 from typer import Exit, Option
 
-from aioqnn import formats
+from aioqnn._prepare.quantize import float_model, quantize_to
+from aioqnn._prepare.target import make_target
+from aioqnn._subprocess.messages.scheme import Scheme
 from aioqnn.accuracy import AccuracyReport
 from aioqnn.cli import running, terminal
 from aioqnn.cli.check import checked, print_report
@@ -23,8 +25,6 @@ from aioqnn.cli.parameters import (
 )
 from aioqnn.cli.status import Status
 from aioqnn.errors import InputError, QnnError
-from aioqnn.formats._compile.quantize.parent import float_model, quantize_to
-from aioqnn.formats._compile.quantize.scheme import Scheme
 from aioqnn.profile._reports.text import plural
 
 _MOST_CHECKED = 4  # calls, each of which can take the emulator many seconds
@@ -72,7 +72,7 @@ def quantize(
             )
         check_destination(output, "--output", (".onnx",), [model, *read])
         if not no_verify:
-            await formats.make_target(loading.backend, loading.soc)  # a mistake in these fails now
+            await make_target(loading.backend, loading.soc)  # a mistake in these fails now
         with terminal.progress(f"Quantizing {model.name} on {plural(len(calls), 'input')}"):
             scheme = Scheme(weights, activations, per_channel)
             await quantize_to(output, source, dims, calls, scheme)

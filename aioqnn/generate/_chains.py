@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from .._model.decoder import IDS, LOGITS, MASK
+from .._model.interface import GraphInterface, Port
+from .._model.parts import NpuPart, SplitModel
+from .._model.source import Source
 from .._runtime.native_context import NativeGraph
 from .._runtime.placing import PlacedParts
 from .._words import quoted
 from ..errors import ModelError, UnsupportedError
-from ..formats import GraphInterface, NpuPart, Port, SplitModel
-from ..formats._model.decoder import IDS, LOGITS, MASK
-from ..formats._model.source import Source
 from ..tensor import TensorInfo
 from ._decoder import Slot
 from ._inputs import COS, EMBEDDINGS, KINDS, SIN

@@ -7,23 +7,16 @@ from pathlib import Path
 
 from .._borrowing import limited
 from .._execute.arrays import Array
+from .._model.decoder import LOGITS, ByPosition, StepModel, Tensors, prompt_inputs, step_inputs
 from .._tasks.workers import offload
 from .._words import quoted
 from ..context import Context
 from ..errors import InputError, UnsupportedError
-from ..formats._compile.decoders import prepare_step
-from ..formats._model.decoder import (
-    LOGITS,
-    ByPosition,
-    StepModel,
-    Tensors,
-    prompt_inputs,
-    step_inputs,
-)
 from ..graph import Graph
 from ..tensor import TensorInfo
 from ._config import Config
 from ._decoder import Decoder, Slot, Step
+from ._prepare import prepare_step
 from ._request import Request
 
 #: Every token costs time for the whole context, however little of it is in use.

@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from .._model.source import is_clutter
 from ..errors import ModelError, UnsupportedError
-from ..formats._model.source import is_clutter
 from ._bundle import Bundle
 from ._config import Config
 from ._export import Export

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._borrowing import borrow
+from .._model.options import Fallback, ModelOptions
 from .._runtime.choices import Priority, ProfileLevel, count_of, level_of, rank_of
 from .._tasks.workers import offload
 from ..backend import Backend
 from ..errors import InputError
-from ..formats import Fallback, ModelOptions
 from ..signal import CancelToken
 from ._arguments import MOST_CONTEXT, limit_of
 from ._decoder import Decoder

@@ -4,11 +4,11 @@ import dataclasses
 import itertools
 from contextlib import AsyncExitStack
 
+from .._model.decoder import LOGITS
 from .._runtime.native_context import NativeGraph
 from .._tasks.workers import offload
 from ..context import Context, joined, native_graphs
 from ..errors import InputError
-from ..formats._model.decoder import LOGITS
 from ..options import HtpOptions, Options, SpillFillGroup
 from ._bundle import Bundle
 from ._chains import Chain, chains_of

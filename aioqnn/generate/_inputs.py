@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from .._execute.arrays import Array, to_storage
-from ..formats._model.decoder import IDS, MASK
+from .._model.decoder import IDS, MASK
 from ..tensor import TensorInfo
 from ._rope import Rope
 

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from .._model.options import ModelOptions
 from .._runtime.choices import Priority
 from ..backend import Backend
-from ..formats import ModelOptions
 from ..signal import CancelToken
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ import numpy as np
 from .._borrowing import limited
 from .._execute.arrays import Array
 from .._execute.standing import Standing
+from .._model.decoder import LOGITS
 from .._runtime.choices import ProfileLevel, rank_of
 from .._tasks.workers import compute_to_end, offload
 from .._telemetry.generation import GenerationRecord
 from ..backend import Backend
-from ..formats._model.decoder import LOGITS
 from ..graph import Graph, let_go
 from ..signal import CancelToken
 from ._cache import Cache, size_of

@@ -15,7 +15,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from aioqnn.formats._compile import child
+from aioqnn._subprocess import run as child
 
 
 def fork_children(turns: int) -> None:

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import aioqnn
-from aioqnn.formats import cache
+from aioqnn._cache import folder as cache
 from tests.conformance import FOREVER, RESTART, RESTART_FAILED, until
 from tests.support import models
 

@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from aioqnn import InputError, Quantization, TensorInfo
 from aioqnn._execute.binding import Binder
-from aioqnn.formats import Port
+from aioqnn._model.interface import Port
 
 DTYPES = ["bool", "f2", "f4", "f8", *(f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8))]
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn import formats
+from aioqnn._cache import folder as cache
+from aioqnn._prepare.load import prepare
+from aioqnn._prepare.target import make_target
 from aioqnn._qnn import discovery, socs
-from aioqnn.formats import cache
 from aioqnn.options import HtpOptions
 from tests.conformance.fixtures import conformance  # noqa: F401
 from tests.support import graphs, models
@@ -108,11 +109,9 @@ async def test_a_device_is_never_named_as_another_chip(conformance, tmp_path, mo
             assert backend.info.soc == "SC8380XP"
             await backend.load(model, verify=False)
     assert [entry.soc for entry in cache.entries()] == ["SC8380XP"]
-    assert (
-        await formats.prepare(model, await formats.make_target(conformance.path))
-    ).cache == "hit"
+    assert (await prepare(model, await make_target(conformance.path))).cache == "hit"
     with pytest.raises(aioqnn.InputError, match="compiles only for itself"):
-        await formats.make_target(conformance.path, "SM8650")
+        await make_target(conformance.path, "SM8650")
 
 
 async def test_open_graph_takes_any_soc_on_a_device(conformance):  # noqa: F811
@@ -124,9 +123,9 @@ async def test_open_graph_takes_any_soc_on_a_device(conformance):  # noqa: F811
 
 async def test_a_chip_that_hides_its_number_is_not_given_one(conformance):  # noqa: F811
     conformance.device(DYNAMIC, 73)
-    assert (await formats.make_target(conformance.path, "Snapdragon X Elite")).soc is None
+    assert (await make_target(conformance.path, "Snapdragon X Elite")).soc is None
     with pytest.raises(aioqnn.InputError, match="compiles only for itself"):
-        await formats.make_target(conformance.path, "Snapdragon X2 Elite")
+        await make_target(conformance.path, "Snapdragon X2 Elite")
 
 
 async def test_shared_weights_are_refused_by_the_emulator():

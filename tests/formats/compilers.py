@@ -5,7 +5,8 @@ import psutil
 
 PREPARE = """
 import asyncio, sys
-from aioqnn.formats import make_target, prepare
+from aioqnn._prepare.load import prepare
+from aioqnn._prepare.target import make_target
 async def main():
     print((await prepare(sys.argv[1], await make_target())).cache)
 asyncio.run(main())

@@ -11,11 +11,12 @@ import numpy as np
 
 def parse(data):
     from aioqnn import QnnError
+    from aioqnn._cache import entry
+    from aioqnn._formats.onnx import dims, reader, sizes
+    from aioqnn._model.source import Source
+    from aioqnn._prepare import load as prepare
     from aioqnn._qnn.system import BinaryInfo, GraphInfo
     from aioqnn._qnn.tensors import NativeTensor
-    from aioqnn.formats._compile import entry, prepare
-    from aioqnn.formats._model.source import Source
-    from aioqnn.formats._onnx import dims, reader, sizes
 
     source = Source.of(data)
     with suppress(QnnError):
@@ -46,7 +47,9 @@ if __name__ == "__main__":
 
     import atheris
 
-    with atheris.instrument_imports(include=["aioqnn.formats"]):
-        importlib.import_module("aioqnn.formats._compile.build")  # which imports every parser
+    with atheris.instrument_imports(
+        include=["aioqnn._formats", "aioqnn._cache", "aioqnn._prepare"]
+    ):
+        importlib.import_module("aioqnn._prepare.compile")  # which imports every parser
     atheris.Setup(sys.argv, parse)
     atheris.Fuzz()

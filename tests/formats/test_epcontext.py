@@ -7,7 +7,8 @@ from onnx import helper, numpy_helper
 
 import aioqnn
 from aioqnn import InputError, ModelError, Quantization, TensorInfo
-from aioqnn.formats import export, prepare
+from aioqnn._prepare.export import export
+from aioqnn._prepare.load import prepare
 from tests.formats import provider
 from tests.support import models, needs
 

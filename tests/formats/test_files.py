@@ -14,7 +14,8 @@ import pytest
 
 import aioqnn
 from aioqnn import InputError, ModelError
-from aioqnn.formats import ModelOptions, prepare
+from aioqnn._model.options import ModelOptions
+from aioqnn._prepare.load import prepare
 from tests.formats import provider
 from tests.support import models, needs
 
@@ -90,7 +91,7 @@ async def test_an_unfinished_binary_never_crashes_or_loads_in_silence(compiled, 
 async def test_a_sound_binary_that_ends_in_zeros_is_refused_unless_vouched_for(
     compiled, target, monkeypatch
 ):
-    monkeypatch.setattr("aioqnn.formats._compile.prepare._SUSPECT_ZEROS", 1)
+    monkeypatch.setattr("aioqnn._prepare.load._SUSPECT_ZEROS", 1)
     path = compiled / "bare.bin"
     with pytest.raises(ModelError, match=r"unfinished download.*pass sha256= or verify=False"):
         await prepare(path, target)

@@ -10,9 +10,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 from aioqnn import ModelError
-from aioqnn.formats import prepare
-from aioqnn.formats._model import zips
-from aioqnn.formats._onnx import reader, wire
+from aioqnn._formats import zips
+from aioqnn._formats.onnx import reader, wire
+from aioqnn._prepare.load import prepare
 from tests.formats.parsers import parse
 from tests.support import models
 

@@ -12,10 +12,12 @@ from onnx import TensorProto, helper, numpy_helper
 
 import aioqnn
 from aioqnn import InputError, ModelError, Quantization
-from aioqnn.formats import HostPart, ModelOptions, NpuPart, export, prepare
-from aioqnn.formats._compile import entry
-from aioqnn.formats._compile.contents import contents_of, model_of
-from aioqnn.formats._model.parts import PARTS_KEY, PartNotes
+from aioqnn._cache import entry
+from aioqnn._cache.contents import contents_of, model_of
+from aioqnn._model.options import ModelOptions
+from aioqnn._model.parts import PARTS_KEY, HostPart, NpuPart, PartNotes
+from aioqnn._prepare.export import export
+from aioqnn._prepare.load import prepare
 from tests.formats import provider
 
 FALLBACK = ModelOptions(fallback="cpu")

@@ -8,11 +8,11 @@ import pytest
 
 import aioqnn
 from aioqnn import InputError, ModelError, UnsupportedError
-from aioqnn.formats import cache
-from aioqnn.formats._compile.decoders import prepare_step
-from aioqnn.formats._compile.verify.record import checked_inputs
-from aioqnn.formats._onnx.reader import Value
+from aioqnn._cache import folder as cache
+from aioqnn._formats.onnx.reader import Value
+from aioqnn._subprocess.messages.record import checked_inputs
 from aioqnn.generate._export import check_unquantized
+from aioqnn.generate._prepare import prepare_step
 from tests.support import needs
 
 from . import exports

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import aioqnn
+from aioqnn._compiler.provider.plugin import provider_folder
 from aioqnn._qnn import discovery
-from aioqnn.formats._compile.chatter import telling_lines
-from aioqnn.formats._compile.plugin import provider_folder
+from aioqnn._subprocess.log import telling_lines
 from tests.support import models, needs
 
 

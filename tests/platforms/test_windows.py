@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn.formats import cache, make_target, prepare
-from aioqnn.formats._compile import child
+from aioqnn._cache import folder as cache
+from aioqnn._prepare.load import prepare
+from aioqnn._prepare.target import make_target
+from aioqnn._subprocess import run as child
 from tests.conformance import block_until
 from tests.support import graphs, models
 
@@ -46,7 +48,7 @@ async def test_the_cache_is_replaced_and_cleared_under_a_loaded_model(tmp_path, 
         entry.unlink()
         await context.save(tmp_path / "saved.bin")
         entry.write_bytes(b"in use")
-        held = aioqnn.formats._model.source.Source.of_file(entry).held(ours=True)
+        held = aioqnn._model.source.Source.of_file(entry).held(ours=True)
         assert [gone.path for gone in cache.clear()] == [entry]
         assert (cache.entries(), b"".join(held.chunks())) == ([], b"in use")
         outputs = await context.graph().execute(X)

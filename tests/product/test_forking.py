@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from aioqnn.formats._compile import child
+from aioqnn._subprocess import run as child
 from tests.support import forking
 
 pytestmark = pytest.mark.skipif(not forking.SUPPORTED, reason="needs Linux on x86-64")

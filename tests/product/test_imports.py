@@ -27,7 +27,7 @@ import aioqnn
 
 class Watcher:
     def find_spec(self, name, *_):
-        if name in ("aioqnn.formats", "aioqnn.generate", "aioqnn.profile"):
+        if name in ("aioqnn.generate", "aioqnn.profile"):
             for frame, _ in traceback.walk_stack(None):
                 if frame.f_code.co_name == "_find_and_load":
                     if frame.f_locals["name"].startswith(name + "."):

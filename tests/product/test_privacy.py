@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.formats.rewritten import model
+from tests.compiler.rewritten import model
 from tests.support import needs
 
 PROGRAM = """

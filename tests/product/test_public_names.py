@@ -90,7 +90,7 @@ def test_the_reference_has_every_name():
     assert set(" ".join([*MODULES.values(), *MEMBERS.values()]).split()) - words == set()
 
 
-@pytest.mark.parametrize("name", ["context", "formats", "graph", "options", "profile"])
+@pytest.mark.parametrize("name", ["context", "graph", "options", "profile"])
 def test_a_module_is_there_after_the_plain_import(name):
     code = f"import aioqnn; print({name!r} in dir(aioqnn), aioqnn.{name}.__name__)"
     assert python("-c", code).stdout.split() == ["True", f"aioqnn.{name}"]

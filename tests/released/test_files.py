@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn.formats import cache
-from aioqnn.formats._compile import entry as cache_entry
+from aioqnn._cache import entry as cache_entry
+from aioqnn._cache import folder as cache
 from aioqnn.profile import Profile
 from tests.support.models import Built
 

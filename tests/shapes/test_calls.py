@@ -11,7 +11,9 @@ import pytest
 import aioqnn
 from aioqnn import InputError
 from aioqnn._execute import shapes
-from aioqnn.formats._model.evidence import HARMLESS
+from aioqnn._model.evidence import HARMLESS
+from aioqnn._model.sizes import Sizes
+from aioqnn._prepare.choice import prepare_any
 from aioqnn.profile import Profile
 from tests.conformance import until
 from tests.support.models import build, node
@@ -85,7 +87,7 @@ async def test_two_lists_make_every_combination(encoder):
 def test_raw_codes_are_padded_with_the_code_of_the_fill():
     quantization = aioqnn.Quantization((0.5, 0.25), (128, 100), axis=0)
     info = aioqnn.TensorInfo("x", (2, 4), np.dtype("f4"), np.dtype("u1"), quantization)
-    sizes = aioqnn.formats.Sizes("m", {"n": (4,)}, {"x": (2, "n")}, {"x": np.float32(1)})
+    sizes = Sizes("m", {"n": (4,)}, {"x": (2, "n")}, {"x": np.float32(1)})
     codes = {"x": shapes._code(sizes.fills["x"], info)}
     padded = sizes.pad({"x": np.full((2, 2), 7, np.uint8)}, (4,), codes)["x"]
     assert (padded.dtype, padded.tolist()) == (np.uint8, [[7, 7, 130, 130], [7, 7, 104, 104]])
@@ -103,7 +105,7 @@ async def test_raw_codes_pass_over_a_size_that_has_none():
 
     codes = "u1", aioqnn.Quantization(0.5, 128)
     runners = {(2,): runner(2, "f4"), (4,): runner(4, *codes), (8,): runner(8, *codes)}
-    sizes = aioqnn.formats.Sizes("m", {"n": (2, 4, 8)}, {"x": ("n",)}, {"x": np.float32(0)})
+    sizes = Sizes("m", {"n": (2, 4, 8)}, {"x": ("n",)}, {"x": np.float32(0)})
     sized, call = shapes.ShapesRunner(sizes, {}, {"n": HARMLESS}, runners), SimpleNamespace()
     outputs, _ = await sized.run(call, np.uint8([7]), raw=True, out=None, level=0)
     assert (call.size[0], outputs["y"].tolist()) == ("n=4", [7, 128, 128, 128])
@@ -143,9 +145,10 @@ async def test_spans_profiles_and_the_log_tell_of_the_size(encoder, telemetry, t
 async def test_a_load_that_ends_early_frees_the_sizes_that_it_had(
     encoder, conformance, monkeypatch
 ):
-    prepare = aioqnn.formats.prepare_any  # a refused entry is compiled again, which takes long
+    # a refused entry is compiled again, which takes long
     monkeypatch.setattr(
-        aioqnn.formats, "prepare_any", lambda *a, **k: prepare(*a, **k | {"rebuild": False})
+        "aioqnn._runtime.loading.prepare_any",
+        lambda *a, **k: prepare_any(*a, **k | {"rebuild": False}),
     )
     async with aioqnn.Backend(conformance.path) as backend:
         load = lambda: backend.load(encoder, dims=DIMS, pad=PAD, verify=False)  # noqa: E731

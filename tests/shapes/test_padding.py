@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn.formats import Cut, cut_back
-from aioqnn.formats._compile import child, fingerprint
-from aioqnn.formats._compile.padding import sized
-from aioqnn.formats._compile.padding.findings import Findings
-from aioqnn.formats._compile.padding.probe import probe
-from aioqnn.formats._model.evidence import HARMLESS
-from aioqnn.formats._model.source import Source
-from aioqnn.formats._onnx.lists import checked_lists
-from aioqnn.formats._onnx.reader import Value
+from aioqnn._cache import fingerprint
+from aioqnn._compiler.padding.probe import probe
+from aioqnn._formats.onnx.lists import checked_lists
+from aioqnn._formats.onnx.reader import Value
+from aioqnn._model.evidence import HARMLESS
+from aioqnn._model.sizes import Cut, cut_back
+from aioqnn._model.source import Source
+from aioqnn._prepare import sizes as sized
+from aioqnn._subprocess import run as child
+from aioqnn._subprocess.messages.findings import Findings
 from tests.support.models import build, node
 
 from .conftest import DIMS, PAD, assert_same, sentence

@@ -5,10 +5,14 @@ import onnx
 import pytest
 
 import aioqnn
-from aioqnn.formats._compile import child
-from aioqnn.formats._compile.padding.rows import probe_rows
-from aioqnn.formats._model.evidence import HARMLESS, Evidence
-from aioqnn.formats._model.source import Source
+from aioqnn._compiler.padding.rows import probe_rows
+from aioqnn._model.evidence import HARMLESS, Evidence
+from aioqnn._model.options import ModelOptions
+from aioqnn._model.source import Source
+from aioqnn._prepare.export import export
+from aioqnn._prepare.load import prepare
+from aioqnn._prepare.target import make_target
+from aioqnn._subprocess import run as child
 from aioqnn.options import Options
 from tests.support.models import build, node
 
@@ -135,10 +139,10 @@ async def test_what_the_check_found_decides_and_a_cached_load_knows_it(apart, ac
 
 
 async def test_a_compiled_model_keeps_what_the_check_found(apart, across, tmp_path):
-    target = await aioqnn.formats.make_target("htp", None)
+    target = await make_target("htp", None)
     for model in (apart, across):
-        compiled = await aioqnn.formats.prepare(model.path, target)
-        await aioqnn.formats.export(compiled, tmp_path / model.path.name, format="onnx")
+        compiled = await prepare(model.path, target)
+        await export(compiled, tmp_path / model.path.name, format="onnx")
     await assert_sliced(tmp_path / "apart.onnx", apart)
     await assert_refused(tmp_path / "across.onnx", "running the rows apart", options=VOUCHED)
     foreign = onnx.load(tmp_path / "apart.onnx")
@@ -165,8 +169,8 @@ async def test_a_model_of_parts_runs_in_slices_too(tmp_path):
         np.testing.assert_array_equal(out[2:], (await graph.execute(X[2:]))["y"])
         assert "onnxruntime" in str(outputs.profile)
     await assert_refused(model, "verify=False left out", fallback="cpu", verify=False)
-    target = await aioqnn.formats.make_target("htp", None)
-    options = aioqnn.formats.ModelOptions(fallback="cpu")
-    compiled = await aioqnn.formats.prepare(model.path, target, options=options)
-    await aioqnn.formats.export(compiled, tmp_path / "parts.onnx", format="onnx")
+    target = await make_target("htp", None)
+    options = ModelOptions(fallback="cpu")
+    compiled = await prepare(model.path, target, options=options)
+    await export(compiled, tmp_path / "parts.onnx", format="onnx")
     await assert_sliced(tmp_path / "parts.onnx", model, parts, fallback="cpu")

@@ -23,9 +23,9 @@ import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from aioqnn import formats
+from aioqnn import _compiler
 from aioqnn._qnn import abi
-from aioqnn.formats._compile import child
+from aioqnn._subprocess import run as child
 
 SUPPORTED = (sys.platform, platform.machine()) == ("linux", "x86_64")
 
@@ -186,7 +186,7 @@ class _Server:
 
 
 def _warm_up():
-    for module in pkgutil.walk_packages(formats.__path__, f"{formats.__name__}."):
+    for module in pkgutil.walk_packages(_compiler.__path__, f"{_compiler.__name__}."):
         if ".quantize." not in module.name:  # which few need, and whose imports are slow
             with suppress(ImportError):
                 importlib.import_module(module.name)

@@ -13,8 +13,11 @@ import numpy as np
 from onnx import helper
 
 import aioqnn
-from aioqnn import formats
-from aioqnn.formats._model.source import Source
+from aioqnn._model.interface import GraphInterface, Port
+from aioqnn._model.parts import HostPart, NpuPart, SplitModel
+from aioqnn._model.source import Source
+from aioqnn._prepare.load import prepare
+from aioqnn._prepare.target import make_target
 
 SHAPE = (2, 4)
 OPS = {  # ONNX's name: QNN's, and NumPy's function
@@ -54,7 +57,7 @@ def expected(cuts, inputs):
 
 def port(name, shape=SHAPE, dtype=np.float32, *, edge=None):
     info = aioqnn.TensorInfo(name, shape, np.dtype(dtype), np.dtype(dtype))
-    return formats.Port(info, edge or name)
+    return Port(info, edge or name)
 
 
 def host_part(nodes, inputs, outputs, weights=()):
@@ -66,7 +69,7 @@ def host_part(nodes, inputs, outputs, weights=()):
     made = map(helper.make_empty_tensor_value_info, outputs)
     graph = helper.make_graph(nodes, "host", given, list(made), list(weights))
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    return formats.HostPart(
+    return HostPart(
         Source.of(model.SerializeToString()),
         tuple(each.native for each in inputs),
         tuple(outputs),
@@ -109,13 +112,13 @@ async def _compose(context, name, cut, reads, writes, shape, dtype):
         for side in (reads, writes)
     )
     ops = {node.result: (node.result, node.op) for node in cut.nodes}
-    interface = formats.GraphInterface(name, name, inputs, outputs, ops)
-    return formats.NpuPart(cut.binary, interface, tuple(ops))
+    interface = GraphInterface(name, name, inputs, outputs, ops)
+    return NpuPart(cut.binary, interface, tuple(ops))
 
 
 async def split(cuts, inputs="x", outputs="y", *, shape=SHAPE, dtype=np.float32):
     """All its tensors have one shape and type. Binaries are numbered from 0, with no gaps."""
-    parts, contexts, binaries, target = [], {}, [], await formats.make_target()
+    parts, contexts, binaries, target = [], {}, [], await make_target()
     async with aioqnn.Backend() as backend:
         for cut, (reads, writes) in zip(cuts, _edges(cuts, outputs.split()), strict=True):
             if cut.binary is None:
@@ -127,12 +130,12 @@ async def split(cuts, inputs="x", outputs="y", *, shape=SHAPE, dtype=np.float32)
             context, name = contexts[cut.binary], f"part{len(parts)}"
             parts.append(await _compose(context, name, cut, reads, writes, shape, dtype))
         for _, context in sorted(contexts.items()):
-            binaries.append(await formats.prepare(await context.to_bytes(), target))
+            binaries.append(await prepare(await context.to_bytes(), target))
     ports = (tuple(port(name, shape, dtype) for name in side.split()) for side in (inputs, outputs))
-    return formats.SplitModel("split", *ports, tuple(binaries), tuple(parts), Source.of(b""))
+    return SplitModel("split", *ports, tuple(binaries), tuple(parts), Source.of(b""))
 
 
 async def load(backend, model, **options):
     """As `backend.load` of a file that holds `model`."""
-    with mock.patch.object(formats, "prepare_any", mock.AsyncMock(return_value=model)):
+    with mock.patch("aioqnn._runtime.loading.prepare_any", mock.AsyncMock(return_value=model)):
         return await backend.load(b"", name=model.name, **options)

@@ -1,0 +1,1 @@
+"""The folder of compiled models, which threads and processes share."""

@@ -1,0 +1,45 @@
+"""From what the compiler wrote to what the cache keeps, and from that to a model."""
+
+from pathlib import Path
+
+from .._formats.binary import describe
+from .._formats.onnx.epcontext import Binaries, read_wrapper
+from .._formats.onnx.reader import reading
+from .._formats.onnx.split import read_split
+from .._model.interface import named
+from .._model.model import Model
+from .._model.parts import SplitModel
+from .._model.source import Source
+from .._qnn.system import BinaryInfo
+from .entry import Contents
+
+
+def contents_of(path: Path, label: str, system_library: str) -> Contents:
+    """An EPContext file that was compiled from `label`. Of one part, only the binary is kept."""
+    source = Source.of_file(path)
+    binaries = Binaries(source, label)
+    with source.open() as view, reading(view, source.label) as model:
+        wrapper = read_wrapper(model, binaries)
+    if wrapper is None:
+        return Contents(source, files=binaries.files)
+    info = _describe(wrapper.binary, f"the binary compiled from {label}", system_library)
+    return Contents(wrapper.binary, (wrapper.interface(info),))
+
+
+def model_of(contents: Contents, name: str, system_library: str) -> Model | SplitModel:
+    main = contents.main
+    if contents.files is None:
+        info = _describe(main, main.label, system_library)
+        return Model(name, main, info, named(contents.graphs, name))
+    with main.open() as view, reading(view, main.label) as model:
+        split = read_split(
+            model,
+            Binaries(main, name, contents.files),
+            lambda binary: _describe(binary, binary.label, system_library),
+        )
+    return split._replace(name=name)
+
+
+def _describe(binary: Source, label: str, system_library: str) -> BinaryInfo:
+    with binary.open() as view:
+        return describe(view, label, system_library)

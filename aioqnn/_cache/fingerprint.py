@@ -1,0 +1,91 @@
+"""Tells whether a cache entry was made by the code and the compiler that would make it today.
+
+The process that compiles and checks a model says which of aioqnn's modules it has imported. The
+entry keeps their names, a digest of their source, and the versions of the compiler's packages. So
+a change to a rewrite or to the check reaches cached models with no version to raise by hand, and a
+change to the server or a command costs no compile. Comparing imports none of those modules.
+"""
+
+import functools
+import hashlib
+import sys
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from .._version import __version__
+
+VERSION = 1
+
+_PACKAGE = __name__.partition(".")[0]
+_COMPILER = ("onnx", "onnxruntime", "onnxruntime_qnn")
+
+# The modules and digests that have been found to hold, so that a process reads the source once.
+_held: set[tuple[tuple[str, ...], str]] = set()
+
+
+def modules_in_use() -> list[str]:
+    """For the child to call, once its work is done."""
+    return [name for name in [*sys.modules] if name.partition(".")[0] == _PACKAGE]
+
+
+def taken(modules: Iterable[str]) -> dict[str, Any]:
+    """The fingerprint of these modules and of the compiler, in JSON's types."""
+    names = sorted(set(modules))
+    return {
+        "version": VERSION,
+        "release": __version__,
+        "modules": names,
+        "source": _digest(names),
+        "compiler": _compiler(),
+    }
+
+
+def holds(saved: Any) -> bool:
+    """Whether what `taken` gave is still true, as far as this installation can tell.
+
+    A machine that only runs a warm cache has no compiler to compare with. A frozen program has no
+    source either, and goes by aioqnn's version.
+    """
+    if not isinstance(saved, dict) or saved.get("version") != VERSION:
+        return False
+    if _compiler() not in (None, saved["compiler"]):
+        return False
+    if not _source_of(_PACKAGE):
+        return bool(saved["release"] == __version__)
+    key = tuple(saved["modules"]), saved["source"]
+    if key not in _held and _digest(saved["modules"]) == saved["source"]:
+        _held.add(key)
+    return key in _held
+
+
+@functools.cache
+def _compiler() -> list[str] | None:
+    """Its packages' metadata folders, whose names hold their versions. None if one is absent.
+
+    Importing `importlib.metadata` to read them would take longer than a small cached load does.
+    """
+    names = []
+    for package in _COMPILER:
+        if not (spec := find_spec(package)) or not spec.origin:
+            return None
+        site = Path(spec.origin).parents[1]
+        names += sorted(folder.name for folder in site.glob(f"{package}-*.dist-info"))
+    return names or None
+
+
+def _digest(modules: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for name in modules:
+        digest.update(hashlib.sha256(_source_of(name)).digest())
+    return digest.hexdigest()
+
+
+def _source_of(module: str) -> bytes:
+    """Empty for a module that is native, or is no longer there."""
+    path = Path(sys.modules[_PACKAGE].__path__[0], *module.split(".")[1:])
+    try:
+        return (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_bytes()
+    except OSError:
+        return b""

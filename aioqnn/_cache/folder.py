@@ -1,0 +1,152 @@
+"""The folder of compiled models: where it is, what it holds, and keeping it within its limit.
+
+Every function here blocks. Only files named as aioqnn names them are ever removed, since
+``AIOQNN_CACHE_DIR`` may be a folder that holds other things.
+"""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._atomic import PARTIAL, remove
+from .._model.source import Source, absolute
+from ..errors import InputError, ModelError
+from . import digests
+from .entry import describe
+
+DEFAULT_LIMIT = 10 * 10**9
+
+_SUFFIX = ".qnn"
+_KEY = "[0-9a-f]{64}"
+_ABANDONED_AFTER = 3600  # seconds without a write
+
+
+class Entry(NamedTuple):
+    """A compiled model. One whose description cannot be read has no ``name``."""
+
+    key: str
+    path: Path
+    size: int
+    last_used: float  # as `time.time` gives it
+    name: str | None = None
+    backend: str | None = None
+    sdk: str | None = None
+    soc: str | None = None
+    dims: Mapping[str, int] | None = None
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("AIOQNN_CACHE_DIR"):
+        return absolute(Path(os.path.expanduser(chosen)))
+    if sys.platform == "win32" and (local := os.environ.get("LOCALAPPDATA")):
+        return absolute(Path(local, "aioqnn"))  # platformdirs asks the shell, which may differ
+    import platformdirs
+
+    return absolute(platformdirs.user_cache_path("aioqnn", appauthor=False, opinion=False))
+
+
+def path_of(key: str) -> Path:
+    return folder() / f"{key}{_SUFFIX}"
+
+
+def sha256_of(source: Source) -> str:
+    """For a key. It is quicker for a large file that has been seen before."""
+    return digests.sha256_of(source, folder())
+
+
+def parse_size(text: str, what: str = "the size") -> int:
+    """Bytes, from text such as ``500MB``, ``1.5 GiB`` or ``2G``."""
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?\s*", text.lower())
+    if not match:
+        raise InputError(f'{what} is "{text}", which is not a size. Write it like 500MB or 10GB.')
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+def limit() -> int:
+    """The bytes that the cache may hold."""
+    chosen = os.environ.get("AIOQNN_CACHE_LIMIT")
+    return parse_size(chosen, "AIOQNN_CACHE_LIMIT") if chosen else DEFAULT_LIMIT
+
+
+def entries() -> list[Entry]:
+    """The compiled models, the most recently used first."""
+    return [_described(entry) for entry in _entries()]
+
+
+def trim(size: int, *, keep: Path | None = None) -> list[Entry]:
+    """Remove the least recently used entries until `size` bytes are left, and give them."""
+    for path, status in _files(rf"{_KEY}(\.\w+{re.escape(PARTIAL)}|\.lock)"):
+        # A lock only saves work, so clearing may take one that is held.
+        if time.time() - status.st_mtime > _ABANDONED_AFTER or (
+            path.suffix == ".lock" and not size
+        ):
+            _remove(path)
+    if not size:
+        _remove(folder() / digests.NAME)
+    held = _entries()
+    excess, removed = sum(entry.size for entry in held) - size, []
+    for entry in reversed(held):
+        if entry.path != keep and (excess > 0 or not size):
+            described = _described(entry)
+            if _remove(entry.path):
+                removed.append(described)
+                excess -= entry.size
+    return removed
+
+
+def clear() -> list[Entry]:
+    """Remove every entry, and give them. Models that are already loaded run on."""
+    removed = trim(0)
+    if left := [entry.path for entry in _entries()]:
+        raise ModelError(
+            f"{left[0]} cannot be removed. Check the folder's permissions, and that no "
+            "program is loading from it."
+        )
+    return removed
+
+
+def mark_used(path: Path, at_ns: int | None = None) -> None:
+    """Note a use in the access time. The modification time must stay: it tells of a change."""
+    with suppress(OSError), path.open("rb") as file:
+        # By descriptor where possible, so as never to stamp a file that has just replaced it.
+        same = file.fileno() if os.utime in os.supports_fd else path
+        used = time.time_ns() if at_ns is None else at_ns
+        os.utime(same, ns=(used, os.fstat(file.fileno()).st_mtime_ns))
+
+
+def _files(pattern: str) -> Iterator[tuple[Path, os.stat_result]]:
+    with suppress(OSError):
+        for path in folder().iterdir():
+            with suppress(OSError):  # another process may be removing it
+                if re.fullmatch(pattern, path.name):
+                    yield path, path.stat()
+
+
+def _entries() -> list[Entry]:
+    found = _files(_KEY + re.escape(_SUFFIX))
+    held = [Entry(path.stem, path, status.st_size, status.st_atime) for path, status in found]
+    return sorted(held, key=lambda entry: -entry.last_used)
+
+
+def _described(entry: Entry) -> Entry:
+    about: Mapping[str, Any] = {}
+    with suppress(OSError):
+        used = entry.path.stat().st_atime_ns
+        with suppress(ModelError):
+            _, about, _ = describe(Source.of_file(entry.path))
+        mark_used(entry.path, used)  # looking at an entry is not a use
+    return Entry(*entry[:4], *(about.get(field) for field in Entry._fields[4:]))
+
+
+def _remove(path: Path) -> bool:
+    try:
+        remove(path)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Compares a compiled model with the CPU, and finds the nodes that make it wrong."""

@@ -1,0 +1,197 @@
+"""Compares a quantized or compiled model with the float model that it was made from."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..._formats.onnx.names import users_name
+from ..._model.agreement import OutputRule, sections
+from ..._model.model import Model
+from ..._model.parts import SplitModel
+from ..._model.report import AccuracyReport, Culprit, LayerAccuracy, combined, including
+from ..._subprocess.journal import Failure, Journal
+from ..._subprocess.messages.job import Job
+from ..._words import quoted
+from ...errors import InputError, ModelError
+from ..graph.anatomy import Anatomy
+from ..graph.cpu import Array, CpuError, Tensors
+from ..partition.placing import prepared_for
+from . import compare
+from .examine import blank_report
+from .outputs import output_rules
+from .ranges import measure
+from .reference import Original
+from .running import Bench
+
+# Well-made 8-bit models stay above this.
+_LEAST_COSINE = 0.98
+_MOST_SCALING = 0.25
+# A probability may be off by this much, and be quantized in steps of this size.
+_MOST_PROBABILITY_ERROR = 0.1
+# Probabilities that span less than this have nothing to lose.
+_LEAST_SPREAD = 0.002
+
+
+def compare_with(
+    journal: Journal,
+    model: Model | SplitModel,
+    reference: Job,
+    inputs: Sequence[Tensors],
+    quantized: Job | None,
+) -> AccuracyReport:
+    """Given `quantized`, the model's plain ONNX, the report has the loss layer by layer."""
+    journal.say("Running the reference on the CPU")
+    prepared = prepared_for(reference, False, journal.folder)
+    original = Original(prepared.proto, prepared.folder)
+    answers = journal.step("reference", lambda _: original.answers(reference.label, inputs))
+    if isinstance(answers, Failure):
+        raise ModelError(
+            f"ONNX Runtime's CPU cannot run {reference.label}: {answers.text}. "
+            "Give a float ONNX model as the reference, with inputs that are valid for it."
+        )
+    journal.say("Running it on the backend")
+    report = blank_report(reference.target, given=bool(inputs))
+    report = replace(report, notes=(f"It is compared with {reference.source.name}.", *report.notes))
+    bench, pairs = Bench(reference.target), []
+    for at, (given, expected) in enumerate(zip(answers.inputs, answers.outputs, strict=True)):
+        result = journal.step(("run", at), lambda _: bench.run(model, given))  # noqa: B023
+        if not isinstance(result, Failure):
+            pairs.append(_paired(model.name, result, expected))
+        elif result.kind == "crash":
+            cause, remedy = f"the process that ran it {result.text}", "Check its ONNX source"
+            return including(report, Culprit("", "", cause, remedy, "crash"))
+        else:
+            raise ModelError(f"{model.name} could not be checked: {result.text}.")
+    report = combined([replace(report, outputs=compare.accuracies(*pair)) for pair in pairs])
+    source = Anatomy(prepared.proto, prepared.folder)
+    if quantized:
+        journal.say("Comparing each layer with the reference")
+        layers = journal.step(
+            "layers", lambda folder: _losses(source, quantized, answers.inputs[0], folder)
+        )
+        report = replace(report, layers=() if isinstance(layers, Failure) else layers)
+    rules = journal.step("rules", lambda _: _rules(source, answers.inputs[0]))
+    if isinstance(rules, Failure):
+        rules = {}
+    renamed = zip(pairs[0][1], answers.outputs[0], strict=True)
+    rules = {ours: rules[theirs] for ours, theirs in renamed if theirs in rules}
+    losses = {name: one for pair in pairs for name, one in _far_off(*pair, rules).items()}
+    return including(report, *losses.values())
+
+
+def _paired(name: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
+    """By name, and in order for those that a compiler has renamed."""
+    ours = [one for one in actual if one not in expected]
+    theirs = [one for one in expected if one not in actual]
+    if not (ours and theirs):
+        return actual, expected
+    if [actual[one].size for one in ours] != [expected[one].size for one in theirs]:
+        raise InputError(
+            f"{name} gives {quoted(actual)}, and its reference {quoted(expected)}. "
+            "Give the model that it was made from."
+        )
+    renamed = dict(zip(theirs, ours, strict=True))
+    return actual, {renamed.get(one, one): values for one, values in expected.items()}
+
+
+def _rules(source: Anatomy, inputs: Tensors) -> dict[str, OutputRule]:
+    try:
+        return output_rules(source, measure(source, [inputs])[0])
+    except CpuError:
+        return output_rules(source, {})
+
+
+def _far_off(
+    actual: Tensors, expected: Tensors, rules: Mapping[str, OutputRule]
+) -> dict[str, Culprit]:
+    found = {}
+    for name in (name for name in expected if name in actual):
+        whole = actual[name]
+        judged = [(whole, expected[name], False, 0.0)]
+        if name in rules and whole.size == expected[name].size:
+            whole = whole.reshape(expected[name].shape)
+            judged = list(sections(whole, expected[name], rules[name]))
+        for number, (got, wanted, is_probability, least) in enumerate(judged, 1):
+            loss = _loss(got, wanted, _MOST_PROBABILITY_ERROR if is_probability else least)
+            if is_probability:
+                loss = _lost_between_steps(got, wanted, whole) or loss
+            if not loss:
+                continue
+            cause = f'output "{name}" {loss}'
+            remedy = (
+                "Check with real inputs. If it is quantized, calibrate on more of them, or use "
+                "16-bit activations"
+            )
+            if len(judged) > 1:
+                cause = f"section {number} of the {len(judged)} in {cause}"
+                remedy = (
+                    "If it is quantized, one scale must cover every section. Quantize with "
+                    "--activations 16, or export the sections as separate outputs"
+                )
+            found[name] = Culprit("", "", cause, remedy, "loss")
+    return found
+
+
+def _loss(actual: Array, expected: Array, harmless_error: float) -> str | None:
+    one = compare.accuracy(actual, expected)
+    size = compare.peak(actual) / (compare.peak(expected) or 1)
+    is_scaled = one.relative_error > _MOST_SCALING and abs(size - 1) > _MOST_SCALING
+    is_far = one.cosine < _LEAST_COSINE or is_scaled or math.isinf(one.max_error)
+    if not is_far or one.max_error <= harmless_error:
+        return None
+    return (
+        f"has a cosine of {one.cosine:.3f} to the reference's, and is up to {one.max_error:.3g} off"
+    )
+
+
+def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | None:
+    """Probabilities that all fall on one of the output's steps, however small they are."""
+    if not actual.size or np.ptp(actual) or np.ptp(expected) <= _LEAST_SPREAD:
+        return None
+    values = np.unique(output[np.isfinite(output)])
+    if values.size < 2 or np.diff(values).min() <= _MOST_PROBABILITY_ERROR:
+        return None
+    return (
+        f"holds probabilities that are all {actual.flat[0]:.3g}, where the reference's reach "
+        f"{compare.peak(expected):.3g}"
+    )
+
+
+def _losses(source: Anatomy, job: Job, inputs: Tensors, folder: Path) -> tuple[LayerAccuracy, ...]:
+    """Both on the CPU. Quantizers keep the names of nodes and tensors, which pair them up."""
+    prepared = prepared_for(job, False, folder)
+    quantized = Anatomy(prepared.proto, prepared.folder)
+    twins: Mapping[str, str] = {
+        node.output[0]: _unquantized(quantized, node.output[0], source)
+        for node in quantized.nodes
+        if node.op_type == "DequantizeLinear" and node.output[0] in quantized.live
+    }
+    pairs = {theirs: ours for ours, theirs in twins.items() if source.writer(theirs)}
+    try:
+        expected = source.values(list(pairs), inputs)
+        actual = quantized.values(list(pairs.values()), inputs)
+    except CpuError:
+        return ()
+    return tuple(
+        LayerAccuracy(
+            users_name(node.name),
+            node.op_type,
+            compare.relative_error(actual[pairs[name]], expected[name]),
+            None,
+        )
+        for node in source.nodes
+        for name in node.output
+        if name in expected and expected[name].size == actual[pairs[name]].size
+    )
+
+
+def _unquantized(quantized: Anatomy, name: str, source: Anatomy) -> str:
+    """The name that a dequantized tensor has in the float model."""
+    while not source.writer(name) and (node := quantized.writer(name)):
+        if node.op_type not in ("DequantizeLinear", "QuantizeLinear"):
+            break
+        name = node.input[0]
+    return name

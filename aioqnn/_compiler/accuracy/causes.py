@@ -1,0 +1,176 @@
+"""Why a node is at fault, in plain words, and which nodes must move to the host to mend it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import onnx
+
+from ..._formats.onnx.names import users_name
+from ..._model.report import Culprit, Kind, share
+from ..._subprocess.journal import Failure
+from ..graph.anatomy import Anatomy, Piece
+from ..graph.cpu import Array, CpuError, Tensors
+from . import compare
+
+if TYPE_CHECKING:
+    from .judge import Verdict
+
+ON_HOST = 'Load with fallback="cpu", which runs it on the host'
+
+# Calibrating on real activations gives scales far below this.
+_ABSURD_SCALE = 1e6
+#: Other inputs will take these tensors further than the check's did.
+NEARLY_TOO_LARGE = compare.FLOAT16_MAX / 4
+_LEAST_FLOAT16 = 6e-8
+
+
+class Fault(NamedTuple):
+    culprit: Culprit
+    nodes: tuple[str, ...]  # by their names in the prepared model
+
+
+def fault(
+    node: onnx.NodeProto, kind: Kind, cause: str, others: Sequence[onnx.NodeProto], remedy: str = ""
+) -> Fault:
+    remedy = f"{ON_HOST}, or {remedy or 'write it with other ops'}"
+    culprit = Culprit(users_name(node.name), node.op_type, cause, remedy, kind)
+    return Fault(culprit, tuple(one.name for one in others))
+
+
+def failing(anatomy: Anatomy, piece: Piece, failure: Failure) -> Fault:
+    """Nodes just like it move too, since finding each would take a search of its own."""
+    node = anatomy.chief(piece)
+    cause = (
+        f"crashes the process that runs it ({failure.text.removeprefix('crashed (').rstrip(')')})"
+    )
+    if failure.kind != "crash":
+        cause = f"fails on the backend ({failure.text})"
+    twins = anatomy.like(node) if node.attribute else []
+    return fault(
+        node,
+        "crash" if failure.kind == "crash" else "differs",
+        cause,
+        [*anatomy.working(piece), *twins],
+    )
+
+
+def differing(anatomy: Anatomy, piece: Piece, error: float, alone: bool = True) -> Fault:
+    where = "on equal inputs" if alone else "when it is compiled with the nodes before it"
+    by = f"by {share(error)} of its largest value" if error < 10 else "without bound"
+    cause = f"differs from the CPU {where}, {by}"
+    return fault(anatomy.chief(piece), "differs", cause, anatomy.working(piece))
+
+
+def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
+    """Each node whose quantization scale is absurd, by its name in the prepared model.
+
+    Such a model is as useless on the CPU, so that comparing the two shows nothing.
+    """
+    constants = (node for node in proto.graph.node if node.op_type == "Constant")
+    held = {node.output[0]: node.attribute[0].t for node in constants}
+    held |= {one.name: one for one in proto.graph.initializer}
+    small = {name: one for name, one in held.items() if one.data_type and not one.external_data}
+    for node in proto.graph.node:
+        if node.op_type == "QuantizeLinear" and node.input[1] in small:
+            scale = float(onnx.numpy_helper.to_array(small[node.input[1]]).max(initial=0))
+            if not scale < _ABSURD_SCALE:
+                culprit = Culprit(
+                    users_name(node.name),
+                    node.op_type,
+                    f"has an absurd scale of {scale:.3g}, so that every ordinary value gets the "
+                    "same code, as happens when a mask's -3.4e38 is calibrated",
+                    "Quantize the float model again with `aioqnn quantize`, which limits masks",
+                    "scale",
+                )
+                yield node.name, culprit
+
+
+class Causes:
+    """`truth` has the CPU's values of the inputs and of every tensor that can be tapped."""
+
+    def __init__(self, anatomy: Anatomy, truth: Tensors) -> None:
+        self._anatomy, self._truth = anatomy, truth
+        self._explained: set[str] = set()
+        self._sources = {name: anatomy.piece([name], truth) for name in truth}
+        self._made_from: dict[str, list[str]] = defaultdict(list)
+        for name, piece in self._sources.items():
+            for source in piece.inputs:
+                self._made_from[source].append(name)
+
+    def of(self, piece: Piece, verdict: "Verdict") -> Iterator[Fault]:
+        """Why this piece is wrong on equal inputs."""
+        anatomy, truth = self._anatomy, self._truth
+        names = [*piece.inputs, *(name for node in piece.nodes for name in node.output)]
+        outside = [name for name in names if name in truth and compare.is_out_of_range(truth[name])]
+        if large := [name for name in outside if compare.reach(truth[name]) > 1]:
+            # One overflow turns all that follows to garbage, and so hides the others.
+            others = [name for name, one in truth.items() if _overflows(one)]
+            for name in (*large, *others):
+                if name not in self._explained:
+                    yield self._overflow(name)
+        elif faint := [*verdict.vanished, *(one for one in outside if truth[one].any())]:
+            sizes = np.abs(truth[faint[0]].astype(np.float64))
+            cause = f"computes with {_too(sizes[sizes > 0].min(initial=1))}"
+            nodes = [*anatomy.working(self._sources[faint[0]]), *anatomy.working(piece)]
+            yield fault(anatomy.chief(piece), "range", cause, nodes, "scale those values up")
+        elif size := self._odd_constant(piece):
+            cause, nodes = f"has a constant with {_too(size)}", anatomy.working(piece)
+            yield fault(anatomy.chief(piece), "range", cause, nodes, "use one that float16 holds")
+        else:
+            yield differing(anatomy, piece, verdict.error)
+
+    def _overflow(self, start: str) -> Fault:
+        """Whatever writes or reads a run of large tensors moves, and its first is to blame."""
+        anatomy, truth = self._anatomy, self._truth
+        run, pending = {start}, [start]
+        while pending:
+            name = pending.pop()
+            for near in {*self._sources[name].inputs, *self._made_from[name]} - run:
+                is_real = truth[near].dtype.kind == "f"
+                is_near = is_real and compare.reach(truth[near]) > NEARLY_TOO_LARGE
+                if is_near or (not is_real and compare.is_out_of_range(truth[near])):
+                    run.add(near)
+                    pending.append(near)
+        self._explained |= run
+        touched = {*run, *(name for source in run for name in self._made_from[source])}
+        nodes = [node for name in touched for node in anatomy.working(self._sources[name])]
+        first = next(name for name in truth if name in run and compare.is_out_of_range(truth[name]))
+        size, what = compare.reach(truth[first]), "gives a tensor that"
+        if not (piece := self._sources[first]).nodes:
+            piece, what = self._sources[self._made_from[first][0]], f'takes "{first}", which'
+        limit = "float16 ends at 65,504"
+        if truth[first].dtype.kind != "f":
+            limit = f"integers are computed in int32, which ends at {compare.INT32_MAX:,}"
+        cause = f"{what} reaches {in_digits(size)}, and {limit}"
+        return fault(anatomy.chief(piece), "range", cause, nodes, "scale those values down")
+
+    def _odd_constant(self, piece: Piece) -> float | None:
+        """The size of a constant that it computes with and that float16 cannot hold."""
+        anatomy = self._anatomy
+        nodes = [node for node in anatomy.working(piece) if node.op_type != "Clip"]
+        names = {name for node in nodes for name in node.input if name} - anatomy.live
+        values = [anatomy.weight(name) for name in sorted(names & anatomy.weights.keys())]
+        if computed := sorted(names - anatomy.weights.keys()):
+            with suppress(CpuError):
+                inputs = {name: self._truth[name] for name in anatomy.inputs}
+                values += anatomy.values(computed, inputs).values()
+        sizes = (compare.reach(one) for one in values if one.dtype.kind == "f")
+        return next((s for s in sizes if s > compare.FLOAT16_MAX or 0 < s < _LEAST_FLOAT16), None)
+
+
+def _overflows(tensor: Array) -> bool:
+    """Upwards: a mask is only far below zero."""
+    return tensor.dtype.kind == "f" and float(tensor.max(initial=0)) > compare.FLOAT16_MAX
+
+
+def _too(size: float) -> str:
+    if size > 1:
+        return f"values as large as {in_digits(size)}, and float16 ends at 65,504"
+    return f"values as small as {size:.2g}, and float16 loses those below 6.1e-05"
+
+
+def in_digits(size: float) -> str:
+    return f"{size:,.0f}" if size < 1e12 else f"{size:.3g}"

@@ -1,0 +1,77 @@
+"""How far one tensor is from another, and whether float16 can hold it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..._model.agreement import MASKED, SCALE_OF_ZEROS
+from ..._model.agreement import errors as errors
+from ..._model.agreement import peak as peak
+from ..._model.report import OutputAccuracy
+from ..graph.cpu import Array
+
+#: The share of its peak that a node may be off by, on equal inputs.
+TOLERANCE = 0.01
+
+FLOAT16_MAX = 65504.0
+INT32_MAX = 2**31 - 1
+
+# float16 keeps fewer than its eleven bits below 6.1e-5, and backends may flush those to zero.
+FAINT = 1e-4
+_STEP = 2.0**-10
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    return float(errors(actual, expected).max(initial=0)) / (peak(expected) or SCALE_OF_ZEROS)
+
+
+def allowance(expected: Array) -> float:
+    """How far an element may be off. Integers are to be exact."""
+    return TOLERANCE * (peak(expected) or SCALE_OF_ZEROS) if expected.dtype.kind == "f" else 0.0
+
+
+def is_close(actual: Array, expected: Array) -> bool:
+    return bool(errors(actual, expected).max(initial=0) <= allowance(expected))
+
+
+def accuracy(actual: Array, expected: Array) -> OutputAccuracy:
+    largest, cosine = float(errors(actual, expected).max(initial=0)), 0.0
+    if actual.size == expected.size:
+        got, wanted = (one.astype(np.float64).ravel() for one in (actual, expected))
+        counted = np.isfinite(wanted) & (wanted > MASKED)
+        got, wanted = np.nan_to_num(got[counted], posinf=0, neginf=0), wanted[counted]
+        lengths = float(np.linalg.norm(got) * np.linalg.norm(wanted))
+        cosine = min(float(got @ wanted) / lengths, 1.0) if lengths else float(largest < FAINT)
+    return OutputAccuracy(cosine, largest, largest / (peak(expected) or SCALE_OF_ZEROS))
+
+
+def accuracies(
+    actual: Mapping[str, Array], expected: Mapping[str, Array]
+) -> dict[str, OutputAccuracy]:
+    return {name: accuracy(actual[name], one) for name, one in expected.items() if name in actual}
+
+
+def reach(tensor: Array) -> float:
+    """The largest size among its finite values, masks included."""
+    values = tensor.astype(np.float64)
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+
+
+def is_out_of_range(tensor: Array) -> bool:
+    """Whether it is past float16's or int32's end, or so faint that float16 loses it."""
+    size = reach(tensor)
+    if tensor.dtype.kind == "f":
+        return size > FLOAT16_MAX or 0 < size < FAINT or bool(np.isinf(tensor).any())
+    return size > INT32_MAX + 1 and tensor.dtype.itemsize == 8
+
+
+def shaken(values: Array, truth: Array, random: np.random.Generator, sign: int = 1) -> Array:
+    """Moved by up to one of float16's steps, but for the elements that no rounding touches."""
+    if values.dtype.kind != "f":
+        return values
+    with np.errstate(all="ignore"):
+        rounded = values.astype(np.float16) != values
+        rounded |= values != truth if truth.shape == values.shape else True
+        noise = random.uniform(0.5, 1, values.shape) * random.choice([-sign, sign], values.shape)
+        moved = np.asarray(values * (1 + _STEP * noise * rounded)).astype(values.dtype)
+    return np.where(np.isfinite(moved), moved, values)

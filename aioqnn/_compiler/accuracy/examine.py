@@ -1,0 +1,269 @@
+"""One check of one compiled model: look at its ranges, run it, compare, and search if it is off."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._formats.onnx.names import users_name
+from ..._model.agreement import Agreement, compare_outputs, without_padding
+from ..._model.model import Model, Target
+from ..._model.parts import SplitModel
+from ..._model.report import RANDOM, AccuracyReport, Culprit, combined, share
+from ..._subprocess.journal import Failure, Journal
+from ..._subprocess.messages.record import Request, where_of
+from ..graph.anatomy import Anatomy, Extent
+from ..graph.cpu import Tensors
+from ..graph.samples import silent
+from . import compare, ranges
+from .causes import ON_HOST, Fault
+from .outputs import output_rules
+from .probes import nodes_on_host
+from .reference import Original, Reference
+from .running import Bench
+from .search import PAST_ROUNDING, Findings, Probe, Search, on_cpu, taps_of
+
+# Outputs that are further off than this share of their scale start a search for a faulty node.
+_SEARCH_PAST = 0.02
+# The operations that the emulator gets through in a few seconds. Its samples add up to no more.
+_EMULATED_OPERATIONS = 10**9
+
+_ONLY_SAMPLES = (
+    "Sample inputs cannot show a fault that only other values reach: check with real ones too."
+)
+_ONLY_EMULATED = "The emulator's faults may not be a device's, and a device may have its own."
+
+
+class Examined(NamedTuple):
+    report: AccuracyReport
+    faults: Sequence[Fault] = ()
+    #: Whether the same check would give the same report.
+    lasting: bool = True
+
+
+class _Explained(NamedTuple):
+    """Why one run's outputs are off."""
+
+    findings: Findings
+    note: str = ""
+    waiting: Sequence[Fault] = ()
+
+
+class Examiner:
+    """`anatomy` is of the model as it is compiled, and `original` as its user wrote it.
+
+    With `mends`, the nodes at fault will move to the host, and the model will be checked again.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        label: str,
+        target: Target,
+        request: Request,
+        anatomy: Anatomy,
+        original: Original,
+        *,
+        mends: bool = False,
+    ) -> None:
+        self._journal, self._label, self._request = journal, label, request
+        self._anatomy, self._original = anatomy, original
+        self._target, self._mends = target, mends
+        self.bench = Bench(target)
+        self._blank = blank_report(target, given=bool(request.inputs))
+
+    @functools.cached_property
+    def reference(self) -> Reference | Failure:
+        self._journal.say("Running it on the CPU")
+        most = _EMULATED_OPERATIONS if self._target.emulated else None
+        return self._journal.step(
+            "reference", lambda _: self._original.answers(self._label, self._request.inputs, most)
+        )
+
+    @functools.cached_property
+    def _extents(self) -> Sequence[Mapping[str, Extent]]:
+        """Those of each of the reference's runs, and then of zeros. Empty if they are unknown."""
+        assert isinstance(self.reference, Reference)
+        runs = self.reference.inputs
+        for tried in ([*runs, zeros], runs) if (zeros := silent(runs[0])) else (runs,):
+            key = "ranges", len(tried)
+            found = on_cpu(self._journal, key, lambda _: ranges.measure(self._anatomy, tried))  # noqa: B023
+            if not isinstance(found, Failure):
+                return found
+        return ()
+
+    @functools.cached_property
+    def _out_of_range(self) -> Sequence[Fault]:
+        """Only the HTP computes in float16, whatever the model's types are."""
+        anatomy, runs = self._anatomy, self._extents
+        if self._target.backend != "htp" or not runs:
+            return ()
+        loud = runs[: len(self._request.inputs) or None]
+        return [
+            *ranges.overflows(anatomy, loud, lambda: taps_of(self._journal, anatomy) or runs[0]),
+            *ranges.underflows(anatomy, runs),
+        ]
+
+    def examine(self, model: Model | SplitModel, probe: Probe, moved: Sequence[str]) -> Examined:
+        """`moved` names the nodes that earlier checks have sent to the host."""
+        if isinstance(reference := self.reference, Failure):
+            why = reference.text if reference.kind != "crash" else f"it {reference.text}"
+            return Examined(self._unchecked(f"ONNX Runtime's CPU cannot run it: {why}."))
+        placed = nodes_on_host(model)
+        host = {*moved, *(n.name for n in self._anatomy.nodes if users_name(n.name) in placed)}
+        foreseen = [one for one in self._out_of_range if not host.issuperset(one.nodes)]
+        if foreseen and self._mends:
+            return self._blaming(self._blank, foreseen)
+        self._journal.say("Running it on the backend")
+        results = []
+        for at, inputs in enumerate(reference.inputs):
+            result = self._journal.step((moved, "run", at), lambda _: self.bench.run(model, inputs))  # noqa: B023
+            if not isinstance(result, Failure):
+                results.append(result)
+            elif result.kind == "untried":
+                report = self._unchecked(f"It could not be loaded for the check: {result.text}.")
+                return self._blaming(report, foreseen)._replace(lasting=False)
+            else:
+                faults = self._failed(self._search(probe, moved, at), result)
+                return self._blaming(self._blank, [*faults, *foreseen])
+        report = self._report(results, reference)
+        if not report.outputs or (foreseen and not self._request.layers):
+            return self._blaming(report, foreseen)
+        report, faults = self._searched(report, results, probe, moved, host)
+        return self._blaming(report, foreseen or faults)
+
+    def _report(self, results: Sequence[Tensors], reference: Reference) -> AccuracyReport:
+        reports = []
+        for actual, expected, inputs in zip(
+            results, reference.outputs, reference.inputs, strict=True
+        ):
+            names = actual.keys() & expected.keys()
+            judged = {name: without_padding(actual, expected, name, inputs) for name in names}
+            reports.append(replace(self._blank, outputs=compare.accuracies(judged, expected)))
+        if not (report := combined(reports)).outputs:
+            return self._unchecked("It has no outputs that are tensors of numbers.")
+        answers = (one for outputs in reference.outputs for one in outputs.values())
+        is_off = any(one.max_error for one in report.outputs.values())
+        if not is_off and not any(np.isfinite(one).any() for one in answers):
+            why = "The CPU gives no finite value to compare with. Check it with other inputs."
+            return self._unchecked(why)
+        return report
+
+    def _searched(
+        self,
+        report: AccuracyReport,
+        results: Sequence[Tensors],
+        probe: Probe,
+        moved: Sequence[str],
+        host: Collection[str],
+    ) -> tuple[AccuracyReport, Sequence[Fault]]:
+        """Search each run that is off, the worst first, until one shows a fault."""
+        reference = self.reference
+        assert isinstance(reference, Reference)
+        agreements = [
+            compare_outputs(
+                actual,
+                reference.outputs[at],
+                output_rules(self._anatomy, self._extents_of(at)),
+                reference.inputs[at],
+            )
+            for at, actual in enumerate(results)
+        ]
+        worst_first = sorted(range(len(results)), key=lambda at: -agreements[at].error)
+        notes: list[str] = []
+        for at in worst_first:
+            layers = self._request.layers and at == worst_first[0]
+            if not _is_off(agreements[at]) and not layers:
+                continue
+            search = self._search(probe, moved, at)
+            findings, note, waiting = self._explain(search, at, agreements[at], host, layers)
+            report = replace(report, layers=report.layers or tuple(findings.layers))
+            if findings.faults:
+                return replace(report, waiting=()), findings.faults
+            if note.startswith(RANDOM) and not findings.judged:
+                return self._unchecked(note), ()
+            if waiting and not report.waiting:
+                report, notes = replace(report, waiting=self._culprits(waiting)), []
+            notes = notes or [note]
+        return replace(report, notes=(*filter(None, notes), *report.notes)), ()
+
+    def _explain(
+        self, search: Search, at: int, agreement: Agreement, host: Collection[str], layers: bool
+    ) -> _Explained:
+        reference = self.reference
+        assert isinstance(reference, Reference)
+        inputs, outputs = reference.inputs[at], reference.outputs[at]
+        found = self._journal.step(
+            ("restless", at), lambda _: self._original.restlessness(inputs, outputs)
+        )
+        is_random, noise = (False, 0.0) if isinstance(found, Failure) else found
+        error, findings = agreement.error, Findings(judged=False)
+        if search.survey():
+            findings = search.error(error, noise, every_layer=layers)
+        if findings.faults or not _is_off(agreement):
+            return _Explained(findings)
+        nodes = "no node is at fault" if findings.judged else "its nodes were not compared"
+        # Where the graph shows which outputs are random, the others must still agree.
+        if is_random and not (agreement.wrong and agreement.undecided):
+            note = f"{RANDOM}, so that no two runs agree, on the CPU too, and {nodes}."
+            return _Explained(findings, note)
+        note = f"Its outputs are up to {share(error)} off, and {nodes}"
+        is_unstable = noise > PAST_ROUNDING and 3 * noise > error
+        if is_unstable:
+            note += ". It is unstable on these inputs: rounding its inputs moves the CPU's own "
+            note += f"outputs by {share(noise)}."
+        else:
+            note += f": {findings.excuse or 'rounding can do that much'}."
+        if not (wrong := search.still_wrong(agreement)):
+            return _Explained(findings, note)
+        is_rounding = is_unstable or bool(findings.excuse)
+        cause = f"its outputs are up to {share(error)} off, and no one node was found to blame"
+        faults = search.rounding(wrong, host) if is_rounding else []
+        faults = faults or [self._everything(cause, "differs")]
+        if is_rounding and not self._request.inputs:
+            note += " Samples may be unlike what it is meant for, so real inputs will decide."
+            return _Explained(findings, note, faults)
+        return _Explained(findings._replace(faults=faults))
+
+    def _extents_of(self, at: int) -> Mapping[str, Extent]:
+        return self._extents[at] if self._extents else {}
+
+    def _search(self, probe: Probe, moved: Sequence[str], at: int) -> Search:
+        assert isinstance(self.reference, Reference)
+        inputs, extents = self.reference.inputs[at], self._extents_of(at)
+        return Search(self._journal, (moved, at), self._anatomy, probe, inputs, extents)
+
+    def _failed(self, search: Search, failure: Failure) -> Sequence[Fault]:
+        if search.survey():
+            return search.crash(failure).faults
+        return [self._everything(f"running it failed ({failure.text})", failure.kind)]
+
+    def _blaming(self, report: AccuracyReport, faults: Sequence[Fault]) -> Examined:
+        faults = [Fault(self._as_written(one), nodes) for one, nodes in faults]
+        return Examined(replace(report, culprits=self._culprits(faults)), faults)
+
+    def _culprits(self, faults: Sequence[Fault]) -> tuple[Culprit, ...]:
+        return tuple({self._as_written(one.culprit): None for one in faults})
+
+    def _as_written(self, culprit: Culprit) -> Culprit:
+        """A node that a rewrite added has the name of the user's, and here gets its op type."""
+        return replace(culprit, op_type=self._original.op_types.get(culprit.node, culprit.op_type))
+
+    def _everything(self, cause: str, kind: str) -> Fault:
+        culprit = Culprit("", "", cause, ON_HOST, "crash" if kind == "crash" else "differs")
+        return Fault(culprit, tuple(node.name for node in self._anatomy.nodes))
+
+    def _unchecked(self, why: str) -> AccuracyReport:
+        return replace(self._blank, notes=(why,))
+
+
+def blank_report(target: Target, *, given: bool) -> AccuracyReport:
+    notes = [_ONLY_SAMPLES] * (not given) + [_ONLY_EMULATED] * target.emulated
+    inputs = "the inputs given" if given else "sample inputs"
+    return AccuracyReport("", where_of(target), inputs, notes=tuple(notes))
+
+
+def _is_off(agreement: Agreement) -> bool:
+    return bool(agreement.wrong or agreement.undecided) or agreement.error > _SEARCH_PAST

@@ -1,0 +1,67 @@
+"""Compiles and runs the models that a search makes out of the user's."""
+
+import shutil
+from pathlib import Path
+
+import onnx
+
+from ..._cache.contents import contents_of, model_of
+from ..._cache.entry import Contents
+from ..._formats.onnx.names import users_name
+from ..._model.model import Model
+from ..._model.parts import HostPart, SplitModel
+from ..._model.source import Source
+from ..._subprocess.journal import Failure, Journal
+from ..._subprocess.messages.job import BINARY, Built, Job
+from ..._subprocess.messages.portable import portable
+from ...errors import QnnError
+from ..graph.cpu import Tensors
+from ..partition.placing import place_prepared
+from ..simplify import Prepared
+from .running import Bench
+
+
+class Prober:
+    """Each node runs where it does in `like`: on the backend, or on the host."""
+
+    def __init__(
+        self, journal: Journal, job: Job, prepared: Prepared, bench: Bench, like: Model | SplitModel
+    ) -> None:
+        self._journal, self._prepared, self._bench = journal, prepared, bench
+        self._job = job._replace(options=job.options._replace(fallback="cpu"), every_part=True)
+        self._on_host = nodes_on_host(like)
+
+    def __call__(self, key: object, proto: onnx.ModelProto, inputs: Tensors) -> Tensors | Failure:
+        journal = self._journal
+        made = journal.step((key, "compile"), lambda folder: self._compiled(proto, folder / "made"))
+        if isinstance(made, Failure):
+            return made._replace(kind="untried")
+        result = journal.step((key, "run"), lambda _: self._bench.run(made[0], inputs))
+        shutil.rmtree(made[1], ignore_errors=True)
+        return result
+
+    def _compiled(
+        self, proto: onnx.ModelProto, folder: Path
+    ) -> tuple[Model | SplitModel, Path] | Failure:
+        # A Dequantize is copied to wherever it is read.
+        nodes = [node.name for node in proto.graph.node if node.op_type != "DequantizeLinear"]
+        job = self._job._replace(host={n: "" for n in nodes if users_name(n) in self._on_host})
+        prepared, log = self._prepared._replace(proto=proto), self._journal.folder / "log"
+        folder.mkdir()
+        try:
+            contents = contents_built(job, place_prepared(job, prepared, folder, log), folder)
+            return portable(model_of(contents, "probe", job.target.system_library), folder), folder
+        except QnnError as error:
+            return Failure("untried", str(error))
+
+
+def nodes_on_host(model: Model | SplitModel) -> set[str]:
+    """By their users' names."""
+    parts = model.parts if isinstance(model, SplitModel) else ()
+    return {name for one in parts if isinstance(one, HostPart) for name in one.nodes}
+
+
+def contents_built(job: Job, built: Built, folder: Path) -> Contents:
+    if built.graph is None:
+        return contents_of(built.file, job.label, job.target.system_library)
+    return Contents(Source.of_file(folder / BINARY), (built.graph,))

@@ -1,0 +1,188 @@
+"""Finds where the CPU's own tensors leave float16's range, at its top or at its bottom.
+
+Comparing outputs is not enough. The emulator holds values up to 131,008, twice what a device does,
+and the next input may be a little louder or fainter than those of the check.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from ..graph.anatomy import Anatomy, Extent
+from ..graph.cpu import CpuModel, Tensors
+from . import compare
+from .causes import NEARLY_TOO_LARGE, Fault, fault, in_digits
+
+#: Half of float16's range, so that an input twice as large as the check's still fits.
+LARGEST = compare.FLOAT16_MAX / 2
+#: float16's least normal value. It keeps fewer bits below this, and backends may flush those to 0.
+LEAST = 6.1e-5
+
+# Only a mask is as far from zero as these.
+_MASK_BELOW, _MASK_ABOVE = -1e8, 1e30
+# To these, one value that is far below zero is as good as another.
+_IGNORE_LOW_VALUES = {
+    *("ArgMax", "Clip", "Equal", "Exp", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max"),
+    *("Attention", "MaxPool", "ReduceMax", "Relu", "Sigmoid", "Softmax"),
+}
+_READ_NO_VALUES = ("Shape", "Size")
+# These may stand between a norm's Sqrt and the division by it.
+_BEFORE_DIVISION = {
+    *("Add", "Cast", "Clip", "Expand", "Identity", "Max", "Mul", "Reshape", "Squeeze", "Tile"),
+    *("Transpose", "Unsqueeze"),
+}
+_SQUARING = ("Pow", "ReduceL2", "ReduceSumSquare")
+_OURS = "/aioqnn/"
+
+
+def measure(anatomy: Anatomy, runs: Sequence[Tensors]) -> list[dict[str, Extent]]:
+    """For each run, the extent of every tensor that depends on the inputs.
+
+    The CPU reduces each tensor as soon as it is made, so it never holds them all.
+    """
+    model = anatomy.model(anatomy.piece(anatomy.outputs), runs[0], {})
+    graph, nodes = model.graph, list(model.graph.node)
+    has_lists = any("Sequence" in node.op_type or "Optional" in node.op_type for node in nodes)
+    unsure = ("Identity", "If", "Loop") if has_lists else ()
+    not_tensors = ("Sequence", "SplitToSequence", "Optional", "ZipMap", *unsure)
+    names = list(runs[0])
+    ordered = [added for name in names for added in _reducing(name)]
+    for node in nodes:
+        made = [name for name in node.output if name in anatomy.live]
+        made = [] if node.op_type.startswith(not_tensors) else made
+        ordered += [node, *(added for name in made for added in _reducing(name))]
+        names += made
+    del graph.node[:]
+    graph.node.extend(ordered)
+    graph.initializer.append(numpy_helper.from_array(np.array([-1], np.int64), f"{_OURS}flat"))
+    graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.int64), f"{_OURS}none"))
+    fields = ("low", "high", "shape", "type")
+    graph.output.extend(onnx.ValueInfoProto(name=n + _OURS + f) for n in names for f in fields)
+    cpu = CpuModel(model, anatomy.folder)
+
+    def extent(results: Tensors, name: str) -> Extent:
+        low, high, shape = (results[name + _OURS + field] for field in fields[:3])
+        empty = results.get(f"{name}{_OURS}type")
+        is_float = empty is not None and empty.dtype.kind == "f"
+        return Extent(float(low), float(high), tuple(shape.tolist()), is_float)
+
+    return [{name: extent(results, name) for name in names} for results in map(cpu.run, runs)]
+
+
+def _reducing(name: str) -> list[onnx.NodeProto]:
+    """The nodes that give a tensor's least and largest value, its shape, and none of its values."""
+    ours = name + _OURS
+    return [
+        helper.make_node("Shape", [name], [f"{ours}shape"]),
+        helper.make_node("Reshape", [name, f"{_OURS}flat"], [f"{ours}row"]),
+        helper.make_node("Gather", [f"{ours}row", f"{_OURS}none"], [f"{ours}type"]),
+        helper.make_node("Cast", [f"{ours}row"], [f"{ours}real"], to=onnx.TensorProto.FLOAT),
+        helper.make_node("ReduceMin", [f"{ours}real"], [f"{ours}low"], keepdims=0),
+        helper.make_node("ReduceMax", [f"{ours}real"], [f"{ours}high"], keepdims=0),
+    ]
+
+
+def overflows(
+    anatomy: Anatomy, runs: Sequence[Mapping[str, Extent]], held: Callable[[], Collection[str]]
+) -> Iterator[Fault]:
+    """A fault for each group of connected tensors that are too large, named after its first.
+
+    `held` gives the tensors that the backend holds, which leaves out those inside a fused op.
+    """
+    sizes: dict[str, float] = {}
+    for run in runs:
+        for name, size in _sizes(anatomy, run).items():
+            sizes[name] = max(size, sizes.get(name, 0))
+    large = [name for name in runs[0] if sizes.get(name, 0) > LARGEST]
+    large = [name for name in large if not anatomy.is_quantized(name)]
+    kept, explained = {*anatomy.inputs, *(held() if large else ())}, set[str]()
+    for first in large:
+        if first in explained or first not in kept:
+            continue
+        group, pending, nodes = {first}, [first], {}
+        while pending:
+            for node in _touching(anatomy, pending.pop()):
+                nodes[node.name] = node
+                near = {
+                    n for n in (*node.input, *node.output) if sizes.get(n, 0) > NEARLY_TOO_LARGE
+                }
+                pending += near - group
+                group |= near
+        explained |= group
+        if nodes:
+            writer = anatomy.writer(first)
+            what = "gives a tensor that" if writer else f'takes "{first}", which'
+            close = "too near to where" if sizes[first] <= compare.FLOAT16_MAX else "and"
+            cause = f"{what} reaches {in_digits(sizes[first])}, {close} float16 ends at 65,504"
+            blamed = writer or _touching(anatomy, first)[0]
+            yield fault(blamed, "range", cause, [*nodes.values()], "scale those values down")
+
+
+def _sizes(anatomy: Anatomy, run: Mapping[str, Extent]) -> dict[str, float]:
+    """How far each float tensor is from zero, leaving out what a mask has put there."""
+    masks, sizes = set[str](), {}
+    for name, (low, high, _, is_float) in reversed([*run.items()]):
+        if not is_float:
+            continue
+        readers = [node for node in anatomy.readers(name) if node.op_type not in _READ_NO_VALUES]
+        is_ignored = name not in anatomy.outputs and all(
+            node.op_type in _IGNORE_LOW_VALUES or node.output[0] in masks for node in readers
+        )
+        if low < -NEARLY_TOO_LARGE and (low < _MASK_BELOW or is_ignored):
+            masks.add(name)
+        below, above = 0.0 if name in masks else -low, 0.0 if high > _MASK_ABOVE else high
+        sizes[name] = max((one for one in (below, above) if math.isfinite(one)), default=0.0)
+    return sizes
+
+
+def _touching(anatomy: Anatomy, name: str) -> list[onnx.NodeProto]:
+    nodes = [anatomy.writer(name), *anatomy.readers(name)]
+    return [node for node in nodes if node and node.op_type not in _READ_NO_VALUES]
+
+
+def underflows(anatomy: Anatomy, runs: Sequence[Mapping[str, Extent]]) -> Iterator[Fault]:
+    """A fault for each Log or Sqrt that makes much of values which float16 loses."""
+
+    def lows(name: str) -> list[float]:
+        is_real = name in runs[0] and runs[0][name].is_float and not anatomy.is_quantized(name)
+        return [run[name].low for run in runs] if is_real else []
+
+    def is_faint(name: str) -> bool:
+        return any(0 <= low < LEAST for low in lows(name))
+
+    for node in anatomy.nodes:
+        magnifies = node.op_type == "Log" or (
+            node.op_type == "Sqrt" and not _only_divides(anatomy, node.output[0])
+        )
+        if not magnifies or not is_faint(node.input[0]):
+            continue
+        # What comes after a squaring is never negative, and so the walk back ends there.
+        nodes, pending = {node.name: node}, [node.input[0]]
+        while pending:
+            if (writer := anatomy.writer(pending.pop())) and writer.name not in nodes:
+                nodes[writer.name] = writer
+                if not _squares(writer):
+                    pending += [n for n in writer.input if is_faint(n) and min(lows(n)) >= 0]
+        least = min(low for low in lows(node.input[0]) if low >= 0)
+        cause = f"takes values as small as {least:.2g}, and float16 loses those below {LEAST:.2g}"
+        yield fault(node, "range", cause, [*nodes.values()], "add 1e-4 or more to its input")
+
+
+def _squares(node: onnx.NodeProto) -> bool:
+    return node.op_type in _SQUARING or (node.op_type == "Mul" and len(set(node.input)) == 1)
+
+
+def _only_divides(anatomy: Anatomy, name: str) -> bool:
+    """Whether every node that computes with this tensor divides by it, as a norm does."""
+    for node in anatomy.readers(name):
+        if node.op_type in _BEFORE_DIVISION and anatomy.live.intersection(node.input) == {name}:
+            if not _only_divides(anatomy, node.output[0]):
+                return False
+        elif node.op_type not in ("Reciprocal", *_READ_NO_VALUES) and (
+            node.op_type != "Div" or node.input[0] == name
+        ):
+            return False
+    return True

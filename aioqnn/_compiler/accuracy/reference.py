@@ -1,0 +1,194 @@
+"""The right answers: the original model on the CPU, on the user's inputs or on samples."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ..._subprocess.journal import Failure
+from ...errors import InputError
+from ..graph.cpu import CpuError, CpuModel, Tensors
+from ..graph.samples import Sampler, silent
+from . import compare
+
+# Outputs on zeros that are fainter than this are what rounding has left, and no answer.
+_FAINTEST_ANSWER = 1e-3
+# What making one element costs the emulator, in multiplications.
+_PER_ELEMENT = 10
+# Real inputs are easily this many times the size of a sample.
+_HEADROOM = 4
+_NO_TENSORS = ("Sequence", "SplitToSequence", "Optional", "Identity", "If", "Loop", "ZipMap")
+_SHAPE = "/aioqnn/shape"
+
+
+class Reference(NamedTuple):
+    inputs: list[Tensors]
+    outputs: list[Tensors]
+    operations: int  # of one run
+
+
+class Original:
+    def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
+        self._proto, self._folder = proto, folder
+        self.op_types = {node.name: node.op_type for node in proto.graph.node}
+        self._cpu: CpuModel | None = None
+        self._nodes = [
+            node
+            for node in proto.graph.node
+            if node.output[0] and not node.op_type.startswith((*_NO_TENSORS, "Constant"))
+        ]
+
+    def _model(self) -> CpuModel:
+        """It also gives the shapes that operations are counted by, which ONNX may not infer."""
+        if self._cpu is None:
+            names = {node.output[0] for node in self._nodes}
+            names |= {name for node in self._nodes if _multiplies(node) for name in node.input[:2]}
+            added = onnx.ModelProto()
+            for name in sorted(names):
+                added.graph.node.append(helper.make_node("Shape", [name], [name + _SHAPE]))
+                added.graph.output.add(name=name + _SHAPE)
+            # Messages that follow each other are read as one.
+            data = self._proto.SerializeToString()
+            try:
+                self._cpu = CpuModel(data + added.SerializeToString(), self._folder)
+            except CpuError:  # Shape does not take every type
+                self._cpu, self._nodes = CpuModel(data, self._folder), []
+        return self._cpu
+
+    def answers(
+        self, label: str, given: Sequence[Tensors], most_operations: int | None = None
+    ) -> Reference | Failure:
+        """With none `given`, on as many samples as `most_operations` allows, and one at least."""
+        try:
+            cpu = self._model()
+            pairs = [] if given else self._sampled(cpu, most_operations)
+        except CpuError as error:
+            return Failure("untried", str(error))
+        try:
+            pairs += [(inputs, cpu.run(inputs)) for inputs in given]
+        except CpuError as error:
+            raise InputError(
+                f"ONNX Runtime's CPU cannot run {label} on the inputs to check it with: {error}. "
+                "Give inputs that are valid for the model."
+            ) from None
+        outputs = [_without_shapes(outputs) for _, outputs in pairs]
+        return Reference([inputs for inputs, _ in pairs], outputs, self._operations(pairs[0][1]))
+
+    def _sampled(self, cpu: CpuModel, most_operations: int | None) -> list[tuple[Tensors, Tensors]]:
+        sampler = Sampler(self._proto)
+        samples = sampler.valid(cpu, most=3)
+        first = next(samples)
+        count = None
+        if most_operations is not None:
+            count = max(most_operations // max(self._operations(first[1]), 1), 1)
+        return list(islice(_varied(cpu, sampler, first, samples), count))
+
+    def _operations(self, outputs: Tensors) -> int:
+        def shape(name: str) -> list[int]:
+            return [int(size) for size in outputs[name + _SHAPE]] or [1]
+
+        total = 0 if self._nodes else sum(math.prod(w.dims) for w in self._proto.graph.initializer)
+        for node in self._nodes:
+            size = math.prod(shape(node.output[0]))
+            total += size * _PER_ELEMENT
+            if _multiplies(node):
+                first, second = shape(node.input[0]), shape(node.input[1])
+                if node.op_type == "Conv":
+                    total += size * math.prod(second[1:])
+                elif node.op_type == "ConvTranspose":
+                    total += math.prod(first) * math.prod(second[1:])
+                elif node.op_type in ("GRU", "LSTM", "RNN"):
+                    total += math.prod(first[:-1]) * math.prod(second) * 2
+                else:
+                    total += size * first[-1]
+        return total
+
+    def restlessness(self, inputs: Tensors, outputs: Tensors) -> tuple[bool, float]:
+        """Whether the model is random, and how far its outputs move when its inputs are rounded."""
+        cpu, random = self._model(), np.random.default_rng(0)
+        again = cpu.run(inputs)
+        if not all(compare.is_close(again[name], one) for name, one in outputs.items()):
+            return True, math.inf
+        if not any(one.dtype.kind == "f" for one in inputs.values()):
+            return False, 0.0
+        try:
+            moved = cpu.run(
+                {name: compare.shaken(one, one, random) for name, one in inputs.items()}
+            )
+        except CpuError:
+            return False, math.inf
+        return False, max(compare.relative_error(moved[name], one) for name, one in outputs.items())
+
+
+def _varied(
+    cpu: CpuModel,
+    sampler: Sampler,
+    first: tuple[Tensors, Tensors],
+    others: Iterator[tuple[Tensors, Tensors]],
+) -> Iterator[tuple[Tensors, Tensors]]:
+    """Samples with their outputs, the most telling first. Each is run when it is asked for."""
+    pairs = [first]
+    yield first
+    for pair in others:
+        pairs.append(pair)
+        yield pair
+    yield from _overflowing(cpu, pairs)
+    if not (zeros := silent(first[0])):
+        return
+    if (outputs := _finite_outputs(cpu, zeros)) and not any(
+        0 < compare.reach(one) < _FAINTEST_ANSWER for one in outputs.values()
+    ):
+        yield zeros, outputs
+    # A model that makes large inputs into ordinary outputs was probably meant for them.
+    if outputs := _finite_outputs(cpu, loud := sampler.sample("pixels")):
+        quiet_peak, loud_peak = (
+            max(map(compare.reach, _without_shapes(one).values()), default=0)
+            for one in (first[1], outputs)
+        )
+        if 30 * quiet_peak < loud_peak < 100:
+            yield loud, outputs
+
+
+def _finite_outputs(cpu: CpuModel, inputs: Tensors) -> Tensors | None:
+    try:
+        outputs = cpu.run(inputs)
+    except CpuError:
+        return None
+    return outputs if all(np.isfinite(one).all() for one in outputs.values()) else None
+
+
+def _overflowing(
+    cpu: CpuModel, pairs: Sequence[tuple[Tensors, Tensors]]
+) -> list[tuple[Tensors, Tensors]]:
+    """A somewhat larger sample, if that is all it takes for an output to leave float16."""
+
+    def peak(outputs: Tensors) -> float:
+        reals = (one for one in outputs.values() if one.dtype.kind == "f")
+        return max(map(compare.peak, reals), default=0)
+
+    inputs, outputs = max(pairs, key=lambda pair: peak(pair[1]))
+    if not compare.FLOAT16_MAX / _HEADROOM < peak(outputs) <= compare.FLOAT16_MAX:
+        return []
+    larger = {
+        name: np.asarray(one * _HEADROOM, one.dtype) if one.dtype.kind == "f" else one
+        for name, one in inputs.items()
+    }
+    try:
+        outputs = cpu.run(larger)
+    except CpuError:
+        return []
+    return [(larger, outputs)] if peak(outputs) > compare.FLOAT16_MAX else []
+
+
+def _multiplies(node: onnx.NodeProto) -> bool:
+    kinds = ("Conv", "MatMul", "Gemm", "Einsum", "GRU", "LSTM", "RNN")
+    return len(node.input) > 1 and any(kind in node.op_type for kind in kinds)
+
+
+def _without_shapes(outputs: Tensors) -> Tensors:
+    return {name: one for name, one in outputs.items() if not name.endswith(_SHAPE)}

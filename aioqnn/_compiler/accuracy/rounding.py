@@ -1,0 +1,99 @@
+"""Finds the nodes whose rounding matters, where outputs are off though every node is sound.
+
+A node that magnifies rounding needs exact inputs, so the nodes that feed it go to the host with it.
+Each round that is not enough takes about three times as many.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import onnx
+
+from ..._formats.onnx.names import users_name
+from ..._model.report import share
+from ..graph.anatomy import MOVING, Anatomy, Piece
+from . import compare
+from .causes import Fault, fault
+from .outputs import DISCONTINUOUS
+
+# A node magnifies an error if it makes it this many times as large.
+_MAGNIFYING = 3
+# With no such node, at least one in this many moves in a round.
+_ONE_IN = 8
+_EXACT = {*MOVING, "Cast", "Concat", "Expand", "Gather", "Identity", "Slice", "Split", "Tile"}
+
+
+class Growth(NamedTuple):
+    """The error that a piece of the model is given, and the error that it passes on."""
+
+    piece: Piece
+    before: float
+    after: float
+
+
+class Rounding:
+    """`drifts` has each tapped tensor's error, as a share of its peak, in the model's order."""
+
+    def __init__(self, anatomy: Anatomy, drifts: Mapping[str, float]) -> None:
+        self._anatomy, self._drifts = anatomy, drifts
+
+    def explanation(self) -> str:
+        """Name the node where the error leaps, if there is one."""
+        for piece, before, after in self._growths(self._drifts):
+            if after > max(compare.TOLERANCE, 10 * before):
+                return f"{magnified(self._anatomy, piece)}, from {share(before)} to {share(after)}"
+        return "that is rounding, spread over the model"
+
+    def faults(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
+        """What to move so that the `wrong` tensors agree. Those in `host` have moved already."""
+        anatomy = self._anatomy
+        made = {name for node in anatomy.piece(wrong).nodes for name in node.output}
+        growths = [
+            one
+            for one in self._growths([name for name in self._drifts if name in made])
+            if anatomy.chief(one.piece).op_type not in DISCONTINUOUS - {"Cast"}
+        ]
+        faults = []
+        for piece, before, after in growths:
+            if after > max(2 * compare.TOLERANCE, _MAGNIFYING * before):
+                nodes = self._with_feeders(anatomy.working(piece), host)
+                cause = f"magnifies float16's rounding, from {share(before)} to {share(after)}"
+                if any(node.name not in host for node in nodes):
+                    faults.append(fault(anatomy.chief(piece), "rounding", cause, nodes))
+        if faults:
+            return faults
+        left = [one for one in growths if anatomy.chief(one.piece).name not in host]
+        left.sort(key=lambda one: one.before - one.after)
+        count = max(1, len(growths) // _ONE_IN, 2 * (len(growths) - len(left)))
+        nodes = [node for one in left[:count] for node in anatomy.working(one.piece)]
+        cause = "adds the most to rounding errors that together spoil the outputs"
+        return [fault(anatomy.chief(left[0].piece), "rounding", cause, nodes)] if left else []
+
+    def _growths(self, tensors: Collection[str]) -> Iterator[Growth]:
+        for name in tensors:
+            if (piece := self._anatomy.piece([name], self._drifts)).nodes:
+                before = max((self._drifts.get(one, 0) for one in piece.inputs), default=0)
+                yield Growth(piece, before, self._drifts[name])
+
+    def _with_feeders(
+        self, start: Sequence[onnx.NodeProto], host: Collection[str]
+    ) -> list[onnx.NodeProto]:
+        """These nodes and the nearest that feed them: one, and two for each that has moved."""
+        anatomy, nodes, allowed = self._anatomy, list(start), 1
+        seen = {node.name for node in nodes}
+        for node in nodes:  # which grows, breadth first
+            for feeder in (anatomy.writer(name) for name in node.input if name in anatomy.live):
+                if feeder is None or feeder.name in seen:
+                    continue
+                if feeder.op_type not in _EXACT:
+                    if feeder.name not in host and not allowed:
+                        continue
+                    allowed += 2 if feeder.name in host else -1
+                seen.add(feeder.name)
+                nodes.append(feeder)
+        return nodes
+
+
+def magnified(anatomy: Anatomy, piece: Piece) -> str:
+    node = anatomy.chief(piece)
+    return f'that is rounding, which {node.op_type} "{users_name(node.name)}" magnifies'

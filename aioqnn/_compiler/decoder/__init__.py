@@ -1,0 +1,1 @@
+"""Turns a language model's export into one step of fixed shapes."""

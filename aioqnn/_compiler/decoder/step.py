@@ -1,0 +1,171 @@
+"""Turns a language model's export with a cache into one step of fixed shapes. Only in the child.
+
+The cache has a fixed capacity, and the mask hides the part that is not yet in use.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ..._model.decoder import IDS, LAST, LOGITS, MASK, POSITIONS, ByPosition, CacheTensor, Tensors
+from ..._words import quoted
+from ...errors import UnsupportedError
+from ..graph.cpu import CpuModel
+from ..graph.tensors import names_read
+from .positions import position_tensors, take_out_positions
+
+_PAST = re.compile(r"past_key_values\.\d+\.(key|value)")
+_SHAPES = {IDS: (1, "width"), POSITIONS: (1, "width"), MASK: (1, "length")}
+_ELEMENTWISE = ("Add", "Cast", "Div", "Identity", "Mul", "Tanh")
+_EXPORT = "Export it with `optimum-cli export onnx --task text-generation-with-past`."
+
+
+def cache_of(graph: onnx.GraphProto, label: str) -> list[CacheTensor]:
+    """Its cache's tensors. A model with any input that a step cannot fill is refused."""
+    weights, outputs = {one.name for one in graph.initializer}, {one.name for one in graph.output}
+    given = {one.name: one for one in graph.input if one.name not in weights}
+    cache = []
+    for name, info in given.items():
+        if _PAST.fullmatch(name):
+            dims = [dim.dim_value for dim in info.type.tensor_type.shape.dim]
+            new = name.replace("past_key_values", "present")
+            if len(dims) != 4 or not (dims[1] and dims[3]) or new not in outputs:
+                raise UnsupportedError(
+                    f'"{name}" of {label} is no cache of batch, heads, tokens and a fixed size '
+                    f'that comes back as "{new}". {_EXPORT}'
+                )
+            cache.append(CacheTensor(name, new, dims[1], dims[3]))
+        elif name not in _SHAPES:
+            raise UnsupportedError(
+                f'{label} has an input "{name}", which aioqnn does not know how to fill. {_EXPORT}'
+            )
+    missing = [name for name in (IDS, MASK, LOGITS) if name not in {*given, *outputs}]
+    if missing or not cache:
+        raise UnsupportedError(f"{label} lacks {quoted(missing) or 'a cache'}. {_EXPORT}")
+    return cache
+
+
+def export_inputs(
+    graph: onnx.GraphProto, cache: list[CacheTensor], ids: Sequence[int], position: int
+) -> Tensors:
+    """The export's own inputs for `ids`, after a cache of `position` tokens that holds zeros."""
+    end = position + len(ids)
+    given = {IDS: [ids], MASK: np.ones((1, end)), POSITIONS: [np.arange(position, end)]}
+    shapes = {one.past: (1, one.heads, position, one.size) for one in cache}
+    return {
+        name: np.zeros(shapes[name], dtype) if name in shapes else np.array(given[name], dtype)
+        for name, dtype in input_dtypes(graph).items()
+    }
+
+
+def input_dtypes(graph: onnx.GraphProto) -> dict[str, str]:
+    weights = {one.name for one in graph.initializer}
+    return {
+        info.name: helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type).name
+        for info in graph.input
+        if info.name not in weights
+    }
+
+
+def make_step(
+    proto: onnx.ModelProto, cache: list[CacheTensor], length: int, folder: Path, label: str
+) -> ByPosition:
+    """Edit the model. Gives the values, for `length` positions, of the inputs that it adds."""
+    graph = proto.graph
+    del graph.value_info[:]
+    tables = _positions_as_inputs(proto, cache, length, folder)
+    _give_new_columns(graph, cache, label)
+    _give_last_logits(graph)
+    wanted = {LOGITS, *(one.new for one in cache)}
+    _keep(graph.output, [info for info in graph.output if info.name in wanted])
+    _prune(graph)
+    shapes = {**_SHAPES, **{one.past: (1, one.heads, "capacity", one.size) for one in cache}}
+    for info in graph.input:
+        if info.name in shapes:
+            kind = info.type.tensor_type.elem_type
+            info.CopyFrom(helper.make_tensor_value_info(info.name, kind, shapes[info.name]))
+    for info in graph.output:
+        for dim in info.type.tensor_type.shape.dim:
+            dim.ClearField("value")
+    return {info.name: tables[info.name] for info in graph.input if info.name in tables}
+
+
+def _positions_as_inputs(
+    proto: onnx.ModelProto, cache: list[CacheTensor], length: int, folder: Path
+) -> ByPosition:
+    if not (names := position_tensors(proto.graph)):
+        return {}
+    alone = onnx.ModelProto()
+    alone.CopyFrom(proto)
+    _keep(alone.graph.output, [*map(helper.make_empty_tensor_value_info, names)])
+    _prune(alone.graph)
+    model = CpuModel(alone, folder)
+
+    def run(position: int, width: int) -> Tensors:
+        return model.run(export_inputs(alone.graph, cache, [0] * width, position))
+
+    return take_out_positions(proto.graph, run, length)
+
+
+def _give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: str) -> None:
+    """An export gives the whole cache back, one step longer."""
+    writers = {name: node for node in graph.node for name in node.output}
+    for one in cache:
+        node = writers.get(one.new)
+        if node is None or node.op_type != "Concat" or node.input[:-1] != [one.past]:
+            raise UnsupportedError(
+                f'"{one.new}" of {label} is not "{one.past}" with new columns joined on, as in a '
+                f"plain export. {_EXPORT} Leave out --optimize."
+            )
+    whole = {one.new: f"{one.new}/whole" for one in cache}
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [whole.get(name, name) for name in names]
+    for one in cache:
+        added = writers[one.new].input[1]
+        graph.node.append(helper.make_node("Identity", [added], [one.new], f"{one.new}/new"))
+
+
+def _give_last_logits(graph: onnx.GraphProto) -> None:
+    """The head is a large share of the work, and only the last real row is wanted."""
+    constants = {one.name for one in graph.initializer}
+    for node in graph.node:
+        if constants.issuperset(names_read(node)):
+            constants.update(node.output)
+    wanted = LOGITS
+    for place, node in reversed(list(enumerate(graph.node))):
+        if wanted not in node.output:
+            continue
+        varying = [name for name in node.input if name not in constants]
+        if node.op_type == "MatMul" and varying == node.input[:1]:
+            row = f"{node.input[0]}/last"
+            gather = helper.make_node("Gather", [node.input[0], LAST], [row], row, axis=1)
+            node.input[0] = row
+            graph.node.insert(place, gather)
+            graph.input.append(helper.make_tensor_value_info(LAST, onnx.TensorProto.INT32, [1]))
+        elif node.op_type in _ELEMENTWISE and len(varying) == 1:  # a bias, or Gemma's soft cap
+            wanted = varying[0]
+            continue
+        return
+
+
+def _prune(graph: onnx.GraphProto) -> None:
+    needed, kept = {info.name for info in graph.output}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            kept.append(node)
+            needed.update(names_read(node))
+    _keep(graph.node, kept[::-1])
+    for field in (graph.input, graph.initializer):
+        _keep(field, [one for one in field if one.name in needed])
+
+
+def _keep(field: Any, items: Iterable[object]) -> None:
+    kept = list(items)
+    del field[:]
+    field.extend(kept)

@@ -1,0 +1,118 @@
+"""The child's work on a language model's export: edit it, and see that it computes the same."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ..._formats.onnx.reader import reading
+from ..._formats.tokenizer import TokenizerFile
+from ..._model.decoder import LOGITS, Array, CausalMask, Prompt, StepModel, Tensors, prompt_inputs
+from ..._model.source import Source
+from ...errors import ModelError, UnsupportedError
+from ..graph.cpu import CpuError, CpuModel
+from .step import cache_of, export_inputs, input_dtypes, make_step
+
+_LARGE = 4096  # bytes; shapes and other small constants must stay in the model
+_TEXT = (
+    "The ferry leaves at 7:45, and it takes about two hours to reach the island.\n\n"
+    '"Is there a later one?" she asked. There wasn\'t, so they packed bread, cheese and a map, '
+    "set the alarm for six, and went to bed early."
+)
+_PROMPT_TOKENS, _CACHED = 48, 16
+#: The steps of the trial, as (position, tokens, width): whole ones, a padded one, a single token.
+_STEPS = ((0, 4, 4), (4, 3, 4), (7, 4, 4), (11, 1, 1))
+# As shares of a tensor's peak. Float32 differs only in the order of its sums. Float16 rounds, and
+# dynamic quantization takes its scales from whichever tokens share a step.
+_TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.05
+
+
+def edited(
+    source: Source, label: str, length: int, window: int, bos: int | None, tokenizer: Path | None
+) -> tuple[bytes, StepModel]:
+    """The edited ONNX, and all else that is known of the step. See `prepare_step`."""
+    assert source.path is not None
+    proto, folder = _without_weights(source, label), source.path.parent
+    graph, cache = proto.graph, cache_of(proto.graph, label)
+    try:
+        original = CpuModel(proto, folder)
+        vocab_size = original.run(export_inputs(graph, cache, [0], 0))[LOGITS].shape[-1]
+        ids = _prompt_ids(tokenizer, bos, vocab_size)
+        expected = original.run(export_inputs(graph, cache, ids[:_CACHED], 0))
+        del original
+        tables = make_step(proto, cache, max(length, _CACHED), folder, label)
+        slides = any(isinstance(one, CausalMask) and one.values.any() for one in tables.values())
+        if window and not slides:  # tracing dropped the window, or it counts columns
+            length = min(length, window)
+        prompt = Prompt(ids, {one.past: expected[one.new] for one in cache})
+        model = StepModel(source, cache, tables, length, input_dtypes(graph), prompt)
+        is_coarse = any("Quantize" in node.op_type for node in graph.node) or any(
+            one.dtype == np.float16 for one in expected.values()
+        )
+        error = _trial_error(CpuModel(proto, folder), model, expected)
+    except CpuError as failure:
+        raise ModelError(
+            f"{label} does not run in ONNX Runtime on the CPU: {failure}. Export it again."
+        ) from None
+    if not error <= (_COARSE_TOLERANCE if is_coarse else _TOLERANCE):
+        raise UnsupportedError(
+            f"{label} gives other results once its cache has a fixed size, for {length} tokens: it "
+            "works out positions or masks in a way that aioqnn does not follow. If it has a "
+            "sliding window, give a context_length within that. Llama's, Qwen's and Gemma's "
+            "exports are known to work."
+        )
+    return bytes(proto.SerializeToString()), model
+
+
+def _prompt_ids(tokenizer: Path | None, bos: int | None, vocab_size: int) -> list[int]:
+    """Real text if the tokenizer can be used, since a generator itself needs none."""
+    ids: list[int] = []
+    if tokenizer:
+        with suppress(Exception):  # its errors share no base class
+            ids = TokenizerFile(tokenizer).encode(_TEXT)
+    if not ids or max(ids) >= vocab_size:
+        ids = np.random.default_rng(0).integers(0, vocab_size, _PROMPT_TOKENS).tolist()
+    # A model's largest activations are usually at this token.
+    if bos is not None and 0 <= bos < vocab_size and ids[0] != bos:
+        ids.insert(0, bos)
+    return (ids * _PROMPT_TOKENS)[:_PROMPT_TOKENS]
+
+
+def _trial_error(step: CpuModel, model: StepModel, expected: Tensors) -> float:
+    """How far the steps are from one run of the export on all their tokens.
+
+    The cache has its real size and is nearly empty, so columns are as far from positions as they
+    ever get, and a window that counts columns hides the cached tokens. The new keys are compared
+    too: a wrong position shows in them at once, however little it moves the logits.
+    """
+    errors = []
+    for position, count, width in _STEPS:
+        outputs = step.run(prompt_inputs(model, position, count, width, max(model.length, _CACHED)))
+        rows, end = outputs[LOGITS][0], position + count
+        errors.append(_error(rows[min(count, len(rows)) - 1], expected[LOGITS][0, end - 1]))
+        for one in model.cache:
+            new = outputs[one.new][:, :, :count]
+            errors.append(_error(new, expected[one.new][:, :, position:end]))
+    return float(np.max(errors))
+
+
+def _error(actual: Array, expected: Array) -> float:
+    return float(np.abs(actual - expected).max()) / (float(np.abs(expected).max()) or 1.0)
+
+
+def _without_weights(source: Source, label: str) -> onnx.ModelProto:
+    """The weights that the file holds become external ones, whose file is itself."""
+    assert source.path is not None
+    proto = onnx.ModelProto()
+    with source.open() as view, reading(view, label) as model:
+        proto.ParseFromString(view)
+        for tensor in proto.graph.initializer:
+            for start, end in model.initializers[tensor.name].spans(9)[-1:]:
+                if end - start > _LARGE:
+                    tensor.ClearField("raw_data")
+                    tensor.data_location = onnx.TensorProto.EXTERNAL
+                    place = {"location": source.path.name, "offset": start, "length": end - start}
+                    for key, value in place.items():
+                        tensor.external_data.add(key=key, value=str(value))
+    return onnx.load_model_from_string(proto.SerializeToString())  # so that the memory is freed

@@ -1,0 +1,77 @@
+"""The work of a child process that drives a QNN backend itself."""
+
+from pathlib import Path
+from typing import Any
+
+from .._formats.binary import check_fits, describe
+from .._model.interface import GraphInterface, native_interfaces
+from .._model.model import Stages, Target, open_to_load
+from .._model.source import Source
+from .._qnn import handles, packages
+from .._qnn.converters import Composer
+from .._qnn.library import Library, open_library
+from .._qnn.system import open_system
+from .._qnn.trial import printing_log, run_on_zeros
+from ..errors import GraphError, ModelError
+
+_started: dict[str, tuple[Library, Any, Any]] = {}
+
+
+def start(target: Target) -> tuple[Library, Any, Any]:
+    """The library, backend and device. Nothing is freed: the process is about to end."""
+    if target.library in _started:  # an op package cannot be registered twice
+        return _started[target.library]
+    library, settings = open_library(target.library), target.settings
+    log = printing_log(library)
+    backend = handles.create_backend(library, log, settings.backend_configs())
+    configs = settings.device_configs(library.api_version, target.soc)
+    device = handles.create_device(library, log, configs)
+    for package in target.op_packages:
+        packages.register(
+            library, backend, package.path, package.interface_provider, package.target
+        )
+    return _started.setdefault(target.library, (library, backend, device))
+
+
+def compose(
+    path: Path, is_dlc: bool, label: str, target: Target, output: Path
+) -> tuple[tuple[GraphInterface, ...], Stages]:
+    """Compile a DLC file or a model library to the context binary `output`."""
+    stages, system = Stages(), open_system(target.system_library)
+    with stages.timing("compile.compose"):
+        library, backend, device = start(target)
+        context = handles.create_context(
+            library, backend, device, target.settings.context_configs()
+        )
+        composer = Composer(library, backend, context, target.settings.graph_configs())
+        if is_dlc:
+            graphs = composer.dlc(system, str(path), label)
+        else:
+            graphs = composer.model_library(str(path), label)
+    with stages.timing("compile.finalize"):
+        for graph in graphs:
+            try:
+                handles.finalize_graph(library, graph.handle, label)
+            except GraphError as error:
+                raise ModelError(error.args[0], code=error.code) from None
+        binary = handles.context_binary(library, context)
+        output.write_bytes(binary)
+    ops = {
+        graph.name: {name: (name, kind) for name, kind in graph.op_types.items()}
+        for graph in graphs
+    }
+    return native_interfaces(system.binary_info(binary), ops), stages
+
+
+def try_binary(source: Source, label: str, system_library: str, target: Target | None) -> None:
+    """Read a binary's description and, given a target, load it and run its graphs."""
+    with source.open() as view:
+        info = describe(view, label, system_library)
+    if target is None:
+        return
+    check_fits(info, label, target)
+    library, backend, device = start(target)
+    with open_to_load(source, info) as view:
+        context = handles.context_from_binary(library, backend, device, view, name=label)
+    for graph in info.graphs:
+        run_on_zeros(library, handles.retrieve_graph(library, context, graph.name), graph)

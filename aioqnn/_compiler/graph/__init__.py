@@ -1,0 +1,1 @@
+"""An ONNX graph as the compiler sees it: its nodes, shapes, weights and CPU results."""

@@ -1,0 +1,92 @@
+"""ONNX Runtime's CPU, whose answers count as the right ones."""
+
+import re
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ..._onnxruntime import import_onnxruntime
+from ..._subprocess.interruptions import interrupt_if_out_of_memory
+from ..._words import ORT_STATUS
+from .loops import LoopLimit, has_loop
+
+if TYPE_CHECKING:
+    import onnx
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Tensors: TypeAlias = dict[str, Array]
+
+
+class CpuError(Exception):
+    """ONNX Runtime cannot load the model, or run it on these inputs."""
+
+
+class CpuModel:
+    """A model that runs node by node, as it is written. Its external weights are in `folder`.
+
+    With `simplified_to`, it is simplified as before a compile, and written to that path.
+    It is for the child process: a lack of memory ends the child's work, and is no `CpuError`.
+    """
+
+    def __init__(
+        self,
+        model: "onnx.ModelProto | bytes",
+        folder: Path | None = None,
+        *,
+        simplified_to: Path | None = None,
+    ) -> None:
+        onnxruntime = import_onnxruntime()
+        options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+        options.log_severity_level = 4  # or its complaints would be taken for the compiler's
+        options.enable_cpu_mem_arena = False
+        # Nodes then run in the model's order, so a tensor is freed soon after it has been reduced.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.graph_optimization_level = levels.ORT_DISABLE_ALL
+        entries = {
+            "load_model_format": "ONNX",
+            "disable_quant_qdq": "1",  # its fused 8-bit kernels saturate on some CPUs
+            "disable_prepacking": "1",
+            "intra_op.allow_spinning": "0",
+        }
+        if folder:
+            entries["model_external_initializers_file_folder_path"] = str(folder)
+        if simplified_to:
+            options.graph_optimization_level = levels.ORT_ENABLE_BASIC
+            options.optimized_model_filepath = str(simplified_to)
+            entries["optimized_model_external_initializers_file_name"] = f"{simplified_to.name}.w"
+        for key, value in entries.items():
+            options.add_session_config_entry(f"session.{key}", value)
+        try:
+            data = model if isinstance(model, bytes) else model.SerializeToString()
+            self._session = onnxruntime.InferenceSession(
+                data, options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # its errors share no base class
+            raise _explained(error) from None
+        self._limit = LoopLimit() if has_loop(data) else None
+
+    def run(self, tensors: Mapping[str, Array]) -> Tensors:
+        """Its outputs that are tensors of numbers. It takes the inputs that it needs."""
+        names = [output.name for output in self._session.get_outputs()]
+        options = import_onnxruntime().RunOptions()
+        try:
+            feeds = {one.name: tensors[one.name] for one in self._session.get_inputs()}
+            with self._limit.watching(options) if self._limit else nullcontext():
+                results = self._session.run(names, feeds, options)
+        except Exception as error:
+            if self._limit and options.terminate:
+                raise CpuError(self._limit.reason) from None
+            raise _explained(error) from None
+        return {
+            name: result
+            for name, result in zip(names, results, strict=True)
+            if isinstance(result, np.ndarray) and result.dtype.kind in "biuf"
+        }
+
+
+def _explained(error: Exception) -> CpuError:
+    interrupt_if_out_of_memory(error)
+    return CpuError(" ".join(re.sub(f"^{ORT_STATUS}", "", str(error)).split())[:400].rstrip("."))

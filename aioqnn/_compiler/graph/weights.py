@@ -1,0 +1,72 @@
+"""Finding a model's external weights for ONNX Runtime, and bringing them into the model."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+from ..._model.source import Source
+from ..partition.flow import subgraphs
+
+
+def locate(model: ModelProto, source: Source) -> Path:
+    """The folder that the model's external weights are read from. `source` is its file.
+
+    ONNX Runtime refuses a link that leaves this folder, and a hub's cache holds only such links.
+    So each location in `model` is changed to lead to the file itself, and nothing is copied.
+    """
+    locations = [
+        entry
+        for tensor in _tensors_of(model)
+        if tensor.data_location == TensorProto.EXTERNAL
+        for entry in tensor.external_data
+        if entry.key == "location"
+    ]
+    if not locations:
+        return source.path.parent if source.path else Path()
+    folder, names = source.real_files({entry.value for entry in locations}, "weights")
+    for entry in locations:
+        entry.value = names[entry.value]
+    return folder
+
+
+def embed(tensor: TensorProto, folder: Path) -> None:
+    """Read a tensor's data into it, if that is in a file. `folder` is what `locate` gave."""
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    with (folder / place["location"]).open("rb") as file:
+        file.seek(int(place.get("offset") or 0))
+        tensor.raw_data = file.read(int(place.get("length") or -1))
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
+
+
+def embed_all(model: ModelProto, source: Source) -> None:
+    """Read all of a model's external weights into it. `source` is its file."""
+    folder = locate(model, source)
+    for tensor in _tensors_of(model):
+        embed(tensor, folder)
+
+
+def _tensors_of(model: ModelProto) -> Iterator[TensorProto]:
+    yield from tensors_in(model.graph)
+    for function in model.functions:
+        yield from _held_by(function.node)
+
+
+def tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _held_by(graph.node)
+
+
+def _held_by(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+    for node in nodes:
+        for attribute in node.attribute:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            if attribute.HasField("sparse_tensor"):
+                yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        for inner in subgraphs(node):
+            yield from tensors_in(inner)

@@ -1,0 +1,1 @@
+"""Finds out on the CPU whether padding and slicing leave the answer as it is."""

@@ -1,0 +1,114 @@
+"""The user's model on the CPU, with some input axes left open. It belongs in a child process."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ..._formats.onnx.dims import dimension_names
+from ..._formats.onnx.reader import reading
+from ..._model.report import share
+from ..._model.source import Source
+from ..graph.cpu import Array, CpuModel, Tensors
+from ..simplify import prepared
+
+#: How far an output may move, as a share of its peak. Both runs are on the CPU, so only the order
+#: of a sum differs. In a model that rounds its inner tensors, that can move a value by a step.
+_TOLERANCE, _TOLERANCE_IF_ROUNDED = 0.001, 0.01
+_MASKED = -1e9  # and below: a mask's way of saying minus infinity
+
+_DECIDING = {
+    *("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual"),
+    *("Round", "Sign", "TopK"),
+}
+_PASSING = {"Cast", "Flatten", "Identity", "Not", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+
+
+class Original:
+    """The model as it is written, at `dims`, without the sizes that its file notes inside it.
+
+    An index or a threshold can stay the same by luck, so the scores that such an output is decided
+    from are outputs too. `scores` names them.
+    """
+
+    def __init__(self, source: Source, label: str, dims: Mapping[str, int]) -> None:
+        with source.open() as view, reading(view, label) as model:
+            ready = prepared(source, model, dims, "cpu", rewrite=False, stale=True)
+            self._names = {value.name: dimension_names(value) for value in model.inputs}
+        self.proto: onnx.ModelProto = ready.proto
+        self._folder: Path = ready.folder
+        graph = self.proto.graph
+        del graph.value_info[:]
+        for info in graph.output:
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+        self.scores = dict.fromkeys(_scores(graph)).keys() - {one.name for one in graph.output}
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(self.scores))
+        self._tolerance = _TOLERANCE_IF_ROUNDED if _rounds(graph) else _TOLERANCE
+
+    def open_axes(self, name_for: Callable[[str, int, str | None], str | None]) -> None:
+        """Open each axis that ``name_for(input, axis, its key in dims)`` gives a name."""
+        for info in self.proto.graph.input:
+            axes = zip(
+                info.type.tensor_type.shape.dim, self._names.get(info.name, ()), strict=False
+            )
+            for axis, (dim, key) in enumerate(axes):
+                if name := name_for(info.name, axis, key):
+                    dim.dim_param = name
+
+    def on_cpu(self) -> CpuModel:
+        return CpuModel(self.proto, self._folder)
+
+    def change(self, name: str, expected: Array, actual: Array) -> str | None:
+        """How an output differs, in words that follow "changes". None if it does not."""
+        what = f'{"tensor" if name in self.scores else "output"} "{name}"'
+        if actual.shape != expected.shape:
+            return f"{what} from shape {expected.shape} to {actual.shape}"
+        wanted, got = expected.astype(np.float64), actual.astype(np.float64)
+        with np.errstate(invalid="ignore", over="ignore"):
+            same = (got == wanted) | np.isnan(wanted) | (np.maximum(got, wanted) <= _MASKED)
+            distances = np.nan_to_num(np.abs(got - wanted)[~same], nan=np.inf, posinf=np.inf)
+        error = float(distances.max(initial=0))
+        peak = float(np.abs(wanted[np.isfinite(wanted) & (wanted > _MASKED)]).max(initial=0))
+        if error <= (self._tolerance * peak if expected.dtype.kind == "f" else 0):
+            return None
+        return f"{what} by {share(error / peak)} of its peak" if peak else f"{what} from zero"
+
+    def is_random(self, cpu: CpuModel, inputs: Tensors, outputs: Tensors) -> bool:
+        """Whether the same inputs give other outputs the next time."""
+        return any(self.change(name, outputs[name], one) for name, one in cpu.run(inputs).items())
+
+
+def is_telling(outputs: Tensors) -> bool:
+    """Outputs that are all zero or empty, or one that is all NaN, would hide any change."""
+    arrays = [one for one in outputs.values() if one.size]
+    return any(one.any() for one in arrays) and not any(np.isnan(one).all() for one in arrays)
+
+
+def unmasked(inputs: Tensors) -> Tensors:
+    """With masks that hide nothing, as a tokenizer gives for one text."""
+    return {
+        name: np.ones_like(one) if "mask" in name.lower() else one for name, one in inputs.items()
+    }
+
+
+def _scores(graph: onnx.GraphProto) -> Iterator[str]:
+    makers = {name: node for node in graph.node for name in node.output}
+    for info in graph.output:
+        node = makers.get(info.name)
+        for _ in graph.node:  # a bound, since a damaged model may have a circle
+            if node is None or node.op_type not in _PASSING:
+                break
+            node = makers.get(node.input[0])
+        if node is not None and node.op_type in _DECIDING:
+            yield from (name for name in node.input[:2] if name in makers)
+
+
+def _rounds(graph: onnx.GraphProto) -> bool:
+    halves = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
+    return (
+        any("Quantize" in node.op_type or node.op_type == "MatMulNBits" for node in graph.node)
+        or any(weight.data_type in halves for weight in graph.initializer)
+        or any(info.type.tensor_type.elem_type in halves for info in graph.input)
+    )

@@ -1,0 +1,175 @@
+"""Runs the original model on the CPU with and without padding. It belongs in a child process."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from ..._model.evidence import HARMLESS, Evidence
+from ..._model.sizes import Cut, Size, Sizes, cut_back
+from ..._model.source import Source
+from ..._subprocess.messages.axes import Seen, telling_size, varying_axes
+from ..._subprocess.messages.findings import Findings, findings_of
+from ..._words import listed
+from ..graph.cpu import CpuError, Tensors
+from ..graph.samples import Sampler
+from .original import Original, is_telling, unmasked
+
+_MOST_PROBES = 24
+
+Trial = tuple[Tensors, Tensors]  # inputs, and the outputs that they give with no padding
+
+
+def probe(
+    source: Source,
+    label: str,
+    sizes: Sizes,
+    dims: Mapping[str, int],
+    seen: Seen,
+    given: Sequence[Tensors],
+) -> Findings:
+    """`seen` has the compiled sizes' shapes, and `given` the user's own inputs, unpadded."""
+    try:
+        prober = _Prober(Original(source, label, dims), sizes, seen)
+    except CpuError as error:
+        return Findings.for_all(sizes, Evidence(None, f"the CPU cannot run the model ({error})"))
+    return prober.findings(given)
+
+
+class _Prober:
+    """It notes the outputs' shapes in `seen` as it goes."""
+
+    def __init__(self, original: Original, sizes: Sizes, seen: Seen) -> None:
+        original.open_axes(lambda name, axis, key: key if key in sizes.lists else None)
+        self._original, self._sizes, self._seen = original, sizes, seen
+        self._cpu = original.on_cpu()
+        self._base, self._largest = _base(sizes), sizes.each()[-1]
+        self._cuts: Mapping[str, tuple[Cut, ...]] = {}
+        self._refusal = "the samples give only zeros or NaN"
+
+    def findings(self, given: Sequence[Tensors]) -> Findings:
+        names = list(self._sizes.lists)
+        if not self._note_shapes(self._base):
+            cause = f"the CPU gives no result to compare ({self._refusal})"
+            return Findings.for_all(self._sizes, Evidence(None, cause))
+        self._learn_axes()
+        self._cuts, uncut = findings_of(self._sizes, self._seen)
+        padding = {name: uncut.get(name) or self._along(at) for at, name in enumerate(names)}
+        harmless = {at for at, name in enumerate(names) if padding[name].harmless}
+        for trial, size, padded in self._further_trials(given, harmless):
+            if padded and padded <= harmless and (found := self._compare(trial, size)):
+                harmless -= padded
+                padding |= {names[at]: found for at in padded}
+        return Findings(self._cuts, padding)
+
+    def _trials(self, lengths: Size, most: int) -> Iterator[Trial]:
+        """Up to `most` samples. Zeros change a maximum only if all else is negative, and so on."""
+        sampler = Sampler(self._original.proto, dict(zip(self._sizes.lists, lengths, strict=True)))
+        count = 0
+        for style in ("signed", "negative", "unit", "ones", "zeros"):
+            if count == most or (count and style in ("ones", "zeros")):
+                return
+            inputs = sampler.sample(style)
+            inputs = inputs if style == "unit" else unmasked(inputs)
+            try:
+                outputs = self._cpu.run(inputs)
+            except CpuError as error:
+                self._refusal = str(error)
+                continue
+            if is_telling(outputs):
+                count += 1
+                yield inputs, outputs
+
+    def _note_shapes(self, lengths: Size) -> bool:
+        for _, outputs in self._trials(lengths, 1):
+            self._seen.setdefault(lengths, {name: one.shape for name, one in outputs.items()})
+            return True
+        return False
+
+    def _learn_axes(self) -> None:
+        """Try sizes until no output's axis has two rules for its length that differ."""
+        for at, length in enumerate(self._base):
+            for short in {(length + 1) // 2, length - 1} - {0, length}:
+                self._note_shapes(_with(self._base, at, short))
+        for _ in range(_MOST_PROBES):
+            open_ones = (one.rules for one in varying_axes(self._seen) if len(one.rules) > 1)
+            telling = (telling_size(rules, self._base, self._largest) for rules in open_ones)
+            if (size := next(filter(None, telling), None)) is None or not self._note_shapes(size):
+                return
+
+    def _along(self, at: int) -> Evidence:
+        """Pad one dimension: by half, by one, from the shortest input, and to its largest size."""
+        base, largest, tried = self._base, self._largest[at], False
+        if largest == 1:
+            return Evidence(None, "its only size is 1")
+        steps = {((base[at] + 1) // 2, base[at]): 3, (base[at] - 1, base[at]): 1}
+        if largest > base[at]:
+            below = self._sizes.lists[list(self._sizes.lists)[at]][-2]
+            steps[min(below + 1, largest - 1), largest] = 1
+        for (length, size), samples in steps.items():
+            for trial in self._trials(_with(base, at, length), samples):
+                tried = True
+                if found := self._compare(trial, _with(base, at, size)):
+                    return found
+        if not tried:
+            return Evidence(None, f"the CPU ran no shorter input to compare ({self._refusal})")
+        for power in range((base[at] - 1).bit_length()):
+            shortest = _with(base, at, 2**power)
+            if not all(cut.length(shortest) for cuts in self._cuts.values() for cut in cuts):
+                continue  # an input that is shorter than a window has no answer to change
+            if trials := list(self._trials(shortest, 3)):
+                compared = (self._compare(trial, base) for trial in trials)
+                return next(filter(None, compared), HARMLESS)
+        return HARMLESS
+
+    def _further_trials(
+        self, given: Sequence[Tensors], harmless: set[int]
+    ) -> Iterator[tuple[Trial, Size, set[int]]]:
+        """All harmless dimensions at once, and the user's inputs. Each says what it pads."""
+        if len(harmless) > 1:
+            halves = ((n + 1) // 2 if at in harmless else n for at, n in enumerate(self._base))
+            for trial in self._trials(tuple(halves), 1):
+                yield trial, self._base, set(harmless)
+        for inputs in given:
+            size = self._sizes.fitting(lengths := self._sizes.measure(inputs))
+            padded = {at for at in range(len(size)) if lengths[at] != size[at]}
+            with suppress(CpuError):  # the check of its size has said so
+                yield (inputs, self._cpu.run(inputs)), size, padded
+
+    def _compare(self, trial: Trial, size: Size) -> Evidence | None:
+        """None if padding to `size` changes nothing."""
+        (inputs, expected), sizes, original = trial, self._sizes, self._original
+        lengths = sizes.measure(inputs)
+        padding = f"padding from {sizes.words(lengths)} to {sizes.words(size)}"
+        try:
+            padded = self._cpu.run(sizes.pad(inputs, size))
+        except CpuError as error:
+            return Evidence(False, f"{padding} makes the model fail ({error})")
+        changes: list[str] = []
+        for name, wanted in expected.items():
+            if name not in original.scores:
+                actual = cut_back(padded[name], self._cuts.get(name, ()), lengths)
+            elif padded[name].ndim == wanted.ndim:
+                actual = np.asarray(padded[name][tuple(map(slice, wanted.shape))])
+            else:
+                continue
+            if 1 in lengths and actual.squeeze().shape == wanted.squeeze().shape:
+                actual = actual.reshape(wanted.shape)  # the model squeezes an axis of 1 away
+            changes += filter(None, [original.change(name, wanted, actual)])
+        if not changes:
+            return None
+        if original.is_random(self._cpu, inputs, expected):
+            return Evidence(None, "the model's outputs are random")
+        return Evidence(False, f"{padding} changes {listed(changes, 3)}")
+
+
+def _base(sizes: Sizes) -> Size:
+    """The cheapest size at which each dimension has room for padding."""
+    return tuple(
+        next((one for one in its if one > 1 and one - 1 not in its), its[-1])
+        for its in sizes.lists.values()
+    )
+
+
+def _with(size: Size, at: int, length: int) -> Size:
+    return (*size[:at], length, *size[at + 1 :])

@@ -1,0 +1,1 @@
+"""Divides a model between the backend and the host."""

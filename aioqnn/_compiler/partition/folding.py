@@ -1,0 +1,46 @@
+"""Has ONNX Runtime work out a model's constants, and the type and shape of every other tensor."""
+
+from pathlib import Path
+
+import onnx
+
+from ..._subprocess.messages.job import Job
+from ..graph.weights import embed
+from ..provider.compile import load_provider, session_options
+from .flow import Flow, gives
+
+
+def flow_of(job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path) -> Flow:
+    """Raises ONNX Runtime's own error for a model that its CPU cannot run.
+
+    Only values and types are taken from the optimised model, so the nodes stay the user's.
+    """
+    runtime, graph, path = load_provider(job.label)[0], model.graph, scratch / "folded.onnx"
+    inner = {name: None for node in graph.node for name in gives(node)}
+    # An output is never fused away, and so is there to be looked at.
+    count, outputs = len(graph.output), {one.name for one in graph.output}
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner if name not in outputs)
+    data = model.SerializeToString()
+    del graph.output[count:]
+    session = session_options(job, weights_folder)
+    session.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    session.intra_op_num_threads = 1
+    session.optimized_model_filepath = str(path)
+    session.add_session_config_entry("session.disable_prepacking", "1")
+    session.add_session_config_entry(
+        "session.optimized_model_external_initializers_file_name", "folded.data"
+    )
+    runtime.InferenceSession(data, session, ["CPUExecutionProvider"], enable_fallback=False)
+    result = onnx.load(path, load_external_data=False).graph
+    types = {one.name: one.type for one in (*graph.input, *result.input, *result.output)}
+    for kind in types.values():
+        for dim in kind.tensor_type.shape.dim:
+            if not dim.HasField("dim_value") or dim.dim_value < 0:
+                dim.ClearField("value")
+    folded = {tensor.name: tensor for tensor in result.initializer if tensor.name in inner}
+    flow = Flow(model, types, folded)
+    for name in folded.keys() & {*flow.outputs, *(name for some in flow.reads for name in some)}:
+        embed(folded[name], scratch)
+    path.unlink()
+    (scratch / "folded.data").unlink(missing_ok=True)
+    return flow

@@ -1,0 +1,146 @@
+"""The child's work on plain ONNX: all of it on the backend, or else as much as can go there."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from onnx import ModelProto, NodeProto, TensorProto
+from onnx.checker import MAXIMUM_PROTOBUF
+
+from ..._formats.onnx.reader import reading
+from ..._formats.onnx.sizes import check_sizes, sized_tensors
+from ..._model.host_work import NO_FLOATS
+from ..._subprocess.log import in_utf8
+from ..._subprocess.messages.job import Built, Job
+from ...errors import ModelError
+from ..provider.compile import cause_of
+from ..provider.results import Failed, Refused
+from ..simplify import Prepared, inferred_values, prepared
+from . import refusals
+from .assign import Part, plan, unfit_nodes
+from .flow import Flow
+from .folding import flow_of
+from .joining import Compiled, joined_model
+from .trials import Trials, refused_nodes
+
+# Sizes inside a model grow as the square of its dims in attention. Below this they are not worth
+# the time that it takes to infer them.
+_LARGE_DIMS = 4096
+# What ONNX Runtime logs when a shape noted in the file is not the one that the inputs lead to.
+_STALE_SHAPES = b"Error merging shape info"
+
+
+def settled(job: Job, scratch: Path) -> tuple[Prepared, bool]:
+    """The prepared model, and whether the sizes that its file notes had to be disbelieved."""
+    trials = Trials(job, scratch)
+    model = prepared_for(job, trials.stale, scratch)
+    compiled = isinstance(trials.whole(model.proto, model.folder), Compiled)
+    log = scratch / "log"
+    if not compiled and not trials.stale and _STALE_SHAPES in in_utf8(log.read_bytes()):
+        trials.disbelieve_sizes()
+        model = prepared_for(job, True, scratch)
+    return model, trials.stale
+
+
+def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
+    """`folder` is for this model alone, and `log` is where this process prints."""
+    trials, file = Trials(job, folder), folder / "compiled.onnx"
+    is_split = job.every_part and job.host  # and known to compile, so that a trial tells nothing
+    outcome = Refused(()) if is_split else trials.whole(model.proto, model.folder)
+    if not isinstance(outcome, Compiled):
+        refusals.check_log(job, log.read_bytes())
+    elif not job.host:
+        return Built(file, outcome.graph, outcome.stages)
+    if not job.options.fallback:
+        raise _refusal(job, model, outcome, trials, folder, log.read_bytes())
+    file.write_bytes(_split(job, model, outcome, trials, folder, log).SerializeToString())
+    return Built(file, None)
+
+
+def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
+    source, dims, backend = job.source, job.dims, job.target.backend
+    with source.open() as view, reading(view, job.label) as model:
+        if math.prod(dims.values()) >= _LARGE_DIMS:
+            check_sizes(job.label, sized_tensors(model, inferred_values(view, model, dims)), dims)
+        result = prepared(source, model, dims, backend, rewrite=job.options.rewrite, stale=stale)
+    if not re.search("[\ud800-\udfff]", str(result.folder)):
+        return result
+    (link := scratch / "folder").unlink(missing_ok=True)  # ONNX Runtime takes only Unicode paths
+    link.symlink_to(result.folder)
+    return result._replace(folder=link)
+
+
+def _flow(job: Job, model: Prepared, outcome: object, scratch: Path) -> Flow:
+    try:
+        return flow_of(job, model.proto, model.folder, scratch)
+    except OSError:
+        raise
+    except Exception as error:  # its errors share no base class
+        failure = outcome if isinstance(outcome, Failed) else Failed(cause_of(error))
+        raise refusals.of_model(job, failure) from None
+
+
+def _refusal(
+    job: Job,
+    model: Prepared,
+    outcome: Compiled | Refused | Failed,
+    trials: Trials,
+    scratch: Path,
+    printed: bytes,
+) -> ModelError:
+    nodes = list(model.proto.graph.node)
+    if isinstance(outcome, Compiled):
+        return refusals.of_node(job, nodes, job.host, printed)
+    if isinstance(outcome, Refused):
+        if faults := refused_nodes(outcome, nodes):
+            return refusals.of_node(job, nodes, faults, printed)
+        if outcome.outputs:
+            return refusals.of_outputs(job, outcome.outputs)
+    flow = _flow(job, model, outcome, scratch)
+    if not flow.units:
+        return refusals.of_outputs(job, flow.outputs)
+    faults, outcome = trials.first_at_fault(flow, flow.units, outcome, model.folder)
+    log = outcome.log if isinstance(outcome, Failed) else ()
+    return refusals.of_node(job, nodes, faults, printed, log)
+
+
+def _split(
+    job: Job,
+    model: Prepared,
+    whole: Compiled | Refused | Failed,
+    trials: Trials,
+    scratch: Path,
+    log: Path,
+) -> ModelProto:
+    flow = _flow(job, model, whole, scratch)
+    known: Mapping[str, str] = unfit_nodes(flow) | dict(job.host)
+    if isinstance(whole, Refused):
+        trials.faults |= refused_nodes(whole, flow.nodes)
+    while True:  # each round puts more nodes on the host
+        parts, reasons = plan(flow, {**trials.faults, **known}, every_part=job.every_part)
+        done: list[tuple[Part, Compiled | None]] = []
+        found: dict[str, str] = {}
+        for part in parts:
+            outcome = None if part.on_host else trials.part(flow, part.units, model.folder)
+            if isinstance(outcome, Compiled | None):
+                done.append((part, outcome))
+                continue
+            nodes = [flow.nodes[at] for at in flow.members(part.units)]
+            faults = refused_nodes(outcome, nodes) if isinstance(outcome, Refused) else {}
+            found |= faults or trials.first_at_fault(flow, part.units, outcome, model.folder)[0]
+        if not found:
+            break
+        trials.faults |= found
+    if refusals.lacks_floats(log.read_bytes()):
+        floats = (node.name for node in flow.nodes if _gives_floats(flow, node))
+        reasons |= {name: NO_FLOATS for name in floats if name in trials.faults}
+    result = joined_model(flow, done, reasons, model.folder)
+    if sum(tensor.ByteSize() for tensor in result.graph.initializer) >= MAXIMUM_PROTOBUF:
+        raise refusals.of_host_weights(job)
+    return result
+
+
+def _gives_floats(flow: Flow, node: NodeProto) -> bool:
+    kinds = (flow.declared(name).type.tensor_type.elem_type for name in node.output)
+    return any(kind in (TensorProto.FLOAT, TensorProto.FLOAT16) for kind in kinds)

@@ -1,0 +1,81 @@
+"""The errors for a plain ONNX model that cannot be compiled."""
+
+from collections.abc import Mapping, Sequence
+
+from onnx import NodeProto
+
+from ..._formats.onnx.names import described
+from ..._model.host_work import FOR_CPUS
+from ..._subprocess.log import in_utf8
+from ..._subprocess.messages.job import Job
+from ..._words import quoted
+from ...errors import ModelError
+from ..provider.results import Failed
+
+
+def lacks_floats(printed: bytes) -> bool:
+    """Whether the backend has said that the chip has only integers."""
+    return b"doesn't support FP16" in in_utf8(printed)
+
+
+def check_log(job: Job, log: bytes) -> None:
+    """Refuse a model for a cause that no one node has, and that only the log tells."""
+    label, target = job.label, job.target.describe()
+    # ONNX Runtime answers a backend that does not start by leaving every node on the CPU.
+    if b"SetupBackend failed" in in_utf8(log):
+        raise ModelError(
+            f"{label} cannot be compiled, because {target} does not start. Check soc= "
+            "and the options, and that this machine and SDK have that backend."
+        )
+
+
+def of_node(
+    job: Job,
+    nodes: Sequence[NodeProto],
+    faults: Mapping[str, str],
+    printed: bytes,
+    log: Sequence[str] = (),
+) -> ModelError:
+    """Only the first node at fault is named, since most of the others follow from it."""
+    first = next(node for node in nodes if node.name in faults)
+    if lacks_floats(printed):
+        return ModelError(
+            f"{job.label} computes in floats, and {job.target.describe()} has only integers. "
+            "Quantize it to a QDQ model, as with `aioqnn quantize`, or choose another soc=. Or "
+            f'pass fallback="cpu" to run {described(first.name, first.op_type)}, the first node '
+            "at fault, and those like it on the host.",
+            log=log,
+        )
+    other = "change the model there"
+    if any(node.op_type in FOR_CPUS for node in nodes if node.name in faults):
+        other = "take the model's float or QDQ variant: this one is quantized dynamically, for CPUs"
+    return ModelError(
+        f"{job.label} cannot run wholly on {job.target.describe()}: "
+        f"{described(first.name, first.op_type)} {faults[first.name]}. "
+        f'Pass fallback="cpu" to run such nodes on the host, or {other}.',
+        log=log,
+    )
+
+
+def of_outputs(job: Job, names: Sequence[str]) -> ModelError:
+    return ModelError(
+        f"{job.label} has outputs that a QNN graph cannot give, because they are constants or "
+        f'inputs passed straight through: {quoted(names)}. Pass fallback="cpu" to have the host '
+        "give them, or export the model without them."
+    )
+
+
+def of_model(job: Job, failure: Failed) -> ModelError:
+    return ModelError(
+        f"{job.label} cannot be compiled for {job.target.describe()}: {failure.cause}. "
+        "Check that it is a valid ONNX model with these dims, and that the SoC has its ops and "
+        "data types.",
+        log=failure.log,
+    )
+
+
+def of_host_weights(job: Job) -> ModelError:
+    return ModelError(
+        f"the nodes of {job.label} that must run on the host have over 2 GiB of weights, which is "
+        "all that one ONNX file holds. Split the model, and load each piece by itself."
+    )

@@ -1,0 +1,193 @@
+"""Tries parts of a model on the compiler, and finds the nodes that it cannot compile.
+
+Each trial is a step of the crash journal. A child that follows a crashed one asks the same
+questions, and is answered from there.
+"""
+
+import hashlib
+import pickle
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from onnx import ModelProto, NodeProto, ValueInfoProto
+
+from ..._formats.onnx.opnames import original_node
+from ..._model.interface import GraphInterface
+from ..._model.model import Stages
+from ..._subprocess.interruptions import (
+    Interruption,
+    interrupt_if_logged,
+    is_memory_tight,
+    out_of_memory,
+)
+from ..._subprocess.journal import Failure, Journal
+from ..._subprocess.messages.job import BINARY, Job
+from ..._subprocess.run import printed_since, printed_so_far
+from ..provider.compile import ask, compile_graph
+from ..provider.results import Failed, Refused
+from .assign import DATA_SIZED, SIZED_BY_DATA
+from .flow import DEQUANTIZE, QUANTIZE, Flow, Unit, gives
+from .joining import Compiled
+
+Outcome: TypeAlias = Compiled | Refused | Failed
+
+# With fewer nodes than this, compiling takes little longer than asking what would be refused.
+_WORTH_ASKING = 200
+# Once this many unlike nodes of one op have failed, the rest are not searched for one by one.
+_ENOUGH_OF_AN_OP = 3
+# The provider's words that add nothing to "refused".
+_NO_REASON = r"(?s)Operators of type .* not supported.*|Failed to add (fused \w+ )?node.*"
+
+
+class Trials:
+    def __init__(self, job: Job, scratch: Path) -> None:
+        self._job, self._scratch, self._journal = job, scratch, Journal(scratch)
+        self._state = scratch / "trials"
+        #: Whether the sizes that the file notes have turned out wrong.
+        self.stale = False
+        #: The nodes that are known not to compile, and why.
+        self.faults: dict[str, str] = {}
+        self._found: dict[str, set[str]] = {}  # by op type, the nodes that searches ended at
+        if self._state.exists():
+            self.stale, self.faults, self._found = pickle.loads(self._state.read_bytes())
+
+    def disbelieve_sizes(self) -> None:
+        self.stale, self.faults, self._found = True, {}, {}
+        self._save()
+
+    def whole(self, model: ModelProto, weights_folder: Path) -> Outcome:
+        if any(_is_empty(value) for value in model.graph.input):
+            return Refused(())
+        return self._try(BINARY, lambda: model, weights_folder)
+
+    def part(self, flow: Flow, units: Sequence[Unit], weights_folder: Path) -> Outcome:
+        whole = self._whole_outcome()
+        if len(units) == len(flow.units) and isinstance(whole, Failed) and whole.crashed:
+            return whole  # rather than lose another process to it
+        key = hashlib.sha256(repr(list(units)).encode()).hexdigest()[:16]
+        return self._try(f"part-{key}.bin", lambda: flow.cut(units), weights_folder)
+
+    def first_at_fault(
+        self, flow: Flow, units: Sequence[Unit], outcome: Refused | Failed, weights_folder: Path
+    ) -> tuple[dict[str, str], Refused | Failed]:
+        """Of units that do not compile, the one that ends their shortest start that does not.
+
+        It gives that unit's node with the reason, then later ones that are like it, and what the
+        compiler said. It takes a trial for each halving of the units, and one more.
+        """
+        failures = {len(units): outcome}
+
+        def fails(count: int) -> bool:
+            if not isinstance(result := self.part(flow, units[:count], weights_folder), Compiled):
+                failures[count] = result
+            return count in failures
+
+        count = 1 + bisect_left(range(1, len(units)), True, key=fails)
+        unit, outcome = units[count - 1], failures[count]
+        node, alone = flow.nodes[unit[0]], self.part(flow, [unit], weights_folder)
+        if isinstance(alone, Compiled):
+            reason = _reason(node, outcome)
+            return {node.name: f"{reason}, together with the nodes before it"}, outcome
+        faults, like = {node.name: _reason(node, alone)}, _likeness(flow, unit)
+        (found := self._found.setdefault(node.op_type, set())).add(node.name)
+        for later in flow.units[flow.units.index(unit) + 1 :]:
+            if (other := flow.nodes[later[0]]).op_type != node.op_type:
+                continue
+            if _likeness(flow, later) == like:
+                faults[other.name] = faults[node.name]
+            elif len(found) >= _ENOUGH_OF_AN_OP:
+                faults[other.name] = "is of an op that failed to compile several times before it"
+        return faults, alone
+
+    def _try(self, name: str, model: Callable[[], ModelProto], weights_folder: Path) -> Outcome:
+        """`name` is that of the binary which the trial writes."""
+
+        def trial(_: Path) -> Outcome:
+            binary, given, stages = self._scratch / name, model(), Stages()
+            start = printed_so_far()
+            refused = self._asked(given, weights_folder)
+            result = refused or compile_graph(self._job, given, weights_folder, binary, stages)
+            self._save()
+            if isinstance(result, GraphInterface):
+                return Compiled(binary, result, self._job.target.build_id, stages)
+            interrupt_if_logged(f"{result}\n{printed_since(start)}")
+            if isinstance(result, Failed) and is_memory_tight():
+                raise Interruption(out_of_memory())
+            return result
+
+        return _outcome(self._journal.attempt(("trial", self.stale, name), trial))
+
+    def _whole_outcome(self) -> Outcome | None:
+        """What the trial of the whole model showed, if there has been one."""
+        found = self._journal.result(("trial", self.stale, BINARY))
+        return _outcome(found) if isinstance(found, Outcome | Failure) else None
+
+    def _asked(self, model: ModelProto, weights_folder: Path) -> Refused | None:
+        """The provider compiles all that it accepts, which is in vain if the model is then cut."""
+        job, whole = self._job, self._whole_outcome()
+        accepted = job.every_part or isinstance(whole, Compiled)
+        if accepted or not job.options.fallback or len(model.graph.node) < _WORTH_ASKING:
+            return None
+        refused = ask(job, model, weights_folder, self._scratch)
+        return refused if refused_nodes(refused, model.graph.node) else None
+
+    def _save(self) -> None:
+        self._state.write_bytes(pickle.dumps((self.stale, self.faults, self._found)))
+
+
+def _outcome(result: Outcome | Failure) -> Outcome:
+    return (
+        Failed("the compiler crashed", True, result.log) if isinstance(result, Failure) else result
+    )
+
+
+def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str]:
+    """Those of `nodes` that a refusal can be traced to, in their order, each with its reason."""
+    names = {node.name for node in nodes}
+    producer = {name: node.name for node in nodes for name in gives(node)}
+    said: dict[str | None, str] = {}
+    for left in refused.nodes:
+        by_output = next((producer[name] for name in left.outputs if name in producer), None)
+        said.setdefault(original_node(left.name, names) or by_output, left.reason)
+    found = [node for node in nodes if node.name in said]
+    # A quantized op is refused together with the nodes that only say how it is quantized.
+    ops = [node for node in found if node.op_type not in (QUANTIZE, DEQUANTIZE)]
+    return {node.name: _refusal(node, said[node.name]) for node in ops or found}
+
+
+def _is_empty(value: ValueInfoProto) -> bool:
+    return any(
+        d.HasField("dim_value") and not d.dim_value for d in value.type.tensor_type.shape.dim
+    )
+
+
+def _refusal(node: NodeProto, said: str) -> str:
+    if node.op_type in SIZED_BY_DATA:
+        return DATA_SIZED
+    said = " ".join(re.sub(_NO_REASON, "", said).split())[:300].rstrip(".")
+    return f"is refused by the backend ({said})" if said else "is refused by the backend"
+
+
+def _reason(node: NodeProto, outcome: Refused | Failed) -> str:
+    if isinstance(outcome, Refused):
+        return _refusal(node, next((left.reason for left in outcome.nodes if left.reason), ""))
+    return (
+        "crashes the compiler" if outcome.crashed else f"fails to compile ({outcome.cause[:300]})"
+    )
+
+
+def _likeness(flow: Flow, unit: Unit) -> object:
+    """What the compiler sees of a unit, but for names and the values of large weights."""
+
+    def tensor(name: str) -> object:
+        if (held := flow.constants.get(name)) is None:
+            return flow.types.get(name)
+        return held.data_type, held.dims, held.raw_data if held.ByteSize() < 256 else None
+
+    nodes = (flow.nodes[at] for at in flow.members([unit]))
+    return [
+        (one.op_type, one.attribute, [*map(tensor, (*one.input, *one.output))]) for one in nodes
+    ]

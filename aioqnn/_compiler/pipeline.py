@@ -1,0 +1,121 @@
+"""The child's work on plain ONNX: compile, check, move what is at fault, and go round again."""
+
+from collections.abc import Mapping, Sequence
+
+from .._cache.contents import model_of
+from .._formats.onnx.names import users_name
+from .._model.model import Stages
+from .._model.report import Culprit
+from .._subprocess.interruptions import Interruption
+from .._subprocess.journal import Journal
+from .._subprocess.messages.job import Job
+from .._subprocess.messages.record import Cached, Outcome, Record, Request
+from ..errors import DeviceFullError
+from .accuracy.causes import Fault, absurd_scales
+from .accuracy.examine import Examiner
+from .accuracy.probes import Prober, contents_built
+from .accuracy.reference import Original
+from .graph.anatomy import Anatomy
+from .partition.placing import place_prepared, prepared_for, settled
+from .simplify import Prepared
+
+# Garbage from one fault can hide the next. From this round on, nodes like a culprit go with it.
+_BOLDER = 2
+_LAST = 8  # and then all of them do
+
+
+def compile_and_check(
+    journal: Journal, job: Job, request: Request | None, cached: Cached | None, stages: Stages
+) -> Outcome:
+    model, record = cached or (None, None)
+    with stages.timing("compile.onnx"):
+        if record is None:
+            journal.say("Compiling it")
+            prepared, stale = settled(job, journal.folder)
+            record = _first_record(job, prepared, stale)
+        else:
+            prepared = prepared_for(job, record.stale, journal.folder)
+    anatomy = Anatomy(prepared.proto, prepared.folder)
+    examiner = request and _examiner(journal, job, request, prepared, anatomy, record.stale)
+    contents = None
+    for number in range(_LAST + 2):
+        if model is None:
+            placed = job._replace(host=record.host)
+            with stages.timing("compile.onnx"):
+                built = place_prepared(placed, prepared, journal.folder, journal.folder / "log")
+            stages += built.stages
+            contents = contents_built(job, built, journal.folder)
+            model = model_of(contents, job.source.name, job.target.system_library)
+        if not request or not examiner:
+            break
+        with stages.timing("compile.compare"):
+            probe = Prober(journal, job, prepared, examiner.bench, model)
+            try:
+                examined = examiner.examine(model, probe, sorted(record.host))
+            except Interruption as interruption:
+                if not (contents and isinstance(interruption.error, DeviceFullError)):
+                    raise
+                # It is kept without a report, so the next load checks it and compiles nothing.
+                return Outcome(contents, record, record, stages, interruption.error)
+        report, faults = examined.report, examined.faults
+        moving = _moving(anatomy, faults, record.host, number) if job.options.fallback else {}
+        if not moving:
+            checked = record.having(request.key, report)
+            return Outcome(contents, checked, checked if examined.lasting else record, stages)
+        journal.say(f"Moving {len(moving)} nodes to the host, and compiling it again")
+        moved = (*record.moved, *report.culprits)
+        record = record._replace(host={**record.host, **moving}, moved=moved, reports={})
+        model = None
+    return Outcome(contents, record, record, stages)
+
+
+def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
+    """With the faults that need no run to be seen."""
+    known, moved, host = list[Culprit](), list[Culprit](), dict[str, str]()
+    for name, culprit in absurd_scales(prepared.proto):
+        if job.options.fallback:
+            moved.append(culprit)
+            host[name] = culprit.cause
+        else:
+            known.append(culprit)
+    for hazard in prepared.hazards:
+        name, cause = users_name(hazard.node), hazard.cause
+        culprit = Culprit(name, hazard.op_type, cause, hazard.remedy.rstrip("."), "hazard")
+        if not (job.options.fallback and getattr(hazard, "host_mends", True)):
+            known.append(culprit)
+            continue
+        moved.append(culprit)
+        follows = f'goes with {hazard.op_type} "{name}", which {cause}'
+        host = dict.fromkeys(getattr(hazard, "companions", ()), follows) | host
+        host[hazard.node] = cause
+    return Record(stale, host, tuple(moved), tuple(known))
+
+
+def _examiner(
+    journal: Journal, job: Job, request: Request, prepared: Prepared, anatomy: Anatomy, stale: bool
+) -> Examiner:
+    if prepared.applied:  # so that a rewrite is checked too
+        as_written = job._replace(options=job.options._replace(rewrite=False))
+        prepared = prepared_for(as_written, stale, journal.folder)
+    original = Original(prepared.proto, prepared.folder)
+    mends = bool(job.options.fallback)
+    return Examiner(journal, job.label, job.target, request, anatomy, original, mends=mends)
+
+
+def _moving(
+    anatomy: Anatomy, faults: Sequence[Fault], host: Mapping[str, str], number: int
+) -> dict[str, str]:
+    """The nodes that are to join those on the host, and why."""
+    by_name, moving = {node.name: node for node in anatomy.nodes}, {}
+    for culprit, nodes in faults:
+        blamed = f'{culprit.op_type} "{culprit.node}", which' if culprit.node else "the rest:"
+        others = [*by_name] if number >= _LAST else []
+        if number >= _BOLDER and culprit.kind == "differs":
+            others += [one.name for name in nodes[:4] for one in anatomy.like(by_name[name])]
+        for name in (*nodes, *others):
+            is_culprit = users_name(name) == culprit.node
+            if is_culprit or name not in moving:
+                moving[name] = (
+                    culprit.cause if is_culprit else f"goes with {blamed} {culprit.cause}"
+                )
+    return {name: reason for name, reason in moving.items() if name not in host}

@@ -1,0 +1,1 @@
+"""Compiles one ONNX model to one graph, with ONNX Runtime's QNN provider."""

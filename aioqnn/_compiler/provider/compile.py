@@ -1,0 +1,159 @@
+"""Compiling one ONNX model to one graph with ONNX Runtime's QNN provider, in the child process.
+
+The provider writes context binaries only for the HTP and GPU, and refuses a backend from an SDK
+older than its own. For the others it writes a DLC file, which that backend then composes.
+"""
+
+import re
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..._formats.onnx.reader import reading
+from ..._model.interface import GraphInterface
+from ..._model.model import Stages
+from ..._qnn.library import open_library
+from ..._qnn.paths import in_ascii, narrow
+from ..._qnn.system import open_system
+from ..._subprocess.interruptions import interrupt_if_logged, interrupt_if_out_of_memory
+from ..._subprocess.messages.job import Job
+from ..._words import ORT_STATUS
+from ...errors import BackendNotFoundError
+from .details import with_details
+from .plugin import PROVIDER
+from .plugin import load_provider as load_provider
+from .results import Failed, Refused, collect_binary, compose, left_over
+
+if TYPE_CHECKING:
+    import onnx
+
+# What comes before the cause in ONNX Runtime's errors: a status, our path, a C++ function.
+_PREAMBLE = rf"^{ORT_STATUS}(\S+\.(h|cc):\d+ [^()]*\([^()]*\) (const )?)?"
+
+
+def cause_of(error: Exception) -> str:
+    """What one of ONNX Runtime's errors says. They share no base class.
+
+    A lack of memory is no cause to note down, and interrupts the work.
+    """
+    interrupt_if_out_of_memory(error)
+    cause = re.sub(_PREAMBLE, "", str(error).strip())[:2000]
+    if "Failed to finalize" in cause:  # its status, MEM_ALLOC, says nothing of the cause
+        return "the backend cannot place one of its ops, or all of them together"
+    return cause.rstrip(".")
+
+
+def session_options(job: Job, weights_folder: Path) -> Any:
+    session = load_provider(job.label).runtime.SessionOptions()
+    session.log_severity_level = 2  # warnings, which is also what QNN is asked for
+    session.add_session_config_entry("session.load_model_format", "ONNX")
+    folder_key = "session.model_external_initializers_file_folder_path"
+    session.add_session_config_entry(folder_key, str(weights_folder))
+    for name, size in job.dims.items():
+        session.add_free_dimension_override_by_name(name, size)
+    return session
+
+
+def compile_graph(
+    job: Job, model: "onnx.ModelProto", weights_folder: Path, binary: Path, stages: Stages
+) -> GraphInterface | Refused | Failed:
+    """Write the model's context binary, if the backend takes all of the model."""
+    runtime, direct = load_provider(job.label).runtime, _is_direct(job)
+    folder = _emptied(binary.with_name("provider"))
+    with in_ascii(folder) as here:
+        session = _provider_session(job, weights_folder, _options(job, here, direct, not direct))
+        try:
+            data = model.SerializeToString()
+            if direct:
+                level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
+                compiler = runtime.ModelCompiler(session, data, graph_optimization_level=level)
+                compiler.compile_to_file(str(here / "compiled.onnx"))
+            else:
+                run = runtime.InferenceSession(data, session, enable_fallback=False)
+        except Exception as error:
+            interrupt_if_logged(str(error))
+            return Failed(cause_of(error))
+    result: GraphInterface | Refused | Failed
+    with reading(memoryview(data), job.label) as given:
+        if direct:
+            result = collect_binary(job, given, folder, binary)
+        else:
+            subgraphs = run.get_provider_graph_assignment_info()
+            result = compose(job, given, subgraphs, folder, binary, stages)
+    if not isinstance(result, GraphInterface):
+        return result
+    dump = next(folder.glob("*[0-9].json"), None)
+    return result._replace(ops=with_details(result.ops, dump, model.graph.node))
+
+
+def ask(job: Job, model: "onnx.ModelProto", weights_folder: Path, scratch: Path) -> Refused:
+    """The nodes that the backend refuses, without the long wait for it to compile the others.
+
+    While the provider writes a DLC file, the backend only validates. It gives none if in doubt.
+    """
+    if not _is_direct(job):
+        return Refused(())  # `compile_graph` is as quick
+    runtime, folder = load_provider(job.label).runtime, _emptied(scratch / "provider")
+    with in_ascii(folder) as here:
+        session = _provider_session(job, weights_folder, _options(job, here, True, True))
+        try:
+            run = runtime.InferenceSession(
+                model.SerializeToString(), session, enable_fallback=False
+            )
+        except Exception as error:
+            interrupt_if_logged(str(error))
+            return Refused(())
+    return left_over(run.get_provider_graph_assignment_info(), folder)
+
+
+def _emptied(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def _is_direct(job: Job) -> bool:
+    """Whether the provider can drive the target's backend itself."""
+    target = job.target
+    # Libraries of an older SDK cannot be opened once the provider has loaded its own.
+    library, _ = open_library(target.library), open_system(target.system_library)
+    return target.backend in ("htp", "gpu") and (
+        library.api_version[:2] >= open_library(load_provider(job.label).ir_library).api_version[:2]
+    )
+
+
+def _provider_session(job: Job, weights_folder: Path, options: dict[str, str | bytes]) -> Any:
+    # The CPU fallback stays allowed, as only then does ONNX Runtime say which nodes need it.
+    runtime, session = load_provider(job.label).runtime, session_options(job, weights_folder)
+    session.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    devices = [device for device in runtime.get_ep_devices() if device.ep_name == PROVIDER]
+    if not devices:
+        raise BackendNotFoundError(
+            "ONNX Runtime's QNN provider found no device on this machine. Run `aioqnn doctor`."
+        )
+    session.add_provider_for_devices(devices[:1], options)
+    return session
+
+
+def _options(job: Job, folder: Path, direct: bool, to_dlc: bool) -> dict[str, str | bytes]:
+    target, ir_library = job.target, load_provider(job.label).ir_library
+    options: dict[str, str | bytes] = {
+        "backend_path": narrow(target.library if direct else ir_library, "the backend's library"),
+        "enable_framework_op_trace": "1",
+        "framework_op_trace_dir": str(folder),
+        "dump_json_qnn_graph": "1",
+        "json_qnn_graph_dir": str(folder),
+        "offload_graph_io_quantization": "0",  # or the Quantize at each edge stays on the CPU
+    }
+    if to_dlc:
+        options |= {
+            "qnn_ir_backend_path": narrow(ir_library, "the backend's library"),
+            "dump_qnn_ir_dlc": "1",
+            "dump_qnn_ir_dlc_dir": str(folder),
+        }
+    if direct:
+        options |= target.settings.compile_options()
+        options |= {"soc_model": str(target.soc)} if target.soc else {}
+    if "profiling_level" in options:
+        options["profiling_file_path"] = str(folder / "profile.csv")
+    return options

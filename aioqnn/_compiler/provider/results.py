@@ -1,0 +1,136 @@
+"""From the files that ONNX Runtime's QNN provider leaves, to a graph or the reasons for none."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..._formats.binary import describe
+from ..._formats.onnx.dims import with_dims
+from ..._formats.onnx.interface import Link, onnx_interface
+from ..._formats.onnx.opnames import trace_ops
+from ..._formats.onnx.reader import OnnxModel, Value, reading
+from ..._model.interface import GraphInterface, Ops
+from ..._model.model import Stages
+from ..._model.source import Source
+from ..._qnn.system import GraphInfo
+from ..._subprocess.interruptions import interrupt_if_device_failed
+from ..._subprocess.messages.job import Job
+from ..._words import quoted
+from ...errors import ModelError, QnnError
+from .. import dlc as composer
+from .plugin import PROVIDER
+
+
+class Left(NamedTuple):
+    """A node that the provider left to the CPU, as it is after ONNX Runtime's optimisers."""
+
+    name: str
+    outputs: tuple[str, ...]
+    reason: str
+
+
+class Refused(NamedTuple):
+    """The provider did not take the model as one graph."""
+
+    nodes: Sequence[Left]
+    #: Outputs that no node computes at run time.
+    outputs: Sequence[str] = ()
+
+
+class Failed(NamedTuple):
+    cause: str
+    crashed: bool = False
+    log: tuple[str, ...] = ()
+
+
+def collect_binary(
+    job: Job, given: OnnxModel, folder: Path, binary: Path
+) -> GraphInterface | Refused:
+    result = Source.of_file(folder / "compiled.onnx")
+    with result.open() as view, reading(view, result.label) as model:
+        contexts = [node for node in model.nodes if node.op_type == "EPContext"]
+        others = [(one.name, one.outputs) for one in model.nodes if one.op_type != "EPContext"]
+        computed = {name for node in model.nodes for name in node.outputs}
+        fixed = [value.name for value in model.outputs if value.name not in computed]
+        if others or fixed or len(contexts) != 1:
+            return _refused(folder, others, fixed)
+        attributes = {name: one.text(4) for name, one in contexts[0].attributes().items()}
+        inputs, outputs, edges = model.inputs, model.outputs, contexts[0].inputs + tuple(computed)
+    pairs = attributes.get("io_name_overrides", "").split(";")
+    renamed = dict(pair.split("=", 1) for pair in pairs if "=" in pair)
+    links = {name: Link(renamed.get(name, name)) for name in edges}
+    (folder / attributes["ep_cache_context"]).replace(binary)
+    sides = ([(value, links.get(value.name)) for value in side] for side in (inputs, outputs))
+    graph = _graph_in(job, binary)
+    return onnx_interface(job.label, graph, next(sides), next(sides), _ops(folder, given))
+
+
+def compose(
+    job: Job, given: OnnxModel, subgraphs: Sequence[Any], folder: Path, binary: Path, stages: Stages
+) -> GraphInterface | Refused | Failed:
+    """In a DLC file, tensors' names have lost their punctuation."""
+    if (refused := left_over(subgraphs, folder)).nodes or len(subgraphs) != 1:
+        return refused._replace(outputs=[] if subgraphs else [one.name for one in given.outputs])
+    try:
+        dlc = next(folder.glob("*.dlc"))
+        stages += composer.compose(dlc, True, job.label, job.target, binary)[1]
+    except QnnError as error:
+        interrupt_if_device_failed(error)
+        return Failed(error.args[0].rstrip("."))
+    graph = _graph_in(job, binary)
+
+    def links(values: Sequence[Value], natives: set[str]) -> list[tuple[Value, Link | None]]:
+        names = [_plain(value.name) for value in values]
+        if alike := [value.name for value in values if names.count(_plain(value.name)) > 1]:
+            raise ModelError(
+                f"{job.label} has names that differ only in punctuation, which is lost when it "
+                f"is compiled for this backend: {quoted(alike)}. Rename them."
+            )
+        found = {_plain(native): Link(native) for native in natives}
+        return [(with_dims(value, job.dims), found.get(_plain(value.name))) for value in values]
+
+    inputs = links(given.inputs, {tensor.name for tensor in graph.inputs})
+    outputs = links(given.outputs, {tensor.name for tensor in graph.outputs})
+    if fixed := [value.name for value, link in outputs if link is None]:
+        return Refused((), fixed)
+    return onnx_interface(job.label, graph, inputs, outputs, _ops(folder, given))
+
+
+def left_over(subgraphs: Sequence[Any], folder: Path) -> Refused:
+    """The nodes that a session has not assigned to the provider."""
+    left = (node for one in subgraphs if one.ep_name != PROVIDER for node in one.get_nodes())
+    return _refused(folder, [(node.name, ()) for node in left], ())
+
+
+def _plain(name: str) -> str:
+    return re.sub(rb"\W", b"_", name.encode()).decode()
+
+
+def _graph_in(job: Job, binary: Path) -> GraphInfo:
+    with Source.of_file(binary).open() as view:
+        label = f"the binary compiled from {job.label}"
+        return describe(view, label, job.target.system_library).graphs[0]
+
+
+def _trace(folder: Path) -> Any:
+    return json.loads((folder / "qnn_op_trace.json").read_bytes())
+
+
+def _refused(
+    folder: Path, nodes: Sequence[tuple[str, tuple[str, ...]]], outputs: Sequence[str]
+) -> Refused:
+    try:
+        reasons = {one["node_name"]: one["reason"] for one in _trace(folder)["unsupported_nodes"]}
+    except (OSError, ValueError, KeyError):
+        reasons = {}
+    return Refused([Left(name, gives, reasons.get(name, "")) for name, gives in nodes], outputs)
+
+
+def _ops(folder: Path, model: OnnxModel) -> Ops:
+    try:
+        [graph] = _trace(folder)["subgraph_traces"]
+        return trace_ops(graph["op_mappings"], model.nodes)
+    except (OSError, ValueError, KeyError):
+        return {}  # another version of the provider: profiles then show QNN's names

@@ -1,0 +1,1 @@
+"""Quantizes a float model with ONNX Runtime's tools."""

@@ -1,0 +1,62 @@
+"""Brings attention masks into a range that integers can hold.
+
+A mask adds -3.4e38 or -10,000 to the scores that a Softmax is to ignore. A scale that covers that
+leaves no steps for the scores themselves, and -100 masks as well.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from ..graph.cpu import Tensors
+
+#: Tried in turn: scores that are far apart need a deeper mask.
+DEPTHS = 100.0, 1000.0
+
+_HUGE = 1e4
+_ENDLESS = -1e30
+_MASKED = ("Softmax", "LogSoftmax", "Attention")
+_MAKE_SCORES = ("MatMul", "Gemm", "Conv", "Einsum", *_MASKED)
+
+
+def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
+    """Limit the huge constants on the way to each Softmax, and tell whether there were any."""
+    constants = {one.name: one for one in graph.initializer}
+    limited: dict[str, str] = {}
+    for node in _before_softmax(graph):
+        for at, name in enumerate(node.input):
+            if name in constants and name not in limited:
+                values = numpy_helper.to_array(constants[name])
+                if values.dtype.kind != "f" or not (huge := np.abs(values) >= _HUGE).any():
+                    continue
+                # A copy, since another node may mean the number as it is.
+                limited[name] = f"{name}_limited"
+                values = np.where(huge, np.copysign(depth, values), values).astype(values.dtype)
+                graph.initializer.append(numpy_helper.from_array(values, limited[name]))
+            node.input[at] = limited.get(name, name)
+    return bool(limited)
+
+
+def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]:
+    """For a mask that is an input. Once it is calibrated so, deeper values saturate there."""
+    return [
+        {
+            name: np.where(one < _ENDLESS, one.dtype.type(-depth), one)
+            if one.dtype.kind == "f"
+            else one
+            for name, one in call.items()
+        }
+        for call in calls
+    ]
+
+
+def _before_softmax(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    wanted: set[str] = set()
+    for node in reversed(graph.node):
+        is_on_the_way = node.op_type not in _MAKE_SCORES and not wanted.isdisjoint(node.output)
+        if is_on_the_way or node.op_type in _MASKED:
+            wanted.update(node.input)
+            if node.op_type != "Clip":  # whose huge bound means none
+                yield node

@@ -1,0 +1,164 @@
+"""Readies a model for ONNX Runtime's QNN quantization tools, and runs them."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+import onnx.version_converter
+from onnxruntime import quantization
+from onnxruntime.quantization.execution_providers import qnn
+
+from ..._formats.onnx.reader import reading
+from ..._model.source import Source
+from ..._subprocess.messages.scheme import Scheme
+from ...errors import InputError, ModelError, QnnError
+from ..accuracy.compare import is_close
+from ..graph.cpu import CpuError, CpuModel, Tensors
+from ..graph.tensors import Tensors as Known
+from ..graph.weights import embed, tensors_in
+from ..rewrites.apply import apply_rewrites
+from ..rewrites.table import BEFORE_QUANTIZING
+from ..simplify import prepared
+from .masks import DEPTHS, limit_masks, with_limited_inputs
+
+# 17 brought LayerNormalization, whose pieces lose nearly every bit, and 21 the 16-bit codes.
+# The tools would go to 21 themselves, but cannot once an RMSNorm is fused.
+_LEAST_OPSET, _LEAST_IR = 21, 10
+_MOST_COMPARED = 4
+
+
+class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, calls: Sequence[Tensors]) -> None:
+        self._calls = iter(calls)
+
+    def get_next(self) -> Tensors | None:
+        return next(self._calls, None)
+
+
+def quantized(
+    source: Source,
+    label: str,
+    dims: Mapping[str, int],
+    calls: Sequence[Tensors],
+    scheme: Scheme,
+    scratch: Path,
+) -> Path:
+    """The QDQ model's file. Only for a child process, whose folders it changes."""
+    tempfile.tempdir = str(scratch)  # or the tools' files would outlive a Ctrl-C
+    try:
+        simple, metadata = _simplified(source, dims, scratch)
+        ready, calls = _with_shallow_masks(simple, label, calls)
+        fused = scratch / "fused.onnx"
+        if qnn.qnn_preprocess_model(
+            ready,
+            fused,
+            fuse_layernorm=True,
+            save_as_external_data=True,
+            all_tensors_to_one_file=True,
+        ):
+            ready = fused
+        return _in_one_file(_calibrated(ready, calls, scheme), metadata, label)
+    except (QnnError, OSError):
+        raise
+    except Exception as error:  # the tools' errors share no base class
+        cause = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
+        raise ModelError(
+            f"ONNX Runtime cannot quantize {label}: {cause}. Check that it runs on the CPU with "
+            f"these inputs, or export it again in float32, with opset {_LEAST_OPSET} or later."
+        ) from None
+
+
+def _simplified(
+    source: Source, dims: Mapping[str, int], scratch: Path
+) -> tuple[Path, onnx.ModelProto]:
+    """The model with fixed shapes, a recent opset, the rewrites and its constants folded.
+
+    Its metadata, on which ONNX Runtime's tools fail, is given apart.
+    """
+    with source.open() as view, reading(view, source.label) as model:
+        proto, folder, *_ = prepared(source, model, dims, "cpu", stale=True)
+    metadata = _take_metadata(proto)
+    if any(o.domain in ("", "ai.onnx") and o.version < _LEAST_OPSET for o in proto.opset_import):
+        proto = onnx.version_converter.convert_version(proto, _LEAST_OPSET)
+    proto.ir_version = max(proto.ir_version, _LEAST_IR)
+    known = Known(proto, folder)
+    apply_rewrites(proto.graph, known, BEFORE_QUANTIZING)
+    known.note_in(proto.graph)
+    for tensor in tensors_in(proto.graph):
+        embed(tensor, folder)
+    os.chdir(scratch)  # onnx refuses a name for weights that a file in the working folder has
+    _save(proto, scratch / "float.onnx")
+    CpuModel(proto, scratch, simplified_to=scratch / "simple.onnx")
+    return scratch / "simple.onnx", metadata
+
+
+def _take_metadata(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Move what describes a model, such as its class names, to an otherwise empty model."""
+    metadata = onnx.ModelProto()
+    for field in ("doc_string", "domain", "model_version"):
+        if proto.HasField(field):
+            setattr(metadata, field, getattr(proto, field))
+    if proto.graph.doc_string:
+        metadata.graph.doc_string = proto.graph.doc_string
+    for given, kept in ((proto, metadata), (proto.graph, metadata.graph)):
+        kept.metadata_props.extend(given.metadata_props)
+        del given.metadata_props[:]
+    return metadata
+
+
+def _with_shallow_masks(
+    path: Path, label: str, calls: Sequence[Tensors]
+) -> tuple[Path, Sequence[Tensors]]:
+    """The model and inputs with the shallowest masks that leave the answers as they were."""
+    original = CpuModel(path.read_bytes(), path.parent)
+    try:
+        expected = [original.run(call) for call in calls[:_MOST_COMPARED]]
+    except CpuError as error:
+        raise InputError(
+            f"the CPU cannot run {label} on these inputs: {error}. Give inputs that are valid."
+        ) from None
+    del original
+    for depth in DEPTHS:
+        proto, inputs = onnx.load(path), with_limited_inputs(calls, depth)
+        limit_masks(proto.graph, depth)
+        _save(proto, limited := path.with_name(f"masks-{depth:g}.onnx"))
+        model = CpuModel(proto, path.parent)
+        pairs = zip(map(model.run, inputs), expected, strict=False)
+        if all(is_close(got[name], want[name]) for got, want in pairs for name in want):
+            return limited, inputs
+    return path, calls
+
+
+def _calibrated(path: Path, calls: Sequence[Tensors], scheme: Scheme) -> Path:
+    types = quantization.QuantType
+    # QNN takes weights with 16 bits, or with a scale for each channel, only if they are symmetric.
+    is_signed = scheme.per_channel or scheme.weight_bits == 16
+    config = qnn.get_qnn_qdq_config(
+        path,
+        _Reader(calls),
+        activation_type=types[f"QUInt{scheme.activation_bits}"],
+        weight_type=types[f"{'QInt' if is_signed else 'QUInt'}{scheme.weight_bits}"],
+        per_channel=scheme.per_channel,
+    )
+    quantization.quantize(path, result := path.with_name("quantized.onnx"), config)
+    return result
+
+
+def _in_one_file(path: Path, metadata: onnx.ModelProto, label: str) -> Path:
+    if sum(one.stat().st_size for one in path.parent.glob(f"{path.name}*")) >= 2**31:
+        raise ModelError(
+            f"{label} takes over 2 GiB when quantized, which is all that one ONNX file holds. "
+            "Split the model, and quantize each piece by itself."
+        )
+    proto = onnx.load(path)
+    del proto.metadata_props[:]  # the tools' notes to themselves
+    proto.MergeFrom(metadata)
+    onnx.save(proto, whole := path.with_name("whole.onnx"))
+    return whole
+
+
+def _save(proto: onnx.ModelProto, path: Path) -> None:
+    """Its weights move out of `proto`, to a file beside `path`."""
+    onnx.save(proto, path, save_as_external_data=True, location=f"{path.name}.data")

@@ -1,0 +1,55 @@
+"""Activations in quantized models."""
+
+import numpy as np
+
+from ..graph.folding import Array
+from .editor import CannotRewriteError, Edit, known
+from .quantized import on_scale
+
+
+def quantized_silu(edit: Edit) -> str | None:
+    """In 16-bit codes, ``x * Sigmoid(x)`` after a Conv is wrong at many sizes.
+
+    The Sigmoid and the Mul are each right, and so are both with another op between them. That op
+    is a Max of the Sigmoid's result with itself, which changes no code.
+    """
+    tensors = edit.tensors
+    for x, gate in (edit.node.input, edit.node.input[::-1]):
+        codes = _input_of(edit, gate, "DequantizeLinear")
+        sigmoid = _input_of(edit, codes, "QuantizeLinear")
+        taken = _input_of(edit, _input_of(edit, sigmoid, "Sigmoid"), "DequantizeLinear")
+        if not taken or taken != _input_of(edit, x, "DequantizeLinear"):
+            continue
+        if edit.dtype(taken) in (np.uint16, np.int16):
+            same = on_scale(edit, edit.add("Max", gate, gate), known(tensors.maker(gate)))
+            return edit.add("Mul", x, same)
+    return None
+
+
+def quantized_clip_bounds(edit: Edit) -> str | None:
+    """After a quantized op, a Clip whose bounds come from DequantizeLinear is dropped."""
+    x, *bounds = edit.node.input
+    if not any(_input_of(edit, name, "DequantizeLinear") for name in bounds):
+        return None
+    return edit.add("Clip", x, *(name and _constant(edit, name) for name in bounds))
+
+
+def _constant(edit: Edit, name: str) -> Array:
+    """The value of a scalar that may have been quantized and dequantized."""
+    node = edit.tensors.maker(name)
+    if not node or node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+        return edit.value(name).reshape(())
+    x, scale, *zero = (_constant(edit, one) for one in node.input if one)
+    offset, dtype = int(zero[0]) if zero else 0, edit.dtype(name)
+    if node.op_type == "DequantizeLinear":
+        if x.dtype.kind not in "iu":
+            raise CannotRewriteError
+        return np.array((int(x) - offset) * scale, dtype)
+    limits = np.iinfo(dtype)
+    return np.array(np.clip(np.rint(x / scale) + offset, limits.min, limits.max), dtype)
+
+
+def _input_of(edit: Edit, name: str, op_type: str) -> str:
+    """The first input of the node that gives this tensor. Empty if that is of another type."""
+    node = edit.tensors.maker(name) if name else None
+    return node.input[0] if node and node.op_type == op_type else ""

@@ -1,0 +1,103 @@
+"""Goes through a graph once, and puts each rewrite whose trigger holds in place of its node.
+
+Graphs inside nodes are left alone, since control flow runs on the host.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, zip_longest
+
+import onnx
+
+from ..._formats.onnx.names import ADDED
+from ..graph.tensors import Tensors, forget_shapes, is_standard, names_read
+from .editor import CannotRewriteError, Edit, Rewrite, known
+from .quantized import keep_quantized
+
+
+def apply_rewrites(
+    graph: onnx.GraphProto, tensors: Tensors, table: Mapping[str, Sequence[Rewrite]]
+) -> dict[str, list[str]]:
+    """Edit the graph, and give the nodes that each rewrite replaced."""
+    taken = {name for node in graph.node for name in (node.name, *node.output)}
+    taken |= {one.name for one in (*graph.initializer, *graph.input)}
+    numbers = count(1)
+
+    def names(node: onnx.NodeProto) -> Iterator[str]:
+        return (name for n in numbers if (name := f"{node.name}{ADDED}{n}") not in taken)
+
+    applied: dict[str, list[str]] = {}
+    nodes: list[onnx.NodeProto] = []
+    released: set[str] = set()
+    readers = {name: node for node in graph.node for name in node.input[:1]}
+    for node in graph.node:
+        tensors.learn(node)
+        left_alone = not is_standard(node) or all(map(tensors.is_fixed, node.output))
+        for rewrite in () if left_alone else table.get(node.op_type, ()):
+            edit = Edit(node, tensors, names(node))
+            try:
+                results = _results(rewrite, edit)
+                keep_quantized(edit, results, readers.get(node.output[0]))
+            except CannotRewriteError:
+                continue
+            _take_over(edit, results, graph)
+            nodes += edit.nodes
+            released.update(node.input, (tensor.name for tensor in edit.constants))
+            applied.setdefault(rewrite.__name__, []).append(node.name)
+            break
+        else:
+            nodes.append(node)
+    if applied:
+        _keep_needed(graph, nodes, released)
+    return applied
+
+
+def _results(rewrite: Rewrite, edit: Edit) -> dict[str, str]:
+    """The node's outputs, by the added tensors that stand for them."""
+    if not edit.tensors.is_inferred(edit.node):  # the compiler will say what is wrong with it
+        raise CannotRewriteError
+    try:
+        found = known(rewrite(edit))
+    except (IndexError, ValueError):  # ONNX does not check every axis and length
+        raise CannotRewriteError from None
+    tensors = [found] if isinstance(found, str) else found
+    made, results = {name for node in edit.nodes for name in node.output}, {}
+    for new, old in zip_longest(tensors, edit.node.output):
+        if old and (not new or edit.dtype(new) != edit.dtype(old)):
+            raise CannotRewriteError
+        if old:
+            results[new if new in made else edit.add("Identity", new)] = old
+    return results
+
+
+def _take_over(edit: Edit, results: Mapping[str, str], graph: onnx.GraphProto) -> None:
+    """Give the added nodes the outputs of the user's, and the one with the first its name."""
+    for new, old in results.items():
+        # For some pools and resizes ONNX infers a size that ONNX Runtime does not compute.
+        if edit.tensors.shape(new) != edit.tensors.shape(old):
+            forget_shapes(graph)
+        edit.tensors.rename(new, old)
+    for node in edit.nodes:
+        node.input[:] = [results.get(name, name) for name in node.input]
+        node.output[:] = [results.get(name, name) for name in node.output]
+        node.name = edit.node.name if edit.node.output[0] in node.output else node.name
+        node.metadata_props.extend(edit.node.metadata_props)
+        edit.tensors.made_by(node)
+    graph.initializer.extend(edit.constants)
+
+
+def _keep_needed(graph: onnx.GraphProto, nodes: list[onnx.NodeProto], released: set[str]) -> None:
+    """Make these the graph's nodes, without what only the replaced ones read."""
+    needed = {one.name for one in (*graph.output, *graph.input)}
+    kept = []
+    for node in reversed(nodes):
+        if needed.isdisjoint(node.output) and not released.isdisjoint(node.output):
+            released.update(node.input)
+        else:
+            needed.update(names_read(node))
+            kept.append(node)
+    del graph.node[:]
+    graph.node.extend(reversed(kept))
+    unused = released - needed
+    for field in (graph.initializer, graph.value_info):
+        for index in reversed([n for n, one in enumerate(field) if one.name in unused]):
+            del field[index]

@@ -1,0 +1,150 @@
+"""Ops that are spelt out in others."""
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ..graph.tensors import Tensors
+from .editor import CannotRewriteError, Edit
+
+_MOST_FACTORS = 16
+MOST_TERMS = 65504  # of up to 1, whose sum float16 holds
+_SOFTPLUS_IS_OFF = 3  # within this of zero. Beyond it, 1 + exp(x) is the worse in float16
+
+
+def softplus(edit: Edit) -> str:
+    """Near zero it is up to 8% off, and so is Mish, which is made of it."""
+    x = _floats(edit)
+    power = edit.add("Exp", edit.add("Min", x, _SOFTPLUS_IS_OFF))
+    near = edit.add("Less", edit.add("Abs", x), _SOFTPLUS_IS_OFF)
+    y = edit.add("Where", near, edit.add("Log", edit.add("Add", power, 1)), edit.add("Softplus", x))
+    return edit.add("Mul", x, edit.add("Tanh", y)) if edit.node.op_type == "Mish" else y
+
+
+def power(edit: Edit) -> str | None:
+    """Pow gives garbage for -0, which is what float16 makes of any tiny negative value.
+
+    A small whole power becomes a product. For the others, the base's zeros lose their sign.
+    """
+    x, exponent = _floats(edit), edit.input(1)
+    if not may_raise_minus_zero(edit.tensors, edit.node):
+        return None
+    value = edit.tensors.value(exponent)
+    number = float(value.item()) if value is not None and value.size == 1 else math.nan
+    if not number.is_integer() or not 1 <= abs(number) <= _MOST_FACTORS:
+        unsigned = edit.add("Where", edit.add("Less", x, 0), x, edit.add("Abs", x))
+        return edit.add("Pow", unsigned, exponent)
+    y = factor = x if number > 0 else edit.add("Reciprocal", x)
+    for digit in f"{int(abs(number)):b}"[1:]:
+        y = edit.add("Mul", y, y)
+        y = edit.add("Mul", y, factor) if digit == "1" else y
+    return edit.reshape(y, edit.shape(edit.node.output[0]))
+
+
+def may_raise_minus_zero(tensors: Tensors, node: onnx.NodeProto) -> bool:
+    """Whether this Pow's base can be -0. A cube is right, and GELU's approximation has one."""
+    base, exponent = node.input
+    maker, value = tensors.maker(base), tensors.value(exponent)
+    if tensors.is_fixed(base) or (value is not None and (value == 3).all()):
+        return False
+    return maker is None or maker.op_type not in ("Abs", "DequantizeLinear", "Exp", "Sigmoid")
+
+
+def log_softmax_of_one(edit: Edit) -> str | None:
+    """Over an axis of size 1 it is not zero."""
+    x, early = _floats(edit), edit.tensors.opset < 13
+    sizes = edit.shape(x)[edit.attributes.get("axis", 1 if early else -1) :]
+    return edit.add("Sub", x, x) if math.prod(sizes if early else sizes[:1]) == 1 else None
+
+
+def softsign(edit: Edit) -> str:
+    """It is refused."""
+    x = _floats(edit)
+    return edit.add("Div", x, edit.add("Add", edit.add("Abs", x), 1))
+
+
+def sum_of_sizes(edit: Edit) -> str | None:
+    """ReduceL1 and ReduceSumSquare are refused."""
+    x, given = _floats(edit), edit.attributes
+    axes, rank = edit.setting("axes", 1), len(edit.shape(x))
+    if not axes and given.get("noop_with_empty_axes"):
+        return None
+    sizes = edit.add("Abs", x) if edit.node.op_type == "ReduceL1" else edit.add("Mul", x, x)
+    axes = axes or list(range(rank))
+    return edit.reduce("ReduceSum", sizes, axes, given.get("keepdims", 1)) if axes else None
+
+
+def long_log_sum_exp(edit: Edit) -> str | None:
+    """Its sum leaves float16 if over 65,504 values are near the largest. One axis has fewer."""
+    x, shape = _floats(edit), edit.shape(edit.input())
+    axes = edit.setting("axes", 1)
+    if not axes and edit.attributes.get("noop_with_empty_axes"):
+        return None
+    axes = [axis for axis in axes or range(len(shape)) if shape[axis] > 1]
+    if len(axes) < 2 or math.prod(shape[axis] for axis in axes) <= MOST_TERMS:
+        return None
+    for axis in axes:
+        x = edit.reduce("ReduceLogSumExp", x, [axis])
+    return edit.reshape(x, edit.shape(edit.node.output[0]))
+
+
+def attention_window(edit: Edit) -> list[str] | None:
+    """Its window is ignored."""
+    sizes = (edit.attributes.get(f"{side}_window_size", -1) for side in ("left", "right"))
+    return by_definition(edit) if max(sizes) >= 0 else None
+
+
+def by_definition(edit: Edit) -> list[str]:
+    """The op is refused, and the nodes that ONNX defines it by are not."""
+    _floats(edit)
+    function, given = _definition(edit), {one.name: one for one in edit.node.attribute}
+    defaults = onnx.defs.get_schema(edit.node.op_type, edit.tensors.opset).attributes
+    names = {"": ""} | {name: edit.input(n) for n, name in enumerate(function.input)}
+    for inner in function.node:
+        if any(one.type == onnx.AttributeProto.GRAPH for one in inner.attribute):
+            raise CannotRewriteError
+        names |= {name: edit.new_name() for name in inner.output if name}
+        inputs, outputs = ([names[name] for name in side] for side in (inner.input, inner.output))
+        node = helper.make_node(inner.op_type, inputs, outputs, outputs[0])
+        for one in inner.attribute:
+            name = one.ref_attr_name
+            value = given.get(name, defaults[name].default_value) if name else one
+            if value.type:
+                node.attribute.append(value)
+                node.attribute[-1].name = one.name
+        edit.append(node)
+    return [names.get(name, "") for name in function.output]
+
+
+def _definition(edit: Edit) -> onnx.FunctionProto:
+    """The body that is written for the latest opset that is not past the model's."""
+    schema: Any = onnx.defs.get_schema(
+        edit.node.op_type, edit.tensors.opset
+    )  # its stubs lack these
+    dependent = schema.has_context_dependent_function
+    versions = (
+        schema.context_dependent_function_opset_versions
+        if dependent
+        else schema.function_opset_versions
+    )
+    version = max((one for one in versions if one <= edit.tensors.opset), default=None)
+    if version is None:
+        raise CannotRewriteError
+    if dependent:
+        types = [edit.tensors.type(name).SerializeToString() for name in edit.node.input]
+        node = edit.node.SerializeToString()
+        body = schema.get_context_dependent_function_with_opset_version(version, node, types)
+    else:
+        body = schema.get_function_with_opset_version(version)
+    function = onnx.FunctionProto()
+    function.ParseFromString(body)
+    return function
+
+
+def _floats(edit: Edit) -> str:
+    if edit.dtype(edit.input()) not in (np.float16, np.float32):
+        raise CannotRewriteError
+    return edit.input()

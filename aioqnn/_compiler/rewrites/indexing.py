@@ -1,0 +1,123 @@
+"""Ops that pick values by their index."""
+
+import math
+
+import numpy as np
+import onnx
+
+from ..._formats.onnx.names import ADDED
+from ..graph.tensors import Tensors
+from .editor import Edit, integers
+
+INDEXED = ("Gather", "GatherElements", "ScatterElements", "ScatterND")
+
+_MOST_IN_A_TABLE = 1 << 20
+
+
+def boolean_gather_nd(edit: Edit) -> str | None:
+    """The HTP refuses it, and PyTorch's default exporter looks up attention masks with it."""
+    x, indices = edit.node.input
+    if edit.tensors.kind(x) != "b":
+        return None
+    if (fixed := edit.tensors.value(indices)) is None or edit.attributes.get("batch_dims"):
+        return edit.add("Equal", edit.again(edit.cast(x, np.int32), indices), 1)
+    shape, depth = edit.shape(x), fixed.shape[-1]
+    sizes = integers(shape[:depth])
+    if ((fixed < -sizes) | (fixed >= sizes)).any():
+        return None
+    places = np.ravel_multi_index(tuple(np.moveaxis(fixed, -1, 0)), shape[:depth], mode="wrap")
+    rows = edit.reshape(x, (math.prod(shape[:depth]), *shape[depth:]))
+    return edit.reshape(edit.take(rows, places.ravel(), 0), edit.shape(edit.node.output[0]))
+
+
+def run_time_indices(edit: Edit) -> str | None:
+    """These ops skip an index that is negative or out of range, and say nothing.
+
+    So the one is counted from the end, and all go through a GatherND, which fails on the other.
+    """
+    x, indices, *updates = edit.node.input
+    if not has_unchecked_indices(edit.node, edit.tensors):
+        return None
+    shape = edit.shape(x)
+    if edit.node.op_type != "ScatterND":
+        checked = _looked_up(edit, indices, shape[edit.attributes.get("axis", 0)])
+    elif (depth := edit.shape(indices)[-1]) == 1:
+        checked = _looked_up(edit, indices, shape[0])
+    else:
+        last = len(edit.shape(indices)) - 1
+        columns = [_looked_up(edit, edit.take(indices, [n], last), shape[n]) for n in range(depth)]
+        checked = edit.add("Concat", *columns, axis=last)
+    return edit.again(x, checked, *updates)
+
+
+def has_unchecked_indices(node: onnx.NodeProto, tensors: Tensors) -> bool:
+    """Whether they come at run time, and neither from a rewrite nor from an op that ranks."""
+    data = tensors.maker("".join(node.input[:1]))
+    quantized = data is not None and data.op_type == "DequantizeLinear"
+    if node.op_type == "Gather" and tensors.kind(node.output[0]) in "f?" and not quantized:
+        return False  # a Gather of floats is right
+    indices = "".join(node.input[1:2])
+    maker = tensors.maker(indices)
+    ranked = maker is not None and maker.op_type in ("ArgMax", "ArgMin", "TopK")
+    return not (ranked or tensors.is_fixed(indices) or ADDED in indices)
+
+
+def _looked_up(edit: Edit, indices: str, size: int) -> str:
+    negative = edit.add("Less", indices, 0)
+    indices = edit.add("Where", negative, edit.add("Add", indices, size), indices)
+    if size > _MOST_IN_A_TABLE:
+        return indices
+    # GatherND counts negative ones from the end among a few indices, and fails on them among many.
+    indices = edit.add("Where", edit.add("Less", indices, 0), size, indices)
+    shape = edit.shape(indices)
+    column = edit.reshape(edit.cast(indices, np.int64), (math.prod(shape), 1))
+    found = edit.add("GatherND", np.arange(size, dtype=np.int32), column)
+    return edit.cast(edit.reshape(found, shape), edit.dtype(indices))
+
+
+def one_hot(edit: Edit) -> str | None:
+    """It takes a negative index for none, and is refused for indices that are floats."""
+    indices, depth, (off, on) = edit.input(), edit.value(edit.input(1)), edit.value(edit.input(2))
+    shape, result = edit.shape(indices), edit.shape(edit.node.output[0])
+    if edit.tensors.opset < 11 or off.dtype not in (np.float32, np.int32, np.int64):
+        return None
+    if edit.dtype(indices) != np.int64:
+        indices = edit.cast(indices, np.int32)
+    axis, count = edit.attributes.get("axis", -1) % len(result), int(depth.item())
+    indices = edit.reshape(indices, (*shape[:axis], 1, *shape[axis:]))
+    classes = np.arange(count, dtype=edit.dtype(indices)).reshape(-1, *[1] * len(shape[axis:]))
+    hits = (edit.add("Equal", indices, one) for one in (classes, classes - count))
+    return edit.add("Where", edit.add("Or", *hits), np.array(on), np.array(off))
+
+
+def pad_by_gather(edit: Edit) -> str | None:
+    """Padding with the edge gives garbage. Wrapping round is refused."""
+    x, mode = edit.input(), edit.attributes.get("mode")
+    if mode != "wrap" and (mode != "edge" or edit.tensors.kind(x) != "f"):
+        return None
+    shape, pads = edit.shape(x), edit.setting("pads", 1)
+    axes = edit.setting("axes", 3, range(len(shape)))
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        kept = np.arange(shape[axis])[max(-before, 0) : shape[axis] + min(after, 0)]
+        if not kept.size:
+            return None
+        x = edit.take(x, np.pad(kept, (max(before, 0), max(after, 0)), mode), axis)
+    return x
+
+
+def space_to_depth_order(edit: Edit) -> str | None:
+    """Its mode is ignored."""
+    if edit.attributes.get("mode") != "CRD":
+        return None
+    y = edit.again(edit.input(), mode=None)
+    order = np.arange(edit.shape(y)[1]).reshape(-1, edit.shape(edit.input())[1]).T
+    return edit.take(y, order.ravel(), 1)
+
+
+def triangle(edit: Edit) -> str | None:
+    """Trilu is refused."""
+    x, diagonal = edit.input(), np.ravel(edit.setting("k", 1, 0))[0]
+    if edit.dtype(x) not in (np.float32, np.int32, np.int64):
+        return None
+    cut = np.triu if edit.attributes.get("upper", 1) else np.tril
+    return edit.add("Where", cut(np.ones(edit.shape(x)[-2:], bool), diagonal), x, 0)

@@ -1,0 +1,180 @@
+"""Normalisations.
+
+Spelt out, a norm squares in float16, which any value past 255 overflows and small values
+underflow. The fused ops do neither.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from ..graph.tensors import Tensors, attributes, is_standard
+from .editor import CannotRewriteError, Edit, known
+from .formulas import MOST_TERMS
+from .squares import Squares, is_per_row, source, squares_in, uncentred, unexpanded
+
+_FUSED = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+_SMALLEST_NORMAL = 2.0**-14  # in float16
+# A model guards its division with max(length, floor) or length + offset. Up to these sizes the
+# fused op's epsilon stands in for them, which changes no result by over 0.2% unless the whole
+# vector is shorter than float16's smallest normal number.
+_TINY_FLOOR, _TINY_OFFSET = 1.01e-6, 1.01e-7
+
+
+def rms_norm(edit: Edit) -> str | None:
+    """An RMSNorm that is spelt out, or an L2 norm, which is one with another weight."""
+    found = spelt_out_norm(edit.tensors, edit.node)
+    return _normalised(edit, found) if found and not found.centred else None
+
+
+def layer_norm(edit: Edit) -> str | None:
+    """A LayerNorm that is spelt out. ONNX Runtime fuses only one of the spellings."""
+    found = spelt_out_norm(edit.tensors, edit.node)
+    return _normalised(edit, found) if found and found.centred else None
+
+
+def spelt_out_norm(tensors: Tensors, node: onnx.NodeProto) -> Squares | None:
+    """The root of a sum of squares by which this Div or Mul divides the values in that sum."""
+    if node.op_type not in ("Div", "Mul") or len(node.input) != 2:
+        return None
+    first, second = node.input
+    orders = [(first, second)] if node.op_type == "Div" else [(first, second), (second, first)]
+    for values, factor in orders:
+        found = squares_in(tensors, per_row := unexpanded(tensors, factor))
+        if not found or found.power != (0.5 if node.op_type == "Div" else -0.5):
+            continue
+        x = uncentred(tensors, values, found.axes) if found.centred else values
+        if not x or source(tensors, x) != source(tensors, found.x):
+            continue
+        sizes = {math.prod(tensors.shape(name) or ()) for name in (x, node.output[0])}
+        if len(sizes) > 1 or not is_per_row(tensors, per_row, x, found.axes):
+            continue
+        scale = found.scale if node.op_type == "Div" else 1 / found.scale
+        if math.sqrt(found.floor) * scale <= _TINY_FLOOR and found.offset <= _TINY_OFFSET:
+            return found._replace(x=x, scale=scale, power=0.5)
+    return None
+
+
+def vector_length(edit: Edit) -> str | None:
+    """The root of a sum of squares, such as ReduceL2 or a standard deviation, for any other use.
+
+    Each row is divided by its largest value before it is squared, and multiplied by it after.
+    """
+    if not (found := spelt_out_length(edit.tensors, edit.node)):
+        return None
+    x, axes = edit.cast(found.x, _float_type(edit)), found.axes
+    if found.centred:
+        x = edit.add("Sub", x, edit.reduce("ReduceMean", x, axes))
+    margin = math.sqrt(found.epsilon)
+    peak = edit.reduce("ReduceMax", edit.add("Abs", x), axes)
+    peak = edit.add("Max", peak, max(_SMALLEST_NORMAL, margin))
+    shares = edit.add("Div", x, peak)
+    count = math.prod(edit.shape(x)[axis] for axis in axes)
+    op_type, terms = ("ReduceMean", count) if count >= MOST_TERMS else ("ReduceSum", 1)
+    total = edit.reduce(op_type, edit.add("Mul", shares, shares), axes)
+    if margin:
+        share = edit.add("Div", margin / math.sqrt(terms), peak)
+        total = edit.add("Add", total, edit.add("Mul", share, share))
+    scale = found.scale if found.power > 0 else 1 / found.scale
+    y = edit.add("Sqrt", total)
+    if scale**2 * terms != 1:
+        y = edit.add("Mul", y, scale * math.sqrt(terms))
+    y = edit.add("Mul", y, peak)
+    if found.floor:
+        y = edit.add("Max", y, scale * math.sqrt(found.floor))
+    y = y if found.power > 0 else edit.add("Reciprocal", y)
+    return edit.reshape(y, edit.shape(edit.node.output[0]))
+
+
+def spelt_out_length(tensors: Tensors, node: onnx.NodeProto) -> Squares | None:
+    """The sum of squares of which this node takes the root."""
+    if node.op_type not in ("Sqrt", "Pow", "ReduceL2"):
+        return None
+    found = squares_in(tensors, node.output[0])
+    if not found or abs(found.power) != 0.5:
+        return None
+    before = None if node.op_type == "ReduceL2" else squares_in(tensors, node.input[0])
+    return found if before is None or abs(before.power) == 1 else None
+
+
+def norm_weight(edit: Edit) -> str | None:
+    """The fused op has a weight of its own, which saves the Mul that follows it."""
+    fused, weight = _fused_and_constant(edit)
+    if any(fused.input[2:]) or (edit.value(fused.input[1]) != 1).any():
+        return None
+    return edit.add(fused.op_type, fused.input[0], weight, **attributes(fused))
+
+
+def norm_bias(edit: Edit) -> str | None:
+    """LayerNormalization has a bias of its own, which saves the Add that follows it."""
+    fused, bias = _fused_and_constant(edit)
+    if fused.op_type != "LayerNormalization" or any(fused.input[2:]):
+        return None
+    return edit.add(fused.op_type, *fused.input[:2], bias, **attributes(fused))
+
+
+def norm_over_several_axes(edit: Edit) -> str | None:
+    """LayerNormalization and RMSNormalization are refused over more than the last axis."""
+    x, *weights = filter(None, edit.node.input)
+    shape = edit.shape(x)
+    axis = edit.attributes.get("axis", -1) % len(shape)
+    if axis == len(shape) - 1 or any(edit.shape(one) != shape[axis:] for one in weights):
+        return None
+    width = math.prod(shape[axis:])
+    rows = edit.reshape(x, (math.prod(shape[:axis]), width))
+    y = edit.again(rows, *(edit.reshape(one, (width,)) for one in weights), axis=-1)
+    return edit.reshape(y, shape)
+
+
+def rms_norm_in_rows(edit: Edit) -> str | None:
+    """The fused op is garbage on many shapes with two long axes before the last, as Qwen3's are."""
+    shape, weight = edit.shape(edit.input()), edit.node.input[1]
+    if not _has_rows_on_several_axes(shape) or edit.shape(weight) != shape[-1:]:
+        return None
+    if edit.attributes.get("axis", -1) % len(shape) != len(shape) - 1:
+        return None
+    rows = edit.reshape(edit.input(), (math.prod(shape[:-1]), shape[-1]))
+    return edit.reshape(edit.again(rows, weight, axis=-1), shape)
+
+
+def _has_rows_on_several_axes(shape: Sequence[int]) -> bool:
+    return sum(size > 1 for size in shape[:-1]) > 1
+
+
+def _fused_and_constant(edit: Edit) -> tuple[onnx.NodeProto, str]:
+    """The fused norm that gives one input of the node, and the other, which is like its weight."""
+    normalised, constant = sorted(edit.node.input, key=edit.tensors.is_fixed)
+    fused = known(edit.tensors.maker(source(edit.tensors, normalised)))
+    if fused.op_type not in _FUSED or not is_standard(fused) or len(fused.output) > 1:
+        raise CannotRewriteError
+    kinds = {(edit.shape(name), edit.dtype(name)) for name in (constant, fused.input[1])}
+    if not edit.tensors.is_fixed(constant) or len(kinds) > 1:
+        raise CannotRewriteError
+    return fused, constant
+
+
+def _float_type(edit: Edit) -> np.dtype[np.floating]:
+    if (dtype := edit.dtype(edit.node.output[0])) not in (np.float16, np.float32):
+        raise CannotRewriteError
+    return dtype
+
+
+def _normalised(edit: Edit, found: Squares) -> str:
+    """The provider takes a fused op only over the last of up to four axes."""
+    x, axes = edit.cast(found.x, _float_type(edit)), list(found.axes)
+    order = [axis for axis in range(len(edit.shape(x))) if axis not in axes] + axes
+    width, moved = math.prod(edit.shape(x)[axis] for axis in axes), order != sorted(order)
+    x = edit.add("Transpose", x, perm=order) if moved else x
+    shape = edit.shape(x)
+    if len(shape) > 4 or len(axes) > 1 or (_has_rows_on_several_axes(shape) and not found.centred):
+        x = edit.reshape(x, (math.prod(shape) // width, width))
+    op_type = "RMSNormalization" if edit.tensors.opset >= 23 else "SimplifiedLayerNormalization"
+    op_type = "LayerNormalization" if found.centred else op_type
+    weight = np.full(width, 1 / (found.scale * math.sqrt(width)), edit.dtype(x))
+    epsilon = (max(found.epsilon, found.floor) + (found.offset / found.scale) ** 2) / width
+    y = edit.reshape(edit.add(op_type, x, weight, axis=-1, epsilon=float(epsilon)), shape)
+    y = edit.add("Transpose", y, perm=np.argsort(order).tolist()) if moved else y
+    # A constant of a higher rank, such as the epsilon, adds axes of size 1 to the result.
+    return edit.reshape(y, edit.shape(edit.node.output[0]))

@@ -1,0 +1,127 @@
+"""Pooling. The HTP is sound on windows that lie whole inside the input, so the rest become such."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph.folding import Array
+from .editor import Edit
+
+
+class Axis(NamedTuple):
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    ceil: bool
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def steps(self) -> float:
+        return (self.size + self.before + self.after - self.span) / self.stride
+
+    def cells(self) -> Array:
+        """For each window, its places in the input. None starts past the input's end."""
+        count = 1 + (math.ceil if self.ceil else math.floor)(self.steps)
+        starts = np.arange(count) * self.stride - self.before
+        return starts[starts < self.size, None] + np.arange(self.kernel) * self.dilation
+
+    def inside(self) -> Array:
+        return (self.cells() >= 0) & (self.cells() < self.size)
+
+    def is_plain(self) -> bool:
+        """Whether the provider counts its windows rightly, and takes their form."""
+        miscounted = self.ceil and len(self.cells()) != 1 + math.ceil(self.steps)
+        return self.dilation == 1 and not miscounted
+
+
+def pool_padding(edit: Edit) -> str | None:
+    """AveragePool and LpPool are wrong, or crash, with uneven or large padding or an overhang."""
+    axes, x = _axes(edit), edit.input()
+    if not axes or edit.attributes.get("p", 2) != 2 or _is_sound(edit, axes):
+        return None
+    whole = []
+    for number, axis in enumerate(axes, 2):
+        cells = axis.cells() + axis.before
+        x = edit.pad(x, number, axis.before, max(0, cells.max() + 1 - axis.before - axis.size))
+        if axis.dilation > 1:
+            x = edit.take(x, cells.ravel(), number)
+        whole.append((axis.kernel, axis.kernel if axis.dilation > 1 else axis.stride))
+    y = _pooled(edit, x, whole)
+    if edit.node.op_type == "LpPool":
+        return y
+    if edit.attributes.get("count_include_pad"):
+        counted = [axis.cells() < axis.size + axis.after for axis in axes]
+    else:
+        counted = [axis.inside() for axis in axes]
+    factor = reduce(np.multiply.outer, (1 / one.mean(axis=1) for one in counted))
+    return y if (factor == 1).all() else edit.add("Mul", y, factor.astype(edit.dtype(y)))
+
+
+def max_pool_windows(edit: Edit) -> str | None:
+    """It is refused in 3-D or dilated, and `ceil_mode` can give it one window too many."""
+    axes, x = _axes(edit), edit.input()
+    if not axes or (len(axes) < 3 and all(axis.is_plain() for axis in axes)):
+        return None
+    whole = []
+    for number, axis in enumerate(axes, 2):
+        cells, inside = axis.cells(), axis.inside()
+        if inside.all() and axis.dilation == 1:
+            whole.append((axis.kernel, axis.stride))
+            continue
+        last = np.where(inside, cells, 0).max(axis=1, keepdims=True)  # twice changes no maximum
+        x = edit.take(x, np.where(inside, cells, last).ravel(), number)
+        whole.append((axis.kernel, axis.kernel))
+    return _pooled(edit, x, whole)
+
+
+def _is_sound(edit: Edit, axes: Sequence[Axis]) -> bool:
+    if len(axes) > 2 or not all(axis.is_plain() for axis in axes):
+        return False
+    if edit.node.op_type == "LpPool" and axes[0].ceil:  # refused
+        return False
+    if all(axis.inside().all() and not axis.before + axis.after for axis in axes):
+        return True
+    same = {(one.kernel, one.before, one.after, one.ceil) for one in axes} == {(3, 1, 1, False)}
+    return same and len(axes) == 2 and edit.node.op_type == "AveragePool"
+
+
+def _axes(edit: Edit) -> list[Axis]:
+    """Empty for a pool that is not of floats, or has a window with nothing in it."""
+    given, sizes = edit.attributes, edit.shape(edit.input())[2:]
+    rank, mode, axes = len(sizes), given.get("auto_pad", "NOTSET"), []
+    pads = given.get("pads", [0] * 2 * rank) if mode == "NOTSET" else [0] * 2 * rank
+    for n, size in enumerate(sizes):
+        stride, dilation = (given.get(name, [1] * rank)[n] for name in ("strides", "dilations"))
+        kernel, ceil = given["kernel_shape"][n], bool(given.get("ceil_mode"))
+        axis = Axis(size, kernel, stride, dilation, pads[n], pads[rank + n], ceil)
+        if mode.startswith("SAME"):
+            total = (math.ceil(size / stride) - 1) * stride + axis.span - size
+            if dilation > 1 or total < -1:  # ONNX Runtime and ONNX disagree on these
+                return []
+            before = (max(total, 0) + (mode == "SAME_LOWER")) // 2
+            axis = axis._replace(before=before, after=max(total, 0) - before, ceil=False)
+        axes.append(axis)
+    valid = all(axis.steps >= 0 and axis.inside().any(axis=1).all() for axis in axes)
+    return axes if valid and rank <= 3 and edit.tensors.kind(edit.input()) == "f" else []
+
+
+def _pooled(edit: Edit, x: str, windows: Sequence[tuple[int, int]]) -> str:
+    """The node's op with a kernel and stride for each axis. In 3-D, the depth is pooled last."""
+    if len(windows) < 3:
+        kernels, strides = zip(*windows, strict=True)
+        return edit.add(edit.node.op_type, x, kernel_shape=kernels, strides=strides)
+    batch, channels, depth, *plane = edit.shape(x)
+    y = _pooled(edit, edit.reshape(x, (batch, channels * depth, *plane)), windows[1:])
+    plane = list(edit.shape(y)[2:])
+    y = edit.reshape(y, (batch, channels, depth, math.prod(plane)))
+    y = _pooled(edit, y, [windows[0], (1, 1)])
+    return edit.reshape(y, (*edit.shape(y)[:3], *plane))

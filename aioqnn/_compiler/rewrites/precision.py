@@ -1,0 +1,189 @@
+"""Finds arithmetic on a model's inputs that needs more digits than float16 has.
+
+Sample inputs do not show these faults, and no rewrite mends them, since the backend has rounded
+a value before the first node sees it. So the nodes run on the host, from the input on.
+"""
+
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from ..._formats.onnx.names import ADDED
+from ..graph.folding import Array
+from ..graph.tensors import Tensors, attributes
+from . import ON_THE_HOST, Hazard
+
+# Float16 keeps 11 bits, so a value of this size is rounded by up to 1.6% of a unit.
+_MOST_UNITS = 32
+_EXACT_INTEGERS = 1024  # float16 holds every integer up to twice this
+
+#: Ops whose results are values of their inputs.
+_PASS_VALUES_ON = {
+    *("Cast", "CastLike", "Clip", "Concat", "Expand", "Flatten", "Gather", "GatherElements"),
+    *("GatherND", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose"),
+    *("Unsqueeze", "Where", "ArrayFeatureExtractor", "FeatureVectorizer", "Imputer"),
+}
+#: An activation or a norm is not among these: its result is a feature, and no longer a position.
+_COMPUTE_ANGLES = _PASS_VALUES_ON | {
+    *("Abs", "Add", "Ceil", "CumSum", "Div", "Einsum", "Floor", "Gemm", "MatMul", "Max", "Min"),
+    *("Mod", "Mul", "Neg", "Pow", "Range", "Reciprocal", "ReduceMax", "ReduceSum", "Round"),
+    *("ScatterElements", "ScatterND", "Sub", "Sum"),
+}
+
+
+def angles_from_integers(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
+    """Sin and Cos of a position or a time step, as in rotary and sinusoidal embeddings."""
+    # The tensors that are computed from a run-time integer, with the nodes that give them.
+    makers: dict[str, onnx.NodeProto | None] = {
+        one.name: None for one in graph.input if _is_run_time_integer(tensors, one.name)
+    }
+    for node in graph.node:
+        if all(map(tensors.is_fixed, node.output)):
+            continue
+        if node.op_type in ("Sin", "Cos") and not makers.keys().isdisjoint(node.input):
+            cause = (
+                "takes an angle that is computed from an integer, such as a position, and float16 "
+                "is up to a radian off at 2,048"
+            )
+            remedy = f"Give the model its sines and cosines as inputs, or {ON_THE_HOST}."
+            yield Hazard(node.name, node.op_type, cause, remedy, _ancestors(node, makers))
+        elif _carries_an_integer(tensors, node, makers):
+            makers.update(dict.fromkeys(node.output, node))
+
+
+def _is_run_time_integer(tensors: Tensors, name: str) -> bool:
+    return tensors.kind(name) in "iu" and not tensors.is_fixed(name)
+
+
+def _carries_an_integer(tensors: Tensors, node: onnx.NodeProto, carriers: Container[str]) -> bool:
+    if node.op_type == "QuantizeLinear":
+        return False
+    if any(_is_run_time_integer(tensors, name) for name in node.output):
+        return True
+    if node.op_type not in _COMPUTE_ANGLES or not any(name in carriers for name in node.input):
+        return False
+    if node.op_type.startswith("Gather") and node.input[0] not in carriers:
+        # A table of angles has large values, and an embedding does not.
+        if not tensors.is_fixed(node.input[0]):
+            return False
+        table = tensors.value(node.input[0])
+        return table is None or bool(np.abs(table).max(initial=0) > _MOST_UNITS)
+    return True
+
+
+def _ancestors(node: onnx.NodeProto, makers: dict[str, onnx.NodeProto | None]) -> tuple[str, ...]:
+    found: dict[str, None] = {}
+    waiting = list(node.input)
+    while waiting:
+        if (before := makers.get(waiting.pop())) and before.name not in found:
+            found[before.name] = None
+            waiting += before.input
+    return tuple(found)
+
+
+class _Affine(NamedTuple):
+    """A tensor that is ``scale * x + shift`` for an input `x`."""
+
+    scale: Array
+    shift: Array
+    is_scaled: bool
+    is_integer: bool
+    nodes: tuple[str, ...]
+
+
+def large_offsets(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
+    """Standardizing an input whose spread is small beside its mean, such as a latitude."""
+    chains = {
+        one.name: _Affine(np.ones(()), np.zeros(()), False, dtype.kind != "f", ())
+        for one in graph.input
+        if (dtype := tensors.dtype(one.name)) is not None and dtype.itemsize > 1
+    }
+    for node in graph.node:
+        taken = [chains[name] for name in _values_taken(node) if name in chains]
+        if not taken or ADDED in node.name or all(map(tensors.is_fixed, node.output)):
+            continue
+        try:
+            with np.errstate(all="ignore"):
+                chain = _passed_on(taken) if node.op_type in _PASS_VALUES_ON else None
+                chain = chain or _after(tensors, node, taken[0])
+                is_hazard = chain is not None and _loses_digits(chain)
+        except (IndexError, ValueError):  # a malformed node, which the compiler will say more about
+            continue
+        if chain and is_hazard:
+            cause = (
+                f"standardizes an input whose offset is over {_MOST_UNITS} times its divisor, and "
+                "float16 rounds away the differences that count"
+            )
+            remedy = f"Standardize the input before the call, or {ON_THE_HOST}."
+            yield Hazard(node.name, node.op_type, cause, remedy, chain.nodes)
+        elif chain and node.op_type != "BatchNormalization":
+            chain = chain._replace(nodes=(*chain.nodes, node.name))
+            chains.update(dict.fromkeys(node.output, chain))
+
+
+def _values_taken(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, without those that only say which values to take."""
+    several = ("Add", "Concat", "Div", "FeatureVectorizer", "Mul", "Sub", "Where")
+    return list(node.input if node.op_type in several else node.input[:1])
+
+
+def _passed_on(taken: list[_Affine]) -> _Affine:
+    """The values may have changed places, so each is given the largest shift of them all."""
+    nodes = tuple(dict.fromkeys(name for one in taken for name in one.nodes))
+    worst = max(taken, key=lambda one: np.abs(one.shift).max())
+    scale, shift = np.broadcast_arrays(worst.scale, worst.shift)
+    at = np.abs(shift).argmax()
+    is_integer = all(one.is_integer for one in taken)
+    return _Affine(scale.ravel()[at], shift.ravel()[at], worst.is_scaled, is_integer, nodes)
+
+
+def _after(tensors: Tensors, node: onnx.NodeProto, chain: _Affine) -> _Affine | None:
+    """What the node makes of the chain, if it only adds and multiplies by constants."""
+    if node.op_type == "Scaler":
+        given = attributes(node)
+        chain = _shifted(chain, -np.array(given.get("offset", 0.0)))
+        return _scaled(chain, np.array(given.get("scale", 1.0)))
+    if node.op_type == "BatchNormalization":
+        mean, variance = map(tensors.value, node.input[3:])
+        if mean is None or variance is None:
+            return None
+        per_channel = (-1, *[1] * len((tensors.shape(node.input[0]) or ())[2:]))
+        divisor = np.sqrt(variance.astype(float) + attributes(node).get("epsilon", 1e-5))
+        # A channel that never varied has no differences to lose.
+        factor = np.where(variance > 0, 1 / divisor, 0).reshape(per_channel)
+        return _scaled(_shifted(chain, -mean.reshape(per_channel)), factor)
+    if node.op_type not in ("Add", "Sub", "Mul", "Div") or tensors.kind(node.output[0]) in "iu":
+        return None
+    first, second = map(tensors.value, node.input)
+    if (constant := second if first is None else first) is None:
+        return None
+    constant = constant.astype(float)
+    if node.op_type == "Mul":
+        return _scaled(chain, constant)
+    if node.op_type == "Div":
+        return _scaled(chain, 1 / constant) if first is None else None
+    if node.op_type == "Sub" and first is not None:
+        return chain._replace(scale=-chain.scale, shift=constant - chain.shift)
+    return _shifted(chain, -constant if node.op_type == "Sub" else constant)
+
+
+def _shifted(chain: _Affine, by: Array) -> _Affine:
+    return chain._replace(shift=chain.shift + by)
+
+
+def _scaled(chain: _Affine, by: Array) -> _Affine:
+    return chain._replace(scale=chain.scale * by, shift=chain.shift * by, is_scaled=True)
+
+
+def _loses_digits(chain: _Affine) -> bool:
+    scale, shift = np.abs(chain.scale), np.abs(chain.shift)
+    offset = -chain.shift / chain.scale
+    # These look like standardizing and are not: (1 - mask) * -10000, a mask that is added, a
+    # whole number that float16 holds, and values that are taken from 0..1 or -1..1 to pixels.
+    is_mask = ((offset == 1) & (scale >= 1000)) | (np.abs(offset) >= 1e30)
+    is_exact = chain.is_integer & (offset == np.round(offset)) & (np.abs(offset) <= _EXACT_INTEGERS)
+    is_pixel = (np.isclose(scale, 255) & (shift <= 255)) | (offset == -1)
+    is_large = (shift > _MOST_UNITS) & np.isfinite(offset)
+    return chain.is_scaled and bool((is_large & ~(is_mask | is_exact | is_pixel)).any())

@@ -1,0 +1,57 @@
+"""Keeps a rewrite of a QDQ model's node in integers, which are all that some chips have."""
+
+from collections.abc import Collection
+
+import onnx
+
+from ..graph.tensors import attributes
+from .editor import CannotRewriteError, Edit, known
+
+_MOVES = ("Gather", "Identity", "Reshape", "Slice", "Transpose")
+_FUSED_BEFORE_QUANTIZING = ("Relu", "Clip")
+
+
+def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto | None) -> None:
+    """Put each added tensor of floats on the scale of the node's input or output.
+
+    That is exact only where the added nodes move values about, so other rewrites are given up.
+    """
+    scaling = edit.tensors.maker(edit.input())
+    if not scaling or scaling.op_type != "DequantizeLinear" or not reader:
+        return
+    if reader.op_type not in ("QuantizeLinear", *_FUSED_BEFORE_QUANTIZING):
+        return
+    if any(node.op_type == "QuantizeLinear" for node in edit.nodes):
+        return  # the rewrite has chosen its scales itself
+    added, edit.nodes = edit.nodes, []
+    requantized: dict[str, str] = {}
+    for node in added:
+        node.input[:] = [requantized.get(name, name) for name in node.input]
+        edit.nodes.append(node)
+        y = node.output[0]
+        if edit.tensors.kind(y) != "f":
+            continue
+        if node.op_type == edit.node.op_type:
+            scaling = reader
+        elif node.op_type not in _MOVES:
+            raise CannotRewriteError
+        if y not in results:
+            requantized[y] = on_scale(edit, y, scaling)
+
+
+def on_scale(edit: Edit, x: str, like: onnx.NodeProto) -> str:
+    """Quantize and dequantize the tensor with the scale and zero point of another node."""
+    if like.op_type in _FUSED_BEFORE_QUANTIZING or len(like.input) < 3:
+        raise CannotRewriteError
+    if known(edit.tensors.shape(like.input[1])) not in ((), (1,)) or attributes(like).get(
+        "block_size"
+    ):
+        raise CannotRewriteError
+    for op_type in ("QuantizeLinear", "DequantizeLinear"):
+        name = edit.new_name()
+        node = onnx.helper.make_node(
+            op_type, [x, *like.input[1:]], [name], name, domain=like.domain
+        )
+        edit.append(node)
+        x = name
+    return x

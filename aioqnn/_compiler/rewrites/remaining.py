@@ -1,0 +1,124 @@
+"""Finds the nodes that no rewrite mended, and that only rare values show to be wrong."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+
+from ..graph.tensors import Tensors, is_standard, names_read
+from . import ON_THE_HOST, Hazard
+from .formulas import MOST_TERMS
+from .indexing import INDEXED, has_unchecked_indices
+from .precision import angles_from_integers, large_offsets
+from .unmended import squares_and_powers
+
+# Slice, Clip and the like take such constants too, but there the provider itself cuts them to size.
+_COMPUTE_ON_CONSTANTS = {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+}
+_REARRANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+
+def remaining_hazards(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
+    yield from angles_from_integers(graph, tensors)
+    yield from large_offsets(graph, tensors)
+    running = [node for node in graph.node if _runs_on_the_backend(node, tensors)]
+    yield from squares_and_powers(running, tensors)
+    for node in running:
+        if node.op_type in _COMPUTE_ON_CONSTANTS and any(_is_wide(tensors, x) for x in node.input):
+            cause = "has a constant that does not fit int32, in which the HTP computes int64"
+            remedy = f"Use a smaller one, or {ON_THE_HOST}."
+            yield Hazard(node.name, node.op_type, cause, remedy, _takers(graph, node, tensors))
+        elif found := _hazard(node, tensors):
+            companions = (
+                _rearranging(tensors, node.input[0])[1] if "Softmax" in node.op_type else ()
+            )
+            yield Hazard(node.name, node.op_type, *found, companions)
+
+
+def _runs_on_the_backend(node: onnx.NodeProto, tensors: Tensors) -> bool:
+    """A node whose shapes depend on the data does not, and the compiler works out a fixed one."""
+    sized = all(tensors.shape(name) is not None for name in node.output if name)
+    return sized and is_standard(node) and not all(map(tensors.is_fixed, node.output))
+
+
+def _takers(graph: onnx.GraphProto, node: onnx.NodeProto, tensors: Tensors) -> tuple[str, ...]:
+    """The nodes that the result of a wide constant reaches, as it would not fit the NPU either."""
+    values = [value for name in node.input if (value := tensors.value(name)) is not None]
+    is_bound = (node.op_type == "Min" and all((one >= -(2**31)).all() for one in values)) or (
+        node.op_type == "Max" and all((one < 2**31).all() for one in values)
+    )
+    if is_bound or (node.op_type == "Div" and not _is_wide(tensors, node.input[0])):
+        return ()
+    wide, takers = {name for name in node.output if tensors.kind(name) != "b"}, []
+    for later in graph.node:
+        if wide.isdisjoint(names_read(later)) or all(map(tensors.is_fixed, later.output)):
+            continue
+        takers.append(later.name)
+        if not later.op_type.startswith("Gather") or later.input[0] in wide:
+            wide.update(name for name in later.output if tensors.kind(name) != "b")
+    return tuple(takers)
+
+
+def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str] | None:
+    """Its cause and its remedy."""
+    dtype = tensors.dtype(node.output[0])
+    if node.op_type == "Mod" and dtype is not None and dtype.itemsize > 1 and dtype != np.float16:
+        cause = "is computed in float16 on most chips, so it is wrong for values past 2,048"
+        return cause, f"For integers, write it as x - x / n * n, or {ON_THE_HOST}."
+    if node.op_type == "TopK" and not tensors.read.isdisjoint(node.output[1:]):
+        cause = "gives the indices of equal values from last to first, and ONNX from first to last"
+        return cause, f"If their order matters, {ON_THE_HOST}."
+    if node.op_type in INDEXED and has_unchecked_indices(node, tensors):
+        cause = "skips an index that is negative or out of range, with no error"
+        return cause, f"Give none such, or {ON_THE_HOST}."
+    if node.op_type == "ReduceLogSumExp" and _terms(node, tensors) > MOST_TERMS:
+        cause = "sums so many values that float16 overflows if most are near the largest"
+        return cause, f"Reduce it in two stages, or {ON_THE_HOST}."
+    if node.op_type == "Tan":  # a sample that comes near one is taken for an unstable model
+        cause = "is several percent off near its poles in float16"
+        return cause, f"Keep its inputs away from them, or {ON_THE_HOST}."
+    # Only the differences between its values count, and samples are all near zero.
+    if node.op_type in ("Softmax", "LogSoftmax") and _is_wide_input(tensors, node.input[0]):
+        cause = "takes an input rounded to float16, which is over 1% off once its values pass 32"
+        return cause, f"Subtract their largest before the call, or {ON_THE_HOST}."
+    if node.op_type == "IsNaN" and not _is_softmax(tensors, node.input[0]):
+        cause = "is also true of infinity, which the HTP does not tell from NaN"
+        return cause, f"Look for NaN before the call, or {ON_THE_HOST}."
+    return None
+
+
+def _terms(node: onnx.NodeProto, tensors: Tensors) -> int:
+    """How many values a reduction makes each result of."""
+    taken, given = (math.prod(tensors.shape(x) or ()) for x in (node.input[0], node.output[0]))
+    return taken // max(given, 1)
+
+
+def _is_wide(tensors: Tensors, name: str) -> bool:
+    value = tensors.value(name) if tensors.dtype(name) == np.int64 else None
+    return value is not None and bool((value != value.astype(np.int32)).any())
+
+
+def _is_wide_input(tensors: Tensors, name: str) -> bool:
+    """Whether it holds the caller's own values, in more bits than the backend keeps."""
+    name, _ = _rearranging(tensors, name)
+    return tensors.maker(name) is None and tensors.dtype(name) in (np.float32, np.float64)
+
+
+def _rearranging(tensors: Tensors, name: str) -> tuple[str, tuple[str, ...]]:
+    """The tensor before the nodes that only rearrange it into this one, and those nodes."""
+    nodes = []
+    while (node := tensors.maker(name)) and node.op_type in _REARRANGE:
+        nodes.append(node.name)
+        name = node.input[0]
+    return name, tuple(nodes)
+
+
+def _is_softmax(tensors: Tensors, name: str) -> bool:
+    """PyTorch's attention looks for NaN in what Softmax gives, which is never infinite."""
+    between = ("Cast", "QuantizeLinear", "DequantizeLinear")
+    while (node := tensors.maker(name)) and node.op_type in between:
+        name = node.input[0]
+    return node is not None and node.op_type == "Softmax"

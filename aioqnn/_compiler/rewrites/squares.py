@@ -1,0 +1,238 @@
+"""Recognises a sum of squares, and the scalar arithmetic after it, however a model spells them.
+
+Every norm has one: a variance, a mean square or a vector's length. The model is read as it was
+written, so a rewrite of one of these nodes does not hide the pattern from a later node.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from ..graph.tensors import Shape, Tensors, attributes, is_standard
+
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_MOST_STEPS = 12  # between a sum and the last node that works on it
+
+
+class Squares(NamedTuple):
+    """A tensor whose value is ``scale * max(sum + epsilon, floor) ** power + offset``.
+
+    `sum` adds the squares of `x` over `axes`. If it is `centred`, the mean is subtracted first.
+    """
+
+    x: str
+    axes: tuple[int, ...]
+    centred: bool
+    #: The nodes that compute it, starting with the one that squares.
+    nodes: tuple[onnx.NodeProto, ...]
+    scale: float = 1
+    epsilon: float = 0
+    floor: float = 0
+    power: float = 1
+    offset: float = 0
+
+
+def squares_in(tensors: Tensors, name: str, steps: int = _MOST_STEPS) -> Squares | None:
+    """Describe the tensor as a function of a sum of squares, if it is one."""
+    node = tensors.written_by(name)
+    if not node or not is_standard(node) or not node.input or not steps:
+        return None
+    found = _sum(tensors, node) or _variance(tensors, node)
+    if not found:
+        varying = [one for one in node.input if one and not tensors.is_fixed(one)]
+        before = squares_in(tensors, varying[0], steps - 1) if len(varying) == 1 else None
+        found = before and _after(tensors, node, varying[0], before)
+    return found and found._replace(nodes=(*found.nodes, node))
+
+
+def is_per_row(tensors: Tensors, name: str, x: str, axes: Sequence[int]) -> bool:
+    """Whether the tensor broadcasts against `x` as a reduction over `axes` with keepdims does."""
+    shape, whole = tensors.shape(name), tensors.shape(x)
+    if shape is None or whole is None:
+        return False
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(whole))
+    return _without_leading_ones(shape) == _without_leading_ones(kept)
+
+
+def uncentred(tensors: Tensors, name: str, axes: Sequence[int]) -> str | None:
+    """The `x` of a tensor that is ``x - mean(x)`` over these axes."""
+    node = maker(tensors, name, "Sub")
+    if not node or tensors.shape(node.input[0]) != tensors.shape(name):
+        return None
+    x, mean = node.input[0], unexpanded(tensors, node.input[1])
+    return x if is_per_row(tensors, mean, x, axes) and _is_mean(tensors, mean, x, axes) else None
+
+
+def source(tensors: Tensors, name: str) -> str:
+    """The tensor before any casts that change no value."""
+    while (node := tensors.written_by(name)) and _keeps_values(tensors, node):
+        name = node.input[0]
+    return name
+
+
+def maker(tensors: Tensors, name: str, *op_types: str) -> onnx.NodeProto | None:
+    """The node that gives this tensor, if it is of one of these types."""
+    node = tensors.written_by(source(tensors, name))
+    return node if node and node.op_type in op_types and is_standard(node) else None
+
+
+def unexpanded(tensors: Tensors, name: str) -> str:
+    node = maker(tensors, name, "Expand")
+    return node.input[0] if node else name
+
+
+def _sum(tensors: Tensors, node: onnx.NodeProto) -> Squares | None:
+    if not (axes := _reduced_axes(tensors, node)):
+        return None
+    x: str | None = node.input[0]
+    nodes: tuple[onnx.NodeProto, ...] = ()
+    if node.op_type not in ("ReduceL2", "ReduceSumSquare"):
+        x, square = _root(tensors, node.input[0]), maker(tensors, node.input[0], "Pow", "Mul")
+        nodes = (square,) if square else ()
+    shape, squared = tensors.shape(x or ""), tensors.shape(node.input[0])
+    if not x or shape is None or squared is None or 0 in shape:
+        return None
+    # An exponent of a higher rank puts axes of size 1 in front.
+    axes = tuple(axis for one in axes if (axis := one - len(squared) + len(shape)) >= 0)
+    if not axes or tensors.kind(x) != "f":
+        return None
+    is_mean = node.op_type in ("ReduceMean", "GlobalAveragePool")
+    scale = 1 / math.prod(shape[axis] for axis in axes) if is_mean else 1
+    raw, power = uncentred(tensors, x, axes), 0.5 if node.op_type == "ReduceL2" else 1
+    return Squares(raw or x, axes, raw is not None, nodes, scale, power=power)
+
+
+def _variance(tensors: Tensors, node: onnx.NodeProto) -> Squares | None:
+    """The mean of the squares minus the square of the mean."""
+    if node.op_type != "Sub" or not (mean := _root(tensors, node.input[1])):
+        return None
+    found = squares_in(tensors, node.input[0], 3)
+    if not found or found.centred or found.power != 1 or found.epsilon or found.floor:
+        return None
+    if not math.isclose(found.scale * _count(tensors, found.x, found.axes), 1, rel_tol=1e-6):
+        return None
+    shapes = (_without_leading_ones(tensors.shape(name) or ()) for name in node.input)
+    if len(set(shapes)) > 1 or not _is_mean(tensors, mean, found.x, found.axes):
+        return None
+    square = maker(tensors, node.input[1], "Pow", "Mul")
+    return found._replace(centred=True, nodes=(*found.nodes, *filter(None, [square])))
+
+
+def _after(tensors: Tensors, node: onnx.NodeProto, x: str, found: Squares) -> Squares | None:
+    """What the node makes of `found`, which is its input `x`. Its other inputs are constants."""
+    op_type, is_first = node.op_type, node.input[0] == x
+    if _keeps_values(tensors, node) or op_type in (*_RESHAPES, "Relu"):
+        return found
+    if found.offset and op_type != "Add":
+        return None
+    if op_type in ("Sqrt", "Reciprocal"):
+        return _raised(found, 0.5 if op_type == "Sqrt" else -1)
+    number = _operand(tensors, node, x)
+    if number is None or not math.isfinite(number):
+        return None
+    if op_type == "Pow" and is_first and number in (0.5, -0.5, -1):
+        return _raised(found, number)
+    if op_type in ("Mul", "Div") and number > 0:
+        found = _raised(found, -1) if op_type == "Div" and not is_first else found
+        factor = 1 / number if op_type == "Div" and is_first else number
+        return found._replace(scale=found.scale * factor)
+    if number < 0 or found.power not in (1, 0.5):
+        return None
+    if op_type in ("Max", "Clip"):
+        return found._replace(floor=max(found.floor, (number / found.scale) ** (1 / found.power)))
+    if op_type == "Add" and found.power == 1:
+        more = number / found.scale
+        floor = found.floor and found.floor + more
+        return found._replace(epsilon=found.epsilon + more, floor=floor)
+    return found._replace(offset=found.offset + number) if op_type == "Add" else None
+
+
+def _raised(found: Squares, power: float) -> Squares:
+    return found._replace(scale=found.scale**power, power=found.power * power)
+
+
+def _operand(tensors: Tensors, node: onnx.NodeProto, x: str) -> float | None:
+    """The node's one constant. For a Clip that is the lower bound, if it has no upper one."""
+    if node.op_type == "Clip":
+        given = attributes(node)
+        low, high = (
+            _number(tensors, name) if name else given.get(key, default)
+            for key, default, name in zip(
+                ("min", "max"), (None, math.inf), [*node.input[1:], "", ""], strict=False
+            )
+        )
+        return low if high is not None and high > 1e38 and node.input[0] == x else None
+    others = [name for name in node.input if name != x]
+    return _number(tensors, others[0]) if len(others) == 1 else None
+
+
+def _is_mean(tensors: Tensors, name: str, x: str, axes: Sequence[int]) -> bool:
+    """Whether it holds the means of `x` over these axes, in whatever shape."""
+    factor = 1.0
+    while node := maker(tensors, name, *_RESHAPES, "Div", "Mul"):
+        name = node.input[0]
+        if node.op_type not in _RESHAPES:
+            if not (number := _number(tensors, node.input[1])):
+                return False
+            factor *= number if node.op_type == "Mul" else 1 / number
+    node = maker(tensors, name, "ReduceMean", "ReduceSum", "GlobalAveragePool")
+    if not node or source(tensors, node.input[0]) != source(tensors, x):
+        return False
+    factor *= _count(tensors, x, axes) if node.op_type == "ReduceSum" else 1
+    return _reduced_axes(tensors, node) == tuple(axes) and math.isclose(factor, 1, rel_tol=1e-6)
+
+
+def _reduced_axes(tensors: Tensors, node: onnx.NodeProto) -> tuple[int, ...]:
+    """Empty unless the node sums or averages over axes that are known."""
+    rank = len(tensors.shape(node.input[0]) or ())
+    if node.op_type == "GlobalAveragePool":
+        return tuple(range(2, rank))
+    if node.op_type not in ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2") or not rank:
+        return ()
+    given = attributes(node)
+    axes = given.get("axes")
+    if any(node.input[1:]):
+        if (value := tensors.value(node.input[1])) is None:
+            return ()
+        axes = value.ravel().tolist()
+    if not axes and given.get("noop_with_empty_axes"):
+        return ()
+    return tuple(sorted({axis % rank for axis in axes or range(rank)}))
+
+
+def _root(tensors: Tensors, name: str) -> str | None:
+    """The tensor of which this one is the square."""
+    if not (node := maker(tensors, name, "Pow", "Mul")) or len(node.input) != 2:
+        return None
+    x, other = node.input
+    if node.op_type == "Pow" and _number(tensors, other) != 2:
+        return None
+    if node.op_type == "Mul" and source(tensors, x) != source(tensors, other):
+        return None
+    size = maker(tensors, x, "Abs")
+    return str(size.input[0] if size else x)
+
+
+def _keeps_values(tensors: Tensors, node: onnx.NodeProto) -> bool:
+    if node.op_type not in ("Cast", "CastLike", "Identity") or not node.input:
+        return False
+    before, after = tensors.dtype(node.input[0]), tensors.dtype(node.output[0])
+    if before is None or after is None:
+        return False
+    return before.kind == after.kind and bool(np.can_cast(before, after))
+
+
+def _number(tensors: Tensors, name: str) -> float | None:
+    value = tensors.value(name)
+    return float(value.item()) if value is not None and value.size == 1 else None
+
+
+def _count(tensors: Tensors, x: str, axes: Sequence[int]) -> int:
+    return math.prod(size for axis, size in enumerate(tensors.shape(x) or ()) if axis in axes)
+
+
+def _without_leading_ones(shape: Shape) -> Shape:
+    return shape[next((n for n, size in enumerate(shape) if size != 1), len(shape)) :]

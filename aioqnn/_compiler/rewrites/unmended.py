@@ -1,0 +1,75 @@
+"""Finds the norms and powers that were left as the model spells them, as with rewrite=False."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from onnx import NodeProto
+
+from ..._formats.onnx.names import ADDED
+from ..graph.tensors import Tensors
+from . import ON_THE_HOST, Hazard
+from .formulas import may_raise_minus_zero
+from .norms import spelt_out_length, spelt_out_norm
+from .squares import Squares
+
+_REMEDY = f"Leave out rewrite=False so that it is rewritten, or {ON_THE_HOST}."
+_FUSED_BY_ONNX_RUNTIME = ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add"]
+
+
+def squares_and_powers(nodes: Sequence[NodeProto], tensors: Tensors) -> Iterator[Hazard]:
+    """A norm is one hazard, at the node that squares, and its other nodes go with that."""
+    readers: dict[str, list[NodeProto]] = defaultdict(list)
+    for node in nodes:
+        for name in node.input:
+            readers[name].append(node)
+    left = {node.name: node for node in nodes if _is_float_as_written(node, tensors)}
+    norms: dict[str, list[NodeProto]] = defaultdict(list)
+    fused = set()
+    for node in left.values():
+        found = spelt_out_norm(tensors, node) or spelt_out_length(tensors, node)
+        if not found or not all(_is_as_written(one, tensors) for one in found.nodes):
+            continue
+        square, before = found.nodes[0], tensors.maker(found.nodes[0].input[0])
+        if before and before.op_type == "DequantizeLinear" and square.op_type == "ReduceL2":
+            continue  # it is computed in integers
+        if _is_fused(found, node, readers, tensors):
+            fused.add(square.name)
+        expands = [one for one in map(tensors.maker, node.input) if one and one.op_type == "Expand"]
+        norms[square.name] += [*found.nodes, *expands, node]
+    for name, (square, *rest) in norms.items():
+        if name not in fused:
+            cause = "squares in float16 for a norm, which any value past 255 overflows"
+            companions = dict.fromkeys(one.name for one in rest if one.name != name)
+            yield Hazard(name, square.op_type, cause, _REMEDY, tuple(companions))
+    in_norms = {one.name for members in norms.values() for one in members}
+    for name, node in left.items():
+        if node.op_type == "Pow" and name not in in_norms and may_raise_minus_zero(tensors, node):
+            cause = "gives garbage for -0, which is what float16 makes of a tiny negative value"
+            yield Hazard(name, node.op_type, cause, _REMEDY)
+
+
+def _is_as_written(node: NodeProto, tensors: Tensors) -> bool:
+    name = node.output[0]
+    return ADDED not in node.name and tensors.maker(name) is tensors.written_by(name)
+
+
+def _is_float_as_written(node: NodeProto, tensors: Tensors) -> bool:
+    is_float = tensors.dtype(node.output[0]) in (np.float16, np.float32)
+    return is_float and _is_as_written(node, tensors)
+
+
+def _is_fused(
+    found: Squares, end: NodeProto, readers: Mapping[str, Sequence[NodeProto]], tensors: Tensors
+) -> bool:
+    """Whether it is the one spelling of LayerNorm that ONNX Runtime fuses by itself."""
+    nodes, shape = [*found.nodes, end], tensors.shape(found.x) or ()
+    for _ in range(2):
+        nodes += readers.get(nodes[-1].output[0], ())
+    if [one.op_type for one in nodes] != _FUSED_BY_ONNX_RUNTIME:
+        return False
+    inner = [one.output[0] for one in nodes[:-1]]
+    is_shared = any(name in tensors.outputs or len(readers[name]) > 1 for name in inner)
+    weights = [name for one in nodes[-2:] for name in one.input if tensors.is_fixed(name)]
+    has_weights = [tensors.shape(name) for name in weights] == [shape[-1:]] * 2
+    return found.centred and found.axes == (len(shape) - 1,) and has_weights and not is_shared

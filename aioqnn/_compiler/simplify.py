@@ -1,0 +1,126 @@
+"""Prepares an ONNX model for the compiler: its dims, its names and the rewrites."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._formats.onnx.dims import dimension_names
+from .._formats.onnx.names import name_nodes
+from .._formats.onnx.reader import OnnxModel, Value
+from .._model.source import Source
+from ..errors import UnsupportedError
+from .rewrites import Hazard
+
+if TYPE_CHECKING:
+    import onnx
+
+_MOST_IN_A_SHAPE = 1024
+_SHAPES_FLOW = 14  # the first opset in which a computed shape is followed through a Reshape
+
+
+class Prepared(NamedTuple):
+    """A model as the compiler gets it. A tensor that keeps its name keeps its value."""
+
+    proto: "onnx.ModelProto"
+    #: What the locations of its external weights start from.
+    folder: Path
+    #: The user's nodes that each rewrite replaced, by the rewrite's name.
+    applied: dict[str, list[str]]
+    hazards: Sequence[Hazard] = ()
+
+    @property
+    def outdates_release(self) -> bool:
+        """Whether a cache entry from before the rewrites lacks one. It has the cast of bytes."""
+        return bool(self.applied.keys() - {"bytes_to_float"})
+
+
+def prepared(
+    source: Source,
+    model: OnnxModel,
+    dims: Mapping[str, int],
+    backend: str,
+    *,
+    rewrite: bool = True,
+    stale: bool = False,
+) -> Prepared:
+    """The model with its dims fixed, its functions inlined and a name of its own for each node.
+
+    With `stale`, the sizes that the file notes for all but its inputs are not believed.
+    """
+    try:
+        import onnx.inliner
+
+        from .graph.tensors import Tensors, forget_shapes
+        from .graph.weights import locate
+        from .partition.assign import forget_sizes_by_data
+        from .rewrites.apply import apply_rewrites
+        from .rewrites.remaining import remaining_hazards
+        from .rewrites.table import HTP
+    except ImportError:
+        raise UnsupportedError(
+            f"{source.label} has to be compiled, which takes `pip install onnx` "
+            "(aioqnn's qnn extra)."
+        ) from None
+    proto = onnx.ModelProto()
+    with source.open() as view:
+        proto.ParseFromString(view)
+    _fix_inputs(proto.graph, model, dims)
+    if stale:
+        forget_shapes(proto.graph)
+    if proto.functions:
+        proto = onnx.inliner.inline_local_functions(proto)
+    name_nodes(proto.graph)
+    _drop_absent_inputs(proto.graph)
+    forget_sizes_by_data(proto.graph)
+    folder = locate(proto, source)
+    if backend != "htp":
+        return Prepared(proto, folder, {})
+    tensors = Tensors(proto, folder)
+    applied = apply_rewrites(proto.graph, tensors, HTP if rewrite else {})
+    tensors.note_in(proto.graph)
+    return Prepared(proto, folder, applied, list(remaining_hazards(proto.graph, tensors)))
+
+
+def _drop_absent_inputs(graph: "onnx.GraphProto") -> None:
+    """An empty last name is ONNX for no input, and the provider refuses a Conv with such a bias."""
+    for node in graph.node:
+        while node.input and not node.input[-1]:
+            node.input.pop()
+
+
+def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int]) -> list[Value]:
+    """The inner tensors and outputs, with the shapes that ONNX can tell from these dims."""
+    try:
+        import onnx.version_converter
+
+        from .graph.tensors import forget_shapes
+
+        proto = onnx.load_model_from_string(bytes(data))
+        _fix_inputs(proto.graph, model, dims)
+        forget_shapes(proto.graph)
+        for weight in proto.graph.initializer:
+            if math.prod(weight.dims) > _MOST_IN_A_SHAPE:
+                weight.ClearField("raw_data")  # or each step would copy it
+        if any(not one.domain and one.version < _SHAPES_FLOW for one in proto.opset_import):
+            with suppress(RuntimeError):
+                proto = onnx.version_converter.convert_version(proto, _SHAPES_FLOW)
+        typed = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+        inferred = OnnxModel(memoryview(typed.SerializeToString()))
+        return inferred.inner_values() + inferred.outputs
+    except Exception:  # no onnx extra, or a model that the compiler will say more about
+        return []
+
+
+def _fix_inputs(graph: "onnx.GraphProto", model: OnnxModel, dims: Mapping[str, int]) -> None:
+    """ONNX Runtime fixes dimensions by name only, and a weight that is an input is no constant."""
+    real = {value.name: value for value in model.inputs}
+    kept = [info for info in graph.input if info.name in real or not model.has_default_inputs]
+    for info in kept:
+        names = dimension_names(real[info.name]) if info.name in real else []
+        for dim, key in zip(info.type.tensor_type.shape.dim, names, strict=False):
+            if key:
+                dim.dim_value = dims[key]
+    del graph.input[:]
+    graph.input.extend(kept)

@@ -1,0 +1,1 @@
+"""Recognising and reading model files, without the `onnx` package."""

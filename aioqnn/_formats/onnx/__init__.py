@@ -1,0 +1,1 @@
+"""Reading ONNX files in place, so that loading a compiled model needs no `onnx` package."""

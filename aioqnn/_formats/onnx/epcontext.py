@@ -1,0 +1,210 @@
+"""EPContext models: ONNX files that wrap a context binary."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ..._model.evidence import Evidence
+from ..._model.interface import GraphInterface, Ops, refusing_nan
+from ..._model.parts import PARTS_KEY, PartNotes, ops_from_json
+from ..._model.source import Source
+from ..._qnn.system import BinaryInfo, GraphInfo
+from ..._qnn.tensors import NativeTensor
+from ..._words import quoted
+from ...errors import ModelError
+from .boundary import boundary_of
+from .interface import Link, onnx_interface
+from .reader import Node, OnnxModel, Value
+
+#: The metadata under which an exported model keeps its ops' names, as versioned JSON.
+OPS_KEY, OPS_VERSION = "aioqnn.ops", 1
+#: The metadata that names the float inputs which its binary quantizes, one to a line.
+QUANTIZED_KEY = "aioqnn.quantized_inputs"
+#: The metadata that says whether a larger batch may run in slices, as versioned JSON.
+ROWS_KEY = "aioqnn.rows"
+MAX_OPS_TEXT = 32 << 20
+
+_CAME_COMPILED = Evidence(None, "it came compiled, with no record of a check of that")
+
+
+class Binaries:
+    """The context binaries that an EPContext model holds or names, each once.
+
+    Those that it names are beside it, unless `files` is given.
+    """
+
+    def __init__(
+        self, wrapper: Source, label: str, files: Mapping[str, Source] | None = None
+    ) -> None:
+        self.wrapper, self.label, self._given = wrapper, label, files
+        self.files: dict[str, Source] = {}
+        self.found: list[Source] = []
+
+    def add(self, node: Node) -> int | None:
+        """The index of the node's binary, or None if its graph is in another node's."""
+        attributes = node.attributes()
+        payload = (
+            attributes["ep_cache_context"].spans(4) if "ep_cache_context" in attributes else []
+        )
+        start, end = payload[-1] if payload else (0, 0)
+        if start == end:
+            return None
+        if "embed_mode" not in attributes or attributes["embed_mode"].integer(3):
+            binary = self.wrapper.part(start, end - start)
+        else:
+            name = attributes["ep_cache_context"].text(4)
+            given = self._given and self._given.get(name)
+            binary = self.files[name] = given or self.wrapper.beside(name, "context binary")
+        for index, other in enumerate(self.found):
+            if (other.path, other.start) == (binary.path, binary.start) and (
+                other.data is binary.data
+            ):
+                return index
+        self.found.append(binary)
+        return len(self.found) - 1
+
+
+class ContextNode(NamedTuple):
+    """What an EPContext node says, free of the file's mapping."""
+
+    name: str
+    partition: str
+    binary: int | None
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    renamed: Mapping[str, str]
+    aliases: Mapping[str, str]
+    spill_fill: int
+
+    @classmethod
+    def of(cls, node: Node, binaries: Binaries, aliases: Mapping[str, str]) -> "ContextNode":
+        attributes = node.attributes()
+
+        def text(name: str) -> str:
+            return attributes[name].text(4, MAX_OPS_TEXT) if name in attributes else ""
+
+        if (provider := text("source")) and "qnn" not in provider.lower():
+            raise ModelError(
+                f"{binaries.label} was compiled for {provider[:100]}, not for QNN. "
+                "Load the original ONNX model."
+            )
+        pairs = (pair.split("=", 1) for pair in text("io_name_overrides").split(";") if "=" in pair)
+        return cls(
+            node.name,
+            text("partition_name"),
+            binaries.add(node),
+            tuple(dict.fromkeys(filter(None, node.inputs))),
+            tuple(filter(None, node.outputs)),
+            dict(pairs),
+            aliases,
+            max(attributes["max_size"].integer(3), 0) if "max_size" in attributes else 0,
+        )
+
+    def find_graph(self, label: str, infos: Sequence[BinaryInfo]) -> tuple[int, GraphInfo]:
+        """Models that share weights share a binary, and each names its own graph in it."""
+        places = range(len(infos)) if self.binary is None else [self.binary]
+        graphs = [(index, graph) for index in places for graph in infos[index].graphs]
+        for name in (self.partition, self.name):
+            if found := [(index, graph) for index, graph in graphs if graph.name == name]:
+                return found[0]
+        if not infos:
+            raise _has_no_binary(label)
+        if len(graphs) != 1 or self.binary is None:
+            raise ModelError(
+                f'{label} needs graph "{self.partition or self.name}", and its context binary has '
+                f"{quoted([graph.name for _, graph in graphs]) or 'none'}. "
+                "Use the binary that was made with this model."
+            )
+        return graphs[0]
+
+    def native_names(self, edges: Sequence[str], known: Collection[str]) -> list[str]:
+        """QNN's names for some of its tensors, given those that its graph has."""
+        names = [self.renamed.get(edge, edge) for edge in edges]
+        if all(name in known for name in names):
+            return names
+        return [self.aliases.get(name, name) for name in names]
+
+
+class Wrapper(NamedTuple):
+    """An EPContext model of one part. Its links name the node's tensors."""
+
+    label: str
+    binary: Source
+    node: ContextNode
+    inputs: Sequence[tuple[Value, Link | None]]
+    outputs: Sequence[tuple[Value, Link | None]]
+    ops: Ops
+    quantized_inputs: Sequence[str]
+    rows: Evidence
+
+    def interface(self, info: BinaryInfo) -> GraphInterface:
+        _, graph = self.node.find_graph(self.label, [info])
+
+        def native(
+            pairs: Sequence[tuple[Value, Link | None]], tensors: Sequence[NativeTensor]
+        ) -> list[tuple[Value, Link | None]]:
+            edges = [link.native for _, link in pairs if link]
+            names = iter(self.node.native_names(edges, {tensor.name for tensor in tensors}))
+            return [(value, link and link._replace(native=next(names))) for value, link in pairs]
+
+        inputs, outputs = native(self.inputs, graph.inputs), native(self.outputs, graph.outputs)
+        found = onnx_interface(self.label, graph, inputs, outputs, self.ops)
+        return found._replace(
+            inputs=refusing_nan(found.inputs, self.quantized_inputs), rows=self.rows
+        )
+
+
+def contexts_in(model: OnnxModel) -> list[Node]:
+    return [node for node in model.nodes if node.op_type == "EPContext"]
+
+
+def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
+    """The model if it is one part, or else None. Either way `binaries` gets all that it has."""
+    boundary = boundary_of(model)
+    contexts = [ContextNode.of(node, binaries, boundary.aliases) for node in contexts_in(model)]
+    if contexts and not binaries.found:
+        raise _has_no_binary(binaries.label)
+    if len(contexts) != 1 or len(boundary.nodes) != 1:
+        return None
+    [node] = contexts
+    if any(link.native not in node.outputs for _, link in boundary.outputs):
+        return None
+    return Wrapper(
+        binaries.label,
+        binaries.found[0],
+        node,
+        boundary.inputs,
+        boundary.outputs,
+        _ops(model) or notes_in(model).ops.get(node.name, {}),
+        quantized_inputs_in(model),
+        rows_noted_in(model),
+    )
+
+
+def notes_in(model: OnnxModel) -> PartNotes:
+    return PartNotes.from_text(model.metadata(PARTS_KEY, MAX_OPS_TEXT))
+
+
+def quantized_inputs_in(model: OnnxModel) -> list[str]:
+    return model.metadata(QUANTIZED_KEY, MAX_OPS_TEXT).splitlines()
+
+
+def rows_noted_in(model: OnnxModel) -> Evidence:
+    return Evidence.from_text(model.metadata(ROWS_KEY, MAX_OPS_TEXT), _CAME_COMPILED)
+
+
+def _has_no_binary(label: str) -> ModelError:
+    return ModelError(
+        f"{label} neither holds nor names a context binary: it relies on another model that "
+        "was compiled with it. Load that model's context binary, which has both graphs."
+    )
+
+
+def _ops(model: OnnxModel) -> Ops:
+    try:
+        saved = json.loads(model.metadata(OPS_KEY, MAX_OPS_TEXT))
+        if saved["version"] == OPS_VERSION:
+            return ops_from_json(saved["ops"], saved.get("details"))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        pass  # the model runs without them, under QNN's names
+    return {}

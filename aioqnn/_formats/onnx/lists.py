@@ -1,0 +1,76 @@
+"""Reading the lists of sizes in ``dims``, and the values in ``pad``."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._model.sizes import Array, Sizes, is_list
+from ..._words import did_you_mean, quoted
+from ...errors import InputError
+from .dims import checked_dims, checked_size, dimension_names
+from .reader import Value
+
+#: The most sizes in one list, and the most combinations of several lists.
+#: Each is a compile, and a copy of the weights in memory.
+MOST_SIZES = 64
+
+
+def lists_in(dims: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The lists among `dims`, in ascending order. No more of one is read than the limit allows."""
+    lists, count = {}, 1
+    too_many = (
+        f"and each would be compiled and held in memory. List fewer: {MOST_SIZES} is the most."
+    )
+    for key in (key for key, sizes in dims.items() if is_list(sizes)):
+        sizes = list(itertools.islice(dims[key], MOST_SIZES + 1))
+        if not sizes:
+            raise InputError(f'dims["{key}"] is empty. List its sizes, as in [16, 64].')
+        if len(sizes) > MOST_SIZES:
+            raise InputError(f'dims["{key}"] lists over {MOST_SIZES} sizes, {too_many}')
+        lists[key] = tuple(sorted({checked_size(key, size) for size in sizes}))
+        if (count := count * len(lists[key])) > MOST_SIZES:
+            raise InputError(f"dims makes {count} combinations of sizes or more, {too_many}")
+    return lists
+
+
+def checked_lists(
+    label: str, name: str, inputs: Sequence[Value], dims: Mapping[str, Any], pad: object
+) -> tuple[Sizes, dict[str, int]]:
+    """The sizes to load, and the dims of the largest. A call's errors use `name`."""
+    lists = lists_in(dims)
+    largest = checked_dims(label, inputs, {**dims, **{k: v[-1] for k, v in lists.items()}}, lists)
+    shapes: dict[str, tuple[int | str, ...]] = {}
+    for value in inputs:
+        if not lists.keys().isdisjoint(keys := dimension_names(value)):
+            shapes[value.name] = tuple(
+                size or 0 if key is None else key if key in lists else largest[key]
+                for key, size in zip(keys, value.shape or (), strict=True)
+            )
+    if not isinstance(pad, Mapping | None):
+        raise InputError(f'pad maps inputs to values, like {{"input_ids": 1}}, and got {pad!r}.')
+    values = dict(pad or {})
+    for key in values.keys() - shapes.keys():
+        raise InputError(
+            f'pad names "{key}", and the inputs of {label} that are padded are {quoted(shapes)}.'
+            f"{did_you_mean(key, shapes, 'Leave it out.')}"
+        )
+    fills = {one.name: _fill(one, values.get(one.name, 0)) for one in inputs if one.name in shapes}
+    return Sizes(name, dict(sorted(lists.items())), shapes, fills), largest
+
+
+def _fill(value: Value, given: Any) -> Array:
+    dtype = value.dtype or np.dtype(np.float32)
+    if isinstance(given, int | float | np.number | np.bool_ | np.ndarray):
+        number = np.asarray(given)
+        if number.ndim == 0 and number.dtype.kind in "biuf":
+            with np.errstate(all="ignore"):
+                fill = number.astype(dtype)
+            is_rounded = dtype.kind == "f" and np.isfinite(fill)
+            if is_rounded or fill.item() == number.item():
+                return fill
+    raise InputError(
+        f'pad["{value.name}"] is {given!r}, and that input holds {dtype}. '
+        "Give one number that it can hold."
+    )

@@ -1,0 +1,75 @@
+"""What a plain ONNX model holds, and what loading it would take. It reads no weights."""
+
+import os
+import shlex
+import subprocess
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._model.source import Source
+from ...tensor import TensorInfo
+from .dims import dimension_names, suggested
+from .epcontext import notes_in
+from .reader import OnnxModel, Value, reading
+
+#: The op that tells of each way to quantize. A model is named for the first that it has.
+_SCHEMES = {
+    "dynamic": {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"},
+    "QOperator": {"QLinearConv", "QLinearMatMul", "QGemm", "MatMulInteger", "ConvInteger"},
+    "QDQ": {"QuantizeLinear"},
+    "weights": {"DequantizeLinear", "MatMulNBits", "GatherBlockQuantized"},
+}
+#: Ops that are known to need the host. Only a compile finds them all.
+_FOR_THE_HOST = {
+    *("Compress", "NonMaxSuppression", "NonZero", "Unique", "Loop", "Scan"),
+    *_SCHEMES["dynamic"],
+}
+
+
+class Outline(NamedTuple):
+    size: int  # with its external weights
+    inputs: Mapping[str, TensorInfo]
+    outputs: Mapping[str, TensorInfo]
+    dims: Mapping[str, int]
+    ops: Mapping[str, int]
+    quantization: str | None
+    command: str
+
+
+def outline_of(source: Source) -> Outline:
+    with source.open() as view, reading(view, source.label) as model:
+        size = source.size + sum(model.weight_files().values())
+        ops, inputs, outputs = _op_counts(model), model.inputs, model.outputs
+        left_to_the_host = bool(notes_in(model).reasons)  # as `compile` wrote it
+    dims = suggested(inputs)
+    named = [value._replace(shape=_named(value)) for value in inputs]
+    scheme = next((name for name, its in _SCHEMES.items() if not its.isdisjoint(ops)), None)
+    words = ["aioqnn", "bench", source.label if source.path and not source.member else "MODEL"]
+    words += (word for name, size in dims.items() for word in ("--dim", f"{name}={size}"))
+    if left_to_the_host or not _FOR_THE_HOST.isdisjoint(ops):
+        words += "--fallback", "cpu"
+    command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return Outline(size, _infos(named), _infos(outputs), dims, ops, scheme, command)
+
+
+def _op_counts(model: OnnxModel) -> dict[str, int]:
+    """The commonest first. The nodes of a function count once, however often it is called."""
+    nodes = *model.nodes, *model.function_nodes()
+    return dict(Counter(node.op_type for node in nodes).most_common())
+
+
+def _named(value: Value) -> tuple[int | str | None, ...]:
+    """An input's shape, with each open dimension as ``dims`` calls it."""
+    axes = zip(dimension_names(value), value.shape or (), strict=True)
+    return tuple(name or size for name, size in axes)
+
+
+def _infos(values: Sequence[Value]) -> dict[str, TensorInfo]:
+    dtypes = (np.dtype(object) if value.dtype is None else value.dtype for value in values)
+    return {
+        value.name: TensorInfo(value.name, value.shape or (), dtype, dtype)
+        for value, dtype in zip(values, dtypes, strict=True)
+    }

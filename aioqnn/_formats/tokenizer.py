@@ -1,0 +1,46 @@
+"""A `tokenizer.json`, read with whichever version of Hugging Face's tokenizers is installed.
+
+Version 1 changed the API, and transformers, optimum and fastembed all require an earlier one.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import ModelError
+
+
+class TokenizerFile:
+    """It neither pads nor truncates, whatever the file says. Making one blocks."""
+
+    def __init__(self, path: Path) -> None:
+        """Raises `ImportError` if tokenizers is not installed."""
+        self._library: Any = importlib.import_module("tokenizers")
+        self._compiles = hasattr(self._library.Tokenizer, "compile")
+        try:
+            tokenizer = self._library.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            if self._compiles:
+                tokenizer.padding = tokenizer.truncation = None
+                tokenizer = tokenizer.compile()
+            else:
+                tokenizer.no_padding()
+                tokenizer.no_truncation()
+        except Exception as error:  # its errors share no base class
+            raise ModelError(f"{path} cannot be read: {error}. Fetch it again.") from None
+        self._tokenizer = tokenizer
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        encoded = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return list(map(int, encoded.ids))
+
+    def decode_stream(self) -> Callable[[int], str | None]:
+        """A function from each next id to its text, or to None while a character is incomplete."""
+        step: Callable[[int], str | None]
+        if self._compiles:
+            step = self._tokenizer.decode_stream(skip_special_tokens=True).step
+        else:
+            stream = self._library.decoders.DecodeStream(skip_special_tokens=True)
+            step = functools.partial(stream.step, self._tokenizer)
+        return step

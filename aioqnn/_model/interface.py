@@ -1,0 +1,56 @@
+"""A graph as its user sees it, and how that maps onto what QNN holds."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from .._qnn.system import BinaryInfo
+from ..tensor import TensorInfo
+from .evidence import Evidence
+
+#: For each QNN node, as profiles name it: the name that people know it by, and its op type.
+Ops: TypeAlias = Mapping[str, tuple[str, str | None]]
+
+_GENERATED = "QNNExecutionProvider_"
+
+
+class Port(NamedTuple):
+    """An input or output. ``native`` is QNN's name for it, or None if the graph ignores it."""
+
+    info: TensorInfo
+    native: str | None
+    refuses_nan: bool = False  # it is given as floats, which the graph itself quantizes
+
+
+class GraphInterface(NamedTuple):
+    name: str
+    native_name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    ops: Ops
+    #: Whether a larger batch may run in slices. None unless the graph is from an ONNX model.
+    rows: Evidence | None = None
+
+
+def native_interfaces(info: BinaryInfo, ops: Mapping[str, Ops]) -> tuple[GraphInterface, ...]:
+    """The graphs as the binary describes them."""
+    return tuple(
+        GraphInterface(
+            graph.name,
+            graph.name,
+            tuple(Port(tensor.info(), tensor.name) for tensor in graph.inputs),
+            tuple(Port(tensor.info(), tensor.name) for tensor in graph.outputs),
+            ops.get(graph.name, {}),
+        )
+        for graph in info.graphs
+    )
+
+
+def named(graphs: Sequence[GraphInterface], name: str) -> tuple[GraphInterface, ...]:
+    """Call a lone graph after its model if its own name is none, or ONNX Runtime's path hash."""
+    if len(graphs) == 1 and (not graphs[0].name or graphs[0].name.startswith(_GENERATED)):
+        return (graphs[0]._replace(name=name),)
+    return tuple(graphs)
+
+
+def refusing_nan(inputs: Sequence[Port], names: Collection[str]) -> tuple[Port, ...]:
+    return tuple(port._replace(refuses_nan=port.info.name in names) for port in inputs)

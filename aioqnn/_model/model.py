@@ -1,0 +1,85 @@
+"""What is loaded, and what it is loaded on."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+from .._qnn.discovery import BACKEND_IDS
+from .._qnn.socs import soc_name
+from .._qnn.system import BinaryInfo
+from .interface import GraphInterface
+from .report import AccuracyReport
+from .source import Source
+
+if TYPE_CHECKING:
+    from ..options import OpPackage
+    from ..options._settings import Settings
+
+#: A step of preparing a model: its name, and its start and end as `time.time_ns` gives them.
+#: "compile.x" is a part of "compile".
+Stage: TypeAlias = tuple[str, int, int]
+
+
+class Target(NamedTuple):
+    """The backend that a model is compiled for and checked against."""
+
+    library: str
+    system_library: str
+    backend: str
+    backend_id: int
+    build_id: str
+    emulated: bool
+    soc: int | None
+    settings: "Settings"
+    op_packages: tuple["OpPackage", ...] = ()
+    loads: bool = False  # or the model is only compiled
+    architecture: int | None = None  # a real device's Hexagon version, if it says
+
+    @property
+    def soc_name(self) -> str | None:
+        return soc_name(self.soc) if self.soc else None
+
+    def describe(self) -> str:
+        return f"the {self.backend.upper()} backend" + (f" of {self.soc_name}" if self.soc else "")
+
+
+class Model(NamedTuple):
+    """A context binary that is fit to load, and the interface that its user expects."""
+
+    name: str
+    binary: Source
+    info: BinaryInfo
+    graphs: tuple[GraphInterface, ...]
+    cache: Literal["hit", "miss"] | None = None
+    stages: tuple[Stage, ...] = ()
+    origins: tuple[Path, ...] = ()  # the files that it was compiled from
+    accuracy: AccuracyReport | None = None  # for `announce`; None if it came compiled
+
+    def opener(self) -> Callable[[], AbstractContextManager[memoryview]]:
+        """What opens the binary, and blocks. From its first call on it holds the file, which a
+        restart or a save may need after it has been removed. The cache's are held already.
+        """
+        binary, info = self.binary, self.info
+
+        def open_held() -> AbstractContextManager[memoryview]:
+            nonlocal binary
+            binary = binary.held()
+            return open_to_load(binary, info)
+
+        return open_held
+
+
+def open_to_load(binary: Source, info: BinaryInfo) -> AbstractContextManager[memoryview]:
+    # The CPU backend rewrites quantized weights in the buffer that it is given, though the API
+    # calls it const. Only the HTP is known not to.
+    return binary.open(private=info.backend_id != BACKEND_IDS["htp"])
+
+
+class Stages(list[Stage]):
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.time_ns()
+        yield
+        self.append((name, start, time.time_ns()))

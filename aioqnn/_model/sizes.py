@@ -1,0 +1,181 @@
+"""A model at several sizes: which one a call gets, and how its arrays are padded and cut back."""
+
+import itertools
+import math
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._words import listed
+from ..errors import InputError
+from .evidence import NOT_CHECKED, Evidence
+from .model import Model, Stage
+from .parts import SplitModel
+
+if TYPE_CHECKING:
+    from .report import AccuracyReport
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Dims: TypeAlias = Mapping[str, int | Sequence[int]]
+
+#: A length for each dimension that has a list of sizes, in the order of `Sizes.lists`.
+Size: TypeAlias = tuple[int, ...]
+
+
+class Cut(NamedTuple):
+    """An output's axis whose length is ``(times * n + plus) // over``, for a dimension's n."""
+
+    axis: int
+    dimension: int  # its place in a `Size`
+    times: int = 1
+    plus: int = 0
+    over: int = 1
+
+    def length(self, size: Size) -> int:
+        return max((self.times * size[self.dimension] + self.plus) // self.over, 0)
+
+
+class Sizes(NamedTuple):
+    """The sizes that a model is loaded at: every combination of `lists`, which ascend."""
+
+    label: str
+    lists: Mapping[str, tuple[int, ...]]
+    #: For each input that is padded: its axes, each a size or the name of a list.
+    shapes: Mapping[str, tuple[int | str, ...]]
+    fills: Mapping[str, Array]  # for each of those, a scalar of its dtype
+
+    def each(self) -> list[Size]:
+        """From the smallest to the largest."""
+        return list(itertools.product(*self.lists.values()))
+
+    def words(self, size: Size) -> str:
+        return ",".join(f"{name}={length}" for name, length in zip(self.lists, size, strict=True))
+
+    def measure(self, arrays: Mapping[str, Array]) -> Size:
+        """The lengths that a call's arrays agree on. Whoever runs it says if one is missing."""
+        found: dict[str, tuple[int, str]] = {}
+        for name, wanted in self.shapes.items():
+            if name not in arrays:
+                continue
+            shape = arrays[name].shape
+            if not _fits(shape, wanted):
+                hint = f"Only {', '.join(self.lists)} may vary."
+                if _fits((1, *shape), wanted):
+                    hint = f"It lacks the batch axis: try {name}[None]."
+                raise InputError(
+                    f'input "{name}" of {self.label} needs shape ({", ".join(map(str, wanted))}) '
+                    f"and got {shape}.\n{hint}"
+                )
+            for dimension, length in zip(wanted, shape, strict=True):
+                if isinstance(dimension, str):
+                    self._check(
+                        name, dimension, length, *found.setdefault(dimension, (length, name))
+                    )
+        return tuple(found[one][0] if one in found else its[0] for one, its in self.lists.items())
+
+    def _check(self, name: str, dimension: str, length: int, agreed: int, by: str) -> None:
+        largest = self.lists[dimension][-1]
+        if 0 < length == agreed <= largest:
+            return
+        has = f'input "{name}" of {self.label} has {dimension} {length}'
+        if length > largest:
+            raise InputError(
+                f"{has}, and the largest that is loaded is {largest}. Cut or split the input, or "
+                "add a larger size to dims."
+            )
+        if not length:
+            raise InputError(f"{has}, so there is nothing to run on. Give at least 1.")
+        raise InputError(f'{has}, and input "{by}" has {agreed}. Give them the same length.')
+
+    def fitting(self, lengths: Size) -> Size:
+        """The smallest size that holds them."""
+        pairs = zip(self.lists.values(), lengths, strict=True)
+        return tuple(sizes[bisect_left(sizes, length)] for sizes, length in pairs)
+
+    def check_padding(self, lengths: Size, size: Size, padding: Mapping[str, Evidence]) -> None:
+        """Refuse to pad a dimension unless the check has shown that to be harmless."""
+        for (name, its), length, wanted in zip(self.lists.items(), lengths, size, strict=True):
+            if length == wanted or (evidence := padding[name]).harmless:
+                continue
+            remedy = f"Give a {name} that is loaded, or add {length} to its sizes in dims."
+            if length in its:  # a call with raw=True passes over a size that is on the host
+                remedy = "That size takes no raw codes, so give real values."
+            elif evidence == NOT_CHECKED:
+                remedy += " Or load the model with its check."
+            elif evidence.harmless is False:
+                remedy += " If the model ignores some value, name it with pad=."
+            raise InputError(
+                f"this call of {self.label} has {name} {length}, and the sizes that are loaded "
+                f"({listed(list(map(str, its)), 8)}) serve only calls that fit them exactly. "
+                f"{why_not_padded(evidence)}\n{remedy}"
+            )
+
+    def pad(
+        self, arrays: Mapping[str, Any], size: Size, fills: Mapping[str, Array] | None = None
+    ) -> dict[str, Any]:
+        """Measured arrays, filled up to `size` at the end of each axis."""
+        lengths, padded = dict(zip(self.lists, size, strict=True)), dict(arrays)
+        for name, fill in (fills or self.fills).items():
+            if (array := arrays.get(name)) is None:
+                continue
+            axes = zip(self.shapes[name], array.shape, strict=True)
+            shape = tuple(lengths[one] if isinstance(one, str) else its for one, its in axes)
+            if shape != array.shape:
+                padded[name] = whole = np.full(shape, fill, _holding(array.dtype, fill.dtype))
+                whole[tuple(map(slice, array.shape))] = array
+        return padded
+
+
+class SizedModel(NamedTuple):
+    """An ordinary model for each of `sizes`, from the smallest to the largest."""
+
+    sizes: Sizes
+    models: Mapping[Size, Model | SplitModel]
+    cuts: Mapping[str, tuple[Cut, ...]]  # by output
+    padding: Mapping[str, Evidence]  # by dimension: whether it may be padded
+    cache: Literal["hit", "miss"]  # a miss if any size was one
+    stages: tuple[Stage, ...]
+    accuracy: "AccuracyReport | None"  # of all the sizes
+
+
+def why_not_padded(evidence: Evidence) -> str:
+    if evidence.harmless is None:
+        return f"Padding is not known to leave the answer as it is: {evidence.cause}."
+    return f"The check found that {evidence.cause}."
+
+
+def is_list(sizes: object) -> bool:
+    """Whether a value of ``dims`` holds several sizes."""
+    return isinstance(sizes, list | tuple | range | set | frozenset) or (
+        isinstance(sizes, np.ndarray) and sizes.ndim == 1
+    )
+
+
+def cut_back(array: Array, cuts: Sequence[Cut], lengths: Size) -> Array:
+    """A view of what the output would have been without padding."""
+    for cut in cuts:
+        array = array[(slice(None),) * cut.axis + (slice(cut.length(lengths)),)]
+    return array
+
+
+def padding_share(lengths: Size, size: Size) -> float:
+    return 1 - math.prod(lengths) / math.prod(size)
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
+    """The first axis is left to the graph, which may take a multiple of its batch."""
+    rest = zip(shape[1:], wanted[1:], strict=False)
+    return len(shape) == len(wanted) and all(
+        isinstance(its, str) or one == its for one, its in rest
+    )
+
+
+def _holding(given: np.dtype[Any], fill: np.dtype[Any]) -> np.dtype[Any]:
+    """A dtype for both, of the given kind: an array of the wrong kind is still to be refused."""
+    both = np.promote_types(given, fill)
+    return both if (both.kind, given.kind) in _SAME_KIND else given
+
+
+_SAME_KIND = {("f", "f"), ("i", "i"), ("i", "u"), ("u", "u")}

@@ -1,0 +1,328 @@
+"""The bytes of a model, in a file or in memory."""
+
+import itertools
+import mmap
+import os
+import posixpath
+import re
+import stat
+import unicodedata
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._windows import open_removable
+from .._words import listed
+from ..errors import InputError, ModelError
+from . import links
+
+#: What `Backend.load` takes: a path, or a model's bytes.
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
+
+_CHUNK = 1 << 20
+_SUFFIXES = (".onnx", ".bin", ".dlc", ".so", ".dll")
+_MOST_FOLDERS = 200
+
+
+class _Descriptor:
+    """Closed when the last `Source` that has it goes."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.number = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.number).atexit = False
+
+
+class Member(NamedTuple):
+    """Says of a `Source` that it is one of a set of files that are in no folder, as in a ZIP."""
+
+    name: str
+    label: str
+    siblings: Mapping[str, "Source"] = {}  # by their paths from its folder
+
+
+class Source(NamedTuple):
+    """A run of bytes. Unless `held`, it keeps of a file only enough to notice a change."""
+
+    path: Path | None
+    data: memoryview | None
+    stamp: tuple[int, ...]
+    start: int
+    size: int
+    descriptor: _Descriptor | None = None
+    member: Member | None = None
+
+    @classmethod
+    def of(cls, given: object) -> "Source":
+        if isinstance(given, Source):
+            return given
+        if isinstance(given, str | os.PathLike):
+            return cls.of_file(Path(os.path.expanduser(os.fsdecode(given))))
+        try:
+            view = memoryview(given)  # type: ignore[arg-type]
+        except TypeError:
+            methods = (name for name in ("SerializeToString", "read") if hasattr(given, name))
+            hint = "".join(f" Pass what its .{name}() gives." for name in methods)
+            raise InputError(
+                f"a model is given as a path or as bytes, not as {type(given).__name__}.{hint}"
+            ) from None
+        if not isinstance(given, bytes):
+            # It is read again after an NPU restart, by when its owner may have changed it.
+            with view:
+                view = _copy(view)
+        return cls(None, view, (), 0, len(view))
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Source":
+        whole = absolute(path)
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            raise ModelError(_missing(path)) from None
+        except (OSError, ValueError) as error:
+            raise _unreadable(path, error) from None
+        if stat.S_ISDIR(status.st_mode):
+            raise ModelError(f"{path} is a folder. {point_at_models(files_under(path))}")
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"{path} is not a regular file. Read it, and load the bytes.")
+        return cls(whole, None, _stamp(status), 0, status.st_size)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.member.name if self.member else self.path)
+
+    @property
+    def label(self) -> str:
+        """What errors call it."""
+        if self.member:
+            return self.member.label
+        return str(self.path) if self.path else "the model given as bytes"
+
+    def held(self, *, ours: bool = False) -> "Source":
+        """The same, but `open` still works once the file is removed or replaced.
+
+        On Windows no other program could then replace it, so only the cache's are held (`ours`).
+        """
+        if self.path is None or self.descriptor or (os.name == "nt" and not ours):
+            return self
+        with self._file() as file:
+            return self._replace(descriptor=_Descriptor(file))
+
+    def part(self, start: int, size: int) -> "Source":
+        return self._replace(start=self.start + start, size=size)
+
+    @contextmanager
+    def open(self, *, private: bool = False) -> Iterator[memoryview]:
+        """The bytes, read-only. A file is mapped, so only the pages that are used are read.
+
+        With `private`, C code may write to them, and nothing else sees it.
+        """
+        if self.data is not None or not self.size:
+            view = (self.data or memoryview(b""))[self.start : self.start + self.size]
+            yield _copy(view) if private else view
+            return
+        with self._file() as file:
+            access = mmap.ACCESS_COPY if private else mmap.ACCESS_READ
+            mapped = mmap.mmap(file.fileno(), 0, access=access)
+        view = memoryview(mapped)[self.start : self.start + self.size].toreadonly()
+        try:
+            yield view
+        finally:
+            # A traceback may still hold a slice: then the mapping goes when that does.
+            with suppress(BufferError):
+                view.release()
+                mapped.close()
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The bytes in pieces, read rather than mapped so that memory does not grow."""
+        if self.data is not None:
+            yield self.data[self.start : self.start + self.size]
+            return
+        with self._file() as file:
+            file.seek(self.start)
+            for done in range(0, self.size, _CHUNK):
+                yield file.read(min(_CHUNK, self.size - done))
+
+    def sha256(self) -> str:
+        import hashlib
+
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    def on_disk(self, folder: Path) -> "Source":
+        """The same bytes where a child process can read them."""
+        if self.member:
+            folder /= "unpacked"
+            for name, source in {**self.member.siblings, self.member.name: self}.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / name).open("wb") as file:
+                    file.writelines(source.chunks())
+            return Source.of_file(folder / self.member.name)
+        if self.path:
+            return self
+        with self.open() as view:
+            (folder / "model").write_bytes(view)
+        return Source.of_file(folder / "model")
+
+    def check_unchanged(self) -> None:
+        if self.path:
+            with self._file():
+                pass
+
+    def beside(self, name: str, what: str) -> "Source":
+        """A file that this one names. `what` says what it holds."""
+        if self.member:
+            if found_in_zip := self.member.siblings.get(plain_path(name)):
+                return found_in_zip
+            raise ModelError(
+                f'{self.label} keeps its {what} in "{name}", which is not beside it in that '
+                "archive. Download the whole model again."
+            )
+        if self.path is None:
+            raise ModelError(
+                f'{self.label} keeps its {what} in a separate file, "{name}". '
+                "Load the model by its path, so that the file can be found."
+            )
+        parts = name.replace("\\", "/").split("/")
+        if not parts[0] or ".." in parts or ":" in parts[0][1:2] or "\0" in name:
+            raise ModelError(
+                f"{self.label} points outside its folder, at {name!r}, for its {what}, and that "
+                "is not followed. Export the model again with the file beside it."
+            )
+        # Where the model is a link, its files are beside the link (in a hub's cache) or its target.
+        folders = self.path.parent, *(step.parent for step in links.chain_of(self.path)[1:])
+        places = [folder / one for folder in folders for one in spellings("/".join(parts))]
+        if (found := next(filter(os.path.exists, places), None)) is None:
+            raise ModelError(
+                f"{self.label} keeps its {what} in {places[0]}, which is missing. "
+                "Download or copy that file too, under that name."
+            )
+        if not links.belongs_to(found, self.path):
+            real = os.path.realpath(found)
+            raise ModelError(
+                f"{self.label} keeps its {what} in {found}, a link that points outside its "
+                f"folder, at {real}, and that is not followed. Put the file itself there."
+            )
+        return Source.of_file(found)
+
+    def real_files(self, names: Iterable[str], what: str) -> tuple[Path, dict[str, str]]:
+        """A folder that holds the files that this one names, and each one's path from there.
+
+        None of those paths passes through a link.
+        """
+        found = {name: self.beside(name, what).path for name in names}
+        real = {name: Path(os.path.realpath(path)) for name, path in found.items() if path}
+        folder = Path(os.path.realpath(self.path.parent if self.path else ""))
+        if not all(path.is_relative_to(folder) for path in real.values()):
+            folder = Path(os.path.commonpath([path.parent for path in real.values()]))
+        return folder, {name: path.relative_to(folder).as_posix() for name, path in real.items()}
+
+    @contextmanager
+    def _file(self) -> Iterator[BinaryIO]:
+        assert self.path
+        try:
+            held = self.descriptor
+            number = held.number if held else open_removable(self.path, os.O_RDONLY)
+            with open(number, "rb", closefd=not held) as file:
+                if _stamp(os.fstat(file.fileno())) != self.stamp:
+                    raise ModelError(f"{self.path} has changed since it was read. Load it again.")
+                yield file
+        except FileNotFoundError:
+            raise ModelError(f"{self.path} has gone since it was read. Load it again.") from None
+        except OSError as error:
+            raise _unreadable(self.path, error) from None
+
+
+def absolute(path: Path) -> Path:
+    try:
+        return path.absolute()
+    except OSError:
+        raise ModelError(
+            f"{path} is a relative path, and the working folder has been deleted. "
+            "Give the whole path, or change to a folder that exists."
+        ) from None
+
+
+def plain_path(name: str) -> str:
+    """One spelling for a relative path that a file gives."""
+    return posixpath.normpath(name.replace("\\", "/"))
+
+
+def spellings(name: str) -> list[str]:
+    """A file's name, and its other forms in Unicode: macOS stores an accent after its letter."""
+    composed, decomposed = unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
+    return list(dict.fromkeys([name, composed, decomposed]))
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a relative path is one that Finder, Git or a downloader leaves, as `._x.onnx` is."""
+    return any(part == "__MACOSX" or part.startswith(".") for part in plain_path(name).split("/"))
+
+
+def name_of(source: object) -> str:
+    """What a model is called unless its user says otherwise."""
+    if not isinstance(source, str | os.PathLike):
+        return "model"
+    # A file's name need not be Unicode, and a span's must be.
+    return os.fsencode(Path(os.fsdecode(source)).stem).decode("utf-8", "replace")
+
+
+def point_at_models(files: list[str]) -> str:
+    """The remedy for someone who gave a folder or an archive of these files."""
+    models = sorted(file for file in files if file.lower().endswith(_SUFFIXES))
+    models = [file for file in models if "pytorch_model" not in file]  # weights without a graph
+    models = [file for file in models if not is_clutter(file)]
+    if not models:
+        return f"It holds no file that looks like a model ({', '.join(_SUFFIXES)})."
+    return f"Load one of the model files in it: {listed(models)}."
+
+
+def files_under(folder: Path) -> list[str]:
+    """Without those in hidden folders, such as .git, which would use up the search."""
+    found: list[str] = []
+    for at, folders, files in itertools.islice(os.walk(folder), _MOST_FOLDERS):
+        folders[:] = [one for one in folders if not is_clutter(one)]
+        found += (str(Path(at, file).relative_to(folder)) for file in files)
+    return found
+
+
+def _copy(view: memoryview) -> memoryview:
+    """NumPy copies without the GIL."""
+    return np.array(view, order="C").reshape(-1).view(np.uint8).data.toreadonly()
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _unreadable(path: Path, error: Exception) -> ModelError:
+    cause = getattr(error, "strerror", None) or error
+    return ModelError(f"{str(path)[:500]} cannot be read: {cause}. Check the path and permissions.")
+
+
+def _names_no_file(path: Path) -> bool:
+    return path.suffix.lower() not in _SUFFIXES and not path.parent.exists()
+
+
+def _missing(path: Path) -> str:
+    import difflib
+
+    if path.is_symlink():
+        return f"{path} is a link to {path.readlink()}, which does not exist. Download it again."
+    if str(path).startswith(("http:", "https:")):
+        return "aioqnn does not download models. Download the file, and load it by its path."
+    if re.fullmatch(r"[\w-]+/[\w.-]+", path.as_posix()) and _names_no_file(path):
+        return (
+            f"{path.absolute()} does not exist. If that is a hub's name for a model, download its "
+            "ONNX file first, as with huggingface_hub.hf_hub_download, and load that by its path."
+        )
+    near = []
+    with suppress(OSError):
+        near = difflib.get_close_matches(path.name, os.listdir(path.parent)[:5000], n=1, cutoff=0.7)
+    hint = f'Did you mean "{near[0]}"?' if near else "Check the path."
+    return f"{path.absolute()} does not exist. {hint}"

@@ -1,0 +1,147 @@
+"""Checks a model on demand, whatever its format, without loading it in this process."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from .._compiler.graph.cpu import Tensors
+from .._formats.onnx.dims import checked_dims, dimension_names, with_dims
+from .._formats.onnx.reader import Value
+from .._model.model import Model, Stages, Target
+from .._model.options import ModelOptions
+from .._model.parts import SplitModel
+from .._model.report import AccuracyReport
+from .._model.sizes import Dims
+from .._model.source import ModelSource, Source, name_of
+from .._subprocess import run as child
+from .._subprocess.journal import Journal
+from .._subprocess.limit import Later, in_turn
+from .._subprocess.messages.job import Job
+from .._subprocess.messages.portable import portable
+from .._subprocess.messages.record import checked_inputs
+from .._tasks.workers import offload
+from .._words import quoted
+from ..errors import InputError
+from .choice import prepare_any
+from .load import examine, prepare
+from .locate import model_in
+from .onnx_job import import_compiler
+
+
+async def check_model(
+    source: ModelSource,
+    reference: "ModelSource | None",
+    target: Target,
+    dims: Dims | None,
+    pad: Mapping[str, object] | None,
+    options: ModelOptions,
+) -> AccuracyReport:
+    """`options.verify` is True, or holds the inputs."""
+    if reference is None:
+        if await offload(_inputs_of, source, target) is None:
+            raise InputError(
+                f"{(await offload(_model, source)).label} is not plain ONNX, so the CPU cannot "
+                "run it. Give the ONNX model that it was made from as reference=."
+            )
+        name = name_of(source)
+        prepared = await prepare_any(
+            source,
+            target,
+            name=name,
+            dims=dims,
+            pad=pad,
+            sha256=None,
+            options=options,
+            rebuild=False,
+        )
+        assert prepared.accuracy
+        return prepared.accuracy
+    if (inputs := await offload(_inputs_of, reference, target)) is None:
+        raise InputError(
+            f"{(await offload(_model, reference)).label} cannot be the reference: the CPU runs "
+            "only plain ONNX. Give the float model as it was exported."
+        )
+    own_inputs = await offload(_inputs_of, source, target)
+    own_dims = None if own_inputs is None else _among(dims, own_inputs, inputs)
+    verify = own_inputs is not None and options.verify
+    first = options._replace(verify=verify, layers=False)
+    model = await prepare(source, target, dims=own_dims, options=first)
+
+    def work() -> AccuracyReport:
+        float_model, plain = _model(reference), _model(source)
+        sizes = _sizes_like(model, float_model.label, inputs)
+        given = checked_inputs(options.verify, model.name, [with_dims(v, sizes) for v in inputs])
+        with child.scratch_folder() as scratch:
+            as_written = ModelOptions(fallback=None, rewrite=False)
+            job = Job(float_model.on_disk(scratch), float_model.label, sizes, target, as_written)
+            quantized = None
+            if options.layers and own_inputs is not None:
+                (scratch / "own").mkdir()
+                own = plain.on_disk(scratch / "own")
+                quantized = Job(own, plain.label, own_dims or {}, target, as_written)
+            arguments = portable(model, scratch), job, given, quantized
+            return Journal(scratch, options.progress).run(
+                f"check {plain.label}", _in_child, *arguments
+            )
+
+    report: AccuracyReport = await in_turn(Later(object(), work))
+    report = replace(report, model=model.name)
+    if own := model.accuracy:
+        # A node at fault comes first, since it may be the cause of the loss.
+        return replace(report, moved=own.moved, culprits=(*own.culprits, *report.culprits))
+    return report
+
+
+def _model(source: ModelSource) -> Source:
+    return model_in(source, None, Stages())[0]
+
+
+def _inputs_of(source: ModelSource, target: Target) -> list[Value] | None:
+    """None unless it is plain ONNX."""
+    recipe = examine(_model(source), target.soc_name).recipe
+    return list(recipe.inputs) if recipe and recipe.format == "ONNX" else None
+
+
+def _among(dims: Dims | None, own: list[Value], others: list[Value]) -> dict[str, Any]:
+    """Without those that only the reference leaves open."""
+    ours, theirs = ({n for value in side for n in dimension_names(value)} for side in (own, others))
+    return {name: size for name, size in (dims or {}).items() if name not in theirs - ours}
+
+
+def _sizes_like(model: Model | SplitModel, label: str, inputs: list[Value]) -> dict[str, int]:
+    """The dims that give the reference's inputs the shapes of the model's."""
+    if isinstance(model, Model) and len(model.graphs) != 1:
+        raise InputError(
+            f"{model.name} has several graphs, and {label} one. Check each's own file."
+        )
+    ports = model.graphs[0].inputs if isinstance(model, Model) else model.inputs
+    shapes = {port.info.name: port.info.shape for port in ports}
+    sizes = {
+        name: size
+        for value in inputs
+        for name, size in zip(dimension_names(value), shapes.get(value.name, ()), strict=False)
+        if name
+    }
+    theirs = {value.name: with_dims(value, sizes).shape for value in inputs}
+    theirs = {name: shape or (1,) for name, shape in theirs.items()}  # QNN has no scalars
+    if unlike := [name for name, shape in shapes.items() if (shape or (1,)) != theirs.get(name)]:
+        raise InputError(
+            f"{label} has no inputs like {quoted(unlike)} of {model.name}, by name and shape. "
+            "Give the model that it was made from. If its names have lost their punctuation, "
+            "compile it to a file that ends in .onnx, and check that."
+        )
+    needed = {name for value in inputs for name in dimension_names(value) if name}
+    return checked_dims(label, inputs, dict.fromkeys(needed, 1) | sizes)  # 1 for unused inputs
+
+
+def _in_child(
+    journal: Journal,
+    model: Model | SplitModel,
+    reference: Job,
+    inputs: list[Tensors],
+    quantized: Job | None,
+) -> AccuracyReport:
+    import_compiler(reference.label)
+    from .._compiler.accuracy.against import compare_with
+
+    return compare_with(journal, model, reference, inputs, quantized)

@@ -1,0 +1,43 @@
+"""Tells a model of one shape, which pays for nothing here, from one of several."""
+
+import importlib
+from collections.abc import Mapping
+from typing import cast
+
+from .._model.model import Model, Target
+from .._model.options import DEFAULTS, ModelOptions
+from .._model.parts import SplitModel
+from .._model.sizes import Dims, SizedModel, is_list
+from .._model.source import ModelSource, name_of
+from .._tasks.workers import offload
+from ..errors import InputError
+from .load import prepare
+
+
+async def prepare_any(
+    source: ModelSource,
+    target: Target,
+    *,
+    name: str | None = None,
+    dims: Dims | None = None,
+    pad: Mapping[str, object] | None = None,
+    sha256: str | None = None,
+    options: ModelOptions = DEFAULTS,
+    rebuild: bool = False,
+) -> Model | SplitModel | SizedModel:
+    """`prepare`, for dims that may hold lists."""
+    if isinstance(dims, Mapping) and any(map(is_list, dims.values())):
+        await offload(importlib.import_module, f"{__package__}.sizes")  # it would hold the loop
+        from .sizes import prepare_sizes
+
+        name = name_of(source) if name is None else name
+        return await prepare_sizes(source, target, name, dims, pad, sha256, options, rebuild)
+    if not isinstance(pad, Mapping | None) or pad:
+        raise InputError(
+            "pad= is for a model with a list of sizes in dims, and nothing else is padded. "
+            'Leave it out, or give a list, as in dims={"length": [16, 64]}.'
+        )
+    fixed = cast("Mapping[str, int] | None", dims)
+    return await prepare(
+        source, target, dims=fixed, sha256=sha256, options=options, rebuild=rebuild
+    )

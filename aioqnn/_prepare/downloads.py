@@ -1,0 +1,213 @@
+"""The one model in a downloaded ZIP archive, or in the folder that it unpacks to.
+
+A ZIP's model is unpacked into one entry of the cache, laid out as a model of parts is. So it is
+evicted, cleared and held open like any other, and no name in the archive names a file there.
+"""
+
+import hashlib
+import posixpath
+import zipfile
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .._cache import folder as cache
+from .._cache import store
+from .._cache.entry import Contents
+from .._formats import zips
+from .._formats.onnx.epcontext import contexts_in
+from .._formats.onnx.reader import Node, reading
+from .._formats.recognise import recognise
+from .._model.model import Stages
+from .._model.source import (
+    Member,
+    Source,
+    files_under,
+    is_clutter,
+    plain_path,
+    point_at_models,
+    spellings,
+)
+from .._tasks.workers import check_wanted
+from .._words import DOWNLOAD_AGAIN
+from ..errors import ModelError
+
+#: Part of the key of an unpacked ZIP's entry.
+VERSION = 2
+MAX_FILES = 1000
+MAX_SIZE = 16 << 30
+#: Weights hardly pack at all, so past `_SMALL` a ZIP may grow only so many times.
+MAX_GROWTH = 100
+
+_SMALL = 256 << 20
+_PIECE = 1 << 20
+_LANGUAGE_MODELS = ("genie_config.json", "genai_config.json")
+
+
+def in_folder(folder: Path) -> Source:
+    def file(name: str) -> Source:
+        return Source.of_file(folder / name)
+
+    names = [Path(name).as_posix() for name in files_under(folder)]
+    return file(_choose(names, file, f"{folder} is a folder", ""))
+
+
+def in_zip(source: Source, digest: str | None, stages: Stages) -> Source:
+    with stages.timing("hash"):
+        key = f"zip {VERSION} {digest or cache.sha256_of(source)}"
+    path = cache.path_of(hashlib.sha256(key.encode()).hexdigest())
+    if not (found := store.find(path, stages)):
+        with store.locked(path):
+            if not (found := store.find(path, stages)):  # by another load, while this one waited
+                with stages.timing("store"):
+                    found = _unpack(source, path)
+    files = found.files or {}
+
+    def member(name: str) -> Source:
+        return files[name]._replace(member=Member(name, f"{name} in {source.label}"))
+
+    chosen = _choose(files, member, f"{source.label} is a ZIP archive", "Unpack it. ")
+    model, (folder, name) = member(chosen), posixpath.split(chosen)
+    siblings = {one: member(at) for one, at in _files_of(model, folder, files).items()}
+    return model._replace(member=Member(name, model.label, siblings))
+
+
+def _choose(names: Iterable[str], file: Callable[[str], Source], what: str, unpack: str) -> str:
+    """The one model among files. A .bin that an ONNX model names is part of that model."""
+    names = list(names)
+    found = _candidates(names, what, unpack)
+    if wrapper := next((name for name in found if name.lower().endswith(".onnx")), None):
+        own = _files_of(file(wrapper), posixpath.dirname(wrapper), names).values()
+        found = [name for name in found if name not in own]
+    if len(found) > 1:  # a .bin may as well hold labels or samples
+        found = [name for name in found if not _is_bin(name) or _is_a_model(file(name))] or found
+    if len(found) > 1:
+        raise ModelError(f"{what} with several models. {unpack}{point_at_models(found)}")
+    return found[0]
+
+
+def _candidates(names: list[str], what: str, unpack: str) -> list[str]:
+    """The files that may be the model, refusing what their names alone rule out."""
+    names = [name for name in names if not is_clutter(name)]
+    if config := next((one for one in names if posixpath.basename(one) in _LANGUAGE_MODELS), None):
+        raise ModelError(
+            f"{what} with a language model in it ({config}), which is several graphs. {unpack}"
+            "Give the folder of that file to aioqnn.open_generator."
+        )
+    # Never a model library: loading one runs its code, which its user should choose to do.
+    graphs = [name for name in names if name.lower().endswith((".onnx", ".dlc"))]
+    binaries = [name for name in names if _is_bin(name) and "pytorch_model" not in name]
+    if len(graphs) > 1:
+        raise ModelError(f"{what} with several models. {unpack}{point_at_models(graphs)}")
+    if not graphs + binaries:
+        raise ModelError(f"{what}. {unpack}{point_at_models(names)}")
+    return graphs + binaries
+
+
+def _is_bin(name: str) -> bool:
+    return name.lower().endswith(".bin")
+
+
+def _is_a_model(source: Source) -> bool:
+    with suppress(ModelError), source.open() as view:
+        return recognise(view, source.label) in ("context binary", "DLC")
+    return False
+
+
+def _files_of(model: Source, folder: str, names: Collection[str]) -> dict[str, str]:
+    """For each file that a model in `folder` names, which of `names` it is, if any."""
+    found: dict[str, str] = {}
+    for wanted in _files_named_in(model):
+        places = (plain_path(posixpath.join(folder, one)) for one in spellings(wanted))
+        if place := next((one for one in places if one in names), None):
+            found[wanted] = place
+    return found
+
+
+def _files_named_in(source: Source) -> set[str]:
+    """The weights and binaries of an ONNX model, by their paths from its folder."""
+    with source.open() as view:
+        if recognise(view, source.label) != "ONNX":
+            return set()
+        with reading(view, source.label) as model:
+            names = [*model.weight_files(), *map(_file_named_by, contexts_in(model))]
+    return {plain_path(name) for name in names if name}
+
+
+def _file_named_by(context: Node) -> str | None:
+    attributes = context.attributes()
+    mode, payload = attributes.get("embed_mode"), attributes.get("ep_cache_context")
+    return payload.text(4) if payload and mode and not mode.integer(3) else None
+
+
+def _unpack(source: Source, path: Path) -> Contents:
+    label = source.label
+    with source.open() as view, zips.opened(view, label) as archive:
+        listed = [one for one in archive.infolist() if not one.filename.endswith("/")]
+        _check_limits(listed, source)
+        named = {_inside(zips.name_of(one), label): one for one in listed}
+        _candidates(list(named), f"{label} is a ZIP archive", "Unpack it. ")
+        files: dict[str, Source] = {
+            name: _Packed.of_member(archive, one, source)
+            for name, one in named.items()
+            if not is_clutter(name)
+        }
+        about = {"name": source.name, "backend": "unpacked ZIP"}
+        contents = Contents(Source.of(b""), files=files)
+        return store.keep(path, contents, about, label, cache.limit(), done="unpacked")
+
+
+def _check_limits(listed: list[zipfile.ZipInfo], source: Source) -> None:
+    size = sum(one.file_size for one in listed)
+    most = min(MAX_SIZE, max(_SMALL, MAX_GROWTH * source.size))
+    if len(listed) > MAX_FILES:
+        fault = f"holds {len(listed):,} files, over the limit of {MAX_FILES:,}"
+    elif size > most:
+        fault = f"unpacks to {size:,} bytes, over the limit of {most:,} for one of its size"
+    elif any(one.flag_bits & 1 or one.compress_type not in zips.METHODS for one in listed):
+        fault = "needs a password, or is packed in another way than Deflate"
+    else:
+        return
+    raise ModelError(
+        f"{source.label} is a ZIP archive that {fault}. If you trust it, unpack it yourself and "
+        "load the folder."
+    )
+
+
+def _inside(name: str, label: str) -> str:
+    """A compiler is given the model's files by these names, in a folder of its own."""
+    plain, parts = plain_path(name), name.replace("\\", "/").split("/")
+    # Any part may be the first of a path from the model's folder, and so name a drive.
+    if plain.startswith("/") or any(part == ".." or part[1:2] == ":" for part in parts):
+        raise ModelError(
+            f"{label} is a ZIP archive with a file that could land outside its folder, "
+            f"{name[:300]!r}. {DOWNLOAD_AGAIN}"
+        )
+    return plain
+
+
+class _Packed(Source):
+    """A file that is still in its archive, for as long as that is open."""
+
+    _archive: zipfile.ZipFile
+    _info: zipfile.ZipInfo
+    _whole: Source
+
+    @classmethod
+    def of_member(cls, archive: zipfile.ZipFile, info: zipfile.ZipInfo, whole: Source) -> "_Packed":
+        packed = cls(None, None, (), 0, info.file_size)
+        packed._archive, packed._info, packed._whole = archive, info, whole
+        return packed
+
+    def chunks(self) -> Iterator[bytes]:
+        with self._archive.open(self._info) as file:
+            for done in range(0, self.size, _PIECE):
+                check_wanted()
+                if len(piece := file.read(_PIECE)) != min(_PIECE, self.size - done):
+                    raise EOFError
+                yield piece
+        self._whole.check_unchanged()  # or the entry would not be what its key says
+
+    @contextmanager
+    def open(self, *, private: bool = False) -> Iterator[memoryview]:
+        yield memoryview(b"".join(self.chunks()))

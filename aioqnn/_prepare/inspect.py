@@ -1,0 +1,138 @@
+"""What a model holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .._formats.binary import backend_name
+from .._model.interface import Port
+from .._model.model import Model, Stages
+from .._model.parts import Part, SplitModel, binaries_of, parts_of
+from .._model.source import ModelSource, Source
+from .._qnn.discovery import find_system_library
+from .._qnn.socs import soc_name
+from .._subprocess.limit import in_turn
+from .._tasks.workers import offload
+from ..errors import ModelError
+from ..tensor import TensorInfo
+from .load import Found, Prepared, examine
+from .locate import model_in
+
+
+@dataclass(frozen=True)
+class GraphInfo:
+    """A graph of a model. ``native_name`` is its name inside the context binary."""
+
+    name: str
+    native_name: str
+    inputs: Mapping[str, TensorInfo]
+    outputs: Mapping[str, TensorInfo]
+    parts: tuple[Part, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A model.
+
+    ``size`` is that of its context binaries, in bytes, and ``sdk`` the QAIRT that compiled it.
+    ``soc`` (such as ``"SC8380XP"``) and ``architecture`` (the Hexagon version, such as 73) are
+    ``None`` where the binary does not say.
+
+    Plain ONNX is for no backend yet, so those fields are empty, and an open dimension is a name
+    in its shapes. It alone has ``dims`` (a usual size for each of those), ``ops`` (how many of
+    each type), ``quantization`` and ``command``, which would load it.
+    """
+
+    name: str
+    format: Literal["context binary", "EPContext ONNX", "ONNX"]
+    size: int
+    backend: str
+    sdk: str
+    api_version: tuple[int, int, int]
+    soc: str | None
+    architecture: int | None
+    graphs: Mapping[str, GraphInfo]
+    dims: Mapping[str, int] = field(default_factory=dict)
+    ops: Mapping[str, int] = field(default_factory=dict)
+    quantization: str | None = None
+    command: str | None = None
+
+
+async def inspect(source: ModelSource) -> ModelInfo:
+    """Describe a context binary or an ONNX model, compiled or not, without a device.
+
+    ::
+
+        info = await aioqnn.inspect("detector.bin")
+        print(info.soc, list(info.graphs))
+    """
+    found, outcome = await offload(_examined, source)
+    if isinstance(outcome, ModelInfo):
+        return outcome
+    return _described(found, await in_turn(outcome))
+
+
+def _examined(given: ModelSource) -> tuple[Found, Prepared | ModelInfo]:
+    source, _ = model_in(given, None, Stages())
+    found = examine(source, None)
+    found.check_finished(only_warn=True)
+    if found.recipe and found.format == "ONNX":
+        return found, _plain(found.source)
+    if found.recipe:
+        raise ModelError(
+            f"{source.label} is not compiled yet (its format is {found.format}). Load it, or run "
+            f"`aioqnn compile` on it and inspect the result."
+        )
+    return found, found.model(find_system_library(), None)
+
+
+def _plain(source: Source) -> ModelInfo:
+    from .._formats.onnx.outline import outline_of
+
+    its = outline_of(source)
+    graphs = {source.name: GraphInfo(source.name, "", its.inputs, its.outputs)}
+    return ModelInfo(
+        source.name,
+        "ONNX",
+        its.size,
+        "",
+        "",
+        (0, 0, 0),
+        None,
+        None,
+        graphs,
+        its.dims,
+        its.ops,
+        its.quantization,
+        its.command,
+    )
+
+
+def _described(found: Found, model: Model | SplitModel) -> ModelInfo:
+    def by_name(ports: tuple[Port, ...]) -> dict[str, TensorInfo]:
+        return {port.info.name: port.info for port in ports}
+
+    binaries = binaries_of(model)
+    info = binaries[0].info
+    backend = backend_name(info.backend_id)
+    graphs = {
+        graph.name: GraphInfo(
+            graph.name,
+            "" if isinstance(graph, SplitModel) else graph.native_name,
+            by_name(graph.inputs),
+            by_name(graph.outputs),
+            parts_of(graph, backend),
+        )
+        for graph in ([model] if isinstance(model, SplitModel) else model.graphs)
+    }
+    return ModelInfo(
+        name=model.name,
+        format="EPContext ONNX" if found.format == "ONNX" else "context binary",
+        size=sum(one.binary.size for one in binaries),
+        backend=backend,
+        sdk=info.build_id,
+        api_version=info.api_version,
+        soc=soc_name(info.soc) if info.soc else None,
+        architecture=info.architecture,
+        graphs=graphs,
+    )

@@ -1,0 +1,235 @@
+"""From whatever a user gave to a context binary that is fit to load."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from .._formats.binary import check_fits, describe, ends_in_zeros
+from .._formats.recognise import Format, recognise
+from .._model.interface import named, native_interfaces
+from .._model.model import Model, Stage, Stages, Target
+from .._model.options import DEFAULTS, ModelOptions
+from .._model.parts import HostPart, SplitModel
+from .._model.source import ModelSource, Source
+from .._qnn.system import BinaryInfo
+from .._subprocess.limit import Later, in_turn
+from .._tasks.workers import offload
+from .._words import DOWNLOAD_AGAIN, listed
+from ..errors import InputError, ModelError
+from .locate import model_in
+
+if TYPE_CHECKING:
+    from .._formats.onnx.epcontext import Wrapper
+    from .compile import Recipe
+
+# The modules for ONNX, the cache and child processes are imported where they are needed, on the
+# worker thread: `import aioqnn` and loading a context binary pay for none of them.
+
+# A good binary is padded to a page, after data that may itself end in a few zeros.
+_SUSPECT_ZEROS = 4096 + 128
+_SUSPECT_ZEROS_IN_WEIGHTS = 1 << 16  # more than a bias of zeros takes
+_UNFINISHED = "ends in a long run of zeros, as an unfinished download does"
+_TRIAL_SECONDS = 300
+
+Prepared: TypeAlias = Model | SplitModel | Later[Model | SplitModel]
+
+
+async def prepare(
+    source: ModelSource,
+    target: Target,
+    *,
+    dims: Mapping[str, int] | None = None,
+    sha256: str | None = None,
+    options: ModelOptions = DEFAULTS,
+    rebuild: bool = False,
+) -> Model | SplitModel:
+    """Check a model, compiling it if need be. ``rebuild`` discards what the cache has for it."""
+
+    def work() -> Prepared:
+        given, digest = model_in(source, sha256, stages := Stages())
+        found = examine(given, target.soc_name)
+        if dims and (found.format != "ONNX" or found.wrapper):
+            raise InputError(
+                f"dims is for ONNX models that are yet to be compiled, and the shapes of "
+                f"{given.label} are fixed. Leave it out."
+            )
+        if options.verify not in (None, False) and not (found.recipe and found.format == "ONNX"):
+            raise InputError(
+                f"verify=True runs a model's ONNX nodes on the CPU, and {given.label} is not plain "
+                "ONNX. Leave it out, and compare it with the model that it was made from: "
+                "aioqnn.check(model, reference=source), or `aioqnn check --reference`."
+            )
+        if options.verify is not False:
+            found.check_finished(has_sha256=sha256 is not None, only_warn=options.reports_only)
+        if found.recipe:
+            from .compile import compiled
+
+            return compiled(found.recipe, target, dims, options, digest, rebuild, stages)
+        return found.model(
+            target.system_library,
+            target,
+            stages,
+            vouched=sha256 is not None,
+            dims=dims,
+            on_host=options.fallback is not None,
+        )
+
+    return await in_turn(await offload(work))
+
+
+class Found:
+    """What a source turned out to be: a binary, an EPContext model, or a recipe for one."""
+
+    def __init__(
+        self,
+        source: Source,
+        format: Format,
+        *,
+        wrapper: "Wrapper | None" = None,
+        binaries: Sequence[Source] = (),
+        recipe: "Recipe | None" = None,
+        weights: Sequence[Source] = (),
+    ) -> None:
+        self.source, self.format, self.wrapper, self.recipe = source, format, wrapper, recipe
+        self.binaries = [source] if format == "context binary" else binaries
+        self.weights = weights
+
+    def check_finished(self, *, has_sha256: bool = False, only_warn: bool = False) -> None:
+        """Refuse a binary or weights that end as a download does that was given room and stopped.
+
+        A SHA-256 vouches for the file or ZIP that was named, and not for the files beside it.
+        """
+        files = [(one, _SUSPECT_ZEROS) for one in self.binaries]
+        files += [(one, _SUSPECT_ZEROS_IN_WEIGHTS) for one in self.weights]
+        for file, zeros in files:
+            is_covered = file.path == self.source.path
+            with file.open() as view:
+                if (has_sha256 and is_covered) or not ends_in_zeros(view, zeros):
+                    continue
+            message = f"{self._label(file)} {_UNFINISHED}. {DOWNLOAD_AGAIN}"
+            if not only_warn:
+                proof = "sha256= or verify=False" if is_covered else "verify=False"
+                raise ModelError(f"{message} If you know that it is whole, pass {proof}.")
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def model(
+        self,
+        system_library: str,
+        target: Target | None,
+        stages: Sequence[Stage] = (),
+        *,
+        vouched: bool = False,
+        dims: Mapping[str, int] | None = None,
+        on_host: bool = True,
+    ) -> Prepared:
+        """Describe its binaries, and check them against `target` if there is one.
+
+        With `vouched`, the source's own file is known to be whole. `on_host` allows host parts.
+        """
+        suspects = [one for one in self.binaries if self._is_suspect(one, target, vouched)]
+
+        def info_of(binary: Source) -> BinaryInfo:
+            with binary.open() as view:
+                info = describe(view, self._label(binary), system_library)
+            if target:
+                check_fits(info, self._label(binary), target)
+            return info
+
+        def described() -> Model | SplitModel:
+            for binary in suspects:
+                _try_first(binary, self._label(binary), system_library, target)
+            name, wrapper = self.source.name, self.wrapper
+            if self.format == "ONNX" and not wrapper:
+                split = _split(self.source, info_of, dims, on_host, to_run=target is not None)
+                return split._replace(stages=tuple(stages))
+            info = info_of(binary := self.binaries[0])
+            graphs = [wrapper.interface(info)] if wrapper else native_interfaces(info, {})
+            return Model(name, binary, info, named(graphs, name), stages=tuple(stages))
+
+        return Later(self, described) if suspects else described()
+
+    def _label(self, binary: Source) -> str:
+        is_own = (binary.path, binary.member) == (self.source.path, self.source.member)
+        is_embedded = self.format == "ONNX" and is_own
+        return f"the binary in {binary.label}" if is_embedded else binary.label
+
+    def _is_suspect(self, binary: Source, target: Target | None, vouched: bool) -> bool:
+        label, soc = self._label(binary), target.soc_name if target else None
+        with binary.open() as view:
+            if self.format == "ONNX" and (kind := recognise(view, label, soc)) != "context binary":
+                raise ModelError(
+                    f"{self.source.label} should wrap a context binary, and {label} is of another "
+                    f"format: {kind}. Load that file, or the original model."
+                )
+            is_whole = vouched and binary.path == self.source.path
+            return not is_whole and ends_in_zeros(view, _SUSPECT_ZEROS)
+
+
+def _split(
+    source: Source,
+    describe: Callable[[Source], BinaryInfo],
+    dims: Mapping[str, int] | None,
+    on_host: bool,
+    to_run: bool,
+) -> SplitModel:
+    from .._formats.onnx.epcontext import Binaries
+    from .._formats.onnx.reader import reading
+    from .._formats.onnx.split import read_split
+
+    with source.open() as view, reading(view, source.label) as model:
+        weights = [source.beside(name, "weights").path for name in model.weight_files()]
+        if weights and source.member:
+            raise ModelError(
+                f"{source.label} has parts for the CPU with weights in other files. Unpack the "
+                "archive, and load the folder."
+            )
+        split = read_split(model, Binaries(source, source.label), describe, dims, to_run=to_run)
+    hosts = [part for part in split.parts if isinstance(part, HostPart)]
+    if hosts and not on_host:
+        nodes = [f'{kind} "{name}"' for part in hosts for name, kind in part.ops.values()]
+        raise ModelError(
+            f"{source.label} has parts that run on the CPU: {listed(nodes, 5) or hosts[0].reason}. "
+            'Allow that with fallback="cpu".'
+        )
+    return split._replace(origins=(*split.origins, *filter(None, weights)))
+
+
+def examine(source: Source, soc: str | None) -> Found:
+    with source.open() as view:
+        kind = recognise(view, source.label, soc)
+        if kind == "context binary":
+            return Found(source, kind)
+        if kind != "ONNX":
+            from .compile import Recipe
+
+            return Found(source, kind, recipe=Recipe(source, kind))
+        from .._formats.onnx.epcontext import Binaries, contexts_in, read_wrapper
+        from .._formats.onnx.reader import reading
+
+        with reading(view, source.label) as model:
+            if contexts_in(model):
+                wrapper = read_wrapper(model, binaries := Binaries(source, source.label))
+                weights = [source.beside(name, "weights") for name in model.weight_files()]
+                return Found(
+                    source, kind, wrapper=wrapper, binaries=binaries.found, weights=weights
+                )
+            from .compile import Recipe
+
+            recipe = Recipe.of_onnx(source, model)
+            return Found(source, kind, recipe=recipe, weights=[*recipe.weights.values()])
+
+
+def _try_first(binary: Source, label: str, system_library: str, target: Target | None) -> None:
+    """A binary that looks damaged may crash QNN: let it crash a child instead."""
+    from .._compiler import dlc as composer
+    from .._subprocess import run as child
+
+    suspicion = f"{label} {_UNFINISHED}"
+    with child.scratch_folder() as scratch:
+        arguments = binary.on_disk(scratch), label, system_library, target
+        try:
+            child.run(scratch, "load it", composer.try_binary, *arguments, timeout=_TRIAL_SECONDS)
+        except ModelError as error:
+            cause = str(error.args[0]).removesuffix(f" {DOWNLOAD_AGAIN}")
+            message = f"{suspicion}, and {cause} {DOWNLOAD_AGAIN}"
+            raise ModelError(message, code=error.code, log=error.log) from None

@@ -1,0 +1,35 @@
+"""From a path or bytes to the one model that they hold."""
+
+import os
+from pathlib import Path
+
+from .._formats.binary import check_sha256
+from .._formats.recognise import is_an_archive, recognise
+from .._model.model import Stages
+from .._model.source import ModelSource, Source
+
+
+def model_in(source: ModelSource, sha256: str | None, stages: Stages) -> tuple[Source, str | None]:
+    """The model that is given, or is in the ZIP or folder that is, and its SHA-256 if known.
+
+    For a ZIP, `sha256` is that of the archive.
+    """
+    if isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source)):
+        from .downloads import in_folder
+
+        given = in_folder(Path(os.path.expanduser(os.fsdecode(source))))
+    else:
+        given = Source.of(source)
+    with given.open() as view:
+        packed = is_an_archive(view, given.label)
+        if sha256 is not None and not packed:
+            recognise(view, given.label)  # what it is says more than a wrong checksum does
+    digest = None
+    if sha256 is not None:
+        with stages.timing("hash"):
+            check_sha256(sha256, digest := given.sha256(), given)
+    if not packed:
+        return given, digest
+    from .downloads import in_zip
+
+    return in_zip(given, digest, stages), None

@@ -1,0 +1,63 @@
+"""Refuses a model that its check found wrong, and tells whoever loads it what else was found."""
+
+import logging
+import sys
+import warnings
+
+from .._model.options import Verify
+from .._model.report import RANDOM, AccuracyReport
+from ..errors import AccuracyWarning, ModelError
+
+_logger = logging.getLogger("aioqnn.accuracy")
+
+_MOST_CULPRITS = 3
+# Outputs that are further off than this get a line in the log, though no node is at fault.
+_NOTABLE = 0.1
+
+
+def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | None:
+    """Raise for a fault that is left, and give the report if a check was tried.
+
+    A check that could not run raises if `verify` asks for one. By default it warns, in the name of
+    the first caller outside aioqnn.
+    """
+    if report is None or verify is False:
+        return None
+    if report.culprits:
+        raise ModelError(_refusal(report))
+    if absurd := next((one for one in report.moved if one.kind == "scale"), None):
+        _logger.warning("%s gives the CPU's answers, which are of no use. %s", report.model, absurd)
+    if not report.outputs:
+        unchecked = " ".join([f"{report.model} is unchecked.", *report.notes[:1]])
+        if verify is not None:
+            raise ModelError(f"{unchecked} To run it without a check, load it with verify=False.")
+        remedy = "Nothing has shown its results to be right. To accept that, pass verify=False."
+        warnings.warn(f"{unchecked} {remedy}", AccuracyWarning, _users_level())
+    elif any(not one.relative_error < _NOTABLE for one in report.outputs.values()):
+        why = "".join(report.notes[:1])
+        level = logging.INFO if why.startswith(RANDOM) else logging.WARNING
+        _logger.log(level, "No fault was found in %s. %s", report.model, why)
+    return report
+
+
+def _refusal(report: AccuracyReport) -> str:
+    kinds = {culprit.kind for culprit in report.culprits}
+    verdict = "may give wrong results" if kinds == {"hazard"} else "gives wrong results"
+    if "crash" in kinds:
+        verdict = "crashes"
+    found = [str(culprit) for culprit in report.culprits]
+    more = len(found) - _MOST_CULPRITS
+    lines = [f"{report.model} {verdict}.", *found[:_MOST_CULPRITS]]
+    lines += [f"There are {more} more, which `aioqnn check` lists."] if more > 0 else []
+    lines += [f"It was checked on {report.where}, with {report.inputs}."] if report.inputs else []
+    return " ".join(lines)
+
+
+def _users_level() -> int:
+    """The `stacklevel` that passes over aioqnn's frames, and those of `async with`."""
+    level, frame = 1, sys._getframe(1)  # noqa: SLF001
+    while frame.f_back:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("aioqnn", "contextlib"):
+            break
+        level, frame = level + 1, frame.f_back
+    return level

@@ -1,0 +1,87 @@
+"""The side of quantizing that imports none of ONNX's packages."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from .._atomic import replacing
+from .._compiler.graph.cpu import Tensors
+from .._formats.onnx.dims import checked_dims, with_dims
+from .._formats.onnx.outline import outline_of
+from .._formats.onnx.reader import reading
+from .._model.model import Stages
+from .._model.source import ModelSource, Source
+from .._subprocess import run as child
+from .._subprocess.limit import Later, in_turn
+from .._subprocess.messages.record import checked_inputs
+from .._subprocess.messages.scheme import Scheme
+from .._tasks.workers import offload
+from ..errors import InputError, ModelError, UnsupportedError
+from .load import examine
+from .locate import model_in
+
+
+async def float_model(given: ModelSource) -> Source:
+    """The model, if it is one that can be quantized."""
+
+    def work() -> Source:
+        source = model_in(given, None, Stages())[0]
+        recipe = examine(source, None).recipe
+        remedy = "Give the float ONNX model that it was made from."
+        if not recipe or recipe.format != "ONNX":
+            raise ModelError(f"{source.label} is not plain ONNX. {remedy}")
+        if how := outline_of(source).quantization:
+            raise ModelError(f"{source.label} is quantized already ({how}). {remedy}")
+        return source
+
+    return await offload(work)
+
+
+async def quantize_to(
+    path: Path, source: Source, dims: object, calls: Sequence[Tensors], scheme: Scheme
+) -> None:
+    """Write a QDQ model of fixed shapes, in one file, with the ranges that `calls` reach."""
+
+    def work() -> None:
+        with source.open() as view, reading(view, source.label) as model:
+            sizes = checked_dims(source.label, model.inputs, dims)
+            values = [with_dims(value, sizes) for value in model.inputs]
+        inputs = checked_inputs(calls, source.label, values)
+        for number, call in enumerate(inputs, 1):
+            for name in (name for name, array in call.items() if not np.all(array < np.inf)):
+                raise InputError(
+                    f'array {number} of input "{name}" holds NaN or infinity, which no scale '
+                    "covers. Leave it out."
+                )
+        with child.scratch_folder() as scratch:
+            arguments = source.on_disk(scratch), source.label, sizes, inputs, scheme, scratch
+            made = child.run(scratch, f"quantize {source.label}", _in_child, *arguments)
+            try:
+                with made.open("rb") as quantized, replacing(path) as file:
+                    shutil.copyfileobj(quantized, file)
+            except OSError as error:
+                raise ModelError(
+                    f"{path} cannot be written: {error.strerror}. Choose another place."
+                ) from error
+
+    await in_turn(Later(object(), work))
+
+
+def _in_child(
+    source: Source,
+    label: str,
+    dims: Mapping[str, int],
+    inputs: Sequence[Tensors],
+    scheme: Scheme,
+    scratch: Path,
+) -> Path:
+    try:
+        from .._compiler.quantize.tools import quantized
+    except ImportError as error:
+        raise UnsupportedError(
+            f"quantizing takes `pip install onnxruntime onnx ml_dtypes` (aioqnn's qnn extra): "
+            f"{error}."
+        ) from None
+    return quantized(source, label, dims, inputs, scheme, scratch)

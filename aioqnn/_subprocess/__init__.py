@@ -1,0 +1,1 @@
+"""Running a function in a child process, and going on after that process crashes."""

@@ -1,0 +1,122 @@
+"""The crash journal, which lets a child's work go on after a crash.
+
+Each step that may crash, such as a trial compile or a run, is noted before it starts, and its
+result afterwards. After a crash the work starts again in a new child, where finished steps give
+their results at once. The step that crashed is tried once more, and gives a `Failure` if it crashes
+again. So the work itself is written as if a crash were a return value.
+
+Only the model's own faults become a `Failure`. A signal from outside, a lack of memory, a full NPU
+and an NPU restart end the work with an error, so that nothing is concluded from them.
+"""
+
+import hashlib
+import json
+import pickle
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+from .._qnn.status import RESTARTED
+from ..errors import DeviceLostError, QnnError
+from . import run as child
+from .interruptions import interrupt_if_out_of_memory, is_memory_tight, out_of_memory
+
+T = TypeVar("T")
+
+_RUNNING, _CATCHING_UP, _RESULT = "running", "catching-up", "result"
+
+
+class Failure(NamedTuple):
+    """A step that crashed, that the backend failed in, or that could not be tried at all."""
+
+    kind: Literal["crash", "error", "untried"]
+    text: str
+    log: tuple[str, ...] = ()
+
+
+class _Running(NamedTuple):
+    """What the parent needs to know of the step that a child crashed in."""
+
+    step: str
+    memory_was_tight: bool
+
+
+class Journal(NamedTuple):
+    """A step may keep a journal of its own in its folder. A crash then counts for all of it."""
+
+    folder: Path
+    progress: Path | None = None
+
+    def step(self, key: object, work: Callable[[Path], T]) -> T | Failure:
+        """`attempt` for a step of the check: what only the check cannot do refuses no model."""
+
+        def tolerant(folder: Path) -> T | Failure:
+            try:
+                return work(folder)
+            except (QnnError, OSError):
+                raise
+            except Exception as error:
+                interrupt_if_out_of_memory(error)
+                return Failure("untried", f"{type(error).__name__}: {error}".rstrip(".: "))
+
+        return self.attempt(key, tolerant)
+
+    def attempt(self, key: object, work: Callable[[Path], T]) -> T | Failure:
+        """What ``work(folder)`` gives. `key` tells it from other steps, by its `repr`."""
+        folder = self._folder_of(key)
+        if (last := self.folder / _CATCHING_UP).exists() and last.read_text() == folder.name:
+            last.unlink()
+        if (folder / _RESULT).exists():
+            return cast(T, self.result(key))
+        shutil.rmtree(folder, ignore_errors=True)  # what an earlier child left of it
+        folder.mkdir(exist_ok=True)
+        (self.folder / _RUNNING).write_text(json.dumps(_Running(folder.name, is_memory_tight())))
+        try:
+            result = work(folder)
+        finally:
+            (self.folder / _RUNNING).unlink(missing_ok=True)
+        _keep(folder, result)
+        return result
+
+    def result(self, key: object) -> object:
+        """What a finished step gave, or None if it has not been taken."""
+        file = self._folder_of(key) / _RESULT
+        return pickle.loads(file.read_bytes()) if file.exists() else None
+
+    def say(self, doing: str) -> None:
+        """Tell whoever follows the progress, unless an earlier child got this far."""
+        if self.progress and not (self.folder / _CATCHING_UP).exists():
+            with self.progress.open("a", encoding="utf-8", errors="replace") as file:
+                print(doing, file=file)
+
+    def run(self, doing: str, function: Callable[..., T], *args: Any) -> T:
+        """The parent's side: give ``function(journal, *args)``, in as many children as it takes."""
+        crashed: set[str] = set()
+        has_restarted = False
+        while True:
+            try:
+                return child.run(self.folder, doing, function, self, *args)
+            except DeviceLostError as error:
+                if has_restarted or error.code != RESTARTED:
+                    raise
+                has_restarted = True  # a new child has new handles
+            except child.CrashError as error:
+                if not (marker := self.folder / _RUNNING).exists():
+                    raise
+                running = _Running(*json.loads(marker.read_text()))
+                if running.memory_was_tight:
+                    raise out_of_memory() from None
+                if running.step in crashed:
+                    _keep(self.folder / running.step, Failure("crash", error.ending, error.log))
+                crashed.add(running.step)
+                marker.unlink()
+                (self.folder / _CATCHING_UP).write_text(running.step)
+
+    def _folder_of(self, key: object) -> Path:
+        return self.folder / hashlib.sha256(repr(key).encode()).hexdigest()[:12]
+
+
+def _keep(folder: Path, result: object) -> None:
+    (draft := folder / f"{_RESULT}.draft").write_bytes(pickle.dumps(result))
+    draft.replace(folder / _RESULT)

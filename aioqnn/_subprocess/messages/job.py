@@ -1,0 +1,36 @@
+"""What a child process is asked to compile, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..._model.interface import GraphInterface
+from ..._model.model import Stage, Target
+from ..._model.options import DEFAULTS, ModelOptions
+from ..._model.source import Source
+
+#: The name in the scratch folder of the context binary of a model that is compiled whole.
+BINARY = "compiled.bin"
+
+
+class Job(NamedTuple):
+    """A plain ONNX model in a file."""
+
+    source: Source
+    label: str
+    dims: Mapping[str, int]
+    target: Target
+    options: ModelOptions = DEFAULTS
+    #: The prepared model's nodes that must run on the host, each with a phrase that says why.
+    host: Mapping[str, str] = {}
+    #: Whether parts stay on the backend that are too small to pay for their trip.
+    every_part: bool = False
+
+
+class Built(NamedTuple):
+    #: Without `graph`: an EPContext model with `PartNotes`, and its context binaries beside it.
+    file: Path
+    #: The only graph, if the backend takes the model whole. Its binary is then `BINARY`.
+    graph: GraphInterface | None
+    #: The steps that composing it from a DLC file took.
+    stages: Sequence[Stage] = ()

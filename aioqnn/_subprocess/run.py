@@ -1,0 +1,276 @@
+"""Runs a function in a child process, where it may crash, print and change global settings."""
+
+import errno
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from .._onnxruntime import NO_TELEMETRY
+from .._tasks.threads import refusal
+from .._tasks.workers import check_wanted, spawn, when_given_up
+from .._windows import terminate
+from ..errors import ModelError, QnnError, UnsupportedError
+from .interruptions import (
+    Interruption,
+    StoppedError,
+    interrupt_if_out_of_memory,
+    out_of_memory,
+    says_out_of_memory,
+)
+from .log import in_utf8, telling_lines
+
+T = TypeVar("T")
+
+# The child must find the packages that this process does, but behind the standard library: beside
+# the user's script there may be a resource.py. With -S, that library is all that the path holds.
+_START = (
+    "import site, sys; sys.path += sys.argv[2:]; site.main(); "
+    f"import {__name__} as child; child.serve()"
+)
+_START_SECONDS = 120
+_LEAST_ROOM = 1 << 20
+
+# Ctrl-C is the application's to answer. Windows sends it to all that share a console.
+_APART: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    _APART = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+_LIMITS = errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE
+# The signals that a process brings on itself. Any other was sent to it.
+_FAULTS = {"SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP"}
+_WINDOWS_CTRL_C, _WINDOWS_NO_MEMORY = 0xC000013A, 0xC0000017
+
+_own_log: Path | None = None  # set only in a child
+
+
+class CrashError(ModelError):
+    """The child ended without an answer, by its own doing. `ending` says how, as in "hung"."""
+
+    ending = ""
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder for a child's files. The machine's own failures in the block are explained."""
+    where = ""
+    try:
+        with tempfile.TemporaryDirectory(prefix="aioqnn-", ignore_cleanup_errors=True) as name:
+            folder = Path(name).absolute()
+            where = f" {folder.parent}"
+            try:
+                yield folder
+            except (ModelError, UnsupportedError):
+                # On a full disk the compilers crash, or cut a file short, without saying why.
+                (folder / "room").write_bytes(os.urandom(_LEAST_ROOM))
+                raise
+    except OSError as error:
+        if error.errno in _LIMITS:
+            raise QnnError(
+                f"the system refused what the compiler's process needs: {error.strerror}. Raise "
+                "the process's limits on open files, processes and memory (ulimit -n and -u, or "
+                "the container's), or do less at once."
+            ) from error
+        raise ModelError(
+            f"the temporary folder{where} cannot hold the compiler's files: "
+            f"{error.strerror or error}. Make room there, or set TMPDIR (TEMP on Windows) to a "
+            "folder that can be written and has room for the model."
+        ) from error
+
+
+def run(
+    scratch: Path,
+    doing: str,
+    function: Callable[..., T],
+    *args: Any,
+    timeout: float | None = None,
+) -> T:
+    """Give ``function(*args)``, or raise its error with what the child printed as the log.
+
+    A crash raises `CrashError`. A signal from outside or a lack of memory raises `StoppedError`.
+    It blocks, so offload it. The child ends when the caller of that `offload` gives up.
+    """
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise UnsupportedError(
+            f"aioqnn needs a Python process to {doing}, and this program cannot start one. "
+            "Run `aioqnn compile` beforehand, and load what it writes."
+        )
+    (scratch / "reply").unlink(missing_ok=True)  # an earlier child's
+    (scratch / "request").write_bytes(pickle.dumps((function, args)))
+    check_wanted()
+    with _start(scratch, doing) as child, when_given_up(child.kill):
+        try:
+            status = _wait(child, scratch, timeout)
+        finally:
+            child.kill()
+    check_wanted()
+    if status:
+        _check_not_stopped(doing, status, telling_lines(scratch / "log"))
+    hurried = status is None and timeout is not None and timeout < _START_SECONDS
+    if (scratch / "request").exists() and not hurried:
+        ending = "did not answer" if status is None else _ending(status)
+        raise _cannot_start(doing, f"{ending}.", telling_lines(scratch / "log"))
+    if status != 0 or not (scratch / "reply").exists():
+        ending = "hung" if status is None else _ending(status)
+        log = () if status is None else telling_lines(scratch / "log")
+        crash = CrashError(f"the process that tried to {doing} {ending}.", log=log)
+        crash.ending = ending
+        raise crash
+    result, error = pickle.loads((scratch / "reply").read_bytes())
+    if error is not None:
+        error.log = error.log or telling_lines(scratch / "log")
+        raise error
+    return cast(T, result)
+
+
+def _start(scratch: Path, doing: str) -> "subprocess.Popen[bytes]":
+    folder, search = None, []
+    try:
+        os.getcwd()
+    except OSError:  # it has been deleted, which the libraries do not expect
+        folder = scratch
+    for entry in sys.path:
+        with suppress(OSError, TypeError):
+            search.append(os.path.abspath(entry))
+    if (ours := str(Path(__file__).parents[2])) not in search:
+        search.insert(0, ours)
+    environment = os.environ | {NO_TELEMETRY: "1"}
+    environment.pop("PYTHONPATH", None)  # it is in `search`, and would come first
+    with (scratch / "log").open("wb") as log:
+        try:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-S", "-c", _START, scratch, *search],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=folder,
+                env=environment,
+                **_APART,
+            )
+        except OSError as error:
+            if error.errno in _LIMITS:
+                raise  # for `scratch_folder` to explain
+            raise _cannot_start(doing, f"could not be started: {error.strerror}.") from None
+
+
+def _wait(child: "subprocess.Popen[bytes]", scratch: Path, timeout: float | None) -> int | None:
+    """The child's status, or None if it does not take its request, or does not end, in time."""
+    give_up = time.monotonic() + _START_SECONDS
+    while timeout is None and (scratch / "request").exists():
+        with suppress(subprocess.TimeoutExpired):
+            return child.wait(0.05)
+        if time.monotonic() > give_up:
+            return None
+    with suppress(subprocess.TimeoutExpired):
+        return child.wait(timeout)
+    return None
+
+
+def _cannot_start(doing: str, ending: str, log: tuple[str, ...] = ()) -> UnsupportedError:
+    return UnsupportedError(
+        f"aioqnn needs a Python process to {doing}, and sys.executable ({sys.executable}) {ending} "
+        "If that is not this environment's python, set sys.executable to it. Or run "
+        "`aioqnn compile` beforehand, and load what it writes.",
+        log=log,
+    )
+
+
+def serve() -> None:
+    """The child's side of `run`."""
+    global _own_log
+    scratch = Path(sys.argv[1])
+    _own_log = scratch / "log"
+    # On Windows, a DLL that looks at standard input as it loads would wait for our read of it.
+    following = spawn(_follow_parent, os.dup(0), scratch)
+    _disconnect(0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # end at once, as for any other signal
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    request = (scratch / "request").read_bytes()
+    (scratch / "request").unlink()  # which tells the parent that Python and aioqnn have started
+    function, args = pickle.loads(request)
+    try:
+        reply = _answer(function, args) if following else (None, refusal())
+    except Interruption as interruption:
+        reply = None, interruption.error
+    (scratch / "reply").write_bytes(pickle.dumps(reply))
+    terminate(0)  # the libraries' destructors are slow, and some crash
+
+
+def _answer(function: Callable[..., T], args: tuple[Any, ...]) -> tuple[T | None, QnnError | None]:
+    try:
+        return function(*args), None
+    except (QnnError, OSError, MemoryError) as error:
+        interrupt_if_out_of_memory(error)
+        return None, error if isinstance(error, QnnError) else ModelError(_no_room(error))
+
+
+def printed_so_far() -> int:
+    """In a child, the length of its log, for `printed_since`."""
+    return _own_log.stat().st_size if _own_log else 0
+
+
+def printed_since(start: int) -> str:
+    """In a child, what it and its libraries have printed since `printed_so_far` gave `start`."""
+    if not _own_log:
+        return ""
+    with _own_log.open("rb") as log:
+        log.seek(start)
+        return in_utf8(log.read()).decode("utf-8", "replace")
+
+
+def _no_room(error: Exception) -> str:
+    return f"the compiler could not use its files: {error}. Check that the disk has room."
+
+
+def _disconnect(*streams: int) -> None:
+    with open(os.devnull, "r+b", buffering=0) as nothing:
+        for stream in streams:
+            os.dup2(nothing.fileno(), stream)
+
+
+def _follow_parent(pipe: int, scratch: Path) -> None:
+    """Stop when the parent has gone, which closes the pipe."""
+    import shutil
+
+    os.read(pipe, 1)
+    with suppress(OSError):  # Windows removes neither an open log nor the working folder
+        _disconnect(1, 2)
+        os.chdir(scratch.parent)
+    shutil.rmtree(scratch, ignore_errors=True)
+    terminate(1)
+
+
+def _check_not_stopped(doing: str, status: int, log: tuple[str, ...]) -> None:
+    """Raise `StoppedError` if the child's end was not of its own making."""
+    own = {-one for one in signal.Signals if one.name in _FAULTS}
+    if status == _WINDOWS_CTRL_C or (status < 0 and status not in own):
+        if status > 0:
+            how = "was stopped from outside"
+        elif -status == signal.SIGKILL:
+            how = "was killed, perhaps because the machine ran out of memory"
+        else:
+            how = f"was stopped from outside ({signal.strsignal(-status)})"
+        raise StoppedError(
+            f"the process that tried to {doing} {how}. Nothing was held against the model: "
+            "try again.",
+            log=log,
+        )
+    if status == _WINDOWS_NO_MEMORY or says_out_of_memory("\n".join(log)):
+        error = out_of_memory()
+        error.log = log
+        raise error
+
+
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"ended with status {status:#x}" if status > 255 else f"ended with status {status}"
+    return f"crashed ({signal.strsignal(-status)})"

@@ -1,1 +1,0 @@
-"""From a file to a context binary: the child process, and the cache's entries."""

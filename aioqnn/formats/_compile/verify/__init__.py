@@ -1,1 +1,0 @@
-"""Compares a compiled model with the CPU, and finds the nodes at fault."""

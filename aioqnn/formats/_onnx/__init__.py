@@ -1,1 +1,0 @@
-"""Reading ONNX files, and the edits that they need before compiling."""

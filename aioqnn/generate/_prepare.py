@@ -1,0 +1,127 @@
+"""Gives a language model's export as a `StepModel`, from the cache or from a child.
+
+The edited model holds no weights: it points into the user's own files.
+"""
+
+import hashlib
+import importlib.util
+import io
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._cache import folder as cache
+from .._cache import store
+from .._cache.entry import Contents
+from .._model.decoder import Array, CacheTensor, CausalMask, Prompt, StepModel, Table
+from .._model.model import Stages
+from .._model.source import Member, Source
+from .._prepare.load import examine
+from .._prepare.onnx_job import import_compiler
+from .._subprocess import run as child
+from .._subprocess.limit import Later, in_turn
+from .._tasks.workers import offload
+from ..errors import ModelError
+
+#: It is part of the key. Raise it when the edits change.
+VERSION = 2
+
+_EXPORT = "export.onnx"
+
+
+async def prepare_step(
+    path: Path, length: int, window: int, bos: int | None, tokenizer: Path
+) -> StepModel:
+    """`length` is the most tokens that its cache and one step hold.
+
+    `window` is the model's sliding window, or 0. The step is no longer than that, unless the
+    export's masks are seen to slide. The prompt for checks starts with the token `bos`, and is
+    real text if `tokenizer` is a file that can be used.
+    """
+    return await in_turn(await offload(_step, path, length, window, bos, tokenizer))
+
+
+def _step(
+    path: Path, length: int, window: int, bos: int | None, tokenizer: Path
+) -> StepModel | Later[StepModel]:
+    source = Source.of_file(path)
+    found = examine(source, None)
+    if found.recipe is None or found.format != "ONNX":
+        raise ModelError(f"{path} is not a plain ONNX model. Give the folder as it was exported.")
+    files = {_EXPORT: source, **found.recipe.weights}
+    has_text = os.access(tokenizer, os.R_OK) and tokenizer.is_file() and _has_tokenizers()
+    digests = {name: cache.sha256_of(file) for name, file in files.items()}
+    vocabulary = cache.sha256_of(Source.of_file(tokenizer)) if has_text else None
+    parts = ["step", VERSION, length, window, bos, vocabulary, digests]
+    entry = cache.path_of(hashlib.sha256(json.dumps(parts).encode()).hexdigest())
+
+    def model_of(contents: Contents) -> StepModel:
+        return _from_contents(contents, Member(f"{path.parent.name}.step", source.label, files))
+
+    def run() -> StepModel:
+        if kept := store.find(entry, Stages()):  # by another load, while this one waited
+            return model_of(kept)
+        with child.scratch_folder() as scratch:
+            weights = {name: file for name, file in files.items() if name != _EXPORT}
+            copy = source._replace(member=Member(_EXPORT, source.label, weights)).on_disk(scratch)
+            arguments = copy, source.label, length, window, bos, tokenizer if has_text else None
+            onnx, model = child.run(scratch, f"edit {source.label}", _edit, *arguments)
+        about = {"name": f"{path.parent.name} (step)", "dims": {"length": model.length}}
+        contents = _as_contents(onnx, model)
+        return model_of(store.keep(entry, contents, about, source.label, cache.limit()))
+
+    kept = store.find(entry, Stages())
+    return model_of(kept) if kept else Later(entry, run)
+
+
+def _has_tokenizers() -> bool:
+    return importlib.util.find_spec("tokenizers") is not None
+
+
+def _as_contents(onnx: bytes, model: StepModel) -> Contents:
+    arrays = {**model.prompt.past, **{name: one.values for name, one in model.tables.items()}}
+    saved = {}
+    for name, array in arrays.items():
+        np.save(file := io.BytesIO(), array)
+        saved[name] = Source.of(file.getvalue())
+    notes = {
+        "version": VERSION,
+        "cache": model.cache,
+        "axes": {name: one.axis for name, one in model.tables.items() if isinstance(one, Table)},
+        "ranks": {
+            name: one.rank for name, one in model.tables.items() if isinstance(one, CausalMask)
+        },
+        "length": model.length,
+        "dtypes": model.dtypes,
+        "ids": model.prompt.ids,
+    }
+    return Contents(Source.of(onnx), (), saved, {"step": notes})
+
+
+def _from_contents(contents: Contents, member: Member) -> StepModel:
+    def array(name: str) -> Array:
+        return np.asarray(np.load(io.BytesIO(b"".join((contents.files or {})[name].chunks()))))
+
+    notes = contents.notes["step"]
+    tensors = [CacheTensor(*one) for one in notes["cache"]]
+    return StepModel(
+        Source.of(b"".join(contents.main.chunks()))._replace(member=member),
+        tensors,
+        {
+            **{name: Table(array(name), axis) for name, axis in notes["axes"].items()},
+            **{name: CausalMask(array(name), rank) for name, rank in notes["ranks"].items()},
+        },
+        notes["length"],
+        notes["dtypes"],
+        Prompt(notes["ids"], {one.past: array(one.past) for one in tensors}),
+    )
+
+
+def _edit(source: Source, label: str, *arguments: Any) -> Any:
+    import_compiler(label)
+    from .._compiler.decoder.trial import edited
+
+    return edited(source, label, *arguments)

@@ -1,0 +1,1 @@
+from tests.support.compiling import *  # noqa: F403
