@@ -120,11 +120,11 @@ class Graph:
         engine.check()
         await engine.checkpoint_if_cancelled()
         model.check()
-        rank = model.rank if priority is None else rank_of(priority)
+        number = model.priority_number if priority is None else rank_of(priority)
         level = self._level if profile is None else level_of(profile)
         record = None
         began = level and perf_counter_ns()
-        call = dispatcher.begin(self._what, model, rank, timeout, cancel)
+        call = dispatcher.begin(self._what, model, number, timeout, cancel)
         try:
             record = self._recorder.start(priority or model.priority)
             level = level and self._native_level(level, record)

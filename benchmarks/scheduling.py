@@ -109,7 +109,7 @@ def noting_starts() -> Iterator[None]:
 
     async def noting(engine, call, *arguments):
         result = await run(engine, call, *arguments)
-        if call.rank:
+        if call.priority:
             QUICK_STARTS.append(result[2])
         return result
 

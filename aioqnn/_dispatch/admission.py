@@ -3,132 +3,133 @@
 from collections import OrderedDict
 from typing import Protocol
 
-from .core import PATIENCE, RANKS
+from .core import PRIORITIES, STARVATION_LIMIT
 
-#: How many calls of each line get in however full it is: one to run, and one for the queue to
-#: weigh against the other lines when that ends, since a lane does not wait for the loop.
-_SHARE = 2
+#: The limit never locks a model out: each model may always queue two calls at each priority. One
+#: runs, and the other is there for the lane to choose next, since a lane never waits for the loop.
+_RESERVED = 2
 
-#: The calls of one model at one rank, as in the queue: the identity of their owner, and the rank.
-Line = tuple[int, int]
+#: Names the FIFO of one model's calls at one priority: the `id` of the model, and the priority.
+FifoKey = tuple[int, int]
 
 
-class Entrant(Protocol):
+class QueuedCall(Protocol):
     """What admission needs of a `Call`."""
 
     owner: object
-    rank: int
+    priority: int
     admitted: bool
 
-    def ring(self) -> None: ...
+    def wake(self) -> None: ...
 
 
-def _by_line(calls: set[Entrant]) -> dict[Line, set[Entrant]]:
-    lines: dict[Line, set[Entrant]] = {}
+def _by_fifo(calls: set[QueuedCall]) -> dict[FifoKey, set[QueuedCall]]:
+    fifos: dict[FifoKey, set[QueuedCall]] = {}
     for call in calls:
-        lines.setdefault((id(call.owner), call.rank), set()).add(call)
-    return lines
+        fifos.setdefault((id(call.owner), call.priority), set()).add(call)
+    return fifos
 
 
 class Admission:
-    """Admits `size` calls at a time: by rank, then arrival, with the queue's own patience.
+    """Lets at most `size` calls into the queue. The others wait here, by priority and then arrival.
 
-    The queue chooses among the first calls of its lines, so every line's share gets in regardless.
-    The queue then chooses as if nobody waited here, and no flood keeps another line from a lane.
+    The queue chooses among the first calls of its FIFOs, so `_RESERVED` calls of every FIFO get in
+    even past `size`. It therefore makes the same choices as if nobody waited here, and a flood of
+    calls to one model cannot keep another model from the device.
 
-    If an exception cuts `enter` or `leave` short, `leave` puts things right.
+    If an exception interrupts `enter` or `leave`, calling `leave` restores a consistent state.
     """
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._admitted: set[Entrant] = set()
+        self._admitted: set[QueuedCall] = set()
         # Kept from when it is first full until it is next empty, which spares the usual call.
-        self._admitted_by_line: dict[Line, set[Entrant]] = {}
-        self._waiting_by_line: dict[Line, OrderedDict[Entrant, None]] = {}
-        self._waiting_by_rank: list[OrderedDict[Entrant, None]] = [
-            OrderedDict() for _ in range(RANKS)
+        self._admitted_by_fifo: dict[FifoKey, set[QueuedCall]] = {}
+        self._waiting_by_fifo: dict[FifoKey, OrderedDict[QueuedCall, None]] = {}
+        self._waiting_by_priority: list[OrderedDict[QueuedCall, None]] = [
+            OrderedDict() for _ in range(PRIORITIES)
         ]
-        self._passed = [0] * RANKS
+        self._overtaken = [0] * PRIORITIES
 
     @property
     def waiting(self) -> int:
         """From any thread."""
-        return sum(map(len, self._waiting_by_rank))
+        return sum(map(len, self._waiting_by_priority))
 
-    def enter(self, call: Entrant) -> bool:
-        """Admit the call now, or line it up to be admitted and rung later."""
-        if not self._admitted_by_line:
+    def enter(self, call: QueuedCall) -> bool:
+        """Admit the call now, or fifo it up to be admitted and rung later."""
+        if not self._admitted_by_fifo:
             if len(self._admitted) < self._size:
                 self._admitted.add(call)
                 call.admitted = True
                 return True
-            self._admitted_by_line = _by_line(self._admitted)
-        line = id(call.owner), call.rank
+            self._admitted_by_fifo = _by_fifo(self._admitted)
+        fifo = id(call.owner), call.priority
         if len(self._admitted) < self._size:
-            self._admit(call, line)
-        elif self._lacks_share(line):
-            self._admit(call, line)
-            if len(self._admitted_by_line) == 2:  # the other was alone until now
-                for either in [*self._admitted_by_line]:
-                    self._give_share(either)
+            self._admit(call, fifo)
+        elif self._has_reserved_room(fifo):
+            self._admit(call, fifo)
+            if len(self._admitted_by_fifo) == 2:  # the other was alone until now
+                for either in [*self._admitted_by_fifo]:
+                    self._fill_reserved(either)
         else:
-            self._waiting_by_line.setdefault(line, OrderedDict())[call] = None
-            self._waiting_by_rank[call.rank][call] = None
+            self._waiting_by_fifo.setdefault(fifo, OrderedDict())[call] = None
+            self._waiting_by_priority[call.priority][call] = None
         return call.admitted
 
-    def leave(self, call: Entrant) -> None:
+    def leave(self, call: QueuedCall) -> None:
         self._admitted.discard(call)
-        if not (self._admitted_by_line or self._waiting_by_line):
+        if not (self._admitted_by_fifo or self._waiting_by_fifo):
             return
-        line = id(call.owner), call.rank
-        if (admitted := self._admitted_by_line.get(line)) is not None:
+        fifo = id(call.owner), call.priority
+        if (admitted := self._admitted_by_fifo.get(fifo)) is not None:
             admitted.discard(call)
             if not admitted:
-                del self._admitted_by_line[line]
-        if self._waiting_by_line:
-            self._stop_waiting(call, line)
-            self._give_share(line)
+                del self._admitted_by_fifo[fifo]
+        if self._waiting_by_fifo:
+            self._stop_waiting(call, fifo)
+            self._fill_reserved(fifo)
             while len(self._admitted) < self._size and (chosen := self._choose()):
-                self._call_in(chosen)
+                self._admit_waiting(chosen)
 
-    def _lacks_share(self, line: Line) -> bool:
-        admitted = len(self._admitted_by_line.get(line, ()))
-        # A line that is alone has nobody to lose its turn to, so it keeps to `size`.
-        return not admitted or (admitted < _SHARE and len(self._admitted_by_line) > 1)
+    def _has_reserved_room(self, fifo: FifoKey) -> bool:
+        admitted = len(self._admitted_by_fifo.get(fifo, ()))
+        # A fifo that is alone has nobody to lose its turn to, so it keeps to `size`.
+        return not admitted or (admitted < _RESERVED and len(self._admitted_by_fifo) > 1)
 
-    def _give_share(self, line: Line) -> None:
-        while (waiting := self._waiting_by_line.get(line)) and self._lacks_share(line):
-            self._call_in(next(iter(waiting)))
+    def _fill_reserved(self, fifo: FifoKey) -> None:
+        while (waiting := self._waiting_by_fifo.get(fifo)) and self._has_reserved_room(fifo):
+            self._admit_waiting(next(iter(waiting)))
 
-    def _choose(self) -> Entrant | None:
+    def _choose(self) -> QueuedCall | None:
         chosen = None
-        for rank, waiting in enumerate(self._waiting_by_rank):
+        for priority, waiting in enumerate(self._waiting_by_priority):
             if waiting:
                 chosen = next(iter(waiting))
-                if self._passed[rank] >= PATIENCE:
+                if self._overtaken[priority] >= STARVATION_LIMIT:
                     break
         return chosen
 
-    def _call_in(self, call: Entrant) -> None:
-        line = id(call.owner), call.rank
-        for rank in range(call.rank):
-            self._passed[rank] += bool(self._waiting_by_rank[rank])
-        self._passed[call.rank] = 0
+    def _admit_waiting(self, call: QueuedCall) -> None:
+        fifo = id(call.owner), call.priority
+        for priority in range(call.priority):
+            self._overtaken[priority] += bool(self._waiting_by_priority[priority])
+        self._overtaken[call.priority] = 0
         call.admitted = True
-        call.ring()  # before it counts, so that an exception cannot leave it asleep for good
-        self._admit(call, line)
-        self._stop_waiting(call, line)
+        call.wake()  # before it counts, so that an exception cannot leave it asleep for good
+        self._admit(call, fifo)
+        self._stop_waiting(call, fifo)
 
-    def _admit(self, call: Entrant, line: Line) -> None:
+    def _admit(self, call: QueuedCall, fifo: FifoKey) -> None:
         self._admitted.add(call)
-        self._admitted_by_line.setdefault(line, set()).add(call)
+        self._admitted_by_fifo.setdefault(fifo, set()).add(call)
         call.admitted = True
 
-    def _stop_waiting(self, call: Entrant, line: Line) -> None:
-        self._waiting_by_rank[call.rank].pop(call, None)
-        if not self._waiting_by_rank[call.rank]:
-            self._passed[call.rank] = 0
-        if (waiting := self._waiting_by_line.get(line)) is not None:
+    def _stop_waiting(self, call: QueuedCall, fifo: FifoKey) -> None:
+        self._waiting_by_priority[call.priority].pop(call, None)
+        if not self._waiting_by_priority[call.priority]:
+            self._overtaken[call.priority] = 0
+        if (waiting := self._waiting_by_fifo.get(fifo)) is not None:
             waiting.pop(call, None)
             if not waiting:
-                del self._waiting_by_line[line]
+                del self._waiting_by_fifo[fifo]

@@ -13,7 +13,7 @@ from .._qnn.events import decode_events
 from .._qnn.library import Library
 from ..errors import QnnError
 from . import extension
-from .core import PATIENCE, Conversion, Counts, Plan, Result, Seat
+from .core import STARVATION_LIMIT, Conversion, Counts, Plan, Result, Slot
 
 ffi, lib = extension.compiled().ffi, extension.compiled().lib
 
@@ -52,12 +52,14 @@ class CCore:
     events = staticmethod(decode_events)
 
     def __init__(
-        self, library: Library, seats: Sequence[Seat], lanes: int, limit: int, socket: Any
+        self, library: Library, slots: Sequence[Slot], lanes: int, limit: int, socket: Any
     ) -> None:
         functions = [ffi.cast("aq_function", library.function(name)) for name in _FUNCTIONS]
         table = ffi.new("aq_functions *", functions)
-        handles = ffi.new("aq_handles[]", [[_pointers(kind) for kind in seat] for seat in seats])
-        core = lib.aq_create(table, handles, len(seats), lanes, limit, PATIENCE, socket.fileno())
+        handles = ffi.new("aq_handles[]", [[_pointers(kind) for kind in slot] for slot in slots])
+        core = lib.aq_create(
+            table, handles, len(slots), lanes, limit, STARVATION_LIMIT, socket.fileno()
+        )
         if not core:
             raise QnnError(
                 "the system refused to start the threads for the backend's lanes. "
@@ -68,15 +70,15 @@ class CCore:
         self._results = ffi.new(_RESULTS, _BATCH)
         self._bytes = memoryview(ffi.buffer(self._results))
 
-    def gate(self) -> Any:
-        return ffi.new("char[]", lib.aq_gate_size())
+    def new_context_queue(self) -> Any:
+        return ffi.new("char[]", lib.aq_context_queue_size())
 
     def prepare(
         self,
         plan: Plan,
         number: int,
         ticket: int,
-        rank: int,
+        priority: int,
         deadline: int,
         profile: int,
         mode: tuple[bool, int],
@@ -84,14 +86,23 @@ class CCore:
         memory: Sequence[CData | None] | None,
     ) -> Any:
         if plan.compiled is None:
-            fields = [plan.graph, plan.gate, plan.tensors, plan.inputs, plan.outputs, plan.epoch]
+            fields = [
+                plan.graph,
+                plan.context_queue,
+                plan.tensors,
+                plan.inputs,
+                plan.outputs,
+                plan.epoch,
+            ]
             job_type = ffi.typeof(f"char[{lib.aq_job_size(len(plan.described))}]")
             plan.compiled = ffi.new("aq_plan *", fields), job_type
         native, job_type = plan.compiled
         job = ffi.new(job_type)
         data = list(map(ffi.from_buffer, arrays))
         handles = ffi.NULL if memory is None else _pointers(memory)
-        lib.aq_prepare(job, native, number, ticket, rank, deadline, profile, *mode, data, handles)
+        lib.aq_prepare(
+            job, native, number, ticket, priority, deadline, profile, *mode, data, handles
+        )
         return job, plan, data
 
     def add_conversions(
@@ -126,8 +137,8 @@ class CCore:
     def pin(self, job: Any) -> int:
         return int(lib.aq_pin(self._core, job[0]))
 
-    def unpin(self, seat: int) -> None:
-        lib.aq_unpin(self._core, seat)
+    def unpin(self, slot: int) -> None:
+        lib.aq_unpin(self._core, slot)
 
     def finished(self) -> Sequence[Result]:
         count = lib.aq_finished(self._core, self._results, _BATCH)
@@ -137,11 +148,11 @@ class CCore:
                 return ((number, status, start, end, b""),)
         return _read(self._bytes[: count * _RESULT.size])
 
-    def hold(self, gate: Any | None, deadline: int) -> bool:
-        return bool(_hold(self._core, gate or ffi.NULL, deadline))
+    def hold(self, context_queue: Any | None, deadline: int) -> bool:
+        return bool(_hold(self._core, context_queue or ffi.NULL, deadline))
 
-    def release(self, gate: Any | None) -> None:
-        lib.aq_release(self._core, gate or ffi.NULL)
+    def release(self, context_queue: Any | None) -> None:
+        lib.aq_release(self._core, context_queue or ffi.NULL)
 
     def invalidate(self, epoch: int) -> None:
         lib.aq_invalidate(self._core, epoch)

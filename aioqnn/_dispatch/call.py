@@ -46,13 +46,13 @@ class Call(Wakeup):
         ticket: int,
         what: str,
         owner: object,
-        rank: int,
+        priority: int,
         timeout: float | None,
         token: TokenState | None,
     ) -> None:
         self.loop, self._waiter = dispatcher.loop, None
         self._dispatcher, self.ticket, self.what, self.owner = dispatcher, ticket, what, owner
-        self.rank, self._timeout, self.token = rank, timeout, token
+        self.priority, self._timeout, self.token = priority, timeout, token
         self.deadline = NEVER if timeout is None else deadline_after(timeout)
         self.error = self.job = None
         if token is not None:
@@ -73,7 +73,7 @@ class Call(Wakeup):
     def _interrupted(self) -> None:
         if self._scope is not None:
             self._scope.cancel()
-        self.ring()
+        self.wake()
 
     def abandon(self) -> None:
         """Keep the call from the device, or ask the device to stop. From any thread."""
@@ -120,7 +120,7 @@ class Call(Wakeup):
 
     async def released(self) -> None:
         """Wait, whatever happens, until the backend has let go of the call's buffers."""
-        await self.outwait(self._is_released)
+        await self.wait_shielded(self._is_released)
 
     def _is_released(self) -> bool:
         if self.job is not None:  # trio stops listening once an exception has hit its system task

@@ -8,9 +8,9 @@ import numpy as np
 from .._qnn.abi import CData, ffi
 from .._qnn.tensors import NativeTensor, write_tensor
 
-RANKS = 4
+PRIORITIES = 4
 #: How many higher calls may go ahead of a waiting one before it has its turn.
-PATIENCE = 16
+STARVATION_LIMIT = 16
 
 NO_SIGNAL, ABORT, TIMEOUT = range(3)
 
@@ -22,7 +22,7 @@ STALE = -2  # its plan is of an earlier epoch
 Result = tuple[int, int, int, int, Any]
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
     """The handles that a job has to itself while it runs. None stands for NULL."""
 
     signals: Sequence[CData | None]  # by kind: NO_SIGNAL, ABORT, TIMEOUT
@@ -48,12 +48,12 @@ class Plan:
     def __init__(
         self,
         graph: CData,
-        gate: Any,
+        context_queue: Any,
         epoch: int,
         inputs: Sequence[NativeTensor],
         outputs: Sequence[NativeTensor],
     ) -> None:
-        self.graph, self.gate, self.epoch = graph, gate, epoch
+        self.graph, self.context_queue, self.epoch = graph, context_queue, epoch
         self.inputs, self.outputs = len(inputs), len(outputs)
         self.described = (*inputs, *outputs)
         self.tensors = ffi.new("Qnn_Tensor_t[]", len(self.described))
@@ -65,7 +65,7 @@ class Plan:
 
 
 class Core(Protocol):
-    """Made with ``(library, seats, lanes, limit, socket)``. Any thread may call any method.
+    """Made with ``(library, slots, lanes, limit, socket)``. Any thread may call any method.
 
     Up to `lanes` jobs run at once, and up to `limit` while the last outranks all the others.
     A job that was submitted or cancelled ends up in `finished`, and a byte on `socket` says so.
@@ -76,15 +76,15 @@ class Core(Protocol):
 
     name: str
 
-    def gate(self) -> Any:
-        """A new gate. Two jobs of one gate are never inside a native call at once."""
+    def new_context_queue(self) -> Any:
+        """The queue for one context's jobs. Only one of them is inside a QNN call at a time."""
 
     def prepare(
         self,
         plan: Plan,
         number: int,
         ticket: int,
-        rank: int,
+        priority: int,
         deadline: int,
         profile: int,
         mode: tuple[bool, int],
@@ -101,27 +101,27 @@ class Core(Protocol):
         """One job that runs these in turn, for as long as they succeed and it is not cancelled.
 
         Its result is that of the last link that it reached. From its start to its end no job of a
-        lower rank starts.
+        lower priority starts.
         """
 
     def passed(self, job: Any) -> Sequence[Result]:
         """The results of the links before that one, for a finished chain that is not forgotten."""
 
     def submit(self, job: Any) -> None:
-        """Queue a job by rank and then ticket, unless it has been cancelled."""
+        """Queue a job by priority and then ticket, unless it has been cancelled."""
 
     def cancel(self, job: Any) -> bool:
-        """Drop a job that has not started. True if it runs, and `pin` would give its seat."""
+        """Drop a job that has not started. True if it runs, and `pin` would give its slot."""
 
     def is_running(self, job: Any) -> bool: ...
 
     def pin(self, job: Any) -> int:
-        """The seat of a job that is running with an abort signal, the first time. Otherwise -1.
+        """The slot of a job that is running with an abort signal, the first time. Otherwise -1.
 
         Nobody else gets that signal before `unpin`.
         """
 
-    def unpin(self, seat: int) -> None: ...
+    def unpin(self, slot: int) -> None: ...
 
     def finished(self) -> Sequence[Result]:
         """The oldest finished jobs. They come again until they are forgotten."""
@@ -138,13 +138,13 @@ class Core(Protocol):
         An `outline` may leave out all ops but the first.
         """
 
-    def hold(self, gate: Any | None, deadline: int) -> bool:
-        """Start no job of a gate (or none at all), and block until those running have ended.
+    def hold(self, context_queue: Any | None, deadline: int) -> bool:
+        """Pause a context's queue, or with None every queue, and block until its running jobs end.
 
-        False, with nothing held, if the deadline came first.
+        Gives False, and leaves nothing paused, if the deadline comes first. `release` resumes it.
         """
 
-    def release(self, gate: Any | None) -> None: ...
+    def release(self, context_queue: Any | None) -> None: ...
 
     def invalidate(self, epoch: int) -> None:
         """End `epoch`, unless it has ended: its queued and future jobs come back `STALE`."""

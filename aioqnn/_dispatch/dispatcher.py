@@ -19,10 +19,10 @@ from . import extension, logs
 from .admission import Admission
 from .call import Call
 from .call_modes import CallMode
-from .core import Conversion, Converter, Core, Plan, Seat
+from .core import Conversion, Converter, Core, Plan, Slot
 from .tokens import Token, state_of
 
-#: Fires a seat's abort signal, for as long as `running()`. Blocks.
+#: Fires a slot's abort signal, for as long as `running()`. Blocks.
 Trigger = Callable[[int, Callable[[], bool]], None]
 
 #: A later graph of a chain: its plan, its arrays, and any memory handles for them.
@@ -48,7 +48,7 @@ class Dispatcher:
         self,
         loop: Loop,
         library: Library,
-        seats: Sequence[Seat],
+        slots: Sequence[Slot],
         trigger: Trigger,
         lanes: int,
         max_pending: int,
@@ -73,7 +73,7 @@ class Dispatcher:
             self._writer.setblocking(False)
             if self._writer.family != getattr(socket, "AF_UNIX", None):  # TCP, on Windows
                 self._writer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self.core = _core_class()(library, seats, lanes, window(lanes), self._writer)
+            self.core = _core_class()(library, slots, lanes, window(lanes), self._writer)
         except BaseException:
             self._reader.close()
             self._writer.close()
@@ -85,7 +85,7 @@ class Dispatcher:
         self._close_reader = await self.loop.watch(self._reader, self.deliver)
 
     def begin(
-        self, what: str, owner: object, rank: int, timeout: float | None, token: Token | None
+        self, what: str, owner: object, priority: int, timeout: float | None, token: Token | None
     ) -> Call:
         if timeout is not None:
             check_timeout(timeout)
@@ -93,7 +93,7 @@ class Dispatcher:
             raise InputError(f"cancel is {token!r}. Give an aioqnn.CancelToken, or None.")
         state = None if token is None else state_of(token)
         ticket = next(self._tickets)
-        self.calls[ticket] = call = Call(self, ticket, what, owner, rank, timeout, state)
+        self.calls[ticket] = call = Call(self, ticket, what, owner, priority, timeout, state)
         return call
 
     def end(self, call: Call) -> None:
@@ -136,12 +136,12 @@ class Dispatcher:
         call.check()
         number = next(self._numbers)
         job = self.core.prepare(
-            plan, number, call.ticket, call.rank, call.deadline, profile, mode, arrays, memory
+            plan, number, call.ticket, call.priority, call.deadline, profile, mode, arrays, memory
         )
         if (before or after) and self.converter:
             self.converter.add_conversions(job, before, after)
         if rest:
-            its = number, call.ticket, call.rank, call.deadline, profile, mode
+            its = number, call.ticket, call.priority, call.deadline, profile, mode
             job = self.core.chain([job, *(self.core.prepare(p, *its, a, m) for p, a, m in rest)])
             call.passed = ()
         try:
@@ -165,7 +165,7 @@ class Dispatcher:
                     if call.passed is not None:
                         call.passed = self.core.passed(job)
                     call.result, call.job = result, None
-                call.ring()
+                call.wake()
                 self._delivered.append(job)
                 del self._in_flight[result[0]]
         logged = self.core.forget(len(results))
@@ -179,12 +179,12 @@ class Dispatcher:
             spawn(self._abort, job)
 
     def _abort(self, job: Any) -> None:
-        """On a thread where no signal handler runs, so that no seat stays pinned."""
-        if (seat := self.core.pin(job)) >= 0:
+        """On a thread where no signal handler runs, so that no slot stays pinned."""
+        if (slot := self.core.pin(job)) >= 0:
             try:
-                self._trigger(seat, lambda: self.core.is_running(job))
+                self._trigger(slot, lambda: self.core.is_running(job))
             finally:
-                self.core.unpin(seat)
+                self.core.unpin(slot)
 
     def fail(self, owner: object | None, closed: str) -> None:
         """Fail the calls of one owner, or all. From any thread."""
@@ -203,7 +203,7 @@ class Dispatcher:
         """Let go the callers that wait for a hung backend to release their `out` arrays."""
         self.given_up = True
         for call in self.calls.values():
-            call.ring()
+            call.wake()
 
     def disown(self) -> None:
         """In a forked child, whose loop must not take wake-ups that are meant for the parent."""

@@ -20,8 +20,8 @@ from .._qnn.library import Library
 from .._qnn.status import code_of
 from .._tasks.wakeup import seconds_until
 from ..errors import QnnError
-from .core import ABORT, STALE, TIMEOUT, Counts, Plan, Result, Seat
-from .python_queue import AWAITING, CALLING, NEW, RETURNED, Gate, Job, Queue
+from .core import ABORT, STALE, TIMEOUT, Counts, Plan, Result, Slot
+from .python_queue import AWAITING, CALLING, NEW, RETURNED, ContextQueue, Job, Queue
 
 T = TypeVar("T")
 
@@ -44,10 +44,10 @@ class PythonCore:
     name = "python"
 
     def __init__(
-        self, library: Library, seats: Sequence[Seat], lanes: int, limit: int, socket: Any
+        self, library: Library, slots: Sequence[Slot], lanes: int, limit: int, socket: Any
     ) -> None:
-        self._library, self._seats, self._socket = library, seats, socket
-        self._queue = Queue(len(seats), lanes, limit)
+        self._library, self._slots, self._socket = library, slots, socket
+        self._queue = Queue(len(slots), lanes, limit)
         self._returned: collections.deque[Job] = collections.deque()
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)
@@ -63,8 +63,8 @@ class PythonCore:
             self.stop()
             raise QnnError(f"the backend's lanes cannot start: {error}. Lower lanes=.") from None
 
-    def gate(self) -> Gate:
-        return Gate()
+    def new_context_queue(self) -> ContextQueue:
+        return ContextQueue()
 
     @staticmethod
     def events(copied: Any, outline: bool = False) -> Any:
@@ -75,14 +75,14 @@ class PythonCore:
         plan: Plan,
         number: int,
         ticket: int,
-        rank: int,
+        priority: int,
         deadline: int,
         profile: int,
         mode: tuple[bool, int],
         arrays: Sequence[np.ndarray[Any, Any]],
         memory: Sequence[CData | None] | None,
     ) -> Job:
-        job = Job(plan, number, ticket, rank, deadline, profile, mode)
+        job = Job(plan, number, ticket, priority, deadline, profile, mode)
         job.data = list(map(ffi.from_buffer, arrays))
         job.tensors = ffi.new("Qnn_Tensor_t[]", len(arrays))
         ffi.memmove(job.tensors, plan.tensors, ffi.sizeof(job.tensors))
@@ -159,25 +159,25 @@ class PythonCore:
             calling = job.state == CALLING
         if calling and not self._call(job):
             return True
-        profile = self._seats[job.seat].profiles[job.profile]
+        profile = self._slots[job.slot].profiles[job.profile]
         if profile and not job.status and not job.cancelled:
             job.events = read_events(self._library, profile)
         with self._lock:
             if calling:
-                job.gate.calling = False
+                job.context.calling = False
             self._queue.finish(job)
             self._quiet.notify_all()
         return True
 
     def _call(self, job: Job) -> bool:
         """Make the native call. False if its callback is still to come."""
-        library, plan, seat = self._library, job.plan, self._seats[job.seat]
-        signal = seat.signals[job.signal]
+        library, plan, slot = self._library, job.plan, self._slots[job.slot]
+        signal = slot.signals[job.signal]
         left = (job.deadline - job.picked) / 1e9
         if job.signal == TIMEOUT and not handles.set_signal_timeout(library, signal, left):
             signal = None
         tensors = job.tensors, plan.inputs, job.tensors + plan.inputs, plan.outputs
-        arguments = plan.graph, *tensors, seat.profiles[job.profile] or ffi.NULL, signal or ffi.NULL
+        arguments = plan.graph, *tensors, slot.profiles[job.profile] or ffi.NULL, signal or ffi.NULL
         job.started = perf_counter_ns()
         if job.asynchronous:
             _in_flight[id(job)] = self, job
@@ -191,7 +191,7 @@ class PythonCore:
                 _in_flight.pop(id(job), None)
                 job.finished, job.status = now, code_of(status)
             elif not job.notified:
-                job.state, job.gate.calling = AWAITING, False
+                job.state, job.context.calling = AWAITING, False
                 return False
             job.state = RETURNED
         return True
@@ -224,12 +224,12 @@ class PythonCore:
             if not self._wants_trigger(job):
                 return -1
             job.triggered = True
-            self._queue.pinned.add(job.seat)
-            return job.seat
+            self._queue.pinned.add(job.slot)
+            return job.slot
 
-    def unpin(self, seat: int) -> None:
+    def unpin(self, slot: int) -> None:
         with self._lock:
-            self._queue.pinned.remove(seat)
+            self._queue.pinned.remove(slot)
             self._quiet.notify_all()
             self._publish()
 
@@ -245,22 +245,22 @@ class PythonCore:
         self._queue.done = dict([*done.items()][count:]) if count < len(done) else {}
         self._woken = False
 
-    def hold(self, gate: Gate | None, deadline: int) -> bool:
+    def hold(self, context: ContextQueue | None, deadline: int) -> bool:
         queue = self._queue
 
         def quiet() -> bool:
-            return not (gate.running if gate else queue.running or queue.pinned)
+            return not (context.running if context else queue.running or queue.pinned)
 
         with self._lock:
-            (gate or queue).holds += 1
+            (context or queue).holds += 1
             held = self._quiet.wait_for(quiet, seconds_until(deadline))
         if not held:
-            self.release(gate)
+            self.release(context)
         return held
 
-    def release(self, gate: Gate | None) -> None:
+    def release(self, context: ContextQueue | None) -> None:
         with self._lock:
-            (gate or self._queue).holds -= 1
+            (context or self._queue).holds -= 1
             self._publish()
 
     def invalidate(self, epoch: int) -> None:

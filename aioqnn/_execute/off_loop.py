@@ -15,9 +15,9 @@ T = TypeVar("T")
 async def off_loop(call: Call, function: Callable[..., T], *args: Any, to_end: bool = False) -> T:
     """`to_end` is for work that writes the caller's memory, which must not outlast the call."""
     if to_end:
-        return await compute_to_end(function, *args, rank=call.rank)
+        return await compute_to_end(function, *args, rank=call.priority)
     with call.interruptible():
-        return await compute(function, *args, rank=call.rank)
+        return await compute(function, *args, rank=call.priority)
 
 
 async def bind(call: Call, binder: Binder, inputs: Any, raw: bool, out: Any) -> Bound:

@@ -12,7 +12,7 @@ import anyio
 import numpy as np
 
 from .._dispatch.call import Call
-from .._dispatch.core import RANKS
+from .._dispatch.core import PRIORITIES
 from .._model.interface import Port
 from .._model.parts import HostPart, NpuPart
 from .._runtime.engine import Engine
@@ -41,7 +41,7 @@ class HostStage:
     async def run(self, call: Call, edges: Edges, targets: Edges, level: int, shared: bool) -> None:
         inputs = {name: edges[name] for name in self.reads}
         with call.interruptible():
-            async with self._turns[call.rank]:
+            async with self._turns[call.priority]:
                 outputs, start, end = await offload(self._session.run, inputs)
         call.ran.append((0, 0, start, end, None))
         edges.update(zip(self.writes, outputs, strict=True))
@@ -205,7 +205,7 @@ def stages_of(
 ) -> list[tuple[HostStage | NpuStage, list[str]]]:
     """Each stage in order, with the edges that nothing reads after it."""
     # Each priority has turns of its own, so that no call waits for a lower one's host part.
-    turns = [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(RANKS)]
+    turns = [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(PRIORITIES)]
     given = {port.native or "": port.info for port in placed.model.inputs}
     wanted = {port.native or "" for port in placed.model.outputs}
     stages: list[tuple[HostStage | NpuStage, list[str]]] = []

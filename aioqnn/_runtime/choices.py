@@ -8,8 +8,8 @@ from ..errors import InputError
 Priority: TypeAlias = Literal["low", "normal", "normal_high", "high"]
 ProfileLevel: TypeAlias = Literal["off", "basic", "detailed", "sampled"]
 
-_RANKS = {"low": 0, "normal": 1, "normal_high": 2, "high": 3}
-#: QNN's number for each rank.
+_PRIORITIES = {"low": 0, "normal": 1, "normal_high": 2, "high": 3}
+#: QNN's number for each priority.
 QNN_PRIORITIES = (0, 100, 150, 200)
 
 OFF, BASIC, DETAILED, SAMPLED = range(4)  # the first three are QNN's levels too
@@ -23,7 +23,7 @@ def _choose(what: str, word: object, choices: dict[str, int]) -> int:
 
 
 def rank_of(priority: object) -> int:
-    return _choose("priority", priority, _RANKS)
+    return _choose("priority", priority, _PRIORITIES)
 
 
 def level_of(profile: object) -> int:

@@ -58,7 +58,7 @@ class Closer:
             return
         work = Cleanup(self._is_idle, free, *args)
         try:
-            await work.outwait(deadlines[0])
+            await work.wait_shielded(deadlines[0])
         finally:
             first, deadlines[:] = bool(deadlines), []
             if first and not work.done:

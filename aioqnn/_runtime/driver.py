@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from .._dispatch import logs
 from .._dispatch.call_modes import CallMode, CallModes
-from .._dispatch.core import ABORT, NO_SIGNAL, TIMEOUT, Seat
+from .._dispatch.core import ABORT, NO_SIGNAL, TIMEOUT, Slot
 from .._qnn import diagnosis, discovery, handles, hardware, properties
 from .._qnn.abi import CData
 from .._qnn.library import Library
@@ -29,7 +29,7 @@ _CLAIMS = {
 
 class Driver:
     def __init__(
-        self, library: Library, soc: int | str | None, options: object, seats: int
+        self, library: Library, soc: int | str | None, options: object, slots: int
     ) -> None:
         self.library = library
         self.settings = Settings.resolve(self.library.name, options)
@@ -37,7 +37,7 @@ class Driver:
         self.shared_memory = False
         self.system_library: str | None = None  # once `find_system_library` has
         with process.opening, logs.attached(), ExitStack() as self._undo:
-            self._open(self.settings.chosen_soc(self.library, soc), seats)
+            self._open(self.settings.chosen_soc(self.library, soc), slots)
             self._undo = self._undo.pop_all()
         self.modes = CallModes(self._claimed_modes())
         self._claims = {name: self.library.supports(key) for name, key in _CLAIMS.items()}
@@ -48,7 +48,7 @@ class Driver:
         self._undo.callback(handles.free, self.library, kind, handle)
         return handle
 
-    def _open(self, soc: int | None, seats: int) -> None:
+    def _open(self, soc: int | None, slots: int) -> None:
         library, settings = self.library, self.settings
         self.log = self._own("log", handles.create_log(library, logs.callback(), logs.level()))
         #: The real NPU, which compiles for itself whatever SoC it is asked for.
@@ -59,9 +59,9 @@ class Driver:
             backend = handles.create_backend(library, self.log, settings.backend_configs())
             self.backend = self._own("backend", backend)
             self._open_device(soc if self.emulated else None)
-        self.signals = SignalPool(library, backend, seats)
+        self.signals = SignalPool(library, backend, slots)
         self._undo.callback(self.signals.close)
-        self.seats = [self._seat(index) for index in range(seats)]
+        self.slots = [self._slot(index) for index in range(slots)]
 
     def _open_device(self, soc: int | None) -> None:
         library, settings = self.library, self.settings
@@ -77,10 +77,10 @@ class Driver:
             self.system_library = discovery.find_system_library(self.library.path)
         return self.system_library
 
-    def _seat(self, index: int) -> Seat:
+    def _slot(self, index: int) -> Slot:
         pools = self.signals.aborts, self.signals.timeouts
         profiles = [self._own("profile", self.create_profile(level)) for level in (BASIC, DETAILED)]
-        return Seat([None, *(pool[index] if pool else None for pool in pools)], [None, *profiles])
+        return Slot([None, *(pool[index] if pool else None for pool in pools)], [None, *profiles])
 
     def create_profile(self, level: int) -> CData:
         optrace = self.settings.optrace and level == DETAILED
@@ -99,7 +99,7 @@ class Driver:
                     yield asynchronous, kind
 
     def profiles_at(self, level: int) -> bool:
-        return all(seat.profiles[level] for seat in self.seats)
+        return all(slot.profiles[level] for slot in self.slots)
 
     def capabilities(self) -> Capabilities:
         return Capabilities(

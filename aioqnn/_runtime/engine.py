@@ -58,7 +58,7 @@ class Engine:
         self._recovering = anyio.Lock()
         self._recovery: Work[None] | None = None  # outlives a caller that gives up
         self._stalled = 0  # calls that wait for it
-        self._gates: dict[str, Any] = {}
+        self._context_queues: dict[str, Any] = {}
 
     @property
     def locks(self) -> tuple[threading.Lock, threading.Lock]:
@@ -85,10 +85,12 @@ class Engine:
 
     def add_context(self, model: NativeModel, settings: Settings) -> NativeContext:
         """A context of the model's, with no handle yet."""
-        gate = self.dispatcher.core.gate()
+        context_queue = self.dispatcher.core.new_context_queue()
         if settings.spill_fill:  # contexts that share that buffer never run at once
-            gate = self._gates.setdefault(settings.spill_fill.name, gate)
-        context = NativeContext(self.driver, self.table, gate, model.name, model.priority, settings)
+            context_queue = self._context_queues.setdefault(settings.spill_fill.name, context_queue)
+        context = NativeContext(
+            self.driver, self.table, context_queue, model.name, model.priority, settings
+        )
         model.contexts.append(context)
         return context
 
@@ -187,12 +189,12 @@ class Engine:
             everything = everything or self.lanes == 1
             own = self._power_lock if power else self.driver.library.lock
             if context is not None and not everything:
-                with own:  # outwait another's load first, while this context's calls go on
+                with own:  # wait for another's load first, while this context's calls go on
                     pass
             if everything or context is not None:
-                gate = None if everything or context is None else context.gate
-                self.dispatcher.core.hold(gate, NEVER)
-                held.callback(self.dispatcher.core.release, gate)
+                context_queue = None if everything or context is None else context.context_queue
+                self.dispatcher.core.hold(context_queue, NEVER)
+                held.callback(self.dispatcher.core.release, context_queue)
             for lock in self.locks if everything else [own]:
                 held.enter_context(lock)
             yield

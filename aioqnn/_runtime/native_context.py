@@ -69,7 +69,7 @@ class NativeGraph:
             if len(plans) >= _PLANS_KEPT:
                 plans.clear()
             tensors = _batched(self.inputs, multiple), _batched(self.outputs, multiple)
-            plans[multiple] = Plan(handle, self.context.gate, epoch, *tensors)
+            plans[multiple] = Plan(handle, self.context.context_queue, epoch, *tensors)
         return plans[multiple]
 
 
@@ -98,15 +98,15 @@ class NativeContext:
         self,
         driver: Driver,
         table: ContextTable,
-        gate: Any,
+        context_queue: Any,
         name: str,
         priority: Priority,
         settings: Settings,
     ) -> None:
-        self.driver, self._table, self.gate = driver, table, gate
+        self.driver, self._table, self.context_queue = driver, table, context_queue
         self.name, self.settings = name, settings
         self.shares_spill_fill = settings.spill_fill is not None
-        self.priority, self.rank = priority, rank_of(priority)
+        self.priority, self.priority_number = priority, rank_of(priority)
         self.handle: CData | None = None
         self.epoch = -1
         self.graphs: list[NativeGraph] = []
@@ -169,15 +169,15 @@ class NativeContext:
             graph.attach(handle)
 
     def _group_leader(self) -> int:
-        """The first context of its spill-fill group, whose members are those with its gate."""
-        members = [other for other in self._table.live if other.gate is self.gate]
+        """The first context of its spill-fill group, whose members all share one queue."""
+        members = [other for other in self._table.live if other.context_queue is self.context_queue]
         return address(members[0].handle) if members else 0
 
     def _with_priority(self, make: Callable[[list[Config]], T], configs: list[Config]) -> T:
         if self.priority == "normal" or self.priority_refused:
             return make(configs)
         try:
-            return make([*configs, handles.context_priority(QNN_PRIORITIES[self.rank])])
+            return make([*configs, handles.context_priority(QNN_PRIORITIES[self.priority_number])])
         except (AbortedError, TimedOutError, DeviceLostError):
             raise
         except QnnError:  # platforms refuse a priority with various codes

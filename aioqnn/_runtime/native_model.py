@@ -11,7 +11,7 @@ class NativeModel:
     """The owner of its graphs' calls. It holds no object of the user's."""
 
     def __init__(self, name: str, priority: Priority) -> None:
-        self.name, self.priority, self.rank = name, priority, rank_of(priority)
+        self.name, self.priority, self.priority_number = name, priority, rank_of(priority)
         self.contexts: list[NativeContext] = []
         self.hosts: list[HostSession] = []
         self.is_one_binary = True  # so that it can be saved as one

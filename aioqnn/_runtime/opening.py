@@ -23,7 +23,7 @@ from .request import Request
 if TYPE_CHECKING:
     from ..options import OpPackage
 
-_SPARE_SEATS = 2  # for calls that start while a trigger is still on its way to an old seat
+_SPARE_SLOTS = 2  # for calls that start while a trigger is still on its way to an old slot
 
 
 class Opened(NamedTuple):
@@ -65,13 +65,13 @@ def _open_handles(engine: Engine, closer: Closer, request: Request) -> None:
         if _runs_one_at_a_time(library):
             engine.lanes = 1
         with library.lock, ExitStack() as opened:
-            seats = window(engine.lanes) + _SPARE_SEATS
-            engine.driver = driver = Driver(library, request.soc, request.options, seats)
+            slots = window(engine.lanes) + _SPARE_SLOTS
+            engine.driver = driver = Driver(library, request.soc, request.options, slots)
             opened.callback(driver.close)
             engine.dispatcher = Dispatcher(
                 engine.loop,
                 library,
-                driver.seats,
+                driver.slots,
                 driver.signals.trigger,
                 engine.lanes,
                 request.max_pending,

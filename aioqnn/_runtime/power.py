@@ -12,7 +12,7 @@ _FASTEST_FIRST = list(MODES)
 
 
 class _Change:
-    """One worker's errand. Until it has begun, it serves all who want a change."""
+    """One worker's work item. Until it has begun, it serves all who want a change."""
 
     def __init__(self) -> None:
         self.begun = False

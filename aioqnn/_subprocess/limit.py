@@ -72,7 +72,7 @@ def _leave(wakeup: Wakeup) -> None:
     _waiting.pop(wakeup, None)
     if _running.pop(wakeup, None) is not None:
         for other in _waiting.copy():
-            other.ring_threadsafe()
+            other.wake_threadsafe()
 
 
 def _after_fork() -> None:

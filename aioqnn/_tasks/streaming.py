@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class _Slot(Generic[T]):
+class _Pending(Generic[T]):
     """One input's place in the order."""
 
     value: T
@@ -89,11 +89,11 @@ class _Results(Generic[T]):
     ) -> None:
         self._execute, self._watch, self._source = execute, watch, source
         self._room = anyio.Semaphore(depth)
-        self._send, self._receive = anyio.create_memory_object_stream[_Slot[T]](math.inf)
-        self._next: _Slot[T] | None = None  # kept across a cancelled wait, so that none is lost
+        self._send, self._receive = anyio.create_memory_object_stream[_Pending[T]](math.inf)
+        self._next: _Pending[T] | None = None  # kept across a cancelled wait, so that none is lost
         self._turn = anyio.Lock(fast_acquire=True)
         self._in_source = self._ended = self._closed = False
-        self._unfilled: set[_Slot[T]] = set()
+        self._unfilled: set[_Pending[T]] = set()
         self._late_error: BaseException | None = None  # one that no reader would meet
         self._calls = anyio.CancelScope()
         self._feeder = _Feeder()
@@ -108,9 +108,9 @@ class _Results(Generic[T]):
 
     def _fail_the_rest(self) -> None:
         self._end(_cut_short())
-        for slot in self._unfilled:  # a close, Ctrl-C or a stranger's cancel ended their calls
-            slot.error = _cut_short()
-            slot.ready.set()
+        for pending in self._unfilled:  # a close, Ctrl-C or a stranger's cancel ended their calls
+            pending.error = _cut_short()
+            pending.ready.set()
         self._unfilled.clear()
         del self._execute, self._watch  # they hold the graph, and this object is in a cycle
 
@@ -144,10 +144,10 @@ class _Results(Generic[T]):
                 finally:
                     self._in_source = False
                 if not self._ended:
-                    self._unfilled.add(slot := _Slot[T]())
-                    self._send.send_nowait(slot)
+                    self._unfilled.add(pending := _Pending[T]())
+                    self._send.send_nowait(pending)
                     # `tasks.start` would wait for ever for a task cancelled before its first step.
-                    tasks.start_soon(self._fill, slot, item, begun := anyio.Event())
+                    tasks.start_soon(self._fill, pending, item, begun := anyio.Event())
                     await begun.wait()  # so that calls begin in order
                     await self._room.acquire()
         finally:
@@ -155,15 +155,15 @@ class _Results(Generic[T]):
             if isinstance(self._source, AsyncGenerator):
                 await self._source.aclose()
 
-    async def _fill(self, slot: _Slot[T], item: Any, begun: anyio.Event) -> None:
+    async def _fill(self, pending: _Pending[T], item: Any, begun: anyio.Event) -> None:
         begun.set()
         try:
-            slot.value = await _untraced(self._execute(item))
+            pending.value = await _untraced(self._execute(item))
         except Exception as error:
-            slot.error = error
-        slot.ready.set()
-        self._unfilled.discard(slot)
-        del slot  # its error's traceback holds this frame
+            pending.error = error
+        pending.ready.set()
+        self._unfilled.discard(pending)
+        del pending  # its error's traceback holds this frame
 
     def _end(self, error: BaseException | None = None) -> None:
         """Take no more inputs. `error` comes after the results of those that were taken."""
@@ -172,10 +172,10 @@ class _Results(Generic[T]):
         self._ended = True
         with self._send:
             if error is not None:
-                slot = _Slot[T]()
-                slot.error = error
-                slot.ready.set()
-                self._send.send_nowait(slot)
+                pending = _Pending[T]()
+                pending.error = error
+                pending.ready.set()
+                self._send.send_nowait(pending)
         self._room.release()
         if self._in_source:
             self._feeder.interrupt()
@@ -186,22 +186,22 @@ class _Results(Generic[T]):
     async def __anext__(self) -> T:
         async with self._turn:
             try:
-                self._next = slot = self._next or await self._receive.receive()
+                self._next = pending = self._next or await self._receive.receive()
             except (anyio.EndOfStream, anyio.ClosedResourceError):
                 if not self._closed:
                     raise StopAsyncIteration from None
                 raise ClosedError(
                     "the stream is closed. Read it inside its `async with` block."
                 ) from None
-            await slot.ready.wait()
+            await pending.ready.wait()
             self._next = None
         self._room.release()
         try:
-            if slot.error is not None:
-                raise slot.error
-            return slot.value
+            if pending.error is not None:
+                raise pending.error
+            return pending.value
         finally:
-            slot.error = None  # its traceback holds this frame
+            pending.error = None  # its traceback holds this frame
 
     async def _close(self) -> None:
         self._closed = True
@@ -211,10 +211,10 @@ class _Results(Generic[T]):
             while True:
                 self._receive.receive_nowait()  # unread results, and errors that hold the graph
         self._receive.close()
-        slot, self._next = self._next, None
-        if slot is not None and not slot.ready.is_set():  # another task waits on it
-            slot.error = _cut_short()
-            slot.ready.set()
+        pending, self._next = self._next, None
+        if pending is not None and not pending.ready.is_set():  # another task waits on it
+            pending.error = _cut_short()
+            pending.ready.set()
         with anyio.CancelScope(shield=True):
             await self._feeder.done.wait()
         if self._late_error is not None:

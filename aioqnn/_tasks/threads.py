@@ -18,25 +18,26 @@ from collections.abc import Callable
 from ..errors import QnnError
 from .protocol import Callback
 
-#: It may return a callback that tells of its end, which must not block. That is called once the
-#: thread is free and has dropped the errand, so that whoever is told can use the same thread again.
-Errand = Callable[[], Callback | None]
+#: A function for a worker thread to run. It may return a callback that reports its end and must not
+#: block. The thread calls that once it is idle again, so that whoever is told can reuse the thread.
+WorkItem = Callable[[], Callback | None]
 
 #: A thread with nothing to do ends after this long.
 IDLE_SECONDS = 1.0
-#: The most threads that compute at once. At least two, so that one long errand holds up no other.
+#: The most threads that compute at once. At least two, so that one long item blocks no other.
 COMPUTE_LIMIT = max(
     2, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 )
-#: Each rank passes this many earlier errands: more than a backend admits, yet none is starved.
+#: A work item overtakes this many earlier ones for each step of priority that it has over them.
+#: That is more than a backend admits at once, and still finite, so that no item starves.
 _HEAD_START = 1024
 
-_Inbox = dict[str, Errand | None]  # takes one entry: an errand, or None for the thread to end
+_Inbox = dict[str, WorkItem | None]  # takes one entry: an work_item, or None for the thread to end
 
 _alive: set[object] = set()
 _idle: dict[_thread.LockType, _Inbox] = {}  # by the lock that each sleeps on; the warmest last
 _computing: set[object] = set()
-_queued: list[tuple[int, int, Errand]] = []  # a heap
+_queued: list[tuple[int, int, WorkItem]] = []  # a heap
 _arrivals = itertools.count()
 
 
@@ -47,17 +48,17 @@ def refusal() -> QnnError:
     )
 
 
-def start(errand: Errand) -> None:
-    """Run `errand` now, however many others are blocked. Raises `QnnError` if it cannot be."""
+def start(work_item: WorkItem) -> None:
+    """Run `work_item` now, however many others are blocked. Raises `QnnError` if it cannot be."""
     while _idle:
         try:
             asleep, inbox = _idle.popitem()
         except KeyError:
             break
-        if inbox.setdefault("next", errand) is errand:  # or it has just chosen to end
+        if inbox.setdefault("next", work_item) is work_item:  # or it has just chosen to end
             asleep.release()
             return
-    inbox = {"next": errand}
+    inbox = {"next": work_item}
     try:
         _thread.start_new_thread(_serve, (inbox,))
     except RuntimeError:
@@ -71,17 +72,17 @@ def _serve(inbox: _Inbox) -> None:
     asleep.acquire()
     _alive.add(asleep)
     try:
-        while errand := inbox["next"]:
+        while work_item := inbox["next"]:
             inbox["next"] = None
-            tell = errand()
-            del errand
+            tell = work_item()
+            del work_item
             inbox = {}
             _idle[asleep] = inbox
             if tell is not None:
                 tell()
                 del tell
             if not asleep.acquire(timeout=IDLE_SECONDS) and inbox.setdefault("next", None):
-                # An errand came at the last moment, and its wake-up may or may not follow.
+                # An work_item came at the last moment, and its wake-up may or may not follow.
                 _alive.discard(asleep)
                 asleep = threading.Lock()
                 asleep.acquire()
@@ -106,11 +107,11 @@ def end_idle() -> None:
             asleep.release()
 
 
-def queue(errand: Errand, rank: int = 0) -> None:
-    """Run an errand that only computes, on one of at most `COMPUTE_LIMIT` threads."""
+def queue(work_item: WorkItem, priority: int = 0) -> None:
+    """Run an work_item that only computes, on one of at most `COMPUTE_LIMIT` threads."""
     arrival, turn = next(_arrivals), object()
     try:
-        heapq.heappush(_queued, (arrival - rank * _HEAD_START, arrival, errand))
+        heapq.heappush(_queued, (arrival - priority * _HEAD_START, arrival, work_item))
         if len(_computing) < COMPUTE_LIMIT:
             _computing.add(turn)
             start(lambda: _compute(turn))
@@ -124,7 +125,7 @@ def _compute(turn: object) -> Callback | None:
     tell = None
     while True:
         try:
-            errand = heapq.heappop(_queued)[2]
+            work_item = heapq.heappop(_queued)[2]
         except IndexError:
             _computing.discard(turn)
             if not _queued or len(_computing) >= COMPUTE_LIMIT:
@@ -133,8 +134,8 @@ def _compute(turn: object) -> Callback | None:
             continue
         if tell is not None:
             tell()
-        tell = errand()
-        del errand
+        tell = work_item()
+        del work_item
 
 
 def _forget() -> None:

@@ -45,13 +45,13 @@ class Wakeup:
         self.loop = loop
         self._waiter: Waiter | None = None
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         if (waiter := self._waiter) is not None:
             waiter.wake()
             self._waiter = None
 
-    def ring_threadsafe(self) -> None:
-        self.loop.call_soon_threadsafe(self.ring)
+    def wake_threadsafe(self) -> None:
+        self.loop.call_soon_threadsafe(self.wake)
 
     def wait(self, deadline: int = NEVER, on_cancel: Callback | None = None) -> Awaitable[None]:
         """Sleep until a ring or the deadline."""
@@ -61,7 +61,7 @@ class Wakeup:
             return waiter
         return self.loop.wait_at_most(waiter, (deadline - perf_counter_ns()) / 1e9)
 
-    async def outwait(
+    async def wait_shielded(
         self, done: Callable[[], bool], deadline: int = NEVER, every: float | None = None
     ) -> None:
         """Sleep until `done()` or the deadline, putting off any cancellation until then.

@@ -47,11 +47,11 @@ def spawn(function: Callable[..., object], *args: Any) -> bool:
     False if the system refuses a thread, as at exit.
     """
 
-    def errand() -> None:
+    def work_item() -> None:
         contextvars.Context().run(function, *args)
 
     try:
-        threads.start(errand)
+        threads.start(work_item)
     except QnnError:
         return False
     return True
@@ -67,11 +67,11 @@ class Work(Generic[T]):
         self._error: BaseException | None = None
         self._discard: Callable[[T], object] | None = None
         self._lock = threading.Lock()
-        self._bell = Wakeup(current_loop())
+        self._wakeup = Wakeup(current_loop())
         self._start(functools.partial(contextvars.copy_context().run, self._run, function, args))
 
-    def _start(self, errand: threads.Errand) -> None:
-        threads.start(errand)
+    def _start(self, work_item: threads.WorkItem) -> None:
+        threads.start(work_item)
 
     def _run(self, function: Callable[..., T], args: tuple[Any, ...]) -> Callback | None:
         try:
@@ -81,7 +81,7 @@ class Work(Generic[T]):
         with self._lock:
             self.done, discard = True, self._discard
         if discard is None:
-            return self._bell.ring_threadsafe
+            return self._wakeup.wake_threadsafe
         if self._error is None:
             discard(self._value)
         return None
@@ -97,7 +97,7 @@ class Work(Generic[T]):
     async def wait(self, discard: Callable[[T], object] | None = None) -> T:
         try:
             while not self.done:
-                await self._bell.wait()
+                await self._wakeup.wait()
         except BaseException:
             with self._lock:
                 done, self._discard = self.done, discard
@@ -106,48 +106,48 @@ class Work(Generic[T]):
             raise
         return self.result()
 
-    async def outwait(self, deadline: int = NEVER) -> None:
-        await self._bell.outwait(lambda: self.done, deadline)
+    async def wait_shielded(self, deadline: int = NEVER) -> None:
+        await self._wakeup.wait_shielded(lambda: self.done, deadline)
 
 
 class Cleanup(Work[T]):
     """Work that is done even if the system refuses threads.
 
-    `outwait` then asks again and again, and runs it on the loop as soon as `is_quick()`.
+    `wait_shielded` then asks again and again, and runs it on the loop as soon as `is_quick()`.
     """
 
     def __init__(self, is_quick: Callable[[], bool], function: Callable[..., T], *args: Any):
         self._is_quick = is_quick
-        self._refused: threads.Errand | None = None
+        self._refused: threads.WorkItem | None = None
         super().__init__(function, *args)
 
-    def _start(self, errand: threads.Errand) -> None:
+    def _start(self, work_item: threads.WorkItem) -> None:
         try:
-            threads.start(errand)
+            threads.start(work_item)
         except QnnError:
-            self._refused = errand
+            self._refused = work_item
 
     def _try_again(self) -> bool:
-        errand, self._refused = self._refused, None
-        if errand is not None:
+        work_item, self._refused = self._refused, None
+        if work_item is not None:
             if self._is_quick():
-                errand()
+                work_item()
             else:
-                self._start(errand)
+                self._start(work_item)
         return self.done
 
-    async def outwait(self, deadline: int = NEVER) -> None:
+    async def wait_shielded(self, deadline: int = NEVER) -> None:
         every = None if self._refused is None else 0.005
-        await self._bell.outwait(self._try_again, deadline, every)
+        await self._wakeup.wait_shielded(self._try_again, deadline, every)
 
 
 class _Computation(Work[T]):
     def __init__(self, rank: int, caller: _Caller, function: Callable[..., T], *args: Any) -> None:
-        self._rank = rank
+        self._priority = rank
         super().__init__(_if_wanted, caller, function, args)
 
-    def _start(self, errand: threads.Errand) -> None:
-        threads.queue(errand, self._rank)
+    def _start(self, work_item: threads.WorkItem) -> None:
+        threads.queue(work_item, self._priority)
 
 
 def _for(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> T:
@@ -235,7 +235,7 @@ async def compute_to_end(function: Callable[..., T], *args: Any, rank: int = 0) 
     caller = _Caller()
     try:
         work = _Computation(rank, caller, function, *args)
-        await work.outwait()
+        await work.wait_shielded()
     finally:
         caller.leave()
     return work.result()

@@ -25,16 +25,16 @@ def _trigger(library: Library, signal: CData, running: Callable[[], bool]) -> No
 
 
 class SignalPool:
-    """An abort and a timeout signal for each seat in the queue, if the backend can make them.
+    """An abort and a timeout signal for each slot in the queue, if the backend can make them.
 
     Only running calls hold a signal, so a few serve any number of calls and tokens.
     """
 
-    def __init__(self, library: Library, backend: CData, seats: int) -> None:
+    def __init__(self, library: Library, backend: CData, slots: int) -> None:
         self._library, self._backend = library, backend
         with logs.probing():
-            self.aborts = self._create(properties.ABORT_SIGNALS, seats, None)
-            self.timeouts = self._create(properties.TIMEOUT_SIGNALS, seats, _UNTIL_SET)
+            self.aborts = self._create(properties.ABORT_SIGNALS, slots, None)
+            self.timeouts = self._create(properties.TIMEOUT_SIGNALS, slots, _UNTIL_SET)
 
     def _create(self, claim: int, count: int, timeout: float | None) -> list[CData]:
         """`count` signals, or none: some backends claim signals and cannot make one."""
@@ -50,8 +50,8 @@ class SignalPool:
         while signals:
             handles.free(self._library, "signal", signals.pop())
 
-    def trigger(self, seat: int, running: Callable[[], bool]) -> None:
-        _trigger(self._library, self.aborts[seat], running)
+    def trigger(self, slot: int, running: Callable[[], bool]) -> None:
+        _trigger(self._library, self.aborts[slot], running)
 
     def close(self) -> None:
         self._free(self.aborts)

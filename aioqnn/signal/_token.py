@@ -47,12 +47,12 @@ class CancelToken(Token):
     async def wait(self) -> None:
         """Return once the token is cancelled."""
         state, wakeup = state_of(self), Wakeup(current_loop())
-        state.subscribe(wakeup.ring_threadsafe)
+        state.subscribe(wakeup.wake_threadsafe)
         try:
             while not self.cancelled:
                 await wakeup.wait(state.deadline)
         finally:
-            state.unsubscribe(wakeup.ring_threadsafe)
+            state.unsubscribe(wakeup.wake_threadsafe)
 
     def __repr__(self) -> str:
         return f"<CancelToken cancelled: {self.reason!r}>" if self.cancelled else "<CancelToken>"

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from aioqnn._dispatch.admission import Admission
-from aioqnn._dispatch.core import RANKS, Plan
-from aioqnn._dispatch.python_queue import Gate, Job, Queue
+from aioqnn._dispatch.core import PRIORITIES, Plan
+from aioqnn._dispatch.python_queue import ContextQueue, Job, Queue
 from aioqnn._tasks import threads
 from tests.conformance import until
 
@@ -74,22 +74,22 @@ class Simulation:
 
     def __init__(self, size):
         self.admission, self.queue = Admission(size), Queue(1, 1, 1)
-        self.plans = [Plan(None, Gate(), 0, (), ()) for _ in range(3)]
+        self.plans = [Plan(None, ContextQueue(), 0, (), ()) for _ in range(3)]
         self.owners = [[] for _ in self.plans]  # equal and unhashable: only identity tells
         self.calls, self.order, self.running, self.most = {}, [], None, 0
 
-    def arrive(self, ticket, model, rank):
-        job = Job(self.plans[model], ticket, ticket, rank, 0, 0, (False, 0))
+    def arrive(self, ticket, model, priority):
+        job = Job(self.plans[model], ticket, ticket, priority, 0, 0, (False, 0))
         self.calls[ticket] = call = SimulatedCall(self.owners[model], job, self.queue)
         if self.admission.enter(call):
-            call.ring()
+            call.wake()
         self.most = max(self.most, sum(call.admitted for call in self.calls.values()))
 
     def step(self):
         ended = self.running
         if ended:
             self.queue.finish(ended)
-            ended.gate.calling = False
+            ended.context.calling = False
         self.running = self.queue.start()  # a lane does not wait for the loop
         if ended:
             self.order.append(ended.ticket)
@@ -100,7 +100,7 @@ class SimulatedCall:
     admitted = False
 
     def __init__(self, owner, job, queue):
-        self.owner, self.rank, self.ring = owner, job.rank, lambda: queue.add(job)
+        self.owner, self.priority, self.wake = owner, job.priority, lambda: queue.add(job)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 40])
@@ -108,7 +108,7 @@ class SimulatedCall:
 def test_calls_run_in_the_order_of_a_queue_without_a_limit(size, seed):
     def simulate(size):
         chance, simulation = random.Random(seed), Simulation(size)
-        kinds = [(chance.randrange(3), chance.randrange(RANKS)) for _ in range(2 + seed)]
+        kinds = [(chance.randrange(3), chance.randrange(PRIORITIES)) for _ in range(2 + seed)]
         for ticket in range(400):
             simulation.arrive(ticket, *chance.choice(kinds))
         while simulation.calls:
@@ -124,9 +124,9 @@ class Sleeper:
     admitted = woke = False
 
     def __init__(self, owner):
-        self.owner, self.rank = owner, 1
+        self.owner, self.priority = owner, 1
 
-    def ring(self):
+    def wake(self):
         self.woke = self.admitted
 
 

@@ -110,7 +110,7 @@ def test_an_interrupt_at_each_line_harms_no_other_call(rig, method, loop):
 
 @LOOPS
 @modes("async-signals")
-def test_an_interrupt_at_each_line_of_cancel_leaves_no_seat_pinned(rig, loop):
+def test_an_interrupt_at_each_line_of_cancel_leaves_no_slot_pinned(rig, loop):
     interrupter = Interrupter("cancel")
 
     async def main():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn._dispatch.core import PATIENCE
+from aioqnn._dispatch.core import STARVATION_LIMIT
 from tests.compose.test_memory import allocated  # noqa: F401
 from tests.conformance import RESTART, block_until, until
 from tests.contract.rig import settle
@@ -93,12 +93,12 @@ async def test_chains_that_overlap_starve_no_lower_call(qnn, doubling):
         twin = (await load(backend, doubling)).graph()
         other = await graphs.add(await backend.create_context())
         qnn.hold()
-        calls = [await started(works(each)) for each in [graph, twin] * (PATIENCE + 4)]
+        calls = [await started(works(each)) for each in [graph, twin] * (STARVATION_LIMIT + 4)]
         calls.append(await started(other.execute([100] * 4, priority="low")))
         qnn.resume()
         await asyncio.gather(*calls)
         before = executed(qnn)[: executed(qnn).index(100)]
-        assert PATIENCE <= before.count(8) <= PATIENCE + 4
+        assert STARVATION_LIMIT <= before.count(8) <= STARVATION_LIMIT + 4
 
 
 async def test_a_cancel_stops_it_at_the_next_boundary(qnn, doubling):

@@ -16,7 +16,7 @@ typedef struct { void *signals[3], *profiles[3]; } aq_handles;
 
 /* How to call one graph. `tensors` holds its inputs and then its outputs, without data. */
 typedef struct {
-    void *graph, *gate, *tensors;
+    void *graph, *context_queue, *tensors;
     uint32_t inputs, outputs, epoch;
 } aq_plan;
 
@@ -31,15 +31,15 @@ typedef struct { int64_t queued, running, busy, epoch; } aq_counts;
 typedef struct { int64_t time; uint32_t level; char text[1012]; } aq_log_line;
 
 /* Gates and jobs are zeroed memory of these sizes, which the caller keeps while they are in use. */
-size_t aq_gate_size(void);
+size_t aq_context_queue_size(void);
 size_t aq_job_size(uint32_t tensors);
 
-aq_core *aq_create(const aq_functions *functions, const aq_handles *seats, int seat_count,
-                   int lanes, int limit, int patience, uint64_t socket);
+aq_core *aq_create(const aq_functions *functions, const aq_handles *slots, int slot_count,
+                   int lanes, int limit, int starvation_limit, uint64_t socket);
 void aq_stop(aq_core *core); /* blocks */
 void aq_destroy(aq_core *core);
 
-void aq_prepare(void *job, const aq_plan *plan, int64_t number, int64_t ticket, int rank,
+void aq_prepare(void *job, const aq_plan *plan, int64_t number, int64_t ticket, int priority,
                 int64_t deadline, int profile, int asynchronous, int signal, void **data,
                 void **memory);
 void aq_link(void *job, void *then);
@@ -47,15 +47,15 @@ void aq_submit(aq_core *core, void *job);
 int aq_cancel(aq_core *core, void *job);
 int aq_is_running(aq_core *core, void *job);
 int aq_pin(aq_core *core, void *job);
-void aq_unpin(aq_core *core, int seat);
+void aq_unpin(aq_core *core, int slot);
 int aq_finished(aq_core *core, aq_result *results, int capacity);
 int aq_passed(void *job, aq_result *results);
 int aq_forget(aq_core *core, int count);
 
-int aq_hold(aq_core *core, void *gate, int64_t deadline); /* blocks */
-void aq_release(aq_core *core, void *gate);
+int aq_hold(aq_core *core, void *context, int64_t deadline); /* blocks */
+void aq_release(aq_core *core, void *context);
 void aq_invalidate(aq_core *core, uint32_t epoch);
 aq_counts aq_count(aq_core *core);
 
 aq_function aq_log_callback(void);
-int aq_log_take(aq_log_line *line);
+int aq_log_take(aq_log_line *fifo);

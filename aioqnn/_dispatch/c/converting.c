@@ -1,6 +1,6 @@
 /* A job's conversions, which a lane makes before it queues the job and after the device has run it.
  *
- * The job has no seat and no gate meanwhile, so the device is free for others. There are
+ * The job has no slot and no context meanwhile, so the device is free for others. There are
  * AQ_CONVERTERS more lanes than jobs may run, so converting never takes a lane that a job needs. */
 #include "core.h"
 
@@ -14,16 +14,16 @@ void aq_add_conversions(void *memory_for_job, const aq_conversion *conversions, 
 
 void aq_queue_conversion(aq_core *core, aq_job *job) {
     job->state = AQ_TO_CONVERT;
-    aq_append(&core->to_convert[job->rank], job);
+    aq_append(&core->to_convert[job->priority], job);
 }
 
-/* The highest rank goes first, but once the core's patience is out, the oldest call. */
+/* The highest priority goes first, but once the core's starvation_limit is out, the oldest call. */
 aq_job *aq_choose_conversion(aq_core *core) {
     aq_job *best = NULL;
     if (core->converting >= AQ_CONVERTERS) return NULL;
-    for (int rank = 0; rank < AQ_RANKS; rank++) {
-        aq_job *job = core->to_convert[rank].head;
-        if (job && (!best || core->overtaken < core->patience || job->ticket < best->ticket))
+    for (int priority = 0; priority < AQ_PRIORITIES; priority++) {
+        aq_job *job = core->to_convert[priority].head;
+        if (job && (!best || core->overtaken < core->starvation_limit || job->ticket < best->ticket))
             best = job;
     }
     return best;
@@ -32,9 +32,9 @@ aq_job *aq_choose_conversion(aq_core *core) {
 aq_job *aq_start_conversion(aq_core *core) {
     aq_job *job = aq_choose_conversion(core);
     if (!job) return NULL;
-    aq_remove(&core->to_convert[job->rank], job);
+    aq_remove(&core->to_convert[job->priority], job);
     int passes = 0;
-    for (int rank = 0; rank < job->rank; rank++) passes |= core->to_convert[rank].head != NULL;
+    for (int priority = 0; priority < job->priority; priority++) passes |= core->to_convert[priority].head != NULL;
     core->overtaken = passes ? core->overtaken + 1 : 0;
     job->state = AQ_CONVERTING;
     core->converting++;
@@ -59,7 +59,7 @@ static void convert_outputs(const aq_job *job) {
 }
 
 void aq_convert(aq_core *core, aq_job *job) {
-    int has_run = job->seat != NULL;
+    int has_run = job->slot != NULL;
     int64_t status = 0;
     if (has_run) convert_outputs(job);
     else status = convert_inputs(job);

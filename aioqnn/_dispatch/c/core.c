@@ -6,12 +6,12 @@
 
 enum { MEMORY_HANDLE = 1 };
 
-size_t aq_gate_size(void) { return sizeof(aq_gate); }
+size_t aq_context_queue_size(void) { return sizeof(aq_context_queue); }
 
 size_t aq_job_size(uint32_t tensors) { return sizeof(aq_job) + tensors * sizeof(aq_tensor); }
 
-aq_core *aq_create(const aq_functions *functions, const aq_handles *seats, int seat_count,
-                   int lanes, int limit, int patience, uint64_t socket) {
+aq_core *aq_create(const aq_functions *functions, const aq_handles *slots, int slot_count,
+                   int lanes, int limit, int starvation_limit, uint64_t socket) {
     aq_core *core = calloc(1, sizeof *core);
     if (!core) return NULL;
     core->functions = *functions;
@@ -19,22 +19,22 @@ aq_core *aq_create(const aq_functions *functions, const aq_handles *seats, int s
     core->lanes = lanes;
     core->limit = limit;
     core->threads = limit + AQ_CONVERTERS;
-    core->patience = patience;
-    core->seat_count = seat_count;
-    core->seats = calloc((size_t)seat_count, sizeof *core->seats);
+    core->starvation_limit = starvation_limit;
+    core->slot_count = slot_count;
+    core->slots = calloc((size_t)slot_count, sizeof *core->slots);
     core->workers = calloc((size_t)core->threads + 1, sizeof *core->workers);
-    if (!core->seats || !core->workers) {
+    if (!core->slots || !core->workers) {
         aq_destroy(core);
         return NULL;
     }
-    for (int i = 0; i < seat_count; i++) core->seats[i].handles = seats[i];
+    for (int i = 0; i < slot_count; i++) core->slots[i].handles = slots[i];
     aq_mutex_init(&core->lock);
     aq_cond_init(&core->quiet);
     for (int i = 0; i <= core->threads; i++) {
         aq_worker *worker = &core->workers[i];
         worker->core = core;
         aq_cond_init(&worker->work);
-        aq_thread_main run = i < core->threads ? aq_lane : aq_courier;
+        aq_thread_main run = i < core->threads ? aq_lane : aq_notifier;
         worker->started = aq_thread_start(&worker->thread, run, worker);
         if (!worker->started) {
             aq_stop(core);
@@ -58,7 +58,7 @@ void aq_stop(aq_core *core) {
 }
 
 void aq_destroy(aq_core *core) {
-    free(core->seats);
+    free(core->slots);
     free(core->workers);
     free(core);
 }
@@ -75,14 +75,14 @@ static void wake_loop(aq_core *core) {
     if (!core->stopping && aq_claim_wake(core)) aq_send(core->socket);
 }
 
-void aq_prepare(void *memory_for_job, const aq_plan *plan, int64_t number, int64_t ticket, int rank,
+void aq_prepare(void *memory_for_job, const aq_plan *plan, int64_t number, int64_t ticket, int priority,
                 int64_t deadline, int profile, int asynchronous, int signal, void **data,
                 void **memory) {
     aq_job *job = memory_for_job;
     uint32_t count = plan->inputs + plan->outputs;
     job->plan = plan;
     job->link = job;
-    job->rank = rank;
+    job->priority = priority;
     job->profile = profile;
     job->deadline = deadline;
     job->asynchronous = asynchronous;
@@ -125,13 +125,13 @@ int aq_cancel(aq_core *core, void *memory_for_job) {
     aq_job *job = memory_for_job;
     aq_lock(&core->lock);
     if (job->state == AQ_QUEUED) aq_dequeue(core, job);
-    if (job->state == AQ_TO_CONVERT) aq_remove(&core->to_convert[job->rank], job);
+    if (job->state == AQ_TO_CONVERT) aq_remove(&core->to_convert[job->priority], job);
     if (job->state == AQ_QUEUED || job->state == AQ_TO_CONVERT || job->state == AQ_NEW) {
         aq_complete(core, job, AQ_DROPPED);
         wake_loop(core);
     }
     job->cancelled = 1;
-    aq_uncount(core, job);
+    aq_end_chain(core, job);
     int wanted = wants_trigger(job);
     publish(core);
     return wanted;
@@ -142,9 +142,9 @@ int aq_pin(aq_core *core, void *memory_for_job) {
     int pinned = -1;
     aq_lock(&core->lock);
     if (wants_trigger(job)) {
-        job->triggered = job->seat->pinned = 1;
+        job->triggered = job->slot->pinned = 1;
         core->pins++;
-        pinned = (int)(job->seat - core->seats);
+        pinned = (int)(job->slot - core->slots);
     }
     aq_unlock(&core->lock);
     return pinned;
@@ -157,9 +157,9 @@ int aq_is_running(aq_core *core, void *job) {
     return running;
 }
 
-void aq_unpin(aq_core *core, int seat) {
+void aq_unpin(aq_core *core, int slot) {
     aq_lock(&core->lock);
-    core->seats[seat].pinned = 0;
+    core->slots[slot].pinned = 0;
     core->pins--;
     aq_notify(&core->quiet);
     publish(core);
@@ -196,25 +196,25 @@ int aq_forget(aq_core *core, int count) {
     return aq_log_has_lines();
 }
 
-int aq_hold(aq_core *core, void *memory_for_gate, int64_t deadline) {
-    aq_gate *gate = memory_for_gate;
+int aq_hold(aq_core *core, void *context_queue, int64_t deadline) {
+    aq_context_queue *context = context_queue;
     int busy;
     aq_lock(&core->lock);
-    ++*(gate ? &gate->holds : &core->holds);
+    ++*(context ? &context->holds : &core->holds);
     core->holders++;
-    while ((busy = gate ? gate->running : core->running + core->pins) &&
+    while ((busy = context ? context->running : core->running + core->pins) &&
            (!deadline || aq_now() < deadline))
         aq_wait(&core->quiet, &core->lock, deadline);
     core->holders--;
     aq_unlock(&core->lock);
-    if (busy) aq_release(core, gate);
+    if (busy) aq_release(core, context);
     return !busy;
 }
 
-void aq_release(aq_core *core, void *memory_for_gate) {
-    aq_gate *gate = memory_for_gate;
+void aq_release(aq_core *core, void *context_queue) {
+    aq_context_queue *context = context_queue;
     aq_lock(&core->lock);
-    --*(gate ? &gate->holds : &core->holds);
+    --*(context ? &context->holds : &core->holds);
     publish(core);
 }
 

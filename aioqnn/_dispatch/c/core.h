@@ -7,7 +7,7 @@
 #include "api.h"
 #include "convert.h"
 
-enum { AQ_RANKS = 4, AQ_CONVERTERS = 2, AQ_DROPPED = -1, AQ_STALE = -2, AQ_REFUSED = -3 };
+enum { AQ_PRIORITIES = 4, AQ_CONVERTERS = 2, AQ_DROPPED = -1, AQ_STALE = -2, AQ_REFUSED = -3 };
 enum { AQ_NO_SIGNAL, AQ_ABORT, AQ_TIMEOUT };
 
 /* A Qnn_Tensor_t, of which the core fills in only where the data is. */
@@ -33,16 +33,16 @@ typedef struct aq_job {
     struct aq_job *next, *previous;
     aq_core *core;
     const aq_plan *plan;
-    struct aq_seat *seat;
+    struct aq_slot *slot;
     aq_state state;
-    int rank, profile, asynchronous, signal, cancelled, triggered, notified;
+    int priority, profile, asynchronous, signal, cancelled, triggered, notified;
     int64_t ticket, deadline, picked;
     aq_result result;
     /* A chain is submitted as its first job, which takes on the plan of each link in turn. */
     struct aq_job *link; /* whose tensors are in use */
     struct aq_job *then; /* the link after this one */
     aq_result passed;    /* of this link, once the chain has gone on from it */
-    int counted;         /* among the core's chains */
+    int chain_begun;         /* among the core's chains */
     const aq_conversion *conversions;
     int before, after;
     aq_tensor tensors[];
@@ -50,21 +50,21 @@ typedef struct aq_job {
 
 typedef struct { aq_job *head, *tail; } aq_list;
 
-/* The jobs of one context and rank, and how many higher ones have gone ahead of the first. */
-typedef struct { aq_list jobs; int passed; } aq_line;
+/* The jobs of one context and priority, and how many higher ones have gone ahead of the first. */
+typedef struct { aq_list jobs; int overtaken; } aq_fifo;
 
-/* One for each context. Each has its own lines, so that choosing never walks past busy jobs. */
-typedef struct aq_gate {
-    struct aq_gate *next; /* among the gates that have queued jobs */
-    aq_line lines[AQ_RANKS];
+/* One for each context. Each has its own fifos, so that choosing never walks past busy jobs. */
+typedef struct aq_context_queue {
+    struct aq_context_queue *next; /* among the contexts that have queued jobs */
+    aq_fifo fifos[AQ_PRIORITIES];
     int queued, running, calling, holds;
-} aq_gate;
+} aq_context_queue;
 
-typedef struct aq_seat {
+typedef struct aq_slot {
     aq_handles handles;
     aq_job *job;
     int pinned; /* a trigger is on its way to the abort signal, so no other job may have it */
-} aq_seat;
+} aq_slot;
 
 typedef struct {
     aq_core *core;
@@ -76,21 +76,21 @@ typedef struct {
 struct aq_core {
     aq_functions functions;
     uint64_t socket;
-    int lanes, limit, threads, patience, seat_count;
-    aq_seat *seats;
-    aq_worker *workers; /* `threads` lanes, then the courier */
+    int lanes, limit, threads, starvation_limit, slot_count;
+    aq_slot *slots;
+    aq_worker *workers; /* `threads` lanes, then the notifier */
 
     aq_mutex lock;
-    aq_cond quiet; /* a job has ended or a seat was unpinned, while someone holds */
-    aq_gate *gates;
-    aq_list returned, done, to_convert[AQ_RANKS];
+    aq_cond quiet; /* a job has ended or a slot was unpinned, while someone holds */
+    aq_context_queue *contexts;
+    aq_list returned, done, to_convert[AQ_PRIORITIES];
     int converting, overtaken; /* jobs; and how many in a row have passed a lower one */
     int queued, running, pins, holds, holders, stopping;
-    int chains[AQ_RANKS]; /* that have begun: no job of a lower rank starts */
+    int chains[AQ_PRIORITIES]; /* that have begun: no job of a lower priority starts */
     uint32_t epoch;
     int woken;    /* the loop has been told about `done` */
     int brief;    /* the last call was too short to be worth a wake-up of its own */
-    int put_off;  /* a wake-up was left to the courier since its last round */
+    int put_off;  /* a wake-up was left to the notifier since its last round */
     int64_t busy, busy_until;
     int64_t crowded_until; /* no lane stays up before then */
 };
@@ -102,7 +102,7 @@ void aq_enqueue(aq_core *core, aq_job *job);
 void aq_dequeue(aq_core *core, aq_job *job);
 aq_job *aq_choose(aq_core *core);
 aq_job *aq_start(aq_core *core);
-void aq_uncount(aq_core *core, aq_job *job);
+void aq_end_chain(aq_core *core, aq_job *job);
 void aq_complete(aq_core *core, aq_job *job, int64_t status);
 void aq_finish(aq_core *core, aq_job *job);
 void aq_end_epoch(aq_core *core, uint32_t epoch);
@@ -115,7 +115,7 @@ void aq_convert(aq_core *core, aq_job *job);
 
 /* lanes.c */
 AQ_THREAD(aq_lane, worker);
-AQ_THREAD(aq_courier, worker);
+AQ_THREAD(aq_notifier, worker);
 aq_worker *aq_claim_lane(aq_core *core);
 int aq_claim_wake(aq_core *core);
 

@@ -1,4 +1,4 @@
-/* Copies a profile's events into one block, before the next call on that seat replaces them.
+/* Copies a profile's events into one block, before the next call on that slot replaces them.
  * decode_events in ../../_qnn/events.py reads the block. */
 #include "core.h"
 

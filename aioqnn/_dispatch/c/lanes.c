@@ -12,7 +12,7 @@ typedef uint64_t (*set_config_fn)(void *, const signal_config **);
 enum { SIGNAL_TIMEOUT = 2 };
 
 /* Waking the loop takes a lane several microseconds, a tenth of a small graph's whole run. So
- * with a BACKLOG of calls shorter than BRIEF, the courier does it, once every ROUND. */
+ * with a BACKLOG of calls shorter than BRIEF, the notifier does it, once every ROUND. */
 enum { BACKLOG = 4, BRIEF = 250000, ROUND = 500000 };
 
 /* After a BRIEF call its caller is usually back within STAY_UP, and putting a lane to sleep and
@@ -46,17 +46,17 @@ int aq_claim_wake(aq_core *core) {
     return core->woken = 1;
 }
 
-static int leave_to_courier(aq_core *core, const aq_job *next) {
+static int leave_to_notifier(aq_core *core, const aq_job *next) {
     if (!core->done.head || core->woken || !core->brief || core->queued < BACKLOG) return 0;
-    if (core->done.tail->rank > next->rank) return 0;
+    if (core->done.tail->priority > next->priority) return 0;
     if (next->picked - core->done.head->picked > 2 * ROUND) return 0; /* coarse timers: Windows */
-    aq_worker *courier = core->workers + core->threads;
-    if (courier->idle) aq_notify(&courier->work);
-    courier->idle = 0;
+    aq_worker *notifier = core->workers + core->threads;
+    if (notifier->idle) aq_notify(&notifier->work);
+    notifier->idle = 0;
     return core->put_off = 1;
 }
 
-AQ_THREAD(aq_courier, worker) {
+AQ_THREAD(aq_notifier, worker) {
     aq_worker *self = worker;
     aq_core *core = self->core;
     aq_lock(&core->lock);
@@ -92,10 +92,10 @@ static void notified(void *parameter, uint64_t status) {
     aq_unlock(&core->lock);
 }
 
-static void *profile_of(const aq_job *job) { return job->seat->handles.profiles[job->profile]; }
+static void *profile_of(const aq_job *job) { return job->slot->handles.profiles[job->profile]; }
 
 static void *armed_signal(const aq_core *core, const aq_job *job) {
-    void *signal = job->seat->handles.signals[job->signal];
+    void *signal = job->slot->handles.signals[job->signal];
     if (job->signal != AQ_TIMEOUT) return signal;
     signal_config config = {SIGNAL_TIMEOUT, (uint64_t)(job->deadline - job->picked) / 1000 + 1};
     const signal_config *configs[] = {&config, NULL};
@@ -118,7 +118,7 @@ static uint64_t call(const aq_core *core, aq_job *job) {
 
 /* Take a job as far as it can go. Entered without the lock and left with it. */
 static void serve(aq_core *core, aq_job *job, int returned) {
-    aq_gate *gate = job->plan->gate;
+    aq_context_queue *context = job->plan->context_queue;
     if (returned) {
         aq_lock(&core->lock);
     } else {
@@ -130,7 +130,7 @@ static void serve(aq_core *core, aq_job *job, int returned) {
             job->result.status = code_of(status);
         } else if (!job->notified) {
             job->state = AQ_AWAITING;
-            gate->calling = 0;
+            context->calling = 0;
             return;
         }
         job->state = AQ_RETURNED;
@@ -140,7 +140,7 @@ static void serve(aq_core *core, aq_job *job, int returned) {
         aq_copy_events(&core->functions, profile_of(job), &job->result);
         aq_lock(&core->lock);
     }
-    if (!returned) gate->calling = 0;
+    if (!returned) context->calling = 0;
     core->brief = job->result.finished - job->result.started < BRIEF;
     aq_finish(core, job);
 }
@@ -155,7 +155,7 @@ AQ_THREAD(aq_lane, worker) {
         int returned = job != NULL;
         if (returned) aq_remove(&core->returned, job);
         else job = aq_start(core);
-        int wake = !(job && leave_to_courier(core, job)) && aq_claim_wake(core);
+        int wake = !(job && leave_to_notifier(core, job)) && aq_claim_wake(core);
         int converts = !job && (job = aq_start_conversion(core)) != NULL;
         self->idle = !job;
         if (!job && !wake && aq_now() >= up_until) {

@@ -18,72 +18,72 @@ void aq_remove(aq_list *list, aq_job *job) {
 }
 
 void aq_enqueue(aq_core *core, aq_job *job) {
-    aq_gate *gate = job->plan->gate;
-    aq_list *jobs = &gate->lines[job->rank].jobs;
+    aq_context_queue *context = job->plan->context_queue;
+    aq_list *jobs = &context->fifos[job->priority].jobs;
     /* A call that is submitted again keeps its ticket, and with it its place. */
     aq_job *previous = jobs->tail;
     while (previous && previous->ticket > job->ticket) previous = previous->previous;
     insert_after(jobs, previous, job);
     job->state = AQ_QUEUED;
     core->queued++;
-    if (!gate->queued++) {
-        gate->next = core->gates;
-        core->gates = gate;
+    if (!context->queued++) {
+        context->next = core->contexts;
+        core->contexts = context;
     }
 }
 
 void aq_dequeue(aq_core *core, aq_job *job) {
-    aq_gate *gate = job->plan->gate;
-    aq_line *line = &gate->lines[job->rank];
-    aq_remove(&line->jobs, job);
-    if (!line->jobs.head) line->passed = 0;
+    aq_context_queue *context = job->plan->context_queue;
+    aq_fifo *fifo = &context->fifos[job->priority];
+    aq_remove(&fifo->jobs, job);
+    if (!fifo->jobs.head) fifo->overtaken = 0;
     core->queued--;
-    if (!--gate->queued) {
-        aq_gate **link = &core->gates;
-        while (*link != gate) link = &(*link)->next;
-        *link = gate->next;
+    if (!--context->queued) {
+        aq_context_queue **link = &core->contexts;
+        while (*link != context) link = &(*link)->next;
+        *link = context->next;
     }
 }
 
-static aq_seat *free_seat(aq_core *core) {
-    for (aq_seat *seat = core->seats; seat < core->seats + core->seat_count; seat++)
-        if (!seat->job && !seat->pinned) return seat;
+static aq_slot *free_slot(aq_core *core) {
+    for (aq_slot *slot = core->slots; slot < core->slots + core->slot_count; slot++)
+        if (!slot->job && !slot->pinned) return slot;
     return NULL;
 }
 
-static int is_open(const aq_gate *gate) { return !gate->calling && !gate->holds; }
+static int is_open(const aq_context_queue *context) { return !context->calling && !context->holds; }
 
-/* The highest rank of a chain that has begun. */
-static int chain_rank(const aq_core *core) {
-    int rank = AQ_RANKS - 1;
-    while (rank && !core->chains[rank]) rank--;
-    return rank;
+/* The highest priority of a chain that has begun. */
+static int chain_priority(const aq_core *core) {
+    int priority = AQ_PRIORITIES - 1;
+    while (priority && !core->chains[priority]) priority--;
+    return priority;
 }
 
-/* Whether a job below that rank has had enough of waiting. */
+/* Whether a job below that priority has had enough of waiting. */
 static int is_any_overdue(const aq_core *core, int above) {
-    for (aq_gate *gate = core->gates; gate && above; gate = gate->next)
-        for (int rank = 0; rank < above && is_open(gate); rank++)
-            if (gate->lines[rank].passed >= core->patience) return 1;
+    for (aq_context_queue *context = core->contexts; context && above; context = context->next)
+        for (int priority = 0; priority < above && is_open(context); priority++)
+            if (context->fifos[priority].overtaken >= core->starvation_limit) return 1;
     return 0;
 }
 
 /* The job that could start now, if any. */
 aq_job *aq_choose(aq_core *core) {
-    if (!core->queued || core->holds || core->running >= core->limit || !free_seat(core))
+    if (!core->queued || core->holds || core->running >= core->limit || !free_slot(core))
         return NULL;
-    int lowest = chain_rank(core);
+    int lowest = chain_priority(core);
     int overdue = is_any_overdue(core, lowest); /* chains that overlap would never let it in */
     if (core->running >= core->lanes) /* the extra lane is for a job that outranks all others */
-        for (aq_seat *seat = core->seats; seat < core->seats + core->seat_count; seat++)
-            if (seat->job && seat->job->rank >= lowest) lowest = seat->job->rank + 1;
+        for (aq_slot *slot = core->slots; slot < core->slots + core->slot_count; slot++)
+            if (slot->job && slot->job->priority >= lowest) lowest = slot->job->priority + 1;
     aq_job *best = NULL;
     int best_claim = -1;
-    for (aq_gate *gate = core->gates; gate; gate = gate->next) {
-        for (int rank = lowest; rank < AQ_RANKS && is_open(gate); rank++) {
-            aq_job *job = gate->lines[rank].jobs.head;
-            int claim = gate->lines[rank].passed >= core->patience ? AQ_RANKS : rank;
-            if (!job || claim < best_claim || (overdue && job->then && !job->counted)) continue;
+    for (aq_context_queue *context = core->contexts; context; context = context->next) {
+        for (int priority = lowest; priority < AQ_PRIORITIES && is_open(context); priority++) {
+            aq_job *job = context->fifos[priority].jobs.head;
+            int claim = context->fifos[priority].overtaken >= core->starvation_limit ? AQ_PRIORITIES : priority;
+            if (!job || claim < best_claim || (overdue && job->then && !job->chain_begun)) continue;
             if (claim == best_claim && job->ticket > best->ticket) continue;
             best = job;
             best_claim = claim;
@@ -92,7 +92,7 @@ aq_job *aq_choose(aq_core *core) {
     return best;
 }
 
-/* Take the next job out of the queue and seat it, dropping those that are past their deadline. */
+/* Take the next job out of the queue and slot it, dropping those that are past their deadline. */
 aq_job *aq_start(aq_core *core) {
     aq_job *job;
     while ((job = aq_choose(core))) {
@@ -102,38 +102,38 @@ aq_job *aq_start(aq_core *core) {
         aq_complete(core, job, AQ_DROPPED);
     }
     if (!job) return NULL;
-    aq_gate *gate = job->plan->gate;
-    if (!job->counted) { /* a chain passes others once */
-        for (aq_gate *other = core->gates; other; other = other->next)
-            for (int rank = 0; rank < job->rank && is_open(other); rank++)
-                if (other->lines[rank].jobs.head) other->lines[rank].passed++;
-        gate->lines[job->rank].passed = 0;
-        job->counted = job->then != NULL;
-        core->chains[job->rank] += job->counted;
+    aq_context_queue *context = job->plan->context_queue;
+    if (!job->chain_begun) { /* a chain passes others once */
+        for (aq_context_queue *other = core->contexts; other; other = other->next)
+            for (int priority = 0; priority < job->priority && is_open(other); priority++)
+                if (other->fifos[priority].jobs.head) other->fifos[priority].overtaken++;
+        context->fifos[job->priority].overtaken = 0;
+        job->chain_begun = job->then != NULL;
+        core->chains[job->priority] += job->chain_begun;
     }
-    gate->calling = 1;
-    gate->running++;
+    context->calling = 1;
+    context->running++;
     core->running++;
     job->state = AQ_CALLING;
-    job->seat = free_seat(core);
-    job->seat->job = job;
+    job->slot = free_slot(core);
+    job->slot->job = job;
     return job;
 }
 
-void aq_uncount(aq_core *core, aq_job *job) {
-    core->chains[job->rank] -= job->counted;
-    job->counted = 0;
+void aq_end_chain(aq_core *core, aq_job *job) {
+    core->chains[job->priority] -= job->chain_begun;
+    job->chain_begun = 0;
 }
 
 void aq_complete(aq_core *core, aq_job *job, int64_t status) {
-    aq_uncount(core, job);
+    aq_end_chain(core, job);
     job->state = AQ_DONE;
     job->result.status = status;
     aq_append(&core->done, job);
 }
 
-/* Queue a chain's next link, ahead of every job of its rank that has not begun. */
-static void go_on(aq_core *core, aq_job *job) {
+/* Queue a chain's next link, ahead of every job of its priority that has not begun. */
+static void queue_next_link(aq_core *core, aq_job *job) {
     aq_result fresh = {job->result.number, 0, 0, 0, 0, 0};
     if (job->link == job) job->ticket += INT64_MIN;
     job->link->passed = job->result;
@@ -146,23 +146,23 @@ static void go_on(aq_core *core, aq_job *job) {
     else aq_enqueue(core, job);
 }
 
-/* A job that ran gives up its seat. */
+/* A job that ran gives up its slot. */
 void aq_finish(aq_core *core, aq_job *job) {
-    job->seat->job = NULL;
-    ((aq_gate *)job->plan->gate)->running--;
+    job->slot->job = NULL;
+    ((aq_context_queue *)job->plan->context_queue)->running--;
     core->running--;
     if (core->holders) aq_notify(&core->quiet);
 
     int64_t since = job->result.started; /* time that jobs share is counted once */
-    for (aq_seat *seat = core->seats; seat < core->seats + core->seat_count; seat++)
-        if (seat->job && seat->job->picked < since) since = seat->job->picked;
+    for (aq_slot *slot = core->slots; slot < core->slots + core->slot_count; slot++)
+        if (slot->job && slot->job->picked < since) since = slot->job->picked;
     if (since < core->busy_until) since = core->busy_until;
     if (since < job->result.finished) {
         core->busy += job->result.finished - since;
         core->busy_until = job->result.finished;
     }
 
-    if (job->link->then && !job->result.status) go_on(core, job);
+    if (job->link->then && !job->result.status) queue_next_link(core, job);
     else if (job->after && !job->result.status && !job->cancelled) aq_queue_conversion(core, job);
     else aq_complete(core, job, job->result.status);
     if (job->result.status == RESTARTED || job->result.status == FATAL)
@@ -173,10 +173,10 @@ void aq_finish(aq_core *core, aq_job *job) {
 void aq_end_epoch(aq_core *core, uint32_t epoch) {
     if (epoch != core->epoch) return;
     core->epoch++;
-    while (core->gates) {
-        aq_line *line = core->gates->lines;
-        while (!line->jobs.head) line++;
-        aq_job *job = line->jobs.head;
+    while (core->contexts) {
+        aq_fifo *fifo = core->contexts->fifos;
+        while (!fifo->jobs.head) fifo++;
+        aq_job *job = fifo->jobs.head;
         aq_dequeue(core, job);
         aq_complete(core, job, AQ_STALE);
     }
