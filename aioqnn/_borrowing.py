@@ -1,8 +1,8 @@
-"""The `Backend` that a loop's `open_graph` and `open_generator` blocks share."""
+"""The `Backend` that a loop's `open_*` calls share."""
 
 import os
-from collections.abc import AsyncIterator, Hashable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Hashable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 
 import anyio
 
@@ -46,39 +46,43 @@ def limited(limit: CancelToken, what: str) -> Iterator[None]:
         )
 
 
-@asynccontextmanager
 async def borrow(
-    library: str | os.PathLike[str] | Backend, soc: int | str | None, limit: CancelToken
-) -> AsyncIterator[Backend]:
-    """The Backend that was given, or else the one that this loop shares for that library."""
+    stack: AsyncExitStack,
+    library: str | os.PathLike[str] | Backend,
+    soc: int | str | None,
+    limit: CancelToken,
+) -> Backend:
+    """The Backend that was given, or else the one that this loop shares, until `stack` closes."""
     if isinstance(library, Backend):
         if soc is not None:
             raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
-        yield library
-        return
+        return library
     await import_loop_support()
     fresh = _Shared(Backend(library, soc=soc))
     key = current_loop().key, os.path.normcase(library)
     shared = _shared.setdefault(key, fresh)
     shared.users += 1
-    try:
-        with limited(limit, "opening the Backend"):
-            async with shared.opening:
-                if not shared.is_open:
-                    await shared.backend.__aenter__()
-                    shared.is_open = True
-        driver = engine_of(shared.backend).driver
-        if soc is not None and soc_number(soc) != driver.soc and driver.emulated:
-            raise InputError(
-                f"the graphs open on this loop use SoC {shared.backend.info.soc}, not {soc}, and "
-                "QNN keeps one SoC for a whole process. Give each the same soc=."
-            )
-        yield shared.backend
-    finally:
-        shared.users -= 1
-        if not shared.users:
-            del _shared[key]
-            await shared.backend.aclose()
+    stack.push_async_callback(_give_back, key)
+    with limited(limit, "opening the Backend"):
+        async with shared.opening:
+            if not shared.is_open:
+                await shared.backend
+                shared.is_open = True
+    driver = engine_of(shared.backend).driver
+    if soc is not None and soc_number(soc) != driver.soc and driver.emulated:
+        raise InputError(
+            f"the graphs open on this loop use SoC {shared.backend.info.soc}, not {soc}, and "
+            "QNN keeps one SoC for a whole process. Give each the same soc=."
+        )
+    return shared.backend
+
+
+async def _give_back(key: Hashable) -> None:
+    shared = _shared[key]
+    shared.users -= 1
+    if not shared.users:
+        del _shared[key]
+        await shared.backend.aclose()
 
 
 def is_last_borrower(backend: Backend) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Self
+from collections.abc import Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import DTypeLike
 
@@ -49,6 +49,8 @@ class Backend:
 
         async with aioqnn.Backend("htp") as backend:
             graph = (await backend.load("model.onnx")).graph()
+
+    Where a block does not fit, ``backend = await aioqnn.Backend("htp")`` opens it until `aclose`.
 
     `library` is a backend's name or a library's path. `soc` is a chip's name or number; unset, it
     is the device's own, and on the emulator Snapdragon X Elite. `profile` is the default level of
@@ -100,6 +102,9 @@ class Backend:
             self._entered = self._opened is not None
         weakref.finalize(self, self._opened.closer.dropped).atexit = False
         return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
@@ -156,7 +161,7 @@ class Backend:
         timeout: float | None = None,
         cancel: CancelToken | None = None,
     ) -> Context:
-        """Load a model from a path or bytes, compiling it into the cache first if it needs that.
+        """Load a model from a path, bytes or ``hf://OWNER/NAME/PATH``, compiling it if need be.
 
         `name` labels its spans and errors, and defaults to the file's stem. `dims` fixes an ONNX
         model's free dimensions; given lists of sizes, each call is padded to the smallest that

@@ -315,11 +315,14 @@ def _missing(path: Path) -> str:
     if path.is_symlink():
         return f"{path} is a link to {path.readlink()}, which does not exist. Download it again."
     if str(path).startswith(("http:", "https:")):
-        return "aioqnn does not download models. Download the file, and load it by its path."
+        return (
+            "aioqnn does not download models from a URL. Download the file and load it by its "
+            "path, or name one on Hugging Face as hf://OWNER/NAME/PATH."
+        )
     if re.fullmatch(r"[\w-]+/[\w.-]+", path.as_posix()) and _names_no_file(path):
         return (
-            f"{path.absolute()} does not exist. If that is a hub's name for a model, download its "
-            "ONNX file first, as with huggingface_hub.hf_hub_download, and load that by its path."
+            f"{path.absolute()} does not exist. If that is a model on Hugging Face, give it as "
+            f"hf://{path.as_posix()}."
         )
     near = []
     with suppress(OSError):

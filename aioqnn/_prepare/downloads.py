@@ -75,7 +75,7 @@ def in_zip(source: Source, digest: str | None, stages: Stages) -> Source:
 def _choose(names: Iterable[str], file: Callable[[str], Source], what: str, unpack: str) -> str:
     """The one model among files. A .bin that an ONNX model names is part of that model."""
     names = list(names)
-    found = _candidates(names, what, unpack)
+    found = candidates_among(names, what, unpack)
     if wrapper := next((name for name in found if name.lower().endswith(".onnx")), None):
         own = _files_of(file(wrapper), posixpath.dirname(wrapper), names).values()
         found = [name for name in found if name not in own]
@@ -86,7 +86,7 @@ def _choose(names: Iterable[str], file: Callable[[str], Source], what: str, unpa
     return found[0]
 
 
-def _candidates(names: list[str], what: str, unpack: str) -> list[str]:
+def candidates_among(names: list[str], what: str, unpack: str) -> list[str]:
     """The files that may be the model, refusing what their names alone rule out."""
     names = [name for name in names if not is_clutter(name)]
     if config := next((one for one in names if posixpath.basename(one) in _LANGUAGE_MODELS), None):
@@ -117,14 +117,14 @@ def _is_a_model(source: Source) -> bool:
 def _files_of(model: Source, folder: str, names: Collection[str]) -> dict[str, str]:
     """For each file that a model in `folder` names, which of `names` it is, if any."""
     found: dict[str, str] = {}
-    for wanted in _files_named_in(model):
+    for wanted in files_named_in(model):
         places = (plain_path(posixpath.join(folder, one)) for one in spellings(wanted))
         if place := next((one for one in places if one in names), None):
             found[wanted] = place
     return found
 
 
-def _files_named_in(source: Source) -> set[str]:
+def files_named_in(source: Source) -> set[str]:
     """The weights and binaries of an ONNX model, by their paths from its folder."""
     with source.open() as view:
         if recognise(view, source.label) != "ONNX":
@@ -146,7 +146,7 @@ def _unpack(source: Source, path: Path) -> Contents:
         listed = [one for one in archive.infolist() if not one.filename.endswith("/")]
         _check_limits(listed, source)
         named = {_inside(zips.name_of(one), label): one for one in listed}
-        _candidates(list(named), f"{label} is a ZIP archive", "Unpack it. ")
+        candidates_among(list(named), f"{label} is a ZIP archive", "Unpack it. ")
         files: dict[str, Source] = {
             name: _Packed.of_member(archive, one, source)
             for name, one in named.items()

@@ -14,6 +14,11 @@ def model_in(source: ModelSource, sha256: str | None, stages: Stages) -> tuple[S
 
     For a ZIP, `sha256` is that of the archive.
     """
+    if isinstance(source, str | os.PathLike) and os.fsdecode(source).startswith("hf:"):
+        from . import hub
+
+        if address := hub.address_of(source):
+            source = hub.fetch_model(address)
     if isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source)):
         from .downloads import in_folder
 

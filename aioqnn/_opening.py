@@ -1,0 +1,83 @@
+"""What lets each `open_*` be used with ``async with``, or be awaited and closed with `aclose`.
+
+    class Thing(Closable): ...
+
+    @opener
+    async def open_thing(stack: AsyncExitStack, /, folder: str) -> Thing:
+        backend = await borrow(stack, ...)
+        return Thing(backend)
+
+An awaited object may be closed by another task, as a notebook's next cell is, or never. So the
+stack must hold no task group and no cancel scope. Nor should it hold an async generator, since a
+loop that shuts down closes all of those at once, in no order.
+"""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import AsyncExitStack
+from types import TracebackType
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+
+class Closable:
+    """The base class of what an `open_*` gives."""
+
+    _resources: AsyncExitStack | None = None
+
+    async def aclose(self) -> None:
+        """Free what was opened for it, as leaving its block does. A second call does nothing."""
+        if self._resources is not None:
+            await self._resources.aclose()
+
+
+P = ParamSpec("P")
+T = TypeVar("T", bound=Closable)
+
+
+class Opening(Generic[T]):
+    """What an `open_*` returns. Nothing is opened until it is awaited or entered."""
+
+    def __init__(self, open: Callable[[AsyncExitStack], Awaitable[T]]) -> None:
+        self._open = open
+        self._blocks: list[AsyncExitStack] = []
+
+    async def _opened(self) -> tuple[T, AsyncExitStack]:
+        async with AsyncExitStack() as stack:
+            result = await self._open(stack)
+            result._resources = resources = stack.pop_all()  # noqa: SLF001
+        return result, resources
+
+    async def _awaited(self) -> T:
+        return (await self._opened())[0]
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._awaited().__await__()
+
+    async def __aenter__(self) -> T:
+        result, resources = await self._opened()
+        self._blocks.append(resources)
+        return result
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._blocks.pop().__aexit__(kind, error, traceback)
+
+
+def opener(
+    function: Callable[Concatenate[AsyncExitStack, P], Awaitable[T]],
+) -> Callable[P, Opening[T]]:
+    """Make an `open_*` of a coroutine function. Its first parameter takes what is to be closed."""
+    whole = inspect.signature(function)
+    public = whole.replace(parameters=[*whole.parameters.values()][1:])
+
+    @functools.wraps(function)
+    def opening(*args: P.args, **kwargs: P.kwargs) -> Opening[T]:
+        return Opening(lambda stack: function(stack, *args, **kwargs))
+
+    vars(opening)["__signature__"] = public
+    return opening
