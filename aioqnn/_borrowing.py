@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Hashable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 
 import anyio
 
 from ._dispatch.tokens import state_of
+from ._opening import Block
 from ._qnn.socs import soc_number
 from ._tasks.loops import current_loop
 from ._tasks.wakeup import seconds_until
@@ -46,13 +47,19 @@ def limited(limit: CancelToken, what: str) -> Iterator[None]:
         )
 
 
-async def borrow(
+def borrow(
+    library: str | os.PathLike[str] | Backend, soc: int | str | None, limit: CancelToken
+) -> AbstractAsyncContextManager[Backend]:
+    """The Backend that was given, or else the one that this loop shares for that library."""
+    return Block(lambda stack: _borrow(stack, library, soc, limit))
+
+
+async def _borrow(
     stack: AsyncExitStack,
     library: str | os.PathLike[str] | Backend,
     soc: int | str | None,
     limit: CancelToken,
 ) -> Backend:
-    """The Backend that was given, or else the one that this loop shares, until `stack` closes."""
     if isinstance(library, Backend):
         if soc is not None:
             raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")

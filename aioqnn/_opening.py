@@ -4,7 +4,7 @@
 
     @opener
     async def open_thing(stack: AsyncExitStack, /, folder: str) -> Thing:
-        backend = await borrow(stack, ...)
+        backend = await stack.enter_async_context(borrow(...))
         return Thing(backend)
 
 An awaited object may be closed by another task, as a notebook's next cell is, or never. So the
@@ -32,31 +32,21 @@ class Closable:
 
 
 P = ParamSpec("P")
-T = TypeVar("T", bound=Closable)
+T = TypeVar("T")
+C = TypeVar("C", bound=Closable)
 
 
-class Opening(Generic[T]):
-    """What an `open_*` returns. Nothing is opened until it is awaited or entered."""
+class Block(Generic[T]):
+    """An async context manager made of a function that pushes what it opens on a stack."""
 
     def __init__(self, open: Callable[[AsyncExitStack], Awaitable[T]]) -> None:
         self._open = open
-        self._blocks: list[AsyncExitStack] = []
-
-    async def _opened(self) -> tuple[T, AsyncExitStack]:
-        async with AsyncExitStack() as stack:
-            result = await self._open(stack)
-            result._resources = resources = stack.pop_all()  # noqa: SLF001
-        return result, resources
-
-    async def _awaited(self) -> T:
-        return (await self._opened())[0]
-
-    def __await__(self) -> Generator[Any, None, T]:
-        return self._awaited().__await__()
+        self._resources = AsyncExitStack()
 
     async def __aenter__(self) -> T:
-        result, resources = await self._opened()
-        self._blocks.append(resources)
+        async with AsyncExitStack() as stack:
+            result = await self._open(stack)
+            self._resources = stack.pop_all()
         return result
 
     async def __aexit__(
@@ -65,18 +55,30 @@ class Opening(Generic[T]):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._blocks.pop().__aexit__(kind, error, traceback)
+        await self._resources.__aexit__(kind, error, traceback)
+
+
+class Opening(Block[C]):
+    """What an `open_*` returns. Nothing is opened until it is awaited or entered."""
+
+    async def __aenter__(self) -> C:
+        result = await super().__aenter__()
+        result._resources = self._resources  # noqa: SLF001
+        return result
+
+    def __await__(self) -> Generator[Any, None, C]:
+        return self.__aenter__().__await__()
 
 
 def opener(
-    function: Callable[Concatenate[AsyncExitStack, P], Awaitable[T]],
-) -> Callable[P, Opening[T]]:
+    function: Callable[Concatenate[AsyncExitStack, P], Awaitable[C]],
+) -> Callable[P, Opening[C]]:
     """Make an `open_*` of a coroutine function. Its first parameter takes what is to be closed."""
     whole = inspect.signature(function)
     public = whole.replace(parameters=[*whole.parameters.values()][1:])
 
     @functools.wraps(function)
-    def opening(*args: P.args, **kwargs: P.kwargs) -> Opening[T]:
+    def opening(*args: P.args, **kwargs: P.kwargs) -> Opening[C]:
         return Opening(lambda stack: function(stack, *args, **kwargs))
 
     vars(opening)["__signature__"] = public

@@ -135,7 +135,7 @@ async def test_paths_that_lead_to_no_file(tmp_path, target):
 
 
 async def test_sources_of_another_type(compiled, target):
-    with pytest.raises(ModelError, match="If that is a hub's name"):
+    with pytest.raises(ModelError, match="give it as hf:"):
         await prepare("Xenova/all-MiniLM-L6-v2", target)
     with pytest.raises(InputError, match=r"not as BytesIO. .* its .read\(\)"):
         await prepare(io.BytesIO(), target)
