@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from ._borrowing import borrow, is_last_borrower
 from ._dispatch.tokens import state_of
+from ._opening import opener
 from ._runtime.choices import Priority, ProfileLevel, level_of
 from ._tasks.wakeup import seconds_until
 from .backend import Backend
@@ -29,8 +30,10 @@ async def _close(context: Context, backend: Backend, borrowed: bool) -> None:
         await context.aclose()
 
 
-@asynccontextmanager
+@opener
 async def open_graph(
+    stack: AsyncExitStack,
+    /,
     source: ModelSource,
     *,
     backend: str | os.PathLike[str] | Backend = "htp",
@@ -48,41 +51,42 @@ async def open_graph(
     options: Options | None = None,
     timeout: float | None = None,
     cancel: CancelToken | None = None,
-) -> AsyncIterator[Graph]:
-    """Load a model and give its graph, for the length of the block.
+) -> Graph:
+    """Load a model and give its graph, for the length of the block or until `aclose`.
 
         async with aioqnn.open_graph("model.onnx", dims={"batch_size": 1}) as graph:
             outputs = await graph.execute({"image": image})
+
+        graph = await aioqnn.open_graph("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")
 
     `backend` is a name, a library's path or an open `Backend`. Graphs opened by name or path on
     one loop share one `Backend`, and so one queue. `graph` chooses among several. The rest is as
     for `Backend` and `Backend.load`.
     """
-    async with AsyncExitStack() as stack:
-        borrowed = not isinstance(backend, Backend)
-        level = level_of(profile) if borrowed or profile is not None else None
-        limit = (cancel if isinstance(cancel, CancelToken) else CancelToken()).child(timeout)
-        backend = await stack.enter_async_context(borrow(backend, soc, limit))
-        if borrowed and (left := seconds_until(state_of(limit).own_deadline)) is not None:
-            timeout = round(left, 3)
-        context = await backend.load(
-            source,
-            name=name,
-            priority=priority,
-            dims=dims,
-            fallback=fallback,
-            pad=pad,
-            verify=verify,
-            rewrite=rewrite,
-            sha256=sha256,
-            options=options,
-            timeout=timeout,
-            cancel=cancel,
-        )
-        stack.push_async_callback(_close, context, backend, borrowed)
-        chosen = context.graph(graph)
-        if level is not None:
-            from .graph import set_default_level  # opening the Backend has imported it
+    borrowed = not isinstance(backend, Backend)
+    level = level_of(profile) if borrowed or profile is not None else None
+    limit = (cancel if isinstance(cancel, CancelToken) else CancelToken()).child(timeout)
+    backend = await stack.enter_async_context(borrow(backend, soc, limit))
+    if borrowed and (left := seconds_until(state_of(limit).own_deadline)) is not None:
+        timeout = round(left, 3)
+    context = await backend.load(
+        source,
+        name=name,
+        priority=priority,
+        dims=dims,
+        fallback=fallback,
+        pad=pad,
+        verify=verify,
+        rewrite=rewrite,
+        sha256=sha256,
+        options=options,
+        timeout=timeout,
+        cancel=cancel,
+    )
+    stack.push_async_callback(_close, context, backend, borrowed)
+    chosen = context.graph(graph)
+    if level is not None:
+        from .graph import set_default_level  # opening the Backend has imported it
 
-            set_default_level(chosen, level)
-        yield chosen
+        set_default_level(chosen, level)
+    return chosen

@@ -12,6 +12,7 @@ from ._dispatch.call import Call
 from ._execute.arrays import Array
 from ._execute.runner import Runner
 from ._model.parts import Part
+from ._opening import Closable
 from ._runtime.choices import (
     DETAILED,
     OFF,
@@ -63,7 +64,7 @@ class Outputs(Mapping[str, Array]):
         return f"<Outputs {', '.join(arrays)}>"
 
 
-class Graph:
+class Graph(Closable):
     """A model that is ready to run. It comes from a `Context`, and keeps that context open."""
 
     def __init__(self, lease: Lease, name: str, runner: Runner, level: int) -> None:
@@ -154,6 +155,12 @@ class Graph:
         if record is not None:
             _finish(record, call, None, measured)
         return Outputs(arrays, measured)
+
+    async def aclose(self) -> None:
+        """Close its context, and give back the `Backend` if `open_graph` opened one for it."""
+        if self._resources is None:
+            await self._lease.closer.close_model(self._model)
+        await super().aclose()
 
     def _native_level(self, level: int, record: CallRecord | None) -> int:
         driver = self._engine.driver

@@ -158,7 +158,9 @@ def _client(address: Address) -> Iterator[Any]:
     except errors.RevisionNotFoundError as error:
         raise ModelError(f"{address} names no branch, tag or commit there. Check it.") from error
     except Exception as error:  # the HTTP library's own differ from one release to the next
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
+            error, FileNotFoundError
+        ):
             message = f"{address} does not exist. Check the path on the repository's page."
         else:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__

@@ -55,7 +55,9 @@ def hub(tmp_path, monkeypatch):
         tmp_path / "model.onnx", save_as_external_data=True, location="weights", size_threshold=0
     )
     server.asked = set()
-    server.files = {f"onnx/{one}": (tmp_path / one).read_bytes() for one in ("model.onnx", "weights")}
+    server.files = {
+        f"onnx/{one}": (tmp_path / one).read_bytes() for one in ("model.onnx", "weights")
+    }
     server.files |= dict.fromkeys(["config.json", "pool/config.json", "model.safetensors"], b"{}")
     server.files |= dict.fromkeys(["onnx/model_q4.onnx", "two/a.onnx", "two/b.onnx"], b"junk")
     where = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False}
@@ -119,4 +121,6 @@ async def test_a_wrong_address_says_what_is_wrong(hub, source, message):
 
 
 def test_an_address_survives_being_made_a_path_on_windows():
-    assert address_of(r"hf:\org\model@refs%2Fpr%2F1\a\b") == Address("org/model", "refs/pr/1", "a/b")
+    assert address_of(r"hf:\org\model@refs%2Fpr%2F1\a\b") == Address(
+        "org/model", "refs/pr/1", "a/b"
+    )

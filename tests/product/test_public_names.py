@@ -36,7 +36,7 @@ MEMBERS = {
         to_bytes""",
     "Device": "performance performance_mode platform set_performance",
     "Generator": "context_length session stop_tokens vocab_size",
-    "Graph": "execute inputs name outputs parts stream",
+    "Graph": "aclose execute inputs name outputs parts stream",
     "GraphBuilder": "constant finalize input node output tensor",
     "Outputs": "profile",
     "Session": "feed generate rewind tokens",
