@@ -23,7 +23,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from aioqnn._serve.protocol import Limits
+from aioqnn._serve.limits import Limits
 from aioqnn._serve.server import Server, listen
 from benchmarks import harness
 from tests.conformance import Conformance

@@ -1,5 +1,8 @@
-"""The server of ``aioqnn serve``: the Open Inference Protocol over HTTP.
+"""The HTTP server of ``aioqnn serve``.
 
-Every request passes `guard.py` first. `inference.py` has the whole path of a request.
-`parsing` and `answers` know nothing of HTTP.
+`server` accepts connections, `guard` decides who may use them, and `app` lists the routes. Each
+protocol has a package, whose ``routes.py`` holds its routes: `oip` is the Open Inference Protocol.
+
+A route that runs a model is a subclass of `endpoint.Endpoint`, which gives it the limits, the trace
+and the statistics. A kind of model is a subclass of `models.Served`, in its protocol's package.
 """

@@ -19,7 +19,7 @@ _APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 
 
 class Access:
-    """`origins` and `hosts` are allowed beside the local ones. A ``*`` in them matches any text."""
+    """Who is let in: local hosts and origins, and those given, where ``*`` matches any text."""
 
     def __init__(
         self, token: str = "", origins: Iterable[str] = (), hosts: Iterable[str] = ()
@@ -31,9 +31,9 @@ class Access:
         )
 
     def allows_host(self, header: str, own_address: str = "") -> bool:
-        """`own_address` is the one at which the request arrived."""
+        """Whether a ``Host`` header is allowed. `own_address` is where the request arrived."""
         if not header:
-            return True  # a browser always names one
+            return True  # it is no browser, since those always send a Host
         if not (found := _HOST_AND_PORT.fullmatch(header.lower())):
             return False
         name = found["name"]

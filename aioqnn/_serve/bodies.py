@@ -4,13 +4,16 @@ import asyncio
 import functools
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
-from .answers import Answer, Piece
-from .protocol import JSON_LENGTH, MIB, Limits, Refusal
+from .limits import MIB, Limits
+from .refusal import Refusal
 
+#: The header that says how many of a body's bytes are JSON. The rest are tensors.
+JSON_LENGTH = "inference-header-content-length"
 #: The most bytes that the loop copies in one turn.
 SLICE = MIB
 _WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
@@ -19,15 +22,24 @@ _JSON_LENGTH = JSON_LENGTH.encode()
 _BINARY = b"content-type", b"application/octet-stream"
 _JSON = b"content-type", b"application/json"
 
+Piece = bytes | memoryview
+
+
+class Answer(NamedTuple):
+    """The body of a successful response."""
+
+    pieces: list[Piece]  # tensors among them are views of the outputs
+    json_length: int | None = None  # None if it is all JSON
+
 
 class Body:
-    """A request's body, as it was sent, and how the client wants the answer's."""
+    """A request's body, as it was sent, and the encoding that the client wants for the answer."""
 
     __slots__ = ("answer_encoding", "chunks", "encoding", "json_length", "limits", "size")
 
     def __init__(self, headers: Iterable[tuple[bytes, bytes]], limits: Limits) -> None:
         get = dict(headers).get
-        self.size, self.json_length, self.encoding, self.answer_encoding = _understood(
+        self.size, self.json_length, self.encoding, self.answer_encoding = _parse_headers(
             get(b"content-length"),
             get(_JSON_LENGTH),
             get(b"content-encoding", b""),
@@ -55,17 +67,19 @@ class Body:
         text = self.size if self.json_length is None else self.json_length
         return not self.encoding and self.size <= SLICE and text <= _QUICK_JSON
 
-    def content(self) -> memoryview:
+    def take(self) -> memoryview:
+        """The decompressed body. The chunks are dropped, so a waiting request holds one copy."""
+        chunks, self.chunks = self.chunks, []
         if self.encoding:
-            return memoryview(self._decompressed(self.encoding))
-        # With its tensors aligned, the device reads them where they are.
+            return memoryview(self._decompressed(b"".join(chunks), self.encoding))
+        # Align the tensors, so that the device can read them without a copy.
         padding = -(self.json_length or 0) % 16
-        return memoryview(b"".join([bytes(padding), *self.chunks]))[padding:]
+        return memoryview(b"".join([bytes(padding), *chunks]))[padding:]
 
-    def _decompressed(self, encoding: str) -> bytes:
+    def _decompressed(self, data: bytes, encoding: str) -> bytes:
         decoder = zlib.decompressobj(_WINDOWS[encoding])
         try:
-            content = decoder.decompress(b"".join(self.chunks), self.most + 1)
+            content = decoder.decompress(data, self.most + 1)
         except zlib.error as error:
             raise Refusal(f"the body is not valid {encoding}: {error}.") from None
         self._check_size(len(content))
@@ -75,6 +89,7 @@ class Body:
 
     @property
     def most(self) -> int:
+        """The most bytes that this body may have."""
         limits = self.limits
         return min(limits.json, limits.body) if self.json_length is None else limits.body
 
@@ -93,9 +108,10 @@ class Body:
 
 
 @functools.lru_cache(16)
-def _understood(
+def _parse_headers(
     length: bytes | None, json_length: bytes | None, encoding: bytes, accepted: bytes
 ) -> tuple[int, int | None, str | None, str | None]:
+    """The body's length, its JSON's length, its encoding, and the encoding for the answer."""
     sent, asked = (text.decode("latin-1").lower() for text in (encoding, accepted))
     if sent not in ("", "identity", *_WINDOWS):
         raise Refusal("Content-Encoding must be gzip or deflate, or be left out.", 415)
@@ -103,7 +119,8 @@ def _understood(
         _length(length, "content-length") or 0,
         _length(json_length, JSON_LENGTH),
         sent if sent in _WINDOWS else None,
-        # HTTP libraries list several unasked, and to compress a tensor costs more than to send it.
+        # Compress only for a client that names one encoding. Libraries list several by default,
+        # and compressing a tensor costs more than sending it.
         asked if asked in _WINDOWS else None,
     )
 

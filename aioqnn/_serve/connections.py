@@ -15,8 +15,8 @@ from typing import Any, cast
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from .limits import Limits
 from .models import log
-from .protocol import Limits
 
 #: Seconds for which an idle connection keeps its place, so that a new one's request can arrive.
 _GRACE = 0.1
@@ -41,7 +41,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._everyone.discard(self)
         self._http.connection_lost(exc)
-        del self._http  # a cycle, which would keep its buffers
+        del self._http  # break a reference cycle that would keep the buffers
 
     def data_received(self, data: bytes) -> None:
         if not self._requests and self._headers_since is None:
@@ -74,8 +74,8 @@ class Connection(asyncio.Protocol):
             unread is not None and now - unread > limits.seconds
         )
 
-    def can_give_way(self, now: float, limits: Limits) -> bool:
-        """Whether it may be closed for a new one. An answer that is on its way gets its time."""
+    def is_closable(self, now: float, limits: Limits) -> bool:
+        """Whether it may be closed for a new one. One with unsent data is given longer."""
         if self._requests:
             return False
         is_sending = self._transport.get_write_buffer_size() > 0
@@ -110,7 +110,7 @@ class Acceptor:
         self._open: set[Connection] = set()
 
     async def accept(self, listener: socket.socket) -> None:
-        """Runs until it is cancelled."""
+        """Accept connections until cancelled."""
         loop, has_warned = asyncio.get_running_loop(), False
         listener.setblocking(False)
         while True:
@@ -127,7 +127,7 @@ class Acceptor:
                 await asyncio.sleep(_GRACE)
 
     async def close_overdue(self) -> None:
-        """Runs until it is cancelled. One sweep costs less than a timer for each request."""
+        """Close slow clients' connections until cancelled. A sweep costs less than many timers."""
         while True:
             await asyncio.sleep(self._limits.header_seconds / 10)
             now = monotonic()
@@ -147,14 +147,14 @@ class Acceptor:
 
     def _close_longest_idle(self) -> bool:
         now = monotonic()
-        idle = [one for one in self._open if one.can_give_way(now, self._limits)]
+        idle = [one for one in self._open if one.is_closable(now, self._limits)]
         if idle:
             min(idle, key=lambda one: one.idle_since).abort()
         return bool(idle)
 
 
 def _most_connections(wanted: int) -> int:
-    """Half of the process's descriptors are left for models, the compiler and exporters."""
+    """`wanted`, or half of the process's descriptors: models and exporters need the rest."""
     if sys.platform == "win32":
         return wanted
     import resource

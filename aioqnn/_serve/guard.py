@@ -13,7 +13,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .access import Access
-from .protocol import LIVE, READY, Refusal
+from .oip.protocol import LIVE, READY
+from .refusal import Refusal
 from .responses import error_response
 
 
@@ -22,7 +23,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
-        # Only allowed origins get this far. It comes before the token, which a preflight lacks.
+        # Only allowed origins reach CORS. It comes before the token, which a preflight lacks.
         self._with_cors = CORSMiddleware(
             self._with_token,
             allow_origin_regex=".*",

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from starlette.responses import Response
 
-from .protocol import Refusal
+from .refusal import Refusal
 
 FAILED = "the server failed, and its log says why."
 _HEADERS = {

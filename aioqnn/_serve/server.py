@@ -13,7 +13,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from ..errors import InputError
 from .connections import Acceptor, counting_requests
-from .protocol import MIB, Limits
+from .limits import MIB, Limits
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -30,9 +30,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def _keep_freed_memory() -> None:
-    """glibc gives large blocks back to the system, and an image's page faults then double its cost.
+    """Make glibc keep the memory of large requests for the next ones.
 
-    Once it has freed a block of this size it keeps smaller ones, as mallopt(3) describes.
+    By default it gives large blocks back to the system, and the page faults then double the cost of
+    an image. Once it has freed a block of this size it keeps smaller ones: see mallopt(3).
     """
     bytes(16 * MIB)
 
@@ -60,7 +61,7 @@ class Server(uvicorn.Server):
         return make(config=self.config, server_state=self.server_state, app_state=state)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn gets no socket to listen on, since it would accept without a limit."""
+        """Start our own acceptor. uvicorn gets no socket, since it would accept without a limit."""
         await super().startup([])
         work = [self._acceptor.close_overdue(), *map(self._acceptor.accept, sockets or ())]
         self._accepting = [asyncio.create_task(each) for each in work]
@@ -72,16 +73,17 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn would raise the signal again after draining, before the last spans are out.
+        """Finish the open requests at the first signal, and stop waiting for them at the second.
 
-        It installs this with `signal.signal`, which Windows has too. A second signal ends the wait.
+        uvicorn's own handler would raise the signal again before the last spans are exported.
+        uvicorn installs this one with `signal.signal`, which Windows has too.
         """
         self.force_exit, self.should_exit = self.should_exit, True
 
     async def serve_during(
         self, listener: socket.socket, load: Callable[[], Coroutine[Any, Any, None]]
     ) -> None:
-        """Serve from before `load` until drained. If that fails, drain and raise its error."""
+        """Serve until a signal, and run `load` meanwhile. If it fails, stop and raise its error."""
 
         async def load_or_stop() -> None:
             try:

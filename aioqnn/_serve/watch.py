@@ -7,12 +7,15 @@ from starlette.types import Receive
 
 from ..signal import CancelToken
 
-#: Seconds. Timers and a task would cost a quicker request more than all the rest that we do for it.
+#: Seconds before a request is watched. A quicker one is spared the cost of timers and a task.
 _QUICK = 0.01
 
 
 class Watch:
-    """It does nothing until the request is `_QUICK` old. The request runs inside `timeout`."""
+    """Expires `timeout` when the client is too slow, and cancels `token` when it hangs up.
+
+    The request must run inside `timeout`. Watching starts once the request is `_QUICK` old.
+    """
 
     def __init__(self, receive: Receive, seconds: float) -> None:
         self.token, self.timeout = CancelToken(), asyncio.timeout(None)
@@ -22,13 +25,13 @@ class Watch:
         self._listener: asyncio.Task[None] | None = None
 
     def working(self) -> None:
-        """The body is in. From now a hang-up cancels `token`, and time is no limit."""
+        """The body has arrived: lift the time limit, and listen for a hang-up."""
         self._wanted = self._listen
         if self._timer is None:
             self._listen()
 
     def sending(self) -> None:
-        """The client has its seconds again, to take the answer."""
+        """The answer is ready: give the client a new time limit in which to read it."""
         self._wanted = self._limit
         if self._timer is None:
             self._limit()
@@ -37,7 +40,7 @@ class Watch:
         for pending in (self._timer, self._listener):
             if pending is not None:
                 pending.cancel()
-        self._wanted = None  # a cycle, which would keep the connection's buffers
+        self._wanted = None  # break a reference cycle that would keep the connection's buffers
 
     def _begin(self) -> None:
         self._timer = None

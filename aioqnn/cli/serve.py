@@ -10,8 +10,9 @@ from typer import Argument, Option
 
 import aioqnn
 from aioqnn._serve.access import Access, is_loopback
-from aioqnn._serve.models import Catalog, Served
-from aioqnn._serve.protocol import MIB, Limits
+from aioqnn._serve.limits import MIB, Limits
+from aioqnn._serve.models import Catalog
+from aioqnn._serve.oip.models import ServedGraph
 from aioqnn.cli import running, terminal
 from aioqnn.cli.parameters import Loading, with_loading
 from aioqnn.cli.served import Wanted, wanted_models
@@ -80,7 +81,7 @@ def serve(
         )
     options = {"priority": priority, "dim": dim, "pad": pad, "fallback": fallback, "graph": graph}
     wanted = wanted_models(models, loading, options)
-    catalog = Catalog(Served(model.name, model.arguments["priority"]) for model in wanted)
+    catalog = Catalog(ServedGraph(model.name, model.arguments["priority"]) for model in wanted)
     connections = max(Limits.connections, 2 * max_requests * len(wanted))
     limits = Limits(requests=max_requests, body=max_body * MIB, connections=connections)
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
@@ -123,7 +124,7 @@ async def _load(backend: aioqnn.Backend, wanted: list[Wanted], catalog: Catalog)
         try:
             with terminal.progress(f"Loading {path.name}"):
                 context = await backend.load(path, name=name, **arguments)
-            catalog.find(name).loaded(running.chosen_graph(context, path, graph))
+            catalog.find(name, ServedGraph).loaded(running.chosen_graph(context, path, graph))
         except aioqnn.QnnError:
             if len(wanted) > 1:
                 hint = (

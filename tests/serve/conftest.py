@@ -7,8 +7,9 @@ import pytest
 import aioqnn
 from aioqnn._serve.access import Access
 from aioqnn._serve.app import create_app
-from aioqnn._serve.models import Catalog, Served
-from aioqnn._serve.protocol import Limits
+from aioqnn._serve.limits import Limits
+from aioqnn._serve.models import Catalog
+from aioqnn._serve.oip.models import ServedGraph
 from aioqnn._serve.server import Server, listen
 from tests.conformance.fixtures import conformance  # noqa: F401
 from tests.product.serving import client_for
@@ -35,14 +36,14 @@ async def serve(conformance, matmul, mixed):  # noqa: F811
 
     async def start(names=("urgent", "bulk"), token="", loads=True, origins=(), hosts=(), **limits):
         backend = await stack.enter_async_context(aioqnn.Backend(conformance.path))
-        catalog = Catalog(map(Served, names))
+        catalog = Catalog(map(ServedGraph, names))
 
         async def load():
             for name in names:
                 source = mixed if name == "mixed" else matmul
                 priority = "high" if name == "urgent" else "normal"
                 context = await backend.load(source, name=name, priority=priority, verify=False)
-                catalog.find(name).loaded(context.graph())
+                catalog.find(name, ServedGraph).loaded(context.graph())
 
         async def stop():
             conformance.resume()

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from aioqnn import TensorInfo
-from aioqnn._serve import answers, parsing
-from aioqnn._serve.protocol import Refusal
+from aioqnn._serve.oip import answers, parsing
+from aioqnn._serve.refusal import Refusal
 from tests.serve import wire
 
 INPUTS = {

@@ -108,7 +108,7 @@ async def test_an_unforeseen_error_is_counted_and_shows_no_path(serve, monkeypat
         raise OSError("/some/path")
 
     client = await serve()
-    monkeypatch.setattr("aioqnn._serve.answers.answer_to", fail)
+    monkeypatch.setattr("aioqnn._serve.oip.answers.answer_to", fail)
     response = await post(client, "bulk", 1)
     assert response.status_code == 500 and "/some/path" not in response.text
     assert await counts(client, "bulk") == {"fail": 1}

@@ -7,7 +7,8 @@ import threading
 
 import numpy as np
 
-from aioqnn._serve import answers, bodies, parsing
+from aioqnn._serve import bodies
+from aioqnn._serve.oip import answers, parsing
 from tests.conformance import until
 from tests.serve import wire
 
@@ -71,7 +72,7 @@ async def test_a_slow_sender_and_one_that_leaves_lose_their_places(serve):
     _, writer = await asyncio.open_connection("127.0.0.1", client.port)
     writer.write(f"POST {INFER} HTTP/1.1\r\nHost: here\r\nContent-Length: 9\r\n\r\n".encode())
     writer.close()
-    model = client.catalog.find("bulk")
+    _, model = client.catalog
     await until(
         lambda: sum(one["count"] for one in model.statistics()["inference_stats"].values()) == 2
     )
@@ -106,7 +107,7 @@ async def test_large_bodies_are_worked_on_off_the_loop(serve, matmul, monkeypatc
     watch(answers, "answer_to")
     text = wire.request({"x": X}, binary=False)["content"]
     await client.post(INFER, content=text)
-    monkeypatch.setattr("aioqnn._serve.inference._QUICK_VALUES", 63)
+    monkeypatch.setattr("aioqnn._serve.oip.inference._QUICK_VALUES", 63)
     monkeypatch.setattr(bodies, "SLICE", 7)
     response = await client.post(INFER, content=text + b" " * 100_000)
     assert on_loop == [True, True, False, False]

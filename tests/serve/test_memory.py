@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn._serve import parsing
+from aioqnn._serve.oip import parsing
 from tests.conformance import until
 from tests.product.serving import client_for
 from tests.serve import wire
@@ -30,7 +30,7 @@ async def test_a_body_is_freed_when_its_request_ends(serve, conformance, monkeyp
 
     monkeypatch.setattr(parsing, "parse", parse)
     monkeypatch.setattr("aioqnn._serve.bodies._QUICK_JSON", 0 if end == "malformed" else 1000)
-    monkeypatch.setattr("aioqnn._serve.inference.log.disabled", True)  # pytest keeps its records
+    monkeypatch.setattr("aioqnn._serve.models.log.disabled", True)  # pytest keeps its records
     gc.disable()
     try:
         if end in ("hang-up", "timeout"):

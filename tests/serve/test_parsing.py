@@ -7,8 +7,8 @@ import re
 import numpy as np
 import pytest
 
-from aioqnn._serve import answers, parsing
-from aioqnn._serve.protocol import Refusal
+from aioqnn._serve.oip import answers, parsing
+from aioqnn._serve.refusal import Refusal
 from tests.serve import fuzz, wire
 
 

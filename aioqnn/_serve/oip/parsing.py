@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._execute.arrays import Array
-from .._runtime.choices import Priority
-from .._words import quoted
-from ..tensor import TensorInfo
-from .protocol import PRIORITIES, VALUES_AT_ONCE, Refusal, datatype_of
+from ..._execute.arrays import Array
+from ..._runtime.choices import Priority
+from ..._words import quoted
+from ...tensor import TensorInfo
+from ..limits import VALUES_AT_ONCE
+from ..refusal import Refusal
+from .protocol import PRIORITIES, datatype_of
 
 MOST_CONTAINERS = 100_000
-#: Of a string that goes back to the client, and is written in one step.
+#: The longest string of a request that is repeated in its answer.
 _MOST_CHARACTERS = 1024
 _NOUNS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 _VALUE_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
@@ -35,7 +37,7 @@ def parse(
     inputs: Mapping[str, TensorInfo],
     outputs: Collection[str],
 ) -> Parsed:
-    """Binary inputs are views of `body`. Whether a shape suits the model is left to the graph."""
+    """Parse a request. Binary inputs are views of `body`, and the graph checks their shapes."""
     if json_length == 0:
         return Parsed(_only_input(body, inputs), dict.fromkeys(outputs, True))
     if json_length is None:
@@ -59,12 +61,12 @@ def parse(
     )
 
 
-# The parser is in C, and lets the loop have the GIL only while it calls back into Python.
+# The parser is in C. These callbacks into Python let the event loop have the GIL while it runs.
 _DECODER = json.JSONDecoder(parse_float=lambda text: float(text), parse_int=lambda text: int(text))
 
 
 def _decoded(text: bytes) -> object:
-    # It never calls back for these, and they cost the most memory for their length.
+    # Lists, objects and strings have no callback, and take the most memory for their length.
     if text.count(b"[") + text.count(b"{") + text.count(b'"') // 2 > MOST_CONTAINERS:
         raise Refusal(
             f"the JSON has more than {MOST_CONTAINERS} lists, objects and strings. "
@@ -142,7 +144,7 @@ def _arrays(
 
 
 def shape_of(info: TensorInfo) -> list[int]:
-    """As the protocol writes it, with -1 for an axis that varies."""
+    """A tensor's shape as the protocol writes it, with -1 for an axis that varies."""
     return [-1 if size is None else size for size in info.shape]
 
 

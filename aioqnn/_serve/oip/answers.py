@@ -3,20 +3,16 @@
 import functools
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .._execute.arrays import Array
+from ..._execute.arrays import Array
+from ..bodies import Answer, Piece
+from ..limits import VALUES_AT_ONCE
+from ..refusal import Refusal
 from .parsing import Parsed
-from .protocol import VALUES_AT_ONCE, VERSION, Refusal, datatype_of
-
-Piece = bytes | memoryview
-
-
-class Answer(NamedTuple):
-    pieces: list[Piece]  # of the body, whose tensors are views of the outputs
-    json_length: int | None  # None if it is all JSON
+from .protocol import VERSION, datatype_of
 
 
 def values_in_json(call: Parsed, outputs: Mapping[str, Array]) -> int:

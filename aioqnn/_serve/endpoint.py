@@ -1,0 +1,157 @@
+"""What every route that runs a model shares: admission, time limits, errors, traces and counts."""
+
+from time import perf_counter_ns
+from typing import Any, NamedTuple, TypeVar
+
+from opentelemetry import propagate, trace
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from .._telemetry.failures import current_span
+from ..backend import Backend
+from ..errors import AbortedError, DeviceLostError, InputError, QnnError, TimedOutError
+from . import bodies
+from .limits import Limits
+from .models import Catalog, Served, log
+from .refusal import Refusal
+from .responses import FAILED, error_response
+from .watch import Watch
+
+T = TypeVar("T")
+
+_HUNG_UP = 499  # nobody is left to read this status, but it shows in the trace
+_OUTCOMES = {200: "success", _HUNG_UP: "cancel", 504: "timeout"}
+
+
+class Site(NamedTuple):
+    """What the routes of one server share."""
+
+    backend: Backend
+    catalog: Catalog
+    limits: Limits
+    tracer: trace.Tracer | None
+
+
+class Exchange:
+    """One request and its answer, as a route sees them."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
+        self.scope, self._receive, self._send, self._limits = scope, receive, send, limits
+        self.watch = Watch(receive, limits.seconds)
+        self.cancel = self.watch.token  #: which is cancelled when the client hangs up
+        self.model: Served[Any] | None = None
+        self.is_admitted = self.is_read = False
+
+    def admit(self, model: Served[T]) -> T:
+        """Count the request against the model's limit until it ends, and give the loaded model."""
+        self.model = model
+        if model.in_flight >= self._limits.requests:
+            raise Refusal(f"{model.name} is overloaded. Try again in a moment.", 503)
+        model.in_flight += 1
+        self.is_admitted = True
+        return model.get()
+
+    async def read(self) -> bodies.Body:
+        body = bodies.Body(self.scope["headers"], self._limits)
+        await body.read(self._receive)
+        self.is_read = True
+        self.watch.working()
+        return body
+
+    async def answer(self, answer: bodies.Answer, encoding: str | None = None) -> None:
+        self.watch.sending()
+        await bodies.write(self._send, answer, encoding)
+
+    async def refuse(self, refusal: Refusal) -> None:
+        await error_response(refusal)(self.scope, self._receive, self._send)
+
+
+class Endpoint:
+    """A route that runs a model. A subclass defines `serve`.
+
+    It is an ASGI app and no Starlette function, so that a request counts against its model's limit
+    until the last byte of its answer has been sent.
+    """
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
+    async def serve(self, exchange: Exchange) -> None:
+        """Admit the request, read it and answer it. An error that is raised becomes the answer."""
+        raise NotImplementedError
+
+    def route(self, scope: Scope) -> str:
+        """The route's name in traces."""
+        return str(scope["path"])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.site.tracer is None:
+            await self._respond(scope, receive, send)
+            return
+        route = self.route(scope)
+        with current_span(
+            self.site.tracer,
+            f"POST {route}",
+            context=propagate.extract(Headers(scope=scope)),
+            kind=trace.SpanKind.SERVER,
+            attributes={"http.request.method": "POST", "http.route": route},
+        ) as span:
+            status = await self._respond(scope, receive, send)
+            span.set_attribute("http.response.status_code", status)
+            if status >= 500:
+                span.set_status(trace.StatusCode.ERROR)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> int:
+        """Send the answer or an error, count the outcome, and give the HTTP status."""
+        start, refusal = perf_counter_ns(), None
+        exchange = Exchange(scope, receive, send, self.site.limits)
+        try:
+            await self._serve_in_time(exchange)
+        except Exception as error:
+            refusal = await self._explain(error, exchange)
+        finally:
+            if exchange.model and exchange.is_admitted:
+                exchange.model.in_flight -= 1
+        status = refusal.status if refusal else 200
+        if exchange.model:
+            outcome = _OUTCOMES.get(status, "fail") if exchange.is_admitted else "overload"
+            exchange.model.count(outcome, perf_counter_ns() - start)
+        if refusal and status != _HUNG_UP:
+            await exchange.refuse(refusal)
+        return status
+
+    async def _serve_in_time(self, exchange: Exchange) -> None:
+        """Run `serve`, and stop it if the client is too slow to send or to read."""
+        watch, seconds = exchange.watch, self.site.limits.seconds
+        try:
+            async with watch.timeout:
+                await self.serve(exchange)
+        except TimeoutError:
+            if not watch.timeout.expired():  # it was the model call's own timeout
+                raise
+            if not exchange.is_read:
+                raise Refusal(f"the body did not arrive within {seconds:g} seconds.", 408) from None
+            raise ClientDisconnect from None  # it has stopped reading, and uvicorn closes it
+        finally:
+            watch.close()
+
+    async def _explain(self, error: Exception, exchange: Exchange) -> Refusal:
+        """What to tell the client. The backend's errors may name files, so they are only logged."""
+        match error:
+            case Refusal():
+                return Refusal(str(error), error.status)  # without the frames that hold the body
+            case InputError():
+                return Refusal(error.args[0])
+            case AbortedError() | ClientDisconnect():
+                return Refusal("the client hung up.", _HUNG_UP)
+            case TimedOutError():
+                return Refusal("the request's timeout, which is in microseconds, ran out.", 504)
+            case DeviceLostError():
+                for each in self.site.catalog:
+                    await each.notice_loss()
+                return Refusal("the NPU was lost during the call.", 503)
+        unforeseen = None if isinstance(error, QnnError) else error
+        name = exchange.model.name if exchange.model else "the server"
+        log.error("a call to %s failed: %s", name, error, exc_info=unforeseen)
+        return Refusal(FAILED, 500)

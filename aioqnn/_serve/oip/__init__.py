@@ -1,0 +1,1 @@
+"""The Open Inference Protocol: tensors in, tensors out. `parsing` and `answers` know no HTTP."""

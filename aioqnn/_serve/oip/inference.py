@@ -1,0 +1,52 @@
+"""The route that runs a graph: parse the body, execute, and write the answer."""
+
+from collections.abc import Mapping
+
+from starlette.types import Scope
+
+from ..._execute.arrays import Array
+from ..._runtime.choices import rank_of
+from ..._tasks.workers import compute
+from .. import bodies
+from ..endpoint import Endpoint, Exchange
+from . import answers, parsing
+from .models import ServedGraph, find
+
+#: Writing fewer values than this as JSON takes less time than waking a thread to do it.
+_QUICK_VALUES = 512
+
+
+class Inference(Endpoint):
+    def route(self, scope: Scope) -> str:
+        return f"{find(self.site.catalog, ServedGraph, **scope['path_params']).route}/infer"
+
+    async def serve(self, exchange: Exchange) -> None:
+        model = find(self.site.catalog, ServedGraph, **exchange.scope["path_params"])
+        graph = exchange.admit(model)
+        body = await exchange.read()
+        if body.is_quick():
+            call = _parse(body, model)
+        else:
+            call = await compute(_parse, body, model, rank=rank_of(model.priority))
+        outputs = await graph.execute(
+            call.inputs, cancel=exchange.cancel, priority=call.priority, timeout=call.timeout
+        )
+        encoding = body.answer_encoding
+        if encoding or answers.values_in_json(call, outputs) > _QUICK_VALUES:
+            rank = rank_of(call.priority or model.priority)
+            answer = await compute(_answer, call, model, outputs, encoding, rank=rank)
+        else:
+            answer = _answer(call, model, outputs, None)
+        del call  # a slow reader must not keep the inputs in memory
+        await exchange.answer(answer, encoding)
+
+
+def _parse(body: bodies.Body, model: ServedGraph) -> parsing.Parsed:
+    return parsing.parse(body.take(), body.json_length, model.inputs, model.output_names)
+
+
+def _answer(
+    call: parsing.Parsed, model: ServedGraph, outputs: Mapping[str, Array], encoding: str | None
+) -> bodies.Answer:
+    answer = answers.answer_to(call, model.name, outputs)
+    return bodies.compressed(answer, encoding) if encoding else answer

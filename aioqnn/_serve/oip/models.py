@@ -1,0 +1,62 @@
+"""`ServedGraph`: a model that takes and gives tensors, and how the protocol describes it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from ...graph import Graph, inputs_as_given, outputs_as_returned
+from ...tensor import TensorInfo
+from ..models import Catalog, Served
+from ..refusal import Refusal
+from .parsing import shape_of
+from .protocol import VERSION, datatype_of
+
+S = TypeVar("S", bound=Served[Any])
+
+
+class ServedGraph(Served[Graph]):
+    @property
+    def route(self) -> str:
+        return f"/v2/models/{self.name}"
+
+    def graphs(self, loaded: Graph) -> Iterable[Graph]:
+        return [loaded]
+
+    def loaded(self, model: Graph) -> None:
+        super().loaded(model)
+        self.inputs: Mapping[str, TensorInfo] = inputs_as_given(model)
+        self.output_names = list(model.outputs)
+
+    def metadata(self) -> dict[str, Any]:
+        def described(tensors: Mapping[str, TensorInfo]) -> list[dict[str, Any]]:
+            return [
+                {"name": name, "datatype": datatype_of(info.dtype), "shape": shape_of(info)}
+                for name, info in tensors.items()
+            ]
+
+        graph = self.get()
+        return {
+            "name": self.name,
+            "versions": [VERSION],
+            "platform": "qnn",
+            "inputs": described(self.inputs),
+            "outputs": described(outputs_as_returned(graph)),
+        }
+
+    def config(self) -> dict[str, Any]:
+        """The metadata in the form of Triton's model configuration, which many clients ask for."""
+        metadata = self.metadata()
+        return {"name": self.name, "platform": "qnn", "max_batch_size": 0} | {
+            kind: [
+                {"name": one["name"], "data_type": f"TYPE_{one['datatype']}", "dims": one["shape"]}
+                for one in metadata[f"{kind}s"]
+            ]
+            for kind in ("input", "output")
+        }
+
+
+def find(catalog: Catalog, kind: type[S], name: str, version: str = VERSION) -> S:
+    """The model that a route's path names."""
+    model = catalog.find(name, kind)
+    if version != VERSION:
+        raise Refusal(f'{name} has only the version "{VERSION}".', 404)
+    return model

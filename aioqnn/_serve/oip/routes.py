@@ -1,0 +1,78 @@
+"""The routes under /v2."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+import aioqnn
+
+from ..endpoint import Site
+from ..models import OUTCOMES, Served
+from ..refusal import Refusal
+from ..responses import json_response
+from .inference import Inference
+from .models import ServedGraph, find
+from .protocol import LIVE, READY, VERSION
+
+_EXTENSIONS = ["binary_tensor_data", "model_configuration", "schedule_policy", "statistics"]
+_MODEL = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
+
+
+def routes(site: Site) -> list[Route]:
+    def statistics(models: Iterable[Served[Any]]) -> object:
+        return {
+            "model_stats": [_statistics(model) for model in models],
+            "backend": dataclasses.asdict(site.backend.statistics()),
+        }
+
+    def get(path: str, describe: Callable[..., object], kind: type[Served[Any]] = Served) -> Route:
+        """`describe` gives the answer. It is passed the model, if the path names one."""
+
+        async def endpoint(request: Request) -> Response:
+            named = request.path_params
+            return json_response(describe(*([find(site.catalog, kind, **named)] if named else [])))
+
+        return Route(path, endpoint)
+
+    server = {"name": "aioqnn", "version": aioqnn.__version__, "extensions": _EXTENSIONS}
+    found = [
+        *(Route(f"{path}/infer", Inference(site), methods=["POST"]) for path in _MODEL),
+        get("/v2", lambda: server),
+        get(LIVE, lambda: {"live": True}),
+        get(READY, lambda: _ready(site.catalog)),
+        get("/v2/models/stats", lambda: statistics(site.catalog)),
+    ]
+    for path in _MODEL:
+        found += (
+            get(path, ServedGraph.metadata, ServedGraph),
+            get(f"{path}/config", ServedGraph.config, ServedGraph),
+            get(f"{path}/ready", lambda model: {"name": model.name} | _ready([model])),
+            get(f"{path}/stats", lambda model: statistics([model])),
+        )
+    return found
+
+
+def _ready(models: Iterable[Served[Any]]) -> dict[str, object]:
+    if not all(model.is_ready for model in models):
+        # The protocol reports "not ready" with a 4xx status.
+        raise Refusal("not ready: a model is still loading, or was lost with the NPU.")
+    return {"ready": True}
+
+
+def _statistics(model: Served[Any]) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "version": VERSION,
+        "last_inference": int(model.last_request * 1000),
+        "inference_count": model.counts["success"],
+        "execution_count": model.counts["success"],
+        "in_flight": model.in_flight,
+        "inference_stats": {
+            outcome: {"count": model.counts[outcome], "ns": model.nanoseconds[outcome]}
+            for outcome in OUTCOMES
+        },
+    }
