@@ -1,6 +1,6 @@
 """A language model's ONNX export, as one step whose open dimensions say how much it takes.
 
-They are "width" for the new tokens, "capacity" for the cached ones, and "length" for the two.
+"chunk_length" counts the new tokens, "cache_length" the cached ones, and "length" is their sum.
 A step attends over `length` columns: the cached tokens, then the unused part of the cache, then
 its own tokens. So a token's column is not its position, and what the export derives from positions
 comes in as inputs.
@@ -21,7 +21,7 @@ LAST = "last_token"  # the row whose logits are wanted
 
 
 class CacheTensor(NamedTuple):
-    """Of shape (1, heads, tokens, size). The output `new` has the step's own tokens."""
+    """A KV tensor of shape (1, heads, tokens, size): the input `past`, and the output `new`."""
 
     past: str
     new: str
@@ -35,8 +35,8 @@ class Table(NamedTuple):
     values: Array
     axis: int  # which has an entry for each position
 
-    def at(self, position: int, width: int, capacity: int) -> Array:
-        return self.values.take(np.arange(position, position + width), self.axis)
+    def at(self, position: int, chunk_length: int, cache_length: int) -> Array:
+        return self.values.take(np.arange(position, position + chunk_length), self.axis)
 
 
 class CausalMask(NamedTuple):
@@ -46,10 +46,10 @@ class CausalMask(NamedTuple):
     values: Array
     rank: int
 
-    def at(self, position: int, width: int, capacity: int) -> Array:
-        own = np.arange(position, position + width)
-        columns = np.arange(capacity + width)
-        columns[position:capacity], columns[capacity:] = -1, own
+    def at(self, position: int, chunk_length: int, cache_length: int) -> Array:
+        own = np.arange(position, position + chunk_length)
+        columns = np.arange(cache_length + chunk_length)
+        columns[position:cache_length], columns[cache_length:] = -1, own
         seen = (self.values[own, None] <= columns) & (columns <= own[:, None])
         return np.asarray(seen).reshape((1,) * (self.rank - 2) + seen.shape)
 
@@ -80,25 +80,30 @@ class StepModel(NamedTuple):
 
 
 def step_inputs(
-    tables: ByPosition, ids: Sequence[int], position: int, width: int, capacity: int
+    tables: ByPosition, ids: Sequence[int], position: int, chunk_length: int, cache_length: int
 ) -> Tensors:
-    """All that a step may take but the cache. Padding goes last."""
-    padded, mask = np.zeros((1, width), np.int64), np.ones((1, capacity + width), np.int64)
-    padded[0, : len(ids)], mask[0, position:capacity] = ids, 0
+    """Every input that a step may take, except the cache. A short chunk is padded at its end."""
+    padded, mask = (
+        np.zeros((1, chunk_length), np.int64),
+        np.ones((1, cache_length + chunk_length), np.int64),
+    )
+    padded[0, : len(ids)], mask[0, position:cache_length] = ids, 0
     return {
         IDS: padded,
         MASK: mask,
-        POSITIONS: np.arange(position, position + width)[None],
+        POSITIONS: np.arange(position, position + chunk_length)[None],
         LAST: np.array([len(ids) - 1], np.int32),
-        **{name: table.at(position, width, capacity) for name, table in tables.items()},
+        **{name: table.at(position, chunk_length, cache_length) for name, table in tables.items()},
     }
 
 
-def prompt_inputs(model: StepModel, position: int, count: int, width: int, length: int) -> Tensors:
+def prompt_inputs(
+    model: StepModel, position: int, count: int, chunk_length: int, length: int
+) -> Tensors:
     """All the inputs of the step that takes `count` of the prompt's tokens, from `position` on."""
-    ids, capacity = model.prompt.ids[position : position + count], length - width
-    given = step_inputs(model.tables, ids, position, width, capacity)
+    ids, cache_length = model.prompt.ids[position : position + count], length - chunk_length
+    given = step_inputs(model.tables, ids, position, chunk_length, cache_length)
     for name, past in model.prompt.past.items():
-        given[name] = np.zeros((*past.shape[:2], capacity, past.shape[3]), past.dtype)
+        given[name] = np.zeros((*past.shape[:2], cache_length, past.shape[3]), past.dtype)
         given[name][:, :, :position] = past[:, :, :position]
     return {name: given[name].astype(dtype, copy=False) for name, dtype in model.dtypes.items()}

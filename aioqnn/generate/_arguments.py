@@ -12,11 +12,12 @@ from ._decoder import Decoder
 
 #: The longest context of today's models. A step's cost and a session's cache grow with it.
 MOST_CONTEXT = 131_072
-#: Of a list of token ids, which may be an iterator that never ends.
+#: The most token ids that are read from an argument, which may be an iterator that never ends.
 _MOST_IDS = 1 << 20
 
 
 def limit_of(timeout: float | None, cancel: CancelToken | None) -> CancelToken | None:
+    """One token for both a call's `timeout` and its `cancel`."""
     if not isinstance(cancel, CancelToken | None):
         raise InputError(f"cancel is {cancel!r}. Give an aioqnn.CancelToken, or None.")
     return cancel if timeout is None else (cancel or CancelToken()).child(timeout)
@@ -27,6 +28,7 @@ def is_whole(value: object) -> bool:
 
 
 def ids_of(ids: Any, what: str, decoder: Decoder) -> list[int]:
+    """The argument named `what` as a list of ids, each checked against the vocabulary."""
     try:
         if isinstance(ids, str | bytes):
             raise TypeError

@@ -51,7 +51,7 @@ class Bundle:
             )
 
     def _file(self, name: str) -> Path:
-        """Configurations often keep the paths of the machine that made them."""
+        """Find a named file in the folder. The name is often a path on another machine."""
         path = PureWindowsPath(name)  # which takes either kind of slash
         inside = self.folder.joinpath(*path.parts)
         if path.anchor or ".." in path.parts or not inside.exists():
@@ -59,7 +59,7 @@ class Bundle:
         return inside
 
     def rope(self, pairs: int, context_length: int) -> Rope:
-        """`context_length` is the bundle's own: the frequencies hold for a whole conversation."""
+        """RoPE's frequencies. They depend on the bundle's `context_length`, not on a session's."""
         scaling = self._scaling
         if self._positions.get("rope-dim", int, pairs) != pairs:
             raise self._positions.error("rope-dim", f"must be {pairs}, as the graphs have it")
@@ -79,7 +79,7 @@ class Bundle:
         return rope.longrope(divisors, factor, trained)
 
     def embed(self, vocab_size: int, size: int) -> Callable[[Array], Array]:
-        """What looks tokens up in the table, for graphs that take embeddings."""
+        """A function from token ids to their embeddings, for graphs that take embeddings."""
         embedding = self._embedding
         path, kind = (
             self._file(embedding.get("lut-path", str)),

@@ -18,58 +18,61 @@ def _nbytes(info: TensorInfo) -> int:
     return math.prod(info.shape) * info.storage_dtype.itemsize
 
 
-def _room(decoder: Decoder) -> list[int]:
-    """The bytes of each slot, in whole pages, as its longest graph has it."""
-    inputs = max(decoder.steps, key=lambda step: step.capacity).graph.inputs
-    return [-(-_nbytes(inputs[slot.past]) // _PAGE) * _PAGE for slot in decoder.slots]
+def _tensor_sizes(decoder: Decoder) -> list[int]:
+    """The bytes of each KV tensor at the longest cache length, rounded up to whole pages."""
+    inputs = max(decoder.steps, key=lambda step: step.cache_length).graph.inputs
+    return [-(-_nbytes(inputs[kv.past]) // _PAGE) * _PAGE for kv in decoder.kv_tensors]
 
 
 def size_of(decoder: Decoder) -> int:
-    return sum(_room(decoder))
+    return sum(_tensor_sizes(decoder))
 
 
 class Cache:
-    """Graphs of different capacities read the one buffer with different strides.
+    """A session's KV cache. A column is one token's keys or values in one KV tensor.
 
-    So a step's new columns are held back until the next step is known, and written in its layout.
-    Every column that is not live holds zeros: a mask of -50 does not hide what was left there.
+    Graphs of different cache lengths read the one buffer with different strides. So a step's new
+    columns are held back until the next step is known, and are then written in its layout.
+    Unused columns hold zeros, because a mask of -50 would not hide old values left there.
     """
 
     def __init__(self, decoder: Decoder, buffer: Array) -> None:
-        """Blocks. `buffer` is `size_of` bytes."""
-        self._slots = decoder.slots
-        starts = np.cumsum([0, *_room(decoder)])
+        """Clear `buffer`, which has `size_of` bytes. This blocks."""
+        self._kv_tensors = decoder.kv_tensors
+        starts = np.cumsum([0, *_tensor_sizes(decoder)])
         self._layouts: dict[int, dict[str, Array]] = {}
         for step in decoder.steps:
-            infos = [step.graph.inputs[slot.past] for slot in self._slots]
-            self._layouts[step.capacity] = {
+            infos = [step.graph.inputs[kv.past] for kv in self._kv_tensors]
+            self._layouts[step.cache_length] = {
                 info.name: buffer[start:][: _nbytes(info)]
                 .view(info.storage_dtype)
                 .reshape(info.shape)
                 for info, start in zip(infos, starts, strict=False)
             }
-        self._columns = {capacity: self._by_column(capacity) for capacity in self._layouts}
+        self._columns = {
+            cache_length: self._by_column(cache_length) for cache_length in self._layouts
+        }
         self._zeros = [_code_of_zero(info) for info in infos]
-        self._column_size = sum(columns[0].size for columns in self._columns[step.capacity])
-        self._capacity = max(self._layouts)  # of the layout that the buffer is in
-        for columns, zero in zip(self._columns[self._capacity], self._zeros, strict=True):
+        self._column_size = sum(columns[0].size for columns in self._columns[step.cache_length])
+        self._cache_length = max(self._layouts)  # of the layout that the buffer is in
+        for columns, zero in zip(self._columns[self._cache_length], self._zeros, strict=True):
             columns.fill(zero)
         self._written = 0  # columns in the buffer
         self._held_back: Sequence[Array] = ()  # those that come after them
-        #: How many columns are live. Lowering it forgets the last.
+        #: How many tokens are cached. Lowering it forgets the last ones.
         self.length = 0
 
-    def _by_column(self, capacity: int) -> list[Array]:
-        views = self._layouts[capacity]
-        return [views[slot.past].swapaxes(0, slot.axis) for slot in self._slots]
+    def _by_column(self, cache_length: int) -> list[Array]:
+        views = self._layouts[cache_length]
+        return [views[kv.past].swapaxes(0, kv.axis) for kv in self._kv_tensors]
 
     def is_slow_to_arrange(self, step: Step) -> bool:
-        moved = self._written if step.capacity != self._capacity else 0
+        moved = self._written if step.cache_length != self._cache_length else 0
         return (moved + abs(self.length - self._written)) * self._column_size > _HEAVY
 
     def arrange(self, step: Step) -> Mapping[str, Array]:
-        """The live columns, as the step's inputs."""
-        old, new = self._columns[self._capacity], self._columns[step.capacity]
+        """Bring the buffer up to date in the step's layout, and give the step's cache inputs."""
+        old, new = self._columns[self._cache_length], self._columns[step.cache_length]
         written, kept = self._written, min(self._written, self.length)
         if new is not old:
             for before, after, zero in zip(old, new, self._zeros, strict=True):
@@ -82,12 +85,12 @@ class Cache:
         if (count := self.length - kept) > 0:
             for columns, added in zip(new, self._held_back, strict=True):
                 columns[kept : self.length] = added[:count]
-        self._capacity, self._written, self._held_back = step.capacity, self.length, ()
-        return self._layouts[step.capacity]
+        self._cache_length, self._written, self._held_back = step.cache_length, self.length, ()
+        return self._layouts[step.cache_length]
 
     def extend(self, outputs: Mapping[str, Array], count: int) -> None:
-        """Take the first `count` new columns of the step that it was last arranged for."""
-        self._held_back = [outputs[new].swapaxes(0, axis) for _, new, axis in self._slots]
+        """Add `count` tokens' keys and values, from the outputs of the step that has just run."""
+        self._held_back = [outputs[new].swapaxes(0, axis) for _, new, axis in self._kv_tensors]
         self.length += count
 
 

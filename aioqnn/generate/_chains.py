@@ -1,4 +1,4 @@
-"""Joins the graphs of a bundle's binaries into chains, one for each width and context length."""
+"""Joins the graphs of a bundle's binaries into chains, by chunk length and context length."""
 
 import dataclasses
 import re
@@ -15,7 +15,7 @@ from .._runtime.placing import PlacedParts
 from .._words import quoted
 from ..errors import ModelError, UnsupportedError
 from ..tensor import TensorInfo
-from ._decoder import Slot
+from ._decoder import KVTensor
 from ._inputs import COS, EMBEDDINGS, KINDS, SIN
 
 _GRAPH = re.compile(r"(?:[A-Za-z]+_)?ar(\d+)_cl(\d+)_(\d+)_of_(\d+)")
@@ -23,16 +23,19 @@ _PAST = re.compile(r"past_(key|value)_\d+_(in|out)")
 
 
 class Chain(NamedTuple):
-    """`kinds` says what each input is, but for those of the cache."""
+    """The graphs that run one after another to make one step of a bundle.
 
-    width: int
+    `kinds` says what each input is, such as the mask, except for the inputs of the cache.
+    """
+
+    chunk_length: int
     length: int
     placed: PlacedParts
     kinds: Mapping[TensorInfo, str]
-    slots: Sequence[Slot]
+    kv_tensors: Sequence[KVTensor]
 
     def headless(self) -> PlacedParts | None:
-        """Without the last part, if that gives only logits."""
+        """The chain without its last graph, or None unless that graph gives only logits."""
         model, last = self.placed.model, self.placed.model.parts[-1]
         assert isinstance(last, NpuPart)
         if [port.info.name for port in last.graph.outputs] != [LOGITS]:
@@ -52,21 +55,23 @@ def chains_of(label: str, graphs: Sequence[NativeGraph]) -> list[Chain]:
                 f'{label} has a graph "{graph.name}", and aioqnn knows a bundle\'s graphs by names '
                 'such as "prompt_ar128_cl4096_1_of_3". Export it with today\'s AI Hub Models.'
             )
-        width, length, number, count = map(int, match.groups())
-        groups[width, length, count][number] = graph
+        chunk_length, length, number, count = map(int, match.groups())
+        groups[chunk_length, length, count][number] = graph
     chains = []
-    for (width, length, count), parts in sorted(groups.items()):
+    for (chunk_length, length, count), parts in sorted(groups.items()):
         if len(parts) != count or sorted(parts) != [*range(1, count + 1)]:
             raise ModelError(
-                f"{label} has parts {sorted(parts)} of the {count} that take {width} tokens in a "
-                f'context of {length}. List every binary in "ctx-bins".'
+                f"{label} has parts {sorted(parts)} of the {count} that take {chunk_length} tokens "
+                f'in a context of {length}. List every binary in "ctx-bins".'
             )
-        chains.append(_chain(label, width, length, [parts[number] for number in sorted(parts)]))
+        chains.append(
+            _chain(label, chunk_length, length, [parts[number] for number in sorted(parts)])
+        )
     _check_one_cache(label, chains)
     return chains
 
 
-def _chain(label: str, width: int, length: int, graphs: list[NativeGraph]) -> Chain:
+def _chain(label: str, chunk_length: int, length: int, graphs: list[NativeGraph]) -> Chain:
     given: dict[TensorInfo, TensorInfo] = {}  # parts may quantize one input in different ways
     kinds: dict[TensorInfo, str] = {}
     hidden: dict[str, TensorInfo] = {}
@@ -109,11 +114,13 @@ def _chain(label: str, width: int, length: int, graphs: list[NativeGraph]) -> Ch
         parts.append(NpuPart(0, interface, ()))
     ports = (tuple(Port(info, info.name) for info in side) for side in (given.values(), results))
     model = SplitModel(
-        f"ar{width}_cl{length}", next(ports), next(ports), (), tuple(parts), Source.of(b"")
+        f"ar{chunk_length}_cl{length}", next(ports), next(ports), (), tuple(parts), Source.of(b"")
     )
-    slots = _slots(label, {info.name: info for info in (*given.values(), *results)}, width, length)
-    _check_inputs(label, kinds, results, width, length)
-    return Chain(width, length, PlacedParts(model, [*graphs]), kinds, slots)
+    kv_tensors = _kv_tensors(
+        label, {info.name: info for info in (*given.values(), *results)}, chunk_length, length
+    )
+    _check_inputs(label, kinds, results, chunk_length, length)
+    return Chain(chunk_length, length, PlacedParts(model, [*graphs]), kinds, kv_tensors)
 
 
 def _is_hidden(name: str) -> bool:
@@ -124,29 +131,39 @@ def _renamed(info: TensorInfo, name: str) -> TensorInfo:
     return dataclasses.replace(info, name=name)
 
 
-def _slots(label: str, infos: Mapping[str, TensorInfo], width: int, length: int) -> list[Slot]:
-    slots = []
+def _kv_tensors(
+    label: str, infos: Mapping[str, TensorInfo], chunk_length: int, length: int
+) -> list[KVTensor]:
+    kv_tensors = []
     for name, past in sorted(infos.items()):
         if not (match := _PAST.fullmatch(name)) or match[2] == "out":
             continue
         axis, new = 3 if match[1] == "key" else 2, infos.get(f"{name[:-3]}_out")
-        if len(past.shape) != 4 or past.shape[axis] != length - width or length <= width:
+        if (
+            len(past.shape) != 4
+            or past.shape[axis] != length - chunk_length
+            or length <= chunk_length
+        ):
             raise _misfit(
-                label, f'"{name}" is {past.shape}, with no {length - width} on axis {axis}'
+                label, f'"{name}" is {past.shape}, with no {length - chunk_length} on axis {axis}'
             )
-        shape = (*past.shape[:axis], width, *past.shape[axis + 1 :])
+        shape = (*past.shape[:axis], chunk_length, *past.shape[axis + 1 :])
         wanted = dataclasses.replace(past, name=f"{name[:-3]}_out", shape=shape)
         if new != wanted or (past.quantization and past.quantization.axis is not None):
             found = _form(new) if new else "missing"
             raise _misfit(label, f'"{wanted.name}" should be {_form(wanted)}, and is {found}')
-        slots.append(Slot(name, wanted.name, axis))
-    if not slots:
+        kv_tensors.append(KVTensor(name, wanted.name, axis))
+    if not kv_tensors:
         raise _misfit(label, 'no graph has a cache, such as "past_key_0_in"')
-    return slots
+    return kv_tensors
 
 
 def _check_inputs(
-    label: str, kinds: Mapping[TensorInfo, str], results: list[TensorInfo], width: int, length: int
+    label: str,
+    kinds: Mapping[TensorInfo, str],
+    results: list[TensorInfo],
+    chunk_length: int,
+    length: int,
 ) -> None:
     has = {*kinds.values(), *(info.name for info in results)}
     needed = [
@@ -159,7 +176,7 @@ def _check_inputs(
         raise _misfit(label, f"its graphs lack {quoted(missing)}")
     for info, kind in kinds.items():
         last = length if kind == MASK else info.shape[-1]
-        wanted = (width,) if kind == IDS else (width, last)
+        wanted = (chunk_length,) if kind == IDS else (chunk_length, last)
         if info.shape != (1,) * (len(info.shape) - len(wanted)) + wanted:
             raise _misfit(label, f'"{kind}" is {info.shape}, and should end in {wanted}')
 
@@ -169,7 +186,7 @@ def _check_one_cache(label: str, chains: Sequence[Chain]) -> None:
         infos = {port.info.name: port.info for port in chain.placed.model.inputs}
         return {
             dataclasses.replace(info, shape=(*info.shape[:axis], *info.shape[axis + 1 :]))
-            for info, axis in ((infos[slot.past], slot.axis) for slot in chain.slots)
+            for info, axis in ((infos[kv.past], kv.axis) for kv in chain.kv_tensors)
         }
 
     for chain in chains[1:]:

@@ -38,7 +38,7 @@ class Config:
         return self._values.get(key) is not None
 
     def __getitem__(self, key: str) -> "Config":
-        """An object within it, which is empty if there is none."""
+        """The nested object under `key`, or an empty one if the key is missing."""
         return Config(self.path, self.get(key, dict, {}), f"{self._prefix}{key}.")
 
     def get(self, key: str, kind: type[T], default: T = _REQUIRED) -> T:
@@ -54,7 +54,7 @@ class Config:
         return value
 
     def each(self, key: str, kind: type[T]) -> list[T]:
-        """A list, which may be written as its one item or left out."""
+        """The list under `key`. A lone item counts as a list of one, and no key as empty."""
         given = self._values[key] if key in self else []
         return [self._as(key, one, kind) for one in (given if isinstance(given, list) else [given])]
 

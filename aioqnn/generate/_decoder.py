@@ -8,7 +8,7 @@ from .._runtime.choices import Priority
 from ..graph import Graph
 
 
-class Slot(NamedTuple):
+class KVTensor(NamedTuple):
     """One tensor of the cache: the input that holds the past, and the output with what is new.
 
     Along `axis`, both have one *column* for each token.
@@ -20,15 +20,16 @@ class Slot(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A graph that takes up to `width` new tokens, after up to `capacity` cached ones.
+    """A graph that takes up to `chunk_length` new tokens after up to `cache_length` cached ones.
 
-    It is called with ``raw=True``. Its logits have a row for each of `width`, or only the last
-    real one. `inputs` gives all but the cache, for some tokens and the position of the first.
+    It is called with ``raw=True``. Its logits have a row for each place in the chunk, or only for
+    the last real token. `inputs` takes a chunk's ids and the position of the first, and gives every
+    input except the cache.
     """
 
     graph: Graph
-    width: int
-    capacity: int
+    chunk_length: int
+    cache_length: int
     inputs: Callable[[Sequence[int], int], dict[str, Array]]
     headless: Graph | None = None  # the same without logits, if that is less work
 
@@ -36,15 +37,23 @@ class Step(NamedTuple):
 class Decoder(NamedTuple):
     name: str
     steps: Sequence[Step]
-    slots: Sequence[Slot]
+    kv_tensors: Sequence[KVTensor]
     vocab_size: int
     context_length: int
     stop_tokens: frozenset[int]
     priority: Priority
 
     def step_for(self, cached: int, waiting: int) -> Step:
-        """The narrowest that takes all that wait, or else the widest; then the shortest."""
+        """Choose the step for `waiting` new tokens that follow `cached` ones.
+
+        It has the shortest chunk that holds them all, or else the longest chunk. Among equals it
+        has the shortest cache.
+        """
         return min(
-            (step for step in self.steps if step.capacity >= cached),
-            key=lambda step: (-min(step.width, waiting), step.width, step.capacity),
+            (step for step in self.steps if step.cache_length >= cached),
+            key=lambda step: (
+                -min(step.chunk_length, waiting),
+                step.chunk_length,
+                step.cache_length,
+            ),
         )

@@ -15,17 +15,17 @@ from ..errors import InputError, UnsupportedError
 from ..graph import Graph
 from ..tensor import TensorInfo
 from ._config import Config
-from ._decoder import Decoder, Slot, Step
+from ._decoder import Decoder, KVTensor, Step
 from ._prepare import prepare_step
-from ._request import Request
+from ._settings import LoadSettings
 
 #: Every token costs time for the whole context, however little of it is in use.
 _USUAL_LENGTH = 2048
-_PROMPT_WIDTH = 32
+_PROMPT_CHUNK = 32
 
 
 class Export:
-    """What the files beside the model say. Making one blocks."""
+    """An ONNX export, and what its configuration files say. Making one reads them."""
 
     def __init__(self, path: Path, folder: Path) -> None:
         self.path, config = path, Config.read(folder / "config.json")
@@ -40,79 +40,91 @@ class Export:
         self.stop_tokens = frozenset(stops)
 
 
-async def load_export(export: Export, request: Request, stack: AsyncExitStack) -> Decoder:
-    """It is compiled twice, for prompts and for single tokens. Closing `stack` frees it."""
-    length = request.context_length or min(export.longest or _USUAL_LENGTH, _USUAL_LENGTH)
+async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitStack) -> Decoder:
+    """Compile the export twice, for prompts and for single tokens. Closing `stack` frees it."""
+    length = settings.context_length or min(export.longest or _USUAL_LENGTH, _USUAL_LENGTH)
     if not 2 <= length <= (export.longest or length):
         raise InputError(
             f"context_length is {length}, and {export.path} takes from 2 to "
             f"{export.longest or 'any number of'} tokens. Leave it out, or give one of those."
         )
-    with limited(request.limit, f"the load of {request.name}"):
+    with limited(settings.limit, f"the load of {settings.name}"):
         model = await prepare_step(export.path, length, export.window, export.bos, export.tokenizer)
-    if request.context_length and model.length < length:
+    if settings.context_length and model.length < length:
         raise InputError(
             f"context_length is {length}, and {export.path} takes from 2 to {model.length} tokens: "
             "its config.json gives a sliding window, and no mask in the export is seen to slide. "
             "Leave it out, or export the model again with a newer optimum."
         )
     length = model.length
-    wishes, widest = request.model_options, min(_PROMPT_WIDTH, max(length // 4, 1))
-    uses_prompt = wishes.verify is None or wishes.verify is True
+    asked, prompt_chunk = settings.model_options, min(_PROMPT_CHUNK, max(length // 4, 1))
+    uses_prompt = asked.verify is None or asked.verify is True
 
-    async def load(width: int, to_check: Callable[[], list[Tensors]]) -> Context:
-        context = await request.backend.load(
+    async def load(chunk_length: int, to_check: Callable[[], list[Tensors]]) -> Context:
+        context = await settings.backend.load(
             model.onnx,  # type: ignore[arg-type]
-            name=request.name,
-            priority=request.priority,
-            dims={"width": width, "capacity": length - width, "length": length},
-            options=request.options,
-            cancel=request.limit,
-            fallback=wishes.fallback,
-            verify=await offload(to_check) if uses_prompt else wishes.verify,
-            rewrite=wishes.rewrite,
+            name=settings.name,
+            priority=settings.priority,
+            dims={
+                "chunk_length": chunk_length,
+                "cache_length": length - chunk_length,
+                "length": length,
+            },
+            options=settings.options,
+            cancel=settings.limit,
+            fallback=asked.fallback,
+            verify=await offload(to_check) if uses_prompt else asked.verify,
+            rewrite=asked.rewrite,
         )
         return await stack.enter_async_context(context)
 
     contexts = {
-        width: await load(width, functools.partial(_inputs_to_check, model, width))
-        for width in sorted({1, widest})
+        chunk_length: await load(
+            chunk_length, functools.partial(_inputs_to_check, model, chunk_length)
+        )
+        for chunk_length in sorted({1, prompt_chunk})
     }
-    if uses_prompt and _moved(contexts[widest]) - _moved(contexts[1]):
-        # The wider step saw more tokens, and one of them reaches a fault.
+    if uses_prompt and _moved(contexts[prompt_chunk]) - _moved(contexts[1]):
+        # The prompt's step was checked on more tokens, and one of them showed a fault. Check the
+        # single token's step on those too.
         await contexts[1].aclose()
-        contexts[1] = await load(1, functools.partial(_token_by_token, model, widest))
+        contexts[1] = await load(1, functools.partial(_token_by_token, model, prompt_chunk))
     steps = []
-    for width, context in contexts.items():
+    for chunk_length, context in contexts.items():
         graph = context.graph()
         check_unquantized(export.path, [*graph.inputs.values(), *graph.outputs.values()])
-        inputs = functools.partial(_inputs, graph, model.tables, width, length - width)
-        steps.append(Step(graph, width, length - width, inputs))
-    slots = [Slot(one.past, one.new, 2) for one in model.cache]
+        inputs = functools.partial(
+            _inputs, graph, model.tables, chunk_length, length - chunk_length
+        )
+        steps.append(Step(graph, chunk_length, length - chunk_length, inputs))
+    kv_tensors = [KVTensor(one.past, one.new, 2) for one in model.cache]
     vocab_size = graph.outputs[LOGITS].shape[-1]
     return Decoder(
-        request.name, steps, slots, vocab_size, length, export.stop_tokens, request.priority
+        settings.name, steps, kv_tensors, vocab_size, length, export.stop_tokens, settings.priority
     )
 
 
-def _starts(model: StepModel, width: int) -> tuple[int, int]:
-    """A prompt's start, where activations are largest, and a later step, which reads the cache."""
-    return 0, min(model.prompt.cached, model.length - width)
+def _starts(model: StepModel, chunk_length: int) -> tuple[int, int]:
+    """Where to check a step: at 0, where activations are largest, and later, with a cache."""
+    return 0, min(model.prompt.cached, model.length - chunk_length)
 
 
-def _inputs_to_check(model: StepModel, width: int) -> list[Tensors]:
-    return [prompt_inputs(model, at, width, width, model.length) for at in _starts(model, width)]
+def _inputs_to_check(model: StepModel, chunk_length: int) -> list[Tensors]:
+    return [
+        prompt_inputs(model, at, chunk_length, chunk_length, model.length)
+        for at in _starts(model, chunk_length)
+    ]
 
 
-def _token_by_token(model: StepModel, width: int) -> list[Tensors]:
-    """A step for each token, up to the last that a step of `width` is checked on.
+def _token_by_token(model: StepModel, chunk_length: int) -> list[Tensors]:
+    """The inputs of single steps, for every token that a longer chunk is checked on.
 
     They share one cache, which can be large. Each step's mask hides the columns from its own on.
     """
     filled = min(model.prompt.cached, model.length - 1)
     first = prompt_inputs(model, filled, 1, 1, model.length)
     past = {name: first[name] for name in model.prompt.past}
-    ids = model.prompt.ids[: _starts(model, width)[1] + width]
+    ids = model.prompt.ids[: _starts(model, chunk_length)[1] + chunk_length]
     steps = []
     for at, token in enumerate(ids):
         given = step_inputs(model.tables, [token], min(at, filled), 1, model.length - 1) | past
@@ -125,7 +137,7 @@ def _moved(context: Context) -> set[str]:
 
 
 def check_unquantized(path: Path, infos: Sequence[TensorInfo]) -> None:
-    """Steps are raw calls, and only their logits are dequantized."""
+    """Refuse quantized inputs and outputs, except logits: steps pass stored values unchanged."""
     if codes := [info.name for info in infos if info.quantization and info.name != LOGITS]:
         raise UnsupportedError(
             f"{path} has quantized inputs or outputs: {quoted(codes)}. Give the float export, or "
@@ -136,13 +148,13 @@ def check_unquantized(path: Path, infos: Sequence[TensorInfo]) -> None:
 def _inputs(
     graph: Graph,
     tables: ByPosition,
-    width: int,
-    capacity: int,
+    chunk_length: int,
+    cache_length: int,
     ids: Sequence[int],
     position: int,
 ) -> dict[str, Array]:
     infos = graph.inputs
-    given = step_inputs(tables, ids, position, width, capacity)
+    given = step_inputs(tables, ids, position, chunk_length, cache_length)
     return {
         name: array.astype(infos[name].storage_dtype, copy=False)
         for name, array in given.items()

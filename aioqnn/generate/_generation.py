@@ -9,9 +9,10 @@ from ._arguments import is_whole
 
 
 class Generation:
-    """After an error it can be asked again, and tries the same token again.
+    """An async iterator of token ids. After an error, the next request retries the same token.
 
-    `logits` gives those of the token after `tokens`, which is the session's own list.
+    `tokens` is the session's own list, to which each chosen token is added. `logits` runs the model
+    on that list. `most` is the most tokens to give.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class Generation:
                     f"sample gave a {type(token).__name__} that is no id. It must give a whole "
                     f"number below {size}."
                 )
-        except Exception as error:  # its words may quote tokens, whatever its class
+        except Exception as error:  # its message may quote tokens, so keep that out of the trace
             self._record.failed(QnnError(f"sample failed with {type(error).__name__}."))
             raise
         return int(token)

@@ -18,8 +18,8 @@ from ._decoder import Decoder
 from ._export import Export, load_export
 from ._folders import recognise
 from ._genie import load_bundle
-from ._request import Request
 from ._session import Session
+from ._settings import LoadSettings
 
 if TYPE_CHECKING:
     from ..options import Options
@@ -93,9 +93,9 @@ async def open_generator(
     async with AsyncExitStack() as stack:
         opened = await stack.enter_async_context(borrow(backend, soc, limit))
         label = path.name if name is None else str(name)
-        request = Request(opened, label, length, priority, model_options, options, limit)
+        settings = LoadSettings(opened, label, length, priority, model_options, options, limit)
         if isinstance(found, Export):
-            decoder = await load_export(found, request, stack)
+            decoder = await load_export(found, settings, stack)
         else:
-            decoder = await load_bundle(found, request, stack)
+            decoder = await load_bundle(found, settings, stack)
         yield Generator(opened, decoder, profile)

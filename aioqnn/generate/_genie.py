@@ -14,14 +14,14 @@ from ._bundle import Bundle
 from ._chains import Chain, chains_of
 from ._decoder import Decoder, Step
 from ._inputs import COS, EMBEDDINGS, StepInputs
-from ._request import Request
+from ._settings import LoadSettings
 
 _groups = itertools.count(1)
 
 
-async def load_bundle(bundle: Bundle, request: Request, stack: AsyncExitStack) -> Decoder:
-    """Closing `stack` frees it."""
-    backend, options = request.backend, request.options
+async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitStack) -> Decoder:
+    """Load the bundle's binaries, and join their graphs into steps. Closing `stack` frees them."""
+    backend, options = settings.backend, settings.options
     # The emulator refuses to let contexts share this buffer.
     if bundle.spill_fill > 0 and backend.info.name == "htp" and not backend.info.emulated:
         options = sharing_spill_fill(options, bundle.spill_fill)
@@ -29,49 +29,57 @@ async def load_bundle(bundle: Bundle, request: Request, stack: AsyncExitStack) -
     for path in bundle.binaries:
         loading = backend.load(
             path,
-            name=request.name,
-            priority=request.priority,
+            name=settings.name,
+            priority=settings.priority,
             options=options,
-            cancel=request.limit,
-            verify=request.model_options.verify,
+            cancel=settings.limit,
+            verify=settings.model_options.verify,
         )
         contexts.append(await stack.enter_async_context(await loading))
     graphs: list[NativeGraph] = [graph for one in contexts for graph in native_graphs(one)]
     chains = await offload(chains_of, str(bundle.folder), graphs)
 
-    # A step needs room for its whole width, so only the narrowest reaches a context's end.
-    longest = max(chain.length - chain.width + 1 for chain in chains)
+    # A step needs room for its whole chunk, so only a chunk of one token reaches a context's end.
+    longest = max(chain.length - chain.chunk_length + 1 for chain in chains)
     own = min(bundle.size, longest) if bundle.size > 0 else longest
-    length = request.context_length or own
+    length = settings.context_length or own
     if length > longest:
         raise InputError(
             f"context_length is {length}, and {bundle.folder} was compiled for at most {longest}. "
             "Leave it out, or export the model for a longer context."
         )
-    enough = min(chain.length for chain in chains if chain.length - chain.width + 1 >= length)
+    enough = min(
+        chain.length for chain in chains if chain.length - chain.chunk_length + 1 >= length
+    )
     chains = [chain for chain in chains if chain.length <= enough]
     headless = [chain.headless() for chain in chains]
     placed = [*(chain.placed for chain in chains), *filter(None, headless)]
     whole = await stack.enter_async_context(joined(contexts, placed))
-    width = whole.graph(chains[0].placed.model.name).outputs[LOGITS].shape[-1]
-    vocab_size, stop_tokens = bundle.vocabulary(width)
+    logits = whole.graph(chains[0].placed.model.name).outputs[LOGITS].shape[-1]
+    vocab_size, stop_tokens = bundle.vocabulary(logits)
     steps = [
         Step(
             whole.graph(chain.placed.model.name),
-            chain.width,
-            chain.length - chain.width,
+            chain.chunk_length,
+            chain.length - chain.chunk_length,
             await offload(_inputs, bundle, chain, vocab_size, own),
             early and whole.graph(early.model.name),
         )
         for chain, early in zip(chains, headless, strict=True)
     ]
     return Decoder(
-        request.name, steps, chains[0].slots, vocab_size, length, stop_tokens, request.priority
+        settings.name,
+        steps,
+        chains[0].kv_tensors,
+        vocab_size,
+        length,
+        stop_tokens,
+        settings.priority,
     )
 
 
 def sharing_spill_fill(options: Options | None, size: int) -> Options:
-    """With a group of their own, unless the user chose one."""
+    """Options that let the binaries share one spill-fill buffer, unless the user set a group."""
     options = options or HtpOptions()
     if type(options) is Options:
         options = HtpOptions(**vars(options))
@@ -85,4 +93,6 @@ def _inputs(bundle: Bundle, chain: Chain, vocab_size: int, context_length: int) 
     sizes = {kind: info.shape[-1] for info, kind in chain.kinds.items()}
     rope = bundle.rope(sizes[COS], context_length) if COS in sizes else None
     embed = bundle.embed(vocab_size, sizes[EMBEDDINGS]) if EMBEDDINGS in sizes else None
-    return StepInputs(chain.kinds, chain.width, chain.length - chain.width, rope, embed)
+    return StepInputs(
+        chain.kinds, chain.chunk_length, chain.length - chain.chunk_length, rope, embed
+    )

@@ -14,7 +14,7 @@ class LogitsReader:
         self._coder = coder_for(info)
 
     def __call__(self, stored: Array, count: int) -> Array:
-        """`stored` has a row for each place of the step, or only for the last of `count` tokens."""
+        """The float32 logits of the last of `count` tokens. `stored` may hold only that row."""
         rows = stored.reshape(-1, stored.shape[-1])
         row = rows[min(count, len(rows)) - 1].reshape((1,) * (stored.ndim - 1) + (-1,))
         real = self._coder.dequantize(row, None) if self._coder else from_storage(row, self._info)

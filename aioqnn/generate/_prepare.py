@@ -26,8 +26,8 @@ from .._subprocess.limit import Later, in_turn
 from .._tasks.workers import offload
 from ..errors import ModelError
 
-#: It is part of the key. Raise it when the edits change.
-VERSION = 2
+#: Part of the cache key. Raise it when the edits to the export change.
+VERSION = 3
 
 _EXPORT = "export.onnx"
 
@@ -35,9 +35,9 @@ _EXPORT = "export.onnx"
 async def prepare_step(
     path: Path, length: int, window: int, bos: int | None, tokenizer: Path
 ) -> StepModel:
-    """`length` is the most tokens that its cache and one step hold.
+    """Edit an export into one step of fixed sizes, for a context of `length` tokens.
 
-    `window` is the model's sliding window, or 0. The step is no longer than that, unless the
+    `window` is the model's sliding window, or 0. The context is cut to that, unless the
     export's masks are seen to slide. The prompt for checks starts with the token `bos`, and is
     real text if `tokenizer` is a file that can be used.
     """

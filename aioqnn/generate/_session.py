@@ -125,7 +125,7 @@ class Session:
 
     @contextmanager
     def _using(self, ids: Iterable[int]) -> Iterator[int]:
-        """Add the ids, and give how many they were."""
+        """Add the ids, and mark the session as in use for the block. Gives how many were added."""
         engine_of(self._backend).check()
         self._check_free()
         added = ids_of(ids, "ids", self._decoder)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ..options import Options
 
 
-class Request(NamedTuple):
+class LoadSettings(NamedTuple):
     backend: Backend
     name: str
     context_length: int | None

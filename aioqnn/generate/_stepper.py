@@ -23,7 +23,7 @@ class Stepper:
     def __init__(self, backend: Backend, decoder: Decoder, profile: ProfileLevel | None) -> None:
         self._backend, self._decoder, self._profile = backend, decoder, profile
         self._cache: Cache | None = None
-        self._reader: Graph | None = None  # whose call, given up, may still be reading the cache
+        self._reader: Graph | None = None  # a cancelled call of this may still be reading the cache
         self._standing: tuple[Graph, Standing] | None = None
         self.running = False
         self._logits = {
@@ -42,7 +42,7 @@ class Stepper:
     async def logits(
         self, tokens: Sequence[int], limit: CancelToken | None, record: GenerationRecord | None
     ) -> Array:
-        """Run the tokens that the cache lacks, and at least the last one."""
+        """The next token's logits. It runs the uncached tokens, and always the last one."""
         self.running = True
         try:
             if self._cache is None:
@@ -64,8 +64,11 @@ class Stepper:
     def _inputs(
         self, graph: Graph, step: Step, fresh: Mapping[str, Array], past: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """Single tokens are bound once. A wider step's outputs are too large to keep."""
-        if step.width > 1:
+        """A call's inputs. Those of single tokens are bound once, and then overwritten in place.
+
+        A longer chunk's are not, since a binding keeps its outputs, which are large.
+        """
+        if step.chunk_length > 1:
             return {**fresh, **past}
         if self._standing is None or self._standing[0] is not graph:
             self._standing = graph, Standing(past, **{name: fresh[name].copy() for name in fresh})
@@ -81,13 +84,16 @@ class Stepper:
         limit: CancelToken | None,
         record: GenerationRecord | None,
     ) -> Array | None:
-        """One call. The device only reads the cache, so a call that is given up does no harm."""
+        """Run the next chunk, and give the logits if it was the last.
+
+        The device only reads the cache, so a cancelled call does no harm.
+        """
         if self._reader is not None:
             with limited(limit or CancelToken(), f"the call to {self._decoder.name}"):
                 await let_go(self._reader)
         decoder, position = self._decoder, cache.length
         step = decoder.step_for(position, waiting := len(tokens) - position)
-        ids, is_last = tokens[position : position + step.width], waiting <= step.width
+        ids, is_last = tokens[position : position + step.chunk_length], waiting <= step.chunk_length
         if cache.is_slow_to_arrange(step):
             past = await compute_to_end(cache.arrange, step, rank=rank_of(decoder.priority))
         else:

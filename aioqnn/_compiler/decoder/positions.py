@@ -17,10 +17,10 @@ from onnx import helper, numpy_helper
 from ..._model.decoder import MASK, POSITIONS, Array, ByPosition, CausalMask, Table, Tensors
 from ..graph.tensors import names_read
 
-#: Runs the export on `width` tokens after `position` cached ones, and gives some of its tensors.
+#: Runs the export on `chunk_length` tokens after `position` cached ones, and gives some tensors.
 Run = Callable[[int, int], Tensors]
 
-# Two small steps, as (position, width). Their sizes all differ, which tells a tensor's axes apart.
+# Two small steps, as (position, chunk_length). All sizes differ, which tells the axes apart.
 _PROBES = ((4, 3), (6, 5))
 _CHUNK = 256
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention")
@@ -97,14 +97,14 @@ def _tabulate(run: Run, length: int) -> dict[str, _Found]:
     levels: dict[str, Array] = {}
     for name, shape in shapes.items():
         axes = [size for size in shape if size != 1]
-        if axes == ["width", "length"] and shape[-2:] == ("width", "length"):
+        if axes == ["chunk_length", "length"] and shape[-2:] == ("chunk_length", "length"):
             first_row = probes[0][name].reshape(_PROBES[0][1], -1)[0]
             levels[name], rows[name] = first_row[[_PROBES[0][0], -1]], []
-        elif [size for size in shape if isinstance(size, str)] == ["width"]:
+        elif [size for size in shape if isinstance(size, str)] == ["chunk_length"]:
             rows[name] = []
     distinct: dict[object, Array] = {}  # so that the layers' copies take no memory
-    for position, width in _chunks(length) if rows else ():
-        tensors = run(position, width)
+    for position, chunk_length in _chunks(length) if rows else ():
+        tensors = run(position, chunk_length)
         for name in list(rows):
             chunk: Array | None = tensors[name]
             if name in levels:
@@ -118,7 +118,7 @@ def _tabulate(run: Run, length: int) -> dict[str, _Found]:
     found, joined = {}, {}
     for name, chunks in rows.items():
         shape = shapes[name]
-        axis = 0 if name in levels else shape.index("width")
+        axis = 0 if name in levels else shape.index("chunk_length")
         if (parts := (axis, *map(id, chunks))) not in joined:
             joined[parts] = np.concatenate(chunks, axis)
         values = joined[parts]
@@ -137,7 +137,10 @@ def _shape_of(probed: Sequence[Array]) -> tuple[int | str, ...]:
     """A tensor's shape, with the names of the axes that differ from probe to probe."""
     if probed[0].ndim != probed[1].ndim:
         return ("unknown",)
-    names = {tuple(width for _, width in _PROBES): "width", tuple(map(sum, _PROBES)): "length"}
+    names = {
+        tuple(chunk_length for _, chunk_length in _PROBES): "chunk_length",
+        tuple(map(sum, _PROBES)): "length",
+    }
     pairs = zip(probed[0].shape, probed[1].shape, strict=True)
     return tuple(
         one if one == other else names.get((one, other), "unknown") for one, other in pairs
@@ -154,11 +157,11 @@ def _earliest_seen(mask: Array, levels: Array, position: int) -> Array | None:
     return earliest if is_causal else None
 
 
-def _gives(found: _Found, position: int, width: int, expected: Array) -> bool:
+def _gives(found: _Found, position: int, chunk_length: int, expected: Array) -> bool:
     """Whether a step that begins elsewhere than the chunks did has the same values."""
     if found.levels is None:
-        actual = found.table.at(position, width, position)
+        actual = found.table.at(position, chunk_length, position)
         return bool(np.allclose(actual, expected, rtol=1e-3, atol=1e-3))
     earliest = _earliest_seen(expected, found.levels, position)
-    wanted = found.table.values[position : position + width]
+    wanted = found.table.values[position : position + chunk_length]
     return earliest is not None and np.array_equal(earliest, wanted)

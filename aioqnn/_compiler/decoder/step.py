@@ -1,6 +1,6 @@
 """Turns a language model's export with a cache into one step of fixed shapes. Only in the child.
 
-The cache has a fixed capacity, and the mask hides the part that is not yet in use.
+The cache has a fixed length, and the mask hides the part that is not yet in use.
 """
 
 import re
@@ -20,7 +20,7 @@ from ..graph.tensors import names_read
 from .positions import position_tensors, take_out_positions
 
 _PAST = re.compile(r"past_key_values\.\d+\.(key|value)")
-_SHAPES = {IDS: (1, "width"), POSITIONS: (1, "width"), MASK: (1, "length")}
+_SHAPES = {IDS: (1, "chunk_length"), POSITIONS: (1, "chunk_length"), MASK: (1, "length")}
 _ELEMENTWISE = ("Add", "Cast", "Div", "Identity", "Mul", "Tanh")
 _EXPORT = "Export it with `optimum-cli export onnx --task text-generation-with-past`."
 
@@ -84,7 +84,7 @@ def make_step(
     wanted = {LOGITS, *(one.new for one in cache)}
     _keep(graph.output, [info for info in graph.output if info.name in wanted])
     _prune(graph)
-    shapes = {**_SHAPES, **{one.past: (1, one.heads, "capacity", one.size) for one in cache}}
+    shapes = {**_SHAPES, **{one.past: (1, one.heads, "cache_length", one.size) for one in cache}}
     for info in graph.input:
         if info.name in shapes:
             kind = info.type.tensor_type.elem_type
@@ -106,8 +106,8 @@ def _positions_as_inputs(
     _prune(alone.graph)
     model = CpuModel(alone, folder)
 
-    def run(position: int, width: int) -> Tensors:
-        return model.run(export_inputs(alone.graph, cache, [0] * width, position))
+    def run(position: int, chunk_length: int) -> Tensors:
+        return model.run(export_inputs(alone.graph, cache, [0] * chunk_length, position))
 
     return take_out_positions(proto.graph, run, length)
 

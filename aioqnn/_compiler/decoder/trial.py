@@ -21,7 +21,7 @@ _TEXT = (
     "set the alarm for six, and went to bed early."
 )
 _PROMPT_TOKENS, _CACHED = 48, 16
-#: The steps of the trial, as (position, tokens, width): whole ones, a padded one, a single token.
+#: The trial's steps, as (position, tokens, chunk_length): whole ones, a padded one, a single token.
 _STEPS = ((0, 4, 4), (4, 3, 4), (7, 4, 4), (11, 1, 1))
 # As shares of a tensor's peak. Float32 differs only in the order of its sums. Float16 rounds, and
 # dynamic quantization takes its scales from whichever tokens share a step.
@@ -87,8 +87,10 @@ def _trial_error(step: CpuModel, model: StepModel, expected: Tensors) -> float:
     too: a wrong position shows in them at once, however little it moves the logits.
     """
     errors = []
-    for position, count, width in _STEPS:
-        outputs = step.run(prompt_inputs(model, position, count, width, max(model.length, _CACHED)))
+    for position, count, chunk_length in _STEPS:
+        outputs = step.run(
+            prompt_inputs(model, position, count, chunk_length, max(model.length, _CACHED))
+        )
         rows, end = outputs[LOGITS][0], position + count
         errors.append(_error(rows[min(count, len(rows)) - 1], expected[LOGITS][0, end - 1]))
         for one in model.cache:
