@@ -12,11 +12,6 @@ void aq_add_conversions(void *memory_for_job, const aq_conversion *conversions, 
     job->after = after;
 }
 
-void aq_queue_conversion(aq_core *core, aq_job *job) {
-    job->state = AQ_TO_CONVERT;
-    aq_append(&core->to_convert[job->priority], job);
-}
-
 /* The highest priority goes first, but once the core's starvation_limit is out, the oldest call. */
 aq_job *aq_choose_conversion(aq_core *core) {
     aq_job *best = NULL;
@@ -66,7 +61,5 @@ void aq_convert(aq_core *core, aq_job *job) {
     aq_lock(&core->lock);
     core->converting--;
     if (has_run || status) aq_complete(core, job, status);
-    else if (job->cancelled) aq_complete(core, job, AQ_DROPPED);
-    else if (job->plan->epoch != core->epoch) aq_complete(core, job, AQ_STALE);
-    else aq_enqueue(core, job);
+    else aq_resume(core, job);
 }

@@ -99,6 +99,8 @@ struct aq_core {
 void aq_append(aq_list *list, aq_job *job);
 void aq_remove(aq_list *list, aq_job *job);
 void aq_enqueue(aq_core *core, aq_job *job);
+void aq_queue_conversion(aq_core *core, aq_job *job);
+void aq_resume(aq_core *core, aq_job *job);
 void aq_dequeue(aq_core *core, aq_job *job);
 aq_job *aq_choose(aq_core *core);
 aq_job *aq_start(aq_core *core);
@@ -108,7 +110,6 @@ void aq_finish(aq_core *core, aq_job *job);
 void aq_end_epoch(aq_core *core, uint32_t epoch);
 
 /* converting.c; with the lock held, but aq_convert is entered without it and left with it */
-void aq_queue_conversion(aq_core *core, aq_job *job);
 aq_job *aq_choose_conversion(aq_core *core);
 aq_job *aq_start_conversion(aq_core *core);
 void aq_convert(aq_core *core, aq_job *job);

@@ -32,6 +32,11 @@ void aq_enqueue(aq_core *core, aq_job *job) {
     }
 }
 
+void aq_queue_conversion(aq_core *core, aq_job *job) {
+    job->state = AQ_TO_CONVERT;
+    aq_append(&core->to_convert[job->priority], job);
+}
+
 void aq_dequeue(aq_core *core, aq_job *job) {
     aq_context_queue *context = job->plan->context_queue;
     aq_fifo *fifo = &context->fifos[job->priority];
@@ -132,6 +137,13 @@ void aq_complete(aq_core *core, aq_job *job, int64_t status) {
     aq_append(&core->done, job);
 }
 
+/* Queue a job that was out of the queue for a while, unless it was cancelled or the NPU restarted. */
+void aq_resume(aq_core *core, aq_job *job) {
+    if (job->cancelled) aq_complete(core, job, AQ_DROPPED);
+    else if (job->plan->epoch != core->epoch) aq_complete(core, job, AQ_STALE);
+    else aq_enqueue(core, job);
+}
+
 /* Queue a chain's next link, ahead of every job of its priority that has not begun. */
 static void queue_next_link(aq_core *core, aq_job *job) {
     aq_result fresh = {job->result.number, 0, 0, 0, 0, 0};
@@ -141,9 +153,7 @@ static void queue_next_link(aq_core *core, aq_job *job) {
     job->link = job->link->then;
     job->plan = job->link->plan;
     job->notified = 0;
-    if (job->cancelled) aq_complete(core, job, AQ_DROPPED);
-    else if (job->plan->epoch != core->epoch) aq_complete(core, job, AQ_STALE);
-    else aq_enqueue(core, job);
+    aq_resume(core, job);
 }
 
 /* A job that ran gives up its slot. */
