@@ -43,7 +43,7 @@ class Admission:
     def __init__(self, size: int) -> None:
         self._size = size
         self._admitted: set[QueuedCall] = set()
-        # Kept from when it is first full until it is next empty, which spares the usual call.
+        # Empty until admission is first full, so that the usual call does not pay for it.
         self._admitted_by_fifo: dict[FifoKey, set[QueuedCall]] = {}
         self._waiting_by_fifo: dict[FifoKey, OrderedDict[QueuedCall, None]] = {}
         self._waiting_by_priority: list[OrderedDict[QueuedCall, None]] = [
@@ -53,11 +53,11 @@ class Admission:
 
     @property
     def waiting(self) -> int:
-        """From any thread."""
+        """How many calls wait here. Any thread may ask."""
         return sum(map(len, self._waiting_by_priority))
 
     def enter(self, call: QueuedCall) -> bool:
-        """Admit the call now, or fifo it up to be admitted and rung later."""
+        """Admit the call and give True, or queue it here to be admitted and woken later."""
         if not self._admitted_by_fifo:
             if len(self._admitted) < self._size:
                 self._admitted.add(call)
@@ -69,7 +69,7 @@ class Admission:
             self._admit(call, fifo)
         elif self._has_reserved_room(fifo):
             self._admit(call, fifo)
-            if len(self._admitted_by_fifo) == 2:  # the other was alone until now
+            if len(self._admitted_by_fifo) == 2:  # the other FIFO had no reserved room until now
                 for either in [*self._admitted_by_fifo]:
                     self._fill_reserved(either)
         else:
@@ -94,7 +94,7 @@ class Admission:
 
     def _has_reserved_room(self, fifo: FifoKey) -> bool:
         admitted = len(self._admitted_by_fifo.get(fifo, ()))
-        # A fifo that is alone has nobody to lose its turn to, so it keeps to `size`.
+        # Room is reserved only against other FIFOs, so one that is alone keeps to `size`.
         return not admitted or (admitted < _RESERVED and len(self._admitted_by_fifo) > 1)
 
     def _fill_reserved(self, fifo: FifoKey) -> None:
@@ -116,7 +116,7 @@ class Admission:
             self._overtaken[priority] += bool(self._waiting_by_priority[priority])
         self._overtaken[call.priority] = 0
         call.admitted = True
-        call.wake()  # before it counts, so that an exception cannot leave it asleep for good
+        call.wake()  # first, so that an exception below cannot leave it asleep for ever
         self._admit(call, fifo)
         self._stop_waiting(call, fifo)
 

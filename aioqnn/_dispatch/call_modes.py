@@ -9,6 +9,7 @@ CallMode = tuple[bool, int]
 
 PLAIN: CallMode = (False, NO_SIGNAL)
 
+# The signals to try, best first, by whether the call has a deadline and whether it has a token.
 # Only an abort signal can follow a token, and only a timeout signal works without the loop's help.
 _SIGNALS = {
     (False, False): (ABORT, NO_SIGNAL),
@@ -19,7 +20,7 @@ _SIGNALS = {
 
 
 class CallModes:
-    """Starts from what the backend claims, and forgets the modes that it then refuses.
+    """The ways in which this backend can be called: those that it claims, less those it refuses.
 
     No harmless probe can show whether execute takes a signal, or whether executeAsync exists.
     """

@@ -1,4 +1,7 @@
-"""What the C core and the Python core both are: a queue, and lanes that serve it."""
+"""The interface that the C core and the Python core share: a queue, and lanes that serve it.
+
+A lane is a thread that takes jobs from the queue and calls QNN. A job is one attempt at a call.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -9,14 +12,14 @@ from .._qnn.abi import CData, ffi
 from .._qnn.tensors import NativeTensor, write_tensor
 
 PRIORITIES = 4
-#: How many higher calls may go ahead of a waiting one before it has its turn.
+#: How many calls of higher priority may overtake a waiting call before it goes first.
 STARVATION_LIMIT = 16
 
 NO_SIGNAL, ABORT, TIMEOUT = range(3)
 
 #: Statuses of jobs that never reached the device. Others are QNN's codes.
 DROPPED = -1  # cancelled, or past its deadline
-STALE = -2  # its plan is of an earlier epoch
+STALE = -2  # the NPU has restarted since its plan was made
 
 #: A job's number, status, native start and end, and its profile's events as the core has them.
 Result = tuple[int, int, int, int, Any]
@@ -41,7 +44,7 @@ class Plan:
 
     @staticmethod
     def parse_types() -> None:
-        """Plans are made on the loop, and cffi takes milliseconds over each new type's name."""
+        """Have cffi parse the types that a plan uses, which takes too long to do on the loop."""
         for name in ("Qnn_Tensor_t[]", "Qnn_ScaleOffset_t[]", "uint32_t[]", "char[]"):
             ffi.typeof(name)
 
@@ -105,31 +108,32 @@ class Core(Protocol):
         """
 
     def passed(self, job: Any) -> Sequence[Result]:
-        """The results of the links before that one, for a finished chain that is not forgotten."""
+        """For a finished chain, the results of the links before the last. Ask before `forget`."""
 
     def submit(self, job: Any) -> None:
         """Queue a job by priority and then ticket, unless it has been cancelled."""
 
     def cancel(self, job: Any) -> bool:
-        """Drop a job that has not started. True if it runs, and `pin` would give its slot."""
+        """Drop a job that has not started. True if it is running, and its signal can abort it."""
 
     def is_running(self, job: Any) -> bool: ...
 
     def pin(self, job: Any) -> int:
-        """The slot of a job that is running with an abort signal, the first time. Otherwise -1.
+        """Reserve a running job's slot until `unpin`, so that its abort signal can be triggered.
 
-        Nobody else gets that signal before `unpin`.
+        Otherwise a late trigger could abort the slot's next job. Gives the slot's index, or -1 if
+        the job is not running, has no abort signal, or was pinned before.
         """
 
     def unpin(self, slot: int) -> None: ...
 
     def finished(self) -> Sequence[Result]:
-        """The oldest finished jobs. They come again until they are forgotten."""
+        """The results of the oldest finished jobs. Each is given again until `forget` drops it."""
 
     def forget(self, count: int) -> bool:
-        """Let go of that many finished jobs. If more are left, another byte comes.
+        """Drop the oldest `count` finished jobs. If more are left, the loop is woken again.
 
-        It gives whether QNN may have logged anything, which spares every call a look at the log.
+        Gives whether QNN may have logged anything, so that the caller reads the log only then.
         """
 
     def events(self, copied: Any, outline: bool = False) -> Any:
@@ -147,17 +151,17 @@ class Core(Protocol):
     def release(self, context_queue: Any | None) -> None: ...
 
     def invalidate(self, epoch: int) -> None:
-        """End `epoch`, unless it has ended: its queued and future jobs come back `STALE`."""
+        """Note an NPU restart: jobs whose plans are of `epoch` now come back as `STALE`."""
 
     def counts(self) -> Counts: ...
 
     def stop(self) -> None:
-        """End the lanes. Only while everything is held."""
+        """End the lanes' threads. Call it only after `hold(None, ...)` has paused every queue."""
 
 
 #: The status of a job whose first conversion met a NaN. That of the next is one less, and so on.
 REFUSED = -3
-#: Whose `coding` to use, or None only to search for NaN; the real values; and the codes.
+#: One tensor to convert: its coder (None only searches for NaN), its floats, and its codes.
 Conversion = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any]]
 
 

@@ -35,11 +35,13 @@ def window(lanes: int) -> int:
 
 
 class Dispatcher:
-    """Used on its loop's thread, except where a method says otherwise.
+    """Submits calls to the core, and hands their results back to the tasks that wait for them.
 
-    A signal handler may raise between any two bytecodes here. The core alone knows which jobs it
-    has, so their buffers are rooted before it gets them and until it has forgotten them, and each
-    step can be taken again.
+    Use it on its loop's thread, except where a method says otherwise.
+
+    A signal handler may raise between any two bytecodes here. So a job's buffers are referenced
+    from before the core gets the job until the core has forgotten it, and every step is safe to
+    repeat.
     """
 
     core: Core
@@ -97,7 +99,7 @@ class Dispatcher:
         return call
 
     def end(self, call: Call) -> None:
-        """Calling it again finishes an end that broke off, and otherwise does nothing."""
+        """Forget a call and free its place. Safe to repeat, which completes an interrupted end."""
         if call.ticket not in self.calls:
             return
         if call.token is not None:
@@ -174,12 +176,12 @@ class Dispatcher:
             logs.flush()
 
     def cancel(self, job: Any) -> None:
-        """From any thread."""
+        """Drop a queued job, or ask the device to abort a running one. From any thread."""
         if not self.forked and self.core.cancel(job):
             spawn(self._abort, job)
 
     def _abort(self, job: Any) -> None:
-        """On a thread where no signal handler runs, so that no slot stays pinned."""
+        """Trigger a job's abort signal. It runs on a worker, where Ctrl-C cannot skip the unpin."""
         if (slot := self.core.pin(job)) >= 0:
             try:
                 self._trigger(slot, lambda: self.core.is_running(job))
@@ -200,13 +202,13 @@ class Dispatcher:
                 call.interrupt(error(call.what))
 
     def give_up(self) -> None:
-        """Let go the callers that wait for a hung backend to release their `out` arrays."""
+        """Stop waiting for a hung backend: wake the callers whose `out` arrays it still holds."""
         self.given_up = True
         for call in self.calls.values():
             call.wake()
 
     def disown(self) -> None:
-        """In a forked child, whose loop must not take wake-ups that are meant for the parent."""
+        """Detach from the wake-up socket in a forked child, which must not read from it."""
         self.forked = self.given_up = True
         if self._reader.fileno() >= 0:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as silent:
@@ -214,11 +216,14 @@ class Dispatcher:
                 os.dup2(silent.fileno(), self._reader.fileno(), inheritable=False)
 
     def close(self) -> None:
-        """After the core has stopped: on the loop's thread, or on any once the loop has ended."""
+        """Deliver the last results and close the sockets, after the core has stopped.
+
+        Call it on the loop's thread, or on any thread once the loop has ended.
+        """
         try:
             self._close()
         except BaseException:
-            self._close()  # nobody else will
+            self._close()  # finish despite the interrupt, since nothing calls this again
             raise
 
     def _close(self) -> None:

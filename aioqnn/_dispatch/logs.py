@@ -112,7 +112,7 @@ def explain(error: QnnError, start: int, end: int) -> QnnError:
 
 @contextmanager
 def probing() -> Iterator[None]:
-    """For trying what may well be refused: the backend's complaints are only for debugging."""
+    """Log the backend's complaints in the block at debug level: it tries what may be refused."""
     flush()
     try:
         yield

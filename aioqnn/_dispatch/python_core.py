@@ -133,7 +133,7 @@ class PythonCore:
         return bool(self._lock._is_owned())  # type: ignore[attr-defined]
 
     def _publish(self) -> None:
-        """Tell whoever has something to do now."""
+        """Wake a lane if there is a job for one, and the event loop if results wait for it."""
         queue = self._queue
         if self._returned or (queue.queued and queue.choose()):
             self._work.notify()
@@ -206,9 +206,8 @@ class PythonCore:
 
     def cancel(self, job: Job) -> bool:
         if self._is_changing():
-            return (
-                False  # a signal handler, in the middle of a change: the caller cancels on waking
-            )
+            # A signal handler has interrupted a change. The call's task cancels when it wakes.
+            return False
         job.cancelled = True
         self._change(self._queue.drop, job)
         return self._wants_trigger(job)

@@ -18,7 +18,7 @@ class Job:
     status = picked = started = finished = 0
     cancelled = triggered = notified = False
     events: Any = ()
-    rest: Sequence["Job"] = ()  # of a chain: the links to come, whose plans it takes on in turn
+    rest: Sequence["Job"] = ()  # a chain's links that have yet to run
     passed: tuple[Result, ...] = ()
     tensors: CData
     data: list[CData]
@@ -42,7 +42,7 @@ class Job:
 class Fifo:
     def __init__(self) -> None:
         self.jobs: collections.OrderedDict[int, Job] = collections.OrderedDict()
-        self.overtaken = 0  # higher jobs that have gone ahead of the first one here
+        self.overtaken = 0  # how many jobs of higher priority have started ahead of the first
 
 
 class ContextQueue:
@@ -53,7 +53,7 @@ class ContextQueue:
 
 
 class Queue:
-    """Used under the Python core's lock."""
+    """The queued, running and finished jobs. Use it only under the Python core's lock."""
 
     def __init__(self, slots: int, lanes: int, limit: int) -> None:
         self._lanes, self._limit = lanes, limit
@@ -61,7 +61,7 @@ class Queue:
         self._busy_until = 0
         self.slots = range(slots)
         self.running: dict[int, Job] = {}  # by slot
-        self.chains: set[Job] = set()  # that have begun: no job of a lower priority starts
+        self.chains: set[Job] = set()  # under way: no job of a lower priority starts meanwhile
         self.pinned: set[int] = set()
         self.done: dict[int, Result] = {}  # by number, oldest first
         self.queued = self.holds = self.epoch = self.busy = 0
@@ -110,7 +110,7 @@ class Queue:
         if self.holds or running >= self._limit or self._free_slot() is None:
             return None
         lowest = max(job.priority for job in self.chains) if self.chains else 0
-        overdue = lowest and any(  # chains that overlap would never let it in
+        overdue = lowest and any(  # if a lower job starves, no new chain may begin
             priority < lowest and fifo.overtaken >= STARVATION_LIMIT
             for priority, fifo in self._open_fifos()
         )
@@ -129,7 +129,7 @@ class Queue:
         return best
 
     def start(self) -> Job | None:
-        """Take the next job out and slot it, dropping those that are past their deadline."""
+        """Take the next job out and give it a slot. Jobs past their deadline are dropped."""
         while self.queued and (job := self.choose()) is not None:
             self.remove(job)
             job.picked = perf_counter_ns()
@@ -138,7 +138,7 @@ class Queue:
             self.complete(job, DROPPED)
         else:
             return None
-        if not job.passed:  # a chain passes others once
+        if not job.passed:  # a whole chain counts as overtaking the others once
             for priority, fifo in self._open_fifos() if self.queued else ():
                 fifo.overtaken += priority < job.priority
             job.context.fifos[job.priority].overtaken = 0
@@ -158,7 +158,7 @@ class Queue:
         job.state = DONE
 
     def drop(self, job: Job) -> None:
-        """Keep a job from starting. This also mends an `add` or a `drop` of it that broke off."""
+        """Keep a job from starting. It also repairs the counts after an interrupted add or drop."""
         self.chains.discard(job)
         if job.state not in (NEW, QUEUED):
             return
@@ -173,7 +173,7 @@ class Queue:
         self.complete(job, DROPPED)
 
     def finish(self, job: Job) -> None:
-        """A job that ran gives up its slot."""
+        """Free the slot of a job that has run, count its time, and complete or continue it."""
         del self.running[job.slot]
         job.context.running -= 1
         since = min([job.started, *(other.picked for other in self.running.values())])

@@ -1,4 +1,4 @@
-"""The inside of a `CancelToken`, which the calls that it ends can read."""
+"""The state behind a `CancelToken`, which calls read and subscribe to."""
 
 from collections.abc import Callable, Iterator
 from time import perf_counter_ns

@@ -19,10 +19,10 @@ def current_loop() -> Loop:
 
 
 class _Future(asyncio.Future[None]):
-    """A signal handler that raises inside asyncio can leave a future done and its task asleep.
+    """A future that still wakes its task after a signal handler has raised inside asyncio.
 
-    Nothing wakes such a task, so `asyncio.run` would wait for it for ever. This future does, when
-    it is next woken or cancelled.
+    Such an exception can leave a future done and its task asleep, and `asyncio.run` would then wait
+    for ever. This future resumes that task the next time that it is woken or cancelled.
     """
 
     on_cancel: Callback | None = None
@@ -34,7 +34,7 @@ class _Future(asyncio.Future[None]):
         self._sleepers = self._callbacks or self._sleepers
         try:
             self.set_result(None)
-        except asyncio.InvalidStateError:  # asking first would leave a handler room to cancel it
+        except asyncio.InvalidStateError:  # testing done() first would race with a handler
             self._check_soon()
         except RuntimeError:
             if not self.get_loop().is_closed():

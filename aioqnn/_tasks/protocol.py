@@ -8,7 +8,7 @@ Callback = Callable[[], object]
 
 
 class Waiter(Protocol):
-    """One task's one sleep."""
+    """What a task awaits to sleep once, until `wake` is called."""
 
     #: Called the moment the task is cancelled, before the task itself gets to run.
     on_cancel: Callback | None
@@ -27,18 +27,18 @@ class Loop(Protocol):
     def call_soon(self, callback: Callback) -> None: ...
 
     def call_soon_threadsafe(self, callback: Callback) -> bool:
-        """False if the loop has ended."""
+        """Schedule `callback` from any thread. Gives False if the loop has ended."""
 
     def waiter(self) -> Waiter: ...
 
     def wait_at_most(self, waiter: Waiter, seconds: float) -> Coroutine[Any, Any, None]: ...
 
     async def watch(self, reader: socket.socket, callback: Callback) -> Callback:
-        """Read and drop what comes on `reader`, calling back each time. Gives what closes it."""
+        """Call `callback` whenever a byte comes on `reader`. Gives a function that closes it."""
 
 
 def drain(reader: socket.socket) -> None:
-    """Take one wake-up, after acting on it: if that breaks off, the loop is woken again."""
+    """Read one wake-up byte. Do so after acting on it, so that an interrupted action is retried."""
     try:  # noqa: SIM105 - suppress() costs a microsecond on every call
         reader.recv(1)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""A call's arguments as they are now, for a call that reads them later."""
+"""Copying a call's arguments, for a call that reads them only after it has waited."""
 
 import array
 from collections.abc import Mapping, Sequence

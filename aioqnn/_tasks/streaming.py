@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class _Pending(Generic[T]):
-    """One input's place in the order."""
+    """The result or error of one input, once `ready` is set."""
 
     value: T
 
@@ -39,7 +39,7 @@ class _Pending(Generic[T]):
 
 
 class _Feeder:
-    """A task that is no child of the reader's.
+    """The task that reads the source and starts the calls. It is not a child of the reader's task.
 
     A task group would put a cancel scope around the reader's block. If that block yields from a
     generator, the scope would then cancel whoever reads the generator.
@@ -54,9 +54,9 @@ class _Feeder:
     def start(
         self, function: Callable[[], Coroutine[Any, Any, None]], after: Callable[[], None]
     ) -> None:
-        """With asyncio's eager tasks, `function` has begun before this returns.
+        """Run `function` in the task, and call `after` however it ends, even if it never began.
 
-        `after` is called however it ends, even if it is cancelled before its first step.
+        With asyncio's eager tasks, `function` has begun before this returns.
         """
 
         def ended(*_: object) -> None:
@@ -94,7 +94,7 @@ class _Results(Generic[T]):
         self._turn = anyio.Lock(fast_acquire=True)
         self._in_source = self._ended = self._closed = False
         self._unfilled: set[_Pending[T]] = set()
-        self._late_error: BaseException | None = None  # one that no reader would meet
+        self._late_error: BaseException | None = None  # raised after the end, so closing raises it
         self._calls = anyio.CancelScope()
         self._feeder = _Feeder()
         self._feeder.start(self._run, self._fail_the_rest)
@@ -108,7 +108,7 @@ class _Results(Generic[T]):
 
     def _fail_the_rest(self) -> None:
         self._end(_cut_short())
-        for pending in self._unfilled:  # a close, Ctrl-C or a stranger's cancel ended their calls
+        for pending in self._unfilled:  # a close, Ctrl-C or an outside cancel ended them
             pending.error = _cut_short()
             pending.ready.set()
         self._unfilled.clear()
@@ -116,7 +116,7 @@ class _Results(Generic[T]):
 
     async def _end_when_over(self) -> None:
         try:
-            await _untraced(self._watch())
+            await _without_traceback(self._watch())
         except QnnError as error:
             self._end(error)
         finally:
@@ -158,7 +158,7 @@ class _Results(Generic[T]):
     async def _fill(self, pending: _Pending[T], item: Any, begun: anyio.Event) -> None:
         begun.set()
         try:
-            pending.value = await _untraced(self._execute(item))
+            pending.value = await _without_traceback(self._execute(item))
         except Exception as error:
             pending.error = error
         pending.ready.set()
@@ -231,8 +231,11 @@ def _is_our_cancellation(error: BaseException) -> bool:
     return task is not None and task.cancelling() > 0
 
 
-async def _untraced(call: Awaitable[T]) -> T:
-    """AnyIO keeps a task's cancellation in a cycle, where its tracebacks would hold the graph."""
+async def _without_traceback(call: Awaitable[T]) -> T:
+    """Await `call`, and strip the traceback from its cancellation.
+
+    AnyIO keeps a task's cancellation in a reference cycle, where the traceback holds the graph.
+    """
     try:
         return await call
     except anyio.get_cancelled_exc_class() as cancelled:
@@ -252,7 +255,10 @@ async def stream(
     depth: int,
     watch: Callable[[], Awaitable[None]],
 ) -> AsyncIterator[AsyncIterator[T]]:
-    """`watch` raises when the stream must end, even if its source is silent."""
+    """Run `execute` on each input, up to `depth` ahead of the reader, and give results in order.
+
+    `watch` is awaited meanwhile, and raises when the stream must end although its source is silent.
+    """
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable | AsyncIterable):
         raise InputError(
             f"stream got a {type(inputs).__name__}. Give an iterable with one item for each call."

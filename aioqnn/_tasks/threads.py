@@ -32,10 +32,10 @@ COMPUTE_LIMIT = max(
 #: That is more than a backend admits at once, and still finite, so that no item starves.
 _HEAD_START = 1024
 
-_Inbox = dict[str, WorkItem | None]  # takes one entry: an work_item, or None for the thread to end
+_Inbox = dict[str, WorkItem | None]  # one entry: a work item, or None for the thread to end
 
 _alive: set[object] = set()
-_idle: dict[_thread.LockType, _Inbox] = {}  # by the lock that each sleeps on; the warmest last
+_idle: dict[_thread.LockType, _Inbox] = {}  # by the lock each sleeps on; most recently used last
 _computing: set[object] = set()
 _queued: list[tuple[int, int, WorkItem]] = []  # a heap
 _arrivals = itertools.count()
@@ -49,13 +49,13 @@ def refusal() -> QnnError:
 
 
 def start(work_item: WorkItem) -> None:
-    """Run `work_item` now, however many others are blocked. Raises `QnnError` if it cannot be."""
+    """Run `work_item` at once, on an idle thread or a new one. Raises `QnnError` if refused."""
     while _idle:
         try:
             asleep, inbox = _idle.popitem()
         except KeyError:
             break
-        if inbox.setdefault("next", work_item) is work_item:  # or it has just chosen to end
+        if inbox.setdefault("next", work_item) is work_item:  # fails if the thread is ending
             asleep.release()
             return
     inbox = {"next": work_item}
@@ -82,7 +82,7 @@ def _serve(inbox: _Inbox) -> None:
                 tell()
                 del tell
             if not asleep.acquire(timeout=IDLE_SECONDS) and inbox.setdefault("next", None):
-                # An work_item came at the last moment, and its wake-up may or may not follow.
+                # A work item came at the last moment, and its wake-up may or may not follow.
                 _alive.discard(asleep)
                 asleep = threading.Lock()
                 asleep.acquire()
@@ -108,7 +108,7 @@ def end_idle() -> None:
 
 
 def queue(work_item: WorkItem, priority: int = 0) -> None:
-    """Run an work_item that only computes, on one of at most `COMPUTE_LIMIT` threads."""
+    """Run a work item that only computes, on one of at most `COMPUTE_LIMIT` threads."""
     arrival, turn = next(_arrivals), object()
     try:
         heapq.heappush(_queued, (arrival - priority * _HEAD_START, arrival, work_item))
@@ -130,7 +130,7 @@ def _compute(turn: object) -> Callback | None:
             _computing.discard(turn)
             if not _queued or len(_computing) >= COMPUTE_LIMIT:
                 return tell
-            _computing.add(turn)  # one came just now, and counted on this thread
+            _computing.add(turn)  # an item came just now, and no thread was started for it
             continue
         if tell is not None:
             tell()
@@ -139,7 +139,7 @@ def _compute(turn: object) -> Callback | None:
 
 
 def _forget() -> None:
-    """A forked child has none of its parent's threads."""
+    """Reset the pool in a forked child, which has none of its parent's threads."""
     for kept in _alive, _idle, _computing, _queued:
         kept.clear()
 

@@ -13,7 +13,7 @@ from .protocol import Callback, Loop, Waiter
 NEVER = 0
 
 _LONGEST = 1e9  # seconds; a longer timeout is none, and would not fit the core's integers
-#: Seconds. A signal handler that raises can lose a ring, and nothing else ends a shielded wait.
+#: How often a shielded wait looks again, in seconds, in case a signal handler lost its wake-up.
 _LOOK_AGAIN = 0.25
 
 
@@ -37,7 +37,7 @@ def seconds_until(deadline: int) -> float | None:
 
 
 class Wakeup:
-    """Wakes the one task that waits on it. A ring is not remembered: check, then wait."""
+    """Wakes the one task that waits on it. It remembers no earlier `wake`, so check, then wait."""
 
     __slots__ = ("_waiter", "loop")
 
@@ -54,7 +54,7 @@ class Wakeup:
         self.loop.call_soon_threadsafe(self.wake)
 
     def wait(self, deadline: int = NEVER, on_cancel: Callback | None = None) -> Awaitable[None]:
-        """Sleep until a ring or the deadline."""
+        """Sleep until `wake` is called or the deadline passes."""
         self._waiter = waiter = self.loop.waiter()
         waiter.on_cancel = on_cancel
         if deadline == NEVER:
@@ -66,7 +66,7 @@ class Wakeup:
     ) -> None:
         """Sleep until `done()` or the deadline, putting off any cancellation until then.
 
-        `done` is asked after each ring, and besides `every` so many seconds.
+        `done` is called after each wake-up, and also every `every` seconds.
         """
         # The shield holds off cancel scopes, but not Task.cancel() and asyncio.timeout().
         cancelled = None

@@ -58,7 +58,7 @@ def spawn(function: Callable[..., object], *args: Any) -> bool:
 
 
 class Work(Generic[T]):
-    """A function that is running on its thread. Raises `QnnError` if there is none to be had."""
+    """A function running on a worker thread. Raises `QnnError` if the system refuses a thread."""
 
     _value: T
 
@@ -111,9 +111,10 @@ class Work(Generic[T]):
 
 
 class Cleanup(Work[T]):
-    """Work that is done even if the system refuses threads.
+    """Work that must be done even if the system refuses threads.
 
-    `wait_shielded` then asks again and again, and runs it on the loop as soon as `is_quick()`.
+    In that case `wait_shielded` keeps asking for a thread, and runs the work on the loop itself as
+    soon as `is_quick()` says that it would not block.
     """
 
     def __init__(self, is_quick: Callable[[], bool], function: Callable[..., T], *args: Any):
@@ -160,18 +161,18 @@ def _if_wanted(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...
 
 
 async def import_loop_support() -> None:
-    """AnyIO imports its half for asyncio or trio on first use, which would hold the loop 20 ms."""
+    """Import AnyIO's backend for the running loop on a worker, since that takes 20 ms."""
     name = f"anyio._backends._{'asyncio' if isinstance(current_loop(), AsyncioLoop) else 'trio'}"
     with suppress(ImportError):
         await import_off_loop([name])
 
 
-#: Not `sys.modules`, which has a module from the moment that another thread starts on it.
+#: Modules that are fully imported. `sys.modules` also lists those that a thread is still importing.
 _imported: set[str] = set()
 
 
 async def import_off_loop(names: Sequence[str]) -> None:
-    """Afterwards, an import statement for any of these modules only looks it up."""
+    """Import these modules on a worker, so that later import statements do not hold the loop."""
     if not _imported.issuperset(names):
         await Work(lambda: [importlib.import_module(name) for name in names]).wait()
         _imported.update(names)
@@ -195,17 +196,20 @@ async def offload(
 
 
 def check_wanted() -> None:
-    """For offloaded work that has waited its turn, and could undo what its caller did since."""
+    """Raise `AbortedError` in offloaded work whose caller has been cancelled.
+
+    Call it after waiting for a lock: by then the work could undo what its caller has done since.
+    """
     if _caller.get(_Caller()).gone:
         raise AbortedError("the call was given up before it began.")
 
 
 @contextmanager
 def when_given_up(callback: Callback) -> Iterator[None]:
-    """For offloaded work that sleeps: `callback` wakes it if its caller gives up, or has done.
+    """Call `callback` if this offloaded work's caller is cancelled, so that the work can wake up.
 
-    It runs on any thread, and perhaps twice or just after the block, so it only sets an event or
-    notifies a condition. The work then calls `check_wanted`.
+    The callback runs on any thread, and perhaps twice or just after the block, so it should only
+    set an event or notify a condition. The work then calls `check_wanted`.
     """
     caller = _caller.get(_Caller())
     caller.callbacks.append(callback)

@@ -16,7 +16,7 @@ _UNTIL_SET = 3600.0  # a timeout signal needs some duration; each call sets its 
 
 
 def _trigger(library: Library, signal: CData, running: Callable[[], bool]) -> None:
-    """Blocks until the call lets go."""
+    """Trigger an abort signal, retrying while `running()`. Blocks until the call has stopped."""
     pause = 0.0001
     # IDLE means that the call has not yet got as far as taking the signal.
     while running() and code_of(library.status("signalTrigger", signal)) == SIGNAL_IDLE:

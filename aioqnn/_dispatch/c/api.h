@@ -20,7 +20,7 @@ typedef struct {
     uint32_t inputs, outputs, epoch;
 } aq_plan;
 
-/* `events` lives until aq_forget. */
+/* How a job ended. `events` is the address of its profile's events, valid until aq_forget. */
 typedef struct {
     int64_t number, status, started, finished;
     uint64_t events, events_size;
@@ -30,7 +30,8 @@ typedef struct { int64_t queued, running, busy, epoch; } aq_counts;
 
 typedef struct { int64_t time; uint32_t level; char text[1012]; } aq_log_line;
 
-/* Gates and jobs are zeroed memory of these sizes, which the caller keeps while they are in use. */
+/* Context queues and jobs are zeroed memory of these sizes. The caller allocates it, and keeps it
+ * for as long as the core uses it. */
 size_t aq_context_queue_size(void);
 size_t aq_job_size(uint32_t tensors);
 

@@ -12,14 +12,14 @@ void aq_add_conversions(void *memory_for_job, const aq_conversion *conversions, 
     job->after = after;
 }
 
-/* The highest priority goes first, but once the core's starvation_limit is out, the oldest call. */
+/* The next job to convert: the highest priority, or past the starvation limit the oldest call. */
 aq_job *aq_choose_conversion(aq_core *core) {
     aq_job *best = NULL;
+    int starving = core->overtaken >= core->starvation_limit;
     if (core->converting >= AQ_CONVERTERS) return NULL;
     for (int priority = 0; priority < AQ_PRIORITIES; priority++) {
         aq_job *job = core->to_convert[priority].head;
-        if (job && (!best || core->overtaken < core->starvation_limit || job->ticket < best->ticket))
-            best = job;
+        if (job && (!best || !starving || job->ticket < best->ticket)) best = job;
     }
     return best;
 }
@@ -29,7 +29,8 @@ aq_job *aq_start_conversion(aq_core *core) {
     if (!job) return NULL;
     aq_remove(&core->to_convert[job->priority], job);
     int passes = 0;
-    for (int priority = 0; priority < job->priority; priority++) passes |= core->to_convert[priority].head != NULL;
+    for (int priority = 0; priority < job->priority; priority++)
+        passes |= core->to_convert[priority].head != NULL;
     core->overtaken = passes ? core->overtaken + 1 : 0;
     job->state = AQ_CONVERTING;
     core->converting++;

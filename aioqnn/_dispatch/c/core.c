@@ -63,21 +63,22 @@ void aq_destroy(aq_core *core) {
     free(core);
 }
 
-/* Unlock, and tell whoever has something to do now. */
+/* Unlock the core, and wake an idle lane if there is now a job for one. */
 static void publish(aq_core *core) {
     aq_worker *lane = aq_claim_lane(core);
     aq_unlock(&core->lock);
     if (lane) aq_notify(&lane->work);
 }
 
-/* Sent under the lock, since any thread may be here and the socket is closed after aq_stop. */
+/* Wake the event loop if results wait for it. The byte is sent under the lock, because any thread
+ * may be here and the socket is closed after aq_stop. */
 static void wake_loop(aq_core *core) {
     if (!core->stopping && aq_claim_wake(core)) aq_send(core->socket);
 }
 
-void aq_prepare(void *memory_for_job, const aq_plan *plan, int64_t number, int64_t ticket, int priority,
-                int64_t deadline, int profile, int asynchronous, int signal, void **data,
-                void **memory) {
+void aq_prepare(void *memory_for_job, const aq_plan *plan, int64_t number, int64_t ticket,
+                int priority, int64_t deadline, int profile, int asynchronous, int signal,
+                void **data, void **memory) {
     aq_job *job = memory_for_job;
     uint32_t count = plan->inputs + plan->outputs;
     job->plan = plan;

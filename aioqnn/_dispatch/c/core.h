@@ -20,7 +20,7 @@ typedef struct {
 
 typedef enum {
     AQ_NEW,
-    AQ_TO_CONVERT, /* these two come before it is queued, and again before it is done */
+    AQ_TO_CONVERT, /* these two states come before it is queued, and again before it is done */
     AQ_CONVERTING,
     AQ_QUEUED,
     AQ_CALLING,  /* a lane is inside execute or executeAsync */
@@ -39,10 +39,10 @@ typedef struct aq_job {
     int64_t ticket, deadline, picked;
     aq_result result;
     /* A chain is submitted as its first job, which takes on the plan of each link in turn. */
-    struct aq_job *link; /* whose tensors are in use */
+    struct aq_job *link; /* the link that is running, whose tensors are in use */
     struct aq_job *then; /* the link after this one */
-    aq_result passed;    /* of this link, once the chain has gone on from it */
-    int chain_begun;         /* among the core's chains */
+    aq_result passed;    /* this link's result, once the chain has moved on to the next */
+    int chain_begun;         /* whether it is counted in the core's `chains` */
     const aq_conversion *conversions;
     int before, after;
     aq_tensor tensors[];
@@ -50,20 +50,23 @@ typedef struct aq_job {
 
 typedef struct { aq_job *head, *tail; } aq_list;
 
-/* The jobs of one context and priority, and how many higher ones have gone ahead of the first. */
+/* The queued jobs of one context at one priority. `overtaken` counts the jobs of higher priority
+ * that have started ahead of the first. */
 typedef struct { aq_list jobs; int overtaken; } aq_fifo;
 
-/* One for each context. Each has its own fifos, so that choosing never walks past busy jobs. */
+/* One context's jobs. Each context has its own FIFOs, so that choosing the next job never has to
+ * walk past the jobs of a context that is busy. */
 typedef struct aq_context_queue {
     struct aq_context_queue *next; /* among the contexts that have queued jobs */
     aq_fifo fifos[AQ_PRIORITIES];
     int queued, running, calling, holds;
 } aq_context_queue;
 
+/* The signals and profile handles that one running job uses. */
 typedef struct aq_slot {
     aq_handles handles;
     aq_job *job;
-    int pinned; /* a trigger is on its way to the abort signal, so no other job may have it */
+    int pinned; /* a thread is about to trigger the abort signal, so no other job may have it */
 } aq_slot;
 
 typedef struct {
@@ -81,18 +84,18 @@ struct aq_core {
     aq_worker *workers; /* `threads` lanes, then the notifier */
 
     aq_mutex lock;
-    aq_cond quiet; /* a job has ended or a slot was unpinned, while someone holds */
+    aq_cond quiet; /* notified for aq_hold, when a job ends or a slot is unpinned */
     aq_context_queue *contexts;
     aq_list returned, done, to_convert[AQ_PRIORITIES];
-    int converting, overtaken; /* jobs; and how many in a row have passed a lower one */
+    int converting, overtaken; /* jobs being converted; how many in a row overtook a lower one */
     int queued, running, pins, holds, holders, stopping;
-    int chains[AQ_PRIORITIES]; /* that have begun: no job of a lower priority starts */
+    int chains[AQ_PRIORITIES]; /* chains under way: no job of a lower priority starts meanwhile */
     uint32_t epoch;
     int woken;    /* the loop has been told about `done` */
     int brief;    /* the last call was too short to be worth a wake-up of its own */
     int put_off;  /* a wake-up was left to the notifier since its last round */
     int64_t busy, busy_until;
-    int64_t crowded_until; /* no lane stays up before then */
+    int64_t crowded_until; /* the processor is contended: no lane spins before this time */
 };
 
 /* queue.c; all with the lock held */

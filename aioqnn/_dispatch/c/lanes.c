@@ -11,17 +11,19 @@ typedef uint64_t (*set_config_fn)(void *, const signal_config **);
 
 enum { SIGNAL_TIMEOUT = 2 };
 
-/* Waking the loop takes a lane several microseconds, a tenth of a small graph's whole run. So
- * with a BACKLOG of calls shorter than BRIEF, the notifier does it, once every ROUND. */
+/* Waking the loop takes a lane several microseconds, a tenth of a small graph's whole run. So when
+ * at least BACKLOG jobs are queued and calls take less than BRIEF, the lanes leave that to the
+ * notifier thread, which wakes the loop once every ROUND. Times are in nanoseconds. */
 enum { BACKLOG = 4, BRIEF = 250000, ROUND = 500000 };
 
-/* After a BRIEF call its caller is usually back within STAY_UP, and putting a lane to sleep and
- * waking it again would cost a fifth of that call. So the lane stays up this long. */
-enum { STAY_UP = 150000 };
+/* After a BRIEF call the next one usually comes within SPIN, and putting a lane to sleep and waking
+ * it again would cost a fifth of that call. So the lane spins for this long before it sleeps. */
+enum { SPIN = 150000 };
 
-/* Where others want the processor, a lane that is up waits out all their turns, and one that sleeps
- * is woken at once. So after a yield that took a TURN, none stays up for WARY times as long. */
-enum { TURN = 1000000, WARY = 100, LONGEST_TURN = 50000000 };
+/* Spinning hurts when other threads want the processor: a lane that yields waits for all their time
+ * slices, while one that sleeps is woken at once. So after a yield that took longer than
+ * TIME_SLICE, no lane spins for BACK_OFF times as long as that yield took. */
+enum { TIME_SLICE = 1000000, BACK_OFF = 100, LONGEST_SLICE = 50000000 };
 
 static int64_t code_of(uint64_t status) {
     return (int64_t)(status & 0xFFFF ? status & 0xFFFF : status >> 1);
@@ -40,7 +42,7 @@ aq_worker *aq_claim_lane(aq_core *core) {
     return NULL;
 }
 
-/* Whether the caller is to wake the loop. */
+/* Whether results wait and nobody has woken the loop for them yet. If so, the caller must. */
 int aq_claim_wake(aq_core *core) {
     if (!core->done.head || core->woken) return 0;
     return core->woken = 1;
@@ -116,7 +118,8 @@ static uint64_t call(const aq_core *core, aq_job *job) {
                                                  plan->outputs, profile_of(job), signal);
 }
 
-/* Take a job as far as it can go. Entered without the lock and left with it. */
+/* Call QNN for a job, or with `returned` finish one whose executeAsync callback has come.
+ * Entered without the lock and left with it. */
 static void serve(aq_core *core, aq_job *job, int returned) {
     aq_context_queue *context = job->plan->context_queue;
     if (returned) {
@@ -148,7 +151,7 @@ static void serve(aq_core *core, aq_job *job, int returned) {
 AQ_THREAD(aq_lane, worker) {
     aq_worker *self = worker;
     aq_core *core = self->core;
-    int64_t up_until = 0;
+    int64_t spin_until = 0;
     aq_lock(&core->lock);
     while (!core->stopping) {
         aq_job *job = core->returned.head;
@@ -158,7 +161,7 @@ AQ_THREAD(aq_lane, worker) {
         int wake = !(job && leave_to_notifier(core, job)) && aq_claim_wake(core);
         int converts = !job && (job = aq_start_conversion(core)) != NULL;
         self->idle = !job;
-        if (!job && !wake && aq_now() >= up_until) {
+        if (!job && !wake && aq_now() >= spin_until) {
             aq_wait(&self->work, &core->lock, 0);
             continue;
         }
@@ -168,20 +171,20 @@ AQ_THREAD(aq_lane, worker) {
         if (wake) aq_send(core->socket);
         if (converts) {
             aq_convert(core, job);
-            up_until = 0;
+            spin_until = 0;
         } else if (job) {
             serve(core, job, returned);
             int64_t now = aq_now();
-            up_until = core->brief && now > core->crowded_until ? now + STAY_UP : 0;
-        } else if (aq_now() >= up_until) { /* it only had the loop to wake */
+            spin_until = core->brief && now > core->crowded_until ? now + SPIN : 0;
+        } else if (aq_now() >= spin_until) { /* it only had the loop to wake */
             aq_lock(&core->lock);
         } else {
             int64_t before = aq_now();
             aq_yield();
             int64_t took = aq_now() - before;
             aq_lock(&core->lock);
-            if (took > LONGEST_TURN) took = LONGEST_TURN;
-            if (took > TURN) core->crowded_until = before + WARY * took;
+            if (took > LONGEST_SLICE) took = LONGEST_SLICE;
+            if (took > TIME_SLICE) core->crowded_until = before + BACK_OFF * took;
         }
     }
     aq_unlock(&core->lock);

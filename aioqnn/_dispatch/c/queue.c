@@ -58,14 +58,14 @@ static aq_slot *free_slot(aq_core *core) {
 
 static int is_open(const aq_context_queue *context) { return !context->calling && !context->holds; }
 
-/* The highest priority of a chain that has begun. */
+/* The highest priority among the chains that are under way, or 0. */
 static int chain_priority(const aq_core *core) {
     int priority = AQ_PRIORITIES - 1;
     while (priority && !core->chains[priority]) priority--;
     return priority;
 }
 
-/* Whether a job below that priority has had enough of waiting. */
+/* Whether a job of a priority below `above` has reached the starvation limit. */
 static int is_any_overdue(const aq_core *core, int above) {
     for (aq_context_queue *context = core->contexts; context && above; context = context->next)
         for (int priority = 0; priority < above && is_open(context); priority++)
@@ -78,7 +78,7 @@ aq_job *aq_choose(aq_core *core) {
     if (!core->queued || core->holds || core->running >= core->limit || !free_slot(core))
         return NULL;
     int lowest = chain_priority(core);
-    int overdue = is_any_overdue(core, lowest); /* chains that overlap would never let it in */
+    int overdue = is_any_overdue(core, lowest); /* if so, no new chain may begin */
     if (core->running >= core->lanes) /* the extra lane is for a job that outranks all others */
         for (aq_slot *slot = core->slots; slot < core->slots + core->slot_count; slot++)
             if (slot->job && slot->job->priority >= lowest) lowest = slot->job->priority + 1;
@@ -87,7 +87,8 @@ aq_job *aq_choose(aq_core *core) {
     for (aq_context_queue *context = core->contexts; context; context = context->next) {
         for (int priority = lowest; priority < AQ_PRIORITIES && is_open(context); priority++) {
             aq_job *job = context->fifos[priority].jobs.head;
-            int claim = context->fifos[priority].overtaken >= core->starvation_limit ? AQ_PRIORITIES : priority;
+            int starving = context->fifos[priority].overtaken >= core->starvation_limit;
+            int claim = starving ? AQ_PRIORITIES : priority;
             if (!job || claim < best_claim || (overdue && job->then && !job->chain_begun)) continue;
             if (claim == best_claim && job->ticket > best->ticket) continue;
             best = job;
@@ -97,7 +98,7 @@ aq_job *aq_choose(aq_core *core) {
     return best;
 }
 
-/* Take the next job out of the queue and slot it, dropping those that are past their deadline. */
+/* Take the next job out of the queue and give it a slot. Jobs past their deadline are dropped. */
 aq_job *aq_start(aq_core *core) {
     aq_job *job;
     while ((job = aq_choose(core))) {
@@ -108,7 +109,7 @@ aq_job *aq_start(aq_core *core) {
     }
     if (!job) return NULL;
     aq_context_queue *context = job->plan->context_queue;
-    if (!job->chain_begun) { /* a chain passes others once */
+    if (!job->chain_begun) { /* a whole chain counts as overtaking the others once */
         for (aq_context_queue *other = core->contexts; other; other = other->next)
             for (int priority = 0; priority < job->priority && is_open(other); priority++)
                 if (other->fifos[priority].jobs.head) other->fifos[priority].overtaken++;
@@ -137,7 +138,7 @@ void aq_complete(aq_core *core, aq_job *job, int64_t status) {
     aq_append(&core->done, job);
 }
 
-/* Queue a job that was out of the queue for a while, unless it was cancelled or the NPU restarted. */
+/* Queue a job that comes back to the queue, unless it was cancelled or the NPU restarted. */
 void aq_resume(aq_core *core, aq_job *job) {
     if (job->cancelled) aq_complete(core, job, AQ_DROPPED);
     else if (job->plan->epoch != core->epoch) aq_complete(core, job, AQ_STALE);
@@ -156,7 +157,7 @@ static void queue_next_link(aq_core *core, aq_job *job) {
     aq_resume(core, job);
 }
 
-/* A job that ran gives up its slot. */
+/* Free the slot of a job that has run, count its time, and send it on to its next step. */
 void aq_finish(aq_core *core, aq_job *job) {
     job->slot->job = NULL;
     ((aq_context_queue *)job->plan->context_queue)->running--;
@@ -179,7 +180,7 @@ void aq_finish(aq_core *core, aq_job *job) {
         aq_end_epoch(core, job->plan->epoch);
 }
 
-/* The handles of `epoch` are dead: send back every job that would use one. */
+/* The NPU has restarted, so the handles of `epoch` are dead: complete every queued job as stale. */
 void aq_end_epoch(aq_core *core, uint32_t epoch) {
     if (epoch != core->epoch) return;
     core->epoch++;
