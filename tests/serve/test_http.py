@@ -73,9 +73,7 @@ async def test_a_slow_sender_and_one_that_leaves_lose_their_places(serve):
     writer.write(f"POST {INFER} HTTP/1.1\r\nHost: here\r\nContent-Length: 9\r\n\r\n".encode())
     writer.close()
     _, model = client.catalog
-    await until(
-        lambda: sum(one["count"] for one in model.statistics()["inference_stats"].values()) == 2
-    )
+    await until(lambda: model.counts.total() == 2)
     assert model.in_flight == 0
 
 
