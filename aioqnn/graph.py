@@ -1,6 +1,5 @@
 """`Graph`, and the `Outputs` of running one."""
 
-import dataclasses
 import functools
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -10,7 +9,7 @@ from typing import Any
 
 from ._dispatch.call import Call
 from ._execute.arrays import Array
-from ._execute.runner import Runner
+from ._execute.runner import Runner, RunResult, timing_of
 from ._model.parts import Part
 from ._opening import Closable
 from ._runtime.choices import (
@@ -38,14 +37,18 @@ __all__ = ["Graph", "Outputs"]
 class Outputs(Mapping[str, Array]):
     """One call's arrays by name, in the model's order. They are the caller's to keep.
 
-    `profile` is the call's `Profile`, or None if it was not profiled.
+    `profile` is the call's `Profile`, or None if it was not profiled. `parts` says what ran where
+    for this call, in the order of running.
     """
 
-    __slots__ = ("_arrays", "profile")
+    __slots__ = ("_arrays", "parts", "profile")
 
-    def __init__(self, arrays: dict[str, Array], profile: Profile | None = None) -> None:
+    def __init__(
+        self, arrays: dict[str, Array], profile: Profile | None = None, parts: tuple[Part, ...] = ()
+    ) -> None:
         self._arrays = arrays
         self.profile = profile
+        self.parts = parts
 
     def __getitem__(self, name: str) -> Array:
         try:
@@ -133,16 +136,14 @@ class Graph(Closable):
                 inputs, out = snapshot(inputs), snapshot(out)
                 while not call.admitted:
                     await call.pause()
-            arrays, measured = await self._runner.run(
-                call, inputs, raw=bool(raw), out=out, level=level
-            )
+            result = await self._runner.run(call, inputs, raw=bool(raw), out=out, level=level)
             dispatcher.end(call)  # inside the try, so that Ctrl-C cannot leave it half done
         except BaseException as error:
             try:
                 call.abandon()
                 dispatcher.count_failure(error)
                 if record is not None:
-                    _finish(record, call, error, None)
+                    _finish(record, call, error, call.unfinished)
                 if out is not None and not isinstance(error, GeneratorExit):
                     await call.released()
                 dispatcher.end(call)
@@ -150,11 +151,11 @@ class Graph(Closable):
                 dispatcher.end(call)  # again, in case Ctrl-C came during the first
             raise
         dispatcher.completed += 1
-        if measured is not None and (timing := call.timing()):
-            measured.queued = max(timing[0] - began, 0) / 1e9
+        if result.profile is not None and (timing := timing_of(call, result)):
+            result.profile.queued = max(timing[0] - began, 0) / 1e9
         if record is not None:
-            _finish(record, call, None, measured)
-        return Outputs(arrays, measured)
+            _finish(record, call, None, result)
+        return Outputs(result.arrays, result.profile, result.parts)
 
     async def aclose(self) -> None:
         """Close its context, and give back the `Backend` if `open_graph` opened one for it."""
@@ -217,13 +218,13 @@ class Graph(Closable):
 
 
 def _finish(
-    record: CallRecord, call: Call, error: BaseException | None, profile: Profile | None
+    record: CallRecord, call: Call, error: BaseException | None, result: RunResult | None
 ) -> None:
-    if call.parts:
-        record.had_parts(call.parts, call.ran)
-    if call.size is not None:
-        record.note_size(*call.size)
-    record.finish(error, call.timing(), profile)
+    if result is not None and result.ran is not None:
+        record.had_parts(result.parts, result.ran)
+    if result is not None and result.size is not None:
+        record.note_size(*result.size)
+    record.finish(error, timing_of(call, result), result and result.profile)
 
 
 def set_default_level(graph: Graph, level: int) -> None:
@@ -233,22 +234,12 @@ def set_default_level(graph: Graph, level: int) -> None:
 
 def inputs_as_given(graph: Graph) -> Mapping[str, TensorInfo]:
     """Its inputs, with None for each axis that is padded, and so may be of any length."""
-    inputs = dict(graph.inputs)
-    sizes = getattr(graph._runner, "sizes", None)
-    for name, axes in sizes.shapes.items() if sizes else ():
-        shape = tuple(None if isinstance(one, str) else one for one in axes)
-        inputs[name] = dataclasses.replace(inputs[name], shape=shape)
-    return inputs
+    return graph._runner.inputs_as_given
 
 
 def outputs_as_returned(graph: Graph) -> Mapping[str, TensorInfo]:
     """Its outputs, with None for each axis that is cut back to a call's own length."""
-    outputs = dict(graph.outputs)
-    for name, cuts in getattr(graph._runner, "cuts", {}).items():
-        axes = {cut.axis for cut in cuts}
-        shape = tuple(None if axis in axes else one for axis, one in enumerate(outputs[name].shape))
-        outputs[name] = dataclasses.replace(outputs[name], shape=shape)
-    return outputs
+    return graph._runner.outputs_as_returned
 
 
 async def let_go(graph: Graph) -> None:

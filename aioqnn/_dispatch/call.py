@@ -33,11 +33,7 @@ class Call(Wakeup):
     job: Any  # while it is set, the backend may be using the call's buffers
     result: Result | None = None
     passed: Sequence[Result] | None = None  # None unless its job is a chain
-    #: For a model of parts: what they are, and a result for each that has run.
-    parts: Sequence[Any] = ()
-    ran: list[Result]
-    #: For a model of several sizes: the one that it runs at, and the share that is padding.
-    size: tuple[str, float] | None = None
+    unfinished: Any = None  # if it failed, its runner's `RunResult` up to then
     _scope: anyio.CancelScope | None = None
 
     def __init__(
@@ -94,9 +90,7 @@ class Call(Wakeup):
         )
 
     def timing(self) -> tuple[int, int] | None:
-        """When its last job was inside the backend, or its parts ran, if that is known."""
-        if self.parts:
-            return (self.ran[0][2], self.ran[-1][3]) if self.ran else None
+        """When its last job was inside the backend, if that is known."""
         return self.result[2:4] if self.result and self.result[2] and self.job is None else None
 
     def pause(self) -> Awaitable[None]:

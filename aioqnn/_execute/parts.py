@@ -16,7 +16,6 @@ from .._runtime.engine import Engine
 from .._runtime.placing import PlacedParts
 from .._tasks.snapshot import snapshot
 from .._telemetry.parts import name_of
-from ..profile import Profile
 from ..profile._details import table_of_parts
 from ..profile._parts import backend_part, host_part
 from ..profile._profile import profile_of_call
@@ -24,6 +23,7 @@ from .arrays import Array
 from .attempts import run_chain
 from .binding import Binder, Bound
 from .off_loop import bind, off_loop
+from .runner import RunResult
 from .slicing import why_not_sliced
 from .stages import Edges, NpuStage, stages_of
 from .standing import Standing
@@ -39,6 +39,7 @@ class PartsRunner:
         self._engine, self._label, self._ports = engine, label, model.outputs
         self.inputs = {port.info.name: port.info for port in model.inputs}
         self.outputs = {port.info.name: port.info for port in model.outputs}
+        self.inputs_as_given, self.outputs_as_returned = self.inputs, self.outputs
         self.parts = parts_of(model, engine.info.name)
         self._fixed = not any(None in info.shape for info in self.outputs.values())
         # The host computes int64 as it is, so only what reaches the NPU is checked, by its stage.
@@ -79,21 +80,24 @@ class PartsRunner:
                 return stage
         return None
 
-    async def run(
-        self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
-    ) -> tuple[dict[str, Array], Profile | None]:
-        if self._lone is not None and type(inputs) is Standing:
-            arrays = await self._run_standing(call, self._lone, inputs, level)
-        else:
-            given = {**inputs} if type(inputs) is Standing else inputs
-            arrays = await self._run_stages(call, given, raw, snapshot(out), level)
-        if not level:
-            return arrays, None
-        decode = self._engine.dispatcher.core.events
-        nodes = self._host_nodes if level >= DETAILED else {}
-        return arrays, self._profile(
-            functools.partial(_events, decode, self.parts, nodes, call.ran)
-        )
+    async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
+        result = RunResult({}, None, self.parts)
+        result.ran = ran = []
+        try:
+            if self._lone is not None and type(inputs) is Standing:
+                result.arrays = await self._run_standing(call, self._lone, inputs, level, ran)
+            else:
+                given = {**inputs} if type(inputs) is Standing else inputs
+                result.arrays = await self._run_stages(call, given, raw, snapshot(out), level, ran)
+        except BaseException:
+            call.unfinished = result
+            raise
+        if level:
+            decode = self._engine.dispatcher.core.events
+            nodes = self._host_nodes if level >= DETAILED else {}
+            events = functools.partial(_events, decode, self.parts, nodes, ran)
+            result.profile = self._profile(events)
+        return result
 
     def _edges(self, bound: Bound) -> tuple[Edges, Edges]:
         """The inputs, and where the outputs are to go."""
@@ -102,39 +106,40 @@ class PartsRunner:
         return dict(zip(self._given, bound.arrays, strict=False)), targets
 
     async def _run_standing(
-        self, call: Call, stage: NpuStage, inputs: Standing, level: int
+        self, call: Call, stage: NpuStage, inputs: Standing, level: int, ran: list[Result]
     ) -> Edges:
         bound = await bind(call, self._binder, inputs, True, None)
         if bound is not inputs.bound or not inputs.steps:
             inputs.steps = stage.steps(*self._edges(bound), bound.shared)
-        call.ran, call.parts = [], self.parts
-        await run_chain(self._engine, call, inputs.steps, level, call.ran)
+        await run_chain(self._engine, call, inputs.steps, level, ran)
         return self._binder.unpack(bound, True)
 
-    async def _run_stages(self, call: Call, inputs: Any, raw: bool, out: Any, level: int) -> Edges:
+    async def _run_stages(
+        self, call: Call, inputs: Any, raw: bool, out: Any, level: int, ran: list[Result]
+    ) -> Edges:
         binder, known = self._binder, out if self._fixed else None
         bound = binder.borrow(inputs, raw, known) or await bind(call, binder, inputs, raw, known)
         if bound.multiple > 1:
-            return await self._run_slices(call, bound, raw, level)
+            return await self._run_slices(call, bound, raw, level, ran)
         edges, targets = self._edges(bound)
         count = len(self._given)
         bound.arrays[:count] = [_NOTHING] * count  # so that a converted input is freed in its turn
-        call.ran, call.parts = [], self.parts
         for stage, dead in self._stages:
-            await stage.run(call, edges, targets, level, bound.shared)
+            await stage.run(call, edges, targets, level, bound.shared, ran)
             for name in dead:
                 del edges[name]
         return await self._unpack(call, bound, edges, raw, out)
 
-    async def _run_slices(self, call: Call, bound: Bound, raw: bool, level: int) -> Edges:
+    async def _run_slices(
+        self, call: Call, bound: Bound, raw: bool, level: int, ran: list[Result]
+    ) -> Edges:
         """Take each slice of a larger batch through all the stages, one slice after another."""
-        call.ran, call.parts = [], self.parts * bound.multiple
         count = len(self._given)
         for at in range(bound.multiple):
             arrays = [one.reshape(bound.multiple, -1, *one.shape[1:])[at] for one in bound.arrays]
             edges, targets = self._edges(Bound(arrays, 1, {}))
             for stage, dead in self._stages:
-                await stage.run(call, edges, targets, level, bound.shared)
+                await stage.run(call, edges, targets, level, bound.shared, ran)
                 for name in dead:
                     del edges[name]
             pairs = zip(arrays[count:], (edges[name] for name in self._results), strict=True)

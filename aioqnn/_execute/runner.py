@@ -1,13 +1,36 @@
-"""What `Graph.execute` hands a call to, once the call is admitted."""
+"""What `Graph.execute` hands a call to, once the call is admitted, and what it gets back."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from .._dispatch.call import Call
+from .._dispatch.core import Result
 from .._model.parts import Part
 from ..profile import Profile
 from ..tensor import TensorInfo
 from .arrays import Array
+
+
+class RunResult:
+    """A call's outputs, in the model's order, and what ran to make them."""
+
+    #: The core's result for each part that ran, with each slice of a batch running them all.
+    #: A host part's is ``(0, 0, start, end, None)``. It is None if the call was one native call.
+    ran: list[Result] | None = None
+    #: For a model of several sizes: the one that it ran at, and the share that was padding.
+    size: tuple[str, float] | None = None
+
+    def __init__(
+        self, arrays: dict[str, Array], profile: Profile | None, parts: tuple[Part, ...]
+    ) -> None:
+        self.arrays, self.profile, self.parts = arrays, profile, parts
+
+
+def timing_of(call: Call, result: RunResult | None) -> tuple[int, int] | None:
+    """When its first part started and its last one ended, in ``perf_counter_ns``, if known."""
+    if result is None or result.ran is None:
+        return call.timing()
+    return (result.ran[0][2], result.ran[-1][3]) if result.ran else None
 
 
 class Runner(Protocol):
@@ -23,13 +46,20 @@ class Runner(Protocol):
     def outputs(self) -> Mapping[str, TensorInfo]: ...
 
     @property
+    def inputs_as_given(self) -> Mapping[str, TensorInfo]:
+        """Its inputs, with None for each axis that is padded, and so may be of any length."""
+
+    @property
+    def outputs_as_returned(self) -> Mapping[str, TensorInfo]:
+        """Its outputs, with None for each axis that is cut back to a call's own length."""
+
+    @property
     def parts(self) -> tuple[Part, ...]: ...
 
-    async def run(
-        self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
-    ) -> tuple[dict[str, Array], Profile | None]:
-        """The outputs in the model's order, and a profile unless `level` is `OFF`.
+    async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
+        """Run the call. The result has a profile unless `level` is `OFF`.
 
         `inputs`, `raw` and `out` are as the user gave them to `execute`. A runner that reads
-        them after it has waited for anything takes a `snapshot` first.
+        them after it has waited for anything takes a `snapshot` first. One that fails after
+        choosing a size or starting on its parts leaves what it has in `call.unfinished`.
         """

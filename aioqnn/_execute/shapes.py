@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,11 @@ from .._model.evidence import Evidence
 from .._model.interface import Port
 from .._model.sizes import Cut, Size, Sizes, cut_back, padding_share
 from .._tasks.snapshot import snapshot
-from ..profile import Profile
 from ..tensor import TensorInfo
 from .arrays import Array, as_array, is_quantized, to_storage
 from .binding import Binder
 from .off_loop import off_loop
-from .runner import Runner
+from .runner import Runner, RunResult
 
 #: Copying more elements than this could hold the loop for half a millisecond.
 _HEAVY = 500_000
@@ -39,6 +38,17 @@ class ShapesRunner:
         self.sizes, self.cuts, self._padding, self._runners = sizes, cuts, padding, runners
         largest = runners[max(runners)]
         self.inputs, self.outputs, self.parts = largest.inputs, largest.outputs, largest.parts
+        self.inputs_as_given = {
+            name: _opened(
+                info,
+                [at for at, one in enumerate(sizes.shapes.get(name, ())) if isinstance(one, str)],
+            )
+            for name, info in self.inputs.items()
+        }
+        self.outputs_as_returned = {
+            name: _opened(info, [cut.axis for cut in cuts.get(name, ())])
+            for name, info in self.outputs.items()
+        }
         self._size_names = {size: sizes.words(size) for size in runners}
         self._where = {name: f'input "{name}" of {sizes.label}' for name in sizes.shapes}
         self._elements = {
@@ -56,9 +66,7 @@ class ShapesRunner:
             size: next(one for one in alike if all(map(operator.le, size, one))) for size in runners
         }
 
-    async def run(
-        self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
-    ) -> tuple[dict[str, Array], Profile | None]:
+    async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         sizes, out = self.sizes, snapshot(out)
         if not isinstance(inputs, Mapping):
             if len(self.inputs) > 1:  # for its error
@@ -73,21 +81,28 @@ class ShapesRunner:
         lengths = sizes.measure(arrays)
         size = self._for_raw[sizes.fitting(lengths)] if raw else sizes.fitting(lengths)
         runner = self._runners[size]
-        call.size = words, padding = self._size_names[size], padding_share(lengths, size)
-        if lengths == size:
-            results, profile = await runner.run(call, arrays, raw=raw, out=out, level=level)
-        else:
-            sizes.check_padding(lengths, size, self._padding)
-            fills = self._codes[size] if raw else None
-            if self._elements[size] > _HEAVY:
-                arrays = await off_loop(call, sizes.pad, snapshot(arrays), size, fills)
+        ran_at = self._size_names[size], padding_share(lengths, size)
+        result = None
+        try:
+            if lengths == size:
+                result = await runner.run(call, arrays, raw=raw, out=out, level=level)
             else:
-                arrays = sizes.pad(arrays, size, fills)
-            results, profile = await runner.run(call, arrays, raw=raw, out=None, level=level)
-            results = await self._cut(call, results, lengths, raw, out)
-        if profile is not None:
-            profile.size, profile.padding = words, padding
-        return results, profile
+                sizes.check_padding(lengths, size, self._padding)
+                fills = self._codes[size] if raw else None
+                if self._elements[size] > _HEAVY:
+                    arrays = await off_loop(call, sizes.pad, snapshot(arrays), size, fills)
+                else:
+                    arrays = sizes.pad(arrays, size, fills)
+                result = await runner.run(call, arrays, raw=raw, out=None, level=level)
+                result.arrays = await self._cut(call, result.arrays, lengths, raw, out)
+        except BaseException:
+            call.unfinished = result or call.unfinished or RunResult({}, None, runner.parts)
+            call.unfinished.size = ran_at
+            raise
+        result.size = ran_at
+        if result.profile is not None:
+            result.profile.size, result.profile.padding = ran_at
+        return result
 
     def _read(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         arrays = dict(inputs)
@@ -128,6 +143,11 @@ def _delivered(views: Mapping[str, Array], targets: Mapping[str, Array]) -> dict
         name: targets[name] if name in targets else np.asarray(view, order="C")
         for name, view in views.items()
     }
+
+
+def _opened(info: TensorInfo, axes: Collection[int]) -> TensorInfo:
+    shape = tuple(None if axis in axes else one for axis, one in enumerate(info.shape))
+    return dataclasses.replace(info, shape=shape)
 
 
 def _storage(runner: Runner) -> list[object]:

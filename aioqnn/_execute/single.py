@@ -5,21 +5,20 @@ from typing import Any
 
 from .._dispatch.call import Call
 from .._model.interface import GraphInterface
-from .._model.parts import Part, parts_of
+from .._model.parts import parts_of
 from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
-from ..profile import Profile
 from ..profile._profile import profile_of_call
 from . import attempts
-from .arrays import Array
 from .binding import Binder
 from .off_loop import bind, off_loop
+from .runner import RunResult
 from .slicing import why_not_sliced
 
 
 class SingleRunner:
     def __init__(self, engine: Engine, graph: NativeGraph, interface: GraphInterface) -> None:
-        self._engine, self._graph, self._interface = engine, graph, interface
+        self._engine, self._graph = engine, graph
         driver, context = engine.driver, graph.context
         self._binder = Binder(
             context.name,
@@ -31,6 +30,8 @@ class SingleRunner:
             why_not_sliced=why_not_sliced(interface.rows, context.settings.batch_multiples),
         )
         self.inputs, self.outputs = self._binder.inputs, self._binder.outputs
+        self.inputs_as_given, self.outputs_as_returned = self.inputs, self.outputs
+        self.parts = parts_of(interface, engine.info.name)
         self._profile = functools.partial(
             profile_of_call,
             model=context.name,
@@ -41,13 +42,7 @@ class SingleRunner:
             ops=interface.ops,
         )
 
-    @functools.cached_property
-    def parts(self) -> tuple[Part, ...]:
-        return parts_of(self._interface, self._engine.info.name)
-
-    async def run(
-        self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
-    ) -> tuple[dict[str, Array], Profile | None]:
+    async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         engine, binder = self._engine, self._binder
         bound = binder.short_ways[raw](inputs, out) or await bind(call, binder, inputs, raw, out)
         result = await attempts.run(engine, call, self._graph, bound, level)
@@ -60,5 +55,6 @@ class SingleRunner:
         else:
             arrays = binder.unpack(bound, raw)
         if not level:
-            return arrays, None
-        return arrays, self._profile(functools.partial(engine.dispatcher.core.events, result[4]))
+            return RunResult(arrays, None, self.parts)
+        profile = self._profile(functools.partial(engine.dispatcher.core.events, result[4]))
+        return RunResult(arrays, profile, self.parts)

@@ -1,6 +1,6 @@
 """The stages of a call to a model of parts: a host part, or NPU parts that follow each other.
 
-A stage reads a call's edges and adds to them.
+A stage reads a call's edges and adds to them. It also adds a result to `ran` for each of its parts.
 """
 
 import collections
@@ -12,7 +12,7 @@ import anyio
 import numpy as np
 
 from .._dispatch.call import Call
-from .._dispatch.core import PRIORITIES
+from .._dispatch.core import PRIORITIES, Result
 from .._model.interface import Port
 from .._model.parts import HostPart, NpuPart
 from .._runtime.engine import Engine
@@ -38,12 +38,14 @@ class HostStage:
         self.reads, self.writes = part.inputs, part.outputs
         self._session, self._turns = session, turns
 
-    async def run(self, call: Call, edges: Edges, targets: Edges, level: int, shared: bool) -> None:
+    async def run(
+        self, call: Call, edges: Edges, targets: Edges, level: int, shared: bool, ran: list[Result]
+    ) -> None:
         inputs = {name: edges[name] for name in self.reads}
         with call.interruptible():
             async with self._turns[call.priority]:
                 outputs, start, end = await offload(self._session.run, inputs)
-        call.ran.append((0, 0, start, end, None))
+        ran.append((0, 0, start, end, None))
         edges.update(zip(self.writes, outputs, strict=True))
 
 
@@ -75,13 +77,15 @@ class NpuStage:
         self._reused = _reused_buffers(links, wanted)
         self._widened = [info for info in self._outgoing if _edge_dtype(info) != info.storage_dtype]
 
-    async def run(self, call: Call, edges: Edges, targets: Edges, level: int, shared: bool) -> None:
+    async def run(
+        self, call: Call, edges: Edges, targets: Edges, level: int, shared: bool, ran: list[Result]
+    ) -> None:
         """It writes into `targets`, for the edges that have one."""
         buffers = {info.name: edges[info.name] for info in self._incoming}
         if unfit := [info for info in self._unsure if not self._fits(buffers[info.name], info)]:
             await _convert(call, self._conform, unfit, buffers)
         steps = self.steps(buffers, targets, shared)
-        await attempts.run_chain(self._engine, call, steps, level, call.ran)
+        await attempts.run_chain(self._engine, call, steps, level, ran)
         if self._widened:
             await _convert(call, _widen, self._widened, buffers)
         for info in self._outgoing:

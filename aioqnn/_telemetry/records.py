@@ -138,8 +138,9 @@ class CallRecord(Record):
 
     def had_parts(self, described: Sequence[parts.Part], ran: Sequence[Sequence[Any]]) -> None:
         """Before `finish`: the model's parts, and the core's result for each that ran."""
-        self._parts = [(part, one[2], one[3]) for part, one in zip(described, ran, strict=False)]
-        self._open().set_attribute("qnn.parts.count", len(described))
+        each = itertools.cycle(described)  # each slice of a batch runs them all
+        self._parts = [(part, one[2], one[3]) for part, one in zip(each, ran, strict=False)]
+        self._open().set_attribute("qnn.parts.count", max(len(described), len(ran)))
 
     def finish(
         self, error: BaseException | None, timing: tuple[int, int] | None, profile: Profile | None

@@ -11,6 +11,7 @@ import pytest
 import aioqnn
 from aioqnn import InputError
 from aioqnn._execute import shapes
+from aioqnn._execute.runner import RunResult
 from aioqnn._model.evidence import HARMLESS
 from aioqnn._model.sizes import Sizes
 from aioqnn._prepare.choice import prepare_any
@@ -98,7 +99,7 @@ async def test_raw_codes_pass_over_a_size_that_has_none():
 
     def runner(length, storage, quantization=None):
         async def run(call, arrays, **_):
-            return {"y": arrays["x"]}, None
+            return RunResult({"y": arrays["x"]}, None, ())
 
         x = aioqnn.TensorInfo("x", (length,), np.dtype("f4"), np.dtype(storage), quantization)
         return SimpleNamespace(inputs={"x": x}, outputs={"y": x}, parts=(), run=run)
@@ -106,11 +107,14 @@ async def test_raw_codes_pass_over_a_size_that_has_none():
     codes = "u1", aioqnn.Quantization(0.5, 128)
     runners = {(2,): runner(2, "f4"), (4,): runner(4, *codes), (8,): runner(8, *codes)}
     sizes = Sizes("m", {"n": (2, 4, 8)}, {"x": ("n",)}, {"x": np.float32(0)})
-    sized, call = shapes.ShapesRunner(sizes, {}, {"n": HARMLESS}, runners), SimpleNamespace()
-    outputs, _ = await sized.run(call, np.uint8([7]), raw=True, out=None, level=0)
-    assert (call.size[0], outputs["y"].tolist()) == ("n=4", [7, 128, 128, 128])
-    await sized.run(call, np.float32([7]), raw=False, out=None, level=0)
-    assert call.size[0] == "n=2"
+    sized, call = (
+        shapes.ShapesRunner(sizes, {}, {"n": HARMLESS}, runners),
+        SimpleNamespace(unfinished=None),
+    )
+    result = await sized.run(call, np.uint8([7]), raw=True, out=None, level=0)
+    assert (result.size[0], result.arrays["y"].tolist()) == ("n=4", [7, 128, 128, 128])
+    result = await sized.run(call, np.float32([7]), raw=False, out=None, level=0)
+    assert result.size[0] == "n=2"
     exact = shapes.ShapesRunner(sizes, {}, {"n": HARMLESS._replace(harmless=False)}, runners)
     with pytest.raises(InputError, match="takes no raw codes"):
         await exact.run(call, np.uint8([7, 7]), raw=True, out=None, level=0)
