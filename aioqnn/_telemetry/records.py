@@ -140,7 +140,10 @@ class CallRecord(Record):
         """Before `finish`: the model's parts, and the core's result for each that ran."""
         each = itertools.cycle(described)  # each slice of a batch runs them all
         self._parts = [(part, one[2], one[3]) for part, one in zip(each, ran, strict=False)]
-        self._open().set_attribute("qnn.parts.count", max(len(described), len(ran)))
+        backends = tuple(dict.fromkeys(part.backend for part in described))
+        self._open().set_attributes(
+            {"qnn.parts.count": max(len(described), len(ran)), "qnn.parts.backends": backends}
+        )
 
     def finish(
         self, error: BaseException | None, timing: tuple[int, int] | None, profile: Profile | None

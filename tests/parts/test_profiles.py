@@ -69,6 +69,13 @@ async def test_its_parts_share_one_budget_of_op_spans(telemetry, mixed, ops):  #
 async def test_past_the_budget_there_is_only_the_call(telemetry, mixed):  # noqa: F811
     call = await traced(telemetry, mixed, "sampled", inputs(), stage_spans_per_second=4)
     assert not telemetry.children(call) and call.attributes["qnn.stages.omitted"] == 9
+    assert call.attributes["qnn.parts.backends"] == ("htp", "onnxruntime")
+
+
+async def test_outputs_say_what_ran_where(htp, mixed):
+    outputs = await (await load(htp, mixed)).graph().execute(inputs())
+    assert [part.backend for part in outputs.parts] == ["htp", "htp", "onnxruntime", "htp"]
+    assert outputs.parts[2].nodes == ("d", "e")
 
 
 async def test_of_very_many_parts_the_longest_have_spans(telemetry):  # noqa: F811
