@@ -13,21 +13,21 @@ from .records import Record, Telemetry
 
 T = TypeVar("T")
 
-_OPERATION = "text_completion"
-
 
 class GenerationRecord(Record):
     """Its names follow OpenTelemetry's conventions for generative AI."""
 
-    def __init__(self, shared: Telemetry, model: str, prompt: int, most: int | None) -> None:
+    def __init__(
+        self, shared: Telemetry, operation: str, model: str, prompt: int, most: int | None
+    ) -> None:
         self._labels: Attributes = shared.attributes | {
-            "gen_ai.operation.name": _OPERATION,
+            "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "aioqnn",
             "gen_ai.request.model": model,
         }
         asked: Attributes = {} if most is None else {"gen_ai.request.max_tokens": int(most)}
         counts: Attributes = {"gen_ai.usage.input_tokens": prompt}
-        super().__init__(shared, f"{_OPERATION} {model}", self._labels | asked | counts)
+        super().__init__(shared, f"{operation} {model}", self._labels | asked | counts)
         self._open()
         self.given = 0
         self.reason: str | None = None  # "stop" or "length", once it has ended by itself

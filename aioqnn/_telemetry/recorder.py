@@ -103,10 +103,12 @@ class Recorder:
         self._is_on()
         return Operation(self._telemetry, kind, model)
 
-    def generation(self, model: str, prompt: int, most: int | None) -> GenerationRecord:
+    def generation(
+        self, model: str, prompt: int, most: int | None, operation: str = "text_completion"
+    ) -> GenerationRecord:
         """Call in the caller's context. `prompt` and `most` count tokens."""
         self._is_on()
-        return GenerationRecord(self._telemetry, model, prompt, most)
+        return GenerationRecord(self._telemetry, operation, model, prompt, most)
 
     async def aclose(self) -> None:
         """Hand over the spans that are still to be made, without holding the loop."""

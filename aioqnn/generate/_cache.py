@@ -90,7 +90,9 @@ class Cache:
 
     def extend(self, outputs: Mapping[str, Array], count: int) -> None:
         """Add `count` tokens' keys and values, from the outputs of the step that has just run."""
-        self._held_back = [outputs[new].swapaxes(0, axis) for _, new, axis in self._kv_tensors]
+        self._held_back = [
+            outputs[new].swapaxes(0, axis)[first:] for _, new, axis, first in self._kv_tensors
+        ]
         self.length += count
 
 

@@ -17,6 +17,8 @@ class KVTensor(NamedTuple):
     past: str
     new: str
     axis: int
+    #: Where the new columns start in `new`. It is 0 unless the graph also gives the old ones back.
+    first: int = 0
 
 
 class Step(NamedTuple):

@@ -12,10 +12,12 @@ class LogitsReader:
     def __init__(self, name: str, info: TensorInfo, vocab_size: int) -> None:
         self._name, self._info, self._vocab_size = name, info, vocab_size
         self._coder = coder_for(info)
+        # AI Hub's Whisper gives its one row as (1, vocab_size, 1, 1).
+        self._row_length = max(info.shape[-1], vocab_size)
 
     def __call__(self, stored: Array, count: int) -> Array:
         """The float32 logits of the last of `count` tokens. `stored` may hold only that row."""
-        rows = stored.reshape(-1, stored.shape[-1])
+        rows = stored.reshape(-1, self._row_length)
         row = rows[min(count, len(rows)) - 1].reshape((1,) * (stored.ndim - 1) + (-1,))
         real = self._coder.dequantize(row, None) if self._coder else from_storage(row, self._info)
         logits = real.reshape(-1)[: self._vocab_size]

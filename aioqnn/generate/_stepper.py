@@ -20,8 +20,16 @@ from ._logits import LogitsReader
 
 
 class Stepper:
-    def __init__(self, backend: Backend, decoder: Decoder, profile: ProfileLevel | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        decoder: Decoder,
+        profile: ProfileLevel | None,
+        encoded: Mapping[str, Array] | None = None,
+    ) -> None:
+        """`encoded` are an encoder's results, which every step takes and their owner may refill."""
         self._backend, self._decoder, self._profile = backend, decoder, profile
+        self._encoded = encoded or {}
         self._cache: Cache | None = None
         self._reader: Graph | None = None  # a cancelled call of this may still be reading the cache
         self._standing: tuple[Graph, Standing] | None = None
@@ -69,9 +77,10 @@ class Stepper:
         A longer chunk's are not, since a binding keeps its outputs, which are large.
         """
         if step.chunk_length > 1:
-            return {**fresh, **past}
+            return {**fresh, **past, **self._encoded}
         if self._standing is None or self._standing[0] is not graph:
-            self._standing = graph, Standing(past, **{name: fresh[name].copy() for name in fresh})
+            copies = {name: array.copy() for name, array in fresh.items()}
+            self._standing = graph, Standing({**copies, **past, **self._encoded})
         inputs = self._standing[1]
         for name, array in fresh.items():
             inputs[name][...] = array

@@ -4,7 +4,7 @@ The cache has a fixed length, and the mask hides the part that is not yet in use
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,12 +79,22 @@ def make_step(
     graph = proto.graph
     del graph.value_info[:]
     tables = _positions_as_inputs(proto, cache, length, folder)
-    _give_new_columns(graph, cache, label)
+    give_new_columns(graph, cache, label)
     _give_last_logits(graph)
-    wanted = {LOGITS, *(one.new for one in cache)}
+    keep_outputs(graph, {LOGITS, *(one.new for one in cache)})
+    shapes = {**_SHAPES, **{one.past: (1, one.heads, "cache_length", one.size) for one in cache}}
+    declare_shapes(graph, shapes)
+    return {info.name: tables[info.name] for info in graph.input if info.name in tables}
+
+
+def keep_outputs(graph: onnx.GraphProto, wanted: Container[str]) -> None:
+    """Remove the other outputs, and all that only they need."""
     _keep(graph.output, [info for info in graph.output if info.name in wanted])
     _prune(graph)
-    shapes = {**_SHAPES, **{one.past: (1, one.heads, "cache_length", one.size) for one in cache}}
+
+
+def declare_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | str]]) -> None:
+    """Give some inputs new shapes. The outputs' sizes are left to be inferred from them."""
     for info in graph.input:
         if info.name in shapes:
             kind = info.type.tensor_type.elem_type
@@ -92,7 +102,6 @@ def make_step(
     for info in graph.output:
         for dim in info.type.tensor_type.shape.dim:
             dim.ClearField("value")
-    return {info.name: tables[info.name] for info in graph.input if info.name in tables}
 
 
 def _positions_as_inputs(
@@ -112,7 +121,7 @@ def _positions_as_inputs(
     return take_out_positions(proto.graph, run, length)
 
 
-def _give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: str) -> None:
+def give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: str) -> None:
     """An export gives the whole cache back, one step longer."""
     writers = {name: node for node in graph.node for name in node.output}
     for one in cache:
@@ -120,7 +129,7 @@ def _give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: s
         if node is None or node.op_type != "Concat" or node.input[:-1] != [one.past]:
             raise UnsupportedError(
                 f'"{one.new}" of {label} is not "{one.past}" with new columns joined on, as in a '
-                f"plain export. {_EXPORT} Leave out --optimize."
+                "plain export. Export it again with optimum, and leave out --optimize."
             )
     whole = {one.new: f"{one.new}/whole" for one in cache}
     for node in graph.node:

@@ -33,7 +33,7 @@ def edited(
 ) -> tuple[bytes, StepModel]:
     """The edited ONNX, and all else that is known of the step. See `prepare_step`."""
     assert source.path is not None
-    proto, folder = _without_weights(source, label), source.path.parent
+    proto, folder = without_weights(source, label), source.path.parent
     graph, cache = proto.graph, cache_of(proto.graph, label)
     try:
         original = CpuModel(proto, folder)
@@ -92,18 +92,18 @@ def _trial_error(step: CpuModel, model: StepModel, expected: Tensors) -> float:
             prompt_inputs(model, position, count, chunk_length, max(model.length, _CACHED))
         )
         rows, end = outputs[LOGITS][0], position + count
-        errors.append(_error(rows[min(count, len(rows)) - 1], expected[LOGITS][0, end - 1]))
+        errors.append(relative_error(rows[min(count, len(rows)) - 1], expected[LOGITS][0, end - 1]))
         for one in model.cache:
             new = outputs[one.new][:, :, :count]
-            errors.append(_error(new, expected[one.new][:, :, position:end]))
+            errors.append(relative_error(new, expected[one.new][:, :, position:end]))
     return float(np.max(errors))
 
 
-def _error(actual: Array, expected: Array) -> float:
+def relative_error(actual: Array, expected: Array) -> float:
     return float(np.abs(actual - expected).max()) / (float(np.abs(expected).max()) or 1.0)
 
 
-def _without_weights(source: Source, label: str) -> onnx.ModelProto:
+def without_weights(source: Source, label: str) -> onnx.ModelProto:
     """The weights that the file holds become external ones, whose file is itself."""
     assert source.path is not None
     proto = onnx.ModelProto()
