@@ -4,20 +4,15 @@
         --task text-generation-with-past smollm2
     python examples/chat.py smollm2 [backend]
 
-An empty line ends it. The folder needs tokenizer.json, tokenizer_config.json and
-chat_template.jinja.
+An empty line ends it.
 """
 
 import asyncio
 import collections
-import json
 import signal
 import sys
-from pathlib import Path
 
 import numpy as np
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
 
 import aioqnn
 
@@ -42,42 +37,24 @@ async def watch(camera: aioqnn.Graph, frames: collections.Counter[str]) -> None:
         await asyncio.sleep(FRAME_TIME)
 
 
-async def answer(session: aioqnn.Session, tokenizer: Tokenizer, conversation: str) -> str:
-    """The session keeps what it has in common with the conversation, so only the rest is run."""
-    ids = tokenizer.encode(conversation, add_special_tokens=False).ids
-    pairs = enumerate(zip([*session.tokens, None], ids, strict=False))
-    common = next((at for at, (had, wanted) in pairs if had != wanted), len(ids))
-    session.rewind(len(session.tokens) - common)
-
-    stopped, written, text = aioqnn.CancelToken(), [], ""
-    loop = asyncio.get_running_loop()
+async def answer(session: aioqnn.Session, messages: list[dict[str, str]]) -> str:
+    stopped, text, loop = aioqnn.CancelToken(), "", asyncio.get_running_loop()
     signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(stopped.cancel))
     try:
-        sample = aioqnn.Sampler(temperature=0.2, top_p=0.9)
-        async with session.generate(ids[common:], sample=sample, cancel=stopped) as tokens:
-            async for token in tokens:
-                written.append(token)
-                whole = tokenizer.decode(written).rstrip("\ufffd")  # a character may be unfinished
-                print(whole[len(text) :], end="", flush=True)
-                text = whole
+        async with session.chat(messages, cancel=stopped) as reply:
+            async for piece in reply:
+                print(piece, end="", flush=True)
+                text += piece
     except aioqnn.AbortedError:
         print(" [stopped]", end="")
-    except aioqnn.InputError as full:
-        print(f" [{full}]", end="")
+    except aioqnn.InputError as too_long:
+        print(f" [{too_long}]", end="")
     finally:
         signal.signal(signal.SIGINT, lambda *_: print("\nAn empty line ends the chat."))
     return text
 
 
 async def main(folder: str, library: str = "htp") -> None:
-    tokenizer = Tokenizer.from_str(Path(folder, "tokenizer.json").read_text("utf-8-sig"))
-    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
-        tokenizer = tokenizer.compile()
-    templates = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    template = templates.from_string(
-        Path(folder, "chat_template.jinja").read_text("utf-8-sig"),
-        json.loads(Path(folder, "tokenizer_config.json").read_bytes()),  # bos_token and the like
-    )
     async with (
         aioqnn.Backend(library) as backend,
         aioqnn.open_generator(folder, backend=backend, priority="low") as model,
@@ -88,9 +65,7 @@ async def main(folder: str, library: str = "htp") -> None:
             line := (await asyncio.to_thread(sys.stdin.readline)).strip()
         ):
             messages.append({"role": "user", "content": line})
-            conversation = template.render(messages=messages, add_generation_prompt=True)
-            text = await answer(session, tokenizer, conversation)
-            messages.append({"role": "assistant", "content": text})
+            messages.append({"role": "assistant", "content": await answer(session, messages)})
             print(f"\n({len(session.tokens)} tokens so far; camera frames: {dict(frames)})")
         watching.cancel()
 

@@ -5,7 +5,7 @@ Version 1 changed the API, and transformers, optimum and fastembed all require a
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,13 @@ class TokenizerFile:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         encoded = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return list(map(int, encoded.ids))
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
 
     def decode_stream(self) -> Callable[[int], str | None]:
         """A function from each next id to its text, or to None while a character is incomplete."""

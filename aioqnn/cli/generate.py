@@ -13,7 +13,10 @@ import aioqnn
 from aioqnn.cli import running, terminal
 from aioqnn.cli.parameters import JsonOption, Loading, with_loading
 from aioqnn.cli.telemetry import exporting
-from aioqnn.generate._tokenizer import Tokenizer
+from aioqnn.generate._arguments import MOST_CONTEXT
+from aioqnn.generate._folders import find_model, name_of
+from aioqnn.generate._session import replying
+from aioqnn.generate._tokenizer import Tokenizer, check_text
 from aioqnn.profile._reports.text import printable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -29,7 +32,9 @@ def generate(
     ],
     prompt: Annotated[str, Argument(metavar="PROMPT", help="What to answer, or to go on from.")],
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to write.")] = 256,
-    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0,
+    temperature: Annotated[
+        float | None, Option(min=0, help="0 always takes the likeliest token.")
+    ] = None,
     top_k: Annotated[int | None, Option(min=1, help="Choose among this many.")] = None,
     top_p: Annotated[float | None, Option(help="Choose among those this likely in all.")] = None,
     seed: Annotated[int | None, Option(min=0, help="Makes the choices repeat.")] = None,
@@ -39,12 +44,21 @@ def generate(
     loading: Loading,
     as_json: JsonOption = False,
 ) -> None:
-    """Stream a language model's answer to a prompt."""
-    sample = aioqnn.Sampler(temperature, top_k=top_k, top_p=top_p, seed=seed)
-    folder, options = folder.expanduser(), loading.arguments()
+    """Stream a language model's answer to a prompt. Sampling defaults to the folder's settings."""
+    aioqnn.Sampler(temperature or 0, top_k=top_k, top_p=top_p, seed=seed)  # checks them
+    options = loading.arguments()
     del options["dims"], options["pad"]
-    tokenizer = Tokenizer(folder)
-    ids = tokenizer.encode(prompt, as_chat=not raw)
+    if not check_text(prompt, "PROMPT"):
+        raise aioqnn.InputError("PROMPT is empty. Give some text, in quotes.")
+    # The prompt is made first, so that a folder which cannot make one is never compiled.
+    tokenizer = Tokenizer(name_of(folder), find_model(folder).text)
+    if raw:
+        ids = tokenizer.encode_text(prompt, MOST_CONTEXT)
+    else:
+        ids = tokenizer.encode_chat([{"role": "user", "content": prompt}], MOST_CONTEXT)
+    sampling = tokenizer.sampling.changed(
+        temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    )
 
     async def work() -> dict[str, Any]:
         opening = aioqnn.open_generator(
@@ -57,26 +71,26 @@ def generate(
         async with AsyncExitStack() as stack:
             with terminal.progress(f"Loading {folder.name}"):
                 model = await stack.enter_async_context(opening)
-            most = min(max_tokens, max(model.context_length - len(ids), 1))
-            pieces, times = [], [time.perf_counter()]
-            async with model.session().generate(ids, max_tokens=most, sample=sample) as tokens:
-                async for token in tokens:
-                    times.append(time.perf_counter())
-                    pieces.append(tokenizer.next_text(token))
+            tokenizer.fitting(ids, model.context_length)
+            start, arrivals = time.perf_counter(), []
+            async with replying(model.session(), tokenizer, ids, max_tokens, sampling) as reply:
+                async for text in reply:
+                    arrivals.append((reply.completion_tokens, time.perf_counter() - start))
                     if not as_json:
-                        _write(pieces[-1])
-        count = len(pieces)
+                        _write(text)
+        count = reply.completion_tokens
+        (early, first), (late, last) = (arrivals[0], arrivals[-1]) if arrivals else [(0, 0.0)] * 2
         return {
-            "text": "".join(pieces),
+            "text": reply.text,
             "prompt_tokens": len(ids),
             "tokens": count,
             "ended_by": "stop"
-            if count < most
+            if reply.finish_reason == "stop"
             else "max_tokens"
-            if most == max_tokens
+            if count == max_tokens
             else "context",
-            "first_token_seconds": times[1] - times[0] if count else None,
-            "tokens_per_second": (count - 1) / (times[-1] - times[1]) if count > 1 else None,
+            "first_token_seconds": first if arrivals else None,
+            "tokens_per_second": (late - early) / (last - first) if late > early else None,
         }
 
     with exporting():

@@ -10,6 +10,8 @@ from .._words import DOWNLOAD_AGAIN
 from ..errors import ModelError, UnsupportedError
 from ._config import Config
 from ._rope import Rope
+from ._sampler import Sampling
+from ._tokenizer import TextFiles
 
 _TABLE_TYPES = {"float32": "<f4", "float16": "<f2", "ufixed8": "u1", "ufixed16": "<u2"}
 
@@ -32,6 +34,12 @@ class Bundle:
         self._vocab_size = context.get("n-vocab", int, 0)
         self._stops = *context.each("eos-token", int), *context.each("eot-token", int)
         self.spill_fill = self._htp.get("spill-fill-bufsize", int, 0)
+        tokenizer = self._file(dialog["tokenizer"].get("path", str, "") or "tokenizer.json")
+        bos, eos = (
+            next((token for token in context.each(key, int) if 0 <= token < 2**31), None)
+            for key in ("bos-token", "eos-token")
+        )
+        self.text = TextFiles(self.folder, tokenizer, _sampling(dialog["sampler"]), bos, eos)
 
     def vocabulary(self, logits: int) -> tuple[int, frozenset[int]]:
         """How many of the graphs' logits are tokens, and the ids that stop a generation.
@@ -98,3 +106,10 @@ class Bundle:
         codes = embedding["quant-param"]
         scale, offset = codes.positive("scale"), codes.get("offset", int)
         return lambda ids: (np.asarray(table[ids], np.float32) + offset) * scale
+
+
+def _sampling(sampler: Config) -> Sampling:
+    """Genie's settings, without the seed: with it, a question would always get the same answer."""
+    top_k, top_p = sampler.get("top-k", int, 0), sampler.get("top-p", float, 1)
+    temperature = 0 if sampler.get("greedy", bool, False) else sampler.get("temp", float, 0)
+    return Sampling(max(temperature, 0), max(top_k, 0) or None, top_p if 0 < top_p < 1 else None)

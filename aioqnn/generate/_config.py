@@ -34,6 +34,13 @@ class Config:
             raise ModelError(f"{path} cannot be read as JSON: {cause}. Mend or fetch it.") from None
         return cls(path, values if isinstance(values, dict) else {})
 
+    @classmethod
+    def read_if_there(cls, path: Path) -> "Config":
+        return cls.read(path) if path.exists() else cls(path, {})
+
+    def holds(self, key: str, kind: type) -> bool:
+        return isinstance(self._values.get(key), kind)
+
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
 

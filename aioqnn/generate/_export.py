@@ -7,21 +7,28 @@ from pathlib import Path
 
 from .._borrowing import limited
 from .._execute.arrays import Array
+from .._formats.onnx.reader import reading
+from .._formats.onnx.sizes import weight_bytes
+from .._formats.recognise import recognise
 from .._model.decoder import LOGITS, ByPosition, StepModel, Tensors, prompt_inputs, step_inputs
+from .._model.source import Source
 from .._tasks.workers import offload
 from .._words import quoted
 from ..context import Context
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError, ModelError, UnsupportedError
 from ..graph import Graph
 from ..tensor import TensorInfo
 from ._config import Config
 from ._decoder import Decoder, KVTensor, Step
 from ._prepare import prepare_step
+from ._sampler import Sampling
 from ._settings import LoadSettings
+from ._tokenizer import TextFiles
 
 #: Every token costs time for the whole context, however little of it is in use.
 _USUAL_LENGTH = 2048
 _PROMPT_CHUNK = 32
+_LARGEST_BINARY = 2 << 30
 
 
 class Export:
@@ -33,11 +40,39 @@ class Export:
         slides = config.get("use_sliding_window", bool, True)
         self.window = max(config.get("sliding_window", int, 0), 0) if slides else 0
         self.bos = next(iter(config.each("bos_token_id", int)), None)
-        self.tokenizer = folder / "tokenizer.json"
-        stops = config.each("eos_token_id", int)
-        if (generation := folder / "generation_config.json").exists():
-            stops += Config.read(generation).each("eos_token_id", int)
-        self.stop_tokens = frozenset(stops)
+        generation = Config.read_if_there(folder / "generation_config.json")
+        self.stop_tokens = frozenset(
+            token for each in (config, generation) for token in each.each("eos_token_id", int)
+        )
+        self.text = TextFiles(folder, folder / "tokenizer.json", _sampling(generation))
+
+
+def _sampling(generation: Config) -> Sampling:
+    """The settings of generation_config.json, with transformers' defaults for those it lacks."""
+    top_k, top_p = generation.get("top_k", int, 50), generation.get("top_p", float, 1)
+    samples = generation.get("do_sample", bool, False)
+    return Sampling(
+        max(generation.get("temperature", float, 1), 0) if samples else 0,
+        max(top_k, 0) or None if samples else None,
+        top_p if samples and 0 < top_p < 1 else None,
+        generation.positive("repetition_penalty", 1),
+    )
+
+
+def _check_fits_a_device(path: Path) -> None:
+    """Refuse an export whose weights no NPU can load, before it spends minutes in the compiler."""
+    source = Source.of_file(path)
+    with source.open() as view:
+        if recognise(view, source.label, None) != "ONNX":
+            return
+        with reading(view, source.label) as model:
+            size = weight_bytes(model)
+    if size > _LARGEST_BINARY:
+        raise ModelError(
+            f"the weights of {path} take {size / 2**30:.1f} GiB on the NPU, which loads at most "
+            f"{_LARGEST_BINARY >> 30} GiB as one binary. Use a smaller model, or this one's AI Hub "
+            "bundle, which is quantized and split into parts."
+        )
 
 
 async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitStack) -> Decoder:
@@ -48,8 +83,12 @@ async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitSt
             f"context_length is {length}, and {export.path} takes from 2 to "
             f"{export.longest or 'any number of'} tokens. Leave it out, or give one of those."
         )
+    if settings.backend.info.name == "htp":
+        await offload(_check_fits_a_device, export.path)
     with limited(settings.limit, f"the load of {settings.name}"):
-        model = await prepare_step(export.path, length, export.window, export.bos, export.tokenizer)
+        model = await prepare_step(
+            export.path, length, export.window, export.bos, export.text.tokenizer
+        )
     if settings.context_length and model.length < length:
         raise InputError(
             f"context_length is {length}, and {export.path} takes from 2 to {model.length} tokens: "

@@ -1,11 +1,14 @@
 """Tells from its content what kind of language model a folder holds. Everything here blocks."""
 
+import glob
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from .._model.source import is_clutter
-from ..errors import ModelError, UnsupportedError
+from .._prepare import hub
+from ..errors import InputError, ModelError, UnsupportedError
 from ._bundle import Bundle
 from ._config import Config
 from ._export import Export
@@ -18,7 +21,14 @@ _KINDS = (
 )
 
 
-def recognise(folder: Path) -> Bundle | Export:
+_BESIDE_AN_EXPORT = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja"]
+
+
+def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
+    """The model in a folder, or the variant of an export that a path names. Either may be hf://."""
+    folder, variant = local_files(given, [*_BESIDE_AN_EXPORT, "*_of_*.bin"])
+    if variant:
+        return Export(variant, folder)
     if not folder.is_dir():
         what = "is a file" if folder.exists() else "does not exist"
         unpack = " Unpack it first." if folder.suffix.lower() == ".zip" and folder.exists() else ""
@@ -30,16 +40,8 @@ def recognise(folder: Path) -> Bundle | Export:
             f"{folder} is a model for ONNX Runtime GenAI, whose stages aioqnn does not drive. Run "
             f"it with onnxruntime-genai. Or, for aioqnn: {_KINDS[0].lower()}{_KINDS[1:]}"
         )
-    # The hub's repositories keep their ONNX files one folder down.
-    for place in (folder, folder / "onnx"):
-        models = _files(place, "*.onnx")
-        if chosen := [path for path in models if path.name == "model.onnx"] or models:
-            if len(chosen) > 1:
-                raise ModelError(
-                    f"{place} holds several ONNX files: {', '.join(path.name for path in chosen)}. "
-                    f"Name the one to run model.onnx. {_KINDS}"
-                )
-            return Export(chosen[0], folder)
+    if export := onnx_file_in(folder):
+        return Export(export, folder)
     if _files(folder, "*_of_*.bin"):
         for path in _small_json(folder):
             Config.read(path)  # the one that is broken may be it
@@ -48,6 +50,52 @@ def recognise(folder: Path) -> Bundle | Export:
             "was published with them there, as genie_config.json."
         )
     raise ModelError(f"{folder} holds no language model that aioqnn knows. {_KINDS}")
+
+
+def local_files(given: str | os.PathLike[str], wanted: Sequence[str]) -> tuple[Path, Path | None]:
+    """A model's folder on this machine, and the ONNX file in it if that is what `given` names.
+
+    From the hub, it downloads that file or else the main export, and what matches `wanted`.
+    """
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"folder is a {type(given).__name__}. Give the path of a folder.")
+    path = Path(given)
+    if path.suffix.lower() != ".onnx" or path.expanduser().is_dir():
+        return hub.local_folder(given, [*wanted, (*hub.MAIN_MODEL, "*.onnx")]), None
+    # The hub's repositories keep their ONNX files one folder below the configuration.
+    if hub.address_of(given) is None:
+        path = Path(os.path.abspath(path.expanduser()))
+        if not path.is_file():
+            raise ModelError(f"{path} does not exist. Check the path.")
+    is_below = path.parent.name == "onnx" and not path.with_name("tokenizer.json").exists()
+    top = path.parents[is_below]
+    inside = path.relative_to(top)
+    folder = hub.local_folder(top, [*wanted, glob.escape(inside.as_posix())])
+    if not (folder / inside).is_file():
+        raise ModelError(f"{given} does not exist. Check the path on the repository's page.")
+    return folder, folder / inside
+
+
+def name_of(given: str | os.PathLike[str]) -> str:
+    """A model's default name, which is that of its folder."""
+    path = Path(os.path.abspath(os.path.expanduser(given)))
+    if path.suffix.lower() == ".onnx":
+        path = path.parents[path.parent.name == "onnx"]
+    return path.name
+
+
+def onnx_file_in(folder: Path) -> Path | None:
+    """A folder's main export, which may be one folder down."""
+    for place in (folder, folder / "onnx"):
+        models = _files(place, "*.onnx")
+        if chosen := [path for path in models if path.name == "model.onnx"] or models:
+            if len(chosen) > 1:
+                raise ModelError(
+                    f"{place} holds several ONNX files: {', '.join(path.name for path in chosen)}. "
+                    "Give the path of the one to run."
+                )
+            return chosen[0]
+    return None
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:

@@ -1,35 +1,43 @@
 """`open_generator`, and the `Generator` that it gives."""
 
 import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
-from .._borrowing import borrow
+from .._borrowing import borrow, limited
 from .._model.options import Fallback, ModelOptions
+from .._opening import Closable, opener
 from .._runtime.choices import Priority, ProfileLevel, count_of, level_of, rank_of
 from .._tasks.workers import offload
 from ..backend import Backend
-from ..errors import InputError
+from ..graph import Graph
 from ..signal import CancelToken
 from ._arguments import MOST_CONTEXT, limit_of
+from ._cache import size_of
 from ._decoder import Decoder
 from ._export import Export, load_export
-from ._folders import recognise
+from ._folders import find_model, name_of
 from ._genie import load_bundle
 from ._session import Session
 from ._settings import LoadSettings
+from ._tokenizer import LazyTokenizer, Tokenizer
 
 if TYPE_CHECKING:
     from ..options import Options
 
 
-class Generator:
+class Generator(Closable):
     """A language model that is ready to run. It comes from `open_generator`."""
 
-    def __init__(self, backend: Backend, decoder: Decoder, profile: ProfileLevel | None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        decoder: Decoder,
+        profile: ProfileLevel | None,
+        tokenizer: LazyTokenizer,
+    ) -> None:
         self._backend, self._decoder, self._profile = backend, decoder, profile
+        self._tokenizer = tokenizer
 
     @property
     def context_length(self) -> int:
@@ -45,16 +53,31 @@ class Generator:
         """The ids that end a generation by default, as the folder gives them."""
         return self._decoder.stop_tokens
 
+    @property
+    def session_bytes(self) -> int:
+        """The memory that one session's cache takes."""
+        return size_of(self._decoder)
+
     def session(self) -> Session:
         """An empty session. Sessions share the weights, and each has a cache of its own."""
-        return Session(self._backend, self._decoder, self._profile)
+        return Session(self._backend, self._decoder, self._profile, self._tokenizer)
 
     def __repr__(self) -> str:
         return f"<Generator {self._decoder.name!r}: {self.context_length} tokens>"
 
 
-@asynccontextmanager
+async def tokenizer_of(generator: Generator) -> Tokenizer:
+    return await offload(generator._tokenizer.get)  # noqa: SLF001
+
+
+def graphs_of(generator: Generator) -> list[Graph]:
+    return [step.graph for step in generator._decoder.steps]  # noqa: SLF001
+
+
+@opener
 async def open_generator(
+    stack: AsyncExitStack,
+    /,
     folder: str | os.PathLike[str],
     *,
     backend: str | os.PathLike[str] | Backend = "htp",
@@ -69,33 +92,33 @@ async def open_generator(
     options: "Options | None" = None,
     timeout: float | None = None,
     cancel: CancelToken | None = None,
-) -> AsyncIterator[Generator]:
-    """Load a language model, for the length of the block.
+) -> Generator:
+    """Load a language model, for the length of the block or until `aclose`.
 
         async with aioqnn.open_generator("llama/", priority="low") as model:
-            async with model.session().generate(prompt_ids, max_tokens=200) as tokens:
-                async for token_id in tokens:
+            async with model.session().chat([{"role": "user", "content": "Hello"}]) as reply:
+                async for text in reply:
                     ...
 
-    `folder` holds an AI Hub bundle for Genie, or an ONNX export with a cache. `context_length` is
-    the most tokens that a session holds, up to 131,072. `name` defaults to the folder's. The rest
-    is as for `open_graph`.
+    `folder` holds an AI Hub bundle for Genie, or an ONNX export with a cache. It may also be the
+    path of one ONNX file in such a folder, or start with ``hf://``. `context_length` is the most
+    tokens that a session holds, up to 131,072. `name` defaults to the folder's. The rest is as for
+    `open_graph`.
     """
-    if not isinstance(folder, str | os.PathLike):
-        raise InputError(f"folder is a {type(folder).__name__}. Give the path of a folder.")
     rank_of(priority)
     level_of(profile)
     length = count_of("context_length", context_length, 0, MOST_CONTEXT) or None
     model_options = ModelOptions(fallback, verify, rewrite).checked()
     limit = limit_of(timeout, cancel) or CancelToken()
-    path = Path(os.path.abspath(os.path.expanduser(folder)))
-    found = await offload(recognise, path)
-    async with AsyncExitStack() as stack:
-        opened = await stack.enter_async_context(borrow(backend, soc, limit))
-        label = path.name if name is None else str(name)
-        settings = LoadSettings(opened, label, length, priority, model_options, options, limit)
-        if isinstance(found, Export):
-            decoder = await load_export(found, settings, stack)
-        else:
-            decoder = await load_bundle(found, settings, stack)
-        yield Generator(opened, decoder, profile)
+    with limited(limit, "finding the model"):
+        found = await offload(find_model, folder)
+    opened = await stack.enter_async_context(borrow(backend, soc, limit))
+    label = name_of(folder) if name is None else str(name)
+    settings = LoadSettings(opened, label, length, priority, model_options, options, limit)
+    if isinstance(found, Export):
+        decoder = await load_export(found, settings, stack)
+    else:
+        decoder = await load_bundle(found, settings, stack)
+    tokenizer = LazyTokenizer(label, found.text)
+    stack.callback(tokenizer.close)
+    return Generator(opened, decoder, profile, tokenizer)

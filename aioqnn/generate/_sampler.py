@@ -1,7 +1,9 @@
 """`Sampler`: choosing the next token at random."""
 
 import math
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,3 +56,31 @@ class Sampler:
             ids, weights = ids[kept], weights[kept]
         ends = weights.cumsum()
         return int(ids[np.searchsorted(ends, self._random.random() * ends[-1], "right")])
+
+
+class Sampling(NamedTuple):
+    """How to choose tokens, as a folder's configuration says. The default takes the likeliest."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+    def changed(self, **given: Any) -> "Sampling":
+        """The same, with each value that is given and is not None in place of its own."""
+        return self._replace(**{name: one for name, one in given.items() if one is not None})
+
+    def sampler(self, tokens: Sequence[int]) -> Callable[[Array], int]:
+        """`tokens` is the session's own list, so the penalty sees each token that is added."""
+        sample = Sampler(self.temperature, top_k=self.top_k, top_p=self.top_p, seed=self.seed)
+        if (penalty := self.repetition_penalty) == 1:
+            return sample
+
+        def penalised(logits: Array) -> int:
+            seen = np.asarray(tokens)
+            scores = logits[seen]
+            logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
+            return sample(logits)
+
+        return penalised

@@ -1,17 +1,23 @@
 """`Session`: one conversation's tokens and cache."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Any
 
+from .._borrowing import limited
 from .._execute.arrays import Array
 from .._runtime.choices import ProfileLevel
+from .._tasks.workers import offload
 from ..backend import Backend, engine_of
 from ..errors import InputError
 from ..signal import CancelToken
 from ._arguments import ids_of, is_whole, limit_of
+from ._chat import Reply, TextDecoder, checked_messages, checked_stops
 from ._decoder import Decoder
 from ._generation import Generation
+from ._sampler import Sampling
 from ._stepper import Stepper
+from ._tokenizer import LazyTokenizer, Tokenizer
 
 
 class Session:
@@ -20,8 +26,14 @@ class Session:
     One task uses it at a time. Its cache is allocated on first use, and freed when it is dropped.
     """
 
-    def __init__(self, backend: Backend, decoder: Decoder, profile: ProfileLevel | None) -> None:
-        self._backend, self._decoder = backend, decoder
+    def __init__(
+        self,
+        backend: Backend,
+        decoder: Decoder,
+        profile: ProfileLevel | None,
+        tokenizer: LazyTokenizer,
+    ) -> None:
+        self._backend, self._decoder, self._tokenizer = backend, decoder, tokenizer
         self._tokens: list[int] = []  # the last may not be in the cache yet
         self._stepper = Stepper(backend, decoder, profile)
         self._in_use = False
@@ -86,19 +98,47 @@ class Session:
         However it ends, the session holds `ids` and the tokens that were given, and
         ``generate([])`` goes on from there.
         """
-        if max_tokens is not None and not (is_whole(max_tokens) and max_tokens >= 0):
-            raise InputError(f"max_tokens is {max_tokens!r}. Give a whole number, or None.")
-        if sample is not None and not callable(sample):
-            raise InputError(
-                f"sample is a {type(sample).__name__}. Give a function from logits to an id, such "
-                "as aioqnn.Sampler(temperature=0.8)."
-            )
+        _check_options(max_tokens, sample)
         stops = (
             self._decoder.stop_tokens
             if stop is None
             else frozenset(ids_of(stop, "stop", self._decoder))
         )
         return self._generating(ids, max_tokens, sample or _likeliest, stops, timeout, cancel)
+
+    @asynccontextmanager
+    async def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        sample: Callable[[Array], int] | None = None,
+        stop: str | Sequence[str] = (),
+        timeout: float | None = None,
+        cancel: CancelToken | None = None,
+    ) -> AsyncIterator[Reply]:
+        """Give the assistant's next turn in a conversation, as pieces of text.
+
+            messages = [{"role": "user", "content": "What is an NPU?"}]
+            async with session.chat(messages, max_tokens=200) as reply:
+                async for text in reply:
+                    print(text, end="")
+
+        `messages` is the whole conversation, and the folder's chat template makes a prompt of it.
+        The session keeps the tokens that it has in common with that prompt, and runs the rest.
+        `sample` defaults to the folder's sampling settings. The reply ends at one of the model's
+        end tokens, before a string in `stop`, at `max_tokens`, or when the context is full.
+        """
+        _check_options(max_tokens, sample)
+        messages, stops = checked_messages(messages), checked_stops(stop)
+        limit = limit_of(timeout, cancel)
+        engine_of(self._backend).check()
+        with limited(limit or CancelToken(), f"the chat with {self._decoder.name}"):
+            tokenizer = await offload(self._tokenizer.get)
+            ids = await offload(tokenizer.encode_chat, messages, self._decoder.context_length)
+        choose = tokenizer.sampling if sample is None else sample
+        async with replying(self, tokenizer, ids, max_tokens, choose, stops, limit) as reply:
+            yield reply
 
     @asynccontextmanager
     async def _generating(
@@ -154,6 +194,57 @@ class Session:
                 f"and the session has {held} and needs {count} more. It is as it was: rewind it, "
                 "start another, or open the model with a larger context_length."
             )
+
+
+@asynccontextmanager
+async def replying(
+    session: Session,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    max_tokens: int | None,
+    sample: Callable[[Array], int] | Sampling,
+    stops: Sequence[str] = (),
+    cancel: CancelToken | None = None,
+    *,
+    continues_text: bool = False,
+) -> AsyncIterator[Reply]:
+    """`Session.chat`, for a prompt that is already encoded and is known to fit the context.
+
+    With `continues_text` the reply follows straight on from the prompt, and may start with a space.
+    """
+    decoder, tokens, stepper = session._decoder, session._tokens, session._stepper  # noqa: SLF001
+    if isinstance(sample, Sampling):
+        sample = sample.sampler(tokens)
+    common = common_prefix(tokens, ids_of(prompt, "the prompt's ids", decoder))
+    session.rewind(len(tokens) - common)
+    cached, room = min(stepper.cached, len(prompt) - 1), decoder.context_length - len(prompt)
+    most = room if max_tokens is None else min(max_tokens, room)
+    ends = decoder.stop_tokens | tokenizer.end_tokens | tokenizer.special_ids(stops)
+    text = TextDecoder(tokenizer.decode, prompt if continues_text else ())
+    async with session.generate(
+        prompt[common:],
+        max_tokens=most,
+        sample=sample,
+        stop=[token for token in ends if 0 <= token < decoder.vocab_size],
+        cancel=cancel,
+    ) as generation:
+        yield Reply(generation, text, stops, most, len(prompt), cached)
+
+
+def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many items two sequences start with that are equal."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _check_options(max_tokens: int | None, sample: object) -> None:
+    if max_tokens is not None and not (is_whole(max_tokens) and max_tokens >= 0):
+        raise InputError(f"max_tokens is {max_tokens!r}. Give a whole number, or None.")
+    if sample is not None and not callable(sample):
+        raise InputError(
+            f"sample is a {type(sample).__name__}. Give a function from logits to an id, such "
+            "as aioqnn.Sampler(temperature=0.8)."
+        )
 
 
 def _likeliest(logits: Array) -> int:

@@ -1,72 +1,150 @@
 """From text to a language model's ids and back, by the files in its folder."""
 
-import json
-import time
+import threading
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-
-from aioqnn.errors import InputError, ModelError, UnsupportedError
+from typing import Any, NamedTuple
 
 from .._formats.tokenizer import TokenizerFile
+from ..errors import InputError, ModelError, UnsupportedError
+from ._config import Config
+from ._sampler import Sampling
+from ._template import Template, source_in
+
+#: Text with more characters than this for each token that fits is refused before it is tokenized.
+CHARACTERS_PER_TOKEN = 32
+
+_SPECIAL = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
+
+class TooLongError(InputError):
+    """Text has more tokens than the model takes."""
+
+
+class TextFiles(NamedTuple):
+    """Where a model keeps its tokenizer, and what its own configuration says about text."""
+
+    folder: Path
+    tokenizer: Path
+    sampling: Sampling
+    bos: int | None = None  # a bundle's first token, which its tokenizer may not know to add
+    eos: int | None = None
+
+
+def read_tokenizer(path: Path, *also_needed: str) -> TokenizerFile:
+    """Read a tokenizer.json, or say what is missing. This blocks."""
+    if not all(map(find_spec, ("tokenizers", *also_needed))):
+        raise UnsupportedError(
+            "turning text into tokens needs the 'generate' extra. "
+            'In the project\'s folder, run: pip install ".[generate]"'
+        )
+    if not path.is_file():
+        raise ModelError(
+            f"{path} does not exist. Give the model's folder, with the tokenizer.json that it was "
+            "published with."
+        )
+    return TokenizerFile(path)
+
+
+def check_text(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{what} is a {type(text).__name__}. Give a string.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{what} is not valid Unicode: it holds a lone surrogate.") from None
+    return text
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        try:
-            import jinja2.sandbox
-            import tokenizers  # noqa: F401
-        except ImportError:
-            raise UnsupportedError(
-                "turning text into tokens needs the 'generate' extra. "
-                'In the project\'s folder, run: pip install ".[generate]"'
-            ) from None
-        self._folder, path = folder, folder / "tokenizer.json"
-        if not path.is_file():
-            raise ModelError(
-                f"{path} does not exist. Give a language model's folder, with the tokenizer.json "
-                "that it was published with."
-            )
-        self._tokenizer = TokenizerFile(path)
-        self._decode = self._tokenizer.decode_stream()
-        # A template is code from whoever published the model.
-        self._templates = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    """A language model's tokenizer and chat template. Making one blocks, and so does encoding."""
+
+    def __init__(self, name: str, files: TextFiles) -> None:
+        self._name, self._bos, self.sampling = name, files.bos, files.sampling
+        self._file = read_tokenizer(files.tokenizer, "jinja2")
+        beside = files.tokenizer.with_name("tokenizer_config.json")
+        folder = beside.parent if beside.exists() else files.folder
+        config = Config.read_if_there(folder / beside.name)
+        special = {
+            key: self._file.decode([token], skip_special_tokens=False)
+            for key, token in (("bos_token", files.bos), ("eos_token", files.eos))
+            if token is not None
+        }
+        older = Config.read_if_there(folder / "special_tokens_map.json")
+        # transformers lets that file count for more, unless the configuration is of the newer form.
+        for each in (older, config) if "added_tokens_decoder" in config else (config, older):
+            special |= _special_tokens(each)
+        self.template = Template(name, source_in(folder, config), special)
+        #: The id with which the template ends a turn. Some models' own configurations lack it.
+        self.end_tokens = self.special_ids([special.get("eos_token", "")])
+
+    def encode_chat(self, messages: list[dict[str, Any]], context_length: int) -> list[int]:
+        """The ids that prompt the assistant's next turn, and leave room for a token of it."""
+        most, text = context_length * CHARACTERS_PER_TOKEN, None
+        if sum(len(message["content"]) for message in messages) <= most:
+            text = self.template.render(messages, most)
+        if text is None:
+            raise self._too_long(f"over {most:,} characters", context_length)
+        # A template writes the special tokens itself.
+        ids = self._file.encode(check_text(text, "the conversation"), add_special_tokens=False)
+        return self.fitting(ids, context_length)
+
+    def encode_text(self, text: str, context_length: int) -> list[int]:
+        """The ids of a prompt that has no template, after the model's first token if it has one."""
+        if len(text) > context_length * CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{len(text):,} characters", context_length)
+        ids = self._file.encode(check_text(text, "the prompt"))
+        if self._bos is not None and ids[:1] != [self._bos]:
+            ids.insert(0, self._bos)
+        return self.fitting(ids, context_length)
+
+    def fitting(self, ids: list[int], context_length: int) -> list[int]:
+        """`ids`, which are refused unless the model can add a token to them."""
+        if not ids:
+            raise InputError("the prompt is empty. Give some text.")
+        if len(ids) >= context_length:
+            raise self._too_long(f"{len(ids):,} tokens", context_length)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of some ids, without special tokens."""
+        return self._file.decode(ids)
+
+    def special_ids(self, texts: Sequence[str]) -> frozenset[int]:
+        """The ids of those texts that are special tokens, and so never show in decoded text."""
+        found = (self._file.id_of(text) for text in texts)
+        return frozenset(one for one in found if one is not None and not self.decode([one]))
+
+    def _too_long(self, size: str, context_length: int) -> TooLongError:
+        return TooLongError(
+            f"the prompt has {size}, and the context of {self._name} takes {context_length:,} "
+            "tokens, with the reply. Shorten it, or open the model with a longer context."
         )
 
-    def encode(self, prompt: str, *, as_chat: bool) -> list[int]:
-        """With `as_chat` it is a user's turn, if the folder has a chat template."""
-        if not prompt or prompt != prompt.encode(errors="replace").decode():
-            raise InputError("PROMPT is empty or is not valid text. Give some, in quotes.")
-        chat = self._as_chat(prompt) if as_chat else None
-        # A template writes the special tokens itself.
-        return self._tokenizer.encode(chat or prompt, add_special_tokens=not chat)
 
-    def next_text(self, token: int) -> str:
-        """What a token adds, which is nothing while a character is incomplete."""
-        return self._decode(token) or ""
+def _special_tokens(config: Config) -> Mapping[str, str]:
+    """Each is written as its text, or as an object that has the text as its content."""
+    return {
+        key: config[key].get("content", str) if config.holds(key, dict) else config.get(key, str)
+        for key in _SPECIAL
+        if key in config
+    }
 
-    def _as_chat(self, prompt: str) -> str | None:
-        about, own = self._folder / "tokenizer_config.json", self._folder / "chat_template.jinja"
-        try:
-            settings: dict[str, Any] = json.loads(about.read_bytes()) if about.exists() else {}
-            template = own.read_text("utf-8-sig") if own.exists() else settings.get("chat_template")
-            if isinstance(template, list):
-                template = next(one["template"] for one in template if one["name"] == "default")
-            if not template:
-                return None
-            specials = {
-                name: value["content"] if isinstance(value, dict) else value or ""
-                for name, value in settings.items()
-                if name.endswith("_token")
-            }
-            return self._templates.from_string(template).render(
-                specials,
-                messages=[{"role": "user", "content": prompt}],
-                add_generation_prompt=True,
-                strftime_now=time.strftime,
-            )
-        except Exception as error:  # a template may raise anything
-            raise ModelError(
-                f"the chat template of {self._folder} cannot be used: {error}. "
-                "Pass --raw, and write the prompt as the model expects it."
-            ) from None
+
+class LazyTokenizer:
+    """Reads the files on first use, since a program that passes ids needs none of them."""
+
+    def __init__(self, name: str, files: TextFiles) -> None:
+        self._name, self._files, self._lock = name, files, threading.Lock()
+        self._loaded: Tokenizer | None = None
+
+    def get(self) -> Tokenizer:
+        """This blocks."""
+        with self._lock:
+            self._loaded = self._loaded or Tokenizer(self._name, self._files)
+            return self._loaded
+
+    def close(self) -> None:
+        if self._loaded is not None:
+            self._loaded.template.close()

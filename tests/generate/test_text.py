@@ -57,7 +57,7 @@ def test_files_with_a_byte_order_mark_and_a_tokenizer_that_would_pad_and_cut(cha
     ("name", "text", "cause"),
     [
         ("tokenizer.json", "version https://git-lfs", "tokenizer.json cannot be read"),
-        ("chat_template.jinja", "{{ messages.__class__.__mro__ }}", "Pass --raw"),
+        ("chat_template.jinja", "{{ messages.__class__.__mro__ }}", "--raw"),
     ],
 )
 def test_files_that_the_command_cannot_use(chat, capsys, name, text, cause):

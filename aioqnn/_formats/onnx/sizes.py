@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from ...errors import InputError, ModelError
 from .dims import with_dims
-from .reader import OnnxModel, Value
+from .reader import DTYPES, OnnxModel, Value
 
 _LARGEST = 2**32 - 1  # QNN counts a buffer's bytes in 32 bits
 
@@ -39,3 +41,11 @@ def check_sizes(
         if shape != value.shape or (dims and kind == "tensor"):
             raise InputError(f"{problem} Give smaller dims.")
         raise ModelError(f"{problem} Export the model with smaller shapes, or split it.")
+
+
+def weight_bytes(model: OnnxModel) -> int:
+    """The fewest bytes that a model's weights take on the HTP, which holds floats in 16 bits."""
+    # Field 2 of a TensorProto is its type, and field 1 its shape. An unknown type has 4 or 8 bits.
+    sizes = {code: min(np.dtype(name).itemsize, 2) for code, name in DTYPES.items()}
+    tensors = model.initializers.values()
+    return int(sum(math.prod(one.integers(1)) * sizes.get(one.integer(2), 0.5) for one in tensors))
