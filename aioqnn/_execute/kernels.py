@@ -1,7 +1,7 @@
 """The C core's conversions, for the tensors that it has one for.
 
 Each gives what `arrays.py` gives, bit for bit. For values that are to be refused it gives None,
-and `arrays.py` says why.
+and `arrays.py` says why. The measure of an array that guards a call is here too.
 """
 
 import functools
@@ -24,6 +24,21 @@ _LONG = 450_000
 #: With fewer elements in a row of one channel, NumPy is as fast.
 _SHORTEST_RUN = 8
 _LARGEST_ZERO_POINT = 2**20
+#: This value and those below it are a mask's way of saying minus infinity.
+MASKED = -1e9
+_MEASURED = [
+    "float16",
+    "float32",
+    "float64",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]
 
 
 @functools.cache
@@ -101,3 +116,39 @@ def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Convert | None
         return array if fitted else None
 
     return check if storage == given else convert
+
+
+def numpy_magnitude(array: Array) -> float:
+    """The largest magnitude among an array's values, leaving out a mask's.
+
+    It is NaN if any value is, and else infinite if any is plus infinity. It is 0 for an array
+    that is empty, all zeros or all mask.
+    """
+    with np.errstate(all="ignore"):
+        least, most = float(array.min(initial=0)), float(array.max(initial=0))
+        if least <= MASKED and array.dtype.kind == "f":
+            least = float(array.min(initial=0, where=array > np.float64(MASKED)))
+    return max(most, -least)  # both are NaN, or neither
+
+
+def measurer(*, vectors: bool = True) -> Callable[[Array], float]:
+    """The fastest function that gives what `numpy_magnitude` does, for numbers in any layout."""
+    if not extension.wanted():
+        return numpy_magnitude
+    core = extension.compiled()
+    pointer, untyped = core.ffi.from_buffer, core.ffi.typeof("char[]")
+    short, long = _function("aq_magnitude")
+    vectors = vectors and core.lib.aq_has_vectors()
+    types = {np.dtype(name): getattr(core.lib, f"AQ_{name.upper()}") for name in _MEASURED}
+    types[np.dtype(bool)] = core.lib.AQ_UINT8
+
+    def magnitude(array: Array) -> float:
+        kind, flags, count = types.get(array.dtype), array.flags, array.size
+        if kind is None:
+            return numpy_magnitude(array)
+        if not flags.carray and not (flags.c_contiguous and flags.aligned):
+            array = np.require(array.ravel("K"), requirements="CA")
+        measure = long if count > _LONG else short
+        return measure(pointer(untyped, array), count, kind, vectors)  # type: ignore[no-any-return]
+
+    return magnitude

@@ -20,6 +20,12 @@ int aq_narrow(const void *wide, void *narrow, size_t count, int is_signed);
 
 void aq_dequantize(const aq_coding *coding, const void *codes, void *values, size_t count);
 
+enum { AQ_FLOAT16, AQ_FLOAT32, AQ_FLOAT64, AQ_INT8, AQ_INT16, AQ_INT32, AQ_INT64,
+       AQ_UINT8, AQ_UINT16, AQ_UINT32, AQ_UINT64 };
+
+/* The largest magnitude without masks' values, or NaN. `vectors` only if aq_has_vectors(). */
+double aq_magnitude(const void *values, size_t count, int type, int vectors);
+
 /* Without a coding, the values are only searched for NaN. */
 typedef struct { const aq_coding *coding; void *values, *codes; size_t count; } aq_conversion;
 

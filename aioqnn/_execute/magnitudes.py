@@ -1,0 +1,77 @@
+"""Measuring a call's inputs while the device works on them."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import anyio.lowlevel
+import numpy as np
+
+from .._dispatch.call import Call
+from .arrays import Array
+
+#: Measuring fewer elements takes less time than arranging to do it later.
+SMALL = 20_000
+#: Measuring more than this in one go could hold the loop for half a millisecond.
+_SLICE = 400_000
+
+
+class Scan:
+    """The magnitudes of large arrays, measured in slices whenever the event loop has a turn.
+
+        scan = Scan(call, magnitude, arrays)
+        try:
+            result = await runner.run(call, arrays, ...)
+            magnitudes = await scan.finish()
+        finally:
+            scan.close()
+
+    The first slice runs once the caller has suspended, which is when its job is with the device.
+    """
+
+    def __init__(
+        self, call: Call, magnitude: Callable[[Array], float], arrays: Mapping[str, Array]
+    ) -> None:
+        self._call, self._magnitude = call, magnitude
+        self._found = dict.fromkeys(arrays, 0.0)
+        self._left: Iterator[tuple[str, Array]] | None = _slices(dict(arrays))
+        self._error: Exception | None = None
+        call.loop.call_soon(self._take_turn)
+
+    def _take_turn(self) -> None:
+        if self._step():
+            self._call.loop.call_soon(self._take_turn)
+
+    def _step(self) -> bool:
+        """Measure one slice, and say whether there was one."""
+        try:
+            if self._left is None or (following := next(self._left, None)) is None:
+                self._left = None
+                return False
+            name, values = following
+            found = self._magnitude(values)
+        except Exception as error:  # it is the call's to raise, not the loop's
+            self._left, self._error = None, error
+            return False
+        if math.isnan(found) or found > self._found[name]:
+            self._found[name] = found
+        return True
+
+    async def finish(self) -> dict[str, float]:
+        """Each array's magnitude. It waits only if the device was quicker than the scan."""
+        while self._step():
+            self._call.check()
+            await anyio.lowlevel.checkpoint()
+        if self._error is not None:
+            raise self._error
+        return self._found
+
+    def close(self) -> None:
+        """Stop reading the arrays, which are the caller's again."""
+        self._left = None
+
+
+def _slices(arrays: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+    for name, array in arrays.items():
+        flags = ("external_loop", "buffered", "zerosize_ok", "refs_ok")
+        for values in np.nditer(array, flags, buffersize=_SLICE):  # type: ignore[arg-type]
+            yield name, values  # type: ignore[misc]

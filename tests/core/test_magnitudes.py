@@ -1,0 +1,100 @@
+"""The guard's measure of an array, in the C core and in NumPy, against plain Python."""
+
+import math
+from types import SimpleNamespace
+
+import anyio
+import numpy as np
+import pytest
+
+from aioqnn._dispatch import extension
+from aioqnn._execute import kernels, magnitudes
+from aioqnn._tasks.loops import current_loop
+from tests.support import needs
+
+pytestmark = pytest.mark.emulated("windows", "aarch64")
+
+
+@pytest.fixture(params=["vectors", "plain", "numpy"])
+def magnitude(request, monkeypatch):
+    if request.param == "numpy":
+        return kernels.numpy_magnitude
+    needs.need(extension.compiled() is not None, "needs the C core")
+    monkeypatch.delenv("AIOQNN_DISPATCH", raising=False)
+    return kernels.measurer(vectors=request.param == "vectors")
+
+
+def expected(array):
+    values = [float(one) for one in array.ravel().tolist()]
+    if any(map(math.isnan, values)):
+        return math.nan
+    return max((abs(one) for one in values if array.dtype.kind != "f" or one > -1e9), default=0)
+
+
+def edges(dtype):
+    if dtype.kind == "b":
+        return [True]
+    if dtype.kind != "f":
+        return [np.iinfo(dtype).min, np.iinfo(dtype).max, 100]
+    info = np.finfo(dtype)
+    near_mask = [] if dtype.itemsize == 2 else [-1e9, 1e9, np.nextafter(dtype.type(-1e9), 0)]
+    return [
+        info.min,
+        info.max,
+        info.smallest_subnormal,
+        -7.5,
+        np.inf,
+        -np.inf,
+        np.nan,
+        -np.nan,
+        *near_mask,
+    ]
+
+
+@pytest.mark.parametrize(
+    "dtype", ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?", ">f4"]
+)
+def test_one_value_is_found_wherever_it_is(magnitude, dtype):
+    for value in edges(np.dtype(dtype)):
+        for count, at in [(1, 0), (256, 255), (600, 0), (600, 301), (600, 599)]:
+            for rest in (0, 1):
+                array = np.full(count, rest, dtype)
+                array[at] = value
+                np.testing.assert_equal(magnitude(array), expected(array), str(value))
+
+
+def test_any_layout_is_measured(magnitude):
+    array = np.random.default_rng(0).normal(size=(30, 40)).astype("f4")
+    unaligned = np.frombuffer(b"\0" + array.tobytes(), "f4", offset=1)
+    spread = np.broadcast_to(array[0], (5, 40))
+    for view in (
+        array.T,
+        array[::2, 1::3],
+        array[::-1],
+        array[:0],
+        array[3, 4, ...],
+        spread,
+        unaligned,
+    ):
+        assert magnitude(view) == expected(view)
+
+
+async def test_a_scan_runs_while_its_caller_waits_and_stops_when_closed(monkeypatch):
+    monkeypatch.setattr(magnitudes, "_SLICE", 100)
+    call, seen = SimpleNamespace(loop=current_loop(), check=lambda: None), []
+
+    def counted(values):
+        seen.append(values.size)
+        return kernels.numpy_magnitude(values)
+
+    arrays = {"x": np.arange(-300.0, 100).reshape(20, 20).T, "y": np.ones(250), "z": np.ones(0)}
+    arrays["y"][5] = np.nan
+    scan = magnitudes.Scan(call, counted, arrays)
+    assert not seen
+    await anyio.wait_all_tasks_blocked()
+    assert seen
+    np.testing.assert_equal(await scan.finish(), {"x": 300, "y": np.nan, "z": 0})
+    assert (sum(seen), max(seen)) == (650, 100)
+    magnitudes.Scan(call, counted, arrays).close()
+    await anyio.wait_all_tasks_blocked()
+    assert sum(seen) == 650
