@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from . import profile as profile
 from ._qnn.power import PerformanceMode
 from ._runtime.choices import Priority, ProfileLevel
-from ._runtime.info import BackendInfo, Capabilities, Statistics
+from ._runtime.info import BackendInfo, Capabilities, ModelStatistics, Statistics
 from ._shortcut import open_graph
 from ._version import __version__ as __version__
 from .backend import Backend
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from ._model.parts import Part
     from ._model.source import ModelSource
     from ._prepare.inspect import GraphInfo, ModelInfo, inspect
+    from ._runtime.timeline import Timeline, TimelineCall
     from .accuracy import AccuracyReport, check
     from .builder import GraphBuilder
     from .context import Context
@@ -51,6 +52,7 @@ else:
         "_model.parts": ["Part"],
         "_model.source": ["ModelSource"],
         "_prepare.inspect": ["GraphInfo", "ModelInfo", "inspect"],
+        "_runtime.timeline": ["Timeline", "TimelineCall"],
         "accuracy": ["AccuracyReport", "check"],
         "builder": ["GraphBuilder"],
         "context": ["Context"],
@@ -97,6 +99,7 @@ __all__ = [
     "ModelError",
     "ModelInfo",
     "ModelSource",
+    "ModelStatistics",
     "Outputs",
     "Part",
     "PerformanceMode",
@@ -110,6 +113,8 @@ __all__ = [
     "Statistics",
     "TensorInfo",
     "TimedOutError",
+    "Timeline",
+    "TimelineCall",
     "UnsupportedError",
     "check",
     "inspect",

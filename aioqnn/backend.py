@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ._runtime.engine import Engine
     from ._runtime.native_model import NativeModel
     from ._runtime.opening import Opened
+    from ._runtime.timeline import Timeline
     from .context import Context
     from .device import Device
     from .memory import SharedArray
@@ -143,7 +144,12 @@ class Backend:
         return Device(self, self._engine, self._open().governor)
 
     def statistics(self) -> Statistics:
+        """What waits and runs now, and the totals so far. `models` has the same for each model."""
         return self._engine.statistics()
+
+    def timeline(self) -> Timeline:
+        """The last 4,096 calls: which model, with what outcome, and when each waited and ran."""
+        return self._engine.timeline()
 
     async def load(
         self,

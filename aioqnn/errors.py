@@ -55,7 +55,13 @@ class AbortedError(QnnError):
 
 
 class TimedOutError(QnnError, TimeoutError):
-    """The call's ``timeout``, or its token's, ran out."""
+    """The call's ``timeout``, or its token's, ran out.
+
+    ``blocked_by`` names the models that held the device while the call waited, or shared the
+    device with it, longest first. The call's own model is among them if other calls to it did.
+    """
+
+    blocked_by: tuple[str, ...] = ()
 
 
 class DeviceLostError(QnnError):

@@ -1,13 +1,14 @@
 """`Graph`, and the `Outputs` of running one."""
 
 import functools
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
-from time import perf_counter_ns
 from types import MappingProxyType
 from typing import Any
 
 from ._dispatch.call import Call
+from ._dispatch.delays import Delay
+from ._dispatch.history import CallLog
 from ._execute.arrays import Array
 from ._execute.runner import Runner, RunResult, timing_of
 from ._model.parts import Part
@@ -74,6 +75,7 @@ class Graph(Closable):
         self._lease, self._name, self._runner, self._level = lease, name, runner, level
         self._engine, self._model = lease.engine, lease.model
         self._what = f"the call to {lease.model.name}"
+        self._log = lease.engine.dispatcher.history.model(lease.model.name)
         self._recorder = lease.engine.recorder.graph(lease.model.name, name)
 
     @property
@@ -127,10 +129,12 @@ class Graph(Closable):
         number = model.priority_number if priority is None else rank_of(priority)
         level = self._level if profile is None else level_of(profile)
         record = None
-        began = level and perf_counter_ns()
+        log = CallLog(self._log, number)
         call = dispatcher.begin(self._what, model, number, timeout, cancel)
         try:
-            record = self._recorder.start(priority or model.priority)
+            call.log = log
+            dispatcher.history.calls.append(log)
+            record = self._recorder.start(priority or model.priority, log)
             level = level and self._native_level(level, record)
             if not dispatcher.admission.enter(call):
                 inputs, out = snapshot(inputs), snapshot(out)
@@ -141,20 +145,20 @@ class Graph(Closable):
         except BaseException as error:
             try:
                 call.abandon()
-                dispatcher.count_failure(error)
+                delay = dispatcher.note_failure(log, error)
                 if record is not None:
-                    _finish(record, call, error, call.unfinished)
+                    _finish(record, call, error, call.unfinished, delay)
                 if out is not None and not isinstance(error, GeneratorExit):
                     await call.released()
                 dispatcher.end(call)
             finally:
                 dispatcher.end(call)  # again, in case Ctrl-C came during the first
             raise
-        dispatcher.completed += 1
+        log.succeeded()
         if result.profile is not None and (timing := timing_of(call, result)):
-            result.profile.queued = max(timing[0] - began, 0) / 1e9
+            result.profile.queued = max(timing[0] - log.queued, 0) / 1e9
         if record is not None:
-            _finish(record, call, None, result)
+            _finish(record, call, None, result, dispatcher.delay(log))
         return Outputs(result.arrays, result.profile, result.parts)
 
     async def aclose(self) -> None:
@@ -184,7 +188,8 @@ class Graph(Closable):
         priority: Priority | None = None,
         profile: ProfileLevel | None = None,
         raw: bool = False,
-    ) -> AbstractAsyncContextManager[AsyncIterator[Outputs]]:
+        latest: bool = False,
+    ) -> AbstractAsyncContextManager[streaming.Stream[Outputs]]:
         """Run the graph on each of `inputs`, up to `depth` calls ahead of the reader.
 
             async with graph.stream(frames()) as results:
@@ -194,6 +199,10 @@ class Graph(Closable):
         Results, and errors, come in the order of the inputs. Leaving the block cancels the calls
         that are left and closes an async generator. The options are those of `execute`, for each
         call. Arrays are borrowed, so the source must not refill one that is still in flight.
+
+        `latest` is for a live source, such as a camera. The stream then reads the source all the
+        time, and when the reader asks for a result it runs the newest item, whatever `depth` is.
+        ``results.dropped`` counts the items that were passed over.
         """
         execute = functools.partial(
             self.execute,
@@ -204,7 +213,8 @@ class Graph(Closable):
             raw=raw,
         )
         watch = functools.partial(self._raise_when_over, cancel)
-        return streaming.stream(execute, inputs, count_of("depth", depth, 4, 1_000_000), watch)
+        depth = count_of("depth", depth, 4, 1_000_000)
+        return streaming.stream(execute, inputs, depth, watch, bool(latest))
 
     async def _raise_when_over(self, cancel: CancelToken | None) -> None:
         """Wait like a call that never runs, for its token or for a close."""
@@ -218,13 +228,17 @@ class Graph(Closable):
 
 
 def _finish(
-    record: CallRecord, call: Call, error: BaseException | None, result: RunResult | None
+    record: CallRecord,
+    call: Call,
+    error: BaseException | None,
+    result: RunResult | None,
+    delay: Delay,
 ) -> None:
     if result is not None and result.ran is not None:
         record.had_parts(result.parts, result.ran)
     if result is not None and result.size is not None:
         record.note_size(*result.size)
-    record.finish(error, timing_of(call, result), result and result.profile)
+    record.finish(error, timing_of(call, result), result and result.profile, delay)
 
 
 def set_default_level(graph: Graph, level: int) -> None:

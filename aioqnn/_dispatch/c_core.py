@@ -65,7 +65,7 @@ class CCore:
                 "the system refused to start the threads for the backend's lanes. "
                 "Lower lanes=, or raise the process's limits on threads and memory."
             )
-        self._core = core
+        self._core, self._slot_count = core, len(slots)
         self.forget = functools.partial(lib.aq_forget, core)  # a method would slow every call
         self._results = ffi.new(_RESULTS, _BATCH)
         self._bytes = memoryview(ffi.buffer(self._results))
@@ -133,6 +133,11 @@ class CCore:
 
     def is_running(self, job: Any) -> bool:
         return bool(lib.aq_is_running(self._core, job[0]))
+
+    def running(self) -> Sequence[tuple[int, int]]:
+        results = ffi.new(_RESULTS, self._slot_count)
+        count = lib.aq_running(self._core, results)
+        return [(results[at].number, results[at].started) for at in range(count)]
 
     def pin(self, job: Any) -> int:
         return int(lib.aq_pin(self._core, job[0]))

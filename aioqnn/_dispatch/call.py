@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from time import perf_counter_ns
 from typing import Any, Protocol
 
 import anyio
@@ -9,7 +10,9 @@ import anyio
 from .._tasks.protocol import Loop
 from .._tasks.wakeup import NEVER, Wakeup, deadline_after, has_passed, seconds_until
 from ..errors import QnnError, TimedOutError
-from .core import Result
+from .core import STALE, Result
+from .delays import ALLOW_MORE_TIME
+from .history import CallLog
 from .tokens import TokenState
 
 
@@ -29,6 +32,7 @@ class Call(Wakeup):
     """An execute, a load or a finalize, from `Dispatcher.begin` to `Dispatcher.end`."""
 
     admitted = False
+    log: CallLog | None = None  # only an execute has one
     error: Callable[[], QnnError | None] | None  # makes the interruption's error
     job: Any  # while it is set, the backend may be using the call's buffers
     result: Result | None = None
@@ -85,22 +89,36 @@ class Call(Wakeup):
 
     def _timed_out(self) -> QnnError:
         return (self.token and self.token.error(self.what)) or TimedOutError(
-            f"{self.what} did not finish within its timeout of {self._timeout} s, which includes "
-            "its time in the queue. Allow more time, or give it a higher priority."
+            f"{self.what} did not finish within its timeout of {self._timeout} s. {ALLOW_MORE_TIME}"
         )
+
+    def is_waiting_for_device(self) -> bool:
+        """Whether it waits for room, for its job, or for a reload after an NPU restart."""
+        is_stale = self.result is not None and self.result[1] == STALE
+        return not self.admitted or self.job is not None or is_stale
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """Count the block as time in which the host, and not the device, runs the model."""
+        start = perf_counter_ns()
+        try:
+            yield
+        finally:
+            if self.log is not None:
+                self.log.ran_on_host(start, perf_counter_ns())
 
     def timing(self) -> tuple[int, int] | None:
         """When its last job was inside the backend, if that is known."""
         return self.result[2:4] if self.result and self.result[2] and self.job is None else None
 
     def pause(self) -> Awaitable[None]:
-        """Sleep until there is news, unless the call is over."""
+        """Sleep until the call is woken. Raises at once if it is interrupted or out of time."""
         self.check()
         return self.wait(self.deadline, self.abandon)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Cancel the block's awaits when the call is over, and raise why."""
+        """If the call is interrupted or times out, cancel the block and raise the call's error."""
         self.check()
         try:
             with anyio.move_on_after(seconds_until(self.deadline)) as scope:

@@ -118,6 +118,9 @@ class Core(Protocol):
 
     def is_running(self, job: Any) -> bool: ...
 
+    def running(self) -> Sequence[tuple[int, int]]:
+        """The number and start of each job on the device. A chain's start is its first link's."""
+
     def pin(self, job: Any) -> int:
         """Reserve a running job's slot until `unpin`, so that its abort signal can be triggered.
 

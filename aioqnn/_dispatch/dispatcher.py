@@ -5,6 +5,7 @@ import os
 import socket
 import weakref
 from collections.abc import Callable, Sequence
+from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from .admission import Admission
 from .call import Call
 from .call_modes import CallMode
 from .core import Conversion, Converter, Core, Plan, Slot
+from .delays import Delay, delay_of, explain
+from .history import CallLog, History
 from .tokens import Token, state_of
 
 #: Fires a slot's abort signal, for as long as `running()`. Blocks.
@@ -65,7 +68,7 @@ class Dispatcher:
         self._tickets, self._numbers = itertools.count(1), itertools.count(1)
         self.forked = False
         self.given_up = False  # the backend hung past the grace period of a close
-        self.completed = self.failed = self.cancelled = self.timed_out = 0
+        self.history, self._lanes = History(), lanes
         self._reader, self._writer = socket.socketpair()
         self._close_reader: Callback = self._reader.close
         for end in (self._reader, self._writer):  # a loop may end with `close` still in its queue
@@ -108,16 +111,37 @@ class Dispatcher:
         self.admission.leave(call)
         del self.calls[call.ticket]
 
-    def count_failure(self, error: BaseException) -> None:
+    def note_failure(self, log: CallLog, error: BaseException) -> Delay:
+        """Count a call that ends with `error`, and add to that error what made the call late."""
+        log.outcome = "error"
         if isinstance(error, TimedOutError):
-            self.timed_out += 1
+            log.outcome = "timeout"
         elif isinstance(error, AbortedError) or not isinstance(error, Exception):
-            self.cancelled += 1
-        else:
-            self.failed += 1
+            log.outcome = "cancelled"
+        log.model.outcomes[log.outcome] += 1
+        jobs = () if self.forked else self.core.running()
+        if not isinstance(error, GeneratorExit | KeyboardInterrupt | SystemExit):
+            self.deliver()  # so that every job is either among those, or in the history
+        delay = delay_of(log, perf_counter_ns(), self.history, self._calls_of(jobs))
+        if not (log.started or delay.running_since):
+            log.ended = delay.end
+        explain(error, delay, self._lanes)
+        return delay
+
+    def delay(self, log: CallLog) -> Delay:
+        """Where the time of a call that has succeeded went."""
+        return delay_of(log, log.ended, self.history, self.running())
+
+    def running(self) -> dict[CallLog, int]:
+        """The calls that are on the device, and when each one's job started. From any thread."""
+        return self._calls_of(self.core.running()) if self._in_flight and not self.forked else {}
+
+    def _calls_of(self, jobs: Sequence[tuple[int, int]]) -> dict[CallLog, int]:
+        entries = [(self._in_flight.get(number), start) for number, start in jobs]
+        return {entry[0].log: start for entry, start in entries if entry and entry[0].log}
 
     def ended_early(self) -> int:
-        return self.cancelled + self.timed_out + self.failed
+        return self.history.count("cancelled", "timeout", "error")
 
     def submit(
         self,
@@ -167,6 +191,11 @@ class Dispatcher:
                     if call.passed is not None:
                         call.passed = self.core.passed(job)
                     call.result, call.job = result, None
+                    if (log := call.log) is not None:
+                        for link in call.passed or ():
+                            log.ran_on_device(link[2], link[3])
+                        if result[2]:
+                            log.ran_on_device(result[2], result[3])
                 call.wake()
                 self._delivered.append(job)
                 del self._in_flight[result[0]]

@@ -218,6 +218,10 @@ class PythonCore:
     def is_running(self, job: Job) -> bool:
         return job.state in (CALLING, AWAITING) and not job.notified
 
+    def running(self) -> Sequence[tuple[int, int]]:
+        jobs = self._queue.running.copy().values()
+        return [(job.number, job.passed[0][2] if job.passed else job.picked) for job in jobs]
+
     def pin(self, job: Job) -> int:
         with self._lock:
             if not self._wants_trigger(job):

@@ -5,6 +5,7 @@ from time import perf_counter_ns
 
 from .._tasks.wakeup import NEVER, deadline_after, has_passed
 from ..errors import AbortedError, QnnError, TimedOutError
+from .delays import ALLOW_MORE_TIME
 
 _Cause = tuple[int, object, bool]  # when, the reason, and whether it was a timeout
 
@@ -54,7 +55,7 @@ class TokenState:
             return None
         _, reason, timed_out = cause
         if timed_out:
-            return TimedOutError(f"{what} did not finish: its token {reason}. Allow more time.")
+            return TimedOutError(f"{what} did not finish: its token {reason}. {ALLOW_MORE_TIME}")
         return AbortedError(f"{what} was cancelled{'.' if reason is None else f': {reason}'}")
 
     def subscribe(self, callback: Callable[[], object]) -> None:

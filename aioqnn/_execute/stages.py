@@ -44,7 +44,8 @@ class HostStage:
         inputs = {name: edges[name] for name in self.reads}
         with call.interruptible():
             async with self._turns[call.priority]:
-                outputs, start, end = await offload(self._session.run, inputs)
+                with call.on_host():
+                    outputs, start, end = await offload(self._session.run, inputs)
         ran.append((0, 0, start, end, None))
         edges.update(zip(self.writes, outputs, strict=True))
 

@@ -8,7 +8,8 @@ from ..errors import InputError
 Priority: TypeAlias = Literal["low", "normal", "normal_high", "high"]
 ProfileLevel: TypeAlias = Literal["off", "basic", "detailed", "sampled"]
 
-_PRIORITIES = {"low": 0, "normal": 1, "normal_high": 2, "high": 3}
+PRIORITY_NAMES: tuple[Priority, ...] = "low", "normal", "normal_high", "high"
+_PRIORITIES = {name: number for number, name in enumerate(PRIORITY_NAMES)}
 #: QNN's number for each priority.
 QNN_PRIORITIES = (0, 100, 150, 200)
 

@@ -1,8 +1,10 @@
 """An open backend: its handles, its queue, its contexts, and whose turn it is to use them."""
 
 import threading
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from time import perf_counter_ns
 from typing import Any, TypeVar
 
 import anyio
@@ -20,10 +22,11 @@ from ..options._settings import Settings
 from . import process, recovery
 from .driver import Driver
 from .host import HostSession
-from .info import BackendInfo, Statistics
+from .info import BackendInfo, ModelStatistics, Statistics
 from .native_context import ContextTable, NativeContext
 from .native_model import NativeModel
 from .regrouping import Regrouping
+from .timeline import Timeline, timeline_of
 
 T = TypeVar("T")
 
@@ -124,16 +127,44 @@ class Engine:
 
     def statistics(self) -> Statistics:
         waiting, running, busy_time = self.gauges()
+        models = self._model_statistics()
         return Statistics(
             waiting=waiting,
             running=running,
-            completed=self.dispatcher.completed,
-            failed=self.dispatcher.failed,
-            cancelled=self.dispatcher.cancelled,
-            timed_out=self.dispatcher.timed_out,
+            completed=sum(model.completed for model in models.values()),
+            failed=sum(model.failed for model in models.values()),
+            cancelled=sum(model.cancelled for model in models.values()),
+            timed_out=sum(model.timed_out for model in models.values()),
             restarts=self.table.restarts,
             busy_time=busy_time,
+            models=models,
         )
+
+    def _model_statistics(self) -> dict[str, ModelStatistics]:
+        on_device = self.dispatcher.running()
+        running = Counter(log.model for log in on_device)
+        waiting = Counter(
+            call.log.model
+            for call in [*self.dispatcher.calls.values()]
+            if call.log and call.is_waiting_for_device() and call.log not in on_device
+        )
+        return {
+            model.name: ModelStatistics(
+                waiting=waiting[model],
+                running=running[model],
+                completed=model.outcomes["ok"],
+                failed=model.outcomes["error"],
+                cancelled=model.outcomes["cancelled"],
+                timed_out=model.outcomes["timeout"],
+                busy_time=model.busy / 1e9,
+                host_time=model.on_host / 1e9,
+            )
+            for model in [*self.dispatcher.history.models.values()]
+        }
+
+    def timeline(self) -> Timeline:
+        running = self.dispatcher.running()
+        return timeline_of([*self.dispatcher.history.calls], running, perf_counter_ns())
 
     # Native calls other than execute
 

@@ -1,6 +1,7 @@
 """What a `Backend` says about itself."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,20 @@ class Capabilities:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModelStatistics:
+    """One model's part of `Statistics`. Models of one name count together."""
+
+    waiting: int
+    running: int
+    completed: int
+    failed: int
+    cancelled: int
+    timed_out: int
+    busy_time: float  #: seconds with at least one of its calls inside the backend
+    host_time: float  #: seconds that its calls ran on the host, added up
+
+
+@dataclass(frozen=True, kw_only=True)
 class Statistics:
     """A snapshot of the queue, and totals of `execute` calls since the backend opened."""
 
@@ -50,3 +65,5 @@ class Statistics:
     timed_out: int
     restarts: int  #: of the NPU
     busy_time: float  #: seconds with at least one call inside the backend
+    #: By name, each model that has been loaded, even if it is closed now.
+    models: Mapping[str, ModelStatistics] = field(default_factory=dict, hash=False)

@@ -17,6 +17,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
 
 from ..errors import ClosedError, InputError, QnnError
 from .loops import AsyncioLoop, current_loop
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
     from anyio.abc import TaskGroup
 
 T = TypeVar("T")
+
+#: A source that gives nothing for this many turns of the loop has no newer input ready.
+_QUIET_TURNS = 6
+#: Seconds. A source that never waits always has a newer input, and must not hold a call up.
+_LONGEST_CATCH_UP = 0.02
 
 
 class _Pending(Generic[T]):
@@ -79,7 +85,12 @@ class _Feeder:
             spawn_system_task(run, name="aioqnn stream", context=contextvars.copy_context())
 
 
-class _Results(Generic[T]):
+class Stream(Generic[T]):
+    """The results of `Graph.stream`, in the order of its inputs."""
+
+    #: With ``latest=True``, how many inputs were passed over because a newer one had come.
+    dropped = 0
+
     def __init__(
         self,
         execute: Callable[[Any], Awaitable[T]],
@@ -144,16 +155,28 @@ class _Results(Generic[T]):
                 finally:
                     self._in_source = False
                 if not self._ended:
-                    self._unfilled.add(pending := _Pending[T]())
-                    self._send.send_nowait(pending)
-                    # `tasks.start` would wait for ever for a task cancelled before its first step.
-                    tasks.start_soon(self._fill, pending, item, begun := anyio.Event())
-                    await begun.wait()  # so that calls begin in order
-                    await self._room.acquire()
+                    await self._accept(item, tasks)
         finally:
             # In this task, which entered its scopes. A channel or a camera stays its owner's.
             if isinstance(self._source, AsyncGenerator):
                 await self._source.aclose()
+
+    async def _accept(self, item: Any, tasks: "TaskGroup") -> None:
+        """Start the call for an input, and return when there is room to take the next."""
+        pending = self._reserve()
+        # `tasks.start` would wait for ever for a task cancelled before its first step.
+        tasks.start_soon(self._fill, pending, item, begun := anyio.Event())
+        await begun.wait()  # so that calls begin in order
+        await self._room.acquire()
+
+    def _reserve(self) -> _Pending[T]:
+        """Add a place for a result to the end of the order."""
+        self._unfilled.add(pending := _Pending[T]())
+        self._send.send_nowait(pending)
+        return pending
+
+    async def _wait_for(self, pending: _Pending[T]) -> None:
+        await pending.ready.wait()
 
     async def _fill(self, pending: _Pending[T], item: Any, begun: anyio.Event) -> None:
         begun.set()
@@ -180,7 +203,7 @@ class _Results(Generic[T]):
         if self._in_source:
             self._feeder.interrupt()
 
-    def __aiter__(self) -> "_Results[T]":
+    def __aiter__(self) -> "Stream[T]":
         return self
 
     async def __anext__(self) -> T:
@@ -193,7 +216,7 @@ class _Results(Generic[T]):
                 raise ClosedError(
                     "the stream is closed. Read it inside its `async with` block."
                 ) from None
-            await pending.ready.wait()
+            await self._wait_for(pending)
             self._next = None
         self._room.release()
         try:
@@ -219,6 +242,44 @@ class _Results(Generic[T]):
             await self._feeder.done.wait()
         if self._late_error is not None:
             raise self._late_error
+
+
+class _LatestStream(Stream[T]):
+    """Reads its source all the time, and runs the newest input when the reader asks for a result.
+
+    Running ahead of the reader would only make results that are old by the time they are read.
+    """
+
+    _newest: Any = None
+    #: The place of the result for `_newest` until its call starts, and the reader's request for it.
+    _unstarted: tuple[_Pending[T], anyio.Event] | None = None
+
+    async def _accept(self, item: Any, tasks: "TaskGroup") -> None:
+        self._newest = item
+        if self._unstarted is None:
+            self._unstarted = self._reserve(), anyio.Event()
+            tasks.start_soon(self._fill_when_wanted, *self._unstarted)
+        else:
+            self.dropped += 1
+        await anyio.lowlevel.checkpoint()  # the source itself may never wait
+
+    async def _wait_for(self, pending: _Pending[T]) -> None:
+        if self._unstarted is not None and self._unstarted[0] is pending:
+            self._unstarted[1].set()
+        await pending.ready.wait()
+
+    async def _fill_when_wanted(self, pending: _Pending[T], wanted: anyio.Event) -> None:
+        await _without_traceback(wanted.wait())
+        # Inputs pile up in the source while a reader blocks the loop. Let the feeder catch up.
+        quiet, give_up = 0, anyio.current_time() + _LONGEST_CATCH_UP
+        while quiet < _QUIET_TURNS and anyio.current_time() < give_up:
+            dropped = self.dropped
+            await _without_traceback(anyio.lowlevel.checkpoint())
+            quiet = quiet + 1 if self.dropped == dropped else 0
+        item, self._newest, self._unstarted = self._newest, None, None
+        filling = self._fill(pending, item, wanted)
+        del pending, item  # an error's traceback holds this frame
+        await filling
 
 
 def _cut_short() -> ClosedError:
@@ -254,7 +315,8 @@ async def stream(
     inputs: Iterable[Any] | AsyncIterable[Any],
     depth: int,
     watch: Callable[[], Awaitable[None]],
-) -> AsyncIterator[AsyncIterator[T]]:
+    latest: bool = False,
+) -> AsyncIterator[Stream[T]]:
     """Run `execute` on each input, up to `depth` ahead of the reader, and give results in order.
 
     `watch` is awaited meanwhile, and raises when the stream must end although its source is silent.
@@ -263,8 +325,13 @@ async def stream(
         raise InputError(
             f"stream got a {type(inputs).__name__}. Give an iterable with one item for each call."
         )
+    if latest and not isinstance(inputs, AsyncIterable):
+        raise InputError(
+            f"latest=True needs an async source, whose items come over time, and got a "
+            f"{type(inputs).__name__}. Give an async generator, or leave latest out."
+        )
     source = aiter(inputs) if isinstance(inputs, AsyncIterable) else _each(inputs)
-    results = _Results(execute, source, depth, watch)
+    results = (_LatestStream if latest else Stream)(execute, source, depth, watch)
     try:
         yield results
     finally:

@@ -8,6 +8,7 @@ import anyio
 import anyio.lowlevel
 from opentelemetry import metrics, trace
 
+from .._dispatch.history import CallLog
 from ..profile._tracing import Tracing, tracer_of
 from .generation import GenerationRecord
 from .metrics import Gauges, GaugeSource, Instruments
@@ -133,8 +134,8 @@ class GraphRecorder:
         self._is_on = is_on
         self._graph = graph
 
-    def start(self, priority: str) -> CallRecord | None:
+    def start(self, priority: str, log: CallLog | None = None) -> CallRecord | None:
         """Call in the caller's context. Gives None when no SDK listens."""
         if self._graph.shared.tracer is None and not self._is_on():
             return None
-        return CallRecord(self._graph, priority, self._is_on)
+        return CallRecord(self._graph, priority, self._is_on, log)

@@ -8,6 +8,8 @@ from typing import Any
 
 from opentelemetry import context, trace
 
+from .._dispatch.delays import Delay
+from .._dispatch.history import CallLog
 from .._tasks.loops import current_loop
 from ..profile import _timeline as timeline
 from ..profile._data import identity, unread
@@ -21,6 +23,7 @@ from .failures import Failure
 from .metrics import Instruments
 
 _EVENTS_PER_STEP = 32
+_MAX_LINKS = 8
 _OK: Attributes = {"qnn.outcome": "ok"}
 
 
@@ -35,6 +38,8 @@ class Telemetry:
         self.backend, self.soc, self.emulated = backend, soc, emulated
         self.attributes = identity(backend=backend, soc=soc, emulated=emulated)
         self.stage_budget = Budget(tracing.stage_spans_per_second)
+        #: Calls that fail draw on this too, so that a flood of others cannot take their spans.
+        self.failure_budget = Budget(tracing.stage_spans_per_second // 3)
         self.op_budget = Budget(tracing.op_spans_per_second)
         self.max_ops = max(min(tracing.op_spans_per_call, tracing.op_spans_per_second - 1), 0)
 
@@ -102,11 +107,13 @@ class CallRecord(Record):
 
     _parts: Sequence[tuple[parts.Part, int, int]] = ()
 
-    def __init__(self, graph: GraphTelemetry, priority: str, look: Callable[[], object]) -> None:
+    def __init__(
+        self, graph: GraphTelemetry, priority: str, look: Callable[[], object], log: CallLog | None
+    ) -> None:
         """`look` finds a meter provider that the application has set since the last call."""
         attributes = graph.attributes | {"qnn.priority": priority}
         super().__init__(graph.shared, graph.span_name, attributes)
-        self._graph = graph
+        self._graph, self._log = graph, log
         self._reserved = 0
         self._prepared, self._look = False, look
         if graph.shared.tracer is not None:
@@ -116,7 +123,10 @@ class CallRecord(Record):
         """Do ahead what the caller would otherwise wait for, once the device has finished."""
         if not self._prepared:
             self._prepared = True
-            self._open().set_attributes(_OK)
+            span = self._open()
+            span.set_attributes(_OK)
+            if self._log is not None and span.get_span_context().trace_flags.sampled:
+                self._log.span = span.get_span_context()
             if self._shared.tracer is not None:
                 self._look()
 
@@ -136,6 +146,15 @@ class CallRecord(Record):
     def _has_room(self, stages: int) -> bool:
         return self._shared.backlog.has_room() and self._shared.stage_budget.has(stages)
 
+    def _take_stages(self, stages: int, *, is_failure: bool) -> bool:
+        """Spend that many stage spans from a budget that has them, if any has."""
+        shared = self._shared
+        for budget in (shared.stage_budget, shared.failure_budget)[: 1 + is_failure]:
+            if shared.backlog.has_room() and budget.has(stages):
+                budget.spend(stages)
+                return True
+        return False
+
     def had_parts(self, described: Sequence[parts.Part], ran: Sequence[Sequence[Any]]) -> None:
         """Before `finish`: the model's parts, and the core's result for each that ran."""
         each = itertools.cycle(described)  # each slice of a batch runs them all
@@ -146,39 +165,78 @@ class CallRecord(Record):
         )
 
     def finish(
-        self, error: BaseException | None, timing: tuple[int, int] | None, profile: Profile | None
+        self,
+        error: BaseException | None,
+        timing: tuple[int, int] | None,
+        profile: Profile | None,
+        delay: Delay | None = None,
     ) -> None:
         """Call once, on the loop. `timing` is the native call's, in ``perf_counter_ns``."""
         try:
             window = self._window()
             self._prepare()
             outcome = _OK if error is None else self._outcome(Failure.of(error))
-            if timing is not None and self._open().is_recording():
-                self._plan_children(window, timing, profile)
+            if delay is not None and delay.running_since:  # it has left its job on the device
+                timing = delay.log.started or delay.running_since, delay.end
+            is_recording = self._open().is_recording()
+            if delay is not None and is_recording:
+                self._note_blockers(delay, is_failure=error is not None)
+            if timing is not None and is_recording:
+                self._plan_children(window, timing, profile, is_failure=error is not None)
             else:
                 self._shared.op_budget.spend(-self._reserved)
+                if is_recording and delay is not None and outcome["qnn.outcome"] != "error":
+                    self._plan_unstarted(window, delay)
             self._open().end(window[1] * 1000)
             if self._shared.instruments is not None:
                 self._measure(self._shared.instruments, window, timing, outcome)
         except Exception:
             logger.exception("Could not record a call")
 
+    def _note_blockers(self, delay: Delay, *, is_failure: bool) -> None:
+        """Name the models that were in its way, and link to the spans of their calls."""
+        span, log = self._open(), delay.log
+        if log.span is not None and (log.started or delay.running_since):
+            log.model.traced.append(log)
+        if not delay.blockers:
+            return
+        span.set_attribute("qnn.blocked_by", delay.blocked_by)
+        # In a flood every call waits for the one before, and links would cost more than they tell.
+        is_own_model = len(delay.blockers) == 1 and delay.blockers[0].model is log.model
+        if is_failure or not is_own_model or self._has_room(1):
+            for other in delay.traced_blockers(_MAX_LINKS):
+                span.add_link(other.span, {"qnn.model": other.model.name})
+
+    def _plan_unstarted(self, window: Window, delay: Delay) -> None:
+        """For a call that timed out or was cancelled before the device took it."""
+        waited = min(delay.waited // 1000, window[1] - window[0])
+        self._open().set_attributes(
+            {"qnn.queue.duration": waited / 1e6, "qnn.device.duration": 0.0}
+        )
+        if not self._take_stages(1, is_failure=True):
+            self._open().set_attribute("qnn.stages.omitted", 1)
+        elif self._shared.tracer is not None:
+            queue = Interval("queue", window[0], window[0] + max(waited, 1), {})
+            self._shared.backlog.add(write(self._shared.tracer, self._parent(), [queue]))
+
     def _plan_children(
-        self, window: Window, timing: tuple[int, int], profile: Profile | None
+        self, window: Window, timing: tuple[int, int], profile: Profile | None, *, is_failure: bool
     ) -> None:
         after_queue = window[0] + 1, window[1]
         native = timeline.clamp(self._wall(timing[0]), self._wall(timing[1]), after_queue)
         shown = min(len(self._parts), parts.MAX_PARTS) or 1
         stages = 1 + shown * (1 if profile is None else 2)
-        if (self._reserved and not self._parts) or self._has_room(stages):
+        if has_room := bool(self._reserved and not self._parts):
             self._shared.stage_budget.spend(stages)
+        if has_room := has_room or self._take_stages(stages, is_failure=is_failure):
             write_them = self._write_parts if self._parts else self._write_children
             self._shared.backlog.add(write_them(native, profile))
         else:
             self._shared.op_budget.spend(-self._reserved)
+            self._open().set_attribute("qnn.stages.omitted", stages)
+        if is_failure or not has_room:
             self._open().set_attributes(
                 {
-                    "qnn.stages.omitted": stages,
                     "qnn.queue.duration": (native[0] - window[0]) / 1e6,
                     "qnn.device.duration": (native[1] - native[0]) / 1e6,
                 }

@@ -19,6 +19,8 @@ class Entry:
     created: int | None = None
     status: int | None = None  # None until the call ends
     thread: int = 0
+    began: float = 0  # seconds, on Linux by the clock of `time.perf_counter`
+    ended: float = 0
     tag: float | None = None  # of an execution: its first input's first value
     configs: list = field(default_factory=list)
     arguments: dict = field(default_factory=dict)
@@ -36,6 +38,8 @@ def parse(text):
             [entry.tag] = struct.unpack("f", value)
         elif name in ("handle", "created", "status", "thread"):
             setattr(entry, name, value)
+        elif name in ("began", "ended"):
+            setattr(entry, name, value / 1e6)
         elif name.isdigit():
             entry.configs.append((int(name), value))
         else:

@@ -1,6 +1,7 @@
 """`graph.stream()` and `out=`."""
 
 import itertools
+import weakref
 
 import anyio
 import numpy as np
@@ -141,3 +142,46 @@ async def test_a_queued_call_with_out_has_nothing_to_wait_for(rig):
         await rig.running(1, hang=True)
         await (await rig.start(2, timeout=0.002, out={"y": y})).raises(aioqnn.TimedOutError)
     assert not y.any()
+
+
+@every_loop
+@modes("blocking")
+async def test_latest_runs_only_the_newest_input_and_keeps_no_other(rig):
+    send, receive = anyio.create_memory_object_stream(100)
+    async with rig.open(), send, receive:
+        async with rig.model.graph.stream(receive, latest=True) as results:
+            for newest in (9, 19, 29):  # they pile up as when a reader blocks the loop
+                frames = [inputs(tag) for tag in range(newest - 9, newest + 1)]
+                kept = [weakref.ref(frame) for frame in frames]
+                while frames:
+                    send.send_nowait(frames.pop(0))
+                if newest == 29:
+                    send.close()
+                    await until(lambda: results.dropped == 27)  # nobody reads meanwhile
+                rig.model.check(newest, await anext(results))
+                assert not any(ref() is not None for ref in kept[:-1])
+            assert [outputs async for outputs in results] == []
+        assert (rig.qnn.executed(), results.dropped) == ([9, 19, 29], 27)
+
+
+@every_loop
+@modes("blocking")
+async def test_latest_copes_with_a_source_that_never_waits_or_fails_or_is_no_async_one(rig):
+    async def endless():
+        while True:
+            yield inputs(1)
+
+    async def failing():
+        yield inputs(2)
+        raise OSError("unplugged")
+
+    async with rig.open():
+        async with rig.model.graph.stream(endless(), latest=True) as results:
+            rig.model.check(1, await anext(results))
+        async with rig.model.graph.stream(failing(), latest=True) as results:
+            rig.model.check(2, await anext(results))
+            with pytest.raises(OSError, match="unplugged"):
+                await anext(results)
+        with pytest.raises(aioqnn.InputError, match="needs an async source"):
+            async with rig.model.graph.stream([inputs(1)], latest=True):
+                pass

@@ -16,9 +16,11 @@ MODULES = {
         Backend BackendInfo BackendNotFoundError CancelToken Capabilities ClosedError
         Context Device DeviceFullError DeviceInfo DeviceLostError
         ExecutionError Generator Graph GraphBuilder
-        GraphError GraphInfo InputError ModelError ModelInfo ModelSource Outputs Part
+        GraphError GraphInfo InputError ModelError ModelInfo ModelSource ModelStatistics
+        Outputs Part
         PerformanceMode Priority ProfileLevel QnnError Quantization Sampler Session SharedArray
-        Statistics TensorInfo TimedOutError UnsupportedError check inspect open_generator
+        Statistics TensorInfo TimedOutError Timeline TimelineCall
+        UnsupportedError check inspect open_generator
         open_graph""",
     "aioqnn.accuracy": "AccuracyReport Culprit LayerAccuracy OutputAccuracy check",
     "aioqnn.options": """
@@ -29,7 +31,8 @@ MODULES = {
 }
 MEMBERS = {
     "Backend": """
-        aclose capabilities create_context device info load operations shared_array statistics""",
+        aclose capabilities create_context device info load operations shared_array statistics
+        timeline""",
     "CancelToken": "cancel cancelled child reason wait",
     "Context": """
         accuracy aclose apply_section builder constant graph graphs name profile save tensor
@@ -49,7 +52,7 @@ PARAMETERS = {
         cancel""",
     aioqnn.Backend.create_context: "self * name priority options",
     aioqnn.Graph.execute: "self inputs * timeout cancel priority profile raw out",
-    aioqnn.Graph.stream: "self inputs depth * timeout cancel priority profile raw",
+    aioqnn.Graph.stream: "self inputs depth * timeout cancel priority profile raw latest",
     aioqnn.GraphBuilder.node: "self op_type inputs outputs * name package params",
     aioqnn.open_graph: """
         source * backend graph profile soc name priority dims fallback pad verify rewrite sha256

@@ -47,6 +47,7 @@ void aq_link(void *job, void *then);
 void aq_submit(aq_core *core, void *job);
 int aq_cancel(aq_core *core, void *job);
 int aq_is_running(aq_core *core, void *job);
+int aq_running(aq_core *core, aq_result *results);
 int aq_pin(aq_core *core, void *job);
 void aq_unpin(aq_core *core, int slot);
 int aq_finished(aq_core *core, aq_result *results, int capacity);

@@ -158,6 +158,20 @@ int aq_is_running(aq_core *core, void *job) {
     return running;
 }
 
+int aq_running(aq_core *core, aq_result *results) {
+    int count = 0;
+    aq_lock(&core->lock);
+    for (aq_slot *slot = core->slots; slot < core->slots + core->slot_count; slot++) {
+        const aq_job *job = slot->job;
+        if (!job) continue;
+        /* A lane writes `result.started` without the lock, a moment after `picked`. */
+        int64_t started = job->link == job ? job->picked : job->passed.started;
+        results[count++] = (aq_result){job->result.number, 0, started, 0, 0, 0};
+    }
+    aq_unlock(&core->lock);
+    return count;
+}
+
 void aq_unpin(aq_core *core, int slot) {
     aq_lock(&core->lock);
     core->slots[slot].pinned = 0;

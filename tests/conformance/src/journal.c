@@ -76,9 +76,13 @@ void journal_begin(Call *call, Handle handle) {
     note_text(call, "function", call->name);
     note(call, "handle", (uintptr_t)handle);
     note(call, "thread", syscall(SYS_gettid));
+    note(call, "began", microseconds());
 }
 
-void journal_end(Call *call) { note(call, "status", call->status); }
+void journal_end(Call *call) {
+    note(call, "ended", microseconds());
+    note(call, "status", call->status);
+}
 
 /* Copy as much as fits of the breaches, or else of the journal, and give the whole size. */
 EXPORT int64_t conformance_read(int64_t of_breaches, char *into, int64_t room) {
