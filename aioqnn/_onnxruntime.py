@@ -1,15 +1,26 @@
-"""Imports ONNX Runtime without starting its telemetry."""
+"""Imports ONNX Runtime without starting its telemetry, and reads its errors."""
 
 import os
+import re
 import sys
 import threading
 from typing import Any
+
+from ._words import ORT_STATUS
 
 #: ONNX Runtime reads this once, as it is imported. Without it, that import stores a device id
 #: in the user's home folder and queues an event for Microsoft.
 NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
+# What comes before the cause in ONNX Runtime's errors: a status, our path, a C++ function.
+_PREAMBLE = rf"^{ORT_STATUS}(\S+\.(h|cc):\d+ [^()]*\([^()]*\) (const )?)?"
+
 _lock = threading.Lock()
+
+
+def message_of(error: Exception) -> str:
+    """The cause that one of ONNX Runtime's errors gives, without its status and C++ location."""
+    return re.sub(_PREAMBLE, "", str(error).strip())[:2000].rstrip(".")
 
 
 def import_onnxruntime() -> Any:

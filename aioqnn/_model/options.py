@@ -10,17 +10,42 @@ Fallback: TypeAlias = Literal["cpu"] | None
 Verify: TypeAlias = bool | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 
+class Policy(NamedTuple):
+    """What a load checks, and what it does about a fault. `ModelOptions.policy` decides it.
+
+    The child process follows it as it compiles, and `_prepare.policy` applies it to the report.
+    """
+
+    #: If a check cannot run, "if possible" warns and "required" raises.
+    check: Literal["never", "if possible", "required"]
+    #: Whether nodes that the NPU refuses or gets wrong move to the host. If not, the load raises.
+    uses_host: bool
+    #: For `aioqnn.check`, which returns no results of the model: a fault is only reported.
+    reports_only: bool
+
+
 class ModelOptions(NamedTuple):
+    """The options as the user gave them. Code that acts on them reads `policy`."""
+
     fallback: Fallback = "cpu"
     verify: Verify = None
     rewrite: bool = True
-    #: For `aioqnn.check`: whether to measure every layer, and a file that gets a line a step.
+    #: For `aioqnn.check`: whether to measure every layer.
     layers: bool = False
+    #: A file to which the child process adds a line at each step.
     progress: Path | None = None
-    #: For `aioqnn.check` too: the model is only reported on, and none of its results are returned.
+    #: See `Policy.reports_only`.
     reports_only: bool = False
 
+    @property
+    def policy(self) -> Policy:
+        policy = Policy("required", self.fallback is not None, self.reports_only)
+        if self.verify is None:
+            return policy._replace(check="if possible")
+        return policy._replace(check="never") if self.verify is False else policy
+
     def checked(self) -> "ModelOptions":
+        """Return these options, or raise `InputError` for one of the wrong type."""
         fallback, verify, rewrite = self.fallback, self.verify, self.rewrite
         if fallback is not None and not (isinstance(fallback, str) and fallback == "cpu"):
             raise InputError(f'fallback is {fallback!r}. Give "cpu", or None to allow none.')
@@ -37,10 +62,6 @@ class ModelOptions(NamedTuple):
                 "name, or a list of such dicts."
             )
         return self
-
-    def compile_key(self) -> list[object]:
-        """What they add to the cache's key."""
-        return [self.fallback, self.rewrite]
 
 
 DEFAULTS = ModelOptions()

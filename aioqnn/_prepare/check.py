@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from .._compiler.graph.cpu import Tensors
 from .._formats.onnx.dims import checked_dims, dimension_names, with_dims
 from .._formats.onnx.reader import Value
 from .._model.model import Model, Stages, Target
@@ -25,7 +24,6 @@ from ..errors import InputError
 from .choice import prepare_any
 from .load import examine, prepare
 from .locate import model_in
-from .onnx_job import import_compiler
 
 
 async def check_model(
@@ -36,7 +34,10 @@ async def check_model(
     pad: Mapping[str, object] | None,
     options: ModelOptions,
 ) -> AccuracyReport:
-    """`options.verify` is True, or holds the inputs."""
+    """Compare a model with its own ONNX nodes on the CPU, or with `reference` if there is one.
+
+    `options.verify` is True, or holds the inputs to check with.
+    """
     if reference is None:
         if await offload(_inputs_of, source, target) is None:
             raise InputError(
@@ -62,7 +63,7 @@ async def check_model(
             "only plain ONNX. Give the float model as it was exported."
         )
     own_inputs = await offload(_inputs_of, source, target)
-    own_dims = None if own_inputs is None else _among(dims, own_inputs, inputs)
+    own_dims = None if own_inputs is None else _own_dims(dims, own_inputs, inputs)
     verify = own_inputs is not None and options.verify
     first = options._replace(verify=verify, layers=False)
     model = await prepare(source, target, dims=own_dims, options=first)
@@ -80,12 +81,12 @@ async def check_model(
                 own = plain.on_disk(scratch / "own")
                 quantized = Job(own, plain.label, own_dims or {}, target, as_written)
             arguments = portable(model, scratch), job, given, quantized
-            return Journal(scratch, options.progress).run(
-                f"check {plain.label}", _in_child, *arguments
+            report: AccuracyReport = Journal(scratch, options.progress).run(
+                f"check {plain.label}", "aioqnn._compiler.tasks:compare_with_reference", *arguments
             )
+            return report
 
-    report: AccuracyReport = await in_turn(Later(object(), work))
-    report = replace(report, model=model.name)
+    report = replace(await in_turn(Later(object(), work)), model=model.name)
     if own := model.accuracy:
         # A node at fault comes first, since it may be the cause of the loss.
         return replace(report, moved=own.moved, culprits=(*own.culprits, *report.culprits))
@@ -97,13 +98,13 @@ def _model(source: ModelSource) -> Source:
 
 
 def _inputs_of(source: ModelSource, target: Target) -> list[Value] | None:
-    """None unless it is plain ONNX."""
-    recipe = examine(_model(source), target.soc_name).recipe
-    return list(recipe.inputs) if recipe and recipe.format == "ONNX" else None
+    """The inputs of a plain ONNX model, or None for a model of any other format."""
+    onnx = examine(_model(source), target.soc_name).plain_onnx
+    return list(onnx.inputs) if onnx else None
 
 
-def _among(dims: Dims | None, own: list[Value], others: list[Value]) -> dict[str, Any]:
-    """Without those that only the reference leaves open."""
+def _own_dims(dims: Dims | None, own: list[Value], others: list[Value]) -> dict[str, Any]:
+    """The dims for the model itself: all but those that only the reference has."""
     ours, theirs = ({n for value in side for n in dimension_names(value)} for side in (own, others))
     return {name: size for name, size in (dims or {}).items() if name not in theirs - ours}
 
@@ -132,16 +133,3 @@ def _sizes_like(model: Model | SplitModel, label: str, inputs: list[Value]) -> d
         )
     needed = {name for value in inputs for name in dimension_names(value) if name}
     return checked_dims(label, inputs, dict.fromkeys(needed, 1) | sizes)  # 1 for unused inputs
-
-
-def _in_child(
-    journal: Journal,
-    model: Model | SplitModel,
-    reference: Job,
-    inputs: list[Tensors],
-    quantized: Job | None,
-) -> AccuracyReport:
-    import_compiler(reference.label)
-    from .._compiler.accuracy.against import compare_with
-
-    return compare_with(journal, model, reference, inputs, quantized)

@@ -1,51 +1,56 @@
-"""Gives a model's context binary from the cache, or compiles it into the cache."""
+"""Gets a compiled model from the cache, or has a child process compile and check it."""
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from .._cache import entry, store
+from .._cache import entry
 from .._cache import folder as cache
 from .._cache.contents import model_of
 from .._cache.entry import Contents
-from .._compiler import dlc as composer
 from .._formats.onnx.dims import check_not_empty, checked_dims
 from .._formats.onnx.interface import dtype_of
 from .._formats.onnx.reader import OnnxModel, Value
 from .._formats.onnx.sizes import check_sizes, sized_tensors
 from .._formats.recognise import Format, check_not_a_stand_in
+from .._model.evidence import NOT_CHECKED, Evidence
 from .._model.interface import refusing_nan
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions
 from .._model.parts import SplitModel
+from .._model.report import AccuracyReport
 from .._model.source import Source
 from .._subprocess import run as child
+from .._subprocess.journal import Journal
 from .._subprocess.limit import Later
 from .._subprocess.messages.job import BINARY, Job
-from .._subprocess.messages.record import Record, Request
+from .._subprocess.messages.portable import portable
+from .._subprocess.messages.record import Cached, Record, Request, where_of
 from .._words import DOWNLOAD_AGAIN
-from ..errors import BackendNotFoundError, InputError, ModelError, UnsupportedError
-from .compile_onnx import Checked, checked, record_in, report_of, unchecked
-from .row_notes import rows_in
+from ..errors import BackendNotFoundError, InputError, ModelError, QnnError, UnsupportedError
+from .cached import Miss, cached
+
+_ROWS = "rows"  # the entry's note on whether the rows of a batch are independent
 
 
-class Recipe(NamedTuple):
-    """A model that has to be compiled, and the other files that are part of it."""
+class CompileInput(NamedTuple):
+    """A model that has to be compiled. The fields after `format` are for plain ONNX only."""
 
     source: Source
     format: Format
     inputs: Sequence[Value] = ()
+    #: The files of its external weights, by the names that the model gives them.
     weights: Mapping[str, Source] = {}
     quantized_inputs: Collection[str] = ()
+    #: The tensors whose sizes `check_sizes` compares with the backend's limits.
     tensors: Sequence[tuple[str, Value, int]] = ()
+    #: The inputs and outputs that are not tensors of numbers.
     not_numeric: Sequence[Value] = ()
 
     @classmethod
-    def of_onnx(cls, source: Source, model: OnnxModel) -> "Recipe":
+    def of_onnx(cls, source: Source, model: OnnxModel) -> "CompileInput":
         weights = {}
         for name, size in model.weight_files().items():
             weights[name] = file = source.beside(name, "weights")
@@ -60,9 +65,26 @@ class Recipe(NamedTuple):
         tensors = sized_tensors(model, model.inner_values())
         return cls(source, "ONNX", inputs, weights, quantized, tensors, model.not_numeric())
 
+    @property
+    def files(self) -> list[Source]:
+        return [self.source, *self.weights.values()]
+
+
+class Compiled(NamedTuple):
+    """A compiled model as the cache holds it, and what the checks have found of it."""
+
+    contents: Contents
+    record: Record
+    #: Whether this load compiled it, rather than finding it in the cache.
+    is_new: bool = False
+    #: The modules that the child process ran, for the entry's fingerprint.
+    modules: list[str] | None = None
+    #: What cut the check short. It is raised once the model has been stored.
+    error: QnnError | None = None
+
 
 def compiled(
-    recipe: Recipe,
+    given: CompileInput,
     target: Target,
     dims: Mapping[str, int] | None,
     options: ModelOptions,
@@ -70,142 +92,163 @@ def compiled(
     rebuild: bool,
     stages: Stages,
 ) -> Model | SplitModel | Later[Model | SplitModel]:
-    source, limit = recipe.source, cache.limit()
-    if recipe.format == "model library" and source.path is None:
+    """The model from the cache, or the work that compiles or checks it. This blocks.
+
+    `digest` is the source's SHA-256, if that is known already.
+    """
+    source, is_onnx = given.source, given.format == "ONNX"
+    if given.format == "model library" and source.path is None:
         raise InputError("a model library is loaded by its path, and this one was given as bytes.")
-    for value in recipe.not_numeric:  # before a compile, whose error would advise the fallback
+    for value in given.not_numeric:  # before a compile, whose error would advise the fallback
         dtype_of(source.label, value)
-    if not options.fallback:
-        check_not_empty(source.label, recipe.inputs)
-    sizes = checked_dims(source.label, recipe.inputs, dims)
-    check_sizes(source.label, recipe.tensors, sizes)
-    with stages.timing("hash"):
-        path = cache.path_of(
-            _key(recipe, digest or cache.sha256_of(source), target, sizes, options)
-        )
-
+    if not options.policy.uses_host:
+        check_not_empty(source.label, given.inputs)
+    sizes = checked_dims(source.label, given.inputs, dims)
+    check_sizes(source.label, given.tensors, sizes)
     job = Job(source, source.label, sizes, target, options)
-    request = Request.of(job, recipe.inputs) if recipe.format == "ONNX" else None
+    with stages.timing("hash"):
+        key = _key(given, digest or cache.sha256_of(source), job)
+    request = Request.of(job, given.inputs) if is_onnx else None
 
-    def cached() -> Checked | None:
-        """What the cache has, unless it has to be compiled again."""
-        found = None if rebuild else store.find(path, stages)
-        if found is None:
+    def read(found: Contents) -> Model | SplitModel | None:
+        record = Record.in_notes(found.notes)
+        if not record.answers(request):
             return None
-        record = record_in(found) if recipe.format == "ONNX" else Record()
-        return Checked(found, record, False) if record else None
+        return _model(given, target, request, Compiled(found, record), stages)
 
-    def build() -> Model | SplitModel:
-        with store.locked(path):
-            built = cached()  # another load may have made it
-            if not built or not built.record.answers(request):
-                try:
-                    found = built.contents if built else None
-                    built = _build(recipe, job, request, found, path, limit, stages)
-                except (BackendNotFoundError, UnsupportedError) as error:
-                    if not (built and request and request.is_default):
-                        raise
-                    built = unchecked(job, request, built, error)
-        return _model(recipe, target, request, built, stages)
+    def make(miss: Miss) -> Model | SplitModel:
+        try:
+            result = _compile_and_keep(given, job, request, miss, stages)
+        except (BackendNotFoundError, UnsupportedError) as error:
+            if not (miss.found and request) or request.policy.check == "required":
+                raise
+            # A cached model still loads on a machine that lacks what a check needs.
+            note = f"The check cannot run here: {error.args[0]}"
+            report = AccuracyReport("", where_of(target), "sample inputs", notes=(note,))
+            record = Record.in_notes(miss.found.notes).having(request.key, report)
+            result = Compiled(miss.found, record)
+        return _model(given, target, request, result, stages)
 
-    if (built := cached()) and built.record.answers(request):
-        return _model(recipe, target, request, built, stages)
-    return Later(path, build)
+    return cached(key, make, read, stages=stages, fingerprinted=is_onnx, rebuild=rebuild)
 
 
-def _model(
-    recipe: Recipe,
-    target: Target,
-    request: Request | None,
-    built: Checked,
-    stages: Stages,
-) -> Model | SplitModel:
-    model, names = (
-        model_of(built.contents, recipe.source.name, target.system_library),
-        recipe.quantized_inputs,
-    )
-    is_onnx = recipe.format == "ONNX"
-    rows = rows_in(built.contents.notes, checked=request is not None) if is_onnx else None
-    if isinstance(model, SplitModel):
-        model = model._replace(inputs=refusing_nan(model.inputs, names), rows=rows)
-    else:
-        graphs = tuple(
-            one._replace(inputs=refusing_nan(one.inputs, names), rows=rows) for one in model.graphs
-        )
-        model = model._replace(graphs=graphs)
-    origins = tuple(file.path for file in (recipe.source, *recipe.weights.values()) if file.path)
-    return model._replace(
-        cache="miss" if built.compiled else "hit",
-        stages=tuple(stages),
-        origins=origins,
-        accuracy=report_of(built.record, request, recipe.source, target) if is_onnx else None,
-    )
+def _key(given: CompileInput, digest: str, job: Job) -> list[object]:
+    """Everything that the compiled model depends on."""
 
-
-def _key(
-    recipe: Recipe, digest: str, target: Target, dims: Mapping[str, int], options: ModelOptions
-) -> str:
     def content(path: str | os.PathLike[str]) -> str:
         return cache.sha256_of(Source.of(path)) if os.path.isfile(path) else os.fspath(path)
 
-    parts = [
+    target = job.target
+    return [
         entry.VERSION,
         digest,
-        {name: cache.sha256_of(file) for name, file in recipe.weights.items()},
+        {name: cache.sha256_of(file) for name, file in given.weights.items()},
         (target.backend_id, target.build_id or content(target.library), target.soc),
         target.settings.compile_key(),
         [(content(one.path), one.interface_provider, one.target) for one in target.op_packages],
-        dims,
-        *options.compile_key(),
+        job.dims,
+        job.options.fallback,
+        job.options.rewrite,
     ]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _build(
-    recipe: Recipe,
-    job: Job,
+def _model(
+    given: CompileInput,
+    target: Target,
     request: Request | None,
-    found: Contents | None,
-    path: Path,
-    limit: int,
+    result: Compiled,
     stages: Stages,
-) -> Checked:
-    """Compile the model, or check what was `found` of it, and keep the result."""
+) -> Model | SplitModel:
+    """Describe a cache entry as a model that is ready to load."""
+    name, quantized = given.source.name, given.quantized_inputs
+    model = model_of(result.contents, name, target.system_library)
+    rows = accuracy = None
+    if given.format == "ONNX":
+        accuracy = result.record.report(request, name, where_of(target))
+        rows = _rows_in(result.contents.notes)
+        if not request and rows.harmless is not False:
+            rows = NOT_CHECKED  # verify=False allows the same calls whatever was checked before
+    if isinstance(model, SplitModel):
+        model = model._replace(inputs=refusing_nan(model.inputs, quantized), rows=rows)
+    else:
+        graphs = tuple(
+            one._replace(inputs=refusing_nan(one.inputs, quantized), rows=rows)
+            for one in model.graphs
+        )
+        model = model._replace(graphs=graphs)
+    return model._replace(
+        cache="miss" if result.is_new else "hit",
+        stages=tuple(stages),
+        origins=tuple(file.path for file in given.files if file.path),
+        accuracy=accuracy,
+    )
+
+
+def _rows_in(notes: Mapping[str, Any]) -> Evidence:
+    return Evidence.from_text(notes.get(_ROWS, ""), Evidence(None, "its cache entry does not say"))
+
+
+def _compile_and_keep(
+    given: CompileInput, job: Job, request: Request | None, miss: Miss, stages: Stages
+) -> Compiled:
+    """Compile the model, or only check the one that the cache has, and store the result."""
     with child.scratch_folder() as scratch:
         with stages.timing("compile"):
             job = job._replace(source=job.source.on_disk(scratch))
             try:
-                if recipe.format == "ONNX":
-                    built = checked(job, request, found, scratch, stages)
+                if given.format == "ONNX":
+                    result = _compile_onnx(job, request, miss.found, scratch, stages)
                 else:
-                    built = Checked(_composed(recipe, job, scratch, stages), Record(), True)
+                    result = _compose(job, given.format != "model library", scratch, stages)
             except child.CrashError as error:
                 remedy = (
                     "Check that the file is whole and was made for this SDK, or try another SDK."
                 )
                 raise ModelError(f"{error.args[0]} {remedy}", log=error.log) from None
-        for file in (recipe.source, *recipe.weights.values()):
+        for file in given.files:
             file.check_unchanged()  # or the entry would not be what its key says
         about = {
-            "name": recipe.source.name,
+            "name": given.source.name,
             "backend": job.target.backend,
             "sdk": job.target.build_id,
             "soc": job.target.soc_name,
             "dims": job.dims,
         }
-        done: Literal["compiled", "checked"] = "compiled" if built.compiled else "checked"
-        if not built.compiled:
+        done: Literal["compiled", "checked"] = "compiled" if result.is_new else "checked"
+        if not result.is_new:
             stages[:] = [(re.sub("^compile", "check", one[0]), *one[1:]) for one in stages]
         with stages.timing("store"):
-            kept = store.keep(path, built.contents, about, job.label, limit, done=done)
-    if built.error:
-        raise built.error
-    return built._replace(contents=kept)
+            kept = miss.keep(result.contents, about, job.label, modules=result.modules, done=done)
+    if result.error:
+        raise result.error
+    return result._replace(contents=kept)
 
 
-def _composed(recipe: Recipe, job: Job, scratch: Path, stages: Stages) -> Contents:
-    is_dlc, binary = recipe.format != "model library", scratch / BINARY
-    arguments = job.source.path, is_dlc, job.label, job.target, binary
-    graphs, parts = child.run(scratch, f"compile {job.label}", composer.compose, *arguments)
-    stages += parts
-    return Contents(Source.of_file(binary), graphs)
+def _compile_onnx(
+    job: Job, request: Request | None, found: Contents | None, scratch: Path, stages: Stages
+) -> Compiled:
+    """Have a child check what was `found` in the cache, and compile only if it has to."""
+    earlier, notes = None, dict(found.notes if found else {})
+    if found:
+        model = model_of(found, job.source.name, job.target.system_library)
+        earlier = Cached(portable(model, scratch), Record.in_notes(notes))
+    doing = f"{'check' if found else 'compile'} {job.label}"
+    job = job._replace(options=job.options._replace(verify=None))  # the request has the inputs
+    outcome, rows, modules = Journal(scratch, job.options.progress).run(
+        doing, "aioqnn._compiler.tasks:compile_onnx", job, request, earlier
+    )
+    stages += outcome.stages
+    notes |= outcome.to_keep.as_notes()
+    if rows and _rows_in(notes).harmless is not False:  # harm that was seen once is never forgotten
+        notes[_ROWS] = rows.to_text()
+    contents = (outcome.contents or found)._replace(notes=notes)
+    return Compiled(contents, outcome.record, outcome.contents is not None, modules, outcome.error)
+
+
+def _compose(job: Job, is_dlc: bool, scratch: Path, stages: Stages) -> Compiled:
+    """Have a child compile a DLC file or a model library."""
+    arguments = job.source.path, is_dlc, job.label, job.target, scratch / BINARY
+    doing = f"compile {job.label}"
+    graphs, timings = child.run(scratch, doing, "aioqnn._compiler.dlc:compose", *arguments)
+    stages += timings
+    return Compiled(Contents(Source.of_file(scratch / BINARY), graphs), Record(), is_new=True)

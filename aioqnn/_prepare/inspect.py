@@ -76,9 +76,9 @@ def _examined(given: ModelSource) -> tuple[Found, Prepared | ModelInfo]:
     source, _ = model_in(given, None, Stages())
     found = examine(source, None)
     found.check_finished(only_warn=True)
-    if found.recipe and found.format == "ONNX":
+    if found.plain_onnx:
         return found, _plain(found.source)
-    if found.recipe:
+    if found.compile_input:
         raise ModelError(
             f"{source.label} is not compiled yet (its format is {found.format}). Load it, or run "
             f"`aioqnn compile` on it and inspect the result."

@@ -1,4 +1,4 @@
-"""From whatever a user gave to a context binary that is fit to load."""
+"""Turns whatever model a user gave into a context binary that is ready to load."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +20,7 @@ from .locate import model_in
 
 if TYPE_CHECKING:
     from .._formats.onnx.epcontext import Wrapper
-    from .compile import Recipe
+    from .compile import CompileInput
 
 # The modules for ONNX, the cache and child processes are imported where they are needed, on the
 # worker thread: `import aioqnn` and loading a context binary pay for none of them.
@@ -53,32 +53,33 @@ async def prepare(
                 f"dims is for ONNX models that are yet to be compiled, and the shapes of "
                 f"{given.label} are fixed. Leave it out."
             )
-        if options.verify not in (None, False) and not (found.recipe and found.format == "ONNX"):
+        policy = options.policy
+        if policy.check == "required" and not found.plain_onnx:
             raise InputError(
                 f"verify=True runs a model's ONNX nodes on the CPU, and {given.label} is not plain "
                 "ONNX. Leave it out, and compare it with the model that it was made from: "
                 "aioqnn.check(model, reference=source), or `aioqnn check --reference`."
             )
-        if options.verify is not False:
-            found.check_finished(has_sha256=sha256 is not None, only_warn=options.reports_only)
-        if found.recipe:
+        if policy.check != "never":
+            found.check_finished(has_sha256=sha256 is not None, only_warn=policy.reports_only)
+        if found.compile_input:
             from .compile import compiled
 
-            return compiled(found.recipe, target, dims, options, digest, rebuild, stages)
+            return compiled(found.compile_input, target, dims, options, digest, rebuild, stages)
         return found.model(
             target.system_library,
             target,
             stages,
             vouched=sha256 is not None,
             dims=dims,
-            on_host=options.fallback is not None,
+            on_host=policy.uses_host,
         )
 
     return await in_turn(await offload(work))
 
 
 class Found:
-    """What a source turned out to be: a binary, an EPContext model, or a recipe for one."""
+    """What a source turned out to be: a binary, an EPContext model, or a model to compile."""
 
     def __init__(
         self,
@@ -87,10 +88,13 @@ class Found:
         *,
         wrapper: "Wrapper | None" = None,
         binaries: Sequence[Source] = (),
-        recipe: "Recipe | None" = None,
+        compile_input: "CompileInput | None" = None,
         weights: Sequence[Source] = (),
     ) -> None:
-        self.source, self.format, self.wrapper, self.recipe = source, format, wrapper, recipe
+        self.source, self.format, self.wrapper = source, format, wrapper
+        self.compile_input = compile_input
+        #: The same, if it is an ONNX model that is not compiled yet.
+        self.plain_onnx = compile_input if format == "ONNX" else None
         self.binaries = [source] if format == "context binary" else binaries
         self.weights = weights
 
@@ -200,9 +204,9 @@ def examine(source: Source, soc: str | None) -> Found:
         if kind == "context binary":
             return Found(source, kind)
         if kind != "ONNX":
-            from .compile import Recipe
+            from .compile import CompileInput
 
-            return Found(source, kind, recipe=Recipe(source, kind))
+            return Found(source, kind, compile_input=CompileInput(source, kind))
         from .._formats.onnx.epcontext import Binaries, contexts_in, read_wrapper
         from .._formats.onnx.reader import reading
 
@@ -213,22 +217,24 @@ def examine(source: Source, soc: str | None) -> Found:
                 return Found(
                     source, kind, wrapper=wrapper, binaries=binaries.found, weights=weights
                 )
-            from .compile import Recipe
+            from .compile import CompileInput
 
-            recipe = Recipe.of_onnx(source, model)
-            return Found(source, kind, recipe=recipe, weights=[*recipe.weights.values()])
+            compile_input = CompileInput.of_onnx(source, model)
+            return Found(
+                source, kind, compile_input=compile_input, weights=[*compile_input.weights.values()]
+            )
 
 
 def _try_first(binary: Source, label: str, system_library: str, target: Target | None) -> None:
     """A binary that looks damaged may crash QNN: let it crash a child instead."""
-    from .._compiler import dlc as composer
     from .._subprocess import run as child
 
     suspicion = f"{label} {_UNFINISHED}"
     with child.scratch_folder() as scratch:
         arguments = binary.on_disk(scratch), label, system_library, target
         try:
-            child.run(scratch, "load it", composer.try_binary, *arguments, timeout=_TRIAL_SECONDS)
+            function = "aioqnn._compiler.dlc:try_binary"
+            child.run(scratch, "load it", function, *arguments, timeout=_TRIAL_SECONDS)
         except ModelError as error:
             cause = str(error.args[0]).removesuffix(f" {DOWNLOAD_AGAIN}")
             message = f"{suspicion}, and {cause} {DOWNLOAD_AGAIN}"

@@ -1,16 +1,16 @@
-"""The side of quantizing that imports none of ONNX's packages."""
+"""Validates a float model and its calibration inputs, and has a child process quantize it."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from .._atomic import replacing
-from .._compiler.graph.cpu import Tensors
 from .._formats.onnx.dims import checked_dims, with_dims
 from .._formats.onnx.outline import outline_of
 from .._formats.onnx.reader import reading
+from .._model.arrays import Tensors
 from .._model.model import Stages
 from .._model.source import ModelSource, Source
 from .._subprocess import run as child
@@ -18,19 +18,18 @@ from .._subprocess.limit import Later, in_turn
 from .._subprocess.messages.record import checked_inputs
 from .._subprocess.messages.scheme import Scheme
 from .._tasks.workers import offload
-from ..errors import InputError, ModelError, UnsupportedError
+from ..errors import InputError, ModelError
 from .load import examine
 from .locate import model_in
 
 
 async def float_model(given: ModelSource) -> Source:
-    """The model, if it is one that can be quantized."""
+    """Find the model, and raise `ModelError` unless it is plain ONNX that is not yet quantized."""
 
     def work() -> Source:
         source = model_in(given, None, Stages())[0]
-        recipe = examine(source, None).recipe
         remedy = "Give the float ONNX model that it was made from."
-        if not recipe or recipe.format != "ONNX":
+        if not examine(source, None).plain_onnx:
             raise ModelError(f"{source.label} is not plain ONNX. {remedy}")
         if how := outline_of(source).quantization:
             raise ModelError(f"{source.label} is quantized already ({how}). {remedy}")
@@ -57,7 +56,8 @@ async def quantize_to(
                 )
         with child.scratch_folder() as scratch:
             arguments = source.on_disk(scratch), source.label, sizes, inputs, scheme, scratch
-            made = child.run(scratch, f"quantize {source.label}", _in_child, *arguments)
+            function = "aioqnn._compiler.tasks:quantize"
+            made = child.run(scratch, f"quantize {source.label}", function, *arguments)
             try:
                 with made.open("rb") as quantized, replacing(path) as file:
                     shutil.copyfileobj(quantized, file)
@@ -67,21 +67,3 @@ async def quantize_to(
                 ) from error
 
     await in_turn(Later(object(), work))
-
-
-def _in_child(
-    source: Source,
-    label: str,
-    dims: Mapping[str, int],
-    inputs: Sequence[Tensors],
-    scheme: Scheme,
-    scratch: Path,
-) -> Path:
-    try:
-        from .._compiler.quantize.tools import quantized
-    except ImportError as error:
-        raise UnsupportedError(
-            f"quantizing takes `pip install onnxruntime onnx ml_dtypes` (aioqnn's qnn extra): "
-            f"{error}."
-        ) from None
-    return quantized(source, label, dims, inputs, scheme, scratch)

@@ -90,7 +90,7 @@ class Journal(NamedTuple):
             with self.progress.open("a", encoding="utf-8", errors="replace") as file:
                 print(doing, file=file)
 
-    def run(self, doing: str, function: Callable[..., T], *args: Any) -> T:
+    def run(self, doing: str, function: str | Callable[..., Any], *args: Any) -> Any:
         """The parent's side: give ``function(journal, *args)``, in as many children as it takes."""
         crashed: set[str] = set()
         has_restarted = False

@@ -3,6 +3,7 @@
 import errno
 import os
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from .._onnxruntime import NO_TELEMETRY
 from .._tasks.threads import refusal
@@ -26,8 +27,6 @@ from .interruptions import (
     says_out_of_memory,
 )
 from .log import in_utf8, telling_lines
-
-T = TypeVar("T")
 
 # The child must find the packages that this process does, but behind the standard library: beside
 # the user's script there may be a resource.py. With -S, that library is all that the path holds.
@@ -87,11 +86,14 @@ def scratch_folder() -> Iterator[Path]:
 def run(
     scratch: Path,
     doing: str,
-    function: Callable[..., T],
+    function: str | Callable[..., Any],
     *args: Any,
     timeout: float | None = None,
-) -> T:
-    """Give ``function(*args)``, or raise its error with what the child printed as the log.
+) -> Any:
+    """Return ``function(*args)`` from a child, or raise its error with the child's output as log.
+
+    A function of the compiler is named as "module:function", so that only the child imports it.
+    `doing` completes "the process that tried to ...", in errors.
 
     A crash raises `CrashError`. A signal from outside or a lack of memory raises `StoppedError`.
     It blocks, so offload it. The child ends when the caller of that `offload` gives up.
@@ -126,7 +128,7 @@ def run(
     if error is not None:
         error.log = error.log or telling_lines(scratch / "log")
         raise error
-    return cast(T, result)
+    return result
 
 
 def _start(scratch: Path, doing: str) -> "subprocess.Popen[bytes]":
@@ -205,9 +207,10 @@ def serve() -> None:
     terminate(0)  # the libraries' destructors are slow, and some crash
 
 
-def _answer(function: Callable[..., T], args: tuple[Any, ...]) -> tuple[T | None, QnnError | None]:
+def _answer(function: Any, args: tuple[Any, ...]) -> tuple[Any, QnnError | None]:
     try:
-        return function(*args), None
+        call = pkgutil.resolve_name(function) if isinstance(function, str) else function
+        return call(*args), None
     except (QnnError, OSError, MemoryError) as error:
         interrupt_if_out_of_memory(error)
         return None, error if isinstance(error, QnnError) else ModelError(_no_room(error))

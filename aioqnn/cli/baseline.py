@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from aioqnn._compiler.provider.compile import cause_of
 from aioqnn._formats.onnx.epcontext import contexts_in
 from aioqnn._formats.onnx.reader import reading
 from aioqnn._formats.recognise import recognise
 from aioqnn._model.model import Stages
-from aioqnn._onnxruntime import import_onnxruntime
+from aioqnn._onnxruntime import import_onnxruntime, message_of
 from aioqnn._prepare.locate import model_in
 from aioqnn.errors import InputError, ModelError, UnsupportedError
 
@@ -65,5 +64,6 @@ class CpuBaseline:
 
     def _refusal(self, error: Exception) -> ModelError:
         return ModelError(
-            f"ONNX Runtime's CPU cannot run {self._label}: {cause_of(error)}. Leave out --baseline."
+            f"ONNX Runtime's CPU cannot run {self._label}: {message_of(error)}. "
+            "Leave out --baseline."
         )

@@ -17,7 +17,7 @@ from aioqnn import InputError, ModelError, Quantization, TensorInfo
 from aioqnn._cache import folder as cache
 from aioqnn._cache.entry import read as read_entry
 from aioqnn._model.interface import Port
-from aioqnn._prepare.compile_onnx import Checked
+from aioqnn._prepare.compile import Compiled
 from aioqnn._prepare.load import prepare
 from aioqnn._prepare.target import make_target
 from aioqnn._subprocess.messages.record import Record
@@ -30,8 +30,8 @@ from tests.support import models
 def quick(compiled, monkeypatch):
     """Where the cache is the subject, every compile gives the shared MatMul at once."""
     shared = read_entry(next((compiled / "cache").glob("*.qnn")))
-    built = Checked(shared, Record.in_notes(shared.notes), compiled=True)
-    monkeypatch.setattr("aioqnn._prepare.compile.checked", lambda *_: built)
+    built = Compiled(shared, Record.in_notes(shared.notes), is_new=True)
+    monkeypatch.setattr("aioqnn._prepare.compile._compile_onnx", lambda *_: built)
 
 
 def start(model, **environment):

@@ -256,4 +256,4 @@ def test_notes_of_version_1_still_open():
     [report] = record.Record.in_notes(notes).reports.values()
     assert (report.ok, report.culprits[0].node, report.outputs["y"].cosine) == (False, "pad", 0.5)
     notes["accuracy"]["version"] = 2
-    assert record.Record.in_notes(notes) is None
+    assert record.Record.in_notes(notes) == record.Record()

@@ -23,6 +23,7 @@ from aioqnn._compiler.graph.cpu import CpuModel
 from aioqnn._compiler.graph.samples import Sampler
 from aioqnn._model.agreement import OutputRule
 from aioqnn._model.model import Target
+from aioqnn._model.options import DEFAULTS
 from aioqnn._model.report import report_from_dict
 from aioqnn._subprocess.interruptions import Interruption
 from aioqnn._subprocess.journal import Failure, Journal
@@ -227,7 +228,7 @@ def examined(model, backend, rewritten=None, **request):
     """The whole check, as a default load makes it unless `request` says otherwise."""
     proto, folder = onnx.load(rewritten or model), model.path.parent
     target = Target("", "", "htp", 6, "", True, 60, None)
-    request = Request([], "samples", False, True)._replace(**request)
+    request = Request([], "samples", False, DEFAULTS.policy)._replace(**request)
     parts = Anatomy(proto, folder), Original(onnx.load(model), folder)
     examiner = Examiner(Journal(Path(tempfile.mkdtemp(dir=folder))), "m", target, request, *parts)
     examiner.bench.run = lambda _, inputs: backend(0, proto, inputs)

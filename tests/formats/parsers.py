@@ -23,11 +23,11 @@ def parse(data):
         entry.describe(source)
     with suppress(QnnError):
         found = prepare.examine(source, None)
-        if found.recipe and found.format == "ONNX":
+        if found.plain_onnx:
             with source.open() as view, reader.reading(view, "it") as model:
                 model.function_nodes()
-            sizes.check_sizes("it", found.recipe.tensors, {"rows": 1})
-            dims.checked_dims("it", found.recipe.inputs, {"rows": 1})
+            sizes.check_sizes("it", found.plain_onnx.tensors, {"rows": 1})
+            dims.checked_dims("it", found.plain_onnx.inputs, {"rows": 1})
         if wrapper := found.wrapper:
             # Stands in for QNN's own parser, with the tensors that the wrapper expects.
             inputs, outputs = (

@@ -1,19 +1,16 @@
 """Padding must not change the answer, so a call that needs it is refused where it would."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 import aioqnn
-from aioqnn._cache import fingerprint
+from aioqnn._cache import store
 from aioqnn._compiler.padding.probe import probe
 from aioqnn._formats.onnx.lists import checked_lists
 from aioqnn._formats.onnx.reader import Value
 from aioqnn._model.evidence import HARMLESS
 from aioqnn._model.sizes import Cut, cut_back
 from aioqnn._model.source import Source
-from aioqnn._prepare import sizes as sized
 from aioqnn._subprocess import run as child
 from aioqnn._subprocess.messages.findings import Findings
 from tests.support.models import build, node
@@ -61,8 +58,14 @@ async def test_a_probe_that_crashed_allows_no_padding_and_is_not_kept(graph, enc
 async def test_findings_with_another_fingerprint_are_found_again(graph, encoder, monkeypatch):
     children, run = [], child.run
     monkeypatch.setattr(child, "run", lambda *a, **k: children.append(a[1]) or run(*a, **k))
-    stale = SimpleNamespace(**vars(fingerprint) | {"holds": lambda _: False})
-    monkeypatch.setattr(sized, "fingerprint", stale)  # as if only the probe had been mended
+    # As if only the probe had been mended: its entry is the only one without a compiled model.
+    find = store.find
+
+    def outdated(*arguments):
+        entry = find(*arguments)
+        return entry if entry.graphs or entry.files else entry._replace(notes={})
+
+    monkeypatch.setattr(store, "find", outdated)
     async with aioqnn.open_graph(encoder, dims=DIMS, pad=PAD) as again:
         assert_same(await again.execute(sentence(3)), encoder.reference(sentence(3)))
     assert children == ["pad encoder on the CPU"]

@@ -4,7 +4,6 @@ The provider writes context binaries only for the HTP and GPU, and refuses a bac
 older than its own. For the others it writes a DLC file, which that backend then composes.
 """
 
-import re
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from ..._formats.onnx.reader import reading
 from ..._model.interface import GraphInterface
 from ..._model.model import Stages
+from ..._onnxruntime import message_of
 from ..._qnn.library import open_library
 from ..._qnn.paths import in_ascii, narrow
 from ..._qnn.system import open_system
 from ..._subprocess.interruptions import interrupt_if_logged, interrupt_if_out_of_memory
 from ..._subprocess.messages.job import Job
-from ..._words import ORT_STATUS
 from ...errors import BackendNotFoundError
 from .details import with_details
 from .plugin import PROVIDER
@@ -27,9 +26,6 @@ from .results import Failed, Refused, collect_binary, compose, left_over
 if TYPE_CHECKING:
     import onnx
 
-# What comes before the cause in ONNX Runtime's errors: a status, our path, a C++ function.
-_PREAMBLE = rf"^{ORT_STATUS}(\S+\.(h|cc):\d+ [^()]*\([^()]*\) (const )?)?"
-
 
 def cause_of(error: Exception) -> str:
     """What one of ONNX Runtime's errors says. They share no base class.
@@ -37,10 +33,10 @@ def cause_of(error: Exception) -> str:
     A lack of memory is no cause to note down, and interrupts the work.
     """
     interrupt_if_out_of_memory(error)
-    cause = re.sub(_PREAMBLE, "", str(error).strip())[:2000]
+    cause = message_of(error)
     if "Failed to finalize" in cause:  # its status, MEM_ALLOC, says nothing of the cause
         return "the backend cannot place one of its ops, or all of them together"
-    return cause.rstrip(".")
+    return cause
 
 
 def session_options(job: Job, weights_folder: Path) -> Any:

@@ -1,8 +1,7 @@
 """EPContext models of several parts: what runs where, and in which order."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 
 from ..._model.interface import Port
 from ..._model.model import Model
@@ -11,7 +10,7 @@ from ..._model.source import Source
 from ..._qnn.system import BinaryInfo
 from ..._qnn.tensors import NativeTensor
 from ..._words import quoted
-from ...errors import ModelError, UnsupportedError
+from ...errors import ModelError
 from ...profile._details import OpTable, table_of
 from ...tensor import TensorInfo
 from .boundary import boundary_of
@@ -21,6 +20,7 @@ from .interface import Link, dtype_of, onnx_interface
 from .names import users_name
 from .reader import Node, OnnxModel, Value
 from .splice import Splicer
+from .weights import with_real_weights
 from .wire import DamagedError
 
 _AS_GIVEN = "the compiled model has these nodes outside its QNN graphs"
@@ -102,8 +102,8 @@ def read_split(
         read = dict.fromkeys([*(name for node in nodes for name in node.reads()), *also])
         inputs = [name for name in read if name not in own and name in written | entering]
         outputs = [*(name for name in own if name in needed), *also]
-        onnx = Source.of(splicer.cut(nodes, map(host_input, inputs), outputs))
-        onnx, folder = _with_weights(onnx, source, model.weight_files())
+        cut = splicer.cut(nodes, map(host_input, inputs), outputs)
+        onnx, folder = with_real_weights(cut, source, model.weight_files())
         return _host_part(onnx, inputs, outputs, nodes, notes)._replace(weights_folder=folder)
 
     parts: deque[NpuPart | HostPart] = deque()
@@ -158,29 +158,6 @@ def read_split(
         origins=tuple(file.path for file in (source, *binaries.found) if file.path),
         rows=rows_noted_in(model),
     )
-
-
-def _with_weights(
-    part: Source, whole: Source, files: Collection[str]
-) -> tuple[Source, Path | None]:
-    """A host part whose external weights ONNX Runtime can read, and the folder that they are in."""
-    if not (files and whole.path):
-        return part, None
-    folder, names = whole.real_files(files, "weights")
-    if all(name == real for name, real in names.items()):
-        return part, folder
-    try:
-        from onnx import load_model_from_string
-
-        from ..._compiler.graph.weights import locate
-    except ImportError:
-        raise UnsupportedError(
-            f"{whole.label} has weights behind links or in folders, and reading those takes "
-            "`pip install onnx` (aioqnn's qnn extra)."
-        ) from None
-    proto = load_model_from_string(b"".join(part.chunks()))
-    folder = locate(proto, whole)
-    return Source.of(proto.SerializeToString()), folder
 
 
 def _host_part(

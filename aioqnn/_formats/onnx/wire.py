@@ -4,7 +4,7 @@ The protobuf library would copy every weight and embedded binary, holding the GI
 This reader only notes where they lie, and its work is bounded whatever the input.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, TypeAlias
 
 #: Where a field's bytes start and end.
@@ -40,16 +40,17 @@ def _varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
     raise DamagedError(f"the number at byte {at} does not end")
 
 
+def _encoded(number: int) -> bytes:
+    low = number & 0x7F
+    return bytes([low]) if number < 0x80 else bytes([low | 0x80]) + _encoded(number >> 7)
+
+
 def field(number: int, *value: Piece | int) -> list[Piece]:
-    """The pieces of a field that holds one number, or some bytes."""
-
-    def varint(left: int) -> bytes:
-        return bytes([left]) if left < 0x80 else bytes([left & 0x7F | 0x80]) + varint(left >> 7)
-
+    """Encode a field that holds one number, or some bytes, as pieces for the caller to join."""
     if value and isinstance(value[0], int):
-        return [varint(number << 3 | _VARINT), varint(value[0])]
+        return [_encoded(number << 3 | _VARINT), _encoded(value[0])]
     pieces = [piece for piece in value if not isinstance(piece, int)]
-    return [varint(number << 3 | _BYTES), varint(sum(map(len, pieces))), *pieces]
+    return [_encoded(number << 3 | _BYTES), _encoded(sum(map(len, pieces))), *pieces]
 
 
 class Message:
@@ -95,6 +96,15 @@ class Message:
 
     def whole(self) -> memoryview:
         return self.view[self.span[0] : self.span[1]]
+
+    def without(self, numbers: Container[int]) -> list[Piece]:
+        """Encode the message again, leaving out the fields that have these numbers."""
+        pieces: list[Piece] = []
+        for tag, values in self._fields.items():
+            for value in () if tag >> 3 in numbers else values:
+                data = _encoded(value) if isinstance(value, int) else self.view[slice(*value)]
+                pieces += field(tag >> 3, data) if tag & 7 == _BYTES else [_encoded(tag), data]
+        return pieces
 
     def spans(self, number: int) -> list[Span]:
         return self._fields.get(number << 3 | _BYTES, [])

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._cache.entry import Contents
-from ..._compiler.graph.cpu import Tensors
 from ..._formats.onnx.dims import with_dims
 from ..._formats.onnx.reader import Value
+from ..._model.arrays import Array, Tensors
 from ..._model.model import Model, Stages, Target
-from ..._model.options import Verify
+from ..._model.options import Policy, Verify
 from ..._model.parts import SplitModel
 from ..._model.report import AccuracyReport, Culprit, including, report_from_dict
 from ..._words import did_you_mean, quoted
@@ -27,26 +27,28 @@ _MOST_REPORTS = 8
 
 
 class Request(NamedTuple):
-    """A check that is wanted. With no `inputs` it is on samples."""
+    """The accuracy check that a load asks for."""
 
+    #: The user's inputs to check with. If there are none, the check makes up samples.
     inputs: Sequence[Tensors]
+    #: The name under which the cache keeps this check's report.
     key: str
+    #: Whether to measure the error of every layer.
     layers: bool
-    is_default: bool
-    #: Whether it is for `aioqnn.check`, which reports on its own inputs alone.
-    reports_only: bool = False
+    policy: Policy
 
     @classmethod
     def of(cls, job: Job, inputs: Sequence[Value]) -> "Request | None":
+        """The check that a job's options ask for, or None if they ask for none."""
         options, inputs = job.options, [with_dims(one, job.dims) for one in inputs]
-        if options.verify is False:
+        if options.policy.check == "never":
             return None
         given = checked_inputs(options.verify, job.label, inputs)
         digest = hashlib.sha256()
         for array in (array for one in given for array in one.values()):
             digest.update(array.tobytes())
         key = (digest.hexdigest()[:32] if given else _SAMPLES) + _LAYERS * options.layers
-        return cls(given, key, options.layers, options.verify is None, options.reports_only)
+        return cls(given, key, options.layers, options.policy)
 
 
 def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
@@ -59,7 +61,7 @@ def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[
     names = [value.name for value in inputs]
     checked = []
     last: dict[str, object] = {}
-    copies: dict[str, np.ndarray[Any, Any]] = {}
+    copies: dict[str, Array] = {}
     for given in [verify] if isinstance(verify, Mapping) else verify:
         for name in given.keys() - set(names):
             raise InputError(
@@ -76,7 +78,7 @@ def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[
     return checked
 
 
-def cast_for(given: object, value: Value, label: str) -> np.ndarray[Any, Any]:
+def cast_for(given: object, value: Value, label: str) -> Array:
     """A copy of an input to check with, in the model's type."""
     try:
         array = np.asarray(given)
@@ -94,7 +96,7 @@ def _needs(value: Value, label: str, what: str) -> InputError:
     return InputError(f'input "{value.name}" to check {label} with needs {what}')
 
 
-def _array(given: object, value: Value, label: str) -> np.ndarray[Any, Any]:
+def _array(given: object, value: Value, label: str) -> Array:
     cast = cast_for(given, value, label)
     if cast.shape != value.shape:
         remedy = "Resize or pad the array, or load with other dims=."
@@ -103,23 +105,25 @@ def _array(given: object, value: Value, label: str) -> np.ndarray[Any, Any]:
 
 
 class Record(NamedTuple):
-    """What is known of one compiled model."""
+    """What the compile and the checks of one model have found. Its cache entry keeps this."""
 
-    #: Whether the sizes that its file notes had to be disbelieved.
+    #: Whether the shapes that the ONNX file declares for inner tensors were wrong, and ignored.
     stale: bool = False
     #: The prepared model's nodes that checks have moved to the host, and why.
     host: Mapping[str, str] = {}
+    #: The faults that moving those nodes has mended.
     moved: tuple[Culprit, ...] = ()
     #: The faults that its graph shows without a run.
     known: tuple[Culprit, ...] = ()
-    #: By the key of the request, the newest last.
+    #: The report of each check by its `Request.key`, the newest last.
     reports: Mapping[str, AccuracyReport] = {}
 
     def answers(self, request: Request | None) -> bool:
+        """Whether an earlier check serves for this request, so that none has to run."""
         return request is None or self._report(request) is not None
 
     def report(self, request: Request | None, name: str, where: str) -> AccuracyReport:
-        """Its `inputs` are empty if no check ran."""
+        """The report for a request, with the known faults. Its `inputs` are empty if none ran."""
         found = (request and self._report(request)) or AccuracyReport(name, where, "")
         known = (one for one in self.known if one.kind != "hazard" or one.node not in self.host)
         return including(replace(found, model=name, moved=self.moved), *known)
@@ -127,19 +131,21 @@ class Record(NamedTuple):
     def _report(self, request: Request) -> AccuracyReport | None:
         newest_first = [*reversed([*self.reports.values()])]
         faulty = next((one for one in newest_first if one.culprits), None)
-        if faulty and not request.reports_only:  # a load forgets no fault that any inputs showed
-            return faulty
-        if request.is_default:
+        if faulty and not request.policy.reports_only:
+            return faulty  # a load never forgets a fault, whichever inputs showed it
+        if request.policy.check == "if possible":  # any earlier check will do
             return min(newest_first, key=lambda one: not one.outputs, default=None)
         return self.reports.get(request.key) or self.reports.get(request.key + _LAYERS)
 
     def having(self, key: str, report: AccuracyReport) -> "Record":
+        """Add a report. To make room, the oldest that found no fault is dropped."""
         reports = [*self.reports.items(), (key, report)]
         if len(reports) > _MOST_REPORTS:
             reports.remove(max(reports[:-1], key=lambda pair: not pair[1].culprits))
         return self._replace(reports=dict(reports))
 
     def as_notes(self) -> dict[str, Any]:
+        """The record as JSON, for the notes of a cache entry."""
         saved = self._asdict() | {
             "moved": [asdict(one) for one in self.moved],
             "known": [asdict(one) for one in self.known],
@@ -148,38 +154,38 @@ class Record(NamedTuple):
         return {_NOTE: {"version": VERSION, **saved}}
 
     @classmethod
-    def in_notes(cls, notes: Mapping[str, Any]) -> "Record | None":
-        """None for an entry from another version."""
-        try:
-            if (saved := notes[_NOTE])["version"] != VERSION:
-                return None
-            reports = {key: report_from_dict(one) for key, one in saved["reports"].items()}
-            return cls(
-                saved["stale"],
-                saved["host"],
-                tuple(Culprit(**one) for one in saved["moved"]),
-                tuple(Culprit(**one) for one in saved["known"]),
-                {key: one for key, one in reports.items() if one},
-            )
-        except (KeyError, TypeError, AttributeError):
-            return None
+    def in_notes(cls, notes: Mapping[str, Any]) -> "Record":
+        """Read what `as_notes` wrote. The entry's fingerprint shows that this code wrote it."""
+        if (saved := notes.get(_NOTE, {})).get("version") != VERSION:
+            return cls()
+        reports = {key: report_from_dict(one) for key, one in saved["reports"].items()}
+        return cls(
+            saved["stale"],
+            saved["host"],
+            tuple(Culprit(**one) for one in saved["moved"]),
+            tuple(Culprit(**one) for one in saved["known"]),
+            {key: one for key, one in reports.items() if one},
+        )
 
 
 class Cached(NamedTuple):
+    """A model that the cache has, which the child process is to check instead of compiling it."""
+
     model: Model | SplitModel
     record: Record
 
 
 class Outcome(NamedTuple):
-    """What the child answers."""
+    """The result of compiling and checking a plain ONNX model in the child process."""
 
     contents: Contents | None  # if it compiled anything
     record: Record
-    to_keep: Record  # without a report that may be different next time
+    to_keep: Record  # for the cache: `record`, less any report that may differ next time
     stages: Stages
     #: What cut the check short, to be raised once the compiled model has been kept.
     error: QnnError | None = None
 
 
 def where_of(target: Target) -> str:
+    """Say where a check ran, for its report."""
     return f"{target.describe()}, {'emulated' if target.emulated else 'on this machine'}"

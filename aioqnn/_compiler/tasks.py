@@ -1,0 +1,97 @@
+"""The functions that the application asks a child process to run, for plain ONNX models.
+
+The application names them by string, as "aioqnn._compiler.tasks:compile_onnx". Each imports its
+own part of the compiler only when it runs, for two reasons. A missing package gets an error that
+says what to install. And a cache entry's fingerprint then covers only the modules that made it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._cache.fingerprint import modules_in_use
+from .._model.arrays import Tensors
+from .._model.evidence import Evidence
+from .._model.model import Model, Stages
+from .._model.parts import SplitModel
+from .._model.source import Source
+from .._subprocess.journal import Failure, Journal
+from .._subprocess.messages.job import Job
+from .._subprocess.messages.record import Cached, Outcome, Request
+from ..errors import UnsupportedError
+from .provider.plugin import load_provider
+
+
+def compile_onnx(
+    journal: Journal, job: Job, request: Request | None, cached: Cached | None
+) -> tuple[Outcome, Evidence | None, list[str]]:
+    """Compile a model unless it is `cached`, and check it if there is a `request`.
+
+    Returns the outcome, whether the rows of a batch are independent, and the modules that ran.
+    """
+    stages = Stages()
+    with stages.timing("compile.import"):
+        _import_compiler(job.label)
+        from .pipeline import compile_and_check
+    outcome = compile_and_check(journal, job, request, cached, stages)
+    with outcome.stages.timing("compile.compare"):
+        rows = request and _probe_rows(journal, job, request.inputs)
+    return outcome, rows, modules_in_use()
+
+
+def compare_with_reference(
+    journal: Journal, model: Model | SplitModel, reference: Job, *arguments: Any
+) -> Any:
+    """Compare a compiled model with the ONNX model that it was made from. See `compare_with`."""
+    _import_compiler(reference.label)
+    from .accuracy.against import compare_with
+
+    return compare_with(journal, model, reference, *arguments)
+
+
+def probe_padding(*arguments: Any) -> Any:
+    """Find out whether padding changes a model's answers. Also returns the modules that ran."""
+    from .padding.probe import probe
+
+    return probe(*arguments), modules_in_use()
+
+
+def edit_decoder(source: Source, label: str, *arguments: Any) -> Any:
+    """Turn a language model's export into a step of fixed shapes. See `edited`."""
+    _import_compiler(label)
+    from .decoder.trial import edited
+
+    return edited(source, label, *arguments)
+
+
+def quantize(*arguments: Any) -> Any:
+    """Write a QDQ model, and return its path. See `quantized`."""
+    try:
+        from .quantize.tools import quantized
+    except ImportError as error:
+        raise UnsupportedError(
+            f"quantizing takes `pip install onnxruntime onnx ml_dtypes` (aioqnn's qnn extra): "
+            f"{error}."
+        ) from None
+    return quantized(*arguments)
+
+
+def _import_compiler(label: str) -> None:
+    """Load the QNN provider and `onnx`, or raise an error that says what to install."""
+    load_provider(label)
+    try:
+        import onnx  # noqa: F401
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{label} has to be compiled, which takes `pip install onnx` "
+            f"(aioqnn's qnn extra): {error}."
+        ) from None
+
+
+def _probe_rows(journal: Journal, job: Job, given: Sequence[Tensors]) -> Evidence:
+    """Whether the rows of a batch are independent. If the probe crashes, the model still loads."""
+    from .padding.rows import probe_rows
+
+    found = journal.step("rows", lambda _: probe_rows(job.source, job.label, job.dims, given))
+    if isinstance(found, Failure):
+        return Evidence(None, f"the check of that failed ({found.text})")
+    return found
