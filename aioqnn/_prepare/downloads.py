@@ -4,7 +4,6 @@ A ZIP's model is unpacked into one entry of the cache, laid out as a model of pa
 evicted, cleared and held open like any other, and no name in the archive names a file there.
 """
 
-import hashlib
 import posixpath
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .._cache import folder as cache
-from .._cache import store
 from .._cache.entry import Contents
 from .._formats import zips
 from .._formats.onnx.epcontext import contexts_in
@@ -28,9 +26,11 @@ from .._model.source import (
     point_at_models,
     spellings,
 )
+from .._subprocess.limit import Later
 from .._tasks.workers import check_wanted
 from .._words import DOWNLOAD_AGAIN
 from ..errors import ModelError
+from .cached import Miss, cached
 
 #: Part of the key of an unpacked ZIP's entry.
 VERSION = 2
@@ -53,14 +53,17 @@ def in_folder(folder: Path) -> Source:
 
 
 def in_zip(source: Source, digest: str | None, stages: Stages) -> Source:
+    """The one model in a ZIP archive. `digest` is the archive's SHA-256, if that is known."""
+
+    def unpack(miss: Miss) -> Contents:
+        with stages.timing("store"):
+            return _unpack(source, miss)
+
     with stages.timing("hash"):
-        key = f"zip {VERSION} {digest or cache.sha256_of(source)}"
-    path = cache.path_of(hashlib.sha256(key.encode()).hexdigest())
-    if not (found := store.find(path, stages)):
-        with store.locked(path):
-            if not (found := store.find(path, stages)):  # by another load, while this one waited
-                with stages.timing("store"):
-                    found = _unpack(source, path)
+        key = ["zip", VERSION, digest or cache.sha256_of(source)]
+    found = cached(key, unpack, lambda entry: entry, stages=stages)
+    if isinstance(found, Later):  # it starts no child process, so it need not wait for a turn
+        found = found.work()
     files = found.files or {}
 
     def member(name: str) -> Source:
@@ -140,7 +143,7 @@ def _file_named_by(context: Node) -> str | None:
     return payload.text(4) if payload and mode and not mode.integer(3) else None
 
 
-def _unpack(source: Source, path: Path) -> Contents:
+def _unpack(source: Source, miss: Miss) -> Contents:
     label = source.label
     with source.open() as view, zips.opened(view, label) as archive:
         listed = [one for one in archive.infolist() if not one.filename.endswith("/")]
@@ -154,7 +157,7 @@ def _unpack(source: Source, path: Path) -> Contents:
         }
         about = {"name": source.name, "backend": "unpacked ZIP"}
         contents = Contents(Source.of(b""), files=files)
-        return store.keep(path, contents, about, label, cache.limit(), done="unpacked")
+        return miss.keep(contents, about, label, done="unpacked")
 
 
 def _check_limits(listed: list[zipfile.ZipInfo], source: Source) -> None:
