@@ -6,7 +6,6 @@ Every function here blocks. Only files named as aioqnn names them are ever remov
 
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -43,8 +42,6 @@ class Entry(NamedTuple):
 def folder() -> Path:
     if chosen := os.environ.get("AIOQNN_CACHE_DIR"):
         return absolute(Path(os.path.expanduser(chosen)))
-    if sys.platform == "win32" and (local := os.environ.get("LOCALAPPDATA")):
-        return absolute(Path(local, "aioqnn"))  # platformdirs asks the shell, which may differ
     import platformdirs
 
     return absolute(platformdirs.user_cache_path("aioqnn", appauthor=False, opinion=False))

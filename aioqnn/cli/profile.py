@@ -130,13 +130,13 @@ async def _repeat(
 def _summary(result: Profile, top: int, depth: int | None) -> list[str]:
     if not (result.ops and result.runs):
         return [result.table(None), "It holds no ops: those need the level 'detailed'."]
-    tables = {"op": result.by_op(fused=True)}
+    tables = {"op": result.by_op()}
     if any(op.type for op in result.ops):
-        tables["type"] = result.by_type(fused=True)
+        tables["type"] = result.by_type()
     if any(op.module for op in result.ops):
         tables["module"] = result.by_module(depth)
     elif depth:
-        tables["prefix"] = result.by_prefix(depth, fused=True)
+        tables["prefix"] = result.by_prefix(depth)
     lines = [text.headline(result)]
     for title, rows in tables.items():
         lines += ["", *text.op_table(title, rows, top, len(result.runs))]

@@ -158,21 +158,22 @@ class ProfileData:
     def _by_run(self, fused: bool) -> statistics.Runs:
         return self._fused_by_run if fused else self._ops_by_run()
 
-    def by_op(self, *, fused: bool = False) -> tuple[OpStatistics, ...]:
+    def by_op(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
         """Median and p95 of each op, heaviest first. Ops of one name and type are added up.
 
-        With `fused`, as in reports, ops that ran as one are one row, such as ``Conv2d+Relu``.
+        Ops that ran as one are one row, such as ``Conv2d+Relu``. With ``fused=False`` each has its
+        own row, and the last of them has the cycles of all, as the backend reports them.
         """
-        runs = self._by_run(fused)
-        return statistics.group(runs, lambda op: (op.name, shown_type(op)), described=True)
+        runs, unfused = self._by_run(fused), self._ops_by_run()
+        return statistics.group(runs, lambda op: (op.name, shown_type(op)), unfused=unfused)
 
-    def by_type(self, *, fused: bool = False) -> tuple[OpStatistics, ...]:
+    def by_type(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
         """The same for each op type. Ops of unknown type are under ``"(unknown)"``."""
         return statistics.group(
             self._by_run(fused), lambda op: (shown_type(op) or "(unknown)", shown_type(op))
         )
 
-    def by_prefix(self, depth: int = 1, *, fused: bool = False) -> tuple[OpStatistics, ...]:
+    def by_prefix(self, depth: int = 1, *, fused: bool = True) -> tuple[OpStatistics, ...]:
         """The same for the first `depth` parts of names like ``/encoder/layer.0/MatMul``."""
         _check_depth(depth)
         return statistics.group(

@@ -56,7 +56,7 @@ def _in_ops(ops: Sequence[Op]) -> Iterator[Finding]:
     transposes = [at for at in alone if ops[at].type == "Transpose"]
     # ONNX Runtime also renames a model's own transposes when it moves them.
     of_images = any(word in (op.type or "") for op in ops for word in ("Conv2", "Pool", "Resize"))
-    added = {at for at in transposes if of_images and ops[at]._detail.inserted}
+    added = {at for at in transposes if of_images and ops[at].inserted}
     yield from finding(
         "layout",
         sorted(added),

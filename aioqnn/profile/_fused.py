@@ -35,7 +35,7 @@ def readers_of(ops: Sequence[Op]) -> list[list[int]]:
     readers: list[list[int]] = []
     places: dict[str, int] = {}  # the nearest, as two parts may each have a node of one name
     for at in reversed(range(len(ops))):
-        if (known := ops[at]._detail.readers) is None:
+        if (known := ops[at].readers) is None:
             readers.append([at + 1] if at + 1 < len(ops) else [])
         else:
             readers.append(sorted(places[node] for node in known if node in places))

@@ -1,61 +1,11 @@
-"""`Op` and `OpStatistics`. Programs unpack them, so their fields are fixed: the rest is beside."""
+"""`Op` and `OpStatistics`: the rows of a profile."""
 
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple
 
-from ._details import NO_DETAIL, Detail, Shapes
-
-
-class _Described:
-    """What the compiler noted of an op. Each is ``None`` where it is not known."""
-
-    _detail: Detail = NO_DETAIL
-
-    @property
-    def module(self) -> str | None:
-        """The PyTorch module that it came from, such as ``"encoder.layer.0.attention"``."""
-        return self._detail.module
-
-    @property
-    def input_shapes(self) -> Shapes | None:
-        """Weights included, and in the backend's layout."""
-        return self._detail.input_shapes
-
-    @property
-    def output_shapes(self) -> Shapes | None:
-        return self._detail.output_shapes
-
-    @property
-    def dtype(self) -> str | None:
-        """Of its first output, as the graph declares it."""
-        return self._detail.dtype
-
-    def _replace(self, /, **changes: Any) -> Self:
-        changed: Self = super()._replace(**changes)  # type: ignore[misc]
-        vars(changed).update(vars(self))
-        return changed
-
-    __replace__ = _replace
+from ._details import Shapes
 
 
-_Row = TypeVar("_Row", bound=_Described)
-
-
-def beside(row: _Row, **attributes: Any) -> _Row:
-    """Give a new row the attributes that are not among its fields."""
-    vars(row).update(attributes)
-    return row
-
-
-class _OpFields(NamedTuple):
-    name: str
-    type: str | None
-    cycles: int | None
-    duration: float | None
-    estimated: bool
-    node: str
-
-
-class Op(_Described, _OpFields):
+class Op(NamedTuple):
     """One op of a run.
 
     ``name`` and ``type`` are the model's own where aioqnn compiled or composed it; otherwise
@@ -63,12 +13,35 @@ class Op(_Described, _OpFields):
     seconds. It is ``estimated`` when it is the op's share, by cycles, of the accelerator's time.
     """
 
+    name: str
+    type: str | None
+    cycles: int | None
+    duration: float | None
+    estimated: bool
+    node: str
+    module: str | None = None
+    """The PyTorch module that it came from, such as ``"encoder.layer.0.attention"``, if known."""
+    input_shapes: Shapes | None = None
+    """The shapes of its inputs, weights included, in the backend's layout, if known."""
+    output_shapes: Shapes | None = None
+    dtype: str | None = None
+    """The type of its first output, as the graph declares it, if known."""
+    readers: tuple[str, ...] | None = None
+    """The ``node`` of each op that reads its outputs, if known."""
+    inserted: bool = False
+    """Whether the compiler added it, so that it stands for no node of the model."""
     host: bool = False
-    """It ran in ONNX Runtime, and has an equal share of the time of its part."""
-    _own_name: str | None = None  # while it is counted under the name of its fused group
+    """Whether it ran in ONNX Runtime. It then has an equal share of the time of its part."""
 
 
-class _StatisticsFields(NamedTuple):
+class OpStatistics(NamedTuple):
+    """What an op, or a group of ``op_count`` ops, costs in one run.
+
+    ``cycles`` and ``duration`` (seconds) are medians over the runs, and ``share`` is the part of
+    all the medians that falls here, from 0 to 1. The fields from ``module`` on are as in `Op`, and
+    only the rows of ``by_op()`` have them filled in.
+    """
+
     name: str
     type: str | None
     op_count: int
@@ -78,17 +51,23 @@ class _StatisticsFields(NamedTuple):
     duration: float | None
     duration_p95: float | None
     estimated: bool
-
-
-class OpStatistics(_Described, _StatisticsFields):
-    """What an op, or a group of ``op_count`` ops, costs in one run.
-
-    ``cycles`` and ``duration`` (seconds) are medians over the runs, and ``share`` is the part of
-    all the medians that falls here, from 0 to 1.
-    """
-
+    module: str | None = None
+    input_shapes: Shapes | None = None
+    output_shapes: Shapes | None = None
+    dtype: str | None = None
     fused: tuple[str, ...] = ()
-    """In a row of ``by_op(fused=True)``, the names of the other ops that ran as one with it."""
+    """The names of the other ops that ran as one with it."""
+
+
+#: The fields that every row of statistics has, whatever it groups by.
+FIGURES = OpStatistics._fields[: OpStatistics._fields.index("module")]
+
+
+def description_of(op: Op) -> dict[str, Any]:
+    """The fields that `Op` and `OpStatistics` share to describe an op, by name."""
+    return {
+        name: getattr(op, name) for name in ("module", "input_shapes", "output_shapes", "dtype")
+    }
 
 
 def shown_type(op: Op) -> str | None:

@@ -14,7 +14,7 @@ from .._qnn.events import RawEvent
 from . import _events as events
 from . import _fused as fused
 from ._details import NO_DETAIL, OpTable
-from ._op import Op, beside
+from ._op import Op
 
 Names = Mapping[str, tuple[str, str | None]]
 """From a QNN node's name to the name that people know and the op's type."""
@@ -110,8 +110,8 @@ class Run:
         if self.host:
             name, op_type = self._names.get(row.identifier) or (row.identifier, None)
             seconds, shared = self.weights.item(index) / 1e6, len(self.nodes) > 1
-            op = Op(name, op_type, None, seconds, shared, row.identifier)
-            return beside(self._described(op), host=True)
+            op = Op(name, op_type, None, seconds, shared, row.identifier, host=True)
+            return self._described(op)
         match = None if self._node_prefix else HTP_IDENTIFIER.fullmatch(row.identifier)
         node = match[1] if match else row.identifier.removeprefix(self._node_prefix)
         # HTP's own ops have a space before the id, and a model's node may have the same name.
@@ -126,7 +126,7 @@ class Run:
 
     def _described(self, op: Op) -> Op:
         detail = self._details.get(op.node) if self._details else NO_DETAIL
-        return op if detail is NO_DETAIL else beside(op, _detail=detail)
+        return op if detail is NO_DETAIL else op._replace(**detail._asdict())
 
     def reading_details(self) -> Iterable[None]:
         """For a reader that must pause: do in steps what the first `op` would do at once."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from . import _fused as fused
-from ._op import Op, OpStatistics, beside
+from ._op import Op, OpStatistics, description_of
 
 _Key = TypeVar("_Key", bound=Hashable)
 Runs = Sequence[Sequence[Op]]
@@ -62,8 +62,9 @@ def as_fused(runs: Runs, medians: Sequence[Op]) -> Runs:
         groups.update(dict.fromkeys((keys[at] for at in places), called))
 
     def relabelled(op: Op, main: Op, kind: str | None) -> Op:
-        labelled = op._replace(name=main.name, type=kind)
-        return beside(labelled, _detail=main._detail, _own_name=op.name)
+        return op._replace(
+            name=main.name, type=kind, inserted=main.inserted, **description_of(main)
+        )
 
     return [
         [relabelled(op, *groups[key]) if key in groups else op for key, op in _keyed(ops)]
@@ -72,17 +73,23 @@ def as_fused(runs: Runs, medians: Sequence[Op]) -> Runs:
 
 
 def group(
-    runs: Runs, label: Callable[[Op], tuple[str, str | None]], *, described: bool = False
+    runs: Runs, label: Callable[[Op], tuple[str, str | None]], *, unfused: Runs = ()
 ) -> tuple[OpStatistics, ...]:
     """Add up the ops of each run that have one label, then take percentiles; heaviest first.
 
-    With `described`, a row has the module, shapes and dtype of its first op.
+    Given `unfused`, the same runs with each op under its own name, a row also has the module,
+    shapes and dtype of its first op, and the names of the others.
     """
     samples: dict[tuple[str, str | None], list[list[Op]]] = {}
     for ops in runs:
         for key, members in _split(ops, label).items():
             samples.setdefault(key, []).append(members)
 
+    own_names = {
+        id(op): own.name
+        for ops, own_ops in zip(runs, unfused, strict=False)
+        for op, own in zip(ops, own_ops, strict=True)
+    }
     rows = []
     for (name, op_type), per_run in samples.items():
         cycles = [_total(op.cycles for op in ops) for ops in per_run]
@@ -100,10 +107,10 @@ def group(
                 estimated=any(op.estimated for ops in per_run for op in ops),
             )
         )
-        if described:
-            others = dict.fromkeys(op._own_name or name for op in per_run[0])
+        if unfused:
+            others = dict.fromkeys(own_names[id(op)] for op in per_run[0])
             others.pop(name, None)
-            beside(rows[-1], _detail=per_run[0][0]._detail, fused=tuple(others))
+            rows[-1] = rows[-1]._replace(**description_of(per_run[0][0]), fused=tuple(others))
     weights = costs(rows)
     total = sum(weights) or 1
     rows = [row._replace(share=weight / total) for row, weight in zip(rows, weights, strict=True)]

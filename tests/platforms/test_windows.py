@@ -71,12 +71,6 @@ async def test_a_context_is_saved_over_the_file_that_it_was_loaded_from(tmp_path
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_the_cache_follows_localappdata(tmp_path, monkeypatch):
-    monkeypatch.delenv("AIOQNN_CACHE_DIR")
-    monkeypatch.setenv("LOCALAPPDATA", str(tmp_path))
-    assert cache.folder() == tmp_path / "aioqnn"
-
-
 @pytest.mark.parametrize("closed", ["in its loop", "as the loop ends", "after its loop"])
 def test_nothing_is_left_unclosed_on_the_proactor_loop(closed):
     with warnings.catch_warnings(record=True) as caught:

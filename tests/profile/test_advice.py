@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 from aioqnn.cli.app import invoke
-from aioqnn.profile import Op, OpStatistics, Profile
+from aioqnn.profile import Profile
 from aioqnn.profile._details import Detail, Details, OpTable, table_of_parts
 from aioqnn.profile._parts import backend_part, host_part
 from aioqnn.profile._reports.compare import compare_profiles
@@ -31,15 +31,12 @@ def changes(before, after):
     return {(one.name, one.type, one.verdict) for one in groups}
 
 
-def test_an_op_is_still_a_tuple_of_six():
-    [op] = profile("a Relu 5", a=Detail("m", ((1, 2),), ((1, 2),), "int8")).ops
-    name, kind, cycles, duration, estimated, node = op
-    assert op == Op(name, kind, cycles, duration, estimated, node) == tuple(op)
-    assert (op[-1], len(op._asdict()), Op(*op).host, Op._make(op).module) == ("a", 6, False, None)
-    for copy in (op._replace(cycles=1), pickle.loads(pickle.dumps(op))):
-        assert (copy.module, copy.output_shapes, copy.dtype) == ("m", ((1, 2),), "int8")
-    [row] = profile("a Relu 5").by_op()
-    assert OpStatistics(*row) == row and len(row) == 9
+def test_all_that_is_known_of_an_op_is_in_its_fields():
+    found = profile("a Relu 5", a=Detail("m", ((1, 2),), ((1, 2),), "int8"))
+    for row in (*found.ops, *found.by_op(), pickle.loads(pickle.dumps(found.ops[0]))):
+        fields = row._asdict()
+        assert (fields["module"], fields["output_shapes"], row.dtype) == ("m", ((1, 2),), "int8")
+        assert "module='m'" in repr(row)
 
 
 def test_cycles_that_land_on_the_next_op_are_shown_as_a_group(telemetry):
@@ -47,12 +44,12 @@ def test_cycles_that_land_on_the_next_op_are_shown_as_a_group(telemetry):
         *("c1 Conv2d 0", "r1 Relu 5000", "c2 Conv2d 3", "r2 Relu 1000"),
         *("c3 Conv2d 2997", "add ElementWiseAdd 0", "r3 Relu 1000"),
     )
-    assert shares(found.by_type(fused=True)) == {
+    assert shares(found.by_type()) == {
         "Conv2d+Relu": 0.6,
         "Conv2d": 0.3,
         "ElementWiseAdd+Relu": 0.1,
     }
-    first = found.by_op(fused=True)[0]
+    first = found.by_op()[0]
     assert (first[:3], first.fused) == (("c1", "Conv2d+Relu", 2), ("r1",))
     assert [(op.name, op.type) for op in found.ops[:2]] == [("c1", "Conv2d"), ("r1", "Relu")]
     for report in (found.table(), found.waterfall(), found.to_html(), found.to_csv()):
@@ -66,10 +63,10 @@ def test_programs_still_find_each_op_of_a_group_under_its_own_name():
     own = [("/b/r", "Relu", 900), ("/b/p", "PoolMax2d", 100), ("/a/c", "Conv2d", 0)]
     summary = json.loads(found.to_json())["summary"]
     sheet = list(csv.DictReader(found.to_csv().splitlines()))
-    for rows in ([row._asdict() for row in found.by_op()], summary["ops"], sheet):
+    for rows in ([row._asdict() for row in found.by_op(fused=False)], summary["ops"], sheet):
         assert [(row["name"], row["type"], int(row["cycles"])) for row in rows] == own
-    assert shares(found.by_type()) == {"Relu": 0.9, "PoolMax2d": 0.1}
-    assert shares(found.by_prefix()) == {"/b": 1}
+    assert shares(found.by_type(fused=False)) == {"Relu": 0.9, "PoolMax2d": 0.1}
+    assert shares(found.by_prefix(fused=False)) == {"/b": 1}
     assert [row["name"] for row in summary["types"]] == ["Relu", "PoolMax2d", "Conv2d"]
     assert [row["group"] for row in sheet] == ["Conv2d+Relu", "", "Conv2d+Relu"]
     assert summary["fused_ops"][0]["fused"] == ["/b/r"]
@@ -103,7 +100,7 @@ def test_an_op_that_the_compiler_added_is_slower_with_its_group():
 def test_a_group_follows_the_graph_and_not_the_order():
     lines = "c Conv2d 0", "pool PoolMax2d 50", "r Relu 50", "folded Relu 0", "d Conv2d 100"
     found = profile(*lines, c=Detail(readers=("r",)))
-    assert shares(found.by_type(fused=True)) == {
+    assert shares(found.by_type()) == {
         "Conv2d": 0.5,
         "PoolMax2d": 0.25,
         "Conv2d+Relu": 0.25,

@@ -73,7 +73,7 @@ async def test_details_pass_through_every_stored_form(net, compiled, tmp_path):
     assert_knows_the_convolution(saved)
     assert {row.name for row in saved.by_module(1)} == {"net", "(none)"}
     assert "net.stem" in saved.table() and "1x8x8x4, 3x3x4x16" in saved.to_html()
-    added = {op.type for op in saved.ops if op._detail.inserted}
+    added = {op.type for op in saved.ops if op.inserted}
     assert added == {"Transpose"}
 
     pieces = {saved.ops[at].name for at in _norms(saved.ops)}

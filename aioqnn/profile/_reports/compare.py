@@ -119,7 +119,7 @@ def _units(profiles: Sequence[ProfileData]) -> dict[str, str]:
         for places in fused.groups_in(ops):
             main = unit(fused.main_op([ops[at] for at in places]).name)
             # The name of an op that the compiler added may be another op's in the other profile.
-            joined |= {unit(ops[at].name): main for at in places if not ops[at]._detail.inserted}
+            joined |= {unit(ops[at].name): main for at in places if not ops[at].inserted}
     return {name: unit(name) for name in joined}
 
 
@@ -127,7 +127,7 @@ def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
     """One name may pass to another op: a fused norm takes its ReduceMean's, and the compiler
     numbers what it adds anew each time."""
     one, other = fused.main_op(old), fused.main_op(new)
-    if one._detail.inserted and other._detail.inserted and one.input_shapes != other.input_shapes:
+    if one.inserted and other.inserted and one.input_shapes != other.input_shapes:
         return True
     return bool(one.type and other.type) and one.type != other.type and one.host == other.host
 

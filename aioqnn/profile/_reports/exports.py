@@ -12,7 +12,7 @@ from opentelemetry import trace
 
 from .. import _timeline as timeline
 from .._data import LABELS, PADDING, ProfileData, identity
-from .._op import OpStatistics, shown_shapes
+from .._op import FIGURES, shown_shapes
 from .._spans import write
 from .._timeline import Interval
 from .._tracing import Tracing, tracer_of
@@ -103,14 +103,11 @@ def ops_csv(profile: ProfileData) -> str:
 
     output = io.StringIO()
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow((*OpStatistics._fields, "emulated", "module", "shapes", "dtype", "group"))
+    writer.writerow((*FIGURES, "emulated", "module", "shapes", "dtype", "group"))
     groups = {
-        name: row.type
-        for row in profile.by_op(fused=True)
-        if row.fused
-        for name in (row.name, *row.fused)
+        name: row.type for row in profile.by_op() if row.fused for name in (row.name, *row.fused)
     }
-    for row in profile.by_op():
+    for row in profile.by_op(fused=False):
         described = row.module, shown_shapes(row), row.dtype, groups.get(row.name)
-        writer.writerow(map(cell, (*row, profile.emulated, *described)))
+        writer.writerow(map(cell, (*row[: len(FIGURES)], profile.emulated, *described)))
     return output.getvalue()

@@ -29,7 +29,7 @@ def _attribute(value: str) -> str:
 
 
 def fragment(profile: ProfileData) -> str:
-    rows = profile.by_op(fused=True)
+    rows = profile.by_op()
     body = _table("op", rows[:_NOTEBOOK_ROWS], profile) if rows else _events(profile)
     more = len(rows) - _NOTEBOOK_ROWS
     notes = [f"And {more:,} more."] * (more > 0) + text.notes(profile)
@@ -48,8 +48,8 @@ def page(profile: ProfileData) -> str:
     sections = []
     if found := _findings(profile):
         sections.append("<h2>What to change</h2>" + found)
-    if ops := profile.by_op(fused=True):
-        types = profile.by_type(fused=True)
+    if ops := profile.by_op():
+        types = profile.by_type()
         typed = [row.name for row in types if row.type]
         position = {op.name: index for index, op in enumerate(profile.ops)}
         in_order = sorted(ops, key=lambda op: position.get(op.name, 0))

@@ -8,6 +8,7 @@ which has its own names with their details; otherwise ``names`` holds for it.
 import base64
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ..._qnn.events import RawEvent
@@ -16,7 +17,7 @@ from .. import _statistics as statistics
 from .._data import LABELS, PADDING, CallRows, ProfileData
 from .._details import NO_DETAIL, Details, OpTable, table_of
 from .._findings import findings
-from .._op import OpStatistics
+from .._op import FIGURES, OpStatistics
 
 FORMAT = "aioqnn.profile"
 VERSION = 1
@@ -28,10 +29,10 @@ def dumps(profile: ProfileData) -> str:
         "duration": profile.duration,
         "duration_p95": statistics.percentile((run.duration for run in profile.runs), 0.95),
         "cycles": profile.cycles,
-        "ops": [_dump_op(row) for row in profile.by_op()],
-        "types": [row._asdict() for row in profile.by_type()],
-        "fused_ops": [_dump_op(row) | {"fused": row.fused} for row in profile.by_op(fused=True)],
-        "fused_types": [row._asdict() for row in profile.by_type(fused=True)],
+        "ops": _dump_rows(profile.by_op(fused=False), OpStatistics._fields[:-1]),
+        "types": _dump_rows(profile.by_type(fused=False), FIGURES),
+        "fused_ops": _dump_rows(profile.by_op(), OpStatistics._fields),
+        "fused_types": _dump_rows(profile.by_type(), FIGURES),
         "findings": [finding._asdict() for finding in findings(profile)],
     }
     tables = {id(part._names): part._names for part in profile._parts}
@@ -57,9 +58,8 @@ def _labels(profile: ProfileData) -> dict[str, Any]:
     return {label: getattr(profile, label) for label in (*LABELS, *known)}
 
 
-def _dump_op(row: OpStatistics) -> dict[str, Any]:
-    beside = ("module", "input_shapes", "output_shapes", "dtype")
-    return row._asdict() | {name: getattr(row, name) for name in beside}
+def _dump_rows(rows: Sequence[OpStatistics], fields: Sequence[str]) -> list[dict[str, Any]]:
+    return [{name: getattr(row, name) for name in fields} for row in rows]
 
 
 def _dump_table(table: OpTable) -> dict[str, Any]:

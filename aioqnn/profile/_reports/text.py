@@ -9,6 +9,7 @@ from .. import _statistics as statistics
 from .._data import ProfileData
 from .._events import UNIT_NAMES
 from .._findings import findings
+from .._fused import groups_in
 from .._op import OpStatistics, shapes_text, shown_shapes, shown_type
 
 EMULATED = "Emulator timings: they say nothing about an NPU's speed."
@@ -130,7 +131,7 @@ def notes(profile: ProfileData) -> list[str]:
 
 def _on_fusing(profile: ProfileData) -> list[str]:
     if any(op.type for op in profile.ops):
-        return [FUSED] * any(op._own_name for run in profile._fused_by_run[:1] for op in run)
+        return [FUSED] * any(groups_in(profile.ops))
     return [UNTYPED] * any(op.cycles == 0 for op in profile.ops)
 
 
@@ -225,7 +226,7 @@ def typical(profile: ProfileData) -> ProfileData:
 
 def report(profile: ProfileData, limit: int | None) -> str:
     if profile.ops and profile.runs:
-        body = op_table("op", profile.by_op(fused=True), limit, len(profile.runs))
+        body = op_table("op", profile.by_op(), limit, len(profile.runs))
     else:
         body = event_table(typical(profile), limit)
     return "\n".join((headline(profile), *body, *notes(profile), *advice(profile)))
