@@ -56,11 +56,11 @@ def probe_padding(*arguments: Any) -> Any:
 
 
 def edit_decoder(source: Source, label: str, *arguments: Any) -> Any:
-    """Turn a language model's export into a step of fixed shapes. See `edited`."""
+    """Turn a language model's export into a step of fixed shapes. Also returns the modules run."""
     _import_compiler(label)
     from .decoder.trial import edited
 
-    return edited(source, label, *arguments)
+    return edited(source, label, *arguments), modules_in_use()
 
 
 def quantize(*arguments: Any) -> Any:

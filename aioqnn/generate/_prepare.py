@@ -3,24 +3,19 @@
 The edited model holds no weights: it points into the user's own files.
 """
 
-import hashlib
 import importlib.util
 import io
-import json
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from .._cache import folder as cache
-from .._cache import store
 from .._cache.entry import Contents
 from .._model.decoder import Array, CacheTensor, CausalMask, Prompt, StepModel, Table
-from .._model.model import Stages
 from .._model.source import Member, Source
+from .._prepare.cached import Miss, cached
 from .._prepare.load import examine
-from .._prepare.onnx_job import import_compiler
 from .._subprocess import run as child
 from .._subprocess.limit import Later, in_turn
 from .._tasks.workers import offload
@@ -48,33 +43,28 @@ def _step(
     path: Path, length: int, window: int, bos: int | None, tokenizer: Path
 ) -> StepModel | Later[StepModel]:
     source = Source.of_file(path)
-    found = examine(source, None)
-    if found.recipe is None or found.format != "ONNX":
+    if not (export := examine(source, None).plain_onnx):
         raise ModelError(f"{path} is not a plain ONNX model. Give the folder as it was exported.")
-    files = {_EXPORT: source, **found.recipe.weights}
+    files = {_EXPORT: source, **export.weights}
     has_text = os.access(tokenizer, os.R_OK) and tokenizer.is_file() and _has_tokenizers()
     digests = {name: cache.sha256_of(file) for name, file in files.items()}
     vocabulary = cache.sha256_of(Source.of_file(tokenizer)) if has_text else None
-    parts = ["step", VERSION, length, window, bos, vocabulary, digests]
-    entry = cache.path_of(hashlib.sha256(json.dumps(parts).encode()).hexdigest())
 
-    def model_of(contents: Contents) -> StepModel:
+    def read(contents: Contents) -> StepModel:
         return _from_contents(contents, Member(f"{path.parent.name}.step", source.label, files))
 
-    def run() -> StepModel:
-        if kept := store.find(entry, Stages()):  # by another load, while this one waited
-            return model_of(kept)
+    def make(miss: Miss) -> StepModel:
         with child.scratch_folder() as scratch:
-            weights = {name: file for name, file in files.items() if name != _EXPORT}
-            copy = source._replace(member=Member(_EXPORT, source.label, weights)).on_disk(scratch)
+            member = Member(_EXPORT, source.label, export.weights)
+            copy = source._replace(member=member).on_disk(scratch)
             arguments = copy, source.label, length, window, bos, tokenizer if has_text else None
-            onnx, model = child.run(scratch, f"edit {source.label}", _edit, *arguments)
+            doing, function = f"edit {source.label}", "aioqnn._compiler.tasks:edit_decoder"
+            (onnx, model), modules = child.run(scratch, doing, function, *arguments)
         about = {"name": f"{path.parent.name} (step)", "dims": {"length": model.length}}
-        contents = _as_contents(onnx, model)
-        return model_of(store.keep(entry, contents, about, source.label, cache.limit()))
+        return read(miss.keep(_as_contents(onnx, model), about, source.label, modules=modules))
 
-    kept = store.find(entry, Stages())
-    return model_of(kept) if kept else Later(entry, run)
+    key = ["step", VERSION, length, window, bos, vocabulary, digests]
+    return cached(key, make, read, fingerprinted=True)
 
 
 def _has_tokenizers() -> bool:
@@ -118,10 +108,3 @@ def _from_contents(contents: Contents, member: Member) -> StepModel:
         notes["dtypes"],
         Prompt(notes["ids"], {one.past: array(one.past) for one in tensors}),
     )
-
-
-def _edit(source: Source, label: str, *arguments: Any) -> Any:
-    import_compiler(label)
-    from .._compiler.decoder.trial import edited
-
-    return edited(source, label, *arguments)
