@@ -241,8 +241,9 @@ def _compile_onnx(
     notes |= outcome.to_keep.as_notes()
     if rows and _rows_in(notes).harmless is not False:  # harm that was seen once is never forgotten
         notes[_ROWS] = rows.to_text()
-    contents = (outcome.contents or found)._replace(notes=notes)
-    return Compiled(contents, outcome.record, outcome.contents is not None, modules, outcome.error)
+    contents: Contents = outcome.contents or found
+    is_new = contents is not found
+    return Compiled(contents._replace(notes=notes), outcome.record, is_new, modules, outcome.error)
 
 
 def _compose(job: Job, is_dlc: bool, scratch: Path, stages: Stages) -> Compiled:

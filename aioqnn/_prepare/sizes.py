@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .._cache import folder as cache
 from .._cache.entry import Contents
@@ -126,7 +126,6 @@ def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
         return Findings.from_bytes(b"".join(entry.main.chunks()))
 
     def make(miss: Miss) -> Findings:
-        found: Findings
         with child.scratch_folder() as scratch:
             arguments = source.on_disk(scratch), source.label, sizes, plan.largest, seen, plan.given
             doing, function = (
@@ -140,7 +139,7 @@ def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
                 return Findings.for_all(sizes, Evidence(None, cause))
         about = {"name": f"{source.name} (padding)", "dims": plan.largest}
         miss.keep(Contents(Source.of(found.to_bytes())), about, source.label, modules=modules)
-        return found
+        return cast(Findings, found)
 
     return cached(_key(plan, seen), make, read, fingerprinted=True)
 

@@ -99,14 +99,6 @@ def any_busy() -> bool:
     return len(_alive) > len(_idle)
 
 
-def end_idle() -> None:
-    """Have the idle threads end now."""
-    for asleep in list(_idle):
-        if (inbox := _idle.pop(asleep, None)) is not None:
-            inbox["next"] = None
-            asleep.release()
-
-
 def queue(work_item: WorkItem, priority: int = 0) -> None:
     """Run a work item that only computes, on one of at most `COMPUTE_LIMIT` threads."""
     arrival, turn = next(_arrivals), object()

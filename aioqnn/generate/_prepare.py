@@ -21,7 +21,7 @@ from .._subprocess.limit import Later, in_turn
 from .._tasks.workers import offload
 from ..errors import ModelError
 
-#: Part of the cache key. Raise it when the edits to the export change.
+#: The version of the entry's notes, and part of its key.
 VERSION = 3
 
 _EXPORT = "export.onnx"

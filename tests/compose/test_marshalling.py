@@ -9,12 +9,12 @@ import pytest
 
 import aioqnn
 from aioqnn._qnn.library import open_library
-from aioqnn._tasks.threads import end_idle
 from aioqnn.options import DspOptions, GpuOptions, HtaOptions
 from tests.conformance.controller import until
 from tests.product.processes import python
 from tests.support import graphs, needs
 from tests.support.needs import ROOT
+from tests.support.threads import end_idle
 
 SAVED = """
 import asyncio, numpy as np, aioqnn

@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 
 import psutil
 
-from aioqnn._tasks import threads
 from tests.conformance import until
+from tests.support.threads import end_idle
 
 
 def held_now():
-    threads.end_idle()
+    end_idle()
     if sys.platform == "win32":
         process = psutil.Process()
         return {"task": process.num_threads(), "fd": process.num_handles()}

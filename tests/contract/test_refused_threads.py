@@ -9,6 +9,7 @@ import pytest
 import aioqnn
 from aioqnn._tasks import threads, workers
 from tests.conformance.controller import block_until
+from tests.support.threads import end_idle
 
 from .marks import every_loop, modes
 from .rig import settle
@@ -20,7 +21,7 @@ def no_threads():
         raise RuntimeError("can't start new thread")
 
     block_until(lambda: not threads.any_busy())
-    threads.end_idle()
+    end_idle()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_thread, "start_new_thread", refuse)
         patch.setattr(threading.Thread, "start", refuse)

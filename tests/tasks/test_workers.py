@@ -19,12 +19,13 @@ from tests.conformance.controller import PATIENCE, block_until
 from tests.contract.marks import every_loop
 from tests.contract.rig import at_line, settle
 from tests.support import needs
+from tests.support.threads import end_idle
 
 
 @pytest.fixture(autouse=True)
 def _quiet():
     block_until(lambda: not threads.any_busy())
-    threads.end_idle()
+    end_idle()
 
 
 async def occupy_computers(tasks):
@@ -148,7 +149,7 @@ def test_a_hand_over_survives_an_intruder_at_every_line(hand_over, warm, intrude
 
     for line in itertools.count():
         intruded, ran, own = threading.Event(), threading.Event(), threading.Event()
-        threads.end_idle()
+        end_idle()
         if warm:
             threads.start(lambda: None)
             block_until(lambda: threads._idle)
