@@ -70,6 +70,9 @@ class CompileInput(NamedTuple):
         return [self.source, *self.weights.values()]
 
 
+Recipe = CompileInput
+
+
 class Compiled(NamedTuple):
     """A compiled model as the cache holds it, and what the checks have found of it."""
 

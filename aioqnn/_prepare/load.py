@@ -92,7 +92,7 @@ class Found:
         weights: Sequence[Source] = (),
     ) -> None:
         self.source, self.format, self.wrapper = source, format, wrapper
-        self.compile_input = compile_input
+        self.compile_input = self.recipe = compile_input
         #: The same, if it is an ONNX model that is not compiled yet.
         self.plain_onnx = compile_input if format == "ONNX" else None
         self.binaries = [source] if format == "context binary" else binaries

@@ -1,10 +1,10 @@
-"""Applies a load's `Policy` to its accuracy report: raises for a fault, and warns of the rest."""
+"""Refuses a model that its check found wrong, and tells whoever loads it what else was found."""
 
 import logging
 import sys
 import warnings
 
-from .._model.options import ModelOptions, Verify
+from .._model.options import Verify
 from .._model.report import RANDOM, AccuracyReport
 from ..errors import AccuracyWarning, ModelError
 
@@ -21,8 +21,7 @@ def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | 
     A check that could not run raises if `verify` asks for one. By default it warns, in the name of
     the first caller outside aioqnn.
     """
-    check = ModelOptions(verify=verify).policy.check
-    if report is None or check == "never":
+    if report is None or verify is False:
         return None
     if report.culprits:
         raise ModelError(_refusal(report))
@@ -30,7 +29,7 @@ def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | 
         _logger.warning("%s gives the CPU's answers, which are of no use. %s", report.model, absurd)
     if not report.outputs:
         unchecked = " ".join([f"{report.model} is unchecked.", *report.notes[:1]])
-        if check == "required":
+        if verify is not None:
             raise ModelError(f"{unchecked} To run it without a check, load it with verify=False.")
         remedy = "Nothing has shown its results to be right. To accept that, pass verify=False."
         warnings.warn(f"{unchecked} {remedy}", AccuracyWarning, _users_level())

@@ -1,10 +1,12 @@
 """Prepares each size of a model as an ordinary model, and finds what padding does to it."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
+from .._cache import fingerprint, store
 from .._cache import folder as cache
 from .._cache.entry import Contents
 from .._formats.onnx.lists import checked_lists, lists_in
@@ -22,18 +24,17 @@ from .._subprocess.messages.findings import VERSION, Findings
 from .._subprocess.messages.record import cast_for
 from .._tasks.workers import offload
 from ..errors import InputError, UnsupportedError
-from .cached import Miss, cached
-from .compile import CompileInput
+from .compile import Recipe
 from .load import examine, prepare
 from .locate import model_in
 
+_FINGERPRINT = "fingerprint"
+
 
 class _Plan(NamedTuple):
-    """A model with several sizes, once its arguments have been validated."""
-
-    onnx: CompileInput
+    recipe: Recipe
     sizes: Sizes
-    largest: dict[str, int]  # every dimension, at its largest size
+    largest: dict[str, int]  # all of its dims
     given: Sequence[dict[str, Array]]  # the user's inputs to verify with
 
 
@@ -47,7 +48,6 @@ async def prepare_sizes(
     options: ModelOptions,
     rebuild: bool,
 ) -> SizedModel:
-    """Prepare a model once for each combination of the sizes that `dims` lists."""
     plan = await offload(_plan, source, target, name, dims, pad, sha256, options.verify)
     sizes, models, stages = plan.sizes, {}, Stages()
     for size in reversed(sizes.each()):  # the largest is the likeliest to be refused
@@ -61,11 +61,11 @@ async def prepare_sizes(
         )
         stages += model.stages
     found = Findings.for_all(sizes, NOT_CHECKED)
-    if options.policy.check != "never":
+    if options.verify is not False:
         with stages.timing("padding"):
             seen = {size: _output_shapes(model) for size, model in models.items()}
             found = await in_turn(await offload(_findings, plan, seen))
-    await offload(plan.onnx.source.check_unchanged)  # or the sizes might be of two models
+    await offload(plan.recipe.source.check_unchanged)  # or the sizes might be of two models
     return SizedModel(
         sizes,
         dict(sorted(models.items())),
@@ -88,13 +88,14 @@ def _plan(
 ) -> _Plan:
     lists_in(dims)  # too many are refused before a large file is read
     file, _ = model_in(source, sha256, Stages())
-    if not (onnx := examine(file, target.soc_name).plain_onnx):
+    found = examine(file, target.soc_name)
+    if found.recipe is None or found.format != "ONNX":
         raise InputError(
             f"lists in dims are for ONNX models that are yet to be compiled, and the shapes of "
             f"{file.label} are fixed. Load the model that it was compiled from."
         )
-    sizes, largest = checked_lists(file.label, name, onnx.inputs, dims, pad)
-    values = {value.name: value for value in onnx.inputs}
+    sizes, largest = checked_lists(file.label, name, found.recipe.inputs, dims, pad)
+    values = {value.name: value for value in found.recipe.inputs}
     several = [verify] if isinstance(verify, Mapping) else verify
     given = [
         {
@@ -103,7 +104,7 @@ def _plan(
         }
         for inputs in (several if isinstance(several, Sequence) else ())
     ]
-    return _Plan(onnx, sizes, largest, given)
+    return _Plan(found.recipe, sizes, largest, given)
 
 
 def _verify_at(plan: _Plan, size: Size) -> Verify:
@@ -119,42 +120,52 @@ def _output_shapes(model: Model | SplitModel) -> dict[str, tuple[Any, ...]]:
 
 
 def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
-    """What padding does to the model: from the cache, or as work for a child process."""
-    source, sizes = plan.onnx.source, plan.sizes
+    recipe, sizes = plan.recipe, plan.sizes
+    path = cache.path_of(_key(plan, seen))
 
-    def read(entry: Contents) -> Findings:
+    def kept() -> Findings | None:
+        entry = store.find(path, Stages())
+        if entry is None or not fingerprint.holds(entry.notes.get(_FINGERPRINT)):
+            return None
         return Findings.from_bytes(b"".join(entry.main.chunks()))
 
-    def make(miss: Miss) -> Findings:
+    def run() -> Findings:
+        label = recipe.source.label
         with child.scratch_folder() as scratch:
-            arguments = source.on_disk(scratch), source.label, sizes, plan.largest, seen, plan.given
-            doing, function = (
-                f"pad {sizes.label} on the CPU",
-                "aioqnn._compiler.tasks:probe_padding",
-            )
+            arguments = recipe.source.on_disk(scratch), label, sizes, plan.largest, seen, plan.given
+            doing = f"pad {sizes.label} on the CPU"
             try:
-                found, modules = child.run(scratch, doing, function, *arguments)
+                found, modules = child.run(scratch, doing, _probe, *arguments)
             except (child.CrashError, UnsupportedError) as error:  # the next load tries again
                 cause = f"the check of that failed ({error.args[0].rstrip('.')})"
                 return Findings.for_all(sizes, Evidence(None, cause))
-        about = {"name": f"{source.name} (padding)", "dims": plan.largest}
-        miss.keep(Contents(Source.of(found.to_bytes())), about, source.label, modules=modules)
-        return cast(Findings, found)
+        about = {"name": f"{recipe.source.name} (padding)", "dims": plan.largest}
+        notes = {_FINGERPRINT: fingerprint.taken(modules)}
+        contents = Contents(Source.of(found.to_bytes()), notes=notes)
+        store.keep(path, contents, about, label, cache.limit())
+        return found
 
-    return cached(_key(plan, seen), make, read, fingerprinted=True)
+    return kept() or Later(path, lambda: kept() or run())  # another load may be probing it now
 
 
-def _key(plan: _Plan, seen: Seen) -> list[object]:
+def _probe(*arguments: Any) -> tuple[Findings, list[str]]:
+    from .._compiler.padding.probe import probe  # only the child imports onnx
+
+    return probe(*arguments), fingerprint.modules_in_use()
+
+
+def _key(plan: _Plan, seen: Seen) -> str:
     def digests(arrays: Mapping[str, Array]) -> dict[str, object]:
         return {k: (v.shape, hashlib.sha256(v.tobytes()).hexdigest()) for k, v in arrays.items()}
 
-    files = [cache.sha256_of(file) for file in plan.onnx.files]
+    files = [cache.sha256_of(file) for file in (plan.recipe.source, *plan.recipe.weights.values())]
     arrays = [digests(one) for one in (plan.sizes.fills, *plan.given)]
-    return ["padding", VERSION, files, plan.largest, plan.sizes.lists, [*seen.items()], arrays]
+    parts = ["padding", VERSION, files, plan.largest, plan.sizes.lists, [*seen.items()], arrays]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def _report(models: Sequence[Model | SplitModel], sizes: Sizes, found: Findings) -> AccuracyReport:
-    """Combine the reports of all sizes. Harmful padding is never used, so it is only a note."""
+    """Padding that is not shown to be harmless is never used, so it is a note and no fault."""
     reports = [model.accuracy for model in models if model.accuracy]
     report = combined(reports)
     if unchecked := [one for one in reports if one.inputs and not one.outputs]:
