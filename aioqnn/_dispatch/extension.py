@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
@@ -10,11 +11,26 @@ from ..errors import InputError
 
 @functools.cache
 def compiled() -> Any:
-    """The extension module, or None if aioqnn was installed without a compiler."""
+    """The extension module, or None if aioqnn was installed without it."""
     try:
         return importlib.import_module("._core", __package__)
     except ImportError:
         return None
+
+
+def why_unused() -> str:
+    """Why the Python core is in use, and what to do about it."""
+    try:
+        importlib.import_module("._core", __package__)
+    except ModuleNotFoundError:
+        note = Path(__file__).with_name("build-failure.txt")  # setup.py writes it
+        reason = f": {note.read_text('utf-8').rstrip('.')}" if note.exists() else ""
+        cause = f"the C core was not built{reason}"
+    except ImportError as error:
+        cause = f"the C core does not load: {error}"
+    else:
+        return "AIOQNN_DISPATCH turns the C core off"
+    return f"{cause}. Mend that or install a C compiler, and reinstall aioqnn with --no-cache-dir"
 
 
 def wanted() -> bool:
@@ -22,8 +38,5 @@ def wanted() -> bool:
     if choice not in ("", "c", "python"):
         raise InputError(f'AIOQNN_DISPATCH is "{choice}". Set it to "python" or "c", or unset it.')
     if choice == "c" and compiled() is None:
-        raise InputError(
-            'AIOQNN_DISPATCH is "c", but aioqnn was installed without its C core. '
-            "Install a C compiler and reinstall aioqnn, or unset the variable."
-        )
+        raise InputError(f'AIOQNN_DISPATCH is "c", but {why_unused()}, or unset the variable.')
     return choice != "python" and compiled() is not None

@@ -15,6 +15,7 @@ from rich.text import Text
 
 import aioqnn
 from aioqnn._cache import folder as cache
+from aioqnn._dispatch import extension
 from aioqnn._qnn import discovery
 from aioqnn._subprocess import run as child
 from aioqnn._tasks.workers import offload
@@ -58,6 +59,8 @@ def doctor(
             report["libraries"] = await in_child("find the libraries", probes.libraries)
             opening = probes.in_backend, probes.describe, backend, soc
             report["backend"] = await in_child("open the backend", *opening)
+            if report["backend"]["dispatcher"] == "python":
+                report["dispatcher_reason"] = extension.why_unused()
         except aioqnn.QnnError as error:
             report["error"] = _told(error)
             return Status.UNAVAILABLE if isinstance(error, child.CrashError) else status_of(error)
@@ -99,6 +102,7 @@ def _surroundings() -> dict[str, Any]:
         "cache": str(cache.folder()),
         "libraries": {},
         "backend": None,
+        "dispatcher_reason": None,
         "error": None,
         "checks": {},
     }
@@ -120,7 +124,7 @@ def _print_text(report: dict[str, Any]) -> None:
     facts |= {"packages": ", ".join(packages), **report["variables"]}
     facts |= {f"{name} library": path for name, path in report["libraries"].items()}
     if about := report["backend"]:
-        why = " (the C core is not built, or AIOQNN_DISPATCH turns it off)"
+        why = f" ({report['dispatcher_reason']})"
         hexagon = f", Hexagon v{about['architecture']}" if about["architecture"] else ""
         facts |= {
             "system library": about["system_library"] or "missing: no model file can be loaded",

@@ -27,6 +27,8 @@ async def main():
         print(aioqnn.__file__, backend.info.dispatcher, sep="\\n", file=open("report", "w"))
 
 asyncio.run(main())
+from aioqnn._dispatch.extension import why_unused
+print(why_unused(), file=open("reason", "w"))
 """
 
 
@@ -106,4 +108,7 @@ def test_from_a_git_url(source, compiler, install_and_run_demo):
 
 @pytest.mark.skipif(os.name == "nt", reason="MSVC does not read CC")
 def test_without_a_compiler(source, install_and_run_demo):
-    assert install_and_run_demo(source, CC="false") == "python"
+    """With no index, the download of Zig fails. .ci/no-compiler tries one that works."""
+    assert install_and_run_demo(source, CC="false", PIP_NO_INDEX="1", UV=None) == "python"
+    reason = (source.parent / "reason").read_text()
+    assert "no C compiler works, and downloading ziglang failed: ERROR" in reason
