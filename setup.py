@@ -115,7 +115,16 @@ def build_with_zig(output, platform, include, libraries):
         zig, cache = find_zig(scratch), os.environ.get("ZIG_GLOBAL_CACHE_DIR", folder)
         write_glue(glue := scratch / "_core.c")
         built = scratch / Path(output).name  # for Windows, Zig writes more files beside it
-        command = zig, "cc", "-shared", *sorted(SOURCES.absolute().glob("*.c")), glue, *flags, "-o", built
+        command = (
+            zig,
+            "cc",
+            "-shared",
+            *sorted(SOURCES.absolute().glob("*.c")),
+            glue,
+            *flags,
+            "-o",
+            built,
+        )
         caches = dict.fromkeys(["ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"], cache)
         # Under Wine 8, Zig finds its libraries only from their own folder.
         run("building with Zig", *command, cwd=zig.with_name("lib"), **caches)
