@@ -110,7 +110,7 @@ def _own_dims(dims: Dims | None, own: list[Value], others: list[Value]) -> dict[
 
 
 def _sizes_like(model: Model | SplitModel, label: str, inputs: list[Value]) -> dict[str, int]:
-    """The dims that give the reference's inputs the shapes of the model's."""
+    """The dims that give the reference's `inputs` the same shapes as the compiled model's."""
     if isinstance(model, Model) and len(model.graphs) != 1:
         raise InputError(
             f"{model.name} has several graphs, and {label} one. Check each's own file."

@@ -36,7 +36,7 @@ from .cached import Miss, cached
 VERSION = 2
 MAX_FILES = 1000
 MAX_SIZE = 16 << 30
-#: Weights hardly pack at all, so past `_SMALL` a ZIP may grow only so many times.
+#: Weights hardly compress, so a ZIP that unpacks to over `_SMALL` may grow only this many times.
 MAX_GROWTH = 100
 
 _SMALL = 256 << 20
@@ -45,6 +45,8 @@ _LANGUAGE_MODELS = ("genie_config.json", "genai_config.json")
 
 
 def in_folder(folder: Path) -> Source:
+    """The one model in a folder. Raises `ModelError` if there is none, or several."""
+
     def file(name: str) -> Source:
         return Source.of_file(folder / name)
 
@@ -76,7 +78,10 @@ def in_zip(source: Source, digest: str | None, stages: Stages) -> Source:
 
 
 def _choose(names: Iterable[str], file: Callable[[str], Source], what: str, unpack: str) -> str:
-    """The one model among files. A .bin that an ONNX model names is part of that model."""
+    """Pick the one model among files. A .bin file that an ONNX model names is part of that model.
+
+    `what` and `unpack` are phrases for the error if there is none, or several.
+    """
     names = list(names)
     found = candidates_among(names, what, unpack)
     if wrapper := next((name for name in found if name.lower().endswith(".onnx")), None):
@@ -118,7 +123,7 @@ def _is_a_model(source: Source) -> bool:
 
 
 def _files_of(model: Source, folder: str, names: Collection[str]) -> dict[str, str]:
-    """For each file that a model in `folder` names, which of `names` it is, if any."""
+    """Match each file that a model in `folder` refers to with the one of `names` that it is."""
     found: dict[str, str] = {}
     for wanted in files_named_in(model):
         places = (plain_path(posixpath.join(folder, one)) for one in spellings(wanted))
@@ -138,12 +143,14 @@ def files_named_in(source: Source) -> set[str]:
 
 
 def _file_named_by(context: Node) -> str | None:
+    """The file that holds an EPContext node's binary, or None if the binary is embedded."""
     attributes = context.attributes()
     mode, payload = attributes.get("embed_mode"), attributes.get("ep_cache_context")
     return payload.text(4) if payload and mode and not mode.integer(3) else None
 
 
 def _unpack(source: Source, miss: Miss) -> Contents:
+    """Unpack a ZIP archive into one cache entry."""
     label = source.label
     with source.open() as view, zips.opened(view, label) as archive:
         listed = [one for one in archive.infolist() if not one.filename.endswith("/")]
@@ -178,7 +185,10 @@ def _check_limits(listed: list[zipfile.ZipInfo], source: Source) -> None:
 
 
 def _inside(name: str, label: str) -> str:
-    """A compiler is given the model's files by these names, in a folder of its own."""
+    """Normalize a name from an archive, refusing one that could lead out of its folder.
+
+    The compiler gets the model's files under these names, in a scratch folder.
+    """
     plain, parts = plain_path(name), name.replace("\\", "/").split("/")
     # Any part may be the first of a path from the model's folder, and so name a drive.
     if plain.startswith("/") or any(part == ".." or part[1:2] == ":" for part in parts):
@@ -190,7 +200,7 @@ def _inside(name: str, label: str) -> str:
 
 
 class _Packed(Source):
-    """A file that is still in its archive, for as long as that is open."""
+    """A file that is read straight from its ZIP archive, which must still be open."""
 
     _archive: zipfile.ZipFile
     _info: zipfile.ZipInfo

@@ -1,4 +1,4 @@
-"""What a model holds."""
+"""`aioqnn.inspect`: describes a model without loading it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

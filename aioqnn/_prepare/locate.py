@@ -1,4 +1,4 @@
-"""From a path or bytes to the one model that they hold."""
+"""Finds the model in what the user gave: a file, bytes, a folder, a ZIP or an hf:// name."""
 
 import os
 from pathlib import Path

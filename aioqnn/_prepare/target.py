@@ -43,7 +43,10 @@ def _target(backend: str | os.PathLike[str], soc: int | str | None, options: obj
 
 
 def _check_is_for(chip: hardware.DeviceInfo, asked: int | None) -> None:
-    """A chip that does not give its number may be any of its Hexagon version."""
+    """Raise if `soc=` asks for another chip than this device's.
+
+    A chip that does not report its SoC number passes for any SoC of its Hexagon version.
+    """
     if not asked or asked == chip.soc:
         return
     if chip.soc or architecture_of(asked) != chip.architecture:
@@ -55,7 +58,10 @@ def _check_is_for(chip: hardware.DeviceInfo, asked: int | None) -> None:
 
 
 def _try_to_open(library: Library, chip: hardware.DeviceInfo) -> None:
-    """The compiler needs the driver too, and does not say when that is what failed."""
+    """Open and close the device, so that a missing driver gets a clear error.
+
+    The compiler needs the driver too, and does not say when that is what failed.
+    """
     with diagnosis.explaining(library, chip, None), ExitStack() as undo:
         undo.callback(handles.free, library, "backend", handles.create_backend(library, None))
         undo.callback(handles.free, library, "device", handles.create_device(library, None))

@@ -40,6 +40,7 @@ class Interruption(BaseException):
 
 
 def out_of_memory() -> StoppedError:
+    """The error for a child process that ran out of memory."""
     limit = _address_space_limit()
     under = f" under its limit of {limit / _GIB:.1f} GiB (ulimit -v or -d)" if limit else ""
     return StoppedError(
@@ -50,24 +51,25 @@ def out_of_memory() -> StoppedError:
 
 
 def says_out_of_memory(text: str) -> bool:
+    """Whether an error message or a log reports a failed allocation."""
     return bool(_NO_MEMORY.search(text))
 
 
 def interrupt_if_out_of_memory(error: BaseException) -> None:
-    """For a handler of errors that have no common class, such as ONNX Runtime's."""
+    """End the child's work if `error` is a lack of memory. Call it wherever any error is caught."""
     if isinstance(error, MemoryError) or says_out_of_memory(str(error)):
         raise Interruption(out_of_memory()) from None
 
 
 def interrupt_if_device_failed(error: QnnError) -> None:
-    """For a handler of the backend's errors, whose codes may describe the device's state."""
+    """End the child's work if a backend's error is about the device or memory, not the model."""
     if isinstance(error, DeviceFullError) or error.code in DEVICE_STATES:
         raise Interruption(error) from None
     interrupt_if_out_of_memory(error)
 
 
 def interrupt_if_logged(text: str) -> None:
-    """For a compile that failed, of which there is only what the provider said and printed."""
+    """End the child's work if a failed compile's message or log blames the device or memory."""
     if says_out_of_memory(text):
         raise Interruption(out_of_memory())
     who, doing = "the backend", "compile the model"

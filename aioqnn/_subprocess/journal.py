@@ -43,13 +43,19 @@ class _Running(NamedTuple):
 
 
 class Journal(NamedTuple):
-    """A step may keep a journal of its own in its folder. A crash then counts for all of it."""
+    """The steps of one piece of work, recorded in `folder`. Both processes hold the same value.
+
+    A step may keep a journal of its own in its folder. A crash then counts against that whole step.
+    """
 
     folder: Path
     progress: Path | None = None
 
     def step(self, key: object, work: Callable[[Path], T]) -> T | Failure:
-        """`attempt` for a step of the check: what only the check cannot do refuses no model."""
+        """Like `attempt`, but an unexpected exception becomes a `Failure` too.
+
+        The accuracy check uses it, so that a limit of the check never refuses a model.
+        """
 
         def tolerant(folder: Path) -> T | Failure:
             try:
@@ -63,7 +69,10 @@ class Journal(NamedTuple):
         return self.attempt(key, tolerant)
 
     def attempt(self, key: object, work: Callable[[Path], T]) -> T | Failure:
-        """What ``work(folder)`` gives. `key` tells it from other steps, by its `repr`."""
+        """Return ``work(folder)``, or its recorded result, or a `Failure` if it has crashed twice.
+
+        The `repr` of `key` identifies the step. `folder` is an empty one for the step's own files.
+        """
         folder = self._folder_of(key)
         if (last := self.folder / _CATCHING_UP).exists() and last.read_text() == folder.name:
             last.unlink()
@@ -85,13 +94,13 @@ class Journal(NamedTuple):
         return pickle.loads(file.read_bytes()) if file.exists() else None
 
     def say(self, doing: str) -> None:
-        """Tell whoever follows the progress, unless an earlier child got this far."""
+        """Report progress to the parent, unless an earlier child has reported this step already."""
         if self.progress and not (self.folder / _CATCHING_UP).exists():
             with self.progress.open("a", encoding="utf-8", errors="replace") as file:
                 print(doing, file=file)
 
     def run(self, doing: str, function: str | Callable[..., Any], *args: Any) -> Any:
-        """The parent's side: give ``function(journal, *args)``, in as many children as it takes."""
+        """In the parent, return ``function(journal, *args)``, with a new child after each crash."""
         crashed: set[str] = set()
         has_restarted = False
         while True:
@@ -118,5 +127,6 @@ class Journal(NamedTuple):
 
 
 def _keep(folder: Path, result: object) -> None:
+    """Record a step's result, atomically."""
     (draft := folder / f"{_RESULT}.draft").write_bytes(pickle.dumps(result))
     draft.replace(folder / _RESULT)

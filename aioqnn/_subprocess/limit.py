@@ -26,7 +26,10 @@ _waiting: dict[Wakeup, None] = {}  # in the order of their coming
 
 @dataclass(frozen=True)
 class Later(Generic[T]):
-    """Blocking work that starts a child. Two with the same `subject` never run at once."""
+    """Blocking work that starts a child process, and has to wait for its turn. See `in_turn`.
+
+    Two that have the same `subject`, such as one cache entry, never run at once.
+    """
 
     subject: Hashable
     work: Callable[[], T]
@@ -37,7 +40,7 @@ async def in_turn(outcome: Later[T]) -> T: ...
 @overload
 async def in_turn(outcome: T | Later[T]) -> T: ...
 async def in_turn(outcome: T | Later[T]) -> T:
-    """The outcome itself, or what its work gives once there is room for it."""
+    """Run a `Later` on a worker thread once there is room. Any other value is returned as it is."""
     if not isinstance(outcome, Later):
         return outcome
     later, wakeup = outcome, Wakeup(current_loop())
@@ -58,6 +61,7 @@ async def in_turn(outcome: T | Later[T]) -> T:
 
 
 def _enter(wakeup: Wakeup, subject: Hashable) -> bool:
+    """Take a turn if one is free and nobody is working on `subject`. Returns whether it did."""
     with _lock:
         running = _running.copy()
         if len(running) >= MOST_AT_ONCE or subject in running.values():
@@ -68,7 +72,11 @@ def _enter(wakeup: Wakeup, subject: Hashable) -> bool:
 
 
 def _leave(wakeup: Wakeup) -> None:
-    """It takes no lock, as the collector may call it. It wakes all, as some loops may be gone."""
+    """Give up a turn or a place in the queue, and wake those who wait.
+
+    It takes no lock, since the garbage collector may call it. It wakes every waiter, since the
+    loops of some may be gone.
+    """
     _waiting.pop(wakeup, None)
     if _running.pop(wakeup, None) is not None:
         for other in _waiting.copy():

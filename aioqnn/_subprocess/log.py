@@ -22,13 +22,14 @@ _WIDE_LINE = rb"(?s)[^\0]\0(?:..)*?(?:\n\0|.?\Z)"
 
 
 def in_utf8(log: bytes) -> bytes:
-    """What a child printed, in one encoding. Never search a log without this."""
+    """Convert a child's log to UTF-8. It mixes encodings on Windows, so do it before a search."""
     if b"\0" not in log:
         return log
     return re.sub(_WIDE_LINE, lambda wide: wide[0].decode("utf-16-le", "replace").encode(), log)
 
 
 def telling_lines(path: Path) -> tuple[str, ...]:
+    """The last lines of a child's log, without repeats and without what every run prints."""
     with path.open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
         text = in_utf8(log.read()).decode("utf-8", "replace")

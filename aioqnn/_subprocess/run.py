@@ -50,14 +50,17 @@ _own_log: Path | None = None  # set only in a child
 
 
 class CrashError(ModelError):
-    """The child ended without an answer, by its own doing. `ending` says how, as in "hung"."""
+    """The child crashed or hung before it answered. `ending` says which, as in "hung"."""
 
     ending = ""
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A folder for a child's files. The machine's own failures in the block are explained."""
+    """A temporary folder for a child's files.
+
+    An `OSError` in the block, such as from a full disk, becomes an error that gives a remedy.
+    """
     where = ""
     try:
         with tempfile.TemporaryDirectory(prefix="aioqnn-", ignore_cleanup_errors=True) as name:
@@ -184,7 +187,7 @@ def _cannot_start(doing: str, ending: str, log: tuple[str, ...] = ()) -> Unsuppo
 
 
 def serve() -> None:
-    """The child's side of `run`."""
+    """The child's main function: read the request from `run`, call it, and write the reply."""
     global _own_log
     scratch = Path(sys.argv[1])
     _own_log = scratch / "log"
@@ -241,7 +244,7 @@ def _disconnect(*streams: int) -> None:
 
 
 def _follow_parent(pipe: int, scratch: Path) -> None:
-    """Stop when the parent has gone, which closes the pipe."""
+    """In the child, wait for the parent's pipe to close, remove the scratch folder and exit."""
     import shutil
 
     os.read(pipe, 1)
@@ -253,7 +256,7 @@ def _follow_parent(pipe: int, scratch: Path) -> None:
 
 
 def _check_not_stopped(doing: str, status: int, log: tuple[str, ...]) -> None:
-    """Raise `StoppedError` if the child's end was not of its own making."""
+    """Raise `StoppedError` if the child was killed from outside, or ran out of memory."""
     own = {-one for one in signal.Signals if one.name in _FAULTS}
     if status == _WINDOWS_CTRL_C or (status < 0 and status not in own):
         if status > 0:
@@ -274,6 +277,7 @@ def _check_not_stopped(doing: str, status: int, log: tuple[str, ...]) -> None:
 
 
 def _ending(status: int) -> str:
+    """Describe an exit status, to follow "the process ..."."""
     if status >= 0:
         return f"ended with status {status:#x}" if status > 255 else f"ended with status {status}"
     return f"crashed ({signal.strsignal(-status)})"

@@ -15,7 +15,7 @@ _LONGEST_STRIDE = 1024
 
 
 class Axis(NamedTuple):
-    """An output's axis that varies, and each rule that fits all the lengths that it has had."""
+    """An output's axis whose length varies, with every `Cut` that fits the lengths seen so far."""
 
     output: str
     axis: int
@@ -24,7 +24,10 @@ class Axis(NamedTuple):
 
 
 def varying_axes(seen: Seen) -> Iterator[Axis]:
-    """The first of `seen` is a compiled size, which says what depends on the data."""
+    """Find the output axes whose lengths differ between sizes.
+
+    The first size in `seen` must be a compiled one, since that shows which axes depend on the data.
+    """
     for name, first in next(iter(seen.values())).items():
         shapes = {size: its[name] for size, its in seen.items() if name in its}
         for axis in range(max(map(len, shapes.values()))):
@@ -39,7 +42,7 @@ def varying_axes(seen: Seen) -> Iterator[Axis]:
 
 
 def _rules(axis: int, lengths: Mapping[Size, int]) -> Iterator[Cut]:
-    """Those of a scale, a stride and a border, which is what resizing and convolutions give."""
+    """Every `Cut` that fits these lengths. Resizing and convolutions give lengths of that form."""
     for dimension in range(len(next(iter(lengths)))):
         pairs = sorted({(size[dimension], length) for size, length in lengths.items()})
         if len(pairs) != len(dict(pairs)):  # it varies with something else too
@@ -54,7 +57,10 @@ def _rules(axis: int, lengths: Mapping[Size, int]) -> Iterator[Cut]:
 
 
 def telling_size(rules: list[Cut], base: Size, largest: Size) -> Size | None:
-    """A size at which the rules differ, about half against half. None if they always agree."""
+    """A size to try next, at which about half of the rules differ from the other half.
+
+    Returns None if the rules agree at every size.
+    """
     middle = rules[len(rules) // 2]
     for other in (*rules[len(rules) // 2 - 1 :: -1], *rules[len(rules) // 2 + 1 :]):
         at = middle.dimension

@@ -14,12 +14,14 @@ VERSION = 2
 
 
 class Findings(NamedTuple):
+    """Which dimensions of a model may be padded, and how its outputs are then cut back."""
+
     cuts: Mapping[str, tuple[Cut, ...]]  # by output
     padding: Mapping[str, Evidence]  # by dimension: whether it may be padded
 
     @classmethod
     def for_all(cls, sizes: Sizes, evidence: Evidence) -> "Findings":
-        """Those of a probe that did not run."""
+        """Findings that give the same `evidence` for every dimension, for when no probe has run."""
         return cls({}, dict.fromkeys(sizes.lists, evidence))
 
     def to_bytes(self) -> bytes:
@@ -27,7 +29,7 @@ class Findings(NamedTuple):
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Findings":
-        """The cache's key has the version, and its checksum has held."""
+        """Read what `to_bytes` wrote. The cache's key and checksum have vouched for it already."""
         saved = json.loads(data)
         return cls(
             {name: tuple(Cut(*cut) for cut in cuts) for name, cuts in saved["cuts"].items()},
@@ -36,7 +38,10 @@ class Findings(NamedTuple):
 
 
 def findings_of(sizes: Sizes, seen: Seen) -> Findings:
-    """What the outputs' shapes alone tell: the cuts, and the dimensions that none can undo."""
+    """Work out from the outputs' shapes alone how to cut each one back.
+
+    A dimension is marked as harmful to pad if an output follows it and no `Cut` fits.
+    """
     cuts: dict[str, tuple[Cut, ...]] = {}
     padding, each, names = {}, sizes.each(), list(sizes.lists)
     for name, axis, lengths, rules in varying_axes(seen):
@@ -55,7 +60,7 @@ def findings_of(sizes: Sizes, seen: Seen) -> Findings:
 
 
 def _followed(lengths: Mapping[Size, int | None]) -> set[int]:
-    """The dimensions that an axis has been seen to vary with."""
+    """The indexes of the dimensions that an output's axis has been seen to vary with."""
     found = set()
     for one, other in itertools.combinations(lengths, 2):
         differing = [at for at in range(len(one)) if one[at] != other[at]]

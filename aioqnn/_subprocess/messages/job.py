@@ -14,7 +14,7 @@ BINARY = "compiled.bin"
 
 
 class Job(NamedTuple):
-    """A plain ONNX model in a file."""
+    """A model file to compile, with its dims, its target and the options of the load."""
 
     source: Source
     label: str
@@ -23,11 +23,13 @@ class Job(NamedTuple):
     options: ModelOptions = DEFAULTS
     #: The prepared model's nodes that must run on the host, each with a phrase that says why.
     host: Mapping[str, str] = {}
-    #: Whether parts stay on the backend that are too small to pay for their trip.
+    #: Whether even a part that is too small to be worth a call stays on the backend.
     every_part: bool = False
 
 
 class Built(NamedTuple):
+    """What one compile wrote: a single graph, or an EPContext model of several parts."""
+
     #: Without `graph`: an EPContext model with `PartNotes`, and its context binaries beside it.
     file: Path
     #: The only graph, if the backend takes the model whole. Its binary is then `BINARY`.

@@ -8,7 +8,7 @@ from ..._model.source import Source
 
 
 def portable(model: Model | SplitModel, scratch: Path) -> Model | SplitModel:
-    """The same model with its bytes in `scratch`, if they are in memory or in a held file."""
+    """Copy to `scratch` whatever bytes of a model a child process could not open by path."""
 
     def copied(source: Source) -> Source:
         if source.path and not source.descriptor:
