@@ -1,4 +1,4 @@
-"""From what the compiler wrote to what the cache keeps, and from that to a model."""
+"""Converts the compiler's output to the contents of a cache entry, and those to a model."""
 
 from pathlib import Path
 
@@ -15,7 +15,10 @@ from .entry import Contents
 
 
 def contents_of(path: Path, label: str, system_library: str) -> Contents:
-    """An EPContext file that was compiled from `label`. Of one part, only the binary is kept."""
+    """What the cache should keep of the EPContext file at `path`, compiled from the model `label`.
+
+    For a model of one part that is only its context binary.
+    """
     source = Source.of_file(path)
     binaries = Binaries(source, label)
     with source.open() as view, reading(view, source.label) as model:
@@ -27,6 +30,7 @@ def contents_of(path: Path, label: str, system_library: str) -> Contents:
 
 
 def model_of(contents: Contents, name: str, system_library: str) -> Model | SplitModel:
+    """Describe the contents of a cache entry as a model that is ready to load."""
     main = contents.main
     if contents.files is None:
         info = _describe(main, main.label, system_library)

@@ -22,7 +22,7 @@ _MOST = 256
 
 
 def sha256_of(source: Source, folder: Path) -> str:
-    """What is known is kept in `folder`, if that can be written."""
+    """The SHA-256 of a source. Those of large files are remembered in `folder`, if possible."""
     if source.path is None or source.size < _LARGE:
         return source.sha256()
     import xxhash
@@ -51,11 +51,12 @@ def sha256_of(source: Source, folder: Path) -> str:
 
 
 def _seal(checksum: str, digest: str) -> str:
-    """So that damage to the record itself is noticed."""
+    """A short hash of one remembered pair, so that damage to the file of digests is noticed."""
     return hashlib.sha256(ascii((checksum, digest)).encode()).hexdigest()[:16]
 
 
 def _known(path: Path) -> dict[str, object]:
+    """Read the remembered digests. A file that is missing or damaged gives none."""
     with suppress(OSError, ValueError, RecursionError):
         match json.loads(path.read_bytes()):
             case {"version": version, "files": dict(files)} if version == VERSION:

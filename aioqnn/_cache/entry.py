@@ -34,7 +34,11 @@ _FOOTER = struct.Struct("<32sQ8s")  # the SHA-256 of all before it, the JSON's s
 
 
 class Contents(NamedTuple):
-    """A binary and its graphs; or with `files`, an EPContext model and the binaries it names."""
+    """What a cache entry holds.
+
+    `main` is a context binary, which `graphs` describes. If there are `files`, `main` is instead an
+    EPContext model, and they are the binaries that it names. `notes` is any JSON.
+    """
 
     main: Source
     graphs: tuple[GraphInterface, ...] = ()
@@ -47,7 +51,7 @@ class Contents(NamedTuple):
 
 
 def write(path: Path, contents: Contents, about: dict[str, Any]) -> str:
-    """Give the entry's checksum."""
+    """Write an entry in one step, and return its checksum. `about` is what `aioqnn cache` lists."""
     pieces, places, end = [contents.main], {}, contents.main.size
     for name, source in (contents.files or {}).items():
         gap = -end % _PAGE
@@ -81,7 +85,7 @@ def write(path: Path, contents: Contents, about: dict[str, Any]) -> str:
 
 
 def describe(entry: Source) -> tuple[Source, dict[str, Any], str]:
-    """The binary, the description and the checksum, which is not verified."""
+    """Split an entry into its body, its description and its checksum, which is not compared."""
     with entry.open() as view:
         body = len(view) - _FOOTER.size
         digest, size, magic = _FOOTER.unpack_from(view, body) if body > 0 else (b"", 0, b"")
@@ -98,7 +102,10 @@ def describe(entry: Source) -> tuple[Source, dict[str, Any], str]:
 
 
 def read(path: Path, checksum: str | None = None) -> Contents:
-    """The entry, once its checksum has held. Given what `write` gave, it need only match."""
+    """Read an entry, raising `ModelError` if it is damaged.
+
+    Pass the `checksum` that `write` has just returned to save computing it again.
+    """
     entry = Source.of_file(path).held(ours=True)
     body, description, noted = describe(entry)
     if (checksum or sha256_of(entry.part(0, entry.size - _FOOTER.size), path.parent)) != noted:

@@ -26,12 +26,12 @@ _held: set[tuple[tuple[str, ...], str]] = set()
 
 
 def modules_in_use() -> list[str]:
-    """For the child to call, once its work is done."""
+    """The modules of aioqnn that this process has imported. A child calls it after its work."""
     return [name for name in [*sys.modules] if name.partition(".")[0] == _PACKAGE]
 
 
 def taken(modules: Iterable[str]) -> dict[str, Any]:
-    """The fingerprint of these modules and of the compiler, in JSON's types."""
+    """The fingerprint of these modules and of the compiler's packages, in JSON's types."""
     names = sorted(set(modules))
     return {
         "version": VERSION,
@@ -43,7 +43,7 @@ def taken(modules: Iterable[str]) -> dict[str, Any]:
 
 
 def holds(saved: Any) -> bool:
-    """Whether what `taken` gave is still true, as far as this installation can tell.
+    """Whether a saved fingerprint still matches, as far as this installation can tell.
 
     A machine that only runs a warm cache has no compiler to compare with. A frozen program has no
     source either, and goes by aioqnn's version.
@@ -62,9 +62,10 @@ def holds(saved: Any) -> bool:
 
 @functools.cache
 def _compiler() -> list[str] | None:
-    """Its packages' metadata folders, whose names hold their versions. None if one is absent.
+    """The names of the compiler packages' metadata folders, which include their versions.
 
-    Importing `importlib.metadata` to read them would take longer than a small cached load does.
+    Returns None if a package is absent. Importing `importlib.metadata` to read the versions would
+    take longer than a small cached load does.
     """
     names = []
     for package in _COMPILER:
@@ -83,7 +84,7 @@ def _digest(modules: Iterable[str]) -> str:
 
 
 def _source_of(module: str) -> bytes:
-    """Empty for a module that is native, or is no longer there."""
+    """A module's source code. It is empty for a module that is native, or is no longer there."""
     path = Path(sys.modules[_PACKAGE].__path__[0], *module.split(".")[1:])
     try:
         return (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_bytes()

@@ -1,6 +1,6 @@
-"""Finding and keeping entries in a cache that other threads and processes change meanwhile.
+"""Reads and writes entries of a cache that other threads and processes change meanwhile.
 
-What is given back holds its file open, so that it still reads once it has been evicted.
+The contents that are returned keep their file open, so they can still be read after an eviction.
 """
 
 import logging
@@ -22,11 +22,12 @@ from .entry import Contents
 
 _logger = logging.getLogger("aioqnn.cache")
 
-_PATIENCE = 600  # seconds
+_LOCK_SECONDS = 600
 _DOING = {"compiled": "compile", "checked": "check", "unpacked": "unpack"}
 
 
 def find(path: Path, stages: Stages) -> Contents | None:
+    """Read an entry, or return None if there is none. A damaged one is logged and removed."""
     if not os.path.exists(path):
         return None
     try:
@@ -51,10 +52,13 @@ def keep(
     *,
     done: Literal["compiled", "checked", "unpacked"] = "compiled",
 ) -> Contents:
-    """Write the entry, and give its contents: from there if it can, or else from memory."""
+    """Write an entry, evicting others to stay under `limit`, and return its contents.
+
+    If it cannot be written, this warns, and returns a copy of the contents in memory.
+    """
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        cache.trim(max(limit - contents.size, 1))  # not to 0, which would take others' locks too
+        cache.trim(max(limit - contents.size, 1))  # 0 would also remove others' locks
         checksum = entry.write(path, contents, about)
         cache.trim(max(limit, 1), keep=path)
     except (OSError, ModelError) as error:
@@ -79,10 +83,10 @@ def _in_memory(source: Source) -> Source:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep other processes from compiling the same entry, for as long as this one lives.
+    """Keep other processes from making the same entry during the block.
 
-    That only saves work, so go on without the lock where the folder has no locks, or their holder
-    seems to be stopped.
+    The lock only prevents duplicate work. So the block runs without it if the folder does not
+    support locks, or if the holder has not finished after ten minutes.
     """
 
     def remove() -> None:
@@ -97,7 +101,7 @@ def locked(path: Path) -> Iterator[None]:
 
             lock = filelock.FileLock(file, fallback_to_soft=False)
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            held.enter_context(lock.acquire(_PATIENCE, cancel_check=given_up.is_set))
+            held.enter_context(lock.acquire(_LOCK_SECONDS, cancel_check=given_up.is_set))
             held.callback(remove)  # before the release: whoever waits then locks a new file
         check_wanted()
         yield

@@ -1,4 +1,4 @@
-"""What can be known to be wrong with a context binary before a device sees it."""
+"""Finds what is wrong with a context binary before a device sees it."""
 
 import re
 
@@ -12,6 +12,7 @@ from ..errors import InputError, ModelError
 
 
 def backend_name(backend_id: int) -> str:
+    """The name of the backend that has this QNN id, such as "htp"."""
     names = (name for name, number in BACKEND_IDS.items() if number == backend_id)
     return next(names, f"number {backend_id}")
 
@@ -21,6 +22,7 @@ def ends_in_zeros(view: memoryview, count: int) -> bool:
 
 
 def describe(view: memoryview, label: str, system_library: str) -> BinaryInfo:
+    """Read a binary's graphs and tensors. Raises `ModelError` if QNN cannot."""
     try:
         return open_system(system_library).binary_info(view)
     except ModelError as error:
@@ -33,6 +35,7 @@ def describe(view: memoryview, label: str, system_library: str) -> BinaryInfo:
 
 
 def check_fits(info: BinaryInfo, label: str, target: Target) -> None:
+    """Raise `ModelError` if a binary is for another backend, a newer SDK or a newer chip."""
     if info.backend_id != target.backend_id:
         theirs, ours = backend_name(info.backend_id), target.backend.upper()
         raise ModelError(
@@ -52,8 +55,8 @@ def check_fits(info: BinaryInfo, label: str, target: Target) -> None:
                 f"{label} has weights that its graphs share, and Qualcomm's emulator cannot load "
                 "those. Load it on an NPU, or compile the model without weight sharing."
             )
-    # Chips of one Hexagon version have many numbers, so the number decides nothing. One that the
-    # table lacks is left to QNN.
+    # Many SoCs share a Hexagon version, so only the versions are compared. For an SoC that our
+    # table lacks, QNN decides.
     elif known := architecture_of(target.soc or 0):
         needed = info.architecture or architecture_of(info.soc or 0)
         if needed and needed > (target.architecture or known):
@@ -65,6 +68,7 @@ def check_fits(info: BinaryInfo, label: str, target: Target) -> None:
 
 
 def check_sha256(expected: object, actual: str, source: Source) -> None:
+    """Raise unless the digest that the user gave, `expected`, is the file's."""
     if not isinstance(expected, str) or not re.fullmatch(r"[0-9a-fA-F]{64}", expected.strip()):
         raise InputError(f"sha256 must be 64 hexadecimal digits, and got {expected!r}.")
     if actual != expected.strip().lower():
@@ -75,5 +79,6 @@ def check_sha256(expected: object, actual: str, source: Source) -> None:
 
 
 def _release(build_id: str) -> tuple[int, ...]:
+    """The major and minor version in a QAIRT build id, or () if it has none."""
     match = re.match(r"v?(\d{1,9})\.(\d{1,9})", build_id)
     return tuple(map(int, match.groups())) if match else ()

@@ -1,4 +1,4 @@
-"""Tells from its content what a file is, and what to do with one that is not a model."""
+"""Identifies a model's format from its content, and explains files that are not models."""
 
 import re
 import struct
@@ -15,7 +15,8 @@ _ZIP = b"PK\x03\x04", b"PK\x05\x06"
 _TO_ONNX = "Export the model to ONNX, and load that."
 _UNPACK = "Unpack it, and load the model file in it."
 
-# How a file starts, what it is, and the remedy. The first are what a download gives instead.
+# Each row has how a file starts, what it is, and the remedy. `_STAND_INS` are what a failed
+# download leaves in place of the model.
 _STAND_INS = (
     (
         rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)",
@@ -82,17 +83,22 @@ def recognise(view: memoryview, label: str, wanted_soc: str | None = None) -> Fo
 
 
 def check_not_a_stand_in(view: memoryview, label: str) -> None:
-    """For a file of bare numbers, which might start like any other format."""
+    """Refuse a Git LFS pointer or a web page that was downloaded in place of a weights file.
+
+    Other formats are not looked for, since raw weights may start with any bytes.
+    """
     _refuse(_STAND_INS, bytes(view[:512]), label)
 
 
 def _refuse(kinds: Iterable[tuple[bytes, str, str]], head: bytes, label: str) -> None:
+    """Raise `ModelError` if the file starts like one of `kinds`."""
     for pattern, what, remedy in kinds:
         if re.match(pattern, head):
             raise ModelError(f"{label} is {what}. {remedy}")
 
 
 def _refuse_qualcomms_others(view: memoryview, label: str) -> None:
+    """Raise `ModelError` for files from Qualcomm's tools that are easily taken for models."""
     head = bytes(view[:2048])  # a tar file's first name may come after a header of its own
     if head[257:262] == b"ustar" and re.search(rb"\.raw[\0\n]", head):
         raise ModelError(
@@ -108,7 +114,7 @@ def _refuse_qualcomms_others(view: memoryview, label: str) -> None:
 
 
 def _sized_records(view: memoryview) -> int:
-    """How many FlatBuffers, each after its size, a file starts with: a profiling log is those."""
+    """Count the size-prefixed FlatBuffers that start a file, as in a profiling log, up to two."""
     count = start = 0
     while count < 2 and start + 12 <= len(view):
         size, root = struct.unpack_from("<II", view, start)
@@ -119,7 +125,7 @@ def _sized_records(view: memoryview) -> int:
 
 
 def is_an_archive(view: memoryview, label: str) -> bool:
-    """Whether it is a ZIP file, and not one of the formats that are built on those."""
+    """Whether a file is an ordinary ZIP archive, rather than a DLC or PyTorch file."""
     if bytes(view[:4]) not in _ZIP:
         return False
     from . import zips
@@ -137,6 +143,7 @@ def _is_of_pytorch(name: str) -> bool:
 
 
 def _recognise_zip(view: memoryview, label: str, wanted_soc: str | None) -> Format:
+    """Return "DLC" for a DLC file that QNN can read, and raise `ModelError` for any other ZIP."""
     from . import zips
 
     with zips.opened(view, label) as archive:

@@ -13,7 +13,7 @@ from ..errors import ModelError
 
 
 class TokenizerFile:
-    """It neither pads nor truncates, whatever the file says. Making one blocks."""
+    """A tokenizer that neither pads nor truncates, whatever its file says. Creating one blocks."""
 
     def __init__(self, path: Path) -> None:
         """Raises `ImportError` if tokenizers is not installed."""

@@ -12,7 +12,8 @@ from ..errors import ModelError
 
 #: The most that is read of a ZIP's directory: about 40,000 files.
 MAX_DIRECTORY = 4 << 20
-#: `zipfile` puts no bound on what a piece packed in another way unpacks to.
+#: The compression methods that are accepted. For the others, `zipfile` cannot limit how much one
+#: read decompresses.
 METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 _UTF8_FLAG = 1 << 11
@@ -22,7 +23,7 @@ _DAMAGE = zipfile.BadZipFile, struct.error, zlib.error, ValueError, RuntimeError
 
 @contextmanager
 def opened(view: memoryview, label: str) -> Iterator[zipfile.ZipFile]:
-    """Damage that shows inside the block is explained too."""
+    """Open bytes as a ZIP archive. Damage raises `ModelError`, even from inside the block."""
     try:
         with zipfile.ZipFile(file := _File(view)) as archive:
             file.most = len(view)
@@ -43,7 +44,7 @@ def name_of(member: zipfile.ZipInfo) -> str:
 
 
 class _File(io.BytesIO):
-    """Bytes as a file, with no copy of the whole and no read of more than `most`."""
+    """A read-only file over a memoryview, which refuses to read more than `most` bytes at once."""
 
     def __init__(self, view: memoryview) -> None:
         self._view, self._at, self.most = view, 0, MAX_DIRECTORY

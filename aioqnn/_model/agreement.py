@@ -9,11 +9,11 @@ docs/accuracy.md states the rule, under "What is a fault".
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+from .arrays import Array
 
 #: The largest RMS error of results that agree, as a share of the reference's RMS.
 MOST_RMS_ERROR = 0.08
@@ -36,7 +36,7 @@ _PADDING_MASK = re.compile("(attention|attn|input)_?mask", re.IGNORECASE)
 
 
 class OutputRule(NamedTuple):
-    """What must be known of an output to judge it. JSON can hold it as a list."""
+    """How one output is compared with the CPU's. It can be stored as a JSON list."""
 
     #: "decided" is an index, a threshold or a length that comes from floats, or depends on one.
     kind: Literal["value", "decided", "random"] = "value"
@@ -52,6 +52,8 @@ class OutputRule(NamedTuple):
 
 
 class Agreement(NamedTuple):
+    """The result of comparing one call's outputs with the CPU's."""
+
     #: The outputs that do not agree.
     wrong: tuple[str, ...]
     #: The outputs that do not agree, and may still be right: rounding can tip a decision, and no
@@ -67,7 +69,7 @@ def compare_outputs(
     rules: Mapping[str, OutputRule],
     inputs: Mapping[str, Array],
 ) -> Agreement:
-    """Judge the outputs that both have. `inputs` are the call's, and tell where the padding is."""
+    """Compare the outputs that both sides have. `inputs` show which positions are padding."""
     wrong: list[str] = []
     undecided: list[str] = []
     largest = 0.0
@@ -88,9 +90,9 @@ def without_padding(
     name: str,
     inputs: Mapping[str, Array],
 ) -> Array:
-    """The output `name` of `actual`, with the expected values at its padded positions.
+    """Return ``actual[name]`` with the expected values at padded positions, so that those agree.
 
-    Those are where an attention mask is 0, in an output of the shape (batch, length, ...).
+    A position is padded where an attention mask is 0, in an output of shape (batch, length, ...).
     """
     got, wanted = actual[name], expected[name]
     if got.size != wanted.size or wanted.ndim < 3:
@@ -104,7 +106,7 @@ def without_padding(
 
 
 def errors(actual: Array, expected: Array) -> Array:
-    """Each element's distance. Where the CPU gives NaN there is no right answer to miss."""
+    """The absolute error of each element. Where the CPU gives NaN, any value counts as right."""
     if actual.shape != expected.shape:
         if actual.size != expected.size:
             return np.full(expected.shape if expected.size else (), math.inf)
@@ -118,11 +120,12 @@ def errors(actual: Array, expected: Array) -> Array:
 
 
 def peak(tensor: Array) -> float:
-    """The largest size among its values, but for masked and infinite ones."""
+    """The largest magnitude in a tensor, leaving out infinities, NaN and the values of masks."""
     return float(np.abs(_ordinary(tensor)).max(initial=0))
 
 
 def _ordinary(tensor: Array) -> Array:
+    """A tensor's finite values that are not a mask's, as float64."""
     values = tensor.astype(np.float64)
     return np.asarray(values[np.isfinite(values) & (values > MASKED)])
 
@@ -158,7 +161,11 @@ def _judged(actual: Array, expected: Array, rule: OutputRule) -> tuple[bool, flo
 def sections(
     actual: Array, expected: Array, rule: OutputRule
 ) -> Iterator[tuple[Array, Array, bool, float]]:
-    """The pairs to judge apart, whether each holds probabilities, and the least scale it has."""
+    """Split an output into the sections that are compared separately, such as boxes and scores.
+
+    Yields each one's actual and expected values, whether they are probabilities, and the smallest
+    scale that its errors are measured against.
+    """
     if rule.starts and rule.axis < expected.ndim:
         got, wanted = (np.split(one, list(rule.starts), rule.axis) for one in (actual, expected))
         peaks = [peak(one) for one in wanted]

@@ -7,9 +7,10 @@ VERSION = 1
 
 
 class Evidence(NamedTuple):
-    """Whether a call's answer stays as it is. `harmless` is None if nothing has been shown.
+    """Whether padding, or slicing a batch, leaves a call's answer as it is.
 
-    Unless it is True, `cause` is a clause that says why not.
+    `harmless` is None if the check has shown neither. Unless it is True, `cause` is a clause that
+    says why not.
     """
 
     harmless: bool | None
@@ -20,7 +21,7 @@ class Evidence(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str, otherwise: "Evidence") -> "Evidence":
-        """`otherwise` stands for a text that is empty, damaged or of another version."""
+        """Read what `to_text` wrote, or give `otherwise` for damage or another version."""
         try:
             saved = json.loads(text)
             if saved["version"] == VERSION and isinstance(saved["harmless"], bool | None):

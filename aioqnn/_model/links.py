@@ -17,7 +17,7 @@ _SHARED_BLOB = re.compile(r"([0-9a-f]{2})/\1[0-9a-f]{62}")
 
 
 def chain_of(path: Path) -> list[Path]:
-    """The path, then each path that it leads to in turn, all with their folders resolved."""
+    """List `path` and each target that its links lead to in turn, with their folders resolved."""
     chain = [_in_real_folder(path)]
     while len(chain) <= _MOST_LINKS and os.path.islink(link := chain[-1]):
         chain.append(_in_real_folder(link.parent / link.readlink()))
@@ -25,9 +25,9 @@ def chain_of(path: Path) -> list[Path]:
 
 
 def belongs_to(file: Path, model: Path) -> bool:
-    """Whether `file` really is in a folder of the model's, or in its repository in a hub's cache.
+    """Whether a model may read `file`: it lies in the model's folder, or in its hub repository.
 
-    A model that is a link has a folder for each step of the way to its target.
+    If the model is a link itself, the folder of each step to its target counts.
     """
     steps, places = chain_of(file), chain_of(model)
     if any(steps[-1].is_relative_to(place.parent) for place in places):
@@ -40,12 +40,13 @@ def _in_real_folder(path: Path) -> Path:
 
 
 def _repository_of(path: Path) -> Path | None:
+    """The repository's folder, if `path` is inside a snapshot in Hugging Face's cache."""
     snapshots = (folder for folder in path.parents if folder.name == "snapshots")
     return next((one.parent for one in snapshots if _REPOSITORY.fullmatch(one.parent.name)), None)
 
 
 def _is_blob(steps: list[Path], repository: Path) -> bool:
-    """Whether a chain ends at a blob of the repository, or at the shared blob that one links to."""
+    """Whether a chain of links ends at one of the repository's blobs, its own or a shared one."""
     own, shared, real = repository / "blobs", repository.parent / "blobs", steps[-1]
     if real.is_relative_to(shared) and _SHARED_BLOB.fullmatch(real.relative_to(shared).as_posix()):
         return any(step.parent == own for step in steps)

@@ -1,4 +1,4 @@
-"""What is loaded, and what it is loaded on."""
+"""A compiled model that is ready to load, and the backend that it is for."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ class Target(NamedTuple):
     soc: int | None
     settings: "Settings"
     op_packages: tuple["OpPackage", ...] = ()
-    loads: bool = False  # or the model is only compiled
+    loads: bool = False  # whether the model will be loaded here, or only compiled
     architecture: int | None = None  # a real device's Hexagon version, if it says
 
     @property
@@ -46,7 +46,7 @@ class Target(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A context binary that is fit to load, and the interface that its user expects."""
+    """A context binary that is ready to load, with the inputs and outputs that its user expects."""
 
     name: str
     binary: Source
@@ -55,11 +55,13 @@ class Model(NamedTuple):
     cache: Literal["hit", "miss"] | None = None
     stages: tuple[Stage, ...] = ()
     origins: tuple[Path, ...] = ()  # the files that it was compiled from
-    accuracy: AccuracyReport | None = None  # for `announce`; None if it came compiled
+    accuracy: AccuracyReport | None = None  # None for a model that came compiled
 
     def opener(self) -> Callable[[], AbstractContextManager[memoryview]]:
-        """What opens the binary, and blocks. From its first call on it holds the file, which a
-        restart or a save may need after it has been removed. The cache's are held already.
+        """Return a blocking function that opens the binary.
+
+        From its first call on, that function keeps the file open, since an NPU restart or a save
+        may need it after it has been removed.
         """
         binary, info = self.binary, self.info
 
@@ -72,14 +74,18 @@ class Model(NamedTuple):
 
 
 def open_to_load(binary: Source, info: BinaryInfo) -> AbstractContextManager[memoryview]:
+    """Open a binary for its backend to load, as a private copy if the backend may write to it."""
     # The CPU backend rewrites quantized weights in the buffer that it is given, though the API
     # calls it const. Only the HTP is known not to.
     return binary.open(private=info.backend_id != BACKEND_IDS["htp"])
 
 
 class Stages(list[Stage]):
+    """The timed steps of one load, which become its spans and its profile's events."""
+
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
+        """Time the block as a step. A block that raises is not recorded."""
         start = time.time_ns()
         yield
         self.append((name, start, time.time_ns()))

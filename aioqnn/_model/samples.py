@@ -1,4 +1,4 @@
-"""Inputs for a compiled graph, of which only the interface is known."""
+"""Makes up inputs for a compiled graph, from their shapes and dtypes alone."""
 
 from collections.abc import Mapping
 from typing import Any

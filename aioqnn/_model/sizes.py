@@ -25,10 +25,13 @@ Size: TypeAlias = tuple[int, ...]
 
 
 class Cut(NamedTuple):
-    """An output's axis whose length is ``(times * n + plus) // over``, for a dimension's n."""
+    """How to cut padding from an output's axis.
+
+    For a call whose dimension has length n, the axis is ``(times * n + plus) // over`` long.
+    """
 
     axis: int
-    dimension: int  # its place in a `Size`
+    dimension: int  # the dimension's index in a `Size`
     times: int = 1
     plus: int = 0
     over: int = 1
@@ -38,23 +41,27 @@ class Cut(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """The sizes that a model is loaded at: every combination of `lists`, which ascend."""
+    """The sizes that a model is loaded at: every combination of the sorted `lists`."""
 
     label: str
     lists: Mapping[str, tuple[int, ...]]
     #: For each input that is padded: its axes, each a size or the name of a list.
     shapes: Mapping[str, tuple[int | str, ...]]
-    fills: Mapping[str, Array]  # for each of those, a scalar of its dtype
+    fills: Mapping[str, Array]  # for each of those inputs, the scalar that it is padded with
 
     def each(self) -> list[Size]:
-        """From the smallest to the largest."""
+        """Every size, from the smallest to the largest."""
         return list(itertools.product(*self.lists.values()))
 
     def words(self, size: Size) -> str:
+        """A size as text, such as ``batch=1,length=64``."""
         return ",".join(f"{name}={length}" for name, length in zip(self.lists, size, strict=True))
 
     def measure(self, arrays: Mapping[str, Array]) -> Size:
-        """The lengths that a call's arrays agree on. Whoever runs it says if one is missing."""
+        """The length of each listed dimension in a call's arrays, which must agree with each other.
+
+        A missing input is passed over here, and reported by the graph that runs the call.
+        """
         found: dict[str, tuple[int, str]] = {}
         for name, wanted in self.shapes.items():
             if name not in arrays:
@@ -76,6 +83,7 @@ class Sizes(NamedTuple):
         return tuple(found[one][0] if one in found else its[0] for one, its in self.lists.items())
 
     def _check(self, name: str, dimension: str, length: int, agreed: int, by: str) -> None:
+        """Raise unless a length fits a loaded size and equals `agreed`, that of the input `by`."""
         largest = self.lists[dimension][-1]
         if 0 < length == agreed <= largest:
             return
@@ -90,7 +98,7 @@ class Sizes(NamedTuple):
         raise InputError(f'{has}, and input "{by}" has {agreed}. Give them the same length.')
 
     def fitting(self, lengths: Size) -> Size:
-        """The smallest size that holds them."""
+        """The smallest loaded size that is at least `lengths` in every dimension."""
         pairs = zip(self.lists.values(), lengths, strict=True)
         return tuple(sizes[bisect_left(sizes, length)] for sizes, length in pairs)
 
@@ -115,7 +123,7 @@ class Sizes(NamedTuple):
     def pad(
         self, arrays: Mapping[str, Any], size: Size, fills: Mapping[str, Array] | None = None
     ) -> dict[str, Any]:
-        """Measured arrays, filled up to `size` at the end of each axis."""
+        """Pad a call's arrays to `size`, at the end of each axis. Call `measure` on them first."""
         lengths, padded = dict(zip(self.lists, size, strict=True)), dict(arrays)
         for name, fill in (fills or self.fills).items():
             if (array := arrays.get(name)) is None:
@@ -129,7 +137,7 @@ class Sizes(NamedTuple):
 
 
 class SizedModel(NamedTuple):
-    """An ordinary model for each of `sizes`, from the smallest to the largest."""
+    """A model that is compiled at several sizes: one ordinary model for each, smallest first."""
 
     sizes: Sizes
     models: Mapping[Size, Model | SplitModel]
@@ -141,6 +149,7 @@ class SizedModel(NamedTuple):
 
 
 def why_not_padded(evidence: Evidence) -> str:
+    """A sentence that tells the user why a dimension is not padded."""
     if evidence.harmless is None:
         return f"Padding is not known to leave the answer as it is: {evidence.cause}."
     return f"The check found that {evidence.cause}."
@@ -161,11 +170,15 @@ def cut_back(array: Array, cuts: Sequence[Cut], lengths: Size) -> Array:
 
 
 def padding_share(lengths: Size, size: Size) -> float:
+    """The share of a call's work that is padding, when `lengths` run at `size`."""
     return 1 - math.prod(lengths) / math.prod(size)
 
 
 def _fits(shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
-    """The first axis is left to the graph, which may take a multiple of its batch."""
+    """Whether a shape has the wanted fixed axes.
+
+    The first axis is not compared, since the graph may take a multiple of its batch.
+    """
     rest = zip(shape[1:], wanted[1:], strict=False)
     return len(shape) == len(wanted) and all(
         isinstance(its, str) or one == its for one, its in rest
@@ -173,7 +186,10 @@ def _fits(shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
 
 
 def _holding(given: np.dtype[Any], fill: np.dtype[Any]) -> np.dtype[Any]:
-    """A dtype for both, of the given kind: an array of the wrong kind is still to be refused."""
+    """The dtype for a padded array, which can hold both the given values and the fill.
+
+    It stays of the given kind, so that the graph still refuses an array of the wrong kind.
+    """
     both = np.promote_types(given, fill)
     return both if (both.kind, given.kind) in _SAME_KIND else given
 

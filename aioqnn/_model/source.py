@@ -29,7 +29,7 @@ _MOST_FOLDERS = 200
 
 
 class _Descriptor:
-    """Closed when the last `Source` that has it goes."""
+    """An open file descriptor, which is closed when no `Source` refers to it any more."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.number = os.dup(file.fileno())
@@ -37,7 +37,7 @@ class _Descriptor:
 
 
 class Member(NamedTuple):
-    """Says of a `Source` that it is one of a set of files that are in no folder, as in a ZIP."""
+    """The name and neighbours of a file that is in no real folder, such as one inside a ZIP."""
 
     name: str
     label: str
@@ -45,7 +45,11 @@ class Member(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A run of bytes. Unless `held`, it keeps of a file only enough to notice a change."""
+    """A range of bytes in a file or in memory.
+
+    A file is opened again for each read, unless the source is `held`. `stamp` has its inode, size
+    and modification time, so that a read notices if it has changed.
+    """
 
     path: Path | None
     data: memoryview | None
@@ -57,6 +61,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, given: object) -> "Source":
+        """Make a source of a path or a bytes-like object. Bytes that could change are copied."""
         if isinstance(given, Source):
             return given
         if isinstance(given, str | os.PathLike):
@@ -102,9 +107,10 @@ class Source(NamedTuple):
         return str(self.path) if self.path else "the model given as bytes"
 
     def held(self, *, ours: bool = False) -> "Source":
-        """The same, but `open` still works once the file is removed or replaced.
+        """A source that keeps the file open, so that it outlasts being removed or replaced.
 
-        On Windows no other program could then replace it, so only the cache's are held (`ours`).
+        On Windows that would stop other programs from replacing it, so there only the cache's own
+        files are held, for which `ours` is true.
         """
         if self.path is None or self.descriptor or (os.name == "nt" and not ours):
             return self
@@ -112,6 +118,7 @@ class Source(NamedTuple):
             return self._replace(descriptor=_Descriptor(file))
 
     def part(self, start: int, size: int) -> "Source":
+        """A source for `size` of these bytes, from the offset `start`."""
         return self._replace(start=self.start + start, size=size)
 
     @contextmanager
@@ -155,7 +162,7 @@ class Source(NamedTuple):
         return digest.hexdigest()
 
     def on_disk(self, folder: Path) -> "Source":
-        """The same bytes where a child process can read them."""
+        """A file of these bytes for a child process to read, written to `folder` if need be."""
         if self.member:
             folder /= "unpacked"
             for name, source in {**self.member.siblings, self.member.name: self}.items():
@@ -170,12 +177,16 @@ class Source(NamedTuple):
         return Source.of_file(folder / "model")
 
     def check_unchanged(self) -> None:
+        """Raise `ModelError` if the file has changed or gone since this source was made."""
         if self.path:
             with self._file():
                 pass
 
     def beside(self, name: str, what: str) -> "Source":
-        """A file that this one names. `what` says what it holds."""
+        """Find a file that this model refers to by `name`, refusing any that is outside its folder.
+
+        `what` says what the file holds, for errors.
+        """
         if self.member:
             if found_in_zip := self.member.siblings.get(plain_path(name)):
                 return found_in_zip
@@ -211,9 +222,9 @@ class Source(NamedTuple):
         return Source.of_file(found)
 
     def real_files(self, names: Iterable[str], what: str) -> tuple[Path, dict[str, str]]:
-        """A folder that holds the files that this one names, and each one's path from there.
+        """Resolve the links to the files that this model names.
 
-        None of those paths passes through a link.
+        Returns a folder that holds them all, and for each name the real path from that folder.
         """
         found = {name: self.beside(name, what).path for name in names}
         real = {name: Path(os.path.realpath(path)) for name, path in found.items() if path}
@@ -239,6 +250,7 @@ class Source(NamedTuple):
 
 
 def absolute(path: Path) -> Path:
+    """Make a path absolute, with a clear error if the working folder has been deleted."""
     try:
         return path.absolute()
     except OSError:
@@ -249,7 +261,7 @@ def absolute(path: Path) -> Path:
 
 
 def plain_path(name: str) -> str:
-    """One spelling for a relative path that a file gives."""
+    """Normalize a relative path that a model or an archive gives, with forward slashes."""
     return posixpath.normpath(name.replace("\\", "/"))
 
 
@@ -273,7 +285,7 @@ def name_of(source: object) -> str:
 
 
 def point_at_models(files: list[str]) -> str:
-    """The remedy for someone who gave a folder or an archive of these files."""
+    """Tell someone who gave a folder or an archive of these files which of them to load."""
     models = sorted(file for file in files if file.lower().endswith(_SUFFIXES))
     models = [file for file in models if "pytorch_model" not in file]  # weights without a graph
     models = [file for file in models if not is_clutter(file)]
@@ -283,7 +295,10 @@ def point_at_models(files: list[str]) -> str:
 
 
 def files_under(folder: Path) -> list[str]:
-    """Without those in hidden folders, such as .git, which would use up the search."""
+    """List the files below a folder, by relative path.
+
+    Hidden folders such as .git are skipped, since they would use up the limit on folders.
+    """
     found: list[str] = []
     for at, folders, files in itertools.islice(os.walk(folder), _MOST_FOLDERS):
         folders[:] = [one for one in folders if not is_clutter(one)]
@@ -292,7 +307,7 @@ def files_under(folder: Path) -> list[str]:
 
 
 def _copy(view: memoryview) -> memoryview:
-    """NumPy copies without the GIL."""
+    """A read-only copy of a buffer. NumPy makes it, since it releases the GIL meanwhile."""
     return np.array(view, order="C").reshape(-1).view(np.uint8).data.toreadonly()
 
 
@@ -310,6 +325,7 @@ def _names_no_file(path: Path) -> bool:
 
 
 def _missing(path: Path) -> str:
+    """The error message for a path that does not exist, with a guess at what was meant."""
     import difflib
 
     if path.is_symlink():

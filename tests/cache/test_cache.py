@@ -233,7 +233,7 @@ async def test_a_process_killed_halfway_leaves_a_sound_cache(
 async def test_a_stopped_process_does_not_hold_others_for_ever(
     compiled, target, stuck, monkeypatch
 ):
-    monkeypatch.setattr("aioqnn._cache.store._PATIENCE", 0)
+    monkeypatch.setattr("aioqnn._cache.store._LOCK_SECONDS", 0)
     search = os.pathsep.join([str(stuck.folder), *sys.path])
     with start(compiled / "plain.onnx", PYTHONPATH=search) as process:
         try:

@@ -1,6 +1,6 @@
-"""The Quantize and Dequantize nodes at an EPContext model's inputs and outputs.
+"""Finds the Quantize and Dequantize nodes at an EPContext model's inputs and outputs.
 
-aioqnn converts there by itself, so these are no nodes for the host.
+aioqnn does those conversions itself as it copies a call's arrays, so they need no host part.
 """
 
 from collections import defaultdict
@@ -15,12 +15,16 @@ from .wire import DamagedError
 
 
 class Boundary(NamedTuple):
-    """Each `Link` names the tensor that is behind an input or output."""
+    """A model without the conversions at its edges.
+
+    Each input and output has a `Link` to the tensor behind its conversion.
+    """
 
     inputs: list[tuple[Value, Link | None]]  # None: nothing reads it
     outputs: list[tuple[Value, Link]]
-    nodes: list[Node]  # the rest, but for constants
-    #: AI Hub's wrappers give the tensor behind a pair a name that the binary's own lacks.
+    nodes: list[Node]  # the nodes that remain, without Constant nodes
+    #: For a tensor behind a Dequantize and Quantize pair, the name of its input or output. In AI
+    #: Hub's models the binary uses that name, and the EPContext node uses another.
     aliases: dict[str, str]
 
 
@@ -32,7 +36,7 @@ def boundary_of(model: OnnxModel) -> Boundary:
         for name in node.reads():
             readers[name].append(node)
     public = {value.name for value in model.outputs}
-    given = set(public)  # an edge is behind one output at most
+    given = set(public)  # a tensor may stand behind only one output
     folded: set[int] = set()
     aliases = {}
 
@@ -81,7 +85,10 @@ def boundary_of(model: OnnxModel) -> Boundary:
 
 
 def _quantization(model: OnnxModel, node: Node, value: Value) -> Quantization | None:
-    """None unless the scale and zero point are constant, for the tensor or along one axis."""
+    """The scale and zero point of a Quantize or Dequantize node.
+
+    Returns None unless they are constants, for the whole tensor or along one axis.
+    """
     _, scale_name, zero_name, *_ = *node.inputs, "", ""
     scale = model.constant(scale_name)
     zero = model.constant(zero_name) if zero_name else np.zeros((), np.uint8)

@@ -10,6 +10,7 @@ from ..._words import did_you_mean, listed, quoted
 from ...errors import InputError, ModelError
 from .reader import Value
 
+# Patterns for the names of dimensions, each with a typical size.
 _USUAL = (
     ("batch|^[nb]$", 1),
     ("height|width|^[hw]$", 224),
@@ -33,9 +34,9 @@ def checked_dims(
     given: object,
     lists: Mapping[str, Sequence[int]] | None = None,
 ) -> dict[str, int]:
-    """A size for each open dimension of the inputs, and for nothing else.
+    """Validate the user's `dims`: a size for each open dimension of the inputs, and nothing else.
 
-    `lists` are what the user gave in place of some of them, for an error to repeat.
+    `lists` holds any lists of sizes that the user gave, so that an error's example can repeat them.
     """
     if shapeless := [value.name for value in inputs if value.shape is None and value.dtype]:
         raise ModelError(
@@ -69,7 +70,7 @@ def checked_dims(
 
 
 def suggested(inputs: Sequence[Value]) -> dict[str, int]:
-    """A usual size for each open dimension, going by its name, or else by its place."""
+    """A typical size for each open dimension, guessed from its name or else from its axis."""
     sizes: dict[str, int] = {}
     for value in inputs:
         names = dimension_names(value)
@@ -86,6 +87,7 @@ def suggested(inputs: Sequence[Value]) -> dict[str, int]:
 
 
 def _by_place(value: Value, axis: int) -> int:
+    """A typical size for an open axis whose name gives no hint."""
     shape = value.shape or ()
     if len(shape) == 4 and axis:  # an image
         channels = 3 if shape[3] in (1, 3, 4) else 1
@@ -94,6 +96,7 @@ def _by_place(value: Value, axis: int) -> int:
 
 
 def check_not_empty(label: str, inputs: Sequence[Value]) -> None:
+    """Raise `ModelError` if an input has a dimension of size 0."""
     if empty := [value.name for value in inputs if 0 in (value.shape or ())]:
         raise ModelError(
             f"{label} has inputs with a dimension of size 0, which QNN cannot compile: "
@@ -103,6 +106,7 @@ def check_not_empty(label: str, inputs: Sequence[Value]) -> None:
 
 
 def with_dims(value: Value, dims: Mapping[str, int]) -> Value:
+    """A tensor's description with its open dimensions replaced by their sizes in `dims`."""
     if value.shape is None:
         return value
     names = zip(dimension_names(value), value.shape, strict=True)
@@ -110,6 +114,7 @@ def with_dims(value: Value, dims: Mapping[str, int]) -> Value:
 
 
 def checked_size(name: object, size: object) -> int:
+    """Return one size from `dims` as an int, or raise `InputError`."""
     try:
         number = operator.index(size)  # type: ignore[arg-type]
     except TypeError:

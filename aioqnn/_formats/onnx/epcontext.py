@@ -28,9 +28,9 @@ _CAME_COMPILED = Evidence(None, "it came compiled, with no record of a check of 
 
 
 class Binaries:
-    """The context binaries that an EPContext model holds or names, each once.
+    """Collects the context binaries that an EPContext model embeds or names, each once.
 
-    Those that it names are beside it, unless `files` is given.
+    A named binary is looked up in `files` if that is given, and otherwise beside the model.
     """
 
     def __init__(
@@ -41,7 +41,10 @@ class Binaries:
         self.found: list[Source] = []
 
     def add(self, node: Node) -> int | None:
-        """The index of the node's binary, or None if its graph is in another node's."""
+        """Add a node's binary, and return its index in `found`.
+
+        Returns None if the node has no binary, because its graph is in another node's.
+        """
         attributes = node.attributes()
         payload = (
             attributes["ep_cache_context"].spans(4) if "ep_cache_context" in attributes else []
@@ -65,7 +68,7 @@ class Binaries:
 
 
 class ContextNode(NamedTuple):
-    """What an EPContext node says, free of the file's mapping."""
+    """The attributes of an EPContext node, copied so that they outlive the mapped file."""
 
     name: str
     partition: str
@@ -101,7 +104,10 @@ class ContextNode(NamedTuple):
         )
 
     def find_graph(self, label: str, infos: Sequence[BinaryInfo]) -> tuple[int, GraphInfo]:
-        """Models that share weights share a binary, and each names its own graph in it."""
+        """Find the node's graph, and the index of the binary that has it.
+
+        Models that share weights share a binary, and each names its own graph in it.
+        """
         places = range(len(infos)) if self.binary is None else [self.binary]
         graphs = [(index, graph) for index in places for graph in infos[index].graphs]
         for name in (self.partition, self.name):
@@ -118,7 +124,7 @@ class ContextNode(NamedTuple):
         return graphs[0]
 
     def native_names(self, edges: Sequence[str], known: Collection[str]) -> list[str]:
-        """QNN's names for some of its tensors, given those that its graph has."""
+        """Translate ONNX tensor names to QNN's. `known` holds the names that the QNN graph has."""
         names = [self.renamed.get(edge, edge) for edge in edges]
         if all(name in known for name in names):
             return names
@@ -126,7 +132,7 @@ class ContextNode(NamedTuple):
 
 
 class Wrapper(NamedTuple):
-    """An EPContext model of one part. Its links name the node's tensors."""
+    """An EPContext model that is one QNN graph, with nothing left for the host to run."""
 
     label: str
     binary: Source
@@ -138,6 +144,7 @@ class Wrapper(NamedTuple):
     rows: Evidence
 
     def interface(self, info: BinaryInfo) -> GraphInterface:
+        """Describe the graph with the ONNX model's inputs and outputs. `info` is of its binary."""
         _, graph = self.node.find_graph(self.label, [info])
 
         def native(
@@ -159,7 +166,10 @@ def contexts_in(model: OnnxModel) -> list[Node]:
 
 
 def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
-    """The model if it is one part, or else None. Either way `binaries` gets all that it has."""
+    """Read an EPContext model that is one QNN graph, or return None if it has several parts.
+
+    In both cases, all of its binaries are added to `binaries`.
+    """
     boundary = boundary_of(model)
     contexts = [ContextNode.of(node, binaries, boundary.aliases) for node in contexts_in(model)]
     if contexts and not binaries.found:
@@ -182,14 +192,17 @@ def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
 
 
 def notes_in(model: OnnxModel) -> PartNotes:
+    """What aioqnn noted about a model's parts when it wrote the file. Empty for other files."""
     return PartNotes.from_text(model.metadata(PARTS_KEY, MAX_OPS_TEXT))
 
 
 def quantized_inputs_in(model: OnnxModel) -> list[str]:
+    """The names of the float inputs that the model's binary quantizes, if the file notes them."""
     return model.metadata(QUANTIZED_KEY, MAX_OPS_TEXT).splitlines()
 
 
 def rows_noted_in(model: OnnxModel) -> Evidence:
+    """What the file's metadata says about running a larger batch in slices."""
     return Evidence.from_text(model.metadata(ROWS_KEY, MAX_OPS_TEXT), _CAME_COMPILED)
 
 
@@ -201,6 +214,7 @@ def _has_no_binary(label: str) -> ModelError:
 
 
 def _ops(model: OnnxModel) -> Ops:
+    """The names and types of the ops, from the metadata of a model that aioqnn exported."""
     try:
         saved = json.loads(model.metadata(OPS_KEY, MAX_OPS_TEXT))
         if saved["version"] == OPS_VERSION:

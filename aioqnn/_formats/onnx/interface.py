@@ -29,7 +29,7 @@ def onnx_interface(
     outputs: Sequence[tuple[Value, Link | None]],
     ops: Ops,
 ) -> GraphInterface:
-    """The graph with an ONNX model's names, order, shapes and dtypes."""
+    """Describe a QNN graph with the names, order, shapes and dtypes of its ONNX model."""
     if fixed := [value.name for value, link in outputs if link is None]:
         raise ModelError(
             f"{label} has outputs that its QNN graph does not compute, because they are constants "
@@ -51,6 +51,7 @@ def onnx_interface(
 
 
 def dtype_of(label: str, value: Value) -> np.dtype[Any]:
+    """The dtype of an input or output. Raises `UnsupportedError` if it is no numeric tensor."""
     if value.dtype is None:
         raise UnsupportedError(
             f'"{value.name}" of {label} is not a tensor of a type that NumPy can hold. '
@@ -60,6 +61,7 @@ def dtype_of(label: str, value: Value) -> np.dtype[Any]:
 
 
 def _port(label: str, value: Value, link: Link | None, tensors: Mapping[str, NativeTensor]) -> Port:
+    """Describe one input or output, and check that the binary's tensor matches it."""
     if link and link.native not in tensors:
         raise _mismatch(label, f'the binary has {quoted(list(tensors))} but no "{link.native}"')
     dtype = dtype_of(label, value)

@@ -1,4 +1,4 @@
-"""Names for a prepared model's nodes, from which the user's own can be told."""
+"""Names the nodes of a rewritten model so that each can be traced to the user's own node."""
 
 import re
 from typing import TYPE_CHECKING
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import onnx
 
-#: With a number, ends the name of a node or tensor that a rewrite added. The rest is the user's.
+#: A node or tensor that a rewrite adds is named after the user's, followed by this and a number.
 ADDED = "__added"
 
 _TAGS = re.compile(rf"(?:{ADDED}\d+)+$")
@@ -14,12 +14,12 @@ _GIVES = "->"
 
 
 def users_name(name: str) -> str:
-    """The node that this one was made from, which is itself unless a rewrite added it."""
+    """The name of the user's node that a node was made from: its own, unless a rewrite added it."""
     return _TAGS.sub("", name)
 
 
 def described(name: str, op_type: str) -> str:
-    """A prepared model's node as an error names it."""
+    """How an error message refers to a node, as in ``Conv "stem"``."""
     name = users_name(name)
     kind, unnamed, output = name.partition(_GIVES)
     if unnamed and kind.isidentifier():

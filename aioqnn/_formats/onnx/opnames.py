@@ -21,7 +21,7 @@ _INSERTED = {"Cast", "Concat", "Reshape", "Squeeze", "Transpose", "Unsqueeze", *
 
 
 def original_node(name: str, known: Container[str]) -> str | None:
-    """The node that an optimiser's node was made from, if that is certain."""
+    """The model's own node that an optimiser made the node `name` from, or None if uncertain."""
     while name not in known:
         name, tagged = _TAG.subn("", name)
         if not tagged or name in _INSERTED:
@@ -30,7 +30,10 @@ def original_node(name: str, known: Container[str]) -> str | None:
 
 
 def trace_ops(mappings: Sequence[Mapping[str, Any]], nodes: Sequence[Node]) -> Ops:
-    """The types are QNN's, since they tell of fusions: nine ONNX nodes may be one LayerNorm."""
+    """Map each QNN node in the provider's op trace to its ONNX node's name and its QNN op type.
+
+    QNN's types are kept because they show fusions: nine ONNX nodes may be one LayerNorm.
+    """
     types = {node.name: node.op_type for node in nodes if node.name}
 
     def original(name: str) -> str | None:

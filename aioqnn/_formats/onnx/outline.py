@@ -1,4 +1,4 @@
-"""What a plain ONNX model holds, and what loading it would take. It reads no weights."""
+"""Summarizes a plain ONNX model for `aioqnn inspect`, without reading its weights."""
 
 import os
 import shlex
@@ -15,7 +15,7 @@ from .dims import dimension_names, suggested
 from .epcontext import notes_in
 from .reader import OnnxModel, Value, reading
 
-#: The op that tells of each way to quantize. A model is named for the first that it has.
+#: The ops that mark each quantization scheme. A model is said to use the first one that matches.
 _SCHEMES = {
     "dynamic": {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"},
     "QOperator": {"QLinearConv", "QLinearMatMul", "QGemm", "MatMulInteger", "ConvInteger"},
@@ -30,6 +30,8 @@ _FOR_THE_HOST = {
 
 
 class Outline(NamedTuple):
+    """A summary of a plain ONNX model. `ModelInfo` describes the fields."""
+
     size: int  # with its external weights
     inputs: Mapping[str, TensorInfo]
     outputs: Mapping[str, TensorInfo]
@@ -56,7 +58,10 @@ def outline_of(source: Source) -> Outline:
 
 
 def _op_counts(model: OnnxModel) -> dict[str, int]:
-    """The commonest first. The nodes of a function count once, however often it is called."""
+    """Count the nodes of each op type, the commonest first.
+
+    The nodes of a function count once, however often it is called.
+    """
     nodes = *model.nodes, *model.function_nodes()
     return dict(Counter(node.op_type for node in nodes).most_common())
 

@@ -44,7 +44,11 @@ class Value(NamedTuple):
 
 
 class Node(NamedTuple):
-    """It holds only what the garbage collector can ignore: a full collection stops every thread."""
+    """An ONNX node.
+
+    Its attributes are parsed on demand, so that a large graph creates few objects. Many would start
+    a full garbage collection, which stops every thread.
+    """
 
     name: str
     op_type: str
@@ -55,6 +59,7 @@ class Node(NamedTuple):
     attribute_spans: tuple[Span, ...]
 
     def whole(self) -> memoryview:
+        """The node's encoded bytes."""
         return self.owner.view[self.span[0] : self.span[1]]
 
     def reads(self) -> Iterator[str]:
@@ -78,7 +83,7 @@ class Node(NamedTuple):
 
 
 class OnnxModel:
-    """An ONNX file's graph. It reads from the view, so it lives no longer than that."""
+    """An ONNX model that is read in place. Use it only while its memoryview is open."""
 
     def __init__(self, view: memoryview) -> None:
         self.message = Message(view, (0, len(view)))
@@ -128,10 +133,12 @@ class OnnxModel:
         return [node for function in self.message.messages(25) for node in _nodes(function, 7)]
 
     def metadata(self, key: str, most: int) -> str:
+        """The value of a metadata key, or "" if it is absent. It may be `most` bytes long."""
         entries = (entry for entry in self.message.messages(14) if entry.text(1) == key)
         return next((entry.text(2, most) for entry in entries), "")
 
     def _held(self, name: str) -> Message | None:
+        """The tensor of an initializer or a Constant node, by name."""
         tensor = self.initializers.get(name)
         if tensor is None and name in self._constants:
             value = self._constants[name].attributes().get("value")
@@ -139,7 +146,10 @@ class OnnxModel:
         return tensor
 
     def constant(self, name: str) -> np.ndarray[Any, Any] | None:
-        """The value of a small float, or integer of up to 32 bits, that the file holds."""
+        """The value of a small constant: floats, or integers of up to 32 bits.
+
+        Returns None if `name` is no constant, or its data is in another file.
+        """
         tensor = self._held(name)
         kind = DTYPES.get(tensor.integer(2)) if tensor else None
         if tensor is None or kind is None or tensor.integer(14) == _EXTERNAL:
@@ -209,7 +219,7 @@ def _value(info: Message) -> Value:
 
 
 def _has_type(info: Message) -> bool:
-    """ONNX Runtime infers the type of an output that has none."""
+    """Whether an input or output declares its type. If not, ONNX Runtime infers it."""
     if (kind := info.message(2)) is None:
         return False
     tensor = kind.message(1)

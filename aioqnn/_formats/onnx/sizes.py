@@ -13,7 +13,11 @@ _LARGEST = 2**32 - 1  # QNN counts a buffer's bytes in 32 bits
 
 
 def sized_tensors(model: OnnxModel, inner: Iterable[Value]) -> list[tuple[str, Value, int]]:
-    """What each tensor is, and the fewest bytes that one of its elements may take in QNN."""
+    """List a model's tensors for `check_sizes`.
+
+    Each comes with its role ("input", "output" or "tensor"), and the fewest bytes that one of its
+    elements may take in QNN.
+    """
     # Inside, the HTP may hold floats in 16 bits, or in 8 if the model is quantized.
     quantized = any(node.op_type == "QuantizeLinear" for node in model.nodes)
     sides = ("input", model.inputs, 8), ("output", model.outputs, 8)
@@ -28,6 +32,7 @@ def sized_tensors(model: OnnxModel, inner: Iterable[Value]) -> list[tuple[str, V
 def check_sizes(
     label: str, tensors: Iterable[tuple[str, Value, int]], dims: Mapping[str, int]
 ) -> None:
+    """Raise if any tensor from `sized_tensors` would be over QNN's limit at these `dims`."""
     for kind, value, itemsize in tensors:
         shape = with_dims(value, dims).shape or ()
         size = itemsize * math.prod(one for one in shape if isinstance(one, int))

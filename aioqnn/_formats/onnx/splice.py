@@ -12,11 +12,13 @@ _NUMBERS = {name: number for number, name in DTYPES.items()}
 
 
 class Splicer:
+    """Makes a model of some of another model's nodes, with the constants that they read."""
+
     def __init__(self, model: OnnxModel) -> None:
         self._model, graph = model, model.graph
         declared = (info for number in (13, 12, 11) for info in graph.messages(number))
         self._declared = {info.text(1): info for info in declared if info.spans(2)}
-        #: For each constant, its field of the graph.
+        #: For each constant, its field number in a GraphProto and its encoded bytes.
         self.constants: dict[str, tuple[int, Piece]] = {
             name: (5, tensor.whole()) for name, tensor in model.initializers.items()
         }
@@ -27,12 +29,16 @@ class Splicer:
                 self.constants |= dict.fromkeys(node.outputs, (1, node.whole()))
 
     def declares(self, name: str) -> bool:
+        """Whether the file gives the type of this tensor."""
         return name in self._declared
 
     def cut(
         self, nodes: Sequence[Node], inputs: Iterable[Value], outputs: Collection[str]
     ) -> bytes:
-        """An input that the file does not declare has the type that is given for it here."""
+        """Encode a model of `nodes`, with these inputs and outputs.
+
+        An input whose type the file does not declare gets the dtype of its `Value`.
+        """
         read = dict.fromkeys([*(name for node in nodes for name in node.reads()), *outputs])
         fields = [self.constants[name] for name in read if name in self.constants]
         fields += [(1, node.whole()) for node in nodes]

@@ -34,7 +34,11 @@ def read_split(
     *,
     to_run: bool = True,
 ) -> SplitModel:
-    """`dims` is for inputs that only the host reads. Unless `to_run`, those may stay open."""
+    """Read an EPContext model of several parts, and put the parts in the order of running.
+
+    `dims` sizes the inputs that only host parts read. Without `to_run`, the model is only being
+    inspected, and those may stay open.
+    """
     source, label = binaries.wrapper, binaries.label
     boundary, splicer, notes = boundary_of(model), Splicer(model), notes_in(model)
     contexts = {
@@ -163,6 +167,7 @@ def read_split(
 def _host_part(
     onnx: Source, inputs: list[str], outputs: list[str], nodes: list[Node], notes: PartNotes
 ) -> HostPart:
+    """Describe a run of nodes for the host, with the reasons why they are there."""
     names = [node.name or "".join(node.outputs[:1]) for node in nodes]
     ops = {name: (users_name(name), node.op_type) for name, node in zip(names, nodes, strict=True)}
     reasons = [*dict.fromkeys(notes.reasons[name] for name in names if name in notes.reasons)]
@@ -180,9 +185,10 @@ def _host_part(
 def _in_order(
     nodes: Sequence[Node], given: set[str], constants: set[str]
 ) -> list[Node | list[Node]]:
-    """EPContext nodes, and runs of other nodes, with few changes between the two.
+    """Sort nodes into steps: each an EPContext node, or a list of nodes for the host.
 
-    The file's own order is no guide: AI Hub's wrappers are not sorted.
+    The order switches between the NPU and the host as seldom as it can. The file's own order is no
+    guide, since AI Hub's models are not sorted.
     """
     written = {name for node in nodes for name in node.outputs if name}
     waiting: dict[str, list[int]] = defaultdict(list)

@@ -21,11 +21,11 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 
 
 class DamagedError(Exception):
-    """The bytes are not what they should be. The argument completes "damaged: ..."."""
+    """The bytes are not a valid message. Its text follows "damaged: " in the user's error."""
 
 
 class LimitError(Exception):
-    """The argument completes "it has more than ..."."""
+    """The message is over one of the reader's limits. Its text follows "has more than "."""
 
 
 def _varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
@@ -90,11 +90,13 @@ class Message:
         self._spend(count)
 
     def _spend(self, fields: int) -> None:
+        """Count fields against the limit for the whole file, which nested messages share."""
         self._budget[0] -= fields
         if self._budget[0] < 0:
             raise LimitError(f"{MAX_FIELDS:,} fields")
 
     def whole(self) -> memoryview:
+        """The message's encoded bytes."""
         return self.view[self.span[0] : self.span[1]]
 
     def without(self, numbers: Container[int]) -> list[Piece]:
@@ -107,6 +109,7 @@ class Message:
         return pieces
 
     def spans(self, number: int) -> list[Span]:
+        """Where each value of a bytes, string or message field lies."""
         return self._fields.get(number << 3 | _BYTES, [])
 
     def messages(self, number: int) -> Iterator["Message"]:
@@ -126,7 +129,7 @@ class Message:
         return (self.texts(number, most) or [""])[-1]
 
     def integers(self, number: int) -> list[int]:
-        """A repeated signed field, packed or not."""
+        """The values of a repeated signed integer field, packed or not."""
         values = list(self._fields.get(number << 3 | _VARINT, ()))
         for at, end in self.spans(number):
             self._spend(end - at)
