@@ -1,7 +1,5 @@
 """``aioqnn generate``: a language model's answer, as it is written."""
 
-import re
-import sys
 import time
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -17,9 +15,6 @@ from aioqnn.generate._arguments import MOST_CONTEXT
 from aioqnn.generate._folders import find_model, name_of
 from aioqnn.generate._session import replying
 from aioqnn.generate._tokenizer import Tokenizer, check_text
-from aioqnn.profile._reports.text import printable
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @with_loading(without=("dim", "pad"))
@@ -77,7 +72,7 @@ def generate(
                 async for text in reply:
                     arrivals.append((reply.completion_tokens, time.perf_counter() - start))
                     if not as_json:
-                        _write(text)
+                        terminal.write(text)
         count = reply.completion_tokens
         (early, first), (late, last) = (arrivals[0], arrivals[-1]) if arrivals else [(0, 0.0)] * 2
         return {
@@ -98,14 +93,8 @@ def generate(
         if as_json:
             terminal.print_json(report)
         else:
-            _write("\n")
+            terminal.write("\n")
             terminal.note("generated", _summary(report), "green")
-
-
-def _write(text: str) -> None:
-    """The model's lines and tabs stay, and any other control character is spelt out."""
-    sys.stdout.write(_CONTROL.sub(lambda found: printable(found[0]), text))
-    sys.stdout.flush()
 
 
 def _summary(report: dict[str, Any]) -> str:

@@ -24,6 +24,8 @@ from aioqnn.profile._reports.text import printable
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
 
 def reserve_stdout() -> None:
     """Keep stdout for ``sys.stdout`` alone: QNN's libraries print on descriptor 1.
@@ -63,6 +65,12 @@ def say_lines(text: str, style: str | None = None) -> None:
     """Print text of several lines, in which each name has been made `printable`."""
     for line in text.split("\n"):
         say(line, style)
+
+
+def write(text: str) -> None:
+    """Print a model's own text, with control characters other than lines and tabs spelt out."""
+    sys.stdout.write(_CONTROL.sub(lambda found: printable(found[0]), text))
+    sys.stdout.flush()
 
 
 def _message(text: object) -> str:

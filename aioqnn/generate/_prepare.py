@@ -6,6 +6,7 @@ The edited model holds no weights: it points into the user's own files.
 import importlib.util
 import io
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -42,36 +43,42 @@ async def prepare_step(
 def _step(
     path: Path, length: int, window: int, bos: int | None, tokenizer: Path
 ) -> StepModel | Later[StepModel]:
-    source = Source.of_file(path)
-    if not (export := examine(source, None).plain_onnx):
-        raise ModelError(f"{path} is not a plain ONNX model. Give the folder as it was exported.")
-    files = {_EXPORT: source, **export.weights}
+    source, weights = files_of(path)
+    files = {_EXPORT: source, **weights}
     has_text = os.access(tokenizer, os.R_OK) and tokenizer.is_file() and _has_tokenizers()
     digests = {name: cache.sha256_of(file) for name, file in files.items()}
     vocabulary = cache.sha256_of(Source.of_file(tokenizer)) if has_text else None
 
     def read(contents: Contents) -> StepModel:
-        return _from_contents(contents, Member(f"{path.parent.name}.step", source.label, files))
+        return from_contents(contents, Member(f"{path.parent.name}.step", source.label, files))
 
     def make(miss: Miss) -> StepModel:
         with child.scratch_folder() as scratch:
-            member = Member(_EXPORT, source.label, export.weights)
+            member = Member(_EXPORT, source.label, weights)
             copy = source._replace(member=member).on_disk(scratch)
             arguments = copy, source.label, length, window, bos, tokenizer if has_text else None
             doing, function = f"edit {source.label}", "aioqnn._compiler.tasks:edit_decoder"
             (onnx, model), modules = child.run(scratch, doing, function, *arguments)
         about = {"name": f"{path.parent.name} (step)", "dims": {"length": model.length}}
-        return read(miss.keep(_as_contents(onnx, model), about, source.label, modules=modules))
+        return read(miss.keep(as_contents(onnx, model), about, source.label, modules=modules))
 
     key = ["step", VERSION, length, window, bos, vocabulary, digests]
     return cached(key, make, read, fingerprinted=True)
+
+
+def files_of(path: Path) -> tuple[Source, Mapping[str, Source]]:
+    """An export's own file, and those that hold its external weights. This blocks."""
+    source = Source.of_file(path)
+    if not (export := examine(source, None).plain_onnx):
+        raise ModelError(f"{path} is not a plain ONNX model. Give the folder as it was exported.")
+    return source, export.weights
 
 
 def _has_tokenizers() -> bool:
     return importlib.util.find_spec("tokenizers") is not None
 
 
-def _as_contents(onnx: bytes, model: StepModel) -> Contents:
+def as_contents(onnx: bytes, model: StepModel) -> Contents:
     arrays = {**model.prompt.past, **{name: one.values for name, one in model.tables.items()}}
     saved = {}
     for name, array in arrays.items():
@@ -91,7 +98,7 @@ def _as_contents(onnx: bytes, model: StepModel) -> Contents:
     return Contents(Source.of(onnx), (), saved, {"step": notes})
 
 
-def _from_contents(contents: Contents, member: Member) -> StepModel:
+def from_contents(contents: Contents, member: Member) -> StepModel:
     def array(name: str) -> Array:
         return np.asarray(np.load(io.BytesIO(b"".join((contents.files or {})[name].chunks()))))
 
