@@ -1,5 +1,6 @@
 """What every route that runs a model shares: admission, time limits, errors, traces and counts."""
 
+import json
 from time import perf_counter_ns
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,13 +16,18 @@ from . import bodies
 from .limits import Limits
 from .models import Catalog, Served, log
 from .refusal import Refusal
-from .responses import FAILED, error_response
+from .responses import FAILED, error_body, error_response
 from .watch import Watch
 
 T = TypeVar("T")
 
 _HUNG_UP = 499  # nobody is left to read this status, but it shows in the trace
 _OUTCOMES = {200: "success", _HUNG_UP: "cancel", 504: "timeout"}
+_EVENTS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
 
 
 class Site(NamedTuple):
@@ -41,7 +47,7 @@ class Exchange:
         self.watch = Watch(receive, limits.seconds)
         self.cancel = self.watch.token  #: which is cancelled when the client hangs up
         self.model: Served[Any] | None = None
-        self.is_admitted = self.is_read = False
+        self.is_admitted = self.is_read = self._streams = False
 
     def admit(self, model: Served[T]) -> T:
         """Count the request against the model's limit until it ends, and give the loaded model."""
@@ -52,8 +58,8 @@ class Exchange:
         self.is_admitted = True
         return model.get()
 
-    async def read(self) -> bodies.Body:
-        body = bodies.Body(self.scope["headers"], self._limits)
+    async def read(self, limits: Limits | None = None) -> bodies.Body:
+        body = bodies.Body(self.scope["headers"], limits or self._limits)
         await body.read(self._receive)
         self.is_read = True
         self.watch.working()
@@ -63,8 +69,19 @@ class Exchange:
         self.watch.sending()
         await bodies.write(self._send, answer, encoding)
 
+    async def send_event(self, data: str, *, is_last: bool = False) -> None:
+        """Send one more server-sent event. `connections` closes a client that stops reading."""
+        if not self._streams:
+            self._streams = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _EVENTS})
+        body = f"data: {data}\n\n".encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
     async def refuse(self, refusal: Refusal) -> None:
-        await error_response(refusal)(self.scope, self._receive, self._send)
+        if self._streams:  # the status has gone out, so the error is the last event
+            await self.send_event(json.dumps(error_body(refusal, self.scope)), is_last=True)
+        else:
+            await error_response(refusal, self.scope)(self.scope, self._receive, self._send)
 
 
 class Endpoint:
@@ -109,7 +126,7 @@ class Endpoint:
         try:
             await self._serve_in_time(exchange)
         except Exception as error:
-            refusal = await self._explain(error, exchange)
+            refusal = await self.explain(error, exchange)
         finally:
             if exchange.model and exchange.is_admitted:
                 exchange.model.in_flight -= 1
@@ -136,11 +153,11 @@ class Endpoint:
         finally:
             watch.close()
 
-    async def _explain(self, error: Exception, exchange: Exchange) -> Refusal:
+    async def explain(self, error: Exception, exchange: Exchange) -> Refusal:
         """What to tell the client. The backend's errors may name files, so they are only logged."""
         match error:
             case Refusal():
-                return Refusal(str(error), error.status)  # without the frames that hold the body
+                return error.bare()
             case InputError():
                 return Refusal(error.args[0])
             case AbortedError() | ClientDisconnect():

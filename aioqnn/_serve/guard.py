@@ -39,9 +39,9 @@ class Guard:
         own_address = (scope.get("server") or [""])[0]
         answer: ASGIApp
         if not all(self._access.allows_host(host, own_address) for host in headers.getlist("host")):
-            answer = _forbidden("Host", "--allow-host")
+            answer = _forbidden("Host", "--allow-host", scope)
         elif not all(map(self._access.allows_origin, origins)):
-            answer = _forbidden("Origin", "--allow-origin")
+            answer = _forbidden("Origin", "--allow-origin", scope)
         else:
             answer = self._with_cors if origins else self._with_token
         await answer(scope, receive, send)
@@ -52,13 +52,17 @@ class Guard:
         if not token or scope["path"] in (LIVE, READY) or _has_token(scope, token):
             await self._app(scope, receive, send)
         else:
-            refusal = Refusal('send the server\'s token as "Authorization: Bearer TOKEN".', 401)
-            await error_response(refusal)(scope, receive, send)
+            refusal = Refusal(
+                'send the server\'s token as "Authorization: Bearer TOKEN".',
+                401,
+                code="invalid_api_key",
+            )
+            await error_response(refusal, scope)(scope, receive, send)
 
 
-def _forbidden(header: str, option: str) -> ASGIApp:
+def _forbidden(header: str, option: str, scope: Scope) -> ASGIApp:
     message = f"the request's {header} is not allowed. To allow it, start the server with {option}."
-    return error_response(Refusal(message, 403))
+    return error_response(Refusal(message, 403), scope)
 
 
 def _has_token(scope: Scope, token: str) -> bool:

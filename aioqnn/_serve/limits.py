@@ -14,4 +14,5 @@ class Limits:
     json: int = 8 * MIB  #: bytes of the JSON in a body
     seconds: float = 30  #: for a client to send a body or read an answer, and for a shutdown
     header_seconds: float = 10  #: for a client to send a request's headers
+    cache_memory: int = 1024 * MIB  #: for the KV caches of each language model's conversations
     connections: int = 1024  #: at once, or half of the process's file descriptors if that is less

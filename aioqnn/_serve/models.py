@@ -84,7 +84,8 @@ class Catalog:
     def find(self, name: str, kind: type[S]) -> S:
         """The model of that name. The request is refused if it is not of the route's `kind`."""
         if name not in self._models:
-            raise Refusal(f"no model has that name. There are {quoted(self._models)}.", 404)
+            message = f"no model has that name. There are {quoted(self._models)}."
+            raise Refusal(message, 404, param="model", code="model_not_found")
         if not isinstance(model := self._models[name], kind):
-            raise Refusal(f"{name} is not served on this route. Use {model.route}.")
+            raise Refusal(f"{name} is not served on this route. Use {model.route}.", param="model")
         return model

@@ -2,8 +2,17 @@
 
 
 class Refusal(Exception):
-    """An error for the client to read. Its message is the server's own, and never holds a path."""
+    """An error for the client to read. Its message is the server's own, and never holds a path.
 
-    def __init__(self, message: str, status: int = 400) -> None:
+    OpenAI's routes also report `param`, the field at fault, and `code`, a word that programs test.
+    """
+
+    def __init__(
+        self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.param, self.code = status, param, code
+
+    def bare(self) -> "Refusal":
+        """A copy with no traceback, whose frames would keep the request's body in memory."""
+        return Refusal(str(self), self.status, param=self.param, code=self.code)

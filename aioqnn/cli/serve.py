@@ -1,4 +1,4 @@
-"""``aioqnn serve``: models behind the Open Inference Protocol, over HTTP."""
+"""``aioqnn serve``: models behind the Open Inference Protocol and OpenAI's, over HTTP."""
 
 import os
 import re
@@ -11,11 +11,11 @@ from typer import Argument, Option
 import aioqnn
 from aioqnn._serve.access import Access, is_loopback
 from aioqnn._serve.limits import MIB, Limits
-from aioqnn._serve.models import Catalog
-from aioqnn._serve.oip.models import ServedGraph
+from aioqnn._serve.models import Catalog, Served
 from aioqnn.cli import running, terminal
 from aioqnn.cli.parameters import Loading, with_loading
-from aioqnn.cli.served import Wanted, wanted_models
+from aioqnn.cli.served import wanted_models
+from aioqnn.cli.served_tasks import TASKS, Wanted
 from aioqnn.cli.telemetry import exporting
 
 TOKEN_VARIABLE = "AIOQNN_SERVE_TOKEN"
@@ -48,6 +48,18 @@ def serve(
     graph: Annotated[
         list[str] | None, _for_each("NAME", "Which graph, in a model that has several.")
     ] = None,
+    task: Annotated[
+        list[str] | None, _for_each("TASK", f"{', '.join(TASKS)}. A folder's files usually say.")
+    ] = None,
+    context_length: Annotated[
+        list[str] | None, _for_each("N", "The most tokens in a language model's conversation.")
+    ] = None,
+    pooling: Annotated[
+        list[str] | None, _for_each("mean|cls|...", "For an embedding model that does not say.")
+    ] = None,
+    cache_memory: Annotated[
+        int, Option(min=1, metavar="MIB", help="For each language model's kept conversations.")
+    ] = Limits.cache_memory // MIB,
     max_requests: Annotated[
         int, Option(min=1, metavar="N", help="For each model at once. More get a 503.")
     ] = Limits.requests,
@@ -68,7 +80,7 @@ def serve(
     *,
     loading: Loading,
 ) -> None:
-    """Serve models over HTTP, with the Open Inference Protocol.
+    """Serve models over HTTP, with the Open Inference Protocol and OpenAI's.
 
     An option is for every model, or after a model's name and a colon for that one. If
     AIOQNN_SERVE_TOKEN is set, clients must send it as a bearer token. It is needed on an address
@@ -80,10 +92,16 @@ def serve(
             'In the project\'s folder, run: pip install ".[serve]"'
         )
     options = {"priority": priority, "dim": dim, "pad": pad, "fallback": fallback, "graph": graph}
+    options |= {"task": task, "context-length": context_length, "pooling": pooling}
     wanted = wanted_models(models, loading, options)
-    catalog = Catalog(ServedGraph(model.name, model.arguments["priority"]) for model in wanted)
+    catalog = Catalog(TASKS[one.task].served(one.name, one.arguments["priority"]) for one in wanted)
     connections = max(Limits.connections, 2 * max_requests * len(wanted))
-    limits = Limits(requests=max_requests, body=max_body * MIB, connections=connections)
+    limits = Limits(
+        requests=max_requests,
+        body=max_body * MIB,
+        connections=connections,
+        cache_memory=cache_memory * MIB,
+    )
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not (token or no_token or is_loopback(host)):
         raise aioqnn.InputError(
@@ -101,7 +119,7 @@ def serve(
         ) as backend:
             routes = app.create_app(backend, catalog, limits, access, traced=traced)
             await server.Server(routes, limits).serve_during(
-                listener, lambda: _load(backend, wanted, catalog)
+                listener, lambda: _load(backend, wanted, catalog, limits)
             )
 
     with exporting() as traced:
@@ -119,12 +137,14 @@ def _tell(line: str) -> None:
     sys.stdout.flush()  # a supervisor may be waiting for it
 
 
-async def _load(backend: aioqnn.Backend, wanted: list[Wanted], catalog: Catalog) -> None:
-    for name, path, graph, arguments in wanted:
+async def _load(
+    backend: aioqnn.Backend, wanted: list[Wanted], catalog: Catalog, limits: Limits
+) -> None:
+    for model in wanted:
+        name, served = model.name, catalog.find(model.name, Served)
         try:
-            with terminal.progress(f"Loading {path.name}"):
-                context = await backend.load(path, name=name, **arguments)
-            catalog.find(name, ServedGraph).loaded(running.chosen_graph(context, path, graph))
+            with terminal.progress(f"Loading {model.path.name}"):
+                served.loaded(await TASKS[model.task].open(backend, model, limits))
         except aioqnn.QnnError:
             if len(wanted) > 1:
                 hint = (
@@ -132,4 +152,4 @@ async def _load(backend: aioqnn.Backend, wanted: list[Wanted], catalog: Catalog)
                 )
                 terminal.note("note", hint)
             raise
-        _tell(f"Ready: /v2/models/{name}")
+        _tell(f"Ready: {served.route}" + ("" if model.task == "infer" else f' for "{name}"'))

@@ -1,28 +1,28 @@
 """Which models ``aioqnn serve`` was given, and which options are for which."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import get_args
 
 from aioqnn import InputError, Priority
 from aioqnn._words import quoted
 from aioqnn.cli.parameters import Loading
+from aioqnn.cli.served_tasks import TASKS, Wanted, recognise
+from aioqnn.embed._pooling import POOLINGS
 
-_CHOICES = {"priority": get_args(Priority), "fallback": ("cpu", "none")}
-
-
-class Wanted(NamedTuple):
-    name: str
-    path: Path
-    graph: str | None
-    arguments: dict[str, Any]  # of `Backend.load`
+_CHOICES: dict[str, Collection[str]] = {
+    "priority": get_args(Priority),
+    "fallback": ("cpu", "none"),
+    "task": TASKS,
+    "pooling": POOLINGS,
+}
 
 
 def wanted_models(
     models: Sequence[str], loading: Loading, options: Mapping[str, Sequence[str] | None]
 ) -> list[Wanted]:
-    """`options` holds what was typed for dim, pad, priority, fallback and graph.
+    """`options` holds what was typed for each option that can differ between models.
 
     A value is for all models, or after ``MODEL:`` for that one, which then counts for more.
     """
@@ -48,6 +48,8 @@ def _paths(models: Sequence[str]) -> dict[str, Path]:
     for model in models:
         named = None if Path(model).exists() else re.fullmatch(r"([^=/\\]+)=(.+)", model)
         name, path = (named[1], Path(named[2])) if named else (Path(model).stem, Path(model))
+        if not named and name != path.name and recognise(path) != "infer":
+            name = path.name  # a folder such as Qwen2.5-0.5B has no suffix to drop
         if name in paths:
             raise InputError(f'two models are named "{name}". Name one, as in other={path}')
         # /v2/models/stats is a route, and a colon parts a name from an option's value.
@@ -70,4 +72,11 @@ def _wanted(
         arguments[key] = (arguments[key] or {}) | (particular[key] or {}) or None
     arguments["priority"] = last("priority") or "normal"
     arguments["fallback"] = None if last("fallback") == "none" else "cpu"
-    return Wanted(name, path, last("graph"), arguments)
+    length, pooling = last("context-length"), last("pooling")
+    if length is not None and not re.fullmatch("[0-9]{1,9}", length):
+        raise InputError(
+            f'--context-length got "{length}". Give a number of tokens, alone or after a model\'s '
+            "name and a colon."
+        )
+    task = last("task") or ("embed" if own["pooling"] else recognise(path, bool(pooling)))
+    return Wanted(name, path, task, arguments, last("graph"), pooling, int(length or 0) or None)

@@ -33,7 +33,7 @@ def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
         what = "is a file" if folder.exists() else "does not exist"
         unpack = " Unpack it first." if folder.suffix.lower() == ".zip" and folder.exists() else ""
         raise ModelError(f"{folder} {what}.{unpack} {_KINDS}")
-    if (config := _genie_config(folder)) is not None:
+    if (config := genie_config(folder)) is not None:
         return Bundle(config)
     if (folder / "genai_config.json").exists():
         raise UnsupportedError(
@@ -107,7 +107,7 @@ def _small_json(folder: Path) -> list[Path]:
     return [path for path in files if path.stat().st_size <= _LARGEST_CONFIG]
 
 
-def _genie_config(folder: Path) -> Config | None:
+def genie_config(folder: Path) -> Config | None:
     if (usual := folder / "genie_config.json").exists():
         return Config.read(usual)
     found = []

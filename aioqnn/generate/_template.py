@@ -61,8 +61,9 @@ class Template:
                 f"tokenizer_config.json. Add the one that it was published with. Or: {_RAW}"
             )
         # Templates test these with "is not none", which an undefined name would pass.
-        variables = {"messages": messages, "tools": None, "documents": None}
-        variables = {**self._special_tokens, **variables, "add_generation_prompt": True}
+        absent = {"tools": None, "documents": None}
+        given = {"messages": messages, "add_generation_prompt": True}
+        variables = {**self._special_tokens, **absent, **given}
         try:
             request = json.dumps([self._source, variables, most_characters])
         except (TypeError, ValueError, RecursionError) as error:

@@ -1,7 +1,6 @@
 """From the bytes of an inference request to its arrays and options. None of them is trusted."""
 
 import itertools
-import json
 import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -12,14 +11,13 @@ from ..._execute.arrays import Array
 from ..._runtime.choices import Priority
 from ..._words import quoted
 from ...tensor import TensorInfo
+from ..fields import decoded, field
 from ..limits import VALUES_AT_ONCE
 from ..refusal import Refusal
 from .protocol import PRIORITIES, datatype_of
 
-MOST_CONTAINERS = 100_000
 #: The longest string of a request that is repeated in its answer.
 _MOST_CHARACTERS = 1024
-_NOUNS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 _VALUE_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}}
 
 
@@ -47,52 +45,26 @@ def parse(
             f"Inference-Header-Content-Length is {json_length}, and the whole body has "
             f"{len(body)} bytes. Give the length of the JSON alone."
         )
-    request = _decoded(bytes(body[:json_length]))
-    parameters = _field(request, "parameters", dict, {})
+    request = decoded(
+        bytes(body[:json_length]),
+        if_too_large="Send each tensor's data as one flat list, or as binary.",
+        if_invalid="With binary tensors, give its length in Inference-Header-Content-Length.",
+    )
+    parameters = field(request, "parameters", dict, {})
     level, microseconds = _count(parameters, "priority"), _count(parameters, "timeout")
-    if len(_field(request, "id", str, "")) > _MOST_CHARACTERS:
+    if len(field(request, "id", str, "")) > _MOST_CHARACTERS:
         raise Refusal(f'"id" must have at most {_MOST_CHARACTERS} characters.')
     return Parsed(
-        _arrays(_field(request, "inputs", list, []), body[json_length:], inputs),
-        _wanted(request, outputs, _field(parameters, "binary_data_output", bool, False)),
-        _field(request, "id", str, None),
+        _arrays(field(request, "inputs", list, []), body[json_length:], inputs),
+        _wanted(request, outputs, field(parameters, "binary_data_output", bool, False)),
+        field(request, "id", str, None),
         PRIORITIES[min(level, len(PRIORITIES)) - 1] if level else None,
         microseconds / 1e6 if microseconds else None,
     )
 
 
-# The parser is in C. These callbacks into Python let the event loop have the GIL while it runs.
-_DECODER = json.JSONDecoder(parse_float=lambda text: float(text), parse_int=lambda text: int(text))
-
-
-def _decoded(text: bytes) -> object:
-    # Lists, objects and strings have no callback, and take the most memory for their length.
-    if text.count(b"[") + text.count(b"{") + text.count(b'"') // 2 > MOST_CONTAINERS:
-        raise Refusal(
-            f"the JSON has more than {MOST_CONTAINERS} lists, objects and strings. "
-            "Send each tensor's data as one flat list, or as binary.",
-            413,
-        )
-    try:
-        return _DECODER.decode(text.decode())
-    except (ValueError, RecursionError) as error:
-        raise Refusal(
-            f"the request is not JSON: {error}. "
-            "With binary tensors, give the JSON's length in Inference-Header-Content-Length."
-        ) from None
-
-
-def _field(holder: object, key: str, kind: type, default: object) -> Any:
-    if not isinstance(holder, dict):
-        raise Refusal("the request, and each of its inputs and outputs, must be a JSON object.")
-    value = holder.get(key)
-    if value is not None and type(value) is not kind:
-        raise Refusal(f'"{key}" must be {_NOUNS.get(kind, "a whole number")}.')
-    return default if value is None else value
-
-
 def _count(parameters: object, key: str) -> int:
-    value: int = _field(parameters, key, int, 0)
+    value: int = field(parameters, key, int, 0)
     if not 0 <= value < 2**64:
         raise Refusal(f'"{key}" must be 0 or more, and fit in 64 bits.')
     return value
@@ -100,7 +72,7 @@ def _count(parameters: object, key: str) -> int:
 
 def _named(entry: object, kind: str, known: Collection[str]) -> tuple[str, dict[str, Any]]:
     """The name and parameters of an input or an output."""
-    name, parameters = _field(entry, "name", str, ""), _field(entry, "parameters", dict, {})
+    name, parameters = field(entry, "name", str, ""), field(entry, "parameters", dict, {})
     if name not in known:
         name = name[:_MOST_CHARACTERS]
         raise Refusal(f"the model has no {kind} {quoted([name])}. It has {quoted(known)}.")
@@ -111,8 +83,8 @@ def _named(entry: object, kind: str, known: Collection[str]) -> tuple[str, dict[
 
 
 def _wanted(request: object, outputs: Collection[str], binary: bool) -> dict[str, bool]:
-    asked = (_named(entry, "output", outputs) for entry in _field(request, "outputs", list, []))
-    wanted = {name: _field(parameters, "binary_data", bool, binary) for name, parameters in asked}
+    asked = (_named(entry, "output", outputs) for entry in field(request, "outputs", list, []))
+    wanted = {name: field(parameters, "binary_data", bool, binary) for name, parameters in asked}
     return wanted or dict.fromkeys(outputs, binary)
 
 
@@ -122,7 +94,7 @@ def _arrays(
     arrays: dict[str, Array] = {}
     for entry in entries:
         name, parameters = _named(entry, "input", inputs)
-        info, shape = inputs[name], _field(entry, "shape", list, None)
+        info, shape = inputs[name], field(entry, "shape", list, None)
         if name in arrays:
             raise Refusal(f'input "{name}" is given twice.')
         if entry.get("datatype") != datatype_of(info.dtype):
@@ -132,7 +104,7 @@ def _arrays(
         if ("data" in entry) == ("binary_data_size" in parameters):
             raise Refusal(f'input "{name}" needs one of "data" and "binary_data_size".')
         if "data" in entry:
-            arrays[name] = _from_json(_field(entry, "data", list, []), shape, info)
+            arrays[name] = _from_json(field(entry, "data", list, []), shape, info)
         else:
             size = _count(parameters, "binary_data_size")
             if size > len(binary):

@@ -1,0 +1,1 @@
+"""OpenAI's protocol: text in, text or vectors out. `parsing` knows nothing of HTTP."""

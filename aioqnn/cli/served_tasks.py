@@ -1,0 +1,91 @@
+"""The kinds of model that ``aioqnn serve`` knows: how each is recognised, and how it is opened.
+
+A new kind needs a word in `recognise`, and an entry in `TASKS`.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aioqnn
+from aioqnn._prepare import hub
+from aioqnn._serve.limits import Limits
+from aioqnn._serve.models import Served
+from aioqnn._serve.oip.models import ServedGraph
+from aioqnn._serve.openai.models import LanguageModel, ServedEmbedder, ServedGenerator
+from aioqnn.cli import running
+from aioqnn.embed import Embedder, open_embedder
+from aioqnn.generate._config import Config
+from aioqnn.generate._folders import genie_config
+
+#: The files that `recognise` downloads from the hub.
+_TELLING = ["config.json", "genie_config.json", "modules.json", "1_Pooling/config.json"]
+
+
+class Wanted(NamedTuple):
+    """One model of the command line, with the options that are for it."""
+
+    name: str
+    path: Path
+    task: str
+    arguments: dict[str, Any]  # of `Backend.load`
+    graph: str | None
+    pooling: Any
+    context_length: int | None
+
+    def only(self, *keys: str) -> dict[str, Any]:
+        """The arguments that every `open_*` takes, and `keys`."""
+        taken = "priority", "fallback", "verify", "rewrite", *keys
+        return {"name": self.name} | {key: self.arguments[key] for key in taken}
+
+
+def recognise(path: Path, has_pooling: bool = False) -> str:
+    """The task of the model at a path, by the files in its folder. This blocks."""
+    with suppress(aioqnn.ModelError):  # it is a file, or its load will say what is wrong
+        if (
+            path.suffix.lower() == ".onnx"
+            or not (folder := hub.local_folder(path, _TELLING)).is_dir()
+        ):
+            return "infer"
+        if (folder / "modules.json").exists() or (folder / "1_Pooling").exists():
+            return "embed"
+        classes = Config.read_if_there(folder / "config.json").each("architectures", str)
+        if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes):
+            return "generate"
+        if genie_config(folder) is not None:
+            return "generate"
+        if has_pooling:
+            return "embed"
+    return "infer"
+
+
+async def _open_graph(backend: aioqnn.Backend, wanted: Wanted, _: Limits) -> aioqnn.Graph:
+    context = await backend.load(wanted.path, name=wanted.name, **wanted.arguments)
+    return running.chosen_graph(context, wanted.path, wanted.graph)
+
+
+async def _open_generator(backend: aioqnn.Backend, wanted: Wanted, limits: Limits) -> LanguageModel:
+    generator = await aioqnn.open_generator(
+        wanted.path, backend=backend, context_length=wanted.context_length, **wanted.only()
+    )
+    return await LanguageModel.of(generator, limits.cache_memory)
+
+
+async def _open_embedder(backend: aioqnn.Backend, wanted: Wanted, _: Limits) -> Embedder:
+    return await open_embedder(
+        wanted.path, backend=backend, pooling=wanted.pooling, **wanted.only("dims")
+    )
+
+
+class Task(NamedTuple):
+    served: type[Served[Any]]
+    #: Gives what `served` runs. It stays open until the `Backend` closes.
+    open: Callable[[aioqnn.Backend, Wanted, Limits], Awaitable[Any]]
+
+
+TASKS = {
+    "infer": Task(ServedGraph, _open_graph),
+    "generate": Task(ServedGenerator, _open_generator),
+    "embed": Task(ServedEmbedder, _open_embedder),
+}
