@@ -23,6 +23,11 @@ LAYERS = _random.normal(0, 0.3, (2, 3, HEADS, 1, SIZE, HEAD)).astype(np.float32)
 OUT = _random.normal(0, 0.5, (SIZE, VOCAB)).astype(np.float32)
 TURN = np.kron([[0, 1], [-1, 0]], np.eye(PAIRS)).astype(np.float32)  # (a, b) to (-b, a)
 PLAIN = THETA ** (-np.arange(PAIRS) / PAIRS)
+#: A chat template in which each turn's prompt starts with the last turn's prompt and reply.
+TEMPLATE = (
+    "t3 t9 {% for one in messages %}{{ one.content }} "
+    "{% if one.role == 'user' %}t8 {% endif %}{% endfor %}"
+)
 
 
 def reference(ids, frequencies=PLAIN, gain=1):
@@ -36,6 +41,14 @@ def reference(ids, frequencies=PLAIN, gain=1):
         shares = np.exp(scores - scores.max(-1, keepdims=True))
         x = x + (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(-1, SIZE)
     return x[-1] @ OUT
+
+
+def greedy(prompt, count):
+    """The likeliest `count` words after a prompt of words such as "t3 t9"."""
+    ids = [int(word[1:]) for word in prompt.split()]
+    for _ in range(count):
+        ids.append(int(reference(ids).argmax()))
+    return " ".join(f"t{token}" for token in ids[-count:])
 
 
 class _Part:
