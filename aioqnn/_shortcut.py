@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
@@ -49,6 +49,7 @@ async def open_graph(
     rewrite: bool = True,
     sha256: str | None = None,
     options: Options | None = None,
+    progress: Callable[[str], object] | None = None,
     timeout: float | None = None,
     cancel: CancelToken | None = None,
 ) -> Graph:
@@ -80,6 +81,7 @@ async def open_graph(
         rewrite=rewrite,
         sha256=sha256,
         options=options,
+        progress=progress,
         timeout=timeout,
         cancel=cancel,
     )

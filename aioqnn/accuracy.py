@@ -2,15 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import anyio
 
 from ._model.options import Fallback, ModelOptions
 from ._model.report import AccuracyReport, Culprit, LayerAccuracy, OutputAccuracy
 from ._model.sizes import Dims
 from ._model.source import ModelSource
+from ._prepare.progress import following
 from ._prepare.target import make_target
 from .backend import Backend, target_of
 from .errors import InputError
@@ -19,8 +17,6 @@ if TYPE_CHECKING:
     from .options import Options
 
 __all__ = ["AccuracyReport", "Culprit", "LayerAccuracy", "OutputAccuracy", "check"]
-
-_PROGRESS_SECONDS = 0.1
 
 
 async def check(
@@ -48,8 +44,6 @@ async def check(
     report has the error of every layer. `progress` is called with a phrase as each step starts.
     The rest is as for `open_graph`. The model runs in a child process, so it cannot crash this one.
     """
-    import tempfile
-
     from ._prepare.check import check_model
 
     several = inputs if isinstance(inputs, list | tuple) and inputs else [inputs]
@@ -66,28 +60,6 @@ async def check(
         target = await target_of(backend, options)
     else:
         raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
-    if progress is None:
+    async with following(progress) as path:
+        wanted = wanted._replace(progress=path)
         return await check_model(source, reference, target, dims, pad, wanted)
-    with tempfile.TemporaryDirectory(prefix="aioqnn-", ignore_cleanup_errors=True) as folder:
-        (path := Path(folder, "progress")).touch()
-        with path.open(encoding="utf-8") as lines:
-
-            def tell() -> None:
-                for line in lines.readlines():
-                    progress(line.rstrip())
-
-            async def follow() -> None:
-                while True:
-                    await anyio.sleep(_PROGRESS_SECONDS)
-                    tell()
-
-            try:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(follow)
-                    wanted = wanted._replace(progress=path)
-                    report = await check_model(source, reference, target, dims, pad, wanted)
-                    tasks.cancel_scope.cancel()
-            except ExceptionGroup as group:
-                raise group.exceptions[0] from None
-            tell()
-    return report

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import DTypeLike
@@ -164,26 +164,33 @@ class Backend:
         rewrite: bool = True,
         sha256: str | None = None,
         options: Options | None = None,
+        progress: Callable[[str], object] | None = None,
         timeout: float | None = None,
         cancel: CancelToken | None = None,
     ) -> Context:
         """Load a model from a path, bytes or ``hf://OWNER/NAME/PATH``, compiling it if need be.
 
-        `name` labels its spans and errors, and defaults to the file's stem. `dims` fixes an ONNX
-        model's free dimensions; given lists of sizes, each call is padded to the smallest that
-        fits, with the values in `pad`. With `sha256`, a file with any other content is refused.
+        `name` labels its spans and errors, and defaults to the file's stem. With `sha256`, a file
+        with any other content is refused. `progress` is called with a phrase as each step of a
+        compile starts, now or in the background.
 
-        An ONNX model is compared with the CPU when it is compiled, and the nodes that the backend
-        refuses or gets wrong run on the host. With ``fallback=None`` they raise `ModelError`.
+        An ONNX model's open dimensions get their sizes from its calls: the CPU answers a new shape
+        while that is compiled. `dims` has them compiled now instead. Given lists of sizes, each
+        call is padded to the smallest that fits, with the values in `pad`.
+
+        An ONNX model is compared with the CPU when it is compiled, and on real calls whose values
+        are unlike those before. What the backend refuses or gets wrong runs on the host, or with
+        ``fallback=None`` raises `ModelError`.
         `verify` can hold inputs to compare on. With those or True, a check that cannot run raises;
         False checks nothing. ``rewrite=False`` leaves in place the patterns that would be replaced
         by equal ones that the backend gets right.
         """
+        from ._execute.runners import runner_with_jit
         from ._model.options import ModelOptions
         from ._runtime import loading
         from .context import Context
 
-        model, graphs, accuracy = await loading.load(
+        model, graphs, accuracy, onnx = await loading.load(
             self._engine,
             source,
             name=name,
@@ -195,10 +202,12 @@ class Backend:
             options=options,
             op_packages=self._request.op_packages,
             level=self._level,
+            progress=progress,
             timeout=timeout,
             cancel=cancel,
+            make_runner=runner_with_jit,
         )
-        context = Context(self._lease(model), self._level, graphs, accuracy=accuracy)
+        context = Context(self._lease(model), self._level, graphs, accuracy=accuracy, onnx=onnx)
         loading.warn_of_priority(self._engine, model)
         return context
 

@@ -12,7 +12,7 @@ from ._model.interface import GraphInterface
 from ._qnn.packages import BUILT_IN
 from ._qnn.properties import FINALIZE_SIGNAL
 from ._qnn.tensors import APP_READ, APP_WRITE, NATIVE
-from ._runtime import loading
+from ._runtime import operations
 from ._runtime.closing import Lease
 from ._runtime.native_context import NativeGraph
 from .errors import GraphError
@@ -136,9 +136,9 @@ class GraphBuilder:
         self._finalizing = True
         draft.scope.interrupted.discard(self._name)
         try:
-            span = loading.operation(engine, "finalize", model.name, timeout, cancel, model)
+            span = operations.operation(engine, "finalize", model.name, timeout, cancel, model)
             with span as (call, record):
-                await loading.perform(
+                await operations.perform(
                     engine,
                     call,
                     record,

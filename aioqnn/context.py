@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from ._execute.runner import Runner
 from ._execute.runners import runner_for
 from ._model.interface import GraphInterface
 from ._model.report import AccuracyReport
@@ -24,6 +25,7 @@ from .tensor import Quantization, TensorInfo
 
 if TYPE_CHECKING:
     from ._compose.scope import Scope
+    from ._runtime.jit import Jit
     from .builder import GraphBuilder
 
 
@@ -43,14 +45,26 @@ class Context:
         graphs: Iterable[Placed] = (),
         scope: "Scope | None" = None,
         accuracy: AccuracyReport | None = None,
+        onnx: "tuple[Jit, Runner] | None" = None,
     ) -> None:
         self._accuracy = accuracy
+        self._jit: Jit | None = None
         self._lease, self._level, self._scope = lease, level, scope
         self._engine, self._model = lease.engine, lease.model
         self._graphs: dict[str, Graph] = {}
         self._native_graphs: dict[str, NativeGraph] = {}
-        for placed in graphs:
-            self._add(placed)
+        if onnx is not None:
+            self._add_onnx(*onnx, [*graphs])
+        else:
+            for placed in graphs:
+                self._add(placed)
+
+    def _add_onnx(self, jit: "Jit", runner: Runner, placed: Sequence[Placed]) -> None:
+        """Add the one graph of a plain ONNX model. `placed` is what its load has compiled."""
+        self._jit, name = jit, jit.original.onnx.source.name
+        if placed and isinstance(placed[0], PlacedGraph):
+            self._native_graphs[name] = placed[0].native
+        self._graphs[name] = Graph(self._lease, name, runner, self._level, jit)
 
     def _add_composed(self, interface: GraphInterface, native: NativeGraph) -> Graph:
         return self._add(PlacedGraph(interface, native))
@@ -77,8 +91,8 @@ class Context:
 
     @property
     def accuracy(self) -> AccuracyReport | None:
-        """How its results compared with the CPU's, or None if no check ran."""
-        return self._accuracy
+        """How its results compared with the CPU's, at its latest compile. None if no check ran."""
+        return (self._jit and self._jit.accuracy) or self._accuracy
 
     def graph(self, name: str | None = None) -> Graph:
         """The graph of that name, or with no name the only one."""

@@ -4,7 +4,7 @@ import functools
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._dispatch.call import Call
 from ._dispatch.delays import Delay
@@ -31,6 +31,9 @@ from .errors import UnsupportedError
 from .profile import Profile
 from .signal import CancelToken
 from .tensor import TensorInfo
+
+if TYPE_CHECKING:
+    from ._runtime.jit import Jit
 
 __all__ = ["Graph", "Outputs"]
 
@@ -71,7 +74,10 @@ class Outputs(Mapping[str, Array]):
 class Graph(Closable):
     """A model that is ready to run. It comes from a `Context`, and keeps that context open."""
 
-    def __init__(self, lease: Lease, name: str, runner: Runner, level: int) -> None:
+    def __init__(
+        self, lease: Lease, name: str, runner: Runner, level: int, jit: "Jit | None" = None
+    ) -> None:
+        self._jit = jit
         self._lease, self._name, self._runner, self._level = lease, name, runner, level
         self._engine, self._model = lease.engine, lease.model
         self._what = f"the call to {lease.model.name}"
@@ -161,6 +167,26 @@ class Graph(Closable):
             _finish(record, call, None, result, dispatcher.delay(log))
         return Outputs(result.arrays, result.profile, result.parts)
 
+    async def ready(self) -> None:
+        """Return once no compile, and no comparison with the CPU, is going on in the background.
+
+            await graph.execute(tokens)  # the CPU answers a new shape
+            await graph.ready()  # from now on the backend does
+
+        It raises the error of the last compile, if that failed.
+        """
+        self._lease.check()
+        await self._engine.checkpoint_if_cancelled()
+        if self._jit is not None:
+            dispatcher = self._engine.dispatcher
+            call = dispatcher.begin(
+                f"the compile of {self._model.name}", self._model, 0, None, None
+            )
+            try:
+                await self._jit.ready(call)
+            finally:
+                dispatcher.end(call)
+
     async def aclose(self) -> None:
         """Close its context, and give back the `Backend` if `open_graph` opened one for it."""
         if self._resources is None:
@@ -244,6 +270,12 @@ def _finish(
 def set_default_level(graph: Graph, level: int) -> None:
     """Profile its calls at another level than its backend's."""
     graph._level = level
+
+
+def use_made_up_inputs(graph: Graph) -> None:
+    """Its calls are not real ones: compare none with the CPU, and check new sizes on samples."""
+    if graph._jit is not None:
+        graph._jit.checks_calls = False
 
 
 def inputs_as_given(graph: Graph) -> Mapping[str, TensorInfo]:

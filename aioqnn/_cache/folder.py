@@ -20,6 +20,8 @@ from .entry import describe
 
 DEFAULT_LIMIT = 10 * 10**9
 
+HISTORY_SUFFIX = ".calls"
+
 _SUFFIX = ".qnn"
 _KEY = "[0-9a-f]{64}"
 _ABANDONED_AFTER = 3600  # seconds without a write
@@ -76,16 +78,23 @@ def entries() -> list[Entry]:
     return [_described(entry) for entry in _entries()]
 
 
+def histories() -> list[Path]:
+    """The files of `histories`, the most recently written first."""
+    found = _files(_KEY + re.escape(HISTORY_SUFFIX))
+    return [path for path, _ in sorted(found, key=lambda file: -file[1].st_mtime)]
+
+
 def trim(size: int, *, keep: Path | None = None) -> list[Entry]:
     """Remove the least recently used entries until `size` bytes are left, and give them."""
-    for path, status in _files(rf"{_KEY}(\.\w+{re.escape(PARTIAL)}|\.lock)"):
+    for path, status in _files(rf"{_KEY}([.\w]+{re.escape(PARTIAL)}|\.lock)"):
         # A lock only saves work, so clearing may take one that is held.
         if time.time() - status.st_mtime > _ABANDONED_AFTER or (
             path.suffix == ".lock" and not size
         ):
             _remove(path)
     if not size:
-        _remove(folder() / digests.NAME)
+        for path in (folder() / digests.NAME, *histories()):
+            _remove(path)
     held = _entries()
     excess, removed = sum(entry.size for entry in held) - size, []
     for entry in reversed(held):

@@ -133,12 +133,8 @@ class Binder:
 
     def bind(self, inputs: Any, raw: bool, out: Any) -> Bound:
         """Check and convert the inputs, and choose where the device writes."""
-        given = self._by_name(inputs, self.inputs, "input")
-        if missing := [info.name for info in self._used if info.name not in given]:
-            raise InputError(
-                f"{self._label} is missing input {quoted(missing)}. "
-                f"Its inputs are {quoted(self.inputs)}."
-            )
+        given = by_name(self._label, inputs, self.inputs, "input")
+        check_none_missing(self._label, given, [one.name for one in self._used], self.inputs)
         arrays, multiple = [], 0
         for info in self._used:
             where = f'input "{info.name}" of {self._label}'
@@ -176,22 +172,6 @@ class Binder:
             self._deferral.defer_outputs(bound)
         return bound
 
-    def _by_name(self, given: Any, known: Collection[str], what: str) -> Mapping[str, Any]:
-        if not isinstance(given, Mapping):
-            if len(known) != 1:
-                raise InputError(
-                    f"{self._label} has {len(known)} {what}s, and got one {type(given).__name__}. "
-                    f"Give a dict with the keys {quoted(known)}."
-                )
-            return dict.fromkeys(known, given)
-        for name in given:
-            if name not in known:
-                hint = did_you_mean(name, set(known) - given.keys(), "Leave it out.")
-                raise InputError(
-                    f'{self._label} has no {what} "{name}". Its {what}s are {quoted(known)}.{hint}'
-                )
-        return given
-
     def _multiple(self, array: Array, info: TensorInfo) -> int:
         if not self._batch or array.shape[1:] != info.shape[1:] or array.shape[0] % self._batch:
             return 1
@@ -200,7 +180,7 @@ class Binder:
         return array.shape[0] // self._batch or 1
 
     def _targets(self, out: Any, multiple: int, raw: bool) -> Mapping[str, Array]:
-        targets = dict(self._by_name(out, self.outputs, "output"))
+        targets = dict(by_name(self._label, out, self.outputs, "output"))
         for name, array in targets.items():
             info, where = self.outputs[name], f'out["{name}"] of {self._label}'
             shape, dtype = _scaled(info.shape, multiple), info.storage_dtype if raw else info.dtype
@@ -250,6 +230,33 @@ class Binder:
                     np.copyto(target, results[name])
                     results[name] = target
         return results
+
+
+def by_name(label: str, given: Any, known: Collection[str], what: str) -> Mapping[str, Any]:
+    """A call's inputs or `out` as a mapping with no unknown name. `what` is "input" or "output"."""
+    if not isinstance(given, Mapping):
+        if len(known) != 1:
+            raise InputError(
+                f"{label} has {len(known)} {what}s, and got one {type(given).__name__}. "
+                f"Give a dict with the keys {quoted(known)}."
+            )
+        return dict.fromkeys(known, given)
+    for name in given:
+        if name not in known:
+            hint = did_you_mean(name, set(known) - given.keys(), "Leave it out.")
+            raise InputError(
+                f'{label} has no {what} "{name}". Its {what}s are {quoted(known)}.{hint}'
+            )
+    return given
+
+
+def check_none_missing(
+    label: str, given: Collection[str], needed: Collection[str], known: Collection[str]
+) -> None:
+    if missing := [name for name in needed if name not in given]:
+        raise InputError(
+            f"{label} is missing input {quoted(missing)}. Its inputs are {quoted(known)}."
+        )
 
 
 def _batch_size(infos: Sequence[TensorInfo]) -> int | None:

@@ -1,9 +1,25 @@
 """Which `Runner` a loaded graph gets."""
 
+from typing import TYPE_CHECKING
+
+from .._dispatch.call import Call
 from .._runtime.engine import Engine
 from .._runtime.placing import Placed, PlacedGraph, PlacedSizes
+from .._tasks.workers import import_off_loop
 from .runner import Runner
 from .single import SingleRunner
+
+if TYPE_CHECKING:
+    from .._runtime.jit import Jit
+
+
+async def runner_with_jit(jit: "Jit", placed: Placed | None, call: Call) -> Runner:
+    """The runner of a plain ONNX model whose calls are checked, or may have new shapes."""
+    await import_off_loop([f"{__package__}.{name}" for name in ("plain_onnx", "parts")])
+    from .plain_onnx import runner_for_onnx
+
+    engine, label = jit.engine, jit.name
+    return await runner_for_onnx(jit, placed, call, lambda one: runner_for(engine, label, one)[1])
 
 
 def runner_for(engine: Engine, label: str, placed: Placed) -> tuple[str, Runner]:

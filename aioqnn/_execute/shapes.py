@@ -11,6 +11,7 @@ import numpy as np
 from .._dispatch.call import Call
 from .._model.evidence import Evidence
 from .._model.interface import Port
+from .._model.parts import Part
 from .._model.sizes import Cut, Size, Sizes, cut_back, padding_share
 from .._tasks.snapshot import snapshot
 from ..tensor import TensorInfo
@@ -35,9 +36,9 @@ class ShapesRunner:
         padding: Mapping[str, Evidence],
         runners: Mapping[Size, Runner],
     ) -> None:
-        self.sizes, self.cuts, self._padding, self._runners = sizes, cuts, padding, runners
-        largest = runners[max(runners)]
-        self.inputs, self.outputs, self.parts = largest.inputs, largest.outputs, largest.parts
+        self.sizes, self.cuts, self.padding, self._runners = sizes, cuts, padding, runners
+        self._largest = largest = runners[max(runners)]
+        self.inputs, self.outputs = largest.inputs, largest.outputs
         self.inputs_as_given = {
             name: _opened(
                 info,
@@ -66,6 +67,16 @@ class ShapesRunner:
             size: next(one for one in alike if all(map(operator.le, size, one))) for size in runners
         }
 
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self._largest.parts
+
+    def serves(self, arrays: Mapping[str, Array]) -> bool:
+        """Whether a call fits one of its sizes, or may be padded to one."""
+        lengths = self.sizes.measure(arrays)
+        axes = zip(self.sizes.lists, lengths, self.sizes.fitting(lengths), strict=True)
+        return all(length == size or self.padding[name].harmless for name, length, size in axes)
+
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         sizes, out = self.sizes, snapshot(out)
         if not isinstance(inputs, Mapping):
@@ -87,7 +98,7 @@ class ShapesRunner:
             if lengths == size:
                 result = await runner.run(call, arrays, raw=raw, out=out, level=level)
             else:
-                sizes.check_padding(lengths, size, self._padding)
+                sizes.check_padding(lengths, size, self.padding)
                 fills = self._codes[size] if raw else None
                 if self._elements[size] > _HEAVY:
                     arrays = await off_loop(call, sizes.pad, snapshot(arrays), size, fills)

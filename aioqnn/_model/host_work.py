@@ -27,13 +27,13 @@ def host_share(model: Model | SplitModel) -> float:
     return on_host / max(sum(part.multiplications or 0 for part in model.parts), 1)
 
 
-def log_host_work(model: Model | SplitModel | SizedModel, name: str) -> None:
-    """Log one warning if the host's share is large. Of several sizes, the worst counts."""
+def log_host_work(model: Model | SplitModel | SizedModel, name: str) -> bool:
+    """Log one warning if the host's share is large, and say if so. The worst size counts."""
     sizes: Iterable[Model | SplitModel]
     sizes = model.models.values() if isinstance(model, SizedModel) else [model]
     worst = max(sizes, key=host_share)
     if (share := host_share(worst)) <= QUIET_SHARE or not (parts := _host_parts(worst)):
-        return
+        return False
     largest = max(parts, key=lambda part: part.multiplications or 0)
     where = f"does {share:.0%} of its multiplications" if share < 1 else "runs wholly"
     _logger.warning(
@@ -43,6 +43,7 @@ def log_host_work(model: Model | SplitModel | SizedModel, name: str) -> None:
         largest.reason,
         _remedy(largest),
     )
+    return True
 
 
 def _host_parts(model: Model | SplitModel) -> list[HostPart]:

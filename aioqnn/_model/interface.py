@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from .._qnn.system import BinaryInfo
 from ..tensor import TensorInfo
+from .agreement import OutputRule
 from .evidence import Evidence
 
 #: For each QNN node, as profiles name it: the name that people know it by, and its op type.
@@ -29,6 +30,8 @@ class GraphInterface(NamedTuple):
     ops: Ops
     #: Whether a larger batch may run in slices. None unless the graph is from an ONNX model.
     rows: Evidence | None = None
+    #: How to compare each output with the CPU's. None unless the compiler's check has done so.
+    rules: Mapping[str, OutputRule] | None = None
 
 
 def native_interfaces(info: BinaryInfo, ops: Mapping[str, Ops]) -> tuple[GraphInterface, ...]:

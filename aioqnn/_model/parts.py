@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..profile._details import Details, OpTable, table_of
+from .agreement import OutputRule
 from .evidence import Evidence
 from .interface import GraphInterface, Ops, Port
 from .model import Model, Stage
@@ -75,6 +76,8 @@ class SplitModel(NamedTuple):
     origins: tuple[Path, ...] = ()
     accuracy: AccuracyReport | None = None
     rows: Evidence | None = None  # whether a larger batch may run in slices
+    #: How to compare each output with the CPU's. None unless the compiler's check has done so.
+    rules: Mapping[str, OutputRule] | None = None
 
 
 def binaries_of(model: Model | SplitModel) -> tuple[Model, ...]:

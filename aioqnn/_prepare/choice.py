@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, cast
 
 from .._model.model import Model, Target
 from .._model.options import DEFAULTS, ModelOptions
@@ -11,11 +11,11 @@ from .._model.sizes import Dims, SizedModel, is_list
 from .._model.source import ModelSource, name_of
 from .._tasks.workers import offload
 from ..errors import InputError
-from .load import prepare
+from .load import Found, prepare
 
 
 async def prepare_any(
-    source: ModelSource,
+    source: "ModelSource | Found",
     target: Target,
     *,
     name: str | None = None,
@@ -30,8 +30,9 @@ async def prepare_any(
         await offload(importlib.import_module, f"{__package__}.sizes")  # it would hold the loop
         from .sizes import prepare_sizes
 
+        given: Any = source.source if isinstance(source, Found) else source
         name = name_of(source) if name is None else name
-        return await prepare_sizes(source, target, name, dims, pad, sha256, options, rebuild)
+        return await prepare_sizes(given, target, name, dims, pad, sha256, options, rebuild)
     if not isinstance(pad, Mapping | None) or pad:
         raise InputError(
             "pad= is for a model with a list of sizes in dims, and nothing else is padded. "

@@ -12,6 +12,7 @@ from .._cache.contents import model_of
 from .._cache.entry import Contents
 from .._formats.onnx.dims import check_not_empty, checked_dims
 from .._formats.onnx.interface import dtype_of
+from .._formats.onnx.names import unnamed
 from .._formats.onnx.reader import OnnxModel, Value
 from .._formats.onnx.sizes import check_sizes, sized_tensors
 from .._formats.recognise import Format, check_not_a_stand_in
@@ -48,6 +49,9 @@ class CompileInput(NamedTuple):
     tensors: Sequence[tuple[str, Value, int]] = ()
     #: The inputs and outputs that are not tensors of numbers.
     not_numeric: Sequence[Value] = ()
+    outputs: Sequence[Value] = ()
+    #: Each node's name and op type, by its name.
+    ops: Mapping[str, tuple[str, str]] = {}
 
     @classmethod
     def of_onnx(cls, source: Source, model: OnnxModel) -> "CompileInput":
@@ -63,7 +67,13 @@ class CompileInput(NamedTuple):
                 check_not_a_stand_in(view, file.label)
         inputs, quantized = model.inputs, model.quantized_inputs()
         tensors = sized_tensors(model, model.inner_values())
-        return cls(source, "ONNX", inputs, weights, quantized, tensors, model.not_numeric())
+        ops = {
+            (name := node.name or unnamed(node.op_type, node.outputs)): (name, node.op_type)
+            for node in model.nodes
+            if node.op_type != "Constant"
+        }
+        described = inputs, weights, quantized, tensors, model.not_numeric(), model.outputs, ops
+        return cls(source, "ONNX", *described)
 
     @property
     def files(self) -> list[Source]:
@@ -110,7 +120,7 @@ def compiled(
     check_sizes(source.label, given.tensors, sizes)
     job = Job(source, source.label, sizes, target, options)
     with stages.timing("hash"):
-        key = _key(given, digest or cache.sha256_of(source), job)
+        key = cache_key(given, digest or cache.sha256_of(source), job)
     request = Request.of(job, given.inputs) if is_onnx else None
 
     def read(found: Contents) -> Model | SplitModel | None:
@@ -135,7 +145,7 @@ def compiled(
     return cached(key, make, read, stages=stages, fingerprinted=is_onnx, rebuild=rebuild)
 
 
-def _key(given: CompileInput, digest: str, job: Job) -> list[object]:
+def cache_key(given: CompileInput, digest: str, job: Job) -> list[object]:
     """Everything that the compiled model depends on."""
 
     def content(path: str | os.PathLike[str]) -> str:
@@ -165,17 +175,18 @@ def _model(
     """Describe a cache entry as a model that is ready to load."""
     name, quantized = given.source.name, given.quantized_inputs
     model = model_of(result.contents, name, target.system_library)
-    rows = accuracy = None
+    rows = rules = accuracy = None
     if given.format == "ONNX":
         accuracy = result.record.report(request, name, where_of(target))
+        rules = result.record.rules if accuracy.outputs else None
         rows = _rows_in(result.contents.notes)
         if not request and rows.harmless is not False:
             rows = NOT_CHECKED  # verify=False allows the same calls whatever was checked before
     if isinstance(model, SplitModel):
-        model = model._replace(inputs=refusing_nan(model.inputs, quantized), rows=rows)
+        model = model._replace(inputs=refusing_nan(model.inputs, quantized), rows=rows, rules=rules)
     else:
         graphs = tuple(
-            one._replace(inputs=refusing_nan(one.inputs, quantized), rows=rows)
+            one._replace(inputs=refusing_nan(one.inputs, quantized), rows=rows, rules=rules)
             for one in model.graphs
         )
         model = model._replace(graphs=graphs)

@@ -35,7 +35,7 @@ Prepared: TypeAlias = Model | SplitModel | Later[Model | SplitModel]
 
 
 async def prepare(
-    source: ModelSource,
+    source: "ModelSource | Found",
     target: Target,
     *,
     dims: Mapping[str, int] | None = None,
@@ -46,36 +46,47 @@ async def prepare(
     """Check a model, compiling it if need be. ``rebuild`` discards what the cache has for it."""
 
     def work() -> Prepared:
-        given, digest = model_in(source, sha256, stages := Stages())
-        found = examine(given, target.soc_name)
+        found = source if isinstance(source, Found) else identify(source, target, sha256, options)
+        stages, policy = Stages(found.stages), options.policy
         if dims and (found.format != "ONNX" or found.wrapper):
             raise InputError(
                 f"dims is for ONNX models that are yet to be compiled, and the shapes of "
-                f"{given.label} are fixed. Leave it out."
+                f"{found.source.label} are fixed. Leave it out."
             )
-        policy = options.policy
-        if policy.check == "required" and not found.plain_onnx:
-            raise InputError(
-                f"verify=True runs a model's ONNX nodes on the CPU, and {given.label} is not plain "
-                "ONNX. Leave it out, and compare it with the model that it was made from: "
-                "aioqnn.check(model, reference=source), or `aioqnn check --reference`."
-            )
-        if policy.check != "never":
-            found.check_finished(has_sha256=sha256 is not None, only_warn=policy.reports_only)
         if found.compile_input:
             from .compile import compiled
 
-            return compiled(found.compile_input, target, dims, options, digest, rebuild, stages)
+            return compiled(
+                found.compile_input, target, dims, options, found.digest, rebuild, stages
+            )
         return found.model(
             target.system_library,
             target,
             stages,
-            vouched=sha256 is not None,
+            vouched=found.is_vouched,
             dims=dims,
             on_host=policy.uses_host,
         )
 
     return await in_turn(await offload(work))
+
+
+def identify(
+    source: ModelSource, target: Target, sha256: str | None, options: ModelOptions
+) -> "Found":
+    """Find the model's file and say what it is, refusing one that is not whole. This blocks."""
+    given, digest = model_in(source, sha256, stages := Stages())
+    found, policy = examine(given, target.soc_name), options.policy
+    found.digest, found.stages, found.is_vouched = digest, stages, sha256 is not None
+    if policy.check == "required" and not found.plain_onnx:
+        raise InputError(
+            f"verify=True runs a model's ONNX nodes on the CPU, and {given.label} is not plain "
+            "ONNX. Leave it out, and compare it with the model that it was made from: "
+            "aioqnn.check(model, reference=source), or `aioqnn check --reference`."
+        )
+    if policy.check != "never":
+        found.check_finished(has_sha256=found.is_vouched, only_warn=policy.reports_only)
+    return found
 
 
 class Found:
@@ -97,6 +108,10 @@ class Found:
         self.plain_onnx = compile_input if format == "ONNX" else None
         self.binaries = [source] if format == "context binary" else binaries
         self.weights = weights
+        #: From `identify`: its SHA-256 if known, whether the user gave that, and the steps so far.
+        self.digest: str | None = None
+        self.is_vouched = False
+        self.stages: Sequence[Stage] = ()
 
     def check_finished(self, *, has_sha256: bool = False, only_warn: bool = False) -> None:
         """Refuse a binary or weights that end as a download does that was given room and stopped.

@@ -124,7 +124,12 @@ class Closer:
         if model is None:
             spawn(self._close_unasked)
         elif not model.closed:
-            spawn(self._engine.free, model)
+            spawn(self._free_unasked, model)
+
+    def _free_unasked(self, model: NativeModel) -> None:
+        model.mark_closed()
+        self._engine.dispatcher.fail(model, model.name)  # its compiles in the background
+        self._engine.free(model)
 
     def _close_unasked(self) -> None:
         self.shut_down()

@@ -39,9 +39,7 @@ class HostSession:
         options.intra_op_num_threads = 0 if parallel else 1
         options.enable_cpu_mem_arena = False  # each part's arena would keep its peak for good
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if (folder := self._part.weights_folder) is not None:
-            key = "session.model_external_initializers_file_folder_path"
-            options.add_session_config_entry(key, str(folder))
+        self._configure(options)
         with self._part.onnx.open() as view:
             model = bytes(view)
         try:
@@ -57,6 +55,11 @@ class HostSession:
             if not self._closed:
                 self.session = session
                 _opened.add(self)
+
+    def _configure(self, options: Any) -> None:
+        if (folder := self._part.weights_folder) is not None:
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, str(folder))
 
     def run(self, inputs: Mapping[str, Any]) -> tuple[list[Any], int, int]:
         """Its outputs, start and end. If the caller gives up, it stops before its next node."""

@@ -1,11 +1,9 @@
-"""Loading and finalizing: long native calls that can be profiled, timed out and cancelled."""
+"""`Backend.load`: from a source to graphs on the device."""
 
 import functools
 import warnings
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import ExitStack, asynccontextmanager, contextmanager
-from time import perf_counter_ns
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from .._dispatch.call import Call
 from .._dispatch.tokens import Token
@@ -16,103 +14,34 @@ from .._model.report import AccuracyReport
 from .._model.sizes import Dims, SizedModel
 from .._model.source import ModelSource, name_of
 from .._prepare.choice import prepare_any
+from .._prepare.load import Found, identify
 from .._prepare.policy import announce
-from .._qnn import handles
-from .._qnn.abi import CData
-from .._qnn.events import read_events
-from .._qnn.properties import LOAD_SIGNAL
-from .._qnn.status import DEVICE_STATES, NOT_SUPPORTED
-from .._tasks.wakeup import seconds_until
-from .._tasks.workers import Work, offload, spawn
-from .._telemetry.operations import Operation
-from ..errors import DeviceFullError, ModelError, QnnError, TimedOutError
+from .._prepare.progress import Progress, following
+from .._qnn.status import DEVICE_STATES
+from .._tasks.workers import offload
+from ..errors import DeviceFullError, ModelError
 from ..options._settings import Settings
-from ..signal._pool import OneSignal
-from .choices import DETAILED, Priority, rank_of
+from .choices import Priority, rank_of
 from .engine import Engine
-from .native_context import NativeContext
 from .native_model import NativeModel
+from .operations import freeing_on_failure, load_context, operation
 from .placing import Placed, place
 
 if TYPE_CHECKING:
+    from .._model.history import History
+    from .._prepare.original import Original
     from ..options import OpPackage
+    from .jit import Jit
 
-T = TypeVar("T")
-
-
-@contextmanager
-def operation(
-    engine: Engine,
-    kind: str,
-    name: str,
-    timeout: float | None,
-    cancel: Token | None,
-    owner: NativeModel | None = None,
-) -> Iterator[tuple[Call, Operation]]:
-    """A block with a span, whose awaits end with the timeout, the token, or a close."""
-    engine.check()
-    call = engine.dispatcher.begin(f"the {kind} of {name}", owner, 0, timeout, cancel)
-    try:
-        with engine.recorder.operation(kind, name) as record, call.interruptible():
-            yield call, record
-    finally:
-        engine.dispatcher.end(call)
+R = TypeVar("R")
 
 
-async def perform(
-    engine: Engine,
-    call: Call,
-    record: Operation,
-    function: Callable[[CData | None, CData | None], T],
-    *,
-    level: int,
-    takes_signal: int,
-    context: NativeContext | None = None,
-    discard: Callable[[T], object] | None = None,
-) -> T:
-    """Run ``function(profile, signal)`` as `Engine.run` does, inside an `operation`."""
-    driver = engine.driver
-    signals = OneSignal(driver.library, driver.backend)
-    timed = driver.signals.timeouts and (call.token is None or not driver.signals.aborts)
-
-    def native() -> T:
-        with ExitStack() as stack:
-            profile = signal = None
-            if level:
-                profile = driver.create_profile(min(level, DETAILED))
-                stack.callback(handles.free, driver.library, "profile", profile)
-            if driver.signal_on[takes_signal] and (
-                driver.signals.aborts or driver.signals.timeouts
-            ):
-                timeout = seconds_until(call.deadline) if timed else None
-                signal = stack.enter_context(signals.lend(timeout))
-            start = perf_counter_ns()
-            try:
-                result = function(profile, signal)
-            except QnnError as error:
-                if not signal or error.code != NOT_SUPPORTED:
-                    raise
-                result = function(profile, None)
-                driver.signal_on[takes_signal] = False  # it claimed what it cannot do
-            record.timing = start, perf_counter_ns()
-            if profile:
-                record.events = read_events(driver.library, profile)
-            return result
-
-    try:
-        return await engine.run(native, context=context, discard=discard)
-    except TimedOutError:
-        call.check()  # say which limit it was
-        raise
-    except BaseException:
-        signals.abort()
-        raise
-
-
-class Loaded(NamedTuple):
+class Loaded(NamedTuple, Generic[R]):
     model: NativeModel
     graphs: list[Placed]
     accuracy: AccuracyReport | None
+    #: For a plain ONNX model that is kept for the CPU: what keeps it, and its graph's runner.
+    onnx: "tuple[Jit, R] | None" = None
 
 
 async def load(
@@ -128,29 +57,52 @@ async def load(
     options: object,
     op_packages: tuple["OpPackage", ...],
     level: int,
+    progress: Progress | None,
     timeout: float | None,
     cancel: Token | None,
-) -> Loaded:
+    make_runner: "Callable[[Jit, Placed | None, Call], Awaitable[R]]",
+) -> Loaded[R]:
+    """`make_runner` is for a plain ONNX model that is kept. It gets what has been compiled."""
     rank_of(priority)
     driver = engine.driver
     settings = Settings.resolve(driver.library.name, options, driver.settings)
     name = name_of(source) if name is None else str(name)
     with operation(engine, "load", name, timeout, cancel) as (call, record):
         target = await target_of(engine, settings, op_packages)
+        found = await offload(identify, source, target, sha256, model_options)
+        kept = None
+        if found.plain_onnx:
+            kept = await offload(_to_keep, found, target, name, dims, pad, model_options)
         was_cached = False
 
-        async def attempt(*, rebuild: bool) -> Loaded:
+        async def with_jit(owner: NativeModel, placed: Placed | None) -> "tuple[Jit, R] | None":
+            if not kept:
+                return None
+            from .jit import Jit  # `_to_keep` has imported it
+
+            jit = Jit(engine, owner, *kept, progress)
+            if placed is None:
+                await jit.start_on_cpu(call)
+            return jit, await make_runner(jit, placed, call)
+
+        async def leave_open() -> Loaded[R]:
+            owner = NativeModel(name, priority)
+            owner.is_one_binary = False
+            async with freeing_on_failure(engine, owner):
+                return Loaded(owner, [], None, await with_jit(owner, None))
+
+        async def attempt(*, rebuild: bool) -> Loaded[R]:
             nonlocal was_cached
-            model = await prepare_any(
-                source,
-                target,
-                name=name,
-                dims=dims,
-                pad=pad,
-                sha256=sha256,
-                options=model_options,
-                rebuild=rebuild,
-            )
+            async with following(progress) as path:
+                model = await prepare_any(
+                    found,
+                    target,
+                    name=name,
+                    dims=dims,
+                    pad=pad,
+                    options=model_options._replace(progress=path),
+                    rebuild=rebuild,
+                )
             if model.cache is None:  # it came compiled
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
@@ -165,12 +117,13 @@ async def load(
             try:
                 async with freeing_on_failure(engine, owner):
                     placed = await place(engine, owner, model, settings, load_one)
-                    return Loaded(owner, placed, accuracy)
+                    return Loaded(owner, placed, accuracy, await with_jit(owner, placed[0]))
             finally:
                 del model  # or a traceback would keep its file open
 
         try:
-            loaded = await attempt(rebuild=False)
+            is_open = kept and kept[0].dims.is_open
+            loaded = await (leave_open() if is_open else attempt(rebuild=False))
         except ModelError as error:
             # A new driver may refuse what the old one made. Compiling again makes no room, though.
             if not was_cached or isinstance(error, DeviceFullError) or error.code in DEVICE_STATES:
@@ -178,6 +131,29 @@ async def load(
             loaded = await attempt(rebuild=True)
     loaded.model.profile = record.profile() if level else None
     return loaded
+
+
+def _to_keep(
+    found: Found,
+    target: Target,
+    name: str,
+    dims: Dims | None,
+    pad: Mapping[str, object] | None,
+    options: ModelOptions,
+) -> "tuple[Original, History] | None":
+    """What a plain ONNX model needs after its load, unless it is unchecked and has one shape."""
+    from .._prepare.original import Original, open_dims
+    from .jit import check_room_for_cpu_copy
+
+    assert found.plain_onnx is not None
+    shapes = open_dims(found.plain_onnx, name, dims, pad)
+    if options.policy.check == "never" and not shapes.names:
+        return None
+    if options.policy.check != "never" or options.policy.uses_host:
+        check_room_for_cpu_copy(found.plain_onnx)
+    original = Original.of(found.plain_onnx, found.digest, target, shapes, options)
+    found.digest = original.digest
+    return original, original.read_history()
 
 
 async def target_of(
@@ -197,49 +173,6 @@ async def target_of(
         loads=True,
         architecture=driver.chip.architecture if driver.chip else None,
     )
-
-
-@asynccontextmanager
-async def freeing_on_failure(engine: Engine, owner: NativeModel) -> AsyncIterator[None]:
-    """A block that loads. A caller that gives up does not wait for what it had to be freed."""
-    try:
-        yield
-    except BaseException as error:
-        holds = bool(owner.hosts) or any(context.handle for context in owner.contexts)
-        if not isinstance(error, QnnError):
-            if holds or len(owner.contexts) > 1:
-                spawn(engine.free, owner)
-        elif holds:
-            await Work(engine.free, owner).wait()
-        else:
-            for context in owner.contexts:
-                context.source = None  # or its file would stay open until the collector runs
-        raise
-
-
-async def load_context(
-    engine: Engine,
-    call: Call,
-    record: Operation,
-    owner: NativeModel,
-    level: int,
-    context: NativeContext,
-) -> None:
-    """Load one of a model's binaries. The record covers them all."""
-    timing, events = record.timing, record.events
-    record.events = ()
-    await perform(
-        engine,
-        call,
-        record,
-        context.load,
-        level=level,
-        takes_signal=LOAD_SIGNAL,
-        discard=lambda _: engine.free(owner),
-    )
-    record.events = [*events, *record.events]
-    if timing is not None and record.timing is not None:
-        record.timing = timing[0], record.timing[1]
 
 
 def warn_of_priority(engine: Engine, model: NativeModel) -> None:

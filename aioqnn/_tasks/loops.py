@@ -3,10 +3,14 @@
 import asyncio
 import socket
 import sys
+from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
 from typing import Any
 
 from .protocol import Callback, Loop, Waiter, drain
+
+#: asyncio holds its tasks only weakly.
+_tasks: set["asyncio.Task[None]"] = set()
 
 
 def current_loop() -> Loop:
@@ -121,6 +125,15 @@ class AsyncioLoop:
         except RuntimeError:
             return False
         return True
+
+    def start_task(self, function: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
+        async def run() -> None:
+            await asyncio.sleep(0)  # an eager task factory would start it inside the caller
+            await function()
+
+        task = self._loop.create_task(run(), name=name)
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)
 
     def waiter(self) -> Waiter:
         return _Future(loop=self._loop)

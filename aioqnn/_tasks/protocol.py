@@ -29,6 +29,9 @@ class Loop(Protocol):
     def call_soon_threadsafe(self, callback: Callback) -> bool:
         """Schedule `callback` from any thread. Gives False if the loop has ended."""
 
+    def start_task(self, function: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
+        """Run a task that belongs to no task group, in the caller's context. It must not raise."""
+
     def waiter(self) -> Waiter: ...
 
     def wait_at_most(self, waiter: Waiter, seconds: float) -> Coroutine[Any, Any, None]: ...

@@ -1,7 +1,8 @@
 """`Loop` for trio. Imported only by programs that have imported trio themselves."""
 
+import contextvars
 import socket
-from collections.abc import Generator
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from typing import Any
 
@@ -56,6 +57,10 @@ class TrioLoop:
         except (trio.RunFinishedError, OSError):  # the second after a handler raised in its core
             return False
         return True
+
+    def start_task(self, function: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
+        with suppress(RuntimeError):  # the run is ending
+            trio.lowlevel.spawn_system_task(function, name=name, context=contextvars.copy_context())
 
     def waiter(self) -> Waiter:
         return _Waiter()

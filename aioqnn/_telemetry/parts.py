@@ -29,6 +29,7 @@ _REASONS = (
     "are constants or inputs passed straight through",
     "is an output that never changes",
     "the compiled model has these nodes outside its QNN graphs",
+    "no size that is compiled fits this call's shape",
     "differs",
     "overflows",
 )

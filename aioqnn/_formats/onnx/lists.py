@@ -48,16 +48,21 @@ def checked_lists(
                 size or 0 if key is None else key if key in lists else largest[key]
                 for key, size in zip(keys, value.shape or (), strict=True)
             )
+    fills = checked_fills(label, [one for one in inputs if one.name in shapes], pad)
+    return Sizes(name, dict(sorted(lists.items())), shapes, fills), largest
+
+
+def checked_fills(label: str, padded: Sequence[Value], pad: object) -> dict[str, Array]:
+    """The value that each of these inputs is padded with."""
     if not isinstance(pad, Mapping | None):
         raise InputError(f'pad maps inputs to values, like {{"input_ids": 1}}, and got {pad!r}.')
-    values = dict(pad or {})
-    for key in values.keys() - shapes.keys():
+    values, names = dict(pad or {}), [one.name for one in padded]
+    for key in values.keys() - set(names):
         raise InputError(
-            f'pad names "{key}", and the inputs of {label} that are padded are {quoted(shapes)}.'
-            f"{did_you_mean(key, shapes, 'Leave it out.')}"
+            f'pad names "{key}", and the inputs of {label} that are padded are {quoted(names)}.'
+            f"{did_you_mean(key, names, 'Leave it out.')}"
         )
-    fills = {one.name: _fill(one, values.get(one.name, 0)) for one in inputs if one.name in shapes}
-    return Sizes(name, dict(sorted(lists.items())), shapes, fills), largest
+    return {one.name: _fill(one, values.get(one.name, 0)) for one in padded}
 
 
 def _fill(value: Value, given: Any) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from ..._cache.entry import Contents
 from ..._formats.onnx.dims import with_dims
 from ..._formats.onnx.reader import Value
+from ..._model.agreement import OutputRule
 from ..._model.arrays import Array, Tensors
 from ..._model.model import Model, Stages, Target
 from ..._model.options import Policy, Verify
@@ -117,6 +118,8 @@ class Record(NamedTuple):
     known: tuple[Culprit, ...] = ()
     #: The report of each check by its `Request.key`, the newest last.
     reports: Mapping[str, AccuracyReport] = {}
+    #: How each output is to be compared with the CPU's, for the checks of real calls.
+    rules: Mapping[str, OutputRule] = {}
 
     def answers(self, request: Request | None) -> bool:
         """Whether an earlier check serves for this request, so that none has to run."""
@@ -165,6 +168,10 @@ class Record(NamedTuple):
             tuple(Culprit(**one) for one in saved["moved"]),
             tuple(Culprit(**one) for one in saved["known"]),
             {key: one for key, one in reports.items() if one},
+            {
+                name: OutputRule(*(tuple(one) if isinstance(one, list) else one for one in rule))
+                for name, rule in saved["rules"].items()
+            },
         )
 
 

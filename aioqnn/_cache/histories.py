@@ -1,0 +1,36 @@
+"""The small files beside the cache's entries that say what real calls have shown of each model.
+
+Losing one only costs some comparisons with the CPU, so no failure here is an error.
+"""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from .._atomic import remove, replacing
+from . import folder as cache
+
+_MOST_FILES = 1024
+
+
+def path_for(key: object) -> Path:
+    """`key` is any JSON value that holds everything that the history depends on."""
+    name = hashlib.sha256(json.dumps(key).encode()).hexdigest()
+    return cache.folder() / f"{name}{cache.HISTORY_SUFFIX}"
+
+
+def read(path: Path) -> bytes:
+    with suppress(OSError):
+        return path.read_bytes()
+    return b""
+
+
+def write(path: Path, data: bytes) -> None:
+    with suppress(OSError):
+        is_new = not path.exists()
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(data)
+        for old in cache.histories()[_MOST_FILES:] if is_new else ():
+            remove(old)

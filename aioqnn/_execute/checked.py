@@ -1,0 +1,428 @@
+"""The `Runner` of one size of a plain ONNX model, whose real calls are compared with the CPU.
+
+docs/accuracy.md states the rules, under "Real calls".
+"""
+
+import collections
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import anyio
+import numpy as np
+
+from .._dispatch.call import Call
+from .._model.arrays import Tensors
+from .._model.history import LAST_SAMPLED_CALL
+from .._model.parts import Part
+from .._model.ranges import Ranges, Signature, is_finite, signature_of
+from .._runtime.background import Task
+from .._runtime.cpu_copy import UnusableError
+from .._runtime.jit import Jit, OneSize, placement_of
+from .._runtime.placing import PlacedGraph
+from .._tasks.snapshot import snapshot
+from .._tasks.wakeup import NEVER
+from .._tasks.workers import compute_to_end
+from .._telemetry.operations import Operation
+from ..errors import ModelError
+from .arrays import from_storage
+from .comparison import Mismatch, compare
+from .guard import Arrays, InputReader, is_overwritten
+from .magnitudes import SMALL, Scan
+from .on_cpu import answer_on_cpu, anywhere, delivered, host_parts, is_heavy, joined, profiled
+from .runner import Runner, RunResult
+from .standing import Standing
+
+_logger = logging.getLogger("aioqnn.accuracy")
+
+#: Measuring more elements than this at once could hold the loop for half a millisecond.
+_HEAVY_TO_MEASURE = 1_000_000
+#: The model is compiled again if most of this many calls have failed.
+_RECENT_CALLS = 32
+#: The most compiles that a size makes in a process to mend faults.
+_MOST_MENDS = 8
+
+_DIFFERS = "the backend's result differs from the CPU's on inputs of this magnitude"
+
+
+class _Version:
+    """The size as it is compiled now, or was until a compile mended it."""
+
+    def __init__(self, jit: Jit, placed: OneSize, runner: Runner) -> None:
+        self.placed, self.runner = placed, runner
+        self.interface = placed.interface if isinstance(placed, PlacedGraph) else placed.model
+        self.placement = placement_of(self.interface)
+        self.ranges: Ranges = jit.history.ranges(self.placement)
+        self.calls = 0  # that are running on it
+        self.is_retired = False
+        #: Whether it stores its inputs and outputs as the first version did.
+        self.takes_raw = True
+
+
+class CheckedRunner:
+    """`make` gives the runner of a size that is on the device."""
+
+    def __init__(
+        self, jit: Jit, dims: Mapping[str, int], placed: OneSize, make: Callable[[OneSize], Runner]
+    ) -> None:
+        self._jit, self._dims, self._make = jit, dims, make
+        self._version = version = _Version(jit, placed, make(placed))
+        self._history = jit.history
+        self._reader = InputReader(jit, version.interface)
+        self.inputs, self.outputs = version.runner.inputs, version.runner.outputs
+        self.inputs_as_given, self.outputs_as_returned = self.inputs, self.outputs
+        #: If the compiler's check could not run it on the CPU, its user has been told already.
+        self._is_guarded = version.interface.rules is not None
+        self._failures: collections.deque[bool] = collections.deque(maxlen=_RECENT_CALLS)
+        self._mending: Task[None] | None = None
+        self._mends_lone_failure = False
+        self._mended_for: set[Signature] = set()
+        self._has_warned = False
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self._version.runner.parts
+
+    def note_checked(self, inputs: Tensors) -> None:
+        """Count inputs on which the compiler's check has passed as a real call."""
+        self._version.ranges.note_pass(self._reader.peaks_of(inputs))
+
+    def has_checked(self, inputs: Tensors) -> bool:
+        return self._version.ranges.covers(self._reader.peaks_of(inputs))
+
+    def retire(self) -> None:
+        """Free it once the calls that are running on it have ended."""
+        if self._mending is not None:
+            self._mending.cancel()
+        self._retire(self._version)
+
+    def _retire(self, version: _Version) -> None:
+        version.is_retired = True
+        if not version.calls:
+            self._jit.unload(version.placed)
+
+    async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
+        jit, reader, version = self._jit, self._reader, self._version
+        version.calls += 1
+        try:
+            if not (jit.checks_calls and self._is_guarded):
+                return await self._run_on(version, call, inputs, raw, out, level)
+            if (arrays := reader.borrow(inputs)) is None:
+                if type(inputs) is Standing:  # a language model's step, which its load has checked
+                    return await version.runner.run(call, inputs, raw=raw, out=out, level=level)
+                out = snapshot(out)
+                inputs = await reader.read(call, inputs)
+                if (arrays := reader.borrow(inputs)) is None:  # for its error
+                    return await self._run_on(version, call, inputs, raw, out, level)
+            if out is not None or version.ranges.failed or not version.takes_raw:
+                return await self._run_with_care(version, call, inputs, arrays, raw, out, level)
+            measured = self._to_measure(arrays) if raw and reader.codes else arrays
+            size = 0
+            for array in measured:
+                size += 0 if array is None else array.size
+            if size < SMALL:
+                found = reader.peaks(measured)
+                result = await version.runner.run(call, inputs, raw=raw, out=None, level=level)
+            else:
+                result, found = await self._measuring(version, call, inputs, measured, raw, level)
+            if (
+                self._history.next_sampled > LAST_SAMPLED_CALL
+                and version.ranges.covers(found)
+                and not version.ranges.failed
+            ):
+                return result
+            return await self._judged(version, call, arrays, found, result, raw, None, level)
+        finally:
+            version.calls -= 1
+            if version.is_retired and not version.calls:
+                jit.unload(version.placed)
+
+    def _to_measure(self, arrays: Arrays) -> Arrays:
+        return [None if at in self._reader.codes else one for at, one in enumerate(arrays)]
+
+    async def _measuring(
+        self,
+        version: _Version,
+        call: Call,
+        inputs: Any,
+        measured: Arrays,
+        raw: bool,
+        level: int,
+        out: Any = None,
+    ) -> tuple[RunResult, list[float]]:
+        """Run a call, and measure its inputs meanwhile."""
+        reader = self._reader
+        if sum(one.size for one in measured if one is not None) < SMALL:
+            found = reader.peaks(measured)
+            return await self._run_on(version, call, inputs, raw, out, level), found
+        scan = Scan(call, reader.magnitude, reader.named(measured))
+        try:
+            result = await self._run_on(version, call, inputs, raw, out, level)
+            return result, reader.in_order(await scan.finish())
+        finally:
+            scan.close()
+
+    async def _run_with_care(
+        self,
+        version: _Version,
+        call: Call,
+        inputs: Any,
+        arrays: Arrays,
+        raw: bool,
+        out: Any,
+        level: int,
+    ) -> RunResult:
+        """For a call that has `out`, or that may be in a range which has failed."""
+        if type(inputs) is dict:
+            inputs = inputs.copy()
+        if type(out) is not np.ndarray:
+            out = snapshot(out)
+        if out is not None and is_overwritten(arrays, out):
+            present = [one for one in arrays if one is not None]
+            arrays = await anywhere(call, is_heavy(present), _copies, arrays)
+        measured = self._to_measure(arrays) if raw else arrays
+        if not version.ranges.failed:
+            result, found = await self._measuring(version, call, inputs, measured, raw, level, out)
+            return await self._judged(version, call, arrays, found, result, raw, out, level)
+        size = sum(one.size for one in measured if one is not None)
+        found = await anywhere(call, size > _HEAVY_TO_MEASURE, self._reader.peaks, measured)
+        if version.ranges.failure(found) is not None:
+            named = inputs if type(inputs) is dict else self._reader.named(arrays)
+            return await self._in_failed_range(version, call, named, found, raw, out, level)
+        result = await self._run_on(version, call, inputs, raw, out, level)
+        return await self._judged(version, call, arrays, found, result, raw, out, level)
+
+    async def _run_on(
+        self, version: _Version, call: Call, inputs: Any, raw: bool, out: Any, level: int
+    ) -> RunResult:
+        if version.takes_raw or not raw:
+            return await version.runner.run(call, inputs, raw=raw, out=out, level=level)
+        # The nodes that read or wrote the codes have moved to the host since the load.
+        out, slices = snapshot(out), await self._slices(call, snapshot(inputs), raw)
+        result = await version.runner.run(call, joined(slices), raw=False, out=None, level=level)
+        return await self._delivered(call, result, raw, out)
+
+    async def _judged(
+        self,
+        version: _Version,
+        call: Call,
+        arrays: Arrays,
+        found: list[float],
+        result: RunResult,
+        raw: bool,
+        out: Any,
+        level: int,
+    ) -> RunResult:
+        """What the caller gets for a call that the backend has run."""
+        jit, ranges, history = self._jit, version.ranges, self._history
+        is_sampled = history.next_sampled <= LAST_SAMPLED_CALL and history.count_calls(
+            self._reader.multiple(arrays)
+        )
+        is_first, jit.is_first_call = jit.is_first_call, False
+        try:
+            while jit.checks_calls:
+                if ranges.failed and ranges.failure(found) is not None:
+                    inputs = self._reader.named(arrays)
+                    return await self._in_failed_range(
+                        version, call, inputs, found, raw, out, level
+                    )
+                if ranges.covers(found):
+                    if is_sampled:
+                        await self._start_comparing(
+                            version, call, arrays, found, result, raw, False
+                        )
+                    break
+                if jit.comparison is not None and not jit.comparison.done:
+                    await jit.comparison.wait(call)
+                    continue
+                task = await self._start_comparing(version, call, arrays, found, result, raw, True)
+                if is_first:  # a program whose timeout suits the backend keeps working
+                    call.deadline = call.token.deadline if call.token else NEVER
+                if (mismatch := await task.result(call)) is None:
+                    break
+                return await self._after_mismatch(version, call, mismatch, result, raw, out, level)
+        except UnusableError as why:
+            jit.go_unchecked(why)
+        except BaseException:
+            call.unfinished = call.unfinished or result
+            raise
+        if ranges.failed:
+            self._note(failed=False)
+        return result
+
+    async def _start_comparing(
+        self,
+        version: _Version,
+        call: Call,
+        arrays: Arrays,
+        found: list[float],
+        result: RunResult,
+        raw: bool,
+        decides: bool,
+    ) -> Task[Mismatch | None]:
+        """Compare copies, so that the comparison can outlive its call.
+
+        If it `decides` whether a new range passes, other calls that are out of range wait for it.
+        """
+        jit, inputs = self._jit, self._reader.named(arrays)
+
+        def copies() -> tuple[list[Tensors], Tensors]:
+            actual = {
+                name: np.array(from_storage(one, self.outputs[name]) if raw else one)
+                for name, one in result.arrays.items()
+            }
+            return self._reader.slices(inputs, raw), actual
+
+        copied: list[tuple[list[Tensors], Tensors]] = []
+        has_copies = anyio.Event()
+
+        async def work(own: Call, _: Operation) -> Mismatch | None:
+            await has_copies.wait()
+            if not copied:
+                return None
+            own.priority = priority
+            mismatch = await compare(jit, own, *copied.pop(), version.interface.rules or {})
+            if mismatch is None:
+                version.ranges.note_pass(found)
+            elif decides or not mismatch.undecided:
+                self._failed(version, found, mismatch, was_returned=not decides)
+            await jit.save_history()
+            return mismatch
+
+        priority, task = call.priority, jit.background.start("compare", work)
+        if decides:
+            jit.comparison = task
+        try:
+            if is_heavy([*inputs.values(), *result.arrays.values()]):
+                copied.append(await compute_to_end(copies, rank=priority))
+            else:
+                copied.append(copies())
+        finally:
+            has_copies.set()
+        return task
+
+    def _failed(
+        self, version: _Version, found: list[float], mismatch: Mismatch, *, was_returned: bool
+    ) -> None:
+        jit, is_lone = self._jit, not version.ranges.has_passed and not version.ranges.failed
+        version.ranges.note_failure(found, undecided=mismatch.undecided)
+        self._note(failed=True)
+        if was_returned or not (mismatch.undecided or self._has_warned or not jit.policy.uses_host):
+            self._has_warned = True
+            _logger.warning(
+                "A call of %s%s differs from the CPU's answer: %s. From now on %s. If such inputs "
+                "are usual, load it with one as verify=, and the nodes at fault will be found.",
+                jit.name,
+                " that has already returned" if was_returned else "",
+                mismatch.cause,
+                "the CPU answers calls like it" if jit.policy.uses_host else "calls like it fail",
+            )
+        if self._wants_mending(version, found):
+            self._mend(version, mismatch.inputs, found)
+            self._mends_lone_failure = is_lone
+
+    async def _after_mismatch(
+        self,
+        version: _Version,
+        call: Call,
+        mismatch: Mismatch,
+        result: RunResult,
+        raw: bool,
+        out: Any,
+        level: int,
+    ) -> RunResult:
+        jit = self._jit
+        if jit.policy.uses_host:
+            answer = RunResult(mismatch.expected, None, host_parts(jit, _DIFFERS))
+            answer.ran = mismatch.ran
+            return await self._delivered(call, profiled(jit, answer, level), raw, out)
+        if mismatch.undecided and self._mending is not None:
+            await self._mending.result(call)
+            if version.ranges.failure(self._reader.peaks_of(mismatch.inputs)) is None:
+                return result
+        raise self._refusal(mismatch.cause)
+
+    async def _in_failed_range(
+        self,
+        version: _Version,
+        call: Call,
+        inputs: Mapping[str, Any],
+        found: list[float],
+        raw: bool,
+        out: Any,
+        level: int,
+    ) -> RunResult:
+        slices = await self._slices(call, inputs, raw)
+        self._note(failed=True)
+        if self._wants_mending(version, found):
+            self._mend(version, max(slices, key=lambda one: self._reader.peaks_of(one)), found)
+        if self._jit.policy.uses_host:
+            answer = await answer_on_cpu(self._jit, call, slices, _DIFFERS, level)
+            return await self._delivered(call, answer, raw, out)
+        if self._mending is not None:
+            await self._mending.result(call)
+        if version.ranges.failure(found) is not None:
+            raise self._refusal("so did an earlier call with inputs of the same magnitude")
+        return await self._run_on(version, call, inputs, raw, out, level)
+
+    async def _slices(self, call: Call, inputs: Any, raw: bool) -> list[Tensors]:
+        heavy = is_heavy(inputs.values() if isinstance(inputs, Mapping) else [inputs])
+        return await anywhere(call, heavy, self._reader.slices, inputs, raw)
+
+    async def _delivered(self, call: Call, result: RunResult, raw: bool, out: Any) -> RunResult:
+        result.arrays = await delivered(call, self._jit.name, self.outputs, result.arrays, raw, out)
+        return result
+
+    def _refusal(self, cause: str) -> ModelError:
+        return ModelError(
+            f"{self._jit.name} gives results on the backend that differ from the CPU's for this "
+            f'call: {cause}. Load it with fallback="cpu", and the host will do what the backend '
+            "gets wrong. aioqnn.check(model, inputs) names the nodes at fault."
+        )
+
+    def _note(self, *, failed: bool) -> None:
+        failures = self._failures
+        failures.append(failed)
+        is_outlier = len(failures) > _RECENT_CALLS // 2 and sum(failures) == 1
+        if is_outlier and self._mends_lone_failure and self._mending is not None:
+            self._mending.cancel()  # only the first call was junk, so it must not move any node
+
+    def _wants_mending(self, version: _Version, found: Sequence[float]) -> bool:
+        ranges, is_busy = version.ranges, self._mending is not None and not self._mending.done
+        if is_busy or version.is_retired or signature_of(found) in self._mended_for:
+            return False
+        if (failure := ranges.failure(found)) is not None and ranges.failed[failure]:
+            return True  # only the compiler's check can decide
+        if not self._jit.policy.uses_host or len(self._mended_for) >= _MOST_MENDS:
+            return False
+        is_usual = sum(self._failures) > _RECENT_CALLS // 2
+        return is_finite(found) and (is_usual or not ranges.has_passed)
+
+    def _mend(self, version: _Version, inputs: Tensors, found: list[float]) -> None:
+        """Have the compiler find the nodes at fault on these inputs, and switch to its result."""
+        jit, ranges = self._jit, version.ranges
+
+        async def work(call: Call, record: Operation) -> None:
+            self._mended_for.add(signature_of(found))
+            model = await jit.compile(record, self._dims, inputs)
+            if placement_of(model) != version.placement:
+                placed = await jit.load(call, record, model)
+                self._version = mended = _Version(jit, placed, self._make(placed))
+                mended.takes_raw = _storage(mended.runner) == _storage(self)
+                self.note_checked(inputs)
+                self._failures.clear()
+                self._retire(version)
+            elif (failure := ranges.failure(found)) is not None and ranges.failed[failure]:
+                ranges.note_pass(found)
+            await jit.save_history()
+
+        self._mending, self._mends_lone_failure = jit.start_compile(work), False
+
+
+def _copies(arrays: Arrays) -> Arrays:
+    return [None if array is None else array.copy() for array in arrays]
+
+
+def _storage(runner: Runner) -> list[object]:
+    infos = *runner.inputs.values(), *runner.outputs.values()
+    return [(info.storage_dtype, info.quantization) for info in infos]

@@ -1,0 +1,76 @@
+"""Comparing what the backend gave for a real call with what the CPU gives."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._dispatch.call import Call
+from .._dispatch.core import Result
+from .._model.agreement import OutputRule, compare_outputs
+from .._model.arrays import Tensors
+from .._model.report import share
+from .._runtime.cpu_copy import AFTER_COMPARING
+from .._runtime.jit import Jit
+from .._tasks.workers import compute
+from .on_cpu import joined
+
+
+class Mismatch(NamedTuple):
+    """A call whose outputs do not agree with the CPU's."""
+
+    #: The slice of its batch that was furthest off.
+    inputs: Tensors
+    #: Which output is off and by how much, as a clause.
+    cause: str
+    #: Whether only outputs differ that rounding can tip or that are random. The compiler's check,
+    #: which sees the tensors inside the model, can still clear such a call.
+    undecided: bool
+    #: The CPU's outputs for the whole call, and when it ran.
+    expected: Tensors
+    ran: list[Result]
+
+
+async def compare(
+    jit: Jit,
+    call: Call,
+    slices: Sequence[Tensors],
+    actual: Tensors,
+    rules: Mapping[str, OutputRule],
+) -> Mismatch | None:
+    """`actual` holds real values, for all the slices together."""
+    answers, ran = [], list[Result]()
+    for inputs in slices:
+        outputs, start, end = await jit.cpu.answer(call, inputs, AFTER_COMPARING)
+        answers.append(outputs)
+        ran.append((0, 0, start, end, None))
+
+    def judge() -> Mismatch | None:
+        worst = None
+        for at, (inputs, expected) in enumerate(zip(slices, answers, strict=True)):
+            got = actual
+            if len(slices) > 1:
+                got = {k: np.array_split(one, len(slices))[at] for k, one in actual.items()}
+            wrong, undecided, error = compare_outputs(got, expected, rules, inputs)
+            cause = f"is {share(error)} off"
+            if not wrong and (hidden := _hiding_nan(got, expected, inputs)):
+                wrong, cause = hidden, "has numbers where it should have NaN"
+            if (wrong or undecided) and (worst is None or (bool(wrong), error) > worst[0]):
+                worst = (bool(wrong), error), inputs, f'output "{(wrong or undecided)[0]}" {cause}'
+        if worst is None:
+            return None
+        return Mismatch(worst[1], worst[2], not worst[0][0], joined(answers), ran)
+
+    return await compute(judge, rank=call.priority)
+
+
+def _hiding_nan(actual: Tensors, expected: Tensors, inputs: Tensors) -> tuple[str, ...]:
+    """The outputs in which the backend has turned an input's NaN or infinity into a number."""
+    if all(np.isfinite(one).all() for one in inputs.values()):
+        return ()
+    return tuple(
+        name
+        for name, wanted in expected.items()
+        if (got := actual[name]).size == wanted.size
+        and (np.isnan(wanted).ravel() & ~np.isnan(got).ravel()).any()
+    )

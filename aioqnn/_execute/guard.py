@@ -1,0 +1,133 @@
+"""Reading a call's inputs for the guard: their peaks on every call, and copies for a comparison."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._dispatch.call import Call
+from .._model.arrays import Array, Tensors
+from .._model.interface import GraphInterface
+from .._model.parts import SplitModel
+from .._runtime.jit import Jit
+from .._tasks.snapshot import snapshot
+from .arrays import as_array, from_storage, is_quantized
+from .binding import Binder
+from .kernels import measurer
+from .on_cpu import anywhere, is_heavy, real_valued
+from .overlaps import crowded
+from .slicing import why_not_sliced
+
+#: For each input of the ONNX model: its array, or None if it is not to be measured.
+Arrays = list[Array | None]
+
+
+class InputReader:
+    """It reads the calls to one size of a model."""
+
+    def __init__(self, jit: Jit, interface: GraphInterface | SplitModel) -> None:
+        self._label, self._ports = jit.name, interface.inputs
+        self.magnitude = measurer()
+        self._used = {port.info.name: port.info for port in self._ports if port.native is not None}
+        self._order = [*jit.original.inputs]
+        self._names = [name if name in self._used else None for name in self._order]
+        self._only = self._order[0] if len(self._order) == 1 else None
+        first = next(iter(self._used.values()), None)
+        #: The place of an input whose first axis tells a batch multiple, and that axis's size.
+        self._rows = (
+            (self._order.index(first.name), first.shape[0]) if first and first.shape else None
+        )
+        #: Codes cannot leave their range, and their size says nothing of the values'.
+        self.codes = [
+            at
+            for at, name in enumerate(self._order)
+            if name in self._used and is_quantized(self._used[name])
+        ]
+        vouched = jit.original.target.settings.batch_multiples
+        self._binders = [
+            Binder(
+                jit.name,
+                ports,
+                (),
+                narrow=False,
+                batches=vouched,
+                why_not_sliced=why_not_sliced(interface.rows, vouched),
+            )
+            for ports in ([p._replace(info=real_valued(p.info)) for p in self._ports], self._ports)
+        ]
+
+    def borrow(self, inputs: Any) -> Arrays | None:
+        """The arrays of a usual call, or None if it has to be `read`."""
+        if type(inputs) is not dict:
+            inputs = {self._only: inputs}
+        arrays: Arrays = []
+        for name in self._names:
+            array = None
+            if name is not None:
+                array = inputs.get(name)
+                if type(array) is not np.ndarray or array.dtype.kind not in "fiub":
+                    return None
+            arrays.append(array)
+        return arrays
+
+    async def read(self, call: Call, inputs: Any) -> Any:
+        """The inputs with arrays for lists and tensors. The runner says what else is wrong."""
+        if not isinstance(inputs, Mapping):
+            if self._only is None:
+                return inputs
+            inputs = {self._only: inputs}
+        given = snapshot(inputs)
+
+        def read() -> dict[str, Any]:
+            for name, info in self._used.items():
+                if name in given:
+                    given[name] = as_array(given[name], info, f'input "{name}" of {self._label}')
+            return given  # type: ignore[no-any-return]
+
+        others = (one for one in given.values() if not isinstance(one, np.ndarray))
+        return await anywhere(call, is_heavy(others), read)
+
+    def multiple(self, arrays: Arrays) -> int:
+        """How many slices a call that has run had."""
+        if self._rows is None or (array := arrays[self._rows[0]]) is None or not array.ndim:
+            return 1
+        return array.shape[0] // (self._rows[1] or 1) or 1
+
+    def named(self, arrays: Arrays) -> Tensors:
+        pairs = zip(self._order, arrays, strict=True)
+        return {name: array for name, array in pairs if array is not None}
+
+    def slices(self, inputs: Mapping[str, Any], raw: bool) -> list[Tensors]:
+        """Copies of the inputs as the CPU takes them, for each slice of a batch. It may be slow."""
+        bound = self._binders[raw].bind(inputs, raw, None)
+        unused = {
+            port.info.name: np.zeros(port.info.shape, port.info.dtype)
+            for port in self._ports
+            if port.native is None
+        }
+        slices = [dict(unused) for _ in range(bound.multiple)]
+        for (name, info), array in zip(self._used.items(), bound.arrays, strict=True):
+            values = np.array(from_storage(array, info) if raw else array)
+            for one, rows in zip(slices, values.reshape(len(slices), *info.shape), strict=True):
+                one[name] = np.asarray(rows)
+        return slices
+
+    def peaks_of(self, inputs: Tensors) -> list[float]:
+        return self.peaks([inputs[name] if name else None for name in self._names])
+
+    def peaks(self, arrays: Arrays) -> list[float]:
+        magnitude = self.magnitude
+        return [0.0 if array is None else magnitude(array) for array in arrays]
+
+    def in_order(self, peaks: Mapping[str, float]) -> list[float]:
+        return [peaks.get(name, 0.0) for name in self._order]
+
+
+def is_overwritten(arrays: Arrays, out: Any) -> bool:
+    """Whether a call's `out` may share memory with its inputs."""
+    inputs = [array for array in arrays if array is not None]
+    targets = out.values() if isinstance(out, Mapping) else (out,)
+    both = [*inputs, *(one for one in targets if isinstance(one, np.ndarray))]
+    if all(one.flags.owndata for one in both):
+        return not set(map(id, inputs)).isdisjoint(map(id, both[len(inputs) :]))
+    return min(crowded(both), default=len(inputs)) < len(inputs)

@@ -1,0 +1,324 @@
+"""The `Runner` of a plain ONNX model whose calls may have shapes that were not compiled ahead.
+
+The CPU answers such a call, while a size for it is compiled in the background. docs/shapes.md
+states the rules.
+"""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._dispatch.call import Call
+from .._model.arrays import Tensors
+from .._model.open_dims import Flexibility, Lengths
+from .._model.parts import Part
+from .._runtime.background import Task
+from .._runtime.choices import OFF
+from .._runtime.cpu_copy import AFTER_COMPARING, UnusableError
+from .._runtime.jit import Jit, OneSize
+from .._subprocess.limit import in_turn
+from .._subprocess.run import CrashError
+from .._tasks.snapshot import snapshot
+from .._telemetry.operations import Operation
+from ..errors import ExecutionError, InputError, ModelError
+from .arrays import as_array, from_storage, to_storage
+from .binding import by_name, check_none_missing
+from .on_cpu import answer_on_cpu, anywhere, delivered, host_parts, is_heavy, real_valued
+from .runner import Runner, RunResult
+from .shapes import ShapesRunner
+from .size_table import MOST_SIZES, CompiledSize, Key, SizeTable, key_of
+
+#: How many shapes are remembered, so as to tell one that recurs.
+_MOST_SEEN = 4096
+
+_NOT_COMPILED = "no size that is compiled fits this call's shape"
+
+
+class OpenShapesRunner:
+    """`make` gives the runner of a size that is on the device.
+
+    `ahead` has the sizes that `dims` lists, if it leaves no dimension open. They stay loaded.
+    """
+
+    def __init__(
+        self, jit: Jit, make: Callable[[OneSize], Runner], ahead: ShapesRunner | None = None
+    ) -> None:
+        self._jit, self._dims, self._ahead = jit, jit.original.dims, ahead
+        self._table = SizeTable(jit, make)
+        if ahead is None:
+            self.inputs, self.outputs = jit.original.inputs, jit.original.outputs
+            self.inputs_as_given, self.outputs_as_returned = self.inputs, self.outputs
+            self._flexibility = jit.history.flexibility if jit.is_checked else Flexibility()
+        else:
+            self.inputs, self.outputs = ahead.inputs, ahead.outputs
+            self.inputs_as_given = ahead.inputs_as_given
+            self.outputs_as_returned = jit.original.outputs
+            padding = {name: ahead.padding[name] for name in ahead.sizes.lists}
+            self._flexibility = Flexibility((), padding, ahead.cuts)
+        self._probing: Task[None] | None = None
+        #: The calls that came while the probe ran, one for each shape that may be worth a compile.
+        self._early: dict[Key, tuple[Lengths, Tensors]] = {}
+        self._seen: collections.OrderedDict[Key, int] = collections.OrderedDict()
+        self._has_exact_size = bool(jit.history.sizes)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """Those of the size that was used or loaded last, or of the CPU until there is one."""
+        loaded = [one for one in self._table.sizes.values() if one.checked is not None]
+        if self._ahead is None and loaded:
+            newest = max(reversed(loaded), key=lambda one: one.last_used)
+            assert newest.checked is not None
+            return newest.checked.parts
+        return self._ahead.parts if self._ahead else host_parts(self._jit, _NOT_COMPILED)
+
+    async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
+        out, given = snapshot(out), snapshot(by_name(self._jit.name, inputs, self.inputs, "input"))
+        others = [one for one in given.values() if not isinstance(one, np.ndarray)]
+        arrays = await anywhere(call, is_heavy(others), self._read, given)
+        if self._ahead is not None and self._ahead.serves(arrays):
+            return await self._ahead.run(call, arrays, raw=raw, out=out, level=level)
+        check_none_missing(self._jit.name, arrays, self.inputs, self.inputs)
+        lengths, problem = self._dims.measure(arrays)
+        if raw and self._ahead is not None:
+            arrays = await anywhere(call, is_heavy(arrays.values()), self._from_codes, arrays)
+            result = await self._run(call, arrays, lengths, problem, None, level)
+            result.arrays = await self._delivered(call, result, raw, out)
+            return result
+        return await self._run(call, arrays, lengths, problem, out, level)
+
+    async def compile_ahead(self, call: Call, inputs: Tensors) -> None:
+        """Compile the size that these inputs need, and check it on them."""
+        by_name(self._jit.name, inputs, self.inputs, "input")
+        check_none_missing(self._jit.name, inputs, self.inputs, self.inputs)
+        lengths, problem = self._dims.measure(inputs)
+        if problem:
+            raise InputError(problem)
+        entry = await self._compiled_for(call, inputs, lengths)
+        assert entry.runner is not None
+        if not (entry.checked and entry.checked.has_checked(inputs)):
+            await entry.runner.run(call, inputs, raw=False, out=None, level=OFF)
+        await self._jit.ready(call)
+
+    async def _run(
+        self, call: Call, arrays: Tensors, lengths: Lengths, problem: str, out: Any, level: int
+    ) -> RunResult:
+        jit, table = self._jit, self._table
+        table.calls += 1
+        try:
+            if jit.policy.uses_host and jit.cpu.unusable is None:
+                return await self._run_now(call, arrays, lengths, problem, out, level)
+        except UnusableError as why:
+            jit.go_unchecked(why)
+        if problem:
+            raise InputError(problem)
+        entry = await self._compiled_for(call, arrays, lengths)
+        assert entry.runner is not None
+        entry.last_used = table.calls
+        return await entry.runner.run(call, arrays, raw=False, out=out, level=level)
+
+    async def _run_now(
+        self, call: Call, arrays: Tensors, lengths: Lengths, problem: str, out: Any, level: int
+    ) -> RunResult:
+        """Run it on a size that is loaded, or else on the CPU."""
+        table, entry, is_wanted = self._table, None, False
+        if not problem:
+            entry = self._known(lengths)
+            if entry is not None and entry.is_from_cache and not entry.task.done:
+                await entry.task.wait(call)
+                entry = self._known(lengths)
+            is_wanted = entry is None and self._is_wanted(lengths)
+        if not problem and (entry is None or entry.runner is None):
+            entry = self._larger(lengths)
+        copies = None
+        if is_wanted or entry is None:
+            copies = await anywhere(call, is_heavy(arrays.values()), self._real, arrays, is_wanted)
+        try:
+            if entry is not None and entry.runner is not None and key_of(entry.size) in table.sizes:
+                entry.last_used = table.calls
+                try:
+                    return await entry.runner.run(call, arrays, raw=False, out=out, level=level)
+                except InputError:  # either the CPU can take it, or the error comes again
+                    call.unfinished = None
+            if copies is None:
+                copies = await anywhere(call, is_heavy(arrays.values()), self._real, arrays, False)
+            result = await answer_on_cpu(self._jit, call, [copies], _NOT_COMPILED, level)
+        except ExecutionError:
+            is_wanted = False
+            if problem:
+                raise InputError(problem) from None
+            raise
+        finally:  # after a timeout too, which a call on the backend may meet
+            if is_wanted and copies is not None:
+                self._want(lengths, copies)
+        result.arrays = await self._delivered(call, result, False, out)
+        return result
+
+    def _read(self, given: Mapping[str, Any]) -> Tensors:
+        return {k: as_array(one, self.inputs[k], self._where(k)) for k, one in given.items()}
+
+    def _from_codes(self, arrays: Tensors) -> Tensors:
+        return {
+            name: from_storage(
+                to_storage(one, self.inputs[name], self._where(name), raw=True, narrow=False),
+                self.inputs[name],
+            )
+            for name, one in arrays.items()
+        }
+
+    def _real(self, arrays: Tensors, copy: bool) -> Tensors:
+        """The arrays in the model's own types."""
+        values = {
+            k: to_storage(one, real_valued(self.inputs[k]), self._where(k), raw=False, narrow=False)
+            for k, one in arrays.items()
+        }
+        return {name: one.copy() for name, one in values.items()} if copy else values
+
+    def _where(self, name: str) -> str:
+        return f'input "{name}" of {self._jit.name}'
+
+    async def _delivered(self, call: Call, result: RunResult, raw: bool, out: Any) -> Tensors:
+        return await delivered(call, self._jit.name, self.outputs, result.arrays, raw, out)
+
+    def _size_for(self, lengths: Lengths) -> tuple[Lengths, bool]:
+        """The size that should serve a call, and whether it is one that many shapes share."""
+        flexibility = self._flexibility
+        assert flexibility is not None
+        size = self._dims.size_for(lengths, flexibility, pad=True)
+        exact = self._dims.size_for(lengths, flexibility, pad=False)
+        if self._table.has_failed(key_of(size)):
+            return exact, False
+        varying = (name for name in self._dims.names if name not in flexibility.sliced)
+        return size, all(map(flexibility.pads, varying))
+
+    def _known(self, lengths: Lengths) -> CompiledSize | None:
+        """The call's own size, if it is loaded or on its way."""
+        if self._flexibility is None:
+            return None
+        table, (size, _) = self._table, self._size_for(lengths)
+        entry = table.sizes.get(key_of(size))
+        if entry is None and size in self._jit.history.sizes and table.make_room(at_any_cost=False):
+            return table.add_from_cache(size, self._flexibility)
+        return entry
+
+    def _larger(self, lengths: Lengths) -> CompiledSize | None:
+        """The smallest size that is loaded, and to which the call can be padded."""
+        if (flexibility := self._flexibility) is None:
+            return None
+        exact = self._dims.size_for(lengths, flexibility, pad=False)
+        if self._table.has_failed(key_of(self._dims.size_for(lengths, flexibility, pad=True))):
+            return None  # padding may be what failed
+        fitting = (
+            entry
+            for entry in self._table.sizes.values()
+            if entry.runner is not None
+            and all(
+                entry.size[name] >= length if flexibility.pads(name) else entry.size[name] == length
+                for name, length in exact.items()
+            )
+        )
+        return min(fitting, key=lambda entry: sum(entry.size.values()), default=None)
+
+    def _is_wanted(self, lengths: Lengths) -> bool:
+        """Count a call that has no size of its own, and say whether it may get one."""
+        if self._flexibility is None:
+            recurs = self._count(key_of(lengths)) == 2
+            is_new = self._early_key(lengths) not in self._early
+            return (recurs or is_new) and len(self._early) < 2 * MOST_SIZES
+        size, is_shared = self._size_for(lengths)
+        recurs = self._count(key_of(size)) > 1
+        if self._table.has_failed(key_of(size)):
+            return False
+        is_due = is_shared or recurs or not self._has_exact_size
+        return is_due and self._table.make_room(at_any_cost=False)
+
+    def _count(self, key: Key) -> int:
+        self._seen[key] = count = self._seen.pop(key, 0) + 1
+        if len(self._seen) > _MOST_SEEN:
+            self._seen.popitem(last=False)
+        return count
+
+    def _early_key(self, lengths: Lengths) -> Key:
+        batch = self._dims.first_axis_only()
+        return key_of(
+            {k: self._dims.rounded_up(k, n) for k, n in lengths.items() if k not in batch}
+        )
+
+    def _want(self, lengths: Lengths, inputs: Tensors) -> None:
+        """Start on a size for this call, which `_is_wanted` a moment ago."""
+        if self._flexibility is None:
+            key = self._early_key(lengths)
+            self._early[(*key_of(lengths), ("", 0)) if key in self._early else key] = (
+                lengths,
+                inputs,
+            )
+            self._probe(lengths, inputs)
+            return
+        table, (size, is_shared) = self._table, self._size_for(lengths)
+        key = key_of(size)
+        if key in table.sizes or table.has_failed(key):
+            return
+        is_due = is_shared or self._seen.get(key, 0) > 1 or not self._has_exact_size
+        if is_due and table.make_room(at_any_cost=False):
+            self._add(size, inputs)
+            self._has_exact_size |= not is_shared
+
+    def _add(self, size: Lengths, inputs: Tensors) -> CompiledSize:
+        assert self._flexibility is not None
+        real = self._dims.first_slice(inputs, size) if self._jit.checks_calls else None
+        return self._table.add(size, self._flexibility, real)
+
+    def _probe(self, lengths: Lengths, inputs: Tensors) -> Task[None]:
+        """Find out, once, whether the model's calls may be padded or run in slices."""
+        jit = self._jit
+
+        async def work(call: Call, _: Operation) -> None:
+            try:
+                jit.say(f"Finding which sizes can serve the calls of {jit.name}")
+                found = await in_turn(
+                    jit.original.flexibility(
+                        lengths,
+                        inputs if jit.checks_calls else None,
+                        may_slice=jit.engine.driver.capabilities().batch_multiples,
+                    )
+                )
+                jit.history.flexibility = found
+            except CrashError:  # the next process tries again
+                found = Flexibility()
+            finally:
+                early, self._early = self._early, {}
+            self._flexibility, seen, self._seen = found, self._seen, collections.OrderedDict()
+            for key, count in seen.items():
+                size = key_of(self._size_for(dict(key))[0])
+                self._seen[size] = self._seen.get(size, 0) + count
+            for one in early.values():
+                self._want(*one)
+            await jit.save_history()
+
+        if self._probing is None or self._probing.done:
+            self._probing = jit.start_compile(work)
+        return self._probing
+
+    async def _compiled_for(self, call: Call, arrays: Tensors, lengths: Lengths) -> CompiledSize:
+        """Wait for the call's own size, since the CPU may not answer it."""
+        table, copies = self._table, None
+        while True:
+            entry = self._known(lengths)
+            if entry is not None and entry.runner is not None:
+                return entry
+            if entry is not None:
+                await (entry.task.wait if entry.is_from_cache else entry.task.result)(call)
+                if entry.runner is None and copies and not table.has_failed(key_of(entry.size)):
+                    await self._jit.cpu.answer(call, copies, AFTER_COMPARING)  # for its error
+            elif copies is None:
+                copies = await anywhere(call, is_heavy(arrays.values()), self._real, arrays, True)
+            elif self._flexibility is None:
+                await self._probe(lengths, copies).result(call)
+            elif failed := table.has_failed(key_of(size := self._size_for(lengths)[0])):
+                await failed.result(call)
+                raise ModelError(f"{self._jit.name} cannot be compiled for this call's shape.")
+            elif table.make_room(at_any_cost=True):
+                self._add(size, copies)
+            else:
+                await next(iter(table.sizes.values())).task.wait(call)

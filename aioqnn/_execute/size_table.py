@@ -1,0 +1,269 @@
+"""The sizes that a graph with open dimensions compiles for its calls, and when it lets one go."""
+
+import functools
+import logging
+import weakref
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from .._dispatch.call import Call
+from .._model.agreement import errors, peak
+from .._model.arrays import Tensors
+from .._model.model import Model
+from .._model.open_dims import Flexibility, Lengths
+from .._model.parts import HostPart, SplitModel, binaries_of
+from .._model.sizes import Cut, Sizes, cut_back
+from .._runtime import machine
+from .._runtime.background import Task
+from .._runtime.cpu_copy import AFTER_COMPARING
+from .._runtime.jit import Jit, OneSize
+from .._subprocess.interruptions import StoppedError
+from .._tasks.workers import compute
+from .._telemetry.operations import Operation
+from ..errors import DeviceFullError, DeviceLostError, ExecutionError, InputError
+from .checked import CheckedRunner
+from .runner import Runner
+from .shapes import ShapesRunner
+
+Key: TypeAlias = tuple[tuple[str, int], ...]
+
+#: The most sizes that a graph keeps of its own choosing.
+MOST_SIZES = 8
+#: A size that this many calls have not used can make room, and at most one does in as many calls.
+#: A compile that the machine made fail is tried again after as many.
+_STALE_AFTER = 512
+#: How far padding may move an output on the CPU, as a share of its peak.
+_PADDING_TOLERANCE = 0.01
+
+_logger = logging.getLogger("aioqnn")
+#: Of every graph in the process, since they share a quarter of the machine's memory.
+_tables: "weakref.WeakSet[SizeTable]" = weakref.WeakSet()
+
+
+def key_of(size: Lengths) -> Key:
+    return tuple(sorted(size.items()))
+
+
+class CompiledSize:
+    """A size that is loaded, or will be once its `task` has ended."""
+
+    task: Task[None]
+
+    def __init__(self, size: Lengths, memory: int, last_used: int) -> None:
+        self.size, self.memory, self.last_used = size, memory, last_used
+        #: It pads calls for `checked`, and cuts their outputs back.
+        self.runner: Runner | None = None
+        self.checked: CheckedRunner | None = None
+        #: Whether the task only loads it from the cache, which is worth waiting for.
+        self.is_from_cache = False
+
+
+class SizeTable:
+    """`make` gives the runner of a size that is on the device."""
+
+    def __init__(self, jit: Jit, make: Callable[[OneSize], Runner]) -> None:
+        self._jit, self._make, self._dims = jit, make, jit.original.dims
+        self.sizes: dict[Key, CompiledSize] = {}
+        #: The sizes that could not be compiled, each with its error and the call it failed at.
+        self._failed: dict[Key, tuple[Task[None], int]] = {}
+        self.calls = self._last_eviction = 0
+        self._has_logged_full = False
+        _tables.add(self)
+
+    def has_failed(self, key: Key) -> Task[None] | None:
+        """The compile that failed, unless it was for a passing reason and may be tried again."""
+        if key not in self._failed:
+            return None
+        task, when = self._failed[key]
+        is_due = self.calls - when >= _STALE_AFTER or not self._jit.policy.uses_host
+        if is_due and isinstance(task.error, StoppedError | DeviceFullError | DeviceLostError):
+            del self._failed[key]
+            return None
+        return task
+
+    def make_room(self, *, at_any_cost: bool) -> bool:
+        """Whether one more size fits, now that any which has fallen out of use is gone."""
+        if len(self._failed) >= MOST_SIZES and not at_any_cost:
+            return False
+        while not self._has_room():
+            loaded = [one for one in self.sizes.values() if one.runner is not None]
+            oldest = min(loaded, key=lambda one: one.last_used, default=None)
+            if oldest is None and at_any_cost:
+                return not self.sizes
+            if oldest is None or not (
+                at_any_cost
+                or self.calls - max(oldest.last_used, self._last_eviction) >= _STALE_AFTER
+            ):
+                self._log_full()
+                return False
+            self._last_eviction = self.calls
+            del self.sizes[key_of(oldest.size)]
+            assert oldest.checked is not None
+            oldest.checked.retire()
+        return True
+
+    @property
+    def memory(self) -> int:
+        """The bytes that its sizes hold, or will. From any thread."""
+        if self._jit.owner.closed or self._jit.engine.closed:
+            return 0
+        return sum(one.memory for one in [*self.sizes.values()])
+
+    def _has_room(self) -> bool:
+        held = sum(table.memory for table in [*_tables])
+        fits = held + self._estimate() <= machine.total_memory() // 4
+        return fits and len(self.sizes) < MOST_SIZES
+
+    def _estimate(self) -> int:
+        return max((one.memory for one in self.sizes.values()), default=self._jit.original.size)
+
+    def _log_full(self) -> None:
+        if not self._has_logged_full:
+            self._has_logged_full = True
+            _logger.warning(
+                "%s has no room for more than its %d compiled sizes, so the host's CPU answers "
+                "calls of other shapes. Resize the inputs to fewer shapes, or list them in dims.",
+                self._jit.name,
+                len(self.sizes),
+            )
+
+    def add(self, size: Lengths, flexibility: Flexibility, inputs: Tensors | None) -> CompiledSize:
+        """Start to compile a size, and check it on `inputs`: one slice of a call, unpadded."""
+        entry = self._entry(size)
+        work = functools.partial(self._compile, entry, flexibility, inputs)
+        entry.task = self._jit.start_compile(work)
+        return entry
+
+    def add_from_cache(self, size: Lengths, flexibility: Flexibility) -> CompiledSize:
+        """Start to load a size that an earlier process compiled. It may have gone since."""
+        entry, jit = self._entry(size), self._jit
+
+        async def work(call: Call, record: Operation) -> None:
+            try:
+                if (model := await jit.find(size)) is not None:
+                    record.cache, record.stages = model.cache, model.stages
+                    await self._load(entry, flexibility, call, record, model)
+            finally:
+                if entry.runner is None:
+                    del self.sizes[key_of(size)]
+                    jit.history.sizes = [one for one in jit.history.sizes if one != size]
+
+        entry.is_from_cache, entry.task = True, jit.background.start("load", work)
+        return entry
+
+    def _entry(self, size: Lengths) -> CompiledSize:
+        self.sizes[key_of(size)] = entry = CompiledSize(size, self._estimate(), self.calls)
+        return entry
+
+    async def _compile(
+        self,
+        entry: CompiledSize,
+        flexibility: Flexibility,
+        inputs: Tensors | None,
+        call: Call,
+        record: Operation,
+    ) -> None:
+        jit, size, key = self._jit, entry.size, key_of(entry.size)
+        try:
+            jit.say(f"Preparing {jit.name} for {', '.join(f'{k}={n}' for k, n in key)}")
+            padded = None
+            if inputs is not None and jit.cpu.unusable is None:
+                try:
+                    padded = await self._padded(call, size, flexibility, inputs)
+                except _PaddingError:
+                    self._note_failure(entry)  # such calls get sizes that fit them exactly
+                    return
+                except ExecutionError:  # the call was at fault, and its caller has been told
+                    return
+            if padded and not (jit.policy.uses_host and await compute(_is_ordinary, padded)):
+                padded = None  # junk would move nodes, or refuse the size, for every later call
+            model = await jit.compile(record, size, padded)
+            await self._load(entry, flexibility, call, record, model)
+            if padded and entry.checked:
+                entry.checked.note_checked(padded)
+            jit.history.note_size(size)
+            await jit.save_history()
+        except Exception as error:
+            if not isinstance(error, InputError) or inputs is None:
+                self._note_failure(entry)
+            raise
+        finally:
+            if entry.runner is None:
+                del self.sizes[key]
+
+    def _note_failure(self, entry: CompiledSize) -> None:
+        self._failed[key_of(entry.size)] = entry.task, self.calls
+        if len(self._failed) > 8 * MOST_SIZES:
+            del self._failed[next(iter(self._failed))]
+
+    async def _padded(
+        self, call: Call, size: Lengths, flexibility: Flexibility, inputs: Tensors
+    ) -> Tensors:
+        """The inputs at `size`, once the CPU has shown that padding leaves their answer as it is.
+
+        The probe has tried one size on samples. A model may still end at some length, say.
+        """
+        sizes, cpu = self._dims.at(size, flexibility.padding), self._jit.cpu
+        lengths, wanted = sizes.measure(inputs), sizes.each()[0]
+        if lengths == wanted:
+            return inputs
+        padded = await compute(sizes.pad, inputs, wanted)
+        expected, *_ = await cpu.answer(call, inputs, AFTER_COMPARING)
+        try:
+            actual, *_ = await cpu.answer(call, padded, AFTER_COMPARING)
+        except ExecutionError:
+            raise _PaddingError from None
+
+        def is_unchanged() -> bool:
+            cuts = _cuts(flexibility)
+            pairs = (
+                (cut_back(actual[name], cuts.get(name, ()), lengths), one)
+                for name, one in expected.items()
+            )
+            return all(
+                errors(got, one).max(initial=0) <= _PADDING_TOLERANCE * peak(one)
+                for got, one in pairs
+            )
+
+        if not await compute(is_unchanged):
+            raise _PaddingError
+        return padded
+
+    async def _load(
+        self,
+        entry: CompiledSize,
+        flexibility: Flexibility,
+        call: Call,
+        record: Operation,
+        model: Model | SplitModel,
+    ) -> None:
+        placed = await self._jit.load(call, record, model)
+        hosts = model.parts if isinstance(model, SplitModel) else ()
+        entry.memory = sum(one.binary.size for one in binaries_of(model))
+        entry.memory += sum(one.onnx.size for one in hosts if isinstance(one, HostPart))
+        entry.runner = entry.checked = CheckedRunner(self._jit, entry.size, placed, self._make)
+        if any(map(flexibility.pads, flexibility.padding)):
+            sizes: Sizes = self._dims.at(entry.size, flexibility.padding)
+            runners = {sizes.each()[0]: entry.checked}
+            entry.runner = ShapesRunner(sizes, _cuts(flexibility), flexibility.padding, runners)
+        entry.last_used = self.calls
+
+
+class _PaddingError(Exception):
+    """Padding to one size changes a real call's answer."""
+
+
+def _cuts(flexibility: Flexibility) -> dict[str, tuple[Cut, ...]]:
+    """Those of the dimensions that are padded. The others' rules have not been put to the test."""
+    names = [*flexibility.padding]
+    return {
+        output: tuple(cut for cut in cuts if flexibility.pads(names[cut.dimension]))
+        for output, cuts in flexibility.cuts.items()
+    }
+
+
+def _is_ordinary(inputs: Tensors) -> bool:
+    floats = (one for one in inputs.values() if one.dtype.kind == "f")
+    return not any(np.isnan(one).any() or np.isposinf(one).any() for one in floats)

@@ -1,0 +1,75 @@
+"""What real calls have shown about a plain ONNX model. The cache keeps it for later processes."""
+
+import json
+from collections.abc import Sequence
+
+from .open_dims import Flexibility
+from .ranges import Ranges
+
+VERSION = 1
+
+#: Calls 2, 4, 8 and so on are compared with the CPU, up to this one.
+LAST_SAMPLED_CALL = 256
+_MOST_PLACEMENTS = _MOST_SIZES = 32
+
+
+class History:
+    """`is_float` has an entry for each of the model's inputs."""
+
+    def __init__(self, is_float: Sequence[bool]) -> None:
+        self._is_float = is_float
+        #: The real calls that the backend has run, where a batch that runs in slices is several.
+        self.calls = 0
+        #: The number of the next call to compare although it is in range.
+        self.next_sampled = 2
+        #: The sizes that calls have had compiled, the newest last.
+        self.sizes: list[dict[str, int]] = []
+        self.flexibility: Flexibility | None = None
+        self._ranges: dict[str, Ranges] = {}
+
+    def ranges(self, placement: str) -> Ranges:
+        """Those of all the sizes that leave the same nodes on the host, which `placement` names.
+
+        What passed with a node on the host says nothing of a size that has it on the backend.
+        """
+        found = self._ranges.pop(placement, None) or Ranges(self._is_float)
+        self._ranges[placement] = found
+        return found
+
+    def count_calls(self, count: int) -> bool:
+        """Count calls, and say whether one of them is to be compared."""
+        self.calls += count
+        is_due = self.calls >= self.next_sampled
+        while self.calls >= self.next_sampled:
+            self.next_sampled *= 2
+        return is_due
+
+    def note_size(self, dims: dict[str, int]) -> None:
+        self.sizes = [*(one for one in self.sizes if one != dims), dims][-_MOST_SIZES:]
+
+    def to_bytes(self) -> bytes:
+        newest = [*self._ranges.items()][-_MOST_PLACEMENTS:]
+        saved = {
+            "version": VERSION,
+            "calls": self.calls,
+            "sizes": self.sizes,
+            "flexibility": self.flexibility and self.flexibility.to_json(),
+            "ranges": {placement: ranges.to_json() for placement, ranges in newest},
+        }
+        return json.dumps(saved).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, is_float: Sequence[bool]) -> "History":
+        """An empty history if `data` is empty, damaged or of another version."""
+        history = cls(is_float)
+        try:
+            if (saved := json.loads(data))["version"] == VERSION:
+                history.count_calls(int(saved["calls"]))
+                history.sizes = [dict(one) for one in saved["sizes"]]
+                if saved["flexibility"]:
+                    history.flexibility = Flexibility.from_json(saved["flexibility"])
+                for placement, ranges in saved["ranges"].items():
+                    history._ranges[placement] = Ranges.from_json(ranges, is_float)
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+            return cls(is_float)
+        return history

@@ -1,0 +1,162 @@
+"""A model whose calls give the sizes of its dimensions: which size to compile for a call."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from ..errors import InputError
+from .arrays import Array
+from .evidence import Evidence
+from .sizes import Cut, Sizes
+
+#: A length for each dimension that the model's file leaves open.
+Lengths: TypeAlias = dict[str, int]
+
+_SHORTEST_PADDED = 16
+#: Past this length, a size lies halfway between each two powers of two as well.
+_FINER_FROM = 256
+
+
+class Flexibility(NamedTuple):
+    """What a check on the CPU has shown about serving many shapes with one compiled size."""
+
+    #: The batch dimensions, if rows are independent. They are compiled at 1, and run in slices.
+    sliced: tuple[str, ...] = ()
+    #: For each other dimension that `dims` does not fix, in order: whether it may be padded.
+    padding: Mapping[str, Evidence] = {}
+    #: How to cut each output back. A `Cut.dimension` is a place in `padding`.
+    cuts: Mapping[str, tuple[Cut, ...]] = {}
+
+    def pads(self, name: str) -> bool:
+        return name in self.padding and bool(self.padding[name].harmless)
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict()
+
+    @classmethod
+    def from_json(cls, saved: Any) -> "Flexibility":
+        return cls(
+            tuple(saved["sliced"]),
+            {name: Evidence(*one) for name, one in saved["padding"].items()},
+            {name: tuple(Cut(*cut) for cut in cuts) for name, cuts in saved["cuts"].items()},
+        )
+
+
+class OpenDims(NamedTuple):
+    """The shapes that a model's inputs may have."""
+
+    label: str
+    #: For each input: its axes, each a size or the name of a dimension.
+    shapes: Mapping[str, tuple[int | str, ...]]
+    #: The dimensions to which `dims` gives one size, and those to which it gives a list.
+    fixed: Mapping[str, int]
+    lists: Mapping[str, tuple[int, ...]]
+    #: For each input that can be padded, the value to pad it with.
+    fills: Mapping[str, Array]
+
+    @property
+    def names(self) -> list[str]:
+        """The dimensions that vary from call to call, in order."""
+        axes = (one for shape in self.shapes.values() for one in shape)
+        return sorted({one for one in axes if isinstance(one, str)} - self.fixed.keys())
+
+    @property
+    def is_open(self) -> bool:
+        """Whether `dims` leaves any dimension without a size."""
+        return not self.lists.keys() >= set(self.names)
+
+    def first_axis_only(self) -> set[str]:
+        """The dimensions that may be a batch's."""
+        later = {one for shape in self.shapes.values() for one in shape[1:]}
+        firsts = (shape[0] for shape in self.shapes.values() if shape)
+        return {one for one in firsts if isinstance(one, str) and one not in later}
+
+    def measure(self, arrays: Mapping[str, Array]) -> tuple[Lengths, str]:
+        """A call's lengths, and why no compiled size can serve it, if none can.
+
+        It raises for a shape that the model or `dims` rules out.
+        """
+        lengths: Lengths = {}
+        sources: dict[str, str] = {}
+        problem = ""
+        for name, wanted in self.shapes.items():
+            shape = arrays[name].shape
+            if not self._fits(shape, wanted):
+                raise self._shape_error(name, shape)
+            for axis, length in zip(wanted, shape, strict=True):
+                if not isinstance(axis, str):
+                    continue
+                agreed, by = lengths.setdefault(axis, length), sources.setdefault(axis, name)
+                if length and length == agreed and axis not in self.lists:
+                    continue
+                has = f'input "{name}" of {self.label} has {axis} {length}'
+                if axis in self.lists and length > (largest := self.lists[axis][-1]):
+                    raise InputError(
+                        f"{has}, and the largest that is loaded is {largest}. Cut or split the "
+                        "input, or add a larger size to dims."
+                    )
+                if length != agreed:
+                    problem = f'{has}, and input "{by}" has {agreed}. Give them the same length.'
+                elif not length:
+                    problem = f"{has}, so there is nothing to run on. Give at least 1."
+        return lengths, problem
+
+    def _fits(self, shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
+        if len(shape) != len(wanted):
+            return False
+        for at, (length, axis) in enumerate(zip(shape, wanted, strict=True)):
+            if not isinstance(axis, str):
+                if length != axis:
+                    return False
+            elif (size := self.fixed.get(axis, length)) != length and (at or length % size):
+                return False
+        return True
+
+    def _shape_error(self, name: str, shape: tuple[int, ...]) -> InputError:
+        wanted = self.shapes[name]
+        axes = [self.fixed.get(one, one) if isinstance(one, str) else one for one in wanted]
+        varying = [one for one in axes if isinstance(one, str)]
+        hint = f"Only {', '.join(varying)} may vary." if varying else "None of its axes may vary."
+        if self._fits((1, *shape), wanted):
+            hint = f"It lacks the batch axis: try {name if name.isidentifier() else 'array'}[None]."
+        return InputError(
+            f'input "{name}" of {self.label} needs shape ({", ".join(map(str, axes))}) '
+            f"and got {shape}.\n{hint}"
+        )
+
+    def rounded_up(self, name: str, length: int) -> int:
+        """The size that serves a length, where padding is harmless."""
+        if sizes := self.lists.get(name):
+            return sizes[bisect_left(sizes, length)]
+        power = 1 << (length - 1).bit_length()
+        if power > _FINER_FROM and length <= power * 3 // 4:
+            return power * 3 // 4
+        return power if name in self.first_axis_only() else max(power, _SHORTEST_PADDED)
+
+    def size_for(self, lengths: Lengths, flexibility: Flexibility, *, pad: bool) -> Lengths:
+        """The dims to compile for a call."""
+        size = lengths | {**self.fixed} | dict.fromkeys(flexibility.sliced, 1)
+        for name in filter(flexibility.pads, flexibility.padding if pad else ()):
+            size[name] = self.rounded_up(name, lengths[name])
+        return size
+
+    def at(self, size: Lengths, varying: Collection[str]) -> Sizes:
+        """That one size, to which the dimensions in `varying` are padded."""
+        shapes = {
+            name: tuple(
+                size[one] if isinstance(one, str) and one not in varying else one for one in shape
+            )
+            for name, shape in self.shapes.items()
+            if any(one in varying for one in shape)
+        }
+        lists = {name: (size[name],) for name in varying}
+        return Sizes(self.label, lists, shapes, {name: self.fills[name] for name in shapes})
+
+    def first_slice(self, arrays: Mapping[str, Array], size: Lengths) -> dict[str, Array]:
+        """The rows of a batch that one run at `size` takes."""
+        rows = {
+            name: size[shape[0]]
+            for name, shape in self.shapes.items()
+            if shape and isinstance(shape[0], str)
+        }
+        return {name: one[: rows[name]] if name in rows else one for name, one in arrays.items()}

@@ -1,0 +1,179 @@
+"""A plain ONNX model as its user gave it, kept after its load for the CPU and later compiles."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._cache import folder as cache
+from .._cache import histories
+from .._formats.onnx.dims import checked_dims, dimension_names, suggested
+from .._formats.onnx.interface import dtype_of
+from .._formats.onnx.lists import checked_fills, lists_in
+from .._formats.onnx.reader import Value
+from .._model.arrays import Tensors
+from .._model.history import History
+from .._model.model import Model, Stages, Target
+from .._model.open_dims import Flexibility, Lengths, OpenDims
+from .._model.options import ModelOptions
+from .._model.parts import HostPart, SplitModel
+from .._model.source import Member, Source, plain_path
+from .._subprocess import run as child
+from .._subprocess.limit import Later
+from .._subprocess.messages.job import Job
+from .._subprocess.messages.record import cast_for
+from .._version import __version__
+from ..errors import ModelError
+from ..tensor import TensorInfo
+from .compile import CompileInput, cache_key, compiled
+
+#: A file up to this size is copied into memory, so that even writing over it does no harm.
+_SMALL_FILE = 4 << 20
+
+
+class Original(NamedTuple):
+    """All its methods block."""
+
+    onnx: CompileInput
+    digest: str
+    target: Target
+    options: ModelOptions
+    dims: OpenDims
+    #: The model's file and those of its weights, which can be read though they are removed.
+    held: Source
+    held_weights: Mapping[str, Source]
+    history_path: Path
+
+    @classmethod
+    def of(
+        cls,
+        onnx: CompileInput,
+        digest: str | None,
+        target: Target,
+        dims: OpenDims,
+        options: ModelOptions,
+    ) -> "Original":
+        source = onnx.source
+        digest = digest or cache.sha256_of(source)
+        key = cache_key(onnx, digest, Job(source, source.label, dims.fixed, target, options))
+        fills = {name: repr(fill.item()) for name, fill in dims.fills.items()}
+        is_checked = options.policy.check != "never"
+        path = histories.path_for([__version__, key, dims.lists, fills, is_checked])
+        weights = {name: _held(file) for name, file in onnx.weights.items()}
+        return cls(onnx, digest, target, options, dims, _held(source), weights, path)
+
+    @property
+    def size(self) -> int:
+        """The bytes of its files."""
+        return sum(file.size for file in self.onnx.files)
+
+    @property
+    def inputs(self) -> dict[str, TensorInfo]:
+        return {value.name: self._info(value) for value in self.onnx.inputs}
+
+    @property
+    def outputs(self) -> dict[str, TensorInfo]:
+        return {value.name: self._info(value) for value in self.onnx.outputs}
+
+    def _info(self, value: Value) -> TensorInfo:
+        axes = zip(dimension_names(value), value.shape or (), strict=True)
+        shape = tuple(size if name is None else self.dims.fixed.get(name) for name, size in axes)
+        dtype = value.dtype or np.dtype(np.float32)
+        return TensorInfo(value.name, shape, dtype, dtype)
+
+    def on_host(self) -> HostPart:
+        """The whole model as one part."""
+        ops = self.onnx.ops
+        return HostPart(self.held, (*self.inputs,), (*self.outputs,), (*ops,), ops, "")
+
+    def given_inputs(self) -> list[Tensors]:
+        """Copies of the inputs that the user gave as `verify`."""
+        verify, values = self.options.verify, {value.name: value for value in self.onnx.inputs}
+        if verify is None or isinstance(verify, bool):
+            return []
+        label = self.onnx.source.label
+        return [
+            {k: cast_for(one, values[k], label) if k in values else one for k, one in its.items()}
+            for its in ([verify] if isinstance(verify, Mapping) else verify)
+        ]
+
+    def read_history(self) -> History:
+        is_float = [info.dtype.kind == "f" for info in self.inputs.values()]
+        return History.from_bytes(histories.read(self.history_path), is_float)
+
+    def write_history(self, data: bytes) -> None:
+        histories.write(self.history_path, data)
+
+    def compiled(
+        self, dims: Mapping[str, int], options: ModelOptions
+    ) -> Model | SplitModel | Later[Model | SplitModel]:
+        """One size from the cache, or the work that compiles and checks it."""
+        return compiled(self._readable(), self.target, dims, options, self.digest, False, Stages())
+
+    def flexibility(
+        self, lengths: Lengths, inputs: Tensors | None, *, may_slice: bool
+    ) -> Later[Flexibility]:
+        """The work that finds whether calls like this one may be padded, or run in slices."""
+
+        # The backend takes a multiple of a batch only where every tensor has rows.
+        may_slice &= all(len(one.shape) > 1 for one in self.outputs.values())
+        may_slice &= self.target.settings.batch_multiples is not False
+
+        def work() -> Flexibility:
+            source = self._readable().source
+            with child.scratch_folder() as scratch:
+                found: Flexibility = child.run(
+                    scratch,
+                    f"pad {self.dims.label} on the CPU",
+                    "aioqnn._compiler.padding.flexibility:probe_flexibility",
+                    *(source.on_disk(scratch), source.label, self.dims, lengths, inputs, may_slice),
+                )
+            return found
+
+        return Later(self.history_path, work)
+
+    def _readable(self) -> CompileInput:
+        """Its files where they were, or else what is held of them."""
+        onnx = self.onnx
+        try:
+            for file in onnx.files:
+                file.check_unchanged()
+        except ModelError:
+            siblings = {plain_path(name): file for name, file in self.held_weights.items()}
+            member = Member(f"{onnx.source.name}.onnx", onnx.source.label, siblings)
+            return onnx._replace(
+                source=self.held._replace(member=member), weights=self.held_weights
+            )
+        return onnx
+
+
+def _held(file: Source) -> Source:
+    if file.path is None or file.size > _SMALL_FILE:
+        return file.held()
+    return Source.of(b"".join(file.chunks()))
+
+
+def open_dims(onnx: CompileInput, name: str, dims: Any, pad: object) -> OpenDims:
+    """The shapes that a model's calls may have, by its file and the user's `dims`."""
+    label, inputs = onnx.source.label, onnx.inputs
+    for value in onnx.not_numeric:
+        dtype_of(label, value)
+    if not isinstance(dims, Mapping | None):
+        checked_dims(label, inputs, dims)  # for its error
+    given = dict(dims or {})
+    lists = lists_in(given)
+    largest = {key: sizes[-1] for key, sizes in lists.items()}
+    sizes = checked_dims(label, inputs, suggested(inputs) | given | largest, lists)
+    fixed = {key: size for key, size in sizes.items() if key in given and key not in lists}
+    shapes: dict[str, tuple[int | str, ...]] = {
+        value.name: tuple(
+            key or size or 0
+            for key, size in zip(dimension_names(value), value.shape or (), strict=True)
+        )
+        for value in inputs
+    }
+    varying = sizes.keys() - fixed.keys()
+    padded = [value for value in inputs if not varying.isdisjoint(dimension_names(value))]
+    fills = checked_fills(label, padded, pad) if padded else {}
+    return OpenDims(name, shapes, fixed, dict(sorted(lists.items())), fills)

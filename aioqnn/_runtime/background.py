@@ -1,0 +1,87 @@
+"""A model's work that goes on between its calls: compiles, and comparisons with the CPU."""
+
+import copy
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+from .._dispatch.call import Call
+from .._telemetry.operations import Operation
+from ..errors import AbortedError
+from .engine import Engine
+from .native_model import NativeModel
+from .operations import operation
+
+T = TypeVar("T")
+
+
+class Task(Generic[T]):
+    """One piece of that work. Any number of calls may wait for it, and none can cancel it."""
+
+    _value: T
+
+    def __init__(self) -> None:
+        self._ended, self._scope = anyio.Event(), anyio.CancelScope()
+        self.error: Exception | None = None
+
+    @property
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+
+    async def wait(self, call: Call) -> None:
+        """Wait for its end, or raise when `call` times out, is cancelled or is closed."""
+        if not self.done:
+            with call.interruptible():
+                await self._ended.wait()
+            call.check()
+
+    async def result(self, call: Call) -> T:
+        await self.wait(call)
+        if self.error is not None:
+            raise copy.copy(self.error)  # each caller's gets a traceback of its own
+        return self._value
+
+    async def run(self, work: Callable[[], Awaitable[T]]) -> None:
+        self.error = AbortedError("the work in the background was cancelled.")
+        try:
+            with self._scope:
+                self._value = await work()
+                self.error = None
+        except Exception as error:
+            self.error = copy.copy(error)  # without the frames, which hold a call's inputs
+        finally:
+            self._ended.set()
+
+
+class Background:
+    """Closing the model or its backend cancels its tasks. They do not keep it open."""
+
+    def __init__(self, engine: Engine, owner: NativeModel) -> None:
+        self._engine, self._owner = engine, owner
+        self._tasks: dict[Task[Any], None] = {}
+
+    def start(self, kind: str, work: Callable[[Call, Operation], Awaitable[T]]) -> Task[T]:
+        """Run `work` under a span that is named for `kind`."""
+        engine, owner, task = self._engine, self._owner, Task[T]()
+
+        async def traced() -> T:
+            try:
+                owner.check()
+                with operation(engine, kind, owner.name, None, None, owner) as (call, record):
+                    return await work(call, record)
+            finally:
+                self._tasks.pop(task, None)
+
+        self._tasks[task] = None
+        engine.loop.start_task(lambda: task.run(traced), f"aioqnn {kind} {owner.name}")
+        return task
+
+    async def wait(self, call: Call) -> None:
+        """Return once no task is left, counting those that the others start."""
+        while self._tasks:
+            await (task := next(iter(self._tasks))).wait(call)
+            self._tasks.pop(task, None)

@@ -1,0 +1,136 @@
+"""The whole of a plain ONNX model in ONNX Runtime: the reference, and the way out."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import anyio
+
+from .._dispatch.call import Call
+from .._dispatch.core import PRIORITIES
+from .._model.arrays import Tensors
+from .._model.parts import HostPart
+from .._model.source import Source
+from .._subprocess.interruptions import says_out_of_memory
+from .._tasks.threads import COMPUTE_LIMIT
+from .._tasks.wakeup import NEVER
+from .._tasks.workers import offload, spawn
+from ..errors import ModelError, UnsupportedError
+from .background import Background, Task
+from .engine import Engine
+from .host import HostSession
+
+#: The seconds for which it is kept after a comparison, and after it has answered a call.
+AFTER_COMPARING, AFTER_ANSWERING = 2.0, 30.0
+
+
+class UnusableError(ModelError):
+    """ONNX Runtime is not installed, or cannot load the model. Trying again would not help."""
+
+
+class CpuCopy(HostSession):
+    """It is opened when it is needed, and dropped when it is idle. Use it on the engine's loop."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        background: Background,
+        name: str,
+        part: HostPart,
+        weights: Mapping[str, Source],
+    ) -> None:
+        super().__init__(name, part)
+        self._loop, self._background, self._weights = engine.loop, background, weights
+        self.nodes, self.ops = part.nodes, part.ops
+        #: Why it cannot be opened, once that is known.
+        self.unusable: UnusableError | None = None
+        self._opening: Task[None] | None = None
+        self._users = 0
+        self._keep_until = 0.0
+        self._timer: anyio.CancelScope | None = None
+        # Each priority has turns of its own, so that no call waits for a lower one.
+        self._turns = [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(PRIORITIES)]
+
+    async def ensure_open(self, call: Call) -> None:
+        """A caller that times out leaves it opening, for the next one."""
+        while self.session is None:
+            if self.unusable:
+                raise UnusableError(*self.unusable.args)
+            if self._opening is None or self._opening.done:
+                self._opening = self._background.start("open_on_cpu", self._open_off_loop)
+            await self._opening.result(call)
+            call.check()
+
+    async def _open_off_loop(self, *_: object) -> None:
+        await offload(self._open_now)
+        self.keep_for(AFTER_COMPARING)
+
+    def _open_now(self) -> None:
+        with self._part.onnx.open(), ExitStack() as views:  # a changed file raises here
+            self._views = {k: views.enter_context(one.open()) for k, one in self._weights.items()}
+            try:
+                self.open(parallel=True)
+            except (ModelError, UnsupportedError) as error:
+                if says_out_of_memory(str(error)):
+                    raise
+                self.unusable = UnusableError(error.args[0])
+                raise UnusableError(error.args[0]) from None
+            finally:
+                self._views = {}
+
+    def _configure(self, options: Any) -> None:
+        # Its fused 8-bit kernels saturate on some CPUs.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        options.add_session_config_entry("session.load_model_format", "ONNX")
+        if views := self._views:  # so that links, archives and removed files all work alike
+            options.add_external_initializers_from_files_in_memory(
+                [*views], [*views.values()], [len(view) for view in views.values()]
+            )
+
+    async def answer(self, call: Call, inputs: Tensors, keep: float) -> tuple[Tensors, int, int]:
+        """The outputs, and when the run started and ended. It is then kept for `keep` seconds."""
+        self._users += 1
+        try:
+            await self.ensure_open(call)
+            with call.interruptible():
+                async with self._turns[call.priority]:
+                    outputs, start, end = await offload(self.run, inputs)
+        finally:
+            self._users -= 1
+            self.keep_for(keep)
+        return dict(zip(self._part.outputs, outputs, strict=True)), start, end
+
+    def keep_for(self, seconds: float, *, at_most: bool = False) -> None:
+        """Drop it no sooner than that from now, or with `at_most` as soon as that."""
+        until = time.monotonic() + seconds
+        if until < self._keep_until and not at_most:
+            return
+        if until < self._keep_until:
+            self._stop_timer()
+        self._keep_until = until
+        if self._timer is None and not self._closed:
+            self._timer = timer = anyio.CancelScope()
+            self._loop.start_task(lambda: self._drop_when_idle(timer), "aioqnn idle timer")
+
+    async def _drop_when_idle(self, timer: anyio.CancelScope) -> None:
+        with timer:
+            while (left := self._keep_until - time.monotonic()) > 0 or self._users or self._runs:
+                await anyio.sleep(max(left, 0.1))
+            self._timer = None
+            dropped, self.session = [self.session], None
+            spawn(dropped.clear)  # freeing it joins its threads
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def close(self, deadline: int = NEVER) -> bool:
+        ended = super().close(deadline)
+        if self._timer is not None:
+            self._loop.call_soon_threadsafe(self._stop_timer)
+        return ended
+
+    def _nodes(self) -> str:
+        return self._name

@@ -1,0 +1,192 @@
+"""What a plain ONNX model needs after its load: the CPU's copy, its history, and more compiles."""
+
+import hashlib
+import logging
+import warnings
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import anyio
+
+from .._dispatch.call import Call
+from .._model.arrays import Tensors
+from .._model.history import History
+from .._model.host_work import log_host_work
+from .._model.model import Model
+from .._model.parts import HostPart, SplitModel
+from .._model.report import AccuracyReport
+from .._prepare.compile import CompileInput
+from .._prepare.original import Original
+from .._prepare.policy import announce
+from .._prepare.progress import Progress, following
+from .._subprocess.limit import Later, in_turn
+from .._tasks.workers import offload, spawn
+from .._telemetry.operations import Operation
+from ..errors import AccuracyWarning, ClosedError, ModelError
+from . import machine
+from .background import Background, Task
+from .cpu_copy import AFTER_ANSWERING, AFTER_COMPARING, CpuCopy, UnusableError
+from .engine import Engine
+from .native_model import NativeModel
+from .operations import freeing_on_failure, load_context
+from .placing import Placed, PlacedGraph, PlacedParts, place
+
+OneSize: TypeAlias = PlacedGraph | PlacedParts
+
+_logger = logging.getLogger("aioqnn")
+
+
+class Jit:
+    """It is shared by the runners of one graph, and used on the engine's loop."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        owner: NativeModel,
+        original: Original,
+        history: History,
+        progress: Progress | None,
+    ) -> None:
+        self.engine, self.owner, self.original, self.history = engine, owner, original, history
+        self.name, self.policy, self._progress = owner.name, original.options.policy, progress
+        self.is_checked = self.policy.check != "never"
+        #: Whether calls are compared with the CPU, and their inputs given to the compiler's check.
+        self.checks_calls = self.is_checked
+        #: The report of the latest compile.
+        self.accuracy: AccuracyReport | None = None
+        self.background = Background(engine, owner)
+        self.cpu = CpuCopy(
+            engine, self.background, owner.name, original.on_host(), original.held_weights
+        )
+        engine.add_host(owner, self.cpu)
+        #: The comparison that calls out of range wait for, since it may bring them into range.
+        self.comparison: Task[Any] | None = None
+        self.is_first_call = True
+        self._last_failure: Task[None] | None = None
+        self._compiling, self._saving = anyio.Lock(), anyio.Lock()
+        self._has_logged_host_work = False
+
+    async def start_on_cpu(self, call: Call) -> None:
+        """Open the CPU's copy if the first call will need it, so that a bad model is known now."""
+        if self.policy.uses_host and not self.history.sizes:
+            try:
+                await self.cpu.ensure_open(call)
+            except UnusableError as why:
+                self.go_unchecked(why)
+            self.cpu.keep_for(AFTER_ANSWERING)
+
+    async def ready(self, call: Call) -> None:
+        await self.background.wait(call)
+        if self._last_failure is not None:
+            await self._last_failure.result(call)
+
+    def start_compile(self, work: Callable[[Call, Operation], Awaitable[None]]) -> Task[None]:
+        """Run `work` in the background, after the graph's earlier compiles."""
+
+        async def in_order(call: Call, record: Operation) -> None:
+            async with self._compiling:
+                try:
+                    await work(call, record)
+                except Exception as error:
+                    self._last_failure = task
+                    if self.policy.uses_host and not isinstance(error, ClosedError):
+                        message = "A compile of %s failed, so the CPU answers those calls: %s"
+                        _logger.warning(message, self.name, str(error))
+                    raise
+            self._last_failure = None
+            self.cpu.keep_for(AFTER_COMPARING, at_most=True)
+
+        task = self.background.start("compile", in_order)
+        return task
+
+    async def find(self, dims: Mapping[str, int]) -> Model | SplitModel | None:
+        """One size, if the cache has it compiled and checked."""
+        options = self.original.options._replace(verify=None if self.is_checked else False)
+        found = await offload(self.original.compiled, dims, options)
+        return None if isinstance(found, Later) else self._accepted(found)
+
+    async def compile(
+        self, record: Operation, dims: Mapping[str, int], inputs: Tensors | None
+    ) -> Model | SplitModel:
+        """One size, checked on `inputs` or else on samples."""
+        verify = (inputs or None) if self.is_checked else False
+        async with following(self._progress) as path:
+            options = self.original.options._replace(verify=verify, progress=path)
+            model = await in_turn(await offload(self.original.compiled, dims, options))
+        record.cache, record.stages = model.cache, model.stages
+        return self._accepted(model)
+
+    def _accepted(self, model: Model | SplitModel) -> Model | SplitModel:
+        self.accuracy = announce(model.accuracy, self.original.options.verify)
+        return model
+
+    def say(self, doing: str) -> None:
+        if self._progress is not None:
+            self._progress(doing)
+
+    async def load(self, call: Call, record: Operation, model: Model | SplitModel) -> OneSize:
+        """Put a size on the device. It is freed with the model, or sooner by `unload`."""
+        engine, owner = self.engine, self.owner
+        if not self._has_logged_host_work:
+            self._has_logged_host_work = log_host_work(model, self.name)
+        own = NativeModel(owner.name, owner.priority)
+        async with freeing_on_failure(engine, own):
+            placed: list[Placed] = await place(
+                engine,
+                own,
+                model,
+                self.original.target.settings,
+                lambda context: load_context(engine, call, record, own, 0, context),
+            )
+            # It is added first, so that a close on another thread either sees it or is seen.
+            owner.contexts = [*owner.contexts, *own.contexts]
+            owner.hosts = [*owner.hosts, *own.hosts]
+            if owner.closed:
+                owner.check()
+        owner.is_one_binary = False
+        assert isinstance(placed[0], PlacedGraph | PlacedParts)
+        return placed[0]
+
+    def unload(self, placed: OneSize) -> None:
+        """Free a size that no call is using."""
+        owner, own = self.owner, NativeModel(self.owner.name, self.owner.priority)
+        parts = [placed.native] if isinstance(placed, PlacedGraph) else placed.parts
+        contexts = [part.context for part in parts if hasattr(part, "context")]
+        own.contexts = [one for one in owner.contexts if one in contexts]
+        own.hosts = [one for one in owner.hosts if one in parts]
+        owner.contexts = [one for one in owner.contexts if one not in contexts]
+        owner.hosts = [one for one in owner.hosts if one not in parts]
+        if not self.engine.closed:
+            spawn(self.engine.free, own)
+
+    async def save_history(self) -> None:
+        async with self._saving:
+            await offload(self.original.write_history, self.history.to_bytes())
+
+    def go_unchecked(self, why: UnusableError) -> None:
+        """The CPU cannot run the model: raise if a check is required, or else warn once."""
+        unchecked = f"The calls of {self.name} cannot be compared with the CPU. {why.args[0]}"
+        if self.policy.check == "required":
+            raise ModelError(f"{unchecked}\nTo run it without a check, load it with verify=False.")
+        if self.checks_calls:
+            self.checks_calls = False
+            message = f"{unchecked}\nTo accept that, pass verify=False."
+            warnings.warn(message, AccuracyWarning, stacklevel=1)
+
+
+def placement_of(model: object) -> str:
+    """A name for the set of nodes that a compiled model leaves on the host."""
+    parts: Iterable[object] = model.parts if isinstance(model, SplitModel) else ()
+    nodes = sorted(name for part in parts if isinstance(part, HostPart) for name in part.nodes)
+    return hashlib.sha256(repr(nodes).encode()).hexdigest()[:16]
+
+
+def check_room_for_cpu_copy(onnx: CompileInput) -> None:
+    """The backend holds the weights once, and ONNX Runtime twice while it opens the model."""
+    if (needed := 3 * sum(file.size for file in onnx.files)) > (total := machine.total_memory()):
+        raise ModelError(
+            f"{onnx.source.label} needs about {needed / 1e9:.1f} GB with the copy on the "
+            f"CPU that its calls are checked against, and there are {total / 1e9:.1f} GB. Run "
+            "`aioqnn compile` with real inputs, and load what it writes. Or give every dimension "
+            "a size in dims, and pass verify=False."
+        )

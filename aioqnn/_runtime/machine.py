@@ -1,0 +1,25 @@
+"""How much memory this process may count on."""
+
+import functools
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+@functools.cache
+def total_memory() -> int:
+    """The machine's memory in bytes, or its container's limit if that is lower."""
+    if sys.platform == "win32":
+        import ctypes
+
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # it may say "max"
+            total = min(total, int(Path(path).read_text()))
+    return total

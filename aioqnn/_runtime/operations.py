@@ -1,0 +1,137 @@
+"""Loads and finalizes: long native calls that can be profiled, timed out and cancelled."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from time import perf_counter_ns
+from typing import TypeVar
+
+from .._dispatch.call import Call
+from .._dispatch.tokens import Token
+from .._qnn import handles
+from .._qnn.abi import CData
+from .._qnn.events import read_events
+from .._qnn.properties import LOAD_SIGNAL
+from .._qnn.status import NOT_SUPPORTED
+from .._tasks.wakeup import seconds_until
+from .._tasks.workers import Work, spawn
+from .._telemetry.operations import Operation
+from ..errors import QnnError, TimedOutError
+from ..signal._pool import OneSignal
+from .choices import DETAILED
+from .engine import Engine
+from .native_context import NativeContext
+from .native_model import NativeModel
+
+T = TypeVar("T")
+
+
+@contextmanager
+def operation(
+    engine: Engine,
+    kind: str,
+    name: str,
+    timeout: float | None,
+    cancel: Token | None,
+    owner: NativeModel | None = None,
+) -> Iterator[tuple[Call, Operation]]:
+    """A block with a span, whose awaits end with the timeout, the token, or a close."""
+    engine.check()
+    call = engine.dispatcher.begin(f"the {kind} of {name}", owner, 0, timeout, cancel)
+    try:
+        with engine.recorder.operation(kind, name) as record, call.interruptible():
+            yield call, record
+    finally:
+        engine.dispatcher.end(call)
+
+
+async def perform(
+    engine: Engine,
+    call: Call,
+    record: Operation,
+    function: Callable[[CData | None, CData | None], T],
+    *,
+    level: int,
+    takes_signal: int,
+    context: NativeContext | None = None,
+    discard: Callable[[T], object] | None = None,
+) -> T:
+    """Run ``function(profile, signal)`` as `Engine.run` does, inside an `operation`."""
+    driver = engine.driver
+    signals = OneSignal(driver.library, driver.backend)
+    timed = driver.signals.timeouts and (call.token is None or not driver.signals.aborts)
+
+    def native() -> T:
+        with ExitStack() as stack:
+            profile = signal = None
+            if level:
+                profile = driver.create_profile(min(level, DETAILED))
+                stack.callback(handles.free, driver.library, "profile", profile)
+            if driver.signal_on[takes_signal] and (
+                driver.signals.aborts or driver.signals.timeouts
+            ):
+                timeout = seconds_until(call.deadline) if timed else None
+                signal = stack.enter_context(signals.lend(timeout))
+            start = perf_counter_ns()
+            try:
+                result = function(profile, signal)
+            except QnnError as error:
+                if not signal or error.code != NOT_SUPPORTED:
+                    raise
+                result = function(profile, None)
+                driver.signal_on[takes_signal] = False  # it claimed what it cannot do
+            record.timing = start, perf_counter_ns()
+            if profile:
+                record.events = read_events(driver.library, profile)
+            return result
+
+    try:
+        return await engine.run(native, context=context, discard=discard)
+    except TimedOutError:
+        call.check()  # say which limit it was
+        raise
+    except BaseException:
+        signals.abort()
+        raise
+
+
+@asynccontextmanager
+async def freeing_on_failure(engine: Engine, owner: NativeModel) -> AsyncIterator[None]:
+    """A block that loads. A caller that gives up does not wait for what it had to be freed."""
+    try:
+        yield
+    except BaseException as error:
+        holds = bool(owner.hosts) or any(context.handle for context in owner.contexts)
+        if not isinstance(error, QnnError):
+            if holds or len(owner.contexts) > 1:
+                spawn(engine.free, owner)
+        elif holds:
+            await Work(engine.free, owner).wait()
+        else:
+            for context in owner.contexts:
+                context.source = None  # or its file would stay open until the collector runs
+        raise
+
+
+async def load_context(
+    engine: Engine,
+    call: Call,
+    record: Operation,
+    owner: NativeModel,
+    level: int,
+    context: NativeContext,
+) -> None:
+    """Load one of a model's binaries. The record covers them all."""
+    timing, events = record.timing, record.events
+    record.events = ()
+    await perform(
+        engine,
+        call,
+        record,
+        context.load,
+        level=level,
+        takes_signal=LOAD_SIGNAL,
+        discard=lambda _: engine.free(owner),
+    )
+    record.events = [*events, *record.events]
+    if timing is not None and record.timing is not None:
+        record.timing = timing[0], record.timing[1]
