@@ -12,7 +12,6 @@ from .._cache.contents import model_of
 from .._cache.entry import Contents
 from .._formats.onnx.dims import check_not_empty, checked_dims
 from .._formats.onnx.interface import dtype_of
-from .._formats.onnx.names import unnamed
 from .._formats.onnx.reader import OnnxModel, Value
 from .._formats.onnx.sizes import check_sizes, sized_tensors
 from .._formats.recognise import Format, check_not_a_stand_in
@@ -68,7 +67,7 @@ class CompileInput(NamedTuple):
         inputs, quantized = model.inputs, model.quantized_inputs()
         tensors = sized_tensors(model, model.inner_values())
         ops = {
-            (name := node.name or unnamed(node.op_type, node.outputs)): (name, node.op_type)
+            (name := node.name or str(node)): (name, node.op_type)
             for node in model.nodes
             if node.op_type != "Constant"
         }
