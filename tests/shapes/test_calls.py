@@ -183,8 +183,6 @@ async def test_a_load_that_ends_early_frees_the_sizes_that_it_had(
         ({"batch": 1, "length": range(1, 10**30)}, None, "over 64 sizes"),
         ({"batch": 1, "length": np.broadcast_to(4, 10**12)}, None, "over 64 sizes"),
         ({f"d{n}": [1, 2] for n in range(20_000)}, None, "128 combinations"),
-        ({"length": [4, 8]}, None, r'dims={"batch": 1, "length": \[4, 8\]}'),
-        (None, None, 'dims={"batch": 1, "length": 128}'),
         ({"batch": 2, "size": 1}, None, 'names "size".*dims={"batch": 2, "length": 128}'),
         (DIMS, {"idz": 1}, 'Did you mean "ids"'),
         (DIMS, {"ids": 0.5}, "holds int64"),

@@ -137,5 +137,8 @@ async def split(cuts, inputs="x", outputs="y", *, shape=SHAPE, dtype=np.float32)
 
 async def load(backend, model, **options):
     """As `backend.load` of a file that holds `model`."""
-    with mock.patch("aioqnn._runtime.loading.prepare_any", mock.AsyncMock(return_value=model)):
+    with (
+        mock.patch("aioqnn._runtime.loading.identify", return_value=mock.Mock(plain_onnx=None)),
+        mock.patch("aioqnn._runtime.loading.prepare_any", mock.AsyncMock(return_value=model)),
+    ):
         return await backend.load(b"", name=model.name, **options)
