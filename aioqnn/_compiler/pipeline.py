@@ -1,10 +1,12 @@
 """The child's work on plain ONNX: compile, check, move what is at fault, and go round again."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from .._cache.contents import model_of
 from .._formats.onnx.names import users_name
-from .._model.model import Stages
+from .._model.model import Model, Stages
+from .._model.parts import SplitModel
 from .._model.report import Culprit
 from .._subprocess.interruptions import Interruption
 from .._subprocess.journal import Journal
@@ -16,12 +18,14 @@ from .accuracy.examine import Examiner
 from .accuracy.probes import Prober, contents_built
 from .accuracy.reference import Original
 from .graph.anatomy import Anatomy
+from .graph.tensors import users_op_type
 from .partition.placing import place_prepared, prepared_for, settled
 from .simplify import Prepared
 
 # Garbage from one fault can hide the next. From this round on, nodes like a culprit go with it.
 _BOLDER = 2
 _LAST = 8  # and then all of them do
+_HOST_ONLY = "All of it runs on ONNX Runtime's CPU, which is the reference, so it needs no check."
 
 
 def compile_and_check(
@@ -58,6 +62,8 @@ def compile_and_check(
                 # It is kept without a report, so the next load checks it and compiles nothing.
                 return Outcome(contents, record, record, stages, interruption.error)
         report, faults = examined.report, examined.faults
+        if not report.outputs and not prepared.applied and _is_host_only(model):
+            report = replace(report, host_only=True, notes=(_HOST_ONLY, *report.notes[:1]))
         moving = _moving(anatomy, faults, record.host, number) if job.options.fallback else {}
         if not moving:
             checked = record.having(request.key, report)
@@ -69,6 +75,10 @@ def compile_and_check(
     return Outcome(contents, record, record, stages)
 
 
+def _is_host_only(model: Model | SplitModel) -> bool:
+    return isinstance(model, SplitModel) and not model.binaries
+
+
 def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
     """With the faults that need no run to be seen."""
     known, moved, host = list[Culprit](), list[Culprit](), dict[str, str]()
@@ -78,15 +88,16 @@ def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
             host[name] = culprit.cause
         else:
             known.append(culprit)
+    op_types = {node.name: users_op_type(node) for node in prepared.proto.graph.node}
     for hazard in prepared.hazards:
-        name, cause = users_name(hazard.node), hazard.cause
-        culprit = Culprit(name, hazard.op_type, cause, hazard.remedy.rstrip("."), "hazard")
-        if not (job.options.fallback and getattr(hazard, "host_mends", True)):
+        name, op_type, cause = users_name(hazard.node), op_types[hazard.node], hazard.cause
+        culprit = Culprit(name, op_type, cause, hazard.remedy.rstrip("."), "hazard")
+        if not job.options.fallback:
             known.append(culprit)
             continue
         moved.append(culprit)
-        follows = f'goes with {hazard.op_type} "{name}", which {cause}'
-        host = dict.fromkeys(getattr(hazard, "companions", ()), follows) | host
+        follows = f'goes with {op_type} "{name}", which {cause}'
+        host = dict.fromkeys(hazard.companions, follows) | host
         host[hazard.node] = cause
     return Record(stale, host, tuple(moved), tuple(known))
 

@@ -62,6 +62,8 @@ class AccuracyReport:
     ``outputs`` is empty if nothing could be compared, and ``notes`` then says why. ``moved`` has
     the nodes that were at fault, and now run on the host. ``waiting`` has those whose rounding
     spoilt the outputs on sample inputs: they are at fault only if real inputs show the same.
+    ``host_only`` is true if nothing was compared and nothing needs to be: the whole model runs as
+    it was written on ONNX Runtime's CPU, which is the reference.
     """
 
     model: str
@@ -73,11 +75,17 @@ class AccuracyReport:
     notes: tuple[str, ...] = ()
     layers: tuple[LayerAccuracy, ...] = ()
     waiting: tuple[Culprit, ...] = ()
+    host_only: bool = False
+
+    @property
+    def checked(self) -> bool:
+        """Whether the model's outputs were compared with the CPU's, or are the CPU's own."""
+        return bool(self.outputs) or self.host_only
 
     @property
     def ok(self) -> bool:
         """Whether the model was checked, and no fault was found."""
-        return bool(self.outputs) and not self.culprits
+        return self.checked and not self.culprits
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's types. An error that is infinite or NaN is None."""
@@ -86,7 +94,7 @@ class AccuracyReport:
     @property
     def verdict(self) -> str:
         """The report in one sentence."""
-        verdict = "is sound" if self.outputs else "is unchecked"
+        verdict = "is sound" if self.checked else "is unchecked"
         if self.culprits:
             is_sure = any(one.kind != "hazard" for one in self.culprits)
             verdict = "is wrong" if is_sure else "may be wrong"
@@ -141,6 +149,7 @@ def report_from_dict(saved: Any) -> AccuracyReport | None:
             tuple(saved["notes"]),
             tuple(LayerAccuracy(**numbers(one)) for one in saved["layers"]),
             tuple(Culprit(**one) for one in saved.get("waiting", ())),
+            saved.get("host_only", False),
         )
     except (TypeError, KeyError, AttributeError):
         return None

@@ -27,7 +27,7 @@ def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | 
         raise ModelError(_refusal(report))
     if absurd := next((one for one in report.moved if one.kind == "scale"), None):
         _logger.warning("%s gives the CPU's answers, which are of no use. %s", report.model, absurd)
-    if not report.outputs:
+    if not report.checked:
         unchecked = " ".join([f"{report.model} is unchecked.", *report.notes[:1]])
         if verify is not None:
             raise ModelError(f"{unchecked} To run it without a check, load it with verify=False.")

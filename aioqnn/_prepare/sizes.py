@@ -168,9 +168,9 @@ def _report(models: Sequence[Model | SplitModel], sizes: Sizes, found: Findings)
     """Padding that is not shown to be harmless is never used, so it is a note and no fault."""
     reports = [model.accuracy for model in models if model.accuracy]
     report = combined(reports)
-    if unchecked := [one for one in reports if one.inputs and not one.outputs]:
+    if unchecked := [one for one in reports if one.inputs and not one.checked]:
         # The sizes that were compared do not vouch for one that was not.
-        report = replace(report, outputs={}, notes=unchecked[0].notes)
+        report = replace(report, outputs={}, host_only=False, notes=unchecked[0].notes)
     notes = [
         f'Calls must fit a size of "{name}" exactly. {why_not_padded(evidence)}'
         for name, evidence in found.padding.items()

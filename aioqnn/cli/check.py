@@ -71,7 +71,7 @@ def check(
             file.write(accuracy_page.page(report).encode())
         if not as_json:
             terminal.say_lines(f"\nWrote {printable(str(html))}.")
-    if report.culprits or not (report.outputs or allow_unchecked):
+    if report.culprits or not (report.checked or allow_unchecked):
         raise Exit(Status.FINDING)
 
 

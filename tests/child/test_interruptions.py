@@ -226,7 +226,6 @@ async def test_a_loop_that_never_ends_on_samples_is_stopped(dims, first_children
     source = from_text(ENDLESS.replace("[2]", "[n]") if dims else ENDLESS).SerializeToString()
     first_children(9, impatient)
     async with aioqnn.Backend() as backend:
-        with pytest.warns(aioqnn.AccuracyWarning, match="the check stopped a Loop"):
-            await backend.load(source, dims=dims)
-        with pytest.raises(ModelError, match="the check stopped a Loop"):
-            await backend.load(source, dims=dims, verify=True)
+        report = (await backend.load(source, dims=dims)).accuracy
+    assert report.host_only
+    assert any("the check stopped a Loop" in note for note in report.notes)

@@ -21,6 +21,7 @@ CONSTANTS = {
     "angles": np.arange(400, dtype="f4").reshape(100, 4),
     "w": floats(4, 4),
     "axis": np.int64(1),
+    "masked": np.float32(-np.inf),
     "big": np.int64(2**40),
 }
 
@@ -86,6 +87,8 @@ def test_what_no_rewrite_mends_is_a_hazard(text, cause):
         ("m = MatMul(x, w) c = Sub(m, mean) y = Div(c, std)", ""),
         ("t = Transpose(x) y = LogSoftmax(t)", "Transpose LogSoftmax"),
         ("m = Mul(i, big) a = Add(m, i) e = Equal(a, i) y = Not(e)", "Mul Add Equal"),
+        ("a = Add(x, masked) m = ReduceMax(a) y = Equal(m, masked)", "Add ReduceMax Equal"),
+        ("a = Add(x, masked) s = Softmax(a) y = Equal(s, one)", ""),
         ("m = Min(i, big) y = Add(m, i)", "Min"),
     ],
 )

@@ -13,6 +13,7 @@ from ..._model.report import Culprit, Kind, share
 from ..._subprocess.journal import Failure
 from ..graph.anatomy import Anatomy, Piece
 from ..graph.cpu import Array, CpuError, Tensors
+from ..graph.tensors import users_op_type
 from . import compare
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def fault(
     node: onnx.NodeProto, kind: Kind, cause: str, others: Sequence[onnx.NodeProto], remedy: str = ""
 ) -> Fault:
     remedy = f"{ON_HOST}, or {remedy or 'write it with other ops'}"
-    culprit = Culprit(users_name(node.name), node.op_type, cause, remedy, kind)
+    culprit = Culprit(users_name(node.name), users_op_type(node), cause, remedy, kind)
     return Fault(culprit, tuple(one.name for one in others))
 
 

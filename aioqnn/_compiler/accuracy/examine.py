@@ -241,15 +241,10 @@ class Examiner:
         return [self._everything(f"running it failed ({failure.text})", failure.kind)]
 
     def _blaming(self, report: AccuracyReport, faults: Sequence[Fault]) -> Examined:
-        faults = [Fault(self._as_written(one), nodes) for one, nodes in faults]
         return Examined(replace(report, culprits=self._culprits(faults)), faults)
 
     def _culprits(self, faults: Sequence[Fault]) -> tuple[Culprit, ...]:
-        return tuple({self._as_written(one.culprit): None for one in faults})
-
-    def _as_written(self, culprit: Culprit) -> Culprit:
-        """A node that a rewrite added has the name of the user's, and here gets its op type."""
-        return replace(culprit, op_type=self._original.op_types.get(culprit.node, culprit.op_type))
+        return tuple({one.culprit: None for one in faults})
 
     def _everything(self, cause: str, kind: str) -> Fault:
         culprit = Culprit("", "", cause, ON_HOST, "crash" if kind == "crash" else "differs")

@@ -35,7 +35,6 @@ class Reference(NamedTuple):
 class Original:
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
         self._proto, self._folder = proto, folder
-        self.op_types = {node.name: node.op_type for node in proto.graph.node}
         self._cpu: CpuModel | None = None
         self._nodes = [
             node

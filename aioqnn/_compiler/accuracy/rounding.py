@@ -12,6 +12,7 @@ import onnx
 from ..._formats.onnx.names import users_name
 from ..._model.report import share
 from ..graph.anatomy import MOVING, Anatomy, Piece
+from ..graph.tensors import users_op_type
 from . import compare
 from .causes import Fault, fault
 from .outputs import DISCONTINUOUS
@@ -96,4 +97,4 @@ class Rounding:
 
 def magnified(anatomy: Anatomy, piece: Piece) -> str:
     node = anatomy.chief(piece)
-    return f'that is rounding, which {node.op_type} "{users_name(node.name)}" magnifies'
+    return f'that is rounding, which {users_op_type(node)} "{users_name(node.name)}" magnifies'

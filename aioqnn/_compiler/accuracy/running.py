@@ -116,7 +116,9 @@ def _leaving(ports: Sequence[Port], stored: Mapping[str, Array]) -> Tensors:
     tensors = {}
     for info, native in ((port.info, port.native) for port in ports if port.native in stored):
         values = stored[native or ""]
-        values = values if None in info.shape else values.reshape(info.shape)
+        # A host node's output size can depend on the data, whatever size the model declares.
+        if None not in info.shape and values.size == np.prod(info.shape):
+            values = values.reshape(info.shape)
         if codes := _codes(info):
             values = (values - codes[1]) * codes[0]
         tensors[info.name] = np.asarray(values, info.dtype)

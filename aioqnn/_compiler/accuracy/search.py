@@ -19,6 +19,7 @@ from ..._model.report import LayerAccuracy
 from ..._subprocess.journal import Failure, Journal
 from ..graph.anatomy import Anatomy, Extent, Piece
 from ..graph.cpu import CpuError, Tensors
+from ..graph.tensors import users_op_type
 from . import causes, compare
 from .causes import Causes, Fault
 from .judge import Judge
@@ -205,7 +206,9 @@ class Search:
             if every_layer and (piece := self._piece(name)).nodes:
                 node, own = self._anatomy.chief(piece), verdict.error if verdict else None
                 layers += [
-                    LayerAccuracy(users_name(node.name), node.op_type, judge.drift(name), own)
+                    LayerAccuracy(
+                        users_name(node.name), users_op_type(node), judge.drift(name), own
+                    )
                 ]
         return Findings(faults, layers)
 

@@ -209,6 +209,8 @@ def _mask(shape: tuple[int, ...]) -> Array:
 
 def _shape(info: onnx.ValueInfoProto, dims: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(
-        dim.dim_value or dims.get(dim.dim_param or f"{info.name}[{axis}]", 1)
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else dims.get(dim.dim_param or f"{info.name}[{axis}]", 1)
         for axis, dim in enumerate(info.type.tensor_type.shape.dim)
     )

@@ -21,6 +21,8 @@ Shape = tuple[int, ...]
 _MOST_VALUES = 1 << 20  # in a constant that is read or worked out
 _MOST_IN_A_SHAPE = 64
 _KEEP_THEIR_TYPE = ("SimplifiedLayerNormalization", "FastGelu", "BiasGelu", "QuickGelu")
+#: A node that a rewrite added has this as its doc string, followed by the replaced node's op type.
+REWRITTEN_FROM = "aioqnn rewrote this from "
 #: How the op types start whose results may be random.
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
@@ -44,6 +46,12 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
             yield from (output.name for output in attribute.g.output)
             for inner in attribute.g.node:
                 yield from names_read(inner)
+
+
+def users_op_type(node: onnx.NodeProto) -> str:
+    """The op type that the user knows this node by, which a rewrite may have changed."""
+    is_rewritten = node.doc_string.startswith(REWRITTEN_FROM)
+    return str(node.doc_string.removeprefix(REWRITTEN_FROM) if is_rewritten else node.op_type)
 
 
 def is_standard(node: onnx.NodeProto) -> bool:

@@ -11,6 +11,7 @@ from ..._model.interface import GraphInterface
 from ..._model.model import Stage
 from ..._model.parts import HOST, PARTS_KEY, PartNotes
 from ...profile._details import OpTable
+from ..graph.tensors import users_op_type
 from ..graph.weights import embed, tensors_in
 from ..provider.details import on_the_host
 from .assign import FOLLOWS, Part
@@ -66,7 +67,7 @@ def joined_model(
     model.graph.value_info.extend(flow.declared(name) for name in inner if name in flow.types)
     for tensor in tensors_in(model.graph):
         embed(tensor, weights_folder)
-    kinds = {node.name: node.op_type for node in model.graph.node}
+    kinds = {node.name: users_op_type(node) for node in model.graph.node}
     blamed = {name: f"{described(name, kinds[name])} {why}" for name, why in blamed.items()}
     ops[HOST] = OpTable({}, on_the_host((flow.nodes[at] for at in sorted(written)), flow.types))
     return _noted(model, PartNotes(inside, ops, blamed, work))

@@ -10,6 +10,7 @@ from ..._subprocess.log import in_utf8
 from ..._subprocess.messages.job import Job
 from ..._words import quoted
 from ...errors import ModelError
+from ..graph.tensors import users_op_type
 from ..provider.results import Failed
 
 
@@ -38,11 +39,12 @@ def of_node(
 ) -> ModelError:
     """Only the first node at fault is named, since most of the others follow from it."""
     first = next(node for node in nodes if node.name in faults)
+    name = described(first.name, users_op_type(first))
     if lacks_floats(printed):
         return ModelError(
             f"{job.label} computes in floats, and {job.target.describe()} has only integers. "
             "Quantize it to a QDQ model, as with `aioqnn quantize`, or choose another soc=. Or "
-            f'pass fallback="cpu" to run {described(first.name, first.op_type)}, the first node '
+            f'pass fallback="cpu" to run {name}, the first node '
             "at fault, and those like it on the host.",
             log=log,
         )
@@ -51,7 +53,7 @@ def of_node(
         other = "take the model's float or QDQ variant: this one is quantized dynamically, for CPUs"
     return ModelError(
         f"{job.label} cannot run wholly on {job.target.describe()}: "
-        f"{described(first.name, first.op_type)} {faults[first.name]}. "
+        f"{name} {faults[first.name]}. "
         f'Pass fallback="cpu" to run such nodes on the host, or {other}.',
         log=log,
     )

@@ -9,7 +9,7 @@ from itertools import count, zip_longest
 import onnx
 
 from ..._formats.onnx.names import ADDED
-from ..graph.tensors import Tensors, forget_shapes, is_standard, names_read
+from ..graph.tensors import REWRITTEN_FROM, Tensors, forget_shapes, is_standard, names_read
 from .editor import CannotRewriteError, Edit, Rewrite, known
 from .quantized import keep_quantized
 
@@ -80,6 +80,7 @@ def _take_over(edit: Edit, results: Mapping[str, str], graph: onnx.GraphProto) -
         node.input[:] = [results.get(name, name) for name in node.input]
         node.output[:] = [results.get(name, name) for name in node.output]
         node.name = edit.node.name if edit.node.output[0] in node.output else node.name
+        node.doc_string = REWRITTEN_FROM + edit.node.op_type
         node.metadata_props.extend(edit.node.metadata_props)
         edit.tensors.made_by(node)
     graph.initializer.extend(edit.constants)

@@ -53,6 +53,34 @@ def angles_from_integers(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[H
             makers.update(dict.fromkeys(node.output, node))
 
 
+def comparisons_with_infinity(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
+    """Equal with an infinite constant, which is how attention finds a row that is all masked.
+
+    The HTP holds infinity as a large finite value, which arithmetic then changes. So the nodes
+    that carry the infinity to the comparison run on the host too.
+    """
+    carriers: dict[str, onnx.NodeProto | None] = {}
+    for node in graph.node:
+        if all(map(tensors.is_fixed, node.output)):
+            continue
+        has_infinity = any(_is_infinite(tensors, name) for name in node.input)
+        if node.op_type == "Equal" and has_infinity:
+            cause = "compares with infinity, which the HTP holds as a finite value"
+            remedy = f"Use Less or Greater with a finite limit, or {ON_THE_HOST}."
+            yield Hazard(node.name, node.op_type, cause, remedy, _ancestors(node, carriers))
+        elif node.op_type in _COMPUTE_ANGLES and (has_infinity or carriers.keys() & {*node.input}):
+            carriers.update(dict.fromkeys(node.output, node))
+
+
+def _is_infinite(tensors: Tensors, name: str) -> bool:
+    """Whether the tensor is a constant whose one value is infinite."""
+    if (node := tensors.maker(name)) and node.op_type == "CastLike":
+        name = node.input[0]
+    is_small = np.prod(tensors.shape(name) or ()) == 1  # so that no weight is read for this
+    value = tensors.value(name) if is_small and tensors.kind(name) == "f" else None
+    return value is not None and bool(np.isinf(value).any())
+
+
 def _is_run_time_integer(tensors: Tensors, name: str) -> bool:
     return tensors.kind(name) in "iu" and not tensors.is_fixed(name)
 

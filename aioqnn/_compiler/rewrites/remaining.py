@@ -10,7 +10,7 @@ from ..graph.tensors import Tensors, is_standard, names_read
 from . import ON_THE_HOST, Hazard
 from .formulas import MOST_TERMS
 from .indexing import INDEXED, has_unchecked_indices
-from .precision import angles_from_integers, large_offsets
+from .precision import angles_from_integers, comparisons_with_infinity, large_offsets
 from .unmended import squares_and_powers
 
 # Slice, Clip and the like take such constants too, but there the provider itself cuts them to size.
@@ -23,6 +23,7 @@ _REARRANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsquee
 
 def remaining_hazards(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
     yield from angles_from_integers(graph, tensors)
+    yield from comparisons_with_infinity(graph, tensors)
     yield from large_offsets(graph, tensors)
     running = [node for node in graph.node if _runs_on_the_backend(node, tensors)]
     yield from squares_and_powers(running, tensors)
