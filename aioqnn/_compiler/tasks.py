@@ -63,6 +63,14 @@ def edit_decoder(source: Source, label: str, *arguments: Any) -> Any:
     return edited(source, label, *arguments), modules_in_use()
 
 
+def edit_whisper(first: Source, *arguments: Any) -> Any:
+    """Turn Whisper's decoders into models of fixed shapes. Also returns the modules that ran."""
+    _import_compiler(first.label)
+    from .decoder.whisper import edited_whisper
+
+    return edited_whisper(first, *arguments), modules_in_use()
+
+
 def quantize(*arguments: Any) -> Any:
     """Write a QDQ model, and return its path. See `quantized`."""
     try:

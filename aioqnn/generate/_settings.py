@@ -1,8 +1,9 @@
-"""The arguments of `open_generator`, as each kind of folder gets them."""
+"""The arguments of `open_generator` or `open_transcriber`, as each kind of folder gets them."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._model.options import ModelOptions
+from .._prepare.progress import Progress
 from .._runtime.choices import Priority
 from ..backend import Backend
 from ..signal import CancelToken
@@ -19,3 +20,4 @@ class LoadSettings(NamedTuple):
     model_options: ModelOptions
     options: "Options | None"
     limit: CancelToken  # the timeout and the token, over the whole of the loading
+    progress: Progress | None = None

@@ -1,0 +1,189 @@
+"""Turns the two decoders of Whisper's export into models of fixed shapes.
+
+optimum's first decoder works out the keys and values of cross-attention, and is cut down to that.
+Its decoder with a cache becomes a step of one token. That decoder counts positions from the shape
+of its cache and has no mask for unused columns, so it is given an input for each.
+"""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from ..._model.decoder import (
+    IDS,
+    LOGITS,
+    MASK,
+    POSITIONS,
+    CacheTensor,
+    Prompt,
+    StepModel,
+    Tensors,
+    prompt_inputs,
+)
+from ..._model.source import Source
+from ...errors import ModelError, UnsupportedError
+from ..graph.cpu import CpuError, CpuModel
+from ..graph.weights import locate
+from .step import declare_shapes, give_new_columns, input_dtypes, keep_outputs
+from .trial import relative_error, without_weights
+
+_PAST = re.compile(r"past_key_values\.\d+\.(decoder|encoder)\.(key|value)")
+_STATES, _CACHE_POSITION = "encoder_hidden_states", "cache_position"
+_EXPORT = (
+    "Export it with `optimum-cli export onnx --task automatic-speech-recognition-with-past`, "
+    "and leave out --optimize."
+)
+_HIDDEN = 10_000  # what the mask takes from the score of an unused column
+_KEPT_COLUMNS = 60
+_TOLERANCE, _FLOAT16_TOLERANCE = 1e-3, 0.05  # as shares of a tensor's peak
+
+
+def edited_whisper(
+    first: Source, with_past: Source, length: int, encoded_length: int, ids: Sequence[int]
+) -> tuple[bytes, bytes, StepModel, Tensors]:
+    """The ONNX of cross-attention and of the step, and the rest of a `WhisperDecoder`.
+
+    The step holds `length` tokens. It is compared with the first decoder on the tokens `ids`.
+    """
+    cross, step = (without_weights(source, source.label) for source in (first, with_past))
+    states = next((info for info in cross.graph.input if info.name == _STATES), None)
+    if states is None:
+        raise UnsupportedError(f'{first.label} has no input "{_STATES}". {_EXPORT}')
+    shape = 1, encoded_length, states.type.tensor_type.shape.dim[-1].dim_value
+    noise = np.random.default_rng(0).standard_normal(shape)
+    given = {IDS: np.array([ids]), _STATES: noise.astype(input_dtypes(cross.graph)[_STATES])}
+    try:
+        expected = _on_cpu(cross, first).run(given)
+        cache, encoded = _kv_tensors(step.graph, expected, with_past.label)
+        _make_step(step.graph, cache, encoded, length, with_past.label)
+        dtypes = {
+            name: one for name, one in input_dtypes(step.graph).items() if name not in encoded
+        }
+        prompt = Prompt(ids, {one.past: expected[one.new] for one in cache})
+        model = StepModel(with_past, cache, {}, length, dtypes, prompt)
+        error = _trial_error(_on_cpu(step, with_past), model, encoded, expected)
+    except CpuError as failure:
+        raise ModelError(
+            f"the decoders beside {first.label} do not run in ONNX Runtime on the CPU: {failure}. "
+            f"{_EXPORT}"
+        ) from None
+    if not error <= (_FLOAT16_TOLERANCE if expected[LOGITS].dtype == np.float16 else _TOLERANCE):
+        raise UnsupportedError(
+            f"{with_past.label} gives other results than {first.label} once its cache has a fixed "
+            f"size. They may be from different models, or quantized. {_EXPORT}"
+        )
+    _make_cross(cross.graph, encoded, shape)
+    kept = {name: array[:, :, :_KEPT_COLUMNS].copy() for name, array in encoded.items()}
+    return cross.SerializeToString(), step.SerializeToString(), model, kept
+
+
+def _on_cpu(proto: onnx.ModelProto, source: Source) -> CpuModel:
+    located = onnx.ModelProto()
+    located.CopyFrom(proto)
+    return CpuModel(located, locate(located, source))
+
+
+def _present(past: str) -> str:
+    return past.replace("past_key_values", "present")
+
+
+def _kv_tensors(
+    graph: onnx.GraphProto, expected: Tensors, label: str
+) -> tuple[list[CacheTensor], Tensors]:
+    """The cache of self-attention, and what the first decoder gave for cross-attention."""
+    cache, encoded = [], {}
+    for name in sorted(input_dtypes(graph).keys() - {IDS, _STATES, _CACHE_POSITION}):
+        match, array = _PAST.fullmatch(name), expected.get(_present(name))
+        if match is None or array is None:
+            raise UnsupportedError(
+                f'{label} has an input "{name}", which aioqnn does not know how to fill. {_EXPORT}'
+            )
+        if match[1] == "encoder":
+            encoded[name] = array
+        else:
+            cache.append(CacheTensor(name, _present(name), array.shape[1], array.shape[3]))
+    if not cache or not encoded:
+        raise UnsupportedError(f"{label} lacks a cache. {_EXPORT}")
+    return cache, encoded
+
+
+def _make_cross(graph: onnx.GraphProto, encoded: Tensors, shape: Sequence[int]) -> None:
+    """Its outputs get the names of the step's inputs."""
+    del graph.value_info[:]
+    for name in encoded:
+        graph.node.append(helper.make_node("Identity", [_present(name)], [name], f"{name}/given"))
+        next(info for info in graph.output if info.name == _present(name)).name = name
+    # Some exports take the size of the batch from the tokens.
+    _make_constant(graph, IDS, np.zeros((1, 1), np.int64))
+    keep_outputs(graph, encoded)
+    declare_shapes(graph, {_STATES: shape})
+
+
+def _make_step(
+    graph: onnx.GraphProto, cache: list[CacheTensor], encoded: Tensors, length: int, label: str
+) -> None:
+    del graph.value_info[:]
+    # With one token after a full cache, the export's own causal mask hides nothing.
+    _make_constant(graph, _CACHE_POSITION, np.array([length - 1], np.int64))
+    _take_position(graph, label)
+    _take_mask(graph, cache, length, next(iter(encoded.values())).dtype)
+    give_new_columns(graph, cache, label)
+    keep_outputs(graph, {LOGITS, *(one.new for one in cache)})
+    shapes = {one.past: (1, one.heads, length - 1, one.size) for one in cache}
+    declare_shapes(graph, {IDS: (1, 1), **shapes, **{n: a.shape for n, a in encoded.items()}})
+
+
+def _make_constant(graph: onnx.GraphProto, name: str, value: np.typing.NDArray[np.int64]) -> None:
+    for info in [info for info in graph.input if info.name == name]:
+        graph.input.remove(info)
+        graph.initializer.append(numpy_helper.from_array(value, name))
+
+
+def _take_position(graph: onnx.GraphProto, label: str) -> None:
+    """Look up the position's embedding by an input, in place of the export's Gather or Slice."""
+    readers = [node for node in graph.node if "embed_positions.weight" in "".join(node.input[:1])]
+    if len(readers) != 1:
+        raise UnsupportedError(f"{label} has no table of positions that aioqnn finds. {_EXPORT}")
+    [node] = readers
+    node.CopyFrom(helper.make_node("Gather", [node.input[0], POSITIONS], node.output, node.name))
+    graph.input.append(helper.make_tensor_value_info(POSITIONS, onnx.TensorProto.INT64, (1, 1)))
+
+
+def _take_mask(
+    graph: onnx.GraphProto, cache: list[CacheTensor], length: int, dtype: np.typing.DTypeLike
+) -> None:
+    """Add a mask to the scores of each Softmax that the cached keys reach."""
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    graph.input.append(helper.make_tensor_value_info(MASK, kind, (1, length)))
+    for name, value in (("one", 1), ("hidden", _HIDDEN)):
+        graph.initializer.append(numpy_helper.from_array(np.array(value, dtype), f"{MASK}/{name}"))
+    unused, added = f"{MASK}/unused", f"{MASK}/added"
+    nodes = [
+        helper.make_node("Sub", [MASK, f"{MASK}/one"], [unused], unused),
+        helper.make_node("Mul", [unused, f"{MASK}/hidden"], [added], added),
+    ]
+    from_keys = {one.past for one in cache if one.past.endswith("key")}
+    for node in graph.node:
+        if node.op_type == "Softmax" and node.input[0] in from_keys:
+            masked = f"{node.output[0]}/masked"
+            nodes.append(helper.make_node("Add", [node.input[0], added], [masked], masked))
+            node.input[0] = masked
+        elif node.op_type != "Shape" and from_keys.intersection(node.input):
+            from_keys.update(node.output)
+        nodes.append(node)
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+def _trial_error(step: CpuModel, model: StepModel, encoded: Tensors, expected: Tensors) -> float:
+    """How far the step, a token at a time, is from one run of the first decoder on them all."""
+    errors = []
+    for at in range(len(model.prompt.ids)):
+        outputs = step.run(prompt_inputs(model, at, 1, 1, model.length) | encoded)
+        errors.append(relative_error(outputs[LOGITS][0, 0], expected[LOGITS][0, at]))
+        for one in model.cache:
+            errors.append(relative_error(outputs[one.new][:, :, 0], expected[one.new][:, :, at]))
+    return float(np.max(errors))
