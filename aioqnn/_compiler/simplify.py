@@ -4,17 +4,22 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import onnx.inliner
+import onnx.version_converter
 
 from .._formats.onnx.dims import dimension_names
-from .._formats.onnx.names import name_nodes
+from .._formats.onnx.names import GIVES
 from .._formats.onnx.reader import OnnxModel, Value
 from .._model.source import Source
-from ..errors import UnsupportedError
+from .graph.tensors import Tensors, forget_shapes
+from .graph.weights import locate
+from .partition.assign import forget_sizes_by_data
 from .rewrites import Hazard
-
-if TYPE_CHECKING:
-    import onnx
+from .rewrites.apply import apply_rewrites
+from .rewrites.remaining import remaining_hazards
+from .rewrites.table import HTP
 
 _MOST_IN_A_SHAPE = 1024
 _SHAPES_FLOW = 14  # the first opset in which a computed shape is followed through a Reshape
@@ -23,17 +28,12 @@ _SHAPES_FLOW = 14  # the first opset in which a computed shape is followed throu
 class Prepared(NamedTuple):
     """A model as the compiler gets it. A tensor that keeps its name keeps its value."""
 
-    proto: "onnx.ModelProto"
+    proto: onnx.ModelProto
     #: What the locations of its external weights start from.
     folder: Path
     #: The user's nodes that each rewrite replaced, by the rewrite's name.
     applied: dict[str, list[str]]
     hazards: Sequence[Hazard] = ()
-
-    @property
-    def outdates_release(self) -> bool:
-        """Whether a cache entry from before the rewrites lacks one. It has the cast of bytes."""
-        return bool(self.applied.keys() - {"bytes_to_float"})
 
 
 def prepared(
@@ -49,20 +49,6 @@ def prepared(
 
     With `stale`, the sizes that the file notes for all but its inputs are not believed.
     """
-    try:
-        import onnx.inliner
-
-        from .graph.tensors import Tensors, forget_shapes
-        from .graph.weights import locate
-        from .partition.assign import forget_sizes_by_data
-        from .rewrites.apply import apply_rewrites
-        from .rewrites.remaining import remaining_hazards
-        from .rewrites.table import HTP
-    except ImportError:
-        raise UnsupportedError(
-            f"{source.label} has to be compiled, which takes `pip install onnx` "
-            "(aioqnn's qnn extra)."
-        ) from None
     proto = onnx.ModelProto()
     with source.open() as view:
         proto.ParseFromString(view)
@@ -71,7 +57,7 @@ def prepared(
         forget_shapes(proto.graph)
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
-    name_nodes(proto.graph)
+    _name_nodes(proto.graph)
     _drop_absent_inputs(proto.graph)
     forget_sizes_by_data(proto.graph)
     folder = locate(proto, source)
@@ -83,7 +69,20 @@ def prepared(
     return Prepared(proto, folder, applied, list(remaining_hazards(proto.graph, tensors)))
 
 
-def _drop_absent_inputs(graph: "onnx.GraphProto") -> None:
+def _name_nodes(graph: onnx.GraphProto) -> None:
+    """Call a node that has no name, or an earlier node's, after what it gives: ``Relu->y``."""
+    taken, seen = {node.name for node in graph.node}, {""}
+    for node in graph.node:
+        if node.name in seen:
+            name = f"{node.op_type}{GIVES}{next(filter(None, node.output), '')}"
+            while name in taken:
+                name += "_"
+            node.name = name
+            taken.add(name)
+        seen.add(node.name)
+
+
+def _drop_absent_inputs(graph: onnx.GraphProto) -> None:
     """An empty last name is ONNX for no input, and the provider refuses a Conv with such a bias."""
     for node in graph.node:
         while node.input and not node.input[-1]:
@@ -93,10 +92,6 @@ def _drop_absent_inputs(graph: "onnx.GraphProto") -> None:
 def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int]) -> list[Value]:
     """The inner tensors and outputs, with the shapes that ONNX can tell from these dims."""
     try:
-        import onnx.version_converter
-
-        from .graph.tensors import forget_shapes
-
         proto = onnx.load_model_from_string(bytes(data))
         _fix_inputs(proto.graph, model, dims)
         forget_shapes(proto.graph)
@@ -109,11 +104,11 @@ def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int])
         typed = onnx.shape_inference.infer_shapes(proto, data_prop=True)
         inferred = OnnxModel(memoryview(typed.SerializeToString()))
         return inferred.inner_values() + inferred.outputs
-    except Exception:  # no onnx extra, or a model that the compiler will say more about
+    except Exception:  # a model that the compiler will say more about
         return []
 
 
-def _fix_inputs(graph: "onnx.GraphProto", model: OnnxModel, dims: Mapping[str, int]) -> None:
+def _fix_inputs(graph: onnx.GraphProto, model: OnnxModel, dims: Mapping[str, int]) -> None:
     """ONNX Runtime fixes dimensions by name only, and a weight that is an input is no constant."""
     real = {value.name: value for value in model.inputs}
     kept = [info for info in graph.input if info.name in real or not model.has_default_inputs]

@@ -49,7 +49,8 @@ def doctor(
     async def in_child(doing: str, function: Callable[..., T], *arguments: Any) -> T:
         def wait() -> T:
             with child.scratch_folder() as scratch:
-                return child.run(scratch, doing, function, *arguments, timeout=patience)
+                result: T = child.run(scratch, doing, function, *arguments, timeout=patience)
+                return result
 
         with terminal.progress(f"Trying to {doing}"):
             return await offload(wait)

@@ -93,7 +93,7 @@ def test_inspect_tells_quantization_and_guesses_an_image(tmp_path):
     )
     info = asyncio.run(aioqnn.inspect(model))
     assert info.dims == {"x[0]": 1, "x[1]": 3, "x[2]": 224, "x[3]": 224}
-    assert (info.quantization, info.command.endswith("--fallback cpu")) == ("dynamic", True)
+    assert info.quantization == "dynamic"
 
 
 def test_a_model_for_the_host_alone_is_not_called_compiled(command, tmp_path):
@@ -101,4 +101,4 @@ def test_a_model_for_the_host_alone_is_not_called_compiled(command, tmp_path):
     model = build(tmp_path / "m.onnx", [node("Det", "x", "y")], inputs, outputs)
     report = command("compile", model.path, "--fallback", "cpu", "--no-verify", "--json").json()
     assert (report["format"], report["size"]) == ("ONNX", (tmp_path / "m_ctx.onnx").stat().st_size)
-    assert command("inspect", "m_ctx.onnx", "--json").json()["command"].endswith("--fallback cpu")
+    assert command("inspect", "m_ctx.onnx", "--json").json()["format"] == "ONNX"

@@ -6,7 +6,9 @@ older than its own. For the others it writes a DLC file, which that backend then
 
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import onnx
 
 from ..._formats.onnx.reader import reading
 from ..._model.interface import GraphInterface
@@ -22,9 +24,6 @@ from .details import with_details
 from .plugin import PROVIDER
 from .plugin import load_provider as load_provider
 from .results import Failed, Refused, collect_binary, compose, left_over
-
-if TYPE_CHECKING:
-    import onnx
 
 
 def cause_of(error: Exception) -> str:
@@ -51,7 +50,7 @@ def session_options(job: Job, weights_folder: Path) -> Any:
 
 
 def compile_graph(
-    job: Job, model: "onnx.ModelProto", weights_folder: Path, binary: Path, stages: Stages
+    job: Job, model: onnx.ModelProto, weights_folder: Path, binary: Path, stages: Stages
 ) -> GraphInterface | Refused | Failed:
     """Write the model's context binary, if the backend takes all of the model."""
     runtime, direct = load_provider(job.label).runtime, _is_direct(job)
@@ -82,7 +81,7 @@ def compile_graph(
     return result._replace(ops=with_details(result.ops, dump, model.graph.node))
 
 
-def ask(job: Job, model: "onnx.ModelProto", weights_folder: Path, scratch: Path) -> Refused:
+def ask(job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path) -> Refused:
     """The nodes that the backend refuses, without the long wait for it to compile the others.
 
     While the provider writes a DLC file, the backend only validates. It gives none if in doubt.

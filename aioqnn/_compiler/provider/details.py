@@ -4,21 +4,20 @@ import ast
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from onnx import NodeProto, helper
 
 from ..._formats.onnx.names import users_name
 from ..._model.interface import Ops
 from ..._qnn.tensors import type_name
 from ...profile._details import Detail, Details, OpTable
 
-if TYPE_CHECKING:
-    from onnx import NodeProto
-
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _NO_MODULE = "_empty_nn_module_stack"
 
 
-def module_of(node: "NodeProto") -> str | None:
+def module_of(node: NodeProto) -> str | None:
     """PyTorch's exporter lists the modules around a node, outermost first, and then its call."""
     listed = next((one.value for one in node.metadata_props if one.key == _SCOPES), None)
     try:
@@ -28,9 +27,8 @@ def module_of(node: "NodeProto") -> str | None:
     return (module or None) if isinstance(module, str) and _NO_MODULE not in module else None
 
 
-def on_the_host(nodes: Iterable["NodeProto"], types: Mapping[str, Any]) -> Details:
+def on_the_host(nodes: Iterable[NodeProto], types: Mapping[str, Any]) -> Details:
     """`types` has the ONNX type of each tensor. An axis that depends on the data is -1."""
-    from onnx import helper
 
     def shapes(names: Iterable[str]) -> tuple[tuple[int, ...], ...]:
         tensors = (types[name].tensor_type for name in names if name in types)
@@ -54,7 +52,7 @@ def on_the_host(nodes: Iterable["NodeProto"], types: Mapping[str, Any]) -> Detai
     )
 
 
-def with_details(ops: Ops, dump: Path | None, nodes: Iterable["NodeProto"]) -> OpTable:
+def with_details(ops: Ops, dump: Path | None, nodes: Iterable[NodeProto]) -> OpTable:
     """`nodes` are those that the graph was compiled from."""
     modules: dict[str, str | None] = {}
     for node in nodes:

@@ -12,7 +12,6 @@ import numpy as np
 from ..._model.source import Source
 from ...tensor import TensorInfo
 from .dims import dimension_names, suggested
-from .epcontext import notes_in
 from .reader import OnnxModel, Value, reading
 
 #: The ops that mark each quantization scheme. A model is said to use the first one that matches.
@@ -21,11 +20,6 @@ _SCHEMES = {
     "QOperator": {"QLinearConv", "QLinearMatMul", "QGemm", "MatMulInteger", "ConvInteger"},
     "QDQ": {"QuantizeLinear"},
     "weights": {"DequantizeLinear", "MatMulNBits", "GatherBlockQuantized"},
-}
-#: Ops that are known to need the host. Only a compile finds them all.
-_FOR_THE_HOST = {
-    *("Compress", "NonMaxSuppression", "NonZero", "Unique", "Loop", "Scan"),
-    *_SCHEMES["dynamic"],
 }
 
 
@@ -45,14 +39,11 @@ def outline_of(source: Source) -> Outline:
     with source.open() as view, reading(view, source.label) as model:
         size = source.size + sum(model.weight_files().values())
         ops, inputs, outputs = _op_counts(model), model.inputs, model.outputs
-        left_to_the_host = bool(notes_in(model).reasons)  # as `compile` wrote it
     dims = suggested(inputs)
     named = [value._replace(shape=_named(value)) for value in inputs]
     scheme = next((name for name, its in _SCHEMES.items() if not its.isdisjoint(ops)), None)
     words = ["aioqnn", "bench", source.label if source.path and not source.member else "MODEL"]
     words += (word for name, size in dims.items() for word in ("--dim", f"{name}={size}"))
-    if left_to_the_host or not _FOR_THE_HOST.isdisjoint(ops):
-        words += "--fallback", "cpu"
     command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
     return Outline(size, _infos(named), _infos(outputs), dims, ops, scheme, command)
 
