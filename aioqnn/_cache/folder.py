@@ -28,7 +28,7 @@ _ABANDONED_AFTER = 3600  # seconds without a write
 
 
 class Entry(NamedTuple):
-    """A compiled model. One whose description cannot be read has no ``name``."""
+    """A cache entry as `aioqnn cache` lists it. A damaged one has no ``name``."""
 
     key: str
     path: Path
@@ -42,6 +42,7 @@ class Entry(NamedTuple):
 
 
 def folder() -> Path:
+    """The cache's folder, which may not exist yet."""
     if chosen := os.environ.get("AIOQNN_CACHE_DIR"):
         return absolute(Path(os.path.expanduser(chosen)))
     import platformdirs
@@ -54,12 +55,12 @@ def path_of(key: str) -> Path:
 
 
 def sha256_of(source: Source) -> str:
-    """For a key. It is quicker for a large file that has been seen before."""
+    """A file's SHA-256, for a cache key. It is quick for a large file that was seen before."""
     return digests.sha256_of(source, folder())
 
 
 def parse_size(text: str, what: str = "the size") -> int:
-    """Bytes, from text such as ``500MB``, ``1.5 GiB`` or ``2G``."""
+    """Parse a number of bytes, such as ``500MB``, ``1.5 GiB`` or ``2G``. Errors call it `what`."""
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?\s*", text.lower())
     if not match:
         raise InputError(f'{what} is "{text}", which is not a size. Write it like 500MB or 10GB.')
@@ -87,7 +88,7 @@ def histories() -> list[Path]:
 def trim(size: int, *, keep: Path | None = None) -> list[Entry]:
     """Remove the least recently used entries until `size` bytes are left, and give them."""
     for path, status in _files(rf"{_KEY}([.\w]+{re.escape(PARTIAL)}|\.lock)"):
-        # A lock only saves work, so clearing may take one that is held.
+        # Locks only prevent duplicate work, so clearing the cache may remove one that is held.
         if time.time() - status.st_mtime > _ABANDONED_AFTER or (
             path.suffix == ".lock" and not size
         ):
@@ -118,7 +119,10 @@ def clear() -> list[Entry]:
 
 
 def mark_used(path: Path, at_ns: int | None = None) -> None:
-    """Note a use in the access time. The modification time must stay: it tells of a change."""
+    """Record a use of an entry in its access time, for eviction.
+
+    The modification time is left alone, since readers take a new one to mean a changed file.
+    """
     with suppress(OSError), path.open("rb") as file:
         # By descriptor where possible, so as never to stamp a file that has just replaced it.
         same = file.fileno() if os.utime in os.supports_fd else path
@@ -141,6 +145,7 @@ def _entries() -> list[Entry]:
 
 
 def _described(entry: Entry) -> Entry:
+    """Add the model's name, backend and dims to an entry, from its description."""
     about: Mapping[str, Any] = {}
     with suppress(OSError):
         used = entry.path.stat().st_atime_ns

@@ -18,7 +18,7 @@ FOR_CPUS = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "Ma
 
 
 def host_share(model: Model | SplitModel) -> float:
-    """The share of its multiplications that the host does, or 0 if its file does not count them."""
+    """The share of a model's multiplications that the host does, or 0 if that is not known."""
     if isinstance(model, Model):
         return 0.0
     if not model.binaries:
@@ -28,7 +28,7 @@ def host_share(model: Model | SplitModel) -> float:
 
 
 def log_host_work(model: Model | SplitModel | SizedModel, name: str) -> bool:
-    """Log one warning if the host's share is large, and say if so. The worst size counts."""
+    """Log one warning if the host does much of the work. Of several sizes, the worst counts."""
     sizes: Iterable[Model | SplitModel]
     sizes = model.models.values() if isinstance(model, SizedModel) else [model]
     worst = max(sizes, key=host_share)

@@ -36,7 +36,10 @@ class Part:
 
 
 class NpuPart(NamedTuple):
-    """A graph of one of the model's binaries. Its ports' `info.name`s are edges."""
+    """A part that runs on the backend: a graph of the binary whose index is `binary`.
+
+    Its inputs and outputs are named after the edges that they carry.
+    """
 
     binary: int
     graph: GraphInterface
@@ -58,10 +61,12 @@ class HostPart(NamedTuple):
 
 
 class SplitModel(NamedTuple):
-    """Its ports' `native` names are edges. As for a graph, a port may quantize on the way.
+    """A model of several parts that is ready to load.
 
-    An output's shape has None for an axis that depends on the data. Each of `binaries` has the
-    graphs of its parts. `spill_fill` is the size of the buffer that they can share, or 0.
+    The `native` name of each input and output is an edge, and its values may be quantized on the
+    way, as for a single graph. An output's shape has None for an axis that depends on the data.
+    Each of `binaries` has the graphs of its own parts. `spill_fill` is the size of the spill-fill
+    buffer that they can share, or 0.
     """
 
     name: str
@@ -81,10 +86,12 @@ class SplitModel(NamedTuple):
 
 
 def binaries_of(model: Model | SplitModel) -> tuple[Model, ...]:
+    """The context binaries of a model, whether it has one part or several."""
     return model.binaries if isinstance(model, SplitModel) else (model,)
 
 
 def parts_of(graph: GraphInterface | SplitModel, backend: str) -> tuple[Part, ...]:
+    """The public description of where a graph's nodes run."""
     if isinstance(graph, GraphInterface):
         return (Part(backend, tuple(dict.fromkeys(name for name, _ in graph.ops.values()))),)
     return tuple(
@@ -99,9 +106,9 @@ class PartNotes(NamedTuple):
     """What the compiler knows of a model's parts, kept in its EPContext file's metadata."""
 
     nodes: Mapping[str, Sequence[str]] = {}  # for each EPContext node, the user's nodes in it
-    ops: Mapping[str, Ops] = {}  # for each EPContext node, and details alone for HOST
-    reasons: Mapping[str, str] = {}  # why a node is on the host, for those that are to blame
-    multiplications: Mapping[str, int] = {}  # for each EPContext node, and each of the host's
+    ops: Mapping[str, Ops] = {}  # for each EPContext node; under HOST, the host ops' details
+    reasons: Mapping[str, str] = {}  # for each node that forced a part onto the host, why
+    multiplications: Mapping[str, int] = {}  # for each EPContext node and each host node
 
     def to_text(self) -> str:
         details = {part: table_of(ops).details.text for part, ops in self.ops.items()}
@@ -110,7 +117,7 @@ class PartNotes(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str) -> "PartNotes":
-        """Empty if they cannot be read: the model runs without them."""
+        """Read what `to_text` wrote. Damaged notes come back empty: the model runs without them."""
         try:
             saved = json.loads(text)
             if saved["version"] == PARTS_VERSION:
@@ -132,5 +139,6 @@ HOST = "(host)"
 
 
 def ops_from_json(saved: Any, details: object = None) -> Ops:
+    """Read a saved table of ops: each QNN node's name in the model, and its type."""
     names = {key: (str(name), str(kind) if kind else None) for key, (name, kind) in saved.items()}
     return OpTable(names, Details(details if isinstance(details, str) else ""))

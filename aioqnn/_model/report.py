@@ -1,4 +1,4 @@
-"""What comparing a compiled model with the CPU found."""
+"""The accuracy report: what was found by comparing a compiled model with the CPU."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -28,9 +28,10 @@ class OutputAccuracy:
 
 @dataclass(frozen=True)
 class Culprit:
-    """A node at fault, after whose name ``cause`` reads. A fault of the whole model has no node.
+    """A node that is at fault. ``cause`` continues a sentence that starts with the node's name.
 
-    A "hazard" is known to be wrong on some values, though the check may not have reached them.
+    ``node`` is empty for a fault of the whole model. A "hazard" is known to be wrong on some
+    values, though the check may not have reached them.
     """
 
     node: str
@@ -51,8 +52,8 @@ class LayerAccuracy:
 
     node: str
     op_type: str
-    error: float  # with all that came before it
-    own_error: float | None  # on equal inputs, if that could be measured
+    error: float  # including the errors of the nodes before it
+    own_error: float | None  # when given the CPU's inputs, if that could be measured
 
 
 @dataclass(frozen=True)
@@ -125,13 +126,14 @@ class AccuracyReport:
 
 
 def share(error: float) -> str:
+    """Format a relative error for people, as a percentage or a multiple."""
     if error < 10:
         return f"{error:.2%}" if error < 0.01 else f"{error:.1%}"
     return f"{error:.3g}x" if math.isfinite(error) else "infinite"
 
 
 def report_from_dict(saved: Any) -> AccuracyReport | None:
-    """None if it is of another version, or damaged."""
+    """Read what `AccuracyReport.to_dict` gave. Returns None for damage or another version."""
 
     def numbers(one: dict[str, Any]) -> dict[str, Any]:
         return {k: math.inf if v is None and k != "own_error" else v for k, v in one.items()}
@@ -156,11 +158,12 @@ def report_from_dict(saved: Any) -> AccuracyReport | None:
 
 
 def including(report: AccuracyReport, *culprits: Culprit) -> AccuracyReport:
+    """A copy of a report with more culprits."""
     return replace(report, culprits=(*report.culprits, *culprits))
 
 
 def combined(reports: Sequence[AccuracyReport]) -> AccuracyReport:
-    """One report for several of the same model, with the worst of each output."""
+    """Merge several reports on one model, keeping the worst result of each output."""
     outputs: dict[str, OutputAccuracy] = {}
     for name, one in (pair for report in reports for pair in report.outputs.items()):
         if name not in outputs or one.relative_error > outputs[name].relative_error:
@@ -180,11 +183,13 @@ def combined(reports: Sequence[AccuracyReport]) -> AccuracyReport:
 
 
 def _first(lines: list[str]) -> list[str]:
+    """The first lines of a list, and a count of the rest."""
     more = len(lines) - _MOST_ROWS
     return [*lines[:_MOST_ROWS], f"  and {more} more"] if more > 0 else lines
 
 
 def _plain(value: Any) -> Any:
+    """Convert to JSON's types, with None for infinities and NaN."""
     if isinstance(value, dict):
         return {key: _plain(one) for key, one in value.items()}
     if isinstance(value, tuple | list):

@@ -1,10 +1,10 @@
-"""Refuses a model that its check found wrong, and tells whoever loads it what else was found."""
+"""Applies a load's `Policy` to its accuracy report: raises for a fault, and warns of the rest."""
 
 import logging
 import sys
 import warnings
 
-from .._model.options import Verify
+from .._model.options import ModelOptions, Verify
 from .._model.report import RANDOM, AccuracyReport
 from ..errors import AccuracyWarning, ModelError
 
@@ -16,12 +16,13 @@ _NOTABLE = 0.1
 
 
 def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | None:
-    """Raise for a fault that is left, and give the report if a check was tried.
+    """Raise `ModelError` if the report has a fault that was not mended. Otherwise return it.
 
-    A check that could not run raises if `verify` asks for one. By default it warns, in the name of
-    the first caller outside aioqnn.
+    A check that could not run raises if `verify` asks for one, and by default warns. Returns None
+    if no check was wanted, or the model came compiled.
     """
-    if report is None or verify is False:
+    check = ModelOptions(verify=verify).policy.check
+    if report is None or check == "never":
         return None
     if report.culprits:
         raise ModelError(_refusal(report))
@@ -29,7 +30,7 @@ def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | 
         _logger.warning("%s gives the CPU's answers, which are of no use. %s", report.model, absurd)
     if not report.checked:
         unchecked = " ".join([f"{report.model} is unchecked.", *report.notes[:1]])
-        if verify is not None:
+        if check == "required":
             raise ModelError(f"{unchecked} To run it without a check, load it with verify=False.")
         remedy = "Nothing has shown its results to be right. To accept that, pass verify=False."
         warnings.warn(f"{unchecked} {remedy}", AccuracyWarning, _users_level())
@@ -41,6 +42,7 @@ def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | 
 
 
 def _refusal(report: AccuracyReport) -> str:
+    """The error message for a model with faults."""
     kinds = {culprit.kind for culprit in report.culprits}
     verdict = "may give wrong results" if kinds == {"hazard"} else "gives wrong results"
     if "crash" in kinds:

@@ -1,21 +1,20 @@
 """Prepares each size of a model as an ordinary model, and finds what padding does to it."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from .._cache import fingerprint, store
 from .._cache import folder as cache
 from .._cache.entry import Contents
 from .._formats.onnx.lists import checked_lists, lists_in
+from .._model.arrays import Array
 from .._model.evidence import NOT_CHECKED, Evidence
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions, Verify
 from .._model.parts import SplitModel
 from .._model.report import AccuracyReport, combined
-from .._model.sizes import Array, Size, SizedModel, Sizes, why_not_padded
+from .._model.sizes import Size, SizedModel, Sizes, why_not_padded
 from .._model.source import ModelSource, Source
 from .._subprocess import run as child
 from .._subprocess.limit import Later, in_turn
@@ -24,17 +23,18 @@ from .._subprocess.messages.findings import VERSION, Findings
 from .._subprocess.messages.record import cast_for
 from .._tasks.workers import offload
 from ..errors import InputError, UnsupportedError
-from .compile import Recipe
+from .cached import Miss, cached
+from .compile import CompileInput
 from .load import examine, prepare
 from .locate import model_in
 
-_FINGERPRINT = "fingerprint"
-
 
 class _Plan(NamedTuple):
-    recipe: Recipe
+    """A model with several sizes, once its arguments have been validated."""
+
+    onnx: CompileInput
     sizes: Sizes
-    largest: dict[str, int]  # all of its dims
+    largest: dict[str, int]  # every dimension, at its largest size
     given: Sequence[dict[str, Array]]  # the user's inputs to verify with
 
 
@@ -48,6 +48,7 @@ async def prepare_sizes(
     options: ModelOptions,
     rebuild: bool,
 ) -> SizedModel:
+    """Prepare a model once for each combination of the sizes that `dims` lists."""
     plan = await offload(_plan, source, target, name, dims, pad, sha256, options.verify)
     sizes, models, stages = plan.sizes, {}, Stages()
     for size in reversed(sizes.each()):  # the largest is the likeliest to be refused
@@ -61,11 +62,11 @@ async def prepare_sizes(
         )
         stages += model.stages
     found = Findings.for_all(sizes, NOT_CHECKED)
-    if options.verify is not False:
+    if options.policy.check != "never":
         with stages.timing("padding"):
             seen = {size: _output_shapes(model) for size, model in models.items()}
             found = await in_turn(await offload(_findings, plan, seen))
-    await offload(plan.recipe.source.check_unchanged)  # or the sizes might be of two models
+    await offload(plan.onnx.source.check_unchanged)  # or the sizes might be of two models
     return SizedModel(
         sizes,
         dict(sorted(models.items())),
@@ -86,16 +87,16 @@ def _plan(
     sha256: str | None,
     verify: Verify,
 ) -> _Plan:
+    """Validate `dims`, `pad` and `verify` against the model's inputs. This blocks."""
     lists_in(dims)  # too many are refused before a large file is read
     file, _ = model_in(source, sha256, Stages())
-    found = examine(file, target.soc_name)
-    if found.recipe is None or found.format != "ONNX":
+    if not (onnx := examine(file, target.soc_name).plain_onnx):
         raise InputError(
             f"lists in dims are for ONNX models that are yet to be compiled, and the shapes of "
             f"{file.label} are fixed. Load the model that it was compiled from."
         )
-    sizes, largest = checked_lists(file.label, name, found.recipe.inputs, dims, pad)
-    values = {value.name: value for value in found.recipe.inputs}
+    sizes, largest = checked_lists(file.label, name, onnx.inputs, dims, pad)
+    values = {value.name: value for value in onnx.inputs}
     several = [verify] if isinstance(verify, Mapping) else verify
     given = [
         {
@@ -104,11 +105,11 @@ def _plan(
         }
         for inputs in (several if isinstance(several, Sequence) else ())
     ]
-    return _Plan(found.recipe, sizes, largest, given)
+    return _Plan(onnx, sizes, largest, given)
 
 
 def _verify_at(plan: _Plan, size: Size) -> Verify:
-    """The user's inputs that this size would run, padded. With none, it is checked on samples."""
+    """The `verify` for one size: the user's inputs that would run at it, padded, or else True."""
     sizes = plan.sizes
     its = [one for one in plan.given if sizes.fitting(sizes.measure(one)) == size]
     return [sizes.pad(one, size) for one in its] or True
@@ -120,52 +121,42 @@ def _output_shapes(model: Model | SplitModel) -> dict[str, tuple[Any, ...]]:
 
 
 def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
-    recipe, sizes = plan.recipe, plan.sizes
-    path = cache.path_of(_key(plan, seen))
+    """What padding does to the model: from the cache, or as work for a child process."""
+    source, sizes = plan.onnx.source, plan.sizes
 
-    def kept() -> Findings | None:
-        entry = store.find(path, Stages())
-        if entry is None or not fingerprint.holds(entry.notes.get(_FINGERPRINT)):
-            return None
+    def read(entry: Contents) -> Findings:
         return Findings.from_bytes(b"".join(entry.main.chunks()))
 
-    def run() -> Findings:
-        label = recipe.source.label
+    def make(miss: Miss) -> Findings:
         with child.scratch_folder() as scratch:
-            arguments = recipe.source.on_disk(scratch), label, sizes, plan.largest, seen, plan.given
-            doing = f"pad {sizes.label} on the CPU"
+            arguments = source.on_disk(scratch), source.label, sizes, plan.largest, seen, plan.given
+            doing, function = (
+                f"pad {sizes.label} on the CPU",
+                "aioqnn._compiler.tasks:probe_padding",
+            )
             try:
-                found, modules = child.run(scratch, doing, _probe, *arguments)
+                found, modules = child.run(scratch, doing, function, *arguments)
             except (child.CrashError, UnsupportedError) as error:  # the next load tries again
                 cause = f"the check of that failed ({error.args[0].rstrip('.')})"
                 return Findings.for_all(sizes, Evidence(None, cause))
-        about = {"name": f"{recipe.source.name} (padding)", "dims": plan.largest}
-        notes = {_FINGERPRINT: fingerprint.taken(modules)}
-        contents = Contents(Source.of(found.to_bytes()), notes=notes)
-        store.keep(path, contents, about, label, cache.limit())
-        return found
+        about = {"name": f"{source.name} (padding)", "dims": plan.largest}
+        miss.keep(Contents(Source.of(found.to_bytes())), about, source.label, modules=modules)
+        return cast(Findings, found)
 
-    return kept() or Later(path, lambda: kept() or run())  # another load may be probing it now
+    return cached(_key(plan, seen), make, read, fingerprinted=True)
 
 
-def _probe(*arguments: Any) -> tuple[Findings, list[str]]:
-    from .._compiler.padding.probe import probe  # only the child imports onnx
-
-    return probe(*arguments), fingerprint.modules_in_use()
-
-
-def _key(plan: _Plan, seen: Seen) -> str:
+def _key(plan: _Plan, seen: Seen) -> list[object]:
     def digests(arrays: Mapping[str, Array]) -> dict[str, object]:
         return {k: (v.shape, hashlib.sha256(v.tobytes()).hexdigest()) for k, v in arrays.items()}
 
-    files = [cache.sha256_of(file) for file in (plan.recipe.source, *plan.recipe.weights.values())]
+    files = [cache.sha256_of(file) for file in plan.onnx.files]
     arrays = [digests(one) for one in (plan.sizes.fills, *plan.given)]
-    parts = ["padding", VERSION, files, plan.largest, plan.sizes.lists, [*seen.items()], arrays]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    return ["padding", VERSION, files, plan.largest, plan.sizes.lists, [*seen.items()], arrays]
 
 
 def _report(models: Sequence[Model | SplitModel], sizes: Sizes, found: Findings) -> AccuracyReport:
-    """Padding that is not shown to be harmless is never used, so it is a note and no fault."""
+    """Combine the reports of all sizes. Harmful padding is never used, so it is only a note."""
     reports = [model.accuracy for model in models if model.accuracy]
     report = combined(reports)
     if unchecked := [one for one in reports if one.inputs and not one.checked]:

@@ -51,7 +51,7 @@ async def test_loads_past_the_bound_wait_without_a_thread(tmp_path, target, stuc
 
 def compiling_threads():
     def compiles(frame):
-        return frame and (frame.f_code.co_filename.endswith("build.py") or compiles(frame.f_back))
+        return frame and (frame.f_code.co_filename.endswith("cached.py") or compiles(frame.f_back))
 
     frames = sys._current_frames().items()
     return [

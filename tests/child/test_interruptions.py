@@ -5,6 +5,7 @@ The emulator cannot be full or restart, so the conformance backend stands in for
 
 import ctypes
 import os
+import pkgutil
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -135,7 +136,7 @@ def terminated(module, name, function, *arguments):
     """In a child: the real work, until it calls that function and is sent SIGTERM."""
     owner = {"trials": trials, "bench": running.Bench}[module]
     setattr(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
-    return function(*arguments)
+    return pkgutil.resolve_name(function)(*arguments)
 
 
 def scripted(path, point, status, count, function, *arguments):
@@ -146,7 +147,7 @@ def scripted(path, point, status, count, function, *arguments):
     ctypes.CDLL(str(Path(path).with_name("libQnnSystem.so").resolve()))
     if count:
         Conformance(path).fail(point, status, count=count)
-    return function(*arguments)
+    return pkgutil.resolve_name(function)(*arguments)
 
 
 @pytest.fixture
@@ -218,7 +219,7 @@ def impatient(function, *arguments):
     from aioqnn._compiler.graph import loops
 
     loops.SECONDS = 0.1
-    return function(*arguments)
+    return pkgutil.resolve_name(function)(*arguments)
 
 
 @pytest.mark.parametrize("dims", [None, {"n": [2, 4]}])

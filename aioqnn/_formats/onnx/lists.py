@@ -18,7 +18,7 @@ MOST_SIZES = 64
 
 
 def lists_in(dims: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    """The lists among `dims`, in ascending order. No more of one is read than the limit allows."""
+    """The entries of `dims` that list several sizes, each sorted. Too many sizes raise at once."""
     lists, count = {}, 1
     too_many = (
         f"and each would be compiled and held in memory. List fewer: {MOST_SIZES} is the most."
@@ -38,7 +38,10 @@ def lists_in(dims: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
 def checked_lists(
     label: str, name: str, inputs: Sequence[Value], dims: Mapping[str, Any], pad: object
 ) -> tuple[Sizes, dict[str, int]]:
-    """The sizes to load, and the dims of the largest. A call's errors use `name`."""
+    """Validate `dims` and `pad`. Return the sizes to load, and every dimension at its largest.
+
+    Errors here call the model `label`, and the errors of later calls will call it `name`.
+    """
     lists = lists_in(dims)
     largest = checked_dims(label, inputs, {**dims, **{k: v[-1] for k, v in lists.items()}}, lists)
     shapes: dict[str, tuple[int | str, ...]] = {}
@@ -66,6 +69,7 @@ def checked_fills(label: str, padded: Sequence[Value], pad: object) -> dict[str,
 
 
 def _fill(value: Value, given: Any) -> Array:
+    """The value that an input is padded with, as a scalar of its dtype."""
     dtype = value.dtype or np.dtype(np.float32)
     if isinstance(given, int | float | np.number | np.bool_ | np.ndarray):
         number = np.asarray(given)

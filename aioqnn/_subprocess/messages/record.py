@@ -53,7 +53,7 @@ class Request(NamedTuple):
 
 
 def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
-    """Copies of the inputs that `verify` holds, in the model's order and types.
+    """Validate the inputs in `verify`, and copy them in the model's order and dtypes.
 
     An array that stays the same from call to call, as a large cache may, is copied once.
     """
@@ -80,7 +80,7 @@ def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[
 
 
 def cast_for(given: object, value: Value, label: str) -> Array:
-    """A copy of an input to check with, in the model's type."""
+    """Copy one of the user's check inputs to the model's dtype, or raise `InputError`."""
     try:
         array = np.asarray(given)
         is_whole = array.dtype.kind in "iu" and np.dtype(value.dtype).kind in "iu"
