@@ -1,11 +1,14 @@
 """Which `Runner` a loaded graph gets."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .._dispatch.call import Call
+from .._model.interface import Port
 from .._runtime.engine import Engine
 from .._runtime.placing import Placed, PlacedGraph, PlacedSizes
 from .._tasks.workers import import_off_loop
+from .limits import LimitsRunner
 from .runner import Runner
 from .single import SingleRunner
 
@@ -25,7 +28,8 @@ async def runner_with_jit(jit: "Jit", placed: Placed | None, call: Call) -> Runn
 def runner_for(engine: Engine, label: str, placed: Placed) -> tuple[str, Runner]:
     """The graph's name and its runner. `label` is the model's name."""
     if isinstance(placed, PlacedGraph):
-        return placed.interface.name, SingleRunner(engine, placed.native, placed.interface)
+        single = SingleRunner(engine, placed.native, placed.interface)
+        return placed.interface.name, _within_limits(single, label, placed.interface.inputs)
     if isinstance(placed, PlacedSizes):
         from .shapes import ShapesRunner
 
@@ -36,4 +40,10 @@ def runner_for(engine: Engine, label: str, placed: Placed) -> tuple[str, Runner]
         )
     from .parts import PartsRunner  # most programs never load such a model
 
-    return placed.model.name, PartsRunner(engine, label, placed)
+    parts = PartsRunner(engine, label, placed)
+    return placed.model.name, _within_limits(parts, label, placed.model.inputs)
+
+
+def _within_limits(runner: Runner, label: str, inputs: Sequence[Port]) -> Runner:
+    is_limited = any(port.limit is not None for port in inputs)
+    return LimitsRunner(runner, label, inputs) if is_limited else runner

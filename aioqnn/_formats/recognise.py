@@ -9,9 +9,10 @@ from .._model.source import point_at_models
 from .._words import DOWNLOAD_AGAIN, listed
 from ..errors import ModelError
 
-Format: TypeAlias = Literal["context binary", "ONNX", "DLC", "model library"]
+Format: TypeAlias = Literal["context binary", "ONNX", "DLC", "model library", "manifest"]
 
 _ZIP = b"PK\x03\x04", b"PK\x05\x06"
+_MANIFEST = rb'(\xef\xbb\xbf)?\s*\{\s*"format"\s*:\s*"aioqnn compiled model"'
 _TO_ONNX = "Export the model to ONNX, and load that."
 _UNPACK = "Unpack it, and load the model file in it."
 
@@ -68,6 +69,8 @@ def recognise(view: memoryview, label: str, wanted_soc: str | None = None) -> Fo
         return "model library"
     if head.startswith(_ZIP):
         return _recognise_zip(view, label, wanted_soc)
+    if re.match(_MANIFEST, head):
+        return "manifest"
     _refuse(_OTHERS, head, label)
     if re.fullmatch(rb"[ -~\s]+", head):
         raise ModelError(

@@ -11,6 +11,8 @@ from .evidence import Evidence
 #: For each QNN node, as profiles name it: the name that people know it by, and its op type.
 Ops: TypeAlias = Mapping[str, tuple[str, str | None]]
 
+FLOAT16_MAX = 65504.0
+
 _GENERATED = "QNNExecutionProvider_"
 
 
@@ -20,6 +22,7 @@ class Port(NamedTuple):
     info: TensorInfo
     native: str | None
     refuses_nan: bool = False  # it is given as floats, which the graph itself quantizes
+    limit: float | None = None  # for a model that came compiled: the largest magnitude it takes
 
 
 class GraphInterface(NamedTuple):

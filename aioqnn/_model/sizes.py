@@ -143,7 +143,7 @@ class SizedModel(NamedTuple):
     models: Mapping[Size, Model | SplitModel]
     cuts: Mapping[str, tuple[Cut, ...]]  # by output
     padding: Mapping[str, Evidence]  # by dimension: whether it may be padded
-    cache: Literal["hit", "miss"]  # a miss if any size was one
+    cache: Literal["hit", "miss"] | None  # a miss if any size was one; None if it came compiled
     stages: tuple[Stage, ...]
     accuracy: "AccuracyReport | None"  # of all the sizes
 

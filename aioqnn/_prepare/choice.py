@@ -1,6 +1,5 @@
 """Tells a model of one shape, which pays for nothing here, from one of several."""
 
-import importlib
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -9,9 +8,9 @@ from .._model.options import DEFAULTS, ModelOptions
 from .._model.parts import SplitModel
 from .._model.sizes import Dims, SizedModel, is_list
 from .._model.source import ModelSource, name_of
-from .._tasks.workers import offload
+from .._tasks.workers import import_off_loop, offload
 from ..errors import InputError
-from .load import Found, prepare
+from .load import Found, identify, prepare
 
 
 async def prepare_any(
@@ -25,9 +24,9 @@ async def prepare_any(
     options: ModelOptions = DEFAULTS,
     rebuild: bool = False,
 ) -> Model | SplitModel | SizedModel:
-    """`prepare`, for dims that may hold lists."""
+    """`prepare`, for dims that may hold lists, and for a compiled model's folder."""
     if isinstance(dims, Mapping) and any(map(is_list, dims.values())):
-        await offload(importlib.import_module, f"{__package__}.sizes")  # it would hold the loop
+        await import_off_loop([f"{__package__}.sizes"])
         from .sizes import prepare_sizes
 
         given: Any = source.source if isinstance(source, Found) else source
@@ -39,6 +38,12 @@ async def prepare_any(
             'Leave it out, or give a list, as in dims={"length": [16, 64]}.'
         )
     fixed = cast("Mapping[str, int] | None", dims)
-    return await prepare(
-        source, target, dims=fixed, sha256=sha256, options=options, rebuild=rebuild
-    )
+    if not isinstance(source, Found):
+        name = name_of(source) if name is None else name
+        source = await offload(identify, source, target, sha256, options)
+    if source.manifest and not dims:
+        await import_off_loop([f"{__package__}.folder"])
+        from .folder import prepare_folder
+
+        return await prepare_folder(source, target, name or source.manifest[1].name, options)
+    return await prepare(source, target, dims=fixed, options=options, rebuild=rebuild)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .._cache import folder as cache
 from .._cache.entry import Contents
-from .._formats import zips
+from .._formats import manifest, zips
 from .._formats.onnx.epcontext import contexts_in
 from .._formats.onnx.reader import Node, reading
 from .._formats.recognise import recognise
@@ -28,7 +28,7 @@ from .._model.source import (
 )
 from .._subprocess.limit import Later
 from .._tasks.workers import check_wanted
-from .._words import DOWNLOAD_AGAIN
+from .._words import DOWNLOAD_AGAIN, listed
 from ..errors import ModelError
 from .cached import Miss, cached
 
@@ -41,7 +41,7 @@ MAX_GROWTH = 100
 
 _SMALL = 256 << 20
 _PIECE = 1 << 20
-_LANGUAGE_MODELS = ("genie_config.json", "genai_config.json")
+_LANGUAGE_MODELS = ("genie_config.json", "genai_config.json", "aioqnn_generator.json")
 
 
 def in_folder(folder: Path) -> Source:
@@ -105,6 +105,12 @@ def candidates_among(names: list[str], what: str, unpack: str) -> list[str]:
     # Never a model library: loading one runs its code, which its user should choose to do.
     graphs = [name for name in names if name.lower().endswith((".onnx", ".dlc"))]
     binaries = [name for name in names if _is_bin(name) and "pytorch_model" not in name]
+    if manifests := [name for name in names if name.endswith(manifest.SUFFIX)]:
+        # A manifest stands for its files, which `aioqnn compile` has named after it.
+        stems = tuple(name.removesuffix(manifest.SUFFIX) for name in manifests)
+        graphs, binaries = manifests + [one for one in graphs if not one.startswith(stems)], []
+        if len(graphs) > 1:
+            raise ModelError(f"{what} with several models. {unpack}Load one: {listed(graphs)}.")
     if len(graphs) > 1:
         raise ModelError(f"{what} with several models. {unpack}{point_at_models(graphs)}")
     if not graphs + binaries:
@@ -133,9 +139,11 @@ def _files_of(model: Source, folder: str, names: Collection[str]) -> dict[str, s
 
 
 def files_named_in(source: Source) -> set[str]:
-    """The weights and binaries of an ONNX model, by their paths from its folder."""
+    """The other files of an ONNX model or a manifest, by their paths from its folder."""
     with source.open() as view:
-        if recognise(view, source.label) != "ONNX":
+        if (kind := recognise(view, source.label)) == "manifest":
+            return set(map(plain_path, manifest.read_manifest(source).files))
+        if kind != "ONNX":
             return set()
         with reading(view, source.label) as model:
             names = [*model.weight_files(), *map(_file_named_by, contexts_in(model))]
@@ -153,9 +161,9 @@ def _unpack(source: Source, miss: Miss) -> Contents:
     """Unpack a ZIP archive into one cache entry."""
     label = source.label
     with source.open() as view, zips.opened(view, label) as archive:
-        listed = [one for one in archive.infolist() if not one.filename.endswith("/")]
-        _check_limits(listed, source)
-        named = {_inside(zips.name_of(one), label): one for one in listed}
+        members = [one for one in archive.infolist() if not one.filename.endswith("/")]
+        _check_limits(members, source)
+        named = {_inside(zips.name_of(one), label): one for one in members}
         candidates_among(list(named), f"{label} is a ZIP archive", "Unpack it. ")
         files: dict[str, Source] = {
             name: _Packed.of_member(archive, one, source)
@@ -167,14 +175,14 @@ def _unpack(source: Source, miss: Miss) -> Contents:
         return miss.keep(contents, about, label, done="unpacked")
 
 
-def _check_limits(listed: list[zipfile.ZipInfo], source: Source) -> None:
-    size = sum(one.file_size for one in listed)
+def _check_limits(members: list[zipfile.ZipInfo], source: Source) -> None:
+    size = sum(one.file_size for one in members)
     most = min(MAX_SIZE, max(_SMALL, MAX_GROWTH * source.size))
-    if len(listed) > MAX_FILES:
-        fault = f"holds {len(listed):,} files, over the limit of {MAX_FILES:,}"
+    if len(members) > MAX_FILES:
+        fault = f"holds {len(members):,} files, over the limit of {MAX_FILES:,}"
     elif size > most:
         fault = f"unpacks to {size:,} bytes, over the limit of {most:,} for one of its size"
-    elif any(one.flag_bits & 1 or one.compress_type not in zips.METHODS for one in listed):
+    elif any(one.flag_bits & 1 or one.compress_type not in zips.METHODS for one in members):
         fault = "needs a password, or is packed in another way than Deflate"
     else:
         return

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from .._formats import manifest
 from .._model.source import Source, files_under, plain_path
 from .._tasks.workers import check_wanted
 from ..errors import InputError, ModelError, UnsupportedError
@@ -102,7 +103,7 @@ def _matching(names: list[str], wanted: Iterable[str | Sequence[str]]) -> Iterat
 
 def _with_its_files(address: Address, name: str) -> Path:
     path = _download(address, name)
-    if name.lower().endswith(".onnx"):
+    if name.lower().endswith((".onnx", manifest.SUFFIX)):
         for other in sorted(files_named_in(Source.of_file(path))):
             # The load refuses a model that points outside its folder, and says so.
             if not other.startswith(("/", "../")):

@@ -76,7 +76,7 @@ def _examined(given: ModelSource) -> tuple[Found, Prepared | ModelInfo]:
     source, _ = model_in(given, None, Stages())
     found = examine(source, None)
     found.check_finished(only_warn=True)
-    if found.plain_onnx:
+    if found.plain_onnx or not (found.compile_input or found.binaries):
         return found, _plain(found.source)
     if found.compile_input:
         raise ModelError(

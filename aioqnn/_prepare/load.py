@@ -16,10 +16,12 @@ from .._subprocess.limit import Later, in_turn
 from .._tasks.workers import offload
 from .._words import DOWNLOAD_AGAIN, listed
 from ..errors import InputError, ModelError
+from .limits import limited
 from .locate import model_in
 
 if TYPE_CHECKING:
-    from .._formats.onnx.epcontext import Wrapper
+    from .._formats.manifest import Manifest
+    from .._formats.onnx.epcontext import CheckNotes, Wrapper
     from .compile import CompileInput
 
 # The modules for ONNX, the cache and child processes are imported where they are needed, on the
@@ -48,7 +50,7 @@ async def prepare(
     def work() -> Prepared:
         found = source if isinstance(source, Found) else identify(source, target, sha256, options)
         stages, policy = Stages(found.stages), options.policy
-        if dims and (found.format != "ONNX" or found.wrapper):
+        if dims and (found.format != "ONNX" or found.wrapper or found.manifest):
             raise InputError(
                 f"dims is for ONNX models that are yet to be compiled, and the shapes of "
                 f"{found.source.label} are fixed. Leave it out."
@@ -66,6 +68,7 @@ async def prepare(
             vouched=found.is_vouched,
             dims=dims,
             on_host=policy.uses_host,
+            guarded=policy.check != "never",
         )
 
     return await in_turn(await offload(work))
@@ -101,13 +104,16 @@ class Found:
         binaries: Sequence[Source] = (),
         compile_input: "CompileInput | None" = None,
         weights: Sequence[Source] = (),
+        notes: "CheckNotes | None" = None,
     ) -> None:
         self.source, self.format, self.wrapper = source, format, wrapper
         self.compile_input = self.recipe = compile_input
         #: The same, if it is an ONNX model that is not compiled yet.
         self.plain_onnx = compile_input if format == "ONNX" else None
         self.binaries = [source] if format == "context binary" else binaries
-        self.weights = weights
+        self.weights, self.notes = weights, notes
+        #: If a manifest was given: its file and its content. The rest is then of its largest size.
+        self.manifest: tuple[Source, Manifest] | None = None
         #: From `identify`: its SHA-256 if known, whether the user gave that, and the steps so far.
         self.digest: str | None = None
         self.is_vouched = False
@@ -140,10 +146,12 @@ class Found:
         vouched: bool = False,
         dims: Mapping[str, int] | None = None,
         on_host: bool = True,
+        guarded: bool = False,
     ) -> Prepared:
         """Describe its binaries, and check them against `target` if there is one.
 
         With `vouched`, the source's own file is known to be whole. `on_host` allows host parts.
+        With `guarded`, its inputs get the limits past which a call is refused.
         """
         suspects = [one for one in self.binaries if self._is_suspect(one, target, vouched)]
 
@@ -154,7 +162,7 @@ class Found:
                 check_fits(info, self._label(binary), target)
             return info
 
-        def described() -> Model | SplitModel:
+        def read() -> Model | SplitModel:
             for binary in suspects:
                 _try_first(binary, self._label(binary), system_library, target)
             name, wrapper = self.source.name, self.wrapper
@@ -164,6 +172,11 @@ class Found:
             info = info_of(binary := self.binaries[0])
             graphs = [wrapper.interface(info)] if wrapper else native_interfaces(info, {})
             return Model(name, binary, info, named(graphs, name), stages=tuple(stages))
+
+        def described() -> Model | SplitModel:
+            report, limits = self.notes or (None, {})
+            model = read()._replace(accuracy=report)
+            return limited(model, limits) if guarded else model
 
         return Later(self, described) if suspects else described()
 
@@ -213,24 +226,34 @@ def _split(
     return split._replace(origins=(*split.origins, *filter(None, weights)))
 
 
-def examine(source: Source, soc: str | None) -> Found:
+def examine(source: Source, soc: str | None, *, is_compiled: bool = False) -> Found:
+    """Say what a file is. With `is_compiled`, ONNX that has no QNN graph is all for the host."""
     with source.open() as view:
         kind = recognise(view, source.label, soc)
+        if is_compiled and kind != "ONNX":
+            raise ModelError(f"{source.label} should be an EPContext model. {DOWNLOAD_AGAIN}")
         if kind == "context binary":
             return Found(source, kind)
+        if kind == "manifest":
+            return _examine_manifest(source, soc)
         if kind != "ONNX":
             from .compile import CompileInput
 
             return Found(source, kind, compile_input=CompileInput(source, kind))
-        from .._formats.onnx.epcontext import Binaries, contexts_in, read_wrapper
+        from .._formats.onnx.epcontext import Binaries, CheckNotes, contexts_in, read_wrapper
         from .._formats.onnx.reader import reading
 
         with reading(view, source.label) as model:
-            if contexts_in(model):
+            if is_compiled or contexts_in(model):
                 wrapper = read_wrapper(model, binaries := Binaries(source, source.label))
                 weights = [source.beside(name, "weights") for name in model.weight_files()]
                 return Found(
-                    source, kind, wrapper=wrapper, binaries=binaries.found, weights=weights
+                    source,
+                    kind,
+                    wrapper=wrapper,
+                    binaries=binaries.found,
+                    weights=weights,
+                    notes=CheckNotes.of(model),
                 )
             from .compile import CompileInput
 
@@ -238,6 +261,15 @@ def examine(source: Source, soc: str | None) -> Found:
             return Found(
                 source, kind, compile_input=compile_input, weights=[*compile_input.weights.values()]
             )
+
+
+def _examine_manifest(source: Source, soc: str | None) -> Found:
+    from .._formats.manifest import file_of, read_manifest
+
+    manifest = read_manifest(source)
+    found = examine(file_of(source, manifest.models[max(manifest.models)]), soc, is_compiled=True)
+    found.manifest = source, manifest
+    return found
 
 
 def _try_first(binary: Source, label: str, system_library: str, target: Target | None) -> None:

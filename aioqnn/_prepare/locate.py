@@ -7,6 +7,7 @@ from .._formats.binary import check_sha256
 from .._formats.recognise import is_an_archive, recognise
 from .._model.model import Stages
 from .._model.source import ModelSource, Source
+from ..errors import InputError
 
 
 def model_in(source: ModelSource, sha256: str | None, stages: Stages) -> tuple[Source, str | None]:
@@ -28,7 +29,12 @@ def model_in(source: ModelSource, sha256: str | None, stages: Stages) -> tuple[S
     with given.open() as view:
         packed = is_an_archive(view, given.label)
         if sha256 is not None and not packed:
-            recognise(view, given.label)  # what it is says more than a wrong checksum does
+            kind = recognise(view, given.label)  # what it is says more than a wrong checksum does
+            if kind == "manifest":
+                raise InputError(
+                    f"sha256 vouches for one file, and {given.label} lists several. Load the ZIP "
+                    "of their folder with its SHA-256, or leave sha256 out."
+                )
     digest = None
     if sha256 is not None:
         with stages.timing("hash"):

@@ -42,13 +42,6 @@ def embed(tensor: TensorProto, folder: Path) -> None:
     tensor.ClearField("external_data")
 
 
-def embed_all(model: ModelProto, source: Source) -> None:
-    """Read all of a model's external weights into it. `source` is its file."""
-    folder = locate(model, source)
-    for tensor in _tensors_of(model):
-        embed(tensor, folder)
-
-
 def _tensors_of(model: ModelProto) -> Iterator[TensorProto]:
     yield from tensors_in(model.graph)
     for function in model.functions:

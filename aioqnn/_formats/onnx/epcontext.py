@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..._model.evidence import Evidence
 from ..._model.interface import GraphInterface, Ops, refusing_nan
 from ..._model.parts import PARTS_KEY, PartNotes, ops_from_json
+from ..._model.report import AccuracyReport, report_from_dict
 from ..._model.source import Source
 from ..._qnn.system import BinaryInfo, GraphInfo
 from ..._qnn.tensors import NativeTensor
@@ -22,9 +23,34 @@ OPS_KEY, OPS_VERSION = "aioqnn.ops", 1
 QUANTIZED_KEY = "aioqnn.quantized_inputs"
 #: The metadata that says whether a larger batch may run in slices, as versioned JSON.
 ROWS_KEY = "aioqnn.rows"
+#: The metadata that holds `CheckNotes`.
+CHECK_KEY, CHECK_VERSION = "aioqnn.check", 1
 MAX_OPS_TEXT = 32 << 20
 
 _CAME_COMPILED = Evidence(None, "it came compiled, with no record of a check of that")
+
+
+class CheckNotes(NamedTuple):
+    """What the check found when a model was compiled: its report, and each `Port.limit`."""
+
+    report: AccuracyReport | None = None
+    limits: Mapping[str, float] = {}
+
+    def to_text(self) -> str:
+        report = self.report and self.report.to_dict()
+        return json.dumps({"version": CHECK_VERSION, "report": report, "limits": {**self.limits}})
+
+    @classmethod
+    def of(cls, model: OnnxModel) -> "CheckNotes":
+        """Empty for a model of another tool, or if they cannot be read."""
+        try:
+            saved = json.loads(model.metadata(CHECK_KEY, MAX_OPS_TEXT))
+            if saved["version"] == CHECK_VERSION:
+                limits = {name: float(limit) for name, limit in saved["limits"].items()}
+                return cls(report_from_dict(saved["report"]), limits)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
+            pass
+        return cls()
 
 
 class Binaries:

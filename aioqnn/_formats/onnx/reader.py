@@ -14,7 +14,7 @@ from .wire import DamagedError, LimitError, Message, Span
 
 MAX_NODES = 200_000
 
-_EXTERNAL = 1
+EXTERNAL = 1
 _WITH_GRAPHS = ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling")
 _REARRANGING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # Some exporters write these for every open dimension, so they do not mean that two are equal.
@@ -152,7 +152,7 @@ class OnnxModel:
         """
         tensor = self._held(name)
         kind = DTYPES.get(tensor.integer(2)) if tensor else None
-        if tensor is None or kind is None or tensor.integer(14) == _EXTERNAL:
+        if tensor is None or kind is None or tensor.integer(14) == EXTERNAL:
             return None
         dtype, shape = np.dtype(kind), tensor.integers(1)
         data = tensor.data(9) or tensor.data(4)
@@ -171,7 +171,7 @@ class OnnxModel:
         held = _tensors((*self.nodes, *self.function_nodes()))
         files: dict[str, int] = {}
         for tensor in chain(self.initializers.values(), _sparse_parts(self.graph, 15), held):
-            if tensor.integer(14) == _EXTERNAL:
+            if tensor.integer(14) == EXTERNAL:
                 entries = {entry.text(1): entry.text(2) for entry in tensor.messages(13)}
                 try:
                     end = int(entries.get("offset") or 0) + int(entries.get("length") or 0)

@@ -5,10 +5,9 @@ So loading a model of parts needs no `onnx` package, and copies only the host's 
 
 from collections.abc import Collection, Iterable, Sequence
 
-from .reader import DTYPES, Node, OnnxModel, Value
+from .reader import Node, OnnxModel, Value
 from .wire import Message, Piece, field
-
-_NUMBERS = {name: number for number, name in DTYPES.items()}
+from .writer import value_info
 
 
 class Splicer:
@@ -56,7 +55,4 @@ class Splicer:
     def _declaration(self, value: Value) -> Piece:
         if value.name in self._declared:
             return self._declared[value.name].whole()
-        pieces = field(1, value.name.encode())
-        if value.dtype is not None:
-            pieces += field(2, *field(1, *field(1, _NUMBERS[value.dtype.name])))
-        return b"".join(pieces)
+        return b"".join(value_info(value.name, value.dtype, None))

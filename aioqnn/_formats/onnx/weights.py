@@ -1,12 +1,13 @@
-"""Points a model's external weights at the real files, where their paths pass through links.
+"""Edits where a model keeps its external weights: in the real files, or in the model itself.
 
 ONNX Runtime refuses a link that leaves the model's folder, and a hub's cache holds only such links.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..._model.source import Source
+from .reader import EXTERNAL, reading
 from .wire import Message, Piece, field
 
 # The fields of each message in onnx.proto that can lead to a tensor, and the message in each.
@@ -18,7 +19,6 @@ _LEADS_TO = {
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {13: "entry"},
-    "entry": {},
 }
 
 
@@ -32,16 +32,43 @@ def with_real_weights(
     if not (files and whole.path):
         return Source.of(part), None
     folder, paths = whole.real_files(files, "weights")
+
+    def relocated(entry: Message) -> list[Piece]:
+        if entry.text(1) != "location":
+            return [entry.whole()]
+        return field(1, b"location") + field(2, paths[entry.text(2)].encode())
+
     if any(name != real for name, real in paths.items()):
-        part = b"".join(_relocated(Message(memoryview(part), (0, len(part))), "model", paths))
+        part = _edited(part, "entry", relocated)
     return Source.of(part), folder
 
 
-def _relocated(message: Message, kind: str, paths: Mapping[str, str]) -> list[Piece]:
-    if kind == "entry" and message.text(1) == "location":
-        return field(1, b"location") + field(2, paths[message.text(2)].encode())
-    pieces = message.without(_LEADS_TO[kind])
-    for number, inner_kind in _LEADS_TO[kind].items():
-        for inner in message.messages(number):
-            pieces += field(number, *_relocated(inner, inner_kind, paths))
-    return pieces
+def with_embedded_weights(source: Source) -> bytes:
+    """The model in `source`, with its external weights read into it."""
+
+    def embedded(tensor: Message) -> list[Piece]:
+        if tensor.integer(14) != EXTERNAL:
+            return [tensor.whole()]
+        place = {entry.text(1): entry.text(2) for entry in tensor.messages(13)}
+        file, start = source.beside(place["location"], "weights"), int(place.get("offset") or 0)
+        data = file.part(start, int(place.get("length") or file.size - start))
+        return [*tensor.without((9, 13, 14)), *field(9, *data.chunks())]
+
+    model = b"".join(source.chunks())
+    with reading(memoryview(model), source.label) as read:
+        return _edited(model, "tensor", embedded) if read.weight_files() else model
+
+
+def _edited(model: bytes, wanted: str, edit: Callable[[Message], list[Piece]]) -> bytes:
+    """A model in which each message of the `wanted` kind is replaced by what `edit` gives."""
+
+    def walk(message: Message, kind: str) -> list[Piece]:
+        if kind == wanted:
+            return edit(message)
+        pieces = message.without(_LEADS_TO[kind])
+        for number, inner_kind in _LEADS_TO[kind].items():
+            for inner in message.messages(number):
+                pieces += field(number, *walk(inner, inner_kind))
+        return pieces
+
+    return b"".join(walk(Message(memoryview(model), (0, len(model))), "model"))

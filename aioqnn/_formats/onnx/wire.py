@@ -41,6 +41,7 @@ def _varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
 
 
 def _encoded(number: int) -> bytes:
+    number &= 0xFFFF_FFFF_FFFF_FFFF  # a negative one is written in two's complement
     low = number & 0x7F
     return bytes([low]) if number < 0x80 else bytes([low | 0x80]) + _encoded(number >> 7)
 

@@ -1,0 +1,106 @@
+"""The `Runner` of a model that came compiled: it refuses the values that it cannot compute.
+
+Such a model has no original for the CPU to run, so no call of it can be compared or answered there.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._dispatch.call import Call
+from .._model.interface import FLOAT16_MAX, Port
+from .._tasks.snapshot import snapshot
+from ..errors import InputError
+from .arrays import Array, as_array
+from .kernels import measurer
+from .magnitudes import SMALL, Scan
+from .off_loop import off_loop
+from .runner import Runner, RunResult
+from .standing import Standing
+
+_FROM_SOURCE = "load the ONNX model that it was compiled from, which checks such calls on the CPU"
+
+
+class LimitsRunner:
+    def __init__(self, inner: Runner, label: str, ports: Sequence[Port]) -> None:
+        self._inner, self._label, self._magnitude = inner, label, measurer()
+        self.inputs, self.outputs, self.parts = inner.inputs, inner.outputs, inner.parts
+        self.inputs_as_given = inner.inputs_as_given
+        self.outputs_as_returned = inner.outputs_as_returned
+        self._limits = {one.info.name: one.limit for one in ports if one.limit is not None}
+        self._is_large = sum(math.prod(self.inputs[name].shape) for name in self._limits) > SMALL
+
+    async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
+        if type(inputs) is not dict:
+            if type(inputs) is np.ndarray and len(self.inputs) == 1:
+                inputs = dict.fromkeys(self.inputs, inputs)
+            elif type(inputs) is Standing:  # a language model's cache, which the graph wrote
+                return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
+            elif isinstance(inputs, Mapping):
+                inputs = dict(inputs)
+            elif len(self.inputs) == 1:
+                inputs = dict.fromkeys(self.inputs, inputs)
+            else:  # for its error
+                return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
+        for name, limit in self._limits.items():
+            array = inputs.get(name)
+            if type(array) is not np.ndarray or array.size > SMALL or array.dtype.kind != "f":
+                return await self._run_unusual(call, inputs, raw, out, level)
+            if not (magnitude := self._magnitude(array)) <= limit:
+                raise self._refusal(name, magnitude)
+        return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
+
+    async def _run_unusual(
+        self, call: Call, inputs: dict[str, Any], raw: bool, out: Any, level: int
+    ) -> RunResult:
+        """Run a call whose inputs are large, or are not yet arrays of floats."""
+        given = {name: inputs[name] for name in self._limits if name in inputs}
+        if not all(isinstance(one, np.ndarray) for one in given.values()):
+            inputs, out = snapshot(inputs), snapshot(out)
+            given = await off_loop(call, self._read, given) if self._is_large else self._read(given)
+            inputs = inputs | given
+        numbers = {name: np.asarray(one) for name, one in given.items() if one.dtype.kind in "iuf"}
+        if out is not None:  # a refused call must not have written to the caller's arrays
+            inputs, out = snapshot(inputs), snapshot(out)
+        scan = Scan(call, self._magnitude, numbers)
+        try:
+            if out is not None:
+                self._check(await scan.finish())
+            result = await self._inner.run(call, inputs, raw=raw, out=out, level=level)
+            self._check(await scan.finish())
+        finally:
+            scan.close()
+        return result
+
+    def _read(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        return {
+            name: value
+            if isinstance(value, np.ndarray)
+            else as_array(value, self.inputs[name], f'input "{name}" of {self._label}')
+            for name, value in given.items()
+        }
+
+    def _check(self, magnitudes: Mapping[str, float]) -> None:
+        for name, magnitude in magnitudes.items():
+            if not magnitude <= self._limits[name]:
+                raise self._refusal(name, magnitude)
+
+    def _refusal(self, name: str, magnitude: float) -> InputError:
+        where, limit = f'input "{name}" of {self._label}', self._limits[name]
+        if math.isnan(magnitude):
+            return InputError(
+                f"{where} holds NaN, which the NPU turns into ordinary numbers. Replace it, as "
+                f"with numpy.nan_to_num, or {_FROM_SOURCE}."
+            )
+        if limit >= FLOAT16_MAX:
+            return InputError(
+                f"{where} reaches {magnitude:,.6g}, and the NPU holds it in float16, which ends "
+                f"at {FLOAT16_MAX:,.0f}. Scale it down, or {_FROM_SOURCE}."
+            )
+        return InputError(
+            f"{where} reaches {magnitude:,.6g}. When the model was compiled, inputs past "
+            f"{limit:,.4g} made its inner values too large for the NPU's float16. Scale it down, "
+            f"or give inputs like this one to `aioqnn compile`, or {_FROM_SOURCE}."
+        )

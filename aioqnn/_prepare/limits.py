@@ -1,0 +1,44 @@
+"""Which inputs of a model that came compiled are limited to what float16 can hold."""
+
+from collections.abc import Mapping
+
+from .._model.interface import FLOAT16_MAX, GraphInterface, Port
+from .._model.model import Model
+from .._model.parts import NpuPart, SplitModel
+from .._qnn.discovery import BACKEND_IDS
+from .._qnn.socs import architecture_of
+from .._qnn.system import BinaryInfo
+
+#: The HTP's first version that has floats. It computes all of them as float16.
+_FIRST_WITH_FLOATS = 69
+
+
+def limited(model: Model | SplitModel, measured: Mapping[str, float]) -> Model | SplitModel:
+    """The model with a `Port.limit` for each such input. `measured` are those of its compile."""
+
+    def with_limit(port: Port, is_in_float16: bool) -> Port:
+        if port.info.name in measured:
+            return port._replace(limit=measured[port.info.name])
+        is_real = port.info.storage_dtype.kind == "f" and not port.refuses_nan
+        return port._replace(limit=FLOAT16_MAX) if is_in_float16 and is_real else port
+
+    if isinstance(model, SplitModel):
+        edges = {
+            port.info.name
+            for part in model.parts
+            if isinstance(part, NpuPart) and uses_float16(model.binaries[part.binary].info)
+            for port in part.graph.inputs
+        }
+        inputs = (with_limit(port, port.native in edges) for port in model.inputs)
+        return model._replace(inputs=tuple(inputs))
+
+    def each(graph: GraphInterface, in_float16: bool) -> GraphInterface:
+        inputs = (with_limit(port, in_float16 and port.native is not None) for port in graph.inputs)
+        return graph._replace(inputs=tuple(inputs))
+
+    return model._replace(graphs=tuple(each(one, uses_float16(model.info)) for one in model.graphs))
+
+
+def uses_float16(info: BinaryInfo) -> bool:
+    architecture = info.architecture or architecture_of(info.soc or 0)
+    return info.backend_id == BACKEND_IDS["htp"] and (architecture or 0) >= _FIRST_WITH_FLOATS
