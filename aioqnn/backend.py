@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from ._runtime import process
 from ._runtime.choices import Priority, ProfileLevel, count_of, level_of
 from ._runtime.info import BackendInfo, Capabilities, Statistics
-from ._runtime.request import Request, checked_packages, checked_tracing
+from ._runtime.request import BackendArguments, checked_packages, checked_tracing
 from ._tasks.workers import import_loop_support, import_off_loop
 from .errors import ClosedError, InputError
 from .signal import CancelToken
@@ -76,7 +76,7 @@ class Backend:
         if not isinstance(library, str | os.PathLike):
             raise InputError(f'library is {library!r}. Give a name such as "htp", or a path.')
         self._level = level_of(profile)
-        self._request = Request(
+        self._request = BackendArguments(
             library,
             soc,
             options,

@@ -26,6 +26,8 @@ class Port(NamedTuple):
 
 
 class GraphInterface(NamedTuple):
+    """A graph's inputs, outputs and ops. ``native_name`` is its name inside the context binary."""
+
     name: str
     native_name: str
     inputs: tuple[Port, ...]
@@ -38,7 +40,7 @@ class GraphInterface(NamedTuple):
 
 
 def native_interfaces(info: BinaryInfo, ops: Mapping[str, Ops]) -> tuple[GraphInterface, ...]:
-    """The graphs as the binary describes them."""
+    """Describe each graph of a binary under QNN's own names, for a model with no ONNX file."""
     return tuple(
         GraphInterface(
             graph.name,
@@ -52,11 +54,12 @@ def native_interfaces(info: BinaryInfo, ops: Mapping[str, Ops]) -> tuple[GraphIn
 
 
 def named(graphs: Sequence[GraphInterface], name: str) -> tuple[GraphInterface, ...]:
-    """Call a lone graph after its model if its own name is none, or ONNX Runtime's path hash."""
+    """Give a lone graph its model's name, if it has no name or one that ONNX Runtime generated."""
     if len(graphs) == 1 and (not graphs[0].name or graphs[0].name.startswith(_GENERATED)):
         return (graphs[0]._replace(name=name),)
     return tuple(graphs)
 
 
 def refusing_nan(inputs: Sequence[Port], names: Collection[str]) -> tuple[Port, ...]:
+    """Mark the inputs in `names` as refusing NaN, which their quantization would hide."""
     return tuple(port._replace(refuses_nan=port.info.name in names) for port in inputs)

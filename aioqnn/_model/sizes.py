@@ -10,6 +10,7 @@ import numpy as np
 
 from .._words import listed
 from ..errors import InputError
+from .arrays import Array
 from .evidence import NOT_CHECKED, Evidence
 from .model import Model, Stage
 from .parts import SplitModel
@@ -17,7 +18,6 @@ from .parts import SplitModel
 if TYPE_CHECKING:
     from .report import AccuracyReport
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Dims: TypeAlias = Mapping[str, int | Sequence[int]]
 
 #: A length for each dimension that has a list of sizes, in the order of `Sizes.lists`.

@@ -1,4 +1,7 @@
-"""Tells a model of one shape, which pays for nothing here, from one of several."""
+"""Sends a model with lists in `dims` to `sizes`, and any other to `load`.
+
+`sizes` is imported only when it is needed, so that loading a context binary stays quick.
+"""
 
 from collections.abc import Mapping
 from typing import Any, cast
@@ -24,7 +27,7 @@ async def prepare_any(
     options: ModelOptions = DEFAULTS,
     rebuild: bool = False,
 ) -> Model | SplitModel | SizedModel:
-    """`prepare`, for dims that may hold lists, and for a compiled model's folder."""
+    """Like `prepare`, but `dims` may list several sizes for a dimension."""
     if isinstance(dims, Mapping) and any(map(is_list, dims.values())):
         await import_off_loop([f"{__package__}.sizes"])
         from .sizes import prepare_sizes

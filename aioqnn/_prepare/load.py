@@ -45,7 +45,7 @@ async def prepare(
     options: ModelOptions = DEFAULTS,
     rebuild: bool = False,
 ) -> Model | SplitModel:
-    """Check a model, compiling it if need be. ``rebuild`` discards what the cache has for it."""
+    """Validate a model, and compile it if need be. ``rebuild`` ignores its cache entry."""
 
     def work() -> Prepared:
         found = source if isinstance(source, Found) else identify(source, target, sha256, options)
@@ -107,7 +107,7 @@ class Found:
         notes: "CheckNotes | None" = None,
     ) -> None:
         self.source, self.format, self.wrapper = source, format, wrapper
-        self.compile_input = self.recipe = compile_input
+        self.compile_input = compile_input
         #: The same, if it is an ONNX model that is not compiled yet.
         self.plain_onnx = compile_input if format == "ONNX" else None
         self.binaries = [source] if format == "context binary" else binaries
@@ -120,7 +120,7 @@ class Found:
         self.stages: Sequence[Stage] = ()
 
     def check_finished(self, *, has_sha256: bool = False, only_warn: bool = False) -> None:
-        """Refuse a binary or weights that end as a download does that was given room and stopped.
+        """Refuse a binary or weights that end in many zeros, as an interrupted download does.
 
         A SHA-256 vouches for the file or ZIP that was named, and not for the files beside it.
         """
@@ -148,10 +148,9 @@ class Found:
         on_host: bool = True,
         guarded: bool = False,
     ) -> Prepared:
-        """Describe its binaries, and check them against `target` if there is one.
+        """Describe a model that came compiled, and check it against `target` if there is one.
 
         With `vouched`, the source's own file is known to be whole. `on_host` allows host parts.
-        With `guarded`, its inputs get the limits past which a call is refused.
         """
         suspects = [one for one in self.binaries if self._is_suspect(one, target, vouched)]
 
@@ -181,11 +180,13 @@ class Found:
         return Later(self, described) if suspects else described()
 
     def _label(self, binary: Source) -> str:
+        """What errors call one of the binaries."""
         is_own = (binary.path, binary.member) == (self.source.path, self.source.member)
         is_embedded = self.format == "ONNX" and is_own
         return f"the binary in {binary.label}" if is_embedded else binary.label
 
     def _is_suspect(self, binary: Source, target: Target | None, vouched: bool) -> bool:
+        """Whether a binary may be an unfinished download, so that a child should try it first."""
         label, soc = self._label(binary), target.soc_name if target else None
         with binary.open() as view:
             if self.format == "ONNX" and (kind := recognise(view, label, soc)) != "context binary":
@@ -204,6 +205,7 @@ def _split(
     on_host: bool,
     to_run: bool,
 ) -> SplitModel:
+    """Read an EPContext model of several parts. Host parts are refused unless `on_host`."""
     from .._formats.onnx.epcontext import Binaries
     from .._formats.onnx.reader import reading
     from .._formats.onnx.split import read_split
@@ -227,7 +229,7 @@ def _split(
 
 
 def examine(source: Source, soc: str | None, *, is_compiled: bool = False) -> Found:
-    """Say what a file is. With `is_compiled`, ONNX that has no QNN graph is all for the host."""
+    """Identify a model's format, and find the other files that belong to it. This blocks."""
     with source.open() as view:
         kind = recognise(view, source.label, soc)
         if is_compiled and kind != "ONNX":
@@ -273,7 +275,7 @@ def _examine_manifest(source: Source, soc: str | None) -> Found:
 
 
 def _try_first(binary: Source, label: str, system_library: str, target: Target | None) -> None:
-    """A binary that looks damaged may crash QNN: let it crash a child instead."""
+    """Load a binary that looks damaged in a child process, where a crash of QNN does no harm."""
     from .._subprocess import run as child
 
     suspicion = f"{label} {_UNFINISHED}"

@@ -18,7 +18,7 @@ from .driver import Driver
 from .engine import Engine
 from .info import BackendInfo
 from .power import Governor
-from .request import Request
+from .request import BackendArguments
 
 if TYPE_CHECKING:
     from ..options import OpPackage
@@ -32,7 +32,7 @@ class Opened(NamedTuple):
     governor: Governor
 
 
-async def open_backend(request: Request) -> Opened:
+async def open_backend(request: BackendArguments) -> Opened:
     engine = Engine(current_loop(), request.lanes)
     closer = Closer(engine)
     await offload(_open_handles, engine, closer, request, discard=lambda _: closer.shut_down())
@@ -57,7 +57,7 @@ async def open_backend(request: Request) -> Opened:
         raise
 
 
-def _open_handles(engine: Engine, closer: Closer, request: Request) -> None:
+def _open_handles(engine: Engine, closer: Closer, request: BackendArguments) -> None:
     with closer.changing, ExitStack() as undo:
         process.live.add(closer)
         undo.callback(process.live.discard, closer)

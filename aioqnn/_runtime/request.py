@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ..options import OpPackage
 
 
-class Request(NamedTuple):
+class BackendArguments(NamedTuple):
     """A `Backend`'s arguments."""
 
     library: str | os.PathLike[str]

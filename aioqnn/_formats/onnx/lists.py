@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._model.sizes import Array, Sizes, is_list
+from ..._model.arrays import Array
+from ..._model.sizes import Sizes, is_list
 from ..._words import did_you_mean, quoted
 from ...errors import InputError
 from .dims import checked_dims, checked_size, dimension_names
