@@ -15,7 +15,7 @@ _MOST_FILES = 1024
 
 
 def path_for(key: object) -> Path:
-    """`key` is any JSON value that holds everything that the history depends on."""
+    """The file for a history. `key` is any JSON value that holds all that it depends on."""
     name = hashlib.sha256(json.dumps(key).encode()).hexdigest()
     return cache.folder() / f"{name}{cache.HISTORY_SUFFIX}"
 

@@ -20,7 +20,10 @@ _DAMAGE = ValueError, TypeError, KeyError, AttributeError, RecursionError, Overf
 
 
 class Manifest(NamedTuple):
-    """A model of one size has no lists in `sizes`, and its size is ``()``."""
+    """What a compiled model's folder holds, and how a call is fitted to one of its sizes.
+
+    A model of one size has no lists in `sizes`, and its only `Size` is ``()``.
+    """
 
     name: str
     sizes: Sizes
@@ -108,7 +111,7 @@ def _fill(text: str, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
 
 
 def file_of(manifest: Source, name: str) -> Source:
-    """A model that a manifest names. In a ZIP it gets the manifest's siblings as its own."""
+    """Find a model that a manifest names. In a ZIP, it can reach the manifest's other files."""
     file = manifest.beside(name, "graphs")
     if manifest.member and file.member:
         return file._replace(member=manifest.member._replace(name=name, label=file.label))

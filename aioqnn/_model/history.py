@@ -14,7 +14,10 @@ _MOST_PLACEMENTS = _MOST_SIZES = 32
 
 
 class History:
-    """`is_float` has an entry for each of the model's inputs."""
+    """The count of a model's real calls, the sizes they needed, and the ranges that were checked.
+
+    `is_float` says for each of the model's inputs whether it holds floats.
+    """
 
     def __init__(self, is_float: Sequence[bool]) -> None:
         self._is_float = is_float
@@ -28,9 +31,10 @@ class History:
         self._ranges: dict[str, Ranges] = {}
 
     def ranges(self, placement: str) -> Ranges:
-        """Those of all the sizes that leave the same nodes on the host, which `placement` names.
+        """The checked ranges that all sizes with the same `placement` share.
 
-        What passed with a node on the host says nothing of a size that has it on the backend.
+        A placement names the nodes that run on the host. What passed with a node on the host says
+        nothing of a size that has it on the backend.
         """
         found = self._ranges.pop(placement, None) or Ranges(self._is_float)
         self._ranges[placement] = found
@@ -60,7 +64,7 @@ class History:
 
     @classmethod
     def from_bytes(cls, data: bytes, is_float: Sequence[bool]) -> "History":
-        """An empty history if `data` is empty, damaged or of another version."""
+        """Read what `to_bytes` wrote. Damage or another version gives an empty history."""
         history = cls(is_float)
         try:
             if (saved := json.loads(data))["version"] == VERSION:

@@ -66,7 +66,7 @@ class OpenDims(NamedTuple):
         return not self.lists.keys() >= set(self.names)
 
     def first_axis_only(self) -> set[str]:
-        """The dimensions that may be a batch's."""
+        """The dimensions that appear only as an input's first axis, and so may be a batch size."""
         later = {one for shape in self.shapes.values() for one in shape[1:]}
         firsts = (shape[0] for shape in self.shapes.values() if shape)
         return {one for one in firsts if isinstance(one, str) and one not in later}
@@ -141,7 +141,7 @@ class OpenDims(NamedTuple):
         return size
 
     def at(self, size: Lengths, varying: Collection[str]) -> Sizes:
-        """That one size, to which the dimensions in `varying` are padded."""
+        """Describe one compiled `size` as `Sizes`, which pads the dimensions in `varying`."""
         shapes = {
             name: tuple(
                 size[one] if isinstance(one, str) and one not in varying else one for one in shape

@@ -30,7 +30,10 @@ def is_finite(peaks: Sequence[float]) -> bool:
 
 
 class Ranges:
-    """`is_float` has an entry for each input. Integers have no lower limit."""
+    """The input magnitudes at which calls have agreed with the CPU, and those at which not.
+
+    `is_float` says for each input whether it holds floats. Only floats have a lower limit.
+    """
 
     def __init__(self, is_float: Sequence[bool]) -> None:
         self._is_float = is_float
@@ -46,7 +49,10 @@ class Ranges:
         self._not_finite: dict[Signature, None] = {}  # those that passed
 
     def covers(self, peaks: Sequence[float]) -> bool:
-        """Whether calls like this one have passed. Ask `failure` too, unless `failed` is empty."""
+        """Whether a call's peaks lie in the range that has passed.
+
+        A call in that range may still match one that failed, which `failure` tells.
+        """
         for at, (least, end) in enumerate(self._limits):
             peak = peaks[at]
             if peak and not least <= peak < end:
@@ -73,7 +79,10 @@ class Ranges:
             self._set(at, min(least, power), max(most, power))
 
     def note_failure(self, peaks: Sequence[float], *, undecided: bool) -> None:
-        """Blame the inputs that were out of range. If none was, the range is not to be trusted."""
+        """Record a call that disagreed with the CPU, blaming the inputs that were out of range.
+
+        If all were in range, the range cannot be trusted, and is forgotten.
+        """
         signature = signature_of(peaks)
         outside = frozenset(
             (at, power)

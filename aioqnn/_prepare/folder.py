@@ -13,7 +13,7 @@ from .load import Found, examine, prepare
 async def prepare_folder(
     found: Found, target: Target, name: str, options: ModelOptions
 ) -> Model | SplitModel | SizedModel:
-    """`found` has the manifest, and `name` is what a call's errors call the model."""
+    """Prepare each size that the manifest in `found` lists. Errors of calls will use `name`."""
     assert found.manifest
     source, manifest = found.manifest
 

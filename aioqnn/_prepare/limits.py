@@ -14,7 +14,10 @@ _FIRST_WITH_FLOATS = 69
 
 
 def limited(model: Model | SplitModel, measured: Mapping[str, float]) -> Model | SplitModel:
-    """The model with a `Port.limit` for each such input. `measured` are those of its compile."""
+    """Set `Port.limit` on each input that the NPU holds in float16.
+
+    `measured` has the limits that were found when the model was compiled, which take precedence.
+    """
 
     def with_limit(port: Port, is_in_float16: bool) -> Port:
         if port.info.name in measured:

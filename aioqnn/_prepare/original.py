@@ -33,7 +33,10 @@ _SMALL_FILE = 4 << 20
 
 
 class Original(NamedTuple):
-    """All its methods block."""
+    """The user's ONNX model, for running it on the CPU and compiling more sizes of it.
+
+    Its methods may block, so call them on a worker thread.
+    """
 
     onnx: CompileInput
     digest: str
@@ -65,7 +68,7 @@ class Original(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The bytes of its files."""
+        """The size in bytes of the model's file and its weights."""
         return sum(file.size for file in self.onnx.files)
 
     @property
@@ -83,7 +86,7 @@ class Original(NamedTuple):
         return TensorInfo(value.name, shape, dtype, dtype)
 
     def on_host(self) -> HostPart:
-        """The whole model as one part."""
+        """Describe the whole model as one part that runs on the host."""
         ops = self.onnx.ops
         return HostPart(self.held, (*self.inputs,), (*self.outputs,), (*ops,), ops, "")
 
@@ -134,7 +137,7 @@ class Original(NamedTuple):
         return Later(self.history_path, work)
 
     def _readable(self) -> CompileInput:
-        """Its files where they were, or else what is held of them."""
+        """The model's files, or the copies that this holds if they have changed or gone."""
         onnx = self.onnx
         try:
             for file in onnx.files:
@@ -155,7 +158,7 @@ def _held(file: Source) -> Source:
 
 
 def open_dims(onnx: CompileInput, name: str, dims: Any, pad: object) -> OpenDims:
-    """The shapes that a model's calls may have, by its file and the user's `dims`."""
+    """Work out which shapes a model's calls may have, from its file and the user's `dims`."""
     label, inputs = onnx.source.label, onnx.inputs
     for value in onnx.not_numeric:
         dtype_of(label, value)

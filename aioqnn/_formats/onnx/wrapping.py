@@ -20,7 +20,7 @@ from .writer import Pieces
 
 
 def wrapper_of(model: Model | SplitModel, payloads: Sequence[str | Pieces]) -> Pieces:
-    """Each payload is a binary, or the name of its file."""
+    """Encode an EPContext model. Each of `payloads` is a binary to embed, or its file's name."""
     if isinstance(model, Model) and len(model.graphs) != 1:
         raise InputError(
             f"an ONNX file holds one graph, and {model.name} has "
@@ -40,7 +40,10 @@ def wrapper_of(model: Model | SplitModel, payloads: Sequence[str | Pieces]) -> P
 def _rewrapped(
     model: SplitModel, payloads: Sequence[str | Pieces], notes: Mapping[str, str]
 ) -> Pieces:
-    """The model's own wrapper, with each binary at the first node that needs it."""
+    """Rewrite the EPContext file of a model of parts, with new payloads and metadata.
+
+    Each binary goes in the first node that needs it.
+    """
     on_npu = (part for part in model.parts if isinstance(part, NpuPart))
     parts = {port.info.name: part for part in on_npu for port in part.graph.outputs}
     left, source = dict(enumerate(payloads)), model.wrapper
