@@ -6,9 +6,10 @@ from typing import NamedTuple, Protocol
 
 from ..profile import _parts as parts
 from ..profile._data import unread_parts
+from ..profile._groups import nesting_in_steps
 from ..profile._ops import Run
 from ..profile._profile import Profile
-from ..profile._timeline import Attributes, Interval, Window
+from ..profile._timeline import Attributes, Interval, Window, span_count
 
 #: A model may have hundreds of parts, and would never fit the budget. The longest get spans.
 MAX_PARTS = 32
@@ -77,11 +78,12 @@ def intervals(
             read.add(batch)
             yield
         runs = [read[each.number][1] for each in ran]
+    for run in runs if max_ops else ():
+        yield from nesting_in_steps(run)
     quotas = parts.share_out(runs, max_ops) if max_ops else [0] * len(runs)
-    spend(sum(n and n + (n < len(run.nodes)) for run, n in zip(runs, quotas, strict=True)))
+    spend(sum(n and span_count(run, n) for run, n in zip(runs, quotas, strict=True)))
     made = []
     for (index, part, window), run, quota in zip(ran, runs, quotas, strict=True):
-        yield from run.reading_details() if quota else ()
         interval = parts.interval(name_of(index, part), run, window, quota, clocks)
         if not max_ops:  # an outline does not know how many ops there are
             interval = interval._replace(children=[_uncounted(one) for one in interval.children])

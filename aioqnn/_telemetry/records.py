@@ -13,6 +13,7 @@ from .._dispatch.history import CallLog
 from .._tasks.loops import current_loop
 from ..profile import _timeline as timeline
 from ..profile._data import identity, unread
+from ..profile._groups import nesting_in_steps
 from ..profile._profile import Profile
 from ..profile._spans import Steps, write
 from ..profile._timeline import Attributes, Interval, Window
@@ -260,9 +261,9 @@ class CallRecord(Record):
                 graph.op_count = 0 if run.has_timestamps else len(run.nodes)
             max_ops = shared.max_ops if run.nodes and with_ops else 0
             if max_ops:
-                graph.op_spans = min(len(run.nodes), max_ops + 1)
+                yield from nesting_in_steps(run)
+                graph.op_spans = timeline.span_count(run, max_ops)
                 shared.op_budget.spend(graph.op_spans)
-                yield from run.reading_details()
             count = graph.op_count if outline else None
             device = timeline.device(run, native, max_ops, (0, self._wall(0)), count)
             yield

@@ -105,6 +105,10 @@ class Run:
         measured = np.array(self._microseconds)
         return np.where(np.isnan(measured), estimates, measured)
 
+    def cycles_of(self, indices: NDArray[np.intp]) -> int:
+        """The cycles of these ops, added up."""
+        return int(np.nansum(np.frombuffer(self._cycles)[indices]))
+
     def op(self, index: int) -> Op:
         row = self.nodes[index]
         if self.host:

@@ -11,6 +11,7 @@ from .._qnn.events import RawEvent
 from . import _events as events
 from . import _timeline as timeline
 from ._details import OpTable
+from ._groups import nesting_of
 from ._ops import Names, Run
 from ._timeline import Interval, Window
 
@@ -65,15 +66,16 @@ class PartRuns(list[tuple[RawEvent, Run]]):
 
 
 def share_out(runs: Sequence[Run], spans: int) -> list[int]:
-    """How many ops of each run get spans: the heaviest of all.
+    """How many ops and groups of each run get spans: the heaviest of all.
 
     Each run may need one more for the rest of its ops, and in all there are at most `spans` + 1.
     """
-    counts = [len(run.nodes) for run in runs]
+    each = [nesting_of(run).weights for run in runs]
+    counts = [len(weights) for weights in each]
     if sum(counts) <= spans:
         return counts
     room = max(spans + 1 - sum(map(bool, counts)), 0)
-    weights = np.concatenate([run.weights for run in runs])
+    weights = np.concatenate(each)
     owners = np.repeat(np.arange(len(runs)), counts)
     return list(np.bincount(owners[np.argsort(-weights)[:room]], minlength=len(runs)).tolist())
 

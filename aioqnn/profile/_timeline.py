@@ -15,6 +15,7 @@ import numpy as np
 from .._qnn.events import RawEvent
 from . import _events as events
 from . import _fused as fused
+from ._groups import nesting_of
 from ._op import shown_shapes
 from ._ops import Run
 
@@ -57,8 +58,9 @@ def end_to_end(lengths: Sequence[float], window: Window) -> list[Window]:
 def device(
     run: Run, window: Window, max_ops: int, clocks: Iterable[int] = (), count: int | None = None
 ) -> Interval:
-    """A native execute call: the accelerator within it and the `max_ops` heaviest ops in that.
+    """A native execute call: the accelerator within it and the heaviest ops in that.
 
+    The ops and their groups get `max_ops` intervals, and one more may stand for the rest.
     `count` is the number of ops, if `run` lacks some.
     """
     attributes = event_attributes(run.others)
@@ -78,55 +80,99 @@ def device(
     summary: Attributes = {"qnn.timing": _timing(inner[1] - inner[0] == run.accelerator_time)}
     if run.nodes:
         summary["qnn.ops.count"] = count = count or len(run.nodes)
-        summary["qnn.ops.omitted"] = max(count - max_ops, 0)
+        summary["qnn.ops.omitted"] = count - (max_ops and len(nesting_of(run).heaviest(max_ops)[1]))
     inside = ops(run, inner, max_ops, shift) if max_ops else []
     accelerator = Interval("accelerator", *inner, summary, inside)
     return Interval("device", *window, attributes, [accelerator])
 
 
+def span_count(run: Run, max_ops: int) -> int:
+    """The most intervals that `ops` gives, at any depth."""
+    return min(len(nesting_of(run).weights), max_ops + 1)
+
+
 def ops(run: Run, window: Window, max_ops: int, shift: int | None) -> Iterator[Interval]:
-    weights = run.weights
+    """The heaviest ops within their groups. Without `shift`, they have no timestamps to go by."""
+    nesting = nesting_of(run)
+    weights = nesting.weights
     if not run.busy_time and run.cycles:  # shares alone: let them fill the window
         weights = weights * (window[1] - window[0])
-    omitted = max(len(weights) - max_ops, 0)
-    by_weight = np.argpartition(weights, omitted) if omitted else np.arange(len(weights))
-    kept = np.sort(by_weight[omitted:]).tolist()
-    lengths = weights[kept].tolist()
-    if omitted:
-        lengths.append(weights[by_weight[:omitted]].sum().item())
+    op_weights = weights[len(nesting.groups) :]
+    shown_groups, shown_ops = nesting.heaviest(max_ops)
+
+    # What is shown in each group, or in -1 at the top: its first op, length, and group or None.
+    inside: dict[int, list[tuple[int, float, int | None]]] = {at: [] for at in (-1, *shown_groups)}
+    is_left = np.ones(len(op_weights), bool)  # of each op: no interval covers it
+    for at in shown_groups:
+        group = nesting.groups[at]
+        inside[group.parent].append((group.ops.item(0), weights.item(at), at))
+        is_left[group.ops] = False
+    for index in shown_ops:
+        inside[nesting.parents[index]].append((index, op_weights.item(index), None))
+    is_left[shown_ops] = False
+
+    def measured_place(first: int, at: int | None, window: Window) -> Window:
+        members = [first] if at is None else nesting.groups[at].ops.tolist()
+        starts = [run.nodes[index].timestamp + (shift or 0) for index in members]
+        ends = [s + round(op_weights.item(i)) for s, i in zip(starts, members, strict=True)]
+        return clamp(min(starts), max(ends), window)
+
+    def level(parent: int, window: Window) -> Iterator[Interval]:
+        shown = sorted(inside[parent])
+        lengths = [length for _, length, _ in shown]
+        if parent < 0:
+            rest = [op_weights[is_left].sum().item()] * bool(is_left.any())
+        else:  # the ops without spans leave a gap at the end of their group
+            gap = weights.item(parent) - sum(lengths)
+            rest = [gap] * (gap >= 1)
+        if shift is None:
+            places = end_to_end(lengths + rest, window)
+        else:
+            places = [measured_place(first, at, window) for first, _, at in shown]
+            places += [clamp(window[1] - round(length), window[1], window) for length in rest]
+        for (first, length, at), place in zip(shown, places, strict=False):
+            if at is None:
+                yield _op_interval(run, first, length, place)
+                continue
+            path, _, members = nesting.groups[at]
+            attributes: Attributes = {
+                "qnn.group.name": "/".join(path),
+                "qnn.group.ops": len(members),
+            }
+            if run.cycles:
+                attributes["qnn.group.cycles"] = _number(run.cycles_of(members))
+            attributes["qnn.timing"] = _timing(shift is not None)
+            name = "/".join(path[len(nesting.groups[parent].path) if parent >= 0 else 0 :])
+            yield Interval(name, *place, attributes, level(at, place))
+        if parent < 0 and rest:
+            attributes = {"qnn.ops.count": int(is_left.sum()), "qnn.timing": "estimated"}
+            if run.cycles:
+                attributes["qnn.op.cycles"] = _number(run.cycles_of(np.flatnonzero(is_left)))
+            yield Interval("other ops", *places[-1], attributes)
 
     if shift is None:
         waiting = max(window[1] - window[0] - (run.busy_time or window[1] - window[0]), 0)
-        places = end_to_end(lengths, (window[0] + waiting, window[1]))
-    else:
-        starts = [run.nodes[index].timestamp + shift for index in kept]
-        starts += [window[1] - round(lengths[-1])] * bool(omitted)
-        places = [clamp(s, s + round(n), window) for s, n in zip(starts, lengths, strict=True)]
+        window = window[0] + waiting, window[1]
+    yield from level(-1, window)
 
-    cycles_left = run.cycles
-    for index, length, (start, end) in zip(kept, lengths, places, strict=False):
-        op = run.op(index)
-        measured = not op.estimated and abs(end - start - length) <= 1
-        attributes: Attributes = {"qnn.op.name": op.name, "qnn.timing": _timing(measured)}
-        if op.type is not None:
-            attributes["qnn.op.type"] = op.type
-        if op.cycles is not None:
-            attributes["qnn.op.cycles"] = _number(op.cycles)
-            cycles_left -= op.cycles
-        if op.node != op.name:
-            attributes["qnn.op.node"] = op.node
-        described = {"module": op.module, "shapes": shown_shapes(op), "dtype": op.dtype}
-        if group := run.fused_with(index):
-            described["fused"] = fused.type_of(group)
-        attributes |= {f"qnn.op.{key}": value for key, value in described.items() if value}
-        if index in run.details:
-            attributes |= event_attributes(run.details[index])
-        yield Interval(op.name or "(unnamed)", start, end, attributes)
-    if omitted:
-        rest: Attributes = {"qnn.ops.count": omitted, "qnn.timing": "estimated"}
-        if run.cycles:
-            rest["qnn.op.cycles"] = _number(cycles_left)
-        yield Interval("other ops", *places[-1], rest)
+
+def _op_interval(run: Run, index: int, length: float, place: Window) -> Interval:
+    op = run.op(index)
+    measured = not op.estimated and abs(place[1] - place[0] - length) <= 1
+    attributes: Attributes = {"qnn.op.name": op.name, "qnn.timing": _timing(measured)}
+    if op.type is not None:
+        attributes["qnn.op.type"] = op.type
+    if op.cycles is not None:
+        attributes["qnn.op.cycles"] = _number(op.cycles)
+    if op.node != op.name:
+        attributes["qnn.op.node"] = op.node
+    described = {"module": op.module, "shapes": shown_shapes(op), "dtype": op.dtype}
+    if group := run.fused_with(index):
+        described["fused"] = fused.type_of(group)
+    attributes |= {f"qnn.op.{key}": value for key, value in described.items() if value}
+    if index in run.details:
+        attributes |= event_attributes(run.details[index])
+    return Interval(op.name or "(unnamed)", *place, attributes)
 
 
 def stages(rows: Sequence[RawEvent], window: Window) -> tuple[Attributes, list[Interval]]:

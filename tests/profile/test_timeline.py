@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aioqnn._qnn.events import RawEvent
-from aioqnn.profile import Profile, _timeline
+from aioqnn.profile import Profile, _groups, _timeline
 from aioqnn.profile._data import CallRows
 from aioqnn.profile._profile import profile_of_rows
 from tests.profile.captures import US, event, htp_events, parsed, profile_of
@@ -94,3 +94,55 @@ def test_any_events_make_nested_spans_and_every_report(rows, operation):
     for report in (str, Profile.waterfall, Profile.to_html, Profile.to_chrome_trace):
         assert report(profile)
     assert parsed(profile.to_json().encode(), "").ops == profile.ops
+
+
+def layers(count):
+    """Each layer has 100 cycles: 60 in its attention's four ops, and 40 in two others."""
+    cycles = {"/embed/Gather": 7}
+    for layer in (f"/encoder/layer.{number}" for number in range(count)):
+        cycles |= {f"{layer}/attention/self/op{at}": 6 * (at + 1) for at in range(4)}
+        cycles |= {f"mask{layer[-1]}": 1, f"{layer}/output/Add": 5, f"{layer}/output/Norm": 35}
+    return cycles
+
+
+def tree(interval):
+    return {child.name: tree(child) for child in interval.children}
+
+
+def test_ops_nest_by_name_prefix_and_keep_their_names():
+    found = tree(accelerator(htp_events(layers(2), 2090, 2090), (0, 2090)))
+    assert list(found) == ["/embed/Gather", "encoder", "mask0", "mask1"]
+    assert found["encoder"]["layer.1"] == {
+        "attention/self": {f"/encoder/layer.1/attention/self/op{at}": {} for at in range(4)},
+        "/encoder/layer.1/output/Add": {},
+        "/encoder/layer.1/output/Norm": {},
+    }
+
+
+def test_groups_count_against_the_budget_and_cover_the_ops_that_it_leaves_out():
+    found = accelerator(htp_events(layers(3), 3100, 3100), (0, 3100), 10)
+    encoder, rest = found.children
+    assert (rest.name, rest.attributes["qnn.op.cycles"]) == ("other ops", 7 + 3)
+    assert (found.attributes["qnn.ops.count"], found.attributes["qnn.ops.omitted"]) == (22, 19)
+    for number, layer in enumerate(encoder.children):
+        assert (layer.start, layer.end) == (1000 * number, 1000 * number + 1000)
+        assert layer.attributes == {
+            "qnn.group.name": f"encoder/layer.{number}",
+            "qnn.group.ops": 6,
+            "qnn.group.cycles": 100,
+            "qnn.timing": "estimated",
+        }
+        inside = [(child.name, child.end - child.start) for child in layer.children]
+        assert inside == [("attention/self", 600), (f"/encoder/layer.{number}/output/Norm", 350)]
+    assert number == 2
+
+
+def test_a_group_of_ops_with_timestamps_reaches_from_the_first_to_the_last():
+    rows = [event(f"/block/op{at}", 404, US, 5, 0, 110 + 10 * at) for at in range(4)]
+    [block] = accelerator(rows, (100, 200), clocks=(0,)).children
+    assert (block.name, block.start, block.end) == ("block", 110, 145)
+    assert [child.start for child in block.children] == [110, 120, 130, 140]
+
+
+def test_a_module_has_a_level_for_each_word_but_its_numbers():
+    assert _groups._module_prefixes("model.layers.10.mlp")[-1] == ("model", "layers.10", "mlp")

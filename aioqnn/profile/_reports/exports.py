@@ -32,7 +32,7 @@ def _calls(profile: ProfileData, start: int, max_ops: int | None) -> Iterator[In
         window = start, start + _length(call)
         attributes = identity(**{label: getattr(call, label) for label in (*LABELS, *PADDING)})
         if call.operation == "execute":
-            limit = len(call._rows) if max_ops is None else max_ops
+            limit = 2 * len(call._rows) if max_ops is None else max_ops  # groups count too
             children = call._part_runs().end_to_end(window, limit)
             children = children or [timeline.device(call._sorted(), window, limit)]
         else:
