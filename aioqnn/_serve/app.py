@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from ..backend import Backend
+from . import monitoring
 from .access import Access
 from .endpoint import Site
 from .guard import Guard
@@ -23,7 +24,7 @@ def create_app(
     backend: Backend, catalog: Catalog, limits: Limits, access: Access, *, traced: bool = False
 ) -> ASGIApp:
     site = Site(backend, catalog, limits, trace.get_tracer("aioqnn.serve") if traced else None)
-    routes = [*oip.routes(site), *openai.routes(site)]
+    routes = [*oip.routes(site), *openai.routes(site), *monitoring.routes(site)]
     handlers = dict.fromkeys((Refusal, HTTPException, Exception), _on_error)
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False

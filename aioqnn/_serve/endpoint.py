@@ -112,7 +112,12 @@ class Endpoint:
             f"POST {route}",
             context=propagate.extract(Headers(scope=scope)),
             kind=trace.SpanKind.SERVER,
-            attributes={"http.request.method": "POST", "http.route": route},
+            attributes={
+                "http.request.method": "POST",
+                "http.route": route,
+                "url.path": scope["path"],
+                "url.scheme": scope["scheme"],
+            },
         ) as span:
             status = await self._respond(scope, receive, send)
             span.set_attribute("http.response.status_code", status)
@@ -163,7 +168,9 @@ class Endpoint:
             case AbortedError() | ClientDisconnect():
                 return Refusal("the client hung up.", _HUNG_UP)
             case TimedOutError():
-                return Refusal("the request's timeout, which is in microseconds, ran out.", 504)
+                return Refusal(
+                    f"the timeout, which is in microseconds, ran out: {error.args[0]}", 504
+                )
             case DeviceLostError():
                 for each in self.site.catalog:
                     await each.notice_loss()

@@ -24,6 +24,7 @@ from aioqnn.cli import (
     run,
     serve,
     terminal,
+    top,
 )
 from aioqnn.cli.remedies import in_command_terms
 from aioqnn.cli.status import Status, status_of
@@ -44,6 +45,7 @@ for command in (
     compare.compare,
     generate.generate,
     serve.serve,
+    top.top,
 ):
     app.command()(command)
 app.add_typer(cache.commands, name="cache")

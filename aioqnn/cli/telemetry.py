@@ -48,18 +48,22 @@ class _Impatient:
 
 
 @contextmanager
-def exporting() -> Iterator[bool]:
+def exporting(*, prometheus: bool = False) -> Iterator[bool]:
     """Export spans and metrics where the environment says, and flush them at the end.
 
     Gives whether spans are exported. With no ``OTEL_*`` destination the SDK is not imported.
     A command prints its report inside the block, so that it does not wait for a collector.
     A setting that cannot be followed gives a warning, and never stops the command.
+    With `prometheus`, metrics are also collected into the registry of ``prometheus_client``.
     """
     drop_invalid()
     is_disabled = setting("OTEL_SDK_DISABLED").lower() == "true"
     span_names = [] if is_disabled else _exporter_names("TRACES")
     metric_names = [] if is_disabled else _exporter_names("METRICS")
-    if not (span_names or metric_names):
+    # If the variables name that exporter, they already put one into the same registry.
+    prometheus = prometheus and not is_disabled and "prometheus" not in metric_names
+    own_readers = _prometheus_readers() if prometheus else []
+    if not (span_names or metric_names or own_readers):
         yield False
         return
     try:
@@ -84,7 +88,7 @@ def exporting() -> Iterator[bool]:
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         resource = resource.merge(Resource({"service.name": "aioqnn"}))
     span_exporters: list[Any] = [*map(_Impatient, _exporters("traces", span_names))]
-    metric_exporters = [*_exporters("metrics", metric_names)]
+    metric_exporters = [*_exporters("metrics", metric_names), *own_readers]
     flush = ExitStack()
     if span_exporters:
         tracers = TracerProvider(resource=resource)
@@ -109,6 +113,15 @@ def exporting() -> Iterator[bool]:
             f"{lost:,} spans were not exported. Check that a collector listens where the OTEL_* "
             "variables say.",
         )
+
+
+def _prometheus_readers() -> list[Any]:
+    try:
+        from opentelemetry.exporter.prometheus import PrometheusMetricReader
+    except ImportError:
+        warn("/metrics has no metrics of aioqnn's: install the 'serve' extra again.")
+        return []
+    return [PrometheusMetricReader()]
 
 
 def _exporter_names(signal: str) -> list[str]:

@@ -14,6 +14,9 @@ S = TypeVar("S", bound=Served[Any])
 
 
 class ServedGraph(Served[Graph]):
+    #: What the model's file notes of it, such as the names of its classes.
+    properties: Mapping[str, str] = {}
+
     @property
     def route(self) -> str:
         return f"/v2/models/{self.name}"
@@ -45,7 +48,9 @@ class ServedGraph(Served[Graph]):
     def config(self) -> dict[str, Any]:
         """The metadata in the form of Triton's model configuration, which many clients ask for."""
         metadata = self.metadata()
-        return {"name": self.name, "platform": "qnn", "max_batch_size": 0} | {
+        # Ultralytics' client reads this one parameter, as a Python literal.
+        noted = {"metadata": {"string_value": ascii(self.properties)}} if self.properties else {}
+        return {"name": self.name, "platform": "qnn", "max_batch_size": 0, "parameters": noted} | {
             kind: [
                 {"name": one["name"], "data_type": f"TYPE_{one['datatype']}", "dims": one["shape"]}
                 for one in metadata[f"{kind}s"]

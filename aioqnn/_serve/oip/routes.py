@@ -10,6 +10,8 @@ from starlette.routing import Route
 
 import aioqnn
 
+from ..._dispatch.history import ModelLog
+from ...backend import engine_of
 from ..endpoint import Site
 from ..models import OUTCOMES, Served
 from ..refusal import Refusal
@@ -25,7 +27,7 @@ _MODEL = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 def routes(site: Site) -> list[Route]:
     def statistics(models: Iterable[Served[Any]]) -> object:
         return {
-            "model_stats": [_statistics(model) for model in models],
+            "model_stats": [_statistics(model, site) for model in models],
             "backend": dataclasses.asdict(site.backend.statistics()),
         }
 
@@ -63,7 +65,19 @@ def _ready(models: Iterable[Served[Any]]) -> dict[str, object]:
     return {"ready": True}
 
 
-def _statistics(model: Served[Any]) -> dict[str, Any]:
+def _statistics(model: Served[Any], site: Site) -> dict[str, Any]:
+    """In the form of Triton's statistics, all of whose entries perf_analyzer reads unchecked."""
+    log = engine_of(site.backend).dispatcher.history.models.get(model.name) or ModelLog("")
+    calls, nothing = log.outcomes["ok"], {"count": 0, "ns": 0}
+    stages = {
+        "queue": {"count": calls, "ns": log.waited},
+        # Converting inputs is part of a call's wait, and converting outputs is not timed.
+        "compute_input": {"count": calls, "ns": 0},
+        "compute_infer": {"count": calls, "ns": log.ran},
+        "compute_output": {"count": calls, "ns": 0},
+        "cache_hit": nothing,
+        "cache_miss": nothing,
+    }
     return {
         "name": model.name,
         "version": VERSION,
@@ -74,5 +88,8 @@ def _statistics(model: Served[Any]) -> dict[str, Any]:
         "inference_stats": {
             outcome: {"count": model.counts[outcome], "ns": model.nanoseconds[outcome]}
             for outcome in OUTCOMES
-        },
+        }
+        | stages,
+        "batch_stats": [],
+        "memory_usage": [],
     }
