@@ -39,7 +39,8 @@ async def follow_gestures(graph: aioqnn.Graph) -> None:
         sensors = TEMPLATES[None, :, gesture] + rng.normal(0, 0.3, (1, 64))
         try:
             scores = await graph.execute(sensors, timeout=FRAME_TIME)
-        except aioqnn.TimedOutError:
+        except aioqnn.TimedOutError as error:
+            print(f"gestures: frame {frame} was late. {error}")
             continue
         latencies.append(time.perf_counter() - start)
         right += scores["y"].argmax() == gesture
@@ -77,7 +78,9 @@ async def main(library: str = "htp") -> None:
             print("This backend cannot stop a running call, so one ran on and was dropped.")
         if backend.info.emulated:
             print("Times are the emulator's, not an NPU's.")
-        print(backend.statistics())
+        for name, model in backend.statistics().models.items():
+            print(f"{name}: held the device for {model.busy_time:.2f} s")
+        print(backend.timeline())
 
 
 if __name__ == "__main__":

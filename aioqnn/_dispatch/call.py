@@ -89,7 +89,8 @@ class Call(Wakeup):
 
     def _timed_out(self) -> QnnError:
         return (self.token and self.token.error(self.what)) or TimedOutError(
-            f"{self.what} did not finish within its timeout of {self._timeout} s. {ALLOW_MORE_TIME}"
+            f"{self.what} did not finish within its timeout of {float(self._timeout or 0):g} s. "
+            f"{ALLOW_MORE_TIME}"
         )
 
     def is_waiting_for_device(self) -> bool:

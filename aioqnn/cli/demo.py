@@ -38,7 +38,7 @@ def demo(
 ) -> None:
     """Run two small models, check them and draw their ops."""
 
-    async def work() -> tuple[aioqnn.BackendInfo, list[_Result]]:
+    async def work() -> tuple[aioqnn.BackendInfo, list[_Result], aioqnn.Timeline]:
         async with aioqnn.Backend(backend, soc=soc, profile="detailed") as opened:
             with terminal.progress("Compiling and running two models"):
                 quantized = await _has_only_integers(opened)
@@ -47,16 +47,17 @@ def demo(
                 if quantized and not as_json:
                     terminal.say("This chip has only integers, so the models are quantized.")
                 graphs = await asyncio.gather(*(_load(opened, model) for model in models))
-                return opened.info, await asyncio.gather(*map(_run, graphs, models))
+                results = await asyncio.gather(*map(_run, graphs, models))
+                return opened.info, results, opened.timeline()
 
     with exporting() as exported:
         with current_span(trace.get_tracer("aioqnn", aioqnn.__version__), "demo") as span:
-            info, results = running.run(work())
+            info, results, timeline = running.run(work())
         trace_id = f"{span.get_span_context().trace_id:032x}" if exported else None
         if as_json:
             terminal.print_json(_as_json(info, results, trace_id))
         else:
-            _draw(info, results, trace_id)
+            _draw(info, results, timeline, trace_id)
     if not all(result.correct for result in results):
         raise typer.Exit(Status.FINDING)
 
@@ -106,7 +107,12 @@ def _as_json(
     return {"backend": info.name, "emulated": info.emulated, "trace_id": trace_id, "models": models}
 
 
-def _draw(info: aioqnn.BackendInfo, results: list[_Result], trace_id: str | None) -> None:
+def _draw(
+    info: aioqnn.BackendInfo,
+    results: list[_Result],
+    timeline: aioqnn.Timeline,
+    trace_id: str | None,
+) -> None:
     for result in results:
         terminal.say(f"{result.model.name}: {result.model.about}", "bold")
         terminal.say_lines(_picture(result.first_output.squeeze()), "cyan")
@@ -118,6 +124,8 @@ def _draw(info: aioqnn.BackendInfo, results: list[_Result], trace_id: str | None
         bars = result.profile.waterfall(width=min(terminal.out.width, 100))
         terminal.say_lines(bars.translate(_ASCII_BARS) if terminal.out.options.ascii_only else bars)
         terminal.say()
+    terminal.say("Who held the device", "bold")
+    terminal.say_lines(f"{timeline}\n")
     if info.emulated:
         terminal.say(
             "This ran on Qualcomm's NPU emulator, so the times are not an NPU's.",

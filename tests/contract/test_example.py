@@ -24,5 +24,5 @@ def test_the_real_time_model_runs_beside_the_bulk_job_until_that_is_cancelled():
     indexed, cancelled = numbers(r"(\d+) batches done, (\d+) cancelled")
     assert recognised == on_time > 0
     assert cancelled > 0
-    counted = numbers(r"completed=(\d+), failed=(\d+), cancelled=(\d+), timed_out=(\d+)")
-    assert counted == [on_time + indexed, 0, cancelled, frames - on_time]
+    assert numbers(r"\ngestures \|.{60}\| (\d+) calls") == [frames]
+    assert re.search(rf"\nindexer  \|.{{60}}\| {indexed + cancelled:,} calls", done.stdout)
