@@ -1,7 +1,7 @@
 """`Device`: the hardware behind a backend, and how fast it runs."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import cast
 
 import anyio
@@ -64,3 +64,8 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device of {self._engine.driver.library.who}, {self.performance_mode}>"
+
+
+def suggesting(device: Device, mode: str | None) -> AbstractAsyncContextManager[None]:
+    """Hold a model's own performance mode for a block, unless the user has chosen one."""
+    return device._governor.suggesting(mode)  # noqa: SLF001

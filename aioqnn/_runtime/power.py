@@ -1,11 +1,14 @@
 """Chooses one power mode from a backend's setting and its open scopes."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
 import anyio
 
 from .._qnn.power import MODES, PowerClient
 from .._tasks.threads import refusal
 from .._tasks.workers import spawn
-from ..errors import ClosedError, InputError
+from ..errors import ClosedError, InputError, QnnError
 from .engine import Engine
 
 _FASTEST_FIRST = list(MODES)
@@ -27,7 +30,9 @@ class Governor:
         device_id, core_id = engine.driver.settings.placement
         self._engine = engine
         self._client = PowerClient(engine.driver.library, device_id or 0, core_id or 0)
-        self.setting = "default"
+        self.setting: str | None = None  # until the user chooses one
+        #: The modes that models at work ask for. They count only while the user has chosen none.
+        self.suggestions: dict[object, str] = {}
         #: The task and mode of each open scope, oldest first.
         self.scopes: dict[object, tuple[int, str]] = {}
         self.applied = self._wanted = "default"
@@ -45,7 +50,8 @@ class Governor:
     def update(self) -> _Change | None:
         """Start to apply the mode that is now wanted. It goes on if the caller is cancelled."""
         innermost = dict(self.scopes.values())
-        self._wanted = min(innermost.values(), key=_FASTEST_FIRST.index, default=self.setting)
+        modes = innermost.values() or [*filter(None, [self.setting])] or self.suggestions.values()
+        self._wanted = min(modes, key=_FASTEST_FIRST.index, default="default")
         latest = self._change
         if latest is not None and not latest.begun:
             return latest
@@ -56,6 +62,22 @@ class Governor:
             raise refusal()
         self._change = change
         return change
+
+    @asynccontextmanager
+    async def suggesting(self, mode: str | None) -> AsyncIterator[None]:
+        """Hold a model's own mode for the block, unless the user has chosen or it is refused."""
+        if mode is None:
+            yield
+            return
+        self.suggestions[key := object()] = mode
+        try:
+            with suppress(QnnError):
+                await self.settle()
+            yield
+        finally:
+            del self.suggestions[key]
+            with suppress(QnnError):
+                self.update()
 
     async def settle(self) -> None:
         await self.wait(self.update())

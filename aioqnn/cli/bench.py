@@ -75,10 +75,14 @@ def bench(
         return results
 
     async def work() -> dict[str, Any]:
-        async with running.open_model(model, loading, graph) as (opened, loaded):
+        async with running.open_model(model, loading, graph, measuring=True) as (opened, loaded):
             arrays = given_or_sample(loaded.inputs, inputs, inputs_as_given(loaded))
             results = await measure("Measuring", lambda: loaded.execute(arrays))
-            report = {"backend": opened.info.name, "emulated": opened.info.emulated}
+            report = {
+                "backend": opened.info.name,
+                "emulated": opened.info.emulated,
+                "performance": running.performance_of(opened),
+            }
         if cpu is None:
             return {**report, "results": results}
         typed = {
@@ -149,5 +153,6 @@ def _print_text(report: dict[str, Any]) -> None:
             rows.append([report["backend"], *cells(ours), f"{ratio:.3g}"])
             rows.append(["ONNX Runtime CPU", *cells(theirs), "1"])
     terminal.print_table(header, rows)
+    running.say_performance(report["performance"])
     if report["emulated"]:
         terminal.say("These are the emulator's times, not an NPU's.", "yellow")

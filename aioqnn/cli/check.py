@@ -27,7 +27,7 @@ from aioqnn.cli.status import Status
 from aioqnn.profile._reports.text import printable
 
 
-@with_loading(without=("verify",))
+@with_loading(without=("verify", "performance"))
 def check(
     model: ModelArgument,
     inputs: InputsArgument = None,

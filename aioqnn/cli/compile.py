@@ -29,7 +29,7 @@ _NO_FALLBACK = (
 )
 
 
-@with_loading()
+@with_loading(without=("performance",))
 def compile(
     model: ModelArgument,
     output: Annotated[
@@ -64,7 +64,7 @@ def compile(
         raise InputError("--embed and --no-embed are for an output whose name ends in .onnx.")
 
     async def work() -> dict[str, Any]:
-        target = await make_target(loading.backend, soc)
+        target = await make_target(loading.backend, soc, given["options"])
         with terminal.progress(f"Compiling {model.name} for {target.describe()}"):
             try:
                 compiled = await prepare_any(
@@ -77,6 +77,11 @@ def compile(
                 message = f"{error.args[0]} {_NO_FALLBACK}"
                 raise ModelError(message, code=error.code, log=error.log) from None
             log_host_work(compiled, model.name)
+            if given["options"] and not compiled.cache:
+                raise InputError(
+                    f"{model} is already compiled, so --optimization and --vtcm-mb cannot change "
+                    "it. Start from its source."
+                )
             each = _by_path(compiled, model, path)
             binaries = [binary for one in each.values() for binary in binaries_of(one)]
             info = binaries[0].info if binaries else None

@@ -1,7 +1,6 @@
 """``aioqnn generate``: a language model's answer, as it is written."""
 
 import time
-from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,16 +55,11 @@ def generate(
     )
 
     async def work() -> dict[str, Any]:
-        opening = aioqnn.open_generator(
-            folder,
-            backend=loading.backend,
-            soc=loading.soc,
-            context_length=context_length,
-            **options,
-        )
-        async with AsyncExitStack() as stack:
+        async with running.open_backend(loading) as backend:
             with terminal.progress(f"Loading {folder.name}"):
-                model = await stack.enter_async_context(opening)
+                model = await aioqnn.open_generator(
+                    folder, backend=backend, context_length=context_length, **options
+                )
             tokenizer.fitting(ids, model.context_length)
             start, arrivals = time.perf_counter(), []
             async with replying(model.session(), tokenizer, ids, max_tokens, sampling) as reply:

@@ -9,7 +9,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from typer import Argument, Option
 
+from aioqnn._qnn.power import MODES, PerformanceMode
 from aioqnn.errors import InputError
+from aioqnn.options import HtpOptions
 
 # A comma parts two settings only after a size: exporters write names such as "Min(512, s0)".
 _SETTING = r"(.*?=\s*\[?\s*-?\d+\s*(?:,\s*-?\d+\s*)*\]?\s*|.+)(?:,|$)"
@@ -61,6 +63,30 @@ VerifyOption = Annotated[
 NoRewriteOption = Annotated[
     bool, Option("--no-rewrite", help="Compile an ONNX model's nodes as they are written.")
 ]
+PerformanceOption = Annotated[
+    PerformanceMode | None,
+    Option(
+        "--performance",
+        metavar="MODE",
+        help=f"The NPU's power mode: {', '.join(MODES)}.  [default: burst in bench and profile]",
+    ),
+]
+OptimizationOption = Annotated[
+    int | None,
+    Option(
+        "--optimization",
+        min=1,
+        max=3,
+        metavar="1|2|3",
+        help="1 compiles fastest, and 3 runs fastest.",
+    ),
+]
+VtcmOption = Annotated[
+    int | None,
+    Option(
+        "--vtcm-mb", min=0, max=64, metavar="MB", help="On-chip memory to compile for. 0 is all."
+    ),
+]
 GraphOption = Annotated[
     str | None, Option("--graph", metavar="NAME", help="Which graph, in a model that has several.")
 ]
@@ -93,6 +119,9 @@ class Loading(NamedTuple):
     fallback: FallbackOption = None
     verify: VerifyOption = None
     no_rewrite: NoRewriteOption = False
+    optimization: OptimizationOption = None
+    vtcm_mb: VtcmOption = None
+    performance: PerformanceOption = None
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments of `Backend.load`."""
@@ -102,7 +131,12 @@ class Loading(NamedTuple):
             "fallback": None if self.fallback == "none" else "cpu",
             "verify": self.verify,
             "rewrite": not self.no_rewrite,
+            "options": self.compile_options(),
         }
+
+    def compile_options(self) -> HtpOptions | None:
+        given: dict[str, Any] = {"optimization": self.optimization, "vtcm_mb": self.vtcm_mb}
+        return None if {*given.values()} == {None} else HtpOptions(**given)
 
 
 def with_loading(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Any]:

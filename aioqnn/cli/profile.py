@@ -15,7 +15,7 @@ from aioqnn.cli.parameters import (
     Loading,
     with_loading,
 )
-from aioqnn.cli.running import open_model, run
+from aioqnn.cli.running import open_model, performance_of, run, say_performance
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
 from aioqnn.graph import inputs_as_given, load_profile
@@ -69,12 +69,15 @@ def profile(
     destinations = [path for path, _ in reports if path]
     _check_destinations([source], destinations)
 
-    async def measure() -> Profile:
+    async def measure() -> tuple[Profile, str | None]:
         from aioqnn.options import HtpOptions
 
         options = HtpOptions(optrace=True) if objects and loading.backend == "htp" else None
-        model = open_model(source, loading, graph, profile="detailed", options=options)
-        async with model as (_, opened):
+        model = open_model(
+            source, loading, graph, profile="detailed", options=options, measuring=True
+        )
+        async with model as (backend, opened):
+            mode = performance_of(backend)
             # Only the model's own names tell where an argument's name ends and its path begins.
             read = [parse_argument(opened.inputs, each).path for each in inputs or ()]
             _check_destinations(read, destinations)
@@ -85,11 +88,11 @@ def profile(
 
             await _repeat("Warming up", warmup, once)
             load = load_profile(opened)
-            return Profile.aggregate([load, *await _repeat("Profiling", runs, once)])
+            return Profile.aggregate([load, *await _repeat("Profiling", runs, once)]), mode
 
     with exporting() as exported:
         captured = files.holds_profile(source)
-        result = Profile.load(source, graph=graph) if captured else run(measure())
+        result, mode = (Profile.load(source, graph=graph), None) if captured else run(measure())
         for path, render in reports:
             if path:
                 files.write(path, render(result))
@@ -99,6 +102,7 @@ def profile(
             print(result.to_json(), end="", flush=True)
         else:
             terminal.say_lines("\n".join(_summary(result, top, depth)))
+            say_performance(mode)
         if captured and exported:  # last, so that no report waits for a collector
             result.emit_spans()
 

@@ -30,7 +30,7 @@ from aioqnn.profile._reports.text import plural
 _MOST_CHECKED = 4  # calls, each of which can take the emulator many seconds
 
 
-@with_loading(without=("pad", "verify", "no_rewrite"))
+@with_loading(without=("pad", "verify", "no_rewrite", "performance"))
 def quantize(
     model: ModelArgument,
     inputs: InputsArgument = None,
@@ -72,7 +72,7 @@ def quantize(
             )
         check_destination(output, "--output", (".onnx",), [model, *read])
         if not no_verify:
-            await make_target(loading.backend, loading.soc)  # a mistake in these fails now
+            await make_target(loading.backend, loading.soc, loading.compile_options())  # fail early
         with terminal.progress(f"Quantizing {model.name} on {plural(len(calls), 'input')}"):
             scheme = Scheme(weights, activations, per_channel)
             await quantize_to(output, source, dims, calls, scheme)

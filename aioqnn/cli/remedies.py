@@ -18,6 +18,8 @@ _OPTIONS = {
     "sha256= or verify=False": "--no-verify",
     "verify=True": "--verify",
     "verify=False": "--no-verify",
+    "HtpOptions.optimization": "--optimization",
+    "HtpOptions.vtcm_mb": "--vtcm-mb",
     "rewrite=False": "--no-rewrite",
 }
 _ARGUMENT = rf"(?<![^\s(`])({'|'.join(_OPTIONS)})(?=[,.:;)`]*(\s|$))"

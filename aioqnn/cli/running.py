@@ -49,12 +49,41 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 
 @asynccontextmanager
+async def open_backend(
+    loading: Loading, *, measuring: bool = False, **backend_options: Any
+) -> AsyncIterator[aioqnn.Backend]:
+    """Open the backend in the performance mode that was asked for.
+
+    A command that is `measuring` defaults to burst, the mode of Qualcomm's published figures.
+    """
+    async with aioqnn.Backend(loading.backend, soc=loading.soc, **backend_options) as backend:
+        if loading.performance is not None:
+            await backend.device.set_performance(loading.performance)
+        elif measuring and backend.info.name == "htp":
+            try:
+                await backend.device.set_performance("burst")
+            except aioqnn.QnnError as error:
+                terminal.note("warning", f"the NPU stays at the system's clocks: {error}")
+        yield backend
+
+
+def performance_of(backend: aioqnn.Backend) -> str | None:
+    """The performance mode in force, or None for a backend that has no modes."""
+    return backend.device.performance_mode if backend.info.name == "htp" else None
+
+
+def say_performance(mode: str | None) -> None:
+    if mode is not None:
+        terminal.say(f"Measured in the performance mode {mode}. --performance chooses another.")
+
+
+@asynccontextmanager
 async def open_model(
     model: Path, loading: Loading, graph: str | None, **backend_options: Any
 ) -> AsyncIterator[tuple[aioqnn.Backend, aioqnn.Graph]]:
     """Open what the common parameters name, given as they came from the command line."""
     arguments = loading.arguments()
-    async with aioqnn.Backend(loading.backend, soc=loading.soc, **backend_options) as opened:
+    async with open_backend(loading, **backend_options) as opened:
         with terminal.progress(f"Loading {model.name}"):
             context = await opened.load(model, **arguments)
         yield opened, chosen_graph(context, model, graph)

@@ -9,9 +9,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import aioqnn
+from aioqnn._prepare.metadata import metadata_of
 from aioqnn._serve.access import Access, is_loopback
 from aioqnn._serve.limits import MIB, Limits
 from aioqnn._serve.models import Catalog, Served
+from aioqnn._serve.oip.models import ServedGraph
+from aioqnn._tasks.workers import offload
 from aioqnn.cli import running, terminal
 from aioqnn.cli.parameters import Loading, with_loading
 from aioqnn.cli.served import wanted_models
@@ -114,15 +117,16 @@ def serve(
 
     async def work(traced: bool) -> None:
         sampled = traced and not os.environ.get("AIOQNN_PROFILE")
-        async with aioqnn.Backend(
-            loading.backend, soc=loading.soc, profile="sampled" if sampled else None
+        # As the backend's own, the options of compiling pass over a model that is compiled already.
+        async with running.open_backend(
+            loading, profile="sampled" if sampled else None, options=loading.compile_options()
         ) as backend:
             routes = app.create_app(backend, catalog, limits, access, traced=traced)
             await server.Server(routes, limits).serve_during(
                 listener, lambda: _load(backend, wanted, catalog, limits)
             )
 
-    with exporting() as traced:
+    with exporting(prometheus=True) as traced:
         # Only now, since this imports what reads OTEL_PROPAGATORS, which `exporting` has checked.
         from aioqnn._serve import app, server
 
@@ -144,7 +148,10 @@ async def _load(
         name, served = model.name, catalog.find(model.name, Served)
         try:
             with terminal.progress(f"Loading {model.path.name}"):
-                served.loaded(await TASKS[model.task].open(backend, model, limits))
+                opened = await TASKS[model.task].open(backend, model, limits)
+                if isinstance(served, ServedGraph):
+                    served.properties = await offload(metadata_of, model.path)
+                served.loaded(opened)
         except aioqnn.QnnError:
             if len(wanted) > 1:
                 hint = (

@@ -1,11 +1,13 @@
 """What the configuration of an AI Hub bundle for Genie says. Everything here blocks."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
 from .._execute.arrays import Array
+from .._qnn.power import MODES
 from .._words import DOWNLOAD_AGAIN
 from ..errors import ModelError, UnsupportedError
 from ._config import Config
@@ -34,6 +36,7 @@ class Bundle:
         self._vocab_size = context.get("n-vocab", int, 0)
         self._stops = *context.each("eos-token", int), *context.each("eot-token", int)
         self.spill_fill = self._htp.get("spill-fill-bufsize", int, 0)
+        self.performance = self._performance(dialog["engine"]["backend"])
         tokenizer = self._file(dialog["tokenizer"].get("path", str, "") or "tokenizer.json")
         bos, eos = (
             next((token for token in context.each(key, int) if 0 <= token < 2**31), None)
@@ -50,6 +53,16 @@ class Bundle:
         stops = frozenset(token for token in self._stops if 0 <= token < logits)
         is_sound = max(stops, default=0) < self._vocab_size <= logits
         return self._vocab_size if is_sound else logits, stops
+
+    def _performance(self, backend: Config) -> str | None:
+        """The ``perf_profile`` in the backend's extensions file, if it is a mode that we know."""
+        with suppress(ModelError):  # the model runs without the file, only at other clocks
+            path = self._file(backend.get("extensions", str, "") or "htp_backend_ext_config.json")
+            for device in Config.read(path).each("devices", dict):
+                for core in Config(path, device).each("cores", dict):
+                    if (mode := Config(path, core).get("perf_profile", str, "")) in MODES:
+                        return mode
+        return None
 
     def _refuse_unless(self, what: str, kind: str, *known: str) -> None:
         if kind not in known:

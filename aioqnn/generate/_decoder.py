@@ -44,6 +44,7 @@ class Decoder(NamedTuple):
     context_length: int
     stop_tokens: frozenset[int]
     priority: Priority
+    performance: str | None = None  # the mode that its folder asks for while it works
 
     def step_for(self, cached: int, waiting: int) -> Step:
         """Choose the step for `waiting` new tokens that follow `cached` ones.

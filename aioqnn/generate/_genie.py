@@ -75,6 +75,7 @@ async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitSt
         length,
         stop_tokens,
         settings.priority,
+        bundle.performance if backend.info.name == "htp" else None,
     )
 
 

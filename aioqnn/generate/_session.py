@@ -9,6 +9,7 @@ from .._execute.arrays import Array
 from .._runtime.choices import ProfileLevel
 from .._tasks.workers import offload
 from ..backend import Backend, engine_of
+from ..device import suggesting
 from ..errors import InputError
 from ..signal import CancelToken
 from ._arguments import ids_of, is_whole, limit_of
@@ -60,7 +61,8 @@ class Session:
         with self._using(ids):
             cached = self._stepper.cached  # so that another try takes the same steps
             try:
-                return await self._stepper.logits(self._tokens, limit, None)
+                async with suggesting(self._backend.device, self._decoder.performance):
+                    return await self._stepper.logits(self._tokens, limit, None)
             except BaseException:
                 del self._tokens[before:]
                 self._stepper.forget_past(cached)
@@ -159,7 +161,8 @@ class Session:
             record = engine_of(self._backend).recorder.generation(self._decoder.name, added, most)
             tokens = Generation(self._tokens, logits, sample, stops, most, record)
             try:
-                yield tokens
+                async with suggesting(self._backend.device, self._decoder.performance):
+                    yield tokens
             finally:
                 tokens.close()
 

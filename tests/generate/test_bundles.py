@@ -11,6 +11,7 @@ import aioqnn
 from aioqnn import InputError, ModelError, UnsupportedError
 from aioqnn.generate._genie import sharing_spill_fill
 from aioqnn.options import HtpOptions, Options
+from tests.conformance import until
 
 from . import bundles, genie
 from .conftest import generated
@@ -190,3 +191,20 @@ async def test_folders_that_cannot_be_used(bundle, tmp_path):
     await refused(tmp_path, ModelError, "holds no language model")
     (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"type": "decoder-pipeline"}}))
     await refused(tmp_path, UnsupportedError, "ONNX Runtime GenAI.*onnxruntime-genai")
+
+
+async def test_a_bundles_own_mode_holds_while_it_generates_unless_the_user_chose_one(copy):
+    cores = [{"core_id": 0, "perf_profile": "burst"}]
+    (copy / "htp_backend_ext_config.json").write_text(json.dumps({"devices": [{"cores": cores}]}))
+    async with aioqnn.Backend() as backend, aioqnn.open_generator(copy, backend=backend) as model:
+
+        async def mode():
+            async with model.session().generate(PROMPT):
+                return backend.device.performance_mode
+
+        assert (backend.device.performance_mode, await mode()) == ("default", "burst")
+        await until(lambda: backend.device.performance_mode == "default")
+        async with backend.device.performance("power_saver"):
+            assert await mode() == "power_saver"
+        await backend.device.set_performance("default")
+        assert await mode() == "default"
