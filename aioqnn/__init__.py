@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from . import options as options
     from ._model.parts import Part
     from ._model.source import ModelSource
+    from ._ort import patch_onnxruntime
+    from ._ort.session import InferenceSession as InferenceSession
     from ._prepare.inspect import GraphInfo, ModelInfo, inspect
     from ._runtime.timeline import Timeline, TimelineCall
     from .accuracy import AccuracyReport, check
@@ -51,6 +53,8 @@ else:
     _LATER = {
         "_model.parts": ["Part"],
         "_model.source": ["ModelSource"],
+        "_ort": ["patch_onnxruntime"],
+        "_ort.session": ["InferenceSession"],  # not in __all__, since it needs ONNX Runtime
         "_prepare.inspect": ["GraphInfo", "ModelInfo", "inspect"],
         "_runtime.timeline": ["Timeline", "TimelineCall"],
         "accuracy": ["AccuracyReport", "check"],
@@ -120,4 +124,5 @@ __all__ = [
     "inspect",
     "open_generator",
     "open_graph",
+    "patch_onnxruntime",
 ]

@@ -15,6 +15,10 @@ NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 # What comes before the cause in ONNX Runtime's errors: a status, our path, a C++ function.
 _PREAMBLE = rf"^{ORT_STATUS}(\S+\.(h|cc):\d+ [^()]*\([^()]*\) (const )?)?"
 
+#: Keyword arguments for aioqnn's own sessions, so that `patch_onnxruntime` leaves them alone.
+#: ONNX Runtime ignores those that it does not know.
+ON_HOST = {"aioqnn_host": True}
+
 _lock = threading.Lock()
 
 

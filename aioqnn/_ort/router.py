@@ -1,0 +1,222 @@
+"""Sends each call of one session to a `Graph`, or to the session's own CPU implementation."""
+
+import functools
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .._execute.arrays import Array
+from .._model.agreement import compare_outputs
+from .._model.parts import Part
+from .._onnxruntime import ON_HOST, import_onnxruntime
+from .._shortcut import open_graph
+from ..errors import AbortedError, ExecutionError, InputError, QnnError, UnsupportedError
+from ..graph import Graph
+from . import portal
+from .feeds import TYPES, Feeds
+
+_logger = logging.getLogger("aioqnn")
+
+# A call with fewer bytes of model and fewer input values than these takes the CPU about as long as
+# the trip to the NPU does. Silero's voice detector, of 2.3 MB and 832 values, takes 0.15 ms.
+SMALL_MODEL = 3_000_000
+SMALL_CALL = 4096
+_TOO_SMALL = "it is too small to pay for the trip to the NPU"
+# Results this close, as a share of their scale, come from the same weights.
+_SAME_WEIGHTS = 0.02
+
+CPU = ["CPUExecutionProvider"]
+
+Run = Callable[[Sequence[str] | None, Mapping[str, Any], Any], Any]
+
+
+def load(source: str | bytes, options: Mapping[str, Any]) -> Graph:
+    return portal.call(lambda: open_graph(source, **options))
+
+
+def is_strict(options: Mapping[str, Any]) -> bool:
+    """Whether the options ask for something that a quiet move to the CPU would not give."""
+    verify = options.get("verify")
+    checks = verify is not None and verify is not False
+    return options.get("fallback", "cpu") is None or checks or options.get("sha256") is not None
+
+
+class Router:
+    """It holds nothing of its session, so that dropping the session frees the model at once."""
+
+    def __init__(self, session: Any, source: str | bytes, options: Mapping[str, Any]) -> None:
+        self._source, self._options = source, options
+        self._name = options.get("name") or (source if isinstance(source, str) else "the model")
+        self._graph: Graph | None = None
+        #: Why every call runs on the CPU, if it does.
+        self._reason: str | None = None
+        self._logged: set[str] = set()
+        self._lock = threading.Lock()
+        self._has_cpu, self._is_small, self._checks_weights = True, False, False
+        self._outputs = [one.name for one in session.get_outputs()]
+        self._known_outputs = frozenset(self._outputs)
+        sides = *session.get_inputs(), *session.get_outputs()
+        odd = next((one for one in sides if one.type not in TYPES), None)
+        self._feeds = Feeds(() if odd else session.get_inputs())
+        if odd:
+            self._give_up(UnsupportedError(f'"{odd.name}" is a {odd.type}, which the NPU lacks.'))
+
+    def use_compiled(self, graph: Graph) -> None:
+        """Run a graph that is loaded already, for a session whose CPU has only a placeholder."""
+        self._has_cpu = False
+        self._keep(graph)
+
+    def start(self, *, shared: bool, is_small: bool, has_options: bool) -> None:
+        """Load the session's model.
+
+        With `shared`, the options are for other models too. With `is_small`, small calls stay on
+        the CPU, and the first large one loads. `has_options` says that it has `SessionOptions`.
+        """
+        self._is_small, self._checks_weights = is_small, has_options
+        if shared:
+            self._options = options = dict(self._options)
+            for key, names in ("dims", self._feeds.dimensions), ("pad", self._feeds.names):
+                if isinstance(given := options.get(key), Mapping):
+                    options[key] = {name: given[name] for name in given if name in names} or None
+        values = self._feeds.values
+        if not is_small or (values or 0) >= SMALL_CALL:
+            self._load()
+        elif values is not None and self._reason is None:
+            self._reason = _TOO_SMALL
+            _logger.info("%s stays on ONNX Runtime's CPU: %s.", self._name, _TOO_SMALL)
+
+    def _load(self) -> None:
+        with self._lock:
+            if self._graph is None and self._reason is None:
+                try:
+                    self._keep(load(self._source, self._options))
+                except InputError:  # a wrong option
+                    raise
+                except QnnError as error:
+                    self._give_up(error)
+
+    def _keep(self, graph: Graph) -> None:
+        self._graph = graph
+        self._close = weakref.finalize(self, portal.call_soon, graph.aclose)
+        self._close.atexit = False  # the Backend closes itself then
+
+    def _give_up(self, error: QnnError) -> None:
+        """Leave every later call to the CPU."""
+        if is_strict(self._options) or not self._has_cpu:
+            raise error
+        self._reason = str(error)
+        self._log("all", f"{self._name} runs on ONNX Runtime's CPU: {error}")
+        if self._graph is not None:
+            self._graph = None
+            self._close()
+
+    def _log(self, kind: str, message: str) -> None:
+        if kind not in self._logged:
+            self._logged.add(kind)
+            _logger.warning("%s", message)
+
+    def leave_to_cpu(self, what: str) -> None:
+        """Note a call of a kind that only ONNX Runtime can run, or refuse it."""
+        if not self._has_cpu or self._options.get("fallback", "cpu") is None:
+            cause = (
+                "fallback=None rules that out" if self._has_cpu else "it is compiled for the NPU"
+            )
+            raise UnsupportedError(
+                f"{what} needs ONNX Runtime's CPU to run {self._name}, and {cause}. "
+                "Call run() with a NumPy array for each input."
+            )
+        if self._graph is not None:
+            self._log(what, f"{what} runs {self._name} on ONNX Runtime's CPU, and not on the NPU.")
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        if (graph := self._graph) is not None:
+            return graph.parts
+        return (Part("onnxruntime", (), self._reason or _TOO_SMALL),)
+
+    def ready(self) -> None:
+        if (graph := self._graph) is not None:
+            portal.call(graph.ready)
+
+    def run(self, names: Sequence[str] | None, feed: Any, run_options: Any, on_cpu: Run) -> Any:
+        """`on_cpu` is ONNX Runtime's own `run`, which also raises for whatever it finds wrong."""
+        if self._reason is not None or (run_options is not None and run_options.terminate):
+            return on_cpu(names, feed, run_options)
+        arrays = self._feeds.arrays(feed) if isinstance(feed, dict) else None
+        if arrays is None or (names and not self._known_outputs.issuperset(names)):
+            return self._run_unusual(names, feed, run_options, on_cpu)
+        if self._is_small:
+            if sum(array.size for array in arrays.values()) < SMALL_CALL:
+                return on_cpu(names, feed, run_options)
+            self._load()
+        if (graph := self._graph) is None:
+            return on_cpu(names, feed, run_options)
+        try:
+            outputs = portal.call(functools.partial(graph.execute, arrays), run_options)
+        except AbortedError:
+            raise _native().Fail(
+                "[ONNXRuntimeError] : 1 : FAIL : Exiting due to terminate flag being set to true."
+            ) from None
+        except QnnError as error:
+            return self._run_failed(error, functools.partial(on_cpu, names, feed, run_options))
+        if self._checks_weights and not self._has_files_weights(outputs, arrays, on_cpu):
+            return on_cpu(names, feed, run_options)
+        return [outputs[name] for name in names or self._outputs]
+
+    def _run_unusual(self, names: Any, feed: Any, run_options: Any, on_cpu: Run) -> Any:
+        what = "A feed of OrtValues or initializers"
+        try:
+            results = on_cpu(names, feed, run_options)
+        except (_native().Fail, _native().RuntimeException):
+            if not self._has_cpu:  # the feed was right, and the placeholder has run
+                self.leave_to_cpu(what)
+            raise
+        self.leave_to_cpu(what)
+        return results
+
+    def _run_failed(self, error: QnnError, on_cpu: Callable[[], Any]) -> Any:
+        is_the_calls = isinstance(error, InputError | ExecutionError)
+        if isinstance(error, InputError) and not self._has_cpu:
+            raise _native().InvalidArgument(str(error)) from error
+        if not self._has_cpu:
+            raise error
+        results = on_cpu()  # if the feed is at fault, this raises what the caller expects
+        if not is_the_calls:
+            self._give_up(error)
+        elif is_strict(self._options):
+            raise error
+        else:
+            self._log("failed", f"ONNX Runtime's CPU answered a call to {self._name}: {error}")
+        return results
+
+    def _has_files_weights(
+        self, outputs: Mapping[str, Array], arrays: dict[str, Array], on_cpu: Run
+    ) -> bool:
+        """Whether the session computes what its file says, judged by its first real call.
+
+        `SessionOptions.add_initializer` replaces weights, and nothing tells that it was called.
+        """
+
+        def results_of(run: Run) -> dict[str, Array]:
+            return dict(zip(self._outputs, run(None, arrays, None), strict=True))
+
+        def error(one: Mapping[str, Array], other: Mapping[str, Array]) -> float:
+            return compare_outputs(one, other, {}, arrays).error
+
+        if error(outputs, own := results_of(on_cpu)) > _SAME_WEIGHTS:
+            plain = import_onnxruntime().InferenceSession(self._source, None, CPU, **ON_HOST)
+            of_file = results_of(plain.run)
+            is_random = error(results_of(plain.run), of_file) > 0
+            if not is_random and error(of_file, own) > _SAME_WEIGHTS:
+                self._give_up(UnsupportedError("its SessionOptions replace some of its weights."))
+                return False
+        if any(array.any() for array in arrays.values()):  # a warm-up on zeros shows little
+            self._checks_weights = False
+        return True
+
+
+def _native() -> Any:
+    """The module of ONNX Runtime's exceptions."""
+    return import_onnxruntime().capi.onnxruntime_pybind11_state
