@@ -186,7 +186,7 @@ def _size_for_cpu(source: Any) -> int | None:
         found = examine(Source.of(source), None)
     except ModelError:  # missing, damaged or in the .ort format: ONNX Runtime is the judge
         return SMALL_MODEL
-    if found.format != "ONNX" or found.recipe is None:
+    if found.plain_onnx is None:
         return None
     return found.source.size + sum(file.size for file in found.weights)
 

@@ -10,7 +10,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from .._model.parts import HostPart
-from .._onnxruntime import import_onnxruntime
+from .._onnxruntime import ON_HOST, import_onnxruntime
 from .._tasks.wakeup import NEVER, seconds_until
 from .._tasks.workers import when_given_up
 from .._words import ORT_STATUS
@@ -44,7 +44,7 @@ class HostSession:
             model = bytes(view)
         try:
             session = runtime.InferenceSession(
-                model, options, ["CPUExecutionProvider"], enable_fallback=False
+                model, options, ["CPUExecutionProvider"], enable_fallback=False, **ON_HOST
             )
         except Exception as error:  # its errors have no base class of their own
             raise ModelError(

@@ -280,8 +280,6 @@ print("child", os.wait()[1], (session.run(["y"], feed)[0] == expected).all())
 @needs.linux("signals and fork")
 def test_a_program_survives_ctrl_c_and_fork_and_exits_with_a_session_open(session, model):
     done = python("-c", PROGRAM, model.path)
-    assert (done.returncode, done.stdout.split()) == (
-        0,
-        ["cancelled", "True", "child", "0", "True"],
-    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-2:] == ["cancelled True", "child 0 True"]
     assert ["forked" in line for line in done.stderr.splitlines()] == [True]

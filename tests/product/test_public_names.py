@@ -21,7 +21,7 @@ MODULES = {
         PerformanceMode Priority ProfileLevel QnnError Quantization Sampler Session SharedArray
         Statistics TensorInfo TimedOutError Timeline TimelineCall
         UnsupportedError check inspect open_generator
-        open_graph""",
+        open_graph patch_onnxruntime""",
     "aioqnn.accuracy": "AccuracyReport Culprit LayerAccuracy OutputAccuracy check",
     "aioqnn.options": """
         CpuOptions CustomConfig DspOptions GpuOptions HtaOptions HtpOptions OpPackage Options
