@@ -4,7 +4,7 @@ import logging
 import sys
 import warnings
 
-from .._model.options import ModelOptions, Verify
+from .._model.options import Policy
 from .._model.report import RANDOM, AccuracyReport
 from ..errors import AccuracyWarning, ModelError
 
@@ -15,14 +15,13 @@ _MOST_CULPRITS = 3
 _NOTABLE = 0.1
 
 
-def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | None:
+def announce(report: AccuracyReport | None, policy: Policy) -> AccuracyReport | None:
     """Raise `ModelError` if the report has a fault that was not mended. Otherwise return it.
 
-    A check that could not run raises if `verify` asks for one, and by default warns. Returns None
+    A check that could not run raises if the policy requires one, and by default warns. Returns None
     if no check was wanted, or the model came compiled.
     """
-    check = ModelOptions(verify=verify).policy.check
-    if report is None or check == "never":
+    if report is None or policy.check == "never":
         return None
     if report.culprits:
         raise ModelError(_refusal(report))
@@ -30,7 +29,7 @@ def announce(report: AccuracyReport | None, verify: Verify) -> AccuracyReport | 
         _logger.warning("%s gives the CPU's answers, which are of no use. %s", report.model, absurd)
     if not report.checked:
         unchecked = " ".join([f"{report.model} is unchecked.", *report.notes[:1]])
-        if check == "required":
+        if policy.check == "required":
             raise ModelError(f"{unchecked} To run it without a check, load it with verify=False.")
         remedy = "Nothing has shown its results to be right. To accept that, pass verify=False."
         warnings.warn(f"{unchecked} {remedy}", AccuracyWarning, _users_level())

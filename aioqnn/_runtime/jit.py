@@ -117,7 +117,7 @@ class Jit:
         return self._accepted(model)
 
     def _accepted(self, model: Model | SplitModel) -> Model | SplitModel:
-        self.accuracy = announce(model.accuracy, self.original.options.verify)
+        self.accuracy = announce(model.accuracy, self.original.options.policy)
         return model
 
     def say(self, doing: str) -> None:

@@ -106,7 +106,7 @@ async def load(
             if model.cache is None:  # it came compiled
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
-            accuracy = announce(model.accuracy, model_options.verify)
+            accuracy = announce(model.accuracy, model_options.policy)
             log_host_work(model, name)
             was_cached = model.cache == "hit" or (
                 isinstance(model, SizedModel)

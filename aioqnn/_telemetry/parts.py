@@ -36,7 +36,9 @@ _REASONS = (
 )
 
 
-class Part(Protocol):
+class PartLike(Protocol):
+    """What a span needs of an `aioqnn.Part`, which this layer cannot import."""
+
     @property
     def backend(self) -> str: ...
 
@@ -49,11 +51,11 @@ class Part(Protocol):
 
 class Ran(NamedTuple):
     number: int
-    part: Part
+    part: PartLike
     window: Window
 
 
-def name_of(index: int, part: Part) -> str:
+def name_of(index: int, part: PartLike) -> str:
     return f"part {index} ({part.backend})"
 
 
@@ -97,7 +99,7 @@ def _uncounted(interval: Interval) -> Interval:
     return interval._replace(attributes=kept)
 
 
-def _attributes(index: int, part: Part) -> Attributes:
+def _attributes(index: int, part: PartLike) -> Attributes:
     attributes: Attributes = {
         "qnn.part.index": index,
         "qnn.part.backend": part.backend,

@@ -106,7 +106,7 @@ class Record:
 class CallRecord(Record):
     """One ``execute``."""
 
-    _parts: Sequence[tuple[parts.Part, int, int]] = ()
+    _parts: Sequence[tuple[parts.PartLike, int, int]] = ()
 
     def __init__(
         self, graph: GraphTelemetry, priority: str, look: Callable[[], object], log: CallLog | None
@@ -156,7 +156,7 @@ class CallRecord(Record):
                 return True
         return False
 
-    def had_parts(self, described: Sequence[parts.Part], ran: Sequence[Sequence[Any]]) -> None:
+    def had_parts(self, described: Sequence[parts.PartLike], ran: Sequence[Sequence[Any]]) -> None:
         """Before `finish`: the model's parts, and the core's result for each that ran."""
         each = itertools.cycle(described)  # each slice of a batch runs them all
         self._parts = [(part, one[2], one[3]) for part, one in zip(each, ran, strict=False)]

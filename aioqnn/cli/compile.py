@@ -70,7 +70,7 @@ def compile(
                 compiled = await prepare_any(
                     model, target, dims=given["dims"], pad=given["pad"], options=options
                 )
-                announce(compiled.accuracy, options.verify)
+                announce(compiled.accuracy, options.policy)
             except ModelError as error:
                 if as_onnx or 'fallback="cpu"' not in error.args[0]:
                     raise

@@ -52,7 +52,7 @@ async def test_a_warm_cache_needs_no_compiler_unless_its_code_has_changed(
     cached = await prepare(model, target)
     assert cached.cache == "hit"
     with pytest.warns(AccuracyWarning, match="is unchecked. The check cannot run here"):
-        announce(cached.accuracy, None)
+        announce(cached.accuracy, ModelOptions().policy)
     with pytest.raises(UnsupportedError):
         await prepare(model, target, options=ModelOptions(verify=True))
     edit("examine")
