@@ -48,6 +48,13 @@ def compare_with_reference(
     return compare_with(journal, model, reference, *arguments)
 
 
+def measure_limits(journal: Journal, sizes: Sequence[Sequence[Any]]) -> list[dict[str, float]]:
+    """For each size of a model, how large its inputs may be. See `input_limits`."""
+    from .accuracy.limits import input_limits
+
+    return [input_limits(journal, *arguments) for arguments in sizes]
+
+
 def probe_padding(*arguments: Any) -> Any:
     """Find out whether padding changes a model's answers. Also returns the modules that ran."""
     from .padding.probe import probe

@@ -94,7 +94,7 @@ class LimitsRunner:
                 f"{where} holds NaN, which the NPU turns into ordinary numbers. Replace it, as "
                 f"with numpy.nan_to_num, or {_FROM_SOURCE}."
             )
-        if limit >= FLOAT16_MAX:
+        if limit == FLOAT16_MAX:
             return InputError(
                 f"{where} reaches {magnitude:,.6g}, and the NPU holds it in float16, which ends "
                 f"at {FLOAT16_MAX:,.0f}. Scale it down, or {_FROM_SOURCE}."

@@ -23,7 +23,7 @@ def host_share(model: Model | SplitModel) -> float:
         return 0.0
     if not model.binaries:
         return 1.0
-    on_host = sum(part.multiplications or 0 for part in _host_parts(model))
+    on_host = sum(part.multiplications or 0 for part in host_parts(model))
     return on_host / max(sum(part.multiplications or 0 for part in model.parts), 1)
 
 
@@ -32,7 +32,7 @@ def log_host_work(model: Model | SplitModel | SizedModel, name: str) -> bool:
     sizes: Iterable[Model | SplitModel]
     sizes = model.models.values() if isinstance(model, SizedModel) else [model]
     worst = max(sizes, key=host_share)
-    if (share := host_share(worst)) <= QUIET_SHARE or not (parts := _host_parts(worst)):
+    if (share := host_share(worst)) <= QUIET_SHARE or not (parts := host_parts(worst)):
         return False
     largest = max(parts, key=lambda part: part.multiplications or 0)
     where = f"does {share:.0%} of its multiplications" if share < 1 else "runs wholly"
@@ -46,7 +46,7 @@ def log_host_work(model: Model | SplitModel | SizedModel, name: str) -> bool:
     return True
 
 
-def _host_parts(model: Model | SplitModel) -> list[HostPart]:
+def host_parts(model: Model | SplitModel) -> list[HostPart]:
     parts = model.parts if isinstance(model, SplitModel) else ()
     return [part for part in parts if isinstance(part, HostPart)]
 

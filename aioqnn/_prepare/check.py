@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from .._formats.onnx.dims import checked_dims, dimension_names, with_dims
+from .._formats.onnx.dims import checked_dims, dimension_names, suggested, with_dims
 from .._formats.onnx.reader import Value
 from .._model.model import Model, Stages, Target
-from .._model.options import ModelOptions
+from .._model.options import ModelOptions, Verify
 from .._model.parts import SplitModel
-from .._model.report import AccuracyReport
+from .._model.report import AccuracyReport, combined
 from .._model.sizes import Dims
 from .._model.source import ModelSource, Source, name_of
 from .._subprocess import run as child
@@ -22,6 +22,7 @@ from .._tasks.workers import offload
 from .._words import quoted
 from ..errors import InputError
 from .choice import prepare_any
+from .given_dims import MOST_SIZES, by_lengths, calls_in, dims_for
 from .load import examine, prepare
 from .locate import model_in
 
@@ -39,31 +40,34 @@ async def check_model(
     `options.verify` is True, or holds the inputs to check with.
     """
     if reference is None:
-        if await offload(_inputs_of, source, target) is None:
+        if (inputs := await offload(_inputs_of, source, target)) is None:
             raise InputError(
                 f"{(await offload(_model, source)).label} is not plain ONNX, so the CPU cannot "
                 "run it. Give the ONNX model that it was made from as reference=."
             )
-        name = name_of(source)
-        prepared = await prepare_any(
-            source,
-            target,
-            name=name,
-            dims=dims,
-            pad=pad,
-            sha256=None,
-            options=options,
-            rebuild=False,
-        )
-        assert prepared.accuracy
-        return prepared.accuracy
+        reports = []
+        sizes, notes = await offload(_sizes_to_check, name_of(source), inputs, dims, options.verify)
+        for its_dims, verify in sizes:
+            its_options = options._replace(verify=verify)
+            prepared = await prepare_any(
+                source, target, dims=its_dims, pad=pad, options=its_options
+            )
+            assert prepared.accuracy
+            reports.append(prepared.accuracy)
+        report = combined(reports)
+        if unchecked := [one for one in reports if not one.checked]:
+            report = replace(unchecked[0], culprits=report.culprits)  # no other size vouches for it
+        return replace(report, notes=(*report.notes, *notes))
     if (inputs := await offload(_inputs_of, reference, target)) is None:
         raise InputError(
             f"{(await offload(_model, reference)).label} cannot be the reference: the CPU runs "
             "only plain ONNX. Give the float model as it was exported."
         )
     own_inputs = await offload(_inputs_of, source, target)
-    own_dims = None if own_inputs is None else _own_dims(dims, own_inputs, inputs)
+    own_dims = None
+    if own_inputs is not None:
+        own_dims = _own_dims(dims, own_inputs, inputs)
+        own_dims = dims_for(name_of(source), own_inputs, own_dims, calls_in(options.verify)[:1])
     verify = own_inputs is not None and options.verify
     first = options._replace(verify=verify, layers=False)
     model = await prepare(source, target, dims=own_dims, options=first)
@@ -91,6 +95,26 @@ async def check_model(
         # A node at fault comes first, since it may be the cause of the loss.
         return replace(report, moved=own.moved, culprits=(*own.culprits, *report.culprits))
     return report
+
+
+def _sizes_to_check(
+    name: str, inputs: list[Value], dims: Dims | None, verify: Verify
+) -> tuple[list[tuple[Dims | None, Verify]], list[str]]:
+    """The dims of each compile, with its inputs, and notes on the sizes that were chosen."""
+    if not isinstance(dims, Mapping | None):
+        return [(dims, verify)], []  # for its error
+    given = dict(dims or {})
+    if not (usual := {key: size for key, size in suggested(inputs).items() if key not in given}):
+        return [(dims, verify)], []
+    if not (groups := by_lengths(name, inputs, given, calls_in(verify))):
+        sizes = ", ".join(f"{key}={size}" for key, size in usual.items())
+        note = f"Its open dimensions were checked at {sizes}. For others, give inputs or dims."
+        return [(given | usual, verify)], [note]
+    notes = []
+    if len(groups) > MOST_SIZES:
+        notes = [f"The inputs have {len(groups)} shapes, and {MOST_SIZES} of them were checked."]
+        groups = [groups[at * (len(groups) - 1) // (MOST_SIZES - 1)] for at in range(MOST_SIZES)]
+    return [(given | lengths, calls) for lengths, calls in reversed(groups)], notes
 
 
 def _model(source: ModelSource) -> Source:

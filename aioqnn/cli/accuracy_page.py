@@ -24,7 +24,7 @@ def page(report: AccuracyReport) -> str:
     parts += (f"<p>{_escape(note)}</p>" for note in report.notes)
     parts.append("<h2>Error, layer by layer</h2>")
     if report.layers:
-        parts += _layers(report.layers, {one.node for one in report.culprits})
+        parts += _layers(report.layers, {one.node for one in (*report.culprits, *report.moved)})
     else:
         parts.append("<p>No layer was measured. That takes an ONNX model that runs to its end.</p>")
     if report.outputs:
@@ -63,7 +63,7 @@ def _layers(layers: Sequence[LayerAccuracy], at_fault: Collection[str]) -> list[
         own = "" if one.own_error is None else share(one.own_error)
         return (
             f"<tr{anchor}{' class=fault' * (one.node in at_fault)}><td>{_escape(one.node)}</td>"
-            f"<td>{_escape(one.op_type)}</td><td>{index + 1}</td><td>{share(one.error)}</td>"
+            f"<td>{_escape(one.op_type)}</td><td>{index + 1}</td><td>{_so_far(one)}</td>"
             f"{f'<td>{own}</td>' * has_own}</tr>"
         )
 
@@ -72,7 +72,8 @@ def _layers(layers: Sequence[LayerAccuracy], at_fault: Collection[str]) -> list[
         return one.node in at_fault, (one.own_error or 0) if has_own else one.error
 
     headings = ["node", "type", "layer", "error so far", *["its own error"] * has_own]
-    worst = sorted(range(len(layers)), key=rank, reverse=True)[:_WORST_ROWS]
+    rows = max(_WORST_ROWS, sum(one.node in at_fault for one in layers))
+    worst = sorted(range(len(layers)), key=rank, reverse=True)[:rows]
     every = (row(index, f' id="layer-{index + 1}"') for index in range(len(layers)))
     keys = ['<span class="so-far">error so far</span>']
     keys += ['<span class="own">its own error, on equal inputs</span>'] * has_own
@@ -81,12 +82,21 @@ def _layers(layers: Sequence[LayerAccuracy], at_fault: Collection[str]) -> list[
         "<p>Each layer's largest error, as a share of its largest value. Point at a layer for its "
         f'name, or click for its row.</p><p id="key">{"".join(keys)}</p>',
         _plot(layers, at_fault),
-        "<h2>Worst layers</h2>",
+        f"<h2>{'Nodes at fault, and the worst' if at_fault else 'Worst'} layers</h2>",
         _table("layers worst", headings, map(row, worst)),
         f"<details><summary>All {len(layers):,} in order</summary>",
         _table("layers every", headings, every),
         "</details>",
     ]
+
+
+def _is_measured(layer: LayerAccuracy) -> bool:
+    """A node at fault has no figure if float16 cannot hold its output, or it does not run."""
+    return math.isfinite(layer.error) or layer.own_error is not None
+
+
+def _so_far(layer: LayerAccuracy) -> str:
+    return share(layer.error) if _is_measured(layer) else "off the scale"
 
 
 def _height(error: float) -> float:
@@ -98,17 +108,19 @@ def _plot(layers: Sequence[LayerAccuracy], at_fault: Collection[str]) -> str:
     step = (_WIDTH - _LEFT - _TOP) / len(layers)
     places = [_LEFT + step * (index + 0.5) for index in range(len(layers))]
     points = " ".join(
-        f"{x:.1f},{_height(o.error):.1f}" for x, o in zip(places, layers, strict=True)
+        f"{x:.1f},{_height(o.error):.1f}"
+        for x, o in zip(places, layers, strict=True)
+        if _is_measured(o)
     )
     marks, faults, columns = [], [], []
     radius = min(max(step / 2, 1.5), 4)
     for number, (x, one) in enumerate(zip(places, layers, strict=True), 1):
-        facts = f'{number}: {one.op_type} "{one.node}", {share(one.error)} so far'
+        facts = f'{number}: {one.op_type} "{one.node}", error so far: {_so_far(one)}'
         at = f'cx="{x:.1f}" cy="{_height(one.error):.1f}"'
-        if step > 8:
+        if step > 8 and _is_measured(one):
             marks.append(f'<circle class="so-far" {at} r="2.5"/>')
         if one.own_error is not None:
-            facts += f", {share(one.own_error)} of its own"
+            facts += f", its own: {share(one.own_error)}"
             y = _height(one.own_error)
             marks.append(f'<circle class="own" cx="{x:.1f}" cy="{y:.1f}" r="{radius:.1f}"/>')
         link = f'<a href="#layer-{number}" tabindex="-1"><title>{_escape(facts)}</title>'

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 import aioqnn
-from aioqnn._formats.onnx.dims import checked_dims
+from aioqnn._formats.onnx.dims import checked_dims, suggested
 from aioqnn._formats.onnx.reader import Value
 from aioqnn.cli.input_files import Arrays, InputFile, parse_argument, read_inputs
 from aioqnn.cli.input_lists import read_input_list
@@ -41,7 +41,8 @@ async def inputs_of(
     elif any(isinstance(size, str) for one in inputs.values() for size in one.shape):
         lists = {name: sizes for name, sizes in dims.items() if isinstance(sizes, list)}
         values = [Value(one.name, one.dtype, one.shape) for one in inputs.values()]
-        checked_dims(str(model), values, {**dims, **{n: s[0] for n, s in lists.items()}}, lists)
+        firsts = {name: sizes[0] for name, sizes in lists.items()}
+        checked_dims(str(model), values, {**suggested(values), **dims, **firsts}, lists)
 
     def sized(shape: tuple[Any, ...]) -> tuple[int | None, ...]:
         sizes = (dims.get(size, size) for size in shape)

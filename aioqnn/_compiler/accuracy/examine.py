@@ -1,6 +1,7 @@
 """One check of one compiled model: look at its ranges, run it, compare, and search if it is off."""
 
 import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from ..._formats.onnx.names import users_name
 from ..._model.agreement import Agreement, compare_outputs, without_padding
 from ..._model.model import Model, Target
 from ..._model.parts import SplitModel
-from ..._model.report import RANDOM, AccuracyReport, Culprit, combined, share
+from ..._model.report import RANDOM, AccuracyReport, Culprit, LayerAccuracy, combined, share
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.record import Request, where_of
 from ..graph.anatomy import Anatomy, Extent
@@ -241,7 +242,19 @@ class Examiner:
         return [self._everything(f"running it failed ({failure.text})", failure.kind)]
 
     def _blaming(self, report: AccuracyReport, faults: Sequence[Fault]) -> Examined:
-        return Examined(replace(report, culprits=self._culprits(faults)), faults)
+        report = replace(report, culprits=self._culprits(faults))
+        return Examined(self._with_all_culprits(report) if self._request.layers else report, faults)
+
+    def _with_all_culprits(self, report: AccuracyReport) -> AccuracyReport:
+        """Give a layer to each culprit that has none, such as one whose values overflow."""
+        measured = {one.node for one in report.layers}
+        lacking = {
+            one.node: one for one in report.culprits if one.node and one.node not in measured
+        }
+        added = [LayerAccuracy(name, one.op_type, math.inf, None) for name, one in lacking.items()]
+        order = {users_name(node.name): at for at, node in enumerate(self._anatomy.nodes)}
+        layers = sorted([*report.layers, *added], key=lambda one: order.get(one.node, 0))
+        return replace(report, layers=tuple(layers)) if added else report
 
     def _culprits(self, faults: Sequence[Fault]) -> tuple[Culprit, ...]:
         return tuple({one.culprit: None for one in faults})

@@ -1,0 +1,143 @@
+"""Compiles a model ahead of time, to be shipped.
+
+No real call will ever check it, so this is stricter than a load.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from .._formats.onnx.dims import with_dims
+from .._model.host_work import NO_FLOATS, QUIET_SHARE, host_parts, host_share
+from .._model.model import Model, Target
+from .._model.options import ModelOptions
+from .._model.parts import SplitModel, binaries_of
+from .._model.sizes import Size, SizedModel
+from .._model.source import ModelSource, name_of
+from .._subprocess import run as child
+from .._subprocess.journal import Journal
+from .._subprocess.limit import Later, in_turn
+from .._subprocess.messages.job import Job
+from .._subprocess.messages.record import checked_inputs
+from .._tasks.workers import offload
+from ..errors import ModelError
+from .choice import prepare_any
+from .compile import CompileInput
+from .given_dims import Call, calls_in, dims_for
+from .limits import limited, uses_float16
+from .load import identify
+from .policy import announce
+
+Compiled: TypeAlias = Model | SplitModel | SizedModel
+
+
+async def compile_ahead(
+    source: ModelSource,
+    target: Target,
+    dims: Mapping[str, Any] | None,
+    pad: Mapping[str, object] | None,
+    options: ModelOptions,
+    *,
+    measures_limits: bool = True,
+) -> Compiled:
+    """Raises `ModelError` unless the result is fit to ship.
+
+    The inputs in `options.verify` give the sizes that `dims` leaves open.
+    """
+    found = await offload(identify, source, target, None, options)
+    calls, onnx = calls_in(options.verify), found.plain_onnx
+    if onnx:
+        dims = dims_for(found.source.label, onnx.inputs, dims or {}, calls) or None
+    model = await prepare_any(
+        found, target, name=name_of(source), dims=dims, pad=pad, options=options
+    )
+    if not onnx:
+        return model
+    for one in each_size(model).values():
+        _refuse_floats(one, found.source.label, target)
+    if announce(model.accuracy, options.policy) is None:
+        return model
+    _refuse_waiting(model, has_inputs=bool(calls))
+    if not measures_limits:
+        return model
+
+    def work() -> Compiled:
+        return _with_limits(
+            model, onnx, Job(onnx.source, onnx.source.label, dims or {}, target, options)
+        )
+
+    return await in_turn(Later(object(), work))
+
+
+def each_size(model: Compiled) -> Mapping[Size, Model | SplitModel]:
+    return model.models if isinstance(model, SizedModel) else {(): model}
+
+
+def _refuse_floats(model: Model | SplitModel, label: str, target: Target) -> None:
+    """A quantized model may leave a few float nodes to the host, but a float model is no use."""
+    has_floats = any(NO_FLOATS in part.reason for part in host_parts(model))
+    if has_floats and host_share(model) > QUIET_SHARE:
+        raise ModelError(
+            f"{label} computes in floats, and {target.describe()} has only integers, so the host "
+            "would do its work. Quantize it with `aioqnn quantize`, and compile the result."
+        )
+
+
+def _refuse_waiting(model: Compiled, *, has_inputs: bool) -> None:
+    if model.accuracy and (waiting := model.accuracy.waiting):
+        first = str(waiting[0]).removesuffix(f" {waiting[0].remedy}.")
+        which = "real inputs of each size" if has_inputs else "real inputs"
+        raise ModelError(
+            f"{model.accuracy.model} gives wrong results on sample inputs. {first} Only real "
+            "inputs can show whether that matters, and no call of a compiled model is checked. "
+            f"Give {which} after the model's name."
+        )
+
+
+def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
+    """The model with the magnitudes at which the CPU saw its inputs take it out of float16."""
+    models, calls = dict(each_size(model)), calls_in(job.options.verify)
+    wanted = {size: its for size, one in models.items() if (its := _float_inputs(one))}
+    if not wanted:
+        return model
+    with child.scratch_folder() as scratch:
+        job = job._replace(
+            source=job.source.on_disk(scratch), options=job.options._replace(verify=None)
+        )
+        arguments = []
+        for size, inputs in wanted.items():
+            dims, its = _at_size(model, size, job.dims, calls)
+            given = checked_inputs(its, job.label, [with_dims(one, dims) for one in onnx.inputs])
+            on_host = {node for part in host_parts(models[size]) for node in part.nodes}
+            arguments.append((job._replace(dims=dims), given, inputs, on_host))
+        found = Journal(scratch, job.options.progress).run(
+            f"find the largest inputs of {job.label}",
+            "aioqnn._compiler.tasks:measure_limits",
+            arguments,
+        )
+    for size, limits in zip(wanted, found, strict=True):
+        models[size] = limited(models[size], limits)
+    return model._replace(models=models) if isinstance(model, SizedModel) else models[()]
+
+
+def _float_inputs(model: Model | SplitModel) -> dict[str, bool]:
+    """If any of it runs in float16: its float inputs, and whether the NPU reads each as it is."""
+    if not any(uses_float16(one.info) for one in binaries_of(model)):
+        return {}
+    model = limited(model, {})
+    ports = model.inputs if isinstance(model, SplitModel) else model.graphs[0].inputs
+    return {
+        port.info.name: port.limit is not None
+        for port in ports
+        if port.native and port.info.storage_dtype.kind == "f" and not port.refuses_nan
+    }
+
+
+def _at_size(
+    model: Compiled, size: Size, dims: Mapping[str, Any], calls: Sequence[Call]
+) -> tuple[dict[str, int], Sequence[Call]]:
+    """The dims of one size, and the calls that run at it, padded."""
+    if not isinstance(model, SizedModel):
+        return dict(dims), calls
+    sizes = model.sizes
+    its = [sizes.pad(one, size) for one in calls if sizes.fitting(sizes.measure(one)) == size]
+    return {**dims, **dict(zip(sizes.lists, size, strict=True))}, its
