@@ -49,12 +49,11 @@ def write_glue(path):
     ffi.emit_c_code(str(path))
 
 
-def run(doing, *command, cwd=None, **variables):
+def run(doing, *command, **variables):
     """Run a program, and raise `CompileError` with the end of its output if it fails."""
     try:
         done = subprocess.run(
             [str(word) for word in command],
-            cwd=cwd,
             env=os.environ | variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -97,7 +96,7 @@ def find_zig(scratch):
 
 
 def build_with_zig(output, platform, include, libraries):
-    """Compile and link the core for a Python. .ci/windows-arm64 calls this too.
+    """Compile and link the core for a Python. .ci/ calls this too.
 
     `platform` is as `sysconfig` names it, `include` holds Python.h and `libraries` python3.lib.
     """
@@ -109,7 +108,7 @@ def build_with_zig(output, platform, include, libraries):
         # Zig would use all that this processor has, and the wheel may be copied to another.
         flags = ["-mcpu=baseline", "-fPIC", "-fvisibility=hidden", "-lpthread"]
     flags += ["-O3", "-s", "-DNDEBUG", f"-DPy_LIMITED_API={LIMITED_API}"]
-    flags += [f"-I{SOURCES.absolute()}", f"-I{include}"]
+    flags += [f"-I{SOURCES}", f"-I{include}"]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)
         zig, cache = find_zig(scratch), os.environ.get("ZIG_GLOBAL_CACHE_DIR", folder)
@@ -119,15 +118,14 @@ def build_with_zig(output, platform, include, libraries):
             zig,
             "cc",
             "-shared",
-            *sorted(SOURCES.absolute().glob("*.c")),
+            *sorted(SOURCES.glob("*.c")),
             glue,
             *flags,
             "-o",
             built,
         )
         caches = dict.fromkeys(["ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"], cache)
-        # Under Wine 8, Zig finds its libraries only from their own folder.
-        run("building with Zig", *command, cwd=zig.with_name("lib"), **caches)
+        run("building with Zig", *command, **caches)
         Path(output).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(built, output)
 

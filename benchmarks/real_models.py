@@ -34,6 +34,7 @@ TORCH_EXPORTS = {
 OPTIMUM_EXPORTS = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past", "model.onnx"),
     "flan-t5-small": ("google/flan-t5-small", "text2text-generation", "encoder_model.onnx"),
+    "msmarco": ("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification", "model.onnx"),
     "resnet50": ("microsoft/resnet-50", "image-classification", "model.onnx"),
     "dinov2-small": ("facebook/dinov2-small", "feature-extraction", "model.onnx"),
 }

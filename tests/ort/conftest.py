@@ -1,20 +1,23 @@
+import asyncio
 import gc
 
 import pytest
 
 from aioqnn._borrowing import _shared
 from aioqnn._ort import portal
+from aioqnn._ort.router import Router
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _sessions_closed():
-    """Dropped sessions give the shared Backend back, or other tests could not choose a SoC."""
+    """Give the shared Backend back, or other tests could not choose a SoC."""
     yield
-    gc.collect()
+    for router in [one for one in gc.get_objects() if type(one) is Router and one._graph]:
+        router._close()  # as dropping its session does
 
     async def closed():
         while len(portal._tasks) > 1:
-            await portal.asyncio.sleep(0.01)
+            await asyncio.sleep(0.01)
 
     portal.call(closed)
     assert not _shared

@@ -14,6 +14,7 @@ from onnxruntime import InferenceSession as ImportedEarly
 from opentelemetry import trace
 
 import aioqnn
+from aioqnn._ort import portal
 from aioqnn.cli.app import invoke
 from tests.product.processes import python
 from tests.support import models, needs
@@ -204,6 +205,13 @@ def test_weights_that_the_options_replace_are_used(model):
     del session, kept
 
 
+def test_dropping_a_session_closes_its_graph(session, model):
+    graph = aioqnn.InferenceSession(model.path)._aioqnn_router._graph
+    with pytest.raises(aioqnn.ClosedError):
+        portal.call(lambda: graph.execute(X))
+    session.run(None, {"x": X})
+
+
 class Subclass(ImportedEarly):
     def __init__(self, path):
         super().__init__(path, providers=["CUDAExecutionProvider"])
@@ -232,9 +240,9 @@ def test_a_patch_catches_subclasses_on_any_thread_and_is_undone(model):
 
 def test_a_patch_leaves_small_calls_and_host_parts_on_the_cpu(model, tmp_path):
     nodes = [node("MatMul", "x w", "a"), node("Det", "a", "y")]
-    sides = {"x": (np.float32, (128, 8, 8))}, {"y": (np.float32, (128,))}
-    large = models.build(tmp_path / "det.onnx", nodes, *sides, {"w": np.eye(8, dtype="f4")})
-    feed = {"x": large.sample()["x"] / 8 + np.eye(8, dtype="f4")}
+    sides = {"x": (np.float32, (4, 64, 64))}, {"y": (np.float32, (4,))}
+    large = models.build(tmp_path / "det.onnx", nodes, *sides, {"w": np.eye(64, dtype="f4")})
+    feed = {"x": large.sample()["x"] / 256 + np.eye(64, dtype="f4")}
     with aioqnn.patch_onnxruntime():
         small, split = ImportedEarly(model.path), ImportedEarly(large.path)
         (y,) = split.run(None, feed)
