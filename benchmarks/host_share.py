@@ -1,6 +1,7 @@
 """The host's share of a call, against ONNX Runtime's QNN provider on the same EPContext model.
 
 Both sides use the conformance backend as a device that takes no time and computes nothing.
+Each row's limit is the time inside the backend's execute, and for the image one copy of its bytes.
 """
 
 import argparse
@@ -23,6 +24,8 @@ from tests.support.models import node
 from .harness import ort_session, report, run
 
 TURN = 0.05  # seconds
+
+Side = Callable[[], Awaitable[Any]]
 
 
 def tokens(path: Path) -> models.Built:
@@ -62,13 +65,17 @@ class Case(NamedTuple):
     build: Callable[[Path], models.Built]
     target: str
     with_out: bool = False
+    as_session: bool = False
 
 
 CASES = {
-    "matmul": Case("8x8 MatMul", models.matmul, "<= 0.4, aim 0.2"),
-    "tokens": Case("two int64 inputs of 128 tokens", tokens, "<= 0.5, aim 0.3"),
-    "camera": Case("1x3x640x640 in and out, quantized on the host", camera, "<= 1.0, aim 0.7"),
-    "many": Case("60 inputs, 60 outputs with out=", many, "<= 0.6, aim 0.3", with_out=True),
+    "matmul": Case("8x8 MatMul", models.matmul, "<= 0.3, aim 0.15"),
+    "tokens": Case("two int64 inputs of 128 tokens", tokens, "<= 0.4, aim 0.15"),
+    "camera": Case("1x3x640x640 in and out, quantized on the host", camera, "<= 0.9, aim 0.6"),
+    "many": Case("60 inputs, 60 outputs with out=", many, "<= 0.5, aim 0.3", with_out=True),
+    "session": Case(
+        "InferenceSession.run, 8x8 MatMul", models.matmul, "<= 1.0, aim 0.5", as_session=True
+    ),
 }
 
 
@@ -80,7 +87,7 @@ class Turn(NamedTuple):
     cpu: float  # of all threads, and so with a lane's short wait for the next call
 
 
-async def turn(call: Callable[[], Awaitable[object]]) -> Turn:
+async def turn(call: Side) -> Turn:
     times, cpu, now = [], time.process_time(), time.perf_counter()
     end = now + TURN
     while now < end or len(times) < 5:
@@ -91,22 +98,47 @@ async def turn(call: Callable[[], Awaitable[object]]) -> Turn:
     return Turn(statistics.median(times), min(times), cpu)
 
 
-def show(case: Case, rounds: list[dict[str, Turn]]) -> None:
-    def ratio(field: str) -> float:
-        pairs = ([getattr(side, field) for side in one.values()] for one in rounds)
-        return statistics.median(ours / theirs for ours, theirs in pairs)
+def show(case: Case, rounds: list[dict[str, Turn]], native: float) -> None:
+    """`native` is the microseconds that a call spends inside the backend."""
+
+    def ratio(field: str, side: str = "aioqnn") -> float:
+        return statistics.median(
+            getattr(one[side], field) / getattr(one["to_thread"], field) for one in rounds
+        )
 
     report(case.title, {"ratio": ratio("median")}, case.target)
     times = {side: statistics.median(one[side].median for one in rounds) for side in rounds[0]}
-    report("    us a call", times, digits=0)
+    limits = {"native call": native / times["to_thread"]}
+    if "one pass" in times:
+        limits["one pass"] = ratio("median", "one pass")
+    report("    its limit", limits, digits=3)
+    report("    us a call", times | {"native call": native}, digits=1)
     report(
         "    other ratios, for a busy machine", {"quickest": ratio("quickest"), "cpu": ratio("cpu")}
     )
 
 
+def awaitable(function: Callable[..., object], *args: object) -> Side:
+    async def call() -> None:
+        function(*args)
+
+    return call
+
+
+async def time_in_backend(backend: aioqnn.Backend, execute: Side) -> float:
+    """The median microseconds that the backend's own execute takes."""
+    times = []
+    for _ in range(101):
+        before = backend.statistics().busy_time
+        await execute()
+        times.append(backend.statistics().busy_time - before)
+    return statistics.median(times) * 1e6
+
+
 async def sides_of(
     case: Case, backend: aioqnn.Backend, library: str, scratch: Path
-) -> dict[str, Callable[[], Awaitable[Any]]]:
+) -> tuple[dict[str, Side], Side]:
+    """What is compared, and a plain `execute` of the same model."""
     source, compiled = case.build(scratch / "source.onnx"), scratch / "compiled.onnx"
     # The provider's own defaults leave the Quantize and Dequantize at the edges to the host.
     ort_session(
@@ -120,10 +152,17 @@ async def sides_of(
     ours, theirs = await graph.execute(feed, out=out), session.run(list(graph.outputs), feed)
     for mine, its in zip(ours.values(), theirs, strict=True):  # while the device still computes
         np.testing.assert_array_equal(mine, its)
-    return {
+    sides = {
         "aioqnn": functools.partial(graph.execute, feed, out=out),
         "to_thread": functools.partial(asyncio.to_thread, session.run, None, feed),
     }
+    if case.as_session:
+        blocking = aioqnn.InferenceSession(compiled, backend=library)
+        np.testing.assert_array_equal(blocking.run(None, feed), theirs)
+        sides["aioqnn"] = awaitable(blocking.run, None, feed)
+    if case.build is camera:
+        sides["one pass"] = awaitable(np.copyto, np.empty_like(feed["x"]), feed["x"])
+    return sides, functools.partial(graph.execute, feed, out=out)
 
 
 async def main(scratch: Path) -> None:
@@ -139,12 +178,12 @@ async def main(scratch: Path) -> None:
             (scratch / name).mkdir()
             cases[name] = await sides_of(CASES[name], backend, str(device.path), scratch / name)
         device.hollow()
-        for name, sides in cases.items():
+        for name, (sides, execute) in cases.items():
             rounds = [
                 {side: await turn(call) for side, call in sides.items()}
                 for _ in range(arguments.rounds)
             ]
-            show(CASES[name], rounds)
+            show(CASES[name], rounds, await time_in_backend(backend, execute))
 
 
 if __name__ == "__main__":

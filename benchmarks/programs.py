@@ -138,7 +138,8 @@ def try_program(name: str) -> bool:
     is_right = agrees(first, expected) and agrees(last, expected)
     print(
         f"{name}: first answer after {answered:.1f} s, compiled after {ready:.1f} s, "
-        f"{'agrees' if is_right else 'DIFFERS'}, on the NPU {', '.join(f'{one:.0%}' for one in shares)}"
+        f"{'agrees' if is_right else 'DIFFERS'}, each model's share on the NPU:",
+        *(f"{one:.0%}" for one in shares),
     )
     if isinstance(expected, list):
         print(f"    {last}")
