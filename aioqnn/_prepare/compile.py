@@ -247,7 +247,8 @@ def _compile_onnx(
         earlier = Cached(portable(model, scratch), Record.in_notes(notes))
     doing = f"{'check' if found else 'compile'} {job.label}"
     job = job._replace(options=job.options._replace(verify=None))  # the request has the inputs
-    outcome, rows, modules = Journal(scratch, job.options.progress).run(
+    journal = Journal(scratch, job.options.progress, is_private=bool(request and request.inputs))
+    outcome, rows, modules = journal.run(
         doing, "aioqnn._compiler.tasks:compile_onnx", job, request, earlier
     )
     stages += outcome.stages

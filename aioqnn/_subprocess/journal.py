@@ -10,12 +10,15 @@ and an NPU restart end the work with an error, so that nothing is concluded from
 """
 
 import hashlib
+import io
 import json
 import pickle
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from .._qnn.status import RESTARTED
 from ..errors import DeviceLostError, QnnError
@@ -50,6 +53,9 @@ class Journal(NamedTuple):
 
     folder: Path
     progress: Path | None = None
+    #: Whether the work has a user's inputs, which must never reach the disk. A result that holds
+    #: arrays is then not recorded, so its step runs again after a crash.
+    is_private: bool = False
 
     def step(self, key: object, work: Callable[[Path], T]) -> T | Failure:
         """Like `attempt`, but an unexpected exception becomes a `Failure` too.
@@ -85,8 +91,13 @@ class Journal(NamedTuple):
             result = work(folder)
         finally:
             (self.folder / _RUNNING).unlink(missing_ok=True)
-        _keep(folder, result)
+        if not (self.is_private and _holds_arrays(result)):
+            _keep(folder, result)
         return result
+
+    def forget(self, key: object) -> None:
+        """Have a finished step run again, should it be asked for."""
+        (self._folder_of(key) / _RESULT).unlink(missing_ok=True)
 
     def result(self, key: object) -> object:
         """What a finished step gave, or None if it has not been taken."""
@@ -124,6 +135,19 @@ class Journal(NamedTuple):
 
     def _folder_of(self, key: object) -> Path:
         return self.folder / hashlib.sha256(repr(key).encode()).hexdigest()[:12]
+
+
+def _holds_arrays(result: object) -> bool:
+    found = False
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, value: object) -> str | None:
+            nonlocal found
+            found |= (is_array := isinstance(value, np.ndarray))
+            return "array" if is_array else None
+
+    Finder(io.BytesIO()).dump(result)
+    return found
 
 
 def _keep(folder: Path, result: object) -> None:

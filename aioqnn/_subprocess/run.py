@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -35,6 +36,7 @@ _START = (
     f"import {__name__} as child; child.serve()"
 )
 _START_SECONDS = 120
+_LENGTH_BYTES = 8
 _LEAST_ROOM = 1 << 20
 
 # Ctrl-C is the application's to answer. Windows sends it to all that share a console.
@@ -107,10 +109,13 @@ def run(
             "Run `aioqnn compile` beforehand, and load what it writes."
         )
     (scratch / "reply").unlink(missing_ok=True)  # an earlier child's
-    (scratch / "request").write_bytes(pickle.dumps((function, args)))
+    (scratch / "starting").touch()
+    request = pickle.dumps((function, args))
     check_wanted()
     with _start(scratch, doing) as child, when_given_up(child.kill):
         try:
+            _send(child, request)
+            del request
             status = _wait(child, scratch, timeout)
         finally:
             child.kill()
@@ -118,7 +123,7 @@ def run(
     if status:
         _check_not_stopped(doing, status, telling_lines(scratch / "log"))
     hurried = status is None and timeout is not None and timeout < _START_SECONDS
-    if (scratch / "request").exists() and not hurried:
+    if (scratch / "starting").exists() and not hurried:
         ending = "did not answer" if status is None else _ending(status)
         raise _cannot_start(doing, f"{ending}.", telling_lines(scratch / "log"))
     if status != 0 or not (scratch / "reply").exists():
@@ -164,10 +169,40 @@ def _start(scratch: Path, doing: str) -> "subprocess.Popen[bytes]":
             raise _cannot_start(doing, f"could not be started: {error.strerror}.") from None
 
 
+def _send(child: "subprocess.Popen[bytes]", request: bytes) -> None:
+    """Start to write the request to the child's standard input.
+
+    It may hold a user's inputs, which must never reach the disk. A thread writes it, since a child
+    that hangs as it starts would never make room in the pipe.
+    """
+
+    def write() -> None:
+        if sys.platform != "win32":  # for a program that lets a broken pipe end it
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        with suppress(OSError), open(pipe, "wb") as file:
+            file.writelines((len(request).to_bytes(_LENGTH_BYTES), request))
+
+    assert child.stdin is not None
+    pipe = os.dup(child.stdin.fileno())
+    try:
+        threading.Thread(target=write, name="aioqnn request", daemon=True).start()
+    except RuntimeError:
+        os.close(pipe)
+        raise refusal() from None
+
+
+def _receive(pipe: int) -> bytes:
+    """The request, or nothing if the parent has gone before it was all sent."""
+    with open(pipe, "rb", closefd=False) as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES))
+        request = file.read(length)
+    return request if len(request) == length else b""
+
+
 def _wait(child: "subprocess.Popen[bytes]", scratch: Path, timeout: float | None) -> int | None:
     """The child's status, or None if it does not take its request, or does not end, in time."""
     give_up = time.monotonic() + _START_SECONDS
-    while timeout is None and (scratch / "request").exists():
+    while timeout is None and (scratch / "starting").exists():
         with suppress(subprocess.TimeoutExpired):
             return child.wait(0.05)
         if time.monotonic() > give_up:
@@ -192,16 +227,19 @@ def serve() -> None:
     scratch = Path(sys.argv[1])
     _own_log = scratch / "log"
     # On Windows, a DLL that looks at standard input as it loads would wait for our read of it.
-    following = spawn(_follow_parent, os.dup(0), scratch)
+    pipe = os.dup(0)
     _disconnect(0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # end at once, as for any other signal
     if sys.platform != "win32":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    request = (scratch / "request").read_bytes()
-    (scratch / "request").unlink()  # which tells the parent that Python and aioqnn have started
+    if not (request := _receive(pipe)):
+        _follow_parent(pipe, scratch)
+    following = spawn(_follow_parent, pipe, scratch)
+    (scratch / "starting").unlink()  # which tells the parent that Python and aioqnn have started
     function, args = pickle.loads(request)
+    del request
     try:
         reply = _answer(function, args) if following else (None, refusal())
     except Interruption as interruption:

@@ -72,9 +72,10 @@ class _Launcher:
         with self._lock:
             self._server = self._server or self._start_server(variables)
         ours, theirs = socket.socketpair()
-        with ours, theirs:
-            socket.send_fds(self._requests, [bytes(scratch)], [theirs.fileno()])
-            return _Fork(ours.dup())
+        reader, writer = os.pipe()
+        with ours, theirs, open(reader, "rb"):
+            socket.send_fds(self._requests, [bytes(scratch)], [theirs.fileno(), reader])
+            return _Fork(ours.dup(), writer)
 
     def _start_server(self, variables):
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -96,7 +97,8 @@ class _Launcher:
 class _Fork:
     """As much of a `Popen` as aioqnn uses. The server kills and reaps, so no id is ever stale."""
 
-    def __init__(self, line):
+    def __init__(self, line, stdin):
+        self.stdin = open(stdin, "wb")  # noqa: SIM115
         self._line, self._status, self._lock = line, None, threading.Lock()
 
     def wait(self, timeout=None):
@@ -119,7 +121,7 @@ class _Fork:
         try:
             self.wait()
         finally:
-            with self._lock:
+            with self._lock, self.stdin:
                 self._line.close()
 
 
@@ -132,7 +134,6 @@ class _Server:
         self._requests = socket.socket(fileno=os.dup(0))
         self._lines = {}  # by process id
         self._killed = set()
-        self._followed, self._held = os.pipe()  # forks end when the server does
         self._rung, self._bell = os.pipe2(os.O_NONBLOCK)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._bell)
@@ -148,10 +149,10 @@ class _Server:
                 os.read(self._rung, 4096)
                 self._reap()
             if self._requests in ready:
-                scratch, lines, *_ = socket.recv_fds(self._requests, 4096, 1)
+                scratch, lines, *_ = socket.recv_fds(self._requests, 4096, 2)
                 if not scratch:
                     break
-                self._fork(Path(os.fsdecode(scratch)), socket.socket(fileno=lines[0]))
+                self._fork(Path(os.fsdecode(scratch)), socket.socket(fileno=lines[0]), lines[1])
         for pid in self._lines:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
@@ -165,18 +166,19 @@ class _Server:
                 with self._lines.pop(pid) as line, suppress(OSError):
                     line.send(b"%d" % os.waitstatus_to_exitcode(status))
 
-    def _fork(self, scratch, line):
+    def _fork(self, scratch, line, stdin):
         if pid := os.fork():
+            os.close(stdin)
             self._lines[pid] = line
             return
         try:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.setsid()
-            os.dup2(self._followed, 0)
+            os.dup2(stdin, 0)
             for end in (self._requests, line, *self._lines.values()):
                 end.close()
-            for end in (self._followed, self._held, self._rung, self._bell):
+            for end in (stdin, self._rung, self._bell):
                 os.close(end)
             _be_the_child(scratch)
         except BaseException:

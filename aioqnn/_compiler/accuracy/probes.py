@@ -38,6 +38,8 @@ class Prober:
             return made._replace(kind="untried")
         result = journal.step((key, "run"), lambda _: self._bench.run(made[0], inputs))
         shutil.rmtree(made[1], ignore_errors=True)
+        if journal.result((key, "run")) is None:  # it was not recorded, and would need those files
+            journal.forget((key, "compile"))
         return result
 
     def _compiled(
