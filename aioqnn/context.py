@@ -63,6 +63,7 @@ class Context:
         """Add the one graph of a plain ONNX model. `placed` is what its load has compiled."""
         self._jit, name = jit, jit.original.onnx.source.name
         if placed and isinstance(placed[0], PlacedGraph):
+            name = placed[0].interface.name
             self._native_graphs[name] = placed[0].native
         self._graphs[name] = Graph(self._lease, name, runner, self._level, jit)
 
@@ -176,6 +177,8 @@ class Context:
                 "weights built in."
             )
         native = self._native_graphs[self.graph(graph).name]
+        if self._jit is not None:  # the CPU's copy keeps the old weights
+            self._jit.checks_calls = False
         await offload(adapters.apply, self._engine, native, source)
 
     async def aclose(self) -> None:

@@ -40,7 +40,7 @@ _HEAVY_TO_MEASURE = 1_000_000
 #: The model is compiled again if most of this many calls have failed.
 _RECENT_CALLS = 32
 #: The most compiles that a size makes in a process to mend faults.
-_MOST_MENDS = 8
+_MOST_MENDS = 16
 
 _DIFFERS = "the backend's result differs from the CPU's on inputs of this magnitude"
 
@@ -77,6 +77,7 @@ class CheckedRunner:
         self._mending: Task[None] | None = None
         self._mends_lone_failure = False
         self._mended_for: set[Signature] = set()
+        self._mends = 0
         self._has_warned = False
 
     @property
@@ -310,12 +311,14 @@ class CheckedRunner:
         if was_returned or not (mismatch.undecided or self._has_warned or not jit.policy.uses_host):
             self._has_warned = True
             _logger.warning(
-                "A call of %s%s differs from the CPU's answer: %s. From now on %s. If such inputs "
-                "are usual, load it with one as verify=, and the nodes at fault will be found.",
+                "A call of %s%s differs from the CPU's answer: %s. From now on %s.",
                 jit.name,
                 " that has already returned" if was_returned else "",
                 mismatch.cause,
-                "the CPU answers calls like it" if jit.policy.uses_host else "calls like it fail",
+                "the CPU answers calls like it, and if they are usual the nodes at fault move to "
+                "the host"
+                if jit.policy.uses_host
+                else "calls like it fail",
             )
         if self._wants_mending(version, found):
             self._mend(version, mismatch.inputs, found)
@@ -391,20 +394,22 @@ class CheckedRunner:
         ranges, is_busy = version.ranges, self._mending is not None and not self._mending.done
         if is_busy or version.is_retired or signature_of(found) in self._mended_for:
             return False
+        if self._mends >= _MOST_MENDS:
+            return False
         if (failure := ranges.failure(found)) is not None and ranges.failed[failure]:
             return True  # only the compiler's check can decide
-        if not self._jit.policy.uses_host or len(self._mended_for) >= _MOST_MENDS:
-            return False
         is_usual = sum(self._failures) > _RECENT_CALLS // 2
-        return is_finite(found) and (is_usual or not ranges.has_passed)
+        is_due = is_usual or not ranges.has_passed
+        return is_due and is_finite(found) and self._jit.policy.uses_host
 
     def _mend(self, version: _Version, inputs: Tensors, found: list[float]) -> None:
         """Have the compiler find the nodes at fault on these inputs, and switch to its result."""
         jit, ranges = self._jit, version.ranges
 
         async def work(call: Call, record: Operation) -> None:
-            self._mended_for.add(signature_of(found))
+            self._mends += 1
             model = await jit.compile(record, self._dims, inputs)
+            self._mended_for.add(signature_of(found))
             if placement_of(model) != version.placement:
                 placed = await jit.load(call, record, model)
                 self._version = mended = _Version(jit, placed, self._make(placed))

@@ -23,12 +23,13 @@ from .._subprocess.run import CrashError
 from .._tasks.snapshot import snapshot
 from .._telemetry.operations import Operation
 from ..errors import ExecutionError, InputError, ModelError
+from ..tensor import TensorInfo
 from .arrays import as_array, from_storage, to_storage
 from .binding import by_name, check_none_missing
 from .on_cpu import answer_on_cpu, anywhere, delivered, host_parts, is_heavy, real_valued
 from .runner import Runner, RunResult
 from .shapes import ShapesRunner
-from .size_table import MOST_SIZES, CompiledSize, Key, SizeTable, key_of
+from .size_table import MOST_SIZES, STALE_AFTER, CompiledSize, Key, SizeTable, key_of
 
 #: How many shapes are remembered, so as to tell one that recurs.
 _MOST_SEEN = 4096
@@ -47,6 +48,10 @@ class OpenShapesRunner:
     ) -> None:
         self._jit, self._dims, self._ahead = jit, jit.original.dims, ahead
         self._table = SizeTable(jit, make)
+        self.inputs: Mapping[str, TensorInfo]
+        self.outputs: Mapping[str, TensorInfo]
+        self.inputs_as_given: Mapping[str, TensorInfo]
+        self.outputs_as_returned: Mapping[str, TensorInfo]
         if ahead is None:
             self.inputs, self.outputs = jit.original.inputs, jit.original.outputs
             self.inputs_as_given, self.outputs_as_returned = self.inputs, self.outputs
@@ -58,6 +63,7 @@ class OpenShapesRunner:
             padding = {name: ahead.padding[name] for name in ahead.sizes.lists}
             self._flexibility = Flexibility((), padding, ahead.cuts)
         self._probing: Task[None] | None = None
+        self._probe_from = 0  # the call from which a probe that failed may be tried again
         #: The calls that came while the probe ran, one for each shape that may be worth a compile.
         self._early: dict[Key, tuple[Lengths, Tensors]] = {}
         self._seen: collections.OrderedDict[Key, int] = collections.OrderedDict()
@@ -96,9 +102,10 @@ class OpenShapesRunner:
         if problem:
             raise InputError(problem)
         entry = await self._compiled_for(call, inputs, lengths)
-        assert entry.runner is not None
         if not (entry.checked and entry.checked.has_checked(inputs)):
-            await entry.runner.run(call, inputs, raw=False, out=None, level=OFF)
+            self._jit.is_first_call = False  # or it would lift the load's timeout
+            await entry.run(call, inputs, None, OFF)
+            self._jit.is_first_call = True
         await self._jit.ready(call)
 
     async def _run(
@@ -114,9 +121,8 @@ class OpenShapesRunner:
         if problem:
             raise InputError(problem)
         entry = await self._compiled_for(call, arrays, lengths)
-        assert entry.runner is not None
         entry.last_used = table.calls
-        return await entry.runner.run(call, arrays, raw=False, out=out, level=level)
+        return await entry.run(call, arrays, out, level)
 
     async def _run_now(
         self, call: Call, arrays: Tensors, lengths: Lengths, problem: str, out: Any, level: int
@@ -135,14 +141,15 @@ class OpenShapesRunner:
         if is_wanted or entry is None:
             copies = await anywhere(call, is_heavy(arrays.values()), self._real, arrays, is_wanted)
         try:
-            if entry is not None and entry.runner is not None and key_of(entry.size) in table.sizes:
+            if entry is not None and entry.runner is not None:
                 entry.last_used = table.calls
                 try:
-                    return await entry.runner.run(call, arrays, raw=False, out=out, level=level)
+                    return await entry.run(call, arrays, out, level)
                 except InputError:  # either the CPU can take it, or the error comes again
                     call.unfinished = None
             if copies is None:
                 copies = await anywhere(call, is_heavy(arrays.values()), self._real, arrays, False)
+            self._jit.is_first_call = False
             result = await answer_on_cpu(self._jit, call, [copies], _NOT_COMPILED, level)
         except ExecutionError:
             is_wanted = False
@@ -225,7 +232,8 @@ class OpenShapesRunner:
         if self._flexibility is None:
             recurs = self._count(key_of(lengths)) == 2
             is_new = self._early_key(lengths) not in self._early
-            return (recurs or is_new) and len(self._early) < 2 * MOST_SIZES
+            has_room = len(self._early) < 2 * MOST_SIZES
+            return (recurs or is_new) and has_room and self._table.calls >= self._probe_from
         size, is_shared = self._size_for(lengths)
         recurs = self._count(key_of(size)) > 1
         if self._table.has_failed(key_of(size)):
@@ -286,6 +294,9 @@ class OpenShapesRunner:
                 jit.history.flexibility = found
             except CrashError:  # the next process tries again
                 found = Flexibility()
+            except Exception:
+                self._probe_from = self._table.calls + STALE_AFTER
+                raise
             finally:
                 early, self._early = self._early, {}
             self._flexibility, seen, self._seen = found, self._seen, collections.OrderedDict()

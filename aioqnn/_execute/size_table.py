@@ -4,9 +4,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable
-from typing import TypeAlias
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from .._dispatch.call import Call
 from .._model.agreement import errors, peak
@@ -14,17 +12,19 @@ from .._model.arrays import Tensors
 from .._model.model import Model
 from .._model.open_dims import Flexibility, Lengths
 from .._model.parts import HostPart, SplitModel, binaries_of
+from .._model.ranges import is_finite
 from .._model.sizes import Cut, Sizes, cut_back
 from .._runtime import machine
 from .._runtime.background import Task
-from .._runtime.cpu_copy import AFTER_COMPARING
+from .._runtime.cpu_copy import AFTER_COMPARING, UnusableError
 from .._runtime.jit import Jit, OneSize
 from .._subprocess.interruptions import StoppedError
 from .._tasks.workers import compute
 from .._telemetry.operations import Operation
-from ..errors import DeviceFullError, DeviceLostError, ExecutionError, InputError
+from ..errors import DeviceFullError, DeviceLostError, ExecutionError
 from .checked import CheckedRunner
-from .runner import Runner
+from .kernels import measurer
+from .runner import Runner, RunResult
 from .shapes import ShapesRunner
 
 Key: TypeAlias = tuple[tuple[str, int], ...]
@@ -33,9 +33,11 @@ Key: TypeAlias = tuple[tuple[str, int], ...]
 MOST_SIZES = 8
 #: A size that this many calls have not used can make room, and at most one does in as many calls.
 #: A compile that the machine made fail is tried again after as many.
-_STALE_AFTER = 512
+STALE_AFTER = 512
 #: How far padding may move an output on the CPU, as a share of its peak.
 _PADDING_TOLERANCE = 0.01
+#: Among this many calls, it is too soon to tell which are unusual.
+_EARLY_CALLS = 16
 
 _logger = logging.getLogger("aioqnn")
 #: Of every graph in the process, since they share a quarter of the machine's memory.
@@ -58,6 +60,25 @@ class CompiledSize:
         self.checked: CheckedRunner | None = None
         #: Whether the task only loads it from the cache, which is worth waiting for.
         self.is_from_cache = False
+        self._calls = 0  # that are running on it
+        self._is_retired = False
+
+    async def run(self, call: Call, arrays: Tensors, out: Any, level: int) -> RunResult:
+        assert self.runner is not None
+        self._calls += 1
+        try:
+            return await self.runner.run(call, arrays, raw=False, out=out, level=level)
+        finally:
+            self._calls -= 1
+            if self._is_retired:
+                self.retire()
+
+    def retire(self) -> None:
+        """Free it once the calls that are running on it have ended."""
+        self._is_retired = True
+        if not self._calls and self.checked is not None:
+            self.checked.retire()
+            self.runner = self.checked = None
 
 
 class SizeTable:
@@ -77,7 +98,7 @@ class SizeTable:
         if key not in self._failed:
             return None
         task, when = self._failed[key]
-        is_due = self.calls - when >= _STALE_AFTER or not self._jit.policy.uses_host
+        is_due = self.calls - when >= STALE_AFTER or not self._jit.policy.uses_host
         if is_due and isinstance(task.error, StoppedError | DeviceFullError | DeviceLostError):
             del self._failed[key]
             return None
@@ -85,7 +106,8 @@ class SizeTable:
 
     def make_room(self, *, at_any_cost: bool) -> bool:
         """Whether one more size fits, now that any which has fallen out of use is gone."""
-        if len(self._failed) >= MOST_SIZES and not at_any_cost:
+        failures = sum(self.has_failed(key) is not None for key in [*self._failed])
+        if failures >= MOST_SIZES and not at_any_cost:
             return False
         while not self._has_room():
             loaded = [one for one in self.sizes.values() if one.runner is not None]
@@ -94,14 +116,13 @@ class SizeTable:
                 return not self.sizes
             if oldest is None or not (
                 at_any_cost
-                or self.calls - max(oldest.last_used, self._last_eviction) >= _STALE_AFTER
+                or self.calls - max(oldest.last_used, self._last_eviction) >= STALE_AFTER
             ):
                 self._log_full()
                 return False
             self._last_eviction = self.calls
             del self.sizes[key_of(oldest.size)]
-            assert oldest.checked is not None
-            oldest.checked.retire()
+            oldest.retire()
         return True
 
     @property
@@ -166,6 +187,7 @@ class SizeTable:
         record: Operation,
     ) -> None:
         jit, size, key = self._jit, entry.size, key_of(entry.size)
+        is_loaded = False
         try:
             jit.say(f"Preparing {jit.name} for {', '.join(f'{k}={n}' for k, n in key)}")
             padded = None
@@ -175,23 +197,33 @@ class SizeTable:
                 except _PaddingError:
                     self._note_failure(entry)  # such calls get sizes that fit them exactly
                     return
-                except ExecutionError:  # the call was at fault, and its caller has been told
+                except ExecutionError:  # the call was at fault, and its caller is told
                     return
-            if padded and not (jit.policy.uses_host and await compute(_is_ordinary, padded)):
+                except UnusableError:
+                    pass
+            if padded and not (jit.policy.uses_host and await self._is_usual(padded)):
                 padded = None  # junk would move nodes, or refuse the size, for every later call
             model = await jit.compile(record, size, padded)
             await self._load(entry, flexibility, call, record, model)
+            is_loaded = True
             if padded and entry.checked:
                 entry.checked.note_checked(padded)
             jit.history.note_size(size)
             await jit.save_history()
-        except Exception as error:
-            if not isinstance(error, InputError) or inputs is None:
+        except Exception:
+            if not is_loaded:
                 self._note_failure(entry)
             raise
         finally:
-            if entry.runner is None:
+            if not is_loaded:
                 del self.sizes[key]
+
+    async def _is_usual(self, inputs: Tensors) -> bool:
+        """Whether inputs are finite, and like the earlier calls if there have been many."""
+        magnitude = measurer()
+        peaks = await compute(lambda: [magnitude(inputs[name]) for name in self._dims.shapes])
+        is_early = self.calls <= _EARLY_CALLS
+        return is_finite(peaks) and (is_early or not self._jit.history.is_outlier(peaks))
 
     def _note_failure(self, entry: CompiledSize) -> None:
         self._failed[key_of(entry.size)] = entry.task, self.calls
@@ -207,10 +239,10 @@ class SizeTable:
         """
         sizes, cpu = self._dims.at(size, flexibility.padding), self._jit.cpu
         lengths, wanted = sizes.measure(inputs), sizes.each()[0]
+        expected, *_ = await cpu.answer(call, inputs, AFTER_COMPARING)
         if lengths == wanted:
             return inputs
         padded = await compute(sizes.pad, inputs, wanted)
-        expected, *_ = await cpu.answer(call, inputs, AFTER_COMPARING)
         try:
             actual, *_ = await cpu.answer(call, padded, AFTER_COMPARING)
         except ExecutionError:
@@ -262,8 +294,3 @@ def _cuts(flexibility: Flexibility) -> dict[str, tuple[Cut, ...]]:
         output: tuple(cut for cut in cuts if flexibility.pads(names[cut.dimension]))
         for output, cuts in flexibility.cuts.items()
     }
-
-
-def _is_ordinary(inputs: Tensors) -> bool:
-    floats = (one for one in inputs.values() if one.dtype.kind == "f")
-    return not any(np.isnan(one).any() or np.isposinf(one).any() for one in floats)

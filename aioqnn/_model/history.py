@@ -40,6 +40,11 @@ class History:
         self._ranges[placement] = found
         return found
 
+    def is_outlier(self, peaks: Sequence[float]) -> bool:
+        """Whether calls have passed, and none of them was like this one."""
+        passed = [ranges for ranges in self._ranges.values() if ranges.has_passed]
+        return bool(passed) and not any(ranges.covers(peaks) for ranges in passed)
+
     def count_calls(self, count: int) -> bool:
         """Count calls, and say whether one of them is to be compared."""
         self.calls += count

@@ -85,7 +85,7 @@ async def check_model(
                 own = plain.on_disk(scratch / "own")
                 quantized = Job(own, plain.label, own_dims or {}, target, as_written)
             arguments = portable(model, scratch), job, given, quantized
-            report: AccuracyReport = Journal(scratch, options.progress).run(
+            report: AccuracyReport = Journal(scratch, options.progress, is_private=bool(given)).run(
                 f"check {plain.label}", "aioqnn._compiler.tasks:compare_with_reference", *arguments
             )
             return report

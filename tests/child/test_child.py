@@ -106,7 +106,7 @@ async def test_an_executable_that_is_not_python(
         ("subprocess.Popen", errno.EAGAIN),
         ("subprocess.Popen", errno.ENOMEM),
         ("subprocess.Popen", errno.EMFILE),
-        ("pathlib.Path.write_bytes", errno.EMFILE),
+        ("pathlib.Path.touch", errno.EMFILE),
     ],
 )
 async def test_a_limit_of_the_system_is_named(where, code, compiled, target, monkeypatch):

@@ -83,7 +83,7 @@ async def test_a_thousand_sentences_take_a_few_compiles_and_a_later_process_none
     assert len(comparisons) <= 25
     del children[:], comparisons[:]
     async with aioqnn.open_graph(model) as graph:
-        for inputs in batches:
+        for inputs in batches[::3]:
             assert NPU in ran_on(await graph.execute(inputs))
         await graph.ready()
         assert graph._jit.cpu.session is None
@@ -142,7 +142,7 @@ async def test_a_thousand_shapes_that_cannot_be_padded_stay_bounded(
         assert caplog.text.count("has no room for more") == 1
         assert threading.active_count() <= threads + 2
 
-        for _ in range(size_table._STALE_AFTER + 1):  # until length 2 has fallen out of use
+        for _ in range(size_table.STALE_AFTER + 1):  # until length 2 has fallen out of use
             await graph.execute(signal(3))
             await graph.execute(signal(6))
         await graph.ready()

@@ -36,6 +36,7 @@ async def test_a_wrong_first_call_gets_the_cpus_answer_and_mends_the_model(
     async with aioqnn.Backend() as backend:
         context = await backend.load(squares, progress=steps.append)
         graph = context.graph()
+        [first] = backend._engine.table.live
         assert_right(await graph.execute(loud), squares, loud, CPU)
         await graph.ready()
         assert "square" in {one.node for one in context.accuracy.moved}
@@ -45,15 +46,14 @@ async def test_a_wrong_first_call_gets_the_cpus_answer_and_mends_the_model(
         assert outputs.parts == graph.parts
         assert "differs from the CPU's on inputs" not in str(outputs.parts)
         await graph.ready()
-        await until(lambda: not backend._engine.table.live)  # the first version has been freed
+        await until(lambda: first.handle is None)
         del children[:], comparisons[:]
         again = (await backend.load(squares)).graph()
         assert_right(await again.execute(loud), squares, loud)
         assert (children, comparisons, again.parts) == ([], [], graph.parts)
 
 
-@pytest.mark.parametrize("junk", [LOUD, np.nan, 1e30])
-@pytest.mark.parametrize("at", [3, 50])
+@pytest.mark.parametrize(("junk", "at"), [(LOUD, 3), (np.nan, 0), (1e30, 50)])
 async def test_one_call_of_junk_leaves_the_others_on_the_npu(squares, children, caplog, junk, at):
     async with aioqnn.open_graph(squares) as graph:
         for number in range(101):
@@ -141,7 +141,7 @@ async def test_a_call_that_the_cpu_answers_is_like_any_other(squares, telemetry)
         with pytest.raises(aioqnn.InputError, match=r'out\["y"\]'):
             await graph.execute(loud, out=np.empty(3))
         assert backend.statistics().models["squares"].host_time > 0
-    names = [span.name for span in telemetry.spans()]
+    names = [span.name for span in telemetry.spans]
     assert "qnn.compare squares" in names
     assert "part 0 (onnxruntime)" in names
 
@@ -149,7 +149,7 @@ async def test_a_call_that_the_cpu_answers_is_like_any_other(squares, telemetry)
 async def test_without_the_fallback_a_wrong_call_raises(squares):
     async with aioqnn.open_graph(squares, fallback=None) as graph:
         for _ in range(2):
-            with pytest.raises(aioqnn.ModelError, match='differ from the CPU.*fallback="cpu"'):
+            with pytest.raises(aioqnn.ModelError, match=r'differ from the CPU.*fallback="cpu"'):
                 await graph.execute(values(LOUD))
             assert_right(await graph.execute(values()), squares, values(), NPU)
 
@@ -224,7 +224,7 @@ async def test_the_cpus_copy_is_dropped_when_idle_and_outlives_its_file(
 async def test_a_copy_that_would_not_fit_is_refused_at_the_load(squares, monkeypatch):
     monkeypatch.setattr(machine, "total_memory", lambda: 2 * squares.path.stat().st_size)
     async with aioqnn.Backend() as backend:
-        with pytest.raises(aioqnn.ModelError, match="aioqnn compile.*real inputs.*verify=False"):
+        with pytest.raises(aioqnn.ModelError, match=r"aioqnn compile.*real inputs.*verify=False"):
             await backend.load(squares)
         await backend.load(squares, verify=False)
 

@@ -1,4 +1,4 @@
-"""Padding must not change the answer, so a call that needs it is refused where it would."""
+"""Padding must not change the answer, so where it would, a shorter call is a new shape."""
 
 import numpy as np
 import pytest
@@ -18,10 +18,17 @@ from tests.support.models import build, node
 from .conftest import DIMS, PAD, assert_same, sentence
 
 
+@pytest.fixture(autouse=True)
+def _no_new_sizes(monkeypatch):
+    monkeypatch.setattr("aioqnn._execute.size_table.MOST_SIZES", 0)
+
+
 async def assert_exact_only(graph, encoder, words):
-    assert_same(await graph.execute(sentence(4)), encoder.reference(sentence(4)))
-    with pytest.raises(aioqnn.InputError, match=f"(?s)has length 3.*{words}.*add 3 to its sizes"):
-        await graph.execute(sentence(3))
+    for length, backend in [(4, "htp"), (3, "onnxruntime")]:
+        outputs = await graph.execute(sentence(length))
+        assert_same(outputs, encoder.reference(sentence(length)))
+        assert [part.backend for part in outputs.parts] == [backend]
+    assert words in graph._runner._ahead.padding["length"].cause
 
 
 async def test_a_model_that_sees_its_padding_serves_only_exact_calls(encoder, monkeypatch):

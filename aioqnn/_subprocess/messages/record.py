@@ -169,8 +169,8 @@ class Record(NamedTuple):
             tuple(Culprit(**one) for one in saved["known"]),
             {key: one for key, one in reports.items() if one},
             {
-                name: OutputRule(*(tuple(one) if isinstance(one, list) else one for one in rule))
-                for name, rule in saved["rules"].items()
+                name: OutputRule(kind, tuple(probabilities), axis, tuple(starts), *rest)
+                for name, (kind, probabilities, axis, starts, *rest) in saved["rules"].items()
             },
         )
 
