@@ -79,9 +79,6 @@ class CompileInput(NamedTuple):
         return [self.source, *self.weights.values()]
 
 
-Recipe = CompileInput
-
-
 class Compiled(NamedTuple):
     """A compiled model as the cache holds it, and what the checks have found of it."""
 
@@ -255,7 +252,8 @@ def _compile_onnx(
     notes |= outcome.to_keep.as_notes()
     if rows and _rows_in(notes).harmless is not False:  # harm that was seen once is never forgotten
         notes[_ROWS] = rows.to_text()
-    contents: Contents = outcome.contents or found
+    contents = outcome.contents or found
+    assert contents
     is_new = contents is not found
     return Compiled(contents._replace(notes=notes), outcome.record, is_new, modules, outcome.error)
 
