@@ -11,6 +11,7 @@ from .._borrowing import limited
 from .._execute.arrays import Array
 from .._model.options import Fallback
 from .._opening import Closable, opener
+from .._prepare.progress import Progress
 from .._runtime.choices import Priority, ProfileLevel
 from .._shortcut import open_graph
 from .._tasks.workers import offload
@@ -166,6 +167,7 @@ async def open_embedder(
     verify: bool | None = None,
     rewrite: bool = True,
     options: "Options | None" = None,
+    progress: Progress | None = None,
     timeout: float | None = None,
     cancel: CancelToken | None = None,
 ) -> Embedder:
@@ -196,6 +198,7 @@ async def open_embedder(
         verify=verify,
         rewrite=rewrite,
         options=options,
+        progress=progress,
         cancel=limit,
     )
     return Embedder(found, await stack.enter_async_context(opening), pooling)

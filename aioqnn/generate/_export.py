@@ -114,6 +114,7 @@ async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitSt
             fallback=asked.fallback,
             verify=await offload(to_check) if uses_prompt else asked.verify,
             rewrite=asked.rewrite,
+            progress=settings.progress,
         )
         return await stack.enter_async_context(context)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from .._borrowing import borrow, limited
 from .._model.options import Fallback, ModelOptions
 from .._opening import Closable, opener
+from .._prepare.progress import Progress
 from .._runtime.choices import Priority, ProfileLevel, count_of, level_of, rank_of
 from .._tasks.workers import offload
 from ..backend import Backend
@@ -90,6 +91,7 @@ async def open_generator(
     verify: bool | None = None,
     rewrite: bool = True,
     options: "Options | None" = None,
+    progress: Progress | None = None,
     timeout: float | None = None,
     cancel: CancelToken | None = None,
 ) -> Generator:
@@ -114,7 +116,9 @@ async def open_generator(
         found = await offload(find_model, folder)
     opened = await stack.enter_async_context(borrow(backend, soc, limit))
     label = name_of(folder) if name is None else str(name)
-    settings = LoadSettings(opened, label, length, priority, model_options, options, limit)
+    settings = LoadSettings(
+        opened, label, length, priority, model_options, options, limit, progress
+    )
     if isinstance(found, Export):
         decoder = await load_export(found, settings, stack)
     else:

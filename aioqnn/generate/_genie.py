@@ -34,6 +34,7 @@ async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitSt
             options=options,
             cancel=settings.limit,
             verify=settings.model_options.verify,
+            progress=settings.progress,
         )
         contexts.append(await stack.enter_async_context(await loading))
     graphs: list[NativeGraph] = [graph for one in contexts for graph in native_graphs(one)]

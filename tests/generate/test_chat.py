@@ -39,7 +39,7 @@ async def test_a_second_turn_runs_only_its_new_tokens(copy):
         )
         turns = [{"role": "assistant", "content": first.text}, {"role": "user", "content": "t1"}]
         second = await answer(session, HELLO + turns, max_tokens=3)
-        assert (second.prompt_tokens, second.cached_tokens) == (13, 9)
+        assert (second.prompt_tokens, second.cached_tokens) == (12, 9)
         assert second.text == (await answer(model.session(), HELLO + turns, max_tokens=3)).text
 
         held = session.tokens

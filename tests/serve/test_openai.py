@@ -27,6 +27,9 @@ from tests.product.serving import client_for
 from tests.serve import fuzz_openai, wire
 from tests.serve.running import serving
 
+# The client marks /v1/completions so, but editors still use it.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 HELLO = {"model": "talk-0.5b", "messages": [{"role": "user", "content": "t27 t5 t14"}]}
 PROMPT = "t3 t9 t27 t5 t14 t8"
 OPTIONS = "dim", "pad", "fallback", "graph", "task", "context-length", "pooling"
