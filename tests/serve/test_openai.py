@@ -158,7 +158,7 @@ async def drive_every_route(client):
         (embed.create, words | {"input": [[1, 2]]}, 400, "check_embedding_ctx_length", "input"),
         (embed.create, words | {"input": "a " * 7}, 400, "9 tokens", *too_long),
         (embed.create, words | {"dimensions": 4}, 400, "8 dimensions", "dimensions"),
-        (client.responses.create, words, 404, "/v1/chat/completions"),
+        (client.moderations.create, words, 404, "/v1/chat/completions"),
         (stranger.models.list, {}, 401, "Bearer", None, "invalid_api_key"),
         (page.chat.completions.create, HELLO, 403, "--allow-origin"),
     ):
@@ -213,6 +213,10 @@ async def test_four_chats_embeddings_and_an_urgent_model_share_the_server(start,
         assert cached >= first.usage.total_tokens - 1
         return text, second.choices[0].message.content
 
+    def calls():
+        now = client.backend.statistics()
+        return now.waiting + now.running
+
     words = ["t10", "t11", "t12", "t13"]
     alone = [await converse(word) for word in words]
     conformance.hold("execute")
@@ -220,14 +224,14 @@ async def test_four_chats_embeddings_and_an_urgent_model_share_the_server(start,
     flood = asyncio.gather(
         *(client.embeddings.create(model="words", input=["a b"] * 5) for _ in range(8))
     )
-    await until(lambda: client.backend.statistics().waiting == 11)
+    await until(lambda: calls() == 12)
     before = len(conformance.executed())
     async with client_for(client.url) as http:
         http.headers["Authorization"] = "Bearer secret"
         [info] = (await http.get("/v2/models/camera")).json()["inputs"]
         request = wire.request({info["name"]: np.full(info["shape"], 777, np.float32)})
         urgent = asyncio.create_task(http.post("/v2/models/camera/infer", **request))
-        await until(lambda: client.backend.statistics().waiting == 12)
+        await until(lambda: calls() == 13)
         conformance.resume()
         assert (await urgent).status_code == 200
     assert await chats == alone
