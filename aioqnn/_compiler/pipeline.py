@@ -14,17 +14,18 @@ from .._subprocess.messages.job import Job
 from .._subprocess.messages.record import Cached, Outcome, Record, Request
 from ..errors import DeviceFullError
 from .accuracy.causes import Fault, absurd_scales
-from .accuracy.examine import Examiner
-from .accuracy.probes import Prober, contents_built
-from .accuracy.reference import Original
-from .graph.anatomy import Anatomy
-from .graph.tensors import users_op_type
-from .partition.placing import place_prepared, prepared_for, settled
+from .accuracy.checker import Checker
+from .accuracy.layers import similar_nodes
+from .accuracy.probes import SubgraphRunner, contents_built
+from .accuracy.reference import ReferenceModel
+from .graph.model import ModelGraph
+from .graph.ops import users_op_type
+from .partition.placing import place_prepared, prepare_and_try, prepared_for
 from .simplify import Prepared
 
 # Garbage from one fault can hide the next. From this round on, nodes like a culprit go with it.
-_BOLDER = 2
-_LAST = 8  # and then all of them do
+_SIMILAR_NODES_FROM_ROUND = 2
+_ALL_NODES_FROM_ROUND = 8  # and then all of them do
 _HOST_ONLY = "All of it runs on ONNX Runtime's CPU, which is the reference, so it needs no check."
 
 
@@ -35,14 +36,14 @@ def compile_and_check(
     with stages.timing("compile.onnx"):
         if record is None:
             journal.say("Compiling it")
-            prepared, stale = settled(job, journal.folder)
+            prepared, stale = prepare_and_try(job, journal.folder)
             record = _first_record(job, prepared, stale)
         else:
             prepared = prepared_for(job, record.stale, journal.folder)
-    anatomy = Anatomy(prepared.proto, prepared.folder)
-    examiner = request and _examiner(journal, job, request, prepared, anatomy, record.stale)
+    graph = ModelGraph(prepared.proto, prepared.folder)
+    checker = request and _checker(journal, job, request, prepared, graph, record.stale)
     contents = None
-    for number in range(_LAST + 2):
+    for number in range(_ALL_NODES_FROM_ROUND + 2):
         if model is None:
             placed = job._replace(host=record.host)
             with stages.timing("compile.onnx"):
@@ -50,24 +51,25 @@ def compile_and_check(
             stages += built.stages
             contents = contents_built(job, built, journal.folder)
             model = model_of(contents, job.source.name, job.target.system_library)
-        if not request or not examiner:
+        if not request or not checker:
             break
         with stages.timing("compile.compare"):
-            probe = Prober(journal, job, prepared, examiner.bench, model)
+            probe = SubgraphRunner(journal, job, prepared, checker.runner, model)
             try:
-                examined = examiner.examine(model, probe, sorted(record.host))
+                result = checker.check(model, probe, sorted(record.host))
             except Interruption as interruption:
                 if not (contents and isinstance(interruption.error, DeviceFullError)):
                     raise
                 # It is kept without a report, so the next load checks it and compiles nothing.
                 return Outcome(contents, record, record, stages, interruption.error)
-        report, faults = examined.report, examined.faults
+        report, faults = result.report, result.faults
         if not report.outputs and not prepared.applied and _is_host_only(model):
             report = replace(report, host_only=True, notes=(_HOST_ONLY, *report.notes[:1]))
-        moving = _moving(anatomy, faults, record.host, number) if job.options.fallback else {}
+        moving = _nodes_to_move(graph, faults, record.host, number) if job.options.fallback else {}
         if not moving:
             checked = record.having(request.key, report)
-            return Outcome(contents, checked, checked if examined.lasting else record, stages)
+            checked = checked._replace(rules=checker.rules())
+            return Outcome(contents, checked, checked if result.lasting else record, stages)
         journal.say(f"Moving {len(moving)} nodes to the host, and compiling it again")
         moved = (*record.moved, *report.culprits)
         record = record._replace(host={**record.host, **moving}, moved=moved, reports={})
@@ -102,27 +104,29 @@ def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
     return Record(stale, host, tuple(moved), tuple(known))
 
 
-def _examiner(
-    journal: Journal, job: Job, request: Request, prepared: Prepared, anatomy: Anatomy, stale: bool
-) -> Examiner:
+def _checker(
+    journal: Journal, job: Job, request: Request, prepared: Prepared, graph: ModelGraph, stale: bool
+) -> Checker:
     if prepared.applied:  # so that a rewrite is checked too
         as_written = job._replace(options=job.options._replace(rewrite=False))
         prepared = prepared_for(as_written, stale, journal.folder)
-    original = Original(prepared.proto, prepared.folder)
+    original = ReferenceModel(prepared.proto, prepared.folder)
     mends = bool(job.options.fallback)
-    return Examiner(journal, job.label, job.target, request, anatomy, original, mends=mends)
+    return Checker(journal, job.label, job.target, request, graph, original, mends=mends)
 
 
-def _moving(
-    anatomy: Anatomy, faults: Sequence[Fault], host: Mapping[str, str], number: int
+def _nodes_to_move(
+    graph: ModelGraph, faults: Sequence[Fault], host: Mapping[str, str], number: int
 ) -> dict[str, str]:
     """The nodes that are to join those on the host, and why."""
-    by_name, moving = {node.name: node for node in anatomy.nodes}, {}
+    by_name, moving = {node.name: node for node in graph.nodes}, {}
     for culprit, nodes in faults:
         blamed = f'{culprit.op_type} "{culprit.node}", which' if culprit.node else "the rest:"
-        others = [*by_name] if number >= _LAST else []
-        if number >= _BOLDER and culprit.kind == "differs":
-            others += [one.name for name in nodes[:4] for one in anatomy.like(by_name[name])]
+        others = [*by_name] if number >= _ALL_NODES_FROM_ROUND else []
+        if number >= _SIMILAR_NODES_FROM_ROUND and culprit.kind == "differs":
+            others += [
+                one.name for name in nodes[:4] for one in similar_nodes(graph, by_name[name])
+            ]
         for name in (*nodes, *others):
             is_culprit = users_name(name) == culprit.node
             if is_culprit or name not in moving:

@@ -13,12 +13,13 @@ from .._formats.onnx.dims import dimension_names
 from .._formats.onnx.names import GIVES
 from .._formats.onnx.reader import OnnxModel, Value
 from .._model.source import Source
-from .graph.tensors import Tensors, forget_shapes
+from .graph.model import replace_items
+from .graph.shapes import TensorFacts, forget_shapes
 from .graph.weights import locate
 from .partition.assign import forget_sizes_by_data
 from .rewrites import Hazard
 from .rewrites.apply import apply_rewrites
-from .rewrites.remaining import remaining_hazards
+from .rewrites.hazards import remaining_hazards
 from .rewrites.table import HTP
 
 _MOST_IN_A_SHAPE = 1024
@@ -63,9 +64,9 @@ def prepared(
     folder = locate(proto, source)
     if backend != "htp":
         return Prepared(proto, folder, {})
-    tensors = Tensors(proto, folder)
+    tensors = TensorFacts(proto, folder)
     applied = apply_rewrites(proto.graph, tensors, HTP if rewrite else {})
-    tensors.note_in(proto.graph)
+    tensors.declare_types_in(proto.graph)
     return Prepared(proto, folder, applied, list(remaining_hazards(proto.graph, tensors)))
 
 
@@ -117,5 +118,4 @@ def _fix_inputs(graph: onnx.GraphProto, model: OnnxModel, dims: Mapping[str, int
         for dim, key in zip(info.type.tensor_type.shape.dim, names, strict=False):
             if key:
                 dim.dim_value = dims[key]
-    del graph.input[:]
-    graph.input.extend(kept)
+    replace_items(graph.input, kept)

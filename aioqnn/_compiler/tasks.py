@@ -43,7 +43,7 @@ def compare_with_reference(
 ) -> Any:
     """Compare a compiled model with the ONNX model that it was made from. See `compare_with`."""
     _import_compiler(reference.label)
-    from .accuracy.against import compare_with
+    from .accuracy.float_reference import compare_with
 
     return compare_with(journal, model, reference, *arguments)
 

@@ -104,6 +104,7 @@ async def _result(backend: aioqnn.Backend, case: Case) -> dict:
         try:
             async with await backend.load(case.model) as context:
                 graph = context.graph()
+                parts = graph.parts
                 outputs = await graph.execute(case.inputs)
         except aioqnn.QnnError as refusal:
             return {"outcome": "refused", "detail": str(refusal)[:400]}
@@ -119,13 +120,14 @@ async def _result(backend: aioqnn.Backend, case: Case) -> dict:
         outcome = "differs as the CPU does"
     else:
         outcome = "wrong"
-    on_host = [part for part in graph.parts if part.backend == "onnxruntime"]
+    on_host = [part for part in outputs.parts if part.backend == "onnxruntime"]
     notes = context.accuracy.notes[:1] if context.accuracy and off > TOLERANCE else ()
     return {
         "outcome": outcome,
         "error": off,
         "steps": steps(outputs, case.expected) if outcome == "wrong" else None,
         "whole": not on_host,
+        "cpu_answered": outputs.parts != parts,
         "on_host": str(on_host)[:400] if on_host else None,
         "detail": " ".join(alarms or notes)[:400],
     }
@@ -150,6 +152,8 @@ def tally(
             print(f"{len(names):7,} {outcome}: {' '.join(sorted(names))}")
     right = [one for one in results.values() if one["outcome"] == "right"]
     print(f"{len(right):7,} right\n{sum(one['whole'] for one in right):7,} wholly on the NPU")
+    if answered := [name for name, one in results.items() if one.get("cpu_answered")]:
+        print(f"{len(answered):7,} not run as loaded: {' '.join(sorted(answered))}")
     return not any(one["outcome"] in BAD for one in results.values())
 
 

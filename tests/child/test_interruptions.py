@@ -16,7 +16,7 @@ import pytest
 import aioqnn
 from aioqnn import DeviceFullError, DeviceLostError, ModelError
 from aioqnn._cache import folder as cache
-from aioqnn._compiler.accuracy import running
+from aioqnn._compiler.accuracy import device
 from aioqnn._compiler.graph.cpu import CpuError, CpuModel
 from aioqnn._compiler.partition import trials
 from aioqnn._subprocess import run as child
@@ -134,7 +134,7 @@ def test_a_compile_that_the_machine_failed_is_told_by_its_log(printed, kind):
 
 def terminated(module, name, function, *arguments):
     """In a child: the real work, until it calls that function and is sent SIGTERM."""
-    owner = {"trials": trials, "bench": running.Bench}[module]
+    owner = {"trials": trials, "bench": device.DeviceRunner}[module]
     setattr(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     return pkgutil.resolve_name(function)(*arguments)
 

@@ -116,12 +116,13 @@ async def test_a_crash_is_refused_or_mended(tmp_path, backend, monkeypatch):
     """The emulator's own crashes read stray memory, so only some runs of them crash."""
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"
-        "from aioqnn._compiler.accuracy import running\n"
-        "def crashing(self, model, context, graph, load=running.Bench._graph):\n"
+        "from aioqnn._compiler.accuracy import device\n"
+        "load = device.DeviceRunner._graph_runner\n"
+        "def crashing(self, model, context, graph, load=load):\n"
         "    if 'square' in [name for name, _ in graph.ops.values()]:\n"
         "        os.abort()\n"
         "    return load(self, model, context, graph)\n"
-        "running.Bench._graph = crashing\n"
+        "device.DeviceRunner._graph_runner = crashing\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     nodes = [node("MatMul", "x w", "a", "in"), node("Mul", "a a", "y", "square")]

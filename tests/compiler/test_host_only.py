@@ -5,8 +5,8 @@ import onnx.parser
 import pytest
 
 import aioqnn
+from aioqnn._compiler.graph.ops import users_op_type
 from aioqnn._compiler.graph.samples import Sampler
-from aioqnn._compiler.graph.tensors import users_op_type
 from tests.compiler.rewritten import model, rewritten
 
 pytestmark = pytest.mark.anyio

@@ -10,8 +10,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from aioqnn._compiler.partition import trials
-from aioqnn._compiler.partition.assign import DATA_SIZED, FOLLOWS, plan, unfit_nodes
-from aioqnn._compiler.partition.flow import Flow
+from aioqnn._compiler.partition.assign import DATA_SIZED, FOLLOWS, plan, unsupported_nodes
+from aioqnn._compiler.partition.groups import PartitionGraph
 from aioqnn._compiler.provider.results import Failed
 from aioqnn._model.interface import GraphInterface
 from aioqnn._subprocess.messages.job import Job
@@ -21,23 +21,25 @@ from tests.support.models import node
 SQUARE = ("f4", (8, 8))
 
 
-def flow_of(model):
+def partition_graph(model):
     proto = onnx.shape_inference.infer_shapes(onnx.load(model.path))
     values = (*proto.graph.input, *proto.graph.value_info, *proto.graph.output)
-    return Flow(proto, {value.name: value.type for value in values}, {})
+    return PartitionGraph(proto, {value.name: value.type for value in values}, {})
 
 
-def names(flow, part):
-    return [flow.nodes[at].name for at in flow.members(part.units)]
+def names(graph, part):
+    return [graph.nodes[at].name for at in graph.node_indexes(part.groups)]
 
 
-def run_in_parts(flow, parts, inputs):
+def run_in_parts(graph, parts, inputs):
     edges = dict(inputs)
     for part in parts:
-        taken, given = flow.edges(part.units)
-        values = ReferenceEvaluator(flow.cut(part.units)).run(None, {n: edges[n] for n in taken})
+        taken, given = graph.edges(part.groups)
+        values = ReferenceEvaluator(graph.extract(part.groups)).run(
+            None, {n: edges[n] for n in taken}
+        )
         edges.update(zip(given, values, strict=True))
-    return {name: edges[name] for name in flow.outputs}
+    return {name: edges[name] for name in graph.outputs}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -57,21 +59,21 @@ def test_random_graphs_cut_at_random_compute_the_same(seed, tmp_path):
     types = dict.fromkeys(
         ["x", *(one.output[0] for one in nodes)], onnx.helper.make_tensor_type_proto(1, (8, 8))
     )
-    flow, inputs = Flow(onnx.load(model.path), types, {}), model.sample()
-    parts, _ = plan(flow, host)
+    graph, inputs = PartitionGraph(onnx.load(model.path), types, {}), model.sample()
+    parts, _ = plan(graph, host)
     assert all(one.on_host != next.on_host for one, next in pairwise(parts))
-    assert all(part.on_host or host.keys().isdisjoint(names(flow, part)) for part in parts)
-    whole = flow.model_of(flow.nodes, ["x"], outputs)
+    assert all(part.on_host or host.keys().isdisjoint(names(graph, part)) for part in parts)
+    whole = graph.model_of(graph.nodes, [graph.declared("x")], map(graph.declared, outputs))
     expected = dict(zip(outputs, ReferenceEvaluator(whole).run(None, inputs), strict=True))
-    np.testing.assert_equal(run_in_parts(flow, parts, inputs), expected)
+    np.testing.assert_equal(run_in_parts(graph, parts, inputs), expected)
 
 
 @pytest.mark.parametrize("blamed", ["pool", "a2/Q", "a1/DQ"])
 def test_a_quantized_op_moves_with_its_group_and_edges_carry_codes(blamed, tmp_path):
-    flow = flow_of(models.qdq_cnn(tmp_path / "m.onnx"))
-    (_, host, _), _ = plan(flow, {blamed: "is wrong"})
-    assert names(flow, host) == ["a1/DQ", "pool", "a2/Q"]
-    assert flow.edges(host.units) == (["a1_q"], ["a2_q"])
+    graph = partition_graph(models.qdq_cnn(tmp_path / "m.onnx"))
+    (_, host, _), _ = plan(graph, {blamed: "is wrong"})
+    assert names(graph, host) == ["a1/DQ", "pool", "a2/Q"]
+    assert graph.edges(host.groups) == (["a1_q"], ["a2_q"])
 
 
 @pytest.mark.parametrize(
@@ -91,8 +93,10 @@ def test_a_part_must_pay_for_its_trip(middle, stays, tmp_path):
         for i, kind in enumerate(kinds)
     ]
     side, weights = ("f4", (64, 64)), {"w": np.eye(64, dtype="f4")}
-    flow = flow_of(models.build(tmp_path / "m.onnx", nodes, {"x": side}, {"y": side}, weights))
-    parts, _ = plan(flow, {one.name: "is wrong" for one in nodes if one.op_type == "Neg"})
+    graph = partition_graph(
+        models.build(tmp_path / "m.onnx", nodes, {"x": side}, {"y": side}, weights)
+    )
+    parts, _ = plan(graph, {one.name: "is wrong" for one in nodes if one.op_type == "Neg"})
     assert [part.on_host for part in parts] == [False, True] * (2 if stays else 1)
 
 
@@ -102,14 +106,16 @@ def test_only_the_source_of_an_open_size_is_to_blame(tmp_path):
         node("ReduceSum", "at", "sum", "sum"),
         node("Neg", "sum", "y", "after"),
     ]
-    flow = flow_of(models.build(tmp_path / "m.onnx", nodes, {"x": SQUARE}, {"y": ("i8", (1, 1))}))
-    assert unfit_nodes(flow) == {"find": DATA_SIZED, "sum": FOLLOWS}
+    graph = partition_graph(
+        models.build(tmp_path / "m.onnx", nodes, {"x": SQUARE}, {"y": ("i8", (1, 1))})
+    )
+    assert unsupported_nodes(graph) == {"find": DATA_SIZED, "sum": FOLLOWS}
 
 
 @pytest.fixture
 def search(tmp_path, target, monkeypatch):
     """Gives the faults in a chain of 512 nodes, and the compiles that finding them took."""
-    flow = flow_of(models.chain(tmp_path / "m.onnx", 512))
+    graph = partition_graph(models.chain(tmp_path / "m.onnx", 512))
 
     def run(fails):
         compiles = []
@@ -120,7 +126,9 @@ def search(tmp_path, target, monkeypatch):
 
         monkeypatch.setattr(trials, "compile_graph", compile_graph)
         trying = trials.Trials(Job(None, "m", {}, target), tmp_path)
-        return trying.first_at_fault(flow, flow.units, Failed("no"), tmp_path)[0], len(compiles)
+        return trying.find_failing_node(graph, graph.groups, Failed("no"), tmp_path)[0], len(
+            compiles
+        )
 
     return run
 

@@ -12,14 +12,15 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from aioqnn._compiler.accuracy import compare, examine, search
-from aioqnn._compiler.accuracy.against import _far_off, _paired
-from aioqnn._compiler.accuracy.examine import Examiner
+from aioqnn._compiler.accuracy import checker, compare, search
+from aioqnn._compiler.accuracy.checker import Checker
+from aioqnn._compiler.accuracy.float_reference import _output_losses, _paired
 from aioqnn._compiler.accuracy.ranges import measure
-from aioqnn._compiler.accuracy.reference import Original
+from aioqnn._compiler.accuracy.reference import ReferenceModel
 from aioqnn._compiler.accuracy.search import Search
-from aioqnn._compiler.graph.anatomy import Anatomy
 from aioqnn._compiler.graph.cpu import CpuModel
+from aioqnn._compiler.graph.model import ModelGraph
+from aioqnn._compiler.graph.ops import REWRITTEN_FROM
 from aioqnn._compiler.graph.samples import Sampler
 from aioqnn._model.agreement import OutputRule
 from aioqnn._model.model import Target
@@ -67,13 +68,13 @@ def rounded(array):
 def findings(model, backend, inputs=None, layers=False):
     proto = onnx.load(model)
     inputs = inputs or Sampler(proto).sample()
-    anatomy = Anatomy(proto, model.path.parent)
-    [extents] = measure(anatomy, [inputs])
-    search = Search(Journal(model.path.parent), 0, anatomy, backend, inputs, extents)
-    assert search.survey()
+    graph = ModelGraph(proto, model.path.parent)
+    [stats] = measure(graph, [inputs])
+    search = Search(Journal(model.path.parent), 0, graph, backend, inputs, stats)
+    assert search.find_observable()
     with np.errstate(all="ignore"):
         if isinstance(outputs := backend(0, proto, inputs), Failure):
-            return search.crash(outputs)
+            return search.find_crash(outputs)
         error = max(
             compare.relative_error(outputs[k], v) for k, v in model.reference(inputs).items()
         )
@@ -126,7 +127,7 @@ def test_a_fault_that_tapping_hides_is_found_by_halving(tmp_path):
 def test_small_errors_that_add_up_are_no_fault(tmp_path):
     backend = StandIn({f"n{i}": lambda y: y * 1.004 for i in range(24)})
     found = findings(waves(tmp_path / "m.onnx", 24), backend)
-    assert (blamed(found), found.excuse) == ([], "that is rounding, spread over the model")
+    assert (blamed(found), found.explanation) == ([], "that is rounding, spread over the model")
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ def test_what_a_node_makes_of_rounding_is_no_fault(tmp_path, last, dtype, out):
     weights = {name: one for name, one in weights.items() if any(name in n.input for n in nodes)}
     found = findings(small(tmp_path, nodes, weights, dtype, out=out), StandIn())
     assert blamed(found) == []
-    assert f'{last.op_type} "last" magnifies' in found.excuse
+    assert f'{last.op_type} "last" magnifies' in found.explanation
 
 
 def test_a_tie_in_the_users_own_inputs_is_no_excuse(tmp_path):
@@ -224,46 +225,48 @@ def test_a_sample_sentence_ends_with_the_special_tokens(tmp_path):
     assert len(set(sample["ids"].ravel())) == 32
 
 
-def examined(model, backend, rewritten=None, **request):
+def checked(model, backend, rewritten=None, **request):
     """The whole check, as a default load makes it unless `request` says otherwise."""
     proto, folder = onnx.load(rewritten or model), model.path.parent
     target = Target("", "", "htp", 6, "", True, 60, None)
     request = Request([], "samples", False, DEFAULTS.policy)._replace(**request)
-    parts = Anatomy(proto, folder), Original(onnx.load(model), folder)
-    examiner = Examiner(Journal(Path(tempfile.mkdtemp(dir=folder))), "m", target, request, *parts)
-    examiner.bench.run = lambda _, inputs: backend(0, proto, inputs)
+    parts = ModelGraph(proto, folder), ReferenceModel(onnx.load(model), folder)
+    checker = Checker(Journal(Path(tempfile.mkdtemp(dir=folder))), "m", target, request, *parts)
+    checker.runner.run = lambda _, inputs: backend(0, proto, inputs)
     with np.errstate(all="ignore"):
-        return examiner.examine(None, backend, [])
+        return checker.check(None, backend, [])
 
 
 def test_a_model_that_gives_only_nan_is_unchecked(tmp_path):
     nodes = [node("Abs", "x", "a"), node("Sub", "low a", "b"), node("Sqrt", "b", "y")]
-    report = examined(small(tmp_path, nodes, {"low": F32(-1)}), StandIn()).report
+    report = checked(small(tmp_path, nodes, {"low": F32(-1)}), StandIn()).report
     assert "is unchecked" in report.verdict
     assert "no finite value" in report.notes[0]
 
 
 def test_nodes_that_could_not_be_judged_are_not_excused(tmp_path, monkeypatch):
-    monkeypatch.setattr(Search, "_judged", lambda *_: Failure("crash", "crashed (Bus error)"))
+    monkeypatch.setattr(
+        Search, "_compare_layers", lambda *_: Failure("crash", "crashed (Bus error)")
+    )
     model = waves(tmp_path / "m.onnx", 4)
-    [culprit] = examined(model, StandIn({"n1": lambda y: -y})).report.culprits
+    [culprit] = checked(model, StandIn({"n1": lambda y: -y})).report.culprits
     assert culprit.node == "n1"
-    report = examined(model, StandIn({"n3": lambda y: y * 1.03})).report
+    report = checked(model, StandIn({"n3": lambda y: y * 1.03})).report
     assert report.ok
     assert "its nodes were not compared" in report.notes[0]
 
 
 def test_a_model_too_large_for_memory_is_searched_a_stretch_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(search, "MOST_VALUES", 4 * 64)
-    tapped, backend = [], StandIn({"n1": lambda y: -y, "n8": lambda y: y * 1.5})
+    observed, backend = [], StandIn({"n1": lambda y: -y, "n8": lambda y: y * 1.5})
 
     def counting(key, proto, inputs):
-        tapped.append(len(proto.graph.output))
+        observed.append(len(proto.graph.output))
         return backend(key, proto, inputs)
 
-    report = examined(waves(tmp_path / "m.onnx", 12), counting).report
+    report = checked(waves(tmp_path / "m.onnx", 12), counting).report
     assert [one.node for one in report.culprits] == ["n1", "n8"]
-    assert max(tapped) == 4 + 1  # and the tensor that the stretch starts from
+    assert max(observed) == 4 + 1  # and the tensor that the stretch starts from
 
 
 def sine_of(folder, size):
@@ -273,19 +276,19 @@ def sine_of(folder, size):
 
 def test_rounding_is_no_fault_while_the_results_agree(tmp_path):
     x = np.random.default_rng(0).standard_normal((64, 64), F32)
-    report = examined(sine_of(tmp_path, 45), StandIn(), inputs=[{"x": x}]).report
+    report = checked(sine_of(tmp_path, 45), StandIn(), inputs=[{"x": x}]).report
     assert (report.ok, report.waiting) == (True, ())
     assert 'that is rounding, which Sin "sin" magnifies' in report.notes[0]
 
 
 def test_an_unstable_model_waits_on_samples_and_is_at_fault_on_real_inputs(tmp_path):
     model = sine_of(tmp_path, 3000)
-    report = examined(model, StandIn()).report
+    report = checked(model, StandIn()).report
     assert (report.ok, [one.node for one in report.waiting]) == (True, ["sin"])
     assert "It is unstable" in report.notes[0]
     assert report_from_dict(report.to_dict()) == report
     x = np.random.default_rng(0).standard_normal((64, 64), F32)
-    [fault] = examined(model, StandIn(), inputs=[{"x": x}]).faults
+    [fault] = checked(model, StandIn(), inputs=[{"x": x}]).faults
     assert (fault.culprit.kind, set(fault.nodes)) == ("rounding", {"mul", "sin"})
 
 
@@ -300,14 +303,14 @@ def test_an_index_is_judged_by_the_floats_that_it_comes_from(tmp_path, size, is_
     weights = {"k": F32(size / 3), "table": np.arange(512, dtype=F32)}
     model = small(tmp_path, nodes, weights, shape=(64, 512), out=(64, 1))
     x = np.random.default_rng(0).standard_normal((64, 512), F32)
-    report = examined(model, StandIn(), inputs=[{"x": x}]).report
+    report = checked(model, StandIn(), inputs=[{"x": x}]).report
     assert report.outputs["y"].relative_error > 0.25
     assert [one.node for one in report.culprits] == ([] if is_sound else ["sin"])
 
 
 def test_a_node_that_differs_stays_while_the_outputs_are_within_two_percent(tmp_path):
     backend = StandIn({"n0": lambda y: y * 1.015})
-    assert examined(waves(tmp_path / "m.onnx", 1), backend).report.ok
+    assert checked(waves(tmp_path / "m.onnx", 1), backend).report.ok
 
 
 def test_a_tensor_near_the_end_of_float16_is_a_fault_though_the_outputs_agree(tmp_path):
@@ -318,8 +321,8 @@ def test_a_tensor_near_the_end_of_float16_is_a_fault_though_the_outputs_agree(tm
         node("Sin", "c", "y", "after"),
     ]
     model = small(tmp_path, nodes, {"up": F32(10000)}, shape=(2,))
-    assert examined(model, StandIn(), inputs=[{"x": F32([3.2, 1])}]).report.ok
-    found = examined(model, StandIn(), inputs=[{"x": F32([3.3, 1])}])
+    assert checked(model, StandIn(), inputs=[{"x": F32([3.2, 1])}]).report.ok
+    found = checked(model, StandIn(), inputs=[{"x": F32([3.3, 1])}])
     assert found.report.outputs["y"].relative_error < 0.01
     assert [set(one.nodes) for one in found.faults] == [{"up", "down"}]
     assert "reaches 33,000" in found.faults[0].culprit.cause
@@ -333,7 +336,7 @@ def test_a_mask_is_not_out_of_range(tmp_path, lowest):
         node("Softmax", "scores", "y", "softmax"),
     ]
     weights = {"hidden": np.eye(64, dtype=bool), "lowest": F32(lowest)}
-    assert examined(small(tmp_path, nodes, weights), StandIn()).report.ok
+    assert checked(small(tmp_path, nodes, weights), StandIn()).report.ok
 
 
 @pytest.mark.parametrize(
@@ -353,16 +356,16 @@ def test_underflow_is_found_on_zeros_whatever_the_inputs(tmp_path, floor, last, 
         *last,
     ]
     model = small(tmp_path, nodes, {"floor": F32(floor)}, shape=(2,))
-    faults = examined(model, StandIn(), inputs=[{"x": F32([2, 3])}]).faults
+    faults = checked(model, StandIn(), inputs=[{"x": F32([2, 3])}]).faults
     assert [set(one.nodes) for one in faults] == [{"square", "add", "root"}] * moving
 
 
 def test_the_emulator_runs_one_sample_of_a_large_model(tmp_path, monkeypatch):
     model, counts = waves(tmp_path / "m.onnx", 4), []
     for operations in (10**9, 1000):
-        monkeypatch.setattr(examine, "_EMULATED_OPERATIONS", operations)
+        monkeypatch.setattr(checker, "_EMULATED_OPERATIONS", operations)
         backend = StandIn()
-        assert examined(model, backend).report.ok
+        assert checked(model, backend).report.ok
         counts.append(backend.compiles)
     assert counts == [4, 1]  # three ranges and zeros
 
@@ -375,7 +378,7 @@ def test_boxes_and_scores_in_one_output_are_judged_apart(tmp_path):
         node("Transpose", "both", "y", "transpose", perm=[1, 0]),
     ]
     model = small(tmp_path, nodes, {"k": F32(200)}, shape=(4, 16), out=(16, 8))
-    report = examined(model, StandIn({"scores": lambda y: 1 - y})).report
+    report = checked(model, StandIn({"scores": lambda y: 1 - y})).report
     assert [one.node for one in report.culprits] == ["scores"]
 
 
@@ -391,8 +394,8 @@ def test_a_sample_of_sound_swings_round_zero(tmp_path):
 
 def test_nan_in_a_compiled_model_is_a_loss_however_good_the_cosine():
     expected = np.ones(1000, F32)
-    assert not _far_off({"y": expected}, {"y": expected}, {})
-    assert _far_off({"y": np.where(np.arange(1000), expected, np.nan)}, {"y": expected}, {})
+    assert not _output_losses({"y": expected}, {"y": expected}, {})
+    assert _output_losses({"y": np.where(np.arange(1000), expected, np.nan)}, {"y": expected}, {})
 
 
 @pytest.mark.parametrize(("step", "is_lost"), [(2.5, True), (0.01, False)])
@@ -400,24 +403,28 @@ def test_small_scores_are_lost_only_in_coarse_steps(step, is_lost):
     expected = np.concatenate([np.linspace(0, 600, 40000), np.linspace(0, 0.004, 50)], dtype=F32)
     actual = np.round(expected / step) * step
     rules = {"y": OutputRule(probabilities=(False, True), starts=(40000,))}
-    assert bool(_far_off({"y": actual}, {"y": expected}, rules)) == is_lost
+    assert bool(_output_losses({"y": actual}, {"y": expected}, rules)) == is_lost
 
 
 def test_a_renamed_output_is_compared_beside_one_that_kept_its_name():
     right = np.ones(4, F32)
     pair = _paired("m", {"y": right, "hidden_0": -right}, {"y": right, "hidden.0": right})
-    assert list(_far_off(*pair, {})) == ["hidden_0"]
+    assert list(_output_losses(*pair, {})) == ["hidden_0"]
 
 
 def test_a_check_that_runs_out_of_memory_gives_no_verdict(tmp_path, monkeypatch):
     monkeypatch.setattr(Sampler, "sample", lambda *_: np.ones(2**60, bool))
     with pytest.raises(Interruption, match=r"ran out of memory\. Nothing was held against"):
-        examined(waves(tmp_path / "m.onnx", 1), StandIn())
+        checked(waves(tmp_path / "m.onnx", 1), StandIn())
 
 
 def test_a_fault_in_a_rewrite_is_named_after_the_users_node(tmp_path):
     nodes = [node("Neg", "x", "a", "abs__added1"), node("Max", "x a", "y", "abs")]
     rewritten = small(tmp_path, nodes).path.rename(tmp_path / "rewritten.onnx")
     model = small(tmp_path, [node("Abs", "x", "y", "abs")])
-    report = examined(model, StandIn({"abs__added1": lambda y: y * 2}), rewritten).report
+    proto = onnx.load(rewritten)
+    for added in proto.graph.node:
+        added.doc_string = REWRITTEN_FROM + "Abs"
+    onnx.save(proto, rewritten)
+    report = checked(model, StandIn({"abs__added1": lambda y: y * 2}), rewritten).report
     assert [(one.op_type, one.node) for one in report.culprits] == [("Abs", "abs")]

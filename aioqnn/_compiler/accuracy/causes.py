@@ -9,15 +9,17 @@ import numpy as np
 import onnx
 
 from ..._formats.onnx.names import users_name
+from ..._model.arrays import Array, Tensors
 from ..._model.report import Culprit, Kind, share
 from ..._subprocess.journal import Failure
-from ..graph.anatomy import Anatomy, Piece
-from ..graph.cpu import Array, CpuError, Tensors
-from ..graph.tensors import users_op_type
+from ..graph.cpu import CpuError
+from ..graph.model import ModelGraph, Subgraph, constant_tensors
+from ..graph.ops import users_op_type
 from . import compare
+from .layers import computing_nodes, main_node, similar_nodes
 
 if TYPE_CHECKING:
-    from .judge import Verdict
+    from .node_comparison import LayerResult
 
 ON_HOST = 'Load with fallback="cpu", which runs it on the host'
 
@@ -41,28 +43,30 @@ def fault(
     return Fault(culprit, tuple(one.name for one in others))
 
 
-def failing(anatomy: Anatomy, piece: Piece, failure: Failure) -> Fault:
+def crash_fault(graph: ModelGraph, subgraph: Subgraph, failure: Failure) -> Fault:
     """Nodes just like it move too, since finding each would take a search of its own."""
-    node = anatomy.chief(piece)
+    node = main_node(graph, subgraph)
     cause = (
         f"crashes the process that runs it ({failure.text.removeprefix('crashed (').rstrip(')')})"
     )
     if failure.kind != "crash":
         cause = f"fails on the backend ({failure.text})"
-    twins = anatomy.like(node) if node.attribute else []
+    twins = similar_nodes(graph, node) if node.attribute else []
     return fault(
         node,
         "crash" if failure.kind == "crash" else "differs",
         cause,
-        [*anatomy.working(piece), *twins],
+        [*computing_nodes(graph, subgraph), *twins],
     )
 
 
-def differing(anatomy: Anatomy, piece: Piece, error: float, alone: bool = True) -> Fault:
+def mismatch_fault(
+    graph: ModelGraph, subgraph: Subgraph, error: float, alone: bool = True
+) -> Fault:
     where = "on equal inputs" if alone else "when it is compiled with the nodes before it"
     by = f"by {share(error)} of its largest value" if error < 10 else "without bound"
     cause = f"differs from the CPU {where}, {by}"
-    return fault(anatomy.chief(piece), "differs", cause, anatomy.working(piece))
+    return fault(main_node(graph, subgraph), "differs", cause, computing_nodes(graph, subgraph))
 
 
 def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
@@ -70,10 +74,7 @@ def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
 
     Such a model is as useless on the CPU, so that comparing the two shows nothing.
     """
-    constants = (node for node in proto.graph.node if node.op_type == "Constant")
-    held = {node.output[0]: node.attribute[0].t for node in constants}
-    held |= {one.name: one for one in proto.graph.initializer}
-    small = {name: one for name, one in held.items() if one.data_type and not one.external_data}
+    small = {n: one for n, one in constant_tensors(proto.graph).items() if not one.external_data}
     for node in proto.graph.node:
         if node.op_type == "QuantizeLinear" and node.input[1] in small:
             scale = float(onnx.numpy_helper.to_array(small[node.input[1]]).max(initial=0))
@@ -89,76 +90,88 @@ def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
                 yield node.name, culprit
 
 
-class Causes:
-    """`truth` has the CPU's values of the inputs and of every tensor that can be tapped."""
+class CauseFinder:
+    """`reference` has the CPU's values of the inputs and of every tensor that can be tapped."""
 
-    def __init__(self, anatomy: Anatomy, truth: Tensors) -> None:
-        self._anatomy, self._truth = anatomy, truth
+    def __init__(self, graph: ModelGraph, reference: Tensors) -> None:
+        self._graph, self._reference = graph, reference
         self._explained: set[str] = set()
-        self._sources = {name: anatomy.piece([name], truth) for name in truth}
+        self._sources = {name: graph.subgraph([name], reference) for name in reference}
         self._made_from: dict[str, list[str]] = defaultdict(list)
-        for name, piece in self._sources.items():
-            for source in piece.inputs:
+        for name, subgraph in self._sources.items():
+            for source in subgraph.inputs:
                 self._made_from[source].append(name)
 
-    def of(self, piece: Piece, verdict: "Verdict") -> Iterator[Fault]:
+    def of(self, subgraph: Subgraph, verdict: "LayerResult") -> Iterator[Fault]:
         """Why this piece is wrong on equal inputs."""
-        anatomy, truth = self._anatomy, self._truth
-        names = [*piece.inputs, *(name for node in piece.nodes for name in node.output)]
-        outside = [name for name in names if name in truth and compare.is_out_of_range(truth[name])]
-        if large := [name for name in outside if compare.reach(truth[name]) > 1]:
+        graph, reference = self._graph, self._reference
+        names = [*subgraph.inputs, *(name for node in subgraph.nodes for name in node.output)]
+        outside = [
+            name for name in names if name in reference and compare.is_out_of_range(reference[name])
+        ]
+        if large := [name for name in outside if compare.magnitude(reference[name]) > 1]:
             # One overflow turns all that follows to garbage, and so hides the others.
-            others = [name for name, one in truth.items() if _overflows(one)]
+            others = [name for name, one in reference.items() if _overflows(one)]
             for name in (*large, *others):
                 if name not in self._explained:
                     yield self._overflow(name)
-        elif faint := [*verdict.vanished, *(one for one in outside if truth[one].any())]:
-            sizes = np.abs(truth[faint[0]].astype(np.float64))
-            cause = f"computes with {_too(sizes[sizes > 0].min(initial=1))}"
-            nodes = [*anatomy.working(self._sources[faint[0]]), *anatomy.working(piece)]
-            yield fault(anatomy.chief(piece), "range", cause, nodes, "scale those values up")
-        elif size := self._odd_constant(piece):
-            cause, nodes = f"has a constant with {_too(size)}", anatomy.working(piece)
-            yield fault(anatomy.chief(piece), "range", cause, nodes, "use one that float16 holds")
+        elif tiny := [*verdict.flushed, *(one for one in outside if reference[one].any())]:
+            sizes = np.abs(reference[tiny[0]].astype(np.float64))
+            cause = f"computes with {_describe_size(sizes[sizes > 0].min(initial=1))}"
+            nodes = [
+                *computing_nodes(graph, self._sources[tiny[0]]),
+                *computing_nodes(graph, subgraph),
+            ]
+            yield fault(main_node(graph, subgraph), "range", cause, nodes, "scale those values up")
+        elif size := self._unrepresentable_constant(subgraph):
+            cause, nodes = (
+                f"has a constant with {_describe_size(size)}",
+                computing_nodes(graph, subgraph),
+            )
+            yield fault(
+                main_node(graph, subgraph), "range", cause, nodes, "use one that float16 holds"
+            )
         else:
-            yield differing(anatomy, piece, verdict.error)
+            yield mismatch_fault(graph, subgraph, verdict.error)
 
     def _overflow(self, start: str) -> Fault:
         """Whatever writes or reads a run of large tensors moves, and its first is to blame."""
-        anatomy, truth = self._anatomy, self._truth
+        graph, reference = self._graph, self._reference
         run, pending = {start}, [start]
         while pending:
             name = pending.pop()
             for near in {*self._sources[name].inputs, *self._made_from[name]} - run:
-                is_real = truth[near].dtype.kind == "f"
-                is_near = is_real and compare.reach(truth[near]) > NEARLY_TOO_LARGE
-                if is_near or (not is_real and compare.is_out_of_range(truth[near])):
+                is_real = reference[near].dtype.kind == "f"
+                is_near = is_real and compare.magnitude(reference[near]) > NEARLY_TOO_LARGE
+                if is_near or (not is_real and compare.is_out_of_range(reference[near])):
                     run.add(near)
                     pending.append(near)
         self._explained |= run
         touched = {*run, *(name for source in run for name in self._made_from[source])}
-        nodes = [node for name in touched for node in anatomy.working(self._sources[name])]
-        first = next(name for name in truth if name in run and compare.is_out_of_range(truth[name]))
-        size, what = compare.reach(truth[first]), "gives a tensor that"
-        if not (piece := self._sources[first]).nodes:
-            piece, what = self._sources[self._made_from[first][0]], f'takes "{first}", which'
+        nodes = [node for name in touched for node in computing_nodes(graph, self._sources[name])]
+        first = next(
+            name for name in reference if name in run and compare.is_out_of_range(reference[name])
+        )
+        size, what = compare.magnitude(reference[first]), "gives a tensor that"
+        if not (subgraph := self._sources[first]).nodes:
+            subgraph, what = self._sources[self._made_from[first][0]], f'takes "{first}", which'
         limit = "float16 ends at 65,504"
-        if truth[first].dtype.kind != "f":
+        if reference[first].dtype.kind != "f":
             limit = f"integers are computed in int32, which ends at {compare.INT32_MAX:,}"
         cause = f"{what} reaches {in_digits(size)}, and {limit}"
-        return fault(anatomy.chief(piece), "range", cause, nodes, "scale those values down")
+        return fault(main_node(graph, subgraph), "range", cause, nodes, "scale those values down")
 
-    def _odd_constant(self, piece: Piece) -> float | None:
+    def _unrepresentable_constant(self, subgraph: Subgraph) -> float | None:
         """The size of a constant that it computes with and that float16 cannot hold."""
-        anatomy = self._anatomy
-        nodes = [node for node in anatomy.working(piece) if node.op_type != "Clip"]
-        names = {name for node in nodes for name in node.input if name} - anatomy.live
-        values = [anatomy.weight(name) for name in sorted(names & anatomy.weights.keys())]
-        if computed := sorted(names - anatomy.weights.keys()):
+        graph = self._graph
+        nodes = [node for node in computing_nodes(graph, subgraph) if node.op_type != "Clip"]
+        names = {name for node in nodes for name in node.input if name} - graph.varying
+        values = [graph.weight(name) for name in sorted(names & graph.weights.keys())]
+        if computed := sorted(names - graph.weights.keys()):
             with suppress(CpuError):
-                inputs = {name: self._truth[name] for name in anatomy.inputs}
-                values += anatomy.values(computed, inputs).values()
-        sizes = (compare.reach(one) for one in values if one.dtype.kind == "f")
+                inputs = {name: self._reference[name] for name in graph.inputs}
+                values += graph.values(computed, inputs).values()
+        sizes = (compare.magnitude(one) for one in values if one.dtype.kind == "f")
         return next((s for s in sizes if s > compare.FLOAT16_MAX or 0 < s < _LEAST_FLOAT16), None)
 
 
@@ -167,7 +180,7 @@ def _overflows(tensor: Array) -> bool:
     return tensor.dtype.kind == "f" and float(tensor.max(initial=0)) > compare.FLOAT16_MAX
 
 
-def _too(size: float) -> str:
+def _describe_size(size: float) -> str:
     if size > 1:
         return f"values as large as {in_digits(size)}, and float16 ends at 65,504"
     return f"values as small as {size:.2g}, and float16 loses those below 6.1e-05"

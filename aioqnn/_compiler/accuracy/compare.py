@@ -7,8 +7,8 @@ import numpy as np
 from ..._model.agreement import MASKED, SCALE_OF_ZEROS
 from ..._model.agreement import errors as errors
 from ..._model.agreement import peak as peak
+from ..._model.arrays import Array
 from ..._model.report import OutputAccuracy
-from ..graph.cpu import Array
 
 #: The share of its peak that a node may be off by, on equal inputs.
 TOLERANCE = 0.01
@@ -17,7 +17,7 @@ FLOAT16_MAX = 65504.0
 INT32_MAX = 2**31 - 1
 
 # float16 keeps fewer than its eleven bits below 6.1e-5, and backends may flush those to zero.
-FAINT = 1e-4
+TINY = 1e-4
 _STEP = 2.0**-10
 
 
@@ -41,7 +41,7 @@ def accuracy(actual: Array, expected: Array) -> OutputAccuracy:
         counted = np.isfinite(wanted) & (wanted > MASKED)
         got, wanted = np.nan_to_num(got[counted], posinf=0, neginf=0), wanted[counted]
         lengths = float(np.linalg.norm(got) * np.linalg.norm(wanted))
-        cosine = min(float(got @ wanted) / lengths, 1.0) if lengths else float(largest < FAINT)
+        cosine = min(float(got @ wanted) / lengths, 1.0) if lengths else float(largest < TINY)
     return OutputAccuracy(cosine, largest, largest / (peak(expected) or SCALE_OF_ZEROS))
 
 
@@ -51,7 +51,7 @@ def accuracies(
     return {name: accuracy(actual[name], one) for name, one in expected.items() if name in actual}
 
 
-def reach(tensor: Array) -> float:
+def magnitude(tensor: Array) -> float:
     """The largest size among its finite values, masks included."""
     values = tensor.astype(np.float64)
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
@@ -59,19 +59,19 @@ def reach(tensor: Array) -> float:
 
 def is_out_of_range(tensor: Array) -> bool:
     """Whether it is past float16's or int32's end, or so faint that float16 loses it."""
-    size = reach(tensor)
+    size = magnitude(tensor)
     if tensor.dtype.kind == "f":
-        return size > FLOAT16_MAX or 0 < size < FAINT or bool(np.isinf(tensor).any())
+        return size > FLOAT16_MAX or 0 < size < TINY or bool(np.isinf(tensor).any())
     return size > INT32_MAX + 1 and tensor.dtype.itemsize == 8
 
 
-def shaken(values: Array, truth: Array, random: np.random.Generator, sign: int = 1) -> Array:
+def perturbed(values: Array, reference: Array, random: np.random.Generator, sign: int = 1) -> Array:
     """Moved by up to one of float16's steps, but for the elements that no rounding touches."""
     if values.dtype.kind != "f":
         return values
     with np.errstate(all="ignore"):
         rounded = values.astype(np.float16) != values
-        rounded |= values != truth if truth.shape == values.shape else True
+        rounded |= values != reference if reference.shape == values.shape else True
         noise = random.uniform(0.5, 1, values.shape) * random.choice([-sign, sign], values.shape)
         moved = np.asarray(values * (1 + _STEP * noise * rounded)).astype(values.dtype)
     return np.where(np.isfinite(moved), moved, values)

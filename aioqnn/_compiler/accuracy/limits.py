@@ -14,10 +14,11 @@ from ..._formats.onnx.names import users_name
 from ..._model.arrays import Array, Tensors
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.job import Job
-from ..graph.anatomy import Anatomy
+from ..graph.model import ModelGraph
 from ..partition.placing import prepared_for
 from . import ranges
-from .reference import Original
+from .layers import find_observable
+from .reference import ReferenceModel
 from .search import on_cpu
 
 _MASKED = -1e9
@@ -65,27 +66,27 @@ def _limits(
 ) -> Magnitudes | Failure:
     prepared = prepared_for(job, stale, folder)
     if not runs:
-        samples = Original(prepared.proto, prepared.folder).answers(job.label, ())
+        samples = ReferenceModel(prepared.proto, prepared.folder).answers(job.label, ())
         if isinstance(samples, Failure):
             return samples
         runs = samples.inputs
-    anatomy = Anatomy(prepared.proto, prepared.folder)
-    host = {node.name for node in anatomy.nodes if users_name(node.name) in on_host}
-    held = functools.cache(anatomy.taps)
+    graph = ModelGraph(prepared.proto, prepared.folder)
+    host = {node.name for node in graph.nodes if users_name(node.name) in on_host}
+    held = functools.cache(lambda: find_observable(graph, folder))
     names = [name for name in inputs if name in runs[0]]
-    loudest = max(runs, key=lambda run: [_peak(run[name]) for name in names])
-    peaks = {name: peak for name in names if (peak := _peak(loudest[name]))}
+    largest = max(runs, key=lambda run: [_peak(run[name]) for name in names])
+    peaks = {name: peak for name in names if (peak := _peak(largest[name]))}
     tops = {name: ranges.LARGEST if inputs[name] else _LARGEST_ON_HOST for name in peaks}
 
     def count_fitting(tried: Sequence[Magnitudes]) -> int:
         """How many of these pass before the first one overflows."""
         scaled = [
-            loudest | {name: _scaled(loudest[name], one[name] / peaks[name]) for name in one}
+            largest | {name: _scaled(largest[name], one[name] / peaks[name]) for name in one}
             for one in tried
         ]
-        for count, extents in enumerate(ranges.measure(anatomy, scaled) if tried else ()):
+        for count, stats in enumerate(ranges.measure(graph, scaled) if tried else ()):
             if any(
-                not host.issuperset(one.nodes) for one in ranges.overflows(anatomy, [extents], held)
+                not host.issuperset(one.nodes) for one in ranges.overflows(graph, [stats], held)
             ):
                 return count
         return len(tried)

@@ -1,12 +1,12 @@
 """Reads from a model's graph how each of its outputs is to be judged."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-import onnx
-
 from ..._model.agreement import OutputRule
-from ..graph.anatomy import QUANTIZING, Anatomy, Extent
+from ..graph.model import ModelGraph
+from ..graph.ops import QUANTIZING, attributes
+from .layers import TensorStats, zero_point_of
 
 RANDOM_OPS = {
     *("Bernoulli", "Multinomial"),
@@ -27,19 +27,19 @@ _SELECTING = {
 }
 
 
-def output_rules(anatomy: Anatomy, extents: Mapping[str, Extent]) -> dict[str, OutputRule]:
-    random = _downstream(
-        anatomy, (name for n in anatomy.nodes if n.op_type in RANDOM_OPS for name in n.output)
+def output_rules(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, OutputRule]:
+    random = graph.downstream(
+        name for n in graph.nodes if n.op_type in RANDOM_OPS for name in n.output
     )
-    decided = _downstream(anatomy, decisions(anatomy, extents))
+    decided = graph.downstream(decisions(graph, stats))
     rules = {}
-    for name in anatomy.outputs:
-        axis, sections = _sections(anatomy, name, extents)
+    for name in graph.outputs:
+        axis, sections = _sections(graph, name, stats)
         sizes = [size for _, size in sections]
-        step, zero_point = _quantization(anatomy, name)
+        step, zero_point = _quantization(graph, name)
         rules[name] = OutputRule(
             "random" if name in random else "decided" if name in decided else "value",
-            tuple(_is_probability(anatomy, one) for one, _ in sections),
+            tuple(_is_probability(graph, one) for one, _ in sections),
             axis,
             tuple(accumulate(sizes[:-1])),
             step,
@@ -48,36 +48,27 @@ def output_rules(anatomy: Anatomy, extents: Mapping[str, Extent]) -> dict[str, O
     return rules
 
 
-def decisions(anatomy: Anatomy, extents: Mapping[str, Extent]) -> dict[str, list[str]]:
+def decisions(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, list[str]]:
     """The tensors that rounding can tip, each with the float tensors that it is decided from."""
     found = {}
-    for node in (node for node in anatomy.nodes if node.op_type in DISCONTINUOUS):
-        floats = [name for name in node.input if name in extents and extents[name].is_float]
+    for node in (node for node in graph.nodes if node.op_type in DISCONTINUOUS):
+        floats = [name for name in node.input if name in stats and stats[name].is_float]
         for name in node.output[1:] if node.op_type == "TopK" else node.output:
-            keeps_floats = node.op_type == "Cast" and name in extents and extents[name].is_float
+            keeps_floats = node.op_type == "Cast" and name in stats and stats[name].is_float
             if floats and not keeps_floats:
                 found[name] = floats
     return found
 
 
-def _downstream(anatomy: Anatomy, tensors: Iterable[str]) -> set[str]:
-    found = set(pending := list(tensors))
-    while pending:
-        made = {name for node in anatomy.readers(pending.pop()) for name in node.output if name}
-        pending += made - found
-        found |= made
-    return found
-
-
 def _sections(
-    anatomy: Anatomy, name: str, extents: Mapping[str, Extent]
+    graph: ModelGraph, name: str, stats: Mapping[str, TensorStats]
 ) -> tuple[int, Sequence[tuple[str, int]]]:
     """The axis along which a Concat made this tensor, and its inputs with their lengths on it."""
-    whole, order = (0, [(name, 0)]), list(range(len(extents[name].shape) if name in extents else 0))
-    while order and (node := anatomy.writer(name)):
-        if node.op_type == "Concat" and all(one in extents for one in node.input):
-            axis = _attribute(node, "axis", 0) % len(order)
-            return order.index(axis), [(one, extents[one].shape[axis]) for one in node.input]
+    whole, order = (0, [(name, 0)]), list(range(len(stats[name].shape) if name in stats else 0))
+    while order and (node := graph.producer(name)):
+        if node.op_type == "Concat" and all(one in stats for one in node.input):
+            axis = attributes(node).get("axis", 0) % len(order)
+            return order.index(axis), [(one, stats[one].shape[axis]) for one in node.input]
         if node.op_type == "Transpose":
             perm = next((list(one.ints) for one in node.attribute), sorted(order, reverse=True))
             order = [perm[axis] for axis in order]
@@ -87,21 +78,17 @@ def _sections(
     return whole
 
 
-def _attribute(node: onnx.NodeProto, name: str, default: int) -> int:
-    return next((int(one.i) for one in node.attribute if one.name == name), default)
-
-
-def _is_probability(anatomy: Anatomy, name: str) -> bool:
-    while (node := anatomy.writer(name)) and node.op_type in _SELECTING:
+def _is_probability(graph: ModelGraph, name: str) -> bool:
+    while (node := graph.producer(name)) and node.op_type in _SELECTING:
         name = node.input[0]
     return node is not None and node.op_type in ("Sigmoid", "Softmax")
 
 
-def _quantization(anatomy: Anatomy, name: str) -> tuple[float, int]:
+def _quantization(graph: ModelGraph, name: str) -> tuple[float, int]:
     """The step between an output's values, and its zero point if they are codes."""
-    if (zero_point := anatomy.zero_point(name)) is not None:
+    if (zero_point := zero_point_of(graph, name)) is not None:
         return 1.0, zero_point
-    node = anatomy.writer(name)
-    if node and node.op_type == "DequantizeLinear" and node.input[1] in anatomy.weights:
-        return float(anatomy.weight(node.input[1]).max(initial=0)), 0
+    node = graph.producer(name)
+    if node and node.op_type == "DequantizeLinear" and node.input[1] in graph.weights:
+        return float(graph.weight(node.input[1]).max(initial=0)), 0
     return 0.0, 0

@@ -8,6 +8,7 @@ import onnx
 from ..._cache.contents import contents_of, model_of
 from ..._cache.entry import Contents
 from ..._formats.onnx.names import users_name
+from ..._model.arrays import Tensors
 from ..._model.model import Model
 from ..._model.parts import HostPart, SplitModel
 from ..._model.source import Source
@@ -15,19 +16,23 @@ from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.job import BINARY, Built, Job
 from ..._subprocess.messages.portable import portable
 from ...errors import QnnError
-from ..graph.cpu import Tensors
 from ..partition.placing import place_prepared
 from ..simplify import Prepared
-from .running import Bench
+from .device import DeviceRunner
 
 
-class Prober:
+class SubgraphRunner:
     """Each node runs where it does in `like`: on the backend, or on the host."""
 
     def __init__(
-        self, journal: Journal, job: Job, prepared: Prepared, bench: Bench, like: Model | SplitModel
+        self,
+        journal: Journal,
+        job: Job,
+        prepared: Prepared,
+        runner: DeviceRunner,
+        like: Model | SplitModel,
     ) -> None:
-        self._journal, self._prepared, self._bench = journal, prepared, bench
+        self._journal, self._prepared, self._runner = journal, prepared, runner
         self._job = job._replace(options=job.options._replace(fallback="cpu"), every_part=True)
         self._on_host = nodes_on_host(like)
 
@@ -36,7 +41,7 @@ class Prober:
         made = journal.step((key, "compile"), lambda folder: self._compiled(proto, folder / "made"))
         if isinstance(made, Failure):
             return made._replace(kind="untried")
-        result = journal.step((key, "run"), lambda _: self._bench.run(made[0], inputs))
+        result = journal.step((key, "run"), lambda _: self._runner.run(made[0], inputs))
         shutil.rmtree(made[1], ignore_errors=True)
         if journal.result((key, "run")) is None:  # it was not recorded, and would need those files
             journal.forget((key, "compile"))

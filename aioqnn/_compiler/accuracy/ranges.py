@@ -11,10 +11,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..graph.anatomy import Anatomy, Extent
-from ..graph.cpu import CpuModel, Tensors
+from ..._model.arrays import Tensors
+from ..graph.cpu import CpuModel
+from ..graph.model import ModelGraph, replace_items
+from ..graph.ops import SHAPE_ONLY
 from . import compare
 from .causes import NEARLY_TOO_LARGE, Fault, fault, in_digits
+from .layers import TensorStats, is_quantized
 
 #: Half of float16's range, so that an input twice as large as the check's still fits.
 LARGEST = compare.FLOAT16_MAX / 2
@@ -28,7 +31,6 @@ _IGNORE_LOW_VALUES = {
     *("ArgMax", "Clip", "Equal", "Exp", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max"),
     *("Attention", "MaxPool", "ReduceMax", "Relu", "Sigmoid", "Softmax"),
 }
-_READ_NO_VALUES = ("Shape", "Size")
 # These may stand between a norm's Sqrt and the division by it.
 _BEFORE_DIVISION = {
     *("Add", "Cast", "Clip", "Expand", "Identity", "Max", "Mul", "Reshape", "Squeeze", "Tile"),
@@ -38,41 +40,43 @@ _SQUARING = ("Pow", "ReduceL2", "ReduceSumSquare")
 _OURS = "/aioqnn/"
 
 
-def measure(anatomy: Anatomy, runs: Sequence[Tensors]) -> list[dict[str, Extent]]:
+def measure(graph: ModelGraph, runs: Sequence[Tensors]) -> list[dict[str, TensorStats]]:
     """For each run, the extent of every tensor that depends on the inputs.
 
     The CPU reduces each tensor as soon as it is made, so it never holds them all.
     """
-    model = anatomy.model(anatomy.piece(anatomy.outputs), runs[0], {})
-    graph, nodes = model.graph, list(model.graph.node)
+    model = graph.model(graph.subgraph(graph.outputs), runs[0], {})
+    nodes = list(model.graph.node)
     has_lists = any("Sequence" in node.op_type or "Optional" in node.op_type for node in nodes)
     unsure = ("Identity", "If", "Loop") if has_lists else ()
     not_tensors = ("Sequence", "SplitToSequence", "Optional", "ZipMap", *unsure)
     names = list(runs[0])
-    ordered = [added for name in names for added in _reducing(name)]
+    ordered = [added for name in names for added in _stats_nodes(name)]
     for node in nodes:
-        made = [name for name in node.output if name in anatomy.live]
+        made = [name for name in node.output if name in graph.varying]
         made = [] if node.op_type.startswith(not_tensors) else made
-        ordered += [node, *(added for name in made for added in _reducing(name))]
+        ordered += [node, *(added for name in made for added in _stats_nodes(name))]
         names += made
-    del graph.node[:]
-    graph.node.extend(ordered)
-    graph.initializer.append(numpy_helper.from_array(np.array([-1], np.int64), f"{_OURS}flat"))
-    graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.int64), f"{_OURS}none"))
+    replace_items(model.graph.node, ordered)
+    model.graph.initializer.append(
+        numpy_helper.from_array(np.array([-1], np.int64), f"{_OURS}flat")
+    )
+    model.graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.int64), f"{_OURS}none"))
     fields = ("low", "high", "shape", "type")
-    graph.output.extend(onnx.ValueInfoProto(name=n + _OURS + f) for n in names for f in fields)
-    cpu = CpuModel(model, anatomy.folder)
+    outputs = (onnx.ValueInfoProto(name=name + _OURS + one) for name in names for one in fields)
+    model.graph.output.extend(outputs)
+    cpu = CpuModel(model, graph.folder)
 
-    def extent(results: Tensors, name: str) -> Extent:
+    def stats_of(results: Tensors, name: str) -> TensorStats:
         low, high, shape = (results[name + _OURS + field] for field in fields[:3])
         empty = results.get(f"{name}{_OURS}type")
         is_float = empty is not None and empty.dtype.kind == "f"
-        return Extent(float(low), float(high), tuple(shape.tolist()), is_float)
+        return TensorStats(float(low), float(high), tuple(shape.tolist()), is_float)
 
-    return [{name: extent(results, name) for name in names} for results in map(cpu.run, runs)]
+    return [{name: stats_of(results, name) for name in names} for results in map(cpu.run, runs)]
 
 
-def _reducing(name: str) -> list[onnx.NodeProto]:
+def _stats_nodes(name: str) -> list[onnx.NodeProto]:
     """The nodes that give a tensor's least and largest value, its shape, and none of its values."""
     ours = name + _OURS
     return [
@@ -86,7 +90,9 @@ def _reducing(name: str) -> list[onnx.NodeProto]:
 
 
 def overflows(
-    anatomy: Anatomy, runs: Sequence[Mapping[str, Extent]], held: Callable[[], Collection[str]]
+    graph: ModelGraph,
+    runs: Sequence[Mapping[str, TensorStats]],
+    held: Callable[[], Collection[str]],
 ) -> Iterator[Fault]:
     """A fault for each group of connected tensors that are too large, named after its first.
 
@@ -94,17 +100,17 @@ def overflows(
     """
     sizes: dict[str, float] = {}
     for run in runs:
-        for name, size in _sizes(anatomy, run).items():
+        for name, size in _sizes(graph, run).items():
             sizes[name] = max(size, sizes.get(name, 0))
     large = [name for name in runs[0] if sizes.get(name, 0) > LARGEST]
-    large = [name for name in large if not anatomy.is_quantized(name)]
-    kept, explained = {*anatomy.inputs, *(held() if large else ())}, set[str]()
+    large = [name for name in large if not is_quantized(graph, name)]
+    kept, explained = {*graph.inputs, *(held() if large else ())}, set[str]()
     for first in large:
         if first in explained or first not in kept:
             continue
         group, pending, nodes = {first}, [first], {}
         while pending:
-            for node in _touching(anatomy, pending.pop()):
+            for node in _adjacent_nodes(graph, pending.pop()):
                 nodes[node.name] = node
                 near = {
                     n for n in (*node.input, *node.output) if sizes.get(n, 0) > NEARLY_TOO_LARGE
@@ -113,23 +119,23 @@ def overflows(
                 group |= near
         explained |= group
         if nodes:
-            writer = anatomy.writer(first)
-            what = "gives a tensor that" if writer else f'takes "{first}", which'
+            producer = graph.producer(first)
+            what = "gives a tensor that" if producer else f'takes "{first}", which'
             close = "too near to where" if sizes[first] <= compare.FLOAT16_MAX else "and"
             cause = f"{what} reaches {in_digits(sizes[first])}, {close} float16 ends at 65,504"
-            blamed = writer or _touching(anatomy, first)[0]
+            blamed = producer or _adjacent_nodes(graph, first)[0]
             yield fault(blamed, "range", cause, [*nodes.values()], "scale those values down")
 
 
-def _sizes(anatomy: Anatomy, run: Mapping[str, Extent]) -> dict[str, float]:
+def _sizes(graph: ModelGraph, run: Mapping[str, TensorStats]) -> dict[str, float]:
     """How far each float tensor is from zero, leaving out what a mask has put there."""
     masks, sizes = set[str](), {}
     for name, (low, high, _, is_float) in reversed([*run.items()]):
         if not is_float:
             continue
-        readers = [node for node in anatomy.readers(name) if node.op_type not in _READ_NO_VALUES]
-        is_ignored = name not in anatomy.outputs and all(
-            node.op_type in _IGNORE_LOW_VALUES or node.output[0] in masks for node in readers
+        consumers = [node for node in graph.consumers(name) if node.op_type not in SHAPE_ONLY]
+        is_ignored = name not in graph.outputs and all(
+            node.op_type in _IGNORE_LOW_VALUES or node.output[0] in masks for node in consumers
         )
         if low < -NEARLY_TOO_LARGE and (low < _MASK_BELOW or is_ignored):
             masks.add(name)
@@ -138,34 +144,34 @@ def _sizes(anatomy: Anatomy, run: Mapping[str, Extent]) -> dict[str, float]:
     return sizes
 
 
-def _touching(anatomy: Anatomy, name: str) -> list[onnx.NodeProto]:
-    nodes = [anatomy.writer(name), *anatomy.readers(name)]
-    return [node for node in nodes if node and node.op_type not in _READ_NO_VALUES]
+def _adjacent_nodes(graph: ModelGraph, name: str) -> list[onnx.NodeProto]:
+    nodes = [graph.producer(name), *graph.consumers(name)]
+    return [node for node in nodes if node and node.op_type not in SHAPE_ONLY]
 
 
-def underflows(anatomy: Anatomy, runs: Sequence[Mapping[str, Extent]]) -> Iterator[Fault]:
+def underflows(graph: ModelGraph, runs: Sequence[Mapping[str, TensorStats]]) -> Iterator[Fault]:
     """A fault for each Log or Sqrt that makes much of values which float16 loses."""
 
     def lows(name: str) -> list[float]:
-        is_real = name in runs[0] and runs[0][name].is_float and not anatomy.is_quantized(name)
+        is_real = name in runs[0] and runs[0][name].is_float and not is_quantized(graph, name)
         return [run[name].low for run in runs] if is_real else []
 
-    def is_faint(name: str) -> bool:
+    def is_tiny(name: str) -> bool:
         return any(0 <= low < LEAST for low in lows(name))
 
-    for node in anatomy.nodes:
+    for node in graph.nodes:
         magnifies = node.op_type == "Log" or (
-            node.op_type == "Sqrt" and not _only_divides(anatomy, node.output[0])
+            node.op_type == "Sqrt" and not _only_divides(graph, node.output[0])
         )
-        if not magnifies or not is_faint(node.input[0]):
+        if not magnifies or not is_tiny(node.input[0]):
             continue
         # What comes after a squaring is never negative, and so the walk back ends there.
         nodes, pending = {node.name: node}, [node.input[0]]
         while pending:
-            if (writer := anatomy.writer(pending.pop())) and writer.name not in nodes:
-                nodes[writer.name] = writer
-                if not _squares(writer):
-                    pending += [n for n in writer.input if is_faint(n) and min(lows(n)) >= 0]
+            if (producer := graph.producer(pending.pop())) and producer.name not in nodes:
+                nodes[producer.name] = producer
+                if not _squares(producer):
+                    pending += [n for n in producer.input if is_tiny(n) and min(lows(n)) >= 0]
         least = min(low for low in lows(node.input[0]) if low >= 0)
         cause = f"takes values as small as {least:.2g}, and float16 loses those below {LEAST:.2g}"
         yield fault(node, "range", cause, [*nodes.values()], "add 1e-4 or more to its input")
@@ -175,13 +181,13 @@ def _squares(node: onnx.NodeProto) -> bool:
     return node.op_type in _SQUARING or (node.op_type == "Mul" and len(set(node.input)) == 1)
 
 
-def _only_divides(anatomy: Anatomy, name: str) -> bool:
+def _only_divides(graph: ModelGraph, name: str) -> bool:
     """Whether every node that computes with this tensor divides by it, as a norm does."""
-    for node in anatomy.readers(name):
-        if node.op_type in _BEFORE_DIVISION and anatomy.live.intersection(node.input) == {name}:
-            if not _only_divides(anatomy, node.output[0]):
+    for node in graph.consumers(name):
+        if node.op_type in _BEFORE_DIVISION and graph.varying.intersection(node.input) == {name}:
+            if not _only_divides(graph, node.output[0]):
                 return False
-        elif node.op_type not in ("Reciprocal", *_READ_NO_VALUES) and (
+        elif node.op_type not in ("Reciprocal", *SHAPE_ONLY) and (
             node.op_type != "Div" or node.input[0] == name
         ):
             return False

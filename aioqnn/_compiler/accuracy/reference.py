@@ -10,14 +10,16 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ..._model.arrays import Tensors
 from ..._subprocess.journal import Failure
 from ...errors import InputError
-from ..graph.cpu import CpuError, CpuModel, Tensors
-from ..graph.samples import Sampler, silent
+from ..graph.cpu import CpuError, CpuModel
+from ..graph.ops import is_product, multiplications
+from ..graph.samples import Sampler, with_zeros
 from . import compare
 
 # Outputs on zeros that are fainter than this are what rounding has left, and no answer.
-_FAINTEST_ANSWER = 1e-3
+_SMALLEST_ANSWER = 1e-3
 # What making one element costs the emulator, in multiplications.
 _PER_ELEMENT = 10
 # Real inputs are easily this many times the size of a sample.
@@ -32,7 +34,7 @@ class Reference(NamedTuple):
     operations: int  # of one run
 
 
-class Original:
+class ReferenceModel:
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
         self._proto, self._folder = proto, folder
         self._cpu: CpuModel | None = None
@@ -46,7 +48,7 @@ class Original:
         """It also gives the shapes that operations are counted by, which ONNX may not infer."""
         if self._cpu is None:
             names = {node.output[0] for node in self._nodes}
-            names |= {name for node in self._nodes if _multiplies(node) for name in node.input[:2]}
+            names |= {name for node in self._nodes if is_product(node) for name in node.input[:2]}
             added = onnx.ModelProto()
             for name in sorted(names):
                 added.graph.node.append(helper.make_node("Shape", [name], [name + _SHAPE]))
@@ -85,7 +87,7 @@ class Original:
         count = None
         if most_operations is not None:
             count = max(most_operations // max(self._operations(first[1]), 1), 1)
-        return list(islice(_varied(cpu, sampler, first, samples), count))
+        return list(islice(_more_samples(cpu, sampler, first, samples), count))
 
     def _operations(self, outputs: Tensors) -> int:
         def shape(name: str) -> list[int]:
@@ -95,19 +97,10 @@ class Original:
         for node in self._nodes:
             size = math.prod(shape(node.output[0]))
             total += size * _PER_ELEMENT
-            if _multiplies(node):
-                first, second = shape(node.input[0]), shape(node.input[1])
-                if node.op_type == "Conv":
-                    total += size * math.prod(second[1:])
-                elif node.op_type == "ConvTranspose":
-                    total += math.prod(first) * math.prod(second[1:])
-                elif node.op_type in ("GRU", "LSTM", "RNN"):
-                    total += math.prod(first[:-1]) * math.prod(second) * 2
-                else:
-                    total += size * first[-1]
+            total += multiplications(node, shape, size) if is_product(node) else 0
         return total
 
-    def restlessness(self, inputs: Tensors, outputs: Tensors) -> tuple[bool, float]:
+    def sensitivity(self, inputs: Tensors, outputs: Tensors) -> tuple[bool, float]:
         """Whether the model is random, and how far its outputs move when its inputs are rounded."""
         cpu, random = self._model(), np.random.default_rng(0)
         again = cpu.run(inputs)
@@ -117,14 +110,14 @@ class Original:
             return False, 0.0
         try:
             moved = cpu.run(
-                {name: compare.shaken(one, one, random) for name, one in inputs.items()}
+                {name: compare.perturbed(one, one, random) for name, one in inputs.items()}
             )
         except CpuError:
             return False, math.inf
         return False, max(compare.relative_error(moved[name], one) for name, one in outputs.items())
 
 
-def _varied(
+def _more_samples(
     cpu: CpuModel,
     sampler: Sampler,
     first: tuple[Tensors, Tensors],
@@ -136,21 +129,21 @@ def _varied(
     for pair in others:
         pairs.append(pair)
         yield pair
-    yield from _overflowing(cpu, pairs)
-    if not (zeros := silent(first[0])):
+    yield from _overflowing_sample(cpu, pairs)
+    if not (zeros := with_zeros(first[0])):
         return
     if (outputs := _finite_outputs(cpu, zeros)) and not any(
-        0 < compare.reach(one) < _FAINTEST_ANSWER for one in outputs.values()
+        0 < compare.magnitude(one) < _SMALLEST_ANSWER for one in outputs.values()
     ):
         yield zeros, outputs
     # A model that makes large inputs into ordinary outputs was probably meant for them.
-    if outputs := _finite_outputs(cpu, loud := sampler.sample("pixels")):
-        quiet_peak, loud_peak = (
-            max(map(compare.reach, _without_shapes(one).values()), default=0)
+    if outputs := _finite_outputs(cpu, large_inputs := sampler.sample("pixels")):
+        usual_peak, large_peak = (
+            max(map(compare.magnitude, _without_shapes(one).values()), default=0)
             for one in (first[1], outputs)
         )
-        if 30 * quiet_peak < loud_peak < 100:
-            yield loud, outputs
+        if 30 * usual_peak < large_peak < 100:
+            yield large_inputs, outputs
 
 
 def _finite_outputs(cpu: CpuModel, inputs: Tensors) -> Tensors | None:
@@ -161,7 +154,7 @@ def _finite_outputs(cpu: CpuModel, inputs: Tensors) -> Tensors | None:
     return outputs if all(np.isfinite(one).all() for one in outputs.values()) else None
 
 
-def _overflowing(
+def _overflowing_sample(
     cpu: CpuModel, pairs: Sequence[tuple[Tensors, Tensors]]
 ) -> list[tuple[Tensors, Tensors]]:
     """A somewhat larger sample, if that is all it takes for an output to leave float16."""
@@ -182,11 +175,6 @@ def _overflowing(
     except CpuError:
         return []
     return [(larger, outputs)] if peak(outputs) > compare.FLOAT16_MAX else []
-
-
-def _multiplies(node: onnx.NodeProto) -> bool:
-    kinds = ("Conv", "MatMul", "Gemm", "Einsum", "GRU", "LSTM", "RNN")
-    return len(node.input) > 1 and any(kind in node.op_type for kind in kinds)
 
 
 def _without_shapes(outputs: Tensors) -> Tensors:

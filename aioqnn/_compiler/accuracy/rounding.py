@@ -11,10 +11,11 @@ import onnx
 
 from ..._formats.onnx.names import users_name
 from ..._model.report import share
-from ..graph.anatomy import MOVING, Anatomy, Piece
-from ..graph.tensors import users_op_type
+from ..graph.model import ModelGraph, Subgraph
+from ..graph.ops import users_op_type
 from . import compare
 from .causes import Fault, fault
+from .layers import MOVING, computing_nodes, main_node
 from .outputs import DISCONTINUOUS
 
 # A node magnifies an error if it makes it this many times as large.
@@ -24,66 +25,66 @@ _ONE_IN = 8
 _EXACT = {*MOVING, "Cast", "Concat", "Expand", "Gather", "Identity", "Slice", "Split", "Tile"}
 
 
-class Growth(NamedTuple):
+class ErrorGrowth(NamedTuple):
     """The error that a piece of the model is given, and the error that it passes on."""
 
-    piece: Piece
+    subgraph: Subgraph
     before: float
     after: float
 
 
-class Rounding:
-    """`drifts` has each tapped tensor's error, as a share of its peak, in the model's order."""
+class RoundingAnalysis:
+    """`total_errors` has each observed tensor's error as a share of its peak, in order."""
 
-    def __init__(self, anatomy: Anatomy, drifts: Mapping[str, float]) -> None:
-        self._anatomy, self._drifts = anatomy, drifts
+    def __init__(self, graph: ModelGraph, total_errors: Mapping[str, float]) -> None:
+        self._graph, self._total_errors = graph, total_errors
 
     def explanation(self) -> str:
         """Name the node where the error leaps, if there is one."""
-        for piece, before, after in self._growths(self._drifts):
+        for subgraph, before, after in self._growths(self._total_errors):
             if after > max(compare.TOLERANCE, 10 * before):
-                return f"{magnified(self._anatomy, piece)}, from {share(before)} to {share(after)}"
+                return f"{magnified(self._graph, subgraph)}, from {share(before)} to {share(after)}"
         return "that is rounding, spread over the model"
 
     def faults(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
         """What to move so that the `wrong` tensors agree. Those in `host` have moved already."""
-        anatomy = self._anatomy
-        made = {name for node in anatomy.piece(wrong).nodes for name in node.output}
+        graph = self._graph
+        made = {name for node in graph.subgraph(wrong).nodes for name in node.output}
         growths = [
             one
-            for one in self._growths([name for name in self._drifts if name in made])
-            if anatomy.chief(one.piece).op_type not in DISCONTINUOUS - {"Cast"}
+            for one in self._growths([name for name in self._total_errors if name in made])
+            if main_node(graph, one.subgraph).op_type not in DISCONTINUOUS - {"Cast"}
         ]
         faults = []
-        for piece, before, after in growths:
+        for subgraph, before, after in growths:
             if after > max(2 * compare.TOLERANCE, _MAGNIFYING * before):
-                nodes = self._with_feeders(anatomy.working(piece), host)
+                nodes = self._with_feeders(computing_nodes(graph, subgraph), host)
                 cause = f"magnifies float16's rounding, from {share(before)} to {share(after)}"
                 if any(node.name not in host for node in nodes):
-                    faults.append(fault(anatomy.chief(piece), "rounding", cause, nodes))
+                    faults.append(fault(main_node(graph, subgraph), "rounding", cause, nodes))
         if faults:
             return faults
-        left = [one for one in growths if anatomy.chief(one.piece).name not in host]
+        left = [one for one in growths if main_node(graph, one.subgraph).name not in host]
         left.sort(key=lambda one: one.before - one.after)
         count = max(1, len(growths) // _ONE_IN, 2 * (len(growths) - len(left)))
-        nodes = [node for one in left[:count] for node in anatomy.working(one.piece)]
+        nodes = [node for one in left[:count] for node in computing_nodes(graph, one.subgraph)]
         cause = "adds the most to rounding errors that together spoil the outputs"
-        return [fault(anatomy.chief(left[0].piece), "rounding", cause, nodes)] if left else []
+        return [fault(main_node(graph, left[0].subgraph), "rounding", cause, nodes)] if left else []
 
-    def _growths(self, tensors: Collection[str]) -> Iterator[Growth]:
+    def _growths(self, tensors: Collection[str]) -> Iterator[ErrorGrowth]:
         for name in tensors:
-            if (piece := self._anatomy.piece([name], self._drifts)).nodes:
-                before = max((self._drifts.get(one, 0) for one in piece.inputs), default=0)
-                yield Growth(piece, before, self._drifts[name])
+            if (subgraph := self._graph.subgraph([name], self._total_errors)).nodes:
+                before = max((self._total_errors.get(one, 0) for one in subgraph.inputs), default=0)
+                yield ErrorGrowth(subgraph, before, self._total_errors[name])
 
     def _with_feeders(
         self, start: Sequence[onnx.NodeProto], host: Collection[str]
     ) -> list[onnx.NodeProto]:
         """These nodes and the nearest that feed them: one, and two for each that has moved."""
-        anatomy, nodes, allowed = self._anatomy, list(start), 1
+        graph, nodes, allowed = self._graph, list(start), 1
         seen = {node.name for node in nodes}
         for node in nodes:  # which grows, breadth first
-            for feeder in (anatomy.writer(name) for name in node.input if name in anatomy.live):
+            for feeder in (graph.producer(name) for name in node.input if name in graph.varying):
                 if feeder is None or feeder.name in seen:
                     continue
                 if feeder.op_type not in _EXACT:
@@ -95,6 +96,6 @@ class Rounding:
         return nodes
 
 
-def magnified(anatomy: Anatomy, piece: Piece) -> str:
-    node = anatomy.chief(piece)
+def magnified(graph: ModelGraph, subgraph: Subgraph) -> str:
+    node = main_node(graph, subgraph)
     return f'that is rounding, which {users_op_type(node)} "{users_name(node.name)}" magnifies'

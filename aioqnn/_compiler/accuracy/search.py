@@ -15,106 +15,113 @@ import onnx
 
 from ..._formats.onnx.names import users_name
 from ..._model.agreement import Agreement, compare_outputs
+from ..._model.arrays import Tensors
 from ..._model.report import LayerAccuracy
 from ..._subprocess.journal import Failure, Journal
-from ..graph.anatomy import Anatomy, Extent, Piece
-from ..graph.cpu import CpuError, Tensors
-from ..graph.tensors import users_op_type
+from ..graph.cpu import CpuError
+from ..graph.model import ModelGraph, Subgraph
+from ..graph.ops import users_op_type
 from . import causes, compare
-from .causes import Causes, Fault
-from .judge import Judge
+from .causes import CauseFinder, Fault
+from .layers import TensorStats, computing_nodes, find_observable, main_node
+from .node_comparison import NodeComparison
 from .outputs import DISCONTINUOUS, decisions, output_rules
-from .rounding import Rounding, magnified
+from .rounding import RoundingAnalysis, magnified
 
 T = TypeVar("T")
 
 #: Compiles and runs a model, in steps with that key.
-Probe = Callable[[object, onnx.ModelProto, Tensors], Tensors | Failure]
+RunSubgraph = Callable[[object, onnx.ModelProto, Tensors], Tensors | Failure]
 
 #: The most values to tap at once. A search holds each about four times, which is 2 GiB of float32.
 MOST_VALUES = 2**27
 
 # Rounding differs from one compile to the next, but not by these factors and shares.
-_APART, PAST_ROUNDING = 3, 0.05
+_MUCH_WORSE, PAST_ROUNDING = 3, 0.05
 
 
-class Findings(NamedTuple):
+class SearchResult(NamedTuple):
     faults: Sequence[Fault] = ()
     layers: Sequence[LayerAccuracy] = ()
     #: Why the outputs are off, if no node is at fault. Empty if that is not known.
-    excuse: str = ""
+    explanation: str = ""
     #: Whether each node was compared with the CPU.
-    judged: bool = True
+    compared: bool = True
 
 
 class Search:
-    """`key` tells its steps from those of other searches. `extents` are those of these inputs."""
+    """`key` tells its steps from those of other searches. `stats` are those of these inputs."""
 
     def __init__(
         self,
         journal: Journal,
         key: object,
-        anatomy: Anatomy,
-        probe: Probe,
+        graph: ModelGraph,
+        probe: RunSubgraph,
         inputs: Tensors,
-        extents: Mapping[str, Extent],
+        stats: Mapping[str, TensorStats],
     ) -> None:
-        self._journal, self._key, self._anatomy, self._probe = journal, key, anatomy, probe
-        self._inputs, self._extents = inputs, extents
-        self._taps: dict[str, None] = {}
-        self._decisions = decisions(anatomy, extents)
-        self._rules = output_rules(anatomy, extents)
+        self._journal, self._key, self._graph, self._probe = journal, key, graph, probe
+        self._inputs, self._stats = inputs, stats
+        self._observable: dict[str, None] = {}
+        self._decisions = decisions(graph, stats)
+        self._rules = output_rules(graph, stats)
         #: Each tapped tensor's error, with all that came before it.
-        self._drifts: dict[str, float] = {}
+        self._total_errors: dict[str, float] = {}
         #: What the backend gave for the outputs, the decisions, and the floats behind those.
         self._kept: Tensors = {}
-        self._tapped_error = 0.0
+        self._observed_error = 0.0
 
-    def survey(self) -> bool:
+    def find_observable(self) -> bool:
         """Learn which tensors can be tapped, if the CPU can tell."""
-        self._taps = dict.fromkeys(taps_of(self._journal, self._anatomy) or ())
-        return bool(self._taps)
+        self._observable = dict.fromkeys(observable_tensors(self._journal, self._graph) or ())
+        return bool(self._observable)
 
-    def crash(self, failure: Failure) -> Findings:
+    def find_crash(self, failure: Failure) -> SearchResult:
         """Blame the node that ends the shortest start of the model that fails."""
-        taps, failures = list(self._taps), {len(self._taps): failure}
+        observable, failures = list(self._observable), {len(self._observable): failure}
 
         def fails(count: int) -> bool:
             result = self._run(
-                self._ends(taps[:count]), f"Looking for the crash in its first {count} layers"
+                self._last_tensors(observable[:count]),
+                f"Looking for the crash in its first {count} layers",
             )
             if isinstance(result, Failure) and result.kind != "untried":
                 failures[count] = result
             return count in failures
 
-        count = 1 + bisect_left(range(1, len(taps)), True, key=fails)
-        piece = self._piece(taps[count - 1])
-        return Findings([causes.failing(self._anatomy, piece, failures[count])])
+        count = 1 + bisect_left(range(1, len(observable)), True, key=fails)
+        subgraph = self._layer(observable[count - 1])
+        return SearchResult([causes.crash_fault(self._graph, subgraph, failures[count])])
 
-    def error(self, error: float, noise: float, *, every_layer: bool) -> Findings:
+    def error(self, error: float, noise: float, *, every_layer: bool) -> SearchResult:
         """Explain outputs that are off by `error`, of which `noise` is the model's own doing."""
         faults: list[Fault] = []
         layers: list[LayerAccuracy] = []
         held: list[str] = []
-        judged = True
-        for stretch in self._stretches():
-            found = self._tapped(stretch, held, every_layer)
+        compared = True
+        for batch in self._batches():
+            found = self._check_batch(batch, held, every_layer)
             if not isinstance(found, Failure):
                 faults += found.faults
                 layers += found.layers
-                judged &= found.judged
+                compared &= found.compared
             elif found.kind == "crash" and error > PAST_ROUNDING:
-                return self.crash(found)  # reading stray memory gives garbage once, and then this
+                return self.find_crash(
+                    found
+                )  # reading stray memory gives garbage once, and then this
             else:
-                judged = False
-        findings = Findings(faults, layers, judged=judged)
+                compared = False
+        findings = SearchResult(faults, layers, compared=compared)
         if faults:
             return findings
-        least = 2 * compare.TOLERANCE if judged else PAST_ROUNDING
-        if error > max(_APART * max(noise, self._tapped_error), least):
-            return self._hidden(held)._replace(layers=layers, judged=judged)
-        excuse = Rounding(self._anatomy, self._drifts).explanation() if judged else ""
-        return findings._replace(excuse=excuse)
+        least = 2 * compare.TOLERANCE if compared else PAST_ROUNDING
+        if error > max(_MUCH_WORSE * max(noise, self._observed_error), least):
+            return self._bisect_error(held)._replace(layers=layers, compared=compared)
+        explanation = (
+            RoundingAnalysis(self._graph, self._total_errors).explanation() if compared else ""
+        )
+        return findings._replace(explanation=explanation)
 
     def still_wrong(self, agreement: Agreement) -> list[str]:
         """The tensors that do not agree, once `error` has found no node at fault.
@@ -122,12 +129,12 @@ class Search:
         An index, a threshold or a length is judged by the floats that it comes from. So the CPU
         runs again with the backend's decisions, and those floats and the outputs must then agree.
         """
-        anatomy, kept = self._anatomy, self._kept
+        graph, kept = self._graph, self._kept
         open_ = [name for name in agreement.undecided if self._rules[name].kind == "decided"]
         taken = {name: kept[name] for name in self._decisions if name in kept}
         if not open_ or not taken:
             return [*agreement.wrong, *open_]
-        made = {name for node in anatomy.piece(open_).nodes for name in node.output}
+        made = {name for node in graph.subgraph(open_).nodes for name in node.output}
         floats = [one for name in taken if name in made for one in self._decisions[name]]
         names = [name for name in dict.fromkeys([*open_, *floats]) if name in kept.keys() - taken]
         if not names:
@@ -140,111 +147,130 @@ class Search:
 
     def rounding(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
         """The nodes whose rounding puts the `wrong` tensors off."""
-        return Rounding(self._anatomy, self._drifts).faults(wrong, host)
+        return RoundingAnalysis(self._graph, self._total_errors).faults(wrong, host)
 
-    def _stretches(self) -> Iterator[list[str]]:
-        stretch: list[str] = []
+    def _batches(self) -> Iterator[list[str]]:
+        batch: list[str] = []
         values = 0
-        for name in self._taps:
-            size = math.prod(self._extents[name].shape) if name in self._extents else 0
-            if stretch and values + size > MOST_VALUES:
-                yield stretch
-                stretch, values = [], 0
-            stretch.append(name)
+        for name in self._observable:
+            size = math.prod(self._stats[name].shape) if name in self._stats else 0
+            if batch and values + size > MOST_VALUES:
+                yield batch
+                batch, values = [], 0
+            batch.append(name)
             values += size
-        yield stretch
+        yield batch
 
-    def _tapped(self, stretch: list[str], held: list[str], every_layer: bool) -> Findings | Failure:
+    def _check_batch(
+        self, batch: list[str], held: list[str], every_layer: bool
+    ) -> SearchResult | Failure:
         """Judge the nodes that give these tensors. `held` gains those that float16 can hold."""
-        anatomy = self._anatomy
-        read = {name for one in stretch for name in self._piece(one).inputs}.union(stretch)
-        values = self._values(("truth", stretch), [name for name in self._taps if name in read])
+        graph = self._graph
+        read = {name for one in batch for name in self._layer(one).inputs}.union(batch)
+        values = self._values(("truth", batch), [name for name in self._observable if name in read])
         if isinstance(values, Failure):
             return values._replace(kind="untried")
-        tapped = [
+        observed = [
             name
             for name, one in values.items()
-            if name in anatomy.outputs or not compare.is_out_of_range(one)
+            if name in graph.outputs or not compare.is_out_of_range(one)
         ]
-        held += [name for name in stretch if name in tapped]
-        if not tapped:
-            return Findings()
-        seen = self._run(tapped, "Compiling it with every layer as an output")
-        if isinstance(seen, Failure):
-            return seen
-        truth = self._inputs | values
+        held += [name for name in batch if name in observed]
+        if not observed:
+            return SearchResult()
+        actual = self._run(observed, "Compiling it with every layer as an output")
+        if isinstance(actual, Failure):
+            return actual
+        reference = self._inputs | values
         self._journal.say("Comparing each layer with the CPU")
         found = self._journal.step(
-            (self._key, "judge", stretch), lambda _: self._judged(stretch, truth, seen, every_layer)
+            (self._key, "judge", batch),
+            lambda _: self._compare_layers(batch, reference, actual, every_layer),
         )
         if isinstance(found, Failure):
-            return Findings(judged=False)
+            return SearchResult(compared=False)
         if not found.faults:
-            self._remember(stretch, truth, seen)
+            self._remember(batch, reference, actual)
         return found
 
-    def _remember(self, stretch: Sequence[str], truth: Tensors, seen: Tensors) -> None:
-        judge, outputs = Judge(self._anatomy, truth, seen), self._anatomy.outputs
-        self._drifts |= {name: judge.drift(name) for name in stretch if name in seen}
+    def _remember(self, batch: Sequence[str], reference: Tensors, actual: Tensors) -> None:
+        comparison, outputs = NodeComparison(self._graph, reference, actual), self._graph.outputs
+        self._total_errors |= {
+            name: comparison.total_error(name) for name in batch if name in actual
+        }
         behind = (name for floats in self._decisions.values() for name in floats)
-        self._kept |= {n: seen[n] for n in (*outputs, *self._decisions, *behind) if n in seen}
-        expected = {name: truth[name] for name in outputs if name in seen}
-        error = compare_outputs(seen, expected, self._rules, self._inputs).error
-        self._tapped_error = max(self._tapped_error, error)
+        self._kept |= {n: actual[n] for n in (*outputs, *self._decisions, *behind) if n in actual}
+        expected = {name: reference[name] for name in outputs if name in actual}
+        error = compare_outputs(actual, expected, self._rules, self._inputs).error
+        self._observed_error = max(self._observed_error, error)
 
-    def _judged(
-        self, stretch: Sequence[str], truth: Tensors, seen: Tensors, every_layer: bool
-    ) -> Findings:
-        judge, why = Judge(self._anatomy, truth, seen), Causes(self._anatomy, truth)
+    def _compare_layers(
+        self, batch: Sequence[str], reference: Tensors, actual: Tensors, every_layer: bool
+    ) -> SearchResult:
+        comparison, why = (
+            NodeComparison(self._graph, reference, actual),
+            CauseFinder(self._graph, reference),
+        )
         faults: list[Fault] = []
         layers = []
-        for name in (name for name in stretch if name in seen):
-            is_close = judge.is_close(name)
-            verdict = judge.verdict(name) if every_layer or not is_close else None
+        for name in (name for name in batch if name in actual):
+            is_close = comparison.is_close(name)
+            verdict = comparison.verdict(name) if every_layer or not is_close else None
             if verdict and verdict.wrong and not is_close:
-                faults += why.of(judge.piece(name), verdict)
-            if every_layer and (piece := self._piece(name)).nodes:
-                node, own = self._anatomy.chief(piece), verdict.error if verdict else None
+                faults += why.of(comparison.subgraph(name), verdict)
+            if every_layer and (subgraph := self._layer(name)).nodes:
+                node, own = main_node(self._graph, subgraph), verdict.error if verdict else None
                 layers += [
                     LayerAccuracy(
-                        users_name(node.name), users_op_type(node), judge.drift(name), own
+                        users_name(node.name),
+                        users_op_type(node),
+                        comparison.total_error(name),
+                        own,
                     )
                 ]
-        return Findings(faults, layers)
+        return SearchResult(faults, layers)
 
-    def _hidden(self, taps: Sequence[str]) -> Findings:
+    def _bisect_error(self, observable: Sequence[str]) -> SearchResult:
         """Blame the node that ends the shortest start which is much worse when not tapped."""
         errors: dict[int, float] = {}
 
         def fails(count: int) -> bool:
-            ends = self._ends(taps[:count])
-            seen = self._run(ends, f"Looking for the error in its first {count} layers")
-            truth = self._values(("ends", ends), ends)
-            if isinstance(seen, Failure) or isinstance(truth, Failure):
+            ends = self._last_tensors(observable[:count])
+            actual = self._run(ends, f"Looking for the error in its first {count} layers")
+            reference = self._values(("ends", ends), ends)
+            if isinstance(actual, Failure) or isinstance(reference, Failure):
                 return False
-            judge = Judge(self._anatomy, self._inputs | truth, seen)
-            for name in (name for name in ends if name in seen):
-                least = _APART * self._drifts[name] if name in self._drifts else PAST_ROUNDING
-                if (drift := judge.drift(name)) > max(least, compare.TOLERANCE):
-                    errors[count] = drift
+            comparison = NodeComparison(self._graph, self._inputs | reference, actual)
+            for name in (name for name in ends if name in actual):
+                least = (
+                    _MUCH_WORSE * self._total_errors[name]
+                    if name in self._total_errors
+                    else PAST_ROUNDING
+                )
+                if (total_error := comparison.total_error(name)) > max(least, compare.TOLERANCE):
+                    errors[count] = total_error
             return count in errors
 
-        count = 1 + bisect_left(range(1, len(taps) + 1), True, key=fails)
+        count = 1 + bisect_left(range(1, len(observable) + 1), True, key=fails)
         if count not in errors:
-            return Findings()
-        piece = self._piece(taps[count - 1])
-        if any(node.op_type in DISCONTINUOUS for node in self._anatomy.working(piece)):
-            return Findings(excuse=magnified(self._anatomy, piece))
-        piece = self._anatomy.piece([taps[count - 1]], taps)  # with what is out of range
-        return Findings([causes.differing(self._anatomy, piece, errors[count], alone=False)])
+            return SearchResult()
+        subgraph = self._layer(observable[count - 1])
+        if any(node.op_type in DISCONTINUOUS for node in computing_nodes(self._graph, subgraph)):
+            return SearchResult(explanation=magnified(self._graph, subgraph))
+        subgraph = self._graph.subgraph(
+            [observable[count - 1]], observable
+        )  # with what is out of range
+        return SearchResult(
+            [causes.mismatch_fault(self._graph, subgraph, errors[count], alone=False)]
+        )
 
-    def _piece(self, tensor: str) -> Piece:
-        return self._anatomy.piece([tensor], self._taps)
+    def _layer(self, tensor: str) -> Subgraph:
+        return self._graph.subgraph([tensor], self._observable)
 
-    def _ends(self, taps: Sequence[str]) -> list[str]:
+    def _last_tensors(self, observable: Sequence[str]) -> list[str]:
         """Those that no other is made from, so that the rest compile as in the whole model."""
-        read = {name for node in self._anatomy.piece(taps).nodes for name in node.input}
-        return [name for name in taps if name not in read or name in self._anatomy.outputs]
+        read = {name for node in self._graph.subgraph(observable).nodes for name in node.input}
+        return [name for name in observable if name not in read or name in self._graph.outputs]
 
     def _values(
         self, key: object, names: Sequence[str], given: Tensors | None = None
@@ -253,21 +279,21 @@ class Search:
         return on_cpu(
             self._journal,
             (self._key, key),
-            lambda _: self._anatomy.values(names, given or self._inputs),
+            lambda _: self._graph.values(names, given or self._inputs),
         )
 
     def _run(self, outputs: Sequence[str], doing: str) -> Tensors | Failure:
         self._journal.say(doing)
-        piece = self._anatomy.piece(outputs)
-        inputs = {name: self._inputs[name] for name in piece.inputs}
-        model = self._anatomy.model(piece, inputs, dict.fromkeys(outputs))
+        subgraph = self._graph.subgraph(outputs)
+        inputs = {name: self._inputs[name] for name in subgraph.inputs}
+        model = self._graph.model(subgraph, inputs, outputs)
         return self._probe((self._key, outputs), model, inputs)
 
 
-def taps_of(journal: Journal, anatomy: Anatomy) -> list[str] | None:
+def observable_tensors(journal: Journal, graph: ModelGraph) -> list[str] | None:
     """The tensors that can be tapped, or None if the CPU cannot tell."""
-    taps = on_cpu(journal, "taps", anatomy.taps)
-    return None if isinstance(taps, Failure) else taps
+    observable = on_cpu(journal, "observable", lambda scratch: find_observable(graph, scratch))
+    return None if isinstance(observable, Failure) else observable
 
 
 def on_cpu(journal: Journal, key: object, work: Callable[[Path], T]) -> T | Failure:

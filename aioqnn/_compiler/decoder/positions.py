@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..._model.decoder import MASK, POSITIONS, Array, ByPosition, CausalMask, Table, Tensors
-from ..graph.tensors import names_read
+from ..graph.ops import names_read
 
 #: Runs the export on `chunk_length` tokens after `position` cached ones, and gives some tensors.
 Run = Callable[[int, int], Tensors]

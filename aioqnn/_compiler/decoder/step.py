@@ -4,9 +4,8 @@ The cache has a fixed length, and the mask hides the part that is not yet in use
 """
 
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,7 +15,8 @@ from ..._model.decoder import IDS, LAST, LOGITS, MASK, POSITIONS, ByPosition, Ca
 from ..._words import quoted
 from ...errors import UnsupportedError
 from ..graph.cpu import CpuModel
-from ..graph.tensors import names_read
+from ..graph.model import prune, replace_items
+from ..graph.ops import names_read
 from .positions import position_tensors, take_out_positions
 
 _PAST = re.compile(r"past_key_values\.\d+\.(key|value)")
@@ -89,8 +89,8 @@ def make_step(
 
 def keep_outputs(graph: onnx.GraphProto, wanted: Container[str]) -> None:
     """Remove the other outputs, and all that only they need."""
-    _keep(graph.output, [info for info in graph.output if info.name in wanted])
-    _prune(graph)
+    replace_items(graph.output, [info for info in graph.output if info.name in wanted])
+    prune(graph, inputs_too=True)
 
 
 def declare_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | str]]) -> None:
@@ -111,8 +111,8 @@ def _positions_as_inputs(
         return {}
     alone = onnx.ModelProto()
     alone.CopyFrom(proto)
-    _keep(alone.graph.output, [*map(helper.make_empty_tensor_value_info, names)])
-    _prune(alone.graph)
+    replace_items(alone.graph.output, [*map(helper.make_empty_tensor_value_info, names)])
+    prune(alone.graph, inputs_too=True)
     model = CpuModel(alone, folder)
 
     def run(position: int, chunk_length: int) -> Tensors:
@@ -161,20 +161,3 @@ def _give_last_logits(graph: onnx.GraphProto) -> None:
             wanted = varying[0]
             continue
         return
-
-
-def _prune(graph: onnx.GraphProto) -> None:
-    needed, kept = {info.name for info in graph.output}, []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            kept.append(node)
-            needed.update(names_read(node))
-    _keep(graph.node, kept[::-1])
-    for field in (graph.input, graph.initializer):
-        _keep(field, [one for one in field if one.name in needed])
-
-
-def _keep(field: Any, items: Iterable[object]) -> None:
-    kept = list(items)
-    del field[:]
-    field.extend(kept)

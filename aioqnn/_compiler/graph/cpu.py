@@ -4,20 +4,15 @@ import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+import onnx
 
+from ..._model.arrays import Array, Tensors
 from ..._onnxruntime import import_onnxruntime
 from ..._subprocess.interruptions import interrupt_if_out_of_memory
 from ..._words import ORT_STATUS
 from .loops import LoopLimit, has_loop
-
-if TYPE_CHECKING:
-    import onnx
-
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-Tensors: TypeAlias = dict[str, Array]
 
 
 class CpuError(Exception):
@@ -33,7 +28,7 @@ class CpuModel:
 
     def __init__(
         self,
-        model: "onnx.ModelProto | bytes",
+        model: onnx.ModelProto | bytes,
         folder: Path | None = None,
         *,
         simplified_to: Path | None = None,

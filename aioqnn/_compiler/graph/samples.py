@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -10,7 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .cpu import Array, CpuError, CpuModel, Tensors
+from ..._model.arrays import Array, Tensors
+from .cpu import CpuError, CpuModel
+from .model import ModelGraph, constant_tensors
 
 #: Reals round zero, from 0 to 1, from -3 to -1, or from 0 to 255; or integers that are all 1 or 0.
 Style: TypeAlias = Literal["signed", "unit", "negative", "pixels", "ones", "zeros"]
@@ -39,18 +40,13 @@ class Sampler:
 
     def __init__(self, model: onnx.ModelProto, dims: Mapping[str, int] | None = None) -> None:
         graph = model.graph
-        self._constants = {weight.name: weight for weight in graph.initializer}
+        self._graph, self._constants = ModelGraph(model), constant_tensors(graph)
         self._shapes = {name: tuple(weight.dims) for name, weight in self._constants.items()}
-        self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for info in (*graph.input, *graph.value_info):
             self._shapes.setdefault(info.name, _shape(info, dims or {}))
         for node in graph.node:
-            for name in node.input:
-                self._readers[name].append(node)
             if node.op_type in ("DequantizeLinear", "Cast") and node.input[0] in self._shapes:
                 self._shapes[node.output[0]] = self._shapes[node.input[0]]
-            elif node.op_type == "Constant" and node.attribute[0].HasField("t"):
-                self._shapes[node.output[0]] = tuple(node.attribute[0].t.dims)
         #: The dtype and shape of each input.
         self.inputs: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {
             info.name: (
@@ -103,7 +99,7 @@ class Sampler:
     def _reals(
         self, name: str, shape: tuple[int, ...], style: Style, random: np.random.Generator
     ) -> Array:
-        if limits := self._calibrated(name):
+        if limits := self._quantized_range(name):
             return np.asarray(random.uniform(*limits, shape))
         if "scale" in name.lower():
             return np.asarray(random.uniform(0.7, 1, shape))
@@ -133,13 +129,13 @@ class Sampler:
             return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape)
         return random.integers(1, 10, shape)
 
-    def _ends(
+    def _computing_consumers(
         self, name: str, through: tuple[str, ...] = ()
     ) -> Iterator[tuple[onnx.NodeProto, str]]:
         """The nodes that compute on an input's values, and the name that each knows it by."""
         names, seen = [name], {name}
         while names:
-            for node in self._readers[name := names.pop()]:
+            for node in self._graph.consumers(name := names.pop()):
                 passes = node.op_type in _PASSING or node.op_type in through
                 if passes and (node.input[0] == name or node.op_type == "Concat"):
                     names += set(node.output) - seen
@@ -148,7 +144,7 @@ class Sampler:
                     yield node, name
 
     def _is_sound(self, name: str) -> bool:
-        for node, known_as in self._ends(name, through=("Pad",)):
+        for node, known_as in self._computing_consumers(name, through=("Pad",)):
             kernel = self._shapes.get(node.input[1], ()) if node.op_type == "Conv" else ()
             is_bank = len(kernel) == 3 and kernel[1] == 1 and kernel[2] >= _LEAST_WINDOW
             if node.input[0] == known_as and (is_bank or node.op_type == "STFT"):
@@ -158,16 +154,16 @@ class Sampler:
     def _index_limit(self, name: str) -> int | None:
         """The size of the smallest axis that an input is an index into."""
         limits = []
-        for node, known_as in self._ends(name):
+        for node, known_as in self._computing_consumers(name):
             if node.op_type in _INDEXING and node.input[1] == known_as:
                 data = self._shapes.get(node.input[0]) or (1,)
                 axis = next((one.i for one in node.attribute if one.name == "axis"), 0)
                 limits.append(min(data) if node.op_type.endswith("ND") else data[axis % len(data)])
         return min(limits, default=None)
 
-    def _calibrated(self, name: str) -> tuple[float, float] | None:
+    def _quantized_range(self, name: str) -> tuple[float, float] | None:
         """The range that an input is quantized to."""
-        for node, _ in self._ends(name):
+        for node, _ in self._computing_consumers(name):
             parameters = [self._constants.get(one) for one in node.input[1:3]]
             held = [one for one in parameters if one is not None and not one.external_data]
             if node.op_type == "QuantizeLinear" and len(held) == 2:
@@ -178,7 +174,7 @@ class Sampler:
         return None
 
 
-def silent(inputs: Tensors) -> Tensors | None:
+def with_zeros(inputs: Tensors) -> Tensors | None:
     """These inputs with zeros for their floats, but for masks and scales. None if none changes."""
     names = [
         name

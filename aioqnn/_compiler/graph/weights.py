@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
+from ..._model.arrays import Array
 from ..._model.source import Source
-from ..partition.flow import subgraphs
+from .ops import nested_graphs
 
 
 def locate(model: ModelProto, source: Source) -> Path:
@@ -28,6 +29,13 @@ def locate(model: ModelProto, source: Source) -> Path:
     for entry in locations:
         entry.value = names[entry.value]
     return folder
+
+
+def to_array(tensor: TensorProto, folder: Path) -> Array:
+    """Read a tensor's values without changing it. `folder` holds its data if that is external."""
+    copy = TensorProto()
+    copy.CopyFrom(tensor)  # onnx moves external data into the tensor that it reads
+    return numpy_helper.to_array(copy, str(folder))
 
 
 def embed(tensor: TensorProto, folder: Path) -> None:
@@ -61,5 +69,5 @@ def _held_by(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
             yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
             if attribute.HasField("sparse_tensor"):
                 yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
-        for inner in subgraphs(node):
+        for inner in nested_graphs(node):
             yield from tensors_in(inner)

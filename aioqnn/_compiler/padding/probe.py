@@ -5,15 +5,16 @@ from contextlib import suppress
 
 import numpy as np
 
+from ..._model.arrays import Tensors
 from ..._model.evidence import HARMLESS, Evidence
 from ..._model.sizes import Cut, Size, Sizes, cut_back
 from ..._model.source import Source
 from ..._subprocess.messages.axes import Seen, telling_size, varying_axes
 from ..._subprocess.messages.findings import Findings, findings_of
 from ..._words import listed
-from ..graph.cpu import CpuError, Tensors
+from ..graph.cpu import CpuError
 from ..graph.samples import Sampler
-from .original import Original, is_telling, unmasked
+from .open_model import OpenModel, is_informative, unmasked
 
 _MOST_PROBES = 24
 
@@ -30,7 +31,7 @@ def probe(
 ) -> Findings:
     """`seen` has the compiled sizes' shapes, and `given` the user's own inputs, unpadded."""
     try:
-        prober = _Prober(Original(source, label, dims), sizes, seen)
+        prober = _Prober(OpenModel(source, label, dims), sizes, seen)
     except CpuError as error:
         return Findings.for_all(sizes, Evidence(None, f"the CPU cannot run the model ({error})"))
     return prober.findings(given)
@@ -39,7 +40,7 @@ def probe(
 class _Prober:
     """It notes the outputs' shapes in `seen` as it goes."""
 
-    def __init__(self, original: Original, sizes: Sizes, seen: Seen) -> None:
+    def __init__(self, original: OpenModel, sizes: Sizes, seen: Seen) -> None:
         original.open_axes(lambda name, axis, key: key if key in sizes.lists else None)
         self._original, self._sizes, self._seen = original, sizes, seen
         self._cpu = original.on_cpu()
@@ -54,7 +55,9 @@ class _Prober:
             return Findings.for_all(self._sizes, Evidence(None, cause))
         self._learn_axes()
         self._cuts, uncut = findings_of(self._sizes, self._seen)
-        padding = {name: uncut.get(name) or self._along(at) for at, name in enumerate(names)}
+        padding = {
+            name: uncut.get(name) or self._probe_dimension(at) for at, name in enumerate(names)
+        }
         harmless = {at for at, name in enumerate(names) if padding[name].harmless}
         for trial, size, padded in self._further_trials(given, harmless):
             if padded and padded <= harmless and (found := self._compare(trial, size)):
@@ -76,7 +79,7 @@ class _Prober:
             except CpuError as error:
                 self._refusal = str(error)
                 continue
-            if is_telling(outputs):
+            if is_informative(outputs):
                 count += 1
                 yield inputs, outputs
 
@@ -90,14 +93,14 @@ class _Prober:
         """Try sizes until no output's axis has two rules for its length that differ."""
         for at, length in enumerate(self._base):
             for short in {(length + 1) // 2, length - 1} - {0, length}:
-                self._note_shapes(_with(self._base, at, short))
+                self._note_shapes(_with_length(self._base, at, short))
         for _ in range(_MOST_PROBES):
             open_ones = (one.rules for one in varying_axes(self._seen) if len(one.rules) > 1)
             telling = (telling_size(rules, self._base, self._largest) for rules in open_ones)
             if (size := next(filter(None, telling), None)) is None or not self._note_shapes(size):
                 return
 
-    def _along(self, at: int) -> Evidence:
+    def _probe_dimension(self, at: int) -> Evidence:
         """Pad one dimension: by half, by one, from the shortest input, and to its largest size."""
         base, largest, tried = self._base, self._largest[at], False
         if largest == 1:
@@ -107,14 +110,14 @@ class _Prober:
             below = self._sizes.lists[list(self._sizes.lists)[at]][-2]
             steps[min(below + 1, largest - 1), largest] = 1
         for (length, size), samples in steps.items():
-            for trial in self._trials(_with(base, at, length), samples):
+            for trial in self._trials(_with_length(base, at, length), samples):
                 tried = True
-                if found := self._compare(trial, _with(base, at, size)):
+                if found := self._compare(trial, _with_length(base, at, size)):
                     return found
         if not tried:
             return Evidence(None, f"the CPU ran no shorter input to compare ({self._refusal})")
         for power in range((base[at] - 1).bit_length()):
-            shortest = _with(base, at, 2**power)
+            shortest = _with_length(base, at, 2**power)
             if not all(cut.length(shortest) for cuts in self._cuts.values() for cut in cuts):
                 continue  # an input that is shorter than a window has no answer to change
             if trials := list(self._trials(shortest, 3)):
@@ -171,5 +174,5 @@ def _base(sizes: Sizes) -> Size:
     )
 
 
-def _with(size: Size, at: int, length: int) -> Size:
+def _with_length(size: Size, at: int, length: int) -> Size:
     return (*size[:at], length, *size[at + 1 :])

@@ -12,12 +12,14 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from ..._model.arrays import Tensors
 from ..._model.evidence import HARMLESS, Evidence
 from ..._model.source import Source
 from ..._words import listed
-from ..graph.cpu import CpuError, CpuModel, Tensors
+from ..graph.cpu import CpuError, CpuModel
+from ..graph.model import constant_tensors
 from ..graph.samples import Sampler
-from .original import Original, is_telling, unmasked
+from .open_model import OpenModel, is_informative, unmasked
 
 #: A model whose weights and inputs have fewer values than this is tried on a longer batch too.
 _SMALL = 1 << 20
@@ -30,7 +32,7 @@ def probe_rows(
     source: Source, label: str, dims: Mapping[str, int], given: Sequence[Tensors] = ()
 ) -> Evidence:
     """It is about the first axis of the inputs. `given` are the user's own inputs."""
-    original = Original(source, label, dims)
+    original = OpenModel(source, label, dims)
     sampler, graph = Sampler(original.proto), original.proto.graph
     read = {name for node in graph.node for name in node.input}
     shapes = {name: shape for name, (_, shape) in sampler.inputs.items() if name in read}
@@ -61,7 +63,7 @@ def probe_rows(
         found = _compare(original, cpu, batches, set(shapes), is_fixed)
         if found.harmless is False and original.is_random(cpu, *slices[0]):
             return Evidence(None, "its outputs are random")
-        if found.harmless is None and _free_reshapes(graph, firsts.pop()):
+        if found.harmless is None and _open_reshape_batches(graph, firsts.pop()):
             del cpu  # or the weights would be held twice
             if _compare(original, original.on_cpu(), batches, set(shapes), is_fixed).harmless:
                 return HARMLESS
@@ -74,7 +76,7 @@ def _slices(cpu: CpuModel, sampler: Sampler, given: Sequence[Tensors]) -> Iterat
     """They differ in level and spread, since rows of the same noise have the same statistics."""
     for inputs in itertools.chain(given[:1], _samples(sampler)):
         with suppress(CpuError):
-            if is_telling(outputs := cpu.run(inputs)):
+            if is_informative(outputs := cpu.run(inputs)):
                 yield inputs, outputs
 
 
@@ -89,7 +91,7 @@ def _samples(sampler: Sampler) -> Iterator[Tensors]:
 
 
 def _compare(
-    original: Original,
+    original: OpenModel,
     cpu: CpuModel,
     batches: Sequence[Sequence[Slice]],
     batched: set[str],
@@ -122,16 +124,12 @@ def _compare(
     return HARMLESS
 
 
-def _free_reshapes(graph: onnx.GraphProto, rows: int | None) -> bool:
+def _open_reshape_batches(graph: onnx.GraphProto, rows: int | None) -> bool:
     """Let each Reshape that spells out the batch size keep its input's, and say if there was one.
 
     Exporters write ``x.view(x.size(0), -1)`` as a Reshape to ``[1, -1]`` if the batch is fixed.
     """
-    constants = {weight.name: weight for weight in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-            constants[node.output[0]] = node.attribute[0].t
-    freed = False
+    constants, freed = constant_tensors(graph), False
     for node in graph.node:
         target = constants.get(node.input[-1]) if node.op_type == "Reshape" else None
         if target is None or target.external_data or node.input[0] in constants:

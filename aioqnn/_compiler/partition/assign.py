@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from .flow import Flow, Unit, gives
-from .work import operations, pays
+from ..graph.ops import names_written
+from .groups import NodeGroup, PartitionGraph
+from .work import is_worth_offloading, operations
 
 # A reason follows the node's name in a sentence.
 DATA_SIZED = "gives a size that depends on the data, and QNN needs fixed shapes"
@@ -26,22 +27,24 @@ _ON_THE_BACKEND = {
 }
 
 
-class Part(NamedTuple):
+class PlannedPart(NamedTuple):
     on_host: bool
-    units: list[Unit]
+    groups: list[NodeGroup]
 
 
-def unfit_nodes(flow: Flow) -> dict[str, str]:
+def unsupported_nodes(graph: PartitionGraph) -> dict[str, str]:
     """The nodes with a tensor that no edge to the backend could carry, and why."""
     unfit, tainted = {}, set[str]()
-    for node, names in zip(flow.nodes, flow.reads, strict=True):
-        taken = [name for name in names if name not in flow.constants]
+    for node, names in zip(graph.nodes, graph.reads, strict=True):
+        taken = [name for name in names if name not in graph.weights]
         if not tainted.isdisjoint(taken):
             unfit[node.name] = FOLLOWS
-        elif reason := _why_unfit(flow, node, taken):
+        elif reason := _why_unsupported(graph, node, taken):
             unfit[node.name] = reason
         by_data = node.op_type in SIZED_BY_DATA
-        tainted.update(name for name in gives(node) if by_data or _flaw(flow, name))
+        tainted.update(
+            name for name in names_written(node) if by_data or _unsupported_type(graph, name)
+        )
     return unfit
 
 
@@ -50,13 +53,13 @@ def forget_sizes_by_data(graph: GraphProto) -> None:
 
     What does not depend on the data is inferred again.
     """
-    live, tainted = {one.name for one in graph.input}, set[str]()
+    varying, tainted = {one.name for one in graph.input}, set[str]()
     for node in graph.node:
-        is_live = node.op_type not in ("Shape", "Size") and not live.isdisjoint(node.input)
-        if is_live:
-            live.update(gives(node))
-        if (is_live and node.op_type in SIZED_BY_DATA) or not tainted.isdisjoint(node.input):
-            tainted.update(gives(node))
+        is_varying = node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.input)
+        if is_varying:
+            varying.update(names_written(node))
+        if (is_varying and node.op_type in SIZED_BY_DATA) or not tainted.isdisjoint(node.input):
+            tainted.update(names_written(node))
     for value in (*graph.value_info, *graph.output):
         dims = value.type.tensor_type.shape.dim if value.name in tainted else ()
         if all(dim.HasField("dim_value") for dim in dims):
@@ -65,57 +68,61 @@ def forget_sizes_by_data(graph: GraphProto) -> None:
 
 
 def plan(
-    flow: Flow, host: Mapping[str, str], *, every_part: bool = False
-) -> tuple[list[Part], dict[str, str]]:
+    graph: PartitionGraph, host: Mapping[str, str], *, every_part: bool = False
+) -> tuple[list[PlannedPart], dict[str, str]]:
     """As few parts as there can be with these nodes on the host, in the order of running.
 
     Parts that do not pay for their trip go to the host too, and their first nodes to the reasons.
     """
-    reasons, in_model = dict(host), operations(flow, flow.units)
+    reasons, in_model = dict(host), operations(graph, graph.groups)
     hosted = {
-        unit
-        for unit in flow.units
-        if any(flow.nodes[at].name in host for at in flow.members([unit]))
+        group
+        for group in graph.groups
+        if any(graph.nodes[at].name in host for at in graph.node_indexes([group]))
     }
     while True:
-        parts = _alternate(flow, hosted)
-        small = [one for one in parts if not one.on_host and not pays(flow, one.units, in_model)]
+        parts = _alternating_parts(graph, hosted)
+        small = [
+            one
+            for one in parts
+            if not one.on_host and not is_worth_offloading(graph, one.groups, in_model)
+        ]
         if not small or every_part:
             return parts, reasons
         for part in small:
-            hosted.update(part.units)
-            reasons[flow.nodes[part.units[0][0]].name] = TOO_SMALL
+            hosted.update(part.groups)
+            reasons[graph.nodes[part.groups[0][0]].name] = TOO_SMALL
 
 
-def _alternate(flow: Flow, hosted: set[Unit]) -> list[Part]:
+def _alternating_parts(graph: PartitionGraph, hosted: set[NodeGroup]) -> list[PlannedPart]:
     """Each unit takes the first turn at which its inputs are ready. The host has the even turns."""
     ready: dict[str, int] = {}
-    turns: dict[int, list[Unit]] = defaultdict(list)
-    for unit in flow.units:
-        taken = (name for at in flow.members([unit]) for name in flow.reads[at])
+    turns: dict[int, list[NodeGroup]] = defaultdict(list)
+    for group in graph.groups:
+        taken = (name for at in graph.node_indexes([group]) for name in graph.reads[at])
         turn = max((ready.get(name, 0) for name in taken), default=0)
-        turn += (turn % 2 == 0) != (unit in hosted)
-        turns[turn].append(unit)
-        ready.update((name, turn) for at in unit for name in gives(flow.nodes[at]))
-    return [Part(turn % 2 == 0, units) for turn, units in sorted(turns.items())]
+        turn += (turn % 2 == 0) != (group in hosted)
+        turns[turn].append(group)
+        ready.update((name, turn) for at in group for name in names_written(graph.nodes[at]))
+    return [PlannedPart(turn % 2 == 0, groups) for turn, groups in sorted(turns.items())]
 
 
-def _why_unfit(flow: Flow, node: NodeProto, taken: list[str]) -> str | None:
+def _why_unsupported(graph: PartitionGraph, node: NodeProto, taken: list[str]) -> str | None:
     if node.op_type in SIZED_BY_DATA:
         return DATA_SIZED
-    for verb, names in (("takes", taken), ("gives", gives(node))):
+    for verb, names in (("takes", taken), ("gives", names_written(node))):
         for name in names:
-            if flaw := _flaw(flow, name):
+            if flaw := _unsupported_type(graph, name):
                 return flaw if flaw == _UNSIZED else f"{verb} {flaw}, which QNN lacks"
     return None
 
 
-def _flaw(flow: Flow, name: str) -> str | None:
-    kind = flow.declared(name).type
+def _unsupported_type(graph: PartitionGraph, name: str) -> str | None:
+    kind = graph.declared(name).type
     if (holds := kind.WhichOneof("value")) not in ("tensor_type", None):
         return f"a value of type {holds.removesuffix('_type')}"
     if (element := kind.tensor_type.elem_type) and element not in _ON_THE_BACKEND:
         return f"a tensor of type {TensorProto.DataType.Name(element).lower()}"
-    if (shape := flow.shape(name)) is None:
+    if (shape := graph.shape(name)) is None:
         return _UNSIZED
     return "an empty tensor" if 0 in shape else None

@@ -5,18 +5,21 @@ from pathlib import Path
 import onnx
 
 from ..._subprocess.messages.job import Job
+from ..graph.ops import names_written
 from ..graph.weights import embed
 from ..provider.compile import load_provider, session_options
-from .flow import Flow, gives
+from .groups import PartitionGraph
 
 
-def flow_of(job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path) -> Flow:
+def partition_graph(
+    job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path
+) -> PartitionGraph:
     """Raises ONNX Runtime's own error for a model that its CPU cannot run.
 
     Only values and types are taken from the optimised model, so the nodes stay the user's.
     """
     runtime, graph, path = load_provider(job.label)[0], model.graph, scratch / "folded.onnx"
-    inner = {name: None for node in graph.node for name in gives(node)}
+    inner = {name: None for node in graph.node for name in names_written(node)}
     # An output is never fused away, and so is there to be looked at.
     count, outputs = len(graph.output), {one.name for one in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner if name not in outputs)
@@ -38,9 +41,12 @@ def flow_of(job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Pat
             if not dim.HasField("dim_value") or dim.dim_value < 0:
                 dim.ClearField("value")
     folded = {tensor.name: tensor for tensor in result.initializer if tensor.name in inner}
-    flow = Flow(model, types, folded)
-    for name in folded.keys() & {*flow.outputs, *(name for some in flow.reads for name in some)}:
+    partition = PartitionGraph(model, types, folded)
+    for name in folded.keys() & {
+        *partition.outputs,
+        *(name for some in partition.reads for name in some),
+    }:
         embed(folded[name], scratch)
     path.unlink()
     (scratch / "folded.data").unlink(missing_ok=True)
-    return flow
+    return partition

@@ -11,11 +11,11 @@ from ..._model.interface import GraphInterface
 from ..._model.model import Stage
 from ..._model.parts import HOST, PARTS_KEY, PartNotes
 from ...profile._details import OpTable
-from ..graph.tensors import users_op_type
+from ..graph.ops import names_written, users_op_type
 from ..graph.weights import embed, tensors_in
-from ..provider.details import on_the_host
-from .assign import FOLLOWS, Part
-from .flow import Flow, gives
+from ..provider.details import host_details
+from .assign import FOLLOWS, PlannedPart
+from .groups import PartitionGraph
 from .work import operations
 
 _DOMAIN = "com.microsoft"
@@ -32,8 +32,8 @@ class Compiled(NamedTuple):
 
 
 def joined_model(
-    flow: Flow,
-    parts: Sequence[tuple[Part, Compiled | None]],
+    graph: PartitionGraph,
+    parts: Sequence[tuple[PlannedPart, Compiled | None]],
     reasons: Mapping[str, str],
     weights_folder: Path,
 ) -> ModelProto:
@@ -45,53 +45,55 @@ def joined_model(
     ops, blamed, written = {}, dict[str, str](), set[int]()
     work: dict[str, int] = {}
     for part, compiled in parts:
-        members = flow.members(part.units)
+        node_indexes = graph.node_indexes(part.groups)
         if compiled:
-            nodes.append(context := _context(compiled))
+            nodes.append(context := _context_node(compiled))
             if context.name in inside:  # the provider may give its graphs one name
                 context.name += f"_{len(inside)}"
-            inside[context.name] = _names(flow.nodes[at] for at in members)
+            inside[context.name] = _names(graph.nodes[at] for at in node_indexes)
             ops[context.name] = compiled.graph.ops
-            work[context.name] = operations(flow, part.units)
+            work[context.name] = operations(graph, part.groups)
             continue
-        work |= {flow.nodes[unit[0]].name: operations(flow, [unit]) for unit in part.units}
-        hosted = [flow.nodes[at] for at in members if at not in written]
-        written.update(members)
+        work |= {graph.nodes[group[0]].name: operations(graph, [group]) for group in part.groups}
+        hosted = [graph.nodes[at] for at in node_indexes if at not in written]
+        written.update(node_indexes)
         nodes += hosted
         given = {node.name: reasons[node.name] for node in hosted if node.name in reasons}
         causes = {name: reason for name, reason in given.items() if reason != FOLLOWS}
         blamed |= causes or dict(list(given.items())[:1])
-    model = flow.model_of(nodes, flow.inputs, flow.outputs)
-    blamed |= _give_constants(flow, model)
-    inner = (name for node in nodes for name in gives(node) if name not in flow.outputs)
-    model.graph.value_info.extend(flow.declared(name) for name in inner if name in flow.types)
+    model = graph.model_of(
+        nodes, map(graph.declared, graph.inputs), map(graph.declared, graph.outputs)
+    )
+    blamed |= _add_constant_outputs(graph, model)
+    inner = (name for node in nodes for name in names_written(node) if name not in graph.outputs)
+    model.graph.value_info.extend(graph.declared(name) for name in inner if name in graph.types)
     for tensor in tensors_in(model.graph):
         embed(tensor, weights_folder)
     kinds = {node.name: users_op_type(node) for node in model.graph.node}
     blamed = {name: f"{described(name, kinds[name])} {why}" for name, why in blamed.items()}
-    ops[HOST] = OpTable({}, on_the_host((flow.nodes[at] for at in sorted(written)), flow.types))
-    return _noted(model, PartNotes(inside, ops, blamed, work))
+    ops[HOST] = OpTable({}, host_details((graph.nodes[at] for at in sorted(written)), graph.types))
+    return _with_notes(model, PartNotes(inside, ops, blamed, work))
 
 
-def _give_constants(flow: Flow, model: ModelProto) -> dict[str, str]:
+def _add_constant_outputs(graph: PartitionGraph, model: ModelProto) -> dict[str, str]:
     """Have a node give each output that is a constant, so that every output is some part's."""
-    graph, reasons = model.graph, {}
-    fixed = {name: flow.constants[name] for name in flow.outputs if name in flow.constants}
-    for at in reversed(range(len(graph.initializer))):
-        if graph.initializer[at].name in fixed:
-            del graph.initializer[at]
-    read = {name for names in flow.reads for name in names}
+    joined, reasons = model.graph, {}
+    fixed = {name: graph.weights[name] for name in graph.outputs if name in graph.weights}
+    for at in reversed(range(len(joined.initializer))):
+        if joined.initializer[at].name in fixed:
+            del joined.initializer[at]
+    read = {name for names in graph.reads for name in names}
     for name, tensor in fixed.items():
-        held = graph.initializer.add()
+        held = joined.initializer.add()
         held.CopyFrom(tensor)
         held.name = f"{name}{ADDED}0"
         node = helper.make_node("Identity", [held.name], [name], f"Constant->{name}")
-        graph.node.insert(0 if name in read else len(graph.node), node)
+        joined.node.insert(0 if name in read else len(joined.node), node)
         reasons[node.name] = _CONSTANT
     return reasons
 
 
-def _context(compiled: Compiled) -> NodeProto:
+def _context_node(compiled: Compiled) -> NodeProto:
     graph = compiled.graph
     inputs = [port for port in graph.inputs if port.native is not None]
     renamed = [port for port in (*inputs, *graph.outputs) if port.native != port.info.name]
@@ -115,7 +117,7 @@ def _names(nodes: Iterable[NodeProto]) -> list[str]:
     return list(dict.fromkeys(users_name(node.name) for node in nodes))
 
 
-def _noted(model: ModelProto, notes: PartNotes) -> ModelProto:
+def _with_notes(model: ModelProto, notes: PartNotes) -> ModelProto:
     if all(one.domain != _DOMAIN for one in model.opset_import):
         model.opset_import.add(domain=_DOMAIN, version=1)
     model.producer_name = "aioqnn"

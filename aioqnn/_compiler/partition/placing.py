@@ -18,9 +18,9 @@ from ..provider.compile import cause_of
 from ..provider.results import Failed, Refused
 from ..simplify import Prepared, inferred_values, prepared
 from . import refusals
-from .assign import Part, plan, unfit_nodes
-from .flow import Flow
-from .folding import flow_of
+from .assign import PlannedPart, plan, unsupported_nodes
+from .folding import partition_graph
+from .groups import PartitionGraph
 from .joining import Compiled, joined_model
 from .trials import Trials, refused_nodes
 
@@ -31,14 +31,14 @@ _LARGE_DIMS = 4096
 _STALE_SHAPES = b"Error merging shape info"
 
 
-def settled(job: Job, scratch: Path) -> tuple[Prepared, bool]:
+def prepare_and_try(job: Job, scratch: Path) -> tuple[Prepared, bool]:
     """The prepared model, and whether the sizes that its file notes had to be disbelieved."""
     trials = Trials(job, scratch)
     model = prepared_for(job, trials.stale, scratch)
     compiled = isinstance(trials.whole(model.proto, model.folder), Compiled)
     log = scratch / "log"
     if not compiled and not trials.stale and _STALE_SHAPES in in_utf8(log.read_bytes()):
-        trials.disbelieve_sizes()
+        trials.distrust_declared_sizes()
         model = prepared_for(job, True, scratch)
     return model, trials.stale
 
@@ -71,14 +71,14 @@ def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
     return result._replace(folder=link)
 
 
-def _flow(job: Job, model: Prepared, outcome: object, scratch: Path) -> Flow:
+def _partition_graph(job: Job, model: Prepared, outcome: object, scratch: Path) -> PartitionGraph:
     try:
-        return flow_of(job, model.proto, model.folder, scratch)
+        return partition_graph(job, model.proto, model.folder, scratch)
     except OSError:
         raise
     except Exception as error:  # its errors share no base class
         failure = outcome if isinstance(outcome, Failed) else Failed(cause_of(error))
-        raise refusals.of_model(job, failure) from None
+        raise refusals.model_error(job, failure) from None
 
 
 def _refusal(
@@ -91,18 +91,18 @@ def _refusal(
 ) -> ModelError:
     nodes = list(model.proto.graph.node)
     if isinstance(outcome, Compiled):
-        return refusals.of_node(job, nodes, job.host, printed)
+        return refusals.node_error(job, nodes, job.host, printed)
     if isinstance(outcome, Refused):
         if faults := refused_nodes(outcome, nodes):
-            return refusals.of_node(job, nodes, faults, printed)
+            return refusals.node_error(job, nodes, faults, printed)
         if outcome.outputs:
-            return refusals.of_outputs(job, outcome.outputs)
-    flow = _flow(job, model, outcome, scratch)
-    if not flow.units:
-        return refusals.of_outputs(job, flow.outputs)
-    faults, outcome = trials.first_at_fault(flow, flow.units, outcome, model.folder)
+            return refusals.outputs_error(job, outcome.outputs)
+    graph = _partition_graph(job, model, outcome, scratch)
+    if not graph.groups:
+        return refusals.outputs_error(job, graph.outputs)
+    faults, outcome = trials.find_failing_node(graph, graph.groups, outcome, model.folder)
     log = outcome.log if isinstance(outcome, Failed) else ()
-    return refusals.of_node(job, nodes, faults, printed, log)
+    return refusals.node_error(job, nodes, faults, printed, log)
 
 
 def _split(
@@ -113,34 +113,36 @@ def _split(
     scratch: Path,
     log: Path,
 ) -> ModelProto:
-    flow = _flow(job, model, whole, scratch)
-    known: Mapping[str, str] = unfit_nodes(flow) | dict(job.host)
+    graph = _partition_graph(job, model, whole, scratch)
+    known: Mapping[str, str] = unsupported_nodes(graph) | dict(job.host)
     if isinstance(whole, Refused):
-        trials.faults |= refused_nodes(whole, flow.nodes)
+        trials.faults |= refused_nodes(whole, graph.nodes)
     while True:  # each round puts more nodes on the host
-        parts, reasons = plan(flow, {**trials.faults, **known}, every_part=job.every_part)
-        done: list[tuple[Part, Compiled | None]] = []
+        parts, reasons = plan(graph, {**trials.faults, **known}, every_part=job.every_part)
+        done: list[tuple[PlannedPart, Compiled | None]] = []
         found: dict[str, str] = {}
         for part in parts:
-            outcome = None if part.on_host else trials.part(flow, part.units, model.folder)
+            outcome = None if part.on_host else trials.part(graph, part.groups, model.folder)
             if isinstance(outcome, Compiled | None):
                 done.append((part, outcome))
                 continue
-            nodes = [flow.nodes[at] for at in flow.members(part.units)]
+            nodes = [graph.nodes[at] for at in graph.node_indexes(part.groups)]
             faults = refused_nodes(outcome, nodes) if isinstance(outcome, Refused) else {}
-            found |= faults or trials.first_at_fault(flow, part.units, outcome, model.folder)[0]
+            found |= (
+                faults or trials.find_failing_node(graph, part.groups, outcome, model.folder)[0]
+            )
         if not found:
             break
         trials.faults |= found
     if refusals.lacks_floats(log.read_bytes()):
-        floats = (node.name for node in flow.nodes if _gives_floats(flow, node))
+        floats = (node.name for node in graph.nodes if _gives_floats(graph, node))
         reasons |= {name: NO_FLOATS for name in floats if name in trials.faults}
-    result = joined_model(flow, done, reasons, model.folder)
+    result = joined_model(graph, done, reasons, model.folder)
     if sum(tensor.ByteSize() for tensor in result.graph.initializer) >= MAXIMUM_PROTOBUF:
-        raise refusals.of_host_weights(job)
+        raise refusals.host_weights_error(job)
     return result
 
 
-def _gives_floats(flow: Flow, node: NodeProto) -> bool:
-    kinds = (flow.declared(name).type.tensor_type.elem_type for name in node.output)
+def _gives_floats(graph: PartitionGraph, node: NodeProto) -> bool:
+    kinds = (graph.declared(name).type.tensor_type.elem_type for name in node.output)
     return any(kind in (TensorProto.FLOAT, TensorProto.FLOAT16) for kind in kinds)

@@ -10,7 +10,7 @@ from ..._subprocess.log import in_utf8
 from ..._subprocess.messages.job import Job
 from ..._words import quoted
 from ...errors import ModelError
-from ..graph.tensors import users_op_type
+from ..graph.ops import users_op_type
 from ..provider.results import Failed
 
 
@@ -30,7 +30,7 @@ def check_log(job: Job, log: bytes) -> None:
         )
 
 
-def of_node(
+def node_error(
     job: Job,
     nodes: Sequence[NodeProto],
     faults: Mapping[str, str],
@@ -59,7 +59,7 @@ def of_node(
     )
 
 
-def of_outputs(job: Job, names: Sequence[str]) -> ModelError:
+def outputs_error(job: Job, names: Sequence[str]) -> ModelError:
     return ModelError(
         f"{job.label} has outputs that a QNN graph cannot give, because they are constants or "
         f'inputs passed straight through: {quoted(names)}. Pass fallback="cpu" to have the host '
@@ -67,7 +67,7 @@ def of_outputs(job: Job, names: Sequence[str]) -> ModelError:
     )
 
 
-def of_model(job: Job, failure: Failed) -> ModelError:
+def model_error(job: Job, failure: Failed) -> ModelError:
     return ModelError(
         f"{job.label} cannot be compiled for {job.target.describe()}: {failure.cause}. "
         "Check that it is a valid ONNX model with these dims, and that the SoC has its ops and "
@@ -76,7 +76,7 @@ def of_model(job: Job, failure: Failed) -> ModelError:
     )
 
 
-def of_host_weights(job: Job) -> ModelError:
+def host_weights_error(job: Job) -> ModelError:
     return ModelError(
         f"the nodes of {job.label} that must run on the host have over 2 GiB of weights, which is "
         "all that one ONNX file holds. Split the model, and load each piece by itself."

@@ -26,10 +26,11 @@ from ..._subprocess.interruptions import (
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.job import BINARY, Job
 from ..._subprocess.run import printed_since, printed_so_far
-from ..provider.compile import ask, compile_graph
+from ..graph.ops import DEQUANTIZE, QUANTIZE, names_written
+from ..provider.compile import ask_for_refusals, compile_graph
 from ..provider.results import Failed, Refused
 from .assign import DATA_SIZED, SIZED_BY_DATA
-from .flow import DEQUANTIZE, QUANTIZE, Flow, Unit, gives
+from .groups import NodeGroup, PartitionGraph
 from .joining import Compiled
 
 Outcome: TypeAlias = Compiled | Refused | Failed
@@ -54,7 +55,7 @@ class Trials:
         if self._state.exists():
             self.stale, self.faults, self._found = pickle.loads(self._state.read_bytes())
 
-    def disbelieve_sizes(self) -> None:
+    def distrust_declared_sizes(self) -> None:
         self.stale, self.faults, self._found = True, {}, {}
         self._save()
 
@@ -63,40 +64,46 @@ class Trials:
             return Refused(())
         return self._try(BINARY, lambda: model, weights_folder)
 
-    def part(self, flow: Flow, units: Sequence[Unit], weights_folder: Path) -> Outcome:
+    def part(
+        self, graph: PartitionGraph, groups: Sequence[NodeGroup], weights_folder: Path
+    ) -> Outcome:
         whole = self._whole_outcome()
-        if len(units) == len(flow.units) and isinstance(whole, Failed) and whole.crashed:
+        if len(groups) == len(graph.groups) and isinstance(whole, Failed) and whole.crashed:
             return whole  # rather than lose another process to it
-        key = hashlib.sha256(repr(list(units)).encode()).hexdigest()[:16]
-        return self._try(f"part-{key}.bin", lambda: flow.cut(units), weights_folder)
+        key = hashlib.sha256(repr(list(groups)).encode()).hexdigest()[:16]
+        return self._try(f"part-{key}.bin", lambda: graph.extract(groups), weights_folder)
 
-    def first_at_fault(
-        self, flow: Flow, units: Sequence[Unit], outcome: Refused | Failed, weights_folder: Path
+    def find_failing_node(
+        self,
+        graph: PartitionGraph,
+        groups: Sequence[NodeGroup],
+        outcome: Refused | Failed,
+        weights_folder: Path,
     ) -> tuple[dict[str, str], Refused | Failed]:
         """Of units that do not compile, the one that ends their shortest start that does not.
 
         It gives that unit's node with the reason, then later ones that are like it, and what the
         compiler said. It takes a trial for each halving of the units, and one more.
         """
-        failures = {len(units): outcome}
+        failures = {len(groups): outcome}
 
         def fails(count: int) -> bool:
-            if not isinstance(result := self.part(flow, units[:count], weights_folder), Compiled):
+            if not isinstance(result := self.part(graph, groups[:count], weights_folder), Compiled):
                 failures[count] = result
             return count in failures
 
-        count = 1 + bisect_left(range(1, len(units)), True, key=fails)
-        unit, outcome = units[count - 1], failures[count]
-        node, alone = flow.nodes[unit[0]], self.part(flow, [unit], weights_folder)
+        count = 1 + bisect_left(range(1, len(groups)), True, key=fails)
+        group, outcome = groups[count - 1], failures[count]
+        node, alone = graph.nodes[group[0]], self.part(graph, [group], weights_folder)
         if isinstance(alone, Compiled):
             reason = _reason(node, outcome)
             return {node.name: f"{reason}, together with the nodes before it"}, outcome
-        faults, like = {node.name: _reason(node, alone)}, _likeness(flow, unit)
+        faults, like = {node.name: _reason(node, alone)}, _signature(graph, group)
         (found := self._found.setdefault(node.op_type, set())).add(node.name)
-        for later in flow.units[flow.units.index(unit) + 1 :]:
-            if (other := flow.nodes[later[0]]).op_type != node.op_type:
+        for later in graph.groups[graph.groups.index(group) + 1 :]:
+            if (other := graph.nodes[later[0]]).op_type != node.op_type:
                 continue
-            if _likeness(flow, later) == like:
+            if _signature(graph, later) == like:
                 faults[other.name] = faults[node.name]
             elif len(found) >= _ENOUGH_OF_AN_OP:
                 faults[other.name] = "is of an op that failed to compile several times before it"
@@ -108,7 +115,7 @@ class Trials:
         def trial(_: Path) -> Outcome:
             binary, given, stages = self._scratch / name, model(), Stages()
             start = printed_so_far()
-            refused = self._asked(given, weights_folder)
+            refused = self._refused_in_advance(given, weights_folder)
             result = refused or compile_graph(self._job, given, weights_folder, binary, stages)
             self._save()
             if isinstance(result, GraphInterface):
@@ -125,13 +132,13 @@ class Trials:
         found = self._journal.result(("trial", self.stale, BINARY))
         return _outcome(found) if isinstance(found, Outcome | Failure) else None
 
-    def _asked(self, model: ModelProto, weights_folder: Path) -> Refused | None:
+    def _refused_in_advance(self, model: ModelProto, weights_folder: Path) -> Refused | None:
         """The provider compiles all that it accepts, which is in vain if the model is then cut."""
         job, whole = self._job, self._whole_outcome()
         accepted = job.every_part or isinstance(whole, Compiled)
         if accepted or not job.options.fallback or len(model.graph.node) < _WORTH_ASKING:
             return None
-        refused = ask(job, model, weights_folder, self._scratch)
+        refused = ask_for_refusals(job, model, weights_folder, self._scratch)
         return refused if refused_nodes(refused, model.graph.node) else None
 
     def _save(self) -> None:
@@ -147,7 +154,7 @@ def _outcome(result: Outcome | Failure) -> Outcome:
 def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str]:
     """Those of `nodes` that a refusal can be traced to, in their order, each with its reason."""
     names = {node.name for node in nodes}
-    producer = {name: node.name for node in nodes for name in gives(node)}
+    producer = {name: node.name for node in nodes for name in names_written(node)}
     said: dict[str | None, str] = {}
     for left in refused.nodes:
         by_output = next((producer[name] for name in left.outputs if name in producer), None)
@@ -179,15 +186,15 @@ def _reason(node: NodeProto, outcome: Refused | Failed) -> str:
     )
 
 
-def _likeness(flow: Flow, unit: Unit) -> object:
+def _signature(graph: PartitionGraph, group: NodeGroup) -> object:
     """What the compiler sees of a unit, but for names and the values of large weights."""
 
     def tensor(name: str) -> object:
-        if (held := flow.constants.get(name)) is None:
-            return flow.types.get(name)
+        if (held := graph.weights.get(name)) is None:
+            return graph.types.get(name)
         return held.data_type, held.dims, held.raw_data if held.ByteSize() < 256 else None
 
-    nodes = (flow.nodes[at] for at in flow.members([unit]))
+    nodes = (graph.nodes[at] for at in graph.node_indexes([group]))
     return [
         (one.op_type, one.attribute, [*map(tensor, (*one.input, *one.output))]) for one in nodes
     ]

@@ -23,7 +23,7 @@ from ...errors import BackendNotFoundError
 from .details import with_details
 from .plugin import PROVIDER
 from .plugin import load_provider as load_provider
-from .results import Failed, Refused, collect_binary, compose, left_over
+from .results import Failed, Refused, collect_binary, compose, unassigned_nodes
 
 
 def cause_of(error: Exception) -> str:
@@ -53,7 +53,7 @@ def compile_graph(
     job: Job, model: onnx.ModelProto, weights_folder: Path, binary: Path, stages: Stages
 ) -> GraphInterface | Refused | Failed:
     """Write the model's context binary, if the backend takes all of the model."""
-    runtime, direct = load_provider(job.label).runtime, _is_direct(job)
+    runtime, direct = load_provider(job.label).runtime, _provider_drives_backend(job)
     folder = _emptied(binary.with_name("provider"))
     with in_ascii(folder) as here:
         session = _provider_session(job, weights_folder, _options(job, here, direct, not direct))
@@ -81,12 +81,14 @@ def compile_graph(
     return result._replace(ops=with_details(result.ops, dump, model.graph.node))
 
 
-def ask(job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path) -> Refused:
+def ask_for_refusals(
+    job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path
+) -> Refused:
     """The nodes that the backend refuses, without the long wait for it to compile the others.
 
     While the provider writes a DLC file, the backend only validates. It gives none if in doubt.
     """
-    if not _is_direct(job):
+    if not _provider_drives_backend(job):
         return Refused(())  # `compile_graph` is as quick
     runtime, folder = load_provider(job.label).runtime, _emptied(scratch / "provider")
     with in_ascii(folder) as here:
@@ -98,7 +100,7 @@ def ask(job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path) -
         except Exception as error:
             interrupt_if_logged(str(error))
             return Refused(())
-    return left_over(run.get_provider_graph_assignment_info(), folder)
+    return unassigned_nodes(run.get_provider_graph_assignment_info(), folder)
 
 
 def _emptied(folder: Path) -> Path:
@@ -107,7 +109,7 @@ def _emptied(folder: Path) -> Path:
     return folder
 
 
-def _is_direct(job: Job) -> bool:
+def _provider_drives_backend(job: Job) -> bool:
     """Whether the provider can drive the target's backend itself."""
     target = job.target
     # Libraries of an older SDK cannot be opened once the provider has loaded its own.

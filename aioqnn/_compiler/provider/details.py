@@ -27,7 +27,7 @@ def module_of(node: NodeProto) -> str | None:
     return (module or None) if isinstance(module, str) and _NO_MODULE not in module else None
 
 
-def on_the_host(nodes: Iterable[NodeProto], types: Mapping[str, Any]) -> Details:
+def host_details(nodes: Iterable[NodeProto], types: Mapping[str, Any]) -> Details:
     """`types` has the ONNX type of each tensor. An axis that depends on the data is -1."""
 
     def shapes(names: Iterable[str]) -> tuple[tuple[int, ...], ...]:
@@ -58,7 +58,7 @@ def with_details(ops: Ops, dump: Path | None, nodes: Iterable[NodeProto]) -> OpT
     for node in nodes:
         modules[users_name(node.name)] = modules.get(users_name(node.name)) or module_of(node)
     try:
-        dumped = _dumped(json.loads(dump.read_bytes())["graph"]) if dump else {}
+        dumped = _details_in_dump(json.loads(dump.read_bytes())["graph"]) if dump else {}
     except (OSError, ValueError, LookupError, TypeError):
         dumped = {}  # another version of the provider: profiles then show no shapes
     details = {
@@ -70,7 +70,7 @@ def with_details(ops: Ops, dump: Path | None, nodes: Iterable[NodeProto]) -> OpT
     return OpTable(ops, Details.of(details))
 
 
-def _dumped(graph: Mapping[str, Any]) -> dict[str, Detail]:
+def _details_in_dump(graph: Mapping[str, Any]) -> dict[str, Detail]:
     tensors, readers = graph["tensors"], dict[str, list[str]]()
     for name, node in graph["nodes"].items():
         for tensor in node["input_names"]:

@@ -23,7 +23,7 @@ from .. import dlc as composer
 from .plugin import PROVIDER
 
 
-class Left(NamedTuple):
+class UnassignedNode(NamedTuple):
     """A node that the provider left to the CPU, as it is after ONNX Runtime's optimisers."""
 
     name: str
@@ -34,7 +34,7 @@ class Left(NamedTuple):
 class Refused(NamedTuple):
     """The provider did not take the model as one graph."""
 
-    nodes: Sequence[Left]
+    nodes: Sequence[UnassignedNode]
     #: Outputs that no node computes at run time.
     outputs: Sequence[str] = ()
 
@@ -71,7 +71,7 @@ def compose(
     job: Job, given: OnnxModel, subgraphs: Sequence[Any], folder: Path, binary: Path, stages: Stages
 ) -> GraphInterface | Refused | Failed:
     """In a DLC file, tensors' names have lost their punctuation."""
-    if (refused := left_over(subgraphs, folder)).nodes or len(subgraphs) != 1:
+    if (refused := unassigned_nodes(subgraphs, folder)).nodes or len(subgraphs) != 1:
         return refused._replace(outputs=[] if subgraphs else [one.name for one in given.outputs])
     try:
         dlc = next(folder.glob("*.dlc"))
@@ -82,14 +82,19 @@ def compose(
     graph = _graph_in(job, binary)
 
     def links(values: Sequence[Value], natives: set[str]) -> list[tuple[Value, Link | None]]:
-        names = [_plain(value.name) for value in values]
-        if alike := [value.name for value in values if names.count(_plain(value.name)) > 1]:
+        names = [_without_punctuation(value.name) for value in values]
+        if alike := [
+            value.name for value in values if names.count(_without_punctuation(value.name)) > 1
+        ]:
             raise ModelError(
                 f"{job.label} has names that differ only in punctuation, which is lost when it "
                 f"is compiled for this backend: {quoted(alike)}. Rename them."
             )
-        found = {_plain(native): Link(native) for native in natives}
-        return [(with_dims(value, job.dims), found.get(_plain(value.name))) for value in values]
+        found = {_without_punctuation(native): Link(native) for native in natives}
+        return [
+            (with_dims(value, job.dims), found.get(_without_punctuation(value.name)))
+            for value in values
+        ]
 
     inputs = links(given.inputs, {tensor.name for tensor in graph.inputs})
     outputs = links(given.outputs, {tensor.name for tensor in graph.outputs})
@@ -98,13 +103,13 @@ def compose(
     return onnx_interface(job.label, graph, inputs, outputs, _ops(folder, given))
 
 
-def left_over(subgraphs: Sequence[Any], folder: Path) -> Refused:
+def unassigned_nodes(subgraphs: Sequence[Any], folder: Path) -> Refused:
     """The nodes that a session has not assigned to the provider."""
     left = (node for one in subgraphs if one.ep_name != PROVIDER for node in one.get_nodes())
     return _refused(folder, [(node.name, ()) for node in left], ())
 
 
-def _plain(name: str) -> str:
+def _without_punctuation(name: str) -> str:
     return re.sub(rb"\W", b"_", name.encode()).decode()
 
 
@@ -125,7 +130,10 @@ def _refused(
         reasons = {one["node_name"]: one["reason"] for one in _trace(folder)["unsupported_nodes"]}
     except (OSError, ValueError, KeyError):
         reasons = {}
-    return Refused([Left(name, gives, reasons.get(name, "")) for name, gives in nodes], outputs)
+    return Refused(
+        [UnassignedNode(name, outputs_of, reasons.get(name, "")) for name, outputs_of in nodes],
+        outputs,
+    )
 
 
 def _ops(folder: Path, model: OnnxModel) -> Ops:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from ..graph.cpu import Tensors
+from ..._model.arrays import Tensors
 
 #: Tried in turn: scores that are far apart need a deeper mask.
 DEPTHS = 100.0, 1000.0

@@ -11,12 +11,13 @@ from onnxruntime import quantization
 from onnxruntime.quantization.execution_providers import qnn
 
 from ..._formats.onnx.reader import reading
+from ..._model.arrays import Tensors
 from ..._model.source import Source
 from ..._subprocess.messages.scheme import Scheme
 from ...errors import InputError, ModelError, QnnError
 from ..accuracy.compare import is_close
-from ..graph.cpu import CpuError, CpuModel, Tensors
-from ..graph.tensors import Tensors as Known
+from ..graph.cpu import CpuError, CpuModel
+from ..graph.shapes import TensorFacts
 from ..graph.weights import embed, tensors_in
 from ..rewrites.apply import apply_rewrites
 from ..rewrites.table import BEFORE_QUANTIZING
@@ -83,9 +84,9 @@ def _simplified(
     if any(o.domain in ("", "ai.onnx") and o.version < _LEAST_OPSET for o in proto.opset_import):
         proto = onnx.version_converter.convert_version(proto, _LEAST_OPSET)
     proto.ir_version = max(proto.ir_version, _LEAST_IR)
-    known = Known(proto, folder)
+    known = TensorFacts(proto, folder)
     apply_rewrites(proto.graph, known, BEFORE_QUANTIZING)
-    known.note_in(proto.graph)
+    known.declare_types_in(proto.graph)
     for tensor in tensors_in(proto.graph):
         embed(tensor, folder)
     os.chdir(scratch)  # onnx refuses a name for weights that a file in the working folder has

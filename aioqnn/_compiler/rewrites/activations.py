@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..graph.folding import Array
+from ..._model.arrays import Array
 from .editor import CannotRewriteError, Edit, known
-from .quantized import on_scale
+from .quantized import requantized_like
 
 
 def quantized_silu(edit: Edit) -> str | None:
@@ -21,7 +21,9 @@ def quantized_silu(edit: Edit) -> str | None:
         if not taken or taken != _input_of(edit, x, "DequantizeLinear"):
             continue
         if edit.dtype(taken) in (np.uint16, np.int16):
-            same = on_scale(edit, edit.add("Max", gate, gate), known(tensors.maker(gate)))
+            same = requantized_like(
+                edit, edit.add("Max", gate, gate), known(tensors.producer(gate))
+            )
             return edit.add("Mul", x, same)
     return None
 
@@ -36,7 +38,7 @@ def quantized_clip_bounds(edit: Edit) -> str | None:
 
 def _constant(edit: Edit, name: str) -> Array:
     """The value of a scalar that may have been quantized and dequantized."""
-    node = edit.tensors.maker(name)
+    node = edit.tensors.producer(name)
     if not node or node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
         return edit.value(name).reshape(())
     x, scale, *zero = (_constant(edit, one) for one in node.input if one)
@@ -51,5 +53,5 @@ def _constant(edit: Edit, name: str) -> Array:
 
 def _input_of(edit: Edit, name: str, op_type: str) -> str:
     """The first input of the node that gives this tensor. Empty if that is of another type."""
-    node = edit.tensors.maker(name) if name else None
+    node = edit.tensors.producer(name) if name else None
     return node.input[0] if node and node.op_type == op_type else ""

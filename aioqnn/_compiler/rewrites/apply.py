@@ -9,13 +9,15 @@ from itertools import count, zip_longest
 import onnx
 
 from ..._formats.onnx.names import ADDED
-from ..graph.tensors import REWRITTEN_FROM, Tensors, forget_shapes, is_standard, names_read
+from ..graph.model import prune, replace_items
+from ..graph.ops import REWRITTEN_FROM, is_standard
+from ..graph.shapes import TensorFacts, forget_shapes
 from .editor import CannotRewriteError, Edit, Rewrite, known
 from .quantized import keep_quantized
 
 
 def apply_rewrites(
-    graph: onnx.GraphProto, tensors: Tensors, table: Mapping[str, Sequence[Rewrite]]
+    graph: onnx.GraphProto, tensors: TensorFacts, table: Mapping[str, Sequence[Rewrite]]
 ) -> dict[str, list[str]]:
     """Edit the graph, and give the nodes that each rewrite replaced."""
     taken = {name for node in graph.node for name in (node.name, *node.output)}
@@ -27,27 +29,26 @@ def apply_rewrites(
 
     applied: dict[str, list[str]] = {}
     nodes: list[onnx.NodeProto] = []
-    released: set[str] = set()
-    readers = {name: node for node in graph.node for name in node.input[:1]}
+    consumers = {name: node for node in graph.node for name in node.input[:1]}
     for node in graph.node:
         tensors.learn(node)
-        left_alone = not is_standard(node) or all(map(tensors.is_fixed, node.output))
+        left_alone = not is_standard(node) or all(map(tensors.is_constant, node.output))
         for rewrite in () if left_alone else table.get(node.op_type, ()):
             edit = Edit(node, tensors, names(node))
             try:
                 results = _results(rewrite, edit)
-                keep_quantized(edit, results, readers.get(node.output[0]))
+                keep_quantized(edit, results, consumers.get(node.output[0]))
             except CannotRewriteError:
                 continue
-            _take_over(edit, results, graph)
+            _replace_node(edit, results, graph)
             nodes += edit.nodes
-            released.update(node.input, (tensor.name for tensor in edit.constants))
             applied.setdefault(rewrite.__name__, []).append(node.name)
             break
         else:
             nodes.append(node)
     if applied:
-        _keep_needed(graph, nodes, released)
+        replace_items(graph.node, nodes)
+        prune(graph)
     return applied
 
 
@@ -69,7 +70,7 @@ def _results(rewrite: Rewrite, edit: Edit) -> dict[str, str]:
     return results
 
 
-def _take_over(edit: Edit, results: Mapping[str, str], graph: onnx.GraphProto) -> None:
+def _replace_node(edit: Edit, results: Mapping[str, str], graph: onnx.GraphProto) -> None:
     """Give the added nodes the outputs of the user's, and the one with the first its name."""
     for new, old in results.items():
         # For some pools and resizes ONNX infers a size that ONNX Runtime does not compute.
@@ -82,23 +83,5 @@ def _take_over(edit: Edit, results: Mapping[str, str], graph: onnx.GraphProto) -
         node.name = edit.node.name if edit.node.output[0] in node.output else node.name
         node.doc_string = REWRITTEN_FROM + edit.node.op_type
         node.metadata_props.extend(edit.node.metadata_props)
-        edit.tensors.made_by(node)
+        edit.tensors.set_producer(node)
     graph.initializer.extend(edit.constants)
-
-
-def _keep_needed(graph: onnx.GraphProto, nodes: list[onnx.NodeProto], released: set[str]) -> None:
-    """Make these the graph's nodes, without what only the replaced ones read."""
-    needed = {one.name for one in (*graph.output, *graph.input)}
-    kept = []
-    for node in reversed(nodes):
-        if needed.isdisjoint(node.output) and not released.isdisjoint(node.output):
-            released.update(node.input)
-        else:
-            needed.update(names_read(node))
-            kept.append(node)
-    del graph.node[:]
-    graph.node.extend(reversed(kept))
-    unused = released - needed
-    for field in (graph.initializer, graph.value_info):
-        for index in reversed([n for n, one in enumerate(field) if one.name in unused]):
-            del field[index]

@@ -23,7 +23,9 @@ def conv_1d_padding(edit: Edit) -> str | None:
     after = [total - first for total, first in zip(totals, before, strict=True)]
     if abs(before[-1] - after[-1]) > 1 or max(before[-1], after[-1]) <= shape[-1] // 8:
         return None
-    wider = edit.again(*edit.node.input, pads=[*before, *after[:-1], after[-1] + 1], auto_pad=None)
+    wider = edit.same_op(
+        *edit.node.input, pads=[*before, *after[:-1], after[-1] + 1], auto_pad=None
+    )
     return edit.cut(wider, result)
 
 
@@ -50,7 +52,7 @@ def conv_transpose_overhang(edit: Edit) -> str | None:
     if min(spare) >= 0:
         return None
     pads = [*before, *(max(cells, 0) for cells in spare)]
-    y = edit.again(x, weights, pads=pads, auto_pad=None, output_padding=None, output_shape=None)
+    y = edit.same_op(x, weights, pads=pads, auto_pad=None, output_padding=None, output_shape=None)
     for axis, cells in enumerate(spare, 2):
         y = edit.pad(y, axis, 0, max(-cells, 0))
     return edit.add("Add", y, edit.reshape(bias, (*edit.shape(bias), *[1] * rank))) if bias else y

@@ -7,8 +7,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..graph.folding import Array
-from ..graph.tensors import Shape, Tensors, attributes
+from ..._model.arrays import Array
+from ..graph.ops import attributes
+from ..graph.shapes import Shape, TensorFacts
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ def integers(values: Any) -> Array:
 class Edit:
     """One node's replacement, which reaches the graph only if it is finished."""
 
-    def __init__(self, node: onnx.NodeProto, tensors: Tensors, names: Iterator[str]) -> None:
+    def __init__(self, node: onnx.NodeProto, tensors: TensorFacts, names: Iterator[str]) -> None:
         self.node, self.tensors, self._names = node, tensors, names
         self.attributes = attributes(node)
         self.nodes: list[onnx.NodeProto] = []
@@ -85,7 +86,7 @@ class Edit:
         if not isinstance(value, np.ndarray):
             value = np.array(value, self.dtype(named[-1]))
         tensor = numpy_helper.from_array(value, next(self._names))
-        self.tensors.hold(tensor.name, tensor)
+        self.tensors.add_constant(tensor.name, tensor)
         self.constants.append(tensor)
         return str(tensor.name)
 
@@ -122,6 +123,6 @@ class Edit:
             return self.add(op_type, x, axes=axes, keepdims=keepdims)
         return self.add(op_type, x, integers(axes), keepdims=keepdims)
 
-    def again(self, *inputs: Operand, **changes: Any) -> str:
+    def same_op(self, *inputs: Operand, **changes: Any) -> str:
         """The node's own op on other inputs. An attribute that is changed to None is left out."""
         return self.add(self.node.op_type, *inputs, **(self.attributes | changes))

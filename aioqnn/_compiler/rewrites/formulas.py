@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..graph.tensors import Tensors
+from ..graph.shapes import TensorFacts
 from .editor import CannotRewriteError, Edit
 
 _MOST_FACTORS = 16
@@ -17,7 +17,7 @@ _SOFTPLUS_IS_OFF = 3  # within this of zero. Beyond it, 1 + exp(x) is the worse 
 
 def softplus(edit: Edit) -> str:
     """Near zero it is up to 8% off, and so is Mish, which is made of it."""
-    x = _floats(edit)
+    x = _float_input(edit)
     power = edit.add("Exp", edit.add("Min", x, _SOFTPLUS_IS_OFF))
     near = edit.add("Less", edit.add("Abs", x), _SOFTPLUS_IS_OFF)
     y = edit.add("Where", near, edit.add("Log", edit.add("Add", power, 1)), edit.add("Softplus", x))
@@ -29,7 +29,7 @@ def power(edit: Edit) -> str | None:
 
     A small whole power becomes a product. For the others, the base's zeros lose their sign.
     """
-    x, exponent = _floats(edit), edit.input(1)
+    x, exponent = _float_input(edit), edit.input(1)
     if not may_raise_minus_zero(edit.tensors, edit.node):
         return None
     value = edit.tensors.value(exponent)
@@ -44,31 +44,31 @@ def power(edit: Edit) -> str | None:
     return edit.reshape(y, edit.shape(edit.node.output[0]))
 
 
-def may_raise_minus_zero(tensors: Tensors, node: onnx.NodeProto) -> bool:
+def may_raise_minus_zero(tensors: TensorFacts, node: onnx.NodeProto) -> bool:
     """Whether this Pow's base can be -0. A cube is right, and GELU's approximation has one."""
     base, exponent = node.input
-    maker, value = tensors.maker(base), tensors.value(exponent)
-    if tensors.is_fixed(base) or (value is not None and (value == 3).all()):
+    producer, value = tensors.producer(base), tensors.value(exponent)
+    if tensors.is_constant(base) or (value is not None and (value == 3).all()):
         return False
-    return maker is None or maker.op_type not in ("Abs", "DequantizeLinear", "Exp", "Sigmoid")
+    return producer is None or producer.op_type not in ("Abs", "DequantizeLinear", "Exp", "Sigmoid")
 
 
 def log_softmax_of_one(edit: Edit) -> str | None:
     """Over an axis of size 1 it is not zero."""
-    x, early = _floats(edit), edit.tensors.opset < 13
+    x, early = _float_input(edit), edit.tensors.opset < 13
     sizes = edit.shape(x)[edit.attributes.get("axis", 1 if early else -1) :]
     return edit.add("Sub", x, x) if math.prod(sizes if early else sizes[:1]) == 1 else None
 
 
 def softsign(edit: Edit) -> str:
     """It is refused."""
-    x = _floats(edit)
+    x = _float_input(edit)
     return edit.add("Div", x, edit.add("Add", edit.add("Abs", x), 1))
 
 
 def sum_of_sizes(edit: Edit) -> str | None:
     """ReduceL1 and ReduceSumSquare are refused."""
-    x, given = _floats(edit), edit.attributes
+    x, given = _float_input(edit), edit.attributes
     axes, rank = edit.setting("axes", 1), len(edit.shape(x))
     if not axes and given.get("noop_with_empty_axes"):
         return None
@@ -79,7 +79,7 @@ def sum_of_sizes(edit: Edit) -> str | None:
 
 def long_log_sum_exp(edit: Edit) -> str | None:
     """Its sum leaves float16 if over 65,504 values are near the largest. One axis has fewer."""
-    x, shape = _floats(edit), edit.shape(edit.input())
+    x, shape = _float_input(edit), edit.shape(edit.input())
     axes = edit.setting("axes", 1)
     if not axes and edit.attributes.get("noop_with_empty_axes"):
         return None
@@ -99,7 +99,7 @@ def attention_window(edit: Edit) -> list[str] | None:
 
 def by_definition(edit: Edit) -> list[str]:
     """The op is refused, and the nodes that ONNX defines it by are not."""
-    _floats(edit)
+    _float_input(edit)
     function, given = _definition(edit), {one.name: one for one in edit.node.attribute}
     defaults = onnx.defs.get_schema(edit.node.op_type, edit.tensors.opset).attributes
     names = {"": ""} | {name: edit.input(n) for n, name in enumerate(function.input)}
@@ -144,7 +144,7 @@ def _definition(edit: Edit) -> onnx.FunctionProto:
     return function
 
 
-def _floats(edit: Edit) -> str:
+def _float_input(edit: Edit) -> str:
     if edit.dtype(edit.input()) not in (np.float16, np.float32):
         raise CannotRewriteError
     return edit.input()

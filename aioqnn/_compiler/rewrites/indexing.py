@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from ..._formats.onnx.names import ADDED
-from ..graph.tensors import Tensors
+from ..graph.shapes import TensorFacts
 from .editor import Edit, integers
 
 INDEXED = ("Gather", "GatherElements", "ScatterElements", "ScatterND")
@@ -20,7 +20,7 @@ def boolean_gather_nd(edit: Edit) -> str | None:
     if edit.tensors.kind(x) != "b":
         return None
     if (fixed := edit.tensors.value(indices)) is None or edit.attributes.get("batch_dims"):
-        return edit.add("Equal", edit.again(edit.cast(x, np.int32), indices), 1)
+        return edit.add("Equal", edit.same_op(edit.cast(x, np.int32), indices), 1)
     shape, depth = edit.shape(x), fixed.shape[-1]
     sizes = integers(shape[:depth])
     if ((fixed < -sizes) | (fixed >= sizes)).any():
@@ -40,29 +40,31 @@ def run_time_indices(edit: Edit) -> str | None:
         return None
     shape = edit.shape(x)
     if edit.node.op_type != "ScatterND":
-        checked = _looked_up(edit, indices, shape[edit.attributes.get("axis", 0)])
+        checked = _bounds_checked(edit, indices, shape[edit.attributes.get("axis", 0)])
     elif (depth := edit.shape(indices)[-1]) == 1:
-        checked = _looked_up(edit, indices, shape[0])
+        checked = _bounds_checked(edit, indices, shape[0])
     else:
         last = len(edit.shape(indices)) - 1
-        columns = [_looked_up(edit, edit.take(indices, [n], last), shape[n]) for n in range(depth)]
+        columns = [
+            _bounds_checked(edit, edit.take(indices, [n], last), shape[n]) for n in range(depth)
+        ]
         checked = edit.add("Concat", *columns, axis=last)
-    return edit.again(x, checked, *updates)
+    return edit.same_op(x, checked, *updates)
 
 
-def has_unchecked_indices(node: onnx.NodeProto, tensors: Tensors) -> bool:
+def has_unchecked_indices(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
     """Whether they come at run time, and neither from a rewrite nor from an op that ranks."""
-    data = tensors.maker("".join(node.input[:1]))
+    data = tensors.producer("".join(node.input[:1]))
     quantized = data is not None and data.op_type == "DequantizeLinear"
     if node.op_type == "Gather" and tensors.kind(node.output[0]) in "f?" and not quantized:
         return False  # a Gather of floats is right
     indices = "".join(node.input[1:2])
-    maker = tensors.maker(indices)
-    ranked = maker is not None and maker.op_type in ("ArgMax", "ArgMin", "TopK")
-    return not (ranked or tensors.is_fixed(indices) or ADDED in indices)
+    producer = tensors.producer(indices)
+    ranked = producer is not None and producer.op_type in ("ArgMax", "ArgMin", "TopK")
+    return not (ranked or tensors.is_constant(indices) or ADDED in indices)
 
 
-def _looked_up(edit: Edit, indices: str, size: int) -> str:
+def _bounds_checked(edit: Edit, indices: str, size: int) -> str:
     negative = edit.add("Less", indices, 0)
     indices = edit.add("Where", negative, edit.add("Add", indices, size), indices)
     if size > _MOST_IN_A_TABLE:
@@ -109,7 +111,7 @@ def space_to_depth_order(edit: Edit) -> str | None:
     """Its mode is ignored."""
     if edit.attributes.get("mode") != "CRD":
         return None
-    y = edit.again(edit.input(), mode=None)
+    y = edit.same_op(edit.input(), mode=None)
     order = np.arange(edit.shape(y)[1]).reshape(-1, edit.shape(edit.input())[1]).T
     return edit.take(y, order.ravel(), 1)
 

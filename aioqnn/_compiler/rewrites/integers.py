@@ -35,10 +35,10 @@ def bool_to_int64(edit: Edit) -> str | None:
 
 def truncation(edit: Edit) -> str | None:
     """A cast from floats to integers and straight back is dropped, and the fraction stays."""
-    maker, dtype = edit.tensors.maker(edit.input()), edit.dtype(edit.node.output[0])
-    if not maker or maker.op_type not in ("Cast", "CastLike") or dtype.kind != "f":
+    producer, dtype = edit.tensors.producer(edit.input()), edit.dtype(edit.node.output[0])
+    if not producer or producer.op_type not in ("Cast", "CastLike") or dtype.kind != "f":
         return None
-    x = maker.input[0]
+    x = producer.input[0]
     if edit.dtype(edit.input()) not in _WIDE or edit.dtype(x) not in (np.float16, np.float32):
         return None
     whole = edit.add("Where", edit.add("Less", x, 0), edit.add("Ceil", x), edit.add("Floor", x))
@@ -93,4 +93,4 @@ def narrow_comparison(edit: Edit) -> str | None:
     """Comparisons of uint8 and int16 are refused. So is a cast of int8 or uint16."""
     if edit.dtype(edit.input()) not in (np.uint8, np.int16):
         return None
-    return edit.again(*(edit.cast(x, np.int32) for x in edit.node.input))
+    return edit.same_op(*(edit.cast(x, np.int32) for x in edit.node.input))

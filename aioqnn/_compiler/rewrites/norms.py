@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from ..graph.tensors import Tensors, attributes, is_standard
+from ..graph.ops import attributes, is_standard
+from ..graph.shapes import TensorFacts
 from .editor import CannotRewriteError, Edit, known
 from .formulas import MOST_TERMS
-from .squares import Squares, is_per_row, source, squares_in, uncentred, unexpanded
+from .squares import SumOfSquares, before_casts, before_expand, is_per_row, match_squares, uncentred
 
 _FUSED = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _SMALLEST_NORMAL = 2.0**-14  # in float16
@@ -25,28 +26,28 @@ _TINY_FLOOR, _TINY_OFFSET = 1.01e-6, 1.01e-7
 
 def rms_norm(edit: Edit) -> str | None:
     """An RMSNorm that is spelt out, or an L2 norm, which is one with another weight."""
-    found = spelt_out_norm(edit.tensors, edit.node)
+    found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and not found.centred else None
 
 
 def layer_norm(edit: Edit) -> str | None:
     """A LayerNorm that is spelt out. ONNX Runtime fuses only one of the spellings."""
-    found = spelt_out_norm(edit.tensors, edit.node)
+    found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and found.centred else None
 
 
-def spelt_out_norm(tensors: Tensors, node: onnx.NodeProto) -> Squares | None:
+def match_norm(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
     """The root of a sum of squares by which this Div or Mul divides the values in that sum."""
     if node.op_type not in ("Div", "Mul") or len(node.input) != 2:
         return None
     first, second = node.input
     orders = [(first, second)] if node.op_type == "Div" else [(first, second), (second, first)]
     for values, factor in orders:
-        found = squares_in(tensors, per_row := unexpanded(tensors, factor))
+        found = match_squares(tensors, per_row := before_expand(tensors, factor))
         if not found or found.power != (0.5 if node.op_type == "Div" else -0.5):
             continue
         x = uncentred(tensors, values, found.axes) if found.centred else values
-        if not x or source(tensors, x) != source(tensors, found.x):
+        if not x or before_casts(tensors, x) != before_casts(tensors, found.x):
             continue
         sizes = {math.prod(tensors.shape(name) or ()) for name in (x, node.output[0])}
         if len(sizes) > 1 or not is_per_row(tensors, per_row, x, found.axes):
@@ -62,7 +63,7 @@ def vector_length(edit: Edit) -> str | None:
 
     Each row is divided by its largest value before it is squared, and multiplied by it after.
     """
-    if not (found := spelt_out_length(edit.tensors, edit.node)):
+    if not (found := match_length(edit.tensors, edit.node)):
         return None
     x, axes = edit.cast(found.x, _float_type(edit)), found.axes
     if found.centred:
@@ -88,14 +89,14 @@ def vector_length(edit: Edit) -> str | None:
     return edit.reshape(y, edit.shape(edit.node.output[0]))
 
 
-def spelt_out_length(tensors: Tensors, node: onnx.NodeProto) -> Squares | None:
+def match_length(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
     """The sum of squares of which this node takes the root."""
     if node.op_type not in ("Sqrt", "Pow", "ReduceL2"):
         return None
-    found = squares_in(tensors, node.output[0])
+    found = match_squares(tensors, node.output[0])
     if not found or abs(found.power) != 0.5:
         return None
-    before = None if node.op_type == "ReduceL2" else squares_in(tensors, node.input[0])
+    before = None if node.op_type == "ReduceL2" else match_squares(tensors, node.input[0])
     return found if before is None or abs(before.power) == 1 else None
 
 
@@ -124,7 +125,7 @@ def norm_over_several_axes(edit: Edit) -> str | None:
         return None
     width = math.prod(shape[axis:])
     rows = edit.reshape(x, (math.prod(shape[:axis]), width))
-    y = edit.again(rows, *(edit.reshape(one, (width,)) for one in weights), axis=-1)
+    y = edit.same_op(rows, *(edit.reshape(one, (width,)) for one in weights), axis=-1)
     return edit.reshape(y, shape)
 
 
@@ -136,7 +137,7 @@ def rms_norm_in_rows(edit: Edit) -> str | None:
     if edit.attributes.get("axis", -1) % len(shape) != len(shape) - 1:
         return None
     rows = edit.reshape(edit.input(), (math.prod(shape[:-1]), shape[-1]))
-    return edit.reshape(edit.again(rows, weight, axis=-1), shape)
+    return edit.reshape(edit.same_op(rows, weight, axis=-1), shape)
 
 
 def _has_rows_on_several_axes(shape: Sequence[int]) -> bool:
@@ -145,12 +146,12 @@ def _has_rows_on_several_axes(shape: Sequence[int]) -> bool:
 
 def _fused_and_constant(edit: Edit) -> tuple[onnx.NodeProto, str]:
     """The fused norm that gives one input of the node, and the other, which is like its weight."""
-    normalised, constant = sorted(edit.node.input, key=edit.tensors.is_fixed)
-    fused = known(edit.tensors.maker(source(edit.tensors, normalised)))
+    normalised, constant = sorted(edit.node.input, key=edit.tensors.is_constant)
+    fused = known(edit.tensors.producer(before_casts(edit.tensors, normalised)))
     if fused.op_type not in _FUSED or not is_standard(fused) or len(fused.output) > 1:
         raise CannotRewriteError
     kinds = {(edit.shape(name), edit.dtype(name)) for name in (constant, fused.input[1])}
-    if not edit.tensors.is_fixed(constant) or len(kinds) > 1:
+    if not edit.tensors.is_constant(constant) or len(kinds) > 1:
         raise CannotRewriteError
     return fused, constant
 
@@ -161,7 +162,7 @@ def _float_type(edit: Edit) -> np.dtype[np.floating]:
     return dtype
 
 
-def _normalised(edit: Edit, found: Squares) -> str:
+def _normalised(edit: Edit, found: SumOfSquares) -> str:
     """The provider takes a fused op only over the last of up to four axes."""
     x, axes = edit.cast(found.x, _float_type(edit)), list(found.axes)
     order = [axis for axis in range(len(edit.shape(x))) if axis not in axes] + axes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.folding import Array
+from ..._model.arrays import Array
 from .editor import Edit
 
 
@@ -46,7 +46,7 @@ class Axis(NamedTuple):
 def pool_padding(edit: Edit) -> str | None:
     """AveragePool and LpPool are wrong, or crash, with uneven or large padding or an overhang."""
     axes, x = _axes(edit), edit.input()
-    if not axes or edit.attributes.get("p", 2) != 2 or _is_sound(edit, axes):
+    if not axes or edit.attributes.get("p", 2) != 2 or _is_right_on_htp(edit, axes):
         return None
     whole = []
     for number, axis in enumerate(axes, 2):
@@ -83,7 +83,7 @@ def max_pool_windows(edit: Edit) -> str | None:
     return _pooled(edit, x, whole)
 
 
-def _is_sound(edit: Edit, axes: Sequence[Axis]) -> bool:
+def _is_right_on_htp(edit: Edit, axes: Sequence[Axis]) -> bool:
     if len(axes) > 2 or not all(axis.is_plain() for axis in axes):
         return False
     if edit.node.op_type == "LpPool" and axes[0].ceil:  # refused

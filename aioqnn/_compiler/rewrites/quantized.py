@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 import onnx
 
-from ..graph.tensors import attributes
+from ..graph.ops import attributes
 from .editor import CannotRewriteError, Edit, known
 
-_MOVES = ("Gather", "Identity", "Reshape", "Slice", "Transpose")
+_MOVING_OPS = ("Gather", "Identity", "Reshape", "Slice", "Transpose")
 _FUSED_BEFORE_QUANTIZING = ("Relu", "Clip")
 
 
@@ -16,7 +16,7 @@ def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto 
 
     That is exact only where the added nodes move values about, so other rewrites are given up.
     """
-    scaling = edit.tensors.maker(edit.input())
+    scaling = edit.tensors.producer(edit.input())
     if not scaling or scaling.op_type != "DequantizeLinear" or not reader:
         return
     if reader.op_type not in ("QuantizeLinear", *_FUSED_BEFORE_QUANTIZING):
@@ -33,13 +33,13 @@ def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto 
             continue
         if node.op_type == edit.node.op_type:
             scaling = reader
-        elif node.op_type not in _MOVES:
+        elif node.op_type not in _MOVING_OPS:
             raise CannotRewriteError
         if y not in results:
-            requantized[y] = on_scale(edit, y, scaling)
+            requantized[y] = requantized_like(edit, y, scaling)
 
 
-def on_scale(edit: Edit, x: str, like: onnx.NodeProto) -> str:
+def requantized_like(edit: Edit, x: str, like: onnx.NodeProto) -> str:
     """Quantize and dequantize the tensor with the scale and zero point of another node."""
     if like.op_type in _FUSED_BEFORE_QUANTIZING or len(like.input) < 3:
         raise CannotRewriteError

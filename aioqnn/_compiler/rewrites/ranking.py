@@ -42,7 +42,7 @@ def last_extreme(edit: Edit) -> str | None:
     axis = edit.attributes.get("axis", 0)
     size = edit.shape(edit.input())[axis]
     reversed_ = edit.take(edit.input(), np.arange(size)[::-1], axis)
-    return edit.add("Sub", size - 1, edit.again(reversed_, select_last_index=None))
+    return edit.add("Sub", size - 1, edit.same_op(reversed_, select_last_index=None))
 
 
 def hardmax(edit: Edit) -> str | None:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ..graph.folding import Array
+from ..._model.arrays import Array
+from ..graph.cpu import CpuError, CpuModel
 from .editor import CannotRewriteError, Edit, integers
 
 _SOUND_TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
@@ -23,7 +24,7 @@ def resize_by_axis(edit: Edit) -> str | None:
     if edit.tensors.opset < 11 or transform == "tf_crop_and_resize" or edit.tensors.kind(x) != "f":
         return None
     shape, changes = edit.shape(x), _changes(edit)
-    if not changes or _is_sound(given, transform, shape, changes):
+    if not changes or _is_right_on_htp(given, transform, shape, changes):
         return None
     for axis, (size, scale) in changes.items():
         if given.get("mode", "nearest") == "nearest":
@@ -31,7 +32,7 @@ def resize_by_axis(edit: Edit) -> str | None:
             x = edit.take(x, _resized(edit, places, size, scale)[0], axis)
         elif shape[axis] * max(size, shape[axis]) <= _MOST_WEIGHTS:
             weights = _resized(edit, np.eye(shape[axis], dtype=np.float32), size, scale)
-            x = _mixed(edit, x, weights.astype(edit.dtype(x)), axis)
+            x = _matmul_along(edit, x, weights.astype(edit.dtype(x)), axis)
         else:
             return None
     return x
@@ -54,7 +55,7 @@ def grid_sample_nearest(edit: Edit) -> str | None:
     across = integers(2 * reach)
     steps = edit.add("Mul", grid, (across & -across).astype(sizes.dtype))
     is_whole = edit.add("Equal", edit.add("Floor", steps), steps)
-    return edit.again(x, edit.add("Where", is_whole, moved, grid))
+    return edit.same_op(x, edit.add("Where", is_whole, moved, grid))
 
 
 def _changes(edit: Edit) -> dict[int, tuple[int, float | None]]:
@@ -77,7 +78,7 @@ def _changes(edit: Edit) -> dict[int, tuple[int, float | None]]:
     return {axis: (int(size), scale) for axis, size, scale in found if scale != 1}
 
 
-def _is_sound(
+def _is_right_on_htp(
     given: dict[str, Any],
     transform: str,
     shape: tuple[int, ...],
@@ -100,8 +101,6 @@ def _is_sound(
 
 def _resized(edit: Edit, rows: Array, size: int, scale: float | None) -> Array:
     """What the node makes of each row."""
-    import onnxruntime
-
     if size == rows.shape[1] or size < 1:  # it would copy them, which it may not do to the whole
         raise CannotRewriteError
     given = edit.attributes | {"axes": None, "keep_aspect_ratio_policy": None}
@@ -117,19 +116,16 @@ def _resized(edit: Edit, rows: Array, size: int, scale: float | None) -> Array:
     )
     opsets = [helper.make_opsetid("", min(edit.tensors.opset, 19))]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
     try:
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        result: Array = session.run(None, {"x": rows})[0]
-    except Exception:  # its errors share no base class, and the compiler will repeat this one
+        result = CpuModel(model).run({"x": rows})["y"]
+    except CpuError:  # the compiler will report the same error
         raise CannotRewriteError from None
     if result.shape[1] != size:
         raise CannotRewriteError
     return result
 
 
-def _mixed(edit: Edit, x: str, weights: Array, axis: int) -> str:
+def _matmul_along(edit: Edit, x: str, weights: Array, axis: int) -> str:
     shape = edit.shape(x)
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if inner > 1:

@@ -11,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from ..graph.tensors import Shape, Tensors, attributes, is_standard
+from ..graph.ops import attributes, is_standard
+from ..graph.shapes import Shape, TensorFacts
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _MOST_STEPS = 12  # between a sum and the last node that works on it
 
 
-class Squares(NamedTuple):
+class SumOfSquares(NamedTuple):
     """A tensor whose value is ``scale * max(sum + epsilon, floor) ** power + offset``.
 
     `sum` adds the squares of `x` over `axes`. If it is `centred`, the mean is subtracted first.
@@ -35,20 +36,20 @@ class Squares(NamedTuple):
     offset: float = 0
 
 
-def squares_in(tensors: Tensors, name: str, steps: int = _MOST_STEPS) -> Squares | None:
+def match_squares(tensors: TensorFacts, name: str, steps: int = _MOST_STEPS) -> SumOfSquares | None:
     """Describe the tensor as a function of a sum of squares, if it is one."""
-    node = tensors.written_by(name)
+    node = tensors.original_producer(name)
     if not node or not is_standard(node) or not node.input or not steps:
         return None
     found = _sum(tensors, node) or _variance(tensors, node)
     if not found:
-        varying = [one for one in node.input if one and not tensors.is_fixed(one)]
-        before = squares_in(tensors, varying[0], steps - 1) if len(varying) == 1 else None
+        varying = [one for one in node.input if one and not tensors.is_constant(one)]
+        before = match_squares(tensors, varying[0], steps - 1) if len(varying) == 1 else None
         found = before and _after(tensors, node, varying[0], before)
     return found and found._replace(nodes=(*found.nodes, node))
 
 
-def is_per_row(tensors: Tensors, name: str, x: str, axes: Sequence[int]) -> bool:
+def is_per_row(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> bool:
     """Whether the tensor broadcasts against `x` as a reduction over `axes` with keepdims does."""
     shape, whole = tensors.shape(name), tensors.shape(x)
     if shape is None or whole is None:
@@ -57,40 +58,43 @@ def is_per_row(tensors: Tensors, name: str, x: str, axes: Sequence[int]) -> bool
     return _without_leading_ones(shape) == _without_leading_ones(kept)
 
 
-def uncentred(tensors: Tensors, name: str, axes: Sequence[int]) -> str | None:
+def uncentred(tensors: TensorFacts, name: str, axes: Sequence[int]) -> str | None:
     """The `x` of a tensor that is ``x - mean(x)`` over these axes."""
-    node = maker(tensors, name, "Sub")
+    node = _producer_if(tensors, name, "Sub")
     if not node or tensors.shape(node.input[0]) != tensors.shape(name):
         return None
-    x, mean = node.input[0], unexpanded(tensors, node.input[1])
+    x, mean = node.input[0], before_expand(tensors, node.input[1])
     return x if is_per_row(tensors, mean, x, axes) and _is_mean(tensors, mean, x, axes) else None
 
 
-def source(tensors: Tensors, name: str) -> str:
+def before_casts(tensors: TensorFacts, name: str) -> str:
     """The tensor before any casts that change no value."""
-    while (node := tensors.written_by(name)) and _keeps_values(tensors, node):
+    while (node := tensors.original_producer(name)) and _keeps_values(tensors, node):
         name = node.input[0]
     return name
 
 
-def maker(tensors: Tensors, name: str, *op_types: str) -> onnx.NodeProto | None:
+def _producer_if(tensors: TensorFacts, name: str, *op_types: str) -> onnx.NodeProto | None:
     """The node that gives this tensor, if it is of one of these types."""
-    node = tensors.written_by(source(tensors, name))
+    node = tensors.original_producer(before_casts(tensors, name))
     return node if node and node.op_type in op_types and is_standard(node) else None
 
 
-def unexpanded(tensors: Tensors, name: str) -> str:
-    node = maker(tensors, name, "Expand")
+def before_expand(tensors: TensorFacts, name: str) -> str:
+    node = _producer_if(tensors, name, "Expand")
     return node.input[0] if node else name
 
 
-def _sum(tensors: Tensors, node: onnx.NodeProto) -> Squares | None:
+def _sum(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
     if not (axes := _reduced_axes(tensors, node)):
         return None
     x: str | None = node.input[0]
     nodes: tuple[onnx.NodeProto, ...] = ()
     if node.op_type not in ("ReduceL2", "ReduceSumSquare"):
-        x, square = _root(tensors, node.input[0]), maker(tensors, node.input[0], "Pow", "Mul")
+        x, square = (
+            _squared_tensor(tensors, node.input[0]),
+            _producer_if(tensors, node.input[0], "Pow", "Mul"),
+        )
         nodes = (square,) if square else ()
     shape, squared = tensors.shape(x or ""), tensors.shape(node.input[0])
     if not x or shape is None or squared is None or 0 in shape:
@@ -102,14 +106,14 @@ def _sum(tensors: Tensors, node: onnx.NodeProto) -> Squares | None:
     is_mean = node.op_type in ("ReduceMean", "GlobalAveragePool")
     scale = 1 / math.prod(shape[axis] for axis in axes) if is_mean else 1
     raw, power = uncentred(tensors, x, axes), 0.5 if node.op_type == "ReduceL2" else 1
-    return Squares(raw or x, axes, raw is not None, nodes, scale, power=power)
+    return SumOfSquares(raw or x, axes, raw is not None, nodes, scale, power=power)
 
 
-def _variance(tensors: Tensors, node: onnx.NodeProto) -> Squares | None:
+def _variance(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
     """The mean of the squares minus the square of the mean."""
-    if node.op_type != "Sub" or not (mean := _root(tensors, node.input[1])):
+    if node.op_type != "Sub" or not (mean := _squared_tensor(tensors, node.input[1])):
         return None
-    found = squares_in(tensors, node.input[0], 3)
+    found = match_squares(tensors, node.input[0], 3)
     if not found or found.centred or found.power != 1 or found.epsilon or found.floor:
         return None
     if not math.isclose(found.scale * _count(tensors, found.x, found.axes), 1, rel_tol=1e-6):
@@ -117,11 +121,13 @@ def _variance(tensors: Tensors, node: onnx.NodeProto) -> Squares | None:
     shapes = (_without_leading_ones(tensors.shape(name) or ()) for name in node.input)
     if len(set(shapes)) > 1 or not _is_mean(tensors, mean, found.x, found.axes):
         return None
-    square = maker(tensors, node.input[1], "Pow", "Mul")
+    square = _producer_if(tensors, node.input[1], "Pow", "Mul")
     return found._replace(centred=True, nodes=(*found.nodes, *filter(None, [square])))
 
 
-def _after(tensors: Tensors, node: onnx.NodeProto, x: str, found: Squares) -> Squares | None:
+def _after(
+    tensors: TensorFacts, node: onnx.NodeProto, x: str, found: SumOfSquares
+) -> SumOfSquares | None:
     """What the node makes of `found`, which is its input `x`. Its other inputs are constants."""
     op_type, is_first = node.op_type, node.input[0] == x
     if _keeps_values(tensors, node) or op_type in (*_RESHAPES, "Relu"):
@@ -150,11 +156,11 @@ def _after(tensors: Tensors, node: onnx.NodeProto, x: str, found: Squares) -> Sq
     return found._replace(offset=found.offset + number) if op_type == "Add" else None
 
 
-def _raised(found: Squares, power: float) -> Squares:
+def _raised(found: SumOfSquares, power: float) -> SumOfSquares:
     return found._replace(scale=found.scale**power, power=found.power * power)
 
 
-def _operand(tensors: Tensors, node: onnx.NodeProto, x: str) -> float | None:
+def _operand(tensors: TensorFacts, node: onnx.NodeProto, x: str) -> float | None:
     """The node's one constant. For a Clip that is the lower bound, if it has no upper one."""
     if node.op_type == "Clip":
         given = attributes(node)
@@ -169,23 +175,23 @@ def _operand(tensors: Tensors, node: onnx.NodeProto, x: str) -> float | None:
     return _number(tensors, others[0]) if len(others) == 1 else None
 
 
-def _is_mean(tensors: Tensors, name: str, x: str, axes: Sequence[int]) -> bool:
+def _is_mean(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> bool:
     """Whether it holds the means of `x` over these axes, in whatever shape."""
     factor = 1.0
-    while node := maker(tensors, name, *_RESHAPES, "Div", "Mul"):
+    while node := _producer_if(tensors, name, *_RESHAPES, "Div", "Mul"):
         name = node.input[0]
         if node.op_type not in _RESHAPES:
             if not (number := _number(tensors, node.input[1])):
                 return False
             factor *= number if node.op_type == "Mul" else 1 / number
-    node = maker(tensors, name, "ReduceMean", "ReduceSum", "GlobalAveragePool")
-    if not node or source(tensors, node.input[0]) != source(tensors, x):
+    node = _producer_if(tensors, name, "ReduceMean", "ReduceSum", "GlobalAveragePool")
+    if not node or before_casts(tensors, node.input[0]) != before_casts(tensors, x):
         return False
     factor *= _count(tensors, x, axes) if node.op_type == "ReduceSum" else 1
     return _reduced_axes(tensors, node) == tuple(axes) and math.isclose(factor, 1, rel_tol=1e-6)
 
 
-def _reduced_axes(tensors: Tensors, node: onnx.NodeProto) -> tuple[int, ...]:
+def _reduced_axes(tensors: TensorFacts, node: onnx.NodeProto) -> tuple[int, ...]:
     """Empty unless the node sums or averages over axes that are known."""
     rank = len(tensors.shape(node.input[0]) or ())
     if node.op_type == "GlobalAveragePool":
@@ -203,20 +209,20 @@ def _reduced_axes(tensors: Tensors, node: onnx.NodeProto) -> tuple[int, ...]:
     return tuple(sorted({axis % rank for axis in axes or range(rank)}))
 
 
-def _root(tensors: Tensors, name: str) -> str | None:
+def _squared_tensor(tensors: TensorFacts, name: str) -> str | None:
     """The tensor of which this one is the square."""
-    if not (node := maker(tensors, name, "Pow", "Mul")) or len(node.input) != 2:
+    if not (node := _producer_if(tensors, name, "Pow", "Mul")) or len(node.input) != 2:
         return None
     x, other = node.input
     if node.op_type == "Pow" and _number(tensors, other) != 2:
         return None
-    if node.op_type == "Mul" and source(tensors, x) != source(tensors, other):
+    if node.op_type == "Mul" and before_casts(tensors, x) != before_casts(tensors, other):
         return None
-    size = maker(tensors, x, "Abs")
+    size = _producer_if(tensors, x, "Abs")
     return str(size.input[0] if size else x)
 
 
-def _keeps_values(tensors: Tensors, node: onnx.NodeProto) -> bool:
+def _keeps_values(tensors: TensorFacts, node: onnx.NodeProto) -> bool:
     if node.op_type not in ("Cast", "CastLike", "Identity") or not node.input:
         return False
     before, after = tensors.dtype(node.input[0]), tensors.dtype(node.output[0])
@@ -225,12 +231,12 @@ def _keeps_values(tensors: Tensors, node: onnx.NodeProto) -> bool:
     return before.kind == after.kind and bool(np.can_cast(before, after))
 
 
-def _number(tensors: Tensors, name: str) -> float | None:
+def _number(tensors: TensorFacts, name: str) -> float | None:
     value = tensors.value(name)
     return float(value.item()) if value is not None and value.size == 1 else None
 
 
-def _count(tensors: Tensors, x: str, axes: Sequence[int]) -> int:
+def _count(tensors: TensorFacts, x: str, axes: Sequence[int]) -> int:
     return math.prod(size for axis, size in enumerate(tensors.shape(x) or ()) if axis in axes)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._formats.onnx.names import users_name
 from ..._model.agreement import OutputRule, sections
+from ..._model.arrays import Array, Tensors
 from ..._model.model import Model
 from ..._model.parts import SplitModel
 from ..._model.report import AccuracyReport, Culprit, LayerAccuracy, combined, including
@@ -16,15 +17,15 @@ from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.job import Job
 from ..._words import quoted
 from ...errors import InputError, ModelError
-from ..graph.anatomy import Anatomy
-from ..graph.cpu import Array, CpuError, Tensors
+from ..graph.cpu import CpuError
+from ..graph.model import ModelGraph
 from ..partition.placing import prepared_for
 from . import compare
-from .examine import blank_report
+from .checker import blank_report
+from .device import DeviceRunner
 from .outputs import output_rules
 from .ranges import measure
-from .reference import Original
-from .running import Bench
+from .reference import ReferenceModel
 
 # Well-made 8-bit models stay above this.
 _LEAST_COSINE = 0.98
@@ -45,7 +46,7 @@ def compare_with(
     """Given `quantized`, the model's plain ONNX, the report has the loss layer by layer."""
     journal.say("Running the reference on the CPU")
     prepared = prepared_for(reference, False, journal.folder)
-    original = Original(prepared.proto, prepared.folder)
+    original = ReferenceModel(prepared.proto, prepared.folder)
     answers = journal.step("reference", lambda _: original.answers(reference.label, inputs))
     if isinstance(answers, Failure):
         raise ModelError(
@@ -55,9 +56,9 @@ def compare_with(
     journal.say("Running it on the backend")
     report = blank_report(reference.target, given=bool(inputs))
     report = replace(report, notes=(f"It is compared with {reference.source.name}.", *report.notes))
-    bench, pairs = Bench(reference.target), []
+    runner, pairs = DeviceRunner(reference.target), []
     for at, (given, expected) in enumerate(zip(answers.inputs, answers.outputs, strict=True)):
-        result = journal.step(("run", at), lambda _: bench.run(model, given))  # noqa: B023
+        result = journal.step(("run", at), lambda _: runner.run(model, given))  # noqa: B023
         if not isinstance(result, Failure):
             pairs.append(_paired(model.name, result, expected))
         elif result.kind == "crash":
@@ -66,11 +67,11 @@ def compare_with(
         else:
             raise ModelError(f"{model.name} could not be checked: {result.text}.")
     report = combined([replace(report, outputs=compare.accuracies(*pair)) for pair in pairs])
-    source = Anatomy(prepared.proto, prepared.folder)
+    source = ModelGraph(prepared.proto, prepared.folder)
     if quantized:
         journal.say("Comparing each layer with the reference")
         layers = journal.step(
-            "layers", lambda folder: _losses(source, quantized, answers.inputs[0], folder)
+            "layers", lambda folder: _layer_errors(source, quantized, answers.inputs[0], folder)
         )
         report = replace(report, layers=() if isinstance(layers, Failure) else layers)
     rules = journal.step("rules", lambda _: _rules(source, answers.inputs[0]))
@@ -78,7 +79,7 @@ def compare_with(
         rules = {}
     renamed = zip(pairs[0][1], answers.outputs[0], strict=True)
     rules = {ours: rules[theirs] for ours, theirs in renamed if theirs in rules}
-    losses = {name: one for pair in pairs for name, one in _far_off(*pair, rules).items()}
+    losses = {name: one for pair in pairs for name, one in _output_losses(*pair, rules).items()}
     return including(report, *losses.values())
 
 
@@ -97,24 +98,24 @@ def _paired(name: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Ten
     return actual, {renamed.get(one, one): values for one, values in expected.items()}
 
 
-def _rules(source: Anatomy, inputs: Tensors) -> dict[str, OutputRule]:
+def _rules(source: ModelGraph, inputs: Tensors) -> dict[str, OutputRule]:
     try:
         return output_rules(source, measure(source, [inputs])[0])
     except CpuError:
         return output_rules(source, {})
 
 
-def _far_off(
+def _output_losses(
     actual: Tensors, expected: Tensors, rules: Mapping[str, OutputRule]
 ) -> dict[str, Culprit]:
     found = {}
     for name in (name for name in expected if name in actual):
         whole = actual[name]
-        judged = [(whole, expected[name], False, 0.0)]
+        compared = [(whole, expected[name], False, 0.0)]
         if name in rules and whole.size == expected[name].size:
             whole = whole.reshape(expected[name].shape)
-            judged = list(sections(whole, expected[name], rules[name]))
-        for number, (got, wanted, is_probability, least) in enumerate(judged, 1):
+            compared = list(sections(whole, expected[name], rules[name]))
+        for number, (got, wanted, is_probability, least) in enumerate(compared, 1):
             loss = _loss(got, wanted, _MOST_PROBABILITY_ERROR if is_probability else least)
             if is_probability:
                 loss = _lost_between_steps(got, wanted, whole) or loss
@@ -125,8 +126,8 @@ def _far_off(
                 "Check with real inputs. If it is quantized, calibrate on more of them, or use "
                 "16-bit activations"
             )
-            if len(judged) > 1:
-                cause = f"section {number} of the {len(judged)} in {cause}"
+            if len(compared) > 1:
+                cause = f"section {number} of the {len(compared)} in {cause}"
                 remedy = (
                     "If it is quantized, one scale must cover every section. Quantize with "
                     "--activations 16, or export the sections as separate outputs"
@@ -160,16 +161,18 @@ def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | 
     )
 
 
-def _losses(source: Anatomy, job: Job, inputs: Tensors, folder: Path) -> tuple[LayerAccuracy, ...]:
+def _layer_errors(
+    source: ModelGraph, job: Job, inputs: Tensors, folder: Path
+) -> tuple[LayerAccuracy, ...]:
     """Both on the CPU. Quantizers keep the names of nodes and tensors, which pair them up."""
     prepared = prepared_for(job, False, folder)
-    quantized = Anatomy(prepared.proto, prepared.folder)
+    quantized = ModelGraph(prepared.proto, prepared.folder)
     twins: Mapping[str, str] = {
-        node.output[0]: _unquantized(quantized, node.output[0], source)
+        node.output[0]: _float_name(quantized, node.output[0], source)
         for node in quantized.nodes
-        if node.op_type == "DequantizeLinear" and node.output[0] in quantized.live
+        if node.op_type == "DequantizeLinear" and node.output[0] in quantized.varying
     }
-    pairs = {theirs: ours for ours, theirs in twins.items() if source.writer(theirs)}
+    pairs = {theirs: ours for ours, theirs in twins.items() if source.producer(theirs)}
     try:
         expected = source.values(list(pairs), inputs)
         actual = quantized.values(list(pairs.values()), inputs)
@@ -188,9 +191,9 @@ def _losses(source: Anatomy, job: Job, inputs: Tensors, folder: Path) -> tuple[L
     )
 
 
-def _unquantized(quantized: Anatomy, name: str, source: Anatomy) -> str:
+def _float_name(quantized: ModelGraph, name: str, source: ModelGraph) -> str:
     """The name that a dequantized tensor has in the float model."""
-    while not source.writer(name) and (node := quantized.writer(name)):
+    while not source.producer(name) and (node := quantized.producer(name)):
         if node.op_type not in ("DequantizeLinear", "QuantizeLinear"):
             break
         name = node.input[0]

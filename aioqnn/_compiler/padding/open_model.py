@@ -8,9 +8,10 @@ import onnx
 
 from ..._formats.onnx.dims import dimension_names
 from ..._formats.onnx.reader import reading
+from ..._model.arrays import Array, Tensors
 from ..._model.report import share
 from ..._model.source import Source
-from ..graph.cpu import Array, CpuModel, Tensors
+from ..graph.cpu import CpuModel
 from ..simplify import prepared
 
 #: How far an output may move, as a share of its peak. Both runs are on the CPU, so only the order
@@ -25,7 +26,7 @@ _DECIDING = {
 _PASSING = {"Cast", "Flatten", "Identity", "Not", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
-class Original:
+class OpenModel:
     """The model as it is written, at `dims`, without the sizes that its file notes inside it.
 
     An index or a threshold can stay the same by luck, so the scores that such an output is decided
@@ -43,9 +44,11 @@ class Original:
         for info in graph.output:
             if info.type.HasField("tensor_type"):
                 info.type.tensor_type.ClearField("shape")
-        self.scores = dict.fromkeys(_scores(graph)).keys() - {one.name for one in graph.output}
+        self.scores = dict.fromkeys(_decision_inputs(graph)).keys() - {
+            one.name for one in graph.output
+        }
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(self.scores))
-        self._tolerance = _TOLERANCE_IF_ROUNDED if _rounds(graph) else _TOLERANCE
+        self._tolerance = _TOLERANCE_IF_ROUNDED if _has_low_precision(graph) else _TOLERANCE
 
     def open_axes(self, name_for: Callable[[str, int, str | None], str | None]) -> None:
         """Open each axis that ``name_for(input, axis, its key in dims)`` gives a name."""
@@ -80,7 +83,7 @@ class Original:
         return any(self.change(name, outputs[name], one) for name, one in cpu.run(inputs).items())
 
 
-def is_telling(outputs: Tensors) -> bool:
+def is_informative(outputs: Tensors) -> bool:
     """Outputs that are all zero or empty, or one that is all NaN, would hide any change."""
     arrays = [one for one in outputs.values() if one.size]
     return any(one.any() for one in arrays) and not any(np.isnan(one).all() for one in arrays)
@@ -93,19 +96,19 @@ def unmasked(inputs: Tensors) -> Tensors:
     }
 
 
-def _scores(graph: onnx.GraphProto) -> Iterator[str]:
-    makers = {name: node for node in graph.node for name in node.output}
+def _decision_inputs(graph: onnx.GraphProto) -> Iterator[str]:
+    producers = {name: node for node in graph.node for name in node.output}
     for info in graph.output:
-        node = makers.get(info.name)
+        node = producers.get(info.name)
         for _ in graph.node:  # a bound, since a damaged model may have a circle
             if node is None or node.op_type not in _PASSING:
                 break
-            node = makers.get(node.input[0])
+            node = producers.get(node.input[0])
         if node is not None and node.op_type in _DECIDING:
-            yield from (name for name in node.input[:2] if name in makers)
+            yield from (name for name in node.input[:2] if name in producers)
 
 
-def _rounds(graph: onnx.GraphProto) -> bool:
+def _has_low_precision(graph: onnx.GraphProto) -> bool:
     halves = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
     return (
         any("Quantize" in node.op_type or node.op_type == "MatMulNBits" for node in graph.node)

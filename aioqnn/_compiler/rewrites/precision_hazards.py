@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 
 from ..._formats.onnx.names import ADDED
-from ..graph.folding import Array
-from ..graph.tensors import Tensors, attributes
+from ..._model.arrays import Array
+from ..graph.ops import attributes
+from ..graph.shapes import TensorFacts
 from . import ON_THE_HOST, Hazard
 
 # Float16 keeps 11 bits, so a value of this size is rounded by up to 1.6% of a unit.
@@ -33,27 +34,27 @@ _COMPUTE_ANGLES = _PASS_VALUES_ON | {
 }
 
 
-def angles_from_integers(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
+def angles_from_integers(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
     """Sin and Cos of a position or a time step, as in rotary and sinusoidal embeddings."""
     # The tensors that are computed from a run-time integer, with the nodes that give them.
-    makers: dict[str, onnx.NodeProto | None] = {
+    producers: dict[str, onnx.NodeProto | None] = {
         one.name: None for one in graph.input if _is_run_time_integer(tensors, one.name)
     }
     for node in graph.node:
-        if all(map(tensors.is_fixed, node.output)):
+        if all(map(tensors.is_constant, node.output)):
             continue
-        if node.op_type in ("Sin", "Cos") and not makers.keys().isdisjoint(node.input):
+        if node.op_type in ("Sin", "Cos") and not producers.keys().isdisjoint(node.input):
             cause = (
                 "takes an angle that is computed from an integer, such as a position, and float16 "
                 "is up to a radian off at 2,048"
             )
             remedy = f"Give the model its sines and cosines as inputs, or {ON_THE_HOST}."
-            yield Hazard(node.name, node.op_type, cause, remedy, _ancestors(node, makers))
-        elif _carries_an_integer(tensors, node, makers):
-            makers.update(dict.fromkeys(node.output, node))
+            yield Hazard(node.name, node.op_type, cause, remedy, _ancestors(node, producers))
+        elif _carries_an_integer(tensors, node, producers):
+            producers.update(dict.fromkeys(node.output, node))
 
 
-def comparisons_with_infinity(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
+def comparisons_with_infinity(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
     """Equal with an infinite constant, which is how attention finds a row that is all masked.
 
     The HTP holds infinity as a large finite value, which arithmetic then changes. So the nodes
@@ -61,7 +62,7 @@ def comparisons_with_infinity(graph: onnx.GraphProto, tensors: Tensors) -> Itera
     """
     carriers: dict[str, onnx.NodeProto | None] = {}
     for node in graph.node:
-        if all(map(tensors.is_fixed, node.output)):
+        if all(map(tensors.is_constant, node.output)):
             continue
         has_infinity = any(_is_infinite(tensors, name) for name in node.input)
         if node.op_type == "Equal" and has_infinity:
@@ -72,20 +73,22 @@ def comparisons_with_infinity(graph: onnx.GraphProto, tensors: Tensors) -> Itera
             carriers.update(dict.fromkeys(node.output, node))
 
 
-def _is_infinite(tensors: Tensors, name: str) -> bool:
+def _is_infinite(tensors: TensorFacts, name: str) -> bool:
     """Whether the tensor is a constant whose one value is infinite."""
-    if (node := tensors.maker(name)) and node.op_type == "CastLike":
+    if (node := tensors.producer(name)) and node.op_type == "CastLike":
         name = node.input[0]
     is_small = np.prod(tensors.shape(name) or ()) == 1  # so that no weight is read for this
     value = tensors.value(name) if is_small and tensors.kind(name) == "f" else None
     return value is not None and bool(np.isinf(value).any())
 
 
-def _is_run_time_integer(tensors: Tensors, name: str) -> bool:
-    return tensors.kind(name) in "iu" and not tensors.is_fixed(name)
+def _is_run_time_integer(tensors: TensorFacts, name: str) -> bool:
+    return tensors.kind(name) in "iu" and not tensors.is_constant(name)
 
 
-def _carries_an_integer(tensors: Tensors, node: onnx.NodeProto, carriers: Container[str]) -> bool:
+def _carries_an_integer(
+    tensors: TensorFacts, node: onnx.NodeProto, carriers: Container[str]
+) -> bool:
     if node.op_type == "QuantizeLinear":
         return False
     if any(_is_run_time_integer(tensors, name) for name in node.output):
@@ -94,18 +97,20 @@ def _carries_an_integer(tensors: Tensors, node: onnx.NodeProto, carriers: Contai
         return False
     if node.op_type.startswith("Gather") and node.input[0] not in carriers:
         # A table of angles has large values, and an embedding does not.
-        if not tensors.is_fixed(node.input[0]):
+        if not tensors.is_constant(node.input[0]):
             return False
         table = tensors.value(node.input[0])
         return table is None or bool(np.abs(table).max(initial=0) > _MOST_UNITS)
     return True
 
 
-def _ancestors(node: onnx.NodeProto, makers: dict[str, onnx.NodeProto | None]) -> tuple[str, ...]:
+def _ancestors(
+    node: onnx.NodeProto, producers: dict[str, onnx.NodeProto | None]
+) -> tuple[str, ...]:
     found: dict[str, None] = {}
     waiting = list(node.input)
     while waiting:
-        if (before := makers.get(waiting.pop())) and before.name not in found:
+        if (before := producers.get(waiting.pop())) and before.name not in found:
             found[before.name] = None
             waiting += before.input
     return tuple(found)
@@ -121,7 +126,7 @@ class _Affine(NamedTuple):
     nodes: tuple[str, ...]
 
 
-def large_offsets(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
+def large_offsets(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
     """Standardizing an input whose spread is small beside its mean, such as a latitude."""
     chains = {
         one.name: _Affine(np.ones(()), np.zeros(()), False, dtype.kind != "f", ())
@@ -130,7 +135,7 @@ def large_offsets(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
     }
     for node in graph.node:
         taken = [chains[name] for name in _values_taken(node) if name in chains]
-        if not taken or ADDED in node.name or all(map(tensors.is_fixed, node.output)):
+        if not taken or ADDED in node.name or all(map(tensors.is_constant, node.output)):
             continue
         try:
             with np.errstate(all="ignore"):
@@ -167,7 +172,7 @@ def _passed_on(taken: list[_Affine]) -> _Affine:
     return _Affine(scale.ravel()[at], shift.ravel()[at], worst.is_scaled, is_integer, nodes)
 
 
-def _after(tensors: Tensors, node: onnx.NodeProto, chain: _Affine) -> _Affine | None:
+def _after(tensors: TensorFacts, node: onnx.NodeProto, chain: _Affine) -> _Affine | None:
     """What the node makes of the chain, if it only adds and multiplies by constants."""
     if node.op_type == "Scaler":
         given = attributes(node)

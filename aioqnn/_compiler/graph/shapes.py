@@ -5,7 +5,6 @@ copies the weights. Here it infers one node at a time, from the values found so 
 """
 
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,48 +13,16 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .folding import FOLDS, Array
+from ..._model.arrays import Array
+from .folding import FOLDS
+from .ops import DEQUANTIZE, RANDOM, SHAPE_ONLY, attributes, is_standard, names_read, nested_graphs
+from .weights import to_array
 
 Shape = tuple[int, ...]
 
 _MOST_VALUES = 1 << 20  # in a constant that is read or worked out
 _MOST_IN_A_SHAPE = 64
 _KEEP_THEIR_TYPE = ("SimplifiedLayerNormalization", "FastGelu", "BiasGelu", "QuickGelu")
-#: A node that a rewrite added has this as its doc string, followed by the replaced node's op type.
-REWRITTEN_FROM = "aioqnn rewrote this from "
-#: How the op types start whose results may be random.
-RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-
-
-def attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    """By name, with text as `str` and tensors as arrays."""
-    found = {one.name: helper.get_attribute_value(one) for one in node.attribute}
-    for name, value in found.items():
-        if isinstance(value, bytes):
-            found[name] = value.decode(errors="replace")
-        elif isinstance(value, onnx.TensorProto):
-            found[name] = numpy_helper.to_array(value)
-    return found
-
-
-def names_read(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and whatever the graphs in it read, which may be tensors from outside them."""
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        if attribute.type == onnx.AttributeProto.GRAPH:
-            yield from (output.name for output in attribute.g.output)
-            for inner in attribute.g.node:
-                yield from names_read(inner)
-
-
-def users_op_type(node: onnx.NodeProto) -> str:
-    """The op type that the user knows this node by, which a rewrite may have changed."""
-    is_rewritten = node.doc_string.startswith(REWRITTEN_FROM)
-    return str(node.doc_string.removeprefix(REWRITTEN_FROM) if is_rewritten else node.op_type)
-
-
-def is_standard(node: onnx.NodeProto) -> bool:
-    return node.domain in ("", "ai.onnx")
 
 
 def forget_shapes(graph: onnx.GraphProto) -> None:
@@ -66,7 +33,7 @@ def forget_shapes(graph: onnx.GraphProto) -> None:
             dim.ClearField("value")
 
 
-class Tensors:
+class TensorFacts:
     """Learns of a graph's nodes in their order. What cannot be told is None, never an error."""
 
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
@@ -78,14 +45,14 @@ class Tensors:
         self._folder = folder
         self._noted = {one.name: one.type for one in (*graph.value_info, *graph.output)}
         self._types = {one.name: one.type for one in graph.input}
-        self._makers: dict[str, onnx.NodeProto] = {}
-        self._written: dict[str, onnx.NodeProto] = {}
+        self._producers: dict[str, onnx.NodeProto] = {}
+        self._original_producers: dict[str, onnx.NodeProto] = {}
         self._held: dict[str, onnx.TensorProto] = {}
         self._values: dict[str, Array | None] = {}
-        self._fixed: set[str] = set()
+        self._constant_names: set[str] = set()
         self._valid: set[str] = set()
         for tensor in graph.initializer:
-            self.hold(tensor.name, tensor)
+            self.add_constant(tensor.name, tensor)
 
     def type(self, name: str) -> onnx.TypeProto:
         return self._types.get(name) or onnx.TypeProto()
@@ -106,16 +73,16 @@ class Tensors:
         sizes = tuple(dim.dim_value if dim.HasField("dim_value") else -1 for dim in dims)
         return sizes if min(sizes, default=0) >= 0 else None
 
-    def maker(self, name: str) -> onnx.NodeProto | None:
-        return self._makers.get(name)
+    def producer(self, name: str) -> onnx.NodeProto | None:
+        return self._producers.get(name)
 
-    def written_by(self, name: str) -> onnx.NodeProto | None:
+    def original_producer(self, name: str) -> onnx.NodeProto | None:
         """The node that gave this tensor before any rewrite replaced it."""
-        return self._written.get(name)
+        return self._original_producers.get(name)
 
-    def is_fixed(self, name: str) -> bool:
+    def is_constant(self, name: str) -> bool:
         """Whether it follows from weights and shapes, so that the compiler works it out."""
-        return name in self._fixed
+        return name in self._constant_names
 
     def is_inferred(self, node: onnx.NodeProto) -> bool:
         """Whether ONNX has found the node to be valid."""
@@ -126,18 +93,18 @@ class Tensors:
             self._values[name] = self._read(self._held[name])
         return self._values.get(name)
 
-    def hold(self, name: str, tensor: onnx.TensorProto) -> None:
+    def add_constant(self, name: str, tensor: onnx.TensorProto) -> None:
         self._types[name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
         self._held[name] = tensor
-        self._fixed.add(name)
+        self._constant_names.add(name)
 
-    def made_by(self, node: onnx.NodeProto) -> None:
-        self._makers.update(dict.fromkeys(node.output, node))
+    def set_producer(self, node: onnx.NodeProto) -> None:
+        self._producers.update(dict.fromkeys(node.output, node))
 
     def rename(self, name: str, new_name: str) -> None:
         self._types[new_name] = self._types[name]
 
-    def note_in(self, graph: onnx.GraphProto) -> None:
+    def declare_types_in(self, graph: onnx.GraphProto) -> None:
         """Write the inner tensors' types into the graph, as ONNX cannot infer all of them."""
         notes = {one.name: one for one in graph.value_info}
         for name in (name for node in graph.node for name in node.output):
@@ -146,10 +113,10 @@ class Tensors:
                 note.type.CopyFrom(self._types[name])
 
     def learn(self, node: onnx.NodeProto) -> None:
-        self.made_by(node)
-        self._written.update(dict.fromkeys(node.output, node))
+        self.set_producer(node)
+        self._original_producers.update(dict.fromkeys(node.output, node))
         if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
-            self.hold(node.output[0], node.attribute[0].t)
+            self.add_constant(node.output[0], node.attribute[0].t)
             return
         read = set(names_read(node))
         with suppress(Exception):  # an op that ONNX does not know, or one that the compiler refuses
@@ -159,13 +126,11 @@ class Tensors:
             if name in self._noted and self.dtype(name) is None:  # a noted shape may be stale
                 kind = self._noted[name].tensor_type.elem_type
                 self._types[name] = helper.make_tensor_type_proto(kind, None)
-        measures = node.op_type in ("Shape", "Size") and all(
-            self.shape(x) is not None for x in read
-        )
+        measures = node.op_type in SHAPE_ONLY and all(self.shape(x) is not None for x in read)
         # The compiler keeps a DequantizeLinear of weights, as that is how a QDQ model holds them.
-        kept = node.op_type.startswith((*RANDOM, "DequantizeLinear"))
-        if measures or (read <= self._fixed and not kept):
-            self._fixed.update(node.output)
+        kept = node.op_type.startswith((*RANDOM, DEQUANTIZE)) or any(nested_graphs(node))
+        if measures or (read <= self._constant_names and not kept):
+            self._constant_names.update(node.output)
             with suppress(Exception), np.errstate(all="ignore"):
                 self._values[node.output[0]] = self._folded(node)
 
@@ -178,7 +143,7 @@ class Tensors:
         is_own = node.domain == "com.microsoft" and node.op_type.endswith("uantizeLinear")
         schema = onnx.defs.get_schema(node.op_type, 21 if is_own else self.opset)
         data = {}
-        for name in read & self._fixed:
+        for name in read & self._constant_names:
             is_small = math.prod(self.shape(name) or ()) <= _MOST_IN_A_SHAPE
             if is_small and (value := self.value(name)) is not None:
                 data[name] = numpy_helper.from_array(value)
@@ -193,7 +158,7 @@ class Tensors:
         given, result = attributes(node), None
         if node.op_type == "Constant":
             [result] = given.values()
-        elif node.op_type in ("Shape", "Size"):
+        elif node.op_type in SHAPE_ONLY:
             sizes = (self.shape(node.input[0]) or ())[given.get("start") : given.get("end")]
             result = sizes if node.op_type == "Shape" else math.prod(sizes)
         elif node.op_type == "CastLike":
@@ -206,9 +171,7 @@ class Tensors:
     def _read(self, tensor: onnx.TensorProto) -> Array | None:
         if math.prod(tensor.dims) > _MOST_VALUES:
             return None
-        copy = onnx.TensorProto()
-        copy.CopyFrom(tensor)  # reading external data would move it into the model
         try:
-            return numpy_helper.to_array(copy, str(self._folder))
+            return to_array(tensor, self._folder)
         except Exception:  # a damaged tensor, which the compiler will say more about
             return None

@@ -9,22 +9,23 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._formats.onnx.names import users_name
-from ..._model.agreement import Agreement, compare_outputs, without_padding
+from ..._model.agreement import Agreement, OutputRule, compare_outputs, without_padding
+from ..._model.arrays import Tensors
 from ..._model.model import Model, Target
 from ..._model.parts import SplitModel
 from ..._model.report import RANDOM, AccuracyReport, Culprit, LayerAccuracy, combined, share
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.record import Request, where_of
-from ..graph.anatomy import Anatomy, Extent
-from ..graph.cpu import Tensors
-from ..graph.samples import silent
+from ..graph.model import ModelGraph
+from ..graph.samples import with_zeros
 from . import compare, ranges
 from .causes import ON_HOST, Fault
+from .device import DeviceRunner
+from .layers import TensorStats
 from .outputs import output_rules
 from .probes import nodes_on_host
-from .reference import Original, Reference
-from .running import Bench
-from .search import PAST_ROUNDING, Findings, Probe, Search, on_cpu, taps_of
+from .reference import Reference, ReferenceModel
+from .search import PAST_ROUNDING, RunSubgraph, Search, SearchResult, observable_tensors, on_cpu
 
 # Outputs that are further off than this share of their scale start a search for a faulty node.
 _SEARCH_PAST = 0.02
@@ -37,23 +38,23 @@ _ONLY_SAMPLES = (
 _ONLY_EMULATED = "The emulator's faults may not be a device's, and a device may have its own."
 
 
-class Examined(NamedTuple):
+class CheckResult(NamedTuple):
     report: AccuracyReport
     faults: Sequence[Fault] = ()
     #: Whether the same check would give the same report.
     lasting: bool = True
 
 
-class _Explained(NamedTuple):
+class _Explanation(NamedTuple):
     """Why one run's outputs are off."""
 
-    findings: Findings
+    findings: SearchResult
     note: str = ""
     waiting: Sequence[Fault] = ()
 
 
-class Examiner:
-    """`anatomy` is of the model as it is compiled, and `original` as its user wrote it.
+class Checker:
+    """`graph` is of the model as it is compiled, and `original` as its user wrote it.
 
     With `mends`, the nodes at fault will move to the host, and the model will be checked again.
     """
@@ -64,15 +65,15 @@ class Examiner:
         label: str,
         target: Target,
         request: Request,
-        anatomy: Anatomy,
-        original: Original,
+        graph: ModelGraph,
+        original: ReferenceModel,
         *,
         mends: bool = False,
     ) -> None:
         self._journal, self._label, self._request = journal, label, request
-        self._anatomy, self._original = anatomy, original
+        self._graph, self._original = graph, original
         self._target, self._mends = target, mends
-        self.bench = Bench(target)
+        self.runner = DeviceRunner(target)
         self._blank = blank_report(target, given=bool(request.inputs))
 
     @functools.cached_property
@@ -84,13 +85,13 @@ class Examiner:
         )
 
     @functools.cached_property
-    def _extents(self) -> Sequence[Mapping[str, Extent]]:
+    def _stats(self) -> Sequence[Mapping[str, TensorStats]]:
         """Those of each of the reference's runs, and then of zeros. Empty if they are unknown."""
         assert isinstance(self.reference, Reference)
         runs = self.reference.inputs
-        for tried in ([*runs, zeros], runs) if (zeros := silent(runs[0])) else (runs,):
+        for tried in ([*runs, zeros], runs) if (zeros := with_zeros(runs[0])) else (runs,):
             key = "ranges", len(tried)
-            found = on_cpu(self._journal, key, lambda _: ranges.measure(self._anatomy, tried))  # noqa: B023
+            found = on_cpu(self._journal, key, lambda _: ranges.measure(self._graph, tried))  # noqa: B023
             if not isinstance(found, Failure):
                 return found
         return ()
@@ -98,42 +99,52 @@ class Examiner:
     @functools.cached_property
     def _out_of_range(self) -> Sequence[Fault]:
         """Only the HTP computes in float16, whatever the model's types are."""
-        anatomy, runs = self._anatomy, self._extents
+        graph, runs = self._graph, self._stats
         if self._target.backend != "htp" or not runs:
             return ()
-        loud = runs[: len(self._request.inputs) or None]
+        large_inputs = runs[: len(self._request.inputs) or None]
         return [
-            *ranges.overflows(anatomy, loud, lambda: taps_of(self._journal, anatomy) or runs[0]),
-            *ranges.underflows(anatomy, runs),
+            *ranges.overflows(
+                graph, large_inputs, lambda: observable_tensors(self._journal, graph) or runs[0]
+            ),
+            *ranges.underflows(graph, runs),
         ]
 
-    def examine(self, model: Model | SplitModel, probe: Probe, moved: Sequence[str]) -> Examined:
+    def rules(self) -> dict[str, OutputRule]:
+        """How each output is to be compared. The application uses these to check real calls."""
+        has_run = isinstance(self.reference, Reference)
+        return output_rules(self._graph, self._stats_of(0) if has_run else {})
+
+    def check(
+        self, model: Model | SplitModel, probe: RunSubgraph, moved: Sequence[str]
+    ) -> CheckResult:
         """`moved` names the nodes that earlier checks have sent to the host."""
         if isinstance(reference := self.reference, Failure):
             why = reference.text if reference.kind != "crash" else f"it {reference.text}"
-            return Examined(self._unchecked(f"ONNX Runtime's CPU cannot run it: {why}."))
+            return CheckResult(self._unchecked(f"ONNX Runtime's CPU cannot run it: {why}."))
         placed = nodes_on_host(model)
-        host = {*moved, *(n.name for n in self._anatomy.nodes if users_name(n.name) in placed)}
+        host = {*moved, *(n.name for n in self._graph.nodes if users_name(n.name) in placed)}
         foreseen = [one for one in self._out_of_range if not host.issuperset(one.nodes)]
         if foreseen and self._mends:
-            return self._blaming(self._blank, foreseen)
+            return self._with_faults(self._blank, foreseen)
         self._journal.say("Running it on the backend")
         results = []
         for at, inputs in enumerate(reference.inputs):
-            result = self._journal.step((moved, "run", at), lambda _: self.bench.run(model, inputs))  # noqa: B023
+            key = moved, "run", at
+            result = self._journal.step(key, lambda _: self.runner.run(model, inputs))  # noqa: B023
             if not isinstance(result, Failure):
                 results.append(result)
             elif result.kind == "untried":
                 report = self._unchecked(f"It could not be loaded for the check: {result.text}.")
-                return self._blaming(report, foreseen)._replace(lasting=False)
+                return self._with_faults(report, foreseen)._replace(lasting=False)
             else:
-                faults = self._failed(self._search(probe, moved, at), result)
-                return self._blaming(self._blank, [*faults, *foreseen])
+                faults = self._find_crash(self._search(probe, moved, at), result)
+                return self._with_faults(self._blank, [*faults, *foreseen])
         report = self._report(results, reference)
         if not report.outputs or (foreseen and not self._request.layers):
-            return self._blaming(report, foreseen)
-        report, faults = self._searched(report, results, probe, moved, host)
-        return self._blaming(report, foreseen or faults)
+            return self._with_faults(report, foreseen)
+        report, faults = self._search_runs(report, results, probe, moved, host)
+        return self._with_faults(report, foreseen or faults)
 
     def _report(self, results: Sequence[Tensors], reference: Reference) -> AccuracyReport:
         reports = []
@@ -141,8 +152,8 @@ class Examiner:
             results, reference.outputs, reference.inputs, strict=True
         ):
             names = actual.keys() & expected.keys()
-            judged = {name: without_padding(actual, expected, name, inputs) for name in names}
-            reports.append(replace(self._blank, outputs=compare.accuracies(judged, expected)))
+            compared = {name: without_padding(actual, expected, name, inputs) for name in names}
+            reports.append(replace(self._blank, outputs=compare.accuracies(compared, expected)))
         if not (report := combined(reports)).outputs:
             return self._unchecked("It has no outputs that are tensors of numbers.")
         answers = (one for outputs in reference.outputs for one in outputs.values())
@@ -152,11 +163,11 @@ class Examiner:
             return self._unchecked(why)
         return report
 
-    def _searched(
+    def _search_runs(
         self,
         report: AccuracyReport,
         results: Sequence[Tensors],
-        probe: Probe,
+        probe: RunSubgraph,
         moved: Sequence[str],
         host: Collection[str],
     ) -> tuple[AccuracyReport, Sequence[Fault]]:
@@ -167,7 +178,7 @@ class Examiner:
             compare_outputs(
                 actual,
                 reference.outputs[at],
-                output_rules(self._anatomy, self._extents_of(at)),
+                output_rules(self._graph, self._stats_of(at)),
                 reference.inputs[at],
             )
             for at, actual in enumerate(results)
@@ -183,7 +194,7 @@ class Examiner:
             report = replace(report, layers=report.layers or tuple(findings.layers))
             if findings.faults:
                 return replace(report, waiting=()), findings.faults
-            if note.startswith(RANDOM) and not findings.judged:
+            if note.startswith(RANDOM) and not findings.compared:
                 return self._unchecked(note), ()
             if waiting and not report.waiting:
                 report, notes = replace(report, waiting=self._culprits(waiting)), []
@@ -192,58 +203,60 @@ class Examiner:
 
     def _explain(
         self, search: Search, at: int, agreement: Agreement, host: Collection[str], layers: bool
-    ) -> _Explained:
+    ) -> _Explanation:
         reference = self.reference
         assert isinstance(reference, Reference)
         inputs, outputs = reference.inputs[at], reference.outputs[at]
         found = self._journal.step(
-            ("restless", at), lambda _: self._original.restlessness(inputs, outputs)
+            ("restless", at), lambda _: self._original.sensitivity(inputs, outputs)
         )
         is_random, noise = (False, 0.0) if isinstance(found, Failure) else found
-        error, findings = agreement.error, Findings(judged=False)
-        if search.survey():
+        error, findings = agreement.error, SearchResult(compared=False)
+        if search.find_observable():
             findings = search.error(error, noise, every_layer=layers)
         if findings.faults or not _is_off(agreement):
-            return _Explained(findings)
-        nodes = "no node is at fault" if findings.judged else "its nodes were not compared"
+            return _Explanation(findings)
+        nodes = "no node is at fault" if findings.compared else "its nodes were not compared"
         # Where the graph shows which outputs are random, the others must still agree.
         if is_random and not (agreement.wrong and agreement.undecided):
             note = f"{RANDOM}, so that no two runs agree, on the CPU too, and {nodes}."
-            return _Explained(findings, note)
+            return _Explanation(findings, note)
         note = f"Its outputs are up to {share(error)} off, and {nodes}"
         is_unstable = noise > PAST_ROUNDING and 3 * noise > error
         if is_unstable:
             note += ". It is unstable on these inputs: rounding its inputs moves the CPU's own "
             note += f"outputs by {share(noise)}."
         else:
-            note += f": {findings.excuse or 'rounding can do that much'}."
+            note += f": {findings.explanation or 'rounding can do that much'}."
         if not (wrong := search.still_wrong(agreement)):
-            return _Explained(findings, note)
-        is_rounding = is_unstable or bool(findings.excuse)
+            return _Explanation(findings, note)
+        is_rounding = is_unstable or bool(findings.explanation)
         cause = f"its outputs are up to {share(error)} off, and no one node was found to blame"
         faults = search.rounding(wrong, host) if is_rounding else []
-        faults = faults or [self._everything(cause, "differs")]
+        faults = faults or [self._whole_model_fault(cause, "differs")]
         if is_rounding and not self._request.inputs:
             note += " Samples may be unlike what it is meant for, so real inputs will decide."
-            return _Explained(findings, note, faults)
-        return _Explained(findings._replace(faults=faults))
+            return _Explanation(findings, note, faults)
+        return _Explanation(findings._replace(faults=faults))
 
-    def _extents_of(self, at: int) -> Mapping[str, Extent]:
-        return self._extents[at] if self._extents else {}
+    def _stats_of(self, at: int) -> Mapping[str, TensorStats]:
+        return self._stats[at] if self._stats else {}
 
-    def _search(self, probe: Probe, moved: Sequence[str], at: int) -> Search:
+    def _search(self, probe: RunSubgraph, moved: Sequence[str], at: int) -> Search:
         assert isinstance(self.reference, Reference)
-        inputs, extents = self.reference.inputs[at], self._extents_of(at)
-        return Search(self._journal, (moved, at), self._anatomy, probe, inputs, extents)
+        inputs, stats = self.reference.inputs[at], self._stats_of(at)
+        return Search(self._journal, (moved, at), self._graph, probe, inputs, stats)
 
-    def _failed(self, search: Search, failure: Failure) -> Sequence[Fault]:
-        if search.survey():
-            return search.crash(failure).faults
-        return [self._everything(f"running it failed ({failure.text})", failure.kind)]
+    def _find_crash(self, search: Search, failure: Failure) -> Sequence[Fault]:
+        if search.find_observable():
+            return search.find_crash(failure).faults
+        return [self._whole_model_fault(f"running it failed ({failure.text})", failure.kind)]
 
-    def _blaming(self, report: AccuracyReport, faults: Sequence[Fault]) -> Examined:
+    def _with_faults(self, report: AccuracyReport, faults: Sequence[Fault]) -> CheckResult:
         report = replace(report, culprits=self._culprits(faults))
-        return Examined(self._with_all_culprits(report) if self._request.layers else report, faults)
+        return CheckResult(
+            self._with_all_culprits(report) if self._request.layers else report, faults
+        )
 
     def _with_all_culprits(self, report: AccuracyReport) -> AccuracyReport:
         """Give a layer to each culprit that has none, such as one whose values overflow."""
@@ -252,16 +265,16 @@ class Examiner:
             one.node: one for one in report.culprits if one.node and one.node not in measured
         }
         added = [LayerAccuracy(name, one.op_type, math.inf, None) for name, one in lacking.items()]
-        order = {users_name(node.name): at for at, node in enumerate(self._anatomy.nodes)}
+        order = {users_name(node.name): at for at, node in enumerate(self._graph.nodes)}
         layers = sorted([*report.layers, *added], key=lambda one: order.get(one.node, 0))
         return replace(report, layers=tuple(layers)) if added else report
 
     def _culprits(self, faults: Sequence[Fault]) -> tuple[Culprit, ...]:
         return tuple({one.culprit: None for one in faults})
 
-    def _everything(self, cause: str, kind: str) -> Fault:
+    def _whole_model_fault(self, cause: str, kind: str) -> Fault:
         culprit = Culprit("", "", cause, ON_HOST, "crash" if kind == "crash" else "differs")
-        return Fault(culprit, tuple(node.name for node in self._anatomy.nodes))
+        return Fault(culprit, tuple(node.name for node in self._graph.nodes))
 
     def _unchecked(self, why: str) -> AccuracyReport:
         return replace(self._blank, notes=(why,))

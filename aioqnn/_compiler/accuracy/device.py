@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..._model.arrays import Array, Tensors
 from ..._model.interface import GraphInterface, Port
 from ..._model.model import Model, Target, open_to_load
 from ..._model.parts import HostPart, SplitModel
@@ -22,12 +23,12 @@ from ..._subprocess.journal import Failure
 from ...errors import DeviceFullError, DeviceLostError, QnnError
 from ...tensor import TensorInfo
 from ..dlc import start
-from ..graph.cpu import Array, CpuError, CpuModel, Tensors
+from ..graph.cpu import CpuError, CpuModel
 
 _LOW_PRIORITY = 0
 
 
-class Bench:
+class DeviceRunner:
     """The backend, started when it is first needed."""
 
     def __init__(self, target: Target) -> None:
@@ -40,7 +41,7 @@ class Bench:
             except (QnnError, CpuError) as error:
                 return _failure("untried", error)
             try:
-                return _through(model, steps, inputs)
+                return _run_parts(model, steps, inputs)
             except (QnnError, CpuError) as error:
                 return _failure("error", error)
 
@@ -48,12 +49,12 @@ class Bench:
         self, model: Model | SplitModel, loaded: ExitStack
     ) -> list[Callable[[Tensors], Tensors]]:
         if isinstance(model, Model):
-            return [self._graph(model, self._context(model, loaded), model.graphs[0])]
+            return [self._graph_runner(model, self._context(model, loaded), model.graphs[0])]
         contexts = [self._context(binary, loaded) for binary in model.binaries]
         return [
             CpuModel(b"".join(part.onnx.chunks()), part.weights_folder).run
             if isinstance(part, HostPart)
-            else self._graph(model.binaries[part.binary], contexts[part.binary], part.graph)
+            else self._graph_runner(model.binaries[part.binary], contexts[part.binary], part.graph)
             for part in model.parts
         ]
 
@@ -73,7 +74,7 @@ class Bench:
         loaded.callback(handles.free, library, "context", context)
         return context
 
-    def _graph(
+    def _graph_runner(
         self, model: Model, context: Any, graph: GraphInterface
     ) -> Callable[[Tensors], Tensors]:
         library = start(self._target)[0]
@@ -83,28 +84,28 @@ class Bench:
         info = next(one for one in model.info.graphs if one.name == graph.native_name)
 
         def run(tensors: Tensors) -> Tensors:
-            inputs = _entering(graph.inputs, tensors)
-            return _leaving(graph.outputs, run_on_arrays(library, handle, info, inputs))
+            inputs = _to_native(graph.inputs, tensors)
+            return _from_native(graph.outputs, run_on_arrays(library, handle, info, inputs))
 
         return run
 
 
-def _through(
+def _run_parts(
     model: Model | SplitModel, steps: Sequence[Callable[[Tensors], Tensors]], inputs: Tensors
 ) -> Tensors:
     if isinstance(model, Model):
         return steps[0](inputs)
-    edges = _entering(model.inputs, inputs)
+    edges = _to_native(model.inputs, inputs)
     for step in steps:
         edges |= step(edges)
-    return _leaving(model.outputs, edges)
+    return _from_native(model.outputs, edges)
 
 
-def _entering(ports: Sequence[Port], tensors: Mapping[str, Array]) -> Tensors:
+def _to_native(ports: Sequence[Port], tensors: Mapping[str, Array]) -> Tensors:
     stored = {}
     for info, native in ((port.info, port.native) for port in ports if port.native is not None):
         values = tensors[info.name]
-        if codes := _codes(info):
+        if codes := _scale_and_zero_point(info):
             limits = np.iinfo(info.storage_dtype)
             values = np.clip(np.rint(values / codes[0]) + codes[1], limits.min, limits.max)
         with np.errstate(all="ignore"):
@@ -112,20 +113,20 @@ def _entering(ports: Sequence[Port], tensors: Mapping[str, Array]) -> Tensors:
     return stored
 
 
-def _leaving(ports: Sequence[Port], stored: Mapping[str, Array]) -> Tensors:
+def _from_native(ports: Sequence[Port], stored: Mapping[str, Array]) -> Tensors:
     tensors = {}
     for info, native in ((port.info, port.native) for port in ports if port.native in stored):
         values = stored[native or ""]
         # A host node's output size can depend on the data, whatever size the model declares.
         if None not in info.shape and values.size == np.prod(info.shape):
             values = values.reshape(info.shape)
-        if codes := _codes(info):
+        if codes := _scale_and_zero_point(info):
             values = (values - codes[1]) * codes[0]
         tensors[info.name] = np.asarray(values, info.dtype)
     return tensors
 
 
-def _codes(info: TensorInfo) -> tuple[Array, Array] | None:
+def _scale_and_zero_point(info: TensorInfo) -> tuple[Array, Array] | None:
     """The scale and zero point of a tensor that is stored as codes and given as reals."""
     if not (quantization := info.quantization) or info.dtype.kind != "f":
         return None

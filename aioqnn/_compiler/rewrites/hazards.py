@@ -6,12 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 import onnx
 
-from ..graph.tensors import Tensors, is_standard, names_read
+from ..graph.ops import is_standard, names_read
+from ..graph.shapes import TensorFacts
 from . import ON_THE_HOST, Hazard
 from .formulas import MOST_TERMS
 from .indexing import INDEXED, has_unchecked_indices
-from .precision import angles_from_integers, comparisons_with_infinity, large_offsets
-from .unmended import squares_and_powers
+from .norm_hazards import norm_and_power_hazards
+from .precision_hazards import angles_from_integers, comparisons_with_infinity, large_offsets
 
 # Slice, Clip and the like take such constants too, but there the provider itself cuts them to size.
 _COMPUTE_ON_CONSTANTS = {
@@ -21,17 +22,23 @@ _COMPUTE_ON_CONSTANTS = {
 _REARRANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
-def remaining_hazards(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Hazard]:
+def remaining_hazards(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
     yield from angles_from_integers(graph, tensors)
     yield from comparisons_with_infinity(graph, tensors)
     yield from large_offsets(graph, tensors)
     running = [node for node in graph.node if _runs_on_the_backend(node, tensors)]
-    yield from squares_and_powers(running, tensors)
+    yield from norm_and_power_hazards(running, tensors)
     for node in running:
         if node.op_type in _COMPUTE_ON_CONSTANTS and any(_is_wide(tensors, x) for x in node.input):
             cause = "has a constant that does not fit int32, in which the HTP computes int64"
             remedy = f"Use a smaller one, or {ON_THE_HOST}."
-            yield Hazard(node.name, node.op_type, cause, remedy, _takers(graph, node, tensors))
+            yield Hazard(
+                node.name,
+                node.op_type,
+                cause,
+                remedy,
+                _downstream_of_wide_constant(graph, node, tensors),
+            )
         elif found := _hazard(node, tensors):
             companions = (
                 _rearranging(tensors, node.input[0])[1] if "Softmax" in node.op_type else ()
@@ -39,13 +46,15 @@ def remaining_hazards(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[Haza
             yield Hazard(node.name, node.op_type, *found, companions)
 
 
-def _runs_on_the_backend(node: onnx.NodeProto, tensors: Tensors) -> bool:
+def _runs_on_the_backend(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
     """A node whose shapes depend on the data does not, and the compiler works out a fixed one."""
     sized = all(tensors.shape(name) is not None for name in node.output if name)
-    return sized and is_standard(node) and not all(map(tensors.is_fixed, node.output))
+    return sized and is_standard(node) and not all(map(tensors.is_constant, node.output))
 
 
-def _takers(graph: onnx.GraphProto, node: onnx.NodeProto, tensors: Tensors) -> tuple[str, ...]:
+def _downstream_of_wide_constant(
+    graph: onnx.GraphProto, node: onnx.NodeProto, tensors: TensorFacts
+) -> tuple[str, ...]:
     """The nodes that the result of a wide constant reaches, as it would not fit the NPU either."""
     values = [value for name in node.input if (value := tensors.value(name)) is not None]
     is_bound = (node.op_type == "Min" and all((one >= -(2**31)).all() for one in values)) or (
@@ -55,7 +64,7 @@ def _takers(graph: onnx.GraphProto, node: onnx.NodeProto, tensors: Tensors) -> t
         return ()
     wide, takers = {name for name in node.output if tensors.kind(name) != "b"}, []
     for later in graph.node:
-        if wide.isdisjoint(names_read(later)) or all(map(tensors.is_fixed, later.output)):
+        if wide.isdisjoint(names_read(later)) or all(map(tensors.is_constant, later.output)):
             continue
         takers.append(later.name)
         if not later.op_type.startswith("Gather") or later.input[0] in wide:
@@ -63,7 +72,7 @@ def _takers(graph: onnx.GraphProto, node: onnx.NodeProto, tensors: Tensors) -> t
     return tuple(takers)
 
 
-def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str] | None:
+def _hazard(node: onnx.NodeProto, tensors: TensorFacts) -> tuple[str, str] | None:
     """Its cause and its remedy."""
     dtype = tensors.dtype(node.output[0])
     if node.op_type == "Mod" and dtype is not None and dtype.itemsize > 1 and dtype != np.float16:
@@ -91,35 +100,35 @@ def _hazard(node: onnx.NodeProto, tensors: Tensors) -> tuple[str, str] | None:
     return None
 
 
-def _terms(node: onnx.NodeProto, tensors: Tensors) -> int:
+def _terms(node: onnx.NodeProto, tensors: TensorFacts) -> int:
     """How many values a reduction makes each result of."""
     taken, given = (math.prod(tensors.shape(x) or ()) for x in (node.input[0], node.output[0]))
     return taken // max(given, 1)
 
 
-def _is_wide(tensors: Tensors, name: str) -> bool:
+def _is_wide(tensors: TensorFacts, name: str) -> bool:
     value = tensors.value(name) if tensors.dtype(name) == np.int64 else None
     return value is not None and bool((value != value.astype(np.int32)).any())
 
 
-def _is_wide_input(tensors: Tensors, name: str) -> bool:
+def _is_wide_input(tensors: TensorFacts, name: str) -> bool:
     """Whether it holds the caller's own values, in more bits than the backend keeps."""
     name, _ = _rearranging(tensors, name)
-    return tensors.maker(name) is None and tensors.dtype(name) in (np.float32, np.float64)
+    return tensors.producer(name) is None and tensors.dtype(name) in (np.float32, np.float64)
 
 
-def _rearranging(tensors: Tensors, name: str) -> tuple[str, tuple[str, ...]]:
+def _rearranging(tensors: TensorFacts, name: str) -> tuple[str, tuple[str, ...]]:
     """The tensor before the nodes that only rearrange it into this one, and those nodes."""
     nodes = []
-    while (node := tensors.maker(name)) and node.op_type in _REARRANGE:
+    while (node := tensors.producer(name)) and node.op_type in _REARRANGE:
         nodes.append(node.name)
         name = node.input[0]
     return name, tuple(nodes)
 
 
-def _is_softmax(tensors: Tensors, name: str) -> bool:
+def _is_softmax(tensors: TensorFacts, name: str) -> bool:
     """PyTorch's attention looks for NaN in what Softmax gives, which is never infinite."""
     between = ("Cast", "QuantizeLinear", "DequantizeLinear")
-    while (node := tensors.maker(name)) and node.op_type in between:
+    while (node := tensors.producer(name)) and node.op_type in between:
         name = node.input[0]
     return node is not None and node.op_type == "Softmax"

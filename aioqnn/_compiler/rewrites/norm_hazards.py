@@ -7,35 +7,37 @@ import numpy as np
 from onnx import NodeProto
 
 from ..._formats.onnx.names import ADDED
-from ..graph.tensors import Tensors
+from ..graph.shapes import TensorFacts
 from . import ON_THE_HOST, Hazard
 from .formulas import may_raise_minus_zero
-from .norms import spelt_out_length, spelt_out_norm
-from .squares import Squares
+from .norms import match_length, match_norm
+from .squares import SumOfSquares
 
 _REMEDY = f"Leave out rewrite=False so that it is rewritten, or {ON_THE_HOST}."
 _FUSED_BY_ONNX_RUNTIME = ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add"]
 
 
-def squares_and_powers(nodes: Sequence[NodeProto], tensors: Tensors) -> Iterator[Hazard]:
+def norm_and_power_hazards(nodes: Sequence[NodeProto], tensors: TensorFacts) -> Iterator[Hazard]:
     """A norm is one hazard, at the node that squares, and its other nodes go with that."""
-    readers: dict[str, list[NodeProto]] = defaultdict(list)
+    consumers: dict[str, list[NodeProto]] = defaultdict(list)
     for node in nodes:
         for name in node.input:
-            readers[name].append(node)
+            consumers[name].append(node)
     left = {node.name: node for node in nodes if _is_float_as_written(node, tensors)}
     norms: dict[str, list[NodeProto]] = defaultdict(list)
     fused = set()
     for node in left.values():
-        found = spelt_out_norm(tensors, node) or spelt_out_length(tensors, node)
+        found = match_norm(tensors, node) or match_length(tensors, node)
         if not found or not all(_is_as_written(one, tensors) for one in found.nodes):
             continue
-        square, before = found.nodes[0], tensors.maker(found.nodes[0].input[0])
+        square, before = found.nodes[0], tensors.producer(found.nodes[0].input[0])
         if before and before.op_type == "DequantizeLinear" and square.op_type == "ReduceL2":
             continue  # it is computed in integers
-        if _is_fused(found, node, readers, tensors):
+        if _is_fused(found, node, consumers, tensors):
             fused.add(square.name)
-        expands = [one for one in map(tensors.maker, node.input) if one and one.op_type == "Expand"]
+        expands = [
+            one for one in map(tensors.producer, node.input) if one and one.op_type == "Expand"
+        ]
         norms[square.name] += [*found.nodes, *expands, node]
     for name, (square, *rest) in norms.items():
         if name not in fused:
@@ -49,27 +51,30 @@ def squares_and_powers(nodes: Sequence[NodeProto], tensors: Tensors) -> Iterator
             yield Hazard(name, node.op_type, cause, _REMEDY)
 
 
-def _is_as_written(node: NodeProto, tensors: Tensors) -> bool:
+def _is_as_written(node: NodeProto, tensors: TensorFacts) -> bool:
     name = node.output[0]
-    return ADDED not in node.name and tensors.maker(name) is tensors.written_by(name)
+    return ADDED not in node.name and tensors.producer(name) is tensors.original_producer(name)
 
 
-def _is_float_as_written(node: NodeProto, tensors: Tensors) -> bool:
+def _is_float_as_written(node: NodeProto, tensors: TensorFacts) -> bool:
     is_float = tensors.dtype(node.output[0]) in (np.float16, np.float32)
     return is_float and _is_as_written(node, tensors)
 
 
 def _is_fused(
-    found: Squares, end: NodeProto, readers: Mapping[str, Sequence[NodeProto]], tensors: Tensors
+    found: SumOfSquares,
+    end: NodeProto,
+    consumers: Mapping[str, Sequence[NodeProto]],
+    tensors: TensorFacts,
 ) -> bool:
     """Whether it is the one spelling of LayerNorm that ONNX Runtime fuses by itself."""
     nodes, shape = [*found.nodes, end], tensors.shape(found.x) or ()
     for _ in range(2):
-        nodes += readers.get(nodes[-1].output[0], ())
+        nodes += consumers.get(nodes[-1].output[0], ())
     if [one.op_type for one in nodes] != _FUSED_BY_ONNX_RUNTIME:
         return False
     inner = [one.output[0] for one in nodes[:-1]]
-    is_shared = any(name in tensors.outputs or len(readers[name]) > 1 for name in inner)
-    weights = [name for one in nodes[-2:] for name in one.input if tensors.is_fixed(name)]
+    is_shared = any(name in tensors.outputs or len(consumers[name]) > 1 for name in inner)
+    weights = [name for one in nodes[-2:] for name in one.input if tensors.is_constant(name)]
     has_weights = [tensors.shape(name) for name in weights] == [shape[-1:]] * 2
     return found.centred and found.axes == (len(shape) - 1,) and has_weights and not is_shared

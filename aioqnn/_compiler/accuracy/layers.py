@@ -1,0 +1,89 @@
+"""Divides a graph into the layers that the backend computes, so that each can be checked alone.
+
+The backend fuses some nodes, such as a quantized op with the nodes that quantize it. A tensor is
+*observable* if making it an output splits no such fusion. A layer is the subgraph that computes one
+observable tensor from others.
+"""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from onnx import NodeProto
+
+from ..._formats.onnx.reader import reading
+from ..._model.source import Source
+from ..graph.cpu import CpuModel
+from ..graph.model import ModelGraph, Subgraph
+from ..graph.ops import DEQUANTIZE, QUANTIZE, QUANTIZING
+
+# Ops that the compiler folds into the node before them, which is the better name for the pair.
+_MINOR = {*QUANTIZING, "Add", "BatchNormalization", "Cast", "Clip", "Identity", "Mul", "Relu"}
+#: Ops that move values without computing on them.
+MOVING = {"Flatten", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+
+
+class TensorStats(NamedTuple):
+    """The least and largest value, and the shape, that a tensor had in one run on the CPU."""
+
+    low: float
+    high: float
+    shape: tuple[int, ...]
+    is_float: bool
+
+
+def find_observable(graph: ModelGraph, scratch: Path) -> list[str]:
+    """List the observable tensors, in the graph's order."""
+    CpuModel(graph.proto, graph.folder, simplified_to=scratch / "simple.onnx")
+    with Source.of_file(scratch / "simple.onnx").open() as view, reading(view, "") as simple:
+        kept = {name for node in simple.nodes for name in node.outputs}
+    (scratch / "simple.onnx.w").unlink(missing_ok=True)
+    inner = {name for name in kept & graph.varying if not _is_inside_quantized_op(graph, name)}
+    return [name for name in graph.producer_index if name in inner or name in graph.outputs]
+
+
+def is_quantized(graph: ModelGraph, tensor: str) -> bool:
+    """Whether the backend holds this float tensor as quantized integers, or never holds it."""
+    is_read = bool(graph.consumers(tensor))
+    return _is_dequantized(graph, tensor) or (is_read and _is_inside_quantized_op(graph, tensor))
+
+
+def _is_dequantized(graph: ModelGraph, tensor: str) -> bool:
+    return (node := graph.producer(tensor)) is not None and node.op_type == DEQUANTIZE
+
+
+def _is_inside_quantized_op(graph: ModelGraph, tensor: str) -> bool:
+    """Whether the tensor lies within a Dequantize, op and Quantize, which become one integer op."""
+
+    def quantizes(node: NodeProto) -> bool:
+        after = graph.consumers(node.output[0]) if node.op_type in ("Relu", "Clip") else [node]
+        return any(one.op_type == QUANTIZE for one in after)
+
+    return _is_dequantized(graph, tensor) or all(map(quantizes, graph.consumers(tensor)))
+
+
+def zero_point_of(graph: ModelGraph, tensor: str) -> int | None:
+    """The zero point of a tensor of quantized integers, or None for any other tensor."""
+    node = graph.producer(tensor)
+    if node is None or not re.match("QuantizeLinear|QLinear", node.op_type):
+        return None
+    held = node.input[-1] in graph.weights and len(node.input) > 2
+    return int(graph.weight(node.input[-1]).astype(float).mean()) if held else 0
+
+
+def computing_nodes(graph: ModelGraph, layer: Subgraph) -> list[NodeProto]:
+    """The layer's nodes, without those that only fold constants or quantize if it has others."""
+    varying = [node for node in layer.nodes if not graph.varying.isdisjoint(node.output)]
+    return [node for node in varying if node.op_type not in QUANTIZING] or varying or layer.nodes
+
+
+def main_node(graph: ModelGraph, layer: Subgraph) -> NodeProto:
+    """The node to name a layer after, such as the Conv of a Conv and its Relu."""
+    nodes = reversed(computing_nodes(graph, layer))
+    return min(nodes, key=lambda node: 2 * (node.op_type in _MINOR) + (node.op_type in MOVING))
+
+
+def similar_nodes(graph: ModelGraph, node: NodeProto) -> list[NodeProto]:
+    """The graph's nodes that have the same op type and attributes as `node`."""
+    kind = node.op_type, node.attribute
+    return [one for one in graph.nodes if (one.op_type, one.attribute) == kind]

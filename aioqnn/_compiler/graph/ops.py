@@ -1,0 +1,86 @@
+"""Facts about one ONNX node: its attributes, the tensors that it reads, and its work."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import onnx
+from onnx import GraphProto, NodeProto, helper, numpy_helper
+
+QUANTIZE, DEQUANTIZE = QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
+#: Ops that read only the shape of their input, and none of its values.
+SHAPE_ONLY = ("Shape", "Size")
+#: An op whose type starts with one of these may give random results.
+RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+#: A node that a rewrite added has this as its doc string, followed by the replaced node's op type.
+REWRITTEN_FROM = "aioqnn rewrote this from "
+
+_RECURRENT = ("LSTM", "GRU", "RNN")
+_MATRIX_PRODUCTS = ("MatMul", "Gemm", "Einsum", "Attention", *_RECURRENT)
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    """The node's attributes by name, with text as `str` and tensors as arrays."""
+    found = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+    for name, value in found.items():
+        if isinstance(value, bytes):
+            found[name] = value.decode(errors="replace")
+        elif isinstance(value, onnx.TensorProto):
+            found[name] = numpy_helper.to_array(value)
+    return found
+
+
+def is_standard(node: NodeProto) -> bool:
+    """Whether ONNX itself defines the node's op, rather than a vendor."""
+    return node.domain in ("", "ai.onnx")
+
+
+def users_op_type(node: NodeProto) -> str:
+    """The op type that the user knows this node by, which a rewrite may have changed."""
+    is_rewritten = node.doc_string.startswith(REWRITTEN_FROM)
+    return str(node.doc_string.removeprefix(REWRITTEN_FROM) if is_rewritten else node.op_type)
+
+
+def nested_graphs(node: NodeProto) -> Iterator[GraphProto]:
+    """The graphs inside a control-flow node, such as the branches of an If."""
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def names_read(node: NodeProto) -> list[str]:
+    """The tensors that a node reads: its inputs, and those that its nested graphs capture."""
+    names = dict.fromkeys(node.input)
+    for graph in nested_graphs(node):
+        own = {one.name for one in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [name for inner in graph.node for name in names_read(inner)]
+        used += [one.name for one in graph.output]
+        names.update((name, None) for name in used if name not in own)
+    return [name for name in names if name]
+
+
+def names_written(node: NodeProto) -> list[str]:
+    """The node's outputs, without the optional ones that are left out."""
+    return [name for name in node.output if name]
+
+
+def is_product(node: NodeProto) -> bool:
+    """Whether the node is a convolution or a matrix product, which do most of a model's work."""
+    is_convolution = node.op_type in ("Conv", "ConvInteger", "ConvTranspose")
+    return len(node.input) > 1 and (
+        is_convolution or any(kind in node.op_type for kind in _MATRIX_PRODUCTS)
+    )
+
+
+def multiplications(node: NodeProto, shape: Callable[[str], Sequence[int]], size: int) -> int:
+    """Count the multiplications in a convolution or matrix product that gives `size` values.
+
+    `shape` is asked for the shapes of the node's first two inputs.
+    """
+    first, second = shape(node.input[0]), shape(node.input[1])
+    if node.op_type.startswith("Conv"):
+        positions = math.prod(first) if node.op_type == "ConvTranspose" else size
+        return positions * math.prod(second[1:])
+    if node.op_type in _RECURRENT:  # the hidden state costs about as much again as the input
+        return math.prod(first[:-1]) * math.prod(second) * 2
+    return size * (first or (1,))[0 if attributes(node).get("transA") else -1]

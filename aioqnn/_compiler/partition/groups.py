@@ -1,0 +1,122 @@
+"""A model as tensors that flow between units of nodes, from which any part can be cut."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from graphlib import TopologicalSorter
+from typing import TypeAlias
+
+from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
+
+from ..graph.model import ModelGraph
+from ..graph.ops import DEQUANTIZE, QUANTIZE, RANDOM, names_read, names_written
+
+#: Nodes that stay together, by their place in the graph's order.
+NodeGroup: TypeAlias = tuple[int, ...]
+
+
+class PartitionGraph(ModelGraph):
+    """The nodes that compute something at run time, with each tensor's type.
+
+    A quantized op is a group: the Dequantize nodes before it, the op, and the Quantize after it.
+    The op and its Quantize are one unit. A Dequantize is in none, and is copied into each part
+    that reads it, as is whatever only works on dequantized weights. So edges carry stored codes.
+    """
+
+    def __init__(
+        self, model: ModelProto, types: Mapping[str, TypeProto], folded: Mapping[str, TensorProto]
+    ) -> None:
+        whole, weights = ModelGraph(model), {*folded, *(w.name for w in model.graph.initializer)}
+        needed = whole.subgraph(set(whole.outputs) - weights, weights).nodes
+        super().__init__(model, nodes=_in_running_order(needed), folded=folded)
+        self.types = types
+        self._copied = self._find_copied()
+        self.groups = self._find_groups()
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None unless it is a tensor whose every size is known."""
+        if name in self.weights:
+            return tuple(self.weights[name].dims)
+        tensor = self.types.get(name, TypeProto()).tensor_type
+        known = tensor.HasField("shape") and all(d.HasField("dim_value") for d in tensor.shape.dim)
+        return tuple(dim.dim_value for dim in tensor.shape.dim) if known else None
+
+    def declared(self, name: str) -> ValueInfoProto:
+        return ValueInfoProto(name=name, type=self.types.get(name))
+
+    def node_indexes(self, groups: Iterable[NodeGroup]) -> list[int]:
+        """The units' nodes and those that are copied in with them, in the graph's order."""
+        found = {at for group in groups for at in group}
+        waiting = list(found)
+        while waiting:
+            for name in self.reads[waiting.pop()]:
+                if (at := self.producer_index.get(name, -1)) in self._copied and at not in found:
+                    found.add(at)
+                    waiting.append(at)
+        return sorted(found)
+
+    def edges(self, groups: Sequence[NodeGroup]) -> tuple[list[str], list[str]]:
+        """The tensors that these units take from the rest of the model, and give to it."""
+        node_indexes = self.node_indexes(groups)
+        inside = set(node_indexes)
+        taken = dict.fromkeys(name for at in node_indexes for name in self.reads[at])
+        inputs = [
+            n for n in taken if n not in self.weights and self.producer_index.get(n) not in inside
+        ]
+        own = {at for group in groups for at in group}
+        given = (name for at in sorted(own) for name in names_written(self.nodes[at]))
+        return inputs, [name for name in given if self._is_read_outside(name, own)]
+
+    def extract(self, groups: Sequence[NodeGroup]) -> ModelProto:
+        """These units as a model of their own."""
+        inputs, outputs = (map(self.declared, names) for names in self.edges(groups))
+        return self.model_of([self.nodes[at] for at in self.node_indexes(groups)], inputs, outputs)
+
+    def _is_read_outside(self, name: str, own: set[int]) -> bool:
+        return name in self.outputs or any(
+            any(self._is_read_outside(copy, own) for copy in names_written(self.nodes[at]))
+            if at in self._copied
+            else at not in own
+            for at in self._consumer_indexes[name]
+        )
+
+    def _find_copied(self) -> set[int]:
+        copied, weights = set(), set[str]()
+        for at, node in enumerate(self.nodes):
+            varying = [name for name in self.reads[at] if name not in self.weights]
+            dequantizes = node.op_type == DEQUANTIZE and varying in ([], node.input[:1])
+            derived = (
+                bool(varying)
+                and weights.issuperset(varying)
+                and not node.op_type.startswith(RANDOM)
+            )
+            if (dequantizes or derived) and not any(name in self.outputs for name in node.output):
+                copied.add(at)
+                if derived or not varying:
+                    weights.update(names_written(node))
+        return copied
+
+    def _find_groups(self) -> list[NodeGroup]:
+        groups: dict[int, list[int]] = {}
+        head: dict[int, int] = {}
+        for at, node in enumerate(self.nodes):
+            if at in self._copied:
+                continue
+            varying = [name for name in self.reads[at] if name not in self.weights]
+            before = self.producer_index.get(varying[0], -1) if len(varying) == 1 else -1
+            ends_group = node.op_type in (QUANTIZE, DEQUANTIZE) or self._is_fused_activation(node)
+            head[at] = head[before] if ends_group and before in head else at
+            groups.setdefault(head[at], []).append(at)
+        return [tuple(group) for group in groups.values()]
+
+    def _is_fused_activation(self, node: NodeProto) -> bool:
+        if node.op_type not in ("Relu", "Clip"):
+            return False
+        return [one.op_type for one in self.consumers(node.output[0])] == [QUANTIZE]
+
+
+def _in_running_order(nodes: list[NodeProto]) -> list[NodeProto]:
+    """Put each node after those whose outputs it reads. ONNX Runtime accepts unsorted files."""
+    index = {name: at for at, node in enumerate(nodes) for name in names_written(node)}
+    before = {at: [index[n] for n in names_read(one) if n in index] for at, one in enumerate(nodes)}
+    if all(earlier < at for at, those in before.items() for earlier in those):
+        return nodes
+    return [nodes[at] for at in TopologicalSorter(before).static_order()]
