@@ -25,6 +25,7 @@ from aioqnn.cli import (
     serve,
     terminal,
     top,
+    transcribe,
 )
 from aioqnn.cli.remedies import in_command_terms
 from aioqnn.cli.status import Status, status_of
@@ -44,6 +45,7 @@ for command in (
     profile.profile,
     compare.compare,
     generate.generate,
+    transcribe.transcribe,
     serve.serve,
     top.top,
 ):

@@ -1,0 +1,92 @@
+"""Loads AI Hub's compiled Whisper encoder and decoder.
+
+AI Hub's own application slides the decoder's whole cache along at each token. The decoder takes its
+position and its mask as inputs, so it does not depend on where in the cache a token lies. Here it
+runs as a language model does: the cache fills from its start, and only a step's last column is new.
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+import numpy as np
+
+from .._execute.arrays import to_storage
+from .._model.decoder import IDS, LOGITS, MASK, POSITIONS, Tensors
+from .._words import quoted
+from ..errors import UnsupportedError
+from ..generate._decoder import Decoder, KVTensor, Step
+from ..generate._settings import LoadSettings
+from ..graph import Graph
+from ._folders import Compiled
+from ._vocabulary import Vocabulary
+from ._whisper import load_part
+
+_PAST = re.compile(r"([kv])_cache_self_\d+_in")
+_HIDDEN = -100.0  # what the mask adds to an unused column, as in AI Hub's application
+
+
+async def load_compiled(
+    files: Compiled, vocabulary: Vocabulary, settings: LoadSettings, stack: AsyncExitStack
+) -> tuple[list[Graph], Decoder]:
+    encoder = await load_part("encoder", files.encoder, settings, stack)
+    graph = await load_part("decoder", files.decoder, settings, stack)
+    kv_tensors, length = _cache_of(files, encoder, graph)
+    vocab_size = math.prod(graph.outputs[LOGITS].shape)
+    step = Step(graph, 1, length - 1, _StepInputs(graph))
+    stops = frozenset([vocabulary.end])
+    name, priority = settings.name, settings.priority
+    return [encoder], Decoder(name, [step], kv_tensors, vocab_size, length, stops, priority)
+
+
+def _cache_of(files: Compiled, encoder: Graph, decoder: Graph) -> tuple[list[KVTensor], int]:
+    """The decoder's cache and the most tokens that it holds. Any other layout is refused."""
+
+    def misfit(detail: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{files.encoder.name} and {files.decoder.name} in {files.folder} are not laid out as "
+            f"AI Hub's Whisper is: {detail}. Take both from one export of today's AI Hub Models."
+        )
+
+    inputs, outputs = decoder.inputs, decoder.outputs
+    if missing := [one for one in (IDS, POSITIONS, MASK, LOGITS) if one not in {*inputs, *outputs}]:
+        raise misfit(f"the decoder lacks {quoted(missing)}")
+    if [len(info.shape) for info in encoder.inputs.values()] != [3]:
+        raise misfit("the encoder does not take features of shape (1, mels, frames)")
+    length, kv_tensors = math.prod(inputs[MASK].shape), []
+    for name in sorted({*inputs, *encoder.outputs} - {IDS, POSITIONS, MASK}):
+        info, given = inputs.get(name), encoder.outputs.get(name)
+        if info and (match := _PAST.fullmatch(name)):
+            axis, new = 3 if match[1] == "k" else 2, f"{name[:-3]}_out"
+            is_whole = outputs.get(new) == dataclasses.replace(info, name=new)
+            if not is_whole or info.shape[axis:][:1] != (length - 1,):
+                raise misfit(f'"{name}" is no cache of {length - 1} tokens that "{new}" gives back')
+            kv_tensors.append(KVTensor(name, new, axis, length - 2))
+        elif not (info and given and info.shape == given.shape):
+            raise misfit(f'"{name}" does not pass from the encoder to the decoder')
+    if not kv_tensors:
+        raise misfit('the decoder has no cache, such as "k_cache_self_0_in"')
+    return kv_tensors, length
+
+
+class _StepInputs:
+    """The token, its position, and a mask that shows the cached columns and the step's own."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._infos = [graph.inputs[name] for name in (IDS, POSITIONS, MASK)]
+        mask = graph.inputs[MASK]
+        levels = np.reshape([0.0, _HIDDEN], (1,) * (len(mask.shape) - 1) + (2,))
+        self._levels = to_storage(levels, mask, f'input "{MASK}"', raw=False, narrow=False).ravel()
+
+    def __call__(self, ids: Sequence[int], position: int) -> Tensors:
+        token, place, mask = self._infos
+        shown, hidden = self._levels
+        added = np.full(mask.shape, hidden)
+        added[..., :position] = added[..., -1] = shown
+        return {
+            IDS: np.full(token.shape, ids[0], token.storage_dtype),
+            POSITIONS: np.full(place.shape, position, place.storage_dtype),
+            MASK: added,
+        }

@@ -1,0 +1,104 @@
+"""Loads optimum's export of Whisper."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import numpy as np
+
+from .._borrowing import limited
+from .._formats.onnx.dims import dimension_names
+from .._model.arrays import Array, Tensors
+from .._model.decoder import LOGITS, prompt_inputs, step_inputs
+from .._model.source import Source
+from .._prepare.load import examine
+from .._tasks.workers import offload
+from ..errors import ModelError
+from ..generate._config import Config
+from ..generate._decoder import Decoder, KVTensor, Step
+from ..generate._settings import LoadSettings
+from ..graph import Graph
+from ._audio import RATE
+from ._features import LogMel
+from ._folders import Export
+from ._prepare import WhisperDecoder, prepare_decoder
+from ._vocabulary import Vocabulary
+from ._whisper import load_part
+
+_FEATURES = "input_features"
+_TEXT = " The ferry leaves at seven."
+
+
+async def load_export(
+    export: Export, vocabulary: Vocabulary, settings: LoadSettings, stack: AsyncExitStack
+) -> tuple[list[Graph], Decoder]:
+    """Compile the encoder, the keys and values of cross-attention, and the decoder's step."""
+    config = await offload(Config.read, export.folder / "config.json")
+    if (kind := config.get("model_type", str)) != "whisper":
+        raise ModelError(f'{export.folder} holds a model of type "{kind[:40]}". Give a Whisper.')
+    length = config.get("max_target_positions", int)
+    encoded_length = config.get("max_source_positions", int)
+    vocabulary.check_fits(config.get("vocab_size", int), encoded_length + 1)
+    ids = vocabulary.opening(next(iter(vocabulary.languages), "en"))
+    ids += [vocabulary.first_timestamp, *vocabulary.tokens_of(_TEXT)[:6]]
+    if settings.progress:
+        settings.progress("Preparing the decoder")
+    with limited(settings.limit, f"the load of {settings.name}"):
+        edited = await prepare_decoder(export, length, encoded_length, ids)
+    features = await offload(_sample_features, config.get("num_mel_bins", int), 2 * encoded_length)
+    dims = await offload(_open_dims, export.encoder, features.shape)
+    heard = [{_FEATURES: features}]
+    encoders = [
+        await load_part("encoder", export.encoder, settings, stack, dims=dims, verify=heard),
+        await load_part("cross_attention", edited.cross, settings, stack),
+    ]
+    checks = await offload(_inputs_to_check, edited, encoded_length)
+    graph = await load_part("decoder", edited.step.onnx, settings, stack, verify=checks)
+    decoder = Decoder(
+        settings.name,
+        [Step(graph, 1, length - 1, functools.partial(_inputs, graph, length - 1))],
+        [KVTensor(one.past, one.new, 2) for one in edited.step.cache],
+        graph.outputs[LOGITS].shape[-1],
+        length,
+        frozenset([vocabulary.end]),
+        settings.priority,
+    )
+    return encoders, decoder
+
+
+def _sample_features(mels: int, frames: int) -> Array:
+    """The features of a hum like a voice, for checking the encoder.
+
+    Random values are unlike any spectrogram. The encoder's results for them are so sensitive that
+    its check would search every layer for a fault, which takes minutes.
+    """
+    features = LogMel(mels, frames)
+    time = np.arange(features.window // 2) / RATE
+    pitch = 120 + 30 * np.sin(2 * np.pi * 0.7 * time)
+    sawtooth = np.cumsum(pitch) / RATE % 1 - 0.5
+    syllables = np.sin(2 * np.pi * 2 * time) ** 2
+    return features((0.3 * sawtooth * syllables).astype(np.float32))
+
+
+def _open_dims(path: Path, shape: Sequence[int]) -> dict[str, int] | None:
+    """The sizes that the encoder leaves open, whose names differ from export to export."""
+    if not (model := examine(Source.of_file(path), None).plain_onnx):
+        return None
+    names = [name for value in model.inputs for name in dimension_names(value)]
+    return {name: size for name, size in zip(names, shape, strict=False) if name}
+
+
+def _inputs_to_check(edited: WhisperDecoder, encoded_length: int) -> list[Tensors]:
+    """The first token, where activations are largest, and a later one, which reads the cache."""
+    step, columns = edited.step, np.arange(encoded_length)
+    encoded = {name: one.take(columns, 2, mode="wrap") for name, one in edited.encoded.items()}
+    positions = 0, len(step.prompt.ids) - 1
+    return [prompt_inputs(step, at, 1, 1, step.length) | encoded for at in positions]
+
+
+def _inputs(graph: Graph, cache_length: int, ids: Sequence[int], position: int) -> Tensors:
+    infos, given = graph.inputs, step_inputs({}, ids, position, 1, cache_length)
+    return {
+        name: one.astype(infos[name].storage_dtype) for name, one in given.items() if name in infos
+    }

@@ -1,0 +1,60 @@
+"""The log-mel spectrogram of one window, which is what Whisper's encoder takes."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from .._execute.arrays import Array
+from ._audio import RATE
+
+HOP = 160  # samples from one frame to the next
+_FFT = 400
+_BLOCK = 250  # frames at a time, which keeps the work in the processor's cache
+_LEAST_POWER = 1e-10
+_DECADES = 8  # of power that are kept below the window's peak
+#: The RMS of the loudest frame, -66 dB from full scale, under which nothing can be heard.
+_SILENCE = 5e-4
+
+
+class LogMel:
+    """Gives float32 `(1, mels, frames)` for up to `window` samples, padded with silence."""
+
+    def __init__(self, mels: int, frames: int) -> None:
+        self._frames, self._filters = frames, _mel_filters(mels)
+        self.window = frames * HOP
+        self._hann = np.hanning(_FFT + 1)[:-1].astype(np.float32)
+
+    def __call__(self, samples: Array) -> Array:
+        half, padded = _FFT // 2, np.zeros(self.window + _FFT, np.float32)
+        padded[half : half + len(samples)] = samples
+        padded[:half] = padded[_FFT:half:-1]
+        padded[-half:] = padded[-half - 2 : -_FFT - 2 : -1]
+        heard = min(-(-(len(samples) + half) // HOP), self._frames)  # the other frames hold zeros
+        frames = sliding_window_view(padded, _FFT)[::HOP][:heard]
+        mel = np.zeros((len(self._filters), self._frames), np.float32)
+        for start in range(0, heard, _BLOCK):
+            # NumPy transforms float32 in float64 unless it has a scale to apply.
+            spectrum = np.fft.rfft(frames[start : start + _BLOCK] * self._hann, norm="forward")
+            power = spectrum.real**2 + spectrum.imag**2
+            mel[:, start : start + len(power)] = self._filters @ power.T
+        mel *= _FFT**2
+        np.maximum(mel, max(mel.max() / 10**_DECADES, _LEAST_POWER), out=mel)
+        return np.asarray((np.log10(mel, out=mel)[None] + 4) / 4)
+
+
+def is_silent(samples: Array) -> bool:
+    """Whether no frame is loud enough to hear. Whisper makes up words for such a window."""
+    frames = samples[: len(samples) // _FFT * _FFT].reshape(-1, _FFT)
+    # Speech is found in the first few seconds, as a rule.
+    blocks = (frames[start : start + _BLOCK] for start in range(0, len(frames), _BLOCK))
+    return not any(block.std(axis=1).max() > _SILENCE for block in blocks)
+
+
+def _mel_filters(count: int) -> Array:
+    """Triangles of equal area on Slaney's scale: linear up to 1 kHz, and logarithmic above."""
+    knee, step = 15, np.log(6.4) / 27
+    mels = np.linspace(0, knee + np.log(RATE / 2 / 1000) / step, count + 2)
+    edges = 1000 * np.where(mels < knee, mels / knee, np.exp((mels - knee) * step))
+    low, peak, high = edges[:-2, None], edges[1:-1, None], edges[2:, None]
+    bins = np.fft.rfftfreq(_FFT, 1 / RATE)
+    triangles = np.minimum((bins - low) / (peak - low), (high - bins) / (high - peak))
+    return np.asarray(np.maximum(triangles, 0) * 2 / (high - low), np.float32)

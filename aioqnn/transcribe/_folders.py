@@ -1,0 +1,76 @@
+"""Tells from its files what kind of Whisper model a folder holds. Everything here blocks."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from .._model.source import files_under, is_clutter
+from .._prepare import hub
+from .._words import listed
+from ..errors import ModelError
+from ._vocabulary import FILES
+
+_EXPORTED = "encoder_model.onnx", "decoder_model.onnx", "decoder_with_past_model.onnx"
+#: A compiled model's ONNX file comes first, since it points to the binary beside it.
+_COMPILED = ".onnx", ".bin", ".zip", ".dlc"
+_KINDS = (
+    "Give a folder that `optimum-cli export onnx --task automatic-speech-recognition-with-past` "
+    "wrote, or one with AI Hub's compiled Whisper encoder and decoder."
+)
+
+
+class Export(NamedTuple):
+    """optimum's files. The first decoder is the one without a cache."""
+
+    folder: Path
+    encoder: Path
+    first_decoder: Path
+    decoder: Path
+
+
+class Compiled(NamedTuple):
+    """AI Hub's files."""
+
+    folder: Path
+    encoder: Path
+    decoder: Path
+
+
+def recognise(given: str | os.PathLike[str]) -> Export | Compiled:
+    """A folder on the Hugging Face hub is downloaded first, as far as it is needed."""
+
+    def wanted(names: list[str]) -> list[str]:
+        settings = [name for name in ("config.json", *FILES) if name in names]
+        return [*settings, *_models_among(names, given)]
+
+    folder = hub.local_folder(given, wanted)
+    if not folder.is_dir():
+        what = "is a file" if folder.exists() else "does not exist"
+        raise ModelError(f"{folder} {what}. {_KINDS}")
+    names = [Path(name).as_posix() for name in files_under(folder)]
+    models = [folder / name for name in _models_among(names, folder)]
+    return Export(folder, *models) if len(models) == len(_EXPORTED) else Compiled(folder, *models)
+
+
+def _models_among(names: list[str], label: object) -> list[str]:
+    for place in ("", "onnx/"):  # the hub's repositories keep their ONNX files one folder down
+        paths = [place + name for name in _EXPORTED]
+        if missing := [path for path in paths if path not in names]:
+            if paths[0] in missing:
+                continue
+            raise ModelError(
+                f"{label} lacks {' and '.join(missing)}, and a merged decoder does not replace "
+                f"them. {_KINDS} If that leaves them out, add --no-post-process."
+            )
+        return paths
+    return [_compiled(part, names, label) for part in ("encoder", "decoder")]
+
+
+def _compiled(part: str, names: list[str], label: object) -> str:
+    named = sorted(name for name in names if part in name.lower() and not is_clutter(name))
+    for suffix in _COMPILED:
+        if len(found := [name for name in named if name.lower().endswith(suffix)]) > 1:
+            raise ModelError(f"{label} holds several {part}s: {listed(found)}. Leave one there.")
+        if found:
+            return found[0]
+    raise ModelError(f'{label} holds no model with "{part}" in its name. {_KINDS}')

@@ -1,0 +1,88 @@
+"""Gives the decoders of Whisper's export in fixed shapes, from the cache or from a child.
+
+The edited models hold no weights: they point into the user's own files.
+"""
+
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .._cache import folder as cache
+from .._cache.entry import Contents
+from .._model.decoder import Array, StepModel
+from .._model.source import Member, Source
+from .._prepare.cached import Miss, cached
+from .._subprocess import run as child
+from .._subprocess.limit import Later, in_turn
+from .._tasks.workers import offload
+from ..generate._prepare import as_contents, files_of, from_contents
+from ._folders import Export
+
+#: Part of the cache key. Raise it when the entry's layout changes.
+VERSION = 1
+
+_CROSS, _ENCODED = "cross.onnx", "encoded.npz"
+
+
+class WhisperDecoder(NamedTuple):
+    #: The model that turns the encoder's result into the keys and values of cross-attention.
+    cross: Source
+    #: One token's step. Its `dtypes` leave out those keys and values, which it takes too.
+    step: StepModel
+    #: Their first columns, by input name, for checking the step.
+    encoded: Mapping[str, Array]
+
+
+async def prepare_decoder(
+    export: Export, length: int, encoded_length: int, ids: Sequence[int]
+) -> WhisperDecoder:
+    """Edit the decoder for `length` tokens and `encoded_length` columns of cross-attention.
+
+    `ids` are the tokens that it is checked on.
+    """
+    return await in_turn(await offload(_decoder, export, length, encoded_length, ids))
+
+
+def _decoder(
+    export: Export, length: int, encoded_length: int, ids: Sequence[int]
+) -> WhisperDecoder | Later[WhisperDecoder]:
+    first, step = _member(export.first_decoder), _member(export.decoder)
+    digests = [
+        {name: cache.sha256_of(file) for name, file in one.siblings.items()}
+        for one in (first, step)
+    ]
+
+    def read(contents: Contents) -> WhisperDecoder:
+        files = contents.files or {}
+        cross, encoded = (b"".join(files[name].chunks()) for name in (_CROSS, _ENCODED))
+        return WhisperDecoder(
+            Source.of(cross)._replace(member=first),
+            from_contents(contents, step),
+            dict(np.load(io.BytesIO(encoded))),
+        )
+
+    def make(miss: Miss) -> WhisperDecoder:
+        sources = Source.of_file(export.first_decoder), Source.of_file(export.decoder)
+        doing, function = f"edit {step.label}", "aioqnn._compiler.tasks:edit_whisper"
+        with child.scratch_folder() as scratch:
+            (cross, onnx, model, encoded), modules = child.run(
+                scratch, doing, function, *sources, length, encoded_length, ids
+            )
+        np.savez(saved := io.BytesIO(), **encoded)
+        contents = as_contents(onnx, model)
+        files = {_CROSS: Source.of(cross), _ENCODED: Source.of(saved.getvalue())}
+        contents = contents._replace(files={**(contents.files or {}), **files})
+        about = {"name": f"{export.folder.name} (step)", "dims": {"length": length}}
+        return read(miss.keep(contents, about, step.label, modules=modules))
+
+    key = ["whisper", VERSION, length, encoded_length, ids, digests]
+    return cached(key, make, read, fingerprinted=True)
+
+
+def _member(path: Path) -> Member:
+    """What lets a model that was edited from this file find the weights in it."""
+    source, weights = files_of(path)
+    return Member(f"{path.stem}.edited", source.label, {path.name: source, **weights})

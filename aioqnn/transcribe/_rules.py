@@ -1,0 +1,126 @@
+"""Whisper's rules for choosing a window's tokens, and for reading the times in them.
+
+A window's tokens are phrases, each between two timestamps:
+
+    <|0.00|> The ferry leaves at seven. <|2.40|><|2.60|> It takes two hours. <|4.10|>
+"""
+
+import math
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._execute.arrays import Array
+from ._features import HOP
+from ._vocabulary import Vocabulary
+
+#: Samples from one timestamp to the next.
+TICK = 2 * HOP
+MAX_TOKENS = 224  # of one window
+#: A window whose text is a poor guess is tried at each of these in turn.
+TEMPERATURES = 0.0, 0.2, 0.4, 0.6, 0.8, 1.0
+
+_MAX_COMPRESSION = 2.4
+_MIN_LOG_PROBABILITY = -1.0
+_NO_SPEECH = 0.6
+
+
+class Choices:
+    """The tokens that have been chosen for a window, and how likely the model found them."""
+
+    def __init__(self, vocabulary: Vocabulary, sample: Callable[[Array], int]) -> None:
+        self._vocabulary, self._sample = vocabulary, sample
+        self._suppressed = np.array(vocabulary.suppressed, np.intp)
+        self._latest = vocabulary.first_timestamp
+        self._log_probability = 0.0
+        self.tokens: list[int] = []
+        self.has_ended = False
+
+    def choose(self, logits: Array) -> int:
+        """Take the next token. `logits` is written over."""
+        first = self._vocabulary.first_timestamp
+        self._forbid(logits)
+        text, times = logits[:first], logits[first:]
+        best_text, total = float(text.max()), _log_sum_exp(times, float(times.max()))
+        # The times share out the probability that a phrase ends here, so they are added up.
+        if total > best_text:
+            token = first + self._sample(times)
+        else:
+            token = self._sample(logits)
+            total = float(np.logaddexp(total, _log_sum_exp(text, best_text)))
+        self._log_probability += float(logits[token]) - total
+        self._latest = max(self._latest, token)
+        if token == self._vocabulary.end:
+            self.has_ended = True
+        else:
+            self.tokens.append(token)
+        return token
+
+    def _forbid(self, logits: Array) -> None:
+        vocabulary, tokens = self._vocabulary, self.tokens
+        first = vocabulary.first_timestamp
+        logits[self._suppressed] = logits[vocabulary.end + 1 : first] = -np.inf
+        if not tokens:  # the first phrase starts early in the window
+            logits[:first] = logits[first + vocabulary.latest_first_timestamp + 1 :] = -np.inf
+        elif tokens[-1] < first:  # inside a phrase, which ends later than it started
+            logits[first : self._latest + 1] = -np.inf
+        elif len(tokens) == 1 or tokens[-2] >= first:  # a phrase has just started
+            logits[first:] = -np.inf
+        else:  # a phrase has ended, and so does the window unless another starts
+            logits[: vocabulary.end] = logits[first : self._latest] = -np.inf
+
+    @property
+    def mean_log_probability(self) -> float:
+        return self._log_probability / (len(self.tokens) + 1)
+
+    def is_noise(self, no_speech: float) -> bool:
+        """`no_speech` is the probability that the model gave to there being none in the window."""
+        return no_speech > _NO_SPEECH and self.mean_log_probability < _MIN_LOG_PROBABILITY
+
+    def is_poor(self) -> bool:
+        """Whether the text is unlikely, or repeats itself as it does when the model is stuck."""
+        text = self._vocabulary.text_of(self.tokens).strip().encode()
+        repeats = len(text) > _MAX_COMPRESSION * len(zlib.compress(text))
+        return repeats or self.mean_log_probability < _MIN_LOG_PROBABILITY
+
+
+def probability_of(token: int, logits: Array) -> float:
+    return math.exp(float(logits[token]) - _log_sum_exp(logits, float(logits.max())))
+
+
+def _log_sum_exp(logits: Array, peak: float) -> float:
+    if peak == -math.inf:
+        return peak
+    shares = logits - peak
+    return peak + math.log(np.exp(shares, out=shares).sum())
+
+
+class Phrase(NamedTuple):
+    """Its times are in samples from the start of its window."""
+
+    start: int
+    end: int
+    tokens: list[int]
+
+
+def phrases_of(choices: Choices, first_timestamp: int, size: int) -> tuple[list[Phrase], int]:
+    """The finished phrases of a window of `size` samples, and where the next window starts.
+
+    A phrase that the window's end cuts off is left to the next window, so no word is split.
+    """
+
+    def phrase(part: list[int]) -> Phrase:
+        start, end = ((token - first_timestamp) * TICK for token in (part[0], part[-1]))
+        return Phrase(min(start, size), min(end, size) if end > start else size, part)
+
+    tokens = choices.tokens
+    is_time = [token >= first_timestamp for token in tokens]
+    starts = [0, *(at for at in range(1, len(tokens)) if is_time[at - 1] and is_time[at])]
+    parts = [tokens[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
+    phrases, is_closed = [*map(phrase, parts)], is_time[-2:] == [False, True]
+    if is_closed and choices.has_ended:  # nothing follows the last phrase
+        return phrases, size
+    finished = phrases if is_closed else phrases[:-1] or phrases
+    return finished, finished[-1].end

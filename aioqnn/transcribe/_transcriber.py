@@ -1,0 +1,185 @@
+"""`open_transcriber`, and the `Transcriber` that it gives."""
+
+import os
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._borrowing import borrow, limited
+from .._execute.arrays import Array
+from .._model.options import Fallback, ModelOptions
+from .._opening import Closable, opener
+from .._prepare.progress import Progress
+from .._runtime.choices import Priority, ProfileLevel, level_of, rank_of
+from .._tasks.workers import offload
+from ..backend import Backend, engine_of
+from ..errors import InputError
+from ..generate._arguments import limit_of
+from ..generate._settings import LoadSettings
+from ..graph import Graph
+from ..signal import CancelToken
+from ._audio import RATE, Audio, samples_of
+from ._compiled import load_compiled
+from ._export import load_export
+from ._features import LogMel
+from ._folders import Export, recognise
+from ._rules import phrases_of
+from ._transcript import Segment, Transcript
+from ._vocabulary import Vocabulary
+from ._whisper import Whisper
+from ._window import Request, WindowDecoder
+
+if TYPE_CHECKING:
+    from ..options import Options
+
+#: Is told how many of a recording's seconds are done, and how many it has.
+_SecondsDone = Callable[[float, float], object]
+
+
+class Transcriber(Closable):
+    """A Whisper model that is ready to run. It comes from `open_transcriber`.
+
+    Any number of tasks may use it at once. They share the weights, and each has its own caches.
+    """
+
+    def __init__(self, backend: Backend, model: Whisper, profile: ProfileLevel | None) -> None:
+        self._backend, self._model, self._profile = backend, model, profile
+        self._idle: WindowDecoder | None = None  # kept, so that the next call allocates nothing
+
+    @property
+    def languages(self) -> tuple[str, ...]:
+        """The codes of the languages that it knows, such as "en"."""
+        return self._model.vocabulary.codes
+
+    def __repr__(self) -> str:
+        return f"<Transcriber {self._model.decoder.name!r}>"
+
+    async def transcribe(
+        self,
+        audio: Audio,
+        *,
+        language: str | None = None,
+        prompt: str = "",
+        progress: _SecondsDone | None = None,
+        timeout: float | None = None,
+        cancel: CancelToken | None = None,
+    ) -> Transcript:
+        """Give the words of a recording, with their language and times.
+
+            transcript = await whisper.transcribe("meeting.mp3")
+
+        `audio` is a file's path, its bytes, or float32 samples at 16 kHz. An array is borrowed: do
+        not change it before the call returns. `language` is a code such as "en", and by default is
+        detected in the first speech. `prompt` is text whose names and spelling the model should
+        follow. `progress` is called before each window and at the end, with the seconds that are
+        done and the recording's length. `timeout` and `cancel` cover the whole call.
+        """
+        engine, model = engine_of(self._backend), self._model
+        engine.check()
+        language, limit = model.vocabulary.code_of(language), limit_of(timeout, cancel)
+        _check_progress(progress)
+        # Each of the prompt's tokens costs a step, and leaves less room for the window's own.
+        hint = model.vocabulary.hint(prompt, model.decoder.context_length // 4)
+        record = engine.recorder.generation(model.decoder.name, len(hint), None, "transcription")
+        try:
+            with limited(limit or CancelToken(), f"the call to {model.decoder.name}"):
+                samples = await offload(samples_of, audio)
+            transcript = await self._run(samples, language, Request(hint, limit, record), progress)
+            record.reason = "stop"
+            return transcript
+        except Exception as error:
+            record.failed(error)
+            raise
+        finally:
+            record.finish()
+
+    async def _run(
+        self, samples: Array, language: str | None, request: Request, progress: _SecondsDone | None
+    ) -> Transcript:
+        model, vocabulary, duration = self._model, self._model.vocabulary, len(samples) / RATE
+        decoder, self._idle = self._idle, None
+        decoder = decoder or await WindowDecoder.create(self._backend, model, self._profile)
+        segments, at = [], 0
+        while at < len(samples):
+            if progress:
+                progress(at / RATE, duration)
+            window = samples[at : at + model.features.window]
+            if (heard := await decoder.decode(window, language, request)) is None:
+                at += len(window)
+                continue
+            language, choices = heard
+            phrases, done = phrases_of(choices, vocabulary.first_timestamp, len(window))
+            for start, end, tokens in phrases:
+                request.record.given += len(tokens)
+                if (text := vocabulary.text_of(tokens)).strip():
+                    times = (at + start) / RATE, (at + end) / RATE
+                    segments.append(Segment(*times, text, tuple(tokens)))
+            at += done
+        # After a failure it is dropped, since a cancelled step may still be reading its caches.
+        self._idle = decoder
+        if progress:
+            progress(duration, duration)
+        return Transcript(language, duration, tuple(segments))
+
+
+@opener
+async def open_transcriber(
+    stack: AsyncExitStack,
+    /,
+    folder: str | os.PathLike[str],
+    *,
+    backend: str | os.PathLike[str] | Backend = "htp",
+    priority: Priority = "normal",
+    profile: ProfileLevel | None = None,
+    soc: int | str | None = None,
+    name: str | None = None,
+    fallback: Fallback = "cpu",
+    verify: bool | None = None,
+    rewrite: bool = True,
+    options: "Options | None" = None,
+    progress: Progress | None = None,
+    timeout: float | None = None,
+    cancel: CancelToken | None = None,
+) -> Transcriber:
+    """Load a Whisper model, for the length of a block or, if awaited, until `aclose`.
+
+        async with aioqnn.open_transcriber("whisper-tiny/") as whisper:
+            transcript = await whisper.transcribe("meeting.mp3")
+
+    `folder` holds optimum's ONNX export with a cache, or AI Hub's compiled encoder and decoder.
+    `name` defaults to the folder's. The rest is as for `open_graph`.
+    """
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(f"folder is a {type(folder).__name__}. Give the path of a folder.")
+    if not isinstance(verify, bool | None):
+        raise InputError(f"verify is a {type(verify).__name__}. Give True, False or None.")
+    _check_progress(progress)
+    rank_of(priority)
+    level_of(profile)
+    model_options = ModelOptions(fallback, verify, rewrite).checked()
+    limit = limit_of(timeout, cancel) or CancelToken()
+    label = Path(os.path.abspath(folder)).name if name is None else str(name)
+    with limited(limit, f"the load of {label}"):
+        found = await offload(recognise, folder)
+        vocabulary = await offload(Vocabulary, found.folder)
+    opened = await stack.enter_async_context(borrow(backend, soc, limit))
+    settings = LoadSettings(opened, label, None, priority, model_options, options, limit, progress)
+    if isinstance(found, Export):
+        encoders, decoder = await load_export(found, vocabulary, settings, stack)
+    else:
+        encoders, decoder = await load_compiled(found, vocabulary, settings, stack)
+    [(_, mels, frames)] = (info.shape for info in encoders[0].inputs.values())
+    vocabulary.check_fits(decoder.vocab_size, frames // 2 + 1)
+    model = Whisper(LogMel(mels, frames), encoders, decoder, vocabulary)
+    return Transcriber(opened, model, profile)
+
+
+def _check_progress(progress: object) -> None:
+    if not (progress is None or callable(progress)):
+        raise InputError(f"progress is a {type(progress).__name__}. Give a function, or None.")
+
+
+def graphs_of(transcriber: Transcriber) -> list[Graph]:
+    model = transcriber._model  # noqa: SLF001
+    return [*model.encoders, model.decoder.steps[0].graph]

@@ -1,0 +1,71 @@
+"""What a transcription gives, and the formats that it is written in."""
+
+import dataclasses
+import html
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    """A phrase, with its `start` and `end` in seconds from the beginning of the recording.
+
+    `text` starts with a space in languages that put one between words. `tokens` are the ids that
+    the model chose, timestamps included.
+    """
+
+    start: float
+    end: float
+    text: str
+    tokens: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Transcript:
+    """The words of a recording of `duration` seconds.
+
+    `language` is a code such as "en". It is None if none was given and nobody speaks.
+    """
+
+    language: str | None
+    duration: float
+    segments: tuple[Segment, ...]
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments).strip()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for JSON, named as in OpenAI's `verbose_json`."""
+        segments = [
+            {"id": number, **dataclasses.asdict(segment), "tokens": list(segment.tokens)}
+            for number, segment in enumerate(self.segments)
+        ]
+        about = {"text": self.text, "language": self.language, "duration": self.duration}
+        return about | {"segments": segments}
+
+    def to_srt(self) -> str:
+        """SubRip subtitles."""
+        return "".join(
+            # The format has no escapes, and an arrow would start another subtitle.
+            f"{number}\n{_times(segment, ',')}\n{_line(segment).replace('-->', '- ->')}\n\n"
+            for number, segment in enumerate(self.segments, 1)
+        )
+
+    def to_vtt(self) -> str:
+        """WebVTT subtitles."""
+        return "WEBVTT\n\n" + "".join(
+            f"{_times(segment, '.')}\n{html.escape(_line(segment), quote=False)}\n\n"
+            for segment in self.segments
+        )
+
+
+def _line(segment: Segment) -> str:
+    return " ".join(segment.text.split())
+
+
+def _times(segment: Segment, point: str) -> str:
+    def clock(seconds: float) -> str:
+        whole, milliseconds = divmod(round(seconds * 1000), 1000)
+        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"
+
+    return f"{clock(segment.start)} --> {clock(segment.end)}"

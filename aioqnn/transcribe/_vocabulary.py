@@ -1,0 +1,97 @@
+"""Whisper's special tokens and its tokenizer, from the files in its folder."""
+
+from pathlib import Path
+
+from .._execute.arrays import Array
+from .._formats.tokenizer import TokenizerFile
+from .._words import listed
+from ..errors import InputError, ModelError, UnsupportedError
+from ..generate._config import Config
+
+FILES = "generation_config.json", "tokenizer.json"
+
+_LONGEST_TOKEN = 32  # characters
+
+
+class Vocabulary:
+    """Ids below `end` are text, and those from `first_timestamp` on are times."""
+
+    def __init__(self, folder: Path) -> None:
+        """Read the folder's files. This blocks."""
+        if missing := [name for name in FILES if not (folder / name).is_file()]:
+            raise ModelError(
+                f"{folder} lacks {' and '.join(missing)}. Copy what it lacks from the same model "
+                "on the Hugging Face hub, such as openai/whisper-tiny."
+            )
+        self._config = config = Config.read(folder / FILES[0])
+        self.start = config.get("decoder_start_token_id", int)
+        self.end = config.get("eos_token_id", int)
+        self.no_timestamps = config.get("no_timestamps_token_id", int)
+        self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
+        self.previous = config.get("prev_sot_token_id", int, self.no_timestamps - 2)
+        self.latest_first_timestamp = config.get("max_initial_timestamp_index", int, 50)
+        self.suppressed = config.each("suppress_tokens", int)
+        #: Each language's token, by its code. A model that knows only English has none.
+        self.languages: dict[str, int] = {}
+        self.transcribe = self.start
+        if config.get("is_multilingual", bool, "lang_to_id" in config):
+            names, ids = config.get("lang_to_id", dict), config["lang_to_id"]
+            self.languages = {name.strip("<|>"): ids.get(name, int) for name in names}
+            self.transcribe = config["task_to_id"].get("transcribe", int)
+        self.codes = tuple(sorted(self.languages)) or ("en",)
+        try:
+            self._tokenizer = TokenizerFile(folder / FILES[1])
+        except ImportError:
+            raise UnsupportedError(
+                "turning tokens into text needs the 'transcribe' extra. "
+                'In the project\'s folder, run: pip install ".[transcribe]"'
+            ) from None
+
+    def check_fits(self, size: int, timestamps: int) -> None:
+        """Refuse the files of another model than the one that gives `size` logits."""
+        special = [self.start, self.previous, self.transcribe, *self.languages.values()]
+        is_text_or_special = all(0 <= one < self.first_timestamp for one in self.suppressed)
+        is_ordered = all(0 < self.end < one < self.no_timestamps for one in special)
+        if size != self.first_timestamp + timestamps or not (is_ordered and is_text_or_special):
+            raise ModelError(
+                f"the tokens in {self._config.path} do not fit a model of {size:,} tokens. Copy "
+                f"{' and '.join(FILES)} from the model that this one was exported from."
+            )
+
+    def code_of(self, language: object) -> str | None:
+        """The code of a language that a caller gave, or None if it is to be detected."""
+        if language is None:
+            return None if self.languages else "en"
+        code = str(language).lower().replace("_", "-").partition("-")[0]  # as in "en-US"
+        if code not in self.codes:
+            hint = f" The model knows {listed(self.codes, 100)}."
+            raise InputError(
+                f'language is {str(language)[:40]!r}. Give a code such as "en", or None to detect '
+                f"it.{hint}"
+            )
+        return code
+
+    def opening(self, language: str) -> list[int]:
+        """The tokens that ask for a transcript with timestamps."""
+        task = [self.languages[language], self.transcribe] if self.languages else []
+        return [self.start, *task]
+
+    def hint(self, prompt: object, most: int) -> list[int]:
+        """The last `most` tokens of a prompt, presented as what was said before the window."""
+        if not isinstance(prompt, str):
+            raise InputError(f"prompt is a {type(prompt).__name__}. Give text.")
+        text = prompt[-_LONGEST_TOKEN * most :].encode(errors="replace").decode().strip()
+        return [self.previous, *self.tokens_of(f" {text}")[-most:]] if text else []
+
+    def likeliest_language(self, logits: Array) -> str:
+        """`logits` are those that follow the start token."""
+        return max(self.languages, key=lambda code: float(logits[self.languages[code]]))
+
+    def text_of(self, tokens: list[int]) -> str:
+        step = self._tokenizer.decode_stream()
+        return "".join(step(token) or "" for token in tokens if token < self.end)
+
+    def tokens_of(self, text: str) -> list[int]:
+        """Only tokens of text, even where it spells a special one."""
+        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        return [token for token in tokens if token < self.end]

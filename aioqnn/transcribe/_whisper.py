@@ -1,0 +1,52 @@
+"""A loaded Whisper model, whichever kind of folder it came from."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from .._model.options import Verify
+from .._model.source import Source
+from ..generate._decoder import Decoder
+from ..generate._settings import LoadSettings
+from ..graph import Graph
+from ._features import LogMel
+from ._vocabulary import Vocabulary
+
+
+class Whisper(NamedTuple):
+    """`encoders` run in turn, once for each window, and each has one input.
+
+    The last gives the keys and values of cross-attention, named as the decoder's inputs are.
+    """
+
+    features: LogMel
+    encoders: Sequence[Graph]
+    decoder: Decoder
+    vocabulary: Vocabulary
+
+
+async def load_part(
+    part: str,
+    source: Path | Source,
+    settings: LoadSettings,
+    stack: AsyncExitStack,
+    *,
+    dims: Mapping[str, int] | None = None,
+    verify: Verify = None,
+) -> Graph:
+    """Load one of its graphs, which closing `stack` frees. `verify` holds inputs to check it on."""
+    options, tell = settings.model_options, settings.progress
+    context = await settings.backend.load(
+        source,  # type: ignore[arg-type]
+        name=f"{settings.name}.{part}",
+        priority=settings.priority,
+        dims=dims,
+        fallback=options.fallback,
+        verify=options.verify is not False and (verify or options.verify),
+        rewrite=options.rewrite,
+        options=settings.options,
+        progress=None if tell is None else lambda step: tell(f"{part}: {step}"),
+        cancel=settings.limit,
+    )
+    return (await stack.enter_async_context(context)).graph()

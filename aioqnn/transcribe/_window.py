@@ -1,0 +1,115 @@
+"""Runs the model on one window of audio at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._borrowing import limited
+from .._execute.arrays import Array, to_storage
+from .._runtime.choices import ProfileLevel, rank_of
+from .._tasks.workers import compute
+from .._telemetry.generation import GenerationRecord
+from ..backend import Backend
+from ..generate._sampler import Sampler
+from ..generate._stepper import Stepper
+from ..graph import Outputs
+from ..signal import CancelToken
+from ._audio import as_float
+from ._features import is_silent
+from ._rules import MAX_TOKENS, TEMPERATURES, Choices, probability_of
+from ._whisper import Whisper
+
+
+class Request(NamedTuple):
+    """What holds for every window of one transcription."""
+
+    hint: list[int]  # the tokens that come before the start token
+    limit: CancelToken | None
+    record: GenerationRecord
+
+
+class WindowDecoder:
+    """It owns the caches of self-attention and cross-attention. One task uses it at a time."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: Whisper,
+        profile: ProfileLevel | None,
+        encoded: dict[str, Array],
+    ) -> None:
+        self._model, self._profile, self._encoded = model, profile, encoded
+        self._stepper = Stepper(backend, model.decoder, profile, encoded)
+        self._rank = rank_of(model.decoder.priority)
+
+    @classmethod
+    async def create(
+        cls, backend: Backend, model: Whisper, profile: ProfileLevel | None
+    ) -> "WindowDecoder":
+        infos, encoded = model.decoder.steps[0].graph.inputs, {}
+        for name in model.encoders[-1].outputs:  # every step reads them, so the device shares them
+            shared = await backend.shared_array(infos[name].shape, infos[name].storage_dtype)
+            encoded[name] = np.asarray(shared)
+        return cls(backend, model, profile, encoded)
+
+    async def decode(
+        self, samples: Array, language: str | None, request: Request
+    ) -> tuple[str, Choices] | None:
+        """The window's language and tokens, or None if nobody speaks in it."""
+        # A run of silent windows makes no call that the limit could end.
+        with limited(request.limit or CancelToken(), f"the call to {self._model.decoder.name}"):
+            features = await compute(self._features, samples, rank=self._rank)
+        if features is None:
+            return None
+        await self._encode(features, request)
+        vocabulary = self._model.vocabulary
+        # Only after the start token alone does the model say what it hears, and in which language.
+        logits = await self._logits([vocabulary.start], 0, request)
+        no_speech = probability_of(vocabulary.no_speech, logits)
+        language = language or vocabulary.likeliest_language(logits)
+        opening = request.hint + vocabulary.opening(language)
+        cached = 0 if request.hint else 1
+        for temperature in TEMPERATURES:
+            choices = await self._choose(opening, cached, temperature, request)
+            if choices.is_noise(no_speech):
+                return None
+            if not choices.is_poor():
+                break
+            cached = len(opening)
+        return language, choices
+
+    def _features(self, samples: Array) -> Array | None:
+        samples = as_float(samples)
+        return None if is_silent(samples) else self._model.features(samples)
+
+    async def _encode(self, features: Array, request: Request) -> None:
+        for graph in self._model.encoders:
+            call = graph.execute(features, cancel=request.limit, profile=self._profile)
+            outputs = await request.record.step(call)
+            features = next(iter(outputs.values()))
+        # With out=, a cancelled call would resume only once the encoder had finished.
+        await compute(self._keep, outputs, rank=self._rank)
+
+    def _keep(self, outputs: Outputs) -> None:
+        infos = self._model.decoder.steps[0].graph.inputs
+        for name, array in self._encoded.items():
+            where = f'input "{name}"'
+            array[...] = to_storage(outputs[name], infos[name], where, raw=False, narrow=False)
+
+    async def _logits(self, tokens: list[int], cached: int, request: Request) -> Array:
+        """The logits after `tokens`, of which the cache holds the first `cached`."""
+        self._stepper.forget_past(cached)
+        return await self._stepper.logits(tokens, request.limit, request.record)
+
+    async def _choose(
+        self, opening: list[int], cached: int, temperature: float, request: Request
+    ) -> Choices:
+        length = min(self._model.decoder.context_length, len(opening) + MAX_TOKENS)
+        tokens = opening.copy()
+        # The seed is fixed, so that a recording gives the same words every time.
+        choices = Choices(self._model.vocabulary, Sampler(temperature, seed=0))
+        while not choices.has_ended and len(tokens) < length:
+            tokens.append(choices.choose(await self._logits(tokens, cached, request)))
+            request.record.chose()
+            cached = len(tokens)
+        return choices

@@ -1,0 +1,157 @@
+import io
+import os
+import struct
+import sys
+import tracemalloc
+import wave
+
+import numpy as np
+import pytest
+
+import aioqnn
+from aioqnn.transcribe import _audio
+from aioqnn.transcribe._audio import as_float, samples_of
+from aioqnn.transcribe._features import LogMel, is_silent
+from tests.support.needs import linux
+
+from .conftest import recording
+from .whispers import log_mel, sound
+
+
+def test_a_wav_at_16_khz_keeps_every_sample(tmp_path):
+    codes = np.random.default_rng(0).integers(-32768, 32768, 5000).astype("<i2")
+    with wave.open(str(path := tmp_path / "é: 1.wav"), "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes(codes.tobytes())
+    for given in (path, str(path), path.read_bytes(), memoryview(path.read_bytes())):
+        np.testing.assert_array_equal(as_float(samples_of(given)), codes / 32768)
+
+
+@pytest.mark.parametrize(
+    ("rate", "form", "codec", "channels", "error"),
+    [
+        (8_000, "wav", "pcm_s16le", 1, 0.02),
+        (22_050, "wav", "pcm_f32le", 2, 0.01),
+        (44_100, "flac", "flac", 2, 0.01),
+        (48_000, "wav", "pcm_s24le", 2, 0.01),
+        (44_100, "mp3", "mp3", 2, 0.1),
+        (48_000, "webm", "libopus", 1, 0.1),
+    ],
+)
+def test_each_rate_and_format_gives_the_same_samples(rate, form, codec, channels, error):
+    expected = sound(1)
+    actual = as_float(samples_of(recording(sound(1, rate=rate), rate, form, codec, channels)))
+    assert abs(len(actual) - len(expected)) <= 16
+    assert np.std(actual[:15_900] - expected[:15_900]) < error * expected.std()
+
+
+def test_what_is_too_high_for_16_khz_is_removed_and_does_not_fold_down():
+    whistle = np.float32(0.5 * np.sin(2 * np.pi * 13_000 * np.arange(48_000) / 48_000))
+    assert as_float(samples_of(recording(whistle, 48_000))).std() < 0.005
+
+
+def test_tags_that_are_not_utf8_do_no_harm():
+    plain = recording(sound(1), form="mp3", codec="mp3")
+    tag = b"TAG" + "Café".encode("latin-1").ljust(125, b"\0")
+    assert len(samples_of(plain + tag)) >= len(samples_of(plain))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.wav", b"", "is empty"),
+        ("a.mid", b"MThd\0\0\0\6\0\0\0\1\0\x60", r"is a \.mid file, and holds no audio"),
+        ("a.wav", b"<!DOCTYPE html><title>Not found</title>", "damaged, or in another format"),
+        ("a.ppm", b"P6\n1 1\n255\nabc", "has no sound: its format is .*ppm"),
+    ],
+)
+def test_another_format_is_named(tmp_path, name, content, words):
+    (path := tmp_path / name).write_bytes(content)
+    with pytest.raises(aioqnn.InputError, match=words):
+        samples_of(path)
+
+
+def test_a_damaged_file_is_refused():
+    data = bytearray(recording(sound(2), form="flac", codec="flac"))
+    data[12_000:13_000] = bytes(1000)
+    with pytest.raises(aioqnn.InputError, match=r"FLAC, and cannot be decoded"):
+        samples_of(data)
+
+
+def test_a_playlist_cannot_read_another_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private.wav").write_bytes(recording(sound(1)))
+    with pytest.raises(aioqnn.InputError, match="holds no audio"):
+        samples_of(b"ffconcat version 1.0\nfile private.wav\n")
+
+
+@linux("named pipes")
+def test_what_is_no_file_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name, words in (("pipe", "not a regular"), ("", "not a regular"), ("gone", "No such file")):
+        with pytest.raises(aioqnn.InputError, match=words):
+            samples_of(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        (np.zeros(9, np.int16), "divide int16 by 32768"),
+        (np.float32([0, -9000]), "divide them by 32768"),
+        (np.float32([0, np.nan]), "NaN"),
+        (np.zeros((9, 2), np.float32), "one channel"),
+        (np.broadcast_to(np.float32(0), 7 * 3600 * 16_000), "over 6 hours"),
+        ([0.1, 0.2], "is a list"),
+    ],
+)
+def test_bad_samples_are_refused(given, words):
+    with pytest.raises(aioqnn.InputError, match=words):
+        samples_of(given)
+
+
+def test_a_small_file_of_many_hours_is_refused_before_it_is_decoded():
+    with wave.open(file := io.BytesIO(), "wb") as slow:
+        slow.setparams((1, 2, 1, 0, "NONE", ""))  # one sample a second
+        slow.writeframes(bytes(200_000))
+    tracemalloc.start()
+    try:
+        with pytest.raises(aioqnn.InputError, match="over 6 hours"):
+            samples_of(file.getvalue())
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_limit_holds_where_a_header_gives_no_length(monkeypatch):
+    data = bytearray(recording(sound(2), form="flac", codec="flac"))
+    data[22:26] = struct.pack(">I", 0)  # the count of samples
+    monkeypatch.setattr(_audio, "MAX_HOURS", 1 / 3600)
+    with pytest.raises(aioqnn.InputError, match="hours long"):
+        samples_of(data)
+
+
+def test_a_file_that_is_too_large_is_refused(monkeypatch):
+    monkeypatch.setattr(_audio, "MAX_BYTES", 1000)
+    with pytest.raises(aioqnn.InputError, match="GiB"):
+        samples_of(recording(sound(1)))
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(aioqnn.UnsupportedError, match=r"\[transcribe\]"):
+        samples_of(b"RIFF")
+
+
+@pytest.mark.parametrize(("mels", "count"), [(80, 48_000), (80, 47_900), (128, 20_001), (80, 1)])
+def test_features_are_whispers(mels, count):
+    samples = (sound(3) + np.random.default_rng(0).normal(0, 0.01, 48_000))[:count]
+    actual = LogMel(mels, 300)(np.float32(samples))
+    assert actual.dtype == np.float32
+    np.testing.assert_allclose(actual, log_mel(samples, mels, 300), atol=1e-3)
+
+
+def test_silence_is_told_from_one_quiet_word():
+    hiss = np.float32(np.random.default_rng(0).normal(0.2, 1e-4, 480_000))  # with an offset
+    assert is_silent(hiss)
+    hiss[-4000:] += sound(0.25) / 100
+    assert not is_silent(hiss)
