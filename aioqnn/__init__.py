@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from .generate import Generator, Sampler, Session, open_generator
     from .graph import Graph, Outputs
     from .memory import SharedArray
+    from .transcribe import Segment, Transcriber, Transcript, open_transcriber
 else:
     # Imported on first use: all that a program does not need before it opens a Backend.
     _LATER = {
@@ -65,6 +66,7 @@ else:
         "graph": ["Graph", "Outputs"],
         "memory": ["SharedArray"],
         "options": [],
+        "transcribe": ["Segment", "Transcriber", "Transcript", "open_transcriber"],
     }
 
     def __getattr__(name):
@@ -112,6 +114,7 @@ __all__ = [
     "QnnError",
     "Quantization",
     "Sampler",
+    "Segment",
     "Session",
     "SharedArray",
     "Statistics",
@@ -119,10 +122,13 @@ __all__ = [
     "TimedOutError",
     "Timeline",
     "TimelineCall",
+    "Transcriber",
+    "Transcript",
     "UnsupportedError",
     "check",
     "inspect",
     "open_generator",
     "open_graph",
+    "open_transcriber",
     "patch_onnxruntime",
 ]

@@ -20,7 +20,6 @@ _WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _QUICK_JSON = 16 * 1024
 _JSON_LENGTH = JSON_LENGTH.encode()
 _BINARY = b"content-type", b"application/octet-stream"
-_JSON = b"content-type", b"application/json"
 
 Piece = bytes | memoryview
 
@@ -30,6 +29,7 @@ class Answer(NamedTuple):
 
     pieces: list[Piece]  # tensors among them are views of the outputs
     json_length: int | None = None  # None if it is all JSON
+    content_type: bytes = b"application/json"  # of a body that has no tensors
 
 
 class Body:
@@ -133,14 +133,14 @@ def _length(text: bytes | None, name: str) -> int | None:
 
 def compressed(answer: Answer, encoding: str) -> Answer:
     encoder = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WINDOWS[encoding])
-    return Answer([*map(encoder.compress, answer.pieces), encoder.flush()], answer.json_length)
+    return answer._replace(pieces=[*map(encoder.compress, answer.pieces), encoder.flush()])
 
 
 async def write(send: Send, answer: Answer, encoding: str | None) -> None:
     left = sum(map(len, answer.pieces))
     headers = [(b"content-length", b"%d" % left)]
     if answer.json_length is None:
-        headers.append(_JSON)
+        headers.append((b"content-type", answer.content_type))
     else:
         headers += _BINARY, (_JSON_LENGTH, b"%d" % answer.json_length)
     if encoding:

@@ -13,14 +13,25 @@ from aioqnn._prepare import hub
 from aioqnn._serve.limits import Limits
 from aioqnn._serve.models import Served
 from aioqnn._serve.oip.models import ServedGraph
-from aioqnn._serve.openai.models import LanguageModel, ServedEmbedder, ServedGenerator
+from aioqnn._serve.openai.models import (
+    LanguageModel,
+    ServedEmbedder,
+    ServedGenerator,
+    ServedTranscriber,
+)
 from aioqnn.cli import running
 from aioqnn.embed import Embedder, open_embedder
 from aioqnn.generate._config import Config
 from aioqnn.generate._folders import genie_config
 
 #: The files that `recognise` downloads from the hub.
-_TELLING = ["config.json", "genie_config.json", "modules.json", "1_Pooling/config.json"]
+_TELLING = [
+    "config.json",
+    "generation_config.json",
+    "genie_config.json",
+    "modules.json",
+    "1_Pooling/config.json",
+]
 
 
 class Wanted(NamedTuple):
@@ -50,6 +61,8 @@ def recognise(path: Path, has_pooling: bool = False) -> str:
             return "infer"
         if (folder / "modules.json").exists() or (folder / "1_Pooling").exists():
             return "embed"
+        if "no_timestamps_token_id" in Config.read_if_there(folder / "generation_config.json"):
+            return "transcribe"
         classes = Config.read_if_there(folder / "config.json").each("architectures", str)
         if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes):
             return "generate"
@@ -78,6 +91,12 @@ async def _open_embedder(backend: aioqnn.Backend, wanted: Wanted, _: Limits) -> 
     )
 
 
+async def _open_transcriber(
+    backend: aioqnn.Backend, wanted: Wanted, _: Limits
+) -> aioqnn.Transcriber:
+    return await aioqnn.open_transcriber(wanted.path, backend=backend, **wanted.only())
+
+
 class Task(NamedTuple):
     served: type[Served[Any]]
     #: Gives what `served` runs. It stays open until the `Backend` closes.
@@ -88,4 +107,5 @@ TASKS = {
     "infer": Task(ServedGraph, _open_graph),
     "generate": Task(ServedGenerator, _open_generator),
     "embed": Task(ServedEmbedder, _open_embedder),
+    "transcribe": Task(ServedTranscriber, _open_transcriber),
 }

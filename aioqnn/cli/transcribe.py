@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable
-from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -64,12 +63,10 @@ def transcribe(
 
     async def work() -> int:
         failed = 0
-        async with AsyncExitStack() as stack:
+        async with running.open_backend(loading) as backend:
             with terminal.progress(f"Loading {folder.name}") as step:
-                whisper = await stack.enter_async_context(
-                    aioqnn.open_transcriber(
-                        folder, backend=loading.backend, soc=loading.soc, progress=step, **options
-                    )
+                whisper = await aioqnn.open_transcriber(
+                    folder, backend=backend, progress=step, **options
                 )
             # An unknown language is refused once, and not for each recording.
             await whisper.transcribe(np.zeros(0, np.float32), language=language)

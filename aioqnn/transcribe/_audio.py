@@ -137,7 +137,7 @@ def _read(container: "InputContainer", label: str) -> Array:
         raise InputError(
             f"{label} has no sound: its format is {container.format.long_name}. Give a recording."
         )
-    _check_length((container.duration or 0) / av.time_base, label)
+    _check_length(stated := (container.duration or 0) / av.time_base, label)
     resampler, samples = av.AudioResampler("s16", "mono", RATE), bytearray()
 
     def add(frame: av.AudioFrame | None) -> None:
@@ -151,4 +151,10 @@ def _read(container: "InputContainer", label: str) -> Array:
         _check_length(seconds := seconds + frame.samples / frame.sample_rate, label)
         add(frame)
     add(None)
+    # FFmpeg skips FLAC's damaged frames in silence. No other format is sure to state its length.
+    if container.format.name == "flac" and seconds < stated - 0.01:
+        raise InputError(
+            f"{label} is damaged or cut short: only {seconds:.1f} of its {stated:.1f} seconds can "
+            "be decoded. Copy it again, or convert what is left to WAV."
+        )
     return np.frombuffer(samples, np.int16)

@@ -180,6 +180,6 @@ def _check_progress(progress: object) -> None:
         raise InputError(f"progress is a {type(progress).__name__}. Give a function, or None.")
 
 
-def graphs_of(transcriber: Transcriber) -> list[Graph]:
+def whisper_graphs(transcriber: Transcriber) -> list[Graph]:
     model = transcriber._model  # noqa: SLF001
     return [*model.encoders, model.decoder.steps[0].graph]

@@ -18,10 +18,10 @@ MODULES = {
         ExecutionError Generator Graph GraphBuilder
         GraphError GraphInfo InputError ModelError ModelInfo ModelSource ModelStatistics
         Outputs Part
-        PerformanceMode Priority ProfileLevel QnnError Quantization Sampler Session SharedArray
-        Statistics TensorInfo TimedOutError Timeline TimelineCall
+        PerformanceMode Priority ProfileLevel QnnError Quantization Sampler Segment Session
+        SharedArray Statistics TensorInfo TimedOutError Timeline TimelineCall Transcriber Transcript
         UnsupportedError check inspect open_generator
-        open_graph patch_onnxruntime""",
+        open_graph open_transcriber patch_onnxruntime""",
     "aioqnn.accuracy": "AccuracyReport Culprit LayerAccuracy OutputAccuracy check",
     "aioqnn.options": """
         CpuOptions CustomConfig DspOptions GpuOptions HtaOptions HtpOptions OpPackage Options
@@ -44,6 +44,7 @@ MEMBERS = {
     "Outputs": "profile",
     "Session": "feed generate rewind tokens",
     "SharedArray": "shared",
+    "Transcriber": "aclose languages transcribe",
 }
 PARAMETERS = {
     aioqnn.Backend: "library * soc profile lanes max_pending options op_packages tracing",

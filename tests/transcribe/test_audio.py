@@ -74,7 +74,9 @@ def test_another_format_is_named(tmp_path, name, content, words):
 def test_a_damaged_file_is_refused():
     data = bytearray(recording(sound(2), form="flac", codec="flac"))
     data[12_000:13_000] = bytes(1000)
-    with pytest.raises(aioqnn.InputError, match=r"FLAC, and cannot be decoded"):
+    with pytest.raises(
+        aioqnn.InputError, match=r"damaged or cut short: only 1\.\d of its 2\.0 seconds"
+    ):
         samples_of(data)
 
 

@@ -8,6 +8,8 @@ from ...generate import Generator
 from ...generate._generator import graphs_of, tokenizer_of
 from ...generate._tokenizer import Tokenizer
 from ...graph import Graph
+from ...transcribe import Transcriber
+from ...transcribe._transcriber import whisper_graphs
 from ..models import Served
 from .sessions import SessionPool
 
@@ -39,3 +41,12 @@ class ServedEmbedder(Served[Embedder]):
 
     def graphs(self, loaded: Embedder) -> Iterable[Graph]:
         return [loaded.graph]
+
+
+class ServedTranscriber(Served[Transcriber]):
+    @property
+    def route(self) -> str:
+        return "/v1/audio/transcriptions"
+
+    def graphs(self, loaded: Transcriber) -> Iterable[Graph]:
+        return whisper_graphs(loaded)

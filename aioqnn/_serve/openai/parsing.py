@@ -97,7 +97,7 @@ def _completion(
 ) -> Completion:
     for key, harmless in _UNSUPPORTED.items():
         if request.get(key) not in (None, *harmless):
-            raise _unsupported(key)
+            raise unsupported(key)
     try:
         stops = checked_stops(request.get("stop"))
     except InputError as error:
@@ -128,7 +128,7 @@ def _completion(
 def _message(message: Any) -> Message:
     role = field(message, "role", str)
     if role in ("tool", "function") or message.get("tool_calls") or message.get("function_call"):
-        raise _unsupported("tool_calls")
+        raise unsupported("tool_calls")
     if role not in _ROLES:
         raise Refusal(f'a message\'s "role" must be one of {", ".join(_ROLES)}.', param="messages")
     content = message.get("content")
@@ -172,6 +172,6 @@ def _number(request: Any, key: str, kind: type, least: float, most: float) -> An
     return value
 
 
-def _unsupported(key: str) -> Refusal:
+def unsupported(key: str) -> Refusal:
     message = f'this server does not support "{key}", which would change the answer. Leave it out.'
     return Refusal(message, param=key, code="unsupported_parameter")

@@ -12,6 +12,7 @@ from ..models import Served
 from ..responses import OPENAI, json_response
 from .completions import ChatCompletions, Completions
 from .embeddings import Embeddings
+from .transcriptions import Transcriptions
 
 
 def routes(site: Site) -> list[Route]:
@@ -32,6 +33,7 @@ def routes(site: Site) -> list[Route]:
         Route("/v1/chat/completions", ChatCompletions(site), methods=["POST"]),
         Route("/v1/completions", Completions(site), methods=["POST"]),
         Route("/v1/embeddings", Embeddings(site), methods=["POST"]),
+        Route("/v1/audio/transcriptions", Transcriptions(site), methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
     ]

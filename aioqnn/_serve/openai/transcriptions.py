@@ -1,0 +1,131 @@
+"""/v1/audio/transcriptions."""
+
+import asyncio
+import dataclasses
+import json
+from typing import Any, NamedTuple
+
+from python_multipart import FormParser
+from python_multipart.multipart import File, parse_options_header
+from starlette.datastructures import Headers
+
+from ..._borrowing import limited
+from ..._tasks.workers import compute
+from ..._words import quoted
+from ...transcribe import Transcript
+from ..bodies import SLICE, Answer, Body
+from ..endpoint import Exchange, Site
+from ..refusal import Refusal
+from . import parsing
+from .endpoint import OpenAiEndpoint
+from .models import ServedTranscriber
+
+_FORMATS = "json", "text", "srt", "vtt", "verbose_json"
+#: Fields that would change the answer and that we lack, with the values that ask for nothing.
+_UNSUPPORTED = {
+    "stream": ("false",),
+    "temperature": ("0", "0.0"),
+    "timestamp_granularities[]": ("segment",),
+    "include[]": (),
+}
+_MOST_PARTS = 64
+#: A small file can hold hours of sound, so only a few are held decoded. The others wait.
+_AT_ONCE = 4
+_REMEDY = 'Send a form with "file" and "model", as curl -F and OpenAI\'s clients do.'
+
+
+class Transcription(NamedTuple):
+    model: str
+    audio: bytes
+    language: str | None
+    prompt: str
+    response_format: str
+
+
+class Transcriptions(OpenAiEndpoint):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def serve(self, exchange: Exchange) -> None:
+        content_type = Headers(scope=exchange.scope).get("content-type", "")
+        limits = dataclasses.replace(self.site.limits, json=self.site.limits.body)  # it is no JSON
+        asked = await self.read(exchange, lambda body: _parse(body, content_type), limits)
+        whisper = exchange.admit(self.site.catalog.find(asked.model, ServedTranscriber))
+        with limited(exchange.cancel, "the request"):
+            await self._turns.acquire()
+        try:
+            transcript = await whisper.transcribe(
+                asked.audio, language=asked.language, prompt=asked.prompt, cancel=exchange.cancel
+            )
+        finally:
+            self._turns.release()
+        await exchange.answer(await compute(_answer, transcript, asked.response_format))
+
+
+def _parse(body: Body, content_type: str) -> Transcription:
+    fields, files = _form(body, content_type)
+    for key, value in fields:
+        if key in _UNSUPPORTED and value.lower() not in ("", *_UNSUPPORTED[key]):
+            raise parsing.unsupported(key)
+    given = {key: value for key, value in fields if value}
+    for key, found in (("model", given), ("file", files)):
+        if key not in found:
+            raise Refusal(f'"{key}" is missing. {_REMEDY}', param=key)
+    if (form := given.get("response_format", "json")) not in _FORMATS:
+        raise Refusal(
+            f'"response_format" must be one of {quoted(_FORMATS)}.', param="response_format"
+        )
+    language, prompt = given.get("language"), given.get("prompt", "")
+    return Transcription(given["model"], files["file"], language, prompt, form)
+
+
+def _form(body: Body, content_type: str) -> tuple[list[tuple[str, str]], dict[str, bytes]]:
+    """A multipart body's fields of text, and its files. Nothing is written to disk."""
+    kind, parameters = parse_options_header(content_type)
+    if kind.lower() != b"multipart/form-data" or b"boundary" not in parameters:
+        raise Refusal(f"the body is not multipart/form-data. {_REMEDY}", 415)
+    parts: list[Any] = []
+
+    def add(part: object) -> None:
+        parts.append(part)
+        if len(parts) > _MOST_PARTS:
+            raise Refusal(f"the form has over {_MOST_PARTS} parts. {_REMEDY}", 413)
+
+    ended: list[bool] = []
+    config = {"MAX_MEMORY_FILE_SIZE": body.limits.body}
+    data = body.take()
+    try:
+        parser = FormParser(
+            "multipart/form-data",
+            add,
+            add,
+            lambda: ended.append(True),
+            boundary=parameters[b"boundary"],
+            config=config,
+        )
+        for start in range(0, len(data), SLICE):
+            parser.write(bytes(data[start : start + SLICE]))
+    except ValueError:
+        ended.clear()
+    if not ended:
+        raise Refusal(f"the form is cut short or malformed. {_REMEDY}")
+    fields, files = [], {}
+    for part in parts:
+        name = (part.field_name or b"").decode(errors="replace")
+        if isinstance(part, File):
+            part.file_object.seek(0)
+            files[name] = part.file_object.read()
+        else:
+            fields.append((name, (part.value or b"").decode(errors="replace")))
+    return fields, files
+
+
+def _answer(transcript: Transcript, form: str) -> Answer:
+    if form in ("json", "verbose_json"):
+        whole = {"task": "transcribe", **transcript.to_dict()}
+        return Answer([json.dumps({"text": transcript.text} if form == "json" else whole).encode()])
+    writers = {"srt": transcript.to_srt, "vtt": transcript.to_vtt}
+    text = writers[form]() if form in writers else f"{transcript.text}\n"
+    media_type = b"text/vtt" if form == "vtt" else b"text/plain"
+    return Answer([text.encode()], content_type=media_type + b"; charset=utf-8")
