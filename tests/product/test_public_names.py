@@ -44,7 +44,7 @@ MEMBERS = {
     "Outputs": "profile",
     "Session": "feed generate rewind tokens",
     "SharedArray": "shared",
-    "Transcriber": "aclose languages transcribe",
+    "Transcriber": "languages transcribe",
 }
 PARAMETERS = {
     aioqnn.Backend: "library * soc profile lanes max_pending options op_packages tracing",
