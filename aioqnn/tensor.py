@@ -35,7 +35,7 @@ class TensorInfo:
     """
 
     name: str
-    shape: tuple[Any, ...]  # of ints, with None for an output's axis that depends on the data
+    shape: tuple[Any, ...]  # of ints, with None for an axis that is open or depends on the data
     dtype: np.dtype[Any]
     storage_dtype: np.dtype[Any]
     quantization: Quantization | None = None
