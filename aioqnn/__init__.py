@@ -45,7 +45,8 @@ if TYPE_CHECKING:
     from .builder import GraphBuilder
     from .context import Context
     from .device import Device, DeviceInfo
-    from .generate import Generator, Sampler, Session, open_generator
+    from .embed import Embedder, open_embedder
+    from .generate import Generator, Reply, Sampler, Session, open_generator
     from .graph import Graph, Outputs
     from .memory import SharedArray
     from .transcribe import Segment, Transcriber, Transcript, open_transcriber
@@ -62,7 +63,8 @@ else:
         "builder": ["GraphBuilder"],
         "context": ["Context"],
         "device": ["Device", "DeviceInfo"],
-        "generate": ["Generator", "Sampler", "Session", "open_generator"],
+        "embed": ["Embedder", "open_embedder"],
+        "generate": ["Generator", "Reply", "Sampler", "Session", "open_generator"],
         "graph": ["Graph", "Outputs"],
         "memory": ["SharedArray"],
         "options": [],
@@ -95,6 +97,7 @@ __all__ = [
     "DeviceFullError",
     "DeviceInfo",
     "DeviceLostError",
+    "Embedder",
     "ExecutionError",
     "Generator",
     "Graph",
@@ -113,6 +116,7 @@ __all__ = [
     "ProfileLevel",
     "QnnError",
     "Quantization",
+    "Reply",
     "Sampler",
     "Segment",
     "Session",
@@ -127,6 +131,7 @@ __all__ = [
     "UnsupportedError",
     "check",
     "inspect",
+    "open_embedder",
     "open_generator",
     "open_graph",
     "open_transcriber",

@@ -12,15 +12,13 @@ from tests.support.needs import ROOT
 
 MODULES = {
     "aioqnn": """
-        AbortedError AccuracyReport AccuracyWarning
-        Backend BackendInfo BackendNotFoundError CancelToken Capabilities ClosedError
-        Context Device DeviceFullError DeviceInfo DeviceLostError
-        ExecutionError Generator Graph GraphBuilder
-        GraphError GraphInfo InputError ModelError ModelInfo ModelSource ModelStatistics
-        Outputs Part
-        PerformanceMode Priority ProfileLevel QnnError Quantization Sampler Segment Session
-        SharedArray Statistics TensorInfo TimedOutError Timeline TimelineCall Transcriber Transcript
-        UnsupportedError check inspect open_generator
+        AbortedError AccuracyReport AccuracyWarning Backend BackendInfo BackendNotFoundError
+        CancelToken Capabilities ClosedError Context Device DeviceFullError DeviceInfo
+        DeviceLostError Embedder ExecutionError Generator Graph GraphBuilder GraphError
+        GraphInfo InputError ModelError ModelInfo ModelSource ModelStatistics Outputs Part
+        PerformanceMode Priority ProfileLevel QnnError Quantization Reply Sampler Segment
+        Session SharedArray Statistics TensorInfo TimedOutError Timeline TimelineCall
+        Transcriber Transcript UnsupportedError check inspect open_embedder open_generator
         open_graph open_transcriber patch_onnxruntime""",
     "aioqnn.accuracy": "AccuracyReport Culprit LayerAccuracy OutputAccuracy check",
     "aioqnn.options": """
@@ -38,11 +36,12 @@ MEMBERS = {
         accuracy aclose apply_section builder constant graph graphs name profile save tensor
         to_bytes""",
     "Device": "performance performance_mode platform set_performance",
-    "Generator": "context_length session stop_tokens vocab_size",
+    "Embedder": "embed graph max_tokens",
+    "Generator": "context_length session session_bytes stop_tokens vocab_size",
     "Graph": "aclose execute inputs name outputs parts stream",
     "GraphBuilder": "constant finalize input node output tensor",
     "Outputs": "profile",
-    "Session": "feed generate rewind tokens",
+    "Session": "chat feed generate rewind tokens",
     "SharedArray": "shared",
     "Transcriber": "languages transcribe",
 }
