@@ -1,25 +1,17 @@
-"""Rank sentences by meaning with all-MiniLM-L6-v2 on the NPU.
+"""Rank sentences by meaning with all-MiniLM-L6-v2.
 
-    pip install huggingface_hub tokenizers
+    pip install ".[qnn,generate,hub]"
     python examples/semantic_search.py "How do I make my laptop last longer unplugged?"
 
-The first run downloads the model (90 MB) and compiles it for two lengths; later runs find all
-that in caches. A question of more than 64 tokens is cut there.
+The first run downloads the model (90 MB). The CPU answers while each new length of text is compiled
+for the NPU, and later runs find what was compiled in a cache.
 """
 
 import asyncio
-import json
 import sys
-from pathlib import Path
-
-import numpy as np
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import aioqnn
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-TOKENS = [16, 64]  # an NPU runs fixed shapes, and each call gets the smallest that fits
 QUESTION = "How do I make my laptop last longer unplugged?"
 SENTENCES = [
     "Knead the dough for ten minutes, then let it rise.",
@@ -30,44 +22,16 @@ SENTENCES = [
 ]
 
 
-def load_tokenizer():
-    """It cuts long texts, and leaves padding to aioqnn."""
-    settings = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())
-    settings["padding"], settings["truncation"]["max_length"] = None, max(TOKENS)
-    tokenizer = Tokenizer.from_str(json.dumps(settings))
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # new in 1.0
-
-
-async def embed(graph, tokenizer, text):
-    """A vector of length 1 for `text`: the mean of its tokens' vectors."""
-    tokens = tokenizer.encode(text)
-    outputs = await graph.execute(
-        {
-            "input_ids": [tokens.ids],
-            "attention_mask": [tokens.attention_mask],
-            "token_type_ids": [tokens.type_ids],
-        }
-    )
-    vector = outputs["last_hidden_state"][0].mean(axis=0)
-    return vector / np.linalg.norm(vector)
-
-
-async def search(model, tokenizer, question):
-    dims = {"batch_size": 1, "sequence_length": TOKENS}
-    async with aioqnn.open_graph(model, dims=dims) as graph:
-        calls = (embed(graph, tokenizer, text) for text in [question, *SENTENCES])
-        wanted, *vectors = await asyncio.gather(*calls)
-    return sorted(zip(np.dot(vectors, wanted), SENTENCES, strict=True), reverse=True)
-
-
-def main():
-    question = " ".join(sys.argv[1:]) or QUESTION
-    model = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    tokenizer = load_tokenizer()
-    print(question)
-    for score, sentence in asyncio.run(search(model, tokenizer, question)):
-        print(f"{score:6.2f}  {sentence}")
+async def main(question: str) -> None:
+    # This repository does not say how its model pools. Its page does.
+    async with aioqnn.open_embedder("hf://Xenova/all-MiniLM-L6-v2", pooling="mean") as model:
+        wanted, *vectors = await model.embed([question, *SENTENCES])
+        print(question)
+        scores = [vector @ wanted for vector in vectors]
+        for score, sentence in sorted(zip(scores, SENTENCES, strict=True), reverse=True):
+            print(f"{score:6.2f}  {sentence}")
+        await model.graph.ready()  # leaving sooner would give the compile up
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(main(" ".join(sys.argv[1:]) or QUESTION))
