@@ -1,11 +1,13 @@
 """A part of a model that runs on the host, in ONNX Runtime."""
 
 import ctypes
+import functools
 import os
 import re
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from time import perf_counter_ns
 from typing import Any
 
@@ -29,7 +31,7 @@ class HostSession:
         self.session: Any = None
         self._closed = False
         self._changed = threading.Condition()
-        self._runs: list[Any] = []  # the options of each, through which it is stopped
+        self._runs: list[Callable[[], object]] = []  # what stops each run, and the load
 
     def open(self, *, parallel: bool) -> None:
         """With `parallel` it has threads of its own, which sleep between calls."""
@@ -42,11 +44,17 @@ class HostSession:
         self._configure(options)
         with self._part.onnx.open() as view:
             model = bytes(view)
+        # Closing waits for it, since a thread that leaves ONNX Runtime as Python exits aborts it.
+        with self._stoppable(lambda: options.set_load_cancellation_flag(True)):
+            self._load(model, options)
+
+    def _load(self, model: bytes, options: Any) -> None:
         try:
-            session = runtime.InferenceSession(
+            session = self._runtime.InferenceSession(
                 model, options, ["CPUExecutionProvider"], enable_fallback=False, **ON_HOST
             )
         except Exception as error:  # its errors have no base class of their own
+            self._check_open()
             raise ModelError(
                 f"ONNX Runtime cannot load {self._nodes()}, for the host: {_reason(error)}\n"
                 "Run `pip install -U onnxruntime`, or export the model without that op."
@@ -65,31 +73,42 @@ class HostSession:
         """Its outputs, start and end. If the caller gives up, it stops before its next node."""
         options = self._runtime.RunOptions()
         options.log_severity_level = _FATAL_ONLY
+        stop = functools.partial(setattr, options, "terminate", True)
+        with self._stoppable(stop):
+            try:
+                with when_given_up(stop):
+                    start = perf_counter_ns()
+                    outputs = self.session.run(list(self._part.outputs), inputs, options)
+                    return outputs, start, perf_counter_ns()
+            except Exception as error:
+                raise ExecutionError(
+                    f"ONNX Runtime failed to run {self._nodes()}, on the host: {_reason(error)}\n"
+                    "Check that the inputs hold values that the model expects."
+                ) from None
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError(f"{self._name} is closed. Load it again, or close it later.")
+
+    @contextmanager
+    def _stoppable(self, stop: Callable[[], object]) -> Iterator[None]:
+        """Work in ONNX Runtime that `close` ends by calling `stop`, and waits for."""
         with self._changed:
-            if self._closed:
-                raise ClosedError(f"{self._name} is closed. Load it again, or close it later.")
-            self._runs.append(options)
+            self._check_open()
+            self._runs.append(stop)
         try:
-            with when_given_up(lambda: setattr(options, "terminate", True)):
-                start = perf_counter_ns()
-                outputs = self.session.run(list(self._part.outputs), inputs, options)
-                return outputs, start, perf_counter_ns()
-        except Exception as error:
-            raise ExecutionError(
-                f"ONNX Runtime failed to run {self._nodes()}, on the host: {_reason(error)}\n"
-                "Check that the inputs hold values that the model expects."
-            ) from None
+            yield
         finally:
             with self._changed:
-                self._runs.remove(options)
+                self._runs.remove(stop)
                 self._changed.notify_all()
 
     def close(self, deadline: int = NEVER) -> bool:
         """Stop its runs, and free it once they have ended. False if the deadline came first."""
         with self._changed:
             self._closed = True
-            for options in self._runs:
-                options.terminate = True
+            for stop in self._runs:
+                stop()
             if ended := self._changed.wait_for(lambda: not self._runs, seconds_until(deadline)):
                 self.session = None
         return ended
