@@ -1,4 +1,4 @@
-"""The work of a child process that drives a QNN backend itself."""
+"""Compiles DLC files and model libraries, and tries binaries, by calling QNN directly."""
 
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,10 @@ _started: dict[str, tuple[Library, Any, Any]] = {}
 
 
 def start(target: Target) -> tuple[Library, Any, Any]:
-    """The library, backend and device. Nothing is freed: the process is about to end."""
+    """Open the target's library, backend and device, once for each process.
+
+    Nothing is freed, since the child process soon ends.
+    """
     if target.library in _started:  # an op package cannot be registered twice
         return _started[target.library]
     library, settings = open_library(target.library), target.settings

@@ -1,4 +1,4 @@
-"""The child's work on plain ONNX: compile, check, move what is at fault, and go round again."""
+"""Compiles a plain ONNX model, checks it, moves faulty nodes to the host, and repeats."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,15 +23,20 @@ from .graph.ops import users_op_type
 from .partition.placing import place_prepared, prepare_and_try, prepared_for
 from .simplify import Prepared
 
-# Garbage from one fault can hide the next. From this round on, nodes like a culprit go with it.
+# Garbage from one fault can hide the next. From this round on, nodes similar to a culprit move too.
 _SIMILAR_NODES_FROM_ROUND = 2
-_ALL_NODES_FROM_ROUND = 8  # and then all of them do
+_ALL_NODES_FROM_ROUND = 8  # from this round on, every node moves to the host
 _HOST_ONLY = "All of it runs on ONNX Runtime's CPU, which is the reference, so it needs no check."
 
 
 def compile_and_check(
     journal: Journal, job: Job, request: Request | None, cached: Cached | None, stages: Stages
 ) -> Outcome:
+    """Compile a model unless it is `cached`, and check it if there is a `request`.
+
+    With a fallback, each round moves the nodes at fault to the host and compiles again, until a
+    check finds no fault. Without one, the faults are left in the report.
+    """
     model, record = cached or (None, None)
     with stages.timing("compile.onnx"):
         if record is None:
@@ -82,7 +87,7 @@ def _is_host_only(model: Model | SplitModel) -> bool:
 
 
 def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
-    """With the faults that need no run to be seen."""
+    """Start a model's record with the faults that its graph shows without being run."""
     known, moved, host = list[Culprit](), list[Culprit](), dict[str, str]()
     for name, culprit in absurd_scales(prepared.proto):
         if job.options.fallback:
@@ -107,6 +112,7 @@ def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
 def _checker(
     journal: Journal, job: Job, request: Request, prepared: Prepared, graph: ModelGraph, stale: bool
 ) -> Checker:
+    """Make the checker, whose reference is the model without any rewrites."""
     if prepared.applied:  # so that a rewrite is checked too
         as_written = job._replace(options=job.options._replace(rewrite=False))
         prepared = prepared_for(as_written, stale, journal.folder)
@@ -118,7 +124,7 @@ def _checker(
 def _nodes_to_move(
     graph: ModelGraph, faults: Sequence[Fault], host: Mapping[str, str], number: int
 ) -> dict[str, str]:
-    """The nodes that are to join those on the host, and why."""
+    """The nodes to move to the host after round `number`, each with its reason."""
     by_name, moving = {node.name: node for node in graph.nodes}, {}
     for culprit, nodes in faults:
         blamed = f'{culprit.op_type} "{culprit.node}", which' if culprit.node else "the rest:"

@@ -1,4 +1,4 @@
-"""Prepares an ONNX model for the compiler: its dims, its names and the rewrites."""
+"""Prepares an ONNX model for compiling: fixes its dims, names its nodes, and rewrites it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,10 +27,10 @@ _SHAPES_FLOW = 14  # the first opset in which a computed shape is followed throu
 
 
 class Prepared(NamedTuple):
-    """A model as the compiler gets it. A tensor that keeps its name keeps its value."""
+    """A model that is ready to compile. A tensor that kept its name still has the same value."""
 
     proto: onnx.ModelProto
-    #: What the locations of its external weights start from.
+    #: The folder that holds its external weights.
     folder: Path
     #: The user's nodes that each rewrite replaced, by the rewrite's name.
     applied: dict[str, list[str]]
@@ -46,9 +46,9 @@ def prepared(
     rewrite: bool = True,
     stale: bool = False,
 ) -> Prepared:
-    """The model with its dims fixed, its functions inlined and a name of its own for each node.
+    """Read a model, fix its dims, inline its functions, name its nodes and apply the rewrites.
 
-    With `stale`, the sizes that the file notes for all but its inputs are not believed.
+    With `stale`, the shapes that the file declares are ignored, except those of its inputs.
     """
     proto = onnx.ModelProto()
     with source.open() as view:
@@ -71,7 +71,7 @@ def prepared(
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:
-    """Call a node that has no name, or an earlier node's, after what it gives: ``Relu->y``."""
+    """Name each unnamed or duplicate node after its op and first output, as in ``Relu->y``."""
     taken, seen = {node.name for node in graph.node}, {""}
     for node in graph.node:
         if node.name in seen:
@@ -84,21 +84,24 @@ def _name_nodes(graph: onnx.GraphProto) -> None:
 
 
 def _drop_absent_inputs(graph: onnx.GraphProto) -> None:
-    """An empty last name is ONNX for no input, and the provider refuses a Conv with such a bias."""
+    """Remove empty names from the end of each node's inputs.
+
+    They are ONNX's way to leave an input out, but the provider refuses a Conv with such a bias.
+    """
     for node in graph.node:
         while node.input and not node.input[-1]:
             node.input.pop()
 
 
 def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int]) -> list[Value]:
-    """The inner tensors and outputs, with the shapes that ONNX can tell from these dims."""
+    """Infer the shapes of the inner tensors and outputs at these dims. Empty if ONNX cannot."""
     try:
         proto = onnx.load_model_from_string(bytes(data))
         _fix_inputs(proto.graph, model, dims)
         forget_shapes(proto.graph)
         for weight in proto.graph.initializer:
             if math.prod(weight.dims) > _MOST_IN_A_SHAPE:
-                weight.ClearField("raw_data")  # or each step would copy it
+                weight.ClearField("raw_data")  # otherwise each conversion would copy it
         if any(not one.domain and one.version < _SHAPES_FLOW for one in proto.opset_import):
             with suppress(RuntimeError):
                 proto = onnx.version_converter.convert_version(proto, _SHAPES_FLOW)
@@ -110,7 +113,11 @@ def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int])
 
 
 def _fix_inputs(graph: onnx.GraphProto, model: OnnxModel, dims: Mapping[str, int]) -> None:
-    """ONNX Runtime fixes dimensions by name only, and a weight that is an input is no constant."""
+    """Give every open input axis its size from `dims`, and drop inputs that have a default.
+
+    ONNX Runtime can only fix axes that have names, and it does not fold a weight that is also an
+    input.
+    """
     real = {value.name: value for value in model.inputs}
     kept = [info for info in graph.input if info.name in real or not model.has_default_inputs]
     for info in kept:

@@ -1,4 +1,4 @@
-"""Why a node is at fault, in plain words, and which nodes must move to the host to mend it."""
+"""Explains why a node is at fault, and says which nodes must move to the host to mend it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,12 +25,14 @@ ON_HOST = 'Load with fallback="cpu", which runs it on the host'
 
 # Calibrating on real activations gives scales far below this.
 _ABSURD_SCALE = 1e6
-#: Other inputs will take these tensors further than the check's did.
+#: A tensor this large may overflow on inputs other than the check's.
 NEARLY_TOO_LARGE = compare.FLOAT16_MAX / 4
 _LEAST_FLOAT16 = 6e-8
 
 
 class Fault(NamedTuple):
+    """A node to blame, and all the nodes that must move to the host because of it."""
+
     culprit: Culprit
     nodes: tuple[str, ...]  # by their names in the prepared model
 
@@ -38,13 +40,17 @@ class Fault(NamedTuple):
 def fault(
     node: onnx.NodeProto, kind: Kind, cause: str, others: Sequence[onnx.NodeProto], remedy: str = ""
 ) -> Fault:
+    """Blame `node`, and move `others` to the host. `remedy` is the user's alternative to that."""
     remedy = f"{ON_HOST}, or {remedy or 'write it with other ops'}"
     culprit = Culprit(users_name(node.name), users_op_type(node), cause, remedy, kind)
     return Fault(culprit, tuple(one.name for one in others))
 
 
 def crash_fault(graph: ModelGraph, subgraph: Subgraph, failure: Failure) -> Fault:
-    """Nodes just like it move too, since finding each would take a search of its own."""
+    """Blame a layer that crashes or fails on the backend.
+
+    Nodes with the same op and attributes move too, since finding each would take another search.
+    """
     node = main_node(graph, subgraph)
     cause = (
         f"crashes the process that runs it ({failure.text.removeprefix('crashed (').rstrip(')')})"
@@ -63,6 +69,7 @@ def crash_fault(graph: ModelGraph, subgraph: Subgraph, failure: Failure) -> Faul
 def mismatch_fault(
     graph: ModelGraph, subgraph: Subgraph, error: float, alone: bool = True
 ) -> Fault:
+    """Blame a layer whose result is wrong. `alone` is false if it only fails after others."""
     where = "on equal inputs" if alone else "when it is compiled with the nodes before it"
     by = f"by {share(error)} of its largest value" if error < 10 else "without bound"
     cause = f"differs from the CPU {where}, {by}"
@@ -70,9 +77,9 @@ def mismatch_fault(
 
 
 def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
-    """Each node whose quantization scale is absurd, by its name in the prepared model.
+    """Yield each Quantize node whose scale is absurdly large, with its prepared name.
 
-    Such a model is as useless on the CPU, so that comparing the two shows nothing.
+    Such a model is equally useless on the CPU, so comparing the two would show nothing.
     """
     small = {n: one for n, one in constant_tensors(proto.graph).items() if not one.external_data}
     for node in proto.graph.node:
@@ -91,7 +98,7 @@ def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
 
 
 class CauseFinder:
-    """`reference` has the CPU's values of the inputs and of every tensor that can be tapped."""
+    """Explains wrong layers. `reference` has the CPU's inputs and observable tensors."""
 
     def __init__(self, graph: ModelGraph, reference: Tensors) -> None:
         self._graph, self._reference = graph, reference
@@ -103,7 +110,7 @@ class CauseFinder:
                 self._made_from[source].append(name)
 
     def of(self, subgraph: Subgraph, verdict: "LayerResult") -> Iterator[Fault]:
-        """Why this piece is wrong on equal inputs."""
+        """Find why a layer is wrong on equal inputs: overflow, underflow, a constant, or the op."""
         graph, reference = self._graph, self._reference
         names = [*subgraph.inputs, *(name for node in subgraph.nodes for name in node.output)]
         outside = [
@@ -135,7 +142,9 @@ class CauseFinder:
             yield mismatch_fault(graph, subgraph, verdict.error)
 
     def _overflow(self, start: str) -> Fault:
-        """Whatever writes or reads a run of large tensors moves, and its first is to blame."""
+        """Blame the first of a group of connected large tensors, and move all nodes
+        that use them.
+        """
         graph, reference = self._graph, self._reference
         run, pending = {start}, [start]
         while pending:
@@ -162,7 +171,7 @@ class CauseFinder:
         return fault(main_node(graph, subgraph), "range", cause, nodes, "scale those values down")
 
     def _unrepresentable_constant(self, subgraph: Subgraph) -> float | None:
-        """The size of a constant that it computes with and that float16 cannot hold."""
+        """The magnitude of a constant in the layer that float16 cannot hold, if any."""
         graph = self._graph
         nodes = [node for node in computing_nodes(graph, subgraph) if node.op_type != "Clip"]
         names = {name for node in nodes for name in node.input if name} - graph.varying
@@ -176,7 +185,7 @@ class CauseFinder:
 
 
 def _overflows(tensor: Array) -> bool:
-    """Upwards: a mask is only far below zero."""
+    """Whether a tensor is too large for float16. Very negative values may be a mask."""
     return tensor.dtype.kind == "f" and float(tensor.max(initial=0)) > compare.FLOAT16_MAX
 
 

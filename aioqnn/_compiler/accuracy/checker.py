@@ -1,4 +1,4 @@
-"""One check of one compiled model: look at its ranges, run it, compare, and search if it is off."""
+"""Checks a compiled model: measures its ranges, runs it, compares it, and searches for faults."""
 
 import functools
 import math
@@ -29,7 +29,7 @@ from .search import PAST_ROUNDING, RunSubgraph, Search, SearchResult, observable
 
 # Outputs that are further off than this share of their scale start a search for a faulty node.
 _SEARCH_PAST = 0.02
-# The operations that the emulator gets through in a few seconds. Its samples add up to no more.
+# The emulator does this many operations in a few seconds. All samples together may take no more.
 _EMULATED_OPERATIONS = 10**9
 
 _ONLY_SAMPLES = (
@@ -39,6 +39,8 @@ _ONLY_EMULATED = "The emulator's faults may not be a device's, and a device may 
 
 
 class CheckResult(NamedTuple):
+    """The report of one check, and the faults that moving nodes to the host would mend."""
+
     report: AccuracyReport
     faults: Sequence[Fault] = ()
     #: Whether the same check would give the same report.
@@ -46,17 +48,21 @@ class CheckResult(NamedTuple):
 
 
 class _Explanation(NamedTuple):
-    """Why one run's outputs are off."""
+    """Why one run's outputs differ from the CPU's. `waiting` has faults for real inputs
+    to confirm.
+    """
 
-    findings: SearchResult
+    search_result: SearchResult
     note: str = ""
     waiting: Sequence[Fault] = ()
 
 
 class Checker:
-    """`graph` is of the model as it is compiled, and `original` as its user wrote it.
+    """Checks compiled versions of one model against the CPU.
 
-    With `mends`, the nodes at fault will move to the host, and the model will be checked again.
+    `graph` is the model as it is compiled, and `original` is the model as its user wrote it.
+    `mends` says that faulty nodes will be moved to the host and the model checked again, so a check
+    may stop at the first faults that it finds.
     """
 
     def __init__(
@@ -78,6 +84,7 @@ class Checker:
 
     @functools.cached_property
     def reference(self) -> Reference | Failure:
+        """The inputs to check with and the CPU's outputs for them, or why the CPU failed."""
         self._journal.say("Running it on the CPU")
         most = _EMULATED_OPERATIONS if self._target.emulated else None
         return self._journal.step(
@@ -86,7 +93,10 @@ class Checker:
 
     @functools.cached_property
     def _stats(self) -> Sequence[Mapping[str, TensorStats]]:
-        """Those of each of the reference's runs, and then of zeros. Empty if they are unknown."""
+        """Every tensor's range for each of the reference's inputs, and then for zeros.
+
+        It is empty if the CPU cannot measure them.
+        """
         assert isinstance(self.reference, Reference)
         runs = self.reference.inputs
         for tried in ([*runs, zeros], runs) if (zeros := with_zeros(runs[0])) else (runs,):
@@ -98,7 +108,7 @@ class Checker:
 
     @functools.cached_property
     def _out_of_range(self) -> Sequence[Fault]:
-        """Only the HTP computes in float16, whatever the model's types are."""
+        """The faults where tensors leave float16's range. Only the HTP computes in float16."""
         graph, runs = self._graph, self._stats
         if self._target.backend != "htp" or not runs:
             return ()
@@ -118,15 +128,17 @@ class Checker:
     def check(
         self, model: Model | SplitModel, probe: RunSubgraph, moved: Sequence[str]
     ) -> CheckResult:
-        """`moved` names the nodes that earlier checks have sent to the host."""
+        """Check one compiled model. `moved` names the nodes that earlier checks sent to
+        the host.
+        """
         if isinstance(reference := self.reference, Failure):
             why = reference.text if reference.kind != "crash" else f"it {reference.text}"
             return CheckResult(self._unchecked(f"ONNX Runtime's CPU cannot run it: {why}."))
         placed = nodes_on_host(model)
         host = {*moved, *(n.name for n in self._graph.nodes if users_name(n.name) in placed)}
-        foreseen = [one for one in self._out_of_range if not host.issuperset(one.nodes)]
-        if foreseen and self._mends:
-            return self._with_faults(self._blank, foreseen)
+        range_faults = [one for one in self._out_of_range if not host.issuperset(one.nodes)]
+        if range_faults and self._mends:
+            return self._with_faults(self._blank, range_faults)
         self._journal.say("Running it on the backend")
         results = []
         for at, inputs in enumerate(reference.inputs):
@@ -136,17 +148,18 @@ class Checker:
                 results.append(result)
             elif result.kind == "untried":
                 report = self._unchecked(f"It could not be loaded for the check: {result.text}.")
-                return self._with_faults(report, foreseen)._replace(lasting=False)
+                return self._with_faults(report, range_faults)._replace(lasting=False)
             else:
                 faults = self._find_crash(self._search(probe, moved, at), result)
-                return self._with_faults(self._blank, [*faults, *foreseen])
+                return self._with_faults(self._blank, [*faults, *range_faults])
         report = self._report(results, reference)
-        if not report.outputs or (foreseen and not self._request.layers):
-            return self._with_faults(report, foreseen)
+        if not report.outputs or (range_faults and not self._request.layers):
+            return self._with_faults(report, range_faults)
         report, faults = self._search_runs(report, results, probe, moved, host)
-        return self._with_faults(report, foreseen or faults)
+        return self._with_faults(report, range_faults or faults)
 
     def _report(self, results: Sequence[Tensors], reference: Reference) -> AccuracyReport:
+        """Compare the backend's `results` with the reference, keeping each output's worst error."""
         reports = []
         for actual, expected, inputs in zip(
             results, reference.outputs, reference.inputs, strict=True
@@ -171,7 +184,7 @@ class Checker:
         moved: Sequence[str],
         host: Collection[str],
     ) -> tuple[AccuracyReport, Sequence[Fault]]:
-        """Search each run that is off, the worst first, until one shows a fault."""
+        """Search each run whose outputs differ, worst first, until one shows a fault."""
         reference = self.reference
         assert isinstance(reference, Reference)
         agreements = [
@@ -190,11 +203,11 @@ class Checker:
             if not _is_off(agreements[at]) and not layers:
                 continue
             search = self._search(probe, moved, at)
-            findings, note, waiting = self._explain(search, at, agreements[at], host, layers)
-            report = replace(report, layers=report.layers or tuple(findings.layers))
-            if findings.faults:
-                return replace(report, waiting=()), findings.faults
-            if note.startswith(RANDOM) and not findings.compared:
+            search_result, note, waiting = self._explain(search, at, agreements[at], host, layers)
+            report = replace(report, layers=report.layers or tuple(search_result.layers))
+            if search_result.faults:
+                return replace(report, waiting=()), search_result.faults
+            if note.startswith(RANDOM) and not search_result.compared:
                 return self._unchecked(note), ()
             if waiting and not report.waiting:
                 report, notes = replace(report, waiting=self._culprits(waiting)), []
@@ -204,40 +217,41 @@ class Checker:
     def _explain(
         self, search: Search, at: int, agreement: Agreement, host: Collection[str], layers: bool
     ) -> _Explanation:
+        """Find why run number `at` differs: faulty nodes, randomness, or rounding."""
         reference = self.reference
         assert isinstance(reference, Reference)
         inputs, outputs = reference.inputs[at], reference.outputs[at]
         found = self._journal.step(
-            ("restless", at), lambda _: self._original.sensitivity(inputs, outputs)
+            ("sensitivity", at), lambda _: self._original.sensitivity(inputs, outputs)
         )
         is_random, noise = (False, 0.0) if isinstance(found, Failure) else found
-        error, findings = agreement.error, SearchResult(compared=False)
+        error, search_result = agreement.error, SearchResult(compared=False)
         if search.find_observable():
-            findings = search.error(error, noise, every_layer=layers)
-        if findings.faults or not _is_off(agreement):
-            return _Explanation(findings)
-        nodes = "no node is at fault" if findings.compared else "its nodes were not compared"
+            search_result = search.error(error, noise, every_layer=layers)
+        if search_result.faults or not _is_off(agreement):
+            return _Explanation(search_result)
+        nodes = "no node is at fault" if search_result.compared else "its nodes were not compared"
         # Where the graph shows which outputs are random, the others must still agree.
         if is_random and not (agreement.wrong and agreement.undecided):
             note = f"{RANDOM}, so that no two runs agree, on the CPU too, and {nodes}."
-            return _Explanation(findings, note)
+            return _Explanation(search_result, note)
         note = f"Its outputs are up to {share(error)} off, and {nodes}"
         is_unstable = noise > PAST_ROUNDING and 3 * noise > error
         if is_unstable:
             note += ". It is unstable on these inputs: rounding its inputs moves the CPU's own "
             note += f"outputs by {share(noise)}."
         else:
-            note += f": {findings.explanation or 'rounding can do that much'}."
+            note += f": {search_result.explanation or 'rounding can do that much'}."
         if not (wrong := search.still_wrong(agreement)):
-            return _Explanation(findings, note)
-        is_rounding = is_unstable or bool(findings.explanation)
+            return _Explanation(search_result, note)
+        is_rounding = is_unstable or bool(search_result.explanation)
         cause = f"its outputs are up to {share(error)} off, and no one node was found to blame"
         faults = search.rounding(wrong, host) if is_rounding else []
         faults = faults or [self._whole_model_fault(cause, "differs")]
         if is_rounding and not self._request.inputs:
             note += " Samples may be unlike what it is meant for, so real inputs will decide."
-            return _Explanation(findings, note, faults)
-        return _Explanation(findings._replace(faults=faults))
+            return _Explanation(search_result, note, faults)
+        return _Explanation(search_result._replace(faults=faults))
 
     def _stats_of(self, at: int) -> Mapping[str, TensorStats]:
         return self._stats[at] if self._stats else {}
@@ -248,6 +262,7 @@ class Checker:
         return Search(self._journal, (moved, at), self._graph, probe, inputs, stats)
 
     def _find_crash(self, search: Search, failure: Failure) -> Sequence[Fault]:
+        """Find the node that makes a run fail, or else blame the whole model."""
         if search.find_observable():
             return search.find_crash(failure).faults
         return [self._whole_model_fault(f"running it failed ({failure.text})", failure.kind)]
@@ -273,6 +288,7 @@ class Checker:
         return tuple({one.culprit: None for one in faults})
 
     def _whole_model_fault(self, cause: str, kind: str) -> Fault:
+        """A fault that no single node is blamed for, so that every node moves to the host."""
         culprit = Culprit("", "", cause, ON_HOST, "crash" if kind == "crash" else "differs")
         return Fault(culprit, tuple(node.name for node in self._graph.nodes))
 
@@ -281,10 +297,12 @@ class Checker:
 
 
 def blank_report(target: Target, *, given: bool) -> AccuracyReport:
+    """A report with no results yet. `given` says whether the user gave the inputs."""
     notes = [_ONLY_SAMPLES] * (not given) + [_ONLY_EMULATED] * target.emulated
     inputs = "the inputs given" if given else "sample inputs"
     return AccuracyReport("", where_of(target), inputs, notes=tuple(notes))
 
 
 def _is_off(agreement: Agreement) -> bool:
+    """Whether outputs differ from the CPU's by enough to start a search."""
     return bool(agreement.wrong or agreement.undecided) or agreement.error > _SEARCH_PAST

@@ -1,4 +1,4 @@
-"""How far one tensor is from another, and whether float16 can hold it."""
+"""Measures how far one tensor is from another, and whether float16 can hold it."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from ..._model.agreement import peak as peak
 from ..._model.arrays import Array
 from ..._model.report import OutputAccuracy
 
-#: The share of its peak that a node may be off by, on equal inputs.
+#: The largest error allowed in a node on equal inputs, as a share of its output's peak.
 TOLERANCE = 0.01
 
 FLOAT16_MAX = 65504.0
@@ -22,11 +22,12 @@ _STEP = 2.0**-10
 
 
 def relative_error(actual: Array, expected: Array) -> float:
+    """The largest error of any element, as a share of the largest expected value."""
     return float(errors(actual, expected).max(initial=0)) / (peak(expected) or SCALE_OF_ZEROS)
 
 
 def allowance(expected: Array) -> float:
-    """How far an element may be off. Integers are to be exact."""
+    """The largest error allowed in any element of this tensor. Integers must be exact."""
     return TOLERANCE * (peak(expected) or SCALE_OF_ZEROS) if expected.dtype.kind == "f" else 0.0
 
 
@@ -52,13 +53,13 @@ def accuracies(
 
 
 def magnitude(tensor: Array) -> float:
-    """The largest size among its finite values, masks included."""
+    """The largest absolute value among a tensor's finite values, including a mask's."""
     values = tensor.astype(np.float64)
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
 def is_out_of_range(tensor: Array) -> bool:
-    """Whether it is past float16's or int32's end, or so faint that float16 loses it."""
+    """Whether a tensor is too large for float16 or int32, or too small for float16."""
     size = magnitude(tensor)
     if tensor.dtype.kind == "f":
         return size > FLOAT16_MAX or 0 < size < TINY or bool(np.isinf(tensor).any())
@@ -66,7 +67,10 @@ def is_out_of_range(tensor: Array) -> bool:
 
 
 def perturbed(values: Array, reference: Array, random: np.random.Generator, sign: int = 1) -> Array:
-    """Moved by up to one of float16's steps, but for the elements that no rounding touches."""
+    """Move each value by up to one float16 step, as a different rounding might.
+
+    Values that float16 holds exactly, and that equal those of `reference`, stay as they are.
+    """
     if values.dtype.kind != "f":
         return values
     with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""Runs a compiled model in the child, with plain blocking calls."""
+"""Runs a compiled model on the backend from the child process, with blocking calls."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -29,12 +29,13 @@ _LOW_PRIORITY = 0
 
 
 class DeviceRunner:
-    """The backend, started when it is first needed."""
+    """Runs compiled models on the target's backend, which it starts on first use."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
 
     def run(self, model: Model | SplitModel, inputs: Tensors) -> Tensors | Failure:
+        """Load a model, run it once and unload it. An error is returned as a `Failure`."""
         with ExitStack() as loaded:
             try:
                 steps = self._load(model, loaded)
@@ -48,6 +49,7 @@ class DeviceRunner:
     def _load(
         self, model: Model | SplitModel, loaded: ExitStack
     ) -> list[Callable[[Tensors], Tensors]]:
+        """Load a model into `loaded`, and return a function that runs each of its parts."""
         if isinstance(model, Model):
             return [self._graph_runner(model, self._context(model, loaded), model.graphs[0])]
         contexts = [self._context(binary, loaded) for binary in model.binaries]
@@ -102,6 +104,7 @@ def _run_parts(
 
 
 def _to_native(ports: Sequence[Port], tensors: Mapping[str, Array]) -> Tensors:
+    """Convert inputs to the names and storage types that the graph uses, quantizing if need be."""
     stored = {}
     for info, native in ((port.info, port.native) for port in ports if port.native is not None):
         values = tensors[info.name]
@@ -114,6 +117,7 @@ def _to_native(ports: Sequence[Port], tensors: Mapping[str, Array]) -> Tensors:
 
 
 def _from_native(ports: Sequence[Port], stored: Mapping[str, Array]) -> Tensors:
+    """Convert a graph's stored outputs to the names, shapes and types that the user sees."""
     tensors = {}
     for info, native in ((port.info, port.native) for port in ports if port.native in stored):
         values = stored[native or ""]
@@ -127,7 +131,7 @@ def _from_native(ports: Sequence[Port], stored: Mapping[str, Array]) -> Tensors:
 
 
 def _scale_and_zero_point(info: TensorInfo) -> tuple[Array, Array] | None:
-    """The scale and zero point of a tensor that is stored as codes and given as reals."""
+    """The quantization of a tensor that the user sees as floats, or None if it has none."""
     if not (quantization := info.quantization) or info.dtype.kind != "f":
         return None
     shape = [-1 if axis == quantization.axis else 1 for axis in range(len(info.shape))]
@@ -139,7 +143,10 @@ def _scale_and_zero_point(info: TensorInfo) -> tuple[Array, Array] | None:
 
 
 def _failure(kind: Literal["error", "untried"], error: QnnError | CpuError) -> Failure:
-    """The error as a finding about the model. One of the machine's interrupts the check instead."""
+    """Turn an error into a `Failure` of the model.
+
+    An error that is the machine's fault, such as a lack of memory, interrupts the check instead.
+    """
     if is_memory_tight():
         raise Interruption(out_of_memory())
     if isinstance(error, QnnError):

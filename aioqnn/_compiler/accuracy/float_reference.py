@@ -43,7 +43,10 @@ def compare_with(
     inputs: Sequence[Tensors],
     quantized: Job | None,
 ) -> AccuracyReport:
-    """Given `quantized`, the model's plain ONNX, the report has the loss layer by layer."""
+    """Run a model on the backend, and report how far it is from its float `reference`.
+
+    If `quantized` gives the model's plain ONNX, the report also has the error of each layer.
+    """
     journal.say("Running the reference on the CPU")
     prepared = prepared_for(reference, False, journal.folder)
     original = ReferenceModel(prepared.proto, prepared.folder)
@@ -84,7 +87,7 @@ def compare_with(
 
 
 def _paired(name: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
-    """By name, and in order for those that a compiler has renamed."""
+    """Match the two models' outputs by name, or by order where a compiler renamed them."""
     ours = [one for one in actual if one not in expected]
     theirs = [one for one in expected if one not in actual]
     if not (ours and theirs):
@@ -108,6 +111,7 @@ def _rules(source: ModelGraph, inputs: Tensors) -> dict[str, OutputRule]:
 def _output_losses(
     actual: Tensors, expected: Tensors, rules: Mapping[str, OutputRule]
 ) -> dict[str, Culprit]:
+    """Blame each output that has lost too much accuracy, by the output's name."""
     found = {}
     for name in (name for name in expected if name in actual):
         whole = actual[name]
@@ -137,6 +141,7 @@ def _output_losses(
 
 
 def _loss(actual: Array, expected: Array, harmless_error: float) -> str | None:
+    """Describe how far an output is off, or return None if the loss is acceptable."""
     one = compare.accuracy(actual, expected)
     size = compare.peak(actual) / (compare.peak(expected) or 1)
     is_scaled = one.relative_error > _MOST_SCALING and abs(size - 1) > _MOST_SCALING
@@ -149,7 +154,7 @@ def _loss(actual: Array, expected: Array, harmless_error: float) -> str | None:
 
 
 def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | None:
-    """Probabilities that all fall on one of the output's steps, however small they are."""
+    """Describe probabilities that quantizing has collapsed to one value, or return None."""
     if not actual.size or np.ptp(actual) or np.ptp(expected) <= _LEAST_SPREAD:
         return None
     values = np.unique(output[np.isfinite(output)])
@@ -164,7 +169,10 @@ def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | 
 def _layer_errors(
     source: ModelGraph, job: Job, inputs: Tensors, folder: Path
 ) -> tuple[LayerAccuracy, ...]:
-    """Both on the CPU. Quantizers keep the names of nodes and tensors, which pair them up."""
+    """Measure the error that quantizing adds at each layer, running both models on the CPU.
+
+    Quantizers keep the names of nodes and tensors, so those names pair the layers.
+    """
     prepared = prepared_for(job, False, folder)
     quantized = ModelGraph(prepared.proto, prepared.folder)
     twins: Mapping[str, str] = {

@@ -1,6 +1,6 @@
-"""Judges nodes one by one: the CPU is given the very inputs that the backend's node had.
+"""Compares layers one by one, giving the CPU the same inputs that the backend's layer had.
 
-So rounding that came from earlier nodes, and whatever a node makes of it, is never held against it.
+A layer is therefore never blamed for rounding errors from earlier layers, or for magnifying them.
 """
 
 from typing import NamedTuple
@@ -15,21 +15,23 @@ from . import compare
 from .layers import main_node, zero_point_of
 from .outputs import DISCONTINUOUS, RANDOM_OPS
 
-# Far out on their flat side these are good to a small distance, and not to a share of the result.
+# Where these ops are nearly zero, their error is small in absolute terms but not in relative ones.
 _FLATTENING, _LEAST_PEAK = {"Gelu", "HardSigmoid", "HardSwish", "Mish", "Sigmoid", "Softplus"}, 0.05
-# Their constants are settings, which the backend does not round.
+# The constants of these ops are settings, which the backend does not round.
 _SET_EXACTLY = {*QUANTIZING, "Range", "Resize", "Upsample"}
-_STEPS = 3  # that a quantized result may be off by
-# Times the tolerance, for 16-bit codes: a MatMul of two activations is 1% off in a sound model.
+_STEPS = 3  # how many quantization steps a result may be off by
+# 16-bit results get this many times the tolerance: a correct MatMul of two activations is 1% off.
 _WIDE_CODES = 2
 _PERTURBATIONS = 4
-_RUNAWAY = 8
+_RUNAWAY = 8  # a tensor this many times as large as the CPU's is garbage
 
 
 class LayerResult(NamedTuple):
+    """How one layer compared with the CPU on equal inputs."""
+
     error: float  # as a share of the tensor's peak
     wrong: bool
-    flushed: tuple[str, ...] = ()  # inputs with values that became zero, which is what did it
+    flushed: tuple[str, ...] = ()  # inputs whose tiny values became zero, causing the error
 
 
 class NodeComparison:
@@ -38,14 +40,15 @@ class NodeComparison:
     def __init__(self, graph: ModelGraph, reference: Tensors, actual: Tensors) -> None:
         self._graph, self._reference = graph, reference
         self._actual = {name: reference[name] for name in graph.inputs} | actual
-        # A tensor out of range is judged by what is made of it, since a mask does no harm.
+        # A tensor out of range may be a harmless mask, so only the results made from it count.
         self._given = {name for name in actual if not compare.is_out_of_range(reference[name])}
 
     def subgraph(self, tensor: str) -> Subgraph:
+        """The layer that computes a tensor from the tensors that the backend returned."""
         return self._graph.subgraph([tensor], self._given)
 
     def total_error(self, tensor: str) -> float:
-        """Its error with all that came before."""
+        """A tensor's relative error, including all that earlier layers passed on to it."""
         pair = self._actual[tensor], self._reference[tensor]
         return compare.relative_error(*(self._centred(tensor, one) for one in pair))
 
@@ -53,7 +56,10 @@ class NodeComparison:
         return compare.is_close(self._actual[tensor], self._reference[tensor])
 
     def verdict(self, tensor: str) -> LayerResult | None:
-        """None if it cannot be judged: it is random, or what it was given is already garbage."""
+        """Compare the layer that computes `tensor` with the CPU, on equal inputs.
+
+        Returns None if the layer is random, or its inputs are already garbage.
+        """
         graph, subgraph = self._graph, self.subgraph(tensor)
         kinds = {node.op_type for node in subgraph.nodes}
         if not subgraph.nodes or kinds & RANDOM_OPS or any(map(self._is_garbage, subgraph.inputs)):
@@ -79,13 +85,14 @@ class NodeComparison:
     def _compare_on(
         self, cpu: CpuModel, tensor: str, given: Tensors, subgraph: Subgraph
     ) -> LayerResult | None:
+        """Run the layer on the CPU with the inputs `given`, and compare the backend's result."""
         expected, actual = cpu.run(given)[tensor], self._actual[tensor]
         if (
             compare.magnitude(expected)
             > compare.FLOAT16_MAX
             >= compare.magnitude(self._reference[tensor])
         ):
-            return LayerResult(0.0, False)  # only an earlier error took it there
+            return LayerResult(0.0, False)  # an earlier error caused this overflow
         stepped = zero_point_of(self._graph, tensor) is not None
         centred = [self._centred(tensor, one) for one in (actual, expected)]
         errors, allowed = compare.errors(*centred), compare.allowance(centred[1])
@@ -103,9 +110,10 @@ class NodeComparison:
     def _rounding_spread(
         self, cpu: CpuModel, tensor: str, given: Tensors, expected: Array
     ) -> Array:
-        """How far each result moves when what has been rounded is rounded another way.
+        """How far each result moves when the layer's inputs are rounded differently.
 
-        That is far where terms cancel, and at ties and steps that only rounding has made.
+        It moves far where terms cancel, and where rounding has created a tie or crossed a
+        threshold.
         """
         spread = np.zeros(expected.shape)
         for seed in range(_PERTURBATIONS):
@@ -121,6 +129,7 @@ class NodeComparison:
         return spread
 
     def _is_garbage(self, tensor: str) -> bool:
+        """Whether the backend's tensor is far larger than the CPU's, or is no longer finite."""
         actual, reference = self._actual[tensor], self._reference[tensor]
         if reference.dtype.kind != "f":
             return False
@@ -130,7 +139,7 @@ class NodeComparison:
         )
 
     def _restore_tiny_inputs(self, subgraph: Subgraph) -> Tensors:
-        """Its inputs that hold values too small for float16, with those put back."""
+        """The layer's inputs in which float16 lost tiny values, with those values restored."""
         restored = {}
         for name in subgraph.inputs:
             actual, reference = self._actual[name], self._reference[name]
@@ -141,5 +150,6 @@ class NodeComparison:
         return restored
 
     def _centred(self, tensor: str, values: Array) -> Array:
+        """Subtract the zero point from a quantized tensor's values. Others are unchanged."""
         zero = zero_point_of(self._graph, tensor)
         return values if zero is None else np.asarray(values.astype(np.float64) - zero)

@@ -1,4 +1,4 @@
-"""Reads from a model's graph how each of its outputs is to be judged."""
+"""Works out from a model's graph how each of its outputs should be compared with the CPU's."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -12,7 +12,7 @@ RANDOM_OPS = {
     *("Bernoulli", "Multinomial"),
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
 }
-#: The least change of an input can change their output by any amount.
+#: Ops whose output can change by any amount after the smallest change in an input.
 DISCONTINUOUS = {
     *("ArgMax", "ArgMin", "Cast", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax"),
     *("Less", "LessOrEqual", "Mod", "NonMaxSuppression", "NonZero", "Round", "Shrink", "Sign"),
@@ -20,7 +20,7 @@ DISCONTINUOUS = {
 }
 
 _KEEP_SHAPE = {*QUANTIZING, "Cast", "Identity"}
-# What these give is some of what they take, or its mean.
+# Ops whose output is a selection or a mean of their input's values.
 _SELECTING = {
     *(*_KEEP_SHAPE, "Flatten", "Gather", "GatherElements", "ReduceMax", "ReduceMean", "Reshape"),
     *("Resize", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
@@ -28,6 +28,7 @@ _SELECTING = {
 
 
 def output_rules(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, OutputRule]:
+    """The rule for comparing each output. `stats` are those of one run on the CPU."""
     random = graph.downstream(
         name for n in graph.nodes if n.op_type in RANDOM_OPS for name in n.output
     )
@@ -49,7 +50,10 @@ def output_rules(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[st
 
 
 def decisions(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, list[str]]:
-    """The tensors that rounding can tip, each with the float tensors that it is decided from."""
+    """Find the results of ops like ArgMax, which a tiny rounding error can change completely.
+
+    Each is given with the float tensors that it is decided from.
+    """
     found = {}
     for node in (node for node in graph.nodes if node.op_type in DISCONTINUOUS):
         floats = [name for name in node.input if name in stats and stats[name].is_float]
@@ -63,7 +67,10 @@ def decisions(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, 
 def _sections(
     graph: ModelGraph, name: str, stats: Mapping[str, TensorStats]
 ) -> tuple[int, Sequence[tuple[str, int]]]:
-    """The axis along which a Concat made this tensor, and its inputs with their lengths on it."""
+    """Split an output into the tensors that a Concat joined, if one did.
+
+    Returns the axis, and each tensor's name with its length along that axis.
+    """
     whole, order = (0, [(name, 0)]), list(range(len(stats[name].shape) if name in stats else 0))
     while order and (node := graph.producer(name)):
         if node.op_type == "Concat" and all(one in stats for one in node.input):
@@ -79,13 +86,14 @@ def _sections(
 
 
 def _is_probability(graph: ModelGraph, name: str) -> bool:
+    """Whether a tensor's values come from a Sigmoid or a Softmax."""
     while (node := graph.producer(name)) and node.op_type in _SELECTING:
         name = node.input[0]
     return node is not None and node.op_type in ("Sigmoid", "Softmax")
 
 
 def _quantization(graph: ModelGraph, name: str) -> tuple[float, int]:
-    """The step between an output's values, and its zero point if they are codes."""
+    """An output's quantization step, or 0, and its zero point if it holds integers."""
     if (zero_point := zero_point_of(graph, name)) is not None:
         return 1.0, zero_point
     node = graph.producer(name)

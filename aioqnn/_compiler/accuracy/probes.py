@@ -1,4 +1,4 @@
-"""Compiles and runs the models that a search makes out of the user's."""
+"""Compiles and runs the subgraphs that a search cuts out of the user's model."""
 
 import shutil
 from pathlib import Path
@@ -22,7 +22,7 @@ from .device import DeviceRunner
 
 
 class SubgraphRunner:
-    """Each node runs where it does in `like`: on the backend, or on the host."""
+    """Compiles and runs subgraphs, with each node on the side where it runs in `like`."""
 
     def __init__(
         self,
@@ -63,12 +63,13 @@ class SubgraphRunner:
 
 
 def nodes_on_host(model: Model | SplitModel) -> set[str]:
-    """By their users' names."""
+    """The user's names for the nodes that a compiled model runs on the host."""
     parts = model.parts if isinstance(model, SplitModel) else ()
     return {name for one in parts if isinstance(one, HostPart) for name in one.nodes}
 
 
 def contents_built(job: Job, built: Built, folder: Path) -> Contents:
+    """Read what a compile wrote in `folder`, in the form that the cache stores."""
     if built.graph is None:
         return contents_of(built.file, job.label, job.target.system_library)
     return Contents(Source.of_file(folder / BINARY), (built.graph,))

@@ -1,7 +1,7 @@
-"""Finds where the CPU's own tensors leave float16's range, at its top or at its bottom.
+"""Finds the tensors that overflow or underflow float16, from their values on the CPU.
 
 Comparing outputs is not enough. The emulator holds values up to 131,008, twice what a device does,
-and the next input may be a little louder or fainter than those of the check.
+and the next input may be a little larger or smaller than those of the check.
 """
 
 import math
@@ -26,7 +26,7 @@ LEAST = 6.1e-5
 
 # Only a mask is as far from zero as these.
 _MASK_BELOW, _MASK_ABOVE = -1e8, 1e30
-# To these, one value that is far below zero is as good as another.
+# Ops that give the same result for any value far below zero.
 _IGNORE_LOW_VALUES = {
     *("ArgMax", "Clip", "Equal", "Exp", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max"),
     *("Attention", "MaxPool", "ReduceMax", "Relu", "Sigmoid", "Softmax"),
@@ -37,13 +37,13 @@ _BEFORE_DIVISION = {
     *("Transpose", "Unsqueeze"),
 }
 _SQUARING = ("Pow", "ReduceL2", "ReduceSumSquare")
-_OURS = "/aioqnn/"
+_SUFFIX = "/aioqnn/"
 
 
 def measure(graph: ModelGraph, runs: Sequence[Tensors]) -> list[dict[str, TensorStats]]:
-    """For each run, the extent of every tensor that depends on the inputs.
+    """Run the CPU on each set of inputs, and return the range of every varying tensor.
 
-    The CPU reduces each tensor as soon as it is made, so it never holds them all.
+    Each tensor is reduced as soon as it is computed, so they are never all in memory.
     """
     model = graph.model(graph.subgraph(graph.outputs), runs[0], {})
     nodes = list(model.graph.node)
@@ -59,17 +59,17 @@ def measure(graph: ModelGraph, runs: Sequence[Tensors]) -> list[dict[str, Tensor
         names += made
     replace_items(model.graph.node, ordered)
     model.graph.initializer.append(
-        numpy_helper.from_array(np.array([-1], np.int64), f"{_OURS}flat")
+        numpy_helper.from_array(np.array([-1], np.int64), f"{_SUFFIX}flat")
     )
-    model.graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.int64), f"{_OURS}none"))
+    model.graph.initializer.append(numpy_helper.from_array(np.zeros(0, np.int64), f"{_SUFFIX}none"))
     fields = ("low", "high", "shape", "type")
-    outputs = (onnx.ValueInfoProto(name=name + _OURS + one) for name in names for one in fields)
+    outputs = (onnx.ValueInfoProto(name=name + _SUFFIX + one) for name in names for one in fields)
     model.graph.output.extend(outputs)
     cpu = CpuModel(model, graph.folder)
 
     def stats_of(results: Tensors, name: str) -> TensorStats:
-        low, high, shape = (results[name + _OURS + field] for field in fields[:3])
-        empty = results.get(f"{name}{_OURS}type")
+        low, high, shape = (results[name + _SUFFIX + field] for field in fields[:3])
+        empty = results.get(f"{name}{_SUFFIX}type")
         is_float = empty is not None and empty.dtype.kind == "f"
         return TensorStats(float(low), float(high), tuple(shape.tolist()), is_float)
 
@@ -77,12 +77,12 @@ def measure(graph: ModelGraph, runs: Sequence[Tensors]) -> list[dict[str, Tensor
 
 
 def _stats_nodes(name: str) -> list[onnx.NodeProto]:
-    """The nodes that give a tensor's least and largest value, its shape, and none of its values."""
-    ours = name + _OURS
+    """Nodes that output a tensor's minimum, maximum and shape, and an empty array of its type."""
+    ours = name + _SUFFIX
     return [
         helper.make_node("Shape", [name], [f"{ours}shape"]),
-        helper.make_node("Reshape", [name, f"{_OURS}flat"], [f"{ours}row"]),
-        helper.make_node("Gather", [f"{ours}row", f"{_OURS}none"], [f"{ours}type"]),
+        helper.make_node("Reshape", [name, f"{_SUFFIX}flat"], [f"{ours}row"]),
+        helper.make_node("Gather", [f"{ours}row", f"{_SUFFIX}none"], [f"{ours}type"]),
         helper.make_node("Cast", [f"{ours}row"], [f"{ours}real"], to=onnx.TensorProto.FLOAT),
         helper.make_node("ReduceMin", [f"{ours}real"], [f"{ours}low"], keepdims=0),
         helper.make_node("ReduceMax", [f"{ours}real"], [f"{ours}high"], keepdims=0),
@@ -94,9 +94,10 @@ def overflows(
     runs: Sequence[Mapping[str, TensorStats]],
     held: Callable[[], Collection[str]],
 ) -> Iterator[Fault]:
-    """A fault for each group of connected tensors that are too large, named after its first.
+    """Yield a fault for each group of connected tensors that are too large for float16.
 
-    `held` gives the tensors that the backend holds, which leaves out those inside a fused op.
+    The first tensor of a group is blamed. `held` returns the tensors that the backend stores, which
+    excludes those inside a fused op.
     """
     sizes: dict[str, float] = {}
     for run in runs:
@@ -128,7 +129,7 @@ def overflows(
 
 
 def _sizes(graph: ModelGraph, run: Mapping[str, TensorStats]) -> dict[str, float]:
-    """How far each float tensor is from zero, leaving out what a mask has put there."""
+    """The magnitude of each float tensor, ignoring values that a mask put there."""
     masks, sizes = set[str](), {}
     for name, (low, high, _, is_float) in reversed([*run.items()]):
         if not is_float:
@@ -145,12 +146,13 @@ def _sizes(graph: ModelGraph, run: Mapping[str, TensorStats]) -> dict[str, float
 
 
 def _adjacent_nodes(graph: ModelGraph, name: str) -> list[onnx.NodeProto]:
+    """The nodes that write or read a tensor's values."""
     nodes = [graph.producer(name), *graph.consumers(name)]
     return [node for node in nodes if node and node.op_type not in SHAPE_ONLY]
 
 
 def underflows(graph: ModelGraph, runs: Sequence[Mapping[str, TensorStats]]) -> Iterator[Fault]:
-    """A fault for each Log or Sqrt that makes much of values which float16 loses."""
+    """Yield a fault for each Log or Sqrt whose input has values too small for float16."""
 
     def lows(name: str) -> list[float]:
         is_real = name in runs[0] and runs[0][name].is_float and not is_quantized(graph, name)
@@ -182,7 +184,7 @@ def _squares(node: onnx.NodeProto) -> bool:
 
 
 def _only_divides(graph: ModelGraph, name: str) -> bool:
-    """Whether every node that computes with this tensor divides by it, as a norm does."""
+    """Whether this tensor is only ever used as a divisor, as the root in a norm is."""
     for node in graph.consumers(name):
         if node.op_type in _BEFORE_DIVISION and graph.varying.intersection(node.input) == {name}:
             if not _only_divides(graph, node.output[0]):

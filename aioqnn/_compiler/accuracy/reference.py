@@ -1,4 +1,4 @@
-"""The right answers: the original model on the CPU, on the user's inputs or on samples."""
+"""Computes the reference: the original model's outputs on the CPU, for given or sample inputs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from ..graph.ops import is_product, multiplications
 from ..graph.samples import Sampler, with_zeros
 from . import compare
 
-# Outputs on zeros that are fainter than this are what rounding has left, and no answer.
+# On inputs of zeros, outputs smaller than this are rounding noise, and not worth comparing.
 _SMALLEST_ANSWER = 1e-3
 # What making one element costs the emulator, in multiplications.
 _PER_ELEMENT = 10
@@ -29,12 +29,16 @@ _SHAPE = "/aioqnn/shape"
 
 
 class Reference(NamedTuple):
+    """Sets of inputs, and the outputs that the CPU gives for each."""
+
     inputs: list[Tensors]
     outputs: list[Tensors]
     operations: int  # of one run
 
 
 class ReferenceModel:
+    """The model as its user wrote it, run on the CPU."""
+
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
         self._proto, self._folder = proto, folder
         self._cpu: CpuModel | None = None
@@ -45,7 +49,7 @@ class ReferenceModel:
         ]
 
     def _model(self) -> CpuModel:
-        """It also gives the shapes that operations are counted by, which ONNX may not infer."""
+        """The CPU's session, with extra outputs for the shapes needed to count operations."""
         if self._cpu is None:
             names = {node.output[0] for node in self._nodes}
             names |= {name for node in self._nodes if is_product(node) for name in node.input[:2]}
@@ -53,7 +57,7 @@ class ReferenceModel:
             for name in sorted(names):
                 added.graph.node.append(helper.make_node("Shape", [name], [name + _SHAPE]))
                 added.graph.output.add(name=name + _SHAPE)
-            # Messages that follow each other are read as one.
+            # Protobuf merges serialized messages that are concatenated.
             data = self._proto.SerializeToString()
             try:
                 self._cpu = CpuModel(data + added.SerializeToString(), self._folder)
@@ -64,7 +68,10 @@ class ReferenceModel:
     def answers(
         self, label: str, given: Sequence[Tensors], most_operations: int | None = None
     ) -> Reference | Failure:
-        """With none `given`, on as many samples as `most_operations` allows, and one at least."""
+        """Run the model on the `given` inputs, or on samples if there are none.
+
+        It takes as many samples as fit in `most_operations`, and always at least one.
+        """
         try:
             cpu = self._model()
             pairs = [] if given else self._sampled(cpu, most_operations)
@@ -90,6 +97,8 @@ class ReferenceModel:
         return list(islice(_more_samples(cpu, sampler, first, samples), count))
 
     def _operations(self, outputs: Tensors) -> int:
+        """Estimate what one run costs the emulator, in multiplications."""
+
         def shape(name: str) -> list[int]:
             return [int(size) for size in outputs[name + _SHAPE]] or [1]
 
@@ -101,7 +110,7 @@ class ReferenceModel:
         return total
 
     def sensitivity(self, inputs: Tensors, outputs: Tensors) -> tuple[bool, float]:
-        """Whether the model is random, and how far its outputs move when its inputs are rounded."""
+        """Return whether the model is random, and how far rounding its inputs moves its outputs."""
         cpu, random = self._model(), np.random.default_rng(0)
         again = cpu.run(inputs)
         if not all(compare.is_close(again[name], one) for name, one in outputs.items()):
@@ -123,7 +132,7 @@ def _more_samples(
     first: tuple[Tensors, Tensors],
     others: Iterator[tuple[Tensors, Tensors]],
 ) -> Iterator[tuple[Tensors, Tensors]]:
-    """Samples with their outputs, the most telling first. Each is run when it is asked for."""
+    """Yield samples with their outputs, the most informative first, running each on demand."""
     pairs = [first]
     yield first
     for pair in others:
@@ -157,7 +166,7 @@ def _finite_outputs(cpu: CpuModel, inputs: Tensors) -> Tensors | None:
 def _overflowing_sample(
     cpu: CpuModel, pairs: Sequence[tuple[Tensors, Tensors]]
 ) -> list[tuple[Tensors, Tensors]]:
-    """A somewhat larger sample, if that is all it takes for an output to leave float16."""
+    """A sample a few times larger than these, if that makes an output overflow float16."""
 
     def peak(outputs: Tensors) -> float:
         reals = (one for one in outputs.values() if one.dtype.kind == "f")

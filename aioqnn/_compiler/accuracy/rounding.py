@@ -1,7 +1,7 @@
-"""Finds the nodes whose rounding matters, where outputs are off though every node is sound.
+"""Finds the nodes whose rounding spoils the outputs, when no single node is wrong.
 
-A node that magnifies rounding needs exact inputs, so the nodes that feed it go to the host with it.
-Each round that is not enough takes about three times as many.
+A node that magnifies rounding errors needs exact inputs, so the nodes that feed it move to the host
+with it. If that is not enough, each further round moves about three times as many.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,13 +20,13 @@ from .outputs import DISCONTINUOUS
 
 # A node magnifies an error if it makes it this many times as large.
 _MAGNIFYING = 3
-# With no such node, at least one in this many moves in a round.
+# If no node magnifies errors, at least one layer in this many moves to the host in each round.
 _ONE_IN = 8
 _EXACT = {*MOVING, "Cast", "Concat", "Expand", "Gather", "Identity", "Slice", "Split", "Tile"}
 
 
 class ErrorGrowth(NamedTuple):
-    """The error that a piece of the model is given, and the error that it passes on."""
+    """The error in a layer's inputs, and the error in its output."""
 
     subgraph: Subgraph
     before: float
@@ -40,14 +40,16 @@ class RoundingAnalysis:
         self._graph, self._total_errors = graph, total_errors
 
     def explanation(self) -> str:
-        """Name the node where the error leaps, if there is one."""
+        """Say in words where the error jumps, or that it is spread over the model."""
         for subgraph, before, after in self._growths(self._total_errors):
             if after > max(compare.TOLERANCE, 10 * before):
                 return f"{magnified(self._graph, subgraph)}, from {share(before)} to {share(after)}"
         return "that is rounding, spread over the model"
 
     def faults(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
-        """What to move so that the `wrong` tensors agree. Those in `host` have moved already."""
+        """Choose the nodes to move so that the `wrong` tensors agree. `host` has those already
+        moved.
+        """
         graph = self._graph
         made = {name for node in graph.subgraph(wrong).nodes for name in node.output}
         growths = [
@@ -80,10 +82,13 @@ class RoundingAnalysis:
     def _with_feeders(
         self, start: Sequence[onnx.NodeProto], host: Collection[str]
     ) -> list[onnx.NodeProto]:
-        """These nodes and the nearest that feed them: one, and two for each that has moved."""
+        """These nodes, with the nearest computing nodes that feed them.
+
+        It takes one such node, and two more for each feeder that is already on the host.
+        """
         graph, nodes, allowed = self._graph, list(start), 1
         seen = {node.name for node in nodes}
-        for node in nodes:  # which grows, breadth first
+        for node in nodes:  # the list grows as it is walked, breadth first
             for feeder in (graph.producer(name) for name in node.input if name in graph.varying):
                 if feeder is None or feeder.name in seen:
                     continue
@@ -97,5 +102,6 @@ class RoundingAnalysis:
 
 
 def magnified(graph: ModelGraph, subgraph: Subgraph) -> str:
+    """The words for an error that this layer magnified."""
     node = main_node(graph, subgraph)
     return f'that is rounding, which {users_op_type(node)} "{users_name(node.name)}" magnifies'

@@ -1,8 +1,9 @@
 """Finds the nodes that make a model's outputs wrong.
 
-One compile, with every tensor *tapped* as an output, lets each node be judged. A model whose
-tensors would not fit in memory is tapped a stretch at a time. A crash leaves no outputs, and
-tapping can hide a fault. Those are found by halving the model, a compile a time.
+The model is compiled once with every observable tensor as an intermediate output, so that each
+layer can be compared with the CPU. If those tensors would not fit in memory, they are taken in
+batches. A crash leaves no outputs, and extra outputs can hide a fault. Both are found by bisecting
+the model, with one compile for each step.
 """
 
 import math
@@ -30,17 +31,19 @@ from .rounding import RoundingAnalysis, magnified
 
 T = TypeVar("T")
 
-#: Compiles and runs a model, in steps with that key.
+#: Compiles and runs a model. Its first argument is the key for its steps in the journal.
 RunSubgraph = Callable[[object, onnx.ModelProto, Tensors], Tensors | Failure]
 
-#: The most values to tap at once. A search holds each about four times, which is 2 GiB of float32.
+#: The most values to output at once. A search holds about four copies, 2 GiB in float32.
 MOST_VALUES = 2**27
 
-# Rounding differs from one compile to the next, but not by these factors and shares.
+# Rounding differs between compiles, but not by this factor, or by this share of an output.
 _MUCH_WORSE, PAST_ROUNDING = 3, 0.05
 
 
 class SearchResult(NamedTuple):
+    """What a search found: faults, each layer's error, or an explanation."""
+
     faults: Sequence[Fault] = ()
     layers: Sequence[LayerAccuracy] = ()
     #: Why the outputs are off, if no node is at fault. Empty if that is not known.
@@ -50,7 +53,10 @@ class SearchResult(NamedTuple):
 
 
 class Search:
-    """`key` tells its steps from those of other searches. `stats` are those of these inputs."""
+    """A search on one set of inputs, whose tensors' ranges are `stats`.
+
+    `key` distinguishes its steps in the journal from those of other searches.
+    """
 
     def __init__(
         self,
@@ -66,19 +72,19 @@ class Search:
         self._observable: dict[str, None] = {}
         self._decisions = decisions(graph, stats)
         self._rules = output_rules(graph, stats)
-        #: Each tapped tensor's error, with all that came before it.
+        #: Each observed tensor's error, including what earlier layers passed on.
         self._total_errors: dict[str, float] = {}
         #: What the backend gave for the outputs, the decisions, and the floats behind those.
         self._kept: Tensors = {}
         self._observed_error = 0.0
 
     def find_observable(self) -> bool:
-        """Learn which tensors can be tapped, if the CPU can tell."""
+        """List the tensors that can be made outputs. Returns False if the CPU cannot tell."""
         self._observable = dict.fromkeys(observable_tensors(self._journal, self._graph) or ())
         return bool(self._observable)
 
     def find_crash(self, failure: Failure) -> SearchResult:
-        """Blame the node that ends the shortest start of the model that fails."""
+        """Find the first layer at which running the model fails, by bisecting."""
         observable, failures = list(self._observable), {len(self._observable): failure}
 
         def fails(count: int) -> bool:
@@ -95,7 +101,9 @@ class Search:
         return SearchResult([causes.crash_fault(self._graph, subgraph, failures[count])])
 
     def error(self, error: float, noise: float, *, every_layer: bool) -> SearchResult:
-        """Explain outputs that are off by `error`, of which `noise` is the model's own doing."""
+        """Find why the outputs are off by `error`. Up to `noise` of that is the model's
+        sensitivity.
+        """
         faults: list[Fault] = []
         layers: list[LayerAccuracy] = []
         held: list[str] = []
@@ -107,9 +115,7 @@ class Search:
                 layers += found.layers
                 compared &= found.compared
             elif found.kind == "crash" and error > PAST_ROUNDING:
-                return self.find_crash(
-                    found
-                )  # reading stray memory gives garbage once, and then this
+                return self.find_crash(found)  # a bad memory read can give garbage, then crash
             else:
                 compared = False
         findings = SearchResult(faults, layers, compared=compared)
@@ -124,10 +130,11 @@ class Search:
         return findings._replace(explanation=explanation)
 
     def still_wrong(self, agreement: Agreement) -> list[str]:
-        """The tensors that do not agree, once `error` has found no node at fault.
+        """List the tensors that still disagree after `error` has found no faulty node.
 
-        An index, a threshold or a length is judged by the floats that it comes from. So the CPU
-        runs again with the backend's decisions, and those floats and the outputs must then agree.
+        An index, a threshold or a length can flip on a tiny error. So the CPU runs again with the
+        backend's decisions, and both the outputs and the floats behind those decisions must then
+        agree.
         """
         graph, kept = self._graph, self._kept
         open_ = [name for name in agreement.undecided if self._rules[name].kind == "decided"]
@@ -146,10 +153,11 @@ class Search:
         return [*agreement.wrong, *compare_outputs(kept, expected, rules, self._inputs).wrong]
 
     def rounding(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
-        """The nodes whose rounding puts the `wrong` tensors off."""
+        """Find the nodes whose rounding makes the `wrong` tensors disagree."""
         return RoundingAnalysis(self._graph, self._total_errors).faults(wrong, host)
 
     def _batches(self) -> Iterator[list[str]]:
+        """Split the observable tensors into batches that fit in memory."""
         batch: list[str] = []
         values = 0
         for name in self._observable:
@@ -164,10 +172,12 @@ class Search:
     def _check_batch(
         self, batch: list[str], held: list[str], every_layer: bool
     ) -> SearchResult | Failure:
-        """Judge the nodes that give these tensors. `held` gains those that float16 can hold."""
+        """Compare the layers that compute these tensors. Adds those in float16's range
+        to `held`.
+        """
         graph = self._graph
         read = {name for one in batch for name in self._layer(one).inputs}.union(batch)
-        values = self._values(("truth", batch), [name for name in self._observable if name in read])
+        values = self._values(("cpu", batch), [name for name in self._observable if name in read])
         if isinstance(values, Failure):
             return values._replace(kind="untried")
         observed = [
@@ -184,7 +194,7 @@ class Search:
         reference = self._inputs | values
         self._journal.say("Comparing each layer with the CPU")
         found = self._journal.step(
-            (self._key, "judge", batch),
+            (self._key, "compare", batch),
             lambda _: self._compare_layers(batch, reference, actual, every_layer),
         )
         if isinstance(found, Failure):
@@ -194,6 +204,7 @@ class Search:
         return found
 
     def _remember(self, batch: Sequence[str], reference: Tensors, actual: Tensors) -> None:
+        """Keep the errors and values that `still_wrong` and `rounding` will need."""
         comparison, outputs = NodeComparison(self._graph, reference, actual), self._graph.outputs
         self._total_errors |= {
             name: comparison.total_error(name) for name in batch if name in actual
@@ -207,6 +218,7 @@ class Search:
     def _compare_layers(
         self, batch: Sequence[str], reference: Tensors, actual: Tensors, every_layer: bool
     ) -> SearchResult:
+        """Compare each layer of a batch on equal inputs, and explain those that are wrong."""
         comparison, why = (
             NodeComparison(self._graph, reference, actual),
             CauseFinder(self._graph, reference),
@@ -231,7 +243,7 @@ class Search:
         return SearchResult(faults, layers)
 
     def _bisect_error(self, observable: Sequence[str]) -> SearchResult:
-        """Blame the node that ends the shortest start which is much worse when not tapped."""
+        """Find by bisecting the first layer that is wrong only without intermediate outputs."""
         errors: dict[int, float] = {}
 
         def fails(count: int) -> bool:
@@ -259,7 +271,7 @@ class Search:
             return SearchResult(explanation=magnified(self._graph, subgraph))
         subgraph = self._graph.subgraph(
             [observable[count - 1]], observable
-        )  # with what is out of range
+        )  # with tensors out of range
         return SearchResult(
             [causes.mismatch_fault(self._graph, subgraph, errors[count], alone=False)]
         )
@@ -268,14 +280,17 @@ class Search:
         return self._graph.subgraph([tensor], self._observable)
 
     def _last_tensors(self, observable: Sequence[str]) -> list[str]:
-        """Those that no other is made from, so that the rest compile as in the whole model."""
+        """The tensors that none of the others is computed from.
+
+        With only these as outputs, the layers before them compile as they do in the whole model.
+        """
         read = {name for node in self._graph.subgraph(observable).nodes for name in node.input}
         return [name for name in observable if name not in read or name in self._graph.outputs]
 
     def _values(
         self, key: object, names: Sequence[str], given: Tensors | None = None
     ) -> Tensors | Failure:
-        """What the CPU gives for these tensors."""
+        """Compute these tensors on the CPU."""
         return on_cpu(
             self._journal,
             (self._key, key),
@@ -283,6 +298,7 @@ class Search:
         )
 
     def _run(self, outputs: Sequence[str], doing: str) -> Tensors | Failure:
+        """Compile and run the subgraph that computes these tensors."""
         self._journal.say(doing)
         subgraph = self._graph.subgraph(outputs)
         inputs = {name: self._inputs[name] for name in subgraph.inputs}
@@ -291,13 +307,13 @@ class Search:
 
 
 def observable_tensors(journal: Journal, graph: ModelGraph) -> list[str] | None:
-    """The tensors that can be tapped, or None if the CPU cannot tell."""
+    """The tensors that can be made outputs, or None if the CPU cannot tell."""
     observable = on_cpu(journal, "observable", lambda scratch: find_observable(graph, scratch))
     return None if isinstance(observable, Failure) else observable
 
 
 def on_cpu(journal: Journal, key: object, work: Callable[[Path], T]) -> T | Failure:
-    """A step that the CPU may be unable to do."""
+    """Run `work` as a step of the journal, returning a `Failure` if it raises `CpuError`."""
 
     def tried(folder: Path) -> T | Failure:
         try:

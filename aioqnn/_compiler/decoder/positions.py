@@ -34,10 +34,10 @@ class _Found(NamedTuple):
 
 
 def position_tensors(graph: onnx.GraphProto) -> list[str]:
-    """The tensors through which positions and shapes reach the work on tokens.
+    """Find the tensors that carry positions and shapes into the computation on tokens.
 
-    Those that need the shape of a layer's result are passed over for the tensors that they come
-    from, since only a run of the layers would give them.
+    A tensor that needs the shape of a layer's result could only be computed by running the layers,
+    so the tensors that it comes from are returned in its place.
     """
     inputs = {info.name for info in graph.input} - {one.name for one in graph.initializer}
     varying, by_token = set(inputs), inputs - {POSITIONS, MASK}
@@ -90,7 +90,10 @@ def take_out_positions(graph: onnx.GraphProto, run: Run, length: int) -> ByPosit
 
 
 def _tabulate(run: Run, length: int) -> dict[str, _Found]:
-    """Any other tensor stays in the graph, and the trial shows whether that is right."""
+    """Compute each position table and causal mask for all `length` positions.
+
+    Any other tensor stays in the graph, and the later trial shows whether that is right.
+    """
     probes = [run(*probe) for probe in _PROBES]
     shapes = {name: _shape_of([one[name] for one in probes]) for name in probes[0]}
     rows: dict[str, list[Array]] = {}
@@ -148,7 +151,7 @@ def _shape_of(probed: Sequence[Array]) -> tuple[int | str, ...]:
 
 
 def _earliest_seen(mask: Array, levels: Array, position: int) -> Array | None:
-    """The first column that each row sees, if it sees just those from there to its own."""
+    """The first column that each row of a mask sees, or None if the mask is not causal."""
     rows = mask.reshape(mask.shape[-2:])
     earliest: Array = (rows == levels[0]).argmax(1)
     columns = np.arange(rows.shape[1])
@@ -158,7 +161,7 @@ def _earliest_seen(mask: Array, levels: Array, position: int) -> Array | None:
 
 
 def _gives(found: _Found, position: int, chunk_length: int, expected: Array) -> bool:
-    """Whether a step that begins elsewhere than the chunks did has the same values."""
+    """Whether a table reproduces the `expected` values for a step that starts at `position`."""
     if found.levels is None:
         actual = found.table.at(position, chunk_length, position)
         return bool(np.allclose(actual, expected, rtol=1e-3, atol=1e-3))

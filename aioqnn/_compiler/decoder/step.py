@@ -26,7 +26,7 @@ _EXPORT = "Export it with `optimum-cli export onnx --task text-generation-with-p
 
 
 def cache_of(graph: onnx.GraphProto, label: str) -> list[CacheTensor]:
-    """Its cache's tensors. A model with any input that a step cannot fill is refused."""
+    """List the model's KV tensors. Raises `UnsupportedError` for an input that we cannot fill."""
     weights, outputs = {one.name for one in graph.initializer}, {one.name for one in graph.output}
     given = {one.name: one for one in graph.input if one.name not in weights}
     cache = []
@@ -75,7 +75,10 @@ def input_dtypes(graph: onnx.GraphProto) -> dict[str, str]:
 def make_step(
     proto: onnx.ModelProto, cache: list[CacheTensor], length: int, folder: Path, label: str
 ) -> ByPosition:
-    """Edit the model. Gives the values, for `length` positions, of the inputs that it adds."""
+    """Edit the model in place into a step with a cache of fixed size.
+
+    Returns the values of the inputs that it adds, for `length` positions.
+    """
     graph = proto.graph
     del graph.value_info[:]
     tables = _positions_as_inputs(proto, cache, length, folder)
@@ -122,7 +125,7 @@ def _positions_as_inputs(
 
 
 def give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: str) -> None:
-    """An export gives the whole cache back, one step longer."""
+    """Make the model output only the new keys and values, and not the whole cache."""
     writers = {name: node for node in graph.node for name in node.output}
     for one in cache:
         node = writers.get(one.new)
@@ -141,7 +144,7 @@ def give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: st
 
 
 def _give_last_logits(graph: onnx.GraphProto) -> None:
-    """The head is a large share of the work, and only the last real row is wanted."""
+    """Compute logits for the last real token only, since the head is much of the work."""
     constants = {one.name for one in graph.initializer}
     for node in graph.node:
         if constants.issuperset(names_read(node)):

@@ -1,4 +1,4 @@
-"""The child's work on a language model's export: edit it, and see that it computes the same."""
+"""Edits a language model's export into a step, and checks that it still computes the same."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -66,7 +66,7 @@ def edited(
 
 
 def _prompt_ids(tokenizer: Path | None, bos: int | None, vocab_size: int) -> list[int]:
-    """Real text if the tokenizer can be used, since a generator itself needs none."""
+    """Token ids to check with: real text if the tokenizer loads, and otherwise random ids."""
     ids: list[int] = []
     if tokenizer:
         with suppress(Exception):  # its errors share no base class
@@ -104,7 +104,7 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def without_weights(source: Source, label: str) -> onnx.ModelProto:
-    """The weights that the file holds become external ones, whose file is itself."""
+    """Read a model without its large weights, which become external data in the same file."""
     assert source.path is not None
     proto = onnx.ModelProto()
     with source.open() as view, reading(view, label) as model:

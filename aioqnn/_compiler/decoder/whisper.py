@@ -111,7 +111,10 @@ def _kv_tensors(
 
 
 def _make_cross(graph: onnx.GraphProto, encoded: Tensors, shape: Sequence[int]) -> None:
-    """Its outputs get the names of the step's inputs."""
+    """Edit the first decoder to compute only cross-attention's keys and values.
+
+    Its outputs are named after the step's inputs that they feed.
+    """
     del graph.value_info[:]
     for name in encoded:
         graph.node.append(helper.make_node("Identity", [_present(name)], [name], f"{name}/given"))

@@ -1,4 +1,4 @@
-"""ONNX Runtime's CPU, whose answers count as the right ones."""
+"""Runs ONNX models on ONNX Runtime's CPU, whose answers are the reference."""
 
 import re
 from collections.abc import Mapping
@@ -20,10 +20,11 @@ class CpuError(Exception):
 
 
 class CpuModel:
-    """A model that runs node by node, as it is written. Its external weights are in `folder`.
+    """An ONNX Runtime session that runs a model exactly as written, with no optimisation.
 
-    With `simplified_to`, it is simplified as before a compile, and written to that path.
-    It is for the child process: a lack of memory ends the child's work, and is no `CpuError`.
+    The model's external weights are in `folder`. With `simplified_to`, ONNX Runtime instead applies
+    the basic optimisations that precede a compile, and writes the result to that path. Running out
+    of memory interrupts the child's work, and does not raise `CpuError`.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class CpuModel:
     ) -> None:
         onnxruntime = import_onnxruntime()
         options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
-        options.log_severity_level = 4  # or its complaints would be taken for the compiler's
+        options.log_severity_level = 4  # its warnings would be mistaken for the compiler's
         options.enable_cpu_mem_arena = False
         # Nodes then run in the model's order, so a tensor is freed soon after it has been reduced.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
@@ -64,7 +65,7 @@ class CpuModel:
         self._limit = LoopLimit() if has_loop(data) else None
 
     def run(self, tensors: Mapping[str, Array]) -> Tensors:
-        """Its outputs that are tensors of numbers. It takes the inputs that it needs."""
+        """Run the model on those of `tensors` that it takes, and return its numeric outputs."""
         names = [output.name for output in self._session.get_outputs()]
         options = import_onnxruntime().RunOptions()
         try:
@@ -83,5 +84,6 @@ class CpuModel:
 
 
 def _explained(error: Exception) -> CpuError:
+    """Turn one of ONNX Runtime's errors into a short `CpuError`."""
     interrupt_if_out_of_memory(error)
     return CpuError(" ".join(re.sub(f"^{ORT_STATUS}", "", str(error)).split())[:400].rstrip("."))

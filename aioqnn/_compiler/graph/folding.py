@@ -1,4 +1,4 @@
-"""NumPy's form of the ops with which exporters work out shapes and indices."""
+"""Constant folding: NumPy versions of the ops that exporters use for shapes and indices."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -36,7 +36,7 @@ def _filled(shape: Array, value: Any = 0) -> Array:
 
 
 #: Each takes a node's inputs, and its attributes by name. The caller gives the result its dtype
-#: and shape, so that is all there is to a Cast or a Reshape.
+#: and shape, so a Cast or a Reshape only has to return its input.
 FOLDS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), _first),
     "Abs": np.abs,

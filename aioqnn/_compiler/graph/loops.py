@@ -8,7 +8,7 @@ from typing import Any
 
 #: How long one run of a model with a `Loop` may take.
 SECONDS = 20.0
-# Once a run has been stopped, the model's other samples get this share of that.
+# Once a run has been stopped, each later run of the model gets only this share of the time.
 _SHARE_AFTER_A_STOP = 0.05
 _OP_TYPE = b"\x22\x04Loop"  # as a serialized node holds it, in any subgraph or function
 
@@ -18,9 +18,9 @@ def has_loop(model: bytes) -> bool:
 
 
 class LoopLimit:
-    """The time that one model's runs may take.
+    """A time limit on each run of a model that has a `Loop`.
 
-    It must pass both on the clock and on the CPU, so that a busy machine stops nothing.
+    The limit must pass both in wall time and in CPU time, so a busy machine does not trigger it.
     """
 
     def __init__(self) -> None:

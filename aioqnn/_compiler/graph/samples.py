@@ -1,4 +1,4 @@
-"""Inputs that are valid for a model, made up from its graph and the names of its inputs."""
+"""Makes sample inputs for a model, guided by its graph and the names of its inputs."""
 
 import math
 import re
@@ -13,30 +13,30 @@ from ..._model.arrays import Array, Tensors
 from .cpu import CpuError, CpuModel
 from .model import ModelGraph, constant_tensors
 
-#: Reals round zero, from 0 to 1, from -3 to -1, or from 0 to 255; or integers that are all 1 or 0.
+#: Floats around zero, from 0 to 1, from -3 to -1, or from 0 to 255; or integers, all 1 or all 0.
 Style: TypeAlias = Literal["signed", "unit", "negative", "pixels", "ones", "zeros"]
 
 _USUAL: tuple[Style, ...] = ("signed", "unit", "negative")
-_SAFE: tuple[Style, ...] = ("ones", "zeros")
-_REALS = {"unit": (0.05, 1), "negative": (-3, -1), "pixels": (0, 255)}
+_LAST_RESORTS: tuple[Style, ...] = ("ones", "zeros")
+_FLOAT_RANGES = {"unit": (0.05, 1), "negative": (-3, -1), "pixels": (0, 255)}
 
-# An index that goes through one of these is still an index.
-_PASSING = {
+# Ops that only move values, so that an index is still an index after them.
+_MOVING = {
     *("Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"),
     *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
 _INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
-_SPECIAL = 4  # tokens in a sentence
+_SPECIAL = 4  # special tokens in each sample sentence
 
-# Sound swings round zero, within -1 and 1. An offset would overflow its spectrum's first bin.
+# Audio is centred on zero, within -1 and 1. An offset would overflow its spectrum's first bin.
 _LOUDNESS = {"signed": 0.2, "unit": 0.1, "negative": 0.05}
-_SOUND_NAMES = re.compile("audio$|wav$|waveform|pcm|input_values", re.IGNORECASE)
+_AUDIO_NAMES = re.compile("audio$|wav$|waveform|pcm|input_values", re.IGNORECASE)
 # A convolution of one channel with a kernel this long is a bank of filters for sound.
 _LEAST_WINDOW = 32
 
 
 class Sampler:
-    """It makes the same arrays on every run. `dims` sizes the axes that the inputs leave open."""
+    """Makes the same sample inputs on every run. `dims` gives sizes to open axes."""
 
     def __init__(self, model: onnx.ModelProto, dims: Mapping[str, int] | None = None) -> None:
         graph = model.graph
@@ -58,13 +58,14 @@ class Sampler:
         }
 
     def sample(self, style: Style = "signed") -> Tensors:
+        """Make one set of inputs, whose values follow `style`."""
         random, made = np.random.default_rng([*style.encode()]), {}
         for name, (dtype, shape) in self.inputs.items():
-            if "mask" in name.lower() and dtype != np.uint8 and style not in _SAFE:
+            if "mask" in name.lower() and dtype != np.uint8 and style not in _LAST_RESORTS:
                 values = _mask(shape)
             elif dtype.kind == "f":
-                values = self._reals(name, shape, style, random)
-            elif style in _SAFE:
+                values = self._floats(name, shape, style, random)
+            elif style in _LAST_RESORTS:
                 values = np.full(shape, style == "ones")
             else:
                 values = self._integers(name, dtype, shape, random)
@@ -72,14 +73,15 @@ class Sampler:
         return made
 
     def valid(self, cpu: CpuModel, most: int = 1) -> Iterator[tuple[Tensors, Tensors]]:
-        """Up to `most` samples that the CPU can run, each with its outputs.
+        """Yield up to `most` samples that the CPU can run, each with its outputs.
 
-        Those with finite outputs are preferred: a logarithm shows nothing of negative numbers.
+        Samples with finite outputs are preferred: a logarithm of negative inputs, for example,
+        leaves nothing to compare.
         """
         found, poor, refusal = 0, None, CpuError()
-        has_reals = any(dtype.kind == "f" for dtype, _ in self.inputs.values())
-        for style in (*_USUAL, *_SAFE):
-            if found == most or (found and (style in _SAFE or not has_reals)):
+        has_floats = any(dtype.kind == "f" for dtype, _ in self.inputs.values())
+        for style in (*_USUAL, *_LAST_RESORTS):
+            if found == most or (found and (style in _LAST_RESORTS or not has_floats)):
                 return
             try:
                 outputs = cpu.run(inputs := self.sample(style))
@@ -96,19 +98,19 @@ class Sampler:
                 raise refusal
             yield poor
 
-    def _reals(
+    def _floats(
         self, name: str, shape: tuple[int, ...], style: Style, random: np.random.Generator
     ) -> Array:
         if limits := self._quantized_range(name):
             return np.asarray(random.uniform(*limits, shape))
         if "scale" in name.lower():
             return np.asarray(random.uniform(0.7, 1, shape))
-        if self._is_sound(name):
+        if self._is_audio(name):
             return np.asarray(_LOUDNESS.get(style, 0.2) * random.standard_normal(shape)).clip(-1, 1)
         if style == "signed":  # but not so near to zero that dividing by one would overflow
             values = np.asarray(random.standard_normal(shape))
             return np.asarray(np.copysign(np.maximum(np.abs(values), 0.05), values))
-        return np.asarray(random.uniform(*_REALS.get(style, _REALS["unit"]), shape))
+        return np.asarray(random.uniform(*_FLOAT_RANGES.get(style, _FLOAT_RANGES["unit"]), shape))
 
     def _integers(
         self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], random: np.random.Generator
@@ -120,7 +122,7 @@ class Sampler:
             return np.resize(np.arange(shape[-1]) % (limit or shape[-1]), shape)
         if limit and limit > size + _SPECIAL and shape and shape[-1] > 2 * _SPECIAL:
             return _sentences(shape, limit, random)
-        if limit:  # different ones, as far as they go: a Scatter is undefined for repeats
+        if limit:  # avoid repeats where possible, since a Scatter is undefined for them
             return np.resize(random.choice(limit, min(size, limit), replace=False), shape)
         if "len" in hint and len(shape) < 2:
             others = [other[1] for _, other in self.inputs.values() if len(other) > 1]
@@ -132,27 +134,31 @@ class Sampler:
     def _computing_consumers(
         self, name: str, through: tuple[str, ...] = ()
     ) -> Iterator[tuple[onnx.NodeProto, str]]:
-        """The nodes that compute on an input's values, and the name that each knows it by."""
+        """Yield the first nodes that compute on an input, each with the name that it reads.
+
+        Nodes that only move values, and those of the op types in `through`, are passed over.
+        """
         names, seen = [name], {name}
         while names:
             for node in self._graph.consumers(name := names.pop()):
-                passes = node.op_type in _PASSING or node.op_type in through
+                passes = node.op_type in _MOVING or node.op_type in through
                 if passes and (node.input[0] == name or node.op_type == "Concat"):
                     names += set(node.output) - seen
                     seen.update(node.output)
                 else:
                     yield node, name
 
-    def _is_sound(self, name: str) -> bool:
+    def _is_audio(self, name: str) -> bool:
+        """Whether an input holds audio, going by its name and by the nodes that read it."""
         for node, known_as in self._computing_consumers(name, through=("Pad",)):
             kernel = self._shapes.get(node.input[1], ()) if node.op_type == "Conv" else ()
             is_bank = len(kernel) == 3 and kernel[1] == 1 and kernel[2] >= _LEAST_WINDOW
             if node.input[0] == known_as and (is_bank or node.op_type == "STFT"):
                 return True
-        return bool(_SOUND_NAMES.search(name))
+        return bool(_AUDIO_NAMES.search(name))
 
     def _index_limit(self, name: str) -> int | None:
-        """The size of the smallest axis that an input is an index into."""
+        """The size of the smallest axis that an input indexes, or None if it is not an index."""
         limits = []
         for node, known_as in self._computing_consumers(name):
             if node.op_type in _INDEXING and node.input[1] == known_as:
@@ -162,7 +168,7 @@ class Sampler:
         return min(limits, default=None)
 
     def _quantized_range(self, name: str) -> tuple[float, float] | None:
-        """The range that an input is quantized to."""
+        """The range of values that the model quantizes an input to, if it quantizes it."""
         for node, _ in self._computing_consumers(name):
             parameters = [self._constants.get(one) for one in node.input[1:3]]
             held = [one for one in parameters if one is not None and not one.external_data]
@@ -175,7 +181,10 @@ class Sampler:
 
 
 def with_zeros(inputs: Tensors) -> Tensors | None:
-    """These inputs with zeros for their floats, but for masks and scales. None if none changes."""
+    """The inputs with every float set to zero, except masks and scales.
+
+    Returns None if that changes nothing.
+    """
     names = [
         name
         for name, one in inputs.items()
@@ -185,9 +194,10 @@ def with_zeros(inputs: Tensors) -> Tensors | None:
 
 
 def _sentences(shape: tuple[int, ...], limit: int, random: np.random.Generator) -> Array:
-    """Different ids, with those from both ends of the vocabulary just before `_mask`'s zeros.
+    """Make distinct token ids that include both ends of the vocabulary.
 
-    Special tokens lie there, and they give a model its largest activations.
+    Special tokens lie at those ends, and give a model its largest activations. They are placed just
+    before the positions that `_mask` hides.
     """
     ids = 3 + random.choice(limit - _SPECIAL, math.prod(shape), replace=False)
     end = int(_mask(shape[-1:]).sum())
@@ -196,7 +206,7 @@ def _sentences(shape: tuple[int, ...], limit: int, random: np.random.Generator) 
 
 
 def _mask(shape: tuple[int, ...]) -> Array:
-    """Ones, but for the last quarter of each row."""
+    """Make an attention mask that hides the last quarter of each row."""
     mask = np.ones(shape)
     if shape and shape[-1] > 1:
         mask[..., -max(shape[-1] // 4, 1) :] = 0

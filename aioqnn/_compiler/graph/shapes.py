@@ -1,7 +1,8 @@
-"""What can be told of a graph's tensors before it runs: dtypes, shapes, and small constants.
+"""Shape inference: the dtypes, shapes and small constant values of a graph's tensors.
 
-ONNX infers a whole graph too, but loses the shapes that an exporter's arithmetic works out, and
-copies the weights. Here it infers one node at a time, from the values found so far.
+ONNX's own inference of a whole graph loses the shapes that an exporter's arithmetic computes, and
+copies the weights. This module infers one node at a time from the values found so far, so it can
+also follow the nodes that a rewrite adds.
 """
 
 import math
@@ -26,7 +27,7 @@ _KEEP_THEIR_TYPE = ("SimplifiedLayerNormalization", "FastGelu", "BiasGelu", "Qui
 
 
 def forget_shapes(graph: onnx.GraphProto) -> None:
-    """Drop the sizes that the graph notes for all but its inputs."""
+    """Remove the sizes that the graph declares for its inner tensors and outputs."""
     del graph.value_info[:]
     for info in graph.output:
         for dim in info.type.tensor_type.shape.dim:
@@ -34,7 +35,10 @@ def forget_shapes(graph: onnx.GraphProto) -> None:
 
 
 class TensorFacts:
-    """Learns of a graph's nodes in their order. What cannot be told is None, never an error."""
+    """What is known of each tensor before a run. Call `learn` on each node, in order.
+
+    A fact that cannot be inferred is None, and never an error.
+    """
 
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
         graph = proto.graph
@@ -62,11 +66,12 @@ class TensorFacts:
         return helper.tensor_dtype_to_np_dtype(kind) if 0 < kind < 14 else None
 
     def kind(self, name: str) -> str:
-        """NumPy's letter for its dtype, or "?"."""
+        """NumPy's letter for the tensor's kind of dtype, such as "f", or "?" if it is unknown."""
         dtype = self.dtype(name)
         return "?" if dtype is None else dtype.kind
 
     def shape(self, name: str) -> Shape | None:
+        """The tensor's shape, or None unless every size is known."""
         if name not in self._types or not self._types[name].tensor_type.HasField("shape"):
             return None
         dims = self._types[name].tensor_type.shape.dim
@@ -74,21 +79,23 @@ class TensorFacts:
         return sizes if min(sizes, default=0) >= 0 else None
 
     def producer(self, name: str) -> onnx.NodeProto | None:
+        """The node that now computes this tensor, which a rewrite may have added."""
         return self._producers.get(name)
 
     def original_producer(self, name: str) -> onnx.NodeProto | None:
-        """The node that gave this tensor before any rewrite replaced it."""
+        """The node that computed this tensor before any rewrite replaced it."""
         return self._original_producers.get(name)
 
     def is_constant(self, name: str) -> bool:
-        """Whether it follows from weights and shapes, so that the compiler works it out."""
+        """Whether the tensor depends only on weights and shapes, so that the compiler folds it."""
         return name in self._constant_names
 
     def is_inferred(self, node: onnx.NodeProto) -> bool:
-        """Whether ONNX has found the node to be valid."""
+        """Whether ONNX's shape inference accepted the node."""
         return not self._valid.isdisjoint(node.output)
 
     def value(self, name: str) -> Array | None:
+        """The values of a constant, or None if it is large or cannot be computed here."""
         if name not in self._values and name in self._held:
             self._values[name] = self._read(self._held[name])
         return self._values.get(name)
@@ -102,10 +109,11 @@ class TensorFacts:
         self._producers.update(dict.fromkeys(node.output, node))
 
     def rename(self, name: str, new_name: str) -> None:
+        """Give `new_name` the type of `name`."""
         self._types[new_name] = self._types[name]
 
     def declare_types_in(self, graph: onnx.GraphProto) -> None:
-        """Write the inner tensors' types into the graph, as ONNX cannot infer all of them."""
+        """Write the inferred types into the graph, since ONNX cannot infer all of them again."""
         notes = {one.name: one for one in graph.value_info}
         for name in (name for node in graph.node for name in node.output):
             if name not in self.outputs and self.shape(name) is not None and self.kind(name) != "?":
@@ -113,6 +121,7 @@ class TensorFacts:
                 note.type.CopyFrom(self._types[name])
 
     def learn(self, node: onnx.NodeProto) -> None:
+        """Infer the types of a node's outputs, and their values if they are small constants."""
         self.set_producer(node)
         self._original_producers.update(dict.fromkeys(node.output, node))
         if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":
@@ -135,6 +144,7 @@ class TensorFacts:
                 self._values[node.output[0]] = self._folded(node)
 
     def _inferred(self, node: onnx.NodeProto, read: set[str]) -> dict[str, onnx.TypeProto]:
+        """The types of a node's outputs, from ONNX's inference for that one node."""
         # ONNX Runtime has a LayerNormalization of its own for the opsets before ONNX's.
         is_early = node.op_type == "LayerNormalization" and self.opset < 17
         if is_early or node.op_type in _KEEP_THEIR_TYPE:
@@ -152,6 +162,7 @@ class TensorFacts:
         return onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
 
     def _folded(self, node: onnx.NodeProto) -> Array | None:
+        """The value of a constant node's first output, if NumPy can compute it."""
         shape, dtype = self.shape(node.output[0]), self.dtype(node.output[0])
         if shape is None or dtype is None or math.prod(shape) > _MOST_VALUES:
             return None

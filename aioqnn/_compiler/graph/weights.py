@@ -1,4 +1,4 @@
-"""Finding a model's external weights for ONNX Runtime, and bringing them into the model."""
+"""Finds and reads the weights that a model keeps in external files."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,10 +11,10 @@ from .ops import nested_graphs
 
 
 def locate(model: ModelProto, source: Source) -> Path:
-    """The folder that the model's external weights are read from. `source` is its file.
+    """Return the folder to read a model's external weights from. `source` is the model's file.
 
-    ONNX Runtime refuses a link that leaves this folder, and a hub's cache holds only such links.
-    So each location in `model` is changed to lead to the file itself, and nothing is copied.
+    ONNX Runtime refuses a link that leaves this folder, and a hub's cache holds only such links. So
+    each location in `model` is changed to lead to the file itself, and nothing is copied.
     """
     locations = [
         entry
@@ -39,7 +39,7 @@ def to_array(tensor: TensorProto, folder: Path) -> Array:
 
 
 def embed(tensor: TensorProto, folder: Path) -> None:
-    """Read a tensor's data into it, if that is in a file. `folder` is what `locate` gave."""
+    """Move an external tensor's data into the tensor. `folder` is what `locate` returned."""
     if tensor.data_location != TensorProto.EXTERNAL:
         return
     place = {entry.key: entry.value for entry in tensor.external_data}
@@ -57,6 +57,7 @@ def _tensors_of(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
+    """Yield every tensor that a graph stores, including those in its nodes and nested graphs."""
     yield from graph.initializer
     for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)

@@ -15,7 +15,11 @@ def probe_flexibility(
     inputs: Tensors | None,
     may_slice: bool,
 ) -> Flexibility:
-    """`lengths` are those of the first call, and `inputs` its arrays, unless they were made up."""
+    """Find which open dimensions can be sliced as a batch, and which can be padded.
+
+    `lengths` are those of the first call, and `inputs` are its arrays, or None if they were made
+    up.
+    """
     sliced = tuple(sorted(dims.first_axis_only() - dims.fixed.keys() - dims.lists.keys()))
     size = lengths | {**dims.fixed} | dict.fromkeys(sliced, 1)
     given = [dims.first_slice(inputs, size)] if inputs else []

@@ -1,4 +1,4 @@
-"""The user's model on the CPU, with some input axes left open. It belongs in a child process."""
+"""The user's model on the CPU with some input axes left open, to test padding and slicing."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -23,14 +23,14 @@ _DECIDING = {
     *("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual"),
     *("Round", "Sign", "TopK"),
 }
-_PASSING = {"Cast", "Flatten", "Identity", "Not", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_MOVING = {"Cast", "Flatten", "Identity", "Not", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 class OpenModel:
-    """The model as it is written, at `dims`, without the sizes that its file notes inside it.
+    """The model as written, at `dims`, without the inner shapes that its file declares.
 
-    An index or a threshold can stay the same by luck, so the scores that such an output is decided
-    from are outputs too. `scores` names them.
+    An output such as an index can stay the same by luck. So the scores that it is decided from
+    become outputs too, and `scores` names them.
     """
 
     def __init__(self, source: Source, label: str, dims: Mapping[str, int]) -> None:
@@ -64,7 +64,7 @@ class OpenModel:
         return CpuModel(self.proto, self._folder)
 
     def change(self, name: str, expected: Array, actual: Array) -> str | None:
-        """How an output differs, in words that follow "changes". None if it does not."""
+        """Describe how an output differs, in words that can follow "changes", or return None."""
         what = f'{"tensor" if name in self.scores else "output"} "{name}"'
         if actual.shape != expected.shape:
             return f"{what} from shape {expected.shape} to {actual.shape}"
@@ -79,29 +79,30 @@ class OpenModel:
         return f"{what} by {share(error / peak)} of its peak" if peak else f"{what} from zero"
 
     def is_random(self, cpu: CpuModel, inputs: Tensors, outputs: Tensors) -> bool:
-        """Whether the same inputs give other outputs the next time."""
+        """Whether running the same inputs again gives different outputs."""
         return any(self.change(name, outputs[name], one) for name, one in cpu.run(inputs).items())
 
 
 def is_informative(outputs: Tensors) -> bool:
-    """Outputs that are all zero or empty, or one that is all NaN, would hide any change."""
+    """Whether outputs could show a change: they are not all zero or empty, and none is all NaN."""
     arrays = [one for one in outputs.values() if one.size]
     return any(one.any() for one in arrays) and not any(np.isnan(one).all() for one in arrays)
 
 
 def unmasked(inputs: Tensors) -> Tensors:
-    """With masks that hide nothing, as a tokenizer gives for one text."""
+    """The inputs with masks that hide nothing, as a tokenizer gives for a single text."""
     return {
         name: np.ones_like(one) if "mask" in name.lower() else one for name, one in inputs.items()
     }
 
 
 def _decision_inputs(graph: onnx.GraphProto) -> Iterator[str]:
+    """Yield the tensors from which outputs such as an ArgMax or a threshold are decided."""
     producers = {name: node for node in graph.node for name in node.output}
     for info in graph.output:
         node = producers.get(info.name)
-        for _ in graph.node:  # a bound, since a damaged model may have a circle
-            if node is None or node.op_type not in _PASSING:
+        for _ in graph.node:  # a bound, since a damaged model may have a cycle
+            if node is None or node.op_type not in _MOVING:
                 break
             node = producers.get(node.input[0])
         if node is not None and node.op_type in _DECIDING:
@@ -109,6 +110,7 @@ def _decision_inputs(graph: onnx.GraphProto) -> Iterator[str]:
 
 
 def _has_low_precision(graph: onnx.GraphProto) -> bool:
+    """Whether the model is quantized, or computes in 16-bit floats."""
     halves = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
     return (
         any("Quantize" in node.op_type or node.op_type == "MatMulNBits" for node in graph.node)

@@ -1,4 +1,4 @@
-"""Runs the original model on the CPU with and without padding. It belongs in a child process."""
+"""Finds whether padding changes a model's answers, by running the CPU with and without it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -29,7 +29,11 @@ def probe(
     seen: Seen,
     given: Sequence[Tensors],
 ) -> Findings:
-    """`seen` has the compiled sizes' shapes, and `given` the user's own inputs, unpadded."""
+    """Find which dimensions can be padded, and how to cut each output back afterwards.
+
+    `seen` has the outputs' shapes at the compiled sizes, and `given` has the user's inputs,
+    unpadded.
+    """
     try:
         prober = _Prober(OpenModel(source, label, dims), sizes, seen)
     except CpuError as error:
@@ -38,7 +42,7 @@ def probe(
 
 
 class _Prober:
-    """It notes the outputs' shapes in `seen` as it goes."""
+    """Runs the trials for `probe`, adding the outputs' shapes at each size to `seen`."""
 
     def __init__(self, original: OpenModel, sizes: Sizes, seen: Seen) -> None:
         original.open_axes(lambda name, axis, key: key if key in sizes.lists else None)
@@ -66,7 +70,11 @@ class _Prober:
         return Findings(self._cuts, padding)
 
     def _trials(self, lengths: Size, most: int) -> Iterator[Trial]:
-        """Up to `most` samples. Zeros change a maximum only if all else is negative, and so on."""
+        """Yield up to `most` samples of these lengths, with their outputs.
+
+        They have different signs, since zero padding changes a maximum only when all other values
+        are negative.
+        """
         sampler = Sampler(self._original.proto, dict(zip(self._sizes.lists, lengths, strict=True)))
         count = 0
         for style in ("signed", "negative", "unit", "ones", "zeros"):
@@ -90,7 +98,7 @@ class _Prober:
         return False
 
     def _learn_axes(self) -> None:
-        """Try sizes until no output's axis has two rules for its length that differ."""
+        """Run more sizes until only one rule explains the length of each output axis."""
         for at, length in enumerate(self._base):
             for short in {(length + 1) // 2, length - 1} - {0, length}:
                 self._note_shapes(_with_length(self._base, at, short))
@@ -101,7 +109,9 @@ class _Prober:
                 return
 
     def _probe_dimension(self, at: int) -> Evidence:
-        """Pad one dimension: by half, by one, from the shortest input, and to its largest size."""
+        """Test padding one dimension: by half, by one, to its largest size, and from
+        the shortest.
+        """
         base, largest, tried = self._base, self._largest[at], False
         if largest == 1:
             return Evidence(None, "its only size is 1")
@@ -128,7 +138,10 @@ class _Prober:
     def _further_trials(
         self, given: Sequence[Tensors], harmless: set[int]
     ) -> Iterator[tuple[Trial, Size, set[int]]]:
-        """All harmless dimensions at once, and the user's inputs. Each says what it pads."""
+        """Yield trials that pad all harmless dimensions at once, then the user's own inputs.
+
+        Each comes with the size to pad to, and the dimensions that this pads.
+        """
         if len(harmless) > 1:
             halves = ((n + 1) // 2 if at in harmless else n for at, n in enumerate(self._base))
             for trial in self._trials(tuple(halves), 1):
@@ -140,7 +153,7 @@ class _Prober:
                 yield (inputs, self._cpu.run(inputs)), size, padded
 
     def _compare(self, trial: Trial, size: Size) -> Evidence | None:
-        """None if padding to `size` changes nothing."""
+        """Pad a trial to `size`, and return evidence of any change in its outputs, or None."""
         (inputs, expected), sizes, original = trial, self._sizes, self._original
         lengths = sizes.measure(inputs)
         padding = f"padding from {sizes.words(lengths)} to {sizes.words(size)}"
@@ -167,7 +180,7 @@ class _Prober:
 
 
 def _base(sizes: Sizes) -> Size:
-    """The cheapest size at which each dimension has room for padding."""
+    """The smallest compiled size at which every dimension can be padded."""
     return tuple(
         next((one for one in its if one > 1 and one - 1 not in its), its[-1])
         for its in sizes.lists.values()

@@ -1,7 +1,6 @@
-"""Finds whether a model's rows are independent, so that a larger batch can run in slices.
+"""Finds whether a model's rows are independent, so that a large batch can run in slices.
 
-It runs the original model on the CPU, on several slices together and on each alone. It belongs in
-the child process that compiles the model.
+It runs the original model on the CPU, on several slices together and on each slice alone.
 """
 
 import itertools
@@ -31,7 +30,7 @@ Slice = tuple[Tensors, Tensors]  # inputs, and the outputs that they give alone
 def probe_rows(
     source: Source, label: str, dims: Mapping[str, int], given: Sequence[Tensors] = ()
 ) -> Evidence:
-    """It is about the first axis of the inputs. `given` are the user's own inputs."""
+    """Test whether rows along the inputs' first axis are independent. `given` are real inputs."""
     original = OpenModel(source, label, dims)
     sampler, graph = Sampler(original.proto), original.proto.graph
     read = {name for node in graph.node for name in node.input}
@@ -73,7 +72,11 @@ def probe_rows(
 
 
 def _slices(cpu: CpuModel, sampler: Sampler, given: Sequence[Tensors]) -> Iterator[Slice]:
-    """They differ in level and spread, since rows of the same noise have the same statistics."""
+    """Yield inputs for one slice each, with their outputs.
+
+    They differ in mean and spread. Rows of the same noise would hide a model that normalises over
+    the batch.
+    """
     for inputs in itertools.chain(given[:1], _samples(sampler)):
         with suppress(CpuError):
             if is_informative(outputs := cpu.run(inputs)):
@@ -97,7 +100,11 @@ def _compare(
     batched: set[str],
     is_fixed: bool,
 ) -> Evidence:
-    """With `is_fixed` the file allows one size, so another shape of output proves nothing."""
+    """Run each batch together, and compare the result with its slices' own results.
+
+    `is_fixed` says that the file allows only one batch size, so an unexpected output shape proves
+    nothing.
+    """
     for slices in batches:
         inputs = slices[0][0] | {
             name: np.concatenate([one[name] for one, _ in slices]) for name in batched
@@ -125,7 +132,7 @@ def _compare(
 
 
 def _open_reshape_batches(graph: onnx.GraphProto, rows: int | None) -> bool:
-    """Let each Reshape that spells out the batch size keep its input's, and say if there was one.
+    """Make each Reshape with a constant batch size accept any, and return whether any changed.
 
     Exporters write ``x.view(x.size(0), -1)`` as a Reshape to ``[1, -1]`` if the batch is fixed.
     """

@@ -1,4 +1,4 @@
-"""Sharing a model's nodes out between the backend and the host."""
+"""Decides which node groups run on the backend and which on the host."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,14 +10,14 @@ from ..graph.ops import names_written
 from .groups import NodeGroup, PartitionGraph
 from .work import is_worth_offloading, operations
 
-# A reason follows the node's name in a sentence.
+# Each reason completes a sentence that starts with the node's name.
 DATA_SIZED = "gives a size that depends on the data, and QNN needs fixed shapes"
 _UNSIZED = "gives a size that is known only when it runs, and QNN needs fixed shapes"
-#: Of a node that is not to blame.
+#: The reason for a node that is on the host only because of an earlier one.
 FOLLOWS = "takes a tensor that cannot go to the backend"
 TOO_SMALL = "is in a part too small to pay for a trip to the backend"
 
-#: The ops whose output's size always depends on the data, whatever the file notes for it.
+#: The ops whose output's size always depends on the data, whatever size the file declares.
 SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
 _ON_THE_BACKEND = {
@@ -28,12 +28,14 @@ _ON_THE_BACKEND = {
 
 
 class PlannedPart(NamedTuple):
+    """Node groups that will run together, on the host or as one graph on the backend."""
+
     on_host: bool
     groups: list[NodeGroup]
 
 
 def unsupported_nodes(graph: PartitionGraph) -> dict[str, str]:
-    """The nodes with a tensor that no edge to the backend could carry, and why."""
+    """Find the nodes with a tensor whose type or shape QNN cannot take, with reasons."""
     unfit, tainted = {}, set[str]()
     for node, names in zip(graph.nodes, graph.reads, strict=True):
         taken = [name for name in names if name not in graph.weights]
@@ -49,9 +51,10 @@ def unsupported_nodes(graph: PartitionGraph) -> dict[str, str]:
 
 
 def forget_sizes_by_data(graph: GraphProto) -> None:
-    """A file may note the sizes that one run had, and the provider would fill up to them with -1.
+    """Remove the declared sizes of tensors whose size depends on the data.
 
-    What does not depend on the data is inferred again.
+    A file may declare the sizes that one run happened to have, and the provider would pad results
+    to them with -1. Sizes that do not depend on the data are inferred again later.
     """
     varying, tainted = {one.name for one in graph.input}, set[str]()
     for node in graph.node:
@@ -70,9 +73,10 @@ def forget_sizes_by_data(graph: GraphProto) -> None:
 def plan(
     graph: PartitionGraph, host: Mapping[str, str], *, every_part: bool = False
 ) -> tuple[list[PlannedPart], dict[str, str]]:
-    """As few parts as there can be with these nodes on the host, in the order of running.
+    """Divide the model into as few parts as possible, with the nodes in `host` on the host.
 
-    Parts that do not pay for their trip go to the host too, and their first nodes to the reasons.
+    Returns the parts in running order, and why each node is on the host. Unless `every_part` is
+    set, a part too small to be worth a call to the backend moves to the host too.
     """
     reasons, in_model = dict(host), operations(graph, graph.groups)
     hosted = {
@@ -95,7 +99,10 @@ def plan(
 
 
 def _alternating_parts(graph: PartitionGraph, hosted: set[NodeGroup]) -> list[PlannedPart]:
-    """Each unit takes the first turn at which its inputs are ready. The host has the even turns."""
+    """Put each group in the earliest part of its side that has its inputs ready.
+
+    Parts with even numbers run on the host, and those with odd numbers on the backend.
+    """
     ready: dict[str, int] = {}
     turns: dict[int, list[NodeGroup]] = defaultdict(list)
     for group in graph.groups:
@@ -118,6 +125,7 @@ def _why_unsupported(graph: PartitionGraph, node: NodeProto, taken: list[str]) -
 
 
 def _unsupported_type(graph: PartitionGraph, name: str) -> str | None:
+    """Describe what QNN cannot take about a tensor, or return None."""
     kind = graph.declared(name).type
     if (holds := kind.WhichOneof("value")) not in ("tensor_type", None):
         return f"a value of type {holds.removesuffix('_type')}"

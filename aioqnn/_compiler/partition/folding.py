@@ -1,4 +1,4 @@
-"""Has ONNX Runtime work out a model's constants, and the type and shape of every other tensor."""
+"""Uses ONNX Runtime to fold a model's constants, and to infer every other tensor's type."""
 
 from pathlib import Path
 
@@ -14,9 +14,9 @@ from .groups import PartitionGraph
 def partition_graph(
     job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path
 ) -> PartitionGraph:
-    """Raises ONNX Runtime's own error for a model that its CPU cannot run.
+    """Build a model's partition graph. If the CPU cannot load it, ONNX Runtime's error is raised.
 
-    Only values and types are taken from the optimised model, so the nodes stay the user's.
+    Only values and types are taken from the optimised model, so the nodes remain the user's.
     """
     runtime, graph, path = load_provider(job.label)[0], model.graph, scratch / "folded.onnx"
     inner = {name: None for node in graph.node for name in names_written(node)}

@@ -1,4 +1,4 @@
-"""A model as tensors that flow between units of nodes, from which any part can be cut."""
+"""The partition graph: a model's nodes in groups that stay together, from which parts are cut."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
@@ -9,16 +9,17 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 from ..graph.model import ModelGraph
 from ..graph.ops import DEQUANTIZE, QUANTIZE, RANDOM, names_read, names_written
 
-#: Nodes that stay together, by their place in the graph's order.
+#: Nodes that always go to the same part, by their indexes in the graph.
 NodeGroup: TypeAlias = tuple[int, ...]
 
 
 class PartitionGraph(ModelGraph):
-    """The nodes that compute something at run time, with each tensor's type.
+    """The nodes that compute at run time, in groups, with each tensor's type.
 
-    A quantized op is a group: the Dequantize nodes before it, the op, and the Quantize after it.
-    The op and its Quantize are one unit. A Dequantize is in none, and is copied into each part
-    that reads it, as is whatever only works on dequantized weights. So edges carry stored codes.
+    A quantized op consists of the Dequantize nodes before it, the op, and the Quantize after it.
+    The op and its Quantize form one group. A Dequantize belongs to no group, and is copied into
+    each part that reads it, as is any node that only works on dequantized weights. Parts therefore
+    pass each other quantized integers.
     """
 
     def __init__(
@@ -32,7 +33,7 @@ class PartitionGraph(ModelGraph):
         self.groups = self._find_groups()
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        """None unless it is a tensor whose every size is known."""
+        """A tensor's shape, or None unless every size is known."""
         if name in self.weights:
             return tuple(self.weights[name].dims)
         tensor = self.types.get(name, TypeProto()).tensor_type
@@ -40,10 +41,11 @@ class PartitionGraph(ModelGraph):
         return tuple(dim.dim_value for dim in tensor.shape.dim) if known else None
 
     def declared(self, name: str) -> ValueInfoProto:
+        """A tensor's name and type, as a model's inputs and outputs declare them."""
         return ValueInfoProto(name=name, type=self.types.get(name))
 
     def node_indexes(self, groups: Iterable[NodeGroup]) -> list[int]:
-        """The units' nodes and those that are copied in with them, in the graph's order."""
+        """The indexes of these groups' nodes and of the nodes copied in with them, in order."""
         found = {at for group in groups for at in group}
         waiting = list(found)
         while waiting:
@@ -54,7 +56,7 @@ class PartitionGraph(ModelGraph):
         return sorted(found)
 
     def edges(self, groups: Sequence[NodeGroup]) -> tuple[list[str], list[str]]:
-        """The tensors that these units take from the rest of the model, and give to it."""
+        """The inputs that these groups take from the rest of the model, and their outputs."""
         node_indexes = self.node_indexes(groups)
         inside = set(node_indexes)
         taken = dict.fromkeys(name for at in node_indexes for name in self.reads[at])
@@ -66,11 +68,12 @@ class PartitionGraph(ModelGraph):
         return inputs, [name for name in given if self._is_read_outside(name, own)]
 
     def extract(self, groups: Sequence[NodeGroup]) -> ModelProto:
-        """These units as a model of their own."""
+        """Make a model of just these groups."""
         inputs, outputs = (map(self.declared, names) for names in self.edges(groups))
         return self.model_of([self.nodes[at] for at in self.node_indexes(groups)], inputs, outputs)
 
     def _is_read_outside(self, name: str, own: set[int]) -> bool:
+        """Whether a tensor is a model output, or is read by a node that is not in `own`."""
         return name in self.outputs or any(
             any(self._is_read_outside(copy, own) for copy in names_written(self.nodes[at]))
             if at in self._copied
@@ -79,6 +82,7 @@ class PartitionGraph(ModelGraph):
         )
 
     def _find_copied(self) -> set[int]:
+        """The indexes of the nodes that are copied into every part that reads them."""
         copied, weights = set(), set[str]()
         for at, node in enumerate(self.nodes):
             varying = [name for name in self.reads[at] if name not in self.weights]

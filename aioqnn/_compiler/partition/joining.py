@@ -1,4 +1,4 @@
-"""Writing compiled parts, and the host's nodes between them, as one EPContext model."""
+"""Joins the compiled parts and the host's nodes into one EPContext model."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -23,7 +23,7 @@ _CONSTANT = "is an output that never changes, which a QNN graph cannot have"
 
 
 class Compiled(NamedTuple):
-    """A graph, in a context binary of its own. Its ports are named after the ONNX tensors."""
+    """A compiled graph in its own context binary. Its ports have the ONNX tensors' names."""
 
     binary: Path
     graph: GraphInterface
@@ -37,8 +37,9 @@ def joined_model(
     reasons: Mapping[str, str],
     weights_folder: Path,
 ) -> ModelProto:
-    """The host's nodes are the model's own, as no optimiser has touched them, so they run on any
-    machine. They come in the order of running, with their weights embedded.
+    """Make one model of the parts, in running order, with the host's weights embedded.
+
+    The host's nodes are the model's own, untouched by any optimiser, so they run on any machine.
     """
     nodes: list[NodeProto] = []
     inside: dict[str, list[str]] = {}
@@ -76,7 +77,10 @@ def joined_model(
 
 
 def _add_constant_outputs(graph: PartitionGraph, model: ModelProto) -> dict[str, str]:
-    """Have a node give each output that is a constant, so that every output is some part's."""
+    """Add an Identity node for each constant output, so that some part produces it.
+
+    Returns the reason why each of those nodes is on the host.
+    """
     joined, reasons = model.graph, {}
     fixed = {name: graph.weights[name] for name in graph.outputs if name in graph.weights}
     for at in reversed(range(len(joined.initializer))):
@@ -94,6 +98,7 @@ def _add_constant_outputs(graph: PartitionGraph, model: ModelProto) -> dict[str,
 
 
 def _context_node(compiled: Compiled) -> NodeProto:
+    """The EPContext node that stands for a compiled graph."""
     graph = compiled.graph
     inputs = [port for port in graph.inputs if port.native is not None]
     renamed = [port for port in (*inputs, *graph.outputs) if port.native != port.info.name]

@@ -1,4 +1,4 @@
-"""The child's work on plain ONNX: all of it on the backend, or else as much as can go there."""
+"""Compiles a plain ONNX model for the backend: whole if possible, and otherwise in parts."""
 
 import math
 import re
@@ -24,15 +24,19 @@ from .groups import PartitionGraph
 from .joining import Compiled, joined_model
 from .trials import Trials, refused_nodes
 
-# Sizes inside a model grow as the square of its dims in attention. Below this they are not worth
-# the time that it takes to infer them.
+# In attention, inner tensors grow as the square of the dims. If the product of the dims is below
+# this, none can be too large, so their sizes are not inferred.
 _LARGE_DIMS = 4096
 # What ONNX Runtime logs when a shape noted in the file is not the one that the inputs lead to.
 _STALE_SHAPES = b"Error merging shape info"
 
 
 def prepare_and_try(job: Job, scratch: Path) -> tuple[Prepared, bool]:
-    """The prepared model, and whether the sizes that its file notes had to be disbelieved."""
+    """Prepare a model and try compiling it whole.
+
+    If ONNX Runtime finds that the shapes which the file declares are wrong, the model is prepared
+    again without them. Returns the model, and whether that happened.
+    """
     trials = Trials(job, scratch)
     model = prepared_for(job, trials.stale, scratch)
     compiled = isinstance(trials.whole(model.proto, model.folder), Compiled)
@@ -44,9 +48,12 @@ def prepare_and_try(job: Job, scratch: Path) -> tuple[Prepared, bool]:
 
 
 def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
-    """`folder` is for this model alone, and `log` is where this process prints."""
+    """Compile a prepared model into `folder`, in parts if the fallback allows and needs it.
+
+    No other model may use `folder`. `log` is the file that this process prints to.
+    """
     trials, file = Trials(job, folder), folder / "compiled.onnx"
-    is_split = job.every_part and job.host  # and known to compile, so that a trial tells nothing
+    is_split = job.every_part and job.host  # a search's subgraph, which is known to compile
     outcome = Refused(()) if is_split else trials.whole(model.proto, model.folder)
     if not isinstance(outcome, Compiled):
         refusals.check_log(job, log.read_bytes())
@@ -59,6 +66,7 @@ def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
 
 
 def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
+    """Prepare a job's model. With `stale`, the shapes that its file declares are ignored."""
     source, dims, backend = job.source, job.dims, job.target.backend
     with source.open() as view, reading(view, job.label) as model:
         if math.prod(dims.values()) >= _LARGE_DIMS:
@@ -89,6 +97,7 @@ def _refusal(
     scratch: Path,
     printed: bytes,
 ) -> ModelError:
+    """The error for a model that cannot run wholly on the backend, naming the first bad node."""
     nodes = list(model.proto.graph.node)
     if isinstance(outcome, Compiled):
         return refusals.node_error(job, nodes, job.host, printed)
@@ -113,6 +122,7 @@ def _split(
     scratch: Path,
     log: Path,
 ) -> ModelProto:
+    """Move nodes to the host until every other part compiles, and join the parts."""
     graph = _partition_graph(job, model, whole, scratch)
     known: Mapping[str, str] = unsupported_nodes(graph) | dict(job.host)
     if isinstance(whole, Refused):

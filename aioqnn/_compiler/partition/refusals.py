@@ -15,12 +15,12 @@ from ..provider.results import Failed
 
 
 def lacks_floats(printed: bytes) -> bool:
-    """Whether the backend has said that the chip has only integers."""
+    """Whether the backend's log says that the chip can compute only in integers."""
     return b"doesn't support FP16" in in_utf8(printed)
 
 
 def check_log(job: Job, log: bytes) -> None:
-    """Refuse a model for a cause that no one node has, and that only the log tells."""
+    """Raise `ModelError` if the log shows that the backend did not start."""
     label, target = job.label, job.target.describe()
     # ONNX Runtime answers a backend that does not start by leaving every node on the CPU.
     if b"SetupBackend failed" in in_utf8(log):
@@ -37,7 +37,7 @@ def node_error(
     printed: bytes,
     log: Sequence[str] = (),
 ) -> ModelError:
-    """Only the first node at fault is named, since most of the others follow from it."""
+    """The error for nodes that do not compile. It names the first, which the rest often follow."""
     first = next(node for node in nodes if node.name in faults)
     name = described(first.name, users_op_type(first))
     if lacks_floats(printed):

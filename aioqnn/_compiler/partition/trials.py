@@ -1,7 +1,7 @@
-"""Tries parts of a model on the compiler, and finds the nodes that it cannot compile.
+"""Tries compiling parts of a model, and finds the nodes that do not compile.
 
-Each trial is a step of the crash journal. A child that follows a crashed one asks the same
-questions, and is answered from there.
+Each trial is a step of the crash journal. If the compiler crashes, the next child process repeats
+the same trials, and reads the earlier results from the journal.
 """
 
 import hashlib
@@ -37,29 +37,33 @@ Outcome: TypeAlias = Compiled | Refused | Failed
 
 # With fewer nodes than this, compiling takes little longer than asking what would be refused.
 _WORTH_ASKING = 200
-# Once this many unlike nodes of one op have failed, the rest are not searched for one by one.
+# Once this many different nodes of one op type have failed, its other nodes are assumed to fail.
 _ENOUGH_OF_AN_OP = 3
 # The provider's words that add nothing to "refused".
 _NO_REASON = r"(?s)Operators of type .* not supported.*|Failed to add (fused \w+ )?node.*"
 
 
 class Trials:
+    """The compile attempts on one model. Its state is kept in `scratch`, to survive a crash."""
+
     def __init__(self, job: Job, scratch: Path) -> None:
         self._job, self._scratch, self._journal = job, scratch, Journal(scratch)
         self._state = scratch / "trials"
-        #: Whether the sizes that the file notes have turned out wrong.
+        #: Whether the sizes that the file declares have turned out wrong.
         self.stale = False
         #: The nodes that are known not to compile, and why.
         self.faults: dict[str, str] = {}
-        self._found: dict[str, set[str]] = {}  # by op type, the nodes that searches ended at
+        self._found: dict[str, set[str]] = {}  # by op type, the nodes found by bisecting
         if self._state.exists():
             self.stale, self.faults, self._found = pickle.loads(self._state.read_bytes())
 
     def distrust_declared_sizes(self) -> None:
+        """Record that the file's shapes are wrong, and forget the faults found with them."""
         self.stale, self.faults, self._found = True, {}, {}
         self._save()
 
     def whole(self, model: ModelProto, weights_folder: Path) -> Outcome:
+        """Try compiling the whole model as one graph."""
         if any(_is_empty(value) for value in model.graph.input):
             return Refused(())
         return self._try(BINARY, lambda: model, weights_folder)
@@ -67,9 +71,10 @@ class Trials:
     def part(
         self, graph: PartitionGraph, groups: Sequence[NodeGroup], weights_folder: Path
     ) -> Outcome:
+        """Try compiling these node groups as one graph."""
         whole = self._whole_outcome()
         if len(groups) == len(graph.groups) and isinstance(whole, Failed) and whole.crashed:
-            return whole  # rather than lose another process to it
+            return whole  # compiling it again would crash another process
         key = hashlib.sha256(repr(list(groups)).encode()).hexdigest()[:16]
         return self._try(f"part-{key}.bin", lambda: graph.extract(groups), weights_folder)
 
@@ -80,10 +85,10 @@ class Trials:
         outcome: Refused | Failed,
         weights_folder: Path,
     ) -> tuple[dict[str, str], Refused | Failed]:
-        """Of units that do not compile, the one that ends their shortest start that does not.
+        """Find the first node group that fails to compile, by bisecting the list.
 
-        It gives that unit's node with the reason, then later ones that are like it, and what the
-        compiler said. It takes a trial for each halving of the units, and one more.
+        `outcome` is how the whole list failed. Returns the reasons, by node name, for that group
+        and for later groups like it, together with what the compiler said.
         """
         failures = {len(groups): outcome}
 
@@ -110,7 +115,7 @@ class Trials:
         return faults, alone
 
     def _try(self, name: str, model: Callable[[], ModelProto], weights_folder: Path) -> Outcome:
-        """`name` is that of the binary which the trial writes."""
+        """Compile a model into the binary called `name`, as one step of the journal."""
 
         def trial(_: Path) -> Outcome:
             binary, given, stages = self._scratch / name, model(), Stages()
@@ -128,12 +133,16 @@ class Trials:
         return _outcome(self._journal.attempt(("trial", self.stale, name), trial))
 
     def _whole_outcome(self) -> Outcome | None:
-        """What the trial of the whole model showed, if there has been one."""
+        """The result of compiling the whole model, or None if that has not been tried."""
         found = self._journal.result(("trial", self.stale, BINARY))
         return _outcome(found) if isinstance(found, Outcome | Failure) else None
 
     def _refused_in_advance(self, model: ModelProto, weights_folder: Path) -> Refused | None:
-        """The provider compiles all that it accepts, which is in vain if the model is then cut."""
+        """Ask which nodes of a large model would be refused, before compiling it.
+
+        The provider compiles everything that it accepts, which is wasted if the model must then be
+        split.
+        """
         job, whole = self._job, self._whole_outcome()
         accepted = job.every_part or isinstance(whole, Compiled)
         if accepted or not job.options.fallback or len(model.graph.node) < _WORTH_ASKING:
@@ -152,7 +161,7 @@ def _outcome(result: Outcome | Failure) -> Outcome:
 
 
 def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str]:
-    """Those of `nodes` that a refusal can be traced to, in their order, each with its reason."""
+    """Map a refusal back to the model's own `nodes`, giving the reason for each by name."""
     names = {node.name for node in nodes}
     producer = {name: node.name for node in nodes for name in names_written(node)}
     said: dict[str | None, str] = {}
@@ -187,7 +196,7 @@ def _reason(node: NodeProto, outcome: Refused | Failed) -> str:
 
 
 def _signature(graph: PartitionGraph, group: NodeGroup) -> object:
-    """What the compiler sees of a unit, but for names and the values of large weights."""
+    """A value that is equal for groups that differ only in names and in large weights' values."""
 
     def tensor(name: str) -> object:
         if (held := graph.weights.get(name)) is None:

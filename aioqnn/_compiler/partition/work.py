@@ -1,4 +1,4 @@
-"""Whether a part does enough on the backend to pay for its trip there."""
+"""Estimates how much a part computes, and whether that is worth a call to the backend."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ from .groups import NodeGroup, PartitionGraph
 # A call to the backend takes tens of microseconds however little it does. One core of the host
 # does about this many operations in that time.
 _CALL_OVERHEAD = 100_000
-# A small model is asked to run on the backend too, so its main parts go there: at most this many.
+# Users expect a small model to use the backend too, so a part with 1/20 of the work always may.
 _MAIN_PARTS = 20
 
 _MOVING = {
@@ -31,12 +31,16 @@ _MOVING = {
 
 
 def operations(graph: PartitionGraph, groups: Iterable[NodeGroup]) -> int:
+    """Count the operations that these node groups do in one run."""
     return sum(_operations(graph, graph.nodes[at]) for group in groups for at in group)
 
 
 def is_worth_offloading(graph: PartitionGraph, groups: Sequence[NodeGroup], in_model: int) -> bool:
-    """It must do more operations than there are values to hand over and back, since the host
-    could do one on each while it copies them. And it must outweigh the call, or be a main part.
+    """Whether a part does enough work to be worth running on the backend.
+
+    It must do more operations than it has input and output values, since the host could compute
+    that much while copying them. It must also outweigh the cost of a call, or else be a large share
+    of the `in_model` operations of the whole model.
     """
     inputs, outputs = graph.edges(groups)
     work, handed = operations(graph, groups), sum(_size(graph, name) for name in inputs + outputs)
@@ -48,7 +52,7 @@ def _size(graph: PartitionGraph, name: str) -> int:
 
 
 def _operations(graph: PartitionGraph, node: NodeProto) -> int:
-    """Multiplications for convolutions and matrices, and one for each value for other ops."""
+    """Count a product's multiplications, or one operation for each value of any other node."""
     if node.op_type in _MOVING or not node.input:
         return 0
     taken, given = (

@@ -27,9 +27,9 @@ from .results import Failed, Refused, collect_binary, compose, unassigned_nodes
 
 
 def cause_of(error: Exception) -> str:
-    """What one of ONNX Runtime's errors says. They share no base class.
+    """Extract the cause from one of ONNX Runtime's errors.
 
-    A lack of memory is no cause to note down, and interrupts the work.
+    Running out of memory is not the model's fault, so it interrupts the work instead.
     """
     interrupt_if_out_of_memory(error)
     cause = message_of(error)
@@ -84,9 +84,10 @@ def compile_graph(
 def ask_for_refusals(
     job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path
 ) -> Refused:
-    """The nodes that the backend refuses, without the long wait for it to compile the others.
+    """Ask which nodes the backend refuses, without waiting for it to compile the others.
 
-    While the provider writes a DLC file, the backend only validates. It gives none if in doubt.
+    When the provider writes a DLC file, the backend only validates nodes. If that fails, no node is
+    reported.
     """
     if not _provider_drives_backend(job):
         return Refused(())  # `compile_graph` is as quick
@@ -120,6 +121,7 @@ def _provider_drives_backend(job: Job) -> bool:
 
 
 def _provider_session(job: Job, weights_folder: Path, options: dict[str, str | bytes]) -> Any:
+    """Session options that select the QNN provider."""
     # The CPU fallback stays allowed, as only then does ONNX Runtime say which nodes need it.
     runtime, session = load_provider(job.label).runtime, session_options(job, weights_folder)
     session.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -133,6 +135,9 @@ def _provider_session(job: Job, weights_folder: Path, options: dict[str, str | b
 
 
 def _options(job: Job, folder: Path, direct: bool, to_dlc: bool) -> dict[str, str | bytes]:
+    """The provider's options. `direct` uses the target's backend, and `to_dlc` writes a
+    DLC file.
+    """
     target, ir_library = job.target, load_provider(job.label).ir_library
     options: dict[str, str | bytes] = {
         "backend_path": narrow(target.library if direct else ir_library, "the backend's library"),

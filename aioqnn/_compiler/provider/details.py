@@ -1,4 +1,4 @@
-"""Each op's module, shapes and dtype, from the user's nodes and the provider's dump of a graph."""
+"""Collects each op's module, shapes and dtype, for profiles to show."""
 
 import ast
 import json
@@ -18,7 +18,10 @@ _NO_MODULE = "_empty_nn_module_stack"
 
 
 def module_of(node: NodeProto) -> str | None:
-    """PyTorch's exporter lists the modules around a node, outermost first, and then its call."""
+    """The PyTorch module that a node came from, if the exporter recorded it.
+
+    The exporter lists the modules around the node, outermost first, and then the call itself.
+    """
     listed = next((one.value for one in node.metadata_props if one.key == _SCOPES), None)
     try:
         module = listed and ast.literal_eval(listed)[-2]
@@ -28,7 +31,10 @@ def module_of(node: NodeProto) -> str | None:
 
 
 def host_details(nodes: Iterable[NodeProto], types: Mapping[str, Any]) -> Details:
-    """`types` has the ONNX type of each tensor. An axis that depends on the data is -1."""
+    """The details of the nodes that run on the host. `types` has each tensor's ONNX type.
+
+    An axis whose size depends on the data is -1.
+    """
 
     def shapes(names: Iterable[str]) -> tuple[tuple[int, ...], ...]:
         tensors = (types[name].tensor_type for name in names if name in types)
@@ -53,7 +59,7 @@ def host_details(nodes: Iterable[NodeProto], types: Mapping[str, Any]) -> Detail
 
 
 def with_details(ops: Ops, dump: Path | None, nodes: Iterable[NodeProto]) -> OpTable:
-    """`nodes` are those that the graph was compiled from."""
+    """Add details to a graph's ops, from the provider's JSON `dump` and the ONNX `nodes`."""
     modules: dict[str, str | None] = {}
     for node in nodes:
         modules[users_name(node.name)] = modules.get(users_name(node.name)) or module_of(node)

@@ -21,6 +21,7 @@ class Plugin(NamedTuple):
 
 
 def load_provider(label: str) -> Plugin:
+    """Import ONNX Runtime and register the QNN provider. An error names the model `label`."""
     try:
         return _registered(provider_folder())
     except UnsupportedError:
@@ -34,7 +35,7 @@ def load_provider(label: str) -> Plugin:
 
 
 def provider_folder() -> Path:
-    """The folder of the wheel in which the backends are found.
+    """The folder of the onnxruntime-qnn wheel that holds the libraries for this machine.
 
     The wheel for x64 Windows has two. Its own choice is the one for x64 machines even on a
     Snapdragon, where that provider cannot reach the NPU, so the wheel is never imported.

@@ -1,4 +1,4 @@
-"""From the files that ONNX Runtime's QNN provider leaves, to a graph or the reasons for none."""
+"""Reads the files that the QNN provider wrote, to get the compiled graph or why there is none."""
 
 import json
 import re
@@ -24,7 +24,7 @@ from .plugin import PROVIDER
 
 
 class UnassignedNode(NamedTuple):
-    """A node that the provider left to the CPU, as it is after ONNX Runtime's optimisers."""
+    """A node that the provider left to the CPU, named as ONNX Runtime's optimisers left it."""
 
     name: str
     outputs: tuple[str, ...]
@@ -40,6 +40,8 @@ class Refused(NamedTuple):
 
 
 class Failed(NamedTuple):
+    """The compile ended with an error or a crash."""
+
     cause: str
     crashed: bool = False
     log: tuple[str, ...] = ()
@@ -48,6 +50,7 @@ class Failed(NamedTuple):
 def collect_binary(
     job: Job, given: OnnxModel, folder: Path, binary: Path
 ) -> GraphInterface | Refused:
+    """Move the context binary that the provider wrote to `binary`, and describe its graph."""
     result = Source.of_file(folder / "compiled.onnx")
     with result.open() as view, reading(view, result.label) as model:
         contexts = [node for node in model.nodes if node.op_type == "EPContext"]
@@ -70,7 +73,10 @@ def collect_binary(
 def compose(
     job: Job, given: OnnxModel, subgraphs: Sequence[Any], folder: Path, binary: Path, stages: Stages
 ) -> GraphInterface | Refused | Failed:
-    """In a DLC file, tensors' names have lost their punctuation."""
+    """Compile the DLC file that the provider wrote into `binary`, and describe its graph.
+
+    A DLC file drops the punctuation from tensors' names, so they are matched without it.
+    """
     if (refused := unassigned_nodes(subgraphs, folder)).nodes or len(subgraphs) != 1:
         return refused._replace(outputs=[] if subgraphs else [one.name for one in given.outputs])
     try:

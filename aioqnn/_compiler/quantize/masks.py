@@ -1,7 +1,7 @@
-"""Brings attention masks into a range that integers can hold.
+"""Limits attention masks to a range that quantized integers can hold.
 
-A mask adds -3.4e38 or -10,000 to the scores that a Softmax is to ignore. A scale that covers that
-leaves no steps for the scores themselves, and -100 masks as well.
+A mask adds -3.4e38 or -10,000 to the scores that a Softmax should ignore. A scale that covers such
+values leaves no precision for the scores themselves, and -100 masks just as well.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from ..._model.arrays import Tensors
 
-#: Tried in turn: scores that are far apart need a deeper mask.
+#: The mask magnitudes to try, in order. Scores that are far apart need the larger one.
 DEPTHS = 100.0, 1000.0
 
 _HUGE = 1e4
@@ -22,7 +22,9 @@ _MAKE_SCORES = ("MatMul", "Gemm", "Conv", "Einsum", *_MASKED)
 
 
 def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
-    """Limit the huge constants on the way to each Softmax, and tell whether there were any."""
+    """Clamp to `depth` the huge constants that reach a Softmax, and return whether
+    there were any.
+    """
     constants = {one.name: one for one in graph.initializer}
     limited: dict[str, str] = {}
     for node in _before_softmax(graph):
@@ -40,7 +42,10 @@ def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
 
 
 def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]:
-    """For a mask that is an input. Once it is calibrated so, deeper values saturate there."""
+    """Replace the huge negative values in mask inputs by `-depth`, for calibration.
+
+    At run time, more negative values then saturate at that depth.
+    """
     return [
         {
             name: np.where(one < _ENDLESS, one.dtype.type(-depth), one)
@@ -53,6 +58,7 @@ def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]
 
 
 def _before_softmax(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Yield each Softmax, and the nodes between it and the product that makes its scores."""
     wanted: set[str] = set()
     for node in reversed(graph.node):
         is_on_the_way = node.op_type not in _MAKE_SCORES and not wanted.isdisjoint(node.output)

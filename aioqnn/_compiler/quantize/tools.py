@@ -1,4 +1,4 @@
-"""Readies a model for ONNX Runtime's QNN quantization tools, and runs them."""
+"""Prepares a model for ONNX Runtime's QNN quantization tools, and runs them."""
 
 import os
 import tempfile
@@ -24,7 +24,7 @@ from ..rewrites.table import BEFORE_QUANTIZING
 from ..simplify import prepared
 from .masks import DEPTHS, limit_masks, with_limited_inputs
 
-# 17 brought LayerNormalization, whose pieces lose nearly every bit, and 21 the 16-bit codes.
+# Opset 17 added LayerNormalization, whose separate ops quantize badly, and 21 added 16-bit types.
 # The tools would go to 21 themselves, but cannot once an RMSNorm is fused.
 _LEAST_OPSET, _LEAST_IR = 21, 10
 _MOST_COMPARED = 4
@@ -46,7 +46,10 @@ def quantized(
     scheme: Scheme,
     scratch: Path,
 ) -> Path:
-    """The QDQ model's file. Only for a child process, whose folders it changes."""
+    """Quantize a model, calibrating on `calls`, and return the path of the QDQ model.
+
+    It changes the process's working and temporary folders, so only a child process may call it.
+    """
     tempfile.tempdir = str(scratch)  # or the tools' files would outlive a Ctrl-C
     try:
         simple, metadata = _simplified(source, dims, scratch)
@@ -74,9 +77,9 @@ def quantized(
 def _simplified(
     source: Source, dims: Mapping[str, int], scratch: Path
 ) -> tuple[Path, onnx.ModelProto]:
-    """The model with fixed shapes, a recent opset, the rewrites and its constants folded.
+    """Write the model with fixed shapes, a recent opset, the rewrites and folded constants.
 
-    Its metadata, on which ONNX Runtime's tools fail, is given apart.
+    Its metadata makes ONNX Runtime's tools fail, so that is removed and returned separately.
     """
     with source.open() as view, reading(view, source.label) as model:
         proto, folder, *_ = prepared(source, model, dims, "cpu", stale=True)
@@ -112,7 +115,7 @@ def _take_metadata(proto: onnx.ModelProto) -> onnx.ModelProto:
 def _with_shallow_masks(
     path: Path, label: str, calls: Sequence[Tensors]
 ) -> tuple[Path, Sequence[Tensors]]:
-    """The model and inputs with the shallowest masks that leave the answers as they were."""
+    """The model and inputs with the smallest mask values that leave the outputs unchanged."""
     original = CpuModel(path.read_bytes(), path.parent)
     try:
         expected = [original.run(call) for call in calls[:_MOST_COMPARED]]
@@ -133,6 +136,7 @@ def _with_shallow_masks(
 
 
 def _calibrated(path: Path, calls: Sequence[Tensors], scheme: Scheme) -> Path:
+    """Calibrate and quantize the model at `path`, and return the result's path."""
     types = quantization.QuantType
     # QNN takes weights with 16 bits, or with a scale for each channel, only if they are symmetric.
     is_signed = scheme.per_channel or scheme.weight_bits == 16
@@ -148,6 +152,7 @@ def _calibrated(path: Path, calls: Sequence[Tensors], scheme: Scheme) -> Path:
 
 
 def _in_one_file(path: Path, metadata: onnx.ModelProto, label: str) -> Path:
+    """Rewrite the quantized model as a single file, with its metadata restored."""
     if sum(one.stat().st_size for one in path.parent.glob(f"{path.name}*")) >= 2**31:
         raise ModelError(
             f"{label} takes over 2 GiB when quantized, which is all that one ONNX file holds. "
@@ -161,5 +166,5 @@ def _in_one_file(path: Path, metadata: onnx.ModelProto, label: str) -> Path:
 
 
 def _save(proto: onnx.ModelProto, path: Path) -> None:
-    """Its weights move out of `proto`, to a file beside `path`."""
+    """Save a model with external weights beside `path`. This removes the weights from `proto`."""
     onnx.save(proto, path, save_as_external_data=True, location=f"{path.name}.data")

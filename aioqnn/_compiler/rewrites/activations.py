@@ -1,4 +1,4 @@
-"""Activations in quantized models."""
+"""Rewrites of activations in quantized models."""
 
 import numpy as np
 
@@ -8,10 +8,10 @@ from .quantized import requantized_like
 
 
 def quantized_silu(edit: Edit) -> str | None:
-    """In 16-bit codes, ``x * Sigmoid(x)`` after a Conv is wrong at many sizes.
+    """Separate the Sigmoid and the Mul of a 16-bit ``x * Sigmoid(x)`` by an op that does nothing.
 
-    The Sigmoid and the Mul are each right, and so are both with another op between them. That op
-    is a Max of the Sigmoid's result with itself, which changes no code.
+    After a Conv, the HTP gets the pair wrong at many sizes, though it gets each op right. The op
+    between them is a Max of the Sigmoid's result with itself.
     """
     tensors = edit.tensors
     for x, gate in (edit.node.input, edit.node.input[::-1]):
@@ -29,7 +29,10 @@ def quantized_silu(edit: Edit) -> str | None:
 
 
 def quantized_clip_bounds(edit: Edit) -> str | None:
-    """After a quantized op, a Clip whose bounds come from DequantizeLinear is dropped."""
+    """Give a Clip plain constant bounds in place of dequantized ones.
+
+    After a quantized op, a Clip with dequantized bounds is dropped.
+    """
     x, *bounds = edit.node.input
     if not any(_input_of(edit, name, "DequantizeLinear") for name in bounds):
         return None
@@ -52,6 +55,6 @@ def _constant(edit: Edit, name: str) -> Array:
 
 
 def _input_of(edit: Edit, name: str, op_type: str) -> str:
-    """The first input of the node that gives this tensor. Empty if that is of another type."""
+    """The first input of this tensor's producer, or "" if that is not of this op type."""
     node = edit.tensors.producer(name) if name else None
     return node.input[0] if node and node.op_type == op_type else ""

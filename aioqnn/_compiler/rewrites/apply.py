@@ -1,6 +1,6 @@
-"""Goes through a graph once, and puts each rewrite whose trigger holds in place of its node.
+"""Applies the rewrites to a graph, in one pass over its nodes.
 
-Graphs inside nodes are left alone, since control flow runs on the host.
+Nested graphs are left alone, since control flow runs on the host.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from .quantized import keep_quantized
 def apply_rewrites(
     graph: onnx.GraphProto, tensors: TensorFacts, table: Mapping[str, Sequence[Rewrite]]
 ) -> dict[str, list[str]]:
-    """Edit the graph, and give the nodes that each rewrite replaced."""
+    """Edit the graph in place, and return the replaced nodes' names for each rewrite."""
     taken = {name for node in graph.node for name in (node.name, *node.output)}
     taken |= {one.name for one in (*graph.initializer, *graph.input)}
     numbers = count(1)
@@ -53,7 +53,7 @@ def apply_rewrites(
 
 
 def _results(rewrite: Rewrite, edit: Edit) -> dict[str, str]:
-    """The node's outputs, by the added tensors that stand for them."""
+    """Run a rewrite, and map each tensor that it returned to the output that this replaces."""
     if not edit.tensors.is_inferred(edit.node):  # the compiler will say what is wrong with it
         raise CannotRewriteError
     try:
@@ -71,7 +71,9 @@ def _results(rewrite: Rewrite, edit: Edit) -> dict[str, str]:
 
 
 def _replace_node(edit: Edit, results: Mapping[str, str], graph: onnx.GraphProto) -> None:
-    """Give the added nodes the outputs of the user's, and the one with the first its name."""
+    """Give the added nodes the original node's outputs. The first output's producer
+    gets its name.
+    """
     for new, old in results.items():
         # For some pools and resizes ONNX infers a size that ONNX Runtime does not compute.
         if edit.tensors.shape(new) != edit.tensors.shape(old):

@@ -1,12 +1,12 @@
-"""Convolutions."""
+"""Rewrites of convolutions that the HTP gets wrong."""
 
 from .editor import Edit
 
 
 def conv_1d_padding(edit: Edit) -> str | None:
-    """With "same" padding of over an eighth of a width that 8 divides, it is wrong.
+    """Pad a 1-D Conv by one more column, and cut that column's output off again.
 
-    One more column of padding avoids that, and its output is cut off again.
+    The HTP is wrong when "same" padding is over an eighth of a width that is a multiple of 8.
     """
     shape, weights = edit.shape(edit.input()), edit.shape(edit.input(1))
     given, result = edit.attributes, edit.shape(edit.node.output[0])
@@ -30,7 +30,10 @@ def conv_1d_padding(edit: Edit) -> str | None:
 
 
 def conv_transpose_overhang(edit: Edit) -> str | None:
-    """Cells of the output that lie past every kernel can hold junk, where the bias belongs."""
+    """Fill in the output cells of a ConvTranspose that no kernel reaches.
+
+    They should hold the bias, and on the HTP they can hold garbage.
+    """
     x, weights, bias = edit.input(), edit.input(1), edit.input(2)
     given, sizes = edit.attributes, edit.shape(x)[2:]
     mode, rank = given.get("auto_pad", "NOTSET"), len(sizes)

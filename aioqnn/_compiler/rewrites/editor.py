@@ -1,4 +1,4 @@
-"""What a rewrite is given: a node, the facts about its tensors, and a way to add nodes."""
+"""The tools that a rewrite works with: its node, facts about tensors, and ways to add nodes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -16,7 +16,7 @@ T = TypeVar("T")
 #: A tensor's name, a constant, or a Python number, which takes the dtype of the last named input.
 Operand: TypeAlias = str | Array | float
 
-#: It gives the tensor that stands for each output of the node, or None to leave the node alone.
+#: A rewrite returns the tensors that replace the node's outputs, or None to leave the node alone.
 Rewrite: TypeAlias = Callable[["Edit"], str | Sequence[str] | None]
 
 
@@ -25,6 +25,7 @@ class CannotRewriteError(Exception):
 
 
 def known(fact: T | None) -> T:
+    """Return the fact, or give up the rewrite if it is None."""
     if fact is None:
         raise CannotRewriteError
     return fact
@@ -35,7 +36,7 @@ def integers(values: Any) -> Array:
 
 
 class Edit:
-    """One node's replacement, which reaches the graph only if it is finished."""
+    """The nodes that will replace one node. They join the graph only if the rewrite succeeds."""
 
     def __init__(self, node: onnx.NodeProto, tensors: TensorFacts, names: Iterator[str]) -> None:
         self.node, self.tensors, self._names = node, tensors, names
@@ -44,7 +45,7 @@ class Edit:
         self.constants: list[onnx.TensorProto] = []
 
     def input(self, index: int = 0) -> str:
-        """Empty for an optional input that is left out."""
+        """The name of one of the node's inputs, or "" if that optional input is left out."""
         return self.node.input[index] if index < len(self.node.input) else ""
 
     def shape(self, name: str) -> Shape:
@@ -58,15 +59,19 @@ class Edit:
         return known(self.tensors.value(name))
 
     def setting(self, name: str, index: int, default: Any = None) -> Any:
-        """What is an attribute in early opsets, and a constant input in later ones."""
+        """Read a value that is attribute `name` in early opsets, and input `index` in
+        later ones.
+        """
         if self.input(index):
             return self.value(self.input(index)).tolist()
         return self.attributes.get(name, default)
 
     def add(self, op_type: str, *inputs: Operand, **attributes: Any) -> str:
+        """Add a node, and return the name of its output."""
         return self.add_several(1, op_type, *inputs, **attributes)[0]
 
     def add_several(self, count: int, op_type: str, *inputs: Operand, **given: Any) -> list[str]:
+        """Add a node with `count` outputs, and return their names."""
         named = [one for one in inputs if isinstance(one, str) and one]
         names = [one if isinstance(one, str) else self._constant(one, named) for one in inputs]
         outputs = [next(self._names) for _ in range(count)]
@@ -76,7 +81,7 @@ class Edit:
     def append(self, node: onnx.NodeProto) -> None:
         self.tensors.learn(node)
         for name in node.output:
-            self.dtype(name)  # or it is no valid node in this opset
+            self.dtype(name)  # raises if the node is not valid in this opset
         self.nodes.append(node)
 
     def new_name(self) -> str:
@@ -98,19 +103,21 @@ class Edit:
         return x if self.shape(x) == tuple(shape) else self.add("Reshape", x, integers(shape))
 
     def take(self, x: str, indices: Any, axis: int) -> str:
-        """`numpy.take`, which adds no node if it changes nothing."""
+        """Add the equivalent of `numpy.take`, unless it would change nothing."""
         if np.array_equal(indices, np.arange(self.shape(x)[axis])):
             return x
         return self.add("Gather", x, np.asarray(indices, np.int32), axis=axis)
 
     def cut(self, x: str, shape: Sequence[int]) -> str:
-        """The start of each axis."""
+        """Slice a tensor down to `shape`, keeping the start of each axis."""
         if self.tensors.opset < 10:
             return self.add("Slice", x, starts=[0] * len(shape), ends=shape)
         return self.add("Slice", x, integers([0] * len(shape)), integers(shape))
 
     def pad(self, x: str, axis: int, before: int, after: int) -> str:
-        """With zeros, by a Concat: ONNX Runtime would fold a Pad into the pool that reads it."""
+        """Pad one axis with zeros. It uses Concat, since ONNX Runtime folds a Pad into a later
+        pool.
+        """
         shape, dtype = self.shape(x), self.dtype(x)
         first, last = (
             [np.zeros((*shape[:axis], count, *shape[axis + 1 :]), dtype)] if count else []
@@ -124,5 +131,5 @@ class Edit:
         return self.add(op_type, x, integers(axes), keepdims=keepdims)
 
     def same_op(self, *inputs: Operand, **changes: Any) -> str:
-        """The node's own op on other inputs. An attribute that is changed to None is left out."""
+        """Add the original node's op on other inputs. An attribute changed to None is left out."""
         return self.add(self.node.op_type, *inputs, **(self.attributes | changes))

@@ -1,4 +1,4 @@
-"""Ops that are spelt out in others."""
+"""Rewrites that replace one op by a formula of simpler ops."""
 
 import math
 from typing import Any
@@ -11,12 +11,12 @@ from ..graph.shapes import TensorFacts
 from .editor import CannotRewriteError, Edit
 
 _MOST_FACTORS = 16
-MOST_TERMS = 65504  # of up to 1, whose sum float16 holds
-_SOFTPLUS_IS_OFF = 3  # within this of zero. Beyond it, 1 + exp(x) is the worse in float16
+MOST_TERMS = 65504  # how many values of up to 1 float16 can sum
+_SOFTPLUS_IS_OFF = 3  # the formula beats the op only within this distance of zero
 
 
 def softplus(edit: Edit) -> str:
-    """Near zero it is up to 8% off, and so is Mish, which is made of it."""
+    """Compute Softplus and Mish by ``log(1 + exp(x))`` near zero, where the HTP is up to 8% off."""
     x = _float_input(edit)
     power = edit.add("Exp", edit.add("Min", x, _SOFTPLUS_IS_OFF))
     near = edit.add("Less", edit.add("Abs", x), _SOFTPLUS_IS_OFF)
@@ -25,9 +25,9 @@ def softplus(edit: Edit) -> str:
 
 
 def power(edit: Edit) -> str | None:
-    """Pow gives garbage for -0, which is what float16 makes of any tiny negative value.
+    """Keep -0 out of Pow, which gives garbage for it. float16 rounds tiny negatives to -0.
 
-    A small whole power becomes a product. For the others, the base's zeros lose their sign.
+    A small whole power becomes a product. For other powers, zeros in the base lose their sign.
     """
     x, exponent = _float_input(edit), edit.input(1)
     if not may_raise_minus_zero(edit.tensors, edit.node):
@@ -45,7 +45,10 @@ def power(edit: Edit) -> str | None:
 
 
 def may_raise_minus_zero(tensors: TensorFacts, node: onnx.NodeProto) -> bool:
-    """Whether this Pow's base can be -0. A cube is right, and GELU's approximation has one."""
+    """Whether this Pow may get -0 as its base and be wrong.
+
+    The HTP gets a cube right, and GELU's approximation has one.
+    """
     base, exponent = node.input
     producer, value = tensors.producer(base), tensors.value(exponent)
     if tensors.is_constant(base) or (value is not None and (value == 3).all()):
@@ -54,20 +57,20 @@ def may_raise_minus_zero(tensors: TensorFacts, node: onnx.NodeProto) -> bool:
 
 
 def log_softmax_of_one(edit: Edit) -> str | None:
-    """Over an axis of size 1 it is not zero."""
+    """Replace a LogSoftmax over an axis of size 1 by zeros, which the HTP does not give."""
     x, early = _float_input(edit), edit.tensors.opset < 13
     sizes = edit.shape(x)[edit.attributes.get("axis", 1 if early else -1) :]
     return edit.add("Sub", x, x) if math.prod(sizes if early else sizes[:1]) == 1 else None
 
 
 def softsign(edit: Edit) -> str:
-    """It is refused."""
+    """Replace Softsign, which the HTP refuses, by ``x / (1 + abs(x))``."""
     x = _float_input(edit)
     return edit.add("Div", x, edit.add("Add", edit.add("Abs", x), 1))
 
 
 def sum_of_sizes(edit: Edit) -> str | None:
-    """ReduceL1 and ReduceSumSquare are refused."""
+    """Replace ReduceL1 and ReduceSumSquare, which the HTP refuses, by a ReduceSum."""
     x, given = _float_input(edit), edit.attributes
     axes, rank = edit.setting("axes", 1), len(edit.shape(x))
     if not axes and given.get("noop_with_empty_axes"):
@@ -78,7 +81,7 @@ def sum_of_sizes(edit: Edit) -> str | None:
 
 
 def long_log_sum_exp(edit: Edit) -> str | None:
-    """Its sum leaves float16 if over 65,504 values are near the largest. One axis has fewer."""
+    """Reduce one axis at a time, since a sum of over 65,504 terms can overflow float16."""
     x, shape = _float_input(edit), edit.shape(edit.input())
     axes = edit.setting("axes", 1)
     if not axes and edit.attributes.get("noop_with_empty_axes"):
@@ -92,13 +95,13 @@ def long_log_sum_exp(edit: Edit) -> str | None:
 
 
 def attention_window(edit: Edit) -> list[str] | None:
-    """Its window is ignored."""
+    """Expand an Attention that has a sliding window, since the HTP ignores the window."""
     sizes = (edit.attributes.get(f"{side}_window_size", -1) for side in ("left", "right"))
     return by_definition(edit) if max(sizes) >= 0 else None
 
 
 def by_definition(edit: Edit) -> list[str]:
-    """The op is refused, and the nodes that ONNX defines it by are not."""
+    """Replace an op that the HTP refuses by the nodes that ONNX defines it with."""
     _float_input(edit)
     function, given = _definition(edit), {one.name: one for one in edit.node.attribute}
     defaults = onnx.defs.get_schema(edit.node.op_type, edit.tensors.opset).attributes
@@ -120,7 +123,7 @@ def by_definition(edit: Edit) -> list[str]:
 
 
 def _definition(edit: Edit) -> onnx.FunctionProto:
-    """The body that is written for the latest opset that is not past the model's."""
+    """ONNX's function body for the node's op, in the latest version that the model allows."""
     schema: Any = onnx.defs.get_schema(
         edit.node.op_type, edit.tensors.opset
     )  # its stubs lack these
@@ -145,6 +148,7 @@ def _definition(edit: Edit) -> onnx.FunctionProto:
 
 
 def _float_input(edit: Edit) -> str:
+    """The node's first input. The rewrite is given up unless that is float16 or float32."""
     if edit.dtype(edit.input()) not in (np.float16, np.float32):
         raise CannotRewriteError
     return edit.input()

@@ -1,4 +1,4 @@
-"""Finds the nodes that no rewrite mended, and that only rare values show to be wrong."""
+"""Finds hazards: nodes that no rewrite mends, and that are wrong only on rare values."""
 
 import math
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ _REARRANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsquee
 
 
 def remaining_hazards(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
+    """Yield every hazard in a graph, after the rewrites have been applied."""
     yield from angles_from_integers(graph, tensors)
     yield from comparisons_with_infinity(graph, tensors)
     yield from large_offsets(graph, tensors)
@@ -47,7 +48,7 @@ def remaining_hazards(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[
 
 
 def _runs_on_the_backend(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
-    """A node whose shapes depend on the data does not, and the compiler works out a fixed one."""
+    """Whether the backend would run a node: it is standard, has fixed shapes, and is not folded."""
     sized = all(tensors.shape(name) is not None for name in node.output if name)
     return sized and is_standard(node) and not all(map(tensors.is_constant, node.output))
 
@@ -55,7 +56,7 @@ def _runs_on_the_backend(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
 def _downstream_of_wide_constant(
     graph: onnx.GraphProto, node: onnx.NodeProto, tensors: TensorFacts
 ) -> tuple[str, ...]:
-    """The nodes that the result of a wide constant reaches, as it would not fit the NPU either."""
+    """The nodes that get results of a constant past int32, which may not fit int32 either."""
     values = [value for name in node.input if (value := tensors.value(name)) is not None]
     is_bound = (node.op_type == "Min" and all((one >= -(2**31)).all() for one in values)) or (
         node.op_type == "Max" and all((one < 2**31).all() for one in values)
@@ -73,7 +74,7 @@ def _downstream_of_wide_constant(
 
 
 def _hazard(node: onnx.NodeProto, tensors: TensorFacts) -> tuple[str, str] | None:
-    """Its cause and its remedy."""
+    """The cause and the remedy if this node is a hazard by itself, or None."""
     dtype = tensors.dtype(node.output[0])
     if node.op_type == "Mod" and dtype is not None and dtype.itemsize > 1 and dtype != np.float16:
         cause = "is computed in float16 on most chips, so it is wrong for values past 2,048"
@@ -101,24 +102,25 @@ def _hazard(node: onnx.NodeProto, tensors: TensorFacts) -> tuple[str, str] | Non
 
 
 def _terms(node: onnx.NodeProto, tensors: TensorFacts) -> int:
-    """How many values a reduction makes each result of."""
+    """How many input values go into each result of a reduction."""
     taken, given = (math.prod(tensors.shape(x) or ()) for x in (node.input[0], node.output[0]))
     return taken // max(given, 1)
 
 
 def _is_wide(tensors: TensorFacts, name: str) -> bool:
+    """Whether a tensor is an int64 constant that does not fit int32."""
     value = tensors.value(name) if tensors.dtype(name) == np.int64 else None
     return value is not None and bool((value != value.astype(np.int32)).any())
 
 
 def _is_wide_input(tensors: TensorFacts, name: str) -> bool:
-    """Whether it holds the caller's own values, in more bits than the backend keeps."""
+    """Whether a tensor holds a model input's float32 or float64 values, at most rearranged."""
     name, _ = _rearranging(tensors, name)
     return tensors.producer(name) is None and tensors.dtype(name) in (np.float32, np.float64)
 
 
 def _rearranging(tensors: TensorFacts, name: str) -> tuple[str, tuple[str, ...]]:
-    """The tensor before the nodes that only rearrange it into this one, and those nodes."""
+    """Follow a tensor back through reshapes and transposes. Returns the source and those nodes."""
     nodes = []
     while (node := tensors.producer(name)) and node.op_type in _REARRANGE:
         nodes.append(node.name)
@@ -127,7 +129,10 @@ def _rearranging(tensors: TensorFacts, name: str) -> tuple[str, tuple[str, ...]]
 
 
 def _is_softmax(tensors: TensorFacts, name: str) -> bool:
-    """PyTorch's attention looks for NaN in what Softmax gives, which is never infinite."""
+    """Whether a tensor comes from a Softmax.
+
+    PyTorch's attention looks for NaN there, which is safe because a Softmax is never infinite.
+    """
     between = ("Cast", "QuantizeLinear", "DequantizeLinear")
     while (node := tensors.producer(name)) and node.op_type in between:
         name = node.input[0]

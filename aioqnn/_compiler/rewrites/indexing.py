@@ -1,4 +1,4 @@
-"""Ops that pick values by their index."""
+"""Rewrites of ops that pick values by index."""
 
 import math
 
@@ -15,7 +15,10 @@ _MOST_IN_A_TABLE = 1 << 20
 
 
 def boolean_gather_nd(edit: Edit) -> str | None:
-    """The HTP refuses it, and PyTorch's default exporter looks up attention masks with it."""
+    """Replace a GatherND of booleans, which the HTP refuses.
+
+    PyTorch's default exporter uses one to look up attention masks.
+    """
     x, indices = edit.node.input
     if edit.tensors.kind(x) != "b":
         return None
@@ -31,9 +34,10 @@ def boolean_gather_nd(edit: Edit) -> str | None:
 
 
 def run_time_indices(edit: Edit) -> str | None:
-    """These ops skip an index that is negative or out of range, and say nothing.
+    """Check run-time indices, since these ops silently skip negative and out-of-range ones.
 
-    So the one is counted from the end, and all go through a GatherND, which fails on the other.
+    Negative indices are counted from the end. All then pass through a GatherND, which fails on an
+    index that is out of range.
     """
     x, indices, *updates = edit.node.input
     if not has_unchecked_indices(edit.node, edit.tensors):
@@ -53,7 +57,10 @@ def run_time_indices(edit: Edit) -> str | None:
 
 
 def has_unchecked_indices(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
-    """Whether they come at run time, and neither from a rewrite nor from an op that ranks."""
+    """Whether the node takes run-time indices that may be negative or out of range.
+
+    Those from ArgMax, ArgMin, TopK or a rewrite are known to be valid.
+    """
     data = tensors.producer("".join(node.input[:1]))
     quantized = data is not None and data.op_type == "DequantizeLinear"
     if node.op_type == "Gather" and tensors.kind(node.output[0]) in "f?" and not quantized:
@@ -65,6 +72,7 @@ def has_unchecked_indices(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
 
 
 def _bounds_checked(edit: Edit, indices: str, size: int) -> str:
+    """Make indices non-negative, and make the run fail if one is outside `size`."""
     negative = edit.add("Less", indices, 0)
     indices = edit.add("Where", negative, edit.add("Add", indices, size), indices)
     if size > _MOST_IN_A_TABLE:
@@ -78,7 +86,7 @@ def _bounds_checked(edit: Edit, indices: str, size: int) -> str:
 
 
 def one_hot(edit: Edit) -> str | None:
-    """It takes a negative index for none, and is refused for indices that are floats."""
+    """Replace OneHot by comparisons. The HTP ignores negative indices, and refuses float ones."""
     indices, depth, (off, on) = edit.input(), edit.value(edit.input(1)), edit.value(edit.input(2))
     shape, result = edit.shape(indices), edit.shape(edit.node.output[0])
     if edit.tensors.opset < 11 or off.dtype not in (np.float32, np.int32, np.int64):
@@ -93,7 +101,7 @@ def one_hot(edit: Edit) -> str | None:
 
 
 def pad_by_gather(edit: Edit) -> str | None:
-    """Padding with the edge gives garbage. Wrapping round is refused."""
+    """Pad by a Gather. The HTP gives garbage in "edge" mode, and refuses "wrap" mode."""
     x, mode = edit.input(), edit.attributes.get("mode")
     if mode != "wrap" and (mode != "edge" or edit.tensors.kind(x) != "f"):
         return None
@@ -108,7 +116,7 @@ def pad_by_gather(edit: Edit) -> str | None:
 
 
 def space_to_depth_order(edit: Edit) -> str | None:
-    """Its mode is ignored."""
+    """Reorder the channels after a SpaceToDepth, since the HTP ignores its "CRD" mode."""
     if edit.attributes.get("mode") != "CRD":
         return None
     y = edit.same_op(edit.input(), mode=None)
@@ -117,7 +125,7 @@ def space_to_depth_order(edit: Edit) -> str | None:
 
 
 def triangle(edit: Edit) -> str | None:
-    """Trilu is refused."""
+    """Replace Trilu, which the HTP refuses, by a Where with a constant mask."""
     x, diagonal = edit.input(), np.ravel(edit.setting("k", 1, 0))[0]
     if edit.dtype(x) not in (np.float32, np.int32, np.int64):
         return None

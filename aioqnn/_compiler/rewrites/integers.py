@@ -1,4 +1,4 @@
-"""Integer arithmetic and casts."""
+"""Rewrites of integer arithmetic and casts."""
 
 import numpy as np
 
@@ -8,9 +8,10 @@ _WIDE = (np.int32, np.int64)
 
 
 def bytes_to_float(edit: Edit) -> str | None:
-    """Where the HTP computes in float16, it casts uint8 to float32 as if it were bool.
+    """Cast uint8 to float32 by way of int32.
 
-    QAIRT 2.47 and 2.51 both do, with no error, and an image comes out all ones.
+    Where the HTP computes in float16, it treats the uint8 as bool, so an image comes out all ones.
+    QAIRT 2.47 and 2.51 both do so, with no error.
     """
     if edit.dtype(edit.input()) != np.uint8 or edit.dtype(edit.node.output[0]) != np.float32:
         return None
@@ -18,7 +19,7 @@ def bytes_to_float(edit: Edit) -> str | None:
 
 
 def integer_to_bool(edit: Edit) -> str | None:
-    """A negative integer is cast to False."""
+    """Cast integers to bool by comparing with 0, since the HTP casts negatives to False."""
     x = edit.input()
     if edit.dtype(x) not in _WIDE or edit.dtype(edit.node.output[0]) != np.bool_:
         return None
@@ -26,7 +27,7 @@ def integer_to_bool(edit: Edit) -> str | None:
 
 
 def bool_to_int64(edit: Edit) -> str | None:
-    """It is refused where it gives an output of the model."""
+    """Replace a cast of bool to int64 by a Where. The HTP refuses it for a model's output."""
     x, y = edit.input(), edit.node.output[0]
     if edit.dtype(x) != np.bool_ or edit.dtype(y) != np.int64 or y not in edit.tensors.outputs:
         return None
@@ -34,7 +35,10 @@ def bool_to_int64(edit: Edit) -> str | None:
 
 
 def truncation(edit: Edit) -> str | None:
-    """A cast from floats to integers and straight back is dropped, and the fraction stays."""
+    """Replace a cast from float to integer and back by rounding toward zero.
+
+    The compiler drops such a pair of casts, which keeps the fraction.
+    """
     producer, dtype = edit.tensors.producer(edit.input()), edit.dtype(edit.node.output[0])
     if not producer or producer.op_type not in ("Cast", "CastLike") or dtype.kind != "f":
         return None
@@ -46,7 +50,7 @@ def truncation(edit: Edit) -> str | None:
 
 
 def divide_toward_zero(edit: Edit) -> str | None:
-    """By a constant power of two, integers are rounded down."""
+    """Correct integer division by a constant power of two, which the HTP rounds down."""
     x, by = edit.node.input
     if edit.dtype(x) not in _WIDE:
         return None
@@ -63,7 +67,7 @@ def divide_toward_zero(edit: Edit) -> str | None:
 
 
 def remainder(edit: Edit) -> str | None:
-    """Mod of integers is computed in float16, so it is wrong past 2,048."""
+    """Compute an integer Mod by Div. The HTP computes it in float16, which is wrong past 2,048."""
     x, by = edit.node.input
     if edit.dtype(x) not in _WIDE:
         return None
@@ -80,7 +84,7 @@ def remainder(edit: Edit) -> str | None:
 
 
 def integer_sign(edit: Edit) -> str | None:
-    """Neg and Sign of integers are refused."""
+    """Replace Neg and Sign of integers, which the HTP refuses."""
     x = edit.input()
     if edit.dtype(x) not in _WIDE:
         return None
@@ -90,7 +94,10 @@ def integer_sign(edit: Edit) -> str | None:
 
 
 def narrow_comparison(edit: Edit) -> str | None:
-    """Comparisons of uint8 and int16 are refused. So is a cast of int8 or uint16."""
+    """Compare uint8 and int16 as int32, since the HTP refuses to compare them directly.
+
+    It also refuses to cast int8 and uint16, so those cannot be mended this way.
+    """
     if edit.dtype(edit.input()) not in (np.uint8, np.int16):
         return None
     return edit.same_op(*(edit.cast(x, np.int32) for x in edit.node.input))

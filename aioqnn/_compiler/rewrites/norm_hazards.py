@@ -1,4 +1,4 @@
-"""Finds the norms and powers that were left as the model spells them, as with rewrite=False."""
+"""Finds the norms and powers that were not rewritten, as happens with rewrite=False."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _FUSED_BY_ONNX_RUNTIME = ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add
 
 
 def norm_and_power_hazards(nodes: Sequence[NodeProto], tensors: TensorFacts) -> Iterator[Hazard]:
-    """A norm is one hazard, at the node that squares, and its other nodes go with that."""
+    """Yield a hazard for each such norm or Pow. A norm is blamed on the node that squares."""
     consumers: dict[str, list[NodeProto]] = defaultdict(list)
     for node in nodes:
         for name in node.input:
@@ -67,7 +67,7 @@ def _is_fused(
     consumers: Mapping[str, Sequence[NodeProto]],
     tensors: TensorFacts,
 ) -> bool:
-    """Whether it is the one spelling of LayerNorm that ONNX Runtime fuses by itself."""
+    """Whether a norm is the one form of LayerNorm that ONNX Runtime fuses by itself."""
     nodes, shape = [*found.nodes, end], tensors.shape(found.x) or ()
     for _ in range(2):
         nodes += consumers.get(nodes[-1].output[0], ())

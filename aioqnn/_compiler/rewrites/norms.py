@@ -1,7 +1,7 @@
-"""Normalisations.
+"""Rewrites of normalisations.
 
-Spelt out, a norm squares in float16, which any value past 255 overflows and small values
-underflow. The fused ops do neither.
+A norm written as separate ops squares its input in float16, where values past 255 overflow and
+small values underflow. The fused ops have neither problem.
 """
 
 import math
@@ -25,19 +25,19 @@ _TINY_FLOOR, _TINY_OFFSET = 1.01e-6, 1.01e-7
 
 
 def rms_norm(edit: Edit) -> str | None:
-    """An RMSNorm that is spelt out, or an L2 norm, which is one with another weight."""
+    """Fuse an RMSNorm that is written as separate ops. An L2 norm is one with another weight."""
     found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and not found.centred else None
 
 
 def layer_norm(edit: Edit) -> str | None:
-    """A LayerNorm that is spelt out. ONNX Runtime fuses only one of the spellings."""
+    """Fuse a LayerNorm that is written as separate ops. ONNX Runtime fuses only one form."""
     found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and found.centred else None
 
 
 def match_norm(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
-    """The root of a sum of squares by which this Div or Mul divides the values in that sum."""
+    """Match a Div or Mul that divides some values by the root of their own sum of squares."""
     if node.op_type not in ("Div", "Mul") or len(node.input) != 2:
         return None
     first, second = node.input
@@ -59,9 +59,10 @@ def match_norm(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | Non
 
 
 def vector_length(edit: Edit) -> str | None:
-    """The root of a sum of squares, such as ReduceL2 or a standard deviation, for any other use.
+    """Compute the root of a sum of squares, such as ReduceL2, without overflow.
 
-    Each row is divided by its largest value before it is squared, and multiplied by it after.
+    Each row is divided by its largest value before it is squared, and the root is multiplied by
+    that value.
     """
     if not (found := match_length(edit.tensors, edit.node)):
         return None
@@ -90,7 +91,7 @@ def vector_length(edit: Edit) -> str | None:
 
 
 def match_length(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
-    """The sum of squares of which this node takes the root."""
+    """Match a node that takes the root of a sum of squares."""
     if node.op_type not in ("Sqrt", "Pow", "ReduceL2"):
         return None
     found = match_squares(tensors, node.output[0])
@@ -101,7 +102,7 @@ def match_length(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | N
 
 
 def norm_weight(edit: Edit) -> str | None:
-    """The fused op has a weight of its own, which saves the Mul that follows it."""
+    """Fold a Mul by a constant into the weight of the fused norm before it."""
     fused, weight = _fused_and_constant(edit)
     if any(fused.input[2:]) or (edit.value(fused.input[1]) != 1).any():
         return None
@@ -109,7 +110,7 @@ def norm_weight(edit: Edit) -> str | None:
 
 
 def norm_bias(edit: Edit) -> str | None:
-    """LayerNormalization has a bias of its own, which saves the Add that follows it."""
+    """Fold an Add of a constant into the bias of the LayerNormalization before it."""
     fused, bias = _fused_and_constant(edit)
     if fused.op_type != "LayerNormalization" or any(fused.input[2:]):
         return None
@@ -117,7 +118,7 @@ def norm_bias(edit: Edit) -> str | None:
 
 
 def norm_over_several_axes(edit: Edit) -> str | None:
-    """LayerNormalization and RMSNormalization are refused over more than the last axis."""
+    """Flatten the axes of a fused norm into one, since the HTP takes only the last axis."""
     x, *weights = filter(None, edit.node.input)
     shape = edit.shape(x)
     axis = edit.attributes.get("axis", -1) % len(shape)
@@ -130,7 +131,10 @@ def norm_over_several_axes(edit: Edit) -> str | None:
 
 
 def rms_norm_in_rows(edit: Edit) -> str | None:
-    """The fused op is garbage on many shapes with two long axes before the last, as Qwen3's are."""
+    """Flatten the leading axes of a fused RMSNorm into one.
+
+    The HTP gives garbage for many shapes that have two long leading axes, as Qwen3's do.
+    """
     shape, weight = edit.shape(edit.input()), edit.node.input[1]
     if not _has_rows_on_several_axes(shape) or edit.shape(weight) != shape[-1:]:
         return None
@@ -145,7 +149,10 @@ def _has_rows_on_several_axes(shape: Sequence[int]) -> bool:
 
 
 def _fused_and_constant(edit: Edit) -> tuple[onnx.NodeProto, str]:
-    """The fused norm that gives one input of the node, and the other, which is like its weight."""
+    """The fused norm behind one of the node's inputs, and the node's constant input.
+
+    The rewrite is given up unless the constant has the shape and dtype of the norm's weight.
+    """
     normalised, constant = sorted(edit.node.input, key=edit.tensors.is_constant)
     fused = known(edit.tensors.producer(before_casts(edit.tensors, normalised)))
     if fused.op_type not in _FUSED or not is_standard(fused) or len(fused.output) > 1:
@@ -163,7 +170,11 @@ def _float_type(edit: Edit) -> np.dtype[np.floating]:
 
 
 def _normalised(edit: Edit, found: SumOfSquares) -> str:
-    """The provider takes a fused op only over the last of up to four axes."""
+    """Add the fused op for a matched norm.
+
+    The input is transposed and reshaped as needed, since the provider normalises only the last of
+    at most four axes.
+    """
     x, axes = edit.cast(found.x, _float_type(edit)), list(found.axes)
     order = [axis for axis in range(len(edit.shape(x))) if axis not in axes] + axes
     width, moved = math.prod(edit.shape(x)[axis] for axis in axes), order != sorted(order)

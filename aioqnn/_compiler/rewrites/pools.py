@@ -1,4 +1,8 @@
-"""Pooling. The HTP is sound on windows that lie whole inside the input, so the rest become such."""
+"""Rewrites of pooling.
+
+The HTP is right when every window lies wholly inside the input, so other pools are rewritten into
+that form.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +16,8 @@ from .editor import Edit
 
 
 class Axis(NamedTuple):
+    """How a pool's windows lie along one axis. `before` and `after` are its padding."""
+
     size: int
     kernel: int
     stride: int
@@ -29,22 +35,26 @@ class Axis(NamedTuple):
         return (self.size + self.before + self.after - self.span) / self.stride
 
     def cells(self) -> Array:
-        """For each window, its places in the input. None starts past the input's end."""
+        """The input indices that each window covers. No window starts past the input's end."""
         count = 1 + (math.ceil if self.ceil else math.floor)(self.steps)
         starts = np.arange(count) * self.stride - self.before
         return starts[starts < self.size, None] + np.arange(self.kernel) * self.dilation
 
     def inside(self) -> Array:
+        """Which of each window's cells lie in the input, and not in the padding."""
         return (self.cells() >= 0) & (self.cells() < self.size)
 
     def is_plain(self) -> bool:
-        """Whether the provider counts its windows rightly, and takes their form."""
+        """Whether the axis has no dilation, and the provider counts its windows correctly."""
         miscounted = self.ceil and len(self.cells()) != 1 + math.ceil(self.steps)
         return self.dilation == 1 and not miscounted
 
 
 def pool_padding(edit: Edit) -> str | None:
-    """AveragePool and LpPool are wrong, or crash, with uneven or large padding or an overhang."""
+    """Pad the input of an AveragePool or LpPool explicitly, and correct the averages.
+
+    The HTP is wrong, or crashes, with uneven or large padding or a window that overhangs the input.
+    """
     axes, x = _axes(edit), edit.input()
     if not axes or edit.attributes.get("p", 2) != 2 or _is_right_on_htp(edit, axes):
         return None
@@ -67,7 +77,10 @@ def pool_padding(edit: Edit) -> str | None:
 
 
 def max_pool_windows(edit: Edit) -> str | None:
-    """It is refused in 3-D or dilated, and `ceil_mode` can give it one window too many."""
+    """Gather a MaxPool's windows explicitly.
+
+    The HTP refuses 3-D and dilated ones, and with `ceil_mode` it can count one window too many.
+    """
     axes, x = _axes(edit), edit.input()
     if not axes or (len(axes) < 3 and all(axis.is_plain() for axis in axes)):
         return None
@@ -77,7 +90,7 @@ def max_pool_windows(edit: Edit) -> str | None:
         if inside.all() and axis.dilation == 1:
             whole.append((axis.kernel, axis.stride))
             continue
-        last = np.where(inside, cells, 0).max(axis=1, keepdims=True)  # twice changes no maximum
+        last = np.where(inside, cells, 0).max(axis=1, keepdims=True)  # a repeat keeps the maximum
         x = edit.take(x, np.where(inside, cells, last).ravel(), number)
         whole.append((axis.kernel, axis.kernel))
     return _pooled(edit, x, whole)
@@ -95,7 +108,7 @@ def _is_right_on_htp(edit: Edit, axes: Sequence[Axis]) -> bool:
 
 
 def _axes(edit: Edit) -> list[Axis]:
-    """Empty for a pool that is not of floats, or has a window with nothing in it."""
+    """Describe each pooled axis. Empty unless the pool is of floats and no window is empty."""
     given, sizes = edit.attributes, edit.shape(edit.input())[2:]
     rank, mode, axes = len(sizes), given.get("auto_pad", "NOTSET"), []
     pads = given.get("pads", [0] * 2 * rank) if mode == "NOTSET" else [0] * 2 * rank
@@ -115,7 +128,7 @@ def _axes(edit: Edit) -> list[Axis]:
 
 
 def _pooled(edit: Edit, x: str, windows: Sequence[tuple[int, int]]) -> str:
-    """The node's op with a kernel and stride for each axis. In 3-D, the depth is pooled last."""
+    """Add the node's op with a kernel and stride for each axis. A 3-D pool takes two steps."""
     if len(windows) < 3:
         kernels, strides = zip(*windows, strict=True)
         return edit.add(edit.node.op_type, x, kernel_shape=kernels, strides=strides)

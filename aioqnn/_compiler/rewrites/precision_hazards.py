@@ -26,7 +26,7 @@ _PASS_VALUES_ON = {
     *("GatherND", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose"),
     *("Unsqueeze", "Where", "ArrayFeatureExtractor", "FeatureVectorizer", "Imputer"),
 }
-#: An activation or a norm is not among these: its result is a feature, and no longer a position.
+#: Ops that may turn a position into an angle. After an activation or a norm it is a feature.
 _COMPUTE_ANGLES = _PASS_VALUES_ON | {
     *("Abs", "Add", "Ceil", "CumSum", "Div", "Einsum", "Floor", "Gemm", "MatMul", "Max", "Min"),
     *("Mod", "Mul", "Neg", "Pow", "Range", "Reciprocal", "ReduceMax", "ReduceSum", "Round"),
@@ -35,7 +35,7 @@ _COMPUTE_ANGLES = _PASS_VALUES_ON | {
 
 
 def angles_from_integers(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
-    """Sin and Cos of a position or a time step, as in rotary and sinusoidal embeddings."""
+    """Find each Sin or Cos of a position or time step, as in rotary and sinusoidal embeddings."""
     # The tensors that are computed from a run-time integer, with the nodes that give them.
     producers: dict[str, onnx.NodeProto | None] = {
         one.name: None for one in graph.input if _is_run_time_integer(tensors, one.name)
@@ -89,6 +89,7 @@ def _is_run_time_integer(tensors: TensorFacts, name: str) -> bool:
 def _carries_an_integer(
     tensors: TensorFacts, node: onnx.NodeProto, carriers: Container[str]
 ) -> bool:
+    """Whether a node's output is still an integer quantity, or an angle computed from one."""
     if node.op_type == "QuantizeLinear":
         return False
     if any(_is_run_time_integer(tensors, name) for name in node.output):
@@ -107,6 +108,7 @@ def _carries_an_integer(
 def _ancestors(
     node: onnx.NodeProto, producers: dict[str, onnx.NodeProto | None]
 ) -> tuple[str, ...]:
+    """The names of the nodes in `producers` that this node's inputs are computed from."""
     found: dict[str, None] = {}
     waiting = list(node.input)
     while waiting:
@@ -127,7 +129,7 @@ class _Affine(NamedTuple):
 
 
 def large_offsets(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
-    """Standardizing an input whose spread is small beside its mean, such as a latitude."""
+    """Find nodes that standardize an input whose mean dwarfs its spread, such as a latitude."""
     chains = {
         one.name: _Affine(np.ones(()), np.zeros(()), False, dtype.kind != "f", ())
         for one in graph.input
@@ -157,13 +159,13 @@ def large_offsets(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Haza
 
 
 def _values_taken(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, without those that only say which values to take."""
+    """The node's data inputs, without indices and shapes."""
     several = ("Add", "Concat", "Div", "FeatureVectorizer", "Mul", "Sub", "Where")
     return list(node.input if node.op_type in several else node.input[:1])
 
 
 def _passed_on(taken: list[_Affine]) -> _Affine:
-    """The values may have changed places, so each is given the largest shift of them all."""
+    """Merge the inputs of a node that only moves values, assuming the largest shift for all."""
     nodes = tuple(dict.fromkeys(name for one in taken for name in one.nodes))
     worst = max(taken, key=lambda one: np.abs(one.shift).max())
     scale, shift = np.broadcast_arrays(worst.scale, worst.shift)
@@ -173,7 +175,7 @@ def _passed_on(taken: list[_Affine]) -> _Affine:
 
 
 def _after(tensors: TensorFacts, node: onnx.NodeProto, chain: _Affine) -> _Affine | None:
-    """What the node makes of the chain, if it only adds and multiplies by constants."""
+    """Extend `chain` through a node that adds or multiplies by constants, or return None."""
     if node.op_type == "Scaler":
         given = attributes(node)
         chain = _shifted(chain, -np.array(given.get("offset", 0.0)))
@@ -211,6 +213,7 @@ def _scaled(chain: _Affine, by: Array) -> _Affine:
 
 
 def _loses_digits(chain: _Affine) -> bool:
+    """Whether the chain subtracts an offset so large that float16 loses the differences."""
     scale, shift = np.abs(chain.scale), np.abs(chain.shift)
     offset = -chain.shift / chain.scale
     # These look like standardizing and are not: (1 - mask) * -10000, a mask that is added, a

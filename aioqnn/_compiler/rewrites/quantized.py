@@ -1,4 +1,4 @@
-"""Keeps a rewrite of a QDQ model's node in integers, which are all that some chips have."""
+"""Keeps a rewritten node of a QDQ model quantized, since some chips compute only in integers."""
 
 from collections.abc import Collection
 
@@ -12,9 +12,9 @@ _FUSED_BEFORE_QUANTIZING = ("Relu", "Clip")
 
 
 def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto | None) -> None:
-    """Put each added tensor of floats on the scale of the node's input or output.
+    """Quantize each float tensor that a rewrite added, with the node's input or output scale.
 
-    That is exact only where the added nodes move values about, so other rewrites are given up.
+    That is exact only if the added nodes merely move values, so any other rewrite is given up.
     """
     scaling = edit.tensors.producer(edit.input())
     if not scaling or scaling.op_type != "DequantizeLinear" or not reader:

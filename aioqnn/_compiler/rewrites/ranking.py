@@ -1,4 +1,4 @@
-"""Ops that find the largest or smallest values."""
+"""Rewrites of ops that find the largest or smallest values."""
 
 import math
 
@@ -10,9 +10,9 @@ _MOST_COMPARISONS = 1 << 18  # past this, putting ties in order would cost more 
 
 
 def top_k_ties(edit: Edit) -> list[str] | None:
-    """Of equal values it gives the last first, and ONNX the first.
+    """Reorder TopK's indices of equal values: the HTP gives the last first, and ONNX the first.
 
-    So the n-th of the equal values that it finds is given the n-th place that holds that value.
+    The n-th of the equal values that it finds is given the n-th index that holds that value.
     """
     x, shape, found = edit.input(), edit.shape(edit.input()), edit.shape(edit.node.output[0])
     axis = edit.attributes.get("axis", -1) % len(shape)
@@ -36,7 +36,7 @@ def top_k_ties(edit: Edit) -> list[str] | None:
 
 
 def last_extreme(edit: Edit) -> str | None:
-    """ArgMax and ArgMin are refused with `select_last_index`."""
+    """Reverse the input of an ArgMax or ArgMin, since the HTP refuses `select_last_index`."""
     if not edit.attributes.get("select_last_index"):
         return None
     axis = edit.attributes.get("axis", 0)
@@ -46,7 +46,7 @@ def last_extreme(edit: Edit) -> str | None:
 
 
 def hardmax(edit: Edit) -> str | None:
-    """It is refused."""
+    """Replace Hardmax, which the HTP refuses, by a comparison with an ArgMax."""
     x = edit.input()
     if edit.tensors.opset < 13 or edit.dtype(x) != np.float32:
         return None

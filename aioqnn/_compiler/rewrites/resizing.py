@@ -1,4 +1,4 @@
-"""Resize and GridSample."""
+"""Rewrites of Resize and GridSample."""
 
 import math
 from typing import Any
@@ -15,9 +15,10 @@ _MOST_WEIGHTS = 1 << 22  # in the matrix for one axis
 
 
 def resize_by_axis(edit: Edit) -> str | None:
-    """It is wrong with most ways of rounding to the nearest, and where scale x size is not whole.
+    """Resize each axis by a Gather, or by a MatMul with the weights that the CPU uses.
 
-    Each axis becomes a Gather, or a MatMul with the weights that ONNX Runtime's CPU uses.
+    The HTP's Resize is wrong for most ways of rounding to the nearest pixel, and when the scale
+    times the size is not a whole number.
     """
     x, given = edit.input(), edit.attributes
     transform = given.get("coordinate_transformation_mode", "half_pixel")
@@ -39,9 +40,9 @@ def resize_by_axis(edit: Edit) -> str | None:
 
 
 def grid_sample_nearest(edit: Edit) -> str | None:
-    """Halfway between two pixels it takes the wrong one, so those points are moved onto a pixel.
+    """Move points halfway between two pixels onto a pixel, since the HTP picks the wrong one.
 
-    The others stay, since float16 would take some of them to the wrong one.
+    Other points stay as they are, since float16 would move some of them to the wrong pixel.
     """
     x, grid = edit.node.input
     sizes = np.array(edit.shape(x)[:1:-1], edit.dtype(grid))
@@ -59,7 +60,7 @@ def grid_sample_nearest(edit: Edit) -> str | None:
 
 
 def _changes(edit: Edit) -> dict[int, tuple[int, float | None]]:
-    """For each axis that is resized, its new size, and its scale unless that is their ratio."""
+    """The new size and the scale of each resized axis. The scale is None if sizes were given."""
     shape = edit.shape(edit.input())
     axes = [axis % len(shape) for axis in edit.attributes.get("axes", range(len(shape)))]
     old = np.array([shape[axis] for axis in axes], np.float32)
@@ -100,8 +101,8 @@ def _is_right_on_htp(
 
 
 def _resized(edit: Edit, rows: Array, size: int, scale: float | None) -> Array:
-    """What the node makes of each row."""
-    if size == rows.shape[1] or size < 1:  # it would copy them, which it may not do to the whole
+    """Resize each row on the CPU, with the node's own settings."""
+    if size == rows.shape[1] or size < 1:  # the CPU would just copy rows of an unchanged size
         raise CannotRewriteError
     given = edit.attributes | {"axes": None, "keep_aspect_ratio_policy": None}
     constants: dict[str, Array] = {"none": np.zeros(0, np.float32)}
@@ -126,6 +127,7 @@ def _resized(edit: Edit, rows: Array, size: int, scale: float | None) -> Array:
 
 
 def _matmul_along(edit: Edit, x: str, weights: Array, axis: int) -> str:
+    """Multiply one axis of a tensor by a matrix."""
     shape = edit.shape(x)
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if inner > 1:

@@ -1,7 +1,7 @@
-"""Recognises a sum of squares, and the scalar arithmetic after it, however a model spells them.
+"""Matches a sum of squares and the scalar arithmetic after it, however a model writes them.
 
-Every norm has one: a variance, a mean square or a vector's length. The model is read as it was
-written, so a rewrite of one of these nodes does not hide the pattern from a later node.
+Every norm has one: a variance, a mean square or a vector's length. Matching reads the model as it
+was written, so rewriting one of these nodes does not hide the pattern from a later node.
 """
 
 import math
@@ -59,7 +59,7 @@ def is_per_row(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> 
 
 
 def uncentred(tensors: TensorFacts, name: str, axes: Sequence[int]) -> str | None:
-    """The `x` of a tensor that is ``x - mean(x)`` over these axes."""
+    """If this tensor is ``x - mean(x)`` over these axes, return the name of `x`."""
     node = _producer_if(tensors, name, "Sub")
     if not node or tensors.shape(node.input[0]) != tensors.shape(name):
         return None
@@ -68,24 +68,26 @@ def uncentred(tensors: TensorFacts, name: str, axes: Sequence[int]) -> str | Non
 
 
 def before_casts(tensors: TensorFacts, name: str) -> str:
-    """The tensor before any casts that change no value."""
+    """Follow a tensor back through any casts that change no value."""
     while (node := tensors.original_producer(name)) and _keeps_values(tensors, node):
         name = node.input[0]
     return name
 
 
 def _producer_if(tensors: TensorFacts, name: str, *op_types: str) -> onnx.NodeProto | None:
-    """The node that gives this tensor, if it is of one of these types."""
+    """The tensor's producer, ignoring lossless casts, if it has one of these op types."""
     node = tensors.original_producer(before_casts(tensors, name))
     return node if node and node.op_type in op_types and is_standard(node) else None
 
 
 def before_expand(tensors: TensorFacts, name: str) -> str:
+    """The input of the Expand that produced this tensor, or else the tensor itself."""
     node = _producer_if(tensors, name, "Expand")
     return node.input[0] if node else name
 
 
 def _sum(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
+    """Match a reduction that sums or averages squares."""
     if not (axes := _reduced_axes(tensors, node)):
         return None
     x: str | None = node.input[0]
@@ -110,7 +112,7 @@ def _sum(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
 
 
 def _variance(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
-    """The mean of the squares minus the square of the mean."""
+    """Match a variance that is written as the mean of the squares minus the squared mean."""
     if node.op_type != "Sub" or not (mean := _squared_tensor(tensors, node.input[1])):
         return None
     found = match_squares(tensors, node.input[0], 3)
@@ -128,7 +130,7 @@ def _variance(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None
 def _after(
     tensors: TensorFacts, node: onnx.NodeProto, x: str, found: SumOfSquares
 ) -> SumOfSquares | None:
-    """What the node makes of `found`, which is its input `x`. Its other inputs are constants."""
+    """Extend the match `found` through a node that takes it as input `x`, with constants."""
     op_type, is_first = node.op_type, node.input[0] == x
     if _keeps_values(tensors, node) or op_type in (*_RESHAPES, "Relu"):
         return found
@@ -161,7 +163,7 @@ def _raised(found: SumOfSquares, power: float) -> SumOfSquares:
 
 
 def _operand(tensors: TensorFacts, node: onnx.NodeProto, x: str) -> float | None:
-    """The node's one constant. For a Clip that is the lower bound, if it has no upper one."""
+    """The node's scalar constant. For a Clip with no upper bound, that is its lower bound."""
     if node.op_type == "Clip":
         given = attributes(node)
         low, high = (
@@ -176,7 +178,7 @@ def _operand(tensors: TensorFacts, node: onnx.NodeProto, x: str) -> float | None
 
 
 def _is_mean(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> bool:
-    """Whether it holds the means of `x` over these axes, in whatever shape."""
+    """Whether a tensor holds the means of `x` over these axes, in any shape."""
     factor = 1.0
     while node := _producer_if(tensors, name, *_RESHAPES, "Div", "Mul"):
         name = node.input[0]
@@ -192,7 +194,7 @@ def _is_mean(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> bo
 
 
 def _reduced_axes(tensors: TensorFacts, node: onnx.NodeProto) -> tuple[int, ...]:
-    """Empty unless the node sums or averages over axes that are known."""
+    """The axes that a node sums or averages over. Empty for other nodes, or if unknown."""
     rank = len(tensors.shape(node.input[0]) or ())
     if node.op_type == "GlobalAveragePool":
         return tuple(range(2, rank))
@@ -210,7 +212,7 @@ def _reduced_axes(tensors: TensorFacts, node: onnx.NodeProto) -> tuple[int, ...]
 
 
 def _squared_tensor(tensors: TensorFacts, name: str) -> str | None:
-    """The tensor of which this one is the square."""
+    """If this tensor is the square of another, return that one's name."""
     if not (node := _producer_if(tensors, name, "Pow", "Mul")) or len(node.input) != 2:
         return None
     x, other = node.input

@@ -1,4 +1,4 @@
-"""Which rewrites are tried on which ops, in order. Each one's reason is its docstring."""
+"""Lists the rewrites to try on each op type, in order. Each one's docstring gives its reason."""
 
 from collections.abc import Mapping, Sequence
 
@@ -65,7 +65,7 @@ HTP: Mapping[str, Sequence[Rewrite]] = {
     for op_type in op_types.split()
 }
 
-#: Those that change a node's arithmetic, and so cannot be made once it is quantized.
+#: The rewrites to apply before quantizing, since they change arithmetic and cannot follow it.
 #: Softplus and Mish are right in integers, where their rewrite is not.
 BEFORE_QUANTIZING: Mapping[str, Sequence[Rewrite]] = {
     op_type: [rewrite for rewrite in HTP[op_type] if rewrite.__module__ != integers.__name__]
