@@ -56,9 +56,9 @@ def generate(
 
     async def work() -> dict[str, Any]:
         async with running.open_backend(loading) as backend:
-            with terminal.progress(f"Loading {folder.name}"):
+            with terminal.progress(f"Loading {folder.name}") as step:
                 model = await aioqnn.open_generator(
-                    folder, backend=backend, context_length=context_length, **options
+                    folder, backend=backend, context_length=context_length, progress=step, **options
                 )
             tokenizer.fitting(ids, model.context_length)
             start, arrivals = time.perf_counter(), []

@@ -40,7 +40,7 @@ class Sampler:
         self._random: np.random.Generator = np.random.default_rng(seed)
 
     def __call__(self, logits: Array) -> int:
-        if not self._temperature:
+        if not self._temperature or self._top_k == 1:
             return int(logits.argmax())
         ids = np.arange(len(logits))
         if self._top_k is not None and self._top_k < len(logits):

@@ -71,3 +71,13 @@ async def test_pooling_is_never_guessed_and_no_stage_is_skipped(folder):
     put_stages(folder, "Transformer", "Pooling", "Dense")
     with pytest.raises(aioqnn.UnsupportedError, match='"Dense"'):
         await aioqnn.open_embedder(folder, pooling="mean")
+
+
+async def test_an_open_length_needs_no_dims(tmp_path):
+    steps = []
+    async with aioqnn.open_embedder(folders.write(tmp_path), progress=steps.append) as model:
+        assert_close(await model.embed(TEXTS[:1]), [reference(TEXTS[0])])
+        await model.graph.ready()
+        assert_close(await model.embed(TEXTS[:1]), [reference(TEXTS[0])])
+        assert [part.backend for part in model.graph.parts] == ["htp"]
+    assert steps
