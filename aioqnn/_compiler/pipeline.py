@@ -11,7 +11,7 @@ from .._model.report import Culprit
 from .._subprocess.interruptions import Interruption
 from .._subprocess.journal import Journal
 from .._subprocess.messages.job import Job
-from .._subprocess.messages.record import Cached, Outcome, Record, Request
+from .._subprocess.messages.record import Cached, CheckRequest, Outcome, Record
 from ..errors import DeviceFullError
 from .accuracy.causes import Fault, absurd_scales
 from .accuracy.checker import Checker
@@ -30,7 +30,7 @@ _HOST_ONLY = "All of it runs on ONNX Runtime's CPU, which is the reference, so i
 
 
 def compile_and_check(
-    journal: Journal, job: Job, request: Request | None, cached: Cached | None, stages: Stages
+    journal: Journal, job: Job, request: CheckRequest | None, cached: Cached | None, stages: Stages
 ) -> Outcome:
     """Compile a model unless it is `cached`, and check it if there is a `request`.
 
@@ -72,7 +72,7 @@ def compile_and_check(
             report = replace(report, host_only=True, notes=(_HOST_ONLY, *report.notes[:1]))
         moving = _nodes_to_move(graph, faults, record.host, number) if job.options.fallback else {}
         if not moving:
-            checked = record.having(request.key, report)
+            checked = record.with_report(request.key, report)
             checked = checked._replace(rules=checker.rules())
             return Outcome(contents, checked, checked if result.lasting else record, stages)
         journal.say(f"Moving {len(moving)} nodes to the host, and compiling it again")
@@ -110,7 +110,12 @@ def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
 
 
 def _checker(
-    journal: Journal, job: Job, request: Request, prepared: Prepared, graph: ModelGraph, stale: bool
+    journal: Journal,
+    job: Job,
+    request: CheckRequest,
+    prepared: Prepared,
+    graph: ModelGraph,
+    stale: bool,
 ) -> Checker:
     """Make the checker, whose reference is the model without any rewrites."""
     if prepared.applied:  # so that a rewrite is checked too

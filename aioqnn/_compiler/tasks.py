@@ -16,13 +16,13 @@ from .._model.parts import SplitModel
 from .._model.source import Source
 from .._subprocess.journal import Failure, Journal
 from .._subprocess.messages.job import Job
-from .._subprocess.messages.record import Cached, Outcome, Request
+from .._subprocess.messages.record import Cached, CheckRequest, Outcome
 from ..errors import UnsupportedError
 from .provider.plugin import load_provider
 
 
 def compile_onnx(
-    journal: Journal, job: Job, request: Request | None, cached: Cached | None
+    journal: Journal, job: Job, request: CheckRequest | None, cached: Cached | None
 ) -> tuple[Outcome, Evidence | None, list[str]]:
     """Compile a model unless it is `cached`, and check it if there is a `request`.
 

@@ -27,7 +27,7 @@ from .._subprocess.journal import Journal
 from .._subprocess.limit import Later
 from .._subprocess.messages.job import BINARY, Job
 from .._subprocess.messages.portable import portable
-from .._subprocess.messages.record import Cached, Record, Request, where_of
+from .._subprocess.messages.record import Cached, CheckRequest, Record, where_of
 from .._words import DOWNLOAD_AGAIN
 from ..errors import BackendNotFoundError, InputError, ModelError, QnnError, UnsupportedError
 from .cached import Miss, cached
@@ -117,7 +117,7 @@ def compiled(
     job = Job(source, source.label, sizes, target, options)
     with stages.timing("hash"):
         key = cache_key(given, digest or cache.sha256_of(source), job)
-    request = Request.of(job, given.inputs) if is_onnx else None
+    request = CheckRequest.of(job, given.inputs) if is_onnx else None
 
     def read(found: Contents) -> Model | SplitModel | None:
         record = Record.in_notes(found.notes)
@@ -134,7 +134,7 @@ def compiled(
             # A cached model still loads on a machine that lacks what a check needs.
             note = f"The check cannot run here: {error.args[0]}"
             report = AccuracyReport("", where_of(target), "sample inputs", notes=(note,))
-            record = Record.in_notes(miss.found.notes).having(request.key, report)
+            record = Record.in_notes(miss.found.notes).with_report(request.key, report)
             result = Compiled(miss.found, record)
         return _model(given, target, request, result, stages)
 
@@ -164,7 +164,7 @@ def cache_key(given: CompileInput, digest: str, job: Job) -> list[object]:
 def _model(
     given: CompileInput,
     target: Target,
-    request: Request | None,
+    request: CheckRequest | None,
     result: Compiled,
     stages: Stages,
 ) -> Model | SplitModel:
@@ -199,7 +199,7 @@ def _rows_in(notes: Mapping[str, Any]) -> Evidence:
 
 
 def _compile_and_keep(
-    given: CompileInput, job: Job, request: Request | None, miss: Miss, stages: Stages
+    given: CompileInput, job: Job, request: CheckRequest | None, miss: Miss, stages: Stages
 ) -> Compiled:
     """Compile the model, or only check the one that the cache has, and store the result."""
     with child.scratch_folder() as scratch:
@@ -235,7 +235,7 @@ def _compile_and_keep(
 
 
 def _compile_onnx(
-    job: Job, request: Request | None, found: Contents | None, scratch: Path, stages: Stages
+    job: Job, request: CheckRequest | None, found: Contents | None, scratch: Path, stages: Stages
 ) -> Compiled:
     """Have a child check what was `found` in the cache, and compile only if it has to."""
     earlier, notes = None, dict(found.notes if found else {})

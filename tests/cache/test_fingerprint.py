@@ -55,7 +55,7 @@ async def test_a_warm_cache_needs_no_compiler_unless_its_code_has_changed(
         announce(cached.accuracy, ModelOptions().policy)
     with pytest.raises(UnsupportedError):
         await prepare(model, target, options=ModelOptions(verify=True))
-    edit("examine")
+    edit("checker")
     with pytest.raises(UnsupportedError):
         await prepare(model, target)
 

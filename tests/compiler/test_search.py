@@ -28,7 +28,7 @@ from aioqnn._model.options import DEFAULTS
 from aioqnn._model.report import report_from_dict
 from aioqnn._subprocess.interruptions import Interruption
 from aioqnn._subprocess.journal import Failure, Journal
-from aioqnn._subprocess.messages.record import Request
+from aioqnn._subprocess.messages.record import CheckRequest
 from tests.support import models
 from tests.support.models import node
 
@@ -229,7 +229,7 @@ def checked(model, backend, rewritten=None, **request):
     """The whole check, as a default load makes it unless `request` says otherwise."""
     proto, folder = onnx.load(rewritten or model), model.path.parent
     target = Target("", "", "htp", 6, "", True, 60, None)
-    request = Request([], "samples", False, DEFAULTS.policy)._replace(**request)
+    request = CheckRequest([], "samples", False, DEFAULTS.policy)._replace(**request)
     parts = ModelGraph(proto, folder), ReferenceModel(onnx.load(model), folder)
     checker = Checker(Journal(Path(tempfile.mkdtemp(dir=folder))), "m", target, request, *parts)
     checker.runner.run = lambda _, inputs: backend(0, proto, inputs)

@@ -15,7 +15,7 @@ from ..._model.model import Model, Target
 from ..._model.parts import SplitModel
 from ..._model.report import RANDOM, AccuracyReport, Culprit, LayerAccuracy, combined, share
 from ..._subprocess.journal import Failure, Journal
-from ..._subprocess.messages.record import Request, where_of
+from ..._subprocess.messages.record import CheckRequest, where_of
 from ..graph.model import ModelGraph
 from ..graph.samples import with_zeros
 from . import compare, ranges
@@ -70,7 +70,7 @@ class Checker:
         journal: Journal,
         label: str,
         target: Target,
-        request: Request,
+        request: CheckRequest,
         graph: ModelGraph,
         original: ReferenceModel,
         *,

@@ -27,7 +27,7 @@ _SAMPLES, _LAYERS = "samples", "+layers"
 _MOST_REPORTS = 8
 
 
-class Request(NamedTuple):
+class CheckRequest(NamedTuple):
     """The accuracy check that a load asks for."""
 
     #: The user's inputs to check with. If there are none, the check makes up samples.
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     policy: Policy
 
     @classmethod
-    def of(cls, job: Job, inputs: Sequence[Value]) -> "Request | None":
+    def of(cls, job: Job, inputs: Sequence[Value]) -> "CheckRequest | None":
         """The check that a job's options ask for, or None if they ask for none."""
         options, inputs = job.options, [with_dims(one, job.dims) for one in inputs]
         if options.policy.check == "never":
@@ -116,22 +116,22 @@ class Record(NamedTuple):
     moved: tuple[Culprit, ...] = ()
     #: The faults that its graph shows without a run.
     known: tuple[Culprit, ...] = ()
-    #: The report of each check by its `Request.key`, the newest last.
+    #: The report of each check by its `CheckRequest.key`, the newest last.
     reports: Mapping[str, AccuracyReport] = {}
     #: How each output is to be compared with the CPU's, for the checks of real calls.
     rules: Mapping[str, OutputRule] = {}
 
-    def answers(self, request: Request | None) -> bool:
+    def answers(self, request: CheckRequest | None) -> bool:
         """Whether an earlier check serves for this request, so that none has to run."""
         return request is None or self._report(request) is not None
 
-    def report(self, request: Request | None, name: str, where: str) -> AccuracyReport:
+    def report(self, request: CheckRequest | None, name: str, where: str) -> AccuracyReport:
         """The report for a request, with the known faults. Its `inputs` are empty if none ran."""
         found = (request and self._report(request)) or AccuracyReport(name, where, "")
         known = (one for one in self.known if one.kind != "hazard" or one.node not in self.host)
         return including(replace(found, model=name, moved=self.moved), *known)
 
-    def _report(self, request: Request) -> AccuracyReport | None:
+    def _report(self, request: CheckRequest) -> AccuracyReport | None:
         newest_first = [*reversed([*self.reports.values()])]
         faulty = next((one for one in newest_first if one.culprits), None)
         if faulty and not request.policy.reports_only:
@@ -140,7 +140,7 @@ class Record(NamedTuple):
             return min(newest_first, key=lambda one: not one.outputs, default=None)
         return self.reports.get(request.key) or self.reports.get(request.key + _LAYERS)
 
-    def having(self, key: str, report: AccuracyReport) -> "Record":
+    def with_report(self, key: str, report: AccuracyReport) -> "Record":
         """Add a report. To make room, the oldest that found no fault is dropped."""
         reports = [*self.reports.items(), (key, report)]
         if len(reports) > _MOST_REPORTS:
