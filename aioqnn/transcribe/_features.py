@@ -13,17 +13,23 @@ _LEAST_POWER = 1e-10
 _DECADES = 8  # of power that are kept below the window's peak
 #: The RMS of the loudest frame, -66 dB from full scale, under which nothing can be heard.
 _SILENCE = 5e-4
+#: The loudest frame's RMS over a quiet one's. It is 1 to 3 for white, pink and brown noise.
+_STEADY = 4
 
 
 class LogMel:
-    """Gives float32 `(1, mels, frames)` for up to `window` samples, padded with silence."""
+    """Gives float32 `(1, mels, frames)` for up to `window` samples.
+
+    A recording's first window is padded with silence, and a later one with features of zero. That
+    is how transformers pads them, and the padding can change a word.
+    """
 
     def __init__(self, mels: int, frames: int) -> None:
         self._frames, self._filters = frames, _mel_filters(mels)
         self.window = frames * HOP
         self._hann = np.hanning(_FFT + 1)[:-1].astype(np.float32)
 
-    def __call__(self, samples: Array) -> Array:
+    def __call__(self, samples: Array, *, is_first: bool = True) -> Array:
         half, padded = _FFT // 2, np.zeros(self.window + _FFT, np.float32)
         padded[half : half + len(samples)] = samples
         padded[:half] = padded[_FFT:half:-1]
@@ -38,15 +44,29 @@ class LogMel:
             mel[:, start : start + len(power)] = self._filters @ power.T
         mel *= _FFT**2
         np.maximum(mel, max(mel.max() / 10**_DECADES, _LEAST_POWER), out=mel)
-        return np.asarray((np.log10(mel, out=mel)[None] + 4) / 4)
+        features: Array = (np.log10(mel, out=mel)[None] + 4) / 4
+        if not is_first:
+            features[..., len(samples) // HOP :] = 0
+        return features
 
 
 def is_silent(samples: Array) -> bool:
     """Whether no frame is loud enough to hear. Whisper makes up words for such a window."""
-    frames = samples[: len(samples) // _FFT * _FFT].reshape(-1, _FFT)
-    # Speech is found in the first few seconds, as a rule.
-    blocks = (frames[start : start + _BLOCK] for start in range(0, len(frames), _BLOCK))
-    return not any(block.std(axis=1).max() > _SILENCE for block in blocks)
+    # A block at a time, since speech is found in the first few seconds as a rule.
+    size = _BLOCK * _FFT
+    blocks = (samples[start : start + size] for start in range(0, len(samples), size))
+    return all(_loudness(block).max(initial=0) <= _SILENCE for block in blocks)
+
+
+def is_steady(samples: Array) -> bool:
+    """Whether it stays about as loud throughout, as a fan or a hum does. Speech rises and falls."""
+    loudness = _loudness(samples)
+    return bool(loudness.max() < _STEADY * np.percentile(loudness, 10))
+
+
+def _loudness(samples: Array) -> Array:
+    """The RMS of each whole frame, without any constant offset."""
+    return np.asarray(samples[: len(samples) // _FFT * _FFT].reshape(-1, _FFT).std(axis=1))
 
 
 def _mel_filters(count: int) -> Array:

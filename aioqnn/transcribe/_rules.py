@@ -18,6 +18,9 @@ from ._vocabulary import Vocabulary
 
 #: Samples from one timestamp to the next.
 TICK = 2 * HOP
+#: Over this probability of no speech, a steady sound is taken for noise. Whisper often gives such
+#: a sound a confident "you". Speech that is quieter than the noise around it measured 0.07 to 0.21.
+NO_SPEECH_IF_STEADY = 0.4
 MAX_TOKENS = 224  # of one window
 #: A window whose text is a poor guess is tried at each of these in turn.
 TEMPERATURES = 0.0, 0.2, 0.4, 0.6, 0.8, 1.0

@@ -105,7 +105,7 @@ class Transcriber(Closable):
             if progress:
                 progress(at / RATE, duration)
             window = samples[at : at + model.features.window]
-            if (heard := await decoder.decode(window, language, request)) is None:
+            if (heard := await decoder.decode(window, at == 0, language, request)) is None:
                 at += len(window)
                 continue
             language, choices = heard

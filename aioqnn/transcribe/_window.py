@@ -15,8 +15,8 @@ from ..generate._stepper import Stepper
 from ..graph import Outputs
 from ..signal import CancelToken
 from ._audio import as_float
-from ._features import is_silent
-from ._rules import MAX_TOKENS, TEMPERATURES, Choices, probability_of
+from ._features import is_silent, is_steady
+from ._rules import MAX_TOKENS, NO_SPEECH_IF_STEADY, TEMPERATURES, Choices, probability_of
 from ._whisper import Whisper
 
 
@@ -53,12 +53,12 @@ class WindowDecoder:
         return cls(backend, model, profile, encoded)
 
     async def decode(
-        self, samples: Array, language: str | None, request: Request
+        self, samples: Array, is_first: bool, language: str | None, request: Request
     ) -> tuple[str, Choices] | None:
         """The window's language and tokens, or None if nobody speaks in it."""
         # A run of silent windows makes no call that the limit could end.
         with limited(request.limit or CancelToken(), f"the call to {self._model.decoder.name}"):
-            features = await compute(self._features, samples, rank=self._rank)
+            features = await compute(self._features, samples, is_first, rank=self._rank)
         if features is None:
             return None
         await self._encode(features, request)
@@ -66,6 +66,8 @@ class WindowDecoder:
         # Only after the start token alone does the model say what it hears, and in which language.
         logits = await self._logits([vocabulary.start], 0, request)
         no_speech = probability_of(vocabulary.no_speech, logits)
+        if no_speech > NO_SPEECH_IF_STEADY and await compute(is_steady, samples, rank=self._rank):
+            return None
         language = language or vocabulary.likeliest_language(logits)
         opening = request.hint + vocabulary.opening(language)
         cached = 0 if request.hint else 1
@@ -78,9 +80,9 @@ class WindowDecoder:
             cached = len(opening)
         return language, choices
 
-    def _features(self, samples: Array) -> Array | None:
+    def _features(self, samples: Array, is_first: bool) -> Array | None:
         samples = as_float(samples)
-        return None if is_silent(samples) else self._model.features(samples)
+        return None if is_silent(samples) else self._model.features(samples, is_first=is_first)
 
     async def _encode(self, features: Array, request: Request) -> None:
         for graph in self._model.encoders:

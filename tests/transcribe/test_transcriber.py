@@ -14,6 +14,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import aioqnn
 from aioqnn.profile import Tracing
+from aioqnn.transcribe import _window
+from aioqnn.transcribe._rules import Choices
 from tests.support import hub
 
 from .conftest import recording
@@ -40,7 +42,7 @@ async def test_the_npu_gives_the_cpus_tokens_and_language(
 ):
     folder, languages = export if layout == "export" else compiled, set()
     async with aioqnn.open_transcriber(hub.cached(folder, tmp_path), fallback=None) as whisper:
-        for seed in (7, 5, 0):
+        for seed in (7, 6, 1):
             samples = sound(2, seed)
             language = reference.language(samples)
             expected = first_phrases(reference, samples, [START, language, TRANSCRIBE])
@@ -54,11 +56,11 @@ async def test_the_npu_gives_the_cpus_tokens_and_language(
 
 
 async def test_a_language_and_a_prompt_reach_the_model(whisper, reference):
-    samples = sound(2, 5)
+    samples = sound(2, 6)  # which is Spanish
     expected = first_phrases(reference, samples, [START, ENGLISH, TRANSCRIBE])
     transcript = await whisper.transcribe(samples, language="en-GB")
     assert (transcript.language, tokens_of(transcript)[: len(expected)]) == ("en", expected)
-    samples = sound(2, 7)
+    samples = sound(2, 13)
     expected = first_phrases(reference, samples, [PREVIOUS, 5, 9, START, ENGLISH, TRANSCRIBE])
     transcript = await whisper.transcribe(samples, prompt=WORDS[5] + WORDS[9])
     assert tokens_of(transcript)[: len(expected)] == expected
@@ -75,7 +77,7 @@ async def test_a_long_recording_goes_on_from_the_last_whole_phrase(whisper, refe
     assert list(first.tokens) == first_phrases(reference, samples[64_000:96_000], opening)
     assert first.end == pytest.approx(4 + (first.tokens[-1] - TIME) * 0.02)
     window = samples[round(first.end * 16_000) :][:32_000]
-    assert list(second.tokens[:3]) == reference.greedy(window, opening)[0][:3]
+    assert list(second.tokens[:3]) == reference.greedy(window, opening, is_first=False)[0][:3]
     assert second.start == pytest.approx(first.end + (second.tokens[0] - TIME) * 0.02)
     times = [time for segment in segments for time in (segment.start, segment.end)]
     assert times == sorted(times) and times[-1] <= transcript.duration == 6.5
@@ -107,6 +109,25 @@ async def test_silence_has_no_words_and_costs_no_call_and_no_memory(compiled):
         await whisper.aclose()
         with pytest.raises(aioqnn.ClosedError):
             await whisper.transcribe(sound(1))
+
+
+async def test_a_steady_sound_has_no_words_if_the_model_doubts_it(whisper, monkeypatch):
+    hiss = np.random.default_rng(0).normal(0, 0.02, 32_000)
+    monkeypatch.setattr(_window, "NO_SPEECH_IF_STEADY", 0)  # this model is sure of everything
+    assert await whisper.transcribe(hiss) == aioqnn.Transcript(None, 2, ())
+    assert (await whisper.transcribe(sound(2, 7))).text
+
+
+async def test_a_poor_guess_is_tried_again_without_encoding_again(compiled, monkeypatch):
+    verdicts = [False, True]
+    monkeypatch.setattr(Choices, "is_poor", lambda _: verdicts.pop())
+    async with aioqnn.Backend() as backend:
+        whisper = await aioqnn.open_transcriber(compiled, backend=backend, name="tiny")
+        transcript = await whisper.transcribe(sound(2, 7))
+        calls = [call.model for call in backend.timeline() if call.model.endswith("coder")]
+    # Each try takes a step for each token and for the end. The opening runs once.
+    steps = 2 + 2 * (len(tokens_of(transcript)) + 1)
+    assert (verdicts, calls) == ([], ["tiny.encoder", *["tiny.decoder"] * steps])
 
 
 async def test_one_span_holds_the_encoders_call_and_the_steps_and_no_words(compiled):

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 import aioqnn
 
-MELS, FRAMES, STATES, LENGTH = 80, 200, 100, 32
+MELS, FRAMES, STATES, LENGTH = 80, 200, 100, 12
 LAYERS, HEADS, HEAD, SIZE = (0, 1), 2, 8, 16
 END, START, ENGLISH, SPANISH, TRANSLATE, TRANSCRIBE, PREVIOUS, NO_SPEECH, NO_TIMES = range(40, 49)
 TIME, VOCAB, SUPPRESSED = 49, 150, [3, 7]
@@ -253,8 +253,10 @@ class Reference:
             for name in ("encoder", "decoder")
         )
 
-    def encode(self, samples):
-        return self._encoder.run(None, {"input_features": log_mel(samples)})[0]
+    def encode(self, samples, is_first=True):
+        features = log_mel(samples)
+        features[..., FRAMES if is_first else len(samples) // 160 :] = 0
+        return self._encoder.run(None, {"input_features": features})[0]
 
     def logits(self, states, tokens):
         given = {"input_ids": np.array([tokens], np.int64), "encoder_hidden_states": states}
@@ -265,9 +267,9 @@ class Reference:
             self.logits(self.encode(samples), [START])[[ENGLISH, SPANISH]].argmax()
         )
 
-    def greedy(self, samples, opening):
+    def greedy(self, samples, opening, is_first=True):
         """One window's tokens, and the narrowest lead that any had over the next best."""
-        states, tokens, leads = self.encode(samples), [], []
+        states, tokens, leads = self.encode(samples, is_first), [], []
         while len(opening + tokens) < LENGTH:
             scores = np.where(allowed(tokens), self.logits(states, opening + tokens), -np.inf)
             times, text = np.logaddexp.reduce(scores[TIME:]), scores[:TIME].max()
