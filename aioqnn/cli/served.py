@@ -1,6 +1,7 @@
 """Which models ``aioqnn serve`` was given, and which options are for which."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import get_args
@@ -28,7 +29,7 @@ def wanted_models(
     """
     paths = _paths(models)
     typed: dict[str | None, dict[str, list[str]]] = {
-        owner: {option: [] for option in options} for owner in (None, *paths)
+        owner: defaultdict(list) for owner in (None, *paths)
     }
     for option, values in options.items():
         for value in values or ():

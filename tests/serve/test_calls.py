@@ -15,7 +15,8 @@ def post(client, model, tag, **parameters):
 
 async def counts(client, model):
     (totals,) = (await client.get(f"/v2/models/{model}/stats")).json()["model_stats"]
-    return {name: one["count"] for name, one in totals["inference_stats"].items() if one["count"]}
+    outcomes = "success", "fail", "cancel", "timeout", "overload"
+    return {name: count for name in outcomes if (count := totals["inference_stats"][name]["count"])}
 
 
 async def statuses(client, *paths):

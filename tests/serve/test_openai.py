@@ -32,7 +32,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 HELLO = {"model": "talk-0.5b", "messages": [{"role": "user", "content": "t27 t5 t14"}]}
 PROMPT = "t3 t9 t27 t5 t14 t8"
-OPTIONS = "dim", "pad", "fallback", "graph", "task", "context-length", "pooling"
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +49,7 @@ async def start(conformance, paths):
 
     async def start(**limits):
         limits = Limits(**limits)
-        options = dict.fromkeys(OPTIONS) | {"priority": ["camera:high"]}
+        options = {"priority": ["camera:high"]}
         wanted = wanted_models(paths, Loading(verify=False), options)
         backend = await stack.enter_async_context(aioqnn.Backend(conformance.path))
         catalog = Catalog(TASKS[one.task].served(one.name) for one in wanted)
