@@ -5,6 +5,7 @@ Such a model has no original for the CPU to run, so no call of it can be compare
 
 import math
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,15 @@ from .._model.interface import FLOAT16_MAX, Port
 from .._tasks.snapshot import snapshot
 from ..errors import InputError
 from .arrays import Array, as_array
-from .kernels import measurer
+from .kernels import FLOAT32, measurer
 from .magnitudes import SMALL, Scan
 from .off_loop import off_loop
 from .runner import Runner, RunResult
+from .short_way import MANY
 from .standing import Standing
+
+_KIND, _SIZE = attrgetter("__class__", "dtype"), attrgetter("size")
+_FLOAT32_ARRAYS = {(np.ndarray, FLOAT32)}
 
 _FROM_SOURCE = "load the ONNX model that it was compiled from, which checks such calls on the CPU"
 
@@ -31,6 +36,19 @@ class LimitsRunner:
         self.outputs_as_returned = inner.outputs_as_returned
         self._limits = {one.info.name: one.limit for one in ports if one.limit is not None}
         self._is_large = sum(math.prod(self.inputs[name].shape) for name in self._limits) > SMALL
+        #: For many small float32 inputs, which are quicker to measure as one: the lowest limit.
+        self._joint_limit = None
+        if len(self._limits) >= MANY and not self._is_large:
+            self._joint_limit = min(self._limits.values())
+
+    def _passes_jointly(self, inputs: dict[str, Any], limit: float) -> bool:
+        try:
+            arrays = [*map(inputs.__getitem__, self._limits)]
+            if {*map(_KIND, arrays)} != _FLOAT32_ARRAYS or sum(map(_SIZE, arrays)) > SMALL:
+                return False
+            return self._magnitude(np.frombuffer(b"".join(arrays), FLOAT32)) <= limit
+        except (KeyError, AttributeError, TypeError):  # missing, no array, or not contiguous
+            return False
 
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         if type(inputs) is not dict:
@@ -44,6 +62,8 @@ class LimitsRunner:
                 inputs = dict.fromkeys(self.inputs, inputs)
             else:  # for its error
                 return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
+        if self._joint_limit is not None and self._passes_jointly(inputs, self._joint_limit):
+            return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
         for name, limit in self._limits.items():
             array = inputs.get(name)
             if type(array) is not np.ndarray or array.size > SMALL or array.dtype.kind != "f":

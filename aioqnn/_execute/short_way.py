@@ -5,6 +5,7 @@ It refuses nothing. Whatever is unusual or wrong goes on to `Binder.bind`, which
 
 from collections.abc import Mapping, Sequence
 from itertools import starmap
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,17 +19,24 @@ from .overlaps import crowded
 
 _NO_TARGETS: Mapping[str, Array] = {}
 
+#: From this many tensors on, `map` over all of them is quicker than a loop in Python.
+MANY = 8
+
+_SHAPE, _DTYPE, _FLAGS = attrgetter("shape"), attrgetter("dtype"), attrgetter("flags")
+_IS_CARRAY, _OWNS_DATA = attrgetter("carray"), attrgetter("owndata")
+
 
 class Bound:
     """One call's buffers."""
 
-    __slots__ = ("after", "arrays", "before", "called", "multiple", "out", "shared")
+    __slots__ = ("after", "arrays", "before", "called", "multiple", "out", "shared", "writes_out")
 
     def __init__(self, arrays: list[Array], multiple: int, out: Mapping[str, Array]) -> None:
         self.arrays = arrays  # what the device reads and then what it writes, as in the plan
         self.multiple = multiple  # of the graph's batch size
         self.out = out
         self.shared = False  # whether any of them is shared memory
+        self.writes_out = False  # whether the device is known to write all of `out` in place
         #: What the lanes are to convert, and what errors call the inputs among that.
         self.before: Sequence[Conversion] = ()
         self.after: Sequence[Conversion] = ()
@@ -53,6 +61,24 @@ class Outlet(NamedTuple):
     storage: np.dtype[Any] | None
 
 
+class _Many:
+    """Takes many arrays from a dict at once, if they are all as the device needs them."""
+
+    def __init__(self, tensors: Sequence[Inlet | Outlet]) -> None:
+        self._names = [one.name for one in tensors]
+        self._shapes, self._dtypes = [*map(_SHAPE, tensors)], [*map(_DTYPE, tensors)]
+
+    def take(self, given: dict[Any, Any]) -> list[Array] | None:
+        """Each array that it gives is writable, and owns its memory."""
+        arrays: list[Any] = [*map(given.get, self._names)]
+        if len(given) != len(arrays) or {*map(type, arrays)} != {ndarray}:
+            return None
+        if [*map(_SHAPE, arrays)] != self._shapes or [*map(_DTYPE, arrays)] != self._dtypes:
+            return None
+        flags = [*map(_FLAGS, arrays)]
+        return arrays if all(map(_IS_CARRAY, flags)) and all(map(_OWNS_DATA, flags)) else None
+
+
 class ShortWay:
     """`names` are all of the inputs, with those that the graph ignores."""
 
@@ -64,15 +90,20 @@ class ShortWay:
         self._inlets: list[Any] = [(*inlet,) for inlet in inlets]
         self._outlets: list[Any] = [(*outlet,) for outlet in outlets]
         self._allocations = [(one.shape, one.storage or one.dtype) for one in outlets]
+        self._many_inputs = self._many_outputs = None
+        if len(inlets) >= MANY and not any(one.convert for one in inlets):
+            self._many_inputs = _Many(inlets)
+        if len(outlets) >= MANY and not any(one.storage is not None for one in outlets):
+            self._many_outputs = _Many(outlets)
 
     def bind(self, inputs: Any, out: Any) -> Bound | None:
         if type(inputs) is not dict:
             inputs = {self._only_input: inputs}
         if len(inputs) != len(self._inlets) and not self._names.issuperset(inputs):
             return None
-        arrays: list[Array] = []
+        arrays = (self._many_inputs and self._many_inputs.take(inputs)) or []
         views = shared = False
-        for name, shape, dtype, convert in self._inlets:
+        for name, shape, dtype, convert in () if arrays else self._inlets:
             array = inputs.get(name)
             if type(array) is not ndarray:
                 if not isinstance(array, Allocated):
@@ -103,7 +134,10 @@ class ShortWay:
         targets: dict[Any, Any] = out.copy() if type(out) is dict else {self._only_output: out}
         inputs, unseen, shared = len(arrays), len(targets), False
         filled_later = []
-        for name, shape, dtype, storage in self._outlets:
+        if taken := self._many_outputs and self._many_outputs.take(targets):
+            arrays += taken
+            unseen = 0
+        for name, shape, dtype, storage in () if taken else self._outlets:
             array = targets.get(name)
             if array is None:
                 arrays.append(empty(shape, storage or dtype))
@@ -125,7 +159,7 @@ class ShortWay:
         if unseen or _written_twice(arrays + filled_later, inputs, views):
             return None
         bound = Bound(arrays, 1, targets)
-        bound.shared = shared
+        bound.shared, bound.writes_out = shared, not filled_later
         return bound
 
 

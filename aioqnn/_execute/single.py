@@ -46,7 +46,7 @@ class SingleRunner:
         engine, binder = self._engine, self._binder
         bound = binder.short_ways[raw](inputs, out) or await bind(call, binder, inputs, raw, out)
         result = await attempts.run(engine, call, self._graph, bound, level)
-        if out is None and binder.written_as_given is not None:
+        if (out is None or bound.writes_out) and binder.written_as_given is not None:
             arrays = {}
             for index, name in binder.written_as_given:
                 arrays[name] = bound.arrays[index]

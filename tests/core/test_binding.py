@@ -76,3 +76,27 @@ def test_a_large_input_is_slow_whatever_holds_it(mapping, form):
     assert binding.is_slow_to_bind(
         mapping({"a": np.ones((200, 2)), "b": form(np.ones((200, 1000)))})
     )
+
+
+@pytest.mark.parametrize("odd", ["none", "strided", "float64", "read-only", "aliased"])
+def test_many_tensors_bind_as_few_do(odd):
+    ins, outs = [f"x{i}" for i in range(10)], [f"y{i}" for i in range(10)]
+    binding = binder(*map(port, ins), outputs=[*map(port, outs)])
+    inputs = {name: np.full((2, 3), at, "f4") for at, name in reversed([*enumerate(ins)])}
+    out = {name: np.empty((2, 3), "f4") for name in outs}
+    if odd == "strided":
+        inputs["x3"] = np.asfortranarray(inputs["x3"])
+    elif odd == "float64":
+        inputs["x3"] = inputs["x3"].astype("f8")
+    elif odd == "read-only":
+        out["y3"].flags.writeable = False
+    elif odd == "aliased":
+        out["y3"] = inputs["x3"]
+    bound = binding.borrow(inputs, False, out)
+    if odd == "none":
+        assert [*map(id, bound.arrays)] == [
+            *(id(inputs[name]) for name in ins),
+            *map(id, out.values()),
+        ]
+    else:
+        assert bound is None
