@@ -17,6 +17,7 @@ from .._tasks.threads import COMPUTE_LIMIT
 from .._tasks.wakeup import NEVER
 from .._tasks.workers import offload, spawn
 from ..errors import ModelError, UnsupportedError
+from . import machine
 from .background import Background, Task
 from .engine import Engine
 from .host import HostSession
@@ -27,6 +28,11 @@ AFTER_COMPARING, AFTER_ANSWERING = 2.0, 30.0
 
 class UnusableError(ModelError):
     """ONNX Runtime is not installed, or cannot load the model. Trying again would not help."""
+
+
+def _free(sessions: list[Any]) -> None:
+    sessions.clear()  # which joins their threads
+    machine.return_free_memory()
 
 
 class CpuCopy(HostSession):
@@ -46,6 +52,8 @@ class CpuCopy(HostSession):
         #: Why it cannot be opened, once that is known.
         self.unusable: UnusableError | None = None
         self._opening: Task[None] | None = None
+        self._path: str | None = None
+        self._views: dict[str, memoryview] = {}  # of its weights' files, while it is opened
         self._users = 0
         self._keep_until = 0.0
         self._timer: anyio.CancelScope | None = None
@@ -70,7 +78,11 @@ class CpuCopy(HostSession):
         with self._part.onnx.open(), ExitStack() as views:  # a changed file raises here
             self._views = {k: views.enter_context(one.open()) for k, one in self._weights.items()}
             try:
+                self._path = self._unchanged_path()
                 self.open(parallel=True)
+                if self._path != self._unchanged_path():  # it was replaced just now
+                    self._path = self.session = None
+                    self.open(parallel=True)
             except (ModelError, UnsupportedError) as error:
                 if says_out_of_memory(str(error)):
                     raise
@@ -78,6 +90,21 @@ class CpuCopy(HostSession):
                 raise UnusableError(error.args[0]) from None
             finally:
                 self._views = {}
+
+    def _unchanged_path(self) -> str | None:
+        """Where the model's file is, if it is all there and is still the one that was loaded."""
+        source = self._part.onnx
+        if source.path is None or source.member or self._weights:
+            return None
+        try:
+            source._replace(descriptor=None).check_unchanged()
+            return str(source.path).encode().decode()
+        except (ModelError, UnicodeError):
+            return None
+
+    def _model(self) -> bytes | str:
+        # ONNX Runtime holds the GIL while it parses bytes, and then keeps them. A path has neither.
+        return self._path or super()._model()
 
     def _configure(self, options: Any) -> None:
         # Its fused 8-bit kernels saturate on some CPUs.
@@ -119,7 +146,7 @@ class CpuCopy(HostSession):
                 await anyio.sleep(max(left, 0.1))
             self._timer = None
             dropped, self.session = [self.session], None
-            spawn(dropped.clear)  # freeing it joins its threads
+            spawn(_free, dropped)
 
     def _stop_timer(self) -> None:
         if self._timer is not None:

@@ -42,13 +42,16 @@ class HostSession:
         options.enable_cpu_mem_arena = False  # each part's arena would keep its peak for good
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._configure(options)
-        with self._part.onnx.open() as view:
-            model = bytes(view)
+        model = self._model()
         # Closing waits for it, since a thread that leaves ONNX Runtime as Python exits aborts it.
         with self._stoppable(lambda: options.set_load_cancellation_flag(True)):
             self._load(model, options)
 
-    def _load(self, model: bytes, options: Any) -> None:
+    def _model(self) -> bytes | str:
+        with self._part.onnx.open() as view:
+            return bytes(view)
+
+    def _load(self, model: bytes | str, options: Any) -> None:
         try:
             session = self._runtime.InferenceSession(
                 model, options, ["CPUExecutionProvider"], enable_fallback=False, **ON_HOST

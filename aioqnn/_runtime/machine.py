@@ -1,5 +1,6 @@
-"""How much memory this process may count on."""
+"""How much memory this process may count on, and giving back what it has freed."""
 
+import ctypes
 import functools
 import os
 import sys
@@ -13,8 +14,6 @@ _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 def total_memory() -> int:
     """The machine's memory in bytes, or its container's limit if that is lower."""
     if sys.platform == "win32":
-        import ctypes
-
         status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
         ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
         return int(status[1])
@@ -23,3 +22,10 @@ def total_memory() -> int:
         with suppress(OSError, ValueError):  # it may say "max"
             total = min(total, int(Path(path).read_text()))
     return total
+
+
+def return_free_memory() -> None:
+    """glibc keeps what is freed in the middle of its heaps, which for a model is most of it."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # musl has no such function, and no need of it
+            ctypes.CDLL(None).malloc_trim(0)
