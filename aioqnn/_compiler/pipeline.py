@@ -16,7 +16,7 @@ from ..errors import DeviceFullError
 from .accuracy.causes import Fault, absurd_scales
 from .accuracy.checker import Checker
 from .accuracy.layers import similar_nodes
-from .accuracy.probes import SubgraphRunner, contents_built
+from .accuracy.probes import SubgraphRunner, contents_built, nodes_on_host
 from .accuracy.reference import ReferenceModel
 from .graph.model import ModelGraph
 from .graph.ops import users_op_type
@@ -59,7 +59,7 @@ def compile_and_check(
         if not request or not checker:
             break
         with stages.timing("compile.compare"):
-            probe = SubgraphRunner(journal, job, prepared, checker.runner, model)
+            probe = SubgraphRunner(journal, job, prepared, checker.runner, nodes_on_host(model))
             try:
                 result = checker.check(model, probe, sorted(record.host))
             except Interruption as interruption:
@@ -135,13 +135,10 @@ def _nodes_to_move(
         blamed = f'{culprit.op_type} "{culprit.node}", which' if culprit.node else "the rest:"
         others = [*by_name] if number >= _ALL_NODES_FROM_ROUND else []
         if number >= _SIMILAR_NODES_FROM_ROUND and culprit.kind == "differs":
-            others += [
-                one.name for name in nodes[:4] for one in similar_nodes(graph, by_name[name])
-            ]
+            similar = (one for name in nodes[:4] for one in similar_nodes(graph, by_name[name]))
+            others += [one.name for one in similar]
         for name in (*nodes, *others):
             is_culprit = users_name(name) == culprit.node
             if is_culprit or name not in moving:
-                moving[name] = (
-                    culprit.cause if is_culprit else f"goes with {blamed} {culprit.cause}"
-                )
+                moving[name] = ("" if is_culprit else f"goes with {blamed} ") + culprit.cause
     return {name: reason for name, reason in moving.items() if name not in host}

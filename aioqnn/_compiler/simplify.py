@@ -60,7 +60,7 @@ def prepared(
         proto = onnx.inliner.inline_local_functions(proto)
     _name_nodes(proto.graph)
     _drop_absent_inputs(proto.graph)
-    forget_sizes_by_data(proto.graph)
+    forget_sizes_by_data(proto)
     folder = locate(proto, source)
     if backend != "htp":
         return Prepared(proto, folder, {})

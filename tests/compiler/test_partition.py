@@ -9,6 +9,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from aioqnn._compiler.graph.model import ModelGraph
 from aioqnn._compiler.partition import trials
 from aioqnn._compiler.partition.assign import DATA_SIZED, FOLLOWS, plan, unsupported_nodes
 from aioqnn._compiler.partition.groups import PartitionGraph
@@ -24,7 +25,7 @@ SQUARE = ("f4", (8, 8))
 def partition_graph(model):
     proto = onnx.shape_inference.infer_shapes(onnx.load(model.path))
     values = (*proto.graph.input, *proto.graph.value_info, *proto.graph.output)
-    return PartitionGraph(proto, {value.name: value.type for value in values}, {})
+    return PartitionGraph(ModelGraph(proto), {value.name: value.type for value in values}, {})
 
 
 def names(graph, part):
@@ -59,7 +60,7 @@ def test_random_graphs_cut_at_random_compute_the_same(seed, tmp_path):
     types = dict.fromkeys(
         ["x", *(one.output[0] for one in nodes)], onnx.helper.make_tensor_type_proto(1, (8, 8))
     )
-    graph, inputs = PartitionGraph(onnx.load(model.path), types, {}), model.sample()
+    graph, inputs = PartitionGraph(ModelGraph(onnx.load(model.path)), types, {}), model.sample()
     parts, _ = plan(graph, host)
     assert all(one.on_host != next.on_host for one, next in pairwise(parts))
     assert all(part.on_host or host.keys().isdisjoint(names(graph, part)) for part in parts)
@@ -126,9 +127,7 @@ def search(tmp_path, target, monkeypatch):
 
         monkeypatch.setattr(trials, "compile_graph", compile_graph)
         trying = trials.Trials(Job(None, "m", {}, target), tmp_path)
-        return trying.find_failing_node(graph, graph.groups, Failed("no"), tmp_path)[0], len(
-            compiles
-        )
+        return trying.find_failing_node(graph, graph.groups, Failed("no"))[0], len(compiles)
 
     return run
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -17,9 +17,7 @@ from ..graph.model import ModelGraph, Subgraph, constant_tensors
 from ..graph.ops import users_op_type
 from . import compare
 from .layers import computing_nodes, main_node, similar_nodes
-
-if TYPE_CHECKING:
-    from .node_comparison import LayerResult
+from .node_comparison import LayerResult
 
 ON_HOST = 'Load with fallback="cpu", which runs it on the host'
 
@@ -46,34 +44,31 @@ def fault(
     return Fault(culprit, tuple(one.name for one in others))
 
 
+def layer_fault(graph: ModelGraph, layer: Subgraph, kind: Kind, cause: str, fix: str = "") -> Fault:
+    """Blame a layer's main node, and move all of the layer's nodes. `fix` is as `remedy` above."""
+    return fault(main_node(graph, layer), kind, cause, computing_nodes(graph, layer), fix)
+
+
 def crash_fault(graph: ModelGraph, subgraph: Subgraph, failure: Failure) -> Fault:
     """Blame a layer that crashes or fails on the backend.
 
     Nodes with the same op and attributes move too, since finding each would take another search.
     """
     node = main_node(graph, subgraph)
-    cause = (
-        f"crashes the process that runs it ({failure.text.removeprefix('crashed (').rstrip(')')})"
-    )
-    if failure.kind != "crash":
+    kind: Kind = "crash" if failure.kind == "crash" else "differs"
+    how = failure.text.removeprefix("crashed (").rstrip(")")
+    cause = f"crashes the process that runs it ({how})"
+    if kind != "crash":
         cause = f"fails on the backend ({failure.text})"
     twins = similar_nodes(graph, node) if node.attribute else []
-    return fault(
-        node,
-        "crash" if failure.kind == "crash" else "differs",
-        cause,
-        [*computing_nodes(graph, subgraph), *twins],
-    )
+    return fault(node, kind, cause, [*computing_nodes(graph, subgraph), *twins])
 
 
-def mismatch_fault(
-    graph: ModelGraph, subgraph: Subgraph, error: float, alone: bool = True
-) -> Fault:
+def mismatch_fault(graph: ModelGraph, layer: Subgraph, error: float, alone: bool = True) -> Fault:
     """Blame a layer whose result is wrong. `alone` is false if it only fails after others."""
     where = "on equal inputs" if alone else "when it is compiled with the nodes before it"
     by = f"by {share(error)} of its largest value" if error < 10 else "without bound"
-    cause = f"differs from the CPU {where}, {by}"
-    return fault(main_node(graph, subgraph), "differs", cause, computing_nodes(graph, subgraph))
+    return layer_fault(graph, layer, "differs", f"differs from the CPU {where}, {by}")
 
 
 def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
@@ -86,15 +81,12 @@ def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
         if node.op_type == "QuantizeLinear" and node.input[1] in small:
             scale = float(onnx.numpy_helper.to_array(small[node.input[1]]).max(initial=0))
             if not scale < _ABSURD_SCALE:
-                culprit = Culprit(
-                    users_name(node.name),
-                    node.op_type,
+                cause = (
                     f"has an absurd scale of {scale:.3g}, so that every ordinary value gets the "
-                    "same code, as happens when a mask's -3.4e38 is calibrated",
-                    "Quantize the float model again with `aioqnn quantize`, which limits masks",
-                    "scale",
+                    "same code, as happens when a mask's -3.4e38 is calibrated"
                 )
-                yield node.name, culprit
+                fix = "Quantize the float model again with `aioqnn quantize`, which limits masks"
+                yield node.name, Culprit(users_name(node.name), node.op_type, cause, fix, "scale")
 
 
 class CauseFinder:
@@ -109,13 +101,11 @@ class CauseFinder:
             for source in subgraph.inputs:
                 self._made_from[source].append(name)
 
-    def of(self, subgraph: Subgraph, verdict: "LayerResult") -> Iterator[Fault]:
+    def of(self, subgraph: Subgraph, verdict: LayerResult) -> Iterator[Fault]:
         """Find why a layer is wrong on equal inputs: overflow, underflow, a constant, or the op."""
         graph, reference = self._graph, self._reference
         names = [*subgraph.inputs, *(name for node in subgraph.nodes for name in node.output)]
-        outside = [
-            name for name in names if name in reference and compare.is_out_of_range(reference[name])
-        ]
+        outside = [name for name in names if self._is_out_of_range(name)]
         if large := [name for name in outside if compare.magnitude(reference[name]) > 1]:
             # One overflow turns all that follows to garbage, and so hides the others.
             others = [name for name, one in reference.items() if _overflows(one)]
@@ -125,26 +115,20 @@ class CauseFinder:
         elif tiny := [*verdict.flushed, *(one for one in outside if reference[one].any())]:
             sizes = np.abs(reference[tiny[0]].astype(np.float64))
             cause = f"computes with {_describe_size(sizes[sizes > 0].min(initial=1))}"
-            nodes = [
-                *computing_nodes(graph, self._sources[tiny[0]]),
-                *computing_nodes(graph, subgraph),
-            ]
+            layers = self._sources[tiny[0]], subgraph
+            nodes = [node for layer in layers for node in computing_nodes(graph, layer)]
             yield fault(main_node(graph, subgraph), "range", cause, nodes, "scale those values up")
         elif size := self._unrepresentable_constant(subgraph):
-            cause, nodes = (
-                f"has a constant with {_describe_size(size)}",
-                computing_nodes(graph, subgraph),
-            )
-            yield fault(
-                main_node(graph, subgraph), "range", cause, nodes, "use one that float16 holds"
-            )
+            cause = f"has a constant with {_describe_size(size)}"
+            yield layer_fault(graph, subgraph, "range", cause, "use one that float16 holds")
         else:
             yield mismatch_fault(graph, subgraph, verdict.error)
 
+    def _is_out_of_range(self, name: str) -> bool:
+        return name in self._reference and compare.is_out_of_range(self._reference[name])
+
     def _overflow(self, start: str) -> Fault:
-        """Blame the first of a group of connected large tensors, and move all nodes
-        that use them.
-        """
+        """Blame the first of a group of connected large tensors, and move all that use them."""
         graph, reference = self._graph, self._reference
         run, pending = {start}, [start]
         while pending:
@@ -158,9 +142,7 @@ class CauseFinder:
         self._explained |= run
         touched = {*run, *(name for source in run for name in self._made_from[source])}
         nodes = [node for name in touched for node in computing_nodes(graph, self._sources[name])]
-        first = next(
-            name for name in reference if name in run and compare.is_out_of_range(reference[name])
-        )
+        first = next(name for name in reference if name in run and self._is_out_of_range(name))
         size, what = compare.magnitude(reference[first]), "gives a tensor that"
         if not (subgraph := self._sources[first]).nodes:
             subgraph, what = self._sources[self._made_from[first][0]], f'takes "{first}", which'

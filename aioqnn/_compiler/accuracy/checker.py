@@ -48,9 +48,7 @@ class CheckResult(NamedTuple):
 
 
 class _Explanation(NamedTuple):
-    """Why one run's outputs differ from the CPU's. `waiting` has faults for real inputs
-    to confirm.
-    """
+    """Why one run's outputs differ. `waiting` has faults that real inputs must confirm."""
 
     search_result: SearchResult
     note: str = ""
@@ -92,13 +90,17 @@ class Checker:
         )
 
     @functools.cached_property
+    def _runs(self) -> Reference:
+        """Each set of inputs with the CPU's outputs. It is empty if the CPU failed."""
+        return [] if isinstance(self.reference, Failure) else self.reference
+
+    @functools.cached_property
     def _stats(self) -> Sequence[Mapping[str, TensorStats]]:
         """Every tensor's range for each of the reference's inputs, and then for zeros.
 
         It is empty if the CPU cannot measure them.
         """
-        assert isinstance(self.reference, Reference)
-        runs = self.reference.inputs
+        runs = [inputs for inputs, _ in self._runs]
         for tried in ([*runs, zeros], runs) if (zeros := with_zeros(runs[0])) else (runs,):
             key = "ranges", len(tried)
             found = on_cpu(self._journal, key, lambda _: ranges.measure(self._graph, tried))  # noqa: B023
@@ -112,25 +114,19 @@ class Checker:
         graph, runs = self._graph, self._stats
         if self._target.backend != "htp" or not runs:
             return ()
-        large_inputs = runs[: len(self._request.inputs) or None]
-        return [
-            *ranges.overflows(
-                graph, large_inputs, lambda: observable_tensors(self._journal, graph) or runs[0]
-            ),
-            *ranges.underflows(graph, runs),
-        ]
+        checked = runs[: len(self._request.inputs) or None]
+        held = functools.partial(observable_tensors, self._journal, graph)
+        large = ranges.overflows(graph, checked, lambda: held() or runs[0])
+        return [*large, *ranges.underflows(graph, runs)]
 
     def rules(self) -> dict[str, OutputRule]:
         """How each output is to be compared. The application uses these to check real calls."""
-        has_run = isinstance(self.reference, Reference)
-        return output_rules(self._graph, self._stats_of(0) if has_run else {})
+        return output_rules(self._graph, self._stats_of(0) if self._runs else {})
 
     def check(
         self, model: Model | SplitModel, probe: RunSubgraph, moved: Sequence[str]
     ) -> CheckResult:
-        """Check one compiled model. `moved` names the nodes that earlier checks sent to
-        the host.
-        """
+        """Check one compiled model. `moved` names the nodes that are already on the host."""
         if isinstance(reference := self.reference, Failure):
             why = reference.text if reference.kind != "crash" else f"it {reference.text}"
             return CheckResult(self._unchecked(f"ONNX Runtime's CPU cannot run it: {why}."))
@@ -141,7 +137,7 @@ class Checker:
             return self._with_faults(self._blank, range_faults)
         self._journal.say("Running it on the backend")
         results = []
-        for at, inputs in enumerate(reference.inputs):
+        for at, (inputs, _) in enumerate(self._runs):
             key = moved, "run", at
             result = self._journal.step(key, lambda _: self.runner.run(model, inputs))  # noqa: B023
             if not isinstance(result, Failure):
@@ -152,24 +148,22 @@ class Checker:
             else:
                 faults = self._find_crash(self._search(probe, moved, at), result)
                 return self._with_faults(self._blank, [*faults, *range_faults])
-        report = self._report(results, reference)
+        report = self._report(results)
         if not report.outputs or (range_faults and not self._request.layers):
             return self._with_faults(report, range_faults)
         report, faults = self._search_runs(report, results, probe, moved, host)
         return self._with_faults(report, range_faults or faults)
 
-    def _report(self, results: Sequence[Tensors], reference: Reference) -> AccuracyReport:
+    def _report(self, results: Sequence[Tensors]) -> AccuracyReport:
         """Compare the backend's `results` with the reference, keeping each output's worst error."""
         reports = []
-        for actual, expected, inputs in zip(
-            results, reference.outputs, reference.inputs, strict=True
-        ):
+        for actual, (inputs, expected) in zip(results, self._runs, strict=True):
             names = actual.keys() & expected.keys()
             compared = {name: without_padding(actual, expected, name, inputs) for name in names}
             reports.append(replace(self._blank, outputs=compare.accuracies(compared, expected)))
         if not (report := combined(reports)).outputs:
             return self._unchecked("It has no outputs that are tensors of numbers.")
-        answers = (one for outputs in reference.outputs for one in outputs.values())
+        answers = (one for _, outputs in self._runs for one in outputs.values())
         is_off = any(one.max_error for one in report.outputs.values())
         if not is_off and not any(np.isfinite(one).any() for one in answers):
             why = "The CPU gives no finite value to compare with. Check it with other inputs."
@@ -185,16 +179,9 @@ class Checker:
         host: Collection[str],
     ) -> tuple[AccuracyReport, Sequence[Fault]]:
         """Search each run whose outputs differ, worst first, until one shows a fault."""
-        reference = self.reference
-        assert isinstance(reference, Reference)
         agreements = [
-            compare_outputs(
-                actual,
-                reference.outputs[at],
-                output_rules(self._graph, self._stats_of(at)),
-                reference.inputs[at],
-            )
-            for at, actual in enumerate(results)
+            compare_outputs(actual, expected, output_rules(self._graph, self._stats_of(at)), inputs)
+            for at, (actual, (inputs, expected)) in enumerate(zip(results, self._runs, strict=True))
         ]
         worst_first = sorted(range(len(results)), key=lambda at: -agreements[at].error)
         notes: list[str] = []
@@ -218,12 +205,8 @@ class Checker:
         self, search: Search, at: int, agreement: Agreement, host: Collection[str], layers: bool
     ) -> _Explanation:
         """Find why run number `at` differs: faulty nodes, randomness, or rounding."""
-        reference = self.reference
-        assert isinstance(reference, Reference)
-        inputs, outputs = reference.inputs[at], reference.outputs[at]
-        found = self._journal.step(
-            ("sensitivity", at), lambda _: self._original.sensitivity(inputs, outputs)
-        )
+        sensitivity = self._original.sensitivity
+        found = self._journal.step(("sensitivity", at), lambda _: sensitivity(*self._runs[at]))
         is_random, noise = (False, 0.0) if isinstance(found, Failure) else found
         error, search_result = agreement.error, SearchResult(compared=False)
         if search.find_observable():
@@ -246,7 +229,7 @@ class Checker:
             return _Explanation(search_result, note)
         is_rounding = is_unstable or bool(search_result.explanation)
         cause = f"its outputs are up to {share(error)} off, and no one node was found to blame"
-        faults = search.rounding(wrong, host) if is_rounding else []
+        faults = search.rounding.faults(wrong, host) if is_rounding else []
         faults = faults or [self._whole_model_fault(cause, "differs")]
         if is_rounding and not self._request.inputs:
             note += " Samples may be unlike what it is meant for, so real inputs will decide."
@@ -257,8 +240,7 @@ class Checker:
         return self._stats[at] if self._stats else {}
 
     def _search(self, probe: RunSubgraph, moved: Sequence[str], at: int) -> Search:
-        assert isinstance(self.reference, Reference)
-        inputs, stats = self.reference.inputs[at], self._stats_of(at)
+        inputs, stats = self._runs[at][0], self._stats_of(at)
         return Search(self._journal, (moved, at), self._graph, probe, inputs, stats)
 
     def _find_crash(self, search: Search, failure: Failure) -> Sequence[Fault]:
@@ -269,9 +251,8 @@ class Checker:
 
     def _with_faults(self, report: AccuracyReport, faults: Sequence[Fault]) -> CheckResult:
         report = replace(report, culprits=self._culprits(faults))
-        return CheckResult(
-            self._with_all_culprits(report) if self._request.layers else report, faults
-        )
+        report = self._with_all_culprits(report) if self._request.layers else report
+        return CheckResult(report, faults)
 
     def _with_all_culprits(self, report: AccuracyReport) -> AccuracyReport:
         """Give a layer to each culprit that has none, such as one whose values overflow."""

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._formats.onnx.names import users_name
 from ..._model.agreement import OutputRule, sections
 from ..._model.arrays import Array, Tensors
 from ..._model.model import Model
@@ -19,13 +18,16 @@ from ..._words import quoted
 from ...errors import InputError, ModelError
 from ..graph.cpu import CpuError
 from ..graph.model import ModelGraph
+from ..graph.ops import QUANTIZING
 from ..partition.placing import prepared_for
 from . import compare
 from .checker import blank_report
 from .device import DeviceRunner
+from .layers import layer_accuracy
 from .outputs import output_rules
 from .ranges import measure
 from .reference import ReferenceModel
+from .search import on_cpu
 
 # Well-made 8-bit models stay above this.
 _LEAST_COSINE = 0.98
@@ -34,6 +36,8 @@ _MOST_SCALING = 0.25
 _MOST_PROBABILITY_ERROR = 0.1
 # Probabilities that span less than this have nothing to lose.
 _LEAST_SPREAD = 0.002
+
+_Layers = tuple[LayerAccuracy, ...]
 
 
 def compare_with(
@@ -60,7 +64,7 @@ def compare_with(
     report = blank_report(reference.target, given=bool(inputs))
     report = replace(report, notes=(f"It is compared with {reference.source.name}.", *report.notes))
     runner, pairs = DeviceRunner(reference.target), []
-    for at, (given, expected) in enumerate(zip(answers.inputs, answers.outputs, strict=True)):
+    for at, (given, expected) in enumerate(answers):
         result = journal.step(("run", at), lambda _: runner.run(model, given))  # noqa: B023
         if not isinstance(result, Failure):
             pairs.append(_paired(model.name, result, expected))
@@ -70,17 +74,14 @@ def compare_with(
         else:
             raise ModelError(f"{model.name} could not be checked: {result.text}.")
     report = combined([replace(report, outputs=compare.accuracies(*pair)) for pair in pairs])
-    source = ModelGraph(prepared.proto, prepared.folder)
+    source, first = ModelGraph(prepared.proto, prepared.folder), answers[0][0]
     if quantized:
         journal.say("Comparing each layer with the reference")
-        layers = journal.step(
-            "layers", lambda folder: _layer_errors(source, quantized, answers.inputs[0], folder)
-        )
+        layers = journal.step("layers", lambda at: _layer_errors(source, quantized, first, at))
         report = replace(report, layers=() if isinstance(layers, Failure) else layers)
-    rules = journal.step("rules", lambda _: _rules(source, answers.inputs[0]))
-    if isinstance(rules, Failure):
-        rules = {}
-    renamed = zip(pairs[0][1], answers.outputs[0], strict=True)
+    stats = on_cpu(journal, "ranges", lambda _: measure(source, [first])[0])
+    rules = output_rules(source, {} if isinstance(stats, Failure) else stats)
+    renamed = zip(pairs[0][1], answers[0][1], strict=True)
     rules = {ours: rules[theirs] for ours, theirs in renamed if theirs in rules}
     losses = {name: one for pair in pairs for name, one in _output_losses(*pair, rules).items()}
     return including(report, *losses.values())
@@ -99,13 +100,6 @@ def _paired(name: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Ten
         )
     renamed = dict(zip(theirs, ours, strict=True))
     return actual, {renamed.get(one, one): values for one, values in expected.items()}
-
-
-def _rules(source: ModelGraph, inputs: Tensors) -> dict[str, OutputRule]:
-    try:
-        return output_rules(source, measure(source, [inputs])[0])
-    except CpuError:
-        return output_rules(source, {})
 
 
 def _output_losses(
@@ -166,9 +160,7 @@ def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | 
     )
 
 
-def _layer_errors(
-    source: ModelGraph, job: Job, inputs: Tensors, folder: Path
-) -> tuple[LayerAccuracy, ...]:
+def _layer_errors(source: ModelGraph, job: Job, inputs: Tensors, folder: Path) -> _Layers:
     """Measure the error that quantizing adds at each layer, running both models on the CPU.
 
     Quantizers keep the names of nodes and tensors, so those names pair the layers.
@@ -187,12 +179,7 @@ def _layer_errors(
     except CpuError:
         return ()
     return tuple(
-        LayerAccuracy(
-            users_name(node.name),
-            node.op_type,
-            compare.relative_error(actual[pairs[name]], expected[name]),
-            None,
-        )
+        layer_accuracy(node, compare.relative_error(actual[pairs[name]], expected[name]))
         for node in source.nodes
         for name in node.output
         if name in expected and expected[name].size == actual[pairs[name]].size
@@ -202,7 +189,7 @@ def _layer_errors(
 def _float_name(quantized: ModelGraph, name: str, source: ModelGraph) -> str:
     """The name that a dequantized tensor has in the float model."""
     while not source.producer(name) and (node := quantized.producer(name)):
-        if node.op_type not in ("DequantizeLinear", "QuantizeLinear"):
+        if node.op_type not in QUANTIZING:
             break
         name = node.input[0]
     return name

@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
+from ..._formats.onnx.names import users_name
 from ..._formats.onnx.reader import reading
+from ..._model.report import LayerAccuracy
 from ..._model.source import Source
 from ..graph.cpu import CpuModel
 from ..graph.model import ModelGraph, Subgraph
-from ..graph.ops import DEQUANTIZE, QUANTIZE, QUANTIZING
+from ..graph.ops import DEQUANTIZE, QUANTIZE, QUANTIZING, users_op_type
 
 # Ops that the compiler folds into the node before them, which is the better name for the pair.
 _MINOR = {*QUANTIZING, "Add", "BatchNormalization", "Cast", "Clip", "Identity", "Mul", "Relu"}
@@ -81,6 +83,11 @@ def main_node(graph: ModelGraph, layer: Subgraph) -> NodeProto:
     """The node to name a layer after, such as the Conv of a Conv and its Relu."""
     nodes = reversed(computing_nodes(graph, layer))
     return min(nodes, key=lambda node: 2 * (node.op_type in _MINOR) + (node.op_type in MOVING))
+
+
+def layer_accuracy(node: NodeProto, error: float, own_error: float | None = None) -> LayerAccuracy:
+    """A layer's row in the report, under the name and op type that the user knows its node by."""
+    return LayerAccuracy(users_name(node.name), users_op_type(node), error, own_error)
 
 
 def similar_nodes(graph: ModelGraph, node: NodeProto) -> list[NodeProto]:

@@ -69,7 +69,7 @@ def _limits(
         samples = ReferenceModel(prepared.proto, prepared.folder).answers(job.label, ())
         if isinstance(samples, Failure):
             return samples
-        runs = samples.inputs
+        runs = [given for given, _ in samples]
     graph = ModelGraph(prepared.proto, prepared.folder)
     host = {node.name for node in graph.nodes if users_name(node.name) in on_host}
     held = functools.cache(lambda: find_observable(graph, folder))

@@ -87,11 +87,8 @@ class NodeComparison:
     ) -> LayerResult | None:
         """Run the layer on the CPU with the inputs `given`, and compare the backend's result."""
         expected, actual = cpu.run(given)[tensor], self._actual[tensor]
-        if (
-            compare.magnitude(expected)
-            > compare.FLOAT16_MAX
-            >= compare.magnitude(self._reference[tensor])
-        ):
+        largest, on_cpu = map(compare.magnitude, (expected, self._reference[tensor]))
+        if largest > compare.FLOAT16_MAX >= on_cpu:
             return LayerResult(0.0, False)  # an earlier error caused this overflow
         stepped = zero_point_of(self._graph, tensor) is not None
         centred = [self._centred(tensor, one) for one in (actual, expected)]
@@ -102,14 +99,12 @@ class NodeComparison:
             allowed = max(allowed, compare.TOLERANCE * _LEAST_PEAK)
         wrong = errors > allowed
         if wrong.any() and wrong.shape == expected.shape:
-            spread = self._rounding_spread(cpu, tensor, given, expected)
+            spread = self._spread(cpu, tensor, given, expected)
             is_smooth = stepped or expected.dtype.kind == "f"
             wrong = errors > allowed + 2 * spread if is_smooth else wrong & (spread == 0)
         return LayerResult(compare.relative_error(*centred), bool(wrong.any()))
 
-    def _rounding_spread(
-        self, cpu: CpuModel, tensor: str, given: Tensors, expected: Array
-    ) -> Array:
+    def _spread(self, cpu: CpuModel, tensor: str, given: Tensors, expected: Array) -> Array:
         """How far each result moves when the layer's inputs are rounded differently.
 
         It moves far where terms cancel, and where rounding has created a tie or crossed a
@@ -134,9 +129,8 @@ class NodeComparison:
         if reference.dtype.kind != "f":
             return False
         lost = np.isfinite(reference).all() and not np.isfinite(actual).all()
-        return bool(lost) or compare.magnitude(actual) > _RUNAWAY * max(
-            compare.magnitude(reference), 1
-        )
+        limit = _RUNAWAY * max(compare.magnitude(reference), 1)
+        return bool(lost) or compare.magnitude(actual) > limit
 
     def _restore_tiny_inputs(self, subgraph: Subgraph) -> Tensors:
         """The layer's inputs in which float16 lost tiny values, with those values restored."""

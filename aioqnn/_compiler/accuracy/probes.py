@@ -22,19 +22,14 @@ from .device import DeviceRunner
 
 
 class SubgraphRunner:
-    """Compiles and runs subgraphs, with each node on the side where it runs in `like`."""
+    """Compiles and runs subgraphs, with the user's nodes in `host` kept on the host."""
 
     def __init__(
-        self,
-        journal: Journal,
-        job: Job,
-        prepared: Prepared,
-        runner: DeviceRunner,
-        like: Model | SplitModel,
+        self, journal: Journal, job: Job, prepared: Prepared, runner: DeviceRunner, host: set[str]
     ) -> None:
         self._journal, self._prepared, self._runner = journal, prepared, runner
         self._job = job._replace(options=job.options._replace(fallback="cpu"), every_part=True)
-        self._on_host = nodes_on_host(like)
+        self._on_host = host
 
     def __call__(self, key: object, proto: onnx.ModelProto, inputs: Tensors) -> Tensors | Failure:
         journal = self._journal

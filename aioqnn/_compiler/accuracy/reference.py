@@ -1,10 +1,9 @@
 """Computes the reference: the original model's outputs on the CPU, for given or sample inputs."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -28,12 +27,9 @@ _NO_TENSORS = ("Sequence", "SplitToSequence", "Optional", "Identity", "If", "Loo
 _SHAPE = "/aioqnn/shape"
 
 
-class Reference(NamedTuple):
-    """Sets of inputs, and the outputs that the CPU gives for each."""
-
-    inputs: list[Tensors]
-    outputs: list[Tensors]
-    operations: int  # of one run
+#: A set of inputs, and the outputs that the CPU gives for it.
+Run = tuple[Tensors, Tensors]
+Reference = list[Run]
 
 
 class ReferenceModel:
@@ -84,17 +80,16 @@ class ReferenceModel:
                 f"ONNX Runtime's CPU cannot run {label} on the inputs to check it with: {error}. "
                 "Give inputs that are valid for the model."
             ) from None
-        outputs = [_without_shapes(outputs) for _, outputs in pairs]
-        return Reference([inputs for inputs, _ in pairs], outputs, self._operations(pairs[0][1]))
+        return [(inputs, _without_shapes(outputs)) for inputs, outputs in pairs]
 
-    def _sampled(self, cpu: CpuModel, most_operations: int | None) -> list[tuple[Tensors, Tensors]]:
+    def _sampled(self, cpu: CpuModel, most_operations: int | None) -> Reference:
         sampler = Sampler(self._proto)
         samples = sampler.valid(cpu, most=3)
         first = next(samples)
         count = None
         if most_operations is not None:
             count = max(most_operations // max(self._operations(first[1]), 1), 1)
-        return list(islice(_more_samples(cpu, sampler, first, samples), count))
+        return list(islice(_more_samples(cpu, sampler, chain([first], samples)), count))
 
     def _operations(self, outputs: Tensors) -> int:
         """Estimate what one run costs the emulator, in multiplications."""
@@ -126,20 +121,14 @@ class ReferenceModel:
         return False, max(compare.relative_error(moved[name], one) for name, one in outputs.items())
 
 
-def _more_samples(
-    cpu: CpuModel,
-    sampler: Sampler,
-    first: tuple[Tensors, Tensors],
-    others: Iterator[tuple[Tensors, Tensors]],
-) -> Iterator[tuple[Tensors, Tensors]]:
+def _more_samples(cpu: CpuModel, sampler: Sampler, samples: Iterable[Run]) -> Iterator[Run]:
     """Yield samples with their outputs, the most informative first, running each on demand."""
-    pairs = [first]
-    yield first
-    for pair in others:
+    pairs = []
+    for pair in samples:
         pairs.append(pair)
         yield pair
     yield from _overflowing_sample(cpu, pairs)
-    if not (zeros := with_zeros(first[0])):
+    if not (zeros := with_zeros(pairs[0][0])):
         return
     if (outputs := _finite_outputs(cpu, zeros)) and not any(
         0 < compare.magnitude(one) < _SMALLEST_ANSWER for one in outputs.values()
@@ -149,7 +138,7 @@ def _more_samples(
     if outputs := _finite_outputs(cpu, large_inputs := sampler.sample("pixels")):
         usual_peak, large_peak = (
             max(map(compare.magnitude, _without_shapes(one).values()), default=0)
-            for one in (first[1], outputs)
+            for one in (pairs[0][1], outputs)
         )
         if 30 * usual_peak < large_peak < 100:
             yield large_inputs, outputs
@@ -163,9 +152,7 @@ def _finite_outputs(cpu: CpuModel, inputs: Tensors) -> Tensors | None:
     return outputs if all(np.isfinite(one).all() for one in outputs.values()) else None
 
 
-def _overflowing_sample(
-    cpu: CpuModel, pairs: Sequence[tuple[Tensors, Tensors]]
-) -> list[tuple[Tensors, Tensors]]:
+def _overflowing_sample(cpu: CpuModel, pairs: Reference) -> Reference:
     """A sample a few times larger than these, if that makes an output overflow float16."""
 
     def peak(outputs: Tensors) -> float:

@@ -47,9 +47,7 @@ class RoundingAnalysis:
         return "that is rounding, spread over the model"
 
     def faults(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
-        """Choose the nodes to move so that the `wrong` tensors agree. `host` has those already
-        moved.
-        """
+        """Choose nodes to move so that the `wrong` tensors agree. Those in `host` have moved."""
         graph = self._graph
         made = {name for node in graph.subgraph(wrong).nodes for name in node.output}
         growths = [

@@ -8,23 +8,21 @@ the model, with one compile for each step.
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import onnx
 
-from ..._formats.onnx.names import users_name
 from ..._model.agreement import Agreement, compare_outputs
 from ..._model.arrays import Tensors
 from ..._model.report import LayerAccuracy
 from ..._subprocess.journal import Failure, Journal
 from ..graph.cpu import CpuError
 from ..graph.model import ModelGraph, Subgraph
-from ..graph.ops import users_op_type
 from . import causes, compare
 from .causes import CauseFinder, Fault
-from .layers import TensorStats, computing_nodes, find_observable, main_node
+from .layers import TensorStats, computing_nodes, find_observable, layer_accuracy, main_node
 from .node_comparison import NodeComparison
 from .outputs import DISCONTINUOUS, decisions, output_rules
 from .rounding import RoundingAnalysis, magnified
@@ -73,7 +71,8 @@ class Search:
         self._decisions = decisions(graph, stats)
         self._rules = output_rules(graph, stats)
         #: Each observed tensor's error, including what earlier layers passed on.
-        self._total_errors: dict[str, float] = {}
+        self._errors: dict[str, float] = {}
+        self.rounding = RoundingAnalysis(graph, self._errors)
         #: What the backend gave for the outputs, the decisions, and the floats behind those.
         self._kept: Tensors = {}
         self._observed_error = 0.0
@@ -88,10 +87,8 @@ class Search:
         observable, failures = list(self._observable), {len(self._observable): failure}
 
         def fails(count: int) -> bool:
-            result = self._run(
-                self._last_tensors(observable[:count]),
-                f"Looking for the crash in its first {count} layers",
-            )
+            ends = self._last_tensors(observable[:count])
+            result = self._run(ends, f"Looking for the crash in its first {count} layers")
             if isinstance(result, Failure) and result.kind != "untried":
                 failures[count] = result
             return count in failures
@@ -101,9 +98,7 @@ class Search:
         return SearchResult([causes.crash_fault(self._graph, subgraph, failures[count])])
 
     def error(self, error: float, noise: float, *, every_layer: bool) -> SearchResult:
-        """Find why the outputs are off by `error`. Up to `noise` of that is the model's
-        sensitivity.
-        """
+        """Find why the outputs are off by `error`, of which sensitivity explains `noise`."""
         faults: list[Fault] = []
         layers: list[LayerAccuracy] = []
         held: list[str] = []
@@ -124,10 +119,7 @@ class Search:
         least = 2 * compare.TOLERANCE if compared else PAST_ROUNDING
         if error > max(_MUCH_WORSE * max(noise, self._observed_error), least):
             return self._bisect_error(held)._replace(layers=layers, compared=compared)
-        explanation = (
-            RoundingAnalysis(self._graph, self._total_errors).explanation() if compared else ""
-        )
-        return findings._replace(explanation=explanation)
+        return findings._replace(explanation=self.rounding.explanation() if compared else "")
 
     def still_wrong(self, agreement: Agreement) -> list[str]:
         """List the tensors that still disagree after `error` has found no faulty node.
@@ -152,10 +144,6 @@ class Search:
         rules = {name: rule._replace(kind="value") for name, rule in self._rules.items()}
         return [*agreement.wrong, *compare_outputs(kept, expected, rules, self._inputs).wrong]
 
-    def rounding(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
-        """Find the nodes whose rounding makes the `wrong` tensors disagree."""
-        return RoundingAnalysis(self._graph, self._total_errors).faults(wrong, host)
-
     def _batches(self) -> Iterator[list[str]]:
         """Split the observable tensors into batches that fit in memory."""
         batch: list[str] = []
@@ -172,9 +160,7 @@ class Search:
     def _check_batch(
         self, batch: list[str], held: list[str], every_layer: bool
     ) -> SearchResult | Failure:
-        """Compare the layers that compute these tensors. Adds those in float16's range
-        to `held`.
-        """
+        """Compare the layers that compute these tensors, adding those in range to `held`."""
         graph = self._graph
         read = {name for one in batch for name in self._layer(one).inputs}.union(batch)
         values = self._values(("cpu", batch), [name for name in self._observable if name in read])
@@ -206,9 +192,7 @@ class Search:
     def _remember(self, batch: Sequence[str], reference: Tensors, actual: Tensors) -> None:
         """Keep the errors and values that `still_wrong` and `rounding` will need."""
         comparison, outputs = NodeComparison(self._graph, reference, actual), self._graph.outputs
-        self._total_errors |= {
-            name: comparison.total_error(name) for name in batch if name in actual
-        }
+        self._errors |= {name: comparison.total_error(name) for name in batch if name in actual}
         behind = (name for floats in self._decisions.values() for name in floats)
         self._kept |= {n: actual[n] for n in (*outputs, *self._decisions, *behind) if n in actual}
         expected = {name: reference[name] for name in outputs if name in actual}
@@ -219,10 +203,8 @@ class Search:
         self, batch: Sequence[str], reference: Tensors, actual: Tensors, every_layer: bool
     ) -> SearchResult:
         """Compare each layer of a batch on equal inputs, and explain those that are wrong."""
-        comparison, why = (
-            NodeComparison(self._graph, reference, actual),
-            CauseFinder(self._graph, reference),
-        )
+        comparison = NodeComparison(self._graph, reference, actual)
+        why = CauseFinder(self._graph, reference)
         faults: list[Fault] = []
         layers = []
         for name in (name for name in batch if name in actual):
@@ -232,14 +214,7 @@ class Search:
                 faults += why.of(comparison.subgraph(name), verdict)
             if every_layer and (subgraph := self._layer(name)).nodes:
                 node, own = main_node(self._graph, subgraph), verdict.error if verdict else None
-                layers += [
-                    LayerAccuracy(
-                        users_name(node.name),
-                        users_op_type(node),
-                        comparison.total_error(name),
-                        own,
-                    )
-                ]
+                layers.append(layer_accuracy(node, comparison.total_error(name), own))
         return SearchResult(faults, layers)
 
     def _bisect_error(self, observable: Sequence[str]) -> SearchResult:
@@ -254,11 +229,7 @@ class Search:
                 return False
             comparison = NodeComparison(self._graph, self._inputs | reference, actual)
             for name in (name for name in ends if name in actual):
-                least = (
-                    _MUCH_WORSE * self._total_errors[name]
-                    if name in self._total_errors
-                    else PAST_ROUNDING
-                )
+                least = _MUCH_WORSE * self._errors[name] if name in self._errors else PAST_ROUNDING
                 if (total_error := comparison.total_error(name)) > max(least, compare.TOLERANCE):
                     errors[count] = total_error
             return count in errors
@@ -266,15 +237,12 @@ class Search:
         count = 1 + bisect_left(range(1, len(observable) + 1), True, key=fails)
         if count not in errors:
             return SearchResult()
-        subgraph = self._layer(observable[count - 1])
-        if any(node.op_type in DISCONTINUOUS for node in computing_nodes(self._graph, subgraph)):
-            return SearchResult(explanation=magnified(self._graph, subgraph))
-        subgraph = self._graph.subgraph(
-            [observable[count - 1]], observable
-        )  # with tensors out of range
-        return SearchResult(
-            [causes.mismatch_fault(self._graph, subgraph, errors[count], alone=False)]
-        )
+        graph, tensor = self._graph, observable[count - 1]
+        layer = self._layer(tensor)
+        if any(node.op_type in DISCONTINUOUS for node in computing_nodes(graph, layer)):
+            return SearchResult(explanation=magnified(graph, layer))
+        layer = graph.subgraph([tensor], observable)  # now including the tensors out of range
+        return SearchResult([causes.mismatch_fault(graph, layer, errors[count], alone=False)])
 
     def _layer(self, tensor: str) -> Subgraph:
         return self._graph.subgraph([tensor], self._observable)
@@ -291,11 +259,8 @@ class Search:
         self, key: object, names: Sequence[str], given: Tensors | None = None
     ) -> Tensors | Failure:
         """Compute these tensors on the CPU."""
-        return on_cpu(
-            self._journal,
-            (self._key, key),
-            lambda _: self._graph.values(names, given or self._inputs),
-        )
+        inputs = given or self._inputs
+        return on_cpu(self._journal, (self._key, key), lambda _: self._graph.values(names, inputs))
 
     def _run(self, outputs: Sequence[str], doing: str) -> Tensors | Failure:
         """Compile and run the subgraph that computes these tensors."""

@@ -44,9 +44,7 @@ class OpenModel:
         for info in graph.output:
             if info.type.HasField("tensor_type"):
                 info.type.tensor_type.ClearField("shape")
-        self.scores = dict.fromkeys(_decision_inputs(graph)).keys() - {
-            one.name for one in graph.output
-        }
+        self.scores = set(_decision_inputs(graph)) - {one.name for one in graph.output}
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(self.scores))
         self._tolerance = _TOLERANCE_IF_ROUNDED if _has_low_precision(graph) else _TOLERANCE
 

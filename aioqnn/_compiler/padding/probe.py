@@ -59,9 +59,7 @@ class _Prober:
             return Findings.for_all(self._sizes, Evidence(None, cause))
         self._learn_axes()
         self._cuts, uncut = findings_of(self._sizes, self._seen)
-        padding = {
-            name: uncut.get(name) or self._probe_dimension(at) for at, name in enumerate(names)
-        }
+        padding = {name: uncut.get(name) or self._try_dim(at) for at, name in enumerate(names)}
         harmless = {at for at, name in enumerate(names) if padding[name].harmless}
         for trial, size, padded in self._further_trials(given, harmless):
             if padded and padded <= harmless and (found := self._compare(trial, size)):
@@ -108,10 +106,8 @@ class _Prober:
             if (size := next(filter(None, telling), None)) is None or not self._note_shapes(size):
                 return
 
-    def _probe_dimension(self, at: int) -> Evidence:
-        """Test padding one dimension: by half, by one, to its largest size, and from
-        the shortest.
-        """
+    def _try_dim(self, at: int) -> Evidence:
+        """Pad one dimension: by half, by one, to its largest size, and from the shortest."""
         base, largest, tried = self._base, self._largest[at], False
         if largest == 1:
             return Evidence(None, "its only size is 1")

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
+from ..graph.model import ModelGraph
 from ..graph.ops import names_written
 from .groups import NodeGroup, PartitionGraph
 from .work import is_worth_offloading, operations
@@ -43,27 +44,21 @@ def unsupported_nodes(graph: PartitionGraph) -> dict[str, str]:
             unfit[node.name] = FOLLOWS
         elif reason := _why_unsupported(graph, node, taken):
             unfit[node.name] = reason
-        by_data = node.op_type in SIZED_BY_DATA
-        tainted.update(
-            name for name in names_written(node) if by_data or _unsupported_type(graph, name)
-        )
+        by_data, written = node.op_type in SIZED_BY_DATA, names_written(node)
+        tainted.update(name for name in written if by_data or _unsupported_type(graph, name))
     return unfit
 
 
-def forget_sizes_by_data(graph: GraphProto) -> None:
+def forget_sizes_by_data(proto: ModelProto) -> None:
     """Remove the declared sizes of tensors whose size depends on the data.
 
     A file may declare the sizes that one run happened to have, and the provider would pad results
     to them with -1. Sizes that do not depend on the data are inferred again later.
     """
-    varying, tainted = {one.name for one in graph.input}, set[str]()
-    for node in graph.node:
-        is_varying = node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.input)
-        if is_varying:
-            varying.update(names_written(node))
-        if (is_varying and node.op_type in SIZED_BY_DATA) or not tainted.isdisjoint(node.input):
-            tainted.update(names_written(node))
-    for value in (*graph.value_info, *graph.output):
+    graph = ModelGraph(proto)
+    sized = (name for one in graph.nodes if one.op_type in SIZED_BY_DATA for name in one.output)
+    tainted = graph.downstream(graph.varying.intersection(sized))
+    for value in (*proto.graph.value_info, *proto.graph.output):
         dims = value.type.tensor_type.shape.dim if value.name in tainted else ()
         if all(dim.HasField("dim_value") for dim in dims):
             for dim in dims:
@@ -86,11 +81,8 @@ def plan(
     }
     while True:
         parts = _alternating_parts(graph, hosted)
-        small = [
-            one
-            for one in parts
-            if not one.on_host and not is_worth_offloading(graph, one.groups, in_model)
-        ]
+        offloaded = (part for part in parts if not part.on_host)
+        small = [one for one in offloaded if not is_worth_offloading(graph, one.groups, in_model)]
         if not small or every_part:
             return parts, reasons
         for part in small:

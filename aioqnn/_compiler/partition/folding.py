@@ -5,27 +5,25 @@ from pathlib import Path
 import onnx
 
 from ..._subprocess.messages.job import Job
-from ..graph.ops import names_written
+from ..graph.model import ModelGraph
 from ..graph.weights import embed
 from ..provider.compile import load_provider, session_options
 from .groups import PartitionGraph
 
 
-def partition_graph(
-    job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path
-) -> PartitionGraph:
+def partition_graph(job: Job, whole: ModelGraph, scratch: Path) -> PartitionGraph:
     """Build a model's partition graph. If the CPU cannot load it, ONNX Runtime's error is raised.
 
     Only values and types are taken from the optimised model, so the nodes remain the user's.
     """
-    runtime, graph, path = load_provider(job.label)[0], model.graph, scratch / "folded.onnx"
-    inner = {name: None for node in graph.node for name in names_written(node)}
+    runtime, graph, path = load_provider(job.label)[0], whole.proto.graph, scratch / "folded.onnx"
+    inner = whole.producer_index
     # An output is never fused away, and so is there to be looked at.
     count, outputs = len(graph.output), {one.name for one in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner if name not in outputs)
-    data = model.SerializeToString()
+    data = whole.proto.SerializeToString()
     del graph.output[count:]
-    session = session_options(job, weights_folder)
+    session = session_options(job, whole.folder)
     session.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     session.intra_op_num_threads = 1
     session.optimized_model_filepath = str(path)
@@ -41,11 +39,8 @@ def partition_graph(
             if not dim.HasField("dim_value") or dim.dim_value < 0:
                 dim.ClearField("value")
     folded = {tensor.name: tensor for tensor in result.initializer if tensor.name in inner}
-    partition = PartitionGraph(model, types, folded)
-    for name in folded.keys() & {
-        *partition.outputs,
-        *(name for some in partition.reads for name in some),
-    }:
+    partition = PartitionGraph(whole, types, folded)
+    for name in folded.keys() & set(partition.outputs).union(*partition.reads):
         embed(folded[name], scratch)
     path.unlink()
     (scratch / "folded.data").unlink(missing_ok=True)

@@ -23,11 +23,11 @@ class PartitionGraph(ModelGraph):
     """
 
     def __init__(
-        self, model: ModelProto, types: Mapping[str, TypeProto], folded: Mapping[str, TensorProto]
+        self, whole: ModelGraph, types: Mapping[str, TypeProto], folded: Mapping[str, TensorProto]
     ) -> None:
-        whole, weights = ModelGraph(model), {*folded, *(w.name for w in model.graph.initializer)}
-        needed = whole.subgraph(set(whole.outputs) - weights, weights).nodes
-        super().__init__(model, nodes=_in_running_order(needed), folded=folded)
+        constants = {*folded, *whole.weights}
+        needed = whole.subgraph(set(whole.outputs) - constants, constants).nodes
+        super().__init__(whole.proto, whole.folder, _in_running_order(needed), folded)
         self.types = types
         self._copied = self._find_copied()
         self.groups = self._find_groups()
@@ -60,9 +60,8 @@ class PartitionGraph(ModelGraph):
         node_indexes = self.node_indexes(groups)
         inside = set(node_indexes)
         taken = dict.fromkeys(name for at in node_indexes for name in self.reads[at])
-        inputs = [
-            n for n in taken if n not in self.weights and self.producer_index.get(n) not in inside
-        ]
+        varying = (name for name in taken if name not in self.weights)
+        inputs = [name for name in varying if self.producer_index.get(name) not in inside]
         own = {at for group in groups for at in group}
         given = (name for at in sorted(own) for name in names_written(self.nodes[at]))
         return inputs, [name for name in given if self._is_read_outside(name, own)]
@@ -87,11 +86,8 @@ class PartitionGraph(ModelGraph):
         for at, node in enumerate(self.nodes):
             varying = [name for name in self.reads[at] if name not in self.weights]
             dequantizes = node.op_type == DEQUANTIZE and varying in ([], node.input[:1])
-            derived = (
-                bool(varying)
-                and weights.issuperset(varying)
-                and not node.op_type.startswith(RANDOM)
-            )
+            is_random = node.op_type.startswith(RANDOM)
+            derived = bool(varying) and weights.issuperset(varying) and not is_random
             if (dequantizes or derived) and not any(name in self.outputs for name in node.output):
                 copied.add(at)
                 if derived or not varying:

@@ -35,7 +35,6 @@ def joined_model(
     graph: PartitionGraph,
     parts: Sequence[tuple[PlannedPart, Compiled | None]],
     reasons: Mapping[str, str],
-    weights_folder: Path,
 ) -> ModelProto:
     """Make one model of the parts, in running order, with the host's weights embedded.
 
@@ -62,14 +61,13 @@ def joined_model(
         given = {node.name: reasons[node.name] for node in hosted if node.name in reasons}
         causes = {name: reason for name, reason in given.items() if reason != FOLLOWS}
         blamed |= causes or dict(list(given.items())[:1])
-    model = graph.model_of(
-        nodes, map(graph.declared, graph.inputs), map(graph.declared, graph.outputs)
-    )
+    inputs, outputs = map(graph.declared, graph.inputs), map(graph.declared, graph.outputs)
+    model = graph.model_of(nodes, inputs, outputs)
     blamed |= _add_constant_outputs(graph, model)
     inner = (name for node in nodes for name in names_written(node) if name not in graph.outputs)
     model.graph.value_info.extend(graph.declared(name) for name in inner if name in graph.types)
     for tensor in tensors_in(model.graph):
-        embed(tensor, weights_folder)
+        embed(tensor, graph.folder)
     kinds = {node.name: users_op_type(node) for node in model.graph.node}
     blamed = {name: f"{described(name, kinds[name])} {why}" for name, why in blamed.items()}
     ops[HOST] = OpTable({}, host_details((graph.nodes[at] for at in sorted(written)), graph.types))

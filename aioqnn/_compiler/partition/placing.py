@@ -14,6 +14,7 @@ from ..._model.host_work import NO_FLOATS
 from ..._subprocess.log import in_utf8
 from ..._subprocess.messages.job import Built, Job
 from ...errors import ModelError
+from ..graph.model import ModelGraph
 from ..provider.compile import cause_of
 from ..provider.results import Failed, Refused
 from ..simplify import Prepared, inferred_values, prepared
@@ -22,7 +23,7 @@ from .assign import PlannedPart, plan, unsupported_nodes
 from .folding import partition_graph
 from .groups import PartitionGraph
 from .joining import Compiled, joined_model
-from .trials import Trials, refused_nodes
+from .trials import Outcome, Trials, refused_nodes
 
 # In attention, inner tensors grow as the square of the dims. If the product of the dims is below
 # this, none can be too large, so their sizes are not inferred.
@@ -81,7 +82,7 @@ def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
 
 def _partition_graph(job: Job, model: Prepared, outcome: object, scratch: Path) -> PartitionGraph:
     try:
-        return partition_graph(job, model.proto, model.folder, scratch)
+        return partition_graph(job, ModelGraph(model.proto, model.folder), scratch)
     except OSError:
         raise
     except Exception as error:  # its errors share no base class
@@ -90,12 +91,7 @@ def _partition_graph(job: Job, model: Prepared, outcome: object, scratch: Path) 
 
 
 def _refusal(
-    job: Job,
-    model: Prepared,
-    outcome: Compiled | Refused | Failed,
-    trials: Trials,
-    scratch: Path,
-    printed: bytes,
+    job: Job, model: Prepared, outcome: Outcome, trials: Trials, scratch: Path, printed: bytes
 ) -> ModelError:
     """The error for a model that cannot run wholly on the backend, naming the first bad node."""
     nodes = list(model.proto.graph.node)
@@ -109,18 +105,13 @@ def _refusal(
     graph = _partition_graph(job, model, outcome, scratch)
     if not graph.groups:
         return refusals.outputs_error(job, graph.outputs)
-    faults, outcome = trials.find_failing_node(graph, graph.groups, outcome, model.folder)
+    faults, outcome = trials.find_failing_node(graph, graph.groups, outcome)
     log = outcome.log if isinstance(outcome, Failed) else ()
     return refusals.node_error(job, nodes, faults, printed, log)
 
 
 def _split(
-    job: Job,
-    model: Prepared,
-    whole: Compiled | Refused | Failed,
-    trials: Trials,
-    scratch: Path,
-    log: Path,
+    job: Job, model: Prepared, whole: Outcome, trials: Trials, scratch: Path, log: Path
 ) -> ModelProto:
     """Move nodes to the host until every other part compiles, and join the parts."""
     graph = _partition_graph(job, model, whole, scratch)
@@ -132,22 +123,20 @@ def _split(
         done: list[tuple[PlannedPart, Compiled | None]] = []
         found: dict[str, str] = {}
         for part in parts:
-            outcome = None if part.on_host else trials.part(graph, part.groups, model.folder)
+            outcome = None if part.on_host else trials.part(graph, part.groups)
             if isinstance(outcome, Compiled | None):
                 done.append((part, outcome))
                 continue
             nodes = [graph.nodes[at] for at in graph.node_indexes(part.groups)]
             faults = refused_nodes(outcome, nodes) if isinstance(outcome, Refused) else {}
-            found |= (
-                faults or trials.find_failing_node(graph, part.groups, outcome, model.folder)[0]
-            )
+            found |= faults or trials.find_failing_node(graph, part.groups, outcome)[0]
         if not found:
             break
         trials.faults |= found
     if refusals.lacks_floats(log.read_bytes()):
         floats = (node.name for node in graph.nodes if _gives_floats(graph, node))
         reasons |= {name: NO_FLOATS for name in floats if name in trials.faults}
-    result = joined_model(graph, done, reasons, model.folder)
+    result = joined_model(graph, done, reasons)
     if sum(tensor.ByteSize() for tensor in result.graph.initializer) >= MAXIMUM_PROTOBUF:
         raise refusals.host_weights_error(job)
     return result

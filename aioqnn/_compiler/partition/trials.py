@@ -68,22 +68,16 @@ class Trials:
             return Refused(())
         return self._try(BINARY, lambda: model, weights_folder)
 
-    def part(
-        self, graph: PartitionGraph, groups: Sequence[NodeGroup], weights_folder: Path
-    ) -> Outcome:
+    def part(self, graph: PartitionGraph, groups: Sequence[NodeGroup]) -> Outcome:
         """Try compiling these node groups as one graph."""
         whole = self._whole_outcome()
         if len(groups) == len(graph.groups) and isinstance(whole, Failed) and whole.crashed:
             return whole  # compiling it again would crash another process
         key = hashlib.sha256(repr(list(groups)).encode()).hexdigest()[:16]
-        return self._try(f"part-{key}.bin", lambda: graph.extract(groups), weights_folder)
+        return self._try(f"part-{key}.bin", lambda: graph.extract(groups), graph.folder)
 
     def find_failing_node(
-        self,
-        graph: PartitionGraph,
-        groups: Sequence[NodeGroup],
-        outcome: Refused | Failed,
-        weights_folder: Path,
+        self, graph: PartitionGraph, groups: Sequence[NodeGroup], outcome: Refused | Failed
     ) -> tuple[dict[str, str], Refused | Failed]:
         """Find the first node group that fails to compile, by bisecting the list.
 
@@ -93,13 +87,13 @@ class Trials:
         failures = {len(groups): outcome}
 
         def fails(count: int) -> bool:
-            if not isinstance(result := self.part(graph, groups[:count], weights_folder), Compiled):
+            if not isinstance(result := self.part(graph, groups[:count]), Compiled):
                 failures[count] = result
             return count in failures
 
         count = 1 + bisect_left(range(1, len(groups)), True, key=fails)
         group, outcome = groups[count - 1], failures[count]
-        node, alone = graph.nodes[group[0]], self.part(graph, [group], weights_folder)
+        node, alone = graph.nodes[group[0]], self.part(graph, [group])
         if isinstance(alone, Compiled):
             reason = _reason(node, outcome)
             return {node.name: f"{reason}, together with the nodes before it"}, outcome
@@ -155,9 +149,9 @@ class Trials:
 
 
 def _outcome(result: Outcome | Failure) -> Outcome:
-    return (
-        Failed("the compiler crashed", True, result.log) if isinstance(result, Failure) else result
-    )
+    if isinstance(result, Failure):
+        return Failed("the compiler crashed", True, result.log)
+    return result
 
 
 def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str]:
@@ -175,9 +169,8 @@ def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str
 
 
 def _is_empty(value: ValueInfoProto) -> bool:
-    return any(
-        d.HasField("dim_value") and not d.dim_value for d in value.type.tensor_type.shape.dim
-    )
+    dims = value.type.tensor_type.shape.dim
+    return any(dim.HasField("dim_value") and not dim.dim_value for dim in dims)
 
 
 def _refusal(node: NodeProto, said: str) -> str:
@@ -190,9 +183,8 @@ def _refusal(node: NodeProto, said: str) -> str:
 def _reason(node: NodeProto, outcome: Refused | Failed) -> str:
     if isinstance(outcome, Refused):
         return _refusal(node, next((left.reason for left in outcome.nodes if left.reason), ""))
-    return (
-        "crashes the compiler" if outcome.crashed else f"fails to compile ({outcome.cause[:300]})"
-    )
+    cause = outcome.cause[:300]
+    return "crashes the compiler" if outcome.crashed else f"fails to compile ({cause})"
 
 
 def _signature(graph: PartitionGraph, group: NodeGroup) -> object:

@@ -55,10 +55,8 @@ def _operations(graph: PartitionGraph, node: NodeProto) -> int:
     """Count a product's multiplications, or one operation for each value of any other node."""
     if node.op_type in _MOVING or not node.input:
         return 0
-    taken, given = (
-        _size(graph, node.input[0]),
-        max(_size(graph, name) for name in names_written(node)),
-    )
+    taken = _size(graph, node.input[0])
+    given = max(_size(graph, name) for name in names_written(node))
     if any(nested_graphs(node)):
         # The sizes inside an If or a Loop are not known, but it multiplies by each of its weights.
         weights = [graph.weights[name] for name in names_read(node) if name in graph.weights]

@@ -95,9 +95,8 @@ def ask_for_refusals(
     with in_ascii(folder) as here:
         session = _provider_session(job, weights_folder, _options(job, here, True, True))
         try:
-            run = runtime.InferenceSession(
-                model.SerializeToString(), session, enable_fallback=False
-            )
+            data = model.SerializeToString()
+            run = runtime.InferenceSession(data, session, enable_fallback=False)
         except Exception as error:
             interrupt_if_logged(str(error))
             return Refused(())
@@ -135,9 +134,7 @@ def _provider_session(job: Job, weights_folder: Path, options: dict[str, str | b
 
 
 def _options(job: Job, folder: Path, direct: bool, to_dlc: bool) -> dict[str, str | bytes]:
-    """The provider's options. `direct` uses the target's backend, and `to_dlc` writes a
-    DLC file.
-    """
+    """The provider's options. `direct` uses the target's backend, and `to_dlc` writes a DLC."""
     target, ir_library = job.target, load_provider(job.label).ir_library
     options: dict[str, str | bytes] = {
         "backend_path": narrow(target.library if direct else ir_library, "the backend's library"),

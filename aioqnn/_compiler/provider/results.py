@@ -88,19 +88,14 @@ def compose(
     graph = _graph_in(job, binary)
 
     def links(values: Sequence[Value], natives: set[str]) -> list[tuple[Value, Link | None]]:
-        names = [_without_punctuation(value.name) for value in values]
-        if alike := [
-            value.name for value in values if names.count(_without_punctuation(value.name)) > 1
-        ]:
+        names = [_dlc_name(value.name) for value in values]
+        if alike := [value.name for value in values if names.count(_dlc_name(value.name)) > 1]:
             raise ModelError(
                 f"{job.label} has names that differ only in punctuation, which is lost when it "
                 f"is compiled for this backend: {quoted(alike)}. Rename them."
             )
-        found = {_without_punctuation(native): Link(native) for native in natives}
-        return [
-            (with_dims(value, job.dims), found.get(_without_punctuation(value.name)))
-            for value in values
-        ]
+        found = {_dlc_name(native): Link(native) for native in natives}
+        return [(with_dims(one, job.dims), found.get(_dlc_name(one.name))) for one in values]
 
     inputs = links(given.inputs, {tensor.name for tensor in graph.inputs})
     outputs = links(given.outputs, {tensor.name for tensor in graph.outputs})
@@ -115,7 +110,7 @@ def unassigned_nodes(subgraphs: Sequence[Any], folder: Path) -> Refused:
     return _refused(folder, [(node.name, ()) for node in left], ())
 
 
-def _without_punctuation(name: str) -> str:
+def _dlc_name(name: str) -> str:
     return re.sub(rb"\W", b"_", name.encode()).decode()
 
 
@@ -136,10 +131,8 @@ def _refused(
         reasons = {one["node_name"]: one["reason"] for one in _trace(folder)["unsupported_nodes"]}
     except (OSError, ValueError, KeyError):
         reasons = {}
-    return Refused(
-        [UnassignedNode(name, outputs_of, reasons.get(name, "")) for name, outputs_of in nodes],
-        outputs,
-    )
+    left = [UnassignedNode(name, written, reasons.get(name, "")) for name, written in nodes]
+    return Refused(left, outputs)
 
 
 def _ops(folder: Path, model: OnnxModel) -> Ops:

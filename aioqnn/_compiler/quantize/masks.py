@@ -22,9 +22,7 @@ _MAKE_SCORES = ("MatMul", "Gemm", "Conv", "Einsum", *_MASKED)
 
 
 def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
-    """Clamp to `depth` the huge constants that reach a Softmax, and return whether
-    there were any.
-    """
+    """Clamp to `depth` the huge constants that reach a Softmax. Returns whether any did."""
     constants = {one.name: one for one in graph.initializer}
     limited: dict[str, str] = {}
     for node in _before_softmax(graph):

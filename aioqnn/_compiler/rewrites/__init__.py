@@ -12,7 +12,6 @@ class Hazard(NamedTuple):
     """
 
     node: str
-    op_type: str
     cause: str
     remedy: str
     #: Other nodes that must run on the host with it, by their names in the prepared model.

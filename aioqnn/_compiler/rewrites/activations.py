@@ -21,10 +21,8 @@ def quantized_silu(edit: Edit) -> str | None:
         if not taken or taken != _input_of(edit, x, "DequantizeLinear"):
             continue
         if edit.dtype(taken) in (np.uint16, np.int16):
-            same = requantized_like(
-                edit, edit.add("Max", gate, gate), known(tensors.producer(gate))
-            )
-            return edit.add("Mul", x, same)
+            same, scaling = edit.add("Max", gate, gate), known(tensors.producer(gate))
+            return edit.add("Mul", x, requantized_like(edit, same, scaling))
     return None
 
 

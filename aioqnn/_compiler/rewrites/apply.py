@@ -71,9 +71,7 @@ def _results(rewrite: Rewrite, edit: Edit) -> dict[str, str]:
 
 
 def _replace_node(edit: Edit, results: Mapping[str, str], graph: onnx.GraphProto) -> None:
-    """Give the added nodes the original node's outputs. The first output's producer
-    gets its name.
-    """
+    """Give the added nodes the old node's outputs, and the first one's producer its name."""
     for new, old in results.items():
         # For some pools and resizes ONNX infers a size that ONNX Runtime does not compute.
         if edit.tensors.shape(new) != edit.tensors.shape(old):

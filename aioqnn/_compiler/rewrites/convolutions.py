@@ -23,10 +23,8 @@ def conv_1d_padding(edit: Edit) -> str | None:
     after = [total - first for total, first in zip(totals, before, strict=True)]
     if abs(before[-1] - after[-1]) > 1 or max(before[-1], after[-1]) <= shape[-1] // 8:
         return None
-    wider = edit.same_op(
-        *edit.node.input, pads=[*before, *after[:-1], after[-1] + 1], auto_pad=None
-    )
-    return edit.cut(wider, result)
+    pads = [*before, *after[:-1], after[-1] + 1]
+    return edit.cut(edit.same_op(*edit.node.input, pads=pads, auto_pad=None), result)
 
 
 def conv_transpose_overhang(edit: Edit) -> str | None:

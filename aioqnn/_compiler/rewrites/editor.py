@@ -59,9 +59,7 @@ class Edit:
         return known(self.tensors.value(name))
 
     def setting(self, name: str, index: int, default: Any = None) -> Any:
-        """Read a value that is attribute `name` in early opsets, and input `index` in
-        later ones.
-        """
+        """Read what is attribute `name` in early opsets, and input `index` in later ones."""
         if self.input(index):
             return self.value(self.input(index)).tolist()
         return self.attributes.get(name, default)
@@ -115,9 +113,7 @@ class Edit:
         return self.add("Slice", x, integers([0] * len(shape)), integers(shape))
 
     def pad(self, x: str, axis: int, before: int, after: int) -> str:
-        """Pad one axis with zeros. It uses Concat, since ONNX Runtime folds a Pad into a later
-        pool.
-        """
+        """Pad one axis with zeros by Concat, since ONNX Runtime folds a Pad into a later pool."""
         shape, dtype = self.shape(x), self.dtype(x)
         first, last = (
             [np.zeros((*shape[:axis], count, *shape[axis + 1 :]), dtype)] if count else []

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from ..graph.shapes import TensorFacts
-from .editor import CannotRewriteError, Edit
+from .editor import CannotRewriteError, Edit, known
 
 _MOST_FACTORS = 16
 MOST_TERMS = 65504  # how many values of up to 1 float16 can sum
@@ -124,26 +124,19 @@ def by_definition(edit: Edit) -> list[str]:
 
 def _definition(edit: Edit) -> onnx.FunctionProto:
     """ONNX's function body for the node's op, in the latest version that the model allows."""
-    schema: Any = onnx.defs.get_schema(
-        edit.node.op_type, edit.tensors.opset
-    )  # its stubs lack these
+    opset = edit.tensors.opset
+    schema: Any = onnx.defs.get_schema(edit.node.op_type, opset)  # its stubs lack what follows
     dependent = schema.has_context_dependent_function
-    versions = (
-        schema.context_dependent_function_opset_versions
-        if dependent
-        else schema.function_opset_versions
-    )
-    version = max((one for one in versions if one <= edit.tensors.opset), default=None)
-    if version is None:
-        raise CannotRewriteError
+    versions = schema.function_opset_versions
+    versions = schema.context_dependent_function_opset_versions if dependent else versions
+    version = known(max((one for one in versions if one <= opset), default=None))
     if dependent:
         types = [edit.tensors.type(name).SerializeToString() for name in edit.node.input]
         node = edit.node.SerializeToString()
         body = schema.get_context_dependent_function_with_opset_version(version, node, types)
     else:
         body = schema.get_function_with_opset_version(version)
-    function = onnx.FunctionProto()
-    function.ParseFromString(body)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
     return function
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-import onnx
+from onnx import GraphProto, NodeProto
 
 from ..graph.ops import is_standard, names_read
 from ..graph.shapes import TensorFacts
@@ -22,7 +22,7 @@ _COMPUTE_ON_CONSTANTS = {
 _REARRANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
-def remaining_hazards(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
+def remaining_hazards(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
     """Yield every hazard in a graph, after the rewrites have been applied."""
     yield from angles_from_integers(graph, tensors)
     yield from comparisons_with_infinity(graph, tensors)
@@ -33,29 +33,19 @@ def remaining_hazards(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[
         if node.op_type in _COMPUTE_ON_CONSTANTS and any(_is_wide(tensors, x) for x in node.input):
             cause = "has a constant that does not fit int32, in which the HTP computes int64"
             remedy = f"Use a smaller one, or {ON_THE_HOST}."
-            yield Hazard(
-                node.name,
-                node.op_type,
-                cause,
-                remedy,
-                _downstream_of_wide_constant(graph, node, tensors),
-            )
+            yield Hazard(node.name, cause, remedy, _wide_result_users(graph, node, tensors))
         elif found := _hazard(node, tensors):
-            companions = (
-                _rearranging(tensors, node.input[0])[1] if "Softmax" in node.op_type else ()
-            )
-            yield Hazard(node.name, node.op_type, *found, companions)
+            before = _rearranging(tensors, node.input[0])[1] if "Softmax" in node.op_type else ()
+            yield Hazard(node.name, *found, before)
 
 
-def _runs_on_the_backend(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
+def _runs_on_the_backend(node: NodeProto, tensors: TensorFacts) -> bool:
     """Whether the backend would run a node: it is standard, has fixed shapes, and is not folded."""
     sized = all(tensors.shape(name) is not None for name in node.output if name)
     return sized and is_standard(node) and not all(map(tensors.is_constant, node.output))
 
 
-def _downstream_of_wide_constant(
-    graph: onnx.GraphProto, node: onnx.NodeProto, tensors: TensorFacts
-) -> tuple[str, ...]:
+def _wide_result_users(graph: GraphProto, node: NodeProto, tensors: TensorFacts) -> tuple[str, ...]:
     """The nodes that get results of a constant past int32, which may not fit int32 either."""
     values = [value for name in node.input if (value := tensors.value(name)) is not None]
     is_bound = (node.op_type == "Min" and all((one >= -(2**31)).all() for one in values)) or (
@@ -73,7 +63,7 @@ def _downstream_of_wide_constant(
     return tuple(takers)
 
 
-def _hazard(node: onnx.NodeProto, tensors: TensorFacts) -> tuple[str, str] | None:
+def _hazard(node: NodeProto, tensors: TensorFacts) -> tuple[str, str] | None:
     """The cause and the remedy if this node is a hazard by itself, or None."""
     dtype = tensors.dtype(node.output[0])
     if node.op_type == "Mod" and dtype is not None and dtype.itemsize > 1 and dtype != np.float16:
@@ -101,7 +91,7 @@ def _hazard(node: onnx.NodeProto, tensors: TensorFacts) -> tuple[str, str] | Non
     return None
 
 
-def _terms(node: onnx.NodeProto, tensors: TensorFacts) -> int:
+def _terms(node: NodeProto, tensors: TensorFacts) -> int:
     """How many input values go into each result of a reduction."""
     taken, given = (math.prod(tensors.shape(x) or ()) for x in (node.input[0], node.output[0]))
     return taken // max(given, 1)

@@ -1,12 +1,13 @@
 """Finds the norms and powers that were not rewritten, as happens with rewrite=False."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from onnx import NodeProto
+from onnx import ModelProto, NodeProto
 
 from ..._formats.onnx.names import ADDED
+from ..graph.model import ModelGraph
 from ..graph.shapes import TensorFacts
 from . import ON_THE_HOST, Hazard
 from .formulas import may_raise_minus_zero
@@ -19,10 +20,7 @@ _FUSED_BY_ONNX_RUNTIME = ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add
 
 def norm_and_power_hazards(nodes: Sequence[NodeProto], tensors: TensorFacts) -> Iterator[Hazard]:
     """Yield a hazard for each such norm or Pow. A norm is blamed on the node that squares."""
-    consumers: dict[str, list[NodeProto]] = defaultdict(list)
-    for node in nodes:
-        for name in node.input:
-            consumers[name].append(node)
+    graph = ModelGraph(ModelProto(), nodes=nodes)
     left = {node.name: node for node in nodes if _is_float_as_written(node, tensors)}
     norms: dict[str, list[NodeProto]] = defaultdict(list)
     fused = set()
@@ -33,22 +31,21 @@ def norm_and_power_hazards(nodes: Sequence[NodeProto], tensors: TensorFacts) -> 
         square, before = found.nodes[0], tensors.producer(found.nodes[0].input[0])
         if before and before.op_type == "DequantizeLinear" and square.op_type == "ReduceL2":
             continue  # it is computed in integers
-        if _is_fused(found, node, consumers, tensors):
+        if _is_fused(found, node, graph, tensors):
             fused.add(square.name)
-        expands = [
-            one for one in map(tensors.producer, node.input) if one and one.op_type == "Expand"
-        ]
+        producers = filter(None, map(tensors.producer, node.input))
+        expands = [one for one in producers if one.op_type == "Expand"]
         norms[square.name] += [*found.nodes, *expands, node]
-    for name, (square, *rest) in norms.items():
+    for name, members in norms.items():
         if name not in fused:
             cause = "squares in float16 for a norm, which any value past 255 overflows"
-            companions = dict.fromkeys(one.name for one in rest if one.name != name)
-            yield Hazard(name, square.op_type, cause, _REMEDY, tuple(companions))
+            companions = dict.fromkeys(one.name for one in members if one.name != name)
+            yield Hazard(name, cause, _REMEDY, tuple(companions))
     in_norms = {one.name for members in norms.values() for one in members}
     for name, node in left.items():
         if node.op_type == "Pow" and name not in in_norms and may_raise_minus_zero(tensors, node):
             cause = "gives garbage for -0, which is what float16 makes of a tiny negative value"
-            yield Hazard(name, node.op_type, cause, _REMEDY)
+            yield Hazard(name, cause, _REMEDY)
 
 
 def _is_as_written(node: NodeProto, tensors: TensorFacts) -> bool:
@@ -61,20 +58,15 @@ def _is_float_as_written(node: NodeProto, tensors: TensorFacts) -> bool:
     return is_float and _is_as_written(node, tensors)
 
 
-def _is_fused(
-    found: SumOfSquares,
-    end: NodeProto,
-    consumers: Mapping[str, Sequence[NodeProto]],
-    tensors: TensorFacts,
-) -> bool:
+def _is_fused(found: SumOfSquares, end: NodeProto, graph: ModelGraph, tensors: TensorFacts) -> bool:
     """Whether a norm is the one form of LayerNorm that ONNX Runtime fuses by itself."""
     nodes, shape = [*found.nodes, end], tensors.shape(found.x) or ()
     for _ in range(2):
-        nodes += consumers.get(nodes[-1].output[0], ())
+        nodes += graph.consumers(nodes[-1].output[0])
     if [one.op_type for one in nodes] != _FUSED_BY_ONNX_RUNTIME:
         return False
     inner = [one.output[0] for one in nodes[:-1]]
-    is_shared = any(name in tensors.outputs or len(consumers[name]) > 1 for name in inner)
+    is_shared = any(name in tensors.outputs or len(graph.consumers(name)) > 1 for name in inner)
     weights = [name for one in nodes[-2:] for name in one.input if tensors.is_constant(name)]
     has_weights = [tensors.shape(name) for name in weights] == [shape[-1:]] * 2
     return found.centred and found.axes == (len(shape) - 1,) and has_weights and not is_shared

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import onnx
+from onnx import GraphProto, NodeProto
 
 from ..._formats.onnx.names import ADDED
 from ..._model.arrays import Array
@@ -34,10 +34,10 @@ _COMPUTE_ANGLES = _PASS_VALUES_ON | {
 }
 
 
-def angles_from_integers(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
+def angles_from_integers(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
     """Find each Sin or Cos of a position or time step, as in rotary and sinusoidal embeddings."""
     # The tensors that are computed from a run-time integer, with the nodes that give them.
-    producers: dict[str, onnx.NodeProto | None] = {
+    producers: dict[str, NodeProto | None] = {
         one.name: None for one in graph.input if _is_run_time_integer(tensors, one.name)
     }
     for node in graph.node:
@@ -49,18 +49,18 @@ def angles_from_integers(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterat
                 "is up to a radian off at 2,048"
             )
             remedy = f"Give the model its sines and cosines as inputs, or {ON_THE_HOST}."
-            yield Hazard(node.name, node.op_type, cause, remedy, _ancestors(node, producers))
+            yield Hazard(node.name, cause, remedy, _ancestors(node, producers))
         elif _carries_an_integer(tensors, node, producers):
             producers.update(dict.fromkeys(node.output, node))
 
 
-def comparisons_with_infinity(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
+def comparisons_with_infinity(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
     """Equal with an infinite constant, which is how attention finds a row that is all masked.
 
     The HTP holds infinity as a large finite value, which arithmetic then changes. So the nodes
     that carry the infinity to the comparison run on the host too.
     """
-    carriers: dict[str, onnx.NodeProto | None] = {}
+    carriers: dict[str, NodeProto | None] = {}
     for node in graph.node:
         if all(map(tensors.is_constant, node.output)):
             continue
@@ -68,7 +68,7 @@ def comparisons_with_infinity(graph: onnx.GraphProto, tensors: TensorFacts) -> I
         if node.op_type == "Equal" and has_infinity:
             cause = "compares with infinity, which the HTP holds as a finite value"
             remedy = f"Use Less or Greater with a finite limit, or {ON_THE_HOST}."
-            yield Hazard(node.name, node.op_type, cause, remedy, _ancestors(node, carriers))
+            yield Hazard(node.name, cause, remedy, _ancestors(node, carriers))
         elif node.op_type in _COMPUTE_ANGLES and (has_infinity or carriers.keys() & {*node.input}):
             carriers.update(dict.fromkeys(node.output, node))
 
@@ -86,9 +86,7 @@ def _is_run_time_integer(tensors: TensorFacts, name: str) -> bool:
     return tensors.kind(name) in "iu" and not tensors.is_constant(name)
 
 
-def _carries_an_integer(
-    tensors: TensorFacts, node: onnx.NodeProto, carriers: Container[str]
-) -> bool:
+def _carries_an_integer(tensors: TensorFacts, node: NodeProto, carriers: Container[str]) -> bool:
     """Whether a node's output is still an integer quantity, or an angle computed from one."""
     if node.op_type == "QuantizeLinear":
         return False
@@ -105,9 +103,7 @@ def _carries_an_integer(
     return True
 
 
-def _ancestors(
-    node: onnx.NodeProto, producers: dict[str, onnx.NodeProto | None]
-) -> tuple[str, ...]:
+def _ancestors(node: NodeProto, producers: dict[str, NodeProto | None]) -> tuple[str, ...]:
     """The names of the nodes in `producers` that this node's inputs are computed from."""
     found: dict[str, None] = {}
     waiting = list(node.input)
@@ -128,7 +124,7 @@ class _Affine(NamedTuple):
     nodes: tuple[str, ...]
 
 
-def large_offsets(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
+def large_offsets(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
     """Find nodes that standardize an input whose mean dwarfs its spread, such as a latitude."""
     chains = {
         one.name: _Affine(np.ones(()), np.zeros(()), False, dtype.kind != "f", ())
@@ -152,13 +148,13 @@ def large_offsets(graph: onnx.GraphProto, tensors: TensorFacts) -> Iterator[Haza
                 "float16 rounds away the differences that count"
             )
             remedy = f"Standardize the input before the call, or {ON_THE_HOST}."
-            yield Hazard(node.name, node.op_type, cause, remedy, chain.nodes)
+            yield Hazard(node.name, cause, remedy, chain.nodes)
         elif chain and node.op_type != "BatchNormalization":
             chain = chain._replace(nodes=(*chain.nodes, node.name))
             chains.update(dict.fromkeys(node.output, chain))
 
 
-def _values_taken(node: onnx.NodeProto) -> list[str]:
+def _values_taken(node: NodeProto) -> list[str]:
     """The node's data inputs, without indices and shapes."""
     several = ("Add", "Concat", "Div", "FeatureVectorizer", "Mul", "Sub", "Where")
     return list(node.input if node.op_type in several else node.input[:1])
@@ -174,7 +170,7 @@ def _passed_on(taken: list[_Affine]) -> _Affine:
     return _Affine(scale.ravel()[at], shift.ravel()[at], worst.is_scaled, is_integer, nodes)
 
 
-def _after(tensors: TensorFacts, node: onnx.NodeProto, chain: _Affine) -> _Affine | None:
+def _after(tensors: TensorFacts, node: NodeProto, chain: _Affine) -> _Affine | None:
     """Extend `chain` through a node that adds or multiplies by constants, or return None."""
     if node.op_type == "Scaler":
         given = attributes(node)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import onnx
 
-from ..graph.ops import attributes
+from ..graph.ops import QUANTIZING, attributes
 from .editor import CannotRewriteError, Edit, known
 
 _MOVING_OPS = ("Gather", "Identity", "Reshape", "Slice", "Transpose")
@@ -43,15 +43,12 @@ def requantized_like(edit: Edit, x: str, like: onnx.NodeProto) -> str:
     """Quantize and dequantize the tensor with the scale and zero point of another node."""
     if like.op_type in _FUSED_BEFORE_QUANTIZING or len(like.input) < 3:
         raise CannotRewriteError
-    if known(edit.tensors.shape(like.input[1])) not in ((), (1,)) or attributes(like).get(
-        "block_size"
-    ):
+    is_scalar = known(edit.tensors.shape(like.input[1])) in ((), (1,))
+    if not is_scalar or attributes(like).get("block_size"):
         raise CannotRewriteError
-    for op_type in ("QuantizeLinear", "DequantizeLinear"):
+    for op_type in QUANTIZING:
         name = edit.new_name()
-        node = onnx.helper.make_node(
-            op_type, [x, *like.input[1:]], [name], name, domain=like.domain
-        )
-        edit.append(node)
+        inputs = [x, *like.input[1:]]
+        edit.append(onnx.helper.make_node(op_type, inputs, [name], name, domain=like.domain))
         x = name
     return x

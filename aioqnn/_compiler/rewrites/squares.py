@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import onnx
+from onnx import NodeProto
 
 from ..graph.ops import attributes, is_standard
 from ..graph.shapes import Shape, TensorFacts
@@ -28,7 +28,7 @@ class SumOfSquares(NamedTuple):
     axes: tuple[int, ...]
     centred: bool
     #: The nodes that compute it, starting with the one that squares.
-    nodes: tuple[onnx.NodeProto, ...]
+    nodes: tuple[NodeProto, ...]
     scale: float = 1
     epsilon: float = 0
     floor: float = 0
@@ -74,7 +74,7 @@ def before_casts(tensors: TensorFacts, name: str) -> str:
     return name
 
 
-def _producer_if(tensors: TensorFacts, name: str, *op_types: str) -> onnx.NodeProto | None:
+def _producer_if(tensors: TensorFacts, name: str, *op_types: str) -> NodeProto | None:
     """The tensor's producer, ignoring lossless casts, if it has one of these op types."""
     node = tensors.original_producer(before_casts(tensors, name))
     return node if node and node.op_type in op_types and is_standard(node) else None
@@ -86,17 +86,15 @@ def before_expand(tensors: TensorFacts, name: str) -> str:
     return node.input[0] if node else name
 
 
-def _sum(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
+def _sum(tensors: TensorFacts, node: NodeProto) -> SumOfSquares | None:
     """Match a reduction that sums or averages squares."""
     if not (axes := _reduced_axes(tensors, node)):
         return None
     x: str | None = node.input[0]
-    nodes: tuple[onnx.NodeProto, ...] = ()
+    nodes: tuple[NodeProto, ...] = ()
     if node.op_type not in ("ReduceL2", "ReduceSumSquare"):
-        x, square = (
-            _squared_tensor(tensors, node.input[0]),
-            _producer_if(tensors, node.input[0], "Pow", "Mul"),
-        )
+        x = _squared_tensor(tensors, node.input[0])
+        square = _producer_if(tensors, node.input[0], "Pow", "Mul")
         nodes = (square,) if square else ()
     shape, squared = tensors.shape(x or ""), tensors.shape(node.input[0])
     if not x or shape is None or squared is None or 0 in shape:
@@ -111,7 +109,7 @@ def _sum(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
     return SumOfSquares(raw or x, axes, raw is not None, nodes, scale, power=power)
 
 
-def _variance(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
+def _variance(tensors: TensorFacts, node: NodeProto) -> SumOfSquares | None:
     """Match a variance that is written as the mean of the squares minus the squared mean."""
     if node.op_type != "Sub" or not (mean := _squared_tensor(tensors, node.input[1])):
         return None
@@ -128,7 +126,7 @@ def _variance(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None
 
 
 def _after(
-    tensors: TensorFacts, node: onnx.NodeProto, x: str, found: SumOfSquares
+    tensors: TensorFacts, node: NodeProto, x: str, found: SumOfSquares
 ) -> SumOfSquares | None:
     """Extend the match `found` through a node that takes it as input `x`, with constants."""
     op_type, is_first = node.op_type, node.input[0] == x
@@ -162,7 +160,7 @@ def _raised(found: SumOfSquares, power: float) -> SumOfSquares:
     return found._replace(scale=found.scale**power, power=found.power * power)
 
 
-def _operand(tensors: TensorFacts, node: onnx.NodeProto, x: str) -> float | None:
+def _operand(tensors: TensorFacts, node: NodeProto, x: str) -> float | None:
     """The node's scalar constant. For a Clip with no upper bound, that is its lower bound."""
     if node.op_type == "Clip":
         given = attributes(node)
@@ -193,7 +191,7 @@ def _is_mean(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> bo
     return _reduced_axes(tensors, node) == tuple(axes) and math.isclose(factor, 1, rel_tol=1e-6)
 
 
-def _reduced_axes(tensors: TensorFacts, node: onnx.NodeProto) -> tuple[int, ...]:
+def _reduced_axes(tensors: TensorFacts, node: NodeProto) -> tuple[int, ...]:
     """The axes that a node sums or averages over. Empty for other nodes, or if unknown."""
     rank = len(tensors.shape(node.input[0]) or ())
     if node.op_type == "GlobalAveragePool":
@@ -224,7 +222,7 @@ def _squared_tensor(tensors: TensorFacts, name: str) -> str | None:
     return str(size.input[0] if size else x)
 
 
-def _keeps_values(tensors: TensorFacts, node: onnx.NodeProto) -> bool:
+def _keeps_values(tensors: TensorFacts, node: NodeProto) -> bool:
     if node.op_type not in ("Cast", "CastLike", "Identity") or not node.input:
         return False
     before, after = tensors.dtype(node.input[0]), tensors.dtype(node.output[0])
