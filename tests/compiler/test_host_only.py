@@ -9,8 +9,6 @@ from aioqnn._compiler.graph.ops import users_op_type
 from aioqnn._compiler.graph.samples import Sampler
 from tests.compiler.rewritten import model, rewritten
 
-pytestmark = pytest.mark.anyio
-
 
 def parsed(text):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {text}')

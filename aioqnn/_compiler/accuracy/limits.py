@@ -79,7 +79,7 @@ def _limits(
     tops = {name: ranges.LARGEST if inputs[name] else _LARGEST_ON_HOST for name in peaks}
 
     def count_fitting(tried: Sequence[Magnitudes]) -> int:
-        """How many of these pass before the first one overflows."""
+        """Count the sets of magnitudes in `tried` before the first one that overflows."""
         scaled = [
             largest | {name: _scaled(largest[name], one[name] / peaks[name]) for name in one}
             for one in tried
@@ -108,7 +108,7 @@ def _raised(
     tops: Magnitudes,
     count_fitting: Callable[[Sequence[Magnitudes]], int],
 ) -> Magnitudes:
-    """The magnitudes at which nothing overflows yet, when those of `names` grow together."""
+    """Raise the magnitudes of `names` together, as far as they go without an overflow."""
 
     def times(base: Magnitudes, factor: float) -> Magnitudes:
         return base | {
