@@ -6,6 +6,7 @@ It needs transformers, whose extractor uses PyTorch where that is installed and 
 """
 
 import json
+import math
 import time
 import tracemalloc
 import wave
@@ -41,8 +42,11 @@ async def write_shell(folder: Path) -> Path:
         builder.node("StridedSlice", given, made, params={"ranges": [[0, end, 1] for end in kept]})
 
     def fill(name: str, shape: list[int]) -> None:
-        made = builder.output(name, shape, np.float16)
-        builder.node("Tile", corner, made, params={"multiples": shape})
+        flat = [1, 1, *sorted([math.prod(shape) // max(shape), max(shape)])]
+        zeros = builder.constant(f"{name}_zeros", np.zeros(flat, np.float16))
+        filled = builder.tensor(f"{name}_filled", flat, np.float16)
+        builder.node("ElementWiseAdd", [zeros, corner], filled)
+        builder.node("Reshape", filled, builder.output(name, shape, np.float16))
 
     def kv_tensors(part: str, size: int) -> dict[str, list[int]]:
         shapes = {"k": [HEADS, 1, HEAD, size], "v": [HEADS, 1, size, HEAD]}

@@ -120,7 +120,7 @@ def test_the_assistant_answers_in_one_trace(compiled, bundle, question, words, t
         done = python(*arguments, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url)
     assert done.returncode == 0, done.stderr
     assert f"Heard: {words}\nFound: " in done.stdout
-    assert f"Answer: t{bundles.greedy([3, 9, 27], 1)[0]}" in done.stdout
+    assert f"Answer: {bundles.greedy('t3 t9 t27', 2)}" in done.stdout
     [root] = [span for span in receiver.spans if span.name == "question"]
     names = {span.name for span in receiver.spans if span.trace_id == root.trace_id}
     models = f"{compiled.name}.encoder", f"{compiled.name}.decoder", "search", "talk", "camera"
