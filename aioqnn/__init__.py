@@ -7,7 +7,8 @@ async with aioqnn.open_graph("model.onnx") as graph:
 import importlib
 from typing import TYPE_CHECKING
 
-# Not left for later: two threads may import its files at once only after the package itself.
+# Imported now, because two threads can safely import a package's modules only once the package
+# itself is imported.
 from . import profile as profile
 from ._qnn.power import PerformanceMode
 from ._runtime.choices import Priority, ProfileLevel

@@ -1,4 +1,4 @@
-"""Writing a file that a failure, or another process, never sees half of."""
+"""Atomic file writes: neither a failure nor another process ever sees half a file."""
 
 import atexit
 import os
@@ -17,9 +17,9 @@ _unfinished: dict[Path, BinaryIO | None] = {}
 def replacing(
     path: Path, last_step: AbstractContextManager[None] | None = None
 ) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` whole, when the block ends, or not at all.
+    """Open a file that atomically replaces `path` when the block ends without an error.
 
-    The change of places is made inside `last_step`.
+    The rename happens inside the context manager `last_step`.
     """
     partial = _partial_name(path)
     try:
@@ -74,7 +74,7 @@ def _partial_name(path: Path) -> Path:
 
 @atexit.register
 def remove_unfinished() -> None:
-    """For a process that is ending, which stops daemon threads without running their `finally`."""
+    """Remove partial files at exit, which stops daemon threads without running their `finally`."""
     for partial, file in _unfinished.copy().items():
         with suppress(OSError):
             if file and sys.platform == "win32":  # which removes no open file

@@ -29,7 +29,7 @@ _shared: dict[Hashable, _Shared] = {}
 
 @contextmanager
 def limited(limit: CancelToken, what: str) -> Iterator[None]:
-    """End the block's awaits with the token, where no call in a queue does that."""
+    """Cancel the block when the token is cancelled or times out, and raise the token's error."""
     loop, token = current_loop(), state_of(limit)
 
     def cancel() -> None:

@@ -1,4 +1,4 @@
-"""What lets each `open_*` be used with ``async with``, or be awaited and closed with `aclose`.
+"""Lets each `open_*` function be used with ``async with``, or be awaited and closed later.
 
     class Thing(Closable): ...
 

@@ -1,4 +1,4 @@
-"""`open_graph`: the short way, on a `Backend` that such graphs share."""
+"""`open_graph`: loads a model in one step, on a `Backend` that such graphs share."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 
 
 async def _close(context: Context, backend: Backend, borrowed: bool) -> None:
-    """The last borrower leaves it to the Backend's close, so as to outwait a hang only once."""
+    """Close a graph's context, unless its shared Backend is about to close and will do that.
+
+    A hung backend then delays the close only once.
+    """
     if not (borrowed and is_last_borrower(backend)):
         await context.aclose()
 

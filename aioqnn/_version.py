@@ -1,3 +1,3 @@
-"""The version, below everything that reports it."""
+"""The package's version, in a module that any layer can import."""
 
 __version__ = "0.1.0"

@@ -27,12 +27,12 @@ if sys.platform == "win32":
         return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
 
     def short_path(path: str) -> str:
-        """Its 8.3 spelling, which is ASCII. On a volume that keeps none, the path as it is."""
+        """A path's 8.3 spelling, which is ASCII. On a volume that has none, the path as it is."""
         found = ctypes.create_unicode_buffer(_LONGEST_PATH)
         return found.value if _kernel.GetShortPathNameW(path, found, len(found)) else path
 
     def terminate(status: int) -> NoReturn:
-        """Unlike `os._exit`, this runs no DLL's destructors. The HTP's abort the process."""
+        """End the process without running DLL destructors, since the HTP's would abort it."""
         _kernel.TerminateProcess(_THIS_PROCESS, status)
         os._exit(status)  # only if Windows refused
 

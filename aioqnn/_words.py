@@ -18,7 +18,7 @@ def quoted(names: Iterable[str]) -> str:
 
 
 def did_you_mean(name: object, known: Iterable[str], otherwise: str = "") -> str:
-    """A sentence with a leading space: the nearest known name, `otherwise`, or nothing."""
+    """A suggestion of the nearest known name, or else `otherwise`, with a leading space."""
     import difflib
 
     spellings = {one.lower(): one for one in known}

@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Backend"]
 
-#: What only an open Backend needs. It is most of the package, so opening imports it, off the
-#: loop, and the methods' own imports find it there.
+#: The modules that only an open Backend needs. They are most of the package, so they are imported
+#: when it opens, off the loop. The imports inside its methods then cost nothing.
 _ONCE_OPEN = [
     f"{__package__}.{name}"
     for name in ("_runtime.opening", "_runtime.loading", "context", "device", "memory")
@@ -277,12 +277,12 @@ class Backend:
 
 
 def engine_of(backend: Backend) -> Engine:
-    """For the parts of aioqnn that stand above an open `Backend`."""
+    """The engine of an open `Backend`, for the parts of aioqnn that are built on one."""
     return backend._engine
 
 
 async def target_of(backend: Backend, options: Options | None) -> Target:
-    """What a load with these options would compile for."""
+    """The backend, SoC and settings that a load with these options would compile for."""
     from ._runtime import loading
     from .options._settings import Settings
 

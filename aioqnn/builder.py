@@ -65,7 +65,7 @@ class GraphBuilder:
         *,
         quantization: Quantization | None = None,
     ) -> TensorInfo:
-        """A tensor that each call gives."""
+        """Declare an input, which each call gives."""
         draft = self._open_draft()
         return draft.add_tensor(operands.declared(name, APP_WRITE, shape, dtype, quantization))
 
@@ -77,7 +77,7 @@ class GraphBuilder:
         *,
         quantization: Quantization | None = None,
     ) -> TensorInfo:
-        """A tensor that each call gets. Later nodes may read it too."""
+        """Declare an output, which each call gets. Later nodes may read it too."""
         draft = self._open_draft()
         return draft.add_tensor(operands.declared(name, APP_READ, shape, dtype, quantization))
 
@@ -89,14 +89,16 @@ class GraphBuilder:
         *,
         quantization: Quantization | None = None,
     ) -> TensorInfo:
-        """A tensor between nodes."""
+        """Declare a tensor that passes between nodes."""
         draft = self._open_draft()
         return draft.add_tensor(operands.declared(name, NATIVE, shape, dtype, quantization))
 
     def constant(
         self, name: str, array: ArrayLike, *, quantization: Quantization | None = None
     ) -> TensorInfo:
-        """A copy of `array`, which holds codes if it is quantized. float64 becomes float32."""
+        """Add a copy of `array` as a constant: codes if it is quantized, and float32 for
+        float64.
+        """
         return self._open_draft().add_tensor(operands.constant(name, array, quantization))
 
     def node(

@@ -129,13 +129,13 @@ class Context:
         *,
         quantization: Quantization | None = None,
     ) -> TensorInfo:
-        """A tensor for all its graphs: an output of those that write it, an input of the rest."""
+        """Declare a tensor for all its graphs: an output of those that write it, else an input."""
         return self._composing().share_tensor(name, shape, dtype, quantization)
 
     def constant(
         self, name: str, array: ArrayLike, *, quantization: Quantization | None = None
     ) -> TensorInfo:
-        """A constant for all its graphs."""
+        """Add a constant that all its graphs can use."""
         return self._composing().share_constant(name, array, quantization)
 
     def _check_one_binary(self, remedy: str) -> None:
@@ -200,7 +200,7 @@ def native_graphs(context: Context) -> list[NativeGraph]:
 
 
 def joined(contexts: Sequence[Context], graphs: Iterable[Placed]) -> Context:
-    """One context in place of several, with graphs that chain theirs. Closing it frees them."""
+    """Merge contexts into one, whose `graphs` chain theirs. Closing it frees them all."""
     first = contexts[0]
     model = NativeModel(first.name, first._model.priority)
     model.contexts = [native for context in contexts for native in context._model.contexts]

@@ -60,7 +60,7 @@ class Device:
         finally:
             del governor.scopes[scope]
             change = governor.update()
-        await governor.wait(change)  # not on the way out of a timeout, which a hang must not delay
+        await governor.wait(change)  # skipped after an error, so that a hang cannot delay a timeout
 
     def __repr__(self) -> str:
         return f"<Device of {self._engine.driver.library.who}, {self.performance_mode}>"

@@ -243,7 +243,7 @@ class Graph(Closable):
         return streaming.stream(execute, inputs, depth, watch, bool(latest))
 
     async def _raise_when_over(self, cancel: CancelToken | None) -> None:
-        """Wait like a call that never runs, for its token or for a close."""
+        """Wait until the token is cancelled or the model is closed, and raise as a call would."""
         self._lease.check()
         call = self._engine.dispatcher.begin("the stream", self._model, 0, None, cancel)
         try:
@@ -268,32 +268,35 @@ def _finish(
 
 
 def set_default_level(graph: Graph, level: int) -> None:
-    """Profile its calls at another level than its backend's."""
+    """Set the default profile level of one graph's calls, in place of its backend's."""
     graph._level = level
 
 
 def use_made_up_inputs(graph: Graph) -> None:
-    """Its calls are not real ones: compare none with the CPU, and check new sizes on samples."""
+    """Mark a graph's calls as synthetic, so that they are not compared with the CPU.
+
+    New sizes are then checked on samples.
+    """
     if graph._jit is not None:
         graph._jit.checks_calls = False
 
 
 def inputs_as_given(graph: Graph) -> Mapping[str, TensorInfo]:
-    """Its inputs, with None for each axis that is padded, and so may be of any length."""
+    """A graph's inputs, with None for each axis that is padded, and so may be of any length."""
     return graph._runner.inputs_as_given
 
 
 def outputs_as_returned(graph: Graph) -> Mapping[str, TensorInfo]:
-    """Its outputs, with None for each axis that is cut back to a call's own length."""
+    """A graph's outputs, with None for each axis that is cut back to a call's own length."""
     return graph._runner.outputs_as_returned
 
 
 async def let_go(graph: Graph) -> None:
-    """Return once the device has ended the calls to it that were given up."""
+    """Wait until the device has finished a graph's calls whose callers were cancelled."""
     for context in graph._model.contexts:
         await graph._engine.run(lambda: None, context=context)
 
 
 def load_profile(graph: Graph) -> Profile | None:
-    """The `Context.profile` of the context that it came from."""
+    """The `Context.profile` of the context that a graph came from."""
     return graph._model.profile

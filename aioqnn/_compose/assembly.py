@@ -1,4 +1,4 @@
-"""Hands a finished draft to QNN."""
+"""Creates a recorded graph in QNN: validates its nodes, adds them, and finalizes it."""
 
 import threading
 from collections.abc import Sequence
@@ -29,14 +29,15 @@ _SPOILED = "QNN cannot take a graph back, so this context can no longer be saved
 
 
 class Assembly:
-    """One graph's way into a context.
+    """The steps that create one graph in a context, which can be resumed after a cancellation.
 
     A graph that is created and then fails leaves its context unable to save, so every node is
-    validated first. Until the graph is created, the assembly can be withdrawn without a trace.
+    validated first. Until the graph is created, the work can be withdrawn without a trace.
     """
 
     def __init__(self, draft: Draft, context: NativeContext) -> None:
-        # Copies, since a withdrawn draft may change while the worker is still validating.
+        # These are copies, since the user may change a withdrawn graph while the worker is still
+        # validating.
         self._name, self._nodes, self._tensors = draft.name, [*draft.nodes.values()], draft.used()
         self._shared = [*draft.scope.shared.values()]
         self._inputs, self._outputs = draft.interface()
@@ -51,13 +52,13 @@ class Assembly:
         return self._failure is not None
 
     def withdraw(self) -> bool:
-        """Stop, unless the context has been touched."""
+        """Cancel the creation if it has not touched the context yet, and say whether it was."""
         with self._lock:
             self._withdrawn = not self._begun
         return self._withdrawn
 
     def run(self, profile: CData | None, signal: CData | None) -> None:
-        """Blocks. If an earlier run was given up, this takes over from where it got to."""
+        """Create and finalize the graph, or resume an earlier run that was cancelled. Blocks."""
         if self._failure is not None:
             raise GraphError(self._failure)
         if self._handle is None:
@@ -118,7 +119,9 @@ class Assembly:
         return kind(f"{error.args[0]}\n{_signature(node)}", code=error.code)
 
     def _suspect(self, log: Sequence[str]) -> str:
-        """Finalizing fails for a whole graph; only the log says which op is at fault."""
+        """Describe the node that the backend's log blames for a failed finalize, if it
+        names one.
+        """
         if self._handle is None:
             return ""
         lines = "\n".join(log)
@@ -158,7 +161,7 @@ def _op_table(made: Sequence[Node]) -> OpTable:
 
 
 def _signature(node: Node) -> str:
-    """What the backend was given, since its log counts tensors and parameters by position."""
+    """List a node's tensors and parameters, since the backend's log refers to them by position."""
     parts = {
         "inputs": map(_tensor_text, node.inputs),
         "outputs": map(_tensor_text, node.outputs),

@@ -19,7 +19,10 @@ _DEFAULTS = {"Argmax": {"keep_dims": False}, "Argmin": {"keep_dims": False}}
 
 
 class Draft:
-    """Each change is checked before it is made, so a refused one leaves the draft as it was."""
+    """The tensors and nodes that a `GraphBuilder` has recorded.
+
+    Each change is checked before it is made, so a refused one changes nothing.
+    """
 
     def __init__(self, name: str, scope: Scope) -> None:
         scope.check_graph(name)

@@ -1,4 +1,4 @@
-"""Nodes that a backend validates, runs with status 0, and gets wrong."""
+"""Refuses the nodes that a backend accepts and runs, but computes wrongly."""
 
 from .._qnn.nodes import Node
 from .._qnn.packages import BUILT_IN

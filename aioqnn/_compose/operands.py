@@ -20,7 +20,7 @@ _LARGEST = 2**32 - 1  # QNN counts a buffer's bytes in 32 bits
 
 # Nearly all of QNN's integer parameters are unsigned. These are signed even when positive.
 _SIGNED = {("Gather", "axis"), ("StridedSlice", "ranges")}
-# The axis of these is one of the output's, which has one more than the input.
+# The axis parameter of these ops refers to the output, which has one more axis than the input.
 _ADD_AN_AXIS = {"ExpandDims", "OneHot", "Pack"}
 
 
@@ -107,7 +107,7 @@ def declared(
 
 
 def _array(what: str, value: object, integers: type[np.integer[Any]]) -> np.ndarray[Any, Any]:
-    """NumPy's values keep their type and Python's get one of 32 bits, as float64 does."""
+    """Make an array of a value. Python's numbers and float64 get a 32-bit type."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -140,12 +140,12 @@ def constant(name: str, value: ArrayLike, quantization: Quantization | None = No
 
 
 def absent(name: str) -> Operand:
-    """Stands for an optional input or output that is left out."""
+    """A placeholder tensor for an optional input or output that is left out."""
     return declared(name, NULL, 1, np.float32, None)  # the CPU backend wants a type regardless
 
 
 def _as_qnn_means_it(node: Node, name: str, value: object) -> object:
-    """NumPy's habits, for QNN's own ops: their parameters are never int64, nor axes negative."""
+    """Adapt a parameter to QNN's own ops, which take neither int64 nor a negative axis."""
     is_axis = name in ("axis", "axes")
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "i":
         value = value.tolist() if is_axis or value.dtype == np.int64 else value

@@ -20,10 +20,13 @@ _UNNAMED = "_aioqnn_"
 
 
 class Scope:
-    """A graph claims its names when it is finalized, so an abandoned draft holds none."""
+    """The names, shared tensors and op types that the graphs of one context have in common.
+
+    A graph claims its names only when it is finalized, so an abandoned builder holds none.
+    """
 
     def __init__(self, library: Library, backend: CData) -> None:
-        """Blocks, and runs under `Engine.run`."""
+        """Ask the backend which ops it has. Blocks, and runs under `Engine.run`."""
         try:
             operations = packages.list_operations(library, backend)
         except UnsupportedError:
@@ -122,7 +125,7 @@ class Scope:
             (self._ports.add if _is_port(operand) else self._ports.discard)(name)
 
     def release(self, graph: str, tensors: Mapping[str, Operand]) -> None:
-        """Give back the names of a draft that never reached the context."""
+        """Give back the names of a graph that was never created in the context."""
         self._graphs.remove(graph)
         for name in tensors:
             self._owners[name].remove(f'graph "{graph}"')

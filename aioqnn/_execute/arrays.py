@@ -31,7 +31,7 @@ def is_converted(info: TensorInfo) -> bool:
 
 
 def may_wrap(storage: np.dtype[Any], narrow: bool) -> bool:
-    """Whether the backend computes it in fewer bits than it is stored in."""
+    """Whether the backend computes this integer type in 32 bits, so that values may overflow."""
     return narrow and storage.kind in "iu" and storage.itemsize == 8
 
 
@@ -50,7 +50,7 @@ def as_array(value: object, info: TensorInfo, where: str) -> Array:
         except (ValueError, TypeError) as error:
             raise InputError(f"{where} is not an array: {error} Give a NumPy array.") from None
         if array.dtype.kind in "iu" and info.dtype.kind == "f" and not is_quantized(info):
-            array = array.astype(np.float64)  # nobody who writes [1, 2] is choosing a dtype
+            array = array.astype(np.float64)  # a list such as [1, 2] may stand for floats
     if array.dtype.kind not in _KINDS:
         got = f"{type(value).__name__} of {array.dtype}" if array.ndim else type(value).__name__
         raise InputError(
@@ -105,7 +105,10 @@ def shape_error(where: str, name: str, wanted: tuple[int, ...], got: tuple[int, 
 
 
 def to_storage(array: Array, info: TensorInfo, where: str, *, raw: bool, narrow: bool) -> Array:
-    """The array as the device reads it. With `narrow`, it computes 64-bit integers in 32 bits."""
+    """Check an input and convert it to the type that the device reads.
+
+    `narrow` says that the backend computes 64-bit integers in 32 bits.
+    """
     storage = info.storage_dtype
     wanted = storage if raw else info.dtype
     if _KINDS[array.dtype.kind] != _KINDS[wanted.kind]:
@@ -182,7 +185,7 @@ def check_no_nan(array: Array, where: str) -> None:
 
 
 def _quantize(array: Array, info: TensorInfo, where: str) -> Array:
-    """As ONNX's QuantizeLinear: halves round to even, and values beyond the range saturate."""
+    """Quantize as ONNX does: halves round to even, and values out of range saturate."""
     scale, zero_point = _parameters(info)
     codes = np.empty(array.shape, scale.dtype)
     with np.errstate(all="ignore"):
@@ -196,7 +199,7 @@ def _quantize(array: Array, info: TensorInfo, where: str) -> Array:
 
 
 def from_storage(codes: Array, info: TensorInfo) -> Array:
-    """What the device wrote, as the user gets it."""
+    """Convert an array that the device wrote to the real values that the caller gets."""
     if not is_quantized(info):
         return codes.astype(info.dtype, copy=False)
     scale, zero_point = _parameters(info)

@@ -1,4 +1,8 @@
-"""Getting one call through the device, past everything that is no fault of the caller's."""
+"""Submits a call's job to the queue, and retries it when the failure is not the caller's.
+
+That covers an NPU restart, an abort that was meant for another call, and a way of calling QNN that
+the backend turns out to lack.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,13 +22,13 @@ from ..errors import ExecutionError, QnnError
 from .arrays import Array, nan_error
 from .binding import Bound
 
-#: Stopping one call may abort all that the backend has queued. After this many aborts in a row
-#: with no other call stopped, it is not that.
+#: Stopping one call may abort all that the backend has queued, so an aborted job is retried. After
+#: this many aborts in a row with no other call stopped, the call fails instead.
 _UNASKED_ABORTS = 200
 
 
 class Step(NamedTuple):
-    """One graph of a chain. Its arrays are just what the device reads and writes, in its order."""
+    """One graph of a chain, with its input and output arrays in the device's order and types."""
 
     graph: NativeGraph
     arrays: list[Array]
@@ -32,7 +36,7 @@ class Step(NamedTuple):
 
 
 class _Chain:
-    """The steps that have yet to succeed."""
+    """Graphs that one job runs back to back. It keeps the steps that have yet to succeed."""
 
     def __init__(self, steps: Sequence[Step], ran: list[Result]) -> None:
         self._steps, self._ran = steps, ran
@@ -50,7 +54,7 @@ class _Chain:
         return first[0]
 
     def go_on(self, call: Call) -> NativeGraph:
-        """Leave behind the steps that its job got past, and give the graph where that ended."""
+        """Drop the steps that the last job completed, and return the graph at which it ended."""
         passed, call.passed = call.passed or (), None
         self._ran += passed
         self._steps = self._steps[len(passed) :]
@@ -129,7 +133,7 @@ async def run(
 
 
 def _may_be_refusal(status: int, mode: CallMode) -> bool:
-    """Whether the backend may lack this way of calling, though it claimed to have it."""
+    """Whether a status may mean that the backend lacks a call mode that it claimed to have."""
     if status == INVALID_ARGUMENT:
         return mode[1] != NO_SIGNAL
     return status == NOT_SUPPORTED and mode != PLAIN
@@ -147,7 +151,7 @@ def _failure(graph: NativeGraph, result: Result) -> QnnError:
 async def _memory_handles(
     call: Call, graph: NativeGraph, plan: Plan, arrays: Sequence[Array]
 ) -> list[CData | None]:
-    """For each array that is shared memory, its handle in the graph's context."""
+    """The QNN memory handle of each array that is shared memory, and None for the others."""
     handles: list[CData | None] = []
     for array, tensor in zip(arrays, plan.described, strict=True):
         handle = None

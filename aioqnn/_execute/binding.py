@@ -29,7 +29,7 @@ from .short_way import Bound, Inlet, Outlet, ShortWay
 
 __all__ = ["Binder", "Bound"]
 
-#: Work that could hold the loop for half a millisecond, in elements that NumPy converts.
+#: Converting more elements than this with NumPy could block the loop for half a millisecond.
 _HEAVY = 150_000
 
 _NOT_ASKED = (
@@ -39,13 +39,13 @@ _NOT_ASKED = (
 
 
 class Binder:
-    """With `narrow` the backend computes int64 as int32.
+    """Checks and converts the arrays of calls to one graph, and unpacks their outputs.
 
-    With `batches` it takes multiples of a batch, and runs each part alone. That is wrong where the
-    first axis is a sequence, say, so with None only a first axis of size 1 counts as a batch.
-    With `why_not_sliced` it refuses them all, and its error ends with those sentences.
-
-    With `defers`, a `Bound` may have conversions that its job must be given.
+    `narrow` says that the backend computes int64 as int32. With `batches`, a call may have a
+    multiple of the batch size, and each slice runs alone. That is wrong where the first axis is a
+    sequence, say, so with None only a first axis of size 1 counts as a batch. With
+    `why_not_sliced`, every multiple is refused, and the error ends with those sentences. With
+    `defers`, large conversions are left in the `Bound` for the lanes to do.
     """
 
     def __init__(
@@ -84,14 +84,14 @@ class Binder:
             self._scanned,
             label,
         )
-        #: Where each output is among a call's arrays, unless some have to be converted.
+        #: The index of each output among a call's arrays. None if any output has to be converted.
         self.written_as_given = None if self._converted else self._places
         self._converted = [one for one in self._converted if one.name not in self._deferral.outputs]
         self._unpacking = sum(
             math.prod(info.shape) * (IN_C if self._decoders[info.name] else 1)
             for info in self._converted
         )
-        #: `borrow`, by `raw`.
+        #: The fast path for real values, and the one for raw codes. Index it with `raw`.
         self.short_ways = self._short_way(raw=False), self._short_way(raw=True)
 
     def _short_way(self, *, raw: bool) -> Callable[[Any, Any], Bound | None]:
@@ -121,13 +121,14 @@ class Binder:
         return bind if raw else self._deferral.after(bind)
 
     def borrow(self, inputs: Any, raw: bool, out: Any = None) -> Bound | None:
-        """The short way, for a usual call that is quick to bind. Otherwise None."""
+        """Bind a call on the fast path. Returns None if the call needs the full `bind`."""
         return self.short_ways[raw](inputs, out)
 
     def is_slow_to_bind(self, inputs: Any, out: Any = None) -> bool:
         values = inputs.values() if isinstance(inputs, Mapping) else (inputs,)
         work = sum(effort_to_read(value) for value in values)
-        if isinstance(out, Mapping) and len(out) > 1:  # which may have to be told apart by bytes
+        if isinstance(out, Mapping) and len(out) > 1:
+            # Finding overlaps among them may take a scan of their bytes.
             work += sum(effort_to_read(value) for value in out.values())
         return max(work, sum(math.prod(info.shape) for info in self._used)) > _HEAVY
 
@@ -210,7 +211,9 @@ class Binder:
         return work > _HEAVY
 
     def unpack(self, bound: Bound, raw: bool) -> dict[str, Array]:
-        """What the device wrote, as the caller gets it."""
+        """The call's outputs by name: converted to real values, and copied into `out` if
+        need be.
+        """
         arrays, out = bound.arrays, bound.out
         results = {}
         for index, name in self._places:  # in half the time of dict(zip(..., strict=))

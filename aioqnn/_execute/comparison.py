@@ -23,8 +23,8 @@ class Mismatch(NamedTuple):
     inputs: Tensors
     #: Which output is off and by how much, as a clause.
     cause: str
-    #: Whether only outputs differ that rounding can tip or that are random. The compiler's check,
-    #: which sees the tensors inside the model, can still clear such a call.
+    #: True if the only outputs that differ are random ones, or ones that rounding can flip. The
+    #: compiler's check, which sees the tensors inside the model, can still clear such a call.
     undecided: bool
     #: The CPU's outputs for the whole call, and when it ran.
     expected: Tensors
@@ -38,7 +38,10 @@ async def compare(
     actual: Tensors,
     rules: Mapping[str, OutputRule],
 ) -> Mismatch | None:
-    """`actual` holds real values, for all the slices together."""
+    """Run a call's inputs on the CPU, and return how `actual` differs, or None if it agrees.
+
+    `actual` holds the backend's outputs as real values, for all the slices together.
+    """
     answers, ran = [], list[Result]()
     for inputs in slices:
         outputs, start, end = await jit.cpu.answer(call, inputs, AFTER_COMPARING)

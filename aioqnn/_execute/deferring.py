@@ -1,6 +1,7 @@
-"""Leaving a call's large conversions to the C core's lanes.
+"""Leaves the quantizing and dequantizing of large tensors to the C core's lanes.
 
-They are then off the loop at no cost, where a worker would take two more trips through it.
+That takes the work off the event loop at no cost, whereas a worker thread would need two more turns
+of the loop.
 """
 
 import math
@@ -24,7 +25,10 @@ def _is_worth_it(info: TensorInfo) -> bool:
 
 
 class Deferral:
-    """`inputs` and `outputs` have each tensor's coder, in the plan's order."""
+    """Chooses the tensors of a graph that the lanes convert, and sets that up for each call.
+
+    `inputs` and `outputs` have each tensor's quantizer, in the order of the graph's arrays.
+    """
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class Deferral:
         }
 
     def after(self, bind: Callable[[Any, Any], Bound | None]) -> Callable[[Any, Any], Bound | None]:
-        """A short way that also hands over whatever is large."""
+        """Wrap a fast path so that it also hands the large conversions to the lanes."""
 
         def deferring(inputs: Any, out: Any) -> Bound | None:
             if bound := bind(inputs, out):
@@ -57,7 +61,7 @@ class Deferral:
         return deferring if self.inputs or self.outputs else bind
 
     def _defer_inputs(self, bound: Bound) -> None:
-        """`bound` has these inputs as they were given."""
+        """Replace each large input in `bound` with a buffer that a lane will convert it into."""
         conversions: list[Conversion] = []
         for place, storage, coder in self.inputs.values():
             values = bound.arrays[place]

@@ -1,6 +1,6 @@
-"""What an input needs done to it, and how long that would hold the loop.
+"""Chooses the conversion that an input needs, and estimates how long it would block the loop.
 
-Effort is counted in elements that NumPy converts.
+Cost is counted in elements that NumPy converts.
 """
 
 import math
@@ -14,7 +14,7 @@ from ..tensor import TensorInfo
 from .arrays import Array, has_nan, is_converted, may_wrap, to_storage
 from .kernels import FLOAT32, Coder, Convert, narrower_for
 
-#: The effort of one element: in the C core, searched for NaN, and read from a list.
+#: The cost of one element: converted in the C core, searched for NaN, and read from a list.
 IN_C, _SCANNED, _IN_A_LIST = 1 / 3, 1 / 7, 10
 _AN_ARRAY = 1000
 _MOST_AXES = 64
@@ -23,7 +23,7 @@ _MOST_AXES = 64
 def conversion_for(
     info: TensorInfo, coder: Coder | None, *, raw: bool, narrow: bool, scanned: bool
 ) -> tuple[Convert | None, float]:
-    """What an input of the right dtype needs, and the effort of that for each element."""
+    """The conversion that an input of the right dtype needs, and its cost for each element."""
     storage = info.storage_dtype
     given = storage if raw else info.dtype
     if not may_wrap(storage, narrow) and (raw or not is_converted(info)):
@@ -48,11 +48,11 @@ def _without_nan(array: Array) -> Array | None:
 
 
 def effort_to_read(value: Any) -> float:
-    """Of an array, a framework's tensor or nested lists, at most, and without reading it."""
+    """An upper bound on the cost of turning an array, a tensor or nested lists into an array."""
     if isinstance(shape := getattr(value, "shape", None), tuple):
         return _AN_ARRAY + math.prod(size for size in shape if isinstance(size, int))
     if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):
-        return math.inf  # there is no telling
+        return math.inf  # its size is unknown
     count = 1
     for _ in range(_MOST_AXES):
         if not isinstance(value, Sequence) or not value or isinstance(value, str | memoryview):

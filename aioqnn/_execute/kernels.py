@@ -19,12 +19,12 @@ from .arrays import Array, is_borrowable, is_quantized
 Convert: TypeAlias = Callable[[Array], Array | None]
 
 FLOAT32 = np.dtype(np.float32)
-#: Fewer elements are done before another thread could use the GIL, which may take 5 ms to get back.
+#: Conversions of fewer elements keep the GIL, since getting it back may take 5 ms.
 _LONG = 450_000
 #: With fewer elements in a row of one channel, NumPy is as fast.
 _SHORTEST_RUN = 8
 _LARGEST_ZERO_POINT = 2**20
-#: This value and those below it are a mask's way of saying minus infinity.
+#: Attention masks use this value and those below it for minus infinity.
 MASKED = -1e9
 _MEASURED = [
     "float16",
@@ -43,7 +43,7 @@ _MEASURED = [
 
 @functools.cache
 def _function(name: str) -> tuple[Any, Any]:
-    """A C function that keeps the GIL, and the same letting go of it (see setup.py)."""
+    """Two bindings of a C function: one keeps the GIL, and one releases it (see setup.py)."""
     core = extension.compiled()
     return getattr(core.lib, name), core.ffi.addressof(core.lib, name)
 
@@ -63,7 +63,7 @@ class Coder:
         self.coding = core.ffi.new("aq_coding *", [scales, zero_points, len(scales), run, *kind])
 
     def quantize(self, values: Array) -> Array | None:
-        """`values` are floats of any dtype and layout."""
+        """Quantize floats of any dtype and layout. Returns None if any of them is NaN."""
         if not is_borrowable(values, FLOAT32):
             with np.errstate(all="ignore"):
                 values = np.array(values, FLOAT32, order="C")
@@ -72,7 +72,7 @@ class Coder:
         return codes if quantize(self.coding, pointer(values), pointer(codes), count) else None
 
     def dequantize(self, codes: Array, target: Array | None) -> Array:
-        """It gives `target`, if it could write there."""
+        """Dequantize into `target` if it is suitable, or else into a new array, and return that."""
         if not is_borrowable(codes, self._info.storage_dtype):
             codes = np.array(codes, self._info.storage_dtype, order="C")
         if target is None or target.shape != codes.shape or not is_borrowable(target, FLOAT32):
@@ -99,7 +99,7 @@ def coder_for(info: TensorInfo) -> Coder | None:
 
 
 def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Convert | None:
-    """For 64-bit integers that the backend computes in 32 bits, however it stores them."""
+    """A C function that checks and narrows 64-bit integers to 32 bits, if one applies."""
     if given.kind not in "iu" or given.itemsize != 8 or not extension.wanted():
         return None
     if storage.kind != given.kind or storage.itemsize < 4:

@@ -36,7 +36,8 @@ class LimitsRunner:
         self.outputs_as_returned = inner.outputs_as_returned
         self._limits = {one.info.name: one.limit for one in ports if one.limit is not None}
         self._is_large = sum(math.prod(self.inputs[name].shape) for name in self._limits) > SMALL
-        #: For many small float32 inputs, which are quicker to measure as one: the lowest limit.
+        #: The lowest of the limits, if there are many small inputs: those are quicker to measure as
+        #: one array.
         self._joint_limit = None
         if len(self._limits) >= MANY and not self._is_large:
             self._joint_limit = min(self._limits.values())
@@ -60,7 +61,7 @@ class LimitsRunner:
                 inputs = dict(inputs)
             elif len(self.inputs) == 1:
                 inputs = dict.fromkeys(self.inputs, inputs)
-            else:  # for its error
+            else:  # the inner runner raises the right error
                 return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
         if self._joint_limit is not None and self._passes_jointly(inputs, self._joint_limit):
             return await self._inner.run(call, inputs, raw=raw, out=out, level=level)

@@ -11,7 +11,7 @@ from .arrays import Array
 
 #: Measuring fewer elements takes less time than arranging to do it later.
 SMALL = 20_000
-#: Measuring more than this in one go could hold the loop for half a millisecond.
+#: Measuring more than this in one go could block the loop for half a millisecond.
 _SLICE = 400_000
 
 
@@ -49,7 +49,7 @@ class Scan:
                 return False
             name, values = following
             found = self._magnitude(values)
-        except Exception as error:  # it is the call's to raise, not the loop's
+        except Exception as error:  # the call must raise it, not the loop
             self._left, self._error = None, error
             return False
         if math.isnan(found) or found > self._found[name]:

@@ -1,4 +1,4 @@
-"""A call's work that is too long for the loop."""
+"""Runs the slow parts of a call on a worker thread, so that they do not block the loop."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 async def off_loop(call: Call, function: Callable[..., T], *args: Any, to_end: bool = False) -> T:
-    """`to_end` is for work that writes the caller's memory, which must not outlast the call."""
+    """Call `function` on a worker, at the call's priority.
+
+    With `to_end`, a cancelled call waits for it. Use that for work that writes the caller's memory.
+    """
     if to_end:
         return await compute_to_end(function, *args, rank=call.priority)
     with call.interruptible():

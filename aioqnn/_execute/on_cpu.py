@@ -1,4 +1,4 @@
-"""A call that ONNX Runtime's CPU answers whole, in place of the backend."""
+"""Answers a whole call with ONNX Runtime on the CPU, in place of the backend."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ from .runner import RunResult
 
 T = TypeVar("T")
 
-#: Converting or copying more elements than this could hold the loop for half a millisecond.
+#: Converting or copying more elements than this could block the loop for half a millisecond.
 HEAVY = 150_000
 
 
@@ -49,7 +49,7 @@ def host_parts(jit: Jit, reason: str) -> tuple[Part, ...]:
 async def answer_on_cpu(
     jit: Jit, call: Call, slices: Sequence[Tensors], reason: str, level: int
 ) -> RunResult:
-    """Run each slice of a batch. The arrays are real values, and not yet `delivered`."""
+    """Run each slice of a batch on the CPU. Pass the arrays to `delivered` for `raw` and `out`."""
     result = RunResult({}, None, host_parts(jit, reason))
     result.ran, answers = [], []
     try:
@@ -99,7 +99,7 @@ def _events(
 async def delivered(
     call: Call, label: str, infos: Mapping[str, TensorInfo], values: Tensors, raw: bool, out: Any
 ) -> Tensors:
-    """Real values as the caller gets them: as stored codes with `raw`, and written into `out`."""
+    """Return outputs in the form that the caller asked for: codes with `raw`, and in `out`."""
 
     def deliver() -> Tensors:
         arrays, ports = {}, []
@@ -125,5 +125,5 @@ async def delivered(
 
 
 def real_valued(info: TensorInfo) -> TensorInfo:
-    """The tensor as the CPU takes it."""
+    """A tensor's description without its quantization, as the CPU takes it."""
     return dataclasses.replace(info, storage_dtype=info.dtype, quantization=None)

@@ -38,9 +38,10 @@ _NOT_COMPILED = "no size that is compiled fits this call's shape"
 
 
 class OpenShapesRunner:
-    """`make` gives the runner of a size that is on the device.
+    """Sends each call to a compiled size that fits it, or to the CPU while one is compiled.
 
-    `ahead` has the sizes that `dims` lists, if it leaves no dimension open. They stay loaded.
+    `make` builds the runner of a size that is on the device. `ahead` runs the sizes that `dims`
+    lists, if it leaves no dimension open. Those stay loaded.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class OpenShapesRunner:
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        """Those of the size that was used or loaded last, or of the CPU until there is one."""
+        """The parts of the size that was used or loaded last, or the CPU's until there is one."""
         loaded = [one for one in self._table.sizes.values() if one.checked is not None]
         if self._ahead is None and loaded:
             newest = max(reversed(loaded), key=lambda one: one.last_used)
@@ -127,7 +128,9 @@ class OpenShapesRunner:
     async def _run_now(
         self, call: Call, arrays: Tensors, lengths: Lengths, problem: str, out: Any, level: int
     ) -> RunResult:
-        """Run it on a size that is loaded, or else on the CPU."""
+        """Run a call without waiting for a compile: on a size that is loaded, or else on
+        the CPU.
+        """
         table, entry, is_wanted = self._table, None, False
         if not problem:
             entry = self._known(lengths)
@@ -200,7 +203,7 @@ class OpenShapesRunner:
         return size, all(map(flexibility.pads, varying))
 
     def _known(self, lengths: Lengths) -> CompiledSize | None:
-        """The call's own size, if it is loaded or on its way."""
+        """The size that should serve a call, if it is loaded, being loaded or being compiled."""
         if self._flexibility is None:
             return None
         table, (size, _) = self._table, self._size_for(lengths)
@@ -254,7 +257,7 @@ class OpenShapesRunner:
         )
 
     def _want(self, lengths: Lengths, inputs: Tensors) -> None:
-        """Start on a size for this call, which `_is_wanted` a moment ago."""
+        """Start compiling a size for a call, if it is still wanted now that the call has run."""
         if self._flexibility is None:
             key = self._early_key(lengths)
             self._early[(*key_of(lengths), ("", 0)) if key in self._early else key] = (
@@ -321,7 +324,8 @@ class OpenShapesRunner:
             if entry is not None:
                 await (entry.task.wait if entry.is_from_cache else entry.task.result)(call)
                 if entry.runner is None and copies and not table.has_failed(key_of(entry.size)):
-                    await self._jit.cpu.answer(call, copies, AFTER_COMPARING)  # for its error
+                    # This raises the call's own error.
+                    await self._jit.cpu.answer(call, copies, AFTER_COMPARING)
             elif copies is None:
                 copies = await anywhere(call, is_heavy(arrays.values()), self._real, arrays, True)
             elif self._flexibility is None:

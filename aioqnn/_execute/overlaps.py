@@ -9,14 +9,14 @@ import numpy as np
 from .._qnn.abi import address_of
 from .arrays import Array
 
-#: Among this many arrays or fewer, asking NumPy about each pair is the quickest.
+#: Up to this many arrays, it is quickest to ask NumPy about each pair.
 _FEW = 8
 
 
 class _Span(NamedTuple):
     start: int
     end: int
-    place: int  # in the caller's list
+    place: int  # the array's index in the caller's list
 
 
 def _bounds(array: Array) -> tuple[int, int]:
@@ -29,7 +29,7 @@ def _bounds(array: Array) -> tuple[int, int]:
 
 
 def _crowds(arrays: Sequence[Array]) -> Iterator[list[_Span]]:
-    """Each group of two or more arrays whose stretches of memory run into each other."""
+    """Yield each group of two or more arrays whose address ranges overlap."""
     spans = sorted((*_bounds(array), place) for place, array in enumerate(arrays) if array.size)
     first = reached = 0
     for at, (start, end, _) in enumerate([*spans, (2**64, 0, 0)]):
@@ -42,12 +42,12 @@ def _crowds(arrays: Sequence[Array]) -> Iterator[list[_Span]]:
 
 
 def crowded(arrays: Sequence[Array]) -> set[int]:
-    """The places of the arrays that may share memory with another."""
+    """The indexes of the arrays that may share memory with another."""
     return {span.place for crowd in _crowds(arrays) for span in crowd}
 
 
 def overlapping(arrays: Sequence[Array]) -> tuple[int, int] | None:
-    """The places of two arrays that do share memory. The columns of a matrix do not."""
+    """The indexes of two arrays that really share bytes, which columns of a matrix do not."""
     for crowd in _crowds(arrays):
         places = [span.place for span in crowd]
         pairs = (
@@ -60,7 +60,7 @@ def overlapping(arrays: Sequence[Array]) -> tuple[int, int] | None:
 
 
 def _suspects(arrays: Sequence[Array], crowd: list[_Span]) -> Iterator[tuple[int, int]]:
-    """Mark each array's bytes on a map of the memory. One that meets a mark is paired with all."""
+    """Yield the pairs of arrays that may share bytes, by marking each on a map of the memory."""
     start = crowd[0].start
     marks = np.zeros(max(span.end for span in crowd) - start, np.uint8)
     for at, span in enumerate(crowd):

@@ -28,7 +28,7 @@ from .slicing import why_not_sliced
 from .stages import Edges, NpuStage, stages_of
 from .standing import Standing
 
-#: Copying more elements than this could hold the loop for half a millisecond.
+#: Copying more elements than this could block the loop for half a millisecond.
 _HEAVY = 500_000
 _NOTHING = np.empty(0)
 
@@ -73,7 +73,7 @@ class PartsRunner:
         self._lone = self._lone_stage()
 
     def _lone_stage(self) -> NpuStage | None:
-        """The only one, if nothing has to be done before or after it."""
+        """The model's only stage, if it is on the NPU and needs nothing done before or after it."""
         if len(self._stages) == 1 and len(set(self._results)) == len(self._results):
             [(stage, _)] = self._stages
             if isinstance(stage, NpuStage) and stage.works_in_place(self._ports):
@@ -100,7 +100,7 @@ class PartsRunner:
         return result
 
     def _edges(self, bound: Bound) -> tuple[Edges, Edges]:
-        """The inputs, and where the outputs are to go."""
+        """Split a call's arrays into its inputs and its output buffers, each by tensor name."""
         outputs = bound.arrays[len(self._given) :]
         targets = dict(zip(self._results[::-1], outputs[::-1], strict=False))
         return dict(zip(self._given, bound.arrays, strict=False)), targets
@@ -123,7 +123,8 @@ class PartsRunner:
             return await self._run_slices(call, bound, raw, level, ran)
         edges, targets = self._edges(bound)
         count = len(self._given)
-        bound.arrays[:count] = [_NOTHING] * count  # so that a converted input is freed in its turn
+        # So that a converted input is freed after its last use.
+        bound.arrays[:count] = [_NOTHING] * count
         for stage, dead in self._stages:
             await stage.run(call, edges, targets, level, bound.shared, ran)
             for name in dead:
@@ -165,7 +166,7 @@ class PartsRunner:
             bound = binder.bind({}, raw, out)
 
         def unpack() -> Edges:
-            taken = {*self._given}  # an array is the caller's to keep, and so is no other's
+            taken = {*self._given}  # no output may share its array with an input or another output
             first = len(bound.arrays) - len(results)
             for at, (name, result) in enumerate(zip(self._results, results, strict=True), first):
                 bound.arrays[at] = result.copy() if name in taken else result

@@ -16,7 +16,10 @@ from .shapes import ShapesRunner
 async def runner_for_onnx(
     jit: Jit, placed: Placed | None, call: Call, make: Callable[[OneSize], Runner]
 ) -> Runner:
-    """`placed` is what the load has compiled, if anything. `call` is the load."""
+    """Build the runner of a plain ONNX model: checked, padded and open to new shapes as needed.
+
+    `placed` is what the load has compiled, if anything. `call` is the load.
+    """
     dims, given = jit.original.dims, []
     if not isinstance(jit.original.options.verify, bool | None):
         given = await offload(jit.original.given_inputs)

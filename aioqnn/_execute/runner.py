@@ -27,7 +27,7 @@ class RunResult:
 
 
 def timing_of(call: Call, result: RunResult | None) -> tuple[int, int] | None:
-    """When its first part started and its last one ended, in ``perf_counter_ns``, if known."""
+    """When a call's first part started and its last ended, in ``perf_counter_ns``, if known."""
     if result is None or result.ran is None:
         return call.timing()
     return (result.ran[0][2], result.ran[-1][3]) if result.ran else None

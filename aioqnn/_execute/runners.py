@@ -1,4 +1,4 @@
-"""Which `Runner` a loaded graph gets."""
+"""Builds the right `Runner` for a loaded graph."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING

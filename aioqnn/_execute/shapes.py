@@ -20,14 +20,17 @@ from .binding import Binder
 from .off_loop import off_loop
 from .runner import Runner, RunResult
 
-#: Copying more elements than this could hold the loop for half a millisecond.
+#: Copying more elements than this could block the loop for half a millisecond.
 _HEAVY = 500_000
-#: So could reading this many from lists.
+#: Reading more elements than this from lists could block the loop for as long.
 _HEAVY_TO_READ = 15_000
 
 
 class ShapesRunner:
-    """Its tensors and parts are those of the largest size."""
+    """Pads each call to the smallest compiled size that fits, and cuts its outputs back.
+
+    The tensors and parts that it reports are those of the largest size.
+    """
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class ShapesRunner:
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         sizes, out = self.sizes, snapshot(out)
         if not isinstance(inputs, Mapping):
-            if len(self.inputs) > 1:  # for its error
+            if len(self.inputs) > 1:  # the inner runner raises the right error
                 return await self._runners[max(self._runners)].run(
                     call, inputs, raw=raw, out=out, level=level
                 )
@@ -167,7 +170,7 @@ def _storage(runner: Runner) -> list[object]:
 
 
 def _code(fill: Array, info: TensorInfo) -> Array:
-    """What stands for a fill with ``raw=True``, shaped to broadcast."""
+    """The stored code of a padding value, for calls with ``raw=True``, shaped to broadcast."""
     if not is_quantized(info):
         return fill
     assert info.quantization is not None

@@ -1,6 +1,6 @@
-"""Binding the usual call in a few steps: arrays of just the shapes and dtypes that the graph has.
+"""The fast path for binding a call whose arrays have just the graph's shapes and dtypes.
 
-It refuses nothing. Whatever is unusual or wrong goes on to `Binder.bind`, which explains.
+It raises no error. A call that is unusual or wrong goes on to `Binder.bind`, which explains.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,24 +27,25 @@ _IS_CARRAY, _OWNS_DATA = attrgetter("carray"), attrgetter("owndata")
 
 
 class Bound:
-    """One call's buffers."""
+    """The arrays of one call, checked and converted, as the device reads and writes them."""
 
     __slots__ = ("after", "arrays", "before", "called", "multiple", "out", "shared", "writes_out")
 
     def __init__(self, arrays: list[Array], multiple: int, out: Mapping[str, Array]) -> None:
-        self.arrays = arrays  # what the device reads and then what it writes, as in the plan
-        self.multiple = multiple  # of the graph's batch size
+        self.arrays = arrays  # the inputs and then the outputs, in the device's order
+        self.multiple = multiple  # how many times the graph's batch size the call has
         self.out = out
         self.shared = False  # whether any of them is shared memory
         self.writes_out = False  # whether the device is known to write all of `out` in place
-        #: What the lanes are to convert, and what errors call the inputs among that.
+        #: The conversions that a lane does before and after the job, and how errors name each
+        #: input.
         self.before: Sequence[Conversion] = ()
         self.after: Sequence[Conversion] = ()
         self.called: Sequence[str]
 
 
 class Inlet(NamedTuple):
-    """An input as the caller gives it, and what is still to be done with it."""
+    """The shape and dtype that an input must have, and the conversion that it then needs."""
 
     name: str
     shape: tuple[int, ...]
@@ -53,7 +54,7 @@ class Inlet(NamedTuple):
 
 
 class Outlet(NamedTuple):
-    """An output as the caller gets it. `storage` is None if the device writes just that."""
+    """The shape and dtype of an output. `storage` is the device's dtype, or None if the same."""
 
     name: str
     shape: tuple[int, ...]
@@ -69,7 +70,7 @@ class _Many:
         self._shapes, self._dtypes = [*map(_SHAPE, tensors)], [*map(_DTYPE, tensors)]
 
     def take(self, given: dict[Any, Any]) -> list[Array] | None:
-        """Each array that it gives is writable, and owns its memory."""
+        """The arrays in order, or None unless each fits, is writable and owns its memory."""
         arrays: list[Any] = [*map(given.get, self._names)]
         if len(given) != len(arrays) or {*map(type, arrays)} != {ndarray}:
             return None
@@ -80,7 +81,7 @@ class _Many:
 
 
 class ShortWay:
-    """`names` are all of the inputs, with those that the graph ignores."""
+    """Binds the usual calls to one graph. `names` has every input, even those that it ignores."""
 
     def __init__(self, names: Sequence[str], inlets: Sequence[Inlet], outlets: Sequence[Outlet]):
         self._names = frozenset(names)
@@ -164,7 +165,7 @@ class ShortWay:
 
 
 def _written_twice(arrays: list[Array], inputs: int, views: bool) -> bool:
-    """Whether an array after the inputs shares memory with any other."""
+    """Whether any output array shares memory with another array. The first `inputs` are inputs."""
     if views:
         return max(crowded(arrays), default=-1) >= inputs
     # Each owns its memory, so it overlaps only itself.

@@ -4,9 +4,10 @@ from .._model.evidence import Evidence
 
 
 def why_not_sliced(rows: Evidence | None, vouched: bool | None) -> str:
-    """The cause and the remedy, or nothing if it may. `vouched` is the option ``batch_multiples``.
+    """Why a larger batch may not run in slices, with a remedy. It is empty if it may.
 
-    That stands in for a check that showed nothing, but never overrules one that found harm.
+    `vouched` is the option ``batch_multiples``. It stands in for a check that showed nothing, but
+    never overrules one that found harm.
     """
     if rows is None or rows.harmless or (vouched and rows.harmless is None):
         return ""

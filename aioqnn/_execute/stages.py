@@ -1,6 +1,7 @@
 """The stages of a call to a model of parts: a host part, or NPU parts that follow each other.
 
-A stage reads a call's edges and adds to them. It also adds a result to `ran` for each of its parts.
+The tensors that pass between parts are the call's edges. A stage reads some and adds others. It
+also adds a result to `ran` for each of its parts.
 """
 
 import collections
@@ -29,7 +30,7 @@ from .off_loop import off_loop
 
 Edges: TypeAlias = dict[str, Array]
 
-#: Checking or copying more elements than this could hold the loop for half a millisecond.
+#: Checking or copying more elements than this could block the loop for half a millisecond.
 _HEAVY = 150_000
 
 
@@ -57,7 +58,10 @@ class _Link(NamedTuple):
 
 
 class NpuStage:
-    """`wanted` are the edges that anything after it reads, and `given` the model's inputs."""
+    """Consecutive NPU parts, which run as one job.
+
+    `wanted` names the tensors that are read after this stage, and `given` has the model's inputs.
+    """
 
     def __init__(
         self,
@@ -81,7 +85,7 @@ class NpuStage:
     async def run(
         self, call: Call, edges: Edges, targets: Edges, level: int, shared: bool, ran: list[Result]
     ) -> None:
-        """It writes into `targets`, for the edges that have one."""
+        """Run the stage, and add its outputs to `edges`. Those in `targets` are written there."""
         buffers = {info.name: edges[info.name] for info in self._incoming}
         if unfit := [info for info in self._unsure if not self._fits(buffers[info.name], info)]:
             await _convert(call, self._conform, unfit, buffers)
@@ -93,7 +97,9 @@ class NpuStage:
             edges[info.name] = buffers[info.name]
 
     def steps(self, buffers: Edges, targets: Edges, shared: bool) -> list[attempts.Step]:
-        """`buffers` has the edges that it reads, and gets those that it writes."""
+        """List each graph with its arrays. Inputs come from `buffers`, and outputs are
+        added to it.
+        """
         steps = []
         for graph, inputs, outputs in self._links:
             for info in outputs:
@@ -103,7 +109,7 @@ class NpuStage:
         return steps
 
     def works_in_place(self, results: Sequence[Port]) -> bool:
-        """Whether it reads the bound inputs as they are, and writes just these outputs."""
+        """Whether the stage needs no conversions, and writes exactly the model's outputs."""
         made = {(one.name, one.shape, one.storage_dtype) for one in self._outgoing}
         wanted = {(one.native, one.info.shape, one.info.storage_dtype) for one in results}
         return made == wanted and not self._unsure and not self._widened
@@ -165,9 +171,9 @@ async def _convert(call: Call, convert: Any, infos: Sequence[TensorInfo], buffer
 
 
 def _reused_buffers(links: Sequence[_Link], wanted: Collection[str]) -> dict[str, str]:
-    """For an edge inside a chain, an earlier one that is no longer read and whose buffer fits.
+    """Map each tensor inside a chain to an earlier, finished one whose buffer it can reuse.
 
-    A chain's buffers are all there before it starts, so this takes the place of freeing them.
+    A chain's buffers are all allocated before it starts, so reuse takes the place of freeing.
     """
     last = {info.name: at for at, link in enumerate(links) for info in link.outputs + link.inputs}
     dead: dict[object, list[str]] = collections.defaultdict(list)
@@ -209,7 +215,7 @@ def stages_of(
     engine: Engine, label: str, placed: PlacedParts
 ) -> list[tuple[HostStage | NpuStage, list[str]]]:
     """Each stage in order, with the edges that nothing reads after it."""
-    # Each priority has turns of its own, so that no call waits for a lower one's host part.
+    # Each priority has its own semaphore, so that no call waits for a lower one's host part.
     turns = [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(PRIORITIES)]
     given = {port.native or "": port.info for port in placed.model.inputs}
     wanted = {port.native or "" for port in placed.model.outputs}

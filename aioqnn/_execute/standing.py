@@ -1,4 +1,4 @@
-"""Binding a call once, where it is made again and again with the same arrays."""
+"""Inputs that are bound once, for a call that is repeated with the same arrays."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,10 @@ class Standing(dict[str, Array]):
     steps: Sequence[Step] = ()  # for a model of parts
 
     def keep(self, bound: Bound, outputs: int) -> Bound:
-        """Unless an array before its last `outputs` is a converted copy."""
+        """Remember a binding for later calls, unless an input was converted into a copy.
+
+        `outputs` is how many of its arrays are outputs. The binding is returned either way.
+        """
         if set(map(id, bound.arrays[:-outputs])) <= set(map(id, self.values())):
             self.bound = bound
         return bound

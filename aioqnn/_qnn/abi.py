@@ -49,7 +49,7 @@ def address(pointer: CData) -> int:
 
 
 def address_of(buffer: Any) -> int:
-    """Of contiguous memory, in a third of the time of NumPy's `.ctypes.data`."""
+    """The address of contiguous memory, in a third of the time of NumPy's `.ctypes.data`."""
     return int(ffi.cast("uintptr_t", ffi.from_buffer(buffer)))
 
 

@@ -34,7 +34,7 @@ class Composed(NamedTuple):
 
 
 class Composer:
-    """Lends a backend's table to foreign code, and watches what that code builds with it."""
+    """Lets a DLC file or a model library build its graphs, and records what it builds."""
 
     def __init__(
         self, library: Library, backend: CData, context: CData, configs: Sequence[Config]

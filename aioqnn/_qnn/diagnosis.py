@@ -23,7 +23,7 @@ _VAGUE = (1003, 1006, 1008, 1009, CANNOT_START, INVALID_DEVICE_CONFIG, 14002)
 
 @contextmanager
 def explaining(library: Library, chip: DeviceInfo | None, soc: int | None) -> Iterator[None]:
-    """Give its cause to a failure to open the HTP backend on `chip`, or to emulate `soc`."""
+    """Add the likely cause to a failure to open the HTP backend on `chip`, or to emulate `soc`."""
     try:
         yield
     except BackendNotFoundError as error:
@@ -75,7 +75,7 @@ def _fault_in_driver(library: Library) -> str | None:
 
 
 def _missing_stub(library: Library, chip: DeviceInfo) -> str | None:
-    """An SDK has a Stub library for each Hexagon version that it can drive."""
+    """Say so if the chip is newer than any Hexagon version for which the SDK has a Stub library."""
     names = (path.name for path in Path(library.path).parent.glob("*QnnHtpV*Stub*"))
     versions = [int(match[1]) for name in names if (match := re.search(r"V(\d+)Stub", name))]
     if versions and chip.architecture and chip.architecture > max(versions):
@@ -87,7 +87,7 @@ def _missing_stub(library: Library, chip: DeviceInfo) -> str | None:
 
 
 def with_both_chips(error: ModelError, binary: BinaryInfo, chip: DeviceInfo) -> ModelError:
-    """For a binary that a device refused: one Hexagon version does not promise that it loads."""
+    """Add to a refused binary's error which chip it was compiled for, and which this one is."""
     if isinstance(error, DeviceFullError):
         return error
     sides = (

@@ -81,7 +81,7 @@ def _search(name: str, first: list[Path]) -> str:
 
 
 def system_search(file: str) -> str | None:
-    """Let the system's loader look, then learn where it found the file."""
+    """The path at which the system's loader finds a library, or None if it does not."""
     if sys.platform == "win32":
         folders = [Path(folder) for folder in os.get_exec_path()]
         return next((str(folder / file) for folder in folders if (folder / file).is_file()), None)
@@ -111,7 +111,7 @@ def find_library(library: str | os.PathLike[str]) -> str:
 
 
 def find_system_library(beside: str | None = None) -> str:
-    """The path of the System library; the one beside a backend's library is of its version."""
+    """The path of the System library. The one `beside` a backend's library matches its version."""
     return _search("system", [Path(beside).parent] if beside else [])
 
 

@@ -57,7 +57,7 @@ def _read_event(library: Library, event: int, depth: int) -> RawEvent | None:
 
 
 def read_events(library: Library, profile: CData) -> list[RawEvent]:
-    """Every event that the backend will give. A profile is never a reason to fail a call."""
+    """Read every event from a profile handle. It skips what it cannot read, and never raises."""
     events: list[RawEvent] = []
     ids, count = ffi.new("uint64_t **"), ffi.new("uint32_t *")
 
@@ -79,7 +79,7 @@ _RECORD = struct.Struct("<4I2Q2IQ")
 
 
 def decode_events(blob: bytes, outline: bool = False) -> Iterator[RawEvent]:
-    """The events that the C core copied out on a lane. An `outline` has only the first op."""
+    """Decode the events that the C core copied on a lane. `outline` skips all ops but the first."""
     end, seen_op, op_depth = 0, False, MAX_DEPTH
     while end < len(blob):
         depth, kind, unit, data_type, bits, at, name, file, size = _RECORD.unpack_from(blob, end)

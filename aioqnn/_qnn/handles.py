@@ -25,7 +25,7 @@ def free(library: Library, kind: str, handle: CData) -> None:
 
 
 def _optional(library: Library, function: str, *args: CData, doing: str) -> CData:
-    """Create something that a backend may go without: then it takes NULL for the handle."""
+    """Create a handle that a backend need not support. Returns NULL if it does not."""
     handle = ffi.new("void **")
     status = library.status(function, *args, handle)
     if status and code_of(status) != NOT_SUPPORTED:

@@ -12,7 +12,7 @@ from .socs import reported
 
 _PLATFORM_INFO = 1
 _ON_CHIP = 0
-_EMULATORS_SOC = 30  # what it reports, whichever chip it stands for
+_EMULATORS_SOC = 30  # the SoC that the emulator reports, whichever chip it emulates
 
 
 class DeviceInfo(NamedTuple):
@@ -66,7 +66,7 @@ def list_hardware(library: Library, log: CData | None) -> tuple[DeviceInfo, ...]
 def own_chip(library: Library, log: CData | None) -> DeviceInfo | None:
     """The real NPU that an HTP backend describes. None on the emulator, or if it does not say."""
     if library.name == "htp":
-        with suppress(QnnError, IndexError):  # QNN itself does without
+        with suppress(QnnError, IndexError):  # QNN works without this information too
             chip = list_hardware(library, log)[0]
             if not library.emulated or (chip.architecture and chip.soc != _EMULATORS_SOC):
                 return chip

@@ -14,7 +14,7 @@ _CFFI = "_cffi_backend"
 
 
 def link_cffi() -> bool:
-    """Import cffi's compiled half now. False if that has been done, and gone wrong, already."""
+    """Import cffi's extension module now. False if it is already linked to the wrong libffi."""
     if sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "QnnInterface_getProviders"):
         importlib.import_module(_CFFI)
         return True

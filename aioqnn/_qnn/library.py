@@ -31,7 +31,10 @@ def providers(path: str, symbol: str, struct: str) -> list[CData]:
 
 
 class Table:
-    """A provider's functions. Tables grow at their end, so old ones must not be read past it."""
+    """The table of functions that a QNN library provides, with checked ways to call them.
+
+    Newer versions add functions at the end, so an old table must not be read past `last`.
+    """
 
     def __init__(self, who: str, table: CData, last: str | None) -> None:
         self.who = who

@@ -13,7 +13,7 @@ _QUALCOMMS = {f"libQnn{name}.so" for name in ("Htp", "Cpu", "Gpu", "Dsp", "Hta",
 
 
 def load(path: str) -> CData:
-    """Raises `OSError` with the loader's reason.
+    """Load a shared library for good, or raise `OSError` with the loader's reason.
 
     ``ffi.dlopen(path)`` would hold the GIL while 100 MB are linked, and unload them when collected.
     """
@@ -39,7 +39,10 @@ def load(path: str) -> CData:
 
 
 def _check_no_other_is_global(loader: CData, path: Path) -> None:
-    """ONNX Runtime makes its backend's symbols global, and another SDK would bind to them."""
+    """Refuse to load a library if another SDK's symbols are global, since it would bind to them.
+
+    ONNX Runtime makes its backend's symbols global.
+    """
     symbol, found = loader.dlsym(ffi.NULL, b"QnnInterface_getProviders"), ffi.new("char *[4]")
     if symbol and path.is_absolute() and path.name in _QUALCOMMS and loader.dladdr(symbol, found):
         other = Path(os.fsdecode(ffi.string(found[0])))

@@ -84,7 +84,7 @@ def register(
     shape: tuple[int, ...],
     data_type: int,
 ) -> CData | None:
-    """Map a tensor's worth of a block for one context. None if the backend takes no offset."""
+    """Register one tensor's part of a block with a context. None if the backend takes no offset."""
     sizes = ffi.new("uint32_t[]", shape or (1,))
     descriptor = ffi.new("Qnn_MemDescriptor_t *", [[len(sizes), sizes], data_type])
     if library.name == "htp":  # the one form that takes an offset

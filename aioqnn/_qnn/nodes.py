@@ -81,7 +81,7 @@ def _write_param(struct: CData, name: str, value: Parameter, keep: list[CData]) 
 
 
 def _op_config(node: Node) -> tuple[CData, list[CData]]:
-    """The node as QNN takes it, and what must live as long."""
+    """A node as QNN's struct, and the C objects that must stay alive as long as the struct."""
     keep = [ffi.new("char[]", one.encode()) for one in (node.name, node.package, node.op_type)]
     fields = list(keep)
     params = ffi.new("Qnn_Param_t[]", len(node.params))
@@ -95,7 +95,7 @@ def _op_config(node: Node) -> tuple[CData, list[CData]]:
 
 
 def validate_node(library: Library, backend: CData, node: Node) -> int:
-    """The backend's verdict on a node, which needs no graph."""
+    """Ask the backend whether it can run a node, and return the status. It needs no graph."""
     config, _keep = _op_config(node)
     return library.status("backendValidateOpConfig", backend, config[0])
 

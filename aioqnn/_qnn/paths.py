@@ -11,9 +11,9 @@ from ..errors import UnsupportedError
 
 
 def spellable(path: str | os.PathLike[str]) -> str | None:
-    """`path`, by 8.3 names if Windows' code page lacks its letters. None if it has no such names.
+    """A spelling of `path` that Windows' code page can encode, with 8.3 names if need be, or None.
 
-    A library is loaded by this, since it looks for the others beside the path that it came by.
+    Libraries are loaded by this spelling, since each looks for the others beside its own path.
     """
     given = os.fspath(path)
     if sys.platform != "win32":
@@ -29,7 +29,9 @@ def spellable(path: str | os.PathLike[str]) -> str | None:
 
 
 def narrow(path: str | os.PathLike[str], what: str) -> bytes:
-    """The bytes that lead QNN to `path`. `what` names it, if there are none."""
+    """Encode `path` as the bytes that QNN takes. `what` names the file in the error, if
+    it cannot.
+    """
     if (spelling := spellable(path)) is not None:
         return spelling.encode("mbcs") if sys.platform == "win32" else os.fsencode(spelling)
     raise UnsupportedError(
@@ -40,12 +42,12 @@ def narrow(path: str | os.PathLike[str], what: str) -> bytes:
 
 @contextmanager
 def in_ascii(folder: Path) -> Iterator[Path]:
-    """A way to spell `folder` in the block that every interface takes, whatever its encoding.
+    """Give an ASCII path to `folder` for the block, which works whatever an interface's encoding.
 
     For child processes: on Windows it may change the working folder.
     """
     if sys.platform != "win32" or str(folder).isascii():
         yield folder
     else:
-        with chdir(spellable(folder) or folder):  # some make the path whole again
+        with chdir(spellable(folder) or folder):  # some libraries make the path absolute again
             yield Path()

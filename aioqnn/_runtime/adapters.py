@@ -34,7 +34,7 @@ def _check_section(graph: NativeGraph, section: Source) -> None:
     try:
         described = _describe(context, section.open)
     except QnnError:
-        return  # it describes nothing, and the backend refuses such bytes by itself
+        return  # it has no description to check, and the backend refuses bad bytes by itself
     # A section may requantize inputs and outputs, and calls would go on with the old scales.
     ours = {tensor.name: tensor.quantization for tensor in (*graph.inputs, *graph.outputs)}
     for theirs in (one for one in described.graphs if one.name == graph.name):

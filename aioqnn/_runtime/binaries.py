@@ -1,4 +1,4 @@
-"""Taking out a context's binary. Everything here blocks."""
+"""Getting a context's binary as bytes, or saving it to a file. Everything here blocks."""
 
 import io
 import os
@@ -41,7 +41,7 @@ def to_bytes(engine: Engine, context: NativeContext) -> bytes:
 
 @contextmanager
 def _unless_given_up() -> Iterator[None]:
-    """So that a cancelled save never lands on top of a later one."""
+    """Guard a save's final rename, so that a cancelled save never replaces a later one."""
     with _renaming:
         check_wanted()
         yield

@@ -1,4 +1,4 @@
-"""The words that users choose priorities and profile levels with."""
+"""The names of priorities and profile levels, and their numbers."""
 
 import os
 from typing import Literal, TypeAlias
@@ -28,7 +28,7 @@ def rank_of(priority: object) -> int:
 
 
 def level_of(profile: object) -> int:
-    """None gives the environment's choice."""
+    """The number of a profile level. For None, the level comes from ``AIOQNN_PROFILE``."""
     if profile is None:
         word = os.environ.get("AIOQNN_PROFILE", "").strip().lower() or "off"
         return _choose("AIOQNN_PROFILE", word, _LEVELS)

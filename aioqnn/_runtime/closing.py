@@ -13,12 +13,15 @@ from . import process
 from .engine import Engine
 from .native_model import NativeModel
 
-#: Seconds that closing waits for the backend to let go, before it warns and returns.
+#: Seconds that closing waits for the backend's calls to end, before it warns and returns.
 GRACE = 10.0
 
 
 class Closer:
-    """An engine's entry in `process.live`, from when it has handles until they are freed."""
+    """Frees an engine's models and handles in the right order.
+
+    It is in `process.live` from when the engine has handles until they are freed.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -52,8 +55,12 @@ class Closer:
         await self._outwait(self, "the Backend", self.shut_down)
 
     async def _outwait(self, who: object, name: str, free: Callable[..., Any], *args: Any) -> None:
-        """Free on a worker, whatever cancels us. Past the grace, leave the worker to wait alone."""
-        deadlines = self._patience.setdefault(who, [deadline_after(GRACE)])  # one for all closers
+        """Call `free` on a worker and wait for it, even if this task is cancelled.
+
+        After `GRACE` seconds this warns and returns, and the worker goes on alone.
+        """
+        # Shared by all who close it.
+        deadlines = self._patience.setdefault(who, [deadline_after(GRACE)])
         if not deadlines:
             return
         work = Cleanup(self._is_idle, free, *args)
@@ -118,7 +125,7 @@ class Closer:
             dispatcher.close()
 
     def dropped(self, model: NativeModel | None = None) -> None:
-        """The user's Backend, or a `Lease`, was collected. Never blocks."""
+        """Free what the garbage collector found: the Backend, or one model. It never blocks."""
         if self._engine.forked or self._engine.closed:
             return
         if model is None:
@@ -136,16 +143,16 @@ class Closer:
         self._engine.recorder.close()
 
     def disown(self) -> None:
-        """In a forked child: the handles and threads are the parent's."""
+        """Give up the engine in a forked child, where its handles and threads are the parent's."""
         self._engine.forked = True
         if hasattr(self._engine, "dispatcher"):
             self._engine.dispatcher.disown()
 
 
 class Lease:
-    """What a `Context` and its graphs all hold. When the last of them goes, the model is freed.
+    """Keeps a model loaded. A `Context` and its graphs share one, and the last to go frees it.
 
-    If graphs held their context, which holds them, only a full garbage collection would do that.
+    If graphs held their context, which holds them, only a full garbage collection would free it.
     """
 
     def __init__(self, backend: object, engine: Engine, closer: Closer, model: NativeModel) -> None:

@@ -1,4 +1,4 @@
-"""The whole of a plain ONNX model in ONNX Runtime: the reference, and the way out."""
+"""A whole plain ONNX model in ONNX Runtime, which is the reference and the fallback."""
 
 import time
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from .background import Background, Task
 from .engine import Engine
 from .host import HostSession
 
-#: The seconds for which it is kept after a comparison, and after it has answered a call.
+#: The seconds for which the session stays open after a comparison, and after answering a call.
 AFTER_COMPARING, AFTER_ANSWERING = 2.0, 30.0
 
 
@@ -36,7 +36,10 @@ def _free(sessions: list[Any]) -> None:
 
 
 class CpuCopy(HostSession):
-    """It is opened when it is needed, and dropped when it is idle. Use it on the engine's loop."""
+    """The CPU's session of a whole model: opened when it is needed, and dropped when idle.
+
+    Use it on the engine's loop.
+    """
 
     def __init__(
         self,
@@ -57,11 +60,11 @@ class CpuCopy(HostSession):
         self._users = 0
         self._keep_until = 0.0
         self._timer: anyio.CancelScope | None = None
-        # Each priority has turns of its own, so that no call waits for a lower one.
+        # Each priority has its own semaphore, so that no call waits for a lower one.
         self._turns = [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(PRIORITIES)]
 
     async def ensure_open(self, call: Call) -> None:
-        """A caller that times out leaves it opening, for the next one."""
+        """Wait until the session is open. If the caller times out, it goes on opening."""
         while self.session is None:
             if self.unusable:
                 raise UnusableError(*self.unusable.args)
@@ -92,7 +95,7 @@ class CpuCopy(HostSession):
                 self._views = {}
 
     def _unchanged_path(self) -> str | None:
-        """Where the model's file is, if it is all there and is still the one that was loaded."""
+        """The model's path, if it is one whole file that has not changed since the load."""
         source = self._part.onnx
         if source.path is None or source.member or self._weights:
             return None
@@ -116,7 +119,10 @@ class CpuCopy(HostSession):
             )
 
     async def answer(self, call: Call, inputs: Tensors, keep: float) -> tuple[Tensors, int, int]:
-        """The outputs, and when the run started and ended. It is then kept for `keep` seconds."""
+        """Run the model, and return its outputs with the start and end of the run.
+
+        The session then stays open for `keep` seconds.
+        """
         self._users += 1
         try:
             await self.ensure_open(call)
@@ -129,7 +135,7 @@ class CpuCopy(HostSession):
         return dict(zip(self._part.outputs, outputs, strict=True)), start, end
 
     def keep_for(self, seconds: float, *, at_most: bool = False) -> None:
-        """Drop it no sooner than that from now, or with `at_most` as soon as that."""
+        """Keep the session open for at least `seconds` from now, or with `at_most` no longer."""
         until = time.monotonic() + seconds
         if until < self._keep_until and not at_most:
             return

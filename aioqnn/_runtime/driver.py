@@ -35,7 +35,7 @@ class Driver:
         self.settings = Settings.resolve(self.library.name, options)
         #: Set by `shared_memory.probe`.
         self.shared_memory = False
-        self.system_library: str | None = None  # once `find_system_library` has
+        self.system_library: str | None = None  # set by `find_system_library`
         with process.opening, logs.attached(), ExitStack() as self._undo:
             self._open(self.settings.chosen_soc(self.library, soc), slots)
             self._undo = self._undo.pop_all()
@@ -72,7 +72,7 @@ class Driver:
             self.device = self._own("device", handles.create_device(library, self.log, configs))
 
     def find_system_library(self) -> str:
-        """Blocks the first time."""
+        """The path of QNN's System library. The first call searches for it, and blocks."""
         if self.system_library is None:
             self.system_library = discovery.find_system_library(self.library.path)
         return self.system_library

@@ -1,4 +1,4 @@
-"""An open backend: its handles, its queue, its contexts, and whose turn it is to use them."""
+"""An open backend: its handles, queue and contexts, and the locks over them."""
 
 import threading
 from collections import Counter
@@ -32,9 +32,10 @@ T = TypeVar("T")
 
 
 class Engine:
-    """A worker first holds the queue and then takes `locks` in order, never the reverse.
+    """The state of an open backend, and the way to make native calls other than execute.
 
-    `opening` makes one, and gives it the four attributes below.
+    A worker first holds the queue and then takes `locks` in order, never the reverse. `opening.py`
+    makes an engine, and sets the four attributes below.
     """
 
     driver: Driver
@@ -44,13 +45,15 @@ class Engine:
 
     def __init__(self, loop: Loop, lanes: int) -> None:
         self.loop, self.lanes = loop, lanes
-        # AnyIO's own function finds out anew on each call which loop runs. Newer ones tell us.
+        # AnyIO's own function looks up the running loop on each call. Newer versions give us the
+        # implementation, which saves that.
         its_half: Any = getattr(anyio.lowlevel.current_token(), "backend_class", anyio.lowlevel)
         self.checkpoint_if_cancelled: Callable[[], Awaitable[None]] = (
             its_half.checkpoint_if_cancelled
         )
         self.table = ContextTable()
-        self.hosts: set[HostSession] = set()  # of its models, until they are freed
+        # Its models' ONNX Runtime sessions, until they are freed.
+        self.hosts: set[HostSession] = set()
         self.regrouping = Regrouping(loop)
         self.closed = self.forked = False
         #: Called on a worker, after a restart has freed every context and before they reload.
@@ -60,12 +63,12 @@ class Engine:
         self._power_lock = threading.Lock()
         self._recovering = anyio.Lock()
         self._recovery: Work[None] | None = None  # outlives a caller that gives up
-        self._stalled = 0  # calls that wait for it
+        self._stalled = 0  # how many calls wait for the recovery
         self._context_queues: dict[str, Any] = {}
 
     @property
     def locks(self) -> tuple[threading.Lock, threading.Lock]:
-        """The library's, which other engines share, and the one over power control."""
+        """The library's lock, which other engines share, and the lock over power control."""
         return self.driver.library.lock, self._power_lock
 
     def check(self) -> None:
@@ -87,7 +90,7 @@ class Engine:
             )
 
     def add_context(self, model: NativeModel, settings: Settings) -> NativeContext:
-        """A context of the model's, with no handle yet."""
+        """Add a context to a model, and return it. It has no handle yet."""
         context_queue = self.dispatcher.core.new_context_queue()
         if settings.spill_fill:  # contexts that share that buffer never run at once
             context_queue = self._context_queues.setdefault(settings.spill_fill.name, context_queue)
@@ -103,7 +106,9 @@ class Engine:
         self.hosts.add(session)
 
     def free(self, model: NativeModel) -> None:
-        """Free its contexts, each even if another fails. Blocks until its calls have ended."""
+        """Free a model's contexts, each even if another fails. Blocks until its calls
+        have ended.
+        """
         model.mark_closed()
         with ExitStack() as steps:
             steps.callback(logs.flush)
@@ -186,10 +191,10 @@ class Engine:
         *,
         power: bool = False,
     ) -> T:
-        """Make native calls: one worker at a time, and between the calls of `context`.
+        """Call `function`, which makes native calls, under the lock and with `context` paused.
 
-        `power` control has turns of its own, so as not to wait for a load. If the NPU restarts
-        under `function`, it is called once more.
+        `power` takes the power control's own lock instead, so as not to wait for a load. If the NPU
+        restarts under `function`, it is called once more.
         """
         try:
             return self._attempt(function, context, power)

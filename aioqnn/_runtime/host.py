@@ -24,17 +24,18 @@ _opened: "weakref.WeakSet[HostSession]" = weakref.WeakSet()
 
 
 class HostSession:
-    """All its methods block."""
+    """The ONNX Runtime session of one host part. All its methods block."""
 
     def __init__(self, name: str, part: HostPart) -> None:
         self._name, self._part = name, part
         self.session: Any = None
         self._closed = False
         self._changed = threading.Condition()
-        self._runs: list[Callable[[], object]] = []  # what stops each run, and the load
+        # A function that stops each run or load in progress.
+        self._runs: list[Callable[[], object]] = []
 
     def open(self, *, parallel: bool) -> None:
-        """With `parallel` it has threads of its own, which sleep between calls."""
+        """Create the session. With `parallel` it has its own threads, which sleep between calls."""
         self._runtime = runtime = _onnxruntime(self._name)
         options = runtime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
@@ -73,7 +74,10 @@ class HostSession:
             options.add_session_config_entry(key, str(folder))
 
     def run(self, inputs: Mapping[str, Any]) -> tuple[list[Any], int, int]:
-        """Its outputs, start and end. If the caller gives up, it stops before its next node."""
+        """Run the part, and return its outputs with the start and end of the run.
+
+        If the caller is cancelled, the run stops before its next node.
+        """
         options = self._runtime.RunOptions()
         options.log_severity_level = _FATAL_ONLY
         stop = functools.partial(setattr, options, "terminate", True)
@@ -95,7 +99,7 @@ class HostSession:
 
     @contextmanager
     def _stoppable(self, stop: Callable[[], object]) -> Iterator[None]:
-        """Work in ONNX Runtime that `close` ends by calling `stop`, and waits for."""
+        """Mark a block of ONNX Runtime work, which `close` ends by calling `stop` and waits for."""
         with self._changed:
             self._check_open()
             self._runs.append(stop)
@@ -140,7 +144,7 @@ def _reason(error: Exception) -> str:
 
 
 def _keep_for_good() -> None:
-    """In a forked child, freeing a session would wait for threads that only the parent has."""
+    """Leak the sessions in a forked child: freeing one would wait for the parent's threads."""
     for host in _opened:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(host.session))
 

@@ -25,7 +25,10 @@ def total_memory() -> int:
 
 
 def return_free_memory() -> None:
-    """glibc keeps what is freed in the middle of its heaps, which for a model is most of it."""
+    """Give freed memory back to the system.
+
+    glibc keeps what is freed in the middle of its heaps, which for a model is most of it.
+    """
     if sys.platform == "linux":
         with suppress(AttributeError):  # musl has no such function, and no need of it
             ctypes.CDLL(None).malloc_trim(0)

@@ -26,7 +26,7 @@ from .driver import Driver
 
 T = TypeVar("T")
 
-#: Gives a context binary, and may be called again.
+#: A function that opens a context binary. It may be called more than once.
 Opener = Callable[[], AbstractContextManager[bytes | memoryview]]
 
 _PLANS_KEPT = 16
@@ -63,7 +63,7 @@ class NativeGraph:
         return self._attached[0]
 
     def plan(self, multiple: int) -> Plan:
-        """How to call it with `multiple` times its batch size."""
+        """The handle and tensor structs for a call with `multiple` times the graph's batch size."""
         handle, epoch, plans = self._attached
         if multiple not in plans:
             if len(plans) >= _PLANS_KEPT:
@@ -87,7 +87,7 @@ class ContextTable:
 
     def __init__(self) -> None:
         self.live: dict[NativeContext, None] = {}  # oldest first
-        self.epoch = 0  # of their handles; the core's is higher after an NPU restart
+        self.epoch = 0  # the restart count that their handles date from; the core's rises first
         self.restarts = 0
 
 
@@ -169,7 +169,9 @@ class NativeContext:
             graph.attach(handle)
 
     def _group_leader(self) -> int:
-        """The first context of its spill-fill group, whose members all share one queue."""
+        """The address of the first context in this one's spill-fill group, or 0 if there
+        is none.
+        """
         members = [other for other in self._table.live if other.context_queue is self.context_queue]
         return address(members[0].handle) if members else 0
 
@@ -191,7 +193,7 @@ class NativeContext:
 
     @property
     def on_reload(self) -> list[Callable[[], object]]:
-        """What to call after it was loaded again."""
+        """The functions to call after the context has been reloaded."""
         return [graph.reapply for graph in self.graphs if graph.reapply]
 
     def forget_memory(self, held: object) -> None:
@@ -199,14 +201,14 @@ class NativeContext:
             memory.deregister(self.driver.library, handle)
 
     def close(self) -> None:
-        """`release` for good, letting go of the files that it would be reloaded from."""
+        """Free the context for good, with the files that it would be reloaded from."""
         self.source = None
         for graph in self.graphs:
             graph.reapply = None
         self.release()
 
     def release(self) -> None:
-        """Free its handle, if it has one."""
+        """Free the context's handle, if it has one. It can be loaded again."""
         if self not in self._table.live:
             return
         try:

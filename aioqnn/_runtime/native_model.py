@@ -1,4 +1,4 @@
-"""The native contexts behind one `Context`, which end as a whole."""
+"""The native contexts behind one `Context`, which are closed together."""
 
 from ..errors import ClosedError
 from ..profile import Profile
@@ -8,7 +8,10 @@ from .native_context import NativeContext
 
 
 class NativeModel:
-    """The owner of its graphs' calls. It holds no object of the user's."""
+    """The contexts and host sessions of one loaded model. Its graphs' calls belong to it.
+
+    It refers to no object of the user's, so that those can be collected.
+    """
 
     def __init__(self, name: str, priority: Priority) -> None:
         self.name, self.priority, self.priority_number = name, priority, rank_of(priority)
@@ -16,7 +19,7 @@ class NativeModel:
         self.hosts: list[HostSession] = []
         self.is_one_binary = True  # so that it can be saved as one
         self.closed = False
-        #: Of the load, or of the last finalize.
+        #: The profile of the load, or of the last finalize.
         self.profile: Profile | None = None
 
     def check(self) -> None:

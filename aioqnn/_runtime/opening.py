@@ -102,7 +102,10 @@ def _warn_of_other_soc(driver: Driver, given: int | str | None) -> None:
 
 
 def _runs_one_at_a_time(library: Library) -> bool:
-    """QAIRT 2.47's emulator deadlocks within seconds when two contexts execute at once."""
+    """Whether the library needs a single lane.
+
+    QAIRT 2.47's emulator deadlocks within seconds when two contexts execute at once.
+    """
     return library.emulated and library.api_version < (2, 40)
 
 

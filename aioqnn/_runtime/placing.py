@@ -26,7 +26,7 @@ from .host import HostSession
 from .native_context import NativeContext, NativeGraph
 from .native_model import NativeModel
 
-#: Each ONNX Runtime session has a pool of its own, so only this many, the largest, get one.
+#: Each ONNX Runtime session needs its own thread pool, so only the largest this many get one.
 _PARALLEL_PARTS = 8
 
 _groups = itertools.count(1)
@@ -42,7 +42,7 @@ class PlacedGraph(NamedTuple):
 
 class PlacedParts(NamedTuple):
     model: SplitModel
-    parts: list[NativeGraph | HostSession]  # for each of the model's
+    parts: list[NativeGraph | HostSession]  # one for each part of the model
     batch_multiples: bool | None = False  # the option of that name
 
 
@@ -63,7 +63,10 @@ async def place(
     settings: Settings,
     load: Load,
 ) -> list[Placed]:
-    """One for each graph that the user gets. If this fails, the caller frees `owner`."""
+    """Put a model on the device, and return an entry for each graph that the user gets.
+
+    If this fails, the caller frees `owner`.
+    """
     if isinstance(model, SizedModel):
         return [await _place_sizes(engine, owner, model, settings, load)]
     if isinstance(model, SplitModel):
@@ -152,7 +155,10 @@ def _open(session: HostSession, parallel: bool) -> None:
 
 
 def _in_a_group(model: SplitModel, settings: Settings) -> Settings | None:
-    """The settings with which its binaries share one spill-fill buffer, unless the user chose."""
+    """Settings that make a model's binaries share a spill-fill buffer, if that applies.
+
+    It does not if the user has chosen a group.
+    """
     alone = len(model.binaries) < 2 or not model.spill_fill
     if alone or settings.backend != "htp" or settings.spill_fill:
         return None

@@ -15,7 +15,7 @@ _FASTEST_FIRST = list(MODES)
 
 
 class _Change:
-    """One worker's work item. Until it has begun, it serves all who want a change."""
+    """A pending change of power mode. Requests share it until a worker has begun on it."""
 
     def __init__(self) -> None:
         self.begun = False
@@ -24,19 +24,22 @@ class _Change:
 
 
 class Governor:
-    """The loop's thread says which mode is wanted, and workers bring the device to it."""
+    """Keeps the device in the power mode that is wanted.
+
+    The loop's thread chooses the mode, and a worker applies it.
+    """
 
     def __init__(self, engine: Engine) -> None:
         device_id, core_id = engine.driver.settings.placement
         self._engine = engine
         self._client = PowerClient(engine.driver.library, device_id or 0, core_id or 0)
-        self.setting: str | None = None  # until the user chooses one
+        self.setting: str | None = None  # None until the user chooses a mode
         #: The modes that models at work ask for. They count only while the user has chosen none.
         self.suggestions: dict[object, str] = {}
         #: The task and mode of each open scope, oldest first.
         self.scopes: dict[object, tuple[int, str]] = {}
         self.applied = self._wanted = "default"
-        self._change: _Change | None = None  # the latest
+        self._change: _Change | None = None  # the latest change
         engine.on_restart.append(self._restore)
         engine.on_close.callback(self._client.withdraw)
 

@@ -26,7 +26,7 @@ class Closable(Protocol):
 
 #: Held while a backend's own handles are made or freed, which QNN does in process-wide state.
 opening = threading.Lock()
-#: The closers of engines that have native handles. Being here keeps their calls' buffers alive.
+#: The teardown of each engine that has native handles. This keeps its calls' buffers alive.
 live: set[Closable] = set()
 
 _claims: dict[int, list[int]] = {}
@@ -49,9 +49,10 @@ def check_not_forked() -> None:
 
 @contextmanager
 def soc_claimed(library: Library, soc: int) -> Iterator[None]:
-    """For as long as a backend is open. Entered and left under `opening`.
+    """Reserve a library for one SoC while a backend is open, and refuse any other SoC.
 
-    A library compiles for the SoC that it was given last, whichever backend gave it.
+    A library compiles for the SoC that it was given last, whichever backend gave it. Enter and
+    leave this under `opening`.
     """
     claims = _claims.setdefault(library.identity, [])
     if claims and claims[0] != soc:
@@ -85,7 +86,7 @@ def _at_exit() -> None:
 
 
 def _leave_as_it_is() -> None:
-    """Keep the rest of the exit from freeing what a call, or a parent's lost thread, has in use."""
+    """Stop the exiting interpreter from freeing what a running call or a forked parent uses."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object([*live]))
     # The libraries' static destructors would crash or hang. This handler runs before them, after
     # Python has finished and flushed, and keeps the exit status. Windows ends other threads first.

@@ -17,7 +17,10 @@ _ATTEMPTS = 3  # the NPU may restart again during a reload
 def recover(
     table: ContextTable, core: Core, hooks: Sequence[Hook], is_closed: Callable[[], bool]
 ) -> None:
-    """Blocks. The caller has the backend to itself. `hooks` run before the contexts reload."""
+    """Free every context after an NPU restart, and load each again. Blocks.
+
+    The caller must have the backend to itself. `hooks` run before the contexts reload.
+    """
     contexts = [*table.live]
     for attempt in range(_ATTEMPTS):
         table.restarts += 1
@@ -42,7 +45,7 @@ def _reload(
     *,
     last: bool,
 ) -> bool:
-    """False if the NPU restarted again, and that is worth another attempt."""
+    """Run the hooks and reload the contexts. False if the NPU restarted again meanwhile."""
 
     def restarted(error: Exception) -> bool:
         return isinstance(error, QnnError) and error.code == RESTARTED and not last

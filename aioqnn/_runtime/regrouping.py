@@ -14,19 +14,23 @@ NOT_QUEUED = -1
 
 
 class Regrouping:
-    """Holds the queue after a recovery, until each call that it threw out is back or has ended.
+    """Pauses the queue after an NPU restart, until each interrupted call is queued again or over.
 
-    They come back one by one, and a lane would start the first to come, or a newcomer.
+    The calls come back one by one. Without the pause a lane would start the first to return, or a
+    new call, out of order.
     """
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._epochs: dict[Call, int] = {}  # of each unfinished call's last job
-        self._holds: deque[tuple[Callback, int]] = deque()  # how to end each, and its epoch
+        self._epochs: dict[Call, int] = {}  # the epoch of each unfinished call's last job
+        self._holds: deque[tuple[Callback, int]] = deque()  # each hold's release function and epoch
         self._missing: list[Call] = []
 
     def hold(self, core: Core, epoch: int) -> None:
-        """From the worker that has brought the contexts back, while it still holds the queue."""
+        """Pause the queue until the calls from before `epoch` are back.
+
+        The worker that has reloaded the contexts calls this, while it still holds the queue itself.
+        """
         once = threading.Lock()
 
         def release() -> None:
@@ -38,7 +42,7 @@ class Regrouping:
         self._loop.call_soon_threadsafe(self._release_if_complete)
 
     def note(self, call: Call, epoch: int) -> None:
-        """The call has submitted a job of that epoch, or is about to. `forget` must follow."""
+        """Record that a call submits a job in this epoch. `forget` must follow."""
         self._epochs[call] = epoch
         if self._holds:
             self._release_if_complete()

@@ -1,4 +1,4 @@
-"""What a `Backend` is asked to be, checked before anything is opened."""
+"""The arguments of a `Backend`, checked before anything is opened."""
 
 import os
 from typing import TYPE_CHECKING, NamedTuple

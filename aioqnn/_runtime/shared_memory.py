@@ -1,4 +1,4 @@
-"""Memory that a backend's contexts map, and the order in which it is let go.
+"""Shared memory that a backend's contexts map, and the order in which it is freed.
 
 Arrays hold a `Region`. The region, and each context that has registered it, hold its `Memory`.
 So memory is freed only after the last view, the last call and the last registration.
@@ -38,7 +38,7 @@ def _when_collected(owner: object, function: Callable[..., object], *args: Any) 
 
 
 class Allocated(np.ndarray[Any, np.dtype[Any]]):
-    """The base of `SharedArray`. Unlike other subclasses, it means no more than its bytes."""
+    """The base of `SharedArray`. Unlike other ndarray subclasses, it is safe on the fast path."""
 
 
 class Memory:
@@ -108,12 +108,15 @@ def region_of(array: object) -> Region | None:
 def _deregister(engine: Engine, held: Memory) -> None:
     for context in [*engine.table.live]:
         if held in context.memory:
-            with suppress(QnnError):  # a context that is closing lets go by itself
+            with suppress(QnnError):  # a context that is closing deregisters by itself
                 engine.run_blocking(functools.partial(context.forget_memory, held), context)
 
 
 def _registers(driver: Driver, block: Block) -> bool:
-    """Try it, in a context of its own: backends claim QnnMem where they have none."""
+    """Whether the backend can register a block of memory, tried in a temporary context.
+
+    Some backends claim QnnMem and do not have it.
+    """
     context = handles.create_context(driver.library, driver.backend, driver.device)
     try:
         with logs.probing():
@@ -137,7 +140,7 @@ def probe(driver: Driver) -> bool:
 
 
 def allocate(engine: Engine, size: int) -> Region | None:
-    """Zeroed FastRPC memory, if the backend has any use for it. Blocks."""
+    """Allocate zeroed FastRPC memory. Returns None if the backend cannot use it. Blocks."""
     allocator = memory.fastrpc(engine.driver.library.path)
     if allocator is None or not engine.driver.shared_memory:
         return None

@@ -139,7 +139,7 @@ def _calls(count: int) -> str:
 
 
 def timeline_of(logs: Sequence[CallLog], running: Mapping[CallLog, int], now: int) -> Timeline:
-    """`running` has the start of each job that is on the device `now`."""
+    """Make a `Timeline` of call logs. `running` has the start of each job on the device `now`."""
     calls = []
     for log in logs:
         started, is_over = log.started or running.get(log), log.outcome and log not in running
