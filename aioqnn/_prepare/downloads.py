@@ -175,6 +175,25 @@ def _unpack(source: Source, miss: Miss) -> Contents:
         return miss.keep(contents, about, label, done="unpacked")
 
 
+def unpack_to(folder: Path, source: Source, marker: str) -> Path | None:
+    """Unpack the ZIP's folder that holds the file `marker`, and give it. None if none does."""
+    with source.open() as view, zips.opened(view, source.label) as archive:
+        members = [one for one in archive.infolist() if not one.filename.endswith("/")]
+        named = {_inside(zips.name_of(one), source.label): one for one in members}
+        found = [
+            name for name in named if posixpath.basename(name) == marker and not is_clutter(name)
+        ]
+        if len(found) != 1:
+            return None
+        _check_limits(members, source)
+        for name, member in named.items():
+            inside, own = posixpath.split(name)
+            if inside == posixpath.dirname(found[0]) and not is_clutter(own):
+                with (folder / own).open("wb") as file:
+                    file.writelines(_Packed.of_member(archive, member, source).chunks())
+    return folder
+
+
 def _check_limits(members: list[zipfile.ZipInfo], source: Source) -> None:
     size = sum(one.file_size for one in members)
     most = min(MAX_SIZE, max(_SMALL, MAX_GROWTH * source.size))

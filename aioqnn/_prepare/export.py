@@ -1,15 +1,17 @@
 """Writes a compiled model to a file of the user's."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from .._atomic import replacing
+from .._formats import manifest
 from .._formats.onnx.wrapping import wrapper_of
 from .._formats.onnx.writer import Pieces
 from .._model.model import Model
 from .._model.parts import SplitModel, binaries_of
+from .._model.sizes import Size, SizedModel, Sizes
 from .._tasks.workers import check_wanted, offload
 from ..errors import InputError, ModelError
 
@@ -31,6 +33,26 @@ async def export(
     further parts are ``<stem>_qnn_2.bin`` and so on.
     """
     return await offload(_export, model, Path(path), format, embed)
+
+
+def manifest_beside(path: Path) -> Path:
+    """The manifest of the files that are named after `path`."""
+    return path.with_name(path.stem + manifest.SUFFIX)
+
+
+async def write_manifest(
+    path: Path,
+    name: str,
+    model: Model | SplitModel | SizedModel,
+    written: Mapping[Size, Sequence[Path]],
+) -> None:
+    """`written` holds what `export` gave for each size."""
+    models = {size: files[0].name for size, files in written.items()}
+    names = [file.name for files in written.values() for file in files]
+    made = manifest.Manifest(name, Sizes(name, {}, {}, {}), models, names, {}, {}, model.accuracy)
+    if isinstance(model, SizedModel):
+        made = made._replace(sizes=model.sizes, cuts=model.cuts, padding=model.padding)
+    await offload(write_files, {path: [made.to_bytes()]})
 
 
 def _export(
@@ -65,6 +87,12 @@ def _export(
     for target in filter(os.path.exists, files):
         if any(origin.exists() and origin.samefile(target) for origin in model.origins):
             raise InputError(f"{target} is part of the model itself. Write to another name.")
+    write_files(files)
+    return tuple(reversed(files))
+
+
+def write_files(files: Mapping[Path, Iterable[Any]]) -> None:
+    """Write each file whole, from its chunks, or not at all. This blocks."""
     for target, chunks in files.items():
         try:
             with replacing(target) as file:
@@ -76,4 +104,3 @@ def _export(
                 f"{target} cannot be written: {getattr(error, 'strerror', error)}. "
                 "Name a file in a folder that exists, is writable and has room."
             ) from None
-    return tuple(reversed(files))

@@ -11,7 +11,6 @@ import numpy as np
 from typer import Option
 
 from aioqnn.cli import running, terminal
-from aioqnn.cli.input_files import given_or_sample
 from aioqnn.cli.parameters import (
     GraphOption,
     InputOption,
@@ -22,7 +21,6 @@ from aioqnn.cli.parameters import (
 )
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
-from aioqnn.graph import inputs_as_given
 
 MAX_CONCURRENCY = 10_000
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -76,7 +74,7 @@ def bench(
 
     async def work() -> dict[str, Any]:
         async with running.open_model(model, loading, graph, measuring=True) as (opened, loaded):
-            arrays = given_or_sample(loaded.inputs, inputs, inputs_as_given(loaded))
+            arrays = await running.inputs_to_measure(loaded, model, loading, inputs)
             results = await measure("Measuring", lambda: loaded.execute(arrays))
             report = {
                 "backend": opened.info.name,

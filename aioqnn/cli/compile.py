@@ -1,45 +1,80 @@
-"""``aioqnn compile``: a model for a chosen SoC, written to a file."""
+"""``aioqnn compile``: a model for a chosen SoC, written to a file or a folder."""
 
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from rich import filesize
 from typer import Option
 
 from aioqnn._model.host_work import log_host_work
-from aioqnn._model.model import Model
+from aioqnn._model.model import Model, Target
 from aioqnn._model.options import ModelOptions
 from aioqnn._model.parts import SplitModel, binaries_of
-from aioqnn._model.sizes import SizedModel
-from aioqnn._prepare.choice import prepare_any
-from aioqnn._prepare.export import export
-from aioqnn._prepare.policy import announce
+from aioqnn._model.sizes import Size, SizedModel
+from aioqnn._prepare.ahead import Compiled, compile_ahead, each_size
+from aioqnn._prepare.export import export, manifest_beside, write_manifest
+from aioqnn._prepare.progress import following
 from aioqnn._prepare.target import make_target
 from aioqnn._qnn.socs import soc_name
+from aioqnn._tasks.workers import offload
 from aioqnn.cli import running, terminal
+from aioqnn.cli.input_sets import InputSets, inputs_of, read_sets
 from aioqnn.cli.output_files import make_folder
-from aioqnn.cli.parameters import JsonOption, Loading, ModelArgument, with_loading
+from aioqnn.cli.parameters import (
+    InputListOption,
+    InputsArgument,
+    JsonOption,
+    Loading,
+    ModelArgument,
+    with_loading,
+)
+from aioqnn.cli.served_tasks import recognise
 from aioqnn.errors import InputError, ModelError
 
-_OTHER_FORMATS = (".dlc", ".so", ".dll", ".tflite", ".pte")
+_OTHER_FORMATS = (".dlc", ".so", ".dll", ".tflite", ".pte", ".zip")
 _NO_FALLBACK = (
     "A bare context binary cannot hold nodes for the host, so to use the fallback, end the "
     "output's name in .onnx."
 )
+_ONLY_SAMPLES = (
+    "it was checked on sample inputs alone, and no call of a compiled model is checked. Give real "
+    "inputs after the model's name, to have it checked on those."
+)
+
+
+class _Destination(NamedTuple):
+    path: Path  # of the one file, or the name that the files of several sizes start with
+    is_folder: bool
+
+    @property
+    def as_onnx(self) -> bool:
+        return self.path.suffix.lower() == ".onnx"
+
+
+class _Written(NamedTuple):
+    models: Sequence[Model | SplitModel]
+    files: Sequence[Path]
+    manifest: Path | None
 
 
 @with_loading(without=("performance",))
 def compile(
     model: ModelArgument,
+    inputs: InputsArgument = None,
+    more: Annotated[list[str] | None, Option("--input", hidden=True)] = None,
+    input_list: InputListOption = None,
     output: Annotated[
         str | None,  # a Path would drop the slash that tells of a folder
         Option(
             "--output",
             "-o",
             metavar="PATH",
-            help="A name that ends in .onnx gets an EPContext model, and any other the bare "
-            "context binary.  [default: <MODEL's stem>_ctx.onnx]",
+            help="A folder gets the model with all its sizes. A name that ends in .onnx gets an "
+            "EPContext model, and one in .bin the bare context binary.  "
+            "[default: <MODEL's stem>_ctx.onnx]",
         ),
     ] = None,
     embed: Annotated[
@@ -51,107 +86,189 @@ def compile(
             "<stem>_qnn.bin.  [default: it holds up to 1 GB]",
         ),
     ] = None,
+    context_length: Annotated[
+        int | None, Option(min=2, help="For a language model: the most tokens in all.")
+    ] = None,
     *,
     loading: Loading,
     as_json: JsonOption = False,
 ) -> None:
-    """Compile a model to a context binary or an EPContext model."""
-    given, soc, path = loading.arguments(), loading.soc, _destination(model, output)
-    as_onnx = path.suffix.lower() == ".onnx"
-    fallback = given["fallback"] if as_onnx else None  # a bare binary cannot hold host parts
-    options = ModelOptions(fallback, given["verify"], given["rewrite"])
-    if embed is not None and not as_onnx:
+    """Compile a model, check it on the inputs given, and write it for a device."""
+    given, files = loading.arguments(), [*(inputs or ()), *(more or ())]
+    is_language_model = context_length is not None or recognise(model) == "generate"
+    to = _destination(model, output or (f"{model.stem}_ctx/" if is_language_model else None))
+    if embed is not None and not to.as_onnx:
         raise InputError("--embed and --no-embed are for an output whose name ends in .onnx.")
+    if (files or input_list) and given["verify"] is False:
+        raise InputError("inputs are for the check, which --no-verify leaves out. Drop one.")
+    if is_language_model and (files or input_list or given["dims"] or given["pad"]):
+        raise InputError(
+            "a language model is checked on text of its own, and sized by --context-length. "
+            "Leave out the inputs, --dim and --pad."
+        )
+    if is_language_model and not to.is_folder:
+        raise InputError("a language model is several files. Give --output a folder.")
 
     async def work() -> dict[str, Any]:
-        target = await make_target(loading.backend, soc, given["options"])
+        target = await make_target(loading.backend, loading.soc, given["options"])
+        sets = InputSets([], [])
+        if files or input_list:
+            sets = read_sets(await inputs_of(model, given["dims"]), files, input_list)
+            _check_not_among(to.path, sets.files, "an input of this command")
+        fallback = given["fallback"] if to.as_onnx else None  # a bare binary has no host parts
+        options = ModelOptions(fallback, sets.calls or given["verify"], given["rewrite"])
         with terminal.progress(f"Compiling {model.name} for {target.describe()}"):
-            try:
-                compiled = await prepare_any(
-                    model, target, dims=given["dims"], pad=given["pad"], options=options
-                )
-                announce(compiled.accuracy, options.policy)
-            except ModelError as error:
-                if as_onnx or 'fallback="cpu"' not in error.args[0]:
-                    raise
-                message = f"{error.args[0]} {_NO_FALLBACK}"
-                raise ModelError(message, code=error.code, log=error.log) from None
-            log_host_work(compiled, model.name)
-            if given["options"] and not compiled.cache:
-                raise InputError(
-                    f"{model} is already compiled, so --optimization and --vtcm-mb cannot change "
-                    "it. Start from its source."
-                )
-            each = _by_path(compiled, model, path)
-            binaries = [binary for one in each.values() for binary in binaries_of(one)]
-            info = binaries[0].info if binaries else None
-            made_for = soc_name(info.soc) if info and info.soc else None
-            if soc and not compiled.cache and made_for != target.soc_name:
-                raise ModelError(
-                    f"{model} is already compiled, for {made_for or 'a SoC that it does not name'}"
-                    f", and cannot be compiled again for {target.soc_name}. Start from its source."
-                )
-            files: list[Path] = []
-            for its_path, one in each.items():
-                files += await export(
-                    one, its_path, format="onnx" if as_onnx else "binary", embed=embed
-                )
-        kind = "EPContext ONNX" if as_onnx else "context binary"
-        size = sum(one.binary.size for one in binaries)
-        if not binaries:  # all of it runs on the host
-            kind, size = "ONNX", sum(file.stat().st_size for file in files)
-        return {
-            "files": list(map(str, files)),
-            "format": kind,
-            "size": size,
-            "backend": target.backend,
-            "soc": made_for,
-            "sdk": info.build_id if info else target.build_id,
-            "cache": compiled.cache,
-        }
+            async with following(terminal.tell_step) as steps:
+                options = options._replace(progress=steps)
+                if is_language_model:
+                    from aioqnn.generate._compile import compile_language_model
 
-    report = running.run(work())
+                    arguments = model, to.path.parent, target, context_length, options, embed
+                    return _report(_Written(*await compile_language_model(*arguments)), target, to)
+                compiled = await _compiled(model, target, loading, options, to)
+            written = await _write(compiled, model, to, embed)
+        if compiled.cache and compiled.accuracy and compiled.accuracy.outputs and not sets.calls:
+            terminal.note("note", _ONLY_SAMPLES)
+        return _report(written, target, to)
+
+    with _making(to.path.parent):
+        report = running.run(work())
     if as_json:
         terminal.print_json(report)
-    elif report["format"] == "ONNX":
-        terminal.say(
-            f"Wrote {' and '.join(report['files'])}: plain ONNX, since nothing was compiled. "
-            "All of it runs on the host."
-        )
     else:
-        terminal.say(
-            f"Wrote {' and '.join(report['files'])}: {report['format']}, "
-            f"{filesize.decimal(report['size'])}, for {report['soc'] or report['backend']}, "
-            f"by SDK {report['sdk']}."
+        _print_text(report, to, is_language_model)
+
+
+async def _compiled(
+    model: Path, target: Target, loading: Loading, options: ModelOptions, to: _Destination
+) -> Compiled:
+    given = loading.arguments()
+    try:
+        compiled = await compile_ahead(
+            model, target, given["dims"], given["pad"], options, measures_limits=to.as_onnx
         )
+    except ModelError as error:
+        if to.as_onnx or 'fallback="cpu"' not in error.args[0]:
+            raise
+        message = f"{error.args[0]} {_NO_FALLBACK}"
+        raise ModelError(message, code=error.code, log=error.log) from None
+    log_host_work(compiled, model.name)
+    if given["options"] and not compiled.cache:
+        raise InputError(
+            f"{model} is already compiled, so --optimization and --vtcm-mb cannot change "
+            "it. Start from its source."
+        )
+    made_for = _soc_of([*each_size(compiled).values()])
+    if loading.soc and not compiled.cache and made_for != target.soc_name:
+        raise ModelError(
+            f"{model} is already compiled, for {made_for or 'a SoC that it does not name'}"
+            f", and cannot be compiled again for {target.soc_name}. Start from its source."
+        )
+    return compiled
 
 
-def _by_path(
-    compiled: Model | SplitModel | SizedModel, model: Path, path: Path
-) -> dict[Path, Model | SplitModel]:
+async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool | None) -> _Written:
     """Of several sizes, each goes to a file of its own, such as ``model_ctx_64.onnx``."""
-    if not isinstance(compiled, SizedModel):
-        return {path: compiled}
-    stems = {size: f"{path.stem}_{'x'.join(map(str, size))}" for size in compiled.models}
+    models, path = each_size(compiled), to.path
+    paths = {
+        size: path.with_stem(f"{path.stem}_{'x'.join(map(str, size))}") if size else path
+        for size in models
+    }
+    for one in paths.values():
+        _check_file(one, model)
+    manifest = manifest_beside(path) if to.as_onnx else None
+    if manifest:  # one of an earlier compile must never list files of this one
+        await offload(manifest.unlink, True)
+    written: dict[Size, Sequence[Path]] = {}
+    for size, its in models.items():
+        written[size] = await export(
+            its, paths[size], format="onnx" if to.as_onnx else "binary", embed=embed
+        )
+    if manifest and (to.is_folder or isinstance(compiled, SizedModel)):
+        await write_manifest(manifest, model.stem, compiled, written)
+    else:
+        manifest = None
+    return _Written([*models.values()], [one for its in written.values() for one in its], manifest)
+
+
+def _soc_of(models: Sequence[Model | SplitModel]) -> str | None:
+    info = next((binary.info for one in models for binary in binaries_of(one)), None)
+    return soc_name(info.soc) if info and info.soc else None
+
+
+def _report(written: _Written, target: Target, to: _Destination) -> dict[str, Any]:
+    models, files, manifest = written
+    binaries = [binary for one in models for binary in binaries_of(one)]
+    kind = "EPContext ONNX" if to.as_onnx else "context binary"
+    size = sum(one.binary.size for one in binaries)
+    if not binaries:  # all of it runs on the host
+        kind, size = "ONNX", sum(file.stat().st_size for file in files)
+    caches = {one.cache for one in models}
     return {
-        _destination(model, str(path.with_stem(stems[size]))): one
-        for size, one in compiled.models.items()
+        "files": list(map(str, files)),
+        "manifest": manifest and str(manifest),
+        "format": kind,
+        "size": size,
+        "backend": target.backend,
+        "soc": _soc_of(models),
+        "sdk": binaries[0].info.build_id if binaries else target.build_id,
+        "cache": "miss" if "miss" in caches else caches.pop(),
     }
 
 
-def _destination(model: Path, output: str | None) -> Path:
+def _print_text(report: dict[str, Any], to: _Destination, is_language_model: bool) -> None:
+    wrote = f"Wrote {' and '.join(report['files'])}"
+    if report["format"] == "ONNX":
+        terminal.say(
+            f"{wrote}: plain ONNX, since nothing was compiled. All of it runs on the host."
+        )
+    else:
+        terminal.say(
+            f"{wrote}: {report['format']}, {filesize.decimal(report['size'])}, for "
+            f"{report['soc'] or report['backend']}, by SDK {report['sdk']}."
+        )
+    if report["manifest"]:
+        whole = to.path.parent if to.is_folder else report["manifest"]
+        opener = "open_generator" if is_language_model else "open_graph"
+        terminal.say(f"To load it as one model, give {whole} to aioqnn.{opener}.")
+
+
+def _destination(model: Path, output: str | None) -> _Destination:
     """A compile can take minutes, so what is sure to fail afterwards fails first."""
     path = Path(os.path.expanduser(output or ""))
-    if not output or output.endswith(("/", os.sep)) or path.is_dir():
+    has_no_suffix = not path.suffix and not path.exists()
+    is_folder = bool(output and (output.endswith(("/", os.sep)) or path.is_dir() or has_no_suffix))
+    if is_folder or not output:
         path /= f"{model.stem}_ctx.onnx"
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --output a file's name, such as model.bin.")
-    if path.exists() and model.exists() and path.samefile(model):
-        raise InputError(f"{path} is the model itself. Give --output another name.")
+    _check_file(path, model)
     if path.suffix.lower() in _OTHER_FORMATS:
         raise InputError(
-            f"aioqnn does not write {path.suffix} files. "
-            "End the name in .onnx for an EPContext model, or in .bin for a context binary."
+            f"aioqnn does not write {path.suffix} files. Name a folder, which you may then zip, or "
+            "end the name in .onnx for an EPContext model, or in .bin for a context binary."
         )
-    make_folder(path.parent)
-    return path
+    return _Destination(path, is_folder)
+
+
+def _check_file(path: Path, model: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give --output a file's name, such as model.bin.")
+    _check_not_among(path, [model], "the model itself")
+
+
+def _check_not_among(path: Path, others: Sequence[Path], what: str) -> None:
+    if path.exists() and any(one.exists() and path.samefile(one) for one in others):
+        raise InputError(f"{path} is {what}. Give --output another name.")
+
+
+@contextmanager
+def _making(folder: Path) -> Iterator[None]:
+    """Make the folder now, to fail early, and take it away again if nothing gets written there."""
+    new = [one for one in (folder, *folder.parents) if not os.path.exists(one)]
+    make_folder(folder)
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for one in new:
+                one.rmdir()
+        raise

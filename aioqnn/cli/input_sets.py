@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import aioqnn
 from aioqnn._formats.onnx.dims import checked_dims, suggested
 from aioqnn._formats.onnx.reader import Value
+from aioqnn._prepare.given_dims import by_lengths
 from aioqnn.cli.input_files import Arrays, InputFile, parse_argument, read_inputs
 from aioqnn.cli.input_lists import read_input_list
 from aioqnn.errors import InputError, ModelError
@@ -28,27 +29,68 @@ async def inputs_of(
     model: Path, dims: Mapping[str, int | list[int]] | None, reference: Path | None = None
 ) -> dict[str, TensorInfo]:
     """What the CPU's side takes, with None for an axis whose size is not one number."""
-
-    async def declared(path: Path) -> dict[str, TensorInfo]:
-        return dict(next(iter((await aioqnn.inspect(path)).graphs.values())).inputs)
-
-    inputs, dims = await declared(reference or model), dims or {}
+    inputs, dims = await _declared(reference or model), dims or {}
     if reference:
         with suppress(ModelError):  # a DLC does not tell
-            for name, own in (await declared(model)).items():
+            for name, own in (await _declared(model)).items():
                 if name in inputs and len(own.shape) == len(inputs[name].shape):
                     inputs[name] = replace(inputs[name], shape=own.shape)
     elif any(isinstance(size, str) for one in inputs.values() for size in one.shape):
-        lists = {name: sizes for name, sizes in dims.items() if isinstance(sizes, list)}
-        values = [Value(one.name, one.dtype, one.shape) for one in inputs.values()]
-        firsts = {name: sizes[0] for name, sizes in lists.items()}
-        checked_dims(str(model), values, {**suggested(values), **dims, **firsts}, lists)
+        _check_dims(model, _values(inputs), {**suggested(_values(inputs)), **dims})
 
     def sized(shape: tuple[Any, ...]) -> tuple[int | None, ...]:
         sizes = (dims.get(size, size) for size in shape)
         return tuple(size if isinstance(size, int) else None for size in sizes)
 
     return {name: replace(one, shape=sized(one.shape)) for name, one in inputs.items()}
+
+
+async def _declared(path: Path) -> dict[str, TensorInfo]:
+    return dict(next(iter((await aioqnn.inspect(path)).graphs.values())).inputs)
+
+
+def _values(inputs: Mapping[str, TensorInfo]) -> list[Value]:
+    return [Value(one.name, one.dtype, one.shape) for one in inputs.values()]
+
+
+def _check_dims(model: Path, values: Sequence[Value], dims: Mapping[str, int | list[int]]) -> None:
+    lists = {name: sizes for name, sizes in dims.items() if isinstance(sizes, list)}
+    checked_dims(str(model), values, {**dims, **{n: s[0] for n, s in lists.items()}}, lists)
+
+
+async def check_all_sized(model: Path, dims: Mapping[str, int | list[int]] | None) -> None:
+    """Refuse an open dimension, for a command that has no inputs to take its size from."""
+    try:
+        _check_dims(model, _values(await _declared(model)), dims or {})
+    except InputError as error:
+        raise InputError(f"{error} Or give inputs, to take the sizes from.") from None
+
+
+async def batches_of_one(model: Path) -> dict[str, int]:
+    """A size of 1 for the open dimension that every input starts with, if that is a batch's."""
+    values = _values(await _declared(model))
+    shapes = [value.shape or () for value in values]
+    return {
+        name: 1
+        for name, size in suggested(values).items()
+        if size == 1
+        and all(one[:1] == (name,) and len(one) > 1 and name not in one[1:] for one in shapes)
+    }
+
+
+async def one_size_of(
+    model: Path, dims: Mapping[str, Any], calls: Sequence[Arrays]
+) -> dict[str, Any]:
+    """`dims`, with the lengths that all of `calls` have in the dimensions that it leaves open."""
+    values = _values(await _declared(model))
+    (lengths, _), *others = by_lengths(str(model), values, dims, calls)
+    if others:
+        name = next(name for name, length in lengths.items() if others[0][0][name] != length)
+        raise InputError(
+            f'a quantized model has one size, and the inputs have "{name}" {lengths[name]} and '
+            f"{others[0][0][name]}. Pad or resize them to the size that it is to have."
+        )
+    return {**dims, **lengths}
 
 
 def read_sets(

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from aioqnn.cli import terminal
-from aioqnn.cli.input_files import given_or_sample, parse_argument
+from aioqnn.cli.input_files import parse_argument
 from aioqnn.cli.parameters import (
     GraphOption,
     InputOption,
@@ -15,10 +15,10 @@ from aioqnn.cli.parameters import (
     Loading,
     with_loading,
 )
-from aioqnn.cli.running import open_model, performance_of, run, say_performance
+from aioqnn.cli.running import inputs_to_measure, open_model, performance_of, run, say_performance
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
-from aioqnn.graph import inputs_as_given, load_profile
+from aioqnn.graph import load_profile
 from aioqnn.profile import Profile
 from aioqnn.profile._reports import files, text
 
@@ -81,7 +81,7 @@ def profile(
             # Only the model's own names tell where an argument's name ends and its path begins.
             read = [parse_argument(opened.inputs, each).path for each in inputs or ()]
             _check_destinations(read, destinations)
-            arrays = given_or_sample(opened.inputs, inputs, inputs_as_given(opened))
+            arrays = await inputs_to_measure(opened, source, loading, inputs)
 
             async def once() -> Profile | None:
                 return (await opened.execute(arrays)).profile

@@ -12,7 +12,7 @@ from aioqnn._subprocess.messages.scheme import Scheme
 from aioqnn.accuracy import AccuracyReport
 from aioqnn.cli import running, terminal
 from aioqnn.cli.check import checked, print_report
-from aioqnn.cli.input_sets import inputs_of, read_sets
+from aioqnn.cli.input_sets import batches_of_one, inputs_of, one_size_of, read_sets
 from aioqnn.cli.output_files import check_destination
 from aioqnn.cli.parameters import (
     InputListOption,
@@ -23,6 +23,7 @@ from aioqnn.cli.parameters import (
     parse_dims,
     with_loading,
 )
+from aioqnn.cli.remedies import as_options
 from aioqnn.cli.status import Status
 from aioqnn.errors import InputError, QnnError
 from aioqnn.profile._reports.text import plural
@@ -62,7 +63,8 @@ def quantize(
         raise InputError("16-bit weights need 16-bit activations. Leave out --activations 8.")
 
     async def work() -> tuple[int, AccuracyReport | None]:
-        source, wanted = await float_model(model), await inputs_of(model, dims)
+        source, known = await float_model(model), {**await batches_of_one(model), **dims}
+        wanted = await inputs_of(model, known)
         calls, read = read_sets(wanted, files, input_list)
         if not calls:
             needs = (f'"{name}" {one.dtype} {one.shape}' for name, one in wanted.items())
@@ -70,18 +72,21 @@ def quantize(
                 "quantizing measures the model on real inputs. Give files or a folder of them, "
                 f"as NAME=PATH: {', '.join(needs)}."
             )
+        sizes = await one_size_of(model, known, calls)
         check_destination(output, "--output", (".onnx",), [model, *read])
         if not no_verify:
             await make_target(loading.backend, loading.soc, loading.compile_options())  # fail early
         with terminal.progress(f"Quantizing {model.name} on {plural(len(calls), 'input')}"):
             scheme = Scheme(weights, activations, per_channel)
-            await quantize_to(output, source, dims, calls, scheme)
+            await quantize_to(output, source, sizes, calls, scheme)
         if not as_json:
             terminal.say(
                 f"Wrote {output}: {weights}-bit weights and {activations}-bit activations, "
                 f"{filesize.decimal(output.stat().st_size)}, "
                 f"calibrated on {plural(len(calls), 'input')}."
             )
+            if chosen := {name: size for name, size in sizes.items() if name not in dims}:
+                terminal.say(f"It has the size of its inputs: {as_options('--dim', chosen)}")
         if no_verify:
             return len(calls), None
         some = calls[:: -(-len(calls) // _MOST_CHECKED)]

@@ -69,12 +69,16 @@ def run(
                 for index, call in enumerate(calls):
                     try:
                         arrays = read_inputs(inputs_as_given(loaded), call.sources, raw=raw)
+                        if not index and running.has_open_axes(loaded):
+                            await running.compile_for(loaded, arrays, raw=raw)
                         results = await loaded.execute(arrays, raw=raw, timeout=timeout)
                     except InputError as error:
                         where = f"{input_list}, line {call.line}: " if input_list else ""
                         raise InputError(f"{where}{error}") from error
                     wanted = {name: results[name] for name in names}
                     summaries.append(_summarise(wanted, write(index, wanted) if write else {}))
+                    if index + 1 < len(calls) and running.has_open_axes(loaded):
+                        await loaded.ready()  # a shape that has recurred is being compiled
                     step()
             return summaries
 

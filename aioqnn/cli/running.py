@@ -4,7 +4,7 @@ import asyncio
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +12,10 @@ from typing import Any, TypeVar
 import aioqnn
 from aioqnn._tasks import threads
 from aioqnn.cli import terminal
+from aioqnn.cli.input_files import Arrays, given_or_sample
+from aioqnn.cli.input_sets import check_all_sized
 from aioqnn.cli.parameters import Loading
+from aioqnn.graph import inputs_as_given, use_made_up_inputs
 from aioqnn.profile._reports.text import printable
 
 T = TypeVar("T")
@@ -85,8 +88,32 @@ async def open_model(
     arguments = loading.arguments()
     async with open_backend(loading, **backend_options) as opened:
         with terminal.progress(f"Loading {model.name}"):
-            context = await opened.load(model, **arguments)
+            context = await opened.load(model, progress=terminal.tell_step, **arguments)
         yield opened, chosen_graph(context, model, graph)
+
+
+def has_open_axes(graph: aioqnn.Graph) -> bool:
+    return any(None in info.shape for info in graph.inputs.values())
+
+
+async def compile_for(graph: aioqnn.Graph, arrays: Arrays, *, raw: bool = False) -> None:
+    """Have a graph with open axes compiled for these arrays, so that the backend runs the next."""
+    with terminal.progress("Compiling for these inputs"):
+        await graph.execute(arrays, raw=raw)
+        await graph.ready()
+
+
+async def inputs_to_measure(
+    graph: aioqnn.Graph, model: Path, loading: Loading, files: Sequence[str] | None
+) -> Arrays:
+    """The arrays in `files`, or samples. The graph is ready for them, and checks no calls."""
+    if has_open_axes(graph) and not files:
+        await check_all_sized(model, loading.arguments()["dims"])
+    arrays = given_or_sample(graph.inputs, files, inputs_as_given(graph))
+    if has_open_axes(graph):
+        await compile_for(graph, arrays)
+    use_made_up_inputs(graph)
+    return arrays
 
 
 def chosen_graph(context: aioqnn.Context, model: Path, graph: str | None) -> aioqnn.Graph:

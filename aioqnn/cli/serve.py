@@ -69,6 +69,9 @@ def serve(
     max_body: Annotated[
         int, Option(min=1, max=1 << 20, metavar="MIB", help="The largest request.")
     ] = Limits.body // MIB,
+    max_dim: Annotated[
+        int, Option(min=1, metavar="N", help="The longest axis that --dim leaves open.")
+    ] = Limits.dim,
     allow_origin: Annotated[
         list[str] | None,
         Option(metavar="ORIGIN", help="Let a site's pages in, such as https://app.example.com."),
@@ -102,6 +105,7 @@ def serve(
     limits = Limits(
         requests=max_requests,
         body=max_body * MIB,
+        dim=max_dim,
         connections=connections,
         cache_memory=cache_memory * MIB,
     )

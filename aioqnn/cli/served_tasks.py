@@ -19,8 +19,9 @@ from aioqnn._serve.openai.models import (
     ServedGenerator,
     ServedTranscriber,
 )
-from aioqnn.cli import running
+from aioqnn.cli import running, terminal
 from aioqnn.embed import Embedder, open_embedder
+from aioqnn.generate._compiled import MANIFEST
 from aioqnn.generate._config import Config
 from aioqnn.generate._folders import genie_config
 
@@ -66,7 +67,7 @@ def recognise(path: Path, has_pooling: bool = False) -> str:
         classes = Config.read_if_there(folder / "config.json").each("architectures", str)
         if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes):
             return "generate"
-        if genie_config(folder) is not None:
+        if genie_config(folder) is not None or (folder / MANIFEST).exists():
             return "generate"
         if has_pooling:
             return "embed"
@@ -74,7 +75,9 @@ def recognise(path: Path, has_pooling: bool = False) -> str:
 
 
 async def _open_graph(backend: aioqnn.Backend, wanted: Wanted, _: Limits) -> aioqnn.Graph:
-    context = await backend.load(wanted.path, name=wanted.name, **wanted.arguments)
+    context = await backend.load(
+        wanted.path, name=wanted.name, progress=terminal.tell_step, **wanted.arguments
+    )
     return running.chosen_graph(context, wanted.path, wanted.graph)
 
 

@@ -24,6 +24,8 @@ from aioqnn.profile._reports.text import printable
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
+_displays: list[Callable[[str], object]] = []  # how to change the text of each spinner that turns
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -146,4 +148,16 @@ def progress(doing: str, total: int | None = None) -> Iterator[Callable[..., Non
         redirect_stdout=False,
     ) as display:
         task = display.add_task(printable(doing), total=total)
-        yield lambda now=doing: display.update(task, advance=1, description=printable(now))
+        _displays.append(lambda now: display.update(task, description=printable(f"{doing}: {now}")))
+        try:
+            yield lambda now=doing: display.update(task, advance=1, description=printable(now))
+        finally:
+            _displays.pop()
+
+
+def tell_step(step: str) -> None:
+    """Show a step of a compile on a terminal: beside the spinner, or on a line if none turns."""
+    if _displays:
+        _displays[-1](step)
+    elif err.is_terminal:
+        err.print(printable(step), style="dim")

@@ -1,9 +1,10 @@
 """Loads a language model's ONNX export as a `Decoder`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import TypeVar
 
 from .._borrowing import limited
 from .._execute.arrays import Array
@@ -11,7 +12,9 @@ from .._formats.onnx.reader import reading
 from .._formats.onnx.sizes import weight_bytes
 from .._formats.recognise import recognise
 from .._model.decoder import LOGITS, ByPosition, StepModel, Tensors, prompt_inputs, step_inputs
+from .._model.options import Verify
 from .._model.source import Source
+from .._prepare.ahead import Compiled
 from .._tasks.workers import offload
 from .._words import quoted
 from ..context import Context
@@ -29,6 +32,8 @@ from ._tokenizer import TextFiles
 _USUAL_LENGTH = 2048
 _PROMPT_CHUNK = 32
 _LARGEST_BINARY = 2 << 30
+
+C = TypeVar("C", Context, Compiled)
 
 
 class Export:
@@ -77,70 +82,99 @@ def _check_fits_a_device(path: Path) -> None:
 
 async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitStack) -> Decoder:
     """Compile the export twice, for prompts and for single tokens. Closing `stack` frees it."""
-    length = settings.context_length or min(export.longest or _USUAL_LENGTH, _USUAL_LENGTH)
-    if not 2 <= length <= (export.longest or length):
-        raise InputError(
-            f"context_length is {length}, and {export.path} takes from 2 to "
-            f"{export.longest or 'any number of'} tokens. Leave it out, or give one of those."
-        )
-    if settings.backend.info.name == "htp":
-        await offload(_check_fits_a_device, export.path)
     with limited(settings.limit, f"the load of {settings.name}"):
-        model = await prepare_step(
-            export.path, length, export.window, export.bos, export.text.tokenizer
-        )
-    if settings.context_length and model.length < length:
-        raise InputError(
-            f"context_length is {length}, and {export.path} takes from 2 to {model.length} tokens: "
-            "its config.json gives a sliding window, and no mask in the export is seen to slide. "
-            "Leave it out, or export the model again with a newer optimum."
-        )
-    length = model.length
-    asked, prompt_chunk = settings.model_options, min(_PROMPT_CHUNK, max(length // 4, 1))
-    uses_prompt = asked.verify is None or asked.verify is True
+        model = await step_model(export, settings.context_length, settings.backend.info.name)
+    asked = settings.model_options
 
-    async def load(chunk_length: int, to_check: Callable[[], list[Tensors]]) -> Context:
+    async def load(dims: dict[str, int], verify: Verify, replaced: Context | None) -> Context:
+        if replaced:
+            await replaced.aclose()
         context = await settings.backend.load(
             model.onnx,  # type: ignore[arg-type]
             name=settings.name,
             priority=settings.priority,
-            dims={
-                "chunk_length": chunk_length,
-                "cache_length": length - chunk_length,
-                "length": length,
-            },
+            dims=dims,
             options=settings.options,
             cancel=settings.limit,
             fallback=asked.fallback,
-            verify=await offload(to_check) if uses_prompt else asked.verify,
+            verify=verify,
             rewrite=asked.rewrite,
             progress=settings.progress,
         )
         return await stack.enter_async_context(context)
 
-    contexts = {
-        chunk_length: await load(
-            chunk_length, functools.partial(_inputs_to_check, model, chunk_length)
+    contexts = await checked_steps(model, asked.verify, load)
+    graphs = {chunk_length: context.graph() for chunk_length, context in contexts.items()}
+    kv_tensors = [KVTensor(one.past, one.new, 2) for one in model.cache]
+    steps = steps_of(export.path, graphs, model.tables, model.length)
+    return decoder_of(export, steps, kv_tensors, model.length, settings)
+
+
+async def step_model(export: Export, context_length: int | None, backend: str) -> StepModel:
+    """The export as one step of fixed sizes, for the context that was asked for or a usual one."""
+    length = context_length or min(export.longest or _USUAL_LENGTH, _USUAL_LENGTH)
+    if not 2 <= length <= (export.longest or length):
+        raise InputError(
+            f"context_length is {length}, and {export.path} takes from 2 to "
+            f"{export.longest or 'any number of'} tokens. Leave it out, or give one of those."
         )
-        for chunk_length in sorted({1, prompt_chunk})
-    }
-    if uses_prompt and _moved(contexts[prompt_chunk]) - _moved(contexts[1]):
+    if backend == "htp":
+        await offload(_check_fits_a_device, export.path)
+    model = await prepare_step(
+        export.path, length, export.window, export.bos, export.text.tokenizer
+    )
+    if context_length and model.length < length:
+        raise InputError(
+            f"context_length is {length}, and {export.path} takes from 2 to {model.length} tokens: "
+            "its config.json gives a sliding window, and no mask in the export is seen to slide. "
+            "Leave it out, or export the model again with a newer optimum."
+        )
+    return model
+
+
+async def checked_steps(
+    model: StepModel,
+    verify: Verify,
+    make: Callable[[dict[str, int], Verify, C | None], Awaitable[C]],
+) -> dict[int, C]:
+    """Compile and check the step for each chunk length, with ``make(dims, verify, replaced)``."""
+    length = model.length
+    prompt_chunk = min(_PROMPT_CHUNK, max(length // 4, 1))
+    uses_prompt = verify is None or verify is True
+    made: dict[int, C] = {}
+
+    async def add(chunk: int, to_check: Callable[[StepModel, int], list[Tensors]], of: int) -> None:
+        dims = {"chunk_length": chunk, "cache_length": length - chunk, "length": length}
+        inputs = await offload(to_check, model, of) if uses_prompt else verify
+        made[chunk] = await make(dims, inputs, made.get(chunk))
+
+    for chunk_length in sorted({1, prompt_chunk}):
+        await add(chunk_length, _inputs_to_check, chunk_length)
+    if uses_prompt and _moved(made[prompt_chunk]) - _moved(made[1]):
         # The prompt's step was checked on more tokens, and one of them showed a fault. Check the
         # single token's step on those too.
-        await contexts[1].aclose()
-        contexts[1] = await load(1, functools.partial(_token_by_token, model, prompt_chunk))
+        await add(1, _token_by_token, prompt_chunk)
+    return made
+
+
+def steps_of(
+    path: Path, graphs: Mapping[int, Graph], tables: ByPosition, length: int
+) -> list[Step]:
+    """`graphs` is by chunk length, and was compiled for a context of `length` tokens."""
     steps = []
-    for chunk_length, context in contexts.items():
-        graph = context.graph()
-        check_unquantized(export.path, [*graph.inputs.values(), *graph.outputs.values()])
-        inputs = functools.partial(
-            _inputs, graph, model.tables, chunk_length, length - chunk_length
-        )
+    for chunk_length, graph in graphs.items():
+        check_unquantized(path, [*graph.inputs.values(), *graph.outputs.values()])
+        inputs = functools.partial(_inputs, graph, tables, chunk_length, length - chunk_length)
         steps.append(Step(graph, chunk_length, length - chunk_length, inputs))
-    kv_tensors = [KVTensor(one.past, one.new, 2) for one in model.cache]
-    vocab_size = graph.outputs[LOGITS].shape[-1]
+    return steps
+
+
+def decoder_of(
+    export: Export, steps: list[Step], cache: list[KVTensor], length: int, settings: LoadSettings
+) -> Decoder:
+    vocab_size = steps[-1].graph.outputs[LOGITS].shape[-1]
     return Decoder(
-        settings.name, steps, kv_tensors, vocab_size, length, export.stop_tokens, settings.priority
+        settings.name, steps, cache, vocab_size, length, export.stop_tokens, settings.priority
     )
 
 
@@ -172,8 +206,8 @@ def _token_by_token(model: StepModel, chunk_length: int) -> list[Tensors]:
     return steps
 
 
-def _moved(context: Context) -> set[str]:
-    return {one.node for one in context.accuracy.moved} if context.accuracy else set()
+def _moved(step: Context | Compiled) -> set[str]:
+    return {one.node for one in step.accuracy.moved} if step.accuracy else set()
 
 
 def check_unquantized(path: Path, infos: Sequence[TensorInfo]) -> None:

@@ -10,6 +10,7 @@ from .._model.source import is_clutter
 from .._prepare import hub
 from ..errors import InputError, ModelError, UnsupportedError
 from ._bundle import Bundle
+from ._compiled import MANIFEST, CompiledExport
 from ._config import Config
 from ._export import Export
 
@@ -21,18 +22,20 @@ _KINDS = (
 )
 
 
-_BESIDE_AN_EXPORT = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja"]
+BESIDE_AN_EXPORT = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja"]
 
 
 def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
     """The model in a folder, or the variant of an export that a path names. Either may be hf://."""
-    folder, variant = local_files(given, [*_BESIDE_AN_EXPORT, "*_of_*.bin"])
+    folder, variant = local_files(given, [*BESIDE_AN_EXPORT, "*_of_*.bin", "aioqnn_*"])
     if variant:
         return Export(variant, folder)
     if not folder.is_dir():
         what = "is a file" if folder.exists() else "does not exist"
         unpack = " Unpack it first." if folder.suffix.lower() == ".zip" and folder.exists() else ""
         raise ModelError(f"{folder} {what}.{unpack} {_KINDS}")
+    if (folder / MANIFEST).exists():
+        return CompiledExport(folder)
     if (config := genie_config(folder)) is not None:
         return Bundle(config)
     if (folder / "genai_config.json").exists():

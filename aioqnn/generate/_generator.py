@@ -15,6 +15,7 @@ from ..graph import Graph
 from ..signal import CancelToken
 from ._arguments import MOST_CONTEXT, limit_of
 from ._cache import size_of
+from ._compiled import CompiledExport, load_compiled, unpacked
 from ._decoder import Decoder
 from ._export import Export, load_export
 from ._folders import find_model, name_of
@@ -102,7 +103,8 @@ async def open_generator(
                 async for text in reply:
                     ...
 
-    `folder` holds an AI Hub bundle for Genie, or an ONNX export with a cache. It may also be the
+    `folder` holds an AI Hub bundle for Genie, an ONNX export with a cache, or what
+    ``aioqnn compile`` made of one, which may be zipped. It may also be the
     path of one ONNX file in such a folder, or start with ``hf://``. `context_length` is the most
     tokens that a session holds, up to 131,072. `name` defaults to the folder's. The rest is as for
     `open_graph`.
@@ -113,13 +115,15 @@ async def open_generator(
     model_options = ModelOptions(fallback, verify, rewrite).checked()
     limit = limit_of(timeout, cancel) or CancelToken()
     with limited(limit, "finding the model"):
-        found = await offload(find_model, folder)
+        found = await offload(find_model, await unpacked(folder, stack))
     opened = await stack.enter_async_context(borrow(backend, soc, limit))
     label = name_of(folder) if name is None else str(name)
     settings = LoadSettings(
         opened, label, length, priority, model_options, options, limit, progress
     )
-    if isinstance(found, Export):
+    if isinstance(found, CompiledExport):
+        decoder = await load_compiled(found, settings, stack)
+    elif isinstance(found, Export):
         decoder = await load_export(found, settings, stack)
     else:
         decoder = await load_bundle(found, settings, stack)

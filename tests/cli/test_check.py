@@ -99,7 +99,7 @@ def test_names_cannot_reach_the_terminal(capsys):
         ("m.html x.html --html sub/../x.html", "is an input of this command"),
         ("other.onnx --reference m.html --html m.html", "is an input of this command"),
         ("m.html --html weights.data", "ends in .html"),
-        ("open.onnx x.html", "--dim rows="),
+        ("open.onnx x.html --dim row=8", "--dim rows="),
     ],
 )
 def test_mistakes_come_before_any_work(aioqnn, tmp_path, words, message):

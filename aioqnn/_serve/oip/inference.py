@@ -28,6 +28,7 @@ class Inference(Endpoint):
             call = _parse(body, model)
         else:
             call = await compute(_parse, body, model, rank=rank_of(model.priority))
+        model.check_open_axes(call.inputs, self.site.limits.dim)
         outputs = await graph.execute(
             call.inputs, cancel=exchange.cancel, priority=call.priority, timeout=call.timeout
         )

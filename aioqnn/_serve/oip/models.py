@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from ..._model.arrays import Array
 from ...graph import Graph, inputs_as_given, outputs_as_returned
 from ...tensor import TensorInfo
 from ..models import Catalog, Served
@@ -28,6 +29,22 @@ class ServedGraph(Served[Graph]):
         super().loaded(model)
         self.inputs: Mapping[str, TensorInfo] = inputs_as_given(model)
         self.output_names = list(model.outputs)
+        self._open_axes = [
+            (name, axis)
+            for name, info in model.inputs.items()
+            for axis, size in enumerate(info.shape)
+            if size is None
+        ]
+
+    def check_open_axes(self, inputs: Mapping[str, Array], longest: int) -> None:
+        """Refuse a long open axis: a small body could otherwise ask for any time and memory."""
+        for name, axis in self._open_axes:
+            shape = inputs[name].shape if name in inputs else ()
+            if axis < len(shape) and shape[axis] > longest:
+                raise Refusal(
+                    f'axis {axis} of input "{name}" has length {shape[axis]}, and this server '
+                    f"takes up to {longest}. Split the input, or raise the server's --max-dim."
+                )
 
     def metadata(self) -> dict[str, Any]:
         def described(tensors: Mapping[str, TensorInfo]) -> list[dict[str, Any]]:

@@ -1,0 +1,149 @@
+"""What ``aioqnn compile`` writes to a folder is one model, which refuses what it cannot do."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+
+import aioqnn as library
+from aioqnn._prepare import ahead
+from aioqnn.accuracy import Culprit
+from aioqnn.cli.app import invoke
+
+SAMPLES = Path(__file__).parent.parent / "released" / "samples"
+WEIGHTS = np.random.default_rng(0).normal(size=(256, 256)).astype("f4") / 16
+
+WITHOUT_ONNX = """
+import asyncio, sys
+sys.modules["onnx"] = None
+import aioqnn, numpy as np
+
+async def main():
+    async with aioqnn.open_graph(sys.argv[1]) as graph:
+        outputs = await graph.execute(np.load("x.npy"))
+    np.save("y.npy", outputs["y"])
+    print("ran on", *(part.backend for part in outputs.parts))
+
+asyncio.run(main())
+"""
+
+
+def rows(count):
+    return np.random.default_rng(count).normal(size=(1, count, 256)).astype("f4")
+
+
+def expected(x):
+    return np.sinh(np.tanh(np.square(x @ WEIGHTS)))
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The backend has no Sinh, and the square leaves float16 long before the input does."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        g (float[1, n, 256] x) => (float[1, n, 256] y) {
+            a = MatMul(x, w)  b = Mul(a, a)  c = Tanh(b)  y = Sinh(c)
+        }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "w"))
+    onnx.save(model, path := tmp_path_factory.mktemp("source") / "rows.onnx")
+    return path
+
+
+@pytest.fixture(scope="module")
+def folder(source):
+    """Its two sizes are those of its inputs."""
+    files = [source.with_name(f"{count}.npy") for count in (64, 128)]
+    for file in files:
+        np.save(file, rows(int(file.stem)))
+    folder = source.with_name("shipped")
+    assert invoke([*map(str, ["compile", source, *files, "-o", folder, "--no-embed"])]) == 0
+    return folder
+
+
+def test_its_zip_loads_without_onnx_and_pads(tmp_path):
+    archive = SAMPLES / "two-sizes.zip"  # `folder` in version 1 of the format. Never write it again
+    np.save(tmp_path / "x.npy", rows(70))
+    command = [sys.executable, "-c", WITHOUT_ONNX, archive]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert "ran on htp onnxruntime" in done.stdout, done.stderr
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected(rows(70)), atol=0.02)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_it_has_its_report_and_refuses_what_float16_cannot_do(folder, anyio_backend):
+    async with library.Backend() as backend:
+        context = await backend.load(folder)
+        graph = context.graph()
+        assert context.accuracy.ok and context.accuracy.inputs == "the inputs given"
+        for count in (5, 128):  # small inputs are measured first, and large ones meanwhile
+            x = rows(count)
+            np.testing.assert_allclose((await graph.execute(x))["y"], expected(x), atol=0.02)
+            await graph.execute(x * 10)
+            assert np.square(x * 100 @ WEIGHTS).max() > 65504
+            for given in (x * 100, (x * 100).tolist()):
+                with pytest.raises(library.InputError, match="inner values too large"):
+                    await graph.execute(given)
+            x[0, -1, -1], out = np.nan, np.zeros_like(x)
+            with pytest.raises(library.InputError, match="holds NaN"):
+                await graph.execute(x, out=out)
+            assert not out.any()
+        with pytest.raises(library.InputError, match="largest that is loaded is 128"):
+            await graph.execute(rows(129))
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_file_of_an_earlier_release_is_limited_to_float16(anyio_backend):
+    async with library.open_graph(SAMPLES / "external.onnx") as graph:
+        [info] = graph.inputs.values()
+        await graph.execute(np.full(info.shape, -1e9, "f4"))
+        with pytest.raises(library.InputError, match="ends at 65,504"):
+            await graph.execute(np.full(info.shape, 7e4, "f4"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "version 2 of its format"),
+        ({"padding": {}}, "is damaged: it lacks 'n'"),
+        ({"models": [{"size": [n], "file": "rows_ctx_64.onnx"} for n in (64, 128)]}, "no input"),
+        ({"models": [{"size": [n], "file": "../rows.onnx"} for n in (64, 128)]}, "outside its"),
+    ],
+)
+def test_a_damaged_manifest_is_refused(aioqnn, folder, change, message):
+    manifest = Path(shutil.copytree(folder, "copy"), "rows_ctx.aioqnn.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    assert message in aioqnn("run", "copy", folder.with_name("64.npy")).err
+
+
+def test_a_verdict_that_waits_for_real_inputs_writes_nothing(aioqnn, source, folder):
+    prepare = ahead.prepare_any
+
+    async def waiting(*arguments, **options):
+        model = await prepare(*arguments, **options)
+        culprit = Culprit("a", "MatMul", "rounds too much", "Move it", "rounding")
+        return model._replace(accuracy=replace(model.accuracy, waiting=(culprit,)))
+
+    with mock.patch.object(ahead, "prepare_any", waiting):
+        outcome = aioqnn("compile", source, "--dim", "n=64", "-o", "new/out")
+    assert outcome.status and "Give real inputs" in outcome.err and not Path("new").exists()
+
+
+def test_floats_for_a_chip_of_integers_write_nothing(aioqnn, source):
+    outcome = aioqnn("compile", source, "--dim", "n=64", "--soc", "QCS6490", "-o", "out")
+    assert outcome.status and "aioqnn quantize" in outcome.err and not Path("out").exists()
+
+
+def test_check_and_run_take_their_sizes_from_the_inputs(aioqnn, source, folder):
+    given = source.with_name("64.npy")
+    assert aioqnn("check", source, given, "--fallback", "cpu", "--json").json()["ok"]
+    assert aioqnn("run", source, given, "-o", "y.npy").status == 0
+    error = np.abs(np.load("y.npy") - expected(rows(64))).max()
+    assert 1e-4 < error < 0.02  # float16's rounding shows that the NPU answered
+    assert "Or give inputs" in aioqnn("bench", source).err
