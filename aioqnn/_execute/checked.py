@@ -288,6 +288,8 @@ class CheckedRunner:
             elif decides or not mismatch.undecided:
                 self._failed(version, found, mismatch, was_returned=not decides)
             await jit.save_history()
+            if jit.comparison is task:
+                jit.comparison = None  # its result holds the call's arrays
             return mismatch
 
         priority, task = call.priority, jit.background.start("compare", work)
@@ -305,7 +307,7 @@ class CheckedRunner:
     def _failed(
         self, version: _Version, found: list[float], mismatch: Mismatch, *, was_returned: bool
     ) -> None:
-        jit, is_lone = self._jit, not version.ranges.has_passed and not version.ranges.failed
+        jit, is_lone = self._jit, version.ranges.is_empty and not version.ranges.failed
         version.ranges.note_failure(found, undecided=mismatch.undecided)
         self._note(failed=True)
         if was_returned or not (mismatch.undecided or self._has_warned or not jit.policy.uses_host):
@@ -355,11 +357,15 @@ class CheckedRunner:
         out: Any,
         level: int,
     ) -> RunResult:
+        failure = version.ranges.failure(found) or frozenset()
         slices = await self._slices(call, inputs, raw)
         self._note(failed=True)
         if self._wants_mending(version, found):
             self._mend(version, max(slices, key=lambda one: self._reader.peaks_of(one)), found)
         if self._jit.policy.uses_host:
+            if not self._has_warned and version.ranges.failed.get(failure) is False:
+                self._has_warned = True  # an earlier process found it
+                _logger.warning("The CPU answers some calls of %s: %s.", self._jit.name, _DIFFERS)
             answer = await answer_on_cpu(self._jit, call, slices, _DIFFERS, level)
             return await self._delivered(call, answer, raw, out)
         if self._mending is not None:
@@ -399,7 +405,7 @@ class CheckedRunner:
         if (failure := ranges.failure(found)) is not None and ranges.failed[failure]:
             return True  # only the compiler's check can decide
         is_usual = sum(self._failures) > _RECENT_CALLS // 2
-        is_due = is_usual or not ranges.has_passed
+        is_due = is_usual or ranges.is_empty
         return is_due and is_finite(found) and self._jit.policy.uses_host
 
     def _mend(self, version: _Version, inputs: Tensors, found: list[float]) -> None:

@@ -10,6 +10,7 @@ from .._model.arrays import Array, Tensors
 from .._model.interface import GraphInterface
 from .._model.parts import SplitModel
 from .._runtime.jit import Jit
+from .._runtime.shared_memory import Allocated
 from .._tasks.snapshot import snapshot
 from .arrays import as_array, from_storage, is_quantized
 from .binding import Binder
@@ -65,7 +66,9 @@ class InputReader:
             array = None
             if name is not None:
                 array = inputs.get(name)
-                if type(array) is not np.ndarray or array.dtype.kind not in "fiub":
+                if type(array) is not np.ndarray and not isinstance(array, Allocated):
+                    return None
+                if array.dtype.kind not in "fiub":
                     return None
             arrays.append(array)
         return arrays

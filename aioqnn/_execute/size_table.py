@@ -18,10 +18,11 @@ from .._runtime import machine
 from .._runtime.background import Task
 from .._runtime.cpu_copy import AFTER_COMPARING, UnusableError
 from .._runtime.jit import Jit, OneSize
+from .._runtime.operations import may_need_rebuilding
 from .._subprocess.interruptions import StoppedError
 from .._tasks.workers import compute
 from .._telemetry.operations import Operation
-from ..errors import DeviceFullError, DeviceLostError, ExecutionError
+from ..errors import DeviceFullError, DeviceLostError, ExecutionError, ModelError
 from .checked import CheckedRunner
 from .kernels import measurer
 from .runner import Runner, RunResult
@@ -204,7 +205,13 @@ class SizeTable:
             if padded and not (jit.policy.uses_host and await self._is_usual(padded)):
                 padded = None  # junk would move nodes, or refuse the size, for every later call
             model = await jit.compile(record, size, padded)
-            await self._load(entry, flexibility, call, record, model)
+            try:
+                await self._load(entry, flexibility, call, record, model)
+            except ModelError as error:
+                if not (model.cache == "hit" and may_need_rebuilding(error)):
+                    raise
+                model = await jit.compile(record, size, padded, rebuild=True)
+                await self._load(entry, flexibility, call, record, model)
             is_loaded = True
             if padded and entry.checked:
                 entry.checked.note_checked(padded)

@@ -42,7 +42,7 @@ class History:
 
     def is_outlier(self, peaks: Sequence[float]) -> bool:
         """Whether calls have passed, and none of them was like this one."""
-        passed = [ranges for ranges in self._ranges.values() if ranges.has_passed]
+        passed = [ranges for ranges in self._ranges.values() if not ranges.is_empty]
         return bool(passed) and not any(ranges.covers(peaks) for ranges in passed)
 
     def count_calls(self, count: int) -> bool:

@@ -48,6 +48,11 @@ class Ranges:
         self._limits = [(math.inf, 0.0)] * len(self._is_float)
         self._not_finite: dict[Signature, None] = {}  # those that passed
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether no call has passed, but for a warm-up that was all zeros."""
+        return not self._powers
+
     def covers(self, peaks: Sequence[float]) -> bool:
         """Whether a call's peaks lie in the range that has passed.
 

@@ -109,10 +109,11 @@ class Original(NamedTuple):
         histories.write(self.history_path, data)
 
     def compiled(
-        self, dims: Mapping[str, int], options: ModelOptions
+        self, dims: Mapping[str, int], options: ModelOptions, rebuild: bool = False
     ) -> Model | SplitModel | Later[Model | SplitModel]:
         """One size from the cache, or the work that compiles and checks it."""
-        return compiled(self._readable(), self.target, dims, options, self.digest, False, Stages())
+        onnx = self._readable()
+        return compiled(onnx, self.target, dims, options, self.digest, rebuild, Stages())
 
     def flexibility(
         self, lengths: Lengths, inputs: Tensors | None, *, may_slice: bool

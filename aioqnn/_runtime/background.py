@@ -8,12 +8,17 @@ import anyio
 
 from .._dispatch.call import Call
 from .._telemetry.operations import Operation
-from ..errors import AbortedError
+from ..errors import AbortedError, QnnError
 from .engine import Engine
 from .native_model import NativeModel
 from .operations import operation
 
 T = TypeVar("T")
+
+
+def _copy(error: Exception) -> Exception:
+    """Only our own errors are known to survive copying. A `progress` function may raise any."""
+    return copy.copy(error) if isinstance(error, QnnError) else error
 
 
 class Task(Generic[T]):
@@ -42,7 +47,7 @@ class Task(Generic[T]):
     async def result(self, call: Call) -> T:
         await self.wait(call)
         if self.error is not None:
-            raise copy.copy(self.error)  # each caller's gets a traceback of its own
+            raise _copy(self.error)  # each caller's gets a traceback of its own
         return self._value
 
     async def run(self, work: Callable[[], Awaitable[T]]) -> None:
@@ -52,7 +57,7 @@ class Task(Generic[T]):
                 self._value = await work()
                 self.error = None
         except Exception as error:
-            self.error = copy.copy(error)  # without the frames, which hold a call's inputs
+            self.error = _copy(error)  # without the frames, which hold a call's inputs
         finally:
             self._ended.set()
 

@@ -106,13 +106,18 @@ class Jit:
         return None if isinstance(found, Later) else self._accepted(found)
 
     async def compile(
-        self, record: Operation, dims: Mapping[str, int], inputs: Tensors | None
+        self,
+        record: Operation,
+        dims: Mapping[str, int],
+        inputs: Tensors | None,
+        *,
+        rebuild: bool = False,
     ) -> Model | SplitModel:
         """One size, checked on `inputs` or else on samples."""
         verify = (inputs or None) if self.is_checked else False
         async with following(self._progress) as path:
             options = self.original.options._replace(verify=verify, progress=path)
-            model = await in_turn(await offload(self.original.compiled, dims, options))
+            model = await in_turn(await offload(self.original.compiled, dims, options, rebuild))
         record.cache, record.stages = model.cache, model.stages
         return self._accepted(model)
 

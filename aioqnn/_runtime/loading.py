@@ -17,14 +17,13 @@ from .._prepare.choice import prepare_any
 from .._prepare.load import Found, identify
 from .._prepare.policy import announce
 from .._prepare.progress import Progress, following
-from .._qnn.status import DEVICE_STATES
 from .._tasks.workers import offload
-from ..errors import DeviceFullError, ModelError
+from ..errors import ModelError
 from ..options._settings import Settings
 from .choices import Priority, rank_of
 from .engine import Engine
 from .native_model import NativeModel
-from .operations import freeing_on_failure, load_context, operation
+from .operations import freeing_on_failure, load_context, may_need_rebuilding, operation
 from .placing import Placed, place
 
 if TYPE_CHECKING:
@@ -125,8 +124,7 @@ async def load(
             is_open = kept and kept[0].dims.is_open
             loaded = await (leave_open() if is_open else attempt(rebuild=False))
         except ModelError as error:
-            # A new driver may refuse what the old one made. Compiling again makes no room, though.
-            if not was_cached or isinstance(error, DeviceFullError) or error.code in DEVICE_STATES:
+            if not (was_cached and may_need_rebuilding(error)):
                 raise
             loaded = await attempt(rebuild=True)
     loaded.model.profile = record.profile() if level else None

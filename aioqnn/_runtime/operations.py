@@ -11,11 +11,11 @@ from .._qnn import handles
 from .._qnn.abi import CData
 from .._qnn.events import read_events
 from .._qnn.properties import LOAD_SIGNAL
-from .._qnn.status import NOT_SUPPORTED
+from .._qnn.status import DEVICE_STATES, NOT_SUPPORTED
 from .._tasks.wakeup import seconds_until
 from .._tasks.workers import Work, spawn
 from .._telemetry.operations import Operation
-from ..errors import QnnError, TimedOutError
+from ..errors import DeviceFullError, ModelError, QnnError, TimedOutError
 from ..signal._pool import OneSignal
 from .choices import DETAILED
 from .engine import Engine
@@ -110,6 +110,11 @@ async def freeing_on_failure(engine: Engine, owner: NativeModel) -> AsyncIterato
             for context in owner.contexts:
                 context.source = None  # or its file would stay open until the collector runs
         raise
+
+
+def may_need_rebuilding(error: ModelError) -> bool:
+    """A new driver may refuse what the old one made. Compiling again makes no room, though."""
+    return not isinstance(error, DeviceFullError) and error.code not in DEVICE_STATES
 
 
 async def load_context(

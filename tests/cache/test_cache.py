@@ -118,6 +118,7 @@ async def test_a_cache_that_cannot_be_written(trouble, tmp_path, cache_folder, m
     else:
         monkeypatch.setattr("filelock.FileLock.acquire", refuse)
         monkeypatch.setattr("aioqnn._cache.entry.replacing", refuse)
+        monkeypatch.setattr("aioqnn._cache.histories.replacing", refuse)
     model = models.matmul(tmp_path / "m.onnx", 64)
     with pytest.warns(RuntimeWarning, match="cannot be kept in .*AIOQNN_CACHE_DIR"):
         async with aioqnn.open_graph(model) as graph:

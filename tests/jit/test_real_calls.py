@@ -131,6 +131,12 @@ async def test_a_call_that_the_cpu_answers_is_like_any_other(squares, telemetry)
         assert [op.name for op in outputs.profile.ops] == ["mix", "square", "shrink"]
         for given in (loud.tolist(), {"x": loud.astype(np.float64)}, np.asfortranarray(loud)):
             assert_right(await graph.execute(given, raw=True), squares, loud, CPU)
+        shared, target = [await backend.shared_array(loud.shape, "f") for _ in range(2)]
+        for x, where in [(values(), NPU), (loud, CPU)]:
+            shared[...] = x
+            assert (await graph.execute(shared, out=target, priority="high"))["y"] is target
+            assert_right({"y": target}, squares, x)
+            assert ran_on(await graph.execute(shared)) == {where}
         rows = (await graph.execute(batch))["y"]
         for row, x in zip(rows, batch, strict=True):
             assert_right({"y": row[None]}, squares, x[None])
@@ -249,10 +255,18 @@ async def test_an_index_that_rounding_tips_is_no_fault(tmp_path):
     x = values()
     x[0, 3], x[0, 9] = 0.95, 0.950001
     async with aioqnn.open_graph(model) as graph:
-        outputs = await graph.execute(x)
-        assert (outputs["best"].item(), ran_on(outputs)) == (9, {CPU})
+        stored = graph.outputs["best"].storage_dtype
+        outputs = await graph.execute(x, raw=True)
+        assert (outputs["best"].item(), outputs["best"].dtype, ran_on(outputs)) == (
+            9,
+            stored,
+            {CPU},
+        )
         await graph.ready()
-        assert ran_on(await graph.execute(x)) == {NPU}
+        for takes_raw in (True, False):  # False is as after a mend that changed what it stores
+            graph._runner._version.takes_raw = takes_raw
+            outputs = await graph.execute(x, raw=True)
+            assert (outputs["best"].dtype, ran_on(outputs)) == (stored, {NPU})
 
 
 def test_it_works_under_trio(squares):

@@ -47,7 +47,7 @@ def remember_children(monkeypatch):
 
         return Later(key, work)
 
-    def compiled_once(self, dims, options):
+    def compiled_once(self, dims, options, _=False):
         is_loud = bool(options.verify) and options.verify["x"].max() > 1
         return remembered(is_loud, lambda: compiled(self, dims, options))
 
