@@ -6,6 +6,7 @@ Each row's limit is the time inside the backend's execute, and for the image one
 
 import argparse
 import asyncio
+import contextlib
 import functools
 import statistics
 import time
@@ -87,7 +88,24 @@ class Turn(NamedTuple):
     cpu: float  # of all threads, and so with a lane's short wait for the next call
 
 
-async def turn(call: Side) -> Turn:
+class Blocking(NamedTuple):
+    """A call of a program that is not async. Its turns are taken on a thread that has no loop."""
+
+    call: Callable[[], object]
+
+
+def blocking_turn(call: Callable[[], object]) -> Turn:
+    with contextlib.closing(turn(awaitable(call))) as steps:
+        try:
+            steps.send(None)
+        except StopIteration as end:  # at once, since nothing in it suspends
+            return end.value
+    raise AssertionError
+
+
+async def turn(call: Side | Blocking) -> Turn:
+    if isinstance(call, Blocking):
+        return await asyncio.to_thread(blocking_turn, call.call)
     times, cpu, now = [], time.process_time(), time.perf_counter()
     end = now + TURN
     while now < end or len(times) < 5:
@@ -108,6 +126,8 @@ def show(case: Case, rounds: list[dict[str, Turn]], native: float) -> None:
 
     report(case.title, {"ratio": ratio("median")}, case.target)
     times = {side: statistics.median(one[side].median for one in rounds) for side in rounds[0]}
+    if "inside a loop" in times:
+        report("    called inside a running loop", {"ratio": ratio("median", "inside a loop")})
     limits = {"native call": native / times["to_thread"]}
     if "one pass" in times:
         limits["one pass"] = ratio("median", "one pass")
@@ -159,7 +179,8 @@ async def sides_of(
     if case.as_session:
         blocking = aioqnn.InferenceSession(compiled, backend=library)
         np.testing.assert_array_equal(blocking.run(None, feed), theirs)
-        sides["aioqnn"] = awaitable(blocking.run, None, feed)
+        sides["aioqnn"] = Blocking(functools.partial(blocking.run, None, feed))
+        sides["inside a loop"] = awaitable(blocking.run, None, feed)
     if case.build is camera:
         sides["one pass"] = awaitable(np.copyto, np.empty_like(feed["x"]), feed["x"])
     return sides, functools.partial(graph.execute, feed, out=out)

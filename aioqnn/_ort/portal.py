@@ -1,19 +1,25 @@
 """The event loop that all sessions share, and how a thread waits for work on it.
 
-AnyIO's portal and `asyncio.run_coroutine_threadsafe` do the same job through a
-`concurrent.futures.Future`, which would cost more than all the rest of a small call.
+The loop has a thread of its own. But waking that thread and being woken by it take longer than all
+the rest of a brief call. So after such a call the thread lends the loop out, and a caller who is
+alone runs the loop itself until its result is there. The thread takes the loop back as soon as a
+second caller comes, a call is not brief after all, or the calls pause.
 """
 
 import asyncio
 import contextvars
 import os
+import signal
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 from opentelemetry import context as tracing
 
 from .._tasks import threads
+from .._tasks.loops import current_loop
 from ..errors import AbortedError
 
 T = TypeVar("T")
@@ -21,67 +27,173 @@ T = TypeVar("T")
 # Seconds between looks at `RunOptions.terminate`, which is a plain flag. Windows also lets Ctrl-C
 # through only between two waits.
 _LOOK_AGAIN = 0.02
-
-_starting = threading.Lock()
-_loop: asyncio.AbstractEventLoop | None = None
-_tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
-
-
-def shared_loop() -> asyncio.AbstractEventLoop:
-    global _loop
-    with _starting:
-        if _loop is None:
-            # Windows' default loop has no `add_reader`, and so takes longer to hear from a lane.
-            loop = asyncio.SelectorEventLoop()
-            try:
-                threading.Thread(target=loop.run_forever, name="aioqnn loop", daemon=True).start()
-            except RuntimeError:
-                loop.close()
-                raise threads.refusal() from None
-            _loop = loop
-        return _loop
+#: A call of fewer seconds than this is brief.
+BRIEF = 0.001
+# The thread takes the loop back if no caller has started on it for this many seconds.
+_LOAN = 0.005
+# Handlers of these often raise, and inside a loop's callback the exception would only be logged.
+_ENDING_SIGNALS = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGALRM") if hasattr(signal, name)
+]
 
 
 class _Request(Generic[T]):
-    """One piece of work. Only `done` and the outcome are read from the caller's thread."""
+    """One piece of work. `done` is released once it has its `result` or `error`."""
 
-    __slots__ = ("_span", "_task", "_work", "done", "error", "result")
+    __slots__ = ("done", "error", "is_led", "may_lead", "result", "span", "task", "work")
     result: T
 
-    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
-        self._work, self._span = work, tracing.get_current()
-        self._task: asyncio.Task[None] | None = None
+    def __init__(self, work: Callable[[], Awaitable[T]], *, may_lead: bool) -> None:
+        self.work, self.span = work, tracing.get_current()
+        #: Whether its caller's thread could run the loop, and whether it is doing so.
+        self.may_lead, self.is_led = may_lead, False
+        self.task: asyncio.Task[None] | None = None
         self.error: BaseException | None = None
         self.done = threading.Lock()
         self.done.acquire()
 
-    def start(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._task = task = loop.create_task(self._run())
-        _tasks.add(task)
 
-    async def _run(self) -> None:
-        if self._span:
-            tracing.attach(self._span)  # to the task's own context, which ends with it
+class _Portal:
+    def __init__(self) -> None:
+        # Windows' default loop has no `add_reader`, and so takes longer to hear from a lane.
+        self._loop = asyncio.SelectorEventLoop()
+        self.tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+        #: Held by the thread that runs the loop.
+        self._running = threading.RLock()
+        self._is_lent = False
+        self.loans = 0  # how many calls have run the loop themselves
+        self._wanted_back = threading.Event()
         try:
-            self.result = await self._work()
-        except BaseException as error:
-            self.error = error
-        finally:
-            _tasks.discard(self._task)
-            self._task = None
-            self.done.release()
+            threading.Thread(target=self._serve, name="aioqnn loop", daemon=True).start()
+        except RuntimeError:
+            self._loop.close()
+            raise threads.refusal() from None
 
-    def cancel(self) -> None:
-        if (task := self._task) is not None:
-            task.add_done_callback(_tasks.discard)  # in case it never starts
+    def _serve(self) -> None:
+        while True:
+            while not self._running.acquire(timeout=_LOAN / 10):
+                self._stop_soon()
+            try:
+                self._loop.run_forever()
+            finally:
+                self._running.release()
+            seen = None
+            while self._is_lent and seen != self.loans:
+                seen = self.loans
+                if self._wanted_back.wait(_LOAN):
+                    break
+            self._is_lent = False
+            self._wanted_back.clear()
+
+    def _stop_soon(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _start(self, request: _Request[T]) -> None:
+        # The caller's context stays behind, but for its span: it may say that trio is running.
+        request.task = self._loop.create_task(self._run(request), context=contextvars.Context())
+        self.tasks.add(request.task)
+
+    async def _run(self, request: _Request[T]) -> None:
+        began = perf_counter()
+        try:
+            if request.span:
+                tracing.attach(request.span)  # to the task's own context, which ends with it
+            request.result = await request.work()
+        except BaseException as error:
+            request.error = error
+        finally:
+            self.tasks.discard(request.task)
+            request.task = None
+            if request.is_led:
+                self._loop.stop()
+            elif request.may_lead and not self.tasks and perf_counter() - began < BRIEF:
+                self._is_lent = True
+                self._loop.stop()
+            request.done.release()
+
+    def _cancel(self, request: _Request[T]) -> None:
+        if (task := request.task) is not None:
+            task.add_done_callback(self.tasks.discard)  # in case it never starts
             task.cancel()
 
+    def _lead(self, request: _Request[T]) -> bool:
+        """Start the request and run the loop, if that is free. It may stop before the end."""
+        try:
+            if not self._running.acquire(blocking=False):
+                return False
+            self.loans += 1
+            request.is_led = True
+            self._start(request)
+            self._loop.run_forever()
+            return True
+        finally:
+            request.is_led = False
+            with suppress(RuntimeError):  # it was not acquired
+                self._running.release()
 
-def _start(request: _Request[T]) -> asyncio.AbstractEventLoop:
-    # The caller's context stays behind, but for its span: it may say that trio is running.
-    loop = _loop or shared_loop()
-    loop.call_soon_threadsafe(request.start, loop, context=contextvars.Context())
-    return loop
+    def _lead_on_main_thread(self, request: _Request[T]) -> bool:
+        """`_lead`, with Ctrl-C put off until the end, or it could land in somebody else's task."""
+        if any(callable(signal.getsignal(number)) for number in _ENDING_SIGNALS):
+            request.may_lead = False
+            return False
+        if not callable(handler := signal.getsignal(signal.SIGINT)):
+            return self._lead(request)
+        caught: list[Any] = []
+
+        def put_off(*arguments: Any) -> None:
+            caught[:] = arguments
+            self._stop_soon()
+
+        try:
+            signal.signal(signal.SIGINT, put_off)
+            return self._lead(request)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if caught:
+                handler(*caught)
+
+    def start_soon(self, request: _Request[T]) -> None:
+        """It takes no lock, and so may be called from a finalizer."""
+        self._loop.call_soon_threadsafe(self._start, request)
+
+    def finish(self, request: _Request[T], run_options: Any) -> None:
+        try:
+            is_started = False
+            if self._is_lent and request.may_lead:
+                is_main = threading.current_thread() is threading.main_thread()
+                is_started = self._lead_on_main_thread(request) if is_main else self._lead(request)
+            if not is_started:
+                self.start_soon(request)
+            if request.done.acquire(blocking=False):
+                return
+            if self._is_lent:
+                self._wanted_back.set()
+            while not request.done.acquire(timeout=_LOOK_AGAIN):
+                if run_options is not None and run_options.terminate:
+                    raise AbortedError("RunOptions.terminate was set.")
+        except BaseException:
+            self._loop.call_soon_threadsafe(self._cancel, request)
+            raise
+
+
+_starting = threading.Lock()
+_portal: _Portal | None = None
+
+
+def shared_portal() -> _Portal:
+    global _portal
+    with _starting:
+        if _portal is None:
+            _portal = _Portal()
+        return _portal
+
+
+def _runs_no_loop() -> bool:
+    try:
+        current_loop()
+    except RuntimeError:
+        return True
+    return False
 
 
 def call(work: Callable[[], Awaitable[T]], run_options: Any = None) -> T:
@@ -89,16 +201,8 @@ def call(work: Callable[[], Awaitable[T]], run_options: Any = None) -> T:
 
     So does `run_options.terminate`, with `AbortedError`.
     """
-    request = _Request(work)
-    try:
-        _start(request)
-        while not request.done.acquire(True, _LOOK_AGAIN):
-            if run_options is not None and run_options.terminate:
-                raise AbortedError("RunOptions.terminate was set.")
-    except BaseException:
-        if _loop is not None:
-            _loop.call_soon_threadsafe(request.cancel)
-        raise
+    request = _Request(work, may_lead=_runs_no_loop())
+    (_portal or shared_portal()).finish(request, run_options)
     if request.error is None:
         return request.result
     try:
@@ -109,15 +213,15 @@ def call(work: Callable[[], Awaitable[T]], run_options: Any = None) -> T:
 
 def call_soon(work: Callable[[], Awaitable[object]]) -> None:
     """Start ``work()`` on the loop without waiting or taking a lock, so from a finalizer too."""
-    if _loop is not None:
-        _start(_Request(work))
+    if _portal is not None:
+        _portal.start_soon(_Request(work, may_lead=False))
 
 
 def _after_fork() -> None:
     """The loop's thread is the parent's. The loop is kept, since closing it would deafen that."""
-    global _loop, _starting
-    _inherited.append(_loop)
-    _loop, _starting = None, threading.Lock()
+    global _portal, _starting
+    _inherited.append(_portal)
+    _portal, _starting = None, threading.Lock()
 
 
 _inherited: list[object] = []

@@ -16,7 +16,7 @@ def _sessions_closed():
         router._close()  # as dropping its session does
 
     async def closed():
-        while len(portal._tasks) > 1:
+        while len(portal.shared_portal().tasks) > 1:
             await asyncio.sleep(0.01)
 
     portal.call(closed)
