@@ -64,7 +64,7 @@ def host_part(nodes, inputs, outputs, weights=()):
     """Any ONNX nodes. `inputs` are ports, and `outputs` names."""
     given = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(info.dtype), info.shape)
-        for info, name, _ in inputs
+        for info, name, *_ in inputs
     ]
     made = map(helper.make_empty_tensor_value_info, outputs)
     graph = helper.make_graph(nodes, "host", given, list(made), list(weights))
