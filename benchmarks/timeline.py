@@ -16,7 +16,7 @@ import aioqnn
 from benchmarks.harness import report, run
 from tests.support import models
 
-ROUNDS, CALLS = 200, 100
+ROUNDS, CALLS = 1000, 20
 FRAME_TIME, READER_TIME, SECONDS = 0.01, 0.05, 4
 
 
