@@ -9,7 +9,7 @@ Priority: TypeAlias = Literal["low", "normal", "normal_high", "high"]
 ProfileLevel: TypeAlias = Literal["off", "basic", "detailed", "sampled"]
 
 PRIORITY_NAMES: tuple[Priority, ...] = "low", "normal", "normal_high", "high"
-_PRIORITIES = {name: number for number, name in enumerate(PRIORITY_NAMES)}
+_PRIORITIES: dict[str, int] = {name: number for number, name in enumerate(PRIORITY_NAMES)}
 #: QNN's number for each priority.
 QNN_PRIORITIES = (0, 100, 150, 200)
 
