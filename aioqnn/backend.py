@@ -18,7 +18,7 @@ from .errors import ClosedError, InputError
 from .signal import CancelToken
 
 if TYPE_CHECKING:
-    from ._compose.scope import Scope
+    from ._compose.scope import ContextScope
     from ._model.model import Target
     from ._model.options import Fallback, Verify
     from ._model.sizes import Dims
@@ -101,7 +101,7 @@ class Backend:
             self._opened = await open_backend(self._request)
         finally:
             self._entered = self._opened is not None
-        weakref.finalize(self, self._opened.closer.dropped).atexit = False
+        weakref.finalize(self, self._opened.teardown.dropped).atexit = False
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -113,7 +113,7 @@ class Backend:
     async def aclose(self) -> None:
         """Fail unfinished calls with `ClosedError`, and free everything once the device lets go."""
         if self._opened is not None:
-            await self._opened.closer.aclose()
+            await self._opened.teardown.aclose()
 
     def _open(self) -> Opened:
         if self._opened is None:
@@ -127,7 +127,7 @@ class Backend:
     def _lease(self, model: NativeModel) -> Lease:
         from ._runtime.closing import Lease
 
-        return Lease(self, self._engine, self._open().closer, model)
+        return Lease(self, self._engine, self._open().teardown, model)
 
     @property
     def info(self) -> BackendInfo:
@@ -141,7 +141,7 @@ class Backend:
     def device(self) -> Device:
         from .device import Device
 
-        return Device(self, self._engine, self._open().governor)
+        return Device(self, self._engine, self._open().power)
 
     def statistics(self) -> Statistics:
         """What waits and runs now, and the totals so far. `models` has the same for each model."""
@@ -231,10 +231,10 @@ class Backend:
         model = NativeModel("context" if name is None else str(name), priority)
         native = engine.add_context(model, settings)
 
-        def create() -> Scope:
-            from ._compose.scope import Scope  # on first use, and off the loop
+        def create() -> ContextScope:
+            from ._compose.scope import ContextScope  # on first use, and off the loop
 
-            scope = Scope(driver.library, driver.backend)
+            scope = ContextScope(driver.library, driver.backend)
             native.create()
             return scope
 

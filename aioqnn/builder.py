@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._compose import operands
-from ._compose.assembly import Assembly
-from ._compose.draft import Draft, Reference
-from ._compose.scope import Scope
+from ._compose.creation import GraphCreation
+from ._compose.graph_spec import GraphSpec, Reference
+from ._compose.scope import ContextScope
 from ._model.interface import GraphInterface
 from ._qnn.packages import BUILT_IN
 from ._qnn.properties import FINALIZE_SIGNAL
@@ -37,25 +37,25 @@ class GraphBuilder:
     def __init__(
         self,
         name: str,
-        scope: Scope,
+        scope: ContextScope,
         lease: Lease,
         level: int,
         on_finalized: Callable[[GraphInterface, NativeGraph], Graph],
     ) -> None:
         self._name, self._lease, self._level, self._on_finalized = name, lease, level, on_finalized
-        self._draft: Draft | None = Draft(name, scope)
-        self._assembly: Assembly | None = None
+        self._spec: GraphSpec | None = GraphSpec(name, scope)
+        self._creation: GraphCreation | None = None
         self._finalizing = False
 
-    def _open_draft(self) -> Draft:
+    def _open_spec(self) -> GraphSpec:
         self._lease.check()
-        if self._draft is None or self._assembly is not None:
-            state = "finalized" if self._draft is None else "being finalized"
+        if self._spec is None or self._creation is not None:
+            state = "finalized" if self._spec is None else "being finalized"
             raise GraphError(
                 f'graph "{self._name}" is {state} and cannot change. Compose another with '
                 "context.builder()."
             )
-        return self._draft
+        return self._spec
 
     def input(
         self,
@@ -66,8 +66,8 @@ class GraphBuilder:
         quantization: Quantization | None = None,
     ) -> TensorInfo:
         """Declare an input, which each call gives."""
-        draft = self._open_draft()
-        return draft.add_tensor(operands.declared(name, APP_WRITE, shape, dtype, quantization))
+        spec = self._open_spec()
+        return spec.add_tensor(operands.declared(name, APP_WRITE, shape, dtype, quantization))
 
     def output(
         self,
@@ -78,8 +78,8 @@ class GraphBuilder:
         quantization: Quantization | None = None,
     ) -> TensorInfo:
         """Declare an output, which each call gets. Later nodes may read it too."""
-        draft = self._open_draft()
-        return draft.add_tensor(operands.declared(name, APP_READ, shape, dtype, quantization))
+        spec = self._open_spec()
+        return spec.add_tensor(operands.declared(name, APP_READ, shape, dtype, quantization))
 
     def tensor(
         self,
@@ -90,8 +90,8 @@ class GraphBuilder:
         quantization: Quantization | None = None,
     ) -> TensorInfo:
         """Declare a tensor that passes between nodes."""
-        draft = self._open_draft()
-        return draft.add_tensor(operands.declared(name, NATIVE, shape, dtype, quantization))
+        spec = self._open_spec()
+        return spec.add_tensor(operands.declared(name, NATIVE, shape, dtype, quantization))
 
     def constant(
         self, name: str, array: ArrayLike, *, quantization: Quantization | None = None
@@ -99,7 +99,7 @@ class GraphBuilder:
         """Add a copy of `array` as a constant: codes if it is quantized, and float32 for
         float64.
         """
-        return self._open_draft().add_tensor(operands.constant(name, array, quantization))
+        return self._open_spec().add_tensor(operands.constant(name, array, quantization))
 
     def node(
         self,
@@ -118,7 +118,7 @@ class GraphBuilder:
         Python's become bool, float32, uint32, or int32 where negative or QNN's op needs that. For
         QNN's own ops, int64 counts as Python's int, and a negative axis counts from the end.
         """
-        self._open_draft().add_node(op_type, inputs, outputs, name, package, params)
+        self._open_spec().add_node(op_type, inputs, outputs, name, package, params)
 
     async def finalize(
         self, *, timeout: float | None = None, cancel: CancelToken | None = None
@@ -129,14 +129,14 @@ class GraphBuilder:
         """
         engine, model, level = self._lease.engine, self._lease.model, self._level
         [context] = model.contexts
-        assembly, draft = self._assembly, self._draft
-        if assembly is None or draft is None or self._finalizing:
-            draft = self._open_draft()
-            draft.check_whole()
-            draft.scope.claim(draft.name, draft.tensors)
-            self._assembly = assembly = Assembly(draft, context)
+        creation, spec = self._creation, self._spec
+        if creation is None or spec is None or self._finalizing:
+            spec = self._open_spec()
+            spec.check_whole()
+            spec.scope.claim(spec.name, spec.tensors)
+            self._creation = creation = GraphCreation(spec, context)
         self._finalizing = True
-        draft.scope.interrupted.discard(self._name)
+        spec.scope.interrupted.discard(self._name)
         try:
             span = operations.operation(engine, "finalize", model.name, timeout, cancel, model)
             with span as (call, record):
@@ -144,24 +144,24 @@ class GraphBuilder:
                     engine,
                     call,
                     record,
-                    assembly.run,
+                    creation.run,
                     level=level,
                     takes_signal=FINALIZE_SIGNAL,
                     context=context,
                 )
         except BaseException:
-            if assembly.withdraw():
-                draft.scope.release(draft.name, draft.tensors)
-                self._assembly = None
-            elif not assembly.refused:
-                draft.scope.interrupted.add(self._name)
+            if creation.withdraw():
+                spec.scope.release(spec.name, spec.tensors)
+                self._creation = None
+            elif not creation.refused:
+                spec.scope.interrupted.add(self._name)
             raise
         finally:
             self._finalizing = False
-        self._draft = self._assembly = None  # QNN has its own copy of the constants
+        self._spec = self._creation = None  # QNN has its own copy of the constants
         model.profile = record.profile() if level else None
-        return self._on_finalized(*assembly.result())
+        return self._on_finalized(*creation.result())
 
     def __repr__(self) -> str:
-        state = "finalized" if self._draft is None else f"{len(self._draft.nodes)} nodes"
+        state = "finalized" if self._spec is None else f"{len(self._spec.nodes)} nodes"
         return f"<GraphBuilder {self._name!r}, {state}>"

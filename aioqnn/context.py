@@ -24,7 +24,7 @@ from .profile import Profile
 from .tensor import Quantization, TensorInfo
 
 if TYPE_CHECKING:
-    from ._compose.scope import Scope
+    from ._compose.scope import ContextScope
     from ._runtime.jit import Jit
     from .builder import GraphBuilder
 
@@ -43,7 +43,7 @@ class Context:
         lease: Lease,
         level: int,
         graphs: Iterable[Placed] = (),
-        scope: "Scope | None" = None,
+        scope: "ContextScope | None" = None,
         accuracy: AccuracyReport | None = None,
         onnx: "tuple[Jit, Runner] | None" = None,
     ) -> None:
@@ -106,7 +106,7 @@ class Context:
         problem = "holds several graphs" if name is None else f'has no graph "{name}"'
         raise InputError(f"{self.name} {problem}. Name one of {list(self._graphs)}.")
 
-    def _composing(self) -> "Scope":
+    def _composing(self) -> "ContextScope":
         self._lease.check()
         if self._scope is None:
             raise GraphError(
@@ -183,7 +183,7 @@ class Context:
 
     async def aclose(self) -> None:
         """Fail its unfinished calls with `ClosedError`, and free it once the device lets go."""
-        await self._lease.closer.close_model(self._model)
+        await self._lease.teardown.close_model(self._model)
 
     async def __aenter__(self) -> Self:
         return self
@@ -205,4 +205,6 @@ def joined(contexts: Sequence[Context], graphs: Iterable[Placed]) -> Context:
     model = NativeModel(first.name, first._model.priority)
     model.contexts = [native for context in contexts for native in context._model.contexts]
     model.is_one_binary = False
-    return Context(Lease(contexts, first._engine, first._lease.closer, model), first._level, graphs)
+    return Context(
+        Lease(contexts, first._engine, first._lease.teardown, model), first._level, graphs
+    )

@@ -10,7 +10,7 @@ from ._qnn import hardware
 from ._qnn.hardware import DeviceInfo
 from ._qnn.power import PerformanceMode
 from ._runtime.engine import Engine
-from ._runtime.power import Governor
+from ._runtime.power import PowerManager
 
 __all__ = ["Device", "DeviceInfo"]
 
@@ -22,8 +22,8 @@ class Device:
         outputs = await graph.execute(frame)
     """
 
-    def __init__(self, backend: object, engine: Engine, governor: Governor) -> None:
-        self._backend, self._engine, self._governor = backend, engine, governor
+    def __init__(self, backend: object, engine: Engine, power: PowerManager) -> None:
+        self._backend, self._engine, self._power = backend, engine, power
 
     async def platform(self) -> tuple[DeviceInfo, ...]:
         """The devices that the backend sees. `HtpOptions` chooses among them and their cores."""
@@ -33,17 +33,17 @@ class Device:
     @property
     def performance_mode(self) -> PerformanceMode:
         """The mode that is in force."""
-        return cast(PerformanceMode, self._governor.applied)
+        return cast(PerformanceMode, self._power.applied)
 
     async def set_performance(self, mode: PerformanceMode) -> None:
         """Choose the mode for when no `performance` scope is open."""
-        governor = self._governor
-        before, governor.setting = governor.setting, governor.check(mode)
+        power = self._power
+        before, power.setting = power.setting, power.check(mode)
         try:
-            await governor.settle()
+            await power.settle()
         except Exception:
-            governor.setting = before
-            governor.update()
+            power.setting = before
+            power.update()
             raise
 
     @asynccontextmanager
@@ -52,15 +52,15 @@ class Device:
 
         Within a task the innermost scope counts. Among tasks, the fastest mode wins.
         """
-        governor, scope = self._governor, object()
-        governor.scopes[scope] = anyio.get_current_task().id, governor.check(mode)
+        power, scope = self._power, object()
+        power.scopes[scope] = anyio.get_current_task().id, power.check(mode)
         try:
-            await governor.settle()
+            await power.settle()
             yield
         finally:
-            del governor.scopes[scope]
-            change = governor.update()
-        await governor.wait(change)  # skipped after an error, so that a hang cannot delay a timeout
+            del power.scopes[scope]
+            change = power.update()
+        await power.wait(change)  # skipped after an error, so that a hang cannot delay a timeout
 
     def __repr__(self) -> str:
         return f"<Device of {self._engine.driver.library.who}, {self.performance_mode}>"
@@ -68,4 +68,4 @@ class Device:
 
 def suggesting(device: Device, mode: str | None) -> AbstractAsyncContextManager[None]:
     """Hold a model's own performance mode for a block, unless the user has chosen one."""
-    return device._governor.suggesting(mode)  # noqa: SLF001
+    return device._power.suggesting(mode)  # noqa: SLF001

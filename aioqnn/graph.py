@@ -190,7 +190,7 @@ class Graph(Closable):
     async def aclose(self) -> None:
         """Close its context, and give back the `Backend` if `open_graph` opened one for it."""
         if self._resources is None:
-            await self._lease.closer.close_model(self._model)
+            await self._lease.teardown.close_model(self._model)
         await super().aclose()
 
     def _native_level(self, level: int, record: CallRecord | None) -> int:
@@ -291,7 +291,7 @@ def outputs_as_returned(graph: Graph) -> Mapping[str, TensorInfo]:
     return graph._runner.outputs_as_returned
 
 
-async def let_go(graph: Graph) -> None:
+async def wait_for_abandoned_calls(graph: Graph) -> None:
     """Wait until the device has finished a graph's calls whose callers were cancelled."""
     for context in graph._model.contexts:
         await graph._engine.run(lambda: None, context=context)

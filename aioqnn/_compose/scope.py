@@ -19,7 +19,7 @@ from .operands import check_name, constant, declared, fits
 _UNNAMED = "_aioqnn_"
 
 
-class Scope:
+class ContextScope:
     """The names, shared tensors and op types that the graphs of one context have in common.
 
     A graph claims its names only when it is finalized, so an abandoned builder holds none.

@@ -16,7 +16,7 @@ from .._qnn.abi import CData, address_of
 from .._qnn.status import ABORTED, INVALID_ARGUMENT, NOT_SUPPORTED, RESTARTED, TIMED_OUT, error_for
 from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
-from .._runtime.regrouping import NOT_QUEUED
+from .._runtime.restart_barrier import NOT_QUEUED
 from .._runtime.shared_memory import region_of
 from ..errors import ExecutionError, QnnError
 from .arrays import Array, nan_error
@@ -46,7 +46,7 @@ class _Chain:
         for graph, arrays, shared in self._steps:
             plan, memory = graph.plan(1), None
             if shared:
-                engine.regrouping.note(call, NOT_QUEUED)
+                engine.restart_barrier.note(call, NOT_QUEUED)
                 memory = await _memory_handles(call, graph, plan, arrays)
             links.append((plan, arrays, memory))
         first, *rest = links
@@ -75,7 +75,7 @@ async def run_chain(
 async def run(
     engine: Engine, call: Call, graph: NativeGraph, bound: Bound | _Chain, level: int
 ) -> Result:
-    dispatcher, regrouping, modes = engine.dispatcher, engine.regrouping, engine.driver.modes
+    dispatcher, barrier, modes = engine.dispatcher, engine.restart_barrier, engine.driver.modes
     to_try = modes.to_try[call.deadline != 0, call.token is not None]
     if graph.context.shares_spill_fill:  # executeAsync would let the next call at that buffer
         to_try = [mode for mode in to_try if not mode[0]]
@@ -86,14 +86,14 @@ async def run(
             if isinstance(bound, Bound):
                 plan, memory = graph.plan(bound.multiple), None
                 if bound.shared:
-                    regrouping.note(call, NOT_QUEUED)
+                    barrier.note(call, NOT_QUEUED)
                     memory = await _memory_handles(call, graph, plan, bound.arrays)
                 dispatcher.submit(
                     call, plan, level, mode, bound.arrays, memory, (), bound.before, bound.after
                 )
             else:
                 plan = await bound.submit(engine, call, level, mode)
-            regrouping.note(call, plan.epoch)
+            barrier.note(call, plan.epoch)
             while call.job is not None:  # `call.pause()`, in fewer steps
                 if call.deadline or call.error is not None:
                     call.check()
@@ -106,7 +106,7 @@ async def run(
             if status == 0 and call.error is None:
                 if refused:
                     modes.forget(to_try[:refused])
-                regrouping.forget(call)
+                barrier.forget(call)
                 return result
             call.check()
             if status == STALE or (status == RESTARTED and not restarts):
@@ -126,9 +126,9 @@ async def run(
                 raise _failure(graph, result)
     except BaseException:  # not `finally`, which an interrupt could cut short after a success
         try:
-            regrouping.forget(call)
+            barrier.forget(call)
         finally:
-            regrouping.forget(call)  # or one interrupt here would hold the queue after a restart
+            barrier.forget(call)  # or one interrupt here would hold the queue after a restart
         raise
 
 

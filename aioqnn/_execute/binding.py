@@ -21,11 +21,11 @@ from .arrays import (
     shape_error,
     to_storage,
 )
-from .deferring import Deferral
-from .effort import IN_C, conversion_for, effort_to_read
+from .cost import IN_C, conversion_for, cost_to_read
+from .fast_path import Bound, FastPath, InputSpec, OutputSpec
 from .kernels import FLOAT32, coder_for
-from .overlaps import crowded, overlapping
-from .short_way import Bound, Inlet, Outlet, ShortWay
+from .lane_conversions import LaneConversions
+from .overlaps import may_overlap, overlapping
 
 __all__ = ["Binder", "Bound"]
 
@@ -74,7 +74,7 @@ class Binder:
         self._scanned = {port.info.name for port in inputs if port.refuses_nan}
         self._encoders = {info.name: coder_for(info) for info in self._used}
         self._decoders = {info.name: coder_for(info) for info in self._converted}
-        self._deferral = Deferral(
+        self._on_lanes = LaneConversions(
             {info.name: (info, self._encoders[info.name]) for info in self._used if defers},
             {
                 name: (info, self._decoders.get(name))
@@ -86,16 +86,16 @@ class Binder:
         )
         #: The index of each output among a call's arrays. None if any output has to be converted.
         self.written_as_given = None if self._converted else self._places
-        self._converted = [one for one in self._converted if one.name not in self._deferral.outputs]
+        self._converted = [one for one in self._converted if one.name not in self._on_lanes.outputs]
         self._unpacking = sum(
             math.prod(info.shape) * (IN_C if self._decoders[info.name] else 1)
             for info in self._converted
         )
         #: The fast path for real values, and the one for raw codes. Index it with `raw`.
-        self.short_ways = self._short_way(raw=False), self._short_way(raw=True)
+        self.fast_paths = self._fast_path(raw=False), self._fast_path(raw=True)
 
-    def _short_way(self, *, raw: bool) -> Callable[[Any, Any], Bound | None]:
-        inlets, work = [], 0.0
+    def _fast_path(self, *, raw: bool) -> Callable[[Any, Any], Bound | None]:
+        input_specs, work = [], 0.0
         for info in self._used:
             dtype = info.storage_dtype if raw else info.dtype
             convert, cost = conversion_for(
@@ -105,31 +105,31 @@ class Binder:
                 narrow=self._narrow,
                 scanned=info.name in self._scanned,
             )
-            if info.name in self._deferral.inputs and not raw:
+            if info.name in self._on_lanes.inputs and not raw:
                 convert, cost = None, 0
-            inlets.append(Inlet(info.name, info.shape, dtype, convert))
+            input_specs.append(InputSpec(info.name, info.shape, dtype, convert))
             work += math.prod(info.shape) * cost
-        outlets = [
-            Outlet(name, info.shape, info.dtype, info.storage_dtype)
+        output_specs = [
+            OutputSpec(name, info.shape, info.dtype, info.storage_dtype)
             if is_converted(info) and not raw
-            else Outlet(name, info.shape, info.storage_dtype, None)
+            else OutputSpec(name, info.shape, info.storage_dtype, None)
             for name, info in self.outputs.items()
         ]
         if work > _HEAVY:  # too long for the loop, even for inputs that are as they should be
             return lambda inputs, out: None
-        bind = ShortWay(list(self.inputs), inlets, outlets).bind
-        return bind if raw else self._deferral.after(bind)
+        bind = FastPath(list(self.inputs), input_specs, output_specs).bind
+        return bind if raw else self._on_lanes.after(bind)
 
     def borrow(self, inputs: Any, raw: bool, out: Any = None) -> Bound | None:
         """Bind a call on the fast path. Returns None if the call needs the full `bind`."""
-        return self.short_ways[raw](inputs, out)
+        return self.fast_paths[raw](inputs, out)
 
     def is_slow_to_bind(self, inputs: Any, out: Any = None) -> bool:
         values = inputs.values() if isinstance(inputs, Mapping) else (inputs,)
-        work = sum(effort_to_read(value) for value in values)
+        work = sum(cost_to_read(value) for value in values)
         if isinstance(out, Mapping) and len(out) > 1:
             # Finding overlaps among them may take a scan of their bytes.
-            work += sum(effort_to_read(value) for value in out.values())
+            work += sum(cost_to_read(value) for value in out.values())
         return max(work, sum(math.prod(info.shape) for info in self._used)) > _HEAVY
 
     def bind(self, inputs: Any, raw: bool, out: Any) -> Bound:
@@ -156,7 +156,7 @@ class Binder:
                 check_no_nan(arrays[-1], where)
         multiple = multiple or 1
         targets = {} if out is None else self._targets(out, multiple, raw)
-        near = crowded([*targets.values(), *arrays]) if targets else ()
+        near = may_overlap([*targets.values(), *arrays]) if targets else ()
         apart = {name: array for at, (name, array) in enumerate(targets.items()) if at not in near}
         for name, info in self.outputs.items():
             target = apart.get(name)
@@ -170,7 +170,7 @@ class Binder:
         bound = Bound(arrays, multiple, targets)
         bound.shared = any(map(region_of, arrays))
         if not raw:
-            self._deferral.defer_outputs(bound)
+            self._on_lanes.defer_outputs(bound)
         return bound
 
     def _multiple(self, array: Array, info: TensorInfo) -> int:
@@ -219,7 +219,7 @@ class Binder:
         for index, name in self._places:  # in half the time of dict(zip(..., strict=))
             results[name] = arrays[index]
         if bound.after:
-            results.update(self._deferral.results(bound))
+            results.update(self._on_lanes.results(bound))
         if self._converted and not raw:
             for info in self._converted:
                 name, coder = info.name, self._decoders[info.name]

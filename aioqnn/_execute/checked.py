@@ -29,7 +29,7 @@ from .arrays import from_storage
 from .comparison import Mismatch, compare
 from .guard import Arrays, InputReader, is_overwritten
 from .magnitudes import SMALL, Scan
-from .on_cpu import answer_on_cpu, anywhere, delivered, host_parts, is_heavy, joined, profiled
+from .on_cpu import answer_on_cpu, delivered, host_parts, is_heavy, joined, off_loop_if, profiled
 from .runner import Runner, RunResult
 from .standing import Standing
 
@@ -40,7 +40,7 @@ _HEAVY_TO_MEASURE = 1_000_000
 #: The model is compiled again if most of this many calls have failed.
 _RECENT_CALLS = 32
 #: The most compiles that a size makes in a process to mend faults.
-_MOST_MENDS = 16
+_MOST_RECOMPILES = 16
 
 _DIFFERS = "the backend's result differs from the CPU's on inputs of this magnitude"
 
@@ -74,10 +74,10 @@ class CheckedRunner:
         #: If the compiler's check could not run it on the CPU, its user has been told already.
         self._is_guarded = version.interface.rules is not None
         self._failures: collections.deque[bool] = collections.deque(maxlen=_RECENT_CALLS)
-        self._mending: Task[None] | None = None
-        self._mends_lone_failure = False
-        self._mended_for: set[Signature] = set()
-        self._mends = 0
+        self._recompiling: Task[None] | None = None
+        self._recompile_is_for_lone_failure = False
+        self._recompiled_for: set[Signature] = set()
+        self._recompiles = 0
         self._has_warned = False
 
     @property
@@ -93,8 +93,8 @@ class CheckedRunner:
 
     def retire(self) -> None:
         """Free it once the calls that are running on it have ended."""
-        if self._mending is not None:
-            self._mending.cancel()
+        if self._recompiling is not None:
+            self._recompiling.cancel()
         self._retire(self._version)
 
     def _retire(self, version: _Version) -> None:
@@ -116,7 +116,7 @@ class CheckedRunner:
                 if (arrays := reader.borrow(inputs)) is None:  # for its error
                     return await self._run_on(version, call, inputs, raw, out, level)
             if out is not None or version.ranges.failed or not version.takes_raw:
-                return await self._run_with_care(version, call, inputs, arrays, raw, out, level)
+                return await self._run_slow_path(version, call, inputs, arrays, raw, out, level)
             measured = self._to_measure(arrays) if raw and reader.codes else arrays
             size = 0
             for array in measured:
@@ -125,14 +125,18 @@ class CheckedRunner:
                 found = reader.peaks(measured)
                 result = await version.runner.run(call, inputs, raw=raw, out=None, level=level)
             else:
-                result, found = await self._measuring(version, call, inputs, measured, raw, level)
+                result, found = await self._run_and_measure(
+                    version, call, inputs, measured, raw, level
+                )
             if (
                 self._history.next_sampled > LAST_SAMPLED_CALL
                 and version.ranges.covers(found)
                 and not version.ranges.failed
             ):
                 return result
-            return await self._judged(version, call, arrays, found, result, raw, None, level)
+            return await self._checked_result(
+                version, call, arrays, found, result, raw, None, level
+            )
         finally:
             version.calls -= 1
             if version.is_retired and not version.calls:
@@ -141,7 +145,7 @@ class CheckedRunner:
     def _to_measure(self, arrays: Arrays) -> Arrays:
         return [None if at in self._reader.codes else one for at, one in enumerate(arrays)]
 
-    async def _measuring(
+    async def _run_and_measure(
         self,
         version: _Version,
         call: Call,
@@ -163,7 +167,7 @@ class CheckedRunner:
         finally:
             scan.close()
 
-    async def _run_with_care(
+    async def _run_slow_path(
         self,
         version: _Version,
         call: Call,
@@ -180,18 +184,20 @@ class CheckedRunner:
             out = snapshot(out)
         if out is not None and is_overwritten(arrays, out):
             present = [one for one in arrays if one is not None]
-            arrays = await anywhere(call, is_heavy(present), _copies, arrays)
+            arrays = await off_loop_if(call, is_heavy(present), _copies, arrays)
         measured = self._to_measure(arrays) if raw else arrays
         if not version.ranges.failed:
-            result, found = await self._measuring(version, call, inputs, measured, raw, level, out)
-            return await self._judged(version, call, arrays, found, result, raw, out, level)
+            result, found = await self._run_and_measure(
+                version, call, inputs, measured, raw, level, out
+            )
+            return await self._checked_result(version, call, arrays, found, result, raw, out, level)
         size = sum(one.size for one in measured if one is not None)
-        found = await anywhere(call, size > _HEAVY_TO_MEASURE, self._reader.peaks, measured)
+        found = await off_loop_if(call, size > _HEAVY_TO_MEASURE, self._reader.peaks, measured)
         if version.ranges.failure(found) is not None:
             named = inputs if type(inputs) is dict else self._reader.named(arrays)
             return await self._in_failed_range(version, call, named, found, raw, out, level)
         result = await self._run_on(version, call, inputs, raw, out, level)
-        return await self._judged(version, call, arrays, found, result, raw, out, level)
+        return await self._checked_result(version, call, arrays, found, result, raw, out, level)
 
     async def _run_on(
         self, version: _Version, call: Call, inputs: Any, raw: bool, out: Any, level: int
@@ -203,7 +209,7 @@ class CheckedRunner:
         result = await version.runner.run(call, joined(slices), raw=False, out=None, level=level)
         return await self._delivered(call, result, raw, out)
 
-    async def _judged(
+    async def _checked_result(
         self,
         version: _Version,
         call: Call,
@@ -322,9 +328,9 @@ class CheckedRunner:
                 if jit.policy.uses_host
                 else "calls like it fail",
             )
-        if self._wants_mending(version, found):
-            self._mend(version, mismatch.inputs, found)
-            self._mends_lone_failure = is_lone
+        if self._wants_recompile(version, found):
+            self._recompile(version, mismatch.inputs, found)
+            self._recompile_is_for_lone_failure = is_lone
 
     async def _after_mismatch(
         self,
@@ -341,8 +347,8 @@ class CheckedRunner:
             answer = RunResult(mismatch.expected, None, host_parts(jit, _DIFFERS))
             answer.ran = mismatch.ran
             return await self._delivered(call, profiled(jit, answer, level), raw, out)
-        if mismatch.undecided and self._mending is not None:
-            await self._mending.result(call)
+        if mismatch.undecided and self._recompiling is not None:
+            await self._recompiling.result(call)
             if version.ranges.failure(self._reader.peaks_of(mismatch.inputs)) is None:
                 return result
         raise self._refusal(mismatch.cause)
@@ -360,23 +366,23 @@ class CheckedRunner:
         failure = version.ranges.failure(found) or frozenset()
         slices = await self._slices(call, inputs, raw)
         self._note(failed=True)
-        if self._wants_mending(version, found):
-            self._mend(version, max(slices, key=lambda one: self._reader.peaks_of(one)), found)
+        if self._wants_recompile(version, found):
+            self._recompile(version, max(slices, key=lambda one: self._reader.peaks_of(one)), found)
         if self._jit.policy.uses_host:
             if not self._has_warned and version.ranges.failed.get(failure) is False:
                 self._has_warned = True  # an earlier process found it
                 _logger.warning("The CPU answers some calls of %s: %s.", self._jit.name, _DIFFERS)
             answer = await answer_on_cpu(self._jit, call, slices, _DIFFERS, level)
             return await self._delivered(call, answer, raw, out)
-        if self._mending is not None:
-            await self._mending.result(call)
+        if self._recompiling is not None:
+            await self._recompiling.result(call)
         if version.ranges.failure(found) is not None:
             raise self._refusal("so did an earlier call with inputs of the same magnitude")
         return await self._run_on(version, call, inputs, raw, out, level)
 
     async def _slices(self, call: Call, inputs: Any, raw: bool) -> list[Tensors]:
         heavy = is_heavy(inputs.values() if isinstance(inputs, Mapping) else [inputs])
-        return await anywhere(call, heavy, self._reader.slices, inputs, raw)
+        return await off_loop_if(call, heavy, self._reader.slices, inputs, raw)
 
     async def _delivered(self, call: Call, result: RunResult, raw: bool, out: Any) -> RunResult:
         result.arrays = await delivered(call, self._jit.name, self.outputs, result.arrays, raw, out)
@@ -393,14 +399,17 @@ class CheckedRunner:
         failures = self._failures
         failures.append(failed)
         is_outlier = len(failures) > _RECENT_CALLS // 2 and sum(failures) == 1
-        if is_outlier and self._mends_lone_failure and self._mending is not None:
-            self._mending.cancel()  # only the first call was junk, so it must not move any node
+        if is_outlier and self._recompile_is_for_lone_failure and self._recompiling is not None:
+            self._recompiling.cancel()  # only the first call was junk, so it must not move any node
 
-    def _wants_mending(self, version: _Version, found: Sequence[float]) -> bool:
-        ranges, is_busy = version.ranges, self._mending is not None and not self._mending.done
-        if is_busy or version.is_retired or signature_of(found) in self._mended_for:
+    def _wants_recompile(self, version: _Version, found: Sequence[float]) -> bool:
+        ranges, is_busy = (
+            version.ranges,
+            self._recompiling is not None and not self._recompiling.done,
+        )
+        if is_busy or version.is_retired or signature_of(found) in self._recompiled_for:
             return False
-        if self._mends >= _MOST_MENDS:
+        if self._recompiles >= _MOST_RECOMPILES:
             return False
         if (failure := ranges.failure(found)) is not None and ranges.failed[failure]:
             return True  # only the compiler's check can decide
@@ -408,18 +417,18 @@ class CheckedRunner:
         is_due = is_usual or ranges.is_empty
         return is_due and is_finite(found) and self._jit.policy.uses_host
 
-    def _mend(self, version: _Version, inputs: Tensors, found: list[float]) -> None:
+    def _recompile(self, version: _Version, inputs: Tensors, found: list[float]) -> None:
         """Have the compiler find the nodes at fault on these inputs, and switch to its result."""
         jit, ranges = self._jit, version.ranges
 
         async def work(call: Call, record: Operation) -> None:
-            self._mends += 1
+            self._recompiles += 1
             model = await jit.compile(record, self._dims, inputs)
-            self._mended_for.add(signature_of(found))
+            self._recompiled_for.add(signature_of(found))
             if placement_of(model) != version.placement:
                 placed = await jit.load(call, record, model)
-                self._version = mended = _Version(jit, placed, self._make(placed))
-                mended.takes_raw = _storage(mended.runner) == _storage(self)
+                self._version = newer = _Version(jit, placed, self._make(placed))
+                newer.takes_raw = _storage(newer.runner) == _storage(self)
                 self.note_checked(inputs)
                 self._failures.clear()
                 self._retire(version)
@@ -427,7 +436,7 @@ class CheckedRunner:
                 ranges.note_pass(found)
             await jit.save_history()
 
-        self._mending, self._mends_lone_failure = jit.start_compile(work), False
+        self._recompiling, self._recompile_is_for_lone_failure = jit.start_compile(work), False
 
 
 def _copies(arrays: Arrays) -> Arrays:

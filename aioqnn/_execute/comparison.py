@@ -48,7 +48,7 @@ async def compare(
         answers.append(outputs)
         ran.append((0, 0, start, end, None))
 
-    def judge() -> Mismatch | None:
+    def find_mismatch() -> Mismatch | None:
         worst = None
         for at, (inputs, expected) in enumerate(zip(slices, answers, strict=True)):
             got = actual
@@ -64,7 +64,7 @@ async def compare(
             return None
         return Mismatch(worst[1], worst[2], not worst[0][0], joined(answers), ran)
 
-    return await compute(judge, rank=call.priority)
+    return await compute(find_mismatch, rank=call.priority)
 
 
 def _hiding_nan(actual: Tensors, expected: Tensors, inputs: Tensors) -> tuple[str, ...]:

@@ -15,8 +15,8 @@ from .._tasks.snapshot import snapshot
 from .arrays import as_array, from_storage, is_quantized
 from .binding import Binder
 from .kernels import measurer
-from .on_cpu import anywhere, is_heavy, real_valued
-from .overlaps import crowded
+from .on_cpu import is_heavy, off_loop_if, real_valued
+from .overlaps import may_overlap
 from .slicing import why_not_sliced
 
 #: For each input of the ONNX model: its array, or None if it is not to be measured.
@@ -88,7 +88,7 @@ class InputReader:
             return given  # type: ignore[no-any-return]
 
         others = (one for one in given.values() if not isinstance(one, np.ndarray))
-        return await anywhere(call, is_heavy(others), read)
+        return await off_loop_if(call, is_heavy(others), read)
 
     def multiple(self, arrays: Arrays) -> int:
         """How many slices a call that has run had."""
@@ -133,4 +133,4 @@ def is_overwritten(arrays: Arrays, out: Any) -> bool:
     both = [*inputs, *(one for one in targets if isinstance(one, np.ndarray))]
     if all(one.flags.owndata for one in both):
         return not set(map(id, inputs)).isdisjoint(map(id, both[len(inputs) :]))
-    return min(crowded(both), default=len(inputs)) < len(inputs)
+    return min(may_overlap(both), default=len(inputs)) < len(inputs)

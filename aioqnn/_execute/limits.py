@@ -15,11 +15,11 @@ from .._model.interface import FLOAT16_MAX, Port
 from .._tasks.snapshot import snapshot
 from ..errors import InputError
 from .arrays import Array, as_array
+from .fast_path import MANY
 from .kernels import FLOAT32, measurer
 from .magnitudes import SMALL, Scan
 from .off_loop import off_loop
 from .runner import Runner, RunResult
-from .short_way import MANY
 from .standing import Standing
 
 _KIND, _SIZE = attrgetter("__class__", "dtype"), attrgetter("size")

@@ -23,7 +23,7 @@ from ..profile._profile import profile_of_call
 from ..tensor import TensorInfo
 from .arrays import to_storage
 from .binding import Binder
-from .effort import effort_to_read
+from .cost import cost_to_read
 from .off_loop import off_loop
 from .runner import RunResult
 
@@ -34,10 +34,10 @@ HEAVY = 150_000
 
 
 def is_heavy(values: Iterable[Any]) -> bool:
-    return sum(map(effort_to_read, values)) > HEAVY
+    return sum(map(cost_to_read, values)) > HEAVY
 
 
-async def anywhere(call: Call, heavy: bool, function: Callable[..., T], *args: Any) -> T:
+async def off_loop_if(call: Call, heavy: bool, function: Callable[..., T], *args: Any) -> T:
     """Call `function` here, or off the loop if it is `heavy`."""
     return await off_loop(call, function, *args) if heavy else function(*args)
 
@@ -62,7 +62,7 @@ async def answer_on_cpu(
         call.unfinished = result
         raise
     heavy = len(answers) > 1 and is_heavy(one for its in answers for one in its.values())
-    result.arrays = await anywhere(call, heavy, joined, answers)
+    result.arrays = await off_loop_if(call, heavy, joined, answers)
     return profiled(jit, result, level)
 
 

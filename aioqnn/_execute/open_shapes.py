@@ -26,7 +26,7 @@ from ..errors import ExecutionError, InputError, ModelError
 from ..tensor import TensorInfo
 from .arrays import as_array, from_storage, to_storage
 from .binding import by_name, check_none_missing
-from .on_cpu import answer_on_cpu, anywhere, delivered, host_parts, is_heavy, real_valued
+from .on_cpu import answer_on_cpu, delivered, host_parts, is_heavy, off_loop_if, real_valued
 from .runner import Runner, RunResult
 from .shapes import ShapesRunner
 from .size_table import MOST_SIZES, STALE_AFTER, CompiledSize, Key, SizeTable, key_of
@@ -83,13 +83,13 @@ class OpenShapesRunner:
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         out, given = snapshot(out), snapshot(by_name(self._jit.name, inputs, self.inputs, "input"))
         others = [one for one in given.values() if not isinstance(one, np.ndarray)]
-        arrays = await anywhere(call, is_heavy(others), self._read, given)
+        arrays = await off_loop_if(call, is_heavy(others), self._read, given)
         if self._ahead is not None and self._ahead.serves(arrays):
             return await self._ahead.run(call, arrays, raw=raw, out=out, level=level)
         check_none_missing(self._jit.name, arrays, self.inputs, self.inputs)
         lengths, problem = self._dims.measure(arrays)
         if raw and self._ahead is not None:
-            arrays = await anywhere(call, is_heavy(arrays.values()), self._from_codes, arrays)
+            arrays = await off_loop_if(call, is_heavy(arrays.values()), self._from_codes, arrays)
             result = await self._run(call, arrays, lengths, problem, None, level)
             result.arrays = await self._delivered(call, result, raw, out)
             return result
@@ -142,7 +142,9 @@ class OpenShapesRunner:
             entry = self._larger(lengths)
         copies = None
         if is_wanted or entry is None:
-            copies = await anywhere(call, is_heavy(arrays.values()), self._real, arrays, is_wanted)
+            copies = await off_loop_if(
+                call, is_heavy(arrays.values()), self._real, arrays, is_wanted
+            )
         try:
             if entry is not None and entry.runner is not None:
                 entry.last_used = table.calls
@@ -151,7 +153,9 @@ class OpenShapesRunner:
                 except InputError:  # either the CPU can take it, or the error comes again
                     call.unfinished = None
             if copies is None:
-                copies = await anywhere(call, is_heavy(arrays.values()), self._real, arrays, False)
+                copies = await off_loop_if(
+                    call, is_heavy(arrays.values()), self._real, arrays, False
+                )
             self._jit.is_first_call = False
             result = await answer_on_cpu(self._jit, call, [copies], _NOT_COMPILED, level)
         except ExecutionError:
@@ -327,7 +331,9 @@ class OpenShapesRunner:
                     # This raises the call's own error.
                     await self._jit.cpu.answer(call, copies, AFTER_COMPARING)
             elif copies is None:
-                copies = await anywhere(call, is_heavy(arrays.values()), self._real, arrays, True)
+                copies = await off_loop_if(
+                    call, is_heavy(arrays.values()), self._real, arrays, True
+                )
             elif self._flexibility is None:
                 await self._probe(lengths, copies).result(call)
             elif failed := table.has_failed(key_of(size := self._size_for(lengths)[0])):

@@ -28,7 +28,7 @@ def _bounds(array: Array) -> tuple[int, int]:
     return start, start + sum(map(abs, reach)) + array.itemsize
 
 
-def _crowds(arrays: Sequence[Array]) -> Iterator[list[_Span]]:
+def _clusters(arrays: Sequence[Array]) -> Iterator[list[_Span]]:
     """Yield each group of two or more arrays whose address ranges overlap."""
     spans = sorted((*_bounds(array), place) for place, array in enumerate(arrays) if array.size)
     first = reached = 0
@@ -41,17 +41,19 @@ def _crowds(arrays: Sequence[Array]) -> Iterator[list[_Span]]:
             reached = end
 
 
-def crowded(arrays: Sequence[Array]) -> set[int]:
+def may_overlap(arrays: Sequence[Array]) -> set[int]:
     """The indexes of the arrays that may share memory with another."""
-    return {span.place for crowd in _crowds(arrays) for span in crowd}
+    return {span.place for cluster in _clusters(arrays) for span in cluster}
 
 
 def overlapping(arrays: Sequence[Array]) -> tuple[int, int] | None:
     """The indexes of two arrays that really share bytes, which columns of a matrix do not."""
-    for crowd in _crowds(arrays):
-        places = [span.place for span in crowd]
+    for cluster in _clusters(arrays):
+        places = [span.place for span in cluster]
         pairs = (
-            itertools.combinations(places, 2) if len(crowd) <= _FEW else _suspects(arrays, crowd)
+            itertools.combinations(places, 2)
+            if len(cluster) <= _FEW
+            else _candidate_pairs(arrays, cluster)
         )
         for one, other in pairs:
             if np.shares_memory(arrays[one], arrays[other]):
@@ -59,16 +61,16 @@ def overlapping(arrays: Sequence[Array]) -> tuple[int, int] | None:
     return None
 
 
-def _suspects(arrays: Sequence[Array], crowd: list[_Span]) -> Iterator[tuple[int, int]]:
+def _candidate_pairs(arrays: Sequence[Array], cluster: list[_Span]) -> Iterator[tuple[int, int]]:
     """Yield the pairs of arrays that may share bytes, by marking each on a map of the memory."""
-    start = crowd[0].start
-    marks = np.zeros(max(span.end for span in crowd) - start, np.uint8)
-    for at, span in enumerate(crowd):
+    start = cluster[0].start
+    marks = np.zeros(max(span.end for span in cluster) - start, np.uint8)
+    for at, span in enumerate(cluster):
         array = arrays[span.place]
         offset = array.ctypes.data - start
         its: Array = np.ndarray(
             (*array.shape, array.itemsize), np.uint8, marks, offset, (*array.strides, 1)
         )
         if its.any():
-            yield from ((earlier.place, span.place) for earlier in crowd[:at])
+            yield from ((earlier.place, span.place) for earlier in cluster[:at])
         its[...] = 1

@@ -44,7 +44,7 @@ class SingleRunner:
 
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         engine, binder = self._engine, self._binder
-        bound = binder.short_ways[raw](inputs, out) or await bind(call, binder, inputs, raw, out)
+        bound = binder.fast_paths[raw](inputs, out) or await bind(call, binder, inputs, raw, out)
         result = await attempts.run(engine, call, self._graph, bound, level)
         if (out is None or bound.writes_out) and binder.written_as_given is not None:
             arrays = {}

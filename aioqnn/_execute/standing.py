@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .arrays import Array
 from .attempts import Step
-from .short_way import Bound
+from .fast_path import Bound
 
 
 class Standing(dict[str, Array]):

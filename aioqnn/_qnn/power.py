@@ -28,7 +28,7 @@ _NOM, _NOM_PLUS, _TURBO, _MAX = 0x60, 0x70, 0x80, 0xA0
 
 
 class _Vote(NamedTuple):
-    corner: int  # of the voltage, for the bus and the core alike
+    corner: int  # the voltage corner, for both the bus and the core
     sleep_latency: int = 1000  # microseconds
     scaling: bool = True  # whether the clock may follow the load (DCVS)
     policy: int = _PERFORMANCE_MODE
@@ -51,7 +51,9 @@ MODES: dict[str, _Vote | None] = {
 
 
 class PowerClient:
-    """One voter on a core's clocks. The NPU runs at the highest vote of all processes."""
+    """One client of an NPU core's power control. The core runs at the highest vote of any
+    process.
+    """
 
     def __init__(self, library: Library, device_id: int, core_id: int) -> None:
         self._library = library
@@ -60,14 +62,14 @@ class PowerClient:
         self._polling = 0
 
     def check_offered(self) -> None:
-        """Never blocks."""
+        """Raise unless the backend has performance modes. It never blocks."""
         if self._library.name != "htp":
             raise UnsupportedError(
                 f"{self._library.who} has no performance modes. They are for the HTP backend."
             )
 
     def vote(self, mode: str) -> None:
-        """After a failure the earlier vote stands."""
+        """Ask the NPU for a performance mode. After a failure the earlier vote stands."""
         vote = MODES[mode]
         if vote is None:
             self.withdraw()
@@ -85,7 +87,9 @@ class PowerClient:
         self._poll(table, vote.polling)
 
     def withdraw(self) -> None:
-        """Statuses are dropped, since the id is dead after a restart."""
+        """Withdraw this client's vote. Errors are ignored, since its id is invalid after
+        a restart.
+        """
         if self._id is not None:
             with suppress(QnnError):
                 table = self._table()

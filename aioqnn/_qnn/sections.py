@@ -11,7 +11,7 @@ _RAW = 0
 def apply(
     library: Library, context: CData, graph: CData, section: bytes | memoryview, name: str
 ) -> None:
-    """Blocks. After a failure the graph is as it was."""
+    """Apply a binary section to a graph. Blocks. After a failure the graph is unchanged."""
     with ffi.from_buffer(section) as data:
         buffer = ffi.new("QnnContext_Buffer_t *", [1, [_RAW, [data, len(data)]]])
         arguments = context, graph, _UPDATABLE, buffer, ffi.NULL, ffi.NULL

@@ -92,7 +92,7 @@ def soc_with(architecture: int) -> int | None:
 
 
 def _key(name: str) -> str:
-    """AI Hub has many spellings: "qualcomm-snapdragon-x-elite", "Snapdragon X Elite CRD"."""
+    """A chip's name without the words and punctuation in which AI Hub's spellings differ."""
     bare = re.sub(r"qualcomm|snapdragon|dragonwing|[\s_()®™-]", "", name.lower())
     return re.sub(r"(forgalaxy)?(mobile|crd|qrd|adp|evk|mtp|visionkit)?$", "", bare)
 
@@ -125,7 +125,7 @@ def reported(number: int) -> int | None:
 
 
 def described(soc: int | None, architecture: int | None) -> str:
-    """A chip, for an error that compares two."""
+    """A chip's name, SoC number and Hexagon version, as text for an error message."""
     named = soc in PARTS.values()
     architecture = architecture or architecture_of(soc or 0)
     facts = [f"SoC {soc}"] * named + [f"Hexagon v{architecture}"] * bool(architecture)

@@ -160,12 +160,12 @@ _KINDS: dict[int, type[QnnError]] = {
 
 
 def code_of(status: int) -> int:
-    """The code in a status, whose upper bits are the backend's own."""
+    """The QNN error code in a status, without the upper bits that the backend uses for itself."""
     return status & 0xFFFF or status
 
 
 def error_for(status: int, *, who: str, doing: str, error: type[QnnError]) -> QnnError:
-    """Explain a status. Codes with an error class of their own override ``error``."""
+    """Make the exception for a status. A code with its own error class overrides ``error``."""
     code = code_of(status)
     if code == OUT_OF_MEMORY and error is DeviceFullError:
         message = (

@@ -83,7 +83,7 @@ def data_type_for(dtype: np.dtype[Any], *, quantized: bool = False) -> int | Non
 
 
 def type_name(data_type: int) -> str | None:
-    """Also for a type that NumPy lacks."""
+    """The name of a QNN data type, including those that NumPy lacks."""
     return (PLAIN_TYPES | FIXED_POINT_TYPES | _OTHER_TYPES).get(data_type)
 
 
@@ -136,7 +136,10 @@ def read_tensors(structs: CData, count: int) -> tuple[NativeTensor, ...]:
 
 
 def write_tensor(struct: CData, tensor: NativeTensor) -> list[CData]:
-    """Fill a zeroed ``Qnn_Tensor_t``, but for its data. Keep the result as long as the struct."""
+    """Fill a zeroed ``Qnn_Tensor_t``, except for its data, and return the C objects it points to.
+
+    The caller must keep those alive as long as the struct.
+    """
     keep = [ffi.new("char[]", tensor.name.encode()), ffi.new("uint32_t[]", tensor.shape or 1)]
     struct.version = 1
     target = struct.v2

@@ -22,7 +22,7 @@ def printing_log(library: Library) -> CData:
 
 
 def run_on_zeros(library: Library, graph: CData, info: GraphInfo) -> None:
-    """Learn whether a graph crashes.
+    """Run a graph once on zeros, to find out whether it crashes the process.
 
     The statuses are dropped: a sound graph may refuse zeros, and a second finalize.
     """
@@ -37,7 +37,7 @@ def run_on_zeros(library: Library, graph: CData, info: GraphInfo) -> None:
 def run_on_arrays(
     library: Library, graph: CData, info: GraphInfo, inputs: Mapping[str, np.ndarray[Any, Any]]
 ) -> dict[str, np.ndarray[Any, Any]]:
-    """Inputs and outputs are as the device stores them, by QNN's names."""
+    """Run a graph once. Inputs and outputs have QNN's names, and the device's types."""
     given = [
         np.require(inputs[one.name], one.storage_dtype, "C").reshape(one.shape)
         for one in info.inputs

@@ -17,7 +17,7 @@ from .native_model import NativeModel
 GRACE = 10.0
 
 
-class Closer:
+class Teardown:
     """Frees an engine's models and handles in the right order.
 
     It is in `process.live` from when the engine has handles until they are freed.
@@ -27,14 +27,14 @@ class Closer:
         self._engine = engine
         #: Held while the engine opens or shuts down.
         self.changing = threading.Lock()
-        self._patience: weakref.WeakKeyDictionary[object, list[int]] = weakref.WeakKeyDictionary()
+        self._deadlines: weakref.WeakKeyDictionary[object, list[int]] = weakref.WeakKeyDictionary()
 
     async def close_model(self, model: NativeModel) -> None:
         engine = self._engine
         if not engine.forked and not engine.closed:
             model.mark_closed()
             engine.dispatcher.fail(model, model.name)
-            await self._outwait(model, model.name, engine.free, model)
+            await self._free_shielded(model, model.name, engine.free, model)
 
     async def aclose(self) -> None:
         engine = self._engine
@@ -52,15 +52,17 @@ class Closer:
                 engine.recorder.close()
 
     async def free_everything(self) -> None:
-        await self._outwait(self, "the Backend", self.shut_down)
+        await self._free_shielded(self, "the Backend", self.shut_down)
 
-    async def _outwait(self, who: object, name: str, free: Callable[..., Any], *args: Any) -> None:
+    async def _free_shielded(
+        self, who: object, name: str, free: Callable[..., Any], *args: Any
+    ) -> None:
         """Call `free` on a worker and wait for it, even if this task is cancelled.
 
         After `GRACE` seconds this warns and returns, and the worker goes on alone.
         """
         # Shared by all who close it.
-        deadlines = self._patience.setdefault(who, [deadline_after(GRACE)])
+        deadlines = self._deadlines.setdefault(who, [deadline_after(GRACE)])
         if not deadlines:
             return
         work = Cleanup(self._is_idle, free, *args)
@@ -129,16 +131,16 @@ class Closer:
         if self._engine.forked or self._engine.closed:
             return
         if model is None:
-            spawn(self._close_unasked)
+            spawn(self._close_collected)
         elif not model.closed:
-            spawn(self._free_unasked, model)
+            spawn(self._free_collected, model)
 
-    def _free_unasked(self, model: NativeModel) -> None:
+    def _free_collected(self, model: NativeModel) -> None:
         model.mark_closed()
         self._engine.dispatcher.fail(model, model.name)  # its compiles in the background
         self._engine.free(model)
 
-    def _close_unasked(self) -> None:
+    def _close_collected(self) -> None:
         self.shut_down()
         self._engine.recorder.close()
 
@@ -155,10 +157,12 @@ class Lease:
     If graphs held their context, which holds them, only a full garbage collection would free it.
     """
 
-    def __init__(self, backend: object, engine: Engine, closer: Closer, model: NativeModel) -> None:
+    def __init__(
+        self, backend: object, engine: Engine, teardown: Teardown, model: NativeModel
+    ) -> None:
         self._backend = backend  # which closes when it is collected
-        self.engine, self.closer, self.model = engine, closer, model
-        weakref.finalize(self, closer.dropped, model).atexit = False
+        self.engine, self.teardown, self.model = engine, teardown, model
+        weakref.finalize(self, teardown.dropped, model).atexit = False
 
     def check(self) -> None:
         self.engine.check()

@@ -25,7 +25,7 @@ from .host import HostSession
 from .info import BackendInfo, ModelStatistics, Statistics
 from .native_context import ContextTable, NativeContext
 from .native_model import NativeModel
-from .regrouping import Regrouping
+from .restart_barrier import RestartBarrier
 from .timeline import Timeline, timeline_of
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Engine:
         self.table = ContextTable()
         # Its models' ONNX Runtime sessions, until they are freed.
         self.hosts: set[HostSession] = set()
-        self.regrouping = Regrouping(loop)
+        self.restart_barrier = RestartBarrier(loop)
         self.closed = self.forked = False
         #: Called on a worker, after a restart has freed every context and before they reload.
         self.on_restart: list[Callable[[], object]] = []
@@ -258,4 +258,4 @@ class Engine:
                 if self.is_stale():
                     core, hooks = self.dispatcher.core, self.on_restart
                     recovery.recover(self.table, core, hooks, lambda: self.closed)
-                    self.regrouping.hold(core, self.table.epoch)
+                    self.restart_barrier.hold(core, self.table.epoch)

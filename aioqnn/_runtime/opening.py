@@ -13,11 +13,11 @@ from .._tasks.loops import current_loop
 from .._tasks.workers import offload
 from .._telemetry.recorder import Recorder
 from . import process, shared_memory
-from .closing import Closer
+from .closing import Teardown
 from .driver import Driver
 from .engine import Engine
 from .info import BackendInfo
-from .power import Governor
+from .power import PowerManager
 from .request import BackendArguments
 
 if TYPE_CHECKING:
@@ -28,14 +28,14 @@ _SPARE_SLOTS = 2  # for calls that start while a trigger is still on its way to 
 
 class Opened(NamedTuple):
     engine: Engine
-    closer: Closer
-    governor: Governor
+    teardown: Teardown
+    power: PowerManager
 
 
 async def open_backend(request: BackendArguments) -> Opened:
     engine = Engine(current_loop(), request.lanes)
-    closer = Closer(engine)
-    await offload(_open_handles, engine, closer, request, discard=lambda _: closer.shut_down())
+    teardown = Teardown(engine)
+    await offload(_open_handles, engine, teardown, request, discard=lambda _: teardown.shut_down())
     try:
         _warn_of_other_soc(engine.driver, request.soc)
         info = engine.info
@@ -48,19 +48,19 @@ async def open_backend(request: BackendArguments) -> Opened:
         )
         await engine.dispatcher.listen()
     except BaseException:
-        await closer.free_everything()
+        await teardown.free_everything()
         raise
     try:
-        return Opened(engine, closer, await _set_up(engine, request.op_packages))
+        return Opened(engine, teardown, await _set_up(engine, request.op_packages))
     except BaseException:
-        await closer.aclose()
+        await teardown.aclose()
         raise
 
 
-def _open_handles(engine: Engine, closer: Closer, request: BackendArguments) -> None:
-    with closer.changing, ExitStack() as undo:
-        process.live.add(closer)
-        undo.callback(process.live.discard, closer)
+def _open_handles(engine: Engine, teardown: Teardown, request: BackendArguments) -> None:
+    with teardown.changing, ExitStack() as undo:
+        process.live.add(teardown)
+        undo.callback(process.live.discard, teardown)
         library = open_library(find_library(request.library))
         if _runs_one_at_a_time(library):
             engine.lanes = 1
@@ -109,7 +109,7 @@ def _runs_one_at_a_time(library: Library) -> bool:
     return library.emulated and library.api_version < (2, 40)
 
 
-async def _set_up(engine: Engine, op_packages: tuple["OpPackage", ...]) -> Governor:
+async def _set_up(engine: Engine, op_packages: tuple["OpPackage", ...]) -> PowerManager:
     driver = engine.driver
 
     def register(*, again: bool) -> None:
@@ -123,7 +123,7 @@ async def _set_up(engine: Engine, op_packages: tuple["OpPackage", ...]) -> Gover
 
     await engine.run(first)
     engine.on_restart.append(lambda: register(again=True))
-    governor = Governor(engine)
-    governor.setting = driver.settings.performance or governor.setting
-    await governor.settle()
-    return governor
+    power = PowerManager(engine)
+    power.setting = driver.settings.performance or power.setting
+    await power.settle()
+    return power

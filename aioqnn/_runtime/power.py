@@ -23,7 +23,7 @@ class _Change:
         self.error: Exception | None = None
 
 
-class Governor:
+class PowerManager:
     """Keeps the device in the power mode that is wanted.
 
     The loop's thread chooses the mode, and a worker applies it.

@@ -71,15 +71,15 @@ def soc_claimed(library: Library, soc: int) -> Iterator[None]:
 def _after_fork() -> None:
     global _forked
     _forked = _used
-    for closer in live:
-        closer.disown()
+    for teardown in live:
+        teardown.disown()
 
 
 def _at_exit() -> None:
     deadline = deadline_after(EXIT_GRACE)
     try:
-        for closer in () if _forked else [*live]:
-            closer.shut_down(deadline)
+        for teardown in () if _forked else [*live]:
+            teardown.shut_down(deadline)
     finally:  # an impatient Ctrl-C may end the wait
         if _forked or live:
             _leave_as_it_is()

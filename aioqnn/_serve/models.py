@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from .._runtime.choices import Priority
 from .._words import quoted
 from ..errors import DeviceLostError
-from ..graph import Graph, let_go
+from ..graph import Graph, wait_for_abandoned_calls
 from .refusal import Refusal
 
 log = logging.getLogger("aioqnn.serve")
@@ -58,7 +58,7 @@ class Served(Generic[T]):
         """Wait for any reload after an NPU restart, and see whether the model came back."""
         try:
             for graph in self.graphs(self.get()) if self.is_ready else ():
-                await let_go(graph)
+                await wait_for_abandoned_calls(graph)
         except DeviceLostError as error:
             self._lost = True
             log.error("%s is no longer ready: %s", self.name, error)

@@ -152,5 +152,5 @@ def _holds_arrays(result: object) -> bool:
 
 def _keep(folder: Path, result: object) -> None:
     """Record a step's result, atomically."""
-    (draft := folder / f"{_RESULT}.draft").write_bytes(pickle.dumps(result))
-    draft.replace(folder / _RESULT)
+    (partial := folder / f"{_RESULT}.partial").write_bytes(pickle.dumps(result))
+    partial.replace(folder / _RESULT)

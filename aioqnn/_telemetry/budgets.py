@@ -19,7 +19,7 @@ _MAX_BACKLOG = 1024  # calls; reached only if the application hardly lets the lo
 
 
 class Budget:
-    """A token bucket that holds one second's worth, and fills slowly while it runs short.
+    """A token bucket for spans. It holds one second's worth, and refills slowly after running out.
 
     A burst should be traced whole. Calls that never stop coming are sampled in any case, and
     there a few examples a second serve as well as many, at less cost in throughput.
@@ -45,7 +45,7 @@ class Budget:
 
 
 class Backlog:
-    """Span work that waits for its turn on the loop."""
+    """A queue of span-writing jobs, which the event loop works through in short slices."""
 
     def __init__(self, call_soon: Callable[[Callable[[], None]], object]) -> None:
         self._call_soon = call_soon
@@ -74,7 +74,8 @@ class Backlog:
         deadline = time.perf_counter_ns() + _SLICE_NS
         while time.perf_counter_ns() < deadline:
             try:
-                job = self._jobs.popleft()  # out of the queue, no other thread can resume it
+                # While it is out of the queue, no other thread can resume it.
+                job = self._jobs.popleft()
             except IndexError:
                 break
             try:

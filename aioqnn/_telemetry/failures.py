@@ -28,7 +28,7 @@ class Failure(NamedTuple):
         return Failure(outcome, type(error).__qualname__, code)
 
     def labels(self) -> Attributes:
-        """The attributes that metrics have too."""
+        """The failure's attributes that go on metrics as well as on spans."""
         labels: Attributes = {"qnn.outcome": self.outcome}
         return labels | {"error.type": self.type} if self.type else labels
 
@@ -48,7 +48,7 @@ CANCELLED = Failure("cancelled")
 
 @contextmanager
 def current_span(tracer: trace.Tracer, name: str, **options: Any) -> Iterator[trace.Span]:
-    """Use this for ``start_as_current_span``, which exports an error's text and stack trace."""
+    """Like ``start_as_current_span``, but it never exports an error's text or stack trace."""
     with tracer.start_as_current_span(
         name, record_exception=False, set_status_on_exception=False, **options
     ) as span:

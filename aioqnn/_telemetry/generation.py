@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class GenerationRecord(Record):
-    """Its names follow OpenTelemetry's conventions for generative AI."""
+    """The span and metrics of one generation, named by OpenTelemetry's conventions for GenAI."""
 
     def __init__(
         self, shared: Telemetry, operation: str, model: str, prompt: int, most: int | None
@@ -35,7 +35,9 @@ class GenerationRecord(Record):
         self._chosen = self._first_ns = self._last_ns = self._omitted = 0
 
     async def step(self, call: Awaitable[T]) -> T:
-        """Await a call, whose spans go below this one while the budget for stages lasts."""
+        """Await one call of the model, with its spans as children of this one while
+        budget remains.
+        """
         span, budget = self._open(), self._shared.stage_budget
         if self._shared.tracer is None:
             return await call
@@ -52,7 +54,7 @@ class GenerationRecord(Record):
             context.detach(attached)
 
     def chose(self) -> None:
-        """A token was chosen, if only one that stops."""
+        """Record the time at which a token was chosen. A stop token counts too."""
         self._last_ns, self._failure = time.perf_counter_ns(), None
         self._first_ns = self._first_ns or self._last_ns
         self._chosen += 1

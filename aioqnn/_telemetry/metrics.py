@@ -25,7 +25,7 @@ _instruments: "weakref.WeakKeyDictionary[MeterProvider, Instruments]" = weakref.
 
 
 class GaugeSource:
-    """One backend's gauges. Only its recorder holds it, so a provider keeps no backend alive."""
+    """One backend's gauges. Only its recorder holds this, so a provider keeps no backend alive."""
 
     def __init__(self, gauges: Gauges, attributes: Attributes) -> None:
         self.gauges = gauges
@@ -34,7 +34,10 @@ class GaugeSource:
 
 
 class Instruments:
-    """An SDK ignores the callbacks of a second instrument of one name, so backends share these."""
+    """The metric instruments of one meter provider, which all backends share.
+
+    They must share, since an SDK ignores the callbacks of a second instrument of one name.
+    """
 
     def __init__(self, provider: MeterProvider) -> None:
         self._sources: weakref.WeakSet[GaugeSource] = weakref.WeakSet()

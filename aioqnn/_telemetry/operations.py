@@ -17,7 +17,10 @@ from .records import Record, Telemetry
 
 
 class Operation(Record):
-    """A load, a finalize or the like. Its owner fills in the attributes as it learns them."""
+    """The span and metrics of a load, a finalize or a compile.
+
+    The code that does the work fills in the attributes as it learns them.
+    """
 
     def __init__(self, shared: Telemetry, kind: str, model: str) -> None:
         super().__init__(shared, f"qnn.{kind} {model}", shared.attributes | identity(model=model))

@@ -60,7 +60,7 @@ def name_of(index: int, part: PartLike) -> str:
 
 
 def longest(ran: list[Ran]) -> list[Ran]:
-    """Those that get spans, in the order of running."""
+    """The `MAX_PARTS` longest parts, which are those that get spans, in the order of running."""
     by_length = sorted(ran, key=lambda each: each.window[0] - each.window[1])
     return sorted(by_length[:MAX_PARTS], key=lambda each: each.number)
 
@@ -72,7 +72,11 @@ def intervals(
     spend: Callable[[int], None],
     clocks: Sequence[int],
 ) -> Generator[None, None, list[Interval]]:
-    """Yields wherever it may pause. `spend` is told how many op spans there are."""
+    """Build an interval for each part that ran, with its ops inside.
+
+    It is a generator that yields wherever it may pause. `spend` is told how many op spans there
+    are.
+    """
     runs = [Run({}, None, host=each.part.backend == "onnxruntime") for each in ran]
     if profile is not None:
         read, rows = unread_parts(profile, outline=not max_ops)
@@ -87,7 +91,7 @@ def intervals(
     made = []
     for (index, part, window), run, quota in zip(ran, runs, quotas, strict=True):
         interval = parts.interval(name_of(index, part), run, window, quota, clocks)
-        if not max_ops:  # an outline does not know how many ops there are
+        if not max_ops:  # the ops were skipped, so their count is unknown
             interval = interval._replace(children=[_uncounted(one) for one in interval.children])
         made.append(interval._replace(attributes=interval.attributes | _attributes(index, part)))
         yield

@@ -44,7 +44,7 @@ def _global_meters() -> metrics.MeterProvider:
 
 
 class Recorder:
-    """One for each `Backend`, made on its loop."""
+    """Makes the telemetry records of one `Backend`. Create it on that backend's loop."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Recorder:
             self._telemetry.instruments = Instruments.join(provider, self._source)
 
     def _is_on(self) -> bool:
-        """Whether anything listens. An application may set its providers after we start."""
+        """Whether a tracer or meter provider is set. An application may set one after we start."""
         # The API's getters read the environment, at a tenth of a small call's cost. So they are
         # asked on every call only once some provider's class has been imported.
         imported = len(_TRACER_CLASSES()) + len(_METER_CLASSES()) > _STAND_INS
@@ -107,12 +107,15 @@ class Recorder:
     def generation(
         self, model: str, prompt: int, most: int | None, operation: str = "text_completion"
     ) -> GenerationRecord:
-        """Call in the caller's context. `prompt` and `most` count tokens."""
+        """Start the record of a generation, in the caller's context.
+
+        `prompt` is the number of input tokens, and `most` the limit on output tokens.
+        """
         self._is_on()
         return GenerationRecord(self._telemetry, operation, model, prompt, most)
 
     async def aclose(self) -> None:
-        """Hand over the spans that are still to be made, without holding the loop."""
+        """Write the spans that are still queued, without blocking the loop, and stop the gauges."""
         try:
             with anyio.CancelScope(shield=True):
                 while self._telemetry.backlog.work():
@@ -121,7 +124,7 @@ class Recorder:
             self.close()
 
     def close(self) -> None:
-        """The same at once, from any thread."""
+        """Write the queued spans at once, and stop the gauges. Any thread may call it."""
         while self._telemetry.backlog.work():
             pass
         source, self._source = self._source, None
@@ -135,7 +138,7 @@ class GraphRecorder:
         self._graph = graph
 
     def start(self, priority: str, log: CallLog | None = None) -> CallRecord | None:
-        """Call in the caller's context. Gives None when no SDK listens."""
+        """Start the record of a call, in the caller's context. Returns None if no SDK listens."""
         if self._graph.shared.tracer is None and not self._is_on():
             return None
         return CallRecord(self._graph, priority, self._is_on, log)

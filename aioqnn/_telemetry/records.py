@@ -54,8 +54,9 @@ class GraphTelemetry:
         self.shared = shared
         self.span_name = f"qnn.execute {model}"
         self.attributes = shared.attributes | identity(model=model, graph=graph)
-        self.op_spans = shared.max_ops + 1  # what a call needs, until one has shown it
-        self.op_count = 0  # once a call has shown it, and that no op has a timestamp to place
+        # The op spans to reserve, until a call shows the real number.
+        self.op_spans = shared.max_ops + 1
+        self.op_count = 0  # the graph's number of ops, once known, if none of them has a timestamp
 
 
 class Record:
@@ -104,14 +105,14 @@ class Record:
 
 
 class CallRecord(Record):
-    """One ``execute``."""
+    """The span and metrics of one ``execute``."""
 
     _parts: Sequence[tuple[parts.PartLike, int, int]] = ()
 
     def __init__(
         self, graph: GraphTelemetry, priority: str, look: Callable[[], object], log: CallLog | None
     ) -> None:
-        """`look` finds a meter provider that the application has set since the last call."""
+        """Start the record. `look` checks for a meter provider that was set since the last call."""
         attributes = graph.attributes | {"qnn.priority": priority}
         super().__init__(graph.shared, graph.span_name, attributes)
         self._graph, self._log = graph, log
@@ -121,7 +122,9 @@ class CallRecord(Record):
             graph.shared.call_soon(self._prepare)  # by then the device is at work, so this is free
 
     def _prepare(self) -> None:
-        """Do ahead what the caller would otherwise wait for, once the device has finished."""
+        """Start the span while the device works, so that the caller does not wait for
+        that later.
+        """
         if not self._prepared:
             self._prepared = True
             span = self._open()
@@ -132,7 +135,7 @@ class CallRecord(Record):
                 self._look()
 
     def wants_detail(self) -> bool:
-        """Whether op spans would be made. If so they are reserved, for calls may overlap."""
+        """Whether the budget allows op spans for this call. If so, they are reserved for it."""
         shared = self._shared
         wanted = self._open().is_recording() and self._has_room(3) and shared.has_room_for_ops()
         if wanted and not self._reserved:
@@ -141,7 +144,7 @@ class CallRecord(Record):
         return self._reserved > 0
 
     def note_size(self, size: str, padding: float) -> None:
-        """For a model of several sizes: which one ran, and the share of it that was padding."""
+        """Record which of a model's sizes ran, and the share of it that was padding."""
         self._open().set_attributes({"qnn.size": size, "qnn.padding": padding})
 
     def _has_room(self, stages: int) -> bool:
@@ -157,7 +160,9 @@ class CallRecord(Record):
         return False
 
     def had_parts(self, described: Sequence[parts.PartLike], ran: Sequence[Sequence[Any]]) -> None:
-        """Before `finish`: the model's parts, and the core's result for each that ran."""
+        """Record the model's parts, and the core's result for each that ran. Call before
+        `finish`.
+        """
         each = itertools.cycle(described)  # each slice of a batch runs them all
         self._parts = [(part, one[2], one[3]) for part, one in zip(each, ran, strict=False)]
         backends = tuple(dict.fromkeys(part.backend for part in described))
@@ -172,7 +177,10 @@ class CallRecord(Record):
         profile: Profile | None,
         delay: Delay | None = None,
     ) -> None:
-        """Call once, on the loop. `timing` is the native call's, in ``perf_counter_ns``."""
+        """End the span, and record the metrics. Call it once, on the loop.
+
+        `timing` is the start and end of the native call, in ``perf_counter_ns``.
+        """
         try:
             window = self._window()
             self._prepare()
@@ -195,7 +203,7 @@ class CallRecord(Record):
             logger.exception("Could not record a call")
 
     def _note_blockers(self, delay: Delay, *, is_failure: bool) -> None:
-        """Name the models that were in its way, and link to the spans of their calls."""
+        """Name the models that delayed this call, and link to the spans of their calls."""
         span, log = self._open(), delay.log
         if log.span is not None and (log.started or delay.running_since):
             log.model.traced.append(log)
@@ -209,7 +217,9 @@ class CallRecord(Record):
                 span.add_link(other.span, {"qnn.model": other.model.name})
 
     def _plan_unstarted(self, window: Window, delay: Delay) -> None:
-        """For a call that timed out or was cancelled before the device took it."""
+        """Add the queue span of a call that timed out or was cancelled before the device
+        took it.
+        """
         waited = min(delay.waited // 1000, window[1] - window[0])
         self._open().set_attributes(
             {"qnn.queue.duration": waited / 1e6, "qnn.device.duration": 0.0}

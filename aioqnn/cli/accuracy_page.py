@@ -91,7 +91,7 @@ def _layers(layers: Sequence[LayerAccuracy], at_fault: Collection[str]) -> list[
 
 
 def _is_measured(layer: LayerAccuracy) -> bool:
-    """A node at fault has no figure if float16 cannot hold its output, or it does not run."""
+    """Whether a layer has an error figure. It has none if it overflows float16 or does not run."""
     return math.isfinite(layer.error) or layer.own_error is not None
 
 

@@ -16,7 +16,7 @@ from aioqnn.errors import InputError, ModelError, UnsupportedError
 
 
 class CpuBaseline:
-    """It has ONNX Runtime's default optimisations and threads, as an application would."""
+    """A model in ONNX Runtime with its default optimisations and threads, as an application has."""
 
     def __init__(self, model: Path, dims: Mapping[str, int | list[int]] | None) -> None:
         source, _ = model_in(model, None, Stages())
@@ -53,7 +53,7 @@ class CpuBaseline:
                 raise self._refusal(error) from None
 
     def on(self, arrays: Mapping[str, Any]) -> Callable[[], object]:
-        """A function that runs it on these inputs, which it has done once."""
+        """Run the model once on these inputs, and return a function that runs it on them again."""
         feeds = {one.name: arrays[one.name] for one in self._session.get_inputs()}
         run = functools.partial(self._session.run, None, feeds)
         try:

@@ -109,7 +109,10 @@ def _parse_levels(settings: list[str]) -> list[int]:
 async def _measure(
     call: Callable[[], Awaitable[object]], concurrency: int, seconds: float, calls: int | None
 ) -> dict[str, Any]:
-    """Each caller makes its next call as soon as it has a result, so latency includes queueing."""
+    """Measure latency and throughput with `concurrency` calls in flight.
+
+    Each caller makes its next call as soon as it has a result, so latency includes queueing.
+    """
     latencies = []
     tickets = itertools.count(concurrency)  # every caller makes at least one call
     start = time.perf_counter()

@@ -63,7 +63,7 @@ def demo(
 
 
 async def _has_only_integers(backend: aioqnn.Backend) -> bool:
-    """Asked of the backend, since no table has every chip."""
+    """Whether the chip lacks floats, found by composing a float MatMul: no table has every chip."""
     if backend.info.name != "htp":
         return backend.info.name in ("dsp", "hta")
     async with await backend.create_context(name="floats") as context:

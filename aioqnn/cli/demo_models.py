@@ -66,7 +66,7 @@ def _edges(frame: Array) -> Array:
 
 
 def spectrogram(count: int, quantized: bool = False) -> DemoModel:
-    """A short-time Fourier transform is a strided convolution with windowed waves."""
+    """The demo's spectrogram model: a short-time Fourier transform, as strided convolutions."""
     angles = 2 * np.pi * np.outer(np.arange(BINS), np.arange(WINDOW)) / WINDOW
     window = np.hanning(WINDOW) * 4 / WINDOW
     strides = {"strides": [1, HOP]}
@@ -101,7 +101,7 @@ _Tensor = tuple[str, tuple[int, ...]]
 
 
 def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node, quantized: bool) -> bytes:
-    """With `quantized` it is a QDQ model, of 16-bit values and 8-bit weights."""
+    """Build an ONNX model of these nodes: with `quantized`, of 16-bit values and 8-bit weights."""
     try:
         from onnx import TensorProto, helper, numpy_helper
     except ImportError:

@@ -63,14 +63,14 @@ def doctor(
             if report["backend"]["dispatcher"] == "python":
                 report["dispatcher_reason"] = extension.why_unused()
         except aioqnn.QnnError as error:
-            report["error"] = _told(error)
+            report["error"] = _error_text(error)
             return Status.UNAVAILABLE if isinstance(error, child.CrashError) else status_of(error)
         status = Status.OK
         for name, check in probes.CHECKS.items():
             try:
                 finding = await in_child(f"check {name}", probes.in_backend, check, backend, soc)
             except aioqnn.QnnError as error:
-                finding = probes.Finding("failed", _told(error))
+                finding = probes.Finding("failed", _error_text(error))
             report["checks"][name] = finding._asdict()
             status = Status.FINDING if finding.result == "failed" else status
         return status
@@ -80,8 +80,8 @@ def doctor(
     raise typer.Exit(status)
 
 
-def _told(error: aioqnn.QnnError) -> str:
-    """An error without its advice to run this command."""
+def _error_text(error: aioqnn.QnnError) -> str:
+    """An error's text, without its advice to run ``aioqnn doctor``."""
     return re.sub(r"(?<=\.) [^.\n]*`aioqnn doctor`[^.\n]*\.", "", str(error))
 
 
@@ -110,7 +110,7 @@ def _surroundings() -> dict[str, Any]:
 
 
 def _without_home(value: Any) -> Any:
-    """The user's name stays out of a bug report."""
+    """Replace the home folder with ``~``, so that the user's name stays out of a bug report."""
     home = Path(os.path.expanduser("~"))
     if isinstance(value, dict):
         return {key: _without_home(each) for key, each in value.items()}

@@ -187,7 +187,9 @@ def _read_array(file: IO[bytes], label: str) -> NDArray[Any]:
 def _read_raw(
     file: IO[bytes], size: int, path: Path, info: TensorInfo, raw: bool, hint: str
 ) -> NDArray[Any]:
-    """Bare numbers: float32, as qnn-net-run reads them by default, or the input's own type."""
+    """Read a headerless file as float32, which is qnn-net-run's default, or the input's
+    own type.
+    """
     if None in info.shape:
         info = _sized_by_file(size, path, info, raw)
     count = math.prod(info.shape)
@@ -211,7 +213,7 @@ def _read_raw(
 
 
 def _sized_by_file(size: int, path: Path, info: TensorInfo, raw: bool) -> TensorInfo:
-    """An input that is padded, at the length that the file's size leaves no doubt of."""
+    """Work out the length of an input's one open axis from the size of its raw file."""
     itemsize = info.storage_dtype.itemsize if raw else info.dtype.itemsize
     length, rest = divmod(size, itemsize * math.prod(filter(None, info.shape)))
     if info.shape.count(None) > 1 or rest or not (raw or itemsize == 4):
@@ -223,7 +225,7 @@ def _sized_by_file(size: int, path: Path, info: TensorInfo, raw: bool) -> Tensor
 
 
 def _integers(values: NDArray[Any], info: TensorInfo, path: Path) -> NDArray[Any]:
-    """The whole numbers that four-byte `values`, read as float32, stand for."""
+    """Convert four-byte values that were read as float32 to the integers that an input takes."""
     with np.errstate(invalid="ignore"):
         whole = values.astype(info.dtype)
         if np.array_equal(whole, values):

@@ -69,7 +69,10 @@ def _read_text(path: Path) -> str:
 
 
 def _parse_line(line: str, inputs: Mapping[str, TensorInfo], folder: Path) -> list[InputFile]:
-    """Paths may hold spaces without quotes, so the files that exist decide where each ends."""
+    """Parse one line of an input list into the file for each input.
+
+    Paths may hold spaces without quotes, so the files that exist decide where each ends.
+    """
     words = list(_WORD.finditer(line))
     unnamed = iter(inputs)
     sources: list[InputFile] = []
@@ -110,7 +113,7 @@ def _name_at(line: str, start: int, inputs: Mapping[str, TensorInfo]) -> tuple[s
 
 
 def _find(written: str, folder: Path) -> Path | None:
-    """qnn-net-run reads paths from the working folder. People also mean the list's own."""
+    """Find a listed file: from the working folder, as qnn-net-run does, or beside the list."""
     text = written.strip()
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         text = text[1:-1]

@@ -13,7 +13,7 @@ from importlib.metadata import entry_points
 from aioqnn.cli import terminal
 
 _Check = Callable[[str], str | None]
-"""Raises ValueError, with what is expected. It may give the value in its standard spelling."""
+"""Checks a variable's value, and may return its standard spelling. Raises ValueError if bad."""
 
 _LARGEST = 2**31 - 1  # the specification's limit for integers
 _BATCH, _QUEUE = "OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "OTEL_BSP_MAX_QUEUE_SIZE"

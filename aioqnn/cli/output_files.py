@@ -49,7 +49,10 @@ def check_destination(
 
 @contextmanager
 def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iterator[Writer]:
-    """A file at `path` is replaced only once every call has been written."""
+    """Give a function that writes each call's outputs to `path`, a file or a folder.
+
+    A file is replaced only once every call has been written.
+    """
     suffix = path.suffix.lower()
     if suffix in _FILE_SUFFIXES and not path.is_dir():
         raise InputError(
@@ -98,7 +101,7 @@ def npz_keys(names: Collection[str]) -> dict[str, str]:
 
 
 def _file_stems(names: Sequence[str], in_use: Collection[str] = ()) -> dict[str, str]:
-    """A tensor's name may hold ``/`` or ``..``, and two may differ only in case."""
+    """A safe, unique file name for each tensor, whose own name may hold ``/`` or ``..``."""
     stems, taken = {}, {name.lower() for name in in_use}
     for name in names:
         stem = re.sub(r"\W", "_", name, flags=re.ASCII)[-200:]

@@ -13,7 +13,7 @@ from aioqnn._qnn.power import MODES, PerformanceMode
 from aioqnn.errors import InputError
 from aioqnn.options import HtpOptions
 
-# A comma parts two settings only after a size: exporters write names such as "Min(512, s0)".
+# A comma separates two settings only after a size: exporters write names such as "Min(512, s0)".
 _SETTING = r"(.*?=\s*\[?\s*-?\d+\s*(?:,\s*-?\d+\s*)*\]?\s*|.+)(?:,|$)"
 
 ModelArgument = Annotated[

@@ -25,7 +25,7 @@ class Finding(NamedTuple):
 
 
 def libraries() -> dict[str, str]:
-    """Looking can load a library, which is why even this is left to a child."""
+    """The path of each backend's library. Searching can load one, so this runs in a child."""
     found = {}
     for name in ("htp", "gpu", "cpu", "dsp", "hta"):
         with suppress(aioqnn.BackendNotFoundError):
@@ -127,7 +127,10 @@ async def timeout(backend: aioqnn.Backend) -> Finding:
 async def _stop_a_call(
     backend: aioqnn.Backend, capability: str, stop: Callable[[_Rotation, float], Awaitable[object]]
 ) -> Finding:
-    """The caller always resumes at once. What is measured is when the device lets go."""
+    """Check that an abort or a timeout ends a running call early on the device.
+
+    The caller always resumes at once, so this measures when the device stops.
+    """
     instead = "the caller resumes at once, and the device finishes the call"
     claimed = getattr(backend.capabilities, capability)
     # Only a call that runs to its end shows which ways of calling the backend refuses.

@@ -108,7 +108,7 @@ def profile(
 
 
 def _check_destinations(read: list[Path], paths: list[Path]) -> None:
-    """Before the runs, which may take long."""
+    """Raise if a report cannot be written or would replace an input, before the long runs."""
     taken = {path.resolve() for path in read}
     for path in paths:
         if not path.parent.is_dir():

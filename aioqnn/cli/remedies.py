@@ -36,7 +36,7 @@ def in_command_terms(message: str) -> str:
 
 
 def as_options(option: str, settings: Mapping[str, object]) -> str:
-    """Such as ``--dim batch=1 --dim length=16,64``, quoted for a shell."""
+    """Write settings as options for a shell, such as ``--dim batch=1 --dim length=16,64``."""
     words: list[str] = []
     for name, value in settings.items():
         text = str(value).replace(" ", "")

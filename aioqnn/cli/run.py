@@ -110,7 +110,7 @@ def _plan(graph: aioqnn.Graph, arguments: list[str], input_list: Path | None) ->
 
 
 def _summarise(outputs: Mapping[str, NDArray[Any]], files: Mapping[str, Path]) -> Summary:
-    """What is printed. An array that went to a file is not kept, so a long list needs no room."""
+    """What to print of a call's outputs. Arrays that went to a file are not kept in memory."""
     summary: Summary = {
         name: {"shape": array.shape, "dtype": str(array.dtype)}
         | ({"file": str(files[name])} if files else {"values": array})

@@ -20,7 +20,8 @@ from aioqnn.profile._reports.text import printable
 
 T = TypeVar("T")
 
-# Enough to end a compile's child and delete its files; not enough to outwait a slow model.
+# This is long enough to end a compile's child and delete its files, but not to wait for a slow
+# model.
 _CLEAN_UP_SECONDS = 0.5
 
 

@@ -23,9 +23,10 @@ _CHOICES: dict[str, Collection[str]] = {
 def wanted_models(
     models: Sequence[str], loading: Loading, options: Mapping[str, Sequence[str] | None]
 ) -> list[Wanted]:
-    """`options` holds what was typed for each option that can differ between models.
+    """Work out each model to serve, with the options that apply to it.
 
-    A value is for all models, or after ``MODEL:`` for that one, which then counts for more.
+    `options` holds what was typed for each option that can differ between models. A value is for
+    all models, or after ``MODEL:`` for that one, where it takes precedence.
     """
     paths = _paths(models)
     typed: dict[str | None, dict[str, list[str]]] = {
@@ -53,7 +54,7 @@ def _paths(models: Sequence[str]) -> dict[str, Path]:
             name = path.name  # a folder such as Qwen2.5-0.5B has no suffix to drop
         if name in paths:
             raise InputError(f'two models are named "{name}". Name one, as in other={path}')
-        # /v2/models/stats is a route, and a colon parts a name from an option's value.
+        # /v2/models/stats is a route, and a colon separates a name from an option's value.
         if name in ("", ".", "..", "stats") or ":" in name or not name.isprintable():
             raise InputError(f'a model cannot be served as "{name}". Name it, as in model={path}')
         paths[name] = path

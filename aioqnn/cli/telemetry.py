@@ -21,25 +21,28 @@ _PACKAGES = {
 #: What the SDK's "process" detector adds: paths, and arguments that may hold a prompt.
 _PRIVATE_RESOURCES = ("process.command", "process.executable.path")
 _TIMEOUT = 3  # seconds for one export, where the exporters' own default is 10
-_REST = 10  # seconds without exports after one has failed
+_BACK_OFF = 10  # seconds without exports after one has failed
 
 
-class _Impatient:
-    """A span exporter that rests after a failure, or each batch would wait for a dead collector."""
+class _BackingOff:
+    """Wraps a span exporter, and skips exports for a while after one has failed.
+
+    Otherwise each batch would wait for a dead collector.
+    """
 
     def __init__(self, exporter: Any) -> None:
-        self._exporter, self._resting_until = exporter, 0.0
+        self._exporter, self._retry_at = exporter, 0.0
         self.lost = 0
 
     def export(self, spans: Sequence[Any]) -> Any:
         from opentelemetry.sdk.trace.export import SpanExportResult
 
         result = SpanExportResult.FAILURE
-        if time.monotonic() >= self._resting_until:
+        if time.monotonic() >= self._retry_at:
             with suppress(OSError):  # the Zipkin exporter raises where the others give a failure
                 result = self._exporter.export(spans)
             if result is SpanExportResult.FAILURE:
-                self._resting_until = time.monotonic() + _REST
+                self._retry_at = time.monotonic() + _BACK_OFF
         self.lost += len(spans) * (result is SpanExportResult.FAILURE)
         return result
 
@@ -87,7 +90,7 @@ def exporting(*, prometheus: bool = False) -> Iterator[bool]:
     )
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         resource = resource.merge(Resource({"service.name": "aioqnn"}))
-    span_exporters: list[Any] = [*map(_Impatient, _exporters("traces", span_names))]
+    span_exporters: list[Any] = [*map(_BackingOff, _exporters("traces", span_names))]
     metric_exporters = [*_exporters("metrics", metric_names), *own_readers]
     flush = ExitStack()
     if span_exporters:

@@ -44,7 +44,7 @@ def reserve_stdout() -> None:
 
 
 def drop_unwritten() -> None:
-    """After a failure such as a full disk, Python's own flush at exit would report it again."""
+    """Close stdout after a failure such as a full disk, so that exit does not report it again."""
     with suppress(OSError, AttributeError):
         sys.stdout.close()
 
@@ -76,7 +76,7 @@ def write(text: str) -> None:
 
 
 def _message(text: object) -> str:
-    """An error has lines of its own. They are indented, and a quoted name adds none."""
+    """Make an error's text safe to print: indent its later lines, and escape control characters."""
     whole = re.sub(r'"[^"]*"', lambda name: printable(name[0]), str(text))
     return "\n  ".join(map(printable, re.split(r"\r?\n", whole.rstrip("\r\n"))))
 
@@ -87,7 +87,7 @@ def note(label: str, text: object, colour: str = "yellow") -> None:
 
 
 class LogLines(logging.Formatter):
-    """One line for each record, but for its traceback."""
+    """Formats a log record as one printable line, apart from its traceback."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(in_command_terms(super().formatMessage(record)))

@@ -46,7 +46,7 @@ def top(
 
 
 def _watch(url: str, activity: dict[str, Any], interval: float) -> None:
-    """Redraw until Ctrl-C. A server that stops answering may be restarting, so it goes on."""
+    """Redraw the table until Ctrl-C, even if the server stops answering: it may be restarting."""
     trouble = None
     try:
         with terminal.out.screen():

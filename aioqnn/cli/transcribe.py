@@ -135,7 +135,7 @@ def _write(
     transcript: "Transcript", form: str, source: Path, destination: Path | None, *, is_alone: bool
 ) -> None:
     def as_json() -> str:
-        """One line, so that several recordings make JSON Lines."""
+        """The transcript as one line of JSON, so that several recordings make JSON Lines."""
         return json.dumps({"file": str(source), **transcript.to_dict()}) + "\n"
 
     def as_text() -> str:

@@ -12,7 +12,7 @@ from .._runtime.choices import ProfileLevel, rank_of
 from .._tasks.workers import compute_to_end, offload
 from .._telemetry.generation import GenerationRecord
 from ..backend import Backend
-from ..graph import Graph, let_go
+from ..graph import Graph, wait_for_abandoned_calls
 from ..signal import CancelToken
 from ._cache import Cache, size_of
 from ._decoder import Decoder, Step
@@ -99,7 +99,7 @@ class Stepper:
         """
         if self._reader is not None:
             with limited(limit or CancelToken(), f"the call to {self._decoder.name}"):
-                await let_go(self._reader)
+                await wait_for_abandoned_calls(self._reader)
         decoder, position = self._decoder, cache.length
         step = decoder.step_for(position, waiting := len(tokens) - position)
         ids, is_last = tokens[position : position + step.chunk_length], waiting <= step.chunk_length

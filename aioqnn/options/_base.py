@@ -11,7 +11,7 @@ Level = Literal["backend", "device", "context", "graph"]
 
 
 def setting(level: Level, check: _checks.Check) -> Any:
-    """A field that QNN takes at `level`."""
+    """Declare an option that QNN takes at `level`, and whose values `check` validates."""
     return field(default=None, metadata={"level": level, "check": check})
 
 

@@ -44,7 +44,7 @@ def one_of(choices: Iterable[object]) -> Check:
 
 
 def text(name: str, value: object) -> str:
-    """A string that C can hold."""
+    """Check that a value is a non-empty string with no NUL in it."""
     if not isinstance(value, str) or not value or "\0" in value:
         raise InputError(f"{name} must be a non-empty string with no NUL in it, not {value!r}.")
     return value

@@ -45,7 +45,7 @@ class Settings(NamedTuple):
     def resolve(
         cls, backend_name: str, options: object, parent: "Settings | None" = None
     ) -> "Settings":
-        """Check `options`, and lay them over the backend's if this is for a context."""
+        """Check `options`. For a context, merge them over `parent`, which is its backend's."""
         if options is None:
             return cls(backend_name, None) if parent is None else parent
         checked = _for_backend(backend_name, options)
@@ -62,13 +62,16 @@ class Settings(NamedTuple):
         return cls(backend_name, checked._over(parent.options) if parent.options else checked)
 
     def _beyond(self, parent: "Settings", level: "Level") -> dict[str, Any]:
-        """The fields that a context adds. The backend's are defaults, and may go unused."""
+        """The fields at `level` in which a context's options differ from its backend's."""
         inherited = parent.options._at(level) if parent.options else {}
         given = self.options._at(level) if self.options else {}
         return {name: value for name, value in given.items() if inherited.get(name) != value}
 
     def for_composing(self, parent: "Settings") -> "Settings":
-        """Without the options of loading. They are refused unless they came from `parent`."""
+        """The settings for a new, empty context: these without the options that only a load takes.
+
+        Such an option raises, unless it came from `parent`.
+        """
         if self.options is None:
             return self
         if idle := sorted(self._beyond(parent, "context").keys() & _LOAD_ONLY):
@@ -80,7 +83,9 @@ class Settings(NamedTuple):
         return self._replace(options=self.options._without(_LOAD_ONLY))
 
     def check_for_binary(self, parent: "Settings", name: str) -> None:
-        """Refuse the options of compiling, unless they came from `parent`."""
+        """Raise if compile options were given for a compiled model, unless they came from
+        `parent`.
+        """
         late = self._beyond(parent, "context").keys() & {"weight_sharing"}
         if self.options and (idle := sorted(late | self._beyond(parent, "graph").keys())):
             raise InputError(
@@ -175,11 +180,13 @@ class Settings(NamedTuple):
         return self._configs("device", htp_device(api_version, soc, *rest))
 
     def context_configs(self) -> list[Config]:
-        """For an empty context, to compose in."""
+        """The configs for creating an empty context, to compose in."""
         return self._configs("context")
 
     def load_configs(self, group_leader: int = 0) -> list[Config]:
-        """For a context from a binary. `group_leader` is the first of its spill-fill group."""
+        """The configs for loading a binary. `group_leader` is its spill-fill group's
+        first context.
+        """
         if self.backend != "htp":
             return self._configs("context")
         group = self.spill_fill
@@ -192,7 +199,7 @@ class Settings(NamedTuple):
         return self._configs("graph")
 
     def compile_options(self) -> dict[str, str]:
-        """The options of ONNX Runtime's QNN provider, but for the backend and the SoC."""
+        """The options for ONNX Runtime's QNN provider, apart from the backend and the SoC."""
         if self.options is None:
             return {}
         known = self.options._provider_options()
@@ -205,7 +212,9 @@ class Settings(NamedTuple):
         return dict(option for name, option in known.items() if self._get(name) is not None)
 
     def compile_key(self) -> str:
-        """Equal for two settings that compile a model to the same binary."""
+        """A cache key that is equal for any two settings that compile a model to the same
+        binary.
+        """
         given = self.options._at("backend", "device", "context", "graph") if self.options else {}
         return ",".join(f"{name}={given[name]!r}" for name in sorted(given.keys() - _RUN_TIME_ONLY))
 

@@ -9,7 +9,7 @@ _SOC, _ARCHITECTURE, _SIGNED_PROCESS = 0, 1, 2
 
 
 def tagged(option: int, offset: int, layout: str, *values: object) -> bytes:
-    """`option`, then `values` at the union's `offset`, packed by `struct` without alignment."""
+    """Pack a config struct: `option`, then `values` at the union's `offset`, without alignment."""
     return struct.pack(f"<I{offset - 4}x{layout}", option, *values)
 
 

@@ -21,7 +21,7 @@ PADDING = ("size", "padding")
 
 
 def identity(**labels: str | float | None) -> Attributes:
-    """Labels as attributes, without those that are not known."""
+    """Turn labels into ``qnn.*`` span attributes, leaving out those that are None."""
     return {f"qnn.{name}": value for name, value in labels.items() if value is not None}
 
 
@@ -111,7 +111,9 @@ class ProfileData:
         return Run(self._names, self.backend).add(self._rows)
 
     def _part_runs(self) -> PartRuns:
-        """Empty unless the model runs as several parts."""
+        """The events of each part, sorted into ops. Empty unless the model runs as
+        several parts.
+        """
         return PartRuns(self._names, self.backend).add(self._rows if has_parts(self._rows) else ())
 
     @cached_property
@@ -168,20 +170,20 @@ class ProfileData:
         return statistics.group(runs, lambda op: (op.name, shown_type(op)), unfused=unfused)
 
     def by_type(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
-        """The same for each op type. Ops of unknown type are under ``"(unknown)"``."""
+        """Median and p95 of each op type. Ops of unknown type are under ``"(unknown)"``."""
         return statistics.group(
             self._by_run(fused), lambda op: (shown_type(op) or "(unknown)", shown_type(op))
         )
 
     def by_prefix(self, depth: int = 1, *, fused: bool = True) -> tuple[OpStatistics, ...]:
-        """The same for the first `depth` parts of names like ``/encoder/layer.0/MatMul``."""
+        """Median and p95 by the first `depth` parts of names like ``/encoder/layer.0/MatMul``."""
         _check_depth(depth)
         return statistics.group(
             self._by_run(fused), lambda op: (statistics.prefix(op.name, depth), None)
         )
 
     def by_module(self, depth: int | None = None) -> tuple[OpStatistics, ...]:
-        """The same, fused, for each `Op.module` or its first `depth` parts, or ``"(none)"``."""
+        """Median and p95 by `Op.module`, or its first `depth` parts. The rest is ``"(none)"``."""
         _check_depth(depth)
         return statistics.group(
             self._fused_by_run,
@@ -198,14 +200,14 @@ def _check_depth(depth: int | None) -> None:
 
 
 def unread(profile: ProfileData, outline: bool) -> tuple[Run, Iterator[RawEvent]]:
-    """An empty run and the events to add to it, for a reader that must pause between batches.
+    """An empty `Run` and the events to add to it, for a reader that must pause between batches.
 
-    An `outline` may leave out all ops but the first.
+    With `outline`, the events may leave out all ops but the first.
     """
     rows = profile._read(True) if outline else profile._read()
     return Run(profile._names, profile.backend), iter(rows)
 
 
 def unread_parts(profile: ProfileData, *, outline: bool) -> tuple[PartRuns, Iterator[RawEvent]]:
-    """As `unread`, for a model of parts."""
+    """An empty `PartRuns` and the events to add to it, for a reader that must pause."""
     return PartRuns(profile._names, profile.backend), unread(profile, outline)[1]

@@ -26,7 +26,7 @@ NO_DETAIL = Detail()
 
 
 class Details:
-    """The detail of each QNN node. What cannot be read is left out: the model runs without it."""
+    """The `Detail` of each QNN node, parsed from text on demand. Damaged lines are skipped."""
 
     def __init__(self, text: str = "") -> None:
         self.text = text
@@ -43,7 +43,7 @@ class Details:
         return cls("\n".join(json.dumps(line, separators=(",", ":")) for line in lines))
 
     def reading(self) -> Iterator[None]:
-        """Read what is left of the text, and yield wherever that may pause."""
+        """Parse the rest of the text, yielding after each line so that the caller can pause."""
         while (start := self._at) < len(self.text):
             end = self.text.find("\n", start) + 1 or len(self.text)
             self._read.update(_read_line(self.text[start:end]))
@@ -78,7 +78,7 @@ def table_of(names: Mapping[str, tuple[str, str | None]]) -> OpTable:
 
 
 def table_of_parts(parts: Mapping[str, Mapping[str, tuple[str, str | None]]]) -> OpTable:
-    """`parts` is by the name of each part's event."""
+    """Merge the op tables of a model's parts. `parts` is keyed by the name of each part's event."""
     every = {node: known for names in parts.values() for node, known in names.items()}
     return OpTable(every, parts={part: table_of(names) for part, names in parts.items()})
 

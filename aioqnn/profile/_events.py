@@ -54,7 +54,7 @@ class Event(NamedTuple):
 
 
 def amount(value: float) -> int:
-    """A value as a time or a number of cycles. Extended events may be negative, or not finite."""
+    """An event's value as a whole number, or 0 if it is negative or not finite."""
     return round(value) if 0 <= value < 2**64 else 0
 
 

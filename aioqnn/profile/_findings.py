@@ -1,4 +1,4 @@
-"""What a profile gives reason to change. Each finding rests on a figure that the profile holds."""
+"""Advice on what to change in a model. Each finding rests on a figure in its profile."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from ._data import ProfileData
 from ._op import Op
 
 _LEAST_SHARE = 0.03
-_LEAST_WAIT = 0.2  # of a call
+_LEAST_WAIT = 0.2  # as a share of a call's time
 _LEAST_WAIT_SECONDS = 0.001  # waking a lane takes a part of this
 _LEAST_PADDING = 0.2
 _MOST_FINDINGS = 5
@@ -22,7 +22,7 @@ _PIECES_OF_A_NORM = _MEANS | fused.HELPERS
 
 
 class Finding(NamedTuple):
-    """``share``, from 0 to 1, is what ``cause`` says that it is a share of."""
+    """One piece of advice: a ``cause``, its ``share`` of the time from 0 to 1, and a ``remedy``."""
 
     kind: str
     share: float
@@ -88,7 +88,7 @@ def _in_ops(ops: Sequence[Op]) -> Iterator[Finding]:
 
 
 def _norms(ops: Sequence[Op]) -> set[int]:
-    """The ops of each mean of squares whose root then scales something."""
+    """The indexes of the ops that compute a LayerNorm or RMSNorm in separate steps."""
     readers = fused.readers_of(ops)
     sources: list[list[int]] = [[] for _ in ops]
     for at, its in enumerate(readers):

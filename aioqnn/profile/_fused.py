@@ -31,7 +31,7 @@ Groups = list[list[int]]
 
 
 def readers_of(ops: Sequence[Op]) -> list[list[int]]:
-    """For each op, the later ones that read it. Where that is not known, the next stands in."""
+    """For each op, the indexes of the later ops that read it, or of the next op if unknown."""
     readers: list[list[int]] = []
     places: dict[str, int] = {}  # the nearest, as two parts may each have a node of one name
     for at in reversed(range(len(ops))):
@@ -44,7 +44,7 @@ def readers_of(ops: Sequence[Op]) -> list[list[int]]:
 
 
 def groups_in(ops: Sequence[Op]) -> Groups:
-    """The places of each group's ops, in order. Its cycles are on the last."""
+    """The indexes of the ops in each fused group, in order. A group's cycles are on its last op."""
     readers = readers_of(ops)
     groups: dict[int, set[int]] = {}
     for at, op in enumerate(ops):
@@ -65,11 +65,11 @@ def groups_in(ops: Sequence[Op]) -> Groups:
 
 
 def main_op(ops: Sequence[Op]) -> Op:
-    """The one that a group is called after."""
+    """The op that a fused group is named after: a convolution or MatMul, if it has one."""
     return min(ops, key=lambda op: (op.type not in _HEAVY, op.type in HELPERS))
 
 
 def type_of(ops: Sequence[Op]) -> str | None:
-    """Such as ``Conv2d+Relu``. A helper is named only if all are helpers."""
+    """A fused group's type, such as ``Conv2d+Relu``. Reshapes and casts are named only if alone."""
     working = [op for op in ops if op.type not in HELPERS] or ops
     return "+".join(dict.fromkeys(filter(None, map(shown_type, working)))) or None

@@ -51,7 +51,7 @@ def nesting_of(run: Run) -> Nesting:
 
 
 def nesting_in_steps(run: Run) -> Iterator[None]:
-    """Work out `nesting_of(run)` ahead, yielding often, for a caller on the event loop."""
+    """Compute `nesting_of(run)` in advance, yielding often, for a caller on the event loop."""
     if run in _nestings:
         return
     yield from run.reading_details()
@@ -86,7 +86,10 @@ def _prefixes(op: Op) -> list[Path]:
 
 @functools.lru_cache(maxsize=4096)
 def _module_prefixes(module: str) -> list[Path]:
-    """``encoder.layer.0.attention`` has the levels ``encoder``, ``layer.0`` and ``attention``."""
+    """The groups that hold a module's ops, outermost first.
+
+    ``encoder.layer.0.attention`` has the levels ``encoder``, ``layer.0`` and ``attention``.
+    """
     levels: list[str] = []
     for word in module.split("."):
         if levels and word.isdecimal() and not levels[-1][-1:].isdecimal():

@@ -71,18 +71,18 @@ def description_of(op: Op) -> dict[str, Any]:
 
 
 def shown_type(op: Op) -> str | None:
-    """Its type in reports, which marks an op that ran on the host."""
+    """An op's type as reports show it, marked if the op ran on the host."""
     return f"{op.type or '(unknown)'} (host)" if op.host else op.type
 
 
 def shown_shapes(row: Op | OpStatistics) -> str | None:
-    """Such as ``1x8, 8x4 -> 1x4``."""
+    """An op's input and output shapes as text, such as ``1x8, 8x4 -> 1x4``."""
     if row.input_shapes is None or row.output_shapes is None:
         return None
     return f"{shapes_text(row.input_shapes)} -> {shapes_text(row.output_shapes)}"
 
 
 def shapes_text(shapes: Shapes) -> str:
-    """A size that depends on the data, which is kept as -1, shows as ``?``."""
+    """Shapes as text. A size that depends on the data, which is kept as -1, shows as ``?``."""
     texts = ("x".join("?" if size < 0 else str(size) for size in shape) for shape in shapes)
     return ", ".join(text or "scalar" for text in texts)

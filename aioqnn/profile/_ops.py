@@ -22,7 +22,7 @@ Names = Mapping[str, tuple[str, str | None]]
 # A node's own name may hold ":OpId_", so only the last one counts.
 HTP_IDENTIFIER = re.compile(r"(.*)[: ]OpId_\d+(?: \(\w+\))?", re.DOTALL)
 
-_LOOK_BACK = 4  # ops
+_LOOK_BACK = 4  # how many earlier ops are searched for a fused group
 
 
 class Run:
@@ -40,7 +40,7 @@ class Run:
         self.details: dict[int, list[RawEvent]] = {}  # what is nested in the node at an index
         self.others: list[RawEvent] = []
         self.has_timestamps = False  # on any node
-        self.cycles = 0  # of the nodes
+        self.cycles = 0  # the sum over all nodes
         self._microseconds = array("d")  # of each node: NaN until the backend gives them
         self._cycles = array("d")  # likewise
         self._unpaired: dict[int, dict[str, int]] = {events.CYCLES: {}, events.MICROSECONDS: {}}
@@ -79,7 +79,7 @@ class Run:
         return index
 
     def _total(self, *kinds: int, unit: int = events.MICROSECONDS) -> int | None:
-        """The value of the first of these types that the call has, other than 0."""
+        """The first non-zero value that the call has for one of these event types."""
         found = {row.type: events.amount(row.value) for row in self.others if row.unit == unit}
         return next(filter(None, map(found.get, kinds)), None)
 
@@ -133,11 +133,15 @@ class Run:
         return op if detail is NO_DETAIL else op._replace(**detail._asdict())
 
     def reading_details(self) -> Iterable[None]:
-        """For a reader that must pause: do in steps what the first `op` would do at once."""
+        """Parse the ops' details in steps. Otherwise the first `op` call parses them all
+        at once.
+        """
         return self._details.reading() if self._details else ()
 
     def fused_with(self, index: int) -> list[Op]:
-        """The group whose cycles are on this op, as far as the ops just before it tell."""
+        """The fused group that ends at this op, judged by the few ops before it. It may
+        be empty.
+        """
         if not (index and self._cycles[index - 1] < self._cycles[index] * fused.NEXT_TO_NONE):
             return []
         ops = [self.op(at) for at in range(max(index - _LOOK_BACK, 0), index + 1)]

@@ -23,7 +23,7 @@ def backend_part(name: str, microseconds: int, rows: Iterable[RawEvent]) -> Iter
 
 
 def host_part(name: str, microseconds: int, nodes: Sequence[str]) -> Iterator[RawEvent]:
-    """ONNX Runtime cannot time the nodes of one run, so they share the part's time equally."""
+    """The events of a host part. ONNX Runtime cannot time its nodes, so they get equal shares."""
     yield RawEvent(0, events.HOST_PART, events.MICROSECONDS, microseconds, 0, name)
     for node in nodes:
         yield RawEvent(1, events.NODE, events.MICROSECONDS, microseconds / len(nodes), 0, node)
@@ -38,7 +38,7 @@ def _is_part(row: RawEvent) -> bool:
 
 
 class PartRuns(list[tuple[RawEvent, Run]]):
-    """Each part's event and its run: cycles become time part by part."""
+    """The event and the `Run` of each part of a call. Cycles are turned into time part by part."""
 
     def __init__(self, names: Names, backend: str | None) -> None:
         self._names, self._backend = names, backend
@@ -55,7 +55,9 @@ class PartRuns(list[tuple[RawEvent, Run]]):
         return self
 
     def end_to_end(self, window: Window, max_ops: int) -> list[Interval]:
-        """For a profile that no longer knows when its parts ran."""
+        """Lay the parts out one after another in `window`, since a saved profile has no start
+        times.
+        """
         places = timeline.end_to_end([events.amount(row.value) for row, _ in self], window)
         runs = [run for _, run in self]
         quotas = share_out(runs, max_ops)
@@ -66,7 +68,7 @@ class PartRuns(list[tuple[RawEvent, Run]]):
 
 
 def share_out(runs: Sequence[Run], spans: int) -> list[int]:
-    """How many ops and groups of each run get spans: the heaviest of all.
+    """Divide a number of spans among runs, so that the heaviest ops and groups of all get them.
 
     Each run may need one more for the rest of its ops, and in all there are at most `spans` + 1.
     """

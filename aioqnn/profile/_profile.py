@@ -124,9 +124,10 @@ def profile_of_call(
     emulated: bool,
     ops: Names | None = None,
 ) -> Profile:
-    """On the path of every profiled call, so `read` runs only when events are wanted.
+    """Make the `Profile` of a call, without reading its events yet.
 
-    ``read(True)`` may leave out all ops but the first.
+    Every profiled call comes here, so `read` runs only when the events are wanted. ``read(True)``
+    may leave out all ops but the first.
     """
     profile = Profile()
     profile._read = read

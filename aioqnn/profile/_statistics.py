@@ -12,7 +12,7 @@ Runs = Sequence[Sequence[Op]]
 
 
 def percentile(values: Iterable[float | None], fraction: float) -> float | None:
-    """Interpolated like NumPy's, which takes far longer on a handful of values."""
+    """A percentile, interpolated as NumPy does it, but far quicker on a handful of values."""
     known = sorted(value for value in values if value is not None)
     if not known:
         return None
@@ -42,7 +42,7 @@ def median_ops(runs: Runs) -> tuple[Op, ...]:
 
 
 def _keyed(ops: Sequence[Op]) -> Iterator[tuple[tuple[str, int], Op]]:
-    """Each op with what tells it in every run. Several ops may come from one node."""
+    """Yield each op with a key that is the same in every run: its node, and a count of repeats."""
     seen: Counter[str] = Counter()
     for op in ops:
         seen[op.node] += 1
@@ -118,7 +118,7 @@ def group(
 
 
 def costs(rows: Sequence[Op] | Sequence[OpStatistics]) -> list[float]:
-    """What to rank by: cycles, which are exact, where every row has them, else seconds."""
+    """Each row's cost, to rank by: exact cycles if every row has them, and otherwise seconds."""
     if all(row.cycles is not None for row in rows):
         return [row.cycles or 0 for row in rows]
     return [row.duration or 0 for row in rows]

@@ -32,7 +32,7 @@ class Interval(NamedTuple):
     start: int
     end: int
     attributes: Attributes
-    children: Iterable["Interval"] = ()  # to go through once: ops are made as they are wanted
+    children: Iterable["Interval"] = ()  # can be iterated only once: ops are made on demand
 
 
 def clamp(start: int, end: int, window: Window) -> Window:
@@ -58,7 +58,7 @@ def end_to_end(lengths: Sequence[float], window: Window) -> list[Window]:
 def device(
     run: Run, window: Window, max_ops: int, clocks: Iterable[int] = (), count: int | None = None
 ) -> Interval:
-    """A native execute call: the accelerator within it and the heaviest ops in that.
+    """The interval of a native execute call, with the accelerator and its heaviest ops inside.
 
     The ops and their groups get `max_ops` intervals, and one more may stand for the rest.
     `count` is the number of ops, if `run` lacks some.
@@ -92,7 +92,10 @@ def span_count(run: Run, max_ops: int) -> int:
 
 
 def ops(run: Run, window: Window, max_ops: int, shift: int | None) -> Iterator[Interval]:
-    """The heaviest ops within their groups. Without `shift`, they have no timestamps to go by."""
+    """Yield intervals for the heaviest ops, nested in their groups.
+
+    `shift` is added to the ops' timestamps. Without it, they are laid end to end.
+    """
     nesting = nesting_of(run)
     weights = nesting.weights
     if not run.busy_time and run.cycles:  # shares alone: let them fill the window
@@ -176,7 +179,7 @@ def _op_interval(run: Run, index: int, length: float, place: Window) -> Interval
 
 
 def stages(rows: Sequence[RawEvent], window: Window) -> tuple[Attributes, list[Interval]]:
-    """A load or a finalize: its stages as intervals, and its other events as attributes."""
+    """Split the events of a load or finalize into attributes, and intervals for its stages."""
     shift = _clock_shift([row for row in rows if row.depth == 0], window, (0,))
     return _stages(events.tree(rows[:_MAX_STAGES]), window, shift, 0)
 
@@ -242,7 +245,7 @@ def _key(name: str, unit: str | int) -> str:
 
 
 def _number(value: float) -> float | str:
-    """OTLP's integers are signed, and JSON has no infinity."""
+    """A number in a form that can be exported: OTLP's integers are signed, and JSON lacks inf."""
     return value if abs(value) < 2**63 else float(value) if math.isfinite(value) else str(value)
 
 

@@ -15,7 +15,7 @@ from tests.product.processes import python
 from tests.support import graphs
 
 
-def draft(context):
+def builder_in(context):
     builder = context.builder("g")
     builder.node("Relu", builder.input("x", 2, np.float32), builder.output("y", 2, np.float32))
     return builder
@@ -28,7 +28,7 @@ async def assert_sound(context, graph):
 
 async def test_qnn_is_called_only_at_finalize_and_validates_first(conformance):
     async with aioqnn.Backend(conformance.path) as backend:
-        builder = draft(await backend.create_context())
+        builder = builder_in(await backend.create_context())
         before = len(conformance.journal())
         assert conformance.journal()[-1].function == "contextCreate"
         await builder.finalize()
@@ -47,12 +47,12 @@ async def test_given_up_while_validating_it_leaves_no_trace(conformance):
     async with aioqnn.Backend(conformance.path) as backend:
         context = await backend.create_context()
         conformance.hold("backendValidateOpConfig", 1)
-        task = asyncio.create_task(draft(context).finalize())
+        task = asyncio.create_task(builder_in(context).finalize())
         [held] = await conformance.held("backendValidateOpConfig")
         task.cancel()
         await asyncio.wait([task])
         held.release()
-        await assert_sound(context, await draft(context).finalize())
+        await assert_sound(context, await builder_in(context).finalize())
         assert len(conformance.journal("graphCreate")) == 1
 
 
@@ -61,7 +61,7 @@ async def test_given_up_while_compiling_it_can_be_awaited_again(conformance, mod
     conformance.mode(mode)
     async with aioqnn.Backend(conformance.path) as backend:
         context, token = await backend.create_context(), aioqnn.CancelToken()
-        builder = draft(context)
+        builder = builder_in(context)
         conformance.hold("graphFinalize", 1)
         task = asyncio.create_task(builder.finalize(cancel=token))
         await conformance.held("graphFinalize")
@@ -87,14 +87,14 @@ async def test_a_timeout(conformance):
     async with aioqnn.Backend(conformance.path) as backend:
         conformance.hang("backendValidateOpConfig")
         with pytest.raises(TimedOutError, match="finalize of context"):
-            await draft(await backend.create_context()).finalize(timeout=0.02)
+            await builder_in(await backend.create_context()).finalize(timeout=0.02)
         conformance.resume()
 
 
 @pytest.mark.parametrize("point", ["tensorCreateGraphTensor", "graphAddNode", "graphFinalize"])
 async def test_a_late_refusal_is_final_and_says_what_it_costs(conformance, point):
     async with aioqnn.Backend(conformance.path) as backend:
-        builder = draft(await backend.create_context())
+        builder = builder_in(await backend.create_context())
         conformance.fail(point, 6000)
         for _ in range(2):
             with pytest.raises(GraphError, match="can no longer be saved"):
@@ -120,14 +120,14 @@ async def test_a_restart_loses_a_composed_context_and_not_the_backend(conformanc
     async with aioqnn.Backend(conformance.path) as backend:
         conformance.fail("graphAddNode", 1007)
         with pytest.raises(DeviceLostError, match="compose it again"):
-            await draft(await backend.create_context()).finalize()
+            await builder_in(await backend.create_context()).finalize()
         context = await backend.create_context()
-        await assert_sound(context, await draft(context).finalize())
+        await assert_sound(context, await builder_in(context).finalize())
 
 
 async def test_use_after_close(htp):
     async with await htp.create_context(name="gone") as context:
-        builder = draft(context)
+        builder = builder_in(context)
     for use in (lambda: context.builder("h"), lambda: builder.tensor("t", 1, np.float32)):
         with pytest.raises(ClosedError, match="gone is closed"):
             use()
@@ -142,7 +142,7 @@ async def test_finalizing_lets_go_of_the_constants_and_is_profiled():
         builder = context.builder("g")
         inputs = [builder.input("x", (8, 8), "f"), builder.constant("w", graphs.WEIGHTS)]
         builder.node("MatMul", inputs, builder.output("y", (8, 8), "f"))
-        copy = weakref.ref(builder._draft.tensors["w"].data)
+        copy = weakref.ref(builder._spec.tensors["w"].data)
         await builder.finalize()
         assert context.profile.events
         await until(lambda: (gc.collect(), copy() is None)[1])
@@ -153,7 +153,7 @@ def test_other_loops(loop, options):
     async def main():
         async with aioqnn.Backend() as backend, backend.device.performance("burst"):
             context = await backend.create_context()
-            graph = await draft(context).finalize()
+            graph = await builder_in(context).finalize()
             await assert_sound(context, graph)
             y = await backend.shared_array(2, np.float32)
             await graph.execute([3, -3], out=y)

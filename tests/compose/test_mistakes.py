@@ -14,7 +14,7 @@ F32 = np.float32
 
 @pytest.fixture
 async def builder(context):
-    """A draft with input x, output y, tensor t and constant c. Its context must still save."""
+    """A builder with input x, output y, tensor t and constant c. Its context must still save."""
     await graphs.add(context, "first")
     builder = context.builder("g")
     builder.input("in", (4,), F32)
@@ -159,7 +159,7 @@ async def test_no_change_after_finalize(context, builder):
         context.builder("g")
 
 
-async def test_two_drafts_cannot_both_take_a_name(context, builder):
+async def test_two_builders_cannot_both_take_a_name(context, builder):
     builder.node("Relu", "in", "out")
     rival = context.builder("rival")
     rival.node("Tanh", rival.input("in", 4, F32), rival.output("t", 4, F32))

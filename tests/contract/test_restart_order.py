@@ -83,7 +83,7 @@ def interrupt_once(monkeypatch, owner, method):
 
 
 @modes("blocking")
-@pytest.mark.parametrize("step", ["regrouping.forget", "dispatcher.end"])
+@pytest.mark.parametrize("step", ["restart_barrier.forget", "dispatcher.end"])
 async def test_an_interrupt_as_a_failed_call_ends_leaves_nothing_to_wait_for(
     rig, monkeypatch, step
 ):
@@ -105,9 +105,9 @@ async def test_an_interrupt_at_each_line_of_letting_the_queue_go(rig):
     async with rig.open() as backend:
         engine = backend._engine
         for line in itertools.count():
-            engine.regrouping.hold(engine.dispatcher.core, 0)
+            engine.restart_barrier.hold(engine.dispatcher.core, 0)
             with suppress(KeyboardInterrupt), at_line(line, interrupt):
-                engine.regrouping.forget(None)
+                engine.restart_barrier.forget(None)
                 break
             await rig.model.works(timeout=PATIENCE)
     assert line >= 5

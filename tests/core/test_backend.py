@@ -108,7 +108,7 @@ async def test_a_backend_that_is_not_open():
         await aioqnn.Backend().load("model.onnx")
 
 
-async def test_graphs_opened_the_short_way_share_a_backend_until_the_last_closes(matmul):
+async def test_graphs_from_open_graph_share_a_backend_until_the_last_closes(matmul):
     async def use(opened, finish):
         async with aioqnn.open_graph(matmul.path) as graph:
             opened.set_result(graph)

@@ -1,4 +1,4 @@
-"""Binding takes the short way where it may, is never quadratic, and knows what is slow."""
+"""Binding takes the fast path where it may, is never quadratic, and knows what is slow."""
 
 import collections
 import itertools
@@ -26,7 +26,7 @@ def test_overlaps_are_those_that_numpy_finds():
         sharing = [(a, b) for a, b in pairs if np.shares_memory(arrays[a], arrays[b])]
         assert overlaps.overlapping(arrays) in (sharing or [None])
         near = [(a, b) for a, b in pairs if np.may_share_memory(arrays[a], arrays[b])]
-        assert overlaps.crowded(arrays) == set(itertools.chain(*near))
+        assert overlaps.may_overlap(arrays) == set(itertools.chain(*near))
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns"])
@@ -43,7 +43,7 @@ def test_many_targets_are_not_compared_in_pairs(layout, monkeypatch):
         binding.bind(x, False, out | {"y499": out["y3"][::-1]})
 
 
-def test_int64_and_out_take_the_short_way_unless_something_is_amiss():
+def test_int64_and_out_take_the_fast_path_unless_something_is_amiss():
     codes = port("z", storage="u1", quantization=Quantization(0.5, 1))
     binding = binder(port("x", dtype="i8"), outputs=[port("y", dtype="i8"), codes], narrow=True)
     x, y, z = np.ones((2, 3), "i8"), np.ones((2, 3), "i8"), np.ones((2, 3), "f4")

@@ -21,8 +21,9 @@ class Change(NamedTuple):
 class Comparison(NamedTuple):
     unit: str  # "cycles" or "seconds"
     total: Change
-    groups: list[Change]  # what is judged, from the largest rise to the largest fall
-    ops: list[Change]  # the same by each op's own name; slower or faster only if its group is
+    # The fused groups, which decide; from the largest rise to the largest fall.
+    groups: list[Change]
+    ops: list[Change]  # the single ops; one is slower or faster only if its group is
 
     @property
     def slower(self) -> bool:
@@ -39,8 +40,10 @@ class _Cost(NamedTuple):
 def compare_profiles(
     before: ProfileData, after: ProfileData, threshold: float, min_share: float
 ) -> Comparison:
-    """A change counts if it is more than `threshold` of the op, at least `min_share` of the whole
-    run, and beyond the noise: the slower side's median must pass the faster side's p95.
+    """Find the ops that got slower or faster between two profiles.
+
+    A change counts if it is more than `threshold` of the op, at least `min_share` of the whole run,
+    and beyond the noise: the slower side's median must pass the faster side's p95.
     """
     both = before, after
     counted = all(p.ops and all(op.cycles is not None for op in p.ops) for p in both)
@@ -104,7 +107,7 @@ def _total(profile: ProfileData, counted: bool) -> _Cost:
 
 
 def _units(profiles: Sequence[ProfileData]) -> dict[str, str]:
-    """For the name of an op that either profile fused, the name that it is compared under.
+    """Map each op that either profile fused to the name under which its group is compared.
 
     Otherwise cycles that only moved within a group would count as a slower op.
     """
@@ -124,8 +127,10 @@ def _units(profiles: Sequence[ProfileData]) -> dict[str, str]:
 
 
 def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
-    """One name may pass to another op: a fused norm takes its ReduceMean's, and the compiler
-    numbers what it adds anew each time."""
+    """Whether ops that have one name in two profiles are in fact different ops.
+
+    A fused norm takes its ReduceMean's name, and the compiler renumbers the ops that it adds.
+    """
     one, other = fused.main_op(old), fused.main_op(new)
     if one.inserted and other.inserted and one.input_shapes != other.input_shapes:
         return True
@@ -135,7 +140,7 @@ def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
 def _costs(
     profile: ProfileData, counted: bool, units: Mapping[str, str] | None
 ) -> dict[str, _Cost]:
-    """Without `units`, nothing is fused."""
+    """The median and p95 cost of each op, or of each fused group if `units` is given."""
 
     def unit(op: Op) -> str:
         return units.get(op.name, op.name) if units else op.name

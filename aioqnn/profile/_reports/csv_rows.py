@@ -173,7 +173,7 @@ def _number(text: str) -> int | float | None:
     return int(number) if number == int(number) else float(number)
 
 
-def disorder(number: int, sign: str) -> InputError:
+def order_error(number: int, sign: str) -> InputError:
     return InputError(
         f"line {number}: {sign}. "
         "The rows must keep their order: save the file unsorted and unfiltered."

@@ -27,7 +27,7 @@ def _length(call: ProfileData) -> int:
 
 
 def _calls(profile: ProfileData, start: int, max_ops: int | None) -> Iterator[Interval]:
-    """The calls back to back: a profile keeps their lengths, but not when they were made."""
+    """Yield an interval for each call, back to back, since a profile has no start times."""
     for call in profile._parts:
         window = start, start + _length(call)
         attributes = identity(**{label: getattr(call, label) for label in (*LABELS, *PADDING)})

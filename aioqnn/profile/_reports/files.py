@@ -50,17 +50,18 @@ def parse(content: bytes, name: str) -> list[CallRows]:
     if text.lstrip().startswith(("{", "[")):
         return saved.loads(text)
     lines = list(csv_rows.lines_in(text))
-    if viewer_csv.is_its(lines):
+    if viewer_csv.is_viewer_csv(lines):
         return viewer_csv.read(lines, name)
     calls, names = ort_csv.read(lines)
     return [CallRows(rows, {"model": name, "operation": kind}, names) for kind, rows in calls]
 
 
 def decode(content: bytes) -> str | None:
-    """Text as editors and spreadsheets save it, or None if it is not that."""
+    """Decode text as editors and spreadsheets save it. Returns None if it is not text."""
     from charset_normalizer import from_bytes
 
-    # Names and figures are no prose, so how odd a reading looks must neither drop nor rank it.
+    # Names and figures are not prose, so a decoding that looks odd must not be dropped or ranked
+    # lower.
     readings = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf)
     best = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
     return None if best is None else str(best)

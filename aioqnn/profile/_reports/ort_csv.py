@@ -7,7 +7,7 @@ from ..._qnn.events import RawEvent
 from ...errors import InputError
 from .. import _events as events
 from .._ops import HTP_IDENTIFIER
-from .csv_rows import HTP_TYPES, SOURCE, Line, disorder, event_on
+from .csv_rows import HTP_TYPES, SOURCE, Line, event_on, order_error
 
 _OF_A_RUN = {events.NODE, *HTP_TYPES.values()}
 
@@ -22,17 +22,17 @@ def read(lines: Sequence[Line]) -> tuple[list[Call], dict[str, tuple[str, None]]
         rows.append(row := event_on(line))
         line_numbers.append(line.number)
         source, node = line.cells.get(SOURCE), HTP_IDENTIFIER.fullmatch(row.identifier)
-        if source and node and ";" not in source:  # of several fused nodes, none is the one
+        if source and node and ";" not in source:  # for several fused nodes, no one name fits
             names[node[1]] = source, None
     if not rows:
         raise InputError("it has a header and no events. Was profiling_level set for the run?")
     if rows[0].depth:
-        raise disorder(line_numbers[0], "a SUB-EVENT comes before any ROOT event")
+        raise order_error(line_numbers[0], "a SUB-EVENT comes before any ROOT event")
     return _calls(rows, line_numbers), names
 
 
 def _calls(rows: list[RawEvent], line_numbers: list[int]) -> list[Call]:
-    """Split where calls meet. The file marks no such place, but each call has one total."""
+    """Split the rows into calls. The file marks no boundaries, but each call has one total."""
     roots = [index for index, row in enumerate(rows) if row.depth == 0]
     totals = [index for index in roots if rows[index].type in events.OPERATIONS]
     first = next((row for row in rows if row.type in _OF_A_RUN or row.type == events.EXECUTE), None)
@@ -64,17 +64,17 @@ def _calls(rows: list[RawEvent], line_numbers: list[int]) -> list[Call]:
 
 
 def _check_order(call: Call, line_numbers: list[int]) -> None:
-    """Sorted rows still parse one by one, and would give figures that are wrong."""
+    """Raise if a call's rows were reordered. They would still parse, and give wrong figures."""
     operation, rows = call
     seen: set[int] = set()
     parent = rows[0]
     for number, row in zip(line_numbers, rows, strict=True):
         if row.depth == 0:
             if row.type in seen and row.type in HTP_TYPES.values():
-                raise disorder(number, f"{row.identifier[:80]!r} comes twice in one run")
+                raise order_error(number, f"{row.identifier[:80]!r} comes twice in one run")
             seen.add(row.type)
             parent = row
         elif row.type == events.NODE and row.unit == events.CYCLES:
             strayed = parent.type == events.EXECUTE and events.ACCELERATOR_CYCLES in seen
             if strayed or operation != "execute":
-                raise disorder(number, f"an op's cycles come under {parent.identifier[:80]!r}")
+                raise order_error(number, f"an op's cycles come under {parent.identifier[:80]!r}")

@@ -22,26 +22,26 @@ _MOSTLY_OPS = 0.6  # of a call's time
 
 
 def printable(text: str) -> str:
-    """A name comes from a model file, so it must not steer a terminal or break a line."""
+    """Escape control characters, so that a name from a model file cannot steer a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def shorten(text: str, width: int = 64) -> str:
-    """Cut from the left, since the end of a name tells most."""
+    """Shorten a name by cutting from the left, since its end tells most."""
     text = printable(text)
     return text if len(text) <= width else "..." + text[len(text) - width + 3 :]
 
 
 def _ends(text: str, width: int) -> str:
-    """For little room: the start of a name tells the layer, and the end tells the op."""
+    """Shorten a name by cutting its middle: its start tells the layer, and its end the op."""
     text, head = printable(text), (width - 3) // 2
     return text if len(text) <= width else f"{text[:head]}...{text[head + 3 - width :]}"
 
 
 def _cell_width(text: str) -> int:
-    """In a terminal's cells, of which Chinese or Japanese characters take two."""
+    """The width of text in a terminal's cells. Chinese and Japanese characters take two."""
     if text.isascii():
         return len(text)
     spacing = (c for c in text if not unicodedata.combining(c))
@@ -112,7 +112,7 @@ def caveats(*profiles: ProfileData) -> list[str]:
 
 
 def notes(profile: ProfileData) -> list[str]:
-    """The caveats, after a warning if tuning ops would gain little: shares are of ops alone."""
+    """The notes under a report: its caveats, and a warning if little of a call is spent in ops."""
     fractions = (
         sum(op.duration or 0 for op in run.ops) / run.duration
         for run in profile.runs

@@ -11,14 +11,14 @@ from ..._qnn.events import RawEvent
 from ...errors import InputError
 from .. import _events as events
 from .._data import CallRows
-from .csv_rows import HTP_TYPES, Line, disorder, event_on
+from .csv_rows import HTP_TYPES, Line, event_on, order_error
 
 _GRAPH = re.compile(r"Graph \d+: (.*)")
 _TOTAL = re.compile(r"QNN \([a-z -]+\) time", re.IGNORECASE)
 _OPERATIONS = {"INIT": "load", "DE-INIT": "free"}
 
 
-def is_its(lines: Sequence[Line]) -> bool:
+def is_viewer_csv(lines: Sequence[Line]) -> bool:
     return any(map(_starts_a_call, lines))
 
 
@@ -30,7 +30,7 @@ def read(lines: Sequence[Line], model: str) -> list[CallRows]:
         if _starts_a_call(line):
             calls.append([])
         elif not calls or _phase(line) != _phase(calls[-1][0]):
-            raise disorder(line.number, "the backend's event follows no NETRUN row of its phase")
+            raise order_error(line.number, "the backend's event follows no NETRUN row of its phase")
         calls[-1].append(line)
     if not calls:
         raise InputError("it has no events. Was --profiling_level given to qnn-net-run?")
@@ -61,12 +61,12 @@ def _call(lines: list[Line], model: str) -> CallRows:
             kind, row = events.BACKEND, row._replace(identifier="qnn-net-run time")
         elif kind in HTP_TYPES.values():
             if kind in seen:
-                raise disorder(line.number, f"{row.identifier[:80]!r} comes twice in one run")
+                raise order_error(line.number, f"{row.identifier[:80]!r} comes twice in one run")
             seen.add(kind)
         elif row.depth:
             kind = events.NODE if phase == "EXECUTE" else events.UNTYPED
             if row.unit == events.CYCLES and events.ACCELERATOR_CYCLES not in seen:
-                raise disorder(line.number, "an op's cycles come before their total")
+                raise order_error(line.number, "an op's cycles come before their total")
         elif not _TOTAL.fullmatch(row.identifier):
             kind = events.BACKEND
         # Its timestamp is when the call was logged, and so the same for all of its events.
@@ -76,7 +76,7 @@ def _call(lines: list[Line], model: str) -> CallRows:
 
 
 def _check_whole(calls: list[list[Line]]) -> None:
-    """The last run must not stop where the one before it goes on."""
+    """Raise if the file ends in the middle of a run, judged by the run before it."""
     *before, last = calls
     if not before or _phase(last[0]) != "EXECUTE" or _phase(before[-1][0]) != "EXECUTE":
         return

@@ -15,7 +15,7 @@ from .._dispatch.core import Conversion
 from .._runtime.shared_memory import Allocated, region_of
 from .arrays import Array
 from .kernels import Convert
-from .overlaps import crowded
+from .overlaps import may_overlap
 
 _NO_TARGETS: Mapping[str, Array] = {}
 
@@ -44,7 +44,7 @@ class Bound:
         self.called: Sequence[str]
 
 
-class Inlet(NamedTuple):
+class InputSpec(NamedTuple):
     """The shape and dtype that an input must have, and the conversion that it then needs."""
 
     name: str
@@ -53,7 +53,7 @@ class Inlet(NamedTuple):
     convert: Convert | None
 
 
-class Outlet(NamedTuple):
+class OutputSpec(NamedTuple):
     """The shape and dtype of an output. `storage` is the device's dtype, or None if the same."""
 
     name: str
@@ -65,7 +65,7 @@ class Outlet(NamedTuple):
 class _Many:
     """Takes many arrays from a dict at once, if they are all as the device needs them."""
 
-    def __init__(self, tensors: Sequence[Inlet | Outlet]) -> None:
+    def __init__(self, tensors: Sequence[InputSpec | OutputSpec]) -> None:
         self._names = [one.name for one in tensors]
         self._shapes, self._dtypes = [*map(_SHAPE, tensors)], [*map(_DTYPE, tensors)]
 
@@ -80,31 +80,36 @@ class _Many:
         return arrays if all(map(_IS_CARRAY, flags)) and all(map(_OWNS_DATA, flags)) else None
 
 
-class ShortWay:
+class FastPath:
     """Binds the usual calls to one graph. `names` has every input, even those that it ignores."""
 
-    def __init__(self, names: Sequence[str], inlets: Sequence[Inlet], outlets: Sequence[Outlet]):
+    def __init__(
+        self,
+        names: Sequence[str],
+        input_specs: Sequence[InputSpec],
+        output_specs: Sequence[OutputSpec],
+    ):
         self._names = frozenset(names)
         self._only_input = names[0] if len(names) == 1 else None
-        self._only_output = outlets[0].name if len(outlets) == 1 else None
+        self._only_output = output_specs[0].name if len(output_specs) == 1 else None
         # Plain tuples unpack in half the time.
-        self._inlets: list[Any] = [(*inlet,) for inlet in inlets]
-        self._outlets: list[Any] = [(*outlet,) for outlet in outlets]
-        self._allocations = [(one.shape, one.storage or one.dtype) for one in outlets]
+        self._input_specs: list[Any] = [(*spec,) for spec in input_specs]
+        self._output_specs: list[Any] = [(*spec,) for spec in output_specs]
+        self._allocations = [(one.shape, one.storage or one.dtype) for one in output_specs]
         self._many_inputs = self._many_outputs = None
-        if len(inlets) >= MANY and not any(one.convert for one in inlets):
-            self._many_inputs = _Many(inlets)
-        if len(outlets) >= MANY and not any(one.storage is not None for one in outlets):
-            self._many_outputs = _Many(outlets)
+        if len(input_specs) >= MANY and not any(one.convert for one in input_specs):
+            self._many_inputs = _Many(input_specs)
+        if len(output_specs) >= MANY and not any(one.storage is not None for one in output_specs):
+            self._many_outputs = _Many(output_specs)
 
     def bind(self, inputs: Any, out: Any) -> Bound | None:
         if type(inputs) is not dict:
             inputs = {self._only_input: inputs}
-        if len(inputs) != len(self._inlets) and not self._names.issuperset(inputs):
+        if len(inputs) != len(self._input_specs) and not self._names.issuperset(inputs):
             return None
         arrays = (self._many_inputs and self._many_inputs.take(inputs)) or []
         views = shared = False
-        for name, shape, dtype, convert in () if arrays else self._inlets:
+        for name, shape, dtype, convert in () if arrays else self._input_specs:
             array = inputs.get(name)
             if type(array) is not ndarray:
                 if not isinstance(array, Allocated):
@@ -138,7 +143,7 @@ class ShortWay:
         if taken := self._many_outputs and self._many_outputs.take(targets):
             arrays += taken
             unseen = 0
-        for name, shape, dtype, storage in () if taken else self._outlets:
+        for name, shape, dtype, storage in () if taken else self._output_specs:
             array = targets.get(name)
             if array is None:
                 arrays.append(empty(shape, storage or dtype))
@@ -167,7 +172,7 @@ class ShortWay:
 def _written_twice(arrays: list[Array], inputs: int, views: bool) -> bool:
     """Whether any output array shares memory with another array. The first `inputs` are inputs."""
     if views:
-        return max(crowded(arrays), default=-1) >= inputs
+        return max(may_overlap(arrays), default=-1) >= inputs
     # Each owns its memory, so it overlaps only itself.
     seen = set(map(id, arrays[:inputs]))
     before = len(seen)

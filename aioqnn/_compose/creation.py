@@ -22,25 +22,25 @@ from .._qnn.tensors import type_name
 from .._runtime.native_context import NativeContext, NativeGraph
 from ..errors import AbortedError, GraphError, QnnError, UnsupportedError
 from ..profile._details import Detail, Details, OpTable
-from .draft import Draft
+from .graph_spec import GraphSpec
 
 _NO_VERDICT = (NOT_SUPPORTED, BACKEND_NOT_SUPPORTED, SAVER_HAS_NO_ANSWER)
 _SPOILED = "QNN cannot take a graph back, so this context can no longer be saved."
 
 
-class Assembly:
+class GraphCreation:
     """The steps that create one graph in a context, which can be resumed after a cancellation.
 
     A graph that is created and then fails leaves its context unable to save, so every node is
     validated first. Until the graph is created, the work can be withdrawn without a trace.
     """
 
-    def __init__(self, draft: Draft, context: NativeContext) -> None:
+    def __init__(self, spec: GraphSpec, context: NativeContext) -> None:
         # These are copies, since the user may change a withdrawn graph while the worker is still
         # validating.
-        self._name, self._nodes, self._tensors = draft.name, [*draft.nodes.values()], draft.used()
-        self._shared = [*draft.scope.shared.values()]
-        self._inputs, self._outputs = draft.interface()
+        self._name, self._nodes, self._tensors = spec.name, [*spec.nodes.values()], spec.used()
+        self._shared = [*spec.scope.shared.values()]
+        self._inputs, self._outputs = spec.interface()
         self._context, self._library = context, context.driver.library
         self._lock = threading.Lock()
         self._begun = self._withdrawn = self._finalized = False

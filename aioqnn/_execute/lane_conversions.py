@@ -13,8 +13,8 @@ import numpy as np
 from .._dispatch.core import Conversion
 from ..tensor import TensorInfo
 from .arrays import Array, is_borrowable
+from .fast_path import Bound
 from .kernels import FLOAT32, Coder
-from .short_way import Bound
 
 #: A tensor of fewer elements is converted in about the time that it takes to hand it over.
 _LARGE = 30_000
@@ -24,7 +24,7 @@ def _is_worth_it(info: TensorInfo) -> bool:
     return info.dtype == FLOAT32 and math.prod(info.shape) >= _LARGE
 
 
-class Deferral:
+class LaneConversions:
     """Chooses the tensors of a graph that the lanes convert, and sets that up for each call.
 
     `inputs` and `outputs` have each tensor's quantizer, in the order of the graph's arrays.

@@ -47,7 +47,7 @@ def _without_nan(array: Array) -> Array | None:
     return None if has_nan(array) else array
 
 
-def effort_to_read(value: Any) -> float:
+def cost_to_read(value: Any) -> float:
     """An upper bound on the cost of turning an array, a tensor or nested lists into an array."""
     if isinstance(shape := getattr(value, "shape", None), tuple):
         return _AN_ARRAY + math.prod(size for size in shape if isinstance(size, int))

@@ -9,7 +9,7 @@ from ..errors import GraphError
 from ..tensor import TensorInfo
 from . import operands
 from .faults import check_faults
-from .scope import Scope
+from .scope import ContextScope
 
 #: A tensor, its name, or ``None`` for an optional one that is left out.
 Reference = TensorInfo | str | None
@@ -18,13 +18,13 @@ Reference = TensorInfo | str | None
 _DEFAULTS = {"Argmax": {"keep_dims": False}, "Argmin": {"keep_dims": False}}
 
 
-class Draft:
+class GraphSpec:
     """The tensors and nodes that a `GraphBuilder` has recorded.
 
     Each change is checked before it is made, so a refused one changes nothing.
     """
 
-    def __init__(self, name: str, scope: Scope) -> None:
+    def __init__(self, name: str, scope: ContextScope) -> None:
         scope.check_graph(name)
         self.name = name
         self.scope = scope

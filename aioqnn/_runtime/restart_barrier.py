@@ -13,7 +13,7 @@ from .._tasks.workers import spawn
 NOT_QUEUED = -1
 
 
-class Regrouping:
+class RestartBarrier:
     """Pauses the queue after an NPU restart, until each interrupted call is queued again or over.
 
     The calls come back one by one. Without the pause a lane would start the first to return, or a
