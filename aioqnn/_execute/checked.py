@@ -30,37 +30,44 @@ from .comparison import Mismatch, compare
 from .guard import Arrays, InputReader, is_overwritten
 from .magnitudes import SMALL, Scan
 from .on_cpu import answer_on_cpu, delivered, host_parts, is_heavy, joined, off_loop_if, profiled
+from .prebound import PreboundInputs
 from .runner import Runner, RunResult
-from .standing import Standing
 
 _logger = logging.getLogger("aioqnn.accuracy")
 
-#: Measuring more elements than this at once could hold the loop for half a millisecond.
+#: Measuring more elements than this at once could block the loop for half a millisecond.
 _HEAVY_TO_MEASURE = 1_000_000
 #: The model is compiled again if most of this many calls have failed.
 _RECENT_CALLS = 32
-#: The most compiles that a size makes in a process to mend faults.
+#: How often a size may be recompiled in one process to move faulty nodes to the host.
 _MOST_RECOMPILES = 16
 
 _DIFFERS = "the backend's result differs from the CPU's on inputs of this magnitude"
 
 
 class _Version:
-    """The size as it is compiled now, or was until a compile mended it."""
+    """One compile of a size, with its runner and the input ranges that it has been checked on.
+
+    A recompile that moves nodes to the host replaces it with a new version.
+    """
 
     def __init__(self, jit: Jit, placed: OneSize, runner: Runner) -> None:
         self.placed, self.runner = placed, runner
         self.interface = placed.interface if isinstance(placed, PlacedGraph) else placed.model
         self.placement = placement_of(self.interface)
         self.ranges: Ranges = jit.history.ranges(self.placement)
-        self.calls = 0  # that are running on it
+        self.calls = 0  # how many calls are running on it
         self.is_retired = False
         #: Whether it stores its inputs and outputs as the first version did.
         self.takes_raw = True
 
 
 class CheckedRunner:
-    """`make` gives the runner of a size that is on the device."""
+    """Runs one size, and compares a call with the CPU if its inputs are in a new range.
+
+    After a mismatch the CPU answers such calls, and the size may be recompiled with the faulty
+    nodes on the host. `make` builds the runner of a size that is on the device.
+    """
 
     def __init__(
         self, jit: Jit, dims: Mapping[str, int], placed: OneSize, make: Callable[[OneSize], Runner]
@@ -71,7 +78,8 @@ class CheckedRunner:
         self._reader = InputReader(jit, version.interface)
         self.inputs, self.outputs = version.runner.inputs, version.runner.outputs
         self.inputs_as_given, self.outputs_as_returned = self.inputs, self.outputs
-        #: If the compiler's check could not run it on the CPU, its user has been told already.
+        #: Whether calls are compared at all. They are not if the compiler could not run the model
+        #: on the CPU, which the user has been warned of.
         self._is_guarded = version.interface.rules is not None
         self._failures: collections.deque[bool] = collections.deque(maxlen=_RECENT_CALLS)
         self._recompiling: Task[None] | None = None
@@ -85,14 +93,14 @@ class CheckedRunner:
         return self._version.runner.parts
 
     def note_checked(self, inputs: Tensors) -> None:
-        """Count inputs on which the compiler's check has passed as a real call."""
+        """Record that these inputs passed the compiler's check, so that their range is trusted."""
         self._version.ranges.note_pass(self._reader.peaks_of(inputs))
 
     def has_checked(self, inputs: Tensors) -> bool:
         return self._version.ranges.covers(self._reader.peaks_of(inputs))
 
     def retire(self) -> None:
-        """Free it once the calls that are running on it have ended."""
+        """Free the size once the calls that are running on it have ended."""
         if self._recompiling is not None:
             self._recompiling.cancel()
         self._retire(self._version)
@@ -109,11 +117,14 @@ class CheckedRunner:
             if not (jit.checks_calls and self._is_guarded):
                 return await self._run_on(version, call, inputs, raw, out, level)
             if (arrays := reader.borrow(inputs)) is None:
-                if type(inputs) is Standing:  # a language model's step, which its load has checked
+                if (
+                    type(inputs) is PreboundInputs
+                ):  # a language model's step, which its load has checked
                     return await version.runner.run(call, inputs, raw=raw, out=out, level=level)
                 out = snapshot(out)
                 inputs = await reader.read(call, inputs)
-                if (arrays := reader.borrow(inputs)) is None:  # for its error
+                if (arrays := reader.borrow(inputs)) is None:
+                    # The inner runner raises the right error.
                     return await self._run_on(version, call, inputs, raw, out, level)
             if out is not None or version.ranges.failed or not version.takes_raw:
                 return await self._run_slow_path(version, call, inputs, arrays, raw, out, level)
@@ -177,7 +188,7 @@ class CheckedRunner:
         out: Any,
         level: int,
     ) -> RunResult:
-        """For a call that has `out`, or that may be in a range which has failed."""
+        """Run a call that has `out`, or whose inputs may be in a range that has failed."""
         if type(inputs) is dict:
             inputs = inputs.copy()
         if type(out) is not np.ndarray:
@@ -220,7 +231,11 @@ class CheckedRunner:
         out: Any,
         level: int,
     ) -> RunResult:
-        """What the caller gets for a call that the backend has run."""
+        """Decide what the caller gets for a call that the backend has run.
+
+        That is the backend's result if its inputs are in a checked range or it agrees with the CPU.
+        Otherwise it is the CPU's answer, or an error.
+        """
         jit, ranges, history = self._jit, version.ranges, self._history
         is_sampled = history.next_sampled <= LAST_SAMPLED_CALL and history.count_calls(
             self._reader.multiple(arrays)
@@ -267,7 +282,7 @@ class CheckedRunner:
         raw: bool,
         decides: bool,
     ) -> Task[Mismatch | None]:
-        """Compare copies, so that the comparison can outlive its call.
+        """Start comparing a call with the CPU, on copies, so that the task can outlive the call.
 
         If it `decides` whether a new range passes, other calls that are out of range wait for it.
         """
@@ -418,7 +433,7 @@ class CheckedRunner:
         return is_due and is_finite(found) and self._jit.policy.uses_host
 
     def _recompile(self, version: _Version, inputs: Tensors, found: list[float]) -> None:
-        """Have the compiler find the nodes at fault on these inputs, and switch to its result."""
+        """Recompile in the background, checking on these inputs, and switch to the new version."""
         jit, ranges = self._jit, version.ranges
 
         async def work(call: Call, record: Operation) -> None:

@@ -1,4 +1,7 @@
-"""Reading a call's inputs for the guard: their peaks on every call, and copies for a comparison."""
+"""Reads a call's inputs for `CheckedRunner`: their peaks, and copies for a comparison.
+
+An input's peak is the largest magnitude among its values.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +27,7 @@ Arrays = list[Array | None]
 
 
 class InputReader:
-    """It reads the calls to one size of a model."""
+    """Measures and copies the inputs of calls to one size of a model."""
 
     def __init__(self, jit: Jit, interface: GraphInterface | SplitModel) -> None:
         self._label, self._ports = jit.name, interface.inputs
@@ -34,11 +37,12 @@ class InputReader:
         self._names = [name if name in self._used else None for name in self._order]
         self._only = self._order[0] if len(self._order) == 1 else None
         first = next(iter(self._used.values()), None)
-        #: The place of an input whose first axis tells a batch multiple, and that axis's size.
+        #: The index of the input whose first axis shows the batch multiple, and that axis's size.
         self._rows = (
             (self._order.index(first.name), first.shape[0]) if first and first.shape else None
         )
-        #: Codes cannot leave their range, and their size says nothing of the values'.
+        #: The indexes of the quantized inputs. With raw=True they are not measured: codes cannot
+        #: leave their range, and their magnitude says nothing of the real values.
         self.codes = [
             at
             for at, name in enumerate(self._order)
@@ -58,7 +62,7 @@ class InputReader:
         ]
 
     def borrow(self, inputs: Any) -> Arrays | None:
-        """The arrays of a usual call, or None if it has to be `read`."""
+        """The call's arrays in the model's order, or None if they have to be `read` first."""
         if type(inputs) is not dict:
             inputs = {self._only: inputs}
         arrays: Arrays = []
@@ -74,7 +78,7 @@ class InputReader:
         return arrays
 
     async def read(self, call: Call, inputs: Any) -> Any:
-        """The inputs with arrays for lists and tensors. The runner says what else is wrong."""
+        """Turn inputs that are lists or tensors into arrays. The runner reports any other fault."""
         if not isinstance(inputs, Mapping):
             if self._only is None:
                 return inputs
@@ -91,7 +95,7 @@ class InputReader:
         return await off_loop_if(call, is_heavy(others), read)
 
     def multiple(self, arrays: Arrays) -> int:
-        """How many slices a call that has run had."""
+        """How many multiples of the compiled batch size a call had."""
         if self._rows is None or (array := arrays[self._rows[0]]) is None or not array.ndim:
             return 1
         return array.shape[0] // (self._rows[1] or 1) or 1

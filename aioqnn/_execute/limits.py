@@ -19,8 +19,8 @@ from .fast_path import MANY
 from .kernels import FLOAT32, measurer
 from .magnitudes import SMALL, Scan
 from .off_loop import off_loop
+from .prebound import PreboundInputs
 from .runner import Runner, RunResult
-from .standing import Standing
 
 _KIND, _SIZE = attrgetter("__class__", "dtype"), attrgetter("size")
 _FLOAT32_ARRAYS = {(np.ndarray, FLOAT32)}
@@ -55,7 +55,7 @@ class LimitsRunner:
         if type(inputs) is not dict:
             if type(inputs) is np.ndarray and len(self.inputs) == 1:
                 inputs = dict.fromkeys(self.inputs, inputs)
-            elif type(inputs) is Standing:  # a language model's cache, which the graph wrote
+            elif type(inputs) is PreboundInputs:  # a language model's cache, which the graph wrote
                 return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
             elif isinstance(inputs, Mapping):
                 inputs = dict(inputs)

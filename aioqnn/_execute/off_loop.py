@@ -7,7 +7,7 @@ from .._dispatch.call import Call
 from .._tasks.snapshot import snapshot
 from .._tasks.workers import compute, compute_to_end
 from .binding import Binder, Bound
-from .standing import Standing
+from .prebound import PreboundInputs
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ async def off_loop(call: Call, function: Callable[..., T], *args: Any, to_end: b
 
 async def bind(call: Call, binder: Binder, inputs: Any, raw: bool, out: Any) -> Bound:
     """`Binder.bind`, off the loop if it is slow."""
-    if type(inputs) is Standing:
+    if type(inputs) is PreboundInputs:
         return inputs.bound or inputs.keep(
             binder.borrow({**inputs}, raw) or await bind(call, binder, {**inputs}, raw, None),
             len(binder.outputs),

@@ -23,10 +23,10 @@ from .arrays import Array
 from .attempts import run_chain
 from .binding import Binder, Bound
 from .off_loop import bind, off_loop
+from .prebound import PreboundInputs
 from .runner import RunResult
 from .slicing import why_not_sliced
 from .stages import Edges, NpuStage, stages_of
-from .standing import Standing
 
 #: Copying more elements than this could block the loop for half a millisecond.
 _HEAVY = 500_000
@@ -84,10 +84,10 @@ class PartsRunner:
         result = RunResult({}, None, self.parts)
         result.ran = ran = []
         try:
-            if self._lone is not None and type(inputs) is Standing:
-                result.arrays = await self._run_standing(call, self._lone, inputs, level, ran)
+            if self._lone is not None and type(inputs) is PreboundInputs:
+                result.arrays = await self._run_prebound(call, self._lone, inputs, level, ran)
             else:
-                given = {**inputs} if type(inputs) is Standing else inputs
+                given = {**inputs} if type(inputs) is PreboundInputs else inputs
                 result.arrays = await self._run_stages(call, given, raw, snapshot(out), level, ran)
         except BaseException:
             call.unfinished = result
@@ -105,8 +105,8 @@ class PartsRunner:
         targets = dict(zip(self._results[::-1], outputs[::-1], strict=False))
         return dict(zip(self._given, bound.arrays, strict=False)), targets
 
-    async def _run_standing(
-        self, call: Call, stage: NpuStage, inputs: Standing, level: int, ran: list[Result]
+    async def _run_prebound(
+        self, call: Call, stage: NpuStage, inputs: PreboundInputs, level: int, ran: list[Result]
     ) -> Edges:
         bound = await bind(call, self._binder, inputs, True, None)
         if bound is not inputs.bound or not inputs.steps:

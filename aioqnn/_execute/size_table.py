@@ -1,4 +1,4 @@
-"""The sizes that a graph with open dimensions compiles for its calls, and when it lets one go."""
+"""The sizes that a graph with open dimensions has compiled, and the rules for evicting one."""
 
 import functools
 import logging
@@ -32,16 +32,16 @@ Key: TypeAlias = tuple[tuple[str, int], ...]
 
 #: The most sizes that a graph keeps of its own choosing.
 MOST_SIZES = 8
-#: A size that this many calls have not used can make room, and at most one does in as many calls.
-#: A compile that the machine made fail is tried again after as many.
+#: A size may be evicted once this many calls have not used it, and at most one is evicted in as
+#: many calls. A compile that failed for lack of resources is tried again after as many.
 STALE_AFTER = 512
 #: How far padding may move an output on the CPU, as a share of its peak.
 _PADDING_TOLERANCE = 0.01
-#: Among this many calls, it is too soon to tell which are unusual.
+#: During a graph's first this many calls, no input counts as an outlier.
 _EARLY_CALLS = 16
 
 _logger = logging.getLogger("aioqnn")
-#: Of every graph in the process, since they share a quarter of the machine's memory.
+#: The tables of every graph in the process, since they share a quarter of the machine's memory.
 _tables: "weakref.WeakSet[SizeTable]" = weakref.WeakSet()
 
 
@@ -61,7 +61,7 @@ class CompiledSize:
         self.checked: CheckedRunner | None = None
         #: Whether the task only loads it from the cache, which is worth waiting for.
         self.is_from_cache = False
-        self._calls = 0  # that are running on it
+        self._calls = 0  # how many calls are running on it
         self._is_retired = False
 
     async def run(self, call: Call, arrays: Tensors, out: Any, level: int) -> RunResult:
@@ -75,7 +75,7 @@ class CompiledSize:
                 self.retire()
 
     def retire(self) -> None:
-        """Free it once the calls that are running on it have ended."""
+        """Free the size once the calls that are running on it have ended."""
         self._is_retired = True
         if not self._calls and self.checked is not None:
             self.checked.retire()
@@ -83,7 +83,10 @@ class CompiledSize:
 
 
 class SizeTable:
-    """`make` gives the runner of a size that is on the device."""
+    """Compiles, loads and evicts the sizes of one graph.
+
+    `make` builds the runner of a size that is on the device.
+    """
 
     def __init__(self, jit: Jit, make: Callable[[OneSize], Runner]) -> None:
         self._jit, self._make, self._dims = jit, make, jit.original.dims
@@ -95,7 +98,7 @@ class SizeTable:
         _tables.add(self)
 
     def has_failed(self, key: Key) -> Task[None] | None:
-        """The compile that failed, unless it was for a passing reason and may be tried again."""
+        """The task of a size's failed compile. None if there is none, or it may be tried again."""
         if key not in self._failed:
             return None
         task, when = self._failed[key]
@@ -106,7 +109,7 @@ class SizeTable:
         return task
 
     def make_room(self, *, at_any_cost: bool) -> bool:
-        """Whether one more size fits, now that any which has fallen out of use is gone."""
+        """Evict sizes that have fallen out of use until one more fits, and say whether it does."""
         failures = sum(self.has_failed(key) is not None for key in [*self._failed])
         if failures >= MOST_SIZES and not at_any_cost:
             return False
@@ -128,7 +131,7 @@ class SizeTable:
 
     @property
     def memory(self) -> int:
-        """The bytes that its sizes hold, or will. From any thread."""
+        """The bytes that the table's sizes hold, or will once loaded. Any thread may read it."""
         if self._jit.owner.closed or self._jit.engine.closed:
             return 0
         return sum(one.memory for one in [*self.sizes.values()])
@@ -240,9 +243,10 @@ class SizeTable:
     async def _padded(
         self, call: Call, size: Lengths, flexibility: Flexibility, inputs: Tensors
     ) -> Tensors:
-        """The inputs at `size`, once the CPU has shown that padding leaves their answer as it is.
+        """Pad the inputs to `size`, and check on the CPU that this leaves their answer unchanged.
 
-        The probe has tried one size on samples. A model may still end at some length, say.
+        The earlier probe tried only one size, on samples. A model may still have a maximum length,
+        say.
         """
         sizes, cpu = self._dims.at(size, flexibility.padding), self._jit.cpu
         lengths, wanted = sizes.measure(inputs), sizes.each()[0]
@@ -295,7 +299,7 @@ class _PaddingError(Exception):
 
 
 def _cuts(flexibility: Flexibility) -> dict[str, tuple[Cut, ...]]:
-    """Those of the dimensions that are padded. The others' rules have not been put to the test."""
+    """How to cut each output back, for the padded dimensions only: no others have been tested."""
     names = [*flexibility.padding]
     return {
         output: tuple(cut for cut in cuts if flexibility.pads(names[cut.dimension]))

@@ -22,7 +22,7 @@ def _copy(error: Exception) -> Exception:
 
 
 class Task(Generic[T]):
-    """One piece of that work. Any number of calls may wait for it, and none can cancel it."""
+    """One background task. Any number of calls may wait for it, and none of them can cancel it."""
 
     _value: T
 
@@ -38,7 +38,7 @@ class Task(Generic[T]):
         self._scope.cancel()
 
     async def wait(self, call: Call) -> None:
-        """Wait for its end, or raise when `call` times out, is cancelled or is closed."""
+        """Wait for the task to end, or raise when `call` times out, is cancelled or is closed."""
         if not self.done:
             with call.interruptible():
                 await self._ended.wait()
@@ -63,7 +63,10 @@ class Task(Generic[T]):
 
 
 class Background:
-    """Closing the model or its backend cancels its tasks. They do not keep it open."""
+    """The background tasks of one model.
+
+    Closing the model or its backend cancels them. They do not keep it open.
+    """
 
     def __init__(self, engine: Engine, owner: NativeModel) -> None:
         self._engine, self._owner = engine, owner

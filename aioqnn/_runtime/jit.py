@@ -37,7 +37,10 @@ _logger = logging.getLogger("aioqnn")
 
 
 class Jit:
-    """It is shared by the runners of one graph, and used on the engine's loop."""
+    """The state that the runners of one plain ONNX model share, and its background compiles.
+
+    Use it on the engine's loop.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,8 @@ class Jit:
             engine, self.background, owner.name, original.on_host(), original.held_weights
         )
         engine.add_host(owner, self.cpu)
-        #: The comparison that calls out of range wait for, since it may bring them into range.
+        #: The running comparison. Calls with inputs in an unchecked range wait for it, since it may
+        #: cover their range too.
         self.comparison: Task[Any] | None = None
         self.is_first_call = True
         self._last_failure: Task[None] | None = None
@@ -100,7 +104,7 @@ class Jit:
         return task
 
     async def find(self, dims: Mapping[str, int]) -> Model | SplitModel | None:
-        """One size, if the cache has it compiled and checked."""
+        """The model at these dims, if the cache has it compiled and checked."""
         options = self.original.options._replace(verify=None if self.is_checked else False)
         found = await offload(self.original.compiled, dims, options)
         return None if isinstance(found, Later) else self._accepted(found)
@@ -113,7 +117,7 @@ class Jit:
         *,
         rebuild: bool = False,
     ) -> Model | SplitModel:
-        """One size, checked on `inputs` or else on samples."""
+        """Compile the model at these dims, and check it on `inputs`, or else on samples."""
         verify = (inputs or None) if self.is_checked else False
         async with following(self._progress) as path:
             options = self.original.options._replace(verify=verify, progress=path)
@@ -169,7 +173,9 @@ class Jit:
             await offload(self.original.write_history, self.history.to_bytes())
 
     def go_unchecked(self, why: UnusableError) -> None:
-        """The CPU cannot run the model: raise if a check is required, or else warn once."""
+        """Stop comparing calls, since the CPU cannot run the model. Raises if a check is
+        required.
+        """
         unchecked = f"The calls of {self.name} cannot be compared with the CPU. {why.args[0]}"
         if self.policy.check == "required":
             raise ModelError(f"{unchecked}\nTo run it without a check, load it with verify=False.")
@@ -187,7 +193,10 @@ def placement_of(model: object) -> str:
 
 
 def check_room_for_cpu_copy(onnx: CompileInput) -> None:
-    """The backend holds the weights once, and ONNX Runtime twice while it opens the model."""
+    """Raise if the machine has too little memory for a model and its copy on the CPU.
+
+    The backend holds the weights once, and ONNX Runtime twice while it opens the model.
+    """
     if (needed := 3 * sum(file.size for file in onnx.files)) > (total := machine.total_memory()):
         raise ModelError(
             f"{onnx.source.label} needs about {needed / 1e9:.1f} GB with the copy on the "

@@ -39,7 +39,7 @@ class Loaded(NamedTuple, Generic[R]):
     model: NativeModel
     graphs: list[Placed]
     accuracy: AccuracyReport | None
-    #: For a plain ONNX model that is kept for the CPU: what keeps it, and its graph's runner.
+    #: For a plain ONNX model that is kept for the CPU: its `Jit`, and its graph's runner.
     onnx: "tuple[Jit, R] | None" = None
 
 
@@ -61,7 +61,11 @@ async def load(
     cancel: Token | None,
     make_runner: "Callable[[Jit, Placed | None, Call], Awaitable[R]]",
 ) -> Loaded[R]:
-    """`make_runner` is for a plain ONNX model that is kept. It gets what has been compiled."""
+    """Identify a model, compile it if need be, and put it on the device.
+
+    `make_runner` builds the runner of a plain ONNX model that is kept for the CPU, from what has
+    been compiled.
+    """
     rank_of(priority)
     driver = engine.driver
     settings = Settings.resolve(driver.library.name, options, driver.settings)
@@ -139,7 +143,10 @@ def _to_keep(
     pad: Mapping[str, object] | None,
     options: ModelOptions,
 ) -> "tuple[Original, History] | None":
-    """What a plain ONNX model needs after its load, unless it is unchecked and has one shape."""
+    """The original files and call history that a plain ONNX model needs after its load.
+
+    It is None for a model that is not checked and has only one shape.
+    """
     from .._prepare.original import Original, open_dims
     from .jit import check_room_for_cpu_copy
 

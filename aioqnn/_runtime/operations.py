@@ -96,7 +96,7 @@ async def perform(
 
 @asynccontextmanager
 async def freeing_on_failure(engine: Engine, owner: NativeModel) -> AsyncIterator[None]:
-    """A block that loads. A caller that gives up does not wait for what it had to be freed."""
+    """Free a model if the block that loads it fails. A cancelled caller does not wait for that."""
     try:
         yield
     except BaseException as error:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._borrowing import limited
 from .._execute.arrays import Array
-from .._execute.standing import Standing
+from .._execute.prebound import PreboundInputs
 from .._model.decoder import LOGITS
 from .._runtime.choices import ProfileLevel, rank_of
 from .._tasks.workers import compute_to_end, offload
@@ -32,7 +32,7 @@ class Stepper:
         self._encoded = encoded or {}
         self._cache: Cache | None = None
         self._reader: Graph | None = None  # a cancelled call of this may still be reading the cache
-        self._standing: tuple[Graph, Standing] | None = None
+        self._prebound: tuple[Graph, PreboundInputs] | None = None
         self.running = False
         self._logits = {
             graph: LogitsReader(decoder.name, graph.outputs[LOGITS], decoder.vocab_size)
@@ -78,10 +78,10 @@ class Stepper:
         """
         if step.chunk_length > 1:
             return {**fresh, **past, **self._encoded}
-        if self._standing is None or self._standing[0] is not graph:
+        if self._prebound is None or self._prebound[0] is not graph:
             copies = {name: array.copy() for name, array in fresh.items()}
-            self._standing = graph, Standing({**copies, **past, **self._encoded})
-        inputs = self._standing[1]
+            self._prebound = graph, PreboundInputs({**copies, **past, **self._encoded})
+        inputs = self._prebound[1]
         for name, array in fresh.items():
             inputs[name][...] = array
         return inputs

@@ -7,7 +7,7 @@ from .attempts import Step
 from .fast_path import Bound
 
 
-class Standing(dict[str, Array]):
+class PreboundInputs(dict[str, Array]):
     """The inputs of a raw call to one graph, which their owner rewrites in place between calls.
 
     Nothing is checked after the first call. Each call may write over the outputs of the last.
