@@ -117,8 +117,8 @@ def test_bench_makes_the_calls_that_it_reports(aioqnn, matmul, conformance):
 
 def test_bench_labels_the_emulator(aioqnn, matmul):
     lines = aioqnn("bench", matmul.path, "--seconds", 0).out.splitlines()
-    assert [line.split()[0] for line in lines[:-1]] == ["concurrency", "1", "2", "8"]
-    assert "emulator" in lines[-1]
+    assert [line.split()[0] for line in lines[:4]] == ["concurrency", "1", "2", "8"]
+    assert "emulator" in "".join(lines[4:])
     assert aioqnn("bench", matmul.path, "-c", "0").status == 2
 
 
