@@ -176,7 +176,8 @@ async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool 
     }
     for one in paths.values():
         _check_file(one, model)
-    manifest = manifest_beside(path) if to.as_onnx else None
+    is_several = to.is_folder or isinstance(compiled, SizedModel)
+    manifest = manifest_beside(path) if to.as_onnx and is_several else None
     if manifest:  # one of an earlier compile must never list files of this one
         await offload(manifest.unlink, True)
     written: dict[Size, Sequence[Path]] = {}
@@ -184,10 +185,8 @@ async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool 
         written[size] = await export(
             its, paths[size], format="onnx" if to.as_onnx else "binary", embed=embed
         )
-    if manifest and (to.is_folder or isinstance(compiled, SizedModel)):
+    if manifest:
         await write_manifest(manifest, model.stem, compiled, written)
-    else:
-        manifest = None
     return _Written([*models.values()], [one for its in written.values() for one in its], manifest)
 
 

@@ -14,6 +14,7 @@ from aioqnn.cli.demo_models import Array, DemoModel
 from aioqnn.cli.parameters import BackendOption, JsonOption, SocOption
 from aioqnn.cli.status import Status
 from aioqnn.cli.telemetry import exporting
+from aioqnn.graph import use_made_up_inputs
 from aioqnn.profile import Profile
 
 CALLS = 8
@@ -78,7 +79,9 @@ async def _has_only_integers(backend: aioqnn.Backend) -> bool:
 
 
 async def _load(backend: aioqnn.Backend, model: DemoModel) -> aioqnn.Graph:
-    return (await backend.load(model.onnx, name=model.name)).graph()
+    graph = (await backend.load(model.onnx, name=model.name)).graph()
+    use_made_up_inputs(graph)  # the demo compares the results itself
+    return graph
 
 
 async def _run(graph: aioqnn.Graph, model: DemoModel) -> _Result:
