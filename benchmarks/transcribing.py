@@ -3,6 +3,7 @@
 python -m benchmarks.transcribing
 
 It needs transformers, whose extractor uses PyTorch where that is installed and NumPy elsewhere.
+USE_TORCH=0 makes it use NumPy.
 """
 
 import json
@@ -84,19 +85,20 @@ async def write_shell(folder: Path) -> Path:
 
 
 class Script:
-    """The device computes nothing, so each step's logits are replaced once they have been read."""
+    """The device computes nothing, so its logits are noise, and the next token's is raised."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
-        self.step = 0
+        self.step, self._stored = 0, None
         noise, read = (
             np.random.default_rng(0).normal(0, 2, VOCAB).astype("f"),
             LogitsReader.__call__,
         )
 
         def scripted(reader: LogitsReader, stored: np.ndarray, count: int) -> np.ndarray:
+            if stored is not self._stored:  # every step of a model writes to the same array
+                self._stored, stored[...] = stored, noise.reshape(stored.shape)
             logits = read(reader, stored, count)
-            logits[:] = noise
             logits[self.tokens[self.step % len(self.tokens)]] = 20
             self.step += 1
             return logits

@@ -7,6 +7,9 @@ from .._execute.kernels import coder_for
 from ..errors import ExecutionError
 from ..tensor import TensorInfo
 
+with np.errstate(invalid="ignore"):  # some of the codes are signalling NaNs
+    _FLOAT16_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
 
 class LogitsReader:
     def __init__(self, name: str, info: TensorInfo, vocab_size: int) -> None:
@@ -23,9 +26,13 @@ class LogitsReader:
         logits = real.reshape(-1)[: self._vocab_size]
         if is_quantized(self._info):
             return logits.astype(np.float32, copy=False)
+        if logits.dtype == np.float16:  # a table takes a third of the time that NumPy's cast does
+            logits = _FLOAT16_VALUES.take(logits.view(np.uint16), mode="wrap")
+        else:
+            logits = np.array(logits, np.float32)  # a copy does not keep the other rows alive
         if not np.isfinite(logits.max()):
             raise ExecutionError(
                 f"{self._name} gave logits that are not finite: a value has left the backend's "
                 "range. Quantize the model, or export it again."
             )
-        return np.array(logits, np.float32)  # a copy, which does not keep the other rows alive
+        return logits
