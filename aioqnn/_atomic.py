@@ -68,7 +68,8 @@ def _replace(partial: Path, path: Path) -> None:
 
 
 def _partial_name(path: Path) -> Path:
-    start = path.name.encode(errors="ignore")[:64].decode(errors="ignore")  # the limit is in bytes
+    # File systems limit a name's bytes.
+    start = path.name.encode(errors="ignore")[:64].decode(errors="ignore")
     return path.with_name(f"{start}.{os.urandom(6).hex()}{PARTIAL}")
 
 
@@ -83,7 +84,7 @@ def remove_unfinished() -> None:
 
 
 def _open_nameless(folder: Path) -> BinaryIO | None:
-    """On Linux, a file that vanishes with its process, even one that is killed."""
+    """Open an unnamed file, which vanishes even if its process is killed. None if not on Linux."""
     try:
         return open(os.open(folder, vars(os)["O_TMPFILE"] | os.O_RDWR, 0o666), "r+b")
     except (KeyError, OSError):

@@ -20,7 +20,7 @@ if sys.platform == "win32":
     _LONGEST_PATH = 1 << 15
 
     def open_removable(path: str | os.PathLike[str], flags: int) -> int:
-        """An opener for reading, whose file can still be renamed and removed."""
+        """An opener for `open` that reads a file while letting others rename and remove it."""
         handle = _kernel.CreateFileW(os.fspath(path), _READ, _SHARE_ALL, None, _EXISTING, 0, None)
         if handle == _NO_FILE:
             raise ctypes.WinError(ctypes.get_last_error())

@@ -8,7 +8,7 @@ ORT_STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?
 
 
 def listed(items: Sequence[str], most: int = 20) -> str:
-    """The first items, and how many more there are."""
+    """Join the first `most` items with commas, and say how many more there are."""
     shown = ", ".join(item[:300] for item in items[:most])
     return f"{shown} and {len(items) - most} more" if len(items) > most else shown
 

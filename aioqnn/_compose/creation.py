@@ -74,7 +74,7 @@ class GraphCreation:
                     self._finalize(profile, signal)
         except QnnError as error:
             if not isinstance(error, GraphError) and self._handle:
-                raise  # stopped, not refused
+                raise  # it was interrupted, not refused, and can be resumed
             self._failure = f"{error.args[0]}{self._suspect(error.log)}\n{_SPOILED}"
             raise type(error)(self._failure, code=error.code, log=error.log) from None
 

@@ -22,7 +22,7 @@ def is_borrowable(array: Array, dtype: np.dtype[Any]) -> bool:
 
 
 def is_quantized(info: TensorInfo) -> bool:
-    """Whether the tensor's codes stand for the real values that users give and get."""
+    """Whether a tensor is stored as quantized codes, while users give and get real values."""
     return info.quantization is not None and info.dtype.kind == "f"
 
 

@@ -94,7 +94,7 @@ async def run(
             else:
                 plan = await bound.submit(engine, call, level, mode)
             barrier.note(call, plan.epoch)
-            while call.job is not None:  # `call.pause()`, in fewer steps
+            while call.job is not None:  # this is `call.pause()`, inlined for speed
                 if call.deadline or call.error is not None:
                     call.check()
                 await call.wait(call.deadline, call.abandon)
@@ -143,7 +143,7 @@ def _failure(graph: NativeGraph, result: Result) -> QnnError:
     _, status, start, end, _ = result
     who, doing = graph.context.driver.library.who, f"run {graph.context.name}"
     error = error_for(status, who=who, doing=doing, error=ExecutionError)
-    if status in (ABORTED, TIMED_OUT):  # nobody asked it to stop
+    if status in (ABORTED, TIMED_OUT):  # no caller asked for the abort, so it is a failure
         error = ExecutionError(error.args[0], code=status)
     return logs.explain(error, start, end)
 

@@ -216,7 +216,7 @@ class Binder:
         """
         arrays, out = bound.arrays, bound.out
         results = {}
-        for index, name in self._places:  # in half the time of dict(zip(..., strict=))
+        for index, name in self._places:  # a loop takes half the time of dict(zip(..., strict=))
             results[name] = arrays[index]
         if bound.after:
             results.update(self._on_lanes.results(bound))

@@ -58,7 +58,8 @@ class _Version:
         self.ranges: Ranges = jit.history.ranges(self.placement)
         self.calls = 0  # how many calls are running on it
         self.is_retired = False
-        #: Whether it stores its inputs and outputs as the first version did.
+        #: Whether raw calls can go straight to it, because it stores its tensors as the first
+        #: version did.
         self.takes_raw = True
 
 

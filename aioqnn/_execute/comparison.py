@@ -19,7 +19,7 @@ from .on_cpu import joined
 class Mismatch(NamedTuple):
     """A call whose outputs do not agree with the CPU's."""
 
-    #: The slice of its batch that was furthest off.
+    #: The inputs of the batch's slice that was furthest off.
     inputs: Tensors
     #: Which output is off and by how much, as a clause.
     cause: str

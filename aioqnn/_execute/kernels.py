@@ -15,7 +15,8 @@ from .._dispatch import extension
 from ..tensor import TensorInfo
 from .arrays import Array, is_borrowable, is_quantized
 
-#: Takes a contiguous, aligned array of the tensor's `dtype`, and gives what the device reads.
+#: A function that turns a contiguous, aligned array of a tensor's `dtype` into what the device
+#: reads.
 Convert: TypeAlias = Callable[[Array], Array | None]
 
 FLOAT32 = np.dtype(np.float32)

@@ -16,7 +16,7 @@ from .arrays import Array, is_borrowable
 from .fast_path import Bound
 from .kernels import FLOAT32, Coder
 
-#: A tensor of fewer elements is converted in about the time that it takes to hand it over.
+#: A smaller tensor is converted in about the time that handing it to a lane takes.
 _LARGE = 30_000
 
 

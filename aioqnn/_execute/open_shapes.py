@@ -31,7 +31,7 @@ from .runner import Runner, RunResult
 from .shapes import ShapesRunner
 from .size_table import MOST_SIZES, STALE_AFTER, CompiledSize, Key, SizeTable, key_of
 
-#: How many shapes are remembered, so as to tell one that recurs.
+#: How many shapes are remembered, in order to notice one that recurs.
 _MOST_SEEN = 4096
 
 _NOT_COMPILED = "no size that is compiled fits this call's shape"
@@ -64,7 +64,7 @@ class OpenShapesRunner:
             padding = {name: ahead.padding[name] for name in ahead.sizes.lists}
             self._flexibility = Flexibility((), padding, ahead.cuts)
         self._probing: Task[None] | None = None
-        self._probe_from = 0  # the call from which a probe that failed may be tried again
+        self._probe_from = 0  # the call count from which a failed probe may be tried again
         #: The calls that came while the probe ran, one for each shape that may be worth a compile.
         self._early: dict[Key, tuple[Lengths, Tensors]] = {}
         self._seen: collections.OrderedDict[Key, int] = collections.OrderedDict()
@@ -182,7 +182,7 @@ class OpenShapesRunner:
         }
 
     def _real(self, arrays: Tensors, copy: bool) -> Tensors:
-        """The arrays in the model's own types."""
+        """Convert the arrays to the ONNX model's own types, as copies if `copy` is set."""
         values = {
             k: to_storage(one, real_valued(self.inputs[k]), self._where(k), raw=False, narrow=False)
             for k, one in arrays.items()
@@ -235,7 +235,9 @@ class OpenShapesRunner:
         return min(fitting, key=lambda entry: sum(entry.size.values()), default=None)
 
     def _is_wanted(self, lengths: Lengths) -> bool:
-        """Count a call that has no size of its own, and say whether it may get one."""
+        """Count a call that has no size of its own, and say whether one should be
+        compiled for it.
+        """
         if self._flexibility is None:
             recurs = self._count(key_of(lengths)) == 2
             is_new = self._early_key(lengths) not in self._early

@@ -1,4 +1,4 @@
-"""The runners of a plain ONNX model, which is kept for the CPU and for later compiles."""
+"""Builds the runners of a plain ONNX model, which is kept for the CPU and later compiles."""
 
 from collections.abc import Callable, Mapping
 

@@ -14,7 +14,7 @@ class PreboundInputs(dict[str, Array]):
     """
 
     bound: Bound | None = None
-    steps: Sequence[Step] = ()  # for a model of parts
+    steps: Sequence[Step] = ()  # the graphs and their arrays, for a model of parts
 
     def keep(self, bound: Bound, outputs: int) -> Bound:
         """Remember a binding for later calls, unless an input was converted into a copy.

@@ -47,7 +47,7 @@ class Runner(Protocol):
 
     @property
     def inputs_as_given(self) -> Mapping[str, TensorInfo]:
-        """Its inputs, with None for each axis that is padded, and so may be of any length."""
+        """The inputs, with None for each axis that is padded, and so may be of any length."""
 
     @property
     def outputs_as_returned(self) -> Mapping[str, TensorInfo]:

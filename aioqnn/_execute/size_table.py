@@ -56,7 +56,7 @@ class CompiledSize:
 
     def __init__(self, size: Lengths, memory: int, last_used: int) -> None:
         self.size, self.memory, self.last_used = size, memory, last_used
-        #: It pads calls for `checked`, and cuts their outputs back.
+        #: The runner that calls go to. It wraps `checked`, with padding if this size needs it.
         self.runner: Runner | None = None
         self.checked: CheckedRunner | None = None
         #: Whether the task only loads it from the cache, which is worth waiting for.
@@ -206,7 +206,7 @@ class SizeTable:
                 except UnusableError:
                     pass
             if padded and not (jit.policy.uses_host and await self._is_usual(padded)):
-                padded = None  # junk would move nodes, or refuse the size, for every later call
+                padded = None  # outliers would move nodes, or refuse the size, for every later call
             model = await jit.compile(record, size, padded)
             try:
                 await self._load(entry, flexibility, call, record, model)

@@ -15,7 +15,7 @@ TYPES = {f"tensor({_SPELLINGS.get(name, name)})": np.dtype(name) for name in DTY
 
 
 class Feeds:
-    """`inputs` is what a session's `get_inputs()` gives, and has only `TYPES`."""
+    """Checks feeds against a session's `get_inputs()`, whose types must all be in `TYPES`."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._inputs = [(one.name, TYPES[one.type], tuple(one.shape)) for one in inputs]

@@ -153,7 +153,7 @@ class _Portal:
                 handler(*caught)
 
     def start_soon(self, request: _Request[T]) -> None:
-        """It takes no lock, and so may be called from a finalizer."""
+        """Start a request on the loop. It takes no lock, and so a finalizer may call it."""
         self._loop.call_soon_threadsafe(self._start, request)
 
     def finish(self, request: _Request[T], run_options: Any) -> None:
@@ -218,7 +218,7 @@ def call_soon(work: Callable[[], Awaitable[object]]) -> None:
 
 
 def _after_fork() -> None:
-    """The loop's thread is the parent's. The loop is kept, since closing it would deafen that."""
+    """Forget the parent's portal in a forked child. Closing its loop would break the parent's."""
     global _portal, _starting
     _inherited.append(_portal)
     _portal, _starting = None, threading.Lock()

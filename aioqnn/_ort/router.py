@@ -44,7 +44,10 @@ def is_strict(options: Mapping[str, Any]) -> bool:
 
 
 class Router:
-    """It holds nothing of its session, so that dropping the session frees the model at once."""
+    """Sends each of a session's calls to the NPU or to ONNX Runtime's CPU.
+
+    It does not refer to its session, so that dropping the session frees the model at once.
+    """
 
     def __init__(self, session: Any, source: str | bytes, options: Mapping[str, Any]) -> None:
         self._source, self._options = source, options
@@ -141,7 +144,7 @@ class Router:
             portal.call(graph.ready)
 
     def run(self, names: Sequence[str] | None, feed: Any, run_options: Any, on_cpu: Run) -> Any:
-        """`on_cpu` is ONNX Runtime's own `run`, which also raises for whatever it finds wrong."""
+        """Run a call. `on_cpu` is ONNX Runtime's own `run`, which also raises for bad feeds."""
         if self._reason is not None or (run_options is not None and run_options.terminate):
             return on_cpu(names, feed, run_options)
         arrays = self._feeds.arrays(feed) if isinstance(feed, dict) else None

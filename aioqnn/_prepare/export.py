@@ -46,7 +46,7 @@ async def write_manifest(
     model: Model | SplitModel | SizedModel,
     written: Mapping[Size, Sequence[Path]],
 ) -> None:
-    """`written` holds what `export` gave for each size."""
+    """Write a compiled folder's manifest. `written` holds the files of each size."""
     models = {size: files[0].name for size, files in written.items()}
     names = [file.name for files in written.values() for file in files]
     made = manifest.Manifest(name, Sizes(name, {}, {}, {}), models, names, {}, {}, model.accuracy)

@@ -1,4 +1,4 @@
-"""Composes the graphs of a DLC file or a model library. For child processes: it can crash.
+"""Composes the graphs of a DLC file or a model library. It can crash, so only a child runs it.
 
 Both take the backend's interface table by value, at the size that it had in the SDK that built
 them, and that size cannot be asked for. Windows and AArch64 pass such a struct by address, so a

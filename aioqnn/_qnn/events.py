@@ -73,8 +73,9 @@ def read_events(library: Library, profile: CData) -> list[RawEvent]:
     return events
 
 
-# As the C core writes an event (`record` in _dispatch/c/events.c): depth, type, unit, the value's
-# data type, its bits, the timestamp, then the lengths of the three strings that follow.
+# The layout in which the C core writes an event (`record` in _dispatch/c/events.c): depth, type,
+# unit, the value's data type, its bits, the timestamp, then the lengths of the three strings that
+# follow.
 _RECORD = struct.Struct("<4I2Q2IQ")
 
 

@@ -31,7 +31,7 @@ def link_cffi() -> bool:
 
 
 def _in_load_order() -> Iterator[str]:
-    """The loaded libraries. A handle is a `struct link_map`: address, name, dynamic, next."""
+    """The loaded libraries' paths, read from the loader's list of `struct link_map`."""
     link = ctypes.CDLL(None)._handle
     while link:
         yield os.fsdecode(ctypes.c_char_p.from_address(link + 8).value or b"")

@@ -94,7 +94,7 @@ class Library(Table):
             "win-amd64",
         )
         self.narrows_int64 = self.name == "htp"  # it computes 64-bit integers in 32 bits
-        #: The same for every path that leads to one loaded copy.
+        #: A number that is the same for every path that leads to this loaded library.
         self.identity = address(self.provider)
         #: Held over every call but execute, signalTrigger and power control. Two loads at once can
         #: crash a library even through different backend handles.

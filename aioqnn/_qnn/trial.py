@@ -17,7 +17,7 @@ _ERRORS = 1
 
 
 def printing_log(library: Library) -> CData:
-    """A log with no callback, so that the backend prints its errors."""
+    """Create a log handle with no callback, so that the backend prints its errors."""
     return handles.create_log(library, ffi.NULL, _ERRORS)
 
 

@@ -1,1 +1,1 @@
-"""What stands behind a Backend, a Context and a Graph: native handles and their lifetimes."""
+"""The native handles behind a Backend, a Context and a Graph, and their lifetimes."""

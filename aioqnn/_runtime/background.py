@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def _copy(error: Exception) -> Exception:
-    """Only our own errors are known to survive copying. A `progress` function may raise any."""
+    """Copy an error if it is one of aioqnn's. Others may not survive copying."""
     return copy.copy(error) if isinstance(error, QnnError) else error
 
 
@@ -89,7 +89,7 @@ class Background:
         return task
 
     async def wait(self, call: Call) -> None:
-        """Return once no task is left, counting those that the others start."""
+        """Wait until no task is left, including any that the running ones start."""
         while self._tasks:
             await (task := next(iter(self._tasks))).wait(call)
             self._tasks.pop(task, None)

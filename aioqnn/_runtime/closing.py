@@ -82,7 +82,7 @@ class Teardown:
             work.result()
 
     def _is_idle(self) -> bool:
-        """Whether freeing would have nothing to wait for."""
+        """Whether no call, load or host session is running, so that freeing need not wait."""
         engine = self._engine
         if self not in process.live:
             return not self.changing.locked()

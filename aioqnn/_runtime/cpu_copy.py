@@ -56,7 +56,8 @@ class CpuCopy(HostSession):
         self.unusable: UnusableError | None = None
         self._opening: Task[None] | None = None
         self._path: str | None = None
-        self._views: dict[str, memoryview] = {}  # of its weights' files, while it is opened
+        # The contents of its weights' files, while it is being opened.
+        self._views: dict[str, memoryview] = {}
         self._users = 0
         self._keep_until = 0.0
         self._timer: anyio.CancelScope | None = None
@@ -78,7 +79,7 @@ class CpuCopy(HostSession):
         self.keep_for(AFTER_COMPARING)
 
     def _open_now(self) -> None:
-        with self._part.onnx.open(), ExitStack() as views:  # a changed file raises here
+        with self._part.onnx.open(), ExitStack() as views:  # this raises if the file has changed
             self._views = {k: views.enter_context(one.open()) for k, one in self._weights.items()}
             try:
                 self._path = self._unchanged_path()
@@ -106,7 +107,8 @@ class CpuCopy(HostSession):
             return None
 
     def _model(self) -> bytes | str:
-        # ONNX Runtime holds the GIL while it parses bytes, and then keeps them. A path has neither.
+        # ONNX Runtime holds the GIL while it parses bytes, and then keeps them. Given a path, it
+        # does neither.
         return self._path or super()._model()
 
     def _configure(self, options: Any) -> None:

@@ -123,7 +123,7 @@ class Engine:
             context.close()
 
     def gauges(self) -> tuple[int, int, float]:
-        """Calls waiting, calls running, and busy seconds. From any thread."""
+        """The numbers of calls waiting and running, and the busy seconds. Any thread may ask."""
         if self.forked:
             return 0, 0, 0.0  # the core's lock may have been held at the fork
         counts = self.dispatcher.core.counts()
@@ -180,7 +180,9 @@ class Engine:
         context: NativeContext | None = None,
         discard: Callable[[T], object] | None = None,
     ) -> T:
-        """`run_blocking`, off the loop. If the caller is cancelled, `discard` gets the result."""
+        """Call `run_blocking` on a worker. If the caller is cancelled, `discard` gets the
+        result.
+        """
         self.check()
         return await offload(self.run_blocking, function, context, discard=discard)
 

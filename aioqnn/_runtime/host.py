@@ -18,7 +18,7 @@ from .._tasks.workers import when_given_up
 from .._words import ORT_STATUS
 from ..errors import ClosedError, ExecutionError, ModelError, UnsupportedError
 
-_FATAL_ONLY = 4  # its errors reach the caller as exceptions, and need no copy on stderr
+_FATAL_ONLY = 4  # ONNX Runtime's errors reach the caller as exceptions, so it need not log them
 
 _opened: "weakref.WeakSet[HostSession]" = weakref.WeakSet()
 

@@ -1,4 +1,4 @@
-"""What a plain ONNX model needs after its load: the CPU's copy, its history, and more compiles."""
+"""What a plain ONNX model needs after its load: a CPU session, a history, and more compiles."""
 
 import hashlib
 import logging
@@ -147,7 +147,8 @@ class Jit:
                 self.original.target.settings,
                 lambda context: load_context(engine, call, record, own, 0, context),
             )
-            # It is added first, so that a close on another thread either sees it or is seen.
+            # The size is added before the check below, so that a close on another thread either
+            # frees it or is noticed.
             owner.contexts = [*owner.contexts, *own.contexts]
             owner.hosts = [*owner.hosts, *own.hosts]
             if owner.closed:

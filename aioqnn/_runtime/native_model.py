@@ -17,7 +17,7 @@ class NativeModel:
         self.name, self.priority, self.priority_number = name, priority, rank_of(priority)
         self.contexts: list[NativeContext] = []
         self.hosts: list[HostSession] = []
-        self.is_one_binary = True  # so that it can be saved as one
+        self.is_one_binary = True  # whether the model can be saved as one context binary
         self.closed = False
         #: The profile of the load, or of the last finalize.
         self.profile: Profile | None = None

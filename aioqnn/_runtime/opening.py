@@ -23,7 +23,7 @@ from .request import BackendArguments
 if TYPE_CHECKING:
     from ..options import OpPackage
 
-_SPARE_SLOTS = 2  # for calls that start while a trigger is still on its way to an old slot
+_SPARE_SLOTS = 2  # for calls that start while an abort is still on its way to an old slot
 
 
 class Opened(NamedTuple):

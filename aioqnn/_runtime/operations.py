@@ -34,7 +34,7 @@ def operation(
     cancel: Token | None,
     owner: NativeModel | None = None,
 ) -> Iterator[tuple[Call, Operation]]:
-    """A block with a span, whose awaits end with the timeout, the token, or a close."""
+    """Run a load or the like under a span. The timeout, the token or a close cancels the block."""
     engine.check()
     call = engine.dispatcher.begin(f"the {kind} of {name}", owner, 0, timeout, cancel)
     try:
@@ -55,7 +55,7 @@ async def perform(
     context: NativeContext | None = None,
     discard: Callable[[T], object] | None = None,
 ) -> T:
-    """Run ``function(profile, signal)`` as `Engine.run` does, inside an `operation`."""
+    """Call ``function(profile, signal)`` on a worker, as the native step of an `operation`."""
     driver = engine.driver
     signals = OneSignal(driver.library, driver.backend)
     timed = driver.signals.timeouts and (call.token is None or not driver.signals.aborts)
@@ -78,7 +78,8 @@ async def perform(
                 if not signal or error.code != NOT_SUPPORTED:
                     raise
                 result = function(profile, None)
-                driver.signal_on[takes_signal] = False  # it claimed what it cannot do
+                # The backend claimed to take a signal, and does not.
+                driver.signal_on[takes_signal] = False
             record.timing = start, perf_counter_ns()
             if profile:
                 record.events = read_events(driver.library, profile)
@@ -113,7 +114,7 @@ async def freeing_on_failure(engine: Engine, owner: NativeModel) -> AsyncIterato
 
 
 def may_need_rebuilding(error: ModelError) -> bool:
-    """A new driver may refuse what the old one made. Compiling again makes no room, though."""
+    """Whether compiling a cached model again may cure this load error, as after a driver update."""
     return not isinstance(error, DeviceFullError) and error.code not in DEVICE_STATES
 
 
@@ -125,7 +126,7 @@ async def load_context(
     level: int,
     context: NativeContext,
 ) -> None:
-    """Load one of a model's binaries. The record covers them all."""
+    """Load one of a model's binaries, and add its timing and events to the model's `record`."""
     timing, events = record.timing, record.events
     record.events = ()
     await perform(

@@ -43,7 +43,7 @@ class PlacedGraph(NamedTuple):
 class PlacedParts(NamedTuple):
     model: SplitModel
     parts: list[NativeGraph | HostSession]  # one for each part of the model
-    batch_multiples: bool | None = False  # the option of that name
+    batch_multiples: bool | None = False  # the value of ``Options.batch_multiples``
 
 
 class PlacedSizes(NamedTuple):

@@ -51,7 +51,9 @@ class PowerManager:
         return mode
 
     def update(self) -> _Change | None:
-        """Start to apply the mode that is now wanted. It goes on if the caller is cancelled."""
+        """Start applying the mode that is now wanted. The change goes on if the caller is
+        cancelled.
+        """
         innermost = dict(self.scopes.values())
         modes = innermost.values() or [*filter(None, [self.setting])] or self.suggestions.values()
         self._wanted = min(modes, key=_FASTEST_FIRST.index, default="default")
@@ -113,6 +115,7 @@ class PowerManager:
             self.applied = mode
 
     def _restore(self) -> None:
-        self._client.withdraw()  # its id may be from after the restart, and so alive
+        # The client's id may date from after the restart, and so still be valid.
+        self._client.withdraw()
         self.applied = "default"
         self._apply()

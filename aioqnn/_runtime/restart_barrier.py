@@ -9,7 +9,7 @@ from .._tasks.protocol import Callback, Loop
 from .._tasks.wakeup import NEVER
 from .._tasks.workers import spawn
 
-#: In place of an epoch, for a call that is on its way to the queue.
+#: Used in place of an epoch, for a call that is still on its way to the queue.
 NOT_QUEUED = -1
 
 

@@ -48,7 +48,7 @@ class Memory:
 
 
 class Region:
-    """The `base` of shared arrays. `shared` is whether the backend can register it."""
+    """The memory behind shared arrays, as their `base`. `shared` says if the backend can map it."""
 
     def __init__(self, engine: Engine, held: Memory, *, shared: bool) -> None:
         self.shared, self._engine, self._memory = shared, engine, held
@@ -129,7 +129,7 @@ def _registers(driver: Driver, block: Block) -> bool:
 
 
 def probe(driver: Driver) -> bool:
-    """Whether `allocate` gives shared memory. Blocks, and runs under `Engine.run`."""
+    """Whether this backend can use shared memory. Blocks, and runs under `Engine.run`."""
     if (allocator := memory.fastrpc(driver.library.path)) is None:
         return False
     with suppress(MemoryError, QnnError), ExitStack() as undo:

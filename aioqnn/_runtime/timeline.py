@@ -110,7 +110,8 @@ class Timeline(Sequence[TimelineCall]):
         events: list[dict[str, Any]] = []
         for pid, (name, calls) in enumerate(self._by_model().items(), 1):
             events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
-            ends: list[float] = []  # of each thread's last slice: viewers drop slices that overlap
+            # When each track's last slice ends, since viewers drop slices that overlap.
+            ends: list[float] = []
             for number, call in enumerate(sorted(calls, key=lambda call: call.started or 0)):
                 end = call.ended or self._end
                 args = {"priority": call.priority, "outcome": call.outcome or "unfinished"}

@@ -14,7 +14,7 @@ from ..profile._spans import Steps
 logger = logging.getLogger("aioqnn.profile")
 
 _RATE_WHILE_SHORT = 0.25
-_SLICE_NS = 100_000  # a finished call waits out the slice, so it is kept short
+_SLICE_NS = 100_000  # a finished call may have to wait for a slice, so it is short
 _MAX_BACKLOG = 1024  # calls; reached only if the application hardly lets the loop turn
 
 

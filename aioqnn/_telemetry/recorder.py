@@ -15,7 +15,8 @@ from .metrics import Gauges, GaugeSource, Instruments
 from .operations import Operation
 from .records import CallRecord, GraphTelemetry, Telemetry
 
-#: Seconds until we notice a global provider that derives from neither of the API's base classes.
+#: How many seconds it may take to notice a global provider that derives from neither of the API's
+#: base classes.
 _LOOK_AGAIN = 0.1
 _TRACER_CLASSES = trace.TracerProvider.__subclasses__
 _METER_CLASSES = metrics.MeterProvider.__subclasses__

@@ -39,7 +39,8 @@ class Telemetry:
         self.backend, self.soc, self.emulated = backend, soc, emulated
         self.attributes = identity(backend=backend, soc=soc, emulated=emulated)
         self.stage_budget = Budget(tracing.stage_spans_per_second)
-        #: Calls that fail draw on this too, so that a flood of others cannot take their spans.
+        #: A second budget that only failed calls may use, so that a flood of other calls cannot
+        #: take their spans.
         self.failure_budget = Budget(tracing.stage_spans_per_second // 3)
         self.op_budget = Budget(tracing.op_spans_per_second)
         self.max_ops = max(min(tracing.op_spans_per_call, tracing.op_spans_per_second - 1), 0)
@@ -151,7 +152,7 @@ class CallRecord(Record):
         return self._shared.backlog.has_room() and self._shared.stage_budget.has(stages)
 
     def _take_stages(self, stages: int, *, is_failure: bool) -> bool:
-        """Spend that many stage spans from a budget that has them, if any has."""
+        """Spend `stages` spans from a budget that has that many, and say whether one had."""
         shared = self._shared
         for budget in (shared.stage_budget, shared.failure_budget)[: 1 + is_failure]:
             if shared.backlog.has_room() and budget.has(stages):
@@ -185,7 +186,8 @@ class CallRecord(Record):
             window = self._window()
             self._prepare()
             outcome = _OK if error is None else self._outcome(Failure.of(error))
-            if delay is not None and delay.running_since:  # it has left its job on the device
+            if delay is not None and delay.running_since:
+                # The caller has gone, and its job is still on the device.
                 timing = delay.log.started or delay.running_since, delay.end
             is_recording = self._open().is_recording()
             if delay is not None and is_recording:

@@ -114,7 +114,8 @@ async def _measure(
     Each caller makes its next call as soon as it has a result, so latency includes queueing.
     """
     latencies = []
-    tickets = itertools.count(concurrency)  # every caller makes at least one call
+    # Counts the calls, of which every caller makes at least one.
+    tickets = itertools.count(concurrency)
     start = time.perf_counter()
 
     async def caller() -> None:

@@ -86,7 +86,7 @@ async def checked(
     """`aioqnn.check`, with its progress shown, and options in its remedies."""
     arguments = loading.arguments()
     del arguments["verify"]
-    if loading.fallback is None:  # a check shows what the backend does unaided
+    if loading.fallback is None:  # by default a check shows what the backend does without the host
         arguments["fallback"] = None
     with terminal.progress(f"Checking {model.name}") as step:
         report = await aioqnn.check(

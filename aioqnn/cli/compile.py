@@ -168,7 +168,7 @@ async def _compiled(
 
 
 async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool | None) -> _Written:
-    """Of several sizes, each goes to a file of its own, such as ``model_ctx_64.onnx``."""
+    """Write a compiled model, with a file for each size, such as ``model_ctx_64.onnx``."""
     models, path = each_size(compiled), to.path
     paths = {
         size: path.with_stem(f"{path.stem}_{'x'.join(map(str, size))}") if size else path
@@ -233,7 +233,7 @@ def _print_text(report: dict[str, Any], to: _Destination, is_language_model: boo
 
 
 def _destination(model: Path, output: str | None) -> _Destination:
-    """A compile can take minutes, so what is sure to fail afterwards fails first."""
+    """Where to write, checked now so that a mistake does not cost a long compile."""
     path = Path(os.path.expanduser(output or ""))
     has_no_suffix = not path.suffix and not path.exists()
     is_folder = bool(output and (output.endswith(("/", os.sep)) or path.is_dir() or has_no_suffix))

@@ -28,7 +28,7 @@ class InputSets(NamedTuple):
 async def inputs_of(
     model: Path, dims: Mapping[str, int | list[int]] | None, reference: Path | None = None
 ) -> dict[str, TensorInfo]:
-    """What the CPU's side takes, with None for an axis whose size is not one number."""
+    """The inputs that a model takes on the CPU, with None for an axis that has no single size."""
     inputs, dims = await _declared(reference or model), dims or {}
     if reference:
         with suppress(ModelError):  # a DLC does not tell

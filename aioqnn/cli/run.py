@@ -37,7 +37,7 @@ def run(
         list[str] | None,
         Argument(metavar="INPUT", help="A .npy, .npz or raw file, as PATH or NAME=PATH."),
     ] = None,
-    # As `bench` and `profile` spell it.
+    # `--input` is accepted too, since `bench` and `profile` spell it that way.
     more: Annotated[list[str] | None, Option("--input", hidden=True)] = None,
     input_list: InputListOption = None,
     output: Annotated[

@@ -121,7 +121,8 @@ def serve(
 
     async def work(traced: bool) -> None:
         sampled = traced and not os.environ.get("AIOQNN_PROFILE")
-        # As the backend's own, the options of compiling pass over a model that is compiled already.
+        # Given to the backend, the compile options are defaults, so an already compiled model does
+        # not refuse them.
         async with running.open_backend(
             loading, profile="sampled" if sampled else None, options=loading.compile_options()
         ) as backend:

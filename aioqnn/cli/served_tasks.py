@@ -25,7 +25,7 @@ from aioqnn.generate._compiled import MANIFEST
 from aioqnn.generate._config import Config
 from aioqnn.generate._folders import genie_config
 
-#: The files that `recognise` downloads from the hub.
+#: The files from which `recognise` tells a model's task. It downloads them from the hub.
 _TELLING = [
     "config.json",
     "generation_config.json",

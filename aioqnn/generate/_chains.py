@@ -34,7 +34,7 @@ class Chain(NamedTuple):
     kinds: Mapping[TensorInfo, str]
     kv_tensors: Sequence[KVTensor]
 
-    def headless(self) -> PlacedParts | None:
+    def without_logits(self) -> PlacedParts | None:
         """The chain without its last graph, or None unless that graph gives only logits."""
         model, last = self.placed.model, self.placed.model.parts[-1]
         assert isinstance(last, NpuPart)

@@ -33,7 +33,7 @@ class Step(NamedTuple):
     chunk_length: int
     cache_length: int
     inputs: Callable[[Sequence[int], int], dict[str, Array]]
-    headless: Graph | None = None  # the same without logits, if that is less work
+    without_logits: Graph | None = None  # the same without logits, if that is less work
 
 
 class Decoder(NamedTuple):

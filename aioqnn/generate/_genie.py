@@ -53,8 +53,8 @@ async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitSt
         chain.length for chain in chains if chain.length - chain.chunk_length + 1 >= length
     )
     chains = [chain for chain in chains if chain.length <= enough]
-    headless = [chain.headless() for chain in chains]
-    placed = [*(chain.placed for chain in chains), *filter(None, headless)]
+    without_logits = [chain.without_logits() for chain in chains]
+    placed = [*(chain.placed for chain in chains), *filter(None, without_logits)]
     whole = await stack.enter_async_context(joined(contexts, placed))
     logits = whole.graph(chains[0].placed.model.name).outputs[LOGITS].shape[-1]
     vocab_size, stop_tokens = bundle.vocabulary(logits)
@@ -66,7 +66,7 @@ async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitSt
             await offload(_inputs, bundle, chain, vocab_size, own),
             early and whole.graph(early.model.name),
         )
-        for chain, early in zip(chains, headless, strict=True)
+        for chain, early in zip(chains, without_logits, strict=True)
     ]
     return Decoder(
         settings.name,

@@ -107,7 +107,7 @@ class Stepper:
             past = await compute_to_end(cache.arrange, step, rank=rank_of(decoder.priority))
         else:
             past = cache.arrange(step)
-        graph = step.graph if is_last else step.headless or step.graph
+        graph = step.graph if is_last else step.without_logits or step.graph
         inputs = self._inputs(graph, step, step.inputs(ids, position), past)
         call = graph.execute(inputs, raw=True, cancel=limit, profile=self._profile)
         self._reader = graph

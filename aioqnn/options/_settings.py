@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _CUSTOM = 0  # the same number in the configs of every level
 _REGISTER_MULTI_CONTEXTS = 2
-_FIRST_IN_FLOAT16 = 43  # the SoC from which on QNN takes precision="float32" and ignores it
+_FIRST_IN_FLOAT16 = 43  # the first SoC for which QNN accepts precision="float32" and ignores it
 _WITH_OPTIONS = ("htp", "cpu", "gpu", "dsp", "hta")
 
 # These choose how a binary is loaded and run, and so leave its bytes alone.

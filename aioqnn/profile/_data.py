@@ -1,4 +1,4 @@
-"""What a profile holds, and the figures that follow from it. Reports take this."""
+"""The data of a profile and the figures derived from it, which the reports are made from."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -56,7 +56,7 @@ class ProfileData:
     _read: Callable[..., Iterable[RawEvent]] = list
     _names: Names = MappingProxyType({})
     _elapsed: int | None = None  # microseconds, where we timed the whole ourselves
-    _members: tuple[Self, ...] = ()  # of an aggregate
+    _members: tuple[Self, ...] = ()  # the profiles that an aggregate combines
 
     @classmethod
     def aggregate(cls, profiles: Iterable[Self | None]) -> Self:

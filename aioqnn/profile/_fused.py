@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ._op import Op, shown_type
 
-#: An op with no more than this part of its reader's cycles has next to none.
+#: An op with at most this fraction of its reader's cycles counts as having none.
 NEXT_TO_NONE = 0.01
 
 #: These change how values are held, and compute nothing.

@@ -41,10 +41,10 @@ class Run:
         self.others: list[RawEvent] = []
         self.has_timestamps = False  # on any node
         self.cycles = 0  # the sum over all nodes
-        self._microseconds = array("d")  # of each node: NaN until the backend gives them
-        self._cycles = array("d")  # likewise
+        self._microseconds = array("d")  # each node's time: NaN until the backend gives it
+        self._cycles = array("d")  # each node's cycles: NaN until the backend gives them
         self._unpaired: dict[int, dict[str, int]] = {events.CYCLES: {}, events.MICROSECONDS: {}}
-        self._open_node: tuple[int, int] | None = None  # its depth and its index
+        self._open_node: tuple[int, int] | None = None  # the depth and index of the node being read
 
     def add(self, rows: Iterable[RawEvent]) -> Self:
         for row in rows:

@@ -69,7 +69,8 @@ def device(
 
     room = window[1] - window[0]
     length = min(run.accelerator_time or room, room)
-    start = window[0] + (room - length) // 2  # the way there and the way back are alike
+    # Assume that the way there takes as long as the way back.
+    start = window[0] + (room - length) // 2
     inner, shift = (start, start + length), None
     if run.has_timestamps and all(starts := [row.timestamp for row in run.nodes]):
         shift = _clock_shift([*run.others, *run.nodes], window, clocks)
@@ -103,9 +104,10 @@ def ops(run: Run, window: Window, max_ops: int, shift: int | None) -> Iterator[I
     op_weights = weights[len(nesting.groups) :]
     shown_groups, shown_ops = nesting.heaviest(max_ops)
 
-    # What is shown in each group, or in -1 at the top: its first op, length, and group or None.
+    # For each group, or -1 for the top level, the items to show in it. An item is its first op, its
+    # length, and its group's index or None for an op.
     inside: dict[int, list[tuple[int, float, int | None]]] = {at: [] for at in (-1, *shown_groups)}
-    is_left = np.ones(len(op_weights), bool)  # of each op: no interval covers it
+    is_left = np.ones(len(op_weights), bool)  # for each op, whether no interval covers it
     for at in shown_groups:
         group = nesting.groups[at]
         inside[group.parent].append((group.ops.item(0), weights.item(at), at))
@@ -209,7 +211,7 @@ def _stages(
 
 
 def _clock_shift(rows: Sequence[RawEvent], window: Window, clocks: Iterable[int]) -> int:
-    """What to add to timestamps, whose clock QNN does not name.
+    """The offset that moves QNN's timestamps, whose clock is unknown, into the call's window.
 
     A clock of the host fits if it puts the first event inside the call. Otherwise the events
     keep their distances and the first one starts with the call.

@@ -29,7 +29,7 @@ _CONVERT = "Convert it to WAV, FLAC or MP3."
 
 
 def samples_of(audio: Audio) -> Array:
-    """An array is checked and not copied. A file's samples are int16, which halves their memory."""
+    """A recording's samples: an array as it is, or a file's as int16, which halves their memory."""
     if isinstance(audio, np.ndarray):
         return _checked(audio)
     if isinstance(audio, bytes | bytearray | memoryview):

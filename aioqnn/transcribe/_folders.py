@@ -37,7 +37,7 @@ class Compiled(NamedTuple):
 
 
 def recognise(given: str | os.PathLike[str]) -> Export | Compiled:
-    """A folder on the Hugging Face hub is downloaded first, as far as it is needed."""
+    """Find the Whisper model in a folder, first downloading what it needs from the hub."""
 
     def wanted(names: list[str]) -> list[str]:
         settings = [name for name in ("config.json", *FILES) if name in names]

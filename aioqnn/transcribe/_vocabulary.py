@@ -14,7 +14,7 @@ _LONGEST_TOKEN = 32  # characters
 
 
 class Vocabulary:
-    """Ids below `end` are text, and those from `first_timestamp` on are times."""
+    """Whisper's tokens. Ids below `end` are text, and those from `first_timestamp` on are times."""
 
     def __init__(self, folder: Path) -> None:
         """Read the folder's files. This blocks."""
@@ -84,7 +84,7 @@ class Vocabulary:
         return [self.previous, *self.tokens_of(f" {text}")[-most:]] if text else []
 
     def likeliest_language(self, logits: Array) -> str:
-        """`logits` are those that follow the start token."""
+        """The most likely language, from the `logits` that follow the start token."""
         return max(self.languages, key=lambda code: float(logits[self.languages[code]]))
 
     def text_of(self, tokens: list[int]) -> str:
@@ -92,6 +92,6 @@ class Vocabulary:
         return "".join(step(token) or "" for token in tokens if token < self.end)
 
     def tokens_of(self, text: str) -> list[int]:
-        """Only tokens of text, even where it spells a special one."""
+        """Encode text as ordinary tokens, even where it spells a special one."""
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
         return [token for token in tokens if token < self.end]

@@ -15,9 +15,10 @@ from ._vocabulary import Vocabulary
 
 
 class Whisper(NamedTuple):
-    """`encoders` run in turn, once for each window, and each has one input.
+    """The loaded graphs of a Whisper model.
 
-    The last gives the keys and values of cross-attention, named as the decoder's inputs are.
+    `encoders` run in turn, once for each window, and each has one input. The last gives the keys
+    and values of cross-attention, named as the decoder's inputs are.
     """
 
     features: LogMel
