@@ -121,14 +121,18 @@ def share_on_npu(parts: list[aioqnn.Part]) -> float:
     return sum(count for on_npu, count in work if on_npu) / max(sum(n for _, n in work), 1)
 
 
-def try_program(name: str) -> bool:
+def try_program(name: str, *, waits: bool, verify: bool | None) -> bool:
     build, agrees = PROGRAMS[name]
     expected = build().ask()
     start = time.perf_counter()
-    with aioqnn.patch_onnxruntime():
+    with aioqnn.patch_onnxruntime(verify=verify):
         program = build()
     first = program.ask()
     answered = time.perf_counter() - start
+    says = "agrees" if agrees(first, expected) else "DIFFERS"
+    print(f"{name}: the first answer came after {answered:.1f} s, and {says}", flush=True)
+    if not waits:
+        return agrees(first, expected)
     for session in program.sessions:
         session.ready()
     ready = time.perf_counter() - start
@@ -137,7 +141,7 @@ def try_program(name: str) -> bool:
     shares = [share_on_npu(parts) for parts in watched]
     is_right = agrees(first, expected) and agrees(last, expected)
     print(
-        f"{name}: first answer after {answered:.1f} s, compiled after {ready:.1f} s, "
+        f"{name}: compiled after {ready:.1f} s, "
         f"{'agrees' if is_right else 'DIFFERS'}, each model's share on the NPU:",
         *(f"{one:.0%}" for one in shares),
     )
@@ -151,10 +155,16 @@ def try_program(name: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", choices=PROGRAMS, nargs="+")
-    names = parser.parse_args().programs
+    parser.add_argument(
+        "--first-only", action="store_true", help="end without waiting for compiles"
+    )
+    parser.add_argument("--no-verify", action="store_true", help="compile with no check")
+    arguments = parser.parse_args()
+    names, waits = arguments.programs, not arguments.first_only
+    verify = False if arguments.no_verify else None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ["AIOQNN_CACHE_DIR"] = cache
-        failed = [name for name in names if not try_program(name)]
+        failed = [name for name in names if not try_program(name, waits=waits, verify=verify)]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 
