@@ -14,9 +14,11 @@ import numpy as np
 import onnx
 import pytest
 
+from aioqnn._serve.endpoint import Endpoint, Site
 from tests.cli.conftest import aioqnn  # noqa: F401
 from tests.conformance.controller import block_until
 from tests.product.processes import environment
+from tests.profile.conftest import Telemetry
 from tests.serve import wire
 from tests.serve.running import serving
 from tests.support import needs
@@ -133,3 +135,15 @@ async def test_a_client_whose_call_timed_out_learns_who_held_the_device(serve, c
     assert models["bulk"]["device_share"] > 0
     held.release()
     await holder
+
+
+async def test_the_http_span_has_the_requests_path_and_scheme():
+    class Answering(Endpoint):
+        async def _respond(self, *_):
+            return 200
+
+    telemetry = Telemetry()
+    scope = {"type": "http", "path": "/v1/embeddings", "scheme": "http", "headers": []}
+    await Answering(Site(None, None, None, telemetry.tracer))(scope, None, None)
+    attributes = telemetry.one("POST /v1/embeddings").attributes
+    assert (attributes["url.path"], attributes["url.scheme"]) == ("/v1/embeddings", "http")
