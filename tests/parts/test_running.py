@@ -27,7 +27,11 @@ async def test_it_gives_its_outputs_in_order_and_streams(htp, mixed):
     for seed, outputs in enumerate(kept):
         assert list(outputs) == ["y", "c", "d"]
         check(outputs, inputs(seed))
-    assert htp.statistics().completed == 6
+    [model], timeline = htp.statistics().models.values(), htp.timeline()
+    assert htp.statistics().completed == model.completed == len(timeline) == 6
+    assert all(0 < call.host_time < call.ended - call.started for call in timeline)
+    assert model.host_time == pytest.approx(sum(call.host_time for call in timeline))
+    assert model.busy_time > 0
 
 
 async def test_an_ordinary_graph_has_one_part(htp):

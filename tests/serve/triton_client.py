@@ -83,9 +83,8 @@ def counting():
     for model, version in (("", ""), ("mixed", ""), ("mixed", "1")):
         (totals,) = client.get_inference_statistics(model, version, TOKEN)["model_stats"]
         counts = {name: each["count"] for name, each in totals["inference_stats"].items()}
-        assert counts == {"success": 28, "fail": 5, "timeout": 1, "cancel": 0, "overload": 0}, (
-            counts
-        )
+        wanted = {"success": 28, "fail": 5, "timeout": 1, "cancel": 0, "overload": 0, "queue": 28}
+        assert wanted.items() <= counts.items(), counts
 
 
 if __name__ == "__main__":
