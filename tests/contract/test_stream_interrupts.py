@@ -6,7 +6,7 @@ import gc
 import pytest
 
 import aioqnn
-from aioqnn._tasks.streaming import _Results
+from aioqnn._tasks.streaming import Stream
 from tests.conformance.controller import PATIENCE
 
 from .marks import modes
@@ -22,11 +22,11 @@ async def read(graph, count=3):
 @modes("blocking")
 async def test_an_exit_as_the_source_ends_is_not_lost(rig, monkeypatch):
     def interrupted(*_):
-        monkeypatch.setattr(_Results, "_end", end)
+        monkeypatch.setattr(Stream, "_end", end)
         raise SystemExit
 
-    end = _Results._end
-    monkeypatch.setattr(_Results, "_end", interrupted)
+    end = Stream._end
+    monkeypatch.setattr(Stream, "_end", interrupted)
     async with rig.open():
         with pytest.raises(SystemExit):
             await read(rig.model.graph)
