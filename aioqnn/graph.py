@@ -21,7 +21,7 @@ from ._runtime.choices import (
     ProfileLevel,
     count_of,
     level_of,
-    rank_of,
+    priority_of,
 )
 from ._runtime.closing import Lease
 from ._tasks import streaming
@@ -132,7 +132,7 @@ class Graph(Closable):
         engine.check()
         await engine.checkpoint_if_cancelled()
         model.check()
-        number = model.priority_number if priority is None else rank_of(priority)
+        number = model.priority_number if priority is None else priority_of(priority)
         level = self._level if profile is None else level_of(profile)
         record = None
         log = CallLog(self._log, number)

@@ -109,8 +109,8 @@ class CCore:
         self, job: Any, before: Sequence[Conversion], after: Sequence[Conversion]
     ) -> None:
         fields = [
-            (coder.coding if coder else ffi.NULL, *map(ffi.from_buffer, arrays), arrays[0].size)
-            for coder, *arrays in (*before, *after)
+            (how.coding if how else ffi.NULL, *map(ffi.from_buffer, arrays), arrays[0].size)
+            for how, *arrays in (*before, *after)
         ]
         conversions = ffi.new(_CONVERSIONS, fields)
         job[2].append((conversions, before, after))  # to keep them alive

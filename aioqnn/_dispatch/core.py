@@ -164,7 +164,7 @@ class Core(Protocol):
 
 #: The status of a job whose first conversion met a NaN. That of the next is one less, and so on.
 REFUSED = -3
-#: One tensor to convert: its coder (None only searches for NaN), its floats, and its codes.
+#: One tensor to convert: its quantizer (None only searches for NaN), its floats, and its codes.
 Conversion = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any]]
 
 

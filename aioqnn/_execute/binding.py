@@ -23,7 +23,7 @@ from .arrays import (
 )
 from .cost import IN_C, conversion_for, cost_to_read
 from .fast_path import Bound, FastPath, InputSpec, OutputSpec
-from .kernels import FLOAT32, coder_for
+from .kernels import FLOAT32, quantizer_for
 from .lane_conversions import LaneConversions
 from .overlaps import may_overlap, overlapping
 
@@ -72,12 +72,12 @@ class Binder:
         self._converted = [info for info in self.outputs.values() if is_converted(info)]
         self._places = list(enumerate(self.outputs, len(self._used)))
         self._scanned = {port.info.name for port in inputs if port.refuses_nan}
-        self._encoders = {info.name: coder_for(info) for info in self._used}
-        self._decoders = {info.name: coder_for(info) for info in self._converted}
+        self._input_quantizers = {info.name: quantizer_for(info) for info in self._used}
+        self._output_quantizers = {info.name: quantizer_for(info) for info in self._converted}
         self._on_lanes = LaneConversions(
-            {info.name: (info, self._encoders[info.name]) for info in self._used if defers},
+            {info.name: (info, self._input_quantizers[info.name]) for info in self._used if defers},
             {
-                name: (info, self._decoders.get(name))
+                name: (info, self._output_quantizers.get(name))
                 for name, info in self.outputs.items()
                 if defers
             },
@@ -88,7 +88,7 @@ class Binder:
         self.written_as_given = None if self._converted else self._places
         self._converted = [one for one in self._converted if one.name not in self._on_lanes.outputs]
         self._unpacking = sum(
-            math.prod(info.shape) * (IN_C if self._decoders[info.name] else 1)
+            math.prod(info.shape) * (IN_C if self._output_quantizers[info.name] else 1)
             for info in self._converted
         )
         #: The fast path for real values, and the one for raw codes. Index it with `raw`.
@@ -100,7 +100,7 @@ class Binder:
             dtype = info.storage_dtype if raw else info.dtype
             convert, cost = conversion_for(
                 info,
-                self._encoders[info.name],
+                self._input_quantizers[info.name],
                 raw=raw,
                 narrow=self._narrow,
                 scanned=info.name in self._scanned,
@@ -147,8 +147,10 @@ class Binder:
                     f"{self._why_not_sliced}"
                 )
             _check_shape(array, info, multiple, where)
-            coder = None if raw or array.dtype.kind != "f" else self._encoders[info.name]
-            stored = coder.quantize(array) if coder else None
+            quantizer = (
+                None if raw or array.dtype.kind != "f" else self._input_quantizers[info.name]
+            )
+            stored = quantizer.quantize(array) if quantizer else None
             if stored is None:
                 stored = to_storage(array, info, where, raw=raw, narrow=self._narrow)
             arrays.append(stored)
@@ -205,7 +207,7 @@ class Binder:
             target = bound.out.get(name)
             if target is not None and target is not bound.arrays[index]:
                 decoded_there = (
-                    not raw and self._decoders.get(name) and is_borrowable(target, FLOAT32)
+                    not raw and self._output_quantizers.get(name) and is_borrowable(target, FLOAT32)
                 )
                 work += 0 if decoded_there else target.size
         return work > _HEAVY
@@ -222,11 +224,11 @@ class Binder:
             results.update(self._on_lanes.results(bound))
         if self._converted and not raw:
             for info in self._converted:
-                name, coder = info.name, self._decoders[info.name]
-                if coder is None:
+                name, quantizer = info.name, self._output_quantizers[info.name]
+                if quantizer is None:
                     results[name] = from_storage(results[name], info)
                 else:
-                    results[name] = coder.dequantize(results[name], out.get(name))
+                    results[name] = quantizer.dequantize(results[name], out.get(name))
         if out:
             for name, target in out.items():
                 if results[name] is not target:

@@ -118,9 +118,7 @@ class CheckedRunner:
             if not (jit.checks_calls and self._is_guarded):
                 return await self._run_on(version, call, inputs, raw, out, level)
             if (arrays := reader.borrow(inputs)) is None:
-                if (
-                    type(inputs) is PreboundInputs
-                ):  # a language model's step, which its load has checked
+                if type(inputs) is PreboundInputs:  # a language model's step, checked at its load
                     return await version.runner.run(call, inputs, raw=raw, out=out, level=level)
                 out = snapshot(out)
                 inputs = await reader.read(call, inputs)
@@ -319,7 +317,7 @@ class CheckedRunner:
             jit.comparison = task
         try:
             if is_heavy([*inputs.values(), *result.arrays.values()]):
-                copied.append(await compute_to_end(copies, rank=priority))
+                copied.append(await compute_to_end(copies, priority=priority))
             else:
                 copied.append(copies())
         finally:
@@ -416,7 +414,7 @@ class CheckedRunner:
         failures.append(failed)
         is_outlier = len(failures) > _RECENT_CALLS // 2 and sum(failures) == 1
         if is_outlier and self._recompile_is_for_lone_failure and self._recompiling is not None:
-            self._recompiling.cancel()  # only the first call was junk, so it must not move any node
+            self._recompiling.cancel()  # only the first call failed, so it must not move any node
 
     def _wants_recompile(self, version: _Version, found: Sequence[float]) -> bool:
         ranges, is_busy = (

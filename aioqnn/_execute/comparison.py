@@ -64,7 +64,7 @@ async def compare(
             return None
         return Mismatch(worst[1], worst[2], not worst[0][0], joined(answers), ran)
 
-    return await compute(find_mismatch, rank=call.priority)
+    return await compute(find_mismatch, priority=call.priority)
 
 
 def _hiding_nan(actual: Tensors, expected: Tensors, inputs: Tensors) -> tuple[str, ...]:

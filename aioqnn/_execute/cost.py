@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import InputError
 from ..tensor import TensorInfo
 from .arrays import Array, has_nan, is_converted, may_wrap, to_storage
-from .kernels import FLOAT32, Coder, Convert, narrower_for
+from .kernels import FLOAT32, Convert, Quantizer, narrower_for
 
 #: The cost of one element: converted in the C core, searched for NaN, and read from a list.
 IN_C, _SCANNED, _IN_A_LIST = 1 / 3, 1 / 7, 10
@@ -21,15 +21,15 @@ _MOST_AXES = 64
 
 
 def conversion_for(
-    info: TensorInfo, coder: Coder | None, *, raw: bool, narrow: bool, scanned: bool
+    info: TensorInfo, quantizer: Quantizer | None, *, raw: bool, narrow: bool, scanned: bool
 ) -> tuple[Convert | None, float]:
     """The conversion that an input of the right dtype needs, and its cost for each element."""
     storage = info.storage_dtype
     given = storage if raw else info.dtype
     if not may_wrap(storage, narrow) and (raw or not is_converted(info)):
         return (_without_nan, _SCANNED) if scanned else (None, 0)
-    if coder:
-        return coder.quantize, IN_C if given == FLOAT32 else 1
+    if quantizer:
+        return quantizer.quantize, IN_C if given == FLOAT32 else 1
     if narrower := narrower_for(given, storage):
         return narrower, IN_C
 

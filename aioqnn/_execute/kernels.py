@@ -49,7 +49,7 @@ def _function(name: str) -> tuple[Any, Any]:
     return getattr(core.lib, name), core.ffi.addressof(core.lib, name)
 
 
-class Coder:
+class Quantizer:
     """Quantizes and dequantizes one tensor, with any multiple of its batch."""
 
     def __init__(self, info: TensorInfo, run: int, *, vectors: bool = True) -> None:
@@ -83,7 +83,7 @@ class Coder:
         return target.astype(self._info.dtype, copy=False)
 
 
-def coder_for(info: TensorInfo) -> Coder | None:
+def quantizer_for(info: TensorInfo) -> Quantizer | None:
     quantization, storage = info.quantization, info.storage_dtype
     if quantization is None or not is_quantized(info) or not extension.wanted():
         return None
@@ -96,7 +96,7 @@ def coder_for(info: TensorInfo) -> Coder | None:
         return None
     if zero_points.dtype.kind != "i" or np.any(abs(zero_points) > _LARGEST_ZERO_POINT):
         return None
-    return Coder(info, run)
+    return Quantizer(info, run)
 
 
 def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Convert | None:

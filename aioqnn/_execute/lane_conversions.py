@@ -14,7 +14,7 @@ from .._dispatch.core import Conversion
 from ..tensor import TensorInfo
 from .arrays import Array, is_borrowable
 from .fast_path import Bound
-from .kernels import FLOAT32, Coder
+from .kernels import FLOAT32, Quantizer
 
 #: A smaller tensor is converted in about the time that handing it to a lane takes.
 _LARGE = 30_000
@@ -32,21 +32,22 @@ class LaneConversions:
 
     def __init__(
         self,
-        inputs: Mapping[str, tuple[TensorInfo, Coder | None]],
-        outputs: Mapping[str, tuple[TensorInfo, Coder | None]],
+        inputs: Mapping[str, tuple[TensorInfo, Quantizer | None]],
+        outputs: Mapping[str, tuple[TensorInfo, Quantizer | None]],
         scanned: Collection[str],
         label: str,
     ) -> None:
         self.inputs = {
-            name: (place, info.storage_dtype, coder)
-            for place, (name, (info, coder)) in enumerate(inputs.items())
-            if _is_worth_it(info) and (coder or (name in scanned and info.storage_dtype == FLOAT32))
+            name: (place, info.storage_dtype, quantizer)
+            for place, (name, (info, quantizer)) in enumerate(inputs.items())
+            if _is_worth_it(info)
+            and (quantizer or (name in scanned and info.storage_dtype == FLOAT32))
         }
         self._called = [f'input "{name}" of {label}' for name in self.inputs]
         self.outputs = {
-            name: (place, coder)
-            for place, (name, (info, coder)) in enumerate(outputs.items(), len(inputs))
-            if _is_worth_it(info) and coder
+            name: (place, quantizer)
+            for place, (name, (info, quantizer)) in enumerate(outputs.items(), len(inputs))
+            if _is_worth_it(info) and quantizer
         }
 
     def after(self, bind: Callable[[Any, Any], Bound | None]) -> Callable[[Any, Any], Bound | None]:
@@ -63,20 +64,20 @@ class LaneConversions:
     def _defer_inputs(self, bound: Bound) -> None:
         """Replace each large input in `bound` with a buffer that a lane will convert it into."""
         conversions: list[Conversion] = []
-        for place, storage, coder in self.inputs.values():
+        for place, storage, quantizer in self.inputs.values():
             values = bound.arrays[place]
-            if coder is not None:
+            if quantizer is not None:
                 bound.arrays[place] = np.empty(values.shape, storage)
-            conversions.append((coder, values, bound.arrays[place]))
+            conversions.append((quantizer, values, bound.arrays[place]))
         bound.before, bound.called = conversions, self._called
 
     def defer_outputs(self, bound: Bound) -> None:
         conversions: list[Conversion] = []
-        for name, (place, coder) in self.outputs.items():
+        for name, (place, quantizer) in self.outputs.items():
             codes, values = bound.arrays[place], bound.out.get(name)
             if values is None or not is_borrowable(values, FLOAT32):
                 values = np.empty(codes.shape, FLOAT32)
-            conversions.append((coder, values, codes))
+            conversions.append((quantizer, values, codes))
         bound.after = conversions
 
     def results(self, bound: Bound) -> dict[str, Array]:

@@ -18,9 +18,9 @@ async def off_loop(call: Call, function: Callable[..., T], *args: Any, to_end: b
     With `to_end`, a cancelled call waits for it. Use that for work that writes the caller's memory.
     """
     if to_end:
-        return await compute_to_end(function, *args, rank=call.priority)
+        return await compute_to_end(function, *args, priority=call.priority)
     with call.interruptible():
-        return await compute(function, *args, rank=call.priority)
+        return await compute(function, *args, priority=call.priority)
 
 
 async def bind(call: Call, binder: Binder, inputs: Any, raw: bool, out: Any) -> Bound:

@@ -23,7 +23,7 @@ def _choose(what: str, word: object, choices: dict[str, int]) -> int:
     raise InputError(f"{what} is {word!r}. Give one of {', '.join(map(repr, choices))}.")
 
 
-def rank_of(priority: object) -> int:
+def priority_of(priority: object) -> int:
     return _choose("priority", priority, _PRIORITIES)
 
 

@@ -20,7 +20,7 @@ from .._prepare.progress import Progress, following
 from .._tasks.workers import offload
 from ..errors import ModelError
 from ..options._settings import Settings
-from .choices import Priority, rank_of
+from .choices import Priority, priority_of
 from .engine import Engine
 from .native_model import NativeModel
 from .operations import freeing_on_failure, load_context, may_need_rebuilding, operation
@@ -66,7 +66,7 @@ async def load(
     `make_runner` builds the runner of a plain ONNX model that is kept for the CPU, from what has
     been compiled.
     """
-    rank_of(priority)
+    priority_of(priority)
     driver = engine.driver
     settings = Settings.resolve(driver.library.name, options, driver.settings)
     name = name_of(source) if name is None else str(name)

@@ -21,7 +21,7 @@ from ..errors import (
     UnsupportedError,
 )
 from ..options._settings import Settings
-from .choices import QNN_PRIORITIES, Priority, rank_of
+from .choices import QNN_PRIORITIES, Priority, priority_of
 from .driver import Driver
 
 T = TypeVar("T")
@@ -106,7 +106,7 @@ class NativeContext:
         self.driver, self._table, self.context_queue = driver, table, context_queue
         self.name, self.settings = name, settings
         self.shares_spill_fill = settings.spill_fill is not None
-        self.priority, self.priority_number = priority, rank_of(priority)
+        self.priority, self.priority_number = priority, priority_of(priority)
         self.handle: CData | None = None
         self.epoch = -1
         self.graphs: list[NativeGraph] = []

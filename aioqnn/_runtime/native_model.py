@@ -2,7 +2,7 @@
 
 from ..errors import ClosedError
 from ..profile import Profile
-from .choices import Priority, rank_of
+from .choices import Priority, priority_of
 from .host import HostSession
 from .native_context import NativeContext
 
@@ -14,7 +14,7 @@ class NativeModel:
     """
 
     def __init__(self, name: str, priority: Priority) -> None:
-        self.name, self.priority, self.priority_number = name, priority, rank_of(priority)
+        self.name, self.priority, self.priority_number = name, priority, priority_of(priority)
         self.contexts: list[NativeContext] = []
         self.hosts: list[HostSession] = []
         self.is_one_binary = True  # whether the model can be saved as one context binary

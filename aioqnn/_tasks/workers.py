@@ -143,8 +143,10 @@ class Cleanup(Work[T]):
 
 
 class _Computation(Work[T]):
-    def __init__(self, rank: int, caller: _Caller, function: Callable[..., T], *args: Any) -> None:
-        self._priority = rank
+    def __init__(
+        self, priority: int, caller: _Caller, function: Callable[..., T], *args: Any
+    ) -> None:
+        self._priority = priority
         super().__init__(_if_wanted, caller, function, args)
 
     def _start(self, work_item: threads.WorkItem) -> None:
@@ -221,24 +223,24 @@ def when_given_up(callback: Callback) -> Iterator[None]:
         caller.callbacks.remove(callback)
 
 
-async def compute(function: Callable[..., T], *args: Any, rank: int = 0) -> T:
-    """`offload` for a function that waits for nothing. A higher `rank` gets its turn sooner.
+async def compute(function: Callable[..., T], *args: Any, priority: int = 0) -> T:
+    """`offload` for a function that waits for nothing. A higher `priority` gets its turn sooner.
 
     If the caller is cancelled before that turn, the function is never called.
     """
     caller = _Caller()
     await anyio.lowlevel.checkpoint_if_cancelled()
     try:
-        return await _Computation(rank, caller, function, *args).wait()
+        return await _Computation(priority, caller, function, *args).wait()
     finally:
         caller.leave()
 
 
-async def compute_to_end(function: Callable[..., T], *args: Any, rank: int = 0) -> T:
+async def compute_to_end(function: Callable[..., T], *args: Any, priority: int = 0) -> T:
     """`compute`, but a cancellation takes effect only when the function has returned."""
     caller = _Caller()
     try:
-        work = _Computation(rank, caller, function, *args)
+        work = _Computation(priority, caller, function, *args)
         await work.wait_shielded()
     finally:
         caller.leave()

@@ -8,7 +8,7 @@ from .._borrowing import borrow, limited
 from .._model.options import Fallback, ModelOptions
 from .._opening import Closable, opener
 from .._prepare.progress import Progress
-from .._runtime.choices import Priority, ProfileLevel, count_of, level_of, rank_of
+from .._runtime.choices import Priority, ProfileLevel, count_of, level_of, priority_of
 from .._tasks.workers import offload
 from ..backend import Backend
 from ..graph import Graph
@@ -109,7 +109,7 @@ async def open_generator(
     tokens that a session holds, up to 131,072. `name` defaults to the folder's. The rest is as for
     `open_graph`.
     """
-    rank_of(priority)
+    priority_of(priority)
     level_of(profile)
     length = count_of("context_length", context_length, 0, MOST_CONTEXT) or None
     model_options = ModelOptions(fallback, verify, rewrite).checked()

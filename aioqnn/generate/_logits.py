@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._execute.arrays import Array, from_storage, is_quantized
-from .._execute.kernels import coder_for
+from .._execute.kernels import quantizer_for
 from ..errors import ExecutionError
 from ..tensor import TensorInfo
 
@@ -14,7 +14,7 @@ with np.errstate(invalid="ignore"):  # some of the codes are signalling NaNs
 class LogitsReader:
     def __init__(self, name: str, info: TensorInfo, vocab_size: int) -> None:
         self._name, self._info, self._vocab_size = name, info, vocab_size
-        self._coder = coder_for(info)
+        self._quantizer = quantizer_for(info)
         # AI Hub's Whisper gives its one row as (1, vocab_size, 1, 1).
         self._row_length = max(info.shape[-1], vocab_size)
 
@@ -22,7 +22,8 @@ class LogitsReader:
         """The float32 logits of the last of `count` tokens. `stored` may hold only that row."""
         rows = stored.reshape(-1, self._row_length)
         row = rows[min(count, len(rows)) - 1].reshape((1,) * (stored.ndim - 1) + (-1,))
-        real = self._coder.dequantize(row, None) if self._coder else from_storage(row, self._info)
+        quantizer = self._quantizer
+        real = quantizer.dequantize(row, None) if quantizer else from_storage(row, self._info)
         logits = real.reshape(-1)[: self._vocab_size]
         if is_quantized(self._info):
             return logits.astype(np.float32, copy=False)

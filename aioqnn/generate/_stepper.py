@@ -8,7 +8,7 @@ from .._borrowing import limited
 from .._execute.arrays import Array
 from .._execute.prebound import PreboundInputs
 from .._model.decoder import LOGITS
-from .._runtime.choices import ProfileLevel, rank_of
+from .._runtime.choices import ProfileLevel, priority_of
 from .._tasks.workers import compute_to_end, offload
 from .._telemetry.generation import GenerationRecord
 from ..backend import Backend
@@ -104,7 +104,7 @@ class Stepper:
         step = decoder.step_for(position, waiting := len(tokens) - position)
         ids, is_last = tokens[position : position + step.chunk_length], waiting <= step.chunk_length
         if cache.is_slow_to_arrange(step):
-            past = await compute_to_end(cache.arrange, step, rank=rank_of(decoder.priority))
+            past = await compute_to_end(cache.arrange, step, priority=priority_of(decoder.priority))
         else:
             past = cache.arrange(step)
         graph = step.graph if is_last else step.without_logits or step.graph

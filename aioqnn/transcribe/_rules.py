@@ -79,7 +79,7 @@ class Choices:
         return self._log_probability / (len(self.tokens) + 1)
 
     def is_noise(self, no_speech: float) -> bool:
-        """`no_speech` is the probability that the model gave to there being none in the window."""
+        """Whether the window holds no speech. `no_speech` is the model's probability of that."""
         return no_speech > _NO_SPEECH and self.mean_log_probability < _MIN_LOG_PROBABILITY
 
     def is_poor(self) -> bool:
@@ -101,7 +101,7 @@ def _log_sum_exp(logits: Array, peak: float) -> float:
 
 
 class Phrase(NamedTuple):
-    """Its times are in samples from the start of its window."""
+    """A run of tokens between two timestamps, which count samples from its window's start."""
 
     start: int
     end: int

@@ -11,7 +11,7 @@ from .._execute.arrays import Array
 from .._model.options import Fallback, ModelOptions
 from .._opening import Closable, opener
 from .._prepare.progress import Progress
-from .._runtime.choices import Priority, ProfileLevel, level_of, rank_of
+from .._runtime.choices import Priority, ProfileLevel, level_of, priority_of
 from .._tasks.workers import offload
 from ..backend import Backend, engine_of
 from ..errors import InputError
@@ -155,7 +155,7 @@ async def open_transcriber(
     if not isinstance(verify, bool | None):
         raise InputError(f"verify is a {type(verify).__name__}. Give True, False or None.")
     _check_progress(progress)
-    rank_of(priority)
+    priority_of(priority)
     level_of(profile)
     model_options = ModelOptions(fallback, verify, rewrite).checked()
     limit = limit_of(timeout, cancel) or CancelToken()

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._borrowing import limited
 from .._execute.arrays import Array, to_storage
-from .._runtime.choices import ProfileLevel, rank_of
+from .._runtime.choices import ProfileLevel, priority_of
 from .._tasks.workers import compute
 from .._telemetry.generation import GenerationRecord
 from ..backend import Backend
@@ -29,7 +29,7 @@ class Request(NamedTuple):
 
 
 class WindowDecoder:
-    """It owns the caches of self-attention and cross-attention. One task uses it at a time."""
+    """Decodes one window at a time, and owns the caches of self- and cross-attention."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class WindowDecoder:
     ) -> None:
         self._model, self._profile, self._encoded = model, profile, encoded
         self._stepper = Stepper(backend, model.decoder, profile, encoded)
-        self._rank = rank_of(model.decoder.priority)
+        self._priority = priority_of(model.decoder.priority)
 
     @classmethod
     async def create(
@@ -58,7 +58,7 @@ class WindowDecoder:
         """The window's language and tokens, or None if nobody speaks in it."""
         # A run of silent windows makes no call that the limit could end.
         with limited(request.limit or CancelToken(), f"the call to {self._model.decoder.name}"):
-            features = await compute(self._features, samples, is_first, rank=self._rank)
+            features = await compute(self._features, samples, is_first, priority=self._priority)
         if features is None:
             return None
         await self._encode(features, request)
@@ -66,7 +66,9 @@ class WindowDecoder:
         # Only after the start token alone does the model say what it hears, and in which language.
         logits = await self._logits([vocabulary.start], 0, request)
         no_speech = probability_of(vocabulary.no_speech, logits)
-        if no_speech > NO_SPEECH_IF_STEADY and await compute(is_steady, samples, rank=self._rank):
+        if no_speech > NO_SPEECH_IF_STEADY and await compute(
+            is_steady, samples, priority=self._priority
+        ):
             return None
         language = language or vocabulary.likeliest_language(logits)
         opening = request.hint + vocabulary.opening(language)
@@ -90,7 +92,7 @@ class WindowDecoder:
             outputs = await request.record.step(call)
             features = next(iter(outputs.values()))
         # With out=, a cancelled call would resume only once the encoder had finished.
-        await compute(self._keep, outputs, rank=self._rank)
+        await compute(self._keep, outputs, priority=self._priority)
 
     def _keep(self, outputs: Outputs) -> None:
         infos = self._model.decoder.steps[0].graph.inputs

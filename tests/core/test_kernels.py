@@ -31,10 +31,10 @@ def tensor(shape, storage, *quantization, dtype="f4"):
     return TensorInfo("x", shape, np.dtype(dtype), np.dtype(storage), Quantization(*quantization))
 
 
-def assert_same(coder, info, values, codes):
+def assert_same(quantizer, info, values, codes):
     wanted = to_storage(values, info, "x", raw=False, narrow=False), from_storage(codes, info)
     for ours, numpys in zip(
-        (coder.quantize(values), coder.dequantize(codes, None)), wanted, strict=True
+        (quantizer.quantize(values), quantizer.dequantize(codes, None)), wanted, strict=True
     ):
         assert (ours.dtype, ours.shape) == (numpys.dtype, numpys.shape)
         assert ours.tobytes() == numpys.tobytes(), info
@@ -59,7 +59,7 @@ def test_every_code_tie_and_edge(storage, vectors):
         values = np.concatenate([edges, ties, *around, edges])
         info = tensor(values.shape, storage, scale, zero_point)
         with np.errstate(all="ignore"):
-            assert_same(kernels.Coder(info, 0, vectors=vectors), info, values, codes)
+            assert_same(kernels.Quantizer(info, 0, vectors=vectors), info, values, codes)
 
 
 @pytest.mark.parametrize("storage", ["u1", "i1"])
@@ -75,21 +75,21 @@ def test_a_lone_value_near_a_tie_among_ordinary_ones(storage):
         values[np.arange(len(rare)), random.integers(0, 32, len(rare))] = rare
         info = tensor(values.shape, storage, float(scale), int(random.integers(0, 128)))
         with np.errstate(all="ignore"):
-            assert_same(kernels.Coder(info, 0), info, values, np.zeros(values.shape, storage))
+            assert_same(kernels.Quantizer(info, 0), info, values, np.zeros(values.shape, storage))
 
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_every_length_and_a_nan_at_every_place(storage, vectors):
     info = tensor((1,), storage, 0.3, 9)
-    coder, random = kernels.Coder(info, 0, vectors=vectors), np.random.default_rng(0)
+    quantizer, random = kernels.Quantizer(info, 0, vectors=vectors), np.random.default_rng(0)
     for length in range(36):
         values = random.normal(0, 50, length + 1).astype("f4")[1:]
-        assert_same(coder, info, values, random.integers(0, 127, length).astype(storage))
+        assert_same(quantizer, info, values, random.integers(0, 127, length).astype(storage))
     for nan in (0x7FC00000, 0xFFC00000, 0x7F800001):
         for place in range(length):
             spoiled = values.copy()
             spoiled.view("u4")[place] = nan
-            assert coder.quantize(spoiled) is None
+            assert quantizer.quantize(spoiled) is None
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -102,7 +102,7 @@ def test_channels_batches_and_other_floats(storage, axis, dtype):
     given = (6 if axis else 2, *shape[1:])
     values = random.normal(0, 90, given[::-1]).astype(dtype).T
     codes = random.integers(0, 127, given).astype(storage)
-    assert_same(kernels.coder_for(info), info, values, codes)
+    assert_same(kernels.quantizer_for(info), info, values, codes)
 
 
 @pytest.mark.parametrize("kind", ["i", "u"])

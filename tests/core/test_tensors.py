@@ -115,7 +115,7 @@ async def test_large_conversions_happen_off_the_loop(htp, monkeypatch):
             return real(*args, **kwargs)
 
         monkeypatch.setattr(binding, name, spy)
-    monkeypatch.setattr(kernels.Coder, "quantize", lambda *_: None)  # as with no C core
+    monkeypatch.setattr(kernels.Quantizer, "quantize", lambda *_: None)  # as with no C core
     real = np.random.default_rng(0).integers(0, 256, (400, 500)).astype(np.float64)
     np.testing.assert_array_equal((await graph.execute(real))["y"], real.T)
     assert threads and threading.current_thread() not in threads

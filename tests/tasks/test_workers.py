@@ -94,13 +94,13 @@ async def test_blocked_work_holds_up_nothing_else():
     assert all(await hung)
 
 
-async def test_computations_go_by_rank_and_a_cancelled_one_never_runs():
+async def test_computations_go_by_priority_and_a_cancelled_one_never_runs():
     order = []
     async with anyio.create_task_group() as tasks:
         first, *others = await occupy_computers(tasks)
         calls = [
-            asyncio.create_task(workers.compute(order.append, name, rank=rank))
-            for name, rank in [("early", 0), ("cancelled", 0), ("late", 0), ("urgent", 1)]
+            asyncio.create_task(workers.compute(order.append, name, priority=priority))
+            for name, priority in [("early", 0), ("cancelled", 0), ("late", 0), ("urgent", 1)]
         ]
         await settle()
         calls.pop(1).cancel()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from starlette.types import Scope
 
 from ..._execute.arrays import Array
-from ..._runtime.choices import rank_of
+from ..._runtime.choices import priority_of
 from ..._tasks.workers import compute
 from .. import bodies
 from ..endpoint import Endpoint, Exchange
@@ -27,15 +27,15 @@ class Inference(Endpoint):
         if body.is_quick():
             call = _parse(body, model)
         else:
-            call = await compute(_parse, body, model, rank=rank_of(model.priority))
+            call = await compute(_parse, body, model, priority=priority_of(model.priority))
         model.check_open_axes(call.inputs, self.site.limits.dim)
         outputs = await graph.execute(
             call.inputs, cancel=exchange.cancel, priority=call.priority, timeout=call.timeout
         )
         encoding = body.answer_encoding
         if encoding or answers.values_in_json(call, outputs) > _QUICK_VALUES:
-            rank = rank_of(call.priority or model.priority)
-            answer = await compute(_answer, call, model, outputs, encoding, rank=rank)
+            priority = priority_of(call.priority or model.priority)
+            answer = await compute(_answer, call, model, outputs, encoding, priority=priority)
         else:
             answer = _answer(call, model, outputs, None)
         del call  # a slow reader must not keep the inputs in memory

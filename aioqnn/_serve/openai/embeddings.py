@@ -4,7 +4,7 @@ import base64
 import json
 
 from ..._execute.arrays import Array
-from ..._runtime.choices import rank_of
+from ..._runtime.choices import priority_of
 from ..._tasks.workers import compute
 from ...embed._embedder import embed_counting
 from ..bodies import Answer, Piece
@@ -28,8 +28,8 @@ class Embeddings(OpenAiEndpoint):
                 param="dimensions",
                 code="unsupported_parameter",
             )
-        rank = rank_of(served.priority)
-        await exchange.answer(await compute(_answer, asked, vectors, tokens, rank=rank))
+        priority = priority_of(served.priority)
+        await exchange.answer(await compute(_answer, asked, vectors, tokens, priority=priority))
 
 
 def _answer(asked: parsing.Embedding, vectors: Array, tokens: int) -> Answer:
