@@ -58,7 +58,7 @@ class Dispatcher:
         lanes: int,
         max_pending: int,
     ) -> None:
-        """Blocks, and may run on any thread."""
+        """Create the core and its lanes. This blocks, and may run on any thread."""
         Plan.parse_types()
         self.loop, self._trigger = loop, trigger
         self.admission = Admission(max_pending)

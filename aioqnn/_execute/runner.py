@@ -51,7 +51,7 @@ class Runner(Protocol):
 
     @property
     def outputs_as_returned(self) -> Mapping[str, TensorInfo]:
-        """Its outputs, with None for each axis that is cut back to a call's own length."""
+        """The outputs, with None for each axis that is cut back to a call's own length."""
 
     @property
     def parts(self) -> tuple[Part, ...]: ...

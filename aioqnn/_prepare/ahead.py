@@ -120,7 +120,7 @@ def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
 
 
 def _float_inputs(model: Model | SplitModel) -> dict[str, bool]:
-    """If any of it runs in float16: its float inputs, and whether the NPU reads each as it is."""
+    """A float16 model's float inputs, each with whether the NPU reads it as it is given."""
     if not any(uses_float16(one.info) for one in binaries_of(model)):
         return {}
     model = limited(model, {})

@@ -88,7 +88,7 @@ class Embedder(Closable):
         return vectors
 
     async def _vector(self, ids: list[int], limit: CancelToken | None) -> Array:
-        """Each text is a call of its own, so a call of higher priority waits for one at most."""
+        """Embed one text in a call of its own, so that an urgent call waits for one at most."""
         inputs = {}
         for name, info in self._graph.inputs.items():
             inputs[name] = np.zeros((1, self._fixed_length or len(ids)), info.dtype)

@@ -53,7 +53,7 @@ class Folder:
         self._closing = whole[::-1].index(bare[-1]) if bare and bare[-1] in whole else 0
 
     def encode(self, texts: list[str], most: int, truncate: bool) -> list[list[int]]:
-        """Each text's ids, of which there may be `most`."""
+        """The token ids of each text, up to `most` of them."""
         return [self._encode(text, f"text {at}", most, truncate) for at, text in enumerate(texts)]
 
     def _encode(self, text: str, what: str, most: int, truncate: bool) -> list[int]:

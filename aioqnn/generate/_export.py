@@ -160,7 +160,7 @@ async def checked_steps(
 def steps_of(
     path: Path, graphs: Mapping[int, Graph], tables: ByPosition, length: int
 ) -> list[Step]:
-    """`graphs` is by chunk length, and was compiled for a context of `length` tokens."""
+    """A step for each of `graphs`, by chunk length, for a context of `length` tokens."""
     steps = []
     for chunk_length, graph in graphs.items():
         check_unquantized(path, [*graph.inputs.values(), *graph.outputs.values()])

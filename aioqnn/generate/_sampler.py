@@ -72,7 +72,7 @@ class Sampling(NamedTuple):
         return self._replace(**{name: one for name, one in given.items() if one is not None})
 
     def sampler(self, tokens: Sequence[int]) -> Callable[[Array], int]:
-        """`tokens` is the session's own list, so the penalty sees each token that is added."""
+        """Make the sampler. `tokens` is the session's own list, so the penalty sees new ones."""
         sample = Sampler(self.temperature, top_k=self.top_k, top_p=self.top_p, seed=self.seed)
         if (penalty := self.repetition_penalty) == 1:
             return sample

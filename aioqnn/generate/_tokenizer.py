@@ -124,7 +124,7 @@ class Tokenizer:
 
 
 def _special_tokens(config: Config) -> Mapping[str, str]:
-    """Each is written as its text, or as an object that has the text as its content."""
+    """The special tokens in a config, where each is a string or an object with `content`."""
     return {
         key: config[key].get("content", str) if config.holds(key, dict) else config.get(key, str)
         for key in _SPECIAL

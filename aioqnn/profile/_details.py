@@ -58,7 +58,7 @@ class Details:
 
 
 class OpTable(dict[str, tuple[str, str | None]]):
-    """From a QNN node's name to the name that people know and the op's type, with `details`.
+    """Maps a QNN node's name to the model's own name for it and its op type, with `details`.
 
     Two parts of a model may each have a node of one name, so `parts` has a table for each.
     """

@@ -34,7 +34,7 @@ class ErrorGrowth(NamedTuple):
 
 
 class RoundingAnalysis:
-    """`total_errors` has each observed tensor's error as a share of its peak, in order."""
+    """Finds where rounding error grows, from each tensor's error as a share of its peak."""
 
     def __init__(self, graph: ModelGraph, total_errors: Mapping[str, float]) -> None:
         self._graph, self._total_errors = graph, total_errors

@@ -32,7 +32,7 @@ def routes(site: Site) -> list[Route]:
         }
 
     def get(path: str, describe: Callable[..., object], kind: type[Served[Any]] = Served) -> Route:
-        """`describe` gives the answer. It is passed the model, if the path names one."""
+        """A GET route. `describe` gives its answer, from the model if the path names one."""
 
         async def endpoint(request: Request) -> Response:
             named = request.path_params
@@ -66,7 +66,7 @@ def _ready(models: Iterable[Served[Any]]) -> dict[str, object]:
 
 
 def _statistics(model: Served[Any], site: Site) -> dict[str, Any]:
-    """In the form of Triton's statistics, all of whose entries perf_analyzer reads unchecked."""
+    """A model's statistics in Triton's form, since perf_analyzer expects every entry of that."""
     log = engine_of(site.backend).dispatcher.history.models.get(model.name) or ModelLog("")
     calls, nothing = log.outcomes["ok"], {"count": 0, "ns": 0}
     stages = {

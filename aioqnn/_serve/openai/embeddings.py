@@ -33,7 +33,7 @@ class Embeddings(OpenAiEndpoint):
 
 
 def _answer(asked: parsing.Embedding, vectors: Array, tokens: int) -> Answer:
-    """It is written a vector at a time, so that no one call holds the GIL for long."""
+    """The response's JSON, written a vector at a time so as never to hold the GIL for long."""
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     head = json.dumps({"object": "list", "model": asked.model, "usage": usage})
     pieces: list[Piece] = [f'{head[:-1]}, "data": ['.encode()]

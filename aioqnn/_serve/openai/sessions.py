@@ -20,7 +20,7 @@ class _Kept:
 
 
 class SessionPool:
-    """It has as many sessions as fit in `memory` bytes, from one to `MOST_SESSIONS`.
+    """A model's reusable sessions: as many as fit in `memory` bytes, from 1 to `MOST_SESSIONS`.
 
     Those that are in use count too, so a request waits when all are.
     """
