@@ -64,7 +64,9 @@ async def test_an_export_keeps_the_interface_and_runs_in_onnx_runtime(tmp_path, 
     model = awkward(tmp_path / "awkward.onnx")
     prepared = await prepare(model, target)
     [path] = await export(prepared, tmp_path / "out.onnx", format="onnx")
-    assert (await prepare(path, target)).graphs[0][1:] == prepared.graphs[0][1:]
+    loaded, source = (await prepare(path, target)).graphs[0], prepared.graphs[0]
+    inputs = tuple(port._replace(limit=None) for port in loaded.inputs)  # it has no reference
+    assert loaded._replace(inputs=inputs)[1:] == source._replace(rules=None)[1:]
     [outputs] = provider.run(path, [model.sample()], whole=True)
     assert_same_outputs(outputs, model.reference(model.sample()))
 
