@@ -170,7 +170,9 @@ class Record(NamedTuple):
             {key: one for key, one in reports.items() if one},
             {
                 name: OutputRule(kind, tuple(probabilities), axis, tuple(starts), *rest)
-                for name, (kind, probabilities, axis, starts, *rest) in saved["rules"].items()
+                for name, (kind, probabilities, axis, starts, *rest) in saved.get(
+                    "rules", {}
+                ).items()
             },
         )
 
