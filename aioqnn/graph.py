@@ -264,7 +264,7 @@ def _finish(
         record.had_parts(result.parts, result.ran)
     if result is not None and result.size is not None:
         record.note_size(*result.size)
-    record.finish(error, timing_of(call, result), result and result.profile, delay)
+    record.finish(error, timing_of(call, result), result.profile if result else None, delay)
 
 
 def set_default_level(graph: Graph, level: int) -> None:
