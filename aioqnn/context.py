@@ -205,6 +205,5 @@ def joined(contexts: Sequence[Context], graphs: Iterable[Placed]) -> Context:
     model = NativeModel(first.name, first._model.priority)
     model.contexts = [native for context in contexts for native in context._model.contexts]
     model.is_one_binary = False
-    return Context(
-        Lease(contexts, first._engine, first._lease.teardown, model), first._level, graphs
-    )
+    lease = Lease(contexts, first._engine, first._lease.teardown, model)
+    return Context(lease, first._level, graphs)

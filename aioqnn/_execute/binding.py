@@ -72,12 +72,12 @@ class Binder:
         self._converted = [info for info in self.outputs.values() if is_converted(info)]
         self._places = list(enumerate(self.outputs, len(self._used)))
         self._scanned = {port.info.name for port in inputs if port.refuses_nan}
-        self._input_quantizers = {info.name: quantizer_for(info) for info in self._used}
-        self._output_quantizers = {info.name: quantizer_for(info) for info in self._converted}
+        self._quantizers = {info.name: quantizer_for(info) for info in self._used}
+        self._dequantizers = {info.name: quantizer_for(info) for info in self._converted}
         self._on_lanes = LaneConversions(
-            {info.name: (info, self._input_quantizers[info.name]) for info in self._used if defers},
+            {info.name: (info, self._quantizers[info.name]) for info in self._used if defers},
             {
-                name: (info, self._output_quantizers.get(name))
+                name: (info, self._dequantizers.get(name))
                 for name, info in self.outputs.items()
                 if defers
             },
@@ -88,7 +88,7 @@ class Binder:
         self.written_as_given = None if self._converted else self._places
         self._converted = [one for one in self._converted if one.name not in self._on_lanes.outputs]
         self._unpacking = sum(
-            math.prod(info.shape) * (IN_C if self._output_quantizers[info.name] else 1)
+            math.prod(info.shape) * (IN_C if self._dequantizers[info.name] else 1)
             for info in self._converted
         )
         #: The fast path for real values, and the one for raw codes. Index it with `raw`.
@@ -100,7 +100,7 @@ class Binder:
             dtype = info.storage_dtype if raw else info.dtype
             convert, cost = conversion_for(
                 info,
-                self._input_quantizers[info.name],
+                self._quantizers[info.name],
                 raw=raw,
                 narrow=self._narrow,
                 scanned=info.name in self._scanned,
@@ -147,9 +147,7 @@ class Binder:
                     f"{self._why_not_sliced}"
                 )
             _check_shape(array, info, multiple, where)
-            quantizer = (
-                None if raw or array.dtype.kind != "f" else self._input_quantizers[info.name]
-            )
+            quantizer = None if raw or array.dtype.kind != "f" else self._quantizers[info.name]
             stored = quantizer.quantize(array) if quantizer else None
             if stored is None:
                 stored = to_storage(array, info, where, raw=raw, narrow=self._narrow)
@@ -207,7 +205,7 @@ class Binder:
             target = bound.out.get(name)
             if target is not None and target is not bound.arrays[index]:
                 decoded_there = (
-                    not raw and self._output_quantizers.get(name) and is_borrowable(target, FLOAT32)
+                    not raw and self._dequantizers.get(name) and is_borrowable(target, FLOAT32)
                 )
                 work += 0 if decoded_there else target.size
         return work > _HEAVY
@@ -224,7 +222,7 @@ class Binder:
             results.update(self._on_lanes.results(bound))
         if self._converted and not raw:
             for info in self._converted:
-                name, quantizer = info.name, self._output_quantizers[info.name]
+                name, quantizer = info.name, self._dequantizers[info.name]
                 if quantizer is None:
                     results[name] = from_storage(results[name], info)
                 else:

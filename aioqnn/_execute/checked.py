@@ -31,7 +31,7 @@ from .guard import Arrays, InputReader, is_overwritten
 from .magnitudes import SMALL, Scan
 from .on_cpu import answer_on_cpu, delivered, host_parts, is_heavy, joined, off_loop_if, profiled
 from .prebound import PreboundInputs
-from .runner import Runner, RunResult
+from .runner import Runner, RunResult, storage_of
 
 _logger = logging.getLogger("aioqnn.accuracy")
 
@@ -135,18 +135,14 @@ class CheckedRunner:
                 found = reader.peaks(measured)
                 result = await version.runner.run(call, inputs, raw=raw, out=None, level=level)
             else:
-                result, found = await self._run_and_measure(
-                    version, call, inputs, measured, raw, level
-                )
+                result, found = await self._measured(version, call, inputs, measured, raw, level)
             if (
                 self._history.next_sampled > LAST_SAMPLED_CALL
                 and version.ranges.covers(found)
                 and not version.ranges.failed
             ):
                 return result
-            return await self._checked_result(
-                version, call, arrays, found, result, raw, None, level
-            )
+            return await self._verified(version, call, arrays, found, result, raw, None, level)
         finally:
             version.calls -= 1
             if version.is_retired and not version.calls:
@@ -155,7 +151,7 @@ class CheckedRunner:
     def _to_measure(self, arrays: Arrays) -> Arrays:
         return [None if at in self._reader.codes else one for at, one in enumerate(arrays)]
 
-    async def _run_and_measure(
+    async def _measured(
         self,
         version: _Version,
         call: Call,
@@ -197,17 +193,15 @@ class CheckedRunner:
             arrays = await off_loop_if(call, is_heavy(present), _copies, arrays)
         measured = self._to_measure(arrays) if raw else arrays
         if not version.ranges.failed:
-            result, found = await self._run_and_measure(
-                version, call, inputs, measured, raw, level, out
-            )
-            return await self._checked_result(version, call, arrays, found, result, raw, out, level)
+            result, found = await self._measured(version, call, inputs, measured, raw, level, out)
+            return await self._verified(version, call, arrays, found, result, raw, out, level)
         size = sum(one.size for one in measured if one is not None)
         found = await off_loop_if(call, size > _HEAVY_TO_MEASURE, self._reader.peaks, measured)
         if version.ranges.failure(found) is not None:
             named = inputs if type(inputs) is dict else self._reader.named(arrays)
             return await self._in_failed_range(version, call, named, found, raw, out, level)
         result = await self._run_on(version, call, inputs, raw, out, level)
-        return await self._checked_result(version, call, arrays, found, result, raw, out, level)
+        return await self._verified(version, call, arrays, found, result, raw, out, level)
 
     async def _run_on(
         self, version: _Version, call: Call, inputs: Any, raw: bool, out: Any, level: int
@@ -219,7 +213,7 @@ class CheckedRunner:
         result = await version.runner.run(call, joined(slices), raw=False, out=None, level=level)
         return await self._delivered(call, result, raw, out)
 
-    async def _checked_result(
+    async def _verified(
         self,
         version: _Version,
         call: Call,
@@ -417,10 +411,8 @@ class CheckedRunner:
             self._recompiling.cancel()  # only the first call failed, so it must not move any node
 
     def _wants_recompile(self, version: _Version, found: Sequence[float]) -> bool:
-        ranges, is_busy = (
-            version.ranges,
-            self._recompiling is not None and not self._recompiling.done,
-        )
+        ranges = version.ranges
+        is_busy = self._recompiling is not None and not self._recompiling.done
         if is_busy or version.is_retired or signature_of(found) in self._recompiled_for:
             return False
         if self._recompiles >= _MOST_RECOMPILES:
@@ -442,7 +434,7 @@ class CheckedRunner:
             if placement_of(model) != version.placement:
                 placed = await jit.load(call, record, model)
                 self._version = newer = _Version(jit, placed, self._make(placed))
-                newer.takes_raw = _storage(newer.runner) == _storage(self)
+                newer.takes_raw = storage_of(newer.runner) == storage_of(self)
                 self.note_checked(inputs)
                 self._failures.clear()
                 self._retire(version)
@@ -455,8 +447,3 @@ class CheckedRunner:
 
 def _copies(arrays: Arrays) -> Arrays:
     return [None if array is None else array.copy() for array in arrays]
-
-
-def _storage(runner: Runner) -> list[object]:
-    infos = *runner.inputs.values(), *runner.outputs.values()
-    return [(info.storage_dtype, info.quantization) for info in infos]

@@ -83,24 +83,19 @@ class _Many:
 class FastPath:
     """Binds the usual calls to one graph. `names` has every input, even those that it ignores."""
 
-    def __init__(
-        self,
-        names: Sequence[str],
-        input_specs: Sequence[InputSpec],
-        output_specs: Sequence[OutputSpec],
-    ):
+    def __init__(self, names: Sequence[str], inputs: list[InputSpec], outputs: list[OutputSpec]):
         self._names = frozenset(names)
         self._only_input = names[0] if len(names) == 1 else None
-        self._only_output = output_specs[0].name if len(output_specs) == 1 else None
+        self._only_output = outputs[0].name if len(outputs) == 1 else None
         # Plain tuples unpack in half the time.
-        self._input_specs: list[Any] = [(*spec,) for spec in input_specs]
-        self._output_specs: list[Any] = [(*spec,) for spec in output_specs]
-        self._allocations = [(one.shape, one.storage or one.dtype) for one in output_specs]
+        self._input_specs: list[Any] = [(*spec,) for spec in inputs]
+        self._output_specs: list[Any] = [(*spec,) for spec in outputs]
+        self._allocations = [(one.shape, one.storage or one.dtype) for one in outputs]
         self._many_inputs = self._many_outputs = None
-        if len(input_specs) >= MANY and not any(one.convert for one in input_specs):
-            self._many_inputs = _Many(input_specs)
-        if len(output_specs) >= MANY and not any(one.storage is not None for one in output_specs):
-            self._many_outputs = _Many(output_specs)
+        if len(inputs) >= MANY and not any(one.convert for one in inputs):
+            self._many_inputs = _Many(inputs)
+        if len(outputs) >= MANY and not any(one.storage is not None for one in outputs):
+            self._many_outputs = _Many(outputs)
 
     def bind(self, inputs: Any, out: Any) -> Bound | None:
         if type(inputs) is not dict:

@@ -142,9 +142,7 @@ class OpenShapesRunner:
             entry = self._larger(lengths)
         copies = None
         if is_wanted or entry is None:
-            copies = await off_loop_if(
-                call, is_heavy(arrays.values()), self._real, arrays, is_wanted
-            )
+            copies = await self._for_cpu(call, arrays, is_wanted)
         try:
             if entry is not None and entry.runner is not None:
                 entry.last_used = table.calls
@@ -153,9 +151,7 @@ class OpenShapesRunner:
                 except InputError:  # either the CPU can take it, or the error comes again
                     call.unfinished = None
             if copies is None:
-                copies = await off_loop_if(
-                    call, is_heavy(arrays.values()), self._real, arrays, False
-                )
+                copies = await self._for_cpu(call, arrays, False)
             self._jit.is_first_call = False
             result = await answer_on_cpu(self._jit, call, [copies], _NOT_COMPILED, level)
         except ExecutionError:
@@ -180,6 +176,9 @@ class OpenShapesRunner:
             )
             for name, one in arrays.items()
         }
+
+    async def _for_cpu(self, call: Call, arrays: Tensors, copy: bool) -> Tensors:
+        return await off_loop_if(call, is_heavy(arrays.values()), self._real, arrays, copy)
 
     def _real(self, arrays: Tensors, copy: bool) -> Tensors:
         """Convert the arrays to the ONNX model's own types, as copies if `copy` is set."""
@@ -333,9 +332,7 @@ class OpenShapesRunner:
                     # This raises the call's own error.
                     await self._jit.cpu.answer(call, copies, AFTER_COMPARING)
             elif copies is None:
-                copies = await off_loop_if(
-                    call, is_heavy(arrays.values()), self._real, arrays, True
-                )
+                copies = await self._for_cpu(call, arrays, True)
             elif self._flexibility is None:
                 await self._probe(lengths, copies).result(call)
             elif failed := table.has_failed(key_of(size := self._size_for(lengths)[0])):

@@ -63,3 +63,9 @@ class Runner(Protocol):
         them after it has waited for anything takes a `snapshot` first. One that fails after
         choosing a size or starting on its parts leaves what it has in `call.unfinished`.
         """
+
+
+def storage_of(runner: Runner) -> list[object]:
+    """How a runner stores its tensors. Two runners take the same raw codes if this is equal."""
+    infos = *runner.inputs.values(), *runner.outputs.values()
+    return [(info.storage_dtype, info.quantization) for info in infos]

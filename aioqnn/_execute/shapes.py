@@ -18,7 +18,7 @@ from ..tensor import TensorInfo
 from .arrays import Array, as_array, is_quantized, to_storage
 from .binding import Binder
 from .off_loop import off_loop
-from .runner import Runner, RunResult
+from .runner import Runner, RunResult, storage_of
 
 #: Copying more elements than this could block the loop for half a millisecond.
 _HEAVY = 500_000
@@ -65,7 +65,7 @@ class ShapesRunner:
             for size, runner in runners.items()
         }
         # The fallback may leave a small size to the host, which has real values and no codes.
-        alike = [size for size in sorted(runners) if _storage(runners[size]) == _storage(largest)]
+        alike = [one for one in sorted(runners) if storage_of(runners[one]) == storage_of(largest)]
         self._for_raw = {
             size: next(one for one in alike if all(map(operator.le, size, one))) for size in runners
         }
@@ -162,11 +162,6 @@ def _delivered(views: Mapping[str, Array], targets: Mapping[str, Array]) -> dict
 def _opened(info: TensorInfo, axes: Collection[int]) -> TensorInfo:
     shape = tuple(None if axis in axes else one for axis, one in enumerate(info.shape))
     return dataclasses.replace(info, shape=shape)
-
-
-def _storage(runner: Runner) -> list[object]:
-    infos = *runner.inputs.values(), *runner.outputs.values()
-    return [(info.storage_dtype, info.quantization) for info in infos]
 
 
 def _code(fill: Array, info: TensorInfo) -> Array:

@@ -34,7 +34,7 @@ class Teardown:
         if not engine.forked and not engine.closed:
             model.mark_closed()
             engine.dispatcher.fail(model, model.name)
-            await self._free_shielded(model, model.name, engine.free, model)
+            await self._free(model, model.name, engine.free, model)
 
     async def aclose(self) -> None:
         engine = self._engine
@@ -52,11 +52,9 @@ class Teardown:
                 engine.recorder.close()
 
     async def free_everything(self) -> None:
-        await self._free_shielded(self, "the Backend", self.shut_down)
+        await self._free(self, "the Backend", self.shut_down)
 
-    async def _free_shielded(
-        self, who: object, name: str, free: Callable[..., Any], *args: Any
-    ) -> None:
+    async def _free(self, who: object, name: str, free: Callable[..., Any], *args: Any) -> None:
         """Call `free` on a worker and wait for it, even if this task is cancelled.
 
         After `GRACE` seconds this warns and returns, and the worker goes on alone.
