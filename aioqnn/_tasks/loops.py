@@ -1,6 +1,7 @@
 """Which event loop is running, and `Loop` for asyncio and uvloop."""
 
 import asyncio
+import contextvars
 import socket
 import sys
 from collections.abc import Callable, Coroutine
@@ -131,7 +132,7 @@ class AsyncioLoop:
             await asyncio.sleep(0)  # an eager task factory would start it inside the caller
             await function()
 
-        task = self._loop.create_task(run(), name=name)
+        task = contextvars.Context().run(self._loop.create_task, run(), name=name)
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
 

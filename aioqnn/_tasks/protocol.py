@@ -30,7 +30,10 @@ class Loop(Protocol):
         """Schedule `callback` from any thread. Gives False if the loop has ended."""
 
     def start_task(self, function: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
-        """Run a task that belongs to no task group, in the caller's context. It must not raise."""
+        """Run a task that belongs to no task group, and must not raise.
+
+        It inherits no context variables, so its spans are not inside ones that it may outlast.
+        """
 
     def waiter(self) -> Waiter: ...
 

@@ -1,6 +1,5 @@
 """`Loop` for trio. Imported only by programs that have imported trio themselves."""
 
-import contextvars
 import socket
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
@@ -60,7 +59,7 @@ class TrioLoop:
 
     def start_task(self, function: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
         with suppress(RuntimeError):  # the run is ending
-            trio.lowlevel.spawn_system_task(function, name=name, context=contextvars.copy_context())
+            trio.lowlevel.spawn_system_task(function, name=name)
 
     def waiter(self) -> Waiter:
         return _Waiter()
