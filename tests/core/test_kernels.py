@@ -1,5 +1,8 @@
 """The C core's conversions give what NumPy's give, bit for bit, with and without vectors."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -132,3 +135,9 @@ def test_the_search_for_nan_finds_nothing_else():
             spoiled = values.copy()
             spoiled.view("u4")[place] = nan
             assert not core.lib.aq_has_no_nan(core.ffi.from_buffer(spoiled), values.size)
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists() or os.name == "nt", reason="needs Linux")
+def test_the_core_uses_avx2_where_the_processor_has_it():
+    if "avx2" in Path("/proc/cpuinfo").read_text().split():
+        assert extension.compiled().lib.aq_has_vectors()

@@ -79,7 +79,16 @@ static size_t dequantize_vectors(channel c, const char *codes, float *values, si
 enum { AVX2_FEATURE = 40 }; /* PF_AVX2_INSTRUCTIONS_AVAILABLE, which older SDKs lack */
 int aq_has_vectors(void) { return IsProcessorFeaturePresent(AVX2_FEATURE) != 0; }
 #else
-int aq_has_vectors(void) { return __builtin_cpu_supports("avx2") != 0; }
+#include <cpuid.h>
+/* In a library that Zig has linked, __builtin_cpu_supports finds no features. */
+int aq_has_vectors(void) {
+    enum { SAVES_YMM = 6 };
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE) || !(c & bit_AVX)) return 0;
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    if ((a & SAVES_YMM) != SAVES_YMM) return 0;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
+}
 #endif
 
 /* A macro, since mingw does not align the stack for a 256-bit argument. */
