@@ -38,4 +38,4 @@ async def test_a_model_is_compiled_cached_run_and_profiled(tmp_path, monkeypatch
             np.testing.assert_allclose(outputs["y"], x @ model.weights["w"], atol=0.01)
             assert "matmul" in [op.name for op in outputs.profile.ops]
             monkeypatch.setattr(sys, "executable", "")  # so that nothing can be compiled again
-    assert [path.suffix for path in cache.iterdir()] == [".qnn"]  # and no lock
+    assert sorted(path.suffix for path in cache.iterdir()) == [".calls", ".qnn"]  # and no lock
