@@ -13,6 +13,7 @@ import traceback
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
 from aioqnn._subprocess import run as child
@@ -57,6 +58,8 @@ def _serve(caller: Connection, turns: int) -> None:
 def _take_turn(caller: Connection) -> None:
     scratch = caller.recv()
     caller.send(os.getpid())
+    os.dup2(request := recv_handle(caller), 0)
+    os.close(request)
     with (scratch / "log").open("wb") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
@@ -70,6 +73,10 @@ class _Child:
     def __init__(self, server: Connection, scratch: Path) -> None:
         server.send(scratch)
         self._server, self._process, self._status = server, server.recv(), None
+        theirs, ours = os.pipe()  # the request goes by standard input
+        send_handle(server, theirs, self._process)
+        os.close(theirs)
+        self.stdin = os.fdopen(ours, "wb")
 
     def wait(self, timeout: float | None = None) -> int:
         if self._status is None:
@@ -87,4 +94,6 @@ class _Child:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self.stdin.close()
         self.wait()
