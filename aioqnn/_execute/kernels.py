@@ -148,7 +148,7 @@ def measurer(*, vectors: bool = True) -> Callable[[Array], float]:
         if kind is None:
             return numpy_magnitude(array)
         if not flags.carray and not (flags.c_contiguous and flags.aligned):
-            array = np.require(array.ravel("K"), requirements="CA")
+            array = np.require(array.ravel("K"), requirements=("C", "A"))
         measure = long if count > _LONG else short
         return measure(pointer(untyped, array), count, kind, vectors)  # type: ignore[no-any-return]
 
