@@ -79,7 +79,7 @@ def findings(model, backend, inputs=None, layers=False):
             compare.relative_error(outputs[k], v) for k, v in model.reference(inputs).items()
         )
         assert error > compare.TOLERANCE, "the test's model gives no cause for a search"
-        return search.error(error, 0, every_layer=layers)
+        return search.error(error, 0, every_layer=layers, bisects=True)
 
 
 def blamed(found):
@@ -311,6 +311,29 @@ def test_an_index_is_judged_by_the_floats_that_it_comes_from(tmp_path, size, is_
 def test_a_node_that_differs_stays_while_the_outputs_are_within_two_percent(tmp_path):
     backend = StandIn({"n0": lambda y: y * 1.015})
     assert checked(waves(tmp_path / "m.onnx", 1), backend).report.ok
+
+
+@pytest.mark.parametrize(
+    "factor, few_values, searches, is_found",
+    [(1.03, 2**22, 1, True), (1.03, 64, 0, False), (1.5, 64, 1, True)],
+)
+def test_a_large_model_is_not_searched_for_a_small_error(
+    tmp_path, monkeypatch, factor, few_values, searches, is_found
+):
+    monkeypatch.setattr(checker, "_FEW_VALUES", few_values)
+    backend, x = StandIn({"n3": lambda y: y * factor}), np.linspace(-1, 1, 64, dtype=F32)
+    report = checked(waves(tmp_path / "m.onnx", 4), backend, inputs=[{"x": x}]).report
+    assert (backend.compiles - 1, report.ok) == (searches, not is_found)
+    assert is_found or "agree with the CPU's, so its nodes were not compared" in report.notes[0]
+
+
+@pytest.mark.parametrize("factor, culprits", [(1.05, []), (-1, ["n39"])])
+def test_results_that_agree_get_one_search_and_no_bisection(tmp_path, factor, culprits):
+    backend = StandIn({"n39": lambda y: y * factor}, only_untapped=True)
+    inputs = [{"x": np.linspace(-1, end, 64, dtype=F32)} for end in (1, 2, 3)]
+    report = checked(waves(tmp_path / "m.onnx", 40), backend, inputs=inputs).report
+    assert [one.node for one in report.culprits] == culprits
+    assert culprits or backend.compiles == len(inputs) + 1
 
 
 def test_a_tensor_near_the_end_of_float16_is_a_fault_though_the_outputs_agree(tmp_path):

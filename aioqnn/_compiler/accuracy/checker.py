@@ -29,11 +29,21 @@ from .search import PAST_ROUNDING, RunSubgraph, Search, SearchResult, observable
 
 # Outputs that are further off than this share of their scale start a search for a faulty node.
 _SEARCH_PAST = 0.02
+# Results that agree are right, so a search of them must be cheap. It compiles and runs the model
+# with every tensor as an output, which takes minutes where those hold more than `_FEW_VALUES`.
+# Such a model is searched only past this share: rounding alone takes real ones to 7%.
+_SEARCH_LARGE_PAST, _FEW_VALUES = 0.1, 2**22
+# Only with this few nodes do results that agree get more than one search, or a bisection.
+_FEW_NODES = 32
 # The emulator does this many operations in a few seconds. All samples together may take no more.
 _EMULATED_OPERATIONS = 10**9
 
 _ONLY_SAMPLES = (
     "Sample inputs cannot show a fault that only other values reach: check with real ones too."
+)
+_NOT_SEARCHED = (
+    "Its outputs are up to {} off and agree with the CPU's, so its nodes were not compared. "
+    "A check with layers=True (--layers) compares them."
 )
 _ONLY_EMULATED = "The emulator's faults may not be a device's, and a device may have its own."
 
@@ -186,8 +196,11 @@ class Checker:
         worst_first = sorted(range(len(results)), key=lambda at: -agreements[at].error)
         notes: list[str] = []
         for at in worst_first:
-            layers = self._request.layers and at == worst_first[0]
-            if not _is_off(agreements[at]) and not layers:
+            is_worst = at == worst_first[0]
+            layers = self._request.layers and is_worst
+            if not (layers or self._is_worth_searching(at, agreements[at], is_worst=is_worst)):
+                if is_worst and _is_off(agreements[at]):
+                    notes = [_NOT_SEARCHED.format(share(agreements[at].error))]
                 continue
             search = self._search(probe, moved, at)
             search_result, note, waiting = self._explain(search, at, agreements[at], host, layers)
@@ -201,6 +214,15 @@ class Checker:
             notes = notes or [note]
         return replace(report, notes=(*filter(None, notes), *report.notes)), ()
 
+    def _is_worth_searching(self, at: int, agreement: Agreement, *, is_worst: bool) -> bool:
+        """Whether run number `at` is far enough off to pay for a search."""
+        if not _agrees(agreement):
+            return True
+        if not is_worst and len(self._graph.nodes) > _FEW_NODES:
+            return False
+        values = sum(math.prod(one.shape) for one in self._stats_of(at).values())
+        return agreement.error > (_SEARCH_LARGE_PAST if values > _FEW_VALUES else _SEARCH_PAST)
+
     def _explain(
         self, search: Search, at: int, agreement: Agreement, host: Collection[str], layers: bool
     ) -> _Explanation:
@@ -210,7 +232,8 @@ class Checker:
         is_random, noise = (False, 0.0) if isinstance(found, Failure) else found
         error, search_result = agreement.error, SearchResult(compared=False)
         if search.find_observable():
-            search_result = search.error(error, noise, every_layer=layers)
+            bisects = not _agrees(agreement) or len(self._graph.nodes) <= _FEW_NODES
+            search_result = search.error(error, noise, every_layer=layers, bisects=bisects)
         if search_result.faults or not _is_off(agreement):
             return _Explanation(search_result)
         nodes = "no node is at fault" if search_result.compared else "its nodes were not compared"
@@ -284,6 +307,10 @@ def blank_report(target: Target, *, given: bool) -> AccuracyReport:
     return AccuracyReport("", where_of(target), inputs, notes=tuple(notes))
 
 
+def _agrees(agreement: Agreement) -> bool:
+    return not (agreement.wrong or agreement.undecided)
+
+
 def _is_off(agreement: Agreement) -> bool:
-    """Whether outputs differ from the CPU's by enough to start a search."""
-    return bool(agreement.wrong or agreement.undecided) or agreement.error > _SEARCH_PAST
+    """Whether outputs differ from the CPU's by enough to need an explanation."""
+    return not _agrees(agreement) or agreement.error > _SEARCH_PAST

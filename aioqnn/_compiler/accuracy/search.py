@@ -97,8 +97,13 @@ class Search:
         subgraph = self._layer(observable[count - 1])
         return SearchResult([causes.crash_fault(self._graph, subgraph, failures[count])])
 
-    def error(self, error: float, noise: float, *, every_layer: bool) -> SearchResult:
-        """Find why the outputs are off by `error`, of which sensitivity explains `noise`."""
+    def error(
+        self, error: float, noise: float, *, every_layer: bool, bisects: bool
+    ) -> SearchResult:
+        """Find why the outputs are off by `error`, of which sensitivity explains `noise`.
+
+        Unless it `bisects`, it compiles once for each batch of tensors, and no more.
+        """
         faults: list[Fault] = []
         layers: list[LayerAccuracy] = []
         held: list[str] = []
@@ -109,7 +114,7 @@ class Search:
                 faults += found.faults
                 layers += found.layers
                 compared &= found.compared
-            elif found.kind == "crash" and error > PAST_ROUNDING:
+            elif bisects and found.kind == "crash" and error > PAST_ROUNDING:
                 return self.find_crash(found)  # a bad memory read can give garbage, then crash
             else:
                 compared = False
@@ -117,7 +122,7 @@ class Search:
         if faults:
             return findings
         least = 2 * compare.TOLERANCE if compared else PAST_ROUNDING
-        if error > max(_MUCH_WORSE * max(noise, self._observed_error), least):
+        if bisects and error > max(_MUCH_WORSE * max(noise, self._observed_error), least):
             return self._bisect_error(held)._replace(layers=layers, compared=compared)
         return findings._replace(explanation=self.rounding.explanation() if compared else "")
 
