@@ -34,6 +34,32 @@ def error(outputs: dict, expected: dict, *, only_finite: bool = False) -> float:
     return max(_error(outputs[name], one, only_finite) for name, one in expected.items())
 
 
+def distances(
+    actual: np.ndarray, expected: np.ndarray, *, is_probability: bool = False
+) -> tuple[float, float]:
+    """The RMS error as a share of the RMS, and the largest error as a share of the peak.
+
+    A value that is NaN or infinite on one side must be the same on the other.
+    """
+    finite = np.isfinite(expected)
+    if actual.shape != expected.shape or not np.isfinite(actual[finite]).all():
+        return np.inf, np.inf
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return np.inf, np.inf
+    if not finite.any():
+        return 0.0, 0.0
+    wanted = expected[finite].astype(np.float64)
+    off = np.abs(actual[finite] - wanted)
+    rms, peak = (1, 1) if is_probability else (np.sqrt(np.mean(wanted**2)), np.abs(wanted).max())
+    return np.sqrt(np.mean(off**2)) / (rms or _PEAK_OF_ZEROS), off.max() / (peak or _PEAK_OF_ZEROS)
+
+
+def agrees(actual: np.ndarray, expected: np.ndarray, *, is_probability: bool = False) -> bool:
+    """The rule of docs/accuracy.md, written apart from aioqnn's own so that it can judge that."""
+    rms, worst = distances(actual, expected, is_probability=is_probability)
+    return bool(rms <= 0.08 and worst <= 0.25)
+
+
 def steps(outputs: dict, expected: dict) -> float:
     """The largest difference, which for quantized codes is a number of steps."""
     pairs = [(outputs[name], one.astype(np.float64)) for name, one in expected.items()]

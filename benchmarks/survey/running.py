@@ -9,7 +9,7 @@ import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,9 @@ _SOUND = '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y
 #: The outcomes that must never occur.
 BAD = ("wrong", "crashed the caller", "broke")
 
+#: Runs one case, and returns its "outcome" with anything else worth keeping.
+Run = Callable[[aioqnn.Backend, Case], Awaitable[dict]]
+
 
 def parser(description: str) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
@@ -36,7 +39,9 @@ def parser(description: str) -> argparse.ArgumentParser:
     return made
 
 
-def survey(cases: Sequence[Case], file: Path, arguments: argparse.Namespace) -> dict[str, dict]:
+def survey(
+    cases: Sequence[Case], file: Path, arguments: argparse.Namespace, run: Run | None = None
+) -> dict[str, dict]:
     """Each case's result when loaded with no options. Those in `file` are not run again."""
     file.touch()
     for name, one in _results(file).items():
@@ -46,7 +51,7 @@ def survey(cases: Sequence[Case], file: Path, arguments: argparse.Namespace) -> 
         sys.stdout.flush()
         with tempfile.TemporaryDirectory() as cache:
             if not (process := os.fork()):
-                _be_the_caller(left, file, cache, arguments.turns)
+                _be_the_caller(left, file, cache, arguments.turns, run or _result)
             status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
         results = _results(file)
         started = [case for case in left if results.get(case.name, {}).get("outcome") == "started"]
@@ -71,7 +76,7 @@ def _note(file: Path, name: str, **result: object) -> None:
         print(json.dumps({"name": name, **result}), file=lines)
 
 
-def _be_the_caller(cases: Sequence[Case], file: Path, cache: str, turns: int) -> None:
+def _be_the_caller(cases: Sequence[Case], file: Path, cache: str, turns: int, run: Run) -> None:
     async def main() -> None:
         async with aioqnn.Backend() as backend:
             sound = onnx.parser.parse_model(_SOUND).SerializeToString()
@@ -81,7 +86,7 @@ def _be_the_caller(cases: Sequence[Case], file: Path, cache: str, turns: int) ->
                 _note(file, case.name, outcome="started")
                 try:
                     async with asyncio.timeout(_PATIENCE):
-                        result = await _result(backend, case)
+                        result = await run(backend, case)
                 except Exception as failure:
                     result = {"outcome": "broke", "detail": repr(failure)}
                 _note(file, case.name, **result)
