@@ -82,7 +82,7 @@ class PartsRunner:
 
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         result = RunResult({}, None, self.parts)
-        result.ran = ran = []
+        result.ran = ran = list[Result]()
         try:
             if self._lone is not None and type(inputs) is PreboundInputs:
                 result.arrays = await self._run_prebound(call, self._lone, inputs, level, ran)

@@ -105,8 +105,8 @@ def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
         )
         arguments = []
         for size, inputs in wanted.items():
-            dims, its = _at_size(model, size, job.dims, calls)
-            given = checked_inputs(its, job.label, [with_dims(one, dims) for one in onnx.inputs])
+            dims, fitting = _at_size(model, size, job.dims, calls)
+            given = checked_inputs(fitting, job.label, [with_dims(v, dims) for v in onnx.inputs])
             on_host = {node for part in host_parts(models[size]) for node in part.nodes}
             arguments.append((job._replace(dims=dims), given, inputs, on_host))
         found = Journal(scratch, job.options.progress).run(
