@@ -51,7 +51,7 @@ async def test_htp_ops_have_onnx_names_and_cycles_that_add_up(telemetry, model):
     assert accelerator.end_time - accelerator.start_time == accelerator_time * 1000
     assert [
         (span.name, span.attributes.get("qnn.op.type"), span.attributes["qnn.op.cycles"])
-        for span in telemetry.children(accelerator)
+        for span in telemetry.op_spans()
     ] == [(op.name, op.type, op.cycles) for op in profile.ops]
     telemetry.assert_nested()
 
