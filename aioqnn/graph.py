@@ -10,6 +10,7 @@ from ._dispatch.call import Call
 from ._dispatch.delays import Delay
 from ._dispatch.history import CallLog
 from ._execute.arrays import Array
+from ._execute.latest import LatestRunner
 from ._execute.runner import Runner, RunResult, timing_of
 from ._model.parts import Part
 from ._opening import Closable
@@ -228,10 +229,15 @@ class Graph(Closable):
 
         `latest` is for a live source, such as a camera. The stream then reads the source all the
         time, and when the reader asks for a result it runs the newest item, whatever `depth` is.
+        While that call waits for the device, each newer item takes its place in the queue.
         ``results.dropped`` counts the items that were passed over.
         """
+        graph = self
+        if latest:
+            runner = LatestRunner(self._engine.dispatcher, self._runner)
+            graph = Graph(self._lease, self._name, runner, self._level, self._jit)
         execute = functools.partial(
-            self.execute,
+            graph.execute,
             timeout=timeout,
             cancel=cancel,
             priority=priority,

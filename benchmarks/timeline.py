@@ -68,10 +68,10 @@ async def freshness(graph, latest):
         finally:
             capturing.cancel()
 
-    async def execute(self, frame, **options):
-        behind.append(newest - frame[0, 0])
-        await real(self, frame, **options)
-        return frame[0, 0]
+    async def execute(self, given, **options):
+        behind.append(newest - (given.item if latest else given)[0, 0])
+        await real(self, given, **options)
+        return (given.item if latest else given)[0, 0]
 
     real = aioqnn.Graph.execute
     tracemalloc.start()

@@ -131,6 +131,9 @@ class CCore:
     def cancel(self, job: Any) -> bool:
         return bool(lib.aq_cancel(self._core, job[0]))
 
+    def withdraw(self, job: Any) -> bool:
+        return bool(lib.aq_withdraw(self._core, job[0]))
+
     def is_running(self, job: Any) -> bool:
         return bool(lib.aq_is_running(self._core, job[0]))
 

@@ -16,6 +16,10 @@ from .history import CallLog
 from .tokens import TokenState
 
 
+class WithdrawnError(Exception):
+    """Takes a call whose job was withdrawn back to the runner that has a newer input for it."""
+
+
 class Dispatch(Protocol):
     """What a call needs of its `Dispatcher`."""
 
@@ -32,6 +36,7 @@ class Call(Wakeup):
     """An execute, a load or a finalize, from `Dispatcher.begin` to `Dispatcher.end`."""
 
     admitted = False
+    is_withdrawn = False  # its job has left the queue, to be replaced
     log: CallLog | None = None  # only an execute has one
     error: Callable[[], QnnError | None] | None  # makes the interruption's error
     job: Any  # while it is set, the backend may be using the call's buffers

@@ -116,6 +116,12 @@ class Core(Protocol):
     def cancel(self, job: Any) -> bool:
         """Drop a job that has not started. True if it is running, and its signal can abort it."""
 
+    def withdraw(self, job: Any) -> bool:
+        """Drop a job only if it waits behind others, and say whether it did.
+
+        Its call will submit another, so the times that it was overtaken still count.
+        """
+
     def is_running(self, job: Any) -> bool: ...
 
     def running(self) -> Sequence[tuple[int, int]]:

@@ -209,6 +209,13 @@ class Dispatcher:
         if not self.forked and self.core.cancel(job):
             spawn(self._abort, job)
 
+    def withdraw(self, call: Call) -> bool:
+        """Take back the job of a call that has not started, and say whether it is taken back."""
+        has_started = call.log is not None and call.log.started
+        if call.job is not None and not (call.is_withdrawn or has_started or self.forked):
+            call.is_withdrawn = self.core.withdraw(call.job)
+        return call.is_withdrawn
+
     def _abort(self, job: Any) -> None:
         """Trigger a job's abort signal. It runs on a worker, where Ctrl-C cannot skip the unpin."""
         if (slot := self.core.pin(job)) >= 0:

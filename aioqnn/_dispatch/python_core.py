@@ -212,6 +212,10 @@ class PythonCore:
         self._change(self._queue.drop, job)
         return self._wants_trigger(job)
 
+    def withdraw(self, job: Job) -> bool:
+        self._change(self._queue.withdraw, job)
+        return job.withdrawn
+
     def _wants_trigger(self, job: Job) -> bool:
         return job.signal == ABORT and not job.triggered and self.is_running(job)
 

@@ -16,7 +16,7 @@ class Job:
     state = NEW
     slot = -1
     status = picked = started = finished = 0
-    cancelled = triggered = notified = False
+    cancelled = withdrawn = triggered = notified = False
     events: Any = ()
     rest: Sequence["Job"] = ()  # a chain's links that have yet to run
     passed: tuple[Result, ...] = ()
@@ -171,6 +171,13 @@ class Queue:
             self._contexts.pop(context, None)
         self.queued = sum(each.queued for each in self._contexts)
         self.complete(job, DROPPED)
+
+    def withdraw(self, job: Job) -> None:
+        if job.state == QUEUED and not job.passed and self.choose() is not job:
+            fifo = job.context.fifos[job.priority]
+            overtaken = fifo.overtaken
+            self.drop(job)
+            fifo.overtaken, job.withdrawn = overtaken, True
 
     def finish(self, job: Job) -> None:
         """Free the slot of a job that has run, count its time, and complete or continue it."""

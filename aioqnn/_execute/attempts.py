@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._dispatch import logs
-from .._dispatch.call import Call
+from .._dispatch.call import Call, WithdrawnError
 from .._dispatch.call_modes import PLAIN, CallMode
 from .._dispatch.core import DROPPED, NO_SIGNAL, REFUSED, STALE, Plan, Result
 from .._dispatch.dispatcher import Link
@@ -109,6 +109,8 @@ async def run(
                 barrier.forget(call)
                 return result
             call.check()
+            if call.is_withdrawn:
+                raise WithdrawnError
             if status == STALE or (status == RESTARTED and not restarts):
                 restarts += status == RESTARTED
                 with call.interruptible():

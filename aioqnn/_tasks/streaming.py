@@ -244,31 +244,56 @@ class Stream(Generic[T]):
             raise self._late_error
 
 
+class Latest:
+    """What `execute` gets with ``latest=True``: an input that a newer one may still replace."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+        #: Takes `item` back from its call, if that has not started. The call sets it on reading.
+        self.withdraw: Callable[[], bool] = lambda: True
+
+
 class _LatestStream(Stream[T]):
     """Reads its source all the time, and runs the newest input when the reader asks for a result.
 
     Running ahead of the reader would only make results that are old by the time they are read.
     """
 
-    _newest: Any = None
+    _called: Latest | None = None  # the input of the call that is under way
+    _newest: Latest | None = None  # an input that has no call yet
     #: The place of the result for `_newest` until its call starts, and the reader's request for it.
     _unstarted: tuple[_Pending[T], anyio.Event] | None = None
 
+    async def _feed(self, tasks: "TaskGroup") -> None:
+        try:
+            await super()._feed(tasks)
+        finally:
+            self._reserve_for_newest(tasks)
+
     async def _accept(self, item: Any, tasks: "TaskGroup") -> None:
-        self._newest = item
-        if self._unstarted is None:
-            self._unstarted = self._reserve(), anyio.Event()
-            tasks.start_soon(self._fill_when_wanted, *self._unstarted)
-        else:
+        self.dropped += self._newest is not None
+        if self._called is not None and self._called.withdraw():
+            self._called.item, self._newest = item, None
             self.dropped += 1
+        else:
+            self._newest = Latest(item)
+        if self._called is None:  # otherwise that call may yet take a newer input than `_newest`
+            self._reserve_for_newest(tasks)
         await anyio.lowlevel.checkpoint()  # the source itself may never wait
+
+    def _reserve_for_newest(self, tasks: "TaskGroup") -> None:
+        if self._newest is not None and self._unstarted is None and not self._ended:
+            self._unstarted = self._reserve(), anyio.Event()
+            tasks.start_soon(self._fill_when_wanted, *self._unstarted, tasks)
 
     async def _wait_for(self, pending: _Pending[T]) -> None:
         if self._unstarted is not None and self._unstarted[0] is pending:
             self._unstarted[1].set()
         await pending.ready.wait()
 
-    async def _fill_when_wanted(self, pending: _Pending[T], wanted: anyio.Event) -> None:
+    async def _fill_when_wanted(
+        self, pending: _Pending[T], wanted: anyio.Event, tasks: "TaskGroup"
+    ) -> None:
         await _without_traceback(wanted.wait())
         # Inputs pile up in the source while a reader blocks the loop. Let the feeder catch up.
         quiet, give_up = 0, anyio.current_time() + _LONGEST_CATCH_UP
@@ -276,10 +301,14 @@ class _LatestStream(Stream[T]):
             dropped = self.dropped
             await _without_traceback(anyio.lowlevel.checkpoint())
             quiet = quiet + 1 if self.dropped == dropped else 0
-        item, self._newest, self._unstarted = self._newest, None, None
-        filling = self._fill(pending, item, wanted)
-        del pending, item  # an error's traceback holds this frame
-        await filling
+        self._called, self._newest, self._unstarted = self._newest, None, None
+        filling = self._fill(pending, self._called, wanted)
+        del pending  # an error's traceback holds this frame
+        try:
+            await filling
+        finally:
+            self._called = None
+        self._reserve_for_newest(tasks)
 
 
 def _cut_short() -> ClosedError:
@@ -320,6 +349,7 @@ async def stream(
     """Run `execute` on each input, up to `depth` ahead of the reader, and give results in order.
 
     `watch` is awaited meanwhile, and raises when the stream must end although its source is silent.
+    With `latest`, `execute` gets each input in a `Latest`.
     """
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable | AsyncIterable):
         raise InputError(

@@ -146,7 +146,8 @@ async def test_a_queued_call_with_out_has_nothing_to_wait_for(rig):
 
 @every_loop
 @modes("blocking")
-async def test_latest_runs_only_the_newest_input_and_keeps_no_other(rig):
+async def test_latest_runs_only_the_newest_input_and_keeps_no_other(rig, monkeypatch):
+    monkeypatch.setattr("aioqnn._tasks.streaming._LONGEST_CATCH_UP", 60)  # for a busy machine
     send, receive = anyio.create_memory_object_stream(100)
     async with rig.open(), send, receive:
         async with rig.model.graph.stream(receive, latest=True) as results:
@@ -162,6 +163,69 @@ async def test_latest_runs_only_the_newest_input_and_keeps_no_other(rig):
                 assert not any(ref() is not None for ref in kept[:-1])
             assert [outputs async for outputs in results] == []
         assert (rig.qnn.executed(), results.dropped) == ([9, 19, 29], 27)
+
+
+@every_loop
+@modes("blocking", "async")
+@pytest.mark.parametrize("max_pending", [1, 8])
+async def test_latest_replaces_an_input_that_waits_for_the_device_and_keeps_its_place(
+    rig, max_pending
+):
+    send, receive = anyio.create_memory_object_stream(100)
+
+    async def arrives(tag):
+        await send.send(inputs(tag))
+        await settle(30)
+
+    async def read(results):
+        async for outputs in results:
+            got.append(outputs)
+
+    got = []
+    async with rig.open(2, lanes=1, max_pending=max_pending) as backend, send, receive:
+        holder = await rig.running(50)
+        async with (
+            rig.model.graph.stream(receive, latest=True) as results,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(read, results)
+            await arrives(1)
+            behind = await rig.start(51)
+            for tag in (2, 3, 4):
+                await arrives(tag)
+            await until(lambda: backend.statistics().waiting == 2)
+            rig.qnn.hold("execute", 1)
+            holder.release()
+            running = await rig.arrival(4)
+            for tag in (5, 6):  # too late for the call that is on the device
+                await arrives(tag)
+            send.close()
+            await settle()
+            running.release()
+        await behind.succeeds()
+        assert (rig.qnn.executed(), results.dropped) == ([50, 4, 51, 6], 4)
+        for tag, outputs in zip((4, 6), got, strict=True):
+            rig.model.check(tag, outputs)
+        assert [call.outcome for call in backend.timeline()] == ["ok"] * 4
+
+
+@modes("blocking")
+async def test_replacing_the_latest_input_does_not_starve_a_low_priority(rig):
+    send, receive = anyio.create_memory_object_stream(100)
+    async with rig.open(2, lanes=1) as backend, send, receive:
+        rig.qnn.hold("execute", 17)
+        for tag in range(17 + 1):
+            await rig.start(tag, 1, priority="high")
+        async with rig.model.graph.stream(receive, latest=True, priority="low") as results:
+            rig.tasks.start_soon(results.__anext__)
+            for tag in range(17):
+                running = await rig.arrival(tag)
+                await send.send(inputs(100 + tag))
+                await settle(30)
+                await until(lambda left=18 - tag: backend.statistics().waiting == left)
+                running.release()
+            await until(lambda: backend.statistics().completed == 19)
+        assert rig.qnn.executed()[-3:] == [16, 116, 17]
 
 
 @every_loop

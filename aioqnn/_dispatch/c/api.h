@@ -46,6 +46,7 @@ void aq_prepare(void *job, const aq_plan *plan, int64_t number, int64_t ticket, 
 void aq_link(void *job, void *then);
 void aq_submit(aq_core *core, void *job);
 int aq_cancel(aq_core *core, void *job);
+int aq_withdraw(aq_core *core, void *job);
 int aq_is_running(aq_core *core, void *job);
 int aq_running(aq_core *core, aq_result *results);
 int aq_pin(aq_core *core, void *job);

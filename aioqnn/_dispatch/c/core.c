@@ -138,6 +138,22 @@ int aq_cancel(aq_core *core, void *memory_for_job) {
     return wanted;
 }
 
+int aq_withdraw(aq_core *core, void *memory_for_job) {
+    aq_job *job = memory_for_job;
+    aq_lock(&core->lock);
+    int waits = job->state == AQ_QUEUED && job->link == job && aq_choose(core) != job;
+    if (waits) {
+        aq_fifo *fifo = &((aq_context_queue *)job->plan->context_queue)->fifos[job->priority];
+        int overtaken = fifo->overtaken;
+        aq_dequeue(core, job);
+        fifo->overtaken = overtaken;
+        aq_complete(core, job, AQ_DROPPED);
+        wake_loop(core);
+    }
+    publish(core);
+    return waits;
+}
+
 int aq_pin(aq_core *core, void *memory_for_job) {
     aq_job *job = memory_for_job;
     int pinned = -1;

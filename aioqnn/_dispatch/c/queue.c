@@ -69,7 +69,9 @@ static int chain_priority(const aq_core *core) {
 static int is_any_overdue(const aq_core *core, int above) {
     for (aq_context_queue *context = core->contexts; context && above; context = context->next)
         for (int priority = 0; priority < above && is_open(context); priority++)
-            if (context->fifos[priority].overtaken >= core->starvation_limit) return 1;
+            if (context->fifos[priority].jobs.head &&
+                context->fifos[priority].overtaken >= core->starvation_limit)
+                return 1;
     return 0;
 }
 
