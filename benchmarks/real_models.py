@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("AIOQNN_TEST_DOWNLOADS", Path(__file__).parents[1] / ".cache"))
@@ -24,6 +25,13 @@ DOWNLOADS = {
     "piper": ("rhasspy/piper-voices", _VOICE),
     "piper-config": ("rhasspy/piper-voices", f"{_VOICE}.json"),
     "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+}
+_OCR = "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_{}_infer.onnx"
+#: Models that come inside a wheel, which is downloaded and not installed.
+IN_WHEELS = {
+    "ocr-detector": (_OCR[0], _OCR[1].format("det")),
+    "ocr-recogniser": (_OCR[0], _OCR[1].format("rec")),
+    "silero-vad": ("silero-vad==6.3", "silero_vad/data/silero_vad_16k_op15.onnx"),
 }
 #: Text classifiers, through PyTorch's default exporter.
 TORCH_EXPORTS = {
@@ -55,12 +63,26 @@ def path(name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(*DOWNLOADS[name]))
+    if name in IN_WHEELS:
+        return _unpacked(FOLDER / f"{name}.onnx", *IN_WHEELS[name])
     if name in TORCH_EXPORTS:
         file = FOLDER / f"{name}.onnx"
         return _exported(file, ["-c", _TORCH, TORCH_EXPORTS[name], file.name])
     repository, task, main = OPTIMUM_EXPORTS[name]
     command = ["-m", "optimum.exporters.onnx", "--model", repository, "--task", task, "."]
     return _exported(FOLDER / name / main, command)
+
+
+def _unpacked(file: Path, requirement: str, member: str) -> Path:
+    if not file.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            options = "-q", "--no-deps", "--only-binary=:all:", "--ignore-requires-python"
+            command = sys.executable, "-m", "pip", "download", *options, requirement
+            subprocess.run(command, cwd=scratch, check=True)
+            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
+                Path(wheel.extract(member, scratch)).replace(file)
+    return file
 
 
 def _exported(file: Path, arguments: list[str]) -> Path:
@@ -76,5 +98,5 @@ def _exported(file: Path, arguments: list[str]) -> Path:
 
 
 if __name__ == "__main__":
-    for wanted in sys.argv[1:] or (*DOWNLOADS, *TORCH_EXPORTS, *OPTIMUM_EXPORTS):
+    for wanted in sys.argv[1:] or (*DOWNLOADS, *IN_WHEELS, *TORCH_EXPORTS, *OPTIMUM_EXPORTS):
         print(path(wanted))

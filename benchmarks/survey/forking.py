@@ -36,13 +36,11 @@ def fork_children(turns: int) -> None:
         os._exit(1)
     theirs.close()
     child._start = lambda scratch, doing: _Child(ours, scratch)
-    child._send = lambda _, request: ours.send_bytes(request)
 
 
 def _serve(caller: Connection, turns: int) -> None:
     child.terminate = lambda status: None
     child.spawn = lambda *_: True  # the connection tells when the caller has gone
-    child._receive = lambda pipe: os.close(pipe) or caller.recv_bytes()
     _take_turn(caller)  # which leaves everything loaded
     gc.freeze()
     caller.send(0)
