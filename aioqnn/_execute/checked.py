@@ -26,7 +26,7 @@ from .._tasks.workers import compute_to_end
 from .._telemetry.operations import Operation
 from ..errors import ModelError
 from .arrays import from_storage
-from .comparison import Mismatch, compare
+from .comparison import Mismatch, compare, peak_of_values
 from .guard import Arrays, InputReader, is_overwritten
 from .magnitudes import SMALL, Scan
 from .on_cpu import answer_on_cpu, delivered, host_parts, is_heavy, joined, off_loop_if, profiled
@@ -95,7 +95,7 @@ class CheckedRunner:
 
     def note_checked(self, inputs: Tensors) -> None:
         """Record that these inputs passed the compiler's check, so that their range is trusted."""
-        self._version.ranges.note_pass(self._reader.peaks_of(inputs))
+        self._version.ranges.note_checked(self._reader.peaks_of(inputs))
 
     def has_checked(self, inputs: Tensors) -> bool:
         return self._version.ranges.covers(self._reader.peaks_of(inputs))
@@ -296,9 +296,10 @@ class CheckedRunner:
             if not copied:
                 return None
             own.priority = priority
-            mismatch = await compare(jit, own, *copied.pop(), version.interface.rules or {})
+            (slices, actual), rules = copied.pop(), version.interface.rules or {}
+            mismatch = await compare(jit, own, slices, actual, rules)
             if mismatch is None:
-                version.ranges.note_pass(found)
+                version.ranges.note_pass(found, await peak_of_values(own, actual, rules))
             elif decides or not mismatch.undecided:
                 self._failed(version, found, mismatch, was_returned=not decides)
             await jit.save_history()
@@ -439,7 +440,7 @@ class CheckedRunner:
                 self._failures.clear()
                 self._retire(version)
             elif (failure := ranges.failure(found)) is not None and ranges.failed[failure]:
-                ranges.note_pass(found)
+                ranges.note_checked(found)
             await jit.save_history()
 
         self._recompiling, self._recompile_is_for_lone_failure = jit.start_compile(work), False

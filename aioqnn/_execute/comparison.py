@@ -7,13 +7,13 @@ import numpy as np
 
 from .._dispatch.call import Call
 from .._dispatch.core import Result
-from .._model.agreement import OutputRule, compare_outputs
+from .._model.agreement import OutputRule, compare_outputs, peak
 from .._model.arrays import Tensors
 from .._model.report import share
 from .._runtime.cpu_copy import AFTER_COMPARING
 from .._runtime.jit import Jit
 from .._tasks.workers import compute
-from .on_cpu import joined
+from .on_cpu import is_heavy, joined, off_loop_if
 
 
 class Mismatch(NamedTuple):
@@ -65,6 +65,16 @@ async def compare(
         return Mismatch(worst[1], worst[2], not worst[0][0], joined(answers), ran)
 
     return await compute(find_mismatch, priority=call.priority)
+
+
+async def peak_of_values(call: Call, outputs: Tensors, rules: Mapping[str, OutputRule]) -> float:
+    """The largest magnitude among the float outputs that are not probabilities, or else 1."""
+    values = [
+        one
+        for name, one in outputs.items()
+        if one.dtype.kind == "f" and not all(rules.get(name, OutputRule()).probabilities)
+    ]
+    return await off_loop_if(call, is_heavy(values), lambda: max(map(peak, values), default=1.0))
 
 
 def _hiding_nan(actual: Tensors, expected: Tensors, inputs: Tensors) -> tuple[str, ...]:

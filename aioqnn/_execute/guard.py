@@ -1,6 +1,6 @@
 """Reads a call's inputs for `CheckedRunner`: their peaks, and copies for a comparison.
 
-An input's peak is the largest magnitude among its values.
+An input's peak is the largest magnitude among its values, negated if the input is narrow.
 """
 
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from .._dispatch.call import Call
 from .._model.arrays import Array, Tensors
 from .._model.interface import GraphInterface
 from .._model.parts import SplitModel
+from .._model.ranges import NARROW
 from .._runtime.jit import Jit
 from .._runtime.shared_memory import Allocated
 from .._tasks.snapshot import snapshot
@@ -31,7 +32,7 @@ class InputReader:
 
     def __init__(self, jit: Jit, interface: GraphInterface | SplitModel) -> None:
         self._label, self._ports = jit.name, interface.inputs
-        self.magnitude = measurer()
+        self.magnitude = measurer(narrow=NARROW)
         self._used = {port.info.name: port.info for port in self._ports if port.native is not None}
         self._order = [*jit.original.inputs]
         self._names = [name if name in self._used else None for name in self._order]

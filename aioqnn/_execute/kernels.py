@@ -119,23 +119,31 @@ def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Convert | None
     return check if storage == given else convert
 
 
-def numpy_magnitude(array: Array) -> float:
+def numpy_magnitude(array: Array, narrow: float = 1.0) -> float:
     """The largest magnitude among an array's values, leaving out a mask's.
 
     It is NaN if any value is, and else infinite if any is plus infinity. It is 0 for an array
-    that is empty, all zeros or all mask.
+    that is empty, all zeros or all mask. It is negated for floats whose magnitudes differ, and are
+    all zero or over `narrow` times the largest.
     """
     with np.errstate(all="ignore"):
         least, most = float(array.min(initial=0)), float(array.max(initial=0))
         if least <= MASKED and array.dtype.kind == "f":
             least = float(array.min(initial=0, where=array > np.float64(MASKED)))
-    return max(most, -least)  # both are NaN, or neither
+    peak = max(most, -least)  # both are NaN, or neither
+    if narrow < 1 and array.dtype.kind == "f" and peak:
+        floor = np.float64(narrow * peak)
+        if not 0 < abs(array.flat[0]) <= floor:  # which settles most arrays without another pass
+            counted = (array != 0) & (array > np.float64(MASKED))
+            if floor < np.abs(array).min(initial=np.inf, where=counted) < peak:
+                return -peak
+    return peak
 
 
-def measurer(*, vectors: bool = True) -> Callable[[Array], float]:
+def measurer(*, narrow: float = 1.0, vectors: bool = True) -> Callable[[Array], float]:
     """The fastest function that gives what `numpy_magnitude` does, for numbers in any layout."""
     if not extension.wanted():
-        return numpy_magnitude
+        return functools.partial(numpy_magnitude, narrow=narrow)
     core = extension.compiled()
     pointer, untyped = core.ffi.from_buffer, core.ffi.typeof("char[]")
     short, long = _function("aq_magnitude")
@@ -146,10 +154,10 @@ def measurer(*, vectors: bool = True) -> Callable[[Array], float]:
     def magnitude(array: Array) -> float:
         kind, flags, count = types.get(array.dtype), array.flags, array.size
         if kind is None:
-            return numpy_magnitude(array)
+            return numpy_magnitude(array, narrow)
         if not flags.carray and not (flags.c_contiguous and flags.aligned):
             array = np.require(array.ravel("K"), requirements=("C", "A"))
         measure = long if count > _LONG else short
-        return measure(pointer(untyped, array), count, kind, vectors)  # type: ignore[no-any-return]
+        return measure(pointer(untyped, array), count, kind, narrow, vectors)  # type: ignore[no-any-return]
 
     return magnitude

@@ -52,8 +52,7 @@ class Scan:
         except Exception as error:  # the call must raise it, not the loop
             self._left, self._error = None, error
             return False
-        if math.isnan(found) or found > self._found[name]:
-            self._found[name] = found
+        self._found[name] = _joined(self._found[name], found)
         return True
 
     async def finish(self) -> dict[str, float]:
@@ -68,6 +67,13 @@ class Scan:
     def close(self) -> None:
         """Stop reading the arrays, which are the caller's again."""
         self._left = None
+
+
+def _joined(first: float, second: float) -> float:
+    """The magnitude of two slices together. It is negative, for narrow, if neither is positive."""
+    if math.isnan(first + second):
+        return math.nan
+    return max(abs(first), abs(second)) if max(first, second) > 0 else min(first, second)
 
 
 def _slices(arrays: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:

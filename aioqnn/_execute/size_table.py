@@ -12,7 +12,7 @@ from .._model.arrays import Tensors
 from .._model.model import Model
 from .._model.open_dims import Flexibility, Lengths
 from .._model.parts import HostPart, SplitModel, binaries_of
-from .._model.ranges import is_finite
+from .._model.ranges import NARROW, is_finite
 from .._model.sizes import Cut, Sizes, cut_back
 from .._runtime import machine
 from .._runtime.background import Task
@@ -230,7 +230,7 @@ class SizeTable:
 
     async def _is_usual(self, inputs: Tensors) -> bool:
         """Whether inputs are finite, and like the earlier calls if there have been many."""
-        magnitude = measurer()
+        magnitude = measurer(narrow=NARROW)
         peaks = await compute(lambda: [magnitude(inputs[name]) for name in self._dims.shapes])
         is_early = self.calls <= _EARLY_CALLS
         return is_finite(peaks) and (is_early or not self._jit.history.is_outlier(peaks))

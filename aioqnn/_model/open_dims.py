@@ -131,7 +131,11 @@ class OpenDims(NamedTuple):
         power = 1 << (length - 1).bit_length()
         if power > _FINER_FROM and length <= power * 3 // 4:
             return power * 3 // 4
-        return power if name in self.first_axis_only() else max(power, _SHORTEST_PADDED)
+        # A batch may also be a later axis of another input, such as a recurrent state.
+        is_one_row = length == 1 and any(shape[:1] == (name,) for shape in self.shapes.values())
+        return (
+            power if is_one_row or name in self.first_axis_only() else max(power, _SHORTEST_PADDED)
+        )
 
     def size_for(self, lengths: Lengths, flexibility: Flexibility, *, pad: bool) -> Lengths:
         """The dims to compile for a call."""

@@ -2,15 +2,27 @@
 
 A call is described by its *peaks*: the largest magnitude of each input, NaN if the input holds NaN,
 and infinity if it holds that. Only their powers of two are kept, so no input can be recovered.
+
+A pass vouches for other magnitudes only if float16 had room to spare. Otherwise it is *marginal*:
+success then depends on the very values, so its power of two is trusted only after several passes.
 """
 
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-#: Each input's place and power of two, or "nan" or "inf". An input that is all zero is left out.
+#: Each input's place and power of two, or a word such as "nan". One that is all zero is left out.
 Signature: TypeAlias = frozenset[tuple[int, int | str]]
 
+#: Floats are *narrow* if all but zeros are over this share of their peak, as with a large offset.
+#: float16 then rounds away their differences. The peak of a narrow input is given as negative.
+NARROW = 7 / 8
+
+#: The magnitudes between which float16 has room to spare. Under the first, small values are lost,
+#: and past the second, a sum of other values of the same size can overflow.
+_LEAST_ROOMY, _MOST_ROOMY = 2.0**-10, 2.0**12
+#: How many marginal passes make a power of two trusted.
+_MARGINAL_PASSES = 8
 #: Floats this many powers of two below the smallest that passed are still in range.
 _BELOW = 6
 #: Junk must not grow the sets of signatures for ever. One that is dropped is compared again.
@@ -18,11 +30,14 @@ _MOST_SIGNATURES = 256
 
 
 def signature_of(peaks: Sequence[float]) -> Signature:
-    return frozenset(
-        (at, math.frexp(peak)[1] if math.isfinite(peak) else str(peak))
-        for at, peak in enumerate(peaks)
-        if peak
-    )
+    return frozenset((at, _power_of(peak)) for at, peak in enumerate(peaks) if peak)
+
+
+def _power_of(peak: float) -> int | str:
+    if not math.isfinite(peak):
+        return str(peak)
+    power = math.frexp(peak)[1]
+    return power if peak > 0 else f"narrow {power}"
 
 
 def is_finite(peaks: Sequence[float]) -> bool:
@@ -44,25 +59,43 @@ class Ranges:
 
     def _forget_passes(self) -> None:
         self.has_passed = False
-        self._powers: dict[int, tuple[int, int]] = {}  # the least and the most, by input
+        self._powers: dict[int, tuple[int, int]] = {}  # the range's two ends, by input
         self._limits = [(math.inf, 0.0)] * len(self._is_float)
-        self._not_finite: dict[Signature, None] = {}  # those that passed
+        #: The count of marginal passes: of single inputs, and of whole calls with NaN or infinity.
+        self._passes: dict[Signature, int] = {}
+        self._has_passed_zeros = False
 
     @property
     def is_empty(self) -> bool:
         """Whether no call has passed, but for a warm-up that was all zeros."""
-        return not self._powers
+        powers = (power for one in self._passes for _, power in one if len(one) == 1)
+        return not self._powers and all(power in ("nan", "inf") for power in powers)
 
     def covers(self, peaks: Sequence[float]) -> bool:
         """Whether a call's peaks lie in the range that has passed.
 
         A call in that range may still match one that failed, which `failure` tells.
         """
+        is_covered = self._has_passed_zeros
         for at, (least, end) in enumerate(self._limits):
-            peak = peaks[at]
-            if peak and not least <= peak < end:
-                return bool(self._not_finite) and signature_of(peaks) in self._not_finite
-        return self.has_passed
+            if peak := peaks[at]:
+                if not least <= peak < end:
+                    return all(map(self._is_trusted, self._outside(peaks)))
+                is_covered = True
+        return is_covered
+
+    def _outside(self, peaks: Sequence[float]) -> list[Signature]:
+        """The keys in `_passes` for the inputs that are not between their limits."""
+        if not is_finite(peaks):  # NaN spreads, and hides what the other values would have shown
+            return [signature_of(peaks)]
+        return [
+            frozenset({(at, _power_of(peak))})
+            for at, (peak, (least, end)) in enumerate(zip(peaks, self._limits, strict=True))
+            if peak and not least <= peak < end
+        ]
+
+    def _is_trusted(self, signature: Signature) -> bool:
+        return self._passes.get(signature, 0) >= _MARGINAL_PASSES
 
     def failure(self, peaks: Sequence[float]) -> Signature | None:
         """The key in `failed` that this call falls under, if any."""
@@ -71,17 +104,33 @@ class Ranges:
             return signature if signature in self.failed else None
         return next((one for one in self.failed if one and one <= signature), None)
 
-    def note_pass(self, peaks: Sequence[float]) -> None:
-        signature = signature_of(peaks)
+    def note_pass(self, peaks: Sequence[float], result: float = 1.0) -> None:
+        """Record a call that agreed with the CPU. `result` is the peak of its float outputs."""
         self.failed.pop(self.failure(peaks), None)  # type: ignore[arg-type]
-        if not is_finite(peaks):  # NaN spreads, and hides what the other values would have shown
-            _add(self._not_finite, signature, None)
-            return
-        self.has_passed = True
-        for at, power in signature:
-            assert isinstance(power, int)
-            least, most = self._powers.get(at, (power, power))
-            self._set(at, min(least, power), max(most, power))
+        if is_finite(peaks):
+            self.has_passed = True
+            self._has_passed_zeros |= not any(peaks)
+            for at, peak in enumerate(peaks):
+                if peak:
+                    self._grow(at, peak, result)
+        for signature in self._outside(peaks):
+            _add(self._passes, signature, self._passes.get(signature, 0) + 1)
+
+    def note_checked(self, peaks: Sequence[float]) -> None:
+        """Record a call that passed the compiler's check, which also sees the tensors inside."""
+        self.note_pass(peaks)
+        for signature in self._outside(peaks):
+            self._passes[signature] = _MARGINAL_PASSES
+
+    def _grow(self, at: int, peak: float, result: float) -> None:
+        """Widen an input's range to hold a peak that has passed, unless that was marginal."""
+        least = most = math.frexp(peak)[1]
+        if self._is_float[at]:
+            if not (min(peak, result) >= _LEAST_ROOMY and max(peak, result) < _MOST_ROOMY):
+                return
+            least -= min(_BELOW, math.frexp(min(peak, result) / _LEAST_ROOMY)[1])
+        before = self._powers.get(at, (least, most))
+        self._set(at, min(least, before[0]), max(most, before[1]))
 
     def note_failure(self, peaks: Sequence[float], *, undecided: bool) -> None:
         """Record a call that disagreed with the CPU, blaming the inputs that were out of range.
@@ -93,6 +142,7 @@ class Ranges:
             (at, power)
             for at, power in signature
             if not self._limits[at][0] <= peaks[at] < self._limits[at][1]
+            and not self._is_trusted(frozenset({(at, power)}))
         )
         if signature and not outside:
             self._forget_passes()
@@ -102,14 +152,15 @@ class Ranges:
 
     def _set(self, at: int, least: int, most: int) -> None:
         self._powers[at] = least, most
-        lowest = math.ldexp(1, least - _BELOW) if self._is_float[at] else 0.0
+        lowest = math.ldexp(1, least) if self._is_float[at] else 0.0
         self._limits[at] = lowest, math.ldexp(1, most) if most < 1024 else math.inf
 
     def to_json(self) -> dict[str, Any]:
         return {
             "has_passed": self.has_passed,
             "powers": [[at, *powers] for at, powers in self._powers.items()],
-            "not_finite": [sorted(one) for one in self._not_finite],
+            "zeros": self._has_passed_zeros,
+            "passes": [[sorted(one), count] for one, count in self._passes.items()],
             "failed": [[sorted(one), undecided] for one, undecided in self.failed.items()],
         }
 
@@ -119,7 +170,8 @@ class Ranges:
         ranges.has_passed = saved["has_passed"]
         for at, least, most in saved["powers"]:
             ranges._set(at, least, most)
-        ranges._not_finite = {frozenset(map(tuple, one)): None for one in saved["not_finite"]}
+        ranges._has_passed_zeros = saved["zeros"]
+        ranges._passes = {frozenset(map(tuple, one)): int(its) for one, its in saved["passes"]}
         ranges.failed = {frozenset(map(tuple, one)): its for one, its in saved["failed"]}
         return ranges
 

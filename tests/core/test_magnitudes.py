@@ -1,5 +1,6 @@
 """The guard's measure of an array, in the C core and in NumPy, against plain Python."""
 
+import functools
 import math
 from types import SimpleNamespace
 
@@ -16,12 +17,17 @@ pytestmark = pytest.mark.emulated("windows", "aarch64")
 
 
 @pytest.fixture(params=["vectors", "plain", "numpy"])
-def magnitude(request, monkeypatch):
+def measurer(request, monkeypatch):
     if request.param == "numpy":
-        return kernels.numpy_magnitude
+        return lambda **given: functools.partial(kernels.numpy_magnitude, **given)
     needs.need(extension.compiled() is not None, "needs the C core")
     monkeypatch.delenv("AIOQNN_DISPATCH", raising=False)
-    return kernels.measurer(vectors=request.param == "vectors")
+    return functools.partial(kernels.measurer, vectors=request.param == "vectors")
+
+
+@pytest.fixture
+def magnitude(measurer):
+    return measurer()
 
 
 def expected(array):
@@ -61,6 +67,31 @@ def test_one_value_is_found_wherever_it_is(magnitude, dtype):
                 array = np.full(count, rest, dtype)
                 array[at] = value
                 np.testing.assert_equal(magnitude(array), expected(array), str(value))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize(
+    "values, found",
+    [
+        ([100, 99], -100),
+        ([0, -100, -90, -np.inf], -100),
+        ([100, 87], 100),
+        ([100, 100, 0], 100),
+        ([0, 0], 0),
+        ([100, np.inf], np.inf),
+        ([100, 99, np.nan], np.nan),
+    ],
+)
+def test_narrow_floats_have_a_negative_peak(measurer, dtype, values, found):
+    for repeats in (1, 300):
+        array = np.array(values * repeats, dtype)
+        np.testing.assert_equal(measurer(narrow=7 / 8)(array), found)
+    assert measurer(narrow=7 / 8)(np.int64([100, 99])) == 100
+
+
+@pytest.mark.parametrize("peaks, whole", [((-3, -4), -4), ((0, -3), -3), ((1, -3), 3)])
+def test_an_array_is_narrow_only_if_each_slice_is(peaks, whole):
+    assert magnitudes._joined(*peaks) == whole
 
 
 def test_any_layout_is_measured(magnitude):

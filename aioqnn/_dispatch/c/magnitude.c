@@ -22,6 +22,8 @@ enum { BLOCK = 256 };
     do {                                                                                           \
         size = (bits) & no_sign & -(((bits) < mask) | ((bits) > minus_infinity));                  \
         most = size > most ? size : most;                                                          \
+        size = (size - 1) & no_sign; /* so that zero is never the least */                         \
+        least = size < least ? size : least;                                                       \
     } while (0)
 
 #define INTEGER_STEP(value)                                                                        \
@@ -34,8 +36,10 @@ enum { BLOCK = 256 };
     do {                                                                                           \
         const type *values = array, no_sign = largest;                                             \
         const type mask = (type)first_mask, minus_infinity = (type)last_mask;                      \
-        type most = 0, size;                                                                       \
+        type least = largest, most = 0, size;                                                      \
         FOR_EACH(FLOAT_STEP);                                                                      \
+        if (least < most - 1 && value_of(least + 1) > narrow * value_of(most))                     \
+            return -value_of(most);                                                                \
         return value_of(most);                                                                     \
     } while (0)
 
@@ -66,7 +70,7 @@ static double from_64_bits(int64_t bits) {
 }
 
 #define MAGNITUDE(name)                                                                            \
-    static double name(const void *array, size_t count, int type) {                                \
+    static double name(const void *array, size_t count, int type, double narrow) {                 \
         switch (type) {                                                                            \
         case AQ_FLOAT16: FLOATS(int16_t, INT16_MAX, 0xFC00, 0xFC00, from_16_bits);                 \
         case AQ_FLOAT32: FLOATS(int32_t, INT32_MAX, 0xCE6E6B28, 0xFF800000, from_32_bits);         \
@@ -92,6 +96,6 @@ __attribute__((target("avx2"))) MAGNITUDE(vector_magnitude)
 #define vector_magnitude plain_magnitude
 #endif
 
-double aq_magnitude(const void *values, size_t count, int type, int vectors) {
-    return vectors ? vector_magnitude(values, count, type) : plain_magnitude(values, count, type);
+double aq_magnitude(const void *values, size_t count, int type, double narrow, int vectors) {
+    return (vectors ? vector_magnitude : plain_magnitude)(values, count, type, narrow);
 }
