@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from .._dispatch.call import Call
-from .._model.interface import FLOAT16_MAX, Port
+from .._model.floats import FLOAT16_MAX
+from .._model.interface import Port
 from .._tasks.snapshot import snapshot
 from ..errors import InputError
 from .arrays import Array, as_array

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from .arrays import Array
+from .floats import MINUS_INFINITY
 
 #: The largest RMS error of results that agree, as a share of the reference's RMS.
 MOST_RMS_ERROR = 0.08
@@ -21,13 +22,14 @@ MOST_RMS_ERROR = 0.08
 MOST_ERROR = 0.25
 #: The scale of a tensor that is all zeros.
 SCALE_OF_ZEROS = 0.1
-#: Any value below this is a mask's way of saying minus infinity.
-MASKED = -1e30
 
 # A backend may answer an infinite value with any value past this.
 _FAR = 60000.0
 # Sections of an output are judged apart if one is this many times the size of another.
 _APART = 16
+# Masks write -10,000 or less, to which a score may be added. Values below this are taken for a
+# mask's if they are this many times the size of all the others.
+_MASK_BELOW, _MASK_APART = -9000.0, 64
 # A section that is nearly zero is not held to a precision that float16 lacks.
 _LEAST_SECTION_SCALE = 0.01
 # A row of probabilities varies if it spans this much, which is four of float16's steps below 1.
@@ -105,6 +107,26 @@ def without_padding(
     return got
 
 
+def without_masks(actual: Array, expected: Array) -> tuple[Array, Array]:
+    """Return both with 0 where a mask has written a large negative value, such as -1e9.
+
+    Left in, that value would be the scale, and no error in the others would count. Where `actual`
+    lacks the mask, it keeps its distance from it.
+    """
+    if expected.dtype.kind != "f" or actual.shape != expected.shape:
+        return actual, expected
+    masked = (expected < _MASK_BELOW) & (expected > np.float64(MINUS_INFINITY))
+    if not masked.any():
+        return actual, expected
+    others, depths = expected[~masked], -expected[masked].astype(np.float64)
+    if not others.size or depths.min() < _MASK_APART * peak(others):
+        return actual, expected
+    distances = errors(actual[masked], expected[masked])
+    got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+    got[masked], wanted[masked] = np.where(distances > MOST_RMS_ERROR * depths, distances, 0), 0
+    return got, wanted
+
+
 def errors(actual: Array, expected: Array) -> Array:
     """The absolute error of each element. Where the CPU gives NaN, any value counts as right."""
     if actual.shape != expected.shape:
@@ -114,7 +136,7 @@ def errors(actual: Array, expected: Array) -> Array:
     got, wanted = actual.astype(np.float64), expected.astype(np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
         distance = np.nan_to_num(np.abs(got - wanted), nan=math.inf, posinf=math.inf)
-        fine = np.isnan(wanted) | ((wanted < MASKED) & (got < -_FAR))
+        fine = np.isnan(wanted) | ((wanted < MINUS_INFINITY) & (got < -_FAR))
         fine |= np.isposinf(wanted) & (got > _FAR)
     return np.where(fine, 0.0, distance)
 
@@ -127,7 +149,7 @@ def peak(tensor: Array) -> float:
 def _ordinary(tensor: Array) -> Array:
     """A tensor's finite values that are not a mask's, as float64."""
     values = tensor.astype(np.float64)
-    return np.asarray(values[np.isfinite(values) & (values > MASKED)])
+    return np.asarray(values[np.isfinite(values) & (values > MINUS_INFINITY)])
 
 
 def _judged(actual: Array, expected: Array, rule: OutputRule) -> tuple[bool, float]:
@@ -144,6 +166,8 @@ def _judged(actual: Array, expected: Array, rule: OutputRule) -> tuple[bool, flo
         )
     agrees, largest = True, 0.0
     for got, wanted, is_probability, least in sections(actual, expected, rule):
+        if not rule.step:  # with one step for all values, the others have no precision to judge
+            got, wanted = without_masks(got, wanted)
         distance = np.maximum(errors(got, wanted) - rule.step, 0)
         if is_probability:
             rms = scale = 1.0

@@ -11,8 +11,6 @@ from .evidence import Evidence
 #: For each QNN node, as profiles name it: the name that people know it by, and its op type.
 Ops: TypeAlias = Mapping[str, tuple[str, str | None]]
 
-FLOAT16_MAX = 65504.0
-
 _GENERATED = "QNNExecutionProvider_"
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from .._model.interface import FLOAT16_MAX, GraphInterface, Port
+from .._model.floats import FLOAT16_MAX
+from .._model.interface import GraphInterface, Port
 from .._model.model import Model
 from .._model.parts import NpuPart, SplitModel
 from .._qnn.discovery import BACKEND_IDS

@@ -57,6 +57,22 @@ def test_sections_of_very_different_sizes_are_judged_apart():
     assert not agrees(actual, expected, OutputRule(*json.loads(stored)))
 
 
+@pytest.mark.parametrize("lowest", [-1e4, -65504, -1e9, np.finfo("f4").min, -np.inf])
+def test_a_masks_value_does_not_hide_the_errors_beside_it(lowest):
+    def masked(scores, value=lowest):
+        return np.float32([value, *scores])
+
+    assert agrees(masked(ONES * 1.05, lowest * 0.999), masked(ONES))
+    assert not agrees(masked(ONES * 2), masked(ONES))
+    assert not agrees(masked(ONES, 0), masked(ONES))
+
+
+def test_large_negative_values_that_are_no_mask_set_the_scale():
+    values = np.linspace(-30000, 0, 100, dtype=np.float32)
+    assert agrees(values + 500, values)
+    assert not agrees(np.float32([-131008, 1]), np.float32([-2e9, 1]))
+
+
 def test_quantized_values_may_be_a_step_off():
     codes, rule = np.uint8([130, 126, 129]), OutputRule(step=1, zero_point=128)
     assert not agrees(codes + 1, codes)

@@ -144,6 +144,10 @@ def test_an_axis_that_mixes_two_dimensions_is_ambiguous(tmp_path):
         ([node("Softmax", "x", "y")], {}),
         ([node("Gather", "x last", "y", axis=2)], {"last": np.array(-1)}),
         ([node("Log", "x", "l"), node("ReduceSum", "l", "y")], {}),  # NaN on most samples
+        (  # a mask's value is not the scale of the output
+            [node("Softmax", "x", "s"), node("Concat", "lowest s", "y", axis=2)],
+            {"lowest": np.float32([[[-1e4]]])},
+        ),
         (  # no sample reaches the threshold
             [
                 node("ReduceMean", "x", "m"),

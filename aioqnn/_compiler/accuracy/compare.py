@@ -4,16 +4,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..._model.agreement import MASKED, SCALE_OF_ZEROS
+from ..._model.agreement import SCALE_OF_ZEROS
 from ..._model.agreement import errors as errors
 from ..._model.agreement import peak as peak
 from ..._model.arrays import Array
+from ..._model.floats import FLOAT16_MAX as FLOAT16_MAX
+from ..._model.floats import MINUS_INFINITY
 from ..._model.report import OutputAccuracy
 
 #: The largest error allowed in a node on equal inputs, as a share of its output's peak.
 TOLERANCE = 0.01
 
-FLOAT16_MAX = 65504.0
 INT32_MAX = 2**31 - 1
 
 # float16 keeps fewer than its eleven bits below 6.1e-5, and backends may flush those to zero.
@@ -39,7 +40,7 @@ def accuracy(actual: Array, expected: Array) -> OutputAccuracy:
     largest, cosine = float(errors(actual, expected).max(initial=0)), 0.0
     if actual.size == expected.size:
         got, wanted = (one.astype(np.float64).ravel() for one in (actual, expected))
-        counted = np.isfinite(wanted) & (wanted > MASKED)
+        counted = np.isfinite(wanted) & (wanted > MINUS_INFINITY)
         got, wanted = np.nan_to_num(got[counted], posinf=0, neginf=0), wanted[counted]
         lengths = float(np.linalg.norm(got) * np.linalg.norm(wanted))
         cosine = min(float(got @ wanted) / lengths, 1.0) if lengths else float(largest < TINY)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._model.agreement import OutputRule, sections
+from ..._model.agreement import OutputRule, sections, without_masks
 from ..._model.arrays import Array, Tensors
 from ..._model.model import Model
 from ..._model.parts import SplitModel
@@ -136,6 +136,7 @@ def _output_losses(
 
 def _loss(actual: Array, expected: Array, harmless_error: float) -> str | None:
     """Describe how far an output is off, or return None if the loss is acceptable."""
+    actual, expected = without_masks(actual, expected)
     one = compare.accuracy(actual, expected)
     size = compare.peak(actual) / (compare.peak(expected) or 1)
     is_scaled = one.relative_error > _MOST_SCALING and abs(size - 1) > _MOST_SCALING

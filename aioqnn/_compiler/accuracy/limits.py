@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._formats.onnx.names import users_name
 from ..._model.arrays import Array, Tensors
+from ..._model.floats import MASKED
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.job import Job
 from ..graph.model import ModelGraph
@@ -21,7 +22,6 @@ from .layers import find_observable
 from .reference import ReferenceModel
 from .search import on_cpu
 
-_MASKED = -1e9
 #: An input that only the host reads is tried up to this magnitude.
 _LARGEST_ON_HOST = 2.0**29
 #: With more inputs than this, they are only made larger all together.
@@ -128,11 +128,11 @@ def _raised(
 
 
 def _peak(array: Array) -> float:
-    return float(np.abs(array[np.isfinite(array) & (array > np.float64(_MASKED))]).max(initial=0))
+    return float(np.abs(array[np.isfinite(array) & (array > np.float64(MASKED))]).max(initial=0))
 
 
 def _scaled(array: Array, factor: float) -> Array:
     with np.errstate(over="ignore"):
         # A little less, so that rounding never takes an input itself past the limit.
         larger = array * np.float64(factor * 0.999)
-        return np.where(array > np.float64(_MASKED), larger, array).astype(array.dtype)
+        return np.where(array > np.float64(MASKED), larger, array).astype(array.dtype)

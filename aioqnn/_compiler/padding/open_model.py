@@ -8,7 +8,9 @@ import onnx
 
 from ..._formats.onnx.dims import dimension_names
 from ..._formats.onnx.reader import reading
+from ..._model.agreement import without_masks
 from ..._model.arrays import Array, Tensors
+from ..._model.floats import MASKED
 from ..._model.report import share
 from ..._model.source import Source
 from ..graph.cpu import CpuModel
@@ -17,7 +19,6 @@ from ..simplify import prepared
 #: How far an output may move, as a share of its peak. Both runs are on the CPU, so only the order
 #: of a sum differs. In a model that rounds its inner tensors, that can move a value by a step.
 _TOLERANCE, _TOLERANCE_IF_ROUNDED = 0.001, 0.01
-_MASKED = -1e9  # and below: a mask's way of saying minus infinity
 
 _DECIDING = {
     *("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual"),
@@ -66,12 +67,12 @@ class OpenModel:
         what = f'{"tensor" if name in self.scores else "output"} "{name}"'
         if actual.shape != expected.shape:
             return f"{what} from shape {expected.shape} to {actual.shape}"
-        wanted, got = expected.astype(np.float64), actual.astype(np.float64)
+        got, wanted = (one.astype(np.float64) for one in without_masks(actual, expected))
         with np.errstate(invalid="ignore", over="ignore"):
-            same = (got == wanted) | np.isnan(wanted) | (np.maximum(got, wanted) <= _MASKED)
+            same = (got == wanted) | np.isnan(wanted) | (np.maximum(got, wanted) <= MASKED)
             distances = np.nan_to_num(np.abs(got - wanted)[~same], nan=np.inf, posinf=np.inf)
         error = float(distances.max(initial=0))
-        peak = float(np.abs(wanted[np.isfinite(wanted) & (wanted > _MASKED)]).max(initial=0))
+        peak = float(np.abs(wanted[np.isfinite(wanted) & (wanted > MASKED)]).max(initial=0))
         if error <= (self._tolerance * peak if expected.dtype.kind == "f" else 0):
             return None
         return f"{what} by {share(error / peak)} of its peak" if peak else f"{what} from zero"

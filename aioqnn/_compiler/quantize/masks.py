@@ -11,12 +11,12 @@ import onnx
 from onnx import numpy_helper
 
 from ..._model.arrays import Tensors
+from ..._model.floats import MINUS_INFINITY
 
 #: The mask magnitudes to try, in order. Scores that are far apart need the larger one.
 DEPTHS = 100.0, 1000.0
 
 _HUGE = 1e4
-_ENDLESS = -1e30
 _MASKED = ("Softmax", "LogSoftmax", "Attention")
 _MAKE_SCORES = ("MatMul", "Gemm", "Conv", "Einsum", *_MASKED)
 
@@ -46,7 +46,7 @@ def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]
     """
     return [
         {
-            name: np.where(one < _ENDLESS, one.dtype.type(-depth), one)
+            name: np.where(one < MINUS_INFINITY, one.dtype.type(-depth), one)
             if one.dtype.kind == "f"
             else one
             for name, one in call.items()

@@ -7,11 +7,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ..._model.floats import FLOAT16_MAX
 from ..graph.shapes import TensorFacts
 from .editor import CannotRewriteError, Edit, known
 
 _MOST_FACTORS = 16
-MOST_TERMS = 65504  # how many values of up to 1 float16 can sum
+MOST_TERMS = int(FLOAT16_MAX)  # how many values of up to 1 float16 can sum
 _SOFTPLUS_IS_OFF = 3  # the formula beats the op only within this distance of zero
 
 
