@@ -46,6 +46,9 @@ class TextDecoder:
     def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int] = ()) -> None:
         """`before` is the prompt, if the text is to follow straight on from it."""
         self._decode, self._ids = decode, list(before[-_CONTEXT_TOKENS:])
+        # Bytes from the middle of a character would make invalid all the bytes that follow them.
+        while len(self._ids) > 1 and decode(self._ids).startswith("\ufffd"):
+            del self._ids[0]
         self._given_ids, self._given = len(self._ids), len(decode(self._ids))
 
     def add(self, token: int) -> str:

@@ -159,5 +159,8 @@ def test_streamed_text_is_the_whole_text_however_tokens_split_it(tmp_path):
             max((one for one in stops if whole[: ends[0]].endswith(one)), key=len) if ends else ""
         )
         assert text + cutter.held == (whole[: ends[0] - len(stop)] if ends else whole)
+    for prompt in ("語語", "語é", "é語", "😀a"):  # as /v1/completions continues one
+        decoder = TextDecoder(decode, list(prompt.encode()))
+        assert "".join(map(decoder.add, "語 é".encode())) + decoder.flush() == "語 é"
     decoder = TextDecoder(decode)
     assert [decoder.add(0xE8), decoder.flush()] == ["", "\ufffd"]
