@@ -27,7 +27,7 @@ BESIDE_AN_EXPORT = ["*config.json", "tokenizer.json", "special_tokens_map.json",
 
 def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
     """The model in a folder, or the variant of an export that a path names. Either may be hf://."""
-    folder, variant = local_files(given, [*BESIDE_AN_EXPORT, "*_of_*.bin", "aioqnn_*"])
+    folder, variant = local_files(given, [*BESIDE_AN_EXPORT, "*.json", "*_of_*.bin", "aioqnn_*"])
     if variant:
         return Export(variant, folder)
     if not folder.is_dir():
@@ -37,6 +37,7 @@ def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
     if (folder / MANIFEST).exists():
         return CompiledExport(folder)
     if (config := genie_config(folder)) is not None:
+        _fetch_named_in(config, given)
         return Bundle(config)
     if (folder / "genai_config.json").exists():
         raise UnsupportedError(
@@ -52,7 +53,29 @@ def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
             f"{folder} holds a bundle's binaries, and no configuration for Genie. Put the one that "
             "was published with them there, as genie_config.json."
         )
-    raise ModelError(f"{folder} holds no language model that aioqnn knows. {_KINDS}")
+    if (folder / "config.json").exists():
+        raise ModelError(
+            f"{given} holds no ONNX file. If it is a language model for PyTorch, export it with "
+            f"{export_command(given, 'text-generation-with-past')}, and give that folder."
+        )
+    raise ModelError(f"{given} holds no language model that aioqnn knows. {_KINDS}")
+
+
+def _fetch_named_in(config: Config, given: str | os.PathLike[str]) -> None:
+    """For a bundle on the hub, download each file that its configuration names."""
+
+    def named(paths: list[str]) -> list[str]:
+        text = config.path.read_bytes()
+        return [config.path.name, *(one for one in paths if Path(one).name.encode() in text)]
+
+    hub.local_folder(given, named)
+
+
+def export_command(given: str | os.PathLike[str], task: str) -> str:
+    """The command that exports a PyTorch model to ONNX, quoted for a message."""
+    address = hub.address_of(given)
+    model = address.repository if address else "MODEL"
+    return f"`optimum-cli export onnx --model {model} --task {task} FOLDER`"
 
 
 def local_files(given: str | os.PathLike[str], wanted: Sequence[str]) -> tuple[Path, Path | None]:

@@ -14,6 +14,8 @@ import pytest
 import aioqnn
 from aioqnn._prepare.hub import MAIN_MODEL, Address, address_of, fetch_model, local_folder
 from aioqnn.cli.app import invoke
+from aioqnn.generate._folders import find_model
+from tests.generate import bundles, exports
 from tests.support import models
 
 COMMIT = "5e" * 20
@@ -118,6 +120,31 @@ def test_a_folder_is_fetched_by_patterns_and_then_opens_with_no_network(hub, mon
 async def test_a_wrong_address_says_what_is_wrong(hub, source, message):
     with pytest.raises(aioqnn.QnnError, match=message):
         await aioqnn.inspect(source)
+
+
+def publish(hub, folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    hub.files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def test_a_language_model_comes_with_every_file_that_it_names(hub, tmp_path):
+    (folder := tmp_path / "bundle").mkdir()
+    for name in ("part_1_of_3.bin", "table.raw", "unused.raw"):
+        (folder / name).write_text(name)
+    publish(hub, bundles.configure(folder, embedding={"lut-path": "C:/models/table.raw"}))
+    find_model("hf://org/model")
+    assert hub.asked == {"genie_config.json", "part_1_of_3.bin", "table.raw"}
+
+
+def test_an_export_is_found_and_a_model_for_pytorch_is_told_how_to_export(hub, tmp_path):
+    (folder := tmp_path / "export").mkdir()
+    publish(hub, exports.write(folder, external=True))
+    everything, hub.files = hub.files, {"config.json": hub.files["config.json"]}
+    with pytest.raises(aioqnn.ModelError, match="export onnx --model org/model --task text-gen"):
+        find_model("hf://org/model")
+    hub.files = everything
+    assert find_model("hf://org/model").path.read_bytes() == everything["model.onnx"]
+    assert hub.asked == {*everything}
 
 
 def test_an_address_survives_being_made_a_path_on_windows():
