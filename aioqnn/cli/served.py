@@ -28,7 +28,7 @@ def wanted_models(
     `options` holds what was typed for each option that can differ between models. A value is for
     all models, or after ``MODEL:`` for that one, where it takes precedence.
     """
-    paths = _paths(models)
+    paths = _paths(models, [*(options.get("task") or ()), *(options.get("pooling") or ())])
     typed: dict[str | None, dict[str, list[str]]] = {
         owner: defaultdict(list) for owner in (None, *paths)
     }
@@ -45,12 +45,14 @@ def wanted_models(
     return [_wanted(name, path, loading, typed[None], typed[name]) for name, path in paths.items()]
 
 
-def _paths(models: Sequence[str]) -> dict[str, Path]:
+def _paths(models: Sequence[str], kinds: Sequence[str]) -> dict[str, Path]:
+    """Each model's path, by its name. `kinds` is what was typed for --task and --pooling."""
     paths: dict[str, Path] = {}
     for model in models:
         named = None if Path(model).exists() else re.fullmatch(r"([^=/\\]+)=(.+)", model)
         name, path = (named[1], Path(named[2])) if named else (Path(model).stem, Path(model))
-        if not named and name != path.name and recognise(path) != "infer":
+        is_told = any(kind.rpartition(":")[0] in ("", path.name) for kind in kinds)
+        if not named and name != path.name and recognise(path, is_told) != "infer":
             name = path.name  # a folder such as Qwen2.5-0.5B has no suffix to drop
         if name in paths:
             raise InputError(f'two models are named "{name}". Name one, as in other={path}')
@@ -81,4 +83,13 @@ def _wanted(
             "name and a colon."
         )
     task = last("task") or ("embed" if own["pooling"] else recognise(path, bool(pooling)))
-    return Wanted(name, path, task, arguments, last("graph"), pooling, int(length or 0) or None)
+    return Wanted(
+        name,
+        path,
+        task,
+        arguments,
+        last("graph"),
+        pooling,
+        bool(own["pooling"]),
+        int(length or 0) or None,
+    )

@@ -5,6 +5,7 @@ A new kind needs a word in `recognise`, and an entry in `TASKS`.
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from aioqnn._serve.openai.models import (
 )
 from aioqnn.cli import running, terminal
 from aioqnn.embed import Embedder, open_embedder
+from aioqnn.embed._embedder import NoPoolingError
 from aioqnn.generate._compiled import MANIFEST
 from aioqnn.generate._config import Config
 from aioqnn.generate._folders import genie_config
@@ -44,12 +46,14 @@ class Wanted(NamedTuple):
     arguments: dict[str, Any]  # of `Backend.load`
     graph: str | None
     pooling: Any
+    pooling_is_own: bool  # whether it was typed after this model's name
     context_length: int | None
 
     def only(self, *keys: str) -> dict[str, Any]:
         """The arguments that every `open_*` takes, and `keys`."""
         taken = "priority", "fallback", "verify", "rewrite", *keys
-        return {"name": self.name} | {key: self.arguments[key] for key in taken}
+        chosen = {key: self.arguments[key] for key in taken}
+        return {"name": self.name, "progress": terminal.tell_step, **chosen}
 
 
 def recognise(path: Path, has_pooling: bool = False) -> str:
@@ -89,9 +93,12 @@ async def _open_generator(backend: aioqnn.Backend, wanted: Wanted, limits: Limit
 
 
 async def _open_embedder(backend: aioqnn.Backend, wanted: Wanted, _: Limits) -> Embedder:
-    return await open_embedder(
-        wanted.path, backend=backend, pooling=wanted.pooling, **wanted.only("dims")
-    )
+    opening = partial(open_embedder, wanted.path, backend=backend, **wanted.only("dims"))
+    if wanted.pooling and not wanted.pooling_is_own:
+        # A pooling for all models must not replace the one that a model was trained with.
+        with suppress(NoPoolingError):
+            return await opening()
+    return await opening(pooling=wanted.pooling)
 
 
 async def _open_transcriber(

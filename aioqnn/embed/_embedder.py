@@ -40,6 +40,10 @@ _INPUTS: dict[str, Callable[[list[int]], Sequence[int]]] = {
 }
 
 
+class NoPoolingError(ModelError):
+    """Neither the folder nor the export says how the model pools."""
+
+
 class Embedder(Closable):
     """An embedding model that is ready to run. It comes from `open_embedder`."""
 
@@ -96,13 +100,13 @@ class Embedder(Closable):
         outputs = await self._graph.execute(inputs, cancel=limit)
         vector: Array = outputs[self._output][0].astype(np.float32, copy=False)
         if self._output == _POOLED:
-            return vector
+            return vector[: self._folder.dimensions]
         vector = np.concatenate(
             [POOLINGS[one](vector[: len(ids)]) for one in self._folder.poolings]
         )
         if self._folder.normalizes:
             vector /= max(float(np.linalg.norm(vector)), 1e-12)
-        return vector
+        return vector[: self._folder.dimensions]
 
     def __repr__(self) -> str:
         return f"<Embedder {self._folder.name!r}: texts of {self.max_tokens} tokens>"
@@ -123,7 +127,8 @@ async def embed_counting(
     if not vectors:
         output = embedder._output  # noqa: SLF001
         size = embedder.graph.outputs[output].shape[-1] or 0
-        return np.empty((0, size * (output == _POOLED or len(folder.poolings))), np.float32), 0
+        size *= output == _POOLED or len(folder.poolings)
+        return np.empty((0, size), np.float32)[:, : folder.dimensions], 0
     return np.array(vectors, np.float32), sum(map(len, encoded))
 
 
@@ -137,7 +142,7 @@ def _output_to_read(folder: Folder, graph: Graph, pooling: str | None) -> str:
             "`optimum-cli export onnx --library-name sentence_transformers`."
         )
     if not folder.poolings:
-        raise ModelError(
+        raise NoPoolingError(
             f"{folder.name} does not say how it pools: it has no 1_Pooling/config.json. Look that "
             'up on the model\'s page, and give it as pooling="mean" or "cls", or with --pooling.'
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 from .._words import quoted
 from ..errors import InputError, ModelError, UnsupportedError
 from ..generate._config import Config
-from ..generate._folders import local_files, onnx_file_in
+from ..generate._folders import export_command, local_files, onnx_file_in
 from ..generate._tokenizer import CHARACTERS_PER_TOKEN, TooLongError, check_text, read_tokenizer
 from ._pooling import POOLINGS
 
@@ -26,7 +26,7 @@ class Folder:
         if not (model := variant or onnx_file_in(self.path)):
             raise ModelError(
                 f"{given} is no folder with an ONNX file. Give one that holds model.onnx or "
-                "onnx/model.onnx, as `optimum-cli export onnx` writes it."
+                f"onnx/model.onnx, as {export_command(given, 'feature-extraction')} writes it."
             )
         self.model = model
         stages = self._stages()
@@ -37,6 +37,8 @@ class Folder:
         self.poolings = [pooling] if pooling else _poolings(pools)
 
         prompts = Config.read_if_there(self.path / "config_sentence_transformers.json")
+        #: How many of a vector's first values are kept, after normalizing. None keeps them all.
+        self.dimensions = prompts.get("truncate_dim", int, 0) or None
         default = prompts.get("default_prompt_name", str, "")
         self._prompt = prompts["prompts"].get(default, str) if default else ""
         if self._prompt and not pools.get("include_prompt", bool, True):

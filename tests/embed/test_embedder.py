@@ -53,13 +53,13 @@ async def test_the_folder_says_how_to_pool_and_whether_to_normalize(folder):
         "1_Pooling/config.json",
         {"pooling_mode": modes},
     )
-    prompts = {"prompts": {"query": "M "}, "default_prompt_name": "query"}
+    prompts = {"prompts": {"query": "M "}, "default_prompt_name": "query", "truncate_dim": 38}
     put(folder, "config_sentence_transformers.json", prompts)
     put(folder, "sentence_bert_config.json", {"do_lower_case": True})
     rows = token_vectors("m a")
     expected = [rows[3], rows[0], rows.max(0), rows.sum(0) / 2, [0.1, 0.2, 0.3, 0.4] @ rows]
     async with aioqnn.open_embedder(folder) as model:
-        assert_close(await model.embed(["A"]), [np.concatenate(expected)])
+        assert_close(await model.embed(["A"]), [np.concatenate(expected)[:38]])
 
 
 async def test_pooling_is_never_guessed_and_no_stage_is_skipped(folder):

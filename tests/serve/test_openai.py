@@ -15,6 +15,7 @@ from aioqnn._serve.app import create_app
 from aioqnn._serve.limits import Limits
 from aioqnn._serve.models import Catalog, Served
 from aioqnn._serve.server import Server, listen
+from aioqnn.cli import terminal
 from aioqnn.cli.parameters import Loading
 from aioqnn.cli.served import wanted_models
 from aioqnn.cli.served_tasks import TASKS
@@ -244,6 +245,24 @@ async def test_chats_take_turns_where_memory_allows_only_one_cache(start):
     calls = (client.chat.completions.create(**HELLO, max_tokens=4) for _ in range(3))
     texts = [answer.choices[0].message.content for answer in await asyncio.gather(*calls)]
     assert texts == [greedy(PROMPT, 4)] * 3
+
+
+async def test_a_pooling_for_all_models_is_only_for_those_that_name_none(
+    paths, tmp_path, monkeypatch
+):
+    silent = shutil.copytree(paths[2], tmp_path / "silent-v1.5")
+    shutil.rmtree(silent / "1_Pooling")
+    (silent / "modules.json").unlink()
+    monkeypatch.setenv("AIOQNN_CACHE_DIR", str(tmp_path / "cache"))  # so that there are steps
+    monkeypatch.setattr(terminal, "tell_step", (steps := []).append)
+    given, options = [paths[2], str(silent), f"told={paths[2]}"], {"pooling": ["max", "told:cls"]}
+    pools = {"words": np.mean, "silent-v1.5": np.max, "told": lambda rows, _: rows[0]}
+    async with aioqnn.Backend() as backend:
+        for one in wanted_models(given, Loading(verify=False), options):
+            [vector] = await (await TASKS[one.task].open(backend, one, Limits())).embed(["a b"])
+            expected = folders.reference("a b", lambda rows, one=one: pools[one.name](rows, 0))
+            np.testing.assert_allclose(vector, expected, atol=5e-3)
+    assert steps
 
 
 def test_any_value_in_any_field_is_parsed_or_refused():
