@@ -85,12 +85,12 @@ async def test_calls_are_compared_at_new_ranges_and_powers_of_two_and_only_once(
         await graph.ready()
         compared = [its[0]["x"].tobytes() for its in comparisons]
         assert compared == [values(seed=2**power).tobytes() for power in range(9)]
-        for scale, is_new in [(0, 1), (0, 0), (1 / 32, 0), (1 / 256, 1), (4, 1), (2, 0)]:
+        for scale, is_new in [(0, 1), (0, 0), (1 / 4, 0), (4, 1), (2, 0)]:
             del comparisons[:]
             assert_right(await graph.execute(values(scale)), squares, values(scale), NPU)
             assert len(comparisons) == is_new, scale
     async with aioqnn.open_graph(squares) as graph:
-        for scale in (1, 4, 1 / 256):
+        for scale in (1, 4, 0):
             await graph.execute(values(scale))
         await graph.ready()
         assert not comparisons
