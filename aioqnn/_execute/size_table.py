@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from .._dispatch.call import Call
-from .._model.agreement import errors, peak
+from .._model.agreement import errors, peak, without_masks
 from .._model.arrays import Tensors
 from .._model.model import Model
 from .._model.open_dims import Flexibility, Lengths
@@ -262,7 +262,7 @@ class SizeTable:
         def is_unchanged() -> bool:
             cuts = _cuts(flexibility)
             pairs = (
-                (cut_back(actual[name], cuts.get(name, ()), lengths), one)
+                without_masks(cut_back(actual[name], cuts.get(name, ()), lengths), one)
                 for name, one in expected.items()
             )
             return all(
