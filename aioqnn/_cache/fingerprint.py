@@ -30,6 +30,13 @@ def modules_in_use() -> list[str]:
     return [name for name in [*sys.modules] if name.partition(".")[0] == _PACKAGE]
 
 
+def modules_in(*packages: str) -> list[str]:
+    """The modules that these packages of aioqnn hold, found without importing them."""
+    root = Path(sys.modules[_PACKAGE].__path__[0])
+    files = (file for package in packages for file in (root / package).rglob("*.py"))
+    return [".".join((_PACKAGE, *file.relative_to(root).with_suffix("").parts)) for file in files]
+
+
 def taken(modules: Iterable[str]) -> dict[str, Any]:
     """The fingerprint of these modules and of the compiler's packages, in JSON's types."""
     names = sorted(set(modules))

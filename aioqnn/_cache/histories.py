@@ -1,14 +1,19 @@
 """The small files beside the cache's entries that say what real calls have shown of each model.
 
+A file's first line is a fingerprint of the code that compiles and compares, since what passed or
+failed before a rewrite or the check changed says nothing of the model afterwards.
+
 Losing one only costs some comparisons with the CPU, so no failure here is an error.
 """
 
+import functools
 import hashlib
 import json
 from contextlib import suppress
 from pathlib import Path
 
 from .._atomic import remove, replacing
+from . import fingerprint
 from . import folder as cache
 
 _MOST_FILES = 1024
@@ -21,8 +26,11 @@ def path_for(key: object) -> Path:
 
 
 def read(path: Path) -> bytes:
-    with suppress(OSError):
-        return path.read_bytes()
+    """What `write` was given. It is empty if the file is absent, damaged or out of date."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        saved, _, data = path.read_bytes().partition(b"\n")
+        if fingerprint.holds(json.loads(saved)):
+            return data
     return b""
 
 
@@ -31,6 +39,11 @@ def write(path: Path, data: bytes) -> None:
         is_new = not path.exists()
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with replacing(path) as file:
-            file.write(data)
+            file.write(_fingerprint() + b"\n" + data)
         for old in cache.histories()[_MOST_FILES:] if is_new else ():
             remove(old)
+
+
+@functools.cache
+def _fingerprint() -> bytes:
+    return json.dumps(fingerprint.taken(fingerprint.modules_in("_compiler", "_model"))).encode()

@@ -23,7 +23,6 @@ from .._subprocess import run as child
 from .._subprocess.limit import Later
 from .._subprocess.messages.job import Job
 from .._subprocess.messages.record import cast_for
-from .._version import __version__
 from ..errors import ModelError
 from ..tensor import TensorInfo
 from .compile import CompileInput, cache_key, compiled
@@ -62,7 +61,7 @@ class Original(NamedTuple):
         key = cache_key(onnx, digest, Job(source, source.label, dims.fixed, target, options))
         fills = {name: repr(fill.item()) for name, fill in dims.fills.items()}
         is_checked = options.policy.check != "never"
-        path = histories.path_for([__version__, key, dims.lists, fills, is_checked])
+        path = histories.path_for([key, dims.lists, fills, is_checked])
         weights = {name: _held(file) for name, file in onnx.weights.items()}
         return cls(onnx, digest, target, options, dims, _held(source), weights, path)
 
