@@ -86,8 +86,8 @@ async def outcome(seed: int, calls: int, backend: aioqnn.Backend, case: Case) ->
 
 if __name__ == "__main__":
     parser = running.parser(__doc__)
-    parser.add_argument("--graphs", type=int, default=100)
-    parser.add_argument("--calls", type=int, default=100, help="for each graph")
+    parser.add_argument("--graphs", type=int, default=50)
+    parser.add_argument("--calls", type=int, default=200, help="for each graph")
     arguments = parser.parse_args()
     cases = [generator.graph(arguments.seed, number) for number in range(arguments.graphs)]
     run = functools.partial(outcome, arguments.seed, arguments.calls)

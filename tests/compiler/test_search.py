@@ -317,7 +317,7 @@ def test_a_node_that_differs_stays_while_the_outputs_are_within_two_percent(tmp_
     "factor, few_values, searches, is_found",
     [(1.03, 2**22, 1, True), (1.03, 64, 0, False), (1.5, 64, 1, True)],
 )
-def test_a_large_model_is_not_searched_for_a_small_error(
+def test_a_large_model_is_not_searched_while_its_results_agree(
     tmp_path, monkeypatch, factor, few_values, searches, is_found
 ):
     monkeypatch.setattr(checker, "_FEW_VALUES", few_values)

@@ -30,9 +30,8 @@ from .search import PAST_ROUNDING, RunSubgraph, Search, SearchResult, observable
 # Outputs that are further off than this share of their scale start a search for a faulty node.
 _SEARCH_PAST = 0.02
 # Results that agree are right, so a search of them must be cheap. It compiles and runs the model
-# with every tensor as an output, which takes minutes where those hold more than `_FEW_VALUES`.
-# Such a model is searched only past this share: rounding alone takes real ones to 7%.
-_SEARCH_LARGE_PAST, _FEW_VALUES = 0.1, 2**22
+# with every tensor as an output, which can take minutes where those hold more values than this.
+_FEW_VALUES = 2**22
 # Only with this few nodes do results that agree get more than one search, or a bisection.
 _FEW_NODES = 32
 # The emulator does this many operations in a few seconds. All samples together may take no more.
@@ -221,7 +220,7 @@ class Checker:
         if not is_worst and len(self._graph.nodes) > _FEW_NODES:
             return False
         values = sum(math.prod(one.shape) for one in self._stats_of(at).values())
-        return agreement.error > (_SEARCH_LARGE_PAST if values > _FEW_VALUES else _SEARCH_PAST)
+        return agreement.error > _SEARCH_PAST and values <= _FEW_VALUES
 
     def _explain(
         self, search: Search, at: int, agreement: Agreement, host: Collection[str], layers: bool
