@@ -7,14 +7,12 @@ comes in as inputs.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from .arrays import Array, Tensors
 from .source import Source
-
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-Tensors: TypeAlias = dict[str, Array]
 
 IDS, POSITIONS, MASK, LOGITS = "input_ids", "position_ids", "attention_mask", "logits"
 LAST = "last_token"  # the row whose logits are wanted

@@ -69,7 +69,7 @@ async def load_compiled(
     compiled: CompiledExport, settings: LoadSettings, stack: AsyncExitStack
 ) -> Decoder:
     """Closing `stack` frees it."""
-    folder, asked = compiled.path.parent, settings.model_options
+    folder = compiled.path.parent
     if (length := settings.context_length or compiled.length) > compiled.length:
         raise InputError(
             f"context_length is {length}, and {folder} was compiled for at most {compiled.length}. "
@@ -77,16 +77,9 @@ async def load_compiled(
         )
     graphs = {}
     for chunk_length in compiled.chunk_lengths:
-        context = await settings.backend.load(
-            folder / step_file(chunk_length),
-            name=settings.name,
-            priority=settings.priority,
-            options=settings.options,
-            cancel=settings.limit,
-            fallback=asked.fallback,
-            verify=asked.verify,
-        )
-        graphs[chunk_length] = (await stack.enter_async_context(context)).graph()
+        graphs[chunk_length] = (
+            await settings.load(folder / step_file(chunk_length), stack)
+        ).graph()
     steps = steps_of(compiled.path, graphs, compiled.tables, compiled.length)
     return decoder_of(compiled, steps, compiled.cache, length, settings)
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from .._borrowing import limited
-from .._execute.arrays import Array
 from .._formats.onnx.reader import reading
 from .._formats.onnx.sizes import weight_bytes
 from .._formats.recognise import recognise
-from .._model.decoder import LOGITS, ByPosition, StepModel, Tensors, prompt_inputs, step_inputs
+from .._model.arrays import Array, Tensors
+from .._model.decoder import LOGITS, ByPosition, StepModel, prompt_inputs, step_inputs
 from .._model.options import Verify
 from .._model.source import Source
 from .._prepare.ahead import Compiled
@@ -84,26 +84,13 @@ async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitSt
     """Compile the export twice, for prompts and for single tokens. Closing `stack` frees it."""
     with limited(settings.limit, f"the load of {settings.name}"):
         model = await step_model(export, settings.context_length, settings.backend.info.name)
-    asked = settings.model_options
 
     async def load(dims: dict[str, int], verify: Verify, replaced: Context | None) -> Context:
         if replaced:
             await replaced.aclose()
-        context = await settings.backend.load(
-            model.onnx,  # type: ignore[arg-type]
-            name=settings.name,
-            priority=settings.priority,
-            dims=dims,
-            options=settings.options,
-            cancel=settings.limit,
-            fallback=asked.fallback,
-            verify=verify,
-            rewrite=asked.rewrite,
-            progress=settings.progress,
-        )
-        return await stack.enter_async_context(context)
+        return await settings.load(model.onnx, stack, dims=dims, verify=verify)
 
-    contexts = await checked_steps(model, asked.verify, load)
+    contexts = await checked_steps(model, settings.model_options.verify, load)
     graphs = {chunk_length: context.graph() for chunk_length, context in contexts.items()}
     kv_tensors = [KVTensor(one.past, one.new, 2) for one in model.cache]
     steps = steps_of(export.path, graphs, model.tables, model.length)
@@ -164,7 +151,9 @@ def steps_of(
     steps = []
     for chunk_length, graph in graphs.items():
         check_unquantized(path, [*graph.inputs.values(), *graph.outputs.values()])
-        inputs = functools.partial(_inputs, graph, tables, chunk_length, length - chunk_length)
+        inputs = functools.partial(
+            stored_step_inputs, graph, tables, chunk_length, length - chunk_length
+        )
         steps.append(Step(graph, chunk_length, length - chunk_length, inputs))
     return steps
 
@@ -219,7 +208,7 @@ def check_unquantized(path: Path, infos: Sequence[TensorInfo]) -> None:
         )
 
 
-def _inputs(
+def stored_step_inputs(
     graph: Graph,
     tables: ByPosition,
     chunk_length: int,
@@ -227,6 +216,7 @@ def _inputs(
     ids: Sequence[int],
     position: int,
 ) -> dict[str, Array]:
+    """The inputs of one step, except its cache, in the types that the graph stores."""
     infos = graph.inputs
     given = step_inputs(tables, ids, position, chunk_length, cache_length)
     return {

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from .._model.decoder import LOGITS
 from .._runtime.native_context import NativeGraph
 from .._tasks.workers import offload
-from ..context import Context, joined, native_graphs
+from ..context import joined, native_graphs
 from ..errors import InputError
 from ..options import HtpOptions, Options, SpillFillGroup
 from ._bundle import Bundle
@@ -25,18 +25,7 @@ async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitSt
     # The emulator refuses to let contexts share this buffer.
     if bundle.spill_fill > 0 and backend.info.name == "htp" and not backend.info.emulated:
         options = sharing_spill_fill(options, bundle.spill_fill)
-    contexts: list[Context] = []
-    for path in bundle.binaries:
-        loading = backend.load(
-            path,
-            name=settings.name,
-            priority=settings.priority,
-            options=options,
-            cancel=settings.limit,
-            verify=settings.model_options.verify,
-            progress=settings.progress,
-        )
-        contexts.append(await stack.enter_async_context(await loading))
+    contexts = [await settings.load(path, stack, options=options) for path in bundle.binaries]
     graphs: list[NativeGraph] = [graph for one in contexts for graph in native_graphs(one)]
     chains = await offload(chains_of, str(bundle.folder), graphs)
 

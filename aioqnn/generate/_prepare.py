@@ -13,7 +13,8 @@ import numpy as np
 
 from .._cache import folder as cache
 from .._cache.entry import Contents
-from .._model.decoder import Array, CacheTensor, CausalMask, Prompt, StepModel, Table
+from .._model.arrays import Array
+from .._model.decoder import CacheTensor, CausalMask, Prompt, StepModel, Table
 from .._model.source import Member, Source
 from .._prepare.cached import Miss, cached
 from .._prepare.load import examine

@@ -14,7 +14,8 @@ from contextlib import AsyncExitStack
 import numpy as np
 
 from .._execute.arrays import to_storage
-from .._model.decoder import IDS, LOGITS, MASK, POSITIONS, Tensors
+from .._model.arrays import Tensors
+from .._model.decoder import IDS, LOGITS, MASK, POSITIONS
 from .._words import quoted
 from ..errors import UnsupportedError
 from ..generate._decoder import Decoder, KVTensor, Step

@@ -10,13 +10,14 @@ import numpy as np
 from .._borrowing import limited
 from .._formats.onnx.dims import dimension_names
 from .._model.arrays import Array, Tensors
-from .._model.decoder import LOGITS, prompt_inputs, step_inputs
+from .._model.decoder import LOGITS, prompt_inputs
 from .._model.source import Source
 from .._prepare.load import examine
 from .._tasks.workers import offload
 from ..errors import ModelError
 from ..generate._config import Config
 from ..generate._decoder import Decoder, KVTensor, Step
+from ..generate._export import stored_step_inputs
 from ..generate._settings import LoadSettings
 from ..graph import Graph
 from ._audio import RATE
@@ -57,7 +58,14 @@ async def load_export(
     graph = await load_part("decoder", edited.step.onnx, settings, stack, verify=checks)
     decoder = Decoder(
         settings.name,
-        [Step(graph, 1, length - 1, functools.partial(_inputs, graph, length - 1))],
+        [
+            Step(
+                graph,
+                1,
+                length - 1,
+                functools.partial(stored_step_inputs, graph, {}, 1, length - 1),
+            )
+        ],
         [KVTensor(one.past, one.new, 2) for one in edited.step.cache],
         graph.outputs[LOGITS].shape[-1],
         length,
@@ -95,10 +103,3 @@ def _inputs_to_check(edited: WhisperDecoder, encoded_length: int) -> list[Tensor
     encoded = {name: one.take(columns, 2, mode="wrap") for name, one in edited.encoded.items()}
     positions = 0, len(step.prompt.ids) - 1
     return [prompt_inputs(step, at, 1, 1, step.length) | encoded for at in positions]
-
-
-def _inputs(graph: Graph, cache_length: int, ids: Sequence[int], position: int) -> Tensors:
-    infos, given = graph.inputs, step_inputs({}, ids, position, 1, cache_length)
-    return {
-        name: one.astype(infos[name].storage_dtype) for name, one in given.items() if name in infos
-    }

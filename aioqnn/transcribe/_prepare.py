@@ -12,7 +12,8 @@ import numpy as np
 
 from .._cache import folder as cache
 from .._cache.entry import Contents
-from .._model.decoder import Array, StepModel
+from .._model.arrays import Array
+from .._model.decoder import StepModel
 from .._model.source import Member, Source
 from .._prepare.cached import Miss, cached
 from .._subprocess import run as child

@@ -37,17 +37,13 @@ async def load_part(
     verify: Verify = None,
 ) -> Graph:
     """Load one of its graphs, which closing `stack` frees. `verify` holds inputs to check it on."""
-    options, tell = settings.model_options, settings.progress
-    context = await settings.backend.load(
-        source,  # type: ignore[arg-type]
+    asked, tell = settings.model_options.verify, settings.progress
+    context = await settings.load(
+        source,
+        stack,
         name=f"{settings.name}.{part}",
-        priority=settings.priority,
         dims=dims,
-        fallback=options.fallback,
-        verify=options.verify is not False and (verify or options.verify),
-        rewrite=options.rewrite,
-        options=settings.options,
+        verify=asked is not False and (verify or asked),
         progress=None if tell is None else lambda step: tell(f"{part}: {step}"),
-        cancel=settings.limit,
     )
-    return (await stack.enter_async_context(context)).graph()
+    return context.graph()

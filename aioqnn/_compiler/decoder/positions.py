@@ -14,7 +14,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..._model.decoder import MASK, POSITIONS, Array, ByPosition, CausalMask, Table, Tensors
+from ..._model.arrays import Array, Tensors
+from ..._model.decoder import MASK, POSITIONS, ByPosition, CausalMask, Table
 from ..graph.ops import names_read
 
 #: Runs the export on `chunk_length` tokens after `position` cached ones, and gives some tensors.

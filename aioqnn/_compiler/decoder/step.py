@@ -11,12 +11,14 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ..._model.decoder import IDS, LAST, LOGITS, MASK, POSITIONS, ByPosition, CacheTensor, Tensors
+from ..._model.arrays import Tensors
+from ..._model.decoder import IDS, LAST, LOGITS, MASK, POSITIONS, ByPosition, CacheTensor
 from ..._words import quoted
 from ...errors import UnsupportedError
 from ..graph.cpu import CpuModel
 from ..graph.model import prune, replace_items
 from ..graph.ops import names_read
+from ..graph.shapes import forget_shapes
 from .positions import position_tensors, take_out_positions
 
 _PAST = re.compile(r"past_key_values\.\d+\.(key|value)")
@@ -97,14 +99,12 @@ def keep_outputs(graph: onnx.GraphProto, wanted: Container[str]) -> None:
 
 
 def declare_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | str]]) -> None:
-    """Give some inputs new shapes. The outputs' sizes are left to be inferred from them."""
+    """Give some inputs new shapes. All other tensors' sizes are left to be inferred from them."""
     for info in graph.input:
         if info.name in shapes:
             kind = info.type.tensor_type.elem_type
             info.CopyFrom(helper.make_tensor_value_info(info.name, kind, shapes[info.name]))
-    for info in graph.output:
-        for dim in info.type.tensor_type.shape.dim:
-            dim.ClearField("value")
+    forget_shapes(graph)
 
 
 def _positions_as_inputs(

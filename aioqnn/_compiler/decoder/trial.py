@@ -1,5 +1,6 @@
 """Edits a language model's export into a step, and checks that it still computes the same."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import onnx
 
 from ..._formats.onnx.reader import reading
 from ..._formats.tokenizer import TokenizerFile
-from ..._model.decoder import LOGITS, Array, CausalMask, Prompt, StepModel, Tensors, prompt_inputs
+from ..._model.arrays import Array, Tensors
+from ..._model.decoder import LOGITS, CausalMask, Prompt, StepModel, prompt_inputs
 from ..._model.source import Source
 from ...errors import ModelError, UnsupportedError
 from ..graph.cpu import CpuError, CpuModel
@@ -50,7 +52,8 @@ def edited(
         is_coarse = any("Quantize" in node.op_type for node in graph.node) or any(
             one.dtype == np.float16 for one in expected.values()
         )
-        error = _trial_error(CpuModel(proto, folder), model, expected)
+        roomy = model._replace(length=max(length, _CACHED))
+        error = trial_error(CpuModel(proto, folder), roomy, _STEPS, expected, {})
     except CpuError as failure:
         raise ModelError(
             f"{label} does not run in ONNX Runtime on the CPU: {failure}. Export it again."
@@ -79,18 +82,25 @@ def _prompt_ids(tokenizer: Path | None, bos: int | None, vocab_size: int) -> lis
     return (ids * _PROMPT_TOKENS)[:_PROMPT_TOKENS]
 
 
-def _trial_error(step: CpuModel, model: StepModel, expected: Tensors) -> float:
+def trial_error(
+    step: CpuModel,
+    model: StepModel,
+    steps: Iterable[tuple[int, int, int]],
+    expected: Tensors,
+    extra: Tensors,
+) -> float:
     """How far the steps are from one run of the export on all their tokens.
+
+    Each of `steps` is (position, tokens, chunk_length), and also takes the `extra` inputs.
 
     The cache has its real size and is nearly empty, so columns are as far from positions as they
     ever get, and a window that counts columns hides the cached tokens. The new keys are compared
     too: a wrong position shows in them at once, however little it moves the logits.
     """
     errors = []
-    for position, count, chunk_length in _STEPS:
-        outputs = step.run(
-            prompt_inputs(model, position, count, chunk_length, max(model.length, _CACHED))
-        )
+    for position, count, chunk_length in steps:
+        inputs = prompt_inputs(model, position, count, chunk_length, model.length)
+        outputs = step.run(inputs | extra)
         rows, end = outputs[LOGITS][0], position + count
         errors.append(relative_error(rows[min(count, len(rows)) - 1], expected[LOGITS][0, end - 1]))
         for one in model.cache:

@@ -12,23 +12,15 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..._model.decoder import (
-    IDS,
-    LOGITS,
-    MASK,
-    POSITIONS,
-    CacheTensor,
-    Prompt,
-    StepModel,
-    Tensors,
-    prompt_inputs,
-)
+from ..._model.arrays import Tensors
+from ..._model.decoder import IDS, LOGITS, MASK, POSITIONS, CacheTensor, Prompt, StepModel
 from ..._model.source import Source
 from ...errors import ModelError, UnsupportedError
 from ..graph.cpu import CpuError, CpuModel
+from ..graph.model import replace_items
 from ..graph.weights import locate
 from .step import declare_shapes, give_new_columns, input_dtypes, keep_outputs
-from .trial import relative_error, without_weights
+from .trial import trial_error, without_weights
 
 _PAST = re.compile(r"past_key_values\.\d+\.(decoder|encoder)\.(key|value)")
 _STATES, _CACHE_POSITION = "encoder_hidden_states", "cache_position"
@@ -64,7 +56,8 @@ def edited_whisper(
         }
         prompt = Prompt(ids, {one.past: expected[one.new] for one in cache})
         model = StepModel(with_past, cache, {}, length, dtypes, prompt)
-        error = _trial_error(_on_cpu(step, with_past), model, encoded, expected)
+        steps = [(position, 1, 1) for position in range(len(ids))]
+        error = trial_error(_on_cpu(step, with_past), model, steps, expected, encoded)
     except CpuError as failure:
         raise ModelError(
             f"the decoders beside {first.label} do not run in ONNX Runtime on the CPU: {failure}. "
@@ -115,7 +108,6 @@ def _make_cross(graph: onnx.GraphProto, encoded: Tensors, shape: Sequence[int]) 
 
     Its outputs are named after the step's inputs that they feed.
     """
-    del graph.value_info[:]
     for name in encoded:
         graph.node.append(helper.make_node("Identity", [_present(name)], [name], f"{name}/given"))
         next(info for info in graph.output if info.name == _present(name)).name = name
@@ -128,7 +120,6 @@ def _make_cross(graph: onnx.GraphProto, encoded: Tensors, shape: Sequence[int]) 
 def _make_step(
     graph: onnx.GraphProto, cache: list[CacheTensor], encoded: Tensors, length: int, label: str
 ) -> None:
-    del graph.value_info[:]
     # With one token after a full cache, the export's own causal mask hides nothing.
     _make_constant(graph, _CACHE_POSITION, np.array([length - 1], np.int64))
     _take_position(graph, label)
@@ -177,16 +168,4 @@ def _take_mask(
         elif node.op_type != "Shape" and from_keys.intersection(node.input):
             from_keys.update(node.output)
         nodes.append(node)
-    del graph.node[:]
-    graph.node.extend(nodes)
-
-
-def _trial_error(step: CpuModel, model: StepModel, encoded: Tensors, expected: Tensors) -> float:
-    """How far the step, a token at a time, is from one run of the first decoder on them all."""
-    errors = []
-    for at in range(len(model.prompt.ids)):
-        outputs = step.run(prompt_inputs(model, at, 1, 1, model.length) | encoded)
-        errors.append(relative_error(outputs[LOGITS][0, 0], expected[LOGITS][0, at]))
-        for one in model.cache:
-            errors.append(relative_error(outputs[one.new][:, :, 0], expected[one.new][:, :, at]))
-    return float(np.max(errors))
+    replace_items(graph.node, nodes)
