@@ -28,12 +28,16 @@ def _texts(number: int, *texts: str) -> Pieces:
     return repeated(number, ([text.encode()] for text in texts))
 
 
-def value_info(name: str, dtype: np.dtype[Any] | None, shape: Sequence[int] | None) -> Pieces:
+def value_info(
+    name: str, dtype: np.dtype[Any] | None, shape: Sequence[int | None] | None
+) -> Pieces:
+    """A tensor's declaration. Whatever is None, such as an open axis, is left undeclared."""
     if dtype is None:
         return _texts(1, name)
     tensor = field(1, _TYPES[dtype.name])
     if shape is not None:
-        tensor += field(2, *repeated(1, (field(1, int(size)) for size in shape)))
+        dims = ([] if size is None else field(1, int(size)) for size in shape)
+        tensor += field(2, *repeated(1, dims))
     return [*_texts(1, name), *field(2, *field(1, *tensor))]
 
 
