@@ -24,3 +24,9 @@ def did_you_mean(name: object, known: Iterable[str], otherwise: str = "") -> str
     spellings = {one.lower(): one for one in known}
     near = difflib.get_close_matches(str(name)[:200].lower(), spellings, n=1)
     return f' Did you mean "{spellings[near[0]]}"?' if near else otherwise and f" {otherwise}"
+
+
+def needs_extra(what: str, extra: str) -> str:
+    """The sentence that tells the user to install one of aioqnn's extras."""
+    remedy = f'In the project\'s folder, run: pip install ".[{extra}]"'
+    return f"{what} needs the '{extra}' extra. {remedy}"

@@ -4,6 +4,7 @@ import sys
 from importlib.util import find_spec
 from typing import NoReturn
 
+from aioqnn._words import needs_extra
 from aioqnn.cli.status import Status
 
 __all__ = ["main"]
@@ -11,11 +12,7 @@ __all__ = ["main"]
 
 def main() -> NoReturn:
     if not (find_spec("typer") and find_spec("rich")):
-        print(
-            "error: the aioqnn command needs the 'cli' extra. "
-            'In the project\'s folder, run: pip install ".[cli]"',
-            file=sys.stderr,
-        )
+        print("error:", needs_extra("the aioqnn command", "cli"), file=sys.stderr)
         sys.exit(Status.UNAVAILABLE)
     try:
         from aioqnn.cli import app, terminal

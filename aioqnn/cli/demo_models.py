@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from aioqnn._words import needs_extra
 from aioqnn.errors import UnsupportedError
 
 Array = NDArray[Any]
@@ -105,10 +106,7 @@ def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node, quantized: bool) -
     try:
         from onnx import TensorProto, helper, numpy_helper
     except ImportError:
-        raise UnsupportedError(
-            "the demo builds its models with the 'onnx' extra. "
-            'In the project\'s folder, run: pip install ".[all]"'
-        ) from None
+        raise UnsupportedError(needs_extra("writing the demo's models", "onnx")) from None
 
     nodes, weights = [], []
 

@@ -15,6 +15,7 @@ from aioqnn._serve.limits import MIB, Limits
 from aioqnn._serve.models import Catalog, Served
 from aioqnn._serve.oip.models import ServedGraph
 from aioqnn._tasks.workers import offload
+from aioqnn._words import needs_extra
 from aioqnn.cli import running, terminal
 from aioqnn.cli.parameters import Loading, with_loading
 from aioqnn.cli.served import wanted_models
@@ -93,10 +94,7 @@ def serve(
     other than loopback.
     """
     if not (find_spec("starlette") and find_spec("uvicorn")):
-        raise aioqnn.UnsupportedError(
-            "serving needs the 'serve' extra. "
-            'In the project\'s folder, run: pip install ".[serve]"'
-        )
+        raise aioqnn.UnsupportedError(needs_extra("serving", "serve"))
     options = {"priority": priority, "dim": dim, "pad": pad, "fallback": fallback, "graph": graph}
     options |= {"task": task, "context-length": context_length, "pooling": pooling}
     wanted = wanted_models(models, loading, options)

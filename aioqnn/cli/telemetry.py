@@ -9,6 +9,7 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
+from aioqnn._words import needs_extra
 from aioqnn.cli import terminal
 from aioqnn.cli.otel_settings import drop_invalid, keep_installed, setting, warn
 
@@ -76,10 +77,7 @@ def exporting(*, prometheus: bool = False) -> Iterator[bool]:
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
-        warn(
-            "nothing is exported: the OTEL_* variables ask for it, but it needs the 'trace' extra. "
-            'In the project\'s folder, run: pip install ".[trace]"'
-        )
+        warn(needs_extra("nothing is exported: what the OTEL_* variables ask for", "trace"))
         yield False
         return
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._formats.tokenizer import TokenizerFile
+from .._words import needs_extra
 from ..errors import InputError, ModelError, UnsupportedError
 from ._config import Config
 from ._sampler import Sampling
@@ -35,10 +36,7 @@ class TextFiles(NamedTuple):
 def read_tokenizer(path: Path, *also_needed: str) -> TokenizerFile:
     """Read a tokenizer.json, or say what is missing. This blocks."""
     if not all(map(find_spec, ("tokenizers", *also_needed))):
-        raise UnsupportedError(
-            "turning text into tokens needs the 'generate' extra. "
-            'In the project\'s folder, run: pip install ".[generate]"'
-        )
+        raise UnsupportedError(needs_extra("turning text into tokens", "generate"))
     if not path.is_file():
         raise ModelError(
             f"{path} does not exist. Give the model's folder, with the tokenizer.json that it was "

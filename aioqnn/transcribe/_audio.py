@@ -10,6 +10,7 @@ import numpy as np
 
 from .._execute.arrays import Array
 from .._tasks.workers import check_wanted
+from .._words import needs_extra
 from ..errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -101,10 +102,7 @@ def _decode(file: BinaryIO, label: str) -> Array:
     try:
         import av
     except ImportError:
-        raise UnsupportedError(
-            "reading audio files needs the 'transcribe' extra. "
-            'In the project\'s folder, run: pip install ".[transcribe]"'
-        ) from None
+        raise UnsupportedError(needs_extra("reading audio files", "transcribe")) from None
     try:
         # With no protocol allowed, a playlist cannot make FFmpeg open another file or an address.
         container = av.open(

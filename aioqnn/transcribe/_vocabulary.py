@@ -4,7 +4,7 @@ from pathlib import Path
 
 from .._execute.arrays import Array
 from .._formats.tokenizer import TokenizerFile
-from .._words import listed
+from .._words import listed, needs_extra
 from ..errors import InputError, ModelError, UnsupportedError
 from ..generate._config import Config
 
@@ -42,10 +42,7 @@ class Vocabulary:
         try:
             self._tokenizer = TokenizerFile(folder / FILES[1])
         except ImportError:
-            raise UnsupportedError(
-                "turning tokens into text needs the 'transcribe' extra. "
-                'In the project\'s folder, run: pip install ".[transcribe]"'
-            ) from None
+            raise UnsupportedError(needs_extra("turning tokens into text", "transcribe")) from None
 
     def check_fits(self, size: int, timestamps: int) -> None:
         """Refuse the files of another model than the one that gives `size` logits."""
