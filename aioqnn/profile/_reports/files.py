@@ -14,6 +14,8 @@ from . import csv_rows, ort_csv, saved, viewer_csv
 MAX_BYTES = 256 * 2**20
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
 
 def load(path: Path, graph: str | None = None) -> list[CallRows]:
     with path.open("rb") as file:
@@ -60,11 +62,10 @@ def decode(content: bytes) -> str | None:
     """Decode text as editors and spreadsheets save it. Returns None if it is not text."""
     from charset_normalizer import from_bytes
 
-    # Names and figures are not prose, so a decoding that looks odd must not be dropped or ranked
-    # lower.
-    readings = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf)
-    best = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
-    return None if best is None else str(best)
+    # Names and figures are not prose, and can look odd in any encoding. A sample of one character
+    # keeps that from counting, so valid UTF-8 is always read as UTF-8.
+    found = from_bytes(content, steps=1, chunk_size=1, cp_isolation=_ENCODINGS, threshold=math.inf)
+    return str(found.best()) if found else None
 
 
 def holds_profile(path: Path) -> bool:
