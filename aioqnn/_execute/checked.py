@@ -15,7 +15,7 @@ from .._dispatch.call import Call
 from .._model.arrays import Tensors
 from .._model.history import LAST_SAMPLED_CALL
 from .._model.parts import Part
-from .._model.ranges import Ranges, Signature, is_finite, signature_of
+from .._model.ranges import MASK_PEAK, Ranges, Signature, is_finite, signature_of
 from .._runtime.background import Task
 from .._runtime.cpu_copy import UnusableError
 from .._runtime.jit import Jit, OneSize, placement_of
@@ -28,7 +28,7 @@ from ..errors import ModelError
 from .arrays import from_storage
 from .comparison import Mismatch, compare, peak_of_values
 from .guard import Arrays, InputReader, is_overwritten
-from .magnitudes import SMALL, Scan
+from .magnitudes import SMALL
 from .on_cpu import answer_on_cpu, delivered, host_parts, is_heavy, joined, off_loop_if, profiled
 from .prebound import PreboundInputs
 from .runner import Runner, RunResult, storage_of
@@ -95,10 +95,12 @@ class CheckedRunner:
 
     def note_checked(self, inputs: Tensors) -> None:
         """Record that these inputs passed the compiler's check, so that their range is trusted."""
-        self._version.ranges.note_checked(self._reader.peaks_of(inputs))
+        ranges = self._version.ranges
+        ranges.note_checked(self._reader.peaks_of(inputs, ranges))
 
     def has_checked(self, inputs: Tensors) -> bool:
-        return self._version.ranges.covers(self._reader.peaks_of(inputs))
+        ranges = self._version.ranges
+        return ranges.covers(self._reader.peaks_of(inputs, ranges))
 
     def retire(self) -> None:
         """Free the size once the calls that are running on it have ended."""
@@ -115,7 +117,11 @@ class CheckedRunner:
         jit, reader, version = self._jit, self._reader, self._version
         version.calls += 1
         try:
-            if not (jit.checks_calls and self._is_guarded):
+            # A range that has failed stays off the backend, even once the CPU's copy is lost.
+            if not (
+                self._is_guarded
+                and (jit.checks_calls or (jit.cpu.unusable and version.ranges.failed))
+            ):
                 return await self._run_on(version, call, inputs, raw, out, level)
             if (arrays := reader.borrow(inputs)) is None:
                 if type(inputs) is PreboundInputs:  # a language model's step, checked at its load
@@ -132,7 +138,7 @@ class CheckedRunner:
             for array in measured:
                 size += 0 if array is None else array.size
             if size < SMALL:
-                found = reader.peaks(measured)
+                found = reader.peaks(measured, version.ranges)
                 result = await version.runner.run(call, inputs, raw=raw, out=None, level=level)
             else:
                 result, found = await self._measured(version, call, inputs, measured, raw, level)
@@ -151,6 +157,10 @@ class CheckedRunner:
     def _to_measure(self, arrays: Arrays) -> Arrays:
         return [None if at in self._reader.codes else one for at, one in enumerate(arrays)]
 
+    async def _peaks(self, call: Call, measured: Arrays, ranges: Ranges) -> list[float]:
+        heavy = sum(one.size for one in measured if one is not None) > _HEAVY_TO_MEASURE
+        return await off_loop_if(call, heavy, self._reader.peaks, measured, ranges)
+
     async def _measured(
         self,
         version: _Version,
@@ -164,9 +174,9 @@ class CheckedRunner:
         """Run a call, and measure its inputs meanwhile."""
         reader = self._reader
         if sum(one.size for one in measured if one is not None) < SMALL:
-            found = reader.peaks(measured)
+            found = reader.peaks(measured, version.ranges)
             return await self._run_on(version, call, inputs, raw, out, level), found
-        scan = Scan(call, reader.magnitude, reader.named(measured))
+        scan = reader.scan(call, measured, version.ranges)
         try:
             result = await self._run_on(version, call, inputs, raw, out, level)
             return result, reader.in_order(await scan.finish())
@@ -195,8 +205,7 @@ class CheckedRunner:
         if not version.ranges.failed:
             result, found = await self._measured(version, call, inputs, measured, raw, level, out)
             return await self._verified(version, call, arrays, found, result, raw, out, level)
-        size = sum(one.size for one in measured if one is not None)
-        found = await off_loop_if(call, size > _HEAVY_TO_MEASURE, self._reader.peaks, measured)
+        found = await self._peaks(call, measured, version.ranges)
         if version.ranges.failure(found) is not None:
             named = inputs if type(inputs) is dict else self._reader.named(arrays)
             return await self._in_failed_range(version, call, named, found, raw, out, level)
@@ -236,6 +245,10 @@ class CheckedRunner:
         is_first, jit.is_first_call = jit.is_first_call, False
         try:
             while jit.checks_calls:
+                if MASK_PEAK in found:  # another call may have shown since that it is a mask
+                    found = await self._peaks(
+                        call, self._to_measure(arrays) if raw else arrays, ranges
+                    )
                 if ranges.failed and ranges.failure(found) is not None:
                     inputs = self._reader.named(arrays)
                     return await self._in_failed_range(
@@ -258,6 +271,8 @@ class CheckedRunner:
                 return await self._after_mismatch(version, call, mismatch, result, raw, out, level)
         except UnusableError as why:
             jit.go_unchecked(why)
+            if ranges.failure(found) is not None:
+                raise
         except BaseException:
             call.unfinished = call.unfinished or result
             raise
@@ -339,7 +354,7 @@ class CheckedRunner:
             )
         if self._wants_recompile(version, found):
             self._recompile(version, mismatch.inputs, found)
-            self._recompile_is_for_lone_failure = is_lone
+            self._recompile_is_for_lone_failure = is_lone and jit.policy.uses_host
 
     async def _after_mismatch(
         self,
@@ -358,7 +373,10 @@ class CheckedRunner:
             return await self._delivered(call, profiled(jit, answer, level), raw, out)
         if mismatch.undecided and self._recompiling is not None:
             await self._recompiling.result(call)
-            if version.ranges.failure(self._reader.peaks_of(mismatch.inputs)) is None:
+            if (
+                version.ranges.failure(self._reader.peaks_of(mismatch.inputs, version.ranges))
+                is None
+            ):
                 return result
         raise self._refusal(mismatch.cause)
 
@@ -376,7 +394,10 @@ class CheckedRunner:
         slices = await self._slices(call, inputs, raw)
         self._note(failed=True)
         if self._wants_recompile(version, found):
-            self._recompile(version, max(slices, key=lambda one: self._reader.peaks_of(one)), found)
+            loudest = max(
+                slices, key=lambda one: [*map(abs, self._reader.peaks_of(one, version.ranges))]
+            )
+            self._recompile(version, loudest, found)
         if self._jit.policy.uses_host:
             if not self._has_warned and version.ranges.failed.get(failure) is False:
                 self._has_warned = True  # an earlier process found it
@@ -416,7 +437,7 @@ class CheckedRunner:
         is_busy = self._recompiling is not None and not self._recompiling.done
         if is_busy or version.is_retired or signature_of(found) in self._recompiled_for:
             return False
-        if self._recompiles >= _MOST_RECOMPILES:
+        if self._recompiles >= _MOST_RECOMPILES or self._jit.cpu.unusable:
             return False
         if (failure := ranges.failure(found)) is not None and ranges.failed[failure]:
             return True  # only the compiler's check can decide
@@ -434,6 +455,9 @@ class CheckedRunner:
             self._recompiled_for.add(signature_of(found))
             if placement_of(model) != version.placement:
                 placed = await jit.load(call, record, model)
+                if version.is_retired:  # the size was evicted too late to cancel this
+                    jit.unload(placed)
+                    return
                 self._version = newer = _Version(jit, placed, self._make(placed))
                 newer.takes_raw = storage_of(newer.runner) == storage_of(self)
                 self.note_checked(inputs)

@@ -12,13 +12,14 @@ from .._dispatch.call import Call
 from .._model.arrays import Array, Tensors
 from .._model.interface import GraphInterface
 from .._model.parts import SplitModel
-from .._model.ranges import NARROW
+from .._model.ranges import NARROW, Ranges
 from .._runtime.jit import Jit
 from .._runtime.shared_memory import Allocated
 from .._tasks.snapshot import snapshot
 from .arrays import as_array, from_storage, is_quantized
 from .binding import Binder
 from .kernels import measurer
+from .magnitudes import Scan
 from .on_cpu import is_heavy, off_loop_if, real_valued
 from .overlaps import may_overlap
 from .slicing import why_not_sliced
@@ -32,7 +33,7 @@ class InputReader:
 
     def __init__(self, jit: Jit, interface: GraphInterface | SplitModel) -> None:
         self._label, self._ports = jit.name, interface.inputs
-        self.magnitude = measurer(narrow=NARROW)
+        self._magnitude = measurer(narrow=NARROW)
         self._used = {port.info.name: port.info for port in self._ports if port.native is not None}
         self._order = [*jit.original.inputs]
         self._names = [name if name in self._used else None for name in self._order]
@@ -120,12 +121,21 @@ class InputReader:
                 one[name] = np.asarray(rows)
         return slices
 
-    def peaks_of(self, inputs: Tensors) -> list[float]:
-        return self.peaks([inputs[name] if name else None for name in self._names])
+    def peaks_of(self, inputs: Tensors, ranges: Ranges) -> list[float]:
+        return self.peaks([inputs[name] if name else None for name in self._names], ranges)
 
-    def peaks(self, arrays: Arrays) -> list[float]:
-        magnitude = self.magnitude
-        return [0.0 if array is None else magnitude(array) for array in arrays]
+    def peaks(self, arrays: Arrays, ranges: Ranges) -> list[float]:
+        """Each input's peak. `ranges` knows which inputs are masks."""
+        magnitude, mask_peaks = self._magnitude, ranges.mask_peaks
+        return [
+            0.0 if array is None else magnitude(array, mask_peaks[at])
+            for at, array in enumerate(arrays)
+        ]
+
+    def scan(self, call: Call, arrays: Arrays, ranges: Ranges) -> Scan:
+        """Start to measure large inputs. Pass the result to `in_order` for their peaks."""
+        mask_peaks = dict(zip(self._order, ranges.mask_peaks, strict=True))
+        return Scan(call, self._magnitude, self.named(arrays), mask_peaks)
 
     def in_order(self, peaks: Mapping[str, float]) -> list[float]:
         return [peaks.get(name, 0.0) for name in self._order]

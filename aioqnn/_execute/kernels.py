@@ -119,17 +119,20 @@ def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Convert | None
     return check if storage == given else convert
 
 
-def numpy_magnitude(array: Array, narrow: float = 1.0) -> float:
+def numpy_magnitude(array: Array, mask_peak: float = 0.0, *, narrow: float = 1.0) -> float:
     """The largest magnitude among an array's values, leaving out a mask's.
 
     It is NaN if any value is, and else infinite if any is plus infinity. It is 0 for an array
     that is empty, all zeros or all mask. It is negated for floats whose magnitudes differ, and are
-    all zero or over `narrow` times the largest.
+    all zero or over `narrow` times the largest. It is at least `mask_peak` if any value is a
+    mask's.
     """
     with np.errstate(all="ignore"):
         least, most = float(array.min(initial=0)), float(array.max(initial=0))
         if least <= MASKED and array.dtype.kind == "f":
             least = float(array.min(initial=0, where=array > np.float64(MASKED)))
+            if mask_peak > max(most, -least):
+                return mask_peak
     peak = max(most, -least)  # both are NaN, or neither
     if narrow < 1 and array.dtype.kind == "f" and peak:
         floor = np.float64(narrow * peak)
@@ -140,7 +143,7 @@ def numpy_magnitude(array: Array, narrow: float = 1.0) -> float:
     return peak
 
 
-def measurer(*, narrow: float = 1.0, vectors: bool = True) -> Callable[[Array], float]:
+def measurer(*, narrow: float = 1.0, vectors: bool = True) -> Callable[..., float]:
     """The fastest function that gives what `numpy_magnitude` does, for numbers in any layout."""
     if not extension.wanted():
         return functools.partial(numpy_magnitude, narrow=narrow)
@@ -151,13 +154,13 @@ def measurer(*, narrow: float = 1.0, vectors: bool = True) -> Callable[[Array], 
     types = {np.dtype(name): getattr(core.lib, f"AQ_{name.upper()}") for name in _MEASURED}
     types[np.dtype(bool)] = core.lib.AQ_UINT8
 
-    def magnitude(array: Array) -> float:
+    def magnitude(array: Array, mask_peak: float = 0.0) -> float:
         kind, flags, count = types.get(array.dtype), array.flags, array.size
         if kind is None:
-            return numpy_magnitude(array, narrow)
+            return numpy_magnitude(array, mask_peak, narrow=narrow)
         if not flags.carray and not (flags.c_contiguous and flags.aligned):
             array = np.require(array.ravel("K"), requirements=("C", "A"))
         measure = long if count > _LONG else short
-        return measure(pointer(untyped, array), count, kind, narrow, vectors)  # type: ignore[no-any-return]
+        return measure(pointer(untyped, array), count, kind, narrow, mask_peak, vectors)  # type: ignore[no-any-return]
 
     return magnitude

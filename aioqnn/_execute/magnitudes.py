@@ -26,12 +26,17 @@ class Scan:
             scan.close()
 
     The first slice runs once the caller has suspended, which is when its job is with the device.
+    `mask_peaks` has the second argument of `magnitude`, for the arrays that need one.
     """
 
     def __init__(
-        self, call: Call, magnitude: Callable[[Array], float], arrays: Mapping[str, Array]
+        self,
+        call: Call,
+        magnitude: Callable[[Array, float], float],
+        arrays: Mapping[str, Array],
+        mask_peaks: Mapping[str, float] | None = None,
     ) -> None:
-        self._call, self._magnitude = call, magnitude
+        self._call, self._magnitude, self._mask_peaks = call, magnitude, mask_peaks or {}
         self._found = dict.fromkeys(arrays, 0.0)
         self._left: Iterator[tuple[str, Array]] | None = _slices(dict(arrays))
         self._error: Exception | None = None
@@ -48,7 +53,7 @@ class Scan:
                 self._left = None
                 return False
             name, values = following
-            found = self._magnitude(values)
+            found = self._magnitude(values, self._mask_peaks.get(name, 0.0))
         except Exception as error:  # the call must raise it, not the loop
             self._left, self._error = None, error
             return False

@@ -162,6 +162,7 @@ class OpenShapesRunner:
         finally:  # after a timeout too, which a call on the backend may meet
             if is_wanted and copies is not None:
                 self._want(lengths, copies)
+        self._jit.note_answered_on_cpu()
         result.arrays = await self._delivered(call, result, False, out)
         return result
 

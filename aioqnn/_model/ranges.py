@@ -17,6 +17,9 @@ Signature: TypeAlias = frozenset[tuple[int, int | str]]
 #: Floats are *narrow* if all but zeros are over this share of their peak, as with a large offset.
 #: float16 then rounds away their differences. The peak of a narrow input is given as negative.
 NARROW = 7 / 8
+#: The peak of an input with values of -1e9 and below. They may be junk, such as the logarithm of
+#: zero. Once such a call has passed they are taken for a mask's, and left out of that input's peak.
+MASK_PEAK = 1e9
 
 #: The magnitudes between which float16 has room to spare. Under the first, small values are lost,
 #: and past the second, a sum of other values of the same size can overflow.
@@ -64,6 +67,8 @@ class Ranges:
         #: The count of marginal passes: of single inputs, and of whole calls with NaN or infinity.
         self._passes: dict[Signature, int] = {}
         self._has_passed_zeros = False
+        #: For each input, the peak that a mask's values count as.
+        self.mask_peaks = [MASK_PEAK if is_float else 0.0 for is_float in self._is_float]
 
     @property
     def is_empty(self) -> bool:
@@ -111,16 +116,24 @@ class Ranges:
             self.has_passed = True
             self._has_passed_zeros |= not any(peaks)
             for at, peak in enumerate(peaks):
-                if peak:
+                if peak == MASK_PEAK and self._is_float[at]:
+                    self.mask_peaks[at] = 0.0
+                elif peak:
                     self._grow(at, peak, result)
-        for signature in self._outside(peaks):
+        for signature in self._marginal(peaks):
             _add(self._passes, signature, self._passes.get(signature, 0) + 1)
 
     def note_checked(self, peaks: Sequence[float]) -> None:
         """Record a call that passed the compiler's check, which also sees the tensors inside."""
         self.note_pass(peaks)
-        for signature in self._outside(peaks):
+        for signature in self._marginal(peaks):
             self._passes[signature] = _MARGINAL_PASSES
+
+    def _marginal(self, peaks: Sequence[float]) -> list[Signature]:
+        """The keys in `_passes` for a call that has passed. A mask hides its input's real peak."""
+        if is_finite(peaks):
+            peaks = [0.0 if peak == MASK_PEAK else peak for peak in peaks]
+        return self._outside(peaks)
 
     def _grow(self, at: int, peak: float, result: float) -> None:
         """Widen an input's range to hold a peak that has passed, unless that was marginal."""
@@ -160,6 +173,9 @@ class Ranges:
             "has_passed": self.has_passed,
             "powers": [[at, *powers] for at, powers in self._powers.items()],
             "zeros": self._has_passed_zeros,
+            "masks": [
+                at for at, peak in enumerate(self.mask_peaks) if self._is_float[at] and not peak
+            ],
             "passes": [[sorted(one), count] for one, count in self._passes.items()],
             "failed": [[sorted(one), undecided] for one, undecided in self.failed.items()],
         }
@@ -171,6 +187,8 @@ class Ranges:
         for at, least, most in saved["powers"]:
             ranges._set(at, least, most)
         ranges._has_passed_zeros = saved["zeros"]
+        for at in saved["masks"]:
+            ranges.mask_peaks[at] = 0.0
         ranges._passes = {frozenset(map(tuple, one)): int(its) for one, its in saved["passes"]}
         ranges.failed = {frozenset(map(tuple, one)): its for one, its in saved["failed"]}
         return ranges

@@ -182,6 +182,16 @@ class Source(NamedTuple):
             with self._file():
                 pass
 
+    def has_changed(self) -> bool:
+        """Whether its bytes are lost, because the file has been written over or cannot be found."""
+        if self.path is None:
+            return False
+        try:
+            status = os.fstat(self.descriptor.number) if self.descriptor else self.path.stat()
+        except OSError as error:  # any other is reported when the file is read
+            return isinstance(error, FileNotFoundError)
+        return _stamp(status) != self.stamp
+
     def beside(self, name: str, what: str) -> "Source":
         """Find a file that this model refers to by `name`, refusing any that is outside its folder.
 

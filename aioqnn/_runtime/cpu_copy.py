@@ -1,5 +1,6 @@
 """A whole plain ONNX model in ONNX Runtime, which is the reference and the fallback."""
 
+import logging
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -25,9 +26,14 @@ from .host import HostSession
 #: The seconds for which the session stays open after a comparison, and after answering a call.
 AFTER_COMPARING, AFTER_ANSWERING = 2.0, 30.0
 
+_logger = logging.getLogger("aioqnn")
+
 
 class UnusableError(ModelError):
-    """ONNX Runtime is not installed, or cannot load the model. Trying again would not help."""
+    """The CPU's copy cannot be opened, and trying again would not help.
+
+    ONNX Runtime is not installed or cannot load the model, or its file has been written over.
+    """
 
 
 def _free(sessions: list[Any]) -> None:
@@ -54,6 +60,8 @@ class CpuCopy(HostSession):
         self.nodes, self.ops = part.nodes, part.ops
         #: Why it cannot be opened, once that is known.
         self.unusable: UnusableError | None = None
+        #: Whether it has answered every call so far, while the first compile is still going on.
+        self.awaits_first_compile = False
         self._opening: Task[None] | None = None
         self._path: str | None = None
         # The contents of its weights' files, while it is being opened.
@@ -79,7 +87,14 @@ class CpuCopy(HostSession):
         self.keep_for(AFTER_COMPARING)
 
     def _open_now(self) -> None:
-        with self._part.onnx.open(), ExitStack() as views:  # this raises if the file has changed
+        for file in (self._part.onnx, *self._weights.values()):
+            if file.has_changed():
+                self.unusable = UnusableError(
+                    f"{file.path} has been written over or removed since the load. Load it again, "
+                    "and keep the file for as long as the model is open, or load its bytes."
+                )
+                raise UnusableError(*self.unusable.args)
+        with ExitStack() as views:
             self._views = {k: views.enter_context(one.open()) for k, one in self._weights.items()}
             try:
                 self._path = self._unchanged_path()
@@ -162,6 +177,14 @@ class CpuCopy(HostSession):
             self._timer = None
 
     def close(self, deadline: int = NEVER) -> bool:
+        if self.awaits_first_compile:
+            self.awaits_first_compile = False
+            _logger.warning(
+                "%s was closed before it had been compiled, so the host's CPU answered all its "
+                "calls. Let the compile end once, as `await graph.ready()` does, and later runs "
+                "will start on the backend.",
+                self._name,
+            )
         ended = super().close(deadline)
         if self._timer is not None:
             self._loop.call_soon_threadsafe(self._stop_timer)

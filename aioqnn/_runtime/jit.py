@@ -68,7 +68,8 @@ class Jit:
         self.is_first_call = True
         self._last_failure: Task[None] | None = None
         self._compiling, self._saving = anyio.Lock(), anyio.Lock()
-        self._has_logged_host_work = False
+        self._has_logged_host_work = self._has_loaded = False
+        self._compiles_left = 0
 
     async def start_on_cpu(self, call: Call) -> None:
         """Open the CPU's copy if the first call will need it, so that a bad model is known now."""
@@ -94,14 +95,26 @@ class Jit:
                 except Exception as error:
                     self._last_failure = task
                     if self.policy.uses_host and not isinstance(error, ClosedError):
+                        self._note_compile_ended()
                         message = "A compile of %s failed, so the CPU answers those calls: %s"
                         _logger.warning(message, self.name, str(error))
                     raise
             self._last_failure = None
+            self._note_compile_ended()
             self.cpu.keep_for(AFTER_COMPARING, at_most=True)
 
         task = self.background.start("compile", in_order)
+        self._compiles_left += 1
         return task
+
+    def _note_compile_ended(self) -> None:
+        self._compiles_left -= 1
+        self.cpu.awaits_first_compile &= self._compiles_left > 0
+
+    def note_answered_on_cpu(self) -> None:
+        """Record that the CPU has answered a call for lack of a compiled size."""
+        is_waiting = self._compiles_left > 0 and not self._has_loaded
+        self.cpu.awaits_first_compile = is_waiting and self.original.dims.is_open
 
     async def find(self, dims: Mapping[str, int]) -> Model | SplitModel | None:
         """The model at these dims, if the cache has it compiled and checked."""
@@ -154,6 +167,7 @@ class Jit:
             if owner.closed:
                 owner.check()
         owner.is_one_binary = False
+        self._has_loaded, self.cpu.awaits_first_compile = True, False
         assert isinstance(placed[0], PlacedGraph | PlacedParts)
         return placed[0]
 

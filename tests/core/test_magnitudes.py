@@ -94,6 +94,18 @@ def test_an_array_is_narrow_only_if_each_slice_is(peaks, whole):
     assert magnitudes._joined(*peaks) == whole
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f4"])
+def test_a_masks_values_can_be_given_a_peak(magnitude, dtype):
+    for at in (0, 301, 599):
+        array = np.full(600, 3, dtype)
+        assert magnitude(array, 1e9) == 3
+        array[at] = -np.inf
+        assert (magnitude(array, 1e9), magnitude(array)) == (1e9, 3)
+        for other in (np.inf, np.nan):
+            array[1] = other
+            np.testing.assert_equal(magnitude(array, 1e9), other)
+
+
 def test_any_layout_is_measured(magnitude):
     array = np.random.default_rng(0).normal(size=(30, 40)).astype("f4")
     unaligned = np.frombuffer(b"\0" + array.tobytes(), "f4", offset=1)
@@ -114,7 +126,7 @@ async def test_a_scan_runs_while_its_caller_waits_and_stops_when_closed(monkeypa
     monkeypatch.setattr(magnitudes, "_SLICE", 100)
     call, seen = SimpleNamespace(loop=current_loop(), check=lambda: None), []
 
-    def counted(values):
+    def counted(values, mask_peak):
         seen.append(values.size)
         return kernels.numpy_magnitude(values)
 

@@ -90,6 +90,16 @@ async def test_a_thousand_sentences_take_a_few_compiles_and_a_later_process_none
     assert (children, comparisons) == ([], [])
 
 
+async def test_a_close_before_the_first_compile_says_that_the_cpu_did_the_work(tmp_path, caplog):
+    model = unmasked_mean(tmp_path / "mean.onnx")
+    async with aioqnn.open_graph(model):
+        pass
+    assert not caplog.records
+    async with aioqnn.open_graph(model) as graph:
+        assert_right(await graph.execute(signal(4)), model, signal(4), CPU)
+    assert caplog.text.count("mean was closed before it had been compiled") == 1
+
+
 async def test_bad_calls_are_explained_and_start_no_compile(tmp_path, children):
     good = sentences(3)
     async with aioqnn.open_graph(encoder(tmp_path / "m.onnx")) as graph:
@@ -192,6 +202,7 @@ async def test_a_failed_compile_is_raised_by_ready_and_the_cpu_goes_on(
                 with pytest.raises(aioqnn.ModelError, match="was killed"):
                     await graph.ready()
         assert caplog.text.count("A compile of mean failed") == 1
+        assert "was closed before" not in caplog.text
 
 
 async def test_a_model_with_its_weights_apart_compiles_after_its_files_have_gone(tmp_path):

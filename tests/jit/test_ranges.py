@@ -13,7 +13,7 @@ from aioqnn._model.ranges import Ranges
 VERSION_1 = (
     b'{"version": 1, "calls": 5, "sizes": [{"batch": 1, "length": 16}], "flexibility": {"sliced": '
     b'["batch"], "padding": {"length": [true, ""]}, "cuts": {"y": [[1, 0, 1, 0, 1]]}}, "ranges": '
-    b'{"a": {"has_passed": true, "powers": [[0, -5, 2]], "zeros": false, "passes": '
+    b'{"a": {"has_passed": true, "powers": [[0, -5, 2]], "zeros": false, "masks": [0], "passes": '
     b'[[[[0, "inf"]], 8]], "failed": [[[[0, "nan"]], false]]}}}'
 )
 

@@ -66,6 +66,37 @@ async def test_one_call_of_junk_leaves_the_others_on_the_npu(squares, children, 
     ]
 
 
+@pytest.mark.parametrize("rows", [1, 1300])  # a large input is measured in another way
+async def test_junk_that_looks_like_a_mask_is_compared(squares, rows):
+    junk = values(rows=rows)
+    junk[-1, 3] = -2e9
+    async with aioqnn.open_graph(squares) as graph:
+        assert_right(await graph.execute(values()), squares, values(), NPU)
+        for _ in range(2):
+            outputs = await graph.execute(junk)
+            assert_right({"y": outputs["y"][-1:]}, squares, junk[-1:])
+            assert ran_on(outputs) == {CPU}
+        assert_right(await graph.execute(values()), squares, values(), NPU)
+
+
+async def test_a_mask_that_has_passed_is_left_out_of_the_range(tmp_path, comparisons, monkeypatch):
+    monkeypatch.setattr(checked, "LAST_SAMPLED_CALL", 0)
+    nodes = [node("Add", "x mask", "masked"), node("Softmax", "masked", "y")]
+    tensor = ("float32", [1, 16])
+    model = build(tmp_path / "m.onnx", nodes, {"x": tensor, "mask": tensor}, {"y": tensor})
+
+    def masked(value, at):
+        return {"x": values(), "mask": np.float32([np.where(np.arange(16) < at, 0, value)])}
+
+    calls = [masked(value, at) for value in (-1e9, -3e38, -np.inf) for at in (4, 9)]
+    for _ in range(2):  # the second load reads the history
+        async with aioqnn.open_graph(model) as graph:
+            results = await asyncio.gather(*map(graph.execute, calls))
+        for outputs, inputs in zip(results, calls, strict=True):
+            assert_right(outputs, model, inputs, NPU)
+        assert len(comparisons) == 1
+
+
 async def test_a_model_is_mended_once_most_calls_fail(squares, children):
     async with aioqnn.open_graph(squares) as graph:
         await graph.execute(values())
@@ -225,6 +256,23 @@ async def test_the_cpus_copy_is_dropped_when_idle_and_outlives_its_file(
         for scale in (1, 8):
             assert_right(await graph.execute(values(scale)), squares, values(scale), NPU)
             await until(lambda: graph._jit.cpu.session is None)
+
+
+async def test_calls_go_on_after_the_file_is_written_over(squares, tmp_path, monkeypatch):
+    monkeypatch.setattr("aioqnn._prepare.original._SMALL_FILE", 0)
+    copy = shutil.copy(squares, tmp_path / "copy.onnx")
+    async with aioqnn.open_graph(copy) as graph:
+        for scale, where in [(1, NPU), (LOUD, CPU)]:
+            assert_right(await graph.execute(values(scale)), squares, values(scale), where)
+        await graph.ready()
+        copy.write_bytes(b"another model")
+        graph._jit.cpu.keep_for(0, at_most=True)
+        await until(lambda: graph._jit.cpu.session is None)
+        with pytest.warns(aioqnn.AccuracyWarning, match="written over"):
+            assert_right(await graph.execute(values(8)), squares, values(8), NPU)
+        with pytest.raises(aioqnn.ModelError, match="written over"):  # it is known to be wrong
+            await graph.execute(values(LOUD))
+        assert_right(await graph.execute(values(16)), squares, values(16), NPU)
 
 
 async def test_a_copy_that_would_not_fit_is_refused_at_the_load(squares, monkeypatch):

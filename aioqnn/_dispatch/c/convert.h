@@ -24,8 +24,10 @@ enum { AQ_FLOAT16, AQ_FLOAT32, AQ_FLOAT64, AQ_INT8, AQ_INT16, AQ_INT32, AQ_INT64
        AQ_UINT8, AQ_UINT16, AQ_UINT32, AQ_UINT64 };
 
 /* The largest magnitude without masks' values, or NaN. It is negated for floats whose magnitudes
- * differ, and are all zero or over `narrow` times it. `vectors` only if aq_has_vectors(). */
-double aq_magnitude(const void *values, size_t count, int type, double narrow, int vectors);
+ * differ, and are all zero or over `narrow` times it. It is at least `mask_peak` if any value is a
+ * mask's. `vectors` only if aq_has_vectors(). */
+double aq_magnitude(const void *values, size_t count, int type, double narrow, double mask_peak,
+                    int vectors);
 
 /* Without a coding, the values are only searched for NaN. */
 typedef struct { const aq_coding *coding; void *values, *codes; size_t count; } aq_conversion;

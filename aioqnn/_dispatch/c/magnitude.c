@@ -20,7 +20,9 @@ enum { BLOCK = 256 };
 /* As signed integers, the bits of a mask's values run from `mask` (-1e9) up to `minus_infinity`. */
 #define FLOAT_STEP(bits)                                                                           \
     do {                                                                                           \
-        size = (bits) & no_sign & -(((bits) < mask) | ((bits) > minus_infinity));                  \
+        kept = -(((bits) < mask) | ((bits) > minus_infinity));                                     \
+        all_kept &= kept;                                                                          \
+        size = (bits) & no_sign & kept;                                                            \
         most = size > most ? size : most;                                                          \
         size = (size - 1) & no_sign; /* so that zero is never the least */                         \
         least = size < least ? size : least;                                                       \
@@ -36,8 +38,9 @@ enum { BLOCK = 256 };
     do {                                                                                           \
         const type *values = array, no_sign = largest;                                             \
         const type mask = (type)first_mask, minus_infinity = (type)last_mask;                      \
-        type least = largest, most = 0, size;                                                      \
+        type least = largest, most = 0, all_kept = -1, kept, size;                                 \
         FOR_EACH(FLOAT_STEP);                                                                      \
+        if (!all_kept && mask_peak > value_of(most)) return mask_peak;                             \
         if (least < most - 1 && value_of(least + 1) > narrow * value_of(most))                     \
             return -value_of(most);                                                                \
         return value_of(most);                                                                     \
@@ -70,7 +73,8 @@ static double from_64_bits(int64_t bits) {
 }
 
 #define MAGNITUDE(name)                                                                            \
-    static double name(const void *array, size_t count, int type, double narrow) {                 \
+    static double name(const void *array, size_t count, int type, double narrow,                   \
+                       double mask_peak) {                                                         \
         switch (type) {                                                                            \
         case AQ_FLOAT16: FLOATS(int16_t, INT16_MAX, 0xFC00, 0xFC00, from_16_bits);                 \
         case AQ_FLOAT32: FLOATS(int32_t, INT32_MAX, 0xCE6E6B28, 0xFF800000, from_32_bits);         \
@@ -96,6 +100,7 @@ __attribute__((target("avx2"))) MAGNITUDE(vector_magnitude)
 #define vector_magnitude plain_magnitude
 #endif
 
-double aq_magnitude(const void *values, size_t count, int type, double narrow, int vectors) {
-    return (vectors ? vector_magnitude : plain_magnitude)(values, count, type, narrow);
+double aq_magnitude(const void *values, size_t count, int type, double narrow, double mask_peak,
+                    int vectors) {
+    return (vectors ? vector_magnitude : plain_magnitude)(values, count, type, narrow, mask_peak);
 }
