@@ -26,6 +26,8 @@ class Served(Generic[T]):
         self.in_flight = 0
         self.counts: Counter[str] = Counter()  #: of requests, by outcome
         self.nanoseconds: Counter[str] = Counter()  #: that those requests took
+        #: Nanoseconds that went on reading inputs and on writing outputs, for calls that succeeded.
+        self.parsing = self.answering = 0
         self.last_request = 0.0  #: when it ended, as `time.time` has it
         self._loaded: T | None = None
         self._lost = False

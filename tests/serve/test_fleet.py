@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -59,6 +60,40 @@ async def eventually(condition):
                 if await condition():
                     return
             await asyncio.sleep(0.05)
+
+
+async def test_the_gateway_runs_a_slow_call_on_one_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/usr/sbin")
+    nginx = needs.program("nginx", "install Debian's nginx-light")
+    asked = []
+
+    async def never_answer(reader, writer):
+        asked.append(await reader.readline())
+        await reader.read()
+        writer.close()
+
+    async def is_listening():
+        return (await client.get("/no-device")).status_code == 404
+
+    text = (needs.ROOT / "examples/fleet/nginx.conf").read_text()
+    assert int(re.search(r"proxy_read_timeout (\d+)m;", text)[1]) >= 60
+    text = re.sub(r"(timeout \d+)m;", r"\g<1>0ms;", text)  # each minute lasts 10 ms
+    async with (
+        await asyncio.start_server(never_answer, "127.0.0.1", 0) as first,
+        await asyncio.start_server(never_answer, "127.0.0.1", 0) as second,
+    ):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            ports = [each.getsockname()[1] for each in (probe, *first.sockets, *second.sockets)]
+        text = re.sub(r":800(\d)\b", lambda found: f":{ports[int(found[1])]}", text)
+        (tmp_path / "nginx.conf").write_text(text)
+        with psutil.Popen([nginx, "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]) as gateway:
+            try:
+                async with client_for(f"http://127.0.0.1:{ports[0]}") as client:
+                    await eventually(is_listening)
+                    answer = await client.post(INFER, content=b"{}")
+            finally:
+                gateway.terminate()
+    assert answer.json() == {"error": "no device answered."} and len(asked) == 1
 
 
 async def test_a_fleet(matmul, tmp_path, monkeypatch):

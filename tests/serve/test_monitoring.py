@@ -66,10 +66,12 @@ def test_promtool_accepts_the_metrics(server):
 def test_tritons_tools_find_what_they_read(server):
     [model] = server.get("/v2/models/camera/stats").json()["model_stats"]
     stats = model["inference_stats"]
-    for name in ("success", "queue", "compute_input", "compute_infer", "compute_output"):
+    stages = "queue", "compute_input", "compute_infer", "compute_output"
+    for name in ("success", *stages):
         assert stats[name]["count"] == 5
     assert stats["cache_hit"] == stats["cache_miss"] == {"count": 0, "ns": 0}
-    assert 0 < stats["compute_infer"]["ns"] < stats["success"]["ns"] - stats["queue"]["ns"]
+    times = [stats[name]["ns"] for name in stages]
+    assert min(times) > 0 and sum(times) < stats["success"]["ns"]
     config = server.get("/v2/models/camera/config").json()
     assert ast.literal_eval(config["parameters"]["metadata"]["string_value"]) == NOTED
 

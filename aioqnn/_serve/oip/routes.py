@@ -71,10 +71,9 @@ def _statistics(model: Served[Any], site: Site) -> dict[str, Any]:
     calls, nothing = log.outcomes["ok"], {"count": 0, "ns": 0}
     stages = {
         "queue": {"count": calls, "ns": log.waited},
-        # Converting inputs is part of a call's wait, and converting outputs is not timed.
-        "compute_input": {"count": calls, "ns": 0},
+        "compute_input": {"count": calls, "ns": model.parsing},
         "compute_infer": {"count": calls, "ns": log.ran},
-        "compute_output": {"count": calls, "ns": 0},
+        "compute_output": {"count": calls, "ns": model.answering},
         "cache_hit": nothing,
         "cache_miss": nothing,
     }
