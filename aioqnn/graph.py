@@ -6,8 +6,6 @@ from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from ._dispatch.call import Call
-from ._dispatch.delays import Delay
 from ._dispatch.history import CallLog
 from ._execute.arrays import Array
 from ._execute.latest import LatestRunner
@@ -154,7 +152,8 @@ class Graph(Closable):
                 call.abandon()
                 delay = dispatcher.note_failure(log, error)
                 if record is not None:
-                    _finish(record, call, error, call.unfinished, delay)
+                    profiled = _describe(record, call.unfinished)
+                    record.finish(error, timing_of(call, call.unfinished), profiled, delay)
                 if out is not None and not isinstance(error, GeneratorExit):
                     await call.released()
                 dispatcher.end(call)
@@ -165,7 +164,7 @@ class Graph(Closable):
         if result.profile is not None and (timing := timing_of(call, result)):
             result.profile.queued = max(timing[0] - log.queued, 0) / 1e9
         if record is not None:
-            _finish(record, call, None, result, dispatcher.delay(log))
+            record.succeeded(timing_of(call, result), _describe(record, result), dispatcher.delay)
         return Outputs(result.arrays, result.profile, result.parts)
 
     async def ready(self) -> None:
@@ -259,18 +258,15 @@ class Graph(Closable):
             self._engine.dispatcher.end(call)
 
 
-def _finish(
-    record: CallRecord,
-    call: Call,
-    error: BaseException | None,
-    result: RunResult | None,
-    delay: Delay,
-) -> None:
-    if result is not None and result.ran is not None:
+def _describe(record: CallRecord, result: RunResult | None) -> Profile | None:
+    """Tell a call's record which parts and size ran, and give the call's profile."""
+    if result is None:
+        return None
+    if result.ran is not None:
         record.had_parts(result.parts, result.ran)
-    if result is not None and result.size is not None:
+    if result.size is not None:
         record.note_size(*result.size)
-    record.finish(error, timing_of(call, result), result.profile if result else None, delay)
+    return result.profile
 
 
 def set_default_level(graph: Graph, level: int) -> None:

@@ -37,7 +37,6 @@ class Call(Wakeup):
 
     admitted = False
     is_withdrawn = False  # its job has left the queue, to be replaced
-    log: CallLog | None = None  # only an execute has one
     error: Callable[[], QnnError | None] | None  # makes the interruption's error
     job: Any  # while it is set, the backend may be using the call's buffers
     result: Result | None = None
@@ -60,6 +59,7 @@ class Call(Wakeup):
         self.priority, self._timeout, self.token = priority, timeout, token
         self.deadline = NEVER if timeout is None else deadline_after(timeout)
         self.error = self.job = None
+        self.log: CallLog | None = None  # only an execute has one
         if token is not None:
             self.deadline = min(filter(None, (self.deadline, token.deadline)), default=NEVER)
             token.subscribe(self.token_cancelled)

@@ -22,7 +22,7 @@ from .call import Call
 from .call_modes import CallMode
 from .core import Conversion, Converter, Core, Plan, Slot
 from .delays import Delay, delay_of, explain
-from .history import CallLog, History
+from .history import KEPT_CALLS, CallLog, History
 from .tokens import Token, state_of
 
 #: Fires a slot's abort signal, for as long as `running()`. Blocks.
@@ -178,6 +178,8 @@ class Dispatcher:
             if number in self._in_flight:
                 self.cancel(job)  # so that it comes back, whether or not the core has seen it
             raise
+        if len(self.history.calls) > KEPT_CALLS:
+            self.history.calls.popleft()
 
     def deliver(self) -> None:
         """Hand finished jobs' results to their calls."""
@@ -190,12 +192,12 @@ class Dispatcher:
                 if call.job is job:
                     if call.passed is not None:
                         call.passed = self.core.passed(job)
+                        for link in call.passed:
+                            if call.log is not None:
+                                call.log.ran_on_device(link[2], link[3])
                     call.result, call.job = result, None
-                    if (log := call.log) is not None:
-                        for link in call.passed or ():
-                            log.ran_on_device(link[2], link[3])
-                        if result[2]:
-                            log.ran_on_device(result[2], result[3])
+                    if result[2] and call.log is not None:
+                        call.log.ran_on_device(result[2], result[3])
                 call.wake()
                 self._delivered.append(job)
                 del self._in_flight[result[0]]

@@ -71,15 +71,28 @@ class ModelLog:
 class CallLog:
     """The times of one `execute`. It holds none of the call's arrays, and outlives its caller."""
 
-    #: When its first part started and its last one ended, on the device or on the host.
-    started = ended = 0
-    on_device = on_host = 0  # nanoseconds
-    shared = 0  # the part of `on_device` in which an earlier call to its model was there too
-    outcome: str | None = None  # "ok", "timeout", "cancelled" or "error"
-    span: Any = None  # its OpenTelemetry `SpanContext`, if it is sampled
+    # Slots, since Python reads and writes an attribute slowly if the class has a default for it.
+    __slots__ = (
+        "ended",
+        "model",
+        "on_device",
+        "on_host",
+        "outcome",
+        "priority",
+        "queued",
+        "shared",
+        "span",
+        "started",
+    )
 
     def __init__(self, model: ModelLog, priority: int) -> None:
         self.model, self.priority, self.queued = model, priority, perf_counter_ns()
+        #: When its first part started and its last one ended, on the device or on the host.
+        self.started = self.ended = 0
+        self.on_device = self.on_host = 0  # nanoseconds
+        self.shared = 0  # the part of `on_device` in which an earlier call to its model was there
+        self.outcome: str | None = None  # "ok", "timeout", "cancelled" or "error"
+        self.span: Any = None  # its OpenTelemetry `SpanContext`, if it is sampled
 
     def succeeded(self) -> None:
         model, self.outcome = self.model, "ok"
@@ -89,16 +102,19 @@ class CallLog:
             model.ran += self.ended - started
 
     def ran_on_device(self, start: int, end: int) -> None:
-        model = self.model
-        self.started, self.ended = self.started or start, end
-        self.on_device += end - start
+        model, length = self.model, end - start
+        if self.started:
+            self.on_device += length
+        else:
+            self.started, self.on_device = start, length
+        self.ended = end
         model.priority = self.priority
         periods = model.periods
         last, total = periods[-1]
         if start >= last and len(periods) < _KEPT_PERIODS:  # the usual case, in fewer steps
-            periods.append((end, total + end - start))
+            periods.append((end, total + length))
         else:
-            self.shared += end - start - model.merge_period(start, end)
+            self.shared += length - model.merge_period(start, end)
 
     def ran_on_host(self, start: int, end: int) -> None:
         self.started, self.ended = self.started or start, end
@@ -110,8 +126,13 @@ class History:
     """One backend's logs. Only its loop's thread writes them, and any thread may read a copy."""
 
     def __init__(self) -> None:
-        self.calls: deque[CallLog] = deque(maxlen=KEPT_CALLS)
+        #: It has room for one more than are kept. Freeing an old log is slow, since the processor's
+        #: cache has lost it, so the dispatcher drops the oldest while the device is at work.
+        self.calls: deque[CallLog] = deque(maxlen=KEPT_CALLS + 1)
         self.models: dict[str, ModelLog] = {}
+
+    def last_calls(self) -> list[CallLog]:
+        return [*self.calls][-KEPT_CALLS:]
 
     def model(self, name: str) -> ModelLog:
         return self.models.get(name) or self.models.setdefault(name, ModelLog(name))

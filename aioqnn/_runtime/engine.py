@@ -169,7 +169,7 @@ class Engine:
 
     def timeline(self) -> Timeline:
         running = self.dispatcher.running()
-        return timeline_of([*self.dispatcher.history.calls], running, perf_counter_ns())
+        return timeline_of(self.dispatcher.history.last_calls(), running, perf_counter_ns())
 
     # Native calls other than execute
 

@@ -43,7 +43,7 @@ def _activity(backend: Backend, started: int) -> dict[str, Any]:
     dispatcher, now = engine_of(backend).dispatcher, perf_counter_ns()
     history, running = dispatcher.history, dispatcher.running()
     since = max(now - _WINDOW, started)
-    if len(history.calls) == KEPT_CALLS:  # older calls are forgotten, so the window is shorter
+    if len(history.calls) >= KEPT_CALLS:  # older calls are forgotten, so the window is shorter
         since = max(since, history.calls[0].queued)
     length = max(now - since, 1)
     recent: dict[str, list[CallLog]] = defaultdict(list)

@@ -171,6 +171,52 @@ class CallRecord(Record):
             {"qnn.parts.count": max(len(described), len(ran)), "qnn.parts.backends": backends}
         )
 
+    def succeeded(
+        self,
+        timing: tuple[int, int] | None,
+        profile: Profile | None,
+        delay_of: Callable[[CallLog], Delay],
+    ) -> None:
+        """`finish`, for a call that succeeded. `delay_of` is asked only if its span is recorded.
+
+        In a flood of calls the span is ended from the backlog, while the device runs the next.
+        """
+        shared, log = self._shared, self._log
+        try:
+            self._prepare()
+            if log is None or not self._open().is_recording():
+                self.finish(None, timing, profile)
+            elif (
+                timing is None
+                or self._reserved
+                or not shared.backlog.has_room()
+                or shared.stage_budget.has(stages := self._stage_count(profile))
+            ):
+                self.finish(None, timing, profile, delay_of(log))
+            else:
+                window = self._window()
+                if log.span is not None:
+                    log.model.traced.append(log)
+                shared.backlog.add(self._end_without_stages(window, timing, stages, delay_of))
+                if shared.instruments is not None:
+                    self._measure(shared.instruments, window, timing, _OK)
+        except Exception:
+            logger.exception("Could not record a call")
+
+    def _end_without_stages(
+        self,
+        window: Window,
+        timing: tuple[int, int],
+        stages: int,
+        delay_of: Callable[[CallLog], Delay],
+    ) -> Steps:
+        assert self._log is not None
+        self._note_blockers(delay_of(self._log), is_failure=False)
+        durations = _durations(window, self._native(window, timing))
+        self._open().set_attributes({"qnn.stages.omitted": stages} | durations)
+        self._open().end(window[1] * 1000)
+        yield
+
     def finish(
         self,
         error: BaseException | None,
@@ -191,6 +237,8 @@ class CallRecord(Record):
                 timing = delay.log.started or delay.running_since, delay.end
             is_recording = self._open().is_recording()
             if delay is not None and is_recording:
+                if delay.log.span is not None and (delay.log.started or delay.running_since):
+                    delay.log.model.traced.append(delay.log)
                 self._note_blockers(delay, is_failure=error is not None)
             if timing is not None and is_recording:
                 self._plan_children(window, timing, profile, is_failure=error is not None)
@@ -207,8 +255,6 @@ class CallRecord(Record):
     def _note_blockers(self, delay: Delay, *, is_failure: bool) -> None:
         """Name the models that delayed this call, and link to the spans of their calls."""
         span, log = self._open(), delay.log
-        if log.span is not None and (log.started or delay.running_since):
-            log.model.traced.append(log)
         if not delay.blockers:
             return
         span.set_attribute("qnn.blocked_by", delay.blocked_by)
@@ -232,13 +278,18 @@ class CallRecord(Record):
             queue = Interval("queue", window[0], window[0] + max(waited, 1), {})
             self._shared.backlog.add(write(self._shared.tracer, self._parent(), [queue]))
 
+    def _native(self, window: Window, timing: tuple[int, int]) -> Window:
+        after_queue = window[0] + 1, window[1]
+        return timeline.clamp(self._wall(timing[0]), self._wall(timing[1]), after_queue)
+
+    def _stage_count(self, profile: Profile | None) -> int:
+        shown = min(len(self._parts), parts.MAX_PARTS) or 1
+        return 1 + shown * (1 if profile is None else 2)
+
     def _plan_children(
         self, window: Window, timing: tuple[int, int], profile: Profile | None, *, is_failure: bool
     ) -> None:
-        after_queue = window[0] + 1, window[1]
-        native = timeline.clamp(self._wall(timing[0]), self._wall(timing[1]), after_queue)
-        shown = min(len(self._parts), parts.MAX_PARTS) or 1
-        stages = 1 + shown * (1 if profile is None else 2)
+        native, stages = self._native(window, timing), self._stage_count(profile)
         if has_room := bool(self._reserved and not self._parts):
             self._shared.stage_budget.spend(stages)
         if has_room := has_room or self._take_stages(stages, is_failure=is_failure):
@@ -248,12 +299,7 @@ class CallRecord(Record):
             self._shared.op_budget.spend(-self._reserved)
             self._open().set_attribute("qnn.stages.omitted", stages)
         if is_failure or not has_room:
-            self._open().set_attributes(
-                {
-                    "qnn.queue.duration": (native[0] - window[0]) / 1e6,
-                    "qnn.device.duration": (native[1] - native[0]) / 1e6,
-                }
-            )
+            self._open().set_attributes(_durations(window, native))
 
     def _write_children(self, native: Window, profile: Profile | None) -> Steps:
         shared = self._shared
@@ -308,3 +354,10 @@ class CallRecord(Record):
         if timing is not None:
             waited = max(timing[0] - self._started_ns, 0) / 1e9
             to.queue_time.record(waited, self._attributes, exemplar)
+
+
+def _durations(window: Window, native: Window) -> Attributes:
+    return {
+        "qnn.queue.duration": (native[0] - window[0]) / 1e6,
+        "qnn.device.duration": (native[1] - native[0]) / 1e6,
+    }

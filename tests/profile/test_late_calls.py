@@ -42,3 +42,23 @@ async def test_a_late_call_names_its_blockers_and_links_to_them(conformance, tel
             assert span.attributes["qnn.device.duration"] == 0
     assert late["timeout"].attributes["qnn.queue.duration"] >= 0.009
     telemetry.assert_nested()
+
+
+async def test_a_call_past_the_stage_budget_still_says_who_delayed_it(conformance, telemetry):
+    tracing = telemetry.tracing(stage_spans_per_second=0)
+    async with aioqnn.Backend(conformance.path, lanes=1, tracing=tracing) as backend:
+        binary = await graphs.binary(backend, lambda builder: graphs.matmul(builder, weights=X))
+        chat, camera = [(await backend.load(binary, name=n)).graph() for n in ("chat", "camera")]
+        conformance.hold("execute", 1)
+        holder = asyncio.create_task(chat.execute(X))
+        [held] = await conformance.held()
+        asyncio.get_running_loop().call_later(0.01, held.release)
+        await camera.execute(X)
+        await holder
+
+    blocker, late = telemetry.one("qnn.execute chat"), telemetry.one("qnn.execute camera")
+    assert late.attributes["qnn.blocked_by"] == ("chat",)
+    assert [link.context.span_id for link in late.links] == [blocker.context.span_id]
+    assert late.attributes["qnn.stages.omitted"] == 2 and not telemetry.children(late)
+    waited, ran = (late.attributes[f"qnn.{stage}.duration"] for stage in ("queue", "device"))
+    assert 0 < waited < waited + ran <= (late.end_time - late.start_time) / 1e9 + 1e-9
