@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from .._cache.contents import model_of
 from .._formats.onnx.names import users_name
+from .._model.agreement import OutputRule
 from .._model.model import Model, Stages
 from .._model.parts import SplitModel
-from .._model.report import Culprit
+from .._model.report import AccuracyReport, Culprit
 from .._subprocess.interruptions import Interruption
-from .._subprocess.journal import Journal
+from .._subprocess.journal import Failure, Journal
 from .._subprocess.messages.job import Job
 from .._subprocess.messages.record import Cached, CheckRequest, Outcome, Record
 from ..errors import DeviceFullError
@@ -73,13 +74,28 @@ def compile_and_check(
         moving = _nodes_to_move(graph, faults, record.host, number) if job.options.fallback else {}
         if not moving:
             checked = record.with_report(request.key, report)
-            checked = checked._replace(rules=checker.rules())
+            checked = checked._replace(rules=_rules_for_calls(checker, report))
             return Outcome(contents, checked, checked if result.lasting else record, stages)
         journal.say(f"Moving {len(moving)} nodes to the host, and compiling it again")
         moved = (*record.moved, *report.culprits)
         record = record._replace(host={**record.host, **moving}, moved=moved, reports={})
         model = None
     return Outcome(contents, record, record, stages)
+
+
+def _rules_for_calls(checker: Checker, report: AccuracyReport) -> dict[str, OutputRule]:
+    """How real calls are to be compared with the CPU. It is empty if they are not to be.
+
+    Samples that do not suit a model leave it unchecked, and its real calls may still be compared.
+    They are not if the CPU crashed, since they run in the application's process, nor if the model
+    is random, since only its inner tensors could clear them.
+    """
+    rules = checker.rules()
+    if report.outputs:
+        return rules
+    has_crashed = isinstance(checker.reference, Failure) and checker.reference.kind == "crash"
+    is_random = any(rule.kind == "random" for rule in rules.values())
+    return {} if has_crashed or is_random or report.host_only else rules
 
 
 def _is_host_only(model: Model | SplitModel) -> bool:

@@ -174,7 +174,7 @@ def _model(
     rows = rules = accuracy = None
     if given.format == "ONNX":
         accuracy = result.record.report(request, name, where_of(target))
-        rules = result.record.rules if accuracy.outputs else None
+        rules = result.record.rules or None
         rows = _rows_in(result.contents.notes)
         if not request and rows.harmless is not False:
             rows = NOT_CHECKED  # verify=False allows the same calls whatever was checked before
