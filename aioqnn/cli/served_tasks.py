@@ -68,7 +68,11 @@ def recognise(path: Path, has_pooling: bool = False) -> str:
             return "embed"
         if "no_timestamps_token_id" in Config.read_if_there(folder / "generation_config.json"):
             return "transcribe"
-        classes = Config.read_if_there(folder / "config.json").each("architectures", str)
+        config = Config.read_if_there(folder / "config.json")
+        # optimum marks its exports of sentence-transformers models so, and writes no modules.json.
+        if config.get("export_model_type", str, "") == "transformer":
+            return "embed"
+        classes = config.each("architectures", str)
         if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes):
             return "generate"
         if genie_config(folder) is not None or (folder / MANIFEST).exists():

@@ -33,6 +33,11 @@ def test_an_option_is_for_all_models_or_for_one():
     ]
 
 
+def test_optimums_export_of_a_sentence_transformer_is_an_embedding_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"export_model_type": "transformer"}')
+    assert [one.task for one in wanted_models([str(tmp_path)], Loading(), {})] == ["embed"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
