@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._dispatch import extension
+from .._model.floats import MASKED
 from ..tensor import TensorInfo
 from .arrays import Array, is_borrowable, is_quantized
 
@@ -25,8 +26,6 @@ _LONG = 450_000
 #: With fewer elements in a row of one channel, NumPy is as fast.
 _SHORTEST_RUN = 8
 _LARGEST_ZERO_POINT = 2**20
-#: Attention masks use this value and those below it for minus infinity.
-MASKED = -1e9
 _MEASURED = [
     "float16",
     "float32",
