@@ -13,7 +13,10 @@ import anyio
 import pytest
 
 import aioqnn
+from aioqnn._dispatch import dispatcher
+from aioqnn._dispatch.delays import delay_of
 from aioqnn._dispatch.history import CallLog, ModelLog
+from aioqnn.backend import engine_of
 
 from .marks import modes
 from .rig import inputs
@@ -36,9 +39,20 @@ def covered(periods, start, end):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the journal's clock is not Python's")
-async def test_a_seeded_mix_agrees_with_the_backends_own_record(rig):
+async def test_a_seeded_mix_agrees_with_the_backends_own_record(rig, monkeypatch):
     chance, plans, errors = random.Random(21), [], {}
     rig.qnn.delay("execute", 0.002, up_to=0.006)
+    # A job holds its lane from just before the backend has it until just after, and on a busy
+    # machine those moments are long. So note what held a lane as each call timed out.
+    on_lanes = {}
+
+    def noting(log, end, history, running):
+        on_lanes[log.queued / 1e9] = [
+            (other.model.name, start / 1e9) for other, start in running.items() if other is not log
+        ]
+        return delay_of(log, end, history, running)
+
+    monkeypatch.setattr(dispatcher, "delay_of", noting)
 
     async def one(tag, model, priority, timeout):
         plans.append((tag, NAMES[model], priority, timeout))
@@ -61,13 +75,13 @@ async def test_a_seeded_mix_agrees_with_the_backends_own_record(rig):
     # The backend's periods lie inside ours, so the two give a lower and an upper bound.
     ran = [(int(one.tag), one.began + 1e-6, one.ended) for one in rig.qnn.journal("execute")]
     calls = {plan[0]: call for plan, call in zip(plans, timeline, strict=True)}
-    misordered = []
     assert 0 < len(errors) < 60
 
     def bounds(name, start, least_end, most_end, without=None):
         others = {tag for tag, call in calls.items() if call.model == name and tag != without}
         theirs = [(began, ended) for tag, began, ended in ran if tag in others]
         ours = [(calls[tag].started, calls[tag].ended) for tag in others if calls[tag].started]
+        ours += [(since, most_end) for model, since in on_lanes.get(start, ()) if model == name]
         return covered(theirs, start, least_end), covered(ours, start, most_end)
 
     for tag, name, priority, timeout in plans:
@@ -83,14 +97,9 @@ async def test_a_seeded_mix_agrees_with_the_backends_own_record(rig):
                 one: bounds(one, call.queued, call.queued + timeout, caught, tag) for one in NAMES
             }
             assert {one for one in NAMES if held[one][0]} <= {*error.blocked_by}
-            # A lane takes a job just before it calls the backend, so that moment may count too.
-            assert all(bounds(one, call.queued, 0, caught + 1, tag)[1] for one in error.blocked_by)
-            misordered += [
-                (tag, first, second)
-                for first, second in itertools.pairwise(error.blocked_by)
-                if held[first][1] < held[second][0] - 0.001
-            ]
-    assert len(misordered) <= 2  # a lane may be descheduled in that same moment
+            assert all(held[one][1] for one in error.blocked_by)
+            for first, second in itertools.pairwise(error.blocked_by):
+                assert held[first][1] >= held[second][0] - 1e-5, (tag, held)
 
     for name, model in statistics.models.items():
         outcomes = Counter(call.outcome for call in timeline if call.model == name)
@@ -157,6 +166,17 @@ async def test_a_call_that_shared_the_device_or_ran_alone_says_so(rig):
         alone = await rig.running(3, 0, timeout=0.1)
         error = await alone.raises(aioqnn.TimedOutError)
         assert error.blocked_by == () and "held by" not in str(error)
+
+
+@modes("blocking")
+async def test_a_timeout_that_no_priority_could_meet_is_not_blamed_on_others(rig):
+    async with rig.open(0, lanes=1) as backend:
+        await load_three(rig)
+        camera = engine_of(backend).dispatcher.history.model("camera")
+        camera.outcomes["ok"], camera.ran = 2, 120 * 10**9
+        await rig.running(0, 1)
+        with pytest.raises(aioqnn.TimedOutError, match=r"held by chat .* takes about 60\.0 s"):
+            await rig.models[0].works(timeout=0.005)
 
 
 @modes("blocking")
