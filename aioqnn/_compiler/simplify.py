@@ -20,7 +20,7 @@ from .partition.assign import forget_sizes_by_data
 from .rewrites import Hazard
 from .rewrites.apply import apply_rewrites
 from .rewrites.hazards import remaining_hazards
-from .rewrites.table import HTP
+from .rewrites.table import CPU, HTP
 
 _MOST_IN_A_SHAPE = 1024
 _SHAPES_FLOW = 14  # the first opset in which a computed shape is followed through a Reshape
@@ -62,6 +62,8 @@ def prepared(
     _drop_absent_inputs(proto.graph)
     forget_sizes_by_data(proto)
     folder = locate(proto, source)
+    if backend == "cpu" and rewrite and any(node.op_type in CPU for node in proto.graph.node):
+        return Prepared(proto, folder, apply_rewrites(proto.graph, TensorFacts(proto, folder), CPU))
     if backend != "htp":
         return Prepared(proto, folder, {})
     tensors = TensorFacts(proto, folder)

@@ -14,6 +14,13 @@ from .editor import CannotRewriteError, Edit, known
 _MOST_FACTORS = 16
 MOST_TERMS = int(FLOAT16_MAX)  # how many values of up to 1 float16 can sum
 _SOFTPLUS_IS_OFF = 3  # the formula beats the op only within this distance of zero
+# The polynomial P, highest power first, for which tanh(x * P(x * x)) is nearest to erf(x). It is a
+# minimax fit up to `_ERF_IS_ONE`, and is within 6e-8, which is float32's own rounding.
+_ERF = (
+    *(1.58963253e-7, -5.98574058e-6, 8.97128725e-5, -6.25720274e-4),
+    *(-1.84382951e-4, 0.102765481, 1.12837971),
+)
+_ERF_IS_ONE = 4
 
 
 def softplus(edit: Edit) -> str:
@@ -23,6 +30,28 @@ def softplus(edit: Edit) -> str:
     near = edit.add("Less", edit.add("Abs", x), _SOFTPLUS_IS_OFF)
     y = edit.add("Where", near, edit.add("Log", edit.add("Add", power, 1)), edit.add("Softplus", x))
     return edit.add("Mul", x, edit.add("Tanh", y)) if edit.node.op_type == "Mish" else y
+
+
+def exact_gelu(edit: Edit) -> str | None:
+    """Compute Gelu, or the Erf of one that is spelt out, by a formula that is right to float32.
+
+    The CPU backend's own Gelu is an approximation, which is up to 4.7e-4 off.
+    """
+    x = edit.input()
+    if edit.dtype(x) != np.float32 or edit.attributes.get("approximate") in ("tanh", b"tanh"):
+        return None
+    if edit.node.op_type == "Erf":
+        return _erf(edit, x)
+    gate = edit.add("Add", _erf(edit, edit.add("Mul", x, math.sqrt(0.5))), 1)
+    return edit.add("Mul", edit.add("Mul", x, 0.5), gate)
+
+
+def _erf(edit: Edit, x: str) -> str:
+    square = edit.add("Min", edit.add("Mul", x, x), _ERF_IS_ONE**2)
+    total = edit.add("Mul", square, _ERF[0])
+    for coefficient in _ERF[1:-1]:
+        total = edit.add("Mul", edit.add("Add", total, coefficient), square)
+    return edit.add("Tanh", edit.add("Mul", edit.add("Add", total, _ERF[-1]), x))
 
 
 def power(edit: Edit) -> str | None:

@@ -65,6 +65,9 @@ HTP: Mapping[str, Sequence[Rewrite]] = {
     for op_type in op_types.split()
 }
 
+#: The CPU backend computes in float32, and needs none of the HTP's.
+CPU: Mapping[str, Sequence[Rewrite]] = {"Erf": [formulas.exact_gelu], "Gelu": [formulas.exact_gelu]}
+
 #: The rewrites to apply before quantizing, since they change arithmetic and cannot follow it.
 #: Softplus and Mish are right in integers, where their rewrite is not.
 BEFORE_QUANTIZING: Mapping[str, Sequence[Rewrite]] = {
