@@ -10,7 +10,8 @@ from .._words import listed
 from ..errors import ModelError
 from ._vocabulary import FILES
 
-_EXPORTED = "encoder_model.onnx", "decoder_model.onnx", "decoder_with_past_model.onnx"
+_ENCODER, _MERGED = "encoder_model.onnx", "decoder_model_merged.onnx"
+_SEPARATE = "decoder_model.onnx", "decoder_with_past_model.onnx"
 #: A compiled model's ONNX file comes first, since it points to the binary beside it.
 _COMPILED = ".onnx", ".bin", ".zip", ".dlc"
 _KINDS = (
@@ -20,7 +21,7 @@ _KINDS = (
 
 
 class Export(NamedTuple):
-    """optimum's files. The first decoder is the one without a cache."""
+    """optimum's files. The first decoder is the one without a cache. A merged one is both."""
 
     folder: Path
     encoder: Path
@@ -49,20 +50,21 @@ def recognise(given: str | os.PathLike[str]) -> Export | Compiled:
         raise ModelError(f"{folder} {what}. {_KINDS}")
     names = [Path(name).as_posix() for name in files_under(folder)]
     models = [folder / name for name in _models_among(names, folder)]
-    return Export(folder, *models) if len(models) == len(_EXPORTED) else Compiled(folder, *models)
+    return Export(folder, *models) if len(models) == 3 else Compiled(folder, *models)
 
 
 def _models_among(names: list[str], label: object) -> list[str]:
     for place in ("", "onnx/"):  # the hub's repositories keep their ONNX files one folder down
-        paths = [place + name for name in _EXPORTED]
-        if missing := [path for path in paths if path not in names]:
-            if paths[0] in missing:
-                continue
-            raise ModelError(
-                f"{label} lacks {' and '.join(missing)}, and a merged decoder does not replace "
-                f"them. {_KINDS} If that leaves them out, add --no-post-process."
-            )
-        return paths
+        if place + _ENCODER not in names:
+            continue
+        # The merged decoder comes first, since it is half as much to download.
+        for decoders in ((_MERGED, _MERGED), _SEPARATE):
+            paths = [place + name for name in (_ENCODER, *decoders)]
+            if not (missing := [path for path in paths if path not in names]):
+                return paths
+        raise ModelError(
+            f"{label} lacks {' and '.join(missing)}, and has no {place}{_MERGED}. {_KINDS}"
+        )
     return [_compiled(part, names, label) for part in ("encoder", "decoder")]
 
 

@@ -1,5 +1,7 @@
 """Rewrites compute the same as what they replace, and the HTP gets them right."""
 
+import math
+
 import numpy as np
 import onnx
 import pytest
@@ -11,6 +13,7 @@ from aioqnn._prepare.target import make_target
 from aioqnn.options import HtpOptions
 from tests.compiler.rewrite_cases import CASES, floats
 from tests.compiler.rewritten import model, on_cpu, on_emulator, rewritten
+from tests.support import needs
 
 
 def assert_alike(results, expected, share):
@@ -180,3 +183,20 @@ def test_an_empty_name_for_the_last_input_does_not_get_a_node_refused():
     original, inputs = model(text, w=floats(3, 2, 3, 3)), {"x": floats(1, 2, 6, 6)}
     [results] = on_emulator([(rewritten(original, rewrite=False).proto, inputs)])
     assert_alike(results, on_cpu(original, inputs), 0.01)
+
+
+async def test_gelu_is_exact_on_the_cpu_backend():
+    x = np.float32([*np.linspace(-9, 9, 998), -1e30, 1e30])
+    given = model(
+        """(float[1000] x) => (float[1000] whole, float[1000] spelt) {
+            whole = Gelu(x)  scaled = Div(x, root)  erf = Erf(scaled)  gate = Add(erf, one)
+            twice = Mul(x, gate)  spelt = Mul(twice, half) }""",
+        root=np.float32(2**0.5),
+        one=np.float32(1),
+        half=np.float32(0.5),
+    )
+    expected = [one / 2 * (1 + math.erf(one / 2**0.5)) for one in x.tolist()]
+    options = {"backend": needs.cpu_backend(), "fallback": None, "verify": False}
+    async with aioqnn.open_graph(given.SerializeToString(), **options) as graph:
+        for result in (await graph.execute(x)).values():
+            np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-6)

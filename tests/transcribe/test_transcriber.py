@@ -19,7 +19,17 @@ from aioqnn.transcribe._rules import Choices
 from tests.support import hub
 
 from .conftest import recording
-from .whispers import ENGLISH, PREVIOUS, SPANISH, START, TIME, TRANSCRIBE, WORDS, sound
+from .whispers import (
+    ENGLISH,
+    PREVIOUS,
+    SPANISH,
+    START,
+    TIME,
+    TRANSCRIBE,
+    WORDS,
+    merge_decoders,
+    sound,
+)
 
 CODES = {ENGLISH: "en", SPANISH: "es"}
 
@@ -36,11 +46,13 @@ def tokens_of(transcript):
     return [token for segment in transcript.segments for token in segment.tokens]
 
 
-@pytest.mark.parametrize("layout", ["export", "compiled"])
+@pytest.mark.parametrize("layout", ["export", "merged", "compiled"])
 async def test_the_npu_gives_the_cpus_tokens_and_language(
     export, compiled, layout, reference, tmp_path
 ):
-    folder, languages = export if layout == "export" else compiled, set()
+    folder, languages = compiled if layout == "compiled" else export, set()
+    if layout == "merged":
+        folder = merge_decoders(shutil.copytree(export, tmp_path / "merged"))
     async with aioqnn.open_transcriber(hub.cached(folder, tmp_path), fallback=None) as whisper:
         for seed in (7, 6, 1):
             samples = sound(2, seed)

@@ -9,7 +9,7 @@ import json
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import aioqnn
 
@@ -142,6 +142,29 @@ def write_export(folder):
     config = {"model_type": "whisper", "num_mel_bins": MELS, **sizes}
     (folder / "config.json").write_text(json.dumps(config))
     return write_vocabulary(folder)
+
+
+def merge_decoders(folder):
+    """Leave one decoder with both as its branches, as the hub's exports have."""
+    paths = [folder / f"decoder{part}_model.onnx" for part in ("", "_with_past")]
+    first, step = (onnx.load(path).graph for path in paths)
+    for info in first.output[len(step.output) :]:  # cross-attention's, which come out empty
+        empty = numpy_helper.from_array(np.zeros((0, HEADS, 1, HEAD), np.float32))
+        step.node.append(helper.make_node("Constant", [], [info.name], value=empty))
+    branches = {
+        name: helper.make_graph(graph.node, name, [], first.output)
+        for name, graph in (("else_branch", first), ("then_branch", step))
+    }
+    uses_cache = helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1])
+    names = [info.name for info in first.output]
+    choice = helper.make_node("If", [uses_cache.name], names, **branches)
+    inputs = [*first.input, *step.input[1:], uses_cache]
+    graph = helper.make_graph([choice], "merged", inputs, first.output, first.initializer)
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 18)])
+    onnx.save(model, folder / "decoder_model_merged.onnx")
+    for path in paths:
+        path.unlink()
+    return folder
 
 
 async def write_compiled(folder):

@@ -3,6 +3,7 @@
 optimum's first decoder works out the keys and values of cross-attention, and is cut down to that.
 Its decoder with a cache becomes a step of one token. That decoder counts positions from the shape
 of its cache and has no mask for unused columns, so it is given an input for each.
+A merged decoder holds the two as the branches of one If.
 """
 
 import re
@@ -17,13 +18,15 @@ from ..._model.decoder import IDS, LOGITS, MASK, POSITIONS, CacheTensor, Prompt,
 from ..._model.source import Source
 from ...errors import ModelError, UnsupportedError
 from ..graph.cpu import CpuError, CpuModel
-from ..graph.model import replace_items
+from ..graph.model import prune, replace_items
+from ..graph.ops import attributes
 from ..graph.weights import locate
 from .step import declare_shapes, give_new_columns, input_dtypes, keep_outputs
 from .trial import trial_error, without_weights
 
 _PAST = re.compile(r"past_key_values\.\d+\.(decoder|encoder)\.(key|value)")
 _STATES, _CACHE_POSITION = "encoder_hidden_states", "cache_position"
+_USES_CACHE = "use_cache_branch"
 _EXPORT = (
     "Export it with `optimum-cli export onnx --task automatic-speech-recognition-with-past`, "
     "and leave out --optimize."
@@ -41,6 +44,7 @@ def edited_whisper(
     The step holds `length` tokens. It is compared with the first decoder on the tokens `ids`.
     """
     cross, step = (without_weights(source, source.label) for source in (first, with_past))
+    cross, step = _unmerged(cross, "else_branch"), _unmerged(step, "then_branch")
     states = next((info for info in cross.graph.input if info.name == _STATES), None)
     if states is None:
         raise UnsupportedError(f'{first.label} has no input "{_STATES}". {_EXPORT}')
@@ -65,12 +69,31 @@ def edited_whisper(
         ) from None
     if not error <= (_FLOAT16_TOLERANCE if expected[LOGITS].dtype == np.float16 else _TOLERANCE):
         raise UnsupportedError(
-            f"{with_past.label} gives other results than {first.label} once its cache has a fixed "
-            f"size. They may be from different models, or quantized. {_EXPORT}"
+            f"{with_past.label} gives other results than the decoder without a cache, once its "
+            f"cache has a fixed size. They may be from different models, or quantized. {_EXPORT}"
         )
     _make_cross(cross.graph, encoded, shape)
     kept = {name: array[:, :, :_KEPT_COLUMNS].copy() for name, array in encoded.items()}
     return cross.SerializeToString(), step.SerializeToString(), model, kept
+
+
+def _unmerged(proto: onnx.ModelProto, branch: str) -> onnx.ModelProto:
+    """Edit a merged decoder into one of its branches. Any other model is left as it is."""
+    graph = proto.graph
+    choice = next((node for node in graph.node if node.input[:] == [_USES_CACHE]), None)
+    if choice is None or choice.op_type != "If":
+        return proto
+    taken = onnx.GraphProto()
+    taken.CopyFrom(attributes(choice)[branch])
+    outer = dict(zip((info.name for info in taken.output), choice.output, strict=False))
+    for node in taken.node:
+        for names in (node.input, node.output):
+            names[:] = [outer.get(name, name) for name in names]
+    at = list(graph.node).index(choice)
+    replace_items(graph.node, [*graph.node[:at], *taken.node, *graph.node[at + 1 :]])
+    graph.initializer.extend(taken.initializer)
+    prune(graph, inputs_too=True)
+    return proto
 
 
 def _on_cpu(proto: onnx.ModelProto, source: Source) -> CpuModel:

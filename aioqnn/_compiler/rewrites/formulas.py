@@ -38,7 +38,7 @@ def exact_gelu(edit: Edit) -> str | None:
     The CPU backend's own Gelu is an approximation, which is up to 4.7e-4 off.
     """
     x = edit.input()
-    if edit.dtype(x) != np.float32 or edit.attributes.get("approximate") in ("tanh", b"tanh"):
+    if edit.dtype(x) != np.float32 or edit.attributes.get("approximate") == "tanh":
         return None
     if edit.node.op_type == "Erf":
         return _erf(edit, x)
