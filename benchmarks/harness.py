@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import aioqnn
+if TYPE_CHECKING:
+    import aioqnn
 
 DISPATCHERS = ("c", "python")
 
@@ -28,14 +29,21 @@ def run(main: Callable[[Path], Coroutine[Any, Any, None]], *, settle_malloc: boo
 
 
 @asynccontextmanager
-async def backend_on(dispatcher: str, *args: Any, **options: Any) -> AsyncIterator[aioqnn.Backend]:
+async def backend_on(
+    dispatcher: str, *args: Any, **options: Any
+) -> AsyncIterator["aioqnn.Backend"]:
+    import aioqnn  # only here, since a process that times `ort_session` must not pay for it
+
     os.environ["AIOQNN_DISPATCH"] = dispatcher
     async with aioqnn.Backend(*args, **options) as backend:
         yield backend
 
 
 def ort_session(
-    model: Path, library: str | None = None, settings: Mapping[str, str] = _WHOLE
+    model: Path,
+    library: str | None = None,
+    settings: Mapping[str, str] = _WHOLE,
+    dims: Mapping[str, int] | None = None,
 ) -> Any:
     """The model on ONNX Runtime's QNN provider, with the same library and SoC as ours."""
     import onnxruntime
@@ -50,6 +58,8 @@ def ort_session(
     options.intra_op_num_threads = 1  # or its idle pool spins against whatever is measured next
     for key, value in settings.items():
         options.add_session_config_entry(key, value)
+    for key, size in (dims or {}).items():
+        options.add_free_dimension_override_by_name(key, size)
     provider = {"backend_path": library or onnxruntime_qnn.get_qnn_htp_path(), "soc_model": "60"}
     options.add_provider_for_devices(devices, provider)
     return onnxruntime.InferenceSession(model, options)

@@ -1,5 +1,6 @@
 """A model with its inputs and right answers, and how far a result is from those."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +19,18 @@ class Case(NamedTuple):
     passes_on_cpu: bool = True
 
 
-def on_cpu(model: bytes, inputs: dict) -> dict:
+@functools.lru_cache(1)
+def _session(model: bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(
+    return onnxruntime.InferenceSession(
         model, options, ["CPUExecutionProvider"], enable_fallback=False
     )
+
+
+def on_cpu(model: bytes, inputs: dict) -> dict:
+    session = _session(model)
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, inputs), strict=True))
 
