@@ -262,7 +262,9 @@ class SizeTable:
         def is_unchanged() -> bool:
             cuts = _cuts(flexibility)
             pairs = (
-                without_masks(cut_back(actual[name], cuts.get(name, ()), lengths), one)
+                without_masks(
+                    cut_back(actual[name], cuts.get(name, ()), lengths), one, _PADDING_TOLERANCE
+                )
                 for name, one in expected.items()
             )
             return all(

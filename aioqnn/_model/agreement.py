@@ -107,11 +107,13 @@ def without_padding(
     return got
 
 
-def without_masks(actual: Array, expected: Array) -> tuple[Array, Array]:
+def without_masks(
+    actual: Array, expected: Array, tolerance: float = MOST_RMS_ERROR
+) -> tuple[Array, Array]:
     """Return both with 0 where a mask has written a large negative value, such as -1e9.
 
     Left in, that value would be the scale, and no error in the others would count. Where `actual`
-    lacks the mask, it keeps its distance from it.
+    is off by over `tolerance`, as a share of that value, it keeps its distance from it.
     """
     if expected.dtype.kind != "f" or actual.shape != expected.shape:
         return actual, expected
@@ -123,7 +125,7 @@ def without_masks(actual: Array, expected: Array) -> tuple[Array, Array]:
         return actual, expected
     distances = errors(actual[masked], expected[masked])
     got, wanted = actual.astype(np.float64), expected.astype(np.float64)
-    got[masked], wanted[masked] = np.where(distances > MOST_RMS_ERROR * depths, distances, 0), 0
+    got[masked], wanted[masked] = np.where(distances > tolerance * depths, distances, 0), 0
     return got, wanted
 
 

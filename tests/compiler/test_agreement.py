@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from aioqnn._model.agreement import OutputRule, compare_outputs
+from aioqnn._model.agreement import OutputRule, compare_outputs, without_masks
 
 ONES = np.ones(100, np.float32)
 PROBABILITY = OutputRule(probabilities=(True,))
@@ -65,6 +65,11 @@ def test_a_masks_value_does_not_hide_the_errors_beside_it(lowest):
     assert agrees(masked(ONES * 1.05, lowest * 0.999), masked(ONES))
     assert not agrees(masked(ONES * 2), masked(ONES))
     assert not agrees(masked(ONES, 0), masked(ONES))
+
+
+def test_a_value_that_is_taken_for_a_mask_is_held_to_the_tolerance():
+    actual, expected = without_masks(np.float32([-20400, 1]), np.float32([-20000, 1]), 0.01)
+    assert (actual.tolist(), expected.tolist()) == ([400, 1], [0, 1])
 
 
 def test_large_negative_values_that_are_no_mask_set_the_scale():

@@ -67,7 +67,8 @@ class OpenModel:
         what = f'{"tensor" if name in self.scores else "output"} "{name}"'
         if actual.shape != expected.shape:
             return f"{what} from shape {expected.shape} to {actual.shape}"
-        got, wanted = (one.astype(np.float64) for one in without_masks(actual, expected))
+        unmasked = without_masks(actual, expected, self._tolerance)
+        got, wanted = (one.astype(np.float64) for one in unmasked)
         with np.errstate(invalid="ignore", over="ignore"):
             same = (got == wanted) | np.isnan(wanted) | (np.maximum(got, wanted) <= MASKED)
             distances = np.nan_to_num(np.abs(got - wanted)[~same], nan=np.inf, posinf=np.inf)
