@@ -15,7 +15,9 @@ import numpy as np
 import onnxruntime
 
 import aioqnn
+from aioqnn._model.options import DEFAULTS
 from aioqnn._prepare.choice import prepare_any
+from aioqnn._prepare.load import identify
 from aioqnn._prepare.target import make_target
 from benchmarks import real_models
 
@@ -26,7 +28,11 @@ def resident():
 
 async def main(lengths):
     model, dims = real_models.path("minilm"), {"batch_size": 1, "sequence_length": lengths}
-    compiled = await prepare_any(model, await make_target("htp", None), dims=dims)
+    target = await make_target("htp", None)
+    found = identify(model, target, None, DEFAULTS)
+    compiled = await prepare_any(
+        found, target, name="minilm", dims=dims, pad=None, options=DEFAULTS
+    )
     async with aioqnn.Backend() as backend:
         print("length  binary MB  resident MB once loaded")
         kept = []

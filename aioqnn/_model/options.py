@@ -10,6 +10,13 @@ Fallback: TypeAlias = Literal["cpu"] | None
 Verify: TypeAlias = bool | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 
+def calls_in(verify: Verify) -> Sequence[Mapping[str, Any]]:
+    """The inputs of each call that `verify` holds. True, False and None hold none."""
+    if verify is None or isinstance(verify, bool):
+        return []
+    return [verify] if isinstance(verify, Mapping) else verify
+
+
 class Policy(NamedTuple):
     """What a load checks, and what it does about a fault. `ModelOptions.policy` decides it.
 

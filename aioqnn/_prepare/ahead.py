@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from .._formats.onnx.dims import with_dims
 from .._model.host_work import NO_FLOATS, QUIET_SHARE, host_parts, host_share
 from .._model.model import Model, Target
-from .._model.options import ModelOptions
+from .._model.options import ModelOptions, calls_in
 from .._model.parts import SplitModel, binaries_of
 from .._model.sizes import Size, SizedModel
 from .._model.source import ModelSource, name_of
@@ -22,7 +22,7 @@ from .._tasks.workers import offload
 from ..errors import ModelError
 from .choice import prepare_any
 from .compile import CompileInput
-from .given_dims import Call, calls_in, dims_for
+from .given_dims import Call, dims_for
 from .limits import limited, uses_float16
 from .load import identify
 from .policy import announce

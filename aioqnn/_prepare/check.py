@@ -7,7 +7,7 @@ from typing import Any
 from .._formats.onnx.dims import checked_dims, dimension_names, suggested, with_dims
 from .._formats.onnx.reader import Value
 from .._model.model import Model, Stages, Target
-from .._model.options import ModelOptions, Verify
+from .._model.options import ModelOptions, Verify, calls_in
 from .._model.parts import SplitModel
 from .._model.report import AccuracyReport, combined
 from .._model.sizes import Dims
@@ -22,8 +22,8 @@ from .._tasks.workers import offload
 from .._words import quoted
 from ..errors import InputError
 from .choice import prepare_any
-from .given_dims import MOST_SIZES, by_lengths, calls_in, dims_for
-from .load import examine, prepare
+from .given_dims import MOST_SIZES, by_lengths, dims_for
+from .load import examine, identify, prepare
 from .locate import model_in
 
 
@@ -45,12 +45,13 @@ async def check_model(
                 f"{(await offload(_model, source)).label} is not plain ONNX, so the CPU cannot "
                 "run it. Give the ONNX model that it was made from as reference=."
             )
+        found, name = await offload(identify, source, target, None, options), name_of(source)
         reports = []
-        sizes, notes = await offload(_sizes_to_check, name_of(source), inputs, dims, options.verify)
+        sizes, notes = await offload(_sizes_to_check, name, inputs, dims, options.verify)
         for its_dims, verify in sizes:
             its_options = options._replace(verify=verify)
             prepared = await prepare_any(
-                source, target, dims=its_dims, pad=pad, options=its_options
+                found, target, name=name, dims=its_dims, pad=pad, options=its_options
             )
             assert prepared.accuracy
             reports.append(prepared.accuracy)

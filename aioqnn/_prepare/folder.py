@@ -21,7 +21,7 @@ async def prepare_folder(
         its = examine(file_of(source, file), target.soc_name, is_compiled=True)
         its.is_vouched = found.is_vouched
         if options.policy.check != "never":
-            its.check_finished(has_sha256=found.is_vouched)
+            its.check_finished()
         return its
 
     models, stages = {}, Stages(found.stages)

@@ -8,7 +8,6 @@ import numpy as np
 
 from .._formats.onnx.dims import dimension_names
 from .._formats.onnx.reader import Value
-from .._model.options import Verify
 from .._words import quoted
 from ..errors import InputError
 
@@ -16,12 +15,6 @@ from ..errors import InputError
 MOST_SIZES = 8
 
 Call = Mapping[str, Any]
-
-
-def calls_in(verify: Verify) -> Sequence[Call]:
-    if verify is None or isinstance(verify, bool):
-        return []
-    return [verify] if isinstance(verify, Mapping) else verify
 
 
 def by_lengths(

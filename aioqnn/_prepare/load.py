@@ -8,7 +8,7 @@ from .._formats.binary import check_fits, describe, ends_in_zeros
 from .._formats.recognise import Format, recognise
 from .._model.interface import named, native_interfaces
 from .._model.model import Model, Stage, Stages, Target
-from .._model.options import DEFAULTS, ModelOptions
+from .._model.options import DEFAULTS, ModelOptions, Policy
 from .._model.parts import HostPart, SplitModel
 from .._model.source import ModelSource, Source
 from .._qnn.system import BinaryInfo
@@ -32,6 +32,7 @@ _SUSPECT_ZEROS = 4096 + 128
 _SUSPECT_ZEROS_IN_WEIGHTS = 1 << 16  # more than a bias of zeros takes
 _UNFINISHED = "ends in a long run of zeros, as an unfinished download does"
 _TRIAL_SECONDS = 300
+_TO_DESCRIBE = ModelOptions(verify=False).policy  # for a model that is described and never run
 
 Prepared: TypeAlias = Model | SplitModel | Later[Model | SplitModel]
 
@@ -49,7 +50,6 @@ async def prepare(
 
     def work() -> Prepared:
         found = source if isinstance(source, Found) else identify(source, target, sha256, options)
-        stages, policy = Stages(found.stages), options.policy
         if dims and (found.format != "ONNX" or found.wrapper or found.manifest):
             raise InputError(
                 f"dims is for ONNX models that are yet to be compiled, and the shapes of "
@@ -58,18 +58,9 @@ async def prepare(
         if found.compile_input:
             from .compile import compiled
 
-            return compiled(
-                found.compile_input, target, dims, options, found.digest, rebuild, stages
-            )
-        return found.model(
-            target.system_library,
-            target,
-            stages,
-            vouched=found.is_vouched,
-            dims=dims,
-            on_host=policy.uses_host,
-            guarded=policy.check != "never",
-        )
+            given, stages = found.compile_input, Stages(found.stages)
+            return compiled(given, target, dims, options, found.digest, rebuild, stages)
+        return found.model(target.system_library, target, dims, options.policy)
 
     return await in_turn(await offload(work))
 
@@ -88,7 +79,7 @@ def identify(
             "aioqnn.check(model, reference=source), or `aioqnn check --reference`."
         )
     if policy.check != "never":
-        found.check_finished(has_sha256=found.is_vouched, only_warn=policy.reports_only)
+        found.check_finished(only_warn=policy.reports_only)
     return found
 
 
@@ -119,7 +110,7 @@ class Found:
         self.is_vouched = False
         self.stages: Sequence[Stage] = ()
 
-    def check_finished(self, *, has_sha256: bool = False, only_warn: bool = False) -> None:
+    def check_finished(self, *, only_warn: bool = False) -> None:
         """Refuse a binary or weights that end in many zeros, as an interrupted download does.
 
         A SHA-256 vouches for the file or ZIP that was named, and not for the files beside it.
@@ -129,7 +120,7 @@ class Found:
         for file, zeros in files:
             is_covered = file.path == self.source.path
             with file.open() as view:
-                if (has_sha256 and is_covered) or not ends_in_zeros(view, zeros):
+                if (self.is_vouched and is_covered) or not ends_in_zeros(view, zeros):
                     continue
             message = f"{self._label(file)} {_UNFINISHED}. {DOWNLOAD_AGAIN}"
             if not only_warn:
@@ -141,18 +132,11 @@ class Found:
         self,
         system_library: str,
         target: Target | None,
-        stages: Sequence[Stage] = (),
-        *,
-        vouched: bool = False,
         dims: Mapping[str, int] | None = None,
-        on_host: bool = True,
-        guarded: bool = False,
+        policy: Policy = _TO_DESCRIBE,
     ) -> Prepared:
-        """Describe a model that came compiled, and check it against `target` if there is one.
-
-        With `vouched`, the source's own file is known to be whole. `on_host` allows host parts.
-        """
-        suspects = [one for one in self.binaries if self._is_suspect(one, target, vouched)]
+        """Describe a model that came compiled, and check it against `target` if there is one."""
+        suspects = [one for one in self.binaries if self._is_suspect(one, target)]
 
         def info_of(binary: Source) -> BinaryInfo:
             with binary.open() as view:
@@ -166,16 +150,15 @@ class Found:
                 _try_first(binary, self._label(binary), system_library, target)
             name, wrapper = self.source.name, self.wrapper
             if self.format == "ONNX" and not wrapper:
-                split = _split(self.source, info_of, dims, on_host, to_run=target is not None)
-                return split._replace(stages=tuple(stages))
+                return _split(self.source, info_of, dims, policy.uses_host, target is not None)
             info = info_of(binary := self.binaries[0])
             graphs = [wrapper.interface(info)] if wrapper else native_interfaces(info, {})
-            return Model(name, binary, info, named(graphs, name), stages=tuple(stages))
+            return Model(name, binary, info, named(graphs, name))
 
         def described() -> Model | SplitModel:
             report, limits = self.notes or (None, {})
-            model = read()._replace(accuracy=report)
-            return limited(model, limits) if guarded else model
+            model = read()._replace(accuracy=report, stages=tuple(self.stages))
+            return model if policy.check == "never" else limited(model, limits)
 
         return Later(self, described) if suspects else described()
 
@@ -185,7 +168,7 @@ class Found:
         is_embedded = self.format == "ONNX" and is_own
         return f"the binary in {binary.label}" if is_embedded else binary.label
 
-    def _is_suspect(self, binary: Source, target: Target | None, vouched: bool) -> bool:
+    def _is_suspect(self, binary: Source, target: Target | None) -> bool:
         """Whether a binary may be an unfinished download, so that a child should try it first."""
         label, soc = self._label(binary), target.soc_name if target else None
         with binary.open() as view:
@@ -194,7 +177,7 @@ class Found:
                     f"{self.source.label} should wrap a context binary, and {label} is of another "
                     f"format: {kind}. Load that file, or the original model."
                 )
-            is_whole = vouched and binary.path == self.source.path
+            is_whole = self.is_vouched and binary.path == self.source.path
             return not is_whole and ends_in_zeros(view, _SUSPECT_ZEROS)
 
 

@@ -22,7 +22,7 @@ from .._model.source import Member, Source, plain_path
 from .._subprocess import run as child
 from .._subprocess.limit import Later
 from .._subprocess.messages.job import Job
-from .._subprocess.messages.record import cast_for
+from .._subprocess.messages.record import cast_inputs
 from ..errors import ModelError
 from ..tensor import TensorInfo
 from .compile import CompileInput, cache_key, compiled
@@ -91,14 +91,7 @@ class Original(NamedTuple):
 
     def given_inputs(self) -> list[Tensors]:
         """Copies of the inputs that the user gave as `verify`."""
-        verify, values = self.options.verify, {value.name: value for value in self.onnx.inputs}
-        if verify is None or isinstance(verify, bool):
-            return []
-        label = self.onnx.source.label
-        return [
-            {k: cast_for(one, values[k], label) if k in values else one for k, one in its.items()}
-            for its in ([verify] if isinstance(verify, Mapping) else verify)
-        ]
+        return cast_inputs(self.options.verify, self.onnx.source.label, self.onnx.inputs)
 
     def read_history(self) -> History:
         is_float = [info.dtype.kind == "f" for info in self.inputs.values()]

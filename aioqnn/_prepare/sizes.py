@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from .._cache import folder as cache
 from .._cache.entry import Contents
-from .._formats.onnx.lists import checked_lists, lists_in
+from .._formats.onnx.lists import checked_lists
 from .._model.arrays import Array
 from .._model.evidence import NOT_CHECKED, Evidence
 from .._model.model import Model, Stages, Target
@@ -15,18 +15,17 @@ from .._model.options import ModelOptions, Verify
 from .._model.parts import SplitModel
 from .._model.report import AccuracyReport, combined
 from .._model.sizes import Size, SizedModel, Sizes, why_not_padded
-from .._model.source import ModelSource, Source
+from .._model.source import Source
 from .._subprocess import run as child
 from .._subprocess.limit import Later, in_turn
 from .._subprocess.messages.axes import Seen
 from .._subprocess.messages.findings import VERSION, Findings
-from .._subprocess.messages.record import cast_for
+from .._subprocess.messages.record import cast_inputs
 from .._tasks.workers import offload
 from ..errors import InputError, UnsupportedError
 from .cached import Miss, cached
 from .compile import CompileInput
-from .load import examine, prepare
-from .locate import model_in
+from .load import Found, prepare
 
 
 class _Plan(NamedTuple):
@@ -39,27 +38,23 @@ class _Plan(NamedTuple):
 
 
 async def prepare_sizes(
-    source: ModelSource,
+    source: Found,
     target: Target,
     name: str,
     dims: Mapping[str, Any],
     pad: object,
-    sha256: str | None,
     options: ModelOptions,
     rebuild: bool,
 ) -> SizedModel:
     """Prepare a model once for each combination of the sizes that `dims` lists."""
-    plan = await offload(_plan, source, target, name, dims, pad, sha256, options.verify)
+    plan = await offload(_plan, source, name, dims, pad, options.verify)
     sizes, models, stages = plan.sizes, {}, Stages()
     for size in reversed(sizes.each()):  # the largest is the likeliest to be refused
         verify = await offload(_verify_at, plan, size) if plan.given else options.verify
-        models[size] = model = await prepare(
-            source,
-            target,
-            dims=plan.largest | dict(zip(sizes.lists, size, strict=True)),
-            options=options._replace(verify=verify),
-            rebuild=rebuild,
-        )
+        fixed = plan.largest | dict(zip(sizes.lists, size, strict=True))
+        its = options._replace(verify=verify)
+        model = await prepare(source, target, dims=fixed, options=its, rebuild=rebuild)
+        models[size] = model
         stages += model.stages
     found = Findings.for_all(sizes, NOT_CHECKED)
     if options.policy.check != "never":
@@ -78,34 +73,16 @@ async def prepare_sizes(
     )
 
 
-def _plan(
-    source: ModelSource,
-    target: Target,
-    name: str,
-    dims: Mapping[str, Any],
-    pad: object,
-    sha256: str | None,
-    verify: Verify,
-) -> _Plan:
+def _plan(found: Found, name: str, dims: Mapping[str, Any], pad: object, verify: Verify) -> _Plan:
     """Validate `dims`, `pad` and `verify` against the model's inputs. This blocks."""
-    lists_in(dims)  # too many are refused before a large file is read
-    file, _ = model_in(source, sha256, Stages())
-    if not (onnx := examine(file, target.soc_name).plain_onnx):
+    label = found.source.label
+    if not (onnx := found.plain_onnx):
         raise InputError(
             f"lists in dims are for ONNX models that are yet to be compiled, and the shapes of "
-            f"{file.label} are fixed. Load the model that it was compiled from."
+            f"{label} are fixed. Load the model that it was compiled from."
         )
-    sizes, largest = checked_lists(file.label, name, onnx.inputs, dims, pad)
-    values = {value.name: value for value in onnx.inputs}
-    several = [verify] if isinstance(verify, Mapping) else verify
-    given = [
-        {
-            key: cast_for(one, values[key], file.label) if key in values else one
-            for key, one in inputs.items()
-        }
-        for inputs in (several if isinstance(several, Sequence) else ())
-    ]
-    return _Plan(onnx, sizes, largest, given)
+    sizes, largest = checked_lists(label, name, onnx.inputs, dims, pad)
+    return _Plan(onnx, sizes, largest, cast_inputs(verify, label, onnx.inputs))
 
 
 def _verify_at(plan: _Plan, size: Size) -> Verify:
@@ -130,10 +107,8 @@ def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
     def make(miss: Miss) -> Findings:
         with child.scratch_folder() as scratch:
             arguments = source.on_disk(scratch), source.label, sizes, plan.largest, seen, plan.given
-            doing, function = (
-                f"pad {sizes.label} on the CPU",
-                "aioqnn._compiler.tasks:probe_padding",
-            )
+            doing = f"pad {sizes.label} on the CPU"
+            function = "aioqnn._compiler.tasks:probe_padding"
             try:
                 found, modules = child.run(scratch, doing, function, *arguments)
             except (child.CrashError, UnsupportedError) as error:  # the next load tries again

@@ -13,7 +13,7 @@ from ..._formats.onnx.reader import Value
 from ..._model.agreement import OutputRule
 from ..._model.arrays import Array, Tensors
 from ..._model.model import Model, Stages, Target
-from ..._model.options import Policy, Verify
+from ..._model.options import Policy, Verify, calls_in
 from ..._model.parts import SplitModel
 from ..._model.report import AccuracyReport, Culprit, including, report_from_dict
 from ..._words import did_you_mean, quoted
@@ -57,13 +57,11 @@ def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[
 
     An array that stays the same from call to call, as a large cache may, is copied once.
     """
-    if verify is None or isinstance(verify, bool):
-        return []
     names = [value.name for value in inputs]
     checked = []
     last: dict[str, object] = {}
     copies: dict[str, Array] = {}
-    for given in [verify] if isinstance(verify, Mapping) else verify:
+    for given in calls_in(verify):
         for name in given.keys() - set(names):
             raise InputError(
                 f'the inputs to check {label} with have "{name}", and it takes {quoted(names)}.'
@@ -79,7 +77,16 @@ def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[
     return checked
 
 
-def cast_for(given: object, value: Value, label: str) -> Array:
+def cast_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
+    """Copy the inputs in `verify` to the model's dtypes, whatever their names and shapes."""
+    values = {value.name: value for value in inputs}
+    return [
+        {k: _cast(one, values[k], label) if k in values else one for k, one in call.items()}
+        for call in calls_in(verify)
+    ]
+
+
+def _cast(given: object, value: Value, label: str) -> Array:
     """Copy one of the user's check inputs to the model's dtype, or raise `InputError`."""
     try:
         array = np.asarray(given)
@@ -98,7 +105,7 @@ def _needs(value: Value, label: str, what: str) -> InputError:
 
 
 def _array(given: object, value: Value, label: str) -> Array:
-    cast = cast_for(given, value, label)
+    cast = _cast(given, value, label)
     if cast.shape != value.shape:
         remedy = "Resize or pad the array, or load with other dims=."
         raise _needs(value, label, f"shape {value.shape} and got {cast.shape}. {remedy}")
