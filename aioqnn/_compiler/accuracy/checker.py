@@ -25,7 +25,7 @@ from .layers import TensorStats
 from .outputs import output_rules
 from .probes import nodes_on_host
 from .reference import Reference, ReferenceModel
-from .search import PAST_ROUNDING, RunSubgraph, Search, SearchResult, observable_tensors, on_cpu
+from .search import PAST_ROUNDING, RunSubgraph, Search, SearchResult, observable_tensors
 
 # Outputs that are further off than this share of their scale start a search for a faulty node.
 _SEARCH_PAST = 0.02
@@ -112,7 +112,7 @@ class Checker:
         runs = [inputs for inputs, _ in self._runs]
         for tried in ([*runs, zeros], runs) if (zeros := with_zeros(runs[0])) else (runs,):
             key = "ranges", len(tried)
-            found = on_cpu(self._journal, key, lambda _: ranges.measure(self._graph, tried))  # noqa: B023
+            found = self._journal.step(key, lambda _: ranges.measure(self._graph, tried))  # noqa: B023
             if not isinstance(found, Failure):
                 return found
         return ()

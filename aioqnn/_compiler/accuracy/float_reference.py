@@ -27,7 +27,6 @@ from .layers import layer_accuracy
 from .outputs import output_rules
 from .ranges import measure
 from .reference import ReferenceModel
-from .search import on_cpu
 
 # Well-made 8-bit models stay above this.
 _LEAST_COSINE = 0.98
@@ -79,7 +78,7 @@ def compare_with(
         journal.say("Comparing each layer with the reference")
         layers = journal.step("layers", lambda at: _layer_errors(source, quantized, first, at))
         report = replace(report, layers=() if isinstance(layers, Failure) else layers)
-    stats = on_cpu(journal, "ranges", lambda _: measure(source, [first])[0])
+    stats = journal.step("ranges", lambda _: measure(source, [first])[0])
     rules = output_rules(source, {} if isinstance(stats, Failure) else stats)
     renamed = zip(pairs[0][1], answers[0][1], strict=True)
     rules = {ours: rules[theirs] for ours, theirs in renamed if theirs in rules}

@@ -20,7 +20,6 @@ from ..partition.placing import prepared_for
 from . import ranges
 from .layers import find_observable
 from .reference import ReferenceModel
-from .search import on_cpu
 
 #: An input that only the host reads is tried up to this magnitude.
 _LARGEST_ON_HOST = 2.0**29
@@ -46,8 +45,7 @@ def input_limits(
     Without `given` inputs, samples are made larger. It is empty if the CPU cannot run the model.
     """
     for stale in (False, True):
-        found = on_cpu(
-            journal,
+        found = journal.step(
             ("limits", job.dims, stale),
             lambda folder: _limits(job, stale, folder, given, inputs, on_host),  # noqa: B023
         )

@@ -9,8 +9,7 @@ the model, with one compile for each step.
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import onnx
 
@@ -18,7 +17,6 @@ from ..._model.agreement import Agreement, compare_outputs
 from ..._model.arrays import Tensors
 from ..._model.report import LayerAccuracy
 from ..._subprocess.journal import Failure, Journal
-from ..graph.cpu import CpuError
 from ..graph.model import ModelGraph, Subgraph
 from . import causes, compare
 from .causes import CauseFinder, Fault
@@ -26,8 +24,6 @@ from .layers import TensorStats, computing_nodes, find_observable, layer_accurac
 from .node_comparison import NodeComparison
 from .outputs import DISCONTINUOUS, decisions, output_rules
 from .rounding import RoundingAnalysis, magnified
-
-T = TypeVar("T")
 
 #: Compiles and runs a model. Its first argument is the key for its steps in the journal.
 RunSubgraph = Callable[[object, onnx.ModelProto, Tensors], Tensors | Failure]
@@ -265,7 +261,7 @@ class Search:
     ) -> Tensors | Failure:
         """Compute these tensors on the CPU."""
         inputs = given or self._inputs
-        return on_cpu(self._journal, (self._key, key), lambda _: self._graph.values(names, inputs))
+        return self._journal.step((self._key, key), lambda _: self._graph.values(names, inputs))
 
     def _run(self, outputs: Sequence[str], doing: str) -> Tensors | Failure:
         """Compile and run the subgraph that computes these tensors."""
@@ -278,17 +274,5 @@ class Search:
 
 def observable_tensors(journal: Journal, graph: ModelGraph) -> list[str] | None:
     """The tensors that can be made outputs, or None if the CPU cannot tell."""
-    observable = on_cpu(journal, "observable", lambda scratch: find_observable(graph, scratch))
+    observable = journal.step("observable", lambda scratch: find_observable(graph, scratch))
     return None if isinstance(observable, Failure) else observable
-
-
-def on_cpu(journal: Journal, key: object, work: Callable[[Path], T]) -> T | Failure:
-    """Run `work` as a step of the journal, returning a `Failure` if it raises `CpuError`."""
-
-    def tried(folder: Path) -> T | Failure:
-        try:
-            return work(folder)
-        except CpuError as error:
-            return Failure("untried", str(error))
-
-    return journal.step(key, tried)
