@@ -6,6 +6,7 @@ from dataclasses import replace
 from .._cache.contents import model_of
 from .._formats.onnx.names import users_name
 from .._model.agreement import OutputRule
+from .._model.host_work import nodes_on_host
 from .._model.model import Model, Stages
 from .._model.parts import SplitModel
 from .._model.report import AccuracyReport, Culprit
@@ -17,7 +18,7 @@ from ..errors import DeviceFullError
 from .accuracy.causes import Fault, absurd_scales
 from .accuracy.checker import Checker
 from .accuracy.layers import similar_nodes
-from .accuracy.probes import SubgraphRunner, contents_built, nodes_on_host
+from .accuracy.probes import SubgraphRunner, contents_built
 from .accuracy.reference import ReferenceModel
 from .graph.model import ModelGraph
 from .graph.ops import users_op_type

@@ -51,6 +51,11 @@ def host_parts(model: Model | SplitModel) -> list[HostPart]:
     return [part for part in parts if isinstance(part, HostPart)]
 
 
+def nodes_on_host(model: Model | SplitModel) -> set[str]:
+    """The user's names for the nodes that a compiled model runs on the host."""
+    return {name for part in host_parts(model) for name in part.nodes}
+
+
 def _remedy(part: HostPart) -> str:
     if any(op_type in FOR_CPUS for _, op_type in part.ops.values()):
         return "It is quantized dynamically, for CPUs: take the model's float or QDQ variant."

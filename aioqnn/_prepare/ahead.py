@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .._formats.onnx.dims import with_dims
-from .._model.host_work import NO_FLOATS, QUIET_SHARE, host_parts, host_share
+from .._model.host_work import NO_FLOATS, QUIET_SHARE, host_parts, host_share, nodes_on_host
 from .._model.model import Model, Target
 from .._model.options import ModelOptions, calls_in
 from .._model.parts import SplitModel, binaries_of
@@ -107,8 +107,7 @@ def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
         for size, inputs in wanted.items():
             dims, fitting = _at_size(model, size, job.dims, calls)
             given = checked_inputs(fitting, job.label, [with_dims(v, dims) for v in onnx.inputs])
-            on_host = {node for part in host_parts(models[size]) for node in part.nodes}
-            arguments.append((job._replace(dims=dims), given, inputs, on_host))
+            arguments.append((job._replace(dims=dims), given, inputs, nodes_on_host(models[size])))
         found = Journal(scratch, job.options.progress).run(
             f"find the largest inputs of {job.label}",
             "aioqnn._compiler.tasks:measure_limits",

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from .._model.evidence import Evidence
+from .._model.host_work import host_parts
 from .._model.interface import GraphInterface
 from .._model.model import Model
 from .._model.parts import HostPart, NpuPart, SplitModel, binaries_of
@@ -88,13 +89,12 @@ async def _place_sizes(
     owner.is_one_binary, each = False, {}
     for size, one in model.models.items():
         (each[size],) = await place(engine, owner, one, settings, load)
-        hosts = one.parts if isinstance(one, SplitModel) else ()
         logging.getLogger("aioqnn").info(
             "%s at %s holds its own %.1f MB for the backend, and %.1f MB for the host",
             owner.name,
             model.sizes.words(size),
             sum(binary.binary.size for binary in binaries_of(one)) / 1e6,
-            sum(part.onnx.size for part in hosts if isinstance(part, HostPart)) / 1e6,
+            sum(part.onnx.size for part in host_parts(one)) / 1e6,
         )
     return PlacedSizes(model.sizes, model.cuts, model.padding, each)
 

@@ -11,6 +11,7 @@ import numpy as np
 from ..._formats.onnx.names import users_name
 from ..._model.agreement import Agreement, OutputRule, compare_outputs, without_padding
 from ..._model.arrays import Tensors
+from ..._model.host_work import nodes_on_host
 from ..._model.model import Model, Target
 from ..._model.parts import SplitModel
 from ..._model.report import RANDOM, AccuracyReport, Culprit, LayerAccuracy, combined, share
@@ -23,7 +24,6 @@ from .causes import ON_HOST, Fault
 from .device import DeviceRunner
 from .layers import TensorStats
 from .outputs import output_rules
-from .probes import nodes_on_host
 from .reference import Reference, ReferenceModel
 from .search import PAST_ROUNDING, RunSubgraph, Search, SearchResult, observable_tensors
 

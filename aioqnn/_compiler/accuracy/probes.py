@@ -10,7 +10,7 @@ from ..._cache.entry import Contents
 from ..._formats.onnx.names import users_name
 from ..._model.arrays import Tensors
 from ..._model.model import Model
-from ..._model.parts import HostPart, SplitModel
+from ..._model.parts import SplitModel
 from ..._model.source import Source
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.job import BINARY, Built, Job
@@ -55,12 +55,6 @@ class SubgraphRunner:
             return portable(model_of(contents, "probe", job.target.system_library), folder), folder
         except QnnError as error:
             return Failure("untried", str(error))
-
-
-def nodes_on_host(model: Model | SplitModel) -> set[str]:
-    """The user's names for the nodes that a compiled model runs on the host."""
-    parts = model.parts if isinstance(model, SplitModel) else ()
-    return {name for one in parts if isinstance(one, HostPart) for name in one.nodes}
 
 
 def contents_built(job: Job, built: Built, folder: Path) -> Contents:
