@@ -19,13 +19,12 @@ from .._runtime.jit import Jit
 from .._telemetry.parts import name_of
 from ..profile._details import table_of_parts
 from ..profile._parts import host_part
-from ..profile._profile import profile_of_call
 from ..tensor import TensorInfo
 from .arrays import to_storage
 from .binding import Binder
 from .cost import cost_to_read
 from .off_loop import off_loop
-from .runner import RunResult
+from .runner import RunResult, profiler
 
 T = TypeVar("T")
 
@@ -75,17 +74,11 @@ def joined(slices: Sequence[Tensors]) -> Tensors:
 def profiled(jit: Jit, result: RunResult, level: int) -> RunResult:
     """Give the result of a call that ran on the CPU its profile, if `level` asks for one."""
     if level:
-        info, name = jit.engine.info, name_of(0, result.parts[0])
+        name = name_of(0, result.parts[0])
         nodes = jit.cpu.nodes if level >= DETAILED else ()
-        result.profile = profile_of_call(
-            functools.partial(_events, name, nodes, result.ran or ()),
-            model=jit.name,
-            graph=jit.original.onnx.source.name,
-            backend=info.name,
-            soc=info.soc,
-            emulated=info.emulated,
-            ops=table_of_parts({name: jit.cpu.ops}),
-        )
+        ops = table_of_parts({name: jit.cpu.ops})
+        profile = profiler(jit.engine, jit.name, jit.original.onnx.source.name, ops)
+        result.profile = profile(functools.partial(_events, name, nodes, result.ran or ()))
     return result
 
 

@@ -18,13 +18,12 @@ from .._tasks.snapshot import snapshot
 from .._telemetry.parts import name_of
 from ..profile._details import table_of_parts
 from ..profile._parts import backend_part, host_part
-from ..profile._profile import profile_of_call
 from .arrays import Array
 from .attempts import run_chain
 from .binding import Binder, Bound
 from .off_loop import bind, off_loop
 from .prebound import PreboundInputs
-from .runner import RunResult
+from .runner import RunResult, profiler
 from .slicing import why_not_sliced
 from .stages import Edges, NpuStage, stages_of
 
@@ -60,15 +59,7 @@ class PartsRunner:
                 self._host_nodes[at] = list(part.ops or part.nodes)
             its = part.ops if isinstance(part, HostPart) else part.graph.ops
             ops[name_of(at, self.parts[at])] = its
-        self._profile = functools.partial(
-            profile_of_call,
-            model=label,
-            graph=model.name,
-            backend=engine.info.name,
-            soc=engine.info.soc,
-            emulated=engine.info.emulated,
-            ops=table_of_parts(ops),
-        )
+        self._profile = profiler(engine, label, model.name, table_of_parts(ops))
         self._stages = stages_of(engine, label, placed)
         self._lone = self._lone_stage()
 

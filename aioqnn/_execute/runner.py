@@ -1,12 +1,16 @@
 """What `Graph.execute` hands a call to, once the call is admitted, and what it gets back."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from .._dispatch.call import Call
 from .._dispatch.core import Result
+from .._model.interface import Ops
 from .._model.parts import Part
+from .._runtime.engine import Engine
 from ..profile import Profile
+from ..profile._profile import profile_of_call
 from ..tensor import TensorInfo
 from .arrays import Array
 
@@ -69,3 +73,10 @@ def storage_of(runner: Runner) -> list[object]:
     """How a runner stores its tensors. Two runners take the same raw codes if this is equal."""
     infos = *runner.inputs.values(), *runner.outputs.values()
     return [(info.storage_dtype, info.quantization) for info in infos]
+
+
+def profiler(engine: Engine, model: str, graph: str, ops: Ops) -> Callable[..., Profile]:
+    """A function that makes a call's `Profile` from the function that reads its events."""
+    info = engine.info
+    where: dict[str, Any] = {"backend": info.name, "soc": info.soc, "emulated": info.emulated}
+    return functools.partial(profile_of_call, model=model, graph=graph, ops=ops, **where)

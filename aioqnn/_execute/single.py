@@ -8,11 +8,10 @@ from .._model.interface import GraphInterface
 from .._model.parts import parts_of
 from .._runtime.engine import Engine
 from .._runtime.native_context import NativeGraph
-from ..profile._profile import profile_of_call
 from . import attempts
 from .binding import Binder
 from .off_loop import bind, off_loop
-from .runner import RunResult
+from .runner import RunResult, profiler
 from .slicing import why_not_sliced
 
 
@@ -32,15 +31,7 @@ class SingleRunner:
         self.inputs, self.outputs = self._binder.inputs, self._binder.outputs
         self.inputs_as_given, self.outputs_as_returned = self.inputs, self.outputs
         self.parts = parts_of(interface, engine.info.name)
-        self._profile = functools.partial(
-            profile_of_call,
-            model=context.name,
-            graph=interface.name,
-            backend=engine.info.name,
-            soc=engine.info.soc,
-            emulated=engine.info.emulated,
-            ops=interface.ops,
-        )
+        self._profile = profiler(engine, context.name, interface.name, interface.ops)
 
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         engine, binder = self._engine, self._binder
