@@ -1,7 +1,6 @@
 """Taking a body in and sending one out: within the limits, and a slice at a time."""
 
 import asyncio
-import functools
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -39,12 +38,16 @@ class Body:
 
     def __init__(self, headers: Iterable[tuple[bytes, bytes]], limits: Limits) -> None:
         get = dict(headers).get
-        self.size, self.json_length, self.encoding, self.answer_encoding = _parse_headers(
-            get(b"content-length"),
-            get(_JSON_LENGTH),
-            get(b"content-encoding", b""),
-            get(b"accept-encoding", b""),
-        )
+        sent = get(b"content-encoding", b"").decode("latin-1").lower()
+        asked = get(b"accept-encoding", b"").decode("latin-1").lower()
+        if sent not in ("", "identity", *_WINDOWS):
+            raise Refusal("Content-Encoding must be gzip or deflate, or be left out.", 415)
+        self.size = _length(get(b"content-length"), "content-length") or 0
+        self.json_length = _length(get(_JSON_LENGTH), JSON_LENGTH)
+        self.encoding = sent if sent in _WINDOWS else None
+        # Compress only for a client that names one encoding. Libraries list several by default,
+        # and compressing a tensor costs more than sending it.
+        self.answer_encoding = asked if asked in _WINDOWS else None
         self.limits = limits
         self.chunks: list[bytes] = []
         self._check_size(self.size)
@@ -105,24 +108,6 @@ class Body:
                 f"the JSON is over the limit of {self.limits.json} bytes. Send tensors as binary.",
                 413,
             )
-
-
-@functools.lru_cache(16)
-def _parse_headers(
-    length: bytes | None, json_length: bytes | None, encoding: bytes, accepted: bytes
-) -> tuple[int, int | None, str | None, str | None]:
-    """The body's length, its JSON's length, its encoding, and the encoding for the answer."""
-    sent, asked = (text.decode("latin-1").lower() for text in (encoding, accepted))
-    if sent not in ("", "identity", *_WINDOWS):
-        raise Refusal("Content-Encoding must be gzip or deflate, or be left out.", 415)
-    return (
-        _length(length, "content-length") or 0,
-        _length(json_length, JSON_LENGTH),
-        sent if sent in _WINDOWS else None,
-        # Compress only for a client that names one encoding. Libraries list several by default,
-        # and compressing a tensor costs more than sending it.
-        asked if asked in _WINDOWS else None,
-    )
 
 
 def _length(text: bytes | None, name: str) -> int | None:

@@ -21,7 +21,7 @@ def values_in_json(call: Parsed, outputs: Mapping[str, Array]) -> int:
 
 def answer_to(call: Parsed, model: str, outputs: Mapping[str, Array]) -> Answer:
     # Objects are left open, so that long lists can be written a few values at a time.
-    head = _head(model)
+    head = f'{{"model_name": {json.dumps(model)}, "model_version": "{VERSION}"'
     if call.id is not None:
         head += f', "id": {json.dumps(call.id)}'
     text: list[Piece] = [f'{head}, "outputs": ['.encode()]
@@ -36,11 +36,6 @@ def answer_to(call: Parsed, model: str, outputs: Mapping[str, Array]) -> Answer:
             text += b', "data": [', *_numbers(name, array.ravel()), b"]}"
     text.append(b"]}")
     return Answer(text + tensors, sum(map(len, text)) if tensors else None)
-
-
-@functools.cache
-def _head(model: str) -> str:
-    return f'{{"model_name": {json.dumps(model)}, "model_version": "{VERSION}"'
 
 
 @functools.lru_cache(256)

@@ -1,17 +1,15 @@
 """`ServedGraph`: a model that takes and gives tensors, and how the protocol describes it."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from ..._model.arrays import Array
 from ...graph import Graph, inputs_as_given, outputs_as_returned
 from ...tensor import TensorInfo
-from ..models import Catalog, Served
+from ..models import Catalog, S, Served
 from ..refusal import Refusal
 from .parsing import shape_of
 from .protocol import VERSION, datatype_of
-
-S = TypeVar("S", bound=Served[Any])
 
 
 class ServedGraph(Served[Graph]):

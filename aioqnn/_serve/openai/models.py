@@ -35,18 +35,14 @@ class ServedGenerator(Served[LanguageModel]):
 
 
 class ServedEmbedder(Served[Embedder]):
-    @property
-    def route(self) -> str:
-        return "/v1/embeddings"
+    route = "/v1/embeddings"
 
     def graphs(self, loaded: Embedder) -> Iterable[Graph]:
         return [loaded.graph]
 
 
 class ServedTranscriber(Served[Transcriber]):
-    @property
-    def route(self) -> str:
-        return "/v1/audio/transcriptions"
+    route = "/v1/audio/transcriptions"
 
     def graphs(self, loaded: Transcriber) -> Iterable[Graph]:
         return whisper_graphs(loaded)
