@@ -7,6 +7,7 @@ from importlib.resources import files
 
 from aioqnn._model.report import share
 from aioqnn.accuracy import AccuracyReport, LayerAccuracy
+from aioqnn.profile._reports.html import document
 from aioqnn.profile._reports.text import printable
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 1200, 380, 64, 14, 44
@@ -15,8 +16,7 @@ _WORST_ROWS = 15
 
 
 def page(report: AccuracyReport) -> str:
-    style = files("aioqnn.profile._reports").joinpath("report.css").read_text("utf-8")
-    style += files(__package__).joinpath("accuracy_page.css").read_text("utf-8")
+    style = files(__package__).joinpath("accuracy_page.css").read_text("utf-8")
     parts = [f"<h1>{_escape(report.verdict)}</h1>"]
     parts += (f'<p class="note fault">{_escape(str(one))}</p>' for one in report.culprits)
     moved = (str(one).removesuffix(f" {one.remedy}.") for one in report.moved)
@@ -35,14 +35,7 @@ def page(report: AccuracyReport) -> str:
         )
         headings = "output", "cosine", "largest error", "of peak"
         parts += "<h2>Outputs</h2>", _table("outputs", headings, rows)
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta http-equiv="Content-Security-Policy" '
-        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>Accuracy of {_escape(report.model)}</title><style>{style}</style></head>"
-        f"<body>{''.join(parts)}</body></html>\n"
-    )
+    return document(f"Accuracy of {report.model}", "".join(parts), more_style=style)
 
 
 def _escape(text: str) -> str:

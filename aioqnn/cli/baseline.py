@@ -6,11 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from aioqnn._formats.onnx.epcontext import contexts_in
-from aioqnn._formats.onnx.reader import reading
-from aioqnn._formats.recognise import recognise
 from aioqnn._model.model import Stages
 from aioqnn._onnxruntime import import_onnxruntime, message_of
+from aioqnn._prepare.load import examine
 from aioqnn._prepare.locate import model_in
 from aioqnn.errors import InputError, ModelError, UnsupportedError
 
@@ -20,12 +18,7 @@ class CpuBaseline:
 
     def __init__(self, model: Path, dims: Mapping[str, int | list[int]] | None) -> None:
         source, _ = model_in(model, None, Stages())
-        with source.open() as view:
-            plain = recognise(view, source.label) == "ONNX"
-            if plain:
-                with reading(view, source.label) as read:
-                    plain = not contexts_in(read)
-        if not plain:
+        if not examine(source, None).plain_onnx:
             raise InputError(
                 f"--baseline cpu needs a plain ONNX model, and {source.label} is compiled. "
                 "Give the model that it was made from, or leave the option out."

@@ -40,11 +40,7 @@ def fragment(profile: ProfileData) -> str:
 
 
 def page(profile: ProfileData) -> str:
-    style, script = (
-        files(__package__).joinpath(name).read_text("utf-8") for name in ("report.css", "report.js")
-    )
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    script = files(__package__).joinpath("report.js").read_text("utf-8")
     sections = []
     if found := _findings(profile):
         sections.append("<h2>What to change</h2>" + found)
@@ -69,13 +65,24 @@ def page(profile: ProfileData) -> str:
             f"{_events(part)}</details>"
         )
     notes = "".join(f'<p class="note">{_escape(note)}</p>' for note in text.notes(profile))
+    body = f"<h1>{_escape(text.headline(profile))}</h1>{notes}{''.join(sections)}"
+    return document(f"Profile of {profile.model or 'a model'}", body, script=script)
+
+
+def document(title: str, body: str, *, more_style: str = "", script: str = "") -> str:
+    """A whole page in the reports' style, which may load nothing and run only `script`."""
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    if script:
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        policy += f"; script-src 'sha256-{digest}'"
+        body += f"<script>{script}</script>"
+    style = files(__package__).joinpath("report.css").read_text("utf-8") + more_style
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-        f"<title>Profile of {_attribute(profile.model or 'a model')}</title>"
-        f"<style>{style}</style></head><body><h1>{_escape(text.headline(profile))}</h1>{notes}"
-        f"{''.join(sections)}<script>{script}</script></body></html>\n"
+        f"<title>{_attribute(title)}</title><style>{style}</style></head>"
+        f"<body>{body}</body></html>\n"
     )
 
 
