@@ -1,5 +1,6 @@
 """A model whose calls give the sizes of its dimensions: which size to compile for a call."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..errors import InputError
 from .arrays import Array
 from .evidence import Evidence
-from .sizes import Cut, Sizes
+from .sizes import Cut, Sizes, length_problem, shape_error
 
 #: A length for each dimension that the model's file leaves open.
 Lengths: TypeAlias = dict[str, int]
@@ -82,23 +83,18 @@ class OpenDims(NamedTuple):
         for name, wanted in self.shapes.items():
             shape = arrays[name].shape
             if not self._fits(shape, wanted):
-                raise self._shape_error(name, shape)
+                axes = [self.fixed.get(one, one) if isinstance(one, str) else one for one in wanted]
+                raise shape_error(self.label, name, axes, shape, self._fits((1, *shape), wanted))
             for axis, length in zip(wanted, shape, strict=True):
                 if not isinstance(axis, str):
                     continue
                 agreed, by = lengths.setdefault(axis, length), sources.setdefault(axis, name)
-                if length and length == agreed and axis not in self.lists:
-                    continue
-                has = f'input "{name}" of {self.label} has {axis} {length}'
-                if axis in self.lists and length > (largest := self.lists[axis][-1]):
-                    raise InputError(
-                        f"{has}, and the largest that is loaded is {largest}. Cut or split the "
-                        "input, or add a larger size to dims."
-                    )
-                if length != agreed:
-                    problem = f'{has}, and input "{by}" has {agreed}. Give them the same length.'
-                elif not length:
-                    problem = f"{has}, so there is nothing to run on. Give at least 1."
+                largest = self.lists[axis][-1] if axis in self.lists else math.inf
+                if not 0 < length == agreed <= largest:
+                    has = f'input "{name}" of {self.label} has {axis} {length}'
+                    problem = length_problem(has, length, largest, agreed, by)
+                    if length > largest:
+                        raise InputError(problem)
         return lengths, problem
 
     def _fits(self, shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
@@ -111,18 +107,6 @@ class OpenDims(NamedTuple):
             elif (size := self.fixed.get(axis, length)) != length and (at or length % size):
                 return False
         return True
-
-    def _shape_error(self, name: str, shape: tuple[int, ...]) -> InputError:
-        wanted = self.shapes[name]
-        axes = [self.fixed.get(one, one) if isinstance(one, str) else one for one in wanted]
-        varying = [one for one in axes if isinstance(one, str)]
-        hint = f"Only {', '.join(varying)} may vary." if varying else "None of its axes may vary."
-        if self._fits((1, *shape), wanted):
-            hint = f"It lacks the batch axis: try {name if name.isidentifier() else 'array'}[None]."
-        return InputError(
-            f'input "{name}" of {self.label} needs shape ({", ".join(map(str, axes))}) '
-            f"and got {shape}.\n{hint}"
-        )
 
     def rounded_up(self, name: str, length: int) -> int:
         """The size that serves a length, where padding is harmless."""

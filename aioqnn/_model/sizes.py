@@ -68,34 +68,16 @@ class Sizes(NamedTuple):
                 continue
             shape = arrays[name].shape
             if not _fits(shape, wanted):
-                hint = f"Only {', '.join(self.lists)} may vary."
-                if _fits((1, *shape), wanted):
-                    hint = f"It lacks the batch axis: try {name}[None]."
-                raise InputError(
-                    f'input "{name}" of {self.label} needs shape ({", ".join(map(str, wanted))}) '
-                    f"and got {shape}.\n{hint}"
-                )
+                raise shape_error(self.label, name, wanted, shape, _fits((1, *shape), wanted))
             for dimension, length in zip(wanted, shape, strict=True):
-                if isinstance(dimension, str):
-                    self._check(
-                        name, dimension, length, *found.setdefault(dimension, (length, name))
-                    )
+                if not isinstance(dimension, str):
+                    continue
+                agreed, by = found.setdefault(dimension, (length, name))
+                largest = self.lists[dimension][-1]
+                if not 0 < length == agreed <= largest:
+                    has = f'input "{name}" of {self.label} has {dimension} {length}'
+                    raise InputError(length_problem(has, length, largest, agreed, by))
         return tuple(found[one][0] if one in found else its[0] for one, its in self.lists.items())
-
-    def _check(self, name: str, dimension: str, length: int, agreed: int, by: str) -> None:
-        """Raise unless a length fits a loaded size and equals `agreed`, that of the input `by`."""
-        largest = self.lists[dimension][-1]
-        if 0 < length == agreed <= largest:
-            return
-        has = f'input "{name}" of {self.label} has {dimension} {length}'
-        if length > largest:
-            raise InputError(
-                f"{has}, and the largest that is loaded is {largest}. Cut or split the input, or "
-                "add a larger size to dims."
-            )
-        if not length:
-            raise InputError(f"{has}, so there is nothing to run on. Give at least 1.")
-        raise InputError(f'{has}, and input "{by}" has {agreed}. Give them the same length.')
 
     def fitting(self, lengths: Size) -> Size:
         """The smallest loaded size that is at least `lengths` in every dimension."""
@@ -146,6 +128,30 @@ class SizedModel(NamedTuple):
     cache: Literal["hit", "miss"] | None  # a miss if any size was one; None if it came compiled
     stages: tuple[Stage, ...]
     accuracy: "AccuracyReport | None"  # of all the sizes
+
+
+def shape_error(
+    label: str, name: str, wanted: Sequence[int | str], shape: Sequence[int], lacks_batch: bool
+) -> InputError:
+    """The error for an input that does not fit `wanted`, in which a name is an axis that varies."""
+    varying = [one for one in wanted if isinstance(one, str)]
+    hint = f"Only {', '.join(varying)} may vary." if varying else "None of its axes may vary."
+    if lacks_batch:
+        hint = f"It lacks the batch axis: try {name if name.isidentifier() else 'array'}[None]."
+    axes = ", ".join(map(str, wanted))
+    return InputError(f'input "{name}" of {label} needs shape ({axes}) and got {shape}.\n{hint}')
+
+
+def length_problem(has: str, length: int, largest: float, agreed: int, by: str) -> str:
+    """Finish the sentence `has`, for a length that is too large, 0, or unlike input `by`'s."""
+    if length > largest:
+        return (
+            f"{has}, and the largest that is loaded is {largest}. Cut or split the input, or add "
+            "a larger size to dims."
+        )
+    if not length:
+        return f"{has}, so there is nothing to run on. Give at least 1."
+    return f'{has}, and input "{by}" has {agreed}. Give them the same length.'
 
 
 def why_not_padded(evidence: Evidence) -> str:
