@@ -1,10 +1,18 @@
 """`aioqnn.inspect`: describes a model without loading it."""
 
-from collections.abc import Mapping
+import os
+import shlex
+import subprocess
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from .._formats.binary import backend_name
+from .._formats.onnx.dims import dimension_names, suggested
+from .._formats.onnx.reader import Value, reading
 from .._model.interface import Port
 from .._model.model import Model, Stages
 from .._model.parts import Part, SplitModel, binaries_of, parts_of
@@ -17,6 +25,14 @@ from ..errors import ModelError
 from ..tensor import TensorInfo
 from .load import Found, Prepared, examine
 from .locate import model_in
+
+#: The ops that mark each quantization scheme. A model is said to use the first one that matches.
+_SCHEMES = {
+    "dynamic": {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"},
+    "QOperator": {"QLinearConv", "QLinearMatMul", "QGemm", "MatMulInteger", "ConvInteger"},
+    "QDQ": {"QuantizeLinear"},
+    "weights": {"DequantizeLinear", "MatMulNBits", "GatherBlockQuantized"},
+}
 
 
 @dataclass(frozen=True)
@@ -77,7 +93,7 @@ def _examined(given: ModelSource) -> tuple[Found, Prepared | ModelInfo]:
     found = examine(source, None)
     found.check_finished(only_warn=True)
     if found.plain_onnx or not (found.compile_input or found.binaries):
-        return found, _plain(found.source)
+        return found, plain_info(found.source)
     if found.compile_input:
         raise ModelError(
             f"{source.label} is not compiled yet (its format is {found.format}). Load it, or run "
@@ -86,26 +102,46 @@ def _examined(given: ModelSource) -> tuple[Found, Prepared | ModelInfo]:
     return found, found.model(find_system_library(), None)
 
 
-def _plain(source: Source) -> ModelInfo:
-    from .._formats.onnx.outline import outline_of
-
-    its = outline_of(source)
-    graphs = {source.name: GraphInfo(source.name, "", its.inputs, its.outputs)}
+def plain_info(source: Source) -> ModelInfo:
+    """Describe a plain ONNX model, without reading its weights. This blocks."""
+    with source.open() as view, reading(view, source.label) as model:
+        size = source.size + sum(model.weight_files().values())
+        # The nodes of a function count once, however often it is called.
+        ops = Counter(node.op_type for node in (*model.nodes, *model.function_nodes()))
+        inputs, outputs = model.inputs, model.outputs
+    dims = suggested(inputs)
+    graph = GraphInfo(source.name, "", _infos([*map(_with_names, inputs)]), _infos(outputs))
+    words = ["aioqnn", "bench", source.label if source.path and not source.member else "MODEL"]
+    words += (word for name, size in dims.items() for word in ("--dim", f"{name}={size}"))
     return ModelInfo(
-        source.name,
-        "ONNX",
-        its.size,
-        "",
-        "",
-        (0, 0, 0),
-        None,
-        None,
-        graphs,
-        its.dims,
-        its.ops,
-        its.quantization,
-        its.command,
+        name=source.name,
+        format="ONNX",
+        size=size,
+        backend="",
+        sdk="",
+        api_version=(0, 0, 0),
+        soc=None,
+        architecture=None,
+        graphs={source.name: graph},
+        dims=dims,
+        ops=dict(ops.most_common()),
+        quantization=next((name for name, its in _SCHEMES.items() if its & ops.keys()), None),
+        command=subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words),
     )
+
+
+def _with_names(value: Value) -> Value:
+    """An input with each open dimension named as ``dims`` calls it."""
+    axes = zip(dimension_names(value), value.shape or (), strict=True)
+    return value._replace(shape=tuple(name or size for name, size in axes))
+
+
+def _infos(values: Sequence[Value]) -> dict[str, TensorInfo]:
+    dtypes = (np.dtype(object) if value.dtype is None else value.dtype for value in values)
+    return {
+        value.name: TensorInfo(value.name, value.shape or (), dtype, dtype)
+        for value, dtype in zip(values, dtypes, strict=True)
+    }
 
 
 def _described(found: Found, model: Model | SplitModel) -> ModelInfo:

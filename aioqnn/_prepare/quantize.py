@@ -8,7 +8,6 @@ import numpy as np
 
 from .._atomic import replacing
 from .._formats.onnx.dims import checked_dims, with_dims
-from .._formats.onnx.outline import outline_of
 from .._formats.onnx.reader import reading
 from .._model.arrays import Tensors
 from .._model.model import Stages
@@ -19,6 +18,7 @@ from .._subprocess.messages.record import checked_inputs
 from .._subprocess.messages.scheme import Scheme
 from .._tasks.workers import offload
 from ..errors import InputError, ModelError
+from .inspect import plain_info
 from .load import examine
 from .locate import model_in
 
@@ -31,7 +31,7 @@ async def float_model(given: ModelSource) -> Source:
         remedy = "Give the float ONNX model that it was made from."
         if not examine(source, None).plain_onnx:
             raise ModelError(f"{source.label} is not plain ONNX. {remedy}")
-        if how := outline_of(source).quantization:
+        if how := plain_info(source).quantization:
             raise ModelError(f"{source.label} is quantized already ({how}). {remedy}")
         return source
 
