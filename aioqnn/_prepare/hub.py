@@ -16,6 +16,7 @@ from urllib.parse import unquote
 from .._formats import manifest
 from .._model.source import Source, files_under, plain_path
 from .._tasks.workers import check_wanted
+from .._words import needs_extra
 from ..errors import InputError, ModelError, UnsupportedError
 from .downloads import candidates_among, files_named_in
 
@@ -146,9 +147,7 @@ def _client(address: Address) -> Iterator[Any]:
         import huggingface_hub
         from huggingface_hub import errors
     except ImportError:
-        raise UnsupportedError(
-            f'{address} needs huggingface_hub. Install it: pip install "aioqnn[hub]"'
-        ) from None
+        raise UnsupportedError(needs_extra(str(address), "hub")) from None
     try:
         yield huggingface_hub
     except errors.RepositoryNotFoundError as error:
