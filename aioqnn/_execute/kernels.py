@@ -143,7 +143,11 @@ def numpy_magnitude(array: Array, mask_peak: float = 0.0, *, narrow: float = 1.0
 
 
 def measurer(*, narrow: float = 1.0, vectors: bool = True) -> Callable[..., float]:
-    """The fastest function that gives what `numpy_magnitude` does, for numbers in any layout."""
+    """Return a function that measures an array's peak, in C if it can and otherwise in NumPy.
+
+    `numpy_magnitude` defines the result, and `narrow`. Without `vectors`, the C code uses no SIMD
+    instructions, so that tests can compare the two.
+    """
     if not extension.wanted():
         return functools.partial(numpy_magnitude, narrow=narrow)
     core = extension.compiled()
