@@ -25,7 +25,7 @@ async def prepare_any(
     options: ModelOptions,
     rebuild: bool = False,
 ) -> Model | SplitModel | SizedModel:
-    """Like `prepare`, but `dims` may list several sizes. Errors of calls will use `name`."""
+    """Make a model ready to load, at each size that `dims` lists. Errors of calls use `name`."""
     if isinstance(dims, Mapping) and any(map(is_list, dims.values())):
         await import_off_loop([f"{__package__}.sizes"])
         from .sizes import prepare_sizes

@@ -16,7 +16,7 @@ from ..options._settings import Settings
 async def make_target(
     backend: str | os.PathLike[str] = "htp", soc: int | str | None = None, options: object = None
 ) -> Target:
-    """The target of ``Backend(backend, soc=soc, options=options)``."""
+    """Work out the library, SoC and settings to compile for, from the arguments of a `Backend`."""
     return await offload(_target, backend, soc, options)
 
 

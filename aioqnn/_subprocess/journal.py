@@ -58,7 +58,7 @@ class Journal(NamedTuple):
     is_private: bool = False
 
     def step(self, key: object, work: Callable[[Path], T]) -> T | Failure:
-        """Like `attempt`, but an unexpected exception becomes a `Failure` too.
+        """Run `work` as one recorded step. A crash or an unexpected exception gives a `Failure`.
 
         The accuracy check uses it, so that a limit of the check never refuses a model.
         """

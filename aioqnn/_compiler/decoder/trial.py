@@ -33,7 +33,12 @@ _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.05
 def edited(
     source: Source, label: str, length: int, window: int, bos: int | None, tokenizer: Path | None
 ) -> tuple[bytes, StepModel]:
-    """The edited ONNX, and all else that is known of the step. See `prepare_step`."""
+    """Edit an export into a step for `length` tokens, and return its ONNX and its description.
+
+    It raises unless the step gives the export's results on the CPU. `window` is the model's sliding
+    window, or 0. The trial's prompt starts with the token `bos`, and is text if there is a
+    `tokenizer`.
+    """
     assert source.path is not None
     proto, folder = without_weights(source, label), source.path.parent
     graph, cache = proto.graph, cache_of(proto.graph, label)

@@ -57,9 +57,10 @@ def _rules(axis: int, lengths: Mapping[Size, int]) -> Iterator[Cut]:
 
 
 def telling_size(rules: list[Cut], base: Size, largest: Size) -> Size | None:
-    """A size to try next, at which about half of the rules differ from the other half.
+    """Choose a size to run next, to find which of `rules` gives an output axis's true length.
 
-    Returns None if the rules agree at every size.
+    All the rules fit the sizes run so far, and about half differ from the rest at this one. It lies
+    just below `base` or `largest`. Returns None if the rules agree at every size.
     """
     middle = rules[len(rules) // 2]
     for other in (*rules[len(rules) // 2 - 1 :: -1], *rules[len(rules) // 2 + 1 :]):
