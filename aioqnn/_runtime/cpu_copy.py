@@ -1,9 +1,11 @@
 """A whole plain ONNX model in ONNX Runtime, which is the reference and the fallback."""
 
 import logging
+import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -25,6 +27,8 @@ from .host import HostSession
 
 #: The seconds for which the session stays open after a comparison, and after answering a call.
 AFTER_COMPARING, AFTER_ANSWERING = 2.0, 30.0
+#: Parsing more bytes than this would hold the GIL for milliseconds.
+_LONG_TO_PARSE = 4 << 20
 
 _logger = logging.getLogger("aioqnn")
 
@@ -94,13 +98,14 @@ class CpuCopy(HostSession):
                     "and keep the file for as long as the model is open, or load its bytes."
                 )
                 raise UnusableError(*self.unusable.args)
-        with ExitStack() as views:
-            self._views = {k: views.enter_context(one.open()) for k, one in self._weights.items()}
+        with ExitStack() as stack:
+            self._views = {k: stack.enter_context(one.open()) for k, one in self._weights.items()}
             try:
-                self._path = self._unchanged_path()
-                self.open(parallel=True)
-                if self._path != self._unchanged_path():  # it was replaced just now
-                    self._path = self.session = None
+                if path := self._unchanged_path():
+                    self._path = path
+                    self.open(parallel=True)
+                if not path or path != self._unchanged_path():  # or it was replaced just now
+                    self.session, self._path = None, self._temporary_path(stack)
                     self.open(parallel=True)
             except (ModelError, UnsupportedError) as error:
                 if says_out_of_memory(str(error)):
@@ -121,12 +126,23 @@ class CpuCopy(HostSession):
         except (ModelError, UnicodeError):
             return None
 
+    def _temporary_path(self, stack: ExitStack) -> str | None:
+        """Write a large model to a file that lasts as long as `stack`, if there is room for it."""
+        if self._part.onnx.size > _LONG_TO_PARSE and not self._weights:
+            with suppress(OSError, UnicodeError):
+                folder = tempfile.TemporaryDirectory(prefix="aioqnn-", ignore_cleanup_errors=True)
+                with (path := Path(stack.enter_context(folder), "model.onnx")).open("wb") as file:
+                    file.writelines(self._part.onnx.chunks())
+                return str(path).encode().decode()
+        return None
+
     def _model(self) -> bytes | str:
         # ONNX Runtime holds the GIL while it parses bytes, and then keeps them. Given a path, it
         # does neither.
         return self._path or super()._model()
 
     def _configure(self, options: Any) -> None:
+        options.enable_mem_pattern = False  # it would keep a plan for every shape that it has seen
         # Its fused 8-bit kernels saturate on some CPUs.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.load_model_format", "ONNX")

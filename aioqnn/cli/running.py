@@ -100,7 +100,10 @@ def has_open_axes(graph: aioqnn.Graph) -> bool:
 async def compile_for(graph: aioqnn.Graph, arrays: Arrays, *, raw: bool = False) -> None:
     """Have a graph with open axes compiled for these arrays, so that the backend runs the next."""
     with terminal.progress("Compiling for these inputs"):
-        await graph.execute(arrays, raw=raw)
+        for _ in range(2):  # a shape that cannot be padded may be compiled only once it recurs
+            outputs = await graph.execute(arrays, raw=raw)
+            if any(part.backend != "onnxruntime" for part in outputs.parts):
+                break
         await graph.ready()
 
 

@@ -12,6 +12,7 @@ from aioqnn._execute import size_table
 from aioqnn._runtime import machine
 from aioqnn._subprocess import run as child
 from aioqnn._subprocess.interruptions import StoppedError
+from aioqnn.cli.running import compile_for
 from tests.conformance import until
 from tests.support.models import build, node
 
@@ -160,6 +161,14 @@ async def test_a_thousand_shapes_that_cannot_be_padded_stay_bounded(
         for length, where in [(3, NPU), (6, NPU), (2, CPU)]:
             assert_right(await graph.execute(signal(length)), model, signal(length), where)
         await until(lambda: len(backend._engine.table.live) == 2)
+
+
+async def test_a_command_has_its_inputs_compiled_though_their_shape_is_not_the_first(tmp_path):
+    model = unmasked_mean(tmp_path / "mean.onnx")
+    async with aioqnn.open_graph(model, verify=False) as graph:
+        for length in (4, 5):
+            await compile_for(graph, {"x": signal(length)})
+            assert_right(await graph.execute(signal(length)), model, signal(length), NPU)
 
 
 async def test_sizes_take_no_more_than_a_quarter_of_the_memory(tmp_path, children, monkeypatch):

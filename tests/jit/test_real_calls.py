@@ -245,17 +245,19 @@ async def test_inputs_to_verify_with_count_as_real_calls(squares, comparisons):
 
 
 async def test_the_cpus_copy_is_dropped_when_idle_and_outlives_its_file(
-    squares, tmp_path, monkeypatch
+    squares, tmp_path, scratch, monkeypatch
 ):
     monkeypatch.setattr("aioqnn._execute.comparison.AFTER_COMPARING", 0)
     monkeypatch.setattr(cpu_copy, "AFTER_COMPARING", 0)
     monkeypatch.setattr("aioqnn._prepare.original._SMALL_FILE", 0)
+    monkeypatch.setattr(cpu_copy, "_LONG_TO_PARSE", 0)
     copy = shutil.copy(squares, tmp_path / "copy.onnx")
     async with aioqnn.open_graph(copy) as graph:
         copy.unlink()
         for scale in (1, 8):
             assert_right(await graph.execute(values(scale)), squares, values(scale), NPU)
             await until(lambda: graph._jit.cpu.session is None)
+            assert not any(scratch.iterdir())
 
 
 async def test_calls_go_on_after_the_file_is_written_over(squares, tmp_path, monkeypatch):
