@@ -1,6 +1,7 @@
 """Prepares an ONNX model for compiling: fixes its dims, names its nodes, and rewrites it."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ import onnx.version_converter
 from .._formats.onnx.dims import dimension_names
 from .._formats.onnx.names import GIVES
 from .._formats.onnx.reader import OnnxModel, Value
+from .._formats.onnx.weights import with_weights_in_place
 from .._model.source import Source
 from .graph.model import replace_items
 from .graph.shapes import TensorFacts, forget_shapes
@@ -23,6 +25,7 @@ from .rewrites.hazards import remaining_hazards
 from .rewrites.table import CPU, HTP
 
 _MOST_IN_A_SHAPE = 1024
+_LARGE_MODEL, _LARGE_WEIGHT = 16 << 20, 64 << 10  # bytes
 _SHAPES_FLOW = 14  # the first opset in which a computed shape is followed through a Reshape
 
 
@@ -50,9 +53,11 @@ def prepared(
 
     With `stale`, the shapes that the file declares are ignored, except those of its inputs.
     """
-    proto = onnx.ModelProto()
+    proto, file = onnx.ModelProto(), _file_to_refer_to(source, model)
     with source.open() as view:
-        proto.ParseFromString(view)
+        proto.ParseFromString(
+            with_weights_in_place(model, file.name, _LARGE_WEIGHT) if file else view
+        )
     _fix_inputs(proto.graph, model, dims)
     if stale:
         forget_shapes(proto.graph)
@@ -61,7 +66,7 @@ def prepared(
     _name_nodes(proto.graph)
     _drop_absent_inputs(proto.graph)
     forget_sizes_by_data(proto)
-    folder = locate(proto, source)
+    folder = file.parent if file else locate(proto, source)
     if backend == "cpu" and rewrite and any(node.op_type in CPU for node in proto.graph.node):
         return Prepared(proto, folder, apply_rewrites(proto.graph, TensorFacts(proto, folder), CPU))
     if backend != "htp":
@@ -70,6 +75,20 @@ def prepared(
     applied = apply_rewrites(proto.graph, tensors, HTP if rewrite else {})
     tensors.declare_types_in(proto.graph)
     return Prepared(proto, folder, applied, list(remaining_hazards(proto.graph, tensors)))
+
+
+def _file_to_refer_to(source: Source, model: OnnxModel) -> Path | None:
+    """A large model's real file, if its weights can stay there and be read as external data.
+
+    Each compile and each session on the CPU would otherwise copy them several times. ONNX refuses
+    external data in a file that has hard links, or an unusual name.
+    """
+    if source.size < _LARGE_MODEL or not source.path or source.member or model.weight_files():
+        return None
+    file = source.path.resolve()
+    is_plain = re.fullmatch(r"[\w-]+(\.\w+)*", file.name) and str(file).isascii()
+    found = file.stat()
+    return file if is_plain and (found.st_nlink, found.st_size) == (1, source.size) else None
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:

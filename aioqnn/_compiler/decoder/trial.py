@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from ..._formats.onnx.reader import reading
+from ..._formats.onnx.weights import with_weights_in_place
 from ..._formats.tokenizer import TokenizerFile
 from ..._model.arrays import Array, Tensors
 from ..._model.decoder import LOGITS, CausalMask, Prompt, StepModel, prompt_inputs
@@ -121,15 +122,5 @@ def relative_error(actual: Array, expected: Array) -> float:
 def without_weights(source: Source, label: str) -> onnx.ModelProto:
     """Read a model without its large weights, which become external data in the same file."""
     assert source.path is not None
-    proto = onnx.ModelProto()
     with source.open() as view, reading(view, label) as model:
-        proto.ParseFromString(view)
-        for tensor in proto.graph.initializer:
-            for start, end in model.initializers[tensor.name].spans(9)[-1:]:
-                if end - start > _LARGE:
-                    tensor.ClearField("raw_data")
-                    tensor.data_location = onnx.TensorProto.EXTERNAL
-                    place = {"location": source.path.name, "offset": start, "length": end - start}
-                    for key, value in place.items():
-                        tensor.external_data.add(key=key, value=str(value))
-    return onnx.load_model_from_string(proto.SerializeToString())  # so that the memory is freed
+        return onnx.load_model_from_string(with_weights_in_place(model, source.path.name, _LARGE))

@@ -37,6 +37,14 @@ Outcome: TypeAlias = Compiled | Refused | Failed
 
 # With fewer nodes than this, compiling takes little longer than asking what would be refused.
 _WORTH_ASKING = 200
+# Asking takes over half as long as compiling, which is wasted on a model of only these ops.
+_SELDOM_REFUSED = {
+    *("Add", "BatchNormalization", "Cast", "Clip", "Concat", "Constant", "ConstantOfShape", "Conv"),
+    *("Div", "Equal", "Erf", "Expand", "Flatten", "Gather", "Gelu", "Gemm", "GlobalAveragePool"),
+    *("HardSigmoid", "Identity", "LayerNormalization", "MatMul", "MaxPool", "Mul", "Pow"),
+    *("ReduceMean", "Relu", "Reshape", "Shape", "Sigmoid", "Slice", "Softmax", "Split", "Sqrt"),
+    *("Squeeze", "Sub", "Tanh", "Transpose", "Unsqueeze", "Where"),
+}
 # Once this many different nodes of one op type have failed, its other nodes are assumed to fail.
 _ENOUGH_OF_AN_OP = 3
 # The provider's words that add nothing to "refused".
@@ -140,6 +148,8 @@ class Trials:
         job, whole = self._job, self._whole_outcome()
         accepted = job.every_part or isinstance(whole, Compiled)
         if accepted or not job.options.fallback or len(model.graph.node) < _WORTH_ASKING:
+            return None
+        if whole is None and all(node.op_type in _SELDOM_REFUSED for node in model.graph.node):
             return None
         refused = ask_for_refusals(job, model, weights_folder, self._scratch)
         return refused if refused_nodes(refused, model.graph.node) else None

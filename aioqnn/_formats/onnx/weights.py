@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..._model.source import Source
-from .reader import EXTERNAL, reading
+from .reader import EXTERNAL, OnnxModel, reading
 from .wire import Message, Piece, field
 
 # The fields of each message in onnx.proto that can lead to a tensor, and the message in each.
@@ -57,6 +57,24 @@ def with_embedded_weights(source: Source) -> bytes:
     model = b"".join(source.chunks())
     with reading(memoryview(model), source.label) as read:
         return _edited(model, "tensor", embedded) if read.weight_files() else model
+
+
+def with_weights_in_place(model: OnnxModel, file_name: str, larger_than: int) -> bytes:
+    """A model without its large initializers, which become external data in its own file."""
+
+    def referring(tensor: Message) -> list[Piece]:
+        start, end = (tensor.spans(9) or [(0, 0)])[-1]
+        if end - start <= larger_than:
+            return [tensor.whole()]
+        pieces = tensor.without((9, 13, 14)) + field(14, EXTERNAL)
+        for key, value in {"location": file_name, "offset": start, "length": end - start}.items():
+            pieces += field(13, *field(1, key.encode()), *field(2, str(value).encode()))
+        return pieces
+
+    graph = model.graph.without((5,))
+    for tensor in model.graph.messages(5):
+        graph += field(5, *referring(tensor))
+    return b"".join(model.message.without((7,)) + field(7, *graph))
 
 
 def _edited(model: bytes, wanted: str, edit: Callable[[Message], list[Piece]]) -> bytes:
