@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from aioqnn._subprocess import run as child
 from aioqnn.cli import probes
 from tests.support import needs
 
@@ -84,7 +85,15 @@ conformance.fail("graphExecute", CRASH)
     for folder in conformance.environment(script)["PYTHONPATH"].split(os.pathsep)[::-1]:
         monkeypatch.syspath_prepend(folder)  # the children search where this process does
     monkeypatch.setattr(probes, "CHECKS", dict([*probes.CHECKS.items()][:2]))
-    done = aioqnn("doctor", "--backend", conformance.path, "--json", "--patience", 5)
+    run = child.run
+
+    def timed_only_where_it_hangs(*arguments, timeout):
+        assert timeout == 2
+        hangs = probes.execute_async in arguments  # a busy machine must not fail the others
+        return run(*arguments, timeout=timeout if hangs else None)
+
+    monkeypatch.setattr(child, "run", timed_only_where_it_hangs)
+    done = aioqnn("doctor", "--backend", conformance.path, "--json", "--patience", 2)
     checks = json.loads(done.out)["checks"]
     assert (done.status, [each["result"] for each in checks.values()]) == (1, ["failed"] * 2)
     assert "crashed" in checks["execute"]["detail"]
