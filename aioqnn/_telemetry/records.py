@@ -213,7 +213,7 @@ class CallRecord(Record):
         assert self._log is not None
         self._note_blockers(delay_of(self._log), is_failure=False)
         durations = _durations(window, self._native(window, timing))
-        self._open().set_attributes({"qnn.stages.omitted": stages} | durations)
+        self._open().set_attributes({"qnn.stages.omitted": stages, **durations})
         self._open().end(window[1] * 1000)
         yield
 
