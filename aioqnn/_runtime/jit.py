@@ -61,6 +61,8 @@ class Jit:
         self.cpu = CpuCopy(
             engine, self.background, owner.name, original.on_host(), original.held_weights
         )
+        if cause := no_room_for_cpu_copy(original.onnx):  # so a new shape waits for its compile
+            self.cpu.unusable = UnusableError(cause)
         engine.add_host(owner, self.cpu)
         #: The running comparison. Calls with inputs in an unchecked range wait for it, since it may
         #: cover their range too.
@@ -207,15 +209,14 @@ def placement_of(model: object) -> str:
     return hashlib.sha256(repr(nodes).encode()).hexdigest()[:16]
 
 
-def check_room_for_cpu_copy(onnx: CompileInput) -> None:
-    """Raise if the machine has too little memory for a model and its copy on the CPU.
+def no_room_for_cpu_copy(onnx: CompileInput) -> str | None:
+    """Say so in a sentence, if the machine has too little memory for a model and its CPU copy.
 
     The backend holds the weights once, and ONNX Runtime twice while it opens the model.
     """
-    if (needed := 3 * sum(file.size for file in onnx.files)) > (total := machine.total_memory()):
-        raise ModelError(
-            f"{onnx.source.label} needs about {needed / 1e9:.1f} GB with the copy on the "
-            f"CPU that its calls are checked against, and there are {total / 1e9:.1f} GB. Run "
-            "`aioqnn compile` with real inputs, and load what it writes. Or give every dimension "
-            "a size in dims, and pass verify=False."
-        )
+    if (needed := 3 * sum(file.size for file in onnx.files)) <= (total := machine.total_memory()):
+        return None
+    return (
+        f"{onnx.source.label} needs about {needed / 1e9:.1f} GB with the copy on the CPU that its "
+        f"calls are checked against, and there are {total / 1e9:.1f} GB."
+    )

@@ -148,14 +148,17 @@ def _to_keep(
     It is None for a model that is not checked and has only one shape.
     """
     from .._prepare.original import Original, open_dims
-    from .jit import check_room_for_cpu_copy
+    from .jit import no_room_for_cpu_copy
 
     assert found.plain_onnx is not None
     shapes = open_dims(found.plain_onnx, name, dims, pad)
     if options.policy.check == "never" and not shapes.names:
         return None
-    if options.policy.check != "never" or options.policy.uses_host:
-        check_room_for_cpu_copy(found.plain_onnx)
+    if options.policy.check != "never" and (cause := no_room_for_cpu_copy(found.plain_onnx)):
+        raise ModelError(
+            f"{cause} Run `aioqnn compile` with real inputs, and load what it writes. Or pass "
+            "verify=False."
+        )
     original = Original.of(found.plain_onnx, found.digest, target, shapes, options)
     found.digest = original.digest
     return original, original.read_history()

@@ -180,6 +180,14 @@ async def test_sizes_take_no_more_than_a_quarter_of_the_memory(tmp_path, childre
     assert not children
 
 
+async def test_a_model_too_large_for_a_cpu_copy_runs_without_the_check(tmp_path, monkeypatch):
+    model = unmasked_mean(tmp_path / "mean.onnx")
+    monkeypatch.setattr(machine, "total_memory", lambda: 2 * model.path.stat().st_size)
+    async with aioqnn.open_graph(model, verify=False) as graph:
+        assert_right(await graph.execute(signal(4)), model, signal(4), NPU)
+        assert graph._jit.cpu.session is None
+
+
 async def test_without_the_fallback_a_new_shape_waits(tmp_path, children):
     model = squaring(tmp_path / "m.onnx", "rows")
     async with aioqnn.open_graph(model, fallback=None) as graph:
