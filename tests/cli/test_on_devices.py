@@ -27,7 +27,7 @@ def test_doctors_checks_on_a_chip_without_floats():
 
 @pytest.mark.parametrize("code", [code for code, row in status.CODES.items() if "doctor" in row[2]])
 def test_doctor_keeps_the_remedy_and_leaves_itself_out(code):
-    told = doctor._told(status.error_for(code, who="it", doing="start", error=QnnError))
+    told = doctor._error_text(status.error_for(code, who="it", doing="start", error=QnnError))
     assert "doctor" not in told
     assert told.endswith(status.CODES[code][2].rpartition(". ")[0] + ".")
 
