@@ -27,7 +27,7 @@ def decoded(text: bytes, *, if_too_large: str, if_invalid: str) -> object:
             413,
         )
     try:
-        return _DECODER.decode(text.decode())
+        return _DECODER.decode(text.decode("utf-8-sig"))  # as Windows saves a file for curl
     except (ValueError, RecursionError) as error:
         raise Refusal(f"the request is not JSON: {error}. {if_invalid}") from None
 

@@ -89,5 +89,9 @@ class Catalog:
             message = f"no model has that name. There are {quoted(self._models)}."
             raise Refusal(message, 404, param="model", code="model_not_found")
         if not isinstance(model := self._models[name], kind):
-            raise Refusal(f"{name} is not served on this route. Use {model.route}.", param="model")
+            raise Refusal(
+                f"{name} is not served on this route. Use {model.route}, or start the server with "
+                "another --task for it.",
+                param="model",
+            )
         return model

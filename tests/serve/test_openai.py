@@ -10,6 +10,7 @@ import openai
 import pytest
 
 import aioqnn
+from aioqnn._serve import fields
 from aioqnn._serve.access import Access
 from aioqnn._serve.app import create_app
 from aioqnn._serve.limits import Limits
@@ -268,3 +269,7 @@ async def test_a_pooling_for_all_models_is_only_for_those_that_name_none(
 def test_any_value_in_any_field_is_parsed_or_refused():
     for data in fuzz_openai.seeds():
         fuzz_openai.check(data)
+
+
+def test_a_body_may_start_with_a_byte_order_mark():
+    assert fields.decoded(b'\xef\xbb\xbf{"n": 1}', if_too_large="", if_invalid="") == {"n": 1}
