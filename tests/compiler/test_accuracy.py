@@ -186,7 +186,7 @@ async def test_a_compiled_model_is_checked_against_its_source(compiled, tmp_path
         await backend.load(model, verify=True)
     with pytest.raises(InputError, match="reference="):
         await aioqnn.check(model)
-    assert (await backend.load(model)).accuracy is None
+    assert (await backend.load(model)).accuracy.ok  # the report that its compile stored
     report = await aioqnn.check(compiled / "bare.bin", reference=source)
     assert report.ok
     assert report.outputs["y"].cosine > 0.9999

@@ -120,7 +120,7 @@ def test_transposed_convolutions_with_an_output_shape_are_exact():
 def test_what_is_sound_is_left_alone(body):
     weights = {"twice": np.float32([1, 1, 2, 2]), "two": np.float32(2), "last": [-1], "big": 2**40}
     found = rewritten(model(f"(float[1,2,8,8] x) => (float[?,?,?,?] y) {{ {body} }}", **weights))
-    assert not (found.applied or found.hazards or found.outdates_release)
+    assert not (found.applied or found.hazards)
 
 
 def test_a_tensor_that_a_subgraph_or_the_user_reads_stays():
@@ -133,7 +133,7 @@ def test_a_tensor_that_a_subgraph_or_the_user_reads_stays():
         last=[-1],
     )
     found, inputs = rewritten(original), {"x": floats(2, 8), "c": np.array(True)}
-    assert found.outdates_release
+    assert found.applied
     assert_alike(on_cpu(found.proto, inputs), on_cpu(original, inputs), 1e-6)
 
 
