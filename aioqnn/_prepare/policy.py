@@ -13,18 +13,24 @@ _logger = logging.getLogger("aioqnn.accuracy")
 _MOST_CULPRITS = 3
 # Outputs that are further off than this get a line in the log, though no node is at fault.
 _NOTABLE = 0.1
+_COMPILE_AGAIN = (
+    " This model came compiled, so no option of a load can mend it. Compile it again with the "
+    "default options, or load it with verify=False to run it as it is."
+)
 
 
-def announce(report: AccuracyReport | None, policy: Policy) -> AccuracyReport | None:
+def announce(
+    report: AccuracyReport | None, policy: Policy, *, came_compiled: bool = False
+) -> AccuracyReport | None:
     """Raise `ModelError` if the report has a fault that was not mended. Otherwise return it.
 
     A check that could not run raises if the policy requires one, and by default warns. Returns None
-    if no check was wanted, or the model came compiled.
+    if no check was wanted, or there is no report.
     """
     if report is None or policy.check == "never":
         return None
     if report.culprits:
-        raise ModelError(_refusal(report))
+        raise ModelError(_refusal(report) + (_COMPILE_AGAIN if came_compiled else ""))
     if absurd := next((one for one in report.moved if one.kind == "scale"), None):
         _logger.warning("%s gives the CPU's answers, which are of no use. %s", report.model, absurd)
     if not report.checked:

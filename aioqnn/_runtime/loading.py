@@ -106,10 +106,10 @@ async def load(
                     options=model_options._replace(progress=path),
                     rebuild=rebuild,
                 )
-            if model.cache is None:  # it came compiled
+            if came_compiled := model.cache is None:
                 settings.check_for_binary(driver.settings, name)
             record.cache, record.stages = model.cache, model.stages
-            accuracy = announce(model.accuracy, model_options.policy)
+            accuracy = announce(model.accuracy, model_options.policy, came_compiled=came_compiled)
             log_host_work(model, name)
             was_cached = model.cache == "hit" or (
                 isinstance(model, SizedModel)

@@ -64,7 +64,11 @@ async def test_details_pass_through_every_stored_form(net, compiled, tmp_path):
     async with aioqnn.Backend(profile="detailed") as backend:
         cached = await backend.load(model, verify=False, rewrite=False, fallback=None)
         assert cached.profile.cache == "hit"
-        for context in (cached, await backend.load(compiled)):
+        with pytest.raises(
+            aioqnn.ModelError, match=r'Mul "square".*Compile it again.*verify=False'
+        ):
+            await backend.load(compiled)  # its report names the hazard that was left in
+        for context in (cached, await backend.load(compiled, verify=False)):
             profile = (await context.graph().execute(model.sample())).profile
             assert_knows_the_convolution(profile)
     assert profile.queued > 0
