@@ -38,9 +38,9 @@ MEMBERS = {
     "Device": "performance performance_mode platform set_performance",
     "Embedder": "embed graph max_tokens",
     "Generator": "context_length session session_bytes stop_tokens vocab_size",
-    "Graph": "aclose execute inputs name outputs parts stream",
+    "Graph": "aclose execute inputs name outputs parts ready stream",
     "GraphBuilder": "constant finalize input node output tensor",
-    "Outputs": "profile",
+    "Outputs": "parts profile",
     "Session": "chat feed generate rewind tokens",
     "SharedArray": "shared",
     "Transcriber": "languages transcribe",
@@ -48,15 +48,15 @@ MEMBERS = {
 PARAMETERS = {
     aioqnn.Backend: "library * soc profile lanes max_pending options op_packages tracing",
     aioqnn.Backend.load: """
-        self source * name priority dims fallback pad verify rewrite sha256 options timeout
-        cancel""",
+        self source * name priority dims fallback pad verify rewrite sha256 options progress
+        timeout cancel""",
     aioqnn.Backend.create_context: "self * name priority options",
     aioqnn.Graph.execute: "self inputs * timeout cancel priority profile raw out",
     aioqnn.Graph.stream: "self inputs depth * timeout cancel priority profile raw latest",
     aioqnn.GraphBuilder.node: "self op_type inputs outputs * name package params",
     aioqnn.open_graph: """
         source * backend graph profile soc name priority dims fallback pad verify rewrite sha256
-        options timeout cancel""",
+        options progress timeout cancel""",
     aioqnn.check: """
         source inputs * backend soc dims fallback pad rewrite options reference layers progress""",
     aioqnn.CancelToken: "timeout",
