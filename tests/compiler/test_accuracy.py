@@ -11,7 +11,7 @@ from aioqnn import AccuracyWarning, InputError, ModelError
 from aioqnn._model.report import report_from_dict
 from aioqnn._subprocess import run as child
 from aioqnn._subprocess.messages import record
-from tests.support import models
+from tests.support import forking, models
 from tests.support.models import node
 
 F32 = np.float32
@@ -114,7 +114,7 @@ async def test_a_fallback_moves_what_later_inputs_show_to_be_wrong(tmp_path, bac
 
 async def test_a_crash_is_refused_or_mended(tmp_path, backend, monkeypatch):
     """The emulator's own crashes read stray memory, so only some runs of them crash."""
-    (tmp_path / "sitecustomize.py").write_text(
+    script = (
         "import os\n"
         "from aioqnn._compiler.accuracy import device\n"
         "load = device.DeviceRunner._graph_runner\n"
@@ -124,7 +124,7 @@ async def test_a_crash_is_refused_or_mended(tmp_path, backend, monkeypatch):
         "    return load(self, model, context, graph)\n"
         "device.DeviceRunner._graph_runner = crashing\n"
     )
-    monkeypatch.syspath_prepend(tmp_path)
+    forking.run_first_in_children(script, tmp_path, monkeypatch)
     nodes = [node("MatMul", "x w", "a", "in"), node("Mul", "a a", "y", "square")]
     tensor = F32, (16, 16)
     model = models.build(tmp_path / "m.onnx", nodes, {"x": tensor}, {"y": tensor}, {"w": EYE})

@@ -16,7 +16,7 @@ from aioqnn._prepare.load import prepare
 from aioqnn._prepare.target import make_target
 from aioqnn._subprocess import run as child
 from tests.formats import provider
-from tests.support import models, needs
+from tests.support import forking, models, needs
 from tests.support.models import node
 
 FALLBACK = {"fallback": "cpu", "verify": False}
@@ -219,8 +219,7 @@ onnxruntime.ModelCompiler = compiler
 
 
 async def test_a_node_that_crashes_the_compiler_is_found_by_halving(tmp_path, target, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(CRASHING)
-    monkeypatch.syspath_prepend(tmp_path)
+    forking.run_first_in_children(CRASHING, tmp_path, monkeypatch)
     model = models.chain(tmp_path / "m.onnx", 8)
     with pytest.raises(ModelError, match=r'Exp "/block.1/Exp" crashes the compiler') as caught:
         await prepare(model, target, options=ModelOptions(fallback=None))

@@ -18,7 +18,8 @@ from tests.product.processes import call, python
 from tests.support import needs
 
 PROJECT = ["pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"]
-ISOLATED = {"PYTHONPATH": None, "AIOQNN_DISPATCH": None}
+# Without bytecode, each of the demo's processes would compile the package again.
+ISOLATED = {"PYTHONPATH": None, "AIOQNN_DISPATCH": None, "PYTHONDONTWRITEBYTECODE": None}
 REPORT = """
 import asyncio, aioqnn
 
@@ -103,7 +104,8 @@ def test_from_a_git_url(source, compiler, install_and_run_demo):
     ]
     for step in (["init"], ["add", "."], [*who, "commit", "-m", "Test"]):
         succeed(call(git, *step, cwd=source))
-    assert install_and_run_demo(f"git+{source.as_uri()}") == "c"
+    # The test of the wheel builds with the usual flags, which take longer.
+    assert install_and_run_demo(f"git+{source.as_uri()}", CFLAGS="-O0") == "c"
 
 
 @pytest.mark.skipif(os.name == "nt", reason="MSVC does not read CC")

@@ -32,6 +32,7 @@ SUPPORTED = (sys.platform, platform.machine()) == ("linux", "x86_64")
 _START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as it; it._Server().serve()"
 _READ_AT_START = ("LD_", "PYTHON", "ORT_", "OPENBLAS_", "MALLOC_", "LANG", "LC_")
 _SERVERS_OWN = {"ORT_DISABLE_TELEMETRY": "1"}
+_SCRIPT = "AIOQNN_TEST_CHILD_SCRIPT"
 
 start_anew = child._start
 
@@ -46,6 +47,15 @@ def forked_children():
     finally:
         child._start = before
         launcher.close()
+
+
+def run_first_in_children(script, folder, monkeypatch):
+    """Have each child run `script` before its work. It is saved in `folder`."""
+    (path := folder / "sitecustomize.py").write_text(script)
+    if child._start is start_anew:
+        monkeypatch.syspath_prepend(folder)
+    else:
+        monkeypatch.setenv(_SCRIPT, str(path))
 
 
 def _conditions():
@@ -212,4 +222,6 @@ def _be_the_child(scratch):
     os.environ.update(variables)
     tempfile.tempdir = None
     sys.argv[1:] = [str(scratch)]
+    if script := os.environ.get(_SCRIPT):
+        exec(Path(script).read_text(), {"__file__": script})
     child.serve()
