@@ -17,9 +17,10 @@ import numpy as np
 
 from .._atomic import replacing
 from .._model.interface import GraphInterface, Port
+from .._model.parts import ops_from_json
 from .._model.source import Source
 from ..errors import ModelError
-from ..profile._details import Details, OpTable, table_of
+from ..profile._details import table_of
 from ..tensor import Quantization, TensorInfo
 from .digests import sha256_of
 
@@ -122,10 +123,7 @@ def read(path: Path, checksum: str | None = None) -> Contents:
             graph["native_name"],
             tuple(_port_from_json(**port) for port in graph["inputs"]),
             tuple(_port_from_json(**port) for port in graph["outputs"]),
-            OpTable(
-                {key: (name, kind) for key, (name, kind) in graph["ops"].items()},
-                Details(graph.get("details", "")),
-            ),
+            ops_from_json(graph["ops"], graph.get("details")),
         )
         for graph in description["graphs"]
     )

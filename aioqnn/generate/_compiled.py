@@ -81,7 +81,7 @@ async def load_compiled(
             await settings.load(folder / step_file(chunk_length), stack)
         ).graph()
     steps = steps_of(compiled.path, graphs, compiled.tables, compiled.length)
-    return decoder_of(compiled, steps, compiled.cache, length, settings)
+    return decoder_of(steps, compiled.cache, length, compiled.stop_tokens, settings)
 
 
 async def unpacked(given: str | os.PathLike[str], stack: AsyncExitStack) -> str | os.PathLike[str]:

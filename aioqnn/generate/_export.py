@@ -94,7 +94,7 @@ async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitSt
     graphs = {chunk_length: context.graph() for chunk_length, context in contexts.items()}
     kv_tensors = [KVTensor(one.past, one.new, 2) for one in model.cache]
     steps = steps_of(export.path, graphs, model.tables, model.length)
-    return decoder_of(export, steps, kv_tensors, model.length, settings)
+    return decoder_of(steps, kv_tensors, model.length, export.stop_tokens, settings)
 
 
 async def step_model(export: Export, context_length: int | None, backend: str) -> StepModel:
@@ -159,12 +159,11 @@ def steps_of(
 
 
 def decoder_of(
-    export: Export, steps: list[Step], cache: list[KVTensor], length: int, settings: LoadSettings
+    steps: list[Step], cache: list[KVTensor], length: int, ends: frozenset[int], load: LoadSettings
 ) -> Decoder:
+    """The `Decoder` of an export's loaded steps. Each token in `ends` stops a generation."""
     vocab_size = steps[-1].graph.outputs[LOGITS].shape[-1]
-    return Decoder(
-        settings.name, steps, cache, vocab_size, length, export.stop_tokens, settings.priority
-    )
+    return Decoder(load.name, steps, cache, vocab_size, length, ends, load.priority)
 
 
 def _starts(model: StepModel, chunk_length: int) -> tuple[int, int]:

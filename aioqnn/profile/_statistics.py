@@ -1,13 +1,11 @@
 """Medians and 95th percentiles of ops, and of groups of ops, over many runs."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from . import _fused as fused
 from ._op import Op, OpStatistics, description_of
 
-_Key = TypeVar("_Key", bound=Hashable)
 Runs = Sequence[Sequence[Op]]
 
 
@@ -82,8 +80,11 @@ def group(
     """
     samples: dict[tuple[str, str | None], list[list[Op]]] = {}
     for ops in runs:
-        for key, members in _split(ops, label).items():
-            samples.setdefault(key, []).append(members)
+        members: dict[tuple[str, str | None], list[Op]] = {}
+        for op in ops:
+            members.setdefault(label(op), []).append(op)
+        for key, its in members.items():
+            samples.setdefault(key, []).append(its)
 
     own_names = {
         id(op): own.name
@@ -127,13 +128,6 @@ def costs(rows: Sequence[Op] | Sequence[OpStatistics]) -> list[float]:
 def prefix(name: str, depth: int) -> str:
     """The first `depth` parts of a name like "/encoder/layer.0/MatMul"."""
     return "/".join(name.split("/")[: depth + name.startswith("/")])
-
-
-def _split(ops: Iterable[Op], key: Callable[[Op], _Key]) -> dict[_Key, list[Op]]:
-    groups: dict[_Key, list[Op]] = {}
-    for op in ops:
-        groups.setdefault(key(op), []).append(op)
-    return groups
 
 
 def _total(values: Iterable[float | None]) -> float | None:

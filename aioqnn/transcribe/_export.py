@@ -10,14 +10,14 @@ import numpy as np
 from .._borrowing import limited
 from .._formats.onnx.dims import dimension_names
 from .._model.arrays import Array, Tensors
-from .._model.decoder import LOGITS, prompt_inputs
+from .._model.decoder import prompt_inputs
 from .._model.source import Source
 from .._prepare.load import examine
 from .._tasks.workers import offload
 from ..errors import ModelError
 from ..generate._config import Config
 from ..generate._decoder import Decoder, KVTensor, Step
-from ..generate._export import stored_step_inputs
+from ..generate._export import decoder_of, stored_step_inputs
 from ..generate._settings import LoadSettings
 from ..graph import Graph
 from ._audio import RATE
@@ -56,23 +56,10 @@ async def load_export(
     ]
     checks = await offload(_inputs_to_check, edited, encoded_length)
     graph = await load_part("decoder", edited.step.onnx, settings, stack, verify=checks)
-    decoder = Decoder(
-        settings.name,
-        [
-            Step(
-                graph,
-                1,
-                length - 1,
-                functools.partial(stored_step_inputs, graph, {}, 1, length - 1),
-            )
-        ],
-        [KVTensor(one.past, one.new, 2) for one in edited.step.cache],
-        graph.outputs[LOGITS].shape[-1],
-        length,
-        frozenset([vocabulary.end]),
-        settings.priority,
-    )
-    return encoders, decoder
+    inputs = functools.partial(stored_step_inputs, graph, {}, 1, length - 1)
+    step = Step(graph, 1, length - 1, inputs)
+    cache = [KVTensor(one.past, one.new, 2) for one in edited.step.cache]
+    return encoders, decoder_of([step], cache, length, frozenset([vocabulary.end]), settings)
 
 
 def _sample_features(mels: int, frames: int) -> Array:
