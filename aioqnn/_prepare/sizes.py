@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from .._cache import folder as cache
 from .._cache.entry import Contents
-from .._formats.onnx.lists import checked_lists
+from .._formats.onnx.dims import checked_dims
 from .._model.arrays import Array
 from .._model.evidence import NOT_CHECKED, Evidence
 from .._model.model import Model, Stages, Target
@@ -26,6 +26,7 @@ from ..errors import InputError, UnsupportedError
 from .cached import Miss, cached
 from .compile import CompileInput
 from .load import Found, prepare
+from .original import open_dims
 
 
 class _Plan(NamedTuple):
@@ -81,7 +82,10 @@ def _plan(found: Found, name: str, dims: Mapping[str, Any], pad: object, verify:
             f"lists in dims are for ONNX models that are yet to be compiled, and the shapes of "
             f"{label} are fixed. Load the model that it was compiled from."
         )
-    sizes, largest = checked_lists(label, name, onnx.inputs, dims, pad)
+    shapes = open_dims(onnx, name, dims, pad)
+    tops = {key: its[-1] for key, its in shapes.lists.items()}
+    largest = checked_dims(label, onnx.inputs, {**shapes.fixed, **tops}, shapes.lists)
+    sizes = shapes.at(largest, shapes.lists)._replace(lists=shapes.lists)
     return _Plan(onnx, sizes, largest, cast_inputs(verify, label, onnx.inputs))
 
 

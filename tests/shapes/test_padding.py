@@ -6,11 +6,11 @@ import pytest
 import aioqnn
 from aioqnn._cache import store
 from aioqnn._compiler.padding.probe import probe
-from aioqnn._formats.onnx.lists import checked_lists
-from aioqnn._formats.onnx.reader import Value
 from aioqnn._model.evidence import HARMLESS
 from aioqnn._model.sizes import Cut, cut_back
 from aioqnn._model.source import Source
+from aioqnn._prepare.load import examine
+from aioqnn._prepare.sizes import _plan
 from aioqnn._subprocess import run as child
 from aioqnn._subprocess.messages.findings import Findings
 from tests.support.models import build, node
@@ -96,7 +96,7 @@ def probed(tmp_path, nodes, dims, weights=None):
     model = build(
         tmp_path / "m.onnx", nodes, {"x": ("float32", shape)}, {"y": ("float32", None)}, weights
     )
-    sizes, largest = checked_lists("m", "m", [Value("x", np.dtype("f4"), shape)], dims, None)
+    _, sizes, largest, _ = _plan(examine(Source.of(model.path), None), "m", dims, None, None)
 
     def output(size):
         its = largest | dict(zip(sizes.lists, size, strict=True))

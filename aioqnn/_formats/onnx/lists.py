@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..._model.arrays import Array
-from ..._model.sizes import Sizes, is_list
+from ..._model.sizes import is_list
 from ..._words import did_you_mean, quoted
 from ...errors import InputError
-from .dims import checked_dims, checked_size, dimension_names
+from .dims import checked_size
 from .reader import Value
 
 #: The most sizes in one list, and the most combinations of several lists.
@@ -34,26 +34,6 @@ def lists_in(dims: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         if (count := count * len(lists[key])) > MOST_SIZES:
             raise InputError(f"dims makes {count} combinations of sizes or more, {too_many}")
     return lists
-
-
-def checked_lists(
-    label: str, name: str, inputs: Sequence[Value], dims: Mapping[str, Any], pad: object
-) -> tuple[Sizes, dict[str, int]]:
-    """Validate `dims` and `pad`. Return the sizes to load, and every dimension at its largest.
-
-    Errors here call the model `label`, and the errors of later calls will call it `name`.
-    """
-    lists = lists_in(dims)
-    largest = checked_dims(label, inputs, {**dims, **{k: v[-1] for k, v in lists.items()}}, lists)
-    shapes: dict[str, tuple[int | str, ...]] = {}
-    for value in inputs:
-        if not lists.keys().isdisjoint(keys := dimension_names(value)):
-            shapes[value.name] = tuple(
-                size or 0 if key is None else key if key in lists else largest[key]
-                for key, size in zip(keys, value.shape or (), strict=True)
-            )
-    fills = checked_fills(label, [one for one in inputs if one.name in shapes], pad)
-    return Sizes(name, dict(sorted(lists.items())), shapes, fills), largest
 
 
 def checked_fills(label: str, padded: Sequence[Value], pad: object) -> dict[str, Array]:
