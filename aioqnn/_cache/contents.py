@@ -10,7 +10,6 @@ from .._model.interface import named
 from .._model.model import Model
 from .._model.parts import SplitModel
 from .._model.source import Source
-from .._qnn.system import BinaryInfo
 from .entry import Contents
 
 
@@ -25,7 +24,7 @@ def contents_of(path: Path, label: str, system_library: str) -> Contents:
         wrapper = read_wrapper(model, binaries)
     if wrapper is None:
         return Contents(source, files=binaries.files)
-    info = _describe(wrapper.binary, f"the binary compiled from {label}", system_library)
+    info = describe(wrapper.binary, f"the binary compiled from {label}", system_library)
     return Contents(wrapper.binary, (wrapper.interface(info),))
 
 
@@ -33,17 +32,12 @@ def model_of(contents: Contents, name: str, system_library: str) -> Model | Spli
     """Describe the contents of a cache entry as a model that is ready to load."""
     main = contents.main
     if contents.files is None:
-        info = _describe(main, main.label, system_library)
+        info = describe(main, main.label, system_library)
         return Model(name, main, info, named(contents.graphs, name))
     with main.open() as view, reading(view, main.label) as model:
         split = read_split(
             model,
             Binaries(main, name, contents.files),
-            lambda binary: _describe(binary, binary.label, system_library),
+            lambda binary: describe(binary, binary.label, system_library),
         )
     return split._replace(name=name)
-
-
-def _describe(binary: Source, label: str, system_library: str) -> BinaryInfo:
-    with binary.open() as view:
-        return describe(view, label, system_library)

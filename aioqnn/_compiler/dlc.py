@@ -68,8 +68,7 @@ def compose(
 
 def try_binary(source: Source, label: str, system_library: str, target: Target | None) -> None:
     """Read a binary's description and, given a target, load it and run its graphs."""
-    with source.open() as view:
-        info = describe(view, label, system_library)
+    info = describe(source, label, system_library)
     if target is None:
         return
     check_fits(info, label, target)

@@ -21,17 +21,18 @@ def ends_in_zeros(view: memoryview, count: int) -> bool:
     return view[-count:].tobytes() == bytes(count)
 
 
-def describe(view: memoryview, label: str, system_library: str) -> BinaryInfo:
+def describe(binary: Source, label: str, system_library: str) -> BinaryInfo:
     """Read a binary's graphs and tensors. Raises `ModelError` if QNN cannot."""
-    try:
-        return open_system(system_library).binary_info(view)
-    except ModelError as error:
-        raise ModelError(
-            f"{label} starts like a context binary, but its {len(view):,} bytes are truncated or "
-            f"damaged, or from an SDK too new for {system_library} to read "
-            f"(QNN status {error.code}). {DOWNLOAD_AGAIN}",
-            code=error.code,
-        ) from None
+    with binary.open() as view:
+        try:
+            return open_system(system_library).binary_info(view)
+        except ModelError as error:
+            raise ModelError(
+                f"{label} starts like a context binary, but its {len(view):,} bytes are truncated "
+                f"or damaged, or from an SDK too new for {system_library} to read "
+                f"(QNN status {error.code}). {DOWNLOAD_AGAIN}",
+                code=error.code,
+            ) from None
 
 
 def check_fits(info: BinaryInfo, label: str, target: Target) -> None:

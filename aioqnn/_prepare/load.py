@@ -139,8 +139,7 @@ class Found:
         suspects = [one for one in self.binaries if self._is_suspect(one, target)]
 
         def info_of(binary: Source) -> BinaryInfo:
-            with binary.open() as view:
-                info = describe(view, self._label(binary), system_library)
+            info = describe(binary, self._label(binary), system_library)
             if target:
                 check_fits(info, self._label(binary), target)
             return info

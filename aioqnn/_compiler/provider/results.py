@@ -115,9 +115,8 @@ def _dlc_name(name: str) -> str:
 
 
 def _graph_in(job: Job, binary: Path) -> GraphInfo:
-    with Source.of_file(binary).open() as view:
-        label = f"the binary compiled from {job.label}"
-        return describe(view, label, job.target.system_library).graphs[0]
+    label = f"the binary compiled from {job.label}"
+    return describe(Source.of_file(binary), label, job.target.system_library).graphs[0]
 
 
 def _trace(folder: Path) -> Any:
