@@ -96,6 +96,8 @@ class Core(Protocol):
     ) -> Any:
         """Make a job, whose result will bear `number`. Keep it until the core forgets it.
 
+        `ticket` orders the jobs of one priority, lowest first. A call keeps it when it is retried.
+
         `mode` is whether to use executeAsync, and the kind of signal. An entry in `memory` is a
         memory handle to pass in place of that array.
         """
