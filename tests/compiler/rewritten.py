@@ -47,14 +47,15 @@ def _serve(runs):
     onnxruntime.register_execution_provider_library(plugin.EP_NAME, plugin.get_library_path())
     devices = [one for one in onnxruntime.get_ep_devices() if one.ep_name == plugin.EP_NAME]
     settings = {"backend_path": plugin.get_qnn_htp_path(), "soc_model": "60"}
+    first = None  # while it lives the library stays loaded, which is most of a small run's cost
     for data, inputs in runs:
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         options.add_provider_for_devices(devices, settings | {"offload_graph_io_quantization": "0"})
         try:
-            yield onnxruntime.InferenceSession(data, options, enable_fallback=False).run(
-                None, inputs
-            )
+            session = onnxruntime.InferenceSession(data, options, enable_fallback=False)
+            first = first or session
+            yield session.run(None, inputs)
         except Exception as error:
             yield str(error)
 
