@@ -76,18 +76,18 @@ class _StepInputs:
     """The token, its position, and a mask that shows the cached columns and the step's own."""
 
     def __init__(self, graph: Graph) -> None:
-        self._infos = [graph.inputs[name] for name in (IDS, POSITIONS, MASK)]
-        mask = graph.inputs[MASK]
+        token, place, mask = (graph.inputs[name] for name in (IDS, POSITIONS, MASK))
+        self._token, self._place = token.storage_dtype, place.storage_dtype
+        self._shapes = token.shape, place.shape
         levels = np.reshape([0.0, _HIDDEN], (1,) * (len(mask.shape) - 1) + (2,))
-        self._levels = to_storage(levels, mask, f'input "{MASK}"', raw=False, narrow=False).ravel()
+        levels = to_storage(levels, mask, f'input "{MASK}"', raw=False, narrow=False).ravel()
+        is_shown = np.tri(math.prod(mask.shape), k=-1, dtype=bool)
+        is_shown[:, -1] = True
+        self._masks = np.where(is_shown, *levels).reshape(-1, *mask.shape)  # by position
 
     def __call__(self, ids: Sequence[int], position: int) -> Tensors:
-        token, place, mask = self._infos
-        shown, hidden = self._levels
-        added = np.full(mask.shape, hidden)
-        added[..., :position] = added[..., -1] = shown
         return {
-            IDS: np.full(token.shape, ids[0], token.storage_dtype),
-            POSITIONS: np.full(place.shape, position, place.storage_dtype),
-            MASK: added,
+            IDS: np.array(ids, self._token).reshape(self._shapes[0]),
+            POSITIONS: np.array(position, self._place).reshape(self._shapes[1]),
+            MASK: self._masks[position],
         }

@@ -9,6 +9,9 @@ from ._audio import RATE
 HOP = 160  # samples from one frame to the next
 _FFT = 400
 _BLOCK = 250  # frames at a time, which keeps the work in the processor's cache
+#: Filters at a time. Each covers few frequencies, so the products are small, and BLAS does them
+#: without waking its threads, which would then spin on every core.
+_BAND = 8
 _LEAST_POWER = 1e-10
 _DECADES = 8  # of power that are kept below the window's peak
 #: The RMS of the loudest frame, -66 dB from full scale, under which nothing can be heard.
@@ -25,7 +28,7 @@ class LogMel:
     """
 
     def __init__(self, mels: int, frames: int) -> None:
-        self._frames, self._filters = frames, _mel_filters(mels)
+        self._mels, self._frames, self._bands = mels, frames, _bands(_mel_filters(mels) * _FFT**2)
         self.window = frames * HOP
         self._hann = np.hanning(_FFT + 1)[:-1].astype(np.float32)
 
@@ -36,13 +39,13 @@ class LogMel:
         padded[-half:] = padded[-half - 2 : -_FFT - 2 : -1]
         heard = min(-(-(len(samples) + half) // HOP), self._frames)  # the other frames hold zeros
         frames = sliding_window_view(padded, _FFT)[::HOP][:heard]
-        mel = np.zeros((len(self._filters), self._frames), np.float32)
+        mel = np.zeros((self._mels, self._frames), np.float32)
         for start in range(0, heard, _BLOCK):
             # NumPy transforms float32 in float64 unless it has a scale to apply.
             spectrum = np.fft.rfft(frames[start : start + _BLOCK] * self._hann, norm="forward")
-            power = spectrum.real**2 + spectrum.imag**2
-            mel[:, start : start + len(power)] = self._filters @ power.T
-        mel *= _FFT**2
+            power = np.abs(spectrum).T ** 2
+            for rows, bins, filters in self._bands:
+                np.matmul(filters, power[bins], out=mel[rows, start : start + len(spectrum)])
         np.maximum(mel, max(mel.max() / 10**_DECADES, _LEAST_POWER), out=mel)
         features: Array = (np.log10(mel, out=mel)[None] + 4) / 4
         if not is_first:
@@ -67,6 +70,17 @@ def is_steady(samples: Array) -> bool:
 def _loudness(samples: Array) -> Array:
     """The RMS of each whole frame, without any constant offset."""
     return np.asarray(samples[: len(samples) // _FFT * _FFT].reshape(-1, _FFT).std(axis=1))
+
+
+def _bands(filters: Array) -> list[tuple[slice, slice, Array]]:
+    """Each run of `_BAND` filters, the frequency bins that it covers, and its weights for them."""
+    bands = []
+    for first in range(0, len(filters), _BAND):
+        rows = slice(first, first + _BAND)
+        covered = np.flatnonzero(filters[rows].any(axis=0))
+        bins = slice(min(covered, default=0), max(covered, default=0) + 1)
+        bands.append((rows, bins, filters[rows, bins].copy()))
+    return bands
 
 
 def _mel_filters(count: int) -> Array:

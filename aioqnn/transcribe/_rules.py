@@ -46,7 +46,7 @@ class Choices:
         first = self._vocabulary.first_timestamp
         self._forbid(logits)
         text, times = logits[:first], logits[first:]
-        best_text, total = float(text.max()), _log_sum_exp(times, float(times.max()))
+        best_text, total = _peak(text), _log_sum_exp(times, _peak(times))
         # The times share out the probability that a phrase ends here, so they are added up.
         if total > best_text:
             token = first + self._sample(times)
@@ -90,14 +90,18 @@ class Choices:
 
 
 def probability_of(token: int, logits: Array) -> float:
-    return math.exp(float(logits[token]) - _log_sum_exp(logits, float(logits.max())))
+    return math.exp(float(logits[token]) - _log_sum_exp(logits, _peak(logits)))
+
+
+def _peak(logits: Array) -> float:
+    return float(logits[logits.argmax()])  # `max` takes longer to start
 
 
 def _log_sum_exp(logits: Array, peak: float) -> float:
     if peak == -math.inf:
         return peak
     shares = logits - peak
-    return peak + math.log(np.exp(shares, out=shares).sum())
+    return peak + math.log(np.einsum("i->", np.exp(shares, out=shares)))  # faster than `sum`
 
 
 class Phrase(NamedTuple):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from aioqnn import Segment, Transcript
+from aioqnn.generate._logits import _widened
 from aioqnn.transcribe._rules import Choices, phrases_of
 from aioqnn.transcribe._vocabulary import Vocabulary
 
@@ -76,3 +77,10 @@ def test_subtitles_keep_text_as_text():
         "WEBVTT\n\n00:00:00.000 --> 00:00:01.500\nHello, you.\n\n"
         "01:00:00.000 --> 01:01:01.020\n1 &lt;b&gt; --&gt; 2 &amp; 3\n\n"
     )
+
+
+def test_float16_logits_keep_every_value():
+    codes = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    finite = codes[np.isfinite(codes)]
+    for halves in (finite, np.float16([1, -np.inf]), np.float16([1, np.inf, -np.nan])):
+        np.testing.assert_array_equal(_widened(halves), np.float32(halves), strict=True)
