@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-pytest_plugins = ["tests.platforms.emulation"]
+pytest_plugins = ["tests.platforms.emulation", "tests.support.placement"]
 
 
 def pytest_configure(config):

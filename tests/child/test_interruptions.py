@@ -223,6 +223,7 @@ def impatient(function, *arguments):
 
 
 @pytest.mark.parametrize("dims", [None, {"n": [2, 4]}])
+@pytest.mark.uses_host
 async def test_a_loop_that_never_ends_on_samples_is_stopped(dims, first_children):
     source = from_text(ENDLESS.replace("[2]", "[n]") if dims else ENDLESS).SerializeToString()
     first_children(9, impatient)

@@ -61,6 +61,7 @@ def cubes(path):
     return models.build(path, nodes, {"x": tensor}, {"y": tensor}, {"w": EYE})
 
 
+@pytest.mark.uses_host
 async def test_a_wrong_model_is_mended_by_default(tmp_path, backend):
     model = edge_pad(tmp_path / "m.onnx")
     context, inputs = await backend.load(model, rewrite=False), model.sample()
@@ -99,6 +100,7 @@ async def test_later_checks_need_no_compile_and_a_fault_is_remembered(tmp_path, 
     assert children == ["compile", "check", "check"]
 
 
+@pytest.mark.uses_host
 async def test_a_fallback_moves_what_later_inputs_show_to_be_wrong(tmp_path, backend):
     model, large = cubes(tmp_path / "m.onnx"), {"x": np.full((16, 16), 60, F32)}
     assert len((await backend.load(model, fallback="cpu")).graph().parts) == 1
@@ -112,6 +114,7 @@ async def test_a_fallback_moves_what_later_inputs_show_to_be_wrong(tmp_path, bac
     np.testing.assert_allclose((await context.graph().execute(large))["y"], 60, rtol=0.01)
 
 
+@pytest.mark.uses_host
 async def test_a_crash_is_refused_or_mended(tmp_path, backend, monkeypatch):
     """The emulator's own crashes read stray memory, so only some runs of them crash."""
     script = (

@@ -83,6 +83,7 @@ def around_det(path, **save_options):
 AROUND_DET = [("first", "shift"), ("/head/Det", "small", "scale", "again"), ("mul", "second")]
 
 
+@pytest.mark.uses_host
 async def test_all_that_a_qnn_graph_cannot_hold_runs_on_the_host(tmp_path, target):
     proto = onnx.parser.parse_model(AWKWARD)
     proto.graph.initializer.append(onnx.numpy_helper.from_array(W, "w"))
@@ -109,6 +110,7 @@ async def test_all_that_a_qnn_graph_cannot_hold_runs_on_the_host(tmp_path, targe
 
 
 @pytest.mark.parametrize("backend", ["htp", "cpu"])
+@pytest.mark.uses_host
 async def test_an_island_goes_to_the_host_and_takes_its_weights(backend, tmp_path):
     """As in a hub's cache, the model and its weights are links to files of other names."""
     (blobs := tmp_path / "blobs").mkdir()
@@ -129,6 +131,7 @@ async def test_an_island_goes_to_the_host_and_takes_its_weights(backend, tmp_pat
     assert {"first", "second"} <= {op.name for op in outputs.profile.ops}
 
 
+@pytest.mark.uses_host
 async def test_parts_load_where_the_cache_cannot_be_written(tmp_path, monkeypatch):
     model = around_det(tmp_path / "m.onnx")
     monkeypatch.setenv("AIOQNN_CACHE_DIR", str(model.path / "cache"))
@@ -155,6 +158,7 @@ async def test_a_small_model_that_the_backend_takes_stays_whole(tmp_path):
         assert placed(graph) == [("htp", "relu")]
 
 
+@pytest.mark.uses_host
 async def test_with_nothing_left_for_the_backend_it_runs_and_logs_each_time(tmp_path, caplog):
     nodes = [node("Relu", "x", "a"), node("NonZero", "a", "y")]
     model = models.build(tmp_path / "m.onnx", nodes, {"x": SQUARE}, {"y": ("i8", (2, "n"))})
@@ -218,6 +222,7 @@ onnxruntime.ModelCompiler = compiler
 """
 
 
+@pytest.mark.uses_host
 async def test_a_node_that_crashes_the_compiler_is_found_by_halving(tmp_path, target, monkeypatch):
     forking.run_first_in_children(CRASHING, tmp_path, monkeypatch)
     model = models.chain(tmp_path / "m.onnx", 8)

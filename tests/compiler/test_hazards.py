@@ -111,6 +111,7 @@ def test_a_norm_or_power_that_is_left_as_written_is_a_hazard(name, expected):
     assert moved(rewritten(CASES[name][0], rewrite=False)) == expected
 
 
+@pytest.mark.uses_host
 async def test_far_positions_and_large_offsets_are_right_by_default_or_refused():
     original = model(
         """(float[64,4] x, int64[64,1] at) => (float[64,256] y) {

@@ -19,6 +19,7 @@ def test_a_sample_of_an_empty_input_is_empty():
     assert Sampler(proto).sample()["x"].shape == (2, 0, 1)
 
 
+@pytest.mark.uses_host
 async def test_an_output_whose_size_the_sample_changes_is_compared():
     source = parsed("(int64 n) => (float[10] y) { y = HannWindow(n) }").SerializeToString()
     async with aioqnn.Backend() as backend:
@@ -26,6 +27,7 @@ async def test_an_output_whose_size_the_sample_changes_is_compared():
 
 
 @pytest.mark.filterwarnings("error::aioqnn.AccuracyWarning")
+@pytest.mark.uses_host
 async def test_a_model_on_the_host_needs_no_valid_sample():
     source = parsed(
         "(double[6] x, int64[2] s) => (double[2,3] y) { y = Reshape<allowzero=1>(x, s) }"

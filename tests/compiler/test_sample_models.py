@@ -38,6 +38,7 @@ async def assert_right(graph, path, inputs):
     for output, expected in zip(session.get_outputs(), session.run(None, inputs), strict=True):
         allowed = 0.02 * np.abs(expected).max()
         np.testing.assert_allclose(actual[output.name], expected, rtol=0, atol=allowed)
+    return actual
 
 
 def on_npu(graph):
@@ -45,12 +46,13 @@ def on_npu(graph):
 
 
 @pytest.mark.parametrize("name", [*WRONG, *ORDINARY])
+@pytest.mark.uses_host
 async def test_it_is_right_with_no_options(backend, name):
     path, inputs = sample(name)
     graph = (await backend.load(path)).graph()
-    await assert_right(graph, path, inputs)
+    outputs = await assert_right(graph, path, inputs)
     if name not in NEED_THE_HOST:
-        assert {part.backend for part in graph.parts} == {"htp"}
+        assert {part.backend for part in outputs.parts} == {"htp"}
     if name == "logmel_silence":
         assert on_npu(graph) == {"Conv_2", "Conv_4"}
         noise = np.random.default_rng(0).standard_normal(inputs["x"].shape, np.float32)
@@ -58,6 +60,7 @@ async def test_it_is_right_with_no_options(backend, name):
             await assert_right(graph, path, {"x": noise * np.float32(loudness)})
 
 
+@pytest.mark.uses_host
 async def test_a_model_that_is_useless_on_the_cpu_too_is_reported_with_the_reason(backend, caplog):
     path, inputs = sample("absurd_scale")
     context = await backend.load(path)
@@ -65,6 +68,7 @@ async def test_a_model_that_is_useless_on_the_cpu_too_is_reported_with_the_reaso
     assert "absurd scale" in str(context.accuracy) and "aioqnn quantize" in caplog.text
 
 
+@pytest.mark.uses_host
 async def test_loud_audio_is_refused_or_mended_once_the_check_has_it(backend):
     path, inputs = sample("logmel_int16")
     with pytest.raises(aioqnn.ModelError, match="float16 ends at 65,504"):

@@ -9,6 +9,7 @@ from tests.compiler.rewritten import model
 X = np.array([[True, False], [True, True]])
 
 
+@pytest.mark.uses_host
 async def test_a_nonzero_with_a_noted_size_is_refused_or_runs_on_the_host():
     noted = model("(bool[2, 2] x) => (int64[2, 3] y) { [find] y = NonZero(x) }").SerializeToString()
     async with aioqnn.Backend() as backend:

@@ -57,6 +57,7 @@ def test_the_surveys_judge_sees_a_wrong_answer(actual, expected, off):
     assert error({"y": np.array(actual)}, {"y": np.array(expected)}) == pytest.approx(off)
 
 
+@pytest.mark.uses_host
 async def test_a_softmax_of_large_inputs_is_right():
     text = "(float[4] x) => (float[4] y) { s = Softmax(x) y = Sqrt(s) }"
     source, steps = model(text).SerializeToString(), np.arange(4, dtype="f4")

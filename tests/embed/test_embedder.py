@@ -73,6 +73,7 @@ async def test_pooling_is_never_guessed_and_no_stage_is_skipped(folder):
         await aioqnn.open_embedder(folder, pooling="mean")
 
 
+@pytest.mark.uses_host
 async def test_an_open_length_needs_no_dims(tmp_path):
     steps = []
     async with aioqnn.open_embedder(folders.write(tmp_path), progress=steps.append) as model:

@@ -82,6 +82,7 @@ async def test_optimums_gemma_which_has_no_position_ids():
         await follows_the_cpu(model, folder, [510, 1, 49])  # its window is 512
 
 
+@pytest.mark.uses_host
 async def test_a_fault_that_real_text_reaches_moves_to_the_host_or_raises(tmp_path):
     folder = exports.write(tmp_path, gain=3000)
     words = {"unknown": 0, "The": 3, "ferry": 9}  # the text of the check begins so

@@ -26,6 +26,7 @@ def on_integers(folder, nodes, weights):
     "op_type, constant, cause",
     [("Min", 2**63 - 1, "fit int32"), ("Max", -(2**63), "fit int32")],
 )
+@pytest.mark.uses_host
 async def test_an_op_that_the_htp_gets_wrong_is_mended_or_named(tmp_path, op_type, constant, cause):
     nodes, x = [node(op_type, "x c", "y", "/head/op")], {"x": np.arange(-96, 4000)}
     weights = {"c": np.int64(constant)}

@@ -49,6 +49,7 @@ async def test_external_weights_load_and_are_checked(files, layout):
     assert (await aioqnn.inspect(path.parent)).size > model.weights["w"].nbytes
 
 
+@pytest.mark.uses_host
 async def test_padding_is_probed_and_a_host_part_gets_its_weights(files):
     weights = {"w": np.eye(8, dtype="f4")[::-1], "shift": np.eye(8, dtype="f4")[None] * 2}
     nodes = [node("MatMul", "x w", "a"), node("Add", "a shift", "b"), node("Det", "b", "y")]
@@ -78,6 +79,7 @@ def test_commands(files, tmp_path, monkeypatch, capsys, words):
         asyncio.run(check_runs("out.onnx", x, x @ model.weights["w"]))
 
 
+@pytest.mark.uses_host
 async def test_a_compiled_model_with_its_binary_and_host_weights(files, binaries, tmp_path, target):  # noqa: F811
     shutil.copy(binaries / "pair.bin", files)
     onnx.save(onnx.load(sandwich(files / "model.onnx")), files / "model.onnx", **EXTERNAL)

@@ -84,6 +84,7 @@ async def test_details_pass_through_every_stored_form(net, compiled, tmp_path):
     assert pieces == {"square", "mean", "eps", "root", "divide"}
 
 
+@pytest.mark.uses_host
 async def test_a_model_of_parts_has_them_on_both_sides(net):
     options = {"fallback": "cpu", "verify": False, "profile": "detailed"}
     async with aioqnn.open_graph(net[1], **options) as graph:

@@ -14,6 +14,7 @@ def exported(telemetry):
     return "".join(span.to_json() for span in telemetry.spans) + metrics
 
 
+@pytest.mark.uses_host
 async def test_errors_of_loads_calls_and_host_parts(telemetry, tmp_path):
     (folder := tmp_path / "private-folder").mkdir()
     nodes = [models.node("NonZero", "x", "found"), models.node("Gather", "found at", "y")]

@@ -1,6 +1,7 @@
 """A model is served with no ``--dim``, up to a limit on each axis that it leaves open."""
 
 import numpy as np
+import pytest
 
 import aioqnn
 from aioqnn._serve.oip.models import ServedGraph
@@ -8,6 +9,7 @@ from tests.serve import wire
 from tests.support import models
 
 
+@pytest.mark.uses_host
 async def test_an_open_axis_past_the_limit_is_refused(serve, tmp_path):
     model = models.matmul(tmp_path / "open.onnx", rows="rows")
     client = await serve(["open"], loads=False, dim=5)

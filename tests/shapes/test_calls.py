@@ -120,6 +120,7 @@ async def test_raw_codes_pass_over_a_size_that_has_none():
         await exact.run(call, np.uint8([7, 7]), raw=True, out=None, level=0)
 
 
+@pytest.mark.uses_host
 async def test_sizes_of_parts_with_an_output_sized_by_the_data(tmp_path):
     nodes = [node("MatMul", "x w", "y"), node("NonZero", "y", "found")]
     outputs = {"y": ("float32", ["n", 16]), "found": ("int64", [2, "k"])}

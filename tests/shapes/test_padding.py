@@ -31,6 +31,7 @@ async def assert_exact_only(graph, encoder, words):
     assert words in graph._runner._ahead.padding["length"].cause
 
 
+@pytest.mark.uses_host
 async def test_a_model_that_sees_its_padding_serves_only_exact_calls(encoder, monkeypatch):
     words = 'padding from length=2 to length=4 changes output "seen"'
     async with aioqnn.Backend() as backend:
@@ -42,12 +43,14 @@ async def test_a_model_that_sees_its_padding_serves_only_exact_calls(encoder, mo
         await assert_exact_only(context.graph(), encoder, words)
 
 
+@pytest.mark.uses_host
 async def test_without_the_check_nothing_is_padded(graph, encoder, monkeypatch):
     monkeypatch.delattr(child, "run")
     async with aioqnn.open_graph(encoder, dims=DIMS, pad=PAD, verify=False) as unchecked:
         await assert_exact_only(unchecked, encoder, "verify=False left out the check")
 
 
+@pytest.mark.uses_host
 async def test_a_probe_that_crashed_allows_no_padding_and_is_not_kept(graph, encoder, monkeypatch):
     crashes = []
 

@@ -151,6 +151,7 @@ async def test_a_compiled_model_keeps_what_the_check_found(apart, across, tmp_pa
     await assert_sliced(foreign.SerializeToString(), apart, options=VOUCHED)
 
 
+@pytest.mark.uses_host
 async def test_a_model_of_parts_runs_in_slices_too(tmp_path):
     nodes = [
         node("MatMul", "x wide", "h"),
