@@ -165,25 +165,35 @@ async def test_a_close_ends_a_stream_whose_camera_is_silent(rig, what):
 @every_loop
 @pytest.mark.parametrize("limit", ["timeout", "token", "token's timeout"])
 async def test_open_graphs_limits_cover_a_backend_that_hangs_as_it_opens(rig, limit):
-    async def cancel():
+    async def cancel(token):
         await rig.qnn.held("backendCreate")
-        if limit == "token":
-            token.cancel()
+        token.cancel()
 
-    rig.qnn.hang("backendCreate")
-    token = aioqnn.CancelToken(0.2 if limit == "token's timeout" else None)
-    options = {"timeout": 0.2} if limit == "timeout" else {"cancel": token}
-    kind = aioqnn.AbortedError if limit == "token" else aioqnn.TimedOutError
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(cancel)
-        try:
-            with anyio.fail_after(PATIENCE), pytest.raises(kind):
+    async def fail_to_open(seconds):
+        token = aioqnn.CancelToken(seconds if limit == "token's timeout" else None)
+        options = {"timeout": seconds} if limit == "timeout" else {"cancel": token}
+        kind = aioqnn.AbortedError if limit == "token" else aioqnn.TimedOutError
+        async with anyio.create_task_group() as tasks:
+            if limit == "token":
+                tasks.start_soon(cancel, token)
+            with anyio.fail_after(seconds + PATIENCE), pytest.raises(kind):
                 async with aioqnn.open_graph(b"", backend=rig.qnn.path, **options):
                     pass
-            await rig.qnn.held("backendCreate")
-        finally:
-            rig.qnn.resume()
-    await until(lambda: rig.qnn.handles().get("backend") == (1, 1) and not rig.qnn.live())
+
+    def all_are_freed():
+        made, freed = rig.qnn.handles().get("backend", (0, 0))
+        return made == freed > 0 and not rig.qnn.live()
+
+    rig.qnn.hang("backendCreate")
+    try:
+        for seconds in (0.2, 2, 20):  # on a busy machine, time may be up before QNN is called
+            await fail_to_open(seconds)
+            if rig.qnn.holding("backendCreate"):
+                break
+        assert rig.qnn.holding("backendCreate")
+    finally:
+        rig.qnn.resume()
+    await until(all_are_freed)
 
 
 @modes("blocking")
