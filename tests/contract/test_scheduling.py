@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import aioqnn
+from aioqnn._dispatch import history
 from tests.conformance import until
 
 from .rig import settle
@@ -164,13 +165,14 @@ async def test_low_calls_that_wait_for_room_are_not_starved_either(rig):
         assert (await drain(rig, calls)).index(101) < 40
 
 
-async def test_cancelled_calls_behind_a_hung_one_keep_no_memory(rig):
+async def test_cancelled_calls_behind_a_hung_one_keep_no_memory(rig, monkeypatch):
     async def come_and_go(count):
         for _ in range(count):
             call = await rig.start(1)
             call.cancel()
             await call.is_cancelled()
 
+    monkeypatch.setattr(history, "KEPT_CALLS", 2)  # so that the timeline's own bound is reached
     async with rig.open(lanes=1, max_pending=2):
         await rig.running(0, hang=True)
         for _ in ("queued", "waiting for room"):
