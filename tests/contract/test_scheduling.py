@@ -1,5 +1,6 @@
 """Priorities, lanes, backpressure and statistics."""
 
+import gc
 import struct
 import tracemalloc
 
@@ -179,6 +180,7 @@ async def test_cancelled_calls_behind_a_hung_one_keep_no_memory(rig, monkeypatch
             await come_and_go(5)
             tracemalloc.start()
             await come_and_go(60)
+            gc.collect()  # it also empties Python's free lists, which tracemalloc counts
             package = tracemalloc.Filter(True, f"{aioqnn.__path__[0]}/*")
             kept = tracemalloc.take_snapshot().filter_traces([package]).traces
             tracemalloc.stop()

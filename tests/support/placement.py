@@ -6,8 +6,13 @@ process is watched.
 
 import pytest
 
-#: Nearly every test in these folders is about what runs where, and asserts it.
-_ABOUT_THE_HOST = ("jit", "parts")
+#: These tests are about what runs where, and assert it themselves.
+_ABOUT_THE_HOST = (
+    "tests/jit/",
+    "tests/parts/",
+    "tests/cli/test_shipping.py",
+    "tests/ort/test_session.py::test_a_patch_leaves_small_calls_and_host_parts_on_the_cpu",
+)
 
 
 def pytest_configure(config):
@@ -16,7 +21,8 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def _the_backend_does_the_work(request):
-    if request.node.get_closest_marker("uses_host") or request.path.parent.name in _ABOUT_THE_HOST:
+    test = request.node
+    if test.get_closest_marker("uses_host") or test.nodeid.startswith(_ABOUT_THE_HOST):
         yield
         return
     from aioqnn._execute import checked, on_cpu
