@@ -36,7 +36,10 @@ class HostSession:
 
     def open(self, *, parallel: bool) -> None:
         """Create the session. With `parallel` it has its own threads, which sleep between calls."""
-        self._runtime = runtime = _onnxruntime(self._name)
+        # Closing waits for the import and for the load, since a thread that is inside ONNX Runtime
+        # as Python exits aborts the process.
+        with self._stoppable(lambda: None):
+            self._runtime = runtime = _onnxruntime(self._name)
         options = runtime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = 0 if parallel else 1
@@ -44,7 +47,6 @@ class HostSession:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._configure(options)
         model = self._model()
-        # Closing waits for it, since a thread that leaves ONNX Runtime as Python exits aborts it.
         with self._stoppable(lambda: options.set_load_cancellation_flag(True)):
             self._load(model, options)
 

@@ -291,3 +291,39 @@ def test_a_program_survives_ctrl_c_and_fork_and_exits_with_a_session_open(sessio
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-2:] == ["cancelled True", "child 0 True"]
     assert ["forked" in line for line in done.stderr.splitlines()] == [True]
+
+
+EXITS_DURING_A_LOAD = """
+import sys, threading, time
+import numpy as np
+import onnxruntime
+import aioqnn
+from aioqnn._runtime import host, process
+
+process.EXIT_GRACE = 60
+loading, stopped = threading.Event(), threading.Event()
+load, stop = host.HostSession._load, onnxruntime.SessionOptions.set_load_cancellation_flag
+
+def long_load(*arguments):
+    loading.set()
+    stopped.wait()
+    time.sleep(0.1)  # for an exit that does not wait to get ahead
+    try:
+        load(*arguments)
+    finally:
+        print("left ONNX Runtime", flush=True)
+
+host.HostSession._load = long_load
+onnxruntime.SessionOptions.set_load_cancellation_flag = lambda *its: stop(*its) or stopped.set()
+session = aioqnn.InferenceSession(sys.argv[1])
+unchecked = {"x": np.full((8, 8), 700, np.float32)}  # so the call is compared with the CPU's copy
+threading.Thread(target=session.run, args=(None, unchecked), daemon=True).start()
+assert loading.wait(120)
+"""
+
+
+def test_exit_stops_a_cpu_copy_that_is_loading_and_waits_for_it(session, model):
+    """A thread that left ONNX Runtime after Python had begun to exit would abort the process."""
+    done = python("-c", EXITS_DURING_A_LOAD, model.path)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1:] == ["left ONNX Runtime"]
