@@ -7,6 +7,7 @@ The field numbers are those of onnx.proto.
 
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from .._formats.onnx import writer
 from .._formats.onnx.reader import reading
 from .._formats.onnx.wire import field
 from .._model.source import Source
+from .._onnxruntime import import_onnxruntime
 from ..errors import ModelError
 from ..tensor import TensorInfo
 
@@ -40,6 +42,15 @@ def placeholder_for(
         name, nodes=nodes, constants=constants, inputs=taken, outputs=given, inner=()
     )
     return b"".join([*field(1, 8), *field(8, *field(2, 14)), *field(7, *graph), metadata])
+
+
+def unoptimized() -> Any:
+    """The `SessionOptions` of a session that will not be run."""
+    runtime = import_onnxruntime()
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return options
 
 
 def _metadata(given: str | bytes) -> tuple[str, bytes]:

@@ -15,6 +15,7 @@ from .._shortcut import open_graph
 from ..errors import AbortedError, ExecutionError, InputError, QnnError, UnsupportedError
 from ..graph import Graph
 from . import portal
+from .custom_ops import refuse_custom_ops
 from .feeds import TYPES, Feeds
 
 _logger = logging.getLogger("aioqnn")
@@ -58,6 +59,7 @@ class Router:
         self._logged: set[str] = set()
         self._lock = threading.Lock()
         self._has_cpu, self._is_small, self._checks_weights = True, False, False
+        self._has_options = False
         self._outputs = [one.name for one in session.get_outputs()]
         self._known_outputs = frozenset(self._outputs)
         sides = *session.get_inputs(), *session.get_outputs()
@@ -77,7 +79,8 @@ class Router:
         With `shared`, the options are for other models too. With `is_small`, small calls stay on
         the CPU, and the first large one loads. `has_options` says that it has `SessionOptions`.
         """
-        self._is_small, self._checks_weights = is_small, has_options
+        self._is_small = is_small
+        self._has_options = self._checks_weights = has_options
         if shared:
             self._options = options = dict(self._options)
             for key, names in ("dims", self._feeds.dimensions), ("pad", self._feeds.names):
@@ -94,6 +97,8 @@ class Router:
         with self._lock:
             if self._graph is None and self._reason is None:
                 try:
+                    if self._has_options:
+                        refuse_custom_ops(self._source)
                     self._keep(load(self._source, self._options))
                 except InputError:  # a wrong option
                     raise

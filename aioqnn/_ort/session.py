@@ -22,7 +22,7 @@ from .._shortcut import open_graph
 from .._tasks import threads
 from ..backend import Backend
 from ..errors import InputError, ModelError
-from .placeholder import placeholder_for
+from .placeholder import placeholder_for, unoptimized
 from .router import CPU, SMALL_MODEL, Router, is_strict, load
 
 try:
@@ -163,7 +163,7 @@ def _open(
     size = _size_for_cpu(source)
     if size is None:
         graph = load(source, options)
-        init(placeholder_for(source, graph.inputs, graph.outputs), _unoptimized(), CPU)
+        init(placeholder_for(source, graph.inputs, graph.outputs), unoptimized(), CPU)
         if isinstance(source, str):
             session._model_path = os.fspath(model)  # noqa: SLF001
         router = Router(session, source, options)
@@ -189,14 +189,6 @@ def _size_for_cpu(source: Any) -> int | None:
     if found.plain_onnx is None:
         return None
     return found.source.size + sum(file.size for file in found.weights)
-
-
-def _unoptimized() -> Any:
-    runtime = import_onnxruntime()
-    options = runtime.SessionOptions()
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return options
 
 
 _patching = threading.Lock()

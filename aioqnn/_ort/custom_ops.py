@@ -1,0 +1,45 @@
+"""Tells whether a model has custom ops, which only its own `SessionOptions` can supply."""
+
+from contextlib import suppress
+
+from .._formats.onnx.reader import reading
+from .._model.source import Source
+from .._onnxruntime import ON_HOST, import_onnxruntime, message_of
+from ..errors import ModelError, UnsupportedError
+from .placeholder import unoptimized
+
+#: ONNX Runtime's own. It lists them all in each model that it saves.
+_OWN_DOMAINS = {
+    "",
+    "ai.onnx",
+    "ai.onnx.ml",
+    "ai.onnx.preview.training",
+    "ai.onnx.training",
+    "com.microsoft",
+    "com.microsoft.experimental",
+    "com.microsoft.nchwc",
+    "com.ms.internal.nhwc",
+    "org.pytorch.aten",
+}
+
+
+def refuse_custom_ops(source: str | bytes) -> None:
+    """Raise `UnsupportedError` if ONNX Runtime lacks some of the model's ops.
+
+    Another domain may also hold the file's own functions, so such a model is loaded to find out.
+    """
+    if _domains(source) <= _OWN_DOMAINS:
+        return
+    runtime, cpu = import_onnxruntime(), ["CPUExecutionProvider"]
+    try:
+        runtime.InferenceSession(source, unoptimized(), cpu, enable_fallback=False, **ON_HOST)
+    except Exception as error:  # its errors have no base class of their own
+        raise UnsupportedError(
+            f"it needs the custom ops of its SessionOptions. Without them: {message_of(error)}."
+        ) from None
+
+
+def _domains(source: str | bytes) -> set[str]:
+    with suppress(ModelError), Source.of(source).open() as view, reading(view, "") as model:
+        return {opset.text(1) for opset in model.message.messages(8)}
+    return set()
