@@ -107,7 +107,7 @@ WAYS = {"provider": "QNNExecutionProvider", "no dims": "onnxruntime", "dims": "h
 async def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["calls", "starts"])
-    parser.add_argument("--rounds", type=int, default=3, help="of new processes")
+    parser.add_argument("--rounds", type=int, default=2, help="of new processes")
     arguments = parser.parse_args()
     if "calls" in arguments.parts:
         await calls(scratch)
