@@ -13,7 +13,7 @@ from aioqnn._compiler.graph.model import ModelGraph
 from aioqnn._compiler.partition import trials
 from aioqnn._compiler.partition.assign import DATA_SIZED, FOLLOWS, plan, unsupported_nodes
 from aioqnn._compiler.partition.groups import PartitionGraph
-from aioqnn._compiler.provider.results import Failed
+from aioqnn._compiler.provider.results import Failed, Refused
 from aioqnn._model.interface import GraphInterface
 from aioqnn._subprocess.messages.job import Job
 from tests.support import models
@@ -126,6 +126,8 @@ def search(tmp_path, target, monkeypatch):
             return Failed("no") if fails(inside) else GraphInterface("", "", (), (), {})
 
         monkeypatch.setattr(trials, "compile_graph", compile_graph)
+        # The real provider would stay in this process, where no other SDK could then be loaded.
+        monkeypatch.setattr(trials, "ask_for_refusals", lambda *_: Refused(()))
         trying = trials.Trials(Job(None, "m", {}, target), tmp_path)
         return trying.find_failing_node(graph, graph.groups, Failed("no"))[0], len(compiles)
 
