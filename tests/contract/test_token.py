@@ -13,6 +13,7 @@ import pytest
 
 import aioqnn
 from aioqnn import CancelToken
+from aioqnn._dispatch import history
 from tests.conformance import block_until
 from tests.support import needs
 
@@ -138,13 +139,15 @@ async def test_a_cancel_may_come_at_any_line_of_a_submission(rig, covered):
 
 
 @modes("async-signals")
-async def test_a_long_lived_token_keeps_nothing_of_its_calls(rig):
+async def test_a_long_lived_token_keeps_nothing_of_its_calls(rig, monkeypatch):
     async def cover(count):
         for _ in range(count):
             await rig.model.graph.execute(x, cancel=token)
             await rig.model.graph.execute(x, cancel=token.child())
 
     token, x = CancelToken(timeout=3600), inputs(1)
+    monkeypatch.setattr(history, "KEPT_CALLS", 2)  # so that the timeline's own bounds are reached
+    monkeypatch.setattr(history, "_KEPT_PERIODS", 8)
     async with rig.open():
         rig.qnn.set(journaling=False)
         await cover(10)
