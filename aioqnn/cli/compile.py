@@ -263,11 +263,12 @@ def _check_not_among(path: Path, others: Sequence[Path], what: str) -> None:
 def _making(folder: Path) -> Iterator[None]:
     """Make the folder now, to fail early, and take it away again if nothing gets written there."""
     new = [one for one in (folder, *folder.parents) if not os.path.exists(one)]
-    make_folder(folder)
-    try:
-        yield
-    except BaseException:
+
+    def remove() -> None:
         with suppress(OSError):
             for one in new:
                 one.rmdir()
-        raise
+
+    with terminal.undone_on_failure(remove):
+        make_folder(folder)
+        yield

@@ -15,6 +15,7 @@ from aioqnn.cli import terminal
 from aioqnn.cli.input_files import Arrays, given_or_sample
 from aioqnn.cli.input_sets import check_all_sized
 from aioqnn.cli.parameters import Loading
+from aioqnn.cli.status import Status
 from aioqnn.graph import inputs_as_given, use_made_up_inputs
 from aioqnn.profile._reports.text import printable
 
@@ -23,33 +24,48 @@ T = TypeVar("T")
 # This is long enough to end a compile's child and delete its files, but not to wait for a slow
 # model.
 _CLEAN_UP_SECONDS = 0.5
+_DEFAULT_HANDLERS: dict[int, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, but Ctrl-C waits neither for a busy device nor for a slow file."""
+    """Like `asyncio.run`, but Ctrl-C and SIGTERM clean up, and wait for no device or file."""
     with asyncio.Runner() as runner:
         loop = runner.get_loop()
         task = loop.create_task(work)
 
-        def interrupt(*_: object) -> None:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        status = Status.INTERRUPTED
+        handlers = {
+            one: its for one, its in _DEFAULT_HANDLERS.items() if signal.getsignal(one) is its
+        }
+        if threading.current_thread() is not threading.main_thread():
+            handlers = {}
+
+        def interrupt(number: int, _: object) -> None:
+            nonlocal status
+            status = Status.TERMINATED if number == signal.SIGTERM else Status.INTERRUPTED
+            for one in handlers:
+                signal.signal(one, signal.SIG_IGN)
             try:
-                threading.Timer(_CLEAN_UP_SECONDS, terminal.leave_now).start()
+                threading.Timer(_CLEAN_UP_SECONDS, terminal.leave_now, [status]).start()
             except RuntimeError:  # no thread is left to end a clean-up that hangs
-                terminal.leave_now()
+                terminal.leave_now(status)
             loop.call_soon_threadsafe(task.cancel)
 
-        if (handler := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
-            signal.signal(signal.SIGINT, interrupt)
+        for one in handlers:
+            signal.signal(one, interrupt)
         try:
             return loop.run_until_complete(task)
         except asyncio.CancelledError:
             # A cancelled compile's thread deletes its files after the task has ended.
             while threads.any_busy():
                 time.sleep(0.005)
-            terminal.leave_now()
+            terminal.leave_now(status)
         finally:
-            signal.signal(signal.SIGINT, handler)
+            for one, handler in handlers.items():
+                signal.signal(one, handler)
 
 
 @asynccontextmanager

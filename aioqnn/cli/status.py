@@ -13,6 +13,7 @@ class Status(IntEnum):
     UNAVAILABLE = 4  # a library, extra or feature is missing
     FAILED = 5  # the backend failed or ran out of time
     INTERRUPTED = 130
+    TERMINATED = 143
 
 
 def status_of(error: Exception) -> Status:

@@ -27,6 +27,7 @@ err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr
 _displays: list[Callable[[str], object]] = []  # how to change the text of each spinner that turns
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_undos: list[Callable[[], None]] = []
 
 
 def reserve_stdout() -> None:
@@ -49,13 +50,28 @@ def drop_unwritten() -> None:
         sys.stdout.close()
 
 
-def leave_now() -> NoReturn:
+@contextmanager
+def undone_on_failure(undo: Callable[[], None]) -> Iterator[None]:
+    """Call `undo` if the block raises, or if `leave_now` ends the process inside it."""
+    _undos.append(undo)
+    try:
+        yield
+    except BaseException:
+        undo()
+        raise
+    finally:
+        _undos.remove(undo)
+
+
+def leave_now(status: Status = Status.INTERRUPTED) -> NoReturn:
     """End an interrupted process without waiting for the device or an exporter."""
     with suppress(OSError):
         err.show_cursor()
         sys.stdout.flush()
     remove_unfinished()
-    terminate(Status.INTERRUPTED)
+    for undo in _undos.copy():
+        undo()
+    terminate(status)
 
 
 def say(line: str = "", style: str | None = None) -> None:

@@ -134,16 +134,17 @@ def test_ctrl_c_does_not_wait_for_an_input_that_never_comes(matmul, tmp_path):
 
 
 @posix
-def test_ctrl_c_ends_the_compiler_and_leaves_no_file(tmp_path):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_ends_the_compiler_and_leaves_no_file(tmp_path, number, status):
     model = models.mlp(tmp_path / "slow.onnx", layers=8, n=512)
     (scratch := tmp_path / "scratch").mkdir()
     variables = {"TMPDIR": scratch, "AIOQNN_CACHE_DIR": scratch}
-    with start("compile", model.path, "-o", scratch / "m.bin", variables=variables) as process:
+    with start("compile", model.path, "-o", scratch / "new/m.bin", variables=variables) as process:
         block_until(lambda: list(scratch.glob("*/log")) and psutil.Process(process.pid).children())
         (compiler,) = psutil.Process(process.pid).children()
-        process.send_signal(signal.SIGINT)
+        process.send_signal(number)
         assert process.communicate() == (b"", b"")
-    assert process.returncode == 130
+    assert process.returncode == status
     block_until(lambda: not compiler.is_running() or compiler.status() == psutil.STATUS_ZOMBIE)
     assert {path.name for path in scratch.iterdir()} <= {"aioqnn-digests.json"}  # the cache's own
 
