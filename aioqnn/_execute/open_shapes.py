@@ -115,7 +115,9 @@ class OpenShapesRunner:
         jit, table = self._jit, self._table
         table.calls += 1
         try:
-            if jit.policy.uses_host and jit.cpu.unusable is None:
+            if jit.policy.uses_host and (
+                jit.cpu.unusable is None or (jit.cpu.is_lost and jit.is_checked)
+            ):
                 return await self._run_now(call, arrays, lengths, problem, out, level)
         except UnusableError as why:
             jit.go_unchecked(why)

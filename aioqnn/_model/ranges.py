@@ -11,6 +11,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from .floats import MASKED
+
 #: Each input's place and power of two, or a word such as "nan". One that is all zero is left out.
 Signature: TypeAlias = frozenset[tuple[int, int | str]]
 
@@ -19,7 +21,7 @@ Signature: TypeAlias = frozenset[tuple[int, int | str]]
 NARROW = 7 / 8
 #: The peak of an input with values of -1e9 and below. They may be junk, such as the logarithm of
 #: zero. Once such a call has passed they are taken for a mask's, and left out of that input's peak.
-MASK_PEAK = 1e9
+MASK_PEAK = -MASKED
 
 #: The magnitudes between which float16 has room to spare. Under the first, small values are lost,
 #: and past the second, a sum of other values of the same size can overflow.

@@ -20,7 +20,11 @@ _COMPILE_AGAIN = (
 
 
 def announce(
-    report: AccuracyReport | None, policy: Policy, *, came_compiled: bool = False
+    report: AccuracyReport | None,
+    policy: Policy,
+    *,
+    came_compiled: bool = False,
+    warns: bool = True,
 ) -> AccuracyReport | None:
     """Raise `ModelError` if the report has a fault that was not mended. Otherwise return it.
 
@@ -38,7 +42,8 @@ def announce(
         if policy.check == "required":
             raise ModelError(f"{unchecked} To run it without a check, load it with verify=False.")
         remedy = "Nothing has shown its results to be right. To accept that, pass verify=False."
-        warnings.warn(f"{unchecked} {remedy}", AccuracyWarning, _users_level())
+        if warns:
+            warnings.warn(f"{unchecked} {remedy}", AccuracyWarning, _users_level())
     elif any(not one.relative_error < _NOTABLE for one in report.outputs.values()):
         why = "".join(report.notes[:1])
         level = logging.INFO if why.startswith(RANDOM) else logging.WARNING

@@ -36,8 +36,12 @@ _logger = logging.getLogger("aioqnn")
 class UnusableError(ModelError):
     """The CPU's copy cannot be opened, and trying again would not help.
 
-    ONNX Runtime is not installed or cannot load the model, or its file has been written over.
+    ONNX Runtime is not installed or cannot load the model, or its file is lost.
     """
+
+
+class LostFileError(UnusableError):
+    """The model's file has been written over or removed, so what needs the CPU must fail."""
 
 
 def _free(sessions: list[Any]) -> None:
@@ -76,11 +80,15 @@ class CpuCopy(HostSession):
         # Each priority has its own semaphore, so that no call waits for a lower one.
         self._turns = [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(PRIORITIES)]
 
+    @property
+    def is_lost(self) -> bool:
+        return isinstance(self.unusable, LostFileError)
+
     async def ensure_open(self, call: Call) -> None:
         """Wait until the session is open. If the caller times out, it goes on opening."""
         while self.session is None:
             if self.unusable:
-                raise UnusableError(*self.unusable.args)
+                raise type(self.unusable)(*self.unusable.args)
             if self._opening is None or self._opening.done:
                 self._opening = self._background.start("open_on_cpu", self._open_off_loop)
             await self._opening.result(call)
@@ -90,14 +98,17 @@ class CpuCopy(HostSession):
         await offload(self._open_now)
         self.keep_for(AFTER_COMPARING)
 
-    def _open_now(self) -> None:
+    def _check_files(self) -> None:
         for file in (self._part.onnx, *self._weights.values()):
             if file.has_changed():
-                self.unusable = UnusableError(
+                self.unusable = LostFileError(
                     f"{file.path} has been written over or removed since the load. Load it again, "
                     "and keep the file for as long as the model is open, or load its bytes."
                 )
-                raise UnusableError(*self.unusable.args)
+                raise LostFileError(*self.unusable.args)
+
+    def _open_now(self) -> None:
+        self._check_files()
         with ExitStack() as stack:
             self._views = {k: stack.enter_context(one.open()) for k, one in self._weights.items()}
             try:
@@ -110,6 +121,7 @@ class CpuCopy(HostSession):
             except (ModelError, UnsupportedError) as error:
                 if says_out_of_memory(str(error)):
                     raise
+                self._check_files()
                 self.unusable = UnusableError(error.args[0])
                 raise UnusableError(error.args[0]) from None
             finally:

@@ -70,7 +70,7 @@ class Jit:
         self.is_first_call = True
         self._last_failure: Task[None] | None = None
         self._compiling, self._saving = anyio.Lock(), anyio.Lock()
-        self._has_logged_host_work = self._has_loaded = False
+        self._has_logged_host_work = self._has_loaded = self._has_gone_unchecked = False
         self._compiles_left = 0
 
     async def start_on_cpu(self, call: Call) -> None:
@@ -141,7 +141,9 @@ class Jit:
         return self._accepted(model)
 
     def _accepted(self, model: Model | SplitModel) -> Model | SplitModel:
-        self.accuracy = announce(model.accuracy, self.original.options.policy)
+        self.accuracy = announce(
+            model.accuracy, self.policy, warns=not self._has_warned_unchecked()
+        )
         return model
 
     def say(self, doing: str) -> None:
@@ -189,15 +191,20 @@ class Jit:
         async with self._saving:
             await offload(self.original.write_history, self.history.to_bytes())
 
+    def _has_warned_unchecked(self) -> bool:
+        return self._has_gone_unchecked or not (self.accuracy is None or self.accuracy.checked)
+
     def go_unchecked(self, why: UnusableError) -> None:
-        """Stop comparing calls, since the CPU cannot run the model. Raises if a check is
-        required.
+        """Stop comparing calls, since the CPU cannot run the model.
+
+        Raises if a check is required, or if the CPU could run it until its file was lost.
         """
         unchecked = f"The calls of {self.name} cannot be compared with the CPU. {why.args[0]}"
-        if self.policy.check == "required":
+        if self.policy.check == "required" or (self.cpu.is_lost and self.is_checked):
             raise ModelError(f"{unchecked}\nTo run it without a check, load it with verify=False.")
-        if self.checks_calls:
-            self.checks_calls = False
+        was_checking, self.checks_calls = self.checks_calls, False
+        if was_checking and not self._has_warned_unchecked():
+            self._has_gone_unchecked = True
             message = f"{unchecked}\nTo accept that, pass verify=False."
             warnings.warn(message, AccuracyWarning, stacklevel=1)
 

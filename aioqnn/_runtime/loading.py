@@ -78,12 +78,15 @@ async def load(
             kept = await offload(_to_keep, found, target, name, dims, pad, model_options)
         was_cached = False
 
-        async def with_jit(owner: NativeModel, placed: Placed | None) -> "tuple[Jit, R] | None":
+        async def with_jit(
+            owner: NativeModel, placed: Placed | None, accuracy: AccuracyReport | None = None
+        ) -> "tuple[Jit, R] | None":
             if not kept:
                 return None
             from .jit import Jit  # `_to_keep` has imported it
 
             jit = Jit(engine, owner, *kept, progress)
+            jit.accuracy = accuracy
             if placed is None:
                 await jit.start_on_cpu(call)
             return jit, await make_runner(jit, placed, call)
@@ -120,7 +123,9 @@ async def load(
             try:
                 async with freeing_on_failure(engine, owner):
                     placed = await place(engine, owner, model, settings, load_one)
-                    return Loaded(owner, placed, accuracy, await with_jit(owner, placed[0]))
+                    return Loaded(
+                        owner, placed, accuracy, await with_jit(owner, placed[0], accuracy)
+                    )
             finally:
                 del model  # or a traceback would keep its file open
 

@@ -260,7 +260,9 @@ async def test_the_cpus_copy_is_dropped_when_idle_and_outlives_its_file(
             assert not any(scratch.iterdir())
 
 
-async def test_calls_go_on_after_the_file_is_written_over(squares, tmp_path, monkeypatch):
+async def test_only_checked_calls_go_on_after_the_file_is_written_over(
+    squares, tmp_path, monkeypatch
+):
     monkeypatch.setattr("aioqnn._prepare.original._SMALL_FILE", 0)
     copy = shutil.copy(squares, tmp_path / "copy.onnx")
     async with aioqnn.open_graph(copy) as graph:
@@ -270,11 +272,11 @@ async def test_calls_go_on_after_the_file_is_written_over(squares, tmp_path, mon
         copy.write_bytes(b"another model")
         graph._jit.cpu.keep_for(0, at_most=True)
         await until(lambda: graph._jit.cpu.session is None)
-        with pytest.warns(aioqnn.AccuracyWarning, match="written over"):
-            assert_right(await graph.execute(values(8)), squares, values(8), NPU)
-        with pytest.raises(aioqnn.ModelError, match="written over"):  # it is known to be wrong
-            await graph.execute(values(LOUD))
-        assert_right(await graph.execute(values(16)), squares, values(16), NPU)
+        for scale in (8, LOUD, 16, 1e-4):
+            with pytest.raises(aioqnn.ModelError, match=r"(?s)written over.*again.*verify=False"):
+                await graph.execute(values(scale))
+            assert_right(await graph.execute(values()), squares, values(), NPU)
+        await graph.ready()
 
 
 async def test_a_copy_that_would_not_fit_is_refused_at_the_load(squares, monkeypatch):

@@ -24,3 +24,17 @@ async def test_a_wrong_call_gets_the_cpus_answer(tmp_path):
             graph = (await backend.load(model)).graph()
         assert graph.parts[0].backend == "htp"
         np.testing.assert_array_equal((await graph.execute(call))["y"], 0.5)
+
+
+async def test_a_model_that_the_cpu_cannot_open_warns_once(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise aioqnn.ModelError("ONNX Runtime cannot load it.")
+
+    monkeypatch.setattr("aioqnn._runtime.cpu_copy.CpuCopy.open", refuse)
+    nodes = [node("Add", "given far", "at"), node("Gather", "table at", "y")]  # no sample suits
+    weights = {"far": np.int32(100), "table": np.eye(16, dtype="f4")}
+    ends = {"given": ("int32", [4])}, {"y": ("float32", [4, 16])}
+    with pytest.warns(aioqnn.AccuracyWarning) as caught:
+        async with aioqnn.open_graph(build(tmp_path / "m.onnx", nodes, *ends, weights)) as graph:
+            await graph.execute(np.full(4, -99, np.int32))
+    assert len(caught) == 1
