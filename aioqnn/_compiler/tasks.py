@@ -48,8 +48,8 @@ def compare_with_reference(
     return compare_with(journal, model, reference, *arguments)
 
 
-def measure_limits(journal: Journal, sizes: Sequence[Sequence[Any]]) -> list[dict[str, float]]:
-    """For each size of a model, how large its inputs may be. See `input_limits`."""
+def measure_limits(journal: Journal, sizes: Sequence[Sequence[Any]]) -> list[Any]:
+    """For each size of a model, how large and how small its inputs may be. See `input_limits`."""
     from .accuracy.limits import input_limits
 
     return [input_limits(journal, *arguments) for arguments in sizes]

@@ -36,19 +36,29 @@ class LimitsRunner:
         self.inputs_as_given = inner.inputs_as_given
         self.outputs_as_returned = inner.outputs_as_returned
         self._limits = {one.info.name: one.limit for one in ports if one.limit is not None}
+        self._floors = {one.info.name: one.floors for one in ports if one.floors}
+        self._limits = dict.fromkeys(self._floors, math.inf) | self._limits
+        self._together = {name: one.together for name, one in self._floors.items() if one.together}
         self._is_large = sum(math.prod(self.inputs[name].shape) for name in self._limits) > SMALL
         #: The lowest of the limits, if there are many small inputs: those are quicker to measure as
         #: one array.
         self._joint_limit = None
         if len(self._limits) >= MANY and not self._is_large:
             self._joint_limit = min(self._limits.values())
+        #: If the peak of all inputs is past this, they cannot be under their floors together.
+        self._joint_floor = max(self._together.values(), default=0.0)
+        if any(one.alone for one in self._floors.values()) or (
+            self._together and self._together.keys() != self._limits.keys()
+        ):
+            self._joint_limit = None  # one peak of all the inputs does not tell
 
     def _passes_jointly(self, inputs: dict[str, Any], limit: float) -> bool:
         try:
             arrays = [*map(inputs.__getitem__, self._limits)]
             if {*map(_KIND, arrays)} != _FLOAT32_ARRAYS or sum(map(_SIZE, arrays)) > SMALL:
                 return False
-            return self._magnitude(np.frombuffer(b"".join(arrays), FLOAT32)) <= limit
+            peak = self._magnitude(np.frombuffer(b"".join(arrays), FLOAT32))
+            return self._joint_floor <= peak <= limit
         except (KeyError, AttributeError, TypeError):  # missing, no array, or not contiguous
             return False
 
@@ -66,12 +76,16 @@ class LimitsRunner:
                 return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
         if self._joint_limit is not None and self._passes_jointly(inputs, self._joint_limit):
             return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
+        magnitudes = {}
         for name, limit in self._limits.items():
             array = inputs.get(name)
             if type(array) is not np.ndarray or array.size > SMALL or array.dtype.kind != "f":
                 return await self._run_unusual(call, inputs, raw, out, level)
             if not (magnitude := self._magnitude(array)) <= limit:
                 raise self._refusal(name, magnitude)
+            magnitudes[name] = magnitude
+        if self._floors:
+            self._check_floors(magnitudes)
         return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
 
     async def _run_unusual(
@@ -108,6 +122,25 @@ class LimitsRunner:
         for name, magnitude in magnitudes.items():
             if not magnitude <= self._limits[name]:
                 raise self._refusal(name, magnitude)
+        self._check_floors(magnitudes)
+
+    def _check_floors(self, magnitudes: Mapping[str, float]) -> None:
+        """Refuse inputs that are too small. Zeros lose nothing, so they alone are never refused."""
+        for name, floors in self._floors.items():
+            if 0 < magnitudes.get(name, 0) < floors.alone:
+                raise self._too_small(name, magnitudes[name], floors.alone, "")
+        if all(magnitudes.get(name, floor) < floor for name, floor in self._together.items()):
+            for name, floor in self._together.items():
+                if magnitudes[name]:
+                    others = ", and the other float inputs are small too"
+                    raise self._too_small(name, magnitudes[name], floor, others)
+
+    def _too_small(self, name: str, magnitude: float, floor: float, others: str) -> InputError:
+        return InputError(
+            f'input "{name}" of {self._label} reaches only {magnitude:.3g}{others}. When the model '
+            f"was compiled, inputs under {floor:.3g} made its inner values too small for the NPU's "
+            f"float16. Scale it up, or {_FROM_SOURCE}."
+        )
 
     def _refusal(self, name: str, magnitude: float) -> InputError:
         where, limit = f'input "{name}" of {self._label}', self._limits[name]

@@ -45,5 +45,5 @@ def runner_for(engine: Engine, label: str, placed: Placed) -> tuple[str, Runner]
 
 
 def _within_limits(runner: Runner, label: str, inputs: Sequence[Port]) -> Runner:
-    is_limited = any(port.limit is not None for port in inputs)
+    is_limited = any(port.limit is not None or port.floors for port in inputs)
     return LimitsRunner(runner, label, inputs) if is_limited else runner

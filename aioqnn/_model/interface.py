@@ -14,6 +14,14 @@ Ops: TypeAlias = Mapping[str, tuple[str, str | None]]
 _GENERATED = "QNNExecutionProvider_"
 
 
+class Floors(NamedTuple):
+    """The magnitudes of an input under which float16 loses a model's answer, or 0 for none."""
+
+    alone: float = 0.0
+    #: This one holds when all the inputs that have one are under it, as both terms of a sum may be.
+    together: float = 0.0
+
+
 class Port(NamedTuple):
     """An input or output. ``native`` is QNN's name for it, or None if the graph ignores it."""
 
@@ -21,6 +29,7 @@ class Port(NamedTuple):
     native: str | None
     refuses_nan: bool = False  # it is given as floats, which the graph itself quantizes
     limit: float | None = None  # for a model that came compiled: the largest magnitude it takes
+    floors: Floors | None = None  # and the smallest, other than zero
 
 
 class GraphInterface(NamedTuple):

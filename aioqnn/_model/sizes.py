@@ -117,6 +117,19 @@ class Sizes(NamedTuple):
                 whole[tuple(map(slice, array.shape))] = array
         return padded
 
+    def resized(self, arrays: Mapping[str, Array], size: Size, around: str) -> dict[str, Array]:
+        """Repeat or cut a call's arrays to `size`, keeping the largest value of input `around`."""
+        lengths, resized = dict(zip(self.lists, size, strict=True)), dict(arrays)
+        largest = np.unravel_index(np.abs(arrays[around]).argmax(), arrays[around].shape)
+        kept = dict(zip(self.shapes.get(around, ()), map(int, largest), strict=False))
+        for name in self.shapes.keys() & arrays.keys():
+            for axis, dimension in enumerate(self.shapes[name]):
+                if isinstance(dimension, str):
+                    start = max(kept.get(dimension, 0) + 1 - lengths[dimension], 0)
+                    places = np.arange(start, start + lengths[dimension])
+                    resized[name] = resized[name].take(places, axis, mode="wrap")
+        return resized
+
 
 class SizedModel(NamedTuple):
     """A model that is compiled at several sizes: one ordinary model for each, smallest first."""

@@ -4,14 +4,15 @@ No real call will ever check it, so this is stricter than a load.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from .._formats.onnx.dims import with_dims
 from .._model.host_work import NO_FLOATS, QUIET_SHARE, host_parts, host_share, nodes_on_host
 from .._model.model import Model, Target
-from .._model.options import ModelOptions, calls_in
+from .._model.options import ModelOptions, Verify, calls_in
 from .._model.parts import SplitModel, binaries_of
-from .._model.sizes import Size, SizedModel
+from .._model.sizes import Size, SizedModel, is_list
 from .._model.source import ModelSource, name_of
 from .._subprocess import run as child
 from .._subprocess.journal import Journal
@@ -19,13 +20,14 @@ from .._subprocess.limit import Later, in_turn
 from .._subprocess.messages.job import Job
 from .._subprocess.messages.record import checked_inputs
 from .._tasks.workers import offload
-from ..errors import ModelError
+from ..errors import InputError, ModelError
 from .choice import prepare_any
 from .compile import CompileInput
 from .given_dims import Call, dims_for
 from .limits import limited, uses_float16
 from .load import identify
 from .policy import announce
+from .sizes import inputs_for_all_sizes
 
 Compiled: TypeAlias = Model | SplitModel | SizedModel
 
@@ -47,9 +49,19 @@ async def compile_ahead(
     calls, onnx = calls_in(options.verify), found.plain_onnx
     if onnx:
         dims = dims_for(found.source.label, onnx.inputs, dims or {}, calls) or None
-    model = await prepare_any(
-        found, target, name=name_of(source), dims=dims, pad=pad, options=options
-    )
+    name = name_of(source)
+
+    async def checked_on(verify: Verify) -> Compiled:
+        its = options._replace(verify=verify)
+        return await prepare_any(found, target, name=name, dims=dims, pad=pad, options=its)
+
+    model = None
+    if onnx and calls and dims and any(map(is_list, dims.values())):
+        verify = await offload(inputs_for_all_sizes, found, name, dims, pad, options.verify)
+        with suppress(InputError):  # a resized call may not be valid, as when it holds a length
+            model, options = await checked_on(verify), options._replace(verify=verify)
+    if model is None:
+        model = await checked_on(options.verify)
     if not onnx:
         return model
     for one in each_size(model).values():
@@ -109,12 +121,12 @@ def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
             given = checked_inputs(fitting, job.label, [with_dims(v, dims) for v in onnx.inputs])
             arguments.append((job._replace(dims=dims), given, inputs, nodes_on_host(models[size])))
         found = Journal(scratch, job.options.progress).run(
-            f"find the largest inputs of {job.label}",
+            f"find the largest and smallest inputs of {job.label}",
             "aioqnn._compiler.tasks:measure_limits",
             arguments,
         )
     for size, limits in zip(wanted, found, strict=True):
-        models[size] = limited(models[size], limits)
+        models[size] = limited(models[size], *limits)
     return model._replace(models=models) if isinstance(model, SizedModel) else models[()]
 
 
@@ -122,7 +134,7 @@ def _float_inputs(model: Model | SplitModel) -> dict[str, bool]:
     """A float16 model's float inputs, each with whether the NPU reads it as it is given."""
     if not any(uses_float16(one.info) for one in binaries_of(model)):
         return {}
-    model = limited(model, {})
+    model = limited(model, {}, {})
     ports = model.inputs if isinstance(model, SplitModel) else model.graphs[0].inputs
     return {
         port.info.name: port.limit is not None

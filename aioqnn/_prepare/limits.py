@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from .._model.floats import FLOAT16_MAX
-from .._model.interface import GraphInterface, Port
+from .._model.interface import Floors, GraphInterface, Port
 from .._model.model import Model
 from .._model.parts import NpuPart, SplitModel
 from .._qnn.discovery import BACKEND_IDS
@@ -14,13 +14,17 @@ from .._qnn.system import BinaryInfo
 _FIRST_WITH_FLOATS = 69
 
 
-def limited(model: Model | SplitModel, measured: Mapping[str, float]) -> Model | SplitModel:
+def limited(
+    model: Model | SplitModel, measured: Mapping[str, float], floors: Mapping[str, Floors]
+) -> Model | SplitModel:
     """Set `Port.limit` on each input that the NPU holds in float16.
 
     `measured` has the limits that were found when the model was compiled, which take precedence.
+    `floors` were found then too.
     """
 
     def with_limit(port: Port, is_in_float16: bool) -> Port:
+        port = port._replace(floors=floors.get(port.info.name))
         if port.info.name in measured:
             return port._replace(limit=measured[port.info.name])
         is_real = port.info.storage_dtype.kind == "f" and not port.refuses_nan

@@ -155,9 +155,9 @@ class Found:
             return Model(name, binary, info, named(graphs, name))
 
         def described() -> Model | SplitModel:
-            report, limits = self.notes or (None, {})
+            report, limits, floors = self.notes or (None, {}, {})
             model = read()._replace(accuracy=report, stages=tuple(self.stages))
-            return model if policy.check == "never" else limited(model, limits)
+            return model if policy.check == "never" else limited(model, limits, floors)
 
         return Later(self, described) if suspects else described()
 

@@ -10,6 +10,7 @@ from .._cache.entry import Contents
 from .._formats.onnx.dims import checked_dims
 from .._model.arrays import Array
 from .._model.evidence import NOT_CHECKED, Evidence
+from .._model.floats import input_peak
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions, Verify
 from .._model.parts import SplitModel
@@ -87,6 +88,33 @@ def _plan(found: Found, name: str, dims: Mapping[str, Any], pad: object, verify:
     largest = checked_dims(label, onnx.inputs, {**shapes.fixed, **tops}, shapes.lists)
     sizes = shapes.at(largest, shapes.lists)._replace(lists=shapes.lists)
     return _Plan(onnx, sizes, largest, cast_inputs(verify, label, onnx.inputs))
+
+
+def inputs_for_all_sizes(
+    found: Found, name: str, dims: Mapping[str, Any], pad: object, verify: Verify
+) -> list[dict[str, Array]]:
+    """The calls in `verify`, and those with the largest and smallest floats resized to each size.
+
+    Every size is then checked on the whole range of values. This blocks.
+    """
+    plan = _plan(found, name, dims, pad, verify)
+    sizes, calls = plan.sizes, [*plan.given]
+    own_sizes = [sizes.fitting(sizes.measure(one)) for one in calls]
+    extremes: dict[int, str] = {}  # a call's index, and the input in which it stands out
+    for key in (key for key, array in calls[0].items() if array.dtype.kind == "f"):
+        peaks = {
+            at: peak
+            for at, one in enumerate(calls)
+            if key in one and (peak := input_peak(one[key]))
+        }
+        for pick in (max, min) if peaks else ():
+            extremes.setdefault(pick(peaks, key=peaks.__getitem__), key)
+    return calls + [
+        sizes.resized(calls[at], size, key)
+        for size in sizes.each()
+        for at, key in extremes.items()
+        if own_sizes[at] != size
+    ]
 
 
 def _verify_at(plan: _Plan, size: Size) -> Verify:

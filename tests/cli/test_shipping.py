@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import anyio
 import numpy as np
 import onnx
 import pytest
@@ -90,6 +91,12 @@ async def test_it_has_its_report_and_refuses_what_float16_cannot_do(folder, anyi
             for given in (x * 100, (x * 100).tolist()):
                 with pytest.raises(library.InputError, match="inner values too large"):
                     await graph.execute(given)
+            for quiet in (x * 1e-4, (x * 1e-4).tolist()):
+                with pytest.raises(library.InputError, match="inner values too small"):
+                    await graph.execute(quiet)
+            assert not (await graph.execute(x * 0))["y"].any()
+            quiet = (await graph.execute(x / 8))["y"]
+            np.testing.assert_allclose(quiet, expected(x / 8), atol=0.002)
             x[0, -1, -1], out = np.nan, np.zeros_like(x)
             with pytest.raises(library.InputError, match="holds NaN"):
                 await graph.execute(x, out=out)
@@ -120,6 +127,22 @@ def test_a_damaged_manifest_is_refused(aioqnn, folder, change, message):
     manifest = Path(shutil.copytree(folder, "copy"), "rows_ctx.aioqnn.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     assert message in aioqnn("run", "copy", folder.with_name("64.npy")).err
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_inputs_of_one_size_vouch_for_the_others(tmp_path, anyio_backend):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        g (float[1, n, 16] x) => (float[1, n, 16] y) { a = Relu(x)  y = Mul(a, a) }""")
+    onnx.save(model, source := tmp_path / "m.onnx")
+    loud = np.ones((1, 8, 16), "f4")
+    loud[0, -1] = 1000  # the short size must be checked on this row, which is past its end
+    np.save(file := tmp_path / "x.npy", loud)
+    words = ["compile", source, file, "--dim", "n=4,8", "-o", tmp_path / "out"]
+    assert await anyio.to_thread.run_sync(invoke, [*map(str, words)]) == 0
+    async with library.open_graph(tmp_path / "out") as graph:
+        outputs = await graph.execute(loud[:, 4:])
+    np.testing.assert_allclose(outputs["y"], loud[:, 4:] ** 2, rtol=0.01)
 
 
 def test_a_verdict_that_waits_for_real_inputs_writes_nothing(aioqnn, source, folder):

@@ -1,6 +1,7 @@
 """Finds how large a model's float inputs can get before its tensors leave float16's range.
 
-A model that is shipped compiled refuses larger ones, since no call of it can be checked.
+A model that is shipped compiled refuses larger ones, since no call of it can be checked. It also
+refuses those that are too small, which `floors` finds.
 """
 
 import functools
@@ -8,28 +9,27 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from ..._formats.onnx.names import users_name
-from ..._model.arrays import Array, Tensors
-from ..._model.floats import MASKED
+from ..._model.arrays import Tensors
+from ..._model.floats import input_peak
+from ..._model.interface import Floors
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.job import Job
 from ..graph.model import ModelGraph
 from ..partition.placing import prepared_for
 from . import ranges
+from .floors import MOST_ONE_BY_ONE, input_floors, scaled
 from .layers import find_observable
 from .reference import ReferenceModel
 
 #: An input that only the host reads is tried up to this magnitude.
 _LARGEST_ON_HOST = 2.0**29
-#: With more inputs than this, they are only made larger all together.
-_MOST_ONE_BY_ONE = 8
 #: How many doublings one session of the CPU tries.
 _AT_ONCE = 5
 _FINE_STEPS = [2**0.25, 2**0.5, 2**0.75]
 
 Magnitudes = dict[str, float]
+Limits = tuple[Magnitudes, dict[str, Floors]]
 
 
 def input_limits(
@@ -38,11 +38,11 @@ def input_limits(
     given: Sequence[Tensors],
     inputs: Mapping[str, bool],
     on_host: Collection[str],
-) -> Magnitudes:
-    """The largest magnitude at which the CPU saw no overflow, for each input that has one.
+) -> Limits:
+    """The largest magnitude at which the CPU saw no overflow, and the floors, by input.
 
     `inputs` says of each float input whether the NPU reads it as it is. `on_host` names nodes.
-    Without `given` inputs, samples are made larger. It is empty if the CPU cannot run the model.
+    Without `given` inputs, samples are scaled. Both are empty if the CPU cannot run the model.
     """
     for stale in (False, True):
         found = journal.step(
@@ -51,7 +51,7 @@ def input_limits(
         )
         if not isinstance(found, Failure):
             return found
-    return {}
+    return {}, {}
 
 
 def _limits(
@@ -61,7 +61,7 @@ def _limits(
     runs: Sequence[Tensors],
     inputs: Mapping[str, bool],
     on_host: Collection[str],
-) -> Magnitudes | Failure:
+) -> Limits | Failure:
     prepared = prepared_for(job, stale, folder)
     if not runs:
         samples = ReferenceModel(prepared.proto, prepared.folder).answers(job.label, ())
@@ -72,17 +72,17 @@ def _limits(
     host = {node.name for node in graph.nodes if users_name(node.name) in on_host}
     held = functools.cache(lambda: find_observable(graph, folder))
     names = [name for name in inputs if name in runs[0]]
-    largest = max(runs, key=lambda run: [_peak(run[name]) for name in names])
-    peaks = {name: peak for name in names if (peak := _peak(largest[name]))}
+    largest = max(runs, key=lambda run: [input_peak(run[name]) for name in names])
+    peaks = {name: peak for name in names if (peak := input_peak(largest[name]))}
     tops = {name: ranges.LARGEST if inputs[name] else _LARGEST_ON_HOST for name in peaks}
 
     def count_fitting(tried: Sequence[Magnitudes]) -> int:
         """Count the sets of magnitudes in `tried` before the first one that overflows."""
-        scaled = [
-            largest | {name: _scaled(largest[name], one[name] / peaks[name]) for name in one}
+        larger = [
+            largest | {name: scaled(largest[name], one[name] / peaks[name]) for name in one}
             for one in tried
         ]
-        for count, stats in enumerate(ranges.measure(graph, scaled) if tried else ()):
+        for count, stats in enumerate(ranges.measure(graph, larger) if tried else ()):
             if any(
                 not host.issuperset(one.nodes) for one in ranges.overflows(graph, [stats], held)
             ):
@@ -90,14 +90,15 @@ def _limits(
         return len(tried)
 
     reached = _raised(peaks, peaks, tops, count_fitting)
-    for name in peaks if 1 < len(peaks) <= _MOST_ONE_BY_ONE else ():
+    for name in peaks if 1 < len(peaks) <= MOST_ONE_BY_ONE else ():
         reached = _raised(reached, [name], tops, count_fitting)
     # The check has passed all the runs, so none of them is ever refused.
-    return {
-        name: max(limit, *(_peak(run[name]) for run in runs))
+    limits = {
+        name: max(limit, *(input_peak(run[name]) for run in runs))
         for name, limit in reached.items()
         if limit < tops[name]
     }
+    return limits, input_floors(graph, runs, inputs, host, held())
 
 
 def _raised(
@@ -123,14 +124,3 @@ def _raised(
             finer = [times(reached, factor) for factor in _FINE_STEPS]
             return [reached, *finer][count_fitting(finer)]
     return reached
-
-
-def _peak(array: Array) -> float:
-    return float(np.abs(array[np.isfinite(array) & (array > np.float64(MASKED))]).max(initial=0))
-
-
-def _scaled(array: Array, factor: float) -> Array:
-    with np.errstate(over="ignore"):
-        # A little less, so that rounding never takes an input itself past the limit.
-        larger = array * np.float64(factor * 0.999)
-        return np.where(array > np.float64(MASKED), larger, array).astype(array.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._model.evidence import Evidence
-from ..._model.interface import GraphInterface, Ops, refusing_nan
+from ..._model.interface import Floors, GraphInterface, Ops, refusing_nan
 from ..._model.parts import PARTS_KEY, PartNotes, ops_from_json
 from ..._model.report import AccuracyReport, report_from_dict
 from ..._model.source import Source
@@ -31,14 +31,16 @@ _CAME_COMPILED = Evidence(None, "it came compiled, with no record of a check of 
 
 
 class CheckNotes(NamedTuple):
-    """What the check found when a model was compiled: its report, and each `Port.limit`."""
+    """What the check found when a model was compiled: its report, and its inputs' limits."""
 
     report: AccuracyReport | None = None
     limits: Mapping[str, float] = {}
+    floors: Mapping[str, Floors] = {}
 
     def to_text(self) -> str:
         report = self.report and self.report.to_dict()
-        return json.dumps({"version": CHECK_VERSION, "report": report, "limits": {**self.limits}})
+        limits = {"limits": {**self.limits}, "floors": {**self.floors}}
+        return json.dumps({"version": CHECK_VERSION, "report": report, **limits})
 
     @classmethod
     def of(cls, model: OnnxModel) -> "CheckNotes":
@@ -47,7 +49,9 @@ class CheckNotes(NamedTuple):
             saved = json.loads(model.metadata(CHECK_KEY, MAX_OPS_TEXT))
             if saved["version"] == CHECK_VERSION:
                 limits = {name: float(limit) for name, limit in saved["limits"].items()}
-                return cls(report_from_dict(saved["report"]), limits)
+                pairs = saved.get("floors", {})  # earlier files have none
+                floors = {name: Floors(*map(float, pair)) for name, pair in pairs.items()}
+                return cls(report_from_dict(saved["report"]), limits, floors)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
             pass
         return cls()

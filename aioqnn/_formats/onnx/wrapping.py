@@ -31,7 +31,8 @@ def wrapper_of(model: Model | SplitModel, payloads: Sequence[str | Pieces]) -> P
     if graph.rows:
         notes[ROWS_KEY] = graph.rows.to_text()
     limits = {one.info.name: one.limit for one in graph.inputs if one.limit is not None}
-    notes[CHECK_KEY] = CheckNotes(model.accuracy, limits).to_text()
+    floors = {one.info.name: one.floors for one in graph.inputs if one.floors}
+    notes[CHECK_KEY] = CheckNotes(model.accuracy, limits, floors).to_text()
     if isinstance(model, SplitModel):
         return _rewrapped(model, payloads, notes)
     return _wrapped(model, payloads[0], notes)
