@@ -1,6 +1,6 @@
 """The `Runner` of a plain ONNX model whose calls may have shapes that were not compiled ahead.
 
-The CPU answers such a call, while a size for it is compiled in the background. docs/models.md
+The CPU answers such a call, while a size for it is compiled in the background. docs/shapes.md
 states the rules, under "Open dimensions".
 """
 
