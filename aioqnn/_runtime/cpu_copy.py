@@ -103,7 +103,8 @@ class CpuCopy(HostSession):
             if file.has_changed():
                 self.unusable = LostFileError(
                     f"{file.path} has been written over or removed since the load. Load it again, "
-                    "and keep the file for as long as the model is open, or load its bytes."
+                    "and keep the file for as long as the model is open, or load its bytes. To "
+                    "run it without a check, load it with verify=False."
                 )
                 raise LostFileError(*self.unusable.args)
 

@@ -199,8 +199,10 @@ class Jit:
 
         Raises if a check is required, or if the CPU could run it until its file was lost.
         """
+        if self.cpu.is_lost and self.is_checked:
+            raise why
         unchecked = f"The calls of {self.name} cannot be compared with the CPU. {why.args[0]}"
-        if self.policy.check == "required" or (self.cpu.is_lost and self.is_checked):
+        if self.policy.check == "required":
             raise ModelError(f"{unchecked}\nTo run it without a check, load it with verify=False.")
         was_checking, self.checks_calls = self.checks_calls, False
         if was_checking and not self._has_warned_unchecked():

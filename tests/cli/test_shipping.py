@@ -78,6 +78,7 @@ def test_its_zip_loads_without_onnx_and_pads(tmp_path):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.uses_host
 async def test_it_has_its_report_and_refuses_what_float16_cannot_do(folder, anyio_backend):
     async with library.Backend() as backend:
         context = await backend.load(folder)
@@ -130,6 +131,7 @@ def test_a_damaged_manifest_is_refused(aioqnn, folder, change, message):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.uses_host
 async def test_inputs_of_one_size_vouch_for_the_others(tmp_path, anyio_backend):
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["": 18]>
