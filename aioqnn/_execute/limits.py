@@ -4,7 +4,7 @@ Such a model has no original for the CPU to run, so no call of it can be compare
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -39,6 +39,9 @@ class LimitsRunner:
         self._floors = {one.info.name: one.floors for one in ports if one.floors}
         self._limits = dict.fromkeys(self._floors, math.inf) | self._limits
         self._together = {name: one.together for name, one in self._floors.items() if one.together}
+        self._highest_floor = max(
+            (max(one.alone, one.together) for one in self._floors.values()), default=0.0
+        )
         self._is_large = sum(math.prod(self.inputs[name].shape) for name in self._limits) > SMALL
         #: The lowest of the limits, if there are many small inputs: those are quicker to measure as
         #: one array.
@@ -62,31 +65,36 @@ class LimitsRunner:
         except (KeyError, AttributeError, TypeError):  # missing, no array, or not contiguous
             return False
 
-    async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
+    def run(
+        self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
+    ) -> Coroutine[Any, Any, RunResult]:
+        """It returns the inner runner's coroutine, which spares each call one of its own."""
         if type(inputs) is not dict:
             if type(inputs) is np.ndarray and len(self.inputs) == 1:
                 inputs = dict.fromkeys(self.inputs, inputs)
             elif type(inputs) is PreboundInputs:  # a language model's cache, which the graph wrote
-                return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
+                return self._inner.run(call, inputs, raw=raw, out=out, level=level)
             elif isinstance(inputs, Mapping):
                 inputs = dict(inputs)
             elif len(self.inputs) == 1:
                 inputs = dict.fromkeys(self.inputs, inputs)
             else:  # the inner runner raises the right error
-                return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
+                return self._inner.run(call, inputs, raw=raw, out=out, level=level)
         if self._joint_limit is not None and self._passes_jointly(inputs, self._joint_limit):
-            return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
-        magnitudes = {}
+            return self._inner.run(call, inputs, raw=raw, out=out, level=level)
+        needs_check = False
         for name, limit in self._limits.items():
             array = inputs.get(name)
             if type(array) is not np.ndarray or array.size > SMALL or array.dtype.kind != "f":
-                return await self._run_unusual(call, inputs, raw, out, level)
-            if not (magnitude := self._magnitude(array)) <= limit:
-                raise self._refusal(name, magnitude)
-            magnitudes[name] = magnitude
-        if self._floors:
-            self._check_floors(magnitudes)
-        return await self._inner.run(call, inputs, raw=raw, out=out, level=level)
+                return self._run_unusual(call, inputs, raw, out, level)
+            if not self._highest_floor <= self._magnitude(array) <= limit:
+                needs_check = True
+        if needs_check:
+            self._check(self._magnitudes(inputs))
+        return self._inner.run(call, inputs, raw=raw, out=out, level=level)
+
+    def _magnitudes(self, inputs: Mapping[str, Array]) -> dict[str, float]:
+        return {name: self._magnitude(inputs[name]) for name in self._limits}
 
     async def _run_unusual(
         self, call: Call, inputs: dict[str, Any], raw: bool, out: Any, level: int
