@@ -14,10 +14,10 @@ from tests.core.test_many_limits import Inner
 VALUES = np.linspace(-1, 1, 600, dtype="f4").reshape(2, 300)
 
 
-def floors_of(body, names="x", host=(), output="float[2, 300] y"):
+def floors_of(body, names="x", host=(), output="float[2, 300] y", opset=18):
     inputs = ", ".join(f"float[2, 300] {name}" for name in names)
     model = onnx.parser.parse_model(f"""
-        <ir_version: 9, opset_import: ["": 18]>
+        <ir_version: 9, opset_import: ["": {opset}]>
         g ({inputs}) => ({output}) <float bias = {{0.1}}, float gain = {{1000}}> {{ {body} }}""")
     for node in model.graph.node:
         node.name = node.output[0]
@@ -29,6 +29,11 @@ def floors_of(body, names="x", host=(), output="float[2, 300] y"):
 def test_a_square_has_a_floor_above_where_float16_loses_it(body):
     floor = floors_of(body)["x"].alone
     assert 6.1e-5 < floor**2 < 0.01
+
+
+def test_a_model_of_an_early_opset_has_the_same_floor():
+    body = "a = Mul(x, x)  y = Mul(a, gain)"
+    assert floors_of(body, opset=7) == floors_of(body) != {}
 
 
 def test_an_index_has_a_floor_too():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import onnx
+import onnx.version_converter
 from onnx import helper
 
 from ..._model.agreement import MOST_RMS_ERROR, OutputRule, compare_outputs
@@ -28,6 +29,7 @@ _LEAST_ON_HOST = 2.0**-40
 #: With more inputs than this, they are only scaled all together.
 MOST_ONE_BY_ONE = 8
 _SUFFIX = "/aioqnn/"
+_FIRST_WITH_SHRINK = 9  # an opset
 
 
 def input_floors(
@@ -64,7 +66,10 @@ def input_floors(
 
     exact = CpuModel(whole(), graph.folder)
     for lost in _LOST_BELOW:
-        lossy = CpuModel(_losing(whole(), floats, host, lost), graph.folder)
+        try:
+            lossy = CpuModel(_losing(whole(), floats, host, lost), graph.folder)
+        except (CpuError, RuntimeError, onnx.version_converter.ConvertError):
+            return {}  # an error here would cost the model its upper limits too
         if _agree(lossy, exact, rules, quietest):
             break
     else:
@@ -118,6 +123,9 @@ def _losing(
     model: onnx.ModelProto, floats: Collection[str], host: Collection[str], below: float
 ) -> onnx.ModelProto:
     """Change a model so that the `floats` which the backend reads or writes lose small values."""
+    opsets = [one.version for one in model.opset_import if one.domain in ("", "ai.onnx")]
+    if any(one < _FIRST_WITH_SHRINK for one in opsets):
+        model = onnx.version_converter.convert_version(model, _FIRST_WITH_SHRINK)
     nodes: list[onnx.NodeProto] = []
     flushed: dict[str, str] = {}
 
