@@ -1,5 +1,7 @@
 """How small a compiled model's inputs may be: found on the CPU, and then held to by its runner."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,8 @@ from aioqnn import InputError
 from aioqnn._compiler.accuracy.floors import input_floors
 from aioqnn._compiler.graph.model import ModelGraph
 from aioqnn._execute.limits import LimitsRunner
+from aioqnn._formats.onnx.epcontext import CheckNotes
+from aioqnn._formats.onnx.reader import reading
 from tests.core.test_arrays import port
 from tests.core.test_many_limits import Inner
 
@@ -69,3 +73,14 @@ async def test_inputs_may_be_too_small_alone_or_only_together(op, taken, refused
     for pair in refused:
         with pytest.raises(InputError, match="too small"):
             await run(*pair)
+
+
+def test_floors_that_version_1_stored_are_read():
+    report = Path(__file__).with_name("accuracy-v1.json").read_text("utf-8")
+    stored = '"version": 1, "limits": {"x": 128.0}, "floors": {"x": [0.25, 0.5]}'
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], []))
+    model.metadata_props.add(key="aioqnn.check", value=f'{{{stored}, "report": {report}}}')
+    with reading(memoryview(model.SerializeToString()), "model") as read:
+        notes = CheckNotes.of(read)
+    assert notes.limits == {"x": 128}
+    assert (notes.floors["x"].alone, notes.floors["x"].together) == (0.25, 0.5)
