@@ -80,10 +80,10 @@ class _StepInputs:
         self._token, self._place = token.storage_dtype, place.storage_dtype
         self._shapes = token.shape, place.shape
         levels = np.reshape([0.0, _HIDDEN], (1,) * (len(mask.shape) - 1) + (2,))
-        levels = to_storage(levels, mask, f'input "{MASK}"', raw=False, narrow=False).ravel()
+        shown, hidden = to_storage(levels, mask, f'input "{MASK}"', raw=False, narrow=False).ravel()
         is_shown = np.tri(math.prod(mask.shape), k=-1, dtype=bool)
         is_shown[:, -1] = True
-        self._masks = np.where(is_shown, *levels).reshape(-1, *mask.shape)  # by position
+        self._masks = np.where(is_shown, shown, hidden).reshape(-1, *mask.shape)  # by position
 
     def __call__(self, ids: Sequence[int], position: int) -> Tensors:
         return {
