@@ -2,9 +2,12 @@
 
 `calls` compares a guarded call with one that has ``verify=False``, on the conformance backend.
 `starts` compares new processes on the emulator: their first result, and their memory at rest.
+Run it on an idle machine. The compiler's child has a session of its own, and Linux may share the
+processors out by session, so other work slows the child and the provider unequally.
 """
 
 import argparse
+import compileall
 import functools
 import itertools
 import os
@@ -80,6 +83,9 @@ def started(cache: Path, way: str, *more: str) -> tuple[float, list[str]]:
 
 
 def starts(scratch: Path, rounds: int) -> None:
+    # pip has compiled ONNX Runtime's modules. A checkout has no bytecode, and with
+    # PYTHONDONTWRITEBYTECODE set every process would compile aioqnn again.
+    compileall.compile_dir(Path(aioqnn.__file__).parent, quiet=1)
     clock, cpu = ({way: [] for way in WAYS} for _ in range(2))
     for number, (way, expected) in itertools.product(range(rounds), WAYS.items()):
         taken, [line] = started(scratch / f"{way} {number}", way)
