@@ -98,12 +98,19 @@ def starts(scratch: Path, rounds: int) -> None:
             figures = {"ratio": np.median(np.divide(times[way], times["provider"]))}
             figures |= {"seconds": np.median(times[way]), "provider": np.median(times["provider"])}
             report(title, figures, target if times is clock else "")
-    os.environ["AIOQNN_CACHE_DIR"] = str(cache := scratch / "dims 0")
+    # How much freed memory glibc keeps differs from one process to the next.
+    checked, bare = np.transpose([at_rest(scratch / f"dims {number}") for number in range(rounds)])
+    figures = {"ratio": np.median(checked / bare), "worst": max(checked / bare)}
+    figures |= {"checked": np.median(checked), "unchecked": np.median(bare)}
+    report("Memory at rest, and its MB", figures, "<= 1.15, aim 1.02")
+
+
+def at_rest(cache: Path) -> list[float]:
+    """The MB that a new process holds after a comparison, and with ``verify=False``."""
+    os.environ["AIOQNN_CACHE_DIR"] = str(cache)
     for history in histories():
         history.unlink()  # so that the call is compared again, with no compile
-    checked, bare = (int(started(cache, way, "rest")[1][1]) / 1e6 for way in ("dims", "unchecked"))
-    figures = {"ratio": checked / bare, "checked": checked, "unchecked": bare}
-    report("Memory at rest, and its MB", figures, "<= 1.15, aim 1.02")
+    return [int(started(cache, way, "rest")[1][1]) / 1e6 for way in ("dims", "unchecked")]
 
 
 #: Each way to start, and who must give its first result.
@@ -113,7 +120,7 @@ WAYS = {"provider": "QNNExecutionProvider", "no dims": "onnxruntime", "dims": "h
 async def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["calls", "starts"])
-    parser.add_argument("--rounds", type=int, default=2, help="of new processes")
+    parser.add_argument("--rounds", type=int, default=3, help="of new processes")
     arguments = parser.parse_args()
     if "calls" in arguments.parts:
         await calls(scratch)
