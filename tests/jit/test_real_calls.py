@@ -291,12 +291,12 @@ async def test_dropping_the_graph_ends_its_compile(squares, scratch):
     async with aioqnn.Backend() as backend:
         graph = (await backend.load(squares)).graph()
         await graph.execute(values(LOUD))
-        jit = graph._jit
+        jit, report = graph._jit, graph._jit.accuracy
         await until(lambda: any(scratch.iterdir()))
         del graph
         gc.collect()
         await until(lambda: not any(scratch.iterdir()) and not backend._engine.table.live)
-        assert jit.accuracy is None
+        assert jit.accuracy is report  # the load's: no later compile has finished
 
 
 async def test_an_index_that_rounding_tips_is_no_fault(tmp_path):
