@@ -55,7 +55,7 @@ async def test_the_cache_is_replaced_and_cleared_under_a_loaded_model(tmp_path, 
     np.testing.assert_allclose(outputs["y"], X @ model.weights["w"], atol=0.01)
     del context, outputs, held
     gc.collect()
-    assert list(folder.iterdir()) == []
+    assert [path.suffix for path in folder.iterdir()] == [".calls"]  # the later call wrote it
 
 
 async def test_a_context_is_saved_over_the_file_that_it_was_loaded_from(tmp_path):

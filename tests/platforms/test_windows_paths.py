@@ -60,7 +60,7 @@ def test_a_user_who_has_everything_in_their_own_folder(home):
     done = python("-m", "aioqnn", *command, PYTHONPATH=search)
     assert done.returncode == 0, done.stderr
     np.testing.assert_allclose(np.load(home / "y.npy"), x @ model.weights["w"], atol=0.05)
-    assert [path.suffix for path in (home / "cache").iterdir()] == [".qnn"]
+    assert sorted(path.suffix for path in (home / "cache").iterdir()) == [".calls", ".qnn"]
     assert list((home / "Temp").glob("aioqnn-*")) == []
     shutil.rmtree(home / "site")  # it is large
 
