@@ -75,7 +75,8 @@ def on_a_stand_in(model, folder, seconds):
     folder.mkdir()
     device = Conformance(install(folder))
     settings = device.environment(f"conformance.hollow({seconds})")
-    return serving([model], "--backend", device.path, **settings)
+    # The check of real calls would find that this device computes nothing, and use the CPU.
+    return serving([model], "--backend", device.path, "--no-verify", **settings)
 
 
 def cpu_ms(process):
