@@ -75,7 +75,11 @@ class Scan:
 
 
 def _joined(first: float, second: float) -> float:
-    """The magnitude of two slices together. It is negative, for narrow, if neither is positive."""
+    """The larger of two slices' peaks, or NaN if either is NaN.
+
+    A negative peak marks values that all lie close to it (see `ranges.NARROW`). The result is
+    negative only if neither peak is positive.
+    """
     if math.isnan(first + second):
         return math.nan
     return max(abs(first), abs(second)) if max(first, second) > 0 else min(first, second)

@@ -36,7 +36,7 @@ def announce(
     if report.culprits:
         raise ModelError(_refusal(report) + (_COMPILE_AGAIN if came_compiled else ""))
     if absurd := next((one for one in report.moved if one.kind == "scale"), None):
-        _logger.warning("%s gives the CPU's answers, which are of no use. %s", report.model, absurd)
+        _logger.warning("%s gives useless answers, as it does on the CPU. %s", report.model, absurd)
     if not report.checked:
         unchecked = " ".join([f"{report.model} is unchecked.", *report.notes[:1]])
         if policy.check == "required":

@@ -203,7 +203,11 @@ class Search:
     def _compare_layers(
         self, batch: Sequence[str], reference: Tensors, actual: Tensors, every_layer: bool
     ) -> SearchResult:
-        """Compare each layer of a batch on equal inputs, and explain those that are wrong."""
+        """Find the wrong layers among tensors that are already computed, with their causes.
+
+        Each layer is compared on equal inputs. With `every_layer`, the result also has the error
+        of each one.
+        """
         comparison = NodeComparison(self._graph, reference, actual)
         why = CauseFinder(self._graph, reference)
         faults: list[Fault] = []
