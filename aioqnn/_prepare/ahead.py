@@ -1,6 +1,7 @@
-"""Compiles a model ahead of time, to be shipped.
+"""Compiles a model ahead of time, so that it can be shipped.
 
-No real call will ever check it, so this is stricter than a load.
+The calls of a compiled model are never compared with the CPU, so this refuses some models that a
+load would accept.
 """
 
 from collections.abc import Mapping, Sequence
@@ -41,9 +42,12 @@ async def compile_ahead(
     *,
     measures_limits: bool = True,
 ) -> Compiled:
-    """Raises `ModelError` unless the result is fit to ship.
+    """Compile and check a model for `target`. Raises `ModelError` unless it is fit to ship.
 
-    The inputs in `options.verify` give the sizes that `dims` leaves open.
+    `dims` gives each open dimension a size or a list of sizes, and `pad` gives inputs the values to
+    pad them with. A dimension that `dims` leaves open gets its sizes from the inputs in
+    `options.verify`. With `measures_limits`, a checked model also records how large and how small
+    each float input may be before float16 spoils the answer.
     """
     found = await offload(identify, source, target, None, options)
     calls, onnx = calls_in(options.verify), found.plain_onnx
@@ -81,11 +85,16 @@ async def compile_ahead(
 
 
 def each_size(model: Compiled) -> Mapping[Size, Model | SplitModel]:
+    """The compiled model of each size. A model with no lists of sizes is under the key ``()``."""
     return model.models if isinstance(model, SizedModel) else {(): model}
 
 
 def _refuse_floats(model: Model | SplitModel, label: str, target: Target) -> None:
-    """A quantized model may leave a few float nodes to the host, but a float model is no use."""
+    """Raise `ModelError` if `target` has only integers, and so leaves much of the work to the host.
+
+    A quantized model may leave a few float nodes to the host, but a float model would be of no use
+    there. `label` names the model in the error.
+    """
     has_floats = any(NO_FLOATS in part.reason for part in host_parts(model))
     if has_floats and host_share(model) > QUIET_SHARE:
         raise ModelError(
@@ -95,6 +104,11 @@ def _refuse_floats(model: Model | SplitModel, label: str, target: Target) -> Non
 
 
 def _refuse_waiting(model: Compiled, *, has_inputs: bool) -> None:
+    """Raise `ModelError` if the check saw wrong results that only real inputs can judge.
+
+    A load would leave that to the model's first real calls. `has_inputs` says whether the user gave
+    any inputs, and only words the error.
+    """
     if model.accuracy and (waiting := model.accuracy.waiting):
         first = str(waiting[0]).removesuffix(f" {waiting[0].remedy}.")
         which = "real inputs of each size" if has_inputs else "real inputs"
@@ -106,7 +120,11 @@ def _refuse_waiting(model: Compiled, *, has_inputs: bool) -> None:
 
 
 def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
-    """The model with the magnitudes at which the CPU saw its inputs take it out of float16."""
+    """Return `model` with the largest and smallest magnitude that float16 allows each float input.
+
+    A child process measures them at each size, by running the original model (`onnx`) on the CPU.
+    `job` holds the dims, target and options that `model` was compiled with.
+    """
     models, calls = dict(each_size(model)), calls_in(job.options.verify)
     wanted = {size: its for size, one in models.items() if (its := _float_inputs(one))}
     if not wanted:
@@ -131,7 +149,10 @@ def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
 
 
 def _float_inputs(model: Model | SplitModel) -> dict[str, bool]:
-    """A float16 model's float inputs, each with whether the NPU reads it as it is given."""
+    """A model's unquantized float inputs, by name. Empty if its NPU does not use float16.
+
+    An input's value is True if it goes straight to the NPU, and False if only the host reads it.
+    """
     if not any(uses_float16(one.info) for one in binaries_of(model)):
         return {}
     model = limited(model, {}, {})
@@ -146,7 +167,10 @@ def _float_inputs(model: Model | SplitModel) -> dict[str, bool]:
 def _at_size(
     model: Compiled, size: Size, dims: Mapping[str, Any], calls: Sequence[Call]
 ) -> tuple[dict[str, int], Sequence[Call]]:
-    """The dims of one size, and the calls that run at it, padded."""
+    """Return the `dims` of one compiled `size` of `model`, and the `calls` that it serves.
+
+    Each call is a dict of input arrays, and is returned padded to that size.
+    """
     if not isinstance(model, SizedModel):
         return dict(dims), calls
     sizes = model.sizes

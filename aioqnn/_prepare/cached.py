@@ -18,7 +18,10 @@ _FINGERPRINT = "fingerprint"
 
 
 class Miss(NamedTuple):
-    """A cache entry that has to be made. No other thread or process is making it meanwhile."""
+    """A cache entry that has to be made, at `path`.
+
+    The entry is locked, so no other thread or process is making it meanwhile.
+    """
 
     path: Path
     #: What the entry holds now, if that is valid but was not enough for `read`.
@@ -33,10 +36,12 @@ class Miss(NamedTuple):
         modules: list[str] | None = None,
         done: Literal["compiled", "checked", "unpacked"] = "compiled",
     ) -> Contents:
-        """Store the entry, and return contents that no longer depend on any scratch files.
+        """Store `contents` as this cache entry, and return contents that need no scratch files.
 
-        `about` is what `aioqnn cache` lists. `modules` are the ones that the child process ran,
-        for the fingerprint. `label` and `done` word the warning if the entry cannot be written.
+        `about` is the description that `aioqnn cache` lists. `modules` names the Python modules
+        that the child process ran, so that the entry is ignored once their code has changed. If the
+        entry cannot be written, a warning says that the model `label` was `done` and could not be
+        kept.
         """
         if modules is not None:
             earlier = self.found.notes[_FINGERPRINT]["modules"] if self.found else []
@@ -54,14 +59,16 @@ def cached(
     fingerprinted: bool = False,
     rebuild: bool = False,
 ) -> T | Later[T]:
-    """Return ``read(entry)`` if the cache has `key`, or else a `Later` that calls `make`.
+    """Return ``read(entry)`` if the cache has `key`, or else deferred work that calls `make`.
 
-    This blocks, so call it on a worker thread, and pass its result to `in_turn`.
+    This blocks, so call it on a worker thread. Pass its result to `in_turn`, which runs deferred
+    work when there is room for another child process.
 
-    `key` is any JSON value that holds everything that the entry depends on. `read` returns None
-    for an entry that is not enough. `make` stores its result with `Miss.keep`, or leaves that out
-    for a result that may be different next time. A `fingerprinted` entry is ignored once the code
-    or the compiler that made it has changed, and with `rebuild` any entry is.
+    `key` is any JSON value that holds everything that the entry depends on. `read` returns None for
+    an entry that lacks what the caller needs. `make` returns the result, and stores it with
+    `Miss.keep` unless it may be different next time. The time of the look-up is added to `stages`.
+    A `fingerprinted` entry is ignored once the code or the compiler that made it has changed, and
+    with `rebuild` any entry is.
     """
     cache.limit()  # so that a bad AIOQNN_CACHE_LIMIT is refused before any work is done
     path = cache.path_of(hashlib.sha256(json.dumps(key).encode()).hexdigest())

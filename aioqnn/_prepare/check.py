@@ -35,9 +35,11 @@ async def check_model(
     pad: Mapping[str, object] | None,
     options: ModelOptions,
 ) -> AccuracyReport:
-    """Compare a model with its own ONNX nodes on the CPU, or with `reference` if there is one.
+    """Compare a model's results on `target` with the CPU's, and return the report.
 
-    `options.verify` is True, or holds the inputs to check with.
+    The CPU runs the ONNX model `reference`, or the model itself if that is None. `dims` gives sizes
+    to open dimensions, and `pad` gives inputs the values to pad them with. `options.verify` holds
+    the inputs to check with, or is True for generated samples.
     """
     if reference is None:
         if (inputs := await offload(_inputs_of, source, target)) is None:
@@ -101,7 +103,12 @@ async def check_model(
 def _sizes_to_check(
     name: str, inputs: list[Value], dims: Dims | None, verify: Verify
 ) -> tuple[list[tuple[Dims | None, Verify]], list[str]]:
-    """The dims of each compile, with its inputs, and notes on the sizes that were chosen."""
+    """Choose the sizes at which to check the model `name`, whose inputs are `inputs`.
+
+    A dimension that `dims` leaves open gets the lengths that it has in the user's inputs
+    (`verify`), or a usual length if there are none. Returns a list with the `dims` and `verify` of
+    each compile, and notes for the report on what was chosen.
+    """
     if not isinstance(dims, Mapping | None):
         return [(dims, verify)], []  # for its error
     given = dict(dims or {})
@@ -129,13 +136,19 @@ def _inputs_of(source: ModelSource, target: Target) -> list[Value] | None:
 
 
 def _own_dims(dims: Dims | None, own: list[Value], others: list[Value]) -> dict[str, Any]:
-    """The dims for the model itself: all but those that only the reference has."""
+    """Return `dims` without the dimensions that only the reference model has.
+
+    `own` are the inputs of the model under check, and `others` are those of the reference.
+    """
     ours, theirs = ({n for value in side for n in dimension_names(value)} for side in (own, others))
     return {name: size for name, size in (dims or {}).items() if name not in theirs - ours}
 
 
 def _sizes_like(model: Model | SplitModel, label: str, inputs: list[Value]) -> dict[str, int]:
-    """The dims that give the reference's `inputs` the same shapes as the compiled model's."""
+    """The dims that give a reference model's `inputs` the shapes of the compiled `model`'s.
+
+    Raises `InputError` if no dims do. `label` names the reference in that error.
+    """
     if isinstance(model, Model) and len(model.graphs) != 1:
         raise InputError(
             f"{model.name} has several graphs, and {label} one. Check each's own file."

@@ -1,6 +1,7 @@
-"""Sends a model with lists in `dims` to `sizes`, and any other to `load`.
+"""Chooses how to prepare a model: at a list of sizes, from a compiled folder, or as one model.
 
-`sizes` is imported only when it is needed, so that loading a context binary stays quick.
+The modules for the first two are imported only when they are needed, so that loading a context
+binary stays quick.
 """
 
 from collections.abc import Mapping
@@ -25,7 +26,11 @@ async def prepare_any(
     options: ModelOptions,
     rebuild: bool = False,
 ) -> Model | SplitModel | SizedModel:
-    """Make a model ready to load, at each size that `dims` lists. Errors of calls use `name`."""
+    """Make the model in `found` ready to load on `target`, at each size that `dims` lists.
+
+    `name` is what the errors of its calls will call the model. `pad` gives inputs the values to pad
+    them with, and needs a list of sizes. With `rebuild`, the cache's entry is ignored.
+    """
     if isinstance(dims, Mapping) and any(map(is_list, dims.values())):
         await import_off_loop([f"{__package__}.sizes"])
         from .sizes import prepare_sizes

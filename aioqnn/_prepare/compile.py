@@ -36,7 +36,11 @@ _ROWS = "rows"  # the entry's note on whether the rows of a batch are independen
 
 
 class CompileInput(NamedTuple):
-    """A model that has to be compiled. The fields after `format` are for plain ONNX only."""
+    """A model that has to be compiled: its source and format.
+
+    For plain ONNX it also has what was read from the file, such as its inputs, outputs and files of
+    weights.
+    """
 
     source: Source
     format: Format
@@ -54,6 +58,10 @@ class CompileInput(NamedTuple):
 
     @classmethod
     def of_onnx(cls, source: Source, model: OnnxModel) -> "CompileInput":
+        """Describe the plain ONNX `model`, read from `source`, and find its files of weights.
+
+        Raises `ModelError` if one of those files is missing, too short, or only a placeholder.
+        """
         weights = {}
         for name, size in model.weight_files().items():
             weights[name] = file = source.beside(name, "weights")
@@ -80,7 +88,7 @@ class CompileInput(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    """A compiled model as the cache holds it, and what the checks have found of it."""
+    """A compiled model as the cache holds it, with the record of its accuracy checks."""
 
     contents: Contents
     record: Record
@@ -101,9 +109,11 @@ def compiled(
     rebuild: bool,
     stages: Stages,
 ) -> Model | SplitModel | Later[Model | SplitModel]:
-    """The model from the cache, or the work that compiles or checks it. This blocks.
+    """Return the model `given`, compiled for `target` at `dims`, if the cache has it. This blocks.
 
-    `digest` is the source's SHA-256, if that is known already.
+    If it still has to be compiled or checked, this returns that work as a `Later`, for `in_turn` to
+    run. `digest` is the source's SHA-256, or None if that is not known yet. With `rebuild`, the
+    cache's entry is ignored. The time of each step is added to `stages`.
     """
     source, is_onnx = given.source, given.format == "ONNX"
     if given.format == "model library" and source.path is None:
@@ -142,7 +152,10 @@ def compiled(
 
 
 def cache_key(given: CompileInput, digest: str, job: Job) -> list[object]:
-    """Everything that the compiled model depends on."""
+    """A compiled model's key in the cache: a JSON value with everything that it depends on.
+
+    `digest` is the SHA-256 of the model's file, and `job` has the target, dims and options.
+    """
 
     def content(path: str | os.PathLike[str]) -> str:
         return cache.sha256_of(Source.of(path)) if os.path.isfile(path) else os.fspath(path)
@@ -168,7 +181,11 @@ def _model(
     result: Compiled,
     stages: Stages,
 ) -> Model | SplitModel:
-    """Describe a cache entry as a model that is ready to load."""
+    """Turn the cache entry `result`, compiled from `given`, into a model that is ready to load.
+
+    The model carries the timings in `stages`, and the report of the accuracy check that `request`
+    asked for. `request` is None if no check was wanted.
+    """
     name, quantized = given.source.name, given.quantized_inputs
     model = model_of(result.contents, name, target.system_library)
     rows = rules = accuracy = None
@@ -195,13 +212,18 @@ def _model(
 
 
 def _rows_in(notes: Mapping[str, Any]) -> Evidence:
+    """What a cache entry's `notes` say on whether the rows of a batch are independent."""
     return Evidence.from_text(notes.get(_ROWS, ""), Evidence(None, "its cache entry does not say"))
 
 
 def _compile_and_keep(
     given: CompileInput, job: Job, request: CheckRequest | None, miss: Miss, stages: Stages
 ) -> Compiled:
-    """Compile the model, or only check the one that the cache has, and store the result."""
+    """Have a child compile the model `given` as `job` says, and store it as cache entry `miss`.
+
+    `request` is the accuracy check to run, or None for no check. If the entry already holds the
+    model, the child starts by checking that one. The time of each step is added to `stages`.
+    """
     with child.scratch_folder() as scratch:
         with stages.timing("compile"):
             job = job._replace(source=job.source.on_disk(scratch))
@@ -237,7 +259,12 @@ def _compile_and_keep(
 def _compile_onnx(
     job: Job, request: CheckRequest | None, found: Contents | None, scratch: Path, stages: Stages
 ) -> Compiled:
-    """Have a child check what was `found` in the cache, and compile only if it has to."""
+    """Have a child compile an ONNX model, and run the accuracy check `request` if there is one.
+
+    `found` is the cache's entry for the model, if it has one. The child then checks that, and
+    compiles only if it has to. It works in the folder `scratch`, and its timings are added to
+    `stages`.
+    """
     earlier, notes = None, dict(found.notes if found else {})
     if found:
         model = model_of(found, job.source.name, job.target.system_library)
@@ -259,7 +286,10 @@ def _compile_onnx(
 
 
 def _compose(job: Job, is_dlc: bool, scratch: Path, stages: Stages) -> Compiled:
-    """Have a child compile a DLC file or a model library."""
+    """Have a child compile a DLC file, or a model library if not `is_dlc`, to a context binary.
+
+    The binary is written in the folder `scratch`, and the child's timings are added to `stages`.
+    """
     arguments = job.source.path, is_dlc, job.label, job.target, scratch / BINARY
     doing = f"compile {job.label}"
     graphs, timings = child.run(scratch, doing, "aioqnn._compiler.dlc:compose", *arguments)

@@ -1,7 +1,8 @@
-"""The one model in a downloaded ZIP archive, or in the folder that it unpacks to.
+"""Finds the one model in a downloaded ZIP archive, or in the folder that it unpacks to.
 
-A ZIP's model is unpacked into one entry of the cache, laid out as a model of parts is. So it is
-evicted, cleared and held open like any other, and no name in the archive names a file there.
+A ZIP's files are unpacked into one entry of the cache, which is a single file. So they are evicted,
+cleared and held open like any compiled model, and no name from the archive is used as a path in the
+cache.
 """
 
 import posixpath
@@ -55,7 +56,11 @@ def in_folder(folder: Path) -> Source:
 
 
 def in_zip(source: Source, digest: str | None, stages: Stages) -> Source:
-    """The one model in a ZIP archive. `digest` is the archive's SHA-256, if that is known."""
+    """Unpack the ZIP archive `source` into the cache if need be, and return the model in it.
+
+    Raises `ModelError` if it holds no model, or several. `digest` is the archive's SHA-256, or None
+    if that is not known yet. The time of each step is added to `stages`.
+    """
 
     def unpack(miss: Miss) -> Contents:
         with stages.timing("store"):
@@ -78,9 +83,11 @@ def in_zip(source: Source, digest: str | None, stages: Stages) -> Source:
 
 
 def _choose(names: Iterable[str], file: Callable[[str], Source], what: str, unpack: str) -> str:
-    """Pick the one model among files. A .bin file that an ONNX model names is part of that model.
+    """Return the one of the files `names` that is the model. `file` gives the source for a name.
 
-    `what` and `unpack` are phrases for the error if there is none, or several.
+    A .bin file that an ONNX model refers to counts as part of that model. If there is no model, or
+    several, this raises `ModelError`. Its message starts with `what`, such as "x.zip is a ZIP
+    archive", and `unpack` is the advice to unpack it, or is empty for a folder.
     """
     names = list(names)
     found = candidates_among(names, what, unpack)
@@ -95,7 +102,12 @@ def _choose(names: Iterable[str], file: Callable[[str], Source], what: str, unpa
 
 
 def candidates_among(names: list[str], what: str, unpack: str) -> list[str]:
-    """The files that may be the model, refusing what their names alone rule out."""
+    """Return the files among `names` that may be the model, judging by their names alone.
+
+    Raises `ModelError` if the names show no model, several models or a language model. Its message
+    starts with `what`, such as "x.zip is a ZIP archive", and `unpack` is the advice to unpack it,
+    or is empty for a folder.
+    """
     names = [name for name in names if not is_clutter(name)]
     if config := next((one for one in names if posixpath.basename(one) in _LANGUAGE_MODELS), None):
         raise ModelError(
@@ -129,7 +141,11 @@ def _is_a_model(source: Source) -> bool:
 
 
 def _files_of(model: Source, folder: str, names: Collection[str]) -> dict[str, str]:
-    """Match each file that a model in `folder` refers to with the one of `names` that it is."""
+    """Find the files that `model` refers to, such as weights, among a download's paths `names`.
+
+    `folder` is the model's own folder in the download. The result maps each path that the model
+    gives to its match in `names`, and leaves out those that have none.
+    """
     found: dict[str, str] = {}
     for wanted in files_named_in(model):
         places = (plain_path(posixpath.join(folder, one)) for one in spellings(wanted))
@@ -139,7 +155,10 @@ def _files_of(model: Source, folder: str, names: Collection[str]) -> dict[str, s
 
 
 def files_named_in(source: Source) -> set[str]:
-    """The other files of an ONNX model or a manifest, by their paths from its folder."""
+    """The files that an ONNX model or a compiled folder's manifest names, as relative paths.
+
+    These are weights, context binaries and the models of each size. Other formats refer to none.
+    """
     with source.open() as view:
         if (kind := recognise(view, source.label)) == "manifest":
             return set(map(plain_path, manifest.read_manifest(source).files))
@@ -158,7 +177,7 @@ def _file_named_by(context: Node) -> str | None:
 
 
 def _unpack(source: Source, miss: Miss) -> Contents:
-    """Unpack a ZIP archive into one cache entry."""
+    """Unpack the ZIP archive `source` into the cache entry `miss`, and return its contents."""
     label = source.label
     with source.open() as view, zips.opened(view, label) as archive:
         members = [one for one in archive.infolist() if not one.filename.endswith("/")]
@@ -176,7 +195,10 @@ def _unpack(source: Source, miss: Miss) -> Contents:
 
 
 def unpack_to(folder: Path, source: Source, marker: str) -> Path | None:
-    """Unpack the ZIP's folder that holds the file `marker`, and give it. None if none does."""
+    """Unpack the file named `marker` in the ZIP `source`, and those beside it, into `folder`.
+
+    Returns `folder`, or None if the archive does not hold exactly one file of that name.
+    """
     with source.open() as view, zips.opened(view, source.label) as archive:
         members = [one for one in archive.infolist() if not one.filename.endswith("/")]
         named = {_inside(zips.name_of(one), source.label): one for one in members}
@@ -195,6 +217,7 @@ def unpack_to(folder: Path, source: Source, marker: str) -> Path | None:
 
 
 def _check_limits(members: list[zipfile.ZipInfo], source: Source) -> None:
+    """Raise `ModelError` if a ZIP's `members` are too many, too large or unreadable."""
     size = sum(one.file_size for one in members)
     most = min(MAX_SIZE, max(_SMALL, MAX_GROWTH * source.size))
     if len(members) > MAX_FILES:
@@ -212,9 +235,9 @@ def _check_limits(members: list[zipfile.ZipInfo], source: Source) -> None:
 
 
 def _inside(name: str, label: str) -> str:
-    """Normalize a name from an archive, refusing one that could lead out of its folder.
+    """Normalize a file's `name` from the archive `label`, refusing one that leaves its folder.
 
-    The compiler gets the model's files under these names, in a scratch folder.
+    That matters because the compiler gets the model's files under these names, in a scratch folder.
     """
     plain, parts = plain_path(name), name.replace("\\", "/").split("/")
     # Any part may be the first of a path from the model's folder, and so name a drive.

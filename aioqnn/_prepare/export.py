@@ -26,17 +26,21 @@ async def export(
     format: Literal["binary", "onnx"],
     embed: bool | None = None,
 ) -> tuple[Path, ...]:
-    """Write the bare context binary, or an EPContext model, and give the files written.
+    """Write a compiled model to `path`, and return the files that were written, with `path` first.
 
-    An EPContext model keeps the interface and the ops' names. Unless ``embed`` says otherwise,
-    it holds a binary of up to 1 GB, and has a larger one beside it as ``<stem>_qnn.bin``. Those of
-    further parts are ``<stem>_qnn_2.bin`` and so on.
+    `format` is "binary" for the bare context binary, or "onnx" for an EPContext model, which also
+    keeps the names of inputs, outputs and ops. `embed` says whether that model holds its binaries.
+    By default it holds up to 1 GB, and it never holds nearly 2 GB. Otherwise they go beside it, as
+    ``<stem>_qnn.bin``, ``<stem>_qnn_2.bin`` and so on.
     """
     return await offload(_export, model, Path(path), format, embed)
 
 
 def manifest_beside(path: Path) -> Path:
-    """The manifest of the files that are named after `path`."""
+    """The path of the manifest that lists the files of a model that is compiled to `path`.
+
+    It is in the same folder, and has the same stem.
+    """
     return path.with_name(path.stem + manifest.SUFFIX)
 
 
@@ -46,7 +50,10 @@ async def write_manifest(
     model: Model | SplitModel | SizedModel,
     written: Mapping[Size, Sequence[Path]],
 ) -> None:
-    """Write a compiled folder's manifest. `written` holds the files of each size."""
+    """Write the manifest that lets a folder of compiled files load as one model, called `name`.
+
+    `written` holds the files that each size of `model` was written to, with its main file first.
+    """
     models = {size: files[0].name for size, files in written.items()}
     names = [file.name for files in written.values() for file in files]
     made = manifest.Manifest(name, Sizes(name, {}, {}, {}), models, names, {}, {}, model.accuracy)
@@ -92,7 +99,7 @@ def _export(
 
 
 def write_files(files: Mapping[Path, Iterable[Any]]) -> None:
-    """Write each file whole, from its chunks, or not at all. This blocks."""
+    """Write each path in `files` from its chunks of bytes, whole or not at all. This blocks."""
     for target, chunks in files.items():
         try:
             with replacing(target) as file:

@@ -13,7 +13,10 @@ from .load import Found, examine, prepare
 async def prepare_folder(
     found: Found, target: Target, name: str, options: ModelOptions
 ) -> Model | SplitModel | SizedModel:
-    """Prepare each size that the manifest in `found` lists. Errors of calls will use `name`."""
+    """Make a folder from ``aioqnn compile`` ready to load, at each size that its manifest lists.
+
+    `found` holds that manifest. `name` is what the errors of its calls will call the model.
+    """
     assert found.manifest
     source, manifest = found.manifest
 
@@ -45,6 +48,10 @@ def _named(model: Model | SplitModel, name: str) -> Model | SplitModel:
 def _check_is_of_size(
     model: Model | SplitModel, size: Size, manifest: Manifest, source: Source
 ) -> None:
+    """Raise `ModelError` unless `model`'s inputs have the shapes of `size` in `manifest`.
+
+    `source` is the manifest's file, which the error names.
+    """
     graph = model if isinstance(model, SplitModel) else model.graphs[0]
     shapes = {port.info.name: port.info.shape for port in graph.inputs}
     lengths = dict(zip(manifest.sizes.lists, size, strict=True))

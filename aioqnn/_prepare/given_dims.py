@@ -1,4 +1,4 @@
-"""Sizes for open dimensions, from the inputs that a model is checked or compiled with."""
+"""Works out sizes for a model's open dimensions from the inputs that it is checked with."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,9 +20,11 @@ Call = Mapping[str, Any]
 def by_lengths(
     label: str, inputs: Sequence[Value], dims: Mapping[str, Any], calls: Sequence[Call]
 ) -> list[tuple[dict[str, int], list[Call]]]:
-    """The calls, grouped by their lengths in the dimensions that `dims` leaves open.
+    """Group `calls` by their lengths in the dimensions that `dims` leaves open.
 
-    The groups are in ascending order.
+    Each call is a dict of input arrays. Returns a pair for each group, in ascending order: the
+    length of each such dimension, and the calls that have those lengths. `inputs` describes the
+    model's inputs, and `label` names it in errors.
     """
     groups: dict[tuple[tuple[str, int], ...], list[Call]] = {}
     for call in calls:
@@ -35,6 +37,11 @@ def by_lengths(
 def _lengths(
     label: str, inputs: Sequence[Value], dims: Mapping[str, Any], call: Call
 ) -> dict[str, int]:
+    """The length that `call`'s arrays have in each dimension of `inputs` that `dims` leaves open.
+
+    Raises `InputError` if an array is missing or misshapen, or if two disagree. `label` names the
+    model.
+    """
     found: dict[str, tuple[int, str]] = {}
     for value in inputs:
         names = dimension_names(value)
@@ -61,7 +68,12 @@ def _lengths(
 def dims_for(
     label: str, inputs: Sequence[Value], dims: Mapping[str, Any], calls: Sequence[Call]
 ) -> dict[str, Any]:
-    """`dims`, with the length of each open dimension in `calls`, or the list of its lengths."""
+    """Return `dims`, completed with the lengths that `calls` give the open dimensions of `inputs`.
+
+    Each call is a dict of input arrays. A dimension whose length differs between calls gets a
+    sorted list. Raises `InputError` if that makes too many sizes to compile. `label` names the
+    model in errors.
+    """
     seen: dict[str, set[int]] = {}
     for lengths, _ in by_lengths(label, inputs, dims, calls):
         for name, length in lengths.items():

@@ -30,6 +30,8 @@ MAIN_MODEL = ("model.onnx", "onnx/model.onnx")
 
 
 class Address(NamedTuple):
+    """A file or folder in a repository on Hugging Face. A `revision` of None is the main branch."""
+
     repository: str
     revision: str | None
     path: str  # empty for the whole repository
@@ -40,7 +42,7 @@ class Address(NamedTuple):
 
 
 def address_of(given: object) -> Address | None:
-    """The place on the hub that a source names, or None if it is a local path or bytes."""
+    """Parse an ``hf://`` name. Returns None for anything else, such as a local path or bytes."""
     if not isinstance(given, str | os.PathLike):
         return None
     if not (scheme := _SCHEME.match(text := os.fsdecode(given))):
@@ -73,13 +75,14 @@ def local_folder(
     given: str | os.PathLike[str],
     wanted: Iterable[str | Sequence[str]] | Callable[[list[str]], Iterable[str]],
 ) -> Path:
-    """The absolute path of a folder. Of one on the hub, the `wanted` files are downloaded first.
+    """The absolute path of the folder `given`. For an ``hf://`` name, `wanted` is downloaded first.
 
         local_folder(folder, ["config.json", "tokenizer*.json", ("model.onnx", "onnx/model.onnx")])
 
-    Each item is a pattern for paths from the folder, in which ``*`` does not match a slash. Of a
-    tuple of patterns, the first that matches counts. One that matches nothing is no error. `wanted`
-    may also be a function that picks among the paths. An ONNX file's weights come with it.
+    Each item of `wanted` is a pattern for paths from the folder, in which ``*`` does not match a
+    slash. Of a tuple of patterns, the first that matches counts. An item that matches nothing is no
+    error. `wanted` may also be a function that picks among the paths. An ONNX file's weights come
+    with it.
     """
     if (address := address_of(given)) is None:
         return Path(os.path.abspath(os.path.expanduser(given)))
@@ -103,6 +106,10 @@ def _matching(names: list[str], wanted: Iterable[str | Sequence[str]]) -> Iterat
 
 
 def _with_its_files(address: Address, name: str) -> Path:
+    """Download the file `name` from the repository of `address`, and the files that it refers to.
+
+    Returns the local path of `name`.
+    """
     path = _download(address, name)
     if name.lower().endswith((".onnx", manifest.SUFFIX)):
         for other in sorted(files_named_in(Source.of_file(path))):
@@ -119,7 +126,10 @@ def _download(address: Address, name: str) -> Path:
 
 
 def _names_under(address: Address) -> list[str]:
-    """The files of a folder, by their paths from it. There are none under a file."""
+    """List the files in the hub's folder `address` and its subfolders, as paths from that folder.
+
+    The list is empty if `address` is a file.
+    """
     repository, revision, path = address
     with _client(address) as hub:
         try:
@@ -142,7 +152,7 @@ def _names_under(address: Address) -> list[str]:
 
 @contextmanager
 def _client(address: Address) -> Iterator[Any]:
-    """`huggingface_hub`, with its errors turned into ours."""
+    """Yield the `huggingface_hub` module, and turn its errors into `ModelError` about `address`."""
     try:
         import huggingface_hub
         from huggingface_hub import errors

@@ -37,7 +37,11 @@ _SCHEMES = {
 
 @dataclass(frozen=True)
 class GraphInfo:
-    """A graph of a model. ``native_name`` is its name inside the context binary."""
+    """One graph of a `ModelInfo`: its name, its inputs and outputs, and the parts that it runs in.
+
+    ``native_name`` is its name inside the context binary. That is empty for plain ONNX, and for a
+    model of several parts.
+    """
 
     name: str
     native_name: str
@@ -48,15 +52,17 @@ class GraphInfo:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A model.
+    """What `aioqnn.inspect` says of a model: its format, its graphs and what it was compiled for.
 
-    ``size`` is that of its context binaries, in bytes, and ``sdk`` the QAIRT that compiled it.
-    ``soc`` (such as ``"SC8380XP"``) and ``architecture`` (the Hexagon version, such as 73) are
-    ``None`` where the binary does not say.
+    ``size`` is that of its context binaries, in bytes, and ``sdk`` is the version of Qualcomm's SDK
+    that compiled it. ``soc`` (such as ``"SC8380XP"``) and ``architecture`` (the Hexagon version,
+    such as 73) are ``None`` where the binary does not say.
 
-    Plain ONNX is for no backend yet, so those fields are empty, and an open dimension is a name
-    in its shapes. It alone has ``dims`` (a usual size for each of those), ``ops`` (how many of
-    each type), ``quantization`` and ``command``, which would load it.
+    A plain ONNX model is not compiled for any backend yet, so the fields about the backend are
+    empty, and ``size`` is that of its files. An open dimension appears in its shapes as a name.
+    Four fields are filled only for plain ONNX: ``dims`` (a usual size for each open dimension),
+    ``ops`` (the number of nodes of each type), ``quantization`` (the scheme, or ``None`` for a
+    float model) and ``command`` (an ``aioqnn bench`` command line that would load it).
     """
 
     name: str
@@ -131,7 +137,7 @@ def plain_info(source: Source) -> ModelInfo:
 
 
 def _with_names(value: Value) -> Value:
-    """An input with each open dimension named as ``dims`` calls it."""
+    """Return the input `value` with each open axis under the name that ``dims=`` knows it by."""
     axes = zip(dimension_names(value), value.shape or (), strict=True)
     return value._replace(shape=tuple(name or size for name, size in axes))
 

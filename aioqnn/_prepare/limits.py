@@ -1,4 +1,4 @@
-"""Which inputs of a model that came compiled are limited to what float16 can hold."""
+"""Marks the inputs of an already compiled model with the magnitudes that float16 allows them."""
 
 from collections.abc import Mapping
 
@@ -17,10 +17,11 @@ _FIRST_WITH_FLOATS = 69
 def limited(
     model: Model | SplitModel, measured: Mapping[str, float], floors: Mapping[str, Floors]
 ) -> Model | SplitModel:
-    """Set `Port.limit` on each input that the NPU holds in float16.
+    """Return `model` with a largest magnitude set on each input that the NPU holds in float16.
 
-    `measured` has the limits that were found when the model was compiled, which take precedence.
-    `floors` were found then too.
+    That limit is float16's largest value, unless `measured` has one for the input's name. `floors`
+    has the smallest magnitudes that inputs may have, also by name. Both were found when the model
+    was compiled.
     """
 
     def with_limit(port: Port, is_in_float16: bool) -> Port:
@@ -48,5 +49,6 @@ def limited(
 
 
 def uses_float16(info: BinaryInfo) -> bool:
+    """Whether a context binary is for an NPU that has floats, which it computes as float16."""
     architecture = info.architecture or architecture_of(info.soc or 0)
     return info.backend_id == BACKEND_IDS["htp"] and (architecture or 0) >= _FIRST_WITH_FLOATS

@@ -46,7 +46,11 @@ async def prepare(
     options: ModelOptions = DEFAULTS,
     rebuild: bool = False,
 ) -> Model | SplitModel:
-    """Validate a model, and compile it if need be. ``rebuild`` ignores its cache entry."""
+    """Make a model ready to load on `target`: validate it, and compile it if need be.
+
+    `dims` gives one size to each open dimension, and `sha256` is the checksum that the file must
+    have. With `rebuild`, the model's cache entry is ignored.
+    """
 
     def work() -> Prepared:
         found = source if isinstance(source, Found) else identify(source, target, sha256, options)
@@ -68,7 +72,11 @@ async def prepare(
 def identify(
     source: ModelSource, target: Target, sha256: str | None, options: ModelOptions
 ) -> "Found":
-    """Find the model's file and say what it is, refusing one that is not whole. This blocks."""
+    """Find the model's file in `source`, and recognise its format. This blocks.
+
+    It refuses a file that does not match `sha256`, that looks like an unfinished download, or that
+    cannot be checked as `options` demand.
+    """
     given, digest = model_in(source, sha256, stages := Stages())
     found, policy = examine(given, target.soc_name), options.policy
     found.digest, found.stages, found.is_vouched = digest, stages, sha256 is not None
@@ -84,7 +92,10 @@ def identify(
 
 
 class Found:
-    """What a source turned out to be: a binary, an EPContext model, or a model to compile."""
+    """A model whose format has been recognised, with the other files that belong to it.
+
+    It is a context binary, an EPContext model, or a model that has yet to be compiled.
+    """
 
     def __init__(
         self,
@@ -99,11 +110,12 @@ class Found:
     ) -> None:
         self.source, self.format, self.wrapper = source, format, wrapper
         self.compile_input = compile_input
-        #: The same, if it is an ONNX model that is not compiled yet.
+        #: `compile_input` if the model is plain ONNX, and otherwise None.
         self.plain_onnx = compile_input if format == "ONNX" else None
         self.binaries = [source] if format == "context binary" else binaries
         self.weights, self.notes = weights, notes
-        #: If a manifest was given: its file and its content. The rest is then of its largest size.
+        #: For a compiled folder: the manifest's file and its content. The other attributes then
+        #: describe the model's largest size.
         self.manifest: tuple[Source, Manifest] | None = None
         #: From `identify`: its SHA-256 if known, whether the user gave that, and the steps so far.
         self.digest: str | None = None
@@ -111,9 +123,10 @@ class Found:
         self.stages: Sequence[Stage] = ()
 
     def check_finished(self, *, only_warn: bool = False) -> None:
-        """Refuse a binary or weights that end in many zeros, as an interrupted download does.
+        """Raise `ModelError` if a binary or weights end in many zeros, as a cut-off download does.
 
-        A SHA-256 vouches for the file or ZIP that was named, and not for the files beside it.
+        With `only_warn` it warns instead. A file whose SHA-256 the user gave is trusted. That
+        covers the file or ZIP that was named, and not the files beside it.
         """
         files = [(one, _SUSPECT_ZEROS) for one in self.binaries]
         files += [(one, _SUSPECT_ZEROS_IN_WEIGHTS) for one in self.weights]
@@ -135,7 +148,13 @@ class Found:
         dims: Mapping[str, int] | None = None,
         policy: Policy = _TO_DESCRIBE,
     ) -> Prepared:
-        """Describe a model that came compiled, and check it against `target` if there is one."""
+        """Read a model that came compiled, and check that it fits `target` if there is one.
+
+        `system_library` is the path of QNN's System library, which reads context binaries. `dims`
+        gives sizes to the open dimensions of host parts. `policy` says whether host parts are
+        allowed, and whether inputs get float16's limits. If a binary looks damaged, this returns a
+        `Later`: deferred work that first tries the binary in a child process.
+        """
         suspects = [one for one in self.binaries if self._is_suspect(one, target)]
 
         def info_of(binary: Source) -> BinaryInfo:
@@ -162,13 +181,17 @@ class Found:
         return Later(self, described) if suspects else described()
 
     def _label(self, binary: Source) -> str:
-        """What errors call one of the binaries."""
+        """The name that errors use for `binary`, which is one of this model's context binaries."""
         is_own = (binary.path, binary.member) == (self.source.path, self.source.member)
         is_embedded = self.format == "ONNX" and is_own
         return f"the binary in {binary.label}" if is_embedded else binary.label
 
     def _is_suspect(self, binary: Source, target: Target | None) -> bool:
-        """Whether a binary may be an unfinished download, so that a child should try it first."""
+        """Whether `binary` may be an unfinished download, so that a child should try it first.
+
+        Raises `ModelError` if an EPContext model holds something that is no context binary.
+        `target` only words errors.
+        """
         label, soc = self._label(binary), target.soc_name if target else None
         with binary.open() as view:
             if self.format == "ONNX" and (kind := recognise(view, label, soc)) != "context binary":
@@ -187,7 +210,12 @@ def _split(
     on_host: bool,
     to_run: bool,
 ) -> SplitModel:
-    """Read an EPContext model of several parts. Host parts are refused unless `on_host`."""
+    """Read the EPContext model of several parts in `source`.
+
+    `describe` reads the description of each context binary in it. `dims` gives sizes to its open
+    dimensions. Host parts are refused unless `on_host` is true. `to_run` is False if the model is
+    only inspected, and will not be loaded.
+    """
     from .._formats.onnx.epcontext import Binaries
     from .._formats.onnx.reader import reading
     from .._formats.onnx.split import read_split
@@ -211,7 +239,11 @@ def _split(
 
 
 def examine(source: Source, soc: str | None, *, is_compiled: bool = False) -> Found:
-    """Identify a model's format, and find the other files that belong to it. This blocks."""
+    """Recognise a model's format, and find the other files that belong to it. This blocks.
+
+    `soc` is the name of the chip in use, if known, for the advice in errors. With `is_compiled`,
+    the source must be an EPContext model, as the files in a compiled folder are.
+    """
     with source.open() as view:
         kind = recognise(view, source.label, soc)
         if is_compiled and kind != "ONNX":
@@ -248,6 +280,7 @@ def examine(source: Source, soc: str | None, *, is_compiled: bool = False) -> Fo
 
 
 def _examine_manifest(source: Source, soc: str | None) -> Found:
+    """Read a compiled folder's manifest, and describe the model by the file of its largest size."""
     from .._formats.manifest import file_of, read_manifest
 
     manifest = read_manifest(source)
@@ -257,7 +290,11 @@ def _examine_manifest(source: Source, soc: str | None) -> Found:
 
 
 def _try_first(binary: Source, label: str, system_library: str, target: Target | None) -> None:
-    """Load a binary that looks damaged in a child process, where a crash of QNN does no harm."""
+    """Load a binary that looks damaged in a child process, where a crash of QNN does no harm.
+
+    Raises `ModelError`, which calls the binary `label`, if that fails. With no `target`, the child
+    only reads its description, with the QNN System library at the path `system_library`.
+    """
     from .._subprocess import run as child
 
     suspicion = f"{label} {_UNFINISHED}"

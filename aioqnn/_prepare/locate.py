@@ -11,9 +11,11 @@ from ..errors import InputError
 
 
 def model_in(source: ModelSource, sha256: str | None, stages: Stages) -> tuple[Source, str | None]:
-    """The model that is given, or is in the ZIP or folder that is, and its SHA-256 if known.
+    """Find the model in `source`: a file, bytes, a folder, a ZIP archive or an ``hf://`` name.
 
-    For a ZIP, `sha256` is that of the archive.
+    If `sha256` is given, the file must match it, and for a ZIP the archive must. The time of each
+    step is added to `stages`. Returns the model's source and its SHA-256, which is None if it was
+    not computed.
     """
     if isinstance(source, str | os.PathLike) and os.fsdecode(source).startswith("hf:"):
         from . import hub

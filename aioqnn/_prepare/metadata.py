@@ -1,4 +1,4 @@
-"""What a model's author noted in it, such as the names of its classes."""
+"""Reads the metadata that a model's author stored in it, such as the names of its classes."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +13,10 @@ _LONGEST_VALUE = 1 << 20
 
 
 def metadata_of(path: Path) -> dict[str, str]:
-    """An ONNX model's ``metadata_props``, without aioqnn's own. Other formats have none. Blocks."""
+    """Read the ``metadata_props`` of the ONNX model at `path`, without those that aioqnn wrote.
+
+    The result is empty for other formats, and for a file that cannot be read. This blocks.
+    """
     if path.is_fifo():  # the load has emptied it
         return {}
     with (

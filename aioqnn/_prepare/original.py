@@ -56,6 +56,11 @@ class Original(NamedTuple):
         dims: OpenDims,
         options: ModelOptions,
     ) -> "Original":
+        """Keep the model `onnx`, holding its files so that they can be read after they are removed.
+
+        `digest` is the SHA-256 of its file, or None if that is not known yet. `dims` says which
+        shapes its calls may have, and `target` and `options` are for its later compiles.
+        """
         source = onnx.source
         digest = digest or cache.sha256_of(source)
         key = cache_key(onnx, digest, Job(source, source.label, dims.fixed, target, options))
@@ -90,7 +95,7 @@ class Original(NamedTuple):
         return HostPart(self.held, (*self.inputs,), (*self.outputs,), (*ops,), ops, "")
 
     def given_inputs(self) -> list[Tensors]:
-        """Copies of the inputs that the user gave as `verify`."""
+        """Copies of the inputs that the user gave as `verify`: a dict of arrays for each call."""
         return cast_inputs(self.options.verify, self.onnx.source.label, self.onnx.inputs)
 
     def read_history(self) -> History:
@@ -103,14 +108,23 @@ class Original(NamedTuple):
     def compiled(
         self, dims: Mapping[str, int], options: ModelOptions, rebuild: bool = False
     ) -> Model | SplitModel | Later[Model | SplitModel]:
-        """One size from the cache, or the work that compiles and checks it."""
+        """Return the model compiled at `dims` and checked as `options` say, if the cache has it.
+
+        Otherwise this returns a `Later`: deferred work that compiles and checks it. With `rebuild`,
+        the cache's entry is ignored.
+        """
         onnx = self._readable()
         return compiled(onnx, self.target, dims, options, self.digest, rebuild, Stages())
 
     def flexibility(
         self, lengths: Lengths, inputs: Tensors | None, *, may_slice: bool
     ) -> Later[Flexibility]:
-        """The work that finds whether calls like this one may be padded, or run in slices."""
+        """Return deferred work that finds whether padding or slicing a call changes its answer.
+
+        The work runs the model on the CPU in a child process. It starts from one call, whose open
+        dimensions have `lengths`, and whose arrays are `inputs` (None for generated samples).
+        Running a batch in slices of rows is considered only if `may_slice`.
+        """
 
         # The backend takes a multiple of a batch only where every tensor has rows.
         may_slice &= all(len(one.shape) > 1 for one in self.outputs.values())
@@ -130,7 +144,7 @@ class Original(NamedTuple):
         return Later(self.history_path, work)
 
     def _readable(self) -> CompileInput:
-        """The model's files, or the copies that this holds if they have changed or gone."""
+        """The model to compile from: the user's files, or the held copies if the files changed."""
         onnx = self.onnx
         try:
             for file in onnx.files:
@@ -145,13 +159,18 @@ class Original(NamedTuple):
 
 
 def _held(file: Source) -> Source:
+    """A source that outlasts the removal of `file`: a copy if it is small, or the open file."""
     if file.path is None or file.size > _SMALL_FILE:
         return file.held()
     return Source.of(b"".join(file.chunks()))
 
 
 def open_dims(onnx: CompileInput, name: str, dims: Any, pad: object) -> OpenDims:
-    """Work out which shapes a model's calls may have, from its file and the user's `dims`."""
+    """Work out which shapes a model's calls may have, from its file and the user's `dims`.
+
+    `pad` gives inputs the values to pad them with. Raises `InputError` if either argument does not
+    fit the model. `name` is what the errors of its calls will call the model.
+    """
     label, inputs = onnx.source.label, onnx.inputs
     for value in onnx.not_numeric:
         dtype_of(label, value)

@@ -1,4 +1,4 @@
-"""Applies a load's `Policy` to its accuracy report: raises for a fault, and warns of the rest."""
+"""Acts on a load's accuracy report: raises for a fault, and warns of a model that is unchecked."""
 
 import logging
 import sys
@@ -26,10 +26,11 @@ def announce(
     came_compiled: bool = False,
     warns: bool = True,
 ) -> AccuracyReport | None:
-    """Raise `ModelError` if the report has a fault that was not mended. Otherwise return it.
+    """Raise `ModelError` if the accuracy report has an unmended fault. Otherwise return it.
 
-    A check that could not run raises if the policy requires one, and by default warns. Returns None
-    if no check was wanted, or there is no report.
+    If the check could not run, this raises when `policy` requires one, and otherwise warns unless
+    `warns` is False. `came_compiled` says that the user gave a compiled model, which changes the
+    error's advice. Returns None if no check was wanted, or there is no report.
     """
     if report is None or policy.check == "never":
         return None
@@ -66,7 +67,7 @@ def _refusal(report: AccuracyReport) -> str:
 
 
 def _users_level() -> int:
-    """The `stacklevel` that passes over aioqnn's frames, and those of `async with`."""
+    """The `stacklevel` that points a warning at the user's code, past aioqnn and contextlib."""
     level, frame = 1, sys._getframe(1)  # noqa: SLF001
     while frame.f_back:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("aioqnn", "contextlib"):

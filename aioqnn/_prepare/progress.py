@@ -16,7 +16,11 @@ _POLL_SECONDS = 0.1
 
 @asynccontextmanager
 async def following(progress: Progress | None) -> AsyncIterator[Path | None]:
-    """Give a file for `ModelOptions.progress`, and call `progress` with each line that it gets."""
+    """Yield a temporary file's path, and call `progress` with each line that is added to the file.
+
+    A child process gets the path as `ModelOptions.progress`, and writes its steps there. If
+    `progress` is None, this yields None.
+    """
     if progress is None:
         yield None
         return

@@ -1,12 +1,10 @@
 """Validates a float model and its calibration inputs, and has a child process quantize it."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from .._atomic import replacing
 from .._formats.onnx.dims import checked_dims, with_dims
 from .._formats.onnx.reader import reading
 from .._model.arrays import Tensors
@@ -18,13 +16,14 @@ from .._subprocess.messages.record import checked_inputs
 from .._subprocess.messages.scheme import Scheme
 from .._tasks.workers import offload
 from ..errors import InputError, ModelError
+from .export import write_files
 from .inspect import plain_info
 from .load import examine
 from .locate import model_in
 
 
 async def float_model(given: ModelSource) -> Source:
-    """Find the model, and raise `ModelError` unless it is plain ONNX that is not yet quantized."""
+    """Find the model in `given` and return its source, refusing all but plain float ONNX."""
 
     def work() -> Source:
         source = model_in(given, None, Stages())[0]
@@ -41,7 +40,11 @@ async def float_model(given: ModelSource) -> Source:
 async def quantize_to(
     path: Path, source: Source, dims: object, calls: Sequence[Tensors], scheme: Scheme
 ) -> None:
-    """Write a QDQ model of fixed shapes, in one file, with the ranges that `calls` reach."""
+    """Have a child quantize the float model `source`, and write it to `path` as one QDQ file.
+
+    `dims` fixes its open dimensions. `calls` are the calibration inputs, a dict of arrays for each
+    run, and `scheme` has the settings of the quantization, such as its bits.
+    """
 
     def work() -> None:
         with source.open() as view, reading(view, source.label) as model:
@@ -49,6 +52,7 @@ async def quantize_to(
             values = [with_dims(value, sizes) for value in model.inputs]
         inputs = checked_inputs(calls, source.label, values)
         for number, call in enumerate(inputs, 1):
+            # Minus infinity is allowed, since attention masks hold it.
             for name in (name for name, array in call.items() if not np.all(array < np.inf)):
                 raise InputError(
                     f'array {number} of input "{name}" holds NaN or infinity, which no scale '
@@ -58,12 +62,6 @@ async def quantize_to(
             arguments = source.on_disk(scratch), source.label, sizes, inputs, scheme, scratch
             function = "aioqnn._compiler.tasks:quantize"
             made = child.run(scratch, f"quantize {source.label}", function, *arguments)
-            try:
-                with made.open("rb") as quantized, replacing(path) as file:
-                    shutil.copyfileobj(quantized, file)
-            except OSError as error:
-                raise ModelError(
-                    f"{path} cannot be written: {error.strerror}. Choose another place."
-                ) from error
+            write_files({path: Source.of_file(made).chunks()})
 
     await in_turn(Later(object(), work))

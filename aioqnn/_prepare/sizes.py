@@ -1,4 +1,4 @@
-"""Prepares each size of a model as an ordinary model, and finds what padding does to it."""
+"""Compiles a model at each of a list of sizes, and finds whether padding changes its answers."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ from .original import open_dims
 
 
 class _Plan(NamedTuple):
-    """A model with several sizes, once its arguments have been validated."""
+    """An ONNX model to compile at several sizes, with the load's validated arguments."""
 
     onnx: CompileInput
     sizes: Sizes
@@ -48,7 +48,11 @@ async def prepare_sizes(
     options: ModelOptions,
     rebuild: bool,
 ) -> SizedModel:
-    """Prepare a model once for each combination of the sizes that `dims` lists."""
+    """Compile a model at each combination of the sizes in `dims`, and check if it can be padded.
+
+    `pad` gives inputs the values to pad them with, and `name` is what the errors of its calls will
+    call the model. With `rebuild`, the cache's compiled models are ignored.
+    """
     plan = await offload(_plan, source, name, dims, pad, options.verify)
     sizes, models, stages = plan.sizes, {}, Stages()
     for size in reversed(sizes.each()):  # the largest is the likeliest to be refused
@@ -76,7 +80,11 @@ async def prepare_sizes(
 
 
 def _plan(found: Found, name: str, dims: Mapping[str, Any], pad: object, verify: Verify) -> _Plan:
-    """Validate `dims`, `pad` and `verify` against the model's inputs. This blocks."""
+    """Validate a load's `dims`, `pad` and `verify` against the model in `found`. This blocks.
+
+    Returns the model with the sizes to compile, and the user's inputs to check them with. `name` is
+    what the errors of its calls will call the model.
+    """
     label = found.source.label
     if not (onnx := found.plain_onnx):
         raise InputError(
@@ -93,9 +101,11 @@ def _plan(found: Found, name: str, dims: Mapping[str, Any], pad: object, verify:
 def inputs_for_all_sizes(
     found: Found, name: str, dims: Mapping[str, Any], pad: object, verify: Verify
 ) -> list[dict[str, Array]]:
-    """The calls in `verify`, and those with the largest and smallest floats resized to each size.
+    """Extend the user's inputs in `verify`, so that each size in `dims` gets their extreme values.
 
-    Every size is then checked on the whole range of values. This blocks.
+    Returns a dict of arrays for each call: first the user's own, and then those with the largest
+    and the smallest peaks, repeated or cut to each other size. `found` is the model, `name` names
+    it in errors, and `pad` is only validated. This blocks.
     """
     plan = _plan(found, name, dims, pad, verify)
     sizes, calls = plan.sizes, [*plan.given]
@@ -118,7 +128,10 @@ def inputs_for_all_sizes(
 
 
 def _verify_at(plan: _Plan, size: Size) -> Verify:
-    """The `verify` for one size: the user's inputs that would run at it, padded, or else True."""
+    """The inputs to check one `size` with: the user's calls that it would serve, padded to it.
+
+    If there are none, this returns True, which as `verify` asks for generated samples.
+    """
     sizes = plan.sizes
     its = [one for one in plan.given if sizes.fitting(sizes.measure(one)) == size]
     return [sizes.pad(one, size) for one in its] or True
@@ -130,7 +143,11 @@ def _output_shapes(model: Model | SplitModel) -> dict[str, tuple[Any, ...]]:
 
 
 def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
-    """What padding does to the model: from the cache, or as work for a child process."""
+    """Find which of a model's dimensions are safe to pad, and how to cut its outputs back.
+
+    `seen` has the outputs' shapes at each compiled size. Returns the findings if the cache has
+    them, or else a `Later`: deferred work that has a child process find them on the CPU.
+    """
     source, sizes = plan.onnx.source, plan.sizes
 
     def read(entry: Contents) -> Findings:
@@ -163,7 +180,11 @@ def _key(plan: _Plan, seen: Seen) -> list[object]:
 
 
 def _report(models: Sequence[Model | SplitModel], sizes: Sizes, found: Findings) -> AccuracyReport:
-    """Combine the reports of all sizes. Harmful padding is never used, so it is only a note."""
+    """Combine the accuracy reports of `models`, which are one model at each of its `sizes`.
+
+    A dimension that `found` does not show to be safe to pad adds a note. It is no fault, since
+    calls are then never padded in it.
+    """
     reports = [model.accuracy for model in models if model.accuracy]
     report = combined(reports)
     if unchecked := [one for one in reports if one.inputs and not one.checked]:

@@ -1,4 +1,4 @@
-"""A `Target` for tools that compile without opening a backend."""
+"""Makes a `Target` for the tools that compile without opening a `Backend`."""
 
 import os
 from contextlib import ExitStack
@@ -43,7 +43,7 @@ def _target(backend: str | os.PathLike[str], soc: int | str | None, options: obj
 
 
 def _check_is_for(chip: hardware.DeviceInfo, asked: int | None) -> None:
-    """Raise if `soc=` asks for another chip than this device's.
+    """Raise `InputError` if `asked`, the SoC number from `soc=`, is not this device's `chip`.
 
     A chip that does not report its SoC number passes for any SoC of its Hexagon version.
     """
