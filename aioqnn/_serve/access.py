@@ -1,4 +1,4 @@
-"""The rules that the guard applies: the token, and which hosts and origins are not foreign."""
+"""The server's rules of access: its bearer token, and which hosts and origins it accepts."""
 
 import functools
 import ipaddress
@@ -19,21 +19,29 @@ _APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 
 
 class Access:
-    """Who is let in: local hosts and origins, and those given, where ``*`` matches any text."""
+    """The server's bearer token, and the ``Host`` and ``Origin`` headers that it accepts.
+
+    Local hosts and origins are always accepted. The `origins` and `hosts` arguments add to them,
+    and a ``*`` in one matches any text. An empty token means that requests need none.
+    """
 
     def __init__(
         self, token: str = "", origins: Iterable[str] = (), hosts: Iterable[str] = ()
     ) -> None:
         self.token = token
-        self._origins = _any_of(map(_typed_origin, origins))
+        self._origins = _any_of(map(_normalized_origin, origins))
         self._hosts = _any_of(
-            [*_LOCAL_NAMES, socket.gethostname().lower(), *map(_typed_host, hosts)]
+            [*_LOCAL_NAMES, socket.gethostname().lower(), *map(_normalized_host, hosts)]
         )
 
     def allows_host(self, header: str, own_address: str = "") -> bool:
-        """Whether a ``Host`` header is allowed. `own_address` is where the request arrived."""
+        """Whether the server accepts a request whose ``Host`` header is `header`.
+
+        It accepts local and listed names, names with no dot, and IP addresses that are not public.
+        It also accepts `own_address`, the server's IP address on which the request arrived.
+        """
         if not header:
-            return True  # it is no browser, since those always send a Host
+            return True  # not a browser, since browsers always send Host
         if not (found := _HOST_AND_PORT.fullmatch(header.lower())):
             return False
         name = found["name"]
@@ -44,6 +52,7 @@ class Access:
         return "." not in name  # such as a container's name, or that of a gateway's upstream
 
     def allows_origin(self, header: str) -> bool:
+        """Whether an ``Origin`` header names a listed site, a localhost page or a desktop app."""
         origin = header.lower()
         if self._origins.fullmatch(origin):
             return True
@@ -67,12 +76,17 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    """A regular expression that matches any of `patterns`, in which ``*`` stands for any text."""
     choices = (re.escape(pattern).replace(r"\*", ".*") for pattern in patterns)
     return re.compile("|".join(choices) or "(?!)")
 
 
-def _typed_origin(text: str) -> str:
-    """An origin as a browser writes it, from one that may have been copied from its address bar."""
+def _normalized_origin(text: str) -> str:
+    """Turn a value of --allow-origin into the form that browsers send in ``Origin``.
+
+    The value may have been copied from an address bar, so a final slash and a default port are
+    dropped. Raises InputError if it is not an origin.
+    """
     origin = text.strip().lower()
     if origin in ("*", "null"):
         return origin
@@ -85,7 +99,8 @@ def _typed_origin(text: str) -> str:
     return found[0].removesuffix(_DEFAULT_PORTS.get(found["scheme"], ""))
 
 
-def _typed_host(text: str) -> str:
+def _normalized_host(text: str) -> str:
+    """Turn a value of --allow-host into a lower-case name with no port, or raise InputError."""
     host = text.strip().lower()
     found = _HOST_AND_PORT.fullmatch(f"[{host.strip('[]')}]" if _is_ipv6(host) else host)
     if not found:

@@ -1,4 +1,4 @@
-"""The application: every protocol's routes, behind the guard."""
+"""The server's ASGI application: every protocol's routes, behind the checks of access."""
 
 from opentelemetry import trace
 from starlette.applications import Starlette
@@ -23,6 +23,11 @@ from .responses import FAILED, OPENAI, error_body, error_response, json_response
 def create_app(
     backend: Backend, catalog: Catalog, limits: Limits, access: Access, *, traced: bool = False
 ) -> ASGIApp:
+    """Build the ASGI application that serves the models in `catalog`.
+
+    Every request must first pass the rules in `access`. With `traced`, each request that runs a
+    model gets a span.
+    """
     site = Site(backend, catalog, limits, trace.get_tracer("aioqnn.serve") if traced else None)
     routes = [*oip.routes(site), *openai.routes(site), *monitoring.routes(site)]
     handlers = dict.fromkeys((Refusal, HTTPException, Exception), _on_error)

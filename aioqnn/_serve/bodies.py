@@ -1,4 +1,4 @@
-"""Taking a body in and sending one out: within the limits, and a slice at a time."""
+"""Reading request bodies within the size limits, and writing response bodies in slices."""
 
 import asyncio
 import zlib
@@ -15,7 +15,7 @@ from .refusal import Refusal
 JSON_LENGTH = "inference-header-content-length"
 #: The most bytes that the loop copies in one turn.
 SLICE = MIB
-_WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+_WBITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _QUICK_JSON = 16 * 1024
 _JSON_LENGTH = JSON_LENGTH.encode()
 _BINARY = b"content-type", b"application/octet-stream"
@@ -32,7 +32,11 @@ class Answer(NamedTuple):
 
 
 class Body:
-    """A request's body, as it was sent, and the encoding that the client wants for the answer."""
+    """The body of one HTTP request, which is read, checked for size and decompressed.
+
+    It is made from the request's headers, before any of the body has arrived. It also notes which
+    compression, if any, the client wants for the response.
+    """
 
     __slots__ = ("answer_encoding", "chunks", "encoding", "json_length", "limits", "size")
 
@@ -40,14 +44,14 @@ class Body:
         get = dict(headers).get
         sent = get(b"content-encoding", b"").decode("latin-1").lower()
         asked = get(b"accept-encoding", b"").decode("latin-1").lower()
-        if sent not in ("", "identity", *_WINDOWS):
+        if sent not in ("", "identity", *_WBITS):
             raise Refusal("Content-Encoding must be gzip or deflate, or be left out.", 415)
         self.size = _length(get(b"content-length"), "content-length") or 0
         self.json_length = _length(get(_JSON_LENGTH), JSON_LENGTH)
-        self.encoding = sent if sent in _WINDOWS else None
+        self.encoding = sent if sent in _WBITS else None
         # Compress only for a client that names one encoding. Libraries list several by default,
         # and compressing a tensor costs more than sending it.
-        self.answer_encoding = asked if asked in _WINDOWS else None
+        self.answer_encoding = asked if asked in _WBITS else None
         self.limits = limits
         self.chunks: list[bytes] = []
         self._check_size(self.size)
@@ -60,18 +64,21 @@ class Body:
                 raise ClientDisconnect
             chunk, more = message.get("body", b""), message.get("more_body", False)
             size += len(chunk)
-            if size > self.size:  # a body in chunks tells no length beforehand
+            if size > self.size:  # a chunked body has no Content-Length
                 self._check_size(size)
                 self.size = size
             self.chunks.append(chunk)
 
     def is_quick(self) -> bool:
-        """Whether it costs less to parse on the loop than to hand to a thread."""
+        """Whether the body is so small that parsing it on the event loop beats using a thread."""
         text = self.size if self.json_length is None else self.json_length
         return not self.encoding and self.size <= SLICE and text <= _QUICK_JSON
 
     def take(self) -> memoryview:
-        """The decompressed body. The chunks are dropped, so a waiting request holds one copy."""
+        """Return the whole body, decompressed. This can be called only once.
+
+        The received chunks are dropped, so that a waiting request holds one copy of its body.
+        """
         chunks, self.chunks = self.chunks, []
         if self.encoding:
             return memoryview(self._decompressed(b"".join(chunks), self.encoding))
@@ -80,7 +87,7 @@ class Body:
         return memoryview(b"".join([bytes(padding), *chunks]))[padding:]
 
     def _decompressed(self, data: bytes, encoding: str) -> bytes:
-        decoder = zlib.decompressobj(_WINDOWS[encoding])
+        decoder = zlib.decompressobj(_WBITS[encoding])
         try:
             content = decoder.decompress(data, self.most + 1)
         except zlib.error as error:
@@ -111,17 +118,22 @@ class Body:
 
 
 def _length(text: bytes | None, name: str) -> int | None:
+    """Parse `text`, the value of the header `name`, as a number of bytes. None stays None."""
     if text is not None and not (text.isdigit() and len(text) <= 20):
         raise Refusal(f"{name.title()} must be a number of bytes.")
     return None if text is None else int(text)
 
 
 def compressed(answer: Answer, encoding: str) -> Answer:
-    encoder = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WINDOWS[encoding])
+    encoder = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WBITS[encoding])
     return answer._replace(pieces=[*map(encoder.compress, answer.pieces), encoder.flush()])
 
 
 async def write(send: Send, answer: Answer, encoding: str | None) -> None:
+    """Send `answer` with status 200, letting other tasks run between the slices of a large one.
+
+    `encoding` names the compression that has already been applied to it, or is None.
+    """
     left = sum(map(len, answer.pieces))
     headers = [(b"content-length", b"%d" % left)]
     if answer.json_length is None:
@@ -139,6 +151,7 @@ async def write(send: Send, answer: Answer, encoding: str | None) -> None:
 
 
 def _slices(pieces: Iterable[Piece]) -> Iterator[bytes]:
+    """Regroup `pieces` into byte strings of at most `SLICE` bytes, in order."""
     held: list[Piece] = []
     size = 0
     for piece in pieces:

@@ -1,4 +1,4 @@
-"""Accepting connections: only so many at once, and none that keeps the server waiting.
+"""Accepting connections up to a limit, and closing those of slow or silent clients.
 
 uvicorn accepts until the process has no file descriptor left, and waits for headers for ever. Its
 ``limit_concurrency`` answers 503 but closes no silent connection. So the server accepts for itself,
@@ -24,10 +24,14 @@ _KEY = "aioqnn.connection"  # in a request's ``scope["state"]``
 
 
 class Connection(asyncio.Protocol):
-    """Passes asyncio's events on to an HTTP protocol, and notes how long the client is taking."""
+    """One client's connection, which wraps uvicorn's HTTP protocol in order to time the client.
 
-    def __init__(self, make_http: "MakeHttp", everyone: set["Connection"]) -> None:
-        self._http, self._everyone = make_http({_KEY: self}), everyone
+    It passes asyncio's events on, and notes since when the client has been idle, sending headers,
+    or not reading its response.
+    """
+
+    def __init__(self, make_http: "MakeHttp", open_connections: set["Connection"]) -> None:
+        self._http, self._open = make_http({_KEY: self}), open_connections
         self._requests = 0  # that the app is working on
         self.idle_since = monotonic()
         self._headers_since: float | None = self.idle_since
@@ -35,11 +39,11 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._everyone.add(self)
+        self._open.add(self)
         self._http.connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._everyone.discard(self)
+        self._open.discard(self)
         self._http.connection_lost(exc)
         del self._http  # break a reference cycle that would keep the buffers
 
@@ -68,14 +72,21 @@ class Connection(asyncio.Protocol):
         self.idle_since = monotonic()
 
     def is_overdue(self, now: float, limits: Limits) -> bool:
-        """Whether the client has taken too long to send its headers, or to read an answer."""
+        """Whether the client has taken longer than `limits` allow to send headers or to read.
+
+        `now` is the current time by `time.monotonic`.
+        """
         headers, unread = self._headers_since, self._unread_since
         return (headers is not None and now - headers > limits.header_seconds) or (
             unread is not None and now - unread > limits.seconds
         )
 
     def is_closable(self, now: float, limits: Limits) -> bool:
-        """Whether it may be closed for a new one. One with unsent data is given longer."""
+        """Whether this connection has been idle long enough to be closed in favour of a new one.
+
+        `now` is the current time by `time.monotonic`. A connection that still has data to send gets
+        `limits.seconds`, and any other gets only a moment.
+        """
         if self._requests:
             return False
         is_sending = self._transport.get_write_buffer_size() > 0
@@ -90,7 +101,10 @@ MakeHttp = Callable[[dict[str, Any]], asyncio.Protocol]
 
 
 def counting_requests(app: ASGIApp) -> ASGIApp:
-    """Tell each connection when the app is working for it."""
+    """Wrap `app` so that each `Connection` is told when its requests begin and end.
+
+    A connection with a request in progress is then never taken for an idle one.
+    """
 
     async def counted(scope: Scope, receive: Receive, send: Send) -> None:
         connection: Connection = scope["state"][_KEY]
@@ -104,6 +118,8 @@ def counting_requests(app: ASGIApp) -> ASGIApp:
 
 
 class Acceptor:
+    """Accepts the server's connections up to a limit, and closes those of slow clients."""
+
     def __init__(self, make_http: MakeHttp, limits: Limits) -> None:
         self._make_http, self._limits = make_http, limits
         self._most = _most_connections(limits.connections)
@@ -127,7 +143,10 @@ class Acceptor:
                 await asyncio.sleep(_GRACE)
 
     async def close_overdue(self) -> None:
-        """Close slow clients' connections until cancelled. A sweep costs less than many timers."""
+        """Keep closing the connections of clients that are too slow, until cancelled.
+
+        It looks over all connections at intervals, which costs less than a timer for each.
+        """
         while True:
             await asyncio.sleep(self._limits.header_seconds / 10)
             now = monotonic()
@@ -135,6 +154,7 @@ class Acceptor:
                 connection.abort()
 
     async def _take(self, accepted: socket.socket) -> None:
+        """Start serving an accepted socket. At the limit of connections, first make room for it."""
         try:
             while len(self._open) >= self._most and not self._close_longest_idle():
                 await asyncio.sleep(_GRACE / 4)
@@ -146,6 +166,7 @@ class Acceptor:
         )
 
     def _close_longest_idle(self) -> bool:
+        """Close the connection that has been idle longest. Returns False if none may be closed."""
         now = monotonic()
         idle = [one for one in self._open if one.is_closable(now, self._limits)]
         if idle:
@@ -154,7 +175,10 @@ class Acceptor:
 
 
 def _most_connections(wanted: int) -> int:
-    """`wanted`, or half of the process's descriptors: models and exporters need the rest."""
+    """The limit on open connections: `wanted`, or half the file descriptors if that is less.
+
+    Models and telemetry exporters need the process's other descriptors.
+    """
     if sys.platform == "win32":
         return wanted
     import resource

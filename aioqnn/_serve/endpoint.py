@@ -31,7 +31,7 @@ _EVENTS = [
 
 
 class Site(NamedTuple):
-    """What the routes of one server share."""
+    """What all routes of one server share: its backend, models, limits and tracer, if any."""
 
     backend: Backend
     catalog: Catalog
@@ -40,7 +40,7 @@ class Site(NamedTuple):
 
 
 class Exchange:
-    """One request and its answer, as a route sees them."""
+    """One HTTP request in progress. A route reads the body and sends its response through this."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
         self.scope, self._receive, self._send, self._limits = scope, receive, send, limits
@@ -50,7 +50,11 @@ class Exchange:
         self.is_admitted = self.is_read = self._streams = False
 
     def admit(self, model: Served[T]) -> T:
-        """Count the request against the model's limit until it ends, and give the loaded model."""
+        """Count this request against `model`'s limit on concurrent requests, until it ends.
+
+        Returns the loaded object that runs the model, such as a `Graph`. The request is refused
+        with status 503 if the model is at its limit or is not ready.
+        """
         self.model = model
         if model.in_flight >= self._limits.requests:
             raise Refusal(f"{model.name} is overloaded. Try again in a moment.", 503)
@@ -59,6 +63,7 @@ class Exchange:
         return model.get()
 
     async def read(self, limits: Limits | None = None) -> bodies.Body:
+        """Receive the request's whole body, within `limits`, which default to the server's."""
         body = bodies.Body(self.scope["headers"], limits or self._limits)
         await body.read(self._receive)
         self.is_read = True
@@ -70,7 +75,11 @@ class Exchange:
         await bodies.write(self._send, answer, encoding)
 
     async def send_event(self, data: str, *, is_last: bool = False) -> None:
-        """Send one more server-sent event. `connections` closes a client that stops reading."""
+        """Send `data` as a server-sent event. The first call starts the response.
+
+        `is_last` ends the response. No time limit applies here, because `connections.py` closes the
+        connection of a client that stops reading.
+        """
         if not self._streams:
             self._streams = True
             await self._send({"type": "http.response.start", "status": 200, "headers": _EVENTS})
@@ -85,21 +94,25 @@ class Exchange:
 
 
 class Endpoint:
-    """A route that runs a model. A subclass defines `serve`.
+    """The base class of routes that run a model. A subclass defines `serve`.
 
-    It is an ASGI app and no Starlette function, so that a request counts against its model's limit
-    until the last byte of its answer has been sent.
+    This class adds the time limits, error responses, span and statistics. It is an ASGI app rather
+    than a Starlette function, so that a request counts against its model's limit until the last
+    byte of its response has been sent.
     """
 
     def __init__(self, site: Site) -> None:
         self.site = site
 
     async def serve(self, exchange: Exchange) -> None:
-        """Admit the request, read it and answer it. An error that is raised becomes the answer."""
+        """Handle one request: admit it to its model, read its body and send the response.
+
+        Subclasses implement this. An exception that it raises is sent as an error response.
+        """
         raise NotImplementedError
 
     def route(self, scope: Scope) -> str:
-        """The route's name in traces."""
+        """The path that names this request's span, and is its ``http.route`` attribute."""
         return str(scope["path"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -125,7 +138,11 @@ class Endpoint:
                 span.set_status(trace.StatusCode.ERROR)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> int:
-        """Send the answer or an error, count the outcome, and give the HTTP status."""
+        """Handle one ASGI request, and return the HTTP status with which it ended.
+
+        A failure is sent to the client as an error response, and the outcome is added to the
+        model's statistics.
+        """
         start, refusal = perf_counter_ns(), None
         exchange = Exchange(scope, receive, send, self.site.limits)
         try:
@@ -144,7 +161,7 @@ class Endpoint:
         return status
 
     async def _serve_in_time(self, exchange: Exchange) -> None:
-        """Run `serve`, and stop it if the client is too slow to send or to read."""
+        """Run the route's `serve`, and stop it if the client is too slow to send or to read."""
         watch, seconds = exchange.watch, self.site.limits.seconds
         try:
             async with watch.timeout:
@@ -159,7 +176,11 @@ class Endpoint:
             watch.close()
 
     async def explain(self, error: Exception, exchange: Exchange) -> Refusal:
-        """What to tell the client. The backend's errors may name files, so they are only logged."""
+        """Turn an exception from handling a request into the message and status for the client.
+
+        A backend's error may name files, so it is only logged, and the client gets a plain 500.
+        After a lost NPU, this also waits to see which of the served models came back.
+        """
         match error:
             case Refusal():
                 return error.bare()

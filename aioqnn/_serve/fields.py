@@ -19,7 +19,11 @@ _DECODER = json.JSONDecoder(parse_float=lambda text: float(text), parse_int=lamb
 
 
 def decoded(text: bytes, *, if_too_large: str, if_invalid: str) -> object:
-    """The value that `text` holds. The other arguments are the remedies for the two errors."""
+    """Parse a request's JSON, and return its value.
+
+    The request is refused if the JSON has too many lists, objects and strings, or is invalid.
+    `if_too_large` and `if_invalid` are the advice that ends the message in each case.
+    """
     # Lists, objects and strings have no callback, and take the most memory for their length.
     if text.count(b"[") + text.count(b"{") + text.count(b'"') // 2 > MOST_CONTAINERS:
         raise Refusal(
@@ -33,7 +37,11 @@ def decoded(text: bytes, *, if_too_large: str, if_invalid: str) -> object:
 
 
 def field(holder: object, key: str, kind: type, default: object = None) -> Any:
-    """An object's value for `key`, which must be of that kind. Null counts as missing."""
+    """Return the value of `key` in the JSON object `holder`, or `default` if missing or null.
+
+    The request is refused if `holder` is not an object, or if the value is not of the type `kind`.
+    A whole number passes as a float.
+    """
     if not isinstance(holder, dict):
         raise Refusal(f'what holds "{key}" must be a JSON object.')
     value = holder.get(key)

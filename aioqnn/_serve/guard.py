@@ -19,7 +19,11 @@ from .responses import error_response
 
 
 class Guard:
-    """Refuses a foreign ``Host`` or ``Origin``, then answers CORS, then asks for the token."""
+    """ASGI middleware that decides which requests reach the server's routes.
+
+    It first refuses a ``Host`` or ``Origin`` that is not allowed, then handles CORS, and then
+    checks the bearer token.
+    """
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
@@ -47,7 +51,11 @@ class Guard:
         await answer(scope, receive, send)
 
     async def _with_token(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """All but the two routes that a supervisor probes need the token."""
+        """Pass a request on to the app, or answer 401 if it lacks the server's bearer token.
+
+        No token is needed if the server has none, or for the liveness and readiness routes, which a
+        supervisor polls.
+        """
         token = self._access.token
         if not token or scope["path"] in (LIVE, READY) or _has_token(scope, token):
             await self._app(scope, receive, send)

@@ -19,7 +19,11 @@ OUTCOMES = ("success", "fail", "cancel", "timeout", "overload")
 
 
 class Served(Generic[T]):
-    """A model of any kind. It has its name from the start, and a `T` to run once it has loaded."""
+    """The base class of the server's models: a name, request statistics and the loaded model.
+
+    It exists from the server's start, so that routes can report a model that is still loading. `T`
+    is the type of the object that runs the model once it has loaded, such as `Graph`.
+    """
 
     def __init__(self, name: str, priority: Priority = "normal") -> None:
         self.name, self.priority = name, priority
@@ -34,14 +38,15 @@ class Served(Generic[T]):
 
     @property
     def route(self) -> str:
-        """The path at which clients use the model."""
+        """The URL path at which clients call the model."""
         raise NotImplementedError
 
     def graphs(self, loaded: T) -> Iterable[Graph]:
-        """The graphs that the model runs."""
+        """Every graph that `loaded`, the object that runs this model, executes."""
         raise NotImplementedError
 
     def loaded(self, model: T) -> None:
+        """Keep the object that runs the model, now that it has loaded, and so become ready."""
         self._loaded = model
 
     @property
@@ -49,7 +54,7 @@ class Served(Generic[T]):
         return self._loaded is not None and not self._lost
 
     def get(self) -> T:
-        """The loaded model. The request is refused if it is not ready."""
+        """The loaded model. Refuses the request if it is loading, or was lost with the NPU."""
         if self._loaded is None:
             raise Refusal(f"{self.name} is still loading.", 503)
         if self._lost:
@@ -57,7 +62,7 @@ class Served(Generic[T]):
         return self._loaded
 
     async def notice_loss(self) -> None:
-        """Wait for any reload after an NPU restart, and see whether the model came back."""
+        """Wait for the model's reload after an NPU restart, and mark it not ready if that fails."""
         try:
             for graph in self.graphs(self.get()) if self.is_ready else ():
                 await wait_for_abandoned_calls(graph)
@@ -84,7 +89,11 @@ class Catalog:
         return iter(self._models.values())
 
     def find(self, name: str, kind: type[S]) -> S:
-        """The model of that name. The request is refused if it is not of the route's `kind`."""
+        """Return the served model called `name`, which must be an instance of `kind`.
+
+        `kind` is the class of model that the calling route runs. The request is refused if there is
+        no such model, or if it is of another class.
+        """
         if name not in self._models:
             message = f"no model has that name. There are {quoted(self._models)}."
             raise Refusal(message, 404, param="model", code="model_not_found")

@@ -30,7 +30,10 @@ def routes(site: Site) -> list[Route]:
 
 
 async def _metrics(_: Request) -> Response:
-    """What OpenTelemetry's Prometheus exporter, which the command sets up, has collected."""
+    """Answer GET /metrics with the current metrics, in Prometheus's text format.
+
+    They come from OpenTelemetry's Prometheus exporter, which ``aioqnn serve`` sets up.
+    """
     try:
         import prometheus_client
     except ImportError:
@@ -40,6 +43,10 @@ async def _metrics(_: Request) -> Response:
 
 
 def _activity(backend: Backend, started: int) -> dict[str, Any]:
+    """The JSON of GET /activity: each model's rate, latency and queue over the last few seconds.
+
+    `started` is when the server started, by `perf_counter_ns`.
+    """
     dispatcher, now = engine_of(backend).dispatcher, perf_counter_ns()
     history, running = dispatcher.history, dispatcher.running()
     since = max(now - _WINDOW, started)

@@ -1,10 +1,11 @@
-"""`Refusal`: how any part of the server turns a request down."""
+"""`Refusal`, the exception that any part of the server raises to send an HTTP error."""
 
 
 class Refusal(Exception):
-    """An error for the client to read. Its message is the server's own, and never holds a path.
+    """An exception that is sent to the client as an HTTP error, with a message and a status.
 
-    OpenAI's routes also report `param`, the field at fault, and `code`, a word that programs test.
+    The message is written by the server, and never holds a file's path. OpenAI's routes also report
+    `param`, the request's field at fault, and `code`, a word that programs test.
     """
 
     def __init__(
@@ -14,5 +15,5 @@ class Refusal(Exception):
         self.status, self.param, self.code = status, param, code
 
     def bare(self) -> "Refusal":
-        """A copy with no traceback, whose frames would keep the request's body in memory."""
+        """Return a copy of this error without its traceback, which keeps the request in memory."""
         return Refusal(str(self), self.status, param=self.param, code=self.code)

@@ -1,4 +1,4 @@
-"""Answers that are all JSON. An error takes the form that its route's clients expect."""
+"""JSON responses, and error responses in the form that each protocol's clients expect."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Listening, and running uvicorn until a signal asks it to drain."""
+"""Opening the listening socket, and running uvicorn until a signal asks it to shut down."""
 
 import asyncio
 import math
@@ -39,6 +39,8 @@ def _keep_freed_memory() -> None:
 
 
 class Server(uvicorn.Server):
+    """uvicorn's server, with a limit on connections and a shutdown that lets spans be exported."""
+
     def __init__(self, app: ASGIApp, limits: Limits) -> None:
         _keep_freed_memory()
         super().__init__(
@@ -61,7 +63,10 @@ class Server(uvicorn.Server):
         return make(config=self.config, server_state=self.server_state, app_state=state)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """Start our own acceptor. uvicorn gets no socket, since it would accept without a limit."""
+        """Start uvicorn, and the tasks that accept connections on `sockets` and close slow ones.
+
+        uvicorn itself gets no socket, since it would accept connections without a limit.
+        """
         await super().startup([])
         work = [self._acceptor.close_overdue(), *map(self._acceptor.accept, sockets or ())]
         self._accepting = [asyncio.create_task(each) for each in work]
@@ -73,17 +78,21 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Finish the open requests at the first signal, and stop waiting for them at the second.
+        """Handle SIGINT or SIGTERM by starting to shut down.
 
-        uvicorn's own handler would raise the signal again before the last spans are exported.
-        uvicorn installs this one with `signal.signal`, which Windows has too.
+        The first signal lets open requests finish, and a second stops waiting for them. This
+        replaces uvicorn's own handler, which would raise the signal again before the last spans are
+        exported. uvicorn installs it with `signal.signal`, which Windows has too.
         """
         self.force_exit, self.should_exit = self.should_exit, True
 
     async def serve_during(
         self, listener: socket.socket, load: Callable[[], Coroutine[Any, Any, None]]
     ) -> None:
-        """Serve until a signal, and run `load` meanwhile. If it fails, stop and raise its error."""
+        """Serve on `listener` until a signal arrives, while `load` loads the models in a task.
+
+        If `load` fails, the server stops and its error is raised.
+        """
 
         async def load_or_stop() -> None:
             try:

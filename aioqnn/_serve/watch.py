@@ -12,27 +12,29 @@ _QUICK = 0.01
 
 
 class Watch:
-    """Expires `timeout` when the client is too slow, and cancels `token` when it hangs up.
+    """Watches one HTTP request for a client that is too slow, or that hangs up.
 
-    The request must run inside `timeout`. Watching starts once the request is `_QUICK` old.
+    The request must be handled inside the `timeout` attribute, an `asyncio.timeout` that expires
+    when the client takes too long to send or to read. The `token` attribute is cancelled when the
+    client hangs up. Watching starts only after 10 ms, so quick requests do not pay for it.
     """
 
     def __init__(self, receive: Receive, seconds: float) -> None:
         self.token, self.timeout = CancelToken(), asyncio.timeout(None)
         self._receive, self._seconds, self._loop = receive, seconds, asyncio.get_running_loop()
-        self._wanted: Callable[[], None] | None = self._limit
+        self._next_step: Callable[[], None] | None = self._limit
         self._timer: asyncio.Handle | None = self._loop.call_later(_QUICK, self._begin)
         self._listener: asyncio.Task[None] | None = None
 
     def working(self) -> None:
-        """The body has arrived: lift the time limit, and listen for a hang-up."""
-        self._wanted = self._listen
+        """Note that the request's body has arrived: lift the time limit, and watch for hang-ups."""
+        self._next_step = self._listen
         if self._timer is None:
             self._listen()
 
     def sending(self) -> None:
-        """The answer is ready: give the client a new time limit in which to read it."""
-        self._wanted = self._limit
+        """Note that the response is ready, and start the time limit for the client to read it."""
+        self._next_step = self._limit
         if self._timer is None:
             self._limit()
 
@@ -40,12 +42,12 @@ class Watch:
         for pending in (self._timer, self._listener):
             if pending is not None:
                 pending.cancel()
-        self._wanted = None  # break a reference cycle that would keep the connection's buffers
+        self._next_step = None  # break a reference cycle that would keep the connection's buffers
 
     def _begin(self) -> None:
         self._timer = None
-        if self._wanted:
-            self._wanted()
+        if self._next_step:
+            self._next_step()
 
     def _limit(self) -> None:
         self.timeout.reschedule(self._loop.time() + self._seconds)

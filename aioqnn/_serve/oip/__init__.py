@@ -1,1 +1,4 @@
-"""The Open Inference Protocol: tensors in, tensors out. `parsing` and `answers` know no HTTP."""
+"""The server's routes for the Open Inference Protocol, which takes and returns tensors.
+
+The `parsing` and `answers` modules work on bytes alone, and know nothing of HTTP.
+"""

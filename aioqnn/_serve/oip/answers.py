@@ -1,4 +1,4 @@
-"""From a call's outputs to the bytes of its answer."""
+"""Writing a graph's outputs as the body of an Open Inference Protocol response."""
 
 import functools
 import json
@@ -16,10 +16,15 @@ from .protocol import VERSION, datatype_of
 
 
 def values_in_json(call: Parsed, outputs: Mapping[str, Array]) -> int:
+    """Count the output elements that the request `call` wants as JSON rather than as binary."""
     return sum(outputs[name].size for name, binary in call.outputs.items() if not binary)
 
 
 def answer_to(call: Parsed, model: str, outputs: Mapping[str, Array]) -> Answer:
+    """Build the response to the request `call`: JSON, followed by any binary outputs.
+
+    `model` is the model's name, and `outputs` holds the arrays that it returned.
+    """
     # Objects are left open, so that long lists can be written a few values at a time.
     head = f'{{"model_name": {json.dumps(model)}, "model_version": "{VERSION}"'
     if call.id is not None:
@@ -40,10 +45,12 @@ def answer_to(call: Parsed, model: str, outputs: Mapping[str, Array]) -> Answer:
 
 @functools.lru_cache(256)
 def _described(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """The JSON object of an output's name, datatype and shape, without its closing brace."""
     return json.dumps({"name": name, "datatype": datatype_of(dtype), "shape": shape})[:-1].encode()
 
 
 def _numbers(name: str, values: Array) -> Iterator[bytes]:
+    """Yield the flat `values` of the output `name` as comma-separated JSON, a few at a time."""
     for start in range(0, values.size, VALUES_AT_ONCE):
         some = values[start : start + VALUES_AT_ONCE].tolist()
         try:

@@ -35,7 +35,10 @@ class ServedGraph(Served[Graph]):
         ]
 
     def check_open_axes(self, inputs: Mapping[str, Array], longest: int) -> None:
-        """Refuse a long open axis: a small body could otherwise ask for any time and memory."""
+        """Refuse the request if an open dimension of any of its `inputs` is longer than `longest`.
+
+        Without this limit, a small request could ask for any amount of time and memory.
+        """
         for name, axis in self._open_axes:
             shape = inputs[name].shape if name in inputs else ()
             if axis < len(shape) and shape[axis] > longest:
@@ -61,7 +64,10 @@ class ServedGraph(Served[Graph]):
         }
 
     def config(self) -> dict[str, Any]:
-        """The metadata in the form of Triton's model configuration, which many clients ask for."""
+        """Describe the model's inputs and outputs as a Triton model configuration, for JSON.
+
+        Many clients ask for this rather than for the protocol's own metadata.
+        """
         metadata = self.metadata()
         # Ultralytics' client reads this one parameter, as a Python literal.
         noted = {"metadata": {"string_value": ascii(self.properties)}} if self.properties else {}
@@ -75,7 +81,10 @@ class ServedGraph(Served[Graph]):
 
 
 def find(catalog: Catalog, kind: type[S], name: str, version: str = VERSION) -> S:
-    """The model that a route's path names."""
+    """Return the served model for the `name` and `version` in a URL, or refuse the request.
+
+    The model must be an instance of `kind`. Every model has only the version "1".
+    """
     model = catalog.find(name, kind)
     if version != VERSION:
         raise Refusal(f'{name} has only the version "{VERSION}".', 404)

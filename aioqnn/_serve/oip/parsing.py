@@ -1,4 +1,4 @@
-"""From the bytes of an inference request to its arrays and options. None of them is trusted."""
+"""Parsing the untrusted body of an inference request into its arrays and options."""
 
 import itertools
 import math
@@ -22,6 +22,8 @@ _VALUE_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": 
 
 
 class Parsed(NamedTuple):
+    """An inference request: its input arrays, the outputs that it wants, and its options."""
+
     inputs: dict[str, Array]
     outputs: dict[str, bool]  # those that are wanted, and whether as binary
     id: str | None = None
@@ -35,7 +37,12 @@ def parse(
     inputs: Mapping[str, TensorInfo],
     outputs: Collection[str],
 ) -> Parsed:
-    """Parse a request. Binary inputs are views of `body`, and the graph checks their shapes."""
+    """Parse the body of an inference request, for a model with these `inputs` and `outputs`.
+
+    The first `json_length` bytes are JSON, and the rest are binary tensors. None means that it is
+    all JSON, and 0 that it is the raw bytes of the model's only input. Binary inputs come back as
+    views of `body`. Whether the shapes suit the model is left for the graph to check.
+    """
     if json_length == 0:
         return Parsed(_only_input(body, inputs), dict.fromkeys(outputs, True))
     if json_length is None:
@@ -64,6 +71,7 @@ def parse(
 
 
 def _count(parameters: object, key: str) -> int:
+    """The unsigned 64-bit integer under `key` in a JSON object, or 0 if it is missing."""
     value: int = field(parameters, key, int, 0)
     if not 0 <= value < 2**64:
         raise Refusal(f'"{key}" must be 0 or more, and fit in 64 bits.')
@@ -71,7 +79,11 @@ def _count(parameters: object, key: str) -> int:
 
 
 def _named(entry: object, kind: str, known: Collection[str]) -> tuple[str, dict[str, Any]]:
-    """The name and parameters of an input or an output."""
+    """Return the "name" and "parameters" of one entry in a request's inputs or outputs.
+
+    The request is refused if the name is not among the model's `known` names, or if the parameters
+    ask for an extension that the server lacks. `kind` is "input" or "output", for the message.
+    """
     name, parameters = field(entry, "name", str, ""), field(entry, "parameters", dict, {})
     if name not in known:
         name = name[:_MOST_CHARACTERS]
@@ -83,6 +95,10 @@ def _named(entry: object, kind: str, known: Collection[str]) -> tuple[str, dict[
 
 
 def _wanted(request: object, outputs: Collection[str], binary: bool) -> dict[str, bool]:
+    """Map each output that the request asks for to whether it wants that output as binary.
+
+    A request that names none gets all the model's `outputs`. `binary` is the default form.
+    """
     asked = (_named(entry, "output", outputs) for entry in field(request, "outputs", list, []))
     wanted = {name: field(parameters, "binary_data", bool, binary) for name, parameters in asked}
     return wanted or dict.fromkeys(outputs, binary)
@@ -91,6 +107,10 @@ def _wanted(request: object, outputs: Collection[str], binary: bool) -> dict[str
 def _arrays(
     entries: list[Any], binary: memoryview, inputs: Mapping[str, TensorInfo]
 ) -> dict[str, Array]:
+    """Build the input arrays, by name, from the `entries` of a request's "inputs" list.
+
+    `binary` holds the bytes that follow the JSON, and `inputs` describes the model's inputs.
+    """
     arrays: dict[str, Array] = {}
     for entry in entries:
         name, parameters = _named(entry, "input", inputs)
@@ -130,6 +150,10 @@ def _is_shape(shape: list[Any] | None) -> bool:
 
 
 def _only_input(body: memoryview, inputs: Mapping[str, TensorInfo]) -> dict[str, Array]:
+    """Read a body with no JSON as the model's only input, and return that array under its name.
+
+    The length of an open dimension is worked out from the length of the body.
+    """
     infos = list(inputs.values())
     if len(infos) != 1 or infos[0].shape.count(None) > 1:
         raise Refusal(

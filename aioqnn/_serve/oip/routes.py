@@ -1,4 +1,4 @@
-"""The routes under /v2."""
+"""The Open Inference Protocol's routes, under /v2: inference, health, metadata, statistics."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -32,7 +32,11 @@ def routes(site: Site) -> list[Route]:
         }
 
     def get(path: str, describe: Callable[..., object], kind: type[Served[Any]] = Served) -> Route:
-        """A GET route. `describe` gives its answer, from the model if the path names one."""
+        """Make a GET route at `path`, which answers with the result of `describe` as JSON.
+
+        If the path names a model, that model must be an instance of `kind`, and is passed to
+        `describe`. Otherwise `describe` gets no argument.
+        """
 
         async def endpoint(request: Request) -> Response:
             named = request.path_params
@@ -66,7 +70,11 @@ def _ready(models: Iterable[Served[Any]]) -> dict[str, object]:
 
 
 def _statistics(model: Served[Any], site: Site) -> dict[str, Any]:
-    """A model's statistics in Triton's form, since perf_analyzer expects every entry of that."""
+    """A model's request counts and timings, as JSON in the form of Triton's statistics.
+
+    Entries that do not apply here are empty or zero, because Triton's perf_analyzer expects them
+    all.
+    """
     log = engine_of(site.backend).dispatcher.history.models.get(model.name) or ModelLog("")
     calls, nothing = log.outcomes["ok"], {"count": 0, "ns": 0}
     stages = {

@@ -1,1 +1,4 @@
-"""OpenAI's protocol: text in, text or vectors out. `parsing` knows nothing of HTTP."""
+"""The server's routes for OpenAI's API: chats, completions, embeddings and transcriptions.
+
+The `parsing` module works on JSON values alone, and knows nothing of HTTP.
+"""

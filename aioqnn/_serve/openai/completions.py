@@ -1,4 +1,4 @@
-"""/v1/chat/completions and /v1/completions, whole or as a stream of events."""
+"""The routes /v1/chat/completions and /v1/completions, which answer whole or as a stream."""
 
 import json
 import time
@@ -21,7 +21,11 @@ _HOLE = "\0"
 
 
 class Completions(OpenAiEndpoint):
-    """Text that continues each of a request's prompts. `ChatCompletions` changes only the forms."""
+    """The route /v1/completions, which generates text to continue each of a request's prompts.
+
+    Its subclass `ChatCompletions` changes only how the request is read and the response is laid
+    out.
+    """
 
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
@@ -29,7 +33,10 @@ class Completions(OpenAiEndpoint):
         return parsing.completion(json_in(body))
 
     def encode(self, model: LanguageModel, asked: Completion) -> list[list[int]]:
-        """The ids of each prompt. This blocks."""
+        """Tokenize each prompt of the request `asked`, and return a list of token ids for each.
+
+        This blocks, so it runs on a worker thread.
+        """
         tokenizer, length = model.tokenizer, model.generator.context_length
         return [
             tokenizer.encode_text(one, length)
@@ -39,7 +46,11 @@ class Completions(OpenAiEndpoint):
         ]
 
     def content(self, text: str, *, streams: bool, is_first: bool = False) -> dict[str, Any]:
-        """The fields of a choice that hold its text."""
+        """The JSON fields that carry the generated `text` in one entry of a response's "choices".
+
+        `streams` says whether the entry is for an event of a stream, and `is_first` whether that is
+        the entry's first event. Only the subclass for chats needs those two.
+        """
         return {"text": text}
 
     async def serve(self, exchange: Exchange) -> None:
@@ -89,6 +100,11 @@ class Completions(OpenAiEndpoint):
     async def _stream(
         self, exchange: Exchange, head: dict[str, Any], index: int, reply: Reply
     ) -> None:
+        """Send `reply` as server-sent events: an opening one, its text, then its finish reason.
+
+        `head` holds the JSON fields that every event repeats, and `index` is the prompt's number.
+        """
+
         def event(text: str, finish_reason: str | None = None, is_first: bool = False) -> str:
             content = self.content(text, streams=True, is_first=is_first)
             return json.dumps(head | {"choices": [_choice(index, content, finish_reason)]})

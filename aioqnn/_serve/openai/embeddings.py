@@ -1,4 +1,4 @@
-"""/v1/embeddings."""
+"""The route /v1/embeddings, which returns a vector for each text of a request."""
 
 import base64
 import json
@@ -33,7 +33,11 @@ class Embeddings(OpenAiEndpoint):
 
 
 def _answer(asked: parsing.Embedding, vectors: Array, tokens: int) -> Answer:
-    """The response's JSON, written a vector at a time so as never to hold the GIL for long."""
+    """Build the JSON response to the request `asked`, from one row of `vectors` for each text.
+
+    `tokens` is the number of tokens in all the texts. The JSON is written a vector at a time, so
+    that the GIL is never held for long.
+    """
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     head = json.dumps({"object": "list", "model": asked.model, "usage": usage})
     pieces: list[Piece] = [f'{head[:-1]}, "data": ['.encode()]

@@ -1,4 +1,4 @@
-"""What OpenAI's routes share: each request names its model in its body."""
+"""The base class of OpenAI's routes, whose requests name their model in the body."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -24,10 +24,11 @@ class OpenAiEndpoint(Endpoint):
     async def read(
         self, exchange: Exchange, parse: Callable[[Body], T], limits: Limits | None = None
     ) -> T:
-        """Read the body and parse it, off the loop if it is large.
+        """Receive the request's body and return `parse(body)`, using a thread if the body is large.
 
-        No model's limit applies until the body has named one. So the route has a limit of its own
-        on the bodies that it reads at once, which is that of all the models together.
+        `limits`, if given, replaces the server's limits on the body's size. No model's limit on
+        requests applies until the body has named a model. So the route has its own limit on the
+        bodies that it reads at once, which is that of all the models together.
         """
         if self._reading >= self._most_reading:
             raise Refusal("the server is overloaded. Try again in a moment.", 503)

@@ -1,4 +1,4 @@
-"""From the JSON of OpenAI's requests to what they ask for. None of it is trusted."""
+"""Checking the untrusted JSON of OpenAI's requests, and turning it into plain records."""
 
 import sys
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ Prompt = str | list[int]
 
 
 class Completion(NamedTuple):
-    """A request for text. It has either `messages` or `prompts`."""
+    """A parsed request to generate text. A chat has `messages`, and any other has `prompts`."""
 
     model: str
     messages: list[Message]
@@ -95,6 +95,11 @@ def embedding(request: Any) -> Embedding:
 def _completion(
     request: Any, messages: list[Message], prompts: list[Prompt], default_tokens: int | None
 ) -> Completion:
+    """Read the options that chats and completions share, and return the whole parsed request.
+
+    `messages` and `prompts` have been parsed already. `default_tokens` is the most tokens to
+    generate if the request sets no limit.
+    """
     for key, harmless in _UNSUPPORTED.items():
         if request.get(key) not in (None, *harmless):
             raise unsupported(key)
@@ -147,7 +152,10 @@ def _message(message: Any) -> Message:
 
 
 def _items(request: Any, key: str, most: int) -> list[Any]:
-    """A field that holds one text, one list of token ids, or a list of either."""
+    """Return the request's field `key` as a list of from 1 to `most` items, or refuse the request.
+
+    A single text, or a single list of token ids, becomes a list of one item.
+    """
     given = request.get(key) if isinstance(request, dict) else None
     items = [given] if isinstance(given, str) or _is_ids(given) else _required(request, key, list)
     if len(items) > most:

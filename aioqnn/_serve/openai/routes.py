@@ -1,4 +1,4 @@
-"""The routes under /v1."""
+"""The list of the routes of OpenAI's API, under /v1, with the two that describe models."""
 
 import time
 from typing import Any
@@ -22,7 +22,11 @@ def routes(site: Site) -> list[Route]:
         return {"id": model.name, "object": "model", "created": started, "owned_by": "aioqnn"}
 
     async def models(_: Request) -> Response:
-        """List only the models that these routes run, since apps offer them all to users."""
+        """Answer GET /v1/models with the models that OpenAI's routes can run.
+
+        Models that take tensors are left out, since apps offer everything in this list to their
+        users.
+        """
         usable = [one for one in site.catalog if one.route.startswith(OPENAI)]
         return json_response({"object": "list", "data": [*map(described, usable)]})
 

@@ -1,4 +1,4 @@
-"""A language model's sessions, kept so that a conversation's next turn finds its cache."""
+"""A pool of a language model's sessions, so that a conversation's next turn reuses its KV cache."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -20,9 +20,10 @@ class _Kept:
 
 
 class SessionPool:
-    """A model's reusable sessions: as many as fit in `memory` bytes, from 1 to `MOST_SESSIONS`.
+    """A language model's sessions, each with a KV cache, which requests borrow in turn.
 
-    Those that are in use count too, so a request waits when all are.
+    It holds as many as fit in its budget of memory, at least 1 and at most `MOST_SESSIONS`. A
+    request waits when all of them are in use.
     """
 
     def __init__(self, generator: Generator, memory: int) -> None:
@@ -35,7 +36,12 @@ class SessionPool:
     async def session_for(
         self, prompt: list[int], messages: Sequence[object], cancel: CancelToken
     ) -> AsyncIterator[Session]:
-        """The session that holds this conversation, or else the one unused for longest."""
+        """Lend the session whose KV cache holds this conversation, or else the least recently used.
+
+        `prompt` is the request's token ids, and `messages` its chat messages, which are empty for a
+        plain completion. If every session is in use, this waits until one is free or `cancel` is
+        cancelled.
+        """
         with limited(cancel, "the wait for a session"):
             await self._free.acquire()
         hashes = [hash(repr(message)) for message in messages]
@@ -50,7 +56,10 @@ class SessionPool:
 
 
 def _reusable(kept: _Kept, prompt: list[int], messages: Sequence[int]) -> int:
-    """How many of a session's tokens the prompt reuses, or 0 if it is another conversation's.
+    """Count the tokens at the start of `prompt` that the idle session `kept` has in its KV cache.
+
+    Returns 0 if the session belongs to another conversation. `messages` holds a hash of each of the
+    request's chat messages.
 
     Conversations with one system prompt share many tokens, and must not take each other's session.
     So a chat has to repeat the session's last request. From its second turn on, it may have edited

@@ -1,4 +1,4 @@
-"""/v1/audio/transcriptions."""
+"""The route /v1/audio/transcriptions, which turns an uploaded recording into text."""
 
 import asyncio
 import dataclasses
@@ -49,7 +49,9 @@ class Transcriptions(OpenAiEndpoint):
 
     async def serve(self, exchange: Exchange) -> None:
         content_type = Headers(scope=exchange.scope).get("content-type", "")
-        limits = dataclasses.replace(self.site.limits, json=self.site.limits.body)  # it is no JSON
+        limits = dataclasses.replace(
+            self.site.limits, json=self.site.limits.body
+        )  # a form, not JSON
         asked = await self.read(exchange, lambda body: _parse(body, content_type), limits)
         whisper = exchange.admit(self.site.catalog.find(asked.model, ServedTranscriber))
         with limited(exchange.cancel, "the request"):
@@ -81,7 +83,10 @@ def _parse(body: Body, content_type: str) -> Transcription:
 
 
 def _form(body: Body, content_type: str) -> tuple[list[tuple[str, str]], dict[str, bytes]]:
-    """A multipart body's fields of text, and its files. Nothing is written to disk."""
+    """Parse a multipart/form-data body in memory, given its Content-Type header.
+
+    Returns the text fields as (name, value) pairs, and the bytes of each file by its field's name.
+    """
     kind, parameters = parse_options_header(content_type)
     if kind.lower() != b"multipart/form-data" or b"boundary" not in parameters:
         raise Refusal(f"the body is not multipart/form-data. {_REMEDY}", 415)
