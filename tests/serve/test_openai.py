@@ -152,6 +152,7 @@ async def drive_every_route(client):
         (chat.create, saying([{"type": "image_url"}]), 400, "only text", "messages"),
         (chat.create, saying("", "tool"), 400, "support", "tool_calls"),
         (chat.create, saying("x" * 9_000_000), 413, "over the limit"),
+        (chat.create, HELLO | {"extra_headers": {wire.LENGTH: "0"}}, 400, "not JSON"),
         (chat.create, HELLO | {"model": "gpt"}, 404, "talk", "model", "model_not_found"),
         (chat.create, HELLO | {"model": "words"}, 400, "Use /v1/embeddings", "model"),
         (chat.create, HELLO | {"model": "base"}, 400, "no chat template", "model"),

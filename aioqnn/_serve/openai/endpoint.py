@@ -49,4 +49,5 @@ class OpenAiEndpoint(Endpoint):
 
 def json_in(body: Body) -> object:
     remedy = "Send an object, as OpenAI's clients do."
-    return fields.decoded(bytes(body.take()), if_too_large="Send less at once.", if_invalid=remedy)
+    text = bytes(body.take()[: body.json_length])  # only this much was held to the limit on JSON
+    return fields.decoded(text, if_too_large="Send less at once.", if_invalid=remedy)
