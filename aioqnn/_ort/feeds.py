@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._execute.arrays import Array
 from .._formats.onnx.reader import DTYPES
+from .._model.arrays import Array
 
 _SPELLINGS = {"float32": "float", "float64": "double"}
 #: By ONNX Runtime's names for them, the types that a `Graph` has.

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .._execute.arrays import Array
 from .._model.agreement import compare_outputs
+from .._model.arrays import Array
 from .._model.parts import Part
 from .._onnxruntime import ON_HOST, import_onnxruntime
 from .._shortcut import open_graph

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._execute.arrays import Array
+from ..._model.arrays import Array
 from ..bodies import Answer, Piece
 from ..limits import VALUES_AT_ONCE
 from ..refusal import Refusal

@@ -5,7 +5,7 @@ from time import perf_counter_ns
 
 from starlette.types import Scope
 
-from ..._execute.arrays import Array
+from ..._model.arrays import Array
 from ..._runtime.choices import priority_of
 from ..._tasks.workers import compute
 from .. import bodies

@@ -3,7 +3,7 @@
 import base64
 import json
 
-from ..._execute.arrays import Array
+from ..._model.arrays import Array
 from ..._runtime.choices import priority_of
 from ..._tasks.workers import compute
 from ...embed._embedder import embed_counting
