@@ -1,4 +1,6 @@
-"""Compiles DLC files and model libraries, and tries binaries, by calling QNN directly."""
+"""Calls QNN directly from the child process, to compile DLC files and model libraries, and to test
+that a context binary loads and runs.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -18,9 +20,10 @@ _started: dict[str, tuple[Library, Any, Any]] = {}
 
 
 def start(target: Target) -> tuple[Library, Any, Any]:
-    """Open the target's library, backend and device, once for each process.
+    """Open the target's backend, and return its library, its backend handle and its device handle.
 
-    Nothing is freed, since the child process soon ends.
+    Later calls in the process get the same three. Nothing is freed, since the child process soon
+    ends.
     """
     if target.library in _started:  # an op package cannot be registered twice
         return _started[target.library]
@@ -39,7 +42,11 @@ def start(target: Target) -> tuple[Library, Any, Any]:
 def compose(
     path: Path, is_dlc: bool, label: str, target: Target, output: Path
 ) -> tuple[tuple[GraphInterface, ...], Stages]:
-    """Compile a DLC file or a model library to the context binary `output`."""
+    """Compile the file at `path` to a context binary, and write that to `output`.
+
+    The file is a DLC file if `is_dlc`, and otherwise a model library. `label` names it in errors.
+    Returns the inputs, outputs and ops of each graph, and the time that each step took.
+    """
     stages, system = Stages(), open_system(target.system_library)
     with stages.timing("compile.compose"):
         library, backend, device = start(target)
@@ -67,7 +74,12 @@ def compose(
 
 
 def try_binary(source: Source, label: str, system_library: str, target: Target | None) -> None:
-    """Read a binary's description and, given a target, load it and run its graphs."""
+    """Try out the context binary `source` in the child process, where a crash does no harm.
+
+    Its description is read with the QnnSystem library at the path `system_library`. Given a
+    `target`, it is also loaded there, and each graph runs on zeros. A failure raises an error that
+    names it as `label`.
+    """
     info = describe(source, label, system_library)
     if target is None:
         return

@@ -30,7 +30,12 @@ _SHAPES_FLOW = 14  # the first opset in which a computed shape is followed throu
 
 
 class Prepared(NamedTuple):
-    """A model that is ready to compile. A tensor that kept its name still has the same value."""
+    """An ONNX model that is ready to compile: its dimensions are fixed and its rewrites are
+    applied.
+
+    It comes with the folder of its external weights, the rewrites that were applied and the hazards
+    that remain. A tensor that kept its name has the same value as in the user's model.
+    """
 
     proto: onnx.ModelProto
     #: The folder that holds its external weights.
@@ -49,9 +54,12 @@ def prepared(
     rewrite: bool = True,
     stale: bool = False,
 ) -> Prepared:
-    """Read a model, fix its dims, inline its functions, name its nodes and apply the rewrites.
+    """Read an ONNX model and make it ready to compile for `backend`, such as "htp" or "cpu".
 
-    With `stale`, the shapes that the file declares are ignored, except those of its inputs.
+    `model` is the parsed view of the file `source`. Open dimensions are fixed to `dims`, functions
+    are inlined, every node gets a unique name, and that backend's rewrites are applied unless
+    `rewrite` is False. With `stale`, the shapes that the file declares are ignored, except those of
+    its inputs.
     """
     proto, file = onnx.ModelProto(), _file_to_refer_to(source, model)
     with source.open() as view:
@@ -78,10 +86,12 @@ def prepared(
 
 
 def _file_to_refer_to(source: Source, model: OnnxModel) -> Path | None:
-    """A large model's real file, if its weights can stay there and be read as external data.
+    """The path of a large model's own file, if its weights can stay there and be read as external
+    data.
 
-    Each compile and each session on the CPU would otherwise copy them several times. ONNX refuses
-    external data in a file that has hard links, or an unusual name.
+    Each compile and each session on the CPU would otherwise copy the weights several times. Returns
+    None for a model that is small, is not a plain file, or has external weights already. It also
+    does for a file with hard links or an unusual name, in which ONNX refuses external data.
     """
     if source.size < _LARGE_MODEL or not source.path or source.member or model.weight_files():
         return None
@@ -115,7 +125,12 @@ def _drop_absent_inputs(graph: onnx.GraphProto) -> None:
 
 
 def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int]) -> list[Value]:
-    """Infer the shapes of the inner tensors and outputs at these dims. Empty if ONNX cannot."""
+    """Infer the types and shapes of a model's inner tensors and outputs, with its open dimensions
+    set to `dims`.
+
+    `data` is the ONNX file's bytes, and `model` is the parsed view of them. The list is empty if
+    ONNX's shape inference fails.
+    """
     try:
         proto = onnx.load_model_from_string(bytes(data))
         _fix_inputs(proto.graph, model, dims)
@@ -134,10 +149,12 @@ def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int])
 
 
 def _fix_inputs(graph: onnx.GraphProto, model: OnnxModel, dims: Mapping[str, int]) -> None:
-    """Give every open input axis its size from `dims`, and drop inputs that have a default.
+    """Edit the inputs of `graph`: fix each open axis to its length in `dims`, and drop the inputs
+    that have a default value.
 
-    ONNX Runtime can only fix axes that have names, and it does not fold a weight that is also an
-    input.
+    `model` is the parsed view of the same file, which supplies the dimensions' names. This is done
+    here since ONNX Runtime can only fix axes that have names, and does not fold a weight that is
+    also an input.
     """
     real = {value.name: value for value in model.inputs}
     kept = [info for info in graph.input if info.name in real or not model.has_default_inputs]

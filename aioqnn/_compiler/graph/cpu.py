@@ -65,7 +65,12 @@ class CpuModel:
         self._limit = LoopLimit() if has_loop(data) else None
 
     def run(self, tensors: Mapping[str, Array]) -> Tensors:
-        """Run the model on those of `tensors` that it takes, and return its numeric outputs."""
+        """Run the model, and return its outputs by name, leaving out any that is not a tensor of
+        numbers.
+
+        The inputs are taken from `tensors` by name, and its other entries are ignored. A failure
+        raises `CpuError`.
+        """
         names = [output.name for output in self._session.get_outputs()]
         options = import_onnxruntime().RunOptions()
         try:
@@ -84,6 +89,9 @@ class CpuModel:
 
 
 def _explained(error: Exception) -> CpuError:
-    """Turn one of ONNX Runtime's errors into a short `CpuError`."""
+    """Turn one of ONNX Runtime's errors into a `CpuError` with a short message.
+
+    If the error is a lack of memory, the child's work is interrupted instead.
+    """
     interrupt_if_out_of_memory(error)
     return CpuError(" ".join(re.sub(f"^{ORT_STATUS}", "", str(error)).split())[:400].rstrip("."))

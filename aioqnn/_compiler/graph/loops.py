@@ -1,4 +1,4 @@
-"""Stops a `Loop` that does not end on the inputs that the check gives it."""
+"""Stops an ONNX `Loop` node that does not end on the inputs that the accuracy check gives it."""
 
 import threading
 import time
@@ -14,6 +14,7 @@ _OP_TYPE = b"\x22\x04Loop"  # as a serialized node holds it, in any subgraph or 
 
 
 def has_loop(model: bytes) -> bool:
+    """Whether a serialized ONNX model has a `Loop` node anywhere."""
     return _OP_TYPE in model
 
 
@@ -32,7 +33,10 @@ class LoopLimit:
 
     @contextmanager
     def watching(self, run_options: Any) -> Iterator[None]:
-        """Sets ``run_options.terminate`` if the block takes too long."""
+        """Stop the ONNX Runtime run inside the `with` block if it passes the time limit.
+
+        `run_options` is that run's `RunOptions`, whose `terminate` flag a watching thread sets.
+        """
         done, start = threading.Event(), time.process_time()
 
         def watch() -> None:

@@ -16,7 +16,9 @@ _WEIGHTS_NEED_NO_INPUT = 4  # the first IR version in which a weight need not be
 
 
 class Subgraph(NamedTuple):
-    """The nodes that compute some tensors, in order, and the tensors that they read."""
+    """The nodes that compute some tensors, in running order, with the names of the inputs and the
+    weights that those nodes read.
+    """
 
     nodes: list[NodeProto]
     inputs: list[str]
@@ -24,9 +26,8 @@ class Subgraph(NamedTuple):
 
 
 class ModelGraph:
-    """A read-only index of a model's graph. The model's external weights are in `folder`.
-
-    Pass `nodes` to index only those nodes, and `folded` to add constants that were computed.
+    """A read-only index of an ONNX model's graph, which finds the producer and the consumers of
+    each tensor.
     """
 
     def __init__(
@@ -36,6 +37,11 @@ class ModelGraph:
         nodes: Sequence[NodeProto] | None = None,
         folded: Mapping[str, TensorProto] | None = None,
     ) -> None:
+        """Index the model `proto`, whose external weights are in `folder`.
+
+        `nodes` are indexed in place of the model's own, if they are given. `folded` has constants
+        that were computed ahead of the run, by name, which then count as weights.
+        """
         self.proto, self.folder, graph = proto, folder, proto.graph
         self.weights = {weight.name: weight for weight in graph.initializer} | dict(folded or {})
         self.inputs = [info.name for info in graph.input if info.name not in self.weights]
@@ -66,7 +72,10 @@ class ModelGraph:
         return to_array(self.weights[name], self.folder)
 
     def downstream(self, tensors: Iterable[str], stop_at: Collection[str] = ()) -> set[str]:
-        """These tensors and all that are computed from them, except through `stop_at` op types."""
+        """The names in `tensors`, and those of all tensors that are computed from them.
+
+        The walk does not pass through a node whose op type is in `stop_at`.
+        """
         found = set(pending := list(tensors))
         while pending:
             for node in self.consumers(pending.pop()):
@@ -76,7 +85,12 @@ class ModelGraph:
         return found
 
     def subgraph(self, outputs: Iterable[str], given: Collection[str] = ()) -> Subgraph:
-        """The nodes that compute `outputs` from the `given` tensors and the model's inputs."""
+        """Find the nodes that compute the tensors `outputs`, and the inputs and weights that they
+        read.
+
+        The walk back through the graph stops at the model's inputs, and at the tensors that `given`
+        names, whose values the caller has.
+        """
         producers = self.producer_index
         pending = [producers[name] for name in outputs if name in producers]
         chosen, read = set(pending), dict[str, None]()
@@ -117,7 +131,10 @@ class ModelGraph:
         return model
 
     def model(self, subgraph: Subgraph, inputs: Tensors, outputs: Iterable[str]) -> ModelProto:
-        """Make a model of a subgraph, whose inputs have the types and shapes of these arrays."""
+        """Make an ONNX model of `subgraph`, which gives the tensors that `outputs` names.
+
+        Its inputs are declared with the names, dtypes and shapes of the arrays in `inputs`.
+        """
         as_onnx = helper.np_dtype_to_tensor_dtype
         declared = (
             helper.make_tensor_value_info(name, as_onnx(array.dtype), array.shape)
@@ -127,7 +144,11 @@ class ModelGraph:
         return self.model_of(subgraph.nodes, declared, untyped)
 
     def values(self, tensors: Collection[str], inputs: Tensors) -> Tensors:
-        """Compute these tensors on the CPU. `inputs` may also give values for inner tensors."""
+        """Compute the named `tensors` on the CPU, and return their values by name.
+
+        `inputs` has the values of the model's inputs. It may also give values for inner tensors,
+        which are then used as they are.
+        """
         subgraph = self.subgraph(tensors, inputs)
         made = {name for node in subgraph.nodes for name in node.output}
         inputs = {name: one for name, one in inputs.items() if name not in made}
@@ -145,7 +166,10 @@ def constant_tensors(graph: GraphProto) -> dict[str, TensorProto]:
 
 
 def prune(graph: GraphProto, *, inputs_too: bool = False) -> None:
-    """Delete the nodes and weights that no output depends on, and optionally such inputs."""
+    """Delete from `graph` the nodes and weights that no output depends on.
+
+    With `inputs_too`, the inputs that no output depends on are deleted as well.
+    """
     outputs = [info.name for info in graph.output]
     nodes = ModelGraph(ModelProto(), nodes=list(graph.node)).subgraph(outputs).nodes
     needed = {name for node in nodes for name in (*names_read(node), *node.output)}

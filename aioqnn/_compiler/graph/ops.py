@@ -36,7 +36,10 @@ def is_standard(node: NodeProto) -> bool:
 
 
 def users_op_type(node: NodeProto) -> str:
-    """The op type that the user knows this node by, which a rewrite may have changed."""
+    """The op type to show the user for a node.
+
+    For a node that a rewrite added, it is the op type of the node that was replaced.
+    """
     is_rewritten = node.doc_string.startswith(REWRITTEN_FROM)
     return str(node.doc_string.removeprefix(REWRITTEN_FROM) if is_rewritten else node.op_type)
 
@@ -73,9 +76,10 @@ def is_product(node: NodeProto) -> bool:
 
 
 def multiplications(node: NodeProto, shape: Callable[[str], Sequence[int]], size: int) -> int:
-    """Count the multiplications in a convolution or matrix product that gives `size` values.
+    """Count the multiplications in one run of a convolution, a matrix product or a recurrent node.
 
-    `shape` is asked for the shapes of the node's first two inputs.
+    `size` is the number of values in the node's output. `shape` returns the shape of a tensor,
+    given its name.
     """
     first, second = shape(node.input[0]), shape(node.input[1])
     if node.op_type.startswith("Conv"):

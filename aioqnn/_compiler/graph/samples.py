@@ -36,7 +36,10 @@ _LEAST_WINDOW = 32
 
 
 class Sampler:
-    """Makes the same sample inputs on every run. `dims` gives sizes to open axes."""
+    """Makes sample inputs for an ONNX model. They are seeded, so they are the same on every run.
+
+    An open dimension takes its length from `dims`, or else has length 1.
+    """
 
     def __init__(self, model: onnx.ModelProto, dims: Mapping[str, int] | None = None) -> None:
         graph = model.graph
@@ -58,7 +61,13 @@ class Sampler:
         }
 
     def sample(self, style: Style = "signed") -> Tensors:
-        """Make one set of inputs, whose values follow `style`."""
+        """Make an array for each of the model's inputs, by name.
+
+        `style` chooses the range of the floats: "signed" is around zero, "unit" is up to 1,
+        "negative" is from -3 to -1, and "pixels" is up to 255. "ones" and "zeros" fill the integers
+        with that value. An input that looks like a mask, a scale, audio or an index gets values
+        that suit it.
+        """
         random, made = np.random.default_rng([*style.encode()]), {}
         for name, (dtype, shape) in self.inputs.items():
             if "mask" in name.lower() and dtype != np.uint8 and style not in _LAST_RESORTS:
@@ -73,10 +82,12 @@ class Sampler:
         return made
 
     def valid(self, cpu: CpuModel, most: int = 1) -> Iterator[tuple[Tensors, Tensors]]:
-        """Yield up to `most` samples that the CPU can run, each with its outputs.
+        """Yield up to `most` pairs of sample inputs and the outputs that the model `cpu` gives for
+        them.
 
-        Samples with finite outputs are preferred: a logarithm of negative inputs, for example,
-        leaves nothing to compare.
+        Samples whose outputs hold NaN or +inf are passed over, since they leave nothing to compare.
+        A logarithm of negative inputs is an example. One of them is yielded if there is nothing
+        better, and `CpuError` is raised if no sample runs at all.
         """
         found, poor, refusal = 0, None, CpuError()
         has_floats = any(dtype.kind == "f" for dtype, _ in self.inputs.values())
@@ -134,9 +145,10 @@ class Sampler:
     def _computing_consumers(
         self, name: str, through: tuple[str, ...] = ()
     ) -> Iterator[tuple[onnx.NodeProto, str]]:
-        """Yield the first nodes that compute on an input, each with the name that it reads.
+        """Yield the first nodes that compute on the model's input `name`.
 
-        Nodes that only move values, and those of the op types in `through`, are passed over.
+        Nodes that only move values, and those of the op types in `through`, are passed over. Each
+        node comes with the name of the tensor in which the input's values reach it.
         """
         names, seen = [name], {name}
         while names:
@@ -158,7 +170,9 @@ class Sampler:
         return bool(_AUDIO_NAMES.search(name))
 
     def _index_limit(self, name: str) -> int | None:
-        """The size of the smallest axis that an input indexes, or None if it is not an index."""
+        """If the model uses its input `name` as indices, return the length of the shortest axis
+        that they index. Otherwise return None.
+        """
         limits = []
         for node, known_as in self._computing_consumers(name):
             if node.op_type in _INDEXING and node.input[1] == known_as:
@@ -168,7 +182,9 @@ class Sampler:
         return min(limits, default=None)
 
     def _quantized_range(self, name: str) -> tuple[float, float] | None:
-        """The range of values that the model quantizes an input to, if it quantizes it."""
+        """If the model quantizes its input `name`, return the lowest and the highest float that the
+        quantized type can stand for. Otherwise return None.
+        """
         for node, _ in self._computing_consumers(name):
             parameters = [self._constants.get(one) for one in node.input[1:3]]
             held = [one for one in parameters if one is not None and not one.external_data]
@@ -181,7 +197,8 @@ class Sampler:
 
 
 def with_zeros(inputs: Tensors) -> Tensors | None:
-    """The inputs with every float set to zero, except masks and scales.
+    """A copy of `inputs` in which every float array is all zeros, except those named as a mask or a
+    scale.
 
     Returns None if that changes nothing.
     """
@@ -194,10 +211,11 @@ def with_zeros(inputs: Tensors) -> Tensors | None:
 
 
 def _sentences(shape: tuple[int, ...], limit: int, random: np.random.Generator) -> Array:
-    """Make distinct token ids that include both ends of the vocabulary.
+    """Make an array of distinct random token ids, for a vocabulary of `limit` tokens.
 
-    Special tokens lie at those ends, and give a model its largest activations. They are placed just
-    before the positions that `_mask` hides.
+    It includes the ids at both ends of the vocabulary, since special tokens lie there and give a
+    model its largest activations. They are placed in the first row, just before the last quarter,
+    which a sample's attention mask hides.
     """
     ids = 3 + random.choice(limit - _SPECIAL, math.prod(shape), replace=False)
     end = int(_mask(shape[-1:]).sum())
@@ -214,6 +232,7 @@ def _mask(shape: tuple[int, ...]) -> Array:
 
 
 def _shape(info: onnx.ValueInfoProto, dims: Mapping[str, int]) -> tuple[int, ...]:
+    """A tensor's declared shape. An open dimension takes its length from `dims`, or else is 1."""
     return tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0

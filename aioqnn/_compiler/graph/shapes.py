@@ -35,9 +35,11 @@ def forget_shapes(graph: onnx.GraphProto) -> None:
 
 
 class TensorFacts:
-    """What is known of each tensor before a run. Call `learn` on each node, in order.
+    """The dtype, shape, producer and constant value of each tensor in a model, as far as they are
+    known before it runs.
 
-    A fact that cannot be inferred is None, and never an error.
+    Call `learn` on each node, in order, to fill it in. A fact that cannot be inferred is None, and
+    never an error.
     """
 
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
@@ -71,7 +73,7 @@ class TensorFacts:
         return "?" if dtype is None else dtype.kind
 
     def shape(self, name: str) -> Shape | None:
-        """The tensor's shape, or None unless every size is known."""
+        """The shape of the tensor `name`, or None unless the length of every axis is known."""
         if name not in self._types or not self._types[name].tensor_type.HasField("shape"):
             return None
         dims = self._types[name].tensor_type.shape.dim
@@ -79,11 +81,17 @@ class TensorFacts:
         return sizes if min(sizes, default=0) >= 0 else None
 
     def producer(self, name: str) -> onnx.NodeProto | None:
-        """The node that now computes this tensor, which a rewrite may have added."""
+        """The node that computes the tensor `name`, which may be one that a rewrite added.
+
+        It is None for a model's input or weight.
+        """
         return self._producers.get(name)
 
     def original_producer(self, name: str) -> onnx.NodeProto | None:
-        """The node that computed this tensor before any rewrite replaced it."""
+        """The node that computed the tensor `name` before any rewrite replaced that node.
+
+        It is None for a model's input or weight.
+        """
         return self._original_producers.get(name)
 
     def is_constant(self, name: str) -> bool:
@@ -95,7 +103,11 @@ class TensorFacts:
         return not self._valid.isdisjoint(node.output)
 
     def value(self, name: str) -> Array | None:
-        """The values of a constant, or None if it is large or cannot be computed here."""
+        """The values of the tensor `name`, if it is a constant.
+
+        Returns None if it is not constant, has over a million values, or cannot be computed with
+        NumPy.
+        """
         if name not in self._values and name in self._held:
             self._values[name] = self._read(self._held[name])
         return self._values.get(name)
@@ -109,11 +121,14 @@ class TensorFacts:
         self._producers.update(dict.fromkeys(node.output, node))
 
     def rename(self, name: str, new_name: str) -> None:
-        """Give `new_name` the type of `name`."""
+        """Record that the tensor `new_name` has the same dtype and shape as the tensor `name`."""
         self._types[new_name] = self._types[name]
 
     def declare_types_in(self, graph: onnx.GraphProto) -> None:
-        """Write the inferred types into the graph, since ONNX cannot infer all of them again."""
+        """Write the inferred dtypes and shapes of inner tensors into the graph's `value_info`.
+
+        ONNX's own shape inference could not find all of them again.
+        """
         notes = {one.name: one for one in graph.value_info}
         for name in (name for node in graph.node for name in node.output):
             if name not in self.outputs and self.shape(name) is not None and self.kind(name) != "?":
@@ -144,7 +159,9 @@ class TensorFacts:
                 self._values[node.output[0]] = self._folded(node)
 
     def _inferred(self, node: onnx.NodeProto, read: set[str]) -> dict[str, onnx.TypeProto]:
-        """The types of a node's outputs, from ONNX's inference for that one node."""
+        """Infer the ONNX types of one node's outputs, by name. `read` names the tensors that it
+        reads.
+        """
         # ONNX Runtime has a LayerNormalization of its own for the opsets before ONNX's.
         is_early = node.op_type == "LayerNormalization" and self.opset < 17
         if is_early or node.op_type in _KEEP_THEIR_TYPE:
@@ -162,7 +179,10 @@ class TensorFacts:
         return onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
 
     def _folded(self, node: onnx.NodeProto) -> Array | None:
-        """The value of a constant node's first output, if NumPy can compute it."""
+        """Compute with NumPy the first output of a node whose result is constant.
+
+        Returns None if the result is too large, or if the op or an input's value is not known here.
+        """
         shape, dtype = self.shape(node.output[0]), self.dtype(node.output[0])
         if shape is None or dtype is None or math.prod(shape) > _MOST_VALUES:
             return None

@@ -11,10 +11,11 @@ from .ops import nested_graphs
 
 
 def locate(model: ModelProto, source: Source) -> Path:
-    """Return the folder to read a model's external weights from. `source` is the model's file.
+    """Return the folder to read a model's external weights from, and edit `model` to match it.
 
-    ONNX Runtime refuses a link that leaves this folder, and a hub's cache holds only such links. So
-    each location in `model` is changed to lead to the file itself, and nothing is copied.
+    `source` is the model's file. ONNX Runtime refuses a symbolic link that leaves the weights'
+    folder, and Hugging Face's cache holds only such links. So each weight's location is changed to
+    lead to the real file, and nothing is copied.
     """
     locations = [
         entry
@@ -39,7 +40,10 @@ def to_array(tensor: TensorProto, folder: Path) -> Array:
 
 
 def embed(tensor: TensorProto, folder: Path) -> None:
-    """Move an external tensor's data into the tensor. `folder` is what `locate` returned."""
+    """Read an external tensor's data from its file in `folder`, and store it in the tensor itself.
+
+    A tensor that already holds its data is left alone.
+    """
     if tensor.data_location != TensorProto.EXTERNAL:
         return
     place = {entry.key: entry.value for entry in tensor.external_data}

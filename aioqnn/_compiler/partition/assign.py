@@ -1,4 +1,6 @@
-"""Decides which node groups run on the backend and which on the host."""
+"""Decides which of a model's nodes run on the backend and which on the host, and divides them into
+parts.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -29,14 +31,19 @@ _ON_THE_BACKEND = {
 
 
 class PlannedPart(NamedTuple):
-    """Node groups that will run together, on the host or as one graph on the backend."""
+    """One part of a split model before it is compiled: its groups of nodes, and whether they run on
+    the host or as one graph on the backend.
+    """
 
     on_host: bool
     groups: list[NodeGroup]
 
 
 def unsupported_nodes(graph: PartitionGraph) -> dict[str, str]:
-    """Find the nodes with a tensor whose type or shape QNN cannot take, with reasons."""
+    """Find the nodes that read or write a tensor whose type or shape QNN cannot take.
+
+    Returns the reason for each, by the node's name.
+    """
     unfit, tainted = {}, set[str]()
     for node, names in zip(graph.nodes, graph.reads, strict=True):
         taken = [name for name in names if name not in graph.weights]
@@ -50,10 +57,12 @@ def unsupported_nodes(graph: PartitionGraph) -> dict[str, str]:
 
 
 def forget_sizes_by_data(proto: ModelProto) -> None:
-    """Remove the declared sizes of tensors whose size depends on the data.
+    """Remove from `proto` the declared shapes of tensors whose shape depends on the data, such as a
+    NonZero's result.
 
-    A file may declare the sizes that one run happened to have, and the provider would pad results
-    to them with -1. Sizes that do not depend on the data are inferred again later.
+    A file may declare the shapes that one run happened to have, and ONNX Runtime's QNN provider
+    would pad results to them with -1. Lengths that do not depend on the data are inferred again
+    later.
     """
     graph = ModelGraph(proto)
     sized = (name for one in graph.nodes if one.op_type in SIZED_BY_DATA for name in one.output)
@@ -68,10 +77,12 @@ def forget_sizes_by_data(proto: ModelProto) -> None:
 def plan(
     graph: PartitionGraph, host: Mapping[str, str], *, every_part: bool = False
 ) -> tuple[list[PlannedPart], dict[str, str]]:
-    """Divide the model into as few parts as possible, with the nodes in `host` on the host.
+    """Divide a model into as few parts as possible, keeping the nodes that `host` names on the
+    host.
 
-    Returns the parts in running order, and why each node is on the host. Unless `every_part` is
-    set, a part too small to be worth a call to the backend moves to the host too.
+    `host` maps each of those names to the reason. Returns the parts in running order, and the
+    reasons by node name. Unless `every_part` is set, a part too small to be worth a call to the
+    backend moves to the host too, and adds its reason.
     """
     reasons, in_model = dict(host), operations(graph, graph.groups)
     hosted = {
@@ -91,9 +102,11 @@ def plan(
 
 
 def _alternating_parts(graph: PartitionGraph, hosted: set[NodeGroup]) -> list[PlannedPart]:
-    """Put each group in the earliest part of its side that has its inputs ready.
+    """Divide a model into parts that alternate between the host and the backend, and return them in
+    running order.
 
-    Parts with even numbers run on the host, and those with odd numbers on the backend.
+    The groups of nodes in `hosted` go to the host, and all others to the backend. Each group joins
+    the earliest such part in which its inputs are ready.
     """
     ready: dict[str, int] = {}
     turns: dict[int, list[NodeGroup]] = defaultdict(list)
@@ -107,6 +120,10 @@ def _alternating_parts(graph: PartitionGraph, hosted: set[NodeGroup]) -> list[Pl
 
 
 def _why_unsupported(graph: PartitionGraph, node: NodeProto, taken: list[str]) -> str | None:
+    """Say why QNN cannot take one of the tensors of `node`, or return None if it can take them all.
+
+    `taken` names the tensors that the node reads, apart from weights.
+    """
     if node.op_type in SIZED_BY_DATA:
         return DATA_SIZED
     for verb, names in (("takes", taken), ("gives", names_written(node))):
@@ -117,7 +134,9 @@ def _why_unsupported(graph: PartitionGraph, node: NodeProto, taken: list[str]) -
 
 
 def _unsupported_type(graph: PartitionGraph, name: str) -> str | None:
-    """Describe what QNN cannot take about a tensor, or return None."""
+    """Describe what QNN cannot take about the tensor `name`, such as "an empty tensor". Returns
+    None if QNN can take it.
+    """
     kind = graph.declared(name).type
     if (holds := kind.WhichOneof("value")) not in ("tensor_type", None):
         return f"a value of type {holds.removesuffix('_type')}"

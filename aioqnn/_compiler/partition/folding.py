@@ -12,9 +12,12 @@ from .groups import PartitionGraph
 
 
 def partition_graph(job: Job, whole: ModelGraph, scratch: Path) -> PartitionGraph:
-    """Build a model's partition graph. If the CPU cannot load it, ONNX Runtime's error is raised.
+    """Build the graph from which a model's parts are cut, with its constants folded and each
+    tensor's type known.
 
-    Only values and types are taken from the optimised model, so the nodes remain the user's.
+    `whole` indexes the job's model. ONNX Runtime optimises a copy of it in the folder `scratch`,
+    and only values and types are taken from that, so the nodes remain the user's. If the CPU cannot
+    load the model, ONNX Runtime's error is raised.
     """
     runtime, graph, path = load_provider(job.label)[0], whole.proto.graph, scratch / "folded.onnx"
     inner = whole.producer_index

@@ -1,4 +1,4 @@
-"""The partition graph: a model's nodes in groups that stay together, from which parts are cut."""
+"""The graph from which a model's parts are cut, with its nodes in groups that stay together."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
@@ -14,12 +14,13 @@ NodeGroup: TypeAlias = tuple[int, ...]
 
 
 class PartitionGraph(ModelGraph):
-    """The nodes that compute at run time, in groups, with each tensor's type.
+    """The graph from which a model's parts are cut, with each tensor's type.
 
-    A quantized op consists of the Dequantize nodes before it, the op, and the Quantize after it.
-    The op and its Quantize form one group. A Dequantize belongs to no group, and is copied into
-    each part that reads it, as is any node that only works on dequantized weights. Parts therefore
-    pass each other quantized integers.
+    It has only the nodes that compute at run time, in groups that always go to the same part. Most
+    groups are a single node. A quantized op consists of the Dequantize nodes before it, the op, and
+    the Quantize after it. The op and its Quantize form one group. A Dequantize belongs to no group,
+    and is copied into each part that reads it, as is any node that only works on dequantized
+    weights. Parts therefore pass each other quantized integers.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class PartitionGraph(ModelGraph):
         self.groups = self._find_groups()
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        """A tensor's shape, or None unless every size is known."""
+        """The shape of the tensor `name`, or None unless the length of every axis is known."""
         if name in self.weights:
             return tuple(self.weights[name].dims)
         tensor = self.types.get(name, TypeProto()).tensor_type
@@ -45,7 +46,11 @@ class PartitionGraph(ModelGraph):
         return ValueInfoProto(name=name, type=self.types.get(name))
 
     def node_indexes(self, groups: Iterable[NodeGroup]) -> list[int]:
-        """The indexes of these groups' nodes and of the nodes copied in with them, in order."""
+        """The sorted indexes of all nodes in a part that is made of the node groups `groups`.
+
+        Besides the groups' own nodes, they include the Dequantize nodes and the nodes on weights
+        that the groups read, which every such part gets a copy of.
+        """
         found = {at for group in groups for at in group}
         waiting = list(found)
         while waiting:
@@ -56,7 +61,12 @@ class PartitionGraph(ModelGraph):
         return sorted(found)
 
     def edges(self, groups: Sequence[NodeGroup]) -> tuple[list[str], list[str]]:
-        """The inputs that these groups take from the rest of the model, and their outputs."""
+        """The names of the inputs and of the outputs of a part that is made of the node groups
+        `groups`.
+
+        The inputs are the tensors that it takes from the rest of the model, apart from weights. The
+        outputs are those that the rest of the model, or the caller, takes from it.
+        """
         node_indexes = self.node_indexes(groups)
         inside = set(node_indexes)
         taken = dict.fromkeys(name for at in node_indexes for name in self.reads[at])
@@ -67,12 +77,16 @@ class PartitionGraph(ModelGraph):
         return inputs, [name for name in given if self._is_read_outside(name, own)]
 
     def extract(self, groups: Sequence[NodeGroup]) -> ModelProto:
-        """Make a model of just these groups."""
+        """Make an ONNX model of just the nodes in `groups`, so that they can be compiled as one
+        part.
+        """
         inputs, outputs = (map(self.declared, names) for names in self.edges(groups))
         return self.model_of([self.nodes[at] for at in self.node_indexes(groups)], inputs, outputs)
 
     def _is_read_outside(self, name: str, own: set[int]) -> bool:
-        """Whether a tensor is a model output, or is read by a node that is not in `own`."""
+        """Whether the tensor `name` is an output of the model, or is read by a node whose index is
+        not in `own`.
+        """
         return name in self.outputs or any(
             any(self._is_read_outside(copy, own) for copy in names_written(self.nodes[at]))
             if at in self._copied
@@ -81,7 +95,10 @@ class PartitionGraph(ModelGraph):
         )
 
     def _find_copied(self) -> set[int]:
-        """The indexes of the nodes that are copied into every part that reads them."""
+        """The indexes of the nodes that are copied into every part that reads their results.
+
+        They are the Dequantize nodes, and the nodes that work only on dequantized weights.
+        """
         copied, weights = set(), set[str]()
         for at, node in enumerate(self.nodes):
             varying = [name for name in self.reads[at] if name not in self.weights]

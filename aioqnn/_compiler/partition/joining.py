@@ -23,7 +23,12 @@ _CONSTANT = "is an output that never changes, which a QNN graph cannot have"
 
 
 class Compiled(NamedTuple):
-    """A compiled graph in its own context binary. Its ports have the ONNX tensors' names."""
+    """The result of a compile that succeeded: the path of a context binary, and the one graph in
+    it.
+
+    The graph's ports have the names of the ONNX tensors. It also holds the SDK's version and the
+    timings of the compile's steps.
+    """
 
     binary: Path
     graph: GraphInterface
@@ -36,9 +41,12 @@ def joined_model(
     parts: Sequence[tuple[PlannedPart, Compiled | None]],
     reasons: Mapping[str, str],
 ) -> ModelProto:
-    """Make one model of the parts, in running order, with the host's weights embedded.
+    """Join the parts of a split model into one EPContext model, with the host's weights embedded.
 
-    The host's nodes are the model's own, untouched by any optimiser, so they run on any machine.
+    `parts` lists them in running order, each with its compiled graph, or with None if it runs on
+    the host. `reasons` says, by node name, why nodes are on the host, and is stored in the model's
+    metadata. The host's nodes are the model's own, untouched by any optimiser, so they run on any
+    machine.
     """
     nodes: list[NodeProto] = []
     inside: dict[str, list[str]] = {}
@@ -75,9 +83,10 @@ def joined_model(
 
 
 def _add_constant_outputs(graph: PartitionGraph, model: ModelProto) -> dict[str, str]:
-    """Add an Identity node for each constant output, so that some part produces it.
+    """Add an Identity node to `model` for each output that is a constant in `graph`, so that the
+    host produces it.
 
-    Returns the reason why each of those nodes is on the host.
+    Returns the reason why each added node is on the host, by the node's name.
     """
     joined, reasons = model.graph, {}
     fixed = {name: graph.weights[name] for name in graph.outputs if name in graph.weights}

@@ -33,10 +33,11 @@ _STALE_SHAPES = b"Error merging shape info"
 
 
 def prepare_and_try(job: Job, scratch: Path) -> tuple[Prepared, bool]:
-    """Prepare a model and try compiling it whole.
+    """Fix the dimensions of the job's model, apply its rewrites, and try compiling it as one graph.
 
-    If ONNX Runtime finds that the shapes which the file declares are wrong, the model is prepared
-    again without them. Returns the model, and whether that happened.
+    The compile's result is kept in the folder `scratch` for later steps. Returns the prepared
+    model, and whether the shapes that its file declares turned out wrong. If they did, the model
+    has been prepared again without them.
     """
     trials = Trials(job, scratch)
     model = prepared_for(job, trials.stale, scratch)
@@ -49,9 +50,11 @@ def prepare_and_try(job: Job, scratch: Path) -> tuple[Prepared, bool]:
 
 
 def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
-    """Compile a prepared model into `folder`, in parts if the fallback allows and needs it.
+    """Compile `model` into `folder`, and return what was written there.
 
-    No other model may use `folder`. `log` is the file that this process prints to.
+    It becomes one graph if it can. Otherwise it is split into parts with some nodes on the host, or
+    raises `ModelError` if the job allows no fallback. No other model may use `folder`. `log` is the
+    file that this process prints to, which is read for the backend's messages.
     """
     trials, file = Trials(job, folder), folder / "compiled.onnx"
     is_split = job.every_part and job.host  # a search's subgraph, which is known to compile
@@ -67,7 +70,12 @@ def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
 
 
 def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
-    """Prepare a job's model. With `stale`, the shapes that its file declares are ignored."""
+    """Read the job's model and make it ready to compile, with its dimensions fixed and its rewrites
+    applied.
+
+    With `stale`, the shapes that its file declares for inner tensors and outputs are ignored.
+    `scratch` is a folder for temporary files.
+    """
     source, dims, backend = job.source, job.dims, job.target.backend
     with source.open() as view, reading(view, job.label) as model:
         if math.prod(dims.values()) >= _LARGE_DIMS:
@@ -81,6 +89,11 @@ def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
 
 
 def _partition_graph(job: Job, model: Prepared, outcome: object, scratch: Path) -> PartitionGraph:
+    """Build the graph from which the model's parts are cut, or raise `ModelError` if the CPU cannot
+    load the model.
+
+    `outcome` is the result of compiling the model whole. If that failed, the error gives its cause.
+    """
     try:
         return partition_graph(job, ModelGraph(model.proto, model.folder), scratch)
     except OSError:
@@ -93,7 +106,13 @@ def _partition_graph(job: Job, model: Prepared, outcome: object, scratch: Path) 
 def _refusal(
     job: Job, model: Prepared, outcome: Outcome, trials: Trials, scratch: Path, printed: bytes
 ) -> ModelError:
-    """The error for a model that cannot run wholly on the backend, naming the first bad node."""
+    """Make the error for a model that cannot run wholly on the backend, when the load allows no
+    fallback.
+
+    It names the first node or the outputs at fault. `outcome` is the result of compiling the model
+    whole. If that names no node, `trials` compiles pieces of the model to find one. `scratch` is a
+    folder for temporary files, and `printed` is the child's log so far.
+    """
     nodes = list(model.proto.graph.node)
     if isinstance(outcome, Compiled):
         return refusals.node_error(job, nodes, job.host, printed)
@@ -113,7 +132,13 @@ def _refusal(
 def _split(
     job: Job, model: Prepared, whole: Outcome, trials: Trials, scratch: Path, log: Path
 ) -> ModelProto:
-    """Move nodes to the host until every other part compiles, and join the parts."""
+    """Split a model into parts, and return an EPContext model of the compiled parts and the host's
+    nodes.
+
+    Nodes move to the host until every other part compiles. `whole` is the result of compiling the
+    model as one graph, and `trials` compiles the parts. `scratch` is a folder for temporary files,
+    and `log` is the file that this process prints to.
+    """
     graph = _partition_graph(job, model, whole, scratch)
     known: Mapping[str, str] = unsupported_nodes(graph) | dict(job.host)
     if isinstance(whole, Refused):

@@ -15,7 +15,7 @@ from ..provider.results import Failed
 
 
 def lacks_floats(printed: bytes) -> bool:
-    """Whether the backend's log says that the chip can compute only in integers."""
+    """Whether the backend's log, `printed`, says that the chip can compute only in integers."""
     return b"doesn't support FP16" in in_utf8(printed)
 
 
@@ -37,7 +37,13 @@ def node_error(
     printed: bytes,
     log: Sequence[str] = (),
 ) -> ModelError:
-    """The error for nodes that do not compile. It names the first, which the rest often follow."""
+    """Make the error for a model with nodes that do not compile. It names the first, since that
+    often causes the rest.
+
+    `nodes` are the model's, in order, and `faults` maps the name of each failing node to the
+    reason. `printed` is the child's whole log, which shows whether the chip lacks floats. The lines
+    in `log` are attached to the error.
+    """
     first = next(node for node in nodes if node.name in faults)
     name = described(first.name, users_op_type(first))
     if lacks_floats(printed):

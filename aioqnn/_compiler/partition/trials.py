@@ -52,7 +52,11 @@ _NO_REASON = r"(?s)Operators of type .* not supported.*|Failed to add (fused \w+
 
 
 class Trials:
-    """The compile attempts on one model. Its state is kept in `scratch`, to survive a crash."""
+    """Tries compiling one model, whole or in pieces, and remembers which nodes do not compile.
+
+    Its binaries and its state are kept in the folder `scratch`, so that a new child can go on after
+    a crash.
+    """
 
     def __init__(self, job: Job, scratch: Path) -> None:
         self._job, self._scratch, self._journal = job, scratch, Journal(scratch)
@@ -66,18 +70,27 @@ class Trials:
             self.stale, self.faults, self._found = pickle.loads(self._state.read_bytes())
 
     def distrust_declared_sizes(self) -> None:
-        """Record that the file's shapes are wrong, and forget the faults found with them."""
+        """Record that the shapes which the ONNX file declares are wrong, and forget the failing
+        nodes that were found while trusting them.
+        """
         self.stale, self.faults, self._found = True, {}, {}
         self._save()
 
     def whole(self, model: ModelProto, weights_folder: Path) -> Outcome:
-        """Try compiling the whole model as one graph."""
+        """Try compiling the whole `model` as one graph. Its external weights are in
+        `weights_folder`.
+
+        Returns the compiled graph, or what the backend refused, or why the compile failed.
+        """
         if any(_is_empty(value) for value in model.graph.input):
             return Refused(())
         return self._try(BINARY, lambda: model, weights_folder)
 
     def part(self, graph: PartitionGraph, groups: Sequence[NodeGroup]) -> Outcome:
-        """Try compiling these node groups as one graph."""
+        """Try compiling the nodes in `groups`, cut out of `graph`, as one graph.
+
+        Returns the compiled graph, or what the backend refused, or why the compile failed.
+        """
         whole = self._whole_outcome()
         if len(groups) == len(graph.groups) and isinstance(whole, Failed) and whole.crashed:
             return whole  # compiling it again would crash another process
@@ -87,10 +100,11 @@ class Trials:
     def find_failing_node(
         self, graph: PartitionGraph, groups: Sequence[NodeGroup], outcome: Refused | Failed
     ) -> tuple[dict[str, str], Refused | Failed]:
-        """Find the first node group that fails to compile, by bisecting the list.
+        """Find the first group of nodes in `groups` that fails to compile, by bisecting the list.
 
-        `outcome` is how the whole list failed. Returns the reasons, by node name, for that group
-        and for later groups like it, together with what the compiler said.
+        `outcome` is how the whole list failed. Returns two things. The first maps node names to
+        reasons, for that group and for later groups like it, which would fail too. The second is
+        the result of the compile that showed the failure.
         """
         failures = {len(groups): outcome}
 
@@ -117,7 +131,13 @@ class Trials:
         return faults, alone
 
     def _try(self, name: str, model: Callable[[], ModelProto], weights_folder: Path) -> Outcome:
-        """Compile a model into the binary called `name`, as one step of the journal."""
+        """Try one compile as a step of the journal, so that a crash comes back as a `Failed`
+        result.
+
+        Calling `model` makes the ONNX model, whose external weights are in `weights_folder`. `name`
+        is the file name of its context binary. Returns the compiled graph, or what the backend
+        refused, or why the compile failed.
+        """
 
         def trial(_: Path) -> Outcome:
             binary, given, stages = self._scratch / name, model(), Stages()
@@ -140,10 +160,11 @@ class Trials:
         return _outcome(found) if isinstance(found, Outcome | Failure) else None
 
     def _refused_in_advance(self, model: ModelProto, weights_folder: Path) -> Refused | None:
-        """Ask which nodes of a large model would be refused, before compiling it.
+        """Ask which nodes of a large model the backend would refuse, before compiling it.
 
-        The provider compiles everything that it accepts, which is wasted if the model must then be
-        split.
+        ONNX Runtime's QNN provider compiles everything that it accepts, which is wasted if the
+        model must then be split. Returns None if no node is refused, or if asking is not worth its
+        time.
         """
         job, whole = self._job, self._whole_outcome()
         accepted = job.every_part or isinstance(whole, Compiled)
@@ -165,7 +186,11 @@ def _outcome(result: Outcome | Failure) -> Outcome:
 
 
 def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str]:
-    """Map a refusal back to the model's own `nodes`, giving the reason for each by name."""
+    """Find which of the model's own `nodes` the backend refused, and return the reason for each by
+    its name.
+
+    `refused` lists them under the names that ONNX Runtime's optimisers gave them.
+    """
     names = {node.name for node in nodes}
     producer = {name: node.name for node in nodes for name in names_written(node)}
     said: dict[str | None, str] = {}
@@ -198,7 +223,10 @@ def _reason(node: NodeProto, outcome: Refused | Failed) -> str:
 
 
 def _signature(graph: PartitionGraph, group: NodeGroup) -> object:
-    """A value that is equal for groups that differ only in names and in large weights' values."""
+    """A value for telling whether two groups of nodes will compile alike.
+
+    It is equal for groups that differ only in names and in the values of large weights.
+    """
 
     def tensor(name: str) -> object:
         if (held := graph.weights.get(name)) is None:

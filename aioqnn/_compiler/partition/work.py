@@ -31,16 +31,17 @@ _MOVING = {
 
 
 def operations(graph: PartitionGraph, groups: Iterable[NodeGroup]) -> int:
-    """Count the operations that these node groups do in one run."""
+    """Estimate how many arithmetic operations the nodes in `groups` do in one run of the model."""
     return sum(_operations(graph, graph.nodes[at]) for group in groups for at in group)
 
 
 def is_worth_offloading(graph: PartitionGraph, groups: Sequence[NodeGroup], in_model: int) -> bool:
-    """Whether a part does enough work to be worth running on the backend.
+    """Whether a part that is made of the node groups `groups` does enough work to be worth running
+    on the backend.
 
     It must do more operations than it has input and output values, since the host could compute
     that much while copying them. It must also outweigh the cost of a call, or else be a large share
-    of the `in_model` operations of the whole model.
+    of `in_model`, which is the number of operations in the whole model.
     """
     inputs, outputs = graph.edges(groups)
     work, handed = operations(graph, groups), sum(_size(graph, name) for name in inputs + outputs)
@@ -52,7 +53,11 @@ def _size(graph: PartitionGraph, name: str) -> int:
 
 
 def _operations(graph: PartitionGraph, node: NodeProto) -> int:
-    """Count a product's multiplications, or one operation for each value of any other node."""
+    """Estimate how many arithmetic operations one node does.
+
+    A convolution or a matrix product counts its multiplications, and a node that only moves values
+    counts nothing. Most others count one for each value.
+    """
     if node.op_type in _MOVING or not node.input:
         return 0
     taken = _size(graph, node.input[0])

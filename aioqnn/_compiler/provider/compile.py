@@ -27,9 +27,9 @@ from .results import Failed, Refused, collect_binary, compose, unassigned_nodes
 
 
 def cause_of(error: Exception) -> str:
-    """Extract the cause from one of ONNX Runtime's errors.
+    """A short phrase that says what caused one of ONNX Runtime's errors, for use in a message.
 
-    Running out of memory is not the model's fault, so it interrupts the work instead.
+    Running out of memory is not the model's fault, so it interrupts the child's work instead.
     """
     interrupt_if_out_of_memory(error)
     cause = message_of(error)
@@ -39,6 +39,10 @@ def cause_of(error: Exception) -> str:
 
 
 def session_options(job: Job, weights_folder: Path) -> Any:
+    """Make ONNX Runtime's `SessionOptions` for the job's model, with its open dimensions fixed.
+
+    The model's external weights are read from `weights_folder`.
+    """
     session = load_provider(job.label).runtime.SessionOptions()
     session.log_severity_level = 2  # warnings, which is also what QNN is asked for
     session.add_session_config_entry("session.load_model_format", "ONNX")
@@ -52,7 +56,12 @@ def session_options(job: Job, weights_folder: Path) -> Any:
 def compile_graph(
     job: Job, model: onnx.ModelProto, weights_folder: Path, binary: Path, stages: Stages
 ) -> GraphInterface | Refused | Failed:
-    """Write the model's context binary, if the backend takes all of the model."""
+    """Compile `model` as one graph for the job's target, and write its context binary to `binary`.
+
+    Its external weights are in `weights_folder`, and the timings of steps are added to `stages`.
+    Returns the graph's inputs, outputs and ops. It returns `Refused` instead if the backend does
+    not take all of the model, and `Failed` if the compile gives an error.
+    """
     runtime, direct = load_provider(job.label).runtime, _provider_drives_backend(job)
     folder = _emptied(binary.with_name("provider"))
     with in_ascii(folder) as here:
@@ -84,10 +93,11 @@ def compile_graph(
 def ask_for_refusals(
     job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path
 ) -> Refused:
-    """Ask which nodes the backend refuses, without waiting for it to compile the others.
+    """Ask which nodes of `model` the backend refuses, without waiting for it to compile the others.
 
-    When the provider writes a DLC file, the backend only validates nodes. If that fails, no node is
-    reported.
+    ONNX Runtime's QNN provider is told to write a DLC file under the folder `scratch`, for which
+    the backend only validates nodes. The result lists no nodes if that fails, or if a full compile
+    would be as quick.
     """
     if not _provider_drives_backend(job):
         return Refused(())  # `compile_graph` is as quick
@@ -110,7 +120,12 @@ def _emptied(folder: Path) -> Path:
 
 
 def _provider_drives_backend(job: Job) -> bool:
-    """Whether the provider can drive the target's backend itself."""
+    """Whether ONNX Runtime's QNN provider can write a context binary for the job's target by
+    itself.
+
+    It can for the HTP and the GPU, unless their SDK is older than its own. Otherwise it writes a
+    DLC file, which aioqnn then compiles.
+    """
     target = job.target
     # Libraries of an older SDK cannot be opened once the provider has loaded its own.
     library, _ = open_library(target.library), open_system(target.system_library)
@@ -120,7 +135,9 @@ def _provider_drives_backend(job: Job) -> bool:
 
 
 def _provider_session(job: Job, weights_folder: Path, options: dict[str, str | bytes]) -> Any:
-    """Session options that select the QNN provider."""
+    """Make ONNX Runtime's `SessionOptions` for the job's model, and select the QNN provider with
+    the provider options `options`.
+    """
     # The CPU fallback stays allowed, as only then does ONNX Runtime say which nodes need it.
     runtime, session = load_provider(job.label).runtime, session_options(job, weights_folder)
     session.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -134,7 +151,11 @@ def _provider_session(job: Job, weights_folder: Path, options: dict[str, str | b
 
 
 def _options(job: Job, folder: Path, direct: bool, to_dlc: bool) -> dict[str, str | bytes]:
-    """The provider's options. `direct` uses the target's backend, and `to_dlc` writes a DLC."""
+    """The options for ONNX Runtime's QNN provider, which make it write its files into `folder`.
+
+    With `direct`, the provider loads the target's own backend, and otherwise QNN's IR backend. With
+    `to_dlc`, it writes a DLC file.
+    """
     target, ir_library = job.target, load_provider(job.label).ir_library
     options: dict[str, str | bytes] = {
         "backend_path": narrow(target.library if direct else ir_library, "the backend's library"),

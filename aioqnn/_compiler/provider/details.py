@@ -18,9 +18,11 @@ _NO_MODULE = "_empty_nn_module_stack"
 
 
 def module_of(node: NodeProto) -> str | None:
-    """The PyTorch module that a node came from, if the exporter recorded it.
+    """The name of the PyTorch module that a node came from, or None if the exporter did not record
+    it.
 
-    The exporter lists the modules around the node, outermost first, and then the call itself.
+    In the node's metadata, the exporter lists the modules around the node, outermost first, and
+    then the call itself.
     """
     listed = next((one.value for one in node.metadata_props if one.key == _SCOPES), None)
     try:
@@ -31,9 +33,11 @@ def module_of(node: NodeProto) -> str | None:
 
 
 def host_details(nodes: Iterable[NodeProto], types: Mapping[str, Any]) -> Details:
-    """The details of the nodes that run on the host. `types` has each tensor's ONNX type.
+    """Collect the PyTorch module, the shapes and the dtype of each of the host's `nodes`, for
+    profiles.
 
-    An axis whose size depends on the data is -1.
+    `types` has each tensor's ONNX type, by name. An axis whose length depends on the data is given
+    as -1.
     """
 
     def shapes(names: Iterable[str]) -> tuple[tuple[int, ...], ...]:
@@ -59,7 +63,11 @@ def host_details(nodes: Iterable[NodeProto], types: Mapping[str, Any]) -> Detail
 
 
 def with_details(ops: Ops, dump: Path | None, nodes: Iterable[NodeProto]) -> OpTable:
-    """Add details to a graph's ops, from the provider's JSON `dump` and the ONNX `nodes`."""
+    """Add each op's PyTorch module, shapes and dtype to a compiled graph's `ops`, for profiles.
+
+    The modules come from the ONNX `nodes`. The shapes and dtypes come from `dump`, the JSON file of
+    the graph that ONNX Runtime's QNN provider wrote, and are left out if it is None or unreadable.
+    """
     modules: dict[str, str | None] = {}
     for node in nodes:
         modules[users_name(node.name)] = modules.get(users_name(node.name)) or module_of(node)

@@ -15,13 +15,18 @@ PROVIDER = "QNNExecutionProvider"
 
 
 class Plugin(NamedTuple):
+    """The `onnxruntime` module with its QNN provider registered, and the IR backend's path."""
+
     runtime: Any  # the onnxruntime module
     #: The backend that writes DLC files, which comes with the provider.
     ir_library: Path
 
 
 def load_provider(label: str) -> Plugin:
-    """Import ONNX Runtime and register the QNN provider. An error names the model `label`."""
+    """Import ONNX Runtime and register its QNN provider, once for each process.
+
+    If that fails, the error says that the model named `label` needs it, and what to install.
+    """
     try:
         return _registered(provider_folder())
     except UnsupportedError:

@@ -24,7 +24,11 @@ from .plugin import PROVIDER
 
 
 class UnassignedNode(NamedTuple):
-    """A node that the provider left to the CPU, named as ONNX Runtime's optimisers left it."""
+    """A node that ONNX Runtime's QNN provider left to the CPU, with its outputs and the provider's
+    reason.
+
+    Its name is the one that it has after ONNX Runtime's optimisers, so it may not be the user's.
+    """
 
     name: str
     outputs: tuple[str, ...]
@@ -32,7 +36,11 @@ class UnassignedNode(NamedTuple):
 
 
 class Refused(NamedTuple):
-    """The provider did not take the model as one graph."""
+    """The result of a compile in which ONNX Runtime's QNN provider did not take the model as one
+    graph.
+
+    It lists the nodes that were left to the CPU, and the outputs that no node computes at run time.
+    """
 
     nodes: Sequence[UnassignedNode]
     #: Outputs that no node computes at run time.
@@ -40,7 +48,9 @@ class Refused(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The compile ended with an error or a crash."""
+    """The result of a compile that ended with an error or a crash, with its cause and its last log
+    lines.
+    """
 
     cause: str
     crashed: bool = False
@@ -50,7 +60,12 @@ class Failed(NamedTuple):
 def collect_binary(
     job: Job, given: OnnxModel, folder: Path, binary: Path
 ) -> GraphInterface | Refused:
-    """Move the context binary that the provider wrote to `binary`, and describe its graph."""
+    """Move the context binary that ONNX Runtime's QNN provider wrote in `folder` to the path
+    `binary`.
+
+    `given` is the ONNX model that was compiled. Returns the graph's inputs, outputs and ops, or
+    `Refused` if the provider did not make one graph of the whole model.
+    """
     result = Source.of_file(folder / "compiled.onnx")
     with result.open() as view, reading(view, result.label) as model:
         contexts = [node for node in model.nodes if node.op_type == "EPContext"]
@@ -73,7 +88,13 @@ def collect_binary(
 def compose(
     job: Job, given: OnnxModel, subgraphs: Sequence[Any], folder: Path, binary: Path, stages: Stages
 ) -> GraphInterface | Refused | Failed:
-    """Compile the DLC file that the provider wrote into `binary`, and describe its graph.
+    """Compile the DLC file that ONNX Runtime's QNN provider wrote in `folder` to the context binary
+    `binary`.
+
+    `given` is the ONNX model that it came from, and `subgraphs` is ONNX Runtime's record of which
+    provider took each node. Timings are added to `stages`. Returns the graph's inputs, outputs and
+    ops. It returns `Refused` instead if the provider did not take the whole model, and `Failed` if
+    the backend gives an error.
 
     A DLC file drops the punctuation from tensors' names, so they are matched without it.
     """
@@ -105,7 +126,11 @@ def compose(
 
 
 def unassigned_nodes(subgraphs: Sequence[Any], folder: Path) -> Refused:
-    """The nodes that a session has not assigned to the provider."""
+    """List the nodes that ONNX Runtime did not assign to its QNN provider.
+
+    `subgraphs` is a session's record of which provider took each node. The reasons are read from
+    the trace that the QNN provider wrote in `folder`.
+    """
     left = (node for one in subgraphs if one.ep_name != PROVIDER for node in one.get_nodes())
     return _refused(folder, [(node.name, ()) for node in left], ())
 
@@ -126,6 +151,12 @@ def _trace(folder: Path) -> Any:
 def _refused(
     folder: Path, nodes: Sequence[tuple[str, tuple[str, ...]]], outputs: Sequence[str]
 ) -> Refused:
+    """Make a `Refused` of the `nodes` that were left to the CPU and the `outputs` that no node
+    computes.
+
+    Each node is given as its name and its outputs. Its reason is read from the trace that ONNX
+    Runtime's QNN provider wrote in `folder`.
+    """
     try:
         reasons = {one["node_name"]: one["reason"] for one in _trace(folder)["unsupported_nodes"]}
     except (OSError, ValueError, KeyError):

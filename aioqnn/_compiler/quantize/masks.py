@@ -22,7 +22,12 @@ _MAKE_SCORES = ("MatMul", "Gemm", "Conv", "Einsum", *_MASKED)
 
 
 def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
-    """Clamp to `depth` the huge constants that reach a Softmax. Returns whether any did."""
+    """Edit `graph` so that its attention masks can be quantized, and return whether anything
+    changed.
+
+    In each constant that feeds the scores of a Softmax, values of 10,000 or more in magnitude are
+    replaced by `depth`, with the same sign.
+    """
     constants = {one.name: one for one in graph.initializer}
     limited: dict[str, str] = {}
     for node in _before_softmax(graph):
@@ -40,9 +45,10 @@ def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
 
 
 def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]:
-    """Replace the huge negative values in mask inputs by `-depth`, for calibration.
+    """Copy the calibration inputs `calls`, with `-depth` in place of an attention mask's huge
+    negative values.
 
-    At run time, more negative values then saturate at that depth.
+    The quantized range then ends at `-depth`, and at run time more negative values saturate there.
     """
     return [
         {
@@ -56,7 +62,9 @@ def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]
 
 
 def _before_softmax(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Yield each Softmax, and the nodes between it and the product that makes its scores."""
+    """Yield each Softmax or Attention node, and the nodes between it and the matrix product or
+    convolution that computes its scores.
+    """
     wanted: set[str] = set()
     for node in reversed(graph.node):
         is_on_the_way = node.op_type not in _MAKE_SCORES and not wanted.isdisjoint(node.output)

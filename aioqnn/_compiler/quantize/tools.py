@@ -31,6 +31,8 @@ _MOST_COMPARED = 4
 
 
 class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+    """Hands calibration inputs to ONNX Runtime's quantizer, one call's inputs at a time."""
+
     def __init__(self, calls: Sequence[Tensors]) -> None:
         self._calls = iter(calls)
 
@@ -46,9 +48,12 @@ def quantized(
     scheme: Scheme,
     scratch: Path,
 ) -> Path:
-    """Quantize a model, calibrating on `calls`, and return the path of the QDQ model.
+    """Quantize the float ONNX model `source`, and return the path of the QDQ model that it writes
+    in the folder `scratch`.
 
-    It changes the process's working and temporary folders, so only a child process may call it.
+    Open dimensions are fixed to `dims`. `calls` has the inputs to calibrate on, `scheme` has the
+    bit widths, and `label` names the model in errors. It changes the process's working and
+    temporary folders, so only a child process may call it.
     """
     tempfile.tempdir = str(scratch)  # or the tools' files would outlive a Ctrl-C
     try:
@@ -77,9 +82,11 @@ def quantized(
 def _simplified(
     source: Source, dims: Mapping[str, int], scratch: Path
 ) -> tuple[Path, onnx.ModelProto]:
-    """Write the model with fixed shapes, a recent opset, the rewrites and folded constants.
+    """Write a copy of a model into the folder `scratch`, ready for ONNX Runtime's quantizer.
 
-    Its metadata makes ONNX Runtime's tools fail, so that is removed and returned separately.
+    The copy has its dimensions fixed to `dims`, a recent opset, the rewrites and folded constants.
+    Returns its path, and an otherwise empty model that holds its metadata. The metadata is kept
+    apart since it makes the quantizer fail.
     """
     with source.open() as view, reading(view, source.label) as model:
         proto, folder, *_ = prepared(source, model, dims, "cpu", stale=True)
@@ -99,7 +106,11 @@ def _simplified(
 
 
 def _take_metadata(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Move what describes a model, such as its class names, to an otherwise empty model."""
+    """Remove the metadata from `proto`, such as its class names, and return it in an otherwise
+    empty model.
+
+    The doc strings, the domain and the version are copied there too.
+    """
     metadata = onnx.ModelProto()
     for field in ("doc_string", "domain", "model_version"):
         if proto.HasField(field):
@@ -115,7 +126,13 @@ def _take_metadata(proto: onnx.ModelProto) -> onnx.ModelProto:
 def _with_shallow_masks(
     path: Path, label: str, calls: Sequence[Tensors]
 ) -> tuple[Path, Sequence[Tensors]]:
-    """The model and inputs with the smallest mask values that leave the outputs unchanged."""
+    """Shrink the huge values of attention masks, in the model at `path` and in its calibration
+    inputs `calls`.
+
+    It tries a few magnitudes, and takes the smallest that leaves the outputs on the CPU unchanged.
+    Returns the path of that model and its inputs, or the originals if none does. `label` names the
+    model in errors.
+    """
     original = CpuModel(path.read_bytes(), path.parent)
     try:
         expected = [original.run(call) for call in calls[:_MOST_COMPARED]]
@@ -136,7 +153,9 @@ def _with_shallow_masks(
 
 
 def _calibrated(path: Path, calls: Sequence[Tensors], scheme: Scheme) -> Path:
-    """Calibrate and quantize the model at `path`, and return the result's path."""
+    """Quantize the model at `path` as `scheme` says, calibrating on the inputs `calls`, and return
+    the result's path.
+    """
     types = quantization.QuantType
     # QNN takes weights with 16 bits, or with a scale for each channel, only if they are symmetric.
     is_signed = scheme.per_channel or scheme.weight_bits == 16
@@ -152,7 +171,12 @@ def _calibrated(path: Path, calls: Sequence[Tensors], scheme: Scheme) -> Path:
 
 
 def _in_one_file(path: Path, metadata: onnx.ModelProto, label: str) -> Path:
-    """Rewrite the quantized model as a single file, with its metadata restored."""
+    """Save the quantized model at `path` as one file with its weights inside, and return that
+    file's path.
+
+    `metadata` is an otherwise empty model that holds the original's metadata, which is merged back
+    in. `label` names the model in errors.
+    """
     if sum(one.stat().st_size for one in path.parent.glob(f"{path.name}*")) >= 2**31:
         raise ModelError(
             f"{label} takes over 2 GiB when quantized, which is all that one ONNX file holds. "

@@ -8,7 +8,8 @@ ON_THE_HOST = 'let it run on the host with fallback="cpu"'
 class Hazard(NamedTuple):
     """A node that the backend gets wrong on values that sample inputs may never reach.
 
-    It runs on the host, or the model is refused.
+    It holds the node's name, and the cause and the remedy to tell the user. The node runs on the
+    host, or the model is refused if the load allows no fallback.
     """
 
     node: str

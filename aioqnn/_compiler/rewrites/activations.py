@@ -8,7 +8,8 @@ from .quantized import requantized_like
 
 
 def quantized_silu(edit: Edit) -> str | None:
-    """Separate the Sigmoid and the Mul of a 16-bit ``x * Sigmoid(x)`` by an op that does nothing.
+    """In a model with 16-bit quantization, put an op that does nothing between the Sigmoid and the
+    Mul of ``x * Sigmoid(x)``.
 
     After a Conv, the HTP gets the pair wrong at many sizes, though it gets each op right. The op
     between them is a Max of the Sigmoid's result with itself.
@@ -27,9 +28,11 @@ def quantized_silu(edit: Edit) -> str | None:
 
 
 def quantized_clip_bounds(edit: Edit) -> str | None:
-    """Give a Clip plain constant bounds in place of dequantized ones.
+    """Give a Clip plain constants as its bounds, in place of constants that pass through
+    DequantizeLinear.
 
-    After a quantized op, a Clip with dequantized bounds is dropped.
+    The compiler drops a Clip with dequantized bounds when it follows a quantized op, so nothing
+    would be clipped.
     """
     x, *bounds = edit.node.input
     if not any(_input_of(edit, name, "DequantizeLinear") for name in bounds):
@@ -38,7 +41,9 @@ def quantized_clip_bounds(edit: Edit) -> str | None:
 
 
 def _constant(edit: Edit, name: str) -> Array:
-    """The value of a scalar that may have been quantized and dequantized."""
+    """Compute the value of the scalar constant `name`, applying any QuantizeLinear and
+    DequantizeLinear nodes that it passes through.
+    """
     node = edit.tensors.producer(name)
     if not node or node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
         return edit.value(name).reshape(())
@@ -53,6 +58,8 @@ def _constant(edit: Edit, name: str) -> Array:
 
 
 def _input_of(edit: Edit, name: str, op_type: str) -> str:
-    """The first input of this tensor's producer, or "" if that is not of this op type."""
+    """If a node of `op_type` computes the tensor `name`, return the name of that node's first
+    input. Otherwise return "".
+    """
     node = edit.tensors.producer(name) if name else None
     return node.input[0] if node and node.op_type == op_type else ""

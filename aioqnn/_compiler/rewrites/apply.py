@@ -19,7 +19,12 @@ from .quantized import keep_quantized
 def apply_rewrites(
     graph: onnx.GraphProto, tensors: TensorFacts, table: Mapping[str, Sequence[Rewrite]]
 ) -> dict[str, list[str]]:
-    """Edit the graph in place, and return the replaced nodes' names for each rewrite."""
+    """Apply rewrites to `graph` in place, and return the names of the replaced nodes by each
+    rewrite's name.
+
+    `table` lists the rewrites to try on each op type, and the first that applies to a node is used.
+    `tensors` learns the type and shape of each tensor along the way.
+    """
     taken = {name for node in graph.node for name in (node.name, *node.output)}
     taken |= {one.name for one in (*graph.initializer, *graph.input)}
     numbers = count(1)
@@ -53,7 +58,12 @@ def apply_rewrites(
 
 
 def _results(rewrite: Rewrite, edit: Edit) -> dict[str, str]:
-    """Run a rewrite, and map each tensor that it returned to the output that this replaces."""
+    """Run `rewrite` on the node of `edit`, and map the name of each new result to the node's output
+    that it replaces.
+
+    Raises `CannotRewriteError` if the rewrite does not apply, or if its results have other dtypes
+    than the node's.
+    """
     if not edit.tensors.is_inferred(edit.node):  # the compiler will say what is wrong with it
         raise CannotRewriteError
     try:
@@ -71,7 +81,12 @@ def _results(rewrite: Rewrite, edit: Edit) -> dict[str, str]:
 
 
 def _replace_node(edit: Edit, results: Mapping[str, str], graph: onnx.GraphProto) -> None:
-    """Give the added nodes the old node's outputs, and the first one's producer its name."""
+    """Rename what a rewrite added in `edit` so that it takes the old node's place, and add its
+    constants to `graph`.
+
+    `results` maps the name of each new result to the old node's output, whose name it takes. The
+    new node that computes the first output takes the old node's name.
+    """
     for new, old in results.items():
         # For some pools and resizes ONNX infers a size that ONNX Runtime does not compute.
         if edit.tensors.shape(new) != edit.tensors.shape(old):

@@ -6,7 +6,8 @@ from .editor import Edit
 def conv_1d_padding(edit: Edit) -> str | None:
     """Pad a 1-D Conv by one more column, and cut that column's output off again.
 
-    The HTP is wrong when "same" padding is over an eighth of a width that is a multiple of 8.
+    This avoids a case that the HTP gets wrong: the output is as wide as the input ("same" padding),
+    that width is a multiple of 8, and the padding is more than an eighth of it.
     """
     shape, weights = edit.shape(edit.input()), edit.shape(edit.input(1))
     given, result = edit.attributes, edit.shape(edit.node.output[0])
@@ -28,9 +29,11 @@ def conv_1d_padding(edit: Edit) -> str | None:
 
 
 def conv_transpose_overhang(edit: Edit) -> str | None:
-    """Fill in the output cells of a ConvTranspose that no kernel reaches.
+    """Rewrite a ConvTranspose whose output is larger than its kernels reach, by padding the result
+    with zeros and then adding the bias.
 
-    They should hold the bias, and on the HTP they can hold garbage.
+    The cells that no kernel reaches should hold just the bias, and on the HTP they can hold
+    garbage.
     """
     x, weights, bias = edit.input(), edit.input(1), edit.input(2)
     given, sizes = edit.attributes, edit.shape(x)[2:]

@@ -21,11 +21,16 @@ Rewrite: TypeAlias = Callable[["Edit"], str | Sequence[str] | None]
 
 
 class CannotRewriteError(Exception):
-    """A fact is missing, or the model's opset lacks an op. The node stays as it is."""
+    """Raised inside a rewrite to give it up, which leaves the node as it is.
+
+    Usually a shape or a constant's value is not known, or the model's opset lacks an op.
+    """
 
 
 def known(fact: T | None) -> T:
-    """Return the fact, or give up the rewrite if it is None."""
+    """Return `fact`, such as a tensor's shape. If it is None, give up the current rewrite by
+    raising `CannotRewriteError`.
+    """
     if fact is None:
         raise CannotRewriteError
     return fact
@@ -36,7 +41,12 @@ def integers(values: Any) -> Array:
 
 
 class Edit:
-    """The nodes that will replace one node. They join the graph only if the rewrite succeeds."""
+    """One rewrite in progress: the `node` to replace, and the nodes and constants that will replace
+    it.
+
+    They join the graph only if the rewrite succeeds. Its methods take and return tensors by name.
+    Those that ask for a shape, a dtype or a value give the rewrite up if that is not known.
+    """
 
     def __init__(self, node: onnx.NodeProto, tensors: TensorFacts, names: Iterator[str]) -> None:
         self.node, self.tensors, self._names = node, tensors, names
@@ -59,17 +69,29 @@ class Edit:
         return known(self.tensors.value(name))
 
     def setting(self, name: str, index: int, default: Any = None) -> Any:
-        """Read what is attribute `name` in early opsets, and input `index` in later ones."""
+        """Read a setting of the node that is the attribute `name` in early opsets, and the constant
+        input number `index` in later ones.
+
+        Returns its value as a Python number or list, or `default` if the node has neither.
+        """
         if self.input(index):
             return self.value(self.input(index)).tolist()
         return self.attributes.get(name, default)
 
     def add(self, op_type: str, *inputs: Operand, **attributes: Any) -> str:
-        """Add a node, and return the name of its output."""
+        """Add a node of `op_type` to the replacement, and return the name of its output.
+
+        Each input is a tensor's name, or an array or a number that becomes a constant.
+        """
         return self.add_several(1, op_type, *inputs, **attributes)[0]
 
     def add_several(self, count: int, op_type: str, *inputs: Operand, **given: Any) -> list[str]:
-        """Add a node with `count` outputs, and return their names."""
+        """Add a node of `op_type` with `count` outputs to the replacement, and return the outputs'
+        names.
+
+        Each input is a tensor's name, or an array or a number that becomes a constant. `given` has
+        the node's attributes.
+        """
         named = [one for one in inputs if isinstance(one, str) and one]
         names = [one if isinstance(one, str) else self._constant(one, named) for one in inputs]
         outputs = [next(self._names) for _ in range(count)]
@@ -101,19 +123,29 @@ class Edit:
         return x if self.shape(x) == tuple(shape) else self.add("Reshape", x, integers(shape))
 
     def take(self, x: str, indices: Any, axis: int) -> str:
-        """Add the equivalent of `numpy.take`, unless it would change nothing."""
+        """Add a Gather that picks `indices` along `axis` of the tensor `x`, and return the result's
+        name.
+
+        If that would change nothing, no node is added and `x` is returned.
+        """
         if np.array_equal(indices, np.arange(self.shape(x)[axis])):
             return x
         return self.add("Gather", x, np.asarray(indices, np.int32), axis=axis)
 
     def cut(self, x: str, shape: Sequence[int]) -> str:
-        """Slice a tensor down to `shape`, keeping the start of each axis."""
+        """Add a Slice that cuts the tensor `x` down to `shape`, keeping the start of each axis, and
+        return the result's name.
+        """
         if self.tensors.opset < 10:
             return self.add("Slice", x, starts=[0] * len(shape), ends=shape)
         return self.add("Slice", x, integers([0] * len(shape)), integers(shape))
 
     def pad(self, x: str, axis: int, before: int, after: int) -> str:
-        """Pad one axis with zeros by Concat, since ONNX Runtime folds a Pad into a later pool."""
+        """Add `before` and `after` zeros at the two ends of one axis of the tensor `x`, and return
+        the result's name.
+
+        It uses a Concat, since ONNX Runtime would fold a Pad into a pool that follows it.
+        """
         shape, dtype = self.shape(x), self.dtype(x)
         first, last = (
             [np.zeros((*shape[:axis], count, *shape[axis + 1 :]), dtype)] if count else []
@@ -127,5 +159,9 @@ class Edit:
         return self.add(op_type, x, integers(axes), keepdims=keepdims)
 
     def same_op(self, *inputs: Operand, **changes: Any) -> str:
-        """Add the original node's op on other inputs. An attribute changed to None is left out."""
+        """Add a copy of the node that is being rewritten, reading `inputs`, and return the name of
+        its output.
+
+        `changes` overrides the node's attributes, and one that is set to None is left out.
+        """
         return self.add(self.node.op_type, *inputs, **(self.attributes | changes))

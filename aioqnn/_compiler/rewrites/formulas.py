@@ -33,9 +33,10 @@ def softplus(edit: Edit) -> str:
 
 
 def exact_gelu(edit: Edit) -> str | None:
-    """Compute Gelu, or the Erf of one that is spelt out, by a formula that is right to float32.
+    """Replace a float32 Gelu or Erf node by a formula that is accurate to float32's own rounding.
 
-    The CPU backend's own Gelu is an approximation, which is up to 4.7e-4 off.
+    This rewrite is for QNN's CPU backend, whose own Gelu is an approximation that is up to 4.7e-4
+    off. Erf is included since exporters write Gelu with it.
     """
     x = edit.input()
     if edit.dtype(x) != np.float32 or edit.attributes.get("approximate") == "tanh":
@@ -55,9 +56,10 @@ def _erf(edit: Edit, x: str) -> str:
 
 
 def power(edit: Edit) -> str | None:
-    """Keep -0 out of Pow, which gives garbage for it. float16 rounds tiny negatives to -0.
+    """Rewrite a Pow so that its base is never negative zero, for which the HTP gives garbage.
 
-    A small whole power becomes a product. For other powers, zeros in the base lose their sign.
+    Tiny negative values become -0 in float16. A small whole power is replaced by multiplications.
+    For other powers, zeros in the base lose their sign.
     """
     x, exponent = _float_input(edit), edit.input(1)
     if not may_raise_minus_zero(edit.tensors, edit.node):
@@ -75,9 +77,10 @@ def power(edit: Edit) -> str | None:
 
 
 def may_raise_minus_zero(tensors: TensorFacts, node: onnx.NodeProto) -> bool:
-    """Whether this Pow may get -0 as its base and be wrong.
+    """Whether the Pow `node` may get negative zero as its base, for which the HTP gives garbage.
 
-    The HTP gets a cube right, and GELU's approximation has one.
+    It is False for a constant base, and for one from an op that never gives -0, such as Abs. It is
+    also False for a cube, as in GELU's approximation, which the HTP gets right.
     """
     base, exponent = node.input
     producer, value = tensors.producer(base), tensors.value(exponent)
@@ -111,7 +114,10 @@ def sum_of_sizes(edit: Edit) -> str | None:
 
 
 def long_log_sum_exp(edit: Edit) -> str | None:
-    """Reduce one axis at a time, since a sum of over 65,504 terms can overflow float16."""
+    """Split a large ReduceLogSumExp over several axes into one reduction for each axis.
+
+    A single sum of over 65,504 terms can overflow float16.
+    """
     x, shape = _float_input(edit), edit.shape(edit.input())
     axes = edit.setting("axes", 1)
     if not axes and edit.attributes.get("noop_with_empty_axes"):
@@ -125,7 +131,9 @@ def long_log_sum_exp(edit: Edit) -> str | None:
 
 
 def attention_window(edit: Edit) -> list[str] | None:
-    """Expand an Attention that has a sliding window, since the HTP ignores the window."""
+    """Replace an Attention node that has a sliding window by the simpler nodes that ONNX defines it
+    with, since the HTP ignores the window.
+    """
     sizes = (edit.attributes.get(f"{side}_window_size", -1) for side in ("left", "right"))
     return by_definition(edit) if max(sizes) >= 0 else None
 
@@ -171,7 +179,11 @@ def _definition(edit: Edit) -> onnx.FunctionProto:
 
 
 def _float_input(edit: Edit) -> str:
-    """The node's first input. The rewrite is given up unless that is float16 or float32."""
+    """The name of the first input of the node that is being rewritten.
+
+    Unless that input is float16 or float32, the rewrite is given up by raising
+    `CannotRewriteError`.
+    """
     if edit.dtype(edit.input()) not in (np.float16, np.float32):
         raise CannotRewriteError
     return edit.input()

@@ -40,13 +40,20 @@ def remaining_hazards(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazar
 
 
 def _runs_on_the_backend(node: NodeProto, tensors: TensorFacts) -> bool:
-    """Whether the backend would run a node: it is standard, has fixed shapes, and is not folded."""
+    """Whether the backend would run a node: its op is one of ONNX's own, its outputs have fixed
+    shapes, and they are not constants.
+    """
     sized = all(tensors.shape(name) is not None for name in node.output if name)
     return sized and is_standard(node) and not all(map(tensors.is_constant, node.output))
 
 
 def _wide_result_users(graph: GraphProto, node: NodeProto, tensors: TensorFacts) -> tuple[str, ...]:
-    """The nodes that get results of a constant past int32, which may not fit int32 either."""
+    """The names of the later nodes that must move to the host with `node`, which has a constant too
+    large for int32.
+
+    They are the nodes that its results flow into, since those results may not fit int32 either.
+    There are none if the constant cannot make the result large, as in a Min with a huge bound.
+    """
     values = [value for name in node.input if (value := tensors.value(name)) is not None]
     is_bound = (node.op_type == "Min" and all((one >= -(2**31)).all() for one in values)) or (
         node.op_type == "Max" and all((one < 2**31).all() for one in values)
@@ -64,7 +71,9 @@ def _wide_result_users(graph: GraphProto, node: NodeProto, tensors: TensorFacts)
 
 
 def _hazard(node: NodeProto, tensors: TensorFacts) -> tuple[str, str] | None:
-    """The cause and the remedy if this node is a hazard by itself, or None."""
+    """If `node` is a hazard by itself, return the cause and the remedy to tell the user. Otherwise
+    return None.
+    """
     dtype = tensors.dtype(node.output[0])
     if node.op_type == "Mod" and dtype is not None and dtype.itemsize > 1 and dtype != np.float16:
         cause = "is computed in float16 on most chips, so it is wrong for values past 2,048"
@@ -104,13 +113,18 @@ def _is_wide(tensors: TensorFacts, name: str) -> bool:
 
 
 def _is_wide_input(tensors: TensorFacts, name: str) -> bool:
-    """Whether a tensor holds a model input's float32 or float64 values, at most rearranged."""
+    """Whether the tensor `name` is a float32 or float64 input of the model, or such an input that
+    was only reshaped or transposed.
+    """
     name, _ = _rearranging(tensors, name)
     return tensors.producer(name) is None and tensors.dtype(name) in (np.float32, np.float64)
 
 
 def _rearranging(tensors: TensorFacts, name: str) -> tuple[str, tuple[str, ...]]:
-    """Follow a tensor back through reshapes and transposes. Returns the source and those nodes."""
+    """Follow the tensor `name` back through reshapes and transposes.
+
+    Returns the name of the tensor that they start from, and the names of those nodes.
+    """
     nodes = []
     while (node := tensors.producer(name)) and node.op_type in _REARRANGE:
         nodes.append(node.name)

@@ -15,7 +15,8 @@ _MOST_IN_A_TABLE = 1 << 20
 
 
 def boolean_gather_nd(edit: Edit) -> str | None:
-    """Replace a GatherND of booleans, which the HTP refuses.
+    """Replace a GatherND of booleans, which the HTP refuses, by a plain Gather or by a GatherND of
+    int32.
 
     PyTorch's default exporter uses one to look up attention masks.
     """
@@ -34,10 +35,11 @@ def boolean_gather_nd(edit: Edit) -> str | None:
 
 
 def run_time_indices(edit: Edit) -> str | None:
-    """Check run-time indices, since these ops silently skip negative and out-of-range ones.
+    """Add a bounds check to a Gather or Scatter op whose indices are computed at run time.
 
-    Negative indices are counted from the end. All then pass through a GatherND, which fails on an
-    index that is out of range.
+    On the HTP these ops silently skip indices that are negative or out of range. So negative
+    indices are first counted from the end. All then pass through a GatherND, which fails the run on
+    an index that is out of range.
     """
     x, indices, *updates = edit.node.input
     if not has_unchecked_indices(edit.node, edit.tensors):
@@ -57,9 +59,11 @@ def run_time_indices(edit: Edit) -> str | None:
 
 
 def has_unchecked_indices(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
-    """Whether the node takes run-time indices that may be negative or out of range.
+    """Whether a Gather or Scatter node takes run-time indices that the HTP would silently skip if
+    they were negative or out of range.
 
-    Those from ArgMax, ArgMin, TopK or a rewrite are known to be valid.
+    Indices from ArgMax, ArgMin, TopK or a rewrite are known to be valid, and a plain Gather of
+    floats handles any index correctly.
     """
     data = tensors.producer("".join(node.input[:1]))
     quantized = data is not None and data.op_type == "DequantizeLinear"
@@ -72,7 +76,12 @@ def has_unchecked_indices(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
 
 
 def _bounds_checked(edit: Edit, indices: str, size: int) -> str:
-    """Make indices non-negative, and make the run fail if one is outside `size`."""
+    """Add nodes that check the tensor `indices` against an axis of length `size`, and return the
+    name of the checked indices.
+
+    Negative indices are counted from the end. An index that is out of range fails the run, unless
+    the axis is longer than about a million.
+    """
     negative = edit.add("Less", indices, 0)
     indices = edit.add("Where", negative, edit.add("Add", indices, size), indices)
     if size > _MOST_IN_A_TABLE:
@@ -101,7 +110,10 @@ def one_hot(edit: Edit) -> str | None:
 
 
 def pad_by_gather(edit: Edit) -> str | None:
-    """Pad by a Gather. The HTP gives garbage in "edge" mode, and refuses "wrap" mode."""
+    """Replace a Pad in "edge" or "wrap" mode by a Gather along each axis.
+
+    The HTP gives garbage in "edge" mode, and refuses "wrap" mode.
+    """
     x, mode = edit.input(), edit.attributes.get("mode")
     if mode != "wrap" and (mode != "edge" or edit.tensors.kind(x) != "f"):
         return None

@@ -67,7 +67,10 @@ def divide_toward_zero(edit: Edit) -> str | None:
 
 
 def remainder(edit: Edit) -> str | None:
-    """Compute an integer Mod by Div. The HTP computes it in float16, which is wrong past 2,048."""
+    """Compute an integer Mod as ``x - x / n * n``, with the sign that ONNX specifies.
+
+    The HTP computes Mod in float16, which is wrong past 2,048.
+    """
     x, by = edit.node.input
     if edit.dtype(x) not in _WIDE:
         return None
@@ -84,7 +87,9 @@ def remainder(edit: Edit) -> str | None:
 
 
 def integer_sign(edit: Edit) -> str | None:
-    """Replace Neg and Sign of integers, which the HTP refuses."""
+    """Replace Neg of integers by a subtraction from 0, and Sign by a clamp to -1..1. The HTP
+    refuses both ops for integers.
+    """
     x = edit.input()
     if edit.dtype(x) not in _WIDE:
         return None

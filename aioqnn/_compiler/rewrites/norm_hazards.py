@@ -1,4 +1,6 @@
-"""Finds the norms and powers that were not rewritten, as happens with rewrite=False."""
+"""Finds hazards among the norms and Pow nodes that were not rewritten, as happens with
+rewrite=False.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -19,7 +21,12 @@ _FUSED_BY_ONNX_RUNTIME = ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add
 
 
 def norm_and_power_hazards(nodes: Sequence[NodeProto], tensors: TensorFacts) -> Iterator[Hazard]:
-    """Yield a hazard for each such norm or Pow. A norm is blamed on the node that squares."""
+    """Yield a hazard for each norm and each Pow among `nodes` that needs a rewrite and did not get
+    one.
+
+    A norm that is written as separate ops overflows float16 when it squares, and is blamed on the
+    node that squares. A Pow gives garbage when its base is negative zero.
+    """
     graph = ModelGraph(ModelProto(), nodes=nodes)
     left = {node.name: node for node in nodes if _is_float_as_written(node, tensors)}
     norms: dict[str, list[NodeProto]] = defaultdict(list)
@@ -49,6 +56,7 @@ def norm_and_power_hazards(nodes: Sequence[NodeProto], tensors: TensorFacts) -> 
 
 
 def _is_as_written(node: NodeProto, tensors: TensorFacts) -> bool:
+    """Whether a node is the user's own, which no rewrite has added or replaced."""
     name = node.output[0]
     return ADDED not in node.name and tensors.producer(name) is tensors.original_producer(name)
 
@@ -59,7 +67,11 @@ def _is_float_as_written(node: NodeProto, tensors: TensorFacts) -> bool:
 
 
 def _is_fused(found: SumOfSquares, end: NodeProto, graph: ModelGraph, tensors: TensorFacts) -> bool:
-    """Whether a norm is the one form of LayerNorm that ONNX Runtime fuses by itself."""
+    """Whether a norm is written in the one form that ONNX Runtime fuses into a LayerNormalization
+    by itself.
+
+    `end` is the node that divides, and `found` is the formula of its divisor.
+    """
     nodes, shape = [*found.nodes, end], tensors.shape(found.x) or ()
     for _ in range(2):
         nodes += graph.consumers(nodes[-1].output[0])

@@ -25,19 +25,31 @@ _TINY_FLOOR, _TINY_OFFSET = 1.01e-6, 1.01e-7
 
 
 def rms_norm(edit: Edit) -> str | None:
-    """Fuse an RMSNorm that is written as separate ops. An L2 norm is one with another weight."""
+    """Replace an RMSNorm that is written as separate ops by the single fused op, since squaring in
+    float16 overflows.
+
+    An L2 normalisation is replaced too, as it differs only by a constant weight.
+    """
     found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and not found.centred else None
 
 
 def layer_norm(edit: Edit) -> str | None:
-    """Fuse a LayerNorm that is written as separate ops. ONNX Runtime fuses only one form."""
+    """Replace a LayerNorm that is written as separate ops by one LayerNormalization, since squaring
+    in float16 overflows.
+
+    ONNX Runtime does this itself for only one way of writing it.
+    """
     found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and found.centred else None
 
 
 def match_norm(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
-    """Match a Div or Mul that divides some values by the root of their own sum of squares."""
+    """Recognise `node` as the last step of a norm: a Div or Mul that divides a tensor by the root
+    of its own sum of squares.
+
+    Returns the formula of that divisor, or None if the node is no such step.
+    """
     if node.op_type not in ("Div", "Mul") or len(node.input) != 2:
         return None
     first, second = node.input
@@ -59,7 +71,7 @@ def match_norm(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | Non
 
 
 def vector_length(edit: Edit) -> str | None:
-    """Compute the root of a sum of squares, such as ReduceL2, without overflow.
+    """Rewrite the root of a sum of squares, such as ReduceL2, so that it does not overflow float16.
 
     Each row is divided by its largest value before it is squared, and the root is multiplied by
     that value.
@@ -91,7 +103,9 @@ def vector_length(edit: Edit) -> str | None:
 
 
 def match_length(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
-    """Match a node that takes the root of a sum of squares."""
+    """If `node` takes the root of a sum of squares, as in a vector's length, return the formula of
+    its output. Otherwise return None.
+    """
     if node.op_type not in ("Sqrt", "Pow", "ReduceL2"):
         return None
     found = match_squares(tensors, node.output[0])
@@ -102,7 +116,9 @@ def match_length(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | N
 
 
 def norm_weight(edit: Edit) -> str | None:
-    """Fold a Mul by a constant into the weight of the fused norm before it."""
+    """Fold a Mul by a constant into the weight of the LayerNormalization or RMSNormalization node
+    before it, if that weight is all ones.
+    """
     fused, weight = _fused_and_constant(edit)
     if any(fused.input[2:]) or (edit.value(fused.input[1]) != 1).any():
         return None
@@ -118,7 +134,9 @@ def norm_bias(edit: Edit) -> str | None:
 
 
 def norm_over_several_axes(edit: Edit) -> str | None:
-    """Flatten the axes of a fused norm into one, since the HTP takes only the last axis."""
+    """Rewrite a LayerNormalization or RMSNormalization over several axes to work on one flattened
+    axis, since the HTP normalises only the last axis.
+    """
     x, *weights = filter(None, edit.node.input)
     shape = edit.shape(x)
     axis = edit.attributes.get("axis", -1) % len(shape)
@@ -131,7 +149,7 @@ def norm_over_several_axes(edit: Edit) -> str | None:
 
 
 def rms_norm_in_rows(edit: Edit) -> str | None:
-    """Flatten the leading axes of a fused RMSNorm into one.
+    """Reshape the input of an RMSNormalization node to two axes, and its result back again.
 
     The HTP gives garbage for many shapes that have two long leading axes, as Qwen3's do.
     """
@@ -149,9 +167,11 @@ def _has_rows_on_several_axes(shape: Sequence[int]) -> bool:
 
 
 def _fused_and_constant(edit: Edit) -> tuple[onnx.NodeProto, str]:
-    """The fused norm behind one of the node's inputs, and the node's constant input.
+    """For a Mul or Add of a norm's result and a constant, return the norm's node and the constant's
+    name.
 
-    The rewrite is given up unless the constant has the shape and dtype of the norm's weight.
+    The norm must be a single op, such as LayerNormalization, and the constant must have the shape
+    and dtype of its weight. Otherwise the rewrite is given up by raising `CannotRewriteError`.
     """
     normalised, constant = sorted(edit.node.input, key=edit.tensors.is_constant)
     fused = known(edit.tensors.producer(before_casts(edit.tensors, normalised)))
@@ -170,10 +190,11 @@ def _float_type(edit: Edit) -> np.dtype[np.floating]:
 
 
 def _normalised(edit: Edit, found: SumOfSquares) -> str:
-    """Add the fused op for a matched norm.
+    """Add one LayerNormalization or RMSNorm node in place of a norm that was written as separate
+    ops, and return the result's name.
 
-    The input is transposed and reshaped as needed, since the provider normalises only the last of
-    at most four axes.
+    `found` is the formula of the norm's divisor. The input is transposed and reshaped as needed,
+    since ONNX Runtime's QNN provider normalises only the last of at most four axes.
     """
     x, axes = edit.cast(found.x, _float_type(edit)), list(found.axes)
     order = [axis for axis in range(len(edit.shape(x))) if axis not in axes] + axes

@@ -16,7 +16,11 @@ from .editor import Edit
 
 
 class Axis(NamedTuple):
-    """How a pool's windows lie along one axis. `before` and `after` are its padding."""
+    """How a pooling op's windows lie along one axis of its input.
+
+    `size` is the axis's length, `before` and `after` are its padding, and `ceil` is the op's
+    `ceil_mode`.
+    """
 
     size: int
     kernel: int
@@ -35,17 +39,27 @@ class Axis(NamedTuple):
         return (self.size + self.before + self.after - self.span) / self.stride
 
     def cells(self) -> Array:
-        """The input indices that each window covers. No window starts past the input's end."""
+        """The input indices that each pooling window covers along this axis, with one row for each
+        window.
+
+        An index outside the input lies in the padding. No window starts past the input's end.
+        """
         count = 1 + (math.ceil if self.ceil else math.floor)(self.steps)
         starts = np.arange(count) * self.stride - self.before
         return starts[starts < self.size, None] + np.arange(self.kernel) * self.dilation
 
     def inside(self) -> Array:
-        """Which of each window's cells lie in the input, and not in the padding."""
+        """A boolean array with one row for each pooling window, which is True where the window's
+        cell lies in the input and False where it lies in the padding.
+        """
         return (self.cells() >= 0) & (self.cells() < self.size)
 
     def is_plain(self) -> bool:
-        """Whether the axis has no dilation, and the provider counts its windows correctly."""
+        """Whether pooling along this axis has no dilation, and ONNX Runtime's QNN provider counts
+        its windows correctly.
+
+        With `ceil_mode`, the provider can count a last window that starts past the input's end.
+        """
         miscounted = self.ceil and len(self.cells()) != 1 + math.ceil(self.steps)
         return self.dilation == 1 and not miscounted
 
@@ -77,9 +91,10 @@ def pool_padding(edit: Edit) -> str | None:
 
 
 def max_pool_windows(edit: Edit) -> str | None:
-    """Gather a MaxPool's windows explicitly.
+    """Rewrite a MaxPool as a Gather that lays its windows side by side, followed by plain MaxPools.
 
-    The HTP refuses 3-D and dilated ones, and with `ceil_mode` it can count one window too many.
+    The HTP refuses a MaxPool that is 3-D or dilated, and with `ceil_mode` it can count one window
+    too many.
     """
     axes, x = _axes(edit), edit.input()
     if not axes or (len(axes) < 3 and all(axis.is_plain() for axis in axes)):
@@ -108,7 +123,11 @@ def _is_right_on_htp(edit: Edit, axes: Sequence[Axis]) -> bool:
 
 
 def _axes(edit: Edit) -> list[Axis]:
-    """Describe each pooled axis. Empty unless the pool is of floats and no window is empty."""
+    """Describe how the windows of the pooling node in `edit` lie along each pooled axis.
+
+    The list is empty if the node cannot be rewritten, as when its input is not of floats, or a
+    window lies wholly in the padding.
+    """
     given, sizes = edit.attributes, edit.shape(edit.input())[2:]
     rank, mode, axes = len(sizes), given.get("auto_pad", "NOTSET"), []
     pads = given.get("pads", [0] * 2 * rank) if mode == "NOTSET" else [0] * 2 * rank
@@ -128,7 +147,12 @@ def _axes(edit: Edit) -> list[Axis]:
 
 
 def _pooled(edit: Edit, x: str, windows: Sequence[tuple[int, int]]) -> str:
-    """Add the node's op with a kernel and stride for each axis. A 3-D pool takes two steps."""
+    """Add a pool of the rewritten node's op type on the tensor `x`, with no padding, and return the
+    result's name.
+
+    `windows` has the kernel length and the stride for each pooled axis. A 3-D pool is added as two
+    2-D pools.
+    """
     if len(windows) < 3:
         kernels, strides = zip(*windows, strict=True)
         return edit.add(edit.node.op_type, x, kernel_shape=kernels, strides=strides)

@@ -35,7 +35,12 @@ _COMPUTE_ANGLES = _PASS_VALUES_ON | {
 
 
 def angles_from_integers(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
-    """Find each Sin or Cos of a position or time step, as in rotary and sinusoidal embeddings."""
+    """Yield a hazard for each Sin or Cos whose angle is computed from a run-time integer, such as a
+    position or a time step.
+
+    Rotary and sinusoidal embeddings have these. Such angles grow large, and float16 rounds them by
+    up to a radian.
+    """
     # The tensors that are computed from a run-time integer, with the nodes that give them.
     producers: dict[str, NodeProto | None] = {
         one.name: None for one in graph.input if _is_run_time_integer(tensors, one.name)
@@ -55,10 +60,11 @@ def angles_from_integers(graph: GraphProto, tensors: TensorFacts) -> Iterator[Ha
 
 
 def comparisons_with_infinity(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
-    """Equal with an infinite constant, which is how attention finds a row that is all masked.
+    """Yield a hazard for each Equal that compares with an infinite constant, as attention does to
+    find a row that is all masked.
 
-    The HTP holds infinity as a large finite value, which arithmetic then changes. So the nodes
-    that carry the infinity to the comparison run on the host too.
+    The HTP holds infinity as a large finite value, which arithmetic then changes. So the nodes that
+    carry the infinity to the comparison run on the host too.
     """
     carriers: dict[str, NodeProto | None] = {}
     for node in graph.node:
@@ -87,7 +93,11 @@ def _is_run_time_integer(tensors: TensorFacts, name: str) -> bool:
 
 
 def _carries_an_integer(tensors: TensorFacts, node: NodeProto, carriers: Container[str]) -> bool:
-    """Whether a node's output is still an integer quantity, or an angle computed from one."""
+    """Whether a node's output is a run-time integer, or a value that is computed from one and may
+    become an angle.
+
+    `carriers` names the earlier tensors of which that is true.
+    """
     if node.op_type == "QuantizeLinear":
         return False
     if any(_is_run_time_integer(tensors, name) for name in node.output):
@@ -104,7 +114,11 @@ def _carries_an_integer(tensors: TensorFacts, node: NodeProto, carriers: Contain
 
 
 def _ancestors(node: NodeProto, producers: dict[str, NodeProto | None]) -> tuple[str, ...]:
-    """The names of the nodes in `producers` that this node's inputs are computed from."""
+    """The names of the earlier nodes that the inputs of `node` are computed from.
+
+    The walk back follows only the tensors in `producers`, which maps each to the node that computes
+    it, or to None for a model's input.
+    """
     found: dict[str, None] = {}
     waiting = list(node.input)
     while waiting:
@@ -115,7 +129,11 @@ def _ancestors(node: NodeProto, producers: dict[str, NodeProto | None]) -> tuple
 
 
 class _Affine(NamedTuple):
-    """A tensor that is ``scale * x + shift`` for an input `x`."""
+    """Describes a tensor whose value is ``scale * x + shift``, where `x` is an input of the model.
+
+    It also records whether any node has multiplied or divided it, whether `x` holds integers, and
+    the names of the nodes between `x` and the tensor.
+    """
 
     scale: Array
     shift: Array
@@ -125,7 +143,11 @@ class _Affine(NamedTuple):
 
 
 def large_offsets(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
-    """Find nodes that standardize an input whose mean dwarfs its spread, such as a latitude."""
+    """Yield a hazard for each node that standardizes an input whose mean is far larger than its
+    spread, such as a latitude.
+
+    Rounding such an input to float16 loses the differences that the model depends on.
+    """
     chains = {
         one.name: _Affine(np.ones(()), np.zeros(()), False, dtype.kind != "f", ())
         for one in graph.input
@@ -155,13 +177,18 @@ def large_offsets(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
 
 
 def _values_taken(node: NodeProto) -> list[str]:
-    """The node's data inputs, without indices and shapes."""
+    """The names of the node's inputs that hold data, and not indices or shapes."""
     several = ("Add", "Concat", "Div", "FeatureVectorizer", "Mul", "Sub", "Where")
     return list(node.input if node.op_type in several else node.input[:1])
 
 
 def _passed_on(taken: list[_Affine]) -> _Affine:
-    """Merge the inputs of a node that only moves values, assuming the largest shift for all."""
+    """Describe the output of a node that only moves values, such as a Concat, as ``scale * x +
+    shift`` of a model's input.
+
+    `taken` describes the node's inputs in that form. The largest shift among them, with its scale,
+    is assumed for every value.
+    """
     nodes = tuple(dict.fromkeys(name for one in taken for name in one.nodes))
     worst = max(taken, key=lambda one: np.abs(one.shift).max())
     scale, shift = np.broadcast_arrays(worst.scale, worst.shift)
@@ -171,7 +198,11 @@ def _passed_on(taken: list[_Affine]) -> _Affine:
 
 
 def _after(tensors: TensorFacts, node: NodeProto, chain: _Affine) -> _Affine | None:
-    """Extend `chain` through a node that adds or multiplies by constants, or return None."""
+    """Describe the output of `node` as ``scale * x + shift`` of a model's input `x`.
+
+    `chain` describes the node's own input in that form. Returns None unless the node only adds,
+    subtracts, multiplies or divides by constants.
+    """
     if node.op_type == "Scaler":
         given = attributes(node)
         chain = _shifted(chain, -np.array(given.get("offset", 0.0)))
@@ -209,7 +240,9 @@ def _scaled(chain: _Affine, by: Array) -> _Affine:
 
 
 def _loses_digits(chain: _Affine) -> bool:
-    """Whether the chain subtracts an offset so large that float16 loses the differences."""
+    """Whether ``scale * x + shift``, as `chain` describes it, takes so large an offset from the
+    input `x` that float16 loses the differences between its values.
+    """
     scale, shift = np.abs(chain.scale), np.abs(chain.shift)
     offset = -chain.shift / chain.scale
     # These look like standardizing and are not: (1 - mask) * -10000, a mask that is added, a

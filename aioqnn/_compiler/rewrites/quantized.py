@@ -12,9 +12,13 @@ _FUSED_BEFORE_QUANTIZING = ("Relu", "Clip")
 
 
 def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto | None) -> None:
-    """Quantize each float tensor that a rewrite added, with the node's input or output scale.
+    """If a rewrite replaces a quantized op, add Quantize and Dequantize nodes after each float
+    tensor inside the replacement.
 
-    That is exact only if the added nodes merely move values, so any other rewrite is given up.
+    `edit` holds the replacement. `results` names its final tensors, which are left alone, and
+    `reader` is the node that reads the old node's output. The new nodes reuse the old node's input
+    or output scale. That is exact only if the replacement's other nodes merely move values, so any
+    other rewrite is given up by raising `CannotRewriteError`.
     """
     scaling = edit.tensors.producer(edit.input())
     if not scaling or scaling.op_type != "DequantizeLinear" or not reader:
@@ -40,7 +44,11 @@ def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto 
 
 
 def requantized_like(edit: Edit, x: str, like: onnx.NodeProto) -> str:
-    """Quantize and dequantize the tensor with the scale and zero point of another node."""
+    """Add a Quantize and a Dequantize node after the tensor `x`, and return the name of the result.
+
+    They take their scale and zero point from the node `like`. The rewrite is given up unless that
+    has one of each for the whole tensor.
+    """
     if like.op_type in _FUSED_BEFORE_QUANTIZING or len(like.input) < 3:
         raise CannotRewriteError
     is_scalar = known(edit.tensors.shape(like.input[1])) in ((), (1,))

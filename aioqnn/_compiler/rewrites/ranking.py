@@ -10,9 +10,11 @@ _MOST_COMPARISONS = 1 << 18  # past this, putting ties in order would cost more 
 
 
 def top_k_ties(edit: Edit) -> list[str] | None:
-    """Reorder TopK's indices of equal values: the HTP gives the last first, and ONNX the first.
+    """Make TopK give the indices of equal values in ONNX's order, lowest first. The HTP gives the
+    highest first.
 
-    The n-th of the equal values that it finds is given the n-th index that holds that value.
+    The added nodes recompute the indices: the n-th result with some value gets the n-th place in
+    the input that holds that value.
     """
     x, shape, found = edit.input(), edit.shape(edit.input()), edit.shape(edit.node.output[0])
     axis = edit.attributes.get("axis", -1) % len(shape)
@@ -36,7 +38,9 @@ def top_k_ties(edit: Edit) -> list[str] | None:
 
 
 def last_extreme(edit: Edit) -> str | None:
-    """Reverse the input of an ArgMax or ArgMin, since the HTP refuses `select_last_index`."""
+    """Replace an ArgMax or ArgMin that has `select_last_index`, which the HTP refuses, by a plain
+    one on the reversed input.
+    """
     if not edit.attributes.get("select_last_index"):
         return None
     axis = edit.attributes.get("axis", 0)

@@ -15,7 +15,8 @@ _MOST_WEIGHTS = 1 << 22  # in the matrix for one axis
 
 
 def resize_by_axis(edit: Edit) -> str | None:
-    """Resize each axis by a Gather, or by a MatMul with the weights that the CPU uses.
+    """Replace a Resize by one step for each axis: a Gather in "nearest" mode, and otherwise a
+    MatMul with the interpolation weights that the CPU uses.
 
     The HTP's Resize is wrong for most ways of rounding to the nearest pixel, and when the scale
     times the size is not a whole number.
@@ -40,9 +41,11 @@ def resize_by_axis(edit: Edit) -> str | None:
 
 
 def grid_sample_nearest(edit: Edit) -> str | None:
-    """Move points halfway between two pixels onto a pixel, since the HTP picks the wrong one.
+    """Rewrite a GridSample in "nearest" mode, so that a grid point halfway between two pixels is
+    first moved onto the pixel that ONNX picks.
 
-    Other points stay as they are, since float16 would move some of them to the wrong pixel.
+    The HTP picks the other one. All other points stay as they are, since float16 would move some of
+    them to the wrong pixel.
     """
     x, grid = edit.node.input
     sizes = np.array(edit.shape(x)[:1:-1], edit.dtype(grid))
@@ -60,7 +63,10 @@ def grid_sample_nearest(edit: Edit) -> str | None:
 
 
 def _changes(edit: Edit) -> dict[int, tuple[int, float | None]]:
-    """The new size and the scale of each resized axis. The scale is None if sizes were given."""
+    """Map each axis that a Resize node changes to its new length and its scale factor.
+
+    The scale is None if the node gives the new lengths directly.
+    """
     shape = edit.shape(edit.input())
     axes = [axis % len(shape) for axis in edit.attributes.get("axes", range(len(shape)))]
     old = np.array([shape[axis] for axis in axes], np.float32)
@@ -85,6 +91,11 @@ def _is_right_on_htp(
     shape: tuple[int, ...],
     changes: dict[int, tuple[int, float | None]],
 ) -> bool:
+    """Whether the HTP is known to compute a Resize correctly, so that it needs no rewrite.
+
+    `given` has the node's attributes, `transform` is its `coordinate_transformation_mode`, and
+    `shape` is its input's. `changes` maps each resized axis to its new length and its scale.
+    """
     whole = all(scale is None or shape[n] * scale == size for n, (size, scale) in changes.items())
     if not whole or transform not in _SOUND_TRANSFORMS or min(changes) < 2 or len(shape) != 4:
         return False
@@ -101,7 +112,11 @@ def _is_right_on_htp(
 
 
 def _resized(edit: Edit, rows: Array, size: int, scale: float | None) -> Array:
-    """Resize each row on the CPU, with the node's own settings."""
+    """Resize each row of the 2-D array `rows` to the length `size` on the CPU, with the attributes
+    of the Resize that is being rewritten.
+
+    `scale` is the node's scale factor for that axis, or None if the node gives lengths.
+    """
     if size == rows.shape[1] or size < 1:  # the CPU would just copy rows of an unchanged size
         raise CannotRewriteError
     given = edit.attributes | {"axes": None, "keep_aspect_ratio_policy": None}
@@ -127,7 +142,9 @@ def _resized(edit: Edit, rows: Array, size: int, scale: float | None) -> Array:
 
 
 def _matmul_along(edit: Edit, x: str, weights: Array, axis: int) -> str:
-    """Multiply one axis of a tensor by a matrix."""
+    """Add nodes that multiply one axis of the tensor `x` by the matrix `weights`, and return the
+    result's name.
+    """
     shape = edit.shape(x)
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if inner > 1:

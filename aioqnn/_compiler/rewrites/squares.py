@@ -1,7 +1,7 @@
-"""Matches a sum of squares and the scalar arithmetic after it, however a model writes them.
+"""Recognises a sum of squares and the scalar arithmetic after it, however a model writes them.
 
-Every norm has one: a variance, a mean square or a vector's length. Matching reads the model as it
-was written, so rewriting one of these nodes does not hide the pattern from a later node.
+Every norm has such a sum: a variance, a mean square or a vector's length. Matching reads the model
+as it was written, so rewriting one of these nodes does not hide the pattern from a later node.
 """
 
 import math
@@ -19,9 +19,10 @@ _MOST_STEPS = 12  # between a sum and the last node that works on it
 
 
 class SumOfSquares(NamedTuple):
-    """A tensor whose value is ``scale * max(sum + epsilon, floor) ** power + offset``.
+    """Describes a tensor whose value is ``scale * max(sum + epsilon, floor) ** power + offset``.
 
-    `sum` adds the squares of `x` over `axes`. If it is `centred`, the mean is subtracted first.
+    Here `sum` adds the squares of the tensor `x` over `axes`. If `centred` is set, the mean of `x`
+    is subtracted before squaring. The variance or the vector length inside a norm has this form.
     """
 
     x: str
@@ -37,7 +38,11 @@ class SumOfSquares(NamedTuple):
 
 
 def match_squares(tensors: TensorFacts, name: str, steps: int = _MOST_STEPS) -> SumOfSquares | None:
-    """Describe the tensor as a function of a sum of squares, if it is one."""
+    """Recognise the tensor `name` as a sum of squares followed by scalar arithmetic, as in a norm.
+
+    Returns the formula that it follows, or None if it is no such tensor. The search goes back
+    through at most `steps` nodes.
+    """
     node = tensors.original_producer(name)
     if not node or not is_standard(node) or not node.input or not steps:
         return None
@@ -50,7 +55,11 @@ def match_squares(tensors: TensorFacts, name: str, steps: int = _MOST_STEPS) -> 
 
 
 def is_per_row(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> bool:
-    """Whether the tensor broadcasts against `x` as a reduction over `axes` with keepdims does."""
+    """Whether the tensor `name` has the shape that reducing the tensor `x` over `axes` gives with
+    keepdims.
+
+    Leading axes of length 1 are ignored, since they do not change how it broadcasts against `x`.
+    """
     shape, whole = tensors.shape(name), tensors.shape(x)
     if shape is None or whole is None:
         return False
@@ -59,7 +68,9 @@ def is_per_row(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> 
 
 
 def uncentred(tensors: TensorFacts, name: str, axes: Sequence[int]) -> str | None:
-    """If this tensor is ``x - mean(x)`` over these axes, return the name of `x`."""
+    """If the tensor `name` is computed as ``x - mean(x)`` over `axes`, return the name of `x`.
+    Otherwise return None.
+    """
     node = _producer_if(tensors, name, "Sub")
     if not node or tensors.shape(node.input[0]) != tensors.shape(name):
         return None
@@ -68,14 +79,19 @@ def uncentred(tensors: TensorFacts, name: str, axes: Sequence[int]) -> str | Non
 
 
 def before_casts(tensors: TensorFacts, name: str) -> str:
-    """Follow a tensor back through any casts that change no value."""
+    """Follow the tensor `name` back through any casts that change no value, and return the name of
+    the tensor that they start from.
+    """
     while (node := tensors.original_producer(name)) and _keeps_values(tensors, node):
         name = node.input[0]
     return name
 
 
 def _producer_if(tensors: TensorFacts, name: str, *op_types: str) -> NodeProto | None:
-    """The tensor's producer, ignoring lossless casts, if it has one of these op types."""
+    """The node that computes the tensor `name` if it has one of `op_types`, and otherwise None.
+
+    Casts that change no value are looked through.
+    """
     node = tensors.original_producer(before_casts(tensors, name))
     return node if node and node.op_type in op_types and is_standard(node) else None
 
@@ -87,7 +103,9 @@ def before_expand(tensors: TensorFacts, name: str) -> str:
 
 
 def _sum(tensors: TensorFacts, node: NodeProto) -> SumOfSquares | None:
-    """Match a reduction that sums or averages squares."""
+    """If `node` is a reduction that sums or averages the squares of a tensor, describe that sum.
+    Otherwise return None.
+    """
     if not (axes := _reduced_axes(tensors, node)):
         return None
     x: str | None = node.input[0]
@@ -110,7 +128,9 @@ def _sum(tensors: TensorFacts, node: NodeProto) -> SumOfSquares | None:
 
 
 def _variance(tensors: TensorFacts, node: NodeProto) -> SumOfSquares | None:
-    """Match a variance that is written as the mean of the squares minus the squared mean."""
+    """If `node` is the Sub of a variance that is written as ``mean(x * x) - mean(x) ** 2``,
+    describe it as a sum of squares. Otherwise return None.
+    """
     if node.op_type != "Sub" or not (mean := _squared_tensor(tensors, node.input[1])):
         return None
     found = match_squares(tensors, node.input[0], 3)
@@ -128,7 +148,12 @@ def _variance(tensors: TensorFacts, node: NodeProto) -> SumOfSquares | None:
 def _after(
     tensors: TensorFacts, node: NodeProto, x: str, found: SumOfSquares
 ) -> SumOfSquares | None:
-    """Extend the match `found` through a node that takes it as input `x`, with constants."""
+    """Describe the output of `node`, which does scalar arithmetic on a sum of squares.
+
+    The tensor `x` is the node's one input that is not constant, and `found` is the formula of `x`.
+    Returns that formula with the node's step added, or None if `SumOfSquares` cannot express the
+    result.
+    """
     op_type, is_first = node.op_type, node.input[0] == x
     if _keeps_values(tensors, node) or op_type in (*_RESHAPES, "Relu"):
         return found
@@ -161,7 +186,11 @@ def _raised(found: SumOfSquares, power: float) -> SumOfSquares:
 
 
 def _operand(tensors: TensorFacts, node: NodeProto, x: str) -> float | None:
-    """The node's scalar constant. For a Clip with no upper bound, that is its lower bound."""
+    """The scalar constant that `node` combines with its input tensor `x`, or None if it has no such
+    constant.
+
+    For a Clip with no upper bound, that is its lower bound.
+    """
     if node.op_type == "Clip":
         given = attributes(node)
         low, high = (
@@ -176,7 +205,7 @@ def _operand(tensors: TensorFacts, node: NodeProto, x: str) -> float | None:
 
 
 def _is_mean(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> bool:
-    """Whether a tensor holds the means of `x` over these axes, in any shape."""
+    """Whether the tensor `name` holds the means of the tensor `x` over `axes`, in any shape."""
     factor = 1.0
     while node := _producer_if(tensors, name, *_RESHAPES, "Div", "Mul"):
         name = node.input[0]
@@ -210,7 +239,9 @@ def _reduced_axes(tensors: TensorFacts, node: NodeProto) -> tuple[int, ...]:
 
 
 def _squared_tensor(tensors: TensorFacts, name: str) -> str | None:
-    """If this tensor is the square of another, return that one's name."""
+    """If the tensor `name` is the square of another tensor, return that one's name. Otherwise
+    return None.
+    """
     if not (node := _producer_if(tensors, name, "Pow", "Mul")) or len(node.input) != 2:
         return None
     x, other = node.input
