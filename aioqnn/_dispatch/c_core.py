@@ -16,6 +16,7 @@ from . import extension
 from .core import STARVATION_LIMIT, Conversion, Counts, Plan, Result, Slot
 
 ffi, lib = extension.compiled().ffi, extension.compiled().lib
+_addresses = extension.compiled().addresses
 
 _FUNCTIONS = (
     "graphExecute",
@@ -97,13 +98,23 @@ class CCore:
             job_type = ffi.typeof(f"char[{lib.aq_job_size(len(plan.described))}]")
             plan.compiled = ffi.new("aq_plan *", fields), job_type
         native, job_type = plan.compiled
-        job = ffi.new(job_type)
-        data = list(map(ffi.from_buffer, arrays))
+        job, kept = ffi.new(job_type), tuple(arrays)
+        data, (asynchronous, signal) = _addresses(kept), mode
         handles = ffi.NULL if memory is None else _pointers(memory)
         lib.aq_prepare(
-            job, native, number, ticket, priority, deadline, profile, *mode, data, handles
+            job,
+            native,
+            number,
+            ticket,
+            priority,
+            deadline,
+            profile,
+            asynchronous,
+            signal,
+            data,
+            handles,
         )
-        return job, plan, data
+        return [job, plan, kept]  # all that must stay alive while the core has the job
 
     def add_conversions(
         self, job: Any, before: Sequence[Conversion], after: Sequence[Conversion]
@@ -113,7 +124,7 @@ class CCore:
             for how, *arrays in (*before, *after)
         ]
         conversions = ffi.new(_CONVERSIONS, fields)
-        job[2].append((conversions, before, after))  # to keep them alive
+        job.append((conversions, before, after))  # to keep them alive
         lib.aq_add_conversions(job[0], conversions, len(before), len(after))
 
     def chain(self, jobs: Sequence[Any]) -> Any:

@@ -13,9 +13,12 @@ from ..errors import InputError
 def compiled() -> Any:
     """The extension module, or None if aioqnn was installed without it."""
     try:
-        return importlib.import_module("._core", __package__)
+        module = importlib.import_module("._core", __package__)
     except ImportError:
         return None
+    if not module.lib.aq_add_array_functions(module.__name__.encode()):
+        raise MemoryError
+    return module
 
 
 def why_unused() -> str:

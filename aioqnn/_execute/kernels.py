@@ -6,7 +6,7 @@ and `arrays.py` says why. The measure of an array that guards a call is here too
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,19 +26,6 @@ _LONG = 450_000
 #: With fewer elements in a row of one channel, NumPy is as fast.
 _SHORTEST_RUN = 8
 _LARGEST_ZERO_POINT = 2**20
-_MEASURED = [
-    "float16",
-    "float32",
-    "float64",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-]
 
 
 @functools.cache
@@ -150,20 +137,43 @@ def measurer(*, narrow: float = 1.0, vectors: bool = True) -> Callable[..., floa
     """
     if not extension.wanted():
         return functools.partial(numpy_magnitude, narrow=narrow)
-    core = extension.compiled()
-    pointer, untyped = core.ffi.from_buffer, core.ffi.typeof("char[]")
-    short, long = _function("aq_magnitude")
-    vectors = vectors and core.lib.aq_has_vectors()
-    types = {np.dtype(name): getattr(core.lib, f"AQ_{name.upper()}") for name in _MEASURED}
-    types[np.dtype(bool)] = core.lib.AQ_UINT8
+    measure = extension.compiled().magnitude
+    vectors = vectors and bool(extension.compiled().lib.aq_has_vectors())
 
     def magnitude(array: Array, mask_peak: float = 0.0) -> float:
-        kind, flags, count = types.get(array.dtype), array.flags, array.size
-        if kind is None:
-            return numpy_magnitude(array, mask_peak, narrow=narrow)
-        if not flags.carray and not (flags.c_contiguous and flags.aligned):
+        peak: float | None = measure(array, narrow, mask_peak, vectors)
+        if peak is None:  # it is strided, or of a dtype that the C code lacks
             array = np.require(array.ravel("K"), requirements=("C", "A"))
-        measure = long if count > _LONG else short
-        return measure(pointer(untyped, array), count, kind, narrow, mask_peak, vectors)  # type: ignore[no-any-return]
+            peak = measure(array, narrow, mask_peak, vectors)
+        return numpy_magnitude(array, mask_peak, narrow=narrow) if peak is None else peak
 
     return magnitude
+
+
+def range_test(
+    ranges: Iterable[tuple[str, float, float]], most_elements: int
+) -> Callable[[dict[Any, Any]], bool]:
+    """Make a quick test of whether a call's inputs, given as a dict, all have harmless peaks.
+
+    `ranges` has an input's name, and its lowest and highest harmless peak. The test passes if each
+    of those inputs is an array of at most `most_elements` whose peak is zero or in its range. It
+    may also fail for an array of an unusual layout, so a failure only calls for a closer look.
+    """
+    ranges = tuple(ranges)
+    if extension.wanted():
+        core = extension.compiled()
+        vectors = bool(core.lib.aq_has_vectors())
+        return functools.partial(core.are_within, np.ndarray, ranges, most_elements, vectors)
+
+    def are_within(inputs: dict[Any, Any]) -> bool:
+        for name, lowest, highest in ranges:
+            array = inputs.get(name)
+            if type(array) is not np.ndarray or array.dtype.kind not in "fiub":
+                return False
+            if array.size > most_elements:
+                return False
+            if (peak := numpy_magnitude(array)) and not lowest <= peak <= highest:
+                return False
+        return True
+
+    return are_within

@@ -5,7 +5,6 @@ Such a model has no original for the CPU to run, so no call of it can be compare
 
 import math
 from collections.abc import Coroutine, Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,11 @@ from .._model.interface import Port
 from .._tasks.snapshot import snapshot
 from ..errors import InputError
 from .arrays import Array, as_array
-from .fast_path import MANY
-from .kernels import FLOAT32, measurer
+from .kernels import measurer, range_test
 from .magnitudes import SMALL, Scan
 from .off_loop import off_loop
 from .prebound import PreboundInputs
 from .runner import Runner, RunResult
-
-_KIND, _SIZE = attrgetter("__class__", "dtype"), attrgetter("size")
-_FLOAT32_ARRAYS = {(np.ndarray, FLOAT32)}
 
 _FROM_SOURCE = "load the ONNX model that it was compiled from, which checks such calls on the CPU"
 
@@ -39,31 +34,11 @@ class LimitsRunner:
         self._floors = {one.info.name: one.floors for one in ports if one.floors}
         self._limits = dict.fromkeys(self._floors, math.inf) | self._limits
         self._together = {name: one.together for name, one in self._floors.items() if one.together}
-        self._highest_floor = max(
-            (max(one.alone, one.together) for one in self._floors.values()), default=0.0
-        )
         self._is_large = sum(math.prod(self.inputs[name].shape) for name in self._limits) > SMALL
-        #: The lowest of the limits, if there are many small inputs: those are quicker to measure as
-        #: one array.
-        self._joint_limit = None
-        if len(self._limits) >= MANY and not self._is_large:
-            self._joint_limit = min(self._limits.values())
-        #: If the peak of all inputs is past this, they cannot be under their floors together.
-        self._joint_floor = max(self._together.values(), default=0.0)
-        if any(one.alone for one in self._floors.values()) or (
-            self._together and self._together.keys() != self._limits.keys()
-        ):
-            self._joint_limit = None  # one peak of all the inputs does not tell
-
-    def _passes_jointly(self, inputs: dict[str, Any], limit: float) -> bool:
-        try:
-            arrays = [*map(inputs.__getitem__, self._limits)]
-            if {*map(_KIND, arrays)} != _FLOAT32_ARRAYS or sum(map(_SIZE, arrays)) > SMALL:
-                return False
-            peak = self._magnitude(np.frombuffer(b"".join(arrays), FLOAT32))
-            return self._joint_floor <= peak <= limit
-        except (KeyError, AttributeError, TypeError):  # missing, no array, or not contiguous
-            return False
+        lowest = {name: max(one.alone, one.together) for name, one in self._floors.items()}
+        self._are_harmless = range_test(
+            [(name, lowest.get(name, 0.0), limit) for name, limit in self._limits.items()], SMALL
+        )
 
     def run(
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
@@ -80,21 +55,13 @@ class LimitsRunner:
                 inputs = dict.fromkeys(self.inputs, inputs)
             else:  # the inner runner raises the right error
                 return self._inner.run(call, inputs, raw=raw, out=out, level=level)
-        if self._joint_limit is not None and self._passes_jointly(inputs, self._joint_limit):
-            return self._inner.run(call, inputs, raw=raw, out=out, level=level)
-        needs_check = False
-        for name, limit in self._limits.items():
-            array = inputs.get(name)
-            if type(array) is not np.ndarray or array.size > SMALL or array.dtype.kind != "f":
-                return self._run_unusual(call, inputs, raw, out, level)
-            if not self._highest_floor <= self._magnitude(array) <= limit:
-                needs_check = True
-        if needs_check:
-            self._check(self._magnitudes(inputs))
+        if not self._are_harmless(inputs):
+            for name in self._limits:
+                array = inputs.get(name)
+                if type(array) is not np.ndarray or array.size > SMALL or array.dtype.kind != "f":
+                    return self._run_unusual(call, inputs, raw, out, level)
+            self._check({name: self._magnitude(inputs[name]) for name in self._limits})
         return self._inner.run(call, inputs, raw=raw, out=out, level=level)
-
-    def _magnitudes(self, inputs: Mapping[str, Array]) -> dict[str, float]:
-        return {name: self._magnitude(inputs[name]) for name in self._limits}
 
     async def _run_unusual(
         self, call: Call, inputs: dict[str, Any], raw: bool, out: Any, level: int

@@ -41,7 +41,7 @@ void aq_stop(aq_core *core); /* blocks */
 void aq_destroy(aq_core *core);
 
 void aq_prepare(void *job, const aq_plan *plan, int64_t number, int64_t ticket, int priority,
-                int64_t deadline, int profile, int asynchronous, int signal, void **data,
+                int64_t deadline, int profile, int asynchronous, int signal, const void *addresses,
                 void **memory);
 void aq_link(void *job, void *then);
 void aq_submit(aq_core *core, void *job);
@@ -62,3 +62,6 @@ aq_counts aq_count(aq_core *core);
 
 aq_function aq_log_callback(void);
 int aq_log_take(aq_log_line *fifo);
+
+/* Add the Python functions of arrays.h to the module that cffi has made. 0 if that fails. */
+int aq_add_array_functions(const char *module_name);

@@ -78,7 +78,7 @@ static void wake_loop(aq_core *core) {
 
 void aq_prepare(void *memory_for_job, const aq_plan *plan, int64_t number, int64_t ticket,
                 int priority, int64_t deadline, int profile, int asynchronous, int signal,
-                void **data, void **memory) {
+                const void *addresses, void **memory) {
     aq_job *job = memory_for_job;
     uint32_t count = plan->inputs + plan->outputs;
     job->plan = plan;
@@ -92,9 +92,12 @@ void aq_prepare(void *memory_for_job, const aq_plan *plan, int64_t number, int64
     job->result.number = number;
     memcpy(job->tensors, plan->tensors, count * sizeof(aq_tensor));
     for (uint32_t i = 0; i < count; i++) {
-        int registered = memory && memory[i];
-        job->tensors[i].data = registered ? memory[i] : data[i];
-        if (registered) job->tensors[i].memory_type = MEMORY_HANDLE;
+        aq_tensor *tensor = &job->tensors[i];
+        memcpy(&tensor->data, (const char *)addresses + i * sizeof(void *), sizeof(void *));
+        if (memory && memory[i]) {
+            tensor->data = memory[i];
+            tensor->memory_type = MEMORY_HANDLE;
+        }
     }
 }
 
