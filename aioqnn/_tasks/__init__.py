@@ -1,1 +1,4 @@
-"""Waiting, worker threads and streams, for asyncio and trio. It knows nothing of QNN."""
+"""Waiting, worker threads and streams of results, on both asyncio and trio.
+
+This package knows nothing of QNN.
+"""

@@ -1,4 +1,7 @@
-"""Which event loop is running, and `Loop` for asyncio and uvloop."""
+"""Finds out which event loop is running, and adapts asyncio and uvloop to `Loop`.
+
+`Loop` is the interface through which aioqnn uses an event loop without knowing its kind.
+"""
 
 import asyncio
 import contextvars
@@ -66,10 +69,12 @@ class _Future(asyncio.Future[None]):
 
 
 class _Receiver:
-    """Listens to a socket on a loop that has no `add_reader`, as Windows' default one.
+    """Calls a callback whenever bytes arrive on a socket, on an asyncio loop that has no
+    `add_reader`. Windows' default loop is one of those.
 
-    A task would be cancelled as `asyncio.run` ends, and a transport can be closed only by a loop
-    that still runs. So this takes the first step of `sock_recv` itself, and waits on its future.
+    A task that read the socket would be cancelled as `asyncio.run` ends, and a transport can be
+    closed only by a loop that still runs. So this class advances the `sock_recv` coroutine by hand,
+    without a task, and adds a callback to the future that the coroutine waits on.
     """
 
     def __init__(self, reader: socket.socket, callback: Callback) -> None:

@@ -1,4 +1,6 @@
-"""The little that aioqnn needs from an event loop."""
+"""The few operations that aioqnn needs from an event loop, as interfaces that are implemented once
+for asyncio and once for trio.
+"""
 
 import socket
 from collections.abc import Callable, Coroutine, Generator
@@ -8,7 +10,7 @@ Callback = Callable[[], object]
 
 
 class Waiter(Protocol):
-    """What a task awaits to sleep once, until `wake` is called."""
+    """An awaitable for one use: the task that awaits it sleeps until `wake` is called on it."""
 
     #: Called the moment the task is cancelled, before the task itself gets to run.
     on_cancel: Callback | None
@@ -30,9 +32,10 @@ class Loop(Protocol):
         """Schedule `callback` from any thread. Gives False if the loop has ended."""
 
     def start_task(self, function: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
-        """Run a task that belongs to no task group, and must not raise.
+        """Run `function` in a background task called `name`, which belongs to no task group.
 
-        It inherits no context variables, so its spans are not inside ones that it may outlast.
+        `function` must not raise. The task inherits no context variables, so its spans do not
+        become children of the caller's span, which may end before they do.
         """
 
     def waiter(self) -> Waiter: ...
@@ -40,11 +43,18 @@ class Loop(Protocol):
     def wait_at_most(self, waiter: Waiter, seconds: float) -> Coroutine[Any, Any, None]: ...
 
     async def watch(self, reader: socket.socket, callback: Callback) -> Callback:
-        """Call `callback` whenever a byte comes on `reader`. Gives a function that closes it."""
+        """Call `callback` on the loop whenever a byte arrives on the socket `reader`.
+
+        Returns a function that stops the watching and closes the socket.
+        """
 
 
 def drain(reader: socket.socket) -> None:
-    """Read one wake-up byte. Do so after acting on it, so that an interrupted action is retried."""
+    """Read and discard one byte from a socket that is used to wake the event loop, if one is there.
+
+    Call this after handling the wake-up. If Ctrl-C interrupts the handling, the byte is then still
+    there, and the loop is woken again.
+    """
     try:  # noqa: SIM105 - suppress() costs a microsecond on every call
         reader.recv(1)
     except BlockingIOError:

@@ -1,4 +1,6 @@
-"""Copying a call's arguments, for a call that reads them only after it has waited."""
+"""Copies the arguments of a call that has to wait, so that its caller may reuse the same dict or
+list meanwhile.
+"""
 
 import array
 from collections.abc import Mapping, Sequence
@@ -8,7 +10,11 @@ _FLAT = str, bytes, bytearray, memoryview, array.array, range
 
 
 def snapshot(given: Any) -> Any:
-    """Copy the mapping and the lists, which the caller may fill again. Arrays stay borrowed."""
+    """Copy the containers in `given`, a call's inputs or output buffers, and return the copy.
+
+    A mapping and any nested lists or tuples are copied, since the caller may refill them before the
+    call reads them. Arrays and other values are not copied.
+    """
     if isinstance(given, Mapping):
         return {name: _value(value) for name, value in given.items()}
     return _value(given)

@@ -1,4 +1,6 @@
-"""`Graph.stream`: calls that overlap, and results in order."""
+"""Implements `Graph.stream`, which runs several calls at once and gives their results in the order
+of their inputs.
+"""
 
 import asyncio
 import contextvars
@@ -35,7 +37,10 @@ _LONGEST_CATCH_UP = 0.02
 
 
 class _Pending(Generic[T]):
-    """The result or error of one input, once `ready` is set."""
+    """A placeholder for the outcome of one of a stream's calls.
+
+    Its `ready` event is set once it holds the call's result or error.
+    """
 
     value: T
 
@@ -45,10 +50,12 @@ class _Pending(Generic[T]):
 
 
 class _Feeder:
-    """The task that reads the source and starts the calls. It is not a child of the reader's task.
+    """The background task that takes a stream's inputs from the user's iterator and starts their
+    calls.
 
-    A task group would put a cancel scope around the reader's block. If that block yields from a
-    generator, the scope would then cancel whoever reads the generator.
+    It is not in a task group of the task that reads the results. A task group would put a cancel
+    scope around that task's ``async with`` block. If the block yields from a generator, the scope
+    would then cancel whoever iterates over the generator.
     """
 
     def __init__(self) -> None:
@@ -60,7 +67,8 @@ class _Feeder:
     def start(
         self, function: Callable[[], Coroutine[Any, Any, None]], after: Callable[[], None]
     ) -> None:
-        """Run `function` in the task, and call `after` however it ends, even if it never began.
+        """Run `function` in a new task, and call `after` when that task ends in any way, even if it
+        was cancelled before it began.
 
         With asyncio's eager tasks, `function` has begun before this returns.
         """
@@ -86,7 +94,7 @@ class _Feeder:
 
 
 class Stream(Generic[T]):
-    """The results of `Graph.stream`, in the order of its inputs."""
+    """An async iterator over the results of `Graph.stream`, in the order of the inputs."""
 
     #: With ``latest=True``, how many inputs were passed over because a newer one had come.
     dropped = 0
@@ -162,7 +170,9 @@ class Stream(Generic[T]):
                 await self._source.aclose()
 
     async def _accept(self, item: Any, tasks: "TaskGroup") -> None:
-        """Start the call for an input, and return when there is room to take the next."""
+        """Start the call for the input `item` in the task group `tasks`, then wait until the
+        stream's depth allows one more call.
+        """
         pending = self._reserve()
         # `tasks.start` would wait for ever for a task cancelled before its first step.
         tasks.start_soon(self._fill, pending, item, begun := anyio.Event())
@@ -170,7 +180,9 @@ class Stream(Generic[T]):
         await self._room.acquire()
 
     def _reserve(self) -> _Pending[T]:
-        """Add a place for a result to the end of the order."""
+        """Append an empty placeholder to the stream's queue of results, and return it for a call to
+        fill in.
+        """
         self._unfilled.add(pending := _Pending[T]())
         self._send.send_nowait(pending)
         return pending
@@ -189,7 +201,10 @@ class Stream(Generic[T]):
         del pending  # its error's traceback holds this frame
 
     def _end(self, error: BaseException | None = None) -> None:
-        """Take no more inputs. `error` comes after the results of those that were taken."""
+        """Stop taking inputs. The results of the inputs that were already taken can still be read.
+
+        If `error` is given, it is raised to the stream's reader after those results.
+        """
         if self._ended:
             return
         self._ended = True
@@ -245,7 +260,11 @@ class Stream(Generic[T]):
 
 
 class Latest:
-    """What `execute` gets with ``latest=True``: an input that a newer one may still replace."""
+    """A holder for one input of a stream with ``latest=True``.
+
+    Until the input's call starts on the device, the stream may put a newer input in the holder, and
+    the call then runs that one.
+    """
 
     def __init__(self, item: Any) -> None:
         self.item = item
@@ -254,7 +273,8 @@ class Latest:
 
 
 class _LatestStream(Stream[T]):
-    """Reads its source all the time, and runs the newest input when the reader asks for a result.
+    """The stream for ``latest=True``. It takes inputs as fast as they come, and runs only the
+    newest one, when its reader asks for a result.
 
     Running ahead of the reader would only make results that are old by the time they are read.
     """
@@ -316,15 +336,21 @@ def _cut_short() -> ClosedError:
 
 
 def _is_our_cancellation(error: BaseException) -> bool:
-    """Whether this task was cancelled, rather than something that the source awaited."""
+    """Whether `error` is asyncio's `CancelledError` and the current task itself was cancelled.
+
+    It is False for a `CancelledError` that came from awaiting some other task or future that was
+    cancelled.
+    """
     task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
     return task is not None and task.cancelling() > 0
 
 
 async def _without_traceback(call: Awaitable[T]) -> T:
-    """Await `call`, and strip the traceback from its cancellation.
+    """Await `call` and return its result. If it is cancelled, re-raise the cancellation without its
+    traceback.
 
-    AnyIO keeps a task's cancellation in a reference cycle, where the traceback holds the graph.
+    AnyIO keeps a task's cancellation in a reference cycle, where the traceback's frames would keep
+    the `Graph` alive.
     """
     try:
         return await call
@@ -346,10 +372,14 @@ async def stream(
     watch: Callable[[], Awaitable[None]],
     latest: bool = False,
 ) -> AsyncIterator[Stream[T]]:
-    """Run `execute` on each input, up to `depth` ahead of the reader, and give results in order.
+    """An async context manager that runs `execute` on each of `inputs`, and gives an iterator over
+    the results in order. Up to `depth` calls run ahead of the reader.
 
-    `watch` is awaited meanwhile, and raises when the stream must end although its source is silent.
-    With `latest`, `execute` gets each input in a `Latest`.
+    `watch` is awaited in the background. It raises when the stream must end even though no input
+    arrives, as when the model is closed.
+
+    With `latest`, only the newest input is run each time that a result is asked for. `execute` then
+    gets the input inside a `Latest`, a holder whose content a newer input may replace.
     """
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable | AsyncIterable):
         raise InputError(

@@ -1,7 +1,7 @@
-"""The threads that workers run on, which are kept for a moment and used again.
+"""The pool of worker threads. An idle thread is kept for a second, so that it can be used again.
 
-They are daemons and apart from the application's pools, so that a hung backend neither keeps the
-process from exiting nor uses up the application's threads.
+The threads are daemons and are separate from the application's pools, so that a hung backend
+neither keeps the process from exiting nor uses up the application's threads.
 
 Nothing here waits for a lock or for a new thread: a finalizer may call in between any two steps,
 and Ctrl-C may end a call there. Each step is one atomic operation on a dict, a set or a list.
@@ -42,6 +42,7 @@ _arrivals = itertools.count()
 
 
 def refusal() -> QnnError:
+    """The error to raise when the operating system will not start another thread."""
     return QnnError(
         "the system refused a thread. Raise the process's limits on threads and memory "
         "(ulimit -u, or the container's limit on processes), or do less at once."
@@ -49,7 +50,10 @@ def refusal() -> QnnError:
 
 
 def start(work_item: WorkItem) -> None:
-    """Run `work_item` at once, on an idle thread or a new one. Raises `QnnError` if refused."""
+    """Run the function `work_item` at once, on an idle worker thread or a new one.
+
+    Raises `QnnError` if the operating system will not start a thread.
+    """
     while _idle:
         try:
             asleep, inbox = _idle.popitem()
@@ -100,7 +104,12 @@ def any_busy() -> bool:
 
 
 def queue(work_item: WorkItem, priority: int = 0) -> None:
-    """Run a work item that only computes, on one of at most `COMPUTE_LIMIT` threads."""
+    """Queue the function `work_item`, which needs a processor and never blocks, to run on a worker
+    thread.
+
+    At most `COMPUTE_LIMIT` such functions run at once, which is about one for each processor. One
+    with a higher `priority` overtakes those that are waiting.
+    """
     arrival, turn = next(_arrivals), object()
     try:
         heapq.heappush(_queued, (arrival - priority * _HEAD_START, arrival, work_item))

@@ -1,4 +1,7 @@
-"""`Loop` for trio. Imported only by programs that have imported trio themselves."""
+"""Adapts trio to `Loop`, the interface through which aioqnn uses an event loop.
+
+This module is imported only in programs that have imported trio themselves.
+"""
 
 import socket
 from collections.abc import Callable, Coroutine, Generator

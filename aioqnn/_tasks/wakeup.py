@@ -1,4 +1,4 @@
-"""How a task sleeps until something it cares about has changed."""
+"""Deadlines, and `Wakeup`, with which a task sleeps until it is woken or a deadline passes."""
 
 from collections.abc import Awaitable, Callable
 from numbers import Real
@@ -37,7 +37,11 @@ def seconds_until(deadline: int) -> float | None:
 
 
 class Wakeup:
-    """Wakes the one task that waits on it. It remembers no earlier `wake`, so check, then wait."""
+    """Lets one task sleep until another task, a callback or a thread wakes it.
+
+    Unlike an event, it does not remember a `wake` that came while nobody was waiting. So the task
+    must check its condition first, and wait only if that does not hold yet.
+    """
 
     __slots__ = ("_waiter", "loop")
 
@@ -54,7 +58,11 @@ class Wakeup:
         self.loop.call_soon_threadsafe(self.wake)
 
     def wait(self, deadline: int = NEVER, on_cancel: Callback | None = None) -> Awaitable[None]:
-        """Sleep until `wake` is called or the deadline passes."""
+        """Sleep until `wake` is called or `deadline`, a time in ``perf_counter_ns``, passes.
+
+        If the sleeping task is cancelled, `on_cancel` is called at once, before the task itself
+        resumes.
+        """
         self._waiter = waiter = self.loop.waiter()
         waiter.on_cancel = on_cancel
         if deadline == NEVER:
@@ -64,9 +72,10 @@ class Wakeup:
     async def wait_shielded(
         self, done: Callable[[], bool], deadline: int = NEVER, every: float | None = None
     ) -> None:
-        """Sleep until `done()` or the deadline, putting off any cancellation until then.
+        """Sleep until `done()` is true or `deadline`, a time in ``perf_counter_ns``, passes.
 
-        `done` is called after each wake-up, and also every `every` seconds.
+        A cancellation that comes meanwhile is raised only then. `done` is called after each
+        wake-up, and also every `every` seconds, or four times a second if that is None.
         """
         # The shield holds off cancel scopes, but not Task.cancel() and asyncio.timeout().
         cancelled = None

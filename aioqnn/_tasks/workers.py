@@ -1,7 +1,7 @@
-"""Work off the loop, and how a task waits for it.
+"""Runs functions on worker threads, and lets a task await their results.
 
-`offload` and `spawn` are for work that may block, and each gets a thread at once.
-`compute` and `compute_to_end` are for work that only needs a processor, and take turns on a few.
+`offload` and `spawn` are for work that may block, and each gets a thread at once. `compute` and
+`compute_to_end` are for work that only needs a processor, and they share a few threads.
 """
 
 import contextvars
@@ -24,7 +24,10 @@ T = TypeVar("T")
 
 
 class _Caller:
-    """What offloaded work knows of the task that awaits it."""
+    """Tells a function on a worker thread whether the task that awaits it has stopped waiting.
+
+    It holds a flag, and the callbacks to call when that task stops.
+    """
 
     __slots__ = ("callbacks", "gone")
 
@@ -42,9 +45,10 @@ _caller: contextvars.ContextVar[_Caller] = contextvars.ContextVar("caller")
 
 
 def spawn(function: Callable[..., object], *args: Any) -> bool:
-    """Run `function` on a thread without waiting or taking a lock, so from a finalizer too.
+    """Start ``function(*args)`` on a worker thread, and do not wait for it.
 
-    False if the system refuses a thread, as at exit.
+    It takes no lock, so it is safe to call from a finalizer. Returns True if the function was
+    started, and False if the system refuses a thread, as it does while Python exits.
     """
 
     def work_item() -> None:
@@ -58,7 +62,10 @@ def spawn(function: Callable[..., object], *args: Any) -> bool:
 
 
 class Work(Generic[T]):
-    """A function running on a worker thread. Raises `QnnError` if the system refuses a thread."""
+    """A function that runs on a worker thread, and whose result a task can await.
+
+    Creating the object starts the function, and raises `QnnError` if the system refuses a thread.
+    """
 
     _value: T
 
@@ -111,10 +118,12 @@ class Work(Generic[T]):
 
 
 class Cleanup(Work[T]):
-    """Work that must be done even if the system refuses threads.
+    """A function for a worker thread that must run even if the system refuses to start threads,
+    such as one that frees handles.
 
-    In that case `wait_shielded` keeps asking for a thread, and runs the work on the loop itself as
-    soon as `is_quick()` says that it would not block.
+    After a refusal, awaiting `wait_shielded` keeps asking for a thread. It runs the function on the
+    event loop itself as soon as `is_quick`, a test given to the constructor, says that the function
+    would not block.
     """
 
     def __init__(self, is_quick: Callable[[], bool], function: Callable[..., T], *args: Any):
@@ -147,19 +156,19 @@ class _Computation(Work[T]):
         self, priority: int, caller: _Caller, function: Callable[..., T], *args: Any
     ) -> None:
         self._priority = priority
-        super().__init__(_if_wanted, caller, function, args)
+        super().__init__(_run_if_wanted, caller, function, args)
 
     def _start(self, work_item: threads.WorkItem) -> None:
         threads.queue(work_item, self._priority)
 
 
-def _for(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+def _run_for(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> T:
     _caller.set(caller)
     return function(*args)
 
 
-def _if_wanted(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> Any:
-    return None if caller.gone else _for(caller, function, args)
+def _run_if_wanted(caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> Any:
+    return None if caller.gone else _run_for(caller, function, args)
 
 
 async def import_loop_support() -> None:
@@ -183,24 +192,27 @@ async def import_off_loop(names: Sequence[str]) -> None:
 async def offload(
     function: Callable[..., T], *args: Any, discard: Callable[[T], object] | None = None
 ) -> T:
-    """Run `function` off the loop.
+    """Run ``function(*args)`` on a worker thread, and return its result.
 
-    A cancelled caller resumes at once. `check_wanted` then raises in `function`, and any result
-    goes to `discard`, off the loop.
+    If the awaiting task is cancelled, it resumes at once and the function goes on. The function can
+    call `check_wanted` to find that out. A result that nobody awaits any more is passed to
+    `discard` on a worker thread, so that it can be freed.
     """
     caller = _Caller()
     await anyio.lowlevel.checkpoint_if_cancelled()
     try:
-        work: Work[T] = Work(_for, caller, function, args)
+        work: Work[T] = Work(_run_for, caller, function, args)
         return await work.wait(discard)
     finally:
         caller.leave()
 
 
 def check_wanted() -> None:
-    """Raise `AbortedError` in offloaded work whose caller has been cancelled.
+    """In a function on a worker thread, raise `AbortedError` if the task that awaited the function
+    has been cancelled.
 
-    Call it after waiting for a lock: by then the work could undo what its caller has done since.
+    Call it after waiting for a lock. By then the cancelled task may have gone on to other things,
+    which the function could undo.
     """
     if _caller.get(_Caller()).gone:
         raise AbortedError("the call was given up before it began.")
@@ -208,10 +220,12 @@ def check_wanted() -> None:
 
 @contextmanager
 def when_given_up(callback: Callback) -> Iterator[None]:
-    """Call `callback` if this offloaded work's caller is cancelled, so that the work can wake up.
+    """A context manager for a function on a worker thread. During the block, `callback` is called
+    if the task that awaits the function is cancelled.
 
-    The callback runs on any thread, and perhaps twice or just after the block, so it should only
-    set an event or notify a condition. The work then calls `check_wanted`.
+    It lets the function wake from a blocking wait, and then call `check_wanted`, which raises. The
+    callback runs on any thread, and perhaps twice or just after the block, so it should only set an
+    event or notify a condition.
     """
     caller = _caller.get(_Caller())
     caller.callbacks.append(callback)
@@ -224,9 +238,12 @@ def when_given_up(callback: Callback) -> Iterator[None]:
 
 
 async def compute(function: Callable[..., T], *args: Any, priority: int = 0) -> T:
-    """`offload` for a function that waits for nothing. A higher `priority` gets its turn sooner.
+    """Run ``function(*args)``, which needs a processor and never blocks, on a worker thread, and
+    return its result.
 
-    If the caller is cancelled before that turn, the function is never called.
+    Such functions take turns on a few threads, and one with a higher `priority` gets its turn
+    sooner. A cancelled caller resumes at once, and if the function has not started by then, it
+    never does.
     """
     caller = _Caller()
     await anyio.lowlevel.checkpoint_if_cancelled()
@@ -237,7 +254,12 @@ async def compute(function: Callable[..., T], *args: Any, priority: int = 0) -> 
 
 
 async def compute_to_end(function: Callable[..., T], *args: Any, priority: int = 0) -> T:
-    """`compute`, but a cancellation takes effect only when the function has returned."""
+    """Run ``function(*args)``, which needs a processor and never blocks, on a worker thread, and
+    return its result.
+
+    A cancellation takes effect only when the function has returned. Such functions take turns on a
+    few threads, and one with a higher `priority` gets its turn sooner.
+    """
     caller = _Caller()
     try:
         work = _Computation(priority, caller, function, *args)

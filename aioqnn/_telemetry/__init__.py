@@ -1,1 +1,1 @@
-"""Spans and metrics, and the budgets that keep them cheap."""
+"""OpenTelemetry spans and metrics for loads and calls, and the rate limits that keep them cheap."""

@@ -1,7 +1,7 @@
-"""How many spans there may be, and how much of the loop's time they may take at once.
+"""Limits how many spans are made in a second, and how long making them may hold the event loop.
 
-Spans are made on the event loop, between its other callbacks. A thread would be worse: it
-would take the GIL and keep it for the interpreter's whole switch interval, 5 ms.
+Spans are made on the event loop, between its other callbacks. A thread would be worse: it would
+take the GIL and keep it for the interpreter's whole switch interval, 5 ms.
 """
 
 import logging
@@ -19,10 +19,11 @@ _MAX_BACKLOG = 1024  # calls; reached only if the application hardly lets the lo
 
 
 class Budget:
-    """A token bucket for spans. It holds one second's worth, and refills slowly after running out.
+    """A token bucket that limits how many spans are made in a second.
 
-    A burst should be traced whole. Calls that never stop coming are sampled in any case, and
-    there a few examples a second serve as well as many, at less cost in throughput.
+    It holds one second's worth, so a burst of calls is traced whole. After running out it refills
+    at a quarter of its rate. Calls that never stop coming are sampled in any case, and there a few
+    examples a second serve as well as many, at less cost in throughput.
     """
 
     def __init__(self, per_second: int) -> None:
@@ -45,7 +46,9 @@ class Budget:
 
 
 class Backlog:
-    """A queue of span-writing jobs, which the event loop works through in short slices."""
+    """A queue of generators that write spans. The event loop advances them in slices of 0.1 ms,
+    between its other callbacks.
+    """
 
     def __init__(self, call_soon: Callable[[Callable[[], None]], object]) -> None:
         self._call_soon = call_soon
@@ -70,7 +73,9 @@ class Backlog:
         self._schedule()
 
     def work(self) -> bool:
-        """Do one slice, on any thread, and say whether more is left."""
+        """Write queued spans for about 0.1 ms, and return whether any work is left. Any thread may
+        call it.
+        """
         deadline = time.perf_counter_ns() + _SLICE_NS
         while time.perf_counter_ns() < deadline:
             try:

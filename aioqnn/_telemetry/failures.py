@@ -1,4 +1,4 @@
-"""What telemetry says of an error: its type and QNN's code, and never its text.
+"""Describes errors in spans and metrics by their type and QNN's code, and never by their text.
 
 An error's text may quote an input's value, a prompt, a path, or what QNN and ONNX Runtime logged.
 So no message, exception event or stack trace goes into a span or a metric.
@@ -28,7 +28,9 @@ class Failure(NamedTuple):
         return Failure(outcome, type(error).__qualname__, code)
 
     def labels(self) -> Attributes:
-        """The failure's attributes that go on metrics as well as on spans."""
+        """The attributes that describe this failure on both metrics and spans: ``qnn.outcome``, and
+        ``error.type`` unless it is a cancellation.
+        """
         labels: Attributes = {"qnn.outcome": self.outcome}
         return labels | {"error.type": self.type} if self.type else labels
 
@@ -48,7 +50,11 @@ CANCELLED = Failure("cancelled")
 
 @contextmanager
 def current_span(tracer: trace.Tracer, name: str, **options: Any) -> Iterator[trace.Span]:
-    """Like ``start_as_current_span``, but it never exports an error's text or stack trace."""
+    """A context manager that starts a span called `name`, makes it the current span, and gives it.
+
+    `options` are passed to the tracer's ``start_as_current_span``. An exception marks the span with
+    its type and QNN's code, and its text and stack trace are never exported.
+    """
     with tracer.start_as_current_span(
         name, record_exception=False, set_status_on_exception=False, **options
     ) as span:

@@ -1,4 +1,7 @@
-"""The span and the measurements of one generation. No token, and no text, goes into them."""
+"""The span and the metrics of one generation, in which a model produces tokens one after another.
+
+They hold counts and times, and never a token or any text.
+"""
 
 import time
 from collections.abc import Awaitable
@@ -15,7 +18,10 @@ T = TypeVar("T")
 
 
 class GenerationRecord(Record):
-    """The span and metrics of one generation, named by OpenTelemetry's conventions for GenAI."""
+    """Records the span and the metrics of one reply of a language model, or of one transcription.
+
+    Their names follow OpenTelemetry's conventions for GenAI.
+    """
 
     def __init__(
         self, shared: Telemetry, operation: str, model: str, prompt: int, most: int | None
@@ -35,8 +41,10 @@ class GenerationRecord(Record):
         self._chosen = self._first_ns = self._last_ns = self._omitted = 0
 
     async def step(self, call: Awaitable[T]) -> T:
-        """Await one call of the model, with its spans as children of this one while
-        budget remains.
+        """Await `call`, one run of the model during a generation, and return its result.
+
+        The call's spans become children of the generation's span. Past the limit on spans per
+        second, the call gets none, and is only counted as omitted.
         """
         span, budget = self._open(), self._shared.stage_budget
         if self._shared.tracer is None:
@@ -54,7 +62,10 @@ class GenerationRecord(Record):
             context.detach(attached)
 
     def chose(self) -> None:
-        """Record the time at which a token was chosen. A stop token counts too."""
+        """Note that the model has just chosen a token, for the metrics of time per token.
+
+        A stop token counts too.
+        """
         self._last_ns, self._failure = time.perf_counter_ns(), None
         self._first_ns = self._first_ns or self._last_ns
         self._chosen += 1

@@ -25,7 +25,11 @@ _instruments: "weakref.WeakKeyDictionary[MeterProvider, Instruments]" = weakref.
 
 
 class GaugeSource:
-    """One backend's gauges. Only its recorder holds this, so a provider keeps no backend alive."""
+    """Holds the function that reads one backend's waiting calls, running calls and busy time for
+    OpenTelemetry's observable metrics.
+
+    The meter provider refers to this object only weakly, so the provider keeps no backend alive.
+    """
 
     def __init__(self, gauges: Gauges, attributes: Attributes) -> None:
         self.gauges = gauges
@@ -115,7 +119,11 @@ class Instruments:
 
     @classmethod
     def join(cls, provider: MeterProvider, source: GaugeSource | None) -> "Instruments":
-        """The provider's instruments, which observe `source` from now on."""
+        """Return the metric instruments of `provider`, and create them if it has none yet.
+
+        `source`, if given, reads one backend's numbers of calls and its busy time. The instruments
+        report those from now on.
+        """
         # Made outside the lock: a collecting SDK holds its own lock while it waits for ours.
         made = _instruments.get(provider) or _instruments.setdefault(provider, cls(provider))
         if source is not None:

@@ -1,4 +1,4 @@
-"""The span and the measurements of one load or finalize."""
+"""The span and the metrics of one load or finalize."""
 
 from collections.abc import Sequence
 from types import TracebackType
@@ -17,9 +17,10 @@ from .records import Record, Telemetry
 
 
 class Operation(Record):
-    """The span and metrics of a load, a finalize or a compile.
+    """A context manager that records the span and the metrics of a load, a finalize or a compile.
 
-    The code that does the work fills in the attributes as it learns them.
+    The code that does the work sets this object's attributes as it learns them: whether the cache
+    was hit, the times of its stages, and QNN's profiling events.
     """
 
     def __init__(self, shared: Telemetry, kind: str, model: str) -> None:
@@ -54,7 +55,13 @@ class Operation(Record):
             logger.exception("Could not record a %s", self._kind)
 
     def _rows(self) -> list[RawEvent]:
-        """The stages as events, each under the stage that holds it, then the backend's own."""
+        """The profiling events of this load or finalize, as a flat list in which each event is
+        followed by its children.
+
+        Each stage that aioqnn timed is an event, nested under the stage whose time contains it. The
+        backend's own events go under the event for the QNN call, or at the end if that call was not
+        timed.
+        """
         spans = [(start // 1000, end // 1000, name, False) for name, start, end in self.stages]
         if self.timing is not None:
             spans.append((self._wall(self.timing[0]), self._wall(self.timing[1]), "device", True))

@@ -1,4 +1,6 @@
-"""The spans below the call of a model of parts."""
+"""Builds the child spans of a call to a model that runs in several parts: one span for each part,
+with its ops inside.
+"""
 
 import itertools
 from collections.abc import Callable, Generator, Sequence
@@ -37,7 +39,9 @@ _REASONS = (
 
 
 class PartLike(Protocol):
-    """What a span needs of an `aioqnn.Part`, which this layer cannot import."""
+    """The attributes of `aioqnn.Part` that a part's span shows: where it runs, its nodes, and why
+    it runs there. This layer cannot import that class.
+    """
 
     @property
     def backend(self) -> str: ...
@@ -50,6 +54,10 @@ class PartLike(Protocol):
 
 
 class Ran(NamedTuple):
+    """One part that ran in a call: its position in the order of running, its description, and its
+    start and end in microseconds.
+    """
+
     number: int
     part: PartLike
     window: Window
@@ -60,7 +68,10 @@ def name_of(index: int, part: PartLike) -> str:
 
 
 def longest(ran: list[Ran]) -> list[Ran]:
-    """The `MAX_PARTS` longest parts, which are those that get spans, in the order of running."""
+    """Choose which of the parts that ran in a call get spans: the `MAX_PARTS` that took longest.
+
+    They are returned in the order in which they ran.
+    """
     by_length = sorted(ran, key=lambda each: each.window[0] - each.window[1])
     return sorted(by_length[:MAX_PARTS], key=lambda each: each.number)
 
@@ -72,10 +83,13 @@ def intervals(
     spend: Callable[[int], None],
     clocks: Sequence[int],
 ) -> Generator[None, None, list[Interval]]:
-    """Build an interval for each part that ran, with its ops inside.
+    """Build an `Interval`, which describes a span to be written, for each of the parts in `ran`.
 
-    It is a generator that yields wherever it may pause. `spend` is told how many op spans there
-    are.
+    With the call's `profile`, the slowest ops get intervals inside their parts, about `max_ops` in
+    all. `spend` is called with that number, to charge it to the limit on spans. `clocks` are
+    offsets in microseconds, one of which may turn QNN's timestamps into wall-clock time.
+
+    This generator yields wherever the event loop may take a turn, and returns the list.
     """
     runs = [Run({}, None, host=each.part.backend == "onnxruntime") for each in ran]
     if profile is not None:

@@ -1,4 +1,6 @@
-"""A backend's telemetry: what its loads and calls report to OpenTelemetry."""
+"""`Recorder`, through which one backend's loads and calls report spans and metrics to
+OpenTelemetry.
+"""
 
 from collections.abc import Callable
 from time import monotonic
@@ -22,12 +24,12 @@ _TRACER_CLASSES = trace.TracerProvider.__subclasses__
 _METER_CLASSES = metrics.MeterProvider.__subclasses__
 
 
-def _of_the_api(classes: list[type[Any]]) -> int:
+def _count_in_the_api(classes: list[type[Any]]) -> int:
     api = ("opentelemetry.trace", "opentelemetry.metrics")
     return sum(each.__module__.startswith(api) for each in classes)
 
 
-_STAND_INS = _of_the_api(_TRACER_CLASSES()) + _of_the_api(_METER_CLASSES())
+_STAND_INS = _count_in_the_api(_TRACER_CLASSES()) + _count_in_the_api(_METER_CLASSES())
 
 
 def _global_tracers() -> trace.TracerProvider:
@@ -45,7 +47,11 @@ def _global_meters() -> metrics.MeterProvider:
 
 
 class Recorder:
-    """Makes the telemetry records of one `Backend`. Create it on that backend's loop."""
+    """Finds the OpenTelemetry providers for one `Backend`, and makes the objects that record the
+    span and the metrics of each of its calls, loads and generations.
+
+    Create it on that backend's event loop.
+    """
 
     def __init__(
         self,
@@ -82,7 +88,10 @@ class Recorder:
             self._telemetry.instruments = Instruments.join(provider, self._source)
 
     def _is_on(self) -> bool:
-        """Whether a tracer or meter provider is set. An application may set one after we start."""
+        """Whether the application has set a tracer provider or a meter provider.
+
+        It looks for them again, since an application may set one after the backend has opened.
+        """
         # The API's getters read the environment, at a tenth of a small call's cost. So they are
         # asked on every call only once some provider's class has been imported.
         imported = len(_TRACER_CLASSES()) + len(_METER_CLASSES()) > _STAND_INS
@@ -101,22 +110,30 @@ class Recorder:
         return GraphRecorder(self._is_on, GraphTelemetry(self._telemetry, model, graph))
 
     def operation(self, kind: str, model: str) -> Operation:
-        """A context manager to hold around a load, a finalize or the like."""
+        """Make a context manager that records the span and the duration of the work in its block.
+
+        `kind` names the work, such as ``"load"`` or ``"finalize"``, and `model` is the model's
+        name.
+        """
         self._is_on()
         return Operation(self._telemetry, kind, model)
 
     def generation(
         self, model: str, prompt: int, most: int | None, operation: str = "text_completion"
     ) -> GenerationRecord:
-        """Start the record of a generation, in the caller's context.
+        """Start the span of one generation of tokens by `model`, as a child of the current span,
+        and return the object that records it.
 
-        `prompt` is the number of input tokens, and `most` the limit on output tokens.
+        `prompt` is the number of input tokens, and `most` is the limit on output tokens, or None if
+        there is none. `operation` is the value of ``gen_ai.operation.name``.
         """
         self._is_on()
         return GenerationRecord(self._telemetry, operation, model, prompt, most)
 
     async def aclose(self) -> None:
-        """Write the spans that are still queued, without blocking the loop, and stop the gauges."""
+        """Write the spans that are still queued, without blocking the event loop, and stop
+        reporting this backend's gauges.
+        """
         try:
             with anyio.CancelScope(shield=True):
                 while self._telemetry.backlog.work():
@@ -125,7 +142,9 @@ class Recorder:
             self.close()
 
     def close(self) -> None:
-        """Write the queued spans at once, and stop the gauges. Any thread may call it."""
+        """Write all the spans that are still queued, and stop reporting this backend's gauges. Any
+        thread may call it.
+        """
         while self._telemetry.backlog.work():
             pass
         source, self._source = self._source, None
@@ -139,7 +158,12 @@ class GraphRecorder:
         self._graph = graph
 
     def start(self, priority: str, log: CallLog | None = None) -> CallRecord | None:
-        """Start the record of a call, in the caller's context. Returns None if no SDK listens."""
+        """Make the object that records the span and the metrics of one call, which starts now.
+
+        `priority` is the call's priority, and `log` is its entry in the history of calls, through
+        which other calls' spans can link to it. Returns None if the application has set no
+        OpenTelemetry provider.
+        """
         if self._graph.shared.tracer is None and not self._is_on():
             return None
         return CallRecord(self._graph, priority, self._is_on, log)

@@ -1,4 +1,8 @@
-"""The span and the measurements of one call."""
+"""Records the span and the metrics of one call, with child spans for its time in the queue, on the
+device and in each op.
+
+The child spans for the queue, the device, the accelerator and the parts are called its stages.
+"""
 
 import contextvars
 import itertools
@@ -29,7 +33,9 @@ _OK: Attributes = {"qnn.outcome": "ok"}
 
 
 class Telemetry:
-    """What all the records of one backend share."""
+    """The state that one backend's spans and metrics share: the tracer, the instruments, the limits
+    on spans per second, and the queue of spans that are still to be written.
+    """
 
     def __init__(self, tracing: Tracing, backend: str, soc: str | None, emulated: bool) -> None:
         self.tracer: trace.Tracer | None = None
@@ -61,7 +67,10 @@ class GraphTelemetry:
 
 
 class Record:
-    """A span that starts now. Its children are made later, from times on the monotonic clock."""
+    """The base class of the objects that record one span, which starts when the object is created.
+
+    Child spans are written afterwards, from times that were measured on the monotonic clock.
+    """
 
     def __init__(self, shared: Telemetry, name: str, attributes: Attributes) -> None:
         self._shared, self._name, self._attributes = shared, name, attributes
@@ -71,7 +80,11 @@ class Record:
         self._made: trace.Span | None = None
 
     def _open(self) -> trace.Span:
-        """The span, made on first use as if the caller had made it at the start."""
+        """Return this object's span, and start it if that has not been done yet.
+
+        However late it is started, the span has the start time and the parent that it would have
+        had when this object was created.
+        """
         if self._made is None:
             self._made = trace.INVALID_SPAN
             if (tracer := self._shared.tracer) is not None:
@@ -87,16 +100,22 @@ class Record:
         return self._made
 
     def _wall(self, perf_counter_ns: int) -> int:
+        """Convert a time in ``perf_counter_ns`` to microseconds since the Unix epoch."""
         return self._start + (perf_counter_ns - self._started_ns) // 1000
 
     def _window(self) -> Window:
+        """The span's start and the present time, both in microseconds since the Unix epoch."""
         return self._start, max(self._wall(time.perf_counter_ns()), self._start + 2)
 
     def _parent(self) -> context.Context:
         return trace.set_span_in_context(self._open(), self._caller.run(context.get_current))
 
     def _outcome(self, failure: Failure | None) -> Attributes:
-        """Mark the span with how the call ended, and give the same as attributes for metrics."""
+        """Mark the span with how the work ended, and return the attributes that say the same on
+        metrics.
+
+        `failure` is the error, timeout or cancellation, or None for a success.
+        """
         outcome = _OK
         if failure is not None:
             failure.mark(self._open())
@@ -106,14 +125,19 @@ class Record:
 
 
 class CallRecord(Record):
-    """The span and metrics of one ``execute``."""
+    """Records the span and the metrics of one call of `Graph.execute`."""
 
     _parts: Sequence[tuple[parts.PartLike, int, int]] = ()
 
     def __init__(
         self, graph: GraphTelemetry, priority: str, look: Callable[[], object], log: CallLog | None
     ) -> None:
-        """Start the record. `look` checks for a meter provider that was set since the last call."""
+        """Start recording a call with the given `priority`.
+
+        `graph` holds the span name and the attributes that all calls of that graph share. `look` is
+        a function that checks for a meter provider that was set since the last call. `log` is the
+        call's entry in the history of calls, if it has one.
+        """
         attributes = graph.attributes | {"qnn.priority": priority}
         super().__init__(graph.shared, graph.span_name, attributes)
         self._graph, self._log = graph, log
@@ -123,8 +147,10 @@ class CallRecord(Record):
             graph.shared.call_soon(self._prepare)  # by then the device is at work, so this is free
 
     def _prepare(self) -> None:
-        """Start the span while the device works, so that the caller does not wait for
-        that later.
+        """Start the call's span, unless that has been done.
+
+        This normally runs while the device works on the call, so that the caller does not have to
+        wait for it afterwards.
         """
         if not self._prepared:
             self._prepared = True
@@ -136,7 +162,11 @@ class CallRecord(Record):
                 self._look()
 
     def wants_detail(self) -> bool:
-        """Whether the budget allows op spans for this call. If so, they are reserved for it."""
+        """Whether this call should be profiled op by op: its span is being recorded, and the limits
+        on spans per second leave room for its ops.
+
+        If so, that room is reserved for the call.
+        """
         shared = self._shared
         wanted = self._open().is_recording() and self._has_room(3) and shared.has_room_for_ops()
         if wanted and not self._reserved:
@@ -145,14 +175,20 @@ class CallRecord(Record):
         return self._reserved > 0
 
     def note_size(self, size: str, padding: float) -> None:
-        """Record which of a model's sizes ran, and the share of it that was padding."""
+        """Put on the call's span which `size` of the model ran, and `padding`, the share of that
+        size that was padding, from 0 to 1.
+        """
         self._open().set_attributes({"qnn.size": size, "qnn.padding": padding})
 
     def _has_room(self, stages: int) -> bool:
         return self._shared.backlog.has_room() and self._shared.stage_budget.has(stages)
 
     def _take_stages(self, stages: int, *, is_failure: bool) -> bool:
-        """Spend `stages` spans from a budget that has that many, and say whether one had."""
+        """Charge `stages` child spans, such as those for the queue and the device, to the limit on
+        spans per second. Returns whether there was room for them.
+
+        A call that failed, as `is_failure` says, may also use a reserve that is kept for failures.
+        """
         shared = self._shared
         for budget in (shared.stage_budget, shared.failure_budget)[: 1 + is_failure]:
             if shared.backlog.has_room() and budget.has(stages):
@@ -161,8 +197,11 @@ class CallRecord(Record):
         return False
 
     def had_parts(self, described: Sequence[parts.PartLike], ran: Sequence[Sequence[Any]]) -> None:
-        """Record the model's parts, and the core's result for each that ran. Call before
-        `finish`.
+        """Note that the call ran in parts, so that each part gets a span. Call it before the call's
+        span is ended.
+
+        `described` lists the model's parts. `ran` has the core's result for each part that ran,
+        whose items 2 and 3 are its start and end in ``perf_counter_ns``.
         """
         each = itertools.cycle(described)  # each slice of a batch runs them all
         self._parts = [(part, one[2], one[3]) for part, one in zip(each, ran, strict=False)]
@@ -177,9 +216,14 @@ class CallRecord(Record):
         profile: Profile | None,
         delay_of: Callable[[CallLog], Delay],
     ) -> None:
-        """`finish`, for a call that succeeded. `delay_of` is asked only if its span is recorded.
+        """End the span of a call that succeeded, and record its metrics.
 
-        In a flood of calls the span is ended from the backlog, while the device runs the next.
+        `timing` is the start and end of the call on the device, in ``perf_counter_ns``, and
+        `profile` has its ops. Either is None if there is none. `delay_of` works out which other
+        models delayed the call, and is called only if the span is being recorded.
+
+        Past the limit on spans per second, the span gets no children, and is ended later, while the
+        device runs the next call.
         """
         shared, log = self._shared, self._log
         try:
@@ -224,9 +268,12 @@ class CallRecord(Record):
         profile: Profile | None,
         delay: Delay | None = None,
     ) -> None:
-        """End the span, and record the metrics. Call it once, on the loop.
+        """End the call's span, queue its child spans to be written, and record its metrics. Call it
+        once, on the event loop.
 
-        `timing` is the start and end of the native call, in ``perf_counter_ns``.
+        `error` is what the call raised, or None if it succeeded. `timing` is its start and end on
+        the device, in ``perf_counter_ns``, or None if it never ran there. `profile`, if given, has
+        the ops to make spans of. `delay` says how long the call waited, and for which models.
         """
         try:
             window = self._window()
@@ -253,7 +300,12 @@ class CallRecord(Record):
             logger.exception("Could not record a call")
 
     def _note_blockers(self, delay: Delay, *, is_failure: bool) -> None:
-        """Name the models that delayed this call, and link to the spans of their calls."""
+        """Name on the call's span the models that held the device while it waited, as `delay` lists
+        them, and link to the spans of their calls.
+
+        Past the limit on spans per second, a call that waited only for its own model gets no links,
+        unless `is_failure` says that it failed.
+        """
         span, log = self._open(), delay.log
         if not delay.blockers:
             return
@@ -265,8 +317,10 @@ class CallRecord(Record):
                 span.add_link(other.span, {"qnn.model": other.model.name})
 
     def _plan_unstarted(self, window: Window, delay: Delay) -> None:
-        """Add the queue span of a call that timed out or was cancelled before the device
-        took it.
+        """Add a "queue" child span to a call that timed out or was cancelled before the device took
+        it.
+
+        `window` is the call's start and end in microseconds, and `delay` says how long it waited.
         """
         waited = min(delay.waited // 1000, window[1] - window[0])
         self._open().set_attributes(

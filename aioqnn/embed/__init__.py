@@ -1,4 +1,6 @@
-"""Vectors for texts, from a sentence-transformers model on the queue that other models share."""
+"""Embeds texts as vectors with a sentence-transformers model, which shares the backend's queue with
+other models.
+"""
 
 # Before any of its files: two threads may import those at once only after the package itself.
 from .. import generate as generate

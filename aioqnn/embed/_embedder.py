@@ -1,4 +1,6 @@
-"""`open_embedder`, and the `Embedder` that it gives."""
+"""`open_embedder`, which loads a text embedding model, and the `Embedder` that turns texts into
+vectors.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -41,7 +43,9 @@ _INPUTS: dict[str, Callable[[list[int]], Sequence[int]]] = {
 
 
 class NoPoolingError(ModelError):
-    """Neither the folder nor the export says how the model pools."""
+    """Raised when an embedding model does not say how to pool its token vectors into one vector, in
+    either its folder or its ONNX file, and the user has not said so either.
+    """
 
 
 class Embedder(Closable):
@@ -65,12 +69,14 @@ class Embedder(Closable):
 
     @property
     def max_tokens(self) -> int:
-        """The most tokens that a text may have, with the special ones."""
+        """The most tokens that one text may have, counting special tokens such as [CLS]."""
         return min(self._folder.max_tokens, self._fixed_length or self._folder.max_tokens)
 
     @property
     def graph(self) -> Graph:
-        """The model itself, for its `ready` and `parts`."""
+        """The `Graph` that runs the model. Use it to await `Graph.ready`, or to see from
+        `Graph.parts` where the model's nodes run.
+        """
         return self._graph
 
     async def embed(
@@ -81,18 +87,23 @@ class Embedder(Closable):
         timeout: float | None = None,
         cancel: CancelToken | None = None,
     ) -> Array:
-        """A vector for each text, as a float32 array with a row for each.
+        """Embed `texts`, and return a float32 array with one row, the vector, for each text.
 
             vectors = await embedder.embed(["How do I save battery?", "Dim the screen."])
 
-        A text of over `max_tokens` is an `InputError`, unless `truncate` allows cutting it there.
-        `timeout` covers all the texts.
+        A text of more than `max_tokens` tokens raises `InputError`, unless `truncate` is true,
+        which cuts it to that length. `timeout` is the limit in seconds for all the texts together,
+        and `cancel` is a token that can cancel the work.
         """
         vectors, _ = await embed_counting(self, texts, truncate, limit_of(timeout, cancel))
         return vectors
 
     async def _vector(self, ids: list[int], limit: CancelToken | None) -> Array:
-        """Embed one text in a call of its own, so that an urgent call waits for one at most."""
+        """Run the model on one text's token `ids`, and return that text's vector.
+
+        `limit` is a token that cancels the call or times it out. Each text gets a call of its own,
+        so that a more urgent call waits for one text at most.
+        """
         inputs = {}
         for name, info in self._graph.inputs.items():
             inputs[name] = np.zeros((1, self._fixed_length or len(ids)), info.dtype)
@@ -115,7 +126,12 @@ class Embedder(Closable):
 async def embed_counting(
     embedder: Embedder, texts: Sequence[str], truncate: bool, limit: CancelToken | None
 ) -> tuple[Array, int]:
-    """`Embedder.embed`, and how many tokens the texts had."""
+    """Embed `texts`, and return an array with a row for each text, and the total number of their
+    tokens.
+
+    With `truncate`, a text that is too long for the model is cut, and otherwise it raises
+    `InputError`. `limit` is a token that cancels the work or times it out.
+    """
     if isinstance(texts, str | bytes) or not hasattr(texts, "__len__"):
         raise InputError(
             f"texts is a {type(texts).__name__}. Give a list of strings, even for one."
@@ -176,14 +192,19 @@ async def open_embedder(
     timeout: float | None = None,
     cancel: CancelToken | None = None,
 ) -> Embedder:
-    """Load an embedding model, for the length of the block or until `aclose`.
+    """Load a text embedding model and give its `Embedder`, which stays open until the ``async
+    with`` block ends or `aclose` is called.
 
         async with aioqnn.open_embedder("hf://Xenova/all-MiniLM-L6-v2", pooling="mean") as model:
             vectors = await model.embed(["How do I save battery?", "Dim the screen."])
 
     `folder` holds an ONNX export and its tokenizer.json, or is the path of one export in such a
-    folder. `pooling` replaces the folder's own, and is needed if the folder names none. The rest is
-    as for `open_graph`.
+    folder. `pooling` says how a text's token vectors become one vector. It replaces the folder's
+    own setting, and is needed if the folder has none.
+
+    The other arguments are passed to `open_graph`. They choose the backend and the chip, the
+    model's name, priority and level of profiling, and how it is compiled and checked. `progress` is
+    told of each step of the load, and `timeout` (in seconds) and `cancel` can stop the load.
     """
     if pooling is not None and pooling not in [*POOLINGS]:
         raise InputError(f"pooling is {pooling!r}. Give one of {quoted(POOLINGS)}, or None.")

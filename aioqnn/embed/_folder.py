@@ -1,4 +1,8 @@
-"""What an embedding model's folder says about its texts and vectors. Everything here blocks."""
+"""Reads an embedding model's folder: its ONNX file, its tokenizer, and its settings for pooling,
+normalizing and the length of texts.
+
+Everything here blocks, and so runs on a worker thread.
+"""
 
 import json
 import os
@@ -48,14 +52,18 @@ class Folder:
             )
         own = Config.read_if_there(self.path / "sentence_bert_config.json")
         self._lowers = own.get("do_lower_case", bool, False)
-        self.max_tokens = own.get("max_seq_length", int, 0) or self._longest()
+        self.max_tokens = own.get("max_seq_length", int, 0) or self._length_limit()
         self._tokenizer = read_tokenizer(self.path / "tokenizer.json")
         whole, bare = (self._tokenizer.encode("a", add_special_tokens=on) for on in (True, False))
         #: How many special tokens, such as [SEP], follow a text's own.
         self._closing = whole[::-1].index(bare[-1]) if bare and bare[-1] in whole else 0
 
     def encode(self, texts: list[str], most: int, truncate: bool) -> list[list[int]]:
-        """The token ids of each text, up to `most` of them."""
+        """Tokenize `texts`, and return a list of token ids for each.
+
+        A text of more than `most` tokens is cut to that many if `truncate` is true, and raises
+        `InputError` otherwise.
+        """
         return [self._encode(text, f"text {at}", most, truncate) for at, text in enumerate(texts)]
 
     def _encode(self, text: str, what: str, most: int, truncate: bool) -> list[int]:
@@ -79,7 +87,11 @@ class Folder:
         )
 
     def _stages(self) -> dict[str, str]:
-        """The folder of each stage in modules.json, by the last part of its class's name."""
+        """Read modules.json, in which sentence-transformers lists the stages of a model.
+
+        The result maps each stage's class name, such as "Pooling", to the name of its subfolder. It
+        is empty if there is no such file.
+        """
         if not (path := self.path / "modules.json").exists():
             return {}
         try:
@@ -88,7 +100,7 @@ class Folder:
         except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise ModelError(f"{path} is not a list of stages. Mend or fetch it.") from None
 
-    def _longest(self) -> int:
+    def _length_limit(self) -> int:
         config = Config.read_if_there(self.path / "config.json")
         positions = config.get("max_position_embeddings", int, 0)
         if positions and config.get("model_type", str, "") in _OFFSET_BY_TWO:

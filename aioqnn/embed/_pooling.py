@@ -1,4 +1,6 @@
-"""The ways to make one vector of a text's token vectors, by sentence-transformers' names."""
+"""The ways to pool a text's token vectors into one vector, under the names that
+sentence-transformers gives them.
+"""
 
 from collections.abc import Callable
 from typing import Literal

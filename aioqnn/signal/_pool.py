@@ -1,4 +1,6 @@
-"""A backend's QnnSignal handles."""
+"""Creates, triggers and frees QnnSignal handles, with which QNN aborts a running call or times it
+out.
+"""
 
 import threading
 import time
@@ -12,11 +14,15 @@ from .._qnn.library import Library
 from .._qnn.status import SIGNAL_IDLE, code_of
 from .._tasks.workers import spawn
 
-_UNTIL_SET = 3600.0  # a timeout signal needs some duration; each call sets its own
+_INITIAL_TIMEOUT = 3600.0  # a timeout signal needs one, until a call sets its own
 
 
 def _trigger(library: Library, signal: CData, running: Callable[[], bool]) -> None:
-    """Trigger an abort signal, retrying while `running()`. Blocks until the call has stopped."""
+    """Trigger the abort signal `signal`, and block until the QNN call that uses it has stopped.
+
+    The call may not have taken the signal yet, so the trigger is retried for as long as `running()`
+    says that the call is still under way.
+    """
     pause = 0.0001
     # IDLE means that the call has not yet got as far as taking the signal.
     while running() and code_of(library.status("signalTrigger", signal)) == SIGNAL_IDLE:
@@ -34,12 +40,17 @@ class SignalPool:
         self._library, self._backend = library, backend
         with logs.probing():
             self.aborts = self._create(properties.ABORT_SIGNALS, slots, None)
-            self.timeouts = self._create(properties.TIMEOUT_SIGNALS, slots, _UNTIL_SET)
+            self.timeouts = self._create(properties.TIMEOUT_SIGNALS, slots, _INITIAL_TIMEOUT)
 
-    def _create(self, claim: int, count: int, timeout: float | None) -> list[CData]:
-        """`count` signals, or none: some backends claim signals and cannot make one."""
+    def _create(self, capability: int, count: int, timeout: float | None) -> list[CData]:
+        """Create `count` signals: abort signals if `timeout` is None, and otherwise signals that
+        time out after that many seconds.
+
+        `capability` is the QNN property by which a backend claims to have such signals. The list is
+        empty if the backend does not claim it, or claims it and then cannot make them all.
+        """
         signals: list[CData] = []
-        for _ in range(count if self._library.supports(claim) else 0):
+        for _ in range(count if self._library.supports(capability) else 0):
             if not (signal := handles.create_signal(self._library, self._backend, timeout)):
                 self._free(signals)
                 break
@@ -59,7 +70,9 @@ class SignalPool:
 
 
 class OneSignal:
-    """The signal of one load or finalize, which `abort` can reach from another thread."""
+    """The QnnSignal for a single load or finalize, which another thread can trigger by calling
+    `abort`.
+    """
 
     def __init__(self, library: Library, backend: CData) -> None:
         self._library, self._backend = library, backend
@@ -70,7 +83,12 @@ class OneSignal:
 
     @contextmanager
     def lend(self, timeout: float | None) -> Iterator[CData]:
-        """An abort signal, or with `timeout` a timeout signal; NULL if there is none. Blocks."""
+        """A context manager that creates a QnnSignal, gives its handle, and frees it afterwards.
+
+        It is an abort signal if `timeout` is None, and otherwise a signal that times out after that
+        many seconds. The handle is NULL if the backend cannot make one. This blocks, so use it on a
+        worker thread.
+        """
         signal = handles.create_signal(self._library, self._backend, timeout)
         with self._lock:
             self._in_use = signal if timeout is None else None

@@ -1,4 +1,4 @@
-"""`CancelToken`."""
+"""`CancelToken`, with which users cancel a group of calls or give them one timeout."""
 
 from typing import NoReturn
 
@@ -24,28 +24,37 @@ class CancelToken(Token):
         super().__init__(timeout)
 
     def cancel(self, reason: object = None) -> None:
-        """Cancel this token and its children. Only the first reason counts."""
+        """Cancel the calls that were given this token or one of its children.
+
+        `reason` is any object that says why, and can be read back from the `reason` property. If
+        the token is cancelled again, it keeps its first reason.
+        """
         state_of(self).cancel(reason)
 
     @property
     def cancelled(self) -> bool:
-        """Whether this token, or one above it, was cancelled or has timed out."""
+        """Whether this token, or a token that it descends from, was cancelled or has timed out."""
         return state_of(self).cause() is not None
 
     @property
     def reason(self) -> object:
-        """What was given to `cancel`, or a text that says it timed out; None until then."""
+        """Why the token is cancelled: the object that was given to `cancel`, or a text that says
+        that it timed out. It is None while the token is not cancelled.
+        """
         cause = state_of(self).cause()
         return cause[1] if cause else None
 
     def child(self, timeout: float | None = None) -> "CancelToken":
-        """A token that is cancelled with this one, and can also be cancelled alone."""
+        """Make a new token that is cancelled whenever this one is, and can also be cancelled alone.
+
+        With `timeout`, the new token also times out after that many seconds.
+        """
         child = CancelToken(timeout)
         state_of(child).follow(state_of(self))
         return child
 
     async def wait(self) -> None:
-        """Return once the token is cancelled."""
+        """Wait until the token is cancelled or times out."""
         state, wakeup = state_of(self), Wakeup(current_loop())
         state.subscribe(wakeup.wake_threadsafe)
         try:
