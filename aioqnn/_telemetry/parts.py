@@ -2,12 +2,11 @@
 with its ops inside.
 """
 
-import itertools
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, Protocol
 
 from ..profile import _parts as parts
-from ..profile._data import unread_parts
+from ..profile._data import read_in_steps
 from ..profile._groups import nesting_in_steps
 from ..profile._ops import Run
 from ..profile._profile import Profile
@@ -15,8 +14,6 @@ from ..profile._timeline import Attributes, Interval, Window, span_count
 
 #: A model may have hundreds of parts, and would never fit the budget. The longest get spans.
 MAX_PARTS = 32
-
-_EVENTS_PER_STEP = 32
 
 #: A part's reason may quote the compiler's log, with its paths, and figures that the check found
 #: with the user's inputs. A span gets only those of these phrases that the reason holds.
@@ -93,10 +90,7 @@ def intervals(
     """
     runs = [Run({}, None, host=each.part.backend == "onnxruntime") for each in ran]
     if profile is not None:
-        read, rows = unread_parts(profile, outline=not max_ops)
-        while batch := list(itertools.islice(rows, _EVENTS_PER_STEP)):
-            read.add(batch)
-            yield
+        read = yield from read_in_steps(profile, parts.PartRuns, first_op_only=not max_ops)
         runs = [read[each.number][1] for each in ran]
     for run in runs if max_ops else ():
         yield from nesting_in_steps(run)

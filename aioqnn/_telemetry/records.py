@@ -16,8 +16,9 @@ from .._dispatch.delays import Delay
 from .._dispatch.history import CallLog
 from .._tasks.loops import current_loop
 from ..profile import _timeline as timeline
-from ..profile._data import identity, unread
+from ..profile._data import identity, read_in_steps
 from ..profile._groups import nesting_in_steps
+from ..profile._ops import Run
 from ..profile._profile import Profile
 from ..profile._spans import Steps, write
 from ..profile._timeline import Attributes, Interval, Window
@@ -27,7 +28,6 @@ from .budgets import Backlog, Budget, logger
 from .failures import Failure
 from .metrics import Instruments
 
-_EVENTS_PER_STEP = 32
 _MAX_LINKS = 8
 _OK: Attributes = {"qnn.outcome": "ok"}
 
@@ -344,9 +344,12 @@ class CallRecord(Record):
         self, window: Window, timing: tuple[int, int], profile: Profile | None, *, is_failure: bool
     ) -> None:
         native, stages = self._native(window, timing), self._stage_count(profile)
-        if has_room := bool(self._reserved and not self._parts):
+        if self._reserved and not self._parts:  # `wants_detail` has already found room
             self._shared.stage_budget.spend(stages)
-        if has_room := has_room or self._take_stages(stages, is_failure=is_failure):
+            has_room = True
+        else:
+            has_room = self._take_stages(stages, is_failure=is_failure)
+        if has_room:
             write_them = self._write_parts if self._parts else self._write_children
             self._shared.backlog.add(write_them(native, profile))
         else:
@@ -364,19 +367,16 @@ class CallRecord(Record):
             graph = self._graph
             with_ops = self._reserved or shared.has_room_for_ops()
             # Reading ops is most of the work, and without their spans only their number is used.
-            outline = not with_ops and graph.op_count > 0
-            run, rows = unread(profile, outline)
-            while batch := list(itertools.islice(rows, _EVENTS_PER_STEP)):
-                run.add(batch)
-                yield
-            if run.nodes and not outline:
+            first_op_only = not with_ops and graph.op_count > 0
+            run = yield from read_in_steps(profile, Run, first_op_only=first_op_only)
+            if run.nodes and not first_op_only:
                 graph.op_count = 0 if run.has_timestamps else len(run.nodes)
             max_ops = shared.max_ops if run.nodes and with_ops else 0
             if max_ops:
                 yield from nesting_in_steps(run)
                 graph.op_spans = timeline.span_count(run, max_ops)
                 shared.op_budget.spend(graph.op_spans)
-            count = graph.op_count if outline else None
+            count = graph.op_count if first_op_only else None
             device = timeline.device(run, native, max_ops, (0, self._wall(0)), count)
             yield
         queue = Interval("queue", self._start, native[0], {})

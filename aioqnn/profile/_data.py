@@ -1,9 +1,10 @@
 """The data of a profile and the figures derived from it, which the reports are made from."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Generator, Iterable, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from .._qnn.events import RawEvent
 from ..errors import InputError
@@ -18,6 +19,9 @@ from ._timeline import Attributes
 
 LABELS = ("model", "graph", "backend", "soc", "emulated", "operation", "cache")
 PADDING = ("size", "padding")
+
+_EVENTS_PER_STEP = 32
+_Sorted = TypeVar("_Sorted", Run, PartRuns)
 
 
 def identity(**labels: str | float | None) -> Attributes:
@@ -68,7 +72,7 @@ class ProfileData:
         given = [profile for profile in profiles if profile is not None]
         if others := {type(each).__name__ for each in given if not isinstance(each, ProfileData)}:
             raise InputError(f"aggregate takes profiles, and got {others.pop()}. Use its .profile.")
-        members = tuple(part for profile in given for part in profile._parts)
+        members = tuple(call for profile in given for call in profile._calls)
         if not members:
             raise InputError(
                 'There is no profile to aggregate. Run the graph with profile="detailed".'
@@ -90,24 +94,24 @@ class ProfileData:
         return self
 
     @property
-    def _parts(self) -> tuple[Self, ...]:
+    def _calls(self) -> tuple[Self, ...]:
         return self._members or (self,)
 
     @property
     def runs(self) -> tuple[Self, ...]:
         """The profile of each execute call that this one holds."""
-        return tuple(part for part in self._parts if part.operation == "execute")
+        return tuple(call for call in self._calls if call.operation == "execute")
 
     @property
     def setup(self) -> tuple[Self, ...]:
         """The profiles that it holds of other work: loading, finalizing, freeing."""
-        return tuple(part for part in self._parts if part.operation != "execute")
+        return tuple(call for call in self._calls if call.operation != "execute")
 
     @cached_property
     def _rows(self) -> list[RawEvent]:
         return list(self._read())
 
-    def _sorted(self) -> Run:
+    def _as_run(self) -> Run:
         return Run(self._names, self.backend).add(self._rows)
 
     def _part_runs(self) -> PartRuns:
@@ -119,14 +123,14 @@ class ProfileData:
     @cached_property
     def events(self) -> tuple[Event, ...]:
         """Everything that the backend reported, as a tree; for an aggregate, call after call."""
-        return tuple(event for part in self._parts for event in events.tree(part._rows))
+        return tuple(event for call in self._calls for event in events.tree(call._rows))
 
     @cached_property
     def ops(self) -> tuple[Op, ...]:
         """Every op, in the backend's order. Empty unless the level was ``"detailed"``."""
         if self._members:
             return statistics.median_ops(self._ops_by_run())
-        runs = [run for _, run in self._part_runs()] or [self._sorted()]
+        runs = [run for _, run in self._part_runs()] or [self._as_run()]
         return tuple(run.op(index) for run in runs for index in range(len(run.nodes)))
 
     @property
@@ -199,15 +203,18 @@ def _check_depth(depth: int | None) -> None:
         raise InputError(f"depth must be 1 or more, and is {depth}.")
 
 
-def unread(profile: ProfileData, outline: bool) -> tuple[Run, Iterator[RawEvent]]:
-    """An empty `Run` and the events to add to it, for a reader that must pause between batches.
+def read_in_steps(
+    profile: ProfileData, kind: type[_Sorted], *, first_op_only: bool
+) -> Generator[None, None, _Sorted]:
+    """Read the events of `profile` in batches, yielding after each so that the event loop can run.
 
-    With `outline`, the events may leave out all ops but the first.
+    The generator returns the events sorted into ops, in an object of class `kind`: `Run` for a
+    call of one graph, or `PartRuns` for a call of several parts. With `first_op_only`, which is
+    quicker, all ops but the first may be left out.
     """
-    rows = profile._read(True) if outline else profile._read()
-    return Run(profile._names, profile.backend), iter(rows)
-
-
-def unread_parts(profile: ProfileData, *, outline: bool) -> tuple[PartRuns, Iterator[RawEvent]]:
-    """An empty `PartRuns` and the events to add to it, for a reader that must pause."""
-    return PartRuns(profile._names, profile.backend), unread(profile, outline)[1]
+    read = kind(profile._names, profile.backend)
+    rows = iter(profile._read(True) if first_op_only else profile._read())
+    while batch := list(itertools.islice(rows, _EVENTS_PER_STEP)):
+        read.add(batch)
+        yield
+    return read

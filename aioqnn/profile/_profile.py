@@ -103,8 +103,8 @@ class Profile(ProfileData):
         """
         from ._reports.files import load
 
-        parts = [profile_of_rows(call) for call in load(Path(path), graph)]
-        return parts[0] if len(parts) == 1 else Profile.aggregate(parts)
+        calls = [profile_of_rows(call) for call in load(Path(path), graph)]
+        return calls[0] if len(calls) == 1 else Profile.aggregate(calls)
 
     def __str__(self) -> str:
         return self.table()

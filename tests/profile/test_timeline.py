@@ -12,7 +12,7 @@ from tests.profile.conftest import Telemetry
 
 
 def accelerator(rows, window, max_ops=128, clocks=()):
-    [found] = _timeline.device(profile_of(rows)._sorted(), window, max_ops, clocks).children
+    [found] = _timeline.device(profile_of(rows)._as_run(), window, max_ops, clocks).children
     return found._replace(children=list(found.children))
 
 
@@ -80,7 +80,7 @@ def assert_inside(intervals, start, end):
 @given(st.lists(_events, max_size=12), st.integers(1, 2000), st.integers(0, 5))
 def test_children_lie_inside_their_parents_for_any_events(rows, length, max_ops):
     window = 50, 50 + length
-    assert_inside([_timeline.device(profile_of(rows)._sorted(), window, max_ops, (0,))], *window)
+    assert_inside([_timeline.device(profile_of(rows)._as_run(), window, max_ops, (0,))], *window)
     assert_inside(_timeline.stages(rows, window)[1], *window)
 
 

@@ -46,9 +46,9 @@ def compare_profiles(
     and beyond the noise: the slower side's median must pass the faster side's p95.
     """
     both = before, after
-    counted = all(p.ops and all(op.cycles is not None for op in p.ops) for p in both)
+    in_cycles = all(p.ops and all(op.cycles is not None for op in p.ops) for p in both)
     with_ops = all(profile.ops for profile in both)
-    totals = [_total(profile, counted) for profile in both]
+    totals = [_total(profile, in_cycles) for profile in both]
     floor = totals[0].median * min_share
 
     def change(name: str, old: _Cost | None, new: _Cost | None) -> Change:
@@ -64,8 +64,8 @@ def compare_profiles(
             name, op_type, old.median if old else None, new.median if new else None, verdict
         )
 
-    def costs(units: Mapping[str, str] | None) -> list[dict[str, _Cost]]:
-        return [_costs(profile, counted, units) if with_ops else {} for profile in both]
+    def costs(group_names: Mapping[str, str] | None) -> list[dict[str, _Cost]]:
+        return [_costs(profile, in_cycles, group_names) if with_ops else {} for profile in both]
 
     def changes(old: dict[str, _Cost], new: dict[str, _Cost]) -> list[Change]:
         found: list[Change] = []
@@ -76,7 +76,7 @@ def compare_profiles(
                 found.append(change(name, old.get(name), new.get(name)))
         return sorted(found, key=lambda one: (one.before or 0) - (one.after or 0))
 
-    grouped = costs(_units(both))
+    grouped = costs(_group_names(both))
     groups = changes(*grouped)
     judged = {
         (op.name, group.verdict)
@@ -91,14 +91,14 @@ def compare_profiles(
         else op
         for op in changes(*costs(None))
     ]
-    return Comparison("cycles" if counted else "seconds", change("total", *totals), groups, ops)
+    return Comparison("cycles" if in_cycles else "seconds", change("total", *totals), groups, ops)
 
 
-def _total(profile: ProfileData, counted: bool) -> _Cost:
+def _total(profile: ProfileData, in_cycles: bool) -> _Cost:
     totals = [
-        sum(op.cycles or 0 for op in run.ops) if counted else run.duration
+        sum(op.cycles or 0 for op in run.ops) if in_cycles else run.duration
         for run in profile.runs
-        if run.ops or not counted
+        if run.ops or not in_cycles
     ]
     median, p95 = statistics.percentile(totals, 0.5), statistics.percentile(totals, 0.95)
     if median is None or p95 is None:
@@ -106,24 +106,24 @@ def _total(profile: ProfileData, counted: bool) -> _Cost:
     return _Cost(None, median, p95)
 
 
-def _units(profiles: Sequence[ProfileData]) -> dict[str, str]:
+def _group_names(profiles: Sequence[ProfileData]) -> dict[str, str]:
     """Map each op that either profile fused to the name under which its group is compared.
 
     Otherwise cycles that only moved within a group would count as a slower op.
     """
     joined: dict[str, str] = {}
 
-    def unit(name: str) -> str:
+    def group_of(name: str) -> str:
         while joined.get(name, name) != name:
             name = joined[name]
         return name
 
     for ops in (profile.ops for profile in profiles):
         for places in fused.groups_in(ops):
-            main = unit(fused.main_op([ops[at] for at in places]).name)
+            main = group_of(fused.main_op([ops[at] for at in places]).name)
             # The name of an op that the compiler added may be another op's in the other profile.
-            joined |= {unit(ops[at].name): main for at in places if not ops[at].inserted}
-    return {name: unit(name) for name in joined}
+            joined |= {group_of(ops[at].name): main for at in places if not ops[at].inserted}
+    return {name: group_of(name) for name in joined}
 
 
 def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
@@ -138,21 +138,23 @@ def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
 
 
 def _costs(
-    profile: ProfileData, counted: bool, units: Mapping[str, str] | None
+    profile: ProfileData, in_cycles: bool, group_names: Mapping[str, str] | None
 ) -> dict[str, _Cost]:
-    """The median and p95 cost of each op, or of each fused group if `units` is given."""
+    """The median and p95 cost of each op, or of each fused group if `group_names` is given."""
 
-    def unit(op: Op) -> str:
-        return units.get(op.name, op.name) if units else op.name
+    def group_of(op: Op) -> str:
+        return group_names.get(op.name, op.name) if group_names else op.name
 
-    grouped = units is not None
+    grouped = group_names is not None
     members: dict[str, list[Op]] = {}
     [labelled] = statistics.as_fused([profile.ops], profile.ops) if grouped else [profile.ops]
     for op, in_group in zip(profile.ops, labelled, strict=True):
-        members.setdefault(unit(in_group), []).append(op)
+        members.setdefault(group_of(in_group), []).append(op)
     costs = {}
-    for row in statistics.group(profile._by_run(grouped), lambda op: (unit(op), None)):
-        median, p95 = (row.cycles, row.cycles_p95) if counted else (row.duration, row.duration_p95)
+    for row in statistics.group(profile._by_run(grouped), lambda op: (group_of(op), None)):
+        median, p95 = (
+            (row.cycles, row.cycles_p95) if in_cycles else (row.duration, row.duration_p95)
+        )
         ops = members[row.name]
         op_type = fused.type_of(ops) if grouped else fused.main_op(ops).type
         costs[row.name] = _Cost(op_type, median or 0, p95 or 0, ops)

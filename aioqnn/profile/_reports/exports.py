@@ -28,13 +28,13 @@ def _length(call: ProfileData) -> int:
 
 def _calls(profile: ProfileData, start: int, max_ops: int | None) -> Iterator[Interval]:
     """Yield an interval for each call, back to back, since a profile has no start times."""
-    for call in profile._parts:
+    for call in profile._calls:
         window = start, start + _length(call)
         attributes = identity(**{label: getattr(call, label) for label in (*LABELS, *PADDING)})
         if call.operation == "execute":
             limit = 2 * len(call._rows) if max_ops is None else max_ops  # groups count too
             children = call._part_runs().end_to_end(window, limit)
-            children = children or [timeline.device(call._sorted(), window, limit)]
+            children = children or [timeline.device(call._as_run(), window, limit)]
         else:
             noted, children = timeline.stages(call._rows, window)
             attributes |= noted
@@ -45,7 +45,7 @@ def _calls(profile: ProfileData, start: int, max_ops: int | None) -> Iterator[In
 
 def emit_spans(profile: ProfileData, tracing: Tracing) -> None:
     provider = tracing.tracer_provider or trace.get_tracer_provider()
-    start = max(time.time_ns() // 1000 - sum(map(_length, profile._parts)), 1)
+    start = max(time.time_ns() // 1000 - sum(map(_length, profile._calls)), 1)
     calls = _calls(profile, start, tracing.op_spans_per_call)
     # A long capture would overflow a batching processor, and here waiting does no harm.
     flush = getattr(provider, "force_flush", None)

@@ -93,7 +93,7 @@ def write(path: Path, text: str) -> None:
 
 def save_objects(profile: ProfileData, folder: Path) -> list[Path]:
     paths: list[Path] = []
-    for row in (row for part in profile._parts for row in part._rows):
+    for row in (row for call in profile._calls for row in call._rows):
         if row.data is None:
             continue
         folder.mkdir(parents=True, exist_ok=True)

@@ -58,11 +58,11 @@ def page(profile: ProfileData) -> str:
             '<h2>Ops</h2><input id="filter" type="search" placeholder="Filter by name or type" '
             'aria-label="Filter by name or type">' + _table("op", ops, profile)
         )
-    for part in {id(p): p for p in (text.typical(profile), *profile.setup)}.values():
-        title = "one run" if part.operation == "execute" else part.operation
+    for call in {id(p): p for p in (text.typical(profile), *profile.setup)}.values():
+        title = "one run" if call.operation == "execute" else call.operation
         sections.append(
             f"<details{' open' * (not ops)}><summary>Events of {_escape(title)}</summary>"
-            f"{_events(part)}</details>"
+            f"{_events(call)}</details>"
         )
     notes = "".join(f'<p class="note">{_escape(note)}</p>' for note in text.notes(profile))
     body = f"<h1>{_escape(text.headline(profile))}</h1>{notes}{''.join(sections)}"

@@ -35,7 +35,7 @@ def dumps(profile: ProfileData) -> str:
         "fused_types": _dump_rows(profile.by_type(), FIGURES),
         "findings": [finding._asdict() for finding in findings(profile)],
     }
-    tables = {id(part._names): part._names for part in profile._parts}
+    tables = {id(call._names): call._names for call in profile._calls}
     numbers = {key: number for number, key in enumerate(tables)}
     document = {
         "format": FORMAT,
@@ -44,10 +44,10 @@ def dumps(profile: ProfileData) -> str:
         "names": {node: known for table in tables.values() for node, known in table.items()},
         "tables": [_dump_table(table_of(table)) for table in tables.values()],
         "calls": [
-            _labels(part)
-            | {"table": numbers[id(part._names)]}
-            | {"elapsed_us": part._elapsed, "events": list(map(_dump_event, part._rows))}
-            for part in profile._parts
+            _labels(call)
+            | {"table": numbers[id(call._names)]}
+            | {"elapsed_us": call._elapsed, "events": list(map(_dump_event, call._rows))}
+            for call in profile._calls
         ],
     }
     return json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
