@@ -13,14 +13,13 @@ import anyio
 import numpy as np
 
 from .._dispatch.call import Call
-from .._dispatch.core import PRIORITIES, Result
+from .._dispatch.core import Result
 from .._model.interface import Port
 from .._model.parts import HostPart, NpuPart
 from .._runtime.engine import Engine
-from .._runtime.host import HostSession
+from .._runtime.host import HostSession, host_semaphores
 from .._runtime.native_context import NativeGraph
 from .._runtime.placing import PlacedParts
-from .._tasks.threads import COMPUTE_LIMIT
 from .._tasks.workers import offload
 from ..errors import ExecutionError, InputError
 from ..tensor import TensorInfo
@@ -215,8 +214,7 @@ def stages_of(
     engine: Engine, label: str, placed: PlacedParts
 ) -> list[tuple[HostStage | NpuStage, list[str]]]:
     """Each stage in order, with the edges that nothing reads after it."""
-    # Each priority has its own semaphore, so that no call waits for a lower one's host part.
-    turns = [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(PRIORITIES)]
+    turns = host_semaphores()
     given = {port.native or "": port.info for port in placed.model.inputs}
     wanted = {port.native or "" for port in placed.model.outputs}
     stages: list[tuple[HostStage | NpuStage, list[str]]] = []

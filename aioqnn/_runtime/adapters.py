@@ -1,4 +1,4 @@
-"""Applying binary sections, such as LoRA adapters. Everything here blocks."""
+"""Applies binary sections, such as LoRA adapters, to a loaded graph. Everything here blocks."""
 
 from .._model.source import Source
 from .._qnn import sections
@@ -9,6 +9,7 @@ from .native_context import NativeContext, NativeGraph, Opener
 
 
 def apply(engine: Engine, graph: NativeGraph, given: object) -> None:
+    """Apply the binary section `given`, a path or bytes, to `graph`, and again after a restart."""
     context, section = graph.context, Source.of(given).held()
     library = context.driver.library
     if not section.size:
@@ -30,6 +31,7 @@ def _describe(context: NativeContext, source: Opener) -> BinaryInfo:
 
 
 def _check_section(graph: NativeGraph, section: Source) -> None:
+    """Refuse a binary `section`, such as a LoRA adapter, that is not safe to apply to `graph`."""
     context = graph.context
     try:
         described = _describe(context, section.open)

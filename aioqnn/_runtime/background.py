@@ -1,4 +1,4 @@
-"""A model's work that goes on between its calls: compiles, and comparisons with the CPU."""
+"""Runs the work that goes on between a model's calls: compiles, and comparisons with the CPU."""
 
 import copy
 from collections.abc import Awaitable, Callable
@@ -17,12 +17,18 @@ T = TypeVar("T")
 
 
 def _copy(error: Exception) -> Exception:
-    """Copy an error if it is one of aioqnn's. Others may not survive copying."""
+    """Return a copy of `error` without its traceback, if it is one of aioqnn's errors.
+
+    Any other error is returned as it is, since it may not survive copying.
+    """
     return copy.copy(error) if isinstance(error, QnnError) else error
 
 
 class Task(Generic[T]):
-    """One background task. Any number of calls may wait for it, and none of them can cancel it."""
+    """One background task, such as a compile, with its result or its error.
+
+    Any number of calls may wait for it. A call that gives up does not cancel it.
+    """
 
     _value: T
 
@@ -38,13 +44,14 @@ class Task(Generic[T]):
         self._scope.cancel()
 
     async def wait(self, call: Call) -> None:
-        """Wait for the task to end, or raise when `call` times out, is cancelled or is closed."""
+        """Wait for the task to end. Raises if the waiting `call` times out or is cancelled."""
         if not self.done:
             with call.interruptible():
                 await self._ended.wait()
             call.check()
 
     async def result(self, call: Call) -> T:
+        """Return the task's value or raise its error, waiting for as long as `call` allows."""
         await self.wait(call)
         if self.error is not None:
             raise _copy(self.error)  # each caller's gets a traceback of its own
@@ -63,9 +70,9 @@ class Task(Generic[T]):
 
 
 class Background:
-    """The background tasks of one model.
+    """The background tasks of one model, such as its compiles.
 
-    Closing the model or its backend cancels them. They do not keep it open.
+    Closing the model or its backend cancels them, and they do not keep either from being collected.
     """
 
     def __init__(self, engine: Engine, owner: NativeModel) -> None:
@@ -73,7 +80,11 @@ class Background:
         self._tasks: dict[Task[Any], None] = {}
 
     def start(self, kind: str, work: Callable[[Call, Operation], Awaitable[T]]) -> Task[T]:
-        """Run `work` under a span that is named for `kind`."""
+        """Start `work` as a background task of the model, and return that task.
+
+        `kind`, such as "compile", names the task and its span. `work` gets a `Call`, which closing
+        the model interrupts, and the record from which the span is made.
+        """
         engine, owner, task = self._engine, self._owner, Task[T]()
 
         async def traced() -> T:
@@ -89,7 +100,10 @@ class Background:
         return task
 
     async def wait(self, call: Call) -> None:
-        """Wait until no task is left, including any that the running ones start."""
+        """Wait until no background task is left, including any that the running ones start.
+
+        Raises if the waiting `call` times out or is cancelled first.
+        """
         while self._tasks:
             await (task := next(iter(self._tasks))).wait(call)
             self._tasks.pop(task, None)

@@ -1,4 +1,4 @@
-"""Getting a context's binary as bytes, or saving it to a file. Everything here blocks."""
+"""Gets a context's binary as bytes, or saves it to a file. Everything here blocks."""
 
 import io
 import os
@@ -41,13 +41,17 @@ def to_bytes(engine: Engine, context: NativeContext) -> bytes:
 
 @contextmanager
 def _unless_given_up() -> Iterator[None]:
-    """Guard a save's final rename, so that a cancelled save never replaces a later one."""
+    """Run a save's final rename under a lock, or raise instead if its caller has been cancelled.
+
+    So a cancelled save never replaces the file that a later save has written.
+    """
     with _renaming:
         check_wanted()
         yield
 
 
 def _holds(path: Path, binary: bytes | memoryview) -> bool:
+    """Whether the file at `path` already holds exactly the bytes of `binary`."""
     with suppress(OSError), path.open("rb") as file:
         starts = range(0, len(binary) + 1, _PIECE)
         return all(file.read(_PIECE) == bytes(binary[at : at + _PIECE]) for at in starts)

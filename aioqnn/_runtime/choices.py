@@ -1,4 +1,4 @@
-"""The names of priorities and profile levels, and their numbers."""
+"""Validates arguments that are a priority, a profile level or a count, and gives their numbers."""
 
 import os
 from typing import Literal, TypeAlias
@@ -28,7 +28,10 @@ def priority_of(priority: object) -> int:
 
 
 def level_of(profile: object) -> int:
-    """The number of a profile level. For None, the level comes from ``AIOQNN_PROFILE``."""
+    """The number of the profile level that `profile` names, such as "basic".
+
+    If `profile` is None, the name comes from the environment variable ``AIOQNN_PROFILE``.
+    """
     if profile is None:
         word = os.environ.get("AIOQNN_PROFILE", "").strip().lower() or "off"
         return _choose("AIOQNN_PROFILE", word, _LEVELS)
@@ -36,6 +39,10 @@ def level_of(profile: object) -> int:
 
 
 def count_of(what: str, value: object, default: int, most: int) -> int:
+    """Return `value` if it is a whole number from 1 to `most`, or `default` if it is None.
+
+    Anything else raises `InputError`, which calls the argument `what`.
+    """
     if value is None:
         return default
     if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:

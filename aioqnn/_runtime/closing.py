@@ -1,4 +1,4 @@
-"""The order in which a backend and its contexts end: closed, collected, or at exit."""
+"""Frees a backend and its models in the right order, when they are closed or garbage collected."""
 
 import threading
 import warnings
@@ -18,9 +18,10 @@ GRACE = 10.0
 
 
 class Teardown:
-    """Frees an engine's models and handles in the right order.
+    """Frees an engine's models and native handles in the right order.
 
-    It is in `process.live` from when the engine has handles until they are freed.
+    For as long as the engine has handles, this object is in the process-wide set `process.live`, so
+    that they are also freed when Python exits.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -55,11 +56,13 @@ class Teardown:
         await self._free(self, "the Backend", self.shut_down)
 
     async def _free(self, who: object, name: str, free: Callable[..., Any], *args: Any) -> None:
-        """Call `free` on a worker and wait for it, even if this task is cancelled.
+        """Call ``free(*args)`` on a worker thread and wait for it, even if this task is cancelled.
 
-        After `GRACE` seconds this warns and returns, and the worker goes on alone.
+        `who` is the object that is being freed, and all who close it share one deadline of `GRACE`
+        seconds. After that, this warns that `name` is still in use and returns, and the worker goes
+        on alone.
         """
-        # Shared by all who close it.
+        # All who close it share one deadline. The list is emptied once a wait has ended.
         deadlines = self._deadlines.setdefault(who, [deadline_after(GRACE)])
         if not deadlines:
             return
@@ -93,7 +96,11 @@ class Teardown:
         self._engine.dispatcher.fail(None, "the Backend")
 
     def shut_down(self, deadline: int = NEVER) -> bool:
-        """Free everything, children first. Blocks; False if the deadline came first."""
+        """Free everything that the engine holds: host sessions, contexts, and then its own handles.
+
+        This blocks until running calls have ended. Returns True once all is freed, or False if
+        `deadline` (in nanoseconds of `perf_counter_ns`) came first.
+        """
         engine = self._engine
         with ExitStack() as held:
             if not _acquire(held, self.changing, deadline):
@@ -125,7 +132,10 @@ class Teardown:
             dispatcher.close()
 
     def dropped(self, model: NativeModel | None = None) -> None:
-        """Free what the garbage collector found: the Backend, or one model. It never blocks."""
+        """Free a `model` that was garbage collected unclosed, or the whole backend if None.
+
+        A worker thread does the freeing, so this never blocks.
+        """
         if self._engine.forked or self._engine.closed:
             return
         if model is None:
@@ -143,16 +153,17 @@ class Teardown:
         self._engine.recorder.close()
 
     def disown(self) -> None:
-        """Give up the engine in a forked child, where its handles and threads are the parent's."""
+        """Mark the engine as unusable in a forked child, since its handles are the parent's."""
         self._engine.forked = True
         if hasattr(self._engine, "dispatcher"):
             self._engine.dispatcher.disown()
 
 
 class Lease:
-    """Keeps a model loaded. A `Context` and its graphs share one, and the last to go frees it.
+    """Keeps a model loaded, and frees it when this object is garbage collected.
 
-    If graphs held their context, which holds them, only a full garbage collection would free it.
+    A `Context` and all its graphs hold the same lease. If the graphs held their context instead,
+    that would be a reference cycle, and only a full collection would free the model.
     """
 
     def __init__(
@@ -168,6 +179,7 @@ class Lease:
 
 
 def _acquire(held: ExitStack, lock: threading.Lock, deadline: int) -> bool:
+    """Take `lock` until `held` closes, and return True. Returns False if `deadline` comes first."""
     seconds = seconds_until(deadline)
     if acquired := lock.acquire(timeout=-1 if seconds is None else seconds):
         held.callback(lock.release)

@@ -1,4 +1,4 @@
-"""A whole plain ONNX model in ONNX Runtime, which is the reference and the fallback."""
+"""Runs a whole plain ONNX model on the CPU, as the reference for checks and as the fallback."""
 
 import logging
 import tempfile
@@ -11,19 +11,17 @@ from typing import Any
 import anyio
 
 from .._dispatch.call import Call
-from .._dispatch.core import PRIORITIES
 from .._model.arrays import Tensors
 from .._model.parts import HostPart
 from .._model.source import Source
 from .._subprocess.interruptions import says_out_of_memory
-from .._tasks.threads import COMPUTE_LIMIT
 from .._tasks.wakeup import NEVER
 from .._tasks.workers import offload, spawn
 from ..errors import ModelError, UnsupportedError
 from . import machine
 from .background import Background, Task
 from .engine import Engine
-from .host import HostSession
+from .host import HostSession, host_semaphores
 
 #: The seconds for which the session stays open after a comparison, and after answering a call.
 AFTER_COMPARING, AFTER_ANSWERING = 2.0, 30.0
@@ -34,14 +32,17 @@ _logger = logging.getLogger("aioqnn")
 
 
 class UnusableError(ModelError):
-    """The CPU's copy cannot be opened, and trying again would not help.
+    """A model cannot be opened on the CPU, and trying again would not help.
 
-    ONNX Runtime is not installed or cannot load the model, or its file is lost.
+    ONNX Runtime is not installed or cannot load the model, or the model's file is lost.
     """
 
 
 class LostFileError(UnusableError):
-    """The model's file has been written over or removed, so what needs the CPU must fail."""
+    """A model cannot be opened on the CPU, because its file has been written over or removed.
+
+    A call that needs the CPU then fails, rather than going on without its check.
+    """
 
 
 def _free(sessions: list[Any]) -> None:
@@ -50,9 +51,10 @@ def _free(sessions: list[Any]) -> None:
 
 
 class CpuCopy(HostSession):
-    """The CPU's session of a whole model: opened when it is needed, and dropped when idle.
+    """An ONNX Runtime session that runs a whole model on the CPU, as reference and fallback.
 
-    Use it on the engine's loop.
+    The session is opened when it is needed, and freed when it has been idle for a while. Use this
+    object on the engine's event loop.
     """
 
     def __init__(
@@ -77,15 +79,17 @@ class CpuCopy(HostSession):
         self._users = 0
         self._keep_until = 0.0
         self._timer: anyio.CancelScope | None = None
-        # Each priority has its own semaphore, so that no call waits for a lower one.
-        self._turns = [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(PRIORITIES)]
+        self._turns = host_semaphores()
 
     @property
     def is_lost(self) -> bool:
         return isinstance(self.unusable, LostFileError)
 
     async def ensure_open(self, call: Call) -> None:
-        """Wait until the session is open. If the caller times out, it goes on opening."""
+        """Open the ONNX Runtime session if need be, waiting for as long as `call` allows.
+
+        If `call` times out, the session goes on opening in the background.
+        """
         while self.session is None:
             if self.unusable:
                 raise type(self.unusable)(*self.unusable.args)
@@ -129,7 +133,11 @@ class CpuCopy(HostSession):
                 self._views = {}
 
     def _unchanged_path(self) -> str | None:
-        """The model's path, if it is one whole file that has not changed since the load."""
+        """The model's path, if ONNX Runtime can load it from there, or else None.
+
+        The model must be one whole file, with no external weights, that has not changed since the
+        load.
+        """
         source = self._part.onnx
         if source.path is None or source.member or self._weights:
             return None
@@ -140,7 +148,11 @@ class CpuCopy(HostSession):
             return None
 
     def _temporary_path(self, stack: ExitStack) -> str | None:
-        """Write a large model to a file that lasts as long as `stack`, if there is room for it."""
+        """Write a large model to a file that lasts as long as `stack`, and return its path.
+
+        Returns None if the model is small, has external weights or cannot be written. ONNX Runtime
+        is then given its bytes.
+        """
         if self._part.onnx.size > _LONG_TO_PARSE and not self._weights:
             with suppress(OSError, UnicodeError):
                 folder = tempfile.TemporaryDirectory(prefix="aioqnn-", ignore_cleanup_errors=True)
@@ -165,9 +177,10 @@ class CpuCopy(HostSession):
             )
 
     async def answer(self, call: Call, inputs: Tensors, keep: float) -> tuple[Tensors, int, int]:
-        """Run the model, and return its outputs with the start and end of the run.
+        """Run the model on the CPU with `inputs`, under the priority and timeout of `call`.
 
-        The session then stays open for `keep` seconds.
+        Returns the outputs by name, and the start and end of the run as `perf_counter_ns` gives
+        them. The ONNX Runtime session then stays open for `keep` seconds.
         """
         self._users += 1
         try:
@@ -181,7 +194,10 @@ class CpuCopy(HostSession):
         return dict(zip(self._part.outputs, outputs, strict=True)), start, end
 
     def keep_for(self, seconds: float, *, at_most: bool = False) -> None:
-        """Keep the session open for at least `seconds` from now, or with `at_most` no longer."""
+        """Keep the ONNX Runtime session open for at least `seconds`, and then free it if idle.
+
+        With `at_most`, this also cuts short any longer time that was asked for before.
+        """
         until = time.monotonic() + seconds
         if until < self._keep_until and not at_most:
             return

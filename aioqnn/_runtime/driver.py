@@ -1,4 +1,4 @@
-"""A backend's own native handles. Making and closing one blocks, under the library's lock."""
+"""Makes and frees a backend's own QNN handles. Both block, and run under the library's lock."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -28,6 +28,12 @@ _CLAIMS = {
 
 
 class Driver:
+    """The QNN handles of one open backend: its log, backend, device, signals and profiles.
+
+    `soc` and `options` are the `Backend`'s arguments. `slots` is the number of jobs that get a set
+    of signals and profile handles each.
+    """
+
     def __init__(
         self, library: Library, soc: int | str | None, options: object, slots: int
     ) -> None:
@@ -87,6 +93,10 @@ class Driver:
         return handles.create_profile(self.library, self.backend, level, optrace=optrace)
 
     def _claimed_modes(self) -> Iterator[CallMode]:
+        """Yield the ways to execute that the library claims to have.
+
+        Each is a pair: whether the call is asynchronous, and the kind of signal that it takes.
+        """
         supports = self.library.supports
         for asynchronous, takes_signal in ((False, EXECUTE_SIGNAL), (True, EXECUTE_ASYNC_SIGNAL)):
             if asynchronous and not (

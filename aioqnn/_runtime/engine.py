@@ -1,4 +1,4 @@
-"""An open backend: its handles, queue and contexts, and the locks over them."""
+"""The state of an open backend: its handles, queue and contexts, and the locks that guard them."""
 
 import threading
 from collections import Counter
@@ -32,10 +32,11 @@ T = TypeVar("T")
 
 
 class Engine:
-    """The state of an open backend, and the way to make native calls other than execute.
+    """The state of an open backend, and the way to make every native call other than execute.
 
-    A worker first holds the queue and then takes `locks` in order, never the reverse. `opening.py`
-    makes an engine, and sets the four attributes below.
+    To avoid deadlock, a worker thread first pauses the queue and then takes `locks` in order, never
+    the reverse. `opening.py` makes an engine, and sets its `driver`, `dispatcher`, `recorder` and
+    `info`.
     """
 
     driver: Driver
@@ -47,9 +48,9 @@ class Engine:
         self.loop, self.lanes = loop, lanes
         # AnyIO's own function looks up the running loop on each call. Newer versions give us the
         # implementation, which saves that.
-        its_half: Any = getattr(anyio.lowlevel.current_token(), "backend_class", anyio.lowlevel)
+        backend: Any = getattr(anyio.lowlevel.current_token(), "backend_class", anyio.lowlevel)
         self.checkpoint_if_cancelled: Callable[[], Awaitable[None]] = (
-            its_half.checkpoint_if_cancelled
+            backend.checkpoint_if_cancelled
         )
         self.table = ContextTable()
         # Its models' ONNX Runtime sessions, until they are freed.
@@ -68,11 +69,15 @@ class Engine:
 
     @property
     def locks(self) -> tuple[threading.Lock, threading.Lock]:
-        """The library's lock, which other engines share, and the lock over power control."""
+        """The engine's two locks, in the order to take them.
+
+        The first is the QNN library's, which other engines share. The second guards changes of
+        power mode.
+        """
         return self.driver.library.lock, self._power_lock
 
     def check(self) -> None:
-        """Raise unless the running task may use the backend."""
+        """Raise `ClosedError` if the backend is closed, or belongs to another loop or process."""
         if self.forked:
             raise process.forked_error()
         if self.closed:
@@ -90,7 +95,10 @@ class Engine:
             )
 
     def add_context(self, model: NativeModel, settings: Settings) -> NativeContext:
-        """Add a context to a model, and return it. It has no handle yet."""
+        """Add a context with these `settings` to `model`, and return it.
+
+        The context has no QNN handle until it is loaded or created.
+        """
         context_queue = self.dispatcher.core.new_context_queue()
         if settings.spill_fill:  # contexts that share that buffer never run at once
             context_queue = self._context_queues.setdefault(settings.spill_fill.name, context_queue)
@@ -106,8 +114,9 @@ class Engine:
         self.hosts.add(session)
 
     def free(self, model: NativeModel) -> None:
-        """Free a model's contexts, each even if another fails. Blocks until its calls
-        have ended.
+        """Free a model's host sessions and contexts, each even if another fails.
+
+        This blocks until the model's running calls have ended.
         """
         model.mark_closed()
         with ExitStack() as steps:
@@ -123,7 +132,10 @@ class Engine:
             context.close()
 
     def gauges(self) -> tuple[int, int, float]:
-        """The numbers of calls waiting and running, and the busy seconds. Any thread may ask."""
+        """Return the number of waiting calls, of running calls, and of busy seconds so far.
+
+        The backend is busy while at least one call is inside it. Any thread may call this.
+        """
         if self.forked:
             return 0, 0, 0.0  # the core's lock may have been held at the fork
         counts = self.dispatcher.core.counts()
@@ -180,8 +192,11 @@ class Engine:
         context: NativeContext | None = None,
         discard: Callable[[T], object] | None = None,
     ) -> T:
-        """Call `run_blocking` on a worker. If the caller is cancelled, `discard` gets the
-        result.
+        """Call `function`, which makes QNN calls, on a worker thread, and return its result.
+
+        It runs under the library's lock, with the queue of `context` paused if one is given, and
+        once more if the NPU restarts meanwhile. If the caller is cancelled, the result is passed to
+        `discard`, which frees it.
         """
         self.check()
         return await offload(self.run_blocking, function, context, discard=discard)
@@ -193,10 +208,11 @@ class Engine:
         *,
         power: bool = False,
     ) -> T:
-        """Call `function`, which makes native calls, under the lock and with `context` paused.
+        """Call `function`, which makes QNN calls, under the library's lock, and return its result.
 
-        `power` takes the power control's own lock instead, so as not to wait for a load. If the NPU
-        restarts under `function`, it is called once more.
+        If a `context` is given, its queue is paused meanwhile. With `power`, this takes the lock
+        for power modes instead, so as not to wait for a load. If the NPU restarts while `function`
+        runs, it is called once more.
         """
         try:
             return self._attempt(function, context, power)
@@ -223,6 +239,11 @@ class Engine:
     def exclusive(
         self, context: NativeContext | None, *, power: bool = False, everything: bool = False
     ) -> Iterator[None]:
+        """Hold the library's lock for the block, and pause the queue of `context` if one is given.
+
+        With `power`, this takes the lock for power modes instead. With `everything`, or if there is
+        only one lane, it pauses every queue and takes both locks. This blocks.
+        """
         with ExitStack() as held:
             everything = everything or self.lanes == 1
             own = self._power_lock if power else self.driver.library.lock
@@ -240,10 +261,14 @@ class Engine:
     # NPU restarts
 
     def is_stale(self) -> bool:
+        """Whether the NPU has restarted, and the contexts have yet to be reloaded."""
         return self.dispatcher.core.counts().epoch != self.table.epoch and not self.closed
 
     async def recover(self) -> None:
-        """Return once the contexts have been brought back from any restart so far."""
+        """Reload the contexts if the NPU has restarted, and return when that is done.
+
+        All callers share one reload, which goes on if they are cancelled.
+        """
         self._stalled += 1
         try:
             async with self._recovering:  # one worker, however many callers

@@ -1,9 +1,8 @@
-"""A part of a model that runs on the host, in ONNX Runtime."""
+"""Runs a part of a model on the host, in ONNX Runtime."""
 
 import ctypes
 import functools
 import os
-import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -11,11 +10,14 @@ from contextlib import contextmanager
 from time import perf_counter_ns
 from typing import Any
 
+import anyio
+
+from .._dispatch.core import PRIORITIES
 from .._model.parts import HostPart
-from .._onnxruntime import ON_HOST, import_onnxruntime
+from .._onnxruntime import ON_HOST, import_onnxruntime, message_of
+from .._tasks.threads import COMPUTE_LIMIT
 from .._tasks.wakeup import NEVER, seconds_until
 from .._tasks.workers import when_given_up
-from .._words import ORT_STATUS
 from ..errors import ClosedError, ExecutionError, ModelError, UnsupportedError
 
 _FATAL_ONLY = 4  # ONNX Runtime's errors reach the caller as exceptions, so it need not log them
@@ -76,9 +78,10 @@ class HostSession:
             options.add_session_config_entry(key, str(folder))
 
     def run(self, inputs: Mapping[str, Any]) -> tuple[list[Any], int, int]:
-        """Run the part, and return its outputs with the start and end of the run.
+        """Run the part on `inputs`, and return its outputs, its start time and its end time.
 
-        If the caller is cancelled, the run stops before its next node.
+        The outputs are in the part's order, and the times are from `perf_counter_ns`. If the caller
+        is cancelled, the run stops before its next node.
         """
         options = self._runtime.RunOptions()
         options.log_severity_level = _FATAL_ONLY
@@ -101,7 +104,10 @@ class HostSession:
 
     @contextmanager
     def _stoppable(self, stop: Callable[[], object]) -> Iterator[None]:
-        """Mark a block of ONNX Runtime work, which `close` ends by calling `stop` and waits for."""
+        """Register the block as work inside ONNX Runtime, so that closing the session can end it.
+
+        `close` calls `stop` to cut the work short, and then waits for the block to end.
+        """
         with self._changed:
             self._check_open()
             self._runs.append(stop)
@@ -113,7 +119,11 @@ class HostSession:
                 self._changed.notify_all()
 
     def close(self, deadline: int = NEVER) -> bool:
-        """Stop its runs, and free it once they have ended. False if the deadline came first."""
+        """Stop the session's runs, wait for them to end, and free the session.
+
+        Returns True once it is freed, or False if `deadline` (in nanoseconds of `perf_counter_ns`)
+        came first.
+        """
         with self._changed:
             self._closed = True
             for stop in self._runs:
@@ -127,8 +137,17 @@ class HostSession:
         return bool(self._runs)
 
     def _nodes(self) -> str:
+        """A phrase that names the session's nodes in an error message."""
         first, *rest = self._part.nodes or ("",)
         return f'node "{first}"{f" and the {len(rest)} after it" if rest else ""} of {self._name}'
+
+
+def host_semaphores() -> list[anyio.Semaphore]:
+    """A semaphore for each priority, which limits how many of a model's host runs go on at once.
+
+    Each priority has its own, so that no call waits for one of a lower priority.
+    """
+    return [anyio.Semaphore(COMPUTE_LIMIT, fast_acquire=True) for _ in range(PRIORITIES)]
 
 
 def _onnxruntime(name: str) -> Any:
@@ -142,11 +161,14 @@ def _onnxruntime(name: str) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    return re.sub(ORT_STATUS, "", str(error)).strip() or type(error).__name__
+    return f"{message_of(error) or type(error).__name__}."
 
 
 def _keep_for_good() -> None:
-    """Leak the sessions in a forked child: freeing one would wait for the parent's threads."""
+    """Leak every ONNX Runtime session, in a forked child.
+
+    Freeing one would wait for ever for its threads, which exist only in the parent.
+    """
     for host in _opened:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(host.session))
 

@@ -1,4 +1,4 @@
-"""What a `Backend` says about itself."""
+"""The records in which a `Backend` describes itself: its identity, capabilities and statistics."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class BackendInfo:
+    """The library, SDK version and chip of an open `Backend`, and whether its NPU is emulated."""
+
     name: str  #: "htp", "cpu", ...
     path: str  #: of the backend's library
     sdk_version: str  #: its build id
@@ -17,10 +19,12 @@ class BackendInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """What the backend claims and, where there is a harmless way to try it, also does.
+    """The features that a backend has, as one flag each.
 
-    Nothing harmless shows whether executeAsync works or whether a call takes a signal, so the
-    first three turn false if the backend refuses them on a real call, which is then made without.
+    A flag is true if the backend claims the feature and, where there is a harmless way to try it,
+    it also works. There is no such way for ``execute_async``, ``abort`` and ``timeout``. So each of
+    those turns false if the backend refuses it on a real call, and that call is then made without
+    it.
     """
 
     execute_async: bool  #: calls go through QnnGraph_executeAsync
@@ -41,7 +45,10 @@ class Capabilities:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelStatistics:
-    """One model's part of `Statistics`. Models of one name count together."""
+    """One model's share of a backend's `Statistics`: its calls by state, and their time in seconds.
+
+    Models that have the same name are counted together.
+    """
 
     waiting: int
     running: int

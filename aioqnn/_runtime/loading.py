@@ -1,4 +1,4 @@
-"""`Backend.load`: from a source to graphs on the device."""
+"""The steps of `Backend.load`, from a model's source to its graphs on the device."""
 
 import functools
 import warnings
@@ -61,10 +61,15 @@ async def load(
     cancel: Token | None,
     make_runner: "Callable[[Jit, Placed | None, Call], Awaitable[R]]",
 ) -> Loaded[R]:
-    """Identify a model, compile it if need be, and put it on the device.
+    """Identify the model in `source`, compile it if need be, and put it on the device.
 
-    `make_runner` builds the runner of a plain ONNX model that is kept for the CPU, from what has
-    been compiled.
+    Most arguments are those of `Backend.load`. `model_options` holds its `fallback`, `verify` and
+    `rewrite`, `options` holds the backend's settings for this model, and `level` is the number of
+    its profile level. The result has the loaded model, its graphs and its accuracy report.
+
+    A plain ONNX model is also kept for the CPU and for later compiles, and `make_runner` then
+    builds its runner. That gets the model's shared state, the graph that was placed (None if a
+    dimension is open, so that nothing is compiled yet), and the load's `Call`.
     """
     priority_of(priority)
     driver = engine.driver
@@ -148,9 +153,10 @@ def _to_keep(
     pad: Mapping[str, object] | None,
     options: ModelOptions,
 ) -> "tuple[Original, History] | None":
-    """The original files and call history that a plain ONNX model needs after its load.
+    """Return what a plain ONNX model needs after its load: its original, and its history of calls.
 
-    It is None for a model that is not checked and has only one shape.
+    Returns None if the model is not checked and has only one shape, since it then needs neither.
+    `found` is the model, and the other arguments are the load's. This blocks.
     """
     from .._prepare.original import Original, open_dims
     from .jit import no_room_for_cpu_copy

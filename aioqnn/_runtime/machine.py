@@ -1,4 +1,4 @@
-"""How much memory this process may count on, and giving back what it has freed."""
+"""Finds how much memory this process may use, and returns freed memory to the system."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""A context and its graphs as they are on the device."""
+"""The QNN handles of a context and its graphs, and how they are created, loaded and freed."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -33,7 +33,10 @@ _PLANS_KEPT = 16
 
 
 class NativeGraph:
-    """One graph on the device. Its tensors are in the order that a call's arrays come in."""
+    """One graph on the device: its QNN handle, and its input and output tensors.
+
+    The tensors are in the order in which a call passes its arrays.
+    """
 
     def __init__(
         self,
@@ -55,6 +58,7 @@ class NativeGraph:
         context.graphs.append(self)
 
     def attach(self, handle: CData | None) -> None:
+        """Give the graph a new QNN handle, and forget the plans that were made for the old one."""
         # One assignment, since the loop's thread makes plans while a worker reloads.
         self._attached: tuple[CData, int, dict[int, Plan]] = handle, self.context.epoch, {}
 
@@ -83,16 +87,20 @@ def _batched(tensors: Sequence[NativeTensor], multiple: int) -> Sequence[NativeT
 
 
 class ContextTable:
-    """The contexts of one backend that have a handle."""
+    """The contexts of one backend that hold a QNN handle now, and its count of NPU restarts."""
 
     def __init__(self) -> None:
         self.live: dict[NativeContext, None] = {}  # oldest first
-        self.epoch = 0  # the restart count that their handles date from; the core's rises first
+        #: The epoch of their handles. It is behind the core's from a restart until the reload.
+        self.epoch = 0
         self.restarts = 0
 
 
 class NativeContext:
-    """One context. `create`, `load` and `release` block, and run under `Engine.run`."""
+    """One QNN context: its handle, its graphs, and the binary to reload after an NPU restart.
+
+    `create`, `load` and `release` call QNN and block, so run them through `Engine.run`.
+    """
 
     def __init__(
         self,
@@ -169,13 +177,16 @@ class NativeContext:
             graph.attach(handle)
 
     def _group_leader(self) -> int:
-        """The address of the first context in this one's spill-fill group, or 0 if there
-        is none.
+        """The address of the first loaded context that shares this one's spill-fill buffer.
+
+        It is 0 if there is none. That buffer is scratch memory of the NPU. QNN lets a context join
+        a group that shares one by naming the group's first handle.
         """
         members = [other for other in self._table.live if other.context_queue is self.context_queue]
         return address(members[0].handle) if members else 0
 
     def _with_priority(self, make: Callable[[list[Config]], T], configs: list[Config]) -> T:
+        """Call `make` with `configs` and this context's priority, or if that fails without it."""
         if self.priority == "normal" or self.priority_refused:
             return make(configs)
         try:
@@ -201,14 +212,14 @@ class NativeContext:
             memory.deregister(self.driver.library, handle)
 
     def close(self) -> None:
-        """Free the context for good, with the files that it would be reloaded from."""
+        """Free the context's QNN handle for good, and let go of the files kept for reloading it."""
         self.source = None
         for graph in self.graphs:
             graph.reapply = None
         self.release()
 
     def release(self) -> None:
-        """Free the context's handle, if it has one. It can be loaded again."""
+        """Free the context's QNN handle, if it has one. The context can still be loaded again."""
         if self not in self._table.live:
             return
         try:

@@ -1,4 +1,4 @@
-"""The native contexts behind one `Context`, which are closed together."""
+"""Groups the QNN contexts and host sessions behind one `Context`, which are closed together."""
 
 from ..errors import ClosedError
 from ..profile import Profile
@@ -8,9 +8,10 @@ from .native_context import NativeContext
 
 
 class NativeModel:
-    """The contexts and host sessions of one loaded model. Its graphs' calls belong to it.
+    """The QNN contexts and host sessions of one loaded model.
 
-    It refers to no object of the user's, so that those can be collected.
+    Each call of the model's graphs has this as its owner, so closing the model can end them all. It
+    refers to no `Context` or `Graph`, so that those can be garbage collected.
     """
 
     def __init__(self, name: str, priority: Priority) -> None:

@@ -1,4 +1,4 @@
-"""Opening a backend: its handles and queue, then its op packages, probes and power mode."""
+"""Opens a backend: makes its handles and queue, registers op packages and sets the power mode."""
 
 import warnings
 from contextlib import ExitStack
@@ -124,6 +124,6 @@ async def _set_up(engine: Engine, op_packages: tuple["OpPackage", ...]) -> Power
     await engine.run(first)
     engine.on_restart.append(lambda: register(again=True))
     power = PowerManager(engine)
-    power.setting = driver.settings.performance or power.setting
+    power.setting = driver.settings.performance
     await power.settle()
     return power

@@ -1,4 +1,4 @@
-"""Loads and finalizes: long native calls that can be profiled, timed out and cancelled."""
+"""Runs loads and finalizes: long native calls that can be profiled, timed out and cancelled."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -34,7 +34,12 @@ def operation(
     cancel: Token | None,
     owner: NativeModel | None = None,
 ) -> Iterator[tuple[Call, Operation]]:
-    """Run a load or the like under a span. The timeout, the token or a close cancels the block."""
+    """Run the block as one traced, cancellable step of the model `name`, such as its load.
+
+    `kind` names the step and its span. The block is cancelled, and an error raised, after `timeout`
+    seconds, when `cancel` fires, or when the backend or the model `owner` is closed. This yields
+    the step's `Call`, and the record from which its span is made.
+    """
     engine.check()
     call = engine.dispatcher.begin(f"the {kind} of {name}", owner, 0, timeout, cancel)
     try:
@@ -55,7 +60,16 @@ async def perform(
     context: NativeContext | None = None,
     discard: Callable[[T], object] | None = None,
 ) -> T:
-    """Call ``function(profile, signal)`` on a worker, as the native step of an `operation`."""
+    """Make the QNN call of a load or a finalize on a worker thread, and return its result.
+
+    That call is ``function(profile, signal)``. It gets a profile handle unless the profile `level`
+    is 0. It gets a signal handle, which stops it when `call` times out or is cancelled, if the
+    backend has the QNN property `takes_signal`. Its timing and profile events are stored in
+    `record`.
+
+    The queue of `context` is paused meanwhile. If the caller is cancelled, the result is passed to
+    `discard`, which frees it.
+    """
     driver = engine.driver
     signals = OneSignal(driver.library, driver.backend)
     timed = driver.signals.timeouts and (call.token is None or not driver.signals.aborts)
@@ -97,7 +111,10 @@ async def perform(
 
 @asynccontextmanager
 async def freeing_on_failure(engine: Engine, owner: NativeModel) -> AsyncIterator[None]:
-    """Free a model if the block that loads it fails. A cancelled caller does not wait for that."""
+    """Free the model `owner` if the block that loads it raises.
+
+    A caller that was cancelled does not wait for the freeing, which goes on in a worker thread.
+    """
     try:
         yield
     except BaseException as error:
@@ -126,7 +143,11 @@ async def load_context(
     level: int,
     context: NativeContext,
 ) -> None:
-    """Load one of a model's binaries, and add its timing and events to the model's `record`."""
+    """Load `context`, one binary of the model `owner`, under the timeout and token of `call`.
+
+    It is profiled at `level`. Its timing and profile events are added to `record`, which covers the
+    load of the whole model.
+    """
     timing, events = record.timing, record.events
     record.events = ()
     await perform(

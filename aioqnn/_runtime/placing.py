@@ -1,4 +1,4 @@
-"""Putting a prepared model on the device, and its host parts in ONNX Runtime."""
+"""Puts a prepared model on the device, and opens its host parts in ONNX Runtime."""
 
 import functools
 import itertools
@@ -64,9 +64,10 @@ async def place(
     settings: Settings,
     load: Load,
 ) -> list[Placed]:
-    """Put a model on the device, and return an entry for each graph that the user gets.
+    """Put `model` on the device, and return an entry for each graph that the user gets.
 
-    If this fails, the caller frees `owner`.
+    Its contexts are made with `settings`, and `load` is awaited to load each one. They are added to
+    `owner` with any host sessions, so if this fails, the caller must free `owner`.
     """
     if isinstance(model, SizedModel):
         return [await _place_sizes(engine, owner, model, settings, load)]
@@ -155,9 +156,10 @@ def _open(session: HostSession, parallel: bool) -> None:
 
 
 def _in_a_group(model: SplitModel, settings: Settings) -> Settings | None:
-    """Settings that make a model's binaries share a spill-fill buffer, if that applies.
+    """Return `settings`, changed so that a model's binaries share one spill-fill buffer.
 
-    It does not if the user has chosen a group.
+    That buffer is scratch memory of the NPU. Returns None if there is nothing to share, if the
+    backend is not the HTP, or if the user has chosen a group for that buffer already.
     """
     alone = len(model.binaries) < 2 or not model.spill_fill
     if alone or settings.backend != "htp" or settings.spill_fill:
@@ -171,6 +173,7 @@ def _in_a_group(model: SplitModel, settings: Settings) -> Settings | None:
 async def _load_binaries(
     engine: Engine, owner: NativeModel, model: SplitModel, load: Load, settings: Settings
 ) -> dict[int, NativeGraph]:
+    """Load each binary of `model` as a context of `owner`. Returns the graphs by part index."""
     graphs: dict[int, NativeGraph] = {}
     for index, binary in enumerate(model.binaries):
         its = {

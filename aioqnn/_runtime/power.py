@@ -1,4 +1,4 @@
-"""Chooses one power mode from a backend's setting and its open scopes."""
+"""Chooses one power mode from all those that the user and the models ask for, and applies it."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -15,7 +15,10 @@ _FASTEST_FIRST = list(MODES)
 
 
 class _Change:
-    """A pending change of power mode. Requests share it until a worker has begun on it."""
+    """A pending change of power mode, which its requesters can wait for.
+
+    Further requests join the same change until a worker thread has begun to apply it.
+    """
 
     def __init__(self) -> None:
         self.begun = False
@@ -36,7 +39,7 @@ class PowerManager:
         self.setting: str | None = None  # None until the user chooses a mode
         #: The modes that models at work ask for. They count only while the user has chosen none.
         self.suggestions: dict[object, str] = {}
-        #: The task and mode of each open scope, oldest first.
+        #: The task and mode of each open `async with` block that asks for a mode, oldest first.
         self.scopes: dict[object, tuple[int, str]] = {}
         self.applied = self._wanted = "default"
         self._change: _Change | None = None  # the latest change
@@ -51,8 +54,10 @@ class PowerManager:
         return mode
 
     def update(self) -> _Change | None:
-        """Start applying the mode that is now wanted. The change goes on if the caller is
-        cancelled.
+        """Work out which power mode is wanted now, and have a worker thread apply it.
+
+        Returns the change, which `wait` can await, or None if the device is in that mode already.
+        The change goes on if the caller is cancelled.
         """
         innermost = dict(self.scopes.values())
         modes = innermost.values() or [*filter(None, [self.setting])] or self.suggestions.values()
@@ -70,7 +75,11 @@ class PowerManager:
 
     @asynccontextmanager
     async def suggesting(self, mode: str | None) -> AsyncIterator[None]:
-        """Hold a model's own mode for the block, unless the user has chosen or it is refused."""
+        """Ask for the power mode that a model prefers, for as long as the block runs.
+
+        Any mode that the user has chosen takes precedence, and a refusal by the device is ignored.
+        A `mode` of None asks for nothing.
+        """
         if mode is None:
             yield
             return

@@ -1,4 +1,4 @@
-"""What belongs to the whole process: settings that QNN keeps, forking, and exit."""
+"""Handles what belongs to the whole process: QNN's process-wide settings, forking, and exit."""
 
 import atexit
 import ctypes
@@ -49,10 +49,11 @@ def check_not_forked() -> None:
 
 @contextmanager
 def soc_claimed(library: Library, soc: int) -> Iterator[None]:
-    """Reserve a library for one SoC while a backend is open, and refuse any other SoC.
+    """Reserve `library` for the SoC numbered `soc` during the block.
 
-    A library compiles for the SoC that it was given last, whichever backend gave it. Enter and
-    leave this under `opening`.
+    Raises `InputError` if another backend has reserved it for a different SoC, since a library
+    compiles for the SoC that it was given last, by any backend. Hold this module's `opening` lock
+    when entering and leaving.
     """
     claims = _claims.setdefault(library.identity, [])
     if claims and claims[0] != soc:

@@ -1,4 +1,4 @@
-"""Bringing contexts back after an NPU restart has killed their handles."""
+"""Reloads a backend's contexts after an NPU restart has made their handles invalid."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -17,9 +17,11 @@ _ATTEMPTS = 3  # the NPU may restart again during a reload
 def recover(
     table: ContextTable, core: Core, hooks: Sequence[Hook], is_closed: Callable[[], bool]
 ) -> None:
-    """Free every context after an NPU restart, and load each again. Blocks.
+    """Free every context in `table` after an NPU restart, and load each again. This blocks.
 
-    The caller must have the backend to itself. `hooks` run before the contexts reload.
+    The caller must have paused the queue (`core`) and taken the engine's locks. `hooks` are called
+    after the freeing and before the reloads. Reloading stops once `is_closed()` says that the
+    backend has been closed.
     """
     contexts = [*table.live]
     for attempt in range(_ATTEMPTS):
@@ -45,7 +47,12 @@ def _reload(
     *,
     last: bool,
 ) -> bool:
-    """Run the hooks and reload the contexts. False if the NPU restarted again meanwhile."""
+    """Call each of `hooks`, and then reload `contexts`, until `is_closed()` is true of the backend.
+
+    A context that cannot be reloaded is marked as lost. Returns False if the NPU restarted again
+    meanwhile, so that the caller tries anew, and otherwise True. On the `last` attempt, a restart
+    counts as any other failure.
+    """
 
     def restarted(error: Exception) -> bool:
         return isinstance(error, QnnError) and error.code == RESTARTED and not last

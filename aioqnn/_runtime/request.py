@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class BackendArguments(NamedTuple):
-    """A `Backend`'s arguments."""
+    """The arguments that a `Backend` was made with, kept until it is opened."""
 
     library: str | os.PathLike[str]
     soc: int | str | None

@@ -1,4 +1,4 @@
-"""Keeping calls in their order across an NPU restart."""
+"""Keeps calls in their order across an NPU restart."""
 
 import threading
 from collections import deque
@@ -27,9 +27,10 @@ class RestartBarrier:
         self._missing: list[Call] = []
 
     def hold(self, core: Core, epoch: int) -> None:
-        """Pause the queue until the calls from before `epoch` are back.
+        """Pause the queue (`core`) until each call from before `epoch` is queued again or over.
 
-        The worker that has reloaded the contexts calls this, while it still holds the queue itself.
+        The worker thread that has reloaded the contexts calls this before it ends its own pause, so
+        that no lane can start a job in between.
         """
         once = threading.Lock()
 
@@ -42,7 +43,11 @@ class RestartBarrier:
         self._loop.call_soon_threadsafe(self._release_if_complete)
 
     def note(self, call: Call, epoch: int) -> None:
-        """Record that a call submits a job in this epoch. `forget` must follow."""
+        """Record that `call` submits a job in `epoch`, or with `NOT_QUEUED` that it is about to.
+
+        The queue resumes if it was paused only for this call. `forget` must be called when the call
+        ends.
+        """
         self._epochs[call] = epoch
         if self._holds:
             self._release_if_complete()

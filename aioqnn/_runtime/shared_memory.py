@@ -30,7 +30,11 @@ _PAGE = 4096
 
 
 def _when_collected(owner: object, function: Callable[..., object], *args: Any) -> None:
-    """Call `function` on a thread, since collection must not block. Never in a forked child."""
+    """Call ``function(*args)`` on a worker thread once `owner` has been garbage collected.
+
+    A worker does it because collection must not block. Nothing is called in a forked child, or at
+    exit.
+    """
     process = os.getpid()
     weakref.finalize(
         owner, lambda: os.getpid() == process and spawn(function, *args)
@@ -38,17 +42,26 @@ def _when_collected(owner: object, function: Callable[..., object], *args: Any) 
 
 
 class Allocated(np.ndarray[Any, np.dtype[Any]]):
-    """The base of `SharedArray`. Unlike other ndarray subclasses, it is safe on the fast path."""
+    """A marker base class of `SharedArray`, the array that lives in memory shared with the NPU.
+
+    A call passes arrays of this class to the backend as they are, while it converts other
+    subclasses of ndarray first.
+    """
 
 
 class Memory:
+    """A block of shared memory, which calls `free` when it is garbage collected."""
+
     def __init__(self, block: Block, free: Callable[[], object]) -> None:
         self.block = block
         _when_collected(self, free)
 
 
 class Region:
-    """The memory behind shared arrays, as their `base`. `shared` says if the backend can map it."""
+    """The block of memory that shared arrays are views of, and that is their NumPy `base`.
+
+    `shared` says whether the backend can map it. If not, calls pass it as ordinary memory.
+    """
 
     def __init__(self, engine: Engine, held: Memory, *, shared: bool) -> None:
         self.shared, self._engine, self._memory = shared, engine, held
@@ -67,9 +80,10 @@ class Region:
     def known_handle(
         self, context: NativeContext, address: int, tensor: NativeTensor
     ) -> CData | None:
-        """The handle for a tensor at `address`, or None if it has to go as ordinary memory.
+        """The QnnMem handle that `context` has for `tensor` at `address` in this region.
 
-        Raises `KeyError` if it has yet to be registered, which `handle` does.
+        Returns None if the tensor has to be passed as ordinary memory. Raises `KeyError` if it has
+        yet to be registered, which the method `handle` does.
         """
         if not self.shared or context.driver is not self._engine.driver:
             return None
@@ -78,6 +92,10 @@ class Region:
     async def handle(
         self, context: NativeContext, address: int, tensor: NativeTensor
     ) -> CData | None:
+        """Register `tensor` at `address` with `context` if need be, and return its QnnMem handle.
+
+        Returns None if the tensor has to be passed as ordinary memory.
+        """
         key = self._key(address, tensor)
 
         def register() -> CData | None:
@@ -99,7 +117,7 @@ class Region:
 
 
 def region_of(array: object) -> Region | None:
-    """The region that an array is a view of. A copy has none."""
+    """The region of shared memory that `array` is a view of. Returns None for any other array."""
     while isinstance(array, np.ndarray):
         array = array.base
     return array if isinstance(array, Region) else None
@@ -129,7 +147,10 @@ def _registers(driver: Driver, block: Block) -> bool:
 
 
 def probe(driver: Driver) -> bool:
-    """Whether this backend can use shared memory. Blocks, and runs under `Engine.run`."""
+    """Whether this backend can use shared memory, found by registering one page of it.
+
+    This calls QNN and blocks, so run it through `Engine.run`.
+    """
     if (allocator := memory.fastrpc(driver.library.path)) is None:
         return False
     with suppress(MemoryError, QnnError), ExitStack() as undo:
@@ -140,7 +161,10 @@ def probe(driver: Driver) -> bool:
 
 
 def allocate(engine: Engine, size: int) -> Region | None:
-    """Allocate zeroed FastRPC memory. Returns None if the backend cannot use it. Blocks."""
+    """Allocate `size` zeroed bytes that the NPU can map, through Qualcomm's FastRPC library.
+
+    Returns None if the backend cannot use shared memory. This blocks.
+    """
     allocator = memory.fastrpc(engine.driver.library.path)
     if allocator is None or not engine.driver.shared_memory:
         return None
@@ -151,7 +175,10 @@ def allocate(engine: Engine, size: int) -> Region | None:
 
 
 def adopt(engine: Engine, fd: int, size: int) -> Region:
-    """Map at least the first `size` bytes of a descriptor, which stays the caller's. Blocks."""
+    """Map at least the first `size` bytes of the file descriptor `fd` as a region of shared memory.
+
+    The descriptor is duplicated, so the caller still has to close its own. This blocks.
+    """
     with ExitStack() as undo:
         try:
             undo.callback(os.close, own := os.dup(fd))

@@ -16,7 +16,10 @@ _LEGEND = "# running   + running part of the time   . waiting   ! timed out"
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TimelineCall:
-    """One `execute`. Its times are seconds on the clock of `time.perf_counter`."""
+    """One `execute` in a `Timeline`: its model, priority and outcome, and when it waited and ran.
+
+    Its times are seconds on the clock of `time.perf_counter`.
+    """
 
     model: str
     priority: Priority
@@ -82,7 +85,11 @@ class Timeline(Sequence[TimelineCall]):
         scale = _COLUMNS / max(self._end - self._start, 1e-9)
 
         def columns(start: float, end: float) -> Iterator[tuple[int, float]]:
-            """Each column that a period touches, and the share of it that the period covers."""
+            """Yield each column of the bar that the time from `start` to `end` touches.
+
+            With each column's index comes the share of that column, from 0 to 1, that the time
+            covers.
+            """
             left, right = (start - self._start) * scale, (end - self._start) * scale
             for column in range(min(int(left), _COLUMNS - 1), min(int(right) + 1, _COLUMNS)):
                 yield column, min(right, column + 1) - max(left, column)
@@ -140,7 +147,11 @@ def _calls(count: int) -> str:
 
 
 def timeline_of(logs: Sequence[CallLog], running: Mapping[CallLog, int], now: int) -> Timeline:
-    """Make a `Timeline` of call logs. `running` has the start of each job on the device `now`."""
+    """Make a `Timeline` of the calls in `logs`, as they stand at the time `now`.
+
+    `running` gives the start time of each call that is still on the device. All times are
+    nanoseconds from `perf_counter_ns`.
+    """
     calls = []
     for log in logs:
         started, is_over = log.started or running.get(log), log.outcome and log not in running
