@@ -1,1 +1,3 @@
-"""Composing graphs: recorded and checked in Python, then handed to QNN in one go."""
+"""Graphs that users compose from QNN's ops. They are recorded and checked in Python, and handed to
+QNN only when they are finalized.
+"""

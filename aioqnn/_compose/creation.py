@@ -29,10 +29,12 @@ _SPOILED = "QNN cannot take a graph back, so this context can no longer be saved
 
 
 class GraphCreation:
-    """The steps that create one graph in a context, which can be resumed after a cancellation.
+    """Creates one composed graph in a QNN context and finalizes it. After a cancellation, the work
+    can be resumed.
 
     A graph that is created and then fails leaves its context unable to save, so every node is
-    validated first. Until the graph is created, the work can be withdrawn without a trace.
+    validated first. Until the graph is created, the work can be withdrawn and leaves the context as
+    it was.
     """
 
     def __init__(self, spec: GraphSpec, context: NativeContext) -> None:
@@ -52,13 +54,20 @@ class GraphCreation:
         return self._failure is not None
 
     def withdraw(self) -> bool:
-        """Cancel the creation if it has not touched the context yet, and say whether it was."""
+        """Call off the creation of the graph, if nothing has been added to the QNN context yet.
+
+        Returns True if it was called off, and False if it is too late.
+        """
         with self._lock:
             self._withdrawn = not self._begun
         return self._withdrawn
 
     def run(self, profile: CData | None, signal: CData | None) -> None:
-        """Create and finalize the graph, or resume an earlier run that was cancelled. Blocks."""
+        """Create the graph in QNN and finalize it, or resume an earlier attempt that was cancelled.
+
+        `profile` and `signal` are optional QNN handles, which time the finalize and can abort it.
+        This blocks, so it runs on a worker thread.
+        """
         if self._failure is not None:
             raise GraphError(self._failure)
         if self._handle is None:
@@ -119,8 +128,11 @@ class GraphCreation:
         return kind(f"{error.args[0]}\n{_signature(node)}", code=error.code)
 
     def _suspect(self, log: Sequence[str]) -> str:
-        """Describe the node that the backend's log blames for a failed finalize, if it
-        names one.
+        """After a failed finalize, find the first of the graph's nodes that the backend's `log`
+        names.
+
+        Returns text that describes that node, to add to the error's message, or "" if the log names
+        none.
         """
         if self._handle is None:
             return ""
@@ -161,7 +173,11 @@ def _op_table(made: Sequence[Node]) -> OpTable:
 
 
 def _signature(node: Node) -> str:
-    """List a node's tensors and parameters, since the backend's log refers to them by position."""
+    """Describe a node's inputs, outputs and parameters in three lines of text, for an error
+    message.
+
+    The backend's log refers to them only by position.
+    """
     parts = {
         "inputs": map(_tensor_text, node.inputs),
         "outputs": map(_tensor_text, node.outputs),

@@ -1,4 +1,4 @@
-"""Refuses the nodes that a backend accepts and runs, but computes wrongly."""
+"""Refuses the nodes of a composed graph that a backend would accept, but compute wrongly."""
 
 from .._qnn.nodes import Node
 from .._qnn.packages import BUILT_IN

@@ -1,4 +1,6 @@
-"""One graph while it is being recorded, with the checks that QNN leaves out."""
+"""Records the tensors and nodes of a graph while the user composes it, and makes the checks that
+QNN does not.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -154,12 +156,21 @@ class GraphSpec:
             raise GraphError(f"{node} has no outputs. Give it a tensor to write.")
 
     def used(self) -> list[Operand]:
-        """The graph's own tensors that its nodes touch."""
+        """The tensors to create in QNN for this graph: those that some node reads or writes, tensor
+        parameters, and placeholders for omitted operands.
+
+        Tensors that the context's graphs share are not included.
+        """
         touched = self._read.keys() | self._writers.keys()
         return [one for name, one in self.tensors.items() if name in touched] + self.unnamed
 
     def interface(self) -> tuple[list[Operand], list[Operand]]:
-        """The inputs and outputs, in the order of their declaration."""
+        """The graph's input tensors and its output tensors, as two lists in the order in which they
+        were declared.
+
+        A tensor that the context's graphs share comes after the graph's own. It is an output if
+        this graph writes it, and an input if this graph reads it and it is no constant.
+        """
         inputs, outputs = [], []
         for name, operand in (self.tensors | self.scope.shared).items():
             kind = operand.tensor.type
@@ -170,7 +181,9 @@ class GraphSpec:
         return inputs, outputs
 
     def check_whole(self) -> None:
-        """Check what only the finished graph can show."""
+        """Raise `GraphError` unless the finished graph has inputs and outputs, some node reads each
+        input, and some node writes each output.
+        """
         what = f'graph "{self.name}"'
         for name, operand in self.tensors.items():
             if operand.tensor.type == APP_READ and name not in self._writers:

@@ -1,4 +1,4 @@
-"""Guesses at what a mistaken name was meant to be."""
+"""Suggests the QNN op that the user probably meant by an op type that the backend does not have."""
 
 from collections.abc import Collection
 

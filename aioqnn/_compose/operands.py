@@ -1,4 +1,6 @@
-"""Checks the shapes, data and parameters that a user gives, and puts them in QNN's terms."""
+"""Checks the shapes, data and parameters that a user gives for a composed graph, and converts them
+to QNN's tensors and parameters.
+"""
 
 import math
 from collections.abc import Iterable
@@ -95,7 +97,12 @@ def _quantization(
 def declared(
     name: str, kind: int, shape: object, dtype: DTypeLike, quantization: Quantization | None
 ) -> Operand:
-    """A tensor without data, of one of QNN's tensor types."""
+    """Check a user's declaration of a tensor that has no data, such as an input, and return its
+    description for QNN.
+
+    `kind` is one of QNN's tensor types, such as ``APP_WRITE`` for an input. Raises `GraphError` for
+    a name, shape, dtype or quantization that QNN cannot take.
+    """
     what = f'tensor "{check_name("a tensor", name)}"'
     sizes = _shape(what, shape)
     storage, data_type = _data_type(what, dtype, quantized=quantization is not None)
@@ -107,7 +114,12 @@ def declared(
 
 
 def _array(what: str, value: object, integers: type[np.integer[Any]]) -> np.ndarray[Any, Any]:
-    """Make an array of a value. Python's numbers and float64 get a 32-bit type."""
+    """Convert a constant's or a parameter's `value` to an array, of a type that QNN takes.
+
+    Python's floats and float64 become float32. Python's integers become the type `integers`, or
+    int32 if any is negative. `what` names the value in the `GraphError` that is raised if it does
+    not fit.
+    """
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -131,7 +143,11 @@ def fits(array: np.ndarray[Any, Any], dtype: type[np.integer[Any]]) -> bool:
 
 
 def constant(name: str, value: ArrayLike, quantization: Quantization | None = None) -> Operand:
-    """A static tensor. Its shape is its data's, so QNN cannot read past the end."""
+    """Make a static QNN tensor called `name`, which holds a copy of `value`.
+
+    With `quantization`, the values are the quantized integer codes. The tensor takes its shape from
+    the data, so QNN cannot read past the data's end.
+    """
     array = _array(f'constant "{name}"', value, np.int32)
     operand = declared(name, STATIC, array.shape, array.dtype, quantization)
     # A copy, since the caller may reuse the array before the graph is finalized.
@@ -145,7 +161,12 @@ def absent(name: str) -> Operand:
 
 
 def _as_qnn_means_it(node: Node, name: str, value: object) -> object:
-    """Adapt a parameter to QNN's own ops, which take neither int64 nor a negative axis."""
+    """Adapt `value`, the parameter `name` of `node`, to QNN's built-in ops, which take neither
+    int64 nor a negative axis.
+
+    In the value that is returned, int64 has become Python's integers, and a negative axis counts
+    from the front.
+    """
     is_axis = name in ("axis", "axes")
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "i":
         value = value.tolist() if is_axis or value.dtype == np.int64 else value

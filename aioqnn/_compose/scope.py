@@ -1,4 +1,6 @@
-"""What the graphs of one context have in common: names, context tensors and known ops."""
+"""What the composed graphs of one context have in common: the names in use, the tensors that they
+share, and the ops that the backend has.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -26,7 +28,11 @@ class ContextScope:
     """
 
     def __init__(self, library: Library, backend: CData) -> None:
-        """Ask the backend which ops it has. Blocks, and runs under `Engine.run`."""
+        """Start with no graphs, and ask the QNN backend, whose handle is `backend`, which ops it
+        has.
+
+        This blocks and calls QNN, so it must run on a worker thread through `Engine.run`.
+        """
         try:
             operations = packages.list_operations(library, backend)
         except UnsupportedError:
@@ -125,7 +131,11 @@ class ContextScope:
             (self._ports.add if _is_port(operand) else self._ports.discard)(name)
 
     def release(self, graph: str, tensors: Mapping[str, Operand]) -> None:
-        """Give back the names of a graph that was never created in the context."""
+        """Free the name `graph` and the names of that graph's `tensors`, so that other graphs of
+        the context may use them.
+
+        It is for a graph whose finalize ended before the graph was created in QNN.
+        """
         self._graphs.remove(graph)
         for name in tensors:
             self._owners[name].remove(f'graph "{graph}"')

@@ -25,12 +25,16 @@ _Sorted = TypeVar("_Sorted", Run, PartRuns)
 
 
 def identity(**labels: str | float | None) -> Attributes:
-    """Turn labels into ``qnn.*`` span attributes, leaving out those that are None."""
+    """Turn labels that say what ran, such as ``model="resnet"``, into span attributes, such as
+    ``qnn.model``. Labels that are None are left out.
+    """
     return {f"qnn.{name}": value for name, value in labels.items() if value is not None}
 
 
 class CallRows(NamedTuple):
-    """One call's events, as a file or the record of a load gives them."""
+    """What a `Profile` of one call is made from: the call's profiling events, labels such as the
+    model's name, the names of its ops, and the elapsed time if aioqnn measured it.
+    """
 
     rows: list[RawEvent]
     labels: Mapping[str, str | float | None]  # attributes of ProfileData
@@ -39,7 +43,10 @@ class CallRows(NamedTuple):
 
 
 class ProfileData:
-    """The events of one call, or of many: `Profile` without its reports."""
+    """The profiling events of one call, or of many, and the figures that are computed from them.
+
+    It is the base class of `Profile`, which adds the reports.
+    """
 
     model: str | None = None
     graph: str | None = None
@@ -64,7 +71,8 @@ class ProfileData:
 
     @classmethod
     def aggregate(cls, profiles: Iterable[Self | None]) -> Self:
-        """Many runs of one graph as one profile, whose figures are medians.
+        """Combine the `profiles` of many runs of one graph into one profile, whose figures are
+        medians.
 
         Profiles of loads may be among them, and are kept in `setup`. ``None``, which is what an
         unsampled call has for a profile, is skipped.
@@ -99,12 +107,18 @@ class ProfileData:
 
     @property
     def runs(self) -> tuple[Self, ...]:
-        """The profile of each execute call that this one holds."""
+        """The profile of each execute call that this profile holds.
+
+        An aggregate may hold many, the profile of one execute call holds only itself, and that of a
+        load holds none.
+        """
         return tuple(call for call in self._calls if call.operation == "execute")
 
     @property
     def setup(self) -> tuple[Self, ...]:
-        """The profiles that it holds of other work: loading, finalizing, freeing."""
+        """The profiles that this profile holds of work other than execute calls: loading,
+        finalizing and freeing.
+        """
         return tuple(call for call in self._calls if call.operation != "execute")
 
     @cached_property
@@ -115,19 +129,28 @@ class ProfileData:
         return Run(self._names, self.backend).add(self._rows)
 
     def _part_runs(self) -> PartRuns:
-        """The events of each part, sorted into ops. Empty unless the model runs as
-        several parts.
+        """This call's events, split by the part of the model that they came from and sorted into
+        ops.
+
+        The result is empty unless the model runs as several parts.
         """
         return PartRuns(self._names, self.backend).add(self._rows if has_parts(self._rows) else ())
 
     @cached_property
     def events(self) -> tuple[Event, ...]:
-        """Everything that the backend reported, as a tree; for an aggregate, call after call."""
+        """Every profiling event that the backend reported, as top-level events with their children.
+
+        For an aggregate of several calls, the events of each call follow those of the one before.
+        """
         return tuple(event for call in self._calls for event in events.tree(call._rows))
 
     @cached_property
     def ops(self) -> tuple[Op, ...]:
-        """Every op, in the backend's order. Empty unless the level was ``"detailed"``."""
+        """Every op that ran, with its cost, in the order in which the backend lists them.
+
+        For an aggregate, the costs are medians. It is empty unless the profile level was
+        ``"detailed"``.
+        """
         if self._members:
             return statistics.median_ops(self._ops_by_run())
         runs = [run for _, run in self._part_runs()] or [self._as_run()]
@@ -135,7 +158,11 @@ class ProfileData:
 
     @property
     def duration(self) -> float | None:
-        """Seconds that the call took, by the backend's account; for a load, by aioqnn's."""
+        """The seconds that the call took, or None if no time was reported.
+
+        The backend times an execute call, and aioqnn times a load. For an aggregate, it is the
+        median.
+        """
         if self._members:
             return statistics.percentile((run.duration for run in self.runs or self.setup), 0.5)
         if self._elapsed is not None:
@@ -148,7 +175,9 @@ class ProfileData:
 
     @property
     def cycles(self) -> int | None:
-        """The accelerator's own total of cycles, where it gives one."""
+        """The total of cycles that the accelerator reported for the call, or None if it reported
+        none. For an aggregate, it is the median.
+        """
         if self._members:
             return statistics.whole(statistics.percentile((run.cycles for run in self.runs), 0.5))
         totals = [events.amount(r.value) for r in self._rows if r.type == events.ACCELERATOR_CYCLES]
@@ -165,29 +194,47 @@ class ProfileData:
         return self._fused_by_run if fused else self._ops_by_run()
 
     def by_op(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
-        """Median and p95 of each op, heaviest first. Ops of one name and type are added up.
+        """A row for each op, with its median and p95 cost over the runs, costliest first. Ops of
+        one name and type are added up.
 
-        Ops that ran as one are one row, such as ``Conv2d+Relu``. With ``fused=False`` each has its
-        own row, and the last of them has the cycles of all, as the backend reports them.
+        Ops that the backend fused are one row, such as ``Conv2d+Relu``. With ``fused=False`` each
+        has its own row, and the last of them has the cycles of all, as the backend reports them.
         """
         runs, unfused = self._by_run(fused), self._ops_by_run()
         return statistics.group(runs, lambda op: (op.name, shown_type(op)), unfused=unfused)
 
     def by_type(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
-        """Median and p95 of each op type. Ops of unknown type are under ``"(unknown)"``."""
+        """A row for each op type, with the median and p95 of its ops' total cost, costliest first.
+        Ops of unknown type are under ``"(unknown)"``.
+
+        Ops that the backend fused count under one type, such as ``Conv2d+Relu``. With
+        ``fused=False`` each counts under its own.
+        """
         return statistics.group(
             self._by_run(fused), lambda op: (shown_type(op) or "(unknown)", shown_type(op))
         )
 
     def by_prefix(self, depth: int = 1, *, fused: bool = True) -> tuple[OpStatistics, ...]:
-        """Median and p95 by the first `depth` parts of names like ``/encoder/layer.0/MatMul``."""
+        """A row for each prefix of the ops' names, with the median and p95 of those ops' total
+        cost, costliest first.
+
+        A prefix has `depth` components: with 2, ``/encoder/layer.0/MatMul`` counts under
+        ``/encoder/layer.0``. Ops that the backend fused all count under the name of their main op,
+        unless ``fused=False``.
+        """
         _check_depth(depth)
         return statistics.group(
             self._by_run(fused), lambda op: (statistics.prefix(op.name, depth), None)
         )
 
     def by_module(self, depth: int | None = None) -> tuple[OpStatistics, ...]:
-        """Median and p95 by `Op.module`, or its first `depth` parts. The rest is ``"(none)"``."""
+        """A row for each PyTorch module, with the median and p95 of its ops' total cost, costliest
+        first.
+
+        With `depth`, only that many components of a module's dotted name count: with 1,
+        ``encoder.layer.0`` counts under ``encoder``. Ops whose module is unknown are under
+        ``"(none)"``.
+        """
         _check_depth(depth)
         return statistics.group(
             self._fused_by_run,

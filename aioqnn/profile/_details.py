@@ -1,6 +1,8 @@
-"""What the compiler knows of each op beside its name and type.
+"""What the compiler knows about each op beside its name and type, such as its shapes and its
+PyTorch module.
 
-It is kept as text until a profile is read, so that a load pays next to nothing for it.
+These details are kept as JSON text until a profile is read, so that a load pays next to nothing for
+them.
 """
 
 import json
@@ -26,7 +28,10 @@ NO_DETAIL = Detail()
 
 
 class Details:
-    """The `Detail` of each QNN node, parsed from text on demand. Damaged lines are skipped."""
+    """A lookup from a QNN node's name to that op's shapes, dtype, PyTorch module and readers.
+
+    It is kept as lines of JSON, which are parsed on first use. Damaged lines are skipped.
+    """
 
     def __init__(self, text: str = "") -> None:
         self.text = text
@@ -43,7 +48,9 @@ class Details:
         return cls("\n".join(json.dumps(line, separators=(",", ":")) for line in lines))
 
     def reading(self) -> Iterator[None]:
-        """Parse the rest of the text, yielding after each line so that the caller can pause."""
+        """Parse the lines of JSON about ops that have not been parsed yet, yielding after each so
+        that the event loop can run.
+        """
         while (start := self._at) < len(self.text):
             end = self.text.find("\n", start) + 1 or len(self.text)
             self._read.update(_read_line(self.text[start:end]))
@@ -58,9 +65,11 @@ class Details:
 
 
 class OpTable(dict[str, tuple[str, str | None]]):
-    """Maps a QNN node's name to the model's own name for it and its op type, with `details`.
+    """A dict from a QNN node's name to a pair: the model's own name for that node, and its op type,
+    or None if that is unknown.
 
-    Two parts of a model may each have a node of one name, so `parts` has a table for each.
+    Its `details` attribute has each op's shapes, dtype and module. Two parts of a model may each
+    have a node of one name, so its `parts` attribute has a separate table for each part.
     """
 
     def __init__(
@@ -78,7 +87,11 @@ def table_of(names: Mapping[str, tuple[str, str | None]]) -> OpTable:
 
 
 def table_of_parts(parts: Mapping[str, Mapping[str, tuple[str, str | None]]]) -> OpTable:
-    """Merge the op tables of a model's parts. `parts` is keyed by the name of each part's event."""
+    """Merge the op tables of a model's parts into one table, which also keeps each part's own.
+
+    An op table maps a QNN node's name to the model's own name for it and its op type. `parts` is
+    keyed by the name that each part has in a profile's events.
+    """
     every = {node: known for names in parts.values() for node, known in names.items()}
     return OpTable(every, parts={part: table_of(names) for part, names in parts.items()})
 

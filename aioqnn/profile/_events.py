@@ -35,12 +35,13 @@ UNIT_NAMES = {
 
 
 class Event(NamedTuple):
-    """One event, as the backend reported it.
+    """One profiling event, as the backend reported it: a named measurement, with the events nested
+    in it as ``children``.
 
-    ``type`` is QNN's number for it, or 0. ``unit`` is ``"us"``, ``"bytes"``, ``"cycles"``,
-    ``"count"``, ``"object"``, ``"none"``, or the number of a unit that only the backend knows.
-    ``timestamp`` is in microseconds on the backend's clock. An opaque object, such as an optrace,
-    has ``data`` and perhaps a ``file_name``.
+    ``type`` is QNN's number for the kind of event, or 0. ``unit`` is ``"us"``, ``"bytes"``,
+    ``"cycles"``, ``"count"``, ``"object"``, ``"none"``, or the number of a unit that only the
+    backend knows. ``timestamp`` is in microseconds on the backend's clock. An opaque object, such
+    as an optrace, has ``data`` and perhaps a ``file_name``.
     """
 
     name: str
@@ -59,7 +60,11 @@ def amount(value: float) -> int:
 
 
 def tree(rows: Sequence[RawEvent]) -> tuple[Event, ...]:
-    """Nest rows that are in pre-order. Works backwards, so depth needs no recursion."""
+    """Build trees from a flat list of profiling events, and return the top-level events.
+
+    In `rows`, each event has a depth and is followed by its children. The list is read backwards,
+    so deep nesting needs no recursion.
+    """
     waiting: list[tuple[int, Event]] = []
     for row in reversed(rows):
         children = []

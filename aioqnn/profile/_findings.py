@@ -1,4 +1,6 @@
-"""Advice on what to change in a model. Each finding rests on a figure in its profile."""
+"""Advice on how to make a model faster. Each piece of advice, a finding, rests on a figure in the
+model's profile.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,7 +24,11 @@ _PIECES_OF_A_NORM = _MEANS | fused.HELPERS
 
 
 class Finding(NamedTuple):
-    """One piece of advice: a ``cause``, its ``share`` of the time from 0 to 1, and a ``remedy``."""
+    """One piece of advice from a profile: a ``cause`` of slowness, its ``share`` of the time from 0
+    to 1, and a ``remedy``.
+
+    ``kind`` is a short name for the cause, such as ``"padding"``.
+    """
 
     kind: str
     share: float
@@ -88,7 +94,9 @@ def _in_ops(ops: Sequence[Op]) -> Iterator[Finding]:
 
 
 def _norms(ops: Sequence[Op]) -> set[int]:
-    """The indexes of the ops that compute a LayerNorm or RMSNorm in separate steps."""
+    """Find the LayerNorms and RMSNorms that are computed by several small ops, such as a mean, a
+    square root and a division. Returns the indexes in `ops` of all those small ops.
+    """
     readers = fused.readers_of(ops)
     sources: list[list[int]] = [[] for _ in ops]
     for at, its in enumerate(readers):

@@ -1,9 +1,9 @@
-"""Finds the ops that ran as one.
+"""Finds the ops in a profile that the backend fused, and so ran as one.
 
-HTP counts a fused group's cycles on its last op, so a Conv shows none and its Relu all of them.
-It does not say what it fused, and so only two signs count. An op that multiplies matrices has
-next to no cycles, and a light op that reads it has them. Or an op has none, and the activation
-that reads it has some.
+HTP counts a fused group's cycles on its last op, so a Conv shows none and its Relu all of them. It
+does not say what it fused, so that is inferred from either of two signs. An op that multiplies
+matrices has next to no cycles, and a light op that reads its output has them. Or an op has none,
+and the activation that reads its output has some.
 """
 
 from collections.abc import Sequence
@@ -31,7 +31,10 @@ Groups = list[list[int]]
 
 
 def readers_of(ops: Sequence[Op]) -> list[list[int]]:
-    """For each op, the indexes of the later ops that read it, or of the next op if unknown."""
+    """For each of `ops`, the indexes of the later ops that read its outputs.
+
+    Where an op's readers are not known, the op that follows it is taken to be the only one.
+    """
     readers: list[list[int]] = []
     places: dict[str, int] = {}  # the nearest, as two parts may each have a node of one name
     for at in reversed(range(len(ops))):
@@ -44,7 +47,11 @@ def readers_of(ops: Sequence[Op]) -> list[list[int]]:
 
 
 def groups_in(ops: Sequence[Op]) -> Groups:
-    """The indexes of the ops in each fused group, in order. A group's cycles are on its last op."""
+    """Find the groups of `ops` that the backend fused, judging by their cycles.
+
+    Each group is a sorted list of indexes into `ops`. The backend counts all of a group's cycles on
+    its last op.
+    """
     readers = readers_of(ops)
     groups: dict[int, set[int]] = {}
     for at, op in enumerate(ops):
@@ -65,11 +72,19 @@ def groups_in(ops: Sequence[Op]) -> Groups:
 
 
 def main_op(ops: Sequence[Op]) -> Op:
-    """The op that a fused group is named after: a convolution or MatMul, if it has one."""
+    """Of `ops`, which the backend fused into one, choose the op whose name stands for them all.
+
+    It is a convolution or a matrix product if there is one, and otherwise the first op that does
+    more than reshape or cast.
+    """
     return min(ops, key=lambda op: (op.type not in _HEAVY, op.type in HELPERS))
 
 
 def type_of(ops: Sequence[Op]) -> str | None:
-    """A fused group's type, such as ``Conv2d+Relu``. Reshapes and casts are named only if alone."""
+    """The type to show for `ops` that the backend fused into one, such as ``Conv2d+Relu``, or None
+    if no op's type is known.
+
+    Reshapes and casts are left out, unless there is nothing else.
+    """
     working = [op for op in ops if op.type not in HELPERS] or ops
     return "+".join(dict.fromkeys(filter(None, map(shown_type, working)))) or None

@@ -1,4 +1,6 @@
-"""A run's ops nested by module or name prefix, as in a flame graph, and which of them get spans."""
+"""Nests a call's ops in groups by their module or the prefix of their names, as in a flame graph,
+and chooses which ops and groups get spans.
+"""
 
 import functools
 import weakref
@@ -32,9 +34,11 @@ class Nesting(NamedTuple):
     weights: NDArray[np.float64]
 
     def heaviest(self, most: int) -> tuple[list[int], list[int]]:
-        """The indices of the groups and of the ops that get spans, at most `most` in all.
+        """Choose the costliest ops and groups of ops, up to `most` in all, which are those that get
+        spans.
 
-        A group outweighs its members, so whatever is chosen has its groups chosen too.
+        Returns the indexes of the chosen groups, and those of the chosen ops. A group costs at
+        least as much as any of its members, so the groups around a chosen op are always chosen too.
         """
         chosen = np.sort(np.argsort(-self.weights, kind="stable")[:most]).tolist()
         count = len(self.groups)
@@ -51,7 +55,11 @@ def nesting_of(run: Run) -> Nesting:
 
 
 def nesting_in_steps(run: Run) -> Iterator[None]:
-    """Compute `nesting_of(run)` in advance, yielding often, for a caller on the event loop."""
+    """Nest the ops of one call, `run`, in groups by their module or the prefix of their names.
+
+    The result is cached for `nesting_of` to return. This generator yields often, so that the event
+    loop can run meanwhile.
+    """
     if run in _nestings:
         return
     yield from run.reading_details()
@@ -86,9 +94,11 @@ def _prefixes(op: Op) -> list[Path]:
 
 @functools.lru_cache(maxsize=4096)
 def _module_prefixes(module: str) -> list[Path]:
-    """The groups that hold a module's ops, outermost first.
+    """Split a PyTorch module's dotted name into levels, and return each prefix of those levels as a
+    tuple, shortest first.
 
-    ``encoder.layer.0.attention`` has the levels ``encoder``, ``layer.0`` and ``attention``.
+    A number stays with the word before it. So ``encoder.layer.0`` gives ``("encoder",)`` and
+    ``("encoder", "layer.0")``.
     """
     levels: list[str] = []
     for word in module.split("."):

@@ -6,11 +6,12 @@ from ._details import Shapes
 
 
 class Op(NamedTuple):
-    """One op of a run.
+    """One op in a profiled call, with what it cost.
 
-    ``name`` and ``type`` are the model's own where aioqnn compiled or composed it; otherwise
+    ``name`` and ``type`` are the model's own where aioqnn compiled or composed it. Otherwise
     ``name`` is ``node``, QNN's name for the op, and ``type`` is ``None``. ``duration`` is in
-    seconds. It is ``estimated`` when it is the op's share, by cycles, of the accelerator's time.
+    seconds. ``estimated`` is true if the duration was not measured, but is the op's share, by
+    cycles, of the accelerator's time.
     """
 
     name: str
@@ -35,11 +36,11 @@ class Op(NamedTuple):
 
 
 class OpStatistics(NamedTuple):
-    """What an op, or a group of ``op_count`` ops, costs in one run.
+    """A row of a profile's summary: what one op, or a group of ``op_count`` ops, costs in a call.
 
-    ``cycles`` and ``duration`` (seconds) are medians over the runs, and ``share`` is the part of
-    all the medians that falls here, from 0 to 1. The fields from ``module`` on are as in `Op`, and
-    only the rows of ``by_op()`` have them filled in.
+    ``cycles`` and ``duration`` (seconds) are medians over the profiled calls. ``share`` is this
+    row's fraction of the cost of all rows, from 0 to 1. ``module``, the shapes, ``dtype`` and
+    ``fused`` describe a single op, so only the rows of ``by_op()`` have them filled in.
     """
 
     name: str
@@ -64,25 +65,35 @@ FIGURES = OpStatistics._fields[: OpStatistics._fields.index("module")]
 
 
 def description_of(op: Op) -> dict[str, Any]:
-    """The fields that `Op` and `OpStatistics` share to describe an op, by name."""
+    """An op's module, input shapes, output shapes and dtype, as a dict keyed by the names that
+    those fields have in both `Op` and `OpStatistics`.
+    """
     return {
         name: getattr(op, name) for name in ("module", "input_shapes", "output_shapes", "dtype")
     }
 
 
 def shown_type(op: Op) -> str | None:
-    """An op's type as reports show it, marked if the op ran on the host."""
+    """An op's type as reports show it, with " (host)" added if the op ran on the host.
+
+    It is None for an op on the backend whose type is unknown.
+    """
     return f"{op.type or '(unknown)'} (host)" if op.host else op.type
 
 
 def shown_shapes(row: Op | OpStatistics) -> str | None:
-    """An op's input and output shapes as text, such as ``1x8, 8x4 -> 1x4``."""
+    """An op's input and output shapes as text, such as ``1x8, 8x4 -> 1x4``, or None if they are
+    unknown.
+    """
     if row.input_shapes is None or row.output_shapes is None:
         return None
     return f"{shapes_text(row.input_shapes)} -> {shapes_text(row.output_shapes)}"
 
 
 def shapes_text(shapes: Shapes) -> str:
-    """Shapes as text. A size that depends on the data, which is kept as -1, shows as ``?``."""
+    """Format tensor shapes as text, such as ``1x8, 8x4``.
+
+    A dimension that depends on the data, which is stored as -1, shows as ``?``.
+    """
     texts = ("x".join("?" if size < 0 else str(size) for size in shape) for shape in shapes)
     return ", ".join(text or "scalar" for text in texts)

@@ -1,4 +1,4 @@
-"""The ops among one call's events, and what each of them cost."""
+"""Picks out the ops from one call's profiling events, and works out what each of them cost."""
 
 import math
 import re
@@ -26,10 +26,12 @@ _LOOK_BACK = 4  # how many earlier ops are searched for a fused group
 
 
 class Run:
-    """One call's events, sorted into ops and the rest.
+    """The profiling events of one call, sorted into those of ops and the others, with each op's
+    cycles and time.
 
-    Spans are built from it on the event loop, for graphs of any size. So it takes its events in
-    batches, weighs the ops with NumPy, and names only those that are asked for.
+    Spans are built from it on the event loop, for graphs of any size. To keep each step short, it
+    takes its events in batches, computes the ops' costs with NumPy, and builds an `Op` only when
+    one is asked for.
     """
 
     def __init__(self, names: Names, backend: str | None, *, host: bool = False) -> None:
@@ -79,7 +81,11 @@ class Run:
         return index
 
     def _total(self, *kinds: int, unit: int = events.MICROSECONDS) -> int | None:
-        """The first non-zero value that the call has for one of these event types."""
+        """Look up a figure for the whole call, such as its time on the accelerator.
+
+        `kinds` are QNN event types, in order of preference. The result is the value of the first of
+        them that the call has in `unit` and that is not zero, or None if there is none.
+        """
         found = {row.type: events.amount(row.value) for row in self.others if row.unit == unit}
         return next(filter(None, map(found.get, kinds)), None)
 
@@ -98,7 +104,11 @@ class Run:
 
     @cached_property
     def weights(self) -> NDArray[np.float64]:
-        """Each op's microseconds, or its share of the cycles where no time is known."""
+        """The cost of each op in microseconds: as measured, or else estimated as its share, by
+        cycles, of the accelerator's time.
+
+        If the call has no times at all, the cost is that share itself, from 0 to 1.
+        """
         # Cycles add up over units that work in parallel, so no clock rate turns them into time.
         total = max(self.cycles, self._total(events.ACCELERATOR_CYCLES, unit=events.CYCLES) or 1)
         estimates = np.array(self._cycles) * ((self.busy_time or 1) / total)
@@ -106,7 +116,7 @@ class Run:
         return np.where(np.isnan(measured), estimates, measured)
 
     def cycles_of(self, indices: NDArray[np.intp]) -> int:
-        """The cycles of these ops, added up."""
+        """The sum of the cycles of the ops at these `indices` in the call's list of ops."""
         return int(np.nansum(np.frombuffer(self._cycles)[indices]))
 
     def op(self, index: int) -> Op:
@@ -133,14 +143,18 @@ class Run:
         return op if detail is NO_DETAIL else op._replace(**detail._asdict())
 
     def reading_details(self) -> Iterable[None]:
-        """Parse the ops' details in steps. Otherwise the first `op` call parses them all
-        at once.
+        """Return an iterable that parses the ops' shapes, dtypes and modules a little at each step,
+        so that the event loop can run in between.
+
+        If it is not used, the first call of `op` parses them all at once.
         """
         return self._details.reading() if self._details else ()
 
     def fused_with(self, index: int) -> list[Op]:
-        """The fused group that ends at this op, judged by the few ops before it. It may
-        be empty.
+        """If the op at `index` is the last of several that the backend fused, return all of those
+        ops, itself included. Otherwise return an empty list.
+
+        Only the few ops just before it are examined.
         """
         if not (index and self._cycles[index - 1] < self._cycles[index] * fused.NEXT_TO_NONE):
             return []

@@ -1,6 +1,8 @@
-"""The parts of a call, as events and as intervals.
+"""Profiles of models that run in several parts: the events for each part, and its place on a
+timeline.
 
-Each part is an event of ours, and under it is what the backend or the host has for that part.
+aioqnn adds a top-level event for each part. The backend's events for that part, or the host's
+nodes, are nested under it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +25,11 @@ def backend_part(name: str, microseconds: int, rows: Iterable[RawEvent]) -> Iter
 
 
 def host_part(name: str, microseconds: int, nodes: Sequence[str]) -> Iterator[RawEvent]:
-    """The events of a host part. ONNX Runtime cannot time its nodes, so they get equal shares."""
+    """Yield profiling events for a part that ran on the host: one for the part, called `name`,
+    which took `microseconds`, and one under it for each of the named `nodes`.
+
+    ONNX Runtime cannot time the nodes, so each gets an equal share of the time.
+    """
     yield RawEvent(0, events.HOST_PART, events.MICROSECONDS, microseconds, 0, name)
     for node in nodes:
         yield RawEvent(1, events.NODE, events.MICROSECONDS, microseconds / len(nodes), 0, node)
@@ -38,7 +44,11 @@ def _is_part(row: RawEvent) -> bool:
 
 
 class PartRuns(list[tuple[RawEvent, Run]]):
-    """The event and the `Run` of each part of a call. Cycles are turned into time part by part."""
+    """The profile of a call that ran in parts, as a list with a pair for each part: the event that
+    gives the part's name and time, and a `Run`, which holds the part's ops.
+
+    The parts are kept apart because each has its own ratio of cycles to time.
+    """
 
     def __init__(self, names: Names, backend: str | None) -> None:
         self._names, self._backend = names, backend
@@ -55,8 +65,10 @@ class PartRuns(list[tuple[RawEvent, Run]]):
         return self
 
     def end_to_end(self, window: Window, max_ops: int) -> list[Interval]:
-        """Lay the parts out one after another in `window`, since a saved profile has no start
-        times.
+        """Lay a call's parts one after another on a timeline, and return an interval for each.
+
+        This is for saved profiles, which have no start times. `window` is the call's start and end
+        in microseconds. The costliest ops get intervals inside their parts, about `max_ops` in all.
         """
         places = timeline.end_to_end([events.amount(row.value) for row, _ in self], window)
         runs = [run for _, run in self]
@@ -68,9 +80,12 @@ class PartRuns(list[tuple[RawEvent, Run]]):
 
 
 def share_out(runs: Sequence[Run], spans: int) -> list[int]:
-    """Divide a number of spans among runs, so that the heaviest ops and groups of all get them.
+    """Divide `spans` spans among a call's parts, so that the costliest ops and groups of ops get
+    them, whichever part they are in.
 
-    Each run may need one more for the rest of its ops, and in all there are at most `spans` + 1.
+    `runs` has the ops of each part, and the result has the number of spans for each part. Room is
+    left for each part to add one span that stands for its other ops, so that there are at most
+    `spans` + 1 in all.
     """
     each = [nesting_of(run).weights for run in runs]
     counts = [len(weights) for weights in each]

@@ -1,4 +1,6 @@
-"""`Profile`: the events of one call, or of many, with their reports."""
+"""`Profile`, the public class that holds the profiling events of one call or of many, and makes
+reports of them.
+"""
 
 import os
 from collections.abc import Callable, Iterable
@@ -15,32 +17,44 @@ if TYPE_CHECKING:
 
 
 class Profile(ProfileData):
-    """Where the time of a call went.
+    """Shows where the time of a call went, op by op.
 
         outputs = await graph.execute(inputs, profile="detailed")
         print(outputs.profile)
         slowest = max(outputs.profile.ops, key=lambda op: op.duration)
 
-    Profiles come from `Outputs.profile`, `Context.profile`, `Profile.aggregate` and
-    `Profile.load`. A label that a file does not give, ``emulated`` included, is ``None``.
+    Profiles come from `Outputs.profile`, `Context.profile`, `Profile.aggregate` and `Profile.load`.
+    In a profile from a file, attributes such as ``soc`` and ``emulated`` are ``None`` if the file
+    does not give them.
     """
 
     # Reports import their modules when used: most programs never print a profile.
 
     def findings(self) -> "tuple[Finding, ...]":
-        """What is worth changing, largest first: ``kind``, ``share``, ``cause`` and ``remedy``."""
+        """Advice on how to make the model faster, with the largest cost first.
+
+        Each finding has a ``cause`` of slowness, a short name for it (``kind``), its ``share`` of
+        the time from 0 to 1, and a ``remedy``.
+        """
         from ._findings import findings
 
         return findings(self)
 
     def table(self, limit: int | None = 20) -> str:
-        """The `limit` heaviest ops as text, which is also what ``print`` shows."""
+        """A text report with a table of the `limit` costliest ops, or of all if `limit` is None.
+
+        This is also what ``print(profile)`` shows.
+        """
         from ._reports.text import report
 
         return report(self, limit)
 
     def waterfall(self, limit: int | None = 20, *, width: int = 100) -> str:
-        """The `limit` heaviest ops in the order that they ran, as bars for a terminal."""
+        """A text chart with a bar for each of the `limit` costliest ops, in the order in which they
+        ran.
+
+        With a `limit` of None, every op is shown. `width` is the chart's width in characters.
+        """
         from ._reports.text import waterfall
 
         return waterfall(self, limit, width)
@@ -51,13 +65,15 @@ class Profile(ProfileData):
         return fragment(self)
 
     def to_html(self) -> str:
-        """One self-contained page, with a flame graph and tables that sort."""
+        """The profile as one self-contained HTML page, with a flame graph and sortable tables."""
         from ._reports.html import page
 
         return page(self)
 
     def to_csv(self) -> str:
-        """The rows of `by_op`, for a spreadsheet."""
+        """The profile as CSV text for a spreadsheet, with a row for each op and its median and p95
+        cost.
+        """
         from ._reports.exports import ops_csv
 
         return ops_csv(self)
@@ -69,28 +85,35 @@ class Profile(ProfileData):
         return chrome_trace(self)
 
     def emit_spans(self, tracing: Tracing | None = None) -> None:
-        """Make spans of a profile from a file: a trace for each call, the last ending now.
+        """Send the profile to OpenTelemetry as spans, with a trace for each call. It is meant for a
+        profile that was loaded from a file.
 
-        This waits for the exporter, so that no span is dropped.
+        The calls are laid one after another, and the last ends now. `tracing` gives the tracer
+        provider, which defaults to the global one, and the limit on op spans for each call. This
+        waits for the exporter, so that no span is dropped.
         """
         from ._reports.exports import emit_spans
 
         emit_spans(self, tracing or Tracing())
 
     def to_json(self) -> str:
-        """Everything in the profile, in the versioned form that `load` reads."""
+        """The whole profile as JSON text, in the versioned format that `Profile.load` reads."""
         from ._reports.saved import dumps
 
         return dumps(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_json` to a file, atomically."""
+        """Write the profile to `path` as JSON that `Profile.load` can read. The file is replaced
+        atomically.
+        """
         from ._reports.files import write
 
         write(Path(path), self.to_json())
 
     def save_objects(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write each opaque object, such as an optrace, to a new file, and give their paths."""
+        """Write each binary object that the backend attached to the profile, such as a QNN optrace,
+        to a new file in `folder`. Returns the paths of those files.
+        """
         from ._reports.files import save_objects
 
         return save_objects(self, Path(folder))
@@ -124,10 +147,13 @@ def profile_of_call(
     emulated: bool,
     ops: Names | None = None,
 ) -> Profile:
-    """Make the `Profile` of a call, without reading its events yet.
+    """Make the `Profile` of one call, without reading its events yet.
 
-    Every profiled call comes here, so `read` runs only when the events are wanted. ``read(True)``
-    may leave out all ops but the first.
+    `read` is a function that returns the call's events. Most profiles are never looked at, so it is
+    called only when they are needed. ``read(True)`` may leave out all ops but the first.
+
+    `ops` maps each QNN node's name to the model's own name for it and its op type. The other
+    arguments say what ran and where, and become the profile's attributes.
     """
     profile = Profile()
     profile._read = read

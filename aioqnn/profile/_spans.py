@@ -1,4 +1,8 @@
-"""Turns intervals into spans, a little at a time."""
+"""Writes intervals, which are named periods of time with attributes and children, as OpenTelemetry
+spans.
+
+It yields after each span, so that the event loop can run in between.
+"""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,6 @@
-"""Medians and 95th percentiles of ops, and of groups of ops, over many runs."""
+"""Computes the median and the 95th percentile of the cost of ops, and of groups of ops, over many
+profiled calls.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +12,11 @@ Runs = Sequence[Sequence[Op]]
 
 
 def percentile(values: Iterable[float | None], fraction: float) -> float | None:
-    """A percentile, interpolated as NumPy does it, but far quicker on a handful of values."""
+    """The percentile of `values` at `fraction`, where 0.5 gives the median.
+
+    Values that are None are skipped, and the result is None if none is left. It interpolates as
+    NumPy does, but is far quicker on a handful of values.
+    """
     known = sorted(value for value in values if value is not None)
     if not known:
         return None
@@ -24,7 +30,10 @@ def whole(value: float | None) -> int | None:
 
 
 def median_ops(runs: Runs) -> tuple[Op, ...]:
-    """Each op in the order of execution, with its median cost."""
+    """Combine `runs`, which has a list of ops for each profiled call, into one list of ops.
+
+    Each op has its median cycles and duration, and they stay in the order in which they ran.
+    """
     samples: dict[tuple[str, int], list[Op]] = {}
     for ops in runs:
         for key, op in _keyed(ops):
@@ -40,7 +49,12 @@ def median_ops(runs: Runs) -> tuple[Op, ...]:
 
 
 def _keyed(ops: Sequence[Op]) -> Iterator[tuple[tuple[str, int], Op]]:
-    """Yield each op with a key that is the same in every run: its node, and a count of repeats."""
+    """Yield a key and the op for each of one call's `ops`. The key identifies that op in every
+    call.
+
+    It is the op's QNN node name, and how many times that name has come so far, since two parts of a
+    model may use one name.
+    """
     seen: Counter[str] = Counter()
     for op in ops:
         seen[op.node] += 1
@@ -48,9 +62,12 @@ def _keyed(ops: Sequence[Op]) -> Iterator[tuple[tuple[str, int], Op]]:
 
 
 def as_fused(runs: Runs, medians: Sequence[Op]) -> Runs:
-    """The runs, with each op of a fused group under that group's name, type and module.
+    """Copy `runs`, which has a list of ops for each profiled call, and relabel the ops that the
+    backend fused, so that they add up as one.
 
-    The medians decide, so that every run has the same groups.
+    Each such op gets the name, module and shapes of its group's main op, and a joint type such as
+    ``Conv2d+Relu``. The groups are found in `medians`, the same ops with their median costs, so
+    that every call has the same groups.
     """
     keys = [key for key, _ in _keyed(medians)]
     groups: dict[tuple[str, int], tuple[Op, str | None]] = {}
@@ -73,10 +90,15 @@ def as_fused(runs: Runs, medians: Sequence[Op]) -> Runs:
 def group(
     runs: Runs, label: Callable[[Op], tuple[str, str | None]], *, unfused: Runs = ()
 ) -> tuple[OpStatistics, ...]:
-    """Add up the ops of each run that have one label, then take percentiles; heaviest first.
+    """Group ops into rows, and return each row's median and p95 cost, costliest first.
 
-    Given `unfused`, the same runs with each op under its own name, a row also has the module,
-    shapes and dtype of its first op, and the names of the others.
+    `runs` has a list of ops for each profiled call. `label` gives the name and the type of the row
+    that an op belongs in. A row's ops are added up within each call, and the percentiles are taken
+    over the calls.
+
+    `unfused` is the same lists of ops before those that the backend fused were given one name. If
+    it is given, a row also has the module, shapes and dtype of its first op, and the original names
+    of its other ops.
     """
     samples: dict[tuple[str, str | None], list[list[Op]]] = {}
     for ops in runs:
@@ -119,14 +141,18 @@ def group(
 
 
 def costs(rows: Sequence[Op] | Sequence[OpStatistics]) -> list[float]:
-    """Each row's cost, to rank by: exact cycles if every row has them, and otherwise seconds."""
+    """A cost by which to rank each of `rows`: its cycles if every row has cycles, and otherwise its
+    seconds.
+    """
     if all(row.cycles is not None for row in rows):
         return [row.cycles or 0 for row in rows]
     return [row.duration or 0 for row in rows]
 
 
 def prefix(name: str, depth: int) -> str:
-    """The first `depth` parts of a name like "/encoder/layer.0/MatMul"."""
+    """The first `depth` components of an op's name: with 2, "/encoder/layer.0/MatMul" gives
+    "/encoder/layer.0".
+    """
     return "/".join(name.split("/")[: depth + name.startswith("/")])
 
 

@@ -1,7 +1,8 @@
-"""Places a profile's events in time, for spans and for trace files.
+"""Lays a profile's events out on a timeline, as nested intervals that become spans or the slices of
+a trace file.
 
-Times are whole microseconds, and every interval is at least one long and inside its parent:
-viewers drop finer parts, and warn about empty spans and about children that stick out.
+Times are whole microseconds, and every interval is at least one long and inside its parent: viewers
+drop finer parts, and warn about empty spans and about children that stick out.
 """
 
 import functools
@@ -41,7 +42,13 @@ def clamp(start: int, end: int, window: Window) -> Window:
 
 
 def end_to_end(lengths: Sequence[float], window: Window) -> list[Window]:
-    """Lay lengths in a row, shrunk if they must be. They overlap only if too many to fit."""
+    """Lay intervals of the given `lengths` one after another in `window`, and return the start and
+    end of each.
+
+    `window` is a start and an end, and all times are microseconds. The intervals are scaled down if
+    they would not fit. Each lasts at least one microsecond, so they overlap if there are too many
+    for that.
+    """
     start, end = window
     tiny = sum(length < 1 for length in lengths)
     scale = min(1.0, max(end - start - tiny, 0) / (sum(n for n in lengths if n >= 1) or 1))
@@ -58,10 +65,13 @@ def end_to_end(lengths: Sequence[float], window: Window) -> list[Window]:
 def device(
     run: Run, window: Window, max_ops: int, clocks: Iterable[int] = (), count: int | None = None
 ) -> Interval:
-    """The interval of a native execute call, with the accelerator and its heaviest ops inside.
+    """Build the "device" interval of one call on a timeline, with an "accelerator" interval inside
+    it, and the costliest ops inside that.
 
-    The ops and their groups get `max_ops` intervals, and one more may stand for the rest.
-    `count` is the number of ops, if `run` lacks some.
+    `run` holds the call's profiling events, and `window` is the start and end of QNN's execute
+    call, in microseconds. Ops and groups of ops get up to `max_ops` intervals, and one more may
+    stand for the rest. `clocks` are offsets, one of which may move QNN's timestamps into the
+    window. `count` is the call's real number of ops, if some were left out of `run`.
     """
     attributes = event_attributes(run.others)
     if not (run.nodes or run.accelerator_time):
@@ -88,14 +98,19 @@ def device(
 
 
 def span_count(run: Run, max_ops: int) -> int:
-    """The most intervals that `ops` gives, at any depth."""
+    """The most spans that the ops of one call, `run`, can get: one for each op and each group of
+    ops, up to `max_ops`, and one more that stands for the rest.
+    """
     return min(len(nesting_of(run).weights), max_ops + 1)
 
 
 def ops(run: Run, window: Window, max_ops: int, shift: int | None) -> Iterator[Interval]:
-    """Yield intervals for the heaviest ops, nested in their groups.
+    """Yield timeline intervals for the costliest ops of one call, `run`, nested in groups by module
+    or name.
 
-    `shift` is added to the ops' timestamps. Without it, they are laid end to end.
+    Up to `max_ops` ops and groups get an interval, and one called "other ops" stands for the rest.
+    All lie inside `window`, a start and an end in microseconds. `shift` is added to the ops'
+    timestamps to place them there. If it is None, the ops are laid one after another instead.
     """
     nesting = nesting_of(run)
     weights = nesting.weights
@@ -181,7 +196,12 @@ def _op_interval(run: Run, index: int, length: float, place: Window) -> Interval
 
 
 def stages(rows: Sequence[RawEvent], window: Window) -> tuple[Attributes, list[Interval]]:
-    """Split the events of a load or finalize into attributes, and intervals for its stages."""
+    """Turn `rows`, the profiling events of a load or finalize, into attributes for its span and
+    intervals for its child spans.
+
+    An event that times a stage of the work becomes an interval inside `window`, the start and end
+    in microseconds. The other events, such as counts, become attributes.
+    """
     shift = _clock_shift([row for row in rows if row.depth == 0], window, (0,))
     return _stages(events.tree(rows[:_MAX_STAGES]), window, shift, 0)
 
@@ -211,10 +231,11 @@ def _stages(
 
 
 def _clock_shift(rows: Sequence[RawEvent], window: Window, clocks: Iterable[int]) -> int:
-    """The offset that moves QNN's timestamps, whose clock is unknown, into the call's window.
+    """The offset that moves the timestamps of the events `rows`, whose clock QNN does not name,
+    into `window`, the call's start and end in microseconds.
 
-    A clock of the host fits if it puts the first event inside the call. Otherwise the events
-    keep their distances and the first one starts with the call.
+    `clocks` has the offsets of the host's clocks, and the first that puts the earliest event inside
+    the window is returned. If none does, the result makes the earliest event start with the call.
     """
     first = min([row.timestamp for row in rows if row.timestamp], default=0)
     fitting = (shift for shift in clocks if window[0] <= first + shift <= window[1])
@@ -247,7 +268,11 @@ def _key(name: str, unit: str | int) -> str:
 
 
 def _number(value: float) -> float | str:
-    """A number in a form that can be exported: OTLP's integers are signed, and JSON lacks inf."""
+    """Convert a number so that it can be exported as a span attribute.
+
+    An integer too large for OTLP's signed 64 bits becomes a float. Infinity and NaN, which JSON
+    lacks, become text.
+    """
     return value if abs(value) < 2**63 else float(value) if math.isfinite(value) else str(value)
 
 

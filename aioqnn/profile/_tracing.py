@@ -1,4 +1,4 @@
-"""Where spans and metrics go, and how many spans there may be."""
+"""`Tracing`, the settings that say where spans and metrics go, and how many spans there may be."""
 
 from dataclasses import dataclass
 
@@ -25,13 +25,12 @@ class Tracing:
 
         Backend("htp", profile="sampled", tracing=Tracing(op_spans_per_call=32))
 
-    The providers default to the global ones. The budgets keep aioqnn's spans from pushing the
-    application's own out of an exporter's queue; each `Backend` counts for itself.
+    The providers default to the global ones. The three limits keep aioqnn's spans from pushing the
+    application's own out of an exporter's queue. Each `Backend` counts its spans separately.
 
-    ``op_spans_per_call``: a call's heaviest ops get spans, and one more stands for the rest.
-    ``op_spans_per_second``: past it, calls get no op spans.
-    ``stage_spans_per_second``: past it, calls get no ``queue``, ``device`` and ``accelerator``
-    spans either, only ``qnn.execute``.
+    Up to ``op_spans_per_call`` of a call's costliest ops get spans, and one more span stands for
+    the rest. Past ``op_spans_per_second``, calls get no op spans. Past ``stage_spans_per_second``,
+    calls get no ``queue``, ``device`` and ``accelerator`` spans either, only ``qnn.execute``.
     """
 
     tracer_provider: TracerProvider | None = None

@@ -1,1 +1,3 @@
-"""A profile as text, as a page and as files, and reading those files back."""
+"""Writes profiles as text, HTML, CSV, JSON and traces, reads them back from files, and compares two
+of them.
+"""

@@ -1,4 +1,4 @@
-"""Which ops got slower from one profile to another."""
+"""Compares two profiles, to find the ops that got slower or faster."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -40,10 +40,11 @@ class _Cost(NamedTuple):
 def compare_profiles(
     before: ProfileData, after: ProfileData, threshold: float, min_share: float
 ) -> Comparison:
-    """Find the ops that got slower or faster between two profiles.
+    """Find the ops that got slower or faster from the profile `before` to the profile `after`.
 
-    A change counts if it is more than `threshold` of the op, at least `min_share` of the whole run,
-    and beyond the noise: the slower side's median must pass the faster side's p95.
+    A change counts if it is more than `threshold` of the op's cost, and at least `min_share` of a
+    whole call's. Both are fractions. It must also be beyond the noise: the slower side's median
+    must pass the faster side's p95.
     """
     both = before, after
     in_cycles = all(p.ops and all(op.cycles is not None for op in p.ops) for p in both)
@@ -107,9 +108,11 @@ def _total(profile: ProfileData, in_cycles: bool) -> _Cost:
 
 
 def _group_names(profiles: Sequence[ProfileData]) -> dict[str, str]:
-    """Map each op that either profile fused to the name under which its group is compared.
+    """Map the name of each op that the backend fused, in any of `profiles`, to one name for its
+    whole fused group.
 
-    Otherwise cycles that only moved within a group would count as a slower op.
+    Groups are compared as wholes. Otherwise cycles that only moved from one op of a group to
+    another would count as a slower op.
     """
     joined: dict[str, str] = {}
 
@@ -127,9 +130,11 @@ def _group_names(profiles: Sequence[ProfileData]) -> dict[str, str]:
 
 
 def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
-    """Whether ops that have one name in two profiles are in fact different ops.
+    """Whether `old` and `new`, which have the same name in two profiles, are in fact different ops
+    that should not be compared. Each is one op, or several that the backend fused.
 
-    A fused norm takes its ReduceMean's name, and the compiler renumbers the ops that it adds.
+    This happens because a fused norm takes its ReduceMean's name, and because the compiler
+    renumbers the ops that it adds.
     """
     one, other = fused.main_op(old), fused.main_op(new)
     if one.inserted and other.inserted and one.input_shapes != other.input_shapes:
@@ -140,7 +145,12 @@ def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
 def _costs(
     profile: ProfileData, in_cycles: bool, group_names: Mapping[str, str] | None
 ) -> dict[str, _Cost]:
-    """The median and p95 cost of each op, or of each fused group if `group_names` is given."""
+    """The median and p95 cost of each op in `profile`, by the op's name.
+
+    Costs are cycles if `in_cycles` is true, and seconds otherwise. If `group_names` is given, it
+    maps the names of fused ops to that of their group, and each group gets one entry for all its
+    ops.
+    """
 
     def group_of(op: Op) -> str:
         return group_names.get(op.name, op.name) if group_names else op.name

@@ -1,4 +1,5 @@
-"""The rows of a profiling CSV, also after a spreadsheet saved it.
+"""Parses the rows of a profiling CSV into events, even after a spreadsheet has saved the file
+again.
 
 ONNX Runtime's QNN provider and qnn-profile-viewer write the same columns.
 """
@@ -66,7 +67,9 @@ def event_on(line: Line) -> RawEvent:
 
 
 def _lines(text: str) -> Iterator[tuple[int, list[str], list[str]]]:
-    """The number, the column names and the cells of each line that holds an event."""
+    """For each line of a profiling CSV's `text` that holds an event, yield its line number, the
+    header's column names, and the line's cells.
+    """
     header: list[str] = []
     delimiter = ","
     for number, line in enumerate(re.split(r"\r{0,2}\n|\r", text.replace("\ufeff", "")), 1):
@@ -113,7 +116,11 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _record(header: list[str], cells: list[str]) -> dict[str, str]:
-    """A row by column. ONNX Runtime quotes nothing, so a name with commas fills several cells."""
+    """Pair the `cells` of one CSV row with the column names in `header`, and return them as a dict.
+
+    ONNX Runtime quotes nothing, so an op's name with commas in it fills several cells, which are
+    joined again here.
+    """
     record = dict(zip(header, map(str.strip, cells), strict=False))
     at = header.index(_IDENTIFIER)
     ends = [i for i, cell in enumerate(cells) if _ends_name(cell.strip())]

@@ -1,4 +1,6 @@
-"""A finished profile for other tools: spans, a Chrome trace, a CSV of its ops."""
+"""Exports a profile for other tools: as OpenTelemetry spans, as a Chrome trace, or as a CSV of its
+ops.
+"""
 
 import csv
 import heapq
@@ -27,7 +29,11 @@ def _length(call: ProfileData) -> int:
 
 
 def _calls(profile: ProfileData, start: int, max_ops: int | None) -> Iterator[Interval]:
-    """Yield an interval for each call, back to back, since a profile has no start times."""
+    """Yield a timeline interval for each call in `profile`, with its ops nested inside.
+
+    A profile has no start times, so the calls are laid one after another from `start`, in
+    microseconds. Each gets intervals for its `max_ops` costliest ops, or for all if that is None.
+    """
     for call in profile._calls:
         window = start, start + _length(call)
         attributes = identity(**{label: getattr(call, label) for label in (*LABELS, *PADDING)})

@@ -1,4 +1,6 @@
-"""Profiles on disk."""
+"""Reads profiles from files, whether saved JSON or a profiling CSV, and writes reports and the
+backend's binary objects to files.
+"""
 
 import math
 import os
@@ -59,7 +61,9 @@ def parse(content: bytes, name: str) -> list[CallRows]:
 
 
 def decode(content: bytes) -> str | None:
-    """Decode text as editors and spreadsheets save it. Returns None if it is not text."""
+    """Decode a file's bytes as UTF-8, UTF-16 or Windows-1252, the encodings that editors and
+    spreadsheets save. Returns None if it is none of those.
+    """
     from charset_normalizer import from_bytes
 
     # Names and figures are not prose, and can look odd in any encoding. A sample of one character
@@ -69,7 +73,9 @@ def decode(content: bytes) -> str | None:
 
 
 def holds_profile(path: Path) -> bool:
-    """Whether a file is meant as a profile rather than a model, by its name or its start."""
+    """Whether a file is meant as a profile rather than a model, judged by its suffix or its first
+    bytes.
+    """
     if path.suffix.lower() in (".csv", ".tsv", ".json", ".xlsx", ".xls", ".ods"):
         return True
     if not path.is_file():
@@ -80,7 +86,9 @@ def holds_profile(path: Path) -> bool:
 
 
 def write(path: Path, text: str) -> None:
-    """Replace the file in one step, so that a failure leaves an earlier baseline whole."""
+    """Write `text` to `path` as UTF-8. The file is replaced atomically, so a failure leaves its
+    earlier content whole.
+    """
     if path.exists() and not path.is_file():  # such as /dev/stdout
         path.write_bytes(text.encode())
         return

@@ -1,4 +1,4 @@
-"""Profiles as HTML: a page that needs nothing else, and a table for notebooks."""
+"""Formats profiles as HTML: a self-contained page, and a table for notebooks."""
 
 import base64
 import hashlib
@@ -70,7 +70,12 @@ def page(profile: ProfileData) -> str:
 
 
 def document(title: str, body: str, *, more_style: str = "", script: str = "") -> str:
-    """A whole page in the reports' style, which may load nothing and run only `script`."""
+    """Wrap `body`, which is HTML, in a whole page with the given `title` and the reports' style
+    sheet.
+
+    `more_style` is extra CSS, and `script` is JavaScript to include. The page's security policy
+    lets it load nothing, and run no other script.
+    """
     policy = "default-src 'none'; style-src 'unsafe-inline'"
     if script:
         digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -159,7 +164,12 @@ def _flame_graph(ops: Sequence[OpStatistics], coloured: list[str]) -> str:
 def _frames(
     label: str, leaves: list[_Leaf], left: float, depth: int
 ) -> Iterator[tuple[str, int, float, list[_Leaf]]]:
-    """Each box of the flame graph: its label, depth, left edge and ops."""
+    """Yield a box of a flame graph, and then all the boxes below it. Each is its label, its depth,
+    its left edge and the ops in it.
+
+    `label`, `left` and `depth` describe the first box, with `left` as a fraction of the graph's
+    width. `leaves` has its ops, each with the components of its name that lie below this box.
+    """
     # A chain of groups that each hold one thing is a single box.
     while depth and all(path and path[0] == leaves[0][0][0] for path, _ in leaves):
         label += "/" + leaves[0][0][0]

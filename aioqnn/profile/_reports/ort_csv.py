@@ -16,7 +16,12 @@ Call = tuple[str, list[RawEvent]]
 
 
 def read(lines: Sequence[Line]) -> tuple[list[Call], dict[str, tuple[str, None]]]:
-    """The calls in a capture, and the ONNX names that it gives for QNN's nodes."""
+    """Parse the `lines` of a profiling CSV from ONNX Runtime's QNN provider.
+
+    Returns the calls and a table of names. Each call is its operation, such as "execute" or "load",
+    and its events. The table maps a QNN node's name to its ONNX node's name and None, since the
+    file gives no op types.
+    """
     rows, line_numbers, names = [], [], {}
     for line in lines:
         rows.append(row := event_on(line))
@@ -32,7 +37,11 @@ def read(lines: Sequence[Line]) -> tuple[list[Call], dict[str, tuple[str, None]]
 
 
 def _calls(rows: list[RawEvent], line_numbers: list[int]) -> list[Call]:
-    """Split the rows into calls. The file marks no boundaries, but each call has one total."""
+    """Split the events of a profiling CSV into calls, each as its operation's name and its events.
+
+    The file marks no boundaries, so they are found from the one event in each call that gives its
+    total time. `line_numbers` has each event's line in the file, for error messages.
+    """
     roots = [index for index, row in enumerate(rows) if row.depth == 0]
     totals = [index for index in roots if rows[index].type in events.OPERATIONS]
     first = next((row for row in rows if row.type in _OF_A_RUN or row.type == events.EXECUTE), None)
@@ -64,7 +73,11 @@ def _calls(rows: list[RawEvent], line_numbers: list[int]) -> list[Call]:
 
 
 def _check_order(call: Call, line_numbers: list[int]) -> None:
-    """Raise if a call's rows were reordered. They would still parse, and give wrong figures."""
+    """Raise `InputError` if the events of one `call` in a profiling CSV were reordered, as by
+    sorting in a spreadsheet. They would still parse, and give wrong figures.
+
+    `line_numbers` has each event's line in the file, for the message.
+    """
     operation, rows = call
     seen: set[int] = set()
     parent = rows[0]

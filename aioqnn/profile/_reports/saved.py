@@ -1,8 +1,9 @@
-"""The saved form of a profile.
+"""Writes and reads the JSON format in which a profile is saved.
 
-Only ``names``, ``tables`` and ``calls`` are read back. ``summary`` is worked out from them, and is
-there for scripts that want figures without knowing QNN's events. A call may name one of ``tables``,
-which has its own names with their details; otherwise ``names`` holds for it.
+Of its keys, only ``names``, ``tables`` and ``calls`` are read back. ``summary`` is worked out from
+them, and is there for scripts that want figures without knowing QNN's events. Each of ``tables``
+has the names, types and shapes of ops, and a call may refer to one by its index. A call that does
+not takes its ops' names and types from ``names``.
 """
 
 import base64

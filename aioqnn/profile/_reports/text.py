@@ -1,4 +1,4 @@
-"""Profiles as plain text."""
+"""Formats profiles as plain text: tables, a waterfall chart, notes and advice."""
 
 import textwrap
 import unicodedata
@@ -29,13 +29,18 @@ def printable(text: str) -> str:
 
 
 def shorten(text: str, width: int = 64) -> str:
-    """Shorten a name by cutting from the left, since its end tells most."""
+    """Make a name printable and at most `width` characters long.
+
+    A longer one loses its start, which becomes "...", since the end of an op's name tells most.
+    """
     text = printable(text)
     return text if len(text) <= width else "..." + text[len(text) - width + 3 :]
 
 
 def _ends(text: str, width: int) -> str:
-    """Shorten a name by cutting its middle: its start tells the layer, and its end the op."""
+    """Make an op's name printable and at most `width` characters long, by replacing its middle with
+    "...". Its start tells the layer, and its end the op.
+    """
     text, head = printable(text), (width - 3) // 2
     return text if len(text) <= width else f"{text[:head]}...{text[head + 3 - width :]}"
 
@@ -65,7 +70,11 @@ def plural(number: int, noun: str) -> str:
 
 
 def columns(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
-    """Align cells, text to the left and numbers to the right. Columns of only "-" are left out."""
+    """Format a table as lines of text, with the `header` first and the columns aligned.
+
+    The first `text_columns` columns are aligned to the left. The others hold numbers, and are
+    aligned to the right. A column whose cells are all "-" is left out.
+    """
     kept = [i for i in range(len(header)) if any(row[i] != "-" for row in rows)]
     widths = {i: max(_cell_width(row[i]) for row in (header, *rows)) for i in kept}
 
@@ -112,7 +121,11 @@ def caveats(*profiles: ProfileData) -> list[str]:
 
 
 def notes(profile: ProfileData) -> list[str]:
-    """The notes under a report: its caveats, and a warning if little of a call is spent in ops."""
+    """The sentences to print under a profile's report.
+
+    They explain fused ops and estimated times, say whether the timings are an emulator's, and warn
+    if much of a call's time is spent outside the ops.
+    """
     fractions = (
         sum(op.duration or 0 for op in run.ops) / run.duration
         for run in profile.runs
@@ -136,7 +149,9 @@ def _on_fusing(profile: ProfileData) -> list[str]:
 
 
 def advice(profile: ProfileData) -> list[str]:
-    """The findings, to end a report with."""
+    """The lines of the "What to change" section that ends a text report, which suggests how to make
+    the model faster. The list is empty if there is nothing to suggest.
+    """
     lines = [
         line
         for finding in findings(profile)
@@ -169,7 +184,12 @@ class Column(NamedTuple):
 def op_columns(
     title: str, rows: Sequence[OpStatistics], runs: int, *, wide: bool = False
 ) -> list[Column]:
-    """The columns that have something to say about these rows."""
+    """Choose the columns for a table of `rows`, leaving out those that would be empty.
+
+    `title` heads the first column, and says what a row is: "op", "type" or "module". `runs` is the
+    number of profiled calls, and p95 columns need more than one. A `wide` table shows all of an
+    op's shapes, and a narrow one only its first output.
+    """
     described = ("module", "shapes", "dtype") if wide else ("module", "output")
     wanted = [
         Column(title, "name", is_text=True),
@@ -219,7 +239,11 @@ def event_table(profile: ProfileData, limit: int | None) -> list[str]:
 
 
 def typical(profile: ProfileData) -> ProfileData:
-    """The run of median duration, or the first of the other parts if there is no run."""
+    """Choose one call to stand for `profile`, which may hold many: the execute call of median
+    duration.
+
+    If it holds no execute call, the result is the first of its other operations, such as a load.
+    """
     runs = sorted(profile.runs, key=lambda run: run.duration or 0)
     return runs[len(runs) // 2] if runs else profile.setup[0]
 

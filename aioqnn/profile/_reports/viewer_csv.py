@@ -1,7 +1,8 @@
-"""Reads the CSV that qnn-profile-viewer makes of a log of qnn-net-run.
+"""Reads the CSV that Qualcomm's qnn-profile-viewer makes from a log of qnn-net-run.
 
-Its Message is a row's phase, where ONNX Runtime's is its type. Each call starts with the time that
-qnn-net-run measured, whose Timing Source is NETRUN, and the backend's events follow.
+Its Message column gives a row's phase, such as INIT or EXECUTE, whereas in ONNX Runtime's CSV that
+column gives the event's type. Each call starts with a row for the time that qnn-net-run measured,
+whose Timing Source is NETRUN, and the backend's events follow.
 """
 
 import re
@@ -76,7 +77,11 @@ def _call(lines: list[Line], model: str) -> CallRows:
 
 
 def _check_whole(calls: list[list[Line]]) -> None:
-    """Raise if the file ends in the middle of a run, judged by the run before it."""
+    """Raise `InputError` if a profiling CSV was cut off in the middle of its last execute call.
+
+    `calls` has the file's lines, grouped by call. The last call counts as cut off if it ends with a
+    different event than the call of the same graph just before it.
+    """
     *before, last = calls
     if not before or _phase(last[0]) != "EXECUTE" or _phase(before[-1][0]) != "EXECUTE":
         return
