@@ -22,6 +22,16 @@ class Floors(NamedTuple):
     together: float = 0.0
 
 
+class InputLimits(NamedTuple):
+    """The values that a compiled model's float inputs may have, as found when it was compiled."""
+
+    #: By input, the largest magnitude. An input that has one refuses NaN, unless it `takes_nan`.
+    largest: Mapping[str, float] = {}
+    floors: Mapping[str, Floors] = {}
+    #: The inputs whose NaN never gets to the NPU, because only the host reads it or removes it.
+    takes_nan: Collection[str] = ()
+
+
 class Port(NamedTuple):
     """An input or output. ``native`` is QNN's name for it, or None if the graph ignores it."""
 
@@ -30,6 +40,7 @@ class Port(NamedTuple):
     refuses_nan: bool = False  # it is given as floats, which the graph itself quantizes
     limit: float | None = None  # for a model that came compiled: the largest magnitude it takes
     floors: Floors | None = None  # and the smallest, other than zero
+    takes_nan: bool = False  # in spite of those, since its NaN never gets past the host
 
 
 class GraphInterface(NamedTuple):

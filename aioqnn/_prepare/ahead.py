@@ -10,13 +10,14 @@ from typing import Any, TypeAlias
 
 from .._formats.onnx.dims import with_dims
 from .._model.host_work import NO_FLOATS, QUIET_SHARE, host_parts, host_share, nodes_on_host
+from .._model.interface import InputLimits
 from .._model.model import Model, Target
 from .._model.options import ModelOptions, Verify, calls_in
 from .._model.parts import SplitModel, binaries_of
 from .._model.sizes import Size, SizedModel, is_list
 from .._model.source import ModelSource, name_of
 from .._subprocess import run as child
-from .._subprocess.journal import Journal
+from .._subprocess.journal import Failure, Journal
 from .._subprocess.limit import Later, in_turn
 from .._subprocess.messages.job import Job
 from .._subprocess.messages.record import checked_inputs
@@ -123,10 +124,11 @@ def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
     """Return `model` with the largest and smallest magnitude that float16 allows each float input.
 
     A child process measures them at each size, by running the original model (`onnx`) on the CPU.
-    `job` holds the dims, target and options that `model` was compiled with.
+    `job` holds the dims, target and options that `model` was compiled with. Raises `ModelError` if
+    they cannot be measured for a model that passed its check.
     """
     models, calls = dict(each_size(model)), calls_in(job.options.verify)
-    wanted = {size: its for size, one in models.items() if (its := _float_inputs(one))}
+    wanted = {size: its for size, one in models.items() if (its := float16_inputs(one))}
     if not wanted:
         return model
     with child.scratch_folder() as scratch:
@@ -144,18 +146,28 @@ def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
             arguments,
         )
     for size, limits in zip(wanted, found, strict=True):
-        models[size] = limited(models[size], *limits)
+        if not isinstance(limits, Failure):
+            models[size] = limited(models[size], limits)
+        elif (report := models[size].accuracy) and report.checked:  # or the user has been warned
+            why = f"it {limits.text}" if limits.kind == "crash" else limits.text
+            raise ModelError(
+                f"{job.label} cannot be shipped safely. A compiled model must refuse the inputs "
+                "that are too large or too small for the NPU's float16, and the search for those "
+                f"on the CPU failed: {why}. Ship the ONNX model itself, whose calls are checked. "
+                "Or pass --no-verify, to write it with no check and no such limits.",
+                log=limits.log,
+            )
     return model._replace(models=models) if isinstance(model, SizedModel) else models[()]
 
 
-def _float_inputs(model: Model | SplitModel) -> dict[str, bool]:
+def float16_inputs(model: Model | SplitModel) -> dict[str, bool]:
     """A model's unquantized float inputs, by name. Empty if its NPU does not use float16.
 
     An input's value is True if it goes straight to the NPU, and False if only the host reads it.
     """
     if not any(uses_float16(one.info) for one in binaries_of(model)):
         return {}
-    model = limited(model, {}, {})
+    model = limited(model, InputLimits())
     ports = model.inputs if isinstance(model, SplitModel) else model.graphs[0].inputs
     return {
         port.info.name: port.limit is not None

@@ -1,9 +1,7 @@
 """Marks the inputs of an already compiled model with the magnitudes that float16 allows them."""
 
-from collections.abc import Mapping
-
 from .._model.floats import FLOAT16_MAX
-from .._model.interface import Floors, GraphInterface, Port
+from .._model.interface import GraphInterface, InputLimits, Port
 from .._model.model import Model
 from .._model.parts import NpuPart, SplitModel
 from .._qnn.discovery import BACKEND_IDS
@@ -14,20 +12,18 @@ from .._qnn.system import BinaryInfo
 _FIRST_WITH_FLOATS = 69
 
 
-def limited(
-    model: Model | SplitModel, measured: Mapping[str, float], floors: Mapping[str, Floors]
-) -> Model | SplitModel:
-    """Return `model` with a largest magnitude set on each input that the NPU holds in float16.
+def limited(model: Model | SplitModel, measured: InputLimits) -> Model | SplitModel:
+    """Return `model` with limits on the values of its inputs, which a call must then keep to.
 
-    That limit is float16's largest value, unless `measured` has one for the input's name. `floors`
-    has the smallest magnitudes that inputs may have, also by name. Both were found when the model
-    was compiled.
+    `measured` has the limits that were found when the model was compiled. Any other input that the
+    NPU holds in float16 is limited to float16's largest value.
     """
 
     def with_limit(port: Port, is_in_float16: bool) -> Port:
-        port = port._replace(floors=floors.get(port.info.name))
-        if port.info.name in measured:
-            return port._replace(limit=measured[port.info.name])
+        name = port.info.name
+        port = port._replace(floors=measured.floors.get(name), takes_nan=name in measured.takes_nan)
+        if name in measured.largest:
+            return port._replace(limit=measured.largest[name])
         is_real = port.info.storage_dtype.kind == "f" and not port.refuses_nan
         return port._replace(limit=FLOAT16_MAX) if is_in_float16 and is_real else port
 

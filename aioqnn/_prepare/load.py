@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from .._formats.binary import check_fits, describe, ends_in_zeros
 from .._formats.recognise import Format, recognise
-from .._model.interface import named, native_interfaces
+from .._model.interface import InputLimits, named, native_interfaces
 from .._model.model import Model, Stage, Stages, Target
 from .._model.options import DEFAULTS, ModelOptions, Policy
 from .._model.parts import HostPart, SplitModel
@@ -174,9 +174,17 @@ class Found:
             return Model(name, binary, info, named(graphs, name))
 
         def described() -> Model | SplitModel:
-            report, limits, floors = self.notes or (None, {}, {})
+            report, limits, is_unreadable = self.notes or (None, InputLimits(), False)
             model = read()._replace(accuracy=report, stages=tuple(self.stages))
-            return model if policy.check == "never" else limited(model, limits, floors)
+            if policy.check == "never":
+                return model
+            if is_unreadable:
+                raise ModelError(
+                    f"{self.source.label} has a record of the inputs that it can compute, which is "
+                    "damaged or from a later aioqnn. Run `pip install -U aioqnn`, or compile it "
+                    "again. To run it with no limits on its inputs, load it with verify=False."
+                )
+            return limited(model, limits)
 
         return Later(self, described) if suspects else described()
 

@@ -1,7 +1,7 @@
 """``aioqnn compile``: a model for a chosen SoC, written to a file or a folder."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -13,15 +13,16 @@ from aioqnn._model.host_work import log_host_work
 from aioqnn._model.model import Model, Target
 from aioqnn._model.options import ModelOptions
 from aioqnn._model.parts import SplitModel, binaries_of
-from aioqnn._model.sizes import Size, SizedModel
-from aioqnn._prepare.ahead import Compiled, compile_ahead, each_size
+from aioqnn._model.sizes import Dims, Size, SizedModel
+from aioqnn._prepare.ahead import Compiled, compile_ahead, each_size, float16_inputs
 from aioqnn._prepare.export import export, manifest_beside, write_manifest
 from aioqnn._prepare.progress import following
 from aioqnn._prepare.target import make_target
 from aioqnn._qnn.socs import soc_name
 from aioqnn._tasks.workers import offload
 from aioqnn.cli import running, terminal
-from aioqnn.cli.input_sets import InputSets, inputs_of, read_sets
+from aioqnn.cli.input_files import Arrays
+from aioqnn.cli.input_sets import batches_of_one, inputs_of, read_sets
 from aioqnn.cli.output_files import make_folder
 from aioqnn.cli.parameters import (
     InputListOption,
@@ -42,6 +43,10 @@ _NO_FALLBACK = (
 _ONLY_SAMPLES = (
     "it was checked on sample inputs alone, and no call of a compiled model is checked. Give real "
     "inputs after the model's name, to have it checked on those."
+)
+_NO_LIMITS = (
+    "a bare context binary has no place for the limits of its inputs, so it cannot refuse those "
+    "that are too large or too small for float16. An output whose name ends in .onnx does."
 )
 
 
@@ -109,14 +114,22 @@ def compile(
     if is_language_model and not to.is_folder:
         raise InputError("a language model is several files. Give --output a folder.")
 
+    async def calls_at(dims: Mapping[str, Any] | None) -> list[Arrays]:
+        if not (files or input_list):
+            return []
+        sets = read_sets(await inputs_of(model, dims), files, input_list)
+        _check_not_among(to.path, sets.files, "an input of this command")
+        return sets.calls
+
     async def work() -> dict[str, Any]:
         target = await make_target(loading.backend, loading.soc, given["options"])
-        sets = InputSets([], [])
-        if files or input_list:
-            sets = read_sets(await inputs_of(model, given["dims"]), files, input_list)
-            _check_not_among(to.path, sets.files, "an input of this command")
+        batch = {}
+        if files or input_list:  # one row a call, so that the result takes a batch of any size
+            ones = await batches_of_one(model)
+            batch = {name: 1 for name in ones if name not in (given["dims"] or {})}
+        calls = await calls_at(dims := batch | (given["dims"] or {}))
         fallback = given["fallback"] if to.as_onnx else None  # a bare binary has no host parts
-        options = ModelOptions(fallback, sets.calls or given["verify"], given["rewrite"])
+        options = ModelOptions(fallback, calls or given["verify"], given["rewrite"])
         with terminal.progress(f"Compiling {model.name} for {target.describe()}"):
             async with following(terminal.tell_step) as steps:
                 options = options._replace(progress=steps)
@@ -125,10 +138,16 @@ def compile(
 
                     arguments = model, to.path.parent, target, context_length, options, embed
                     return _report(_Written(*await compile_language_model(*arguments)), target, to)
-                compiled = await _compiled(model, target, loading, options, to)
+                compiled = await _compiled(model, target, loading, dims, options, to)
+                if batch and not _runs_in_slices(compiled):
+                    options = options._replace(verify=await calls_at(dims := given["dims"]))
+                    compiled = await _compiled(model, target, loading, dims, options, to)
             written = await _write(compiled, model, to, embed)
-        if compiled.cache and compiled.accuracy and compiled.accuracy.outputs and not sets.calls:
-            terminal.note("note", _ONLY_SAMPLES)
+        if compiled.cache and compiled.accuracy and compiled.accuracy.outputs:
+            if not calls:
+                terminal.note("note", _ONLY_SAMPLES)
+            if not to.as_onnx and any(map(float16_inputs, each_size(compiled).values())):
+                terminal.note("note", _NO_LIMITS)
         return _report(written, target, to)
 
     with _making(to.path.parent):
@@ -140,12 +159,18 @@ def compile(
 
 
 async def _compiled(
-    model: Path, target: Target, loading: Loading, options: ModelOptions, to: _Destination
+    model: Path,
+    target: Target,
+    loading: Loading,
+    dims: Dims,
+    options: ModelOptions,
+    to: _Destination,
 ) -> Compiled:
+    """Compile and check `model` at the sizes in `dims`, or raise if it cannot be written `to`."""
     given = loading.arguments()
     try:
         compiled = await compile_ahead(
-            model, target, given["dims"], given["pad"], options, measures_limits=to.as_onnx
+            model, target, dims or None, given["pad"], options, measures_limits=to.as_onnx
         )
     except ModelError as error:
         if to.as_onnx or 'fallback="cpu"' not in error.args[0]:
@@ -165,6 +190,13 @@ async def _compiled(
             f", and cannot be compiled again for {target.soc_name}. Start from its source."
         )
     return compiled
+
+
+def _runs_in_slices(compiled: Compiled) -> bool:
+    """Whether the check showed a batch's rows to be independent, so that any batch can be run."""
+    sizes = each_size(compiled).values()
+    graphs = (one if isinstance(one, SplitModel) else one.graphs[0] for one in sizes)
+    return all(graph.rows and graph.rows.harmless for graph in graphs)
 
 
 async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool | None) -> _Written:

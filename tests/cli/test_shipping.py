@@ -15,6 +15,7 @@ import pytest
 
 import aioqnn as library
 from aioqnn._prepare import ahead
+from aioqnn._subprocess.journal import Failure
 from aioqnn.accuracy import Culprit
 from aioqnn.cli.app import invoke
 
@@ -158,6 +159,37 @@ def test_a_verdict_that_waits_for_real_inputs_writes_nothing(aioqnn, source, fol
     with mock.patch.object(ahead, "prepare_any", waiting):
         outcome = aioqnn("compile", source, "--dim", "n=64", "-o", "new/out")
     assert outcome.status and "Give real inputs" in outcome.err and not Path("new").exists()
+
+
+def test_a_failed_search_for_limits_writes_nothing(aioqnn, source, folder):
+    with mock.patch.object(ahead, "Journal") as journal:
+        journal().run.return_value = [Failure("crash", "crashed (Aborted)")]
+        outcome = aioqnn("compile", source, source.with_name("64.npy"), "-o", "out")
+    assert outcome.status and "it crashed (Aborted)" in outcome.err and not Path("out").exists()
+
+
+def test_limits_that_cannot_be_read_are_not_ignored(aioqnn, folder):
+    model = onnx.load(path := Path(shutil.copytree(folder, "copy"), "rows_ctx_64.onnx"))
+    [notes] = (one for one in model.metadata_props if one.key == "aioqnn.check")
+    notes.value = json.dumps(json.loads(notes.value) | {"version": 2})
+    onnx.save(model, path)
+    assert "from a later aioqnn" in aioqnn("run", path, folder.with_name("64.npy")).err
+    assert not aioqnn("run", path, folder.with_name("64.npy"), "--no-verify").status
+
+
+@pytest.mark.parametrize(
+    ("body", "batch"), [("y = Relu(x)", 1), ("y = Softmax<axis = 0>(x)", 3)], ids=["rows", "across"]
+)
+@pytest.mark.repeats(batch=3)
+def test_its_batch_is_one_if_rows_are_independent(aioqnn, body, batch):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 18]>
+        g (float[batch, 256] x) => (float[batch, 256] y) {{ {body} }}""")
+    onnx.save(model, "m.onnx")
+    np.save("x.npy", rows(3)[0])
+    assert not aioqnn("compile", "m.onnx", "x.npy", "-o", "out.onnx").status
+    assert onnx.load("out.onnx").graph.input[0].type.tensor_type.shape.dim[0].dim_value == batch
+    assert not aioqnn("run", "out.onnx", "x.npy").status
 
 
 def test_floats_for_a_chip_of_integers_write_nothing(aioqnn, source):

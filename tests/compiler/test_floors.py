@@ -8,6 +8,7 @@ import pytest
 
 from aioqnn import InputError
 from aioqnn._compiler.accuracy.floors import input_floors
+from aioqnn._compiler.accuracy.limits import limits_of
 from aioqnn._compiler.graph.model import ModelGraph
 from aioqnn._execute.limits import LimitsRunner
 from aioqnn._formats.onnx.epcontext import CheckNotes
@@ -18,15 +19,19 @@ from tests.core.test_many_limits import Inner
 VALUES = np.linspace(-1, 1, 600, dtype="f4").reshape(2, 300)
 
 
-def floors_of(body, names="x", host=(), output="float[2, 300] y", opset=18):
+def graph_of(body, names="x", output="float[2, 300] y", opset=18):
     inputs = ", ".join(f"float[2, 300] {name}" for name in names)
     model = onnx.parser.parse_model(f"""
         <ir_version: 9, opset_import: ["": {opset}]>
         g ({inputs}) => ({output}) <float bias = {{0.1}}, float gain = {{1000}}> {{ {body} }}""")
     for node in model.graph.node:
         node.name = node.output[0]
-    held, reads = [node.name for node in model.graph.node], dict.fromkeys(names, True)
-    return input_floors(ModelGraph(model), [dict.fromkeys(names, VALUES)], reads, host, held)
+    return ModelGraph(model), [node.name for node in model.graph.node]
+
+
+def floors_of(body, names="x", host=(), **options):
+    (graph, held), reads = graph_of(body, names, **options), dict.fromkeys(names, True)
+    return input_floors(graph, [dict.fromkeys(names, VALUES)], reads, host, held)
 
 
 @pytest.mark.parametrize("body", ["y = Mul(x, x)", "a = Mul(x, x)  y = Mul(a, gain)"])
@@ -82,5 +87,34 @@ def test_floors_that_version_1_stored_are_read():
     model.metadata_props.add(key="aioqnn.check", value=f'{{{stored}, "report": {report}}}')
     with reading(memoryview(model.SerializeToString()), "model") as read:
         notes = CheckNotes.of(read)
-    assert notes.limits == {"x": 128}
-    assert (notes.floors["x"].alone, notes.floors["x"].together) == (0.25, 0.5)
+    assert notes.limits == ({"x": 128}, {"x": (0.25, 0.5)}, [])
+
+
+def test_zeros_among_the_inputs_get_limits_too():
+    graph, held = graph_of("a = Mul(h, h)  y = Add(a, x)", "xh")
+    found = limits_of(graph, [{"x": VALUES, "h": VALUES * 0}], {"x": True, "h": True}, (), held)
+    assert 100 < found.largest["h"] < 65504**0.5
+    graph, held = graph_of("y = Mul(x, x)")
+    assert limits_of(graph, [{"x": VALUES * 0}], {"x": True}, (), held).floors["x"].alone > 0.007
+
+
+def test_a_scale_that_the_cpu_cannot_run_is_past_the_limit():
+    graph, held = graph_of("i = Cast<to = 7>(at)  y = GatherElements<axis = 1>(x, i)", ["x", "at"])
+    found = limits_of(graph, [{"x": VALUES, "at": VALUES}], {"x": True, "at": True}, (), held)
+    assert 200 < found.largest["at"] < 301 and "x" not in found.largest
+
+
+def test_inputs_that_may_have_lost_their_answer_already_are_the_floor():
+    graph, held = graph_of("a = Mul(x, x)  y = Mul(a, gain)")
+    floors = input_floors(graph, [{"x": VALUES * 1e-4}], {"x": True}, (), held)
+    assert floors["x"].alone == pytest.approx(1e-4)
+
+
+@pytest.mark.parametrize(
+    ("on_host", "takes_nan"),
+    [("a = Cos(x)  b = Cos(a)", False), ("a = IsNaN(x)  b = Where(a, bias, x)", True)],
+)
+def test_nan_is_refused_only_if_the_host_passes_it_on(on_host, takes_nan):
+    graph, held = graph_of(f"{on_host}  y = Mul(b, b)")
+    found = limits_of(graph, [{"x": VALUES}], {"x": False}, ["a", "b"], held)
+    assert ("x" in found.takes_nan) == takes_nan and "x" in found.largest

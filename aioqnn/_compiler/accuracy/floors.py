@@ -39,10 +39,13 @@ def input_floors(
     host: Collection[str],
     held: Collection[str],
 ) -> dict[str, Floors]:
-    """The floors of each input that has one. None of `runs` is under them.
+    """Find how small each float input may be before float16 loses the answer, if there is a floor.
+
+    The quietest set of inputs in `runs` is scaled down, and none of them is under the floors.
 
     `inputs` says of each float input whether the NPU reads it as it is. `host` names the nodes that
-    run on the host, and `held` the tensors that the backend stores.
+    run on the host, and `held` the tensors that the backend stores. Raises if the CPU cannot run
+    the graph.
     """
 
     def peaks_of(run: Tensors) -> dict[str, float]:
@@ -65,15 +68,11 @@ def input_floors(
         return graph.model(graph.subgraph(outputs), quietest, outputs)
 
     exact = CpuModel(whole(), graph.folder)
+    # If the last of them disagrees too, nothing under the inputs that were checked will pass.
     for lost in _LOST_BELOW:
-        try:
-            lossy = CpuModel(_losing(whole(), floats, host, lost), graph.folder)
-        except (CpuError, RuntimeError, onnx.version_converter.ConvertError):
-            return {}  # an error here would cost the model its upper limits too
+        lossy = CpuModel(_losing(whole(), floats, host, lost), graph.folder)
         if _agree(lossy, exact, rules, quietest):
             break
-    else:
-        return {}
 
     def least_share(names: Collection[str]) -> float:
         def passes(share: float) -> bool:
@@ -106,9 +105,13 @@ def _least_passing(passes: Callable[[float], bool], end: float) -> float:
 
 def _agree(lossy: CpuModel, exact: CpuModel, rules: Mapping[str, OutputRule], run: Tensors) -> bool:
     try:
-        actual, expected = lossy.run(run), exact.run(run)
+        expected = exact.run(run)
     except CpuError:  # the model takes no such inputs, in any precision
         return True
+    try:
+        actual = lossy.run(run)
+    except CpuError:
+        return False
     found = compare_outputs(actual, expected, rules, run)
     # Rounding may always tip a few decisions, but not many of them.
     return not found.wrong and all(

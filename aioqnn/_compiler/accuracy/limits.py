@@ -4,18 +4,22 @@ A model that is shipped compiled refuses larger ones, since no call of it can be
 refuses those that are too small, which `floors` finds.
 """
 
-import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from ..._formats.onnx.names import users_name
 from ..._model.arrays import Tensors
 from ..._model.floats import input_peak
-from ..._model.interface import Floors
+from ..._model.interface import InputLimits
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.job import Job
+from ..graph.cpu import CpuError
 from ..graph.model import ModelGraph
+from ..graph.ops import SHAPE_ONLY
+from ..graph.samples import Sampler
 from ..partition.placing import prepared_for
 from . import ranges
 from .floors import MOST_ONE_BY_ONE, input_floors, scaled
@@ -29,7 +33,6 @@ _AT_ONCE = 5
 _FINE_STEPS = [2**0.25, 2**0.5, 2**0.75]
 
 Magnitudes = dict[str, float]
-Limits = tuple[Magnitudes, dict[str, Floors]]
 
 
 def input_limits(
@@ -38,11 +41,12 @@ def input_limits(
     given: Sequence[Tensors],
     inputs: Mapping[str, bool],
     on_host: Collection[str],
-) -> Limits:
-    """The largest magnitude at which the CPU saw no overflow, and the floors, by input.
+) -> InputLimits | Failure:
+    """Find the values that a model's float inputs may have once it is compiled, or say why not.
 
-    `inputs` says of each float input whether the NPU reads it as it is. `on_host` names nodes.
-    Without `given` inputs, samples are scaled. Both are empty if the CPU cannot run the model.
+    It scales the `given` sets of inputs up and down on the CPU, or samples if there are none.
+    `inputs` says of each float input whether the NPU reads it as it is, rather than through the
+    host. `on_host` has the user's names of the nodes that run on the host.
     """
     for stale in (False, True):
         found = journal.step(
@@ -50,8 +54,8 @@ def input_limits(
             lambda folder: _limits(job, stale, folder, given, inputs, on_host),  # noqa: B023
         )
         if not isinstance(found, Failure):
-            return found
-    return {}, {}
+            break
+    return found
 
 
 def _limits(
@@ -61,7 +65,7 @@ def _limits(
     runs: Sequence[Tensors],
     inputs: Mapping[str, bool],
     on_host: Collection[str],
-) -> Limits | Failure:
+) -> InputLimits | Failure:
     prepared = prepared_for(job, stale, folder)
     if not runs:
         samples = ReferenceModel(prepared.proto, prepared.folder).answers(job.label, ())
@@ -70,26 +74,50 @@ def _limits(
         runs = [given for given, _ in samples]
     graph = ModelGraph(prepared.proto, prepared.folder)
     host = {node.name for node in graph.nodes if users_name(node.name) in on_host}
-    held = functools.cache(lambda: find_observable(graph, folder))
+    return limits_of(graph, runs, inputs, host, find_observable(graph, folder))
+
+
+def limits_of(
+    graph: ModelGraph,
+    runs: Sequence[Tensors],
+    inputs: Mapping[str, bool],
+    host: Collection[str],
+    held: Collection[str],
+) -> InputLimits:
+    """Find the limits of a graph's float inputs, by scaling the sets of inputs in `runs`.
+
+    None of `runs` is past the limits. `inputs` says of each float input whether the NPU reads it as
+    it is. `host` names the nodes that run on the host, and `held` the tensors that the backend
+    stores. Raises if the CPU cannot run the graph.
+    """
     names = [name for name in inputs if name in runs[0]]
     largest = max(runs, key=lambda run: [input_peak(run[name]) for name in names])
+    ranges.measure(graph, [largest])  # so that any later error of the CPU is due to the scaling
+    # Zeros cannot be scaled, and an input that starts as zeros, such as a state, will not stay so.
+    stand_ins = _stand_ins(graph, runs, [name for name in names if not input_peak(largest[name])])
+    largest = largest | stand_ins
     peaks = {name: peak for name in names if (peak := input_peak(largest[name]))}
     tops = {name: ranges.LARGEST if inputs[name] else _LARGEST_ON_HOST for name in peaks}
 
+    def at(magnitudes: Magnitudes) -> Tensors:
+        return {name: scaled(largest[name], to / peaks[name]) for name, to in magnitudes.items()}
+
     def count_fitting(tried: Sequence[Magnitudes]) -> int:
-        """Count the sets of magnitudes in `tried` before the first one that overflows."""
-        larger = [
-            largest | {name: scaled(largest[name], one[name] / peaks[name]) for name in one}
-            for one in tried
-        ]
-        for count, stats in enumerate(ranges.measure(graph, larger) if tried else ()):
-            if any(
-                not host.issuperset(one.nodes) for one in ranges.overflows(graph, [stats], held)
-            ):
+        """Count the sets of magnitudes in `tried` before the first that overflows or cannot run."""
+        try:
+            measured = ranges.measure(graph, [largest | at(one) for one in tried]) if tried else []
+        except CpuError:  # as when a float is used as an index
+            return count_fitting(tried[:-1])
+        for count, stats in enumerate(measured):
+            faults = ranges.overflows(graph, [stats], lambda: held)
+            if any(name not in host for fault in faults for name in fault.nodes):
                 return count
         return len(tried)
 
-    reached = _raised(peaks, peaks, tops, count_fitting)
+    start = peaks
+    if stand_ins and not count_fitting([peaks]):
+        start = peaks | dict.fromkeys(stand_ins, ranges.LEAST)
+    reached = _raised(start, peaks, tops, count_fitting)
     for name in peaks if 1 < len(peaks) <= MOST_ONE_BY_ONE else ():
         reached = _raised(reached, [name], tops, count_fitting)
     # The check has passed all the runs, so none of them is ever refused.
@@ -98,7 +126,41 @@ def _limits(
         for name, limit in reached.items()
         if limit < tops[name]
     }
-    return limits, input_floors(graph, runs, inputs, host, held())
+    through_host = [name for name in names if not inputs[name]]
+    takes_nan = [name for name in through_host if not _nan_reaches_npu(graph, host, largest, name)]
+    limits = {name: math.inf for name in through_host if name not in takes_nan} | limits
+    never_given = [name for name in stand_ins if not any(input_peak(run[name]) for run in runs)]
+    filled = at({name: min(peaks[name], reached[name]) for name in never_given})
+    floors = input_floors(graph, [run | filled for run in runs], inputs, host, held)
+    return InputLimits(limits, floors, takes_nan)
+
+
+def _stand_ins(graph: ModelGraph, runs: Sequence[Tensors], names: Sequence[str]) -> Tensors:
+    """For each input in `names`, an array that is not all zeros: one from `runs`, or a sample."""
+    sources = [*runs, Sampler(graph.proto).sample()] if names else []
+    return {name: one[name] for one in sources for name in names if input_peak(one[name])}
+
+
+def _nan_reaches_npu(graph: ModelGraph, host: Collection[str], run: Tensors, name: str) -> bool:
+    """Whether NaN in the input `name` would get through the `host` nodes to one on the NPU.
+
+    The other inputs have their values from `run`. If the CPU cannot tell, the answer is True.
+    """
+    reached = graph.downstream([name], SHAPE_ONLY)
+    handed_over = {
+        tensor
+        for node, reads in zip(graph.nodes, graph.reads, strict=True)
+        if node.name not in host and node.op_type not in SHAPE_ONLY
+        for tensor in reached.intersection(reads)
+        if (producer := graph.producer(tensor)) and producer.name in host
+    }
+    if not handed_over:
+        return False
+    try:
+        values = graph.values(handed_over, run | {name: np.full_like(run[name], np.nan)})
+    except CpuError:
+        return True
+    return any(np.isnan(one).any() for one in values.values())
 
 
 def _raised(
@@ -107,7 +169,11 @@ def _raised(
     tops: Magnitudes,
     count_fitting: Callable[[Sequence[Magnitudes]], int],
 ) -> Magnitudes:
-    """Raise the magnitudes of `names` together, as far as they go without an overflow."""
+    """Raise the magnitudes of the inputs in `names` together, and return the highest that fit.
+
+    They go from `start` up to `tops` at most. `count_fitting` is given ever larger sets of
+    magnitudes, and says how many of them come before the first overflow.
+    """
 
     def times(base: Magnitudes, factor: float) -> Magnitudes:
         return base | {

@@ -1,11 +1,12 @@
 """EPContext models: ONNX files that wrap a context binary."""
 
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._model.evidence import Evidence
-from ..._model.interface import Floors, GraphInterface, Ops, refusing_nan
+from ..._model.interface import Floors, GraphInterface, InputLimits, Ops, refusing_nan
 from ..._model.parts import PARTS_KEY, PartNotes, ops_from_json
 from ..._model.report import AccuracyReport, report_from_dict
 from ..._model.source import Source
@@ -34,27 +35,39 @@ class CheckNotes(NamedTuple):
     """What the check found when a model was compiled: its report, and its inputs' limits."""
 
     report: AccuracyReport | None = None
-    limits: Mapping[str, float] = {}
-    floors: Mapping[str, Floors] = {}
+    limits: InputLimits = InputLimits()
+    #: True if the file has such notes, but they are damaged or of a later version.
+    is_unreadable: bool = False
 
     def to_text(self) -> str:
-        report = self.report and self.report.to_dict()
-        limits = {"limits": {**self.limits}, "floors": {**self.floors}}
-        return json.dumps({"version": CHECK_VERSION, "report": report, **limits})
+        """The JSON that an EPContext model stores. An infinite limit is written as null."""
+        largest, floors, takes_nan = self.limits
+        saved = {
+            "version": CHECK_VERSION,
+            "report": self.report and self.report.to_dict(),
+            "limits": {name: None if math.isinf(one) else one for name, one in largest.items()},
+            "floors": {**floors},
+            "takes_nan": [*takes_nan],
+        }
+        return json.dumps(saved)
 
     @classmethod
     def of(cls, model: OnnxModel) -> "CheckNotes":
-        """Empty for a model of another tool, or if they cannot be read."""
+        """Read the notes in an EPContext model. They are empty for one that another tool wrote."""
         try:
-            saved = json.loads(model.metadata(CHECK_KEY, MAX_OPS_TEXT))
-            if saved["version"] == CHECK_VERSION:
-                limits = {name: float(limit) for name, limit in saved["limits"].items()}
-                pairs = saved.get("floors", {})  # earlier files have none
-                floors = {name: Floors(*map(float, pair)) for name, pair in pairs.items()}
-                return cls(report_from_dict(saved["report"]), limits, floors)
+            if not (text := model.metadata(CHECK_KEY, MAX_OPS_TEXT)):
+                return cls()
+            if (saved := json.loads(text))["version"] == CHECK_VERSION:
+                limits = InputLimits(
+                    {k: math.inf if v is None else float(v) for k, v in saved["limits"].items()},
+                    # Earlier files have neither of these.
+                    {k: Floors(*map(float, pair)) for k, pair in saved.get("floors", {}).items()},
+                    [*saved.get("takes_nan", ())],
+                )
+                return cls(saved["report"] and report_from_dict(saved["report"]), limits)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
             pass
-        return cls()
+        return cls(is_unreadable=True)
 
 
 class Binaries:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..._model.interface import Port
+from ..._model.interface import InputLimits, Port
 from ..._model.model import Model
 from ..._model.parts import NpuPart, SplitModel
 from ..._words import quoted
@@ -30,9 +30,12 @@ def wrapper_of(model: Model | SplitModel, payloads: Sequence[str | Pieces]) -> P
     notes = {QUANTIZED_KEY: "\n".join(one.info.name for one in graph.inputs if one.refuses_nan)}
     if graph.rows:
         notes[ROWS_KEY] = graph.rows.to_text()
-    limits = {one.info.name: one.limit for one in graph.inputs if one.limit is not None}
-    floors = {one.info.name: one.floors for one in graph.inputs if one.floors}
-    notes[CHECK_KEY] = CheckNotes(model.accuracy, limits, floors).to_text()
+    limits = InputLimits(
+        {one.info.name: one.limit for one in graph.inputs if one.limit is not None},
+        {one.info.name: one.floors for one in graph.inputs if one.floors},
+        [one.info.name for one in graph.inputs if one.takes_nan],
+    )
+    notes[CHECK_KEY] = CheckNotes(model.accuracy, limits).to_text()
     if isinstance(model, SplitModel):
         return _rewrapped(model, payloads, notes)
     return _wrapped(model, payloads[0], notes)
