@@ -19,7 +19,8 @@ from .._tasks.workers import offload
 from ..errors import InputError
 from ._compiled import MANIFEST, TABLES, VERSION, CompiledExport, step_file
 from ._export import Export, check_unquantized, checked_steps, step_model
-from ._folders import BESIDE_AN_EXPORT, find_model, name_of
+from ._folders import BESIDE_AN_EXPORT, find_model
+from ._settings import name_of
 
 
 async def compile_language_model(

@@ -86,7 +86,7 @@ async def load_compiled(
 
 async def unpacked(given: str | os.PathLike[str], stack: AsyncExitStack) -> str | os.PathLike[str]:
     """For the ZIP of a compiled folder, a copy that lasts until `stack` closes. Else `given`."""
-    if not isinstance(given, str | os.PathLike) or Path(given).suffix.lower() != ".zip":
+    if Path(given).suffix.lower() != ".zip":
         return given
     if not await offload(zipfile.is_zipfile, Path(given).expanduser()):
         return given

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._model.source import is_clutter
 from .._prepare import hub
-from ..errors import InputError, ModelError, UnsupportedError
+from ..errors import ModelError, UnsupportedError
 from ._bundle import Bundle
 from ._compiled import MANIFEST, CompiledExport
 from ._config import Config
@@ -83,8 +83,6 @@ def local_files(given: str | os.PathLike[str], wanted: Sequence[str]) -> tuple[P
 
     From the hub, it downloads that file or else the main export, and what matches `wanted`.
     """
-    if not isinstance(given, str | os.PathLike):
-        raise InputError(f"folder is a {type(given).__name__}. Give the path of a folder.")
     path = Path(given)
     if path.suffix.lower() != ".onnx" or path.expanduser().is_dir():
         return hub.local_folder(given, [*wanted, (*hub.MAIN_MODEL, "*.onnx")]), None
@@ -100,14 +98,6 @@ def local_files(given: str | os.PathLike[str], wanted: Sequence[str]) -> tuple[P
     if not (folder / inside).is_file():
         raise ModelError(f"{given} does not exist. Check the path on the repository's page.")
     return folder, folder / inside
-
-
-def name_of(given: str | os.PathLike[str]) -> str:
-    """A model's default name, which is that of its folder."""
-    path = Path(os.path.abspath(os.path.expanduser(given)))
-    if path.suffix.lower() == ".onnx":
-        path = path.parents[path.parent.name == "onnx"]
-    return path.name
 
 
 def onnx_file_in(folder: Path) -> Path | None:

@@ -8,20 +8,20 @@ from .._borrowing import borrow, limited
 from .._model.options import Fallback, ModelOptions
 from .._opening import Closable, opener
 from .._prepare.progress import Progress
-from .._runtime.choices import Priority, ProfileLevel, count_of, level_of, priority_of
+from .._runtime.choices import Priority, ProfileLevel, count_of
 from .._tasks.workers import offload
 from ..backend import Backend
 from ..graph import Graph
 from ..signal import CancelToken
-from ._arguments import MOST_CONTEXT, limit_of
+from ._arguments import MOST_CONTEXT
 from ._cache import size_of
 from ._compiled import CompiledExport, load_compiled, unpacked
 from ._decoder import Decoder
 from ._export import Export, load_export
-from ._folders import find_model, name_of
+from ._folders import find_model
 from ._genie import load_bundle
 from ._session import Session
-from ._settings import LoadSettings
+from ._settings import LoadSettings, check_load
 from ._tokenizer import LazyTokenizer, Tokenizer
 
 if TYPE_CHECKING:
@@ -109,15 +109,14 @@ async def open_generator(
     tokens that a session holds, up to 131,072. `name` defaults to the folder's. The rest is as for
     `open_graph`.
     """
-    priority_of(priority)
-    level_of(profile)
+    model_options = ModelOptions(fallback, verify, rewrite)
+    label, limit = check_load(
+        folder, name, priority, profile, model_options, progress, timeout, cancel
+    )
     length = count_of("context_length", context_length, 0, MOST_CONTEXT) or None
-    model_options = ModelOptions(fallback, verify, rewrite).checked()
-    limit = limit_of(timeout, cancel) or CancelToken()
-    with limited(limit, "finding the model"):
+    with limited(limit, f"finding {label}"):
         found = await offload(find_model, await unpacked(folder, stack))
     opened = await stack.enter_async_context(borrow(backend, soc, limit))
-    label = name_of(folder) if name is None else str(name)
     settings = LoadSettings(
         opened, label, length, priority, model_options, options, limit, progress
     )

@@ -1,5 +1,6 @@
-"""The arguments of `open_generator` or `open_transcriber`, as each kind of folder gets them."""
+"""The arguments that `open_generator`, `open_embedder` and `open_transcriber` have in common."""
 
+import os
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -7,16 +8,53 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._model.options import ModelOptions
 from .._model.source import Source
 from .._prepare.progress import Progress
-from .._runtime.choices import Priority
+from .._runtime.choices import Priority, ProfileLevel, level_of, priority_of
 from ..backend import Backend
 from ..context import Context
+from ..errors import InputError
 from ..signal import CancelToken
+from ._arguments import check_progress, limit_of
 
 if TYPE_CHECKING:
     from ..options import Options
 
 
+def check_load(
+    folder: str | os.PathLike[str],
+    name: str | None,
+    priority: Priority,
+    profile: ProfileLevel | None,
+    model_options: ModelOptions,
+    progress: Progress | None,
+    timeout: float | None,
+    cancel: CancelToken | None,
+) -> tuple[str, CancelToken]:
+    """Raise `InputError` for a wrong argument of `open_generator` or its like, before any download.
+
+    Returns the model's name, which by default is its folder's, and one token that stands for both
+    `timeout` and `cancel`.
+    """
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(f"folder is a {type(folder).__name__}. Give the path of a folder.")
+    priority_of(priority)
+    level_of(profile)
+    model_options.checked()
+    check_progress(progress)
+    limit = limit_of(timeout, cancel) or CancelToken()
+    return name_of(folder) if name is None else str(name), limit
+
+
+def name_of(given: str | os.PathLike[str]) -> str:
+    """A model's default name: that of its folder, even if `given` is an ONNX file in the folder."""
+    path = Path(os.path.abspath(os.path.expanduser(given)))
+    if path.suffix.lower() == ".onnx" and not os.path.isdir(path):
+        path = path.parents[path.parent.name == "onnx"]
+    return path.name
+
+
 class LoadSettings(NamedTuple):
+    """The open backend and the user's checked arguments, for loading each of a model's files."""
+
     backend: Backend
     name: str
     context_length: int | None

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._borrowing import borrow, limited
@@ -11,12 +10,12 @@ from .._execute.arrays import Array
 from .._model.options import Fallback, ModelOptions
 from .._opening import Closable, opener
 from .._prepare.progress import Progress
-from .._runtime.choices import Priority, ProfileLevel, level_of, priority_of
+from .._runtime.choices import Priority, ProfileLevel
 from .._tasks.workers import offload
 from ..backend import Backend, engine_of
 from ..errors import InputError
-from ..generate._arguments import limit_of
-from ..generate._settings import LoadSettings
+from ..generate._arguments import check_progress, limit_of
+from ..generate._settings import LoadSettings, check_load
 from ..graph import Graph
 from ..signal import CancelToken
 from ._audio import RATE, Audio, samples_of
@@ -78,7 +77,7 @@ class Transcriber(Closable):
         engine, model = engine_of(self._backend), self._model
         engine.check()
         language, limit = model.vocabulary.code_of(language), limit_of(timeout, cancel)
-        _check_progress(progress)
+        check_progress(progress)
         # Each of the prompt's tokens costs a step, and leaves less room for the window's own.
         hint = model.vocabulary.hint(prompt, model.decoder.context_length // 4)
         record = engine.recorder.generation(model.decoder.name, len(hint), None, "transcription")
@@ -150,17 +149,13 @@ async def open_transcriber(
     `folder` holds optimum's ONNX export with a cache, or AI Hub's compiled encoder and decoder.
     `name` defaults to the folder's. The rest is as for `open_graph`.
     """
-    if not isinstance(folder, str | os.PathLike):
-        raise InputError(f"folder is a {type(folder).__name__}. Give the path of a folder.")
-    if not isinstance(verify, bool | None):
+    model_options = ModelOptions(fallback, verify, rewrite)
+    label, limit = check_load(
+        folder, name, priority, profile, model_options, progress, timeout, cancel
+    )
+    if not isinstance(verify, bool | None):  # no one set of inputs fits all of Whisper's graphs
         raise InputError(f"verify is a {type(verify).__name__}. Give True, False or None.")
-    _check_progress(progress)
-    priority_of(priority)
-    level_of(profile)
-    model_options = ModelOptions(fallback, verify, rewrite).checked()
-    limit = limit_of(timeout, cancel) or CancelToken()
-    label = Path(os.path.abspath(folder)).name if name is None else str(name)
-    with limited(limit, f"the load of {label}"):
+    with limited(limit, f"finding {label}"):
         found = await offload(recognise, folder)
         vocabulary = await offload(Vocabulary, found.folder)
     opened = await stack.enter_async_context(borrow(backend, soc, limit))
@@ -173,11 +168,6 @@ async def open_transcriber(
     vocabulary.check_fits(decoder.vocab_size, frames // 2 + 1)
     model = Whisper(LogMel(mels, frames), encoders, decoder, vocabulary)
     return Transcriber(opened, model, profile)
-
-
-def _check_progress(progress: object) -> None:
-    if not (progress is None or callable(progress)):
-        raise InputError(f"progress is a {type(progress).__name__}. Give a function, or None.")
 
 
 def whisper_graphs(transcriber: Transcriber) -> list[Graph]:
