@@ -12,8 +12,8 @@ from aioqnn.cli.parameters import JsonOption, Loading, with_loading
 from aioqnn.cli.telemetry import exporting
 from aioqnn.generate._arguments import MOST_CONTEXT
 from aioqnn.generate._folders import find_model
-from aioqnn.generate._settings import name_of
 from aioqnn.generate._session import replying
+from aioqnn.generate._settings import name_of
 from aioqnn.generate._tokenizer import Tokenizer, check_text
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._borrowing import limited
 from .._execute.arrays import Array
-from .._model.options import Fallback
+from .._model.options import Fallback, ModelOptions
 from .._opening import Closable, opener
 from .._prepare.progress import Progress
 from .._runtime.choices import Priority, ProfileLevel
@@ -21,7 +21,7 @@ from .._words import quoted
 from ..backend import Backend
 from ..errors import InputError, ModelError, UnsupportedError
 from ..generate._arguments import limit_of
-from ..generate._folders import name_of
+from ..generate._settings import check_load
 from ..graph import Graph
 from ..signal import CancelToken
 from ._folder import Folder
@@ -208,8 +208,10 @@ async def open_embedder(
     """
     if pooling is not None and pooling not in [*POOLINGS]:
         raise InputError(f"pooling is {pooling!r}. Give one of {quoted(POOLINGS)}, or None.")
-    limit = limit_of(timeout, cancel) or CancelToken()
-    label = name_of(folder) if name is None else str(name)
+    model_options = ModelOptions(fallback, verify, rewrite)
+    label, limit = check_load(
+        folder, name, priority, profile, model_options, progress, timeout, cancel
+    )
     with limited(limit, f"finding {label}"):
         found = await offload(Folder, folder, label, pooling)
     opening = open_graph(
