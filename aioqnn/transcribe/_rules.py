@@ -5,6 +5,7 @@ A window's tokens are phrases, each between two timestamps:
     <|0.00|> The ferry leaves at seven. <|2.40|><|2.60|> It takes two hours. <|4.10|>
 """
 
+import functools
 import math
 import zlib
 from collections.abc import Callable
@@ -82,10 +83,15 @@ class Choices:
         """Whether the window holds no speech. `no_speech` is the model's probability of that."""
         return no_speech > _NO_SPEECH and self.mean_log_probability < _MIN_LOG_PROBABILITY
 
+    @functools.cached_property
+    def compression_ratio(self) -> float:
+        """How many times smaller zlib makes the window's text. Read it after the last token."""
+        text = self._vocabulary.text_of(self.tokens).strip().encode()
+        return len(text) / len(zlib.compress(text))
+
     def is_poor(self) -> bool:
         """Whether the text is unlikely, or repeats itself as it does when the model is stuck."""
-        text = self._vocabulary.text_of(self.tokens).strip().encode()
-        repeats = len(text) > _MAX_COMPRESSION * len(zlib.compress(text))
+        repeats = self.compression_ratio > _MAX_COMPRESSION
         return repeats or self.mean_log_probability < _MIN_LOG_PROBABILITY
 
 

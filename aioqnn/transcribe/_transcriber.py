@@ -1,8 +1,9 @@
 """`open_transcriber`, and the `Transcriber` that it gives."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from .._borrowing import borrow, limited
@@ -21,19 +22,21 @@ from ..signal import CancelToken
 from ._audio import RATE, Audio, samples_of
 from ._compiled import load_compiled
 from ._export import load_export
-from ._features import LogMel
+from ._features import HOP, LogMel
 from ._folders import Export, recognise
-from ._rules import phrases_of
+from ._rules import Phrase, phrases_of
 from ._transcript import Segment, Transcript
 from ._vocabulary import Vocabulary
 from ._whisper import Whisper
-from ._window import Request, WindowDecoder
+from ._window import Decoded, Request, WindowDecoder
 
 if TYPE_CHECKING:
     from ..options import Options
 
 #: Is told how many of a recording's seconds are done, and how many it has.
 _SecondsDone = Callable[[float, float], object]
+#: Is awaited with each phrase, as soon as the window that holds it has been decoded.
+_OnSegment = Callable[[Segment], Awaitable[object]]
 
 
 class Transcriber(Closable):
@@ -60,6 +63,7 @@ class Transcriber(Closable):
         *,
         language: str | None = None,
         prompt: str = "",
+        temperature: float = 0.0,
         progress: _SecondsDone | None = None,
         timeout: float | None = None,
         cancel: CancelToken | None = None,
@@ -71,20 +75,38 @@ class Transcriber(Closable):
         `audio` is a file's path, its bytes, or float32 samples at 16 kHz. An array is borrowed: do
         not change it before the call returns. `language` is a code such as "en", and by default is
         detected in the first speech. `prompt` is text whose names and spelling the model should
-        follow. `progress` is called before each window and at the end, with the seconds that are
-        done and the recording's length. `timeout` and `cancel` cover the whole call.
+        follow. A `temperature` over 0, up to 1, chooses tokens at random. At 0 the likeliest are
+        taken, unless a window's text comes out poor. `progress` is called before each window and at
+        the end, with the seconds that are done and the recording's length. `timeout` and `cancel`
+        cover the whole call.
         """
+        check_progress(progress)
+        limit = limit_of(timeout, cancel)
+        return await self._transcribe(audio, language, prompt, temperature, limit, progress)
+
+    async def _transcribe(
+        self,
+        audio: Audio,
+        language: str | None,
+        prompt: str,
+        temperature: float,
+        limit: CancelToken | None,
+        progress: _SecondsDone | None = None,
+        on_segment: _OnSegment | None = None,
+    ) -> Transcript:
         engine, model = engine_of(self._backend), self._model
         engine.check()
-        language, limit = model.vocabulary.code_of(language), limit_of(timeout, cancel)
-        check_progress(progress)
+        language = model.vocabulary.code_of(language)
+        if not (isinstance(temperature, float | Real) and 0 <= temperature <= 1):
+            raise InputError(f"temperature is {temperature!r}. Give a number from 0 to 1.")
         # Each of the prompt's tokens costs a step, and leaves less room for the window's own.
         hint = model.vocabulary.hint(prompt, model.decoder.context_length // 4)
         record = engine.recorder.generation(model.decoder.name, len(hint), None, "transcription")
         try:
             with limited(limit or CancelToken(), f"the call to {model.decoder.name}"):
                 samples = await offload(samples_of, audio)
-            transcript = await self._run(samples, language, Request(hint, limit, record), progress)
+            request = Request(hint, float(temperature), limit, record)
+            transcript = await self._run(samples, language, request, progress, on_segment)
             record.reason = "stop"
             return transcript
         except Exception as error:
@@ -94,7 +116,12 @@ class Transcriber(Closable):
             record.finish()
 
     async def _run(
-        self, samples: Array, language: str | None, request: Request, progress: _SecondsDone | None
+        self,
+        samples: Array,
+        language: str | None,
+        request: Request,
+        progress: _SecondsDone | None,
+        on_segment: _OnSegment | None,
     ) -> Transcript:
         model, vocabulary, duration = self._model, self._model.vocabulary, len(samples) / RATE
         decoder, self._idle = self._idle, None
@@ -104,22 +131,55 @@ class Transcriber(Closable):
             if progress:
                 progress(at / RATE, duration)
             window = samples[at : at + model.features.window]
-            if (heard := await decoder.decode(window, at == 0, language, request)) is None:
+            if (decoded := await decoder.decode(window, at == 0, language, request)) is None:
                 at += len(window)
                 continue
-            language, choices = heard
-            phrases, done = phrases_of(choices, vocabulary.first_timestamp, len(window))
-            for start, end, tokens in phrases:
-                request.record.given += len(tokens)
-                if (text := vocabulary.text_of(tokens)).strip():
-                    times = (at + start) / RATE, (at + end) / RATE
-                    segments.append(Segment(*times, text, tuple(tokens)))
+            language = decoded.language
+            phrases, done = phrases_of(decoded.choices, vocabulary.first_timestamp, len(window))
+            for phrase in phrases:
+                request.record.given += len(phrase.tokens)
+                if (text := vocabulary.text_of(phrase.tokens)).strip():
+                    segments.append(_segment(phrase, text, at, decoded))
+                    if on_segment:
+                        await on_segment(segments[-1])
             at += done
         # After a failure it is dropped, since a cancelled step may still be reading its caches.
         self._idle = decoder
         if progress:
             progress(duration, duration)
         return Transcript(language, duration, tuple(segments))
+
+
+def _segment(phrase: Phrase, text: str, at: int, window: Decoded) -> Segment:
+    """The `Segment` for a phrase with this `text`, in the `window` that starts at sample `at`."""
+    return Segment(
+        (at + phrase.start) / RATE,
+        (at + phrase.end) / RATE,
+        text,
+        tuple(phrase.tokens),
+        seek=at // HOP,
+        temperature=window.temperature,
+        avg_logprob=window.choices.mean_log_probability,
+        compression_ratio=window.choices.compression_ratio,
+        no_speech_prob=window.no_speech,
+    )
+
+
+async def transcribe_by_segment(
+    transcriber: Transcriber,
+    audio: Audio,
+    language: str | None,
+    prompt: str,
+    temperature: float,
+    cancel: CancelToken,
+    on_segment: _OnSegment | None,
+) -> Transcript:
+    """Transcribe a recording, and await `on_segment` with each phrase as soon as it is known.
+
+    The other arguments are those of `Transcriber.transcribe`. The server streams its answers so.
+    """
+    run = transcriber._transcribe  # noqa: SLF001
+    return await run(audio, language, prompt, temperature, cancel, on_segment=on_segment)
 
 
 @opener

@@ -11,12 +11,23 @@ class Segment:
 
     `text` starts with a space in languages that put one between words. `tokens` are the ids that
     the model chose, timestamps included.
+
+    The other fields describe the window of up to 30 seconds that held the phrase, and have OpenAI's
+    names. `seek` is the window's start in hundredths of a second, and `temperature` is the one that
+    its tokens were chosen at. The text is doubtful if `avg_logprob`, the tokens' mean
+    log-probability, is under -1, or if zlib's `compression_ratio` for it is over 2.4.
+    `no_speech_prob` is the model's probability that nobody speaks.
     """
 
     start: float
     end: float
     text: str
     tokens: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    seek: int = dataclasses.field(default=0, repr=False, compare=False)
+    temperature: float = dataclasses.field(default=0.0, repr=False, compare=False)
+    avg_logprob: float = dataclasses.field(default=0.0, repr=False, compare=False)
+    compression_ratio: float = dataclasses.field(default=0.0, repr=False, compare=False)
+    no_speech_prob: float = dataclasses.field(default=0.0, repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)

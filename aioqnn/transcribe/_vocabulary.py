@@ -7,6 +7,7 @@ from .._formats.tokenizer import TokenizerFile
 from .._words import listed, needs_extra
 from ..errors import InputError, ModelError, UnsupportedError
 from ..generate._config import Config
+from ._languages import CODES
 
 FILES = "generation_config.json", "tokenizer.json"
 
@@ -60,7 +61,7 @@ class Vocabulary:
         if language is None:
             return None if self.languages else "en"
         code = str(language).lower().replace("_", "-").partition("-")[0]  # as in "en-US"
-        if code not in self.codes:
+        if (code := CODES.get(code, code)) not in self.codes:
             hint = f" The model knows {listed(self.codes, 100)}."
             raise InputError(
                 f'language is {str(language)[:40]!r}. Give a code such as "en", or None to detect '

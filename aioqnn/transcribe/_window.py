@@ -24,8 +24,21 @@ class Request(NamedTuple):
     """What holds for every window of one transcription."""
 
     hint: list[int]  # the tokens that come before the start token
+    temperature: float  # 0 takes the likeliest tokens, and tries higher ones if the text is poor
     limit: CancelToken | None
     record: GenerationRecord
+
+
+class Decoded(NamedTuple):
+    """What the model heard in one window: the language's code, and the tokens in `choices`.
+
+    The tokens were chosen at `temperature`. `no_speech` is the probability that nobody speaks.
+    """
+
+    language: str
+    choices: Choices
+    temperature: float
+    no_speech: float
 
 
 class WindowDecoder:
@@ -54,7 +67,7 @@ class WindowDecoder:
 
     async def decode(
         self, samples: Array, is_first: bool, language: str | None, request: Request
-    ) -> tuple[str, Choices] | None:
+    ) -> Decoded | None:
         """The window's language and tokens, or None if nobody speaks in it."""
         # A run of silent windows makes no call that the limit could end.
         with limited(request.limit or CancelToken(), f"the call to {self._model.decoder.name}"):
@@ -73,14 +86,14 @@ class WindowDecoder:
         language = language or vocabulary.likeliest_language(logits)
         opening = request.hint + vocabulary.opening(language)
         cached = 0 if request.hint else 1
-        for temperature in TEMPERATURES:
+        for temperature in [request.temperature] if request.temperature else TEMPERATURES:
             choices = await self._choose(opening, cached, temperature, request)
             if choices.is_noise(no_speech):
                 return None
             if not choices.is_poor():
                 break
             cached = len(opening)
-        return language, choices
+        return Decoded(language, choices, temperature, no_speech)
 
     def _features(self, samples: Array, is_first: bool) -> Array | None:
         samples = as_float(samples)

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import httpx
+import numpy as np
 import openai
 import pytest
 
@@ -86,11 +87,24 @@ def test_openais_client_transcribes_a_file(compiled, question, words):
         assert ask(response_format="vtt") == f"WEBVTT\n\n00:00:00.000 --> 00:00:01.740\n{words}\n\n"
         verbose = ask(response_format="verbose_json", timestamp_granularities=["segment"])
         assert [(one.start, one.end) for one in verbose.segments] == [(0, 1.74)]
+        type(verbose).model_validate(verbose.to_dict())  # it has every field that OpenAI promises
+        assert verbose.language == "english" and ask(language=verbose.language).text == words
+        assert -1 < verbose.segments[0].avg_logprob < 0 < verbose.segments[0].compression_ratio
+        warm = ask(response_format="verbose_json", temperature=0.25)
+        assert {one.temperature for one in warm.segments} == {0.25}
+        twice = "twice.wav", recording(np.tile(sound(2, 7), 2))
+        *deltas, done = ask(file=twice, stream=True)
+        assert len(deltas) > 1 and done.type == "transcript.text.done"
+        assert "".join(one.delta for one in deltas) == done.text == ask(file=twice).text
         # Past the limit on JSON, which is not for a form.
         assert ask(file=("quiet.wav", recording(sound(140) * 0, codec="pcm_f32le"))).text == ""
         for fields, error in (
             ({"file": ("a.wav", b"no sound")}, "holds no audio"),
             ({"language": "xx"}, "knows en, es"),
+            ({"file": ("a.wav", b"no sound"), "stream": True}, "holds no audio"),
+            ({"response_format": "srt", "stream": True}, "has no times"),
+            ({"temperature": 1.5}, "from 0 to 1"),
+            ({"temperature": "warm"}, "from 0 to 1"),
             ({"response_format": "tsv"}, "must be one of"),
             ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         ):

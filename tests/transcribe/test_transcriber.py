@@ -220,3 +220,12 @@ async def test_a_wrong_folder_is_refused(export, compiled, tmp_path, layout, dam
     damage(folder := shutil.copytree(export if layout == "export" else compiled, tmp_path / "a"))
     with pytest.raises((aioqnn.ModelError, aioqnn.UnsupportedError), match=words):
         await aioqnn.open_transcriber(folder)
+
+
+@pytest.mark.parametrize("opener", ["open_generator", "open_embedder", "open_transcriber"])
+@pytest.mark.parametrize(
+    "wrong", ["folder", "priority", "profile", "rewrite", "progress", "cancel"]
+)
+async def test_a_wrong_argument_is_refused_before_the_folder_is_read(opener, wrong):
+    with pytest.raises(aioqnn.InputError, match=wrong):
+        await getattr(aioqnn, opener)(**{"folder": "no such folder", wrong: 1.5})

@@ -12,7 +12,9 @@ from starlette.datastructures import Headers
 from ..._borrowing import limited
 from ..._tasks.workers import compute
 from ..._words import quoted
-from ...transcribe import Transcript
+from ...transcribe import Segment, Transcript
+from ...transcribe._languages import NAMES
+from ...transcribe._transcriber import transcribe_by_segment
 from ..bodies import SLICE, Answer, Body
 from ..endpoint import Exchange, Site
 from ..refusal import Refusal
@@ -23,8 +25,6 @@ from .models import ServedTranscriber
 _FORMATS = "json", "text", "srt", "vtt", "verbose_json"
 #: Fields that would change the answer and that we lack, with the values that ask for nothing.
 _UNSUPPORTED = {
-    "stream": ("false",),
-    "temperature": ("0", "0.0"),
     "timestamp_granularities[]": ("segment",),
     "include[]": (),
 }
@@ -39,7 +39,9 @@ class Transcription(NamedTuple):
     audio: bytes
     language: str | None
     prompt: str
+    temperature: float
     response_format: str
+    streams: bool
 
 
 class Transcriptions(OpenAiEndpoint):
@@ -54,15 +56,33 @@ class Transcriptions(OpenAiEndpoint):
         )  # a form, not JSON
         asked = await self.read(exchange, lambda body: _parse(body, content_type), limits)
         whisper = exchange.admit(self.site.catalog.find(asked.model, ServedTranscriber))
+        deltas = _Deltas(exchange) if asked.streams else None
         with limited(exchange.cancel, "the request"):
             await self._turns.acquire()
         try:
-            transcript = await whisper.transcribe(
-                asked.audio, language=asked.language, prompt=asked.prompt, cancel=exchange.cancel
-            )
+            given = asked.audio, asked.language, asked.prompt, asked.temperature
+            transcript = await transcribe_by_segment(whisper, *given, exchange.cancel, deltas)
         finally:
             self._turns.release()
-        await exchange.answer(await compute(_answer, transcript, asked.response_format))
+        if asked.streams:
+            done = {"type": "transcript.text.done", "text": transcript.text}
+            await exchange.send_event(json.dumps(done))
+            await exchange.send_event("[DONE]", is_last=True)
+        else:
+            await exchange.answer(await compute(_answer, transcript, asked.response_format))
+
+
+class _Deltas:
+    """Sends each phrase to the client as an event. Joined, the events' texts are the transcript."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange, self._is_first = exchange, True
+
+    async def __call__(self, segment: Segment) -> None:
+        delta, self._is_first = segment.text.lstrip() if self._is_first else segment.text, False
+        await self._exchange.send_event(
+            json.dumps({"type": "transcript.text.delta", "delta": delta})
+        )
 
 
 def _parse(body: Body, content_type: str) -> Transcription:
@@ -79,7 +99,26 @@ def _parse(body: Body, content_type: str) -> Transcription:
             f'"response_format" must be one of {quoted(_FORMATS)}.', param="response_format"
         )
     language, prompt = given.get("language"), given.get("prompt", "")
-    return Transcription(given["model"], files["file"], language, prompt, form)
+    try:
+        temperature = float(given.get("temperature", 0))
+    except ValueError:
+        raise Refusal('"temperature" must be a number from 0 to 1.', param="temperature") from None
+    streams = _streams(given.get("stream", "false"), form)
+    return Transcription(
+        given["model"], files["file"], language, prompt, temperature, form, streams
+    )
+
+
+def _streams(stream: str, response_format: str) -> bool:
+    """Whether the form's "stream" field asks for events. They carry only text, and no times."""
+    if stream.lower() in ("false", "0"):
+        return False
+    if stream.lower() not in ("true", "1"):
+        raise Refusal('"stream" must be true or false.', param="stream")
+    if response_format not in ("json", "text"):
+        message = f'a stream has no times, which "{response_format}" needs. Leave out one of them.'
+        raise Refusal(message, param="stream")
+    return True
 
 
 def _form(body: Body, content_type: str) -> tuple[list[tuple[str, str]], dict[str, bytes]]:
@@ -128,7 +167,8 @@ def _form(body: Body, content_type: str) -> tuple[list[tuple[str, str]], dict[st
 
 def _answer(transcript: Transcript, form: str) -> Answer:
     if form in ("json", "verbose_json"):
-        whole = {"task": "transcribe", **transcript.to_dict()}
+        code = transcript.language or ""  # there is none if nobody speaks
+        whole = {"task": "transcribe", **transcript.to_dict(), "language": NAMES.get(code, code)}
         return Answer([json.dumps({"text": transcript.text} if form == "json" else whole).encode()])
     writers = {"srt": transcript.to_srt, "vtt": transcript.to_vtt}
     text = writers[form]() if form in writers else f"{transcript.text}\n"
