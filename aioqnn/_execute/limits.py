@@ -33,6 +33,7 @@ class LimitsRunner:
         self._limits = {one.info.name: one.limit for one in ports if one.limit is not None}
         self._floors = {one.info.name: one.floors for one in ports if one.floors}
         self._limits = dict.fromkeys(self._floors, math.inf) | self._limits
+        self._takes_nan = {one.info.name for one in ports if one.takes_nan}
         self._together = {name: one.together for name, one in self._floors.items() if one.together}
         self._is_large = sum(math.prod(self.inputs[name].shape) for name in self._limits) > SMALL
         lowest = {name: max(one.alone, one.together) for name, one in self._floors.items()}
@@ -60,7 +61,7 @@ class LimitsRunner:
                 array = inputs.get(name)
                 if type(array) is not np.ndarray or array.size > SMALL or array.dtype.kind != "f":
                     return self._run_unusual(call, inputs, raw, out, level)
-            self._check({name: self._magnitude(inputs[name]) for name in self._limits})
+            self._check({name: self._magnitude(inputs[name]) for name in self._limits}, inputs)
         return self._inner.run(call, inputs, raw=raw, out=out, level=level)
 
     async def _run_unusual(
@@ -78,9 +79,9 @@ class LimitsRunner:
         scan = Scan(call, self._magnitude, numbers)
         try:
             if out is not None:
-                self._check(await scan.finish())
+                self._check(await scan.finish(), numbers)
             result = await self._inner.run(call, inputs, raw=raw, out=out, level=level)
-            self._check(await scan.finish())
+            self._check(await scan.finish(), numbers)
         finally:
             scan.close()
         return result
@@ -93,8 +94,17 @@ class LimitsRunner:
             for name, value in given.items()
         }
 
-    def _check(self, magnitudes: Mapping[str, float]) -> None:
+    def _check(self, magnitudes: Mapping[str, float], arrays: Mapping[str, Array]) -> None:
+        """Raise `InputError` if an input is out of range. `magnitudes` has the peak of each array.
+
+        The peak of an array that holds NaN is NaN. If the input takes NaN, its other values count.
+        """
+        magnitudes = dict(magnitudes)
         for name, magnitude in magnitudes.items():
+            if name in self._takes_nan and math.isnan(magnitude):
+                magnitudes[name] = magnitude = self._magnitude(
+                    np.where(np.isnan(arrays[name]), 0, arrays[name])
+                )
             if not magnitude <= self._limits[name]:
                 raise self._refusal(name, magnitude)
         self._check_floors(magnitudes)

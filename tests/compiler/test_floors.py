@@ -13,6 +13,7 @@ from aioqnn._compiler.graph.model import ModelGraph
 from aioqnn._execute.limits import LimitsRunner
 from aioqnn._formats.onnx.epcontext import CheckNotes
 from aioqnn._formats.onnx.reader import reading
+from aioqnn._model.interface import Floors
 from tests.core.test_arrays import port
 from tests.core.test_many_limits import Inner
 
@@ -78,6 +79,21 @@ async def test_inputs_may_be_too_small_alone_or_only_together(op, taken, refused
     for pair in refused:
         with pytest.raises(InputError, match="too small"):
             await run(*pair)
+
+
+@pytest.mark.parametrize("make", [np.float32, list])
+async def test_an_input_that_takes_nan_is_judged_by_its_other_values(make):
+    ports = [port("x")._replace(limit=10.0, floors=Floors(0.1, 0.1), takes_nan=True)]
+    runner = LimitsRunner(Inner(inputs={"x": ports[0].info}), "model", ports)
+
+    async def run(value):
+        x = make([[np.nan, value, 0]] * 2)
+        return await runner.run(None, {"x": x}, raw=False, out=None, level=0)
+
+    assert await run(1) == await run(0) == "ran"
+    for value, message in ((11, "too large"), (0.01, "too small")):
+        with pytest.raises(InputError, match=message):
+            await run(value)
 
 
 def test_floors_that_version_1_stored_are_read():
