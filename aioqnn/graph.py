@@ -97,7 +97,10 @@ class Graph(Closable):
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        """What runs where, in the order of running. An ordinary graph has one part."""
+        """The parts of the model in the order that they run, each on the backend or on the host.
+
+        A model that runs wholly on the backend has one part.
+        """
         return self._runner.parts
 
     def __repr__(self) -> str:
@@ -188,12 +191,21 @@ class Graph(Closable):
                 dispatcher.end(call)
 
     async def aclose(self) -> None:
-        """Close its context, and give back the `Backend` if `open_graph` opened one for it."""
+        """Close the context that the graph came from, which frees the model.
+
+        If `open_graph` opened a `Backend` for this graph, the graph also gives up its share of
+        that.
+        """
         if self._resources is None:
             await self._lease.teardown.close_model(self._model)
         await super().aclose()
 
     def _native_level(self, level: int, record: CallRecord | None) -> int:
+        """The profile level to give QNN for a call that asks for `level`.
+
+        The level "sampled" becomes "detailed" if the call's telemetry `record` wants op spans, and
+        "off" otherwise. Any other level that the backend lacks raises.
+        """
         driver = self._engine.driver
         if level == SAMPLED:
             wanted = record is not None and driver.profiles_at(DETAILED) and record.wants_detail()
@@ -248,7 +260,10 @@ class Graph(Closable):
         return streaming.stream(execute, inputs, depth, watch, bool(latest))
 
     async def _raise_when_over(self, cancel: CancelToken | None) -> None:
-        """Wait until the token is cancelled or the model is closed, and raise as a call would."""
+        """Wait until `cancel` is cancelled or the model is closed, and raise as a call would.
+
+        A stream runs this beside its calls, so that it also ends while it is waiting for an input.
+        """
         self._lease.check()
         call = self._engine.dispatcher.begin("the stream", self._model, 0, None, cancel)
         try:
@@ -259,7 +274,10 @@ class Graph(Closable):
 
 
 def _describe(record: CallRecord, result: RunResult | None) -> Profile | None:
-    """Tell a call's record which parts and size ran, and give the call's profile."""
+    """Note on a call's telemetry `record` which parts and which size ran, and return its profile.
+
+    It returns None if the call was not profiled, or if it failed before it had any `result`.
+    """
     if result is None:
         return None
     if result.ran is not None:
@@ -275,9 +293,10 @@ def set_default_level(graph: Graph, level: int) -> None:
 
 
 def use_made_up_inputs(graph: Graph) -> None:
-    """Mark a graph's calls as synthetic, so that they are not compared with the CPU.
+    """Mark a graph's calls as having synthetic inputs, so that they are not compared with the CPU.
 
-    New sizes are then checked on samples.
+    A size that is compiled later is then checked on generated samples instead of on a call's
+    inputs.
     """
     if graph._jit is not None:
         graph._jit.checks_calls = False
@@ -300,5 +319,5 @@ async def wait_for_abandoned_calls(graph: Graph) -> None:
 
 
 def load_profile(graph: Graph) -> Profile | None:
-    """The `Context.profile` of the context that a graph came from."""
+    """The profile that QNN recorded while it loaded the graph's model, if it recorded one."""
     return graph._model.profile

@@ -14,7 +14,7 @@ FifoKey = tuple[int, int]
 
 
 class QueuedCall(Protocol):
-    """What admission needs of a `Call`."""
+    """The attributes of a call that admission uses. `owner` is the model that the call is for."""
 
     owner: object
     priority: int
@@ -31,10 +31,10 @@ def _by_fifo(calls: set[QueuedCall]) -> dict[FifoKey, set[QueuedCall]]:
 
 
 class Admission:
-    """Lets at most `size` calls into the queue. The others wait here, by priority and then arrival.
+    """Lets at most `size` calls into the core's queue. The rest wait, by priority and arrival.
 
-    The queue chooses among the first calls of its FIFOs, so `_RESERVED` calls of every FIFO get in
-    even past `size`. It therefore makes the same choices as if nobody waited here, and a flood of
+    The limit never locks a model out: each model may always queue two calls at each priority, even
+    past `size`. So the queue picks the same next call as if nobody waited here, and a flood of
     calls to one model cannot keep another model from the device.
 
     If an exception interrupts `enter` or `leave`, calling `leave` restores a consistent state.
@@ -53,11 +53,14 @@ class Admission:
 
     @property
     def waiting(self) -> int:
-        """How many calls wait here. Any thread may ask."""
+        """How many calls wait to be let into the queue. Any thread may ask."""
         return sum(map(len, self._waiting_by_priority))
 
     def enter(self, call: QueuedCall) -> bool:
-        """Admit the call and give True, or queue it here to be admitted and woken later."""
+        """Admit a call to the queue and return True, or return False if the queue is full.
+
+        The call then waits here, and is woken once it has been admitted.
+        """
         if not self._admitted_by_fifo:
             if len(self._admitted) < self._size:
                 self._admitted.add(call)
@@ -78,6 +81,7 @@ class Admission:
         return call.admitted
 
     def leave(self, call: QueuedCall) -> None:
+        """Remove a call that has ended, admitted or not, and admit waiting calls in its place."""
         self._admitted.discard(call)
         if not (self._admitted_by_fifo or self._waiting_by_fifo):
             return
@@ -102,6 +106,11 @@ class Admission:
             self._admit_waiting(next(iter(waiting)))
 
     def _choose(self) -> QueuedCall | None:
+        """The waiting call to admit next, or None if none waits.
+
+        It is the oldest of the highest priority, unless a lower priority has been overtaken too
+        often.
+        """
         chosen = None
         for priority, waiting in enumerate(self._waiting_by_priority):
             if waiting:

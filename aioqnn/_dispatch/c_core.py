@@ -1,4 +1,4 @@
-"""`Core`, on the C extension."""
+"""The C core as Python sees it: the methods of the `Core` protocol, which call the C extension."""
 
 import functools
 import itertools

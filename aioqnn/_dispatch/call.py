@@ -17,11 +17,14 @@ from .tokens import TokenState
 
 
 class WithdrawnError(Exception):
-    """Takes a call whose job was withdrawn back to the runner that has a newer input for it."""
+    """Raised inside a call whose job was taken out of the queue because a newer input has come.
+
+    The runner of a ``stream(latest=True)`` catches it, and submits the newer input instead.
+    """
 
 
 class Dispatch(Protocol):
-    """What a call needs of its `Dispatcher`."""
+    """The attributes and methods of the `Dispatcher` that a call uses."""
 
     loop: Loop
     forked: bool
@@ -33,7 +36,11 @@ class Dispatch(Protocol):
 
 
 class Call(Wakeup):
-    """An execute, a load or a finalize, from `Dispatcher.begin` to `Dispatcher.end`."""
+    """One execute, load or finalize that is under way, with its deadline and its cancel token.
+
+    `Dispatcher.begin` makes one, and `Dispatcher.end` ends it. `ticket` is its number in order of
+    arrival. `what` is how errors name it, and `owner` is the model whose closing fails it.
+    """
 
     admitted = False
     is_withdrawn = False  # its job has left the queue, to be replaced
@@ -69,7 +76,10 @@ class Call(Wakeup):
         self.interrupt(lambda: token.error(what) if token else None)
 
     def interrupt(self, error: Callable[[], QnnError | None]) -> None:
-        """Make the call fail now. From any thread."""
+        """Make the call fail now, with the exception that the function `error` makes.
+
+        If that function gives None, the call fails as timed out. Any thread may call this.
+        """
         if self.error is None and not self._dispatcher.forked:
             self.error = error
             self.abandon()
@@ -81,12 +91,15 @@ class Call(Wakeup):
         self.wake()
 
     def abandon(self) -> None:
-        """Keep the call from the device, or ask the device to stop. From any thread."""
+        """Drop the call's job from the queue, or ask the device to abort it if it is running.
+
+        Any thread may call this.
+        """
         if (job := self.job) is not None:
             self._dispatcher.cancel(job)
 
     def check(self) -> None:
-        """Raise if the call is interrupted or out of time."""
+        """Raise the call's error if it is cancelled or closed, or its deadline has passed."""
         if self.error is not None:
             raise self.error() or self._timed_out()
         if self.deadline and has_passed(self.deadline):
@@ -99,7 +112,7 @@ class Call(Wakeup):
         )
 
     def is_waiting_for_device(self) -> bool:
-        """Whether it waits for room, for its job, or for a reload after an NPU restart."""
+        """Whether the call waits for admission, for its job, or for a reload after a restart."""
         is_stale = self.result is not None and self.result[1] == STALE
         return not self.admitted or self.job is not None or is_stale
 
@@ -114,7 +127,10 @@ class Call(Wakeup):
                 self.log.ran_on_host(start, perf_counter_ns())
 
     def timing(self) -> tuple[int, int] | None:
-        """When its last job was inside the backend, if that is known."""
+        """When the call's last job started and ended in the backend, in `time.perf_counter_ns`.
+
+        It is None if that job never started or has not ended.
+        """
         return self.result[2:4] if self.result and self.result[2] and self.job is None else None
 
     def pause(self) -> Awaitable[None]:
@@ -137,7 +153,7 @@ class Call(Wakeup):
             raise self._timed_out()
 
     async def released(self) -> None:
-        """Wait, whatever happens, until the backend has let go of the call's buffers."""
+        """Wait until the backend has let go of the call's buffers, even if it is cancelled."""
         await self.wait_shielded(self._is_released)
 
     def _is_released(self) -> bool:

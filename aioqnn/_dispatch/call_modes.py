@@ -1,4 +1,4 @@
-"""The modes of a call: through execute or executeAsync, and with which signal."""
+"""The ways to call QNN for a job: through execute or executeAsync, and with which signal."""
 
 from collections.abc import Iterable
 
@@ -20,9 +20,11 @@ _SIGNALS = {
 
 
 class CallModes:
-    """The ways in which this backend can be called: those that it claims, less those it refuses.
+    """The ways to call a backend: those that it has `claimed`, less those that it refuses.
 
-    No harmless probe can show whether execute takes a signal, or whether executeAsync exists.
+    A way, or mode, is whether to use executeAsync and which kind of signal to pass. Refusals are
+    only found by real calls, since no harmless probe shows whether execute takes a signal or
+    executeAsync exists.
     """
 
     def __init__(self, claimed: Iterable[CallMode]) -> None:
@@ -30,6 +32,7 @@ class CallModes:
         self.forget(())
 
     def forget(self, refused: Iterable[CallMode]) -> None:
+        """Stop offering the modes that the backend has `refused`. A plain execute always stays."""
         self._modes -= {*refused} - {PLAIN}
         self.asynchronous = (True, NO_SIGNAL) in self._modes
         #: By (has a deadline, has a token): the modes to try, best first.
@@ -44,4 +47,5 @@ class CallModes:
         }
 
     def offers(self, signal: int) -> bool:
+        """Whether calls can have this kind of signal, which is `ABORT` or `TIMEOUT`."""
         return (self.asynchronous, signal) in self._modes

@@ -26,7 +26,11 @@ Result = tuple[int, int, int, int, Any]
 
 
 class Slot(NamedTuple):
-    """The handles that a job has to itself while it runs. None stands for NULL."""
+    """The QNN signals and profile handles that a job has to itself while it runs.
+
+    `signals` is indexed by the kind of signal and `profiles` by the profile level. None stands for
+    NULL.
+    """
 
     signals: Sequence[CData | None]  # by kind: NO_SIGNAL, ABORT, TIMEOUT
     profiles: Sequence[CData | None]  # by level: off, basic, detailed
@@ -40,7 +44,11 @@ class Counts(NamedTuple):
 
 
 class Plan:
-    """How to call one graph: its handle, and tensor structs that lack only their data."""
+    """How to call one graph: its QNN handle, and tensor structs that lack only their data.
+
+    `context_queue` is the core's queue for the graph's context. `epoch` is the count of NPU
+    restarts when the handle was made, since a later restart makes it invalid.
+    """
 
     @staticmethod
     def parse_types() -> None:
@@ -68,10 +76,11 @@ class Plan:
 
 
 class Core(Protocol):
-    """Made with ``(library, slots, lanes, limit, socket)``. Any thread may call any method.
+    """The interface of the queue and its lanes, which the C core and the Python core both have.
 
-    Up to `lanes` jobs run at once, and up to `limit` while the last outranks all the others.
-    A job that was submitted or cancelled ends up in `finished`, and a byte on `socket` says so.
+    A core is made with ``(library, slots, lanes, limit, socket)``. Up to `lanes` jobs run at once,
+    and up to `limit` while the last outranks all the others. A job that was submitted or cancelled
+    ends up in `finished`, and a byte on `socket` says so. Any thread may call any method.
 
     A signal handler may raise anywhere on the loop's thread, and a return value is then lost. So
     `submit`, `cancel` and `forget` happen whole or not at all, and give nothing that must be kept.
@@ -80,7 +89,7 @@ class Core(Protocol):
     name: str
 
     def new_context_queue(self) -> Any:
-        """The queue for one context's jobs. Only one of them is inside a QNN call at a time."""
+        """Make the queue for one context's jobs, of which one at a time is inside a QNN call."""
 
     def prepare(
         self,
@@ -94,40 +103,53 @@ class Core(Protocol):
         arrays: Sequence[np.ndarray[Any, Any]],
         memory: Sequence[CData | None] | None,
     ) -> Any:
-        """Make a job, whose result will bear `number`. Keep it until the core forgets it.
+        """Make a job that runs the graph of `plan` on `arrays`: its inputs, then its outputs.
 
-        `ticket` orders the jobs of one priority, lowest first. A call keeps it when it is retried.
+        The caller submits the job, and must keep it until the core forgets it. The job's result
+        will bear `number`. `ticket` orders the jobs of one `priority`, lowest first, and a call
+        keeps its ticket when it is retried. `deadline` is in `time.perf_counter_ns`, or 0 for none.
 
-        `mode` is whether to use executeAsync, and the kind of signal. An entry in `memory` is a
-        memory handle to pass in place of that array.
+        `profile` is the profile level. `mode` is whether to use executeAsync, and the kind of
+        signal. An entry in `memory` is a QNN memory handle to pass in place of the array at that
+        index.
         """
 
     def chain(self, jobs: Sequence[Any]) -> Any:
-        """One job that runs these in turn, for as long as they succeed and it is not cancelled.
+        """Join prepared jobs into one that runs them in turn, until one fails or is cancelled.
 
-        Its result is that of the last link that it reached. From its start to its end no job of a
-        lower priority starts.
+        Its result is that of the last of them that it reached. From its start to its end, no job of
+        a lower priority starts.
         """
 
     def passed(self, job: Any) -> Sequence[Result]:
-        """For a finished chain, the results of the links before the last. Ask before `forget`."""
+        """The results of the graphs that a finished chain ran before its last one, in order.
+
+        Ask before the core forgets the job.
+        """
 
     def submit(self, job: Any) -> None:
-        """Queue a job by priority and then ticket, unless it has been cancelled."""
+        """Queue a job behind those of its priority that came earlier, unless it is cancelled."""
 
     def cancel(self, job: Any) -> bool:
-        """Drop a job that has not started. True if it is running, and its signal can abort it."""
+        """Drop a job from the queue if it has not started.
+
+        Returns True if it is running with an abort signal, which the caller should then trigger.
+        """
 
     def withdraw(self, job: Any) -> bool:
-        """Drop a job only if it waits behind others, and say whether it did.
+        """Drop a job from the queue only if it waits behind others. Returns True if it did.
 
-        Its call will submit another, so the times that it was overtaken still count.
+        Its call will submit another in its place. So the count of higher priority jobs that have
+        overtaken it, which protects it from starving, is kept.
         """
 
     def is_running(self, job: Any) -> bool: ...
 
     def running(self) -> Sequence[tuple[int, int]]:
-        """The number and start of each job on the device. A chain's start is its first link's."""
+        """The number and the start time of each job that is on the device now.
+
+        Times are in `time.perf_counter_ns`. A chain's start is that of its first graph.
+        """
 
     def pin(self, job: Any) -> int:
         """Reserve a running job's slot until `unpin`, so that its abort signal can be triggered.
@@ -139,7 +161,10 @@ class Core(Protocol):
     def unpin(self, slot: int) -> None: ...
 
     def finished(self) -> Sequence[Result]:
-        """The results of the oldest finished jobs. Each is given again until `forget` drops it."""
+        """The oldest finished jobs' results: each one's number, status, times and profile.
+
+        A result is given again by every call until `forget` drops it.
+        """
 
     def forget(self, count: int) -> bool:
         """Drop the oldest `count` finished jobs. If more are left, the loop is woken again.
@@ -148,21 +173,26 @@ class Core(Protocol):
         """
 
     def events(self, copied: Any, outline: bool = False) -> Any:
-        """The `RawEvent`s of a result's last field. Works after `stop` too.
+        """Decode the profile events that the core `copied` into a job's result, as `RawEvent`s.
 
-        An `outline` may leave out all ops but the first.
+        With `outline` it may leave out all ops but the first, to save time. It works after `stop`
+        too.
         """
 
     def hold(self, context_queue: Any | None, deadline: int) -> bool:
         """Pause a context's queue, or with None every queue, and block until its running jobs end.
 
-        Gives False, and leaves nothing paused, if the deadline comes first. `release` resumes it.
+        Returns True once they have, and `release` then resumes the queue. Returns False, with
+        nothing paused, if `deadline` comes first. That is in `time.perf_counter_ns`, or 0 for none.
         """
 
     def release(self, context_queue: Any | None) -> None: ...
 
     def invalidate(self, epoch: int) -> None:
-        """Note an NPU restart: jobs whose plans are of `epoch` now come back as `STALE`."""
+        """Note that the NPU has restarted, which ends the epoch numbered `epoch`.
+
+        Jobs whose plans are of that epoch now end with the status `STALE`, and never reach QNN.
+        """
 
     def counts(self) -> Counts: ...
 
@@ -178,9 +208,13 @@ Conversion = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any]]
 
 @runtime_checkable
 class Converter(Protocol):
-    """A core whose lanes also convert, as the C core's do."""
+    """A core whose lanes can also quantize a job's inputs and dequantize its outputs."""
 
     def add_conversions(
         self, job: Any, before: Sequence[Conversion], after: Sequence[Conversion]
     ) -> None:
-        """Quantize `before` a job is queued, and dequantize `after` it has run. Not for a chain."""
+        """Have a lane quantize a job's inputs before it runs, and dequantize its outputs after.
+
+        `before` lists the inputs and `after` the outputs, each as its quantizer, its floats and its
+        codes. The job must not be a chain.
+        """

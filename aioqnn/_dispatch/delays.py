@@ -14,7 +14,10 @@ _NAMED = 3  # the most models that a message names
 
 
 class Blocker(NamedTuple):
-    """A model that held the device while a call waited, or shared the device with that call."""
+    """A model that held the device while a call waited, or that shared the device with that call.
+
+    `held` is for how many nanoseconds, and `priority` is that of the model's own call.
+    """
 
     model: ModelLog
     held: int  # nanoseconds
@@ -22,7 +25,7 @@ class Blocker(NamedTuple):
 
 
 class Delay(NamedTuple):
-    """Where one call's time went."""
+    """Where one call's time went until `end`: waiting, running, and who held the device."""
 
     log: CallLog
     end: int
@@ -46,7 +49,10 @@ class Delay(NamedTuple):
         return max(self.end - self.log.queued - self.on_device - self.log.on_host, 0)
 
     def traced_blockers(self, most: int) -> list[CallLog]:
-        """The sampled calls of its blockers that overlapped it the longest."""
+        """The traced calls that held the device longest while this call lasted.
+
+        It gives at most `most` of them, longest first, for this call's span to link to.
+        """
         overlaps = {}
         for log in {*self.running, *(log for one in self.blockers for log in one.model.traced)}:
             since = self.running.get(log)
@@ -58,7 +64,12 @@ class Delay(NamedTuple):
 
 
 def delay_of(log: CallLog, end: int, history: History, running: dict[CallLog, int]) -> Delay:
-    """Account for a call's time until `end`. `running` has the start of each job on the device."""
+    """Work out where a call's time went, and which models held the device meanwhile.
+
+    `log` has the call's own times, and `history` every model's time on the device. `running` has
+    the start of each call that is on the device now. The account runs until `end`, in
+    `time.perf_counter_ns`.
+    """
     running_since = min(running.pop(log, 0), end)
     blockers = {}
     for model in [*history.models.values()]:
@@ -82,7 +93,12 @@ def delay_of(log: CallLog, end: int, history: History, running: dict[CallLog, in
 
 
 def explain(error: BaseException, delay: Delay, lanes: int) -> None:
-    """Add to the error of a late call where its time went, and to a timeout's what would help."""
+    """Add to a late call's `error` how long it waited and ran, behind whom, and a remedy.
+
+    A timeout gets this in its message. A cancelled or closed call gets it as a note, if other calls
+    held the device. `lanes` is how many calls the backend may run at once, which decides the
+    remedy.
+    """
     if isinstance(error, TimedOutError) and "blocked_by" not in vars(error):
         cause = str(error.args[0]).removesuffix(ALLOW_MORE_TIME).rstrip()
         error.args = (f"{cause} {_account(delay)} {_remedy(delay, lanes)}",)

@@ -58,7 +58,11 @@ class Dispatcher:
         lanes: int,
         max_pending: int,
     ) -> None:
-        """Create the core and its lanes. This blocks, and may run on any thread."""
+        """Create the core and its lanes. This blocks, and may run on any thread.
+
+        `slots` has the signals and profile handles for running jobs, and `trigger` fires a slot's
+        abort signal. `lanes` jobs may run at once, and `max_pending` calls may be in the queue.
+        """
         Plan.parse_types()
         self.loop, self._trigger = loop, trigger
         self.admission = Admission(max_pending)
@@ -92,6 +96,10 @@ class Dispatcher:
     def begin(
         self, what: str, owner: object, priority: int, timeout: float | None, token: Token | None
     ) -> Call:
+        """Start a call, with a `timeout` in seconds and a cancel `token`. `end` must follow.
+
+        `what` is how errors name the call, and `owner` is the model whose closing fails it.
+        """
         if timeout is not None:
             check_timeout(timeout)
         if token is not None and not isinstance(token, Token):
@@ -102,7 +110,10 @@ class Dispatcher:
         return call
 
     def end(self, call: Call) -> None:
-        """Forget a call and free its place. Safe to repeat, which completes an interrupted end."""
+        """Forget a call that is over, and give its place in the queue to a waiting call.
+
+        It is safe to repeat, which completes an `end` that Ctrl-C interrupted.
+        """
         if call.ticket not in self.calls:
             return
         if call.token is not None:
@@ -112,7 +123,10 @@ class Dispatcher:
         del self.calls[call.ticket]
 
     def note_failure(self, log: CallLog, error: BaseException) -> Delay:
-        """Count a call that ends with `error`, and add to that error what made the call late."""
+        """Record in a call's `log` that it has ended with `error`. Returns where its time went.
+
+        If the call was late, the error is also told how long it waited, and behind which models.
+        """
         log.outcome = "error"
         if isinstance(error, TimedOutError):
             log.outcome = "timeout"
@@ -129,11 +143,14 @@ class Dispatcher:
         return delay
 
     def delay(self, log: CallLog) -> Delay:
-        """Where the time of a call that has succeeded went."""
+        """How long a successful call waited and ran, and who held the device meanwhile."""
         return delay_of(log, log.ended, self.history, self.running())
 
     def running(self) -> dict[CallLog, int]:
-        """The calls that are on the device, and when each one's job started. From any thread."""
+        """The calls that are on the device now, each with its start in `time.perf_counter_ns`.
+
+        Any thread may ask.
+        """
         return self._calls_of(self.core.running()) if self._in_flight and not self.forked else {}
 
     def _calls_of(self, jobs: Sequence[tuple[int, int]]) -> dict[CallLog, int]:
@@ -141,6 +158,7 @@ class Dispatcher:
         return {entry[0].log: start for entry, start in entries if entry and entry[0].log}
 
     def ended_early(self) -> int:
+        """How many calls so far were cancelled, timed out or failed."""
         return self.history.count("cancelled", "timeout", "error")
 
     def submit(
@@ -155,9 +173,15 @@ class Dispatcher:
         before: Sequence[Conversion] = (),
         after: Sequence[Conversion] = (),
     ) -> None:
-        """Queue a job for the call. When `call.job` is None again, `call.result` is its result.
+        """Queue a job that runs the graph of `plan` on `arrays`: its inputs, then its outputs.
 
-        With `rest` it is a chain, and `call.passed` has the results of the links before that.
+        When `call.job` is None again, `call.result` has the job's result. `profile` is the profile
+        level, and `mode` the way to call QNN. `memory` has QNN's handle for each array that is
+        shared memory.
+
+        `rest` has further graphs for the same job to run afterwards, and `call.passed` then gets
+        the results of all but the last. `before` and `after` are the inputs for a lane to quantize
+        first, and the outputs for it to dequantize.
         """
         call.check()
         number = next(self._numbers)
@@ -212,7 +236,10 @@ class Dispatcher:
             spawn(self._abort, job)
 
     def withdraw(self, call: Call) -> bool:
-        """Take back the job of a call that has not started, and say whether it is taken back."""
+        """Take a call's job out of the queue, to be replaced, if it still waits behind others.
+
+        Returns whether the job is now withdrawn.
+        """
         has_started = call.log is not None and call.log.started
         if call.job is not None and not (call.is_withdrawn or has_started or self.forked):
             call.is_withdrawn = self.core.withdraw(call.job)
@@ -227,7 +254,10 @@ class Dispatcher:
                 self.core.unpin(slot)
 
     def fail(self, owner: object | None, closed: str) -> None:
-        """Fail the calls of one owner, or all. From any thread."""
+        """Fail the calls to the model `owner` with `ClosedError`, or all calls if it is None.
+
+        `closed` is how the error names what was closed. Any thread may call this.
+        """
 
         def error(what: str) -> Callable[[], QnnError]:
             return lambda: ClosedError(

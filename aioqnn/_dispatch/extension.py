@@ -1,4 +1,4 @@
-"""The compiled core, where there is one and it is wanted."""
+"""Finds the C extension that holds the C core, and decides whether to use it."""
 
 import functools
 import importlib
@@ -22,7 +22,7 @@ def compiled() -> Any:
 
 
 def why_unused() -> str:
-    """Why the Python core is in use, and what to do about it."""
+    """A phrase that says why the C core is not in use, and what to do about it."""
     try:
         importlib.import_module("._core", __package__)
     except ModuleNotFoundError:
@@ -37,6 +37,7 @@ def why_unused() -> str:
 
 
 def wanted() -> bool:
+    """Whether to use the C core: it is installed, and AIOQNN_DISPATCH does not turn it off."""
     choice = os.environ.get("AIOQNN_DISPATCH", "").strip().lower()
     if choice not in ("", "c", "python"):
         raise InputError(f'AIOQNN_DISPATCH is "{choice}". Set it to "python" or "c", or unset it.')

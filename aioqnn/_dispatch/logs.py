@@ -43,7 +43,7 @@ _taking = threading.RLock()
 
 
 def level() -> int:
-    """The QNN level that matches the logger's, as it is when a backend opens."""
+    """The log level to give QNN when a backend opens, chosen from our Python logger's level."""
     if _logger.isEnabledFor(logging.DEBUG):
         return _VERBOSE
     # INFO on the root logger is common, and QNN's INFO is several lines for every call.
@@ -51,7 +51,7 @@ def level() -> int:
 
 
 def callback() -> CData:
-    """The function to give ``logCreate``."""
+    """The C function that receives QNN's log lines, to pass to QNN's ``logCreate``."""
     if extension.wanted():
         return ffi.cast("void *", extension.compiled().lib.aq_log_callback())
     return ffi.cast("void *", _python_callback())
@@ -78,6 +78,7 @@ def _core() -> tuple[Any, CData]:
 
 
 def flush(ceiling: int = logging.ERROR) -> None:
+    """Pass QNN's waiting log lines to Python's logger, at no higher level than `ceiling`."""
     module, line = _core()
     taken = []
     with _taking:
@@ -100,7 +101,11 @@ def _remember(time: int, qnn_level: int, raw: bytes, ceiling: int) -> tuple[int,
 
 
 def explain(error: QnnError, start: int, end: int) -> QnnError:
-    """Put on `error` what was logged between two times: the errors, or else the warnings."""
+    """Attach to `error` the lines that QNN logged between `start` and `end`, and return the error.
+
+    The lines are QNN's errors, or its warnings if it logged no error. Times are in
+    `time.perf_counter_ns`.
+    """
     flush()
     with _taking:
         lines = [(severity, text) for time, severity, text in _recent if start <= time <= end]
@@ -112,7 +117,7 @@ def explain(error: QnnError, start: int, end: int) -> QnnError:
 
 @contextmanager
 def probing() -> Iterator[None]:
-    """Log the backend's complaints in the block at debug level: it tries what may be refused."""
+    """Log QNN's lines at debug level inside the block, for code that tries what may be refused."""
     flush()
     try:
         yield

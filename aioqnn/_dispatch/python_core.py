@@ -1,7 +1,7 @@
-"""`Core`, in Python, for installs without a compiler.
+"""The Python core: the queue's lanes as Python threads, for installs without a compiler.
 
-It behaves as the C core does, but its lanes need the GIL between calls, and so does the callback
-of executeAsync.
+It behaves as the C core does, but its lanes need the GIL between calls, and so does the callback of
+executeAsync.
 """
 
 import collections
@@ -111,7 +111,11 @@ class PythonCore:
             self._queue.complete(job, STALE)
 
     def _change(self, change: Callable[[T], None], subject: T) -> None:
-        """Change the queue on a thread where a signal handler may raise at any moment."""
+        """Call ``change(subject)`` under the queue's lock, and wake whoever now has work.
+
+        A signal handler may raise at any moment on this thread. If it does, the lock is still
+        released, and a `subject` that is a job is dropped from the queue.
+        """
         try:
             self._lock.acquire()
             change(subject)
@@ -129,7 +133,7 @@ class PythonCore:
             raise
 
     def _is_changing(self) -> bool:
-        """Whether this thread has the lock."""
+        """Whether this thread holds the queue's lock, as when a signal interrupts a change."""
         return bool(self._lock._is_owned())  # type: ignore[attr-defined]
 
     def _publish(self) -> None:
@@ -170,7 +174,11 @@ class PythonCore:
         return True
 
     def _call(self, job: Job) -> bool:
-        """Make the native call. False if its callback is still to come."""
+        """Call QNN's execute or executeAsync for a job, and record its status and times.
+
+        Returns True if the job has ended, and False if the callback of executeAsync is still to
+        come.
+        """
         library, plan, slot = self._library, job.plan, self._slots[job.slot]
         signal = slot.signals[job.signal]
         left = (job.deadline - job.picked) / 1e9

@@ -53,7 +53,11 @@ class ContextQueue:
 
 
 class Queue:
-    """The queued, running and finished jobs. Use it only under the Python core's lock."""
+    """The Python core's queued, running and finished jobs. Use it only under that core's lock.
+
+    `lanes` jobs may run at once, and up to `limit` if the last outranks all the others. Each
+    running job takes one of `slots` slots.
+    """
 
     def __init__(self, slots: int, lanes: int, limit: int) -> None:
         self._lanes, self._limit = lanes, limit
@@ -129,7 +133,10 @@ class Queue:
         return best
 
     def start(self) -> Job | None:
-        """Take the next job out and give it a slot. Jobs past their deadline are dropped."""
+        """Take the next job out of the queue and give it a slot. None if none can start now.
+
+        Jobs that are past their deadline are dropped on the way.
+        """
         while self.queued and (job := self.choose()) is not None:
             self.remove(job)
             job.picked = perf_counter_ns()
@@ -158,7 +165,11 @@ class Queue:
         job.state = DONE
 
     def drop(self, job: Job) -> None:
-        """Keep a job from starting. It also repairs the counts after an interrupted add or drop."""
+        """Take a job out of the queue if it has not started, and give it the status `DROPPED`.
+
+        It also repairs the queue's counts, in case Ctrl-C interrupted the adding or dropping of
+        this job.
+        """
         self.chains.discard(job)
         if job.state not in (NEW, QUEUED):
             return
@@ -180,7 +191,11 @@ class Queue:
             fifo.overtaken, job.withdrawn = overtaken, True
 
     def finish(self, job: Job) -> None:
-        """Free the slot of a job that has run, count its time, and complete or continue it."""
+        """Free the slot of a job that has run, and add its time to the device's total.
+
+        The job's result is then ready, unless it is a chain with more graphs to run, which is
+        queued again.
+        """
         del self.running[job.slot]
         job.context.running -= 1
         since = min([job.started, *(other.picked for other in self.running.values())])
@@ -194,7 +209,7 @@ class Queue:
             self.end_epoch(job.plan.epoch)
 
     def _queue_next_link(self, job: Job) -> None:
-        """Queue a chain's next link, ahead of every job of its priority that has not begun."""
+        """Queue a chain for its next graph, ahead of the unstarted jobs of its priority."""
         if not job.passed:
             job.ticket -= 2**63
         job.passed += ((job.number, 0, job.started, job.finished, job.events),)

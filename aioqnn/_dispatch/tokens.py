@@ -11,7 +11,10 @@ _Cause = tuple[int, object, bool]  # when, the reason, and whether it was a time
 
 
 class TokenState:
-    """Whether and why a token is cancelled, and who is to be told."""
+    """Whether and why a cancel token is cancelled, and the callbacks to tell when it is.
+
+    With a `timeout`, the token counts as cancelled that many seconds from now.
+    """
 
     # There is no lock, so that a signal handler can cancel. Each step below is one atomic
     # operation on a list or dict, and both sides publish their part before they look at the other.
@@ -59,7 +62,10 @@ class TokenState:
         return AbortedError(f"{what} was cancelled{'.' if reason is None else f': {reason}'}")
 
     def subscribe(self, callback: Callable[[], object]) -> None:
-        """Call back on `cancel`, now if that was earlier, and perhaps more than once."""
+        """Call `callback` when this token or a parent of it is cancelled, or now if one already is.
+
+        It may be called more than once.
+        """
         for token in self._chain():
             token.callbacks[callback] = None
             if token.causes:

@@ -17,6 +17,7 @@ _KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats"}
 
 
 def is_borrowable(array: Array, dtype: np.dtype[Any]) -> bool:
+    """Whether the device can use an array's memory: it is contiguous, aligned and of `dtype`."""
     flags = array.flags
     return array.dtype == dtype and flags.c_contiguous and flags.aligned
 
@@ -27,16 +28,24 @@ def is_quantized(info: TensorInfo) -> bool:
 
 
 def is_converted(info: TensorInfo) -> bool:
+    """Whether the device stores a tensor in another form than users see, such as quantized."""
     return is_quantized(info) or info.dtype != info.storage_dtype
 
 
 def may_wrap(storage: np.dtype[Any], narrow: bool) -> bool:
-    """Whether the backend computes this integer type in 32 bits, so that values may overflow."""
+    """Whether integers of dtype `storage` may overflow, as the backend computes in 32 bits.
+
+    `narrow` says that the backend does so with 64-bit integers.
+    """
     return narrow and storage.kind in "iu" and storage.itemsize == 8
 
 
 def as_array(value: object, info: TensorInfo, where: str) -> Array:
-    """`value` as an array of numbers, without a copy if it is one already."""
+    """Turn what a caller gave for an input into an array of numbers, without a copy if it is one.
+
+    `value` may be an array, another framework's tensor or nested lists. `info` describes the input,
+    and `where` is how an error names it, such as 'input "x" of detector'.
+    """
     if isinstance(value, np.ndarray):
         # Only numpy.ma's arrays have a mask; naming their class would import that package.
         if np.any(getattr(value, "mask", False)):
@@ -79,6 +88,11 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def shape_error(where: str, name: str, wanted: tuple[int, ...], got: tuple[int, ...]) -> InputError:
+    """The error for an input of the wrong shape, with a NumPy expression that may mend it.
+
+    `where` is how the error names the input, such as 'input "x" of detector'. `name` is the input's
+    own name, which the expression uses as a variable.
+    """
     name = name if name.isidentifier() else "array"
     hint = "A compiled model's shapes are fixed: resize or pad the array, or load with other dims=."
     batched = (1, *got) if len(got) == len(wanted) - 1 else got
@@ -105,9 +119,11 @@ def shape_error(where: str, name: str, wanted: tuple[int, ...], got: tuple[int, 
 
 
 def to_storage(array: Array, info: TensorInfo, where: str, *, raw: bool, narrow: bool) -> Array:
-    """Check an input and convert it to the type that the device reads.
+    """Check an input's values, and convert them to the contiguous array that the device reads.
 
-    `narrow` says that the backend computes 64-bit integers in 32 bits.
+    `info` describes the input, and `where` is how an error names it. With `raw`, the array of a
+    quantized input already holds stored codes. `narrow` says that the backend computes 64-bit
+    integers in 32 bits, so that larger values are refused.
     """
     storage = info.storage_dtype
     wanted = storage if raw else info.dtype
@@ -158,7 +174,10 @@ def _check_integers(array: Array, dtype: np.dtype[Any], where: str, *, narrow: b
 
 
 def _parameters(info: TensorInfo) -> tuple[Array, Array]:
-    """Scale and zero point, shaped to broadcast, in the float type that holds every code."""
+    """A quantized tensor's scale and zero point, as arrays that broadcast against the tensor.
+
+    They are float32, or float64 if float32 cannot hold every code exactly.
+    """
     assert info.quantization is not None
     exact = np.float32 if info.storage_dtype.itemsize < 4 else np.float64
     shape = [1] * len(info.shape)
@@ -185,7 +204,10 @@ def check_no_nan(array: Array, where: str) -> None:
 
 
 def _quantize(array: Array, info: TensorInfo, where: str) -> Array:
-    """Quantize as ONNX does: halves round to even, and values out of range saturate."""
+    """Quantize real values to the codes of the tensor `info`. `where` names it in an error.
+
+    As in ONNX, halves round to even, and values out of range saturate.
+    """
     scale, zero_point = _parameters(info)
     codes = np.empty(array.shape, scale.dtype)
     with np.errstate(all="ignore"):

@@ -36,12 +36,20 @@ class Step(NamedTuple):
 
 
 class _Chain:
-    """Graphs that one job runs back to back. It keeps the steps that have yet to succeed."""
+    """Submits several graphs as one job that runs them back to back, and resubmits the rest.
+
+    `steps` has each graph with its arrays. The core's result of each step that succeeds is added to
+    `ran`, and that step is left out of any later attempt.
+    """
 
     def __init__(self, steps: Sequence[Step], ran: list[Result]) -> None:
         self._steps, self._ran = steps, ran
 
     async def submit(self, engine: Engine, call: Call, level: int, mode: CallMode) -> Plan:
+        """Queue one job for the steps that are left, and return the plan of its first graph.
+
+        `level` is the profile level, and `mode` is the way to call QNN.
+        """
         links: list[Link] = []
         for graph, arrays, shared in self._steps:
             plan, memory = graph.plan(1), None
@@ -54,7 +62,10 @@ class _Chain:
         return first[0]
 
     def go_on(self, call: Call) -> NativeGraph:
-        """Drop the steps that the last job completed, and return the graph at which it ended."""
+        """Drop the steps that the call's last job completed. Returns the graph where it ended.
+
+        That is the graph that failed, or the last one if all succeeded.
+        """
         passed, call.passed = call.passed or (), None
         self._ran += passed
         self._steps = self._steps[len(passed) :]
@@ -64,10 +75,12 @@ class _Chain:
 async def run_chain(
     engine: Engine, call: Call, steps: Sequence[Step], level: int, ran: list[Result]
 ) -> None:
-    """Run graphs back to back inside the core, and add the result of each to `ran`.
+    """Run several graphs back to back as one job, and add the core's result for each to `ran`.
 
-    A step that is tried again, as after a restart, must find its inputs as they were: no step may
-    write over what it reads. If this raises, the device may write on until `call.released()`.
+    `steps` has each graph with its arrays, and `level` is the profile level. A step that is tried
+    again, as after an NPU restart, must find its inputs as they were, so no step may write over
+    what it reads. If this raises, the device may go on writing to the arrays until
+    `call.released()` returns.
     """
     ran.append(await run(engine, call, steps[0].graph, _Chain(steps, ran), level))
 
@@ -75,6 +88,12 @@ async def run_chain(
 async def run(
     engine: Engine, call: Call, graph: NativeGraph, bound: Bound | _Chain, level: int
 ) -> Result:
+    """Run a graph on the arrays in `bound`, and return the job's status, times and profile.
+
+    The job is submitted again after an NPU restart, after an abort that was meant for another call,
+    and in another way if the backend refuses executeAsync or a signal. `level` is the profile
+    level. `bound` may also be a chain of graphs, of which `graph` is the first.
+    """
     dispatcher, barrier, modes = engine.dispatcher, engine.restart_barrier, engine.driver.modes
     to_try = modes.to_try[call.deadline != 0, call.token is not None]
     if graph.context.shares_spill_fill:  # executeAsync would let the next call at that buffer
@@ -135,13 +154,17 @@ async def run(
 
 
 def _may_be_refusal(status: int, mode: CallMode) -> bool:
-    """Whether a status may mean that the backend lacks a call mode that it claimed to have."""
+    """Whether a job's `status` may mean that the backend lacks executeAsync or its signal.
+
+    `mode` says whether the job used executeAsync, and which kind of signal it had.
+    """
     if status == INVALID_ARGUMENT:
         return mode[1] != NO_SIGNAL
     return status == NOT_SUPPORTED and mode != PLAIN
 
 
 def _failure(graph: NativeGraph, result: Result) -> QnnError:
+    """The error for a job of `graph` that failed, with the lines that QNN logged while it ran."""
     _, status, start, end, _ = result
     who, doing = graph.context.driver.library.who, f"run {graph.context.name}"
     error = error_for(status, who=who, doing=doing, error=ExecutionError)

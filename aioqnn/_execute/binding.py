@@ -1,4 +1,4 @@
-"""Binding a call's arrays to a graph's tensors, by name."""
+"""Binds a call's arrays to a graph's tensors: matches them by name, checks and converts them."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -41,11 +41,15 @@ _NOT_ASKED = (
 class Binder:
     """Checks and converts the arrays of calls to one graph, and unpacks their outputs.
 
-    `narrow` says that the backend computes int64 as int32. With `batches`, a call may have a
-    multiple of the batch size, and each slice runs alone. That is wrong where the first axis is a
-    sequence, say, so with None only a first axis of size 1 counts as a batch. With
-    `why_not_sliced`, every multiple is refused, and the error ends with those sentences. With
-    `defers`, large conversions are left in the `Bound` for the lanes to do.
+    `label` is the model's name, for errors. `narrow` says that the backend computes int64 as int32,
+    so that larger values must be refused.
+
+    `batches` says whether a call may have a multiple of the graph's batch size, with each batch run
+    alone. That is wrong where the first axis is a sequence, say, so None allows it only if the
+    first axis has size 1. If `why_not_sliced` is not empty, every multiple is refused, and the
+    error ends with that text.
+
+    With `defers`, large tensors are not quantized here. The C core's lanes do it.
     """
 
     def __init__(
@@ -95,6 +99,11 @@ class Binder:
         self.fast_paths = self._fast_path(raw=False), self._fast_path(raw=True)
 
     def _fast_path(self, *, raw: bool) -> Callable[[Any, Any], Bound | None]:
+        """Make the function that binds calls whose arrays already have the right shapes and dtypes.
+
+        That function takes a call's `inputs` and `out`, and returns None for any other call. With
+        `raw` it expects quantized tensors as stored codes, and otherwise as real values.
+        """
         input_specs, work = [], 0.0
         for info in self._used:
             dtype = info.storage_dtype if raw else info.dtype
@@ -121,10 +130,15 @@ class Binder:
         return bind if raw else self._on_lanes.after(bind)
 
     def borrow(self, inputs: Any, raw: bool, out: Any = None) -> Bound | None:
-        """Bind a call on the fast path. Returns None if the call needs the full `bind`."""
+        """Quickly bind a call whose arrays already have the right shapes and dtypes.
+
+        `inputs`, `raw` and `out` are as given to `execute`. It returns None if the call needs the
+        slower `bind`, which converts anything and explains faults.
+        """
         return self.fast_paths[raw](inputs, out)
 
     def is_slow_to_bind(self, inputs: Any, out: Any = None) -> bool:
+        """Whether checking and converting a call's `inputs` and `out` could stall the loop."""
         values = inputs.values() if isinstance(inputs, Mapping) else (inputs,)
         work = sum(cost_to_read(value) for value in values)
         if isinstance(out, Mapping) and len(out) > 1:
@@ -133,7 +147,11 @@ class Binder:
         return max(work, sum(math.prod(info.shape) for info in self._used)) > _HEAVY
 
     def bind(self, inputs: Any, raw: bool, out: Any) -> Bound:
-        """Check and convert the inputs, and choose where the device writes."""
+        """Check a call's inputs, convert them for the device, and find buffers for its outputs.
+
+        `inputs`, `raw` and `out` are as given to `execute`. The device writes straight into an
+        array of `out` where it can, and otherwise into a new one. A fault raises `InputError`.
+        """
         given = by_name(self._label, inputs, self.inputs, "input")
         check_none_missing(self._label, given, [one.name for one in self._used], self.inputs)
         arrays, multiple = [], 0
@@ -174,6 +192,7 @@ class Binder:
         return bound
 
     def _multiple(self, array: Array, info: TensorInfo) -> int:
+        """How many of the graph's batches an input's `array` holds, or 1 if it is no multiple."""
         if not self._batch or array.shape[1:] != info.shape[1:] or array.shape[0] % self._batch:
             return 1
         if array.shape[0] // self._batch * self._elements * 8 >= 2**32:
@@ -181,6 +200,11 @@ class Binder:
         return array.shape[0] // self._batch or 1
 
     def _targets(self, out: Any, multiple: int, raw: bool) -> Mapping[str, Array]:
+        """Check the caller's `out` arrays, and return them by output name.
+
+        They must suit a call of `multiple` times the graph's batch size, and hold stored codes if
+        `raw`.
+        """
         targets = dict(by_name(self._label, out, self.outputs, "output"))
         for name, array in targets.items():
             info, where = self.outputs[name], f'out["{name}"] of {self._label}'
@@ -198,6 +222,7 @@ class Binder:
         return targets
 
     def is_slow_to_unpack(self, bound: Bound, raw: bool) -> bool:
+        """Whether converting and copying a finished call's outputs could stall the loop."""
         if self._elements * bound.multiple <= _HEAVY:
             return False
         work = 0 if raw else self._unpacking * bound.multiple
@@ -211,8 +236,10 @@ class Binder:
         return work > _HEAVY
 
     def unpack(self, bound: Bound, raw: bool) -> dict[str, Array]:
-        """The call's outputs by name: converted to real values, and copied into `out` if
-        need be.
+        """Turn the buffers that the device wrote for a call into its outputs, by name.
+
+        Quantized outputs become real values, unless `raw`. An output that the caller gave an array
+        for is copied into it, if the device did not write there.
         """
         arrays, out = bound.arrays, bound.out
         results = {}
@@ -236,7 +263,12 @@ class Binder:
 
 
 def by_name(label: str, given: Any, known: Collection[str], what: str) -> Mapping[str, Any]:
-    """A call's inputs or `out` as a mapping with no unknown name. `what` is "input" or "output"."""
+    """Return a call's inputs, or its `out`, as a mapping from names to arrays.
+
+    `given` is a mapping, or a bare array if `known` holds only one name. A name that is not in
+    `known` raises `InputError`. That error names the model as `label`, and `what` is "input" or
+    "output".
+    """
     if not isinstance(given, Mapping):
         if len(known) != 1:
             raise InputError(
@@ -256,6 +288,10 @@ def by_name(label: str, given: Any, known: Collection[str], what: str) -> Mappin
 def check_none_missing(
     label: str, given: Collection[str], needed: Collection[str], known: Collection[str]
 ) -> None:
+    """Raise if an input name in `needed` is not in `given`.
+
+    The error names the model as `label`, and lists all of its inputs, which are in `known`.
+    """
     if missing := [name for name in needed if name not in given]:
         raise InputError(
             f"{label} is missing input {quoted(missing)}. Its inputs are {quoted(known)}."
@@ -263,7 +299,11 @@ def check_none_missing(
 
 
 def _batch_size(infos: Sequence[TensorInfo]) -> int | None:
-    """The size of the first axis, if it looks like a batch: all tensors have the same one."""
+    """The size of the tensors' first axis if it looks like a batch axis, and otherwise None.
+
+    It does if all have the same size there, have a second axis, and are not quantized along the
+    first.
+    """
     for info in infos:
         per_row = info.quantization and info.quantization.axis in (0, -len(info.shape))
         if len(info.shape) < 2 or info.shape[0] != infos[0].shape[0] or per_row:

@@ -19,7 +19,11 @@ _NO_TARGETS: dict[Any, Any] = {}
 
 
 class Bound:
-    """The arrays of one call, checked and converted, as the device reads and writes them."""
+    """The arrays of one call, checked and converted, as the device reads and writes them.
+
+    `arrays` has the inputs and then the outputs. `multiple` is how many times the graph's batch
+    size the call has. `out` has the arrays that the caller gave to write outputs into, by name.
+    """
 
     __slots__ = ("after", "arrays", "before", "called", "multiple", "out", "shared", "writes_out")
 
@@ -37,7 +41,11 @@ class Bound:
 
 
 class InputSpec(NamedTuple):
-    """The shape and dtype that an input must have, and the conversion that it then needs."""
+    """The name, shape and dtype that an input's array must have to take the fast path.
+
+    `convert` turns that array into what the device reads. It is None if the device reads it as it
+    is.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -46,7 +54,10 @@ class InputSpec(NamedTuple):
 
 
 class OutputSpec(NamedTuple):
-    """The shape and dtype of an output. `storage` is the device's dtype, or None if the same."""
+    """The name, shape and dtype of an output as the caller gets it.
+
+    `storage` is the dtype that the device writes, or None if that is `dtype` too.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -72,7 +83,12 @@ class FastPath:
         self._stores_any = any(self._is_stored)
 
     def bind(self, inputs: Any, out: Any) -> Bound | None:
-        """Bind the `inputs` and `out` that `execute` was given. None if they need `Binder.bind`."""
+        """Check and convert a call's arrays, and allocate the outputs that `out` lacks.
+
+        `inputs` and `out` are as the caller gave them to `execute`. It returns None, and never
+        raises, if any array is unusual or wrong. The slower `Binder.bind` then converts it or
+        explains the fault.
+        """
         if type(inputs) is not dict:
             inputs = {self._only_input: inputs}
         if len(inputs) != self._input_count and not self._names.issuperset(inputs):

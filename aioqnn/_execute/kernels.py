@@ -1,7 +1,7 @@
-"""The C core's conversions, for the tensors that it has one for.
+"""The C core's routines for arrays: quantizing, narrowing integers, and measuring peaks.
 
-Each gives what `arrays.py` gives, bit for bit. For values that are to be refused it gives None,
-and `arrays.py` says why. The measure of an array that guards a call is here too.
+Each conversion gives what the NumPy code in `arrays.py` gives, bit for bit. It gives None for
+values that must be refused, and the NumPy code then raises the error that says why.
 """
 
 import functools
@@ -30,13 +30,17 @@ _LARGEST_ZERO_POINT = 2**20
 
 @functools.cache
 def _function(name: str) -> tuple[Any, Any]:
-    """Two bindings of a C function: one keeps the GIL, and one releases it (see setup.py)."""
+    """Two ways to call the C function `name`: the first keeps the GIL, the second releases it."""
     core = extension.compiled()
     return getattr(core.lib, name), core.ffi.addressof(core.lib, name)
 
 
 class Quantizer:
-    """Quantizes and dequantizes one tensor, with any multiple of its batch."""
+    """Quantizes and dequantizes arrays of one tensor in C, also those that hold several batches.
+
+    `run` is how many consecutive elements share a channel's scale and zero point. Without `vectors`
+    it uses no SIMD instructions, so that tests can compare the two.
+    """
 
     def __init__(self, info: TensorInfo, run: int, *, vectors: bool = True) -> None:
         assert info.quantization is not None
@@ -50,7 +54,7 @@ class Quantizer:
         self.coding = core.ffi.new("aq_coding *", [scales, zero_points, len(scales), run, *kind])
 
     def quantize(self, values: Array) -> Array | None:
-        """Quantize floats of any dtype and layout. Returns None if any of them is NaN."""
+        """Quantize floats of any dtype and layout into a new array. Returns None if any is NaN."""
         if not is_borrowable(values, FLOAT32):
             with np.errstate(all="ignore"):
                 values = np.array(values, FLOAT32, order="C")
@@ -59,7 +63,11 @@ class Quantizer:
         return codes if quantize(self.coding, pointer(values), pointer(codes), count) else None
 
     def dequantize(self, codes: Array, target: Array | None) -> Array:
-        """Dequantize into `target` if it is suitable, or else into a new array, and return that."""
+        """Turn stored `codes` into real values, and return those.
+
+        They are written into `target` if that is a contiguous float32 array of the same shape, and
+        otherwise into a new array.
+        """
         if not is_borrowable(codes, self._info.storage_dtype):
             codes = np.array(codes, self._info.storage_dtype, order="C")
         if target is None or target.shape != codes.shape or not is_borrowable(target, FLOAT32):
@@ -70,6 +78,7 @@ class Quantizer:
 
 
 def quantizer_for(info: TensorInfo) -> Quantizer | None:
+    """The C quantizer for a tensor, or None if it is not quantized or NumPy must convert it."""
     quantization, storage = info.quantization, info.storage_dtype
     if quantization is None or not is_quantized(info) or not extension.wanted():
         return None
@@ -86,7 +95,12 @@ def quantizer_for(info: TensorInfo) -> Quantizer | None:
 
 
 def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Convert | None:
-    """A C function that checks and narrows 64-bit integers to 32 bits, if one applies."""
+    """A function that checks in C that an array's 64-bit integers fit in 32 bits.
+
+    It takes an array of dtype `given` and returns one of dtype `storage`, or None if a value does
+    not fit. There is no such function, and this returns None, for other dtypes or without the C
+    core.
+    """
     if given.kind not in "iu" or given.itemsize != 8 or not extension.wanted():
         return None
     if storage.kind != given.kind or storage.itemsize < 4:
@@ -106,12 +120,16 @@ def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Convert | None
 
 
 def numpy_magnitude(array: Array, mask_peak: float = 0.0, *, narrow: float = 1.0) -> float:
-    """The largest magnitude among an array's values, leaving out a mask's.
+    """The peak of an array: the largest magnitude among its values.
 
-    It is NaN if any value is, and else infinite if any is plus infinity. It is 0 for an array
-    that is empty, all zeros or all mask. It is negated for floats whose magnitudes differ, and are
-    all zero or over `narrow` times the largest. It is at least `mask_peak` if any value is a
-    mask's.
+    Floats of -1e9 and below are taken for an attention mask, and are left out. If the array has
+    any, the result is at least `mask_peak`.
+
+    The peak is NaN if any value is, and otherwise infinite if any is plus infinity. It is 0 for an
+    array that is empty or all zeros.
+
+    The peak is negated to mark floats that lie in a narrow band: their magnitudes are not all
+    equal, and each is zero or over `narrow` times the peak. With `narrow` at 1 that never happens.
     """
     with np.errstate(all="ignore"):
         least, most = float(array.min(initial=0)), float(array.max(initial=0))
@@ -132,8 +150,11 @@ def numpy_magnitude(array: Array, mask_peak: float = 0.0, *, narrow: float = 1.0
 def measurer(*, narrow: float = 1.0, vectors: bool = True) -> Callable[..., float]:
     """Return a function that measures an array's peak, in C if it can and otherwise in NumPy.
 
-    `numpy_magnitude` defines the result, and `narrow`. Without `vectors`, the C code uses no SIMD
-    instructions, so that tests can compare the two.
+    That function takes the array and, optionally, the peak to report for an attention mask's huge
+    negative values. It negates the peak of floats whose nonzero magnitudes differ, but are all over
+    `narrow` times the peak. `numpy_magnitude` has the details.
+
+    Without `vectors`, the C code uses no SIMD instructions, so that tests can compare the two.
     """
     if not extension.wanted():
         return functools.partial(numpy_magnitude, narrow=narrow)

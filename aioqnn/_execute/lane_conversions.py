@@ -25,9 +25,11 @@ def _is_worth_it(info: TensorInfo) -> bool:
 
 
 class LaneConversions:
-    """Chooses the tensors of a graph that the lanes convert, and sets that up for each call.
+    """Chooses which of a graph's tensors the lanes convert, and sets that up for each call.
 
-    `inputs` and `outputs` have each tensor's quantizer, in the order of the graph's arrays.
+    `inputs` and `outputs` have each tensor's description and its quantizer (None if it has none),
+    in the order of the graph's arrays. `scanned` names the inputs that must be searched for NaN
+    even without a quantizer. `label` is the model's name, for errors.
     """
 
     def __init__(
@@ -51,7 +53,11 @@ class LaneConversions:
         }
 
     def after(self, bind: Callable[[Any, Any], Bound | None]) -> Callable[[Any, Any], Bound | None]:
-        """Wrap a fast path so that it also hands the large conversions to the lanes."""
+        """Wrap a function that binds a call's arrays, so that lanes convert the large ones.
+
+        `bind` and the wrapper both take a call's `inputs` and `out`, and return None if they cannot
+        bind them.
+        """
 
         def deferring(inputs: Any, out: Any) -> Bound | None:
             if bound := bind(inputs, out):
@@ -72,6 +78,7 @@ class LaneConversions:
         bound.before, bound.called = conversions, self._called
 
     def defer_outputs(self, bound: Bound) -> None:
+        """Note in `bound` the large outputs for a lane to dequantize, and where to put them."""
         conversions: list[Conversion] = []
         for name, (place, quantizer) in self.outputs.items():
             codes, values = bound.arrays[place], bound.out.get(name)
@@ -81,5 +88,5 @@ class LaneConversions:
         bound.after = conversions
 
     def results(self, bound: Bound) -> dict[str, Array]:
-        """The outputs that the lanes have converted."""
+        """The outputs of a finished call that the lanes have dequantized, by name."""
         return {name: one[1] for name, one in zip(self.outputs, bound.after, strict=False)}

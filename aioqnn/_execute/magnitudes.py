@@ -1,4 +1,4 @@
-"""Measuring a call's inputs while the device works on them."""
+"""Measures the peaks of a call's large inputs while the device works on the call."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -16,17 +16,19 @@ _SLICE = 400_000
 
 
 class Scan:
-    """The magnitudes of large arrays, measured in slices whenever the event loop has a turn.
+    """Measures the peaks of large arrays, a slice at a time whenever the event loop has a turn.
 
         scan = Scan(call, magnitude, arrays)
         try:
             result = await runner.run(call, arrays, ...)
-            magnitudes = await scan.finish()
+            peaks = await scan.finish()
         finally:
             scan.close()
 
-    The first slice runs once the caller has suspended, which is when its job is with the device.
-    `mask_peaks` has the second argument of `magnitude`, for the arrays that need one.
+    The first slice is measured once the caller has suspended, which is when its job is with the
+    device. `magnitude(values, mask_peak)` gives the peak of one slice. `mask_peaks` has, by array
+    name, the peak to report for the huge negative values of an attention mask, which are otherwise
+    left out.
     """
 
     def __init__(
@@ -47,7 +49,7 @@ class Scan:
             self._call.loop.call_soon(self._take_turn)
 
     def _step(self) -> bool:
-        """Measure one slice, and say whether there was one."""
+        """Measure the arrays' next slice. Returns False if none was left, or if that failed."""
         try:
             if self._left is None or (following := next(self._left, None)) is None:
                 self._left = None
@@ -61,7 +63,10 @@ class Scan:
         return True
 
     async def finish(self) -> dict[str, float]:
-        """Each array's magnitude. It waits only if the device was quicker than the scan."""
+        """Measure whatever is left, and return each array's peak by name.
+
+        Nothing is left unless the device was quicker than the scan.
+        """
         while self._step():
             self._call.check()
             await anyio.lowlevel.checkpoint()
@@ -70,15 +75,16 @@ class Scan:
         return self._found
 
     def close(self) -> None:
-        """Stop reading the arrays, which are the caller's again."""
+        """Stop reading the arrays, since the call is over and its caller may now change them."""
         self._left = None
 
 
 def _joined(first: float, second: float) -> float:
-    """The larger of two slices' peaks, or NaN if either is NaN.
+    """The peak of an array from the peaks of two of its slices: the larger, or NaN if either is
+    NaN.
 
-    A negative peak marks values that all lie close to it (see `ranges.NARROW`). The result is
-    negative only if neither peak is positive.
+    A peak is negated to say that all the values lie close to it. So the result is negative only if
+    neither of the two is positive.
     """
     if math.isnan(first + second):
         return math.nan

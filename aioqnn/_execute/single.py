@@ -16,6 +16,8 @@ from .slicing import why_not_sliced
 
 
 class SingleRunner:
+    """Runs a model that is one QNN graph: binds the arrays, submits a job, unpacks the outputs."""
+
     def __init__(self, engine: Engine, graph: NativeGraph, interface: GraphInterface) -> None:
         self._engine, self._graph = engine, graph
         driver, context = engine.driver, graph.context
