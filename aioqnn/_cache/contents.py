@@ -1,4 +1,4 @@
-"""Converts the compiler's output to the contents of a cache entry, and those to a model."""
+"""Converts the compiler's output to the contents of a cache entry, and such contents to a model."""
 
 from pathlib import Path
 
@@ -14,9 +14,11 @@ from .entry import Contents
 
 
 def contents_of(path: Path, label: str, system_library: str) -> Contents:
-    """What the cache should keep of the EPContext file at `path`, compiled from the model `label`.
+    """Read the EPContext file that the compiler wrote at `path`, and return what to cache of it.
 
-    For a model of one part that is only its context binary.
+    For a model of one part, that is its context binary and a description of its graph. For several
+    parts, it is the file itself and the binaries that it names. `label` names the model in errors.
+    `system_library` is the path of QNN's System library, which reads binaries.
     """
     source = Source.of_file(path)
     binaries = Binaries(source, label)
@@ -29,7 +31,11 @@ def contents_of(path: Path, label: str, system_library: str) -> Contents:
 
 
 def model_of(contents: Contents, name: str, system_library: str) -> Model | SplitModel:
-    """Describe the contents of a cache entry as a model that is ready to load."""
+    """Turn the contents of a cache entry into a model called `name` that is ready to load.
+
+    It is a `SplitModel` if it has several parts. `system_library` is the path of QNN's System
+    library, which reads the graphs in a context binary.
+    """
     main = contents.main
     if contents.files is None:
         info = describe(main, main.label, system_library)

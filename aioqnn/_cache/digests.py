@@ -1,8 +1,9 @@
-"""The SHA-256 of a large file, without computing it again for the same bytes.
+"""Finds the SHA-256 of a large file quickly, by remembering it from the last time.
 
-Every byte is still read on every load, by a checksum that is several times as fast, so a changed
-or damaged file is noticed whatever its size and times say. That checksum could be forged, so it
-only ever vouches for the file at the same path, and never for a user's `sha256=`.
+Every byte is still read on every load, by a checksum (xxHash) that is several times as fast as
+SHA-256. So a changed or damaged file is noticed, whatever its size and times say. That checksum
+could be forged, so it is only trusted for the file at the same path, and never for a user's
+`sha256=`.
 """
 
 import hashlib
@@ -22,7 +23,11 @@ _MOST = 256
 
 
 def sha256_of(source: Source, folder: Path) -> str:
-    """The SHA-256 of a source. Those of large files are remembered in `folder`, if possible."""
+    """The SHA-256 of a source's bytes, in hexadecimal.
+
+    The digest of a large file is remembered in `folder`, if that can be written. The next call then
+    only confirms with a faster checksum that the bytes are the same.
+    """
     if source.path is None or source.size < _LARGE:
         return source.sha256()
     import xxhash
@@ -51,12 +56,18 @@ def sha256_of(source: Source, folder: Path) -> str:
 
 
 def _seal(checksum: str, digest: str) -> str:
-    """A short hash of one remembered pair, so that damage to the file of digests is noticed."""
+    """A short hash of a file's fast `checksum` and its SHA-256 `digest`.
+
+    It is stored beside the two, so that damage to either is noticed.
+    """
     return hashlib.sha256(ascii((checksum, digest)).encode()).hexdigest()[:16]
 
 
 def _known(path: Path) -> dict[str, object]:
-    """Read the remembered digests. A file that is missing or damaged gives none."""
+    """Read the JSON file of remembered SHA-256 digests, which has an item for each large file.
+
+    The result is empty if the file at `path` is missing, damaged or of another version.
+    """
     with suppress(OSError, ValueError, RecursionError):
         match json.loads(path.read_bytes()):
             case {"version": version, "files": dict(files)} if version == VERSION:

@@ -1,8 +1,8 @@
-"""One file of the cache: the context binary, then its description as JSON, then a footer.
+"""The format of a cache entry: one file with a context binary, a description in JSON, and a footer.
 
-The binary comes first so that it maps on a page boundary. One file is replaced in one step,
-so no reader can see half of an entry. For a model of parts, its EPContext model and the binaries
-that this names take the binary's place, and the description says where each is.
+The binary comes first so that it maps on a page boundary. A single file can be replaced atomically,
+so no reader sees half of an entry. For a model of several parts, its EPContext model and all of its
+context binaries take the one binary's place, and the description says where each is.
 """
 
 import hashlib
@@ -37,8 +37,9 @@ _FOOTER = struct.Struct("<32sQ8s")  # the SHA-256 of all before it, the JSON's s
 class Contents(NamedTuple):
     """What a cache entry holds.
 
-    `main` is a context binary, which `graphs` describes. If there are `files`, `main` is instead an
-    EPContext model, and they are the binaries that it names. `notes` is any JSON.
+    `main` is a context binary, and `graphs` describes the graphs in it. If `files` is not None,
+    `main` is instead an EPContext model, and `files` has the context binaries that it refers to, by
+    name. `notes` is any JSON to keep with them, such as the results of accuracy checks.
     """
 
     main: Source
@@ -52,7 +53,10 @@ class Contents(NamedTuple):
 
 
 def write(path: Path, contents: Contents, about: dict[str, Any]) -> str:
-    """Write an entry in one step, and return its checksum. `about` is what `aioqnn cache` lists."""
+    """Write `contents` atomically as the cache entry at `path`, and return the entry's SHA-256.
+
+    `about` has the facts that `aioqnn cache` lists, such as the model's name and backend.
+    """
     pieces, places, end = [contents.main], {}, contents.main.size
     for name, source in (contents.files or {}).items():
         gap = -end % _PAGE
@@ -86,7 +90,11 @@ def write(path: Path, contents: Contents, about: dict[str, Any]) -> str:
 
 
 def describe(entry: Source) -> tuple[Source, dict[str, Any], str]:
-    """Split an entry into its body, its description and its checksum, which is not compared."""
+    """Split a cache entry's file into its model's bytes, its description and its stored SHA-256.
+
+    The description is the parsed JSON. It raises `ModelError` if that or the footer is damaged, but
+    does not compare the SHA-256 with the bytes.
+    """
     with entry.open() as view:
         body = len(view) - _FOOTER.size
         digest, size, magic = _FOOTER.unpack_from(view, body) if body > 0 else (b"", 0, b"")
@@ -103,9 +111,10 @@ def describe(entry: Source) -> tuple[Source, dict[str, Any], str]:
 
 
 def read(path: Path, checksum: str | None = None) -> Contents:
-    """Read an entry, raising `ModelError` if it is damaged.
+    """Read the cache entry at `path`. It raises `ModelError` if the entry is damaged.
 
-    Pass the `checksum` that `write` has just returned to save computing it again.
+    `checksum` is the entry's SHA-256, if `write` has just returned it. That saves computing it
+    again.
     """
     entry = Source.of_file(path).held(ours=True)
     body, description, noted = describe(entry)

@@ -1,9 +1,10 @@
-"""Tells whether a cache entry was made by the code and the compiler that would make it today.
+"""Tells whether a cache entry was made by the same code and compiler as are installed now.
 
-The process that compiles and checks a model says which of aioqnn's modules it has imported. The
-entry keeps their names, a digest of their source, and the versions of the compiler's packages. So
-a change to a rewrite or to the check reaches cached models with no version to raise by hand, and a
-change to the server or a command costs no compile. Comparing imports none of those modules.
+The process that compiles and checks a model reports which of aioqnn's modules it has imported. The
+entry keeps a *fingerprint*: their names, a digest of their source, and the versions of the
+compiler's packages. So a change to a rewrite or to the check reaches cached models with no version
+to raise by hand, and a change to the server or a command costs no compile. Comparing a fingerprint
+imports none of those modules.
 """
 
 import functools
@@ -26,19 +27,26 @@ _held: set[tuple[tuple[str, ...], str]] = set()
 
 
 def modules_in_use() -> list[str]:
-    """The modules of aioqnn that this process has imported. A child calls it after its work."""
+    """The names of aioqnn's modules that this process has imported.
+
+    A child process calls it after its work, so that the cache knows which code made the result.
+    """
     return [name for name in [*sys.modules] if name.partition(".")[0] == _PACKAGE]
 
 
 def modules_in(*packages: str) -> list[str]:
-    """The modules that these packages of aioqnn hold, found without importing them."""
+    """The full names of the modules in these packages of aioqnn, found without importing them."""
     root = Path(sys.modules[_PACKAGE].__path__[0])
     files = (file for package in packages for file in (root / package).rglob("*.py"))
     return [".".join((_PACKAGE, *file.relative_to(root).with_suffix("").parts)) for file in files]
 
 
 def taken(modules: Iterable[str]) -> dict[str, Any]:
-    """The fingerprint of these modules and of the compiler's packages, in JSON's types."""
+    """Make a fingerprint, by which `holds` can tell later whether the installed code has changed.
+
+    It is a dict for JSON. It has the names in `modules`, a digest of their source code, and the
+    versions of aioqnn and of the compiler's packages.
+    """
     names = sorted(set(modules))
     return {
         "version": VERSION,
@@ -50,10 +58,11 @@ def taken(modules: Iterable[str]) -> dict[str, Any]:
 
 
 def holds(saved: Any) -> bool:
-    """Whether a saved fingerprint still matches, as far as this installation can tell.
+    """Whether the code and compiler that made a cached result are the ones that are installed now.
 
-    A machine that only runs a warm cache has no compiler to compare with. A frozen program has no
-    source either, and goes by aioqnn's version.
+    `saved` is the fingerprint that was stored with the result: a digest of aioqnn's source, and the
+    versions of the compiler's packages. Where no compiler is installed, only the source is
+    compared. A frozen program has no source either, and compares aioqnn's version.
     """
     if not isinstance(saved, dict) or saved.get("version") != VERSION:
         return False
@@ -69,10 +78,10 @@ def holds(saved: Any) -> bool:
 
 @functools.cache
 def _compiler() -> list[str] | None:
-    """The names of the compiler packages' metadata folders, which include their versions.
+    """The names of the compiler packages' ``.dist-info`` folders, which include their versions.
 
     Returns None if a package is absent. Importing `importlib.metadata` to read the versions would
-    take longer than a small cached load does.
+    take longer than loading a small model from the cache does.
     """
     names = []
     for package in _COMPILER:

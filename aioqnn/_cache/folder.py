@@ -28,7 +28,10 @@ _ABANDONED_AFTER = 3600  # seconds without a write
 
 
 class Entry(NamedTuple):
-    """A cache entry as `aioqnn cache` lists it. A damaged one has no ``name``."""
+    """A cache entry as `aioqnn cache` lists it: its file, its size and the model that it holds.
+
+    If the file is damaged, `name` and the fields after it are None.
+    """
 
     key: str
     path: Path
@@ -55,7 +58,7 @@ def path_of(key: str) -> Path:
 
 
 def sha256_of(source: Source) -> str:
-    """A file's SHA-256, for a cache key. It is quick for a large file that was seen before."""
+    """A source's SHA-256, for a cache key. It is quick for a large file that was seen before."""
     return digests.sha256_of(source, folder())
 
 
@@ -69,24 +72,32 @@ def parse_size(text: str, what: str = "the size") -> int:
 
 
 def limit() -> int:
-    """The bytes that the cache may hold."""
+    """The most bytes that the cache may hold: ``AIOQNN_CACHE_LIMIT``, or else 10 GB."""
     chosen = os.environ.get("AIOQNN_CACHE_LIMIT")
     return parse_size(chosen, "AIOQNN_CACHE_LIMIT") if chosen else DEFAULT_LIMIT
 
 
 def entries() -> list[Entry]:
-    """The compiled models, the most recently used first."""
+    """List the cache's entries with their models' names, the most recently used first."""
     return [_described(entry) for entry in _entries()]
 
 
 def histories() -> list[Path]:
-    """The files of `histories`, the most recently written first."""
+    """List the cache's history files, the most recently written first.
+
+    Each records what real calls have shown of one model, such as the sizes that they needed.
+    """
     found = _files(_KEY + re.escape(HISTORY_SUFFIX))
     return [path for path, _ in sorted(found, key=lambda file: -file[1].st_mtime)]
 
 
 def trim(size: int, *, keep: Path | None = None) -> list[Entry]:
-    """Remove the least recently used entries until `size` bytes are left, and give them."""
+    """Remove the least recently used cache entries until at most `size` bytes are left.
+
+    Returns the entries that were removed. The entry at the path `keep` is never removed. Abandoned
+    lock files and partly written files go too. A `size` of 0 also removes all locks, the histories
+    of calls, and the remembered digests.
+    """
     for path, status in _files(rf"{_KEY}([.\w]+{re.escape(PARTIAL)}|\.lock)"):
         # Locks only prevent duplicate work, so clearing the cache may remove one that is held.
         if time.time() - status.st_mtime > _ABANDONED_AFTER or (
@@ -108,7 +119,10 @@ def trim(size: int, *, keep: Path | None = None) -> list[Entry]:
 
 
 def clear() -> list[Entry]:
-    """Remove every entry, and give them. Models that are already loaded run on."""
+    """Empty the cache, and return the entries that were removed. Loaded models go on running.
+
+    It raises `ModelError` if an entry cannot be removed.
+    """
     removed = trim(0)
     if left := [entry.path for entry in _entries()]:
         raise ModelError(
@@ -119,9 +133,10 @@ def clear() -> list[Entry]:
 
 
 def mark_used(path: Path, at_ns: int | None = None) -> None:
-    """Record a use of an entry in its access time, for eviction.
+    """Set the access time of the cache entry at `path`, which decides when it is evicted.
 
-    The modification time is left alone, since readers take a new one to mean a changed file.
+    `at_ns` is the time in nanoseconds since 1970, or None for now. The modification time is left
+    alone, since readers take a new one to mean a changed file.
     """
     with suppress(OSError), path.open("rb") as file:
         # By descriptor where possible, so as never to stamp a file that has just replaced it.
@@ -131,6 +146,7 @@ def mark_used(path: Path, at_ns: int | None = None) -> None:
 
 
 def _files(pattern: str) -> Iterator[tuple[Path, os.stat_result]]:
+    """Yield the path and status of each file in the cache whose name fits the regex `pattern`."""
     with suppress(OSError):
         for path in folder().iterdir():
             with suppress(OSError):  # another process may be removing it
@@ -145,7 +161,7 @@ def _entries() -> list[Entry]:
 
 
 def _described(entry: Entry) -> Entry:
-    """Add the model's name, backend and dims to an entry, from its description."""
+    """Return `entry` with the model's name, backend, SDK, chip and dims, read from its file."""
     about: Mapping[str, Any] = {}
     with suppress(OSError):
         used = entry.path.stat().st_atime_ns

@@ -1,9 +1,10 @@
-"""The small files beside the cache's entries that say what real calls have shown of each model.
+"""Reads and writes the cache's history files, which say what real calls have shown of each model.
 
-A file's first line is a fingerprint of the code that compiles and compares, since what passed or
-failed before a rewrite or the check changed says nothing of the model afterwards.
+A file's first line identifies the version of the code that compiles models and compares their
+results. What passed or failed before a rewrite or the check changed says nothing of the model
+afterwards, so a file from other code is ignored.
 
-Losing one only costs some comparisons with the CPU, so no failure here is an error.
+Losing a file only costs some comparisons with the CPU, so no failure here is an error.
 """
 
 import functools
@@ -20,13 +21,20 @@ _MOST_FILES = 1024
 
 
 def path_for(key: object) -> Path:
-    """The file for a history. `key` is any JSON value that holds all that it depends on."""
+    """The path of the file in the cache that records what real calls have shown of one model.
+
+    `key` is any JSON value that identifies the model, and the options that affect its results.
+    """
     name = hashlib.sha256(json.dumps(key).encode()).hexdigest()
     return cache.folder() / f"{name}{cache.HISTORY_SUFFIX}"
 
 
 def read(path: Path) -> bytes:
-    """What `write` was given. It is empty if the file is absent, damaged or out of date."""
+    """Read the history of a model's real calls from `path`, as the bytes that `write` saved.
+
+    They are empty if the file is absent or damaged, or if the code that compiles and checks models
+    has changed since.
+    """
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         saved, _, data = path.read_bytes().partition(b"\n")
         if fingerprint.holds(json.loads(saved)):
@@ -35,6 +43,10 @@ def read(path: Path) -> bytes:
 
 
 def write(path: Path, data: bytes) -> None:
+    """Save the history of a model's real calls at `path`. A failure is ignored.
+
+    If that makes too many history files, the oldest are removed.
+    """
     with suppress(OSError):
         is_new = not path.exists()
         path.parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -27,7 +27,11 @@ _DOING = {"compiled": "compile", "checked": "check", "unpacked": "unpack"}
 
 
 def find(path: Path, stages: Stages) -> Contents | None:
-    """Read an entry, or return None if there is none. A damaged one is logged and removed."""
+    """Read the cache entry at `path` and mark it as used, or return None if there is none.
+
+    A damaged entry is logged and removed, and also gives None. The time that reading and verifying
+    took is added to `stages`, the timed steps of the load.
+    """
     if not os.path.exists(path):
         return None
     try:
@@ -52,9 +56,12 @@ def keep(
     *,
     done: Literal["compiled", "checked", "unpacked"] = "compiled",
 ) -> Contents:
-    """Write an entry, evicting others to stay under `limit`, and return its contents.
+    """Write `contents` as the cache entry at `path`, and return the contents as read from there.
 
-    If it cannot be written, this warns, and returns a copy of the contents in memory.
+    Other entries are evicted to keep the cache under `limit` bytes. `about` has the facts that
+    `aioqnn cache` lists. If the entry cannot be written, this warns, and returns a copy of the
+    contents in memory. In that warning `label` names the model, and `done` names the work that
+    every load will have to repeat.
     """
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -83,7 +90,7 @@ def _in_memory(source: Source) -> Source:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep other processes from making the same entry during the block.
+    """Keep other processes from making the cache entry at `path` during the block.
 
     The lock only prevents duplicate work. So the block runs without it if the folder does not
     support locks, or if the holder has not finished after ten minutes.

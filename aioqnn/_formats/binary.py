@@ -22,7 +22,11 @@ def ends_in_zeros(view: memoryview, count: int) -> bool:
 
 
 def describe(binary: Source, label: str, system_library: str) -> BinaryInfo:
-    """Read a binary's graphs and tensors. Raises `ModelError` if QNN cannot."""
+    """Read a context binary's graphs and tensors, and which backend and chip it was compiled for.
+
+    `system_library` is the path of QNN's System library, which does the reading. If it cannot, this
+    raises `ModelError`, in which `label` names the model.
+    """
     with binary.open() as view:
         try:
             return open_system(system_library).binary_info(view)
@@ -36,7 +40,11 @@ def describe(binary: Source, label: str, system_library: str) -> BinaryInfo:
 
 
 def check_fits(info: BinaryInfo, label: str, target: Target) -> None:
-    """Raise `ModelError` if a binary is for another backend, a newer SDK or a newer chip."""
+    """Raise `ModelError` if the context binary that `info` describes cannot run on `target`.
+
+    That is so if it is for another backend, a newer SDK or a newer chip, or if the emulator would
+    have to load weights that its graphs share. `label` names the model in the error.
+    """
     if info.backend_id != target.backend_id:
         theirs, ours = backend_name(info.backend_id), target.backend.upper()
         raise ModelError(
@@ -69,7 +77,11 @@ def check_fits(info: BinaryInfo, label: str, target: Target) -> None:
 
 
 def check_sha256(expected: object, actual: str, source: Source) -> None:
-    """Raise unless the digest that the user gave, `expected`, is the file's."""
+    """Raise `ModelError` unless the SHA-256 that the user `expected` is the file's `actual` one.
+
+    `source` is that file, for the error. If `expected` is no SHA-256 at all, this raises
+    `InputError`.
+    """
     if not isinstance(expected, str) or not re.fullmatch(r"[0-9a-fA-F]{64}", expected.strip()):
         raise InputError(f"sha256 must be 64 hexadecimal digits, and got {expected!r}.")
     if actual != expected.strip().lower():
@@ -80,6 +92,6 @@ def check_sha256(expected: object, actual: str, source: Source) -> None:
 
 
 def _release(build_id: str) -> tuple[int, ...]:
-    """The major and minor version in a QAIRT build id, or () if it has none."""
+    """The major and minor version in a build id of Qualcomm's SDK, or () if it has none."""
     match = re.match(r"v?(\d{1,9})\.(\d{1,9})", build_id)
     return tuple(map(int, match.groups())) if match else ()

@@ -1,4 +1,7 @@
-"""The manifest of a compiled model's folder: its file for each size, and how a call is padded."""
+"""The JSON manifest in a folder that `aioqnn compile` wrote.
+
+It names the compiled file for each size of the model, and says how a call is padded to a size.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,9 +23,9 @@ _DAMAGE = ValueError, TypeError, KeyError, AttributeError, RecursionError, Overf
 
 
 class Manifest(NamedTuple):
-    """What a compiled model's folder holds, and how a call is fitted to one of its sizes.
+    """What the folder of a compiled model holds, and how a call is padded to one of its sizes.
 
-    A model of one size has no lists in `sizes`, and its only `Size` is ``()``.
+    A model of one size has no lists of lengths in `sizes`, and its only key in `models` is ``()``.
     """
 
     name: str
@@ -111,7 +114,11 @@ def _fill(text: str, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
 
 
 def file_of(manifest: Source, name: str) -> Source:
-    """Find a model that a manifest names. In a ZIP, it can reach the manifest's other files."""
+    """Find the compiled model that the file `manifest` refers to by the relative path `name`.
+
+    If they are in a ZIP, the result can also reach the other files beside the manifest, such as its
+    context binaries.
+    """
     file = manifest.beside(name, "graphs")
     if manifest.member and file.member:
         return file._replace(member=manifest.member._replace(name=name, label=file.label))

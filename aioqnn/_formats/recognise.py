@@ -57,7 +57,12 @@ _OTHERS = (
 
 
 def recognise(view: memoryview, label: str, wanted_soc: str | None = None) -> Format:
-    """The format of a model. Anything else raises an error that says what it is."""
+    """Identify a model's format from the file's bytes, such as "ONNX" or "context binary".
+
+    Any other file raises `ModelError`, which says what the file is and calls it `label`.
+    `wanted_soc` is the backend's chip, for the error about a file that packs binaries for several
+    chips.
+    """
     head = bytes(view[:512])
     if not head:
         raise ModelError(f"{label} is empty. {DOWNLOAD_AGAIN}")
@@ -86,22 +91,29 @@ def recognise(view: memoryview, label: str, wanted_soc: str | None = None) -> Fo
 
 
 def check_not_a_stand_in(view: memoryview, label: str) -> None:
-    """Refuse a Git LFS pointer or a web page that was downloaded in place of a weights file.
+    """Raise `ModelError` if a weights file is really a Git LFS pointer or a web page.
 
+    A failed download leaves those. `view` has the file's bytes, and `label` names it in the error.
     Other formats are not looked for, since raw weights may start with any bytes.
     """
     _refuse(_STAND_INS, bytes(view[:512]), label)
 
 
 def _refuse(kinds: Iterable[tuple[bytes, str, str]], head: bytes, label: str) -> None:
-    """Raise `ModelError` if the file starts like one of `kinds`."""
+    """Raise `ModelError` if `head`, the first bytes of the file `label`, matches one of `kinds`.
+
+    Each kind is a regex, a phrase that says what such a file is, and a remedy.
+    """
     for pattern, what, remedy in kinds:
         if re.match(pattern, head):
             raise ModelError(f"{label} is {what}. {remedy}")
 
 
 def _refuse_qualcomms_others(view: memoryview, label: str) -> None:
-    """Raise `ModelError` for files from Qualcomm's tools that are easily taken for models."""
+    """Raise `ModelError` if a file is one from Qualcomm's tools that is easily taken for a model.
+
+    Those are a converter's archive of weights, and a binary profiling log. `label` names the file.
+    """
     head = bytes(view[:2048])  # a tar file's first name may come after a header of its own
     if head[257:262] == b"ustar" and re.search(rb"\.raw[\0\n]", head):
         raise ModelError(
@@ -117,7 +129,10 @@ def _refuse_qualcomms_others(view: memoryview, label: str) -> None:
 
 
 def _sized_records(view: memoryview) -> int:
-    """Count the size-prefixed FlatBuffers that start a file, as in a profiling log, up to two."""
+    """Count the size-prefixed FlatBuffers at the start of a file, up to two.
+
+    Qualcomm's binary profiling logs are recognised by those.
+    """
     count = start = 0
     while count < 2 and start + 12 <= len(view):
         size, root = struct.unpack_from("<II", view, start)
@@ -128,7 +143,10 @@ def _sized_records(view: memoryview) -> int:
 
 
 def is_an_archive(view: memoryview, label: str) -> bool:
-    """Whether a file is an ordinary ZIP archive, rather than a DLC or PyTorch file."""
+    """Whether a file is an ordinary ZIP archive, and not a DLC or PyTorch file, which are ZIPs too.
+
+    `label` names the file in the error for a damaged ZIP.
+    """
     if bytes(view[:4]) not in _ZIP:
         return False
     from . import zips
@@ -146,7 +164,11 @@ def _is_of_pytorch(name: str) -> bool:
 
 
 def _recognise_zip(view: memoryview, label: str, wanted_soc: str | None) -> Format:
-    """Return "DLC" for a DLC file that QNN can read, and raise `ModelError` for any other ZIP."""
+    """Return "DLC" for a DLC file that QNN can read, and raise `ModelError` for any other ZIP.
+
+    The error calls the file `label`. If the file packs binaries for several chips, the error names
+    the backend's own, `wanted_soc`.
+    """
     from . import zips
 
     with zips.opened(view, label) as archive:

@@ -1,4 +1,4 @@
-"""A `tokenizer.json`, read with whichever version of Hugging Face's tokenizers is installed.
+"""Reads a `tokenizer.json` with whichever version of Hugging Face's tokenizers is installed.
 
 Version 1 changed the API, and transformers, optimum and fastembed all require an earlier one.
 """
@@ -13,10 +13,17 @@ from ..errors import ModelError
 
 
 class TokenizerFile:
-    """A tokenizer that neither pads nor truncates, whatever its file says. Creating one blocks."""
+    """The tokenizer in a `tokenizer.json`. It neither pads nor truncates, whatever the file says.
+
+    Creating one reads the file, and so blocks.
+    """
 
     def __init__(self, path: Path) -> None:
-        """Raises `ImportError` if tokenizers is not installed."""
+        """Load the `tokenizer.json` at `path`.
+
+        It raises `ImportError` if the tokenizers package is missing, and `ModelError` for a bad
+        file.
+        """
         self._library: Any = importlib.import_module("tokenizers")
         self._compiles = hasattr(self._library.Tokenizer, "compile")
         try:
@@ -43,7 +50,11 @@ class TokenizerFile:
         return found
 
     def decode_stream(self) -> Callable[[int], str | None]:
-        """A function from each next id to its text, or to None while a character is incomplete."""
+        """Return a function that decodes a stream of tokens, and is called with each id in turn.
+
+        It gives the text that the token adds, or None while a character is incomplete. Special
+        tokens give no text.
+        """
         step: Callable[[int], str | None]
         if self._compiles:
             step = self._tokenizer.decode_stream(skip_special_tokens=True).step

@@ -1,4 +1,4 @@
-"""Reading a ZIP file, which may be a DLC file or a download, without trusting it."""
+"""Reads a ZIP file, which may be a DLC file or a download, with limits against hostile input."""
 
 import io
 import struct
@@ -23,7 +23,10 @@ _DAMAGE = zipfile.BadZipFile, struct.error, zlib.error, ValueError, RuntimeError
 
 @contextmanager
 def opened(view: memoryview, label: str) -> Iterator[zipfile.ZipFile]:
-    """Open bytes as a ZIP archive. Damage raises `ModelError`, even from inside the block."""
+    """Open the bytes in `view` as a ZIP archive, for the length of the block.
+
+    Damage raises `ModelError`, even if it is found inside the block. `label` names the file in it.
+    """
     try:
         with zipfile.ZipFile(file := _File(view)) as archive:
             file.most = len(view)
@@ -36,7 +39,10 @@ def opened(view: memoryview, label: str) -> Iterator[zipfile.ZipFile]:
 
 
 def name_of(member: zipfile.ZipInfo) -> str:
-    """A member's name. macOS and Linux write UTF-8, often without the flag that says so."""
+    """The name of a file in a ZIP, decoded as UTF-8 if it is valid as that.
+
+    macOS and Linux write names in UTF-8, often without the flag that says so.
+    """
     if not member.flag_bits & _UTF8_FLAG:
         with suppress(UnicodeError):  # then it is in the format's own code page, as from Windows
             return member.filename.encode("cp437").decode()

@@ -1,4 +1,4 @@
-"""Whether a backend's outputs agree with the CPU's. It needs only NumPy, so any process can ask.
+"""Compares a backend's outputs with the CPU's. It needs only NumPy, so any process can use it.
 
     result = compare_outputs(actual, expected, rules, inputs)
     if result.wrong: ...
@@ -38,7 +38,11 @@ _PADDING_MASK = re.compile("(attention|attn|input)_?mask", re.IGNORECASE)
 
 
 class OutputRule(NamedTuple):
-    """How one output is compared with the CPU's. It can be stored as a JSON list."""
+    """How one output of a model is compared with the CPU's, as worked out from the model's graph.
+
+    It says whether rounding can change the output by a jump, how it is quantized, and which
+    *sections* a Concat joined it from, such as boxes and scores. It can be stored as a JSON list.
+    """
 
     #: "decided" is an index, a threshold or a length that comes from floats, or depends on one.
     kind: Literal["value", "decided", "random"] = "value"
@@ -71,7 +75,12 @@ def compare_outputs(
     rules: Mapping[str, OutputRule],
     inputs: Mapping[str, Array],
 ) -> Agreement:
-    """Compare the outputs that both sides have. `inputs` show which positions are padding."""
+    """Compare a backend's outputs (`actual`) with the CPU's (`expected`), and say which disagree.
+
+    Only outputs that both have are compared. `rules` says how to judge each, such as whether it
+    holds probabilities, and an output without a rule is judged as plain values. `inputs` are the
+    call's inputs, whose attention mask shows which positions are padding and do not count.
+    """
     wrong: list[str] = []
     undecided: list[str] = []
     largest = 0.0
@@ -92,9 +101,10 @@ def without_padding(
     name: str,
     inputs: Mapping[str, Array],
 ) -> Array:
-    """Return ``actual[name]`` with the expected values at padded positions, so that those agree.
+    """Return the backend's output ``actual[name]``, with the CPU's values at its padded positions.
 
-    A position is padded where an attention mask is 0, in an output of shape (batch, length, ...).
+    Those positions then agree with ``expected[name]``, the CPU's output. A position is padded where
+    an attention mask among the call's `inputs` is 0, in an output of shape (batch, length, ...).
     """
     got, wanted = actual[name], expected[name]
     if got.size != wanted.size or wanted.ndim < 3:
@@ -110,10 +120,12 @@ def without_padding(
 def without_masks(
     actual: Array, expected: Array, tolerance: float = MOST_RMS_ERROR
 ) -> tuple[Array, Array]:
-    """Return both with 0 where a mask has written a large negative value, such as -1e9.
+    """Return `actual` and `expected` with 0 wherever a mask has written a value such as -1e9.
 
-    Left in, that value would be the scale, and no error in the others would count. Where `actual`
-    is off by over `tolerance`, as a share of that value, it keeps its distance from it.
+    The arrays are one output from the backend and from the CPU. Errors are measured against the
+    largest magnitude, so a mask's value would hide every error in the other values. Where `actual`
+    misses the mask's value by more than `tolerance`, as a share of that value, it gets its error in
+    place of 0.
     """
     if expected.dtype.kind != "f" or actual.shape != expected.shape:
         return actual, expected
@@ -130,7 +142,11 @@ def without_masks(
 
 
 def errors(actual: Array, expected: Array) -> Array:
-    """The absolute error of each element. Where the CPU gives NaN, any value counts as right."""
+    """The absolute error of each element of a backend's output, against the CPU's (`expected`).
+
+    Where the CPU gives NaN, any value counts as right. Where it gives an infinity, so does a very
+    large value of the same sign. Arrays of different sizes have infinite errors.
+    """
     if actual.shape != expected.shape:
         if actual.size != expected.size:
             return np.full(expected.shape if expected.size else (), math.inf)
@@ -144,18 +160,26 @@ def errors(actual: Array, expected: Array) -> Array:
 
 
 def peak(tensor: Array) -> float:
-    """The largest magnitude in a tensor, leaving out infinities, NaN and the values of masks."""
+    """The largest magnitude in a tensor, leaving out infinities, NaN and values of -1e30 or less.
+
+    Attention masks use such values for minus infinity.
+    """
     return float(np.abs(_ordinary(tensor)).max(initial=0))
 
 
 def _ordinary(tensor: Array) -> Array:
-    """A tensor's finite values that are not a mask's, as float64."""
+    """A flat float64 array of a tensor's finite values, without those of -1e30 or less."""
     values = tensor.astype(np.float64)
     return np.asarray(values[np.isfinite(values) & (values > MINUS_INFINITY)])
 
 
 def _judged(actual: Array, expected: Array, rule: OutputRule) -> tuple[bool, float]:
-    """Whether one output agrees, and its largest error as a share of its scale."""
+    """Compare one output of the backend (`actual`) with the CPU's (`expected`).
+
+    `rule` says how: for instance, whether the output is quantized or holds probabilities. Returns
+    whether the two agree, and the largest error as a share of the output's largest magnitude (or of
+    1, for probabilities).
+    """
     if actual.size != expected.size:
         return False, math.inf
     actual = actual.reshape(expected.shape)
@@ -189,8 +213,10 @@ def sections(
 ) -> Iterator[tuple[Array, Array, bool, float]]:
     """Split an output into the sections that are compared separately, such as boxes and scores.
 
-    Yields each one's actual and expected values, whether they are probabilities, and the smallest
-    scale that its errors are measured against.
+    `actual` is from the backend and `expected` from the CPU. `rule` says where a Concat joined the
+    sections. The output stays whole unless they differ much in magnitude, or only some are
+    probabilities. For each section, this yields its actual values, its expected values, whether
+    they are probabilities, and the smallest magnitude that its errors are measured against.
     """
     if rule.starts and rule.axis < expected.ndim:
         got, wanted = (np.split(one, list(rule.starts), rule.axis) for one in (actual, expected))
@@ -204,7 +230,12 @@ def sections(
 
 
 def _has_flattened_row(actual: Array, expected: Array, step: float) -> bool:
-    """Whether a row that should vary is constant, which small scores would otherwise hide."""
+    """Whether a row of probabilities is constant in `actual`, though it varies in `expected`.
+
+    Where all the probabilities are small, the size of the errors would not show that fault. `step`
+    is the output's quantization step, or 0. A row that spans three steps or fewer is not held to
+    vary.
+    """
     actual, expected = np.squeeze(actual), np.squeeze(expected)
     if not expected.ndim or not expected.size:
         return False

@@ -1,9 +1,9 @@
-"""A language model's ONNX export, as one step whose open dimensions say how much it takes.
+"""Describes one step of a language model: the graph that takes new tokens and a KV cache.
 
-"chunk_length" counts the new tokens, "cache_length" the cached ones, and "length" is their sum.
-A step attends over `length` columns: the cached tokens, then the unused part of the cache, then
-its own tokens. So a token's column is not its position, and what the export derives from positions
-comes in as inputs.
+The step has three open dimensions. "chunk_length" counts the new tokens, "cache_length" the places
+for cached ones, and "length" is their sum. A step attends over `length` columns: the cached tokens,
+then the unused part of the cache, then its own tokens. So a token's column is not its position in
+the text, and whatever the ONNX export computes from positions is given as an input instead.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,11 @@ LAST = "last_token"  # the row whose logits are wanted
 
 
 class CacheTensor(NamedTuple):
-    """A KV tensor of shape (1, heads, tokens, size): the input `past`, and the output `new`."""
+    """One tensor of a language model's KV cache, of shape (1, heads, tokens, size).
+
+    `past` names the input that takes the cached tokens' keys or values, and `new` names the output
+    that gives those of the new tokens.
+    """
 
     past: str
     new: str
@@ -28,23 +32,39 @@ class CacheTensor(NamedTuple):
 
 
 class Table(NamedTuple):
-    """An input that depends on the position alone, such as RoPE's cos."""
+    """A language model's input that depends only on the tokens' positions, such as RoPE's cosines.
+
+    `values` holds it for every position, along `axis`.
+    """
 
     values: Array
     axis: int  # which has an entry for each position
 
     def at(self, position: int, chunk_length: int, cache_length: int) -> Array:
+        """The input's value for `chunk_length` new tokens that start at `position` in the text.
+
+        `cache_length` is not used. It is there so that an attention mask can be asked in the same
+        way.
+        """
         return self.values.take(np.arange(position, position + chunk_length), self.axis)
 
 
 class CausalMask(NamedTuple):
-    """A boolean input that says which columns each new token attends to."""
+    """A language model's boolean input that says which tokens each new token may attend to.
+
+    `rank` is the input's number of axes, and `at` computes its value for one step.
+    """
 
     #: For each position, the earliest one that it sees: 0, until a sliding window moves on.
     values: Array
     rank: int
 
     def at(self, position: int, chunk_length: int, cache_length: int) -> Array:
+        """The attention mask for `chunk_length` new tokens that start at `position` in the text.
+
+        It has a row for each new token. Its columns are the `cache_length` places of the KV cache,
+        of which the first `position` are in use, and then the new tokens.
+        """
         own = np.arange(position, position + chunk_length)
         columns = np.arange(cache_length + chunk_length)
         columns[position:cache_length], columns[cache_length:] = -1, own
@@ -56,17 +76,27 @@ ByPosition: TypeAlias = Mapping[str, Table | CausalMask]
 
 
 class Prompt(NamedTuple):
-    """Tokens to check a step with, and the CPU's cache for the first of them, by input name."""
+    """A sample text for checking a language model: its token `ids`, and a KV cache from the CPU.
+
+    `past` maps the name of each cache input to its keys or values for the first tokens of the text.
+    """
 
     ids: Sequence[int]
     past: Mapping[str, Array]
 
     @property
     def cached(self) -> int:
+        """The number of the prompt's tokens whose keys and values are in its KV cache."""
         return int(next(iter(self.past.values())).shape[2])
 
 
 class StepModel(NamedTuple):
+    """A language model's ONNX export, edited so that the NPU can run it a chunk of tokens at once.
+
+    It comes with its KV cache's tensors, the inputs that depend only on positions (`tables`), and a
+    sample prompt to check it with.
+    """
+
     onnx: Source
     cache: Sequence[CacheTensor]
     tables: ByPosition
@@ -80,7 +110,12 @@ class StepModel(NamedTuple):
 def step_inputs(
     tables: ByPosition, ids: Sequence[int], position: int, chunk_length: int, cache_length: int
 ) -> Tensors:
-    """Every input that a step may take, except the cache. A short chunk is padded at its end."""
+    """Make every input that one step of a language model may take, except its KV cache.
+
+    `ids` are the new tokens, which start at `position` in the text, and are padded at their end to
+    `chunk_length`. `cache_length` is the number of places in the cache. `tables` has the inputs
+    that depend only on positions, such as RoPE's cosines and the causal mask.
+    """
     padded, mask = (
         np.zeros((1, chunk_length), np.int64),
         np.ones((1, cache_length + chunk_length), np.int64),
@@ -98,7 +133,12 @@ def step_inputs(
 def prompt_inputs(
     model: StepModel, position: int, count: int, chunk_length: int, length: int
 ) -> Tensors:
-    """All the inputs of the step that takes `count` of the prompt's tokens, from `position` on."""
+    """Make all the inputs for one step of a language model on its sample prompt, to check it with.
+
+    The step takes `count` of the prompt's tokens from `position` on, padded to `chunk_length`. Its
+    KV cache holds the tokens before `position`. `length` is the number of tokens that the cache and
+    the chunk have room for together.
+    """
     ids, cache_length = model.prompt.ids[position : position + count], length - chunk_length
     given = step_inputs(model.tables, ids, position, chunk_length, cache_length)
     for name, past in model.prompt.past.items():

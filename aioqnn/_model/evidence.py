@@ -7,10 +7,10 @@ VERSION = 1
 
 
 class Evidence(NamedTuple):
-    """Whether padding, or slicing a batch, leaves a call's answer as it is.
+    """A check's verdict on whether padding the inputs, or running a batch in slices, is safe.
 
-    `harmless` is None if the check has shown neither. Unless it is True, `cause` is a clause that
-    says why not.
+    `harmless` is True if the model's answers stay the same, False if they change, and None if the
+    check could not tell. Unless it is True, `cause` is a clause for the user that says why not.
     """
 
     harmless: bool | None
@@ -21,7 +21,10 @@ class Evidence(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str, otherwise: "Evidence") -> "Evidence":
-        """Read what `to_text` wrote, or give `otherwise` for damage or another version."""
+        """Read a verdict on padding or on slicing a batch, from the JSON that `to_text` wrote.
+
+        Returns `otherwise` if the text is damaged or of another version.
+        """
         try:
             saved = json.loads(text)
             if saved["version"] == VERSION and isinstance(saved["harmless"], bool | None):

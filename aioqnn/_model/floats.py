@@ -1,4 +1,4 @@
-"""Float values that have a meaning of their own."""
+"""Limits on floats: the largest that float16 holds, and those that stand for minus infinity."""
 
 import numpy as np
 
@@ -13,5 +13,8 @@ MINUS_INFINITY = -1e30
 
 
 def input_peak(array: Array) -> float:
-    """An input's largest magnitude, without NaN, infinity and the values of a mask."""
+    """The largest magnitude in an input, leaving out NaN, infinities and values of -1e9 or less.
+
+    Attention masks use such values for minus infinity.
+    """
     return float(np.abs(array[np.isfinite(array) & (array > np.float64(MASKED))]).max(initial=0))

@@ -14,9 +14,10 @@ _MOST_PLACEMENTS = _MOST_SIZES = 32
 
 
 class History:
-    """The count of a model's real calls, the sizes they needed, and the ranges that were checked.
+    """What a model's real calls have shown: their count, their sizes and safe input magnitudes.
 
-    `is_float` says for each of the model's inputs whether it holds floats.
+    A magnitude is safe once a call with it has agreed with the CPU. `is_float` says for each of the
+    model's inputs whether it holds floats.
     """
 
     def __init__(self, is_float: Sequence[bool]) -> None:
@@ -31,22 +32,29 @@ class History:
         self._ranges: dict[str, Ranges] = {}
 
     def ranges(self, placement: str) -> Ranges:
-        """The checked ranges that all sizes with the same `placement` share.
+        """The record of the input magnitudes that have passed and failed, which is empty at first.
 
-        A placement names the nodes that run on the host. What passed with a node on the host says
-        nothing of a size that has it on the backend.
+        `placement` is a key for the set of nodes that run on the host, and all sizes with the same
+        one share a record. What passed with a node on the host says nothing of a size that has that
+        node on the backend.
         """
         found = self._ranges.pop(placement, None) or Ranges(self._is_float)
         self._ranges[placement] = found
         return found
 
     def is_outlier(self, peaks: Sequence[float]) -> bool:
-        """Whether calls have passed, and none of them was like this one."""
+        """Whether a call's input `peaks` lie outside every range that has agreed with the CPU.
+
+        It is False while no call has agreed yet.
+        """
         passed = [ranges for ranges in self._ranges.values() if not ranges.is_empty]
         return bool(passed) and not any(ranges.covers(peaks) for ranges in passed)
 
     def count_calls(self, count: int) -> bool:
-        """Count calls, and say whether one of them is to be compared."""
+        """Add `count` calls to the model's total, and say whether to compare this one with the CPU.
+
+        It returns True when the total reaches or passes the next power of two, from 2 on.
+        """
         self.calls += count
         is_due = self.calls >= self.next_sampled
         while self.calls >= self.next_sampled:
@@ -54,6 +62,7 @@ class History:
         return is_due
 
     def note_size(self, dims: dict[str, int]) -> None:
+        """Record that a call needed the model compiled at `dims`. The newest 32 are kept."""
         self.sizes = [*(one for one in self.sizes if one != dims), dims][-_MOST_SIZES:]
 
     def to_bytes(self) -> bytes:
@@ -69,7 +78,11 @@ class History:
 
     @classmethod
     def from_bytes(cls, data: bytes, is_float: Sequence[bool]) -> "History":
-        """Read what `to_bytes` wrote. Damage or another version gives an empty history."""
+        """Read the history of a model's real calls from the JSON that `to_bytes` wrote.
+
+        `is_float` says for each of the model's inputs whether it holds floats. The history is empty
+        if the data is damaged or of another version.
+        """
         history = cls(is_float)
         try:
             if (saved := json.loads(data))["version"] == VERSION:

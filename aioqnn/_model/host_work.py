@@ -1,4 +1,4 @@
-"""Tells whoever loads a model when much of its work is left to the host."""
+"""Warns the user when much of a model's work runs on the host instead of the NPU."""
 
 import logging
 from collections.abc import Iterable
@@ -28,7 +28,11 @@ def host_share(model: Model | SplitModel) -> float:
 
 
 def log_host_work(model: Model | SplitModel | SizedModel, name: str) -> bool:
-    """Log one warning if the host does much of the work. Of several sizes, the worst counts."""
+    """Log a warning if the host does over a tenth of a model's multiplications.
+
+    Returns whether it warned. `name` is the model's name in the warning. For a model with several
+    sizes, the size with the largest share on the host counts.
+    """
     sizes: Iterable[Model | SplitModel]
     sizes = model.models.values() if isinstance(model, SizedModel) else [model]
     worst = max(sizes, key=host_share)
@@ -57,6 +61,7 @@ def nodes_on_host(model: Model | SplitModel) -> set[str]:
 
 
 def _remedy(part: HostPart) -> str:
+    """A sentence that tells the user how to get this part's nodes onto the NPU."""
     if any(op_type in FOR_CPUS for _, op_type in part.ops.values()):
         return "It is quantized dynamically, for CPUs: take the model's float or QDQ variant."
     if NO_FLOATS in part.reason:

@@ -17,7 +17,10 @@ _SHARED_BLOB = re.compile(r"([0-9a-f]{2})/\1[0-9a-f]{62}")
 
 
 def chain_of(path: Path) -> list[Path]:
-    """List `path` and each target that its links lead to in turn, with their folders resolved."""
+    """List `path`, then the target of its symbolic link, then that one's target, and so on.
+
+    In each path listed, the links among the parent folders are resolved.
+    """
     chain = [_in_real_folder(path)]
     while len(chain) <= _MOST_LINKS and os.path.islink(link := chain[-1]):
         chain.append(_in_real_folder(link.parent / link.readlink()))
@@ -25,9 +28,11 @@ def chain_of(path: Path) -> list[Path]:
 
 
 def belongs_to(file: Path, model: Path) -> bool:
-    """Whether a model may read `file`: it lies in the model's folder, or in its hub repository.
+    """Whether the model at the path `model` may read `file`, such as a file of its weights.
 
-    If the model is a link itself, the folder of each step to its target counts.
+    It may if `file`, with its links followed, is in the model's folder, or belongs to the same
+    repository in Hugging Face's cache. If the model is a link itself, the folder of each link on
+    the way to its target counts too.
     """
     steps, places = chain_of(file), chain_of(model)
     if any(steps[-1].is_relative_to(place.parent) for place in places):
@@ -40,13 +45,17 @@ def _in_real_folder(path: Path) -> Path:
 
 
 def _repository_of(path: Path) -> Path | None:
-    """The repository's folder, if `path` is inside a snapshot in Hugging Face's cache."""
+    """The folder of the Hugging Face repository whose cached snapshot holds `path`, or None."""
     snapshots = (folder for folder in path.parents if folder.name == "snapshots")
     return next((one.parent for one in snapshots if _REPOSITORY.fullmatch(one.parent.name)), None)
 
 
 def _is_blob(steps: list[Path], repository: Path) -> bool:
-    """Whether a chain of links ends at one of the repository's blobs, its own or a shared one."""
+    """Whether a chain of symbolic links ends at a file of `repository` in Hugging Face's cache.
+
+    `steps` lists each link and then the final file. That must be in the repository's own `blobs`
+    folder, or be a blob that repositories share, reached through that folder.
+    """
     own, shared, real = repository / "blobs", repository.parent / "blobs", steps[-1]
     if real.is_relative_to(shared) and _SHARED_BLOB.fullmatch(real.relative_to(shared).as_posix()):
         return any(step.parent == own for step in steps)

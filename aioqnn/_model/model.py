@@ -46,7 +46,11 @@ class Target(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A context binary that is ready to load, with the inputs and outputs that its user expects."""
+    """A compiled model that is one context binary, ready to load.
+
+    `info` is QNN's description of the binary, and `graphs` has the inputs and outputs of each graph
+    as the user expects them.
+    """
 
     name: str
     binary: Source
@@ -58,10 +62,10 @@ class Model(NamedTuple):
     accuracy: AccuracyReport | None = None  # None for a model that came compiled
 
     def opener(self) -> Callable[[], AbstractContextManager[memoryview]]:
-        """Return a blocking function that opens the binary.
+        """Return a blocking function that opens the model's context binary, for use in a `with`.
 
-        From its first call on, that function keeps the file open, since an NPU restart or a save
-        may need it after it has been removed.
+        From its first call on, that function keeps the file open. An NPU restart or a save may need
+        the bytes after the file has been removed.
         """
         binary, info = self.binary, self.info
 
@@ -74,7 +78,11 @@ class Model(NamedTuple):
 
 
 def open_to_load(binary: Source, info: BinaryInfo) -> AbstractContextManager[memoryview]:
-    """Open a binary for its backend to load, as a private copy if the backend may write to it."""
+    """Open a context binary's bytes for the backend to load, for use in a `with`.
+
+    `info` says which backend it was compiled for. Any backend but the NPU's may write to the bytes,
+    and gets a private copy.
+    """
     # The CPU backend rewrites quantized weights in the buffer that it is given, though the API
     # calls it const. Only the HTP is known not to.
     return binary.open(private=info.backend_id != BACKEND_IDS["htp"])
@@ -85,7 +93,7 @@ class Stages(list[Stage]):
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
-        """Time the block as a step. A block that raises is not recorded."""
+        """Time the block, and add it to this list as the step `name`, unless the block raises."""
         start = time.time_ns()
         yield
         self.append((name, start, time.time_ns()))

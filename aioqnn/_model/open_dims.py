@@ -1,4 +1,4 @@
-"""A model whose calls give the sizes of its dimensions: which size to compile for a call."""
+"""Chooses the size to compile for a call, for a model that was loaded with open dimensions."""
 
 import math
 from bisect import bisect_left
@@ -19,7 +19,11 @@ _FINER_FROM = 256
 
 
 class Flexibility(NamedTuple):
-    """What a check on the CPU has shown about serving many shapes with one compiled size."""
+    """What a check on the CPU has shown about running calls of many shapes on one compiled size.
+
+    It says which dimensions are batches that may run in slices, which may be padded, and how the
+    padding is then cut off the outputs.
+    """
 
     #: The batch dimensions, if rows are independent. They are compiled at 1, and run in slices.
     sliced: tuple[str, ...] = ()
@@ -29,6 +33,7 @@ class Flexibility(NamedTuple):
     cuts: Mapping[str, tuple[Cut, ...]] = {}
 
     def pads(self, name: str) -> bool:
+        """Whether the check has shown that it is safe to pad the dimension `name`."""
         return name in self.padding and bool(self.padding[name].harmless)
 
     def to_json(self) -> dict[str, Any]:
@@ -44,7 +49,11 @@ class Flexibility(NamedTuple):
 
 
 class OpenDims(NamedTuple):
-    """The shapes that a model's inputs may have."""
+    """The shapes that the inputs of a model with open dimensions may have, and how each is padded.
+
+    It combines the shapes in the model's file with the user's ``dims=`` and ``pad=``. `label` names
+    the model in errors.
+    """
 
     label: str
     #: For each input: its axes, each a size or the name of a dimension.
@@ -57,13 +66,13 @@ class OpenDims(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """The dimensions that vary from call to call, in order."""
+        """The sorted names of the open dimensions that ``dims=`` does not fix to one size."""
         axes = (one for shape in self.shapes.values() for one in shape)
         return sorted({one for one in axes if isinstance(one, str)} - self.fixed.keys())
 
     @property
     def is_open(self) -> bool:
-        """Whether `dims` leaves any dimension without a size."""
+        """Whether the user's ``dims=`` leaves a dimension without a size or a list of sizes."""
         return not self.lists.keys() >= set(self.names)
 
     def first_axis_only(self) -> set[str]:
@@ -73,9 +82,11 @@ class OpenDims(NamedTuple):
         return {one for one in firsts if isinstance(one, str) and one not in later}
 
     def measure(self, arrays: Mapping[str, Array]) -> tuple[Lengths, str]:
-        """A call's lengths, and why no compiled size can serve it, if none can.
+        """Find the length of each open dimension in a call's input arrays.
 
-        It raises for a shape that the model or `dims` rules out.
+        Returns the lengths by dimension, and a message that is empty if all is well. Otherwise it
+        says why no compiled size can run the call: a length is 0, or two inputs disagree on one. It
+        raises `InputError` for a shape that the model or the user's ``dims=`` rules out.
         """
         lengths: Lengths = {}
         sources: dict[str, str] = {}
@@ -98,6 +109,10 @@ class OpenDims(NamedTuple):
         return lengths, problem
 
     def _fits(self, shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
+        """Whether an input's `shape` matches `wanted`, whose axes are sizes or dimensions' names.
+
+        A dimension that ``dims=`` fixes must have that size, or on the first axis a multiple of it.
+        """
         if len(shape) != len(wanted):
             return False
         for at, (length, axis) in enumerate(zip(shape, wanted, strict=True)):
@@ -109,7 +124,12 @@ class OpenDims(NamedTuple):
         return True
 
     def rounded_up(self, name: str, length: int) -> int:
-        """The size that serves a length, where padding is harmless."""
+        """The size to which a call's `length` of the dimension `name` is padded.
+
+        It is the next size in the user's list, if ``dims=`` has one. Otherwise it is the next power
+        of two, or above 256 also the size halfway between two powers. It is at least 16, unless the
+        dimension may be a batch.
+        """
         if sizes := self.lists.get(name):
             return sizes[bisect_left(sizes, length)]
         power = 1 << (length - 1).bit_length()
@@ -122,14 +142,23 @@ class OpenDims(NamedTuple):
         )
 
     def size_for(self, lengths: Lengths, flexibility: Flexibility, *, pad: bool) -> Lengths:
-        """The dims to compile for a call."""
+        """Choose the size to compile for a call whose open dimensions have these `lengths`.
+
+        `flexibility` says which dimensions are batches that run in slices, and which are safe to
+        pad. The first get a size of 1. If `pad` is true, the second are rounded up, so that the
+        size serves other calls too. A dimension that ``dims=`` fixes has that size.
+        """
         size = lengths | {**self.fixed} | dict.fromkeys(flexibility.sliced, 1)
         for name in filter(flexibility.pads, flexibility.padding if pad else ()):
             size[name] = self.rounded_up(name, lengths[name])
         return size
 
     def at(self, size: Lengths, varying: Collection[str]) -> Sizes:
-        """Describe one compiled `size` as `Sizes`, which pads the dimensions in `varying`."""
+        """Make the `Sizes` object that pads a call's inputs to one compiled `size` of the model.
+
+        It pads the dimensions named in `varying`. Every other dimension must have its length in
+        `size`.
+        """
         shapes = {
             name: tuple(
                 size[one] if isinstance(one, str) and one not in varying else one for one in shape
@@ -141,7 +170,10 @@ class OpenDims(NamedTuple):
         return Sizes(self.label, lists, shapes, {name: self.fills[name] for name in shapes})
 
     def first_slice(self, arrays: Mapping[str, Array], size: Lengths) -> dict[str, Array]:
-        """The rows of a batch that one run at `size` takes."""
+        """Cut a call's inputs to the first rows of the batch, as many as a compiled `size` takes.
+
+        An input whose first axis is not an open dimension stays whole.
+        """
         rows = {
             name: size[shape[0]]
             for name, shape in self.shapes.items()

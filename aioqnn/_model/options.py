@@ -11,16 +11,20 @@ Verify: TypeAlias = bool | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Non
 
 
 def calls_in(verify: Verify) -> Sequence[Mapping[str, Any]]:
-    """The inputs of each call that `verify` holds. True, False and None hold none."""
+    """List the sample calls in the user's ``verify=`` option, each as a dict of inputs by name.
+
+    The list is empty if `verify` is True, False or None.
+    """
     if verify is None or isinstance(verify, bool):
         return []
     return [verify] if isinstance(verify, Mapping) else verify
 
 
 class Policy(NamedTuple):
-    """What a load checks, and what it does about a fault. `ModelOptions.policy` decides it.
+    """Whether a load checks a model's accuracy, and what it does about a fault.
 
-    The child process follows it as it compiles, and `_prepare.policy` applies it to the report.
+    It follows from the user's ``verify=`` and ``fallback=``. The child process follows it as it
+    compiles, and the application applies it to the accuracy report.
     """
 
     #: If a check cannot run, "if possible" warns and "required" raises.
@@ -32,7 +36,11 @@ class Policy(NamedTuple):
 
 
 class ModelOptions(NamedTuple):
-    """The options as the user gave them. Code that acts on them reads `policy`."""
+    """The user's options for a load, which say how an ONNX model is compiled and checked.
+
+    Code that acts on `fallback` and `verify` reads the `policy` property, which says what they
+    mean.
+    """
 
     fallback: Fallback = "cpu"
     verify: Verify = None

@@ -21,12 +21,13 @@ from .source import Source
 
 @dataclass(frozen=True)
 class Part:
-    """Nodes that run together: on a backend such as ``"htp"``, or in ``"onnxruntime"`` on the host.
+    """A run of a model's nodes that executes in one place: on the NPU, or on the host.
 
-    `nodes` is empty where a compiled model does not name them. `reason` is why it is on the host.
-    `multiplications` is its work for one call, in which a node that is no convolution or matrix
-    product counts one for each value. It is None for a model of one graph, which has all the work,
-    and for a model that another tool compiled.
+    `backend` names that place, such as ``"htp"`` for the NPU, or ``"onnxruntime"`` for the host.
+    `nodes` has the nodes' names, and is empty where a compiled model does not give them. `reason`
+    says why a part is on the host. `multiplications` is the part's work for one call, in which a
+    node that is no convolution or matrix product counts one for each value. It is None for a model
+    of one graph, which has all the work, and for a model that another tool compiled.
     """
 
     backend: str
@@ -36,9 +37,10 @@ class Part:
 
 
 class NpuPart(NamedTuple):
-    """A part that runs on the backend: a graph of the binary whose index is `binary`.
+    """A part of a model that runs on the backend, as one graph of a context binary.
 
-    Its inputs and outputs are named after the edges that they carry.
+    `binary` is the index of that binary among the model's. The graph's inputs and outputs have the
+    names of the ONNX tensors that pass between the parts. `nodes` names the ONNX nodes in the part.
     """
 
     binary: int
@@ -48,7 +50,11 @@ class NpuPart(NamedTuple):
 
 
 class HostPart(NamedTuple):
-    """Nodes for ONNX Runtime's CPU, as a model of their own whose inputs and outputs are edges."""
+    """A part of a model that runs on the host, as an ONNX model of its own for ONNX Runtime.
+
+    `inputs` and `outputs` name the tensors that pass between it and the rest of the model. `reason`
+    says why its nodes are not on the backend.
+    """
 
     onnx: Source
     inputs: tuple[str, ...]
@@ -61,12 +67,13 @@ class HostPart(NamedTuple):
 
 
 class SplitModel(NamedTuple):
-    """A model of several parts that is ready to load.
+    """A compiled model of several parts, on the backend and on the host, that is ready to load.
 
-    The `native` name of each input and output is an edge, and its values may be quantized on the
-    way, as for a single graph. An output's shape has None for an axis that depends on the data.
-    Each of `binaries` has the graphs of its own parts. `spill_fill` is the size of the spill-fill
-    buffer that they can share, or 0.
+    The `native` name of each input and output is that of the tensor which the parts read or write.
+    Its values may be quantized on the way in and dequantized on the way out, as for a single graph.
+    An output's shape has None for an axis that depends on the data. Each of `binaries` has the
+    graphs of its own parts. `spill_fill` is the size of the NPU's scratch (spill-fill) buffer that
+    they can share, or 0.
     """
 
     name: str
@@ -91,7 +98,11 @@ def binaries_of(model: Model | SplitModel) -> tuple[Model, ...]:
 
 
 def parts_of(graph: GraphInterface | SplitModel, backend: str) -> tuple[Part, ...]:
-    """The public description of where a graph's nodes run."""
+    """List where a model's nodes run, as the public `Part` values that `Graph.parts` gives.
+
+    `graph` is a single graph, which gives one part, or a model of several parts. `backend` is the
+    name for the parts that are not on the host, such as "htp".
+    """
     if isinstance(graph, GraphInterface):
         return (Part(backend, tuple(dict.fromkeys(name for name, _ in graph.ops.values()))),)
     return tuple(
@@ -103,7 +114,11 @@ def parts_of(graph: GraphInterface | SplitModel, backend: str) -> tuple[Part, ..
 
 
 class PartNotes(NamedTuple):
-    """What the compiler knows of a model's parts, kept in its EPContext file's metadata."""
+    """What the compiler knows of a model's parts, kept in the metadata of its EPContext file.
+
+    The notes say which ONNX nodes and ops each part has, how much work it does, and why nodes run
+    on the host.
+    """
 
     nodes: Mapping[str, Sequence[str]] = {}  # for each EPContext node, the user's nodes in it
     ops: Mapping[str, Ops] = {}  # for each EPContext node; under HOST, the host ops' details
@@ -117,7 +132,11 @@ class PartNotes(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str) -> "PartNotes":
-        """Read what `to_text` wrote. Damaged notes come back empty: the model runs without them."""
+        """Read the compiler's notes on a model's parts, from the JSON that `to_text` wrote.
+
+        The notes are empty if the text is damaged or of another version. The model runs without
+        them.
+        """
         try:
             saved = json.loads(text)
             if saved["version"] == PARTS_VERSION:
@@ -139,6 +158,11 @@ HOST = "(host)"
 
 
 def ops_from_json(saved: Any, details: object = None) -> Ops:
-    """Read a saved table of ops: each QNN node's name in the model, and its type."""
+    """Read a graph's table of ops from parsed JSON, for profiles to name the ops by.
+
+    `saved` maps each QNN node to its name in the user's model and its op type, and so does the
+    result. `details` is the saved text with further facts on the ops, and is ignored unless it is a
+    string.
+    """
     names = {key: (str(name), str(kind) if kind else None) for key, (name, kind) in saved.items()}
     return OpTable(names, Details(details if isinstance(details, str) else ""))

@@ -35,10 +35,21 @@ _MOST_SIGNATURES = 256
 
 
 def signature_of(peaks: Sequence[float]) -> Signature:
+    """Reduce a call's input `peaks` to a key that calls of similar magnitudes share.
+
+    The key has a pair for each input that is not all zeros: the input's index, and the exponent of
+    its peak in base 2. For NaN, infinity, or values that lie close together, a word stands in for
+    the exponent.
+    """
     return frozenset((at, _power_of(peak)) for at, peak in enumerate(peaks) if peak)
 
 
 def _power_of(peak: float) -> int | str:
+    """The base-2 exponent of a peak, or a word if the peak is NaN, infinite or negative.
+
+    A negative peak marks an input whose values lie close together, and gives "narrow" and its
+    exponent.
+    """
     if not math.isfinite(peak):
         return str(peak)
     power = math.frexp(peak)[1]
@@ -50,9 +61,10 @@ def is_finite(peaks: Sequence[float]) -> bool:
 
 
 class Ranges:
-    """The input magnitudes at which calls have agreed with the CPU, and those at which not.
+    """A record of the input peaks at which a model has agreed with the CPU, and disagreed.
 
-    `is_float` says for each input whether it holds floats. Only floats have a lower limit.
+    `is_float` says for each input whether it holds floats. Only floats can be too small, so only
+    their ranges have a lower limit.
     """
 
     def __init__(self, is_float: Sequence[bool]) -> None:
@@ -74,14 +86,18 @@ class Ranges:
 
     @property
     def is_empty(self) -> bool:
-        """Whether no call has passed, but for a warm-up that was all zeros."""
+        """Whether no call with ordinary inputs has agreed with the CPU yet.
+
+        A call whose inputs were all zeros, as in a warm-up, does not count. Nor does one with NaN
+        or infinity.
+        """
         powers = (power for one in self._passes for _, power in one if len(one) == 1)
         return not self._powers and all(power in ("nan", "inf") for power in powers)
 
     def covers(self, peaks: Sequence[float]) -> bool:
-        """Whether a call's peaks lie in the range that has passed.
+        """Whether calls with input peaks like `peaks` are known to agree with the CPU.
 
-        A call in that range may still match one that failed, which `failure` tells.
+        A call that is covered may still be like one that has disagreed, which `failure` tells.
         """
         is_covered = self._has_passed_zeros
         for at, (least, end) in enumerate(self._limits):
@@ -92,7 +108,12 @@ class Ranges:
         return is_covered
 
     def _outside(self, peaks: Sequence[float]) -> list[Signature]:
-        """The keys in `_passes` for the inputs that are not between their limits."""
+        """List the keys under which to count the passes of a call whose `peaks` are out of range.
+
+        The range is that of the peaks which are known to agree with the CPU. Each input outside it
+        gives one key, made of its index and its peak's power of two. A call with NaN or infinity
+        gives one key for all its inputs.
+        """
         if not is_finite(peaks):  # NaN spreads, and hides what the other values would have shown
             return [signature_of(peaks)]
         return [
@@ -105,14 +126,23 @@ class Ranges:
         return self._passes.get(signature, 0) >= _MARGINAL_PASSES
 
     def failure(self, peaks: Sequence[float]) -> Signature | None:
-        """The key in `failed` that this call falls under, if any."""
+        """Find an earlier call that disagreed with the CPU at input peaks like `peaks`.
+
+        Returns that failure's key in `failed`, or None if there is none. A call is like a failure
+        if each input that was blamed for it has a peak with the same power of two.
+        """
         signature = signature_of(peaks)
         if not signature:
             return signature if signature in self.failed else None
         return next((one for one in self.failed if one and one <= signature), None)
 
     def note_pass(self, peaks: Sequence[float], result: float = 1.0) -> None:
-        """Record a call that agreed with the CPU. `result` is the peak of its float outputs."""
+        """Record that a call with these input `peaks` agreed with the CPU.
+
+        `result` is the peak of its float outputs. The trusted range of peaks grows if the inputs
+        and outputs were well inside float16's range. Otherwise the pass is only counted, and such
+        peaks are trusted after several passes.
+        """
         self.failed.pop(self.failure(peaks), None)  # type: ignore[arg-type]
         if is_finite(peaks):
             self.has_passed = True
@@ -126,19 +156,33 @@ class Ranges:
             _add(self._passes, signature, self._passes.get(signature, 0) + 1)
 
     def note_checked(self, peaks: Sequence[float]) -> None:
-        """Record a call that passed the compiler's check, which also sees the tensors inside."""
+        """Record that a call with these input `peaks` passed the child process's accuracy check.
+
+        That check also sees the tensors inside the model, so such peaks are trusted at once, even
+        near the limits of float16.
+        """
         self.note_pass(peaks)
         for signature in self._marginal(peaks):
             self._passes[signature] = _MARGINAL_PASSES
 
     def _marginal(self, peaks: Sequence[float]) -> list[Signature]:
-        """The keys in `_passes` for a call that has passed. A mask hides its input's real peak."""
+        """List the keys under which to count a call that agreed with the CPU, but is out of range.
+
+        `peaks` are its inputs' peaks, and each that is outside the trusted range gives a key.
+
+        Such peaks are trusted only after several passes. An input with an attention mask's very
+        negative values is left out, since those hide its real peak.
+        """
         if is_finite(peaks):
             peaks = [0.0 if peak == MASK_PEAK else peak for peak in peaks]
         return self._outside(peaks)
 
     def _grow(self, at: int, peak: float, result: float) -> None:
-        """Widen an input's range to hold a peak that has passed, unless that was marginal."""
+        """Widen the trusted range of input number `at`, to hold a `peak` that agreed with the CPU.
+
+        `result` is the peak of that call's outputs. For a float input, the range does not grow if
+        either peak was near the limits of float16.
+        """
         least = most = math.frexp(peak)[1]
         if self._is_float[at]:
             if not (min(peak, result) >= _LEAST_ROOMY and max(peak, result) < _MOST_ROOMY):
@@ -148,9 +192,11 @@ class Ranges:
         self._set(at, min(least, before[0]), max(most, before[1]))
 
     def note_failure(self, peaks: Sequence[float], *, undecided: bool) -> None:
-        """Record a call that disagreed with the CPU, blaming the inputs that were out of range.
+        """Record that a call with these input `peaks` disagreed with the CPU.
 
-        If all were in range, the range cannot be trusted, and is forgotten.
+        The inputs whose peaks were outside the trusted range are blamed. If there are none, the
+        range was wrong, and is forgotten. `undecided` says that the only outputs that differed are
+        ones that rounding can tip, such as indexes, so that the failure may yet be cleared.
         """
         signature = signature_of(peaks)
         outside = frozenset(
@@ -166,6 +212,7 @@ class Ranges:
         _add(self.failed, outside or signature, undecided)
 
     def _set(self, at: int, least: int, most: int) -> None:
+        """Set the peaks that are trusted for input number `at`: from 2**least up to 2**most."""
         self._powers[at] = least, most
         lowest = math.ldexp(1, least) if self._is_float[at] else 0.0
         self._limits[at] = lowest, math.ldexp(1, most) if most < 1024 else math.inf
@@ -197,6 +244,7 @@ class Ranges:
 
 
 def _add(kept: dict[Signature, Any], signature: Signature, value: object) -> None:
+    """Store `value` under `signature` in the dict `kept`. A full dict drops its oldest item."""
     kept[signature] = value
     if len(kept) > _MOST_SIGNATURES:
         del kept[next(iter(kept))]

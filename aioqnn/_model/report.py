@@ -19,7 +19,11 @@ _MOST_ROWS = 12
 
 @dataclass(frozen=True)
 class OutputAccuracy:
-    """How far an output is from the CPU's, on the inputs where it was furthest."""
+    """How far one output is from the CPU's, on the inputs where it was furthest.
+
+    `cosine` is the cosine similarity of the two, and `max_error` the largest absolute error of any
+    value. `relative_error` is that error as a share of the largest value that the CPU gave.
+    """
 
     cosine: float
     max_error: float
@@ -28,10 +32,11 @@ class OutputAccuracy:
 
 @dataclass(frozen=True)
 class Culprit:
-    """A node that is at fault. ``cause`` continues a sentence that starts with the node's name.
+    """A node that the accuracy check found at fault, with the cause and a remedy.
 
-    ``node`` is empty for a fault of the whole model. A "hazard" is known to be wrong on some
-    values, though the check may not have reached them.
+    ``cause`` continues a sentence that starts with the node's name. ``node`` is empty for a fault
+    of the whole model. ``kind`` classes the fault. A "hazard" is a node that is known to be wrong
+    on some values, though the check may not have reached them.
     """
 
     node: str
@@ -48,7 +53,11 @@ class Culprit:
 
 @dataclass(frozen=True)
 class LayerAccuracy:
-    """The error in a node's output, as a share of its largest value."""
+    """How far one node's output is from the CPU's, as a share of its largest value.
+
+    `error` includes the errors of the nodes before it. `own_error` is its error when it is given
+    the CPU's inputs, or None if that could not be measured.
+    """
 
     node: str
     op_type: str
@@ -58,13 +67,15 @@ class LayerAccuracy:
 
 @dataclass(frozen=True)
 class AccuracyReport:
-    """A compiled model's outputs beside those of ONNX Runtime's CPU. It prints as a table.
+    """The result of comparing a compiled model's outputs with the CPU's. It prints as a table.
 
-    ``outputs`` is empty if nothing could be compared, and ``notes`` then says why. ``moved`` has
-    the nodes that were at fault, and now run on the host. ``waiting`` has those whose rounding
-    spoilt the outputs on sample inputs: they are at fault only if real inputs show the same.
-    ``host_only`` is true if nothing was compared and nothing needs to be: the whole model runs as
-    it was written on ONNX Runtime's CPU, which is the reference.
+    ``where`` and ``inputs`` say in words which backend ran the model, and on what. ``outputs`` has
+    the error of each output. It is empty if nothing could be compared, and ``notes`` then says why.
+    ``culprits`` has the faults that remain, and ``moved`` the nodes that were at fault and now run
+    on the host. ``waiting`` has the nodes whose rounding spoilt the outputs on sample inputs: they
+    are at fault only if real inputs show the same. ``host_only`` is true if nothing was compared
+    and nothing needs to be: the whole model runs as it was written on ONNX Runtime's CPU, which is
+    the reference.
     """
 
     model: str
@@ -126,14 +137,17 @@ class AccuracyReport:
 
 
 def share(error: float) -> str:
-    """Format a relative error for people, as a percentage or a multiple."""
+    """Format a relative error as a percentage ("2.5%"), or from 10 on as a multiple ("12x")."""
     if error < 10:
         return f"{error:.2%}" if error < 0.01 else f"{error:.1%}"
     return f"{error:.3g}x" if math.isfinite(error) else "infinite"
 
 
 def report_from_dict(saved: Any) -> AccuracyReport | None:
-    """Read what `AccuracyReport.to_dict` gave. Returns None for damage or another version."""
+    """Rebuild an accuracy report from the dict that its `to_dict` gave.
+
+    Returns None if `saved` is damaged or of another version.
+    """
 
     def numbers(one: dict[str, Any]) -> dict[str, Any]:
         return {k: math.inf if v is None and k != "own_error" else v for k, v in one.items()}
@@ -183,7 +197,7 @@ def combined(reports: Sequence[AccuracyReport]) -> AccuracyReport:
 
 
 def _first(lines: list[str]) -> list[str]:
-    """The first lines of a list, and a count of the rest."""
+    """The first 12 of `lines`, followed by a line that counts the rest if there are more."""
     more = len(lines) - _MOST_ROWS
     return [*lines[:_MOST_ROWS], f"  and {more} more"] if more > 0 else lines
 

@@ -10,10 +10,10 @@ from ..tensor import TensorInfo
 
 
 def sample_inputs(inputs: Mapping[str, TensorInfo]) -> dict[str, NDArray[Any]]:
-    """The same arrays on every run: noise for images and reals, and ones for the rest.
+    """Make up an array for each of a graph's inputs. They are the same on every run.
 
-    Wider integers are usually indices or masks. One is in range for nearly every table, and as a
-    mask it switches no work off.
+    Floats and uint8 images get noise. Other types get ones, since they are usually indices or
+    masks: 1 is in range for nearly every table, and as a mask it switches no work off.
     """
     random = np.random.default_rng(0)
 

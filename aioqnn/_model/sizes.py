@@ -1,4 +1,4 @@
-"""A model at several sizes: which one a call gets, and how its arrays are padded and cut back."""
+"""Chooses among a model's loaded sizes for a call, pads its inputs, and cuts its outputs back."""
 
 import itertools
 import math
@@ -25,9 +25,10 @@ Size: TypeAlias = tuple[int, ...]
 
 
 class Cut(NamedTuple):
-    """How to cut padding from an output's axis.
+    """A formula for the true length of one axis of an output, by which padding is cut off it.
 
-    For a call whose dimension has length n, the axis is ``(times * n + plus) // over`` long.
+    If a call had length n in the model's open dimension number `dimension` before it was padded,
+    the output's `axis` is ``(times * n + plus) // over`` long.
     """
 
     axis: int
@@ -41,7 +42,11 @@ class Cut(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """The sizes that a model is loaded at: every combination of the sorted `lists`."""
+    """The sizes that a model is loaded at, and how a call's inputs are padded to one of them.
+
+    `lists` has the sorted lengths of each dimension for which the user's ``dims=`` gives a list.
+    Every combination of those is a size. `label` names the model in errors.
+    """
 
     label: str
     lists: Mapping[str, tuple[int, ...]]
@@ -50,7 +55,7 @@ class Sizes(NamedTuple):
     fills: Mapping[str, Array]  # for each of those inputs, the scalar that it is padded with
 
     def each(self) -> list[Size]:
-        """Every size, from the smallest to the largest."""
+        """List every size that the model is loaded at, from the smallest to the largest."""
         return list(itertools.product(*self.lists.values()))
 
     def words(self, size: Size) -> str:
@@ -58,9 +63,11 @@ class Sizes(NamedTuple):
         return ",".join(f"{name}={length}" for name, length in zip(self.lists, size, strict=True))
 
     def measure(self, arrays: Mapping[str, Array]) -> Size:
-        """The length of each listed dimension in a call's arrays, which must agree with each other.
+        """Find a call's length in each dimension for which the model has a list of sizes.
 
-        A missing input is passed over here, and reported by the graph that runs the call.
+        It raises `InputError` if an array has the wrong shape, if two disagree on a length, or if a
+        length is 0 or over the largest size. A missing input is passed over here, and reported by
+        the graph that runs the call.
         """
         found: dict[str, tuple[int, str]] = {}
         for name, wanted in self.shapes.items():
@@ -85,7 +92,11 @@ class Sizes(NamedTuple):
         return tuple(sizes[bisect_left(sizes, length)] for sizes, length in pairs)
 
     def check_padding(self, lengths: Size, size: Size, padding: Mapping[str, Evidence]) -> None:
-        """Refuse to pad a dimension unless the check has shown that to be harmless."""
+        """Raise `InputError` unless it is safe to pad a call from `lengths` to the loaded `size`.
+
+        `padding` has the check's verdict on each dimension. Every dimension that needs padding must
+        have been shown to leave the answer as it is.
+        """
         for (name, its), length, wanted in zip(self.lists.items(), lengths, size, strict=True):
             if length == wanted or (evidence := padding[name]).harmless:
                 continue
@@ -105,7 +116,11 @@ class Sizes(NamedTuple):
     def pad(
         self, arrays: Mapping[str, Any], size: Size, fills: Mapping[str, Array] | None = None
     ) -> dict[str, Any]:
-        """Pad a call's arrays to `size`, at the end of each axis. Call `measure` on them first."""
+        """Return a call's input arrays padded to `size`, at the end of each axis.
+
+        `fills` has the value to pad each input with, in place of the model's own. The arrays'
+        shapes must have been validated by `measure`.
+        """
         lengths, padded = dict(zip(self.lists, size, strict=True)), dict(arrays)
         for name, fill in (fills or self.fills).items():
             if (array := arrays.get(name)) is None:
@@ -118,7 +133,11 @@ class Sizes(NamedTuple):
         return padded
 
     def resized(self, arrays: Mapping[str, Array], size: Size, around: str) -> dict[str, Array]:
-        """Repeat or cut a call's arrays to `size`, keeping the largest value of input `around`."""
+        """Return a call's inputs repeated or cut to `size`, to check the model at that size too.
+
+        Where an axis is cut, the piece that is kept has the largest magnitude of the input named
+        `around`.
+        """
         lengths, resized = dict(zip(self.lists, size, strict=True)), dict(arrays)
         largest = np.unravel_index(np.abs(arrays[around]).argmax(), arrays[around].shape)
         kept = dict(zip(self.shapes.get(around, ()), map(int, largest), strict=False))
@@ -132,7 +151,10 @@ class Sizes(NamedTuple):
 
 
 class SizedModel(NamedTuple):
-    """A model that is compiled at several sizes: one ordinary model for each, smallest first."""
+    """A model that is compiled at several sizes: a compiled model for each, the smallest first.
+
+    It also says which dimensions may be padded, and how the padding is cut off the outputs.
+    """
 
     sizes: Sizes
     models: Mapping[Size, Model | SplitModel]
@@ -146,7 +168,11 @@ class SizedModel(NamedTuple):
 def shape_error(
     label: str, name: str, wanted: Sequence[int | str], shape: Sequence[int], lacks_batch: bool
 ) -> InputError:
-    """The error for an input that does not fit `wanted`, in which a name is an axis that varies."""
+    """Make the error for input `name` of the model `label`, whose `shape` does not fit `wanted`.
+
+    A string in `wanted` is a dimension that may vary. `lacks_batch` says that the shape would fit
+    with an axis of 1 in front, which the error then suggests.
+    """
     varying = [one for one in wanted if isinstance(one, str)]
     hint = f"Only {', '.join(varying)} may vary." if varying else "None of its axes may vary."
     if lacks_batch:
@@ -156,7 +182,12 @@ def shape_error(
 
 
 def length_problem(has: str, length: int, largest: float, agreed: int, by: str) -> str:
-    """Finish the sentence `has`, for a length that is too large, 0, or unlike input `by`'s."""
+    """The error message for an input whose `length` in one dimension cannot be run.
+
+    `has` is the start of the message, such as 'input "x" of m has batch 9'. The rest says that the
+    length is over `largest`, the largest loaded size, or is 0, or differs from `agreed`, the length
+    of that dimension in the input named `by`.
+    """
     if length > largest:
         return (
             f"{has}, and the largest that is loaded is {largest}. Cut or split the input, or add "
@@ -168,33 +199,37 @@ def length_problem(has: str, length: int, largest: float, agreed: int, by: str) 
 
 
 def why_not_padded(evidence: Evidence) -> str:
-    """A sentence that tells the user why a dimension is not padded."""
+    """A sentence that tells the user why a dimension is not padded, from the check's verdict."""
     if evidence.harmless is None:
         return f"Padding is not known to leave the answer as it is: {evidence.cause}."
     return f"The check found that {evidence.cause}."
 
 
 def is_list(sizes: object) -> bool:
-    """Whether a value of ``dims`` holds several sizes."""
+    """Whether a value in the user's ``dims=`` is a collection of sizes, and not a single size."""
     return isinstance(sizes, list | tuple | range | set | frozenset) or (
         isinstance(sizes, np.ndarray) and sizes.ndim == 1
     )
 
 
 def cut_back(array: Array, cuts: Sequence[Cut], lengths: Size) -> Array:
-    """A view of what the output would have been without padding."""
+    """Cut the padding off an output, and return a view of what is left.
+
+    `lengths` are the call's dimensions before it was padded. Each of `cuts` computes from those the
+    true length of one axis of the output.
+    """
     for cut in cuts:
         array = array[(slice(None),) * cut.axis + (slice(cut.length(lengths)),)]
     return array
 
 
 def padding_share(lengths: Size, size: Size) -> float:
-    """The share of a call's work that is padding, when `lengths` run at `size`."""
+    """The share of a call's work that is padding, when its `lengths` are padded to `size`."""
     return 1 - math.prod(lengths) / math.prod(size)
 
 
 def _fits(shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
-    """Whether a shape has the wanted fixed axes.
+    """Whether `shape` has the rank and fixed axes of `wanted`, where a string may be any size.
 
     The first axis is not compared, since the graph may take a multiple of its batch.
     """
@@ -205,9 +240,10 @@ def _fits(shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
 
 
 def _holding(given: np.dtype[Any], fill: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype for a padded array, which can hold both the given values and the fill.
+    """Choose the dtype for a padded array, from those of the `given` array and of the `fill` value.
 
-    It stays of the given kind, so that the graph still refuses an array of the wrong kind.
+    It is one that holds both, if that is still a float for a float, or an integer for an integer.
+    Otherwise it is `given`, so that the graph still refuses an array of the wrong kind.
     """
     both = np.promote_types(given, fill)
     return both if (both.kind, given.kind) in _SAME_KIND else given

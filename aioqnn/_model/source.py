@@ -37,7 +37,11 @@ class _Descriptor:
 
 
 class Member(NamedTuple):
-    """The name and neighbours of a file that is in no real folder, such as one inside a ZIP."""
+    """Where a file is that has no folder on disk, such as a file inside a ZIP.
+
+    `name` is its path in the archive, `label` is what errors call it, and `siblings` has the files
+    beside it, such as its weights.
+    """
 
     name: str
     label: str
@@ -45,10 +49,11 @@ class Member(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A range of bytes in a file or in memory.
+    """A range of bytes in a file or in memory, which holds a model or a piece of one.
 
-    A file is opened again for each read, unless the source is `held`. `stamp` has its inode, size
-    and modification time, so that a read notices if it has changed.
+    A file is opened again for each read, unless `held` has made a source that keeps it open.
+    `stamp` has the file's inode, size and modification time, so that a read notices if it has
+    changed.
     """
 
     path: Path | None
@@ -101,16 +106,16 @@ class Source(NamedTuple):
 
     @property
     def label(self) -> str:
-        """What errors call it."""
+        """The name for this source in error messages, which is usually its path."""
         if self.member:
             return self.member.label
         return str(self.path) if self.path else "the model given as bytes"
 
     def held(self, *, ours: bool = False) -> "Source":
-        """A source that keeps the file open, so that it outlasts being removed or replaced.
+        """Return a source that keeps the file open, and so outlasts its removal or replacement.
 
-        On Windows that would stop other programs from replacing it, so there only the cache's own
-        files are held, for which `ours` is true.
+        On Windows an open file cannot be replaced by other programs. So there the source is
+        returned as it is, unless `ours` says that the file is one of the cache's own.
         """
         if self.path is None or self.descriptor or (os.name == "nt" and not ours):
             return self
@@ -118,14 +123,15 @@ class Source(NamedTuple):
             return self._replace(descriptor=_Descriptor(file))
 
     def part(self, start: int, size: int) -> "Source":
-        """A source for `size` of these bytes, from the offset `start`."""
+        """A source for the `size` bytes that begin at the offset `start` within this source."""
         return self._replace(start=self.start + start, size=size)
 
     @contextmanager
     def open(self, *, private: bool = False) -> Iterator[memoryview]:
-        """The bytes, read-only. A file is mapped, so only the pages that are used are read.
+        """Give the source's bytes as a read-only memoryview, for the length of the block.
 
-        With `private`, C code may write to them, and nothing else sees it.
+        A file is mapped, so only the pages that are used are read. With `private`, C code may write
+        to the bytes without changing the file or any other view.
         """
         if self.data is not None or not self.size:
             view = (self.data or memoryview(b""))[self.start : self.start + self.size]
@@ -144,7 +150,7 @@ class Source(NamedTuple):
                 mapped.close()
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        """The bytes in pieces, read rather than mapped so that memory does not grow."""
+        """Yield the bytes in pieces. A file is read, not mapped, so that memory does not grow."""
         if self.data is not None:
             yield self.data[self.start : self.start + self.size]
             return
@@ -162,7 +168,11 @@ class Source(NamedTuple):
         return digest.hexdigest()
 
     def on_disk(self, folder: Path) -> "Source":
-        """A file of these bytes for a child process to read, written to `folder` if need be."""
+        """Return a source with these bytes that a child process can open by its path.
+
+        Bytes in memory are written to a file in `folder`. So is a member of an archive, with the
+        files beside it. A source that is an ordinary file is returned as it is.
+        """
         if self.member:
             folder /= "unpacked"
             for name, source in {**self.member.siblings, self.member.name: self}.items():
@@ -183,7 +193,7 @@ class Source(NamedTuple):
                 pass
 
     def has_changed(self) -> bool:
-        """Whether its bytes are lost, because the file has been written over or cannot be found."""
+        """Whether the source's file has been written over or removed, so its bytes are lost."""
         if self.path is None:
             return False
         try:
@@ -193,9 +203,10 @@ class Source(NamedTuple):
         return _stamp(status) != self.stamp
 
     def beside(self, name: str, what: str) -> "Source":
-        """Find a file that this model refers to by `name`, refusing any that is outside its folder.
+        """Find the file that this model refers to by the relative path `name`, such as its weights.
 
-        `what` says what the file holds, for errors.
+        It raises `ModelError` if the file is missing, or is outside the model's folder or archive.
+        `what` says what the file holds, for that error.
         """
         if self.member:
             if found_in_zip := self.member.siblings.get(plain_path(name)):
@@ -232,9 +243,10 @@ class Source(NamedTuple):
         return Source.of_file(found)
 
     def real_files(self, names: Iterable[str], what: str) -> tuple[Path, dict[str, str]]:
-        """Resolve the links to the files that this model names.
+        """Find the files that this model refers to by `names`, and resolve their symbolic links.
 
-        Returns a folder that holds them all, and for each name the real path from that folder.
+        Returns a folder that holds all the real files, and for each name the real file's path
+        relative to that folder. `what` says what the files hold, such as "weights", for errors.
         """
         found = {name: self.beside(name, what).path for name in names}
         real = {name: Path(os.path.realpath(path)) for name, path in found.items() if path}
@@ -276,18 +288,24 @@ def plain_path(name: str) -> str:
 
 
 def spellings(name: str) -> list[str]:
-    """A file's name, and its other forms in Unicode: macOS stores an accent after its letter."""
+    """List a file name as given, then in Unicode's composed and decomposed forms, without repeats.
+
+    A file may be stored under either: macOS stores an accent after its letter.
+    """
     composed, decomposed = unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
     return list(dict.fromkeys([name, composed, decomposed]))
 
 
 def is_clutter(name: str) -> bool:
-    """Whether a relative path is one that Finder, Git or a downloader leaves, as `._x.onnx` is."""
+    """Whether a relative path is a hidden file that a tool left, such as `._x.onnx` or `.git/x`.
+
+    Anything in the `__MACOSX` folder of an archive counts too.
+    """
     return any(part == "__MACOSX" or part.startswith(".") for part in plain_path(name).split("/"))
 
 
 def name_of(source: object) -> str:
-    """What a model is called unless its user says otherwise."""
+    """The default name for a model: the stem of its path, or "model" if `source` is not a path."""
     if not isinstance(source, str | os.PathLike):
         return "model"
     # A file's name need not be Unicode, and a span's must be.
@@ -295,7 +313,10 @@ def name_of(source: object) -> str:
 
 
 def point_at_models(files: list[str]) -> str:
-    """Tell someone who gave a folder or an archive of these files which of them to load."""
+    """A sentence for an error that lists the likely models among the `files` of a folder or ZIP.
+
+    If none of them looks like a model, it says so.
+    """
     models = sorted(file for file in files if file.lower().endswith(_SUFFIXES))
     models = [file for file in models if "pytorch_model" not in file]  # weights without a graph
     models = [file for file in models if not is_clutter(file)]
@@ -331,6 +352,7 @@ def _unreadable(path: Path, error: Exception) -> ModelError:
 
 
 def _names_no_file(path: Path) -> bool:
+    """Whether a path has no model file's suffix, and lies in a folder that does not exist."""
     return path.suffix.lower() not in _SUFFIXES and not path.parent.exists()
 
 

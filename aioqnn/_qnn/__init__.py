@@ -1,1 +1,1 @@
-"""The QNN C API: declarations, finding the libraries, and one thin typed call each."""
+"""QNN's C API: its declarations, the search for its libraries, and thin typed calls into them."""

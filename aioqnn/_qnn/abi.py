@@ -1,4 +1,4 @@
-"""The ``ffi`` through which QNN is called."""
+"""Holds cffi's ``ffi`` object with QNN's declarations, and small helpers for C values."""
 
 import threading
 from pathlib import Path
@@ -15,7 +15,10 @@ LINKED = link_cffi()
 
 
 class _LazyFFI:
-    """Parses the declarations on first use: that takes longer than all of aioqnn's imports."""
+    """Stands in for cffi's `FFI` object, and parses QNN's C declarations when it is first used.
+
+    Parsing them at import would take longer than all of aioqnn's imports.
+    """
 
     _lock = threading.Lock()
     _real: Any = None
@@ -40,7 +43,7 @@ ffi: Any = _LazyFFI()
 
 
 def text(pointer: CData) -> str:
-    """Copy a C string, which may be NULL or not UTF-8."""
+    """Copy a C string to a str. NULL gives "", and bytes that are not UTF-8 are replaced."""
     return ffi.string(pointer).decode("utf-8", "replace") if pointer else ""
 
 
@@ -49,7 +52,7 @@ def address(pointer: CData) -> int:
 
 
 def address_of(buffer: Any) -> int:
-    """The address of contiguous memory, in a third of the time of NumPy's `.ctypes.data`."""
+    """The address of a contiguous buffer, in a third of the time of NumPy's `.ctypes.data`."""
     return int(ffi.cast("uintptr_t", ffi.from_buffer(buffer)))
 
 

@@ -1,4 +1,7 @@
-"""Config lists, which backends, devices, contexts, graphs, profiles and signals all take."""
+"""Builds the lists of settings (configs) that QNN's functions take when they create a handle.
+
+Backends, devices, contexts, graphs, profiles and signals all use the same layout.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,10 +11,10 @@ from .abi import CData, ffi
 
 
 class Config(NamedTuple):
-    """One setting.
+    """One setting for a QNN handle: QNN's number for the `option`, and its `value`.
 
-    An int is stored in place, bytes are pointed at (a custom config, or a string with its
-    terminator), and a tuple of strings becomes a NULL-terminated array.
+    An int is stored in the C struct itself. Bytes are passed by pointer, and are a backend's custom
+    config or a string with its terminator. A tuple of strings becomes a NULL-terminated array.
     """
 
     option: int
@@ -20,7 +23,10 @@ class Config(NamedTuple):
 
 @contextmanager
 def packed(configs: Sequence[Config]) -> Iterator[CData]:
-    """Give the NULL-terminated array of pointers that QNN wants, valid inside the block."""
+    """Convert `configs` to the NULL-terminated C array of pointers that QNN's functions take.
+
+    The array is valid only inside the block. It is NULL if there are no configs.
+    """
     if not configs:
         yield ffi.NULL
         return

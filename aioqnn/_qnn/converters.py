@@ -1,10 +1,13 @@
-"""Composes the graphs of a DLC file or a model library. It can crash, so only a child runs it.
+"""Builds QNN graphs from a DLC file or a model library, which Qualcomm's converters write.
 
-Both take the backend's interface table by value, at the size that it had in the SDK that built
-them, and that size cannot be asked for. Windows and AArch64 pass such a struct by address, so a
-longer one does no harm. On x86-64 Linux it is copied to the stack, and the callee looks for the
-arguments that follow it at the end of the size that it expects. So the table given here holds the
-functions that every SDK has, and from there on a word that is right for any of those arguments.
+That can crash, so only a child process does it.
+
+Both formats' functions take the backend's table of functions by value, at the size that it had in
+the SDK that built them, and that size cannot be asked for. Windows and AArch64 pass such a struct
+by address, so a longer one does no harm. On x86-64 Linux it is copied to the stack, and the callee
+looks for its remaining arguments after the size that it expects. So the table given here holds the
+functions that every SDK has, and is then filled with one value that is valid as any of those
+arguments.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +29,10 @@ _WORD = 8
 
 
 class Composed(NamedTuple):
-    """A graph that is ready to finalize."""
+    """A QNN graph that a DLC file or a model library has built, and that is ready to finalize.
+
+    `op_types` maps the name of each of its nodes to the node's op type.
+    """
 
     name: str
     handle: CData
@@ -34,7 +40,11 @@ class Composed(NamedTuple):
 
 
 class Composer:
-    """Lets a DLC file or a model library build its graphs, and records what it builds."""
+    """Lets a DLC file or a model library build its graphs, and records their names and ops.
+
+    The graphs are made in the QNN `context` of `backend`, and each gets the graph settings in
+    `configs`.
+    """
 
     def __init__(
         self, library: Library, backend: CData, context: CData, configs: Sequence[Config]
@@ -55,6 +65,10 @@ class Composer:
         }
 
     def dlc(self, system: System, path: str, label: str) -> list[Composed]:
+        """Build the graphs of the DLC file at `path`, which errors call `label`.
+
+        `system` is QNN's System library, which reads the file.
+        """
         if not (compose := system.function("systemDlcComposeGraphs")):
             raise UnsupportedError(
                 f"{system.path} is too old to read DLC files. Use a newer QAIRT SDK."
@@ -71,6 +85,10 @@ class Composer:
         return self._result(status, label)
 
     def model_library(self, path: str, label: str) -> list[Composed]:
+        """Load the model library at `path`, and let it build its graphs.
+
+        `label` names the library in errors.
+        """
         try:
             self._model = model = ffi.dlopen(path)  # kept: the graphs point at its weights
         except OSError as error:
@@ -94,6 +112,14 @@ class Composer:
         return self._result(status, label)
 
     def _table(self, start: CData, end: str, filler: CData) -> CData:
+        """Copy the backend's table of functions, for a DLC file or a model library to call.
+
+        The functions that build graphs are replaced by hooks, which record the calls.
+
+        The copy begins at `start`, which is the table or the struct that holds it. From the
+        function named `end` on, every word is `filler`, which the callee may read as its later
+        arguments.
+        """
         words = ffi.cast("void **", start)
         first = ffi.cast("void **", ffi.addressof(self._library.provider, "v2_32")) - words
         table = ffi.new("_LongTable *")
@@ -146,7 +172,7 @@ def _refusal(op: CData) -> str:
 
 
 def _items(array: CData) -> list[CData]:
-    """The pointers of a NULL-terminated array."""
+    """List the pointers in a NULL-terminated C array, which may itself be NULL."""
     pointers, items = ffi.cast("void **", array), list[CData]()
     while pointers and pointers[len(items)]:
         items.append(pointers[len(items)])

@@ -1,4 +1,7 @@
-"""Why an NPU does not open or load, where QNN's status alone does not say. All of it blocks."""
+"""Explains why an NPU does not open or load a model, where QNN's status alone does not say.
+
+The functions that look for the driver and the libraries block.
+"""
 
 import re
 import shlex
@@ -23,7 +26,11 @@ _VAGUE = (1003, 1006, 1008, 1009, CANNOT_START, INVALID_DEVICE_CONFIG, 14002)
 
 @contextmanager
 def explaining(library: Library, chip: DeviceInfo | None, soc: int | None) -> Iterator[None]:
-    """Add the likely cause to a failure to open the HTP backend on `chip`, or to emulate `soc`."""
+    """If opening the NPU fails in the block, add the likely cause, such as a missing driver.
+
+    `chip` describes the machine's NPU, or is None if there is none or it is not known. `soc` is
+    QNN's number for the chip that the emulator was asked to imitate, if any.
+    """
     try:
         yield
     except BackendNotFoundError as error:
@@ -37,6 +44,11 @@ def explaining(library: Library, chip: DeviceInfo | None, soc: int | None) -> It
 def _cause(
     library: Library, chip: DeviceInfo | None, soc: int | None, code: int | None
 ) -> str | None:
+    """The likely cause of QNN's status `code` from opening the NPU, with a remedy, or None.
+
+    `chip` describes the machine's NPU, if it is known. `soc` is QNN's number for the chip that the
+    emulator was asked to imitate, if any.
+    """
     sdk = f"QAIRT {library.build_id}"
     if code == CANNOT_START:
         return (
@@ -54,6 +66,7 @@ def _cause(
 
 
 def _fault_in_driver(library: Library) -> str | None:
+    """A message that says the NPU's driver is missing or misnamed, or None if it is there."""
     if sys.platform == "win32":
         return None if memory.fastrpc(library.path) else (
             "the NPU's driver is not installed. Get Qualcomm's Hexagon NPU driver from Windows "
@@ -75,7 +88,11 @@ def _fault_in_driver(library: Library) -> str | None:
 
 
 def _missing_stub(library: Library, chip: DeviceInfo) -> str | None:
-    """Say so if the chip is newer than any Hexagon version for which the SDK has a Stub library."""
+    """A message that says the chip is too new for this SDK, or None if it is not.
+
+    The SDK has a Stub library for each Hexagon version that it supports, so their names are
+    compared with the chip's version.
+    """
     names = (path.name for path in Path(library.path).parent.glob("*QnnHtpV*Stub*"))
     versions = [int(match[1]) for name in names if (match := re.search(r"V(\d+)Stub", name))]
     if versions and chip.architecture and chip.architecture > max(versions):
@@ -87,7 +104,11 @@ def _missing_stub(library: Library, chip: DeviceInfo) -> str | None:
 
 
 def with_both_chips(error: ModelError, binary: BinaryInfo, chip: DeviceInfo) -> ModelError:
-    """Add to a refused binary's error which chip it was compiled for, and which this one is."""
+    """Return the `error` from loading a context binary, with a sentence added that names two chips.
+
+    They are the one that `binary` was compiled for, and this machine's `chip`. An error about a
+    full NPU is returned as it is.
+    """
     if isinstance(error, DeviceFullError):
         return error
     sides = (

@@ -1,4 +1,4 @@
-"""Finding Qualcomm's libraries."""
+"""Finds Qualcomm's libraries, in the user's folders, an SDK, the wheel or the system's path."""
 
 import importlib.util
 import os
@@ -27,7 +27,10 @@ _WHEEL_FOLDERS = {"win-arm64ec": ["libs/arm64ec", "."], "win-amd64": ["libs/amd6
 
 
 def host() -> str:
-    """This process's platform: one of the keys of ``_SDK_FOLDERS``, where QNN supports it."""
+    """The name of this process's platform, such as "linux-x86_64" or "win-arm64".
+
+    An x64 Python on Windows for ARM gives "win-arm64ec".
+    """
     if not sysconfig.get_platform().startswith("win"):
         return f"{sys.platform}-{platform.machine()}"
     if sysconfig.get_platform() == "win-arm64":
@@ -57,6 +60,11 @@ def _folders() -> Iterator[Path]:
 
 
 def _search(name: str, first: list[Path]) -> str:
+    """Find the path of the QNN library for `name`, such as "htp" or "system".
+
+    The folders in `first` are searched before the usual ones. If the library is in none, this
+    raises `BackendNotFoundError`, which lists them.
+    """
     file = _file_name(name)
     folders = list(dict.fromkeys([*first, *_folders()]))
     for folder in folders:
@@ -95,7 +103,10 @@ def system_search(file: str) -> str | None:
 
 
 def find_library(library: str | os.PathLike[str]) -> str:
-    """The path of a backend's library, from a backend's name or a path."""
+    """The path of a backend's library. `library` is a name such as "htp", a file name or a path.
+
+    It raises `BackendNotFoundError` if there is no such library.
+    """
     given = os.fspath(library)
     if given.lower() in BACKEND_IDS:
         return _search(given.lower(), [])
@@ -111,12 +122,20 @@ def find_library(library: str | os.PathLike[str]) -> str:
 
 
 def find_system_library(beside: str | None = None) -> str:
-    """The path of the System library. The one `beside` a backend's library matches its version."""
+    """The path of QNN's System library, which reads context binaries and DLC files.
+
+    `beside` is the path of a backend's library. Its folder is searched first, since the System
+    library there has the same version.
+    """
     return _search("system", [Path(beside).parent] if beside else [])
 
 
 def expose_skels(library: str) -> None:
-    """Put the folders of the NPU-side (Skel) libraries where the driver looks for them."""
+    """Tell the NPU's driver where to find the Skel libraries, which run on the NPU itself.
+
+    They are looked for near `library`, the path of a backend's library. Their folders are added to
+    this process's ADSP_LIBRARY_PATH, and to DSP_LIBRARY_PATH if that is set.
+    """
     folder = Path(library).parent
     places = [folder, *sorted(folder.parent.glob("hexagon-v*/unsigned"))]
     found = [str(place) for place in places if any(place.glob("libQnn*Skel.so"))]

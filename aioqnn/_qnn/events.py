@@ -1,4 +1,4 @@
-"""Copying events out of a profile handle, whose next use replaces them."""
+"""Copies the events out of a QNN profile handle, before its next use replaces them."""
 
 import struct
 from collections.abc import Iterator
@@ -18,7 +18,11 @@ _UINT_64 = 0x0164
 
 
 class RawEvent(NamedTuple):
-    """One event. A profile is a list of them, each followed by its children."""
+    """One event of a QNN profile, such as the time that an op took, copied to Python values.
+
+    A profile is a flat list of these, in which each event is followed by its children. `depth` is 0
+    for an event that has no parent.
+    """
 
     depth: int
     type: int
@@ -31,6 +35,7 @@ class RawEvent(NamedTuple):
 
 
 def _scalar(data_type: int, bits: int) -> int | float:
+    """Interpret the 64 `bits` of a QNN scalar as a number of QNN's `data_type`."""
     if data_type not in PLAIN_TYPES or data_type == _UINT_64:
         return bits
     value: int | float = np.frombuffer(bits.to_bytes(8, "little"), PLAIN_TYPES[data_type])[0].item()
@@ -80,7 +85,11 @@ _RECORD = struct.Struct("<4I2Q2IQ")
 
 
 def decode_events(blob: bytes, outline: bool = False) -> Iterator[RawEvent]:
-    """Decode the events that the C core copied on a lane. `outline` skips all ops but the first."""
+    """Decode the profile events that the C core has copied from QNN into `blob`.
+
+    With `outline`, only the first op's event is given, without its children, along with the events
+    that are not about an op.
+    """
     end, seen_op, op_depth = 0, False, MAX_DEPTH
     while end < len(blob):
         depth, kind, unit, data_type, bits, at, name, file, size = _RECORD.unpack_from(blob, end)

@@ -16,16 +16,20 @@ _CONTEXT_PRIORITY, _CONTEXT_ENABLE_GRAPHS = 1, 5
 
 
 def free(library: Library, kind: str, handle: CData) -> None:
-    """Free a "log", "backend", "device", "context", "profile" or "signal", if there is one.
+    """Free a QNN handle, unless it is NULL.
 
-    The status is dropped: the backend has logged the failure, and nothing can be done about it.
+    `kind` is "log", "backend", "device", "context", "profile" or "signal". A failure is ignored:
+    the backend has logged it, and nothing can be done about it.
     """
     if handle:
         library.status(f"{kind}Free", handle, *([ffi.NULL] if kind == "context" else []))
 
 
 def _optional(library: Library, function: str, *args: CData, doing: str) -> CData:
-    """Create a handle that a backend need not support. Returns NULL if it does not."""
+    """Create a handle by calling QNN's `function` with `args`. Returns NULL if it is unsupported.
+
+    Any other failure raises an error that says the backend "could not <doing>".
+    """
     handle = ffi.new("void **")
     status = library.status(function, *args, handle)
     if status and code_of(status) != NOT_SUPPORTED:
@@ -69,6 +73,11 @@ def context_from_binary(
     profile: CData | None = None,
     signal: CData | None = None,
 ) -> CData:
+    """Load a context binary on the device, and return the new QNN context's handle.
+
+    `name` names the model in errors. `profile` is a handle that records the load's times, and
+    `signal` is one that can abort the load.
+    """
     handle = ffi.new("void **")
     with packed(configs) as array, ffi.from_buffer(binary) as data:
         arguments = [backend, device, array, data, len(data), handle, profile or ffi.NULL]
@@ -83,7 +92,7 @@ def context_from_binary(
 
 
 def context_binary(library: Library, context: CData) -> memoryview:
-    """The context, serialised."""
+    """Serialise a QNN context, and return the bytes of its context binary."""
     doing = "save the context"
     size = ffi.new("uint64_t *")
     library.call("contextGetBinarySize", context, size, doing=doing, error=ModelError)
@@ -99,6 +108,7 @@ def context_priority(priority: int) -> Config:
 
 
 def only_graphs(names: tuple[str, ...]) -> Config:
+    """The context setting that loads only the graphs with these `names` from a context binary."""
     return Config(_CONTEXT_ENABLE_GRAPHS, names)
 
 
@@ -120,7 +130,10 @@ def finalize_graph(
 
 
 def create_profile(library: Library, backend: CData, level: int, *, optrace: bool = False) -> CData:
-    """A profile handle, or NULL where the backend has none at that level."""
+    """Create a QNN profile handle, or return NULL if the backend cannot profile at QNN's `level`.
+
+    `optrace` turns on QNN's option of that name, which adds the NPU's own trace to the profile.
+    """
     profile = _optional(library, "profileCreate", backend, level, doing="create a profile")
     if optrace and profile:
         with packed([Config(_PROFILE_OPTRACE, 1)]) as array:
@@ -132,7 +145,11 @@ def create_profile(library: Library, backend: CData, level: int, *, optrace: boo
 
 
 def create_signal(library: Library, backend: CData, timeout: float | None = None) -> CData:
-    """An abort signal, or with ``timeout`` (seconds) a timeout signal; NULL if it is refused."""
+    """Create a QnnSignal handle, or return NULL if the backend refuses.
+
+    Without a `timeout`, the signal aborts a call when it is triggered. With one, it ends the call
+    after that many seconds.
+    """
     config = Config(_SIGNAL_ABORT) if timeout is None else _timeout_config(timeout)
     handle = ffi.new("void **")
     with packed([config]) as array:
@@ -140,6 +157,7 @@ def create_signal(library: Library, backend: CData, timeout: float | None = None
 
 
 def set_signal_timeout(library: Library, signal: CData, timeout: float) -> bool:
+    """Set a timeout signal to `timeout` seconds, and return whether the backend accepted that."""
     with packed([_timeout_config(timeout)]) as array:
         return library.status("signalSetConfig", signal, array) == 0
 

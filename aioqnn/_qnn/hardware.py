@@ -16,7 +16,10 @@ _EMULATORS_SOC = 30  # the SoC that the emulator reports, whichever chip it emul
 
 
 class DeviceInfo(NamedTuple):
-    """One device. What the backend does not tell is ``None``."""
+    """One device that a backend sees, such as an NPU: its id, its cores and its chip.
+
+    A field is ``None`` if the backend does not report it.
+    """
 
     device_id: int
     core_ids: tuple[int, ...]
@@ -64,7 +67,10 @@ def list_hardware(library: Library, log: CData | None) -> tuple[DeviceInfo, ...]
 
 
 def own_chip(library: Library, log: CData | None) -> DeviceInfo | None:
-    """The real NPU that an HTP backend describes. None on the emulator, or if it does not say."""
+    """Describe this machine's NPU, as its backend reports it. `log` is QNN's log handle, if any.
+
+    Returns None on the emulator, for any other backend, or if the backend does not say.
+    """
     if library.name == "htp":
         with suppress(QnnError, IndexError):  # QNN works without this information too
             chip = list_hardware(library, log)[0]
@@ -77,7 +83,11 @@ def own_chip(library: Library, log: CData | None) -> DeviceInfo | None:
 def placement(
     library: Library, log: CData | None, device_id: int | None, core_id: int | None
 ) -> Iterator[list[Config]]:
-    """The device configs that choose a device and a core, valid inside the block."""
+    """Give the configs that make QNN open the device `device_id`, and only its core `core_id`.
+
+    They are valid inside the block, and the list is empty if both ids are None. An id that the
+    backend lacks raises `InputError`. `log` is QNN's log handle, if any.
+    """
     if device_id is None and core_id is None:
         yield []
         return

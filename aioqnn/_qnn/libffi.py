@@ -1,7 +1,8 @@
-"""Keeping cffi linked to its own libffi.
+"""Keeps cffi linked to its own copy of libffi.
 
-libQnnHtp.so exports another version of libffi, and ONNX Runtime loads it for all to link to. A cffi
-that is imported after that gets the wrong one, and its calls return garbage or crash.
+Qualcomm's libQnnHtp.so exports another version of libffi, and ONNX Runtime loads that library with
+its symbols global. If cffi is imported afterwards, it links to the wrong version, and its calls
+return garbage or crash.
 """
 
 import ctypes
@@ -14,7 +15,10 @@ _CFFI = "_cffi_backend"
 
 
 def link_cffi() -> bool:
-    """Import cffi's extension module now. False if it is already linked to the wrong libffi."""
+    """Import cffi's extension module so that it links to its own libffi, and not to Qualcomm's.
+
+    Returns True if cffi can be used, and False if it was imported earlier and got the wrong libffi.
+    """
     if sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "QnnInterface_getProviders"):
         importlib.import_module(_CFFI)
         return True

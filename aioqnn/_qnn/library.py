@@ -1,4 +1,4 @@
-"""A backend's library, and calling through its table of functions."""
+"""Loads a QNN backend's library, and calls the functions in its table."""
 
 import functools
 import os
@@ -13,7 +13,11 @@ from .status import NOT_SUPPORTED, error_for
 
 
 def providers(path: str, symbol: str, struct: str) -> list[CData]:
-    """Load a library for the life of the process and list the interfaces that it provides."""
+    """Load the QNN library at `path` for good, and list the versions of the API that it offers.
+
+    `symbol` names its function that lists them, such as "QnnInterface_getProviders", and `struct`
+    is the C type of each one. The result has a pointer to each.
+    """
     try:
         library = load(path)
     except OSError as error:
@@ -31,9 +35,10 @@ def providers(path: str, symbol: str, struct: str) -> list[CData]:
 
 
 class Table:
-    """The table of functions that a QNN library provides, with checked ways to call them.
+    """Calls a QNN library's functions by name, through its C struct of pointers, `table`.
 
-    Newer versions add functions at the end, so an old table must not be read past `last`.
+    `who` names the library in errors. Newer versions add functions at the end, so for an old
+    library `last` names the last function that may be read. If it is None, all are read.
     """
 
     def __init__(self, who: str, table: CData, last: str | None) -> None:
@@ -47,21 +52,32 @@ class Table:
                 break
 
     def function(self, name: str) -> CData:
-        """A function, or NULL where the provider has none."""
+        """The C pointer to QNN's function `name`, or NULL if this library lacks it."""
         return self._functions.get(name, ffi.NULL)
 
     def status(self, name: str, *args: Any) -> int:
-        """Call a function and give its status."""
+        """Call QNN's function `name` with `args`, and return its status, which is 0 for success.
+
+        A function that this library lacks gives the code for "not supported".
+        """
         function = self.function(name)
         return int(function(*args)) if function else NOT_SUPPORTED
 
     def call(self, name: str, *args: Any, doing: str, error: type[QnnError] = QnnError) -> None:
-        """Call a function. A failure raises an error that says it "could not <doing>"."""
+        """Call QNN's function `name` with `args`, and raise an error if it fails.
+
+        The message says that the library "could not <doing>". The exception is of the class
+        `error`, unless the status has a class of its own, as a timeout does.
+        """
         if status := self.status(name, *args):
             raise error_for(status, who=self.who, doing=doing, error=error)
 
     def create(self, name: str, *args: Any, doing: str, error: type[QnnError] = QnnError) -> CData:
-        """Call a function whose last parameter receives a handle, and give that handle."""
+        """Call QNN's function `name`, which writes a handle to its last parameter, and return that.
+
+        `args` are the other arguments. A failure raises `error`, or the status's own class of
+        error, with a message that the library "could not <doing>".
+        """
         handle = ffi.new("void **")
         self.call(name, *args, handle, doing=doing, error=error)
         return handle[0]
@@ -71,7 +87,7 @@ _locks: dict[int, threading.Lock] = {}
 
 
 class Library(Table):
-    """A loaded backend library."""
+    """A QNN backend's shared library, loaded from `path`, with its functions and its version."""
 
     def __init__(self, path: str) -> None:
         discovery.expose_skels(path)
@@ -105,7 +121,10 @@ class Library(Table):
         self.build_id = "" if self.status("backendGetBuildId", build) else text(build[0])
 
     def supports(self, key: int) -> bool:
-        """Whether the backend claims a capability (a QnnProperty key). Claims can be false."""
+        """Whether the backend claims the capability with this QnnProperty `key`.
+
+        Its claims can be false.
+        """
         return self.status("propertyHasCapability", key) == 0
 
 

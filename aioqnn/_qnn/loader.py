@@ -13,9 +13,10 @@ _QUALCOMMS = {f"libQnn{name}.so" for name in ("Htp", "Cpu", "Gpu", "Dsp", "Hta",
 
 
 def load(path: str) -> CData:
-    """Load a shared library for good, or raise `OSError` with the loader's reason.
+    """Load a shared library for the life of the process, and return cffi's object for it.
 
-    ``ffi.dlopen(path)`` would hold the GIL while 100 MB are linked, and unload them when collected.
+    A failure raises `OSError` with the loader's reason. Plain ``ffi.dlopen(path)`` would hold the
+    GIL while 100 MB are linked, and unload the library when the object is collected.
     """
     if not LINKED:
         raise BackendNotFoundError(
@@ -39,9 +40,10 @@ def load(path: str) -> CData:
 
 
 def _check_no_other_is_global(loader: CData, path: Path) -> None:
-    """Refuse to load a library if another SDK's symbols are global, since it would bind to them.
+    """Raise if loading the QNN library at `path` would bind it to another SDK's symbols, and crash.
 
-    ONNX Runtime makes its backend's symbols global.
+    That happens once ONNX Runtime has loaded a backend from another folder, since it makes the
+    symbols global. `loader` is cffi's object for the C library, which has `dlsym` and `dladdr`.
     """
     symbol, found = loader.dlsym(ffi.NULL, b"QnnInterface_getProviders"), ffi.new("char *[4]")
     if symbol and path.is_absolute() and path.name in _QUALCOMMS and loader.dladdr(symbol, found):

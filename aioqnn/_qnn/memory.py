@@ -1,4 +1,7 @@
-"""Memory that the NPU maps: FastRPC's allocator, and QnnMem. Every call here may block."""
+"""Allocates memory that the CPU shares with the NPU, and registers it with QNN.
+
+The allocator is that of FastRPC, the NPU's driver. Every call here may block.
+"""
 
 import functools
 import os
@@ -19,7 +22,10 @@ _SYSTEM_HEAP, _CACHED = 25, 1
 
 
 class Block(NamedTuple):
-    """Memory behind a file descriptor, mapped from its start at `address`."""
+    """A block of `size` bytes that can be shared with the NPU.
+
+    `fd` is its file descriptor, and `address` is where its first byte is mapped in this process.
+    """
 
     fd: int
     address: int
@@ -27,7 +33,7 @@ class Block(NamedTuple):
 
 
 class FastRpc:
-    """The allocator of the NPU's driver."""
+    """Allocates and frees memory that is shared with the NPU, through its driver's `library`."""
 
     def __init__(self, library: CData) -> None:
         self._library = library
@@ -65,7 +71,10 @@ def _driver_libraries(beside: Path) -> Iterator[str]:
 
 @functools.cache
 def fastrpc(backend_path: str) -> FastRpc | None:
-    """The driver's allocator, if this machine has the driver."""
+    """The allocator of memory that is shared with the NPU, or None if the NPU's driver is missing.
+
+    The driver's library is looked for first beside the backend's, which is at `backend_path`.
+    """
     for candidate in _driver_libraries(Path(backend_path).parent):
         try:
             library = ffi.dlopen(os.fspath(candidate))
@@ -84,7 +93,11 @@ def register(
     shape: tuple[int, ...],
     data_type: int,
 ) -> CData | None:
-    """Register one tensor's part of a block with a context. None if the backend takes no offset."""
+    """Register a tensor in shared memory with a QNN context, and return QNN's memory handle.
+
+    The tensor starts `offset` bytes into `block`, and `data_type` is QNN's number for its type.
+    Returns None if `offset` is not 0 and the backend takes no offsets, which only the NPU's does.
+    """
     sizes = ffi.new("uint32_t[]", shape or (1,))
     descriptor = ffi.new("Qnn_MemDescriptor_t *", [[len(sizes), sizes], data_type])
     if library.name == "htp":  # the one form that takes an offset
@@ -109,5 +122,8 @@ def deregister(library: Library, handle: CData | None) -> None:
 
 
 def try_register(library: Library, context: CData, block: Block) -> None:
-    """Raise if the backend cannot register the block."""
+    """Test that a context can use a block of shared memory, by registering and deregistering it.
+
+    It raises the backend's error if not.
+    """
     deregister(library, register(library, context, block, 0, (block.size,), _UINT_8))

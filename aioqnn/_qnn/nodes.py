@@ -1,4 +1,4 @@
-"""Tensors and nodes on their way into a graph. Every call here may block."""
+"""Creates QNN graphs, and adds tensors and nodes to them. Every call here may block."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,10 @@ _STRING = 0x0608
 
 
 class Operand:
-    """A tensor with its static data, if any. ``tensor.id`` is set when QNN creates it."""
+    """A tensor for a QNN graph that is being composed, with its `data` if it is a constant.
+
+    It keeps the tensor's C struct alive. ``tensor.id`` is set when QNN creates the tensor.
+    """
 
     __slots__ = ("_keep", "_struct", "created", "data", "tensor")
 
@@ -41,7 +44,11 @@ class Operand:
         return self._struct
 
     def create(self, library: Library, parent: CData, *, shared: bool = False) -> None:
-        """Create the tensor in a graph or, if `shared`, in a context."""
+        """Create the tensor in QNN, in the graph whose handle is `parent`.
+
+        With `shared`, `parent` is a context's handle, and all of that context's graphs may use the
+        tensor.
+        """
         function = "tensorCreateContextTensor" if shared else "tensorCreateGraphTensor"
         doing = f'create tensor "{self.tensor.name}"'
         library.call(function, parent, self.struct(), doing=doing, error=GraphError)
@@ -81,7 +88,7 @@ def _write_param(struct: CData, name: str, value: Parameter, keep: list[CData]) 
 
 
 def _op_config(node: Node) -> tuple[CData, list[CData]]:
-    """A node as QNN's struct, and the C objects that must stay alive as long as the struct."""
+    """Convert a node to QNN's struct. Returns it, and the C objects that it needs kept alive."""
     keep = [ffi.new("char[]", one.encode()) for one in (node.name, node.package, node.op_type)]
     fields = list(keep)
     params = ffi.new("Qnn_Param_t[]", len(node.params))
@@ -95,12 +102,16 @@ def _op_config(node: Node) -> tuple[CData, list[CData]]:
 
 
 def validate_node(library: Library, backend: CData, node: Node) -> int:
-    """Ask the backend whether it can run a node, and return the status. It needs no graph."""
+    """Ask the backend whether it can run a node, and return QNN's status, which is 0 if it can.
+
+    The node need not be in a graph.
+    """
     config, _keep = _op_config(node)
     return library.status("backendValidateOpConfig", backend, config[0])
 
 
 def add_node(library: Library, graph: CData, node: Node) -> int:
+    """Add a node to a QNN graph, and return QNN's status, which is 0 for success."""
     config, _keep = _op_config(node)
     return library.status("graphAddNode", graph, config[0])
 

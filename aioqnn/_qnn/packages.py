@@ -1,4 +1,4 @@
-"""Op packages, and the ops that a backend has. Every function here may block."""
+"""Registers QNN op packages, and lists a backend's ops. Every function here may block."""
 
 import os
 
@@ -22,7 +22,12 @@ def register(
     *,
     again: bool = False,
 ) -> None:
-    """Register an op package. With `again`, one that the backend still has is no failure."""
+    """Register an op package, which is a library of custom ops at `path`, with a backend.
+
+    `interface_provider` names the library's entry function, and `target` is the processor that it
+    is for, such as "HTP" or "CPU". With `again`, as after an NPU restart, it is no failure if the
+    backend still has the package.
+    """
     # A bare name is for the loader to find (on the NPU's side, for some targets).
     local = os.path.abspath(path) if os.path.isfile(path) else path
     file = narrow(local, "the op package")
@@ -36,7 +41,7 @@ def register(
 
 
 def list_operations(library: Library, backend: CData) -> dict[str, tuple[str, ...]]:
-    """The names of the ops in each package."""
+    """Map the name of each op package that a backend has to the sorted names of its ops."""
     count, found = ffi.new("uint32_t *"), ffi.new("QnnBackend_OperationName_t **")
     if status := library.status("backendGetSupportedOperations", backend, count, found):
         raise error_for(status, who=library.who, doing="list its ops", error=UnsupportedError)

@@ -11,9 +11,10 @@ from ..errors import UnsupportedError
 
 
 def spellable(path: str | os.PathLike[str]) -> str | None:
-    """A spelling of `path` that Windows' code page can encode, with 8.3 names if need be, or None.
+    """A path to the same file that Windows' ANSI code page can encode, or None if there is none.
 
-    Libraries are loaded by this spelling, since each looks for the others beside its own path.
+    Short (8.3) names are used if need be. On other systems the path is returned as it is. Libraries
+    are loaded by such a path, since each of Qualcomm's looks for the others beside its own.
     """
     given = os.fspath(path)
     if sys.platform != "win32":
@@ -29,8 +30,9 @@ def spellable(path: str | os.PathLike[str]) -> str | None:
 
 
 def narrow(path: str | os.PathLike[str], what: str) -> bytes:
-    """Encode `path` as the bytes that QNN takes. `what` names the file in the error, if
-    it cannot.
+    """Encode `path` as the bytes that QNN's functions take.
+
+    If Windows' code page lacks its letters, this raises an error that calls the file `what`.
     """
     if (spelling := spellable(path)) is not None:
         return spelling.encode("mbcs") if sys.platform == "win32" else os.fsencode(spelling)
@@ -42,9 +44,10 @@ def narrow(path: str | os.PathLike[str], what: str) -> bytes:
 
 @contextmanager
 def in_ascii(folder: Path) -> Iterator[Path]:
-    """Give an ASCII path to `folder` for the block, which works whatever an interface's encoding.
+    """Give a path to `folder` that Qualcomm's libraries can open, for the length of the block.
 
-    For child processes: on Windows it may change the working folder.
+    On Windows, a folder whose path is not ASCII becomes the working folder, and the path given is
+    ".". So only a child process may use this.
     """
     if sys.platform != "win32" or str(folder).isascii():
         yield folder

@@ -1,4 +1,4 @@
-"""The HTP's power control. Every call here may block."""
+"""Sets the NPU's performance mode, by voting for its clock speeds. Every call here may block."""
 
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -28,6 +28,8 @@ _NOM, _NOM_PLUS, _TURBO, _MAX = 0x60, 0x70, 0x80, 0xA0
 
 
 class _Vote(NamedTuple):
+    """The clock and sleep settings that a performance mode asks the NPU for."""
+
     corner: int  # the voltage corner, for both the bus and the core
     sleep_latency: int = 1000  # microseconds
     scaling: bool = True  # whether the clock may follow the load (DCVS)
@@ -51,8 +53,9 @@ MODES: dict[str, _Vote | None] = {
 
 
 class PowerClient:
-    """One client of an NPU core's power control. The core runs at the highest vote of any
-    process.
+    """Asks one core of the NPU for a performance mode, through QNN's power control.
+
+    Such a request is called a vote. The core runs at the highest vote of any process.
     """
 
     def __init__(self, library: Library, device_id: int, core_id: int) -> None:
@@ -62,14 +65,17 @@ class PowerClient:
         self._polling = 0
 
     def check_offered(self) -> None:
-        """Raise unless the backend has performance modes. It never blocks."""
+        """Raise `UnsupportedError` unless the backend has performance modes. It never blocks."""
         if self._library.name != "htp":
             raise UnsupportedError(
                 f"{self._library.who} has no performance modes. They are for the HTP backend."
             )
 
     def vote(self, mode: str) -> None:
-        """Ask the NPU for a performance mode. After a failure the earlier vote stands."""
+        """Ask the NPU for a performance mode such as "burst", in place of the one asked for before.
+
+        "default" only withdraws the earlier request. After a failure, the earlier request stands.
+        """
         vote = MODES[mode]
         if vote is None:
             self.withdraw()
@@ -87,8 +93,9 @@ class PowerClient:
         self._poll(table, vote.polling)
 
     def withdraw(self) -> None:
-        """Withdraw this client's vote. Errors are ignored, since its id is invalid after
-        a restart.
+        """Withdraw this client's request for a performance mode, if it has made one.
+
+        Errors are ignored, since QNN's id for the request is invalid after an NPU restart.
         """
         if self._id is not None:
             with suppress(QnnError):
@@ -98,6 +105,10 @@ class PowerClient:
             self._id, self._polling = None, 0
 
     def _poll(self, table: Table, microseconds: int) -> None:
+        """Ask that the CPU spin this long for each result before it sleeps. A refusal is ignored.
+
+        `table` has QNN's functions for power control.
+        """
         if microseconds != self._polling:
             config = ffi.new("QnnHtpPerfInfrastructure_PowerConfig_t *", [_RPC_POLLING_TIME])
             config.rpcPollingTimeConfig = microseconds
@@ -113,6 +124,7 @@ class PowerClient:
 
 
 def _clocks(client: int, vote: _Vote) -> CData:
+    """Make QNN's struct that asks for the clock settings in `vote`. `client` is QNN's power id."""
     config = ffi.new("QnnHtpPerfInfrastructure_PowerConfig_t *", [_DCVS_V3])
     dcvs = config.dcvsV3Config
     dcvs.contextId, dcvs.powerMode = client, vote.policy
@@ -126,4 +138,9 @@ def _clocks(client: int, vote: _Vote) -> CData:
 
 
 def _set(table: Table, client: int | None, config: CData) -> int:
+    """Send one power `config` to QNN, and return its status, which is 0 for success.
+
+    `table` has QNN's functions for power control, and `client` is the id that they gave this
+    client.
+    """
     return table.status("setPowerConfig", client, ffi.new("void *[]", [config, ffi.NULL]))

@@ -1,4 +1,4 @@
-"""QnnProperty's keys, for `Library.supports`."""
+"""QNN's numbers for the capabilities that a backend can be asked about, with `Library.supports`."""
 
 OP_PACKAGES = 105
 COMPOSITION = 107

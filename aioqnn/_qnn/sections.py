@@ -1,4 +1,4 @@
-"""Binary sections: new weights for a loaded graph, such as a LoRA adapter."""
+"""Applies a QNN binary section: new weights for a loaded graph, such as a LoRA adapter."""
 
 from ..errors import ModelError
 from .abi import CData, ffi
@@ -11,7 +11,10 @@ _RAW = 0
 def apply(
     library: Library, context: CData, graph: CData, section: bytes | memoryview, name: str
 ) -> None:
-    """Apply a binary section to a graph. Blocks. After a failure the graph is unchanged."""
+    """Update a loaded graph's weights from a binary `section`, such as a LoRA adapter. It blocks.
+
+    A failure leaves the graph unchanged, and raises `ModelError`, in which `name` names the graph.
+    """
     with ffi.from_buffer(section) as data:
         buffer = ffi.new("QnnContext_Buffer_t *", [1, [_RAW, [data, len(data)]]])
         arguments = context, graph, _UPDATABLE, buffer, ffi.NULL, ffi.NULL

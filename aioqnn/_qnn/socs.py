@@ -84,21 +84,29 @@ _ARCHITECTURES = {
 
 
 def architecture_of(soc: int) -> int | None:
+    """The Hexagon version (73 for v73) of the chip with QNN's number `soc`, or None if unknown."""
     return _ARCHITECTURES.get(soc)
 
 
 def soc_with(architecture: int) -> int | None:
+    """QNN's number for a typical chip of this Hexagon version, or None if none is known."""
     return next((soc for soc, version in _ARCHITECTURES.items() if version == architecture), None)
 
 
 def _key(name: str) -> str:
-    """A chip's name without the words and punctuation in which AI Hub's spellings differ."""
+    """Reduce a chip's name to a key for looking it up, so that its different spellings match.
+
+    Case, punctuation, brand words such as "Snapdragon" and the suffixes of boards are dropped.
+    """
     bare = re.sub(r"qualcomm|snapdragon|dragonwing|[\s_()®™-]", "", name.lower())
     return re.sub(r"(forgalaxy)?(mobile|crd|qrd|adp|evk|mtp|visionkit)?$", "", bare)
 
 
 def soc_number(soc: int | str) -> int:
-    """QNN's number for a part name (``"SM8650"``), a product name or a number."""
+    """QNN's number for a chip, given as a part name (``"SM8650"``), a product name or a number.
+
+    An unknown name raises `InputError`.
+    """
     if isinstance(soc, str) and (number := re.fullmatch(r"(?i)\s*(?:soc\s*)?(\d{1,20})\s*", soc)):
         soc = int(number[1])
     if isinstance(soc, int) and not isinstance(soc, bool) and 0 < soc < 2**31:
@@ -115,12 +123,15 @@ def soc_number(soc: int | str) -> int:
 
 
 def soc_name(number: int) -> str:
-    """The part name for one of QNN's SoC numbers."""
+    """The part name of the chip with QNN's `number`, such as "SM8650", or "SoC N" if unknown."""
     return next((name for name, known in PARTS.items() if known == number), f"SoC {number}")
 
 
 def reported(number: int) -> int | None:
-    """The SoC in a device's or a binary's description, or None if that names no chip."""
+    """Return the chip `number` that a device or a context binary reports, or None for no chip.
+
+    They report 0, or a placeholder on Windows, when they do not name the chip.
+    """
     return number if 0 < number < _DYNAMIC else None
 
 

@@ -165,7 +165,11 @@ def code_of(status: int) -> int:
 
 
 def error_for(status: int, *, who: str, doing: str, error: type[QnnError]) -> QnnError:
-    """Make the exception for a status. A code with its own error class overrides ``error``."""
+    """Make the exception for a QNN `status`, with the code's cause and a remedy in its message.
+
+    The message starts "<who> could not <doing>". The exception is of the class `error`, unless the
+    code has a class of its own, as a timeout and an NPU restart do.
+    """
     code = code_of(status)
     if code == OUT_OF_MEMORY and error is DeviceFullError:
         message = (

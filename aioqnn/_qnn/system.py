@@ -1,4 +1,4 @@
-"""The System library, which reads a context binary's description without a device."""
+"""Calls QNN's System library, which reads a context binary's description without a device."""
 
 import functools
 from typing import NamedTuple
@@ -12,12 +12,16 @@ from .tensors import NativeTensor, read_tensors
 
 
 class GraphInfo(NamedTuple):
+    """The name, inputs and outputs of one graph in a context binary, as QNN describes them."""
+
     name: str
     inputs: tuple[NativeTensor, ...]
     outputs: tuple[NativeTensor, ...]
 
 
 class BinaryInfo(NamedTuple):
+    """What a context binary says about itself: its backend, SDK and chip, and its graphs."""
+
     backend_id: int
     build_id: str
     api_version: tuple[int, int, int]
@@ -37,7 +41,7 @@ def _check_version(what: str, number: int) -> None:
 
 
 def read_graph_info(struct: CData) -> GraphInfo:
-    """Copy a ``QnnSystemContext_GraphInfo_t`` of any version."""
+    """Copy QNN's description of a graph, a ``QnnSystemContext_GraphInfo_t``, to Python values."""
     _check_version("graph", struct.version)
     graph = struct.graphInfoV1
     return GraphInfo(
@@ -57,7 +61,7 @@ def _shares_weights(struct: CData) -> bool:
 
 
 def read_binary_info(struct: CData) -> BinaryInfo:
-    """Copy a ``QnnSystemContext_BinaryInfo_t`` of any version."""
+    """Copy QNN's description of a binary, a ``QnnSystemContext_BinaryInfo_t``, to Python values."""
     _check_version("binary", struct.version)
     soc = architecture = None
     if struct.version < 3:
@@ -83,7 +87,7 @@ def read_binary_info(struct: CData) -> BinaryInfo:
 
 
 class System(Table):
-    """A loaded System library."""
+    """QNN's System library, loaded from `path`. It reads context binaries without a device."""
 
     def __init__(self, path: str) -> None:
         offered = providers(path, "QnnSystemInterface_getProviders", "QnnSystemInterface_t")

@@ -1,4 +1,4 @@
-"""Tensors, between QNN's structs and plain values."""
+"""Converts descriptions of tensors between QNN's C structs and plain Python values."""
 
 import math
 from dataclasses import dataclass
@@ -44,7 +44,11 @@ _OTHER_TYPES = {0x0226: "bfloat16", 0x0304: "int4", 0x0404: "uint4", 0x0608: "st
 
 @dataclass(frozen=True)
 class NativeTensor:
-    """A tensor as QNN knows it."""
+    """A tensor's description in QNN's terms, without its data.
+
+    `type` is QNN's number for its role, such as input, output or constant, and `data_type` is QNN's
+    number for the type of its elements.
+    """
 
     id: int
     name: str
@@ -77,13 +81,16 @@ class NativeTensor:
 
 
 def data_type_for(dtype: np.dtype[Any], *, quantized: bool = False) -> int | None:
-    """QNN's data type for a NumPy one, if it has one."""
+    """QNN's number for the data type that matches a NumPy dtype, or None if there is none.
+
+    With `quantized`, it is the fixed-point type that is stored as that integer dtype.
+    """
     types = FIXED_POINT_TYPES if quantized else PLAIN_TYPES
     return next((number for number, name in types.items() if name == dtype.name), None)
 
 
 def type_name(data_type: int) -> str | None:
-    """The name of a QNN data type, including those that NumPy lacks."""
+    """The name of QNN's `data_type`, such as "float16" or "int4", or None if it is unknown."""
     return (PLAIN_TYPES | FIXED_POINT_TYPES | _OTHER_TYPES).get(data_type)
 
 
@@ -110,7 +117,7 @@ def _read_quantization(params: CData) -> Quantization | None:
 
 
 def read_tensor(struct: CData) -> NativeTensor:
-    """Copy a ``Qnn_Tensor_t`` of version 1 or 2."""
+    """Copy a tensor's description from a ``Qnn_Tensor_t`` of version 1 or 2 to Python values."""
     if struct.version not in (1, 2):
         raise UnsupportedError(
             f"QNN described a tensor in version {struct.version} of its format, and aioqnn reads "

@@ -1,4 +1,7 @@
-"""Calls that only a child process makes: it may print, and it may crash."""
+"""Runs QNN graphs directly, with no queue, to try them out while a model is compiled or checked.
+
+The backend may print or crash here, so only a child process calls these functions.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,9 +25,10 @@ def printing_log(library: Library) -> CData:
 
 
 def run_on_zeros(library: Library, graph: CData, info: GraphInfo) -> None:
-    """Run a graph once on zeros, to find out whether it crashes the process.
+    """Finalize a graph and run it once on zeros, to find out whether that crashes the process.
 
-    The statuses are dropped: a sound graph may refuse zeros, and a second finalize.
+    `info` describes its inputs and outputs. Errors are ignored, since a sound graph may refuse
+    zeros, or a second finalize.
     """
     library.status("graphFinalize", graph, ffi.NULL, ffi.NULL)
     buffers = [
@@ -37,7 +41,11 @@ def run_on_zeros(library: Library, graph: CData, info: GraphInfo) -> None:
 def run_on_arrays(
     library: Library, graph: CData, info: GraphInfo, inputs: Mapping[str, np.ndarray[Any, Any]]
 ) -> dict[str, np.ndarray[Any, Any]]:
-    """Run a graph once. Inputs and outputs have QNN's names, and the device's types."""
+    """Run a graph once on `inputs`, and return its outputs. `info` describes its tensors.
+
+    Both are keyed by QNN's names, and have the types that the device stores, so nothing is
+    quantized or dequantized.
+    """
     given = [
         np.require(inputs[one.name], one.storage_dtype, "C").reshape(one.shape)
         for one in info.inputs

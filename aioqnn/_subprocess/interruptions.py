@@ -1,7 +1,8 @@
 """Tells the machine's failures from the model's, in the child process that compiles and checks.
 
 What the child learns about a model is cached. A lack of memory, a full NPU or an NPU restart says
-nothing about the model, so it has to end the child's work rather than become one of its findings.
+nothing about the model, so it has to end the child's work, or the cache would keep it as a fault of
+the model.
 """
 
 import re
@@ -29,9 +30,10 @@ class StoppedError(ModelError):
 
 
 class Interruption(BaseException):
-    """Ends the child's work, and has the parent raise `error`.
+    """An exception that ends the child process's work, and makes the parent raise `error`.
 
-    Like `KeyboardInterrupt`, it passes the handlers that turn an `Exception` into a finding.
+    Like `KeyboardInterrupt`, it is not an `Exception`. So it passes the handlers that catch an
+    error and record it as a fault of the model.
     """
 
     def __init__(self, error: QnnError) -> None:
@@ -40,7 +42,7 @@ class Interruption(BaseException):
 
 
 def out_of_memory() -> StoppedError:
-    """The error for a child process that ran out of memory."""
+    """Make the error to raise when a child process has run out of memory."""
     limit = _address_space_limit()
     under = f" under its limit of {limit / _GIB:.1f} GiB (ulimit -v or -d)" if limit else ""
     return StoppedError(
@@ -56,20 +58,30 @@ def says_out_of_memory(text: str) -> bool:
 
 
 def interrupt_if_out_of_memory(error: BaseException) -> None:
-    """End the child's work if `error` is a lack of memory. Call it wherever any error is caught."""
+    """Raise `Interruption`, which ends the child's work, if `error` reports a lack of memory.
+
+    Call it wherever the child catches any exception, so that the model does not get the blame.
+    """
     if isinstance(error, MemoryError) or says_out_of_memory(str(error)):
         raise Interruption(out_of_memory()) from None
 
 
 def interrupt_if_device_failed(error: QnnError) -> None:
-    """End the child's work if a backend's error is about the device or memory, not the model."""
+    """Raise `Interruption`, which ends the child's work, if the model is not to blame for `error`.
+
+    That is so if the backend's error reports a lack of memory, or a state of the device such as a
+    full or restarted NPU.
+    """
     if isinstance(error, DeviceFullError) or error.code in DEVICE_STATES:
         raise Interruption(error) from None
     interrupt_if_out_of_memory(error)
 
 
 def interrupt_if_logged(text: str) -> None:
-    """End the child's work if a failed compile's message or log blames the device or memory."""
+    """Raise `Interruption`, which ends the child's work, if `text` blames the device or memory.
+
+    `text` is the error message or the log of a compile that failed.
+    """
     if says_out_of_memory(text):
         raise Interruption(out_of_memory())
     who, doing = "the backend", "compile the model"
@@ -93,6 +105,7 @@ def is_memory_tight() -> bool:
 
 
 def _address_space_limit() -> int | None:
+    """This process's limit on memory in bytes (ulimit -v or -d), or None if it has none."""
     if sys.platform == "win32":
         return None
     import resource

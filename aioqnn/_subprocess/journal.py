@@ -31,7 +31,11 @@ _RUNNING, _CATCHING_UP, _RESULT = "running", "catching-up", "result"
 
 
 class Failure(NamedTuple):
-    """A step that crashed, that the backend failed in, or that could not be tried at all."""
+    """What a step of the child's work gives in place of its result, when the step fails.
+
+    `kind` says whether the step crashed, ended in an error of the backend, or could not be tried at
+    all. `text` describes the failure, and `log` has the last lines that the child printed.
+    """
 
     kind: Literal["crash", "error", "untried"]
     text: str
@@ -39,16 +43,22 @@ class Failure(NamedTuple):
 
 
 class _Running(NamedTuple):
-    """What the parent needs to know of the step that a child crashed in."""
+    """The note that a child keeps on disk during a step, for the parent to read after a crash.
+
+    `step` is the name of the step's folder. `memory_was_tight` says whether the child was so near a
+    memory limit that a crash should be blamed on that limit.
+    """
 
     step: str
     memory_was_tight: bool
 
 
 class Journal(NamedTuple):
-    """The steps of one piece of work, recorded in `folder`. Both processes hold the same value.
+    """The record of a child process's steps, from which a new child goes on after a crash.
 
-    A step may keep a journal of its own in its folder. A crash then counts against that whole step.
+    The steps are recorded in `folder`, and the parent and the child hold the same value. `progress`
+    is a file that gets a line for the user as the work goes on. A step may keep a journal of its
+    own in its folder. A crash then counts against that whole step.
     """
 
     folder: Path
@@ -58,9 +68,14 @@ class Journal(NamedTuple):
     is_private: bool = False
 
     def step(self, key: object, work: Callable[[Path], T]) -> T | Failure:
-        """Run `work` as one recorded step. A crash or an unexpected exception gives a `Failure`.
+        """Run `work` as a recorded step. Returns its result, or a `Failure` if it fails.
 
-        The accuracy check uses it, so that a limit of the check never refuses a model.
+        It fails by crashing twice, or by raising an unexpected exception.
+
+        The `repr` of `key` identifies the step, so that a new child can reuse the result. `work`
+        gets an empty folder for its files. `QnnError`, `OSError` and a lack of memory are still
+        raised. The accuracy check runs its steps this way, so that a limit of the check never
+        refuses a model.
         """
 
         def tolerant(folder: Path) -> T | Failure:
@@ -75,9 +90,11 @@ class Journal(NamedTuple):
         return self.attempt(key, tolerant)
 
     def attempt(self, key: object, work: Callable[[Path], T]) -> T | Failure:
-        """Return ``work(folder)``, or its recorded result, or a `Failure` if it has crashed twice.
+        """Run `work` as a recorded step and return its result, letting its exceptions pass.
 
-        The `repr` of `key` identifies the step. `folder` is an empty one for the step's own files.
+        The `repr` of `key` identifies the step, and `work` gets an empty folder for its files. A
+        step that has finished before gives its recorded result without running. A step that has
+        crashed two child processes gives a `Failure`.
         """
         folder = self._folder_of(key)
         if (last := self.folder / _CATCHING_UP).exists() and last.read_text() == folder.name:
@@ -96,22 +113,31 @@ class Journal(NamedTuple):
         return result
 
     def forget(self, key: object) -> None:
-        """Have a finished step run again, should it be asked for."""
+        """Drop the recorded result of the step named by `key`, so that it can run again."""
         (self._folder_of(key) / _RESULT).unlink(missing_ok=True)
 
     def result(self, key: object) -> object:
-        """What a finished step gave, or None if it has not been taken."""
+        """The recorded result of the step named by `key`, or None if no result is recorded."""
         file = self._folder_of(key) / _RESULT
         return pickle.loads(file.read_bytes()) if file.exists() else None
 
     def say(self, doing: str) -> None:
-        """Report progress to the parent, unless an earlier child has reported this step already."""
+        """Add the line `doing` to the progress file, which the parent shows to the user.
+
+        Nothing is written if the journal has no such file, or while a new child is going over the
+        steps that a crashed child has already reported.
+        """
         if self.progress and not (self.folder / _CATCHING_UP).exists():
             with self.progress.open("a", encoding="utf-8", errors="replace") as file:
                 print(doing, file=file)
 
     def run(self, doing: str, function: str | Callable[..., Any], *args: Any) -> Any:
-        """In the parent, return ``function(journal, *args)``, with a new child after each crash."""
+        """Run ``function(journal, *args)`` in a child process and return its result. It blocks.
+
+        After a crash in a recorded step, and after the first NPU restart, the function starts again
+        in a new child. `function` may be a name such as "module:function". `doing` completes "the
+        process that tried to ..." in errors.
+        """
         crashed: set[str] = set()
         has_restarted = False
         while True:
@@ -138,6 +164,7 @@ class Journal(NamedTuple):
 
 
 def _holds_arrays(result: object) -> bool:
+    """Whether a step's result has a NumPy array anywhere inside it."""
     found = False
 
     class Finder(pickle.Pickler):
@@ -151,6 +178,6 @@ def _holds_arrays(result: object) -> bool:
 
 
 def _keep(folder: Path, result: object) -> None:
-    """Record a step's result, atomically."""
+    """Write a step's result to the step's `folder`, atomically."""
     (partial := folder / f"{_RESULT}.partial").write_bytes(pickle.dumps(result))
     partial.replace(folder / _RESULT)

@@ -1,7 +1,8 @@
-"""Keeps the number of child processes small, over all of the process's loops and threads.
+"""Limits how many child processes run at once, across all of the application's loops and threads.
 
-Preparing a model is one step on a worker thread. If it turns out to need a child, that step
-gives a `Later` instead, and the load waits for its turn on its own loop, holding no thread.
+A model is prepared by one function on a worker thread. If the model turns out to need a child
+process, that function returns the remaining work as a `Later`. The load then waits for its turn on
+its own event loop, so that it holds no thread meanwhile.
 """
 
 import os
@@ -26,9 +27,10 @@ _waiting: dict[Wakeup, None] = {}  # in the order of their coming
 
 @dataclass(frozen=True)
 class Later(Generic[T]):
-    """Blocking work that starts a child process, and has to wait for its turn. See `in_turn`.
+    """Blocking work that starts a child process, put off until few enough children are running.
 
-    Two that have the same `subject`, such as one cache entry, never run at once.
+    `in_turn` waits for that, and then calls `work`. Two of these that have the same `subject`, such
+    as the path of one cache entry, never run at once.
     """
 
     subject: Hashable
@@ -40,7 +42,11 @@ async def in_turn(outcome: Later[T]) -> T: ...
 @overload
 async def in_turn(outcome: T | Later[T]) -> T: ...
 async def in_turn(outcome: T | Later[T]) -> T:
-    """Run a `Later` on a worker thread once there is room. Any other value is returned as it is."""
+    """Run work that was put off (a `Later`) and return its result. Return any other value as it is.
+
+    The work runs on a worker thread. It waits until fewer than `MOST_AT_ONCE` others are running,
+    and none of them has the same subject, such as the same cache entry.
+    """
     if not isinstance(outcome, Later):
         return outcome
     later, wakeup = outcome, Wakeup(current_loop())
@@ -61,7 +67,11 @@ async def in_turn(outcome: T | Later[T]) -> T:
 
 
 def _enter(wakeup: Wakeup, subject: Hashable) -> bool:
-    """Take a turn if one is free and nobody is working on `subject`. Returns whether it did."""
+    """Take a turn to run a child process, if one is free. Returns whether a turn was taken.
+
+    `wakeup` identifies the waiting task. `subject` is what the child will work on, such as a cache
+    entry, and no turn is given while another child has the same subject.
+    """
     with _lock:
         running = _running.copy()
         if len(running) >= MOST_AT_ONCE or subject in running.values():
@@ -72,10 +82,10 @@ def _enter(wakeup: Wakeup, subject: Hashable) -> bool:
 
 
 def _leave(wakeup: Wakeup) -> None:
-    """Give up a turn or a place in the queue, and wake those who wait.
+    """Give up a task's turn to run a child process, or its place among those that wait for one.
 
-    It takes no lock, since the garbage collector may call it. It wakes every waiter, since the
-    loops of some may be gone.
+    `wakeup` identifies the task. If a turn has come free, every waiting task is woken, since the
+    loops of some may be gone. No lock is taken, since the garbage collector may call this.
     """
     _waiting.pop(wakeup, None)
     if _running.pop(wakeup, None) is not None:

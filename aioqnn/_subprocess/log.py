@@ -22,14 +22,20 @@ _WIDE_LINE = rb"(?s)[^\0]\0(?:..)*?(?:\n\0|.?\Z)"
 
 
 def in_utf8(log: bytes) -> bytes:
-    """Convert a child's log to UTF-8. It mixes encodings on Windows, so do it before a search."""
+    """Convert a child's log to UTF-8, so that it can be searched.
+
+    On Windows the log mixes ONNX Runtime's lines in UTF-16 with other libraries' plain bytes.
+    """
     if b"\0" not in log:
         return log
     return re.sub(_WIDE_LINE, lambda wide: wide[0].decode("utf-16-le", "replace").encode(), log)
 
 
 def telling_lines(path: Path) -> tuple[str, ...]:
-    """The last lines of a child's log, without repeats and without what every run prints."""
+    """Read the last lines of the child's log at `path`, to explain a failure.
+
+    Repeated lines are left out, and so are those that the libraries print on every run.
+    """
     with path.open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
         text = in_utf8(log.read()).decode("utf-8", "replace")

@@ -52,7 +52,10 @@ _own_log: Path | None = None  # set only in a child
 
 
 class CrashError(ModelError):
-    """The child crashed or hung before it answered. `ending` says which, as in "hung"."""
+    """The child process crashed or hung before it answered.
+
+    `ending` is the phrase that says how, such as "hung" or "ended with status 1".
+    """
 
     ending = ""
 
@@ -95,13 +98,15 @@ def run(
     *args: Any,
     timeout: float | None = None,
 ) -> Any:
-    """Return ``function(*args)`` from a child, or raise its error with the child's output as log.
+    """Call ``function(*args)`` in a new child process, and return its result or raise its error.
 
-    A function of the compiler is named as "module:function", so that only the child imports it.
-    `doing` completes "the process that tried to ...", in errors.
+    The child's log and reply go in the folder `scratch`, and an error gets the log's last lines. A
+    function of the compiler is named as "module:function", so that only the child imports it.
+    `doing` completes "the process that tried to ..." in errors.
 
-    A crash raises `CrashError`. A signal from outside or a lack of memory raises `StoppedError`.
-    It blocks, so offload it. The child ends when the caller of that `offload` gives up.
+    A crash raises `CrashError`, and so does a child that runs for over `timeout` seconds. A signal
+    from outside or a lack of memory raises `StoppedError`. It blocks, so run it on a worker thread
+    with `offload`. The child is killed if the task that awaits that worker is cancelled.
     """
     if getattr(sys, "frozen", False) or not sys.executable:
         raise UnsupportedError(
@@ -140,6 +145,10 @@ def run(
 
 
 def _start(scratch: Path, doing: str) -> "subprocess.Popen[bytes]":
+    """Start a Python child that waits for its request, and prints to a log in the folder `scratch`.
+
+    `doing` says what the child is needed for, in the error if it cannot start.
+    """
     folder, search = None, []
     try:
         os.getcwd()
@@ -170,10 +179,10 @@ def _start(scratch: Path, doing: str) -> "subprocess.Popen[bytes]":
 
 
 def _send(child: "subprocess.Popen[bytes]", request: bytes) -> None:
-    """Start to write the request to the child's standard input.
+    """Start a thread that writes the pickled `request` to the child's standard input.
 
-    It may hold a user's inputs, which must never reach the disk. A thread writes it, since a child
-    that hangs as it starts would never make room in the pipe.
+    A pipe is used because the request may hold a user's inputs, which must never reach the disk. A
+    thread is used because a child that hangs as it starts would never make room in the pipe.
     """
 
     def write() -> None:
@@ -192,7 +201,10 @@ def _send(child: "subprocess.Popen[bytes]", request: bytes) -> None:
 
 
 def _receive(pipe: int) -> bytes:
-    """The request, or nothing if the parent has gone before it was all sent."""
+    """In the child, read the pickled request from the file descriptor `pipe`.
+
+    Returns empty bytes if the parent has gone before it sent the whole request.
+    """
     with open(pipe, "rb", closefd=False) as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES))
         request = file.read(length)
@@ -200,7 +212,11 @@ def _receive(pipe: int) -> bytes:
 
 
 def _wait(child: "subprocess.Popen[bytes]", scratch: Path, timeout: float | None) -> int | None:
-    """The child's status, or None if it does not take its request, or does not end, in time."""
+    """Wait for the child to end, and return its exit status, or None if time runs out first.
+
+    `timeout` is in seconds. If it is None, only the child's start has a time limit. The child shows
+    that it has started by removing a file from the folder `scratch`.
+    """
     give_up = time.monotonic() + _START_SECONDS
     while timeout is None and (scratch / "starting").exists():
         with suppress(subprocess.TimeoutExpired):
@@ -222,7 +238,11 @@ def _cannot_start(doing: str, ending: str, log: tuple[str, ...] = ()) -> Unsuppo
 
 
 def serve() -> None:
-    """The child's main function: read the request from `run`, call it, and write the reply."""
+    """The child process's main function, which answers one request from the parent and exits.
+
+    It reads a function and its arguments from standard input, calls it, and writes the result or
+    the error to a file for the parent.
+    """
     global _own_log
     scratch = Path(sys.argv[1])
     _own_log = scratch / "log"
@@ -249,6 +269,7 @@ def serve() -> None:
 
 
 def _answer(function: Any, args: tuple[Any, ...]) -> tuple[Any, QnnError | None]:
+    """Call the requested function, and return (its result, None), or (None, the error to raise)."""
     try:
         call = pkgutil.resolve_name(function) if isinstance(function, str) else function
         return call(*args), None
@@ -258,12 +279,18 @@ def _answer(function: Any, args: tuple[Any, ...]) -> tuple[Any, QnnError | None]
 
 
 def printed_so_far() -> int:
-    """In a child, the length of its log, for `printed_since`."""
+    """The number of bytes that this child process has printed to its log, or 0 outside a child.
+
+    Pass it to `printed_since` later, to read what has been printed in between.
+    """
     return _own_log.stat().st_size if _own_log else 0
 
 
 def printed_since(start: int) -> str:
-    """In a child, what it and its libraries have printed since `printed_so_far` gave `start`."""
+    """What this child process and its libraries have printed, from byte `start` of its log on.
+
+    `printed_so_far` gives such an offset. Outside a child the text is empty.
+    """
     if not _own_log:
         return ""
     with _own_log.open("rb") as log:
@@ -276,13 +303,17 @@ def _no_room(error: Exception) -> str:
 
 
 def _disconnect(*streams: int) -> None:
+    """Point these file descriptors at the null device."""
     with open(os.devnull, "r+b", buffering=0) as nothing:
         for stream in streams:
             os.dup2(nothing.fileno(), stream)
 
 
 def _follow_parent(pipe: int, scratch: Path) -> None:
-    """In the child, wait for the parent's pipe to close, remove the scratch folder and exit."""
+    """In the child, wait until the parent has gone, then remove the folder `scratch` and exit.
+
+    `pipe` is the file descriptor of the pipe from the parent, which closes when the parent ends.
+    """
     import shutil
 
     os.read(pipe, 1)
@@ -294,7 +325,11 @@ def _follow_parent(pipe: int, scratch: Path) -> None:
 
 
 def _check_not_stopped(doing: str, status: int, log: tuple[str, ...]) -> None:
-    """Raise `StoppedError` if the child was killed from outside, or ran out of memory."""
+    """Raise `StoppedError` if the child was killed from outside, or ran out of memory.
+
+    That is judged by its exit `status` and the last lines of its `log`. `doing` completes "the
+    process that tried to ..." in the error.
+    """
     own = {-one for one in signal.Signals if one.name in _FAULTS}
     if status == _WINDOWS_CTRL_C or (status < 0 and status not in own):
         if status > 0:
@@ -315,7 +350,7 @@ def _check_not_stopped(doing: str, status: int, log: tuple[str, ...]) -> None:
 
 
 def _ending(status: int) -> str:
-    """Describe an exit status, to follow "the process ..."."""
+    """Describe an exit status in words to follow "the process", such as "ended with status 1"."""
     if status >= 0:
         return f"ended with status {status:#x}" if status > 255 else f"ended with status {status}"
     return f"crashed ({signal.strsignal(-status)})"

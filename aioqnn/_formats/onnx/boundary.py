@@ -15,9 +15,10 @@ from .wire import DamagedError
 
 
 class Boundary(NamedTuple):
-    """A model without the conversions at its edges.
+    """An EPContext model without the Quantize and Dequantize nodes at its inputs and outputs.
 
-    Each input and output has a `Link` to the tensor behind its conversion.
+    Each input and output is paired with a `Link`, which names the tensor on the inner side of those
+    nodes, and has their scale and zero point.
     """
 
     inputs: list[tuple[Value, Link | None]]  # None: nothing reads it
@@ -29,6 +30,11 @@ class Boundary(NamedTuple):
 
 
 def boundary_of(model: OnnxModel) -> Boundary:
+    """Separate the Quantize and Dequantize nodes at an EPContext model's ends from its other nodes.
+
+    The result has the inner tensor and the quantization of each input and output, and the nodes
+    that remain to be run.
+    """
     nodes = [node for node in model.nodes if node.op_type != "Constant"]
     writers = {name: node for node in nodes for name in node.outputs}
     readers: dict[str, list[Node]] = defaultdict(list)
@@ -51,6 +57,14 @@ def boundary_of(model: OnnxModel) -> Boundary:
         return node if node and node.op_type == op_type and node.inputs else None
 
     def fold(value: Value, edge: str, *between: Node) -> Link | None:
+        """Absorb the conversion nodes `between` an input or output and the tensor `edge`.
+
+        They are Quantize and Dequantize nodes, whose work aioqnn does itself.
+
+        Returns a link from `value`, that input or output, to `edge`, with the nodes' quantization.
+        Returns None, and leaves the nodes in the model, unless they all have the same constant
+        quantization.
+        """
         first, *others = (_quantization(model, node, value) for node in between)
         if first is None or any(other != first for other in others):
             return None
@@ -85,9 +99,11 @@ def boundary_of(model: OnnxModel) -> Boundary:
 
 
 def _quantization(model: OnnxModel, node: Node, value: Value) -> Quantization | None:
-    """The scale and zero point of a Quantize or Dequantize node.
+    """Read the scale and zero point of a Quantize or Dequantize node.
 
-    Returns None unless they are constants, for the whole tensor or along one axis.
+    `value` is the model's input or output that the node converts.
+
+    Returns None unless they are constants, either for the whole tensor or along one axis.
     """
     _, scale_name, zero_name, *_ = *node.inputs, "", ""
     scale = model.constant(scale_name)

@@ -1,4 +1,4 @@
-"""Fixing the dimensions that an ONNX model leaves open."""
+"""Validates and applies the user's ``dims=``, the sizes for an ONNX model's open dimensions."""
 
 import json
 import operator
@@ -21,7 +21,11 @@ _USUAL = (
 
 
 def dimension_names(value: Value) -> list[str | None]:
-    """The key in ``dims`` for each open dimension. One with no name is called like ``x[0]``."""
+    """List the name that the user's ``dims=`` uses for each axis of a tensor, None if it is fixed.
+
+    An open axis that has no name in the file is called after the tensor and its index, like
+    ``x[0]``.
+    """
     return [
         None if isinstance(size, int) else size or f"{value.name}[{axis}]"
         for axis, size in enumerate(value.shape or ())
@@ -34,9 +38,11 @@ def checked_dims(
     given: object,
     lists: Mapping[str, Sequence[int]] | None = None,
 ) -> dict[str, int]:
-    """Validate the user's `dims`: a size for each open dimension of the inputs, and nothing else.
+    """Validate `given`, the user's ``dims=``, and return it as a dict sorted by name.
 
-    `lists` holds any lists of sizes that the user gave, so that an error's example can repeat them.
+    It must have a size for each open dimension of the model's `inputs`, and nothing else. If not,
+    this raises `InputError`, in which `label` names the model. `lists` has any lists of sizes that
+    the user gave, so that the error's example can repeat them.
     """
     if shapeless := [value.name for value in inputs if value.shape is None and value.dtype]:
         raise ModelError(
@@ -87,7 +93,7 @@ def suggested(inputs: Sequence[Value]) -> dict[str, int]:
 
 
 def _by_place(value: Value, axis: int) -> int:
-    """A typical size for an open axis whose name gives no hint."""
+    """A typical size for an open `axis` of the input `value`, guessed from the axis's index."""
     shape = value.shape or ()
     if len(shape) == 4 and axis:  # an image
         channels = 3 if shape[3] in (1, 3, 4) else 1
@@ -96,7 +102,7 @@ def _by_place(value: Value, axis: int) -> int:
 
 
 def check_not_empty(label: str, inputs: Sequence[Value]) -> None:
-    """Raise `ModelError` if an input has a dimension of size 0."""
+    """Raise `ModelError` if an input has a dimension of size 0. `label` names the model in it."""
     if empty := [value.name for value in inputs if 0 in (value.shape or ())]:
         raise ModelError(
             f"{label} has inputs with a dimension of size 0, which QNN cannot compile: "
@@ -114,7 +120,10 @@ def with_dims(value: Value, dims: Mapping[str, int]) -> Value:
 
 
 def checked_size(name: object, size: object) -> int:
-    """Return one size from `dims` as an int, or raise `InputError`."""
+    """Return the `size` that the user gave for dimension `name` as an int.
+
+    It raises `InputError` unless that is a positive integer that fits 31 bits.
+    """
     try:
         number = operator.index(size)  # type: ignore[arg-type]
     except TypeError:

@@ -1,4 +1,4 @@
-"""EPContext models: ONNX files that wrap a context binary."""
+"""Reads EPContext models, which are ONNX files that hold or name compiled context binaries."""
 
 import json
 import math
@@ -32,7 +32,11 @@ _CAME_COMPILED = Evidence(None, "it came compiled, with no record of a check of 
 
 
 class CheckNotes(NamedTuple):
-    """What the check found when a model was compiled: its report, and its inputs' limits."""
+    """What the accuracy check found of a compiled model, kept in its EPContext file's metadata.
+
+    Besides the report, it has the `limits` of the inputs: the largest and the smallest peak that
+    each may have before float16 spoils the answer.
+    """
 
     report: AccuracyReport | None = None
     limits: InputLimits = InputLimits()
@@ -40,7 +44,10 @@ class CheckNotes(NamedTuple):
     is_unreadable: bool = False
 
     def to_text(self) -> str:
-        """The JSON that an EPContext model stores. An infinite limit is written as null."""
+        """Encode the accuracy report and the inputs' limits as JSON, for a model's metadata.
+
+        An infinite limit is written as null.
+        """
         largest, floors, takes_nan = self.limits
         saved = {
             "version": CHECK_VERSION,
@@ -53,7 +60,11 @@ class CheckNotes(NamedTuple):
 
     @classmethod
     def of(cls, model: OnnxModel) -> "CheckNotes":
-        """Read the notes in an EPContext model. They are empty for one that another tool wrote."""
+        """Read the accuracy report and the inputs' limits from an EPContext model's metadata.
+
+        The result is empty if another tool wrote the model. If that metadata is damaged or of a
+        later version, the result is empty too, and has `is_unreadable` set.
+        """
         try:
             if not (text := model.metadata(CHECK_KEY, MAX_OPS_TEXT)):
                 return cls()
@@ -71,9 +82,10 @@ class CheckNotes(NamedTuple):
 
 
 class Binaries:
-    """Collects the context binaries that an EPContext model embeds or names, each once.
+    """Collects the context binaries that the EPContext model `wrapper` embeds or names, each once.
 
-    A named binary is looked up in `files` if that is given, and otherwise beside the model.
+    A named binary is looked up in `files` if that is given, and otherwise beside the model. `label`
+    names the model in errors.
     """
 
     def __init__(
@@ -84,9 +96,10 @@ class Binaries:
         self.found: list[Source] = []
 
     def add(self, node: Node) -> int | None:
-        """Add a node's binary, and return its index in `found`.
+        """Add the context binary that an EPContext node embeds or names to the list `found`.
 
-        Returns None if the node has no binary, because its graph is in another node's.
+        Returns the binary's index in that list, which holds no binary twice. Returns None if the
+        node has no binary, because its graph is in another node's.
         """
         attributes = node.attributes()
         payload = (
@@ -124,6 +137,11 @@ class ContextNode(NamedTuple):
 
     @classmethod
     def of(cls, node: Node, binaries: Binaries, aliases: Mapping[str, str]) -> "ContextNode":
+        """Copy the attributes of an EPContext node, and add its context binary to `binaries`.
+
+        `aliases` has second names to try for the node's tensors, if the binary does not know their
+        own. It raises `ModelError` if the node was compiled for a provider other than QNN.
+        """
         attributes = node.attributes()
 
         def text(name: str) -> str:
@@ -147,9 +165,11 @@ class ContextNode(NamedTuple):
         )
 
     def find_graph(self, label: str, infos: Sequence[BinaryInfo]) -> tuple[int, GraphInfo]:
-        """Find the node's graph, and the index of the binary that has it.
+        """Find this EPContext node's QNN graph among `infos`, which describe the model's binaries.
 
-        Models that share weights share a binary, and each names its own graph in it.
+        Returns the index of the binary and the graph. Models that share weights share a binary, and
+        each names its own graph in it. If the graph is not there, this raises `ModelError`, in
+        which `label` names the model.
         """
         places = range(len(infos)) if self.binary is None else [self.binary]
         graphs = [(index, graph) for index in places for graph in infos[index].graphs]
@@ -167,7 +187,11 @@ class ContextNode(NamedTuple):
         return graphs[0]
 
     def native_names(self, edges: Sequence[str], known: Collection[str]) -> list[str]:
-        """Translate ONNX tensor names to QNN's. `known` holds the names that the QNN graph has."""
+        """Translate the ONNX names of this node's inputs or outputs, `edges`, to QNN's names.
+
+        `known` has the names that the QNN graph uses. If some translated names are not among them,
+        the names of the model's own inputs and outputs are tried, as Qualcomm AI Hub's models need.
+        """
         names = [self.renamed.get(edge, edge) for edge in edges]
         if all(name in known for name in names):
             return names
@@ -187,7 +211,10 @@ class Wrapper(NamedTuple):
     rows: Evidence
 
     def interface(self, info: BinaryInfo) -> GraphInterface:
-        """Describe the graph with the ONNX model's inputs and outputs. `info` is of its binary."""
+        """Describe this model's QNN graph with the ONNX file's names, shapes and dtypes.
+
+        `info` is QNN's description of the model's context binary, which has to match the file.
+        """
         _, graph = self.node.find_graph(self.label, [info])
 
         def native(
@@ -211,7 +238,8 @@ def contexts_in(model: OnnxModel) -> list[Node]:
 def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
     """Read an EPContext model that is one QNN graph, or return None if it has several parts.
 
-    In both cases, all of its binaries are added to `binaries`.
+    In both cases, the context binaries that it embeds or names are added to the collection
+    `binaries`.
     """
     boundary = boundary_of(model)
     contexts = [ContextNode.of(node, binaries, boundary.aliases) for node in contexts_in(model)]
@@ -235,17 +263,26 @@ def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
 
 
 def notes_in(model: OnnxModel) -> PartNotes:
-    """What aioqnn noted about a model's parts when it wrote the file. Empty for other files."""
+    """Read aioqnn's notes on a model's parts, such as the nodes in each, from the file's metadata.
+
+    They are empty for a file that another tool wrote.
+    """
     return PartNotes.from_text(model.metadata(PARTS_KEY, MAX_OPS_TEXT))
 
 
 def quantized_inputs_in(model: OnnxModel) -> list[str]:
-    """The names of the float inputs that the model's binary quantizes, if the file notes them."""
+    """The names of the float inputs that an EPContext model's context binary quantizes itself.
+
+    They come from the metadata that aioqnn writes, so the list is empty for another tool's file.
+    """
     return model.metadata(QUANTIZED_KEY, MAX_OPS_TEXT).splitlines()
 
 
 def rows_noted_in(model: OnnxModel) -> Evidence:
-    """What the file's metadata says about running a larger batch in slices."""
+    """Read from an EPContext model's metadata whether a larger batch may safely run in slices.
+
+    The verdict is "not known" for a file without that metadata.
+    """
     return Evidence.from_text(model.metadata(ROWS_KEY, MAX_OPS_TEXT), _CAME_COMPILED)
 
 
@@ -257,7 +294,10 @@ def _has_no_binary(label: str) -> ModelError:
 
 
 def _ops(model: OnnxModel) -> Ops:
-    """The names and types of the ops, from the metadata of a model that aioqnn exported."""
+    """Read the table that gives each QNN node's ONNX name and op type, from a model's metadata.
+
+    It is empty if aioqnn did not write the model, or if the metadata is damaged.
+    """
     try:
         saved = json.loads(model.metadata(OPS_KEY, MAX_OPS_TEXT))
         if saved["version"] == OPS_VERSION:

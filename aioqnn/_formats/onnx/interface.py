@@ -16,7 +16,11 @@ from .reader import Value
 
 
 class Link(NamedTuple):
-    """The QNN tensor behind an ONNX input or output, and the Quantize or Dequantize between."""
+    """Names the inner tensor, `native`, that stands behind an input or output of an ONNX model.
+
+    `quantization` has the scale and zero point of a Quantize or Dequantize node between the two, if
+    there is one.
+    """
 
     native: str
     quantization: Quantization | None = None
@@ -29,7 +33,12 @@ def onnx_interface(
     outputs: Sequence[tuple[Value, Link | None]],
     ops: Ops,
 ) -> GraphInterface:
-    """Describe a QNN graph with the names, order, shapes and dtypes of its ONNX model."""
+    """Describe a QNN graph with the names, order, shapes and dtypes of its ONNX model.
+
+    `inputs` and `outputs` pair each of the model's with a link to its QNN tensor, or with None if
+    it has none. `ops` is the table of the graph's ops, for profiles. If the model and the graph do
+    not match, this raises `ModelError`, in which `label` names the model.
+    """
     if fixed := [value.name for value, link in outputs if link is None]:
         raise ModelError(
             f"{label} has outputs that its QNN graph does not compute, because they are constants "
@@ -51,7 +60,10 @@ def onnx_interface(
 
 
 def dtype_of(label: str, value: Value) -> np.dtype[Any]:
-    """The dtype of an input or output. Raises `UnsupportedError` if it is no numeric tensor."""
+    """The dtype of `value`, an input or output of the model that errors call `label`.
+
+    It raises `UnsupportedError` if `value` is not a numeric tensor.
+    """
     if value.dtype is None:
         raise UnsupportedError(
             f'"{value.name}" of {label} is not a tensor of a type that NumPy can hold. '
@@ -61,7 +73,11 @@ def dtype_of(label: str, value: Value) -> np.dtype[Any]:
 
 
 def _port(label: str, value: Value, link: Link | None, tensors: Mapping[str, NativeTensor]) -> Port:
-    """Describe one input or output, and check that the binary's tensor matches it."""
+    """Describe an ONNX model's input or output, `value`, together with the QNN tensor behind it.
+
+    `link` names that tensor among the graph's `tensors`, or is None if the graph does not use the
+    input. If the two do not match, this raises `ModelError`, in which `label` names the model.
+    """
     if link and link.native not in tensors:
         raise _mismatch(label, f'the binary has {quoted(list(tensors))} but no "{link.native}"')
     dtype = dtype_of(label, value)

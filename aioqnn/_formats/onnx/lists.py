@@ -1,4 +1,4 @@
-"""Reading the lists of sizes in ``dims``, and the values in ``pad``."""
+"""Validates two options of a load: the lists of sizes in ``dims=``, and the values in ``pad=``."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,10 @@ MOST_SIZES = 64
 
 
 def lists_in(dims: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    """The entries of `dims` that list several sizes, each sorted. Too many sizes raise at once."""
+    """Pick out the dimensions for which the user's `dims` lists several sizes, and sort each list.
+
+    It raises `InputError` if a list is empty, or if the lists make more than 64 combinations.
+    """
     lists, count = {}, 1
     too_many = (
         f"and each would be compiled and held in memory. List fewer: {MOST_SIZES} is the most."
@@ -37,7 +40,11 @@ def lists_in(dims: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
 
 
 def checked_fills(label: str, padded: Sequence[Value], pad: object) -> dict[str, Array]:
-    """The value that each of these inputs is padded with."""
+    """Validate the user's ``pad=`` option, and return the scalar to pad each input with, by name.
+
+    `padded` describes the inputs that get padded, and one that `pad` does not name is padded with
+    0. `label` names the model in errors.
+    """
     if not isinstance(pad, Mapping | None):
         raise InputError(f'pad maps inputs to values, like {{"input_ids": 1}}, and got {pad!r}.')
     values, names = dict(pad or {}), [one.name for one in padded]
@@ -50,7 +57,10 @@ def checked_fills(label: str, padded: Sequence[Value], pad: object) -> dict[str,
 
 
 def _fill(value: Value, given: Any) -> Array:
-    """The value that an input is padded with, as a scalar of its dtype."""
+    """Convert `given`, the user's padding value for the input `value`, to a scalar of its dtype.
+
+    It raises `InputError` unless `given` is one number that the dtype can hold.
+    """
     dtype = value.dtype or np.dtype(np.float32)
     if isinstance(given, int | float | np.number | np.bool_ | np.ndarray):
         number = np.asarray(given)

@@ -11,7 +11,11 @@ GIVES = "->"
 
 
 def users_name(name: str) -> str:
-    """The name of the user's node that a node was made from: its own, unless a rewrite added it."""
+    """The name of the node in the user's model that the node `name` was made from.
+
+    A rewrite names a node that it adds after the original, with a suffix, and this removes the
+    suffix. Any other name is returned as it is.
+    """
     return _TAGS.sub("", name)
 
 

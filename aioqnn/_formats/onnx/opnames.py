@@ -1,8 +1,9 @@
-"""Finds the ONNX node behind each node of a QNN graph.
+"""Finds the ONNX node behind each node of a QNN graph, so that profiles can use the user's names.
 
-The provider's op trace gives each QNN node's type and the nodes that it was made from, as they
-were after ONNX Runtime's optimisers. Those keep a node's name, or add a tag to it. A node that
-cannot be traced for certain, such as one that an optimiser inserted, keeps QNN's name.
+ONNX Runtime's QNN provider writes an *op trace*. It gives each QNN node's type, and the nodes that
+it was made from, as they were after ONNX Runtime's optimisers. Those keep a node's name, or add a
+suffix to it. A node that cannot be traced for certain, such as one that an optimiser inserted,
+keeps QNN's name.
 """
 
 import re
@@ -21,7 +22,11 @@ _INSERTED = {"Cast", "Concat", "Reshape", "Squeeze", "Transpose", "Unsqueeze", *
 
 
 def original_node(name: str, known: Container[str]) -> str | None:
-    """The model's own node that an optimiser made the node `name` from, or None if uncertain."""
+    """Find the ONNX node from which an optimiser or a rewrite made the node called `name`.
+
+    Their suffixes are removed until the name is among `known`, the names of the model's nodes.
+    Returns that name, or None if the origin is not certain.
+    """
     while name not in known:
         name, tagged = _TAG.subn("", name)
         if not tagged or name in _INSERTED:
@@ -30,9 +35,11 @@ def original_node(name: str, known: Container[str]) -> str | None:
 
 
 def trace_ops(mappings: Sequence[Mapping[str, Any]], nodes: Sequence[Node]) -> Ops:
-    """Map each QNN node in the provider's op trace to its ONNX node's name and its QNN op type.
+    """Map each node of a QNN graph to the name of its ONNX node and to its QNN op type.
 
-    QNN's types are kept because they show fusions: nine ONNX nodes may be one LayerNorm.
+    `mappings` is the op trace of ONNX Runtime's QNN provider, which lists the sources of each QNN
+    node. `nodes` are the ONNX model's. QNN's types are kept because they show fusions: nine ONNX
+    nodes may be one LayerNorm.
     """
     types = {node.name: node.op_type for node in nodes if node.name}
 

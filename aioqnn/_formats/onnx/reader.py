@@ -1,4 +1,7 @@
-"""What aioqnn needs to know of an ONNX file. The field numbers are those of onnx.proto."""
+"""Reads an ONNX file's nodes, inputs, outputs and metadata, without copying its weights.
+
+The numbers in the code are those of the fields in ONNX's onnx.proto.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -36,7 +39,11 @@ DTYPES = {
 
 
 class Value(NamedTuple):
-    """An input or output. A dimension is a size, a name, or None where it has neither."""
+    """The name, dtype and shape that an ONNX file declares for a tensor, such as an input.
+
+    An axis of the shape is a size, the name of an open dimension, or None if it has neither. The
+    shape is None if the file does not give the rank.
+    """
 
     name: str
     dtype: np.dtype[Any] | None  # None: not a tensor that NumPy can hold
@@ -63,7 +70,7 @@ class Node(NamedTuple):
         return self.owner.view[self.span[0] : self.span[1]]
 
     def reads(self) -> Iterator[str]:
-        """Its inputs, and every name that the graphs in its attributes use."""
+        """Yield the name of each tensor that the node reads, or that its subgraphs use."""
         yield from filter(None, self.inputs)
         if self.op_type in _WITH_GRAPHS:
             for graph in (one for each in self.attribute_messages() for one in each.messages(6)):
@@ -83,7 +90,10 @@ class Node(NamedTuple):
 
 
 class OnnxModel:
-    """An ONNX model that is read in place. Use it only while its memoryview is open."""
+    """An ONNX model that is parsed from `view` without copying its weights.
+
+    It refers to that memoryview, so use it only while the view is open.
+    """
 
     def __init__(self, view: memoryview) -> None:
         self.message = Message(view, (0, len(view)))
@@ -105,18 +115,21 @@ class OnnxModel:
         self.has_default_inputs = len(declared) > len(self.inputs) and self.message.integer(1) >= 4
 
     def inner_values(self) -> list[Value]:
-        """The tensors inside the graph whose shapes the file notes. Many files note none."""
+        """The graph's intermediate tensors whose types and shapes the file declares, if any."""
         return [_value(value) for value in self.graph.messages(13)]
 
     def not_numeric(self) -> list[Value]:
-        """The inputs and outputs that it declares as strings, sequences, maps and the like."""
+        """The inputs and outputs that are declared as strings, sequences, maps and the like."""
         declared = (*self.graph.messages(11), *self.graph.messages(12))
         typed = {info.text(1) for info in declared if _has_type(info)}
         sides = *self.inputs, *self.outputs
         return [value for value in sides if value.dtype is None and value.name in typed]
 
     def quantized_inputs(self) -> set[str]:
-        """The inputs that a QuantizeLinear reads, as they are or rearranged."""
+        """The names of the inputs that a QuantizeLinear reads, directly or after a rearranging.
+
+        A rearranging is an op that only moves values, such as Reshape or Transpose.
+        """
         origins = {value.name: value.name for value in self.inputs}
         found = set()
         for node in self.nodes:
@@ -133,12 +146,15 @@ class OnnxModel:
         return [node for function in self.message.messages(25) for node in _nodes(function, 7)]
 
     def metadata(self, key: str, most: int) -> str:
-        """The value of a metadata key, or "" if it is absent. It may be `most` bytes long."""
+        """The value of a key in the model's metadata, or "" if it is absent.
+
+        A value of more than `most` bytes raises `LimitError`.
+        """
         entries = (entry for entry in self.message.messages(14) if entry.text(1) == key)
         return next((entry.text(2, most) for entry in entries), "")
 
     def _held(self, name: str) -> Message | None:
-        """The tensor of an initializer or a Constant node, by name."""
+        """The TensorProto of the initializer or Constant node that gives `name`, or None."""
         tensor = self.initializers.get(name)
         if tensor is None and name in self._constants:
             value = self._constants[name].attributes().get("value")
@@ -146,9 +162,10 @@ class OnnxModel:
         return tensor
 
     def constant(self, name: str) -> np.ndarray[Any, Any] | None:
-        """The value of a small constant: floats, or integers of up to 32 bits.
+        """The value of the constant tensor `name`, such as a scale or a zero point.
 
-        Returns None if `name` is no constant, or its data is in another file.
+        It is meant for small tensors of floats, or of integers of up to 32 bits. Returns None if
+        `name` is not a constant, or if its data is in another file.
         """
         tensor = self._held(name)
         kind = DTYPES.get(tensor.integer(2)) if tensor else None
@@ -167,7 +184,7 @@ class OnnxModel:
         return np.frombuffer(data, dtype).reshape(shape)
 
     def weight_files(self) -> dict[str, int]:
-        """The files that hold external weights, and how long each must be."""
+        """Map the name of each file of external weights to the fewest bytes it must have."""
         held = _tensors((*self.nodes, *self.function_nodes()))
         files: dict[str, int] = {}
         for tensor in chain(self.initializers.values(), _sparse_parts(self.graph, 15), held):
@@ -184,7 +201,11 @@ class OnnxModel:
 
 @contextmanager
 def reading(view: memoryview, label: str) -> Iterator[OnnxModel]:
-    """Parse a model, and explain what the parser finds wrong with it during the block."""
+    """Parse the ONNX file in `view`, and give the model for the length of the block.
+
+    Parts of it are parsed only when they are used. So damage that is found at any time in the block
+    becomes a `ModelError`, in which `label` names the file.
+    """
     try:
         yield OnnxModel(view)
     except DamagedError as error:
@@ -219,7 +240,7 @@ def _value(info: Message) -> Value:
 
 
 def _has_type(info: Message) -> bool:
-    """Whether an input or output declares its type. If not, ONNX Runtime infers it."""
+    """Whether a ValueInfoProto declares its type. If it does not, ONNX Runtime infers the type."""
     if (kind := info.message(2)) is None:
         return False
     tensor = kind.message(1)
@@ -239,7 +260,7 @@ def _sparse_parts(owner: Message, number: int) -> Iterator[Message]:
 
 
 def _tensors(nodes: Iterable[Node]) -> Iterator[Message]:
-    """The tensors in these nodes' attributes, and in the graphs there."""
+    """Yield each TensorProto in the attributes of these nodes, and in their subgraphs."""
     for attribute in (attribute for node in nodes for attribute in node.attribute_messages()):
         yield from (*attribute.messages(5), *attribute.messages(10), *_sparse_parts(attribute, 22))
         for graph in (*attribute.messages(6), *attribute.messages(11)):

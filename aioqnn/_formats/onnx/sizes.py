@@ -1,4 +1,7 @@
-"""Refusing tensors that are too large for QNN, which would compile them without end."""
+"""Measures an ONNX model's tensors, and refuses those that are too large for QNN.
+
+QNN's compiler would work on such a tensor without end.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -13,10 +16,11 @@ _LARGEST = 2**32 - 1  # QNN counts a buffer's bytes in 32 bits
 
 
 def sized_tensors(model: OnnxModel, inner: Iterable[Value]) -> list[tuple[str, Value, int]]:
-    """List a model's tensors for `check_sizes`.
+    """List a model's tensors, so that `check_sizes` can refuse those that are too large for QNN.
 
-    Each comes with its role ("input", "output" or "tensor"), and the fewest bytes that one of its
-    elements may take in QNN.
+    They are its inputs, its outputs, and the intermediate tensors in `inner`. Each item has the
+    tensor's role ("input", "output" or "tensor"), its description, and the fewest bytes that one of
+    its elements may take in QNN.
     """
     # Inside, the HTP may hold floats in 16 bits, or in 8 if the model is quantized.
     quantized = any(node.op_type == "QuantizeLinear" for node in model.nodes)
@@ -32,7 +36,11 @@ def sized_tensors(model: OnnxModel, inner: Iterable[Value]) -> list[tuple[str, V
 def check_sizes(
     label: str, tensors: Iterable[tuple[str, Value, int]], dims: Mapping[str, int]
 ) -> None:
-    """Raise if any tensor from `sized_tensors` would be over QNN's limit at these `dims`."""
+    """Raise an error if any of a model's tensors would be over QNN's limit of 4 GiB.
+
+    Each of `tensors` is a role such as "input", a description, and the bytes of one element. `dims`
+    gives the sizes of open dimensions, and `label` names the model in the error.
+    """
     for kind, value, itemsize in tensors:
         shape = with_dims(value, dims).shape or ()
         size = itemsize * math.prod(one for one in shape if isinstance(one, int))
@@ -49,7 +57,7 @@ def check_sizes(
 
 
 def weight_bytes(model: OnnxModel) -> int:
-    """The fewest bytes that a model's weights take on the HTP, which holds floats in 16 bits."""
+    """The fewest bytes that a model's weights take on the NPU, which holds floats in 16 bits."""
     # Field 2 of a TensorProto is its type, and field 1 its shape. An unknown type has 4 or 8 bits.
     sizes = {code: min(np.dtype(name).itemsize, 2) for code, name in DTYPES.items()}
     tensors = model.initializers.values()

@@ -1,6 +1,7 @@
 """Cuts some of an ONNX file's nodes out as a model of their own, by copying their bytes.
 
-So loading a model of parts needs no `onnx` package, and copies only the host's weights.
+That is how the host parts of an EPContext model are made. It needs no `onnx` package, and copies
+only the weights that those parts read.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -11,7 +12,7 @@ from .writer import value_info
 
 
 class Splicer:
-    """Makes a model of some of another model's nodes, with the constants that they read."""
+    """Makes small ONNX models, each of some of `model`'s nodes and the constants that they read."""
 
     def __init__(self, model: OnnxModel) -> None:
         self._model, graph = model, model.graph
@@ -34,9 +35,10 @@ class Splicer:
     def cut(
         self, nodes: Sequence[Node], inputs: Iterable[Value], outputs: Collection[str]
     ) -> bytes:
-        """Encode a model of `nodes`, with these inputs and outputs.
+        """Encode an ONNX model of only `nodes` and their constants, with these inputs and outputs.
 
-        An input whose type the file does not declare gets the dtype of its `Value`.
+        An input keeps the type that the original file declares for it. If there is none, it gets
+        the dtype given in `inputs`.
         """
         read = dict.fromkeys([*(name for node in nodes for name in node.reads()), *outputs])
         fields = [self.constants[name] for name in read if name in self.constants]

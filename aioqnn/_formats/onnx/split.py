@@ -1,4 +1,4 @@
-"""EPContext models of several parts: what runs where, and in which order."""
+"""Reads an EPContext model of several parts, and works out what runs where and in which order."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -34,10 +34,12 @@ def read_split(
     *,
     to_run: bool = True,
 ) -> SplitModel:
-    """Read an EPContext model of several parts, and put the parts in the order of running.
+    """Read an EPContext model of several parts, with the parts in the order in which they must run.
 
-    `dims` sizes the inputs that only host parts read. Without `to_run`, the model is only being
-    inspected, and those may stay open.
+    `binaries` collects the context binaries that the model embeds or names, and `describe` reads
+    the graphs in one. `dims` gives sizes to the open dimensions of inputs that only host parts
+    read. If `to_run` is false, the model is only being inspected, and those dimensions may stay
+    open.
     """
     source, label = binaries.wrapper, binaries.label
     boundary, splicer, notes = boundary_of(model), Splicer(model), notes_in(model)
@@ -102,6 +104,11 @@ def read_split(
         return Value(name, on_npu[name].dtype if name in on_npu else None, None)
 
     def host_part(nodes: list[Node], needed: set[str], also: Sequence[str]) -> HostPart:
+        """Cut `nodes` out of the model as a part for the host.
+
+        Its outputs are those of its tensors that are `needed` later, and the ones in `also`. Those
+        are outputs of the whole model that no node computes, because they are inputs or constants.
+        """
         own = dict.fromkeys(name for node in nodes for name in node.outputs if name)
         read = dict.fromkeys([*(name for node in nodes for name in node.reads()), *also])
         inputs = [name for name in read if name not in own and name in written | entering]
@@ -167,7 +174,11 @@ def read_split(
 def _host_part(
     onnx: Source, inputs: list[str], outputs: list[str], nodes: list[Node], notes: PartNotes
 ) -> HostPart:
-    """Describe a run of nodes for the host, with the reasons why they are there."""
+    """Describe a part that runs on the host: its ops, its work, and why it is there.
+
+    `onnx` is the part as an ONNX model of its own, made of `nodes`, with the tensors named in
+    `inputs` and `outputs`. `notes` is what the compiler recorded about the whole model's parts.
+    """
     names = [node.name or "".join(node.outputs[:1]) for node in nodes]
     ops = {name: (users_name(name), node.op_type) for name, node in zip(names, nodes, strict=True)}
     reasons = [*dict.fromkeys(notes.reasons[name] for name in names if name in notes.reasons)]
@@ -185,10 +196,11 @@ def _host_part(
 def _in_order(
     nodes: Sequence[Node], given: set[str], constants: set[str]
 ) -> list[Node | list[Node]]:
-    """Sort nodes into steps: each an EPContext node, or a list of nodes for the host.
+    """Sort nodes into steps that can run in turn: each an EPContext node, or a list for the host.
 
-    The order switches between the NPU and the host as seldom as it can. The file's own order is no
-    guide, since AI Hub's models are not sorted.
+    `given` names the model's inputs and `constants` its constant tensors, which no node has to
+    compute. The order switches between the NPU and the host as seldom as it can. The file's own
+    order is no guide, since Qualcomm AI Hub's models are not sorted.
     """
     written = {name for node in nodes for name in node.outputs if name}
     waiting: dict[str, list[int]] = defaultdict(list)

@@ -1,6 +1,7 @@
-"""Edits where a model keeps its external weights: in the real files, or in the model itself.
+"""Edits where an ONNX model says its weights are: inside the model, or in external files.
 
-ONNX Runtime refuses a link that leaves the model's folder, and a hub's cache holds only such links.
+External files are named by their real paths. ONNX Runtime refuses a symbolic link that leaves the
+model's folder, and Hugging Face's cache holds only such links.
 """
 
 from collections.abc import Callable, Collection
@@ -25,9 +26,11 @@ _LEADS_TO = {
 def with_real_weights(
     part: bytes, whole: Source, files: Collection[str]
 ) -> tuple[Source, Path | None]:
-    """Return `part` as ONNX Runtime can load it, and the folder of its external weights, if any.
+    """Make a host part's ONNX model name its external weights by paths without symbolic links.
 
-    `part` is a model that was cut out of `whole`, which keeps its weights in `files`.
+    `part` is the encoded model, cut out of the model `whole`, whose weights are in `files`. ONNX
+    Runtime would refuse links to them. Returns the edited part, and the folder that its paths start
+    from, or None if `whole` has no external weights on disk.
     """
     if not (files and whole.path):
         return Source.of(part), None
@@ -44,7 +47,7 @@ def with_real_weights(
 
 
 def with_embedded_weights(source: Source) -> bytes:
-    """The model in `source`, with its external weights read into it."""
+    """Encode the ONNX model in `source` as one file, with any external weights copied into it."""
 
     def embedded(tensor: Message) -> list[Piece]:
         if tensor.integer(14) != EXTERNAL:
@@ -60,7 +63,11 @@ def with_embedded_weights(source: Source) -> bytes:
 
 
 def with_weights_in_place(model: OnnxModel, file_name: str, larger_than: int) -> bytes:
-    """A model without its large initializers, which become external data in its own file."""
+    """Encode a copy of a model that refers to its large weights instead of holding them.
+
+    Each initializer of more than `larger_than` bytes becomes external data, which points at where
+    those bytes lie in the original file, `file_name`. So the copy is cheap to parse.
+    """
 
     def referring(tensor: Message) -> list[Piece]:
         start, end = (tensor.spans(9) or [(0, 0)])[-1]
@@ -78,7 +85,11 @@ def with_weights_in_place(model: OnnxModel, file_name: str, larger_than: int) ->
 
 
 def _edited(model: bytes, wanted: str, edit: Callable[[Message], list[Piece]]) -> bytes:
-    """A model in which each message of the `wanted` kind is replaced by what `edit` gives."""
+    """Encode an ONNX model again, after `edit` has replaced each message of the kind `wanted`.
+
+    `wanted` is "tensor" for each TensorProto, or "entry" for each key and value of a tensor's
+    external data. `edit` returns the new message as pieces of bytes.
+    """
 
     def walk(message: Message, kind: str) -> list[Piece]:
         if kind == wanted:

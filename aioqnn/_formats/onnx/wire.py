@@ -1,7 +1,7 @@
-"""Reads protobuf's wire format in place.
+"""Reads protobuf's wire format without copying the data, and encodes single fields.
 
-The protobuf library would copy every weight and embedded binary, holding the GIL as it does.
-This reader only notes where they lie, and its work is bounded whatever the input.
+The protobuf library would copy every weight and embedded binary, holding the GIL as it does. This
+reader only notes where they lie, and its work is bounded whatever the input.
 """
 
 from collections.abc import Container, Iterator
@@ -21,14 +21,23 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 
 
 class DamagedError(Exception):
-    """The bytes are not a valid message. Its text follows "damaged: " in the user's error."""
+    """The bytes are not a valid protobuf message, or not a valid ONNX model.
+
+    The exception's text says what is wrong, and follows "damaged: " in the error that the user
+    gets.
+    """
 
 
 class LimitError(Exception):
-    """The message is over one of the reader's limits. Its text follows "has more than "."""
+    """An ONNX file is over one of the reader's limits, such as on its nodes or its nesting.
+
+    The exception's text names the limit, and follows "has more than " in the error that the user
+    gets.
+    """
 
 
 def _varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
+    """Decode the varint at offset `at`, which must end by `end`. Returns it and the next offset."""
     value = shift = 0
     while at < end and shift < 70:
         byte = view[at]
@@ -47,7 +56,10 @@ def _encoded(number: int) -> bytes:
 
 
 def field(number: int, *value: Piece | int) -> list[Piece]:
-    """Encode a field that holds one number, or some bytes, as pieces for the caller to join."""
+    """Encode the protobuf field `number`, as pieces of bytes for the caller to join.
+
+    `value` is either one integer, or the pieces of a string, of bytes or of a nested message.
+    """
     if value and isinstance(value[0], int):
         return [_encoded(number << 3 | _VARINT), _encoded(value[0])]
     pieces = [piece for piece in value if not isinstance(piece, int)]
@@ -55,7 +67,12 @@ def field(number: int, *value: Piece | int) -> list[Piece]:
 
 
 class Message:
-    """One message's fields by number. A field of an unexpected wire type counts as absent."""
+    """A protobuf message, whose fields are read by number without copying the bytes.
+
+    It lies in `view`, between the two offsets in `span`. `parent` is the message that holds it,
+    with which it shares the limits on size and depth. A field of an unexpected wire type counts as
+    absent.
+    """
 
     __slots__ = ("_budget", "_depth", "_fields", "span", "view")
 
@@ -91,7 +108,7 @@ class Message:
         self._spend(count)
 
     def _spend(self, fields: int) -> None:
-        """Count fields against the limit for the whole file, which nested messages share."""
+        """Count this many `fields` against the whole file's limit, and raise once past it."""
         self._budget[0] -= fields
         if self._budget[0] < 0:
             raise LimitError(f"{MAX_FIELDS:,} fields")
@@ -110,7 +127,10 @@ class Message:
         return pieces
 
     def spans(self, number: int) -> list[Span]:
-        """Where each value of a bytes, string or message field lies."""
+        """The start and end offsets of each value of a bytes, string or message field.
+
+        `number` is the field's number in its protobuf message.
+        """
         return self._fields.get(number << 3 | _BYTES, [])
 
     def messages(self, number: int) -> Iterator["Message"]:
@@ -130,7 +150,7 @@ class Message:
         return (self.texts(number, most) or [""])[-1]
 
     def integers(self, number: int) -> list[int]:
-        """The values of a repeated signed integer field, packed or not."""
+        """The values of the repeated signed integer field `number`, whether it is packed or not."""
         values = list(self._fields.get(number << 3 | _VARINT, ()))
         for at, end in self.spans(number):
             self._spend(end - at)
@@ -143,7 +163,7 @@ class Message:
         return (self.integers(number) or [default])[-1]
 
     def data(self, number: int) -> bytes:
-        """A copy of a bytes field, or of a repeated 32-bit one, packed or not."""
+        """Copy the raw bytes of field `number`, which holds bytes or repeated 32-bit values."""
         spans = self.spans(number) + self._fields.get(number << 3 | _FIXED32, [])
         self._spend(sum(end - start for start, end in spans) // 4)
         return b"".join(self.view[start:end] for start, end in spans)

@@ -1,4 +1,4 @@
-"""Makes the EPContext model of a compiled model."""
+"""Encodes a compiled model as an EPContext model, the ONNX file that ONNX Runtime can load too."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,11 @@ from .writer import Pieces
 
 
 def wrapper_of(model: Model | SplitModel, payloads: Sequence[str | Pieces]) -> Pieces:
-    """Encode an EPContext model. Each of `payloads` is a binary to embed, or its file's name."""
+    """Encode a compiled model as an EPContext ONNX file, in pieces of bytes to be written in turn.
+
+    `payloads` has an item for each of the model's context binaries: its bytes in pieces, to embed
+    it, or the name of the file that will hold it.
+    """
     if isinstance(model, Model) and len(model.graphs) != 1:
         raise InputError(
             f"an ONNX file holds one graph, and {model.name} has "
@@ -44,9 +48,10 @@ def wrapper_of(model: Model | SplitModel, payloads: Sequence[str | Pieces]) -> P
 def _rewrapped(
     model: SplitModel, payloads: Sequence[str | Pieces], notes: Mapping[str, str]
 ) -> Pieces:
-    """Rewrite the EPContext file of a model of parts, with new payloads and metadata.
+    """Encode the EPContext file of a model of several parts again, for saving, as pieces of bytes.
 
-    Each binary goes in the first node that needs it.
+    `payloads` has each context binary's bytes to embed, or its file's name. Each goes in the first
+    node that needs it. `notes` are entries of metadata to add or replace.
     """
     on_npu = (part for part in model.parts if isinstance(part, NpuPart))
     parts = {port.info.name: part for part in on_npu for port in part.graph.outputs}
@@ -78,13 +83,22 @@ def _rewrapped(
 
 
 def _wrapped(model: Model, payload: str | Pieces, notes: Mapping[str, str]) -> Pieces:
+    """Encode a compiled model of one graph as an EPContext ONNX file, in pieces of bytes.
+
+    `payload` is the context binary's bytes to embed, or its file's name. `notes` are entries for
+    the model's metadata.
+    """
     graph = model.graphs[0]
     edges: dict[str, list[Pieces]] = {"QuantizeLinear": [], "DequantizeLinear": []}
     constants: list[Pieces] = []
     values, overrides = [], {}
 
     def connect(port: Port, op_type: str) -> str:
-        """The EPContext node's tensor for a port, behind a Quantize or Dequantize if need be."""
+        """Return the name of the EPContext node's tensor for an input or output of the model.
+
+        If the user's floats are quantized there, this adds a node of `op_type` between the two,
+        which is QuantizeLinear for an input and DequantizeLinear for an output.
+        """
         info, inner = port.info, port.info.name
         if (quantization := info.quantization) and info.dtype.kind == "f":
             inner = f"{info.name}/quantized"

@@ -31,7 +31,7 @@ def _texts(number: int, *texts: str) -> Pieces:
 def value_info(
     name: str, dtype: np.dtype[Any] | None, shape: Sequence[int | None] | None
 ) -> Pieces:
-    """A tensor's declaration. Whatever is None, such as an open axis, is left undeclared."""
+    """Encode a tensor's ValueInfoProto. A dtype, shape or axis that is None is not declared."""
     if dtype is None:
         return _texts(1, name)
     tensor = field(1, _TYPES[dtype.name])
@@ -48,7 +48,10 @@ def tensor(name: str, array: np.ndarray[Any, Any]) -> Pieces:
 
 
 def attributes(values: Mapping[str, Attribute]) -> Pieces:
-    """The fields of a node that hold these attributes."""
+    """Encode attributes by name, as pieces of bytes to append to an encoded ONNX node.
+
+    A value is an int, a string, or a list of pieces of bytes. One that is None is left out.
+    """
 
     def attribute(name: str, value: int | str | Pieces) -> Pieces:
         if isinstance(value, int):
@@ -62,7 +65,7 @@ def attributes(values: Mapping[str, Attribute]) -> Pieces:
 def node(
     op_type: str, inputs: Sequence[str], outputs: Sequence[str], name: str = "", domain: str = ""
 ) -> Pieces:
-    """A node, to which `attributes` may be added."""
+    """Encode an ONNX node as pieces of bytes. Append the result of `attributes` to give it some."""
     names = *_texts(3, name), *_texts(4, op_type), *_texts(7, domain)
     return [*_texts(1, *inputs), *_texts(2, *outputs), *names]
 
@@ -81,11 +84,14 @@ def graph(
 
 
 def model(its_graph: Pieces, ir_version: int, opsets: Mapping[str, int]) -> Pieces:
-    """A model, to which `metadata` may be added."""
+    """Encode an ONNX model as pieces of bytes, around the graph that is encoded in `its_graph`.
+
+    `opsets` maps each domain to its version. Append the result of `metadata` to add metadata.
+    """
     imports = repeated(8, ([*_texts(1, name), *field(2, one)] for name, one in opsets.items()))
     return [*field(1, ir_version), *_texts(2, "aioqnn"), *field(7, *its_graph), *imports]
 
 
 def metadata(entries: Mapping[str, str]) -> Pieces:
-    """The fields of a model that hold these entries."""
+    """Encode entries of metadata, as pieces of bytes to append to an encoded ONNX model."""
     return repeated(14, ([*_texts(1, key), *_texts(2, text)] for key, text in entries.items()))

@@ -1,6 +1,7 @@
-"""Finding the output axes that follow an input's length, from their lengths at several sizes.
+"""Works out how an output's length depends on the inputs' lengths, so that padding can be cut off.
 
-The names that a file gives its outputs' axes are not used: exporters get them wrong.
+It compares the shapes that the outputs have at several sizes of the model. The names that an ONNX
+file gives its outputs' axes are not used, because exporters get them wrong.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,11 @@ _LONGEST_STRIDE = 1024
 
 
 class Axis(NamedTuple):
-    """An output's axis whose length varies, with every `Cut` that fits the lengths seen so far."""
+    """An axis of the output named `output`, whose length varies with the size of the model.
+
+    `lengths` has its length at each size seen so far, or None where that is not known. `rules` has
+    every formula (a `Cut`) that computes all of those lengths from one dimension of the inputs.
+    """
 
     output: str
     axis: int
@@ -24,9 +29,11 @@ class Axis(NamedTuple):
 
 
 def varying_axes(seen: Seen) -> Iterator[Axis]:
-    """Find the output axes whose lengths differ between sizes.
+    """Yield each output axis whose length differs between sizes, with the formulas that fit it.
 
-    The first size in `seen` must be a compiled one, since that shows which axes depend on the data.
+    `seen` maps each size of the model to the shapes of its outputs. Its first size must be one that
+    was compiled, since only those mark (as None) the axes that depend on the data, which are
+    skipped.
     """
     for name, first in next(iter(seen.values())).items():
         shapes = {size: its[name] for size, its in seen.items() if name in its}
@@ -42,7 +49,12 @@ def varying_axes(seen: Seen) -> Iterator[Axis]:
 
 
 def _rules(axis: int, lengths: Mapping[Size, int]) -> Iterator[Cut]:
-    """Every `Cut` that fits these lengths. Resizing and convolutions give lengths of that form."""
+    """Yield every formula that gives an output axis's length from one dimension of the inputs.
+
+    `axis` is the index of that axis, and `lengths` has its length at each size of the model. A
+    formula is ``(times * n + plus) // over``, which is the form that resizing and convolutions
+    give.
+    """
     for dimension in range(len(next(iter(lengths)))):
         pairs = sorted({(size[dimension], length) for size, length in lengths.items()})
         if len(pairs) != len(dict(pairs)):  # it varies with something else too
@@ -57,10 +69,12 @@ def _rules(axis: int, lengths: Mapping[Size, int]) -> Iterator[Cut]:
 
 
 def telling_size(rules: list[Cut], base: Size, largest: Size) -> Size | None:
-    """Choose a size to run next, to find which of `rules` gives an output axis's true length.
+    """Choose the next size to run a model at, to learn which of `rules` gives an output's length.
 
-    All the rules fit the sizes run so far, and about half differ from the rest at this one. It lies
-    just below `base` or `largest`. Returns None if the rules agree at every size.
+    Each rule is a formula for the length of one output axis, and all of them fit the sizes run so
+    far. At the size returned, about half of them differ from the rest. It is the size `base` with
+    one dimension changed, to just below its length in `base` or in `largest`, the largest loaded
+    size. Returns None if the rules agree at all such sizes.
     """
     middle = rules[len(rules) // 2]
     for other in (*rules[len(rules) // 2 - 1 :: -1], *rules[len(rules) // 2 + 1 :]):

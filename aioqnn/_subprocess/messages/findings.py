@@ -1,4 +1,4 @@
-"""What is known of padding a model, in the form that the cache keeps."""
+"""The results of checking whether a model's inputs may be padded, as the cache keeps them."""
 
 import itertools
 import json
@@ -14,14 +14,17 @@ VERSION = 2
 
 
 class Findings(NamedTuple):
-    """Which dimensions of a model may be padded, and how its outputs are then cut back."""
+    """Which dimensions of a model may be padded, and how the padding is cut off its outputs."""
 
     cuts: Mapping[str, tuple[Cut, ...]]  # by output
     padding: Mapping[str, Evidence]  # by dimension: whether it may be padded
 
     @classmethod
     def for_all(cls, sizes: Sizes, evidence: Evidence) -> "Findings":
-        """Findings that give the same `evidence` for every dimension, for when no probe has run."""
+        """Make findings with one verdict on padding, `evidence`, for all the dimensions in `sizes`.
+
+        It is for a model whose padding was never tried, so it has no rules for cutting outputs.
+        """
         return cls({}, dict.fromkeys(sizes.lists, evidence))
 
     def to_bytes(self) -> bytes:
@@ -29,7 +32,10 @@ class Findings(NamedTuple):
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Findings":
-        """Read what `to_bytes` wrote. The cache's key and checksum have vouched for it already."""
+        """Read the findings on padding from the JSON that `to_bytes` wrote.
+
+        The data is not validated, since the cache's key and checksum have vouched for it already.
+        """
         saved = json.loads(data)
         return cls(
             {name: tuple(Cut(*cut) for cut in cuts) for name, cuts in saved["cuts"].items()},
@@ -38,9 +44,12 @@ class Findings(NamedTuple):
 
 
 def findings_of(sizes: Sizes, seen: Seen) -> Findings:
-    """Work out from the outputs' shapes alone how to cut each one back.
+    """Work out how to cut padding off a model's outputs, from their shapes alone.
 
-    A dimension is marked as harmful to pad if an output follows it and no `Cut` fits.
+    `sizes` describes the sizes that the model is loaded at, and `seen` has the outputs' shapes at
+    each size that was compiled or run. The result has a formula for the length of each output axis
+    that varies. Where no single formula fits, it marks the dimensions that the axis varies with as
+    unsafe to pad. It says nothing of the other dimensions.
     """
     cuts: dict[str, tuple[Cut, ...]] = {}
     padding, each, names = {}, sizes.each(), list(sizes.lists)
@@ -60,7 +69,10 @@ def findings_of(sizes: Sizes, seen: Seen) -> Findings:
 
 
 def _followed(lengths: Mapping[Size, int | None]) -> set[int]:
-    """The indexes of the dimensions that an output's axis has been seen to vary with."""
+    """The indexes of the model's dimensions that an output axis has been seen to vary with.
+
+    `lengths` has the length of that axis at each size of the model.
+    """
     found = set()
     for one, other in itertools.combinations(lengths, 2):
         differing = [at for at in range(len(one)) if one[at] != other[at]]

@@ -14,7 +14,11 @@ BINARY = "compiled.bin"
 
 
 class Job(NamedTuple):
-    """A model file to compile, with its dims, its target and the options of the load."""
+    """A request for the child process to compile one model file.
+
+    It has the file, the model's name for errors (`label`), the size of each open dimension, the
+    target and the options of the load.
+    """
 
     source: Source
     label: str

@@ -1,4 +1,4 @@
-"""Hands a model from one process to another."""
+"""Makes a compiled model fit to be sent to a child process, which can read only files by path."""
 
 from pathlib import Path
 
@@ -8,7 +8,11 @@ from ..._model.source import Source
 
 
 def portable(model: Model | SplitModel, scratch: Path) -> Model | SplitModel:
-    """Copy to `scratch` whatever bytes of a model a child process could not open by path."""
+    """Return a copy of a compiled model that can be pickled and opened in a child process.
+
+    Bytes that are in memory, or in a file that is held open and may be gone from its path, are
+    written to the folder `scratch`. The EPContext file of a model of parts is left out.
+    """
 
     def copied(source: Source) -> Source:
         if source.path and not source.descriptor:

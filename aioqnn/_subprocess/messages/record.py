@@ -28,7 +28,7 @@ _MOST_REPORTS = 8
 
 
 class CheckRequest(NamedTuple):
-    """The accuracy check that a load asks for."""
+    """The accuracy check that a load asks for: which inputs to use, and what to do on a fault."""
 
     #: The user's inputs to check with. If there are none, the check makes up samples.
     inputs: Sequence[Tensors]
@@ -40,7 +40,11 @@ class CheckRequest(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, inputs: Sequence[Value]) -> "CheckRequest | None":
-        """The check that a job's options ask for, or None if they ask for none."""
+        """Make the request for the accuracy check that a compile job's options ask for.
+
+        `inputs` describes the model's inputs, against which the user's arrays in ``verify=`` are
+        validated. Returns None if the options turn the check off.
+        """
         options, inputs = job.options, [with_dims(one, job.dims) for one in inputs]
         if options.policy.check == "never":
             return None
@@ -53,9 +57,11 @@ class CheckRequest(NamedTuple):
 
 
 def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
-    """Validate the inputs in `verify`, and copy them in the model's order and dtypes.
+    """Validate the arrays that the user gave as ``verify=``. Returns a dict of copies per call.
 
-    An array that stays the same from call to call, as a large cache may, is copied once.
+    `inputs` describes the model's inputs, whose order and dtypes the copies have. A wrong name,
+    shape or dtype raises `InputError`, in which `label` names the model. An array that stays the
+    same from call to call, as a large KV cache may, is copied once.
     """
     names = [value.name for value in inputs]
     checked = []
@@ -78,7 +84,11 @@ def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[
 
 
 def cast_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
-    """Copy the inputs in `verify` to the model's dtypes, whatever their names and shapes."""
+    """Copy the arrays that the user gave as ``verify=`` to the model's dtypes, one dict per call.
+
+    `inputs` describes the model's inputs, and `label` names the model in errors. Shapes are not
+    checked, and an array whose name the model lacks is passed on as it is.
+    """
     values = {value.name: value for value in inputs}
     return [
         {k: _cast(one, values[k], label) if k in values else one for k, one in call.items()}
@@ -87,7 +97,11 @@ def cast_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Ten
 
 
 def _cast(given: object, value: Value, label: str) -> Array:
-    """Copy one of the user's check inputs to the model's dtype, or raise `InputError`."""
+    """Copy an array from the user's ``verify=`` to the dtype of the model's input `value`.
+
+    It raises `InputError` if the values do not fit that dtype. `label` names the model in the
+    error.
+    """
     try:
         array = np.asarray(given)
         is_whole = array.dtype.kind in "iu" and np.dtype(value.dtype).kind in "iu"
@@ -129,16 +143,25 @@ class Record(NamedTuple):
     rules: Mapping[str, OutputRule] = {}
 
     def answers(self, request: CheckRequest | None) -> bool:
-        """Whether an earlier check serves for this request, so that none has to run."""
+        """Whether a stored report answers this request for an accuracy check, so none has to run.
+
+        It is also True if `request` is None, which asks for no check.
+        """
         return request is None or self._report(request) is not None
 
     def report(self, request: CheckRequest | None, name: str, where: str) -> AccuracyReport:
-        """The report for a request, with the known faults. Its `inputs` are empty if none ran."""
+        """The stored accuracy report that answers `request`, with the model's other known faults.
+
+        Those are the nodes already moved to the host, and the faults that the graph shows without a
+        run. `name` is the model's name for the report. If no stored report answers, or `request` is
+        None, the report has empty `inputs`, and names `where` as the backend that it is about.
+        """
         found = (request and self._report(request)) or AccuracyReport(name, where, "")
         known = (one for one in self.known if one.kind != "hazard" or one.node not in self.host)
         return including(replace(found, model=name, moved=self.moved), *known)
 
     def _report(self, request: CheckRequest) -> AccuracyReport | None:
+        """The stored accuracy report that answers `request`, or None if a new check has to run."""
         newest_first = [*reversed([*self.reports.values()])]
         faulty = next((one for one in newest_first if one.culprits), None)
         if faulty and not request.policy.reports_only:
@@ -148,14 +171,18 @@ class Record(NamedTuple):
         return self.reports.get(request.key) or self.reports.get(request.key + _LAYERS)
 
     def with_report(self, key: str, report: AccuracyReport) -> "Record":
-        """Add a report. To make room, the oldest that found no fault is dropped."""
+        """Return a copy of this record with `report` added, under the `key` of its request.
+
+        If that makes too many reports, the oldest that found no fault is dropped, or else the
+        oldest.
+        """
         reports = [*self.reports.items(), (key, report)]
         if len(reports) > _MOST_REPORTS:
             reports.remove(max(reports[:-1], key=lambda pair: not pair[1].culprits))
         return self._replace(reports=dict(reports))
 
     def as_notes(self) -> dict[str, Any]:
-        """The record as JSON, for the notes of a cache entry."""
+        """Convert this record of a model's checks to JSON's types, for its cache entry."""
         saved = self._asdict() | {
             "moved": [asdict(one) for one in self.moved],
             "known": [asdict(one) for one in self.known],
@@ -165,7 +192,11 @@ class Record(NamedTuple):
 
     @classmethod
     def in_notes(cls, notes: Mapping[str, Any]) -> "Record":
-        """Read what `as_notes` wrote. The entry's fingerprint shows that this code wrote it."""
+        """Read the record of a model's checks from `notes`, the JSON that its cache entry holds.
+
+        The record is empty if the notes have none, or one of another version. They are not
+        validated, since the entry is only used if it was written by this same code.
+        """
         if (saved := notes.get(_NOTE, {})).get("version") != VERSION:
             return cls()
         reports = {key: report_from_dict(one) for key, one in saved["reports"].items()}
@@ -185,7 +216,11 @@ class Record(NamedTuple):
 
 
 class Cached(NamedTuple):
-    """A model that the cache has, which the child process is to check instead of compiling it."""
+    """A compiled model from the cache, with the record of its earlier checks.
+
+    The child process is given one when it has only to check the model, and need not compile it
+    first.
+    """
 
     model: Model | SplitModel
     record: Record
@@ -203,5 +238,5 @@ class Outcome(NamedTuple):
 
 
 def where_of(target: Target) -> str:
-    """Say where a check ran, for its report."""
+    """A phrase for an accuracy report: the backend and chip, and whether they are emulated."""
     return f"{target.describe()}, {'emulated' if target.emulated else 'on this machine'}"
