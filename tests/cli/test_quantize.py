@@ -150,6 +150,18 @@ def test_scores_that_share_a_scale_with_boxes_are_a_loss_and_the_remedy_works(ai
     np.testing.assert_allclose(actual[:, 4:], expected[:, 4:], atol=0.02)
 
 
+def test_gelu_stays_one_op(aioqnn):
+    """The CPU backend's polynomial for it must not be quantized."""
+    rows = np.float32, (1, 256)
+    models.build("m.onnx", [node("Gelu", "x", "y")], {"x": rows}, {"y": rows}, {}, opset=20)
+    np.save("x.npy", x := 3 * noise(1, 256))
+    words = "quantize", "m.onnx", "x.npy", "-o", "q.onnx", "--activations", "8", "--no-verify"
+    outcome = aioqnn(*words)
+    assert outcome.status == 0, outcome.err
+    ops = [one.op_type for one in onnx.load("q.onnx").graph.node if "Linear" not in one.op_type]
+    assert (ops, error("q.onnx", "m.onnx", {"x": x})) == (["Gelu"], pytest.approx(0, abs=0.01))
+
+
 def test_metadata_is_kept(aioqnn):
     proto = onnx.load(models.matmul("m.onnx").path)
     onnx.helper.set_model_props(proto, {"task": "detect", "names": "{0: 'café'}"})

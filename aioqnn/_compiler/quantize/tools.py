@@ -89,7 +89,7 @@ def _simplified(
     apart since it makes the quantizer fail.
     """
     with source.open() as view, reading(view, source.label) as model:
-        proto, folder, *_ = prepared(source, model, dims, "cpu", stale=True)
+        proto, folder, *_ = prepared(source, model, dims, "cpu", rewrite=False, stale=True)
     metadata = _take_metadata(proto)
     if any(o.domain in ("", "ai.onnx") and o.version < _LEAST_OPSET for o in proto.opset_import):
         proto = onnx.version_converter.convert_version(proto, _LEAST_OPSET)
