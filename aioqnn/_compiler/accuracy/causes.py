@@ -38,21 +38,32 @@ class Fault(NamedTuple):
 def fault(
     node: onnx.NodeProto, kind: Kind, cause: str, others: Sequence[onnx.NodeProto], remedy: str = ""
 ) -> Fault:
-    """Blame `node`, and move `others` to the host. `remedy` is the user's alternative to that."""
+    """Make a `Fault` that blames `node`, and lists `others` as the nodes to move to the host.
+
+    `kind` and `cause` say in the report what went wrong. `remedy` is what the user can do in place
+    of allowing the fallback.
+    """
     remedy = f"{ON_HOST}, or {remedy or 'write it with other ops'}"
     culprit = Culprit(users_name(node.name), users_op_type(node), cause, remedy, kind)
     return Fault(culprit, tuple(one.name for one in others))
 
 
 def layer_fault(graph: ModelGraph, layer: Subgraph, kind: Kind, cause: str, fix: str = "") -> Fault:
-    """Blame a layer's main node, and move all of the layer's nodes. `fix` is as `remedy` above."""
+    """Make a `Fault` that blames the main node of `layer`, and lists its computing nodes to move to
+    the host.
+
+    A layer is one op, or several that the backend fuses. `kind` and `cause` say in the report what
+    went wrong. `fix` is what the user can do in place of allowing the fallback.
+    """
     return fault(main_node(graph, layer), kind, cause, computing_nodes(graph, layer), fix)
 
 
 def crash_fault(graph: ModelGraph, subgraph: Subgraph, failure: Failure) -> Fault:
-    """Blame a layer that crashes or fails on the backend.
+    """Make a `Fault` for the nodes in `subgraph`, which crash or fail on the backend as `failure`
+    describes.
 
-    Nodes with the same op and attributes move too, since finding each would take another search.
+    Other nodes with the same op and attributes are listed to move to the host too, since finding
+    each would take another search.
     """
     node = main_node(graph, subgraph)
     kind: Kind = "crash" if failure.kind == "crash" else "differs"
@@ -65,16 +76,22 @@ def crash_fault(graph: ModelGraph, subgraph: Subgraph, failure: Failure) -> Faul
 
 
 def mismatch_fault(graph: ModelGraph, layer: Subgraph, error: float, alone: bool = True) -> Fault:
-    """Blame a layer whose result is wrong. `alone` is false if it only fails after others."""
+    """Make a `Fault` for the nodes in `layer`, whose result differs from the CPU's by `error`, a
+    share of its peak.
+
+    `alone` is False if the layer is wrong only when it is compiled with the nodes before it.
+    """
     where = "on equal inputs" if alone else "when it is compiled with the nodes before it"
     by = f"by {share(error)} of its largest value" if error < 10 else "without bound"
     return layer_fault(graph, layer, "differs", f"differs from the CPU {where}, {by}")
 
 
 def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
-    """Yield each Quantize node whose scale is absurdly large, with its prepared name.
+    """Find the QuantizeLinear nodes whose scale is so large that all ordinary values become the
+    same integer.
 
-    Such a model is equally useless on the CPU, so comparing the two would show nothing.
+    Yields each one's name in `proto`, with a culprit for the report. Such a model is equally
+    useless on the CPU, so comparing the two would show nothing.
     """
     small = {n: one for n, one in constant_tensors(proto.graph).items() if not one.external_data}
     for node in proto.graph.node:
@@ -90,7 +107,11 @@ def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
 
 
 class CauseFinder:
-    """Explains wrong layers. `reference` has the CPU's inputs and observable tensors."""
+    """Works out why a layer's result on the backend is wrong, and which nodes must move to the
+    host.
+
+    `reference` has the model's inputs and each layer's result on the CPU, by name.
+    """
 
     def __init__(self, graph: ModelGraph, reference: Tensors) -> None:
         self._graph, self._reference = graph, reference
@@ -102,7 +123,12 @@ class CauseFinder:
                 self._made_from[source].append(name)
 
     def of(self, subgraph: Subgraph, verdict: LayerResult) -> Iterator[Fault]:
-        """Find why a layer is wrong on equal inputs: overflow, underflow, a constant, or the op."""
+        """Yield the faults that explain why the layer `subgraph` is wrong. `verdict` is how it
+        compared with the CPU.
+
+        The cause is an overflow, an underflow, a constant that float16 cannot hold, or else the op
+        itself.
+        """
         graph, reference = self._graph, self._reference
         names = [*subgraph.inputs, *(name for node in subgraph.nodes for name in node.output)]
         outside = [name for name in names if self._is_out_of_range(name)]
@@ -128,7 +154,12 @@ class CauseFinder:
         return name in self._reference and compare.is_out_of_range(self._reference[name])
 
     def _overflow(self, start: str) -> Fault:
-        """Blame the first of a group of connected large tensors, and move all that use them."""
+        """Make a `Fault` for the overflow of the tensor `start`, and of the large tensors that are
+        connected to it.
+
+        It blames the node that computes the first of them, and lists all nodes that write or read
+        them to move to the host.
+        """
         graph, reference = self._graph, self._reference
         run, pending = {start}, [start]
         while pending:
@@ -153,7 +184,9 @@ class CauseFinder:
         return fault(main_node(graph, subgraph), "range", cause, nodes, "scale those values down")
 
     def _unrepresentable_constant(self, subgraph: Subgraph) -> float | None:
-        """The magnitude of a constant in the layer that float16 cannot hold, if any."""
+        """If the nodes in `subgraph` read a constant that is too large or too small for float16,
+        return its magnitude. Otherwise return None.
+        """
         graph = self._graph
         nodes = [node for node in computing_nodes(graph, subgraph) if node.op_type != "Clip"]
         names = {name for node in nodes for name in node.input if name} - graph.varying
@@ -167,7 +200,10 @@ class CauseFinder:
 
 
 def _overflows(tensor: Array) -> bool:
-    """Whether a tensor is too large for float16. Very negative values may be a mask."""
+    """Whether a float tensor has a positive value that is too large for float16.
+
+    Negative values do not count, since an attention mask has huge ones on purpose.
+    """
     return tensor.dtype.kind == "f" and float(tensor.max(initial=0)) > compare.FLOAT16_MAX
 
 
@@ -178,4 +214,5 @@ def _describe_size(size: float) -> str:
 
 
 def in_digits(size: float) -> str:
+    """Format a magnitude for a message, as in "70,000" or "3.4e+38"."""
     return f"{size:,.0f}" if size < 1e12 else f"{size:.3g}"

@@ -1,4 +1,8 @@
-"""Checks a compiled model: measures its ranges, runs it, compares it, and searches for faults."""
+"""The accuracy check of a compiled model.
+
+It measures the range of each tensor on the CPU, runs the model on the backend, compares the outputs
+with the CPU's, and searches for the nodes at fault.
+"""
 
 import functools
 import math
@@ -29,8 +33,8 @@ from .search import PAST_ROUNDING, RunSubgraph, Search, SearchResult, observable
 
 # Outputs that are further off than this share of their scale start a search for a faulty node.
 _SEARCH_PAST = 0.02
-# Results that agree are right, so a search of them must be cheap. It compiles and runs the model
-# with every tensor as an output, which can take minutes where those hold more values than this.
+# A search compiles and runs the model with every tensor as an output, which can take minutes if
+# those hold more values than this. So larger models are searched only if their outputs disagree.
 _FEW_VALUES = 2**22
 # Only with this few nodes do results that agree get more than one search, or a bisection.
 _FEW_NODES = 32
@@ -48,7 +52,11 @@ _ONLY_EMULATED = "The emulator's faults may not be a device's, and a device may 
 
 
 class CheckResult(NamedTuple):
-    """The report of one check, and the faults that moving nodes to the host would mend."""
+    """The result of one accuracy check: its report, and the faults that moving nodes to the host
+    would mend.
+
+    `lasting` says whether the same check would give the same report, so that the cache may keep it.
+    """
 
     report: AccuracyReport
     faults: Sequence[Fault] = ()
@@ -57,7 +65,11 @@ class CheckResult(NamedTuple):
 
 
 class _Explanation(NamedTuple):
-    """Why one run's outputs differ. `waiting` has faults that real inputs must confirm."""
+    """Why the backend's outputs differ from the CPU's on one set of inputs.
+
+    It has what the search for faulty nodes found, and a note for the report. `waiting` has faults
+    that were seen only on sample inputs, and are not acted on until real inputs confirm them.
+    """
 
     search_result: SearchResult
     note: str = ""
@@ -65,11 +77,8 @@ class _Explanation(NamedTuple):
 
 
 class Checker:
-    """Checks compiled versions of one model against the CPU.
-
-    `graph` is the model as it is compiled, and `original` is the model as its user wrote it.
-    `mends` says that faulty nodes will be moved to the host and the model checked again, so a check
-    may stop at the first faults that it finds.
+    """Checks a compiled model against the CPU. It can be used again each time that the model is
+    recompiled.
     """
 
     def __init__(
@@ -83,6 +92,12 @@ class Checker:
         *,
         mends: bool = False,
     ) -> None:
+        """Set up the check that `request` asks for, on `target`. `label` names the model in errors.
+
+        `graph` is the model as it is compiled, with its rewrites, and `original` is the model as
+        its user wrote it. `mends` says that faulty nodes will be moved to the host and the model
+        checked again, so a check may stop at the first faults that it finds.
+        """
         self._journal, self._label, self._request = journal, label, request
         self._graph, self._original = graph, original
         self._target, self._mends = target, mends
@@ -91,7 +106,9 @@ class Checker:
 
     @functools.cached_property
     def reference(self) -> Reference | Failure:
-        """The inputs to check with and the CPU's outputs for them, or why the CPU failed."""
+        """Each set of inputs to check with, paired with the CPU's outputs for it. It is a `Failure`
+        if the CPU cannot run the model.
+        """
         self._journal.say("Running it on the CPU")
         most = _EMULATED_OPERATIONS if self._target.emulated else None
         return self._journal.step(
@@ -100,14 +117,18 @@ class Checker:
 
     @functools.cached_property
     def _runs(self) -> Reference:
-        """Each set of inputs with the CPU's outputs. It is empty if the CPU failed."""
+        """Each set of inputs to check with, paired with the CPU's outputs for it. The list is empty
+        if the CPU cannot run the model.
+        """
         return [] if isinstance(self.reference, Failure) else self.reference
 
     @functools.cached_property
     def _stats(self) -> Sequence[Mapping[str, TensorStats]]:
-        """Every tensor's range for each of the reference's inputs, and then for zeros.
+        """The range and shape of every tensor on the CPU, by name, for each set of inputs to check
+        with.
 
-        It is empty if the CPU cannot measure them.
+        Where possible, a last entry is for inputs whose floats are all zero. It is empty if the CPU
+        cannot measure them.
         """
         runs = [inputs for inputs, _ in self._runs]
         for tried in ([*runs, zeros], runs) if (zeros := with_zeros(runs[0])) else (runs,):
@@ -119,7 +140,10 @@ class Checker:
 
     @functools.cached_property
     def _out_of_range(self) -> Sequence[Fault]:
-        """The faults where tensors leave float16's range. Only the HTP computes in float16."""
+        """The faults at which a tensor's values on the CPU are too large or too small for float16.
+
+        There are none on a backend other than the HTP, since only that computes in float16.
+        """
         graph, runs = self._graph, self._stats
         if self._target.backend != "htp" or not runs:
             return ()
@@ -129,13 +153,21 @@ class Checker:
         return [*large, *ranges.underflows(graph, runs)]
 
     def rules(self) -> dict[str, OutputRule]:
-        """How each output is to be compared. The application uses these to check real calls."""
+        """The rule for comparing each of the model's outputs with the CPU's, by the output's name.
+
+        The application uses these rules to check real calls.
+        """
         return output_rules(self._graph, self._stats_of(0) if self._runs else {})
 
     def check(
         self, model: Model | SplitModel, probe: RunSubgraph, moved: Sequence[str]
     ) -> CheckResult:
-        """Check one compiled model. `moved` names the nodes that are already on the host."""
+        """Run the compiled `model` on the backend, compare it with the CPU, and return a report
+        with the faults found.
+
+        `probe` compiles and runs pieces of the model, to find the nodes at fault. `moved` names the
+        nodes that earlier checks have moved to the host.
+        """
         if isinstance(reference := self.reference, Failure):
             why = reference.text if reference.kind != "crash" else f"it {reference.text}"
             return CheckResult(self._unchecked(f"ONNX Runtime's CPU cannot run it: {why}."))
@@ -164,7 +196,12 @@ class Checker:
         return self._with_faults(report, range_faults or faults)
 
     def _report(self, results: Sequence[Tensors]) -> AccuracyReport:
-        """Compare the backend's `results` with the reference, keeping each output's worst error."""
+        """Make a report of how far the backend's outputs are from the CPU's, with each output's
+        worst error.
+
+        `results` has the backend's outputs for each set of inputs. If nothing can be compared, the
+        report has only a note that says why.
+        """
         reports = []
         for actual, (inputs, expected) in zip(results, self._runs, strict=True):
             names = actual.keys() & expected.keys()
@@ -187,7 +224,13 @@ class Checker:
         moved: Sequence[str],
         host: Collection[str],
     ) -> tuple[AccuracyReport, Sequence[Fault]]:
-        """Search each run whose outputs differ, worst first, until one shows a fault."""
+        """Search for faulty nodes on each set of inputs whose outputs differ from the CPU's, worst
+        first, until one shows a fault.
+
+        `results` has the backend's outputs for each set, and `probe` compiles and runs pieces of
+        the model. `host` names all nodes on the host, and `moved` those that earlier checks put
+        there. Returns `report` with the search's notes and layer errors added, and the faults.
+        """
         agreements = [
             compare_outputs(actual, expected, output_rules(self._graph, self._stats_of(at)), inputs)
             for at, (actual, (inputs, expected)) in enumerate(zip(results, self._runs, strict=True))
@@ -214,7 +257,13 @@ class Checker:
         return replace(report, notes=(*filter(None, notes), *report.notes)), ()
 
     def _is_worth_searching(self, at: int, agreement: Agreement, *, is_worst: bool) -> bool:
-        """Whether run number `at` is far enough off to pay for a search."""
+        """Whether to search for a faulty node on the set of inputs with index `at`, which costs
+        another compile.
+
+        `agreement` says how its outputs compared with the CPU's, and `is_worst` that no other set
+        was further off. Outputs that disagree are always searched. Outputs that agree are searched
+        only if they are over 2% off and the model is small.
+        """
         if not _agrees(agreement):
             return True
         if not is_worst and len(self._graph.nodes) > _FEW_NODES:
@@ -225,7 +274,13 @@ class Checker:
     def _explain(
         self, search: Search, at: int, agreement: Agreement, host: Collection[str], layers: bool
     ) -> _Explanation:
-        """Find why run number `at` differs: faulty nodes, randomness, or rounding."""
+        """Find why the outputs differ from the CPU's on the set of inputs with index `at`: faulty
+        nodes, randomness, or rounding.
+
+        `search` is the search on those inputs, `agreement` says how the outputs compared, and
+        `host` names the nodes that are on the host already. With `layers`, the error of every layer
+        is measured too.
+        """
         sensitivity = self._original.sensitivity
         found = self._journal.step(("sensitivity", at), lambda _: sensitivity(*self._runs[at]))
         is_random, noise = (False, 0.0) if isinstance(found, Failure) else found
@@ -266,7 +321,11 @@ class Checker:
         return Search(self._journal, (moved, at), self._graph, probe, inputs, stats)
 
     def _find_crash(self, search: Search, failure: Failure) -> Sequence[Fault]:
-        """Find the node that makes a run fail, or else blame the whole model."""
+        """Find the node that makes the model crash or fail on the backend, as `failure` describes.
+
+        `search` bisects the model for it. If the model cannot be bisected, the one fault returned
+        blames all of it.
+        """
         if search.find_observable():
             return search.find_crash(failure).faults
         return [self._whole_model_fault(f"running it failed ({failure.text})", failure.kind)]
@@ -277,7 +336,11 @@ class Checker:
         return CheckResult(report, faults)
 
     def _with_all_culprits(self, report: AccuracyReport) -> AccuracyReport:
-        """Give a layer to each culprit that has none, such as one whose values overflow."""
+        """Return `report` with a row in its table of layers for every culprit.
+
+        A culprit whose error was not measured, such as one whose values overflow, gets a row with
+        an infinite error.
+        """
         measured = {one.node for one in report.layers}
         lacking = {
             one.node: one for one in report.culprits if one.node and one.node not in measured
@@ -291,16 +354,23 @@ class Checker:
         return tuple({one.culprit: None for one in faults})
 
     def _whole_model_fault(self, cause: str, kind: str) -> Fault:
-        """A fault that no single node is blamed for, so that every node moves to the host."""
+        """Make a fault that blames no single node, so that every node moves to the host.
+
+        `cause` is its text for the report. It counts as a crash if `kind` is "crash", and otherwise
+        as a wrong result.
+        """
         culprit = Culprit("", "", cause, ON_HOST, "crash" if kind == "crash" else "differs")
         return Fault(culprit, tuple(node.name for node in self._graph.nodes))
 
     def _unchecked(self, why: str) -> AccuracyReport:
+        """An accuracy report with no results, whose one note says `why` there are none."""
         return replace(self._blank, notes=(why,))
 
 
 def blank_report(target: Target, *, given: bool) -> AccuracyReport:
-    """A report with no results yet. `given` says whether the user gave the inputs."""
+    """An accuracy report for `target` with no results yet. `given` says whether the check uses the
+    user's inputs, and not made-up samples.
+    """
     notes = [_ONLY_SAMPLES] * (not given) + [_ONLY_EMULATED] * target.emulated
     inputs = "the inputs given" if given else "sample inputs"
     return AccuracyReport("", where_of(target), inputs, notes=tuple(notes))

@@ -28,15 +28,23 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def allowance(expected: Array) -> float:
-    """The largest error allowed in any element of this tensor. Integers must be exact."""
+    """The largest absolute error that is allowed in any element of a result, given its `expected`
+    values.
+
+    It is 1% of the peak for floats, and 0 for integers.
+    """
     return TOLERANCE * (peak(expected) or SCALE_OF_ZEROS) if expected.dtype.kind == "f" else 0.0
 
 
 def is_close(actual: Array, expected: Array) -> bool:
+    """Whether every element is within 1% of the peak of `expected`. Integers must be equal."""
     return bool(errors(actual, expected).max(initial=0) <= allowance(expected))
 
 
 def accuracy(actual: Array, expected: Array) -> OutputAccuracy:
+    """Measure an output against its `expected` values: the cosine similarity, and the largest
+    error, both absolute and as a share of the peak.
+    """
     largest, cosine = float(errors(actual, expected).max(initial=0)), 0.0
     if actual.size == expected.size:
         got, wanted = (one.astype(np.float64).ravel() for one in (actual, expected))
@@ -54,13 +62,20 @@ def accuracies(
 
 
 def magnitude(tensor: Array) -> float:
-    """The largest absolute value among a tensor's finite values, including a mask's."""
+    """The largest absolute value among a tensor's finite values.
+
+    The huge negative values of an attention mask count too.
+    """
     values = tensor.astype(np.float64)
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
 def is_out_of_range(tensor: Array) -> bool:
-    """Whether a tensor is too large for float16 or int32, or too small for float16."""
+    """Whether a tensor's values are beyond what the HTP computes with.
+
+    For floats, the largest is then too large or too small for float16. For 64-bit integers, it is
+    too large for int32.
+    """
     size = magnitude(tensor)
     if tensor.dtype.kind == "f":
         return size > FLOAT16_MAX or 0 < size < TINY or bool(np.isinf(tensor).any())
@@ -68,9 +83,12 @@ def is_out_of_range(tensor: Array) -> bool:
 
 
 def perturbed(values: Array, reference: Array, random: np.random.Generator, sign: int = 1) -> Array:
-    """Move each value by up to one float16 step, as a different rounding might.
+    """Return `values` with each float moved at random by up to one float16 step, as a different
+    rounding might move it.
 
-    Values that float16 holds exactly, and that equal those of `reference`, stay as they are.
+    `reference` has the CPU's own values of the same tensor. A value stays as it is if it equals the
+    CPU's and float16 holds it exactly. With the same state of `random`, a `sign` of -1 makes the
+    opposite moves.
     """
     if values.dtype.kind != "f":
         return values

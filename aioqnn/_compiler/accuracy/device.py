@@ -35,7 +35,11 @@ class DeviceRunner:
         self._target = target
 
     def run(self, model: Model | SplitModel, inputs: Tensors) -> Tensors | Failure:
-        """Load a model, run it once and unload it. An error is returned as a `Failure`."""
+        """Load a compiled model, run it once on `inputs`, unload it, and return its outputs by
+        name.
+
+        An error in loading or running it is returned as a `Failure`.
+        """
         with ExitStack() as loaded:
             try:
                 steps = self._load(model, loaded)
@@ -49,7 +53,10 @@ class DeviceRunner:
     def _load(
         self, model: Model | SplitModel, loaded: ExitStack
     ) -> list[Callable[[Tensors], Tensors]]:
-        """Load a model into `loaded`, and return a function that runs each of its parts."""
+        """Load a compiled model, and return a function for each of its parts, which runs that part.
+
+        Closing the stack `loaded` unloads the model again.
+        """
         if isinstance(model, Model):
             return [self._graph_runner(model, self._context(model, loaded), model.graphs[0])]
         contexts = [self._context(binary, loaded) for binary in model.binaries]
@@ -104,7 +111,9 @@ def _run_parts(
 
 
 def _to_native(ports: Sequence[Port], tensors: Mapping[str, Array]) -> Tensors:
-    """Convert inputs to the names and storage types that the graph uses, quantizing if need be."""
+    """Convert the user's input `tensors` to the names and dtypes that the compiled graph uses, as
+    its input `ports` describe. Floats are quantized if need be.
+    """
     stored = {}
     for info, native in ((port.info, port.native) for port in ports if port.native is not None):
         values = tensors[info.name]
@@ -117,7 +126,9 @@ def _to_native(ports: Sequence[Port], tensors: Mapping[str, Array]) -> Tensors:
 
 
 def _from_native(ports: Sequence[Port], stored: Mapping[str, Array]) -> Tensors:
-    """Convert a graph's stored outputs to the names, shapes and types that the user sees."""
+    """Convert a compiled graph's raw outputs, `stored`, to the names, shapes and dtypes that the
+    user sees, as its output `ports` describe.
+    """
     tensors = {}
     for info, native in ((port.info, port.native) for port in ports if port.native in stored):
         values = stored[native or ""]
@@ -131,7 +142,11 @@ def _from_native(ports: Sequence[Port], stored: Mapping[str, Array]) -> Tensors:
 
 
 def _scale_and_zero_point(info: TensorInfo) -> tuple[Array, Array] | None:
-    """The quantization of a tensor that the user sees as floats, or None if it has none."""
+    """The scale and the zero point of a quantized tensor that the user sees as floats, shaped to
+    broadcast against it.
+
+    Returns None for any other tensor.
+    """
     if not (quantization := info.quantization) or info.dtype.kind != "f":
         return None
     shape = [-1 if axis == quantization.axis else 1 for axis in range(len(info.shape))]
@@ -143,9 +158,10 @@ def _scale_and_zero_point(info: TensorInfo) -> tuple[Array, Array] | None:
 
 
 def _failure(kind: Literal["error", "untried"], error: QnnError | CpuError) -> Failure:
-    """Turn an error into a `Failure` of the model.
+    """Turn an error into a `Failure` that counts against the model.
 
-    An error that is the machine's fault, such as a lack of memory, interrupts the check instead.
+    `kind` is "untried" if the model could not be loaded, and "error" if its run failed. An error
+    that is the machine's fault, such as a lack of memory, interrupts the check instead.
     """
     if is_memory_tight():
         raise Interruption(out_of_memory())

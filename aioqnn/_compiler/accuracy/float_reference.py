@@ -46,9 +46,12 @@ def compare_with(
     inputs: Sequence[Tensors],
     quantized: Job | None,
 ) -> AccuracyReport:
-    """Run a model on the backend, and report how far it is from its float `reference`.
+    """Run the compiled `model` on the backend, and report how far it is from the float ONNX model
+    of the job `reference`, run on the CPU.
 
-    If `quantized` gives the model's plain ONNX, the report also has the error of each layer.
+    Both run on each set of `inputs`, or on samples if there are none. `quantized` is the job of the
+    quantized ONNX file that `model` was compiled from, or None. If it is given, the report also has
+    the error of each layer.
     """
     journal.say("Running the reference on the CPU")
     prepared = prepared_for(reference, False, journal.folder)
@@ -87,7 +90,12 @@ def compare_with(
 
 
 def _paired(name: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
-    """Match the two models' outputs by name, or by order where a compiler renamed them."""
+    """Return `actual` and `expected`, the outputs of a compiled model and of its reference, under
+    matching names.
+
+    Where a compiler has renamed outputs, they are matched by order, and take the names in `actual`.
+    If their sizes do not match, `InputError` names the model as `name`.
+    """
     ours = [one for one in actual if one not in expected]
     theirs = [one for one in expected if one not in actual]
     if not (ours and theirs):
@@ -104,7 +112,11 @@ def _paired(name: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Ten
 def _output_losses(
     actual: Tensors, expected: Tensors, rules: Mapping[str, OutputRule]
 ) -> dict[str, Culprit]:
-    """Blame each output that has lost too much accuracy, by the output's name."""
+    """Find the outputs that have lost too much accuracy, and return a culprit for each by its name.
+
+    `actual` has the compiled model's outputs, `expected` has the float model's, and `rules` says
+    how to compare each.
+    """
     found = {}
     for name in (name for name in expected if name in actual):
         whole = actual[name]
@@ -134,7 +146,11 @@ def _output_losses(
 
 
 def _loss(actual: Array, expected: Array, harmless_error: float) -> str | None:
-    """Describe how far an output is off, or return None if the loss is acceptable."""
+    """Describe how far the output `actual` is from `expected`, or return None if that is acceptable
+    for a quantized model.
+
+    An absolute error of up to `harmless_error` is always acceptable.
+    """
     actual, expected = without_masks(actual, expected)
     one = compare.accuracy(actual, expected)
     size = compare.peak(actual) / (compare.peak(expected) or 1)
@@ -148,7 +164,12 @@ def _loss(actual: Array, expected: Array, harmless_error: float) -> str | None:
 
 
 def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | None:
-    """Describe probabilities that quantizing has collapsed to one value, or return None."""
+    """Describe probabilities that too coarse a quantization has collapsed to one value, or return
+    None if that has not happened.
+
+    `actual` has the quantized model's probabilities, and `expected` has the float model's. `output`
+    is the whole output that `actual` is a slice of, whose values show the quantization step.
+    """
     if not actual.size or np.ptp(actual) or np.ptp(expected) <= _LEAST_SPREAD:
         return None
     values = np.unique(output[np.isfinite(output)])
@@ -161,9 +182,12 @@ def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | 
 
 
 def _layer_errors(source: ModelGraph, job: Job, inputs: Tensors, folder: Path) -> _Layers:
-    """Measure the error that quantizing adds at each layer, running both models on the CPU.
+    """Measure how far each layer of a quantized model is from the float model `source`, running
+    both on the CPU on `inputs`.
 
-    Quantizers keep the names of nodes and tensors, so those names pair the layers.
+    `job` has the quantized model, and `folder` is for temporary files. Quantizers keep the names of
+    nodes and tensors, so those names pair the layers. Returns a row of the report for each layer,
+    or none if the CPU fails.
     """
     prepared = prepared_for(job, False, folder)
     quantized = ModelGraph(prepared.proto, prepared.folder)
@@ -187,7 +211,9 @@ def _layer_errors(source: ModelGraph, job: Job, inputs: Tensors, folder: Path) -
 
 
 def _float_name(quantized: ModelGraph, name: str, source: ModelGraph) -> str:
-    """The name that a dequantized tensor has in the float model."""
+    """Given the dequantized tensor `name` in the model `quantized`, return the name of the same
+    tensor in the float model `source`.
+    """
     while not source.producer(name) and (node := quantized.producer(name)):
         if node.op_type not in QUANTIZING:
             break

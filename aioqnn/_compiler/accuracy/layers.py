@@ -35,7 +35,12 @@ class TensorStats(NamedTuple):
 
 
 def find_observable(graph: ModelGraph, scratch: Path) -> list[str]:
-    """List the observable tensors, in the graph's order."""
+    """Name the tensors that can be made outputs without splitting ops that the backend fuses, in
+    the graph's order.
+
+    ONNX Runtime writes an optimised copy of the model in the folder `scratch`, which shows the
+    tensors that fusing leaves.
+    """
     CpuModel(graph.proto, graph.folder, simplified_to=scratch / "simple.onnx")
     with Source.of_file(scratch / "simple.onnx").open() as view, reading(view, "") as simple:
         kept = {name for node in simple.nodes for name in node.outputs}
@@ -45,7 +50,11 @@ def find_observable(graph: ModelGraph, scratch: Path) -> list[str]:
 
 
 def is_quantized(graph: ModelGraph, tensor: str) -> bool:
-    """Whether the backend holds this float tensor as quantized integers, or never holds it."""
+    """Whether a float tensor lies inside a quantized op, after a Dequantize or before a Quantize.
+
+    The backend holds such a tensor as integers or not at all, so float16's limits do not apply to
+    it.
+    """
     is_read = bool(graph.consumers(tensor))
     return _is_dequantized(graph, tensor) or (is_read and _is_inside_quantized_op(graph, tensor))
 
@@ -74,7 +83,12 @@ def zero_point_of(graph: ModelGraph, tensor: str) -> int | None:
 
 
 def computing_nodes(graph: ModelGraph, layer: Subgraph) -> list[NodeProto]:
-    """The layer's nodes, without those that only fold constants or quantize if it has others."""
+    """The nodes that do the real work in `layer`, a few nodes of `graph` that the backend runs as
+    one op.
+
+    Nodes that only compute constants, and Quantize and Dequantize nodes, are left out, unless the
+    layer has no others.
+    """
     varying = [node for node in layer.nodes if not graph.varying.isdisjoint(node.output)]
     return [node for node in varying if node.op_type not in QUANTIZING] or varying or layer.nodes
 
@@ -86,7 +100,12 @@ def main_node(graph: ModelGraph, layer: Subgraph) -> NodeProto:
 
 
 def layer_accuracy(node: NodeProto, error: float, own_error: float | None = None) -> LayerAccuracy:
-    """A layer's row in the report, under the name and op type that the user knows its node by."""
+    """Make the accuracy report's row for the layer whose main node is `node`, under the name and op
+    type that the user knows.
+
+    `error` includes what earlier layers passed on, and `own_error` is what this layer adds, if that
+    was measured. Both are shares of its result's peak.
+    """
     return LayerAccuracy(users_name(node.name), users_op_type(node), error, own_error)
 
 

@@ -27,7 +27,11 @@ _RUNAWAY = 8  # a tensor this many times as large as the CPU's is garbage
 
 
 class LayerResult(NamedTuple):
-    """How one layer compared with the CPU on equal inputs."""
+    """How one layer's result on the backend compared with the CPU's, when both had the same inputs.
+
+    It has the error as a share of the result's peak, and whether that counts as wrong. `flushed`
+    names any inputs whose tiny values float16 turned to zero, if that caused the error.
+    """
 
     error: float  # as a share of the tensor's peak
     wrong: bool
@@ -35,7 +39,11 @@ class LayerResult(NamedTuple):
 
 
 class NodeComparison:
-    """Compares layers. `reference` has the CPU's tensors, and `actual` has the backend's."""
+    """Compares a model's layers on the backend with the CPU, one at a time.
+
+    `reference` has the model's inputs and the CPU's values of its inner tensors, and `actual` has
+    the backend's values.
+    """
 
     def __init__(self, graph: ModelGraph, reference: Tensors, actual: Tensors) -> None:
         self._graph, self._reference = graph, reference
@@ -44,11 +52,16 @@ class NodeComparison:
         self._given = {name for name in actual if not compare.is_out_of_range(reference[name])}
 
     def subgraph(self, tensor: str) -> Subgraph:
-        """The layer that computes a tensor from the tensors that the backend returned."""
+        """The nodes that compute `tensor` from the nearest earlier tensors whose values on the
+        backend are known.
+        """
         return self._graph.subgraph([tensor], self._given)
 
     def total_error(self, tensor: str) -> float:
-        """A tensor's relative error, including all that earlier layers passed on to it."""
+        """How far the backend's value of `tensor` is from the CPU's, as a share of its peak.
+
+        This includes the error that earlier layers passed on to it.
+        """
         pair = self._actual[tensor], self._reference[tensor]
         return compare.relative_error(*(self._centred(tensor, one) for one in pair))
 
@@ -56,9 +69,11 @@ class NodeComparison:
         return compare.is_close(self._actual[tensor], self._reference[tensor])
 
     def verdict(self, tensor: str) -> LayerResult | None:
-        """Compare the layer that computes `tensor` with the CPU, on equal inputs.
+        """Judge the layer that computes `tensor`, by running it on the CPU with the inputs that it
+        had on the backend.
 
-        Returns None if the layer is random, or its inputs are already garbage.
+        Returns None if it cannot be judged: the layer is random, its inputs are already garbage, or
+        the CPU cannot run it.
         """
         graph, subgraph = self._graph, self.subgraph(tensor)
         kinds = {node.op_type for node in subgraph.nodes}
@@ -85,7 +100,11 @@ class NodeComparison:
     def _compare_on(
         self, cpu: CpuModel, tensor: str, given: Tensors, subgraph: Subgraph
     ) -> LayerResult | None:
-        """Run the layer on the CPU with the inputs `given`, and compare the backend's result."""
+        """Run one layer on the CPU with the inputs `given`, and judge the backend's value of its
+        result `tensor` against that.
+
+        `subgraph` is the layer, and `cpu` is a session of just its nodes.
+        """
         expected, actual = cpu.run(given)[tensor], self._actual[tensor]
         largest, on_cpu = map(compare.magnitude, (expected, self._reference[tensor]))
         if largest > compare.FLOAT16_MAX >= on_cpu:
@@ -105,10 +124,11 @@ class NodeComparison:
         return LayerResult(compare.relative_error(*centred), bool(wrong.any()))
 
     def _spread(self, cpu: CpuModel, tensor: str, given: Tensors, expected: Array) -> Array:
-        """How far each result moves when the layer's inputs are rounded differently.
+        """How far each element of a layer's result `tensor` moves when the layer's inputs are
+        rounded differently.
 
-        It moves far where terms cancel, and where rounding has created a tie or crossed a
-        threshold.
+        `cpu` runs just that layer, and gave `expected` for the inputs `given`. An element moves far
+        where terms cancel, and where rounding has created a tie or crossed a threshold.
         """
         spread = np.zeros(expected.shape)
         for seed in range(_PERTURBATIONS):
@@ -133,7 +153,10 @@ class NodeComparison:
         return bool(lost) or compare.magnitude(actual) > limit
 
     def _restore_tiny_inputs(self, subgraph: Subgraph) -> Tensors:
-        """The layer's inputs in which float16 lost tiny values, with those values restored."""
+        """Find the inputs of the layer `subgraph` in which float16 lost tiny values.
+
+        Returns each by name, as the backend had it but with the CPU's tiny values put back.
+        """
         restored = {}
         for name in subgraph.inputs:
             actual, reference = self._actual[name], self._reference[name]
@@ -144,6 +167,8 @@ class NodeComparison:
         return restored
 
     def _centred(self, tensor: str, values: Array) -> Array:
-        """Subtract the zero point from a quantized tensor's values. Others are unchanged."""
+        """Return `values` minus the zero point of the tensor that `tensor` names, or unchanged if
+        it does not hold quantized integers.
+        """
         zero = zero_point_of(self._graph, tensor)
         return values if zero is None else np.asarray(values.astype(np.float64) - zero)

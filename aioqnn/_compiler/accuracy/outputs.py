@@ -28,7 +28,12 @@ _SELECTING = {
 
 
 def output_rules(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, OutputRule]:
-    """The rule for comparing each output. `stats` are those of one run on the CPU."""
+    """Work out how each of a model's outputs is to be compared with the CPU's, and return the rules
+    by name.
+
+    A rule says whether the output is random, depends on an op such as ArgMax, holds probabilities
+    or is quantized. `stats` has the shape and kind of each tensor in one run on the CPU.
+    """
     random = graph.downstream(
         name for n in graph.nodes if n.op_type in RANDOM_OPS for name in n.output
     )
@@ -52,7 +57,8 @@ def output_rules(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[st
 def decisions(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, list[str]]:
     """Find the results of ops like ArgMax, which a tiny rounding error can change completely.
 
-    Each is given with the float tensors that it is decided from.
+    Returns the name of each, mapped to the names of the float tensors that it is computed from.
+    `stats`, from one run on the CPU, says which tensors are floats.
     """
     found = {}
     for node in (node for node in graph.nodes if node.op_type in DISCONTINUOUS):
@@ -67,9 +73,12 @@ def decisions(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, 
 def _sections(
     graph: ModelGraph, name: str, stats: Mapping[str, TensorStats]
 ) -> tuple[int, Sequence[tuple[str, int]]]:
-    """Split an output into the tensors that a Concat joined, if one did.
+    """Find the tensors that a Concat joined into the output `name`, so that each can be compared on
+    its own scale.
 
-    Returns the axis, and each tensor's name with its length along that axis.
+    Returns the output's axis along which they lie, and each tensor's name with its length along
+    that axis. `stats` has the tensors' shapes. With no such Concat, the output itself is the only
+    entry, and the axis and the length are 0.
     """
     whole, order = (0, [(name, 0)]), list(range(len(stats[name].shape) if name in stats else 0))
     while order and (node := graph.producer(name)):
@@ -93,7 +102,11 @@ def _is_probability(graph: ModelGraph, name: str) -> bool:
 
 
 def _quantization(graph: ModelGraph, name: str) -> tuple[float, int]:
-    """An output's quantization step, or 0, and its zero point if it holds integers."""
+    """Return the quantization step and the zero point of the model's output `name`.
+
+    An output of quantized integers has a step of 1 and its own zero point. A dequantized output has
+    its scale as the step, and a zero point of 0. For any other output, both are 0.
+    """
     if (zero_point := zero_point_of(graph, name)) is not None:
         return 1.0, zero_point
     node = graph.producer(name)

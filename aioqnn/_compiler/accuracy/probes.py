@@ -1,4 +1,4 @@
-"""Compiles and runs the subgraphs that a search cuts out of the user's model."""
+"""Compiles and runs the pieces of a model that are cut out while searching for a faulty node."""
 
 import shutil
 from pathlib import Path
@@ -22,7 +22,11 @@ from .device import DeviceRunner
 
 
 class SubgraphRunner:
-    """Compiles and runs subgraphs, with the user's nodes in `host` kept on the host."""
+    """Compiles and runs pieces of a model, for the search for a faulty node.
+
+    `job` and `prepared` are those of the whole model, and `runner` runs each piece on the backend.
+    The nodes that `host` names stay on the host, as they do in the whole model.
+    """
 
     def __init__(
         self, journal: Journal, job: Job, prepared: Prepared, runner: DeviceRunner, host: set[str]
@@ -32,6 +36,10 @@ class SubgraphRunner:
         self._on_host = host
 
     def __call__(self, key: object, proto: onnx.ModelProto, inputs: Tensors) -> Tensors | Failure:
+        """Compile the model `proto` and run it on `inputs`. Returns its outputs, or a `Failure`.
+
+        `key` identifies the compile and the run as steps in the journal.
+        """
         journal = self._journal
         made = journal.step((key, "compile"), lambda folder: self._compiled(proto, folder / "made"))
         if isinstance(made, Failure):
@@ -58,7 +66,10 @@ class SubgraphRunner:
 
 
 def contents_built(job: Job, built: Built, folder: Path) -> Contents:
-    """Read what a compile wrote in `folder`, in the form that the cache stores."""
+    """Gather the files that a compile wrote in `folder` into the contents of a cache entry.
+
+    `job` is what was compiled, and `built` is the compile's result.
+    """
     if built.graph is None:
         return contents_of(built.file, job.label, job.target.system_library)
     return Contents(Source.of_file(folder / BINARY), (built.graph,))

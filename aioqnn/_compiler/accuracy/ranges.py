@@ -41,9 +41,11 @@ _SUFFIX = "/aioqnn/"
 
 
 def measure(graph: ModelGraph, runs: Sequence[Tensors]) -> list[dict[str, TensorStats]]:
-    """Run the CPU on each set of inputs, and return the range of every varying tensor.
+    """Run a model on the CPU on each set of inputs in `runs`, and measure every tensor that depends
+    on the inputs.
 
-    Each tensor is reduced as soon as it is computed, so they are never all in memory.
+    Returns, for each run, every such tensor's least and largest value and its shape, by name. Each
+    tensor is reduced as soon as it is computed, so they are never all in memory.
     """
     model = graph.model(graph.subgraph(graph.outputs), runs[0], {})
     nodes = list(model.graph.node)
@@ -94,10 +96,12 @@ def overflows(
     runs: Sequence[Mapping[str, TensorStats]],
     held: Callable[[], Collection[str]],
 ) -> Iterator[Fault]:
-    """Yield a fault for each group of connected tensors that are too large for float16.
+    """Yield a fault for each group of connected tensors that are too large for float16, or within a
+    factor of two of that.
 
-    The first tensor of a group is blamed. `held` returns the tensors that the backend stores, which
-    excludes those inside a fused op.
+    `runs` has each tensor's range, for each run on the CPU. The node that computes a group's first
+    tensor is blamed. Calling `held` gives the names of the tensors that the backend stores, which
+    excludes those inside a fused op. Only those, and the model's inputs, can start a group.
     """
     sizes: dict[str, float] = {}
     for run in runs:
@@ -129,7 +133,10 @@ def overflows(
 
 
 def _sizes(graph: ModelGraph, run: Mapping[str, TensorStats]) -> dict[str, float]:
-    """The magnitude of each float tensor, ignoring values that a mask put there."""
+    """The largest magnitude of each float tensor, by name, given the tensors' ranges in one `run`.
+
+    The huge values that an attention mask puts in a tensor do not count.
+    """
     masks, sizes = set[str](), {}
     for name, (low, high, _, is_float) in reversed([*run.items()]):
         if not is_float:
@@ -146,13 +153,19 @@ def _sizes(graph: ModelGraph, run: Mapping[str, TensorStats]) -> dict[str, float
 
 
 def _adjacent_nodes(graph: ModelGraph, name: str) -> list[onnx.NodeProto]:
-    """The nodes that write or read a tensor's values."""
+    """The node that computes the tensor `name`, and the nodes that read its values and not just its
+    shape.
+    """
     nodes = [graph.producer(name), *graph.consumers(name)]
     return [node for node in nodes if node and node.op_type not in SHAPE_ONLY]
 
 
 def underflows(graph: ModelGraph, runs: Sequence[Mapping[str, TensorStats]]) -> Iterator[Fault]:
-    """Yield a fault for each Log or Sqrt whose input has values too small for float16."""
+    """Yield a fault for each Log or Sqrt whose input has values too small for float16.
+
+    `runs` has each tensor's range, for each run on the CPU. A Sqrt whose result is only used as a
+    divisor, as in a norm, is passed over.
+    """
 
     def lows(name: str) -> list[float]:
         is_real = name in runs[0] and runs[0][name].is_float and not is_quantized(graph, name)

@@ -33,7 +33,11 @@ Reference = list[Run]
 
 
 class ReferenceModel:
-    """The model as its user wrote it, run on the CPU."""
+    """The model as its user wrote it, run on the CPU. Its outputs are what the backend's are
+    compared with.
+
+    `folder` holds the external weights of `proto`.
+    """
 
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
         self._proto, self._folder = proto, folder
@@ -45,7 +49,11 @@ class ReferenceModel:
         ]
 
     def _model(self) -> CpuModel:
-        """The CPU's session, with extra outputs for the shapes needed to count operations."""
+        """The model's session on the CPU, which is opened on first use.
+
+        It has extra outputs that give the shapes of inner tensors, from which the cost of a run is
+        estimated.
+        """
         if self._cpu is None:
             names = {node.output[0] for node in self._nodes}
             names |= {name for node in self._nodes if is_product(node) for name in node.input[:2]}
@@ -64,9 +72,12 @@ class ReferenceModel:
     def answers(
         self, label: str, given: Sequence[Tensors], most_operations: int | None = None
     ) -> Reference | Failure:
-        """Run the model on the `given` inputs, or on samples if there are none.
+        """Run the model on the CPU, and return each set of inputs paired with its outputs.
 
-        It takes as many samples as fit in `most_operations`, and always at least one.
+        It uses the `given` inputs, or makes samples if there are none. It takes at least one
+        sample, and no more than the emulator could run in `most_operations` multiplications.
+        Returns a `Failure` if the CPU cannot load the model or run any sample. If it cannot run the
+        `given` inputs, `InputError` names the model as `label`.
         """
         try:
             cpu = self._model()
@@ -92,7 +103,11 @@ class ReferenceModel:
         return list(islice(_more_samples(cpu, sampler, chain([first], samples)), count))
 
     def _operations(self, outputs: Tensors) -> int:
-        """Estimate what one run costs the emulator, in multiplications."""
+        """Estimate what one run of the model costs the emulator, in multiplications.
+
+        `outputs` are those of a run on the CPU, including the extra ones that give the shapes of
+        inner tensors.
+        """
 
         def shape(name: str) -> list[int]:
             return [int(size) for size in outputs[name + _SHAPE]] or [1]
@@ -105,7 +120,12 @@ class ReferenceModel:
         return total
 
     def sensitivity(self, inputs: Tensors, outputs: Tensors) -> tuple[bool, float]:
-        """Return whether the model is random, and how far rounding its inputs moves its outputs."""
+        """Measure how stable the model is on the CPU, where `inputs` gave `outputs`.
+
+        Returns whether a second run gives other outputs, so that the model is random. With that
+        comes how far the outputs move, as a share of their peak, when the inputs change by
+        float16's rounding error. That share is infinite for a random model.
+        """
         cpu, random = self._model(), np.random.default_rng(0)
         again = cpu.run(inputs)
         if not all(compare.is_close(again[name], one) for name, one in outputs.items()):
@@ -122,7 +142,12 @@ class ReferenceModel:
 
 
 def _more_samples(cpu: CpuModel, sampler: Sampler, samples: Iterable[Run]) -> Iterator[Run]:
-    """Yield samples with their outputs, the most informative first, running each on demand."""
+    """Yield pairs of sample inputs and the CPU's outputs: first `samples`, and then some extreme
+    ones.
+
+    The extremes are inputs large enough to overflow float16, zeros, and pixel values up to 255.
+    Each is yielded only if it suits the model, and is run only when it is asked for.
+    """
     pairs = []
     for pair in samples:
         pairs.append(pair)
@@ -153,7 +178,12 @@ def _finite_outputs(cpu: CpuModel, inputs: Tensors) -> Tensors | None:
 
 
 def _overflowing_sample(cpu: CpuModel, pairs: Reference) -> Reference:
-    """A sample a few times larger than these, if that makes an output overflow float16."""
+    """Try to overflow float16 with a sample four times as large as one in `pairs`, which holds
+    inputs and their outputs.
+
+    Returns a list of that one sample with its outputs if an output then overflows, and otherwise an
+    empty list.
+    """
 
     def peak(outputs: Tensors) -> float:
         reals = (one for one in outputs.values() if one.dtype.kind == "f")

@@ -26,7 +26,9 @@ _EXACT = {*MOVING, "Cast", "Concat", "Expand", "Gather", "Identity", "Slice", "S
 
 
 class ErrorGrowth(NamedTuple):
-    """The error in a layer's inputs, and the error in its output."""
+    """One layer's nodes, with the largest error in its inputs and the error in its output, each as
+    a share of that tensor's peak.
+    """
 
     subgraph: Subgraph
     before: float
@@ -34,20 +36,30 @@ class ErrorGrowth(NamedTuple):
 
 
 class RoundingAnalysis:
-    """Finds where rounding error grows, from each tensor's error as a share of its peak."""
+    """Finds the layers of a model in which float16's rounding error grows.
+
+    `total_errors` has each tensor's error against the CPU, as a share of its peak.
+    """
 
     def __init__(self, graph: ModelGraph, total_errors: Mapping[str, float]) -> None:
         self._graph, self._total_errors = graph, total_errors
 
     def explanation(self) -> str:
-        """Say in words where the error jumps, or that it is spread over the model."""
+        """A phrase for the accuracy report that names the layer where rounding error jumps, or says
+        that it is spread over the model.
+        """
         for subgraph, before, after in self._growths(self._total_errors):
             if after > max(compare.TOLERANCE, 10 * before):
                 return f"{magnified(self._graph, subgraph)}, from {share(before)} to {share(after)}"
         return "that is rounding, spread over the model"
 
     def faults(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
-        """Choose nodes to move so that the `wrong` tensors agree. Those in `host` have moved."""
+        """Choose nodes to move to the host, so that rounding no longer spoils the tensors that
+        `wrong` names.
+
+        `host` names the nodes that are there already. The faults blame the layers that magnify
+        rounding errors, or else those that add the most. There are none if nothing is left to move.
+        """
         graph = self._graph
         made = {name for node in graph.subgraph(wrong).nodes for name in node.output}
         growths = [
@@ -80,9 +92,10 @@ class RoundingAnalysis:
     def _with_feeders(
         self, start: Sequence[onnx.NodeProto], host: Collection[str]
     ) -> list[onnx.NodeProto]:
-        """These nodes, with the nearest computing nodes that feed them.
+        """The nodes in `start`, followed by the nearest earlier nodes that compute their inputs.
 
-        It takes one such node, and two more for each feeder that is already on the host.
+        It adds one such node, and two more for each that is already on the host, as named in
+        `host`. Nodes that only move values are added without being counted.
         """
         graph, nodes, allowed = self._graph, list(start), 1
         seen = {node.name for node in nodes}
@@ -100,6 +113,8 @@ class RoundingAnalysis:
 
 
 def magnified(graph: ModelGraph, subgraph: Subgraph) -> str:
-    """The words for an error that this layer magnified."""
+    """A phrase for the accuracy report, which says that the main node of `subgraph` magnifies
+    rounding errors.
+    """
     node = main_node(graph, subgraph)
     return f'that is rounding, which {users_op_type(node)} "{users_name(node.name)}" magnifies'

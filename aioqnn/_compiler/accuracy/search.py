@@ -1,9 +1,9 @@
 """Finds the nodes that make a model's outputs wrong.
 
-The model is compiled once with every observable tensor as an intermediate output, so that each
-layer can be compared with the CPU. If those tensors would not fit in memory, they are taken in
-batches. A crash leaves no outputs, and extra outputs can hide a fault. Both are found by bisecting
-the model, with one compile for each step.
+The model is compiled once with the result of every layer as an extra output, so that each layer can
+be compared with the CPU. A layer is one op, or several that the backend fuses. If those results
+would not fit in memory, they are taken in batches. A crash leaves no outputs, and extra outputs can
+hide a fault. Both are found by bisecting the model, with one compile for each step.
 """
 
 import math
@@ -36,7 +36,9 @@ _MUCH_WORSE, PAST_ROUNDING = 3, 0.05
 
 
 class SearchResult(NamedTuple):
-    """What a search found: faults, each layer's error, or an explanation."""
+    """What a search for faulty nodes found: the faults, each layer's error if that was asked for,
+    and otherwise why the outputs are off.
+    """
 
     faults: Sequence[Fault] = ()
     layers: Sequence[LayerAccuracy] = ()
@@ -47,10 +49,7 @@ class SearchResult(NamedTuple):
 
 
 class Search:
-    """A search on one set of inputs, whose tensors' ranges are `stats`.
-
-    `key` distinguishes its steps in the journal from those of other searches.
-    """
+    """A search, on one set of inputs, for the nodes that make a model wrong or crash."""
 
     def __init__(
         self,
@@ -61,6 +60,12 @@ class Search:
         inputs: Tensors,
         stats: Mapping[str, TensorStats],
     ) -> None:
+        """Set up a search of the model `graph` on `inputs`, for which `stats` has each tensor's
+        range on the CPU.
+
+        `probe` compiles and runs pieces of the model. `key` tells this search's steps in the
+        journal from those of other searches.
+        """
         self._journal, self._key, self._graph, self._probe = journal, key, graph, probe
         self._inputs, self._stats = inputs, stats
         self._observable: dict[str, None] = {}
@@ -74,12 +79,21 @@ class Search:
         self._observed_error = 0.0
 
     def find_observable(self) -> bool:
-        """List the tensors that can be made outputs. Returns False if the CPU cannot tell."""
+        """Work out which inner tensors can be made outputs without splitting ops that the backend
+        fuses.
+
+        The search keeps the list, and needs it before any other step. Returns False if the CPU
+        cannot tell, in which case no search is possible.
+        """
         self._observable = dict.fromkeys(observable_tensors(self._journal, self._graph) or ())
         return bool(self._observable)
 
     def find_crash(self, failure: Failure) -> SearchResult:
-        """Find the first layer at which running the model fails, by bisecting."""
+        """Find the first layer at which the model crashes or fails on the backend, by running ever
+        shorter or longer starts of it.
+
+        `failure` is how the whole model failed. The result has one fault, which blames that layer.
+        """
         observable, failures = list(self._observable), {len(self._observable): failure}
 
         def fails(count: int) -> bool:
@@ -96,9 +110,12 @@ class Search:
     def error(
         self, error: float, noise: float, *, every_layer: bool, bisects: bool
     ) -> SearchResult:
-        """Find why the outputs are off by `error`, of which sensitivity explains `noise`.
+        """Compare each layer with the CPU, to find why the model's outputs are off by `error`, a
+        share of their scale.
 
-        Unless it `bisects`, it compiles once for each batch of tensors, and no more.
+        `noise` is the share by which rounding the inputs moves the CPU's own outputs. With
+        `every_layer`, the result lists the error of each layer. With `bisects`, a crash or an error
+        that no layer accounts for is then tracked down by bisecting, which takes more compiles.
         """
         faults: list[Fault] = []
         layers: list[LayerAccuracy] = []
@@ -123,11 +140,13 @@ class Search:
         return findings._replace(explanation=self.rounding.explanation() if compared else "")
 
     def still_wrong(self, agreement: Agreement) -> list[str]:
-        """List the tensors that still disagree after `error` has found no faulty node.
+        """Name the tensors that really disagree with the CPU, once a search has found no faulty
+        node.
 
-        An index, a threshold or a length can flip on a tiny error. So the CPU runs again with the
-        backend's decisions, and both the outputs and the floats behind those decisions must then
-        agree.
+        They include the outputs that `agreement` lists as wrong. Its undecided outputs depend on a
+        decision, such as an index, a threshold or a length, which can flip on a tiny error. So the
+        CPU runs again with the backend's decisions. Such an output, or a float tensor behind a
+        decision, is listed only if it still differs.
         """
         graph, kept = self._graph, self._kept
         open_ = [name for name in agreement.undecided if self._rules[name].kind == "decided"]
@@ -146,7 +165,9 @@ class Search:
         return [*agreement.wrong, *compare_outputs(kept, expected, rules, self._inputs).wrong]
 
     def _batches(self) -> Iterator[list[str]]:
-        """Split the observable tensors into batches that fit in memory."""
+        """Yield the names of the layers' results, in batches that are small enough to be outputs of
+        one run without exhausting memory.
+        """
         batch: list[str] = []
         values = 0
         for name in self._observable:
@@ -161,7 +182,13 @@ class Search:
     def _check_batch(
         self, batch: list[str], held: list[str], every_layer: bool
     ) -> SearchResult | Failure:
-        """Compare the layers that compute these tensors, adding those in range to `held`."""
+        """Compile and run the model with the inner tensors in `batch` as outputs, and compare their
+        layers with the CPU.
+
+        A tensor that is out of float16's range is left out, and the names of the others are
+        appended to `held`. Returns the faults found, with each layer's error if `every_layer` is
+        set, or a `Failure` if the CPU or the backend cannot run it.
+        """
         graph = self._graph
         read = {name for one in batch for name in self._layer(one).inputs}.union(batch)
         values = self._values(("cpu", batch), [name for name in self._observable if name in read])
@@ -191,7 +218,11 @@ class Search:
         return found
 
     def _remember(self, batch: Sequence[str], reference: Tensors, actual: Tensors) -> None:
-        """Keep the errors and values that `still_wrong` and `rounding` will need."""
+        """Store the error of each tensor in `batch`, for the later analysis of rounding.
+
+        `reference` has the CPU's tensors, and `actual` has the backend's. The backend's values are
+        also kept for the model's outputs, and for the inputs and results of ops such as ArgMax.
+        """
         comparison, outputs = NodeComparison(self._graph, reference, actual), self._graph.outputs
         self._errors |= {name: comparison.total_error(name) for name in batch if name in actual}
         behind = (name for floats in self._decisions.values() for name in floats)
@@ -203,10 +234,11 @@ class Search:
     def _compare_layers(
         self, batch: Sequence[str], reference: Tensors, actual: Tensors, every_layer: bool
     ) -> SearchResult:
-        """Find the wrong layers among tensors that are already computed, with their causes.
+        """Find which of the layers that compute the tensors in `batch` are wrong, and why.
 
-        Each layer is compared on equal inputs. With `every_layer`, the result also has the error
-        of each one.
+        `reference` has the CPU's tensors, and `actual` has the backend's. Each layer is judged by
+        running it on the CPU with the inputs that it had on the backend. With `every_layer`, the
+        result also has the error of each one.
         """
         comparison = NodeComparison(self._graph, reference, actual)
         why = CauseFinder(self._graph, reference)
@@ -223,7 +255,12 @@ class Search:
         return SearchResult(faults, layers)
 
     def _bisect_error(self, observable: Sequence[str]) -> SearchResult:
-        """Find by bisecting the first layer that is wrong only without intermediate outputs."""
+        """Find by bisecting a layer that is wrong in the whole model, but right when its tensors
+        are made outputs.
+
+        `observable` names the result of each layer, in order. The result blames the first such
+        layer, or explains that it only magnifies rounding. It is empty if no layer is found.
+        """
         errors: dict[int, float] = {}
 
         def fails(count: int) -> bool:
@@ -250,10 +287,12 @@ class Search:
         return SearchResult([causes.mismatch_fault(graph, layer, errors[count], alone=False)])
 
     def _layer(self, tensor: str) -> Subgraph:
+        """The nodes that compute `tensor` from the results of earlier layers."""
         return self._graph.subgraph([tensor], self._observable)
 
     def _last_tensors(self, observable: Sequence[str]) -> list[str]:
-        """The tensors that none of the others is computed from.
+        """Of the tensors that `observable` names, those that none of the others is computed from,
+        and any that are outputs of the model.
 
         With only these as outputs, the layers before them compile as they do in the whole model.
         """
@@ -263,12 +302,22 @@ class Search:
     def _values(
         self, key: object, names: Sequence[str], given: Tensors | None = None
     ) -> Tensors | Failure:
-        """Compute these tensors on the CPU."""
+        """Compute the tensors `names` on the CPU, as the journal's step `key`, and return their
+        values or a `Failure`.
+
+        `given` is used in place of the search's own inputs, and may also fix the values of inner
+        tensors.
+        """
         inputs = given or self._inputs
         return self._journal.step((self._key, key), lambda _: self._graph.values(names, inputs))
 
     def _run(self, outputs: Sequence[str], doing: str) -> Tensors | Failure:
-        """Compile and run the subgraph that computes these tensors."""
+        """Compile the piece of the model that computes the tensors `outputs`, and run it on the
+        backend.
+
+        `doing` is shown to the user as progress. Returns the tensors' values, or a `Failure` if it
+        cannot be compiled or run.
+        """
         self._journal.say(doing)
         subgraph = self._graph.subgraph(outputs)
         inputs = {name: self._inputs[name] for name in subgraph.inputs}
@@ -277,6 +326,9 @@ class Search:
 
 
 def observable_tensors(journal: Journal, graph: ModelGraph) -> list[str] | None:
-    """The tensors that can be made outputs, or None if the CPU cannot tell."""
+    """Name the tensors that can be made outputs without splitting ops that the backend fuses.
+
+    The work is a step of `journal`, so it is done once. Returns None if the CPU cannot tell.
+    """
     observable = journal.step("observable", lambda scratch: find_observable(graph, scratch))
     return None if isinstance(observable, Failure) else observable

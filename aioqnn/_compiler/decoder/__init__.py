@@ -1,1 +1,3 @@
-"""Turns a language model's export into one step of fixed shapes."""
+"""Edits the ONNX decoder of a language model, or of Whisper, so that each decoding step has fixed
+shapes, as the NPU needs.
+"""

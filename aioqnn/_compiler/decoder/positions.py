@@ -1,10 +1,11 @@
-"""Turns what a language model's export derives from positions into inputs. Only in the child.
+"""Turns the tensors that a language model derives from positions, such as RoPE's tables and causal
+masks, into inputs.
 
 An export takes its positions from `position_ids`, from the attention mask or from the shape of its
-cache, and builds its causal masks from shapes. Once the cache has a fixed size, its shape no longer
-says how many tokens came before. Besides, cos(position * frequency) is far off in float16 by
+KV cache, and builds its causal masks from shapes. Once the cache has a fixed size, its shape no
+longer says how many tokens came before. Besides, cos(position * frequency) is far off in float16 by
 position 500. So the export's own nodes are run on the CPU for every position, with a cache of the
-true size, and a step is given its rows of the results.
+true size, and each decoding step is given its rows of the results.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from onnx import helper, numpy_helper
 
 from ..._model.arrays import Array, Tensors
 from ..._model.decoder import MASK, POSITIONS, ByPosition, CausalMask, Table
-from ..graph.ops import names_read
+from ..graph.ops import SHAPE_ONLY, names_read
 
 #: Runs the export on `chunk_length` tokens after `position` cached ones, and gives some tensors.
 Run = Callable[[int, int], Tensors]
@@ -28,6 +29,10 @@ _PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention")
 
 
 class _Found(NamedTuple):
+    """A tensor that depends only on positions: the shape to declare it with as an input, and its
+    values for every position.
+    """
+
     shape: tuple[int | str, ...]
     table: Table | CausalMask
     #: For a mask, the export's own values for a column that is seen and for one that is hidden.
@@ -35,10 +40,12 @@ class _Found(NamedTuple):
 
 
 def position_tensors(graph: onnx.GraphProto) -> list[str]:
-    """Find the tensors that carry positions and shapes into the computation on tokens.
+    """Name the tensors of a language model that depend on positions or shapes but not on the
+    tokens, and that its layers read.
 
-    A tensor that needs the shape of a layer's result could only be computed by running the layers,
-    so the tensors that it comes from are returned in its place.
+    RoPE's cos and sin and the causal mask are examples. A tensor that needs the shape of a layer's
+    result could only be computed by running the layers, so the tensors that it comes from are
+    returned in its place.
     """
     inputs = {info.name for info in graph.input} - {one.name for one in graph.initializer}
     varying, by_token = set(inputs), inputs - {POSITIONS, MASK}
@@ -46,10 +53,10 @@ def position_tensors(graph: onnx.GraphProto) -> list[str]:
     found: dict[str, None] = {}
     for node in graph.node:
         read = set(names_read(node))
-        reads_tokens = node.op_type not in ("Shape", "Size") and bool(read & by_token)
+        reads_tokens = node.op_type not in SHAPE_ONLY and bool(read & by_token)
         if reads_tokens:
             is_late = bool(read & after_layers) or any(one in node.op_type for one in _PRODUCTS)
-        else:  # an angle is worth a run of the layers
+        else:  # Cos and Sin are tabulated even if that takes a run of the layers
             is_late = bool(read & after_layers) and node.op_type not in ("Cos", "Sin")
         if reads_tokens or is_late:
             found |= dict.fromkeys(sorted((read & varying) - by_token - after_layers - inputs))
@@ -61,7 +68,13 @@ def position_tensors(graph: onnx.GraphProto) -> list[str]:
 
 
 def take_out_positions(graph: onnx.GraphProto, run: Run, length: int) -> ByPosition:
-    """Give the graph an input for each tensor of `run` that is a table or a causal mask."""
+    """Edit a language model's `graph` to take its position tables and causal masks as inputs, in
+    place of computing them.
+
+    ``run(position, chunk_length)`` computes the candidate tensors for that many new tokens after
+    `position` cached ones. Returns the values of the new inputs for all `length` positions, by
+    input name.
+    """
     tables: dict[str, Table | CausalMask] = {}
     names: dict[object, str] = {}
     added, replaced = [], {}
@@ -91,9 +104,12 @@ def take_out_positions(graph: onnx.GraphProto, run: Run, length: int) -> ByPosit
 
 
 def _tabulate(run: Run, length: int) -> dict[str, _Found]:
-    """Compute each position table and causal mask for all `length` positions.
+    """Compute a language model's position tables and causal masks for all `length` positions, and
+    return them by tensor name.
 
-    Any other tensor stays in the graph, and the later trial shows whether that is right.
+    ``run(position, chunk_length)`` computes the candidate tensors for that many new tokens after
+    `position` cached ones. A candidate that is neither a table nor a mask is left out. It stays in
+    the graph, and the later comparison with the export shows whether that is right.
     """
     probes = [run(*probe) for probe in _PROBES]
     shapes = {name: _shape_of([one[name] for one in probes]) for name in probes[0]}
@@ -138,7 +154,12 @@ def _chunks(length: int) -> Iterator[tuple[int, int]]:
 
 
 def _shape_of(probed: Sequence[Array]) -> tuple[int | str, ...]:
-    """A tensor's shape, with the names of the axes that differ from probe to probe."""
+    """Work out a tensor's symbolic shape from `probed`, its values in two runs with different
+    numbers of tokens.
+
+    An axis that differs between them is named "chunk_length" if it follows the new tokens, "length"
+    if it follows all tokens, and otherwise "unknown".
+    """
     if probed[0].ndim != probed[1].ndim:
         return ("unknown",)
     names = {
@@ -152,7 +173,12 @@ def _shape_of(probed: Sequence[Array]) -> tuple[int | str, ...]:
 
 
 def _earliest_seen(mask: Array, levels: Array, position: int) -> Array | None:
-    """The first column that each row of a mask sees, or None if the mask is not causal."""
+    """For each new token in an attention `mask`, the position of the earliest token that it attends
+    to. Returns None if the mask is not causal.
+
+    `levels` has the mask's value for a visible token and for a hidden one, and `position` is that
+    of the first new token.
+    """
     rows = mask.reshape(mask.shape[-2:])
     earliest: Array = (rows == levels[0]).argmax(1)
     columns = np.arange(rows.shape[1])
@@ -162,7 +188,9 @@ def _earliest_seen(mask: Array, levels: Array, position: int) -> Array | None:
 
 
 def _gives(found: _Found, position: int, chunk_length: int, expected: Array) -> bool:
-    """Whether a table reproduces the `expected` values for a step that starts at `position`."""
+    """Whether the precomputed table or mask `found` reproduces `expected`, which the model itself
+    computed for `chunk_length` tokens starting at `position`.
+    """
     if found.levels is None:
         actual = found.table.at(position, chunk_length, position)
         return bool(np.allclose(actual, expected, rtol=1e-3, atol=1e-3))

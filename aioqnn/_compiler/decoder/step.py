@@ -1,6 +1,7 @@
-"""Turns a language model's export with a cache into one step of fixed shapes. Only in the child.
+"""Edits a language model's ONNX export so that each decoding step has fixed shapes.
 
-The cache has a fixed length, and the mask hides the part that is not yet in use.
+The export's KV cache grows with every token. In the edited model, which is called a step, the cache
+has a fixed length, and the attention mask hides the part that is not yet in use.
 """
 
 import re
@@ -27,15 +28,25 @@ _ELEMENTWISE = ("Add", "Cast", "Div", "Identity", "Mul", "Tanh")
 _EXPORT = "Export it with `optimum-cli export onnx --task text-generation-with-past`."
 
 
+def present_name(past: str) -> str:
+    """The name of the output in which a decoder returns its KV cache input `past`."""
+    return past.replace("past_key_values", "present")
+
+
 def cache_of(graph: onnx.GraphProto, label: str) -> list[CacheTensor]:
-    """List the model's KV tensors. Raises `UnsupportedError` for an input that we cannot fill."""
+    """List the key and value tensors of a language model's KV cache, each with its input and output
+    name.
+
+    Raises `UnsupportedError`, naming the model as `label`, if it has no such cache or has an input
+    that aioqnn cannot fill.
+    """
     weights, outputs = {one.name for one in graph.initializer}, {one.name for one in graph.output}
     given = {one.name: one for one in graph.input if one.name not in weights}
     cache = []
     for name, info in given.items():
         if _PAST.fullmatch(name):
             dims = [dim.dim_value for dim in info.type.tensor_type.shape.dim]
-            new = name.replace("past_key_values", "present")
+            new = present_name(name)
             if len(dims) != 4 or not (dims[1] and dims[3]) or new not in outputs:
                 raise UnsupportedError(
                     f'"{name}" of {label} is no cache of batch, heads, tokens and a fixed size '
@@ -55,7 +66,11 @@ def cache_of(graph: onnx.GraphProto, label: str) -> list[CacheTensor]:
 def export_inputs(
     graph: onnx.GraphProto, cache: list[CacheTensor], ids: Sequence[int], position: int
 ) -> Tensors:
-    """The export's own inputs for `ids`, after a cache of `position` tokens that holds zeros."""
+    """Make the inputs with which an unedited language model, `graph`, takes the tokens `ids`.
+
+    They follow `position` earlier tokens, whose keys and values in the KV tensors `cache` are all
+    zero.
+    """
     end = position + len(ids)
     given = {IDS: [ids], MASK: np.ones((1, end)), POSITIONS: [np.arange(position, end)]}
     shapes = {one.past: (1, one.heads, position, one.size) for one in cache}
@@ -66,6 +81,7 @@ def export_inputs(
 
 
 def input_dtypes(graph: onnx.GraphProto) -> dict[str, str]:
+    """The name of the NumPy dtype of each of the graph's inputs that is not a weight."""
     weights = {one.name for one in graph.initializer}
     return {
         info.name: helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type).name
@@ -77,9 +93,13 @@ def input_dtypes(graph: onnx.GraphProto) -> dict[str, str]:
 def make_step(
     proto: onnx.ModelProto, cache: list[CacheTensor], length: int, folder: Path, label: str
 ) -> ByPosition:
-    """Edit the model in place into a step with a cache of fixed size.
+    """Edit a language model in place, so that it runs one decoding step with a KV cache of fixed
+    size.
 
-    Returns the values of the inputs that it adds, for `length` positions.
+    It then returns only the new keys and values of the tensors in `cache`, and where possible only
+    the last token's logits. Tensors that depend only on positions, such as RoPE's tables and causal
+    masks, become inputs. Returns the values of those for `length` positions, by input name.
+    `folder` holds the external weights, and `label` names the model in errors.
     """
     graph = proto.graph
     del graph.value_info[:]
@@ -93,13 +113,17 @@ def make_step(
 
 
 def keep_outputs(graph: onnx.GraphProto, wanted: Container[str]) -> None:
-    """Remove the other outputs, and all that only they need."""
+    """Remove from `graph` the outputs that `wanted` does not name, and the nodes, weights and
+    inputs that only they need.
+    """
     replace_items(graph.output, [info for info in graph.output if info.name in wanted])
     prune(graph, inputs_too=True)
 
 
 def declare_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | str]]) -> None:
-    """Give some inputs new shapes. All other tensors' sizes are left to be inferred from them."""
+    """Declare new `shapes` for some inputs of `graph`, by name, and remove the declared shapes of
+    inner tensors and outputs so that they are inferred again.
+    """
     for info in graph.input:
         if info.name in shapes:
             kind = info.type.tensor_type.elem_type
@@ -110,6 +134,12 @@ def declare_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | s
 def _positions_as_inputs(
     proto: onnx.ModelProto, cache: list[CacheTensor], length: int, folder: Path
 ) -> ByPosition:
+    """Edit a language model to take as inputs the tensors that depend only on positions, such as
+    RoPE's tables and causal masks.
+
+    Returns their values for `length` positions, by input name. `cache` lists the model's KV
+    tensors, and `folder` holds its external weights.
+    """
     if not (names := position_tensors(proto.graph)):
         return {}
     alone = onnx.ModelProto()
@@ -125,7 +155,12 @@ def _positions_as_inputs(
 
 
 def give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: str) -> None:
-    """Make the model output only the new keys and values, and not the whole cache."""
+    """Edit a decoder so that each KV tensor in `cache` is output with only the new tokens' keys or
+    values, and not the whole cache.
+
+    Raises `UnsupportedError`, naming the model as `label`, unless each of them is the old cache
+    with the new tokens concatenated.
+    """
     writers = {name: node for node in graph.node for name in node.output}
     for one in cache:
         node = writers.get(one.new)
@@ -144,7 +179,12 @@ def give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: st
 
 
 def _give_last_logits(graph: onnx.GraphProto) -> None:
-    """Compute logits for the last real token only, since the head is much of the work."""
+    """Edit a language model to compute logits for one token only, since its output head is much of
+    the work.
+
+    A new input gives the index of that token, which is the last one before any padding. A model
+    whose head is not a plain MatMul is left as it is.
+    """
     constants = {one.name for one in graph.initializer}
     for node in graph.node:
         if constants.issuperset(names_read(node)):

@@ -1,4 +1,6 @@
-"""Edits a language model's export into a step, and checks that it still computes the same."""
+"""Edits a language model's ONNX export to use a KV cache of fixed size, and checks on the CPU that
+it still computes the same.
+"""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -34,11 +36,13 @@ _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.05
 def edited(
     source: Source, label: str, length: int, window: int, bos: int | None, tokenizer: Path | None
 ) -> tuple[bytes, StepModel]:
-    """Edit an export into a step for `length` tokens, and return its ONNX and its description.
+    """Edit a language model's ONNX export to run one decoding step with a KV cache of fixed size,
+    for up to `length` tokens.
 
-    It raises unless the step gives the export's results on the CPU. `window` is the model's sliding
-    window, or 0. The trial's prompt starts with the token `bos`, and is text if there is a
-    `tokenizer`.
+    Returns the edited ONNX and its description. `window` is the model's sliding window, or 0 for
+    none. Unless the edited model gives the export's results on the CPU, an error names it as
+    `label`. The prompt for that check starts with the token `bos`, and is real text if the path of
+    a `tokenizer` is given.
     """
     assert source.path is not None
     proto, folder = without_weights(source, label), source.path.parent
@@ -75,7 +79,10 @@ def edited(
 
 
 def _prompt_ids(tokenizer: Path | None, bos: int | None, vocab_size: int) -> list[int]:
-    """Token ids to check with: real text if the tokenizer loads, and otherwise random ids."""
+    """The token ids of a prompt to check a language model with, starting with `bos` if it has one.
+
+    They are real text if the file `tokenizer` loads, and otherwise random ids below `vocab_size`.
+    """
     ids: list[int] = []
     if tokenizer:
         with suppress(Exception):  # its errors share no base class
@@ -95,13 +102,18 @@ def trial_error(
     expected: Tensors,
     extra: Tensors,
 ) -> float:
-    """How far the steps are from one run of the export on all their tokens.
+    """Measure how far a decoder with a fixed-size KV cache is from the original export, as the
+    largest error relative to a tensor's peak.
 
-    Each of `steps` is (position, tokens, chunk_length), and also takes the `extra` inputs.
+    `step` runs the edited decoder, and `model` describes it and holds the prompt. `expected` has
+    the export's outputs for one run on that prompt. Each of `steps` is one run of the edited
+    decoder, given as the first token's position, the number of tokens, and the length that they are
+    padded to. Every run also gets the `extra` inputs.
 
-    The cache has its real size and is nearly empty, so columns are as far from positions as they
-    ever get, and a window that counts columns hides the cached tokens. The new keys are compared
-    too: a wrong position shows in them at once, however little it moves the logits.
+    The cache has its real size and is nearly empty, so a token's place in it is as far from its
+    position as it ever gets, and a sliding window that counts places hides the cached tokens. The
+    new keys are compared as well as the logits: a wrong position shows in them at once, however
+    little it moves the logits.
     """
     errors = []
     for position, count, chunk_length in steps:
@@ -120,7 +132,11 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def without_weights(source: Source, label: str) -> onnx.ModelProto:
-    """Read a model without its large weights, which become external data in the same file."""
+    """Parse the ONNX file `source` without loading its large weights, which the result refers to as
+    external data in that same file.
+
+    `label` names the model in errors.
+    """
     assert source.path is not None
     with source.open() as view, reading(view, label) as model:
         return onnx.load_model_from_string(with_weights_in_place(model, source.path.name, _LARGE))

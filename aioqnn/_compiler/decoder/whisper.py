@@ -1,9 +1,9 @@
-"""Turns the two decoders of Whisper's export into models of fixed shapes.
+"""Edits the two decoders of Whisper's ONNX export into models of fixed shapes.
 
-optimum's first decoder works out the keys and values of cross-attention, and is cut down to that.
-Its decoder with a cache becomes a step of one token. That decoder counts positions from the shape
-of its cache and has no mask for unused columns, so it is given an input for each.
-A merged decoder holds the two as the branches of one If.
+optimum's first decoder has no KV cache. It works out the keys and values of cross-attention, and is
+cut down to that. The second decoder has a cache, and is edited to take one token with a cache of
+fixed size. That decoder counts positions from the shape of its cache and has no mask for the unused
+part, so it is given an input for each. A merged decoder holds the two as the branches of one If.
 """
 
 import re
@@ -21,7 +21,7 @@ from ..graph.cpu import CpuError, CpuModel
 from ..graph.model import prune, replace_items
 from ..graph.ops import attributes
 from ..graph.weights import locate
-from .step import declare_shapes, give_new_columns, input_dtypes, keep_outputs
+from .step import declare_shapes, give_new_columns, input_dtypes, keep_outputs, present_name
 from .trial import trial_error, without_weights
 
 _PAST = re.compile(r"past_key_values\.\d+\.(decoder|encoder)\.(key|value)")
@@ -39,9 +39,15 @@ _TOLERANCE, _FLOAT16_TOLERANCE = 1e-3, 0.05  # as shares of a tensor's peak
 def edited_whisper(
     first: Source, with_past: Source, length: int, encoded_length: int, ids: Sequence[int]
 ) -> tuple[bytes, bytes, StepModel, Tensors]:
-    """The ONNX of cross-attention and of the step, and the rest of a `WhisperDecoder`.
+    """Edit Whisper's two exported decoders into models of fixed shapes, and check them on the CPU.
 
-    The step holds `length` tokens. It is compared with the first decoder on the tokens `ids`.
+    `first` is the decoder without a KV cache, and `with_past` is the one with a cache, which is
+    fixed to `length` tokens. `encoded_length` is the number of frames that the encoder gives. The
+    two must give the same results on the tokens `ids`.
+
+    Returns four things: the ONNX that computes cross-attention's keys and values, the ONNX that
+    decodes one token, the description of that second model, and a short sample of those keys and
+    values to check it with.
     """
     cross, step = (without_weights(source, source.label) for source in (first, with_past))
     cross, step = _unmerged(cross, "else_branch"), _unmerged(step, "then_branch")
@@ -78,7 +84,12 @@ def edited_whisper(
 
 
 def _unmerged(proto: onnx.ModelProto, branch: str) -> onnx.ModelProto:
-    """Edit a merged decoder into one of its branches. Any other model is left as it is."""
+    """Replace the If of a merged Whisper decoder by one of its branches, and return the edited
+    `proto`.
+
+    `branch` is "then_branch" for the decoder with a KV cache, or "else_branch" for the one without.
+    A model that has no such If is returned as it is.
+    """
     graph = proto.graph
     choice = next((node for node in graph.node if node.input[:] == [_USES_CACHE]), None)
     if choice is None or choice.op_type != "If":
@@ -102,17 +113,19 @@ def _on_cpu(proto: onnx.ModelProto, source: Source) -> CpuModel:
     return CpuModel(located, locate(located, source))
 
 
-def _present(past: str) -> str:
-    return past.replace("past_key_values", "present")
-
-
 def _kv_tensors(
     graph: onnx.GraphProto, expected: Tensors, label: str
 ) -> tuple[list[CacheTensor], Tensors]:
-    """The cache of self-attention, and what the first decoder gave for cross-attention."""
+    """Sort the KV inputs of Whisper's cached decoder, `graph`, into those of self-attention and of
+    cross-attention.
+
+    `expected` has the outputs of the decoder without a cache. Returns the descriptions of
+    self-attention's tensors, and the values in `expected` of cross-attention's, by input name. Any
+    other input raises `UnsupportedError`, naming the model as `label`.
+    """
     cache, encoded = [], {}
     for name in sorted(input_dtypes(graph).keys() - {IDS, _STATES, _CACHE_POSITION}):
-        match, array = _PAST.fullmatch(name), expected.get(_present(name))
+        match, array = _PAST.fullmatch(name), expected.get(present_name(name))
         if match is None or array is None:
             raise UnsupportedError(
                 f'{label} has an input "{name}", which aioqnn does not know how to fill. {_EXPORT}'
@@ -120,20 +133,24 @@ def _kv_tensors(
         if match[1] == "encoder":
             encoded[name] = array
         else:
-            cache.append(CacheTensor(name, _present(name), array.shape[1], array.shape[3]))
+            cache.append(CacheTensor(name, present_name(name), array.shape[1], array.shape[3]))
     if not cache or not encoded:
         raise UnsupportedError(f"{label} lacks a cache. {_EXPORT}")
     return cache, encoded
 
 
 def _make_cross(graph: onnx.GraphProto, encoded: Tensors, shape: Sequence[int]) -> None:
-    """Edit the first decoder to compute only cross-attention's keys and values.
+    """Edit Whisper's decoder without a cache, `graph`, to compute only cross-attention's keys and
+    values.
 
-    Its outputs are named after the step's inputs that they feed.
+    Its outputs take the names in `encoded`, which are the inputs of the cached decoder that they
+    feed. `shape` is that of the encoder's output, which becomes its only input.
     """
     for name in encoded:
-        graph.node.append(helper.make_node("Identity", [_present(name)], [name], f"{name}/given"))
-        next(info for info in graph.output if info.name == _present(name)).name = name
+        graph.node.append(
+            helper.make_node("Identity", [present_name(name)], [name], f"{name}/given")
+        )
+        next(info for info in graph.output if info.name == present_name(name)).name = name
     # Some exports take the size of the batch from the tokens.
     _make_constant(graph, IDS, np.zeros((1, 1), np.int64))
     keep_outputs(graph, encoded)
@@ -143,6 +160,12 @@ def _make_cross(graph: onnx.GraphProto, encoded: Tensors, shape: Sequence[int]) 
 def _make_step(
     graph: onnx.GraphProto, cache: list[CacheTensor], encoded: Tensors, length: int, label: str
 ) -> None:
+    """Edit Whisper's cached decoder, `graph`, to take one token with a KV cache of fixed size, for
+    `length` tokens in all.
+
+    `cache` lists self-attention's KV tensors, and `encoded` has a sample of each of
+    cross-attention's. `label` names the model in errors.
+    """
     # With one token after a full cache, the export's own causal mask hides nothing.
     _make_constant(graph, _CACHE_POSITION, np.array([length - 1], np.int64))
     _take_position(graph, label)
@@ -160,7 +183,12 @@ def _make_constant(graph: onnx.GraphProto, name: str, value: np.typing.NDArray[n
 
 
 def _take_position(graph: onnx.GraphProto, label: str) -> None:
-    """Look up the position's embedding by an input, in place of the export's Gather or Slice."""
+    """Give Whisper's cached decoder an input for the token's position, by which it looks up the
+    position's embedding.
+
+    The export itself works the position out from the length of its cache, which is now fixed.
+    `label` names the model in errors.
+    """
     readers = [node for node in graph.node if "embed_positions.weight" in "".join(node.input[:1])]
     if len(readers) != 1:
         raise UnsupportedError(f"{label} has no table of positions that aioqnn finds. {_EXPORT}")
@@ -172,7 +200,12 @@ def _take_position(graph: onnx.GraphProto, label: str) -> None:
 def _take_mask(
     graph: onnx.GraphProto, cache: list[CacheTensor], length: int, dtype: np.typing.DTypeLike
 ) -> None:
-    """Add a mask to the scores of each Softmax that the cached keys reach."""
+    """Give Whisper's cached decoder an attention mask as an input, which hides the unused part of
+    its KV cache.
+
+    The mask has `length` entries of `dtype`. It is applied to the scores of each Softmax that the
+    keys in `cache` reach.
+    """
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     graph.input.append(helper.make_tensor_value_info(MASK, kind, (1, length)))
     for name, value in (("one", 1), ("hidden", _HIDDEN)):

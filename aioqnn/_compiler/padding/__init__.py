@@ -1,1 +1,3 @@
-"""Finds out on the CPU whether padding and slicing leave the answer as it is."""
+"""Finds out on the CPU whether a model's answers stay the same when its inputs are padded, or when
+a batch is run in slices.
+"""

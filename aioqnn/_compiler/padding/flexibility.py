@@ -1,4 +1,6 @@
-"""Finds how few sizes can serve a model whose dimensions are open. It runs in a child process."""
+"""Finds how one compiled size can serve calls of many shapes, by padding them or by running a batch
+in slices.
+"""
 
 from ..._model.arrays import Tensors
 from ..._model.open_dims import Flexibility, Lengths, OpenDims
@@ -15,10 +17,12 @@ def probe_flexibility(
     inputs: Tensors | None,
     may_slice: bool,
 ) -> Flexibility:
-    """Find which open dimensions can be sliced as a batch, and which can be padded.
+    """Find on the CPU which of a model's open dimensions are a batch that can run in slices, and
+    which can be padded.
 
-    `lengths` are those of the first call, and `inputs` are its arrays, or None if they were made
-    up.
+    `dims` describes those dimensions, and `label` names the model in errors. `lengths` has their
+    lengths in the first call, and `inputs` has that call's arrays, or is None if there was no real
+    call. Slicing is tried only if `may_slice` is set.
     """
     sliced = tuple(sorted(dims.first_axis_only() - dims.fixed.keys() - dims.lists.keys()))
     size = lengths | {**dims.fixed} | dict.fromkeys(sliced, 1)

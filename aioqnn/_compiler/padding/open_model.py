@@ -28,10 +28,12 @@ _MOVING = {"Cast", "Flatten", "Identity", "Not", "Reshape", "Squeeze", "Transpos
 
 
 class OpenModel:
-    """The model as written, at `dims`, without the inner shapes that its file declares.
+    """The user's model without rewrites, to be run on the CPU at several shapes, for testing
+    padding and slicing.
 
-    An output such as an index can stay the same by luck. So the scores that it is decided from
-    become outputs too, and `scores` names them.
+    Its dimensions are fixed to `dims` until `open_axes` opens some, and the inner shapes that its
+    file declares are dropped. `label` names it in errors. An output such as an index can stay the
+    same by luck. So the scores that it is decided from become outputs too, and `scores` names them.
     """
 
     def __init__(self, source: Source, label: str, dims: Mapping[str, int]) -> None:
@@ -50,7 +52,12 @@ class OpenModel:
         self._tolerance = _TOLERANCE_IF_ROUNDED if _has_low_precision(graph) else _TOLERANCE
 
     def open_axes(self, name_for: Callable[[str, int, str | None], str | None]) -> None:
-        """Open each axis that ``name_for(input, axis, its key in dims)`` gives a name."""
+        """Make some axes of the model's inputs accept any length.
+
+        `name_for` is called for each axis, with the input's name, the axis's index, and the
+        dimension's name if the file leaves it open. It returns the name for an axis to be opened,
+        or None to keep the axis fixed.
+        """
         for info in self.proto.graph.input:
             axes = zip(
                 info.type.tensor_type.shape.dim, self._names.get(info.name, ()), strict=False
@@ -63,7 +70,11 @@ class OpenModel:
         return CpuModel(self.proto, self._folder)
 
     def change(self, name: str, expected: Array, actual: Array) -> str | None:
-        """Describe how an output differs, in words that can follow "changes", or return None."""
+        """Describe how the `actual` values of the output `name` differ from the `expected` ones, or
+        return None if they agree.
+
+        The text is written to follow "changes", as in 'output "y" by 3% of its peak'.
+        """
         what = f'{"tensor" if name in self.scores else "output"} "{name}"'
         if actual.shape != expected.shape:
             return f"{what} from shape {expected.shape} to {actual.shape}"
@@ -79,25 +90,34 @@ class OpenModel:
         return f"{what} by {share(error / peak)} of its peak" if peak else f"{what} from zero"
 
     def is_random(self, cpu: CpuModel, inputs: Tensors, outputs: Tensors) -> bool:
-        """Whether running the same inputs again gives different outputs."""
+        """Whether the model is random: running `cpu` again on `inputs` does not give the earlier
+        `outputs`.
+        """
         return any(self.change(name, outputs[name], one) for name, one in cpu.run(inputs).items())
 
 
 def is_informative(outputs: Tensors) -> bool:
-    """Whether outputs could show a change: they are not all zero or empty, and none is all NaN."""
+    """Whether a run's outputs are worth comparing with another run's.
+
+    They are unless all of them are zero or empty, or one of them is all NaN.
+    """
     arrays = [one for one in outputs.values() if one.size]
     return any(one.any() for one in arrays) and not any(np.isnan(one).all() for one in arrays)
 
 
 def unmasked(inputs: Tensors) -> Tensors:
-    """The inputs with masks that hide nothing, as a tokenizer gives for a single text."""
+    """A copy of `inputs` in which each input named as a mask is all ones, as a tokenizer gives for
+    a single text.
+    """
     return {
         name: np.ones_like(one) if "mask" in name.lower() else one for name, one in inputs.items()
     }
 
 
 def _decision_inputs(graph: onnx.GraphProto) -> Iterator[str]:
-    """Yield the tensors from which outputs such as an ArgMax or a threshold are decided."""
+    """For each output that comes from an op such as ArgMax or a comparison, yield the names of the
+    computed tensors that the op reads.
+    """
     producers = {name: node for node in graph.node for name in node.output}
     for info in graph.output:
         node = producers.get(info.name)

@@ -29,10 +29,13 @@ def probe(
     seen: Seen,
     given: Sequence[Tensors],
 ) -> Findings:
-    """Find which dimensions can be padded, and how to cut each output back afterwards.
+    """Find on the CPU which of a model's dimensions can be padded without changing its answers, and
+    how to cut the padding off each output.
 
-    `seen` has the outputs' shapes at the compiled sizes, and `given` has the user's inputs,
-    unpadded.
+    `sizes` lists the sizes that the model is compiled for, and `dims` has the dimensions' lengths
+    at one of them. `seen` has the outputs' shapes at the compiled sizes, and gains those of the
+    other sizes that are tried. `given` has the user's own inputs, unpadded, and `label` names the
+    model in errors.
     """
     try:
         prober = _Prober(OpenModel(source, label, dims), sizes, seen)
@@ -42,7 +45,11 @@ def probe(
 
 
 class _Prober:
-    """Runs the trials for `probe`, adding the outputs' shapes at each size to `seen`."""
+    """Runs the model `original` on the CPU with and without padding, to find which of the
+    dimensions in `sizes` can be padded.
+
+    The outputs' shapes at each size that it runs are added to `seen`.
+    """
 
     def __init__(self, original: OpenModel, sizes: Sizes, seen: Seen) -> None:
         original.open_axes(lambda name, axis, key: key if key in sizes.lists else None)
@@ -68,10 +75,11 @@ class _Prober:
         return Findings(self._cuts, padding)
 
     def _trials(self, lengths: Size, most: int) -> Iterator[Trial]:
-        """Yield up to `most` samples of these lengths, with their outputs.
+        """Yield up to `most` pairs of sample inputs and the CPU's outputs, with the open dimensions
+        at `lengths`.
 
-        They have different signs, since zero padding changes a maximum only when all other values
-        are negative.
+        The samples have different signs, since zero padding changes a maximum only when all other
+        values are negative.
         """
         sampler = Sampler(self._original.proto, dict(zip(self._sizes.lists, lengths, strict=True)))
         count = 0
@@ -90,13 +98,20 @@ class _Prober:
                 yield inputs, outputs
 
     def _note_shapes(self, lengths: Size) -> bool:
+        """Run a sample with the open dimensions at `lengths`, and record the outputs' shapes.
+        Returns False if no sample gives a useful result.
+        """
         for _, outputs in self._trials(lengths, 1):
             self._seen.setdefault(lengths, {name: one.shape for name, one in outputs.items()})
             return True
         return False
 
     def _learn_axes(self) -> None:
-        """Run more sizes until only one rule explains the length of each output axis."""
+        """Find how the length of each output axis follows from the inputs' lengths.
+
+        The model runs at more and more sizes, and the outputs' shapes are recorded, until only one
+        formula fits each axis.
+        """
         for at, length in enumerate(self._base):
             for short in {(length + 1) // 2, length - 1} - {0, length}:
                 self._note_shapes(_with_length(self._base, at, short))
@@ -107,7 +122,12 @@ class _Prober:
                 return
 
     def _try_dim(self, at: int) -> Evidence:
-        """Pad one dimension: by half, by one, to its largest size, and from the shortest."""
+        """Test whether padding the open dimension with index `at` changes the model's outputs, and
+        return the evidence.
+
+        Inputs are padded from half a compiled length, from one less than it, up to the largest
+        compiled length, and from the shortest length that runs.
+        """
         base, largest, tried = self._base, self._largest[at], False
         if largest == 1:
             return Evidence(None, "its only size is 1")
@@ -134,9 +154,12 @@ class _Prober:
     def _further_trials(
         self, given: Sequence[Tensors], harmless: set[int]
     ) -> Iterator[tuple[Trial, Size, set[int]]]:
-        """Yield trials that pad all harmless dimensions at once, then the user's own inputs.
+        """Yield more cases to test padding on: one that pads several dimensions at once, and then
+        the user's `given` inputs.
 
-        Each comes with the size to pad to, and the dimensions that this pads.
+        `harmless` has the indexes of the dimensions whose padding has changed nothing so far. Each
+        case is the unpadded inputs with their outputs, the size to pad them to, and the indexes of
+        the dimensions that this pads.
         """
         if len(harmless) > 1:
             halves = ((n + 1) // 2 if at in harmless else n for at, n in enumerate(self._base))
@@ -145,11 +168,16 @@ class _Prober:
         for inputs in given:
             size = self._sizes.fitting(lengths := self._sizes.measure(inputs))
             padded = {at for at in range(len(size)) if lengths[at] != size[at]}
-            with suppress(CpuError):  # the check of its size has said so
+            with suppress(CpuError):  # the accuracy check has already reported these inputs
                 yield (inputs, self._cpu.run(inputs)), size, padded
 
     def _compare(self, trial: Trial, size: Size) -> Evidence | None:
-        """Pad a trial to `size`, and return evidence of any change in its outputs, or None."""
+        """Pad some inputs to `size`, run them on the CPU, and compare the outputs with those of the
+        unpadded inputs.
+
+        `trial` is the unpadded inputs with their outputs. Returns None if nothing changes, and
+        otherwise the evidence that says what did.
+        """
         (inputs, expected), sizes, original = trial, self._sizes, self._original
         lengths = sizes.measure(inputs)
         padding = f"padding from {sizes.words(lengths)} to {sizes.words(size)}"
@@ -176,7 +204,11 @@ class _Prober:
 
 
 def _base(sizes: Sizes) -> Size:
-    """The smallest compiled size at which every dimension can be padded."""
+    """The compiled size at which padding is tested.
+
+    For each dimension it has the smallest compiled length that a shorter call would be padded to,
+    or else the largest.
+    """
     return tuple(
         next((one for one in its if one > 1 and one - 1 not in its), its[-1])
         for its in sizes.lists.values()

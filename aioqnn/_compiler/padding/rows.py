@@ -30,7 +30,13 @@ Slice = tuple[Tensors, Tensors]  # inputs, and the outputs that they give alone
 def probe_rows(
     source: Source, label: str, dims: Mapping[str, int], given: Sequence[Tensors] = ()
 ) -> Evidence:
-    """Test whether rows along the inputs' first axis are independent. `given` are real inputs."""
+    """Test on the CPU whether a model treats the rows along its inputs' first axis independently,
+    so that a large batch can run in slices.
+
+    `dims` fixes its open dimensions to those of one slice. `given` has the user's own inputs, if
+    there are any, and `label` names the model in errors. The evidence says yes, no or unknown, with
+    the cause.
+    """
     original = OpenModel(source, label, dims)
     sampler, graph = Sampler(original.proto), original.proto.graph
     read = {name for node in graph.node for name in node.input}
@@ -72,10 +78,11 @@ def probe_rows(
 
 
 def _slices(cpu: CpuModel, sampler: Sampler, given: Sequence[Tensors]) -> Iterator[Slice]:
-    """Yield inputs for one slice each, with their outputs.
+    """Yield small batches of inputs, each with the outputs that `cpu` gives for it alone.
 
-    They differ in mean and spread. Rows of the same noise would hide a model that normalises over
-    the batch.
+    The first is from the user's `given` inputs, if there are any, and the rest are from `sampler`.
+    They differ in mean and spread, since rows of the same noise would hide a model that normalises
+    over the batch.
     """
     for inputs in itertools.chain(given[:1], _samples(sampler)):
         with suppress(CpuError):
@@ -100,10 +107,13 @@ def _compare(
     batched: set[str],
     is_fixed: bool,
 ) -> Evidence:
-    """Run each batch together, and compare the result with its slices' own results.
+    """Test whether a batch gives the same outputs when it runs whole as when it runs in slices, and
+    return the evidence.
 
-    `is_fixed` says that the file allows only one batch size, so an unexpected output shape proves
-    nothing.
+    Each of `batches` is a list of slices, and a slice is some inputs with the outputs that they
+    gave alone. The inputs that `batched` names are joined along their first axis and run on `cpu`,
+    a session of `original`. `is_fixed` says that the file allows only one batch size, so an
+    unexpected output shape proves nothing.
     """
     for slices in batches:
         inputs = slices[0][0] | {
@@ -132,7 +142,8 @@ def _compare(
 
 
 def _open_reshape_batches(graph: onnx.GraphProto, rows: int | None) -> bool:
-    """Make each Reshape with a constant batch size accept any, and return whether any changed.
+    """Edit each Reshape whose constant shape starts with the batch size `rows` to accept any batch
+    size, and return whether any changed.
 
     Exporters write ``x.view(x.size(0), -1)`` as a Reshape to ``[1, -1]`` if the batch is fixed.
     """

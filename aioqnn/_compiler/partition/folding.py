@@ -7,7 +7,8 @@ import onnx
 from ..._subprocess.messages.job import Job
 from ..graph.model import ModelGraph
 from ..graph.weights import embed
-from ..provider.compile import load_provider, session_options
+from ..provider.compile import session_options
+from ..provider.plugin import load_provider
 from .groups import PartitionGraph
 
 
@@ -19,9 +20,9 @@ def partition_graph(job: Job, whole: ModelGraph, scratch: Path) -> PartitionGrap
     and only values and types are taken from that, so the nodes remain the user's. If the CPU cannot
     load the model, ONNX Runtime's error is raised.
     """
-    runtime, graph, path = load_provider(job.label)[0], whole.proto.graph, scratch / "folded.onnx"
-    inner = whole.producer_index
-    # An output is never fused away, and so is there to be looked at.
+    runtime, path = load_provider(job.label).runtime, scratch / "folded.onnx"
+    graph, inner = whole.proto.graph, whole.producer_index
+    # Every inner tensor is made an output, so that no optimiser removes it and its type is known.
     count, outputs = len(graph.output), {one.name for one in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner if name not in outputs)
     data = whole.proto.SerializeToString()

@@ -209,6 +209,9 @@ def _is_empty(value: ValueInfoProto) -> bool:
 
 
 def _refusal(node: NodeProto, said: str) -> str:
+    """The reason to show for a refused node, including anything useful in `said`, the QNN
+    provider's own words.
+    """
     if node.op_type in SIZED_BY_DATA:
         return DATA_SIZED
     said = " ".join(re.sub(_NO_REASON, "", said).split())[:300].rstrip(".")
@@ -216,6 +219,9 @@ def _refusal(node: NodeProto, said: str) -> str:
 
 
 def _reason(node: NodeProto, outcome: Refused | Failed) -> str:
+    """The reason to show for a node whose compile ended in `outcome`: a refusal, an error or a
+    crash.
+    """
     if isinstance(outcome, Refused):
         return _refusal(node, next((left.reason for left in outcome.nodes if left.reason), ""))
     cause = outcome.cause[:300]

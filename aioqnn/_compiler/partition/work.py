@@ -20,7 +20,8 @@ from .groups import NodeGroup, PartitionGraph
 # A call to the backend takes tens of microseconds however little it does. One core of the host
 # does about this many operations in that time.
 _CALL_OVERHEAD = 100_000
-# Users expect a small model to use the backend too, so a part with 1/20 of the work always may.
+# Users expect a small model to use the backend too, so a part with 1/20 of the model's work is
+# exempt from that minimum.
 _MAIN_PARTS = 20
 
 _MOVING = {

@@ -21,8 +21,7 @@ from ..._subprocess.interruptions import interrupt_if_logged, interrupt_if_out_o
 from ..._subprocess.messages.job import Job
 from ...errors import BackendNotFoundError
 from .details import with_details
-from .plugin import PROVIDER
-from .plugin import load_provider as load_provider
+from .plugin import PROVIDER, load_provider
 from .results import Failed, Refused, collect_binary, compose, unassigned_nodes
 
 
@@ -163,7 +162,7 @@ def _options(job: Job, folder: Path, direct: bool, to_dlc: bool) -> dict[str, st
         "framework_op_trace_dir": str(folder),
         "dump_json_qnn_graph": "1",
         "json_qnn_graph_dir": str(folder),
-        "offload_graph_io_quantization": "0",  # or the Quantize at each edge stays on the CPU
+        "offload_graph_io_quantization": "0",  # or the Quantize of each input stays on the CPU
     }
     if to_dlc:
         options |= {

@@ -136,6 +136,9 @@ def unassigned_nodes(subgraphs: Sequence[Any], folder: Path) -> Refused:
 
 
 def _dlc_name(name: str) -> str:
+    """The name that a tensor gets in a DLC file, where each byte of punctuation or non-ASCII text
+    becomes an underscore.
+    """
     return re.sub(rb"\W", b"_", name.encode()).decode()
 
 

@@ -36,7 +36,7 @@ def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
                 values = numpy_helper.to_array(constants[name])
                 if values.dtype.kind != "f" or not (huge := np.abs(values) >= _HUGE).any():
                     continue
-                # A copy, since another node may mean the number as it is.
+                # A copy is edited, since another node may need the original value.
                 limited[name] = f"{name}_limited"
                 values = np.where(huge, np.copysign(depth, values), values).astype(values.dtype)
                 graph.initializer.append(numpy_helper.from_array(values, limited[name]))
@@ -70,5 +70,5 @@ def _before_softmax(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         is_on_the_way = node.op_type not in _MAKE_SCORES and not wanted.isdisjoint(node.output)
         if is_on_the_way or node.op_type in _MASKED:
             wanted.update(node.input)
-            if node.op_type != "Clip":  # whose huge bound means none
+            if node.op_type != "Clip":  # a huge bound there means no bound, and must stay
                 yield node

@@ -59,6 +59,7 @@ class Edit:
         return self.node.input[index] if index < len(self.node.input) else ""
 
     def shape(self, name: str) -> Shape:
+        """The shape of the tensor `name`. If it is unknown or empty, the rewrite is given up."""
         shape = known(self.tensors.shape(name))
         return known(None if 0 in shape else shape)
 
@@ -99,6 +100,10 @@ class Edit:
         return outputs
 
     def append(self, node: onnx.NodeProto) -> None:
+        """Add a ready-made node to the replacement, and infer the types of its outputs.
+
+        The rewrite is given up if the node is not valid in the model's opset.
+        """
         self.tensors.learn(node)
         for name in node.output:
             self.dtype(name)  # raises if the node is not valid in this opset

@@ -13,7 +13,7 @@ from .editor import CannotRewriteError, Edit, known
 
 _MOST_FACTORS = 16
 MOST_TERMS = int(FLOAT16_MAX)  # how many values of up to 1 float16 can sum
-_SOFTPLUS_IS_OFF = 3  # the formula beats the op only within this distance of zero
+_SOFTPLUS_IS_OFF = 3  # the formula is more accurate than the op only this close to zero
 # The polynomial P, highest power first, for which tanh(x * P(x * x)) is nearest to erf(x). It is a
 # minimax fit up to `_ERF_IS_ONE`, and is within 6e-8, which is float32's own rounding.
 _ERF = (

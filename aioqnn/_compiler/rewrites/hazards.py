@@ -87,10 +87,10 @@ def _hazard(node: NodeProto, tensors: TensorFacts) -> tuple[str, str] | None:
     if node.op_type == "ReduceLogSumExp" and _terms(node, tensors) > MOST_TERMS:
         cause = "sums so many values that float16 overflows if most are near the largest"
         return cause, f"Reduce it in two stages, or {ON_THE_HOST}."
-    if node.op_type == "Tan":  # a sample that comes near one is taken for an unstable model
+    if node.op_type == "Tan":  # the check would take a sample near a pole for an unstable model
         cause = "is several percent off near its poles in float16"
         return cause, f"Keep its inputs away from them, or {ON_THE_HOST}."
-    # Only the differences between its values count, and samples are all near zero.
+    # A Softmax depends only on differences, so real inputs may be large where samples are not.
     if node.op_type in ("Softmax", "LogSoftmax") and _is_wide_input(tensors, node.input[0]):
         cause = "takes an input rounded to float16, which is over 1% off once its values pass 32"
         return cause, f"Subtract their largest before the call, or {ON_THE_HOST}."

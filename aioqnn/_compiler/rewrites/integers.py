@@ -78,7 +78,7 @@ def remainder(edit: Edit) -> str | None:
     # So the divisor's size is kept as a negative number, and 1 stands in for -1.
     size = edit.add("Min", by, edit.add("Sub", 0, by))
     rest, divisor = x, edit.add("Where", edit.add("Equal", size, -1), 1, size)
-    for _ in range(2):  # Div is a little off past 2**24, and the second round takes up the slack
+    for _ in range(2):  # Div is a little off past 2**24, and the second round corrects that
         rest = edit.add("Sub", rest, edit.add("Mul", edit.add("Div", rest, divisor), divisor))
     above = edit.add("Where", edit.add("Less", rest, 0), edit.add("Sub", rest, size), rest)
     below = edit.add("Where", edit.add("Greater", rest, 0), edit.add("Add", rest, size), rest)

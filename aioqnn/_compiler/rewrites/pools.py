@@ -32,10 +32,12 @@ class Axis(NamedTuple):
 
     @property
     def span(self) -> int:
+        """How many input cells one window reaches across, including the gaps of its dilation."""
         return (self.kernel - 1) * self.dilation + 1
 
     @property
     def steps(self) -> float:
+        """How many strides fit after the first window, with a fraction if cells are left over."""
         return (self.size + self.before + self.after - self.span) / self.stride
 
     def cells(self) -> Array:
