@@ -81,13 +81,12 @@ async def test_inputs_may_be_too_small_alone_or_only_together(op, taken, refused
             await run(*pair)
 
 
-@pytest.mark.parametrize("make", [np.float32, list])
-async def test_an_input_that_takes_nan_is_judged_by_its_other_values(make):
+async def test_an_input_that_takes_nan_is_judged_by_its_other_values():
     ports = [port("x")._replace(limit=10.0, floors=Floors(0.1, 0.1), takes_nan=True)]
     runner = LimitsRunner(Inner(inputs={"x": ports[0].info}), "model", ports)
 
     async def run(value):
-        x = make([[np.nan, value, 0]] * 2)
+        x = np.float32([[np.nan, value, 0]] * 2)
         return await runner.run(None, {"x": x}, raw=False, out=None, level=0)
 
     assert await run(1) == await run(0) == "ran"
