@@ -17,9 +17,9 @@ _unfinished: dict[Path, BinaryIO | None] = {}
 def replacing(
     path: Path, last_step: AbstractContextManager[None] | None = None
 ) -> Iterator[BinaryIO]:
-    """Open a file that atomically replaces `path` when the block ends without an error.
+    """Open a file for writing that atomically replaces `path` when the block ends without an error.
 
-    The rename happens inside the context manager `last_step`.
+    The final rename happens inside the context manager `last_step`, which can raise to prevent it.
     """
     partial = _partial_name(path)
     try:
@@ -41,7 +41,10 @@ def replacing(
 
 
 def remove(path: Path) -> None:
-    """Remove a file that may be open. Windows can keep its name taken until it is closed."""
+    """Remove a file, even if it is still open somewhere, and free its name at once.
+
+    Windows can keep the name taken until the file is closed, so there it is renamed first.
+    """
     if sys.platform != "win32":
         path.unlink()
         return
@@ -75,7 +78,11 @@ def _partial_name(path: Path) -> Path:
 
 @atexit.register
 def remove_unfinished() -> None:
-    """Remove partial files at exit, which stops daemon threads without running their `finally`."""
+    """Remove the temporary files of writes that have not finished.
+
+    This runs at exit, because Python then stops daemon threads without running their `finally`
+    blocks.
+    """
     for partial, file in _unfinished.copy().items():
         with suppress(OSError):
             if file and sys.platform == "win32":  # which removes no open file
@@ -84,7 +91,10 @@ def remove_unfinished() -> None:
 
 
 def _open_nameless(folder: Path) -> BinaryIO | None:
-    """Open an unnamed file, which vanishes even if its process is killed. None if not on Linux."""
+    """Open a file with no name in `folder`, which vanishes even if its process is killed.
+
+    Returns None where that is not possible, as on any system but Linux.
+    """
     try:
         return open(os.open(folder, vars(os)["O_TMPFILE"] | os.O_RDWR, 0o666), "r+b")
     except (KeyError, OSError):
@@ -92,6 +102,7 @@ def _open_nameless(folder: Path) -> BinaryIO | None:
 
 
 def _give_name(nameless: BinaryIO, partial: Path, path: Path) -> None:
+    """Make the unnamed file `nameless` appear as `partial`, ready to be renamed to `path`."""
     number = nameless.fileno()
     try:
         # Python follows the link only if it is given a folder, which an absolute path ignores.

@@ -1,4 +1,4 @@
-"""The `Backend` that a loop's `open_*` calls share."""
+"""Lends one `Backend` to all the `open_*` calls of an event loop, and closes it after the last."""
 
 import os
 from collections.abc import Hashable, Iterator
@@ -29,7 +29,10 @@ _shared: dict[Hashable, _Shared] = {}
 
 @contextmanager
 def limited(limit: CancelToken, what: str) -> Iterator[None]:
-    """Cancel the block when the token is cancelled or times out, and raise the token's error."""
+    """Cancel the block when the token `limit` is cancelled or times out, and raise its error.
+
+    `what` names the block's work in that error, such as "opening the Backend".
+    """
     loop, token = current_loop(), state_of(limit)
 
     def cancel() -> None:
@@ -50,7 +53,12 @@ def limited(limit: CancelToken, what: str) -> Iterator[None]:
 def borrow(
     library: str | os.PathLike[str] | Backend, soc: int | str | None, limit: CancelToken
 ) -> AbstractAsyncContextManager[Backend]:
-    """The Backend that was given, or else the one that this loop shares for that library."""
+    """Return a context manager that gives an open `Backend` for `library`, a name or a path.
+
+    All who borrow one library on an event loop share a backend, which is opened for `soc` and
+    closed when the last of them leaves. The token `limit` cancels the wait for it to open. If
+    `library` is a `Backend` already, it is given as it is, and never closed.
+    """
     return Block(lambda stack: _borrow(stack, library, soc, limit))
 
 
@@ -93,4 +101,5 @@ async def _give_back(key: Hashable) -> None:
 
 
 def is_last_borrower(backend: Backend) -> bool:
+    """Whether `backend` is one that `open_*` calls share, and only one of them still uses it."""
     return any(one.backend is backend and one.users == 1 for one in [*_shared.values()])

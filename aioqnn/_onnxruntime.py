@@ -28,10 +28,10 @@ def message_of(error: Exception) -> str:
 
 
 def import_onnxruntime() -> Any:
-    """The ``onnxruntime`` module. Raises `ImportError` if it is not installed.
+    """Import and return ``onnxruntime``, with its telemetry turned off. May raise `ImportError`.
 
-    If the application has imported it already, its telemetry stays as the application left it.
-    The environment is the same afterwards as before, so other programs inherit nothing.
+    If the application has imported it already, its telemetry stays as the application left it. The
+    environment variables are the same afterwards as before, so other programs inherit nothing.
     """
     with _lock:
         is_first, before = "onnxruntime" not in sys.modules, os.environ.get(NO_TELEMETRY)

@@ -21,12 +21,18 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 
 class Closable:
-    """The base class of what an `open_*` gives."""
+    """The base class of the objects that `open_graph` and the other `open_*` functions give.
+
+    It adds `aclose`, for an object that was awaited rather than used in ``async with``.
+    """
 
     _resources: AsyncExitStack | None = None
 
     async def aclose(self) -> None:
-        """Free what was opened for it, as leaving its block does. A second call does nothing."""
+        """Close this object and free what was opened for it, as leaving its ``async with`` does.
+
+        A second call does nothing.
+        """
         if self._resources is not None:
             await self._resources.aclose()
 
@@ -37,7 +43,11 @@ C = TypeVar("C", bound=Closable)
 
 
 class Block(Generic[T]):
-    """An async context manager made of a function that pushes what it opens on a stack."""
+    """An async context manager that is made from one coroutine function, `open`.
+
+    Entering it calls `open` with an `AsyncExitStack`, and gives the result. Leaving it closes
+    whatever `open` pushed on that stack.
+    """
 
     def __init__(self, open: Callable[[AsyncExitStack], Awaitable[T]]) -> None:
         self._open = open
@@ -59,7 +69,10 @@ class Block(Generic[T]):
 
 
 class Opening(Block[C]):
-    """What an `open_*` returns. Nothing is opened until it is awaited or entered."""
+    """What `open_graph` and the other `open_*` functions return: await it, or use ``async with``.
+
+    Nothing is opened until then. An object that was awaited stays open until its `aclose`.
+    """
 
     async def __aenter__(self) -> C:
         result = await super().__aenter__()
@@ -73,7 +86,11 @@ class Opening(Block[C]):
 def opener(
     function: Callable[Concatenate[AsyncExitStack, P], Awaitable[C]],
 ) -> Callable[P, Opening[C]]:
-    """Make an `open_*` of a coroutine function. Its first parameter takes what is to be closed."""
+    """Turn a coroutine function into one whose result can be awaited or used in ``async with``.
+
+    `function` takes an `AsyncExitStack` first, and pushes on it whatever must be closed with its
+    result. Callers of the decorated function leave that argument out.
+    """
     whole = inspect.signature(function)
     public = whole.replace(parameters=[*whole.parameters.values()][1:])
 

@@ -25,9 +25,10 @@ if TYPE_CHECKING:
 
 
 async def _close(context: Context, backend: Backend, borrowed: bool) -> None:
-    """Close a graph's context, unless its shared Backend is about to close and will do that.
+    """Close a graph's `context`, unless its `backend` is about to close and will do that itself.
 
-    A hung backend then delays the close only once.
+    That is so if the backend is `borrowed`, meaning shared between `open_*` calls, and this graph
+    is its last user. A hung backend then delays the close only once.
     """
     if not (borrowed and is_last_borrower(backend)):
         await context.aclose()
@@ -63,9 +64,21 @@ async def open_graph(
 
         graph = await aioqnn.open_graph("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")
 
-    `backend` is a name, a library's path or an open `Backend`. Graphs opened by name or path on
-    one loop share one `Backend`, and so one queue. `graph` chooses among several. The rest is as
-    for `Backend` and `Backend.load`.
+    `source` is a path, bytes or an ``hf://`` name, and `graph` names the graph to give if the model
+    has several. `backend` is a name, a library's path or an open `Backend`. Graphs that are opened
+    by name or path on one loop share one `Backend`, and so one queue. `soc` is the chip to emulate,
+    and `options` are the backend's settings for this model. `profile` and `priority` are the
+    defaults for the graph's calls, and `name` labels its spans and errors.
+
+    For an ONNX model, `dims` gives sizes to open dimensions, and `pad` gives inputs the values to
+    pad them with. With ``fallback=None``, a node that the backend refuses or gets wrong raises
+    `ModelError` instead of running on the CPU. `verify` holds inputs for the check against the CPU,
+    or is False to skip that check. ``rewrite=False`` keeps the patterns that the backend gets
+    wrong, instead of replacing them.
+
+    With `sha256`, a file with any other content is refused. `progress` is called with a phrase as
+    each step of a compile starts. `timeout`, in seconds, and `cancel` apply to the opening only.
+    `Backend.load` says more.
     """
     borrowed = not isinstance(backend, Backend)
     level = level_of(profile) if borrowed or profile is not None else None

@@ -20,19 +20,25 @@ if sys.platform == "win32":
     _LONGEST_PATH = 1 << 15
 
     def open_removable(path: str | os.PathLike[str], flags: int) -> int:
-        """An opener for `open` that reads a file while letting others rename and remove it."""
+        """Open a file to read while letting others rename and remove it, and return its descriptor.
+
+        Pass this to `open` as its ``opener``. It always opens for reading, whatever `flags` say.
+        """
         handle = _kernel.CreateFileW(os.fspath(path), _READ, _SHARE_ALL, None, _EXISTING, 0, None)
         if handle == _NO_FILE:
             raise ctypes.WinError(ctypes.get_last_error())
         return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
 
     def short_path(path: str) -> str:
-        """A path's 8.3 spelling, which is ASCII. On a volume that has none, the path as it is."""
+        """The short (8.3) form of `path`, which is ASCII, or `path` itself if it has none."""
         found = ctypes.create_unicode_buffer(_LONGEST_PATH)
         return found.value if _kernel.GetShortPathNameW(path, found, len(found)) else path
 
     def terminate(status: int) -> NoReturn:
-        """End the process without running DLL destructors, since the HTP's would abort it."""
+        """End the process with the exit code `status`, without running the destructors of DLLs.
+
+        The HTP library's destructor would abort the process.
+        """
         _kernel.TerminateProcess(_THIS_PROCESS, status)
         os._exit(status)  # only if Windows refused
 

@@ -18,7 +18,11 @@ def quoted(names: Iterable[str]) -> str:
 
 
 def did_you_mean(name: object, known: Iterable[str], otherwise: str = "") -> str:
-    """A suggestion of the nearest known name, or else `otherwise`, with a leading space."""
+    """A sentence that suggests the one of `known` that is nearest to the mistyped `name`.
+
+    If none is near, this returns `otherwise`. Unless it is empty, the result starts with a space,
+    so that it can be appended to an error message.
+    """
     import difflib
 
     spellings = {one.lower(): one for one in known}
@@ -27,6 +31,6 @@ def did_you_mean(name: object, known: Iterable[str], otherwise: str = "") -> str
 
 
 def needs_extra(what: str, extra: str) -> str:
-    """The sentence that tells the user to install one of aioqnn's extras."""
+    """An error message: the feature `what` needs aioqnn's `extra`, and how to install that."""
     remedy = f'In the project\'s folder, run: pip install ".[{extra}]"'
     return f"{what} needs the '{extra}' extra. {remedy}"

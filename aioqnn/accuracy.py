@@ -34,15 +34,24 @@ async def check(
     layers: bool = False,
     progress: Callable[[str], object] | None = None,
 ) -> AccuracyReport:
-    """Run a model on the backend and on the CPU, and report. A fault neither warns nor raises.
+    """Run a model on the backend and on the CPU, and report how well the results agree.
 
         report = await aioqnn.check("model.onnx", {"image": image})
         print(report)
 
-    `inputs` are a dict or a list of them, and by default samples. A quantized or compiled model
-    can be compared with the float ONNX model that it came from, as `reference`. With `layers`, the
-    report has the error of every layer. `progress` is called with a phrase as each step starts.
-    The rest is as for `open_graph`. The model runs in a child process, so it cannot crash this one.
+    A fault is only reported, and neither warns nor raises. The model runs in a child process, so it
+    cannot crash this one.
+
+    `inputs` is a dict of arrays by name, or a list of such dicts. By default, sample inputs are
+    generated. A quantized or compiled model can be compared with the float ONNX model that it came
+    from, given as `reference`. With `layers`, the report has the error of every layer. `progress`
+    is called with a phrase as each step starts.
+
+    `backend` is a name, a library's path or an open `Backend`, `soc` is the chip to compile for,
+    and `options` are the backend's settings. `dims` gives sizes to open dimensions, and `pad` gives
+    inputs the values to pad them with. With ``fallback="cpu"``, nodes that the backend refuses or
+    gets wrong move to the CPU, as they do in a load. ``rewrite=False`` keeps the patterns that the
+    backend gets wrong, instead of replacing them.
     """
     from ._prepare.check import check_model
 

@@ -46,19 +46,22 @@ _ONCE_OPEN = [
 
 
 class Backend:
-    """A QNN backend, open inside ``async with`` and used from the loop that opened it.
+    """A QNN backend, such as the NPU's, with the queue that all its models share.
 
         async with aioqnn.Backend("htp") as backend:
             graph = (await backend.load("model.onnx")).graph()
 
-    Where a block does not fit, ``backend = await aioqnn.Backend("htp")`` opens it until `aclose`.
+    It is open inside ``async with``, and must be used from the event loop that opened it. Where a
+    block does not fit, ``backend = await aioqnn.Backend("htp")`` opens it until `aclose`.
 
-    `library` is a backend's name or a library's path. `soc` is a chip's name or number; unset, it
-    is the device's own, and on the emulator Snapdragon X Elite. `profile` is the default level of
-    its calls. `lanes` calls run at once (default 2), and one more if it outranks them; with 1, no
-    two native calls ever overlap. Past `max_pending` calls (default 256), `execute` waits its turn
-    before it allocates. `options` are that backend's, from `aioqnn.options`, and `op_packages` are
-    libraries of custom ops.
+    `library` is a backend's name or a library's path. `soc` is a chip's name or number. By default
+    it is the device's own chip, and on the emulator Snapdragon X Elite. `profile` is the default
+    profile level of calls, and `tracing` sets how their spans are recorded. `options` are the
+    backend's settings, from `aioqnn.options`, and `op_packages` are libraries of custom ops.
+
+    `lanes` is how many calls run at once (default 2), and one more may run if its priority is above
+    theirs. With 1, no two native calls ever overlap. Once `max_pending` calls (default 256) are
+    under way, a further `execute` waits before it allocates anything.
     """
 
     def __init__(
@@ -111,7 +114,10 @@ class Backend:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Fail unfinished calls with `ClosedError`, and free everything once the device lets go."""
+        """Close the backend and all its models. Unfinished calls fail with `ClosedError`.
+
+        Everything is freed once the calls that are running on the device have ended.
+        """
         if self._opened is not None:
             await self._opened.teardown.aclose()
 
@@ -144,7 +150,10 @@ class Backend:
         return Device(self, self._engine, self._open().power)
 
     def statistics(self) -> Statistics:
-        """What waits and runs now, and the totals so far. `models` has the same for each model."""
+        """Count the calls that wait or run now, and those that have ended since the opening.
+
+        The result's ``models`` has those counts for each model.
+        """
         return self._engine.statistics()
 
     def timeline(self) -> Timeline:
@@ -170,20 +179,22 @@ class Backend:
     ) -> Context:
         """Load a model from a path, bytes or ``hf://OWNER/NAME/PATH``, compiling it if need be.
 
-        `name` labels its spans and errors, and defaults to the file's stem. With `sha256`, a file
-        with any other content is refused. `progress` is called with a phrase as each step of a
-        compile starts, now or in the background.
+        `name` labels its spans and errors, and defaults to the file's stem. `priority` is the
+        default for its calls, and `options` are the backend's settings for this model. With
+        `sha256`, a file with any other content is refused. `progress` is called with a phrase as
+        each step of a compile starts, now or in the background. `timeout`, in seconds, and `cancel`
+        end the load early.
 
         An ONNX model's open dimensions get their sizes from its calls: the CPU answers a new shape
-        while that is compiled. `dims` has them compiled now instead. Given lists of sizes, each
-        call is padded to the smallest that fits, with the values in `pad`.
+        while that is compiled. `dims` gives them sizes to compile now instead. Given lists of
+        sizes, each call is padded to the smallest that fits, with the values in `pad`.
 
         An ONNX model is compared with the CPU when it is compiled, and on real calls whose values
         are unlike those before. What the backend refuses or gets wrong runs on the host, or with
-        ``fallback=None`` raises `ModelError`.
-        `verify` can hold inputs to compare on. With those or True, a check that cannot run raises;
-        False checks nothing. ``rewrite=False`` leaves in place the patterns that would be replaced
-        by equal ones that the backend gets right.
+        ``fallback=None`` raises `ModelError`. `verify` can hold inputs to compare on. With such
+        inputs or True, a check that cannot run raises an error. With False, nothing is checked.
+        ``rewrite=False`` leaves in place the patterns that would be replaced by equal ones that the
+        backend gets right.
         """
         from ._execute.runners import runner_with_jit
         from ._model.options import ModelOptions
@@ -218,7 +229,11 @@ class Backend:
         priority: Priority = "normal",
         options: Options | None = None,
     ) -> Context:
-        """An empty context to compose graphs in. `name` labels its spans and errors."""
+        """Create an empty context, in which to compose graphs from QNN's ops.
+
+        `name` labels its spans and errors, `priority` is the default for its calls, and `options`
+        are the backend's settings for it.
+        """
         from ._runtime import loading
         from ._runtime.native_model import NativeModel
         from .context import Context
@@ -260,10 +275,10 @@ class Backend:
         fd: int | None = None,
         offset: int = 0,
     ) -> SharedArray:
-        """An array that the device reads and writes in place, for inputs and ``out=``.
+        """Make an array that the device reads and writes in place, for inputs and ``out=``.
 
-        It is new and zeroed, or with `fd` it is the memory behind that descriptor from byte
-        `offset` on. The descriptor stays the caller's to close.
+        It is new and zeroed, unless `fd` is given. Then it is the memory behind that file
+        descriptor, from byte `offset` on, and the caller still has to close the descriptor.
         """
         from .memory import shared_array
 

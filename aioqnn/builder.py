@@ -22,7 +22,7 @@ from .tensor import Quantization, TensorInfo
 
 
 class GraphBuilder:
-    """Composes one graph. It comes from `Context.builder`.
+    """Composes one graph from QNN's ops. It comes from `Context.builder`.
 
         builder = context.builder("scale")
         x = builder.input("x", (1, 8), np.float32)
@@ -30,8 +30,8 @@ class GraphBuilder:
         builder.node("ElementWiseMultiply", [x, builder.constant("two", 2.0)], y)
         graph = await builder.finalize()
 
-    Only `finalize` calls QNN. A call that raises `GraphError` changes nothing. For a quantized
-    tensor, `dtype` is that of its codes.
+    Only `finalize` calls QNN. A method that raises `GraphError` changes nothing. For a quantized
+    tensor, `dtype` is that of the integers that store it.
     """
 
     def __init__(
@@ -65,7 +65,10 @@ class GraphBuilder:
         *,
         quantization: Quantization | None = None,
     ) -> TensorInfo:
-        """Declare an input, which each call gives."""
+        """Declare an input, which every call must supply, and return it for use in nodes.
+
+        With `quantization`, `dtype` is that of the integers that store it.
+        """
         spec = self._open_spec()
         return spec.add_tensor(operands.declared(name, APP_WRITE, shape, dtype, quantization))
 
@@ -77,7 +80,11 @@ class GraphBuilder:
         *,
         quantization: Quantization | None = None,
     ) -> TensorInfo:
-        """Declare an output, which each call gets. Later nodes may read it too."""
+        """Declare an output of the graph, which every call returns. Later nodes may read it too.
+
+        The result is for use in nodes. With `quantization`, `dtype` is that of the integers that
+        store it.
+        """
         spec = self._open_spec()
         return spec.add_tensor(operands.declared(name, APP_READ, shape, dtype, quantization))
 
@@ -89,15 +96,20 @@ class GraphBuilder:
         *,
         quantization: Quantization | None = None,
     ) -> TensorInfo:
-        """Declare a tensor that passes between nodes."""
+        """Declare a tensor that only passes between nodes, and return it for use in them.
+
+        With `quantization`, `dtype` is that of the integers that store it.
+        """
         spec = self._open_spec()
         return spec.add_tensor(operands.declared(name, NATIVE, shape, dtype, quantization))
 
     def constant(
         self, name: str, array: ArrayLike, *, quantization: Quantization | None = None
     ) -> TensorInfo:
-        """Add a copy of `array` as a constant: codes if it is quantized, and float32 for
-        float64.
+        """Add a copy of `array` to the graph as a constant, and return it for use in nodes.
+
+        With `quantization`, `array` must hold the stored integers, and not the real values. An
+        array of float64 becomes float32.
         """
         return self._open_spec().add_tensor(operands.constant(name, array, quantization))
 
@@ -111,21 +123,26 @@ class GraphBuilder:
         package: str = BUILT_IN,
         params: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        """Add an op, after those that write its inputs.
+        """Add a node of `op_type` to the graph. Add it after the nodes that write its inputs.
 
         `inputs` and `outputs` hold tensors or their names, and None for an optional one that is
-        left out. In `params`, lists and arrays become tensors. NumPy's values keep their type;
-        Python's become bool, float32, uint32, or int32 where negative or QNN's op needs that. For
-        QNN's own ops, int64 counts as Python's int, and a negative axis counts from the end.
+        left out. `name` labels the node, and `package` is the op package that has the op, by
+        default QNN's own.
+
+        `params` has the op's parameters by name, and lists and arrays there become tensors. NumPy's
+        values keep their type. Python's become bool, float32 or uint32, or int32 if they are
+        negative or QNN's op needs that. For QNN's own ops, int64 counts as Python's int, and a
+        negative axis counts from the end.
         """
         self._open_spec().add_node(op_type, inputs, outputs, name, package, params)
 
     async def finalize(
         self, *, timeout: float | None = None, cancel: CancelToken | None = None
     ) -> Graph:
-        """Have the backend check each node and compile the graph, which then joins its context.
+        """Have the backend check each node and compile the graph, and return the graph.
 
-        After a cancellation or a timeout, call it again to get the graph.
+        The graph also joins its context's `graphs`. If `timeout`, in seconds, or `cancel` ends the
+        wait, call this again to get the graph.
         """
         engine, model, level = self._lease.engine, self._lease.model, self._level
         [context] = model.contexts

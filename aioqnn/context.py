@@ -1,4 +1,4 @@
-"""`Context`: one loaded binary, or a place to compose graphs."""
+"""`Context`: the graphs of one loaded model, or a place to compose graphs."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,9 +33,10 @@ __all__ = ["Context"]
 
 
 class Context:
-    """Graphs that were loaded or composed together. It comes from a `Backend`.
+    """The graphs that were loaded or composed together. It comes from a `Backend`.
 
-    Closing it, or its backend, frees it; so does dropping it and all its graphs.
+    It is freed when it or its backend is closed, or when it and all its graphs are garbage
+    collected.
     """
 
     def __init__(
@@ -60,7 +61,11 @@ class Context:
                 self._add(placed)
 
     def _add_onnx(self, jit: "Jit", runner: Runner, placed: Sequence[Placed]) -> None:
-        """Add the one graph of a plain ONNX model. `placed` is what its load has compiled."""
+        """Add to this context the one graph of a plain ONNX model, whose calls go to `runner`.
+
+        `jit` is the model's state for checks and later compiles. `placed` holds what its load has
+        put on the device, and is empty if nothing is compiled yet.
+        """
         self._jit, name = jit, jit.original.onnx.source.name
         if placed and isinstance(placed[0], PlacedGraph):
             name = placed[0].interface.name
@@ -87,16 +92,22 @@ class Context:
 
     @property
     def profile(self) -> Profile | None:
-        """The profile of the load, or of the last graph's finalize, if the backend profiles."""
+        """The profile of this context's load, or of its latest graph's finalize.
+
+        It is None if profiling was off for the `Backend`.
+        """
         return self._model.profile
 
     @property
     def accuracy(self) -> AccuracyReport | None:
-        """How its results compared with the CPU's, at its latest compile. None if no check ran."""
+        """How the model's results compared with the CPU's at its latest compile.
+
+        It is None if no check ran.
+        """
         return (self._jit and self._jit.accuracy) or self._accuracy
 
     def graph(self, name: str | None = None) -> Graph:
-        """The graph of that name, or with no name the only one."""
+        """Return the graph called `name`. With no name, the context must have exactly one."""
         if name is None and len(self._graphs) == 1:
             return next(iter(self._graphs.values()))
         if name in self._graphs:
@@ -116,7 +127,7 @@ class Context:
         return self._scope
 
     def builder(self, name: str) -> "GraphBuilder":
-        """Start to compose a graph of that name."""
+        """Start to compose a graph called `name` in this context, and return its builder."""
         from .builder import GraphBuilder
 
         return GraphBuilder(name, self._composing(), self._lease, self._level, self._add_composed)
@@ -129,13 +140,20 @@ class Context:
         *,
         quantization: Quantization | None = None,
     ) -> TensorInfo:
-        """Declare a tensor for all its graphs: an output of those that write it, else an input."""
+        """Declare a tensor that all the graphs composed in this context can use, and return it.
+
+        It is an output of each graph that writes it, and an input of each graph that only reads it.
+        With `quantization`, `dtype` is that of the integers that store it.
+        """
         return self._composing().share_tensor(name, shape, dtype, quantization)
 
     def constant(
         self, name: str, array: ArrayLike, *, quantization: Quantization | None = None
     ) -> TensorInfo:
-        """Add a constant that all its graphs can use."""
+        """Add `array` as a constant that all this context's graphs can use, and return it.
+
+        With `quantization`, `array` must hold the stored integers, and not the real values.
+        """
         return self._composing().share_constant(name, array, quantization)
 
     def _check_one_binary(self, remedy: str) -> None:
@@ -154,20 +172,27 @@ class Context:
             raise GraphError(f"{self.name} holds no graph to save. Finalize one first.")
 
     async def to_bytes(self) -> bytes:
-        """The bare QNN context binary. For a loaded context it is the one that was loaded."""
+        """Return the context as a bare QNN context binary.
+
+        For a context that was loaded, this is the binary that it was loaded from.
+        """
         self._check_saveable()
         return await offload(binaries.to_bytes, self._engine, self._model.contexts[0])
 
     async def save(self, path: str | os.PathLike[str]) -> None:
-        """Write what `to_bytes` gives. The file is replaced whole, or left as it was."""
+        """Write the context to `path` as a bare QNN context binary.
+
+        The file is replaced whole, or left as it was.
+        """
         self._check_saveable()
         await offload(binaries.save, self._engine, self._model.contexts[0], path)
 
     async def apply_section(self, source: ModelSource, *, graph: str | None = None) -> None:
-        """Give a graph new weights, such as a LoRA adapter's, from a binary section.
+        """Give a graph new weights, such as a LoRA adapter's, from a QNN binary section.
 
-        It is applied between calls and replaces the last one. `source` is a path or bytes, and
-        `graph` is as for `graph()`.
+        `source` is the section's path or bytes. `graph` is the graph's name, and may be left out if
+        the context has only one. The section is applied between calls, and replaces any earlier
+        one.
         """
         self._check_one_binary("Build the new weights in, with `aioqnn compile`.")
         driver = self._engine.driver
@@ -182,7 +207,10 @@ class Context:
         await offload(adapters.apply, self._engine, native, source)
 
     async def aclose(self) -> None:
-        """Fail its unfinished calls with `ClosedError`, and free it once the device lets go."""
+        """Close the context. Its unfinished calls fail with `ClosedError`.
+
+        It is freed once its calls that are running on the device have ended.
+        """
         await self._lease.teardown.close_model(self._model)
 
     async def __aenter__(self) -> Self:
@@ -200,7 +228,11 @@ def native_graphs(context: Context) -> list[NativeGraph]:
 
 
 def joined(contexts: Sequence[Context], graphs: Iterable[Placed]) -> Context:
-    """Merge contexts into one, whose `graphs` chain theirs. Closing it frees them all."""
+    """Merge several `contexts` into one `Context`, whose closing frees them all.
+
+    The new context's graphs are `graphs`, each of which runs graphs of the old contexts back to
+    back.
+    """
     first = contexts[0]
     model = NativeModel(first.name, first._model.priority)
     model.contexts = [native for context in contexts for native in context._model.contexts]

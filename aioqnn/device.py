@@ -1,4 +1,4 @@
-"""`Device`: the hardware behind a backend, and how fast it runs."""
+"""`Device`: the hardware behind a backend, and its performance mode."""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -16,10 +16,12 @@ __all__ = ["Device", "DeviceInfo"]
 
 
 class Device:
-    """What ``backend.device`` gives.
+    """The hardware behind a backend. It lists the chips, and sets their performance mode.
 
-    async with backend.device.performance("burst"):
-        outputs = await graph.execute(frame)
+        async with backend.device.performance("burst"):
+            outputs = await graph.execute(frame)
+
+    It comes from ``backend.device``.
     """
 
     def __init__(self, backend: object, engine: Engine, power: PowerManager) -> None:
@@ -32,11 +34,14 @@ class Device:
 
     @property
     def performance_mode(self) -> PerformanceMode:
-        """The mode that is in force."""
+        """The performance mode that the device is in now, such as "burst" or "default"."""
         return cast(PerformanceMode, self._power.applied)
 
     async def set_performance(self, mode: PerformanceMode) -> None:
-        """Choose the mode for when no `performance` scope is open."""
+        """Put the device in a performance `mode`, such as "burst", until this is called again.
+
+        An open ``async with device.performance(...)`` block takes precedence while it lasts.
+        """
         power = self._power
         before, power.setting = power.setting, power.check(mode)
         try:
@@ -48,9 +53,10 @@ class Device:
 
     @asynccontextmanager
     async def performance(self, mode: PerformanceMode) -> AsyncIterator[None]:
-        """Hold a mode for the length of the block.
+        """Keep the device in a performance `mode`, such as "burst", for the length of the block.
 
-        Within a task the innermost scope counts. Among tasks, the fastest mode wins.
+        If blocks are nested in one task, the innermost counts. If tasks ask for different modes,
+        the fastest wins.
         """
         power, scope = self._power, object()
         power.scopes[scope] = anyio.get_current_task().id, power.check(mode)
@@ -67,5 +73,8 @@ class Device:
 
 
 def suggesting(device: Device, mode: str | None) -> AbstractAsyncContextManager[None]:
-    """Hold a model's own performance mode for a block, unless the user has chosen one."""
+    """Return a context manager that keeps `device` in the performance `mode` that a model prefers.
+
+    It has no effect if `mode` is None, or while the user has chosen a mode.
+    """
     return device._power.suggesting(mode)  # noqa: SLF001

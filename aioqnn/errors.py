@@ -31,7 +31,7 @@ class ModelError(QnnError):
 
 
 class DeviceFullError(ModelError):
-    """The NPU has no room for the model. Nothing is wrong with it: close others, and load again."""
+    """The NPU has no room for a model. The model is sound: close others, and load it again."""
 
 
 class InputError(QnnError, ValueError):
@@ -73,7 +73,8 @@ class ClosedError(QnnError):
 
 
 class AccuracyWarning(RuntimeWarning):
-    """A model was loaded although its results could not be compared with the CPU's.
+    """Warns that a model runs although its results could not be compared with the CPU's.
 
-    It is also given when `precision` asks for float32 on a chip that computes in float16.
+    It is also given when the option `precision` asks for float32 on a chip that computes in
+    float16.
     """

@@ -16,7 +16,7 @@ from .errors import InputError
 
 
 class SharedArray(shared_memory.Allocated):
-    """An array from `Backend.shared_array`, for inputs and ``out=``.
+    """A NumPy array that the NPU reads and writes in place, for inputs and ``out=``.
 
         features = await backend.shared_array((1, 256), np.float32)
         await encoder.execute(image, out=features)
@@ -27,7 +27,7 @@ class SharedArray(shared_memory.Allocated):
 
     @property
     def shared(self) -> bool:
-        """Whether the device maps this memory. If not it is ordinary memory, which works too."""
+        """Whether the device maps this array's memory. If not, it works as an ordinary array."""
         return (region := shared_memory.region_of(self)) is not None and region.shared
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""What a graph's tensors look like."""
+"""The values that describe a graph's tensors: their names, shapes, types and quantization."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +8,9 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Quantization:
-    """How stored codes stand for real values: ``real = scale * (code - zero_point)``.
+    """How stored integers (codes) stand for real values: ``real = scale * (code - zero_point)``.
 
-    With ``axis``, ``scale`` and ``zero_point`` hold one value for each index along that axis.
+    If ``axis`` is set, ``scale`` and ``zero_point`` hold one value for each index along that axis.
     """
 
     scale: float | tuple[float, ...]

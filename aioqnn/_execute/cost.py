@@ -1,6 +1,6 @@
 """Chooses the conversion that an input needs, and estimates how long it would block the loop.
 
-Cost is counted in elements that NumPy converts.
+The unit of cost is the time that NumPy takes to convert one element.
 """
 
 import math
@@ -23,7 +23,16 @@ _MOST_AXES = 64
 def conversion_for(
     info: TensorInfo, quantizer: Quantizer | None, *, raw: bool, narrow: bool, scanned: bool
 ) -> tuple[Convert | None, float]:
-    """The conversion that an input of the right dtype needs, and its cost for each element."""
+    """Choose the function that turns an array of the input `info` into what the device stores.
+
+    The array is taken to have the input's dtype already, or with `raw` its stored dtype.
+    `quantizer` is the input's fast quantizer, if it has one. `narrow` says that the backend
+    computes 64-bit integers in 32 bits, and `scanned` that NaN must be refused.
+
+    Returns the function and its cost for each element, where 1 is a plain NumPy conversion. The
+    function is None if the array needs nothing done, and itself returns None for an array with
+    values that it refuses.
+    """
     storage = info.storage_dtype
     given = storage if raw else info.dtype
     if not may_wrap(storage, narrow) and (raw or not is_converted(info)):
@@ -48,7 +57,11 @@ def _without_nan(array: Array) -> Array | None:
 
 
 def cost_to_read(value: Any) -> float:
-    """An upper bound on the cost of turning an array, a tensor or nested lists into an array."""
+    """Estimate the most that it costs to make an array of `value`: an array, a tensor or lists.
+
+    The unit is the time that NumPy takes to convert one element. The cost is infinite if the size
+    is unknown.
+    """
     if isinstance(shape := getattr(value, "shape", None), tuple):
         return _AN_ARRAY + math.prod(size for size in shape if isinstance(size, int))
     if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):

@@ -11,7 +11,12 @@ from .runner import Runner, RunResult
 
 
 class LatestRunner:
-    """Takes a `Latest` for its inputs. The call keeps its deadline and its place in the queue."""
+    """The runner of ``stream(latest=True)``, whose input a newer one can replace while it waits.
+
+    Its input is a `Latest`, a box that holds the newest item. When that is replaced, the inner
+    `runner` starts again with the new item, and the call keeps its deadline and its place in the
+    queue.
+    """
 
     def __init__(self, dispatcher: Dispatcher, runner: Runner) -> None:
         self._dispatcher, self._runner = dispatcher, runner

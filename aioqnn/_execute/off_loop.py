@@ -13,9 +13,10 @@ T = TypeVar("T")
 
 
 async def off_loop(call: Call, function: Callable[..., T], *args: Any, to_end: bool = False) -> T:
-    """Call `function` on a worker, at the call's priority.
+    """Call ``function(*args)`` on a worker thread at the priority of `call`, and return its result.
 
-    With `to_end`, a cancelled call waits for it. Use that for work that writes the caller's memory.
+    Normally a cancelled call stops waiting at once. With `to_end`, it waits for the function to
+    end. Use that for work that writes to the caller's memory.
     """
     if to_end:
         return await compute_to_end(function, *args, priority=call.priority)
@@ -24,7 +25,11 @@ async def off_loop(call: Call, function: Callable[..., T], *args: Any, to_end: b
 
 
 async def bind(call: Call, binder: Binder, inputs: Any, raw: bool, out: Any) -> Bound:
-    """`Binder.bind`, off the loop if it is slow."""
+    """Have `binder` check and convert a call's `inputs`, and add buffers for its outputs.
+
+    `raw` and `out` are the arguments of `execute`. The work goes to a worker thread if it would
+    block the loop for long. `PreboundInputs` reuse the result from their first call.
+    """
     if type(inputs) is PreboundInputs:
         return inputs.bound or inputs.keep(
             binder.borrow({**inputs}, raw) or await bind(call, binder, {**inputs}, raw, None),

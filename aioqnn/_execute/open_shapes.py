@@ -40,8 +40,9 @@ _NOT_COMPILED = "no size that is compiled fits this call's shape"
 class OpenShapesRunner:
     """Sends each call to a compiled size that fits it, or to the CPU while one is compiled.
 
-    `make` builds the runner of a size that is on the device. `ahead` runs the sizes that `dims`
-    lists, if it leaves no dimension open. Those stay loaded.
+    `jit` is the ONNX model's state for checks and compiles, and `make` builds the runner of a size
+    that is on the device. If the user's `dims` listed sizes for every open dimension, `ahead` is
+    the runner of those sizes, which always stay loaded.
     """
 
     def __init__(
@@ -72,7 +73,11 @@ class OpenShapesRunner:
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        """The parts of the size that was used or loaded last, or the CPU's until there is one."""
+        """Where the model runs: the parts of the compiled size that was used or loaded last.
+
+        Until a size is loaded, this is one part on the CPU. If `dims` listed the sizes, it is the
+        largest one's parts.
+        """
         loaded = [one for one in self._table.sizes.values() if one.checked is not None]
         if self._ahead is None and loaded:
             newest = max(reversed(loaded), key=lambda one: one.last_used)
@@ -96,7 +101,10 @@ class OpenShapesRunner:
         return await self._run(call, arrays, lengths, problem, out, level)
 
     async def compile_ahead(self, call: Call, inputs: Tensors) -> None:
-        """Compile the size that these inputs need, and check it on them."""
+        """Compile the size that `inputs` need, check it on them, and wait until it is loaded.
+
+        `call` is the load that asks for this, and has the timeout and the cancel token.
+        """
         by_name(self._jit.name, inputs, self.inputs, "input")
         check_none_missing(self._jit.name, inputs, self.inputs, self.inputs)
         lengths, problem = self._dims.measure(inputs)
@@ -130,8 +138,12 @@ class OpenShapesRunner:
     async def _run_now(
         self, call: Call, arrays: Tensors, lengths: Lengths, problem: str, out: Any, level: int
     ) -> RunResult:
-        """Run a call without waiting for a compile: on a size that is loaded, or else on
-        the CPU.
+        """Run a call without waiting for a compile: on a loaded size, or else on the CPU.
+
+        It may also start a compile for later calls. `arrays` are the inputs, and `lengths` are
+        their lengths in the open dimensions. `problem` is empty, or says why no compiled size could
+        take these shapes. `out` holds the caller's output arrays, if any, and `level` is the
+        profile level.
         """
         table, entry, is_wanted = self._table, None, False
         if not problem:
@@ -184,7 +196,10 @@ class OpenShapesRunner:
         return await off_loop_if(call, is_heavy(arrays.values()), self._real, arrays, copy)
 
     def _real(self, arrays: Tensors, copy: bool) -> Tensors:
-        """Convert the arrays to the ONNX model's own types, as copies if `copy` is set."""
+        """Convert a call's input `arrays` to the ONNX model's own dtypes, for the CPU.
+
+        With `copy`, the results never share memory with the caller's arrays.
+        """
         values = {
             k: to_storage(one, real_valued(self.inputs[k]), self._where(k), raw=False, narrow=False)
             for k, one in arrays.items()
@@ -198,7 +213,11 @@ class OpenShapesRunner:
         return await delivered(call, self._jit.name, self.outputs, result.arrays, raw, out)
 
     def _size_for(self, lengths: Lengths) -> tuple[Lengths, bool]:
-        """The size that should serve a call, and whether it is one that many shapes share."""
+        """Choose the size to compile for a call whose open dimensions have these `lengths`.
+
+        Returns the size, and True if padding or slicing lets it serve other lengths in every
+        dimension.
+        """
         flexibility = self._flexibility
         assert flexibility is not None
         size = self._dims.size_for(lengths, flexibility, pad=True)
@@ -209,7 +228,11 @@ class OpenShapesRunner:
         return size, all(map(flexibility.pads, varying))
 
     def _known(self, lengths: Lengths) -> CompiledSize | None:
-        """The size that should serve a call, if it is loaded, being loaded or being compiled."""
+        """The size for a call with these `lengths`, if it is loaded, loading or compiling.
+
+        Otherwise this returns None. If an earlier process compiled that size, this starts to load
+        it from the cache.
+        """
         if self._flexibility is None:
             return None
         table, (size, _) = self._table, self._size_for(lengths)
@@ -219,7 +242,7 @@ class OpenShapesRunner:
         return entry
 
     def _larger(self, lengths: Lengths) -> CompiledSize | None:
-        """The smallest size that is loaded, and to which the call can be padded."""
+        """The smallest loaded size to which a call with these `lengths` can be padded, or None."""
         if (flexibility := self._flexibility) is None:
             return None
         exact = self._dims.size_for(lengths, flexibility, pad=False)
@@ -237,8 +260,10 @@ class OpenShapesRunner:
         return min(fitting, key=lambda entry: sum(entry.size.values()), default=None)
 
     def _is_wanted(self, lengths: Lengths) -> bool:
-        """Count a call that has no size of its own, and say whether one should be
-        compiled for it.
+        """Count a call whose `lengths` have no compiled size, and say whether to compile one.
+
+        A size is worth a compile if it serves many shapes, if its shape has come before, or if it
+        would be the first to serve just one shape. There must also be room for it.
         """
         if self._flexibility is None:
             recurs = self._count(key_of(lengths)) == 2
@@ -259,19 +284,28 @@ class OpenShapesRunner:
         return count
 
     def _early_key(self, lengths: Lengths) -> Key:
+        """A key that groups similar calls, while it is not yet known if they can be padded.
+
+        It is their `lengths`, rounded up as for padding, and without the dimensions that may be a
+        batch.
+        """
         batch = self._dims.first_axis_only()
         return key_of(
             {k: self._dims.rounded_up(k, n) for k, n in lengths.items() if k not in batch}
         )
 
     def _want(self, lengths: Lengths, inputs: Tensors) -> None:
-        """Start compiling a size for a call, if it is still wanted now that the call has run."""
+        """Start to compile the size for a call that has just run, if it is still worth a compile.
+
+        `lengths` are those of the call's open dimensions, and the size is checked on its `inputs`.
+        If it is still unknown whether the model's calls can be padded, the call is kept until a
+        probe has found that out.
+        """
         if self._flexibility is None:
             key = self._early_key(lengths)
-            self._early[(*key_of(lengths), ("", 0)) if key in self._early else key] = (
-                lengths,
-                inputs,
-            )
+            if key in self._early:  # a shape that recurs gets a key that no rounded shape has
+                key = (*key_of(lengths), ("", 0))
+            self._early[key] = lengths, inputs
             self._probe(lengths, inputs)
             return
         table, (size, is_shared) = self._table, self._size_for(lengths)
@@ -289,7 +323,11 @@ class OpenShapesRunner:
         return self._table.add(size, self._flexibility, real)
 
     def _probe(self, lengths: Lengths, inputs: Tensors) -> Task[None]:
-        """Find out, once, whether the model's calls may be padded or run in slices."""
+        """Start the background task that finds whether the model's calls may be padded or sliced.
+
+        It starts from one call's `inputs`, whose open dimensions have `lengths`. Returns the task,
+        which is the running one if there is one already.
+        """
         jit = self._jit
 
         async def work(call: Call, _: Operation) -> None:
@@ -323,7 +361,11 @@ class OpenShapesRunner:
         return self._probing
 
     async def _compiled_for(self, call: Call, arrays: Tensors, lengths: Lengths) -> CompiledSize:
-        """Wait for the call's own size, since the CPU may not answer it."""
+        """Return the loaded size for a call, compiling it and waiting for that if need be.
+
+        This is for a call that the CPU may not answer meanwhile. `arrays` are its inputs, and
+        `lengths` are their lengths in the open dimensions.
+        """
         table, copies = self._table, None
         while True:
             entry = self._known(lengths)

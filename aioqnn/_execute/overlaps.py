@@ -1,4 +1,4 @@
-"""Which of a call's arrays share memory, without comparing each with every other."""
+"""Finds which of a call's arrays share memory, without comparing each with every other."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,10 @@ def _bounds(array: Array) -> tuple[int, int]:
 
 
 def _clusters(arrays: Sequence[Array]) -> Iterator[list[_Span]]:
-    """Yield each group of two or more arrays whose address ranges overlap."""
+    """Yield each group of two or more `arrays` whose address ranges overlap.
+
+    A group lists each array's start address, end address and index in `arrays`.
+    """
     spans = sorted((*_bounds(array), place) for place, array in enumerate(arrays) if array.size)
     first = reached = 0
     for at, (start, end, _) in enumerate([*spans, (2**64, 0, 0)]):
@@ -47,7 +50,11 @@ def may_overlap(arrays: Sequence[Array]) -> set[int]:
 
 
 def overlapping(arrays: Sequence[Array]) -> tuple[int, int] | None:
-    """The indexes of two arrays that really share bytes, which columns of a matrix do not."""
+    """The indexes of two `arrays` that share at least one byte, or None if no two do.
+
+    The test is exact, so arrays that only interleave, such as two columns of a matrix, do not
+    count.
+    """
     for cluster in _clusters(arrays):
         places = [span.place for span in cluster]
         pairs = (
@@ -62,7 +69,11 @@ def overlapping(arrays: Sequence[Array]) -> tuple[int, int] | None:
 
 
 def _candidate_pairs(arrays: Sequence[Array], cluster: list[_Span]) -> Iterator[tuple[int, int]]:
-    """Yield the pairs of arrays that may share bytes, by marking each on a map of the memory."""
+    """Yield the indexes of each pair of `arrays` in `cluster` that may share bytes.
+
+    `cluster` lists arrays whose address ranges overlap. Each array's bytes are marked on a map of
+    that memory, and one that meets a marked byte is paired with all those before it.
+    """
     start = cluster[0].start
     marks = np.zeros(max(span.end for span in cluster) - start, np.uint8)
     for at, span in enumerate(cluster):

@@ -1,4 +1,4 @@
-"""The `Runner` of a model of parts: graphs on the backend, and nodes on the host between them."""
+"""The `Runner` of a model that is split into graphs on the backend and nodes on the host."""
 
 import dataclasses
 import functools
@@ -33,6 +33,8 @@ _NOTHING = np.empty(0)
 
 
 class PartsRunner:
+    """Runs a model's parts in order, each on the backend or on the host. `label` is its name."""
+
     def __init__(self, engine: Engine, label: str, placed: PlacedParts) -> None:
         model = placed.model
         self._engine, self._label, self._ports = engine, label, model.outputs
@@ -64,7 +66,10 @@ class PartsRunner:
         self._lone = self._lone_stage()
 
     def _lone_stage(self) -> NpuStage | None:
-        """The model's only stage, if it is on the NPU and needs nothing done before or after it."""
+        """The model's parts as one NPU job, if that job is all that a call has to do, or else None.
+
+        That needs a model with no host part, and no conversion or copy before or after the job.
+        """
         if len(self._stages) == 1 and len(set(self._results)) == len(self._results):
             [(stage, _)] = self._stages
             if isinstance(stage, NpuStage) and stage.works_in_place(self._ports):
@@ -91,7 +96,7 @@ class PartsRunner:
         return result
 
     def _edges(self, bound: Bound) -> tuple[Edges, Edges]:
-        """Split a call's arrays into its inputs and its output buffers, each by tensor name."""
+        """Split a call's `bound` arrays into inputs and output buffers, each by tensor name."""
         outputs = bound.arrays[len(self._given) :]
         targets = dict(zip(self._results[::-1], outputs[::-1], strict=False))
         return dict(zip(self._given, bound.arrays, strict=False)), targets
@@ -125,7 +130,12 @@ class PartsRunner:
     async def _run_slices(
         self, call: Call, bound: Bound, raw: bool, level: int, ran: list[Result]
     ) -> Edges:
-        """Take each slice of a larger batch through all the stages, one slice after another."""
+        """Run a batch that is a multiple of the compiled one, slice by slice through all parts.
+
+        `bound` has the call's input arrays and output buffers, and `level` is its profile level.
+        The result of each part that runs is appended to `ran`. Returns the outputs by name, which
+        are dequantized unless `raw`.
+        """
         count = len(self._given)
         for at in range(bound.multiple):
             arrays = [one.reshape(bound.multiple, -1, *one.shape[1:])[at] for one in bound.arrays]
@@ -183,6 +193,11 @@ def _events(
     ran: Sequence[Result],
     outline: bool = False,
 ) -> Iterator[RawEvent]:
+    """Yield a call's profile events, from the result in `ran` of each of the `parts` that it ran.
+
+    `decode` reads the events that a backend part recorded, and `host_nodes` names the nodes of each
+    host part. With `outline`, the events of most ops are left out.
+    """
     for number, (_, _, start, end, copied) in enumerate(ran):
         part = parts[at := number % len(parts)]  # each slice of a batch runs them all
         name, microseconds = name_of(at, part), (end - start) // 1000

@@ -1,4 +1,4 @@
-"""What `Graph.execute` hands a call to, once the call is admitted, and what it gets back."""
+"""Defines `Runner`, to which `Graph.execute` hands each call, and the result that it gets back."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from .arrays import Array
 
 
 class RunResult:
-    """A call's outputs, in the model's order, and what ran to make them."""
+    """What a runner returns: a call's outputs by name, its profile, and the parts that ran."""
 
     #: The core's result for each part that ran, with each slice of a batch running them all.
     #: A host part's is ``(0, 0, start, end, None)``. It is None if the call was one native call.
@@ -31,16 +31,21 @@ class RunResult:
 
 
 def timing_of(call: Call, result: RunResult | None) -> tuple[int, int] | None:
-    """When a call's first part started and its last ended, in ``perf_counter_ns``, if known."""
+    """When a call's first part started and its last part ended, as `perf_counter_ns` gives them.
+
+    `result` is what the call's runner has produced, if anything. Returns None if the times are not
+    known.
+    """
     if result is None or result.ran is None:
         return call.timing()
     return (result.ran[0][2], result.ran[-1][3]) if result.ran else None
 
 
 class Runner(Protocol):
-    """One way to get from a call's inputs to its outputs.
+    """The interface of an object that takes a call from its inputs to its outputs.
 
-    The `Graph` above it has the deadline, the token, admission, the span and the counts.
+    A runner only computes. The `Graph` that calls it handles the deadline, the cancel token, the
+    limit on pending calls, the span and the statistics.
     """
 
     @property
@@ -51,32 +56,40 @@ class Runner(Protocol):
 
     @property
     def inputs_as_given(self) -> Mapping[str, TensorInfo]:
-        """The inputs, with None for each axis that is padded, and so may be of any length."""
+        """The inputs as a caller may give them: an axis that gets padded has the length None."""
 
     @property
     def outputs_as_returned(self) -> Mapping[str, TensorInfo]:
-        """The outputs, with None for each axis that is cut back to a call's own length."""
+        """The outputs as a caller gets them: an axis that has padding cut off has length None."""
 
     @property
     def parts(self) -> tuple[Part, ...]: ...
 
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
-        """Run the call. The result has a profile unless `level` is `OFF`.
+        """Run one call, and return its outputs, with a profile unless the profile `level` is `OFF`.
 
-        `inputs`, `raw` and `out` are as the user gave them to `execute`. A runner that reads
-        them after it has waited for anything takes a `snapshot` first. One that fails after
-        choosing a size or starting on its parts leaves what it has in `call.unfinished`.
+        `inputs`, `raw` and `out` are as the user gave them to `execute`. The user may change those
+        dicts later, so a runner that reads them after an ``await`` first copies them with
+        `snapshot`. A runner that fails after it has chosen a size or started on its parts leaves
+        its result so far in `call.unfinished`.
         """
 
 
 def storage_of(runner: Runner) -> list[object]:
-    """How a runner stores its tensors. Two runners take the same raw codes if this is equal."""
+    """List the stored dtype and the quantization of each of a runner's inputs and outputs.
+
+    If two runners give equal lists, they take and return the same arrays with ``raw=True``.
+    """
     infos = *runner.inputs.values(), *runner.outputs.values()
     return [(info.storage_dtype, info.quantization) for info in infos]
 
 
 def profiler(engine: Engine, model: str, graph: str, ops: Ops) -> Callable[..., Profile]:
-    """A function that makes a call's `Profile` from the function that reads its events."""
+    """Return a function that makes the `Profile` of one call to `graph` of `model`.
+
+    Its argument is a function that reads the call's profile events. `ops` gives each QNN node the
+    name and op type to show.
+    """
     info = engine.info
     where: dict[str, Any] = {"backend": info.name, "soc": info.soc, "emulated": info.emulated}
     return functools.partial(profile_of_call, model=model, graph=graph, ops=ops, **where)

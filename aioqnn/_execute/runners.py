@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 
 async def runner_with_jit(jit: "Jit", placed: Placed | None, call: Call) -> Runner:
-    """The runner of a plain ONNX model whose calls are checked, or may have new shapes."""
+    """Build the runner of a plain ONNX model whose calls are checked, or may have new shapes.
+
+    `jit` is the model's state for checks and later compiles. `placed` is what its load has put on
+    the device, or None if nothing is compiled yet. `call` is that load.
+    """
     await import_off_loop([f"{__package__}.{name}" for name in ("plain_onnx", "parts")])
     from .plain_onnx import runner_for_onnx
 
@@ -26,7 +30,10 @@ async def runner_with_jit(jit: "Jit", placed: Placed | None, call: Call) -> Runn
 
 
 def runner_for(engine: Engine, label: str, placed: Placed) -> tuple[str, Runner]:
-    """The graph's name and its runner. `label` is the model's name."""
+    """Build the runner for a graph that is on the device. Returns the graph's name with it.
+
+    `label` is the model's name, for errors.
+    """
     if isinstance(placed, PlacedGraph):
         single = SingleRunner(engine, placed.native, placed.interface)
         return placed.interface.name, _within_limits(single, label, placed.interface.inputs)

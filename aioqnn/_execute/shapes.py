@@ -1,4 +1,4 @@
-"""The `Runner` of a model at several sizes: choose one, pad the inputs, cut the outputs back."""
+"""The `Runner` of a model that is compiled at several sizes. It pads each call to one of them."""
 
 import dataclasses
 import math
@@ -43,14 +43,14 @@ class ShapesRunner:
         self._largest = largest = runners[max(runners)]
         self.inputs, self.outputs = largest.inputs, largest.outputs
         self.inputs_as_given = {
-            name: _opened(
+            name: _with_open_axes(
                 info,
                 [at for at, one in enumerate(sizes.shapes.get(name, ())) if isinstance(one, str)],
             )
             for name, info in self.inputs.items()
         }
         self.outputs_as_returned = {
-            name: _opened(info, [cut.axis for cut in cuts.get(name, ())])
+            name: _with_open_axes(info, [cut.axis for cut in cuts.get(name, ())])
             for name, info in self.outputs.items()
         }
         self._size_names = {size: sizes.words(size) for size in runners}
@@ -75,7 +75,7 @@ class ShapesRunner:
         return self._largest.parts
 
     def serves(self, arrays: Mapping[str, Array]) -> bool:
-        """Whether a call fits one of its sizes, or may be padded to one."""
+        """Whether a call's input `arrays` fit a compiled size, or may be padded to one."""
         lengths = self.sizes.measure(arrays)
         axes = zip(self.sizes.lists, lengths, self.sizes.fitting(lengths), strict=True)
         return all(length == size or self.padding[name].harmless for name, length, size in axes)
@@ -84,9 +84,7 @@ class ShapesRunner:
         sizes, out = self.sizes, snapshot(out)
         if not isinstance(inputs, Mapping):
             if len(self.inputs) > 1:  # the inner runner raises the right error
-                return await self._runners[max(self._runners)].run(
-                    call, inputs, raw=raw, out=out, level=level
-                )
+                return await self._largest.run(call, inputs, raw=raw, out=out, level=level)
             inputs = dict.fromkeys(self.inputs, inputs)
         if self._is_slow_to_read and not all(isinstance(v, np.ndarray) for v in inputs.values()):
             arrays = await off_loop(call, self._read, snapshot(inputs))
@@ -141,7 +139,11 @@ class ShapesRunner:
         return await off_loop(call, _delivered, views, targets, to_end=bool(targets))
 
     def _targets(self, views: Mapping[str, Array], raw: bool, out: Any) -> Mapping[str, Array]:
-        """`out`, checked against the shapes that this call gives."""
+        """Check the caller's `out` arrays against this call's outputs, and return them by name.
+
+        `views` are the outputs with their padding cut off. With `raw`, `out` must have the stored
+        dtypes.
+        """
         ports = [
             Port(dataclasses.replace(self.outputs[name], shape=view.shape), name)
             for name, view in views.items()
@@ -159,13 +161,16 @@ def _delivered(views: Mapping[str, Array], targets: Mapping[str, Array]) -> dict
     }
 
 
-def _opened(info: TensorInfo, axes: Collection[int]) -> TensorInfo:
+def _with_open_axes(info: TensorInfo, axes: Collection[int]) -> TensorInfo:
     shape = tuple(None if axis in axes else one for axis, one in enumerate(info.shape))
     return dataclasses.replace(info, shape=shape)
 
 
 def _code(fill: Array, info: TensorInfo) -> Array:
-    """The stored code of a padding value, for calls with ``raw=True``, shaped to broadcast."""
+    """Quantize the padding value `fill` as the input `info` is stored, for calls with ``raw=True``.
+
+    The result broadcasts to the input's shape. If the input is not quantized, it is `fill` itself.
+    """
     if not is_quantized(info):
         return fill
     assert info.quantization is not None

@@ -1,4 +1,4 @@
-"""The sizes that a graph with open dimensions has compiled, and the rules for evicting one."""
+"""Keeps the sizes that a graph with open dimensions has compiled, and evicts those out of use."""
 
 import functools
 import logging
@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 from .._dispatch.call import Call
 from .._model.agreement import errors, peak, without_masks
 from .._model.arrays import Tensors
+from .._model.host_work import host_parts
 from .._model.model import Model
 from .._model.open_dims import Flexibility, Lengths
-from .._model.parts import HostPart, SplitModel, binaries_of
+from .._model.parts import SplitModel, binaries_of
 from .._model.ranges import NARROW, is_finite
 from .._model.sizes import Cut, Sizes, cut_back
 from .._runtime import machine
@@ -50,7 +51,10 @@ def key_of(size: Lengths) -> Key:
 
 
 class CompiledSize:
-    """A size that is loaded, or will be once its `task` has ended."""
+    """One size of a model, which is loaded or will be once its background `task` has ended.
+
+    It also records the bytes that the size holds, and the number of the last call that used it.
+    """
 
     task: Task[None]
 
@@ -83,9 +87,10 @@ class CompiledSize:
 
 
 class SizeTable:
-    """Compiles, loads and evicts the sizes of one graph.
+    """Compiles, loads and evicts the sizes of one graph that has open dimensions.
 
-    `make` builds the runner of a size that is on the device.
+    `jit` is the ONNX model's state for checks and compiles, and `make` builds the runner of a size
+    that is on the device.
     """
 
     def __init__(self, jit: Jit, make: Callable[[OneSize], Runner]) -> None:
@@ -98,7 +103,11 @@ class SizeTable:
         _tables.add(self)
 
     def has_failed(self, key: Key) -> Task[None] | None:
-        """The task of a size's failed compile. None if there is none, or it may be tried again."""
+        """Return the task that failed to compile the size `key`, which holds the error.
+
+        Returns None if that size has not failed, or if it failed for lack of resources and may now
+        be tried again.
+        """
         if key not in self._failed:
             return None
         task, when = self._failed[key]
@@ -109,7 +118,11 @@ class SizeTable:
         return task
 
     def make_room(self, *, at_any_cost: bool) -> bool:
-        """Evict sizes that have fallen out of use until one more fits, and say whether it does."""
+        """Evict sizes that have fallen out of use until one more fits, and return whether it does.
+
+        With `at_any_cost`, which is for a call that the CPU may not answer, recently used sizes are
+        evicted too. Without it, this also returns False once many sizes have failed to compile.
+        """
         failures = sum(self.has_failed(key) is not None for key in [*self._failed])
         if failures >= MOST_SIZES and not at_any_cost:
             return False
@@ -155,14 +168,22 @@ class SizeTable:
             )
 
     def add(self, size: Lengths, flexibility: Flexibility, inputs: Tensors | None) -> CompiledSize:
-        """Start to compile a size, and check it on `inputs`: one slice of a call, unpadded."""
+        """Start to compile and load `size` in the background, and return its entry in the table.
+
+        `flexibility` says which dimensions may be padded. The size is checked on `inputs`, which
+        are one slice of a real call before padding, or on samples if that is None.
+        """
         entry = self._entry(size)
         work = functools.partial(self._compile, entry, flexibility, inputs)
         entry.task = self._jit.start_compile(work)
         return entry
 
     def add_from_cache(self, size: Lengths, flexibility: Flexibility) -> CompiledSize:
-        """Start to load a size that an earlier process compiled. It may have gone since."""
+        """Start to load a `size` that an earlier process compiled, and return its table entry.
+
+        The entry is removed again if the cache no longer has that size. `flexibility` says which
+        dimensions may be padded.
+        """
         entry, jit = self._entry(size), self._jit
 
         async def work(call: Call, record: Operation) -> None:
@@ -229,7 +250,11 @@ class SizeTable:
                 del self.sizes[key]
 
     async def _is_usual(self, inputs: Tensors) -> bool:
-        """Whether inputs are finite, and like the earlier calls if there have been many."""
+        """Whether a call's `inputs` are typical enough to check a new size on.
+
+        They must be finite. After the graph's first few calls, their peaks must also be like those
+        of earlier calls.
+        """
         magnitude = measurer(narrow=NARROW)
         peaks = await compute(lambda: [magnitude(inputs[name]) for name in self._dims.shapes])
         is_early = self.calls <= _EARLY_CALLS
@@ -243,10 +268,11 @@ class SizeTable:
     async def _padded(
         self, call: Call, size: Lengths, flexibility: Flexibility, inputs: Tensors
     ) -> Tensors:
-        """Pad the inputs to `size`, and check on the CPU that this leaves their answer unchanged.
+        """Return a call's `inputs` padded to `size`, if on the CPU that keeps their answer.
 
-        The earlier probe tried only one size, on samples. A model may still have a maximum length,
-        say.
+        Raises `_PaddingError` if the answer changes. `flexibility` says which dimensions may be
+        padded, but it was found at one size only, and a model may have a maximum length, say.
+        `call` is the background compile that waits for this.
         """
         sizes, cpu = self._dims.at(size, flexibility.padding), self._jit.cpu
         lengths, wanted = sizes.measure(inputs), sizes.each()[0]
@@ -285,9 +311,8 @@ class SizeTable:
         model: Model | SplitModel,
     ) -> None:
         placed = await self._jit.load(call, record, model)
-        hosts = model.parts if isinstance(model, SplitModel) else ()
         entry.memory = sum(one.binary.size for one in binaries_of(model))
-        entry.memory += sum(one.onnx.size for one in hosts if isinstance(one, HostPart))
+        entry.memory += sum(one.onnx.size for one in host_parts(model))
         entry.runner = entry.checked = CheckedRunner(self._jit, entry.size, placed, self._make)
         if any(map(flexibility.pads, flexibility.padding)):
             sizes: Sizes = self._dims.at(entry.size, flexibility.padding)
@@ -297,11 +322,15 @@ class SizeTable:
 
 
 class _PaddingError(Exception):
-    """Padding to one size changes a real call's answer."""
+    """Raised when padding a real call to some size changes its answer on the CPU."""
 
 
 def _cuts(flexibility: Flexibility) -> dict[str, tuple[Cut, ...]]:
-    """How to cut each output back, for the padded dimensions only: no others have been tested."""
+    """For each output by name, the rules for cutting padding off its axes.
+
+    These are the rules in `flexibility` for the dimensions that may be padded, since no others have
+    been tested.
+    """
     names = [*flexibility.padding]
     return {
         output: tuple(cut for cut in cuts if flexibility.pads(names[cut.dimension]))

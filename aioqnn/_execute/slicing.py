@@ -1,13 +1,15 @@
-"""Whether a call with a multiple of the batch size may run in slices."""
+"""Decides whether a batch that is a multiple of the compiled size may run in slices."""
 
 from .._model.evidence import Evidence
 
 
 def why_not_sliced(rows: Evidence | None, vouched: bool | None) -> str:
-    """Why a larger batch may not run in slices, with a remedy. It is empty if it may.
+    """Say why a larger batch may not run in slices, and what to do instead. Returns "" if it may.
 
-    `vouched` is the option ``batch_multiples``. It stands in for a check that showed nothing, but
-    never overrules one that found harm.
+    `rows` is what the check found on whether a batch's rows are independent. It is None for a model
+    that did not come from ONNX, which may always be sliced. `vouched` is the user's option
+    ``batch_multiples``. That allows slices where the check showed nothing, but not where it found
+    harm.
     """
     if rows is None or rows.harmless or (vouched and rows.harmless is None):
         return ""

@@ -1,7 +1,8 @@
-"""The stages of a call to a model of parts: a host part, or NPU parts that follow each other.
+"""Runs a model of parts in stages. A stage is one host part, or a run of consecutive NPU parts.
 
-The tensors that pass between parts are the call's edges. A stage reads some and adds others. It
-also adds a result to `ran` for each of its parts.
+The tensors that pass between parts are called edges, and a call keeps them in a dict by name. Each
+stage reads some edges and adds others. It also appends the result of each of its parts to the
+call's list `ran`.
 """
 
 import collections
@@ -34,6 +35,8 @@ _HEAVY = 150_000
 
 
 class HostStage:
+    """One host part of a model, run in ONNX Runtime. `turns` limits the runs at each priority."""
+
     def __init__(self, part: HostPart, session: HostSession, turns: Sequence[anyio.Semaphore]):
         self.reads, self.writes = part.inputs, part.outputs
         self._session, self._turns = session, turns
@@ -51,15 +54,18 @@ class HostStage:
 
 
 class _Link(NamedTuple):
+    """One NPU part in a chain: its graph, and the tensors that it reads and writes."""
+
     graph: NativeGraph
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
 
 
 class NpuStage:
-    """Consecutive NPU parts, which run as one job.
+    """Consecutive NPU parts of the model `label`, which run back to back as one job.
 
-    `wanted` names the tensors that are read after this stage, and `given` has the model's inputs.
+    `links` has each part's graph and tensors. `wanted` names the tensors that are read after these
+    parts, and `given` has the model's own inputs by name.
     """
 
     def __init__(
@@ -77,16 +83,21 @@ class NpuStage:
         self._incoming = [info for name, info in read.items() if name not in made]
         self._outgoing = [info for name, info in made.items() if name in wanted]
         self.reads = [info.name for info in self._incoming]
-        self._unsure = [info for info in self._incoming if not self._is_bound_to_fit(info)]
+        self._to_check = [info for info in self._incoming if not self._always_fits(info)]
         self._reused = _reused_buffers(links, wanted)
         self._widened = [info for info in self._outgoing if _edge_dtype(info) != info.storage_dtype]
 
     async def run(
         self, call: Call, edges: Edges, targets: Edges, level: int, shared: bool, ran: list[Result]
     ) -> None:
-        """Run the stage, and add its outputs to `edges`. Those in `targets` are written there."""
+        """Run these NPU parts on the call's tensors in `edges`, and add their outputs to that dict.
+
+        An output that has a fitting buffer in `targets` is written into it. `level` is the profile
+        level, and `shared` says whether any array is in shared memory. The result of each part is
+        appended to `ran`.
+        """
         buffers = {info.name: edges[info.name] for info in self._incoming}
-        if unfit := [info for info in self._unsure if not self._fits(buffers[info.name], info)]:
+        if unfit := [info for info in self._to_check if not self._fits(buffers[info.name], info)]:
             await _convert(call, self._conform, unfit, buffers)
         steps = self.steps(buffers, targets, shared)
         await attempts.run_chain(self._engine, call, steps, level, ran)
@@ -96,8 +107,11 @@ class NpuStage:
             edges[info.name] = buffers[info.name]
 
     def steps(self, buffers: Edges, targets: Edges, shared: bool) -> list[attempts.Step]:
-        """List each graph with its arrays. Inputs come from `buffers`, and outputs are
-        added to it.
+        """List the graph of each of these NPU parts with the arrays that it reads and writes.
+
+        Inputs come from `buffers`, by tensor name, and the array for each output is added there.
+        That array is taken from `targets` if it has one that fits. `shared` says whether any array
+        is in shared memory.
         """
         steps = []
         for graph, inputs, outputs in self._links:
@@ -108,10 +122,13 @@ class NpuStage:
         return steps
 
     def works_in_place(self, results: Sequence[Port]) -> bool:
-        """Whether the stage needs no conversions, and writes exactly the model's outputs."""
+        """Whether these NPU parts need no conversions, and write just the model's `results`.
+
+        Those are its outputs. If so, the parts can run directly on a call's own arrays.
+        """
         made = {(one.name, one.shape, one.storage_dtype) for one in self._outgoing}
         wanted = {(one.native, one.info.shape, one.info.storage_dtype) for one in results}
-        return made == wanted and not self._unsure and not self._widened
+        return made == wanted and not self._to_check and not self._widened
 
     def _buffer(self, info: TensorInfo, buffers: Edges, targets: Edges) -> Array:
         if info.name in self._reused:
@@ -121,7 +138,8 @@ class NpuStage:
             return target
         return np.empty(info.shape, info.storage_dtype)
 
-    def _is_bound_to_fit(self, info: TensorInfo) -> bool:
+    def _always_fits(self, info: TensorInfo) -> bool:
+        """Whether the tensor `info` is a model's input that always arrives as the NPU stores it."""
         port, storage = self._given.get(info.name), info.storage_dtype
         is_alike = port is not None and (port.shape, port.storage_dtype) == (info.shape, storage)
         return is_alike and not may_wrap(storage, self._narrow)
@@ -170,9 +188,11 @@ async def _convert(call: Call, convert: Any, infos: Sequence[TensorInfo], buffer
 
 
 def _reused_buffers(links: Sequence[_Link], wanted: Collection[str]) -> dict[str, str]:
-    """Map each tensor inside a chain to an earlier, finished one whose buffer it can reuse.
+    """Find the tensors in a chain of NPU parts (`links`) that can reuse an earlier tensor's buffer.
 
-    A chain's buffers are all allocated before it starts, so reuse takes the place of freeing.
+    The result maps each such tensor's name to that of an earlier one, of its shape and dtype, that
+    is no longer read. Tensors in `wanted` outlive the chain, so they are left out. A chain's
+    buffers are all allocated before it starts, so reuse takes the place of freeing.
     """
     last = {info.name: at for at, link in enumerate(links) for info in link.outputs + link.inputs}
     dead: dict[object, list[str]] = collections.defaultdict(list)
@@ -190,6 +210,11 @@ def _reused_buffers(links: Sequence[_Link], wanted: Collection[str]) -> dict[str
 
 
 def _grouped(placed: PlacedParts) -> Iterator[tuple[HostPart, HostSession] | list[_Link]]:
+    """Yield a model's parts in order: each host part with its session, and NPU parts in chains.
+
+    A chain also ends where the next part stores one of its inputs in another dtype than the chain
+    does.
+    """
     chain: list[_Link] = []
     stored: dict[str, np.dtype[Any]] = {}  # how the chain holds each of its edges
     for part, native in zip(placed.model.parts, placed.parts, strict=True):
@@ -213,7 +238,10 @@ def _grouped(placed: PlacedParts) -> Iterator[tuple[HostPart, HostSession] | lis
 def stages_of(
     engine: Engine, label: str, placed: PlacedParts
 ) -> list[tuple[HostStage | NpuStage, list[str]]]:
-    """Each stage in order, with the edges that nothing reads after it."""
+    """Group the parts of the model `label` into stages: a host part, or consecutive NPU parts.
+
+    Returns the stages in order, each with the names of the tensors that can be freed after it.
+    """
     turns = host_semaphores()
     given = {port.native or "": port.info for port in placed.model.inputs}
     wanted = {port.native or "" for port in placed.model.outputs}
