@@ -1,4 +1,4 @@
-"""An accuracy report as a page that needs nothing else, and has no script."""
+"""Renders an accuracy report as one self-contained HTML page, with no JavaScript."""
 
 import html
 import math
@@ -49,6 +49,7 @@ def _table(kind: str, headings: Iterable[str], rows: Iterable[str]) -> str:
 
 
 def _layers(layers: Sequence[LayerAccuracy], at_fault: Collection[str]) -> list[str]:
+    """The HTML that plots and lists each layer's error. `at_fault` names the nodes to highlight."""
     has_own = any(one.own_error is not None for one in layers)
 
     def row(index: int, anchor: str = "") -> str:
@@ -89,10 +90,12 @@ def _is_measured(layer: LayerAccuracy) -> bool:
 
 
 def _so_far(layer: LayerAccuracy) -> str:
+    """A layer's error as text. It includes the error that earlier layers have passed on."""
     return share(layer.error) if _is_measured(layer) else "off the scale"
 
 
 def _height(error: float) -> float:
+    """The y coordinate at which a relative error is drawn, on the plot's logarithmic scale."""
     power = math.log10(min(max(error, 10.0**_LEAST), 10.0**_MOST))
     return _TOP + (_HEIGHT - _TOP - _BOTTOM) * (_MOST - power) / (_MOST - _LEAST)
 
@@ -131,6 +134,7 @@ def _plot(layers: Sequence[LayerAccuracy], at_fault: Collection[str]) -> str:
 
 
 def _axes(places: Sequence[float]) -> str:
+    """The SVG of the plot's grid lines and labels. `places` holds each layer's x coordinate."""
     parts = []
     for power in range(_LEAST, _MOST + 1):
         y, edge = _height(10.0**power), {_LEAST: "≤", _MOST: "≥"}.get(power, "")

@@ -79,8 +79,11 @@ def _options(
 
 
 def invoke(arguments: Sequence[str]) -> int:
-    """Run one command line, and give its exit status."""
-    # People add this to the end of the line that failed.
+    """Run the ``aioqnn`` command with these arguments, and return its exit status.
+
+    Errors and warnings are printed on stderr rather than raised.
+    """
+    # Move --verbose to the front, where Typer wants it: people add it to the end of a failed line.
     arguments = sorted(arguments, key=lambda word: word not in ("--verbose", "-v"))
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
@@ -98,6 +101,10 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def _report(error: Exception, arguments: Sequence[str]) -> Status:
+    """Print the error that ended a command, and return the exit status for it.
+
+    `arguments` is the command line, whose paths are made safe to print where the message has them.
+    """
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
     logging.getLogger("aioqnn.cli").debug("the command failed", exc_info=error)
@@ -109,7 +116,7 @@ def _report(error: Exception, arguments: Sequence[str]) -> Status:
         message = f"out of memory. {error}"
     else:
         message = f"{error!r}\nThis is a bug in aioqnn. --verbose shows where."
-    # Errors do not quote a path, nor a model's name, which is its file's.
+    # Paths and models' names appear unquoted in errors, so escape their control characters here.
     for name in (name for word in arguments for name in (word, Path(word).stem)):
         message = message.replace(name, printable(name))
     terminal.note("error", message, "red")

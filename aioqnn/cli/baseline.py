@@ -1,4 +1,4 @@
-"""The model as it was given, on ONNX Runtime's CPU, for ``aioqnn bench --baseline cpu``."""
+"""Runs the original model on ONNX Runtime's CPU, for ``aioqnn bench --baseline cpu``."""
 
 import functools
 import tempfile
@@ -14,7 +14,10 @@ from aioqnn.errors import InputError, ModelError, UnsupportedError
 
 
 class CpuBaseline:
-    """A model in ONNX Runtime with its default optimisations and threads, as an application has."""
+    """A plain ONNX model loaded on ONNX Runtime's CPU, as the baseline of ``aioqnn bench``.
+
+    It keeps ONNX Runtime's default optimisations and threads, as an application would.
+    """
 
     def __init__(self, model: Path, dims: Mapping[str, int | list[int]] | None) -> None:
         source, _ = model_in(model, None, Stages())
@@ -46,7 +49,7 @@ class CpuBaseline:
                 raise self._refusal(error) from None
 
     def on(self, arrays: Mapping[str, Any]) -> Callable[[], object]:
-        """Run the model once on these inputs, and return a function that runs it on them again."""
+        """Run the model once on the inputs `arrays`, and return a function that repeats the run."""
         feeds = {one.name: arrays[one.name] for one in self._session.get_inputs()}
         run = functools.partial(self._session.run, None, feeds)
         try:

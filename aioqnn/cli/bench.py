@@ -52,7 +52,10 @@ def bench(
     graph: GraphOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure latency and throughput by concurrency."""
+    """Measure a model's latency and throughput.
+
+    It is measured once for each value of --concurrency, the number of calls kept in flight.
+    """
     levels = _parse_levels(concurrency or ["1,2,8"])
 
     cpu = None
@@ -109,9 +112,10 @@ def _parse_levels(settings: list[str]) -> list[int]:
 async def _measure(
     call: Callable[[], Awaitable[object]], concurrency: int, seconds: float, calls: int | None
 ) -> dict[str, Any]:
-    """Measure latency and throughput with `concurrency` calls in flight.
+    """Await `call` repeatedly from `concurrency` tasks, and return the rate and latencies for JSON.
 
-    Each caller makes its next call as soon as it has a result, so latency includes queueing.
+    It makes `calls` calls in all, or if that is None, goes on for `seconds`. Each task makes at
+    least one call. It starts the next as soon as it has a result, so latency includes queueing.
     """
     latencies = []
     # Counts the calls, of which every caller makes at least one.

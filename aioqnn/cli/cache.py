@@ -10,6 +10,7 @@ from rich import filesize
 from aioqnn._cache import folder as cache
 from aioqnn.cli import terminal
 from aioqnn.cli.parameters import JsonOption
+from aioqnn.profile._reports.text import plural
 
 commands = typer.Typer(rich_markup_mode=None)
 
@@ -65,7 +66,7 @@ def _print_removed(entries: Sequence[cache.Entry], as_json: bool) -> None:
 
 def _total(entries: Sequence[cache.Entry]) -> str:
     size = filesize.decimal(sum(entry.size for entry in entries))
-    return f"{len(entries)} model{'' if len(entries) == 1 else 's'} ({size})"
+    return f"{plural(len(entries), 'model')} ({size})"
 
 
 def _row(entry: cache.Entry) -> tuple[str, ...]:

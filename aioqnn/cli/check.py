@@ -1,4 +1,4 @@
-"""``aioqnn check``: a model's results beside the CPU's, and the nodes at fault."""
+"""``aioqnn check``: compares a model's results with the CPU's, and names the nodes at fault."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ from aioqnn.cli.input_files import Arrays
 from aioqnn.cli.input_sets import InputSets, inputs_of, read_sets
 from aioqnn.cli.output_files import check_destination
 from aioqnn.cli.parameters import (
+    HiddenInputOption,
     InputListOption,
     InputsArgument,
     JsonOption,
@@ -31,7 +32,7 @@ from aioqnn.profile._reports.text import printable
 def check(
     model: ModelArgument,
     inputs: InputsArgument = None,
-    more: Annotated[list[str] | None, Option("--input", hidden=True)] = None,
+    more_inputs: HiddenInputOption = None,
     input_list: InputListOption = None,
     reference: Annotated[
         Path | None,
@@ -49,7 +50,7 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Compare a model's results with the CPU's, and name the nodes at fault."""
-    files = [*(inputs or ()), *(more or ())]
+    files = [*(inputs or ()), *(more_inputs or ())]
 
     async def work() -> AccuracyReport:
         given = InputSets([], [])
@@ -83,7 +84,13 @@ async def checked(
     *,
     layers: bool = False,
 ) -> AccuracyReport:
-    """`aioqnn.check`, with its progress shown, and options in its remedies."""
+    """Compare a model's results with the CPU's while showing progress, and return the report.
+
+    `calls` holds the inputs of each call, and samples are used if it is empty. `loading` holds the
+    command's options, and `reference` is the float model that `model` was made from, if one was
+    given. With `layers`, each layer's error is measured too. The report's remedies are reworded to
+    name command-line options rather than Python arguments.
+    """
     arguments = loading.arguments()
     del arguments["verify"]
     if loading.fallback is None:  # by default a check shows what the backend does without the host
@@ -123,6 +130,8 @@ def print_report(report: AccuracyReport) -> None:
 
 
 def _reworded(report: AccuracyReport, reword: Callable[[str], str]) -> AccuracyReport:
+    """A copy of `report` with `reword` applied to each cause, remedy and note."""
+
     def each(culprits: Sequence[Culprit]) -> tuple[Culprit, ...]:
         return tuple(
             replace(one, cause=reword(one.cause), remedy=reword(one.remedy)) for one in culprits

@@ -1,4 +1,4 @@
-"""``aioqnn compare``: which ops got slower."""
+"""``aioqnn compare``: compares two profiles of a model, and lists the ops that got slower."""
 
 from pathlib import Path
 from typing import Annotated
@@ -26,7 +26,7 @@ def compare(
     top: Annotated[int, Option(min=1, help="How many changed ops to list.")] = 20,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare two profiles op by op. Exits with 1 if an op, or the whole, got slower."""
+    """Compare two profiles op by op. Exits with 1 if an op, or the whole run, got slower."""
     if not (threshold < float("inf") and min_share < float("inf")):  # NaN would pass anything
         raise InputError("--threshold and --min-share must be numbers.")
     old, new = _load(before), _load(after)
@@ -69,6 +69,11 @@ def _load(path: Path) -> Profile:
 
 
 def _table(result: Comparison, top: int, estimated: bool) -> list[str]:
+    """The lines of a table of the `top` ops that changed most, followed by the verdict.
+
+    `estimated` says that the ops' times are estimates, which are then marked as such.
+    """
+
     def cost(value: float | None, is_estimate: bool) -> str:
         if result.unit == "seconds":
             return text.seconds(value, is_estimate)

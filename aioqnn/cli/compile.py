@@ -1,4 +1,4 @@
-"""``aioqnn compile``: a model for a chosen SoC, written to a file or a folder."""
+"""``aioqnn compile``: compiles a model for a chosen SoC, and writes it to a file or a folder."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +25,7 @@ from aioqnn.cli.input_files import Arrays
 from aioqnn.cli.input_sets import batches_of_one, inputs_of, read_sets
 from aioqnn.cli.output_files import make_folder
 from aioqnn.cli.parameters import (
+    HiddenInputOption,
     InputListOption,
     InputsArgument,
     JsonOption,
@@ -69,7 +70,7 @@ class _Written(NamedTuple):
 def compile(
     model: ModelArgument,
     inputs: InputsArgument = None,
-    more: Annotated[list[str] | None, Option("--input", hidden=True)] = None,
+    more_inputs: HiddenInputOption = None,
     input_list: InputListOption = None,
     output: Annotated[
         str | None,  # a Path would drop the slash that tells of a folder
@@ -98,8 +99,11 @@ def compile(
     loading: Loading,
     as_json: JsonOption = False,
 ) -> None:
-    """Compile a model, check it on the inputs given, and write it for a device."""
-    given, files = loading.arguments(), [*(inputs or ()), *(more or ())]
+    """Compile a model ahead of time, and save it for a device.
+
+    Its results are compared with the CPU's on the INPUT files, or on samples if none are given.
+    """
+    given, files = loading.arguments(), [*(inputs or ()), *(more_inputs or ())]
     is_language_model = context_length is not None or recognise(model) == "generate"
     to = _destination(model, output or (f"{model.stem}_ctx/" if is_language_model else None))
     if embed is not None and not to.as_onnx:
@@ -166,7 +170,11 @@ async def _compiled(
     options: ModelOptions,
     to: _Destination,
 ) -> Compiled:
-    """Compile and check `model` at the sizes in `dims`, or raise if it cannot be written `to`."""
+    """Compile and check `model` for `target` at the sizes in `dims`, unless it came compiled.
+
+    `loading` holds the command's options, and `to` says where the result will be written. A model
+    that came compiled is refused if the options ask for another SoC or other compile settings.
+    """
     given = loading.arguments()
     try:
         compiled = await compile_ahead(
@@ -200,7 +208,13 @@ def _runs_in_slices(compiled: Compiled) -> bool:
 
 
 async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool | None) -> _Written:
-    """Write a compiled model, with a file for each size, such as ``model_ctx_64.onnx``."""
+    """Save `compiled` at the destination `to`, and return the models and files that were written.
+
+    Each size gets its own file, such as ``model_ctx_64.onnx``. ONNX files also get a manifest if
+    they are several sizes or go to a folder. `model` is the original's path, which is never
+    overwritten. `embed` says whether an EPContext model holds its context binary, and None decides
+    by the size.
+    """
     models, path = each_size(compiled), to.path
     paths = {
         size: path.with_stem(f"{path.stem}_{'x'.join(map(str, size))}") if size else path
@@ -265,7 +279,11 @@ def _print_text(report: dict[str, Any], to: _Destination, is_language_model: boo
 
 
 def _destination(model: Path, output: str | None) -> _Destination:
-    """Where to write, checked now so that a mistake does not cost a long compile."""
+    """Work out where to write the compiled `model`, from `output`, the value of --output.
+
+    With no `output`, it is ``<stem>_ctx.onnx`` in the current folder. A name that cannot be used
+    raises InputError now, so that the mistake does not cost a long compile.
+    """
     path = Path(os.path.expanduser(output or ""))
     has_no_suffix = not path.suffix and not path.exists()
     is_folder = bool(output and (output.endswith(("/", os.sep)) or path.is_dir() or has_no_suffix))
@@ -293,7 +311,10 @@ def _check_not_among(path: Path, others: Sequence[Path], what: str) -> None:
 
 @contextmanager
 def _making(folder: Path) -> Iterator[None]:
-    """Make the folder now, to fail early, and take it away again if nothing gets written there."""
+    """Create `folder` and its parents, and remove the new ones if the block fails with them empty.
+
+    Creating it before the compile makes a bad path fail early.
+    """
     new = [one for one in (folder, *folder.parents) if not os.path.exists(one)]
 
     def remove() -> None:

@@ -1,4 +1,4 @@
-"""``aioqnn demo``: two models at once, checked against NumPy, with where their time went."""
+"""``aioqnn demo``: runs two models at once, checks them with NumPy and shows their ops' times."""
 
 import asyncio
 from typing import Any, NamedTuple
@@ -8,9 +8,10 @@ import typer
 from opentelemetry import trace
 
 import aioqnn
+from aioqnn._model.arrays import Array
 from aioqnn._telemetry.failures import current_span
 from aioqnn.cli import demo_models, running, terminal
-from aioqnn.cli.demo_models import Array, DemoModel
+from aioqnn.cli.demo_models import DemoModel
 from aioqnn.cli.parameters import BackendOption, JsonOption, SocOption
 from aioqnn.cli.status import Status
 from aioqnn.cli.telemetry import exporting
@@ -37,7 +38,10 @@ class _Result(NamedTuple):
 def demo(
     backend: BackendOption = "htp", soc: SocOption = None, as_json: JsonOption = False
 ) -> None:
-    """Run two small models, check them and draw their ops."""
+    """Run two small built-in models, and draw their ops' times.
+
+    Their results are checked against NumPy's.
+    """
 
     async def work() -> tuple[aioqnn.BackendInfo, list[_Result], aioqnn.Timeline]:
         async with aioqnn.Backend(backend, soc=soc, profile="detailed") as opened:
@@ -64,7 +68,10 @@ def demo(
 
 
 async def _has_only_integers(backend: aioqnn.Backend) -> bool:
-    """Whether the chip lacks floats, found by composing a float MatMul: no table has every chip."""
+    """Whether the backend's chip cannot compute in floats, so that models must be quantized.
+
+    On the HTP this tries to compose a float MatMul, because no table lists every chip.
+    """
     if backend.info.name != "htp":
         return backend.info.name in ("dsp", "hta")
     async with await backend.create_context(name="floats") as context:
@@ -143,7 +150,10 @@ def _draw(
 
 
 def _picture(image: Array, lines: int = 11) -> str:
-    """An image in characters, each the brightest of the pixels that it covers."""
+    """Draw a 2-D array as `lines` lines of ASCII art, with one character for each column.
+
+    A character shows the brightest of the pixels that it covers.
+    """
     rows = np.stack([band.max(axis=0) for band in np.array_split(np.nan_to_num(image), lines)])
     levels = (rows / max(rows.max(), 1e-6)).clip(0, 1) * (len(_SHADES) - 1)
     return "\n".join(f"  {''.join(row)}".rstrip() for row in _SHADES[levels.astype(int)])

@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
+from aioqnn._model.arrays import Array
 from aioqnn._words import needs_extra
 from aioqnn.errors import UnsupportedError
-
-Array = NDArray[Any]
 
 HEIGHT, WIDTH = 48, 72
 LUMA = np.array([0.299, 0.587, 0.114])
@@ -30,6 +28,10 @@ class DemoModel(NamedTuple):
 
 
 def edge_detector(count: int, quantized: bool = False) -> DemoModel:
+    """The demo's Sobel edge detector, with `count` camera frames as its inputs.
+
+    With `quantized`, the ONNX model computes in integers.
+    """
     smooth = np.array([1, 2, 1]) / 4
     sobel = np.outer(smooth, [-1, 0, 1])
     model = _to_onnx(
@@ -47,7 +49,10 @@ def edge_detector(count: int, quantized: bool = False) -> DemoModel:
 
 
 def _camera_frame(time: float) -> Array:
-    """A ball and a box before a lit wall, with sensor noise."""
+    """Draw an RGB frame of a ball and a box, with sensor noise, as an array of (1, 3, H, W).
+
+    The ball moves to the right as `time` goes from 0 to 1.
+    """
     y, x = np.mgrid[:HEIGHT, :WIDTH]
     frame = np.stack([0.1 + 0.15 * x / WIDTH] * 3, axis=-1)
     frame[np.hypot(y - 24, x - 17 - 6 * time) < 14] = (1.0, 0.8, 0.2)
@@ -67,7 +72,11 @@ def _edges(frame: Array) -> Array:
 
 
 def spectrogram(count: int, quantized: bool = False) -> DemoModel:
-    """The demo's spectrogram model: a short-time Fourier transform, as strided convolutions."""
+    """The demo's spectrogram model, with `count` clips of a siren as its inputs.
+
+    It is a short-time Fourier transform, written as strided convolutions. With `quantized`, the
+    ONNX model computes in integers.
+    """
     angles = 2 * np.pi * np.outer(np.arange(BINS), np.arange(WINDOW)) / WINDOW
     window = np.hanning(WINDOW) * 4 / WINDOW
     strides = {"strides": [1, HOP]}
@@ -102,7 +111,12 @@ _Tensor = tuple[str, tuple[int, ...]]
 
 
 def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node, quantized: bool) -> bytes:
-    """Build an ONNX model of these nodes: with `quantized`, of 16-bit values and 8-bit weights."""
+    """Build an ONNX model of one input and one output, and return its bytes.
+
+    `source` and `result` are the name and shape of the input and the output. Each of `steps` is a
+    node's name, op type, operands and attributes. With `quantized`, it is a QDQ model with 16-bit
+    activations and 8-bit weights.
+    """
     try:
         from onnx import TensorProto, helper, numpy_helper
     except ImportError:

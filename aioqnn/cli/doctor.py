@@ -39,10 +39,10 @@ def doctor(
     ] = 30,
     as_json: JsonOption = False,
 ) -> None:
-    """Find the libraries, and try what this device can do.
+    """Report what is installed, and test what this device can do.
 
-    Each check runs in a process of its own, so a crash or a hang is a finding. The output is fit
-    to paste into a bug report.
+    Each check runs in a process of its own, so a crash or a hang is reported like any other
+    failure. The output hides your home folder, so you can paste it into a bug report.
     """
     report = _surroundings()
 
@@ -86,6 +86,10 @@ def _error_text(error: aioqnn.QnnError) -> str:
 
 
 def _surroundings() -> dict[str, Any]:
+    """Start the doctor's report with the versions, platform and relevant environment variables.
+
+    The entries about the backend and its checks are left empty, to be filled in later.
+    """
     packages: dict[str, str | None] = dict.fromkeys(_PACKAGES.split())
     for name in packages:
         with suppress(metadata.PackageNotFoundError):
@@ -110,7 +114,10 @@ def _surroundings() -> dict[str, Any]:
 
 
 def _without_home(value: Any) -> Any:
-    """Replace the home folder with ``~``, so that the user's name stays out of a bug report."""
+    """Return `value` with the home folder written as ``~``, in a string or in nested dicts.
+
+    This keeps the user's name out of a bug report.
+    """
     home = Path(os.path.expanduser("~"))
     if isinstance(value, dict):
         return {key: _without_home(each) for key, each in value.items()}

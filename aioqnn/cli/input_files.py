@@ -9,13 +9,13 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
 from aioqnn._formats import zips
+from aioqnn._model.arrays import Array
 from aioqnn._model.samples import sample_inputs
 from aioqnn._model.source import spellings
 from aioqnn._words import did_you_mean, quoted
@@ -23,7 +23,7 @@ from aioqnn.cli.output_files import npz_keys
 from aioqnn.errors import InputError
 from aioqnn.tensor import TensorInfo
 
-Arrays = dict[str, NDArray[Any]]
+Arrays = dict[str, Array]
 
 MAX_ARRAY_BYTES = 2**32  # QNN counts a tensor's bytes in 32 bits
 _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
@@ -37,7 +37,7 @@ _NOT_ARRAYS = {
 
 
 class InputFile(NamedTuple):
-    """A file, and the input that the user named for it, if any."""
+    """A file of input data, and the `name` of the model's input that it is for, if given."""
 
     name: str | None
     path: Path
@@ -48,9 +48,11 @@ def given_or_sample(
     arguments: Sequence[str] | None,
     as_given: Mapping[str, TensorInfo] | None = None,
 ) -> Arrays:
-    """The arrays that `arguments` name, or samples if there are no arguments.
+    """Read one call's inputs from the files in `arguments`, or make samples if there are none.
 
-    `as_given` is `inputs` with None for the axes that are padded.
+    Each argument is ``PATH`` or ``NAME=PATH``. `inputs` describes the graph's inputs. `as_given`,
+    if passed, describes them with None for each axis that is padded, where a file may have any
+    length.
     """
     if not arguments:
         return sample_inputs(inputs)
@@ -58,7 +60,10 @@ def given_or_sample(
 
 
 def parse_argument(inputs: Mapping[str, TensorInfo], argument: str) -> InputFile:
-    """Read ``PATH``, ``NAME=PATH`` or ``NAME:=PATH``. Names and paths may both hold ``=``."""
+    """Split an argument ``PATH``, ``NAME=PATH`` or ``NAME:=PATH`` into an input's name and a path.
+
+    Names and paths may both hold ``=``, so the names of the model's `inputs` decide where to split.
+    """
     for name in sorted(inputs, key=len, reverse=True):
         for prefix in (f"{name}=", f"{name}:="):
             if argument.startswith(prefix):
@@ -76,7 +81,11 @@ def unknown_input(inputs: Mapping[str, TensorInfo], name: str) -> InputError:
 def read_inputs(
     inputs: Mapping[str, TensorInfo], sources: Iterable[InputFile], *, raw: bool = False
 ) -> Arrays:
-    """Read one call's arrays. With `raw`, a file without a header holds the stored type."""
+    """Read the files in `sources` as the arrays of one call, for a model with these `inputs`.
+
+    A file with no header normally holds float32 or the input's own dtype. With `raw`, it holds the
+    type that the device stores, such as quantized integers.
+    """
     arrays: Arrays = {}
     for source in sources:
         for name, array in _read(inputs, source, raw).items():
@@ -109,6 +118,7 @@ def _read(inputs: Mapping[str, TensorInfo], source: InputFile, raw: bool) -> Arr
 
 
 def _only_input(inputs: Mapping[str, TensorInfo], source: InputFile) -> str:
+    """The name of the input that a file is for: the one given with it, or the model's only one."""
     if source.name is not None:
         return source.name
     if len(inputs) != 1:
@@ -138,7 +148,11 @@ def _read_npz(inputs: Mapping[str, TensorInfo], source: InputFile, file: IO[byte
 
 
 def _arrays_in(archive: zipfile.ZipFile, inputs: Collection[str]) -> dict[str, zipfile.ZipInfo]:
-    """An archive's arrays by their keys, or by the input that a key is another spelling of."""
+    """Map the key of each array in a ``.npz`` archive to its ZIP member.
+
+    A key that is only another spelling of a name in `inputs`, such as its form as a safe file name,
+    is replaced by that name.
+    """
     members = {
         name.removesuffix(".npy"): member
         for member in archive.infolist()
@@ -154,7 +168,11 @@ def _arrays_in(archive: zipfile.ZipFile, inputs: Collection[str]) -> dict[str, z
 def _choose_members(
     inputs: Mapping[str, TensorInfo], source: InputFile, keys: list[str]
 ) -> dict[str, str]:
-    """Which array of an archive goes to which input."""
+    """Map each model input that the ``.npz`` file `source` supplies to the key of its array.
+
+    `keys` lists the file's arrays, and `inputs` describes the model's inputs. Raises InputError if
+    they cannot be matched.
+    """
     if not keys:
         raise InputError(f"{source.path} is a ZIP file without arrays. Write it with numpy.savez.")
     if source.name in keys:
@@ -169,10 +187,10 @@ def _choose_members(
     return {key: key for key in keys}
 
 
-def _read_array(file: IO[bytes], label: str) -> NDArray[Any]:
+def _read_array(file: IO[bytes], label: str) -> Array:
     try:
         with warnings.catch_warnings(action="ignore"):  # from evaluating the header's text
-            array: NDArray[Any] = npy.read_array(file, allow_pickle=False)
+            array: Array = npy.read_array(file, allow_pickle=False)
     except Exception as error:  # the header is Python text, and fails in as many ways
         cause = str(error).partition("\n")[0][:200]
         raise InputError(
@@ -186,9 +204,12 @@ def _read_array(file: IO[bytes], label: str) -> NDArray[Any]:
 
 def _read_raw(
     file: IO[bytes], size: int, path: Path, info: TensorInfo, raw: bool, hint: str
-) -> NDArray[Any]:
-    """Read a headerless file as float32, which is qnn-net-run's default, or the input's
-    own type.
+) -> Array:
+    """Read `file`, which has `size` bytes and no header, as an array for the input `info`.
+
+    Its size decides whether it holds float32, which is qnn-net-run's default, or the input's own
+    dtype. With `raw`, it holds the type that the device stores. If the size fits none, the error
+    names `path` and ends with `hint`, unless the size suggests better advice.
     """
     if None in info.shape:
         info = _sized_by_file(size, path, info, raw)
@@ -213,7 +234,11 @@ def _read_raw(
 
 
 def _sized_by_file(size: int, path: Path, info: TensorInfo, raw: bool) -> TensorInfo:
-    """Work out the length of an input's one open axis from the size of its raw file."""
+    """Return the input `info` with its one open axis sized to fit a headerless file.
+
+    The file at `path` has `size` bytes. With `raw`, it holds the type that the device stores.
+    Raises InputError if the size does not settle the shape.
+    """
     itemsize = info.storage_dtype.itemsize if raw else info.dtype.itemsize
     length, rest = divmod(size, itemsize * math.prod(filter(None, info.shape)))
     if info.shape.count(None) > 1 or rest or not (raw or itemsize == 4):
@@ -224,8 +249,12 @@ def _sized_by_file(size: int, path: Path, info: TensorInfo, raw: bool) -> Tensor
     return dataclasses.replace(info, shape=tuple(one or length for one in info.shape))
 
 
-def _integers(values: NDArray[Any], info: TensorInfo, path: Path) -> NDArray[Any]:
-    """Convert four-byte values that were read as float32 to the integers that an input takes."""
+def _integers(values: Array, info: TensorInfo, path: Path) -> Array:
+    """Turn `values`, read as float32 from the file at `path`, into integers for the input `info`.
+
+    Whole numbers are converted, and a file that really held 32-bit integers is read as those.
+    Anything else raises InputError.
+    """
     with np.errstate(invalid="ignore"):
         whole = values.astype(info.dtype)
         if np.array_equal(whole, values):

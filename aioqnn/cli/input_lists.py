@@ -1,8 +1,10 @@
-"""The input lists of Qualcomm's ``qnn-net-run``: one line for each call.
+"""Reading the input lists of Qualcomm's ``qnn-net-run``, which have one line for each call.
 
-# a comment
-%logits
-image:=frames/first one.raw mask:=masks/1.raw
+A list holds comments, lines that choose outputs, and lines that name each input's file::
+
+    # a comment
+    %logits
+    image:=frames/first one.raw mask:=masks/1.raw
 """
 
 import os
@@ -35,7 +37,11 @@ class InputList(NamedTuple):
 
 
 def read_input_list(path: Path, inputs: Mapping[str, TensorInfo]) -> InputList:
-    """Parse the whole list and find its files, so that a mistake shows before anything runs."""
+    """Parse the qnn-net-run input list at `path`, for a model with these `inputs`.
+
+    Returns the files of each call, and the outputs that the list asks for. Every file is looked for
+    now, so that a mistake shows before anything runs.
+    """
     calls: list[InputLine] = []
     outputs: list[str] = []
     for number, whole in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1):
@@ -69,9 +75,10 @@ def _read_text(path: Path) -> str:
 
 
 def _parse_line(line: str, inputs: Mapping[str, TensorInfo], folder: Path) -> list[InputFile]:
-    """Parse one line of an input list into the file for each input.
+    """Parse one line of an input list into a file for each of the model's `inputs`.
 
-    Paths may hold spaces without quotes, so the files that exist decide where each ends.
+    `folder` is the list's own folder, where files are also looked for. Paths may hold spaces
+    without quotes, so the files that exist decide where each path ends.
     """
     words = list(_WORD.finditer(line))
     unnamed = iter(inputs)
@@ -102,7 +109,11 @@ def _parse_line(line: str, inputs: Mapping[str, TensorInfo], folder: Path) -> li
 
 
 def _name_at(line: str, start: int, inputs: Mapping[str, TensorInfo]) -> tuple[str | None, int]:
-    """The input named at `start`, if one is, and where its path begins."""
+    """Read an optional ``NAME:=`` at the index `start` of a line of an input list.
+
+    Returns the name, or None if there is none, and the index at which the path begins. A name that
+    is not among the model's `inputs` raises InputError.
+    """
     for name in inputs:
         if line.startswith(f"{name}:=", start):
             return name, start + len(f"{name}:=")
@@ -113,7 +124,11 @@ def _name_at(line: str, start: int, inputs: Mapping[str, TensorInfo]) -> tuple[s
 
 
 def _find(written: str, folder: Path) -> Path | None:
-    """Find a listed file: from the working folder, as qnn-net-run does, or beside the list."""
+    """Find the file whose path is `written` in an input list, or return None.
+
+    It is looked for from the working folder, as qnn-net-run does, and then from `folder`, the
+    list's own. Quotes, escaped spaces and Windows' backslashes are understood.
+    """
     text = written.strip()
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         text = text[1:-1]

@@ -1,4 +1,7 @@
-"""The inputs of many calls, for commands that never load the model: files, folders and batches."""
+"""Reading the inputs of many calls from files and folders, for check, compile and quantize.
+
+These commands have no loaded graph, so the shapes of the inputs come from the model's file.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -6,11 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
-
 import aioqnn
 from aioqnn._formats.onnx.dims import checked_dims, suggested
 from aioqnn._formats.onnx.reader import Value
+from aioqnn._model.arrays import Array
 from aioqnn._prepare.given_dims import by_lengths
 from aioqnn.cli.input_files import Arrays, InputFile, parse_argument, read_inputs
 from aioqnn.cli.input_lists import read_input_list
@@ -28,7 +30,12 @@ class InputSets(NamedTuple):
 async def inputs_of(
     model: Path, dims: Mapping[str, int | list[int]] | None, reference: Path | None = None
 ) -> dict[str, TensorInfo]:
-    """The inputs that a model takes on the CPU, with None for an axis that has no single size."""
+    """Read the names, dtypes and shapes of a model's inputs from its file, without loading it.
+
+    An open dimension gets its size from `dims`, and is None if that gives it no single size. With
+    `reference`, the float model that `model` was made from, the inputs are that model's, with the
+    shapes of `model` where those can be read.
+    """
     inputs, dims = await _declared(reference or model), dims or {}
     if reference:
         with suppress(ModelError):  # a DLC does not tell
@@ -46,6 +53,7 @@ async def inputs_of(
 
 
 async def _declared(path: Path) -> dict[str, TensorInfo]:
+    """The inputs that the model at `path` declares, with each open dimension as its name."""
     return dict(next(iter((await aioqnn.inspect(path)).graphs.values())).inputs)
 
 
@@ -59,7 +67,10 @@ def _check_dims(model: Path, values: Sequence[Value], dims: Mapping[str, int | l
 
 
 async def check_all_sized(model: Path, dims: Mapping[str, int | list[int]] | None) -> None:
-    """Refuse an open dimension, for a command that has no inputs to take its size from."""
+    """Raise InputError unless `dims` gives a size to every open dimension of the model's inputs.
+
+    This is for a command that was given no input files to take the sizes from.
+    """
     try:
         _check_dims(model, _values(await _declared(model)), dims or {})
     except InputError as error:
@@ -67,7 +78,11 @@ async def check_all_sized(model: Path, dims: Mapping[str, int | list[int]] | Non
 
 
 async def batches_of_one(model: Path) -> dict[str, int]:
-    """A size of 1 for the open dimension that every input starts with, if that is a batch's."""
+    """Return ``{name: 1}`` for the model's open batch dimension, or an empty dict if it has none.
+
+    A dimension counts as the batch if its name or position suggests so, and it is the first axis of
+    every input and no other axis.
+    """
     values = _values(await _declared(model))
     shapes = [value.shape or () for value in values]
     return {
@@ -81,7 +96,11 @@ async def batches_of_one(model: Path) -> dict[str, int]:
 async def one_size_of(
     model: Path, dims: Mapping[str, Any], calls: Sequence[Arrays]
 ) -> dict[str, Any]:
-    """`dims`, with the lengths that all of `calls` have in the dimensions that it leaves open."""
+    """Return `dims`, extended with a size for each of the model's other open dimensions.
+
+    Those sizes come from the input arrays in `calls`. Raises InputError if the calls differ in one,
+    because a quantized model has a single size.
+    """
     values = _values(await _declared(model))
     (lengths, _), *others = by_lengths(str(model), values, dims, calls)
     if others:
@@ -96,14 +115,19 @@ async def one_size_of(
 def read_sets(
     inputs: Mapping[str, TensorInfo], arguments: Sequence[str], input_list: Path | None
 ) -> InputSets:
-    """The first array of each input makes the first call, and so on."""
+    """Read the inputs of many calls, and return those calls and the files that were read.
+
+    The files are named either by `arguments`, each a file or a folder as ``[NAME=]PATH``, or by the
+    qnn-net-run list `input_list`. `inputs` describes the model's inputs. One array may hold many
+    calls along its first axis. The first array of each input makes the first call, and so on.
+    """
     if arguments and input_list:
         raise InputError("give input files or --input-list, not both.")
     if input_list:
         files = [one for line in read_input_list(input_list, inputs).calls for one in line.sources]
     else:
         files = [one for each in arguments for one in _files(parse_argument(inputs, each))]
-    arrays: dict[str, list[NDArray[Any]]] = {name: [] for name in inputs}
+    arrays: dict[str, list[Array]] = {name: [] for name in inputs}
     for file in files:
         for name, array in read_inputs(inputs, [file]).items():
             arrays[name] += _one_for_each_call(array, inputs[name], file.path)
@@ -131,7 +155,13 @@ def _files(given: InputFile) -> Iterator[InputFile]:
     yield from (given._replace(path=path) for path in found)
 
 
-def _one_for_each_call(array: NDArray[Any], info: TensorInfo, path: Path) -> list[NDArray[Any]]:
+def _one_for_each_call(array: Array, info: TensorInfo, path: Path) -> list[Array]:
+    """Split `array`, read from `path`, into one array for each call, shaped as the input `info`.
+
+    It may hold one such array, a stack of them, rows for several batches, or one row with no batch
+    axis. Any other shape raises InputError.
+    """
+
     def fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
         return len(shape) == len(wanted) and all(
             one in (size, None) for size, one in zip(shape, wanted, strict=True)

@@ -1,4 +1,4 @@
-"""``aioqnn inspect``: what a model holds."""
+"""``aioqnn inspect``: prints a model's format, inputs and outputs, without loading it."""
 
 import dataclasses
 from pathlib import Path
@@ -18,7 +18,11 @@ def inspect(
     model: Annotated[Path, Argument(metavar="MODEL", help="A context binary, or an ONNX model.")],
     as_json: JsonOption = False,
 ) -> None:
-    """Show a model's tensors, and what it was compiled for or what loading it takes."""
+    """Show a model's inputs, outputs and format.
+
+    For a compiled model, it also shows the backend, SoC and SDK that it was compiled for. For a
+    plain ONNX model, it shows the ops, the open dimensions and how to load it.
+    """
     info = running.run(inspect_model(model))
     if as_json:
         terminal.print_json(_as_json(info))
@@ -42,7 +46,14 @@ def inspect(
         terminal.print_table(
             ["", "name", "shape", "dtype", "stored as", "quantization"],
             [
-                (side, name, each.shape, each.dtype, each.storage_dtype, _words(each.quantization))
+                (
+                    side,
+                    name,
+                    each.shape,
+                    each.dtype,
+                    each.storage_dtype,
+                    _quantization_text(each.quantization),
+                )
                 for side, tensors in sides.items()
                 for name, each in tensors.items()
             ],
@@ -83,7 +94,7 @@ def _print_plain(info: ModelInfo) -> None:
     terminal.say(f"  {info.command}")
 
 
-def _words(quantization: Quantization | None) -> str:
+def _quantization_text(quantization: Quantization | None) -> str:
     if quantization is None:
         return ""
     if quantization.axis is not None:

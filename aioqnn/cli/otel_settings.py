@@ -29,7 +29,11 @@ def warn(text: str) -> None:
 
 
 def drop_invalid() -> None:
-    """Take out of the environment what would stop the command, with a warning for each."""
+    """Remove from the environment the ``OTEL_*`` values that OpenTelemetry would raise for.
+
+    Each gets a warning. Empty variables are removed too, and valid values get their standard
+    spelling.
+    """
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         if not (value := setting(name)):
             del os.environ[name]  # empty means unset
@@ -48,7 +52,11 @@ def drop_invalid() -> None:
 
 
 def keep_installed(variable: str, group: str, also: Collection[str] = ()) -> None:
-    """Keep those of the variable's names that are among the entry points of `group`, or `also`."""
+    """Remove the names that nothing provides from `variable`, a comma-separated environment list.
+
+    A name stays if it is an installed entry point of `group`, or is in `also`. Each other name gets
+    a warning, and the variable is unset if none is left.
+    """
     if not setting(variable):
         return
     known = {*entry_points(group=group).names, *also}

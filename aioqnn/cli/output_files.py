@@ -1,26 +1,26 @@
-"""Writing a graph's outputs: one ``.npy`` or ``.npz`` file, or a folder as qnn-net-run's."""
+"""Writing a graph's outputs to a ``.npy`` or ``.npz`` file, or to a folder as qnn-net-run does."""
 
 import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
 from aioqnn._atomic import replacing
+from aioqnn._model.arrays import Array
 from aioqnn._words import quoted
 from aioqnn.errors import InputError
 
 # Takes a call's index and outputs, and gives the file that each output went to.
-Writer = Callable[[int, Mapping[str, NDArray[Any]]], dict[str, Path]]
+Writer = Callable[[int, Mapping[str, Array]], dict[str, Path]]
 
 # Whoever writes one of these expects a file, not a folder of that name.
 _FILE_SUFFIXES = (".raw", ".bin", ".json", ".txt", ".csv", ".onnx", ".png", ".jpg", ".wav")
-# From a server or a drive, through "..", or with what ZIP tools take for a separator or an end.
+# Names that could unzip outside their folder: they start with a server or a drive, go through "..",
+# or hold a backslash or a control character.
 # Exporters' usual names stay as they are: "y:0", and "/head/Conv", whose first / ZIP tools drop.
 _LEAVES_FOLDER = re.compile(r"^//|^/?[A-Za-z]:[^0-9]|(^|/)\.\.(/|$)|[\\\x00-\x1f]")
 
@@ -35,7 +35,11 @@ def make_folder(path: Path, option: str = "--output") -> None:
 def check_destination(
     path: Path, option: str, suffixes: Sequence[str], inputs: Sequence[Path]
 ) -> None:
-    """Refuse, before any slow work, a file that is one of the inputs or is sure to fail."""
+    """Check that a command may write the file `path`, and create its folder, before any slow work.
+
+    Raises InputError if `path` is one of the command's `inputs`, lies inside one that is a folder,
+    or does not end in one of `suffixes`. `option` is the option that named `path`, for the message.
+    """
     for one in (one.expanduser() for one in inputs):
         if path.exists() and one.exists() and path.samefile(one):
             raise InputError(f"{path} is an input of this command. Give {option} another name.")
@@ -49,9 +53,12 @@ def check_destination(
 
 @contextmanager
 def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iterator[Writer]:
-    """Give a function that writes each call's outputs to `path`, a file or a folder.
+    """Yield a function that writes one call's outputs to `path`: a .npy, a .npz or a folder.
 
-    A file is replaced only once every call has been written.
+    The function takes the call's index and its arrays, and returns the file that each went to.
+    `names` lists the outputs, and `calls` is how many calls there will be. A folder gets headerless
+    files of float32, or with `raw`, of each array's own type. A .npy or .npz file is replaced only
+    once the block has ended without an error.
     """
     suffix = path.suffix.lower()
     if suffix in _FILE_SUFFIXES and not path.is_dir():
@@ -81,7 +88,7 @@ def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iter
         zipfile.ZipFile(file, "w") if suffix == ".npz" else nullcontext() as archive,
     ):
 
-        def write(index: int, outputs: Mapping[str, NDArray[Any]]) -> dict[str, Path]:
+        def write(index: int, outputs: Mapping[str, Array]) -> dict[str, Path]:
             for name, array in outputs.items():
                 if archive is None:
                     npy.write_array(file, array)
@@ -95,13 +102,20 @@ def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iter
 
 
 def npz_keys(names: Collection[str]) -> dict[str, str]:
-    """Each tensor's key in a ``.npz`` file: its name, unless that would unpack outside a folder."""
+    """Map each tensor's name to its key in a ``.npz`` file.
+
+    The key is the name itself, unless unzipping that would write outside the folder, as ``../x``
+    would. Such a name is replaced by a safe one.
+    """
     safe = {name: name for name in names if not _LEAVES_FOLDER.search(name)}
     return safe | _file_stems([name for name in names if name not in safe], safe)
 
 
 def _file_stems(names: Sequence[str], in_use: Collection[str] = ()) -> dict[str, str]:
-    """A safe, unique file name for each tensor, whose own name may hold ``/`` or ``..``."""
+    """Map each tensor's name, which may hold ``/`` or ``..``, to a safe file name with no suffix.
+
+    The results differ from each other and from the names `in_use`, even when case is ignored.
+    """
     stems, taken = {}, {name.lower() for name in in_use}
     for name in names:
         stem = re.sub(r"\W", "_", name, flags=re.ASCII)[-200:]
@@ -113,7 +127,7 @@ def _file_stems(names: Sequence[str], in_use: Collection[str] = ()) -> dict[str,
 
 
 def _write_raw(
-    folder: Path, outputs: Mapping[str, NDArray[Any]], stems: Mapping[str, str], raw: bool
+    folder: Path, outputs: Mapping[str, Array], stems: Mapping[str, str], raw: bool
 ) -> dict[str, Path]:
     arrays = outputs if raw else {name: _as_float32(name, one) for name, one in outputs.items()}
     folder.mkdir(exist_ok=True)
@@ -124,8 +138,8 @@ def _write_raw(
     return files
 
 
-def _as_float32(name: str, array: NDArray[Any]) -> NDArray[np.float32]:
-    """The same values as float32, which must hold each of them exactly."""
+def _as_float32(name: str, array: Array) -> Array:
+    """Convert the output `name` to float32. Raises InputError if that would change any value."""
     with np.errstate(over="ignore", invalid="ignore"):
         values = array.astype(np.float32)
         changed = (values.astype(array.dtype) != array) & ~np.isnan(values)

@@ -102,6 +102,8 @@ InputsArgument = Annotated[
         "hold many inputs along its first axis.",
     ),
 ]
+#: Where inputs are arguments, --input is accepted too, since `bench` and `profile` spell it so.
+HiddenInputOption = Annotated[list[str] | None, Option("--input", hidden=True)]
 InputListOption = Annotated[
     Path | None,
     Option("--input-list", "--input_list", help="A qnn-net-run list: one line for each call."),
@@ -110,7 +112,10 @@ JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 class Loading(NamedTuple):
-    """The options of every command that loads a model, as they were typed."""
+    """The values of the options that say how to load a model, such as --backend and --dim.
+
+    Every command that loads a model shares them. They are kept as they were typed.
+    """
 
     backend: BackendOption = "htp"
     soc: SocOption = None
@@ -124,7 +129,7 @@ class Loading(NamedTuple):
     performance: PerformanceOption = None
 
     def arguments(self) -> dict[str, Any]:
-        """The keyword arguments of `Backend.load`."""
+        """Parse these command-line options into keyword arguments for `Backend.load`."""
         return {
             "dims": parse_dims(self.dim),
             "pad": _parse_pad(self.pad),
@@ -140,7 +145,11 @@ class Loading(NamedTuple):
 
 
 def with_loading(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Any]:
-    """Give a command the fields of `Loading` as options, in place of its parameter ``loading``."""
+    """Make a decorator that gives a Typer command the shared options for loading a model.
+
+    Each field of `Loading` that is not named in `without` becomes an option. The command receives
+    their values together, in its parameter ``loading``.
+    """
     fields = inspect.signature(Loading).parameters
     shared = [field for name, field in fields.items() if name not in without]
 
@@ -162,9 +171,11 @@ def with_loading(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., No
 
 
 def parse_dims(settings: list[str] | None) -> dict[str, int | list[int]] | None:
-    """``["batch=1", "length=16,64"]`` or ``["batch=1,length=16,64"]`` as a mapping.
+    """Parse the values of --dim into a size, or a list of sizes, for each dimension's name.
 
-    A list of one size is written in brackets.
+    ``["batch=1", "length=16,64"]`` and ``["batch=1,length=16,64"]`` both give ``{"batch": 1,
+    "length": [16, 64]}``. A list of one size is typed in brackets, as ``length=[16]``. Returns None
+    if there are no values.
     """
     dims: dict[str, int | list[int]] = {}
     for setting in (part for each in settings or () for part in re.findall(_SETTING, each) or [""]):

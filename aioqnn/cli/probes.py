@@ -36,6 +36,8 @@ def libraries() -> dict[str, str]:
 def in_backend(
     probe: Callable[[aioqnn.Backend], Awaitable[Any]], library: str, soc: str | None
 ) -> Any:
+    """Open the backend `library` for `soc` on a new event loop, and return ``probe(backend)``."""
+
     async def main() -> Any:
         async with aioqnn.Backend(library, soc=soc, profile="off") as backend:
             return await probe(backend)
@@ -53,7 +55,10 @@ async def describe(backend: aioqnn.Backend) -> dict[str, Any]:
 
 
 class _Rotation:
-    """A graph of MatMuls that each move the columns one place, so NumPy knows its exact result."""
+    """The test model of ``aioqnn doctor``: a graph of MatMuls, with an input and its exact result.
+
+    Each MatMul rotates the columns by one place, so the result is exact even in 8-bit integers.
+    """
 
     def __init__(self, graph: aioqnn.Graph, layers: int) -> None:
         self.graph = graph
@@ -127,9 +132,11 @@ async def timeout(backend: aioqnn.Backend) -> Finding:
 async def _stop_a_call(
     backend: aioqnn.Backend, capability: str, stop: Callable[[_Rotation, float], Awaitable[object]]
 ) -> Finding:
-    """Check that an abort or a timeout ends a running call early on the device.
+    """Check that an abort or a timeout ends a running call early on the device itself.
 
-    The caller always resumes at once, so this measures when the device stops.
+    `capability` is "abort" or "timeout". ``stop(model, seconds)`` runs the test model, and stops it
+    in that way after so many seconds. The caller always resumes at once, so this measures when the
+    device stops.
     """
     instead = "the caller resumes at once, and the device finishes the call"
     claimed = getattr(backend.capabilities, capability)

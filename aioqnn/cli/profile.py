@@ -1,4 +1,4 @@
-"""``aioqnn profile``: where a model's time goes."""
+"""``aioqnn profile``: shows how much of a model's time each op takes, and writes reports of it."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -19,6 +19,7 @@ from aioqnn.cli.running import inputs_to_measure, open_model, performance_of, ru
 from aioqnn.cli.telemetry import exporting
 from aioqnn.errors import InputError
 from aioqnn.graph import load_profile
+from aioqnn.options import HtpOptions
 from aioqnn.profile import Profile
 from aioqnn.profile._reports import files, text
 
@@ -59,7 +60,11 @@ def profile(
     loading: Loading,
     graph: GraphOption = None,
 ) -> None:
-    """Show which ops take a model's time. Spans go where the OTEL_* variables say."""
+    """Show which ops take a model's time.
+
+    It runs a model, or reads a profile that was captured earlier. The ops are also exported as
+    spans if the OTEL_* environment variables name an exporter or an endpoint.
+    """
     reports = [
         (save, Profile.to_json),
         (html, Profile.to_html),
@@ -70,8 +75,6 @@ def profile(
     _check_destinations([source], destinations)
 
     async def measure() -> tuple[Profile, str | None]:
-        from aioqnn.options import HtpOptions
-
         options = HtpOptions(optrace=True) if objects and loading.backend == "htp" else None
         model = open_model(
             source, loading, graph, profile="detailed", options=options, measuring=True
@@ -108,7 +111,11 @@ def profile(
 
 
 def _check_destinations(read: list[Path], paths: list[Path]) -> None:
-    """Raise if a report cannot be written or would replace an input, before the long runs."""
+    """Raise InputError if one of the reports' `paths` has no folder, or is already taken.
+
+    A path is taken by another report, or by one of the files in `read`, which the command reads.
+    This is checked before the long runs.
+    """
     taken = {path.resolve() for path in read}
     for path in paths:
         if not path.parent.is_dir():

@@ -1,4 +1,4 @@
-"""``aioqnn quantize``: a float ONNX model in integers, and what that cost in accuracy."""
+"""``aioqnn quantize``: converts a float ONNX model to integers, and reports the accuracy lost."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,6 +15,7 @@ from aioqnn.cli.check import checked, print_report
 from aioqnn.cli.input_sets import batches_of_one, inputs_of, one_size_of, read_sets
 from aioqnn.cli.output_files import check_destination
 from aioqnn.cli.parameters import (
+    HiddenInputOption,
     InputListOption,
     InputsArgument,
     JsonOption,
@@ -35,7 +36,7 @@ _MOST_CHECKED = 4  # calls, each of which can take the emulator many seconds
 def quantize(
     model: ModelArgument,
     inputs: InputsArgument = None,
-    more: Annotated[list[str] | None, Option("--input", hidden=True)] = None,
+    more_inputs: HiddenInputOption = None,
     input_list: InputListOption = None,
     *,
     output: Annotated[
@@ -53,7 +54,7 @@ def quantize(
     as_json: JsonOption = False,
 ) -> None:
     """Quantize a float ONNX model, calibrated on real inputs, and report its accuracy."""
-    files, dims = [*(inputs or ()), *(more or ())], parse_dims(loading.dim) or {}
+    files, dims = [*(inputs or ()), *(more_inputs or ())], parse_dims(loading.dim) or {}
     if several := [name for name, size in dims.items() if isinstance(size, list)]:
         raise InputError(
             f'a quantized model has one size, and --dim gives "{several[0]}" a list. '

@@ -1,4 +1,4 @@
-"""The library's remedies name Python arguments. In a command they are options."""
+"""Rewords the library's advice for the command line: ``verify=False`` becomes ``--no-verify``."""
 
 import re
 import shlex
@@ -27,6 +27,8 @@ _VALUE = r"\[[\d, ]+\]|-?(?:inf|\d[\d.e+-]*)"
 
 
 def in_command_terms(message: str) -> str:
+    """Replace the Python arguments that `message` names with the matching command-line options."""
+
     def settings(match: re.Match[str]) -> str:
         pairs = re.findall(rf'"(.+?)": ({_VALUE})', match[2], re.DOTALL)
         return as_options(_OPTIONS[match[1]], dict(pairs))
@@ -36,7 +38,10 @@ def in_command_terms(message: str) -> str:
 
 
 def as_options(option: str, settings: Mapping[str, object]) -> str:
-    """Write settings as options for a shell, such as ``--dim batch=1 --dim length=16,64``."""
+    """Write each of `settings` as ``option NAME=VALUE``, quoted for a shell.
+
+    An example is ``--dim batch=1 --dim length=16,64``.
+    """
     words: list[str] = []
     for name, value in settings.items():
         text = str(value).replace(" ", "")

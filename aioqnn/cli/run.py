@@ -1,4 +1,4 @@
-"""``aioqnn run``: a model's outputs for inputs in files."""
+"""``aioqnn run``: runs a model on inputs from files, and prints or saves its outputs."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from numpy.typing import NDArray
 from typer import Argument, Option
 
 import aioqnn
+from aioqnn._model.arrays import Array
 from aioqnn._words import quoted
 from aioqnn.cli import running, terminal
 from aioqnn.cli.input_files import parse_argument, read_inputs
@@ -17,6 +17,7 @@ from aioqnn.cli.input_lists import InputLine, InputList, read_input_list
 from aioqnn.cli.output_files import npz_keys, open_writer
 from aioqnn.cli.parameters import (
     GraphOption,
+    HiddenInputOption,
     InputListOption,
     JsonOption,
     Loading,
@@ -37,8 +38,7 @@ def run(
         list[str] | None,
         Argument(metavar="INPUT", help="A .npy, .npz or raw file, as PATH or NAME=PATH."),
     ] = None,
-    # `--input` is accepted too, since `bench` and `profile` spell it that way.
-    more: Annotated[list[str] | None, Option("--input", hidden=True)] = None,
+    more_inputs: HiddenInputOption = None,
     input_list: InputListOption = None,
     output: Annotated[
         Path | None,
@@ -56,7 +56,7 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a model on inputs from files."""
-    inputs = [*(inputs or ()), *(more or ())]
+    inputs = [*(inputs or ()), *(more_inputs or ())]
     if inputs and input_list:
         raise InputError("give input files or --input-list, not both.")
 
@@ -91,13 +91,12 @@ def run(
 
 
 def _plan(graph: aioqnn.Graph, arguments: list[str], input_list: Path | None) -> InputList:
+    """The files of each call to make and the outputs to keep, from `arguments` or `input_list`."""
     if input_list:
         calls, names = read_input_list(input_list, graph.inputs)
     elif arguments:
-        calls, names = (
-            [InputLine(0, [parse_argument(graph.inputs, each) for each in arguments])],
-            [],
-        )
+        files = [parse_argument(graph.inputs, each) for each in arguments]
+        calls, names = [InputLine(0, files)], []
     else:
         needs = (f'"{name}" {info.dtype} {info.shape}' for name, info in graph.inputs.items())
         raise InputError(f"give a file for each input, as NAME=PATH: {', '.join(needs)}.")
@@ -109,8 +108,12 @@ def _plan(graph: aioqnn.Graph, arguments: list[str], input_list: Path | None) ->
     return InputList(calls, list(dict.fromkeys(names or graph.outputs)))
 
 
-def _summarise(outputs: Mapping[str, NDArray[Any]], files: Mapping[str, Path]) -> Summary:
-    """What to print of a call's outputs. Arrays that went to a file are not kept in memory."""
+def _summarise(outputs: Mapping[str, Array], files: Mapping[str, Path]) -> Summary:
+    """Describe each of one call's `outputs` for printing: its shape, dtype, and file or values.
+
+    `files` says which file each output was written to, and is empty if none was. The values are
+    kept only in that case, so that written arrays do not stay in memory.
+    """
     summary: Summary = {
         name: {"shape": array.shape, "dtype": str(array.dtype)}
         | ({"file": str(files[name])} if files else {"values": array})

@@ -21,8 +21,7 @@ from aioqnn.profile._reports.text import printable
 
 T = TypeVar("T")
 
-# This is long enough to end a compile's child and delete its files, but not to wait for a slow
-# model.
+# Long enough to end a compile's child and delete its files, but not to wait for a slow model.
 _CLEAN_UP_SECONDS = 0.5
 _DEFAULT_HANDLERS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
@@ -31,7 +30,11 @@ _DEFAULT_HANDLERS: dict[int, Any] = {
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, but Ctrl-C and SIGTERM clean up, and wait for no device or file."""
+    """Run the coroutine `work` on a new event loop, and return its result.
+
+    Ctrl-C or SIGTERM cancels it and ends the process. It gets half a second to clean up, so that a
+    busy device or a blocked file cannot hold up the exit.
+    """
     with asyncio.Runner() as runner:
         loop = runner.get_loop()
         task = loop.create_task(work)
@@ -72,9 +75,10 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 async def open_backend(
     loading: Loading, *, measuring: bool = False, **backend_options: Any
 ) -> AsyncIterator[aioqnn.Backend]:
-    """Open the backend in the performance mode that was asked for.
+    """Open the backend that the command's options in `loading` name, in their performance mode.
 
-    A command that is `measuring` defaults to burst, the mode of Qualcomm's published figures.
+    If they name no mode and the command is `measuring` speed, the NPU is put in burst, the mode of
+    Qualcomm's published figures. `backend_options` are passed to `Backend`.
     """
     async with aioqnn.Backend(loading.backend, soc=loading.soc, **backend_options) as backend:
         if loading.performance is not None:
@@ -101,7 +105,12 @@ def say_performance(mode: str | None) -> None:
 async def open_model(
     model: Path, loading: Loading, graph: str | None, **backend_options: Any
 ) -> AsyncIterator[tuple[aioqnn.Backend, aioqnn.Graph]]:
-    """Open what the common parameters name, given as they came from the command line."""
+    """Open a backend and load `model` on it, with a spinner. Yields the backend and the graph.
+
+    `loading` holds the command's options, such as --backend and --dim. `graph` names one of the
+    model's graphs, and may be None if it has only one. `backend_options` are passed to
+    `open_backend`.
+    """
     arguments = loading.arguments()
     async with open_backend(loading, **backend_options) as opened:
         with terminal.progress(f"Loading {model.name}"):
@@ -114,7 +123,11 @@ def has_open_axes(graph: aioqnn.Graph) -> bool:
 
 
 async def compile_for(graph: aioqnn.Graph, arrays: Arrays, *, raw: bool = False) -> None:
-    """Have a graph with open axes compiled for these arrays, so that the backend runs the next."""
+    """Get a graph with open dimensions compiled for the shapes of `arrays`, and wait for that.
+
+    It does so by executing the graph on them, with `raw` passed on. Later calls of those shapes
+    then run on the backend rather than on the CPU.
+    """
     with terminal.progress("Compiling for these inputs"):
         for _ in range(2):  # a shape that cannot be padded may be compiled only once it recurs
             outputs = await graph.execute(arrays, raw=raw)
@@ -126,7 +139,12 @@ async def compile_for(graph: aioqnn.Graph, arrays: Arrays, *, raw: bool = False)
 async def inputs_to_measure(
     graph: aioqnn.Graph, model: Path, loading: Loading, files: Sequence[str] | None
 ) -> Arrays:
-    """The arrays in `files`, or samples. The graph is ready for them, and checks no calls."""
+    """Return the inputs on which to time `graph`: those in `files`, or samples if there are none.
+
+    The graph is first compiled for their shapes if need be, and its calls are no longer compared
+    with the CPU's. `model` is its path and `loading` the command's options, which must size every
+    open dimension when there are no files.
+    """
     if has_open_axes(graph) and not files:
         await check_all_sized(model, loading.arguments()["dims"])
     arrays = given_or_sample(graph.inputs, files, inputs_as_given(graph))

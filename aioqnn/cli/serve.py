@@ -1,4 +1,4 @@
-"""``aioqnn serve``: models behind the Open Inference Protocol and OpenAI's, over HTTP."""
+"""``aioqnn serve``: serves models over HTTP, with the Open Inference Protocol and OpenAI's API."""
 
 import os
 import re
@@ -87,11 +87,13 @@ def serve(
     *,
     loading: Loading,
 ) -> None:
-    """Serve models over HTTP, with the Open Inference Protocol and OpenAI's.
+    """Serve models over HTTP, with the Open Inference Protocol and OpenAI's API.
 
-    An option is for every model, or after a model's name and a colon for that one. If
-    AIOQNN_SERVE_TOKEN is set, clients must send it as a bearer token. It is needed on an address
-    other than loopback.
+    An option marked [MODEL:] applies to every model, unless its value starts with one model's name
+    and a colon, as in --priority detector:high.
+
+    If AIOQNN_SERVE_TOKEN is set, clients must send it as a bearer token. On an address other than
+    loopback, the server starts only with that token or with --no-token.
     """
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise aioqnn.UnsupportedError(needs_extra("serving", "serve"))

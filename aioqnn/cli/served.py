@@ -1,4 +1,4 @@
-"""Which models ``aioqnn serve`` was given, and which options are for which."""
+"""Parsing the command line of ``aioqnn serve`` into its models, each with its own options."""
 
 import re
 from collections import defaultdict
@@ -25,8 +25,10 @@ def wanted_models(
 ) -> list[Wanted]:
     """Work out each model to serve, with the options that apply to it.
 
-    `options` holds what was typed for each option that can differ between models. A value is for
-    all models, or after ``MODEL:`` for that one, where it takes precedence.
+    Each of `models` is ``PATH`` or ``NAME=PATH``. `loading` holds the options that all models
+    share. `options` holds the values of each option that can differ between models. Such a value is
+    for all models, unless it starts with ``NAME:``. It is then for that model, and takes
+    precedence.
     """
     paths = _paths(models, [*(options.get("task") or ()), *(options.get("pooling") or ())])
     typed: dict[str | None, dict[str, list[str]]] = {
@@ -46,7 +48,12 @@ def wanted_models(
 
 
 def _paths(models: Sequence[str], kinds: Sequence[str]) -> dict[str, Path]:
-    """Each model's path, by its name. `kinds` is what was typed for --task and --pooling."""
+    """Map the name under which each of `models` is served to its path.
+
+    Each is ``NAME=PATH``, or a ``PATH`` that is named after its stem. A folder that holds a
+    language, embedding or speech model keeps its whole name. `kinds`, the values of --task and
+    --pooling, helps to recognise those.
+    """
     paths: dict[str, Path] = {}
     for model in models:
         named = None if Path(model).exists() else re.fullmatch(r"([^=/\\]+)=(.+)", model)
@@ -66,6 +73,8 @@ def _paths(models: Sequence[str], kinds: Sequence[str]) -> dict[str, Path]:
 def _wanted(
     name: str, path: Path, loading: Loading, shared: dict[str, list[str]], own: dict[str, list[str]]
 ) -> Wanted:
+    """Merge the options' values for all models (`shared`) with those for this one (`own`)."""
+
     def last(option: str) -> str | None:
         return next(reversed(shared[option] + own[option]), None)
 

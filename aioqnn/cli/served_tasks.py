@@ -28,7 +28,7 @@ from aioqnn.generate._config import Config
 from aioqnn.generate._folders import genie_config
 
 #: The files from which `recognise` tells a model's task. It downloads them from the hub.
-_TELLING = [
+_CONFIG_FILES = [
     "config.json",
     "generation_config.json",
     "genie_config.json",
@@ -38,7 +38,7 @@ _TELLING = [
 
 
 class Wanted(NamedTuple):
-    """One model of the command line, with the options that are for it."""
+    """One model that ``aioqnn serve`` was asked to serve: its name, path, task and options."""
 
     name: str
     path: Path
@@ -50,18 +50,27 @@ class Wanted(NamedTuple):
     context_length: int | None
 
     def only(self, *keys: str) -> dict[str, Any]:
-        """The arguments that every `open_*` takes, and `keys`."""
+        """The keyword arguments with which to open this model by `open_generator` or the like.
+
+        They are those that all such functions take, such as the name and the priority, and the
+        further load options that `keys` names.
+        """
         taken = "priority", "fallback", "verify", "rewrite", *keys
         chosen = {key: self.arguments[key] for key in taken}
         return {"name": self.name, "progress": terminal.tell_step, **chosen}
 
 
 def recognise(path: Path, has_pooling: bool = False) -> str:
-    """The task of the model at a path, by the files in its folder. This blocks."""
+    """Tell from a model's files whether its task is "generate", "embed", "transcribe" or "infer".
+
+    "infer" is for any model that just takes and returns tensors. With `has_pooling`, which says
+    that the user gave --pooling, a folder that nothing else identifies is an embedding model. This
+    blocks, and may download a few small files from Hugging Face.
+    """
     with suppress(aioqnn.ModelError):  # it is a file, or its load will say what is wrong
         if (
             path.suffix.lower() == ".onnx"
-            or not (folder := hub.local_folder(path, _TELLING)).is_dir()
+            or not (folder := hub.local_folder(path, _CONFIG_FILES)).is_dir()
         ):
             return "infer"
         if (folder / "modules.json").exists() or (folder / "1_Pooling").exists():
@@ -112,6 +121,8 @@ async def _open_transcriber(
 
 
 class Task(NamedTuple):
+    """One kind of model to serve: the server's class for it, and the function that opens it."""
+
     served: type[Served[Any]]
     #: Gives what `served` runs. It stays open until the `Backend` closes.
     open: Callable[[aioqnn.Backend, Wanted, Limits], Awaitable[Any]]

@@ -26,9 +26,10 @@ _BACK_OFF = 10  # seconds without exports after one has failed
 
 
 class _BackingOff:
-    """Wraps a span exporter, and skips exports for a while after one has failed.
+    """Wraps a span exporter, and drops spans for a while after an export has failed.
 
-    Otherwise each batch would wait for a dead collector.
+    Otherwise each batch would wait for a dead collector. `lost` counts the spans that were not
+    exported.
     """
 
     def __init__(self, exporter: Any) -> None:
@@ -53,12 +54,13 @@ class _BackingOff:
 
 @contextmanager
 def exporting(*, prometheus: bool = False) -> Iterator[bool]:
-    """Export spans and metrics where the environment says, and flush them at the end.
+    """Export the block's spans and metrics as the ``OTEL_*`` variables say, and flush at the end.
 
-    Gives whether spans are exported. With no ``OTEL_*`` destination the SDK is not imported.
-    A command prints its report inside the block, so that it does not wait for a collector.
-    A setting that cannot be followed gives a warning, and never stops the command.
-    With `prometheus`, metrics are also collected into the registry of ``prometheus_client``.
+    Yields whether spans are exported. With `prometheus`, metrics are also collected into the
+    registry of ``prometheus_client``. If nothing is to be exported, the SDK is not imported. A
+    setting that cannot be followed gives a warning, and never stops the command.
+
+    A command prints its report inside the block, so that the report does not wait for a collector.
     """
     drop_invalid()
     is_disabled = setting("OTEL_SDK_DISABLED").lower() == "true"

@@ -31,9 +31,11 @@ _undos: list[Callable[[], None]] = []
 
 
 def reserve_stdout() -> None:
-    """Keep stdout for ``sys.stdout`` alone: QNN's libraries print on descriptor 1.
+    """Discard what native libraries print on stdout, while ``sys.stdout`` keeps working.
 
-    This is never undone, because C flushes what it has buffered only when the process exits.
+    QNN's libraries print on descriptor 1, which would spoil a command's output. So ``sys.stdout``
+    moves to a copy of that descriptor, and the original goes to the null device. This is never
+    undone, because C flushes what it has buffered only when the process exits.
     """
     if sys.stdout is None:
         return
@@ -64,7 +66,11 @@ def undone_on_failure(undo: Callable[[], None]) -> Iterator[None]:
 
 
 def leave_now(status: Status = Status.INTERRUPTED) -> NoReturn:
-    """End an interrupted process without waiting for the device or an exporter."""
+    """End the process at once with `status`, without waiting for the device or an exporter.
+
+    It first restores the cursor, removes half-written files and runs the pending clean-ups of
+    `undone_on_failure`.
+    """
     with suppress(OSError):
         err.show_cursor()
         sys.stdout.flush()
@@ -75,18 +81,25 @@ def leave_now(status: Status = Status.INTERRUPTED) -> NoReturn:
 
 
 def say(line: str = "", style: str | None = None) -> None:
-    """Print one line of the result, with any control character in it spelt out."""
+    """Print one line on stdout in a Rich `style`, with any control character in it escaped."""
     out.print(printable(line), style=style)
 
 
 def say_lines(text: str, style: str | None = None) -> None:
-    """Print text of several lines, in which each name has been made `printable`."""
+    """Print `text` on stdout in a Rich `style`, keeping its line breaks.
+
+    Other control characters are escaped. The caller must already have escaped any name in the text
+    that could hold a line break.
+    """
     for line in text.split("\n"):
         say(line, style)
 
 
 def write(text: str) -> None:
-    """Print a model's own text, with control characters other than lines and tabs spelt out."""
+    """Print text that a model generated, at once and with no newline added.
+
+    Control characters other than newlines and tabs are escaped.
+    """
     sys.stdout.write(_CONTROL.sub(lambda found: printable(found[0]), text))
     sys.stdout.flush()
 
@@ -98,12 +111,15 @@ def _message(text: object) -> str:
 
 
 def note(label: str, text: object, colour: str = "yellow") -> None:
-    """Print a warning or an error."""
+    """Print ``label: text`` on stderr, with the label, such as "warning", in `colour`."""
     err.print(Text.assemble((f"{label}: ", f"bold {colour}"), _message(text)))
 
 
 class LogLines(logging.Formatter):
-    """Formats a log record as one printable line, apart from its traceback."""
+    """Formats a log message as one line with control characters escaped, above any traceback.
+
+    Python arguments that the message names are reworded as command-line options.
+    """
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(in_command_terms(super().formatMessage(record)))
@@ -117,7 +133,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print columns. A heading that starts with ``>`` is aligned to the right."""
+    """Print `rows` as a table. A column whose heading starts with ``>`` is right-aligned."""
     table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headings))
     for heading in headings:
         table.add_column(
@@ -145,9 +161,10 @@ def dotted(version: Sequence[int]) -> str:
 
 @contextmanager
 def progress(doing: str, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """Show a spinner, or with `total` a bar, on a terminal.
+    """Show the text `doing` with a spinner during the block, if stderr is a terminal.
 
-    Gives a function to call each step, which may be told what is being done now.
+    With `total`, the number of steps, it shows a bar too. Yields a function to call after each
+    step, which may be given a new text to show.
     """
     if not err.is_terminal:
         yield lambda *_: None
@@ -172,7 +189,10 @@ def progress(doing: str, total: int | None = None) -> Iterator[Callable[..., Non
 
 
 def tell_step(step: str) -> None:
-    """Show a step of a compile on a terminal: beside the spinner, or on a line if none turns."""
+    """Show the text of a compile's current `step`, if stderr is a terminal.
+
+    It goes beside the spinner if one is showing, and otherwise on a line of its own.
+    """
     if _displays:
         _displays[-1](step)
     elif err.is_terminal:

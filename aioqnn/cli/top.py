@@ -1,4 +1,4 @@
-"""``aioqnn top``: a server's models, live."""
+"""``aioqnn top``: shows a live table of the activity of each model on an ``aioqnn serve``."""
 
 import http.client
 import json
@@ -46,7 +46,11 @@ def top(
 
 
 def _watch(url: str, activity: dict[str, Any], interval: float) -> None:
-    """Redraw the table until Ctrl-C, even if the server stops answering: it may be restarting."""
+    """Redraw the table of the server at `url` every `interval` seconds, until Ctrl-C.
+
+    `activity` holds the first figures to show. If the server stops answering, the last figures stay
+    with a warning, since it may be restarting.
+    """
     trouble = None
     try:
         with terminal.out.screen():
@@ -100,7 +104,7 @@ def _fetch(url: str) -> dict[str, Any]:
 
 
 def _table(url: str, activity: dict[str, Any]) -> tuple[str, list[list[object]]]:
-    """The line above the table, and its rows."""
+    """Format `activity`, the JSON from the server at `url`, as a title and a row for each model."""
 
     def milliseconds(seconds: float | None) -> str:
         return "-" if seconds is None else f"{seconds * 1000:.{2 if seconds < 0.01 else 0}f}"

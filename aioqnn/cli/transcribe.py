@@ -1,4 +1,4 @@
-"""``aioqnn transcribe``: the words of recordings, as text, JSON or subtitles."""
+"""``aioqnn transcribe``: turns recordings into text, JSON or subtitles, with Whisper."""
 
 import json
 import math
@@ -51,7 +51,7 @@ def transcribe(
     loading: Loading,
     as_json: JsonOption = False,
 ) -> None:
-    """Write down the words of recordings."""
+    """Transcribe recordings with a Whisper model."""
     audio, output = [one.expanduser() for one in audio], output and output.expanduser()
     for path in audio:  # before the model takes its time to load
         if not path.exists():
@@ -98,7 +98,11 @@ def _format_of(form: str | None, as_json: bool, output: Path | None) -> str:
 
 
 def _destinations(audio: list[Path], output: Path | None, form: str) -> list[Path | None]:
-    """The file for each recording, or None where it is printed."""
+    """The file to write for each recording in `audio`, or None for each if they are to be printed.
+
+    `output` is the value of --output: a file, a folder or None. `form` is the format, such as
+    "srt", which decides the files' suffix.
+    """
     suffix = _SUFFIXES[form]
     if output is None:
         if len(audio) > 1 and form in ("srt", "vtt"):
