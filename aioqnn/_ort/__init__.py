@@ -5,14 +5,17 @@ from typing import Any
 
 
 def patch_onnxruntime(**load_options: Any) -> AbstractContextManager[None]:
-    """Put the ONNX Runtime sessions that are made during the block, on any thread, on the NPU.
+    """Run on the NPU every ONNX Runtime session that is created during the block, on any thread.
 
         with aioqnn.patch_onnxruntime():
             model = fastembed.TextEmbedding("sentence-transformers/all-MiniLM-L6-v2")
 
-    They keep their class, act as an `InferenceSession` does for life, and gain `ready()` and
-    `parts`. A model too small to pay for the trip stays on the CPU. `load_options` are those of
-    `open_graph`, and each model takes from `dims` and `pad` the names that it has.
+    Those sessions keep ONNX Runtime's class, but behave like `aioqnn.InferenceSession`, even after
+    the block has ended. They gain `ready()`, which waits for pending compiles, and `parts`, which
+    says what runs where. A model so small that the NPU would not make it faster stays on the CPU.
+
+    `load_options` are the keyword arguments of `open_graph`. Each model takes from `dims` and `pad`
+    only the names that it has.
     """
     from .session import patched  # which imports ONNX Runtime
 

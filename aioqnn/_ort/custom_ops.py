@@ -24,9 +24,10 @@ _OWN_DOMAINS = {
 
 
 def refuse_custom_ops(source: str | bytes) -> None:
-    """Raise `UnsupportedError` if ONNX Runtime lacks some of the model's ops.
+    """Raise UnsupportedError if the model at a path, or in bytes, needs custom ops.
 
-    Another domain may also hold the file's own functions, so such a model is loaded to find out.
+    Only the user's `SessionOptions` could supply those. A domain that ONNX Runtime does not own may
+    also hold functions that the model defines itself, so such a model is loaded to find out.
     """
     if _domains(source) <= _OWN_DOMAINS:
         return

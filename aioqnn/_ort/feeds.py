@@ -1,4 +1,7 @@
-"""Which feeds ONNX Runtime takes. It is stricter than `Graph.execute`, which converts arrays."""
+"""Checks a call's dict of inputs, its feed, as strictly as ONNX Runtime does.
+
+`Graph.execute` converts arrays that ONNX Runtime would refuse, and a session must refuse them too.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +18,10 @@ TYPES = {f"tensor({_SPELLINGS.get(name, name)})": np.dtype(name) for name in DTY
 
 
 class Feeds:
-    """Checks feeds against a session's `get_inputs()`, whose types must all be in `TYPES`."""
+    """Checks the input dicts of a session's calls against the types and shapes that it declares.
+
+    It is made from the session's `get_inputs()`, which must all be tensors of a type in `TYPES`.
+    """
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._inputs = [(one.name, TYPES[one.type], tuple(one.shape)) for one in inputs]
@@ -24,14 +30,18 @@ class Feeds:
 
     @property
     def values(self) -> int | None:
-        """How many values a feed has, or None if that is open."""
+        """The number of elements in all of a call's inputs, or None if a dimension is open."""
         shapes = [shape for _, _, shape in self._inputs]
         if all(isinstance(size, int) for shape in shapes for size in shape):
             return sum(map(math.prod, shapes))
         return None
 
     def arrays(self, feed: Mapping[str, Any]) -> dict[str, Array] | None:
-        """The feed as arrays. None if it is wrong, or holds more than the model's own inputs."""
+        """Return `feed`, a call's inputs by name, as NumPy arrays. Lists are converted.
+
+        Returns None unless it holds exactly the model's inputs, each a list or an array of the
+        declared dtype and shape.
+        """
         if len(feed) != len(self._inputs):
             return None
         arrays = {}

@@ -1,8 +1,8 @@
-"""An ONNX model with the inputs and outputs of a compiled one, and nothing that can run.
+"""Builds a placeholder ONNX model, which has a compiled model's inputs and outputs but cannot run.
 
-ONNX Runtime's CPU cannot load a compiled model, and a session needs a native one: to describe
-itself, to refuse a wrong feed in its own words, and for libraries that reach inside it.
-The field numbers are those of onnx.proto.
+ONNX Runtime's CPU cannot load a compiled model. But `aioqnn.InferenceSession` needs one of ONNX
+Runtime's own sessions underneath: to describe the model, to refuse wrong inputs in ONNX Runtime's
+words, and for libraries that reach inside it. The field numbers are those of onnx.proto.
 """
 
 from collections.abc import Mapping
@@ -25,9 +25,13 @@ _METADATA = (2, 3, 4, 6, 14)  # the producer and its version, the domain, the te
 def placeholder_for(
     source: str | bytes, inputs: Mapping[str, TensorInfo], outputs: Mapping[str, TensorInfo]
 ) -> bytes:
+    """The bytes of an ONNX model with these `inputs` and `outputs`, which loads but fails if run.
+
+    Its metadata is copied from `source`, the path or bytes of the compiled model.
+    """
     nodes, constants = [], []
     for at, info in enumerate(outputs.values()):
-        # No values cannot be reshaped to one. The Abs hides that from shape inference.
+        # Reshaping an empty tensor to one element fails. The Abs hides that from shape inference.
         empty, ones, shape = (f"placeholder {at} {part}" for part in ("empty", "ones", "shape"))
         constants.append(writer.tensor(empty, np.empty(0, info.dtype)))
         constants.append(writer.tensor(ones, np.ones(len(info.shape), np.int64)))
@@ -45,7 +49,7 @@ def placeholder_for(
 
 
 def unoptimized() -> Any:
-    """The `SessionOptions` of a session that will not be run."""
+    """Make `SessionOptions` for a session that will never be run: quiet, with no optimisation."""
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -54,7 +58,11 @@ def unoptimized() -> Any:
 
 
 def _metadata(given: str | bytes) -> tuple[str, bytes]:
-    """The name of the graph, and the fields that `get_modelmeta` shows."""
+    """Read the graph's name and the metadata of the ONNX model `given` as a path or as bytes.
+
+    The metadata is what `get_modelmeta` shows, as encoded protobuf fields of a ModelProto. A model
+    that is not an ONNX file gives "main" and no fields.
+    """
     # A folder, an archive or a bare binary has none.
     with suppress(ModelError), Source.of(given).open() as view, reading(view, "") as model:
         whole = model.message

@@ -38,7 +38,10 @@ _ENDING_SIGNALS = [
 
 
 class _Request(Generic[T]):
-    """One piece of work. `done` is released once it has its `result` or `error`."""
+    """An async function that a blocked thread wants run on the sessions' shared event loop.
+
+    The lock `done` is released once the function has left its `result` or `error` here.
+    """
 
     __slots__ = ("done", "error", "is_led", "may_lead", "result", "span", "task", "work")
     result: T
@@ -54,6 +57,8 @@ class _Request(Generic[T]):
 
 
 class _Portal:
+    """The event loop that all sessions share, and the thread that normally runs it."""
+
     def __init__(self) -> None:
         # Windows' default loop has no `add_reader`, and so takes longer to hear from a lane.
         self._loop = asyncio.SelectorEventLoop()
@@ -70,6 +75,7 @@ class _Portal:
             raise threads.refusal() from None
 
     def _serve(self) -> None:
+        """Run the loop for ever on its own thread, pausing while it is lent to callers."""
         while True:
             while not self._running.acquire(timeout=_LOAN / 10):
                 self._stop_soon()
@@ -89,7 +95,7 @@ class _Portal:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _start(self, request: _Request[T]) -> None:
-        # The caller's context stays behind, but for its span: it may say that trio is running.
+        # Only the caller's span is carried over: its context variables may say that trio runs.
         request.task = self._loop.create_task(self._run(request), context=contextvars.Context())
         self.tasks.add(request.task)
 
@@ -117,7 +123,12 @@ class _Portal:
             task.cancel()
 
     def _lead(self, request: _Request[T]) -> bool:
-        """Start the request and run the loop, if that is free. It may stop before the end."""
+        """Start `request`, and run the shared event loop on the calling thread.
+
+        Returns False, with nothing started, if another thread is running the loop. True does not
+        mean that the request has finished, since the loop's own thread may take the loop back
+        first.
+        """
         try:
             if not self._running.acquire(blocking=False):
                 return False
@@ -132,7 +143,12 @@ class _Portal:
                 self._running.release()
 
     def _lead_on_main_thread(self, request: _Request[T]) -> bool:
-        """`_lead`, with Ctrl-C put off until the end, or it could land in somebody else's task."""
+        """Start `request` and run the shared event loop on the main thread, with Ctrl-C deferred.
+
+        Ctrl-C stops the loop and is handled afterwards, or it could be raised inside another
+        caller's task. Returns False, with nothing started, if another thread is running the loop,
+        or if the program handles SIGTERM or SIGALRM.
+        """
         if any(callable(signal.getsignal(number)) for number in _ENDING_SIGNALS):
             request.may_lead = False
             return False
@@ -153,10 +169,14 @@ class _Portal:
                 handler(*caught)
 
     def start_soon(self, request: _Request[T]) -> None:
-        """Start a request on the loop. It takes no lock, and so a finalizer may call it."""
+        """Schedule `request` on the event loop. This takes no lock, so a finalizer may call it."""
         self._loop.call_soon_threadsafe(self._start, request)
 
     def finish(self, request: _Request[T], run_options: Any) -> None:
+        """Start `request`, and block until it has its result or error.
+
+        It is cancelled if the wait is interrupted, or if `run_options.terminate` is set.
+        """
         try:
             is_started = False
             if self._is_lent and request.may_lead:
@@ -197,9 +217,10 @@ def _runs_no_loop() -> bool:
 
 
 def call(work: Callable[[], Awaitable[T]], run_options: Any = None) -> T:
-    """Await ``work()`` on the loop, under the caller's span. Ctrl-C cancels it.
+    """Run the async function `work` on the sessions' shared event loop, and block for its result.
 
-    So does `run_options.terminate`, with `AbortedError`.
+    It runs under the caller's current span. Ctrl-C cancels it. So does setting `terminate` on
+    `run_options`, an ONNX Runtime `RunOptions`, which raises AbortedError.
     """
     request = _Request(work, may_lead=_runs_no_loop())
     (_portal or shared_portal()).finish(request, run_options)
@@ -212,13 +233,20 @@ def call(work: Callable[[], Awaitable[T]], run_options: Any = None) -> T:
 
 
 def call_soon(work: Callable[[], Awaitable[object]]) -> None:
-    """Start ``work()`` on the loop without waiting or taking a lock, so from a finalizer too."""
+    """Start the async function `work` on the sessions' shared event loop, without waiting for it.
+
+    This takes no lock, so a finalizer may call it. It does nothing if that loop has not been
+    started.
+    """
     if _portal is not None:
         _portal.start_soon(_Request(work, may_lead=False))
 
 
 def _after_fork() -> None:
-    """Forget the parent's portal in a forked child. Closing its loop would break the parent's."""
+    """In a forked child, forget the parent's shared event loop, so that the child starts its own.
+
+    The old loop is kept alive, because closing it would break the parent's.
+    """
     global _portal, _starting
     _inherited.append(_portal)
     _portal, _starting = None, threading.Lock()

@@ -38,16 +38,19 @@ def load(source: str | bytes, options: Mapping[str, Any]) -> Graph:
 
 
 def is_strict(options: Mapping[str, Any]) -> bool:
-    """Whether the options ask for something that a quiet move to the CPU would not give."""
+    """Whether these options of `open_graph` forbid quietly running on the CPU after a failure.
+
+    They do if they set ``fallback=None``, ask for a check with `verify`, or give a `sha256`.
+    """
     verify = options.get("verify")
     checks = verify is not None and verify is not False
     return options.get("fallback", "cpu") is None or checks or options.get("sha256") is not None
 
 
 class Router:
-    """Sends each of a session's calls to the NPU or to ONNX Runtime's CPU.
+    """Sends each call of one ONNX Runtime session either to the NPU or to ONNX Runtime's CPU.
 
-    It does not refer to its session, so that dropping the session frees the model at once.
+    It keeps no reference to its session, so that dropping the session frees the model at once.
     """
 
     def __init__(self, session: Any, source: str | bytes, options: Mapping[str, Any]) -> None:
@@ -69,15 +72,18 @@ class Router:
             self._give_up(UnsupportedError(f'"{odd.name}" is a {odd.type}, which the NPU lacks.'))
 
     def use_compiled(self, graph: Graph) -> None:
-        """Run a graph that is loaded already, for a session whose CPU has only a placeholder."""
+        """Send every call to `graph`, a loaded model that came compiled and so has no CPU form."""
         self._has_cpu = False
         self._keep(graph)
 
     def start(self, *, shared: bool, is_small: bool, has_options: bool) -> None:
-        """Load the session's model.
+        """Load the session's plain ONNX model for the NPU, unless it is too small to gain by that.
 
-        With `shared`, the options are for other models too. With `is_small`, small calls stay on
-        the CPU, and the first large one loads. `has_options` says that it has `SessionOptions`.
+        `shared` says that the load options are for other models too, so names in `dims` and `pad`
+        that this model lacks are dropped. With `is_small`, calls with few input values stay on the
+        CPU, and the load waits for the first large one unless every call is large. `has_options`
+        says that the user gave `SessionOptions`, which may add custom ops or replace weights, so
+        both are checked for.
         """
         self._is_small = is_small
         self._has_options = self._checks_weights = has_options
@@ -111,7 +117,11 @@ class Router:
         self._close.atexit = False  # the Backend closes itself then
 
     def _give_up(self, error: QnnError) -> None:
-        """Leave every later call to the CPU."""
+        """Stop using the NPU because of `error`, and send every later call to ONNX Runtime's CPU.
+
+        It raises `error` instead if the load options forbid that, or if the CPU cannot run the
+        model.
+        """
         if is_strict(self._options) or not self._has_cpu:
             raise error
         self._reason = str(error)
@@ -126,7 +136,11 @@ class Router:
             _logger.warning("%s", message)
 
     def leave_to_cpu(self, what: str) -> None:
-        """Note a call of a kind that only ONNX Runtime can run, or refuse it."""
+        """Warn, once, that a feature such as I/O binding runs on the CPU. `what` names the feature.
+
+        Raises UnsupportedError instead if the model came compiled, or was loaded with
+        ``fallback=None``.
+        """
         if not self._has_cpu or self._options.get("fallback", "cpu") is None:
             cause = (
                 "fallback=None rules that out" if self._has_cpu else "it is compiled for the NPU"
@@ -149,7 +163,12 @@ class Router:
             portal.call(graph.ready)
 
     def run(self, names: Sequence[str] | None, feed: Any, run_options: Any, on_cpu: Run) -> Any:
-        """Run a call. `on_cpu` is ONNX Runtime's own `run`, which also raises for bad feeds."""
+        """Do a session's `run`: return the outputs in `names`, or all, for the inputs in `feed`.
+
+        The call goes to the NPU where it can. Otherwise it goes to `on_cpu`, ONNX Runtime's own
+        `run`, which also raises the usual errors for wrong inputs. `run_options` is ONNX Runtime's
+        `RunOptions`, or None.
+        """
         if self._reason is not None or (run_options is not None and run_options.terminate):
             return on_cpu(names, feed, run_options)
         arrays = self._feeds.arrays(feed) if isinstance(feed, dict) else None
@@ -169,11 +188,12 @@ class Router:
             ) from None
         except QnnError as error:
             return self._run_failed(error, functools.partial(on_cpu, names, feed, run_options))
-        if self._checks_weights and not self._has_files_weights(outputs, arrays, on_cpu):
+        if self._checks_weights and not self._uses_weights_in_file(outputs, arrays, on_cpu):
             return on_cpu(names, feed, run_options)
         return [outputs[name] for name in names or self._outputs]
 
     def _run_unusual(self, names: Any, feed: Any, run_options: Any, on_cpu: Run) -> Any:
+        """Give `on_cpu` a call whose inputs are wrong, or are of a kind that only it takes."""
         what = "A feed of OrtValues or initializers"
         try:
             results = on_cpu(names, feed, run_options)
@@ -185,13 +205,17 @@ class Router:
         return results
 
     def _run_failed(self, error: QnnError, on_cpu: Callable[[], Any]) -> Any:
-        is_the_calls = isinstance(error, InputError | ExecutionError)
+        """Answer a call with `on_cpu` after it failed on the NPU with `error`, or raise.
+
+        If the failure was not particular to this call, later calls go to the CPU too.
+        """
+        is_this_call_only = isinstance(error, InputError | ExecutionError)
         if isinstance(error, InputError) and not self._has_cpu:
             raise _native().InvalidArgument(str(error)) from error
         if not self._has_cpu:
             raise error
         results = on_cpu()  # if the feed is at fault, this raises what the caller expects
-        if not is_the_calls:
+        if not is_this_call_only:
             self._give_up(error)
         elif is_strict(self._options):
             raise error
@@ -199,12 +223,16 @@ class Router:
             self._log("failed", f"ONNX Runtime's CPU answered a call to {self._name}: {error}")
         return results
 
-    def _has_files_weights(
+    def _uses_weights_in_file(
         self, outputs: Mapping[str, Array], arrays: dict[str, Array], on_cpu: Run
     ) -> bool:
-        """Whether the session computes what its file says, judged by its first real call.
+        """Whether the CPU session uses the weights in the model's file, as the NPU does.
 
-        `SessionOptions.add_initializer` replaces weights, and nothing tells that it was called.
+        `SessionOptions.add_initializer` can replace weights, and nothing shows that it was called.
+        So the NPU's `outputs` for the inputs `arrays` are compared with those of `on_cpu`, the
+        session's own `run`, and if they differ, with those of a fresh session. After False, every
+        call goes to the CPU. After True for inputs that are not all zero, no further call is
+        checked.
         """
 
         def results_of(run: Run) -> dict[str, Array]:

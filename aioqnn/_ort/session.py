@@ -1,4 +1,4 @@
-"""`InferenceSession`, and the patch that makes other sessions like it.
+"""`aioqnn.InferenceSession`, and the patch that puts ONNX Runtime's own sessions on the NPU.
 
 Importing this module imports ONNX Runtime.
 """
@@ -43,7 +43,10 @@ T = TypeVar("T")
 
 
 class _OfRouter(Generic[T]):
-    """The router's member of the same name. Unlike a property, it lets a subclass set its own."""
+    """A descriptor for a session's attribute, which reads the one of that name on its `Router`.
+
+    Unlike a property, it lets a subclass of the session assign its own attribute of that name.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -57,9 +60,11 @@ class _OfRouter(Generic[T]):
 
 
 class _Members:
-    """What a session gains. A patch puts these on ONNX Runtime's class, for all its sessions.
+    """The methods and attributes that send an ONNX Runtime session's calls to the NPU.
 
-    So each passes straight on where the session has no router.
+    `aioqnn.InferenceSession` inherits them, and `patch_onnxruntime` copies them onto ONNX Runtime's
+    own class. There they also reach sessions that were made outside the patch and have no `Router`.
+    For those, each method just calls ONNX Runtime's.
     """
 
     _aioqnn_router: Router | None = None
@@ -70,7 +75,11 @@ class _Members:
     ready = _OfRouter[Callable[[], None]]()
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
-        """Compute the outputs of those names, or all, and give them as a list."""
+        """Run the model on `input_feed`, a dict of arrays, and return a list of its outputs.
+
+        `output_names` chooses the outputs, and None means all. Setting `terminate` on
+        `run_options`, an ONNX Runtime `RunOptions`, stops the call.
+        """
         if (router := self._aioqnn_router) is None:
             return _Base.run(self, output_names, input_feed, run_options)
         return router.run(output_names, input_feed, run_options, _Base.run.__get__(self))
@@ -83,7 +92,12 @@ class _Members:
         user_data: Any,
         run_options: Any = None,
     ) -> None:
-        """Run on another thread, which then calls ``callback(results, user_data, error)``."""
+        """Run the model on `input_feed` on another thread, and return at once.
+
+        That thread then calls ``callback(results, user_data, error)``. `results` lists the outputs
+        in `output_names`, or all of them for None, and `error` is a message that is empty on
+        success. `run_options` is an ONNX Runtime `RunOptions`.
+        """
         if self._aioqnn_router is None:
             _Base.run_async(self, output_names, input_feed, callback, user_data, run_options)
             return
@@ -110,19 +124,23 @@ class _Members:
         return _Base.run_with_ort_values(self, *args, **kwargs)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """Ignored, as the constructor's `providers` is."""
+        """Do nothing if aioqnn runs this session, since aioqnn chooses where the model runs.
+
+        Any other session gets the execution providers that are asked for, as usual.
+        """
         if self._aioqnn_router is None:
             _Base.set_providers(self, providers, provider_options)
 
 
 class InferenceSession(_Members, _Native):  # type: ignore[misc]
-    """ONNX Runtime's session, with its `run` on the NPU.
+    """A replacement for ONNX Runtime's `InferenceSession` that runs the model on the NPU.
 
         session = aioqnn.InferenceSession("model.onnx")
         (logits,) = session.run(None, {"image": image})
 
-    It blocks, and may be used from any thread. `providers` and `provider_options` are ignored.
-    `load_options` are those of `open_graph`. What the NPU cannot do runs on ONNX Runtime's CPU.
+    Its methods block, and may be called from any thread. `providers` and `provider_options` are
+    ignored. `load_options` are the keyword arguments of `open_graph`. What the NPU cannot do runs
+    on ONNX Runtime's CPU.
     """
 
     def __init__(
@@ -140,6 +158,7 @@ class InferenceSession(_Members, _Native):  # type: ignore[misc]
 
 
 def _check(options: Mapping[str, Any]) -> None:
+    """Raise if `options` are not keyword arguments of `open_graph` that a session can use."""
     inspect.signature(open_graph).bind("", **options)  # a misspelt one is a TypeError
     if isinstance(options.get("backend"), Backend):
         raise InputError(
@@ -156,7 +175,13 @@ def _open(
     options: Mapping[str, Any],
     by_patch: bool,
 ) -> Router:
-    """Make the native session by calling `init`, and load the model for the NPU."""
+    """Initialise `session` for `model`, and return the `Router` that sends its calls to the NPU.
+
+    `init` is ONNX Runtime's own constructor, bound to `session`. It gets `model` and
+    `sess_options`, or a placeholder if only aioqnn can load the model. `options` are the keyword
+    arguments of `open_graph`. `by_patch` says that the session is being made under
+    `patch_onnxruntime`, where a small model stays on the CPU.
+    """
     if address := hub.address_of(model):
         model = hub.fetch_model(address)
     source = os.path.abspath(model) if isinstance(model, str | os.PathLike) else model
@@ -177,7 +202,11 @@ def _open(
 
 
 def _size_for_cpu(source: Any) -> int | None:
-    """A model's bytes with its weights, or None if it is of a kind that only aioqnn loads."""
+    """The size in bytes of the model at a path or in bytes, with its external weights.
+
+    Returns None if ONNX Runtime's CPU cannot load such a model: a compiled one, a folder or a ZIP.
+    What aioqnn cannot read gets a nominal size, so that ONNX Runtime loads it or reports the fault.
+    """
     if not isinstance(source, str | bytes):
         return 0
     if isinstance(source, str) and (os.path.isdir(source) or source.lower().endswith(".zip")):
@@ -200,7 +229,11 @@ _ADDED = {name: member for name, member in vars(_Members).items() if not name.st
 
 @contextmanager
 def patched(load_options: dict[str, Any]) -> Iterator[None]:
-    """What `patch_onnxruntime` does."""
+    """Patch ONNX Runtime's session class for the block, so that new sessions run on the NPU.
+
+    This implements `patch_onnxruntime`. `load_options` are the keyword arguments of `open_graph`.
+    Patches may overlap, and the options of the latest one count.
+    """
     _check(load_options)
     with _patching:
         if not _patches:

@@ -4,8 +4,8 @@
     async with aioqnn.Backend("htp", options=options) as backend:
         context = await backend.load("model.bin", options=HtpOptions(graphs=["decoder"]))
 
-What `load` or `create_context` is given overrides what the `Backend` was given, field by field.
-A field left at ``None`` keeps QNN's default.
+Options given to `load` or `create_context` override those given to the `Backend`, field by field. A
+field left at ``None`` keeps QNN's default.
 """
 
 import importlib

@@ -11,17 +11,21 @@ Level = Literal["backend", "device", "context", "graph"]
 
 
 def setting(level: Level, check: _checks.Check) -> Any:
-    """Declare an option that QNN takes at `level`, and whose values `check` validates."""
+    """Declare a dataclass field for an option that is None by default.
+
+    `level` is the kind of QNN object that the option configures, and `check` validates its values.
+    """
     return field(default=None, metadata={"level": level, "check": check})
 
 
 @dataclass(frozen=True)
 class CustomConfig:
-    """The bytes of one of a backend's ``*_CustomConfig_t`` structs, for an option we do not name.
+    """The raw bytes of a QNN ``*_CustomConfig_t`` struct, for an option that has no field here.
 
         CustomConfig("graph", struct.pack("<I4x?", 12, True))  # HTP: pack the weights
 
-    Nothing checks them. They are padded with zeros, so the rest of a union may be left out.
+    ``level`` says whether it configures the backend, the device, a context or a graph. Nothing
+    checks what ``data`` holds. It is padded with zeros, so the rest of a union may be left out.
     """
 
     level: Level
@@ -43,12 +47,16 @@ def _graph_names(name: str, value: object) -> object:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Options:
-    """The base of each backend's options, with the fields that they share.
+    """The base class of each backend's options, with the fields that they share.
 
-    ``graphs`` names the graphs to load from a binary that holds several. ``batch_multiples`` says
-    whether the first axis is a batch, of which a call may give a multiple; unset, it is if its size
-    is 1, and for an ONNX model only if the check has shown its rows to be independent. ``custom``
-    holds raw configs, which follow the named ones and add to the `Backend`'s.
+    ``graphs`` names the graphs to load from a context binary that holds several.
+
+    ``batch_multiples`` says whether the inputs' first axis is a batch, so that a call may give any
+    multiple of its size. By default it counts as one if its size is 1. For an ONNX model, the
+    accuracy check must also have shown that the rows of a batch do not affect each other.
+
+    ``custom`` holds raw `CustomConfig` structs, which QNN gets after the named fields. A context's
+    are added to those of its `Backend`.
     """
 
     graphs: Sequence[str] | None = setting("context", _graph_names)
@@ -73,18 +81,23 @@ class Options:
         return f"{type(self).__name__}.{name}"
 
     def _given(self) -> Iterator[tuple[str, Any, Any]]:
+        """Yield the name, metadata and value of each field that is set, apart from ``custom``."""
         for one in fields(self):
             if one.metadata and (value := getattr(self, one.name)) is not None:
                 yield one.name, one.metadata, value
 
     def _at(self, *levels: Level) -> dict[str, Any]:
-        """The fields that are set at these levels."""
+        """The options that are set for any of `levels`, such as "graph", as values by field name.
+
+        Raw configs for those levels are listed under "custom".
+        """
         given = {name: value for name, info, value in self._given() if info["level"] in levels}
         if custom := [config for config in self.custom if config.level in levels]:
             given["custom"] = custom
         return given
 
     def _over(self, parent: "Options") -> "Options":
+        """Merge these options over `parent`'s: a field set here wins, and raw configs add up."""
         given = {name: value for one in (parent, self) for name, _, value in one._given()}
         custom = (*parent.custom, *(one for one in self.custom if one not in parent.custom))
         return type(self if self._backend else parent)(**given, custom=custom)
@@ -94,9 +107,15 @@ class Options:
         return type(self)(**given, custom=self.custom)
 
     def _structs(self, level: Level) -> Iterator[bytes]:
-        """The custom config structs of the named fields at `level`."""
+        """Yield the bytes of QNN's custom config structs for the fields that are set at `level`.
+
+        Each backend's subclass implements this. The raw configs in ``custom`` are not included.
+        """
         return iter(())
 
     def _provider_options(self) -> dict[str, tuple[str, str]]:
-        """For each field that ONNX Runtime's QNN provider can set, its key and value there."""
+        """Map each field that ONNX Runtime's QNN provider supports to that provider's (key, value).
+
+        Fields that are not set are listed too, and the caller leaves them out.
+        """
         return {}

@@ -1,6 +1,7 @@
-"""Checks of one option's value. QNN accepts values out of range, so we must not.
+"""Functions that validate an option's value, since QNN itself accepts values out of range.
 
-Each takes the option's name and its value, and gives the value in its plain form.
+A check takes the option's name and its value. It returns the value in its plain form, such as an
+int for a NumPy integer, or raises InputError.
 """
 
 import os
@@ -44,7 +45,7 @@ def one_of(choices: Iterable[object]) -> Check:
 
 
 def text(name: str, value: object) -> str:
-    """Check that a value is a non-empty string with no NUL in it."""
+    """Return `value` if it is a non-empty string with no NUL, or raise for the option `name`."""
     if not isinstance(value, str) or not value or "\0" in value:
         raise InputError(f"{name} must be a non-empty string with no NUL in it, not {value!r}.")
     return value

@@ -30,14 +30,15 @@ class GpuOptions(Options):
 
     For a context:
 
-    - ``performance_hint``: speed against power.
+    - ``performance_hint``: ``"high"`` favours speed, and ``"low"`` saves power.
     - ``kernel_cache``: a folder that keeps compiled kernels.
 
     For a graph:
 
     - ``precision``: ``"hybrid"`` stores float16 and sums in float32; ``"tensors"``, the default,
       follows each tensor's dtype.
-    - ``memory_optimizations``, ``node_optimizations``, ``queue_recording``: on by default.
+    - ``memory_optimizations``, ``node_optimizations``, ``queue_recording``: False turns off QNN's
+      optimisation of that name. All are on by default.
     """
 
     tuning: bool | None = setting("backend", flag)

@@ -20,9 +20,10 @@ _PRECISIONS = {"float32": 0, "float16": 1}
 
 @dataclass(frozen=True)
 class SpillFillGroup:
-    """Contexts loaded with groups of one ``name`` share one scratch buffer of ``size`` bytes.
+    """A group of contexts that share one spill-fill buffer, the NPU's scratch memory.
 
-    ``size`` must cover the largest need among them. Their calls run one at a time.
+    Contexts whose ``HtpOptions.spill_fill`` has the same ``name`` share a buffer of ``size`` bytes,
+    which must cover the largest need among them. Their calls run one at a time.
     """
 
     name: str

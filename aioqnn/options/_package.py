@@ -1,4 +1,4 @@
-"""Names a library of custom ops."""
+"""`OpPackage`, which names a library of custom ops for a backend to register."""
 
 import os
 from dataclasses import dataclass

@@ -36,7 +36,10 @@ _LOAD_ONLY = {"graphs", "spill_fill"}
 
 
 class Settings(NamedTuple):
-    """The options in force for a backend or a context."""
+    """The validated options of one backend or context, which it turns into QNN's configs.
+
+    `backend` is the backend's name, and `options` is None if the user gave none.
+    """
 
     backend: str
     options: "Options | None"
@@ -45,7 +48,11 @@ class Settings(NamedTuple):
     def resolve(
         cls, backend_name: str, options: object, parent: "Settings | None" = None
     ) -> "Settings":
-        """Check `options`. For a context, merge them over `parent`, which is its backend's."""
+        """Check that the user's `options` suit the backend of that name, and return the settings.
+
+        For a context, `parent` is the settings of its backend, and `options` are merged over them.
+        A context cannot change an option that applies to the whole backend: that raises InputError.
+        """
         if options is None:
             return cls(backend_name, None) if parent is None else parent
         checked = _for_backend(backend_name, options)
@@ -62,34 +69,37 @@ class Settings(NamedTuple):
         return cls(backend_name, checked._over(parent.options) if parent.options else checked)
 
     def _beyond(self, parent: "Settings", level: "Level") -> dict[str, Any]:
-        """The fields at `level` in which a context's options differ from its backend's."""
+        """The options at `level` that this context sets differently from `parent`, its backend."""
         inherited = parent.options._at(level) if parent.options else {}
         given = self.options._at(level) if self.options else {}
         return {name: value for name, value in given.items() if inherited.get(name) != value}
 
     def for_composing(self, parent: "Settings") -> "Settings":
-        """The settings for a new, empty context: these without the options that only a load takes.
+        """Return these settings for a new, empty context, without the options that need a load.
 
-        Such an option raises, unless it came from `parent`.
+        Those are ``graphs`` and ``spill_fill``. One that was given for this context raises
+        InputError. One that was inherited from `parent`, the backend's settings, is just dropped.
         """
         if self.options is None:
             return self
-        if idle := sorted(self._beyond(parent, "context").keys() & _LOAD_ONLY):
+        if wrong := sorted(self._beyond(parent, "context").keys() & _LOAD_ONLY):
             raise InputError(
-                f"{self.options._label(idle[0])} applies to a model that is loaded, not to a new "
+                f"{self.options._label(wrong[0])} applies to a model that is loaded, not to a new "
                 "context. Save the context, and give it in load(options=...)."
             )
         # Left in, a spill-fill group would take this context for its first member.
         return self._replace(options=self.options._without(_LOAD_ONLY))
 
     def check_for_binary(self, parent: "Settings", name: str) -> None:
-        """Raise if compile options were given for a compiled model, unless they came from
-        `parent`.
+        """Raise InputError if compile options were given for `name`, a model that came compiled.
+
+        Options that were inherited from `parent`, the backend's settings, are only defaults, and
+        pass.
         """
         late = self._beyond(parent, "context").keys() & {"weight_sharing"}
-        if self.options and (idle := sorted(late | self._beyond(parent, "graph").keys())):
+        if self.options and (wrong := sorted(late | self._beyond(parent, "graph").keys())):
             raise InputError(
-                f"{name} is already compiled, so {self.options._label(idle[0])} cannot change it. "
+                f"{name} is already compiled, so {self.options._label(wrong[0])} cannot change it. "
                 "Leave it out, or give it where the model is compiled or composed."
             )
 
@@ -97,7 +107,11 @@ class Settings(NamedTuple):
         return getattr(self.options, name, None)
 
     def asked_soc(self, given: int | str | None) -> int | None:
-        """The SoC that `soc=` and these options name, if any."""
+        """The number of the SoC that the user asked for, or None if they named none.
+
+        They may name it in the options or in ``soc=``, whose value is `given`. Raises InputError if
+        the two disagree.
+        """
         named: int | None = self._get("soc")
         soc = named if given is None else socs.soc_number(given)
         if soc and named and soc != named:
@@ -107,7 +121,12 @@ class Settings(NamedTuple):
         return soc
 
     def chosen_soc(self, library: Library, given: int | str | None) -> int | None:
-        """The SoC to compile for. None is the device's own."""
+        """The number of the SoC that the backend `library` is to compile for.
+
+        It is the one in `given`, the value of ``soc=``, or in the options. Without either, an
+        emulator gets a default SoC, and a real device gets None, which means its own. This warns if
+        the options ask for float32 on a chip that ignores that.
+        """
         soc = self._soc(library, given)
         asks_for_float32 = library.name == "htp" and self._get("precision") == "float32"
         if asks_for_float32 and (soc is None or soc >= _FIRST_IN_FLOAT16):
@@ -157,7 +176,7 @@ class Settings(NamedTuple):
 
     @property
     def placement(self) -> tuple[int | None, int | None]:
-        """The chosen device and core."""
+        """The ``device_id`` and ``core_id`` of the NPU to use. Each is None if it is not set."""
         return self._get("device_id"), self._get("core_id")
 
     @property
@@ -180,12 +199,14 @@ class Settings(NamedTuple):
         return self._configs("device", htp_device(api_version, soc, *rest))
 
     def context_configs(self) -> list[Config]:
-        """The configs for creating an empty context, to compose in."""
+        """QNN's configs for creating an empty context, in which graphs will be composed."""
         return self._configs("context")
 
     def load_configs(self, group_leader: int = 0) -> list[Config]:
-        """The configs for loading a binary. `group_leader` is its spill-fill group's
-        first context.
+        """QNN's configs for creating a context from a context binary.
+
+        If the context is to share a spill-fill buffer, `group_leader` is the handle of the first
+        context that was loaded in its group, or 0 if it is the first itself.
         """
         if self.backend != "htp":
             return self._configs("context")
@@ -199,7 +220,11 @@ class Settings(NamedTuple):
         return self._configs("graph")
 
     def compile_options(self) -> dict[str, str]:
-        """The options for ONNX Runtime's QNN provider, apart from the backend and the SoC."""
+        """Translate these settings into the options of ONNX Runtime's QNN provider, for a compile.
+
+        The backend and the SoC are left for the caller to add. Raises UnsupportedError if a graph
+        option is set that the provider lacks.
+        """
         if self.options is None:
             return {}
         known = self.options._provider_options()
@@ -212,9 +237,7 @@ class Settings(NamedTuple):
         return dict(option for name, option in known.items() if self._get(name) is not None)
 
     def compile_key(self) -> str:
-        """A cache key that is equal for any two settings that compile a model to the same
-        binary.
-        """
+        """A string for the cache's key, made of the options that can change a compiled binary."""
         given = self.options._at("backend", "device", "context", "graph") if self.options else {}
         return ",".join(f"{name}={given[name]!r}" for name in sorted(given.keys() - _RUN_TIME_ONLY))
 

@@ -9,12 +9,18 @@ _SOC, _ARCHITECTURE, _SIGNED_PROCESS = 0, 1, 2
 
 
 def tagged(option: int, offset: int, layout: str, *values: object) -> bytes:
-    """Pack a config struct: `option`, then `values` at the union's `offset`, without alignment."""
+    """Pack a QNN custom config struct: the 32-bit number `option`, then a union at byte `offset`.
+
+    The union holds `values`, packed by the `struct` format `layout` with no alignment between them.
+    """
     return struct.pack(f"<I{offset - 4}x{layout}", option, *values)
 
 
 class WithString(bytes):
-    """A struct whose union is a pointer to a string, which it keeps alive."""
+    """The bytes of a custom config struct whose value is a pointer to a C string.
+
+    The object keeps that string alive.
+    """
 
     _string: object
 
@@ -38,7 +44,12 @@ def htp_device(
     architecture: int | None = None,
     signed_process: bool | None = None,
 ) -> list[bytes]:
-    """HTP's device configs. With the union at the wrong offset, QNN ignores some in silence."""
+    """Pack the HTP's custom device configs: one struct for each setting that is not None.
+
+    The settings are `soc`, the Hexagon `architecture` and `signed_process`, and the last two apply
+    to the NPU `device_id`. QNN's `api_version` decides the offset of the structs' union. With the
+    wrong offset, QNN silently ignores some of them.
+    """
     offset = 8 if api_version >= (2, 36, 0) else 4
     structs = []
     if soc is not None:
