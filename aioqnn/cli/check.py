@@ -49,7 +49,11 @@ def check(
     loading: Loading,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare a model's results with the CPU's, and name the nodes at fault."""
+    """Compare a model's results with the CPU's.
+
+    It runs the model on the INPUT files, or on samples if none are given, and names the nodes at
+    fault. It exits with 1 if there are any.
+    """
     files = [*(inputs or ()), *(more_inputs or ())]
 
     async def work() -> AccuracyReport:

@@ -119,6 +119,7 @@ def compile(
         raise InputError("a language model is several files. Give --output a folder.")
 
     async def calls_at(dims: Mapping[str, Any] | None) -> list[Arrays]:
+        """Read the command's input files into each call's arrays, for a model sized by `dims`."""
         if not (files or input_list):
             return []
         sets = read_sets(await inputs_of(model, dims), files, input_list)

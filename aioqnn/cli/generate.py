@@ -1,4 +1,4 @@
-"""``aioqnn generate``: a language model's answer, as it is written."""
+"""``aioqnn generate``: prints a language model's answer to a prompt while it is generated."""
 
 import time
 from pathlib import Path

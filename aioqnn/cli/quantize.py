@@ -53,7 +53,10 @@ def quantize(
     loading: Loading,
     as_json: JsonOption = False,
 ) -> None:
-    """Quantize a float ONNX model, calibrated on real inputs, and report its accuracy."""
+    """Quantize a float ONNX model, and report its accuracy.
+
+    The scales are calibrated on the INPUT files, which must be real inputs of the model.
+    """
     files, dims = [*(inputs or ()), *(more_inputs or ())], parse_dims(loading.dim) or {}
     if several := [name for name, size in dims.items() if isinstance(size, list)]:
         raise InputError(

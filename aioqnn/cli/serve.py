@@ -87,7 +87,9 @@ def serve(
     *,
     loading: Loading,
 ) -> None:
-    """Serve models over HTTP, with the Open Inference Protocol and OpenAI's API.
+    """Serve models over HTTP.
+
+    The server speaks the Open Inference Protocol and OpenAI's API.
 
     An option marked [MODEL:] applies to every model, unless its value starts with one model's name
     and a colon, as in --priority detector:high.

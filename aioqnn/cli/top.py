@@ -31,9 +31,10 @@ def top(
     once: Annotated[bool, Option("--once", help="Print the table once, and exit.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a server's models live: their rate, latency, queue and share of the device.
+    """Show a live table of the models on an aioqnn server.
 
-    It sends AIOQNN_SERVE_TOKEN if that is set. With --json, or in a pipe, it prints once.
+    It has each model's rate of calls, latency, queue and share of the device. The command sends
+    AIOQNN_SERVE_TOKEN if that is set. With --json, or in a pipe, it prints once.
     """
     url = (url if "://" in url else f"http://{url}").rstrip("/")
     activity = _fetch(url)

@@ -51,9 +51,8 @@ class Transcriptions(OpenAiEndpoint):
 
     async def serve(self, exchange: Exchange) -> None:
         content_type = Headers(scope=exchange.scope).get("content-type", "")
-        limits = dataclasses.replace(
-            self.site.limits, json=self.site.limits.body
-        )  # a form, not JSON
+        # The body is a form, so the lower limit on JSON does not apply.
+        limits = dataclasses.replace(self.site.limits, json=self.site.limits.body)
         asked = await self.read(exchange, lambda body: _parse(body, content_type), limits)
         whisper = exchange.admit(self.site.catalog.find(asked.model, ServedTranscriber))
         deltas = _Deltas(exchange) if asked.streams else None
@@ -73,7 +72,10 @@ class Transcriptions(OpenAiEndpoint):
 
 
 class _Deltas:
-    """Sends each phrase to the client as an event. Joined, the events' texts are the transcript."""
+    """A callback that sends each segment of a transcript to the client as a server-sent event.
+
+    The events' texts, joined, make up the whole transcript.
+    """
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange, self._is_first = exchange, True
@@ -110,7 +112,10 @@ def _parse(body: Body, content_type: str) -> Transcription:
 
 
 def _streams(stream: str, response_format: str) -> bool:
-    """Whether the form's "stream" field asks for events. They carry only text, and no times."""
+    """Whether `stream`, a request's "stream" field, asks for server-sent events.
+
+    Events carry text and no times, so the request is refused if its `response_format` needs times.
+    """
     if stream.lower() in ("false", "0"):
         return False
     if stream.lower() not in ("true", "1"):
