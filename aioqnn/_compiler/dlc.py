@@ -1,6 +1,4 @@
-"""Calls QNN directly from the child process, to compile DLC files and model libraries, and to test
-that a context binary loads and runs.
-"""
+"""Compiles DLC files and model libraries, and test-runs context binaries, by calling QNN itself."""
 
 from pathlib import Path
 from typing import Any

@@ -30,8 +30,7 @@ _SHAPES_FLOW = 14  # the first opset in which a computed shape is followed throu
 
 
 class Prepared(NamedTuple):
-    """An ONNX model that is ready to compile: its dimensions are fixed and its rewrites are
-    applied.
+    """An ONNX model that is ready to compile, with its dimensions fixed and its rewrites applied.
 
     It comes with the folder of its external weights, the rewrites that were applied and the hazards
     that remain. A tensor that kept its name has the same value as in the user's model.
@@ -86,8 +85,7 @@ def prepared(
 
 
 def _file_to_refer_to(source: Source, model: OnnxModel) -> Path | None:
-    """The path of a large model's own file, if its weights can stay there and be read as external
-    data.
+    """The path of a large model's own file, if its weights can be read from it as external data.
 
     Each compile and each session on the CPU would otherwise copy the weights several times. Returns
     None for a model that is small, is not a plain file, or has external weights already. It also
@@ -125,11 +123,10 @@ def _drop_absent_inputs(graph: onnx.GraphProto) -> None:
 
 
 def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int]) -> list[Value]:
-    """Infer the types and shapes of a model's inner tensors and outputs, with its open dimensions
-    set to `dims`.
+    """Infer the types and shapes of a model's inner tensors and outputs.
 
-    `data` is the ONNX file's bytes, and `model` is the parsed view of them. The list is empty if
-    ONNX's shape inference fails.
+    Its open dimensions are set to `dims`. `data` is the ONNX file's bytes, and `model` is the
+    parsed view of them. The list is empty if ONNX's shape inference fails.
     """
     try:
         proto = onnx.load_model_from_string(bytes(data))
@@ -149,12 +146,11 @@ def inferred_values(data: memoryview, model: OnnxModel, dims: Mapping[str, int])
 
 
 def _fix_inputs(graph: onnx.GraphProto, model: OnnxModel, dims: Mapping[str, int]) -> None:
-    """Edit the inputs of `graph`: fix each open axis to its length in `dims`, and drop the inputs
-    that have a default value.
+    """Fix each open axis of the inputs of `graph` to its length in `dims`.
 
-    `model` is the parsed view of the same file, which supplies the dimensions' names. This is done
-    here since ONNX Runtime can only fix axes that have names, and does not fold a weight that is
-    also an input.
+    Inputs that have a default value are dropped. `model` is the parsed view of the same file, which
+    supplies the dimensions' names. This is done here since ONNX Runtime can only fix axes that have
+    names, and does not fold a weight that is also an input.
     """
     real = {value.name: value for value in model.inputs}
     kept = [info for info in graph.input if info.name in real or not model.has_default_inputs]

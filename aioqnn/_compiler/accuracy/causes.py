@@ -49,21 +49,20 @@ def fault(
 
 
 def layer_fault(graph: ModelGraph, layer: Subgraph, kind: Kind, cause: str, fix: str = "") -> Fault:
-    """Make a `Fault` that blames the main node of `layer`, and lists its computing nodes to move to
-    the host.
+    """Make a `Fault` that blames the main node of `layer`.
 
-    A layer is one op, or several that the backend fuses. `kind` and `cause` say in the report what
-    went wrong. `fix` is what the user can do in place of allowing the fallback.
+    It lists the layer's computing nodes to move to the host. A layer is one op, or several that the
+    backend fuses. `kind` and `cause` say in the report what went wrong. `fix` is what the user can
+    do in place of allowing the fallback.
     """
     return fault(main_node(graph, layer), kind, cause, computing_nodes(graph, layer), fix)
 
 
 def crash_fault(graph: ModelGraph, subgraph: Subgraph, failure: Failure) -> Fault:
-    """Make a `Fault` for the nodes in `subgraph`, which crash or fail on the backend as `failure`
-    describes.
+    """Make a `Fault` for the nodes in `subgraph`, which crash or fail on the backend.
 
-    Other nodes with the same op and attributes are listed to move to the host too, since finding
-    each would take another search.
+    `failure` says how. Other nodes with the same op and attributes are listed to move to the host
+    too, since finding each would take another search.
     """
     node = main_node(graph, subgraph)
     kind: Kind = "crash" if failure.kind == "crash" else "differs"
@@ -76,10 +75,10 @@ def crash_fault(graph: ModelGraph, subgraph: Subgraph, failure: Failure) -> Faul
 
 
 def mismatch_fault(graph: ModelGraph, layer: Subgraph, error: float, alone: bool = True) -> Fault:
-    """Make a `Fault` for the nodes in `layer`, whose result differs from the CPU's by `error`, a
-    share of its peak.
+    """Make a `Fault` for the nodes in `layer`, whose result differs from the CPU's.
 
-    `alone` is False if the layer is wrong only when it is compiled with the nodes before it.
+    `error` is the difference, as a share of the result's peak. `alone` is False if the layer is
+    wrong only when it is compiled with the nodes before it.
     """
     where = "on equal inputs" if alone else "when it is compiled with the nodes before it"
     by = f"by {share(error)} of its largest value" if error < 10 else "without bound"
@@ -87,8 +86,7 @@ def mismatch_fault(graph: ModelGraph, layer: Subgraph, error: float, alone: bool
 
 
 def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
-    """Find the QuantizeLinear nodes whose scale is so large that all ordinary values become the
-    same integer.
+    """Find the QuantizeLinear nodes whose scale is so large that ordinary values all round alike.
 
     Yields each one's name in `proto`, with a culprit for the report. Such a model is equally
     useless on the CPU, so comparing the two would show nothing.
@@ -107,8 +105,7 @@ def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
 
 
 class CauseFinder:
-    """Works out why a layer's result on the backend is wrong, and which nodes must move to the
-    host.
+    """Works out why a layer is wrong on the backend, and which nodes must move to the host.
 
     `reference` has the model's inputs and each layer's result on the CPU, by name.
     """
@@ -123,11 +120,10 @@ class CauseFinder:
                 self._made_from[source].append(name)
 
     def of(self, subgraph: Subgraph, verdict: LayerResult) -> Iterator[Fault]:
-        """Yield the faults that explain why the layer `subgraph` is wrong. `verdict` is how it
-        compared with the CPU.
+        """Yield the faults that explain why the layer `subgraph` is wrong.
 
-        The cause is an overflow, an underflow, a constant that float16 cannot hold, or else the op
-        itself.
+        `verdict` is how it compared with the CPU. The cause is an overflow, an underflow, a
+        constant that float16 cannot hold, or else the op itself.
         """
         graph, reference = self._graph, self._reference
         names = [*subgraph.inputs, *(name for node in subgraph.nodes for name in node.output)]
@@ -154,11 +150,10 @@ class CauseFinder:
         return name in self._reference and compare.is_out_of_range(self._reference[name])
 
     def _overflow(self, start: str) -> Fault:
-        """Make a `Fault` for the overflow of the tensor `start`, and of the large tensors that are
-        connected to it.
+        """Make a `Fault` for the overflow of the tensor `start`.
 
-        It blames the node that computes the first of them, and lists all nodes that write or read
-        them to move to the host.
+        The large tensors that are connected to it are covered too. It blames the node that computes
+        the first of them, and lists all nodes that write or read them to move to the host.
         """
         graph, reference = self._graph, self._reference
         run, pending = {start}, [start]
@@ -184,8 +179,9 @@ class CauseFinder:
         return fault(main_node(graph, subgraph), "range", cause, nodes, "scale those values down")
 
     def _unrepresentable_constant(self, subgraph: Subgraph) -> float | None:
-        """If the nodes in `subgraph` read a constant that is too large or too small for float16,
-        return its magnitude. Otherwise return None.
+        """Find a constant in `subgraph` that is too large or too small for float16.
+
+        Returns its magnitude, or None if there is no such constant.
         """
         graph = self._graph
         nodes = [node for node in computing_nodes(graph, subgraph) if node.op_type != "Clip"]

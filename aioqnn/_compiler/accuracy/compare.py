@@ -28,8 +28,7 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def allowance(expected: Array) -> float:
-    """The largest absolute error that is allowed in any element of a result, given its `expected`
-    values.
+    """The largest absolute error allowed in any element of a result that should be `expected`.
 
     It is 1% of the peak for floats, and 0 for integers.
     """
@@ -42,8 +41,9 @@ def is_close(actual: Array, expected: Array) -> bool:
 
 
 def accuracy(actual: Array, expected: Array) -> OutputAccuracy:
-    """Measure an output against its `expected` values: the cosine similarity, and the largest
-    error, both absolute and as a share of the peak.
+    """Measure how far the output `actual` is from `expected`.
+
+    It gives the cosine similarity, and the largest error, both absolute and as a share of the peak.
     """
     largest, cosine = float(errors(actual, expected).max(initial=0)), 0.0
     if actual.size == expected.size:
@@ -83,12 +83,11 @@ def is_out_of_range(tensor: Array) -> bool:
 
 
 def perturbed(values: Array, reference: Array, random: np.random.Generator, sign: int = 1) -> Array:
-    """Return `values` with each float moved at random by up to one float16 step, as a different
-    rounding might move it.
+    """Return `values` with each float moved at random by up to one float16 step.
 
-    `reference` has the CPU's own values of the same tensor. A value stays as it is if it equals the
-    CPU's and float16 holds it exactly. With the same state of `random`, a `sign` of -1 makes the
-    opposite moves.
+    This imitates a different rounding. `reference` has the CPU's own values of the same tensor. A
+    value stays as it is if it equals the CPU's and float16 holds it exactly. With the same state of
+    `random`, a `sign` of -1 makes the opposite moves.
     """
     if values.dtype.kind != "f":
         return values

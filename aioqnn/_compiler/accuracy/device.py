@@ -35,8 +35,7 @@ class DeviceRunner:
         self._target = target
 
     def run(self, model: Model | SplitModel, inputs: Tensors) -> Tensors | Failure:
-        """Load a compiled model, run it once on `inputs`, unload it, and return its outputs by
-        name.
+        """Load a compiled model, run it on `inputs`, unload it, and return its outputs.
 
         An error in loading or running it is returned as a `Failure`.
         """
@@ -111,8 +110,9 @@ def _run_parts(
 
 
 def _to_native(ports: Sequence[Port], tensors: Mapping[str, Array]) -> Tensors:
-    """Convert the user's input `tensors` to the names and dtypes that the compiled graph uses, as
-    its input `ports` describe. Floats are quantized if need be.
+    """Convert the user's input `tensors` to the names and dtypes that the compiled graph uses.
+
+    `ports` describes the graph's inputs. Floats are quantized if need be.
     """
     stored = {}
     for info, native in ((port.info, port.native) for port in ports if port.native is not None):
@@ -126,8 +126,9 @@ def _to_native(ports: Sequence[Port], tensors: Mapping[str, Array]) -> Tensors:
 
 
 def _from_native(ports: Sequence[Port], stored: Mapping[str, Array]) -> Tensors:
-    """Convert a compiled graph's raw outputs, `stored`, to the names, shapes and dtypes that the
-    user sees, as its output `ports` describe.
+    """Convert a compiled graph's raw outputs to the names, shapes and dtypes that the user sees.
+
+    `stored` has the raw outputs under QNN's names, and `ports` describes them.
     """
     tensors = {}
     for info, native in ((port.info, port.native) for port in ports if port.native in stored):
@@ -142,10 +143,9 @@ def _from_native(ports: Sequence[Port], stored: Mapping[str, Array]) -> Tensors:
 
 
 def _scale_and_zero_point(info: TensorInfo) -> tuple[Array, Array] | None:
-    """The scale and the zero point of a quantized tensor that the user sees as floats, shaped to
-    broadcast against it.
+    """The scale and the zero point of a quantized tensor that the user sees as floats.
 
-    Returns None for any other tensor.
+    They are shaped to broadcast against the tensor. Returns None for any other tensor.
     """
     if not (quantization := info.quantization) or info.dtype.kind != "f":
         return None

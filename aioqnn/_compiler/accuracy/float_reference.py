@@ -46,12 +46,12 @@ def compare_with(
     inputs: Sequence[Tensors],
     quantized: Job | None,
 ) -> AccuracyReport:
-    """Run the compiled `model` on the backend, and report how far it is from the float ONNX model
-    of the job `reference`, run on the CPU.
+    """Report how far the compiled `model` is from the float ONNX model that it was made from.
 
-    Both run on each set of `inputs`, or on samples if there are none. `quantized` is the job of the
-    quantized ONNX file that `model` was compiled from, or None. If it is given, the report also has
-    the error of each layer.
+    `model` runs on the backend, and the float model, which is that of the job `reference`, runs on
+    the CPU. Both run on each set of `inputs`, or on samples if there are none. `quantized` is the
+    job of the quantized ONNX file that `model` was compiled from, or None. If it is given, the
+    report also has the error of each layer.
     """
     journal.say("Running the reference on the CPU")
     prepared = prepared_for(reference, False, journal.folder)
@@ -90,11 +90,11 @@ def compare_with(
 
 
 def _paired(name: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
-    """Return `actual` and `expected`, the outputs of a compiled model and of its reference, under
-    matching names.
+    """Return the outputs of a compiled model and of its float reference, under matching names.
 
-    Where a compiler has renamed outputs, they are matched by order, and take the names in `actual`.
-    If their sizes do not match, `InputError` names the model as `name`.
+    They are given as `actual` and `expected`, and returned in that order. Where a compiler has
+    renamed outputs, they are matched by order, and take the names in `actual`. If their sizes do
+    not match, `InputError` names the model as `name`.
     """
     ours = [one for one in actual if one not in expected]
     theirs = [one for one in expected if one not in actual]
@@ -146,10 +146,10 @@ def _output_losses(
 
 
 def _loss(actual: Array, expected: Array, harmless_error: float) -> str | None:
-    """Describe how far the output `actual` is from `expected`, or return None if that is acceptable
-    for a quantized model.
+    """Describe how far the output `actual` is from `expected`, if that is too far.
 
-    An absolute error of up to `harmless_error` is always acceptable.
+    Returns None for a loss that is usual in a quantized model. An absolute error of up to
+    `harmless_error` is always acceptable.
     """
     actual, expected = without_masks(actual, expected)
     one = compare.accuracy(actual, expected)
@@ -164,11 +164,11 @@ def _loss(actual: Array, expected: Array, harmless_error: float) -> str | None:
 
 
 def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | None:
-    """Describe probabilities that too coarse a quantization has collapsed to one value, or return
-    None if that has not happened.
+    """Describe probabilities that too coarse a quantization has collapsed to one value.
 
-    `actual` has the quantized model's probabilities, and `expected` has the float model's. `output`
-    is the whole output that `actual` is a slice of, whose values show the quantization step.
+    Returns None if that has not happened. `actual` has the quantized model's probabilities, and
+    `expected` has the float model's. `output` is the whole output that `actual` is a slice of,
+    whose values show the quantization step.
     """
     if not actual.size or np.ptp(actual) or np.ptp(expected) <= _LEAST_SPREAD:
         return None
@@ -182,12 +182,11 @@ def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | 
 
 
 def _layer_errors(source: ModelGraph, job: Job, inputs: Tensors, folder: Path) -> _Layers:
-    """Measure how far each layer of a quantized model is from the float model `source`, running
-    both on the CPU on `inputs`.
+    """Measure how far each layer of a quantized model is from the float model `source`.
 
-    `job` has the quantized model, and `folder` is for temporary files. Quantizers keep the names of
-    nodes and tensors, so those names pair the layers. Returns a row of the report for each layer,
-    or none if the CPU fails.
+    Both run on the CPU, on `inputs`. `job` has the quantized model, and `folder` is for temporary
+    files. Quantizers keep the names of nodes and tensors, so those names pair the layers. Returns a
+    row of the report for each layer, or none if the CPU fails.
     """
     prepared = prepared_for(job, False, folder)
     quantized = ModelGraph(prepared.proto, prepared.folder)
@@ -211,8 +210,9 @@ def _layer_errors(source: ModelGraph, job: Job, inputs: Tensors, folder: Path) -
 
 
 def _float_name(quantized: ModelGraph, name: str, source: ModelGraph) -> str:
-    """Given the dequantized tensor `name` in the model `quantized`, return the name of the same
-    tensor in the float model `source`.
+    """Find what a dequantized tensor is called in the float model `source`.
+
+    `name` is what it is called in the model `quantized`.
     """
     while not source.producer(name) and (node := quantized.producer(name)):
         if node.op_type not in QUANTIZING:

@@ -39,13 +39,14 @@ def input_floors(
     host: Collection[str],
     held: Collection[str],
 ) -> dict[str, Floors]:
-    """Find how small each float input may be before float16 loses the answer, if there is a floor.
+    """Find how small each float input may get before float16 loses the model's answer.
 
-    The quietest set of inputs in `runs` is scaled down, and none of them is under the floors.
+    Returns those magnitudes by name, for the inputs that have one. They are found by scaling down
+    the set of inputs in `runs` that has the smallest peaks, so none of `runs` is under them.
 
-    `inputs` says of each float input whether the NPU reads it as it is. `host` names the nodes that
-    run on the host, and `held` the tensors that the backend stores. Raises if the CPU cannot run
-    the graph.
+    `inputs` says of each float input whether the NPU reads it as it is, rather than through the
+    host. `host` names the nodes that run on the host, and `held` the tensors that the backend
+    stores. Raises if the CPU cannot run the graph.
     """
 
     def peaks_of(run: Tensors) -> dict[str, float]:
@@ -95,7 +96,11 @@ def input_floors(
 
 
 def _least_passing(passes: Callable[[float], bool], end: float) -> float:
-    """The last power of two that passes on the way down from 1, or 0 if all do to below `end`."""
+    """Find the smallest factor by which inputs can be scaled down while a test still passes.
+
+    `passes` runs the test for one factor. The factors are powers of two, from 1 downwards. Returns
+    0 if the test still passes at a factor below `end`.
+    """
     share = 1.0
     while passes(share / 4):
         if (share := share / 4) < end:
@@ -104,6 +109,11 @@ def _least_passing(passes: Callable[[float], bool], end: float) -> float:
 
 
 def _agree(lossy: CpuModel, exact: CpuModel, rules: Mapping[str, OutputRule], run: Tensors) -> bool:
+    """Whether a model gives the same outputs for the inputs `run` when it loses small values.
+
+    `lossy` is the model that sets small values to zero, `exact` is the unchanged one, and `rules`
+    says how to compare each output. Inputs that even `exact` cannot run count as agreeing.
+    """
     try:
         expected = exact.run(run)
     except CpuError:  # the model takes no such inputs, in any precision
@@ -125,7 +135,11 @@ def _agree(lossy: CpuModel, exact: CpuModel, rules: Mapping[str, OutputRule], ru
 def _losing(
     model: onnx.ModelProto, floats: Collection[str], host: Collection[str], below: float
 ) -> onnx.ModelProto:
-    """Change a model so that the `floats` which the backend reads or writes lose small values."""
+    """Edit `model` to set small values to zero as float16 would, and return it.
+
+    Values of magnitude up to `below` become zero in the tensors that `floats` names, wherever a
+    node on the backend reads or writes them. `host` names the other nodes, which stay exact.
+    """
     opsets = [one.version for one in model.opset_import if one.domain in ("", "ai.onnx")]
     if any(one < _FIRST_WITH_SHRINK for one in opsets):
         model = onnx.version_converter.convert_version(model, _FIRST_WITH_SHRINK)
@@ -153,6 +167,7 @@ def _losing(
 
 
 def scaled(array: Array, factor: float) -> Array:
+    """Multiply `array` by just under `factor`, leaving a mask's huge negative values alone."""
     with np.errstate(over="ignore"):
         # A little less, so that rounding never takes an input itself past a limit.
         values = array * np.float64(factor * 0.999)

@@ -35,11 +35,10 @@ class TensorStats(NamedTuple):
 
 
 def find_observable(graph: ModelGraph, scratch: Path) -> list[str]:
-    """Name the tensors that can be made outputs without splitting ops that the backend fuses, in
-    the graph's order.
+    """Name the tensors that can be made outputs without splitting ops that the backend fuses.
 
-    ONNX Runtime writes an optimised copy of the model in the folder `scratch`, which shows the
-    tensors that fusing leaves.
+    They are listed in the graph's order. ONNX Runtime writes an optimised copy of the model in the
+    folder `scratch`, which shows the tensors that fusing leaves.
     """
     CpuModel(graph.proto, graph.folder, simplified_to=scratch / "simple.onnx")
     with Source.of_file(scratch / "simple.onnx").open() as view, reading(view, "") as simple:
@@ -83,8 +82,7 @@ def zero_point_of(graph: ModelGraph, tensor: str) -> int | None:
 
 
 def computing_nodes(graph: ModelGraph, layer: Subgraph) -> list[NodeProto]:
-    """The nodes that do the real work in `layer`, a few nodes of `graph` that the backend runs as
-    one op.
+    """The nodes that do the real work in `layer`, which the backend runs as one fused op.
 
     Nodes that only compute constants, and Quantize and Dequantize nodes, are left out, unless the
     layer has no others.
@@ -100,11 +98,11 @@ def main_node(graph: ModelGraph, layer: Subgraph) -> NodeProto:
 
 
 def layer_accuracy(node: NodeProto, error: float, own_error: float | None = None) -> LayerAccuracy:
-    """Make the accuracy report's row for the layer whose main node is `node`, under the name and op
-    type that the user knows.
+    """Make the accuracy report's row for the layer whose main node is `node`.
 
-    `error` includes what earlier layers passed on, and `own_error` is what this layer adds, if that
-    was measured. Both are shares of its result's peak.
+    The row has the name and op type that the user knows the node by. `error` includes what earlier
+    layers passed on, and `own_error` is what this layer adds, if that was measured. Both are shares
+    of its result's peak.
     """
     return LayerAccuracy(users_name(node.name), users_op_type(node), error, own_error)
 

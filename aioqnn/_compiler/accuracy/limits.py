@@ -84,11 +84,12 @@ def limits_of(
     host: Collection[str],
     held: Collection[str],
 ) -> InputLimits:
-    """Find the limits of a graph's float inputs, by scaling the sets of inputs in `runs`.
+    """Find how large and how small a model's float inputs may be before float16 fails.
 
-    None of `runs` is past the limits. `inputs` says of each float input whether the NPU reads it as
-    it is. `host` names the nodes that run on the host, and `held` the tensors that the backend
-    stores. Raises if the CPU cannot run the graph.
+    It scales the sets of inputs in `runs` up and down on the CPU, and none of them is past the
+    limits that it returns. `inputs` says of each float input whether the NPU reads it as it is,
+    rather than through the host. `host` names the nodes that run on the host, and `held` the
+    tensors that the backend stores. Raises if the CPU cannot run the graph.
     """
     names = [name for name in inputs if name in runs[0]]
     largest = max(runs, key=lambda run: [input_peak(run[name]) for name in names])
@@ -103,7 +104,11 @@ def limits_of(
         return {name: scaled(largest[name], to / peaks[name]) for name, to in magnitudes.items()}
 
     def count_fitting(tried: Sequence[Magnitudes]) -> int:
-        """Count the sets of magnitudes in `tried` before the first that overflows or cannot run."""
+        """Count how many of the entries in `tried` the model can take without an overflow.
+
+        Each entry gives a peak for each float input. The count stops at the first entry that
+        overflows float16, or that the CPU cannot run.
+        """
         try:
             measured = ranges.measure(graph, [largest | at(one) for one in tried]) if tried else []
         except CpuError:  # as when a float is used as an index

@@ -52,9 +52,7 @@ class NodeComparison:
         self._given = {name for name in actual if not compare.is_out_of_range(reference[name])}
 
     def subgraph(self, tensor: str) -> Subgraph:
-        """The nodes that compute `tensor` from the nearest earlier tensors whose values on the
-        backend are known.
-        """
+        """The nodes that compute `tensor` from the nearest tensors that the backend returned."""
         return self._graph.subgraph([tensor], self._given)
 
     def total_error(self, tensor: str) -> float:
@@ -69,11 +67,11 @@ class NodeComparison:
         return compare.is_close(self._actual[tensor], self._reference[tensor])
 
     def verdict(self, tensor: str) -> LayerResult | None:
-        """Judge the layer that computes `tensor`, by running it on the CPU with the inputs that it
-        had on the backend.
+        """Judge whether the backend got the layer that computes `tensor` right.
 
-        Returns None if it cannot be judged: the layer is random, its inputs are already garbage, or
-        the CPU cannot run it.
+        The layer runs on the CPU with the inputs that it had on the backend, and the results are
+        compared. Returns None if it cannot be judged: the layer is random, its inputs are already
+        garbage, or the CPU cannot run it.
         """
         graph, subgraph = self._graph, self.subgraph(tensor)
         kinds = {node.op_type for node in subgraph.nodes}
@@ -100,10 +98,10 @@ class NodeComparison:
     def _compare_on(
         self, cpu: CpuModel, tensor: str, given: Tensors, subgraph: Subgraph
     ) -> LayerResult | None:
-        """Run one layer on the CPU with the inputs `given`, and judge the backend's value of its
-        result `tensor` against that.
+        """Judge the backend's value of `tensor` against a run of its layer on the CPU.
 
-        `subgraph` is the layer, and `cpu` is a session of just its nodes.
+        `given` has the inputs for that run. `subgraph` is the layer, and `cpu` is a session of just
+        its nodes.
         """
         expected, actual = cpu.run(given)[tensor], self._actual[tensor]
         largest, on_cpu = map(compare.magnitude, (expected, self._reference[tensor]))
@@ -124,8 +122,7 @@ class NodeComparison:
         return LayerResult(compare.relative_error(*centred), bool(wrong.any()))
 
     def _spread(self, cpu: CpuModel, tensor: str, given: Tensors, expected: Array) -> Array:
-        """How far each element of a layer's result `tensor` moves when the layer's inputs are
-        rounded differently.
+        """How far each element of `tensor` moves when its layer's inputs round differently.
 
         `cpu` runs just that layer, and gave `expected` for the inputs `given`. An element moves far
         where terms cancel, and where rounding has created a tie or crossed a threshold.
@@ -167,8 +164,9 @@ class NodeComparison:
         return restored
 
     def _centred(self, tensor: str, values: Array) -> Array:
-        """Return `values` minus the zero point of the tensor that `tensor` names, or unchanged if
-        it does not hold quantized integers.
+        """Return `values` minus the zero point of the tensor named `tensor`.
+
+        They are unchanged unless that tensor holds quantized integers.
         """
         zero = zero_point_of(self._graph, tensor)
         return values if zero is None else np.asarray(values.astype(np.float64) - zero)

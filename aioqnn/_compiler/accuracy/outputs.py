@@ -28,8 +28,7 @@ _SELECTING = {
 
 
 def output_rules(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, OutputRule]:
-    """Work out how each of a model's outputs is to be compared with the CPU's, and return the rules
-    by name.
+    """Work out the rule for comparing each of a model's outputs with the CPU's, by name.
 
     A rule says whether the output is random, depends on an op such as ArgMax, holds probabilities
     or is quantized. `stats` has the shape and kind of each tensor in one run on the CPU.
@@ -73,12 +72,11 @@ def decisions(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, 
 def _sections(
     graph: ModelGraph, name: str, stats: Mapping[str, TensorStats]
 ) -> tuple[int, Sequence[tuple[str, int]]]:
-    """Find the tensors that a Concat joined into the output `name`, so that each can be compared on
-    its own scale.
+    """Find the tensors that a Concat joined into the output `name`.
 
-    Returns the output's axis along which they lie, and each tensor's name with its length along
-    that axis. `stats` has the tensors' shapes. With no such Concat, the output itself is the only
-    entry, and the axis and the length are 0.
+    Each can then be compared on its own scale. Returns the output's axis along which they lie, and
+    each tensor's name with its length along that axis. `stats` has the tensors' shapes. With no
+    such Concat, the output itself is the only entry, and the axis and the length are 0.
     """
     whole, order = (0, [(name, 0)]), list(range(len(stats[name].shape) if name in stats else 0))
     while order and (node := graph.producer(name)):

@@ -41,11 +41,11 @@ _SUFFIX = "/aioqnn/"
 
 
 def measure(graph: ModelGraph, runs: Sequence[Tensors]) -> list[dict[str, TensorStats]]:
-    """Run a model on the CPU on each set of inputs in `runs`, and measure every tensor that depends
-    on the inputs.
+    """Run a model on the CPU, and measure every tensor that depends on the inputs.
 
-    Returns, for each run, every such tensor's least and largest value and its shape, by name. Each
-    tensor is reduced as soon as it is computed, so they are never all in memory.
+    `runs` has a set of inputs for each run. Returns, for each run, every such tensor's least and
+    largest value and its shape, by name. Each tensor is reduced as soon as it is computed, so they
+    are never all in memory.
     """
     model = graph.model(graph.subgraph(graph.outputs), runs[0], {})
     nodes = list(model.graph.node)
@@ -96,12 +96,12 @@ def overflows(
     runs: Sequence[Mapping[str, TensorStats]],
     held: Callable[[], Collection[str]],
 ) -> Iterator[Fault]:
-    """Yield a fault for each group of connected tensors that are too large for float16, or within a
-    factor of two of that.
+    """Yield a fault for each group of connected tensors that are too large for float16.
 
-    `runs` has each tensor's range, for each run on the CPU. The node that computes a group's first
-    tensor is blamed. Calling `held` gives the names of the tensors that the backend stores, which
-    excludes those inside a fused op. Only those, and the model's inputs, can start a group.
+    Values within a factor of two of its limit count as too large. `runs` has each tensor's range,
+    for each run on the CPU. The node that computes a group's first tensor is blamed. Calling `held`
+    gives the names of the tensors that the backend stores, which excludes those inside a fused op.
+    Only those, and the model's inputs, can start a group.
     """
     sizes: dict[str, float] = {}
     for run in runs:
@@ -153,8 +153,9 @@ def _sizes(graph: ModelGraph, run: Mapping[str, TensorStats]) -> dict[str, float
 
 
 def _adjacent_nodes(graph: ModelGraph, name: str) -> list[onnx.NodeProto]:
-    """The node that computes the tensor `name`, and the nodes that read its values and not just its
-    shape.
+    """The node that computes the tensor `name`, and the nodes that read its values.
+
+    A node that reads only its shape is left out.
     """
     nodes = [graph.producer(name), *graph.consumers(name)]
     return [node for node in nodes if node and node.op_type not in SHAPE_ONLY]

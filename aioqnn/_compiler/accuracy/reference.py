@@ -33,10 +33,10 @@ Reference = list[Run]
 
 
 class ReferenceModel:
-    """The model as its user wrote it, run on the CPU. Its outputs are what the backend's are
-    compared with.
+    """The model as its user wrote it, run on the CPU.
 
-    `folder` holds the external weights of `proto`.
+    Its outputs are what the backend's are compared with. `folder` holds the external weights of
+    `proto`.
     """
 
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
@@ -142,8 +142,7 @@ class ReferenceModel:
 
 
 def _more_samples(cpu: CpuModel, sampler: Sampler, samples: Iterable[Run]) -> Iterator[Run]:
-    """Yield pairs of sample inputs and the CPU's outputs: first `samples`, and then some extreme
-    ones.
+    """Yield sample inputs with the CPU's outputs: first `samples`, and then some extreme ones.
 
     The extremes are inputs large enough to overflow float16, zeros, and pixel values up to 255.
     Each is yielded only if it suits the model, and is run only when it is asked for.
@@ -178,11 +177,10 @@ def _finite_outputs(cpu: CpuModel, inputs: Tensors) -> Tensors | None:
 
 
 def _overflowing_sample(cpu: CpuModel, pairs: Reference) -> Reference:
-    """Try to overflow float16 with a sample four times as large as one in `pairs`, which holds
-    inputs and their outputs.
+    """Try to overflow float16 with a sample that is four times as large as an earlier one.
 
-    Returns a list of that one sample with its outputs if an output then overflows, and otherwise an
-    empty list.
+    `pairs` has the earlier inputs, each with its outputs. Returns a list of that one sample with
+    its outputs if an output then overflows, and otherwise an empty list.
     """
 
     def peak(outputs: Tensors) -> float:

@@ -26,8 +26,9 @@ _EXACT = {*MOVING, "Cast", "Concat", "Expand", "Gather", "Identity", "Slice", "S
 
 
 class ErrorGrowth(NamedTuple):
-    """One layer's nodes, with the largest error in its inputs and the error in its output, each as
-    a share of that tensor's peak.
+    """One layer's nodes, with the largest error in its inputs and the error in its output.
+
+    Each error is against the CPU, as a share of that tensor's peak.
     """
 
     subgraph: Subgraph
@@ -45,8 +46,9 @@ class RoundingAnalysis:
         self._graph, self._total_errors = graph, total_errors
 
     def explanation(self) -> str:
-        """A phrase for the accuracy report that names the layer where rounding error jumps, or says
-        that it is spread over the model.
+        """A phrase for the accuracy report that names the layer where rounding error jumps.
+
+        If there is no such layer, it says that the error is spread over the model.
         """
         for subgraph, before, after in self._growths(self._total_errors):
             if after > max(compare.TOLERANCE, 10 * before):
@@ -54,11 +56,11 @@ class RoundingAnalysis:
         return "that is rounding, spread over the model"
 
     def faults(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
-        """Choose nodes to move to the host, so that rounding no longer spoils the tensors that
-        `wrong` names.
+        """Choose nodes to move to the host, so that rounding no longer spoils some tensors.
 
-        `host` names the nodes that are there already. The faults blame the layers that magnify
-        rounding errors, or else those that add the most. There are none if nothing is left to move.
+        `wrong` names those tensors. `host` names the nodes that are there already. The faults blame
+        the layers that magnify rounding errors, or else those that add the most. There are none if
+        nothing is left to move.
         """
         graph = self._graph
         made = {name for node in graph.subgraph(wrong).nodes for name in node.output}
@@ -113,8 +115,6 @@ class RoundingAnalysis:
 
 
 def magnified(graph: ModelGraph, subgraph: Subgraph) -> str:
-    """A phrase for the accuracy report, which says that the main node of `subgraph` magnifies
-    rounding errors.
-    """
+    """A phrase for the report, saying that the main node of `subgraph` magnifies rounding."""
     node = main_node(graph, subgraph)
     return f'that is rounding, which {users_op_type(node)} "{users_name(node.name)}" magnifies'

@@ -36,8 +36,10 @@ _MUCH_WORSE, PAST_ROUNDING = 3, 0.05
 
 
 class SearchResult(NamedTuple):
-    """What a search for faulty nodes found: the faults, each layer's error if that was asked for,
-    and otherwise why the outputs are off.
+    """What a search for faulty nodes found.
+
+    It has the faults, each layer's error if that was asked for, and why the outputs are off if no
+    node is at fault.
     """
 
     faults: Sequence[Fault] = ()
@@ -60,11 +62,11 @@ class Search:
         inputs: Tensors,
         stats: Mapping[str, TensorStats],
     ) -> None:
-        """Set up a search of the model `graph` on `inputs`, for which `stats` has each tensor's
-        range on the CPU.
+        """Set up a search for faulty nodes in the model `graph`, on `inputs`.
 
-        `probe` compiles and runs pieces of the model. `key` tells this search's steps in the
-        journal from those of other searches.
+        `stats` has each tensor's range on the CPU for those inputs. `probe` compiles and runs
+        pieces of the model. `key` tells this search's steps in the journal from those of other
+        searches.
         """
         self._journal, self._key, self._graph, self._probe = journal, key, graph, probe
         self._inputs, self._stats = inputs, stats
@@ -79,8 +81,7 @@ class Search:
         self._observed_error = 0.0
 
     def find_observable(self) -> bool:
-        """Work out which inner tensors can be made outputs without splitting ops that the backend
-        fuses.
+        """Work out which inner tensors can be made outputs without splitting a fused op.
 
         The search keeps the list, and needs it before any other step. Returns False if the CPU
         cannot tell, in which case no search is possible.
@@ -89,10 +90,10 @@ class Search:
         return bool(self._observable)
 
     def find_crash(self, failure: Failure) -> SearchResult:
-        """Find the first layer at which the model crashes or fails on the backend, by running ever
-        shorter or longer starts of it.
+        """Find the first layer at which the model crashes or fails on the backend.
 
-        `failure` is how the whole model failed. The result has one fault, which blames that layer.
+        It bisects on how many of the model's first layers are compiled and run. `failure` is how
+        the whole model failed. The result has one fault, which blames that layer.
         """
         observable, failures = list(self._observable), {len(self._observable): failure}
 
@@ -110,12 +111,12 @@ class Search:
     def error(
         self, error: float, noise: float, *, every_layer: bool, bisects: bool
     ) -> SearchResult:
-        """Compare each layer with the CPU, to find why the model's outputs are off by `error`, a
-        share of their scale.
+        """Compare each layer with the CPU, to find why the model's outputs are off.
 
-        `noise` is the share by which rounding the inputs moves the CPU's own outputs. With
-        `every_layer`, the result lists the error of each layer. With `bisects`, a crash or an error
-        that no layer accounts for is then tracked down by bisecting, which takes more compiles.
+        `error` is how far off they are, as a share of their scale. `noise` is the share by which
+        rounding the inputs moves the CPU's own outputs. With `every_layer`, the result lists the
+        error of each layer. With `bisects`, a crash or an error that no layer accounts for is then
+        tracked down by bisecting, which takes more compiles.
         """
         faults: list[Fault] = []
         layers: list[LayerAccuracy] = []
@@ -140,8 +141,7 @@ class Search:
         return findings._replace(explanation=self.rounding.explanation() if compared else "")
 
     def still_wrong(self, agreement: Agreement) -> list[str]:
-        """Name the tensors that really disagree with the CPU, once a search has found no faulty
-        node.
+        """Name the tensors that really disagree with the CPU, though no node was found faulty.
 
         They include the outputs that `agreement` lists as wrong. Its undecided outputs depend on a
         decision, such as an index, a threshold or a length, which can flip on a tiny error. So the
@@ -165,9 +165,7 @@ class Search:
         return [*agreement.wrong, *compare_outputs(kept, expected, rules, self._inputs).wrong]
 
     def _batches(self) -> Iterator[list[str]]:
-        """Yield the names of the layers' results, in batches that are small enough to be outputs of
-        one run without exhausting memory.
-        """
+        """Yield the names of the layers' results, in batches that fit in memory together."""
         batch: list[str] = []
         values = 0
         for name in self._observable:
@@ -182,12 +180,12 @@ class Search:
     def _check_batch(
         self, batch: list[str], held: list[str], every_layer: bool
     ) -> SearchResult | Failure:
-        """Compile and run the model with the inner tensors in `batch` as outputs, and compare their
-        layers with the CPU.
+        """Compare with the CPU the layers that compute the inner tensors in `batch`.
 
-        A tensor that is out of float16's range is left out, and the names of the others are
-        appended to `held`. Returns the faults found, with each layer's error if `every_layer` is
-        set, or a `Failure` if the CPU or the backend cannot run it.
+        The model is compiled and run with those tensors as outputs. A tensor that is out of
+        float16's range is left out, and the names of the others are appended to `held`. Returns the
+        faults found, with each layer's error if `every_layer` is set, or a `Failure` if the CPU or
+        the backend cannot run it.
         """
         graph = self._graph
         read = {name for one in batch for name in self._layer(one).inputs}.union(batch)
@@ -255,9 +253,9 @@ class Search:
         return SearchResult(faults, layers)
 
     def _bisect_error(self, observable: Sequence[str]) -> SearchResult:
-        """Find by bisecting a layer that is wrong in the whole model, but right when its tensors
-        are made outputs.
+        """Find by bisecting a layer that is wrong only when its tensors are not outputs.
 
+        Making inner tensors into outputs changes how a model is compiled, which can hide a fault.
         `observable` names the result of each layer, in order. The result blames the first such
         layer, or explains that it only magnifies rounding. It is empty if no layer is found.
         """
@@ -291,10 +289,10 @@ class Search:
         return self._graph.subgraph([tensor], self._observable)
 
     def _last_tensors(self, observable: Sequence[str]) -> list[str]:
-        """Of the tensors that `observable` names, those that none of the others is computed from,
-        and any that are outputs of the model.
+        """Pick from the tensors in `observable` those that none of the others depends on.
 
-        With only these as outputs, the layers before them compile as they do in the whole model.
+        Any that is an output of the model is picked too. With only these as outputs, the layers
+        before them compile as they do in the whole model.
         """
         read = {name for node in self._graph.subgraph(observable).nodes for name in node.input}
         return [name for name in observable if name not in read or name in self._graph.outputs]
@@ -302,18 +300,16 @@ class Search:
     def _values(
         self, key: object, names: Sequence[str], given: Tensors | None = None
     ) -> Tensors | Failure:
-        """Compute the tensors `names` on the CPU, as the journal's step `key`, and return their
-        values or a `Failure`.
+        """Compute the tensors `names` on the CPU, and return their values or a `Failure`.
 
-        `given` is used in place of the search's own inputs, and may also fix the values of inner
-        tensors.
+        `key` identifies this step in the journal. `given` is used in place of the search's own
+        inputs, and may also fix the values of inner tensors.
         """
         inputs = given or self._inputs
         return self._journal.step((self._key, key), lambda _: self._graph.values(names, inputs))
 
     def _run(self, outputs: Sequence[str], doing: str) -> Tensors | Failure:
-        """Compile the piece of the model that computes the tensors `outputs`, and run it on the
-        backend.
+        """Compile and run on the backend the piece of the model that computes `outputs`.
 
         `doing` is shown to the user as progress. Returns the tensors' values, or a `Failure` if it
         cannot be compiled or run.

@@ -1,3 +1,1 @@
-"""Edits the ONNX decoder of a language model, or of Whisper, so that each decoding step has fixed
-shapes, as the NPU needs.
-"""
+"""Edits the ONNX decoder of a language model or of Whisper to have fixed shapes for the NPU."""

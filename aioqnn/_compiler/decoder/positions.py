@@ -1,5 +1,4 @@
-"""Turns the tensors that a language model derives from positions, such as RoPE's tables and causal
-masks, into inputs.
+"""Turns a language model's position tables, such as RoPE's, and its causal masks into inputs.
 
 An export takes its positions from `position_ids`, from the attention mask or from the shape of its
 KV cache, and builds its causal masks from shapes. Once the cache has a fixed size, its shape no
@@ -29,8 +28,9 @@ _PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention")
 
 
 class _Found(NamedTuple):
-    """A tensor that depends only on positions: the shape to declare it with as an input, and its
-    values for every position.
+    """A tensor that depends only on positions, such as RoPE's cos or a causal mask.
+
+    It holds the shape to declare the tensor with as an input, and its values for every position.
     """
 
     shape: tuple[int | str, ...]
@@ -40,12 +40,11 @@ class _Found(NamedTuple):
 
 
 def position_tensors(graph: onnx.GraphProto) -> list[str]:
-    """Name the tensors of a language model that depend on positions or shapes but not on the
-    tokens, and that its layers read.
+    """Name the tensors that a language model derives from positions or shapes, and not tokens.
 
-    RoPE's cos and sin and the causal mask are examples. A tensor that needs the shape of a layer's
-    result could only be computed by running the layers, so the tensors that it comes from are
-    returned in its place.
+    Only those that its layers read are listed. RoPE's cos and sin and the causal mask are examples.
+    A tensor that needs the shape of a layer's result could only be computed by running the layers,
+    so the tensors that it comes from are returned in its place.
     """
     inputs = {info.name for info in graph.input} - {one.name for one in graph.initializer}
     varying, by_token = set(inputs), inputs - {POSITIONS, MASK}
@@ -68,8 +67,7 @@ def position_tensors(graph: onnx.GraphProto) -> list[str]:
 
 
 def take_out_positions(graph: onnx.GraphProto, run: Run, length: int) -> ByPosition:
-    """Edit a language model's `graph` to take its position tables and causal masks as inputs, in
-    place of computing them.
+    """Edit a language model's `graph` to take its position tables and causal masks as inputs.
 
     ``run(position, chunk_length)`` computes the candidate tensors for that many new tokens after
     `position` cached ones. Returns the values of the new inputs for all `length` positions, by
@@ -104,12 +102,12 @@ def take_out_positions(graph: onnx.GraphProto, run: Run, length: int) -> ByPosit
 
 
 def _tabulate(run: Run, length: int) -> dict[str, _Found]:
-    """Compute a language model's position tables and causal masks for all `length` positions, and
-    return them by tensor name.
+    """Compute a language model's position tables and causal masks for all `length` positions.
 
-    ``run(position, chunk_length)`` computes the candidate tensors for that many new tokens after
-    `position` cached ones. A candidate that is neither a table nor a mask is left out. It stays in
-    the graph, and the later comparison with the export shows whether that is right.
+    They are returned by tensor name. ``run(position, chunk_length)`` computes the candidate tensors
+    for that many new tokens after `position` cached ones. A candidate that is neither a table nor a
+    mask is left out. It stays in the graph, and the later comparison with the export shows whether
+    that is right.
     """
     probes = [run(*probe) for probe in _PROBES]
     shapes = {name: _shape_of([one[name] for one in probes]) for name in probes[0]}
@@ -154,11 +152,11 @@ def _chunks(length: int) -> Iterator[tuple[int, int]]:
 
 
 def _shape_of(probed: Sequence[Array]) -> tuple[int | str, ...]:
-    """Work out a tensor's symbolic shape from `probed`, its values in two runs with different
-    numbers of tokens.
+    """Work out a tensor's symbolic shape from `probed`, its values in two runs.
 
-    An axis that differs between them is named "chunk_length" if it follows the new tokens, "length"
-    if it follows all tokens, and otherwise "unknown".
+    The runs have different numbers of tokens. An axis that differs between them is named
+    "chunk_length" if it follows the new tokens, "length" if it follows all tokens, and otherwise
+    "unknown".
     """
     if probed[0].ndim != probed[1].ndim:
         return ("unknown",)
@@ -173,11 +171,10 @@ def _shape_of(probed: Sequence[Array]) -> tuple[int | str, ...]:
 
 
 def _earliest_seen(mask: Array, levels: Array, position: int) -> Array | None:
-    """For each new token in an attention `mask`, the position of the earliest token that it attends
-    to. Returns None if the mask is not causal.
+    """For each new token in an attention `mask`, the earliest position that it attends to.
 
-    `levels` has the mask's value for a visible token and for a hidden one, and `position` is that
-    of the first new token.
+    Returns None if the mask is not causal. `levels` has the mask's value for a visible token and
+    for a hidden one, and `position` is that of the first new token.
     """
     rows = mask.reshape(mask.shape[-2:])
     earliest: Array = (rows == levels[0]).argmax(1)
@@ -188,8 +185,9 @@ def _earliest_seen(mask: Array, levels: Array, position: int) -> Array | None:
 
 
 def _gives(found: _Found, position: int, chunk_length: int, expected: Array) -> bool:
-    """Whether the precomputed table or mask `found` reproduces `expected`, which the model itself
-    computed for `chunk_length` tokens starting at `position`.
+    """Whether the precomputed position table or causal mask `found` reproduces `expected`.
+
+    The model itself computed `expected`, for `chunk_length` tokens starting at `position`.
     """
     if found.levels is None:
         actual = found.table.at(position, chunk_length, position)

@@ -34,8 +34,7 @@ def present_name(past: str) -> str:
 
 
 def cache_of(graph: onnx.GraphProto, label: str) -> list[CacheTensor]:
-    """List the key and value tensors of a language model's KV cache, each with its input and output
-    name.
+    """List the tensors of a language model's KV cache, each with its input and output name.
 
     Raises `UnsupportedError`, naming the model as `label`, if it has no such cache or has an input
     that aioqnn cannot fill.
@@ -93,8 +92,7 @@ def input_dtypes(graph: onnx.GraphProto) -> dict[str, str]:
 def make_step(
     proto: onnx.ModelProto, cache: list[CacheTensor], length: int, folder: Path, label: str
 ) -> ByPosition:
-    """Edit a language model in place, so that it runs one decoding step with a KV cache of fixed
-    size.
+    """Edit a language model in place to run one decoding step with a KV cache of fixed size.
 
     It then returns only the new keys and values of the tensors in `cache`, and where possible only
     the last token's logits. Tensors that depend only on positions, such as RoPE's tables and causal
@@ -113,16 +111,18 @@ def make_step(
 
 
 def keep_outputs(graph: onnx.GraphProto, wanted: Container[str]) -> None:
-    """Remove from `graph` the outputs that `wanted` does not name, and the nodes, weights and
-    inputs that only they need.
+    """Remove from `graph` the outputs that `wanted` does not name.
+
+    The nodes, weights and inputs that only they need are removed too.
     """
     replace_items(graph.output, [info for info in graph.output if info.name in wanted])
     prune(graph, inputs_too=True)
 
 
 def declare_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | str]]) -> None:
-    """Declare new `shapes` for some inputs of `graph`, by name, and remove the declared shapes of
-    inner tensors and outputs so that they are inferred again.
+    """Declare new `shapes` for some inputs of `graph`, by name.
+
+    The declared shapes of inner tensors and outputs are removed, so that they are inferred again.
     """
     for info in graph.input:
         if info.name in shapes:
@@ -134,11 +134,10 @@ def declare_shapes(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | s
 def _positions_as_inputs(
     proto: onnx.ModelProto, cache: list[CacheTensor], length: int, folder: Path
 ) -> ByPosition:
-    """Edit a language model to take as inputs the tensors that depend only on positions, such as
-    RoPE's tables and causal masks.
+    """Edit a language model to take as inputs the tensors that depend only on positions.
 
-    Returns their values for `length` positions, by input name. `cache` lists the model's KV
-    tensors, and `folder` holds its external weights.
+    RoPE's tables and causal masks are such tensors. Returns their values for `length` positions, by
+    input name. `cache` lists the model's KV tensors, and `folder` holds its external weights.
     """
     if not (names := position_tensors(proto.graph)):
         return {}
@@ -155,11 +154,10 @@ def _positions_as_inputs(
 
 
 def give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: str) -> None:
-    """Edit a decoder so that each KV tensor in `cache` is output with only the new tokens' keys or
-    values, and not the whole cache.
+    """Edit a decoder to output only the new tokens' keys and values, and not its whole KV cache.
 
-    Raises `UnsupportedError`, naming the model as `label`, unless each of them is the old cache
-    with the new tokens concatenated.
+    `cache` lists the KV tensors. Raises `UnsupportedError`, naming the model as `label`, unless
+    each of them is the old cache with the new tokens concatenated.
     """
     writers = {name: node for node in graph.node for name in node.output}
     for one in cache:
@@ -179,11 +177,11 @@ def give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: st
 
 
 def _give_last_logits(graph: onnx.GraphProto) -> None:
-    """Edit a language model to compute logits for one token only, since its output head is much of
-    the work.
+    """Edit a language model to compute logits for one token only.
 
-    A new input gives the index of that token, which is the last one before any padding. A model
-    whose head is not a plain MatMul is left as it is.
+    Its output head is much of the work, and the other tokens' logits are never used. A new input
+    gives the index of that token, which is the last one before any padding. A model whose head is
+    not a plain MatMul is left as it is.
     """
     constants = {one.name for one in graph.initializer}
     for node in graph.node:

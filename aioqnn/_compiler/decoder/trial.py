@@ -1,6 +1,4 @@
-"""Edits a language model's ONNX export to use a KV cache of fixed size, and checks on the CPU that
-it still computes the same.
-"""
+"""Edits a language model's export to use a KV cache of fixed size, and checks that on the CPU."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -36,13 +34,12 @@ _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.05
 def edited(
     source: Source, label: str, length: int, window: int, bos: int | None, tokenizer: Path | None
 ) -> tuple[bytes, StepModel]:
-    """Edit a language model's ONNX export to run one decoding step with a KV cache of fixed size,
-    for up to `length` tokens.
+    """Edit a language model's ONNX export to run one decoding step with a KV cache of fixed size.
 
-    Returns the edited ONNX and its description. `window` is the model's sliding window, or 0 for
-    none. Unless the edited model gives the export's results on the CPU, an error names it as
-    `label`. The prompt for that check starts with the token `bos`, and is real text if the path of
-    a `tokenizer` is given.
+    It has room for `length` tokens. Returns the edited ONNX and its description. `window` is the
+    model's sliding window, or 0 for none. Unless the edited model gives the export's results on the
+    CPU, an error names it as `label`. The prompt for that check starts with the token `bos`, and is
+    real text if the path of a `tokenizer` is given.
     """
     assert source.path is not None
     proto, folder = without_weights(source, label), source.path.parent
@@ -102,13 +99,13 @@ def trial_error(
     expected: Tensors,
     extra: Tensors,
 ) -> float:
-    """Measure how far a decoder with a fixed-size KV cache is from the original export, as the
-    largest error relative to a tensor's peak.
+    """Measure how far a decoder with a fixed-size KV cache is from the original export.
 
-    `step` runs the edited decoder, and `model` describes it and holds the prompt. `expected` has
-    the export's outputs for one run on that prompt. Each of `steps` is one run of the edited
-    decoder, given as the first token's position, the number of tokens, and the length that they are
-    padded to. Every run also gets the `extra` inputs.
+    Returns the largest error, as a share of a tensor's peak. `step` runs the edited decoder, and
+    `model` describes it and holds the prompt. `expected` has the export's outputs for one run on
+    that prompt. Each of `steps` is one run of the edited decoder, given as the first token's
+    position, the number of tokens, and the length that they are padded to. Every run also gets the
+    `extra` inputs.
 
     The cache has its real size and is nearly empty, so a token's place in it is as far from its
     position as it ever gets, and a sliding window that counts places hides the cached tokens. The
@@ -132,10 +129,9 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def without_weights(source: Source, label: str) -> onnx.ModelProto:
-    """Parse the ONNX file `source` without loading its large weights, which the result refers to as
-    external data in that same file.
+    """Parse the ONNX file `source` without loading its large weights.
 
-    `label` names the model in errors.
+    The result refers to them as external data in that same file. `label` names the model in errors.
     """
     assert source.path is not None
     with source.open() as view, reading(view, label) as model:

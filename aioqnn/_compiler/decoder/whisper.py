@@ -84,8 +84,7 @@ def edited_whisper(
 
 
 def _unmerged(proto: onnx.ModelProto, branch: str) -> onnx.ModelProto:
-    """Replace the If of a merged Whisper decoder by one of its branches, and return the edited
-    `proto`.
+    """Replace the If of a merged Whisper decoder by one branch, and return the edited `proto`.
 
     `branch` is "then_branch" for the decoder with a KV cache, or "else_branch" for the one without.
     A model that has no such If is returned as it is.
@@ -116,12 +115,11 @@ def _on_cpu(proto: onnx.ModelProto, source: Source) -> CpuModel:
 def _kv_tensors(
     graph: onnx.GraphProto, expected: Tensors, label: str
 ) -> tuple[list[CacheTensor], Tensors]:
-    """Sort the KV inputs of Whisper's cached decoder, `graph`, into those of self-attention and of
-    cross-attention.
+    """Sort the KV inputs of Whisper's cached decoder into self-attention's and cross-attention's.
 
-    `expected` has the outputs of the decoder without a cache. Returns the descriptions of
-    self-attention's tensors, and the values in `expected` of cross-attention's, by input name. Any
-    other input raises `UnsupportedError`, naming the model as `label`.
+    `graph` is that decoder. `expected` has the outputs of the decoder without a cache. Returns the
+    descriptions of self-attention's tensors, and the values in `expected` of cross-attention's, by
+    input name. Any other input raises `UnsupportedError`, naming the model as `label`.
     """
     cache, encoded = [], {}
     for name in sorted(input_dtypes(graph).keys() - {IDS, _STATES, _CACHE_POSITION}):
@@ -140,8 +138,7 @@ def _kv_tensors(
 
 
 def _make_cross(graph: onnx.GraphProto, encoded: Tensors, shape: Sequence[int]) -> None:
-    """Edit Whisper's decoder without a cache, `graph`, to compute only cross-attention's keys and
-    values.
+    """Edit Whisper's decoder without a cache to compute only cross-attention's keys and values.
 
     Its outputs take the names in `encoded`, which are the inputs of the cached decoder that they
     feed. `shape` is that of the encoder's output, which becomes its only input.
@@ -160,11 +157,10 @@ def _make_cross(graph: onnx.GraphProto, encoded: Tensors, shape: Sequence[int]) 
 def _make_step(
     graph: onnx.GraphProto, cache: list[CacheTensor], encoded: Tensors, length: int, label: str
 ) -> None:
-    """Edit Whisper's cached decoder, `graph`, to take one token with a KV cache of fixed size, for
-    `length` tokens in all.
+    """Edit Whisper's cached decoder, `graph`, to take one token with a KV cache of fixed size.
 
-    `cache` lists self-attention's KV tensors, and `encoded` has a sample of each of
-    cross-attention's. `label` names the model in errors.
+    It has room for `length` tokens in all. `cache` lists self-attention's KV tensors, and `encoded`
+    has a sample of each of cross-attention's. `label` names the model in errors.
     """
     # With one token after a full cache, the export's own causal mask hides nothing.
     _make_constant(graph, _CACHE_POSITION, np.array([length - 1], np.int64))
@@ -183,11 +179,10 @@ def _make_constant(graph: onnx.GraphProto, name: str, value: np.typing.NDArray[n
 
 
 def _take_position(graph: onnx.GraphProto, label: str) -> None:
-    """Give Whisper's cached decoder an input for the token's position, by which it looks up the
-    position's embedding.
+    """Give Whisper's cached decoder an input for the token's position.
 
-    The export itself works the position out from the length of its cache, which is now fixed.
-    `label` names the model in errors.
+    The position's embedding is then looked up by that input. The export itself works the position
+    out from the length of its cache, which is now fixed. `label` names the model in errors.
     """
     readers = [node for node in graph.node if "embed_positions.weight" in "".join(node.input[:1])]
     if len(readers) != 1:
@@ -200,8 +195,7 @@ def _take_position(graph: onnx.GraphProto, label: str) -> None:
 def _take_mask(
     graph: onnx.GraphProto, cache: list[CacheTensor], length: int, dtype: np.typing.DTypeLike
 ) -> None:
-    """Give Whisper's cached decoder an attention mask as an input, which hides the unused part of
-    its KV cache.
+    """Give Whisper's cached decoder a mask input, which hides the unused part of its KV cache.
 
     The mask has `length` entries of `dtype`. It is applied to the scores of each Softmax that the
     keys in `cache` reach.

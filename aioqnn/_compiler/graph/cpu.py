@@ -65,8 +65,7 @@ class CpuModel:
         self._limit = LoopLimit() if has_loop(data) else None
 
     def run(self, tensors: Mapping[str, Array]) -> Tensors:
-        """Run the model, and return its outputs by name, leaving out any that is not a tensor of
-        numbers.
+        """Run the model, and return those of its outputs that are tensors of numbers, by name.
 
         The inputs are taken from `tensors` by name, and its other entries are ignored. A failure
         raises `CpuError`.

@@ -16,8 +16,9 @@ _WEIGHTS_NEED_NO_INPUT = 4  # the first IR version in which a weight need not be
 
 
 class Subgraph(NamedTuple):
-    """The nodes that compute some tensors, in running order, with the names of the inputs and the
-    weights that those nodes read.
+    """The nodes that compute some tensors, in running order.
+
+    It also has the names of the inputs and of the weights that those nodes read.
     """
 
     nodes: list[NodeProto]
@@ -26,9 +27,7 @@ class Subgraph(NamedTuple):
 
 
 class ModelGraph:
-    """A read-only index of an ONNX model's graph, which finds the producer and the consumers of
-    each tensor.
-    """
+    """A read-only index of an ONNX graph, which finds each tensor's producer and consumers."""
 
     def __init__(
         self,
@@ -85,8 +84,7 @@ class ModelGraph:
         return found
 
     def subgraph(self, outputs: Iterable[str], given: Collection[str] = ()) -> Subgraph:
-        """Find the nodes that compute the tensors `outputs`, and the inputs and weights that they
-        read.
+        """Find the nodes that compute the tensors `outputs`, and what those nodes read.
 
         The walk back through the graph stops at the model's inputs, and at the tensors that `given`
         names, whose values the caller has.

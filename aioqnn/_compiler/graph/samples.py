@@ -82,8 +82,7 @@ class Sampler:
         return made
 
     def valid(self, cpu: CpuModel, most: int = 1) -> Iterator[tuple[Tensors, Tensors]]:
-        """Yield up to `most` pairs of sample inputs and the outputs that the model `cpu` gives for
-        them.
+        """Yield up to `most` sets of sample inputs, each with the outputs that `cpu` gives.
 
         Samples whose outputs hold NaN or +inf are passed over, since they leave nothing to compare.
         A logarithm of negative inputs is an example. One of them is yielded if there is nothing
@@ -170,8 +169,9 @@ class Sampler:
         return bool(_AUDIO_NAMES.search(name))
 
     def _index_limit(self, name: str) -> int | None:
-        """If the model uses its input `name` as indices, return the length of the shortest axis
-        that they index. Otherwise return None.
+        """The length of the shortest axis that the model indexes with its input `name`.
+
+        Returns None if that input is not used as indices.
         """
         limits = []
         for node, known_as in self._computing_consumers(name):
@@ -182,8 +182,9 @@ class Sampler:
         return min(limits, default=None)
 
     def _quantized_range(self, name: str) -> tuple[float, float] | None:
-        """If the model quantizes its input `name`, return the lowest and the highest float that the
-        quantized type can stand for. Otherwise return None.
+        """The lowest and the highest float that the model's input `name` is quantized to.
+
+        Returns None if the model does not quantize that input.
         """
         for node, _ in self._computing_consumers(name):
             parameters = [self._constants.get(one) for one in node.input[1:3]]
@@ -197,10 +198,9 @@ class Sampler:
 
 
 def with_zeros(inputs: Tensors) -> Tensors | None:
-    """A copy of `inputs` in which every float array is all zeros, except those named as a mask or a
-    scale.
+    """A copy of `inputs` with every float array set to zeros, except masks and scales.
 
-    Returns None if that changes nothing.
+    Those are recognised by their names. Returns None if that changes nothing.
     """
     names = [
         name

@@ -35,8 +35,7 @@ def forget_shapes(graph: onnx.GraphProto) -> None:
 
 
 class TensorFacts:
-    """The dtype, shape, producer and constant value of each tensor in a model, as far as they are
-    known before it runs.
+    """What is known of each tensor before a model runs: its dtype, shape, producer and value.
 
     Call `learn` on each node, in order, to fill it in. A fact that cannot be inferred is None, and
     never an error.
@@ -159,8 +158,9 @@ class TensorFacts:
                 self._values[node.output[0]] = self._folded(node)
 
     def _inferred(self, node: onnx.NodeProto, read: set[str]) -> dict[str, onnx.TypeProto]:
-        """Infer the ONNX types of one node's outputs, by name. `read` names the tensors that it
-        reads.
+        """Infer the ONNX types of one node's outputs, by name.
+
+        `read` names the tensors that it reads.
         """
         # ONNX Runtime has a LayerNormalization of its own for the opsets before ONNX's.
         is_early = node.op_type == "LayerNormalization" and self.opset < 17

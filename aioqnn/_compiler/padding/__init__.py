@@ -1,3 +1,1 @@
-"""Finds out on the CPU whether a model's answers stay the same when its inputs are padded, or when
-a batch is run in slices.
-"""
+"""Finds out on the CPU whether padding inputs, or running a batch in slices, changes answers."""

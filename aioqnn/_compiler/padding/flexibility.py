@@ -1,6 +1,4 @@
-"""Finds how one compiled size can serve calls of many shapes, by padding them or by running a batch
-in slices.
-"""
+"""Finds whether one compiled size can serve calls of many shapes, by padding or slicing them."""
 
 from ..._model.arrays import Tensors
 from ..._model.open_dims import Flexibility, Lengths, OpenDims
@@ -17,12 +15,12 @@ def probe_flexibility(
     inputs: Tensors | None,
     may_slice: bool,
 ) -> Flexibility:
-    """Find on the CPU which of a model's open dimensions are a batch that can run in slices, and
-    which can be padded.
+    """Find on the CPU which of a model's open dimensions can be padded, and which are a batch.
 
-    `dims` describes those dimensions, and `label` names the model in errors. `lengths` has their
-    lengths in the first call, and `inputs` has that call's arrays, or is None if there was no real
-    call. Slicing is tried only if `may_slice` is set.
+    A batch dimension is one whose rows can run in separate slices. `dims` describes those
+    dimensions, and `label` names the model in errors. `lengths` has their lengths in the first
+    call, and `inputs` has that call's arrays, or is None if there was no real call. Slicing is
+    tried only if `may_slice` is set.
     """
     sliced = tuple(sorted(dims.first_axis_only() - dims.fixed.keys() - dims.lists.keys()))
     size = lengths | {**dims.fixed} | dict.fromkeys(sliced, 1)

@@ -28,8 +28,7 @@ _MOVING = {"Cast", "Flatten", "Identity", "Not", "Reshape", "Squeeze", "Transpos
 
 
 class OpenModel:
-    """The user's model without rewrites, to be run on the CPU at several shapes, for testing
-    padding and slicing.
+    """The user's model without rewrites, for testing padding and slicing on the CPU.
 
     Its dimensions are fixed to `dims` until `open_axes` opens some, and the inner shapes that its
     file declares are dropped. `label` names it in errors. An output such as an index can stay the
@@ -70,10 +69,10 @@ class OpenModel:
         return CpuModel(self.proto, self._folder)
 
     def change(self, name: str, expected: Array, actual: Array) -> str | None:
-        """Describe how the `actual` values of the output `name` differ from the `expected` ones, or
-        return None if they agree.
+        """Describe how the `actual` values of the output `name` differ from `expected`.
 
-        The text is written to follow "changes", as in 'output "y" by 3% of its peak'.
+        Returns None if they agree. The text is written to follow "changes", as in 'output "y" by 3%
+        of its peak'.
         """
         what = f'{"tensor" if name in self.scores else "output"} "{name}"'
         if actual.shape != expected.shape:
@@ -90,9 +89,7 @@ class OpenModel:
         return f"{what} by {share(error / peak)} of its peak" if peak else f"{what} from zero"
 
     def is_random(self, cpu: CpuModel, inputs: Tensors, outputs: Tensors) -> bool:
-        """Whether the model is random: running `cpu` again on `inputs` does not give the earlier
-        `outputs`.
-        """
+        """Whether running `cpu` again on `inputs` gives other results than `outputs`."""
         return any(self.change(name, outputs[name], one) for name, one in cpu.run(inputs).items())
 
 
@@ -106,8 +103,9 @@ def is_informative(outputs: Tensors) -> bool:
 
 
 def unmasked(inputs: Tensors) -> Tensors:
-    """A copy of `inputs` in which each input named as a mask is all ones, as a tokenizer gives for
-    a single text.
+    """A copy of `inputs` in which each input with "mask" in its name is all ones.
+
+    That is what a tokenizer gives for a single text.
     """
     return {
         name: np.ones_like(one) if "mask" in name.lower() else one for name, one in inputs.items()
@@ -115,8 +113,9 @@ def unmasked(inputs: Tensors) -> Tensors:
 
 
 def _decision_inputs(graph: onnx.GraphProto) -> Iterator[str]:
-    """For each output that comes from an op such as ArgMax or a comparison, yield the names of the
-    computed tensors that the op reads.
+    """Yield the names of the scores from which a model's outputs are decided.
+
+    They are the computed inputs of an op such as ArgMax or a comparison that gives an output.
     """
     producers = {name: node for node in graph.node for name in node.output}
     for info in graph.output:

@@ -29,13 +29,12 @@ def probe(
     seen: Seen,
     given: Sequence[Tensors],
 ) -> Findings:
-    """Find on the CPU which of a model's dimensions can be padded without changing its answers, and
-    how to cut the padding off each output.
+    """Find on the CPU which of a model's dimensions can be padded without changing its answers.
 
-    `sizes` lists the sizes that the model is compiled for, and `dims` has the dimensions' lengths
-    at one of them. `seen` has the outputs' shapes at the compiled sizes, and gains those of the
-    other sizes that are tried. `given` has the user's own inputs, unpadded, and `label` names the
-    model in errors.
+    The result also says how to cut the padding off each output. `sizes` lists the sizes that the
+    model is compiled for, and `dims` has the dimensions' lengths at one of them. `seen` has the
+    outputs' shapes at the compiled sizes, and gains those of the other sizes that are tried.
+    `given` has the user's own inputs, unpadded, and `label` names the model in errors.
     """
     try:
         prober = _Prober(OpenModel(source, label, dims), sizes, seen)
@@ -45,10 +44,10 @@ def probe(
 
 
 class _Prober:
-    """Runs the model `original` on the CPU with and without padding, to find which of the
-    dimensions in `sizes` can be padded.
+    """Runs the model `original` on the CPU with and without padding, and compares the outputs.
 
-    The outputs' shapes at each size that it runs are added to `seen`.
+    This shows which of the dimensions in `sizes` can be padded. The outputs' shapes at each size
+    that it runs are added to `seen`.
     """
 
     def __init__(self, original: OpenModel, sizes: Sizes, seen: Seen) -> None:
@@ -75,11 +74,10 @@ class _Prober:
         return Findings(self._cuts, padding)
 
     def _trials(self, lengths: Size, most: int) -> Iterator[Trial]:
-        """Yield up to `most` pairs of sample inputs and the CPU's outputs, with the open dimensions
-        at `lengths`.
+        """Yield up to `most` sets of sample inputs, each with the CPU's outputs.
 
-        The samples have different signs, since zero padding changes a maximum only when all other
-        values are negative.
+        `lengths` has the length of each open dimension. The samples have different signs, since
+        zero padding changes a maximum only when all other values are negative.
         """
         sampler = Sampler(self._original.proto, dict(zip(self._sizes.lists, lengths, strict=True)))
         count = 0
@@ -98,7 +96,8 @@ class _Prober:
                 yield inputs, outputs
 
     def _note_shapes(self, lengths: Size) -> bool:
-        """Run a sample with the open dimensions at `lengths`, and record the outputs' shapes.
+        """Run a sample with the open dimensions at `lengths`, and record its outputs' shapes.
+
         Returns False if no sample gives a useful result.
         """
         for _, outputs in self._trials(lengths, 1):
@@ -122,11 +121,11 @@ class _Prober:
                 return
 
     def _try_dim(self, at: int) -> Evidence:
-        """Test whether padding the open dimension with index `at` changes the model's outputs, and
-        return the evidence.
+        """Test whether padding the open dimension with index `at` changes the model's outputs.
 
-        Inputs are padded from half a compiled length, from one less than it, up to the largest
-        compiled length, and from the shortest length that runs.
+        The evidence says that it is harmless, that it is not, or that this is unknown. Inputs are
+        padded from half a compiled length, from one less than it, up to the largest compiled
+        length, and from the shortest length that runs.
         """
         base, largest, tried = self._base, self._largest[at], False
         if largest == 1:
@@ -154,9 +153,9 @@ class _Prober:
     def _further_trials(
         self, given: Sequence[Tensors], harmless: set[int]
     ) -> Iterator[tuple[Trial, Size, set[int]]]:
-        """Yield more cases to test padding on: one that pads several dimensions at once, and then
-        the user's `given` inputs.
+        """Yield more cases to test padding on, once each dimension has been tested alone.
 
+        The first pads several dimensions at once, and the rest are the user's `given` inputs.
         `harmless` has the indexes of the dimensions whose padding has changed nothing so far. Each
         case is the unpadded inputs with their outputs, the size to pad them to, and the indexes of
         the dimensions that this pads.
@@ -172,8 +171,7 @@ class _Prober:
                 yield (inputs, self._cpu.run(inputs)), size, padded
 
     def _compare(self, trial: Trial, size: Size) -> Evidence | None:
-        """Pad some inputs to `size`, run them on the CPU, and compare the outputs with those of the
-        unpadded inputs.
+        """Test on the CPU whether padding some inputs to `size` changes their outputs.
 
         `trial` is the unpadded inputs with their outputs. Returns None if nothing changes, and
         otherwise the evidence that says what did.

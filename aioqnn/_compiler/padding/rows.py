@@ -30,12 +30,12 @@ Slice = tuple[Tensors, Tensors]  # inputs, and the outputs that they give alone
 def probe_rows(
     source: Source, label: str, dims: Mapping[str, int], given: Sequence[Tensors] = ()
 ) -> Evidence:
-    """Test on the CPU whether a model treats the rows along its inputs' first axis independently,
-    so that a large batch can run in slices.
+    """Test on the CPU whether a model treats the rows of a batch independently.
 
-    `dims` fixes its open dimensions to those of one slice. `given` has the user's own inputs, if
-    there are any, and `label` names the model in errors. The evidence says yes, no or unknown, with
-    the cause.
+    If it does, a large batch can run in slices. The rows lie along the inputs' first axis. `dims`
+    fixes its open dimensions to those of one slice. `given` has the user's own inputs, if there are
+    any, and `label` names the model in errors. The evidence says yes, no or unknown, with the
+    cause.
     """
     original = OpenModel(source, label, dims)
     sampler, graph = Sampler(original.proto), original.proto.graph
@@ -107,13 +107,12 @@ def _compare(
     batched: set[str],
     is_fixed: bool,
 ) -> Evidence:
-    """Test whether a batch gives the same outputs when it runs whole as when it runs in slices, and
-    return the evidence.
+    """Test whether a batch gives the same outputs when it runs whole and when it runs in slices.
 
-    Each of `batches` is a list of slices, and a slice is some inputs with the outputs that they
-    gave alone. The inputs that `batched` names are joined along their first axis and run on `cpu`,
-    a session of `original`. `is_fixed` says that the file allows only one batch size, so an
-    unexpected output shape proves nothing.
+    The evidence says yes, no or unknown, with the cause. Each of `batches` is a list of slices, and
+    a slice is some inputs with the outputs that they gave alone. The inputs that `batched` names
+    are joined along their first axis and run on `cpu`, a session of `original`. `is_fixed` says
+    that the file allows only one batch size, so an unexpected output shape proves nothing.
     """
     for slices in batches:
         inputs = slices[0][0] | {
@@ -142,10 +141,10 @@ def _compare(
 
 
 def _open_reshape_batches(graph: onnx.GraphProto, rows: int | None) -> bool:
-    """Edit each Reshape whose constant shape starts with the batch size `rows` to accept any batch
-    size, and return whether any changed.
+    """Edit each Reshape whose constant shape starts with the batch size `rows` to accept any batch.
 
-    Exporters write ``x.view(x.size(0), -1)`` as a Reshape to ``[1, -1]`` if the batch is fixed.
+    Returns whether any was changed. Exporters write ``x.view(x.size(0), -1)`` as a Reshape to ``[1,
+    -1]`` if the batch is fixed.
     """
     constants, freed = constant_tensors(graph), False
     for node in graph.node:

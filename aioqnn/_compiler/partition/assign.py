@@ -1,6 +1,4 @@
-"""Decides which of a model's nodes run on the backend and which on the host, and divides them into
-parts.
-"""
+"""Divides a model into parts, and decides which run on the backend and which on the host."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -31,8 +29,10 @@ _ON_THE_BACKEND = {
 
 
 class PlannedPart(NamedTuple):
-    """One part of a split model before it is compiled: its groups of nodes, and whether they run on
-    the host or as one graph on the backend.
+    """One part of a split model before it is compiled.
+
+    It has the part's groups of nodes, and whether they run on the host or as one graph on the
+    backend.
     """
 
     on_host: bool
@@ -57,12 +57,11 @@ def unsupported_nodes(graph: PartitionGraph) -> dict[str, str]:
 
 
 def forget_sizes_by_data(proto: ModelProto) -> None:
-    """Remove from `proto` the declared shapes of tensors whose shape depends on the data, such as a
-    NonZero's result.
+    """Remove from `proto` the declared shapes of tensors whose shape depends on the data.
 
-    A file may declare the shapes that one run happened to have, and ONNX Runtime's QNN provider
-    would pad results to them with -1. Lengths that do not depend on the data are inferred again
-    later.
+    The result of a NonZero is such a tensor. A file may declare the shapes that one run happened to
+    have, and ONNX Runtime's QNN provider would pad results to them with -1. Lengths that do not
+    depend on the data are inferred again later.
     """
     graph = ModelGraph(proto)
     sized = (name for one in graph.nodes if one.op_type in SIZED_BY_DATA for name in one.output)
@@ -77,8 +76,7 @@ def forget_sizes_by_data(proto: ModelProto) -> None:
 def plan(
     graph: PartitionGraph, host: Mapping[str, str], *, every_part: bool = False
 ) -> tuple[list[PlannedPart], dict[str, str]]:
-    """Divide a model into as few parts as possible, keeping the nodes that `host` names on the
-    host.
+    """Divide a model into as few parts as possible, with the nodes named in `host` on the host.
 
     `host` maps each of those names to the reason. Returns the parts in running order, and the
     reasons by node name. Unless `every_part` is set, a part too small to be worth a call to the
@@ -102,11 +100,10 @@ def plan(
 
 
 def _alternating_parts(graph: PartitionGraph, hosted: set[NodeGroup]) -> list[PlannedPart]:
-    """Divide a model into parts that alternate between the host and the backend, and return them in
-    running order.
+    """Divide a model into parts that alternate between the host and the backend.
 
-    The groups of nodes in `hosted` go to the host, and all others to the backend. Each group joins
-    the earliest such part in which its inputs are ready.
+    They are returned in running order. The groups of nodes in `hosted` go to the host, and all
+    others to the backend. Each group joins the earliest such part in which its inputs are ready.
     """
     ready: dict[str, int] = {}
     turns: dict[int, list[NodeGroup]] = defaultdict(list)
@@ -134,8 +131,9 @@ def _why_unsupported(graph: PartitionGraph, node: NodeProto, taken: list[str]) -
 
 
 def _unsupported_type(graph: PartitionGraph, name: str) -> str | None:
-    """Describe what QNN cannot take about the tensor `name`, such as "an empty tensor". Returns
-    None if QNN can take it.
+    """Describe what QNN cannot take about the tensor `name`, such as "an empty tensor".
+
+    Returns None if QNN can take it.
     """
     kind = graph.declared(name).type
     if (holds := kind.WhichOneof("value")) not in ("tensor_type", None):

@@ -13,12 +13,12 @@ from .groups import PartitionGraph
 
 
 def partition_graph(job: Job, whole: ModelGraph, scratch: Path) -> PartitionGraph:
-    """Build the graph from which a model's parts are cut, with its constants folded and each
-    tensor's type known.
+    """Build the graph from which a model's parts are cut.
 
-    `whole` indexes the job's model. ONNX Runtime optimises a copy of it in the folder `scratch`,
-    and only values and types are taken from that, so the nodes remain the user's. If the CPU cannot
-    load the model, ONNX Runtime's error is raised.
+    Its constants are folded, and each tensor's type is known. `whole` indexes the job's model. ONNX
+    Runtime optimises a copy of it in the folder `scratch`, and only values and types are taken from
+    that, so the nodes remain the user's. If the CPU cannot load the model, ONNX Runtime's error is
+    raised.
     """
     runtime, path = load_provider(job.label).runtime, scratch / "folded.onnx"
     graph, inner = whole.proto.graph, whole.producer_index

@@ -61,8 +61,7 @@ class PartitionGraph(ModelGraph):
         return sorted(found)
 
     def edges(self, groups: Sequence[NodeGroup]) -> tuple[list[str], list[str]]:
-        """The names of the inputs and of the outputs of a part that is made of the node groups
-        `groups`.
+        """The input names and the output names of a part made of the nodes in `groups`.
 
         The inputs are the tensors that it takes from the rest of the model, apart from weights. The
         outputs are those that the rest of the model, or the caller, takes from it.
@@ -77,15 +76,14 @@ class PartitionGraph(ModelGraph):
         return inputs, [name for name in given if self._is_read_outside(name, own)]
 
     def extract(self, groups: Sequence[NodeGroup]) -> ModelProto:
-        """Make an ONNX model of just the nodes in `groups`, so that they can be compiled as one
-        part.
-        """
+        """Make an ONNX model of just the nodes in `groups`, to be compiled as one part."""
         inputs, outputs = (map(self.declared, names) for names in self.edges(groups))
         return self.model_of([self.nodes[at] for at in self.node_indexes(groups)], inputs, outputs)
 
     def _is_read_outside(self, name: str, own: set[int]) -> bool:
-        """Whether the tensor `name` is an output of the model, or is read by a node whose index is
-        not in `own`.
+        """Whether the tensor `name` is needed outside the nodes whose indexes are in `own`.
+
+        It is if another node reads it, or if it is an output of the model.
         """
         return name in self.outputs or any(
             any(self._is_read_outside(copy, own) for copy in names_written(self.nodes[at]))

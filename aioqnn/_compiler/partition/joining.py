@@ -23,8 +23,7 @@ _CONSTANT = "is an output that never changes, which a QNN graph cannot have"
 
 
 class Compiled(NamedTuple):
-    """The result of a compile that succeeded: the path of a context binary, and the one graph in
-    it.
+    """The result of a compile that succeeded: a context binary's path, and the one graph in it.
 
     The graph's ports have the names of the ONNX tensors. It also holds the SDK's version and the
     timings of the compile's steps.
@@ -83,10 +82,10 @@ def joined_model(
 
 
 def _add_constant_outputs(graph: PartitionGraph, model: ModelProto) -> dict[str, str]:
-    """Add an Identity node to `model` for each output that is a constant in `graph`, so that the
-    host produces it.
+    """Add an Identity node to `model` for each output that is a constant in `graph`.
 
-    Returns the reason why each added node is on the host, by the node's name.
+    The host then produces those outputs. Returns the reason why each added node is on the host, by
+    the node's name.
     """
     joined, reasons = model.graph, {}
     fixed = {name: graph.weights[name] for name in graph.outputs if name in graph.weights}

@@ -70,8 +70,7 @@ def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
 
 
 def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
-    """Read the job's model and make it ready to compile, with its dimensions fixed and its rewrites
-    applied.
+    """Read the job's model, fix its dimensions and apply its rewrites, ready for compiling.
 
     With `stale`, the shapes that its file declares for inner tensors and outputs are ignored.
     `scratch` is a folder for temporary files.
@@ -89,10 +88,10 @@ def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
 
 
 def _partition_graph(job: Job, model: Prepared, outcome: object, scratch: Path) -> PartitionGraph:
-    """Build the graph from which the model's parts are cut, or raise `ModelError` if the CPU cannot
-    load the model.
+    """Build the graph from which the model's parts are cut.
 
-    `outcome` is the result of compiling the model whole. If that failed, the error gives its cause.
+    Raises `ModelError` if the CPU cannot load the model. `outcome` is the result of compiling the
+    model whole. If that failed, the error gives its cause.
     """
     try:
         return partition_graph(job, ModelGraph(model.proto, model.folder), scratch)
@@ -106,8 +105,7 @@ def _partition_graph(job: Job, model: Prepared, outcome: object, scratch: Path) 
 def _refusal(
     job: Job, model: Prepared, outcome: Outcome, trials: Trials, scratch: Path, printed: bytes
 ) -> ModelError:
-    """Make the error for a model that cannot run wholly on the backend, when the load allows no
-    fallback.
+    """Make the error for a model that cannot run wholly on the backend, and has no fallback.
 
     It names the first node or the outputs at fault. `outcome` is the result of compiling the model
     whole. If that names no node, `trials` compiles pieces of the model to find one. `scratch` is a
@@ -132,8 +130,7 @@ def _refusal(
 def _split(
     job: Job, model: Prepared, whole: Outcome, trials: Trials, scratch: Path, log: Path
 ) -> ModelProto:
-    """Split a model into parts, and return an EPContext model of the compiled parts and the host's
-    nodes.
+    """Split a model, and return an EPContext model of its compiled parts and the host's nodes.
 
     Nodes move to the host until every other part compiles. `whole` is the result of compiling the
     model as one graph, and `trials` compiles the parts. `scratch` is a folder for temporary files,

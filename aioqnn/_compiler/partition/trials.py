@@ -70,17 +70,18 @@ class Trials:
             self.stale, self.faults, self._found = pickle.loads(self._state.read_bytes())
 
     def distrust_declared_sizes(self) -> None:
-        """Record that the shapes which the ONNX file declares are wrong, and forget the failing
-        nodes that were found while trusting them.
+        """Record that the shapes which the ONNX file declares are wrong.
+
+        The failing nodes that were found while trusting those shapes are forgotten.
         """
         self.stale, self.faults, self._found = True, {}, {}
         self._save()
 
     def whole(self, model: ModelProto, weights_folder: Path) -> Outcome:
-        """Try compiling the whole `model` as one graph. Its external weights are in
-        `weights_folder`.
+        """Try compiling the whole `model` as one graph.
 
-        Returns the compiled graph, or what the backend refused, or why the compile failed.
+        Its external weights are in `weights_folder`. Returns the compiled graph, or what the
+        backend refused, or why the compile failed.
         """
         if any(_is_empty(value) for value in model.graph.input):
             return Refused(())
@@ -131,8 +132,7 @@ class Trials:
         return faults, alone
 
     def _try(self, name: str, model: Callable[[], ModelProto], weights_folder: Path) -> Outcome:
-        """Try one compile as a step of the journal, so that a crash comes back as a `Failed`
-        result.
+        """Try one compile as a step of the journal, so that a crash gives a `Failed` result.
 
         Calling `model` makes the ONNX model, whose external weights are in `weights_folder`. `name`
         is the file name of its context binary. Returns the compiled graph, or what the backend
@@ -186,10 +186,10 @@ def _outcome(result: Outcome | Failure) -> Outcome:
 
 
 def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str]:
-    """Find which of the model's own `nodes` the backend refused, and return the reason for each by
-    its name.
+    """Find which of the model's own `nodes` the backend refused, with the reason for each.
 
-    `refused` lists them under the names that ONNX Runtime's optimisers gave them.
+    The reasons are returned by node name. `refused` lists them under the names that ONNX Runtime's
+    optimisers gave them.
     """
     names = {node.name for node in nodes}
     producer = {name: node.name for node in nodes for name in names_written(node)}
@@ -209,8 +209,9 @@ def _is_empty(value: ValueInfoProto) -> bool:
 
 
 def _refusal(node: NodeProto, said: str) -> str:
-    """The reason to show for a refused node, including anything useful in `said`, the QNN
-    provider's own words.
+    """The reason to show the user for a node that the backend refused.
+
+    It includes anything useful in `said`, the words of ONNX Runtime's QNN provider.
     """
     if node.op_type in SIZED_BY_DATA:
         return DATA_SIZED
@@ -219,9 +220,7 @@ def _refusal(node: NodeProto, said: str) -> str:
 
 
 def _reason(node: NodeProto, outcome: Refused | Failed) -> str:
-    """The reason to show for a node whose compile ended in `outcome`: a refusal, an error or a
-    crash.
-    """
+    """The reason to show the user for a node whose compile was refused, failed or crashed."""
     if isinstance(outcome, Refused):
         return _refusal(node, next((left.reason for left in outcome.nodes if left.reason), ""))
     cause = outcome.cause[:300]

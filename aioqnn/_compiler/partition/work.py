@@ -37,8 +37,7 @@ def operations(graph: PartitionGraph, groups: Iterable[NodeGroup]) -> int:
 
 
 def is_worth_offloading(graph: PartitionGraph, groups: Sequence[NodeGroup], in_model: int) -> bool:
-    """Whether a part that is made of the node groups `groups` does enough work to be worth running
-    on the backend.
+    """Whether a part made of the nodes in `groups` does enough work to run on the backend.
 
     It must do more operations than it has input and output values, since the host could compute
     that much while copying them. It must also outweigh the cost of a call, or else be a large share

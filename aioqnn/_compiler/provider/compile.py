@@ -119,8 +119,7 @@ def _emptied(folder: Path) -> Path:
 
 
 def _provider_drives_backend(job: Job) -> bool:
-    """Whether ONNX Runtime's QNN provider can write a context binary for the job's target by
-    itself.
+    """Whether ONNX Runtime's QNN provider can itself write a context binary for the job's target.
 
     It can for the HTP and the GPU, unless their SDK is older than its own. Otherwise it writes a
     DLC file, which aioqnn then compiles.
@@ -134,8 +133,9 @@ def _provider_drives_backend(job: Job) -> bool:
 
 
 def _provider_session(job: Job, weights_folder: Path, options: dict[str, str | bytes]) -> Any:
-    """Make ONNX Runtime's `SessionOptions` for the job's model, and select the QNN provider with
-    the provider options `options`.
+    """Make ONNX Runtime's `SessionOptions` for the job's model, with the QNN provider selected.
+
+    `options` are the provider's own, and `weights_folder` holds the model's external weights.
     """
     # The CPU fallback stays allowed, as only then does ONNX Runtime say which nodes need it.
     runtime, session = load_provider(job.label).runtime, session_options(job, weights_folder)

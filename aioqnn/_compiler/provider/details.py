@@ -18,8 +18,7 @@ _NO_MODULE = "_empty_nn_module_stack"
 
 
 def module_of(node: NodeProto) -> str | None:
-    """The name of the PyTorch module that a node came from, or None if the exporter did not record
-    it.
+    """The name of the PyTorch module that a node came from, or None if that was not recorded.
 
     In the node's metadata, the exporter lists the modules around the node, outermost first, and
     then the call itself.
@@ -33,8 +32,7 @@ def module_of(node: NodeProto) -> str | None:
 
 
 def host_details(nodes: Iterable[NodeProto], types: Mapping[str, Any]) -> Details:
-    """Collect the PyTorch module, the shapes and the dtype of each of the host's `nodes`, for
-    profiles.
+    """Collect the PyTorch module, shapes and dtype of each of the host's `nodes`, for profiles.
 
     `types` has each tensor's ONNX type, by name. An axis whose length depends on the data is given
     as -1.

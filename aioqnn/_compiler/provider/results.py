@@ -24,8 +24,7 @@ from .plugin import PROVIDER
 
 
 class UnassignedNode(NamedTuple):
-    """A node that ONNX Runtime's QNN provider left to the CPU, with its outputs and the provider's
-    reason.
+    """A node that ONNX Runtime's QNN provider left to the CPU, with its outputs and the reason.
 
     Its name is the one that it has after ONNX Runtime's optimisers, so it may not be the user's.
     """
@@ -36,8 +35,7 @@ class UnassignedNode(NamedTuple):
 
 
 class Refused(NamedTuple):
-    """The result of a compile in which ONNX Runtime's QNN provider did not take the model as one
-    graph.
+    """The result of a compile in which the backend did not take the whole model as one graph.
 
     It lists the nodes that were left to the CPU, and the outputs that no node computes at run time.
     """
@@ -48,9 +46,7 @@ class Refused(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The result of a compile that ended with an error or a crash, with its cause and its last log
-    lines.
-    """
+    """The result of a compile that ended in an error or a crash, with its cause and its log."""
 
     cause: str
     crashed: bool = False
@@ -60,8 +56,7 @@ class Failed(NamedTuple):
 def collect_binary(
     job: Job, given: OnnxModel, folder: Path, binary: Path
 ) -> GraphInterface | Refused:
-    """Move the context binary that ONNX Runtime's QNN provider wrote in `folder` to the path
-    `binary`.
+    """Move the context binary that ONNX Runtime's QNN provider wrote in `folder` to `binary`.
 
     `given` is the ONNX model that was compiled. Returns the graph's inputs, outputs and ops, or
     `Refused` if the provider did not make one graph of the whole model.
@@ -88,13 +83,12 @@ def collect_binary(
 def compose(
     job: Job, given: OnnxModel, subgraphs: Sequence[Any], folder: Path, binary: Path, stages: Stages
 ) -> GraphInterface | Refused | Failed:
-    """Compile the DLC file that ONNX Runtime's QNN provider wrote in `folder` to the context binary
-    `binary`.
+    """Compile the DLC file that ONNX Runtime's QNN provider wrote in `folder`.
 
-    `given` is the ONNX model that it came from, and `subgraphs` is ONNX Runtime's record of which
-    provider took each node. Timings are added to `stages`. Returns the graph's inputs, outputs and
-    ops. It returns `Refused` instead if the provider did not take the whole model, and `Failed` if
-    the backend gives an error.
+    The context binary is written to the path `binary`. `given` is the ONNX model that it came from,
+    and `subgraphs` is ONNX Runtime's record of which provider took each node. Timings are added to
+    `stages`. Returns the graph's inputs, outputs and ops. It returns `Refused` instead if the
+    provider did not take the whole model, and `Failed` if the backend gives an error.
 
     A DLC file drops the punctuation from tensors' names, so they are matched without it.
     """
@@ -136,8 +130,9 @@ def unassigned_nodes(subgraphs: Sequence[Any], folder: Path) -> Refused:
 
 
 def _dlc_name(name: str) -> str:
-    """The name that a tensor gets in a DLC file, where each byte of punctuation or non-ASCII text
-    becomes an underscore.
+    """The name that a tensor gets in a DLC file.
+
+    Each byte of punctuation or of non-ASCII text becomes an underscore.
     """
     return re.sub(rb"\W", b"_", name.encode()).decode()
 
@@ -154,8 +149,7 @@ def _trace(folder: Path) -> Any:
 def _refused(
     folder: Path, nodes: Sequence[tuple[str, tuple[str, ...]]], outputs: Sequence[str]
 ) -> Refused:
-    """Make a `Refused` of the `nodes` that were left to the CPU and the `outputs` that no node
-    computes.
+    """Make a `Refused` of the `nodes` left to the CPU and the `outputs` that no node computes.
 
     Each node is given as its name and its outputs. Its reason is read from the trace that ONNX
     Runtime's QNN provider wrote in `folder`.

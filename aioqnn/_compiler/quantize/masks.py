@@ -22,8 +22,7 @@ _MAKE_SCORES = ("MatMul", "Gemm", "Conv", "Einsum", *_MASKED)
 
 
 def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
-    """Edit `graph` so that its attention masks can be quantized, and return whether anything
-    changed.
+    """Edit `graph` so that its attention masks can be quantized, and return whether it changed.
 
     In each constant that feeds the scores of a Softmax, values of 10,000 or more in magnitude are
     replaced by `depth`, with the same sign.
@@ -45,8 +44,7 @@ def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
 
 
 def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]:
-    """Copy the calibration inputs `calls`, with `-depth` in place of an attention mask's huge
-    negative values.
+    """Copy the calibration inputs `calls`, with a mask's huge negative values set to `-depth`.
 
     The quantized range then ends at `-depth`, and at run time more negative values saturate there.
     """
@@ -62,8 +60,9 @@ def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]
 
 
 def _before_softmax(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Yield each Softmax or Attention node, and the nodes between it and the matrix product or
-    convolution that computes its scores.
+    """Yield each Softmax or Attention node, and the nodes that its scores pass through.
+
+    The walk back stops at the matrix product or convolution that computes the scores.
     """
     wanted: set[str] = set()
     for node in reversed(graph.node):

@@ -48,12 +48,11 @@ def quantized(
     scheme: Scheme,
     scratch: Path,
 ) -> Path:
-    """Quantize the float ONNX model `source`, and return the path of the QDQ model that it writes
-    in the folder `scratch`.
+    """Quantize the float ONNX model `source`, and return the path of the QDQ model.
 
-    Open dimensions are fixed to `dims`. `calls` has the inputs to calibrate on, `scheme` has the
-    bit widths, and `label` names the model in errors. It changes the process's working and
-    temporary folders, so only a child process may call it.
+    That is written in the folder `scratch`. Open dimensions are fixed to `dims`. `calls` has the
+    inputs to calibrate on, `scheme` has the bit widths, and `label` names the model in errors. It
+    changes the process's working and temporary folders, so only a child process may call it.
     """
     tempfile.tempdir = str(scratch)  # or the tools' files would outlive a Ctrl-C
     try:
@@ -106,8 +105,7 @@ def _simplified(
 
 
 def _take_metadata(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Remove the metadata from `proto`, such as its class names, and return it in an otherwise
-    empty model.
+    """Move the metadata of `proto`, such as its class names, to an empty model, and return that.
 
     The doc strings, the domain and the version are copied there too.
     """
@@ -126,12 +124,11 @@ def _take_metadata(proto: onnx.ModelProto) -> onnx.ModelProto:
 def _with_shallow_masks(
     path: Path, label: str, calls: Sequence[Tensors]
 ) -> tuple[Path, Sequence[Tensors]]:
-    """Shrink the huge values of attention masks, in the model at `path` and in its calibration
-    inputs `calls`.
+    """Shrink the huge values of attention masks in a model and in its calibration inputs.
 
-    It tries a few magnitudes, and takes the smallest that leaves the outputs on the CPU unchanged.
-    Returns the path of that model and its inputs, or the originals if none does. `label` names the
-    model in errors.
+    The model is at `path`, and the inputs are `calls`. It tries a few magnitudes, and takes the
+    smallest that leaves the outputs on the CPU unchanged. Returns the path of that model and its
+    inputs, or the originals if none does. `label` names the model in errors.
     """
     original = CpuModel(path.read_bytes(), path.parent)
     try:
@@ -153,8 +150,9 @@ def _with_shallow_masks(
 
 
 def _calibrated(path: Path, calls: Sequence[Tensors], scheme: Scheme) -> Path:
-    """Quantize the model at `path` as `scheme` says, calibrating on the inputs `calls`, and return
-    the result's path.
+    """Quantize the model at `path` as `scheme` says, and return the result's path.
+
+    It is calibrated on the inputs in `calls`.
     """
     types = quantization.QuantType
     # QNN takes weights with 16 bits, or with a scale for each channel, only if they are symmetric.
@@ -171,8 +169,7 @@ def _calibrated(path: Path, calls: Sequence[Tensors], scheme: Scheme) -> Path:
 
 
 def _in_one_file(path: Path, metadata: onnx.ModelProto, label: str) -> Path:
-    """Save the quantized model at `path` as one file with its weights inside, and return that
-    file's path.
+    """Save the quantized model at `path` as one file with its weights, and return the new path.
 
     `metadata` is an otherwise empty model that holds the original's metadata, which is merged back
     in. `label` names the model in errors.

@@ -8,11 +8,11 @@ from .quantized import requantized_like
 
 
 def quantized_silu(edit: Edit) -> str | None:
-    """In a model with 16-bit quantization, put an op that does nothing between the Sigmoid and the
-    Mul of ``x * Sigmoid(x)``.
+    """Put an op that does nothing between the Sigmoid and the Mul of ``x * Sigmoid(x)``.
 
-    After a Conv, the HTP gets the pair wrong at many sizes, though it gets each op right. The op
-    between them is a Max of the Sigmoid's result with itself.
+    This applies only with 16-bit quantization. After a Conv, the HTP gets the pair wrong at many
+    sizes, though it gets each op right. The op between them is a Max of the Sigmoid's result with
+    itself.
     """
     tensors = edit.tensors
     for x, gate in (edit.node.input, edit.node.input[::-1]):
@@ -28,8 +28,7 @@ def quantized_silu(edit: Edit) -> str | None:
 
 
 def quantized_clip_bounds(edit: Edit) -> str | None:
-    """Give a Clip plain constants as its bounds, in place of constants that pass through
-    DequantizeLinear.
+    """Give a Clip plain constants as its bounds, in place of dequantized constants.
 
     The compiler drops a Clip with dequantized bounds when it follows a quantized op, so nothing
     would be clipped.
@@ -41,8 +40,9 @@ def quantized_clip_bounds(edit: Edit) -> str | None:
 
 
 def _constant(edit: Edit, name: str) -> Array:
-    """Compute the value of the scalar constant `name`, applying any QuantizeLinear and
-    DequantizeLinear nodes that it passes through.
+    """Compute the value of the scalar constant `name`.
+
+    Any QuantizeLinear and DequantizeLinear nodes that it passes through are applied.
     """
     node = edit.tensors.producer(name)
     if not node or node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
@@ -58,8 +58,9 @@ def _constant(edit: Edit, name: str) -> Array:
 
 
 def _input_of(edit: Edit, name: str, op_type: str) -> str:
-    """If a node of `op_type` computes the tensor `name`, return the name of that node's first
-    input. Otherwise return "".
+    """The name of the first input of the node that computes the tensor `name`.
+
+    It is "" unless that node is of `op_type`.
     """
     node = edit.tensors.producer(name) if name else None
     return node.input[0] if node and node.op_type == op_type else ""

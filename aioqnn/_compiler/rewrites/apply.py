@@ -19,11 +19,11 @@ from .quantized import keep_quantized
 def apply_rewrites(
     graph: onnx.GraphProto, tensors: TensorFacts, table: Mapping[str, Sequence[Rewrite]]
 ) -> dict[str, list[str]]:
-    """Apply rewrites to `graph` in place, and return the names of the replaced nodes by each
-    rewrite's name.
+    """Apply rewrites to `graph` in place, and return which nodes each rewrite replaced.
 
-    `table` lists the rewrites to try on each op type, and the first that applies to a node is used.
-    `tensors` learns the type and shape of each tensor along the way.
+    The result maps a rewrite's name to the names of those nodes. `table` lists the rewrites to try
+    on each op type, and the first that applies to a node is used. `tensors` learns the type and
+    shape of each tensor along the way.
     """
     taken = {name for node in graph.node for name in (node.name, *node.output)}
     taken |= {one.name for one in (*graph.initializer, *graph.input)}
@@ -58,11 +58,11 @@ def apply_rewrites(
 
 
 def _results(rewrite: Rewrite, edit: Edit) -> dict[str, str]:
-    """Run `rewrite` on the node of `edit`, and map the name of each new result to the node's output
-    that it replaces.
+    """Run `rewrite` on the node of `edit`, and return which new tensor replaces which output.
 
-    Raises `CannotRewriteError` if the rewrite does not apply, or if its results have other dtypes
-    than the node's.
+    The result maps each new tensor's name to the name of the node's output. Raises
+    `CannotRewriteError` if the rewrite does not apply, or if its results have other dtypes than the
+    node's.
     """
     if not edit.tensors.is_inferred(edit.node):  # the compiler will say what is wrong with it
         raise CannotRewriteError
@@ -81,11 +81,11 @@ def _results(rewrite: Rewrite, edit: Edit) -> dict[str, str]:
 
 
 def _replace_node(edit: Edit, results: Mapping[str, str], graph: onnx.GraphProto) -> None:
-    """Rename what a rewrite added in `edit` so that it takes the old node's place, and add its
-    constants to `graph`.
+    """Rename what a rewrite added in `edit`, so that it takes the old node's place.
 
-    `results` maps the name of each new result to the old node's output, whose name it takes. The
-    new node that computes the first output takes the old node's name.
+    The rewrite's constants are added to `graph`. `results` maps the name of each new result to the
+    old node's output, whose name it takes. The new node that computes the first output takes the
+    old node's name.
     """
     for new, old in results.items():
         # For some pools and resizes ONNX infers a size that ONNX Runtime does not compute.

@@ -29,11 +29,10 @@ def conv_1d_padding(edit: Edit) -> str | None:
 
 
 def conv_transpose_overhang(edit: Edit) -> str | None:
-    """Rewrite a ConvTranspose whose output is larger than its kernels reach, by padding the result
-    with zeros and then adding the bias.
+    """Rewrite a ConvTranspose whose output is larger than its kernels reach.
 
-    The cells that no kernel reaches should hold just the bias, and on the HTP they can hold
-    garbage.
+    The result is padded with zeros, and the bias is added afterwards. The cells that no kernel
+    reaches should hold just the bias, and on the HTP they can hold garbage.
     """
     x, weights, bias = edit.input(), edit.input(1), edit.input(2)
     given, sizes = edit.attributes, edit.shape(x)[2:]

@@ -28,8 +28,9 @@ class CannotRewriteError(Exception):
 
 
 def known(fact: T | None) -> T:
-    """Return `fact`, such as a tensor's shape. If it is None, give up the current rewrite by
-    raising `CannotRewriteError`.
+    """Return `fact`, such as a tensor's shape.
+
+    If it is None, give up the current rewrite by raising `CannotRewriteError`.
     """
     if fact is None:
         raise CannotRewriteError
@@ -41,8 +42,7 @@ def integers(values: Any) -> Array:
 
 
 class Edit:
-    """One rewrite in progress: the `node` to replace, and the nodes and constants that will replace
-    it.
+    """One rewrite in progress: the `node` to replace, and the nodes and constants to replace it.
 
     They join the graph only if the rewrite succeeds. Its methods take and return tensors by name.
     Those that ask for a shape, a dtype or a value give the rewrite up if that is not known.
@@ -70,10 +70,10 @@ class Edit:
         return known(self.tensors.value(name))
 
     def setting(self, name: str, index: int, default: Any = None) -> Any:
-        """Read a setting of the node that is the attribute `name` in early opsets, and the constant
-        input number `index` in later ones.
+        """Read a setting of the node that is an attribute or an input, depending on the opset.
 
-        Returns its value as a Python number or list, or `default` if the node has neither.
+        It is the attribute `name` in early opsets, and the constant input number `index` in later
+        ones. Returns its value as a Python number or list, or `default` if the node has neither.
         """
         if self.input(index):
             return self.value(self.input(index)).tolist()
@@ -87,8 +87,7 @@ class Edit:
         return self.add_several(1, op_type, *inputs, **attributes)[0]
 
     def add_several(self, count: int, op_type: str, *inputs: Operand, **given: Any) -> list[str]:
-        """Add a node of `op_type` with `count` outputs to the replacement, and return the outputs'
-        names.
+        """Add a node with `count` outputs to the replacement, and return the outputs' names.
 
         Each input is a tensor's name, or an array or a number that becomes a constant. `given` has
         the node's attributes.
@@ -128,8 +127,7 @@ class Edit:
         return x if self.shape(x) == tuple(shape) else self.add("Reshape", x, integers(shape))
 
     def take(self, x: str, indices: Any, axis: int) -> str:
-        """Add a Gather that picks `indices` along `axis` of the tensor `x`, and return the result's
-        name.
+        """Add a Gather of `indices` along `axis` of the tensor `x`, and return its result's name.
 
         If that would change nothing, no node is added and `x` is returned.
         """
@@ -138,18 +136,19 @@ class Edit:
         return self.add("Gather", x, np.asarray(indices, np.int32), axis=axis)
 
     def cut(self, x: str, shape: Sequence[int]) -> str:
-        """Add a Slice that cuts the tensor `x` down to `shape`, keeping the start of each axis, and
-        return the result's name.
+        """Add a Slice that cuts the tensor `x` down to `shape`, and return its result's name.
+
+        The start of each axis is kept.
         """
         if self.tensors.opset < 10:
             return self.add("Slice", x, starts=[0] * len(shape), ends=shape)
         return self.add("Slice", x, integers([0] * len(shape)), integers(shape))
 
     def pad(self, x: str, axis: int, before: int, after: int) -> str:
-        """Add `before` and `after` zeros at the two ends of one axis of the tensor `x`, and return
-        the result's name.
+        """Pad one axis of the tensor `x` with zeros, and return the result's name.
 
-        It uses a Concat, since ONNX Runtime would fold a Pad into a pool that follows it.
+        `before` and `after` are the numbers of zeros at its two ends. It uses a Concat, since ONNX
+        Runtime would fold a Pad into a pool that follows it.
         """
         shape, dtype = self.shape(x), self.dtype(x)
         first, last = (
@@ -164,8 +163,7 @@ class Edit:
         return self.add(op_type, x, integers(axes), keepdims=keepdims)
 
     def same_op(self, *inputs: Operand, **changes: Any) -> str:
-        """Add a copy of the node that is being rewritten, reading `inputs`, and return the name of
-        its output.
+        """Add a copy of the node being rewritten that reads `inputs`, and return its output.
 
         `changes` overrides the node's attributes, and one that is set to None is left out.
         """

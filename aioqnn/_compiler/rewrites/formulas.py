@@ -131,8 +131,9 @@ def long_log_sum_exp(edit: Edit) -> str | None:
 
 
 def attention_window(edit: Edit) -> list[str] | None:
-    """Replace an Attention node that has a sliding window by the simpler nodes that ONNX defines it
-    with, since the HTP ignores the window.
+    """Replace an Attention node that has a sliding window, since the HTP ignores the window.
+
+    The simpler nodes that ONNX defines the op with take its place.
     """
     sizes = (edit.attributes.get(f"{side}_window_size", -1) for side in ("left", "right"))
     return by_definition(edit) if max(sizes) >= 0 else None

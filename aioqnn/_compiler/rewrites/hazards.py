@@ -40,16 +40,17 @@ def remaining_hazards(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazar
 
 
 def _runs_on_the_backend(node: NodeProto, tensors: TensorFacts) -> bool:
-    """Whether the backend would run a node: its op is one of ONNX's own, its outputs have fixed
-    shapes, and they are not constants.
+    """Whether the backend would run a node.
+
+    It would if the op is one of ONNX's own, and its outputs have fixed shapes and are not
+    constants.
     """
     sized = all(tensors.shape(name) is not None for name in node.output if name)
     return sized and is_standard(node) and not all(map(tensors.is_constant, node.output))
 
 
 def _wide_result_users(graph: GraphProto, node: NodeProto, tensors: TensorFacts) -> tuple[str, ...]:
-    """The names of the later nodes that must move to the host with `node`, which has a constant too
-    large for int32.
+    """Name the later nodes that must move to the host with `node`, whose constant overflows int32.
 
     They are the nodes that its results flow into, since those results may not fit int32 either.
     There are none if the constant cannot make the result large, as in a Min with a huge bound.
@@ -71,9 +72,7 @@ def _wide_result_users(graph: GraphProto, node: NodeProto, tensors: TensorFacts)
 
 
 def _hazard(node: NodeProto, tensors: TensorFacts) -> tuple[str, str] | None:
-    """If `node` is a hazard by itself, return the cause and the remedy to tell the user. Otherwise
-    return None.
-    """
+    """The cause and the remedy to tell the user if `node` is a hazard by itself, or else None."""
     dtype = tensors.dtype(node.output[0])
     if node.op_type == "Mod" and dtype is not None and dtype.itemsize > 1 and dtype != np.float16:
         cause = "is computed in float16 on most chips, so it is wrong for values past 2,048"
@@ -113,8 +112,9 @@ def _is_wide(tensors: TensorFacts, name: str) -> bool:
 
 
 def _is_wide_input(tensors: TensorFacts, name: str) -> bool:
-    """Whether the tensor `name` is a float32 or float64 input of the model, or such an input that
-    was only reshaped or transposed.
+    """Whether the tensor `name` is a float32 or float64 input of the model.
+
+    Such an input that was only reshaped or transposed counts too.
     """
     name, _ = _rearranging(tensors, name)
     return tensors.producer(name) is None and tensors.dtype(name) in (np.float32, np.float64)

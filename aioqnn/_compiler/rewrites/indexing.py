@@ -15,8 +15,7 @@ _MOST_IN_A_TABLE = 1 << 20
 
 
 def boolean_gather_nd(edit: Edit) -> str | None:
-    """Replace a GatherND of booleans, which the HTP refuses, by a plain Gather or by a GatherND of
-    int32.
+    """Replace a GatherND of booleans, which the HTP refuses, by a Gather or a GatherND of int32.
 
     PyTorch's default exporter uses one to look up attention masks.
     """
@@ -59,11 +58,11 @@ def run_time_indices(edit: Edit) -> str | None:
 
 
 def has_unchecked_indices(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
-    """Whether a Gather or Scatter node takes run-time indices that the HTP would silently skip if
-    they were negative or out of range.
+    """Whether a Gather or Scatter node takes run-time indices that need a bounds check.
 
-    Indices from ArgMax, ArgMin, TopK or a rewrite are known to be valid, and a plain Gather of
-    floats handles any index correctly.
+    The HTP silently skips an index that is negative or out of range. Indices from ArgMax, ArgMin,
+    TopK or a rewrite are known to be valid, and a plain Gather of floats handles any index
+    correctly.
     """
     data = tensors.producer("".join(node.input[:1]))
     quantized = data is not None and data.op_type == "DequantizeLinear"
@@ -76,11 +75,10 @@ def has_unchecked_indices(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
 
 
 def _bounds_checked(edit: Edit, indices: str, size: int) -> str:
-    """Add nodes that check the tensor `indices` against an axis of length `size`, and return the
-    name of the checked indices.
+    """Add nodes that check the tensor `indices` against an axis of length `size`.
 
-    Negative indices are counted from the end. An index that is out of range fails the run, unless
-    the axis is longer than about a million.
+    Returns the name of the checked indices. Negative indices are counted from the end. An index
+    that is out of range fails the run, unless the axis is longer than about a million.
     """
     negative = edit.add("Less", indices, 0)
     indices = edit.add("Where", negative, edit.add("Add", indices, size), indices)

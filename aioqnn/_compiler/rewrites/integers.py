@@ -87,8 +87,9 @@ def remainder(edit: Edit) -> str | None:
 
 
 def integer_sign(edit: Edit) -> str | None:
-    """Replace Neg of integers by a subtraction from 0, and Sign by a clamp to -1..1. The HTP
-    refuses both ops for integers.
+    """Replace Neg of integers by a subtraction from 0, and Sign by a clamp to -1..1.
+
+    The HTP refuses both ops for integers.
     """
     x = edit.input()
     if edit.dtype(x) not in _WIDE:

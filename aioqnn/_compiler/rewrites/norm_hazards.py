@@ -1,6 +1,4 @@
-"""Finds hazards among the norms and Pow nodes that were not rewritten, as happens with
-rewrite=False.
-"""
+"""Finds hazards among the norms and Pow nodes that were not rewritten, as with rewrite=False."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,8 +19,7 @@ _FUSED_BY_ONNX_RUNTIME = ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add
 
 
 def norm_and_power_hazards(nodes: Sequence[NodeProto], tensors: TensorFacts) -> Iterator[Hazard]:
-    """Yield a hazard for each norm and each Pow among `nodes` that needs a rewrite and did not get
-    one.
+    """Yield a hazard for each norm and Pow among `nodes` that needs a rewrite and got none.
 
     A norm that is written as separate ops overflows float16 when it squares, and is blamed on the
     node that squares. A Pow gives garbage when its base is negative zero.
@@ -67,8 +64,7 @@ def _is_float_as_written(node: NodeProto, tensors: TensorFacts) -> bool:
 
 
 def _is_fused(found: SumOfSquares, end: NodeProto, graph: ModelGraph, tensors: TensorFacts) -> bool:
-    """Whether a norm is written in the one form that ONNX Runtime fuses into a LayerNormalization
-    by itself.
+    """Whether a norm has the one form that ONNX Runtime itself fuses into a LayerNormalization.
 
     `end` is the node that divides, and `found` is the formula of its divisor.
     """

@@ -25,30 +25,30 @@ _TINY_FLOOR, _TINY_OFFSET = 1.01e-6, 1.01e-7
 
 
 def rms_norm(edit: Edit) -> str | None:
-    """Replace an RMSNorm that is written as separate ops by the single fused op, since squaring in
-    float16 overflows.
+    """Replace an RMSNorm that is written as separate ops by the single fused op.
 
-    An L2 normalisation is replaced too, as it differs only by a constant weight.
+    The separate ops overflow float16 when they square. An L2 normalisation is replaced too, as it
+    differs only by a constant weight.
     """
     found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and not found.centred else None
 
 
 def layer_norm(edit: Edit) -> str | None:
-    """Replace a LayerNorm that is written as separate ops by one LayerNormalization, since squaring
-    in float16 overflows.
+    """Replace a LayerNorm that is written as separate ops by one LayerNormalization.
 
-    ONNX Runtime does this itself for only one way of writing it.
+    The separate ops overflow float16 when they square. ONNX Runtime does this itself for only one
+    way of writing it.
     """
     found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and found.centred else None
 
 
 def match_norm(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
-    """Recognise `node` as the last step of a norm: a Div or Mul that divides a tensor by the root
-    of its own sum of squares.
+    """Recognise `node` as the last step of a norm.
 
-    Returns the formula of that divisor, or None if the node is no such step.
+    That is a Div or Mul which divides a tensor by the root of its own sum of squares. Returns the
+    formula of that divisor, or None if the node is no such step.
     """
     if node.op_type not in ("Div", "Mul") or len(node.input) != 2:
         return None
@@ -103,8 +103,9 @@ def vector_length(edit: Edit) -> str | None:
 
 
 def match_length(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
-    """If `node` takes the root of a sum of squares, as in a vector's length, return the formula of
-    its output. Otherwise return None.
+    """Recognise `node` as taking the root of a sum of squares, as in a vector's length.
+
+    Returns the formula of its output, or None if it is no such node.
     """
     if node.op_type not in ("Sqrt", "Pow", "ReduceL2"):
         return None
@@ -116,8 +117,9 @@ def match_length(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | N
 
 
 def norm_weight(edit: Edit) -> str | None:
-    """Fold a Mul by a constant into the weight of the LayerNormalization or RMSNormalization node
-    before it, if that weight is all ones.
+    """Fold a Mul by a constant into the weight of the fused norm before it.
+
+    That is a LayerNormalization or RMSNormalization node, and its weight must be all ones.
     """
     fused, weight = _fused_and_constant(edit)
     if any(fused.input[2:]) or (edit.value(fused.input[1]) != 1).any():
@@ -134,8 +136,9 @@ def norm_bias(edit: Edit) -> str | None:
 
 
 def norm_over_several_axes(edit: Edit) -> str | None:
-    """Rewrite a LayerNormalization or RMSNormalization over several axes to work on one flattened
-    axis, since the HTP normalises only the last axis.
+    """Flatten the axes that a LayerNormalization or RMSNormalization works on into one.
+
+    The HTP normalises only the last axis.
     """
     x, *weights = filter(None, edit.node.input)
     shape = edit.shape(x)
@@ -167,8 +170,7 @@ def _has_rows_on_several_axes(shape: Sequence[int]) -> bool:
 
 
 def _fused_and_constant(edit: Edit) -> tuple[onnx.NodeProto, str]:
-    """For a Mul or Add of a norm's result and a constant, return the norm's node and the constant's
-    name.
+    """For a Mul or Add of a norm's result and a constant, return the norm and the constant's name.
 
     The norm must be a single op, such as LayerNormalization, and the constant must have the shape
     and dtype of its weight. Otherwise the rewrite is given up by raising `CannotRewriteError`.
@@ -190,11 +192,11 @@ def _float_type(edit: Edit) -> np.dtype[np.floating]:
 
 
 def _normalised(edit: Edit, found: SumOfSquares) -> str:
-    """Add one LayerNormalization or RMSNorm node in place of a norm that was written as separate
-    ops, and return the result's name.
+    """Add one LayerNormalization or RMSNorm node in place of a norm written as separate ops.
 
-    `found` is the formula of the norm's divisor. The input is transposed and reshaped as needed,
-    since ONNX Runtime's QNN provider normalises only the last of at most four axes.
+    Returns the name of its result. `found` is the formula of the norm's divisor. The input is
+    transposed and reshaped as needed, since ONNX Runtime's QNN provider normalises only the last of
+    at most four axes.
     """
     x, axes = edit.cast(found.x, _float_type(edit)), list(found.axes)
     order = [axis for axis in range(len(edit.shape(x))) if axis not in axes] + axes

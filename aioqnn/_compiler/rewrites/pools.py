@@ -41,8 +41,7 @@ class Axis(NamedTuple):
         return (self.size + self.before + self.after - self.span) / self.stride
 
     def cells(self) -> Array:
-        """The input indices that each pooling window covers along this axis, with one row for each
-        window.
+        """The input indices that each pooling window covers on this axis, one row a window.
 
         An index outside the input lies in the padding. No window starts past the input's end.
         """
@@ -51,16 +50,17 @@ class Axis(NamedTuple):
         return starts[starts < self.size, None] + np.arange(self.kernel) * self.dilation
 
     def inside(self) -> Array:
-        """A boolean array with one row for each pooling window, which is True where the window's
-        cell lies in the input and False where it lies in the padding.
+        """Which cells of each pooling window lie in the input, and not in the padding.
+
+        It is a boolean array with one row for each window.
         """
         return (self.cells() >= 0) & (self.cells() < self.size)
 
     def is_plain(self) -> bool:
-        """Whether pooling along this axis has no dilation, and ONNX Runtime's QNN provider counts
-        its windows correctly.
+        """Whether this axis of a pool has no dilation, and its windows are counted correctly.
 
-        With `ceil_mode`, the provider can count a last window that starts past the input's end.
+        With `ceil_mode`, ONNX Runtime's QNN provider can count a last window that starts past the
+        input's end.
         """
         miscounted = self.ceil and len(self.cells()) != 1 + math.ceil(self.steps)
         return self.dilation == 1 and not miscounted
@@ -149,11 +149,10 @@ def _axes(edit: Edit) -> list[Axis]:
 
 
 def _pooled(edit: Edit, x: str, windows: Sequence[tuple[int, int]]) -> str:
-    """Add a pool of the rewritten node's op type on the tensor `x`, with no padding, and return the
-    result's name.
+    """Add an unpadded pool on the tensor `x`, and return the result's name.
 
-    `windows` has the kernel length and the stride for each pooled axis. A 3-D pool is added as two
-    2-D pools.
+    It has the op type of the node that is being rewritten. `windows` has the kernel length and the
+    stride for each pooled axis. A 3-D pool is added as two 2-D pools.
     """
     if len(windows) < 3:
         kernels, strides = zip(*windows, strict=True)

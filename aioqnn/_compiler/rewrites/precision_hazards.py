@@ -35,11 +35,10 @@ _COMPUTE_ANGLES = _PASS_VALUES_ON | {
 
 
 def angles_from_integers(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
-    """Yield a hazard for each Sin or Cos whose angle is computed from a run-time integer, such as a
-    position or a time step.
+    """Yield a hazard for each Sin or Cos whose angle is computed from a run-time integer.
 
-    Rotary and sinusoidal embeddings have these. Such angles grow large, and float16 rounds them by
-    up to a radian.
+    The integer is usually a position or a time step. Rotary and sinusoidal embeddings have these.
+    Such angles grow large, and float16 rounds them by up to a radian.
     """
     # The tensors that are computed from a run-time integer, with the nodes that give them.
     producers: dict[str, NodeProto | None] = {
@@ -60,11 +59,11 @@ def angles_from_integers(graph: GraphProto, tensors: TensorFacts) -> Iterator[Ha
 
 
 def comparisons_with_infinity(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
-    """Yield a hazard for each Equal that compares with an infinite constant, as attention does to
-    find a row that is all masked.
+    """Yield a hazard for each Equal that compares with an infinite constant.
 
-    The HTP holds infinity as a large finite value, which arithmetic then changes. So the nodes that
-    carry the infinity to the comparison run on the host too.
+    Attention does that to find a row that is all masked. The HTP holds infinity as a large finite
+    value, which arithmetic then changes. So the nodes that carry the infinity to the comparison run
+    on the host too.
     """
     carriers: dict[str, NodeProto | None] = {}
     for node in graph.node:
@@ -93,8 +92,7 @@ def _is_run_time_integer(tensors: TensorFacts, name: str) -> bool:
 
 
 def _carries_an_integer(tensors: TensorFacts, node: NodeProto, carriers: Container[str]) -> bool:
-    """Whether a node's output is a run-time integer, or a value that is computed from one and may
-    become an angle.
+    """Whether a node's output is a run-time integer, or a value from one that may be an angle.
 
     `carriers` names the earlier tensors of which that is true.
     """
@@ -143,10 +141,10 @@ class _Affine(NamedTuple):
 
 
 def large_offsets(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
-    """Yield a hazard for each node that standardizes an input whose mean is far larger than its
-    spread, such as a latitude.
+    """Yield a hazard for each node that standardizes an input with a large mean and a small spread.
 
-    Rounding such an input to float16 loses the differences that the model depends on.
+    A latitude is an example. Rounding such an input to float16 loses the differences that the model
+    depends on.
     """
     chains = {
         one.name: _Affine(np.ones(()), np.zeros(()), False, dtype.kind != "f", ())
@@ -183,11 +181,10 @@ def _values_taken(node: NodeProto) -> list[str]:
 
 
 def _passed_on(taken: list[_Affine]) -> _Affine:
-    """Describe the output of a node that only moves values, such as a Concat, as ``scale * x +
-    shift`` of a model's input.
+    """Describe the output of a node that only moves values as ``scale * x + shift``.
 
-    `taken` describes the node's inputs in that form. The largest shift among them, with its scale,
-    is assumed for every value.
+    `x` is an input of the model, and a Concat is such a node. `taken` describes the node's inputs
+    in that form. The largest shift among them, with its scale, is assumed for every value.
     """
     nodes = tuple(dict.fromkeys(name for one in taken for name in one.nodes))
     worst = max(taken, key=lambda one: np.abs(one.shift).max())
@@ -240,8 +237,10 @@ def _scaled(chain: _Affine, by: Array) -> _Affine:
 
 
 def _loses_digits(chain: _Affine) -> bool:
-    """Whether ``scale * x + shift``, as `chain` describes it, takes so large an offset from the
-    input `x` that float16 loses the differences between its values.
+    """Whether standardizing a model's input `x` needs more digits than float16 has.
+
+    `chain` describes the result as ``scale * x + shift``. If that takes a large offset from `x`,
+    rounding has already lost the differences between its values.
     """
     scale, shift = np.abs(chain.scale), np.abs(chain.shift)
     offset = -chain.shift / chain.scale

@@ -12,13 +12,13 @@ _FUSED_BEFORE_QUANTIZING = ("Relu", "Clip")
 
 
 def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto | None) -> None:
-    """If a rewrite replaces a quantized op, add Quantize and Dequantize nodes after each float
-    tensor inside the replacement.
+    """If a rewrite replaces a quantized op, keep the replacement quantized too.
 
-    `edit` holds the replacement. `results` names its final tensors, which are left alone, and
-    `reader` is the node that reads the old node's output. The new nodes reuse the old node's input
-    or output scale. That is exact only if the replacement's other nodes merely move values, so any
-    other rewrite is given up by raising `CannotRewriteError`.
+    Quantize and Dequantize nodes are added after each float tensor inside it. `edit` holds the
+    replacement. `results` names its final tensors, which are left alone, and `reader` is the node
+    that reads the old node's output. The new nodes reuse the old node's input or output scale. That
+    is exact only if the replacement's other nodes merely move values, so any other rewrite is given
+    up by raising `CannotRewriteError`.
     """
     scaling = edit.tensors.producer(edit.input())
     if not scaling or scaling.op_type != "DequantizeLinear" or not reader:

@@ -10,11 +10,10 @@ _MOST_COMPARISONS = 1 << 18  # past this, putting ties in order would cost more 
 
 
 def top_k_ties(edit: Edit) -> list[str] | None:
-    """Make TopK give the indices of equal values in ONNX's order, lowest first. The HTP gives the
-    highest first.
+    """Make TopK give the indices of equal values in ONNX's order, lowest first.
 
-    The added nodes recompute the indices: the n-th result with some value gets the n-th place in
-    the input that holds that value.
+    The HTP gives the highest first. The added nodes recompute the indices: the n-th result with
+    some value gets the n-th place in the input that holds that value.
     """
     x, shape, found = edit.input(), edit.shape(edit.input()), edit.shape(edit.node.output[0])
     axis = edit.attributes.get("axis", -1) % len(shape)
@@ -38,8 +37,9 @@ def top_k_ties(edit: Edit) -> list[str] | None:
 
 
 def last_extreme(edit: Edit) -> str | None:
-    """Replace an ArgMax or ArgMin that has `select_last_index`, which the HTP refuses, by a plain
-    one on the reversed input.
+    """Replace an ArgMax or ArgMin that has `select_last_index`, which the HTP refuses.
+
+    A plain one on the reversed input takes its place.
     """
     if not edit.attributes.get("select_last_index"):
         return None

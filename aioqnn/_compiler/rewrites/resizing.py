@@ -15,11 +15,11 @@ _MOST_WEIGHTS = 1 << 22  # in the matrix for one axis
 
 
 def resize_by_axis(edit: Edit) -> str | None:
-    """Replace a Resize by one step for each axis: a Gather in "nearest" mode, and otherwise a
-    MatMul with the interpolation weights that the CPU uses.
+    """Replace a Resize by a Gather or a MatMul along each axis.
 
-    The HTP's Resize is wrong for most ways of rounding to the nearest pixel, and when the scale
-    times the size is not a whole number.
+    The Gather is for "nearest" mode, and the MatMul has the interpolation weights that the CPU
+    uses. The HTP's Resize is wrong for most ways of rounding to the nearest pixel, and when the
+    scale times the size is not a whole number.
     """
     x, given = edit.input(), edit.attributes
     transform = given.get("coordinate_transformation_mode", "half_pixel")
@@ -41,11 +41,10 @@ def resize_by_axis(edit: Edit) -> str | None:
 
 
 def grid_sample_nearest(edit: Edit) -> str | None:
-    """Rewrite a GridSample in "nearest" mode, so that a grid point halfway between two pixels is
-    first moved onto the pixel that ONNX picks.
+    """Make a GridSample in "nearest" mode round correctly at points halfway between two pixels.
 
-    The HTP picks the other one. All other points stay as they are, since float16 would move some of
-    them to the wrong pixel.
+    Such a grid point is first moved onto the pixel that ONNX picks. The HTP picks the other one.
+    All other points stay as they are, since float16 would move some of them to the wrong pixel.
     """
     x, grid = edit.node.input
     sizes = np.array(edit.shape(x)[:1:-1], edit.dtype(grid))
@@ -112,10 +111,10 @@ def _is_right_on_htp(
 
 
 def _resized(edit: Edit, rows: Array, size: int, scale: float | None) -> Array:
-    """Resize each row of the 2-D array `rows` to the length `size` on the CPU, with the attributes
-    of the Resize that is being rewritten.
+    """Resize each row of the 2-D array `rows` to the length `size`, on the CPU.
 
-    `scale` is the node's scale factor for that axis, or None if the node gives lengths.
+    It uses the attributes of the Resize node that is being rewritten. `scale` is the node's scale
+    factor for that axis, or None if the node gives lengths.
     """
     if size == rows.shape[1] or size < 1:  # the CPU would just copy rows of an unchanged size
         raise CannotRewriteError
@@ -142,9 +141,7 @@ def _resized(edit: Edit, rows: Array, size: int, scale: float | None) -> Array:
 
 
 def _matmul_along(edit: Edit, x: str, weights: Array, axis: int) -> str:
-    """Add nodes that multiply one axis of the tensor `x` by the matrix `weights`, and return the
-    result's name.
-    """
+    """Multiply one axis of the tensor `x` by the matrix `weights`, and return the result's name."""
     shape = edit.shape(x)
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if inner > 1:

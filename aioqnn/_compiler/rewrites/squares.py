@@ -55,8 +55,7 @@ def match_squares(tensors: TensorFacts, name: str, steps: int = _MOST_STEPS) -> 
 
 
 def is_per_row(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> bool:
-    """Whether the tensor `name` has the shape that reducing the tensor `x` over `axes` gives with
-    keepdims.
+    """Whether the tensor `name` has the shape of the tensor `x` reduced over `axes`, with keepdims.
 
     Leading axes of length 1 are ignored, since they do not change how it broadcasts against `x`.
     """
@@ -68,9 +67,7 @@ def is_per_row(tensors: TensorFacts, name: str, x: str, axes: Sequence[int]) -> 
 
 
 def uncentred(tensors: TensorFacts, name: str, axes: Sequence[int]) -> str | None:
-    """If the tensor `name` is computed as ``x - mean(x)`` over `axes`, return the name of `x`.
-    Otherwise return None.
-    """
+    """The name of `x` if the tensor `name` is ``x - mean(x)`` over `axes`, or else None."""
     node = _producer_if(tensors, name, "Sub")
     if not node or tensors.shape(node.input[0]) != tensors.shape(name):
         return None
@@ -79,9 +76,7 @@ def uncentred(tensors: TensorFacts, name: str, axes: Sequence[int]) -> str | Non
 
 
 def before_casts(tensors: TensorFacts, name: str) -> str:
-    """Follow the tensor `name` back through any casts that change no value, and return the name of
-    the tensor that they start from.
-    """
+    """Follow the tensor `name` back through casts that change no value, and name their source."""
     while (node := tensors.original_producer(name)) and _keeps_values(tensors, node):
         name = node.input[0]
     return name
@@ -103,9 +98,7 @@ def before_expand(tensors: TensorFacts, name: str) -> str:
 
 
 def _sum(tensors: TensorFacts, node: NodeProto) -> SumOfSquares | None:
-    """If `node` is a reduction that sums or averages the squares of a tensor, describe that sum.
-    Otherwise return None.
-    """
+    """Describe the sum or mean of squares that `node` reduces, or return None if it does not."""
     if not (axes := _reduced_axes(tensors, node)):
         return None
     x: str | None = node.input[0]
@@ -128,8 +121,9 @@ def _sum(tensors: TensorFacts, node: NodeProto) -> SumOfSquares | None:
 
 
 def _variance(tensors: TensorFacts, node: NodeProto) -> SumOfSquares | None:
-    """If `node` is the Sub of a variance that is written as ``mean(x * x) - mean(x) ** 2``,
-    describe it as a sum of squares. Otherwise return None.
+    """Recognise `node` as the Sub of a variance written as ``mean(x * x) - mean(x) ** 2``.
+
+    Returns that variance described as a sum of squares, or None if the node is something else.
     """
     if node.op_type != "Sub" or not (mean := _squared_tensor(tensors, node.input[1])):
         return None
@@ -186,8 +180,7 @@ def _raised(found: SumOfSquares, power: float) -> SumOfSquares:
 
 
 def _operand(tensors: TensorFacts, node: NodeProto, x: str) -> float | None:
-    """The scalar constant that `node` combines with its input tensor `x`, or None if it has no such
-    constant.
+    """The scalar constant that `node` combines with its input tensor `x`, or else None.
 
     For a Clip with no upper bound, that is its lower bound.
     """
@@ -239,9 +232,7 @@ def _reduced_axes(tensors: TensorFacts, node: NodeProto) -> tuple[int, ...]:
 
 
 def _squared_tensor(tensors: TensorFacts, name: str) -> str | None:
-    """If the tensor `name` is the square of another tensor, return that one's name. Otherwise
-    return None.
-    """
+    """The name of the tensor whose square is the tensor `name`, or None if it is no square."""
     if not (node := _producer_if(tensors, name, "Pow", "Mul")) or len(node.input) != 2:
         return None
     x, other = node.input
