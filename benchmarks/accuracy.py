@@ -23,6 +23,8 @@ import onnxruntime
 import aioqnn
 from aioqnn._formats.tokenizer import TokenizerFile
 from benchmarks import real_models
+from benchmarks.harness import cpu_seconds
+from benchmarks.survey.cases import cosine
 
 TEXT = (
     "The capital of France is Paris, and the capital of Italy is the old city of Rome, of course."
@@ -47,10 +49,7 @@ MODELS = {
     "resnet50": {"dims": IMAGE, "verify": True},
     "dinov2-small": {"dims": IMAGE, "verify": True},
     "smollm2": {"dims": WORDS | {"past_sequence_length": 1}, "verify": True},
-    "flan-t5-small": {
-        "dims": {"batch_size": 1, "encoder_sequence_length": TOKENS},
-        "fallback": "cpu",
-    },
+    "flan-t5-small": {"dims": {"batch_size": 1, "encoder_sequence_length": TOKENS}},
 }
 
 
@@ -69,15 +68,14 @@ def on_cpu(model: Path | bytes, inputs: dict) -> dict:
     return dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def distance(actual: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
-    """The cosine, and the largest error as a share of the peak."""
-    got, wanted = (one.astype(np.float64).ravel() for one in (actual, expected))
-    cosine = got @ wanted / (np.linalg.norm(got) * np.linalg.norm(wanted) or 1)
-    return cosine, np.abs(got - wanted).max() / (np.abs(wanted).max() or 1)
+def largest_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference between two arrays, as a share of the expected one's peak."""
+    wanted = expected.astype(np.float64)
+    return np.abs(actual - wanted).max() / (np.abs(wanted).max() or 1)
 
 
 async def outcome(backend: aioqnn.Backend, model: Path, inputs: dict, **options) -> str:
-    """A model that is warned of is not run, unless it has a fallback."""
+    """Load and run a model with these options, and say how that went, for a table's cell."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -85,31 +83,23 @@ async def outcome(backend: aioqnn.Backend, model: Path, inputs: dict, **options)
         except aioqnn.ModelError as error:
             return f"refused: {str(error).partition('. ')[2].split()[0]}"
     async with context:
-        warned = any(one.category is aioqnn.AccuracyWarning for one in caught)
-        if warned and not options.get("fallback"):
-            return f"warned: {context.accuracy.culprits[0].op_type}"
         outputs, expected = await context.graph().execute(inputs), on_cpu(model, inputs)
-    error = max(distance(outputs[name], one)[1] for name, one in expected.items())
-    return "right" if error <= 0.02 else f"WRONG by {error:.0%}"
+    error = max(largest_error(outputs[name], one) for name, one in expected.items())
+    warned = any(one.category is aioqnn.AccuracyWarning for one in caught)
+    return ("right" if error <= 0.02 else f"WRONG by {error:.0%}") + ", warned of" * warned
 
 
 async def wrong(backend: aioqnn.Backend) -> None:
-    print("| File | Default | Fallback | No rewrites, samples | Its inputs | And fallback |")
+    print("| File | Default | No fallback | No rewrites | No rewrites, checked on its inputs |")
     for model in sorted(Path(os.environ["AIOQNN_SAMPLES"], "wrong").glob("*.onnx")):
         inputs = dict(np.load(model.with_suffix(".npz")))
-        ways = [
-            {},
-            {"fallback": "cpu"},
-            {"rewrite": False},
-            {"rewrite": False, "verify": inputs},
-            {"rewrite": False, "verify": inputs, "fallback": "cpu"},
-        ]
+        ways = {}, {"fallback": None}, {"rewrite": False}, {"rewrite": False, "verify": inputs}
         results = [await outcome(backend, model, inputs, **options) for options in ways]
         print(f"| {model.stem} | {' | '.join(results)} |", flush=True)
 
 
 def inputs_for(name: str, path: Path, graph: aioqnn.Graph) -> dict:
-    """A sentence, or noise with the spread of a normalised image."""
+    """Inputs for a model: a sentence, or noise with the spread of a normalised image."""
     shapes = {key: info.shape for key, info in graph.inputs.items()}
     if "pixel_values" in shapes:
         random = np.random.default_rng(1)
@@ -127,7 +117,7 @@ def inputs_for(name: str, path: Path, graph: aioqnn.Graph) -> dict:
 
 
 def multiplications_on_npu(path: Path, inputs: dict, graph: aioqnn.Graph) -> float:
-    """The share of those in MatMul nodes."""
+    """The share of the multiplications in a model's MatMul nodes that `graph` runs on the NPU."""
     model = onnx.load(path)
     nodes = [node for node in model.graph.node if node.op_type == "MatMul"]
     for name in {name for node in nodes for name in (node.input[0], node.output[0])}:
@@ -150,8 +140,8 @@ async def real(backend: aioqnn.Backend, name: str) -> None:
         inputs = inputs_for(name, path, graph)
         outputs = await graph.execute(inputs)
     first, expected = next(iter(on_cpu(path, inputs).items()))
-    cosine, error = distance(outputs[first], expected)
-    print(f"{name}, {first} on other inputs: cosine {cosine:.5f}, {error:.2%} of its peak")
+    alike, error = cosine(outputs[first], expected), largest_error(outputs[first], expected)
+    print(f"{name}, {first} on other inputs: cosine {alike:.5f}, {error:.2%} of its peak")
     if name == "smollm2":
         chosen = np.take_along_axis(expected, outputs[first].argmax(-1)[..., None], -1)[..., 0]
         gaps = expected.max(-1) - chosen
@@ -183,19 +173,19 @@ async def quantized(backend: aioqnn.Backend) -> None:
             inputs = inputs_for("minilm", path, context.graph())
             outputs = await context.graph().execute(inputs)
     first, expected = next(iter(on_cpu(path, inputs).items()))
-    cosine = distance(outputs[first], expected)[0]
-    print(f"quantized minilm, on another sentence: cosine {cosine:.4f} (target 0.98)", flush=True)
+    alike = cosine(outputs[first], expected)
+    print(f"quantized minilm, on another sentence: cosine {alike:.4f} (target 0.98)", flush=True)
 
 
 async def cost(backend: aioqnn.Backend, rounds: int = 3) -> None:
-    """Seconds by the clock, and of CPU in this process and its children."""
+    """Print how much longer the default check makes a load, by the clock and in CPU time."""
     path, times = real_models.path("minilm"), {}
     for verify in (False, None) * rounds:
         with empty_cache():
             for load in ("first", "cached"):
-                start, cpu = time.perf_counter(), sum(os.times()[:4])
+                start, cpu = time.perf_counter(), cpu_seconds()
                 async with await backend.load(path, dims=WORDS, verify=verify) as context:
-                    taken = time.perf_counter() - start, sum(os.times()[:4]) - cpu
+                    taken = time.perf_counter() - start, cpu_seconds() - cpu
                     assert (context.accuracy is None) == (verify is False)
                 times.setdefault((load, verify), []).append(taken)
     for load in ("first", "cached"):

@@ -2,10 +2,9 @@
 
 import asyncio
 import statistics
-import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 import aioqnn
 from tests.support import models
 
-from .harness import DISPATCHERS, backend_on, ort_session, report, run
+from .harness import DISPATCHERS, backend_on, busy_python, ort_session, report, run
 
 ROUNDS = 15
 IN_FLIGHT = 64
@@ -45,26 +44,12 @@ async def one_await(backends: dict[str, aioqnn.Backend], model: Path) -> None:
     report("one await / to_thread(session.run)", ratios, "<= 0.7, aim 0.5")
 
 
-@contextmanager
-def python_running() -> Iterator[None]:
-    def spin() -> None:
-        while running:
-            pass
-
-    running = True
-    thread = threading.Thread(target=spin)
-    thread.start()
-    try:
-        yield
-    finally:
-        running = False
-        thread.join()
-
-
 async def saturate(
     backend: aioqnn.Backend, graph: aioqnn.Graph, seconds: float
 ) -> tuple[float, float]:
-    """Calls a second, and seconds inside the library for each, once the queue has filled."""
+    """Keep the queue full for `seconds`, and return the calls a second and the seconds that each
+    call spent inside QNN.
+    """
     x = np.ones(graph.inputs["x"].shape, np.float32)
 
     async def caller() -> None:
@@ -86,7 +71,7 @@ async def saturate(
 async def busy_share(backends: dict[str, aioqnn.Backend], model: Path, *, crowded: bool) -> None:
     graphs = {name: (await backend.load(model)).graph() for name, backend in backends.items()}
     shares: dict[str, list[float]] = {name: [] for name in backends}
-    with python_running() if crowded else nullcontext():
+    with busy_python() if crowded else nullcontext():
         for _ in range(5):
             found = {name: await saturate(backends[name], graphs[name], 1) for name in backends}
             # The Python core would count its wait for the GIL as time in the library.
@@ -103,12 +88,12 @@ async def busy_share(backends: dict[str, aioqnn.Backend], model: Path, *, crowde
 
 
 async def two_millisecond_model(backend: aioqnn.Backend, scratch: Path) -> Path:
-    """The network that comes closest on this machine."""
+    """Write the MLP whose calls take closest to 2 ms on this machine, and return its path."""
     misses = {}
     for layers in range(2, 128, 2):
         path = models.mlp(scratch / f"mlp{layers}.onnx", layers=layers, n=128).path
         async with await backend.load(path) as context:
-            with python_running():  # which slows the emulator, on few cores
+            with busy_python():  # which slows the emulator, on few cores
                 _, seconds = await saturate(backend, context.graph(), 0.5)
         misses[path] = abs(seconds - 0.002)
         if seconds > 0.002:

@@ -15,7 +15,7 @@ ROUNDS = 21
 
 
 async def milliseconds(backend: aioqnn.Backend, model: Path, **options: Any) -> tuple[float, float]:
-    """On the clock, and of CPU."""
+    """Load `model`, and return the milliseconds that took by the clock and in CPU time."""
     start, cpu = time.perf_counter(), time.process_time()
     async with await backend.load(model, **options):
         return (time.perf_counter() - start) * 1e3, (time.process_time() - cpu) * 1e3

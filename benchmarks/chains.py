@@ -5,10 +5,7 @@ machine eight sleeps overshoot far more than one, so a second figure leaves the 
 """
 
 import statistics
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -17,26 +14,9 @@ from tests.conformance import Conformance
 from tests.conformance.build import install
 from tests.support.split import SHAPE, load, npu, split
 
-from .harness import DISPATCHERS, backend_on, report, run
+from .harness import DISPATCHERS, backend_on, busy_python, report, run
 
 PARTS, SECONDS, ROUNDS = 8, 0.016, 30
-
-
-@contextmanager
-def busy_python() -> Iterator[None]:
-    running = True
-
-    def spin() -> None:
-        while running:
-            pass
-
-    thread = threading.Thread(target=spin)
-    thread.start()
-    try:
-        yield
-    finally:
-        running = False
-        thread.join()
 
 
 async def main(scratch: Path) -> None:

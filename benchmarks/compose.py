@@ -17,7 +17,7 @@ import numpy as np
 import aioqnn
 from aioqnn._qnn.library import Table
 
-from .harness import report, run
+from .harness import kilobytes, report, run
 
 ROUNDS, CYCLES = 5, 500
 
@@ -60,9 +60,8 @@ async def own_time(backend: aioqnn.Backend, count: int) -> float:
 def usage() -> dict[str, float]:
     gc.collect()
     time.sleep(0.05)  # for the last worker thread to end
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
-        "MB": pages * os.sysconf("SC_PAGE_SIZE") / 1e6,
+        "MB": kilobytes("VmRSS") * 1024 / 1e6,
         "Python blocks": sys.getallocatedblocks(),
         "threads": len(os.listdir("/proc/self/task")),
         "descriptors": len(os.listdir("/proc/self/fd")),

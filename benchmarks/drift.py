@@ -6,9 +6,7 @@ the NPU answers as many as it may. ONNX Runtime's CPU judges each result.
 """
 
 import functools
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -91,9 +89,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     cases = [generator.graph(arguments.seed, number) for number in range(arguments.graphs)]
     run = functools.partial(outcome, arguments.seed, arguments.calls)
-    with tempfile.TemporaryDirectory() as scratch:
-        (folder := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+    with running.results_folder(arguments) as folder:
         results = running.survey(cases, folder / f"drift-{arguments.seed}.jsonl", arguments, run)
+    running.write(results, arguments.results)
     for name, one in results.items():
         for line in one.get("wrong", [f"{one['outcome']}: {one.get('detail')}"]):
             print(f"Graph {name}: {line}")

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import re
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +22,11 @@ _WHOLE = {"session.disable_cpu_ep_fallback": "1"}
 
 
 def run(main: Callable[[Path], Coroutine[Any, Any, None]], *, settle_malloc: bool = True) -> None:
-    """Run `main(scratch folder)`, with glibc's malloc settled and a compile cache of its own."""
+    """Run the coroutine `main`, which gets a temporary folder, with an empty compile cache.
+
+    With `settle_malloc`, the process first restarts with settings that make glibc's malloc keep
+    freed memory.
+    """
     if settle_malloc and any(os.environ.get(name) != value for name, value in _MALLOC.items()):
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | _MALLOC)
     with tempfile.TemporaryDirectory() as scratch:
@@ -63,6 +69,34 @@ def ort_session(
     provider = {"backend_path": library or onnxruntime_qnn.get_qnn_htp_path(), "soc_model": "60"}
     options.add_provider_for_devices(devices, provider)
     return onnxruntime.InferenceSession(model, options)
+
+
+@contextmanager
+def busy_python() -> Iterator[None]:
+    """Keep another thread running Python, and so competing for the GIL, during the block."""
+
+    def spin() -> None:
+        while running:
+            pass
+
+    running = True
+    thread = threading.Thread(target=spin)
+    thread.start()
+    try:
+        yield
+    finally:
+        running = False
+        thread.join()
+
+
+def cpu_seconds() -> float:
+    """The CPU time so far of this process, and of its children that have ended."""
+    return sum(os.times()[:4])
+
+
+def kilobytes(field: str) -> int:
+    """A figure for this process's memory on Linux: "VmRSS" now, or "VmHWM" at its peak."""
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def report(what: str, figures: dict[str, float], target: str = "", digits: int = 2) -> None:

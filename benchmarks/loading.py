@@ -3,7 +3,6 @@
 import asyncio
 import mmap
 import multiprocessing
-import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -16,7 +15,7 @@ from aioqnn._prepare.target import make_target
 from aioqnn._qnn import discovery, handles, system
 from tests.support import models
 
-from .harness import DISPATCHERS, backend_on, report, run
+from .harness import DISPATCHERS, backend_on, kilobytes, report, run
 
 ROUNDS = 31
 
@@ -42,14 +41,11 @@ async def load_ours(backend: aioqnn.Backend, path: Path) -> float:
         return time.perf_counter() - start
 
 
-def kilobytes(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def in_a_fresh_process(side: str, small: Path, large: Path) -> tuple[float, int]:
-    """Seconds and peak kilobytes, after a small model has been loaded the same way.
+    """Load `large`, after `small` as a warm-up, and return the seconds and the peak kilobytes.
 
-    Loads in one process would reuse each other's freed memory, which no first load can.
+    `side` is "bare" or the name of a core. Run each measurement in a new process: loads in one
+    process would reuse each other's freed memory, which no first load can.
     """
 
     async def measure() -> tuple[float, int]:

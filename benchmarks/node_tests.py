@@ -6,7 +6,6 @@ are the tests' own.
 
 import pickle
 import random
-import tempfile
 from pathlib import Path
 
 from benchmarks.survey import onnx_cases, running
@@ -19,7 +18,10 @@ CODES = ("qlinear", "quantizelinear", "dynamicquantizelinear")
 
 
 def collected(folder: Path, ops: int | None, seed: int) -> list[Case]:
-    """In a seeded order, so that the start of a run is a fair sample."""
+    """ONNX's node tests, for all ops or for a random choice of `ops` of them.
+
+    They are shuffled by `seed`, so that the start of a run is a fair sample.
+    """
     chance, modules = random.Random(seed), onnx_cases.modules()
     file = folder / f"cases-{ops or 'all'}-{seed}.pickle"
     if not file.exists():
@@ -57,6 +59,5 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, help="only this many tests")
     parser.add_argument("--all", action="store_true", help="also those that the CPU fails")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        (folder := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+    with running.results_folder(arguments) as folder:
         raise SystemExit(not main(folder, arguments))

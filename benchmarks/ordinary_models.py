@@ -16,6 +16,7 @@ import onnxruntime
 import aioqnn
 
 from . import real_models
+from .survey.cases import cosine
 
 # "The quick brown fox jumps over the lazy dog.", padded.
 IDS = np.array([[101, 1996, 4248, 2829, 4419, 14523, 2058, 1996, 13971, 3899, 1012, 102] + [0] * 4])
@@ -61,8 +62,7 @@ def closeness(actual: np.ndarray, expected: np.ndarray) -> str:
         return f"{actual.size:,} values, and {expected.size:,} on the CPU"
     if actual.size < 8:  # the cosine of so few says nothing
         return f"off by {np.abs(actual - expected).max():.4f} in {np.abs(expected).max():.1f}"
-    a, b = actual.ravel().astype(float), expected.ravel().astype(float)
-    return f"cosine {a @ b / np.linalg.norm(a) / np.linalg.norm(b):.4f}"
+    return f"cosine {cosine(actual, expected):.4f}"
 
 
 async def row(backend: aioqnn.Backend, name: str, verify: bool | None) -> str:

@@ -90,7 +90,9 @@ def is_close(answer: Any, expected: Any) -> bool:
 
 
 def is_speech(answer: Any, expected: Any) -> bool:
-    """The model is random, so only the length and the loudness can be compared."""
+    """Whether two recordings are of similar length and loudness. The model is random, so nothing
+    more can be compared.
+    """
     return all(0.5 < of(answer) / of(expected) < 2 for of in (len, np.std))
 
 

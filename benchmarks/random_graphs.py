@@ -4,9 +4,6 @@ Each is loaded with no options, run on inputs that the check has not seen, and j
 Runtime's CPU.
 """
 
-import tempfile
-from pathlib import Path
-
 from benchmarks.survey import generator, running
 
 if __name__ == "__main__":
@@ -14,8 +11,7 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=1000)
     arguments = parser.parse_args()
     cases = [generator.graph(arguments.seed, number) for number in range(arguments.count)]
-    with tempfile.TemporaryDirectory() as scratch:
-        (folder := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+    with running.results_folder(arguments) as folder:
         file = folder / f"random-{arguments.seed}.jsonl"
         results = running.survey(cases, file, arguments)
     running.write(results, arguments.results)

@@ -6,7 +6,6 @@ pillow, and the speech comes from espeak-ng and sox.
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import time
@@ -21,7 +20,7 @@ import aioqnn
 from aioqnn._formats.tokenizer import TokenizerFile
 
 from . import real_models
-from .harness import run
+from .harness import cpu_seconds, run
 from .programs import share_on_npu
 from .survey.cases import agrees, distances
 
@@ -77,11 +76,6 @@ def cpu_session(name: str) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(real_models.path(name), options, ["CPUExecutionProvider"])
 
 
-def cpu_seconds() -> float:
-    """Of this process, and of its children that have ended."""
-    return sum(os.times()[:4])
-
-
 async def table_row(backend: aioqnn.Backend, name: str, progress: Callable | None) -> bool:
     make, is_probability = MODELS[name]
     session, calls = cpu_session(name), list(make())
@@ -107,14 +101,17 @@ async def table_row(backend: aioqnn.Backend, name: str, progress: Callable | Non
 def recording(effects: str) -> np.ndarray:
     """Speech between pauses, at 16 kHz in 16 bits."""
     speech = subprocess.check_output(["espeak-ng", "--stdout", SPEECH])
-    command = f"sox -R -V1 -t wav - -t s16 -r 16000 - gain -6 rate 16000 pad 0.5 0.5 {effects}"
+    options = f"-R -V1 -t wav - -t s16 -r 16000 - gain -6 rate 16000 pad 0.5 0.5 {effects}"
     dither = ["-D"] if "compand" in effects else []  # a gate leaves true silence
-    samples = subprocess.check_output(["sox", *dither, *command.split()[1:]], input=speech)
+    samples = subprocess.check_output(["sox", *dither, *options.split()], input=speech)
     return np.frombuffer(samples, np.int16).astype(np.float32) / 32768
 
 
 async def voice_activity(backend: aioqnn.Backend, progress: Callable | None) -> bool:
-    """Each side carries its own state from window to window, so that errors can add up."""
+    """Run Silero VAD over speech in aioqnn and on the CPU, and say whether all decisions agree.
+
+    Each side carries its own state from window to window, so that errors can add up.
+    """
     session, is_right = cpu_session("silero-vad"), True
     async with await backend.load(real_models.path("silero-vad"), progress=progress) as context:
         graph = context.graph()

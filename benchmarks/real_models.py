@@ -86,7 +86,10 @@ def _unpacked(file: Path, requirement: str, member: str) -> Path:
 
 
 def _exported(file: Path, arguments: list[str]) -> Path:
-    """The model is moved into place last, so one that is there is whole."""
+    """Export a model by running Python with `arguments`, unless `file` exists, and return `file`.
+
+    That file is moved into place last, so an export that has it is whole.
+    """
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
         python = os.path.abspath(os.environ.get("AIOQNN_EXPORT_PYTHON", sys.executable))

@@ -18,8 +18,7 @@ import numpy as np
 import aioqnn
 from tests.support import models
 
-from .harness import report, run
-from .loading import kilobytes
+from .harness import kilobytes, report, run
 
 ROUNDS = 7
 TURNS = 5  # of the two models, for all but the first load

@@ -58,7 +58,7 @@ async def calls_on(side: str, slow: Path, quick: Path, **options: int) -> AsyncI
 
 @asynccontextmanager
 async def backlog(call: Call, size: int) -> AsyncIterator[list[int]]:
-    """Keep `size` calls waiting. Gives a cell that counts those that have finished."""
+    """Keep `size` calls waiting. Gives a list whose one item counts the finished calls."""
 
     async def caller() -> None:
         while True:
@@ -118,8 +118,8 @@ def noting_starts() -> Iterator[None]:
 
 
 async def urgent_wait(calls: Calls, samples: int) -> tuple[float, float, float]:
-    """In ms, the p99 of: a quick call's wait to start behind 100 slow ones, its whole time there,
-    and one slow call alone.
+    """Time urgent calls behind 100 slow ones, and return three p99s in milliseconds: an urgent
+    call's wait to start, its whole time, and the time of one slow call alone.
     """
     running = [await milliseconds(calls.slow) for _ in range(300)]
     waits, totals, dice = [], [], random.Random(0)
@@ -135,7 +135,7 @@ async def urgent_wait(calls: Calls, samples: int) -> tuple[float, float, float]:
 
 
 async def cost_of_a_call(call: Call, waiting: int) -> float:
-    """Microseconds, over a whole turn of the longest queue."""
+    """The mean microseconds for a call, over 10,000 calls, while `waiting` are in flight."""
     async with backlog(call, waiting) as finished:
         await asyncio.sleep(0.2)
         before, start = finished[0], time.perf_counter()

@@ -38,7 +38,7 @@ PATH = "/v2/models/relu/infer"
 
 
 def send(url, count):
-    """Gives the last answer, and the length of its JSON."""
+    """Send `count` requests, and return the last answer's body and the length of its JSON."""
     with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
         for _ in range(count):
             connection.request("POST", PATH, REQUEST["content"], REQUEST["headers"])

@@ -7,9 +7,7 @@ a model's memory is the NPU's and is not counted.
 """
 
 import asyncio
-import mmap
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -20,10 +18,8 @@ from aioqnn._prepare.choice import prepare_any
 from aioqnn._prepare.load import identify
 from aioqnn._prepare.target import make_target
 from benchmarks import real_models
-
-
-def resident():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+from benchmarks.harness import kilobytes
+from benchmarks.survey.cases import cosine
 
 
 async def main(lengths):
@@ -37,19 +33,20 @@ async def main(lengths):
         print("length  binary MB  resident MB once loaded")
         kept = []
         for (length,), one in compiled.models.items():
-            before = resident()
+            before = kilobytes("VmRSS")
             kept.append(await backend.load(model, dims=dims | {"sequence_length": length}))
-            print(f"{length:6}  {one.binary.size / 1e6:9.1f}  {(resident() - before) / 1e6:11.1f}")
+            grown = (kilobytes("VmRSS") - before) * 1024
+            print(f"{length:6}  {one.binary.size / 1e6:9.1f}  {grown / 1e6:11.1f}")
         for context in kept:
             await context.aclose()
 
         graph = (await backend.load(model, dims=dims)).graph()
         ids = np.random.default_rng(0).integers(1000, 20000, (1, max(min(lengths) // 2, 1)))
         inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-        ours = (await graph.execute(inputs))["last_hidden_state"].ravel()
-    theirs = onnxruntime.InferenceSession(model).run(None, inputs)[0].ravel()
-    cosine = ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs)
-    print(f"{ids.size} tokens, padded, against the CPU without padding: cosine {cosine:.6f}")
+        ours = (await graph.execute(inputs))["last_hidden_state"]
+    theirs = onnxruntime.InferenceSession(model).run(None, inputs)[0]
+    alike = cosine(ours, theirs)
+    print(f"{ids.size} tokens, padded, against the CPU without padding: cosine {alike:.6f}")
 
 
 if __name__ == "__main__":

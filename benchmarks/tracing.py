@@ -54,7 +54,7 @@ def sdk():
 
 
 async def back_to_back(graph, inputs, tracer, seconds):
-    """How long each request took."""
+    """Make calls for `seconds`, each in a span of its own, and return how long each took."""
     times = []
     end = (last := time.perf_counter()) + seconds
     while last < end:
@@ -66,7 +66,7 @@ async def back_to_back(graph, inputs, tracer, seconds):
 
 
 def scripted_profile():
-    """What a device gives for one call."""
+    """The profiling events that the stand-in device reports for each call."""
     ops = [Event(f"op{n}:OpId_{n + 16} (cycles)", 404, 3, 9000 + n) for n in range(OPS)]
     total = sum(op.value for op in ops)
     return [

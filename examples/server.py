@@ -46,7 +46,10 @@ tracer = trace.get_tracer("server")
 
 
 def refusing_web_pages(app):
-    """Any page in a browser can send to 127.0.0.1. Its Origin or its Host gives it away."""
+    """Middleware that answers 403 to requests from web pages.
+
+    Any page in a browser can send to 127.0.0.1, but its Origin or Host header gives it away.
+    """
 
     async def guard(scope, receive, send):
         answer = app
@@ -62,7 +65,7 @@ def refusing_web_pages(app):
 
 
 def create_app(models, *, library="htp", max_requests=16):
-    """`models` maps names to sources, the most urgent first."""
+    """Make the app. `models` maps each model's name to its file, with the most urgent first."""
     graphs = {}
     # Each model has its own places, so a flood of bulk work turns no urgent request away.
     places = {name: asyncio.Semaphore(max_requests) for name in models}
@@ -143,7 +146,10 @@ async def read_inputs(request):
 
 @contextlib.asynccontextmanager
 async def cancelled_on_disconnect(request):
-    """A token for the request's work. Once the body is read, the next message is the hang-up."""
+    """Give a token that is cancelled if the client hangs up.
+
+    Use it after reading the request's body: the next message can then only be the hang-up.
+    """
     token = aioqnn.CancelToken()
 
     async def watch():

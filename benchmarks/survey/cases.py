@@ -36,7 +36,11 @@ def on_cpu(model: bytes, inputs: dict) -> dict:
 
 
 def error(outputs: dict, expected: dict, *, only_finite: bool = False) -> float:
-    """The largest among the outputs, as a share of its peak. Any other difference is infinite."""
+    """The largest error in any output, as a share of that output's expected peak.
+
+    It is infinite if a shape, a dtype or an integer differs. So it is if an expected NaN or
+    infinity is missing, unless `only_finite` is true.
+    """
     return max(_error(outputs[name], one, only_finite) for name, one in expected.items())
 
 
@@ -60,8 +64,16 @@ def distances(
     return np.sqrt(np.mean(off**2)) / (rms or _PEAK_OF_ZEROS), off.max() / (peak or _PEAK_OF_ZEROS)
 
 
+def cosine(actual: np.ndarray, expected: np.ndarray) -> float:
+    got, wanted = (one.astype(np.float64).ravel() for one in (actual, expected))
+    return got @ wanted / (np.linalg.norm(got) * np.linalg.norm(wanted) or 1)
+
+
 def agrees(actual: np.ndarray, expected: np.ndarray, *, is_probability: bool = False) -> bool:
-    """The rule of docs/accuracy.md, written apart from aioqnn's own so that it can judge that."""
+    """Whether a result passes the rule of docs/accuracy.md.
+
+    The rule is written again here, so that aioqnn's own code does not judge itself.
+    """
     rms, worst = distances(actual, expected, is_probability=is_probability)
     return bool(rms <= 0.08 and worst <= 0.25)
 

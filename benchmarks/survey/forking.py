@@ -20,9 +20,11 @@ from aioqnn._subprocess import run as child
 
 
 def fork_children(turns: int) -> None:
-    """Call it before this process starts threads, and then load one model at a time.
+    """Make aioqnn start its compile children as forks, each of which serves `turns` requests.
 
-    The first must be sound, and have ``verify=False``: a fork hangs once the emulator has run.
+    Call it before this process starts threads, and then load one model at a time. The first model
+    must compile without a crash, and be loaded with ``verify=False``: a fork hangs once the
+    emulator has run.
     """
     ours, theirs = Pipe()
     if not os.fork():

@@ -25,13 +25,15 @@ class Chain:
         return choices[self.random.integers(len(choices))]
 
     def _values(self, shape: tuple) -> np.ndarray:
-        """Of other spreads and centres than the check's own samples have."""
+        """Random inputs, with other spreads and centres than the check's own samples have."""
         draw = self.pick(self.random.normal, self.random.laplace, self.random.logistic)
         spread = self.pick(0.2, 0.5, 1, 2, 5)
         return draw(spread * self.pick(0, 0, 1, -1), spread, shape).astype(np.float32)
 
     def _each(self, low: int, high: int) -> list[int]:
-        """One for each spatial axis, and as often as not all alike."""
+        """A random integer from `low` to `high` for each spatial axis. Half the time, all are
+        equal.
+        """
         values = self.random.integers(low, high + 1, self.y.ndim - 2).tolist()
         return self.pick(values, values[:1] * len(values))
 
@@ -105,7 +107,7 @@ class Chain:
         self.add(op, *constants, **given)
 
     def dense(self) -> None:
-        """Flattened, it has up to a million weights."""
+        """Add a MatMul, half the time on a flattened input, which gives up to a million weights."""
         if self.pick(True, False):
             self.add("Reshape", [len(self.y), 1, -1])
         size = self.y.shape[-1]
@@ -132,7 +134,10 @@ class Chain:
 
 
 def graph(seed: int, number: int) -> Case:
-    """One to three layers. What ONNX Runtime's CPU refuses is drawn again."""
+    """A random graph of one to three layers, with its input and the CPU's answer.
+
+    A graph that ONNX Runtime's CPU refuses is drawn again.
+    """
     for attempt in range(100):
         chain = Chain(np.random.default_rng([seed, number, attempt]))
         layers = [chain.convolution, chain.pool] * 2

@@ -34,12 +34,15 @@ _HELD_BY_OP = {op: places for places, ops in _HELD.items() for op in ops.split()
 
 
 def modules() -> list[str]:
-    """Each holds the tests of one op."""
+    """The names of ONNX's modules of node tests, each of which has the tests of one op."""
     return [one.name for one in pkgutil.iter_modules(node_tests.__path__) if not one.ispkg]
 
 
 def cases(names: Iterable[str]) -> Iterator[Case]:
-    """Those with ordinary dtypes, but for the copies that spell out an op's definition."""
+    """Yield the node tests of these modules that have ordinary dtypes.
+
+    The "expanded" tests, which replace an op by its definition in other ops, are left out.
+    """
     with warnings.catch_warnings(action="ignore"):
         for name in names:  # `collect_testcases` would take 15 seconds, for all of them
             importlib.import_module(f"{node_tests.__name__}.{name}")

@@ -9,7 +9,8 @@ import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,14 @@ def parser(description: str) -> argparse.ArgumentParser:
     made.add_argument("--seed", type=int, default=0)
     made.add_argument("--turns", type=int, default=200, help="how often a compile child is used")
     return made
+
+
+@contextmanager
+def results_folder(arguments: argparse.Namespace) -> Iterator[Path]:
+    """The folder that ``--keep`` names, or else a temporary one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        yield folder
 
 
 def survey(
@@ -103,7 +112,10 @@ def _be_the_caller(cases: Sequence[Case], file: Path, cache: str, turns: int, ru
 
 
 async def _result(backend: aioqnn.Backend, case: Case) -> dict:
-    """A warning is no pass: with one, a right answer is not "right", and a wrong one is "wrong"."""
+    """Load and run one case, and return its outcome with details.
+
+    A right answer that came with a warning counts as "warned of", and a wrong one still as "wrong".
+    """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -145,10 +157,7 @@ def _is_as_on_cpu(model: bytes, inputs: dict, outputs: dict) -> bool:
         return False
 
 
-def tally(
-    title: str,
-    results: dict[str, dict],
-) -> bool:
+def tally(title: str, results: dict[str, dict]) -> bool:
     """Print how many had each outcome, and which. True if none is bad."""
     print(f"{title}: {len(results):,} cases")
     for outcome in sorted({one["outcome"] for one in results.values()}):
@@ -163,7 +172,10 @@ def tally(
 
 
 def write(results: dict[str, dict], file: Path | None) -> None:
-    """Without errors and messages, which differ between two runs that are as good as each other."""
+    """Write a sorted line to `file`, if given, with each case's outcome and where it ran.
+
+    Errors and messages are left out, since they differ between two runs that are equally good.
+    """
     if file:
         places = {True: "npu", False: "host", None: "-"}
         rows = [(name, one["outcome"], places[one.get("whole")]) for name, one in results.items()]
