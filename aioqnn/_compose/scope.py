@@ -22,9 +22,11 @@ _UNNAMED = "_aioqnn_"
 
 
 class ContextScope:
-    """The names, shared tensors and op types that the graphs of one context have in common.
+    """The names, shared tensors and op types that the composed graphs of one context have in
+    common.
 
-    A graph claims its names only when it is finalized, so an abandoned builder holds none.
+    A graph's name and its tensors' names are reserved only when it is finalized, so a builder that
+    is abandoned leaves them free.
     """
 
     def __init__(self, library: Library, backend: CData) -> None:

@@ -183,7 +183,9 @@ _imported: set[str] = set()
 
 
 async def import_off_loop(names: Sequence[str]) -> None:
-    """Import these modules on a worker, so that later import statements do not hold the loop."""
+    """Import the modules `names` on a worker thread, so that later import statements for them do
+    not block the event loop.
+    """
     if not _imported.issuperset(names):
         await Work(lambda: [importlib.import_module(name) for name in names]).wait()
         _imported.update(names)

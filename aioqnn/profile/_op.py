@@ -1,4 +1,6 @@
-"""`Op` and `OpStatistics`: the rows of a profile."""
+"""`Op`, which is one op of a profiled call with its cost, and `OpStatistics`, which sums up the
+cost of an op or a group of ops over many calls.
+"""
 
 from typing import Any, NamedTuple
 

@@ -31,9 +31,10 @@ def _trigger(library: Library, signal: CData, running: Callable[[], bool]) -> No
 
 
 class SignalPool:
-    """An abort and a timeout signal for each slot in the queue, if the backend can make them.
+    """A backend's QnnSignal handles: one that aborts and one that times out for each call that can
+    run at once. It is empty if the backend cannot make signals.
 
-    Only running calls hold a signal, so a few serve any number of calls and tokens.
+    Only running calls hold a signal, so a few serve any number of calls and cancel tokens.
     """
 
     def __init__(self, library: Library, backend: CData, slots: int) -> None:
