@@ -115,7 +115,8 @@ def _name_nodes(graph: onnx.GraphProto) -> None:
 def _drop_absent_inputs(graph: onnx.GraphProto) -> None:
     """Remove empty names from the end of each node's inputs.
 
-    They are ONNX's way to leave an input out, but the provider refuses a Conv with such a bias.
+    An empty name is ONNX's way to leave an optional input out, but ONNX Runtime's QNN provider
+    refuses a Conv whose bias is left out that way.
     """
     for node in graph.node:
         while node.input and not node.input[-1]:

@@ -63,7 +63,11 @@ def _is_dequantized(graph: ModelGraph, tensor: str) -> bool:
 
 
 def _is_inside_quantized_op(graph: ModelGraph, tensor: str) -> bool:
-    """Whether the tensor lies within a Dequantize, op and Quantize, which become one integer op."""
+    """Whether `tensor` comes from a Dequantize node, or is only read to be quantized.
+
+    The backend fuses a Dequantize, an op and a Quantize into one integer op, so it never computes
+    the float tensors between them.
+    """
 
     def quantizes(node: NodeProto) -> bool:
         after = graph.consumers(node.output[0]) if node.op_type in ("Relu", "Clip") else [node]
@@ -92,7 +96,10 @@ def computing_nodes(graph: ModelGraph, layer: Subgraph) -> list[NodeProto]:
 
 
 def main_node(graph: ModelGraph, layer: Subgraph) -> NodeProto:
-    """The node to name a layer after, such as the Conv of a Conv and its Relu."""
+    """The node that best names `layer`, a few nodes that the backend runs as one fused op.
+
+    For a Conv that is followed by a Relu, it is the Conv.
+    """
     nodes = reversed(computing_nodes(graph, layer))
     return min(nodes, key=lambda node: 2 * (node.op_type in _MINOR) + (node.op_type in MOVING))
 

@@ -174,10 +174,11 @@ def _raised(
     tops: Magnitudes,
     count_fitting: Callable[[Sequence[Magnitudes]], int],
 ) -> Magnitudes:
-    """Raise the magnitudes of the inputs in `names` together, and return the highest that fit.
+    """Find how far the peaks of the inputs in `names` can grow together before float16 overflows.
 
-    They go from `start` up to `tops` at most. `count_fitting` is given ever larger sets of
-    magnitudes, and says how many of them come before the first overflow.
+    `start` has each input's peak to begin with, and `tops` has the most to try. `count_fitting` is
+    given ever larger sets of peaks, and says how many of them come before the first overflow.
+    Returns the highest set that fits, by input name.
     """
 
     def times(base: Magnitudes, factor: float) -> Magnitudes:

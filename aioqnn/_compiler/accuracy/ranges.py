@@ -79,7 +79,10 @@ def measure(graph: ModelGraph, runs: Sequence[Tensors]) -> list[dict[str, Tensor
 
 
 def _stats_nodes(name: str) -> list[onnx.NodeProto]:
-    """Nodes that output a tensor's minimum, maximum and shape, and an empty array of its type."""
+    """Make ONNX nodes that output the minimum, the maximum and the shape of the tensor `name`.
+
+    They also output an empty array of its dtype, which shows what that dtype is.
+    """
     ours = name + _SUFFIX
     return [
         helper.make_node("Shape", [name], [f"{ours}shape"]),

@@ -94,10 +94,10 @@ def make_step(
 ) -> ByPosition:
     """Edit a language model in place to run one decoding step with a KV cache of fixed size.
 
-    It then returns only the new keys and values of the tensors in `cache`, and where possible only
-    the last token's logits. Tensors that depend only on positions, such as RoPE's tables and causal
-    masks, become inputs. Returns the values of those for `length` positions, by input name.
-    `folder` holds the external weights, and `label` names the model in errors.
+    The edited model outputs only the new keys and values of the tensors in `cache`, and where
+    possible only the last token's logits. Tensors that depend only on positions, such as RoPE's
+    tables and causal masks, become inputs. Returns the values of those for `length` positions, by
+    input name. `folder` holds the external weights, and `label` names the model in errors.
     """
     graph = proto.graph
     del graph.value_info[:]
@@ -177,11 +177,10 @@ def give_new_columns(graph: onnx.GraphProto, cache: list[CacheTensor], label: st
 
 
 def _give_last_logits(graph: onnx.GraphProto) -> None:
-    """Edit a language model to compute logits for one token only.
+    """Edit a language model to compute logits only for the last token before any padding.
 
-    Its output head is much of the work, and the other tokens' logits are never used. A new input
-    gives the index of that token, which is the last one before any padding. A model whose head is
-    not a plain MatMul is left as it is.
+    A new input gives that token's index. This saves much of the work of the output head. A model
+    whose head is not a plain MatMul is left as it is.
     """
     constants = {one.name for one in graph.initializer}
     for node in graph.node:

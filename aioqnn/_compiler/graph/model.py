@@ -110,7 +110,10 @@ class ModelGraph:
         inputs: Iterable[ValueInfoProto],
         outputs: Iterable[ValueInfoProto],
     ) -> ModelProto:
-        """Make a model of some nodes, with this model's opsets and the weights that they read."""
+        """Make an ONNX model of `nodes`, which declares the given `inputs` and `outputs`.
+
+        It gets this model's opsets, and the weights that those nodes read.
+        """
         whole = self.proto
         model = ModelProto(
             ir_version=max(whole.ir_version, _WEIGHTS_NEED_NO_INPUT),

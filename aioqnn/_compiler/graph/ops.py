@@ -68,7 +68,10 @@ def names_written(node: NodeProto) -> list[str]:
 
 
 def is_product(node: NodeProto) -> bool:
-    """Whether the node is a convolution or a matrix product, which do most of a model's work."""
+    """Whether the node is a convolution, a matrix product, an attention or a recurrent op.
+
+    These do most of a model's work.
+    """
     is_convolution = node.op_type in ("Conv", "ConvInteger", "ConvTranspose")
     return len(node.input) > 1 and (
         is_convolution or any(kind in node.op_type for kind in _MATRIX_PRODUCTS)

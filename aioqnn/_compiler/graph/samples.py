@@ -84,9 +84,9 @@ class Sampler:
     def valid(self, cpu: CpuModel, most: int = 1) -> Iterator[tuple[Tensors, Tensors]]:
         """Yield up to `most` sets of sample inputs, each with the outputs that `cpu` gives.
 
-        Samples whose outputs hold NaN or +inf are passed over, since they leave nothing to compare.
-        A logarithm of negative inputs is an example. One of them is yielded if there is nothing
-        better, and `CpuError` is raised if no sample runs at all.
+        A sample whose outputs hold NaN or +inf, as from the logarithm of negative inputs, leaves
+        nothing to compare. It is yielded only if there is no other. `CpuError` is raised if no
+        sample runs at all.
         """
         found, poor, refusal = 0, None, CpuError()
         has_floats = any(dtype.kind == "f" for dtype, _ in self.inputs.values())
@@ -200,7 +200,7 @@ class Sampler:
 def with_zeros(inputs: Tensors) -> Tensors | None:
     """A copy of `inputs` with every float array set to zeros, except masks and scales.
 
-    Those are recognised by their names. Returns None if that changes nothing.
+    Masks and scales are recognised by their names. Returns None if there is no array to change.
     """
     names = [
         name

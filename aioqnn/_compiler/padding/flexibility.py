@@ -17,10 +17,10 @@ def probe_flexibility(
 ) -> Flexibility:
     """Find on the CPU which of a model's open dimensions can be padded, and which are a batch.
 
-    A batch dimension is one whose rows can run in separate slices. `dims` describes those
-    dimensions, and `label` names the model in errors. `lengths` has their lengths in the first
-    call, and `inputs` has that call's arrays, or is None if there was no real call. Slicing is
-    tried only if `may_slice` is set.
+    `dims` describes the open dimensions, `lengths` has their lengths in the first call, and
+    `inputs` has that call's arrays, or is None if there was no real call. A dimension counts as a
+    batch if its rows can run in separate slices, which is tried only if `may_slice` is set. `label`
+    names the model in errors.
     """
     sliced = tuple(sorted(dims.first_axis_only() - dims.fixed.keys() - dims.lists.keys()))
     size = lengths | {**dims.fixed} | dict.fromkeys(sliced, 1)

@@ -123,9 +123,8 @@ class _Prober:
     def _try_dim(self, at: int) -> Evidence:
         """Test whether padding the open dimension with index `at` changes the model's outputs.
 
-        The evidence says that it is harmless, that it is not, or that this is unknown. Inputs are
-        padded from half a compiled length, from one less than it, up to the largest compiled
-        length, and from the shortest length that runs.
+        The evidence says that padding is harmless, that it is not, or that this is unknown. Several
+        amounts are tried, from a single element to as much as the shortest input needs.
         """
         base, largest, tried = self._base, self._largest[at], False
         if largest == 1:

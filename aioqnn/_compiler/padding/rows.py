@@ -143,8 +143,8 @@ def _compare(
 def _open_reshape_batches(graph: onnx.GraphProto, rows: int | None) -> bool:
     """Edit each Reshape whose constant shape starts with the batch size `rows` to accept any batch.
 
-    Returns whether any was changed. Exporters write ``x.view(x.size(0), -1)`` as a Reshape to ``[1,
-    -1]`` if the batch is fixed.
+    Exporters write ``x.view(x.size(0), -1)`` as a Reshape to ``[1, -1]`` if the batch is fixed.
+    Returns whether any Reshape was changed.
     """
     constants, freed = constant_tensors(graph), False
     for node in graph.node:

@@ -46,10 +46,10 @@ class PartitionGraph(ModelGraph):
         return ValueInfoProto(name=name, type=self.types.get(name))
 
     def node_indexes(self, groups: Iterable[NodeGroup]) -> list[int]:
-        """The sorted indexes of all nodes in a part that is made of the node groups `groups`.
+        """The sorted indexes of all the nodes that a part made of `groups` needs.
 
-        Besides the groups' own nodes, they include the Dequantize nodes and the nodes on weights
-        that the groups read, which every such part gets a copy of.
+        Those are the groups' own nodes, and the nodes that are copied into every part that reads
+        them: Dequantize nodes, and nodes that work only on dequantized weights.
         """
         found = {at for group in groups for at in group}
         waiting = list(found)
@@ -129,7 +129,10 @@ class PartitionGraph(ModelGraph):
 
 
 def _in_running_order(nodes: list[NodeProto]) -> list[NodeProto]:
-    """Put each node after those whose outputs it reads. ONNX Runtime accepts unsorted files."""
+    """Sort `nodes` so that each comes after those whose outputs it reads.
+
+    A file's nodes may be in any order, since ONNX Runtime accepts that.
+    """
     index = {name: at for at, node in enumerate(nodes) for name in names_written(node)}
     before = {at: [index[n] for n in names_read(one) if n in index] for at, one in enumerate(nodes)}
     if all(earlier < at for at, those in before.items() for earlier in those):

@@ -42,8 +42,9 @@ def load_provider(label: str) -> Plugin:
 def provider_folder() -> Path:
     """The folder of the onnxruntime-qnn wheel that holds the libraries for this machine.
 
-    The wheel for x64 Windows has two. Its own choice is the one for x64 machines even on a
-    Snapdragon, where that provider cannot reach the NPU, so the wheel is never imported.
+    The wheel for x64 Windows has two such folders. Importing it would choose the one for x64
+    machines even on a Snapdragon, where that provider cannot reach the NPU, so the wheel is never
+    imported.
     """
     spec = importlib.util.find_spec("onnxruntime_qnn")
     if not (spec and spec.submodule_search_locations):

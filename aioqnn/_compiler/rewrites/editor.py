@@ -163,8 +163,9 @@ class Edit:
         return self.add(op_type, x, integers(axes), keepdims=keepdims)
 
     def same_op(self, *inputs: Operand, **changes: Any) -> str:
-        """Add a copy of the node being rewritten that reads `inputs`, and return its output.
+        """Add a copy of the node that is being rewritten, and return its output's name.
 
-        `changes` overrides the node's attributes, and one that is set to None is left out.
+        The copy reads `inputs`. `changes` overrides its attributes, and one that is set to None is
+        left out.
         """
         return self.add(self.node.op_type, *inputs, **(self.attributes | changes))

@@ -24,7 +24,10 @@ _ERF_IS_ONE = 4
 
 
 def softplus(edit: Edit) -> str:
-    """Compute Softplus and Mish by ``log(1 + exp(x))`` near zero, where the HTP is up to 8% off."""
+    """Replace Softplus, alone or inside a Mish, by ``log(1 + exp(x))`` for inputs near zero.
+
+    The HTP's own op is up to 8% off there.
+    """
     x = _float_input(edit)
     power = edit.add("Exp", edit.add("Min", x, _SOFTPLUS_IS_OFF))
     near = edit.add("Less", edit.add("Abs", x), _SOFTPLUS_IS_OFF)
@@ -90,7 +93,10 @@ def may_raise_minus_zero(tensors: TensorFacts, node: onnx.NodeProto) -> bool:
 
 
 def log_softmax_of_one(edit: Edit) -> str | None:
-    """Replace a LogSoftmax over an axis of size 1 by zeros, which the HTP does not give."""
+    """Replace a LogSoftmax over an axis of length 1 by zeros.
+
+    Zero is the right answer there, and the HTP gives something else.
+    """
     x, early = _float_input(edit), edit.tensors.opset < 13
     sizes = edit.shape(x)[edit.attributes.get("axis", 1 if early else -1) :]
     return edit.add("Sub", x, x) if math.prod(sizes if early else sizes[:1]) == 1 else None

@@ -27,7 +27,10 @@ def integer_to_bool(edit: Edit) -> str | None:
 
 
 def bool_to_int64(edit: Edit) -> str | None:
-    """Replace a cast of bool to int64 by a Where. The HTP refuses it for a model's output."""
+    """Replace a Cast from bool to int64 by a Where, if its result is an output of the model.
+
+    The HTP refuses the Cast there.
+    """
     x, y = edit.input(), edit.node.output[0]
     if edit.dtype(x) != np.bool_ or edit.dtype(y) != np.int64 or y not in edit.tensors.outputs:
         return None
@@ -35,9 +38,9 @@ def bool_to_int64(edit: Edit) -> str | None:
 
 
 def truncation(edit: Edit) -> str | None:
-    """Replace a cast from float to integer and back by rounding toward zero.
+    """Replace a Cast from float to integer and back by ops that round toward zero.
 
-    The compiler drops such a pair of casts, which keeps the fraction.
+    The compiler would drop such a pair of casts, so that the value wrongly kept its fraction.
     """
     producer, dtype = edit.tensors.producer(edit.input()), edit.dtype(edit.node.output[0])
     if not producer or producer.op_type not in ("Cast", "CastLike") or dtype.kind != "f":
@@ -50,7 +53,10 @@ def truncation(edit: Edit) -> str | None:
 
 
 def divide_toward_zero(edit: Edit) -> str | None:
-    """Correct integer division by a constant power of two, which the HTP rounds down."""
+    """Make integer division by a constant power of two round toward zero, as ONNX specifies.
+
+    The HTP rounds it down, which is off by one for negative numbers.
+    """
     x, by = edit.node.input
     if edit.dtype(x) not in _WIDE:
         return None

@@ -37,8 +37,8 @@ def rms_norm(edit: Edit) -> str | None:
 def layer_norm(edit: Edit) -> str | None:
     """Replace a LayerNorm that is written as separate ops by one LayerNormalization.
 
-    The separate ops overflow float16 when they square. ONNX Runtime does this itself for only one
-    way of writing it.
+    The separate ops overflow float16 when they square. ONNX Runtime fuses them itself, but only if
+    they are written in one particular way.
     """
     found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and found.centred else None

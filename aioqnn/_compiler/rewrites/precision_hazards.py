@@ -37,8 +37,8 @@ _COMPUTE_ANGLES = _PASS_VALUES_ON | {
 def angles_from_integers(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
     """Yield a hazard for each Sin or Cos whose angle is computed from a run-time integer.
 
-    The integer is usually a position or a time step. Rotary and sinusoidal embeddings have these.
-    Such angles grow large, and float16 rounds them by up to a radian.
+    The integer is usually a position or a time step, as in rotary and sinusoidal embeddings. Such
+    angles grow large, and float16 rounds them by up to a radian.
     """
     # The tensors that are computed from a run-time integer, with the nodes that give them.
     producers: dict[str, NodeProto | None] = {
@@ -92,9 +92,11 @@ def _is_run_time_integer(tensors: TensorFacts, name: str) -> bool:
 
 
 def _carries_an_integer(tensors: TensorFacts, node: NodeProto, carriers: Container[str]) -> bool:
-    """Whether a node's output is a run-time integer, or a value from one that may be an angle.
+    """Whether a node's output is a run-time integer, or is computed from one.
 
-    `carriers` names the earlier tensors of which that is true.
+    This follows a position on its way to becoming the angle of a Sin or Cos. `carriers` names the
+    earlier tensors on that way. Only plain arithmetic and ops that move values count, since after
+    an activation, a norm or an embedding table the value is no longer a position.
     """
     if node.op_type == "QuantizeLinear":
         return False

@@ -43,7 +43,7 @@ def resize_by_axis(edit: Edit) -> str | None:
 def grid_sample_nearest(edit: Edit) -> str | None:
     """Make a GridSample in "nearest" mode round correctly at points halfway between two pixels.
 
-    Such a grid point is first moved onto the pixel that ONNX picks. The HTP picks the other one.
+    The HTP picks the wrong one of the two, so such a grid point is first moved onto the right one.
     All other points stay as they are, since float16 would move some of them to the wrong pixel.
     """
     x, grid = edit.node.input

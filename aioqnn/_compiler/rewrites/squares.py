@@ -92,13 +92,16 @@ def _producer_if(tensors: TensorFacts, name: str, *op_types: str) -> NodeProto |
 
 
 def before_expand(tensors: TensorFacts, name: str) -> str:
-    """The input of the Expand that produced this tensor, or else the tensor itself."""
+    """If an Expand computes the tensor `name`, the name of its input, and otherwise `name`."""
     node = _producer_if(tensors, name, "Expand")
     return node.input[0] if node else name
 
 
 def _sum(tensors: TensorFacts, node: NodeProto) -> SumOfSquares | None:
-    """Describe the sum or mean of squares that `node` reduces, or return None if it does not."""
+    """Recognise `node` as a reduction that sums or averages the squares of a tensor.
+
+    Returns a description of that sum, or None if the node is something else.
+    """
     if not (axes := _reduced_axes(tensors, node)):
         return None
     x: str | None = node.input[0]
