@@ -6,10 +6,11 @@ import os
 import posixpath
 import re
 import stat
+import threading
 import unicodedata
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
@@ -26,6 +27,9 @@ ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryvie
 _CHUNK = 1 << 20
 _SUFFIXES = (".onnx", ".bin", ".dlc", ".so", ".dll")
 _MOST_FOLDERS = 200
+# Threads share the position in a file that is held open. Windows has no pread, which does without
+# the position, and its mmap moves it.
+_SEEKING = threading.Lock() if os.name == "nt" else nullcontext()
 
 
 class _Descriptor:
@@ -137,7 +141,7 @@ class Source(NamedTuple):
             view = (self.data or memoryview(b""))[self.start : self.start + self.size]
             yield _copy(view) if private else view
             return
-        with self._file() as file:
+        with self._file() as file, _SEEKING:
             access = mmap.ACCESS_COPY if private else mmap.ACCESS_READ
             mapped = mmap.mmap(file.fileno(), 0, access=access)
         view = memoryview(mapped)[self.start : self.start + self.size].toreadonly()
@@ -155,9 +159,8 @@ class Source(NamedTuple):
             yield self.data[self.start : self.start + self.size]
             return
         with self._file() as file:
-            file.seek(self.start)
             for done in range(0, self.size, _CHUNK):
-                yield file.read(min(_CHUNK, self.size - done))
+                yield _read_at(file, self.start + done, min(_CHUNK, self.size - done))
 
     def sha256(self) -> str:
         import hashlib
@@ -261,7 +264,7 @@ class Source(NamedTuple):
         try:
             held = self.descriptor
             number = held.number if held else open_removable(self.path, os.O_RDONLY)
-            with open(number, "rb", closefd=not held) as file:
+            with open(number, "rb", buffering=0, closefd=not held) as file:
                 if _stamp(os.fstat(file.fileno())) != self.stamp:
                     raise ModelError(f"{self.path} has changed since it was read. Load it again.")
                 yield file
@@ -335,6 +338,15 @@ def files_under(folder: Path) -> list[str]:
         folders[:] = [one for one in folders if not is_clutter(one)]
         found += (str(Path(at, file).relative_to(folder)) for file in files)
     return found
+
+
+def _read_at(file: BinaryIO, start: int, size: int) -> bytes:
+    """Read `size` bytes from the offset `start`, even while other threads read the same file."""
+    if hasattr(os, "pread"):
+        return os.pread(file.fileno(), size, start)
+    with _SEEKING:
+        file.seek(start)
+        return file.read(size)
 
 
 def _copy(view: memoryview) -> memoryview:

@@ -68,3 +68,15 @@ def test_damage_to_an_entry_that_was_read_before_is_noticed(tmp_path, monkeypatc
     assert (tmp_path / digests.NAME).exists()
     cache.clear()
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("has_pread", [True, False])
+def test_two_readers_of_one_held_file_each_get_their_own_bytes(tmp_path, monkeypatch, has_pread):
+    if not has_pread:  # as on Windows
+        monkeypatch.delattr(os, "pread", raising=False)
+    halves = [b"a" * (1 << 20) + b"b" * (1 << 20), b"c" * (1 << 20) + b"d" * (1 << 20)]
+    (path := tmp_path / "model.onnx").write_bytes(b"".join(halves))
+    held = Source.of(path).held(ours=True)
+    readers = [held.part(start, 2 << 20).chunks() for start in (0, 2 << 20)]
+    in_turns = list(zip(*readers, strict=True))
+    assert [b"".join(own) for own in zip(*in_turns, strict=True)] == halves
