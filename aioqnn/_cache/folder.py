@@ -63,7 +63,10 @@ def sha256_of(source: Source) -> str:
 
 
 def parse_size(text: str, what: str = "the size") -> int:
-    """Parse a number of bytes, such as ``500MB``, ``1.5 GiB`` or ``2G``. Errors call it `what`."""
+    """Parse a number of bytes, such as ``500MB``, ``1.5 GiB`` or ``2G``.
+
+    Other text raises `InputError`, in which `what` names the setting that it was given for.
+    """
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?\s*", text.lower())
     if not match:
         raise InputError(f'{what} is "{text}", which is not a size. Write it like 500MB or 10GB.')

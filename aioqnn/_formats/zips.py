@@ -50,7 +50,11 @@ def name_of(member: zipfile.ZipInfo) -> str:
 
 
 class _File(io.BytesIO):
-    """A read-only file over a memoryview, which refuses to read more than `most` bytes at once."""
+    """A read-only file over a memoryview, for `zipfile` to read without a copy of the archive.
+
+    It refuses a single read of more bytes than its attribute `most`, which bounds a ZIP's
+    directory.
+    """
 
     def __init__(self, view: memoryview) -> None:
         self._view, self._at, self.most = view, 0, MAX_DIRECTORY

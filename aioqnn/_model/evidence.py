@@ -1,4 +1,4 @@
-"""What the check has shown about padding a dimension, or about running a batch in slices."""
+"""A check's verdict on whether a model's inputs may be padded, or its batch run in slices."""
 
 import json
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""What real calls have shown about a plain ONNX model. The cache keeps it for later processes."""
+"""Records what real calls have shown about a plain ONNX model, for later processes to reuse.
+
+That is their count, the sizes they needed, and the input magnitudes that agreed with the CPU.
+"""
 
 import json
 from collections.abc import Sequence

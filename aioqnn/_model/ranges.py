@@ -3,8 +3,9 @@
 A call is described by its *peaks*: the largest magnitude of each input, NaN if the input holds NaN,
 and infinity if it holds that. Only their powers of two are kept, so no input can be recovered.
 
-A pass vouches for other magnitudes only if float16 had room to spare. Otherwise it is *marginal*:
-success then depends on the very values, so its power of two is trusted only after several passes.
+A call that agrees is a *pass*. If its values were well inside float16's range, nearby magnitudes
+are trusted too. Otherwise the pass is *marginal*: success then depends on the exact values, so its
+power of two is trusted only after several passes.
 """
 
 import math

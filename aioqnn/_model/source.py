@@ -70,7 +70,10 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, given: object) -> "Source":
-        """Make a source of a path or a bytes-like object. Bytes that could change are copied."""
+        """Make a source from `given`, which is a path or a bytes-like object.
+
+        A buffer that its owner could still change, such as a bytearray, is copied.
+        """
         if isinstance(given, Source):
             return given
         if isinstance(given, str | os.PathLike):
@@ -329,9 +332,9 @@ def point_at_models(files: list[str]) -> str:
 
 
 def files_under(folder: Path) -> list[str]:
-    """List the files below a folder, by relative path.
+    """List the files below a folder, by relative path. Only the first 200 folders are searched.
 
-    Hidden folders such as .git are skipped, since they would use up the limit on folders.
+    Hidden folders such as .git are skipped, since they would use up that limit.
     """
     found: list[str] = []
     for at, folders, files in itertools.islice(os.walk(folder), _MOST_FOLDERS):

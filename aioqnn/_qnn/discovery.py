@@ -89,7 +89,7 @@ def _search(name: str, first: list[Path]) -> str:
 
 
 def system_search(file: str) -> str | None:
-    """The path at which the system's loader finds a library, or None if it does not."""
+    """The path at which the system's loader finds the library named `file`, or None."""
     if sys.platform == "win32":
         folders = [Path(folder) for folder in os.get_exec_path()]
         return next((str(folder / file) for folder in folders if (folder / file).is_file()), None)

@@ -136,7 +136,11 @@ def reported(number: int) -> int | None:
 
 
 def described(soc: int | None, architecture: int | None) -> str:
-    """A chip's name, SoC number and Hexagon version, as text for an error message."""
+    """Describe a chip for an error message, as in "SM8650 (SoC 57, Hexagon v75)".
+
+    `soc` is QNN's number for the chip, and `architecture` is its Hexagon version. Either may be
+    None if it is not known.
+    """
     named = soc in PARTS.values()
     architecture = architecture or architecture_of(soc or 0)
     facts = [f"SoC {soc}"] * named + [f"Hexagon v{architecture}"] * bool(architecture)

@@ -143,9 +143,9 @@ def read_tensors(structs: CData, count: int) -> tuple[NativeTensor, ...]:
 
 
 def write_tensor(struct: CData, tensor: NativeTensor) -> list[CData]:
-    """Fill a zeroed ``Qnn_Tensor_t``, except for its data, and return the C objects it points to.
+    """Write the description of `tensor` into a zeroed ``Qnn_Tensor_t``, leaving its data unset.
 
-    The caller must keep those alive as long as the struct.
+    Returns the C objects that the struct points to, which the caller must keep alive as long as it.
     """
     keep = [ffi.new("char[]", tensor.name.encode()), ffi.new("uint32_t[]", tensor.shape or 1)]
     struct.version = 1

@@ -95,7 +95,8 @@ def is_memory_tight() -> bool:
     """Whether this process has a memory limit that a native library could well have run into.
 
     A library that is refused memory may crash, or fail with any status, and not say why. The
-    refused request does not show in the process's peak, so the margin is wide.
+    refused request does not show in the process's peak use, so any limit below twice that peak plus
+    2 GiB counts.
     """
     if limit := _address_space_limit():
         with suppress(OSError):

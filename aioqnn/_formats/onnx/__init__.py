@@ -1,1 +1,1 @@
-"""Reading ONNX files in place, so that loading a compiled model needs no `onnx` package."""
+"""Reads and writes ONNX files directly, so that a compiled model needs no `onnx` package."""

@@ -76,7 +76,7 @@ def checked_dims(
 
 
 def suggested(inputs: Sequence[Value]) -> dict[str, int]:
-    """A typical size for each open dimension, guessed from its name or else from its axis."""
+    """Guess a typical size for each open dimension of a model's inputs, from its name or axis."""
     sizes: dict[str, int] = {}
     for value in inputs:
         names = dimension_names(value)

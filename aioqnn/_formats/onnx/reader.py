@@ -51,7 +51,7 @@ class Value(NamedTuple):
 
 
 class Node(NamedTuple):
-    """An ONNX node.
+    """One node of an ONNX graph: its name, op type, inputs and outputs, and its place in the file.
 
     Its attributes are parsed on demand, so that a large graph creates few objects. Many would start
     a full garbage collection, which stops every thread.

@@ -29,7 +29,7 @@ class Splicer:
                 self.constants |= dict.fromkeys(node.outputs, (1, node.whole()))
 
     def declares(self, name: str) -> bool:
-        """Whether the file gives the type of this tensor."""
+        """Whether the original ONNX file declares the type of the tensor `name`."""
         return name in self._declared
 
     def cut(

@@ -118,7 +118,7 @@ class Message:
         return self.view[self.span[0] : self.span[1]]
 
     def without(self, numbers: Container[int]) -> list[Piece]:
-        """Encode the message again, leaving out the fields that have these numbers."""
+        """Encode this message again as pieces of bytes, without the fields in `numbers`."""
         pieces: list[Piece] = []
         for tag, values in self._fields.items():
             for value in () if tag >> 3 in numbers else values:

@@ -127,7 +127,10 @@ def _array(given: object, value: Value, label: str) -> Array:
 
 
 class Record(NamedTuple):
-    """What the compile and the checks of one model have found. Its cache entry keeps this."""
+    """What the compile and the accuracy checks of one model have found, kept in its cache entry.
+
+    It has the nodes that were moved to the host, the known faults, and the report of each check.
+    """
 
     #: Whether the shapes that the ONNX file declares for inner tensors were wrong, and ignored.
     stale: bool = False
