@@ -33,7 +33,8 @@ def _keep_freed_memory() -> None:
     """Make glibc keep the memory of large requests for the next ones.
 
     By default it gives large blocks back to the system, and the page faults then double the cost of
-    an image. Once it has freed a block of this size it keeps smaller ones: see mallopt(3).
+    a request that holds an image. This allocates and frees 16 MiB once, after which glibc keeps any
+    smaller block: see mallopt(3).
     """
     bytes(16 * MIB)
 

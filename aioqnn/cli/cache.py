@@ -17,7 +17,10 @@ commands = typer.Typer(rich_markup_mode=None)
 
 @commands.callback(invoke_without_command=True)
 def _by_default(context: typer.Context, as_json: JsonOption = False) -> None:
-    """List, trim or clear the cache of compiled models."""
+    """List, trim or clear the cache of compiled models.
+
+    With no subcommand, it lists the models.
+    """
     if context.invoked_subcommand is None:
         list_entries(as_json)
     elif as_json:

@@ -18,10 +18,10 @@ def compare(
     before: Annotated[Path, Argument(help="The baseline: a saved profile, or a profiling CSV.")],
     after: Annotated[Path, Argument(help="The profile to judge.")],
     threshold: Annotated[
-        float, Option(min=0, metavar="PERCENT", help="How much slower counts as slower.")
+        float, Option(min=0, metavar="PERCENT", help="A slowdown beyond this counts.")
     ] = 10,
     min_share: Annotated[
-        float, Option(min=0, metavar="PERCENT", help="Ignore changes below this part of a run.")
+        float, Option(min=0, metavar="PERCENT", help="Ignore changes below this share of a run.")
     ] = 1,
     top: Annotated[int, Option(min=1, help="How many changed ops to list.")] = 20,
     as_json: JsonOption = False,

@@ -25,21 +25,31 @@ def generate(
             metavar="FOLDER", help="An AI Hub bundle for Genie, or an ONNX export with a cache."
         ),
     ],
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="What to answer, or to go on from.")],
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to answer or continue.")],
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to write.")] = 256,
     temperature: Annotated[
         float | None, Option(min=0, help="0 always takes the likeliest token.")
     ] = None,
-    top_k: Annotated[int | None, Option(min=1, help="Choose among this many.")] = None,
-    top_p: Annotated[float | None, Option(help="Choose among those this likely in all.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="Makes the choices repeat.")] = None,
-    context_length: Annotated[int | None, Option(min=1, help="The most tokens in all.")] = None,
+    top_k: Annotated[
+        int | None, Option(min=1, help="Sample from this many likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        Option(help="Sample from the likeliest tokens that add up to this probability."),
+    ] = None,
+    seed: Annotated[int | None, Option(min=0, help="Makes the sampling repeatable.")] = None,
+    context_length: Annotated[
+        int | None, Option(min=1, help="The most tokens in prompt and answer together.")
+    ] = None,
     raw: Annotated[bool, Option("--raw", help="Leave out the folder's chat template.")] = False,
     *,
     loading: Loading,
     as_json: JsonOption = False,
 ) -> None:
-    """Stream a language model's answer to a prompt. Sampling defaults to the folder's settings."""
+    """Stream a language model's answer to a prompt.
+
+    The sampling options default to the settings in the model's folder.
+    """
     aioqnn.Sampler(temperature or 0, top_k=top_k, top_p=top_p, seed=seed)  # checks them
     options = loading.arguments()
     del options["dims"], options["pad"]

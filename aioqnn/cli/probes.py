@@ -25,7 +25,10 @@ class Finding(NamedTuple):
 
 
 def libraries() -> dict[str, str]:
-    """The path of each backend's library. Searching can load one, so this runs in a child."""
+    """Map the name of each QNN backend that is installed to the path of its library.
+
+    The search can load a library, so ``aioqnn doctor`` runs this in a child process.
+    """
     found = {}
     for name in ("htp", "gpu", "cpu", "dsp", "hta"):
         with suppress(aioqnn.BackendNotFoundError):

@@ -44,7 +44,7 @@ def profile(
     top: Annotated[int, Option(min=1, help="How many rows to list in each table.")] = 15,
     depth: Annotated[
         int | None,
-        Option(min=1, help="Also add up ops by this many parts of their modules or names."),
+        Option(min=1, help="Group ops by this many leading levels of their module or name."),
     ] = None,
     as_json: JsonOption = False,
     save: Annotated[Path | None, _file_option("--save", "the profile as JSON")] = None,
@@ -53,7 +53,9 @@ def profile(
     trace: Annotated[Path | None, _file_option("--trace", "a Chrome/Perfetto trace")] = None,
     objects: Annotated[
         Path | None,
-        Option(metavar="FOLDER", file_okay=False, help="Ask for optraces, and write them."),
+        Option(
+            metavar="FOLDER", file_okay=False, help="Record the NPU's optraces, and write them."
+        ),
     ] = None,
     inputs: InputOption = None,
     *,

@@ -45,7 +45,7 @@ def run(
         Option("--output", "-o", help="A .npy or .npz file, or a folder for qnn-net-run's layout."),
     ] = None,
     raw: Annotated[
-        bool, Option("--raw", help="Inputs and outputs hold the stored type and codes.")
+        bool, Option("--raw", help="Use the device's own types: do not quantize or dequantize.")
     ] = False,
     timeout: Annotated[
         float | None, Option(min=0, metavar="SECONDS", help="Give up on a call after this long.")
@@ -55,7 +55,11 @@ def run(
     graph: GraphOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run a model on inputs from files."""
+    """Run a model on inputs from files.
+
+    The outputs are printed, or written to --output. The INPUT files make one call, and --input-list
+    makes a call for each of its lines.
+    """
     inputs = [*(inputs or ()), *(more_inputs or ())]
     if inputs and input_list:
         raise InputError("give input files or --input-list, not both.")

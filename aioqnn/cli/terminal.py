@@ -54,7 +54,7 @@ def drop_unwritten() -> None:
 
 @contextmanager
 def undone_on_failure(undo: Callable[[], None]) -> Iterator[None]:
-    """Call `undo` if the block raises, or if `leave_now` ends the process inside it."""
+    """Call `undo` if the block raises, or if Ctrl-C or SIGTERM ends the process inside it."""
     _undos.append(undo)
     try:
         yield

@@ -16,10 +16,12 @@ _EXACT_IN_FLOAT32 = 2**24  # QNN takes these counts as floats
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class HtaOptions(Options):
-    """Options of the HTA backend.
+    """Options of the HTA backend, the tensor accelerator of older chips.
 
     For the `Backend` only: ``fold_relu`` merges a ReLU into the convolution before it.
-    For a graph: ``schedule_threshold`` and ``finalize_retries`` tune its compiler.
+
+    For a graph: ``schedule_threshold`` and ``finalize_retries`` are whole numbers that tune the
+    HTA's compiler. They are passed as they are to QNN's graph optimisation options of those names.
     """
 
     fold_relu: bool | None = setting("backend", flag)

@@ -1,4 +1,4 @@
-"""`ServedGraph`: a model that takes and gives tensors, and how the protocol describes it."""
+"""`ServedGraph`, a served model that takes and returns tensors, with its metadata for clients."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -136,7 +136,7 @@ def _arrays(
 
 
 def shape_of(info: TensorInfo) -> list[int]:
-    """A tensor's shape as the protocol writes it, with -1 for an axis that varies."""
+    """A tensor's shape for the Open Inference Protocol, with -1 for an axis that varies."""
     return [-1 if size is None else size for size in info.shape]
 
 
