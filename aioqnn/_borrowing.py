@@ -12,6 +12,7 @@ from ._qnn.socs import soc_number
 from ._tasks.loops import current_loop
 from ._tasks.wakeup import seconds_until
 from ._tasks.workers import import_loop_support
+from ._words import SOC_IS_FIXED
 from .backend import Backend, engine_of
 from .errors import InputError, TimedOutError
 from .signal import CancelToken
@@ -70,7 +71,7 @@ async def _borrow(
 ) -> Backend:
     if isinstance(library, Backend):
         if soc is not None:
-            raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
+            raise InputError(SOC_IS_FIXED)
         return library
     await import_loop_support()
     fresh = _Shared(Backend(library, soc=soc))

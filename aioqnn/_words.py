@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 DOWNLOAD_AGAIN = "Download or copy it again."
+IS_CLOSED = "is closed. Load it again, or close it later."
+SOC_IS_FIXED = "soc= cannot change a Backend that is open. Give it to the Backend."
 #: A pattern for what ONNX Runtime puts before an error's cause: a status, and perhaps our path.
 ORT_STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?"
 

@@ -10,6 +10,7 @@ from ._model.sizes import Dims
 from ._model.source import ModelSource
 from ._prepare.progress import following
 from ._prepare.target import make_target
+from ._words import SOC_IS_FIXED
 from .backend import Backend, target_of
 from .errors import InputError
 
@@ -68,7 +69,7 @@ async def check(
     elif soc is None:
         target = await target_of(backend, options)
     else:
-        raise InputError("soc= cannot change a Backend that is open. Give it to the Backend.")
+        raise InputError(SOC_IS_FIXED)
     async with following(progress) as path:
         wanted = wanted._replace(progress=path)
         return await check_model(source, reference, target, dims, pad, wanted)

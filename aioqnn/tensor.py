@@ -28,10 +28,12 @@ class Quantization:
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """One input or output of a graph.
+    """Describes one input or output of a graph: its name, shape, types and quantization.
 
-    ``dtype`` is what you give and get. ``storage_dtype`` is what the device reads and writes,
-    which is also what you give and get with ``raw=True``.
+    ``dtype`` is the type of the arrays that `execute` takes and returns. ``storage_dtype`` is the
+    type that the device reads and writes, such as uint8 for a quantized tensor. With ``raw=True``,
+    `execute` takes and returns that type instead. An axis whose length varies is ``None`` in
+    ``shape``.
     """
 
     name: str

@@ -228,10 +228,10 @@ class OpenShapesRunner:
         return size, all(map(flexibility.pads, varying))
 
     def _known(self, lengths: Lengths) -> CompiledSize | None:
-        """The size for a call with these `lengths`, if it is loaded, loading or compiling.
+        """The size that should serve a call, if it is loaded, loading or compiling, or else None.
 
-        Otherwise this returns None. If an earlier process compiled that size, this starts to load
-        it from the cache.
+        `lengths` are the call's lengths in the model's open dimensions. If an earlier process
+        compiled the size, this starts to load it from the cache.
         """
         if self._flexibility is None:
             return None
@@ -242,7 +242,10 @@ class OpenShapesRunner:
         return entry
 
     def _larger(self, lengths: Lengths) -> CompiledSize | None:
-        """The smallest loaded size to which a call with these `lengths` can be padded, or None."""
+        """The smallest loaded size to which a call can be padded, or None if there is none.
+
+        `lengths` are the call's lengths in the model's open dimensions.
+        """
         if (flexibility := self._flexibility) is None:
             return None
         exact = self._dims.size_for(lengths, flexibility, pad=False)
@@ -260,10 +263,11 @@ class OpenShapesRunner:
         return min(fitting, key=lambda entry: sum(entry.size.values()), default=None)
 
     def _is_wanted(self, lengths: Lengths) -> bool:
-        """Count a call whose `lengths` have no compiled size, and say whether to compile one.
+        """Count a call that has no compiled size, and return whether to compile one for it.
 
-        A size is worth a compile if it serves many shapes, if its shape has come before, or if it
-        would be the first to serve just one shape. There must also be room for it.
+        `lengths` are the call's lengths in the model's open dimensions. A size is worth a compile
+        if it serves many shapes, if its shape has come before, or if it would be the first to serve
+        just one shape. There must also be room for it.
         """
         if self._flexibility is None:
             recurs = self._count(key_of(lengths)) == 2
@@ -286,8 +290,8 @@ class OpenShapesRunner:
     def _early_key(self, lengths: Lengths) -> Key:
         """A key that groups similar calls, while it is not yet known if they can be padded.
 
-        It is their `lengths`, rounded up as for padding, and without the dimensions that may be a
-        batch.
+        It holds a call's `lengths` in the model's open dimensions, rounded up as for padding.
+        Dimensions that may be a batch size are left out.
         """
         batch = self._dims.first_axis_only()
         return key_of(

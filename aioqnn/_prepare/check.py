@@ -130,7 +130,10 @@ def _model(source: ModelSource) -> Source:
 
 
 def _inputs_of(source: ModelSource, target: Target) -> list[Value] | None:
-    """The inputs of a plain ONNX model, or None for a model of any other format."""
+    """The inputs of the plain ONNX model in `source`, or None for a model of any other format.
+
+    `target` only gives the chip's name to error messages.
+    """
     onnx = examine(_model(source), target.soc_name).plain_onnx
     return list(onnx.inputs) if onnx else None
 

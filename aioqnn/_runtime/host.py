@@ -18,6 +18,7 @@ from .._onnxruntime import ON_HOST, import_onnxruntime, message_of
 from .._tasks.threads import COMPUTE_LIMIT
 from .._tasks.wakeup import NEVER, seconds_until
 from .._tasks.workers import when_given_up
+from .._words import IS_CLOSED
 from ..errors import ClosedError, ExecutionError, ModelError, UnsupportedError
 
 _FATAL_ONLY = 4  # ONNX Runtime's errors reach the caller as exceptions, so it need not log them
@@ -100,7 +101,7 @@ class HostSession:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise ClosedError(f"{self._name} is closed. Load it again, or close it later.")
+            raise ClosedError(f"{self._name} {IS_CLOSED}")
 
     @contextmanager
     def _stoppable(self, stop: Callable[[], object]) -> Iterator[None]:

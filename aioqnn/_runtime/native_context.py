@@ -11,6 +11,7 @@ from .._qnn.abi import CData, address
 from .._qnn.config import Config
 from .._qnn.system import open_system
 from .._qnn.tensors import NativeTensor
+from .._words import IS_CLOSED
 from ..errors import (
     AbortedError,
     ClosedError,
@@ -129,7 +130,7 @@ class NativeContext:
 
     def check(self) -> None:
         if self.closed:
-            raise ClosedError(f"{self.name} is closed. Load it again, or close it later.")
+            raise ClosedError(f"{self.name} {IS_CLOSED}")
         if self.lost is not None:
             raise DeviceLostError(
                 f"the NPU restarted and {self.name} was lost: {self.lost}\nThe Backend can still "

@@ -1,5 +1,6 @@
 """Groups the QNN contexts and host sessions behind one `Context`, which are closed together."""
 
+from .._words import IS_CLOSED
 from ..errors import ClosedError
 from ..profile import Profile
 from .choices import Priority, priority_of
@@ -25,7 +26,7 @@ class NativeModel:
 
     def check(self) -> None:
         if self.closed:
-            raise ClosedError(f"{self.name} is closed. Load it again, or close it later.")
+            raise ClosedError(f"{self.name} {IS_CLOSED}")
         for context in self.contexts:
             if context.closed or context.lost is not None:
                 context.check()
