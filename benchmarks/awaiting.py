@@ -47,9 +47,7 @@ async def one_await(backends: dict[str, aioqnn.Backend], model: Path) -> None:
 async def saturate(
     backend: aioqnn.Backend, graph: aioqnn.Graph, seconds: float
 ) -> tuple[float, float]:
-    """Keep the queue full for `seconds`, and return the calls a second and the seconds that each
-    call spent inside QNN.
-    """
+    """Keep the queue full, and return the calls a second and each call's seconds in QNN."""
     x = np.ones(graph.inputs["x"].shape, np.float32)
 
     async def caller() -> None:

@@ -118,8 +118,9 @@ def noting_starts() -> Iterator[None]:
 
 
 async def urgent_wait(calls: Calls, samples: int) -> tuple[float, float, float]:
-    """Time urgent calls behind 100 slow ones, and return three p99s in milliseconds: an urgent
-    call's wait to start, its whole time, and the time of one slow call alone.
+    """Time urgent calls behind 100 slow ones, and return three p99s in milliseconds.
+
+    They are an urgent call's wait to start, its whole time, and the time of one slow call alone.
     """
     running = [await milliseconds(calls.slow) for _ in range(300)]
     waits, totals, dice = [], [], random.Random(0)

@@ -78,9 +78,7 @@ async def outcome_of(client, choice, rng):
 
 
 def held_by(server):
-    """What the server holds: its resident MB, its threads, our clients' open TCP connections, and
-    its other file descriptors.
-    """
+    """The server's resident MB, threads, connections from our clients, and other descriptors."""
     ours = {connection.laddr for connection in psutil.Process().net_connections("tcp")}
     clients = sum(connection.raddr in ours for connection in server.net_connections("tcp"))
     return server.memory_info().rss / 1e6, server.num_threads(), clients, server.num_fds() - clients

@@ -29,12 +29,11 @@ _SPOILED = "QNN cannot take a graph back, so this context can no longer be saved
 
 
 class GraphCreation:
-    """Creates one composed graph in a QNN context and finalizes it. After a cancellation, the work
-    can be resumed.
+    """Creates one composed graph in a QNN context and finalizes it.
 
-    A graph that is created and then fails leaves its context unable to save, so every node is
-    validated first. Until the graph is created, the work can be withdrawn and leaves the context as
-    it was.
+    After a cancellation, the work can be resumed. A graph that is created and then fails leaves its
+    context unable to save, so every node is validated first. Until the graph is created, the work
+    can be withdrawn and leaves the context as it was.
     """
 
     def __init__(self, spec: GraphSpec, context: NativeContext) -> None:
@@ -128,8 +127,7 @@ class GraphCreation:
         return kind(f"{error.args[0]}\n{_signature(node)}", code=error.code)
 
     def _suspect(self, log: Sequence[str]) -> str:
-        """After a failed finalize, find the first of the graph's nodes that the backend's `log`
-        names.
+        """After a failed finalize, find the first node that the backend's `log` names.
 
         Returns text that describes that node, to add to the error's message, or "" if the log names
         none.
@@ -173,8 +171,7 @@ def _op_table(made: Sequence[Node]) -> OpTable:
 
 
 def _signature(node: Node) -> str:
-    """Describe a node's inputs, outputs and parameters in three lines of text, for an error
-    message.
+    """Describe a node's inputs, outputs and parameters as text, for an error message.
 
     The backend's log refers to them only by position.
     """

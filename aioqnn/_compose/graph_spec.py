@@ -1,6 +1,4 @@
-"""Records the tensors and nodes of a graph while the user composes it, and makes the checks that
-QNN does not.
-"""
+"""Records a graph's tensors and nodes as the user composes it, with checks that QNN lacks."""
 
 from collections.abc import Iterable, Mapping
 
@@ -156,17 +154,16 @@ class GraphSpec:
             raise GraphError(f"{node} has no outputs. Give it a tensor to write.")
 
     def used(self) -> list[Operand]:
-        """The tensors to create in QNN for this graph: those that some node reads or writes, tensor
-        parameters, and placeholders for omitted operands.
+        """List the tensors that must be created in QNN for this graph.
 
-        Tensors that the context's graphs share are not included.
+        They are those that some node reads or writes, tensor parameters, and placeholders for
+        omitted operands. Tensors that the context's graphs share are not included.
         """
         touched = self._read.keys() | self._writers.keys()
         return [one for name, one in self.tensors.items() if name in touched] + self.unnamed
 
     def interface(self) -> tuple[list[Operand], list[Operand]]:
-        """The graph's input tensors and its output tensors, as two lists in the order in which they
-        were declared.
+        """The graph's input tensors and its output tensors, each in the order of declaration.
 
         A tensor that the context's graphs share comes after the graph's own. It is an output if
         this graph writes it, and an input if this graph reads it and it is no constant.
@@ -181,8 +178,10 @@ class GraphSpec:
         return inputs, outputs
 
     def check_whole(self) -> None:
-        """Raise `GraphError` unless the finished graph has inputs and outputs, some node reads each
-        input, and some node writes each output.
+        """Raise `GraphError` if the finished graph is incomplete.
+
+        It must have inputs and outputs, some node must read each input, and some node must write
+        each output.
         """
         what = f'graph "{self.name}"'
         for name, operand in self.tensors.items():

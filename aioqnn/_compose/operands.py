@@ -1,5 +1,6 @@
-"""Checks the shapes, data and parameters that a user gives for a composed graph, and converts them
-to QNN's tensors and parameters.
+"""Checks the shapes, data and parameters that a user gives for a composed graph.
+
+It converts them to QNN's tensors and parameters.
 """
 
 import math
@@ -97,8 +98,7 @@ def _quantization(
 def declared(
     name: str, kind: int, shape: object, dtype: DTypeLike, quantization: Quantization | None
 ) -> Operand:
-    """Check a user's declaration of a tensor that has no data, such as an input, and return its
-    description for QNN.
+    """Check and describe for QNN a tensor that the user declares without data, such as an input.
 
     `kind` is one of QNN's tensor types, such as ``APP_WRITE`` for an input. Raises `GraphError` for
     a name, shape, dtype or quantization that QNN cannot take.
@@ -161,11 +161,10 @@ def absent(name: str) -> Operand:
 
 
 def _as_qnn_means_it(node: Node, name: str, value: object) -> object:
-    """Adapt `value`, the parameter `name` of `node`, to QNN's built-in ops, which take neither
-    int64 nor a negative axis.
+    """Adapt `value`, the parameter `name` of `node`, to what QNN's built-in ops accept.
 
-    In the value that is returned, int64 has become Python's integers, and a negative axis counts
-    from the front.
+    They take neither int64 nor a negative axis. In the value that is returned, int64 has become
+    Python's integers, and a negative axis counts from the front.
     """
     is_axis = name in ("axis", "axes")
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "i":

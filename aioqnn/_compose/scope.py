@@ -1,5 +1,6 @@
-"""What the composed graphs of one context have in common: the names in use, the tensors that they
-share, and the ops that the backend has.
+"""Keeps track of what the composed graphs of one context have in common.
+
+That is the names in use, the tensors that the graphs share, and the ops that the backend has.
 """
 
 import itertools
@@ -22,16 +23,14 @@ _UNNAMED = "_aioqnn_"
 
 
 class ContextScope:
-    """The names, shared tensors and op types that the composed graphs of one context have in
-    common.
+    """The names, shared tensors and op types that one context's composed graphs have in common.
 
     A graph's name and its tensors' names are reserved only when it is finalized, so a builder that
     is abandoned leaves them free.
     """
 
     def __init__(self, library: Library, backend: CData) -> None:
-        """Start with no graphs, and ask the QNN backend, whose handle is `backend`, which ops it
-        has.
+        """Start with no graphs, and ask QNN which ops it has. `backend` is QNN's handle.
 
         This blocks and calls QNN, so it must run on a worker thread through `Engine.run`.
         """
@@ -133,8 +132,7 @@ class ContextScope:
             (self._ports.add if _is_port(operand) else self._ports.discard)(name)
 
     def release(self, graph: str, tensors: Mapping[str, Operand]) -> None:
-        """Free the name `graph` and the names of that graph's `tensors`, so that other graphs of
-        the context may use them.
+        """Free the name `graph` and the names of its `tensors`, for other graphs to use.
 
         It is for a graph whose finalize ended before the graph was created in QNN.
         """

@@ -69,8 +69,9 @@ class _Future(asyncio.Future[None]):
 
 
 class _Receiver:
-    """Calls a callback whenever bytes arrive on a socket, on an asyncio loop that has no
-    `add_reader`. Windows' default loop is one of those.
+    """Calls a callback whenever bytes arrive on a socket.
+
+    It is for asyncio loops that have no `add_reader`, such as Windows' default one.
 
     A task that read the socket would be cancelled as `asyncio.run` ends, and a transport can be
     closed only by a loop that still runs. So this class advances the `sock_recv` coroutine by hand,

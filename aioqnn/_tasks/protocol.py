@@ -1,5 +1,6 @@
-"""The few operations that aioqnn needs from an event loop, as interfaces that are implemented once
-for asyncio and once for trio.
+"""Interfaces for the few operations that aioqnn needs from an event loop.
+
+They are implemented once for asyncio and once for trio.
 """
 
 import socket

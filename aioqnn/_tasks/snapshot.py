@@ -1,6 +1,4 @@
-"""Copies the arguments of a call that has to wait, so that its caller may reuse the same dict or
-list meanwhile.
-"""
+"""Copies the arguments of a call that has to wait, so that its caller may reuse them."""
 
 import array
 from collections.abc import Mapping, Sequence

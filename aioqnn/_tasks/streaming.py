@@ -1,6 +1,4 @@
-"""Implements `Graph.stream`, which runs several calls at once and gives their results in the order
-of their inputs.
-"""
+"""Implements `Graph.stream`, which runs several calls at once and gives their results in order."""
 
 import asyncio
 import contextvars
@@ -50,8 +48,7 @@ class _Pending(Generic[T]):
 
 
 class _Feeder:
-    """The background task that takes a stream's inputs from the user's iterator and starts their
-    calls.
+    """The background task that reads a stream's inputs and starts a call for each.
 
     It is not in a task group of the task that reads the results. A task group would put a cancel
     scope around that task's ``async with`` block. If the block yields from a generator, the scope
@@ -67,10 +64,10 @@ class _Feeder:
     def start(
         self, function: Callable[[], Coroutine[Any, Any, None]], after: Callable[[], None]
     ) -> None:
-        """Run `function` in a new task, and call `after` when that task ends in any way, even if it
-        was cancelled before it began.
+        """Run `function` in a new task, and call `after` when that task ends in any way.
 
-        With asyncio's eager tasks, `function` has begun before this returns.
+        `after` is called even if the task is cancelled before it begins. With asyncio's eager
+        tasks, `function` has begun before this returns.
         """
 
         def ended(*_: object) -> None:
@@ -170,8 +167,9 @@ class Stream(Generic[T]):
                 await self._source.aclose()
 
     async def _accept(self, item: Any, tasks: "TaskGroup") -> None:
-        """Start the call for the input `item` in the task group `tasks`, then wait until the
-        stream's depth allows one more call.
+        """Start the call for the input `item` in the task group `tasks`.
+
+        It then waits until the stream's limit on calls in flight allows one more.
         """
         pending = self._reserve()
         # `tasks.start` would wait for ever for a task cancelled before its first step.
@@ -180,9 +178,7 @@ class Stream(Generic[T]):
         await self._room.acquire()
 
     def _reserve(self) -> _Pending[T]:
-        """Append an empty placeholder to the stream's queue of results, and return it for a call to
-        fill in.
-        """
+        """Append a placeholder to the queue of results, and return it for a call to fill in."""
         self._unfilled.add(pending := _Pending[T]())
         self._send.send_nowait(pending)
         return pending
@@ -346,8 +342,7 @@ def _is_our_cancellation(error: BaseException) -> bool:
 
 
 async def _without_traceback(call: Awaitable[T]) -> T:
-    """Await `call` and return its result. If it is cancelled, re-raise the cancellation without its
-    traceback.
+    """Await `call` and return its result, but strip the traceback from a cancellation.
 
     AnyIO keeps a task's cancellation in a reference cycle, where the traceback's frames would keep
     the `Graph` alive.
@@ -372,11 +367,11 @@ async def stream(
     watch: Callable[[], Awaitable[None]],
     latest: bool = False,
 ) -> AsyncIterator[Stream[T]]:
-    """An async context manager that runs `execute` on each of `inputs`, and gives an iterator over
-    the results in order. Up to `depth` calls run ahead of the reader.
+    """Run `execute` on each of `inputs`, and give an async iterator over the results, in order.
 
-    `watch` is awaited in the background. It raises when the stream must end even though no input
-    arrives, as when the model is closed.
+    This is an async context manager. Up to `depth` calls run ahead of the reader. `watch` is
+    awaited in the background. It raises when the stream must end even though no input arrives, as
+    when the model is closed.
 
     With `latest`, only the newest input is run each time that a result is asked for. `execute` then
     gets the input inside a `Latest`, a holder whose content a newer input may replace.

@@ -104,8 +104,7 @@ def any_busy() -> bool:
 
 
 def queue(work_item: WorkItem, priority: int = 0) -> None:
-    """Queue the function `work_item`, which needs a processor and never blocks, to run on a worker
-    thread.
+    """Queue `work_item`, a function that only computes and never blocks, for a worker thread.
 
     At most `COMPUTE_LIMIT` such functions run at once, which is about one for each processor. One
     with a higher `priority` overtakes those that are waiting.

@@ -118,12 +118,11 @@ class Work(Generic[T]):
 
 
 class Cleanup(Work[T]):
-    """A function for a worker thread that must run even if the system refuses to start threads,
-    such as one that frees handles.
+    """A function for a worker thread that must run even if the system refuses to start threads.
 
-    After a refusal, awaiting `wait_shielded` keeps asking for a thread. It runs the function on the
-    event loop itself as soon as `is_quick`, a test given to the constructor, says that the function
-    would not block.
+    It is used to free QNN's handles. After a refusal, awaiting `wait_shielded` keeps asking for a
+    thread. It runs the function on the event loop itself as soon as `is_quick`, a test given to the
+    constructor, says that the function would not block.
     """
 
     def __init__(self, is_quick: Callable[[], bool], function: Callable[..., T], *args: Any):
@@ -183,9 +182,7 @@ _imported: set[str] = set()
 
 
 async def import_off_loop(names: Sequence[str]) -> None:
-    """Import the modules `names` on a worker thread, so that later import statements for them do
-    not block the event loop.
-    """
+    """Import the modules `names` on a worker, so that later imports do not block the event loop."""
     if not _imported.issuperset(names):
         await Work(lambda: [importlib.import_module(name) for name in names]).wait()
         _imported.update(names)
@@ -210,8 +207,7 @@ async def offload(
 
 
 def check_wanted() -> None:
-    """In a function on a worker thread, raise `AbortedError` if the task that awaited the function
-    has been cancelled.
+    """On a worker thread, raise `AbortedError` if the task that awaits this work was cancelled.
 
     Call it after waiting for a lock. By then the cancelled task may have gone on to other things,
     which the function could undo.
@@ -240,8 +236,7 @@ def when_given_up(callback: Callback) -> Iterator[None]:
 
 
 async def compute(function: Callable[..., T], *args: Any, priority: int = 0) -> T:
-    """Run ``function(*args)``, which needs a processor and never blocks, on a worker thread, and
-    return its result.
+    """Run ``function(*args)``, which must never block, on a worker, and return its result.
 
     Such functions take turns on a few threads, and one with a higher `priority` gets its turn
     sooner. A cancelled caller resumes at once, and if the function has not started by then, it
@@ -256,8 +251,7 @@ async def compute(function: Callable[..., T], *args: Any, priority: int = 0) -> 
 
 
 async def compute_to_end(function: Callable[..., T], *args: Any, priority: int = 0) -> T:
-    """Run ``function(*args)``, which needs a processor and never blocks, on a worker thread, and
-    return its result.
+    """Run ``function(*args)``, which must never block, on a worker, and return its result.
 
     A cancellation takes effect only when the function has returned. Such functions take turns on a
     few threads, and one with a higher `priority` gets its turn sooner.

@@ -73,8 +73,9 @@ class Backlog:
         self._schedule()
 
     def work(self) -> bool:
-        """Write queued spans for about 0.1 ms, and return whether any work is left. Any thread may
-        call it.
+        """Write queued spans for about 0.1 ms, and return whether any work is left.
+
+        Any thread may call it.
         """
         deadline = time.perf_counter_ns() + _SLICE_NS
         while time.perf_counter_ns() < deadline:

@@ -28,8 +28,9 @@ class Failure(NamedTuple):
         return Failure(outcome, type(error).__qualname__, code)
 
     def labels(self) -> Attributes:
-        """The attributes that describe this failure on both metrics and spans: ``qnn.outcome``, and
-        ``error.type`` unless it is a cancellation.
+        """The attributes that describe this failure on both metrics and spans.
+
+        They are ``qnn.outcome``, and ``error.type`` unless it is a cancellation.
         """
         labels: Attributes = {"qnn.outcome": self.outcome}
         return labels | {"error.type": self.type} if self.type else labels

@@ -25,10 +25,10 @@ _instruments: "weakref.WeakKeyDictionary[MeterProvider, Instruments]" = weakref.
 
 
 class GaugeSource:
-    """Holds the function that reads one backend's waiting calls, running calls and busy time for
-    OpenTelemetry's observable metrics.
+    """Holds the function that reads one backend's gauges for OpenTelemetry.
 
-    The meter provider refers to this object only weakly, so the provider keeps no backend alive.
+    The gauges are its waiting calls, its running calls and its busy time. The meter provider refers
+    to this object only weakly, so the provider keeps no backend alive.
     """
 
     def __init__(self, gauges: Gauges, attributes: Attributes) -> None:

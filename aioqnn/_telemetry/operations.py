@@ -55,8 +55,7 @@ class Operation(Record):
             logger.exception("Could not record a %s", self._kind)
 
     def _rows(self) -> list[RawEvent]:
-        """The profiling events of this load or finalize, as a flat list in which each event is
-        followed by its children.
+        """List the profiling events of this load or finalize, each followed by its children.
 
         Each stage that aioqnn timed is an event, nested under the stage whose time contains it. The
         backend's own events go under the event for the QNN call, or at the end if that call was not

@@ -1,6 +1,4 @@
-"""Builds the child spans of a call to a model that runs in several parts: one span for each part,
-with its ops inside.
-"""
+"""Builds a span for each part of a model that ran in a call, with the part's ops inside."""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, Protocol
@@ -36,8 +34,10 @@ _REASONS = (
 
 
 class PartLike(Protocol):
-    """The attributes of `aioqnn.Part` that a part's span shows: where it runs, its nodes, and why
-    it runs there. This layer cannot import that class.
+    """The attributes of `aioqnn.Part` that a part's span shows.
+
+    They say where the part runs, which nodes it has, and why it runs there. This layer cannot
+    import that class.
     """
 
     @property
@@ -51,8 +51,10 @@ class PartLike(Protocol):
 
 
 class Ran(NamedTuple):
-    """One part that ran in a call: its position in the order of running, its description, and its
-    start and end in microseconds.
+    """One part of a model that ran in a call.
+
+    It has the part's position in the order of running, its description, and its start and end in
+    microseconds.
     """
 
     number: int

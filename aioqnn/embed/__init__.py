@@ -1,5 +1,6 @@
-"""Embeds texts as vectors with a sentence-transformers model, which shares the backend's queue with
-other models.
+"""Embeds texts as vectors with a sentence-transformers model.
+
+The model shares the backend's queue with other models.
 """
 
 # Before any of its files: two threads may import those at once only after the package itself.

@@ -1,6 +1,4 @@
-"""`open_embedder`, which loads a text embedding model, and the `Embedder` that turns texts into
-vectors.
-"""
+"""`open_embedder` loads a text embedding model, and its `Embedder` turns texts into vectors."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -43,8 +41,9 @@ _INPUTS: dict[str, Callable[[list[int]], Sequence[int]]] = {
 
 
 class NoPoolingError(ModelError):
-    """Raised when an embedding model does not say how to pool its token vectors into one vector, in
-    either its folder or its ONNX file, and the user has not said so either.
+    """Raised when nothing says how to pool an embedding model's token vectors into one vector.
+
+    Neither the model's folder, nor its ONNX file, nor the user has said so.
     """
 
 
@@ -126,8 +125,7 @@ class Embedder(Closable):
 async def embed_counting(
     embedder: Embedder, texts: Sequence[str], truncate: bool, limit: CancelToken | None
 ) -> tuple[Array, int]:
-    """Embed `texts`, and return an array with a row for each text, and the total number of their
-    tokens.
+    """Embed `texts`, and return an array with a row for each, and their total number of tokens.
 
     With `truncate`, a text that is too long for the model is cut, and otherwise it raises
     `InputError`. `limit` is a token that cancels the work or times it out.
@@ -192,8 +190,7 @@ async def open_embedder(
     timeout: float | None = None,
     cancel: CancelToken | None = None,
 ) -> Embedder:
-    """Load a text embedding model and give its `Embedder`, which stays open until the ``async
-    with`` block ends or `aclose` is called.
+    """Load a text embedding model, which stays open until the block ends or `aclose` is called.
 
         async with aioqnn.open_embedder("hf://Xenova/all-MiniLM-L6-v2", pooling="mean") as model:
             vectors = await model.embed(["How do I save battery?", "Dim the screen."])

@@ -1,7 +1,7 @@
-"""Reads an embedding model's folder: its ONNX file, its tokenizer, and its settings for pooling,
-normalizing and the length of texts.
+"""Reads an embedding model's folder.
 
-Everything here blocks, and so runs on a worker thread.
+It finds the ONNX file and the tokenizer, and the settings for pooling, normalizing and the length
+of texts. Everything here blocks, and so runs on a worker thread.
 """
 
 import json

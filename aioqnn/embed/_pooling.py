@@ -1,6 +1,4 @@
-"""The ways to pool a text's token vectors into one vector, under the names that
-sentence-transformers gives them.
-"""
+"""The ways to pool a text's token vectors into one vector, named as in sentence-transformers."""
 
 from collections.abc import Callable
 from typing import Literal

@@ -25,15 +25,18 @@ _Sorted = TypeVar("_Sorted", Run, PartRuns)
 
 
 def identity(**labels: str | float | None) -> Attributes:
-    """Turn labels that say what ran, such as ``model="resnet"``, into span attributes, such as
-    ``qnn.model``. Labels that are None are left out.
+    """Turn labels such as ``model="resnet"`` into span attributes such as ``qnn.model``.
+
+    Labels that are None are left out.
     """
     return {f"qnn.{name}": value for name, value in labels.items() if value is not None}
 
 
 class CallRows(NamedTuple):
-    """What a `Profile` of one call is made from: the call's profiling events, labels such as the
-    model's name, the names of its ops, and the elapsed time if aioqnn measured it.
+    """The data from which the `Profile` of one call is made.
+
+    It has the call's profiling events, labels such as the model's name, the names of its ops, and
+    the elapsed time if aioqnn measured it.
     """
 
     rows: list[RawEvent]
@@ -71,8 +74,7 @@ class ProfileData:
 
     @classmethod
     def aggregate(cls, profiles: Iterable[Self | None]) -> Self:
-        """Combine the `profiles` of many runs of one graph into one profile, whose figures are
-        medians.
+        """Combine the `profiles` of many runs of one graph into one whose figures are medians.
 
         Profiles of loads may be among them, and are kept in `setup`. ``None``, which is what an
         unsampled call has for a profile, is skipped.
@@ -116,9 +118,7 @@ class ProfileData:
 
     @property
     def setup(self) -> tuple[Self, ...]:
-        """The profiles that this profile holds of work other than execute calls: loading,
-        finalizing and freeing.
-        """
+        """The profiles in this one that are not of execute calls: loads, finalizes and frees."""
         return tuple(call for call in self._calls if call.operation != "execute")
 
     @cached_property
@@ -129,8 +129,7 @@ class ProfileData:
         return Run(self._names, self.backend).add(self._rows)
 
     def _part_runs(self) -> PartRuns:
-        """This call's events, split by the part of the model that they came from and sorted into
-        ops.
+        """This call's events, split by the model's parts and sorted into each part's ops.
 
         The result is empty unless the model runs as several parts.
         """
@@ -175,8 +174,9 @@ class ProfileData:
 
     @property
     def cycles(self) -> int | None:
-        """The total of cycles that the accelerator reported for the call, or None if it reported
-        none. For an aggregate, it is the median.
+        """The total of cycles that the accelerator reported for the call, or None if it did not.
+
+        For an aggregate of several calls, it is the median.
         """
         if self._members:
             return statistics.whole(statistics.percentile((run.cycles for run in self.runs), 0.5))
@@ -215,8 +215,7 @@ class ProfileData:
         )
 
     def by_prefix(self, depth: int = 1, *, fused: bool = True) -> tuple[OpStatistics, ...]:
-        """A row for each prefix of the ops' names, with the median and p95 of those ops' total
-        cost, costliest first.
+        """The median and p95 cost of the ops under each name prefix, costliest prefix first.
 
         A prefix has `depth` components: with 2, ``/encoder/layer.0/MatMul`` counts under
         ``/encoder/layer.0``. Ops that the backend fused all count under the name of their main op,
@@ -228,8 +227,7 @@ class ProfileData:
         )
 
     def by_module(self, depth: int | None = None) -> tuple[OpStatistics, ...]:
-        """A row for each PyTorch module, with the median and p95 of its ops' total cost, costliest
-        first.
+        """The median and p95 cost of the ops in each PyTorch module, costliest module first.
 
         With `depth`, only that many components of a module's dotted name count: with 1,
         ``encoder.layer.0`` counts under ``encoder``. Ops whose module is unknown are under

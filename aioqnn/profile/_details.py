@@ -1,5 +1,4 @@
-"""What the compiler knows about each op beside its name and type, such as its shapes and its
-PyTorch module.
+"""What the compiler knows of each op beside its name and type, such as its shapes and module.
 
 These details are kept as JSON text until a profile is read, so that a load pays next to nothing for
 them.
@@ -48,8 +47,9 @@ class Details:
         return cls("\n".join(json.dumps(line, separators=(",", ":")) for line in lines))
 
     def reading(self) -> Iterator[None]:
-        """Parse the lines of JSON about ops that have not been parsed yet, yielding after each so
-        that the event loop can run.
+        """Parse the remaining lines of JSON that describe the ops.
+
+        It yields after each line, so that the event loop can run.
         """
         while (start := self._at) < len(self.text):
             end = self.text.find("\n", start) + 1 or len(self.text)
@@ -65,11 +65,11 @@ class Details:
 
 
 class OpTable(dict[str, tuple[str, str | None]]):
-    """A dict from a QNN node's name to a pair: the model's own name for that node, and its op type,
-    or None if that is unknown.
+    """A dict from a QNN node's name to the model's own name for that node and its op type.
 
-    Its `details` attribute has each op's shapes, dtype and module. Two parts of a model may each
-    have a node of one name, so its `parts` attribute has a separate table for each part.
+    The op type is None if it is unknown. Its `details` attribute has each op's shapes, dtype and
+    module. Two parts of a model may each have a node of one name, so its `parts` attribute has a
+    separate table for each part.
     """
 
     def __init__(

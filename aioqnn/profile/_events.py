@@ -35,8 +35,7 @@ UNIT_NAMES = {
 
 
 class Event(NamedTuple):
-    """One profiling event, as the backend reported it: a named measurement, with the events nested
-    in it as ``children``.
+    """One profiling event from the backend: a named measurement, and the events nested in it.
 
     ``type`` is QNN's number for the kind of event, or 0. ``unit`` is ``"us"``, ``"bytes"``,
     ``"cycles"``, ``"count"``, ``"object"``, ``"none"``, or the number of a unit that only the

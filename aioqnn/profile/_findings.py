@@ -24,10 +24,10 @@ _PIECES_OF_A_NORM = _MEANS | fused.HELPERS
 
 
 class Finding(NamedTuple):
-    """One piece of advice from a profile: a ``cause`` of slowness, its ``share`` of the time from 0
-    to 1, and a ``remedy``.
+    """One piece of advice from a profile on how to make the model faster.
 
-    ``kind`` is a short name for the cause, such as ``"padding"``.
+    It has a ``cause`` of slowness, that cause's ``share`` of the time from 0 to 1, and a
+    ``remedy``. ``kind`` is a short name for the cause, such as ``"padding"``.
     """
 
     kind: str
@@ -94,8 +94,10 @@ def _in_ops(ops: Sequence[Op]) -> Iterator[Finding]:
 
 
 def _norms(ops: Sequence[Op]) -> set[int]:
-    """Find the LayerNorms and RMSNorms that are computed by several small ops, such as a mean, a
-    square root and a division. Returns the indexes in `ops` of all those small ops.
+    """Find the LayerNorms and RMSNorms that are computed by several small ops.
+
+    Such ops are a mean, a square root and a division, for example. Returns the indexes in `ops` of
+    all of them.
     """
     readers = fused.readers_of(ops)
     sources: list[list[int]] = [[] for _ in ops]

@@ -81,10 +81,10 @@ def main_op(ops: Sequence[Op]) -> Op:
 
 
 def type_of(ops: Sequence[Op]) -> str | None:
-    """The type to show for `ops` that the backend fused into one, such as ``Conv2d+Relu``, or None
-    if no op's type is known.
+    """The type to show for `ops` that the backend fused into one, such as ``Conv2d+Relu``.
 
-    Reshapes and casts are left out, unless there is nothing else.
+    It is None if no op's type is known. Reshapes and casts are left out, unless there is nothing
+    else.
     """
     working = [op for op in ops if op.type not in HELPERS] or ops
     return "+".join(dict.fromkeys(filter(None, map(shown_type, working)))) or None

@@ -1,5 +1,6 @@
-"""Nests a call's ops in groups by their module or the prefix of their names, as in a flame graph,
-and chooses which ops and groups get spans.
+"""Nests a call's ops in groups by their module or name prefix, as in a flame graph.
+
+It also chooses which ops and groups get spans.
 """
 
 import functools
@@ -34,8 +35,7 @@ class Nesting(NamedTuple):
     weights: NDArray[np.float64]
 
     def heaviest(self, most: int) -> tuple[list[int], list[int]]:
-        """Choose the costliest ops and groups of ops, up to `most` in all, which are those that get
-        spans.
+        """Choose the costliest ops and groups of ops to get spans, up to `most` in all.
 
         Returns the indexes of the chosen groups, and those of the chosen ops. A group costs at
         least as much as any of its members, so the groups around a chosen op are always chosen too.
@@ -94,8 +94,7 @@ def _prefixes(op: Op) -> list[Path]:
 
 @functools.lru_cache(maxsize=4096)
 def _module_prefixes(module: str) -> list[Path]:
-    """Split a PyTorch module's dotted name into levels, and return each prefix of those levels as a
-    tuple, shortest first.
+    """List each prefix of a PyTorch module's dotted name as a tuple of levels, shortest first.
 
     A number stays with the word before it. So ``encoder.layer.0`` gives ``("encoder",)`` and
     ``("encoder", "layer.0")``.

@@ -1,6 +1,4 @@
-"""`Op`, which is one op of a profiled call with its cost, and `OpStatistics`, which sums up the
-cost of an op or a group of ops over many calls.
-"""
+"""The rows of a profile: `Op` is one op's cost in a call, and `OpStatistics` covers many calls."""
 
 from typing import Any, NamedTuple
 
@@ -67,8 +65,9 @@ FIGURES = OpStatistics._fields[: OpStatistics._fields.index("module")]
 
 
 def description_of(op: Op) -> dict[str, Any]:
-    """An op's module, input shapes, output shapes and dtype, as a dict keyed by the names that
-    those fields have in both `Op` and `OpStatistics`.
+    """An op's module, input shapes, output shapes and dtype, as a dict.
+
+    The keys are the names that those fields have in both `Op` and `OpStatistics`.
     """
     return {
         name: getattr(op, name) for name in ("module", "input_shapes", "output_shapes", "dtype")
@@ -84,9 +83,7 @@ def shown_type(op: Op) -> str | None:
 
 
 def shown_shapes(row: Op | OpStatistics) -> str | None:
-    """An op's input and output shapes as text, such as ``1x8, 8x4 -> 1x4``, or None if they are
-    unknown.
-    """
+    """An op's input and output shapes as text, such as ``1x8, 8x4 -> 1x4``, or None if unknown."""
     if row.input_shapes is None or row.output_shapes is None:
         return None
     return f"{shapes_text(row.input_shapes)} -> {shapes_text(row.output_shapes)}"

@@ -26,8 +26,7 @@ _LOOK_BACK = 4  # how many earlier ops are searched for a fused group
 
 
 class Run:
-    """The profiling events of one call, sorted into those of ops and the others, with each op's
-    cycles and time.
+    """One call's profiling events, sorted into ops and the rest, with each op's cycles and time.
 
     Spans are built from it on the event loop, for graphs of any size. To keep each step short, it
     takes its events in batches, computes the ops' costs with NumPy, and builds an `Op` only when
@@ -104,10 +103,10 @@ class Run:
 
     @cached_property
     def weights(self) -> NDArray[np.float64]:
-        """The cost of each op in microseconds: as measured, or else estimated as its share, by
-        cycles, of the accelerator's time.
+        """The cost of each op in microseconds.
 
-        If the call has no times at all, the cost is that share itself, from 0 to 1.
+        An op that was not timed gets its share, by cycles, of the accelerator's time. If the call
+        has no times at all, the cost is that share itself, from 0 to 1.
         """
         # Cycles add up over units that work in parallel, so no clock rate turns them into time.
         total = max(self.cycles, self._total(events.ACCELERATOR_CYCLES, unit=events.CYCLES) or 1)
@@ -143,18 +142,18 @@ class Run:
         return op if detail is NO_DETAIL else op._replace(**detail._asdict())
 
     def reading_details(self) -> Iterable[None]:
-        """Return an iterable that parses the ops' shapes, dtypes and modules a little at each step,
-        so that the event loop can run in between.
+        """Return an iterable that parses a few of the ops' shapes and modules at each step.
 
-        If it is not used, the first call of `op` parses them all at once.
+        The event loop can then run between the steps. Without this method, the first call of `op`
+        parses them all at once.
         """
         return self._details.reading() if self._details else ()
 
     def fused_with(self, index: int) -> list[Op]:
-        """If the op at `index` is the last of several that the backend fused, return all of those
-        ops, itself included. Otherwise return an empty list.
+        """List the ops that the backend fused into one, if the op at `index` is their last.
 
-        Only the few ops just before it are examined.
+        The list includes that op. It is empty if the op does not end such a group. Only the few ops
+        just before it are examined.
         """
         if not (index and self._cycles[index - 1] < self._cycles[index] * fused.NEXT_TO_NONE):
             return []

@@ -1,5 +1,4 @@
-"""Profiles of models that run in several parts: the events for each part, and its place on a
-timeline.
+"""The profiling events of a model that runs in several parts, and each part's place on a timeline.
 
 aioqnn adds a top-level event for each part. The backend's events for that part, or the host's
 nodes, are nested under it.
@@ -25,10 +24,11 @@ def backend_part(name: str, microseconds: int, rows: Iterable[RawEvent]) -> Iter
 
 
 def host_part(name: str, microseconds: int, nodes: Sequence[str]) -> Iterator[RawEvent]:
-    """Yield profiling events for a part that ran on the host: one for the part, called `name`,
-    which took `microseconds`, and one under it for each of the named `nodes`.
+    """Yield the profiling events for a part that ran on the host.
 
-    ONNX Runtime cannot time the nodes, so each gets an equal share of the time.
+    The first is for the part, which is called `name` and took `microseconds`. Under it is one for
+    each of the named `nodes`. ONNX Runtime cannot time the nodes, so each gets an equal share of
+    the time.
     """
     yield RawEvent(0, events.HOST_PART, events.MICROSECONDS, microseconds, 0, name)
     for node in nodes:
@@ -44,10 +44,10 @@ def _is_part(row: RawEvent) -> bool:
 
 
 class PartRuns(list[tuple[RawEvent, Run]]):
-    """The profile of a call that ran in parts, as a list with a pair for each part: the event that
-    gives the part's name and time, and a `Run`, which holds the part's ops.
+    """The profile of a call that ran in parts, as a list with a pair for each part.
 
-    The parts are kept apart because each has its own ratio of cycles to time.
+    A pair is the event that gives the part's name and time, and a `Run`, which holds the part's
+    ops. The parts are kept apart because each has its own ratio of cycles to time.
     """
 
     def __init__(self, names: Names, backend: str | None) -> None:
@@ -80,8 +80,7 @@ class PartRuns(list[tuple[RawEvent, Run]]):
 
 
 def share_out(runs: Sequence[Run], spans: int) -> list[int]:
-    """Divide `spans` spans among a call's parts, so that the costliest ops and groups of ops get
-    them, whichever part they are in.
+    """Divide `spans` spans among a call's parts, in favour of the costliest ops and groups.
 
     `runs` has the ops of each part, and the result has the number of spans for each part. Room is
     left for each part to add one span that stands for its other ops, so that there are at most

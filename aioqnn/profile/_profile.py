@@ -1,6 +1,4 @@
-"""`Profile`, the public class that holds the profiling events of one call or of many, and makes
-reports of them.
-"""
+"""`Profile`, which holds the profiling events of one call or of many, and makes reports of them."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -50,8 +48,7 @@ class Profile(ProfileData):
         return report(self, limit)
 
     def waterfall(self, limit: int | None = 20, *, width: int = 100) -> str:
-        """A text chart with a bar for each of the `limit` costliest ops, in the order in which they
-        ran.
+        """A text chart with a bar for each of the `limit` costliest ops, in the order they ran.
 
         With a `limit` of None, every op is shown. `width` is the chart's width in characters.
         """
@@ -71,9 +68,7 @@ class Profile(ProfileData):
         return page(self)
 
     def to_csv(self) -> str:
-        """The profile as CSV text for a spreadsheet, with a row for each op and its median and p95
-        cost.
-        """
+        """The profile as CSV text, with a row for each op and its median and p95 cost."""
         from ._reports.exports import ops_csv
 
         return ops_csv(self)
@@ -103,16 +98,15 @@ class Profile(ProfileData):
         return dumps(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the profile to `path` as JSON that `Profile.load` can read. The file is replaced
-        atomically.
-        """
+        """Write the profile atomically to `path`, as JSON that `Profile.load` can read."""
         from ._reports.files import write
 
         write(Path(path), self.to_json())
 
     def save_objects(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write each binary object that the backend attached to the profile, such as a QNN optrace,
-        to a new file in `folder`. Returns the paths of those files.
+        """Write each binary object in the profile, such as a QNN optrace, to a file in `folder`.
+
+        No existing file is overwritten. Returns the paths of the new files.
         """
         from ._reports.files import save_objects
 

@@ -1,5 +1,4 @@
-"""Writes intervals, which are named periods of time with attributes and children, as OpenTelemetry
-spans.
+"""Writes intervals, which are named periods with attributes and children, as OpenTelemetry spans.
 
 It yields after each span, so that the event loop can run in between.
 """

@@ -1,6 +1,4 @@
-"""Computes the median and the 95th percentile of the cost of ops, and of groups of ops, over many
-profiled calls.
-"""
+"""Computes the median and p95 cost of ops, and of groups of ops, over many profiled calls."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -49,11 +47,10 @@ def median_ops(runs: Runs) -> tuple[Op, ...]:
 
 
 def _keyed(ops: Sequence[Op]) -> Iterator[tuple[tuple[str, int], Op]]:
-    """Yield a key and the op for each of one call's `ops`. The key identifies that op in every
-    call.
+    """Yield each of one call's `ops` as a pair: a key that is equal in every call, and the op.
 
-    It is the op's QNN node name, and how many times that name has come so far, since two parts of a
-    model may use one name.
+    The key is the op's QNN node name, and how many times that name has come so far, since two parts
+    of a model may use one name.
     """
     seen: Counter[str] = Counter()
     for op in ops:
@@ -62,12 +59,11 @@ def _keyed(ops: Sequence[Op]) -> Iterator[tuple[tuple[str, int], Op]]:
 
 
 def as_fused(runs: Runs, medians: Sequence[Op]) -> Runs:
-    """Copy `runs`, which has a list of ops for each profiled call, and relabel the ops that the
-    backend fused, so that they add up as one.
+    """Copy `runs`, and relabel the ops that the backend fused so that they add up as one.
 
-    Each such op gets the name, module and shapes of its group's main op, and a joint type such as
-    ``Conv2d+Relu``. The groups are found in `medians`, the same ops with their median costs, so
-    that every call has the same groups.
+    `runs` has a list of ops for each profiled call. Each fused op gets the name, module and shapes
+    of its group's main op, and a joint type such as ``Conv2d+Relu``. The groups are found in
+    `medians`, the same ops with their median costs, so that every call has the same groups.
     """
     keys = [key for key, _ in _keyed(medians)]
     groups: dict[tuple[str, int], tuple[Op, str | None]] = {}
@@ -141,17 +137,16 @@ def group(
 
 
 def costs(rows: Sequence[Op] | Sequence[OpStatistics]) -> list[float]:
-    """A cost by which to rank each of `rows`: its cycles if every row has cycles, and otherwise its
-    seconds.
-    """
+    """A cost by which to rank each of `rows`: cycles if all rows have them, and else seconds."""
     if all(row.cycles is not None for row in rows):
         return [row.cycles or 0 for row in rows]
     return [row.duration or 0 for row in rows]
 
 
 def prefix(name: str, depth: int) -> str:
-    """The first `depth` components of an op's name: with 2, "/encoder/layer.0/MatMul" gives
-    "/encoder/layer.0".
+    """The first `depth` components of an op's name.
+
+    With 2, "/encoder/layer.0/MatMul" gives "/encoder/layer.0".
     """
     return "/".join(name.split("/")[: depth + name.startswith("/")])
 

@@ -1,5 +1,4 @@
-"""Lays a profile's events out on a timeline, as nested intervals that become spans or the slices of
-a trace file.
+"""Lays a profile's events out on a timeline, as nested intervals for spans or a trace file.
 
 Times are whole microseconds, and every interval is at least one long and inside its parent: viewers
 drop finer parts, and warn about empty spans and about children that stick out.
@@ -42,8 +41,7 @@ def clamp(start: int, end: int, window: Window) -> Window:
 
 
 def end_to_end(lengths: Sequence[float], window: Window) -> list[Window]:
-    """Lay intervals of the given `lengths` one after another in `window`, and return the start and
-    end of each.
+    """Lay intervals of these `lengths` in a row in `window`, and return each one's start and end.
 
     `window` is a start and an end, and all times are microseconds. The intervals are scaled down if
     they would not fit. Each lasts at least one microsecond, so they overlap if there are too many
@@ -65,8 +63,9 @@ def end_to_end(lengths: Sequence[float], window: Window) -> list[Window]:
 def device(
     run: Run, window: Window, max_ops: int, clocks: Iterable[int] = (), count: int | None = None
 ) -> Interval:
-    """Build the "device" interval of one call on a timeline, with an "accelerator" interval inside
-    it, and the costliest ops inside that.
+    """Build the "device" interval of one call on a timeline.
+
+    It has an "accelerator" interval inside it, and the costliest ops inside that.
 
     `run` holds the call's profiling events, and `window` is the start and end of QNN's execute
     call, in microseconds. Ops and groups of ops get up to `max_ops` intervals, and one more may
@@ -98,15 +97,18 @@ def device(
 
 
 def span_count(run: Run, max_ops: int) -> int:
-    """The most spans that the ops of one call, `run`, can get: one for each op and each group of
-    ops, up to `max_ops`, and one more that stands for the rest.
+    """The most spans that the ops of one call, `run`, can get.
+
+    There is one for each op and each group of ops, up to `max_ops`, and one more that stands for
+    the rest.
     """
     return min(len(nesting_of(run).weights), max_ops + 1)
 
 
 def ops(run: Run, window: Window, max_ops: int, shift: int | None) -> Iterator[Interval]:
-    """Yield timeline intervals for the costliest ops of one call, `run`, nested in groups by module
-    or name.
+    """Yield timeline intervals for the costliest ops of one call, `run`.
+
+    The ops are nested in groups by their module or the prefix of their names.
 
     Up to `max_ops` ops and groups get an interval, and one called "other ops" stands for the rest.
     All lie inside `window`, a start and an end in microseconds. `shift` is added to the ops'
@@ -196,11 +198,11 @@ def _op_interval(run: Run, index: int, length: float, place: Window) -> Interval
 
 
 def stages(rows: Sequence[RawEvent], window: Window) -> tuple[Attributes, list[Interval]]:
-    """Turn `rows`, the profiling events of a load or finalize, into attributes for its span and
-    intervals for its child spans.
+    """Turn `rows`, the profiling events of a load or finalize, into what its span needs.
 
-    An event that times a stage of the work becomes an interval inside `window`, the start and end
-    in microseconds. The other events, such as counts, become attributes.
+    Returns the span's attributes, and the intervals for its child spans. An event that times a
+    stage of the work becomes an interval inside `window`, the start and end in microseconds. The
+    other events, such as counts, become attributes.
     """
     shift = _clock_shift([row for row in rows if row.depth == 0], window, (0,))
     return _stages(events.tree(rows[:_MAX_STAGES]), window, shift, 0)
@@ -231,11 +233,12 @@ def _stages(
 
 
 def _clock_shift(rows: Sequence[RawEvent], window: Window, clocks: Iterable[int]) -> int:
-    """The offset that moves the timestamps of the events `rows`, whose clock QNN does not name,
-    into `window`, the call's start and end in microseconds.
+    """The offset that moves the timestamps of the events `rows` into the call's `window`.
 
-    `clocks` has the offsets of the host's clocks, and the first that puts the earliest event inside
-    the window is returned. If none does, the result makes the earliest event start with the call.
+    QNN does not say which clock its timestamps use. `window` is the call's start and end in
+    microseconds. `clocks` has the offsets of the host's clocks, and the first that puts the
+    earliest event inside the window is returned. If none does, the result makes the earliest event
+    start with the call.
     """
     first = min([row.timestamp for row in rows if row.timestamp], default=0)
     fitting = (shift for shift in clocks if window[0] <= first + shift <= window[1])

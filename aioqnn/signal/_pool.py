@@ -1,6 +1,4 @@
-"""Creates, triggers and frees QnnSignal handles, with which QNN aborts a running call or times it
-out.
-"""
+"""Creates, triggers and frees QnnSignal handles, with which QNN aborts or times out a call."""
 
 import threading
 import time
@@ -31,10 +29,10 @@ def _trigger(library: Library, signal: CData, running: Callable[[], bool]) -> No
 
 
 class SignalPool:
-    """A backend's QnnSignal handles: one that aborts and one that times out for each call that can
-    run at once. It is empty if the backend cannot make signals.
+    """A backend's QnnSignal handles, which abort running calls or time them out.
 
-    Only running calls hold a signal, so a few serve any number of calls and cancel tokens.
+    It has one of each kind for each call that can run at once, unless the backend cannot make that
+    kind. Only running calls hold a signal, so a few serve any number of calls and cancel tokens.
     """
 
     def __init__(self, library: Library, backend: CData, slots: int) -> None:
@@ -44,9 +42,9 @@ class SignalPool:
             self.timeouts = self._create(properties.TIMEOUT_SIGNALS, slots, _INITIAL_TIMEOUT)
 
     def _create(self, capability: int, count: int, timeout: float | None) -> list[CData]:
-        """Create `count` signals: abort signals if `timeout` is None, and otherwise signals that
-        time out after that many seconds.
+        """Create `count` QnnSignal handles.
 
+        They are abort signals if `timeout` is None, and otherwise time out after that many seconds.
         `capability` is the QNN property by which a backend claims to have such signals. The list is
         empty if the backend does not claim it, or claims it and then cannot make them all.
         """
@@ -71,9 +69,7 @@ class SignalPool:
 
 
 class OneSignal:
-    """The QnnSignal for a single load or finalize, which another thread can trigger by calling
-    `abort`.
-    """
+    """The QnnSignal for one load or finalize, which another thread can trigger with `abort`."""
 
     def __init__(self, library: Library, backend: CData) -> None:
         self._library, self._backend = library, backend

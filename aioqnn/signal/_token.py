@@ -38,8 +38,9 @@ class CancelToken(Token):
 
     @property
     def reason(self) -> object:
-        """Why the token is cancelled: the object that was given to `cancel`, or a text that says
-        that it timed out. It is None while the token is not cancelled.
+        """Why the token is cancelled, or None while it is not.
+
+        It is the object that was given to `cancel`, or a text that says that the token timed out.
         """
         cause = state_of(self).cause()
         return cause[1] if cause else None

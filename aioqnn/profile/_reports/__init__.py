@@ -1,3 +1,1 @@
-"""Writes profiles as text, HTML, CSV, JSON and traces, reads them back from files, and compares two
-of them.
-"""
+"""Writes profiles as text, HTML, CSV, JSON and traces, reads them from files, and compares them."""

@@ -108,8 +108,7 @@ def _total(profile: ProfileData, in_cycles: bool) -> _Cost:
 
 
 def _group_names(profiles: Sequence[ProfileData]) -> dict[str, str]:
-    """Map the name of each op that the backend fused, in any of `profiles`, to one name for its
-    whole fused group.
+    """Map the name of each op that is fused in any of `profiles` to one name for its group.
 
     Groups are compared as wholes. Otherwise cycles that only moved from one op of a group to
     another would count as a slower op.
@@ -130,11 +129,10 @@ def _group_names(profiles: Sequence[ProfileData]) -> dict[str, str]:
 
 
 def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
-    """Whether `old` and `new`, which have the same name in two profiles, are in fact different ops
-    that should not be compared. Each is one op, or several that the backend fused.
+    """Whether `old` and `new`, which have one name in two profiles, are in fact different ops.
 
-    This happens because a fused norm takes its ReduceMean's name, and because the compiler
-    renumbers the ops that it adds.
+    Each is one op, or several that the backend fused. Different ops can share a name because a
+    fused norm takes its ReduceMean's name, and because the compiler renumbers the ops that it adds.
     """
     one, other = fused.main_op(old), fused.main_op(new)
     if one.inserted and other.inserted and one.input_shapes != other.input_shapes:

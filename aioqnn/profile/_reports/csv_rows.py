@@ -1,5 +1,4 @@
-"""Parses the rows of a profiling CSV into events, even after a spreadsheet has saved the file
-again.
+"""Parses the rows of a profiling CSV into events, even after a spreadsheet has saved it again.
 
 ONNX Runtime's QNN provider and qnn-profile-viewer write the same columns.
 """
@@ -67,9 +66,7 @@ def event_on(line: Line) -> RawEvent:
 
 
 def _lines(text: str) -> Iterator[tuple[int, list[str], list[str]]]:
-    """For each line of a profiling CSV's `text` that holds an event, yield its line number, the
-    header's column names, and the line's cells.
-    """
+    """Yield the line number, column names and cells of each event's line in a CSV's `text`."""
     header: list[str] = []
     delimiter = ","
     for number, line in enumerate(re.split(r"\r{0,2}\n|\r", text.replace("\ufeff", "")), 1):

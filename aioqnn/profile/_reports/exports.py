@@ -1,6 +1,4 @@
-"""Exports a profile for other tools: as OpenTelemetry spans, as a Chrome trace, or as a CSV of its
-ops.
-"""
+"""Exports a profile as OpenTelemetry spans, as a Chrome trace, or as a CSV of its ops."""
 
 import csv
 import heapq

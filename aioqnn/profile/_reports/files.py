@@ -1,6 +1,4 @@
-"""Reads profiles from files, whether saved JSON or a profiling CSV, and writes reports and the
-backend's binary objects to files.
-"""
+"""Reads profiles from JSON and CSV files, and writes reports and binary objects to files."""
 
 import math
 import os
@@ -61,8 +59,9 @@ def parse(content: bytes, name: str) -> list[CallRows]:
 
 
 def decode(content: bytes) -> str | None:
-    """Decode a file's bytes as UTF-8, UTF-16 or Windows-1252, the encodings that editors and
-    spreadsheets save. Returns None if it is none of those.
+    """Decode a file's bytes as UTF-8, UTF-16 or Windows-1252, or return None if none fits.
+
+    Those are the encodings that editors and spreadsheets save.
     """
     from charset_normalizer import from_bytes
 
@@ -73,9 +72,7 @@ def decode(content: bytes) -> str | None:
 
 
 def holds_profile(path: Path) -> bool:
-    """Whether a file is meant as a profile rather than a model, judged by its suffix or its first
-    bytes.
-    """
+    """Whether a file is a profile rather than a model, judged by its suffix or its first bytes."""
     if path.suffix.lower() in (".csv", ".tsv", ".json", ".xlsx", ".xls", ".ods"):
         return True
     if not path.is_file():

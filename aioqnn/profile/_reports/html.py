@@ -70,8 +70,7 @@ def page(profile: ProfileData) -> str:
 
 
 def document(title: str, body: str, *, more_style: str = "", script: str = "") -> str:
-    """Wrap `body`, which is HTML, in a whole page with the given `title` and the reports' style
-    sheet.
+    """Wrap the HTML `body` in a whole page, with the given `title` and the reports' style sheet.
 
     `more_style` is extra CSS, and `script` is JavaScript to include. The page's security policy
     lets it load nothing, and run no other script.

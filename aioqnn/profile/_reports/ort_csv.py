@@ -73,10 +73,10 @@ def _calls(rows: list[RawEvent], line_numbers: list[int]) -> list[Call]:
 
 
 def _check_order(call: Call, line_numbers: list[int]) -> None:
-    """Raise `InputError` if the events of one `call` in a profiling CSV were reordered, as by
-    sorting in a spreadsheet. They would still parse, and give wrong figures.
+    """Raise `InputError` if the events of one `call` in a profiling CSV were reordered.
 
-    `line_numbers` has each event's line in the file, for the message.
+    Rows that were sorted in a spreadsheet would still parse, and give wrong figures. `line_numbers`
+    has each event's line in the file, for the message.
     """
     operation, rows = call
     seen: set[int] = set()

@@ -38,8 +38,9 @@ def shorten(text: str, width: int = 64) -> str:
 
 
 def _ends(text: str, width: int) -> str:
-    """Make an op's name printable and at most `width` characters long, by replacing its middle with
-    "...". Its start tells the layer, and its end the op.
+    """Make an op's name printable, and shorten it to `width` characters by cutting its middle.
+
+    The name's start tells the layer, and its end the op.
     """
     text, head = printable(text), (width - 3) // 2
     return text if len(text) <= width else f"{text[:head]}...{text[head + 3 - width :]}"
@@ -149,8 +150,9 @@ def _on_fusing(profile: ProfileData) -> list[str]:
 
 
 def advice(profile: ProfileData) -> list[str]:
-    """The lines of the "What to change" section that ends a text report, which suggests how to make
-    the model faster. The list is empty if there is nothing to suggest.
+    """The lines of the "What to change" section that ends a text report.
+
+    They suggest how to make the model faster. The list is empty if there is nothing to suggest.
     """
     lines = [
         line
@@ -239,8 +241,7 @@ def event_table(profile: ProfileData, limit: int | None) -> list[str]:
 
 
 def typical(profile: ProfileData) -> ProfileData:
-    """Choose one call to stand for `profile`, which may hold many: the execute call of median
-    duration.
+    """Choose one call to stand for all those in `profile`: the execute call of median duration.
 
     If it holds no execute call, the result is the first of its other operations, such as a load.
     """
