@@ -33,7 +33,7 @@ MOST_SECONDS = 900
 PREAMBLE = """
 #include "api.h"
 #include "convert.h"
-#include "arrays.h"
+#include "module.h"
 #undef Py_BEGIN_ALLOW_THREADS
 #undef Py_END_ALLOW_THREADS
 #define Py_BEGIN_ALLOW_THREADS {

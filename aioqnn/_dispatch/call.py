@@ -123,8 +123,10 @@ class Call(Wakeup):
         try:
             yield
         finally:
-            if self.log is not None:
-                self.log.ran_on_host(start, perf_counter_ns())
+            if (log := self.log) is not None:
+                log.started, log.ended = log.started or start, perf_counter_ns()
+                log.on_host += log.ended - start
+                log.model.on_host += log.ended - start
 
     def timing(self) -> tuple[int, int] | None:
         """When the call's last job started and ended in the backend, in `time.perf_counter_ns`.

@@ -141,7 +141,7 @@ def _remedy(delay: Delay, lanes: int) -> str:
         if whole < 1_000_000:
             return ALLOW_MORE_TIME
         return "The device was mostly idle: allow more time, or look for a load or a blocked loop."
-    if (usual := log.model.ran // max(log.model.outcomes["ok"], 1)) > whole:  # no priority helps
+    if (usual := log.model.ran // max(log.model.completed, 1)) > whole:  # no priority helps
         return f"Even with no wait, a call to it takes about {_duration(usual)}: allow more time."
     model, _, priority = delay.blockers[0]
     if model is log.model and priority == log.priority:

@@ -22,7 +22,7 @@ from .call import Call
 from .call_modes import CallMode
 from .core import Conversion, Converter, Core, Plan, Slot
 from .delays import Delay, delay_of, explain
-from .history import KEPT_CALLS, CallLog, History
+from .history import CallLog, History
 from .tokens import Token, state_of
 
 #: Fires a slot's abort signal, for as long as `running()`. Blocks.
@@ -132,7 +132,7 @@ class Dispatcher:
             log.outcome = "timeout"
         elif isinstance(error, AbortedError) or not isinstance(error, Exception):
             log.outcome = "cancelled"
-        log.model.outcomes[log.outcome] += 1
+        log.model.failures[log.outcome] += 1
         jobs = () if self.forked else self.core.running()
         if not isinstance(error, GeneratorExit | KeyboardInterrupt | SystemExit):
             self.deliver()  # so that every job is either among those, or in the history
@@ -156,10 +156,6 @@ class Dispatcher:
     def _calls_of(self, jobs: Sequence[tuple[int, int]]) -> dict[CallLog, int]:
         entries = [(self._in_flight.get(number), start) for number, start in jobs]
         return {entry[0].log: start for entry, start in entries if entry and entry[0].log}
-
-    def ended_early(self) -> int:
-        """How many calls so far were cancelled, timed out or failed."""
-        return self.history.count("cancelled", "timeout", "error")
 
     def submit(
         self,
@@ -202,8 +198,6 @@ class Dispatcher:
             if number in self._in_flight:
                 self.cancel(job)  # so that it comes back, whether or not the core has seen it
             raise
-        if len(self.history.calls) > KEPT_CALLS:
-            self.history.calls.popleft()
 
     def deliver(self) -> None:
         """Hand finished jobs' results to their calls."""

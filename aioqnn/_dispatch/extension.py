@@ -16,7 +16,7 @@ def compiled() -> Any:
         module = importlib.import_module("._core", __package__)
     except ImportError:
         return None
-    if not module.lib.aq_add_array_functions(module.__name__.encode()):
+    if not module.lib.aq_extend_module(module.__name__.encode()):
         raise MemoryError
     return module
 

@@ -137,7 +137,7 @@ async def run(
                 engine.check()
                 graph.context.check()
             elif status in (ABORTED, TIMED_OUT, DROPPED) and aborts < _UNASKED_ABORTS:
-                earlier, stopped = stopped, dispatcher.ended_early()
+                earlier, stopped = stopped, dispatcher.history.failures()
                 aborts = aborts + 1 if stopped == earlier else 0
             elif status <= REFUSED and isinstance(bound, Bound):
                 raise nan_error(bound.called[REFUSED - status])

@@ -169,10 +169,10 @@ class Engine:
             model.name: ModelStatistics(
                 waiting=waiting[model],
                 running=running[model],
-                completed=model.outcomes["ok"],
-                failed=model.outcomes["error"],
-                cancelled=model.outcomes["cancelled"],
-                timed_out=model.outcomes["timeout"],
+                completed=model.completed,
+                failed=model.failures["error"],
+                cancelled=model.failures["cancelled"],
+                timed_out=model.failures["timeout"],
                 busy_time=model.busy / 1e9,
                 host_time=model.on_host / 1e9,
             )
@@ -181,7 +181,7 @@ class Engine:
 
     def timeline(self) -> Timeline:
         running = self.dispatcher.running()
-        return timeline_of(self.dispatcher.history.last_calls(), running, perf_counter_ns())
+        return timeline_of([*self.dispatcher.history.calls], running, perf_counter_ns())
 
     # Native calls other than execute
 

@@ -1,12 +1,14 @@
 """Who held the device: `timeline()`, `statistics().models`, and what a late call says."""
 
 import asyncio
+import gc
 import itertools
 import json
 import random
 import re
 import sys
 import time
+import weakref
 from collections import Counter
 
 import anyio
@@ -15,7 +17,7 @@ import pytest
 import aioqnn
 from aioqnn._dispatch import dispatcher
 from aioqnn._dispatch.delays import delay_of
-from aioqnn._dispatch.history import CallLog, ModelLog
+from aioqnn._dispatch.history import CallLog, ModelLog, PythonCallLog
 from aioqnn.backend import engine_of
 
 from .marks import modes
@@ -173,7 +175,7 @@ async def test_a_timeout_that_no_priority_could_meet_is_not_blamed_on_others(rig
     async with rig.open(0, lanes=1) as backend:
         await load_three(rig)
         camera = engine_of(backend).dispatcher.history.model("camera")
-        camera.outcomes["ok"], camera.ran = 2, 120 * 10**9
+        camera.completed, camera.ran = 2, 120 * 10**9
         await rig.running(0, 1)
         with pytest.raises(aioqnn.TimedOutError, match=r"held by chat .* takes about 60\.0 s"):
             await rig.models[0].works(timeout=0.005)
@@ -214,12 +216,40 @@ async def test_the_timeline_keeps_the_last_calls(rig):
         assert str(timeline[-2:]).startswith("2 calls")
 
 
-def test_a_models_busy_time_counts_overlaps_once_in_any_order_and_stays_small():
+@pytest.mark.parametrize("log_class", [CallLog, PythonCallLog], ids=["installed", "python"])
+def test_a_log_adds_its_times_to_its_models_totals(log_class):
+    model, before = ModelLog("m"), time.perf_counter_ns()
+    first, second = log_class(model, 1), log_class(model, 3)
+    assert before <= first.queued <= second.queued <= time.perf_counter_ns()
+    assert (first.model, first.outcome, first.span, first.started) == (model, None, None, 0)
+    first.queued, second.queued = 100, 110
+    first.ran_on_device(120, 150)
+    first.ran_on_device(160, 200)
+    second.ran_on_device(190, 230)
+    first.succeeded()
+    second.succeeded()
+    assert (first.started, first.ended, first.on_device, first.shared) == (120, 200, 70, 0)
+    assert (second.on_device, second.shared, second.outcome) == (40, 10, "ok")
+    assert (model.completed, model.waited, model.ran) == (2, 20 + 80, 80 + 40)
+    assert (model.busy, model.priority) == (30 + 70, 3)
+
+
+def test_a_model_and_its_traced_calls_are_collected():
+    model = ModelLog("m")
+    model.traced.append(CallLog(model, 0))
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("log_class", [CallLog, PythonCallLog], ids=["installed", "python"])
+def test_a_models_busy_time_counts_overlaps_once_in_any_order_and_stays_small(log_class):
     chance, model, periods = random.Random(0), ModelLog("m"), []
     for step in range(6000):
         start = 1000 + 10 * step + chance.randrange(30)
         periods.append((start, start + chance.randrange(1, 12)))
-        CallLog(model, 0).ran_on_device(*periods[-1])
+        log_class(model, 0).ran_on_device(*periods[-1])
     assert model.busy == covered(periods, 0, 10**6) and len(model.periods) <= 2048
     for start in range(58_000, 61_000, 173):
         assert model.busy_between(start, start + 500) == covered(periods, start, start + 500)

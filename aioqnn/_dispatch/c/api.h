@@ -63,5 +63,7 @@ aq_counts aq_count(aq_core *core);
 aq_function aq_log_callback(void);
 int aq_log_take(aq_log_line *fifo);
 
-/* Add the Python functions of arrays.h to the module that cffi has made. 0 if that fails. */
-int aq_add_array_functions(const char *module_name);
+int64_t aq_clock(void);
+
+/* Add the functions and types of module.h to the module that cffi has made. 0 if that fails. */
+int aq_extend_module(const char *name);

@@ -1,8 +1,7 @@
 /* Checks of a call's NumPy arrays, which cost ten times as much in Python.
  *
- * This is the only C that sees Python objects. setup.py compiles it as part of cffi's glue, which
- * includes Python.h. It uses Python's limited API and the buffer protocol, and no header of NumPy's.
- * The Python function that each comment names says what the C function must give. */
+ * It reads them through the buffer protocol. The Python function that each comment names says what
+ * the C function must give. None always means that the call needs the slower code in Python. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,14 +10,6 @@
 enum { AQ_LONG = 450000 };
 
 static PyObject *dtype_name, *base_name;
-
-static int has_arguments(Py_ssize_t given, Py_ssize_t wanted) {
-    if (given != wanted) PyErr_Format(PyExc_TypeError, "takes %zd arguments", wanted);
-    return given == wanted;
-}
-
-/* Give None for "this needs the slow path", unless an exception is on its way. */
-static PyObject *none_or_error(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_None); }
 
 /* Whether an array is contiguous and aligned. If it is, the caller must release `view`. */
 static int view_of(PyObject *array, Py_buffer *view, int flags) {
@@ -182,15 +173,14 @@ static PyObject *are_within(PyObject *module, PyObject *const *arguments, Py_ssi
         int type = type_of(&view);
         Py_ssize_t size = type < 0 ? 0 : view.len / view.itemsize;
         double peak = NAN;
-        if (type >= 0 && size <= most) peak = aq_magnitude(view.buf, (size_t)size, type, 1, 0, vectors);
+        if (type >= 0 && size <= most)
+            peak = aq_magnitude(view.buf, (size_t)size, type, 1, 0, vectors);
         PyBuffer_Release(&view);
         is_within = peak == 0 || (PyFloat_AsDouble(PyTuple_GetItem(range, 1)) <= peak &&
                                   peak <= PyFloat_AsDouble(PyTuple_GetItem(range, 2)));
     }
     return PyErr_Occurred() ? NULL : PyBool_FromLong(is_within);
 }
-
-#define FAST_CALL(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 
 static PyMethodDef array_functions[] = {
     {"addresses", addresses, METH_O, NULL},
@@ -200,14 +190,8 @@ static PyMethodDef array_functions[] = {
     {NULL, NULL, 0, NULL},
 };
 
-int aq_add_array_functions(const char *module_name) {
-    PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *module = PyImport_ImportModule(module_name);
-    int is_added = module && (dtype_name = PyUnicode_InternFromString("dtype")) &&
-                   (base_name = PyUnicode_InternFromString("base")) &&
-                   !PyModule_AddFunctions(module, array_functions);
-    Py_XDECREF(module);
-    PyErr_Clear();
-    PyGILState_Release(state);
-    return is_added;
+static int add_array_functions(PyObject *module) {
+    return (dtype_name = PyUnicode_InternFromString("dtype")) &&
+           (base_name = PyUnicode_InternFromString("base")) &&
+           !PyModule_AddFunctions(module, array_functions);
 }

@@ -6,6 +6,8 @@
 
 enum { MEMORY_HANDLE = 1 };
 
+int64_t aq_clock(void) { return aq_now(); }
+
 size_t aq_context_queue_size(void) { return sizeof(aq_context_queue); }
 
 size_t aq_job_size(uint32_t tensors) { return sizeof(aq_job) + tensors * sizeof(aq_tensor); }

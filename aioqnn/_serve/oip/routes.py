@@ -76,7 +76,7 @@ def _statistics(model: Served[Any], site: Site) -> dict[str, Any]:
     all.
     """
     log = engine_of(site.backend).dispatcher.history.models.get(model.name) or ModelLog("")
-    calls, nothing = log.outcomes["ok"], {"count": 0, "ns": 0}
+    calls, nothing = log.completed, {"count": 0, "ns": 0}
     stages = {
         "queue": {"count": calls, "ns": log.waited},
         "compute_input": {"count": calls, "ns": model.parsing},
