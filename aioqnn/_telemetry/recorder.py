@@ -1,6 +1,4 @@
-"""`Recorder`, through which one backend's loads and calls report spans and metrics to
-OpenTelemetry.
-"""
+"""`Recorder`, through which a backend's loads and calls report to OpenTelemetry."""
 
 from collections.abc import Callable
 from time import monotonic
@@ -47,10 +45,10 @@ def _global_meters() -> metrics.MeterProvider:
 
 
 class Recorder:
-    """Finds the OpenTelemetry providers for one `Backend`, and makes the objects that record the
-    span and the metrics of each of its calls, loads and generations.
+    """Connects one `Backend` to OpenTelemetry.
 
-    Create it on that backend's event loop.
+    It finds the providers, and makes the objects that record the span and the metrics of each call,
+    load and generation. Create this on the backend's event loop.
     """
 
     def __init__(
@@ -121,19 +119,17 @@ class Recorder:
     def generation(
         self, model: str, prompt: int, most: int | None, operation: str = "text_completion"
     ) -> GenerationRecord:
-        """Start the span of one generation of tokens by `model`, as a child of the current span,
-        and return the object that records it.
+        """Start the span of one generation of tokens by `model`, under the current span.
 
-        `prompt` is the number of input tokens, and `most` is the limit on output tokens, or None if
-        there is none. `operation` is the value of ``gen_ai.operation.name``.
+        Returns the object that records the generation's progress. `prompt` is the number of input
+        tokens, and `most` is the limit on output tokens, or None if there is none. `operation` is
+        the value of ``gen_ai.operation.name``.
         """
         self._is_on()
         return GenerationRecord(self._telemetry, operation, model, prompt, most)
 
     async def aclose(self) -> None:
-        """Write the spans that are still queued, without blocking the event loop, and stop
-        reporting this backend's gauges.
-        """
+        """Write the queued spans without blocking the event loop, then stop reporting gauges."""
         try:
             with anyio.CancelScope(shield=True):
                 while self._telemetry.backlog.work():
@@ -142,8 +138,9 @@ class Recorder:
             self.close()
 
     def close(self) -> None:
-        """Write all the spans that are still queued, and stop reporting this backend's gauges. Any
-        thread may call it.
+        """Write all the queued spans at once, then stop reporting gauges.
+
+        Any thread may call it.
         """
         while self._telemetry.backlog.work():
             pass

@@ -1,7 +1,7 @@
-"""Records the span and the metrics of one call, with child spans for its time in the queue, on the
-device and in each op.
+"""Records the span and the metrics of one call.
 
-The child spans for the queue, the device, the accelerator and the parts are called its stages.
+The span has children for the call's time in the queue, on the device and in each op. The child
+spans for the queue, the device, the accelerator and the parts are called its stages.
 """
 
 import contextvars
@@ -33,8 +33,10 @@ _OK: Attributes = {"qnn.outcome": "ok"}
 
 
 class Telemetry:
-    """The state that one backend's spans and metrics share: the tracer, the instruments, the limits
-    on spans per second, and the queue of spans that are still to be written.
+    """The state that all of one backend's spans and metrics share.
+
+    That is the tracer, the instruments, the limits on spans per second, and the queue of spans that
+    are still to be written.
     """
 
     def __init__(self, tracing: Tracing, backend: str, soc: str | None, emulated: bool) -> None:
@@ -111,8 +113,7 @@ class Record:
         return trace.set_span_in_context(self._open(), self._caller.run(context.get_current))
 
     def _outcome(self, failure: Failure | None) -> Attributes:
-        """Mark the span with how the work ended, and return the attributes that say the same on
-        metrics.
+        """Mark the span with how the work ended, and return the same as attributes for metrics.
 
         `failure` is the error, timeout or cancellation, or None for a success.
         """
@@ -162,10 +163,10 @@ class CallRecord(Record):
                 self._look()
 
     def wants_detail(self) -> bool:
-        """Whether this call should be profiled op by op: its span is being recorded, and the limits
-        on spans per second leave room for its ops.
+        """Whether this call should be profiled op by op, so that its ops can get spans.
 
-        If so, that room is reserved for the call.
+        It should if its span is being recorded, and the limits on spans per second leave room for
+        its ops. If so, that room is reserved for the call.
         """
         shared = self._shared
         wanted = self._open().is_recording() and self._has_room(3) and shared.has_room_for_ops()
@@ -175,8 +176,9 @@ class CallRecord(Record):
         return self._reserved > 0
 
     def note_size(self, size: str, padding: float) -> None:
-        """Put on the call's span which `size` of the model ran, and `padding`, the share of that
-        size that was padding, from 0 to 1.
+        """Note on the call's span which `size` of the model ran.
+
+        `padding` is the share of that size that was padding, from 0 to 1.
         """
         self._open().set_attributes({"qnn.size": size, "qnn.padding": padding})
 
@@ -184,9 +186,9 @@ class CallRecord(Record):
         return self._shared.backlog.has_room() and self._shared.stage_budget.has(stages)
 
     def _take_stages(self, stages: int, *, is_failure: bool) -> bool:
-        """Charge `stages` child spans, such as those for the queue and the device, to the limit on
-        spans per second. Returns whether there was room for them.
+        """Charge `stages` child spans to the limit on spans per second, if there is room.
 
+        These are spans such as those for the queue and the device. Returns whether there was room.
         A call that failed, as `is_failure` says, may also use a reserve that is kept for failures.
         """
         shared = self._shared
@@ -197,11 +199,11 @@ class CallRecord(Record):
         return False
 
     def had_parts(self, described: Sequence[parts.PartLike], ran: Sequence[Sequence[Any]]) -> None:
-        """Note that the call ran in parts, so that each part gets a span. Call it before the call's
-        span is ended.
+        """Note that the call ran in parts, so that each part gets a span.
 
-        `described` lists the model's parts. `ran` has the core's result for each part that ran,
-        whose items 2 and 3 are its start and end in ``perf_counter_ns``.
+        Call it before the call's span is ended. `described` lists the model's parts. `ran` has the
+        core's result for each part that ran, whose items 2 and 3 are its start and end in
+        ``perf_counter_ns``.
         """
         each = itertools.cycle(described)  # each slice of a batch runs them all
         self._parts = [(part, one[2], one[3]) for part, one in zip(each, ran, strict=False)]
@@ -300,11 +302,11 @@ class CallRecord(Record):
             logger.exception("Could not record a call")
 
     def _note_blockers(self, delay: Delay, *, is_failure: bool) -> None:
-        """Name on the call's span the models that held the device while it waited, as `delay` lists
-        them, and link to the spans of their calls.
+        """Name on the call's span the models that held the device while the call waited.
 
-        Past the limit on spans per second, a call that waited only for its own model gets no links,
-        unless `is_failure` says that it failed.
+        `delay` lists those models. The span also gets links to the spans of their calls. Past the
+        limit on spans per second, a call that waited only for its own model gets no links, unless
+        `is_failure` says that it failed.
         """
         span, log = self._open(), delay.log
         if not delay.blockers:
@@ -317,8 +319,7 @@ class CallRecord(Record):
                 span.add_link(other.span, {"qnn.model": other.model.name})
 
     def _plan_unstarted(self, window: Window, delay: Delay) -> None:
-        """Add a "queue" child span to a call that timed out or was cancelled before the device took
-        it.
+        """Add a "queue" child span to a call that timed out or was cancelled before it ran.
 
         `window` is the call's start and end in microseconds, and `delay` says how long it waited.
         """
