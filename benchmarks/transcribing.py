@@ -11,8 +11,10 @@ import math
 import time
 import tracemalloc
 import wave
+from functools import partial
 from pathlib import Path
 from statistics import median
+from timeit import repeat
 
 import numpy as np
 from transformers import WhisperFeatureExtractor
@@ -32,7 +34,7 @@ LAYERS, HEADS, HEAD, LENGTH, STATES, VOCAB = 4, 6, 64, 200, 1500, 51_865
 END, TIME = 50_257, 50_364
 #: The tokens of one window: a sentence of dictation, and half a minute of steady speech.
 SENTENCE, FULL = 20, 110
-TURNS = 15
+TURNS, IN_A_ROW = 5, 7
 
 
 async def write_shell(folder: Path) -> Path:
@@ -113,23 +115,25 @@ class Script:
 async def time_of_a_window(whisper: aioqnn.Transcriber, script: Script) -> None:
     extractor, features = WhisperFeatureExtractor(), LogMel(80, 2 * STATES)
     for seconds, count in ((6, SENTENCE), (30, FULL)):
-        samples, times = whispers.sound(seconds), []
+        samples, ours, alone, theirs = whispers.sound(seconds), [], [], []
         script.say(count)
+        # Each runs several times in a row, since PyTorch's threads spin on after its last call.
         for _ in range(TURNS):
-            marks = [time.perf_counter()]
-            [segment] = (await whisper.transcribe(samples)).segments
-            marks.append(time.perf_counter())
-            features(samples)
-            marks.append(time.perf_counter())
-            extractor(samples, sampling_rate=16_000)
-            times.append(np.diff([*marks, time.perf_counter()]))
-            assert len(segment.tokens) == count
-        ours, alone, theirs = np.transpose(times)
+            for _ in range(IN_A_ROW):
+                start = time.perf_counter()
+                [segment] = (await whisper.transcribe(samples)).segments
+                ours.append(time.perf_counter() - start)
+                assert len(segment.tokens) == count
+            alone += repeat(partial(features, samples), number=1, repeat=IN_A_ROW)
+            extract = partial(extractor, samples, sampling_rate=16_000)
+            theirs += repeat(extract, number=1, repeat=IN_A_ROW)
         what = f"{seconds} s and {count} tokens"
         spent = {"ours": ours, "our features": alone, "the extractor": theirs}
         report(f"{what}, ms", {name: median(each) * 1e3 for name, each in spent.items()})
-        kind = "PyTorch" if is_torch_available() else "NumPy"
-        report(f"{what} ÷ the extractor", {f"on {kind}": median(ours / theirs)}, "≤ 1.5, aim 0.5")
+        ratio = {
+            "on PyTorch" if is_torch_available() else "on NumPy": median(ours) / median(theirs)
+        }
+        report(f"{what} ÷ the extractor", ratio, "≤ 1.5, aim 0.5")
 
 
 async def memory(whisper: aioqnn.Transcriber, script: Script, scratch: Path) -> None:

@@ -58,7 +58,8 @@ class Cache:
         for columns, zero in zip(self._columns[self._cache_length], self._zeros, strict=True):
             columns.fill(zero)
         self._written = 0  # columns in the buffer
-        self._held_back: Sequence[Array] = ()  # those that come after them
+        self._new_columns: Sequence[Array] = ()  # the last step's, which come after those
+        self._source: Array | None = None  # the output that the first of them is a view of
         #: How many tokens are cached. Lowering it forgets the last ones.
         self.length = 0
 
@@ -83,16 +84,19 @@ class Cache:
             for columns, zero in zip(old, self._zeros, strict=True):
                 columns[kept:written] = zero
         if (count := self.length - kept) > 0:
-            for columns, added in zip(new, self._held_back, strict=True):
+            for columns, added in zip(new, self._new_columns, strict=True):
                 columns[kept : self.length] = added[:count]
-        self._cache_length, self._written, self._held_back = step.cache_length, self.length, ()
+        self._cache_length, self._written = step.cache_length, self.length
         return self._layouts[step.cache_length]
 
     def extend(self, outputs: Mapping[str, Array], count: int) -> None:
         """Add `count` tokens' keys and values, from the outputs of the step that has just run."""
-        self._held_back = [
-            outputs[new].swapaxes(0, axis)[first:] for _, new, axis, first in self._kv_tensors
-        ]
+        # Single tokens' steps write to the same arrays each time, so their views are made once.
+        if (source := outputs[self._kv_tensors[0].new]) is not self._source:
+            self._source = source
+            self._new_columns = [
+                outputs[new].swapaxes(0, axis)[first:] for _, new, axis, first in self._kv_tensors
+            ]
         self.length += count
 
 

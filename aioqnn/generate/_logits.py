@@ -1,38 +1,47 @@
-"""From a step's stored logits to the real values of its last token."""
+"""Reads a step's logits, and adds up their exponentials. Every token waits for this work."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
+from .._dispatch import extension
 from .._execute.arrays import Array, from_storage, is_quantized
-from .._execute.kernels import quantizer_for
-from .._model.floats import FLOAT16_MAX
+from .._execute.kernels import FLOAT32, quantizer_for
 from ..errors import ExecutionError
 from ..tensor import TensorInfo
 
-#: The bits of a float32 that a float16's sign, exponent and fraction move to.
-_FLOAT16_BITS = np.uint32(0x8FFF_E000).view(np.int32)
-_REBIAS = np.float32(2.0 ** (127 - 15))  # from the bias of float16's exponent to float32's
-
 
 class LogitsReader:
+    """Turns the logits output of a graph, as the device stores it, into one token's real values.
+
+    `name` is the model's, for errors. `info` describes the output, whose rows may be padded past
+    `vocab_size`.
+    """
+
     def __init__(self, name: str, info: TensorInfo, vocab_size: int) -> None:
         self._name, self._info, self._vocab_size = name, info, vocab_size
-        self._quantizer = quantizer_for(info)
+        self._quantizer, self._is_quantized = quantizer_for(info), is_quantized(info)
+        self._widen = widener() if info.storage_dtype == np.float16 else None
         # AI Hub's Whisper gives its one row as (1, vocab_size, 1, 1).
         self._row_length = max(info.shape[-1], vocab_size)
 
     def __call__(self, stored: Array, count: int) -> Array:
-        """The float32 logits of the last of `count` tokens. `stored` may hold only that row."""
+        """The float32 logits of the last of `count` tokens, as a new array.
+
+        `stored` is the raw output, with a row for each token or only the last token's row.
+        """
         rows = stored.reshape(-1, self._row_length)
-        row = rows[min(count, len(rows)) - 1].reshape((1,) * (stored.ndim - 1) + (-1,))
-        quantizer = self._quantizer
-        real = quantizer.dequantize(row, None) if quantizer else from_storage(row, self._info)
-        logits = real.reshape(-1)[: self._vocab_size]
-        if is_quantized(self._info):
-            return logits.astype(np.float32, copy=False)
-        # Either is a copy, which does not keep the other rows alive.
-        logits = _widened(logits) if logits.dtype == np.float16 else np.array(logits, np.float32)
+        row = rows[min(count, len(rows)) - 1]
+        if self._is_quantized:
+            row, quantizer = row.reshape((1,) * (stored.ndim - 1) + (-1,)), self._quantizer
+            real = quantizer.dequantize(row, None) if quantizer else from_storage(row, self._info)
+            return real.reshape(-1)[: self._vocab_size].astype(FLOAT32, copy=False)
+        row = row[: self._vocab_size]
+        if self._widen and (logits := self._widen(row)) is not None:
+            return logits
+        logits = row.astype(FLOAT32)
         if not math.isfinite(logits[logits.argmax()]):
             raise ExecutionError(
                 f"{self._name} gave logits that are not finite: a value has left the backend's "
@@ -41,13 +50,44 @@ class LogitsReader:
         return logits
 
 
-def _widened(halves: Array) -> Array:
-    """float16 as float32. Moving the bits takes a sixth of the time that NumPy's cast does."""
-    bits = halves.view(np.int16).astype(np.int32)
-    bits <<= 13
-    bits &= _FLOAT16_BITS
-    values: Array = bits.view(np.float32)
-    values *= _REBIAS
-    # Infinities and NaNs come out past float16's range.
-    is_finite = -FLOAT16_MAX <= values[values.argmin()] <= values[values.argmax()] <= FLOAT16_MAX
-    return values if is_finite else halves.astype(np.float32)
+def widener(*, vectors: bool = True) -> Callable[[Array], Array | None] | None:
+    """A C function that copies a row of float16 as float32, or None if there is no C core.
+
+    The function takes a tenth of the time of NumPy's cast, and gives None if a value is not finite.
+    Without `vectors` it uses no AVX2, so that tests can compare the two.
+    """
+    if not extension.wanted():
+        return None
+    core = extension.compiled()
+    pointer, convert = core.ffi.from_buffer, core.lib.aq_widen
+    vectors = vectors and core.lib.aq_has_vectors()
+
+    def widen(halves: Array) -> Array | None:
+        values = np.empty(count := len(halves), FLOAT32)
+        return values if convert(pointer(halves), pointer(values), count, vectors) else None
+
+    return widen
+
+
+@functools.cache
+def _sum_exp() -> Callable[[Array, float], float]:
+    return exp_summer()
+
+
+def exp_summer(*, vectors: bool = True) -> Callable[[Array, float], float]:
+    """A function that gives the sum of ``exp(logits - peak)``, in C if it can and else in NumPy.
+
+    The function takes a contiguous row of float32 `logits`, and their finite maximum as `peak`.
+    Without `vectors` the C code uses no AVX2, so that tests can compare the two.
+    """
+    if not extension.wanted():
+        return lambda logits, peak: float(np.exp(logits - peak).sum())
+    core = extension.compiled()
+    pointer, add_up = core.ffi.from_buffer, core.lib.aq_sum_exp
+    vectors = vectors and core.lib.aq_has_vectors()
+    return lambda logits, peak: add_up(pointer(logits), len(logits), peak, vectors)
+
+
+def log_sum_exp(logits: Array, peak: float) -> float:
+    """``log(sum(exp(logits)))`` for a row of float32 `logits` whose maximum is `peak`."""
+    return peak if peak == -math.inf else peak + math.log(_sum_exp()(logits, peak))

@@ -57,8 +57,9 @@ def samples_of(audio: Audio) -> Array:
 
 def as_float(samples: Array) -> Array:
     """Some of what `samples_of` gave, as float32 from -1 to 1."""
-    scale = 1 / _FULL_SCALE if samples.dtype == np.int16 else 1
-    return np.asarray(np.multiply(samples, scale, dtype=np.float32))
+    if samples.dtype == np.int16:
+        return np.asarray(np.multiply(samples, 1 / _FULL_SCALE, dtype=np.float32))
+    return samples.astype(np.float32, copy=False)
 
 
 def _checked(samples: Array) -> Array:

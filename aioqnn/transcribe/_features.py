@@ -47,7 +47,9 @@ class LogMel:
             for rows, bins, filters in self._bands:
                 np.matmul(filters, power[bins], out=mel[rows, start : start + len(spectrum)])
         np.maximum(mel, max(mel.max() / 10**_DECADES, _LEAST_POWER), out=mel)
-        features: Array = (np.log10(mel, out=mel)[None] + 4) / 4
+        features: Array = np.log10(mel, out=mel)[None]
+        features += 4
+        features /= 4
         if not is_first:
             features[..., len(samples) // HOP :] = 0
         return features

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._execute.arrays import Array
+from ..generate._logits import log_sum_exp
 from ._features import HOP
 from ._vocabulary import Vocabulary
 
@@ -34,33 +35,50 @@ _NO_SPEECH = 0.6
 class Choices:
     """The tokens that have been chosen for a window, and how likely the model found them."""
 
-    def __init__(self, vocabulary: Vocabulary, sample: Callable[[Array], int]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, sample: Callable[[Array], int] | None = None
+    ) -> None:
         self._vocabulary, self._sample = vocabulary, sample
         self._suppressed = np.array(vocabulary.suppressed, np.intp)
         self._latest = vocabulary.first_timestamp
         self._log_probability = 0.0
+        self._unscored: tuple[Array, int, float] | None = None  # logits, the token, their peak
         self.tokens: list[int] = []
         self.has_ended = False
 
     def choose(self, logits: Array) -> int:
-        """Take the next token. `logits` is written over."""
+        """Choose the next token from the model's float32 `logits`, and return it.
+
+        It writes over `logits`, and reads them again in `add_probability`.
+        """
+        self.add_probability()
         first = self._vocabulary.first_timestamp
         self._forbid(logits)
         text, times = logits[:first], logits[first:]
-        best_text, total = _peak(text), _log_sum_exp(times, _peak(times))
+        best_text = logits.item(likeliest := int(text.argmax()))
+        total = log_sum_exp(times, _peak(times))
         # The times share out the probability that a phrase ends here, so they are added up.
         if total > best_text:
-            token = first + self._sample(times)
+            token = first + (self._sample(times) if self._sample else int(times.argmax()))
+            self._log_probability += logits.item(token) - total
         else:
-            token = self._sample(logits)
-            total = float(np.logaddexp(total, _log_sum_exp(text, best_text)))
-        self._log_probability += float(logits[token]) - total
+            token = self._sample(logits) if self._sample else likeliest
+            self._unscored = logits, token, best_text
         self._latest = max(self._latest, token)
         if token == self._vocabulary.end:
             self.has_ended = True
         else:
             self.tokens.append(token)
         return token
+
+    def add_probability(self) -> None:
+        """Add the last token's log-probability to the window's, unless that has been done.
+
+        It takes a pass over all the logits, which can be made while the device runs the next step.
+        """
+        if self._unscored is not None:
+            (logits, token, peak), self._unscored = self._unscored, None
+            self._log_probability += logits.item(token) - log_sum_exp(logits, peak)
 
     def _forbid(self, logits: Array) -> None:
         vocabulary, tokens = self._vocabulary, self.tokens
@@ -77,6 +95,7 @@ class Choices:
 
     @property
     def mean_log_probability(self) -> float:
+        self.add_probability()
         return self._log_probability / (len(self.tokens) + 1)
 
     def is_noise(self, no_speech: float) -> bool:
@@ -96,18 +115,11 @@ class Choices:
 
 
 def probability_of(token: int, logits: Array) -> float:
-    return math.exp(float(logits[token]) - _log_sum_exp(logits, _peak(logits)))
+    return math.exp(float(logits[token]) - log_sum_exp(logits, _peak(logits)))
 
 
 def _peak(logits: Array) -> float:
-    return float(logits[logits.argmax()])  # `max` takes longer to start
-
-
-def _log_sum_exp(logits: Array, peak: float) -> float:
-    if peak == -math.inf:
-        return peak
-    shares = logits - peak
-    return peak + math.log(np.einsum("i->", np.exp(shares, out=shares)))  # faster than `sum`
+    return float(logits.item(logits.argmax()))  # `max` takes longer to start
 
 
 class Phrase(NamedTuple):

@@ -7,6 +7,7 @@ import numpy as np
 from .._borrowing import limited
 from .._execute.arrays import Array, to_storage
 from .._runtime.choices import ProfileLevel, priority_of
+from .._tasks.loops import current_loop
 from .._tasks.workers import compute
 from .._telemetry.generation import GenerationRecord
 from ..backend import Backend
@@ -96,8 +97,11 @@ class WindowDecoder:
         return Decoded(language, choices, temperature, no_speech)
 
     def _features(self, samples: Array, is_first: bool) -> Array | None:
-        samples = as_float(samples)
-        return None if is_silent(samples) else self._model.features(samples, is_first=is_first)
+        """A window's spectrogram in the encoder's dtype, or None if it is silent. This blocks."""
+        if is_silent(samples := as_float(samples)):
+            return None
+        [info] = self._model.encoders[0].inputs.values()
+        return self._model.features(samples, is_first=is_first).astype(info.dtype, copy=False)
 
     async def _encode(self, features: Array, request: Request) -> None:
         for graph in self._model.encoders:
@@ -122,11 +126,13 @@ class WindowDecoder:
         self, opening: list[int], cached: int, temperature: float, request: Request
     ) -> Choices:
         length = min(self._model.decoder.context_length, len(opening) + MAX_TOKENS)
-        tokens = opening.copy()
+        tokens, loop = opening.copy(), current_loop()
         # The seed is fixed, so that a recording gives the same words every time.
-        choices = Choices(self._model.vocabulary, Sampler(temperature, seed=0))
+        sample = Sampler(temperature, seed=0) if temperature else None
+        choices = Choices(self._model.vocabulary, sample)
         while not choices.has_ended and len(tokens) < length:
             tokens.append(choices.choose(await self._logits(tokens, cached, request)))
             request.record.chose()
+            loop.call_soon(choices.add_probability)  # it runs once the next step is on the device
             cached = len(tokens)
         return choices

@@ -1,12 +1,13 @@
 """Choosing tokens, reading their times, and writing transcripts out."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from aioqnn import Segment, Transcript
-from aioqnn.generate._logits import _widened
+from aioqnn.generate._logits import exp_summer, widener
 from aioqnn.transcribe._rules import Choices, phrases_of
 from aioqnn.transcribe._vocabulary import Vocabulary
 
@@ -14,7 +15,7 @@ from .whispers import END, TIME, VOCAB, allowed
 
 
 def chosen(export, logits):
-    choices = Choices(Vocabulary(export), lambda scores: int(scores.argmax()))
+    choices = Choices(Vocabulary(export))
     for row in logits:
         choices.choose(np.float32(row))
     return choices
@@ -79,8 +80,24 @@ def test_subtitles_keep_text_as_text():
     )
 
 
-def test_float16_logits_keep_every_value():
+@pytest.mark.parametrize("vectors", [True, False])
+def test_float16_logits_keep_every_value(vectors):
+    if (widen := widener(vectors=vectors)) is None:
+        pytest.skip("the Python core uses NumPy's own cast")
     codes = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
-    finite = codes[np.isfinite(codes)]
-    for halves in (finite, np.float16([1, -np.inf]), np.float16([1, np.inf, -np.nan])):
-        np.testing.assert_array_equal(_widened(halves), np.float32(halves), strict=True)
+    finite = codes[np.isfinite(codes)][1:]  # so that a part of a block is left over
+    np.testing.assert_array_equal(widen(finite), np.float32(finite), strict=True)
+    for value, at in itertools.product((np.inf, -np.inf, np.nan), (0, 70, len(finite) - 1)):
+        (spoiled := finite.copy())[at] = value
+        assert widen(spoiled) is None
+
+
+@pytest.mark.parametrize("vectors", [True, False])
+@pytest.mark.parametrize("spread", [0, 0.5, 5, 1e4, 1e30])
+def test_exponentials_add_up_as_in_float64(vectors, spread):
+    for count in (1, 63, 64, 51_865):
+        logits = np.float32(np.random.default_rng(count).normal(30, spread, count))
+        logits[1::7] = -np.inf
+        expected = np.exp(np.float64(logits) - logits.max()).sum()
+        found = exp_summer(vectors=vectors)(logits, float(logits.max()))
+        assert found == pytest.approx(expected, rel=2e-5)

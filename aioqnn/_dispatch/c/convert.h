@@ -34,3 +34,8 @@ typedef struct { const aq_coding *coding; void *values, *codes; size_t count; } 
 
 /* For a job that is no chain: `before` conversions of inputs, and then `after` of outputs. */
 void aq_add_conversions(void *job, const aq_conversion *conversions, int before, int after);
+
+/* float16 as float32. It gives 0 if a value is infinite or NaN, and that value is then wrong. */
+int aq_widen(const void *halves, void *values, size_t count, int vectors);
+/* The sum of exp(value - peak) over float32 values, of which none is NaN or over `peak`. */
+double aq_sum_exp(const void *values, size_t count, float peak, int vectors);
