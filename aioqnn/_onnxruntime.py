@@ -6,14 +6,13 @@ import sys
 import threading
 from typing import Any
 
-from ._words import ORT_STATUS
-
 #: ONNX Runtime reads this once, as it is imported. Without it, that import stores a device id
 #: in the user's home folder and queues an event for Microsoft.
 NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 # What comes before the cause in ONNX Runtime's errors: a status, our path, a C++ function.
-_PREAMBLE = rf"^{ORT_STATUS}(\S+\.(h|cc):\d+ [^()]*\([^()]*\) (const )?)?"
+_STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?"
+_PREAMBLE = rf"^{_STATUS}(\S+\.(h|cc):\d+ [^()]*\([^()]*\) (const )?)?"
 
 #: Keyword arguments for aioqnn's own sessions, so that `patch_onnxruntime` leaves them alone.
 #: ONNX Runtime ignores those that it does not know.

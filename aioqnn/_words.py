@@ -1,12 +1,22 @@
-"""Phrases that errors share."""
+"""Phrases, and helpers for wording, that errors and reports share."""
 
 from collections.abc import Iterable, Sequence
 
 DOWNLOAD_AGAIN = "Download or copy it again."
 IS_CLOSED = "is closed. Load it again, or close it later."
 SOC_IS_FIXED = "soc= cannot change a Backend that is open. Give it to the Backend."
-#: A pattern for what ONNX Runtime puts before an error's cause: a status, and perhaps our path.
-ORT_STATUS = r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?"
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a model file cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def plural(number: int, noun: str) -> str:
+    """A count with its noun, such as "1 call" or "2,000 calls"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def listed(items: Sequence[str], most: int = 20) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, cast, overload
 
 from .._dispatch.history import CallLog
+from .._words import plural
 from .choices import PRIORITY_NAMES, Priority
 
 Outcome = Literal["ok", "timeout", "cancelled", "error"]
@@ -74,10 +75,10 @@ class Timeline(Sequence[TimelineCall]):
             for name, calls in self._by_model().items()
         }
         width = max(map(len, models))
-        lines = [f"{_calls(len(self))} in {self._end - self._start:.3f} s"]
+        lines = [f"{plural(len(self), 'call')} in {self._end - self._start:.3f} s"]
         for name, calls in models.items():
             late = sum(call.outcome == "timeout" for call in calls)
-            totals = _calls(len(calls)) + f", {late} timed out" * bool(late)
+            totals = plural(len(calls), "call") + f", {late} timed out" * bool(late)
             lines.append(f"{name:<{width}} |{self._bar(calls)}| {totals}")
         return "\n".join([*lines, f"{'':<{width}}  {_LEGEND}"])
 
@@ -140,10 +141,6 @@ class Timeline(Sequence[TimelineCall]):
 
     def _at(self, time: float) -> dict[str, float]:
         return {"ts": round((time - self._start) * 1e6, 3)}
-
-
-def _calls(count: int) -> str:
-    return f"{count:,} call{'s' * (count != 1)}"
 
 
 def timeline_of(logs: Sequence[CallLog], running: Mapping[CallLog, int], now: int) -> Timeline:

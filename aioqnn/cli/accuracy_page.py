@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 from importlib.resources import files
 
 from aioqnn._model.report import share
+from aioqnn._words import printable
 from aioqnn.accuracy import AccuracyReport, LayerAccuracy
 from aioqnn.profile._reports.html import document
-from aioqnn.profile._reports.text import printable
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 1200, 380, 64, 14, 44
 _LEAST, _MOST = -5, 1  # the powers of ten at the plot's edges, where all beyond them is drawn

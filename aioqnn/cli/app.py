@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from aioqnn import __version__
+from aioqnn._words import printable
 from aioqnn.cli import (
     bench,
     cache,
@@ -30,7 +31,6 @@ from aioqnn.cli import (
 from aioqnn.cli.remedies import in_command_terms
 from aioqnn.cli.status import Status, status_of
 from aioqnn.errors import QnnError
-from aioqnn.profile._reports.text import printable
 
 app = typer.Typer(name="aioqnn", no_args_is_help=True, add_completion=False, rich_markup_mode=None)
 for command in (
@@ -84,7 +84,9 @@ def invoke(arguments: Sequence[str]) -> int:
     Errors and warnings are printed on stderr rather than raised.
     """
     # Move --verbose to the front, where Typer wants it: people add it to the end of a failed line.
-    arguments = sorted(arguments, key=lambda word: word not in ("--verbose", "-v"))
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    options = sorted(arguments[:end], key=lambda word: word not in ("--verbose", "-v"))
+    arguments = [*options, *arguments[end:]]
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

@@ -8,9 +8,9 @@ import typer
 from rich import filesize
 
 from aioqnn._cache import folder as cache
+from aioqnn._words import plural
 from aioqnn.cli import terminal
 from aioqnn.cli.parameters import JsonOption
-from aioqnn.profile._reports.text import plural
 
 commands = typer.Typer(rich_markup_mode=None)
 

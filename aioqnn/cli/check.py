@@ -9,6 +9,7 @@ from typer import Exit, Option
 
 import aioqnn
 from aioqnn._atomic import replacing
+from aioqnn._words import printable
 from aioqnn.accuracy import AccuracyReport, Culprit
 from aioqnn.cli import accuracy_page, running, terminal
 from aioqnn.cli.input_files import Arrays
@@ -25,7 +26,6 @@ from aioqnn.cli.parameters import (
 )
 from aioqnn.cli.remedies import in_command_terms
 from aioqnn.cli.status import Status
-from aioqnn.profile._reports.text import printable
 
 
 @with_loading(without=("verify", "performance"))

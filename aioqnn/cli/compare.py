@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from aioqnn._words import plural
 from aioqnn.cli import terminal
 from aioqnn.cli.parameters import JsonOption
 from aioqnn.cli.status import Status
@@ -99,5 +100,5 @@ def _table(result: Comparison, top: int, estimated: bool) -> list[str]:
     if len(changed) > top:
         lines.append(f"and {len(changed) - top:,} more that changed")
     slower = sum(op.verdict == "slower" for op in result.groups)
-    verdict = f"{text.plural(slower, 'op')} got slower." if slower else "The whole got slower."
+    verdict = f"{plural(slower, 'op')} got slower." if slower else "The whole got slower."
     return [*lines, "", verdict if result.slower else "Nothing got slower."]

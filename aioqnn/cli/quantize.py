@@ -9,6 +9,7 @@ from typer import Exit, Option
 from aioqnn._prepare.quantize import float_model, quantize_to
 from aioqnn._prepare.target import make_target
 from aioqnn._subprocess.messages.scheme import Scheme
+from aioqnn._words import plural
 from aioqnn.accuracy import AccuracyReport
 from aioqnn.cli import running, terminal
 from aioqnn.cli.check import checked, print_report
@@ -27,7 +28,6 @@ from aioqnn.cli.parameters import (
 from aioqnn.cli.remedies import as_options
 from aioqnn.cli.status import Status
 from aioqnn.errors import InputError, QnnError
-from aioqnn.profile._reports.text import plural
 
 _MOST_CHECKED = 4  # calls, each of which can take the emulator many seconds
 

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from aioqnn.profile._reports.text import printable
+from aioqnn._words import printable
 
 _OPTIONS = {
     "dims": "--dim",

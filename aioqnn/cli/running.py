@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 import aioqnn
 from aioqnn._tasks import threads
+from aioqnn._words import printable
 from aioqnn.cli import terminal
 from aioqnn.cli.input_files import Arrays, given_or_sample
 from aioqnn.cli.input_sets import check_all_sized
 from aioqnn.cli.parameters import Loading
 from aioqnn.cli.status import Status
 from aioqnn.graph import inputs_as_given, use_made_up_inputs
-from aioqnn.profile._reports.text import printable
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from rich.text import Text
 
 from aioqnn._atomic import remove_unfinished
 from aioqnn._windows import terminate
+from aioqnn._words import printable
 from aioqnn.cli.remedies import in_command_terms
 from aioqnn.cli.status import Status
-from aioqnn.profile._reports.text import printable
 
 # Names come from models, so nothing that is printed is read as markup.
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)

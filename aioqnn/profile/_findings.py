@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .._words import plural
 from . import _events as events
 from . import _fused as fused
 from . import _statistics as statistics
@@ -137,7 +138,7 @@ def _on_the_host(profile: ProfileData) -> Iterator[Finding]:
         yield Finding(
             "host",
             share,
-            f"of a call goes to {count:,} part{'s' * (count != 1)} on the host{types}",
+            f"of a call goes to {plural(count, 'part')} on the host{types}",
             "graph.parts says why each is there: write those nodes with ops that the backend "
             "takes, or move them out of the model",
         )

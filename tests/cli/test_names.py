@@ -64,3 +64,8 @@ def test_names_in_the_log(flags):
         f"atexit.register(logging.getLogger('other').warning, 'of %s', {'m' + ODD!a}); c.main()"
     )
     assert_whole(python("-c", code, "cache", *flags).stderr, "m")
+
+
+def test_a_file_that_is_named_like_an_option_can_follow_two_dashes(aioqnn):
+    models.matmul(Path("m.onnx")).path.rename("-v")
+    assert "MatMul" in aioqnn("inspect", "--", "-v").out

@@ -1,6 +1,5 @@
 """Runs ONNX models on ONNX Runtime's CPU, whose answers are the reference."""
 
-import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,9 +8,8 @@ import numpy as np
 import onnx
 
 from ..._model.arrays import Array, Tensors
-from ..._onnxruntime import import_onnxruntime
+from ..._onnxruntime import import_onnxruntime, message_of
 from ..._subprocess.interruptions import interrupt_if_out_of_memory
-from ..._words import ORT_STATUS
 from .loops import LoopLimit, has_loop
 
 
@@ -93,4 +91,4 @@ def _explained(error: Exception) -> CpuError:
     If the error is a lack of memory, the child's work is interrupted instead.
     """
     interrupt_if_out_of_memory(error)
-    return CpuError(" ".join(re.sub(f"^{ORT_STATUS}", "", str(error)).split())[:400].rstrip("."))
+    return CpuError(" ".join(message_of(error).split())[:400].rstrip("."))

@@ -10,13 +10,14 @@ from typing import Any
 
 from opentelemetry import trace
 
+from ..._words import printable
 from .. import _timeline as timeline
 from .._data import LABELS, PADDING, ProfileData, identity
 from .._op import FIGURES, shown_shapes
 from .._spans import write
 from .._timeline import Interval
 from .._tracing import Tracing, tracer_of
-from .text import caveats, printable
+from .text import caveats
 
 _MAX_LENGTH = 86_400 * 10**6  # microseconds; more is a damaged value
 _LONGEST_FLUSH = 5  # seconds; after a longer one, the collector is not waited for again

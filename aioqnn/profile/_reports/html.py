@@ -6,6 +6,7 @@ import html
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
+from ..._words import plural, printable
 from .._data import ProfileData
 from .._findings import findings
 from .._op import OpStatistics
@@ -21,11 +22,11 @@ _Leaf = tuple[list[str], OpStatistics]
 
 def _escape(value: str) -> str:
     # Notebooks would typeset what lies between two dollar signs.
-    return html.escape(text.printable(value)).replace("$", "<span>$</span>")
+    return html.escape(printable(value)).replace("$", "<span>$</span>")
 
 
 def _attribute(value: str) -> str:
-    return html.escape(text.printable(value))
+    return html.escape(printable(value))
 
 
 def fragment(profile: ProfileData) -> str:
@@ -138,7 +139,7 @@ def _flame_graph(ops: Sequence[OpStatistics], coloured: list[str]) -> str:
         single = not any(path for path, _ in members)  # one node, which may be several ops
         duration = None if op.duration is None else sum(o.duration or 0 for _, o in members)
         facts = (
-            op.name if single else f"{label} ({text.plural(len(members), 'op')})",
+            op.name if single else f"{label} ({plural(len(members), 'op')})",
             " + ".join(o.type for _, o in members if o.type and single),
             f"{share:.1%}",
             None if duration is None else text.seconds(duration, op.estimated),

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..._words import plural, printable
 from .. import _statistics as statistics
 from .._data import ProfileData
 from .._events import UNIT_NAMES
@@ -19,13 +20,6 @@ HOST_ESTIMATED = "On the host, ~ marks an equal share of the time of the op's pa
 FUSED = "A type such as Conv2d+Relu is ops that ran as one: the backend counts only their sum."
 UNTYPED = "An op with 0 cycles may have run as one with a later op, which then has its cycles."
 _MOSTLY_OPS = 0.6  # of a call's time
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that a name from a model file cannot steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def shorten(text: str, width: int = 64) -> str:
@@ -64,10 +58,6 @@ def seconds(value: float | None, estimated: bool = False) -> str:
 
 def count(value: float | None) -> str:
     return "-" if value is None else f"{value:,}"
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def columns(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
