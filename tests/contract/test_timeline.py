@@ -216,6 +216,7 @@ async def test_the_timeline_keeps_the_last_calls(rig):
         assert str(timeline[-2:]).startswith("2 calls")
 
 
+@pytest.mark.emulated("windows", "aarch64")
 @pytest.mark.parametrize("log_class", [CallLog, PythonCallLog], ids=["installed", "python"])
 def test_a_log_adds_its_times_to_its_models_totals(log_class):
     model, before = ModelLog("m"), time.perf_counter_ns()

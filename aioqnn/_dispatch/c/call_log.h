@@ -102,7 +102,7 @@ static PyObject *succeeded(PyObject *object, PyObject *unused) {
         self->model->ran += self->ended - self->started;
     }
     Py_XDECREF(earlier);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None); /* Py_RETURN_NONE of Python 3.12 would crash a 3.11 */
 }
 
 static PyObject *ran_on_device(PyObject *object, PyObject *const *arguments, Py_ssize_t given) {
