@@ -1,4 +1,4 @@
-"""Streams of tokens from a language model, on the queue that other models share."""
+"""Generates text with a language model, on the queue that other models share."""
 
 from ._chat import Reply
 from ._generator import Generator, open_generator

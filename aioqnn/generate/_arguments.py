@@ -1,4 +1,4 @@
-"""Checks on what a caller gives to a generator and its sessions."""
+"""Checks the arguments that callers give to language, embedding and Whisper models."""
 
 import itertools
 import operator
@@ -17,7 +17,10 @@ _MOST_IDS = 1 << 20
 
 
 def limit_of(timeout: float | None, cancel: CancelToken | None) -> CancelToken | None:
-    """One token for both a call's `timeout` and its `cancel`."""
+    """Combine a call's `timeout`, in seconds, and its `cancel` token into one token.
+
+    It returns None if both are None.
+    """
     if not isinstance(cancel, CancelToken | None):
         raise InputError(f"cancel is {cancel!r}. Give an aioqnn.CancelToken, or None.")
     return cancel if timeout is None else (cancel or CancelToken()).child(timeout)
@@ -34,7 +37,10 @@ def is_whole(value: object) -> bool:
 
 
 def ids_of(ids: Any, what: str, decoder: Decoder) -> list[int]:
-    """The argument named `what` as a list of ids, each checked against the vocabulary."""
+    """Turn a caller's `ids` into a list, or raise `InputError` if `decoder` lacks one of them.
+
+    `what` is the argument's name, for the error.
+    """
     try:
         if isinstance(ids, str | bytes):
             raise TypeError

@@ -1,4 +1,7 @@
-"""What the configuration of an AI Hub bundle for Genie says. Everything here blocks."""
+"""Reads the configuration of a language model bundle from Qualcomm AI Hub. All of it blocks.
+
+Such a bundle is a folder of context binaries, made for Qualcomm's Genie runtime.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +22,11 @@ _TABLE_TYPES = {"float32": "<f4", "float16": "<f2", "ufixed8": "u1", "ufixed16":
 
 
 class Bundle:
+    """The files and settings of an AI Hub language model bundle, from its Genie `config`.
+
+    Making one raises `UnsupportedError` for a kind of model that aioqnn cannot run.
+    """
+
     def __init__(self, config: Config) -> None:
         self.folder, dialog = config.path.parent, config["dialog"]
         self._refuse_unless("dialog", dialog.get("type", str, "basic"), "basic")
@@ -45,17 +53,22 @@ class Bundle:
         self.text = TextFiles(self.folder, tokenizer, _sampling(dialog["sampler"]), bos, eos)
 
     def vocabulary(self, logits: int) -> tuple[int, frozenset[int]]:
-        """How many of the graphs' logits are tokens, and the ids that stop a generation.
+        """Give the size of the vocabulary, and the ids that stop a generation.
 
-        Published configurations have the figures of other models: an "n-vocab" below their own
-        stop tokens, or a stop token past the logits.
+        `logits` is how many logits the graphs give, which may include padding. Published
+        configurations can have the figures of other models: an "n-vocab" below their own stop
+        tokens, or a stop token past the logits. Such figures are ignored.
         """
         stops = frozenset(token for token in self._stops if 0 <= token < logits)
         is_sound = max(stops, default=0) < self._vocab_size <= logits
         return self._vocab_size if is_sound else logits, stops
 
     def _performance(self, backend: Config) -> str | None:
-        """The ``perf_profile`` in the backend's extensions file, if it is a mode that we know."""
+        """Read the performance mode that a bundle asks for, or None if it names none that we know.
+
+        The mode is the ``perf_profile`` in the extensions file that the `backend` section of the
+        configuration names.
+        """
         with suppress(ModelError):  # the model runs without the file, only at other clocks
             path = self._file(backend.get("extensions", str, "") or "htp_backend_ext_config.json")
             for device in Config.read(path).each("devices", dict):
@@ -65,6 +78,7 @@ class Bundle:
         return None
 
     def _refuse_unless(self, what: str, kind: str, *known: str) -> None:
+        """Raise `UnsupportedError` unless the setting called `what` has a `kind` among `known`."""
         if kind not in known:
             raise UnsupportedError(
                 f'{self.folder} has the {what} type "{kind}", and aioqnn knows {", ".join(known)}. '
@@ -72,7 +86,10 @@ class Bundle:
             )
 
     def _file(self, name: str) -> Path:
-        """Find a named file in the folder. The name is often a path on another machine."""
+        """Give the path in the bundle's folder of a file that its configuration names.
+
+        `name` is often a path on another machine, and then only its last part is used.
+        """
         path = PureWindowsPath(name)  # which takes either kind of slash
         inside = self.folder.joinpath(*path.parts)
         if path.anchor or ".." in path.parts or not inside.exists():
@@ -80,7 +97,11 @@ class Bundle:
         return inside
 
     def rope(self, pairs: int, context_length: int) -> Rope:
-        """RoPE's frequencies. They depend on the bundle's `context_length`, not on a session's."""
+        """Work out the bundle's rotary position embedding, for `pairs` pairs of channels in a head.
+
+        `context_length` is the bundle's own, and not a shorter one that the user asked for, since
+        LongRoPE's frequencies depend on it.
+        """
         scaling = self._scaling
         if self._positions.get("rope-dim", int, pairs) != pairs:
             raise self._positions.error("rope-dim", f"must be {pairs}, as the graphs have it")
@@ -100,7 +121,11 @@ class Bundle:
         return rope.longrope(divisors, factor, trained)
 
     def embed(self, vocab_size: int, size: int) -> Callable[[Array], Array]:
-        """A function from token ids to their embeddings, for graphs that take embeddings."""
+        """Open the bundle's embedding table, and give a function from token ids to float32 vectors.
+
+        The table has `vocab_size` rows of `size` values. It is needed by graphs that take
+        embeddings in place of ids.
+        """
         embedding = self._embedding
         path, kind = (
             self._file(embedding.get("lut-path", str)),
@@ -122,7 +147,10 @@ class Bundle:
 
 
 def _sampling(sampler: Config) -> Sampling:
-    """Genie's settings, without the seed: with it, a question would always get the same answer."""
+    """Read how to choose tokens from the `sampler` section of a Genie configuration.
+
+    Its seed is ignored, since with it a question would always get the same answer.
+    """
     top_k, top_p = sampler.get("top-k", int, 0), sampler.get("top-p", float, 1)
     temperature = 0 if sampler.get("greedy", bool, False) else sampler.get("temp", float, 0)
     return Sampling(max(temperature, 0), max(top_k, 0) or None, top_p if 0 < top_p < 1 else None)

@@ -1,4 +1,4 @@
-"""A session's keys and values: one buffer, which the device reads and the host writes in place."""
+"""A language model's KV cache, in one buffer that the device reads and the host updates."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,25 +19,32 @@ def _nbytes(info: TensorInfo) -> int:
 
 
 def _tensor_sizes(decoder: Decoder) -> list[int]:
-    """The bytes of each KV tensor at the longest cache length, rounded up to whole pages."""
+    """The bytes that each tensor of a model's KV cache needs at most, rounded up to whole pages."""
     inputs = max(decoder.steps, key=lambda step: step.cache_length).graph.inputs
     return [-(-_nbytes(inputs[kv.past]) // _PAGE) * _PAGE for kv in decoder.kv_tensors]
 
 
 def size_of(decoder: Decoder) -> int:
+    """The bytes that one session's KV cache takes for this model."""
     return sum(_tensor_sizes(decoder))
 
 
 class Cache:
-    """A session's KV cache. A column is one token's keys or values in one KV tensor.
+    """The KV cache of one session of a language model.
 
-    Graphs of different cache lengths read the one buffer with different strides. So a step's new
-    columns are held back until the next step is known, and are then written in its layout.
-    Unused columns hold zeros, because a mask of -50 would not hide old values left there.
+    A *column* is one token's keys or values in one tensor of the cache. Unused columns hold zeros,
+    because a mask of -50 would not hide old values left there.
+
+    A model may have graphs for several cache lengths, which read the one buffer with different
+    strides. So a call's new columns are held back until the next graph is known, and are then
+    written in that graph's layout.
     """
 
     def __init__(self, decoder: Decoder, buffer: Array) -> None:
-        """Clear `buffer`, which has `size_of` bytes. This blocks."""
+        """Set up an empty cache for `decoder` in `buffer`, an array of ``size_of(decoder)`` bytes.
+
+        This blocks while it clears the buffer.
+        """
         self._kv_tensors = decoder.kv_tensors
         starts = np.cumsum([0, *_tensor_sizes(decoder)])
         self._layouts: dict[int, dict[str, Array]] = {}
@@ -64,15 +71,21 @@ class Cache:
         self.length = 0
 
     def _by_column(self, cache_length: int) -> list[Array]:
+        """Views of the cache's tensors for `cache_length` tokens, with the token axis first."""
         views = self._layouts[cache_length]
         return [views[kv.past].swapaxes(0, kv.axis) for kv in self._kv_tensors]
 
     def is_slow_to_arrange(self, step: Step) -> bool:
+        """Whether bringing the buffer up to date for `step`'s graph could stall the event loop."""
         moved = self._written if step.cache_length != self._cache_length else 0
         return (moved + abs(self.length - self._written)) * self._column_size > _HEAVY
 
     def arrange(self, step: Step) -> Mapping[str, Array]:
-        """Bring the buffer up to date in the step's layout, and give the step's cache inputs."""
+        """Bring the KV cache up to date for `step`'s graph, and give its cache inputs by name.
+
+        It writes the newest tokens' keys and values, clears those of forgotten tokens, and moves
+        the rest if this graph has another cache length than the last.
+        """
         old, new = self._columns[self._cache_length], self._columns[step.cache_length]
         written, kept = self._written, min(self._written, self.length)
         if new is not old:
@@ -90,7 +103,10 @@ class Cache:
         return self._layouts[step.cache_length]
 
     def extend(self, outputs: Mapping[str, Array], count: int) -> None:
-        """Add `count` tokens' keys and values, from the outputs of the step that has just run."""
+        """Add `count` tokens to the KV cache, from the `outputs` of the call that ran them.
+
+        The outputs are only borrowed here, and the next `arrange` copies them.
+        """
         # Single tokens' steps write to the same arrays each time, so their views are made once.
         if (source := outputs[self._kv_tensors[0].new]) is not self._source:
             self._source = source
@@ -101,6 +117,7 @@ class Cache:
 
 
 def _code_of_zero(info: TensorInfo) -> int:
+    """The stored value that stands for 0.0 in a tensor: its zero point, if it is quantized."""
     zero = info.quantization.zero_point if info.quantization else 0
     assert isinstance(zero, int)
     return zero

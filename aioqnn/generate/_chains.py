@@ -1,4 +1,8 @@
-"""Joins the graphs of a bundle's binaries into chains, by chunk length and context length."""
+"""Joins the graphs of an AI Hub language model bundle into chains.
+
+A bundle splits its model's layers over several binaries. Each binary has a graph for every pair of
+chunk length (the new tokens in a call) and context length, and each pair gets one chain.
+"""
 
 import dataclasses
 import re
@@ -23,9 +27,11 @@ _PAST = re.compile(r"past_(key|value)_\d+_(in|out)")
 
 
 class Chain(NamedTuple):
-    """The graphs that run one after another to make one step of a bundle.
+    """The graphs of a language model bundle that run back to back as one forward pass.
 
-    `kinds` says what each input is, such as the mask, except for the inputs of the cache.
+    The pass takes `chunk_length` new tokens in a context of `length`, and `placed` holds its loaded
+    graphs. `kv_tensors` are the inputs and outputs of the KV cache. `kinds` gives the role of every
+    other input, such as "attention_mask".
     """
 
     chunk_length: int
@@ -35,7 +41,10 @@ class Chain(NamedTuple):
     kv_tensors: Sequence[KVTensor]
 
     def without_logits(self) -> PlacedParts | None:
-        """The chain without its last graph, or None unless that graph gives only logits."""
+        """The chain's graphs without the last, for tokens whose logits are not needed.
+
+        It returns None if the last graph gives anything besides logits, and so cannot be skipped.
+        """
         model, last = self.placed.model, self.placed.model.parts[-1]
         assert isinstance(last, NpuPart)
         if [port.info.name for port in last.graph.outputs] != [LOGITS]:
@@ -48,6 +57,11 @@ class Chain(NamedTuple):
 
 
 def chains_of(label: str, graphs: Sequence[NativeGraph]) -> list[Chain]:
+    """Group a bundle's `graphs` by their names into one chain for each chunk and context length.
+
+    It raises if they do not fit together as AI Hub's language models do. `label` names the bundle
+    in errors.
+    """
     groups: dict[tuple[int, ...], dict[int, NativeGraph]] = defaultdict(dict)
     for graph in graphs:
         if not (match := _GRAPH.fullmatch(graph.name)):
@@ -72,6 +86,11 @@ def chains_of(label: str, graphs: Sequence[NativeGraph]) -> list[Chain]:
 
 
 def _chain(label: str, chunk_length: int, length: int, graphs: list[NativeGraph]) -> Chain:
+    """Connect `graphs`, which are in running order, into one forward pass, and check its tensors.
+
+    The pass takes `chunk_length` new tokens in a context of `length`. `label` names the bundle in
+    errors.
+    """
     given: dict[TensorInfo, TensorInfo] = {}  # parts may quantize one input in different ways
     kinds: dict[TensorInfo, str] = {}
     hidden: dict[str, TensorInfo] = {}
@@ -124,6 +143,7 @@ def _chain(label: str, chunk_length: int, length: int, graphs: list[NativeGraph]
 
 
 def _is_hidden(name: str) -> bool:
+    """Whether a tensor of this name is a hidden state, which one graph passes to a later one."""
     return name not in (*KINDS, LOGITS) and not _PAST.fullmatch(name)
 
 
@@ -134,6 +154,11 @@ def _renamed(info: TensorInfo, name: str) -> TensorInfo:
 def _kv_tensors(
     label: str, infos: Mapping[str, TensorInfo], chunk_length: int, length: int
 ) -> list[KVTensor]:
+    """Pair each KV cache input among `infos` with its output, and check their shapes and types.
+
+    The graphs take `chunk_length` new tokens in a context of `length`. `label` names the bundle in
+    errors.
+    """
     kv_tensors = []
     for name, past in sorted(infos.items()):
         if not (match := _PAST.fullmatch(name)) or match[2] == "out":
@@ -165,6 +190,11 @@ def _check_inputs(
     chunk_length: int,
     length: int,
 ) -> None:
+    """Raise `ModelError` unless a bundle's graphs take tokens and a mask, and give logits.
+
+    `kinds` gives each input's role, and `results` are the outputs. The inputs' shapes must fit
+    `chunk_length` new tokens in a context of `length`. `label` names the bundle in errors.
+    """
     has = {*kinds.values(), *(info.name for info in results)}
     needed = [
         MASK,
@@ -182,6 +212,11 @@ def _check_inputs(
 
 
 def _check_one_cache(label: str, chains: Sequence[Chain]) -> None:
+    """Raise `ModelError` unless all `chains` store the KV cache alike, and so can share one.
+
+    `label` names the bundle in the error.
+    """
+
     def columns(chain: Chain) -> set[TensorInfo]:
         infos = {port.info.name: port.info for port in chain.placed.model.inputs}
         return {
@@ -196,6 +231,7 @@ def _check_one_cache(label: str, chains: Sequence[Chain]) -> None:
 
 
 def _form(info: TensorInfo) -> str:
+    """Describe a tensor's stored dtype, shape and quantization, for an error message."""
     codes = info.quantization
     scale = f" with scale {codes.scale} and zero point {codes.zero_point}" if codes else ""
     return f"{info.storage_dtype} {info.shape}{scale}"

@@ -1,4 +1,4 @@
-"""`Reply`: the text that a model writes, as it is decoded from its tokens."""
+"""Turns a language model's tokens into the text of a `Reply`, and checks a chat's arguments."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -13,7 +13,7 @@ _CONTEXT_TOKENS = 4
 
 
 def checked_messages(messages: object) -> list[dict[str, Any]]:
-    """A copy of the caller's messages, each of which has a role and some text."""
+    """Copy a caller's chat messages, or raise `InputError` unless each has a role and some text."""
     example = 'such as [{"role": "user", "content": "Hello"}]'
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"messages must be a list of at least one message, {example}.")
@@ -38,13 +38,18 @@ def checked_stops(stop: str | Iterable[str] | None) -> list[str]:
 
 
 class TextDecoder:
-    """Turns tokens into text one at a time. It holds back a character until its last byte comes.
+    """Turns tokens into text one at a time, and holds back a character until its last byte comes.
 
-    The library's own streaming decoder cannot be flushed, and raises on some invalid UTF-8.
+    The streaming decoder of the tokenizers library cannot be flushed, and raises on some invalid
+    UTF-8.
     """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int] = ()) -> None:
-        """`before` is the prompt, if the text is to follow straight on from it."""
+        """Start a text, with `decode` as the tokenizer's function from ids to text.
+
+        `before` holds the prompt's ids if the text is to follow straight on from the prompt, so
+        that a leading space is kept.
+        """
         self._decode, self._ids = decode, list(before[-_CONTEXT_TOKENS:])
         # Bytes from the middle of a character would make invalid all the bytes that follow them.
         while len(self._ids) > 1 and decode(self._ids).startswith("\ufffd"):
@@ -52,6 +57,7 @@ class TextDecoder:
         self._given_ids, self._given = len(self._ids), len(decode(self._ids))
 
     def add(self, token: int) -> str:
+        """Take the next `token`, and give the new text, which is empty inside a character."""
         self._ids.append(token)
         text = self._decode(self._ids)
         if len(text) <= self._given or text.endswith("\ufffd"):
@@ -62,17 +68,23 @@ class TextDecoder:
         return new
 
     def flush(self) -> str:
+        """Give the text that is still held back, once the last token has come."""
         return self._decode(self._ids)[self._given :]
 
 
 class StopStrings:
-    """Cuts text at the first stop string. It holds back text that may be the start of one."""
+    """Cuts streamed text at the first of the strings in `stops`.
+
+    The `held` attribute is text that is kept back because it may start a stop string, and `found`
+    says whether one has come.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self.held, self.found = stops, "", False
         self._starts = {stop[:size] for stop in stops for size in range(1, len(stop))}
 
     def add(self, piece: str) -> str:
+        """Take the next `piece` of text, and give what surely comes before any stop string."""
         if not self._stops:
             return piece
         text = self.held + piece
@@ -87,7 +99,12 @@ class StopStrings:
 
 
 class Reply:
-    """An async iterator of the pieces of a model's answer. It comes from `Session.chat`."""
+    """An async iterator of the pieces of text in a model's answer. It comes from `Session.chat`.
+
+    Its `text` attribute joins the pieces so far, and `finish_reason` says why it ended.
+    `prompt_tokens`, `cached_tokens` and `completion_tokens` count the prompt's tokens, those of
+    them that did not have to run again, and the answer's.
+    """
 
     def __init__(
         self,

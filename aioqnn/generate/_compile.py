@@ -31,7 +31,13 @@ async def compile_language_model(
     options: ModelOptions,
     embed: bool | None,
 ) -> tuple[list[Model | SplitModel], list[Path], Path]:
-    """Gives the compiled steps, their files and the manifest."""
+    """Compile the ONNX language model in `source` for `target`, and write it to `folder`.
+
+    `context_length` is the most tokens that it will take, or None for a usual number. `embed` says
+    whether each context binary goes inside its ONNX file, and None does that up to 1 GB. It
+    returns the compiled model for each chunk length (the new tokens in a call), the paths of their
+    files, and the path of the folder's manifest.
+    """
     found = await offload(find_model, source)
     if not isinstance(found, Export) or isinstance(found, CompiledExport):
         raise InputError(f"{source} is compiled already. Give the model's ONNX export.")
@@ -62,6 +68,11 @@ async def compile_language_model(
 def _write_the_rest(
     source: Path, folder: Path, model: StepModel, chunk_lengths: Sequence[int]
 ) -> None:
+    """Write a compiled language model's other files to `folder`: all but its compiled graphs.
+
+    Those are copies of the configuration and tokenizer in `source`, `model`'s position tables, and
+    the manifest, which lists the `chunk_lengths` that were compiled.
+    """
     files: dict[Path, Iterable[bytes | memoryview]] = {
         folder / file.name: Source.of_file(file).chunks()
         for pattern in BESIDE_AN_EXPORT

@@ -28,7 +28,11 @@ def step_file(chunk_length: int) -> str:
 
 
 class CompiledExport(Export):
-    """A compiled folder, with its source's configuration files. Making one reads them."""
+    """The settings of a language model folder that ``aioqnn compile`` wrote.
+
+    Making one blocks while it reads the manifest, the position tables and the original model's
+    configuration from `folder`.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder / MANIFEST, folder)
@@ -68,7 +72,10 @@ class CompiledExport(Export):
 async def load_compiled(
     compiled: CompiledExport, settings: LoadSettings, stack: AsyncExitStack
 ) -> Decoder:
-    """Closing `stack` frees it."""
+    """Load the graphs of a language model that ``aioqnn compile`` wrote.
+
+    Closing `stack` frees them.
+    """
     folder = compiled.path.parent
     if (length := settings.context_length or compiled.length) > compiled.length:
         raise InputError(
@@ -85,7 +92,10 @@ async def load_compiled(
 
 
 async def unpacked(given: str | os.PathLike[str], stack: AsyncExitStack) -> str | os.PathLike[str]:
-    """For the ZIP of a compiled folder, a copy that lasts until `stack` closes. Else `given`."""
+    """Unpack `given` if it is the ZIP of a compiled language model, and return the folder.
+
+    That folder is temporary, and closing `stack` deletes it. Any other path is returned as it is.
+    """
     if Path(given).suffix.lower() != ".zip":
         return given
     if not await offload(zipfile.is_zipfile, Path(given).expanduser()):

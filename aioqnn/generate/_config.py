@@ -1,4 +1,4 @@
-"""A folder's JSON files, read so that each mistake names its file and key."""
+"""Reads a model's JSON files, with errors that name the file and the key at fault."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,11 @@ _WORDS = {
 
 
 class Config:
-    """One object of a JSON file."""
+    """One object in a model's JSON file, whose values are read with a check of their type.
+
+    `path` is the file and `values` is the object. `prefix` holds the keys that lead to it, such as
+    "dialog.engine.", for errors. A null counts as a missing key.
+    """
 
     def __init__(self, path: Path, values: dict[str, Any], prefix: str = "") -> None:
         self.path, self._values, self._prefix = path, values, prefix
@@ -49,6 +53,10 @@ class Config:
         return Config(self.path, self.get(key, dict, {}), f"{self._prefix}{key}.")
 
     def get(self, key: str, kind: type[T], default: T = _REQUIRED) -> T:
+        """Give the value under `key`, or `default` if it is missing.
+
+        It raises `ModelError` if the value is not of type `kind`, or is missing and has no default.
+        """
         if key not in self:
             if default is _REQUIRED:
                 raise self.error(key, "is missing")
@@ -56,12 +64,16 @@ class Config:
         return self._as(key, self._values[key], kind)
 
     def positive(self, key: str, default: float = _REQUIRED) -> float:
+        """Give the number under `key`, or `default`, and raise `ModelError` unless it is over 0."""
         if not 0 < (value := self.get(key, float, default)) < float("inf"):
             raise self.error(key, "must be above 0")
         return value
 
     def each(self, key: str, kind: type[T]) -> list[T]:
-        """The list under `key`. A lone item counts as a list of one, and no key as empty."""
+        """Give the list under `key`, and raise `ModelError` unless its items are of type `kind`.
+
+        A lone item counts as a list of one, and a missing key as an empty list.
+        """
         given = self._values[key] if key in self else []
         return [self._as(key, one, kind) for one in (given if isinstance(given, list) else [given])]
 

@@ -1,4 +1,4 @@
-"""A loaded language model, whichever kind of folder it came from."""
+"""Describes a loaded language model in the same way, whichever kind of folder it came from."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,9 +9,11 @@ from ..graph import Graph
 
 
 class KVTensor(NamedTuple):
-    """One tensor of the cache: the input that holds the past, and the output with what is new.
+    """Names one tensor of a language model's KV cache, which holds one layer's keys or values.
 
-    Along `axis`, both have one *column* for each token.
+    `past` is the input that takes those of the cached tokens, and `new` is the output that gives
+    those of the new tokens. Both have an entry for each token along `axis`. The new entries start
+    at index `first` of the output.
     """
 
     past: str
@@ -22,11 +24,15 @@ class KVTensor(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A graph that takes up to `chunk_length` new tokens after up to `cache_length` cached ones.
+    """One forward pass of a language model, as a `graph` of fixed sizes.
 
-    It is called with ``raw=True``. Its logits have a row for each place in the chunk, or only for
-    the last real token. `inputs` takes a chunk's ids and the position of the first, and gives every
-    input except the cache.
+    It takes a *chunk* of up to `chunk_length` new tokens, after up to `cache_length` cached ones,
+    and is called with ``raw=True``. Its logits have a row for each place in the chunk, or only for
+    the last real token.
+
+    `inputs` takes a chunk's ids and the position of the first, and gives every input except the KV
+    cache. `without_logits` is a cheaper graph that only gives the new keys and values, if there is
+    one.
     """
 
     graph: Graph
@@ -37,6 +43,12 @@ class Step(NamedTuple):
 
 
 class Decoder(NamedTuple):
+    """A loaded language model or Whisper decoder: its graphs, KV cache tensors and limits.
+
+    `steps` has a forward pass for each size that it was compiled in. `performance` is the NPU's
+    performance mode that its folder asks for, if any.
+    """
+
     name: str
     steps: Sequence[Step]
     kv_tensors: Sequence[KVTensor]
@@ -47,10 +59,10 @@ class Decoder(NamedTuple):
     performance: str | None = None  # the mode that its folder asks for while it works
 
     def step_for(self, cached: int, waiting: int) -> Step:
-        """Choose the step for `waiting` new tokens that follow `cached` ones.
+        """Choose the graph that runs next, for `waiting` new tokens that follow `cached` ones.
 
-        It has the shortest chunk that holds them all, or else the longest chunk. Among equals it
-        has the shortest cache.
+        Among those with room for the cached tokens, it is the smallest that takes all the new ones
+        in one call, or else the one that takes the most. Among equals it has the shortest cache.
         """
         return min(
             (step for step in self.steps if step.cache_length >= cached),

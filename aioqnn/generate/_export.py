@@ -1,4 +1,4 @@
-"""Loads a language model's ONNX export as a `Decoder`."""
+"""Compiles a language model's ONNX export in fixed sizes, checks it, and loads it."""
 
 import functools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -37,7 +37,10 @@ C = TypeVar("C", Context, Compiled)
 
 
 class Export:
-    """An ONNX export, and what its configuration files say. Making one reads them."""
+    """A language model's ONNX file at `path`, with the settings in its `folder`'s JSON files.
+
+    Making one blocks while it reads those files.
+    """
 
     def __init__(self, path: Path, folder: Path) -> None:
         self.path, config = path, Config.read(folder / "config.json")
@@ -53,7 +56,7 @@ class Export:
 
 
 def _sampling(generation: Config) -> Sampling:
-    """The settings of generation_config.json, with transformers' defaults for those it lacks."""
+    """Read how to choose tokens from generation_config.json, with transformers' defaults."""
     top_k, top_p = generation.get("top_k", int, 50), generation.get("top_p", float, 1)
     samples = generation.get("do_sample", bool, False)
     return Sampling(
@@ -65,7 +68,10 @@ def _sampling(generation: Config) -> Sampling:
 
 
 def _check_fits_a_device(path: Path) -> None:
-    """Refuse an export whose weights no NPU can load, before it spends minutes in the compiler."""
+    """Raise `ModelError` if the ONNX model at `path` has more weights than an NPU can load.
+
+    That spares the minutes which the compiler would spend on it. This blocks.
+    """
     source = Source.of_file(path)
     with source.open() as view:
         if recognise(view, source.label, None) != "ONNX":
@@ -81,7 +87,10 @@ def _check_fits_a_device(path: Path) -> None:
 
 
 async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitStack) -> Decoder:
-    """Compile the export twice, for prompts and for single tokens. Closing `stack` frees it."""
+    """Compile and load an ONNX language model, once for prompts and once for single tokens.
+
+    Closing `stack` frees both graphs.
+    """
     with limited(settings.limit, f"the load of {settings.name}"):
         model = await step_model(export, settings.context_length, settings.backend.info.name)
 
@@ -98,7 +107,11 @@ async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitSt
 
 
 async def step_model(export: Export, context_length: int | None, backend: str) -> StepModel:
-    """The export as one step of fixed sizes, for the context that was asked for or a usual one."""
+    """Edit a language model's export into one forward pass with a KV cache of fixed size.
+
+    `context_length` is the most tokens that it takes. None means the model's own limit, up to
+    2,048. `backend` is a name such as "htp", for which a model that is too large is refused.
+    """
     length = context_length or min(export.longest or _USUAL_LENGTH, _USUAL_LENGTH)
     if not 2 <= length <= (export.longest or length):
         raise InputError(
@@ -124,7 +137,13 @@ async def checked_steps(
     verify: Verify,
     make: Callable[[dict[str, int], Verify, C | None], Awaitable[C]],
 ) -> dict[int, C]:
-    """Compile and check the step for each chunk length, with ``make(dims, verify, replaced)``."""
+    """Compile and check a language model for single tokens, and for chunks of a prompt.
+
+    It returns what `make` gave for each, by the number of tokens in a call. ``make(dims, verify,
+    replaced)`` compiles `model` in the sizes `dims` and checks it as `verify` says; `replaced` is
+    an earlier result that the new one takes the place of, or None. If the user's `verify` is None
+    or True, the checks use the model's sample prompt.
+    """
     length = model.length
     prompt_chunk = min(_PROMPT_CHUNK, max(length // 4, 1))
     uses_prompt = verify is None or verify is True
@@ -147,7 +166,11 @@ async def checked_steps(
 def steps_of(
     path: Path, graphs: Mapping[int, Graph], tables: ByPosition, length: int
 ) -> list[Step]:
-    """A step for each of `graphs`, by chunk length, for a context of `length` tokens."""
+    """Wrap each loaded graph of a language model as a `Step`, which can also make its inputs.
+
+    `graphs` is keyed by the new tokens in a call, and their context has `length` tokens. `tables`
+    holds the inputs that depend only on position, such as RoPE's. `path` names the model in errors.
+    """
     steps = []
     for chunk_length, graph in graphs.items():
         check_unquantized(path, [*graph.inputs.values(), *graph.outputs.values()])
@@ -161,17 +184,26 @@ def steps_of(
 def decoder_of(
     steps: list[Step], cache: list[KVTensor], length: int, ends: frozenset[int], load: LoadSettings
 ) -> Decoder:
-    """The `Decoder` of an export's loaded steps. Each token in `ends` stops a generation."""
+    """Put an ONNX language model's loaded `steps` together as a `Decoder`.
+
+    `cache` names the tensors of its KV cache, and `length` is its context length. Each token in
+    `ends` stops a generation, and `load` gives the name and the priority.
+    """
     vocab_size = steps[-1].graph.outputs[LOGITS].shape[-1]
     return Decoder(load.name, steps, cache, vocab_size, length, ends, load.priority)
 
 
 def _starts(model: StepModel, chunk_length: int) -> tuple[int, int]:
-    """Where to check a step: at 0, where activations are largest, and later, with a cache."""
+    """The two positions in the sample prompt at which a graph of `chunk_length` tokens is checked.
+
+    The first is 0, where activations are largest. The second is later, so that the KV cache is
+    read.
+    """
     return 0, min(model.prompt.cached, model.length - chunk_length)
 
 
 def _inputs_to_check(model: StepModel, chunk_length: int) -> list[Tensors]:
+    """The inputs of the two calls on which a graph of `chunk_length` new tokens is checked."""
     return [
         prompt_inputs(model, at, chunk_length, chunk_length, model.length)
         for at in _starts(model, chunk_length)
@@ -179,9 +211,11 @@ def _inputs_to_check(model: StepModel, chunk_length: int) -> list[Tensors]:
 
 
 def _token_by_token(model: StepModel, chunk_length: int) -> list[Tensors]:
-    """The inputs of single steps, for every token that a longer chunk is checked on.
+    """Make the inputs of many single-token calls, for checking that graph's accuracy.
 
-    They share one cache, which can be large. Each step's mask hides the columns from its own on.
+    There is a call for each token of the sample prompt on which the graph of `chunk_length` tokens
+    is checked. They share one KV cache, which can be large. Each call's mask hides the cached
+    tokens from its own position on.
     """
     filled = min(model.prompt.cached, model.length - 1)
     first = prompt_inputs(model, filled, 1, 1, model.length)
@@ -195,11 +229,16 @@ def _token_by_token(model: StepModel, chunk_length: int) -> list[Tensors]:
 
 
 def _moved(step: Context | Compiled) -> set[str]:
+    """The names of the nodes that the accuracy check of a compiled graph moved to the host."""
     return {one.node for one in step.accuracy.moved} if step.accuracy else set()
 
 
 def check_unquantized(path: Path, infos: Sequence[TensorInfo]) -> None:
-    """Refuse quantized inputs and outputs, except logits: steps pass stored values unchanged."""
+    """Raise `UnsupportedError` if any tensor in `infos` is quantized, other than the logits.
+
+    `infos` are the inputs and outputs of the ONNX language model at `path`. Generation passes their
+    values to and from the device without converting them.
+    """
     if codes := [info.name for info in infos if info.quantization and info.name != LOGITS]:
         raise UnsupportedError(
             f"{path} has quantized inputs or outputs: {quoted(codes)}. Give the float export, or "
@@ -215,7 +254,12 @@ def stored_step_inputs(
     ids: Sequence[int],
     position: int,
 ) -> dict[str, Array]:
-    """The inputs of one step, except its cache, in the types that the graph stores."""
+    """Make the inputs of one call of a language model's `graph`, except its KV cache.
+
+    The call runs the tokens `ids`, of which the first is at `position`. The graph takes
+    `chunk_length` new tokens and `cache_length` cached ones, and `tables` holds its inputs that
+    depend only on position. The arrays have the dtypes that the device reads.
+    """
     infos = graph.inputs
     given = step_inputs(tables, ids, position, chunk_length, cache_length)
     return {

@@ -1,4 +1,4 @@
-"""Tells from its content what kind of language model a folder holds. Everything here blocks."""
+"""Tells from its files what kind of language model a folder holds. Every function here blocks."""
 
 import glob
 import os
@@ -26,7 +26,12 @@ BESIDE_AN_EXPORT = ["*config.json", "tokenizer.json", "special_tokens_map.json",
 
 
 def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
-    """The model in a folder, or the variant of an export that a path names. Either may be hf://."""
+    """Find the language model at `given`, and read its configuration, or raise `ModelError`.
+
+    `given` is a folder, or one ONNX file in a folder. From an ``hf://`` address, the files that are
+    needed are downloaded first. The result is a `Bundle` for an AI Hub bundle, and otherwise an
+    `Export`.
+    """
     folder, variant = local_files(given, [*BESIDE_AN_EXPORT, "*.json", "*_of_*.bin", "aioqnn_*"])
     if variant:
         return Export(variant, folder)
@@ -62,7 +67,7 @@ def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
 
 
 def _fetch_named_in(config: Config, given: str | os.PathLike[str]) -> None:
-    """For a bundle on the hub, download each file that its configuration names."""
+    """Download the files that a bundle's Genie `config` names, if `given` is an hf:// address."""
 
     def named(paths: list[str]) -> list[str]:
         text = config.path.read_bytes()
@@ -72,16 +77,17 @@ def _fetch_named_in(config: Config, given: str | os.PathLike[str]) -> None:
 
 
 def export_command(given: str | os.PathLike[str], task: str) -> str:
-    """The command that exports a PyTorch model to ONNX, quoted for a message."""
+    """The optimum command that exports the PyTorch model `given` for `task`, for messages."""
     address = hub.address_of(given)
     model = address.repository if address else "MODEL"
     return f"`optimum-cli export onnx --model {model} --task {task} FOLDER`"
 
 
 def local_files(given: str | os.PathLike[str], wanted: Sequence[str]) -> tuple[Path, Path | None]:
-    """A model's folder on this machine, and the ONNX file in it if that is what `given` names.
+    """Give a model's folder on this machine, and the ONNX file in it that `given` names.
 
-    From the hub, it downloads that file or else the main export, and what matches `wanted`.
+    The file is None if `given` names the folder. For an ``hf://`` address, it first downloads that
+    file or else the main ONNX file, and the files that match the patterns in `wanted`.
     """
     path = Path(given)
     if path.suffix.lower() != ".onnx" or path.expanduser().is_dir():
@@ -101,7 +107,10 @@ def local_files(given: str | os.PathLike[str], wanted: Sequence[str]) -> tuple[P
 
 
 def onnx_file_in(folder: Path) -> Path | None:
-    """A folder's main export, which may be one folder down."""
+    """Find the ONNX model in `folder` or in its ``onnx`` subfolder, or give None if there is none.
+
+    Among several it takes model.onnx, and raises `ModelError` if none has that name.
+    """
     for place in (folder, folder / "onnx"):
         models = _files(place, "*.onnx")
         if chosen := [path for path in models if path.name == "model.onnx"] or models:
@@ -124,6 +133,10 @@ def _small_json(folder: Path) -> list[Path]:
 
 
 def genie_config(folder: Path) -> Config | None:
+    """Find a folder's configuration for Qualcomm's Genie runtime, or give None if it has none.
+
+    It is genie_config.json, or else the one JSON file that has such content.
+    """
     if (usual := folder / "genie_config.json").exists():
         return Config.read(usual)
     found = []

@@ -1,4 +1,4 @@
-"""The iterator that `Session.generate` gives."""
+"""The async iterator of token ids that `Session.generate` gives."""
 
 from collections.abc import Awaitable, Callable
 
@@ -9,10 +9,11 @@ from ._arguments import is_whole
 
 
 class Generation:
-    """An async iterator of token ids. After an error, the next request retries the same token.
+    """An async iterator of generated token ids. After an error, it tries the same token again.
 
     `tokens` is the session's own list, to which each chosen token is added. `logits` runs the model
-    on that list. `most` is the most tokens to give.
+    on that list, and `sample` chooses an id from the result. It ends at an id in `stops`, or after
+    `most` tokens. `record` is its span.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""`open_generator`, and the `Generator` that it gives."""
+"""`open_generator` loads a language model, and gives a `Generator` that makes sessions for it."""
 
 import os
 from contextlib import AsyncExitStack
@@ -43,7 +43,7 @@ class Generator(Closable):
 
     @property
     def context_length(self) -> int:
-        """The most tokens that a session holds."""
+        """The most tokens that a session can hold, counting both prompts and answers."""
         return self._decoder.context_length
 
     @property
@@ -52,16 +52,16 @@ class Generator(Closable):
 
     @property
     def stop_tokens(self) -> frozenset[int]:
-        """The ids that end a generation by default, as the folder gives them."""
+        """The token ids that end a generation by default, from the model's configuration files."""
         return self._decoder.stop_tokens
 
     @property
     def session_bytes(self) -> int:
-        """The memory that one session's cache takes."""
+        """The bytes of memory that one session's KV cache takes."""
         return size_of(self._decoder)
 
     def session(self) -> Session:
-        """An empty session. Sessions share the weights, and each has a cache of its own."""
+        """Start an empty conversation. Sessions share the weights, but not their KV caches."""
         return Session(self._backend, self._decoder, self._profile, self._tokenizer)
 
     def __repr__(self) -> str:
@@ -96,18 +96,22 @@ async def open_generator(
     timeout: float | None = None,
     cancel: CancelToken | None = None,
 ) -> Generator:
-    """Load a language model, for the length of the block or until `aclose`.
+    """Load a language model, for the length of a block or, if awaited, until `aclose`.
 
         async with aioqnn.open_generator("llama/", priority="low") as model:
             async with model.session().chat([{"role": "user", "content": "Hello"}]) as reply:
                 async for text in reply:
                     ...
 
-    `folder` holds an AI Hub bundle for Genie, an ONNX export with a cache, or what
-    ``aioqnn compile`` made of one, which may be zipped. It may also be the
-    path of one ONNX file in such a folder, or start with ``hf://``. `context_length` is the most
-    tokens that a session holds, up to 131,072. `name` defaults to the folder's. The rest is as for
-    `open_graph`.
+    `folder` holds an AI Hub bundle for Genie, an ONNX export with a KV cache, or what ``aioqnn
+    compile`` made of one, which may be zipped. It may also be the path of one ONNX file in such a
+    folder, or start with ``hf://``. `context_length` is the most tokens that a session holds, up to
+    131,072. `name` labels spans and errors, and defaults to the folder's.
+
+    The other arguments are those of `open_graph`. `backend` and `soc` say where the model runs, and
+    `priority` and `profile` apply to its calls. `fallback`, `verify` and `rewrite` say how ONNX is
+    compiled and checked, and `options` holds the backend's settings. `progress` is called with the
+    name of each step of the load, and `timeout` and `cancel` end the load.
     """
     model_options = ModelOptions(fallback, verify, rewrite)
     label, limit = check_load(

@@ -1,4 +1,4 @@
-"""Loads an AI Hub bundle for Genie as a `Decoder`."""
+"""Loads a language model bundle that Qualcomm AI Hub made for the Genie runtime."""
 
 import dataclasses
 import itertools
@@ -20,7 +20,10 @@ _groups = itertools.count(1)
 
 
 async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitStack) -> Decoder:
-    """Load the bundle's binaries, and join their graphs into steps. Closing `stack` frees them."""
+    """Load an AI Hub bundle's context binaries, and join their graphs into one language model.
+
+    Closing `stack` frees them.
+    """
     backend, options = settings.backend, settings.options
     # The emulator refuses to let contexts share this buffer.
     if bundle.spill_fill > 0 and backend.info.name == "htp" and not backend.info.emulated:
@@ -70,7 +73,11 @@ async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitSt
 
 
 def sharing_spill_fill(options: Options | None, size: int) -> Options:
-    """Options that let the binaries share one spill-fill buffer, unless the user set a group."""
+    """Add to `options` a new spill-fill group, so that binaries share one buffer of `size` bytes.
+
+    Options that already have a group, or are for another backend than the HTP, are returned
+    unchanged.
+    """
     options = options or HtpOptions()
     if type(options) is Options:
         options = HtpOptions(**vars(options))
@@ -81,6 +88,10 @@ def sharing_spill_fill(options: Options | None, size: int) -> Options:
 
 
 def _inputs(bundle: Bundle, chain: Chain, vocab_size: int, context_length: int) -> StepInputs:
+    """Build what makes the token, mask and RoPE inputs for one `chain` of a bundle's graphs.
+
+    `context_length` is the bundle's own, on which RoPE may depend. This blocks.
+    """
     sizes = {kind: info.shape[-1] for info, kind in chain.kinds.items()}
     rope = bundle.rope(sizes[COS], context_length) if COS in sizes else None
     embed = bundle.embed(vocab_size, sizes[EMBEDDINGS]) if EMBEDDINGS in sizes else None

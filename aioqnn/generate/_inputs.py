@@ -1,4 +1,4 @@
-"""A step's inputs other than the cache: the tokens, the mask and RoPE, as stored codes."""
+"""Makes the token, mask and RoPE inputs of an AI Hub bundle, in the device's dtypes."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -21,15 +21,17 @@ _Maker = Callable[[Array, int], Array]
 
 
 def _stored(values: Array, info: TensorInfo) -> Array:
+    """Convert or quantize real `values` to the rank and stored dtype of the input `info`."""
     values = values.reshape((1,) * (len(info.shape) - values.ndim) + values.shape)
     return to_storage(values, info, f'input "{info.name}"', raw=False, narrow=False)
 
 
 class StepInputs:
-    """Makes a bundle's inputs for a chunk of tokens. Making a `StepInputs` blocks.
+    """Makes every input except the KV cache, for the calls of one graph in an AI Hub bundle.
 
-    A short chunk is padded at its end. The mask has a column for each place in the cache, and then
-    for each in the chunk. `infos` gives each input's kind, and `embed` looks up embeddings.
+    The graph takes `chunk_length` new tokens after `cache_length` cached ones. `infos` gives each
+    input's role, such as "attention_mask". `rope` is its rotary position embedding, and `embed`
+    turns ids into embeddings, if the graph needs those. Making a `StepInputs` blocks.
     """
 
     def __init__(
@@ -55,6 +57,10 @@ class StepInputs:
             self._makers.append((info, maker))
 
     def __call__(self, ids: Sequence[int], position: int) -> dict[str, Array]:
+        """Give the inputs by name for the tokens `ids`, of which the first is at `position`.
+
+        Too few tokens are padded at their end.
+        """
         padded = np.zeros(self._chunk_length, np.int32)
         padded[: len(ids)] = ids
         return {
@@ -62,6 +68,11 @@ class StepInputs:
         }
 
     def _mask(self, info: TensorInfo) -> _Maker:
+        """Give a function that makes the attention mask `info` from a call's first position.
+
+        The mask has a row for each new token. It has a column for each place in the KV cache, and
+        then for each new token.
+        """
         chunk_length, cache_length = self._chunk_length, self._cache_length
         visible = np.tri(chunk_length, cache_length + chunk_length, cache_length, bool)
         visible[:, :cache_length] = False
@@ -76,11 +87,13 @@ class StepInputs:
         return mask
 
     def _rows(self, table: Array) -> _Maker:
+        """Give a function that cuts a call's positions out of RoPE's cos or sin `table`."""
         rows = table.reshape(self._cache_length + self._chunk_length, -1)
         return lambda _, position: rows[position : position + self._chunk_length]
 
 
 def _tokens(info: TensorInfo, embed: Callable[[Array], Array] | None) -> _Maker:
+    """Give a function that makes the input `info` from token ids, through `embed` if given."""
     if embed is None:
         return lambda ids, _: ids.astype(info.storage_dtype, copy=False)
     return lambda ids, _: _stored(embed(ids), info)

@@ -1,4 +1,4 @@
-"""Reads a step's logits, and adds up their exponentials. Every token waits for this work."""
+"""Reads a language model's logits, and adds up their exponentials, in C where it can."""
 
 import functools
 import math
@@ -23,14 +23,14 @@ class LogitsReader:
     def __init__(self, name: str, info: TensorInfo, vocab_size: int) -> None:
         self._name, self._info, self._vocab_size = name, info, vocab_size
         self._quantizer, self._is_quantized = quantizer_for(info), is_quantized(info)
-        self._widen = widener() if info.storage_dtype == np.float16 else None
+        self._widen = widener()
         # AI Hub's Whisper gives its one row as (1, vocab_size, 1, 1).
         self._row_length = max(info.shape[-1], vocab_size)
 
     def __call__(self, stored: Array, count: int) -> Array:
-        """The float32 logits of the last of `count` tokens, as a new array.
+        """Give the float32 logits after the last of a call's `count` tokens, as a new 1-D array.
 
-        `stored` is the raw output, with a row for each token or only the last token's row.
+        `stored` is the graph's raw output, which has a row for each token or only for the last.
         """
         rows = stored.reshape(-1, self._row_length)
         row = rows[min(count, len(rows)) - 1]
@@ -39,7 +39,7 @@ class LogitsReader:
             real = quantizer.dequantize(row, None) if quantizer else from_storage(row, self._info)
             return real.reshape(-1)[: self._vocab_size].astype(FLOAT32, copy=False)
         row = row[: self._vocab_size]
-        if self._widen and (logits := self._widen(row)) is not None:
+        if self._widen and row.dtype == np.float16 and (logits := self._widen(row)) is not None:
             return logits
         logits = row.astype(FLOAT32)
         if not math.isfinite(logits[logits.argmax()]):
@@ -51,7 +51,7 @@ class LogitsReader:
 
 
 def widener(*, vectors: bool = True) -> Callable[[Array], Array | None] | None:
-    """A C function that copies a row of float16 as float32, or None if there is no C core.
+    """Give a C function that copies a row of float16 as float32, or None without the C core.
 
     The function takes a tenth of the time of NumPy's cast, and gives None if a value is not finite.
     Without `vectors` it uses no AVX2, so that tests can compare the two.
@@ -75,7 +75,7 @@ def _sum_exp() -> Callable[[Array, float], float]:
 
 
 def exp_summer(*, vectors: bool = True) -> Callable[[Array, float], float]:
-    """A function that gives the sum of ``exp(logits - peak)``, in C if it can and else in NumPy.
+    """Give a function that computes ``sum(exp(logits - peak))``, in C or else in NumPy.
 
     The function takes a contiguous row of float32 `logits`, and their finite maximum as `peak`.
     Without `vectors` the C code uses no AVX2, so that tests can compare the two.
@@ -89,5 +89,5 @@ def exp_summer(*, vectors: bool = True) -> Callable[[Array, float], float]:
 
 
 def log_sum_exp(logits: Array, peak: float) -> float:
-    """``log(sum(exp(logits)))`` for a row of float32 `logits` whose maximum is `peak`."""
+    """Compute ``log(sum(exp(logits)))`` for a row of float32 `logits` whose maximum is `peak`."""
     return peak if peak == -math.inf else peak + math.log(_sum_exp()(logits, peak))

@@ -1,6 +1,7 @@
-"""Gives a language model's export as a `StepModel`, from the cache or from a child.
+"""Edits a language model's ONNX export to have a KV cache of fixed size, and caches the result.
 
-The edited model holds no weights: it points into the user's own files.
+A child process does the editing. The edited model holds no weights: it points into the user's own
+files.
 """
 
 import importlib.util
@@ -32,11 +33,12 @@ _EXPORT = "export.onnx"
 async def prepare_step(
     path: Path, length: int, window: int, bos: int | None, tokenizer: Path
 ) -> StepModel:
-    """Edit an export into one step of fixed sizes, for a context of `length` tokens.
+    """Edit the ONNX language model at `path` into one forward pass over `length` tokens of context.
 
-    `window` is the model's sliding window, or 0. The context is cut to that, unless the
-    export's masks are seen to slide. The prompt for checks starts with the token `bos`, and is
-    real text if `tokenizer` is a file that can be used.
+    The result comes from the cache if it is there. `window` is the model's sliding window, or 0.
+    The context is cut to that, unless the export's masks are seen to slide. The sample prompt for
+    accuracy checks starts with the token `bos`, and is real text if `tokenizer` is a file that can
+    be used.
     """
     return await in_turn(await offload(_step, path, length, window, bos, tokenizer))
 
@@ -68,7 +70,7 @@ def _step(
 
 
 def files_of(path: Path) -> tuple[Source, Mapping[str, Source]]:
-    """An export's own file, and those that hold its external weights. This blocks."""
+    """Give the ONNX file at `path`, and the files of its external weights by name. This blocks."""
     source = Source.of_file(path)
     if not (export := examine(source, None).plain_onnx):
         raise ModelError(f"{path} is not a plain ONNX model. Give the folder as it was exported.")
@@ -80,6 +82,7 @@ def _has_tokenizers() -> bool:
 
 
 def as_contents(onnx: bytes, model: StepModel) -> Contents:
+    """Pack an edited language model's `onnx` bytes and its description into a cache entry."""
     arrays = {**model.prompt.past, **{name: one.values for name, one in model.tables.items()}}
     saved = {}
     for name, array in arrays.items():
@@ -100,6 +103,11 @@ def as_contents(onnx: bytes, model: StepModel) -> Contents:
 
 
 def from_contents(contents: Contents, member: Member) -> StepModel:
+    """Rebuild an edited language model from a cache entry's `contents`.
+
+    `member` lists the user's own files, in which the model finds its weights.
+    """
+
     def array(name: str) -> Array:
         return np.asarray(np.load(io.BytesIO(b"".join((contents.files or {})[name].chunks()))))
 

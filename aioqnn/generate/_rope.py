@@ -1,4 +1,4 @@
-"""Rotary position embeddings, worked out on the host: in float16 their angles drift."""
+"""Computes rotary position embeddings (RoPE) on the host, since their angles drift in float16."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,11 @@ from .._execute.arrays import Array
 
 
 class Rope(NamedTuple):
-    """Radians a position for each pair of channels, and what cos and sin are multiplied by."""
+    """The parameters of a rotary position embedding (RoPE).
+
+    `frequencies` says how many radians each pair of channels turns from one position to the next.
+    Its cos and sin are multiplied by `gain`.
+    """
 
     frequencies: Array
     gain: float = 1.0
@@ -20,16 +24,25 @@ class Rope(NamedTuple):
         return cls(theta ** (-np.arange(pairs) / pairs))
 
     def llama3(self, factor: float, low: float, high: float, trained_length: int) -> "Rope":
-        """Slow the long waves by `factor`, keep the short ones, and blend those between."""
+        """Give these RoPE frequencies with Llama 3's scaling for long contexts.
+
+        A frequency that makes under `low` turns in `trained_length` positions is divided by
+        `factor`. One that makes over `high` turns is kept, and those between are blended.
+        """
         turns = trained_length * self.frequencies / (2 * math.pi)
         kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns > high
         return Rope(self.frequencies * (kept + (1 - kept) / factor))
 
     def longrope(self, divisors: Sequence[float], factor: float, trained_length: int) -> "Rope":
+        """Give these RoPE frequencies with LongRoPE's scaling: each has its own divisor.
+
+        `factor` is how many times longer the context is than the `trained_length`, and sets the
+        gain.
+        """
         gain = math.sqrt(1 + math.log(factor) / math.log(trained_length)) if factor > 1 else 1.0
         return Rope(self.frequencies / np.asarray(divisors), gain)
 
     def tables(self, length: int) -> tuple[Array, Array]:
-        """Cos and sin, with a row for each position."""
+        """Give RoPE's cos and sin tables, with `length` positions by the pairs of channels."""
         angles = np.outer(np.arange(length), self.frequencies)
         return np.cos(angles) * self.gain, np.sin(angles) * self.gain

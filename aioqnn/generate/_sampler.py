@@ -1,4 +1,4 @@
-"""`Sampler`: choosing the next token at random."""
+"""Chooses a language model's next token from its logits, by temperature, top-k and top-p."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,10 +12,11 @@ from ..errors import InputError
 
 
 class Sampler:
-    """A `sample` function for `Session.generate`. With a `seed`, its choices repeat.
+    """Chooses a token id from logits at random. Pass it as `sample` to `Session.generate`.
 
-    The logits are divided by `temperature`, where 0 always takes the likeliest. Of the `top_k`
-    likeliest, it keeps the fewest whose probability adds up to `top_p`.
+    The logits are divided by `temperature`, where 0 always takes the likeliest token. Of the
+    `top_k` likeliest, it draws among the fewest whose probability adds up to `top_p`. With a
+    `seed`, its choices repeat from run to run.
     """
 
     def __init__(
@@ -59,7 +60,10 @@ class Sampler:
 
 
 class Sampling(NamedTuple):
-    """How to choose tokens, as a folder's configuration says. The default takes the likeliest."""
+    """The settings for choosing tokens, from a model's configuration files or from a request.
+
+    The defaults always take the likeliest token.
+    """
 
     temperature: float = 0.0
     top_k: int | None = None
@@ -68,11 +72,15 @@ class Sampling(NamedTuple):
     seed: int | None = None
 
     def changed(self, **given: Any) -> "Sampling":
-        """The same, with each value that is given and is not None in place of its own."""
+        """Copy these settings, and replace those for which `given` has a value other than None."""
         return self._replace(**{name: one for name, one in given.items() if one is not None})
 
     def sampler(self, tokens: Sequence[int]) -> Callable[[Array], int]:
-        """Make the sampler. `tokens` is the session's own list, so the penalty sees new ones."""
+        """Make a function that chooses a token id from logits by these settings.
+
+        The repetition penalty applies to the ids in `tokens`. Pass the session's own list, so that
+        it sees new ones.
+        """
         sample = Sampler(self.temperature, top_k=self.top_k, top_p=self.top_p, seed=self.seed)
         if (penalty := self.repetition_penalty) == 1:
             return sample

@@ -1,4 +1,4 @@
-"""`Session`: one conversation's tokens and cache."""
+"""`Session` holds one conversation with a language model, and generates its next tokens."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
@@ -22,9 +22,10 @@ from ._tokenizer import LazyTokenizer, Tokenizer
 
 
 class Session:
-    """The tokens so far, and their cache. It comes from `Generator.session`.
+    """One conversation with a language model: its tokens so far, and their KV cache.
 
-    One task uses it at a time. Its cache is allocated on first use, and freed when it is dropped.
+    It comes from `Generator.session`, and one task uses it at a time. The cache is allocated on
+    first use, and freed when the session is dropped.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Session:
 
     @property
     def tokens(self) -> list[int]:
-        """A copy of the ids that were fed and generated."""
+        """A copy of the session's token ids, both those that were fed and those generated."""
         return self._tokens.copy()
 
     def __repr__(self) -> str:
@@ -53,9 +54,9 @@ class Session:
     async def feed(
         self, ids: Iterable[int], *, timeout: float | None = None, cancel: CancelToken | None = None
     ) -> Array:
-        """Add tokens, and give the logits of the one that comes next, as 1-D float32.
+        """Add the tokens `ids` to the session, and give the next token's logits as 1-D float32.
 
-        If it is cancelled or fails, the session is as it was.
+        If the call fails, passes its `timeout` or is cancelled, the session is left as it was.
         """
         limit, before = limit_of(timeout, cancel), len(self._tokens)
         with self._using(ids):
@@ -69,7 +70,7 @@ class Session:
                 raise
 
     def rewind(self, count: int) -> None:
-        """Forget the last `count` tokens."""
+        """Remove the last `count` tokens from the session, as if they had never been added."""
         self._check_free()
         if not is_whole(count) or not 0 <= count <= len(self._tokens):
             raise InputError(
@@ -89,16 +90,17 @@ class Session:
         timeout: float | None = None,
         cancel: CancelToken | None = None,
     ) -> AbstractAsyncContextManager[AsyncIterator[int]]:
-        """Add `ids`, and give the tokens that follow them, each made when it is asked for.
+        """Add the tokens `ids` to the session, and generate up to `max_tokens` more, one at a time.
 
             async with session.generate(prompt_ids, max_tokens=200) as tokens:
                 async for token_id in tokens:
                     ...
 
-        `sample` chooses an id from logits, by default the likeliest. An id in `stop`, by default
-        the folder's, ends the generation and is neither given nor kept. `timeout` covers it all.
-        However it ends, the session holds `ids` and the tokens that were given, and
-        ``generate([])`` goes on from there.
+        Each token is made when it is asked for. `sample` chooses an id from logits, by default the
+        likeliest. An id in `stop`, by default the model's `stop_tokens`, ends the generation and is
+        neither given nor kept. `timeout` and `cancel` cover the whole generation. However it ends,
+        the session holds `ids` and the tokens that were given, and ``generate([])`` goes on from
+        there.
         """
         _check_options(max_tokens, sample)
         stops = (
@@ -168,7 +170,10 @@ class Session:
 
     @contextmanager
     def _using(self, ids: Iterable[int]) -> Iterator[int]:
-        """Add the ids, and mark the session as in use for the block. Gives how many were added."""
+        """Add the tokens `ids` to the session, and mark it as in use for the block.
+
+        It yields how many tokens were added.
+        """
         engine_of(self._backend).check()
         self._check_free()
         added = ids_of(ids, "ids", self._decoder)
@@ -211,9 +216,12 @@ async def replying(
     *,
     continues_text: bool = False,
 ) -> AsyncIterator[Reply]:
-    """`Session.chat`, for a prompt that is already encoded and is known to fit the context.
+    """Generate the text that follows the token ids in `prompt`, and yield it as a `Reply`.
 
-    With `continues_text` the reply follows straight on from the prompt, and may start with a space.
+    The prompt must fit the context. `session` keeps the tokens that it has in common with the
+    prompt, and runs the rest. `sample` chooses each token, and the text ends before any string in
+    `stops`. With `continues_text` the reply follows straight on from the prompt, and may start with
+    a space.
     """
     decoder, tokens, stepper = session._decoder, session._tokens, session._stepper  # noqa: SLF001
     if isinstance(sample, Sampling):
@@ -235,7 +243,7 @@ async def replying(
 
 
 def common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
-    """How many items two sequences start with that are equal."""
+    """The length of the longest prefix that two sequences have in common."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
 

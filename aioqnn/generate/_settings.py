@@ -29,10 +29,10 @@ def check_load(
     timeout: float | None,
     cancel: CancelToken | None,
 ) -> tuple[str, CancelToken]:
-    """Raise `InputError` for a wrong argument of `open_generator` or its like, before any download.
+    """Check the arguments that `open_generator`, `open_embedder` and `open_transcriber` share.
 
-    Returns the model's name, which by default is its folder's, and one token that stands for both
-    `timeout` and `cancel`.
+    A wrong one raises `InputError`, before anything is downloaded. It returns the model's name,
+    which by default is its folder's, and one token that stands for both `timeout` and `cancel`.
     """
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"folder is a {type(folder).__name__}. Give the path of a folder.")
@@ -53,7 +53,10 @@ def name_of(given: str | os.PathLike[str]) -> str:
 
 
 class LoadSettings(NamedTuple):
-    """The open backend and the user's checked arguments, for loading each of a model's files."""
+    """The open backend and the user's arguments, for loading a language model or Whisper.
+
+    `limit` is one token for the timeout and the cancelling of the whole load.
+    """
 
     backend: Backend
     name: str
@@ -65,7 +68,7 @@ class LoadSettings(NamedTuple):
     progress: Progress | None = None
 
     async def load(self, source: Path | Source, stack: AsyncExitStack, **changed: Any) -> Context:
-        """Load one of the model's files, which closing `stack` frees.
+        """Load one of a model's files with these settings. Closing `stack` frees it.
 
         `changed` holds arguments of `Backend.load`, which take the place of these settings.
         """

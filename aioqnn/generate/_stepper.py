@@ -1,4 +1,4 @@
-"""Runs a session's tokens through the decoder, a step at a time, and owns their cache."""
+"""Runs a session's tokens through a language model's graphs, and owns their KV cache."""
 
 from collections.abc import Mapping, Sequence
 
@@ -20,6 +20,8 @@ from ._logits import LogitsReader
 
 
 class Stepper:
+    """Runs one sequence of tokens through a language model, and keeps the sequence's KV cache."""
+
     def __init__(
         self,
         backend: Backend,
@@ -27,7 +29,11 @@ class Stepper:
         profile: ProfileLevel | None,
         encoded: Mapping[str, Array] | None = None,
     ) -> None:
-        """`encoded` are an encoder's results, which every step takes and their owner may refill."""
+        """Start an empty sequence for `decoder`, whose calls are profiled at the level `profile`.
+
+        For Whisper, `encoded` holds the encoder's results by input name. Every call takes those
+        arrays, and their owner may refill them.
+        """
         self._backend, self._decoder, self._profile = backend, decoder, profile
         self._encoded = encoded or {}
         self._cache: Cache | None = None
@@ -44,13 +50,18 @@ class Stepper:
         return self._cache.length if self._cache else 0
 
     def forget_past(self, length: int) -> None:
+        """Keep at most the first `length` tokens in the KV cache."""
         if self._cache is not None:
             self._cache.length = min(self._cache.length, length)
 
     async def logits(
         self, tokens: Sequence[int], limit: CancelToken | None, record: GenerationRecord | None
     ) -> Array:
-        """The next token's logits. It runs the uncached tokens, and always the last one."""
+        """Give the float32 logits of the token that follows `tokens`, the whole sequence so far.
+
+        It runs those that are not in the KV cache yet, and always the last one. `limit` cancels the
+        calls, and `record` is the span that they belong to.
+        """
         self.running = True
         try:
             if self._cache is None:
@@ -72,9 +83,11 @@ class Stepper:
     def _inputs(
         self, graph: Graph, step: Step, fresh: Mapping[str, Array], past: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """A call's inputs. Those of single tokens are bound once, and then overwritten in place.
+        """Gather the inputs for a call of `graph`, which is one of `step`'s graphs.
 
-        A longer chunk's are not, since a binding keeps its outputs, which are large.
+        `fresh` holds the new tokens' inputs, and `past` the KV cache. The inputs of single tokens
+        are bound once, and then overwritten in place. Those of several tokens are not, since a
+        binding keeps its outputs, which are large.
         """
         if step.chunk_length > 1:
             return {**fresh, **past, **self._encoded}
@@ -93,9 +106,11 @@ class Stepper:
         limit: CancelToken | None,
         record: GenerationRecord | None,
     ) -> Array | None:
-        """Run the next chunk, and give the logits if it was the last.
+        """Make one call of the model, on as many of the `tokens` that `cache` lacks as fit.
 
-        The device only reads the cache, so a cancelled call does no harm.
+        It returns the next token's logits if those were the last, and otherwise None. `limit`
+        cancels the call, and `record` is the span that it belongs to. The device only reads the
+        cache, so a cancelled call does no harm.
         """
         if self._reader is not None:
             with limited(limit or CancelToken(), f"the call to {self._decoder.name}"):

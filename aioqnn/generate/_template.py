@@ -1,4 +1,4 @@
-"""A folder's chat template, rendered as transformers renders it. Everything here blocks."""
+"""Renders a model's Jinja chat template as transformers does. Everything here blocks."""
 
 import json
 import os
@@ -23,7 +23,10 @@ _RAW = "Write the prompt as the model expects it, for `generate`, --raw or /v1/c
 
 
 def source_in(folder: Path, config: Config) -> str:
-    """The text of the folder's template, which is empty if it has none."""
+    """Read a model's chat template, or give an empty string if it has none.
+
+    It comes from chat_template.jinja in `folder`, or else from `config`, which is the tokenizer's.
+    """
     if (own := folder / "chat_template.jinja").exists():
         try:
             return own.read_text("utf-8-sig")
@@ -38,11 +41,19 @@ def source_in(folder: Path, config: Config) -> str:
 
 
 class TemplateError(ModelError):
-    """The model has no chat template that works. The message has no path, so clients may see it."""
+    """Raised when a model has no chat template that works.
+
+    Its message holds no path, so the server may show it to clients.
+    """
 
 
 class Template:
-    """Renders in a child process, which starts on first use and ends with this object."""
+    """A model's chat template, which turns a conversation into a prompt.
+
+    `source` is the template's Jinja text, `special_tokens` are its variables such as ``bos_token``,
+    and `model` is the name for errors. It renders in a child process, which starts on first use and
+    ends with this object.
+    """
 
     def __init__(self, model: str, source: str, special_tokens: Mapping[str, object]) -> None:
         self._model, self._source, self._special_tokens = model, source, special_tokens
@@ -54,7 +65,10 @@ class Template:
         return bool(self._source)
 
     def render(self, messages: list[dict[str, Any]], most_characters: int) -> str | None:
-        """The prompt for the assistant's next turn, or None if it is over `most_characters`."""
+        """Turn `messages` into the prompt for the assistant's next turn.
+
+        It returns None if the prompt would be longer than `most_characters`.
+        """
         if not self:
             raise TemplateError(
                 f"{self._model} has no chat template, in chat_template.jinja or in "
@@ -76,11 +90,15 @@ class Template:
         return text if outcome == "text" else None
 
     def close(self) -> None:
-        """Kill the child, without waiting for it."""
+        """Kill the child process that renders the template, without waiting for it to end."""
         if self._child is not None:
             self._child.kill()
 
     def _ask(self, request: bytes) -> list[str]:
+        """Send one line of JSON to the rendering process, and return its outcome and its text.
+
+        The outcome is "text" with the prompt, "long", or "rejected" or "failed" with the reason.
+        """
         with self._lock:
             check_wanted()
             child = self._child

@@ -23,11 +23,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class RejectedError(Exception):
-    """The template has turned the conversation down, with ``raise_exception``."""
+    """Raised when a chat template refuses a conversation by calling ``raise_exception``."""
 
 
 class GenerationTag(Extension):
-    """``{% generation %}`` marks the assistant's words for training. It adds no text."""
+    """Lets Jinja read the ``{% generation %}`` tag, which it then renders as just its content.
+
+    Chat templates use the tag to mark the assistant's words for training.
+    """
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -48,7 +51,10 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Models are trained on plain JSON. Jinja's own filter sorts keys and escapes HTML."""
+    """The ``tojson`` filter for chat templates, which calls `json.dumps` with these arguments.
+
+    Models are trained on plain JSON, and Jinja's own filter sorts keys and escapes HTML.
+    """
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -56,7 +62,7 @@ def _to_json(
 
 @functools.lru_cache(1)
 def _compiled(source: str) -> Template:
-    """The template, with the settings and the helpers that transformers gives to one."""
+    """Compile a chat template's `source`, with transformers' settings and helpers."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
     )
@@ -67,7 +73,12 @@ def _compiled(source: str) -> Template:
 
 
 def _answer(source: str, variables: dict[str, Any], most_characters: int) -> tuple[str, str]:
-    """The outcome, and the prompt or the reason why there is none."""
+    """Render the chat template `source` with `variables`, and return an outcome and a text.
+
+    The outcome is "text" with the prompt, or "long" if that is over `most_characters`. It is
+    "rejected" with the reason if the template refuses the conversation, and "failed" with the error
+    if it breaks.
+    """
     try:
         pieces, size = [], 0
         for piece in _compiled(source).generate(variables):

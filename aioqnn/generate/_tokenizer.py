@@ -1,4 +1,4 @@
-"""From text to a language model's ids and back, by the files in its folder."""
+"""Turns text into a language model's token ids and back, with the files in its folder."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -20,11 +20,15 @@ _SPECIAL = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls
 
 
 class TooLongError(InputError):
-    """Text has more tokens than the model takes."""
+    """Raised when a text has more tokens than the model takes."""
 
 
 class TextFiles(NamedTuple):
-    """Where a model keeps its tokenizer, and what its own configuration says about text."""
+    """The paths of a language model's folder and tokenizer.json, and its settings for text.
+
+    `sampling` is its default way to choose tokens. `bos` and `eos` are the ids that begin and end a
+    text, if an AI Hub bundle's configuration gives them.
+    """
 
     folder: Path
     tokenizer: Path
@@ -34,7 +38,10 @@ class TextFiles(NamedTuple):
 
 
 def read_tokenizer(path: Path, *also_needed: str) -> TokenizerFile:
-    """Read a tokenizer.json, or say what is missing. This blocks."""
+    """Read the tokenizer.json at `path`, or raise an error that says what is missing. This blocks.
+
+    `also_needed` names Python packages that must be installed besides tokenizers.
+    """
     if not all(map(find_spec, ("tokenizers", *also_needed))):
         raise UnsupportedError(needs_extra("turning text into tokens", "generate"))
     if not path.is_file():
@@ -46,6 +53,7 @@ def read_tokenizer(path: Path, *also_needed: str) -> TokenizerFile:
 
 
 def check_text(text: object, what: str) -> str:
+    """Return `text` if it is a valid string, or raise an `InputError` that calls it `what`."""
     if not isinstance(text, str):
         raise InputError(f"{what} is a {type(text).__name__}. Give a string.")
     try:
@@ -56,7 +64,10 @@ def check_text(text: object, what: str) -> str:
 
 
 class Tokenizer:
-    """A language model's tokenizer and chat template. Making one blocks, and so does encoding."""
+    """A language model's tokenizer and chat template, read from its `files`.
+
+    `name` is the model's, for errors. Making one blocks, and so does encoding.
+    """
 
     def __init__(self, name: str, files: TextFiles) -> None:
         self._name, self._bos, self.sampling = name, files.bos, files.sampling
@@ -78,7 +89,11 @@ class Tokenizer:
         self.end_tokens = self.special_ids([special.get("eos_token", "")])
 
     def encode_chat(self, messages: list[dict[str, Any]], context_length: int) -> list[int]:
-        """The ids that prompt the assistant's next turn, and leave room for a token of it."""
+        """Encode `messages` with the chat template, as the prompt for the assistant's next turn.
+
+        It raises `TooLongError` unless the ids leave room for a reply within `context_length`
+        tokens.
+        """
         most, text = context_length * CHARACTERS_PER_TOKEN, None
         if sum(len(message["content"]) for message in messages) <= most:
             text = self.template.render(messages, most)
@@ -89,7 +104,11 @@ class Tokenizer:
         return self.fitting(ids, context_length)
 
     def encode_text(self, text: str, context_length: int) -> list[int]:
-        """The ids of a prompt that has no template, after the model's first token if it has one."""
+        """Encode `text` as a prompt with no chat template, after any BOS token of the model.
+
+        It raises `TooLongError` unless the ids leave room for a reply within `context_length`
+        tokens.
+        """
         if len(text) > context_length * CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{len(text):,} characters", context_length)
         ids = self._file.encode(check_text(text, "the prompt"))
@@ -98,7 +117,7 @@ class Tokenizer:
         return self.fitting(ids, context_length)
 
     def fitting(self, ids: list[int], context_length: int) -> list[int]:
-        """`ids`, which are refused unless the model can add a token to them."""
+        """Return a prompt's `ids`, or raise `InputError` if empty or as long as the context."""
         if not ids:
             raise InputError("the prompt is empty. Give some text.")
         if len(ids) >= context_length:
@@ -106,11 +125,11 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of some ids, without special tokens."""
+        """Turn token `ids` into text, leaving out special tokens."""
         return self._file.decode(ids)
 
     def special_ids(self, texts: Sequence[str]) -> frozenset[int]:
-        """The ids of those texts that are special tokens, and so never show in decoded text."""
+        """The token ids of those `texts` that are special tokens, which decoding leaves out."""
         found = (self._file.id_of(text) for text in texts)
         return frozenset(one for one in found if one is not None and not self.decode([one]))
 
@@ -122,7 +141,10 @@ class Tokenizer:
 
 
 def _special_tokens(config: Config) -> Mapping[str, str]:
-    """The special tokens in a config, where each is a string or an object with `content`."""
+    """Read the special tokens' texts from a tokenizer's `config`, by keys such as "bos_token".
+
+    In the file, each is a string or an object with ``content``.
+    """
     return {
         key: config[key].get("content", str) if config.holds(key, dict) else config.get(key, str)
         for key in _SPECIAL
@@ -131,14 +153,17 @@ def _special_tokens(config: Config) -> Mapping[str, str]:
 
 
 class LazyTokenizer:
-    """Reads the files on first use, since a program that passes ids needs none of them."""
+    """Reads a language model's tokenizer from its `files` when it is first needed.
+
+    A program that passes only ids never needs them. `name` is the model's, for errors.
+    """
 
     def __init__(self, name: str, files: TextFiles) -> None:
         self._name, self._files, self._lock = name, files, threading.Lock()
         self._loaded: Tokenizer | None = None
 
     def get(self) -> Tokenizer:
-        """This blocks."""
+        """Give the tokenizer. The first call blocks while it reads the files."""
         with self._lock:
             self._loaded = self._loaded or Tokenizer(self._name, self._files)
             return self._loaded

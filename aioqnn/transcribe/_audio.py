@@ -1,4 +1,7 @@
-"""From a recording, however it is given, to mono samples at 16 kHz. Everything here blocks."""
+"""Turns an audio file, its bytes or an array into mono samples at 16 kHz.
+
+Every function here blocks.
+"""
 
 import io
 import os
@@ -30,7 +33,11 @@ _CONVERT = "Convert it to WAV, FLAC or MP3."
 
 
 def samples_of(audio: Audio) -> Array:
-    """A recording's samples: an array as it is, or a file's as int16, which halves their memory."""
+    """Give a recording's mono samples at 16 kHz, or raise `InputError` if it is unfit.
+
+    An array of floats is checked, and is not copied. A file, given by its path or its bytes, is
+    decoded to int16, which takes half the memory of float32.
+    """
     if isinstance(audio, np.ndarray):
         return _checked(audio)
     if isinstance(audio, bytes | bytearray | memoryview):
@@ -56,13 +63,17 @@ def samples_of(audio: Audio) -> Array:
 
 
 def as_float(samples: Array) -> Array:
-    """Some of what `samples_of` gave, as float32 from -1 to 1."""
+    """Convert audio samples, which are int16 or floats, to float32 from -1 to 1."""
     if samples.dtype == np.int16:
         return np.asarray(np.multiply(samples, 1 / _FULL_SCALE, dtype=np.float32))
     return samples.astype(np.float32, copy=False)
 
 
 def _checked(samples: Array) -> Array:
+    """Give a user's array of samples as 1-D, or raise `InputError` if it is not valid audio.
+
+    It must hold one channel of finite floats at about full scale or less, and not be too long.
+    """
     if samples.dtype.kind != "f":
         raise InputError(
             f"audio holds {samples.dtype}. Give float32 samples from -1 to 1 at 16 kHz: divide "
@@ -100,6 +111,7 @@ def _check_length(seconds: float, label: str) -> None:
 
 
 def _decode(file: BinaryIO, label: str) -> Array:
+    """Decode an open audio file to mono int16 at 16 kHz. `label` names it in errors."""
     try:
         import av
     except ImportError:
@@ -130,6 +142,10 @@ def _decode(file: BinaryIO, label: str) -> Array:
 
 
 def _read(container: "InputContainer", label: str) -> Array:
+    """Decode the first audio stream of an open file to mono int16 at 16 kHz.
+
+    `label` names the file in errors.
+    """
     import av
 
     if not container.streams.audio:

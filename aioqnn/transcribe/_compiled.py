@@ -32,6 +32,10 @@ _HIDDEN = -100.0  # what the mask adds to an unused column, as in AI Hub's appli
 async def load_compiled(
     files: Compiled, vocabulary: Vocabulary, settings: LoadSettings, stack: AsyncExitStack
 ) -> tuple[list[Graph], Decoder]:
+    """Load AI Hub's compiled Whisper, and return a list of its one encoder graph, and its decoder.
+
+    Closing `stack` frees them.
+    """
     encoder = await load_part("encoder", files.encoder, settings, stack)
     graph = await load_part("decoder", files.decoder, settings, stack)
     kv_tensors, length = _cache_of(files, encoder, graph)
@@ -43,7 +47,11 @@ async def load_compiled(
 
 
 def _cache_of(files: Compiled, encoder: Graph, decoder: Graph) -> tuple[list[KVTensor], int]:
-    """The decoder's cache and the most tokens that it holds. Any other layout is refused."""
+    """Find the tensors of the decoder's KV cache, and the most tokens that the decoder takes.
+
+    It raises `UnsupportedError`, which names `files`, unless the two graphs have the inputs and
+    outputs of AI Hub's Whisper.
+    """
 
     def misfit(detail: str) -> UnsupportedError:
         return UnsupportedError(
@@ -73,7 +81,10 @@ def _cache_of(files: Compiled, encoder: Graph, decoder: Graph) -> tuple[list[KVT
 
 
 class _StepInputs:
-    """The token, its position, and a mask that shows the cached columns and the step's own."""
+    """Makes the token, position and mask inputs for each call of AI Hub's Whisper decoder `graph`.
+
+    The mask lets the token attend to the tokens that are in the KV cache, and to itself.
+    """
 
     def __init__(self, graph: Graph) -> None:
         token, place, mask = (graph.inputs[name] for name in (IDS, POSITIONS, MASK))

@@ -1,4 +1,4 @@
-"""Loads optimum's export of Whisper."""
+"""Loads a Whisper model from the ONNX files that Hugging Face's optimum exports."""
 
 import functools
 from collections.abc import Sequence
@@ -34,7 +34,11 @@ _TEXT = " The ferry leaves at seven."
 async def load_export(
     export: Export, vocabulary: Vocabulary, settings: LoadSettings, stack: AsyncExitStack
 ) -> tuple[list[Graph], Decoder]:
-    """Compile the encoder, the keys and values of cross-attention, and the decoder's step."""
+    """Compile and load optimum's Whisper export, and return its encoder graphs and its decoder.
+
+    There are two encoder graphs: the encoder itself, and one that turns its result into the keys
+    and values of cross-attention. Closing `stack` frees them all.
+    """
     config = await offload(Config.read, export.folder / "config.json")
     if (kind := config.get("model_type", str)) != "whisper":
         raise ModelError(f'{export.folder} holds a model of type "{kind[:40]}". Give a Whisper.')
@@ -63,10 +67,11 @@ async def load_export(
 
 
 def _sample_features(mels: int, frames: int) -> Array:
-    """The features of a hum like a voice, for checking the encoder.
+    """Make the spectrogram of a hum that is like a voice, for checking the encoder's accuracy.
 
-    Random values are unlike any spectrogram. The encoder's results for them are so sensitive that
-    its check would search every layer for a fault, which takes minutes.
+    Its shape is ``(1, mels, frames)``. Random values would not do, since they are unlike any
+    spectrogram. The encoder's results for them are so sensitive that its check would search every
+    layer for a fault, which takes minutes.
     """
     features = LogMel(mels, frames)
     time = np.arange(features.window // 2) / RATE
@@ -77,7 +82,11 @@ def _sample_features(mels: int, frames: int) -> Array:
 
 
 def _open_dims(path: Path, shape: Sequence[int]) -> dict[str, int] | None:
-    """The sizes that the encoder leaves open, whose names differ from export to export."""
+    """Give the `dims` that fix the input of the ONNX encoder at `path` to `shape`.
+
+    The names of its open dimensions differ from export to export, so they are read from the file.
+    It returns None if the file is not plain ONNX. This blocks.
+    """
     if not (model := examine(Source.of_file(path), None).plain_onnx):
         return None
     names = [name for value in model.inputs for name in dimension_names(value)]
@@ -85,7 +94,11 @@ def _open_dims(path: Path, shape: Sequence[int]) -> dict[str, int] | None:
 
 
 def _inputs_to_check(edited: WhisperDecoder, encoded_length: int) -> list[Tensors]:
-    """The first token, where activations are largest, and a later one, which reads the cache."""
+    """Make the inputs of two calls on which the Whisper decoder's accuracy is checked.
+
+    One is for the first token, where activations are largest. The other is for a later token, which
+    reads the KV cache. `encoded_length` is how many positions the encoder's output has.
+    """
     step, columns = edited.step, np.arange(encoded_length)
     encoded = {name: one.take(columns, 2, mode="wrap") for name, one in edited.encoded.items()}
     positions = 0, len(step.prompt.ids) - 1

@@ -1,4 +1,4 @@
-"""The log-mel spectrogram of one window, which is what Whisper's encoder takes."""
+"""Computes the log-mel spectrogram that Whisper's encoder takes, and tells silence from sound."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -21,10 +21,9 @@ _STEADY = 4
 
 
 class LogMel:
-    """Gives float32 `(1, mels, frames)` for up to `window` samples.
+    """Computes Whisper's log-mel spectrogram, with `mels` filters and `frames` frames of 10 ms.
 
-    A recording's first window is padded with silence, and a later one with features of zero. That
-    is how transformers pads them, and the padding can change a word.
+    The `window` attribute is how many samples those frames cover, which is 30 seconds as a rule.
     """
 
     def __init__(self, mels: int, frames: int) -> None:
@@ -33,6 +32,12 @@ class LogMel:
         self._hann = np.hanning(_FFT + 1)[:-1].astype(np.float32)
 
     def __call__(self, samples: Array, *, is_first: bool = True) -> Array:
+        """Give the float32 ``(1, mels, frames)`` spectrogram of a window of 16 kHz `samples`.
+
+        `is_first` says whether they start the recording. A short first window is padded with
+        silence, and a later one with features of zero. That is how transformers pads them, and the
+        padding can change a word.
+        """
         half, padded = _FFT // 2, np.zeros(self.window + _FFT, np.float32)
         padded[half : half + len(samples)] = samples
         padded[:half] = padded[_FFT:half:-1]
@@ -56,7 +61,7 @@ class LogMel:
 
 
 def is_silent(samples: Array) -> bool:
-    """Whether no frame is loud enough to hear. Whisper makes up words for such a window."""
+    """Whether no part of the audio is loud enough to hear. Whisper makes up words for silence."""
     # A block at a time, since speech is found in the first few seconds as a rule.
     size = _BLOCK * _FFT
     blocks = (samples[start : start + size] for start in range(0, len(samples), size))
@@ -64,18 +69,22 @@ def is_silent(samples: Array) -> bool:
 
 
 def is_steady(samples: Array) -> bool:
-    """Whether it stays about as loud throughout, as a fan or a hum does. Speech rises and falls."""
+    """Whether the audio stays about equally loud, as a fan or a hum does and speech does not."""
     loudness = _loudness(samples)
     return bool(loudness.max() < _STEADY * np.percentile(loudness, 10))
 
 
 def _loudness(samples: Array) -> Array:
-    """The RMS of each whole frame, without any constant offset."""
+    """The RMS of each whole 25 ms of the audio, after any constant offset is taken away."""
     return np.asarray(samples[: len(samples) // _FFT * _FFT].reshape(-1, _FFT).std(axis=1))
 
 
 def _bands(filters: Array) -> list[tuple[slice, slice, Array]]:
-    """Each run of `_BAND` filters, the frequency bins that it covers, and its weights for them."""
+    """Split a matrix of mel filters into small groups, each cut to the frequencies that it covers.
+
+    `filters` has a row for each filter and a column for each frequency bin. Each result holds a
+    group's rows, its columns, and the weights in those.
+    """
     bands = []
     for first in range(0, len(filters), _BAND):
         rows = slice(first, first + _BAND)
@@ -86,7 +95,11 @@ def _bands(filters: Array) -> list[tuple[slice, slice, Array]]:
 
 
 def _mel_filters(count: int) -> Array:
-    """Triangles of equal area on Slaney's scale: linear up to 1 kHz, and logarithmic above."""
+    """Make Whisper's `count` mel filters, with a row for each and a column for each frequency bin.
+
+    They are triangles of equal area on Slaney's scale, which is linear up to 1 kHz and logarithmic
+    above.
+    """
     knee, step = 15, np.log(6.4) / 27
     mels = np.linspace(0, knee + np.log(RATE / 2 / 1000) / step, count + 2)
     edges = 1000 * np.where(mels < knee, mels / knee, np.exp((mels - knee) * step))

@@ -1,4 +1,4 @@
-"""Tells from its files what kind of Whisper model a folder holds. Everything here blocks."""
+"""Tells from its files what kind of Whisper model a folder holds. Every function here blocks."""
 
 import os
 from pathlib import Path
@@ -21,7 +21,11 @@ _KINDS = (
 
 
 class Export(NamedTuple):
-    """optimum's files. The first decoder is the one without a cache. A merged one is both."""
+    """The paths of the ONNX files in a Whisper export from Hugging Face's optimum.
+
+    `first_decoder` is the decoder that takes no KV cache, and `decoder` is the one that does. If
+    the export has a merged decoder, both are that file.
+    """
 
     folder: Path
     encoder: Path
@@ -30,7 +34,7 @@ class Export(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    """AI Hub's files."""
+    """The paths of the compiled Whisper encoder and decoder in a folder from Qualcomm AI Hub."""
 
     folder: Path
     encoder: Path
@@ -38,7 +42,10 @@ class Compiled(NamedTuple):
 
 
 def recognise(given: str | os.PathLike[str]) -> Export | Compiled:
-    """Find the Whisper model in a folder, first downloading what it needs from the hub."""
+    """Find the Whisper model's files in a folder, or raise `ModelError`.
+
+    If `given` is an ``hf://`` address, the files that are needed are downloaded first.
+    """
 
     def wanted(names: list[str]) -> list[str]:
         settings = [name for name in ("config.json", *FILES) if name in names]
@@ -54,6 +61,11 @@ def recognise(given: str | os.PathLike[str]) -> Export | Compiled:
 
 
 def _models_among(names: list[str], label: object) -> list[str]:
+    """Pick the model files from `names`, the paths in a folder that errors call `label`.
+
+    For optimum's export it gives three: the encoder, and the decoders without and with a KV cache.
+    For AI Hub's it gives two: the encoder and the decoder.
+    """
     for place in ("", "onnx/"):  # the hub's repositories keep their ONNX files one folder down
         if place + _ENCODER not in names:
             continue
@@ -69,6 +81,10 @@ def _models_among(names: list[str], label: object) -> list[str]:
 
 
 def _compiled(part: str, names: list[str], label: object) -> str:
+    """Pick from `names` the one compiled model with `part`, "encoder" or "decoder", in its path.
+
+    `label` names the folder in errors.
+    """
     named = sorted(name for name in names if part in name.lower() and not is_clutter(name))
     for suffix in _COMPILED:
         if len(found := [name for name in named if name.lower().endswith(suffix)]) > 1:

@@ -1,6 +1,7 @@
-"""Gives the decoders of Whisper's export in fixed shapes, from the cache or from a child.
+"""Edits the decoder of a Whisper export into graphs of fixed shapes, or finds them in the cache.
 
-The edited models hold no weights: they point into the user's own files.
+A child process does the editing. The edited models hold no weights: they point into the user's own
+files.
 """
 
 import io
@@ -29,6 +30,12 @@ _CROSS, _ENCODED = "cross.onnx", "encoded.npz"
 
 
 class WhisperDecoder(NamedTuple):
+    """The two ONNX models that a Whisper export's decoder is edited into, and data to check them.
+
+    `cross` runs once for each window of audio, and `step` once for each token. `encoded` holds
+    sample outputs of `cross`.
+    """
+
     #: The model that turns the encoder's result into the keys and values of cross-attention.
     cross: Source
     #: One token's step. Its `dtypes` leave out those keys and values, which it takes too.
@@ -40,9 +47,10 @@ class WhisperDecoder(NamedTuple):
 async def prepare_decoder(
     export: Export, length: int, encoded_length: int, ids: Sequence[int]
 ) -> WhisperDecoder:
-    """Edit the decoder for `length` tokens and `encoded_length` columns of cross-attention.
+    """Edit a Whisper export's decoder into models of fixed shapes, or fetch them from the cache.
 
-    `ids` are the tokens that it is checked on.
+    They take up to `length` tokens, and an encoder output of `encoded_length` positions. `ids` are
+    the tokens on which their accuracy is checked.
     """
     return await in_turn(await offload(_decoder, export, length, encoded_length, ids))
 
@@ -50,6 +58,11 @@ async def prepare_decoder(
 def _decoder(
     export: Export, length: int, encoded_length: int, ids: Sequence[int]
 ) -> WhisperDecoder | Later[WhisperDecoder]:
+    """Look for the edited Whisper decoder in the cache. This blocks.
+
+    On a miss it returns a `Later`, which edits the decoder in a child process. The decoder takes up
+    to `length` tokens and `encoded_length` encoder positions, and is checked on the tokens `ids`.
+    """
     first, step = _member(export.first_decoder), _member(export.decoder)
     digests = [
         {name: cache.sha256_of(file) for name, file in one.siblings.items()}
@@ -84,6 +97,9 @@ def _decoder(
 
 
 def _member(path: Path) -> Member:
-    """What lets a model that was edited from this file find the weights in it."""
+    """List the ONNX file at `path` and its weight files, as the neighbours of an edited copy.
+
+    The edited model holds no weights, and uses this `Member` to find them in those files.
+    """
     source, weights = files_of(path)
     return Member(f"{path.stem}.edited", source.label, {path.name: source, **weights})

@@ -33,7 +33,11 @@ _NO_SPEECH = 0.6
 
 
 class Choices:
-    """The tokens that have been chosen for a window, and how likely the model found them."""
+    """Chooses the tokens for one window of audio by Whisper's rules, and keeps their probability.
+
+    `sample` picks an id from logits, and None takes the likeliest. The `tokens` attribute holds the
+    choices so far, and `has_ended` says whether the end token has been chosen.
+    """
 
     def __init__(
         self, vocabulary: Vocabulary, sample: Callable[[Array], int] | None = None
@@ -47,9 +51,9 @@ class Choices:
         self.has_ended = False
 
     def choose(self, logits: Array) -> int:
-        """Choose the next token from the model's float32 `logits`, and return it.
+        """Choose the next token from the model's float32 `logits`, and return its id.
 
-        It writes over `logits`, and reads them again in `add_probability`.
+        It writes over `logits` and keeps the array until the next choice, so do not reuse that.
         """
         self.add_probability()
         first = self._vocabulary.first_timestamp
@@ -72,15 +76,17 @@ class Choices:
         return token
 
     def add_probability(self) -> None:
-        """Add the last token's log-probability to the window's, unless that has been done.
+        """Add the last chosen token's log-probability to the running total, if that is still to do.
 
-        It takes a pass over all the logits, which can be made while the device runs the next step.
+        It takes a pass over all the logits, so it is best called while the device runs the next
+        token. Calling it is optional.
         """
         if self._unscored is not None:
             (logits, token, peak), self._unscored = self._unscored, None
             self._log_probability += logits.item(token) - log_sum_exp(logits, peak)
 
     def _forbid(self, logits: Array) -> None:
+        """Set to minus infinity the logit of each token that may not follow those chosen so far."""
         vocabulary, tokens = self._vocabulary, self.tokens
         first = vocabulary.first_timestamp
         logits[self._suppressed] = logits[vocabulary.end + 1 : first] = -np.inf
@@ -99,22 +105,26 @@ class Choices:
         return self._log_probability / (len(self.tokens) + 1)
 
     def is_noise(self, no_speech: float) -> bool:
-        """Whether the window holds no speech. `no_speech` is the model's probability of that."""
+        """Whether the audio is noise: the model doubts both that anyone speaks and its own tokens.
+
+        `no_speech` is the model's probability that nobody speaks.
+        """
         return no_speech > _NO_SPEECH and self.mean_log_probability < _MIN_LOG_PROBABILITY
 
     @functools.cached_property
     def compression_ratio(self) -> float:
-        """How many times smaller zlib makes the window's text. Read it after the last token."""
+        """How many times smaller zlib makes the chosen text. It is cached, so read it last."""
         text = self._vocabulary.text_of(self.tokens).strip().encode()
         return len(text) / len(zlib.compress(text))
 
     def is_poor(self) -> bool:
-        """Whether the text is unlikely, or repeats itself as it does when the model is stuck."""
+        """Whether the chosen text is unlikely, or repeats itself as when the model is stuck."""
         repeats = self.compression_ratio > _MAX_COMPRESSION
         return repeats or self.mean_log_probability < _MIN_LOG_PROBABILITY
 
 
 def probability_of(token: int, logits: Array) -> float:
+    """The softmax probability of the id `token` among a row of float32 `logits`."""
     return math.exp(float(logits[token]) - log_sum_exp(logits, _peak(logits)))
 
 
@@ -123,7 +133,10 @@ def _peak(logits: Array) -> float:
 
 
 class Phrase(NamedTuple):
-    """A run of tokens between two timestamps, which count samples from its window's start."""
+    """The `tokens` of one spoken phrase, with the timestamp tokens around its words.
+
+    `start` and `end` count audio samples from the beginning of the window that holds it.
+    """
 
     start: int
     end: int
@@ -131,9 +144,11 @@ class Phrase(NamedTuple):
 
 
 def phrases_of(choices: Choices, first_timestamp: int, size: int) -> tuple[list[Phrase], int]:
-    """The finished phrases of a window of `size` samples, and where the next window starts.
+    """Split the tokens chosen for a window of audio into phrases, at their timestamps.
 
-    A phrase that the window's end cuts off is left to the next window, so no word is split.
+    Ids from `first_timestamp` on are timestamps, and the window has `size` samples. It returns the
+    phrases, and how many samples further on the next window starts. A phrase that the window's end
+    cuts off is left to the next window, so no word is split.
     """
 
     def phrase(part: list[int]) -> Phrase:

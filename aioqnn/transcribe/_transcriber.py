@@ -1,4 +1,4 @@
-"""`open_transcriber`, and the `Transcriber` that it gives."""
+"""`open_transcriber` loads a Whisper model, and its `Transcriber` turns speech into text."""
 
 import os
 from collections.abc import Awaitable, Callable
@@ -40,9 +40,9 @@ _OnSegment = Callable[[Segment], Awaitable[object]]
 
 
 class Transcriber(Closable):
-    """A Whisper model that is ready to run. It comes from `open_transcriber`.
+    """A Whisper model that is ready to turn speech into text. It comes from `open_transcriber`.
 
-    Any number of tasks may use it at once. They share the weights, and each has its own caches.
+    Any number of tasks may use it at once. They share the weights, and each has its own KV caches.
     """
 
     def __init__(self, backend: Backend, model: Whisper, profile: ProfileLevel | None) -> None:
@@ -51,7 +51,7 @@ class Transcriber(Closable):
 
     @property
     def languages(self) -> tuple[str, ...]:
-        """The codes of the languages that it knows, such as "en"."""
+        """The codes of the languages that the model knows, such as "en"."""
         return self._model.vocabulary.codes
 
     def __repr__(self) -> str:
@@ -123,6 +123,11 @@ class Transcriber(Closable):
         progress: _SecondsDone | None,
         on_segment: _OnSegment | None,
     ) -> Transcript:
+        """Transcribe 16 kHz `samples`, one window of up to 30 seconds after another.
+
+        A `language` of None is detected. `progress` is called with the seconds done and the total,
+        and `on_segment` is awaited with each new phrase.
+        """
         model, vocabulary, duration = self._model, self._model.vocabulary, len(samples) / RATE
         decoder, self._idle = self._idle, None
         decoder = decoder or await WindowDecoder.create(self._backend, model, self._profile)
@@ -151,7 +156,11 @@ class Transcriber(Closable):
 
 
 def _segment(phrase: Phrase, text: str, at: int, window: Decoded) -> Segment:
-    """The `Segment` for a phrase with this `text`, in the `window` that starts at sample `at`."""
+    """Make the public `Segment` for a `phrase` whose words are `text`.
+
+    `window` is the decoded audio window that holds the phrase, and starts at sample `at` of the
+    recording.
+    """
     return Segment(
         (at + phrase.start) / RATE,
         (at + phrase.end) / RATE,
@@ -176,7 +185,8 @@ async def transcribe_by_segment(
 ) -> Transcript:
     """Transcribe a recording, and await `on_segment` with each phrase as soon as it is known.
 
-    The other arguments are those of `Transcriber.transcribe`. The server streams its answers so.
+    The server uses it to stream its answers. A `language` of None is detected, `prompt` is text
+    whose spelling the model should follow, and a `temperature` of 0 takes the likeliest tokens.
     """
     run = transcriber._transcribe  # noqa: SLF001
     return await run(audio, language, prompt, temperature, cancel, on_segment=on_segment)
@@ -206,8 +216,13 @@ async def open_transcriber(
         async with aioqnn.open_transcriber("whisper-tiny/") as whisper:
             transcript = await whisper.transcribe("meeting.mp3")
 
-    `folder` holds optimum's ONNX export with a cache, or AI Hub's compiled encoder and decoder.
-    `name` defaults to the folder's. The rest is as for `open_graph`.
+    `folder` holds optimum's ONNX export with a KV cache, or AI Hub's compiled encoder and decoder.
+    It may start with ``hf://``. `name` labels spans and errors, and defaults to the folder's.
+
+    The other arguments are those of `open_graph`. `backend` and `soc` say where the model runs, and
+    `priority` and `profile` apply to its calls. `fallback`, `verify` and `rewrite` say how ONNX is
+    compiled and checked, and `options` holds the backend's settings. `progress` is called with the
+    name of each step of the load, and `timeout` and `cancel` end the load.
     """
     model_options = ModelOptions(fallback, verify, rewrite)
     label, limit = check_load(

@@ -1,4 +1,4 @@
-"""What a transcription gives, and the formats that it is written in."""
+"""`Transcript` and `Segment`, which a transcription gives, and their JSON, SRT and VTT forms."""
 
 import dataclasses
 import html
@@ -32,7 +32,7 @@ class Segment:
 
 @dataclasses.dataclass(frozen=True)
 class Transcript:
-    """The words of a recording of `duration` seconds.
+    """The words of a recording of `duration` seconds, with a segment for each phrase.
 
     `language` is a code such as "en". It is None if none was given and nobody speaks.
     """
@@ -46,7 +46,7 @@ class Transcript:
         return "".join(segment.text for segment in self.segments).strip()
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values for JSON, named as in OpenAI's `verbose_json`."""
+        """The transcript as plain values for JSON, with the keys of OpenAI's ``verbose_json``."""
         segments = [
             {"id": number, **dataclasses.asdict(segment), "tokens": list(segment.tokens)}
             for number, segment in enumerate(self.segments)
@@ -55,7 +55,7 @@ class Transcript:
         return about | {"segments": segments}
 
     def to_srt(self) -> str:
-        """SubRip subtitles."""
+        """The transcript as the text of a SubRip (.srt) file, with a subtitle for each segment."""
         return "".join(
             # The format has no escapes, and an arrow would start another subtitle.
             f"{number}\n{_times(segment, ',')}\n{_line(segment).replace('-->', '- ->')}\n\n"
@@ -63,7 +63,7 @@ class Transcript:
         )
 
     def to_vtt(self) -> str:
-        """WebVTT subtitles."""
+        """The transcript as the text of a WebVTT (.vtt) file, with a subtitle for each segment."""
         return "WEBVTT\n\n" + "".join(
             f"{_times(segment, '.')}\n{html.escape(_line(segment), quote=False)}\n\n"
             for segment in self.segments
@@ -75,6 +75,8 @@ def _line(segment: Segment) -> str:
 
 
 def _times(segment: Segment, point: str) -> str:
+    """A subtitle's line of start and end times, with `point` before the milliseconds."""
+
     def clock(seconds: float) -> str:
         whole, milliseconds = divmod(round(seconds * 1000), 1000)
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"

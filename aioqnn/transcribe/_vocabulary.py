@@ -15,10 +15,13 @@ _LONGEST_TOKEN = 32  # characters
 
 
 class Vocabulary:
-    """Whisper's tokens. Ids below `end` are text, and those from `first_timestamp` on are times."""
+    """A Whisper model's tokenizer, and the ids of its special tokens.
+
+    Ids below the `end` attribute are text, and those from `first_timestamp` on are timestamps.
+    """
 
     def __init__(self, folder: Path) -> None:
-        """Read the folder's files. This blocks."""
+        """Read generation_config.json and tokenizer.json from a Whisper `folder`. This blocks."""
         if missing := [name for name in FILES if not (folder / name).is_file()]:
             raise ModelError(
                 f"{folder} lacks {' and '.join(missing)}. Copy what it lacks from the same model "
@@ -46,7 +49,10 @@ class Vocabulary:
             raise UnsupportedError(needs_extra("turning tokens into text", "transcribe")) from None
 
     def check_fits(self, size: int, timestamps: int) -> None:
-        """Refuse the files of another model than the one that gives `size` logits."""
+        """Raise `ModelError` unless this vocabulary belongs to the model that is being loaded.
+
+        That model gives `size` logits, of which the last `timestamps` are for timestamp tokens.
+        """
         special = [self.start, self.previous, self.transcribe, *self.languages.values()]
         is_text_or_special = all(0 <= one < self.first_timestamp for one in self.suppressed)
         is_ordered = all(0 < self.end < one < self.no_timestamps for one in special)
@@ -57,7 +63,11 @@ class Vocabulary:
             )
 
     def code_of(self, language: object) -> str | None:
-        """The code of a language that a caller gave, or None if it is to be detected."""
+        """Turn a caller's `language`, such as "en-US" or "English", into a code such as "en".
+
+        None stays None, which asks for detection, unless the model knows only English. A language
+        that the model does not know raises `InputError`.
+        """
         if language is None:
             return None if self.languages else "en"
         code = str(language).lower().replace("_", "-").partition("-")[0]  # as in "en-US"
@@ -70,19 +80,23 @@ class Vocabulary:
         return code
 
     def opening(self, language: str) -> list[int]:
-        """The tokens that ask for a transcript with timestamps."""
+        """The decoder's first tokens, which ask for a transcript in a `language` such as "en"."""
         task = [self.languages[language], self.transcribe] if self.languages else []
         return [self.start, *task]
 
     def hint(self, prompt: object, most: int) -> list[int]:
-        """The last `most` tokens of a prompt, presented as what was said before the window."""
+        """Encode a user's `prompt` as the tokens that tell Whisper what was said before the audio.
+
+        They are the start-of-previous token and the prompt's last `most` tokens, or none for an
+        empty prompt.
+        """
         if not isinstance(prompt, str):
             raise InputError(f"prompt is a {type(prompt).__name__}. Give text.")
         text = prompt[-_LONGEST_TOKEN * most :].encode(errors="replace").decode().strip()
         return [self.previous, *self.tokens_of(f" {text}")[-most:]] if text else []
 
     def likeliest_language(self, logits: Array) -> str:
-        """The most likely language, from the `logits` that follow the start token."""
+        """The code of the likeliest language, from the `logits` that follow the start token."""
         return max(self.languages, key=lambda code: float(logits[self.languages[code]]))
 
     def text_of(self, tokens: list[int]) -> str:
@@ -90,6 +104,6 @@ class Vocabulary:
         return "".join(step(token) or "" for token in tokens if token < self.end)
 
     def tokens_of(self, text: str) -> list[int]:
-        """Encode text as ordinary tokens, even where it spells a special one."""
+        """Encode `text` as ids, leaving out any special token that the text happens to spell."""
         tokens = self._tokenizer.encode(text, add_special_tokens=False)
         return [token for token in tokens if token < self.end]

@@ -1,4 +1,4 @@
-"""A loaded Whisper model, whichever kind of folder it came from."""
+"""Holds a loaded Whisper model, and loads each of its graphs, for both kinds of folder."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -15,10 +15,10 @@ from ._vocabulary import Vocabulary
 
 
 class Whisper(NamedTuple):
-    """The loaded graphs of a Whisper model.
+    """A loaded Whisper model: its spectrogram maker (`features`), its graphs and its vocabulary.
 
-    `encoders` run in turn, once for each window, and each has one input. The last gives the keys
-    and values of cross-attention, named as the decoder's inputs are.
+    `encoders` run in turn, once for each window of audio, and each has one input. The last gives
+    the keys and values of cross-attention, named as the decoder's inputs are.
     """
 
     features: LogMel
@@ -36,7 +36,12 @@ async def load_part(
     dims: Mapping[str, int] | None = None,
     verify: Verify = None,
 ) -> Graph:
-    """Load one of its graphs, which closing `stack` frees. `verify` holds inputs to check it on."""
+    """Load one graph of a Whisper model from `source`. Closing `stack` frees it.
+
+    `part`, such as "encoder", goes into the graph's label and its progress messages. `dims` fixes
+    its open dimensions. `verify` holds inputs to check its accuracy on, unless the user turned
+    checks off.
+    """
     asked, tell = settings.model_options.verify, settings.progress
     context = await settings.load(
         source,

@@ -1,4 +1,4 @@
-"""Runs the model on one window of audio at a time."""
+"""Runs Whisper's encoder and decoder on one window of audio, which is up to 30 seconds."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,11 @@ from ._whisper import Whisper
 
 
 class Request(NamedTuple):
-    """What holds for every window of one transcription."""
+    """The settings of one `transcribe` call, which apply to each window of its audio.
+
+    `hint` holds the tokens of the user's prompt. A `temperature` of 0 takes the likeliest tokens.
+    `limit` is the call's timeout and cancel token, and `record` is its span.
+    """
 
     hint: list[int]  # the tokens that come before the start token
     temperature: float  # 0 takes the likeliest tokens, and tries higher ones if the text is poor
@@ -31,7 +35,7 @@ class Request(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    """What the model heard in one window: the language's code, and the tokens in `choices`.
+    """What Whisper heard in one window of audio: the language's code, and the tokens in `choices`.
 
     The tokens were chosen at `temperature`. `no_speech` is the probability that nobody speaks.
     """
@@ -43,7 +47,11 @@ class Decoded(NamedTuple):
 
 
 class WindowDecoder:
-    """Decodes one window at a time, and owns the caches of self- and cross-attention."""
+    """Runs Whisper on one window of audio at a time, and owns the KV caches for that.
+
+    `encoded` holds the arrays for the keys and values of cross-attention, by the decoder's input
+    names. `create` allocates them.
+    """
 
     def __init__(
         self,
@@ -69,7 +77,11 @@ class WindowDecoder:
     async def decode(
         self, samples: Array, is_first: bool, language: str | None, request: Request
     ) -> Decoded | None:
-        """The window's language and tokens, or None if nobody speaks in it."""
+        """Transcribe one window of 16 kHz `samples`, or give None if nobody speaks in it.
+
+        `is_first` says whether the window starts the recording. `language` is a code, or None to
+        detect it.
+        """
         # A run of silent windows makes no call that the limit could end.
         with limited(request.limit or CancelToken(), f"the call to {self._model.decoder.name}"):
             features = await compute(self._features, samples, is_first, priority=self._priority)
@@ -97,13 +109,17 @@ class WindowDecoder:
         return Decoded(language, choices, temperature, no_speech)
 
     def _features(self, samples: Array, is_first: bool) -> Array | None:
-        """A window's spectrogram in the encoder's dtype, or None if it is silent. This blocks."""
+        """The spectrogram of a window of audio in the encoder's dtype, or None if it is silent.
+
+        `is_first` says whether the window starts the recording. This blocks.
+        """
         if is_silent(samples := as_float(samples)):
             return None
         [info] = self._model.encoders[0].inputs.values()
         return self._model.features(samples, is_first=is_first).astype(info.dtype, copy=False)
 
     async def _encode(self, features: Array, request: Request) -> None:
+        """Run the encoder on a spectrogram, and store its results where the decoder reads them."""
         for graph in self._model.encoders:
             call = graph.execute(features, cancel=request.limit, profile=self._profile)
             outputs = await request.record.step(call)
@@ -112,19 +128,28 @@ class WindowDecoder:
         await compute(self._keep, outputs, priority=self._priority)
 
     def _keep(self, outputs: Outputs) -> None:
+        """Copy the encoder's `outputs` into the arrays that the decoder takes. This blocks."""
         infos = self._model.decoder.steps[0].graph.inputs
         for name, array in self._encoded.items():
             where = f'input "{name}"'
             array[...] = to_storage(outputs[name], infos[name], where, raw=False, narrow=False)
 
     async def _logits(self, tokens: list[int], cached: int, request: Request) -> Array:
-        """The logits after `tokens`, of which the cache holds the first `cached`."""
+        """Run the decoder, and give the logits of the token that follows `tokens`.
+
+        The first `cached` of them are in the KV cache already, and are not run again.
+        """
         self._stepper.forget_past(cached)
         return await self._stepper.logits(tokens, request.limit, request.record)
 
     async def _choose(
         self, opening: list[int], cached: int, temperature: float, request: Request
     ) -> Choices:
+        """Choose tokens at `temperature` until the end token comes or there is no room for more.
+
+        They follow the tokens in `opening`, of which the first `cached` are in the KV cache
+        already.
+        """
         length = min(self._model.decoder.context_length, len(opening) + MAX_TOKENS)
         tokens, loop = opening.copy(), current_loop()
         # The seed is fixed, so that a recording gives the same words every time.
