@@ -5,7 +5,7 @@ the backend turns out to lack.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from .._dispatch import logs
 from .._dispatch.call import Call, WithdrawnError
@@ -20,19 +20,21 @@ from .._runtime.restart_barrier import NOT_QUEUED
 from .._runtime.shared_memory import region_of
 from ..errors import ExecutionError, QnnError
 from .arrays import Array, nan_error
-from .binding import Bound
+from .fast_path import Bound, MemoryHandles
 
 #: Stopping one call may abort all that the backend has queued, so an aborted job is retried. After
 #: this many aborts in a row with no other call stopped, the call fails instead.
 _UNASKED_ABORTS = 200
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """One graph of a chain, with its input and output arrays in the device's order and types."""
 
     graph: NativeGraph
     arrays: list[Array]
     shared: bool = False  # whether any of them may be shared memory
+    memory: MemoryHandles | None = None
 
 
 class _Chain:
@@ -51,12 +53,12 @@ class _Chain:
         `level` is the profile level, and `mode` is the way to call QNN.
         """
         links: list[Link] = []
-        for graph, arrays, shared in self._steps:
-            plan, memory = graph.plan(1), None
-            if shared:
+        for step in self._steps:
+            plan, memory = step.graph.plan(1), None
+            if step.shared:
                 engine.restart_barrier.note(call, NOT_QUEUED)
-                memory = await _memory_handles(call, graph, plan, arrays)
-            links.append((plan, arrays, memory))
+                memory = await _memory_handles(call, step.graph, plan, step)
+            links.append((plan, step.arrays, memory))
         first, *rest = links
         engine.dispatcher.submit(call, first[0], level, mode, first[1], first[2], rest)
         return first[0]
@@ -106,7 +108,7 @@ async def run(
                 plan, memory = graph.plan(bound.multiple), None
                 if bound.shared:
                     barrier.note(call, NOT_QUEUED)
-                    memory = await _memory_handles(call, graph, plan, bound.arrays)
+                    memory = await _memory_handles(call, graph, plan, bound)
                 dispatcher.submit(
                     call, plan, level, mode, bound.arrays, memory, (), bound.before, bound.after
                 )
@@ -174,11 +176,17 @@ def _failure(graph: NativeGraph, result: Result) -> QnnError:
 
 
 async def _memory_handles(
-    call: Call, graph: NativeGraph, plan: Plan, arrays: Sequence[Array]
+    call: Call, graph: NativeGraph, plan: Plan, bound: Bound | Step
 ) -> list[CData | None]:
-    """The QNN memory handle of each array that is shared memory, and None for the others."""
+    """The QNN memory handle of each of `bound`'s arrays, or None for one that is not shared.
+
+    They are kept in `bound`, which a language model submits again for each token. A reload after a
+    restart gives `graph` a new `plan`, and the handles are then looked up again.
+    """
+    if bound.memory is not None and bound.memory[0] is plan:
+        return bound.memory[1]
     handles: list[CData | None] = []
-    for array, tensor in zip(arrays, plan.described, strict=True):
+    for array, tensor in zip(bound.arrays, plan.described, strict=True):
         handle = None
         if region := region_of(array):
             place = graph.context, address_of(array), tensor
@@ -188,4 +196,5 @@ async def _memory_handles(
                 with call.interruptible():
                     handle = await region.handle(*place)
         handles.append(handle)
+    bound.memory = plan, handles
     return handles

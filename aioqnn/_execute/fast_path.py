@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dispatch.core import Conversion
+from .._dispatch.core import Conversion, Plan
+from .._qnn.abi import CData
 from .._runtime.shared_memory import region_of
 from .arrays import Array
 from .kernels import Convert
 from .taking import taker
+
+#: The QNN memory handles of a call's arrays, after the plan that they were looked up for.
+MemoryHandles = tuple[Plan, list[CData | None]]
 
 _NO_TARGETS: dict[Any, Any] = {}
 
@@ -25,13 +29,24 @@ class Bound:
     size the call has. `out` has the arrays that the caller gave to write outputs into, by name.
     """
 
-    __slots__ = ("after", "arrays", "before", "called", "multiple", "out", "shared", "writes_out")
+    __slots__ = (
+        "after",
+        "arrays",
+        "before",
+        "called",
+        "memory",
+        "multiple",
+        "out",
+        "shared",
+        "writes_out",
+    )
 
     def __init__(self, arrays: list[Array], multiple: int, out: Mapping[str, Array]) -> None:
         self.arrays = arrays  # the inputs and then the outputs, in the device's order
         self.multiple = multiple  # how many times the graph's batch size the call has
         self.out = out
         self.shared = False  # whether any of them is shared memory
+        self.memory: MemoryHandles | None = None
         self.writes_out = False  # whether the device is known to write all of `out` in place
         #: The conversions that a lane does before and after the job, and how errors name each
         #: input.

@@ -33,7 +33,7 @@ class LogitsReader:
         `stored` is the graph's raw output, which has a row for each token or only for the last.
         """
         rows = stored.reshape(-1, self._row_length)
-        row = rows[min(count, len(rows)) - 1]
+        row: Array = rows[min(count, len(rows)) - 1]
         if self._is_quantized:
             row, quantizer = row.reshape((1,) * (stored.ndim - 1) + (-1,)), self._quantizer
             real = quantizer.dequantize(row, None) if quantizer else from_storage(row, self._info)

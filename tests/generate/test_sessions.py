@@ -111,6 +111,18 @@ async def test_the_cache_is_shared_and_goes_with_its_session(bundle, conformance
             gc.enable()
 
 
+async def test_a_shared_cache_is_registered_again_after_a_restart(bundle, conformance, allocated):  # noqa: F811
+    async with (
+        aioqnn.open_generator(bundle, backend=conformance.path) as model,
+        model.session().generate(PROMPT, max_tokens=6) as tokens,
+    ):
+        given = [await anext(tokens) for _ in range(3)]
+        before = len(registrations(conformance))
+        conformance.restart()
+        assert [*given, *[token async for token in tokens]] == ANSWER[:6]
+        assert len(registrations(conformance)) > before and conformance.breaches() == []
+
+
 async def test_a_cache_that_the_driver_cannot_allocate_is_ordinary_memory(model, monkeypatch):
     async def refuse(*_):
         raise MemoryError
