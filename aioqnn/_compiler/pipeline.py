@@ -1,11 +1,13 @@
 """Compiles a plain ONNX model, checks it, moves faulty nodes to the host, and repeats."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from .._cache.contents import model_of
 from .._formats.onnx.names import users_name
 from .._model.agreement import OutputRule
+from .._model.arrays import Tensors
+from .._model.evidence import Evidence
 from .._model.host_work import nodes_on_host
 from .._model.model import Model, Stages
 from .._model.parts import SplitModel
@@ -22,6 +24,7 @@ from .accuracy.probes import SubgraphRunner, contents_built
 from .accuracy.reference import ReferenceModel
 from .graph.model import ModelGraph
 from .graph.ops import users_op_type
+from .padding.rows import probe_rows
 from .partition.placing import place_prepared, prepare_and_try, prepared_for
 from .simplify import Prepared
 
@@ -33,22 +36,61 @@ _HOST_ONLY = "All of it runs on ONNX Runtime's CPU, which is the reference, so i
 
 def compile_and_check(
     journal: Journal, job: Job, request: CheckRequest | None, cached: Cached | None, stages: Stages
-) -> Outcome:
-    """Compile a model unless it is `cached`, and check it if there is a `request`.
+) -> tuple[Outcome, Evidence | None]:
+    """Compile the job's model unless it is `cached`, and check it if there is a `request`.
 
-    With a fallback, each round moves the nodes at fault to the host and compiles again, until a
-    check finds no fault. Without one, the faults are left in the report.
+    Returns the outcome, and whether the rows of a batch are independent (None without a `request`).
+    Timings are added to `stages`. The CPU's share of the check runs beside the compile if it can.
     """
     model, record = cached or (None, None)
+    started: dict[bool, Callable[[], tuple[Checker, Evidence] | None]] = {}
+
+    def start_on_cpu(prepared: Prepared, stale: bool) -> None:
+        def work(own: Journal) -> tuple[Checker, Evidence]:
+            assert request
+            checker = _checker(own, job, request, prepared, stale)
+            checker.run_on_cpu()
+            checker.continue_in(journal)
+            return checker, _probe_rows(own, job, request.inputs)
+
+        if request:
+            started[stale] = journal.start_ahead(work)
+
     with stages.timing("compile.onnx"):
         if record is None:
             journal.say("Compiling it")
-            prepared, stale = prepare_and_try(job, journal.folder)
+            prepared, stale = prepare_and_try(job, journal.folder, start_on_cpu)
             record = _first_record(job, prepared, stale)
         else:
             prepared = prepared_for(job, record.stale, journal.folder)
-    graph = ModelGraph(prepared.proto, prepared.folder)
-    checker = request and _checker(journal, job, request, prepared, graph, record.stale)
+    # What was found with shapes that then turned out wrong is of no use.
+    found = {stale: wait() for stale, wait in started.items()}.get(record.stale)
+    checker, rows = found or (None, None)
+    if request and not checker:
+        checker = _checker(journal, job, request, prepared, record.stale)
+    outcome = _until_sound(journal, job, request, checker, prepared, model, record, stages)
+    with stages.timing("compile.compare"):
+        if request and rows is None:
+            rows = _probe_rows(journal, job, request.inputs)
+    return outcome, rows
+
+
+def _until_sound(
+    journal: Journal,
+    job: Job,
+    request: CheckRequest | None,
+    checker: Checker | None,
+    prepared: Prepared,
+    model: Model | SplitModel | None,
+    record: Record,
+    stages: Stages,
+) -> Outcome:
+    """Compile and check a `prepared` model in rounds, until a check finds no fault.
+
+    `model` is the compiled model if the cache had one, and `record` says which nodes are on the
+    host so far. With a fallback, each round moves the nodes at fault to the host. Without one, the
+    faults are left in the report. Without a `request` and its `checker`, it only compiles.
+    """
     contents = None
     for number in range(_ALL_NODES_FROM_ROUND + 2):
         if model is None:
@@ -72,7 +114,10 @@ def compile_and_check(
         report, faults = result.report, result.faults
         if not report.outputs and not prepared.applied and _is_host_only(model):
             report = replace(report, host_only=True, notes=(_HOST_ONLY, *report.notes[:1]))
-        moving = _nodes_to_move(graph, faults, record.host, number) if job.options.fallback else {}
+        moving = {}
+        if job.options.fallback and faults:
+            graph = ModelGraph(prepared.proto, prepared.folder)
+            moving = _nodes_to_move(graph, faults, record.host, number)
         if not moving:
             checked = record.with_report(request.key, report)
             checked = checked._replace(rules=_rules_for_calls(checker, report))
@@ -82,6 +127,17 @@ def compile_and_check(
         record = record._replace(host={**record.host, **moving}, moved=moved, reports={})
         model = None
     return Outcome(contents, record, record, stages)
+
+
+def _probe_rows(journal: Journal, job: Job, given: Sequence[Tensors]) -> Evidence:
+    """Find out on the CPU whether the rows of a batch are independent, so it can run in slices.
+
+    `given` has the user's sets of inputs, if any. If the probe crashes, the answer is unknown.
+    """
+    found = journal.step("rows", lambda _: probe_rows(job.source, job.label, job.dims, given))
+    if isinstance(found, Failure):
+        return Evidence(None, f"the check of that failed ({found.text})")
+    return found
 
 
 def _rules_for_calls(checker: Checker, report: AccuracyReport) -> dict[str, OutputRule]:
@@ -131,10 +187,10 @@ def _checker(
     job: Job,
     request: CheckRequest,
     prepared: Prepared,
-    graph: ModelGraph,
     stale: bool,
 ) -> Checker:
     """Make the checker, whose reference is the model without any rewrites."""
+    graph = ModelGraph(prepared.proto, prepared.folder)
     if prepared.applied:  # so that a rewrite is checked too
         as_written = job._replace(options=job.options._replace(rewrite=False))
         prepared = prepared_for(as_written, stale, journal.folder)

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._cache.fingerprint import modules_in_use
-from .._model.arrays import Tensors
 from .._model.evidence import Evidence
 from .._model.model import Model, Stages
 from .._model.parts import SplitModel
 from .._model.source import Source
-from .._subprocess.journal import Failure, Journal
+from .._subprocess.journal import Journal
 from .._subprocess.messages.job import Job
 from .._subprocess.messages.record import Cached, CheckRequest, Outcome
 from ..errors import UnsupportedError
@@ -32,9 +31,7 @@ def compile_onnx(
     with stages.timing("compile.import"):
         _import_compiler(job.label)
         from .pipeline import compile_and_check
-    outcome = compile_and_check(journal, job, request, cached, stages)
-    with outcome.stages.timing("compile.compare"):
-        rows = request and _probe_rows(journal, job, request.inputs)
+    outcome, rows = compile_and_check(journal, job, request, cached, stages)
     return outcome, rows, modules_in_use()
 
 
@@ -100,13 +97,3 @@ def _import_compiler(label: str) -> None:
             f"{label} has to be compiled, which takes `pip install onnx` "
             f"(aioqnn's qnn extra): {error}."
         ) from None
-
-
-def _probe_rows(journal: Journal, job: Job, given: Sequence[Tensors]) -> Evidence:
-    """Whether the rows of a batch are independent. If the probe crashes, the model still loads."""
-    from .padding.rows import probe_rows
-
-    found = journal.step("rows", lambda _: probe_rows(job.source, job.label, job.dims, given))
-    if isinstance(found, Failure):
-        return Evidence(None, f"the check of that failed ({found.text})")
-    return found

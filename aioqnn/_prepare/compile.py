@@ -32,6 +32,10 @@ from .._words import DOWNLOAD_AGAIN
 from ..errors import BackendNotFoundError, InputError, ModelError, QnnError, UnsupportedError
 from .cached import Miss, cached
 
+#: The sizes in bytes of the models that the CPU opens while other work goes on. A smaller one would
+#: gain nothing, and for a larger one the two together could run out of memory.
+MEDIUM_SIZES = range(1 << 20, 256 << 20)
+
 _ROWS = "rows"  # the entry's note on whether the rows of a batch are independent
 
 
@@ -85,6 +89,11 @@ class CompileInput(NamedTuple):
     @property
     def files(self) -> list[Source]:
         return [self.source, *self.weights.values()]
+
+    @property
+    def size(self) -> int:
+        """The size in bytes of the model's file and its weights."""
+        return sum(file.size for file in self.files)
 
 
 class Compiled(NamedTuple):
@@ -229,7 +238,7 @@ def _compile_and_keep(
             job = job._replace(source=job.source.on_disk(scratch))
             try:
                 if given.format == "ONNX":
-                    result = _compile_onnx(job, request, miss.found, scratch, stages)
+                    result = _compile_onnx(given, job, request, miss.found, scratch, stages)
                 else:
                     result = _compose(job, given.format != "model library", scratch, stages)
             except child.CrashError as error:
@@ -257,7 +266,12 @@ def _compile_and_keep(
 
 
 def _compile_onnx(
-    job: Job, request: CheckRequest | None, found: Contents | None, scratch: Path, stages: Stages
+    given: CompileInput,
+    job: Job,
+    request: CheckRequest | None,
+    found: Contents | None,
+    scratch: Path,
+    stages: Stages,
 ) -> Compiled:
     """Have a child compile an ONNX model, and run the accuracy check `request` if there is one.
 
@@ -271,7 +285,12 @@ def _compile_onnx(
         earlier = Cached(portable(model, scratch), Record.in_notes(notes))
     doing = f"{'check' if found else 'compile'} {job.label}"
     job = job._replace(options=job.options._replace(verify=None))  # the request has the inputs
-    journal = Journal(scratch, job.options.progress, is_private=bool(request and request.inputs))
+    journal = Journal(
+        scratch,
+        job.options.progress,
+        is_private=bool(request and request.inputs),
+        may_work_ahead=(os.cpu_count() or 1) > 1 and given.size in MEDIUM_SIZES,
+    )
     outcome, rows, modules = journal.run(
         doing, "aioqnn._compiler.tasks:compile_onnx", job, request, earlier
     )

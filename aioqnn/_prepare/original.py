@@ -71,11 +71,6 @@ class Original(NamedTuple):
         return cls(onnx, digest, target, options, dims, _held(source), weights, path)
 
     @property
-    def size(self) -> int:
-        """The size in bytes of the model's file and its weights."""
-        return sum(file.size for file in self.onnx.files)
-
-    @property
     def inputs(self) -> dict[str, TensorInfo]:
         return {value.name: self._info(value) for value in self.onnx.inputs}
 

@@ -93,10 +93,14 @@ class CpuCopy(HostSession):
         while self.session is None:
             if self.unusable:
                 raise type(self.unusable)(*self.unusable.args)
-            if self._opening is None or self._opening.done:
-                self._opening = self._background.start("open_on_cpu", self._open_off_loop)
-            await self._opening.result(call)
+            await self.start_opening().result(call)
             call.check()
+
+    def start_opening(self) -> Task[None]:
+        """Start to open the ONNX Runtime session in the background, and return that task."""
+        if self._opening is None or self._opening.done:
+            self._opening = self._background.start("open_on_cpu", self._open_off_loop)
+        return self._opening
 
     async def _open_off_loop(self, *_: object) -> None:
         await offload(self._open_now)

@@ -15,7 +15,7 @@ from .._model.host_work import log_host_work
 from .._model.model import Model
 from .._model.parts import HostPart, SplitModel
 from .._model.report import AccuracyReport
-from .._prepare.compile import CompileInput
+from .._prepare.compile import MEDIUM_SIZES, CompileInput
 from .._prepare.original import Original
 from .._prepare.policy import announce
 from .._prepare.progress import Progress, following
@@ -81,6 +81,17 @@ class Jit:
             except UnusableError as why:
                 self.go_unchecked(why)
             self.cpu.keep_for(AFTER_ANSWERING)
+
+    def prepare_for_first_call(self) -> None:
+        """Start to open the model on the CPU after its compile, since its first call is compared.
+
+        The model is then loaded on the device meanwhile. This does nothing if real inputs have been
+        checked already, or if the compiler's own process could not run the model on the CPU.
+        """
+        is_new = not self.history.calls and isinstance(self.original.options.verify, bool | None)
+        runs_on_cpu = self.accuracy is not None and bool(self.accuracy.outputs)
+        if is_new and runs_on_cpu and self.original.onnx.size in MEDIUM_SIZES:
+            self.cpu.start_opening()
 
     async def ready(self, call: Call) -> None:
         await self.background.wait(call)
@@ -223,7 +234,7 @@ def no_room_for_cpu_copy(onnx: CompileInput) -> str | None:
 
     The backend holds the weights once, and ONNX Runtime twice while it opens the model.
     """
-    if (needed := 3 * sum(file.size for file in onnx.files)) <= (total := machine.total_memory()):
+    if (needed := 3 * onnx.size) <= (total := machine.total_memory()):
         return None
     return (
         f"{onnx.source.label} needs about {needed / 1e9:.1f} GB with the copy on the CPU that its "

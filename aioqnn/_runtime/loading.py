@@ -83,24 +83,18 @@ async def load(
             kept = await offload(_to_keep, found, target, name, dims, pad, model_options)
         was_cached = False
 
-        async def with_jit(
-            owner: NativeModel, placed: Placed | None, accuracy: AccuracyReport | None = None
-        ) -> "tuple[Jit, R] | None":
-            if not kept:
-                return None
+        def new_jit(owner: NativeModel) -> "Jit":
             from .jit import Jit  # `_to_keep` has imported it
 
-            jit = Jit(engine, owner, *kept, progress)
-            jit.accuracy = accuracy
-            if placed is None:
-                await jit.start_on_cpu(call)
-            return jit, await make_runner(jit, placed, call)
+            assert kept
+            return Jit(engine, owner, *kept, progress)
 
         async def leave_open() -> Loaded[R]:
             owner = NativeModel(name, priority)
             owner.is_one_binary = False
             async with freeing_on_failure(engine, owner):
-                return Loaded(owner, [], None, await with_jit(owner, None))
+                await (jit := new_jit(owner)).start_on_cpu(call)
+                return Loaded(owner, [], None, (jit, await make_runner(jit, None, call)))
 
         async def attempt(*, rebuild: bool) -> Loaded[R]:
             nonlocal was_cached
@@ -127,10 +121,13 @@ async def load(
             load_one = functools.partial(load_context, engine, call, record, owner, level)
             try:
                 async with freeing_on_failure(engine, owner):
+                    if jit := kept and new_jit(owner):
+                        jit.accuracy = accuracy
+                        if model.cache == "miss":
+                            jit.prepare_for_first_call()
                     placed = await place(engine, owner, model, settings, load_one)
-                    return Loaded(
-                        owner, placed, accuracy, await with_jit(owner, placed[0], accuracy)
-                    )
+                    onnx = (jit, await make_runner(jit, placed[0], call)) if jit else None
+                    return Loaded(owner, placed, accuracy, onnx)
             finally:
                 del model  # or a traceback would keep its file open
 

@@ -14,7 +14,9 @@ import io
 import json
 import pickle
 import shutil
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
@@ -23,11 +25,11 @@ import numpy as np
 from .._qnn.status import RESTARTED
 from ..errors import DeviceLostError, QnnError
 from . import run as child
-from .interruptions import interrupt_if_out_of_memory, is_memory_tight, out_of_memory
+from .interruptions import Interruption, interrupt_if_out_of_memory, is_memory_tight, out_of_memory
 
 T = TypeVar("T")
 
-_RUNNING, _CATCHING_UP, _RESULT = "running", "catching-up", "result"
+_RUNNING, _CATCHING_UP, _RESULT, _AHEAD = "running", "catching-up", "result", "ahead"
 
 
 class Failure(NamedTuple):
@@ -66,6 +68,8 @@ class Journal(NamedTuple):
     #: Whether the work has a user's inputs, which must never reach the disk. A result that holds
     #: arrays is then not recorded, so its step runs again after a crash.
     is_private: bool = False
+    #: Whether the machine has the memory and a processor for `start_ahead` to use.
+    may_work_ahead: bool = False
 
     def step(self, key: object, work: Callable[[Path], T]) -> T | Failure:
         """Run `work` as a recorded step. Returns its result, or a `Failure` if it fails.
@@ -112,6 +116,32 @@ class Journal(NamedTuple):
             _keep(folder, result)
         return result
 
+    def start_ahead(self, work: Callable[["Journal"], T]) -> Callable[[], T | None]:
+        """Start `work` on another thread, to save time later. Returns a function that waits for it.
+
+        That function gives the result, or None if `work` raised or was never started. The caller
+        then does the work itself, as ordinary steps. `work` gets a journal of its own. Only the
+        first child works ahead, and only once, so that a crash that repeats has one cause.
+        """
+        results: list[T] = []
+        folder = self.folder / _AHEAD
+
+        def run() -> None:
+            with suppress(Exception, Interruption):
+                results.append(work(Journal(folder, is_private=self.is_private)))
+
+        def result() -> T | None:
+            if thread.ident is not None:
+                thread.join()
+            return results[0] if results else None
+
+        thread = threading.Thread(target=run, daemon=True)
+        if self.may_work_ahead and not folder.exists() and not is_memory_tight():
+            folder.mkdir()
+            with suppress(RuntimeError):  # the system may refuse a thread
+                thread.start()
+        return result
+
     def forget(self, key: object) -> None:
         """Drop the recorded result of the step named by `key`, so that it can run again."""
         (self._folder_of(key) / _RESULT).unlink(missing_ok=True)
@@ -139,7 +169,7 @@ class Journal(NamedTuple):
         process that tried to ..." in errors.
         """
         crashed: set[str] = set()
-        has_restarted = False
+        has_restarted = has_crashed = False
         while True:
             try:
                 return child.run(self.folder, doing, function, self, *args)
@@ -148,7 +178,11 @@ class Journal(NamedTuple):
                     raise
                 has_restarted = True  # a new child has new handles
             except child.CrashError as error:
+                was_working_ahead = not has_crashed and (self.folder / _AHEAD).exists()
+                has_crashed = True
                 if not (marker := self.folder / _RUNNING).exists():
+                    if was_working_ahead:
+                        continue
                     raise
                 running = _Running(*json.loads(marker.read_text()))
                 if running.memory_was_tight:

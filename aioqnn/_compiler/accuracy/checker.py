@@ -152,6 +152,15 @@ class Checker:
         large = ranges.overflows(graph, checked, lambda: held() or runs[0])
         return [*large, *ranges.underflows(graph, runs)]
 
+    def run_on_cpu(self) -> None:
+        """Do the CPU's share of the check now. It needs no compiled model."""
+        if self._runs:
+            _ = self._stats
+
+    def continue_in(self, journal: Journal) -> None:
+        """Record the check's further steps in `journal`, after `run_on_cpu` has used another."""
+        self._journal = journal
+
     def rules(self) -> dict[str, OutputRule]:
         """The rule for comparing each of the model's outputs with the CPU's, by the output's name.
 

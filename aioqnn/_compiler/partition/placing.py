@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from onnx import ModelProto, NodeProto, TensorProto
@@ -32,15 +32,19 @@ _LARGE_DIMS = 4096
 _STALE_SHAPES = b"Error merging shape info"
 
 
-def prepare_and_try(job: Job, scratch: Path) -> tuple[Prepared, bool]:
+def prepare_and_try(
+    job: Job, scratch: Path, on_prepared: Callable[[Prepared, bool], None]
+) -> tuple[Prepared, bool]:
     """Fix the dimensions of the job's model, apply its rewrites, and try compiling it as one graph.
 
     The compile's result is kept in the folder `scratch` for later steps. Returns the prepared
     model, and whether the shapes that its file declares turned out wrong. If they did, the model
-    has been prepared again without them.
+    has been prepared again without them. `on_prepared` gets both values as they are just before
+    the compile.
     """
     trials = Trials(job, scratch)
     model = prepared_for(job, trials.stale, scratch)
+    on_prepared(model, trials.stale)
     compiled = isinstance(trials.whole(model.proto, model.folder), Compiled)
     log = scratch / "log"
     if not compiled and not trials.stale and _STALE_SHAPES in in_utf8(log.read_bytes()):
