@@ -26,6 +26,7 @@ from .graph.model import ModelGraph
 from .graph.ops import users_op_type
 from .padding.rows import probe_rows
 from .partition.placing import place_prepared, prepare_and_try, prepared_for
+from .provider.compile import provider_drives_backend
 from .simplify import Prepared
 
 # Garbage from one fault can hide the next. From this round on, nodes similar to a culprit move too.
@@ -53,12 +54,14 @@ def compile_and_check(
             checker.continue_in(journal)
             return checker, _probe_rows(own, job, request.inputs)
 
+        libraries_opened()
         if request:
             started[stale] = journal.start_ahead(work)
 
     with stages.timing("compile.onnx"):
         if record is None:
             journal.say("Compiling it")
+            libraries_opened = journal.start_ahead(lambda _: provider_drives_backend(job))
             prepared, stale = prepare_and_try(job, journal.folder, start_on_cpu)
             record = _first_record(job, prepared, stale)
         else:

@@ -14,6 +14,7 @@ import io
 import json
 import pickle
 import shutil
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,7 +30,7 @@ from .interruptions import Interruption, interrupt_if_out_of_memory, is_memory_t
 
 T = TypeVar("T")
 
-_RUNNING, _CATCHING_UP, _RESULT, _AHEAD = "running", "catching-up", "result", "ahead"
+_RUNNING, _CATCHING_UP, _RESULT = "running", "catching-up", "result"
 
 
 class Failure(NamedTuple):
@@ -120,14 +121,14 @@ class Journal(NamedTuple):
         """Start `work` on another thread, to save time later. Returns a function that waits for it.
 
         That function gives the result, or None if `work` raised or was never started. The caller
-        then does the work itself, as ordinary steps. `work` gets a journal of its own. Only the
-        first child works ahead, and only once, so that a crash that repeats has one cause.
+        then does the work itself, as ordinary steps. `work` gets a journal of its own. No child
+        works ahead after a crash, so that a crash that repeats is blamed on the right step.
         """
         results: list[T] = []
-        folder = self.folder / _AHEAD
 
         def run() -> None:
             with suppress(Exception, Interruption):
+                folder = Path(tempfile.mkdtemp(dir=self.folder))
                 results.append(work(Journal(folder, is_private=self.is_private)))
 
         def result() -> T | None:
@@ -136,8 +137,7 @@ class Journal(NamedTuple):
             return results[0] if results else None
 
         thread = threading.Thread(target=run, daemon=True)
-        if self.may_work_ahead and not folder.exists() and not is_memory_tight():
-            folder.mkdir()
+        if self.may_work_ahead and not is_memory_tight():
             with suppress(RuntimeError):  # the system may refuse a thread
                 thread.start()
         return result
@@ -169,19 +169,19 @@ class Journal(NamedTuple):
         process that tried to ..." in errors.
         """
         crashed: set[str] = set()
-        has_restarted = has_crashed = False
+        journal, has_restarted = self, False
         while True:
             try:
-                return child.run(self.folder, doing, function, self, *args)
+                return child.run(self.folder, doing, function, journal, *args)
             except DeviceLostError as error:
                 if has_restarted or error.code != RESTARTED:
                     raise
                 has_restarted = True  # a new child has new handles
             except child.CrashError as error:
-                was_working_ahead = not has_crashed and (self.folder / _AHEAD).exists()
-                has_crashed = True
+                was_working_ahead = journal.may_work_ahead
+                journal = self._replace(may_work_ahead=False)
                 if not (marker := self.folder / _RUNNING).exists():
-                    if was_working_ahead:
+                    if was_working_ahead:  # the other thread may have crashed
                         continue
                     raise
                 running = _Running(*json.loads(marker.read_text()))

@@ -61,7 +61,7 @@ def compile_graph(
     Returns the graph's inputs, outputs and ops. It returns `Refused` instead if the backend does
     not take all of the model, and `Failed` if the compile gives an error.
     """
-    runtime, direct = load_provider(job.label).runtime, _provider_drives_backend(job)
+    runtime, direct = load_provider(job.label).runtime, provider_drives_backend(job)
     folder = _emptied(binary.with_name("provider"))
     with in_ascii(folder) as here:
         session = _provider_session(job, weights_folder, _options(job, here, direct, not direct))
@@ -98,7 +98,7 @@ def ask_for_refusals(
     the backend only validates nodes. The result lists no nodes if that fails, or if a full compile
     would be as quick.
     """
-    if not _provider_drives_backend(job):
+    if not provider_drives_backend(job):
         return Refused(())  # `compile_graph` is as quick
     runtime, folder = load_provider(job.label).runtime, _emptied(scratch / "provider")
     with in_ascii(folder) as here:
@@ -118,11 +118,11 @@ def _emptied(folder: Path) -> Path:
     return folder
 
 
-def _provider_drives_backend(job: Job) -> bool:
+def provider_drives_backend(job: Job) -> bool:
     """Whether ONNX Runtime's QNN provider can itself write a context binary for the job's target.
 
     It can for the HTP and the GPU, unless their SDK is older than its own. Otherwise it writes a
-    DLC file, which aioqnn then compiles.
+    DLC file, which aioqnn then compiles. The first call opens the target's libraries.
     """
     target = job.target
     # Libraries of an older SDK cannot be opened once the provider has loaded its own.
