@@ -15,11 +15,13 @@ _unfinished: dict[Path, BinaryIO | None] = {}
 
 @contextmanager
 def replacing(
-    path: Path, last_step: AbstractContextManager[None] | None = None
+    path: Path, last_step: AbstractContextManager[None] | None = None, *, durable: bool = True
 ) -> Iterator[BinaryIO]:
     """Open a file for writing that atomically replaces `path` when the block ends without an error.
 
     The final rename happens inside the context manager `last_step`, which can raise to prevent it.
+    Unless `durable` is false, this waits until the disk has the bytes. A file whose reader notices
+    damage and makes it again, as the cache's do, can be spared that wait.
     """
     partial = _partial_name(path)
     try:
@@ -29,7 +31,9 @@ def replacing(
             _unfinished[partial] = file
             _copy_mode(path, file)
             yield file
-            _flush(file)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
             if nameless:
                 _give_name(nameless, partial, path)
         with last_step or nullcontext():
@@ -114,18 +118,14 @@ def _give_name(nameless: BinaryIO, partial: Path, path: Path) -> None:
             _copy_mode(path, copy)
             nameless.seek(0)
             shutil.copyfileobj(nameless, copy)
-            _flush(copy)
+            copy.flush()
+            os.fsync(copy.fileno())
 
 
 def _copy_mode(path: Path, file: BinaryIO) -> None:
     if os.name == "posix":
         with suppress(OSError):  # a private file stays private
             os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
-
-
-def _flush(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
 
 
 if hasattr(os, "register_at_fork"):

@@ -50,7 +50,7 @@ def sha256_of(source: Source, folder: Path) -> str:
     files = dict([*_known(path).items()][-_MOST:]) | {place.hexdigest(): [*pair, _seal(*pair)]}
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        with replacing(path) as file:
+        with replacing(path, durable=False) as file:
             file.write(json.dumps({"version": VERSION, "files": files}).encode())
     return pair[1]
 

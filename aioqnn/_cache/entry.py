@@ -80,7 +80,7 @@ def write(path: Path, contents: Contents, about: dict[str, Any]) -> str:
     ]
     text = json.dumps({"version": VERSION, **about, "graphs": described}).encode()
     digest = hashlib.sha256()
-    with replacing(path) as file:
+    with replacing(path, durable=False) as file:
         for part in (*pieces, Source.of(text)):
             for chunk in part.chunks():
                 digest.update(chunk)

@@ -50,7 +50,7 @@ def write(path: Path, data: bytes) -> None:
     with suppress(OSError):
         is_new = not path.exists()
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with replacing(path) as file:
+        with replacing(path, durable=False) as file:
             file.write(_fingerprint() + b"\n" + data)
         for old in cache.histories()[_MOST_FILES:] if is_new else ():
             remove(old)

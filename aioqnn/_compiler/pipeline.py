@@ -14,7 +14,7 @@ from .._model.parts import SplitModel
 from .._model.report import AccuracyReport, Culprit
 from .._subprocess.interruptions import Interruption
 from .._subprocess.journal import Failure, Journal
-from .._subprocess.messages.job import Job
+from .._subprocess.messages.job import RAN_ON_CPU, Job
 from .._subprocess.messages.record import Cached, CheckRequest, Outcome, Record
 from ..errors import DeviceFullError
 from .accuracy.causes import Fault, absurd_scales
@@ -52,6 +52,8 @@ def compile_and_check(
             checker = _checker(own, job, request, prepared, stale)
             checker.run_on_cpu()
             checker.continue_in(journal)
+            if not isinstance(checker.reference, Failure):
+                journal.say(RAN_ON_CPU)
             return checker, _probe_rows(own, job, request.inputs)
 
         libraries_opened()

@@ -155,7 +155,9 @@ class SizeTable:
         return fits and len(self.sizes) < MOST_SIZES
 
     def _estimate(self) -> int:
-        return max((one.memory for one in self.sizes.values()), default=self._jit.original.onnx.size)
+        return max(
+            (one.memory for one in self.sizes.values()), default=self._jit.original.onnx.size
+        )
 
     def _log_full(self) -> None:
         if not self._has_logged_full:

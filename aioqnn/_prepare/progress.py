@@ -1,7 +1,7 @@
 """Passes the steps that a child process reports on to a user's ``progress`` function."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,26 +15,33 @@ _POLL_SECONDS = 0.1
 
 
 @asynccontextmanager
-async def following(progress: Progress | None) -> AsyncIterator[Path | None]:
-    """Yield a temporary file's path, and call `progress` with each line that is added to the file.
+async def following(*listeners: Progress | None) -> AsyncIterator[Path | None]:
+    """Yield a temporary file's path, and call `listeners` with each line that is added to the file.
 
-    A child process gets the path as `ModelOptions.progress`, and writes its steps there. If
-    `progress` is None, this yields None.
+    A child process gets the path as `ModelOptions.progress`, and writes its steps there. This
+    yields None if every listener is None, or if no temporary folder can be made.
     """
-    if progress is None:
+    functions = [one for one in listeners if one is not None]
+    for progress in functions:
+        if not callable(progress):
+            raise InputError(f"progress is {progress!r}. Give a function such as print, or None.")
+    temporary = None
+    if functions:
+        import tempfile
+
+        with suppress(OSError):  # a cached load needs none, and a compile says what is wrong
+            temporary = tempfile.TemporaryDirectory(prefix="aioqnn-", ignore_cleanup_errors=True)
+    if temporary is None:
         yield None
         return
-    if not callable(progress):
-        raise InputError(f"progress is {progress!r}. Give a function such as print, or None.")
-    import tempfile
-
-    with tempfile.TemporaryDirectory(prefix="aioqnn-", ignore_cleanup_errors=True) as folder:
+    with temporary as folder:
         (path := Path(folder, "progress")).touch()
         with path.open(encoding="utf-8") as lines:
 
             def tell() -> None:
                 for line in lines.readlines():
-                    progress(line.rstrip())
+                    for progress in functions:
+                        progress(line.rstrip())
 
             async def follow() -> None:
                 while True:

@@ -3,8 +3,8 @@
 import logging
 import tempfile
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -180,20 +180,28 @@ class CpuCopy(HostSession):
                 [*views], [*views.values()], [len(view) for view in views.values()]
             )
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep the ONNX Runtime session from being freed as idle, for the length of the block."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+
     async def answer(self, call: Call, inputs: Tensors, keep: float) -> tuple[Tensors, int, int]:
         """Run the model on the CPU with `inputs`, under the priority and timeout of `call`.
 
         Returns the outputs by name, and the start and end of the run as `perf_counter_ns` gives
         them. The ONNX Runtime session then stays open for `keep` seconds.
         """
-        self._users += 1
         try:
-            await self.ensure_open(call)
-            with call.interruptible():
-                async with self._turns[call.priority]:
-                    outputs, start, end = await offload(self.run, inputs)
+            with self.in_use():
+                await self.ensure_open(call)
+                with call.interruptible():
+                    async with self._turns[call.priority]:
+                        outputs, start, end = await offload(self.run, inputs)
         finally:
-            self._users -= 1
             self.keep_for(keep)
         return dict(zip(self._part.outputs, outputs, strict=True)), start, end
 

@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import warnings
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import anyio
@@ -20,6 +21,7 @@ from .._prepare.original import Original
 from .._prepare.policy import announce
 from .._prepare.progress import Progress, following
 from .._subprocess.limit import Later, in_turn
+from .._subprocess.messages.job import RAN_ON_CPU
 from .._tasks.workers import offload, spawn
 from .._telemetry.operations import Operation
 from ..errors import AccuracyWarning, ClosedError, ModelError
@@ -82,16 +84,28 @@ class Jit:
                 self.go_unchecked(why)
             self.cpu.keep_for(AFTER_ANSWERING)
 
-    def prepare_for_first_call(self) -> None:
-        """Start to open the model on the CPU after its compile, since its first call is compared.
+    @contextmanager
+    def opening_early(self) -> Iterator[Progress | None]:
+        """Have the model opened on the CPU during its load's compile, ready for the first call.
 
-        The model is then loaded on the device meanwhile. This does nothing if real inputs have been
-        checked already, or if the compiler's own process could not run the model on the CPU.
+        It yields a listener for the compiler's progress, which starts the opening once the model
+        has run on the CPU there, where a crash does no harm. It yields None if there is nothing to
+        gain, as when real inputs have been checked already.
         """
-        is_new = not self.history.calls and isinstance(self.original.options.verify, bool | None)
-        runs_on_cpu = self.accuracy is not None and bool(self.accuracy.outputs)
-        if is_new and runs_on_cpu and self.original.onnx.size in MEDIUM_SIZES:
-            self.cpu.start_opening()
+        cpu, has_started = self.cpu, False
+
+        def listen(step: str) -> None:
+            nonlocal has_started
+            if step == RAN_ON_CPU and not has_started:
+                has_started = True
+                cpu.start_opening()
+
+        is_first = not self.history.calls and isinstance(self.original.options.verify, bool | None)
+        is_worth_it = self.is_checked and is_first and self.original.onnx.size in MEDIUM_SIZES
+        with cpu.in_use():
+            yield listen if is_worth_it else None
+        if has_started:
+            cpu.keep_for(AFTER_COMPARING)
 
     async def ready(self, call: Call) -> None:
         await self.background.wait(call)

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from .._dispatch.call import Call
@@ -97,8 +98,23 @@ async def load(
                 return Loaded(owner, [], None, (jit, await make_runner(jit, None, call)))
 
         async def attempt(*, rebuild: bool) -> Loaded[R]:
+            owner = NativeModel(name, priority)
+            async with freeing_on_failure(engine, owner):
+                jit = new_jit(owner) if kept else None
+                with jit.opening_early() if jit else nullcontext() as listener:
+                    placed, accuracy = await prepare_and_place(owner, listener, rebuild)
+                if not jit:
+                    return Loaded(owner, placed, accuracy)
+                jit.accuracy = accuracy
+                return Loaded(
+                    owner, placed, accuracy, (jit, await make_runner(jit, placed[0], call))
+                )
+
+        async def prepare_and_place(
+            owner: NativeModel, listener: Progress | None, rebuild: bool
+        ) -> tuple[list[Placed], AccuracyReport | None]:
             nonlocal was_cached
-            async with following(progress) as path:
+            async with following(progress, listener) as path:
                 model = await prepare_any(
                     found,
                     target,
@@ -117,17 +133,9 @@ async def load(
                 isinstance(model, SizedModel)
                 and any(one.cache == "hit" for one in model.models.values())
             )
-            owner = NativeModel(name, priority)
             load_one = functools.partial(load_context, engine, call, record, owner, level)
             try:
-                async with freeing_on_failure(engine, owner):
-                    if jit := kept and new_jit(owner):
-                        jit.accuracy = accuracy
-                        if model.cache == "miss":
-                            jit.prepare_for_first_call()
-                    placed = await place(engine, owner, model, settings, load_one)
-                    onnx = (jit, await make_runner(jit, placed[0], call)) if jit else None
-                    return Loaded(owner, placed, accuracy, onnx)
+                return await place(engine, owner, model, settings, load_one), accuracy
             finally:
                 del model  # or a traceback would keep its file open
 

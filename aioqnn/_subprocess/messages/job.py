@@ -11,6 +11,8 @@ from ..._model.source import Source
 
 #: The name in the scratch folder of the context binary of a model that is compiled whole.
 BINARY = "compiled.bin"
+#: The line of progress that says that the CPU has run the model, while its compile goes on.
+RAN_ON_CPU = "Still compiling it, and it has run on the CPU"
 
 
 class Job(NamedTuple):
