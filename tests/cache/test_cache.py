@@ -114,7 +114,7 @@ async def test_a_cache_that_cannot_be_written(trouble, tmp_path, cache_folder, m
     if trouble == "not a folder":
         cache_folder.touch()
     elif trouble == "full":
-        monkeypatch.setattr(os, "fsync", refuse)
+        monkeypatch.setattr("aioqnn._atomic._replace", refuse)
     else:
         monkeypatch.setattr("filelock.FileLock.acquire", refuse)
         monkeypatch.setattr("aioqnn._cache.entry.replacing", refuse)

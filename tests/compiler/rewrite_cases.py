@@ -113,6 +113,13 @@ case(
     b=floats(16),
     **_norm,
 )
+case(
+    "residual_after_norm",
+    "n = LayerNormalization(x, w) q = MatMul(n, m) b = Add(q, w) y = Add(b, n)",
+    _large,
+    w=floats(16),
+    m=floats(16, 16) / 4,
+)
 
 
 def _coded(name, op, codes, domain=""):

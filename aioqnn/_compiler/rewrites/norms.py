@@ -12,7 +12,7 @@ import onnx
 
 from ..graph.ops import attributes, is_standard
 from ..graph.shapes import TensorFacts
-from .editor import CannotRewriteError, Edit, known
+from .editor import CannotRewriteError, Edit, integers, known
 from .formulas import MOST_TERMS
 from .squares import SumOfSquares, before_casts, before_expand, is_per_row, match_squares, uncentred
 
@@ -133,6 +133,21 @@ def norm_bias(edit: Edit) -> str | None:
     if fused.op_type != "LayerNormalization" or any(fused.input[2:]):
         return None
     return edit.add(fused.op_type, *fused.input[:2], bias, **attributes(fused))
+
+
+def residual_after_norm(edit: Edit) -> str | None:
+    """Put a Reshape that changes nothing between a LayerNormalization and the Add of a residual.
+
+    Without it, ONNX Runtime sees BERT's attention there, and keeps the biases of its four MatMuls
+    as separate Adds, for a fused op that the HTP lacks. The model then has more ops, and is slower.
+    """
+    inputs = [*edit.node.input]
+    for at, name in enumerate(() if any(map(edit.tensors.is_constant, inputs)) else inputs):
+        producer = edit.tensors.producer(name)
+        if producer and producer.op_type == "LayerNormalization" and len(edit.shape(name)) == 3:
+            inputs[at] = edit.add("Reshape", name, integers(edit.shape(name)))
+            return edit.same_op(*inputs)
+    return None
 
 
 def norm_over_several_axes(edit: Edit) -> str | None:

@@ -21,6 +21,7 @@ _OPS: Mapping[Rewrite, str] = {
     norms.layer_norm: "Div Mul",
     norms.norm_weight: "Mul",
     norms.norm_bias: "Add",
+    norms.residual_after_norm: "Add",
     norms.vector_length: "Sqrt Pow ReduceL2",
     norms.rms_norm_in_rows: "RMSNormalization SimplifiedLayerNormalization",
     norms.norm_over_several_axes: "LayerNormalization RMSNormalization",
@@ -71,7 +72,11 @@ CPU: Mapping[str, Sequence[Rewrite]] = {"Erf": [formulas.exact_gelu], "Gelu": [f
 #: The rewrites to apply before quantizing, since they change arithmetic and cannot follow it.
 #: Softplus and Mish are right in integers, where their rewrite is not.
 BEFORE_QUANTIZING: Mapping[str, Sequence[Rewrite]] = {
-    op_type: [rewrite for rewrite in HTP[op_type] if rewrite.__module__ != integers.__name__]
+    op_type: [
+        rewrite
+        for rewrite in HTP[op_type]
+        if rewrite.__module__ != integers.__name__ and rewrite is not norms.residual_after_norm
+    ]
     for op_type in (
         *("Add", "Div", "Mul", "LayerNormalization", "RMSNormalization"),
         *("Conv", "ConvTranspose"),
