@@ -38,10 +38,12 @@ _HOST_ONLY = "All of it runs on ONNX Runtime's CPU, which is the reference, so i
 def compile_and_check(
     journal: Journal, job: Job, request: CheckRequest | None, cached: Cached | None, stages: Stages
 ) -> tuple[Outcome, Evidence | None]:
-    """Compile the job's model unless it is `cached`, and check it if there is a `request`.
+    """Compile the job's ONNX model, and check it against the CPU if there is a `request`.
 
-    Returns the outcome, and whether the rows of a batch are independent (None without a `request`).
-    Timings are added to `stages`. The CPU's share of the check runs beside the compile if it can.
+    If `cached` has the model from an earlier compile, it is only checked. Returns the compiled
+    files with what the checks found, and whether a batch may run in slices (None with no
+    `request`). Timings are added to `stages`. The CPU's share of the check runs at the same time as
+    the compile if it can.
     """
     model, record = cached or (None, None)
     started: dict[bool, Callable[[], tuple[Checker, Evidence] | None]] = {}
@@ -94,7 +96,8 @@ def _until_sound(
 
     `model` is the compiled model if the cache had one, and `record` says which nodes are on the
     host so far. With a fallback, each round moves the nodes at fault to the host. Without one, the
-    faults are left in the report. Without a `request` and its `checker`, it only compiles.
+    faults are left in the report. Without a `request` and its `checker`, it only compiles. Timings
+    are added to `stages`. Returns the compiled files, with the record of what the checks found.
     """
     contents = None
     for number in range(_ALL_NODES_FROM_ROUND + 2):
@@ -146,11 +149,12 @@ def _probe_rows(journal: Journal, job: Job, given: Sequence[Tensors]) -> Evidenc
 
 
 def _rules_for_calls(checker: Checker, report: AccuracyReport) -> dict[str, OutputRule]:
-    """How real calls are to be compared with the CPU. It is empty if they are not to be.
+    """The rule for comparing each output of a real call with the CPU's, by the output's name.
 
-    Samples that do not suit a model leave it unchecked, and its real calls may still be compared.
-    They are not if the CPU crashed, since they run in the application's process, nor if the model
-    is random, since only its inner tensors could clear them.
+    It is empty if real calls are not to be compared. `report` is from the check at load. Samples
+    that do not suit a model leave it unchecked, and its real calls may still be compared. They are
+    not if the CPU crashed, since they run in the application's process, nor if the model is random,
+    since only its inner tensors could clear them.
     """
     rules = checker.rules()
     if report.outputs:
@@ -165,7 +169,12 @@ def _is_host_only(model: Model | SplitModel) -> bool:
 
 
 def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
-    """Start a model's record with the faults that its graph shows without being run."""
+    """Start the record of a model's checks with the faults that show without running it.
+
+    These are its hazards and any absurd quantization scales. If the job allows a fallback, their
+    nodes are marked to run on the host. `stale` says that the shapes which the file declares were
+    wrong.
+    """
     known, moved, host = list[Culprit](), list[Culprit](), dict[str, str]()
     for name, culprit in absurd_scales(prepared.proto):
         if job.options.fallback:
@@ -194,7 +203,11 @@ def _checker(
     prepared: Prepared,
     stale: bool,
 ) -> Checker:
-    """Make the checker, whose reference is the model without any rewrites."""
+    """Make the `Checker` that compares the job's model with the CPU, as `request` asks.
+
+    `prepared` is the model with its rewrites. The CPU runs the model without them, so that the
+    rewrites are checked too. `stale` says to ignore the shapes that the file declares.
+    """
     graph = ModelGraph(prepared.proto, prepared.folder)
     if prepared.applied:  # so that a rewrite is checked too
         as_written = job._replace(options=job.options._replace(rewrite=False))
@@ -207,7 +220,12 @@ def _checker(
 def _nodes_to_move(
     graph: ModelGraph, faults: Sequence[Fault], host: Mapping[str, str], number: int
 ) -> dict[str, str]:
-    """The nodes to move to the host after round `number`, each with its reason."""
+    """Choose the nodes to move to the host for the `faults` that a check found.
+
+    Returns the reason for each by its name, leaving out those already in `host`. `number` counts
+    the rounds of checking from 0. In later rounds, nodes like a culprit move too, and in the end
+    all nodes do.
+    """
     by_name, moving = {node.name: node for node in graph.nodes}, {}
     for culprit, nodes in faults:
         blamed = f'{culprit.op_type} "{culprit.node}", which' if culprit.node else "the rest:"

@@ -23,9 +23,11 @@ from .provider.plugin import load_provider
 def compile_onnx(
     journal: Journal, job: Job, request: CheckRequest | None, cached: Cached | None
 ) -> tuple[Outcome, Evidence | None, list[str]]:
-    """Compile a model unless it is `cached`, and check it if there is a `request`.
+    """Compile the job's ONNX model, and check it against the CPU if there is a `request`.
 
-    Returns the outcome, whether the rows of a batch are independent, and the modules that ran.
+    If `cached` has the model from an earlier compile, it is only checked. Returns three things: the
+    compiled files with what the checks found, whether a batch may run in slices (None with no
+    `request`), and the names of the modules that ran, for the cache's fingerprint.
     """
     stages = Stages()
     with stages.timing("compile.import"):
@@ -38,7 +40,12 @@ def compile_onnx(
 def compare_with_reference(
     journal: Journal, model: Model | SplitModel, reference: Job, *arguments: Any
 ) -> Any:
-    """Compare a compiled model with the ONNX model that it was made from. See `compare_with`."""
+    """Report how far the compiled `model` is from the float ONNX model that it was made from.
+
+    `reference` is the job of that float model. `arguments` are the sets of inputs to run, and the
+    job of the quantized ONNX file or None, as `compare_with` takes them. Returns an
+    `AccuracyReport`.
+    """
     _import_compiler(reference.label)
     from .accuracy.float_reference import compare_with
 
@@ -46,21 +53,34 @@ def compare_with_reference(
 
 
 def measure_limits(journal: Journal, sizes: Sequence[Sequence[Any]]) -> list[Any]:
-    """For each size of a model, how large and how small its inputs may be. See `input_limits`."""
+    """For each size of a model, find how large and how small its float inputs may be.
+
+    Each of `sizes` has the arguments of `input_limits` after the journal, starting with that size's
+    job. Returns an `InputLimits` for each, or a `Failure` if they could not be found.
+    """
     from .accuracy.limits import input_limits
 
     return [input_limits(journal, *arguments) for arguments in sizes]
 
 
 def probe_padding(*arguments: Any) -> Any:
-    """Find out whether padding changes a model's answers. Also returns the modules that ran."""
+    """Find on the CPU which of a model's dimensions can be padded without changing its answers.
+
+    `arguments` go to `probe` in `padding/probe.py`, and start with the model's source. Returns its
+    `Findings`, and the names of the modules that ran, for the cache's fingerprint.
+    """
     from .padding.probe import probe
 
     return probe(*arguments), modules_in_use()
 
 
 def edit_decoder(source: Source, label: str, *arguments: Any) -> Any:
-    """Turn a language model's export into a step of fixed shapes. Also returns the modules run."""
+    """Edit a language model's ONNX export to run one decoding step with fixed shapes.
+
+    `label` names the model in errors, and `arguments`, which start with the context length, go to
+    `edited` in `decoder/trial.py`. Returns a pair. The first is the edited ONNX with its
+    description, and the second names the modules that ran, for the cache's fingerprint.
+    """
     _import_compiler(label)
     from .decoder.trial import edited
 
@@ -68,7 +88,12 @@ def edit_decoder(source: Source, label: str, *arguments: Any) -> Any:
 
 
 def edit_whisper(first: Source, *arguments: Any) -> Any:
-    """Turn Whisper's decoders into models of fixed shapes. Also returns the modules that ran."""
+    """Edit Whisper's two exported decoders into models of fixed shapes.
+
+    `first` is the decoder without a KV cache, and `arguments`, which start with the other one, go
+    to `edited_whisper`. Returns a pair. The first is the two edited models with what is needed to
+    run and check them, and the second names the modules that ran, for the cache's fingerprint.
+    """
     _import_compiler(first.label)
     from .decoder.whisper import edited_whisper
 
@@ -76,7 +101,11 @@ def edit_whisper(first: Source, *arguments: Any) -> Any:
 
 
 def quantize(*arguments: Any) -> Any:
-    """Write a QDQ model, and return its path. See `quantized`."""
+    """Quantize a float ONNX model, and return the path of the QDQ model that it writes.
+
+    `arguments` are the model's source, its label for errors, its dimensions, the inputs to
+    calibrate on, the bit widths and a folder to write in.
+    """
     try:
         from .quantize.tools import quantized
     except ImportError as error:
@@ -88,7 +117,10 @@ def quantize(*arguments: Any) -> Any:
 
 
 def _import_compiler(label: str) -> None:
-    """Load the QNN provider and `onnx`, or raise an error that says what to install."""
+    """Load ONNX Runtime's QNN provider and the `onnx` package.
+
+    If either is missing, the error says that the model named `label` needs it, and what to install.
+    """
     load_provider(label)
     try:
         import onnx  # noqa: F401

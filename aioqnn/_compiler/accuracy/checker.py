@@ -52,10 +52,10 @@ _ONLY_EMULATED = "The emulator's faults may not be a device's, and a device may 
 
 
 class CheckResult(NamedTuple):
-    """The result of one accuracy check: its report, and the faults that moving nodes to the host
-    would mend.
+    """The result of one accuracy check: its report, and the faults that it found.
 
-    `lasting` says whether the same check would give the same report, so that the cache may keep it.
+    Each fault lists the nodes to move to the host to mend it. `lasting` says whether the same check
+    would give the same report, so that the cache may keep it.
     """
 
     report: AccuracyReport
@@ -77,8 +77,9 @@ class _Explanation(NamedTuple):
 
 
 class Checker:
-    """Checks a compiled model against the CPU. It can be used again each time that the model is
-    recompiled.
+    """Checks a compiled model against the CPU.
+
+    It can be used again each time that the model is recompiled.
     """
 
     def __init__(
@@ -106,8 +107,9 @@ class Checker:
 
     @functools.cached_property
     def reference(self) -> Reference | Failure:
-        """Each set of inputs to check with, paired with the CPU's outputs for it. It is a `Failure`
-        if the CPU cannot run the model.
+        """Each set of inputs to check with, paired with the CPU's outputs for it.
+
+        It is a `Failure` if the CPU cannot run the model.
         """
         self._journal.say("Running it on the CPU")
         most = _EMULATED_OPERATIONS if self._target.emulated else None
@@ -117,15 +119,15 @@ class Checker:
 
     @functools.cached_property
     def _runs(self) -> Reference:
-        """Each set of inputs to check with, paired with the CPU's outputs for it. The list is empty
-        if the CPU cannot run the model.
+        """Each set of inputs to check with, paired with the CPU's outputs for it.
+
+        The list is empty if the CPU cannot run the model.
         """
         return [] if isinstance(self.reference, Failure) else self.reference
 
     @functools.cached_property
     def _stats(self) -> Sequence[Mapping[str, TensorStats]]:
-        """The range and shape of every tensor on the CPU, by name, for each set of inputs to check
-        with.
+        """The range and shape of every tensor on the CPU, for each set of inputs.
 
         Where possible, a last entry is for inputs whose floats are all zero. It is empty if the CPU
         cannot measure them.
@@ -153,12 +155,18 @@ class Checker:
         return [*large, *ranges.underflows(graph, runs)]
 
     def run_on_cpu(self) -> None:
-        """Do the CPU's share of the check now. It needs no compiled model."""
+        """Run the model on the CPU and measure its tensors now, ahead of the check.
+
+        This needs no compiled model, so it can be done during the compile. The results are kept.
+        """
         if self._runs:
             _ = self._stats
 
     def continue_in(self, journal: Journal) -> None:
-        """Record the check's further steps in `journal`, after `run_on_cpu` has used another."""
+        """Record the check's later steps in `journal`, in place of the journal used so far.
+
+        Steps that run at the same time as the compile need a journal of their own.
+        """
         self._journal = journal
 
     def rules(self) -> dict[str, OutputRule]:
@@ -171,8 +179,7 @@ class Checker:
     def check(
         self, model: Model | SplitModel, probe: RunSubgraph, moved: Sequence[str]
     ) -> CheckResult:
-        """Run the compiled `model` on the backend, compare it with the CPU, and return a report
-        with the faults found.
+        """Compare the compiled `model` with the CPU, and return a report and the faults.
 
         `probe` compiles and runs pieces of the model, to find the nodes at fault. `moved` names the
         nodes that earlier checks have moved to the host.
@@ -205,8 +212,7 @@ class Checker:
         return self._with_faults(report, range_faults or faults)
 
     def _report(self, results: Sequence[Tensors]) -> AccuracyReport:
-        """Make a report of how far the backend's outputs are from the CPU's, with each output's
-        worst error.
+        """Make a report of each output's worst error on the backend, against the CPU.
 
         `results` has the backend's outputs for each set of inputs. If nothing can be compared, the
         report has only a note that says why.
@@ -233,12 +239,12 @@ class Checker:
         moved: Sequence[str],
         host: Collection[str],
     ) -> tuple[AccuracyReport, Sequence[Fault]]:
-        """Search for faulty nodes on each set of inputs whose outputs differ from the CPU's, worst
-        first, until one shows a fault.
+        """Search for faulty nodes on each set of inputs whose outputs differ from the CPU's.
 
-        `results` has the backend's outputs for each set, and `probe` compiles and runs pieces of
-        the model. `host` names all nodes on the host, and `moved` those that earlier checks put
-        there. Returns `report` with the search's notes and layer errors added, and the faults.
+        It takes the worst set first, and stops at the first that shows a fault. `results` has the
+        backend's outputs for each set, and `probe` compiles and runs pieces of the model. `host`
+        names all nodes on the host, and `moved` those that earlier checks put there. Returns
+        `report` with the search's notes and layer errors added, and the faults.
         """
         agreements = [
             compare_outputs(actual, expected, output_rules(self._graph, self._stats_of(at)), inputs)
@@ -266,12 +272,11 @@ class Checker:
         return replace(report, notes=(*filter(None, notes), *report.notes)), ()
 
     def _is_worth_searching(self, at: int, agreement: Agreement, *, is_worst: bool) -> bool:
-        """Whether to search for a faulty node on the set of inputs with index `at`, which costs
-        another compile.
+        """Whether to search for a faulty node on the set of inputs with index `at`.
 
-        `agreement` says how its outputs compared with the CPU's, and `is_worst` that no other set
-        was further off. Outputs that disagree are always searched. Outputs that agree are searched
-        only if they are over 2% off and the model is small.
+        A search costs another compile. `agreement` says how its outputs compared with the CPU's,
+        and `is_worst` that no other set was further off. Outputs that disagree are always searched.
+        Outputs that agree are searched only if they are over 2% off and the model is small.
         """
         if not _agrees(agreement):
             return True
@@ -283,12 +288,11 @@ class Checker:
     def _explain(
         self, search: Search, at: int, agreement: Agreement, host: Collection[str], layers: bool
     ) -> _Explanation:
-        """Find why the outputs differ from the CPU's on the set of inputs with index `at`: faulty
-        nodes, randomness, or rounding.
+        """Find why the outputs differ from the CPU's on the set of inputs with index `at`.
 
-        `search` is the search on those inputs, `agreement` says how the outputs compared, and
-        `host` names the nodes that are on the host already. With `layers`, the error of every layer
-        is measured too.
+        The cause may be faulty nodes, randomness or rounding. `search` is the search on those
+        inputs, `agreement` says how the outputs compared, and `host` names the nodes that are on
+        the host already. With `layers`, the error of every layer is measured too.
         """
         sensitivity = self._original.sensitivity
         found = self._journal.step(("sensitivity", at), lambda _: sensitivity(*self._runs[at]))
@@ -377,8 +381,9 @@ class Checker:
 
 
 def blank_report(target: Target, *, given: bool) -> AccuracyReport:
-    """An accuracy report for `target` with no results yet. `given` says whether the check uses the
-    user's inputs, and not made-up samples.
+    """An accuracy report for `target` with no results yet.
+
+    `given` says whether the check uses the user's inputs, and not made-up samples.
     """
     notes = [_ONLY_SAMPLES] * (not given) + [_ONLY_EMULATED] * target.emulated
     inputs = "the inputs given" if given else "sample inputs"

@@ -138,8 +138,9 @@ def norm_bias(edit: Edit) -> str | None:
 def residual_after_norm(edit: Edit) -> str | None:
     """Put a Reshape that changes nothing between a LayerNormalization and the Add of a residual.
 
-    Without it, ONNX Runtime sees BERT's attention there, and keeps the biases of its four MatMuls
-    as separate Adds, for a fused op that the HTP lacks. The model then has more ops, and is slower.
+    Without it, ONNX Runtime recognises BERT's attention there. It then keeps the biases of the four
+    MatMuls as separate Adds, to match a fused op that the HTP lacks. The model would have more ops,
+    and be slower.
     """
     inputs = [*edit.node.input]
     for at, name in enumerate(() if any(map(edit.tensors.is_constant, inputs)) else inputs):
