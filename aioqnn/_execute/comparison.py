@@ -17,7 +17,7 @@ from .on_cpu import is_heavy, joined, off_loop_if
 
 
 class Mismatch(NamedTuple):
-    """A call whose outputs do not agree with the CPU's."""
+    """How the backend's outputs for a call differ from the CPU's, with the CPU's own answer."""
 
     #: The inputs of the batch's slice that was furthest off.
     inputs: Tensors
@@ -38,9 +38,11 @@ async def compare(
     actual: Tensors,
     rules: Mapping[str, OutputRule],
 ) -> Mismatch | None:
-    """Run a call's inputs on the CPU, and return how `actual` differs, or None if it agrees.
+    """Run a call's inputs on the CPU, and return how the backend's outputs differ, if they do.
 
-    `actual` holds the backend's outputs as real values, for all the slices together.
+    It returns None if they agree. `slices` has the inputs of each slice of the batch, and `actual`
+    has the backend's outputs as real values, for all the slices together. `rules` says by name how
+    each output is to be compared.
     """
     answers, ran = [], list[Result]()
     for inputs in slices:
@@ -68,7 +70,10 @@ async def compare(
 
 
 async def peak_of_values(call: Call, outputs: Tensors, rules: Mapping[str, OutputRule]) -> float:
-    """The largest magnitude among the float outputs that are not probabilities, or else 1."""
+    """The largest magnitude in a call's float `outputs`, leaving out those that are probabilities.
+
+    `rules` says by name which outputs are probabilities. It returns 1 if no output is left.
+    """
     values = [
         one
         for name, one in outputs.items()
@@ -78,7 +83,11 @@ async def peak_of_values(call: Call, outputs: Tensors, rules: Mapping[str, Outpu
 
 
 def _hiding_nan(actual: Tensors, expected: Tensors, inputs: Tensors) -> tuple[str, ...]:
-    """The outputs in which the backend has turned an input's NaN or infinity into a number."""
+    """Name the outputs in which the backend gave a number where the CPU gave NaN.
+
+    `actual` has the backend's outputs and `expected` the CPU's. None is named unless the call's
+    `inputs` hold NaN or infinity.
+    """
     if all(np.isfinite(one).all() for one in inputs.values()):
         return ()
     return tuple(

@@ -1,6 +1,7 @@
 """Reads a call's inputs for `CheckedRunner`: their peaks, and copies for a comparison.
 
-An input's peak is the largest magnitude among its values, negated if the input is narrow.
+An input's peak is the largest magnitude among its values. It is negated if the values lie so close
+together that float16 would round away their differences.
 """
 
 from collections.abc import Mapping
@@ -29,7 +30,10 @@ Arrays = list[Array | None]
 
 
 class InputReader:
-    """Measures and copies the inputs of calls to one size of a model."""
+    """Measures the peaks of a call's inputs, and copies the inputs for a comparison with the CPU.
+
+    It serves one compiled size of a model, whose inputs `interface` describes.
+    """
 
     def __init__(self, jit: Jit, interface: GraphInterface | SplitModel) -> None:
         self._label, self._ports = jit.name, interface.inputs
@@ -64,7 +68,12 @@ class InputReader:
         ]
 
     def borrow(self, inputs: Any) -> Arrays | None:
-        """The call's arrays in the model's order, or None if they have to be `read` first."""
+        """List a call's input arrays in the model's order, without copying them.
+
+        `inputs` is as given to `execute`. The list has None for an input that the model never
+        reads. It returns None in place of the list if any input is missing or is not yet an array
+        of numbers.
+        """
         if type(inputs) is not dict:
             inputs = {self._only: inputs}
         arrays: Arrays = []
@@ -80,7 +89,11 @@ class InputReader:
         return arrays
 
     async def read(self, call: Call, inputs: Any) -> Any:
-        """Turn inputs that are lists or tensors into arrays. The runner reports any other fault."""
+        """Return a call's `inputs` by name, with any lists or foreign tensors made into arrays.
+
+        A missing input is left for the runner to report, and so is a lone array for a model of
+        several inputs, which is returned as it is.
+        """
         if not isinstance(inputs, Mapping):
             if self._only is None:
                 return inputs
@@ -97,17 +110,22 @@ class InputReader:
         return await off_loop_if(call, is_heavy(others), read)
 
     def multiple(self, arrays: Arrays) -> int:
-        """How many multiples of the compiled batch size a call had."""
+        """The batch size of a call's input `arrays`, as a multiple of the compiled batch size."""
         if self._rows is None or (array := arrays[self._rows[0]]) is None or not array.ndim:
             return 1
         return array.shape[0] // (self._rows[1] or 1) or 1
 
     def named(self, arrays: Arrays) -> Tensors:
+        """Turn input `arrays` in the model's order into a dict by name, leaving out any None."""
         pairs = zip(self._order, arrays, strict=True)
         return {name: array for name, array in pairs if array is not None}
 
     def slices(self, inputs: Mapping[str, Any], raw: bool) -> list[Tensors]:
-        """Copies of the inputs as the CPU takes them, for each slice of a batch. It may be slow."""
+        """Copy a call's `inputs` for the CPU, as one set for each slice of the compiled batch size.
+
+        With `raw`, the inputs hold quantized codes, which become real values. An input that the
+        model never reads gets zeros. This is slow for large inputs.
+        """
         bound = self._binders[raw].bind(inputs, raw, None)
         unused = {
             port.info.name: np.zeros(port.info.shape, port.info.dtype)
@@ -122,10 +140,17 @@ class InputReader:
         return slices
 
     def peaks_of(self, inputs: Tensors, ranges: Ranges) -> list[float]:
+        """List the peaks of `inputs` in the model's order, with 0 for an input that is unused.
+
+        `ranges` knows which inputs are attention masks, whose huge negative values do not count.
+        """
         return self.peaks([inputs[name] if name else None for name in self._names], ranges)
 
     def peaks(self, arrays: Arrays, ranges: Ranges) -> list[float]:
-        """Each input's peak. `ranges` knows which inputs are masks."""
+        """List the peak of each input in `arrays`, with 0 for one that is None.
+
+        `ranges` knows which inputs are attention masks, whose huge negative values do not count.
+        """
         magnitude, mask_peaks = self._magnitude, ranges.mask_peaks
         return [
             0.0 if array is None else magnitude(array, mask_peaks[at])
@@ -133,16 +158,21 @@ class InputReader:
         ]
 
     def scan(self, call: Call, arrays: Arrays, ranges: Ranges) -> Scan:
-        """Start to measure large inputs. Pass the result to `in_order` for their peaks."""
+        """Start to measure large input `arrays` piece by piece, while the device runs the call.
+
+        It returns the running scan, whose `finish` gives the peaks by name. `ranges` knows which
+        inputs are attention masks, whose huge negative values do not count.
+        """
         mask_peaks = dict(zip(self._order, ranges.mask_peaks, strict=True))
         return Scan(call, self._magnitude, self.named(arrays), mask_peaks)
 
     def in_order(self, peaks: Mapping[str, float]) -> list[float]:
+        """List the inputs' `peaks` in the model's order, with 0 for an input that has none."""
         return [peaks.get(name, 0.0) for name in self._order]
 
 
 def is_overwritten(arrays: Arrays, out: Any) -> bool:
-    """Whether a call's `out` may share memory with its inputs."""
+    """Whether the buffers that a call gives as `out` may share memory with its input `arrays`."""
     inputs = [array for array in arrays if array is not None]
     targets = out.values() if isinstance(out, Mapping) else (out,)
     both = [*inputs, *(one for one in targets if isinstance(one, np.ndarray))]

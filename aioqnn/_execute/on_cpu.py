@@ -33,22 +33,31 @@ HEAVY = 150_000
 
 
 def is_heavy(values: Iterable[Any]) -> bool:
+    """Whether copying or converting these arrays or lists would hold up the event loop."""
     return sum(map(cost_to_read, values)) > HEAVY
 
 
 async def off_loop_if(call: Call, heavy: bool, function: Callable[..., T], *args: Any) -> T:
-    """Call `function` here, or off the loop if it is `heavy`."""
+    """Return ``function(*args)``, from a worker thread if the work is `heavy` and else directly.
+
+    The worker runs at the priority of `call`, and the wait ends if `call` is cancelled.
+    """
     return await off_loop(call, function, *args) if heavy else function(*args)
 
 
 def host_parts(jit: Jit, reason: str) -> tuple[Part, ...]:
+    """The `parts` of a call that the CPU answered: one part with every node, and why (`reason`)."""
     return (Part("onnxruntime", jit.cpu.nodes, reason),)
 
 
 async def answer_on_cpu(
     jit: Jit, call: Call, slices: Sequence[Tensors], reason: str, level: int
 ) -> RunResult:
-    """Run each slice of a batch on the CPU. Pass the arrays to `delivered` for `raw` and `out`."""
+    """Run a whole call on the CPU, and return its result, whose outputs are real values.
+
+    `slices` has the inputs of each slice of the batch, and their outputs are joined. `reason` tells
+    the user why the backend did not answer, and `level` is the profile level.
+    """
     result = RunResult({}, None, host_parts(jit, reason))
     result.ran, answers = [], []
     try:
@@ -66,13 +75,14 @@ async def answer_on_cpu(
 
 
 def joined(slices: Sequence[Tensors]) -> Tensors:
+    """Join the slices of a batch into one set of arrays, along each array's first axis."""
     if len(slices) == 1:
         return slices[0]
     return {name: np.concatenate([one[name] for one in slices]) for name in slices[0]}
 
 
 def profiled(jit: Jit, result: RunResult, level: int) -> RunResult:
-    """Give the result of a call that ran on the CPU its profile, if `level` asks for one."""
+    """Return the `result` of a call that ran on the CPU, with a profile unless `level` is 0."""
     if level:
         name = name_of(0, result.parts[0])
         nodes = jit.cpu.nodes if level >= DETAILED else ()
@@ -85,6 +95,11 @@ def profiled(jit: Jit, result: RunResult, level: int) -> RunResult:
 def _events(
     name: str, nodes: Sequence[str], ran: Sequence[Result], outline: bool = False
 ) -> Iterator[RawEvent]:
+    """Yield the profiling events of a call that the CPU answered, as a part called `name`.
+
+    `ran` has the start and end of each slice of the batch. Each slice gets an event, with one under
+    it for each of `nodes` unless only an `outline` is wanted.
+    """
     for _, _, start, end, _ in ran:
         yield from host_part(name, (end - start) // 1000, () if outline else nodes)
 
@@ -92,7 +107,11 @@ def _events(
 async def delivered(
     call: Call, label: str, infos: Mapping[str, TensorInfo], values: Tensors, raw: bool, out: Any
 ) -> Tensors:
-    """Return outputs in the form that the caller asked for: codes with `raw`, and in `out`."""
+    """Return the CPU's outputs (`values`) in the form that the caller of `execute` asked for.
+
+    With `raw` they are quantized as `infos` describes each output, and with `out` they are copied
+    into the caller's arrays. `label` names the model in errors.
+    """
 
     def deliver() -> Tensors:
         arrays, ports = {}, []
@@ -118,5 +137,5 @@ async def delivered(
 
 
 def real_valued(info: TensorInfo) -> TensorInfo:
-    """A tensor's description without its quantization, as the CPU takes it."""
+    """Return a tensor's description without its quantization, since the CPU takes real values."""
     return dataclasses.replace(info, storage_dtype=info.dtype, quantization=None)

@@ -16,9 +16,10 @@ from .shapes import ShapesRunner
 async def runner_for_onnx(
     jit: Jit, placed: Placed | None, call: Call, make: Callable[[OneSize], Runner]
 ) -> Runner:
-    """Build the runner of a plain ONNX model: checked, padded and open to new shapes as needed.
+    """Build the runner of a plain ONNX model, which checks, pads and compiles new shapes as needed.
 
-    `placed` is what the load has compiled, if anything. `call` is the load.
+    `placed` is what the load has compiled and put on the device, or None if a dimension is open.
+    `call` is the load itself. `make` builds the plain runner, with no checks, of one compiled size.
     """
     dims, given = jit.original.dims, []
     if not isinstance(jit.original.options.verify, bool | None):

@@ -41,7 +41,8 @@ _logger = logging.getLogger("aioqnn")
 class Jit:
     """The state that the runners of one plain ONNX model share, and its background compiles.
 
-    Use it on the engine's loop.
+    It holds the original model, its session on the CPU and the history of its real calls. Use it on
+    the engine's event loop.
     """
 
     def __init__(
@@ -52,6 +53,11 @@ class Jit:
         history: History,
         progress: Progress | None,
     ) -> None:
+        """Set up the state of the model `original`, with the `history` of its calls from the cache.
+
+        `owner` holds all that is loaded for the model, and frees it on closing. `progress` is the
+        user's function that is told of each step of a compile.
+        """
         self.engine, self.owner, self.original, self.history = engine, owner, original, history
         self.name, self.policy, self._progress = owner.name, original.options.policy, progress
         self.is_checked = self.policy.check != "never"
@@ -76,7 +82,11 @@ class Jit:
         self._compiles_left = 0
 
     async def start_on_cpu(self, call: Call) -> None:
-        """Open the CPU's copy if the first call will need it, so that a bad model is known now."""
+        """Open the model on the CPU during its load (`call`), if its first call will run there.
+
+        That is so if the fallback is allowed and no size has been compiled before. A model that the
+        CPU cannot open then gets its warning or error from the load.
+        """
         if self.policy.uses_host and not self.history.sizes:
             try:
                 await self.cpu.ensure_open(call)
@@ -86,11 +96,12 @@ class Jit:
 
     @contextmanager
     def opening_early(self) -> Iterator[Progress | None]:
-        """Have the model opened on the CPU during its load's compile, ready for the first call.
+        """Have the model opened on the CPU while its load compiles it, to speed up the first call.
 
-        It yields a listener for the compiler's progress, which starts the opening once the model
-        has run on the CPU there, where a crash does no harm. It yields None if there is nothing to
-        gain, as when real inputs have been checked already.
+        Use it around the load. It yields a function to call with each line of the compiler's
+        progress. That starts the opening once the model has run on the CPU in the child, where a
+        crash does no harm. It yields None if there is nothing to gain, as when real inputs have
+        been checked already.
         """
         cpu, has_started = self.cpu, False
 
@@ -108,12 +119,20 @@ class Jit:
             cpu.keep_for(AFTER_COMPARING)
 
     async def ready(self, call: Call) -> None:
+        """Wait until no compile or comparison is pending, and raise if the last compile failed.
+
+        `call` has the timeout and the cancel token for the wait.
+        """
         await self.background.wait(call)
         if self._last_failure is not None:
             await self._last_failure.result(call)
 
     def start_compile(self, work: Callable[[Call, Operation], Awaitable[None]]) -> Task[None]:
-        """Run `work` in the background, after the graph's earlier compiles."""
+        """Start the compile `work` in the background, after any earlier ones, and return its task.
+
+        `work` gets a `Call` of its own, and the record that becomes its span. If it fails and the
+        CPU can answer instead, a warning is logged.
+        """
 
         async def in_order(call: Call, record: Operation) -> None:
             async with self._compiling:
@@ -139,12 +158,15 @@ class Jit:
         self.cpu.awaits_first_compile &= self._compiles_left > 0
 
     def note_answered_on_cpu(self) -> None:
-        """Record that the CPU has answered a call for lack of a compiled size."""
+        """Record that the CPU has answered a call, because no compiled size fitted it.
+
+        If the model is closed before its first compile ends, the user is then warned.
+        """
         is_waiting = self._compiles_left > 0 and not self._has_loaded
         self.cpu.awaits_first_compile = is_waiting and self.original.dims.is_open
 
     async def find(self, dims: Mapping[str, int]) -> Model | SplitModel | None:
-        """The model at these dims, if the cache has it compiled and checked."""
+        """Get the model at `dims` from the cache, or None if it needs a compile or a check."""
         options = self.original.options._replace(verify=None if self.is_checked else False)
         found = await offload(self.original.compiled, dims, options)
         return None if isinstance(found, Later) else self._accepted(found)
@@ -157,7 +179,11 @@ class Jit:
         *,
         rebuild: bool = False,
     ) -> Model | SplitModel:
-        """Compile the model at these dims, and check it on `inputs`, or else on samples."""
+        """Compile the model at `dims`, check it on `inputs` or else on samples, and return it.
+
+        The cache is used unless `rebuild` is true. The timings go in `record`, which becomes the
+        span. A fault that was not mended raises `ModelError`.
+        """
         verify = (inputs or None) if self.is_checked else False
         async with following(self._progress) as path:
             options = self.original.options._replace(verify=verify, progress=path)
@@ -166,17 +192,26 @@ class Jit:
         return self._accepted(model)
 
     def _accepted(self, model: Model | SplitModel) -> Model | SplitModel:
+        """Return a compiled `model` once its accuracy report has been read and kept.
+
+        A fault in the report raises `ModelError`, and a check that could not run warns once.
+        """
         self.accuracy = announce(
             model.accuracy, self.policy, warns=not self._has_warned_unchecked()
         )
         return model
 
     def say(self, doing: str) -> None:
+        """Pass the line `doing` to the user's `progress` function, if there is one."""
         if self._progress is not None:
             self._progress(doing)
 
     async def load(self, call: Call, record: Operation, model: Model | SplitModel) -> OneSize:
-        """Put a size on the device. It is freed with the model, or sooner by `unload`."""
+        """Load one compiled size (`model`) on the device, and return it as loaded.
+
+        `call` can cancel the load, and the timings go in `record`. The size is freed when the whole
+        model is closed, or sooner by `unload`.
+        """
         engine, owner = self.engine, self.owner
         if not self._has_logged_host_work:
             self._has_logged_host_work = log_host_work(model, self.name)
@@ -201,7 +236,7 @@ class Jit:
         return placed[0]
 
     def unload(self, placed: OneSize) -> None:
-        """Free a size that no call is using."""
+        """Free the loaded size `placed` in the background. No call may be using it."""
         owner, own = self.owner, NativeModel(self.owner.name, self.owner.priority)
         parts = [placed.native] if isinstance(placed, PlacedGraph) else placed.parts
         contexts = [part.context for part in parts if hasattr(part, "context")]
@@ -220,9 +255,10 @@ class Jit:
         return self._has_gone_unchecked or not (self.accuracy is None or self.accuracy.checked)
 
     def go_unchecked(self, why: UnusableError) -> None:
-        """Stop comparing calls, since the CPU cannot run the model.
+        """Stop comparing calls and warn once, since the CPU cannot run the model, as `why` says.
 
-        Raises if a check is required, or if the CPU could run it until its file was lost.
+        It raises instead if the user required a check, or if the cause is that the model's file was
+        lost after the load.
         """
         if self.cpu.is_lost and self.is_checked:
             raise why
@@ -237,16 +273,20 @@ class Jit:
 
 
 def placement_of(model: object) -> str:
-    """A name for the set of nodes that a compiled model leaves on the host."""
+    """A short hash of which nodes a compiled `model` leaves on the host.
+
+    Two compiles with the same hash share their record of the input ranges that have been checked.
+    """
     parts: Iterable[object] = model.parts if isinstance(model, SplitModel) else ()
     nodes = sorted(name for part in parts if isinstance(part, HostPart) for name in part.nodes)
     return hashlib.sha256(repr(nodes).encode()).hexdigest()[:16]
 
 
 def no_room_for_cpu_copy(onnx: CompileInput) -> str | None:
-    """Say so in a sentence, if the machine has too little memory for a model and its CPU copy.
+    """Return a sentence for the user if memory is too small to also open a model on the CPU.
 
-    The backend holds the weights once, and ONNX Runtime twice while it opens the model.
+    It returns None if there is room. That takes three times the size of the model `onnx`: the
+    backend holds the weights once, and ONNX Runtime twice while it opens the model.
     """
     if (needed := 3 * onnx.size) <= (total := machine.total_memory()):
         return None

@@ -138,7 +138,7 @@ async def test_calls_that_start_together_share_one_comparison(squares, compariso
 
 
 async def test_a_fault_inside_the_range_is_found_in_the_background(squares, monkeypatch, caplog):
-    monkeypatch.setattr(checked.CheckedRunner, "_recompile", lambda *_: None)
+    monkeypatch.setattr("aioqnn._execute.recompiling.Recompiler.start", lambda *_, **__: None)
     async with aioqnn.open_graph(squares) as graph:
         await graph.execute(values())
         graph._runner._version.ranges.note_pass([LOUD * 0.75])

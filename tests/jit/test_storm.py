@@ -128,7 +128,7 @@ async def weather(backend, model, expected, storm, how):
 
 
 async def test_nothing_is_wrong_or_leaked(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(checked, "_RECENT_CALLS", 4)
+    monkeypatch.setattr("aioqnn._execute.recompiling._RECENT_CALLS", 4)
     remember_children(monkeypatch)
     model, storm = squaring(tmp_path / "m.onnx", "rows"), Storm(monkeypatch)
     expected = {scale: model.reference({"x": values(scale, 2)})["y"] for scale in (1, LOUD)}
