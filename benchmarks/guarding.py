@@ -71,11 +71,17 @@ async def calls(scratch: Path, rounds: int = 20) -> None:
             report(f"Guarded: {title}", figures, target, digits=3)
 
 
-def started(cache: Path, way: str, *more: str) -> tuple[float, list[str]]:
-    """The seconds until a new process has its first result, and the lines that it prints."""
+def started(cache: Path, way: str, *, rests: bool = False) -> tuple[float, list[str]]:
+    """The seconds until a new process has its first result, and the lines that it prints.
+
+    One that `rests` goes on to print its memory. It has glibc's default settings, as users do,
+    since those that the benchmarks time with forbid glibc to give freed memory back.
+    """
     model = real_models.path("minilm")
-    command = sys.executable, "-m", "benchmarks.first_result", model, way, *more
-    variables, start = os.environ | {"AIOQNN_CACHE_DIR": str(cache)}, time.perf_counter()
+    command = sys.executable, "-m", "benchmarks.first_result", model, way, *["rest"] * rests
+    variables = os.environ | {"AIOQNN_CACHE_DIR": str(cache)}
+    variables = {k: v for k, v in variables.items() if not (rests and k.startswith("MALLOC_"))}
+    start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
         lines = (line.strip() for line in process.stdout if "LIBNATIVE" not in line)
         first, taken = next(lines), time.perf_counter() - start
@@ -110,7 +116,7 @@ def at_rest(cache: Path) -> list[float]:
     os.environ["AIOQNN_CACHE_DIR"] = str(cache)
     for history in histories():
         history.unlink()  # so that the call is compared again, with no compile
-    return [int(started(cache, way, "rest")[1][1]) / 1e6 for way in ("dims", "unchecked")]
+    return [int(started(cache, way, rests=True)[1][1]) / 1e6 for way in ("dims", "unchecked")]
 
 
 #: Each way to start, and who must give its first result.

@@ -9,7 +9,9 @@ from .._model.source import point_at_models
 from .._words import DOWNLOAD_AGAIN, listed
 from ..errors import ModelError
 
-Format: TypeAlias = Literal["context binary", "ONNX", "DLC", "model library", "manifest"]
+#: The formats that a child process can compile.
+UncompiledFormat: TypeAlias = Literal["ONNX", "DLC", "model library"]
+Format: TypeAlias = Literal["context binary", "manifest", UncompiledFormat]
 
 _ZIP = b"PK\x03\x04", b"PK\x05\x06"
 _MANIFEST = rb'(\xef\xbb\xbf)?\s*\{\s*"format"\s*:\s*"aioqnn compiled model"'

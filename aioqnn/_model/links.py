@@ -1,4 +1,4 @@
-"""Which symbolic links a model may follow to its other files.
+"""Which symbolic links a model may follow to its other files, and Hugging Face's layout of them.
 
 A model from a stranger must not be able to read any file on the machine as its weights. But
 Hugging Face's cache keeps every file of a model as a link, in one of two layouts:
@@ -38,6 +38,17 @@ def belongs_to(file: Path, model: Path) -> bool:
     if any(steps[-1].is_relative_to(place.parent) for place in places):
         return True
     return any(_is_blob(steps, one) for place in places if (one := _repository_of(place)))
+
+
+def name_in_hub(path: str) -> str | None:
+    """Name a file in Hugging Face's cache by its repository and its path there, with no suffix.
+
+    An example is "Xenova/all-MiniLM-L6-v2/onnx/model". It returns None for any other `path`.
+    """
+    if not (repository := _repository_of(Path(path))):
+        return None
+    inside = Path(path).relative_to(repository).with_suffix("").parts[2:]  # past snapshots/REVISION
+    return "/".join((*repository.name.split("--")[1:], *inside))
 
 
 def _in_real_folder(path: Path) -> Path:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, assert_never
 
 from .._cache import entry
 from .._cache import folder as cache
@@ -14,9 +14,10 @@ from .._formats.onnx.dims import check_not_empty, checked_dims
 from .._formats.onnx.interface import dtype_of
 from .._formats.onnx.reader import OnnxModel, Value
 from .._formats.onnx.sizes import check_sizes, sized_tensors
-from .._formats.recognise import Format, check_not_a_stand_in
+from .._formats.recognise import UncompiledFormat, check_not_a_stand_in
 from .._model.evidence import NOT_CHECKED, Evidence
 from .._model.interface import refusing_nan
+from .._model.links import name_in_hub
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions
 from .._model.parts import SplitModel
@@ -47,7 +48,7 @@ class CompileInput(NamedTuple):
     """
 
     source: Source
-    format: Format
+    format: UncompiledFormat
     inputs: Sequence[Value] = ()
     #: The files of its external weights, by the names that the model gives them.
     weights: Mapping[str, Source] = {}
@@ -237,10 +238,13 @@ def _compile_and_keep(
         with stages.timing("compile"):
             job = job._replace(source=job.source.on_disk(scratch))
             try:
-                if given.format == "ONNX":
-                    result = _compile_onnx(given, job, request, miss.found, scratch, stages)
-                else:
-                    result = _compose(job, given.format != "model library", scratch, stages)
+                match given.format:
+                    case "ONNX":
+                        result = _compile_onnx(given, job, request, miss.found, scratch, stages)
+                    case "DLC" | "model library":
+                        result = _compose(job, given.format == "DLC", scratch, stages)
+                    case _:  # so that mypy finds a new format that has no compiler here
+                        assert_never(given.format)
             except child.CrashError as error:
                 remedy = (
                     "Check that the file is whole and was made for this SDK, or try another SDK."
@@ -249,7 +253,7 @@ def _compile_and_keep(
         for file in given.files:
             file.check_unchanged()  # or the entry would not be what its key says
         about = {
-            "name": given.source.name,
+            "name": name_in_hub(given.source.label) or given.source.name,
             "backend": job.target.backend,
             "sdk": job.target.build_id,
             "soc": job.target.soc_name,

@@ -11,6 +11,7 @@ from .._formats.onnx.dims import checked_dims
 from .._model.arrays import Array
 from .._model.evidence import NOT_CHECKED, Evidence
 from .._model.floats import input_peak
+from .._model.links import name_in_hub
 from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions, Verify
 from .._model.parts import SplitModel
@@ -163,7 +164,10 @@ def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
             except (child.CrashError, UnsupportedError) as error:  # the next load tries again
                 cause = f"the check of that failed ({error.args[0].rstrip('.')})"
                 return Findings.for_all(sizes, Evidence(None, cause))
-        about = {"name": f"{source.name} (padding)", "dims": plan.largest}
+        about = {
+            "name": f"{name_in_hub(source.label) or source.name} (padding)",
+            "dims": plan.largest,
+        }
         miss.keep(Contents(Source.of(found.to_bytes())), about, source.label, modules=modules)
         return cast(Findings, found)
 

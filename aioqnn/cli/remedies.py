@@ -22,6 +22,7 @@ _OPTIONS = {
     "HtpOptions.vtcm_mb": "--vtcm-mb",
     "rewrite=False": "--no-rewrite",
 }
+_READY = "as `await graph.ready()` does"
 _ARGUMENT = rf"(?<![^\s(`])({'|'.join(_OPTIONS)})(?=[,.:;)`]*(\s|$))"
 _VALUE = r"\[[\d, ]+\]|-?(?:inf|\d[\d.e+-]*)"
 
@@ -33,6 +34,7 @@ def in_command_terms(message: str) -> str:
         pairs = re.findall(rf'"(.+?)": ({_VALUE})', match[2], re.DOTALL)
         return as_options(_OPTIONS[match[1]], dict(pairs))
 
+    message = message.replace(_READY, "by keeping the command running")
     message = re.sub(rf'\b(dims=|pad=)\{{(".*?(?:{_VALUE}))\}}', settings, message, flags=re.DOTALL)
     return re.sub(_ARGUMENT, lambda match: _OPTIONS[match[0]], message)
 

@@ -16,6 +16,7 @@ from .._cache import folder as cache
 from .._cache.entry import Contents
 from .._model.arrays import Array
 from .._model.decoder import CacheTensor, CausalMask, Prompt, StepModel, Table
+from .._model.links import name_in_hub
 from .._model.source import Member, Source
 from .._prepare.cached import Miss, cached
 from .._prepare.load import examine
@@ -62,7 +63,8 @@ def _step(
             arguments = copy, source.label, length, window, bos, tokenizer if has_text else None
             doing, function = f"edit {source.label}", "aioqnn._compiler.tasks:edit_decoder"
             (onnx, model), modules = child.run(scratch, doing, function, *arguments)
-        about = {"name": f"{path.parent.name} (step)", "dims": {"length": model.length}}
+        name = name_in_hub(source.label) or path.parent.name
+        about = {"name": f"{name} (step)", "dims": {"length": model.length}}
         return read(miss.keep(as_contents(onnx, model), about, source.label, modules=modules))
 
     key = ["step", VERSION, length, window, bos, vocabulary, digests]

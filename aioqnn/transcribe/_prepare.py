@@ -15,6 +15,7 @@ from .._cache import folder as cache
 from .._cache.entry import Contents
 from .._model.arrays import Array
 from .._model.decoder import StepModel
+from .._model.links import name_in_hub
 from .._model.source import Member, Source
 from .._prepare.cached import Miss, cached
 from .._subprocess import run as child
@@ -89,7 +90,8 @@ def _decoder(
         contents = as_contents(onnx, model)
         files = {_CROSS: Source.of(cross), _ENCODED: Source.of(saved.getvalue())}
         contents = contents._replace(files={**(contents.files or {}), **files})
-        about = {"name": f"{export.folder.name} (step)", "dims": {"length": length}}
+        name = name_in_hub(step.label) or export.folder.name
+        about = {"name": f"{name} (step)", "dims": {"length": length}}
         return read(miss.keep(contents, about, step.label, modules=modules))
 
     key = ["whisper", VERSION, length, encoded_length, ids, digests]

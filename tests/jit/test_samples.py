@@ -12,6 +12,15 @@ MORE = [
     *("across_rows", "clip_q", "if_rate", "l2_large", "large_offset", "ln_mul", "logmel_silence"),
     *("silu_16bit", "stft_alarm", "unmasked_mean"),
 ]
+CPU, NPU = "onnxruntime", "htp"
+#: Where the parts of each model run once it is ready, unless that is wholly on the NPU.
+PARTS = {
+    "logmel_int16": [NPU, CPU],  # the host has the nodes from the squaring to the logarithm
+    "logmel_silence": [NPU, CPU],
+    "large_offset": [CPU, NPU],  # the host standardizes the input
+    "rope_far": [CPU],  # beside the angles, too little is left to pay for a trip to the NPU
+    "if_rate": [CPU],  # all of its work is inside an If
+}
 
 
 def sample(name):
@@ -25,6 +34,7 @@ async def assert_agrees(graph, model, inputs):
         assert outputs[name].shape == expected.shape
         error = np.abs(outputs[name].astype(float) - expected)
         assert error.max() <= 0.08 * np.abs(expected).max(), (name, outputs.parts)
+    return outputs
 
 
 def later_calls(name, inputs):
@@ -57,5 +67,6 @@ async def test_it_is_right_from_its_first_call(name, warm_up):
         await assert_agrees(graph, model, inputs)
         await graph.ready()
         for later in later_calls(name, inputs):
-            await assert_agrees(graph, model, later)
+            outputs = await assert_agrees(graph, model, later)
+            assert [part.backend for part in outputs.parts] == PARTS.get(name, [NPU])
         await graph.ready()

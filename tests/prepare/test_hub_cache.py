@@ -9,6 +9,7 @@ import pytest
 
 import aioqnn
 from aioqnn import ModelError
+from aioqnn._cache import folder as cache
 from aioqnn._prepare.export import export
 from aioqnn._prepare.load import prepare
 from aioqnn.cli.app import invoke
@@ -46,6 +47,7 @@ async def test_external_weights_load_and_are_checked(files, layout):
     path, x = cached(files, layout) / "model.onnx", model.sample()["x"]
     await check_runs(path, x, x @ model.weights["w"], fallback=None, verify=True)
     assert (await aioqnn.check(path)).ok
+    assert "org/model/onnx/model" in [entry.name for entry in cache.entries()]
     assert (await aioqnn.inspect(path.parent)).size > model.weights["w"].nbytes
 
 

@@ -28,6 +28,7 @@ def test_lists_stand_beside_several_names():
         ("(or verify=False), rewrite=False", "(or --no-verify), --no-rewrite"),
         ('as in dims={"a": 1, "b": [16, 64]}.', "as in --dim a=1 --dim b=16,64."),
         ('dims={"b": [16]} and pad={"x": -1}', "--dim 'b=[16]' and --pad x=-1"),
+        ("once, as `await graph.ready()` does, and", "once, by keeping the command running, and"),
         ('input "dims" of dims.onnx', 'input "dims" of dims.onnx'),
     ],
 )
