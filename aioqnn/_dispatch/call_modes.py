@@ -32,7 +32,11 @@ class CallModes:
         self.forget(())
 
     def forget(self, refused: Iterable[CallMode]) -> None:
-        """Stop offering the modes that the backend has `refused`. A plain execute always stays."""
+        """Stop trying the ways to call QNN that the backend has `refused`.
+
+        Each is a pair: whether to use executeAsync, and which kind of signal to pass. A plain
+        execute with no signal is never dropped.
+        """
         self._modes -= {*refused} - {PLAIN}
         self.asynchronous = (True, NO_SIGNAL) in self._modes
         #: By (has a deadline, has a token): the modes to try, best first.

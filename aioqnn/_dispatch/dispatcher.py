@@ -33,7 +33,11 @@ Link = tuple[Plan, Sequence[np.ndarray[Any, Any]], Sequence[CData | None] | None
 
 
 def window(lanes: int) -> int:
-    """The most calls that run at once: one more than the lanes, for a call that outranks them."""
+    """The most jobs that may run at once on a backend that was opened with this many `lanes`.
+
+    With several lanes it is one more, which is kept for a job of higher priority than all those
+    that are running. With one lane it is 1.
+    """
     return 1 if lanes == 1 else lanes + 1
 
 
@@ -123,9 +127,11 @@ class Dispatcher:
         del self.calls[call.ticket]
 
     def note_failure(self, log: CallLog, error: BaseException) -> Delay:
-        """Record in a call's `log` that it has ended with `error`. Returns where its time went.
+        """Record in a call's `log` that it has ended with `error`.
 
-        If the call was late, the error is also told how long it waited, and behind which models.
+        Returns how long the call waited and ran, and which models held the device meanwhile. That
+        account is also added to the message of a timeout. If other calls held the device, a
+        cancelled or closed call's error gets it as a note.
         """
         log.outcome = "error"
         if isinstance(error, TimedOutError):
@@ -230,9 +236,10 @@ class Dispatcher:
             spawn(self._abort, job)
 
     def withdraw(self, call: Call) -> bool:
-        """Take a call's job out of the queue, to be replaced, if it still waits behind others.
+        """Take the job of `call` out of the queue, unless it has started or could start now.
 
-        Returns whether the job is now withdrawn.
+        A stream does this to run the call on a newer input instead. Returns whether the job is now
+        withdrawn.
         """
         has_started = call.log is not None and call.log.started
         if call.job is not None and not (call.is_withdrawn or has_started or self.forked):
@@ -240,7 +247,11 @@ class Dispatcher:
         return call.is_withdrawn
 
     def _abort(self, job: Any) -> None:
-        """Trigger a job's abort signal. It runs on a worker, where Ctrl-C cannot skip the unpin."""
+        """Trigger the abort signal of `job`, if it has one and is still running.
+
+        The job's slot is reserved meanwhile, so that the signal cannot abort the slot's next job.
+        This runs on a worker thread, where Ctrl-C cannot skip the slot's release.
+        """
         if (slot := self.core.pin(job)) >= 0:
             try:
                 self._trigger(slot, lambda: self.core.is_running(job))
@@ -264,7 +275,10 @@ class Dispatcher:
                 call.interrupt(error(call.what))
 
     def give_up(self) -> None:
-        """Stop waiting for a hung backend: wake the callers whose `out` arrays it still holds."""
+        """Declare the backend hung, and wake every call so that none goes on waiting for it.
+
+        Otherwise a call that has failed waits until the backend stops writing to its `out` arrays.
+        """
         self.given_up = True
         for call in self.calls.values():
             call.wake()

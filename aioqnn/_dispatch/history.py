@@ -19,7 +19,10 @@ _KEPT_TRACED = 16
 
 
 class PythonModelTotals:
-    """The figures of a model that each of its successful calls adds to."""
+    """Running totals of one model's successful calls: their number, and their waits and run times.
+
+    It also keeps the periods in which the model was on the device, and its last call's priority.
+    """
 
     def __init__(self) -> None:
         self.completed = 0  # calls that succeeded

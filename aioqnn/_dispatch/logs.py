@@ -1,4 +1,4 @@
-"""QNN's log: into the ``aioqnn.qnn`` logger, and onto the errors that it explains.
+"""Passes QNN's log lines to the ``aioqnn.qnn`` logger, and attaches them to related errors.
 
 Lines arrive on any thread and wait in a buffer. `flush` hands them on after each native call.
 """
@@ -127,7 +127,10 @@ def probing() -> Iterator[None]:
 
 @contextmanager
 def attached() -> Iterator[None]:
-    """Give a `QnnError` from the block the lines that were logged during it."""
+    """If the block raises a `QnnError`, attach to it the lines that QNN logged meanwhile.
+
+    However the block ends, QNN's waiting log lines are then passed to Python's logger.
+    """
     start = perf_counter_ns()
     try:
         yield

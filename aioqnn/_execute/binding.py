@@ -222,7 +222,11 @@ class Binder:
         return targets
 
     def is_slow_to_unpack(self, bound: Bound, raw: bool) -> bool:
-        """Whether converting and copying a finished call's outputs could stall the loop."""
+        """Whether converting and copying a finished call's outputs could stall the event loop.
+
+        `bound` holds the call's buffers. With `raw`, the outputs are not dequantized, so only
+        copies into the caller's `out` arrays count.
+        """
         if self._elements * bound.multiple <= _HEAVY:
             return False
         work = 0 if raw else self._unpacking * bound.multiple

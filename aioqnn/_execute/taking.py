@@ -22,10 +22,12 @@ Take: TypeAlias = Callable[[dict[Any, Any], dict[Any, Any]], Taken | None]
 
 
 def taker(inputs: Iterable[Spec], outputs: Iterable[Spec]) -> Take:
-    """Make the function that takes the arrays of a call to a graph with these tensors.
+    """Make a function that lists a call's arrays in a graph's order, if none needs converting.
 
-    That function is given the call's inputs and its `out`, as dicts. `take_in_python` says what it
-    returns.
+    `inputs` and `outputs` give the name, shape and dtype of each of the graph's tensors. The
+    function is given the call's inputs and its `out`, as dicts. It returns the list and whether any
+    array is a view of other memory, or None if an array does not fit. It runs in C where it can,
+    and otherwise is `take_in_python`.
     """
     specs = tuple(inputs), tuple(outputs)
     if extension.wanted():
@@ -39,14 +41,15 @@ def take_in_python(
     inputs: dict[Any, Any],
     out: dict[Any, Any],
 ) -> Taken | None:
-    """List a call's input arrays in the graph's order, and then the output arrays in `out`.
+    """List a call's `inputs` in the graph's order, and then the output arrays in `out`.
 
-    If `out` is empty the list has only the inputs. Otherwise None stands for each output that `out`
-    lacks. Beside the list it returns whether any of the arrays is a view of other memory.
+    The specs give the name, shape and dtype of each of the graph's tensors. The result is a pair:
+    the list, and whether any of its arrays is a view of other memory. If `out` is empty the list
+    has only the inputs. Otherwise None stands for each output that `out` lacks.
 
-    It returns None instead if an input is missing, or an array is not contiguous, or has another
-    shape or dtype than its spec gives. So it does if an array of `out` is read-only, has an unknown
-    name, or shares memory with another array of the call.
+    The whole result is None if an input is missing, or an array is not contiguous or does not match
+    its spec. It is also None if an array of `out` is read-only, has an unknown name, or shares
+    memory with another array of the call.
     """
     arrays: list[Any] = []
     for name, shape, dtype in input_specs:

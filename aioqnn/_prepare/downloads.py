@@ -177,7 +177,10 @@ def _file_named_by(context: Node) -> str | None:
 
 
 def _unpack(source: Source, miss: Miss) -> Contents:
-    """Unpack the ZIP archive `source` into the cache entry `miss`, and return its contents."""
+    """Unpack the ZIP archive `source` into a new cache entry, and return that entry's contents.
+
+    `miss` is the locked place in the cache where the entry is to be written.
+    """
     label = source.label
     with source.open() as view, zips.opened(view, label) as archive:
         members = [one for one in archive.infolist() if not one.filename.endswith("/")]

@@ -59,7 +59,10 @@ class NativeGraph:
         context.graphs.append(self)
 
     def attach(self, handle: CData | None) -> None:
-        """Give the graph a new QNN handle, and forget the plans that were made for the old one."""
+        """Give the graph a new QNN `handle`, and forget the plans that were made for the old one.
+
+        `handle` is None while the graph's context has yet to be loaded.
+        """
         # One assignment, since the loop's thread makes plans while a worker reloads.
         self._attached: tuple[CData, int, dict[int, Plan]] = handle, self.context.epoch, {}
 
@@ -187,7 +190,11 @@ class NativeContext:
         return address(members[0].handle) if members else 0
 
     def _with_priority(self, make: Callable[[list[Config]], T], configs: list[Config]) -> T:
-        """Call `make` with `configs` and this context's priority, or if that fails without it."""
+        """Return ``make(configs)``, with a config for this context's priority added to the list.
+
+        Normal priority needs none. If the backend refuses the priority, `make` is called again
+        without it, and later calls leave it out.
+        """
         if self.priority == "normal" or self.priority_refused:
             return make(configs)
         try:

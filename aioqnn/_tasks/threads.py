@@ -107,7 +107,8 @@ def queue(work_item: WorkItem, priority: int = 0) -> None:
     """Queue `work_item`, a function that only computes and never blocks, for a worker thread.
 
     At most `COMPUTE_LIMIT` such functions run at once, which is about one for each processor. One
-    with a higher `priority` overtakes those that are waiting.
+    with a higher `priority` overtakes those that are waiting, up to 1,024 of them for each step of
+    priority, so that none starves.
     """
     arrival, turn = next(_arrivals), object()
     try:

@@ -57,10 +57,12 @@ class Chain(NamedTuple):
 
 
 def chains_of(label: str, graphs: Sequence[NativeGraph]) -> list[Chain]:
-    """Group a bundle's `graphs` by their names into one chain for each chunk and context length.
+    """Group the `graphs` of an AI Hub language model into chains, each one forward pass.
 
-    It raises if they do not fit together as AI Hub's language models do. `label` names the bundle
-    in errors.
+    A graph's name, such as "prompt_ar128_cl4096_1_of_3", gives the new tokens in a call, the
+    context length and its place in the chain. Graphs that agree in the first two form one chain. If
+    they do not fit together, this raises `ModelError` or `UnsupportedError`, in which `label` names
+    the model.
     """
     groups: dict[tuple[int, ...], dict[int, NativeGraph]] = defaultdict(dict)
     for graph in graphs:

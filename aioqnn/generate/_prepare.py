@@ -36,10 +36,10 @@ async def prepare_step(
 ) -> StepModel:
     """Edit the ONNX language model at `path` into one forward pass over `length` tokens of context.
 
-    The result comes from the cache if it is there. `window` is the model's sliding window, or 0.
-    The context is cut to that, unless the export's masks are seen to slide. The sample prompt for
-    accuracy checks starts with the token `bos`, and is real text if `tokenizer` is a file that can
-    be used.
+    The result comes from the cache if it is there. `window` is how many recent tokens the model
+    attends to, or 0 for all. If the export's own attention masks do not apply that window, the
+    context is shortened to it. The sample prompt for accuracy checks starts with the token `bos`,
+    and is real text if `tokenizer` is a file that can be used.
     """
     return await in_turn(await offload(_step, path, length, window, bos, tokenizer))
 
@@ -105,9 +105,10 @@ def as_contents(onnx: bytes, model: StepModel) -> Contents:
 
 
 def from_contents(contents: Contents, member: Member) -> StepModel:
-    """Rebuild an edited language model from a cache entry's `contents`.
+    """Rebuild a language model with a KV cache of fixed size from a cache entry's `contents`.
 
-    `member` lists the user's own files, in which the model finds its weights.
+    The entry holds no weights. `member` gives the model's file name, and the user's own files from
+    which it reads them.
     """
 
     def array(name: str) -> Array:

@@ -34,15 +34,18 @@ class Rope(NamedTuple):
         return Rope(self.frequencies * (kept + (1 - kept) / factor))
 
     def longrope(self, divisors: Sequence[float], factor: float, trained_length: int) -> "Rope":
-        """Give these RoPE frequencies with LongRoPE's scaling: each has its own divisor.
+        """Return a copy with LongRoPE's scaling, which divides each frequency by one of `divisors`.
 
-        `factor` is how many times longer the context is than the `trained_length`, and sets the
-        gain.
+        `factor` is how many times longer the context is than the `trained_length`. If it is over 1,
+        the copy also scales up its cos and sin, by an amount that grows with `factor`.
         """
         gain = math.sqrt(1 + math.log(factor) / math.log(trained_length)) if factor > 1 else 1.0
         return Rope(self.frequencies / np.asarray(divisors), gain)
 
     def tables(self, length: int) -> tuple[Array, Array]:
-        """Give RoPE's cos and sin tables, with `length` positions by the pairs of channels."""
+        """Compute RoPE's cos table and sin table, each multiplied by the `gain` attribute.
+
+        Each has a row for each of `length` positions, and a column for each pair of channels.
+        """
         angles = np.outer(np.arange(length), self.frequencies)
         return np.cos(angles) * self.gain, np.sin(angles) * self.gain

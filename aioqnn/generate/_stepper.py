@@ -83,11 +83,12 @@ class Stepper:
     def _inputs(
         self, graph: Graph, step: Step, fresh: Mapping[str, Array], past: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """Gather the inputs for a call of `graph`, which is one of `step`'s graphs.
+        """Gather the inputs, by name, for a call of `graph`, which is one of `step`'s graphs.
 
-        `fresh` holds the new tokens' inputs, and `past` the KV cache. The inputs of single tokens
-        are bound once, and then overwritten in place. Those of several tokens are not, since a
-        binding keeps its outputs, which are large.
+        `fresh` holds the new tokens' inputs, and `past` the KV cache. Calls of a single token reuse
+        one `PreboundInputs`, whose arrays are checked once and then overwritten in place. Calls of
+        several tokens get a plain dict, since a `PreboundInputs` would keep their large output
+        buffers alive.
         """
         if step.chunk_length > 1:
             return {**fresh, **past, **self._encoded}

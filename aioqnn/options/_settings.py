@@ -69,7 +69,11 @@ class Settings(NamedTuple):
         return cls(backend_name, checked._over(parent.options) if parent.options else checked)
 
     def _beyond(self, parent: "Settings", level: "Level") -> dict[str, Any]:
-        """The options at `level` that this context sets differently from `parent`, its backend."""
+        """The options that this context sets differently from `parent`, its backend's settings.
+
+        The result maps their names to this context's values. It has only the options that apply to
+        `level`, which is "backend", "device", "context" or "graph".
+        """
         inherited = parent.options._at(level) if parent.options else {}
         given = self.options._at(level) if self.options else {}
         return {name: value for name, value in given.items() if inherited.get(name) != value}

@@ -129,9 +129,9 @@ class ProfileData:
         return Run(self._names, self.backend).add(self._rows)
 
     def _part_runs(self) -> PartRuns:
-        """This call's events, split by the model's parts and sorted into each part's ops.
+        """List a pair for each part of the model: the event that timed it, and a `Run` of its ops.
 
-        The result is empty unless the model runs as several parts.
+        The list is empty unless this call ran as several parts.
         """
         return PartRuns(self._names, self.backend).add(self._rows if has_parts(self._rows) else ())
 
@@ -147,8 +147,8 @@ class ProfileData:
     def ops(self) -> tuple[Op, ...]:
         """Every op that ran, with its cost, in the order in which the backend lists them.
 
-        For an aggregate, the costs are medians. It is empty unless the profile level was
-        ``"detailed"``.
+        If this profile combines several calls, the costs are medians. The result is empty unless
+        the profile level was ``"detailed"``.
         """
         if self._members:
             return statistics.median_ops(self._ops_by_run())
@@ -159,8 +159,8 @@ class ProfileData:
     def duration(self) -> float | None:
         """The seconds that the call took, or None if no time was reported.
 
-        The backend times an execute call, and aioqnn times a load. For an aggregate, it is the
-        median.
+        The backend times an execute call, and aioqnn times a load. If this profile combines several
+        calls, the result is their median.
         """
         if self._members:
             return statistics.percentile((run.duration for run in self.runs or self.setup), 0.5)

@@ -1,8 +1,9 @@
 """Loads AI Hub's compiled Whisper encoder and decoder.
 
-AI Hub's own application slides the decoder's whole cache along at each token. The decoder takes its
-position and its mask as inputs, so it does not depend on where in the cache a token lies. Here it
-runs as a language model does: the cache fills from its start, and only a step's last column is new.
+AI Hub's own application shifts the decoder's whole KV cache along at each token. That is not
+needed, since the decoder takes its position and its mask as inputs, and so does not depend on where
+in the cache a token lies. Here the cache fills from its start, as a language model's does. Each
+call returns a whole cache, of which only the last entry, that of the new token, is kept.
 """
 
 import dataclasses

@@ -49,11 +49,11 @@ def fault(
 
 
 def layer_fault(graph: ModelGraph, layer: Subgraph, kind: Kind, cause: str, fix: str = "") -> Fault:
-    """Make a `Fault` that blames the main node of `layer`.
+    """Make a `Fault` that blames `layer`, which is one op or several that the backend fuses.
 
-    It lists the layer's computing nodes to move to the host. A layer is one op, or several that the
-    backend fuses. `kind` and `cause` say in the report what went wrong. `fix` is what the user can
-    do in place of allowing the fallback.
+    It names the layer's main node, such as the Conv of a Conv and a Relu, and lists all its
+    computing nodes to move to the host. `kind` and `cause` say in the report what went wrong. `fix`
+    is what the user can do in place of allowing the fallback.
     """
     return fault(main_node(graph, layer), kind, cause, computing_nodes(graph, layer), fix)
 

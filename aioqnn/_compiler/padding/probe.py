@@ -201,10 +201,10 @@ class _Prober:
 
 
 def _base(sizes: Sizes) -> Size:
-    """The compiled size at which padding is tested.
+    """Choose the size at which to test padding, from the compiled lengths listed in `sizes`.
 
-    For each dimension it has the smallest compiled length that a shorter call would be padded to,
-    or else the largest.
+    Each dimension gets the smallest length that some call would be padded to. A length n qualifies
+    if it is over 1 and n - 1 is not compiled too. If none does, the dimension gets its largest.
     """
     return tuple(
         next((one for one in its if one > 1 and one - 1 not in its), its[-1])

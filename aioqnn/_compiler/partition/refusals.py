@@ -20,7 +20,10 @@ def lacks_floats(printed: bytes) -> bool:
 
 
 def check_log(job: Job, log: bytes) -> None:
-    """Raise `ModelError` if the log shows that the backend did not start."""
+    """Raise `ModelError` if `log`, the compiler's output, shows that the backend did not start.
+
+    `job` is the request to compile, whose model and target the error names.
+    """
     label, target = job.label, job.target.describe()
     # ONNX Runtime answers a backend that does not start by leaving every node on the CPU.
     if b"SetupBackend failed" in in_utf8(log):

@@ -83,8 +83,10 @@ def holds_profile(path: Path) -> bool:
 
 
 def write(path: Path, text: str) -> None:
-    """Write `text` to `path` as UTF-8. The file is replaced atomically, so a failure leaves its
-    earlier content whole.
+    """Write `text` to `path` as UTF-8.
+
+    An ordinary file is replaced atomically, so a failure leaves its earlier content whole. A device
+    or a pipe, such as /dev/stdout, is written to directly.
     """
     if path.exists() and not path.is_file():  # such as /dev/stdout
         path.write_bytes(text.encode())
