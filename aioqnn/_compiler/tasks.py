@@ -66,8 +66,12 @@ def measure_limits(journal: Journal, sizes: Sequence[Sequence[Any]]) -> list[Any
 def probe_padding(*arguments: Any) -> Any:
     """Find on the CPU which of a model's dimensions can be padded without changing its answers.
 
-    `arguments` go to `probe` in `padding/probe.py`, and start with the model's source. Returns its
-    `Findings`, and the names of the modules that ran, for the cache's fingerprint.
+    `arguments` are the model's source, its label for errors, its compiled sizes, the dimensions'
+    lengths at one of them, the outputs' shapes at each, and the user's own inputs.
+
+    Returns a pair. The first says which dimensions may be padded, and how to cut the padding off
+    each output. The second names the Python modules that ran, so that the cache can tell when they
+    change.
     """
     from .padding.probe import probe
 
@@ -77,9 +81,12 @@ def probe_padding(*arguments: Any) -> Any:
 def edit_decoder(source: Source, label: str, *arguments: Any) -> Any:
     """Edit a language model's ONNX export to run one decoding step with fixed shapes.
 
-    `label` names the model in errors, and `arguments`, which start with the context length, go to
-    `edited` in `decoder/trial.py`. Returns a pair. The first is the edited ONNX with its
-    description, and the second names the modules that ran, for the cache's fingerprint.
+    `label` names the model in errors. `arguments` are the context length, the sliding window (0 for
+    none), and the BOS token's id and the tokenizer's path (or None for each), from which a test
+    prompt is made.
+
+    Returns ``((onnx, description), modules)``: the edited model's bytes, its description, and the
+    names of the Python modules that made it, so that the cache can tell when they change.
     """
     _import_compiler(label)
     from .decoder.trial import edited
@@ -90,9 +97,13 @@ def edit_decoder(source: Source, label: str, *arguments: Any) -> Any:
 def edit_whisper(first: Source, *arguments: Any) -> Any:
     """Edit Whisper's two exported decoders into models of fixed shapes.
 
-    `first` is the decoder without a KV cache, and `arguments`, which start with the other one, go
-    to `edited_whisper`. Returns a pair. The first is the two edited models with what is needed to
-    run and check them, and the second names the modules that ran, for the cache's fingerprint.
+    `first` is the decoder without a KV cache. `arguments` are the decoder with one, the cache's
+    length in tokens, the number of frames that the encoder gives, and token ids to test with.
+
+    Returns ``((cross, step, description, sample), modules)``. `cross` is the ONNX that computes
+    cross-attention's keys and values, and `sample` has some of those for checks. `step` is the ONNX
+    that decodes one token, which `description` describes. `modules` names the Python modules that
+    made them, so that the cache can tell when they change.
     """
     _import_compiler(first.label)
     from .decoder.whisper import edited_whisper

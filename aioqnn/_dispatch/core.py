@@ -78,9 +78,11 @@ class Plan:
 class Core(Protocol):
     """The interface of the queue and its lanes, which the C core and the Python core both have.
 
-    A core is made with ``(library, slots, lanes, limit, socket)``. Up to `lanes` jobs run at once,
-    and up to `limit` while the last outranks all the others. A job that was submitted or cancelled
-    ends up in `finished`, and a byte on `socket` says so. Any thread may call any method.
+    A core is made with ``(library, slots, lanes, limit, socket)``. It calls the QNN `library`, and
+    gives each running job one of `slots`. Normally up to `lanes` jobs run at once. Past that, and
+    up to `limit`, a job starts only if its priority is higher than that of every running job. A job
+    that has ended or was cancelled is listed by `finished`, and a byte is written to `socket` to
+    wake the event loop. Any thread may call any method.
 
     A signal handler may raise anywhere on the loop's thread, and a return value is then lost. So
     `submit`, `cancel` and `forget` happen whole or not at all, and give nothing that must be kept.
@@ -137,10 +139,11 @@ class Core(Protocol):
         """
 
     def withdraw(self, job: Any) -> bool:
-        """Drop a job from the queue only if it waits behind others. Returns True if it did.
+        """Take a job out of the queue so that its call can replace it. Returns whether it did.
 
-        Its call will submit another in its place. So the count of higher priority jobs that have
-        overtaken it, which protects it from starving, is kept.
+        It does so only if the job is waiting behind others. The queue counts how often higher
+        priorities have overtaken a job, to keep it from starving, and that count is kept for the
+        replacement.
         """
 
     def is_running(self, job: Any) -> bool: ...

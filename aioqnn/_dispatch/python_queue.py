@@ -55,8 +55,9 @@ class ContextQueue:
 class Queue:
     """The Python core's queued, running and finished jobs. Use it only under that core's lock.
 
-    `lanes` jobs may run at once, and up to `limit` if the last outranks all the others. Each
-    running job takes one of `slots` slots.
+    Normally up to `lanes` jobs run at once. Past that, and up to `limit`, a job starts only if its
+    priority is higher than that of every running job. `slots` is the number of slots, of which each
+    running job takes one.
     """
 
     def __init__(self, slots: int, lanes: int, limit: int) -> None:

@@ -48,9 +48,10 @@ class _Chain:
         self._steps, self._ran = steps, ran
 
     async def submit(self, engine: Engine, call: Call, level: int, mode: CallMode) -> Plan:
-        """Queue one job for the steps that are left, and return the plan of its first graph.
+        """Queue one job for `call` that runs the chain's remaining graphs back to back.
 
-        `level` is the profile level, and `mode` is the way to call QNN.
+        Returns the plan of the first of them. `level` is the profile level. `mode` says whether to
+        use executeAsync, and which kind of signal to pass to QNN.
         """
         links: list[Link] = []
         for step in self._steps:
@@ -178,10 +179,13 @@ def _failure(graph: NativeGraph, result: Result) -> QnnError:
 async def _memory_handles(
     call: Call, graph: NativeGraph, plan: Plan, bound: Bound | Step
 ) -> list[CData | None]:
-    """The QNN memory handle of each of `bound`'s arrays, or None for one that is not shared.
+    """Get the QNN memory handle of each array that `call` passes to `graph`.
 
-    They are kept in `bound`, which a language model submits again for each token. A reload after a
-    restart gives `graph` a new `plan`, and the handles are then looked up again.
+    `bound` holds the arrays, and `plan` describes their tensors. The list has None for an array
+    that is not in shared memory.
+
+    The handles are remembered in `bound`, which a language model submits again for each token. They
+    are looked up again when `plan` changes, as it does after an NPU restart.
     """
     if bound.memory is not None and bound.memory[0] is plan:
         return bound.memory[1]

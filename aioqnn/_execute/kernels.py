@@ -36,10 +36,11 @@ def _function(name: str) -> tuple[Any, Any]:
 
 
 class Quantizer:
-    """Quantizes and dequantizes arrays of one tensor in C, also those that hold several batches.
+    """Quantizes and dequantizes arrays in C, with the scales and zero points of the tensor `info`.
 
-    `run` is how many consecutive elements share a channel's scale and zero point. Without `vectors`
-    it uses no SIMD instructions, so that tests can compare the two.
+    An array may hold a multiple of the tensor's batch. `run` is how many consecutive elements share
+    one scale and zero point. If `vectors` is false, no SIMD instructions are used, so that tests
+    can compare the results with and without them.
     """
 
     def __init__(self, info: TensorInfo, run: int, *, vectors: bool = True) -> None:
@@ -95,11 +96,13 @@ def quantizer_for(info: TensorInfo) -> Quantizer | None:
 
 
 def narrower_for(given: np.dtype[Any], storage: np.dtype[Any]) -> Convert | None:
-    """A function that checks in C that an array's 64-bit integers fit in 32 bits.
+    """Make a function that checks in C that 64-bit integers fit in 32 bits, and converts them.
 
-    It takes an array of dtype `given` and returns one of dtype `storage`, or None if a value does
-    not fit. There is no such function, and this returns None, for other dtypes or without the C
-    core.
+    That function takes an array of dtype `given`. It returns the array in dtype `storage`, or None
+    if a value does not fit.
+
+    `narrower_for` itself returns None without the C core, or unless `given` is a 64-bit integer
+    dtype and `storage` is a 32-bit or 64-bit one of the same signedness.
     """
     if given.kind not in "iu" or given.itemsize != 8 or not extension.wanted():
         return None
@@ -150,11 +153,13 @@ def numpy_magnitude(array: Array, mask_peak: float = 0.0, *, narrow: float = 1.0
 def measurer(*, narrow: float = 1.0, vectors: bool = True) -> Callable[..., float]:
     """Return a function that measures an array's peak, in C if it can and otherwise in NumPy.
 
-    That function takes the array and, optionally, the peak to report for an attention mask's huge
-    negative values. It negates the peak of floats whose nonzero magnitudes differ, but are all over
-    `narrow` times the peak. `numpy_magnitude` has the details.
+    That function takes ``(array, mask_peak=0.0)``. It leaves out an attention mask's huge negative
+    values, and reports at least `mask_peak` if there are any. It returns the peak negated, as a
+    flag, if the array's floats lie in a narrow band: their magnitudes are not all equal, and each
+    is zero or over `narrow` times the peak.
 
-    Without `vectors`, the C code uses no SIMD instructions, so that tests can compare the two.
+    If `vectors` is false, the C code uses no SIMD instructions, so that tests can compare the
+    results with and without them.
     """
     if not extension.wanted():
         return functools.partial(numpy_magnitude, narrow=narrow)

@@ -80,11 +80,11 @@ class Scan:
 
 
 def _joined(first: float, second: float) -> float:
-    """The peak of an array from the peaks of two of its slices: the larger, or NaN if either is
-    NaN.
+    """Combine the peaks of two slices of an array into the peak of both.
 
-    A peak is negated to say that all the values lie close to it. So the result is negative only if
-    neither of the two is positive.
+    The result has the larger magnitude, or is NaN if either peak is. The sign is a flag: a negative
+    peak means that the slice's nonzero values all lie close to its peak. The result keeps that flag
+    only if neither peak is positive.
     """
     if math.isnan(first + second):
         return math.nan

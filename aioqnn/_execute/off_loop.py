@@ -27,8 +27,12 @@ async def off_loop(call: Call, function: Callable[..., T], *args: Any, to_end: b
 async def bind(call: Call, binder: Binder, inputs: Any, raw: bool, out: Any) -> Bound:
     """Have `binder` check and convert a call's `inputs`, and add buffers for its outputs.
 
-    `raw` and `out` are the arguments of `execute`. The work goes to a worker thread if it would
-    block the loop for long. `PreboundInputs` reuse the result from their first call.
+    Returns the arrays, ready for the device. `raw` says that the inputs are in the device's own
+    types, and `out` has any output arrays that the caller gave. The work goes to a worker thread if
+    it would block the loop for long.
+
+    Inputs of the class `PreboundInputs`, which a language model passes again at each step, reuse
+    the arrays from their first call.
     """
     if type(inputs) is PreboundInputs:
         return inputs.bound or inputs.keep(

@@ -35,7 +35,11 @@ _HEAVY = 150_000
 
 
 class HostStage:
-    """One host part of a model, run in ONNX Runtime. `turns` limits the runs at each priority."""
+    """Runs one host `part` of a model in its ONNX Runtime `session`, on a worker thread.
+
+    `turns` has a semaphore for each priority, which limits how many calls of that priority run on
+    the host at once.
+    """
 
     def __init__(self, part: HostPart, session: HostSession, turns: Sequence[anyio.Semaphore]):
         self.reads, self.writes = part.inputs, part.outputs
@@ -122,9 +126,10 @@ class NpuStage:
         return steps
 
     def works_in_place(self, results: Sequence[Port]) -> bool:
-        """Whether these NPU parts need no conversions, and write just the model's `results`.
+        """Whether these NPU parts can run directly on a call's own input and output arrays.
 
-        Those are its outputs. If so, the parts can run directly on a call's own arrays.
+        They can if no tensor needs a conversion before or after them, and the tensors that they
+        give are exactly `results`, the outputs of the whole model.
         """
         made = {(one.name, one.shape, one.storage_dtype) for one in self._outgoing}
         wanted = {(one.native, one.info.shape, one.info.storage_dtype) for one in results}
@@ -139,7 +144,11 @@ class NpuStage:
         return np.empty(info.shape, info.storage_dtype)
 
     def _always_fits(self, info: TensorInfo) -> bool:
-        """Whether the tensor `info` is a model's input that always arrives as the NPU stores it."""
+        """Whether the tensor `info`, which these NPU parts read, needs no check or conversion.
+
+        That is so if it is one of the whole model's inputs, with the same shape and stored dtype,
+        and does not hold 64-bit integers that the backend would compute in 32 bits.
+        """
         port, storage = self._given.get(info.name), info.storage_dtype
         is_alike = port is not None and (port.shape, port.storage_dtype) == (info.shape, storage)
         return is_alike and not may_wrap(storage, self._narrow)

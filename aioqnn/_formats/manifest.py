@@ -23,9 +23,12 @@ _DAMAGE = ValueError, TypeError, KeyError, AttributeError, RecursionError, Overf
 
 
 class Manifest(NamedTuple):
-    """What the folder of a compiled model holds, and how a call is padded to one of its sizes.
+    """The index of a folder that ``aioqnn compile`` wrote: its files, sizes and accuracy report.
 
-    A model of one size has no lists of lengths in `sizes`, and its only key in `models` is ``()``.
+    `sizes` says which sizes were compiled, and how inputs are padded to them. `models` maps each
+    size, a tuple of lengths, to its file. A model of one size has the single key ``()``. `padding`
+    says of each dimension whether it is safe to pad, and `cuts` how the padding is cut off each
+    output.
     """
 
     name: str

@@ -58,7 +58,11 @@ class OutputRule(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    """The result of comparing one call's outputs with the CPU's."""
+    """The result of comparing one call's outputs with the CPU's.
+
+    It names the outputs that disagree, and those whose disagreement may be due to rounding or
+    randomness. It also has the largest error of any value.
+    """
 
     #: The outputs that do not agree.
     wrong: tuple[str, ...]
@@ -120,12 +124,14 @@ def without_padding(
 def without_masks(
     actual: Array, expected: Array, tolerance: float = MOST_RMS_ERROR
 ) -> tuple[Array, Array]:
-    """Return `actual` and `expected` with 0 wherever a mask has written a value such as -1e9.
+    """Zero the masked positions of an output, so that its other values can be compared.
 
-    The arrays are one output from the backend and from the CPU. Errors are measured against the
-    largest magnitude, so a mask's value would hide every error in the other values. Where `actual`
-    misses the mask's value by more than `tolerance`, as a share of that value, it gets its error in
-    place of 0.
+    `actual` is the output from the backend, `expected` is the CPU's, and both are returned in that
+    order. A position is masked if `expected` holds a huge negative value there, such as -1e9.
+    Errors are measured against the largest magnitude, so such a value would hide every other error.
+
+    If `actual` misses a masked value by more than `tolerance`, as a share of that value, its
+    position gets the error in place of 0, so that the miss still counts.
     """
     if expected.dtype.kind != "f" or actual.shape != expected.shape:
         return actual, expected
@@ -230,11 +236,12 @@ def sections(
 
 
 def _has_flattened_row(actual: Array, expected: Array, step: float) -> bool:
-    """Whether a row of probabilities is constant in `actual`, though it varies in `expected`.
+    """Whether the backend gives a constant row of probabilities where the CPU's row varies.
 
-    Where all the probabilities are small, the size of the errors would not show that fault. `step`
-    is the output's quantization step, or 0. A row that spans three steps or fewer is not held to
-    vary.
+    `actual` is the backend's output and `expected` is the CPU's. Where all the probabilities are
+    small, the size of the errors would not show that fault. `step` is the output's quantization
+    step, or 0 if it has none. A CPU row counts as varying only if its values span more than three
+    steps.
     """
     actual, expected = np.squeeze(actual), np.squeeze(expected)
     if not expected.ndim or not expected.size:

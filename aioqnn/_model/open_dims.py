@@ -72,7 +72,10 @@ class OpenDims(NamedTuple):
 
     @property
     def is_open(self) -> bool:
-        """Whether the user's ``dims=`` leaves a dimension without a size or a list of sizes."""
+        """Whether the model has an open dimension for which the user's ``dims=`` gives no size.
+
+        A dimension counts as given if ``dims=`` has one size for it, or a list of sizes.
+        """
         return not self.lists.keys() >= set(self.names)
 
     def first_axis_only(self) -> set[str]:
@@ -126,9 +129,9 @@ class OpenDims(NamedTuple):
     def rounded_up(self, name: str, length: int) -> int:
         """The size to which a call's `length` of the dimension `name` is padded.
 
-        It is the next size in the user's list, if ``dims=`` has one. Otherwise it is the next power
-        of two, or above 256 also the size halfway between two powers. It is at least 16, unless the
-        dimension may be a batch.
+        If ``dims=`` lists sizes for it, this is the smallest that fits. Otherwise it is the
+        smallest that fits of the powers of two up to 256, and then 384, 512, 768, 1024 and so on.
+        It is then at least 16, unless the dimension may be a batch.
         """
         if sizes := self.lists.get(name):
             return sizes[bisect_left(sizes, length)]
@@ -144,9 +147,10 @@ class OpenDims(NamedTuple):
     def size_for(self, lengths: Lengths, flexibility: Flexibility, *, pad: bool) -> Lengths:
         """Choose the size to compile for a call whose open dimensions have these `lengths`.
 
-        `flexibility` says which dimensions are batches that run in slices, and which are safe to
-        pad. The first get a size of 1. If `pad` is true, the second are rounded up, so that the
-        size serves other calls too. A dimension that ``dims=`` fixes has that size.
+        A batch dimension that may run in slices gets a size of 1. With `pad`, a dimension that is
+        safe to pad is rounded up, so that the size serves other calls too. `flexibility` says which
+        dimensions are of those two kinds. A dimension that ``dims=`` fixes has that size, and any
+        other keeps the call's length.
         """
         size = lengths | {**self.fixed} | dict.fromkeys(flexibility.sliced, 1)
         for name in filter(flexibility.pads, flexibility.padding if pad else ()):

@@ -79,11 +79,15 @@ class Router:
     def start(self, *, shared: bool, is_small: bool, has_options: bool) -> None:
         """Load the session's plain ONNX model for the NPU, unless it is too small to gain by that.
 
-        `shared` says that the load options are for other models too, so names in `dims` and `pad`
-        that this model lacks are dropped. With `is_small`, calls with few input values stay on the
-        CPU, and the load waits for the first large one unless every call is large. `has_options`
-        says that the user gave `SessionOptions`, which may add custom ops or replace weights, so
-        both are checked for.
+        `shared` says that the same load options are given to other models too. Names in their
+        ``dims`` and ``pad`` that this model lacks are then dropped.
+
+        `is_small` says that the model is small, so only calls with many input values go to the NPU.
+        Such a model is loaded now only if its input shapes are fixed and large. If they are open,
+        it is loaded at the first large call.
+
+        `has_options` says that the user gave `SessionOptions`. Those may add custom ops or replace
+        weights, so the router looks out for both.
         """
         self._is_small = is_small
         self._has_options = self._checks_weights = has_options
@@ -193,7 +197,13 @@ class Router:
         return [outputs[name] for name in names or self._outputs]
 
     def _run_unusual(self, names: Any, feed: Any, run_options: Any, on_cpu: Run) -> Any:
-        """Give `on_cpu` a call whose inputs are wrong, or are of a kind that only it takes."""
+        """Run a call on the CPU because its inputs are invalid or the NPU cannot take them.
+
+        `on_cpu` is ONNX Runtime's own `run`. It gets the output `names`, the inputs in `feed` and
+        `run_options`, and its results are returned. For invalid inputs it raises its usual errors.
+        Valid ones, such as OrtValues, give a warning, or raise `UnsupportedError` if the model may
+        not run on the CPU.
+        """
         what = "A feed of OrtValues or initializers"
         try:
             results = on_cpu(names, feed, run_options)
@@ -205,9 +215,10 @@ class Router:
         return results
 
     def _run_failed(self, error: QnnError, on_cpu: Callable[[], Any]) -> Any:
-        """Answer a call with `on_cpu` after it failed on the NPU with `error`, or raise.
+        """Handle a call that failed on the NPU with `error`, by returning the result of `on_cpu()`.
 
-        If the failure was not particular to this call, later calls go to the CPU too.
+        It raises instead if the model came compiled, or if the load options forbid a fallback to
+        the CPU. If the failure was not particular to this call, later calls go to the CPU too.
         """
         is_this_call_only = isinstance(error, InputError | ExecutionError)
         if isinstance(error, InputError) and not self._has_cpu:
@@ -226,13 +237,15 @@ class Router:
     def _uses_weights_in_file(
         self, outputs: Mapping[str, Array], arrays: dict[str, Array], on_cpu: Run
     ) -> bool:
-        """Whether the CPU session uses the weights in the model's file, as the NPU does.
+        """Whether the session runs on the weights in the model's file, which are those on the NPU.
 
-        `SessionOptions.add_initializer` can replace weights, and nothing shows that it was called.
-        So the NPU's `outputs` for the inputs `arrays` are compared with those of `on_cpu`, the
-        session's own `run`, and if they differ, with those of a fresh session. After False, every
-        call goes to the CPU. After True for inputs that are not all zero, no further call is
-        checked.
+        `SessionOptions.add_initializer` can replace weights, and nothing shows that it was called,
+        so this compares results. `outputs` are the NPU's for the inputs `arrays`, and `on_cpu` is
+        ONNX Runtime's own `run` for this session. If the two disagree, a fresh CPU session of the
+        file shows whether replaced weights are the cause.
+
+        If they are, this returns False and sends all later calls to the CPU. Otherwise it returns
+        True, and later calls skip this check, unless `arrays` were all zeros, which show little.
         """
 
         def results_of(run: Run) -> dict[str, Array]:

@@ -119,11 +119,14 @@ def compiled(
     rebuild: bool,
     stages: Stages,
 ) -> Model | SplitModel | Later[Model | SplitModel]:
-    """Return the model `given`, compiled for `target` at `dims`, if the cache has it. This blocks.
+    """Get a compiled model from the cache, or else return the work of making it. This blocks.
 
-    If it still has to be compiled or checked, this returns that work as a `Later`, for `in_turn` to
-    run. `digest` is the source's SHA-256, or None if that is not known yet. With `rebuild`, the
-    cache's entry is ignored. The time of each step is added to `stages`.
+    The model is `given`, compiled with `options` for `target`, with its open dimensions fixed to
+    `dims`. If it still has to be compiled or checked, the result is a `Later`: deferred work that
+    `in_turn` runs once few enough child processes are running.
+
+    `digest` is the source's SHA-256, or None if that is not known yet. With `rebuild`, the cache's
+    entry is ignored. The time of each step is added to `stages`.
     """
     source, is_onnx = given.source, given.format == "ONNX"
     if given.format == "model library" and source.path is None:
@@ -222,7 +225,11 @@ def _model(
 
 
 def _rows_in(notes: Mapping[str, Any]) -> Evidence:
-    """What a cache entry's `notes` say on whether the rows of a batch are independent."""
+    """Read from a cache entry's `notes` whether the model's batches may safely run in slices.
+
+    They may if the rows of a batch do not affect each other. The verdict is yes, no or unknown, and
+    it is unknown if the notes do not say.
+    """
     return Evidence.from_text(notes.get(_ROWS, ""), Evidence(None, "its cache entry does not say"))
 
 

@@ -123,10 +123,11 @@ class Found:
         self.stages: Sequence[Stage] = ()
 
     def check_finished(self, *, only_warn: bool = False) -> None:
-        """Raise `ModelError` if a binary or weights end in many zeros, as a cut-off download does.
+        """Raise `ModelError` if one of the model's files looks like an unfinished download.
 
-        With `only_warn` it warns instead. A file whose SHA-256 the user gave is trusted. That
-        covers the file or ZIP that was named, and not the files beside it.
+        The sign is a context binary or a file of weights that ends in many zeros. With `only_warn`
+        it warns instead. If the user gave a SHA-256, the file or ZIP that it is for is not checked,
+        but the files beside it still are.
         """
         files = [(one, _SUSPECT_ZEROS) for one in self.binaries]
         files += [(one, _SUSPECT_ZEROS_IN_WEIGHTS) for one in self.weights]
@@ -195,10 +196,11 @@ class Found:
         return f"the binary in {binary.label}" if is_embedded else binary.label
 
     def _is_suspect(self, binary: Source, target: Target | None) -> bool:
-        """Whether `binary` may be an unfinished download, so that a child should try it first.
+        """Whether the context binary `binary` ends in many zeros, as an unfinished download does.
 
-        Raises `ModelError` if an EPContext model holds something that is no context binary.
-        `target` only words errors.
+        A child process should then try to load it first. It is False for a file whose SHA-256 the
+        user gave. Raises `ModelError` if an EPContext model holds something that is no context
+        binary. `target` is used only to name the chip in errors.
         """
         label, soc = self._label(binary), target.soc_name if target else None
         with binary.open() as view:

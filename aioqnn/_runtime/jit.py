@@ -82,10 +82,10 @@ class Jit:
         self._compiles_left = 0
 
     async def start_on_cpu(self, call: Call) -> None:
-        """Open the model on the CPU during its load (`call`), if its first call will run there.
+        """Open the model in ONNX Runtime during its load (`call`), if the CPU will answer at first.
 
-        That is so if the fallback is allowed and no size has been compiled before. A model that the
-        CPU cannot open then gets its warning or error from the load.
+        It will if fallback is allowed and no earlier run has recorded a size. A model that ONNX
+        Runtime cannot run is then found out at the load, and not at its first call.
         """
         if self.policy.uses_host and not self.history.sizes:
             try:
@@ -96,12 +96,11 @@ class Jit:
 
     @contextmanager
     def opening_early(self) -> Iterator[Progress | None]:
-        """Have the model opened on the CPU while its load compiles it, to speed up the first call.
+        """Open the model on the CPU while the block compiles it, to be ready for the first call.
 
-        Use it around the load. It yields a function to call with each line of the compiler's
-        progress. That starts the opening once the model has run on the CPU in the child, where a
-        crash does no harm. It yields None if there is nothing to gain, as when real inputs have
-        been checked already.
+        It yields a callback for the compiler's progress. The callback starts the opening once the
+        child process has run the model on the CPU, where a crash does no harm. It yields None if
+        there is nothing to gain, as when real inputs have been checked already.
         """
         cpu, has_started = self.cpu, False
 
@@ -128,10 +127,10 @@ class Jit:
             await self._last_failure.result(call)
 
     def start_compile(self, work: Callable[[Call, Operation], Awaitable[None]]) -> Task[None]:
-        """Start the compile `work` in the background, after any earlier ones, and return its task.
+        """Run `work`, an async function that compiles a size, after the model's earlier compiles.
 
-        `work` gets a `Call` of its own, and the record that becomes its span. If it fails and the
-        CPU can answer instead, a warning is logged.
+        Returns its background task at once. `work` is given a `Call` through which it can be
+        cancelled, and an `Operation` that records its span.
         """
 
         async def in_order(call: Call, record: Operation) -> None:
@@ -166,7 +165,10 @@ class Jit:
         self.cpu.awaits_first_compile = is_waiting and self.original.dims.is_open
 
     async def find(self, dims: Mapping[str, int]) -> Model | SplitModel | None:
-        """Get the model at `dims` from the cache, or None if it needs a compile or a check."""
+        """Look in the cache for the model compiled with its open dimensions fixed to `dims`.
+
+        Returns None if it is not there, or still needs its accuracy check. Nothing is compiled.
+        """
         options = self.original.options._replace(verify=None if self.is_checked else False)
         found = await offload(self.original.compiled, dims, options)
         return None if isinstance(found, Later) else self._accepted(found)
@@ -179,10 +181,11 @@ class Jit:
         *,
         rebuild: bool = False,
     ) -> Model | SplitModel:
-        """Compile the model at `dims`, check it on `inputs` or else on samples, and return it.
+        """Compile the model with its open dimensions fixed to `dims`, and return it ready to load.
 
-        The cache is used unless `rebuild` is true. The timings go in `record`, which becomes the
-        span. A fault that was not mended raises `ModelError`.
+        Unless checks are off, it is checked against the CPU on `inputs`, or on samples if that is
+        None. The cache is used unless `rebuild` is true. `record`, the compile's span, gets the
+        timings and whether the cache was hit.
         """
         verify = (inputs or None) if self.is_checked else False
         async with following(self._progress) as path:
@@ -207,10 +210,10 @@ class Jit:
             self._progress(doing)
 
     async def load(self, call: Call, record: Operation, model: Model | SplitModel) -> OneSize:
-        """Load one compiled size (`model`) on the device, and return it as loaded.
+        """Load `model`, one compiled size, on the device, and return its loaded graph or parts.
 
-        `call` can cancel the load, and the timings go in `record`. The size is freed when the whole
-        model is closed, or sooner by `unload`.
+        `call` has the load's deadline and cancel token, and `record` records its span. The size is
+        freed when the whole model closes, or sooner by `unload`.
         """
         engine, owner = self.engine, self.owner
         if not self._has_logged_host_work:
@@ -255,10 +258,10 @@ class Jit:
         return self._has_gone_unchecked or not (self.accuracy is None or self.accuracy.checked)
 
     def go_unchecked(self, why: UnusableError) -> None:
-        """Stop comparing calls and warn once, since the CPU cannot run the model, as `why` says.
+        """Stop comparing calls with the CPU, which cannot run the model for the reason `why`.
 
-        It raises instead if the user required a check, or if the cause is that the model's file was
-        lost after the load.
+        It warns once, or raises `ModelError` if the user required a check. If checks are on and the
+        cause is that the model's file has been lost since the load, it raises `why`.
         """
         if self.cpu.is_lost and self.is_checked:
             raise why
@@ -273,9 +276,9 @@ class Jit:
 
 
 def placement_of(model: object) -> str:
-    """A short hash of which nodes a compiled `model` leaves on the host.
+    """A short hash of the names of the nodes that a compiled `model` runs on the host.
 
-    Two compiles with the same hash share their record of the input ranges that have been checked.
+    Two compiles have the same hash if they leave the same nodes there.
     """
     parts: Iterable[object] = model.parts if isinstance(model, SplitModel) else ()
     nodes = sorted(name for part in parts if isinstance(part, HostPart) for name in part.nodes)
@@ -283,10 +286,11 @@ def placement_of(model: object) -> str:
 
 
 def no_room_for_cpu_copy(onnx: CompileInput) -> str | None:
-    """Return a sentence for the user if memory is too small to also open a model on the CPU.
+    """Check that the machine has the memory to hold the model `onnx` on both the NPU and the CPU.
 
-    It returns None if there is room. That takes three times the size of the model `onnx`: the
-    backend holds the weights once, and ONNX Runtime twice while it opens the model.
+    Returns None if it has, and otherwise a sentence for the user that says how much is needed. That
+    is three times the model's size: the backend holds the weights once, and ONNX Runtime twice
+    while it opens the model.
     """
     if (needed := 3 * onnx.size) <= (total := machine.total_memory()):
         return None

@@ -87,7 +87,11 @@ def _at_exit() -> None:
 
 
 def _leave_as_it_is() -> None:
-    """Stop the exiting interpreter from freeing what a running call or a forked parent uses."""
+    """Keep all native state from being freed when the process exits.
+
+    This is for when a running call or a forked process's parent still uses that state. The objects
+    that hold it are leaked, and on Linux the libraries' static destructors are skipped.
+    """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object([*live]))
     # The libraries' static destructors would crash or hang. This handler runs before them, after
     # Python has finished and flushed, and keeps the exit status. Windows ends other threads first.

@@ -27,10 +27,12 @@ class RestartBarrier:
         self._missing: list[Call] = []
 
     def hold(self, core: Core, epoch: int) -> None:
-        """Pause the queue (`core`) until each call from before `epoch` is queued again or over.
+        """Pause the queue (`core`) after an NPU restart, to keep interrupted calls in order.
 
-        The worker thread that has reloaded the contexts calls this before it ends its own pause, so
-        that no lane can start a job in between.
+        `epoch` is the epoch that the restart began. The queue resumes once every call from an
+        earlier epoch has submitted a new job or has ended. The worker thread that has reloaded the
+        contexts calls this before it ends its own pause, so that no lane can start a job in
+        between.
         """
         once = threading.Lock()
 
@@ -43,10 +45,11 @@ class RestartBarrier:
         self._loop.call_soon_threadsafe(self._release_if_complete)
 
     def note(self, call: Call, epoch: int) -> None:
-        """Record that `call` submits a job in `epoch`, or with `NOT_QUEUED` that it is about to.
+        """Record the `epoch` in which `call` submits its job, so that a restart can wait for it.
 
-        The queue resumes if it was paused only for this call. `forget` must be called when the call
-        ends.
+        `epoch` is `NOT_QUEUED` for a call that is still on its way to the queue. If the queue is
+        paused after a restart, and this was the last call that it waited for, it resumes. `forget`
+        must be called when the call ends.
         """
         self._epochs[call] = epoch
         if self._holds:

@@ -78,7 +78,11 @@ class Bundle:
         return None
 
     def _refuse_unless(self, what: str, kind: str, *known: str) -> None:
-        """Raise `UnsupportedError` unless the setting called `what` has a `kind` among `known`."""
+        """Raise `UnsupportedError` if the bundle's configuration has a type that aioqnn cannot run.
+
+        `kind` is the type that it gives, and `known` lists the supported ones. `what` names the
+        setting, for the message.
+        """
         if kind not in known:
             raise UnsupportedError(
                 f'{self.folder} has the {what} type "{kind}", and aioqnn knows {", ".join(known)}. '

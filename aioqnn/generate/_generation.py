@@ -9,11 +9,14 @@ from ._arguments import is_whole
 
 
 class Generation:
-    """An async iterator of generated token ids. After an error, it tries the same token again.
+    """An async iterator of the token ids that a language model generates.
 
-    `tokens` is the session's own list, to which each chosen token is added. `logits` runs the model
-    on that list, and `sample` chooses an id from the result. It ends at an id in `stops`, or after
-    `most` tokens. `record` is its span.
+    `tokens` is the session's list of ids so far, to which each chosen token is added. `logits` runs
+    the model on that list, and `sample` chooses an id from the result. The iteration ends at an id
+    in `stops`, or after `most` tokens if that is not None. `record` records its span.
+
+    If getting a token raises an error, the caller may go on iterating, which tries that token
+    again.
     """
 
     def __init__(

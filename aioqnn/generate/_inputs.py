@@ -27,11 +27,12 @@ def _stored(values: Array, info: TensorInfo) -> Array:
 
 
 class StepInputs:
-    """Makes every input except the KV cache, for the calls of one graph in an AI Hub bundle.
+    """Makes every input except the KV cache, for one graph of a language model from AI Hub.
 
-    The graph takes `chunk_length` new tokens after `cache_length` cached ones. `infos` gives each
-    input's role, such as "attention_mask". `rope` is its rotary position embedding, and `embed`
-    turns ids into embeddings, if the graph needs those. Making a `StepInputs` blocks.
+    The graph takes `chunk_length` new tokens after `cache_length` cached ones. `infos` maps the
+    description of each input to what it holds: token ids, embeddings, the attention mask, or RoPE's
+    cos or sin. `rope` computes those last two, and `embed` turns ids into embeddings. Either may be
+    None if the graph has no such input. Making a `StepInputs` blocks.
     """
 
     def __init__(
@@ -87,13 +88,21 @@ class StepInputs:
         return mask
 
     def _rows(self, table: Array) -> _Maker:
-        """Give a function that cuts a call's positions out of RoPE's cos or sin `table`."""
+        """Give a function that picks the rows of RoPE's cos or sin `table` that one call needs.
+
+        The table has a row for each position. The function takes the call's token ids, which it
+        ignores, and its first position. It returns a row for each new token that the graph takes.
+        """
         rows = table.reshape(self._cache_length + self._chunk_length, -1)
         return lambda _, position: rows[position : position + self._chunk_length]
 
 
 def _tokens(info: TensorInfo, embed: Callable[[Array], Array] | None) -> _Maker:
-    """Give a function that makes the input `info` from token ids, through `embed` if given."""
+    """Give a function that turns a call's token ids into the array for the graph's input `info`.
+
+    If the graph takes embeddings, `embed` looks them up from the ids. If it is None, the array
+    holds the ids themselves. The function also takes the call's first position, and ignores it.
+    """
     if embed is None:
         return lambda ids, _: ids.astype(info.storage_dtype, copy=False)
     return lambda ids, _: _stored(embed(ids), info)

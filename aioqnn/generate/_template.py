@@ -95,9 +95,11 @@ class Template:
             self._child.kill()
 
     def _ask(self, request: bytes) -> list[str]:
-        """Send one line of JSON to the rendering process, and return its outcome and its text.
+        """Send `request`, a line of JSON, to the child process that renders the chat template.
 
-        The outcome is "text" with the prompt, "long", or "rejected" or "failed" with the reason.
+        Returns ``[outcome, text]``. If the outcome is "text", the text is the prompt. If it is
+        "long", the prompt was over the request's limit, and the text is empty. If it is "rejected"
+        or "failed", the template refused the messages or did not work, and the text says why.
         """
         with self._lock:
             check_wanted()

@@ -117,7 +117,10 @@ class Tokenizer:
         return self.fitting(ids, context_length)
 
     def fitting(self, ids: list[int], context_length: int) -> list[int]:
-        """Return a prompt's `ids`, or raise `InputError` if empty or as long as the context."""
+        """Check that a prompt's token `ids` leave room for a reply, and return them unchanged.
+
+        It raises `InputError` if there are none, or if there are `context_length` or more.
+        """
         if not ids:
             raise InputError("the prompt is empty. Give some text.")
         if len(ids) >= context_length:

@@ -41,12 +41,13 @@ def input_floors(
 ) -> dict[str, Floors]:
     """Find how small each float input may get before float16 loses the model's answer.
 
-    Returns those magnitudes by name, for the inputs that have one. They are found by scaling down
-    the set of inputs in `runs` that has the smallest peaks, so none of `runs` is under them.
+    Returns the smallest safe peaks by input name, leaving out inputs that have no such limit.
+    `runs` has the sets of inputs that were checked. The set with the smallest peaks is scaled down
+    until the answer is lost, and no limit is set so high that it would refuse one of `runs`.
 
-    `inputs` says of each float input whether the NPU reads it as it is, rather than through the
-    host. `host` names the nodes that run on the host, and `held` the tensors that the backend
-    stores. Raises if the CPU cannot run the graph.
+    `inputs` maps each float input's name to True if the NPU reads it directly, and False if it
+    passes through the host. `host` names the nodes that run on the host, and `held` the tensors
+    that the backend stores. Raises if the CPU cannot run the graph.
     """
 
     def peaks_of(run: Tensors) -> dict[str, float]:
@@ -167,7 +168,10 @@ def _losing(
 
 
 def scaled(array: Array, factor: float) -> Array:
-    """Multiply `array` by just under `factor`, leaving a mask's huge negative values alone."""
+    """Return `array` times 0.999 of `factor`, with a mask's huge negative values left alone.
+
+    The 0.999 keeps rounding from taking an input past the limit that `factor` scales it to.
+    """
     with np.errstate(over="ignore"):
         # A little less, so that rounding never takes an input itself past a limit.
         values = array * np.float64(factor * 0.999)

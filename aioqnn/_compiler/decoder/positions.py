@@ -152,11 +152,11 @@ def _chunks(length: int) -> Iterator[tuple[int, int]]:
 
 
 def _shape_of(probed: Sequence[Array]) -> tuple[int | str, ...]:
-    """Work out a tensor's symbolic shape from `probed`, its values in two runs.
+    """Work out a tensor's symbolic shape from `probed`, its values in two runs of a language model.
 
-    The runs have different numbers of tokens. An axis that differs between them is named
-    "chunk_length" if it follows the new tokens, "length" if it follows all tokens, and otherwise
-    "unknown".
+    The runs have different numbers of tokens. An axis of one length in both keeps that length. Any
+    other is named "chunk_length" if its length is the number of new tokens, "length" if it is the
+    number of cached and new tokens together, and otherwise "unknown".
     """
     if probed[0].ndim != probed[1].ndim:
         return ("unknown",)
