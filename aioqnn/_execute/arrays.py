@@ -33,9 +33,10 @@ def is_converted(info: TensorInfo) -> bool:
 
 
 def may_wrap(storage: np.dtype[Any], narrow: bool) -> bool:
-    """Whether integers of dtype `storage` may overflow, as the backend computes in 32 bits.
+    """Whether the backend could overflow on values that the dtype `storage` holds.
 
-    `narrow` says that the backend does so with 64-bit integers.
+    That is so if `storage` is a 64-bit integer and `narrow` is true. `narrow` says that the backend
+    computes such integers in 32 bits.
     """
     return narrow and storage.kind in "iu" and storage.itemsize == 8
 

@@ -44,7 +44,12 @@ class LimitsRunner:
     def run(
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
     ) -> Coroutine[Any, Any, RunResult]:
-        """It returns the inner runner's coroutine, which spares each call one of its own."""
+        """Run a call on the inner runner, unless float16 cannot compute with its inputs.
+
+        Inputs that are too large, too small or NaN raise `InputError`. `inputs`, `raw` and `out`
+        are the arguments of `execute`, and `level` is the profile level. The caller awaits the
+        result. This is not ``async def``, which would cost each call one more coroutine.
+        """
         if type(inputs) is not dict:
             if type(inputs) is np.ndarray and len(self.inputs) == 1:
                 inputs = dict.fromkeys(self.inputs, inputs)
@@ -67,7 +72,12 @@ class LimitsRunner:
     async def _run_unusual(
         self, call: Call, inputs: dict[str, Any], raw: bool, out: Any, level: int
     ) -> RunResult:
-        """Run a call whose inputs are large, or are not yet arrays of floats."""
+        """Run a call whose inputs have many elements, or are not yet arrays of floats.
+
+        It raises `InputError` if their values are beyond the model's limits. They are measured
+        while the call runs, or before it if the caller gave `out` arrays, which a refused call must
+        not change. `raw` is the argument of `execute`, and `level` is the profile level.
+        """
         given = {name: inputs[name] for name in self._limits if name in inputs}
         if not all(isinstance(one, np.ndarray) for one in given.values()):
             inputs, out = snapshot(inputs), snapshot(out)
@@ -110,7 +120,12 @@ class LimitsRunner:
         self._check_floors(magnitudes)
 
     def _check_floors(self, magnitudes: Mapping[str, float]) -> None:
-        """Refuse inputs that are too small. Zeros lose nothing, so they alone are never refused."""
+        """Raise `InputError` if a call's inputs are so small that float16 would lose the answer.
+
+        `magnitudes` has each input's peak. An input has one lower limit of its own, and another
+        that applies when the other float inputs are small too. The error is never for an input that
+        is all zeros, since zeros lose no precision.
+        """
         for name, floors in self._floors.items():
             if 0 < magnitudes.get(name, 0) < floors.alone:
                 raise self._too_small(name, magnitudes[name], floors.alone, "")

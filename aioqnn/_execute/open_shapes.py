@@ -266,8 +266,10 @@ class OpenShapesRunner:
         """Count a call that has no compiled size, and return whether to compile one for it.
 
         `lengths` are the call's lengths in the model's open dimensions. A size is worth a compile
-        if it serves many shapes, if its shape has come before, or if it would be the first to serve
-        just one shape. There must also be room for it.
+        if padding or slicing lets it serve other lengths too. A size that serves only these lengths
+        is worth one when they come again, or at once if the model has no other size of that kind.
+        There must also be room for it. Until it is known whether calls can be padded, a call counts
+        as worth one if it is unlike the earlier calls, or is the second with its lengths.
         """
         if self._flexibility is None:
             recurs = self._count(key_of(lengths)) == 2

@@ -118,8 +118,9 @@ class Sizes(NamedTuple):
     ) -> dict[str, Any]:
         """Return a call's input arrays padded to `size`, at the end of each axis.
 
-        `fills` has the value to pad each input with, in place of the model's own. The arrays'
-        shapes must have been validated by `measure`.
+        `fills` maps the name of each input to pad to the value to pad it with. By default those are
+        the values that were chosen when the model was loaded. The arrays' shapes must have been
+        validated by `measure`.
         """
         lengths, padded = dict(zip(self.lists, size, strict=True)), dict(arrays)
         for name, fill in (fills or self.fills).items():
@@ -135,8 +136,8 @@ class Sizes(NamedTuple):
     def resized(self, arrays: Mapping[str, Array], size: Size, around: str) -> dict[str, Array]:
         """Return a call's inputs repeated or cut to `size`, to check the model at that size too.
 
-        Where an axis is cut, the piece that is kept has the largest magnitude of the input named
-        `around`.
+        `around` names one of the input `arrays`. A dimension that is too long is cut so that this
+        input keeps its peak, and the other inputs are cut at the same place.
         """
         lengths, resized = dict(zip(self.lists, size, strict=True)), dict(arrays)
         largest = np.unravel_index(np.abs(arrays[around]).argmax(), arrays[around].shape)

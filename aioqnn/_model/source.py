@@ -41,10 +41,10 @@ class _Descriptor:
 
 
 class Member(NamedTuple):
-    """Where a file is that has no folder on disk, such as a file inside a ZIP.
+    """Describes a file that is not in a folder on disk, such as one inside a ZIP.
 
-    `name` is its path in the archive, `label` is what errors call it, and `siblings` has the files
-    beside it, such as its weights.
+    `name` is its path in the archive, and `label` is what errors call it. `siblings` has the files
+    beside it, such as its weights, by their paths from its own folder.
     """
 
     name: str

@@ -105,10 +105,11 @@ def _refuse_floats(model: Model | SplitModel, label: str, target: Target) -> Non
 
 
 def _refuse_waiting(model: Compiled, *, has_inputs: bool) -> None:
-    """Raise `ModelError` if the check saw wrong results that only real inputs can judge.
+    """Raise `ModelError` if the model gave wrong results on samples, and awaits real inputs.
 
-    A load would leave that to the model's first real calls. `has_inputs` says whether the user gave
-    any inputs, and only words the error.
+    Only real inputs can show whether such a fault matters. A load of the ONNX model would find out
+    from its first calls, but the calls of a compiled model are never checked. `has_inputs` says
+    whether the user gave any inputs, and only changes the error's wording.
     """
     if model.accuracy and (waiting := model.accuracy.waiting):
         first = str(waiting[0]).removesuffix(f" {waiting[0].remedy}.")
@@ -179,9 +180,12 @@ def float16_inputs(model: Model | SplitModel) -> dict[str, bool]:
 def _at_size(
     model: Compiled, size: Size, dims: Mapping[str, Any], calls: Sequence[Call]
 ) -> tuple[dict[str, int], Sequence[Call]]:
-    """Return the `dims` of one compiled `size` of `model`, and the `calls` that it serves.
+    """Return the dimensions of one compiled `size` of `model`, and the calls that run on it.
 
-    Each call is a dict of input arrays, and is returned padded to that size.
+    The dimensions are the user's `dims`, with each list of lengths replaced by its length in
+    `size`. Each of `calls` is a dict of input arrays. Those for which `size` is the smallest that
+    fits are returned, padded to it. A model that has no lists of sizes gets `dims` and `calls` as
+    they are.
     """
     if not isinstance(model, SizedModel):
         return dict(dims), calls

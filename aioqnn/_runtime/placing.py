@@ -173,7 +173,12 @@ def _in_a_group(model: SplitModel, settings: Settings) -> Settings | None:
 async def _load_binaries(
     engine: Engine, owner: NativeModel, model: SplitModel, load: Load, settings: Settings
 ) -> dict[int, NativeGraph]:
-    """Load each binary of `model` as a context of `owner`. Returns the graphs by part index."""
+    """Load the context binaries of a model of several parts on the device.
+
+    Each becomes a context that is made with `settings`, and `load` is awaited to load it. The
+    contexts are added to `owner`, and are freed with it. Returns the loaded graph of each part that
+    runs on the backend, by the part's index in `model.parts`.
+    """
     graphs: dict[int, NativeGraph] = {}
     for index, binary in enumerate(model.binaries):
         its = {

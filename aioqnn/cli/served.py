@@ -73,7 +73,11 @@ def _paths(models: Sequence[str], kinds: Sequence[str]) -> dict[str, Path]:
 def _wanted(
     name: str, path: Path, loading: Loading, shared: dict[str, list[str]], own: dict[str, list[str]]
 ) -> Wanted:
-    """Merge the options' values for all models (`shared`) with those for this one (`own`)."""
+    """Work out the task and the options for serving the model at `path` as `name`.
+
+    `shared` has the values that were typed for all models, by option, and `own` has those for this
+    model, which take precedence. `loading` holds the options that cannot differ between models.
+    """
 
     def last(option: str) -> str | None:
         return next(reversed(shared[option] + own[option]), None)

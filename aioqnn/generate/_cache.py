@@ -32,8 +32,9 @@ def size_of(decoder: Decoder) -> int:
 class Cache:
     """The KV cache of one session of a language model.
 
-    A *column* is one token's keys or values in one tensor of the cache. Unused columns hold zeros,
-    because a mask of -50 would not hide old values left there.
+    A *column* is one token's keys or values in one tensor of the cache. Unused columns hold zeros.
+    A quantized attention mask may lower their scores by only 50, which would not be enough to hide
+    old values left there.
 
     A model may have graphs for several cache lengths, which read the one buffer with different
     strides. So a call's new columns are held back until the next graph is known, and are then

@@ -73,10 +73,10 @@ async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitSt
 
 
 def sharing_spill_fill(options: Options | None, size: int) -> Options:
-    """Add to `options` a new spill-fill group, so that binaries share one buffer of `size` bytes.
+    """Return `options`, changed so that the binaries loaded with them share scratch memory.
 
-    Options that already have a group, or are for another backend than the HTP, are returned
-    unchanged.
+    That memory is the NPU's spill-fill buffer, of `size` bytes. Options that already name a buffer
+    to share, or are for another backend than the HTP, are returned with no buffer added.
     """
     options = options or HtpOptions()
     if type(options) is Options:
@@ -88,9 +88,11 @@ def sharing_spill_fill(options: Options | None, size: int) -> Options:
 
 
 def _inputs(bundle: Bundle, chain: Chain, vocab_size: int, context_length: int) -> StepInputs:
-    """Build what makes the token, mask and RoPE inputs for one `chain` of a bundle's graphs.
+    """Create the object that makes each call's token, attention mask and RoPE inputs.
 
-    `context_length` is the bundle's own, on which RoPE may depend. This blocks.
+    It is for `chain`, the graphs of the AI Hub `bundle` that run as one forward pass. `vocab_size`
+    is the number of tokens that the model knows. `context_length` is the most tokens that the
+    bundle was built for, on which RoPE may depend. This blocks.
     """
     sizes = {kind: info.shape[-1] for info, kind in chain.kinds.items()}
     rope = bundle.rope(sizes[COS], context_length) if COS in sizes else None

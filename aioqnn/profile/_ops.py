@@ -142,17 +142,19 @@ class Run:
         return op if detail is NO_DETAIL else op._replace(**detail._asdict())
 
     def reading_details(self) -> Iterable[None]:
-        """Return an iterable that parses a few of the ops' shapes and modules at each step.
+        """Return an iterable that parses the details of a few ops each time that it is advanced.
 
-        The event loop can then run between the steps. Without this method, the first call of `op`
-        parses them all at once.
+        The details are JSON from the compiler, with facts such as each op's tensor shapes and the
+        module of the user's model that it came from. The event loop can run between the steps.
+        Without this method, the first call of `op` parses them all at once.
         """
         return self._details.reading() if self._details else ()
 
     def fused_with(self, index: int) -> list[Op]:
-        """List the ops that the backend fused into one, if the op at `index` is their last.
+        """List the ops that the backend fused with the op at `index`, such as a Conv and its Relu.
 
-        The list includes that op. It is empty if the op does not end such a group. Only the few ops
+        The backend counts a fused group's cycles on its last op, and `index` must be that one. The
+        list ends with it, and is empty if the op is not the last of such a group. Only the few ops
         just before it are examined.
         """
         if not (index and self._cycles[index - 1] < self._cycles[index] * fused.NEXT_TO_NONE):

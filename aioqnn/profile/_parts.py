@@ -80,11 +80,12 @@ class PartRuns(list[tuple[RawEvent, Run]]):
 
 
 def share_out(runs: Sequence[Run], spans: int) -> list[int]:
-    """Divide `spans` spans among a call's parts, in favour of the costliest ops and groups.
+    """Decide how many trace spans each part of a call gets, out of a budget of `spans`.
 
-    `runs` has the ops of each part, and the result has the number of spans for each part. Room is
-    left for each part to add one span that stands for its other ops, so that there are at most
-    `spans` + 1 in all.
+    `runs` has the profiled ops of each part, and the result has a number for each part. The spans
+    go to the costliest ops, and groups of ops, of the whole call. If some ops get none, each part
+    may add one span that sums up its remaining ops. Room is left for those, so that there are at
+    most `spans` + 1 in all.
     """
     each = [nesting_of(run).weights for run in runs]
     counts = [len(weights) for weights in each]

@@ -113,7 +113,10 @@ class Choices:
 
     @functools.cached_property
     def compression_ratio(self) -> float:
-        """How many times smaller zlib makes the chosen text. It is cached, so read it last."""
+        """How many times smaller zlib makes the chosen text, which is high if it repeats itself.
+
+        The value is computed only once, so do not read it before the last token has been chosen.
+        """
         text = self._vocabulary.text_of(self.tokens).strip().encode()
         return len(text) / len(zlib.compress(text))
 

@@ -42,11 +42,13 @@ def input_limits(
     inputs: Mapping[str, bool],
     on_host: Collection[str],
 ) -> InputLimits | Failure:
-    """Find the values that a model's float inputs may have once it is compiled, or say why not.
+    """Find how large and how small a model's float inputs may be before float16 fails.
 
-    It scales the `given` sets of inputs up and down on the CPU, or samples if there are none.
-    `inputs` says of each float input whether the NPU reads it as it is, rather than through the
-    host. `on_host` has the user's names of the nodes that run on the host.
+    `job` is the request to compile the model. The model runs on the CPU, with the `given` sets of
+    inputs scaled up and down, or with samples if none are given. `inputs` says of each float input
+    whether the NPU reads it as it is, rather than through the host. `on_host` has the user's names
+    of the nodes that run on the host. The work is a step in `journal`, so a crash gives a
+    `Failure`, as does a model that the CPU cannot run.
     """
     for stale in (False, True):
         found = journal.step(
@@ -86,10 +88,11 @@ def limits_of(
 ) -> InputLimits:
     """Find how large and how small a model's float inputs may be before float16 fails.
 
-    It scales the sets of inputs in `runs` up and down on the CPU, and none of them is past the
-    limits that it returns. `inputs` says of each float input whether the NPU reads it as it is,
-    rather than through the host. `host` names the nodes that run on the host, and `held` the
-    tensors that the backend stores. Raises if the CPU cannot run the graph.
+    It runs `graph` on the CPU, with the sets of inputs in `runs` scaled up and down. The limits
+    always allow those sets as they were given. `inputs` says of each float input whether the NPU
+    reads it as it is, rather than through the host. `host` names the nodes that run on the host.
+    `held` names the tensors that the backend stores, and that must therefore fit float16. Raises if
+    the CPU cannot run the graph.
     """
     names = [name for name in inputs if name in runs[0]]
     largest = max(runs, key=lambda run: [input_peak(run[name]) for name in names])

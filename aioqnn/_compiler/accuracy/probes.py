@@ -24,8 +24,9 @@ from .device import DeviceRunner
 class SubgraphRunner:
     """Compiles and runs pieces of a model, for the search for a faulty node.
 
-    `job` and `prepared` are those of the whole model, and `runner` runs each piece on the backend.
-    The nodes that `host` names stay on the host, as they do in the whole model.
+    `job` is the request to compile the whole model, and `prepared` is that model after its
+    rewrites. `runner` runs each piece on the backend, and `journal` records each compile and run in
+    case it crashes. The nodes that `host` names stay on the host, as they do in the whole model.
     """
 
     def __init__(

@@ -42,7 +42,7 @@ class PartitionGraph(ModelGraph):
         return tuple(dim.dim_value for dim in tensor.shape.dim) if known else None
 
     def declared(self, name: str) -> ValueInfoProto:
-        """A tensor's name and type, as a model's inputs and outputs declare them."""
+        """Make the ValueInfoProto that declares the tensor `name` as a model's input or output."""
         return ValueInfoProto(name=name, type=self.types.get(name))
 
     def node_indexes(self, groups: Iterable[NodeGroup]) -> list[int]:

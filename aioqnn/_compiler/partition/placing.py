@@ -35,12 +35,12 @@ _STALE_SHAPES = b"Error merging shape info"
 def prepare_and_try(
     job: Job, scratch: Path, on_prepared: Callable[[Prepared, bool], None]
 ) -> tuple[Prepared, bool]:
-    """Fix the dimensions of the job's model, apply its rewrites, and try compiling it as one graph.
+    """Fix a model's dimensions, apply its rewrites, and try compiling it as one graph.
 
-    The compile's result is kept in the folder `scratch` for later steps. Returns the prepared
-    model, and whether the shapes that its file declares turned out wrong. If they did, the model
-    has been prepared again without them. `on_prepared` gets both values as they are just before
-    the compile.
+    `job` is the request to compile, with the model's file, dimensions, target and options. The
+    compile's result is kept in the folder `scratch` for later steps. Returns the prepared model,
+    and whether the shapes that its file declares turned out wrong. If they did, the model has been
+    prepared again without them. `on_prepared` gets both values as they are just before the compile.
     """
     trials = Trials(job, scratch)
     model = prepared_for(job, trials.stale, scratch)
@@ -56,9 +56,10 @@ def prepare_and_try(
 def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
     """Compile `model` into `folder`, and return what was written there.
 
-    It becomes one graph if it can. Otherwise it is split into parts with some nodes on the host, or
-    raises `ModelError` if the job allows no fallback. No other model may use `folder`. `log` is the
-    file that this process prints to, which is read for the backend's messages.
+    `job` is the request to compile, with the target and the load's options. The model becomes one
+    graph if it can. Otherwise it is split into parts with some nodes on the host, or `ModelError`
+    is raised if the options allow no fallback. No other model may use `folder`. `log` is the file
+    that this process prints to, which is read for the backend's messages.
     """
     trials, file = Trials(job, folder), folder / "compiled.onnx"
     is_split = job.every_part and job.host  # a search's subgraph, which is known to compile
@@ -74,10 +75,11 @@ def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
 
 
 def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
-    """Read the job's model, fix its dimensions and apply its rewrites, ready for compiling.
+    """Read a model, fix its dimensions and apply its rewrites, ready for compiling.
 
-    With `stale`, the shapes that its file declares for inner tensors and outputs are ignored.
-    `scratch` is a folder for temporary files.
+    `job` is the request to compile, with the model's file, dimensions, target and options. With
+    `stale`, the shapes that the file declares for inner tensors and outputs are ignored. `scratch`
+    is a folder for temporary files.
     """
     source, dims, backend = job.source, job.dims, job.target.backend
     with source.open() as view, reading(view, job.label) as model:
@@ -94,8 +96,9 @@ def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
 def _partition_graph(job: Job, model: Prepared, outcome: object, scratch: Path) -> PartitionGraph:
     """Build the graph from which the model's parts are cut.
 
-    Raises `ModelError` if the CPU cannot load the model. `outcome` is the result of compiling the
-    model whole. If that failed, the error gives its cause.
+    `job` is the request to compile the model, and `scratch` is a folder for temporary files. Raises
+    `ModelError` if the CPU cannot load the model. `outcome` is the result of compiling the model
+    whole. If that failed, the error gives its cause.
     """
     try:
         return partition_graph(job, ModelGraph(model.proto, model.folder), scratch)
@@ -111,9 +114,10 @@ def _refusal(
 ) -> ModelError:
     """Make the error for a model that cannot run wholly on the backend, and has no fallback.
 
-    It names the first node or the outputs at fault. `outcome` is the result of compiling the model
-    whole. If that names no node, `trials` compiles pieces of the model to find one. `scratch` is a
-    folder for temporary files, and `printed` is the child's log so far.
+    It names the first node or the outputs at fault. `job` is the request to compile the model, and
+    `outcome` is the result of compiling it whole. If that names no node, `trials` compiles pieces
+    of the model to find one. `scratch` is a folder for temporary files, and `printed` is the
+    child's log so far.
     """
     nodes = list(model.proto.graph.node)
     if isinstance(outcome, Compiled):
@@ -136,9 +140,10 @@ def _split(
 ) -> ModelProto:
     """Split a model, and return an EPContext model of its compiled parts and the host's nodes.
 
-    Nodes move to the host until every other part compiles. `whole` is the result of compiling the
-    model as one graph, and `trials` compiles the parts. `scratch` is a folder for temporary files,
-    and `log` is the file that this process prints to.
+    Nodes move to the host until every other part compiles. `job` is the request to compile, which
+    may name nodes for the host already. `whole` is the result of compiling the model as one graph,
+    and `trials` compiles the parts. `scratch` is a folder for temporary files, and `log` is the
+    file that this process prints to.
     """
     graph = _partition_graph(job, model, whole, scratch)
     known: Mapping[str, str] = unsupported_nodes(graph) | dict(job.host)

@@ -15,7 +15,10 @@ PROVIDER = "QNNExecutionProvider"
 
 
 class Plugin(NamedTuple):
-    """The `onnxruntime` module with its QNN provider registered, and the IR backend's path."""
+    """The `onnxruntime` module with its QNN provider registered, and the IR backend's path.
+
+    The IR backend is a QNN library that comes with the provider, and writes a model as a DLC file.
+    """
 
     runtime: Any  # the onnxruntime module
     #: The backend that writes DLC files, which comes with the provider.

@@ -58,8 +58,9 @@ def collect_binary(
 ) -> GraphInterface | Refused:
     """Move the context binary that ONNX Runtime's QNN provider wrote in `folder` to `binary`.
 
-    `given` is the ONNX model that was compiled. Returns the graph's inputs, outputs and ops, or
-    `Refused` if the provider did not make one graph of the whole model.
+    `given` is the ONNX model that was compiled, and `job` is the request to compile it. Returns the
+    graph's inputs, outputs and ops, or `Refused` if the provider did not make one graph of the
+    whole model.
     """
     result = Source.of_file(folder / "compiled.onnx")
     with result.open() as view, reading(view, result.label) as model:
@@ -85,10 +86,11 @@ def compose(
 ) -> GraphInterface | Refused | Failed:
     """Compile the DLC file that ONNX Runtime's QNN provider wrote in `folder`.
 
-    The context binary is written to the path `binary`. `given` is the ONNX model that it came from,
-    and `subgraphs` is ONNX Runtime's record of which provider took each node. Timings are added to
-    `stages`. Returns the graph's inputs, outputs and ops. It returns `Refused` instead if the
-    provider did not take the whole model, and `Failed` if the backend gives an error.
+    `job` is the request to compile, with the target and the model's dimensions. The context binary
+    is written to the path `binary`. `given` is the ONNX model that it came from, and `subgraphs` is
+    ONNX Runtime's record of which provider took each node. Timings are added to `stages`. Returns
+    the graph's inputs, outputs and ops. It returns `Refused` instead if the provider did not take
+    the whole model, and `Failed` if the backend gives an error.
 
     A DLC file drops the punctuation from tensors' names, so they are matched without it.
     """

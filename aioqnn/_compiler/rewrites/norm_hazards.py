@@ -64,9 +64,11 @@ def _is_float_as_written(node: NodeProto, tensors: TensorFacts) -> bool:
 
 
 def _is_fused(found: SumOfSquares, end: NodeProto, graph: ModelGraph, tensors: TensorFacts) -> bool:
-    """Whether a norm has the one form that ONNX Runtime itself fuses into a LayerNormalization.
+    """Whether ONNX Runtime will fuse a norm's separate ops into a LayerNormalization.
 
-    `end` is the node that divides, and `found` is the formula of its divisor.
+    It fuses only one exact sequence of ops, which normalizes the last axis and then applies a
+    constant scale and bias. `end` is the norm's Div node, and `found` describes the standard
+    deviation that it divides by.
     """
     nodes, shape = [*found.nodes, end], tensors.shape(found.x) or ()
     for _ in range(2):
