@@ -41,10 +41,11 @@ _DIFFERS = "the backend's result differs from the CPU's on inputs of this magnit
 
 
 class CheckedRunner:
-    """Runs one size of a model, and compares a call with the CPU if its inputs are in a new range.
+    """Runs one size of a model, and compares a call with the CPU if its input peaks are new.
 
-    A range is one of input peaks. After a mismatch the CPU answers such calls, and the size may be
-    recompiled with the faulty nodes on the host.
+    Peaks are new if they lie outside the ranges that have been checked so far. After a mismatch the
+    CPU answers calls with such peaks, and the size may be recompiled with the faulty nodes on the
+    host.
     """
 
     def __init__(
