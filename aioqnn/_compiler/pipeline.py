@@ -149,12 +149,13 @@ def _probe_rows(journal: Journal, job: Job, given: Sequence[Tensors]) -> Evidenc
 
 
 def _rules_for_calls(checker: Checker, report: AccuracyReport) -> dict[str, OutputRule]:
-    """The rule for comparing each output of a real call with the CPU's, by the output's name.
+    """Give the rule by which each output of a real call is compared with the CPU's, by output name.
 
-    It is empty if real calls are not to be compared. `report` is from the check at load. Samples
-    that do not suit a model leave it unchecked, and its real calls may still be compared. They are
-    not if the CPU crashed, since they run in the application's process, nor if the model is random,
-    since only its inner tensors could clear them.
+    The rules come from `checker`, and `report` is the result of its check at load. If that check
+    could not compare any output, as when the samples do not suit the model, real calls are usually
+    still compared. In three such cases they are not, and the result is empty. The whole model may
+    be on the host. The CPU may have crashed, which in a real call would end the application. Or the
+    model may have random outputs, which can only be judged by its inner tensors.
     """
     rules = checker.rules()
     if report.outputs:
@@ -220,11 +221,12 @@ def _checker(
 def _nodes_to_move(
     graph: ModelGraph, faults: Sequence[Fault], host: Mapping[str, str], number: int
 ) -> dict[str, str]:
-    """Choose the nodes to move to the host for the `faults` that a check found.
+    """Choose the nodes of `graph` to move to the host because of the `faults` that a check found.
 
-    Returns the reason for each by its name, leaving out those already in `host`. `number` counts
-    the rounds of checking from 0. In later rounds, nodes like a culprit move too, and in the end
-    all nodes do.
+    Returns the reason for each node by its name. `host` has the nodes that are there already, which
+    are left out. `number` counts the rounds of compiling and checking, from 0. So that the rounds
+    come to an end, later ones also move the nodes that have a culprit's op type and attributes, and
+    finally all nodes.
     """
     by_name, moving = {node.name: node for node in graph.nodes}, {}
     for culprit, nodes in faults:

@@ -155,7 +155,10 @@ class Call(Wakeup):
             raise self._timed_out()
 
     async def released(self) -> None:
-        """Wait until the backend has let go of the call's buffers, even if it is cancelled."""
+        """Wait until the backend no longer uses the call's buffers.
+
+        If the waiting task is cancelled meanwhile, the cancellation is raised only after that.
+        """
         await self.wait_shielded(self._is_released)
 
     def _is_released(self) -> bool:

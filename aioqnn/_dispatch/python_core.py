@@ -133,7 +133,10 @@ class PythonCore:
             raise
 
     def _is_changing(self) -> bool:
-        """Whether this thread holds the queue's lock, as when a signal interrupts a change."""
+        """Whether this thread holds the queue's lock, as it does while it changes the queue.
+
+        A signal handler that calls into the core may have interrupted such a change.
+        """
         return bool(self._lock._is_owned())  # type: ignore[attr-defined]
 
     def _publish(self) -> None:

@@ -53,10 +53,12 @@ class LaneConversions:
         }
 
     def after(self, bind: Callable[[Any, Any], Bound | None]) -> Callable[[Any, Any], Bound | None]:
-        """Wrap a function that binds a call's arrays, so that lanes convert the large ones.
+        """Wrap the function `bind`, so that a call's large arrays are converted on a lane.
 
-        `bind` and the wrapper both take a call's `inputs` and `out`, and return None if they cannot
-        bind them.
+        `bind` takes a call's `inputs` and its `out` arrays, and returns them as a `Bound`: the
+        arrays that the device will read and write. It returns None if it cannot use them as they
+        are. The wrapper does the same, and also notes in the `Bound` which conversions the lane has
+        to do.
         """
 
         def deferring(inputs: Any, out: Any) -> Bound | None:
@@ -68,7 +70,11 @@ class LaneConversions:
         return deferring if self.inputs or self.outputs else bind
 
     def _defer_inputs(self, bound: Bound) -> None:
-        """Replace each large input in `bound` with a buffer that a lane will convert it into."""
+        """Arrange for a lane to quantize a call's large inputs, or to search them for NaN.
+
+        `bound` holds the call's arrays, and gets the list of that work. Each input that is to be
+        quantized is replaced there by an empty buffer, which the lane will fill.
+        """
         conversions: list[Conversion] = []
         for place, storage, quantizer in self.inputs.values():
             values = bound.arrays[place]
@@ -78,7 +84,12 @@ class LaneConversions:
         bound.before, bound.called = conversions, self._called
 
     def defer_outputs(self, bound: Bound) -> None:
-        """Note in `bound` the large outputs for a lane to dequantize, and where to put them."""
+        """Arrange for a lane to dequantize a call's large outputs once the graph has run.
+
+        `bound` holds the call's arrays, and gets the list of those conversions. The floats go into
+        the caller's ``out=`` array if the lane can write it directly, and otherwise into a new
+        array.
+        """
         conversions: list[Conversion] = []
         for name, (place, quantizer) in self.outputs.items():
             codes, values = bound.arrays[place], bound.out.get(name)
@@ -88,5 +99,5 @@ class LaneConversions:
         bound.after = conversions
 
     def results(self, bound: Bound) -> dict[str, Array]:
-        """The outputs of a finished call that the lanes have dequantized, by name."""
+        """The outputs that a lane has dequantized, by name. `bound` has the call's arrays."""
         return {name: one[1] for name, one in zip(self.outputs, bound.after, strict=False)}

@@ -131,9 +131,10 @@ def _refuse_qualcomms_others(view: memoryview, label: str) -> None:
 
 
 def _sized_records(view: memoryview) -> int:
-    """Count the size-prefixed FlatBuffers at the start of a file, up to two.
+    """Count the consecutive size-prefixed FlatBuffers at the start of a file's bytes, `view`.
 
-    Qualcomm's binary profiling logs are recognised by those.
+    The count stops at two. Qualcomm's binary profiling logs are a series of such records, so this
+    is how they are recognised.
     """
     count = start = 0
     while count < 2 and start + 12 <= len(view):

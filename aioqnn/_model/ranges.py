@@ -39,17 +39,19 @@ def signature_of(peaks: Sequence[float]) -> Signature:
     """Reduce a call's input `peaks` to a key that calls of similar magnitudes share.
 
     The key has a pair for each input that is not all zeros: the input's index, and the exponent of
-    its peak in base 2. For NaN, infinity, or values that lie close together, a word stands in for
-    the exponent.
+    its peak in base 2. A peak that is NaN or infinite has "nan" or "inf" in place of the exponent.
+    A negative peak marks an input whose values all lie close together, and has a text such as
+    "narrow 5".
     """
     return frozenset((at, _power_of(peak)) for at, peak in enumerate(peaks) if peak)
 
 
 def _power_of(peak: float) -> int | str:
-    """The base-2 exponent of a peak, or a word if the peak is NaN, infinite or negative.
+    """The base-2 exponent of an input's peak, or a text for a special peak.
 
-    A negative peak marks an input whose values lie close together, and gives "narrow" and its
-    exponent.
+    NaN gives "nan", and infinity gives "inf". By convention, a peak is negated if the input's
+    values all lie so close together that float16 would lose their differences. Such a peak gives a
+    text with its exponent, such as "narrow 5".
     """
     if not math.isfinite(peak):
         return str(peak)
@@ -96,9 +98,10 @@ class Ranges:
         return not self._powers and all(power in ("nan", "inf") for power in powers)
 
     def covers(self, peaks: Sequence[float]) -> bool:
-        """Whether calls with input peaks like `peaks` are known to agree with the CPU.
+        """Whether earlier calls have shown that the backend is right at input peaks like `peaks`.
 
-        A call that is covered may still be like one that has disagreed, which `failure` tells.
+        Only calls that agreed with the CPU are considered. So the result can be True even if
+        another call with such peaks disagreed. Use `failure` to find that out.
         """
         is_covered = self._has_passed_zeros
         for at, (least, end) in enumerate(self._limits):
@@ -109,11 +112,12 @@ class Ranges:
         return is_covered
 
     def _outside(self, peaks: Sequence[float]) -> list[Signature]:
-        """List the keys under which to count the passes of a call whose `peaks` are out of range.
+        """Give a key for each of a call's input `peaks` that is outside its input's trusted range.
 
-        The range is that of the peaks which are known to agree with the CPU. Each input outside it
-        gives one key, made of its index and its peak's power of two. A call with NaN or infinity
-        gives one key for all its inputs.
+        The trusted range holds the peaks that are known to agree with the CPU. Outside it, calls
+        that agree are counted under these keys, until there are enough to trust such peaks too. A
+        key holds the input's index and its peak's power of two. A call with NaN or infinity gets a
+        single key, which covers all its inputs.
         """
         if not is_finite(peaks):  # NaN spreads, and hides what the other values would have shown
             return [signature_of(peaks)]
@@ -167,12 +171,11 @@ class Ranges:
             self._passes[signature] = _MARGINAL_PASSES
 
     def _marginal(self, peaks: Sequence[float]) -> list[Signature]:
-        """List the keys under which to count a call that agreed with the CPU, but is out of range.
+        """List the counters to raise after a call with these input `peaks` agreed with the CPU.
 
-        `peaks` are its inputs' peaks, and each that is outside the trusted range gives a key.
-
-        Such peaks are trusted only after several passes. An input with an attention mask's very
-        negative values is left out, since those hide its real peak.
+        It gives a counter's key for each input whose peak is outside the trusted range so far. Such
+        a peak is trusted once its counter shows several calls that agreed. An input that holds an
+        attention mask's very negative values gets no key, since those values hide its real peak.
         """
         if is_finite(peaks):
             peaks = [0.0 if peak == MASK_PEAK else peak for peak in peaks]
@@ -195,9 +198,12 @@ class Ranges:
     def note_failure(self, peaks: Sequence[float], *, undecided: bool) -> None:
         """Record that a call with these input `peaks` disagreed with the CPU.
 
-        The inputs whose peaks were outside the trusted range are blamed. If there are none, the
-        range was wrong, and is forgotten. `undecided` says that the only outputs that differed are
-        ones that rounding can tip, such as indexes, so that the failure may yet be cleared.
+        The failure is blamed on the inputs whose peaks were outside the range known to agree. If
+        every peak was inside, that range cannot be trusted, and all earlier agreements are
+        forgotten.
+
+        `undecided` is True if the only outputs that differed are ones that a rounding error can
+        flip, such as the index of a maximum. The backend may then turn out not to be at fault.
         """
         signature = signature_of(peaks)
         outside = frozenset(

@@ -36,12 +36,15 @@ class Miss(NamedTuple):
         modules: list[str] | None = None,
         done: Literal["compiled", "checked", "unpacked"] = "compiled",
     ) -> Contents:
-        """Store `contents` as this cache entry, and return contents that need no scratch files.
+        """Store `contents` as this cache entry, and return a copy that is read from the entry.
 
-        `about` is the description that `aioqnn cache` lists. `modules` names the Python modules
-        that the child process ran, so that the entry is ignored once their code has changed. If the
-        entry cannot be written, a warning says that the model `label` was `done` and could not be
-        kept.
+        The copy stays valid after the child's temporary files are removed. `about` is the
+        description that `aioqnn cache` lists. `modules` names the Python modules that the child
+        process ran, so that the entry is ignored once their code has changed.
+
+        If the entry cannot be written, the copy is held in memory, and a warning is given. In that
+        warning, `label` names the model and `done` names the work that every load will have to
+        repeat.
         """
         if modules is not None:
             earlier = self.found.notes[_FINGERPRINT]["modules"] if self.found else []

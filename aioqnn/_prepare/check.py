@@ -148,9 +148,11 @@ def _own_dims(dims: Dims | None, own: list[Value], others: list[Value]) -> dict[
 
 
 def _sizes_like(model: Model | SplitModel, label: str, inputs: list[Value]) -> dict[str, int]:
-    """The dims that give a reference model's `inputs` the shapes of the compiled `model`'s.
+    """Find the lengths of a reference model's open dimensions that match the compiled `model`.
 
-    Raises `InputError` if no dims do. `label` names the reference in that error.
+    The reference is the ONNX model that `model` is compared with, and `inputs` are its inputs.
+    Returns a length for each dimension's name, such that both models take the same shapes. Raises
+    `InputError` if there are no such lengths, and `label` names the reference in that error.
     """
     if isinstance(model, Model) and len(model.graphs) != 1:
         raise InputError(

@@ -129,9 +129,11 @@ def inputs_for_all_sizes(
 
 
 def _verify_at(plan: _Plan, size: Size) -> Verify:
-    """The inputs to check one `size` with: the user's calls that it would serve, padded to it.
+    """Choose the inputs with which to check the accuracy of a model that is compiled at `size`.
 
-    If there are none, this returns True, which as `verify` asks for generated samples.
+    `plan` holds the sets of inputs that the user gave as ``verify=``. Returns those that would run
+    at this size, padded to it. If there are none, it returns True, which asks for generated
+    samples.
     """
     sizes = plan.sizes
     its = [one for one in plan.given if sizes.fitting(sizes.measure(one)) == size]
@@ -144,10 +146,11 @@ def _output_shapes(model: Model | SplitModel) -> dict[str, tuple[Any, ...]]:
 
 
 def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
-    """Find which of a model's dimensions are safe to pad, and how to cut its outputs back.
+    """Find which of a model's dimensions are safe to pad, and how to cut padding off outputs.
 
-    `seen` has the outputs' shapes at each compiled size. Returns the findings if the cache has
-    them, or else a `Later`: deferred work that has a child process find them on the CPU.
+    `plan` holds the model, its sizes and the user's inputs, and `seen` has the outputs' shapes at
+    each compiled size. Returns the findings if the cache has them. Otherwise it returns a `Later`,
+    which is deferred work that finds them on the CPU in a child process.
     """
     source, sizes = plan.onnx.source, plan.sizes
 
@@ -184,10 +187,11 @@ def _key(plan: _Plan, seen: Seen) -> list[object]:
 
 
 def _report(models: Sequence[Model | SplitModel], sizes: Sizes, found: Findings) -> AccuracyReport:
-    """Combine the accuracy reports of `models`, which are one model at each of its `sizes`.
+    """Merge the accuracy reports of `models`, which are one model compiled at each of its `sizes`.
 
-    A dimension that `found` does not show to be safe to pad adds a note. It is no fault, since
-    calls are then never padded in it.
+    `found` says which dimensions can be padded without changing the answers. For any other
+    dimension, the report notes that calls must fit a size exactly, unless every length has a size.
+    That is not reported as a fault, since calls are then never padded in that dimension.
     """
     reports = [model.accuracy for model in models if model.accuracy]
     report = combined(reports)

@@ -178,8 +178,9 @@ class Endpoint:
     async def explain(self, error: Exception, exchange: Exchange) -> Refusal:
         """Turn an exception from handling a request into the message and status for the client.
 
-        A backend's error may name files, so it is only logged, and the client gets a plain 500.
-        After a lost NPU, this also waits to see which of the served models came back.
+        Bad input, a timeout and a lost NPU each have a message of their own. Any other error may
+        name files, so it is only logged, and the client gets a plain 500. After a lost NPU, this
+        also waits to see which of the served models came back.
         """
         match error:
             case Refusal():

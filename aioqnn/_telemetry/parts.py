@@ -85,8 +85,9 @@ def intervals(
     """Build an `Interval`, which describes a span to be written, for each of the parts in `ran`.
 
     With the call's `profile`, the slowest ops get intervals inside their parts, about `max_ops` in
-    all. `spend` is called with that number, to charge it to the limit on spans. `clocks` are
-    offsets in microseconds, one of which may turn QNN's timestamps into wall-clock time.
+    all. `spend` is called with the number of those intervals, to charge them to the limit on spans.
+    QNN does not say which clock its timestamps use, so `clocks` has the offsets, in microseconds,
+    to try for converting them to wall-clock time.
 
     This generator yields wherever the event loop may take a turn, and returns the list.
     """

@@ -37,9 +37,10 @@ def is_whole(value: object) -> bool:
 
 
 def ids_of(ids: Any, what: str, decoder: Decoder) -> list[int]:
-    """Turn a caller's `ids` into a list, or raise `InputError` if `decoder` lacks one of them.
+    """Validate the token `ids` that a caller gave, and return them as a list of ints.
 
-    `what` is the argument's name, for the error.
+    It raises `InputError` if they are not whole numbers, if there are far too many, or if one is
+    outside the vocabulary of `decoder`. `what` is the argument's name, for the error.
     """
     try:
         if isinstance(ids, str | bytes):

@@ -68,10 +68,12 @@ async def compile_language_model(
 def _write_the_rest(
     source: Path, folder: Path, model: StepModel, chunk_lengths: Sequence[int]
 ) -> None:
-    """Write a compiled language model's other files to `folder`: all but its compiled graphs.
+    """Write to `folder` the files that a compiled language model needs besides its compiled graphs.
 
-    Those are copies of the configuration and tokenizer in `source`, `model`'s position tables, and
-    the manifest, which lists the `chunk_lengths` that were compiled.
+    The configuration and the tokenizer are copied from the folder `source`. One file gets the
+    tensors of `model` that depend only on positions, such as RoPE's tables and causal masks. The
+    manifest lists the `chunk_lengths` that were compiled, which are the numbers of new tokens in a
+    call.
     """
     files: dict[Path, Iterable[bytes | memoryview]] = {
         folder / file.name: Source.of_file(file).chunks()

@@ -30,8 +30,8 @@ def step_file(chunk_length: int) -> str:
 class CompiledExport(Export):
     """The settings of a language model folder that ``aioqnn compile`` wrote.
 
-    Making one blocks while it reads the manifest, the position tables and the original model's
-    configuration from `folder`.
+    The constructor blocks while it reads from `folder` the manifest, the original model's
+    configuration, and the tensors that depend only on positions, such as RoPE's tables.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -26,13 +26,14 @@ class KVTensor(NamedTuple):
 class Step(NamedTuple):
     """One forward pass of a language model, as a `graph` of fixed sizes.
 
-    It takes a *chunk* of up to `chunk_length` new tokens, after up to `cache_length` cached ones,
-    and is called with ``raw=True``. Its logits have a row for each place in the chunk, or only for
-    the last real token.
+    It takes a *chunk* of up to `chunk_length` new tokens, after up to `cache_length` cached ones.
+    The graph is executed with ``raw=True``, so its arrays are not quantized or dequantized on the
+    way. Its logits have a row for each place in the chunk, or only for the last token before any
+    padding.
 
-    `inputs` takes a chunk's ids and the position of the first, and gives every input except the KV
-    cache. `without_logits` is a cheaper graph that only gives the new keys and values, if there is
-    one.
+    `inputs` is a function. It takes a chunk's token ids and the position of the first, and returns
+    every input of the graph except the KV cache. `without_logits` is a cheaper graph that only
+    gives the new keys and values, if there is one.
     """
 
     graph: Graph

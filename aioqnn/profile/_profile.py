@@ -80,12 +80,12 @@ class Profile(ProfileData):
         return chrome_trace(self)
 
     def emit_spans(self, tracing: Tracing | None = None) -> None:
-        """Send the profile to OpenTelemetry as spans, with a trace for each call. It is meant for a
-        profile that was loaded from a file.
+        """Send the profile to OpenTelemetry as spans, with a trace for each call.
 
-        The calls are laid one after another, and the last ends now. `tracing` gives the tracer
-        provider, which defaults to the global one, and the limit on op spans for each call. This
-        waits for the exporter, so that no span is dropped.
+        This is meant for a profile that was loaded from a file. The calls are laid one after
+        another, and the last ends now. `tracing` gives the tracer provider, which defaults to the
+        global one, and the limit on op spans for each call. This waits for the exporter, so that no
+        span is dropped.
         """
         from ._reports.exports import emit_spans
 
@@ -144,10 +144,11 @@ def profile_of_call(
     """Make the `Profile` of one call, without reading its events yet.
 
     `read` is a function that returns the call's events. Most profiles are never looked at, so it is
-    called only when they are needed. ``read(True)`` may leave out all ops but the first.
+    called only when they are needed. A reader that does not need every op calls ``read(True)``,
+    which allows the function to save time by skipping the events of all ops but the first.
 
-    `ops` maps each QNN node's name to the model's own name for it and its op type. The other
-    arguments say what ran and where, and become the profile's attributes.
+    `ops` maps each QNN node's name to a pair: the model's own name for that node, and its op type.
+    The other arguments say what ran and where, and become the profile's attributes.
     """
     profile = Profile()
     profile._read = read

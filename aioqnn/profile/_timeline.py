@@ -63,14 +63,16 @@ def end_to_end(lengths: Sequence[float], window: Window) -> list[Window]:
 def device(
     run: Run, window: Window, max_ops: int, clocks: Iterable[int] = (), count: int | None = None
 ) -> Interval:
-    """Build the "device" interval of one call on a timeline.
+    """Build the interval named "device", which shows QNN's execute call on a timeline.
 
-    It has an "accelerator" interval inside it, and the costliest ops inside that.
+    Inside it is an interval named "accelerator", for the time on the NPU itself, and inside that
+    are the costliest ops.
 
-    `run` holds the call's profiling events, and `window` is the start and end of QNN's execute
-    call, in microseconds. Ops and groups of ops get up to `max_ops` intervals, and one more may
-    stand for the rest. `clocks` are offsets, one of which may move QNN's timestamps into the
-    window. `count` is the call's real number of ops, if some were left out of `run`.
+    `run` holds the call's profiling events, and `window` is the start and end of the execute call,
+    in microseconds. Ops and groups of ops get up to `max_ops` intervals, and one more may stand for
+    the rest. QNN does not say which clock its timestamps use, so `clocks` has the offsets to try
+    for converting them to the time of `window`. `count` is the call's real number of ops, if some
+    were left out of `run`.
     """
     attributes = event_attributes(run.others)
     if not (run.nodes or run.accelerator_time):

@@ -33,8 +33,10 @@ _CROSS, _ENCODED = "cross.onnx", "encoded.npz"
 class WhisperDecoder(NamedTuple):
     """The two ONNX models that a Whisper export's decoder is edited into, and data to check them.
 
-    `cross` runs once for each window of audio, and `step` once for each token. `encoded` holds
-    sample outputs of `cross`.
+    `cross` runs once for each window of audio, and turns the encoder's result into the keys and
+    values of cross-attention. `step` runs once for each token, and reads those. `encoded` has the
+    first few positions of sample keys and values, by the names of the inputs of `step` that take
+    them.
     """
 
     #: The model that turns the encoder's result into the keys and values of cross-attention.
@@ -99,9 +101,11 @@ def _decoder(
 
 
 def _member(path: Path) -> Member:
-    """List the ONNX file at `path` and its weight files, as the neighbours of an edited copy.
+    """Tell an edited copy of the ONNX file at `path` where its weights are.
 
-    The edited model holds no weights, and uses this `Member` to find them in those files.
+    The copy is not in the original's folder and holds no weights. It refers to the original file
+    and its weight files by name. The `Member` that is returned gives the copy a name, and lists
+    those files as if they lay beside it.
     """
     source, weights = files_of(path)
     return Member(f"{path.stem}.edited", source.label, {path.name: source, **weights})

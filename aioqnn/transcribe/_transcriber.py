@@ -125,8 +125,9 @@ class Transcriber(Closable):
     ) -> Transcript:
         """Transcribe 16 kHz `samples`, one window of up to 30 seconds after another.
 
-        A `language` of None is detected. `progress` is called with the seconds done and the total,
-        and `on_segment` is awaited with each new phrase.
+        If `language` is None, it is detected. `request` has the call's prompt, temperature, cancel
+        token and span. `progress` is called with the seconds done and the total, and `on_segment`
+        is awaited with each new phrase.
         """
         model, vocabulary, duration = self._model, self._model.vocabulary, len(samples) / RATE
         decoder, self._idle = self._idle, None

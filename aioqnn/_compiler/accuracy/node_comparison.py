@@ -98,10 +98,10 @@ class NodeComparison:
     def _compare_on(
         self, cpu: CpuModel, tensor: str, given: Tensors, subgraph: Subgraph
     ) -> LayerResult | None:
-        """Judge the backend's value of `tensor` against a run of its layer on the CPU.
+        """Run one layer on the CPU, and compare its result, `tensor`, with the backend's.
 
-        `given` has the inputs for that run. `subgraph` is the layer, and `cpu` is a session of just
-        its nodes.
+        `subgraph` is the layer, `cpu` is a session of just its nodes, and `given` has the inputs
+        for the run. Returns the relative error, and whether it is more than rounding explains.
         """
         expected, actual = cpu.run(given)[tensor], self._actual[tensor]
         largest, on_cpu = map(compare.magnitude, (expected, self._reference[tensor]))

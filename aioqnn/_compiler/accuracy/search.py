@@ -81,10 +81,11 @@ class Search:
         self._observed_error = 0.0
 
     def find_observable(self) -> bool:
-        """Work out which inner tensors can be made outputs without splitting a fused op.
+        """Work out which inner tensors the search can read as outputs without splitting a fused op.
 
-        The search keeps the list, and needs it before any other step. Returns False if the CPU
-        cannot tell, in which case no search is possible.
+        Call this before any other method, since they use the list that it stores. The tensors are
+        found by letting ONNX Runtime optimise the model on the CPU. Returns True if that worked,
+        and False if it failed, in which case no search is possible.
         """
         self._observable = dict.fromkeys(observable_tensors(self._journal, self._graph) or ())
         return bool(self._observable)
@@ -141,12 +142,15 @@ class Search:
         return findings._replace(explanation=self.rounding.explanation() if compared else "")
 
     def still_wrong(self, agreement: Agreement) -> list[str]:
-        """Name the tensors that really disagree with the CPU, though no node was found faulty.
+        """Name the tensors that really disagree with the CPU, after a search found no faulty node.
 
-        They include the outputs that `agreement` lists as wrong. Its undecided outputs depend on a
-        decision, such as an index, a threshold or a length, which can flip on a tiny error. So the
-        CPU runs again with the backend's decisions. Such an output, or a float tensor behind a
-        decision, is listed only if it still differs.
+        `agreement` is the comparison of the model's outputs with the CPU's. The outputs that it
+        lists as wrong are always named.
+
+        It lists others as undecided, because they depend on a choice that a tiny error can flip,
+        such as an index, a threshold or a length. For those, the CPU runs again with the choices
+        that the backend made. Such an output is named if it still differs, or if that run is not
+        possible. A float tensor from which a choice was made is named if it differs in that run.
         """
         graph, kept = self._graph, self._kept
         open_ = [name for name in agreement.undecided if self._rules[name].kind == "decided"]
@@ -165,7 +169,11 @@ class Search:
         return [*agreement.wrong, *compare_outputs(kept, expected, rules, self._inputs).wrong]
 
     def _batches(self) -> Iterator[list[str]]:
-        """Yield the names of the layers' results, in batches that fit in memory together."""
+        """Divide the tensors that the search compares into lists, and yield the names in each list.
+
+        There is one tensor for each layer of the model. Each list is as long as fits in memory at
+        once, and has at least one tensor even if that is too large.
+        """
         batch: list[str] = []
         values = 0
         for name in self._observable:
@@ -253,11 +261,14 @@ class Search:
         return SearchResult(faults, layers)
 
     def _bisect_error(self, observable: Sequence[str]) -> SearchResult:
-        """Find by bisecting a layer that is wrong only when its tensors are not outputs.
+        """Bisect the model to find a faulty layer that comparing all layers at once missed.
 
-        Making inner tensors into outputs changes how a model is compiled, which can hide a fault.
-        `observable` names the result of each layer, in order. The result blames the first such
-        layer, or explains that it only magnifies rounding. It is empty if no layer is found.
+        That comparison makes every layer's result an output, which changes how the model is
+        compiled and can hide a fault. This compiles the first layers with only their final results
+        as outputs. `observable` names the result of each layer, in order.
+
+        The result blames the first layer that is wrong, or explains that this layer only magnifies
+        rounding errors. It is empty if no layer is wrong.
         """
         errors: dict[int, float] = {}
 
@@ -324,7 +335,8 @@ class Search:
 def observable_tensors(journal: Journal, graph: ModelGraph) -> list[str] | None:
     """Name the tensors that can be made outputs without splitting ops that the backend fuses.
 
-    The work is a step of `journal`, so it is done once. Returns None if the CPU cannot tell.
+    They are found by letting ONNX Runtime optimise the model on the CPU. Returns None if that fails
+    or crashes. The work is a step of `journal`, so it is done once.
     """
     observable = journal.step("observable", lambda scratch: find_observable(graph, scratch))
     return None if isinstance(observable, Failure) else observable

@@ -65,10 +65,10 @@ def cache_of(graph: onnx.GraphProto, label: str) -> list[CacheTensor]:
 def export_inputs(
     graph: onnx.GraphProto, cache: list[CacheTensor], ids: Sequence[int], position: int
 ) -> Tensors:
-    """Make the inputs with which an unedited language model, `graph`, takes the tokens `ids`.
+    """Make the inputs, by name, for running a language model's unedited export on the tokens `ids`.
 
-    They follow `position` earlier tokens, whose keys and values in the KV tensors `cache` are all
-    zero.
+    `graph` is the export, and `cache` lists its KV tensors. The first token is at `position`, so
+    each KV input has entries for that many earlier tokens. Those entries are all zero.
     """
     end = position + len(ids)
     given = {IDS: [ids], MASK: np.ones((1, end)), POSITIONS: [np.arange(position, end)]}

@@ -107,10 +107,11 @@ def trial_error(
     position, the number of tokens, and the length that they are padded to. Every run also gets the
     `extra` inputs.
 
-    The cache has its real size and is nearly empty, so a token's place in it is as far from its
-    position as it ever gets, and a sliding window that counts places hides the cached tokens. The
-    new keys are compared as well as the logits: a wrong position shows in them at once, however
-    little it moves the logits.
+    The cache has its real size and is nearly empty, so a long gap of unused entries lies between
+    the cached tokens and the new ones. That exposes a model that takes a token's index in the cache
+    for its position, or that counts the unused entries towards a sliding window. The new keys are
+    compared as well as the logits: a wrong position shows in them at once, however little it moves
+    the logits.
     """
     errors = []
     for position, count, chunk_length in steps:

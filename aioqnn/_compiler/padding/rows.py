@@ -78,11 +78,12 @@ def probe_rows(
 
 
 def _slices(cpu: CpuModel, sampler: Sampler, given: Sequence[Tensors]) -> Iterator[Slice]:
-    """Yield small batches of inputs, each with the outputs that `cpu` gives for it alone.
+    """Yield pairs of a small batch of inputs and the outputs that `cpu` gives for that batch.
 
-    The first is from the user's `given` inputs, if there are any, and the rest are from `sampler`.
-    They differ in mean and spread, since rows of the same noise would hide a model that normalises
-    over the batch.
+    The first batch is the user's first set of `given` inputs, if there is one. The others are made
+    by `sampler`, and differ in mean and spread, since rows of the same noise would hide a model
+    that normalises over the batch. A batch is skipped if the CPU fails on it, or if its outputs are
+    of no use for a comparison.
     """
     for inputs in itertools.chain(given[:1], _samples(sampler)):
         with suppress(CpuError):

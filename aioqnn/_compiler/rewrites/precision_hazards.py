@@ -183,10 +183,11 @@ def _values_taken(node: NodeProto) -> list[str]:
 
 
 def _passed_on(taken: list[_Affine]) -> _Affine:
-    """Describe the output of a node that only moves values as ``scale * x + shift``.
+    """Describe the output of a node that moves values without changing them, such as a Concat.
 
-    `x` is an input of the model, and a Concat is such a node. `taken` describes the node's inputs
-    in that form. The largest shift among them, with its scale, is assumed for every value.
+    Each of `taken` describes one of the node's inputs as ``scale * x + shift``, where `x` is an
+    input of the model, and the result has that form too. It assumes the worst case for every value:
+    the largest shift among the inputs, and the scale that goes with that shift.
     """
     nodes = tuple(dict.fromkeys(name for one in taken for name in one.nodes))
     worst = max(taken, key=lambda one: np.abs(one.shift).max())

@@ -137,10 +137,11 @@ class ContextNode(NamedTuple):
 
     @classmethod
     def of(cls, node: Node, binaries: Binaries, aliases: Mapping[str, str]) -> "ContextNode":
-        """Copy the attributes of an EPContext node, and add its context binary to `binaries`.
+        """Make a `ContextNode` from an EPContext `node`, and add its context binary to `binaries`.
 
-        `aliases` has second names to try for the node's tensors, if the binary does not know their
-        own. It raises `ModelError` if the node was compiled for a provider other than QNN.
+        `aliases` maps an inner tensor of the ONNX model to the name of the model's input or output
+        that it stands for. Some binaries know the node's tensors only by those names. It raises
+        `ModelError` if the node was compiled for a provider other than QNN.
         """
         attributes = node.attributes()
 

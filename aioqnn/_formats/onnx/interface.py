@@ -16,10 +16,10 @@ from .reader import Value
 
 
 class Link(NamedTuple):
-    """Names the inner tensor, `native`, that stands behind an input or output of an ONNX model.
+    """Says which tensor of a QNN graph holds the data of an ONNX model's input or output.
 
-    `quantization` has the scale and zero point of a Quantize or Dequantize node between the two, if
-    there is one.
+    `native` is that tensor's name. If a Quantize or Dequantize node lies between the two,
+    `quantization` has its scale and zero point.
     """
 
     native: str

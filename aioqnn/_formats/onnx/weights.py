@@ -28,9 +28,10 @@ def with_real_weights(
 ) -> tuple[Source, Path | None]:
     """Make a host part's ONNX model name its external weights by paths without symbolic links.
 
-    `part` is the encoded model, cut out of the model `whole`, whose weights are in `files`. ONNX
-    Runtime would refuse links to them. Returns the edited part, and the folder that its paths start
-    from, or None if `whole` has no external weights on disk.
+    ONNX Runtime would refuse such links. `part` is the encoded model, which was cut out of the
+    model `whole`, and `files` names the weight files as `whole` does. Returns the edited part, and
+    the folder that its paths start from. If `whole` has no external weights on disk, the part is
+    unchanged and the folder is None.
     """
     if not (files and whole.path):
         return Source.of(part), None

@@ -26,9 +26,11 @@ class OpenAiEndpoint(Endpoint):
     ) -> T:
         """Receive the request's body and return `parse(body)`, using a thread if the body is large.
 
-        `limits`, if given, replaces the server's limits on the body's size. No model's limit on
-        requests applies until the body has named a model. So the route has its own limit on the
-        bodies that it reads at once, which is that of all the models together.
+        `limits`, if given, replaces the server's limits on the body's size.
+
+        A request cannot count against its model's limit until the body has named that model. So
+        each route also limits how many bodies it reads at once, to the sum of all the models'
+        limits. A request past that is refused with status 503.
         """
         if self._reading >= self._most_reading:
             raise Refusal("the server is overloaded. Try again in a moment.", 503)

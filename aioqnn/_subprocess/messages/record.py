@@ -153,11 +153,15 @@ class Record(NamedTuple):
         return request is None or self._report(request) is not None
 
     def report(self, request: CheckRequest | None, name: str, where: str) -> AccuracyReport:
-        """The stored accuracy report that answers `request`, with the model's other known faults.
+        """Make the accuracy report for a load, from this record of the model's earlier checks.
 
-        Those are the nodes already moved to the host, and the faults that the graph shows without a
-        run. `name` is the model's name for the report. If no stored report answers, or `request` is
-        None, the report has empty `inputs`, and names `where` as the backend that it is about.
+        It starts from the stored report of the check that `request` asks for. It adds the nodes
+        that were moved to the host, and the faults that show without running the model. `name` is
+        the model's name for the report.
+
+        If that check is not stored, or `request` is None, it starts from a blank report, whose
+        empty `inputs` field means that nothing was run. `where` describes the backend for that
+        blank report.
         """
         found = (request and self._report(request)) or AccuracyReport(name, where, "")
         known = (one for one in self.known if one.kind != "hazard" or one.node not in self.host)
