@@ -13,6 +13,8 @@ Kind: TypeAlias = Literal[
 
 #: How the note starts that says why a random model's outputs are not the CPU's.
 RANDOM = "It is random"
+#: How the note starts that says how far off the outputs are, though no node is at fault.
+OUTPUTS_OFF = "Its outputs are up to"
 
 _MOST_ROWS = 12
 

@@ -5,7 +5,7 @@ import sys
 import warnings
 
 from .._model.options import Policy
-from .._model.report import RANDOM, AccuracyReport
+from .._model.report import OUTPUTS_OFF, RANDOM, AccuracyReport
 from ..errors import AccuracyWarning, ModelError
 
 _logger = logging.getLogger("aioqnn.accuracy")
@@ -46,9 +46,10 @@ def announce(
         if warns:
             warnings.warn(f"{unchecked} {remedy}", AccuracyWarning, _users_level())
     elif any(not one.relative_error < _NOTABLE for one in report.outputs.values()):
-        why = "".join(report.notes[:1])
-        level = logging.INFO if why.startswith(RANDOM) else logging.WARNING
-        _logger.log(level, "No fault was found in %s. %s", report.model, why)
+        # With no such note, the error is one that does not count, as in tiny probabilities.
+        for start, level in ((OUTPUTS_OFF, logging.WARNING), (RANDOM, logging.INFO)):
+            if why := next((note for note in report.notes if note.startswith(start)), None):
+                _logger.log(level, "No fault was found in %s. %s", report.model, why)
     return report
 
 

@@ -18,7 +18,15 @@ from ..._model.arrays import Tensors
 from ..._model.host_work import nodes_on_host
 from ..._model.model import Model, Target
 from ..._model.parts import SplitModel
-from ..._model.report import RANDOM, AccuracyReport, Culprit, LayerAccuracy, combined, share
+from ..._model.report import (
+    OUTPUTS_OFF,
+    RANDOM,
+    AccuracyReport,
+    Culprit,
+    LayerAccuracy,
+    combined,
+    share,
+)
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.record import CheckRequest, where_of
 from ..graph.model import ModelGraph
@@ -45,7 +53,7 @@ _ONLY_SAMPLES = (
     "Sample inputs cannot show a fault that only other values reach: check with real ones too."
 )
 _NOT_SEARCHED = (
-    "Its outputs are up to {} off and agree with the CPU's, so its nodes were not compared. "
+    OUTPUTS_OFF + " {} off and agree with the CPU's, so its nodes were not compared. "
     "A check with layers=True (--layers) compares them."
 )
 _ONLY_EMULATED = "The emulator's faults may not be a device's, and a device may have its own."
@@ -308,7 +316,7 @@ class Checker:
         if is_random and not (agreement.wrong and agreement.undecided):
             note = f"{RANDOM}, so that no two runs agree, on the CPU too, and {nodes}."
             return _Explanation(search_result, note)
-        note = f"Its outputs are up to {share(error)} off, and {nodes}"
+        note = f"{OUTPUTS_OFF} {share(error)} off, and {nodes}"
         is_unstable = noise > PAST_ROUNDING and 3 * noise > error
         if is_unstable:
             note += ". It is unstable on these inputs: rounding its inputs moves the CPU's own "
