@@ -7,9 +7,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from ._dispatch.history import CallLog
-from ._execute.arrays import Array
 from ._execute.latest import LatestRunner
 from ._execute.runner import Runner, RunResult, timing_of
+from ._model.arrays import Array
 from ._model.parts import Part
 from ._opening import Closable
 from ._runtime.choices import (

@@ -14,8 +14,8 @@ from .._model.parts import SplitModel
 from .._model.report import AccuracyReport, Culprit
 from .._subprocess.interruptions import Interruption
 from .._subprocess.journal import Failure, Journal
-from .._subprocess.messages.job import RAN_ON_CPU, Job
 from .._subprocess.messages.record import Cached, CheckRequest, Outcome, Record
+from .._subprocess.messages.spec import RAN_ON_CPU, CompileSpec
 from ..errors import DeviceFullError
 from .accuracy.causes import Fault, absurd_scales
 from .accuracy.checker import Checker
@@ -36,9 +36,13 @@ _HOST_ONLY = "All of it runs on ONNX Runtime's CPU, which is the reference, so i
 
 
 def compile_and_check(
-    journal: Journal, job: Job, request: CheckRequest | None, cached: Cached | None, stages: Stages
+    journal: Journal,
+    spec: CompileSpec,
+    request: CheckRequest | None,
+    cached: Cached | None,
+    stages: Stages,
 ) -> tuple[Outcome, Evidence | None]:
-    """Compile the job's ONNX model, and check it against the CPU if there is a `request`.
+    """Compile the ONNX model of `spec`, and check it against the CPU if there is a `request`.
 
     If `cached` has the model from an earlier compile, it is only checked. Returns the compiled
     files with what the checks found, and whether a batch may run in slices (None with no
@@ -51,12 +55,12 @@ def compile_and_check(
     def start_on_cpu(prepared: Prepared, stale: bool) -> None:
         def work(own: Journal) -> tuple[Checker, Evidence]:
             assert request
-            checker = _checker(own, job, request, prepared, stale)
+            checker = _checker(own, spec, request, prepared, stale)
             checker.run_on_cpu()
             checker.continue_in(journal)
             if not isinstance(checker.reference, Failure):
                 journal.say(RAN_ON_CPU)
-            return checker, _probe_rows(own, job, request.inputs)
+            return checker, _probe_rows(own, spec, request.inputs)
 
         libraries_opened()
         if request:
@@ -65,26 +69,26 @@ def compile_and_check(
     with stages.timing("compile.onnx"):
         if record is None:
             journal.say("Compiling it")
-            libraries_opened = journal.start_ahead(lambda _: provider_drives_backend(job))
-            prepared, stale = prepare_and_try(job, journal.folder, start_on_cpu)
-            record = _first_record(job, prepared, stale)
+            libraries_opened = journal.start_ahead(lambda _: provider_drives_backend(spec))
+            prepared, stale = prepare_and_try(spec, journal.folder, start_on_cpu)
+            record = _first_record(spec, prepared, stale)
         else:
-            prepared = prepared_for(job, record.stale, journal.folder)
+            prepared = prepared_for(spec, record.stale, journal.folder)
     # What was found with shapes that then turned out wrong is of no use.
     found = {stale: wait() for stale, wait in started.items()}.get(record.stale)
     checker, rows = found or (None, None)
     if request and not checker:
-        checker = _checker(journal, job, request, prepared, record.stale)
-    outcome = _until_sound(journal, job, request, checker, prepared, model, record, stages)
+        checker = _checker(journal, spec, request, prepared, record.stale)
+    outcome = _until_sound(journal, spec, request, checker, prepared, model, record, stages)
     with stages.timing("compile.compare"):
         if request and rows is None:
-            rows = _probe_rows(journal, job, request.inputs)
+            rows = _probe_rows(journal, spec, request.inputs)
     return outcome, rows
 
 
 def _until_sound(
     journal: Journal,
-    job: Job,
+    spec: CompileSpec,
     request: CheckRequest | None,
     checker: Checker | None,
     prepared: Prepared,
@@ -102,16 +106,16 @@ def _until_sound(
     contents = None
     for number in range(_ALL_NODES_FROM_ROUND + 2):
         if model is None:
-            placed = job._replace(host=record.host)
+            placed = spec._replace(host=record.host)
             with stages.timing("compile.onnx"):
                 built = place_prepared(placed, prepared, journal.folder, journal.folder / "log")
             stages += built.stages
-            contents = contents_built(job, built, journal.folder)
-            model = model_of(contents, job.source.name, job.target.system_library)
+            contents = contents_built(spec, built, journal.folder)
+            model = model_of(contents, spec.source.name, spec.target.system_library)
         if not request or not checker:
             break
         with stages.timing("compile.compare"):
-            probe = SubgraphRunner(journal, job, prepared, checker.runner, nodes_on_host(model))
+            probe = SubgraphRunner(journal, spec, prepared, checker.runner, nodes_on_host(model))
             try:
                 result = checker.check(model, probe, sorted(record.host))
             except Interruption as interruption:
@@ -123,7 +127,7 @@ def _until_sound(
         if not report.outputs and not prepared.applied and _is_host_only(model):
             report = replace(report, host_only=True, notes=(_HOST_ONLY, *report.notes[:1]))
         moving = {}
-        if job.options.fallback and faults:
+        if spec.options.fallback and faults:
             graph = ModelGraph(prepared.proto, prepared.folder)
             moving = _nodes_to_move(graph, faults, record.host, number)
         if not moving:
@@ -137,12 +141,12 @@ def _until_sound(
     return Outcome(contents, record, record, stages)
 
 
-def _probe_rows(journal: Journal, job: Job, given: Sequence[Tensors]) -> Evidence:
+def _probe_rows(journal: Journal, spec: CompileSpec, given: Sequence[Tensors]) -> Evidence:
     """Find out on the CPU whether the rows of a batch are independent, so it can run in slices.
 
     `given` has the user's sets of inputs, if any. If the probe crashes, the answer is unknown.
     """
-    found = journal.step("rows", lambda _: probe_rows(job.source, job.label, job.dims, given))
+    found = journal.step("rows", lambda _: probe_rows(spec.source, spec.label, spec.dims, given))
     if isinstance(found, Failure):
         return Evidence(None, f"the check of that failed ({found.text})")
     return found
@@ -169,16 +173,16 @@ def _is_host_only(model: Model | SplitModel) -> bool:
     return isinstance(model, SplitModel) and not model.binaries
 
 
-def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
+def _first_record(spec: CompileSpec, prepared: Prepared, stale: bool) -> Record:
     """Start the record of a model's checks with the faults that show without running it.
 
-    These are its hazards and any absurd quantization scales. If the job allows a fallback, their
+    These are its hazards and any absurd quantization scales. If `spec` allows a fallback, their
     nodes are marked to run on the host. `stale` says that the shapes which the file declares were
     wrong.
     """
     known, moved, host = list[Culprit](), list[Culprit](), dict[str, str]()
     for name, culprit in absurd_scales(prepared.proto):
-        if job.options.fallback:
+        if spec.options.fallback:
             moved.append(culprit)
             host[name] = culprit.cause
         else:
@@ -187,7 +191,7 @@ def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
     for hazard in prepared.hazards:
         name, op_type, cause = users_name(hazard.node), op_types[hazard.node], hazard.cause
         culprit = Culprit(name, op_type, cause, hazard.remedy.rstrip("."), "hazard")
-        if not job.options.fallback:
+        if not spec.options.fallback:
             known.append(culprit)
             continue
         moved.append(culprit)
@@ -199,23 +203,23 @@ def _first_record(job: Job, prepared: Prepared, stale: bool) -> Record:
 
 def _checker(
     journal: Journal,
-    job: Job,
+    spec: CompileSpec,
     request: CheckRequest,
     prepared: Prepared,
     stale: bool,
 ) -> Checker:
-    """Make the `Checker` that compares the job's model with the CPU, as `request` asks.
+    """Make the `Checker` that compares the model of `spec` with the CPU, as `request` asks.
 
     `prepared` is the model with its rewrites. The CPU runs the model without them, so that the
     rewrites are checked too. `stale` says to ignore the shapes that the file declares.
     """
     graph = ModelGraph(prepared.proto, prepared.folder)
     if prepared.applied:  # so that a rewrite is checked too
-        as_written = job._replace(options=job.options._replace(rewrite=False))
+        as_written = spec._replace(options=spec.options._replace(rewrite=False))
         prepared = prepared_for(as_written, stale, journal.folder)
     original = ReferenceModel(prepared.proto, prepared.folder)
-    mends = bool(job.options.fallback)
-    return Checker(journal, job.label, job.target, request, graph, original, mends=mends)
+    mends = bool(spec.options.fallback)
+    return Checker(journal, spec.label, spec.target, request, graph, original, mends=mends)
 
 
 def _nodes_to_move(

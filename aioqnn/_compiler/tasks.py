@@ -14,16 +14,16 @@ from .._model.model import Model, Stages
 from .._model.parts import SplitModel
 from .._model.source import Source
 from .._subprocess.journal import Journal
-from .._subprocess.messages.job import Job
 from .._subprocess.messages.record import Cached, CheckRequest, Outcome
+from .._subprocess.messages.spec import CompileSpec
 from ..errors import UnsupportedError
 from .provider.plugin import load_provider
 
 
 def compile_onnx(
-    journal: Journal, job: Job, request: CheckRequest | None, cached: Cached | None
+    journal: Journal, spec: CompileSpec, request: CheckRequest | None, cached: Cached | None
 ) -> tuple[Outcome, Evidence | None, list[str]]:
-    """Compile the job's ONNX model, and check it against the CPU if there is a `request`.
+    """Compile the ONNX model of `spec`, and check it against the CPU if there is a `request`.
 
     If `cached` has the model from an earlier compile, it is only checked. Returns three things: the
     compiled files with what the checks found, whether a batch may run in slices (None with no
@@ -31,19 +31,19 @@ def compile_onnx(
     """
     stages = Stages()
     with stages.timing("compile.import"):
-        _import_compiler(job.label)
+        _import_compiler(spec.label)
         from .pipeline import compile_and_check
-    outcome, rows = compile_and_check(journal, job, request, cached, stages)
+    outcome, rows = compile_and_check(journal, spec, request, cached, stages)
     return outcome, rows, modules_in_use()
 
 
 def compare_with_reference(
-    journal: Journal, model: Model | SplitModel, reference: Job, *arguments: Any
+    journal: Journal, model: Model | SplitModel, reference: CompileSpec, *arguments: Any
 ) -> Any:
     """Report how far the compiled `model` is from the float ONNX model that it was made from.
 
-    `reference` is the job of that float model. `arguments` are the sets of inputs to run, and the
-    job of the quantized ONNX file or None, as `compare_with` takes them. Returns an
+    `reference` is the spec of that float model. `arguments` are the sets of inputs to run, and the
+    spec of the quantized ONNX file or None, as `compare_with` takes them. Returns an
     `AccuracyReport`.
     """
     _import_compiler(reference.label)
@@ -56,7 +56,7 @@ def measure_limits(journal: Journal, sizes: Sequence[Sequence[Any]]) -> list[Any
     """For each size of a model, find how large and how small its float inputs may be.
 
     Each of `sizes` has the arguments of `input_limits` after the journal, starting with that size's
-    job. Returns an `InputLimits` for each, or a `Failure` if they could not be found.
+    spec. Returns an `InputLimits` for each, or a `Failure` if they could not be found.
     """
     from .accuracy.limits import input_limits
 

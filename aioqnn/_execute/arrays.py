@@ -4,14 +4,13 @@ QNN checks none of this: a short buffer crashes it, and a wrong dtype gives wron
 """
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from .._model.arrays import Array
 from ..errors import InputError
 from ..tensor import TensorInfo
-
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 _KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats"}
 

@@ -12,6 +12,7 @@ from .._dispatch.call import Call, WithdrawnError
 from .._dispatch.call_modes import PLAIN, CallMode
 from .._dispatch.core import DROPPED, NO_SIGNAL, REFUSED, STALE, Plan, Result
 from .._dispatch.dispatcher import Link
+from .._model.arrays import Array
 from .._qnn.abi import CData, address_of
 from .._qnn.status import ABORTED, INVALID_ARGUMENT, NOT_SUPPORTED, RESTARTED, TIMED_OUT, error_for
 from .._runtime.engine import Engine
@@ -19,7 +20,7 @@ from .._runtime.native_context import NativeGraph
 from .._runtime.restart_barrier import NOT_QUEUED
 from .._runtime.shared_memory import region_of
 from ..errors import ExecutionError, QnnError
-from .arrays import Array, nan_error
+from .arrays import nan_error
 from .fast_path import Bound, MemoryHandles
 
 #: Stopping one call may abort all that the backend has queued, so an aborted job is retried. After

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from .._model.arrays import Array
 from .._model.interface import Port
 from .._runtime.shared_memory import region_of
 from .._words import did_you_mean, quoted
 from ..errors import InputError
 from ..tensor import TensorInfo
 from .arrays import (
-    Array,
     as_array,
     check_no_nan,
     from_storage,

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from .._model.arrays import Array
 from ..errors import InputError
 from ..tensor import TensorInfo
-from .arrays import Array, has_nan, is_converted, may_wrap, to_storage
+from .arrays import has_nan, is_converted, may_wrap, to_storage
 from .kernels import FLOAT32, Convert, Quantizer, narrower_for
 
 #: The cost of one element: converted in the C core, searched for NaN, and read from a list.

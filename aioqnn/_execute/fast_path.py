@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._dispatch.core import Conversion, Plan
+from .._model.arrays import Array
 from .._qnn.abi import CData
 from .._runtime.shared_memory import region_of
-from .arrays import Array
 from .kernels import Convert
 from .taking import taker
 

@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._dispatch import extension
+from .._model.arrays import Array
 from .._model.floats import MASKED
 from ..tensor import TensorInfo
-from .arrays import Array, is_borrowable, is_quantized
+from .arrays import is_borrowable, is_quantized
 
 #: A function that turns a contiguous, aligned array of a tensor's `dtype` into what the device
 #: reads.

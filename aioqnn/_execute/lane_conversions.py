@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from .._dispatch.core import Conversion
+from .._model.arrays import Array
 from ..tensor import TensorInfo
-from .arrays import Array, is_borrowable
+from .arrays import is_borrowable
 from .fast_path import Bound
 from .kernels import FLOAT32, Quantizer
 

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from .._dispatch.call import Call
+from .._model.arrays import Array
 from .._model.floats import FLOAT16_MAX
 from .._model.interface import Port
 from .._tasks.snapshot import snapshot
 from ..errors import InputError
-from .arrays import Array, as_array
+from .arrays import as_array
 from .kernels import measurer, range_test
 from .magnitudes import SMALL, Scan
 from .off_loop import off_loop

@@ -7,7 +7,7 @@ import anyio.lowlevel
 import numpy as np
 
 from .._dispatch.call import Call
-from .arrays import Array
+from .._model.arrays import Array
 
 #: Measuring fewer elements takes less time than arranging to do it later.
 SMALL = 20_000

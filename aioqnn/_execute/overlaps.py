@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._model.arrays import Array
 from .._qnn.abi import address_of
-from .arrays import Array
 
 #: Up to this many arrays, it is quickest to ask NumPy about each pair.
 _FEW = 8

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._dispatch.call import Call
 from .._dispatch.core import Result
+from .._model.arrays import Array
 from .._model.parts import HostPart, Part, parts_of
 from .._qnn.events import RawEvent
 from .._runtime.choices import DETAILED
@@ -18,7 +19,6 @@ from .._tasks.snapshot import snapshot
 from .._telemetry.parts import name_of
 from ..profile._details import table_of_parts
 from ..profile._parts import backend_part, host_part
-from .arrays import Array
 from .attempts import run_chain
 from .binding import Binder, Bound
 from .off_loop import bind, off_loop

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .arrays import Array
+from .._model.arrays import Array
 from .attempts import Step
 from .fast_path import Bound
 

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 from .._dispatch.call import Call
 from .._dispatch.core import Result
+from .._model.arrays import Array
 from .._model.interface import Ops
 from .._model.parts import Part
 from .._runtime.engine import Engine
 from ..profile import Profile
 from ..profile._profile import profile_of_call
 from ..tensor import TensorInfo
-from .arrays import Array
 
 
 class RunResult:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from .._dispatch.call import Call
+from .._model.arrays import Array
 from .._model.evidence import Evidence
 from .._model.interface import Port
 from .._model.parts import Part
 from .._model.sizes import Cut, Size, Sizes, cut_back, padding_share
 from .._tasks.snapshot import snapshot
 from ..tensor import TensorInfo
-from .arrays import Array, as_array, is_quantized, to_storage
+from .arrays import as_array, is_quantized, to_storage
 from .binding import Binder
 from .off_loop import off_loop
 from .runner import Runner, RunResult, storage_of

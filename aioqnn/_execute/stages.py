@@ -15,6 +15,7 @@ import numpy as np
 
 from .._dispatch.call import Call
 from .._dispatch.core import Result
+from .._model.arrays import Array
 from .._model.interface import Port
 from .._model.parts import HostPart, NpuPart
 from .._runtime.engine import Engine
@@ -25,7 +26,7 @@ from .._tasks.workers import offload
 from ..errors import ExecutionError, InputError
 from ..tensor import TensorInfo
 from . import attempts
-from .arrays import Array, is_borrowable, is_quantized, may_wrap, to_storage
+from .arrays import is_borrowable, is_quantized, may_wrap, to_storage
 from .off_loop import off_loop
 
 Edges: TypeAlias = dict[str, Array]

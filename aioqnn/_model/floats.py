@@ -1,10 +1,12 @@
-"""Limits on floats: the largest that float16 holds, and those that stand for minus infinity."""
+"""Limits on floats: the ends of float16, and those that stand for minus infinity."""
 
 import numpy as np
 
 from .arrays import Array
 
 FLOAT16_MAX = 65504.0
+#: float16's least normal value. It keeps fewer bits below this, and backends may flush those to 0.
+FLOAT16_LEAST = 2.0**-14
 #: In an input, this value and those below it are a mask's way of saying minus infinity. The C core
 #: has the same limit, in magnitude.c.
 MASKED = -1e9

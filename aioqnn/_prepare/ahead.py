@@ -19,8 +19,8 @@ from .._model.source import ModelSource, name_of
 from .._subprocess import run as child
 from .._subprocess.journal import Failure, Journal
 from .._subprocess.limit import Later, in_turn
-from .._subprocess.messages.job import Job
 from .._subprocess.messages.record import checked_inputs
+from .._subprocess.messages.spec import CompileSpec
 from .._tasks.workers import offload
 from ..errors import InputError, ModelError
 from .choice import prepare_any
@@ -79,7 +79,7 @@ async def compile_ahead(
 
     def work() -> Compiled:
         return _with_limits(
-            model, onnx, Job(onnx.source, onnx.source.label, dims or {}, target, options)
+            model, onnx, CompileSpec(onnx.source, onnx.source.label, dims or {}, target, options)
         )
 
     return await in_turn(Later(object(), work))
@@ -121,28 +121,28 @@ def _refuse_waiting(model: Compiled, *, has_inputs: bool) -> None:
         )
 
 
-def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
+def _with_limits(model: Compiled, onnx: CompileInput, spec: CompileSpec) -> Compiled:
     """Return `model` with the largest and smallest magnitude that float16 allows each float input.
 
     A child process measures them at each size, by running the original model (`onnx`) on the CPU.
-    `job` holds the dims, target and options that `model` was compiled with. Raises `ModelError` if
+    `spec` holds the dims, target and options that `model` was compiled with. Raises `ModelError` if
     they cannot be measured for a model that passed its check.
     """
-    models, calls = dict(each_size(model)), calls_in(job.options.verify)
+    models, calls = dict(each_size(model)), calls_in(spec.options.verify)
     wanted = {size: its for size, one in models.items() if (its := float16_inputs(one))}
     if not wanted:
         return model
     with child.scratch_folder() as scratch:
-        job = job._replace(
-            source=job.source.on_disk(scratch), options=job.options._replace(verify=None)
+        spec = spec._replace(
+            source=spec.source.on_disk(scratch), options=spec.options._replace(verify=None)
         )
         arguments = []
         for size, inputs in wanted.items():
-            dims, fitting = _at_size(model, size, job.dims, calls)
-            given = checked_inputs(fitting, job.label, [with_dims(v, dims) for v in onnx.inputs])
-            arguments.append((job._replace(dims=dims), given, inputs, nodes_on_host(models[size])))
-        found = Journal(scratch, job.options.progress).run(
-            f"find the largest and smallest inputs of {job.label}",
+            dims, fitting = _at_size(model, size, spec.dims, calls)
+            given = checked_inputs(fitting, spec.label, [with_dims(v, dims) for v in onnx.inputs])
+            arguments.append((spec._replace(dims=dims), given, inputs, nodes_on_host(models[size])))
+        found = Journal(scratch, spec.options.progress).run(
+            f"find the largest and smallest inputs of {spec.label}",
             "aioqnn._compiler.tasks:measure_limits",
             arguments,
         )
@@ -152,7 +152,7 @@ def _with_limits(model: Compiled, onnx: CompileInput, job: Job) -> Compiled:
         elif (report := models[size].accuracy) and report.checked:  # or the user has been warned
             why = f"it {limits.text}" if limits.kind == "crash" else limits.text
             raise ModelError(
-                f"{job.label} cannot be shipped safely. A compiled model must refuse the inputs "
+                f"{spec.label} cannot be shipped safely. A compiled model must refuse the inputs "
                 "that are too large or too small for the NPU's float16, and the search for those "
                 f"on the CPU failed: {why}. Ship the ONNX model itself, whose calls are checked. "
                 "Or pass --no-verify, to write it with no check and no such limits.",

@@ -15,9 +15,9 @@ from .._model.source import ModelSource, Source, name_of
 from .._subprocess import run as child
 from .._subprocess.journal import Journal
 from .._subprocess.limit import Later, in_turn
-from .._subprocess.messages.job import Job
 from .._subprocess.messages.portable import portable
 from .._subprocess.messages.record import checked_inputs
+from .._subprocess.messages.spec import CompileSpec
 from .._tasks.workers import offload
 from .._words import quoted
 from ..errors import InputError
@@ -81,13 +81,15 @@ async def check_model(
         given = checked_inputs(options.verify, model.name, [with_dims(v, sizes) for v in inputs])
         with child.scratch_folder() as scratch:
             as_written = ModelOptions(fallback=None, rewrite=False)
-            job = Job(float_model.on_disk(scratch), float_model.label, sizes, target, as_written)
+            spec = CompileSpec(
+                float_model.on_disk(scratch), float_model.label, sizes, target, as_written
+            )
             quantized = None
             if options.layers and own_inputs is not None:
                 (scratch / "own").mkdir()
                 own = plain.on_disk(scratch / "own")
-                quantized = Job(own, plain.label, own_dims or {}, target, as_written)
-            arguments = portable(model, scratch), job, given, quantized
+                quantized = CompileSpec(own, plain.label, own_dims or {}, target, as_written)
+            arguments = portable(model, scratch), spec, given, quantized
             report: AccuracyReport = Journal(scratch, options.progress, is_private=bool(given)).run(
                 f"check {plain.label}", "aioqnn._compiler.tasks:compare_with_reference", *arguments
             )

@@ -26,9 +26,9 @@ from .._model.source import Source
 from .._subprocess import run as child
 from .._subprocess.journal import Journal
 from .._subprocess.limit import Later
-from .._subprocess.messages.job import BINARY, Job
 from .._subprocess.messages.portable import portable
 from .._subprocess.messages.record import Cached, CheckRequest, Record, where_of
+from .._subprocess.messages.spec import BINARY, CompileSpec
 from .._words import DOWNLOAD_AGAIN
 from ..errors import BackendNotFoundError, InputError, ModelError, QnnError, UnsupportedError
 from .cached import Miss, cached
@@ -137,10 +137,10 @@ def compiled(
         check_not_empty(source.label, given.inputs)
     sizes = checked_dims(source.label, given.inputs, dims)
     check_sizes(source.label, given.tensors, sizes)
-    job = Job(source, source.label, sizes, target, options)
+    spec = CompileSpec(source, source.label, sizes, target, options)
     with stages.timing("hash"):
-        key = cache_key(given, digest or cache.sha256_of(source), job)
-    request = CheckRequest.of(job, given.inputs) if is_onnx else None
+        key = cache_key(given, digest or cache.sha256_of(source), spec)
+    request = CheckRequest.of(spec, given.inputs) if is_onnx else None
 
     def read(found: Contents) -> Model | SplitModel | None:
         record = Record.in_notes(found.notes)
@@ -150,7 +150,7 @@ def compiled(
 
     def make(miss: Miss) -> Model | SplitModel:
         try:
-            result = _compile_and_keep(given, job, request, miss, stages)
+            result = _compile_and_keep(given, spec, request, miss, stages)
         except (BackendNotFoundError, UnsupportedError) as error:
             if not (miss.found and request) or request.policy.check == "required":
                 raise
@@ -164,16 +164,16 @@ def compiled(
     return cached(key, make, read, stages=stages, fingerprinted=is_onnx, rebuild=rebuild)
 
 
-def cache_key(given: CompileInput, digest: str, job: Job) -> list[object]:
+def cache_key(given: CompileInput, digest: str, spec: CompileSpec) -> list[object]:
     """A compiled model's key in the cache: a JSON value with everything that it depends on.
 
-    `digest` is the SHA-256 of the model's file, and `job` has the target, dims and options.
+    `digest` is the SHA-256 of the model's file, and `spec` has the target, dims and options.
     """
 
     def content(path: str | os.PathLike[str]) -> str:
         return cache.sha256_of(Source.of(path)) if os.path.isfile(path) else os.fspath(path)
 
-    target = job.target
+    target = spec.target
     return [
         entry.VERSION,
         digest,
@@ -181,9 +181,9 @@ def cache_key(given: CompileInput, digest: str, job: Job) -> list[object]:
         (target.backend_id, target.build_id or content(target.library), target.soc),
         target.settings.compile_key(),
         [(content(one.path), one.interface_provider, one.target) for one in target.op_packages],
-        job.dims,
-        job.options.fallback,
-        job.options.rewrite,
+        spec.dims,
+        spec.options.fallback,
+        spec.options.rewrite,
     ]
 
 
@@ -234,22 +234,22 @@ def _rows_in(notes: Mapping[str, Any]) -> Evidence:
 
 
 def _compile_and_keep(
-    given: CompileInput, job: Job, request: CheckRequest | None, miss: Miss, stages: Stages
+    given: CompileInput, spec: CompileSpec, request: CheckRequest | None, miss: Miss, stages: Stages
 ) -> Compiled:
-    """Have a child compile the model `given` as `job` says, and store it as cache entry `miss`.
+    """Have a child compile the model `given` as `spec` says, and store it as cache entry `miss`.
 
     `request` is the accuracy check to run, or None for no check. If the entry already holds the
     model, the child starts by checking that one. The time of each step is added to `stages`.
     """
     with child.scratch_folder() as scratch:
         with stages.timing("compile"):
-            job = job._replace(source=job.source.on_disk(scratch))
+            spec = spec._replace(source=spec.source.on_disk(scratch))
             try:
                 match given.format:
                     case "ONNX":
-                        result = _compile_onnx(given, job, request, miss.found, scratch, stages)
+                        result = _compile_onnx(given, spec, request, miss.found, scratch, stages)
                     case "DLC" | "model library":
-                        result = _compose(job, given.format == "DLC", scratch, stages)
+                        result = _compose(spec, given.format == "DLC", scratch, stages)
                     case _:  # so that mypy finds a new format that has no compiler here
                         assert_never(given.format)
             except child.CrashError as error:
@@ -261,16 +261,16 @@ def _compile_and_keep(
             file.check_unchanged()  # or the entry would not be what its key says
         about = {
             "name": name_in_hub(given.source.label) or given.source.name,
-            "backend": job.target.backend,
-            "sdk": job.target.build_id,
-            "soc": job.target.soc_name,
-            "dims": job.dims,
+            "backend": spec.target.backend,
+            "sdk": spec.target.build_id,
+            "soc": spec.target.soc_name,
+            "dims": spec.dims,
         }
         done: Literal["compiled", "checked"] = "compiled" if result.is_new else "checked"
         if not result.is_new:
             stages[:] = [(re.sub("^compile", "check", one[0]), *one[1:]) for one in stages]
         with stages.timing("store"):
-            kept = miss.keep(result.contents, about, job.label, modules=result.modules, done=done)
+            kept = miss.keep(result.contents, about, spec.label, modules=result.modules, done=done)
     if result.error:
         raise result.error
     return result._replace(contents=kept)
@@ -278,7 +278,7 @@ def _compile_and_keep(
 
 def _compile_onnx(
     given: CompileInput,
-    job: Job,
+    spec: CompileSpec,
     request: CheckRequest | None,
     found: Contents | None,
     scratch: Path,
@@ -292,18 +292,18 @@ def _compile_onnx(
     """
     earlier, notes = None, dict(found.notes if found else {})
     if found:
-        model = model_of(found, job.source.name, job.target.system_library)
+        model = model_of(found, spec.source.name, spec.target.system_library)
         earlier = Cached(portable(model, scratch), Record.in_notes(notes))
-    doing = f"{'check' if found else 'compile'} {job.label}"
-    job = job._replace(options=job.options._replace(verify=None))  # the request has the inputs
+    doing = f"{'check' if found else 'compile'} {spec.label}"
+    spec = spec._replace(options=spec.options._replace(verify=None))  # the request has the inputs
     journal = Journal(
         scratch,
-        job.options.progress,
+        spec.options.progress,
         is_private=bool(request and request.inputs),
         may_work_ahead=(os.cpu_count() or 1) > 1 and given.size in MEDIUM_SIZES,
     )
     outcome, rows, modules = journal.run(
-        doing, "aioqnn._compiler.tasks:compile_onnx", job, request, earlier
+        doing, "aioqnn._compiler.tasks:compile_onnx", spec, request, earlier
     )
     stages += outcome.stages
     notes |= outcome.to_keep.as_notes()
@@ -315,13 +315,13 @@ def _compile_onnx(
     return Compiled(contents._replace(notes=notes), outcome.record, is_new, modules, outcome.error)
 
 
-def _compose(job: Job, is_dlc: bool, scratch: Path, stages: Stages) -> Compiled:
+def _compose(spec: CompileSpec, is_dlc: bool, scratch: Path, stages: Stages) -> Compiled:
     """Have a child compile a DLC file, or a model library if not `is_dlc`, to a context binary.
 
     The binary is written in the folder `scratch`, and the child's timings are added to `stages`.
     """
-    arguments = job.source.path, is_dlc, job.label, job.target, scratch / BINARY
-    doing = f"compile {job.label}"
+    arguments = spec.source.path, is_dlc, spec.label, spec.target, scratch / BINARY
+    doing = f"compile {spec.label}"
     graphs, timings = child.run(scratch, doing, "aioqnn._compiler.dlc:compose", *arguments)
     stages += timings
     return Compiled(Contents(Source.of_file(scratch / BINARY), graphs), Record(), is_new=True)

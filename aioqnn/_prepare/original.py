@@ -21,8 +21,8 @@ from .._model.parts import HostPart, SplitModel
 from .._model.source import Member, Source, plain_path
 from .._subprocess import run as child
 from .._subprocess.limit import Later
-from .._subprocess.messages.job import Job
 from .._subprocess.messages.record import cast_inputs
+from .._subprocess.messages.spec import CompileSpec
 from ..errors import ModelError
 from ..tensor import TensorInfo
 from .compile import CompileInput, cache_key, compiled
@@ -63,7 +63,9 @@ class Original(NamedTuple):
         """
         source = onnx.source
         digest = digest or cache.sha256_of(source)
-        key = cache_key(onnx, digest, Job(source, source.label, dims.fixed, target, options))
+        key = cache_key(
+            onnx, digest, CompileSpec(source, source.label, dims.fixed, target, options)
+        )
         fills = {name: repr(fill.item()) for name, fill in dims.fills.items()}
         is_checked = options.policy.check != "never"
         path = histories.path_for([key, dims.lists, fills, is_checked])

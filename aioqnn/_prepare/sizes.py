@@ -31,7 +31,7 @@ from .load import Found, prepare
 from .original import open_dims
 
 
-class _Plan(NamedTuple):
+class _SizedLoad(NamedTuple):
     """An ONNX model to compile at several sizes, with the load's validated arguments."""
 
     onnx: CompileInput
@@ -54,11 +54,11 @@ async def prepare_sizes(
     `pad` gives inputs the values to pad them with, and `name` is what the errors of its calls will
     call the model. With `rebuild`, the cache's compiled models are ignored.
     """
-    plan = await offload(_plan, source, name, dims, pad, options.verify)
-    sizes, models, stages = plan.sizes, {}, Stages()
+    load = await offload(_sized_load, source, name, dims, pad, options.verify)
+    sizes, models, stages = load.sizes, {}, Stages()
     for size in reversed(sizes.each()):  # the largest is the likeliest to be refused
-        verify = await offload(_verify_at, plan, size) if plan.given else options.verify
-        fixed = plan.largest | dict(zip(sizes.lists, size, strict=True))
+        verify = await offload(_verify_at, load, size) if load.given else options.verify
+        fixed = load.largest | dict(zip(sizes.lists, size, strict=True))
         its = options._replace(verify=verify)
         model = await prepare(source, target, dims=fixed, options=its, rebuild=rebuild)
         models[size] = model
@@ -67,8 +67,8 @@ async def prepare_sizes(
     if options.policy.check != "never":
         with stages.timing("padding"):
             seen = {size: _output_shapes(model) for size, model in models.items()}
-            found = await in_turn(await offload(_findings, plan, seen))
-    await offload(plan.onnx.source.check_unchanged)  # or the sizes might be of two models
+            found = await in_turn(await offload(_findings, load, seen))
+    await offload(load.onnx.source.check_unchanged)  # or the sizes might be of two models
     return SizedModel(
         sizes,
         dict(sorted(models.items())),
@@ -80,7 +80,9 @@ async def prepare_sizes(
     )
 
 
-def _plan(found: Found, name: str, dims: Mapping[str, Any], pad: object, verify: Verify) -> _Plan:
+def _sized_load(
+    found: Found, name: str, dims: Mapping[str, Any], pad: object, verify: Verify
+) -> _SizedLoad:
     """Validate a load's `dims`, `pad` and `verify` against the model in `found`. This blocks.
 
     Returns the model with the sizes to compile, and the user's inputs to check them with. `name` is
@@ -96,7 +98,7 @@ def _plan(found: Found, name: str, dims: Mapping[str, Any], pad: object, verify:
     tops = {key: its[-1] for key, its in shapes.lists.items()}
     largest = checked_dims(label, onnx.inputs, {**shapes.fixed, **tops}, shapes.lists)
     sizes = shapes.at(largest, shapes.lists)._replace(lists=shapes.lists)
-    return _Plan(onnx, sizes, largest, cast_inputs(verify, label, onnx.inputs))
+    return _SizedLoad(onnx, sizes, largest, cast_inputs(verify, label, onnx.inputs))
 
 
 def inputs_for_all_sizes(
@@ -108,8 +110,8 @@ def inputs_for_all_sizes(
     and the smallest peaks, repeated or cut to each other size. `found` is the model, `name` names
     it in errors, and `pad` is only validated. This blocks.
     """
-    plan = _plan(found, name, dims, pad, verify)
-    sizes, calls = plan.sizes, [*plan.given]
+    load = _sized_load(found, name, dims, pad, verify)
+    sizes, calls = load.sizes, [*load.given]
     own_sizes = [sizes.fitting(sizes.measure(one)) for one in calls]
     extremes: dict[int, str] = {}  # a call's index, and the input in which it stands out
     for key in (key for key, array in calls[0].items() if array.dtype.kind == "f"):
@@ -128,15 +130,15 @@ def inputs_for_all_sizes(
     ]
 
 
-def _verify_at(plan: _Plan, size: Size) -> Verify:
+def _verify_at(load: _SizedLoad, size: Size) -> Verify:
     """Choose the inputs with which to check the accuracy of a model that is compiled at `size`.
 
-    `plan` holds the sets of inputs that the user gave as ``verify=``. Returns those that would run
+    `load` holds the sets of inputs that the user gave as ``verify=``. Returns those that would run
     at this size, padded to it. If there are none, it returns True, which asks for generated
     samples.
     """
-    sizes = plan.sizes
-    its = [one for one in plan.given if sizes.fitting(sizes.measure(one)) == size]
+    sizes = load.sizes
+    its = [one for one in load.given if sizes.fitting(sizes.measure(one)) == size]
     return [sizes.pad(one, size) for one in its] or True
 
 
@@ -145,21 +147,21 @@ def _output_shapes(model: Model | SplitModel) -> dict[str, tuple[Any, ...]]:
     return {port.info.name: port.info.shape for port in ports}
 
 
-def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
+def _findings(load: _SizedLoad, seen: Seen) -> Findings | Later[Findings]:
     """Find which of a model's dimensions are safe to pad, and how to cut padding off outputs.
 
-    `plan` holds the model, its sizes and the user's inputs, and `seen` has the outputs' shapes at
+    `load` holds the model, its sizes and the user's inputs, and `seen` has the outputs' shapes at
     each compiled size. Returns the findings if the cache has them. Otherwise it returns a `Later`,
     which is deferred work that finds them on the CPU in a child process.
     """
-    source, sizes = plan.onnx.source, plan.sizes
+    source, sizes = load.onnx.source, load.sizes
 
     def read(entry: Contents) -> Findings:
         return Findings.from_bytes(b"".join(entry.main.chunks()))
 
     def make(miss: Miss) -> Findings:
         with child.scratch_folder() as scratch:
-            arguments = source.on_disk(scratch), source.label, sizes, plan.largest, seen, plan.given
+            arguments = source.on_disk(scratch), source.label, sizes, load.largest, seen, load.given
             doing = f"pad {sizes.label} on the CPU"
             function = "aioqnn._compiler.tasks:probe_padding"
             try:
@@ -169,21 +171,21 @@ def _findings(plan: _Plan, seen: Seen) -> Findings | Later[Findings]:
                 return Findings.for_all(sizes, Evidence(None, cause))
         about = {
             "name": f"{name_in_hub(source.label) or source.name} (padding)",
-            "dims": plan.largest,
+            "dims": load.largest,
         }
         miss.keep(Contents(Source.of(found.to_bytes())), about, source.label, modules=modules)
         return cast(Findings, found)
 
-    return cached(_key(plan, seen), make, read, fingerprinted=True)
+    return cached(_key(load, seen), make, read, fingerprinted=True)
 
 
-def _key(plan: _Plan, seen: Seen) -> list[object]:
+def _key(load: _SizedLoad, seen: Seen) -> list[object]:
     def digests(arrays: Mapping[str, Array]) -> dict[str, object]:
         return {k: (v.shape, hashlib.sha256(v.tobytes()).hexdigest()) for k, v in arrays.items()}
 
-    files = [cache.sha256_of(file) for file in plan.onnx.files]
-    arrays = [digests(one) for one in (plan.sizes.fills, *plan.given)]
-    return ["padding", VERSION, files, plan.largest, plan.sizes.lists, [*seen.items()], arrays]
+    files = [cache.sha256_of(file) for file in load.onnx.files]
+    arrays = [digests(one) for one in (load.sizes.fills, *load.given)]
+    return ["padding", VERSION, files, load.largest, load.sizes.lists, [*seen.items()], arrays]
 
 
 def _report(models: Sequence[Model | SplitModel], sizes: Sizes, found: Findings) -> AccuracyReport:

@@ -21,7 +21,7 @@ from .._prepare.original import Original
 from .._prepare.policy import announce
 from .._prepare.progress import Progress, following
 from .._subprocess.limit import Later, in_turn
-from .._subprocess.messages.job import RAN_ON_CPU
+from .._subprocess.messages.spec import RAN_ON_CPU
 from .._tasks.workers import offload, spawn
 from .._telemetry.operations import Operation
 from ..errors import AccuracyWarning, ClosedError, ModelError

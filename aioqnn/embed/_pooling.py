@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from .._execute.arrays import Array
+from .._model.arrays import Array
 
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 

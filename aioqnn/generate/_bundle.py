@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from .._execute.arrays import Array
+from .._model.arrays import Array
 from .._qnn.power import MODES
 from .._words import DOWNLOAD_AGAIN
 from ..errors import ModelError, UnsupportedError

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .._execute.arrays import Array
+from .._model.arrays import Array
 from ..tensor import TensorInfo
 from ._decoder import Decoder, Step
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._execute.arrays import Array
+from .._model.arrays import Array
 from .._runtime.choices import Priority
 from ..graph import Graph
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from .._execute.arrays import Array
+from .._model.arrays import Array
 from .._telemetry.generation import GenerationRecord
 from ..errors import ClosedError, InputError, QnnError
 from ._arguments import is_whole

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from .._execute.arrays import Array, to_storage
+from .._execute.arrays import to_storage
+from .._model.arrays import Array
 from .._model.decoder import IDS, MASK
 from ..tensor import TensorInfo
 from ._rope import Rope

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from .._dispatch import extension
-from .._execute.arrays import Array, from_storage, is_quantized
+from .._execute.arrays import from_storage, is_quantized
 from .._execute.kernels import FLOAT32, quantizer_for
+from .._model.arrays import Array
 from ..errors import ExecutionError
 from ..tensor import TensorInfo
 

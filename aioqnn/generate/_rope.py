@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._execute.arrays import Array
+from .._model.arrays import Array
 
 
 class Rope(NamedTuple):

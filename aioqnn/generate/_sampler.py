@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._execute.arrays import Array
+from .._model.arrays import Array
 from ..errors import InputError
 
 

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from typing import Any
 
 from .._borrowing import limited
-from .._execute.arrays import Array
+from .._model.arrays import Array
 from .._runtime.choices import ProfileLevel
 from .._tasks.workers import offload
 from ..backend import Backend, engine_of

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from .._borrowing import limited
-from .._execute.arrays import Array
 from .._execute.prebound import PreboundInputs
+from .._model.arrays import Array
 from .._model.decoder import LOGITS
 from .._runtime.choices import ProfileLevel, priority_of
 from .._tasks.workers import compute_to_end, offload

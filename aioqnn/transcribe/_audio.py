@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 import numpy as np
 
-from .._execute.arrays import Array
+from .._model.arrays import Array
 from .._tasks.workers import check_wanted
 from .._words import needs_extra
 from ..errors import InputError, UnsupportedError

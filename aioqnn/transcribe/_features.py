@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .._execute.arrays import Array
+from .._model.arrays import Array
 from ._audio import RATE
 
 HOP = 160  # samples from one frame to the next

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._execute.arrays import Array
+from .._model.arrays import Array
 from ..generate._logits import log_sum_exp
 from ._features import HOP
 from ._vocabulary import Vocabulary

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TYPE_CHECKING
 
 from .._borrowing import borrow, limited
-from .._execute.arrays import Array
+from .._model.arrays import Array
 from .._model.options import Fallback, ModelOptions
 from .._opening import Closable, opener
 from .._prepare.progress import Progress

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from .._execute.arrays import Array
 from .._formats.tokenizer import TokenizerFile
+from .._model.arrays import Array
 from .._words import listed, needs_extra
 from ..errors import InputError, ModelError, UnsupportedError
 from ..generate._config import Config

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._borrowing import limited
-from .._execute.arrays import Array, to_storage
+from .._execute.arrays import to_storage
+from .._model.arrays import Array
 from .._runtime.choices import ProfileLevel, priority_of
 from .._tasks.loops import current_loop
 from .._tasks.workers import compute

@@ -10,7 +10,7 @@ import pytest
 import aioqnn
 from aioqnn._runtime.cpu_copy import CpuCopy
 from aioqnn._subprocess.journal import Journal
-from aioqnn._subprocess.messages.job import RAN_ON_CPU
+from aioqnn._subprocess.messages.spec import RAN_ON_CPU
 from tests.support import models
 
 

@@ -15,7 +15,7 @@ from aioqnn._compiler.partition.assign import DATA_SIZED, FOLLOWS, plan, unsuppo
 from aioqnn._compiler.partition.groups import PartitionGraph
 from aioqnn._compiler.provider.results import Failed, Refused
 from aioqnn._model.interface import GraphInterface
-from aioqnn._subprocess.messages.job import Job
+from aioqnn._subprocess.messages.spec import CompileSpec
 from tests.support import models
 from tests.support.models import node
 
@@ -121,14 +121,14 @@ def search(tmp_path, target, monkeypatch):
     def run(fails):
         compiles = []
 
-        def compile_graph(job, model, *_):
+        def compile_graph(spec, model, *_):
             compiles.append(inside := {one.name for one in model.graph.node})
             return Failed("no") if fails(inside) else GraphInterface("", "", (), (), {})
 
         monkeypatch.setattr(trials, "compile_graph", compile_graph)
         # The real provider would stay in this process, where no other SDK could then be loaded.
         monkeypatch.setattr(trials, "ask_for_refusals", lambda *_: Refused(()))
-        trying = trials.Trials(Job(None, "m", {}, target), tmp_path)
+        trying = trials.Trials(CompileSpec(None, "m", {}, target), tmp_path)
         return trying.find_failing_node(graph, graph.groups, Failed("no"))[0], len(compiles)
 
     return run

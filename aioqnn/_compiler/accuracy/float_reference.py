@@ -13,7 +13,7 @@ from ..._model.model import Model
 from ..._model.parts import SplitModel
 from ..._model.report import AccuracyReport, Culprit, LayerAccuracy, combined, including
 from ..._subprocess.journal import Failure, Journal
-from ..._subprocess.messages.job import Job
+from ..._subprocess.messages.spec import CompileSpec
 from ..._words import quoted
 from ...errors import InputError, ModelError
 from ..graph.cpu import CpuError
@@ -42,15 +42,15 @@ _Layers = tuple[LayerAccuracy, ...]
 def compare_with(
     journal: Journal,
     model: Model | SplitModel,
-    reference: Job,
+    reference: CompileSpec,
     inputs: Sequence[Tensors],
-    quantized: Job | None,
+    quantized: CompileSpec | None,
 ) -> AccuracyReport:
     """Report how far the compiled `model` is from the float ONNX model that it was made from.
 
-    `model` runs on the backend, and the float model, which is that of the job `reference`, runs on
+    `model` runs on the backend, and the float model, which is that of the spec `reference`, runs on
     the CPU. Both run on each set of `inputs`, or on samples if there are none. `quantized` is the
-    job of the quantized ONNX file that `model` was compiled from, or None. If it is given, the
+    spec of the quantized ONNX file that `model` was compiled from, or None. If it is given, the
     report also has the error of each layer.
     """
     journal.say("Running the reference on the CPU")
@@ -181,14 +181,14 @@ def _lost_between_steps(actual: Array, expected: Array, output: Array) -> str | 
     )
 
 
-def _layer_errors(source: ModelGraph, job: Job, inputs: Tensors, folder: Path) -> _Layers:
+def _layer_errors(source: ModelGraph, spec: CompileSpec, inputs: Tensors, folder: Path) -> _Layers:
     """Measure how far each layer of a quantized model is from the float model `source`.
 
-    Both run on the CPU, on `inputs`. `job` has the quantized model, and `folder` is for temporary
+    Both run on the CPU, on `inputs`. `spec` has the quantized model, and `folder` is for temporary
     files. Quantizers keep the names of nodes and tensors, so those names pair the layers. Returns a
     row of the report for each layer, or none if the CPU fails.
     """
-    prepared = prepared_for(job, False, folder)
+    prepared = prepared_for(spec, False, folder)
     quantized = ModelGraph(prepared.proto, prepared.folder)
     twins: Mapping[str, str] = {
         node.output[0]: _float_name(quantized, node.output[0], source)

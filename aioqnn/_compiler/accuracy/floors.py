@@ -13,7 +13,7 @@ from onnx import helper
 
 from ..._model.agreement import MOST_RMS_ERROR, OutputRule, compare_outputs
 from ..._model.arrays import Array, Tensors
-from ..._model.floats import MASKED, input_peak
+from ..._model.floats import FLOAT16_LEAST, MASKED, input_peak
 from ..._model.interface import Floors
 from ..graph.cpu import CpuError, CpuModel
 from ..graph.model import ModelGraph, replace_items
@@ -23,7 +23,7 @@ from .outputs import output_rules
 
 #: A backend may lose all values under the first of these. If it passed the check on inputs whose
 #: answer needs such values, it keeps them, down to where too few of their bits are left.
-_LOST_BELOW = (ranges.LEAST, 2.0**-21)
+_LOST_BELOW = (FLOAT16_LEAST, 2.0**-21)
 #: An input that only the host reads is tried down to this magnitude.
 _LEAST_ON_HOST = 2.0**-40
 #: With more inputs than this, they are only scaled all together.

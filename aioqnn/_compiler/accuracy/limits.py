@@ -12,10 +12,10 @@ import numpy as np
 
 from ..._formats.onnx.names import users_name
 from ..._model.arrays import Tensors
-from ..._model.floats import input_peak
+from ..._model.floats import FLOAT16_LEAST, input_peak
 from ..._model.interface import InputLimits
 from ..._subprocess.journal import Failure, Journal
-from ..._subprocess.messages.job import Job
+from ..._subprocess.messages.spec import CompileSpec
 from ..graph.cpu import CpuError
 from ..graph.model import ModelGraph
 from ..graph.ops import SHAPE_ONLY
@@ -37,14 +37,14 @@ Magnitudes = dict[str, float]
 
 def input_limits(
     journal: Journal,
-    job: Job,
+    spec: CompileSpec,
     given: Sequence[Tensors],
     inputs: Mapping[str, bool],
     on_host: Collection[str],
 ) -> InputLimits | Failure:
     """Find how large and how small a model's float inputs may be before float16 fails.
 
-    `job` is the request to compile the model. The model runs on the CPU, with the `given` sets of
+    `spec` says how to compile the model. The model runs on the CPU, with the `given` sets of
     inputs scaled up and down, or with samples if none are given. `inputs` says of each float input
     whether the NPU reads it as it is, rather than through the host. `on_host` has the user's names
     of the nodes that run on the host. The work is a step in `journal`, so a crash gives a
@@ -52,8 +52,8 @@ def input_limits(
     """
     for stale in (False, True):
         found = journal.step(
-            ("limits", job.dims, stale),
-            lambda folder: _limits(job, stale, folder, given, inputs, on_host),  # noqa: B023
+            ("limits", spec.dims, stale),
+            lambda folder: _limits(spec, stale, folder, given, inputs, on_host),  # noqa: B023
         )
         if not isinstance(found, Failure):
             break
@@ -61,16 +61,16 @@ def input_limits(
 
 
 def _limits(
-    job: Job,
+    spec: CompileSpec,
     stale: bool,
     folder: Path,
     runs: Sequence[Tensors],
     inputs: Mapping[str, bool],
     on_host: Collection[str],
 ) -> InputLimits | Failure:
-    prepared = prepared_for(job, stale, folder)
+    prepared = prepared_for(spec, stale, folder)
     if not runs:
-        samples = ReferenceModel(prepared.proto, prepared.folder).answers(job.label, ())
+        samples = ReferenceModel(prepared.proto, prepared.folder).answers(spec.label, ())
         if isinstance(samples, Failure):
             return samples
         runs = [given for given, _ in samples]
@@ -124,7 +124,7 @@ def limits_of(
 
     start = peaks
     if stand_ins and not count_fitting([peaks]):
-        start = peaks | dict.fromkeys(stand_ins, ranges.LEAST)
+        start = peaks | dict.fromkeys(stand_ins, FLOAT16_LEAST)
     reached = _raised(start, peaks, tops, count_fitting)
     for name in peaks if 1 < len(peaks) <= MOST_ONE_BY_ONE else ():
         reached = _raised(reached, [name], tops, count_fitting)

@@ -13,8 +13,8 @@ from ..._model.model import Model
 from ..._model.parts import SplitModel
 from ..._model.source import Source
 from ..._subprocess.journal import Failure, Journal
-from ..._subprocess.messages.job import BINARY, Built, Job
 from ..._subprocess.messages.portable import portable
+from ..._subprocess.messages.spec import BINARY, Built, CompileSpec
 from ...errors import QnnError
 from ..partition.placing import place_prepared
 from ..simplify import Prepared
@@ -24,16 +24,21 @@ from .device import DeviceRunner
 class SubgraphRunner:
     """Compiles and runs pieces of a model, for the search for a faulty node.
 
-    `job` is the request to compile the whole model, and `prepared` is that model after its
+    `spec` says how to compile the whole model, and `prepared` is that model after its
     rewrites. `runner` runs each piece on the backend, and `journal` records each compile and run in
     case it crashes. The nodes that `host` names stay on the host, as they do in the whole model.
     """
 
     def __init__(
-        self, journal: Journal, job: Job, prepared: Prepared, runner: DeviceRunner, host: set[str]
+        self,
+        journal: Journal,
+        spec: CompileSpec,
+        prepared: Prepared,
+        runner: DeviceRunner,
+        host: set[str],
     ) -> None:
         self._journal, self._prepared, self._runner = journal, prepared, runner
-        self._job = job._replace(options=job.options._replace(fallback="cpu"), every_part=True)
+        self._spec = spec._replace(options=spec.options._replace(fallback="cpu"), every_part=True)
         self._on_host = host
 
     def __call__(self, key: object, proto: onnx.ModelProto, inputs: Tensors) -> Tensors | Failure:
@@ -56,21 +61,21 @@ class SubgraphRunner:
     ) -> tuple[Model | SplitModel, Path] | Failure:
         # A Dequantize is copied to wherever it is read.
         nodes = [node.name for node in proto.graph.node if node.op_type != "DequantizeLinear"]
-        job = self._job._replace(host={n: "" for n in nodes if users_name(n) in self._on_host})
+        spec = self._spec._replace(host={n: "" for n in nodes if users_name(n) in self._on_host})
         prepared, log = self._prepared._replace(proto=proto), self._journal.folder / "log"
         folder.mkdir()
         try:
-            contents = contents_built(job, place_prepared(job, prepared, folder, log), folder)
-            return portable(model_of(contents, "probe", job.target.system_library), folder), folder
+            contents = contents_built(spec, place_prepared(spec, prepared, folder, log), folder)
+            return portable(model_of(contents, "probe", spec.target.system_library), folder), folder
         except QnnError as error:
             return Failure("untried", str(error))
 
 
-def contents_built(job: Job, built: Built, folder: Path) -> Contents:
+def contents_built(spec: CompileSpec, built: Built, folder: Path) -> Contents:
     """Gather the files that a compile wrote in `folder` into the contents of a cache entry.
 
-    `job` is what was compiled, and `built` is the compile's result.
+    `spec` is what was compiled, and `built` is the compile's result.
     """
     if built.graph is None:
-        return contents_of(built.file, job.label, job.target.system_library)
+        return contents_of(built.file, spec.label, spec.target.system_library)
     return Contents(Source.of_file(folder / BINARY), (built.graph,))

@@ -12,6 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..._model.arrays import Tensors
+from ..._model.floats import FLOAT16_LEAST
 from ..graph.cpu import CpuModel
 from ..graph.model import ModelGraph, replace_items
 from ..graph.ops import SHAPE_ONLY
@@ -21,8 +22,6 @@ from .layers import TensorStats, is_quantized
 
 #: Half of float16's range, so that an input twice as large as the check's still fits.
 LARGEST = compare.FLOAT16_MAX / 2
-#: float16's least normal value. It keeps fewer bits below this, and backends may flush those to 0.
-LEAST = 6.1e-5
 
 # Only a mask is as far from zero as these.
 _MASK_BELOW, _MASK_ABOVE = -1e8, 1e30
@@ -176,7 +175,7 @@ def underflows(graph: ModelGraph, runs: Sequence[Mapping[str, TensorStats]]) -> 
         return [run[name].low for run in runs] if is_real else []
 
     def is_tiny(name: str) -> bool:
-        return any(0 <= low < LEAST for low in lows(name))
+        return any(0 <= low < FLOAT16_LEAST for low in lows(name))
 
     for node in graph.nodes:
         magnifies = node.op_type == "Log" or (
@@ -192,7 +191,10 @@ def underflows(graph: ModelGraph, runs: Sequence[Mapping[str, TensorStats]]) -> 
                 if not _squares(producer):
                     pending += [n for n in producer.input if is_tiny(n) and min(lows(n)) >= 0]
         least = min(low for low in lows(node.input[0]) if low >= 0)
-        cause = f"takes values as small as {least:.2g}, and float16 loses those below {LEAST:.2g}"
+        cause = (
+            f"takes values as small as {least:.2g}, "
+            f"and float16 loses those below {FLOAT16_LEAST:.2g}"
+        )
         yield fault(node, "range", cause, [*nodes.values()], "add 1e-4 or more to its input")
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 
-from ..._subprocess.messages.job import Job
+from ..._subprocess.messages.spec import CompileSpec
 from ..graph.model import ModelGraph
 from ..graph.weights import embed
 from ..provider.compile import session_options
@@ -12,22 +12,22 @@ from ..provider.plugin import load_provider
 from .groups import PartitionGraph
 
 
-def partition_graph(job: Job, whole: ModelGraph, scratch: Path) -> PartitionGraph:
+def partition_graph(spec: CompileSpec, whole: ModelGraph, scratch: Path) -> PartitionGraph:
     """Build the graph from which a model's parts are cut.
 
-    Its constants are folded, and each tensor's type is known. `whole` indexes the job's model. ONNX
-    Runtime optimises a copy of it in the folder `scratch`, and only values and types are taken from
-    that, so the nodes remain the user's. If the CPU cannot load the model, ONNX Runtime's error is
-    raised.
+    Its constants are folded, and each tensor's type is known. `whole` indexes the model in `spec`.
+    ONNX Runtime optimises a copy of it in the folder `scratch`, and only values and types are taken
+    from that, so the nodes remain the user's. If the CPU cannot load the model, ONNX Runtime's
+    error is raised.
     """
-    runtime, path = load_provider(job.label).runtime, scratch / "folded.onnx"
+    runtime, path = load_provider(spec.label).runtime, scratch / "folded.onnx"
     graph, inner = whole.proto.graph, whole.producer_index
     # Every inner tensor is made an output, so that no optimiser removes it and its type is known.
     count, outputs = len(graph.output), {one.name for one in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner if name not in outputs)
     data = whole.proto.SerializeToString()
     del graph.output[count:]
-    session = session_options(job, whole.folder)
+    session = session_options(spec, whole.folder)
     session.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     session.intra_op_num_threads = 1
     session.optimized_model_filepath = str(path)

@@ -12,7 +12,7 @@ from ..._formats.onnx.reader import reading
 from ..._formats.onnx.sizes import check_sizes, sized_tensors
 from ..._model.host_work import NO_FLOATS
 from ..._subprocess.log import in_utf8
-from ..._subprocess.messages.job import Built, Job
+from ..._subprocess.messages.spec import Built, CompileSpec
 from ...errors import ModelError
 from ..graph.model import ModelGraph
 from ..provider.compile import cause_of
@@ -33,59 +33,59 @@ _STALE_SHAPES = b"Error merging shape info"
 
 
 def prepare_and_try(
-    job: Job, scratch: Path, on_prepared: Callable[[Prepared, bool], None]
+    spec: CompileSpec, scratch: Path, on_prepared: Callable[[Prepared, bool], None]
 ) -> tuple[Prepared, bool]:
     """Fix a model's dimensions, apply its rewrites, and try compiling it as one graph.
 
-    `job` is the request to compile, with the model's file, dimensions, target and options. The
+    `spec` says what to compile, with the model's file, dimensions, target and options. The
     compile's result is kept in the folder `scratch` for later steps. Returns the prepared model,
     and whether the shapes that its file declares turned out wrong. If they did, the model has been
     prepared again without them. `on_prepared` gets both values as they are just before the compile.
     """
-    trials = Trials(job, scratch)
-    model = prepared_for(job, trials.stale, scratch)
+    trials = Trials(spec, scratch)
+    model = prepared_for(spec, trials.stale, scratch)
     on_prepared(model, trials.stale)
     compiled = isinstance(trials.whole(model.proto, model.folder), Compiled)
     log = scratch / "log"
     if not compiled and not trials.stale and _STALE_SHAPES in in_utf8(log.read_bytes()):
         trials.distrust_declared_sizes()
-        model = prepared_for(job, True, scratch)
+        model = prepared_for(spec, True, scratch)
     return model, trials.stale
 
 
-def place_prepared(job: Job, model: Prepared, folder: Path, log: Path) -> Built:
+def place_prepared(spec: CompileSpec, model: Prepared, folder: Path, log: Path) -> Built:
     """Compile `model` into `folder`, and return what was written there.
 
-    `job` is the request to compile, with the target and the load's options. The model becomes one
+    `spec` says what to compile, with the target and the load's options. The model becomes one
     graph if it can. Otherwise it is split into parts with some nodes on the host, or `ModelError`
     is raised if the options allow no fallback. No other model may use `folder`. `log` is the file
     that this process prints to, which is read for the backend's messages.
     """
-    trials, file = Trials(job, folder), folder / "compiled.onnx"
-    is_split = job.every_part and job.host  # a search's subgraph, which is known to compile
+    trials, file = Trials(spec, folder), folder / "compiled.onnx"
+    is_split = spec.every_part and spec.host  # a search's subgraph, which is known to compile
     outcome = Refused(()) if is_split else trials.whole(model.proto, model.folder)
     if not isinstance(outcome, Compiled):
-        refusals.check_log(job, log.read_bytes())
-    elif not job.host:
+        refusals.check_log(spec, log.read_bytes())
+    elif not spec.host:
         return Built(file, outcome.graph, outcome.stages)
-    if not job.options.fallback:
-        raise _refusal(job, model, outcome, trials, folder, log.read_bytes())
-    file.write_bytes(_split(job, model, outcome, trials, folder, log).SerializeToString())
+    if not spec.options.fallback:
+        raise _refusal(spec, model, outcome, trials, folder, log.read_bytes())
+    file.write_bytes(_split(spec, model, outcome, trials, folder, log).SerializeToString())
     return Built(file, None)
 
 
-def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
+def prepared_for(spec: CompileSpec, stale: bool, scratch: Path) -> Prepared:
     """Read a model, fix its dimensions and apply its rewrites, ready for compiling.
 
-    `job` is the request to compile, with the model's file, dimensions, target and options. With
+    `spec` says what to compile, with the model's file, dimensions, target and options. With
     `stale`, the shapes that the file declares for inner tensors and outputs are ignored. `scratch`
     is a folder for temporary files.
     """
-    source, dims, backend = job.source, job.dims, job.target.backend
-    with source.open() as view, reading(view, job.label) as model:
+    source, dims, backend = spec.source, spec.dims, spec.target.backend
+    with source.open() as view, reading(view, spec.label) as model:
         if math.prod(dims.values()) >= _LARGE_DIMS:
-            check_sizes(job.label, sized_tensors(model, inferred_values(view, model, dims)), dims)
-        result = prepared(source, model, dims, backend, rewrite=job.options.rewrite, stale=stale)
+            check_sizes(spec.label, sized_tensors(model, inferred_values(view, model, dims)), dims)
+        result = prepared(source, model, dims, backend, rewrite=spec.options.rewrite, stale=stale)
     if not re.search("[\ud800-\udfff]", str(result.folder)):
         return result
     (link := scratch / "folder").unlink(missing_ok=True)  # ONNX Runtime takes only Unicode paths
@@ -93,64 +93,71 @@ def prepared_for(job: Job, stale: bool, scratch: Path) -> Prepared:
     return result._replace(folder=link)
 
 
-def _partition_graph(job: Job, model: Prepared, outcome: object, scratch: Path) -> PartitionGraph:
+def _partition_graph(
+    spec: CompileSpec, model: Prepared, outcome: object, scratch: Path
+) -> PartitionGraph:
     """Build the graph from which the model's parts are cut.
 
-    `job` is the request to compile the model, and `scratch` is a folder for temporary files. Raises
+    `spec` says how to compile the model, and `scratch` is a folder for temporary files. Raises
     `ModelError` if the CPU cannot load the model. `outcome` is the result of compiling the model
     whole. If that failed, the error gives its cause.
     """
     try:
-        return partition_graph(job, ModelGraph(model.proto, model.folder), scratch)
+        return partition_graph(spec, ModelGraph(model.proto, model.folder), scratch)
     except OSError:
         raise
     except Exception as error:  # its errors share no base class
         failure = outcome if isinstance(outcome, Failed) else Failed(cause_of(error))
-        raise refusals.model_error(job, failure) from None
+        raise refusals.model_error(spec, failure) from None
 
 
 def _refusal(
-    job: Job, model: Prepared, outcome: Outcome, trials: Trials, scratch: Path, printed: bytes
+    spec: CompileSpec,
+    model: Prepared,
+    outcome: Outcome,
+    trials: Trials,
+    scratch: Path,
+    printed: bytes,
 ) -> ModelError:
     """Make the error for a model that cannot run wholly on the backend, and has no fallback.
 
-    It names the first node or the outputs at fault. `job` is the request to compile the model, and
+    It names the first node or the outputs at fault. `spec` says how to compile the model, and
     `outcome` is the result of compiling it whole. If that names no node, `trials` compiles pieces
     of the model to find one. `scratch` is a folder for temporary files, and `printed` is the
     child's log so far.
     """
     nodes = list(model.proto.graph.node)
     if isinstance(outcome, Compiled):
-        return refusals.node_error(job, nodes, job.host, printed)
+        return refusals.node_error(spec, nodes, spec.host, printed)
     if isinstance(outcome, Refused):
         if faults := refused_nodes(outcome, nodes):
-            return refusals.node_error(job, nodes, faults, printed)
+            return refusals.node_error(spec, nodes, faults, printed)
         if outcome.outputs:
-            return refusals.outputs_error(job, outcome.outputs)
-    graph = _partition_graph(job, model, outcome, scratch)
+            return refusals.outputs_error(spec, outcome.outputs)
+    graph = _partition_graph(spec, model, outcome, scratch)
     if not graph.groups:
-        return refusals.outputs_error(job, graph.outputs)
+        return refusals.outputs_error(spec, graph.outputs)
     faults, outcome = trials.find_failing_node(graph, graph.groups, outcome)
     log = outcome.log if isinstance(outcome, Failed) else ()
-    return refusals.node_error(job, nodes, faults, printed, log)
+    return refusals.node_error(spec, nodes, faults, printed, log)
 
 
 def _split(
-    job: Job, model: Prepared, whole: Outcome, trials: Trials, scratch: Path, log: Path
+    spec: CompileSpec, model: Prepared, whole: Outcome, trials: Trials, scratch: Path, log: Path
 ) -> ModelProto:
     """Split a model, and return an EPContext model of its compiled parts and the host's nodes.
 
-    Nodes move to the host until every other part compiles. `job` is the request to compile, which
+    Nodes move to the host until every other part compiles. `spec` says what to compile, and
     may name nodes for the host already. `whole` is the result of compiling the model as one graph,
     and `trials` compiles the parts. `scratch` is a folder for temporary files, and `log` is the
     file that this process prints to.
     """
-    graph = _partition_graph(job, model, whole, scratch)
-    known: Mapping[str, str] = unsupported_nodes(graph) | dict(job.host)
+    graph = _partition_graph(spec, model, whole, scratch)
+    known: Mapping[str, str] = unsupported_nodes(graph) | dict(spec.host)
     if isinstance(whole, Refused):
         trials.faults |= refused_nodes(whole, graph.nodes)
     while True:  # each round puts more nodes on the host
-        parts, reasons = plan(graph, {**trials.faults, **known}, every_part=job.every_part)
+        parts, reasons = plan(graph, {**trials.faults, **known}, every_part=spec.every_part)
         done: list[tuple[PlannedPart, Compiled | None]] = []
         found: dict[str, str] = {}
         for part in parts:
@@ -169,7 +176,7 @@ def _split(
         reasons |= {name: NO_FLOATS for name in floats if name in trials.faults}
     result = joined_model(graph, done, reasons)
     if sum(tensor.ByteSize() for tensor in result.graph.initializer) >= MAXIMUM_PROTOBUF:
-        raise refusals.host_weights_error(job)
+        raise refusals.host_weights_error(spec)
     return result
 
 

@@ -7,7 +7,7 @@ from onnx import NodeProto
 from ..._formats.onnx.names import described
 from ..._model.host_work import FOR_CPUS
 from ..._subprocess.log import in_utf8
-from ..._subprocess.messages.job import Job
+from ..._subprocess.messages.spec import CompileSpec
 from ..._words import quoted
 from ...errors import ModelError
 from ..graph.ops import users_op_type
@@ -19,12 +19,12 @@ def lacks_floats(printed: bytes) -> bool:
     return b"doesn't support FP16" in in_utf8(printed)
 
 
-def check_log(job: Job, log: bytes) -> None:
+def check_log(spec: CompileSpec, log: bytes) -> None:
     """Raise `ModelError` if `log`, the compiler's output, shows that the backend did not start.
 
-    `job` is the request to compile, whose model and target the error names.
+    The error names the model and the target that are in `spec`.
     """
-    label, target = job.label, job.target.describe()
+    label, target = spec.label, spec.target.describe()
     # ONNX Runtime answers a backend that does not start by leaving every node on the CPU.
     if b"SetupBackend failed" in in_utf8(log):
         raise ModelError(
@@ -34,7 +34,7 @@ def check_log(job: Job, log: bytes) -> None:
 
 
 def node_error(
-    job: Job,
+    spec: CompileSpec,
     nodes: Sequence[NodeProto],
     faults: Mapping[str, str],
     printed: bytes,
@@ -50,7 +50,7 @@ def node_error(
     name = described(first.name, users_op_type(first))
     if lacks_floats(printed):
         return ModelError(
-            f"{job.label} computes in floats, and {job.target.describe()} has only integers. "
+            f"{spec.label} computes in floats, and {spec.target.describe()} has only integers. "
             "Quantize it to a QDQ model, as with `aioqnn quantize`, or choose another soc=. Or "
             f'pass fallback="cpu" to run {name}, the first node '
             "at fault, and those like it on the host.",
@@ -60,32 +60,32 @@ def node_error(
     if any(node.op_type in FOR_CPUS for node in nodes if node.name in faults):
         other = "take the model's float or QDQ variant: this one is quantized dynamically, for CPUs"
     return ModelError(
-        f"{job.label} cannot run wholly on {job.target.describe()}: "
+        f"{spec.label} cannot run wholly on {spec.target.describe()}: "
         f"{name} {faults[first.name]}. "
         f'Pass fallback="cpu" to run such nodes on the host, or {other}.',
         log=log,
     )
 
 
-def outputs_error(job: Job, names: Sequence[str]) -> ModelError:
+def outputs_error(spec: CompileSpec, names: Sequence[str]) -> ModelError:
     return ModelError(
-        f"{job.label} has outputs that a QNN graph cannot give, because they are constants or "
+        f"{spec.label} has outputs that a QNN graph cannot give, because they are constants or "
         f'inputs passed straight through: {quoted(names)}. Pass fallback="cpu" to have the host '
         "give them, or export the model without them."
     )
 
 
-def model_error(job: Job, failure: Failed) -> ModelError:
+def model_error(spec: CompileSpec, failure: Failed) -> ModelError:
     return ModelError(
-        f"{job.label} cannot be compiled for {job.target.describe()}: {failure.cause}. "
+        f"{spec.label} cannot be compiled for {spec.target.describe()}: {failure.cause}. "
         "Check that it is a valid ONNX model with these dims, and that the SoC has its ops and "
         "data types.",
         log=failure.log,
     )
 
 
-def host_weights_error(job: Job) -> ModelError:
+def host_weights_error(spec: CompileSpec) -> ModelError:
     return ModelError(
-        f"the nodes of {job.label} that must run on the host have over 2 GiB of weights, which is "
+        f"the nodes of {spec.label} that must run on the host have over 2 GiB of weights, which is "
         "all that one ONNX file holds. Split the model, and load each piece by itself."
     )

@@ -24,7 +24,7 @@ from ..._subprocess.interruptions import (
     out_of_memory,
 )
 from ..._subprocess.journal import Failure, Journal
-from ..._subprocess.messages.job import BINARY, Job
+from ..._subprocess.messages.spec import BINARY, CompileSpec
 from ..._subprocess.run import printed_since, printed_so_far
 from ..graph.ops import DEQUANTIZE, QUANTIZE, names_written
 from ..provider.compile import ask_for_refusals, compile_graph
@@ -58,8 +58,8 @@ class Trials:
     a crash.
     """
 
-    def __init__(self, job: Job, scratch: Path) -> None:
-        self._job, self._scratch, self._journal = job, scratch, Journal(scratch)
+    def __init__(self, spec: CompileSpec, scratch: Path) -> None:
+        self._spec, self._scratch, self._journal = spec, scratch, Journal(scratch)
         self._state = scratch / "trials"
         #: Whether the sizes that the file declares have turned out wrong.
         self.stale = False
@@ -143,10 +143,10 @@ class Trials:
             binary, given, stages = self._scratch / name, model(), Stages()
             start = printed_so_far()
             refused = self._refused_in_advance(given, weights_folder)
-            result = refused or compile_graph(self._job, given, weights_folder, binary, stages)
+            result = refused or compile_graph(self._spec, given, weights_folder, binary, stages)
             self._save()
             if isinstance(result, GraphInterface):
-                return Compiled(binary, result, self._job.target.build_id, stages)
+                return Compiled(binary, result, self._spec.target.build_id, stages)
             interrupt_if_logged(f"{result}\n{printed_since(start)}")
             if isinstance(result, Failed) and is_memory_tight():
                 raise Interruption(out_of_memory())
@@ -166,13 +166,13 @@ class Trials:
         model must then be split. Returns None if no node is refused, or if asking is not worth its
         time.
         """
-        job, whole = self._job, self._whole_outcome()
-        accepted = job.every_part or isinstance(whole, Compiled)
-        if accepted or not job.options.fallback or len(model.graph.node) < _WORTH_ASKING:
+        spec, whole = self._spec, self._whole_outcome()
+        accepted = spec.every_part or isinstance(whole, Compiled)
+        if accepted or not spec.options.fallback or len(model.graph.node) < _WORTH_ASKING:
             return None
         if whole is None and all(node.op_type in _SELDOM_REFUSED for node in model.graph.node):
             return None
-        refused = ask_for_refusals(job, model, weights_folder, self._scratch)
+        refused = ask_for_refusals(spec, model, weights_folder, self._scratch)
         return refused if refused_nodes(refused, model.graph.node) else None
 
     def _save(self) -> None:

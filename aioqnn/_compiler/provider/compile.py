@@ -18,7 +18,7 @@ from ..._qnn.library import open_library
 from ..._qnn.paths import in_ascii, narrow
 from ..._qnn.system import open_system
 from ..._subprocess.interruptions import interrupt_if_logged, interrupt_if_out_of_memory
-from ..._subprocess.messages.job import Job
+from ..._subprocess.messages.spec import CompileSpec
 from ...errors import BackendNotFoundError
 from .details import with_details
 from .plugin import PROVIDER, load_provider
@@ -37,34 +37,34 @@ def cause_of(error: Exception) -> str:
     return cause
 
 
-def session_options(job: Job, weights_folder: Path) -> Any:
-    """Make ONNX Runtime's `SessionOptions` for the job's model, with its open dimensions fixed.
+def session_options(spec: CompileSpec, weights_folder: Path) -> Any:
+    """Make ONNX Runtime's `SessionOptions` for the model of `spec`, with its open dimensions fixed.
 
     The model's external weights are read from `weights_folder`.
     """
-    session = load_provider(job.label).runtime.SessionOptions()
+    session = load_provider(spec.label).runtime.SessionOptions()
     session.log_severity_level = 2  # warnings, which is also what QNN is asked for
     session.add_session_config_entry("session.load_model_format", "ONNX")
     folder_key = "session.model_external_initializers_file_folder_path"
     session.add_session_config_entry(folder_key, str(weights_folder))
-    for name, size in job.dims.items():
+    for name, size in spec.dims.items():
         session.add_free_dimension_override_by_name(name, size)
     return session
 
 
 def compile_graph(
-    job: Job, model: onnx.ModelProto, weights_folder: Path, binary: Path, stages: Stages
+    spec: CompileSpec, model: onnx.ModelProto, weights_folder: Path, binary: Path, stages: Stages
 ) -> GraphInterface | Refused | Failed:
-    """Compile `model` as one graph for the job's target, and write its context binary to `binary`.
+    """Compile `model` as one graph, as `spec` says, and write its context binary to `binary`.
 
     Its external weights are in `weights_folder`, and the timings of steps are added to `stages`.
     Returns the graph's inputs, outputs and ops. It returns `Refused` instead if the backend does
     not take all of the model, and `Failed` if the compile gives an error.
     """
-    runtime, direct = load_provider(job.label).runtime, provider_drives_backend(job)
+    runtime, direct = load_provider(spec.label).runtime, provider_drives_backend(spec)
     folder = _emptied(binary.with_name("provider"))
     with in_ascii(folder) as here:
-        session = _provider_session(job, weights_folder, _options(job, here, direct, not direct))
+        session = _provider_session(spec, weights_folder, _options(spec, here, direct, not direct))
         try:
             data = model.SerializeToString()
             if direct:
@@ -77,12 +77,12 @@ def compile_graph(
             interrupt_if_logged(str(error))
             return Failed(cause_of(error))
     result: GraphInterface | Refused | Failed
-    with reading(memoryview(data), job.label) as given:
+    with reading(memoryview(data), spec.label) as given:
         if direct:
-            result = collect_binary(job, given, folder, binary)
+            result = collect_binary(spec, given, folder, binary)
         else:
             subgraphs = run.get_provider_graph_assignment_info()
-            result = compose(job, given, subgraphs, folder, binary, stages)
+            result = compose(spec, given, subgraphs, folder, binary, stages)
     if not isinstance(result, GraphInterface):
         return result
     dump = next(folder.glob("*[0-9].json"), None)
@@ -90,7 +90,7 @@ def compile_graph(
 
 
 def ask_for_refusals(
-    job: Job, model: onnx.ModelProto, weights_folder: Path, scratch: Path
+    spec: CompileSpec, model: onnx.ModelProto, weights_folder: Path, scratch: Path
 ) -> Refused:
     """Ask which nodes of `model` the backend refuses, without waiting for it to compile the others.
 
@@ -98,11 +98,11 @@ def ask_for_refusals(
     the backend only validates nodes. The result lists no nodes if that fails, or if a full compile
     would be as quick.
     """
-    if not provider_drives_backend(job):
+    if not provider_drives_backend(spec):
         return Refused(())  # `compile_graph` is as quick
-    runtime, folder = load_provider(job.label).runtime, _emptied(scratch / "provider")
+    runtime, folder = load_provider(spec.label).runtime, _emptied(scratch / "provider")
     with in_ascii(folder) as here:
-        session = _provider_session(job, weights_folder, _options(job, here, True, True))
+        session = _provider_session(spec, weights_folder, _options(spec, here, True, True))
         try:
             data = model.SerializeToString()
             run = runtime.InferenceSession(data, session, enable_fallback=False)
@@ -118,27 +118,30 @@ def _emptied(folder: Path) -> Path:
     return folder
 
 
-def provider_drives_backend(job: Job) -> bool:
-    """Whether ONNX Runtime's QNN provider can itself write a context binary for the job's target.
+def provider_drives_backend(spec: CompileSpec) -> bool:
+    """Whether ONNX Runtime's QNN provider can itself write a context binary for `spec`.
 
     It can for the HTP and the GPU, unless their SDK is older than its own. Otherwise it writes a
     DLC file, which aioqnn then compiles. The first call opens the target's libraries.
     """
-    target = job.target
+    target = spec.target
     # Libraries of an older SDK cannot be opened once the provider has loaded its own.
     library, _ = open_library(target.library), open_system(target.system_library)
     return target.backend in ("htp", "gpu") and (
-        library.api_version[:2] >= open_library(load_provider(job.label).ir_library).api_version[:2]
+        library.api_version[:2]
+        >= open_library(load_provider(spec.label).ir_library).api_version[:2]
     )
 
 
-def _provider_session(job: Job, weights_folder: Path, options: dict[str, str | bytes]) -> Any:
-    """Make ONNX Runtime's `SessionOptions` for the job's model, with the QNN provider selected.
+def _provider_session(
+    spec: CompileSpec, weights_folder: Path, options: dict[str, str | bytes]
+) -> Any:
+    """Make ONNX Runtime's `SessionOptions` for the model of `spec`, with the QNN provider selected.
 
     `options` are the provider's own, and `weights_folder` holds the model's external weights.
     """
     # The CPU fallback stays allowed, as only then does ONNX Runtime say which nodes need it.
-    runtime, session = load_provider(job.label).runtime, session_options(job, weights_folder)
+    runtime, session = load_provider(spec.label).runtime, session_options(spec, weights_folder)
     session.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     devices = [device for device in runtime.get_ep_devices() if device.ep_name == PROVIDER]
     if not devices:
@@ -149,13 +152,13 @@ def _provider_session(job: Job, weights_folder: Path, options: dict[str, str | b
     return session
 
 
-def _options(job: Job, folder: Path, direct: bool, to_dlc: bool) -> dict[str, str | bytes]:
+def _options(spec: CompileSpec, folder: Path, direct: bool, to_dlc: bool) -> dict[str, str | bytes]:
     """The options for ONNX Runtime's QNN provider, which make it write its files into `folder`.
 
     With `direct`, the provider loads the target's own backend, and otherwise QNN's IR backend. With
     `to_dlc`, it writes a DLC file.
     """
-    target, ir_library = job.target, load_provider(job.label).ir_library
+    target, ir_library = spec.target, load_provider(spec.label).ir_library
     options: dict[str, str | bytes] = {
         "backend_path": narrow(target.library if direct else ir_library, "the backend's library"),
         "enable_framework_op_trace": "1",

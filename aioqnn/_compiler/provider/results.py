@@ -16,7 +16,7 @@ from ..._model.model import Stages
 from ..._model.source import Source
 from ..._qnn.system import GraphInfo
 from ..._subprocess.interruptions import interrupt_if_device_failed
-from ..._subprocess.messages.job import Job
+from ..._subprocess.messages.spec import CompileSpec
 from ..._words import quoted
 from ...errors import ModelError, QnnError
 from .. import dlc as composer
@@ -54,11 +54,11 @@ class Failed(NamedTuple):
 
 
 def collect_binary(
-    job: Job, given: OnnxModel, folder: Path, binary: Path
+    spec: CompileSpec, given: OnnxModel, folder: Path, binary: Path
 ) -> GraphInterface | Refused:
     """Move the context binary that ONNX Runtime's QNN provider wrote in `folder` to `binary`.
 
-    `given` is the ONNX model that was compiled, and `job` is the request to compile it. Returns the
+    `given` is the ONNX model that was compiled, and `spec` says how to compile it. Returns the
     graph's inputs, outputs and ops, or `Refused` if the provider did not make one graph of the
     whole model.
     """
@@ -77,16 +77,21 @@ def collect_binary(
     links = {name: Link(renamed.get(name, name)) for name in edges}
     (folder / attributes["ep_cache_context"]).replace(binary)
     sides = ([(value, links.get(value.name)) for value in side] for side in (inputs, outputs))
-    graph = _graph_in(job, binary)
-    return onnx_interface(job.label, graph, next(sides), next(sides), _ops(folder, given))
+    graph = _graph_in(spec, binary)
+    return onnx_interface(spec.label, graph, next(sides), next(sides), _ops(folder, given))
 
 
 def compose(
-    job: Job, given: OnnxModel, subgraphs: Sequence[Any], folder: Path, binary: Path, stages: Stages
+    spec: CompileSpec,
+    given: OnnxModel,
+    subgraphs: Sequence[Any],
+    folder: Path,
+    binary: Path,
+    stages: Stages,
 ) -> GraphInterface | Refused | Failed:
     """Compile the DLC file that ONNX Runtime's QNN provider wrote in `folder`.
 
-    `job` is the request to compile, with the target and the model's dimensions. The context binary
+    `spec` says what to compile, with the target and the model's dimensions. The context binary
     is written to the path `binary`. `given` is the ONNX model that it came from, and `subgraphs` is
     ONNX Runtime's record of which provider took each node. Timings are added to `stages`. Returns
     the graph's inputs, outputs and ops. It returns `Refused` instead if the provider did not take
@@ -98,27 +103,27 @@ def compose(
         return refused._replace(outputs=[] if subgraphs else [one.name for one in given.outputs])
     try:
         dlc = next(folder.glob("*.dlc"))
-        stages += composer.compose(dlc, True, job.label, job.target, binary)[1]
+        stages += composer.compose(dlc, True, spec.label, spec.target, binary)[1]
     except QnnError as error:
         interrupt_if_device_failed(error)
         return Failed(error.args[0].rstrip("."))
-    graph = _graph_in(job, binary)
+    graph = _graph_in(spec, binary)
 
     def links(values: Sequence[Value], natives: set[str]) -> list[tuple[Value, Link | None]]:
         names = [_dlc_name(value.name) for value in values]
         if alike := [value.name for value in values if names.count(_dlc_name(value.name)) > 1]:
             raise ModelError(
-                f"{job.label} has names that differ only in punctuation, which is lost when it "
+                f"{spec.label} has names that differ only in punctuation, which is lost when it "
                 f"is compiled for this backend: {quoted(alike)}. Rename them."
             )
         found = {_dlc_name(native): Link(native) for native in natives}
-        return [(with_dims(one, job.dims), found.get(_dlc_name(one.name))) for one in values]
+        return [(with_dims(one, spec.dims), found.get(_dlc_name(one.name))) for one in values]
 
     inputs = links(given.inputs, {tensor.name for tensor in graph.inputs})
     outputs = links(given.outputs, {tensor.name for tensor in graph.outputs})
     if fixed := [value.name for value, link in outputs if link is None]:
         return Refused((), fixed)
-    return onnx_interface(job.label, graph, inputs, outputs, _ops(folder, given))
+    return onnx_interface(spec.label, graph, inputs, outputs, _ops(folder, given))
 
 
 def unassigned_nodes(subgraphs: Sequence[Any], folder: Path) -> Refused:
@@ -139,9 +144,9 @@ def _dlc_name(name: str) -> str:
     return re.sub(rb"\W", b"_", name.encode()).decode()
 
 
-def _graph_in(job: Job, binary: Path) -> GraphInfo:
-    label = f"the binary compiled from {job.label}"
-    return describe(Source.of_file(binary), label, job.target.system_library).graphs[0]
+def _graph_in(spec: CompileSpec, binary: Path) -> GraphInfo:
+    label = f"the binary compiled from {spec.label}"
+    return describe(Source.of_file(binary), label, spec.target.system_library).graphs[0]
 
 
 def _trace(folder: Path) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
+from ..._model.floats import FLOAT16_LEAST
 from ..graph.ops import attributes, is_standard
 from ..graph.shapes import TensorFacts
 from .editor import CannotRewriteError, Edit, integers, known
@@ -17,7 +18,6 @@ from .formulas import MOST_TERMS
 from .squares import SumOfSquares, before_casts, before_expand, is_per_row, match_squares, uncentred
 
 _FUSED = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-_SMALLEST_NORMAL = 2.0**-14  # in float16
 # A model guards its division with max(length, floor) or length + offset. Up to these sizes the
 # fused op's epsilon stands in for them, which changes no result by over 0.2% unless the whole
 # vector is shorter than float16's smallest normal number.
@@ -83,7 +83,7 @@ def vector_length(edit: Edit) -> str | None:
         x = edit.add("Sub", x, edit.reduce("ReduceMean", x, axes))
     margin = math.sqrt(found.epsilon)
     peak = edit.reduce("ReduceMax", edit.add("Abs", x), axes)
-    peak = edit.add("Max", peak, max(_SMALLEST_NORMAL, margin))
+    peak = edit.add("Max", peak, max(FLOAT16_LEAST, margin))
     shares = edit.add("Div", x, peak)
     count = math.prod(edit.shape(x)[axis] for axis in axes)
     op_type, terms = ("ReduceMean", count) if count >= MOST_TERMS else ("ReduceSum", 1)

@@ -18,7 +18,7 @@ from ..._model.parts import SplitModel
 from ..._model.report import AccuracyReport, Culprit, including, report_from_dict
 from ..._words import did_you_mean, quoted
 from ...errors import InputError, QnnError
-from .job import Job
+from .spec import CompileSpec
 
 VERSION = 1
 
@@ -39,16 +39,16 @@ class CheckRequest(NamedTuple):
     policy: Policy
 
     @classmethod
-    def of(cls, job: Job, inputs: Sequence[Value]) -> "CheckRequest | None":
-        """Make the request for the accuracy check that a compile job's options ask for.
+    def of(cls, spec: CompileSpec, inputs: Sequence[Value]) -> "CheckRequest | None":
+        """Make the request for the accuracy check that the options of `spec` ask for.
 
         `inputs` describes the model's inputs, against which the user's arrays in ``verify=`` are
         validated. Returns None if the options turn the check off.
         """
-        options, inputs = job.options, [with_dims(one, job.dims) for one in inputs]
+        options, inputs = spec.options, [with_dims(one, spec.dims) for one in inputs]
         if options.policy.check == "never":
             return None
-        given = checked_inputs(options.verify, job.label, inputs)
+        given = checked_inputs(options.verify, spec.label, inputs)
         digest = hashlib.sha256()
         for array in (array for one in given for array in one.values()):
             digest.update(array.tobytes())

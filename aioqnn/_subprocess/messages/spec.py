@@ -15,8 +15,8 @@ BINARY = "compiled.bin"
 RAN_ON_CPU = "Still compiling it, and it has run on the CPU"
 
 
-class Job(NamedTuple):
-    """A request for the child process to compile one model file.
+class CompileSpec(NamedTuple):
+    """Says which model file the child process is to compile, and how.
 
     It has the file, the model's name for errors (`label`), the size of each open dimension, the
     target and the options of the load.
