@@ -25,7 +25,7 @@ from . import links
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
 
 _CHUNK = 1 << 20
-_SUFFIXES = (".onnx", ".bin", ".dlc", ".so", ".dll")
+MODEL_SUFFIXES = (".onnx", ".bin", ".dlc", ".so", ".dll")
 _MOST_FOLDERS = 200
 # Threads share the position in a file that is held open. Windows has no pread, which does without
 # the position, and its mmap moves it.
@@ -323,11 +323,11 @@ def point_at_models(files: list[str]) -> str:
 
     If none of them looks like a model, it says so.
     """
-    models = sorted(file for file in files if file.lower().endswith(_SUFFIXES))
+    models = sorted(file for file in files if file.lower().endswith(MODEL_SUFFIXES))
     models = [file for file in models if "pytorch_model" not in file]  # weights without a graph
     models = [file for file in models if not is_clutter(file)]
     if not models:
-        return f"It holds no file that looks like a model ({', '.join(_SUFFIXES)})."
+        return f"It holds no file that looks like a model ({', '.join(MODEL_SUFFIXES)})."
     return f"Load one of the model files in it: {listed(models)}."
 
 
@@ -368,7 +368,7 @@ def _unreadable(path: Path, error: Exception) -> ModelError:
 
 def _names_no_file(path: Path) -> bool:
     """Whether a path has no model file's suffix, and lies in a folder that does not exist."""
-    return path.suffix.lower() not in _SUFFIXES and not path.parent.exists()
+    return path.suffix.lower() not in MODEL_SUFFIXES and not path.parent.exists()
 
 
 def _missing(path: Path) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from .._formats import manifest
-from .._model.source import Source, files_under, plain_path
+from .._model.source import MODEL_SUFFIXES, Source, files_under, plain_path
 from .._tasks.workers import check_wanted
 from .._words import needs_extra
 from ..errors import InputError, ModelError, UnsupportedError
@@ -23,7 +23,6 @@ from .downloads import candidates_among, files_named_in
 # `Path` leaves one slash of the two, and on Windows turns it round.
 _SCHEME = re.compile(r"hf:[/\\]{1,2}")
 _ADDRESS = re.compile(r"([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
-_MODEL_SUFFIXES = (".onnx", ".bin", ".dlc", ".zip", ".so", ".dll")
 
 #: Where a repository keeps its main export, among the quantized ones.
 MAIN_MODEL = ("model.onnx", "onnx/model.onnx")
@@ -59,7 +58,7 @@ def address_of(given: object) -> Address | None:
 
 def fetch_model(address: Address) -> Path:
     """Download the model at an address, with the files that it names, and give its path."""
-    if address.path.lower().endswith(_MODEL_SUFFIXES):
+    if address.path.lower().endswith((*MODEL_SUFFIXES, ".zip")):
         return _with_its_files(address, address.path)
     if not (names := _names_under(address)):
         return _with_its_files(address, address.path)  # a file of any other name
