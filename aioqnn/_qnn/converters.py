@@ -31,7 +31,9 @@ _WORD = 8
 class Composed(NamedTuple):
     """A QNN graph that a DLC file or a model library has built, and that is ready to finalize.
 
-    `op_types` maps the name of each of its nodes to the node's op type.
+    `name` and `handle` are the graph's name and handle in QNN. `op_types` maps the name of each of
+    its nodes to the node's op type. A model library is a shared library, made with Qualcomm's
+    tools, whose code builds a model's graphs.
     """
 
     name: str
@@ -42,8 +44,9 @@ class Composed(NamedTuple):
 class Composer:
     """Lets a DLC file or a model library build its graphs, and records their names and ops.
 
-    The graphs are made in the QNN `context` of `backend`, and each gets the graph settings in
-    `configs`.
+    A model library is a shared library, made with Qualcomm's tools, whose code builds a model's
+    graphs. `library` is the backend's loaded library, and `backend` and `context` are QNN handles
+    from it. The graphs are made in that context, and each gets the graph settings in `configs`.
     """
 
     def __init__(
@@ -65,9 +68,10 @@ class Composer:
         }
 
     def dlc(self, system: System, path: str, label: str) -> list[Composed]:
-        """Build the graphs of the DLC file at `path`, which errors call `label`.
+        """Build the graphs of the DLC file at `path` in QNN, and return them, ready to finalize.
 
-        `system` is QNN's System library, which reads the file.
+        `system` is QNN's System library, which reads the file. If the file is damaged or the
+        backend refuses a node, this raises `ModelError`, in which `label` names the file.
         """
         if not (compose := system.function("systemDlcComposeGraphs")):
             raise UnsupportedError(
@@ -85,9 +89,11 @@ class Composer:
         return self._result(status, label)
 
     def model_library(self, path: str, label: str) -> list[Composed]:
-        """Load the model library at `path`, and let it build its graphs.
+        """Let the model library at `path` build its graphs, and return them, ready to finalize.
 
-        `label` names the library in errors.
+        A model library is a shared library, made with Qualcomm's tools, whose code builds a model's
+        graphs in QNN. If it cannot be loaded or the backend refuses a node, this raises
+        `ModelError`, in which `label` names the library.
         """
         try:
             self._model = model = ffi.dlopen(path)  # kept: the graphs point at its weights
@@ -112,13 +118,15 @@ class Composer:
         return self._result(status, label)
 
     def _table(self, start: CData, end: str, filler: CData) -> CData:
-        """Copy the backend's table of functions, for a DLC file or a model library to call.
+        """Copy the backend's table of C functions, for a DLC reader or a model library to call.
 
-        The functions that build graphs are replaced by hooks, which record the calls.
+        Returns a pointer to the copy, in which the functions that build graphs are replaced by
+        hooks that record the calls. The copy begins at `start`, which points to the table or to the
+        struct that holds it.
 
-        The copy begins at `start`, which is the table or the struct that holds it. From the
-        function named `end` on, every word is `filler`, which the callee may read as its later
-        arguments.
+        The function named `end`, and every word after it, is replaced by `filler`. The table is
+        passed by value, so a callee from an older SDK, which expects a shorter one, reads those
+        words as its later arguments. `filler` must be valid as any of them.
         """
         words = ffi.cast("void **", start)
         first = ffi.cast("void **", ffi.addressof(self._library.provider, "v2_32")) - words

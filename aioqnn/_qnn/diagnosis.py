@@ -26,7 +26,10 @@ _VAGUE = (1003, 1006, 1008, 1009, CANNOT_START, INVALID_DEVICE_CONFIG, 14002)
 
 @contextmanager
 def explaining(library: Library, chip: DeviceInfo | None, soc: int | None) -> Iterator[None]:
-    """If opening the NPU fails in the block, add the likely cause, such as a missing driver.
+    """If opening the NPU fails in the block, put the likely cause in the error's message.
+
+    This applies to a `BackendNotFoundError` from the backend `library` whose QNN status is vague.
+    The cause may be a missing driver, or a chip that is too new. Other errors pass unchanged.
 
     `chip` describes the machine's NPU, or is None if there is none or it is not known. `soc` is
     QNN's number for the chip that the emulator was asked to imitate, if any.
@@ -66,7 +69,10 @@ def _cause(
 
 
 def _fault_in_driver(library: Library) -> str | None:
-    """A message that says the NPU's driver is missing or misnamed, or None if it is there."""
+    """A message that says the NPU's driver is missing or misnamed, or None if it is there.
+
+    On Windows, the driver is looked for first in the folder of the backend's `library`.
+    """
     if sys.platform == "win32":
         return None if memory.fastrpc(library.path) else (
             "the NPU's driver is not installed. Get Qualcomm's Hexagon NPU driver from Windows "
@@ -88,10 +94,11 @@ def _fault_in_driver(library: Library) -> str | None:
 
 
 def _missing_stub(library: Library, chip: DeviceInfo) -> str | None:
-    """A message that says the chip is too new for this SDK, or None if it is not.
+    """A message that says `chip` is too new for the SDK of the backend `library`, or else None.
 
-    The SDK has a Stub library for each Hexagon version that it supports, so their names are
-    compared with the chip's version.
+    An SDK has a "Stub" library, the CPU's side of calls to the NPU, for each generation of the NPU
+    (Hexagon version) that it supports. The versions in the names of those beside `library` are
+    compared with the chip's. If either is unknown, the result is None.
     """
     names = (path.name for path in Path(library.path).parent.glob("*QnnHtpV*Stub*"))
     versions = [int(match[1]) for name in names if (match := re.search(r"V(\d+)Stub", name))]

@@ -62,7 +62,8 @@ def _folders() -> Iterator[Path]:
 def _search(name: str, first: list[Path]) -> str:
     """Find the path of the QNN library for `name`, such as "htp" or "system".
 
-    The folders in `first` are searched before the usual ones. If the library is in none, this
+    The folders in `first` are searched first. Then come those of AIOQNN_LIBRARY_PATH, an installed
+    SDK, the onnxruntime-qnn wheel and the system's library path. If the library is in none, this
     raises `BackendNotFoundError`, which lists them.
     """
     file = _file_name(name)
@@ -89,7 +90,10 @@ def _search(name: str, first: list[Path]) -> str:
 
 
 def system_search(file: str) -> str | None:
-    """The path at which the system's loader finds the library named `file`, or None."""
+    """The path at which the system's loader finds the library named `file`, or None.
+
+    On Linux this loads the library to find out. On Windows it only looks in the folders of PATH.
+    """
     if sys.platform == "win32":
         folders = [Path(folder) for folder in os.get_exec_path()]
         return next((str(folder / file) for folder in folders if (folder / file).is_file()), None)

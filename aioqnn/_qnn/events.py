@@ -21,17 +21,22 @@ class RawEvent(NamedTuple):
     """One event of a QNN profile, such as the time that an op took, copied to Python values.
 
     A profile is a flat list of these, in which each event is followed by its children. `depth` is 0
-    for an event that has no parent.
+    for an event that has no parent, and one more at each level below.
+
+    `type` is QNN's number for what was measured, and `unit` is its number for the unit of `value`.
+    `identifier` is the event's name, such as an op's. `timestamp` is in microseconds, and is 0 if
+    the backend gives none. An event may carry an opaque object in place of a value: then `data` is
+    its content, and `file_name` is the name that the backend suggests for saving it.
     """
 
     depth: int
     type: int
     unit: int
     value: int | float
-    timestamp: int  # microseconds; 0 when the backend gives none
+    timestamp: int
     identifier: str
-    data: bytes | None = None  # an opaque object's content
-    file_name: str | None = None  # and the name that the backend suggests for it
+    data: bytes | None = None
+    file_name: str | None = None
 
 
 def _scalar(data_type: int, bits: int) -> int | float:
@@ -85,10 +90,11 @@ _RECORD = struct.Struct("<4I2Q2IQ")
 
 
 def decode_events(blob: bytes, outline: bool = False) -> Iterator[RawEvent]:
-    """Decode the profile events that the C core has copied from QNN into `blob`.
+    """Decode the profile events that the C core has copied from QNN into `blob`, in their order.
 
-    With `outline`, only the first op's event is given, without its children, along with the events
-    that are not about an op.
+    `outline` is for a quick look at a profile that has an event for each op of the model. It skips
+    the events of all ops but the first, and the children of that one. Events that are not about an
+    op, such as the time of the whole call, are still given.
     """
     end, seen_op, op_depth = 0, False, MAX_DEPTH
     while end < len(blob):

@@ -73,10 +73,12 @@ def context_from_binary(
     profile: CData | None = None,
     signal: CData | None = None,
 ) -> CData:
-    """Load a context binary on the device, and return the new QNN context's handle.
+    """Load the context `binary` on the device, and return the new QNN context's handle.
 
-    `name` names the model in errors. `profile` is a handle that records the load's times, and
-    `signal` is one that can abort the load.
+    `backend` and `device` are handles from the backend's `library`, and `configs` are the context's
+    settings. `profile` is a handle that records the load's times, and `signal` is one that can
+    abort the load. A binary that is refused raises `ModelError`, or `DeviceFullError` if there is
+    no room for it, and `name` names the model in the message.
     """
     handle = ffi.new("void **")
     with packed(configs) as array, ffi.from_buffer(binary) as data:
@@ -130,9 +132,11 @@ def finalize_graph(
 
 
 def create_profile(library: Library, backend: CData, level: int, *, optrace: bool = False) -> CData:
-    """Create a QNN profile handle, or return NULL if the backend cannot profile at QNN's `level`.
+    """Create a QNN profile handle, which records the times of the calls that it is passed to.
 
-    `optrace` turns on QNN's option of that name, which adds the NPU's own trace to the profile.
+    `level` is QNN's number for how much to record: basic, or detailed with each op. Returns NULL if
+    the backend does not support that. `optrace` turns on QNN's option of that name, which adds the
+    NPU's own trace to the profile.
     """
     profile = _optional(library, "profileCreate", backend, level, doing="create a profile")
     if optrace and profile:
@@ -157,7 +161,10 @@ def create_signal(library: Library, backend: CData, timeout: float | None = None
 
 
 def set_signal_timeout(library: Library, signal: CData, timeout: float) -> bool:
-    """Set a timeout signal to `timeout` seconds, and return whether the backend accepted that."""
+    """Set how many seconds a call may run under `signal`, and return whether the backend agreed.
+
+    `signal` is a QnnSignal handle that was created with a timeout. The new `timeout` replaces it.
+    """
     with packed([_timeout_config(timeout)]) as array:
         return library.status("signalSetConfig", signal, array) == 0
 

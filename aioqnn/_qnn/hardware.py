@@ -18,7 +18,10 @@ _EMULATORS_SOC = 30  # the SoC that the emulator reports, whichever chip it emul
 class DeviceInfo(NamedTuple):
     """One device that a backend sees, such as an NPU: its id, its cores and its chip.
 
-    A field is ``None`` if the backend does not report it.
+    ``device_id`` and ``core_ids`` are the ids that `HtpOptions` takes to choose a device and a
+    core. The other fields describe an NPU's chip: which one it is, the generation of its NPU, its
+    on-chip memory (``vtcm_mb``), and whether it can run signed code. Each of those is ``None`` if
+    the backend does not report it.
     """
 
     device_id: int
@@ -85,8 +88,9 @@ def placement(
 ) -> Iterator[list[Config]]:
     """Give the configs that make QNN open the device `device_id`, and only its core `core_id`.
 
-    They are valid inside the block, and the list is empty if both ids are None. An id that the
-    backend lacks raises `InputError`. `log` is QNN's log handle, if any.
+    They are valid inside the block. A `device_id` of None means device 0, and a `core_id` of None
+    means all its cores. If both are None, the list is empty and QNN chooses. An id that the backend
+    lacks raises `InputError`. `log` is QNN's log handle, if any.
     """
     if device_id is None and core_id is None:
         yield []

@@ -35,7 +35,10 @@ def link_cffi() -> bool:
 
 
 def _in_load_order() -> Iterator[str]:
-    """The loaded libraries' paths, read from the loader's list of `struct link_map`."""
+    """Yield the path of each shared library in this process, in the order that they were loaded.
+
+    They are read from the Linux loader's list of `struct link_map`.
+    """
     link = ctypes.CDLL(None)._handle
     while link:
         yield os.fsdecode(ctypes.c_char_p.from_address(link + 8).value or b"")

@@ -13,10 +13,12 @@ from .status import NOT_SUPPORTED, error_for
 
 
 def providers(path: str, symbol: str, struct: str) -> list[CData]:
-    """Load the QNN library at `path` for good, and list the versions of the API that it offers.
+    """Load the QNN library at `path` for good, and return pointers to its providers.
 
-    `symbol` names its function that lists them, such as "QnnInterface_getProviders", and `struct`
-    is the C type of each one. The result has a pointer to each.
+    A provider is a C struct with one version of QNN's API: its number and its table of functions.
+    `symbol` names the library's function that lists them, such as "QnnInterface_getProviders", and
+    `struct` is their C type. If the library cannot be loaded or lists none, this raises
+    `BackendNotFoundError`.
     """
     try:
         library = load(path)

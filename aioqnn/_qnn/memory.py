@@ -33,7 +33,10 @@ class Block(NamedTuple):
 
 
 class FastRpc:
-    """Allocates and frees memory that is shared with the NPU, through its driver's `library`."""
+    """Allocates and frees memory that the CPU shares with the NPU.
+
+    `library` is cffi's object for the loaded library of FastRPC, which is the NPU's driver.
+    """
 
     def __init__(self, library: CData) -> None:
         self._library = library
@@ -95,8 +98,9 @@ def register(
 ) -> CData | None:
     """Register a tensor in shared memory with a QNN context, and return QNN's memory handle.
 
-    The tensor starts `offset` bytes into `block`, and `data_type` is QNN's number for its type.
-    Returns None if `offset` is not 0 and the backend takes no offsets, which only the NPU's does.
+    The tensor has this `shape`, and starts `offset` bytes into `block`. `data_type` is QNN's number
+    for its type. Only the NPU's backend takes offsets, so any other gives None if `offset` is not
+    0. If the backend refuses the memory, its error is raised.
     """
     sizes = ffi.new("uint32_t[]", shape or (1,))
     descriptor = ffi.new("Qnn_MemDescriptor_t *", [[len(sizes), sizes], data_type])

@@ -20,9 +20,11 @@ _STRING = 0x0608
 
 
 class Operand:
-    """A tensor for a QNN graph that is being composed, with its `data` if it is a constant.
+    """A tensor for a QNN graph that is being built node by node.
 
-    It keeps the tensor's C struct alive. ``tensor.id`` is set when QNN creates the tensor.
+    `tensor` is its description, and `data` is its values if it is a constant. The object keeps the
+    tensor's C struct alive. Once `create` has made the tensor in QNN, `created` is true and
+    ``tensor.id`` is set.
     """
 
     __slots__ = ("_keep", "_struct", "created", "data", "tensor")

@@ -30,9 +30,10 @@ def spellable(path: str | os.PathLike[str]) -> str | None:
 
 
 def narrow(path: str | os.PathLike[str], what: str) -> bytes:
-    """Encode `path` as the bytes that QNN's functions take.
+    """Encode `path` as the bytes that QNN's functions take, which Windows reads in its code page.
 
-    If Windows' code page lacks its letters, this raises an error that calls the file `what`.
+    If that code page lacks some of the path's letters, this raises `UnsupportedError`. `what`
+    describes the file in that message, as in "the DLC file".
     """
     if (spelling := spellable(path)) is not None:
         return spelling.encode("mbcs") if sys.platform == "win32" else os.fsencode(spelling)

@@ -28,13 +28,19 @@ _NOM, _NOM_PLUS, _TURBO, _MAX = 0x60, 0x70, 0x80, 0xA0
 
 
 class _Vote(NamedTuple):
-    """The clock and sleep settings that a performance mode asks the NPU for."""
+    """The clock and sleep settings that a performance mode asks the NPU for.
 
-    corner: int  # the voltage corner, for both the bus and the core
-    sleep_latency: int = 1000  # microseconds
-    scaling: bool = True  # whether the clock may follow the load (DCVS)
+    `corner` is QNN's number for a voltage level, which sets the clocks of both the bus and the
+    core. `scaling` says whether the clocks may follow the load (DCVS), and `policy` whether that
+    favours speed or power. `sleep_latency` is how long the NPU may take to wake, and `polling` is
+    how long the CPU spins for a result before it sleeps. Both are in microseconds.
+    """
+
+    corner: int
+    sleep_latency: int = 1000
+    scaling: bool = True
     policy: int = _PERFORMANCE_MODE
-    polling: int = 0  # microseconds for which the CPU spins for a result before it sleeps
+    polling: int = 0
 
 
 #: Fastest first, with the values that ONNX Runtime gives these names. "default" casts no vote.
@@ -55,7 +61,8 @@ MODES: dict[str, _Vote | None] = {
 class PowerClient:
     """Asks one core of the NPU for a performance mode, through QNN's power control.
 
-    Such a request is called a vote. The core runs at the highest vote of any process.
+    The core is `core_id` of the device `device_id`, on the backend `library`. Such a request is
+    called a vote, and a client has one at a time. The core runs at the highest vote of any process.
     """
 
     def __init__(self, library: Library, device_id: int, core_id: int) -> None:
@@ -105,9 +112,9 @@ class PowerClient:
             self._id, self._polling = None, 0
 
     def _poll(self, table: Table, microseconds: int) -> None:
-        """Ask that the CPU spin this long for each result before it sleeps. A refusal is ignored.
+        """Ask that the CPU spin for `microseconds` for each of the NPU's results before it sleeps.
 
-        `table` has QNN's functions for power control.
+        0 turns that off. `table` has QNN's functions for power control. A refusal is ignored.
         """
         if microseconds != self._polling:
             config = ffi.new("QnnHtpPerfInfrastructure_PowerConfig_t *", [_RPC_POLLING_TIME])
@@ -124,7 +131,10 @@ class PowerClient:
 
 
 def _clocks(client: int, vote: _Vote) -> CData:
-    """Make QNN's struct that asks for the clock settings in `vote`. `client` is QNN's power id."""
+    """Make QNN's struct that asks the NPU for the clock and sleep settings in `vote`.
+
+    `client` is the id that QNN's power control gave to the one who asks.
+    """
     config = ffi.new("QnnHtpPerfInfrastructure_PowerConfig_t *", [_DCVS_V3])
     dcvs = config.dcvsV3Config
     dcvs.contextId, dcvs.powerMode = client, vote.policy

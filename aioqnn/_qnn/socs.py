@@ -84,12 +84,18 @@ _ARCHITECTURES = {
 
 
 def architecture_of(soc: int) -> int | None:
-    """The Hexagon version (73 for v73) of the chip with QNN's number `soc`, or None if unknown."""
+    """The generation of the NPU in the chip with QNN's number `soc`, or None if it is unknown.
+
+    That is its Hexagon version, such as 73 for v73.
+    """
     return _ARCHITECTURES.get(soc)
 
 
 def soc_with(architecture: int) -> int | None:
-    """QNN's number for a typical chip of this Hexagon version, or None if none is known."""
+    """QNN's number for a typical chip with a given generation of NPU, or None if none is known.
+
+    `architecture` is that generation's Hexagon version, such as 73 for v73.
+    """
     return next((soc for soc, version in _ARCHITECTURES.items() if version == architecture), None)
 
 
@@ -128,9 +134,9 @@ def soc_name(number: int) -> str:
 
 
 def reported(number: int) -> int | None:
-    """Return the chip `number` that a device or a context binary reports, or None for no chip.
+    """Return `number`, which a device or a context binary gave as its chip, if it names a chip.
 
-    They report 0, or a placeholder on Windows, when they do not name the chip.
+    They give 0, or a placeholder on Windows, when they do not name one. The result is then None.
     """
     return number if 0 < number < _DYNAMIC else None
 

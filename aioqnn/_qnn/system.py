@@ -20,16 +20,25 @@ class GraphInfo(NamedTuple):
 
 
 class BinaryInfo(NamedTuple):
-    """What a context binary says about itself: its backend, SDK and chip, and its graphs."""
+    """What a context binary says about itself: its backend, SDK and chip, and its `graphs`.
+
+    `backend_id` is QNN's number for the backend that made it. `build_id` and `api_version` are the
+    versions of that SDK and of its API. `soc` is QNN's number for the chip that it was compiled
+    for, and `architecture` is the NPU's Hexagon version, such as 73. Each of those two is None if
+    the binary does not say.
+
+    `updatable` says whether a graph has weights that can be replaced after the load, as by a LoRA
+    adapter. `shares_weights` says whether an HTP binary's graphs keep one copy between them.
+    """
 
     backend_id: int
     build_id: str
     api_version: tuple[int, int, int]
     soc: int | None
-    architecture: int | None  # the Hexagon version: 73 for v73
+    architecture: int | None
     graphs: tuple[GraphInfo, ...]
-    updatable: bool = False  # whether a graph has tensors that a binary section can change
-    shares_weights: bool = False  # whether an HTP binary's graphs keep one copy between them
+    updatable: bool = False
+    shares_weights: bool = False
 
 
 def _check_version(what: str, number: int) -> None:

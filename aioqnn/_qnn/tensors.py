@@ -46,8 +46,10 @@ _OTHER_TYPES = {0x0226: "bfloat16", 0x0304: "int4", 0x0404: "uint4", 0x0608: "st
 class NativeTensor:
     """A tensor's description in QNN's terms, without its data.
 
-    `type` is QNN's number for its role, such as input, output or constant, and `data_type` is QNN's
-    number for the type of its elements.
+    It has QNN's `id` and `name` for the tensor, its `shape`, and its `quantization` if it has one.
+    `type` is QNN's number for its role, such as input, output or constant. `data_type` is the
+    number for the type of its elements, and `data_format` for their layout in memory. `dynamic`
+    says whether any of its dimensions may change between calls.
     """
 
     id: int

@@ -41,10 +41,10 @@ def run_on_zeros(library: Library, graph: CData, info: GraphInfo) -> None:
 def run_on_arrays(
     library: Library, graph: CData, info: GraphInfo, inputs: Mapping[str, np.ndarray[Any, Any]]
 ) -> dict[str, np.ndarray[Any, Any]]:
-    """Run a graph once on `inputs`, and return its outputs. `info` describes its tensors.
+    """Run the finalized QNN `graph` once on `inputs`, and return its outputs.
 
-    Both are keyed by QNN's names, and have the types that the device stores, so nothing is
-    quantized or dequantized.
+    `info` describes the graph's tensors. Inputs and outputs are keyed by QNN's names, and have the
+    types that the device stores, so nothing is quantized or dequantized.
     """
     given = [
         np.require(inputs[one.name], one.storage_dtype, "C").reshape(one.shape)

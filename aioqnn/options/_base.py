@@ -13,7 +13,9 @@ Level = Literal["backend", "device", "context", "graph"]
 def setting(level: Level, check: _checks.Check) -> Any:
     """Declare a dataclass field for an option that is None by default.
 
-    `level` is the kind of QNN object that the option configures, and `check` validates its values.
+    `level` is the kind of QNN object that the option configures: "backend", "device", "context" or
+    "graph". `check` takes the option's name and a value, and returns the value to store or raises
+    `InputError`.
     """
     return field(default=None, metadata={"level": level, "check": check})
 
@@ -81,15 +83,21 @@ class Options:
         return f"{type(self).__name__}.{name}"
 
     def _given(self) -> Iterator[tuple[str, Any, Any]]:
-        """Yield the name, metadata and value of each field that is set, apart from ``custom``."""
+        """Yield the name, metadata and value of each field that is not None, apart from ``custom``.
+
+        The metadata has the field's "level", which is the kind of QNN object that it configures,
+        and its "check", the function that validates it.
+        """
         for one in fields(self):
             if one.metadata and (value := getattr(self, one.name)) is not None:
                 yield one.name, one.metadata, value
 
     def _at(self, *levels: Level) -> dict[str, Any]:
-        """The options that are set for any of `levels`, such as "graph", as values by field name.
+        """Map the name of each field that is set, and that applies to one of `levels`, to its
+        value.
 
-        Raw configs for those levels are listed under "custom".
+        A level is the kind of QNN object that an option configures: "backend", "device", "context"
+        or "graph". Any raw `CustomConfig` structs for those levels are in a list under "custom".
         """
         given = {name: value for name, info, value in self._given() if info["level"] in levels}
         if custom := [config for config in self.custom if config.level in levels]:
@@ -97,7 +105,11 @@ class Options:
         return given
 
     def _over(self, parent: "Options") -> "Options":
-        """Merge these options over `parent`'s: a field set here wins, and raw configs add up."""
+        """Return new options that merge these over `parent`, as a context's go over its backend's.
+
+        A field that is set here wins. The raw structs in ``custom`` of both are kept, `parent`'s
+        first.
+        """
         given = {name: value for one in (parent, self) for name, _, value in one._given()}
         custom = (*parent.custom, *(one for one in self.custom if one not in parent.custom))
         return type(self if self._backend else parent)(**given, custom=custom)
@@ -107,15 +119,17 @@ class Options:
         return type(self)(**given, custom=self.custom)
 
     def _structs(self, level: Level) -> Iterator[bytes]:
-        """Yield the bytes of QNN's custom config structs for the fields that are set at `level`.
+        """Yield the bytes of QNN's custom config structs for the set fields that apply to `level`.
 
+        `level` is the kind of QNN object to configure: "backend", "device", "context" or "graph".
         Each backend's subclass implements this. The raw configs in ``custom`` are not included.
         """
         return iter(())
 
     def _provider_options(self) -> dict[str, tuple[str, str]]:
-        """Map each field that ONNX Runtime's QNN provider supports to that provider's (key, value).
+        """Translate the fields that ONNX Runtime's QNN provider supports into its options.
 
-        Fields that are not set are listed too, and the caller leaves them out.
+        The result maps a field's name to the provider's key for it, and the field's value as the
+        provider spells it. Fields that are not set are listed too, and the caller leaves them out.
         """
         return {}

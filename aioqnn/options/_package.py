@@ -12,8 +12,9 @@ class OpPackage:
 
         OpPackage("build/libswish.so", "SwishInterfaceProvider")
 
-    ``interface_provider`` is the function that the library exports. ``target`` says where the
-    library runs on a backend that has several places, such as ``"CPU"`` or ``"HTP"``.
+    ``path`` is the shared library's file, and ``interface_provider`` names the entry function that
+    it exports. ``target`` says where the library runs on a backend that has several places, such as
+    ``"CPU"`` or ``"HTP"``.
     """
 
     path: str | os.PathLike[str]

@@ -48,10 +48,14 @@ class Settings(NamedTuple):
     def resolve(
         cls, backend_name: str, options: object, parent: "Settings | None" = None
     ) -> "Settings":
-        """Check that the user's `options` suit the backend of that name, and return the settings.
+        """Check that the user's `options` suit the backend `backend_name`, and return the settings.
+
+        `options` is None, or an object such as `HtpOptions`. One for another backend raises
+        InputError.
 
         For a context, `parent` is the settings of its backend, and `options` are merged over them.
-        A context cannot change an option that applies to the whole backend: that raises InputError.
+        A context cannot change an option that applies to the whole backend: that raises InputError
+        too.
         """
         if options is None:
             return cls(backend_name, None) if parent is None else parent
@@ -79,10 +83,12 @@ class Settings(NamedTuple):
         return {name: value for name, value in given.items() if inherited.get(name) != value}
 
     def for_composing(self, parent: "Settings") -> "Settings":
-        """Return these settings for a new, empty context, without the options that need a load.
+        """Return a context's settings as they apply to an empty one, whose graphs are built in
+        code.
 
-        Those are ``graphs`` and ``spill_fill``. One that was given for this context raises
-        InputError. One that was inherited from `parent`, the backend's settings, is just dropped.
+        The options that only a loaded model can use, ``graphs`` and ``spill_fill``, are dropped if
+        they were inherited from `parent`, the backend's settings. One that was given for this
+        context itself raises InputError.
         """
         if self.options is None:
             return self
@@ -209,8 +215,9 @@ class Settings(NamedTuple):
     def load_configs(self, group_leader: int = 0) -> list[Config]:
         """QNN's configs for creating a context from a context binary.
 
-        If the context is to share a spill-fill buffer, `group_leader` is the handle of the first
-        context that was loaded in its group, or 0 if it is the first itself.
+        The ``spill_fill`` option lets a group of contexts share the NPU's scratch memory. If it is
+        set, `group_leader` is the handle of the first context that was loaded in the group, or 0 if
+        this is the first.
         """
         if self.backend != "htp":
             return self._configs("context")

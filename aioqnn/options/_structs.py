@@ -17,9 +17,10 @@ def tagged(option: int, offset: int, layout: str, *values: object) -> bytes:
 
 
 class WithString(bytes):
-    """The bytes of a custom config struct whose value is a pointer to a C string.
+    """The bytes of a QNN custom config struct whose value is a pointer to a C string.
 
-    The object keeps that string alive.
+    It is made from QNN's number for the `option`, and the string's `text`. The object keeps that
+    string alive.
     """
 
     _string: object
@@ -46,9 +47,10 @@ def htp_device(
 ) -> list[bytes]:
     """Pack the HTP's custom device configs: one struct for each setting that is not None.
 
-    The settings are `soc`, the Hexagon `architecture` and `signed_process`, and the last two apply
-    to the NPU `device_id`. QNN's `api_version` decides the offset of the structs' union. With the
-    wrong offset, QNN silently ignores some of them.
+    `soc` is QNN's number for the chip, and `architecture` is its NPU's Hexagon version, such as 73.
+    `signed_process` asks for a process on the NPU that runs signed code. The last two apply to the
+    NPU `device_id`. QNN's `api_version` decides the offset of the structs' union. With the wrong
+    offset, QNN silently ignores some of them.
     """
     offset = 8 if api_version >= (2, 36, 0) else 4
     structs = []
