@@ -29,11 +29,14 @@ _SPOILED = "QNN cannot take a graph back, so this context can no longer be saved
 
 
 class GraphCreation:
-    """Creates one composed graph in a QNN context and finalizes it.
+    """Creates in QNN a graph that a user has built from ops, and finalizes it.
 
-    After a cancellation, the work can be resumed. A graph that is created and then fails leaves its
-    context unable to save, so every node is validated first. Until the graph is created, the work
-    can be withdrawn and leaves the context as it was.
+    `spec` holds the recorded tensors and nodes, and `context` is the QNN context that gets the
+    graph. `run` does the work, and can resume it after a cancellation.
+
+    A graph that is created and then fails leaves its context unable to save, so every node is
+    validated first. Until the graph is created, `withdraw` calls the work off, and leaves the
+    context as it was.
     """
 
     def __init__(self, spec: GraphSpec, context: NativeContext) -> None:
@@ -65,7 +68,8 @@ class GraphCreation:
         """Create the graph in QNN and finalize it, or resume an earlier attempt that was cancelled.
 
         `profile` and `signal` are optional QNN handles, which time the finalize and can abort it.
-        This blocks, so it runs on a worker thread.
+        It raises `GraphError` if the backend refuses the graph, and `AbortedError` if the work was
+        called off. This blocks, so it runs on a worker thread.
         """
         if self._failure is not None:
             raise GraphError(self._failure)

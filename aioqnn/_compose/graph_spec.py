@@ -19,9 +19,11 @@ _DEFAULTS = {"Argmax": {"keep_dims": False}, "Argmin": {"keep_dims": False}}
 
 
 class GraphSpec:
-    """The tensors and nodes that a `GraphBuilder` has recorded.
+    """The tensors and nodes that a `GraphBuilder` has recorded for the graph called `name`.
 
-    Each change is checked before it is made, so a refused one changes nothing.
+    Nothing here reaches QNN yet. `scope` holds what all the graphs of the context have in common:
+    the names in use, shared tensors and the backend's ops. Each change is checked before it is
+    made, so a refused one raises and changes nothing.
     """
 
     def __init__(self, name: str, scope: ContextScope) -> None:

@@ -117,8 +117,8 @@ def _array(what: str, value: object, integers: type[np.integer[Any]]) -> np.ndar
     """Convert a constant's or a parameter's `value` to an array, of a type that QNN takes.
 
     Python's floats and float64 become float32. Python's integers become the type `integers`, or
-    int32 if any is negative. `what` names the value in the `GraphError` that is raised if it does
-    not fit.
+    int32 if any is negative. Any other NumPy array keeps its dtype. `what` names the value in the
+    `GraphError` that is raised if it does not fit.
     """
     try:
         array = np.asarray(value)
@@ -156,7 +156,10 @@ def constant(name: str, value: ArrayLike, quantization: Quantization | None = No
 
 
 def absent(name: str) -> Operand:
-    """A placeholder tensor for an optional input or output that is left out."""
+    """Make a placeholder tensor for an op's optional input or output that is left out.
+
+    QNN wants even that to have a `name` of its own.
+    """
     return declared(name, NULL, 1, np.float32, None)  # the CPU backend wants a type regardless
 
 
@@ -164,7 +167,8 @@ def _as_qnn_means_it(node: Node, name: str, value: object) -> object:
     """Adapt `value`, the parameter `name` of `node`, to what QNN's built-in ops accept.
 
     They take neither int64 nor a negative axis. In the value that is returned, int64 has become
-    Python's integers, and a negative axis counts from the front.
+    Python's integers, and a negative "axis" or "axes" has become the same axis counted from the
+    front. Anything else is returned as it is.
     """
     is_axis = name in ("axis", "axes")
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "i":

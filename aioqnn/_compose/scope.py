@@ -30,9 +30,10 @@ class ContextScope:
     """
 
     def __init__(self, library: Library, backend: CData) -> None:
-        """Start with no graphs, and ask QNN which ops it has. `backend` is QNN's handle.
+        """Start a context's record with no graphs, and ask the backend which ops it has.
 
-        This blocks and calls QNN, so it must run on a worker thread through `Engine.run`.
+        `library` is the backend's loaded library, and `backend` is QNN's handle from it. This
+        blocks and calls QNN, so it must run on a worker thread through `Engine.run`.
         """
         try:
             operations = packages.list_operations(library, backend)

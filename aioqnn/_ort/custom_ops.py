@@ -24,10 +24,11 @@ _OWN_DOMAINS = {
 
 
 def refuse_custom_ops(source: str | bytes) -> None:
-    """Raise UnsupportedError if the model at a path, or in bytes, needs custom ops.
+    """Raise UnsupportedError if the ONNX model `source`, a path or bytes, needs custom ops.
 
-    Only the user's `SessionOptions` could supply those. A domain that ONNX Runtime does not own may
-    also hold functions that the model defines itself, so such a model is loaded to find out.
+    Only the user's `SessionOptions` could supply those, and aioqnn cannot use them. A domain that
+    ONNX Runtime does not own may also hold functions that the model defines itself, so a model that
+    names one is loaded on the CPU to find out.
     """
     if _domains(source) <= _OWN_DOMAINS:
         return

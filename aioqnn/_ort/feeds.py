@@ -18,9 +18,11 @@ TYPES = {f"tensor({_SPELLINGS.get(name, name)})": np.dtype(name) for name in DTY
 
 
 class Feeds:
-    """Checks the input dicts of a session's calls against the types and shapes that it declares.
+    """Checks the input dicts of an ONNX Runtime session's calls against its declared inputs.
 
-    It is made from the session's `get_inputs()`, which must all be tensors of a type in `TYPES`.
+    It is made from the session's `get_inputs()`, which must all be tensors of a type in `TYPES`,
+    the dtypes that a `Graph` takes. `names` holds the inputs' names, and `dimensions` the names of
+    their open dimensions.
     """
 
     def __init__(self, inputs: Sequence[Any]) -> None:

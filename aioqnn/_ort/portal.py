@@ -38,9 +38,11 @@ _ENDING_SIGNALS = [
 
 
 class _Request(Generic[T]):
-    """An async function that a blocked thread wants run on the sessions' shared event loop.
+    """An async function, `work`, that a thread wants run on the sessions' shared event loop.
 
-    The lock `done` is released once the function has left its `result` or `error` here.
+    The lock `done` is released once the function has left its `result` or `error` here. `may_lead`
+    says that the waiting thread is free to run that loop itself, which is quicker for a brief call
+    than waking the loop's own thread.
     """
 
     __slots__ = ("done", "error", "is_led", "may_lead", "result", "span", "task", "work")
@@ -57,7 +59,11 @@ class _Request(Generic[T]):
 
 
 class _Portal:
-    """The event loop that all sessions share, and the thread that normally runs it."""
+    """The event loop on which all blocking ONNX Runtime sessions run their async calls.
+
+    Making it starts a thread that runs the loop. After a brief call, that thread pauses and lends
+    the loop out, so that a lone caller can run it on its own thread, which is quicker.
+    """
 
     def __init__(self) -> None:
         # Windows' default loop has no `add_reader`, and so takes longer to hear from a lane.
@@ -75,7 +81,12 @@ class _Portal:
             raise threads.refusal() from None
 
     def _serve(self) -> None:
-        """Run the loop for ever on its own thread, pausing while it is lent to callers."""
+        """Run the shared event loop for ever. This is the body of the loop's own thread.
+
+        After a brief call the loop stops, so that the next callers can run it on their own threads.
+        This thread then waits, and runs it again once the calls pause or a waiting caller asks it
+        to.
+        """
         while True:
             while not self._running.acquire(timeout=_LOAN / 10):
                 self._stop_soon()
@@ -123,11 +134,11 @@ class _Portal:
             task.cancel()
 
     def _lead(self, request: _Request[T]) -> bool:
-        """Start `request`, and run the shared event loop on the calling thread.
+        """Start `request`, and run the shared event loop on the calling thread until it stops.
 
-        Returns False, with nothing started, if another thread is running the loop. True does not
-        mean that the request has finished, since the loop's own thread may take the loop back
-        first.
+        That saves waking the loop's own thread. Returns False, with nothing started, if another
+        thread is running the loop. True means that the request was started. It has usually finished
+        too, but not if the loop's own thread took the loop back first.
         """
         try:
             if not self._running.acquire(blocking=False):
@@ -146,8 +157,9 @@ class _Portal:
         """Start `request` and run the shared event loop on the main thread, with Ctrl-C deferred.
 
         Ctrl-C stops the loop and is handled afterwards, or it could be raised inside another
-        caller's task. Returns False, with nothing started, if another thread is running the loop,
-        or if the program handles SIGTERM or SIGALRM.
+        caller's task. Returns True if the request was started, though it may not have finished.
+        Returns False, with nothing started, if another thread is running the loop, or if the
+        program has a handler for SIGTERM or SIGALRM, which might raise inside the loop too.
         """
         if any(callable(signal.getsignal(number)) for number in _ENDING_SIGNALS):
             request.may_lead = False
@@ -173,9 +185,11 @@ class _Portal:
         self._loop.call_soon_threadsafe(self._start, request)
 
     def finish(self, request: _Request[T], run_options: Any) -> None:
-        """Start `request`, and block until it has its result or error.
+        """Start `request` on the shared event loop, and block until it holds its result or error.
 
-        It is cancelled if the wait is interrupted, or if `run_options.terminate` is set.
+        `run_options` is ONNX Runtime's `RunOptions`, or None. If its `terminate` is set during the
+        wait, the request is cancelled and `AbortedError` is raised. An interruption such as Ctrl-C
+        cancels it too. An error of the request's own is left in it, and not raised.
         """
         try:
             is_started = False

@@ -50,7 +50,9 @@ def is_strict(options: Mapping[str, Any]) -> bool:
 class Router:
     """Sends each call of one ONNX Runtime session either to the NPU or to ONNX Runtime's CPU.
 
-    It keeps no reference to its session, so that dropping the session frees the model at once.
+    `source` is the path or bytes of the session's model, and `options` are the keyword arguments of
+    `open_graph` with which `start` loads it for the NPU. `session` is only asked for its inputs and
+    outputs. No reference to it is kept, so that dropping the session frees the model at once.
     """
 
     def __init__(self, session: Any, source: str | bytes, options: Mapping[str, Any]) -> None:
@@ -140,10 +142,11 @@ class Router:
             _logger.warning("%s", message)
 
     def leave_to_cpu(self, what: str) -> None:
-        """Warn, once, that a feature such as I/O binding runs on the CPU. `what` names the feature.
+        """Log a warning that `what`, a feature such as "I/O binding", runs the model on the CPU.
 
-        Raises UnsupportedError instead if the model came compiled, or was loaded with
-        ``fallback=None``.
+        A session calls this for a feature that the NPU's path lacks. It warns once for each, and
+        only if the model is loaded for the NPU. It raises UnsupportedError instead if the CPU may
+        not run the model, because that came compiled or was loaded with ``fallback=None``.
         """
         if not self._has_cpu or self._options.get("fallback", "cpu") is None:
             cause = (
@@ -167,11 +170,11 @@ class Router:
             portal.call(graph.ready)
 
     def run(self, names: Sequence[str] | None, feed: Any, run_options: Any, on_cpu: Run) -> Any:
-        """Do a session's `run`: return the outputs in `names`, or all, for the inputs in `feed`.
+        """Do a session's `run`: return a list of the outputs in `names` for the inputs in `feed`.
 
-        The call goes to the NPU where it can. Otherwise it goes to `on_cpu`, ONNX Runtime's own
-        `run`, which also raises the usual errors for wrong inputs. `run_options` is ONNX Runtime's
-        `RunOptions`, or None.
+        With no `names`, it lists every output. The call goes to the NPU where it can. Otherwise it
+        goes to `on_cpu`, ONNX Runtime's own `run`, which also raises the usual errors for wrong
+        inputs. `run_options` is ONNX Runtime's `RunOptions`, or None.
         """
         if self._reason is not None or (run_options is not None and run_options.terminate):
             return on_cpu(names, feed, run_options)
@@ -217,8 +220,9 @@ class Router:
     def _run_failed(self, error: QnnError, on_cpu: Callable[[], Any]) -> Any:
         """Handle a call that failed on the NPU with `error`, by returning the result of `on_cpu()`.
 
-        It raises instead if the model came compiled, or if the load options forbid a fallback to
-        the CPU. If the failure was not particular to this call, later calls go to the CPU too.
+        `on_cpu` runs the same call on ONNX Runtime's CPU. This raises instead if the model came
+        compiled, or if the load options forbid a fallback to the CPU. Unless `error` is an
+        `InputError` or an `ExecutionError`, which concern one call, later calls go to the CPU too.
         """
         is_this_call_only = isinstance(error, InputError | ExecutionError)
         if isinstance(error, InputError) and not self._has_cpu:

@@ -126,7 +126,7 @@ class _Members:
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Do nothing if aioqnn runs this session, since aioqnn chooses where the model runs.
 
-        Any other session gets the execution providers that are asked for, as usual.
+        For any other session, ONNX Runtime's own method gets `providers` and `provider_options`.
         """
         if self._aioqnn_router is None:
             _Base.set_providers(self, providers, provider_options)
@@ -138,9 +138,11 @@ class InferenceSession(_Members, _Native):  # type: ignore[misc]
         session = aioqnn.InferenceSession("model.onnx")
         (logits,) = session.run(None, {"image": image})
 
-    Its methods block, and may be called from any thread. `providers` and `provider_options` are
-    ignored. `load_options` are the keyword arguments of `open_graph`. What the NPU cannot do runs
-    on ONNX Runtime's CPU.
+    Its methods block, and may be called from any thread. What the NPU cannot do runs on ONNX
+    Runtime's CPU. `path_or_bytes` is the model, which may also be a compiled one or an ``hf://``
+    name. `sess_options` are ONNX Runtime's `SessionOptions`, for the session on the CPU.
+    `providers` and `provider_options` are ignored. `load_options` are the keyword arguments of
+    `open_graph`.
     """
 
     def __init__(
@@ -177,10 +179,12 @@ def _open(
 ) -> Router:
     """Initialise `session` for `model`, and return the `Router` that sends its calls to the NPU.
 
-    `init` is ONNX Runtime's own constructor, bound to `session`. It gets `model` and
-    `sess_options`, or a placeholder if only aioqnn can load the model. `options` are the keyword
-    arguments of `open_graph`. `by_patch` says that the session is being made under
-    `patch_onnxruntime`, where a small model stays on the CPU.
+    `model` is a path, bytes or an ``hf://`` name. `init` is ONNX Runtime's own constructor, bound
+    to `session`. It gets `model` and the user's `sess_options`. If only aioqnn can load the model,
+    as with a compiled one, it gets a dummy model with the same inputs and outputs instead.
+
+    `options` are the keyword arguments of `open_graph`. `by_patch` says that the session is being
+    made under `patch_onnxruntime`, where a small model stays on the CPU.
     """
     if address := hub.address_of(model):
         model = hub.fetch_model(address)
@@ -202,7 +206,7 @@ def _open(
 
 
 def _size_for_cpu(source: Any) -> int | None:
-    """The size in bytes of the model at a path or in bytes, with its external weights.
+    """The size in bytes of the model `source`, a path or bytes, with its external weights.
 
     Returns None if ONNX Runtime's CPU cannot load such a model: a compiled one, a folder or a ZIP.
     What aioqnn cannot read gets a nominal size, so that ONNX Runtime loads it or reports the fault.

@@ -19,10 +19,11 @@ _APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")
 
 
 class Access:
-    """The server's bearer token, and the ``Host`` and ``Origin`` headers that it accepts.
+    """The server's bearer `token`, and the ``Host`` and ``Origin`` headers that it accepts.
 
-    Local hosts and origins are always accepted. The `origins` and `hosts` arguments add to them,
-    and a ``*`` in one matches any text. An empty token means that requests need none.
+    Local hosts and origins are always accepted. `origins` and `hosts` are the values of
+    --allow-origin and --allow-host, which add to them, and a ``*`` in one matches any text. An
+    empty token means that requests need none.
     """
 
     def __init__(
@@ -37,8 +38,9 @@ class Access:
     def allows_host(self, header: str, own_address: str = "") -> bool:
         """Whether the server accepts a request whose ``Host`` header is `header`.
 
-        It accepts local and listed names, names with no dot, and IP addresses that are not public.
-        It also accepts `own_address`, the server's IP address on which the request arrived.
+        It accepts local names, those given in --allow-host, names with no dot, and IP addresses
+        that are not public. It also accepts `own_address`, the server's IP address on which the
+        request arrived, and an empty header, which no browser sends.
         """
         if not header:
             return True  # not a browser, since browsers always send Host
@@ -52,7 +54,10 @@ class Access:
         return "." not in name  # such as a container's name, or that of a gateway's upstream
 
     def allows_origin(self, header: str) -> bool:
-        """Whether an ``Origin`` header names a listed site, a localhost page or a desktop app."""
+        """Whether the server accepts a request whose ``Origin`` header is `header`.
+
+        It accepts the sites given in --allow-origin, pages on localhost, and desktop apps.
+        """
         origin = header.lower()
         if self._origins.fullmatch(origin):
             return True

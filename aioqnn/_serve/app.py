@@ -23,10 +23,11 @@ from .responses import FAILED, OPENAI, error_body, error_response, json_response
 def create_app(
     backend: Backend, catalog: Catalog, limits: Limits, access: Access, *, traced: bool = False
 ) -> ASGIApp:
-    """Build the ASGI application that serves the models in `catalog`.
+    """Build the ASGI application that serves the models in `catalog`, which run on `backend`.
 
-    Every request must first pass the rules in `access`. With `traced`, each request that runs a
-    model gets a span.
+    `limits` bounds the size, number and duration of requests. Every request must first pass the
+    checks of token, host and origin in `access`. With `traced`, each request that runs a model gets
+    a span.
     """
     site = Site(backend, catalog, limits, trace.get_tracer("aioqnn.serve") if traced else None)
     routes = [*oip.routes(site), *openai.routes(site), *monitoring.routes(site)]

@@ -24,18 +24,25 @@ Piece = bytes | memoryview
 
 
 class Answer(NamedTuple):
-    """The body of a successful response."""
+    """The body of a successful response, as `pieces` of bytes that are sent in order.
 
-    pieces: list[Piece]  # tensors among them are views of the outputs
-    json_length: int | None = None  # None if it is all JSON
-    content_type: bytes = b"application/json"  # of a body that has no tensors
+    If binary tensors follow its JSON, `json_length` is the number of bytes of that JSON, and the
+    tensors' pieces are views of the output arrays. Otherwise `json_length` is None, and
+    `content_type` is the body's media type.
+    """
+
+    pieces: list[Piece]
+    json_length: int | None = None
+    content_type: bytes = b"application/json"
 
 
 class Body:
-    """The body of one HTTP request, which is read, checked for size and decompressed.
+    """The body of one HTTP request, which is read, checked against `limits` and decompressed.
 
-    It is made from the request's headers, before any of the body has arrived. It also notes which
-    compression, if any, the client wants for the response.
+    It is made from the request's `headers`, before any of the body has arrived. A body that is too
+    large, or in an unknown compression, raises `Refusal`. `json_length` is the number of bytes of
+    JSON that come before binary tensors, or None if the headers give none. `answer_encoding` is the
+    compression, if any, that the client wants for the response.
     """
 
     __slots__ = ("answer_encoding", "chunks", "encoding", "json_length", "limits", "size")
@@ -99,7 +106,11 @@ class Body:
 
     @property
     def most(self) -> int:
-        """The most bytes that this body may have."""
+        """The most bytes that this body may have, also once it is decompressed.
+
+        That is the server's limit on a body, or its lower limit on JSON if no binary tensors
+        follow.
+        """
         limits = self.limits
         return min(limits.json, limits.body) if self.json_length is None else limits.body
 
@@ -118,7 +129,10 @@ class Body:
 
 
 def _length(text: bytes | None, name: str) -> int | None:
-    """Parse `text`, the value of the header `name`, as a number of bytes. None stays None."""
+    """Parse `text`, the value of the header `name`, as a number of bytes, or refuse the request.
+
+    A missing header is given as None, and gives None.
+    """
     if text is not None and not (text.isdigit() and len(text) <= 20):
         raise Refusal(f"{name.title()} must be a number of bytes.")
     return None if text is None else int(text)
@@ -151,7 +165,7 @@ async def write(send: Send, answer: Answer, encoding: str | None) -> None:
 
 
 def _slices(pieces: Iterable[Piece]) -> Iterator[bytes]:
-    """Regroup `pieces` into byte strings of at most `SLICE` bytes, in order."""
+    """Join and split `pieces` into byte strings of at most `SLICE` bytes (1 MiB), in order."""
     held: list[Piece] = []
     size = 0
     for piece in pieces:

@@ -26,8 +26,9 @@ _KEY = "aioqnn.connection"  # in a request's ``scope["state"]``
 class Connection(asyncio.Protocol):
     """One client's connection, which wraps uvicorn's HTTP protocol in order to time the client.
 
-    It passes asyncio's events on, and notes since when the client has been idle, sending headers,
-    or not reading its response.
+    It passes asyncio's events on to the protocol that `make_http` makes, and notes since when the
+    client has been idle, sending headers, or not reading its response. While it is open, it keeps
+    itself in `open_connections`, the server's set of them.
     """
 
     def __init__(self, make_http: "MakeHttp", open_connections: set["Connection"]) -> None:
@@ -118,7 +119,11 @@ def counting_requests(app: ASGIApp) -> ASGIApp:
 
 
 class Acceptor:
-    """Accepts the server's connections up to a limit, and closes those of slow clients."""
+    """Accepts the server's connections up to a limit, and closes those of slow clients.
+
+    `limits` says how many may be open, and how slow a client may be. `make_http` makes uvicorn's
+    HTTP protocol for each new connection.
+    """
 
     def __init__(self, make_http: MakeHttp, limits: Limits) -> None:
         self._make_http, self._limits = make_http, limits
@@ -126,7 +131,7 @@ class Acceptor:
         self._open: set[Connection] = set()
 
     async def accept(self, listener: socket.socket) -> None:
-        """Accept connections until cancelled."""
+        """Accept connections on the socket `listener`, and start serving each, until cancelled."""
         loop, has_warned = asyncio.get_running_loop(), False
         listener.setblocking(False)
         while True:
@@ -154,7 +159,11 @@ class Acceptor:
                 connection.abort()
 
     async def _take(self, accepted: socket.socket) -> None:
-        """Start serving an accepted socket. At the limit of connections, first make room for it."""
+        """Start serving HTTP on the `accepted` socket.
+
+        At the limit of connections, this first closes the one that has been idle longest, and waits
+        if none is idle.
+        """
         try:
             while len(self._open) >= self._most and not self._close_longest_idle():
                 await asyncio.sleep(_GRACE / 4)
@@ -166,7 +175,10 @@ class Acceptor:
         )
 
     def _close_longest_idle(self) -> bool:
-        """Close the connection that has been idle longest. Returns False if none may be closed."""
+        """Close the connection that has been idle longest, and return whether there was one.
+
+        One with a request in progress is never closed, nor one that has only just become idle.
+        """
         now = monotonic()
         idle = [one for one in self._open if one.is_closable(now, self._limits)]
         if idle:

@@ -31,7 +31,11 @@ _EVENTS = [
 
 
 class Site(NamedTuple):
-    """What all routes of one server share: its backend, models, limits and tracer, if any."""
+    """What all routes of one server share.
+
+    That is the `backend`, the `catalog` of served models, the `limits` on clients, and the `tracer`
+    for requests' spans, which is None if they are not traced.
+    """
 
     backend: Backend
     catalog: Catalog
@@ -40,7 +44,12 @@ class Site(NamedTuple):
 
 
 class Exchange:
-    """One HTTP request in progress. A route reads the body and sends its response through this."""
+    """One HTTP request in progress. A route reads the body and sends its response through this.
+
+    It is made from ASGI's `scope`, `receive` and `send`, and the server's `limits`. Its `cancel` is
+    a token that is cancelled when the client hangs up. Its `model` is the served model that the
+    request is for, once the route has named that to `admit`.
+    """
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
         self.scope, self._receive, self._send, self._limits = scope, receive, send, limits
@@ -96,23 +105,28 @@ class Exchange:
 class Endpoint:
     """The base class of routes that run a model. A subclass defines `serve`.
 
-    This class adds the time limits, error responses, span and statistics. It is an ASGI app rather
-    than a Starlette function, so that a request counts against its model's limit until the last
-    byte of its response has been sent.
+    `site` holds the server's backend, models, limits and tracer. This class adds the time limits,
+    error responses, span and statistics. It is an ASGI app rather than a Starlette function, so
+    that a request counts against its model's limit until the last byte of its response has been
+    sent.
     """
 
     def __init__(self, site: Site) -> None:
         self.site = site
 
     async def serve(self, exchange: Exchange) -> None:
-        """Handle one request: admit it to its model, read its body and send the response.
+        """Handle the request `exchange`: read its body, run its model and send the response.
 
-        Subclasses implement this. An exception that it raises is sent as an error response.
+        Subclasses implement this, and must call `exchange.admit` to count the request against its
+        model's limit. An exception that it raises is sent as an error response.
         """
         raise NotImplementedError
 
     def route(self, scope: Scope) -> str:
-        """The path that names this request's span, and is its ``http.route`` attribute."""
+        """The URL path that names the span of the request with this ASGI `scope`.
+
+        It is also the span's ``http.route`` attribute. By default it is the request's own path.
+        """
         return str(scope["path"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -161,7 +175,11 @@ class Endpoint:
         return status
 
     async def _serve_in_time(self, exchange: Exchange) -> None:
-        """Run the route's `serve`, and stop it if the client is too slow to send or to read."""
+        """Run the route's `serve` on the request `exchange`, within the limits on a slow client.
+
+        A body that arrives too slowly raises a `Refusal` with status 408. A response that is read
+        too slowly raises `ClientDisconnect`. The model's own time does not count.
+        """
         watch, seconds = exchange.watch, self.site.limits.seconds
         try:
             async with watch.timeout:
@@ -176,11 +194,12 @@ class Endpoint:
             watch.close()
 
     async def explain(self, error: Exception, exchange: Exchange) -> Refusal:
-        """Turn an exception from handling a request into the message and status for the client.
+        """Turn an `error` from handling the request `exchange` into the client's error response.
 
-        Bad input, a timeout and a lost NPU each have a message of their own. Any other error may
-        name files, so it is only logged, and the client gets a plain 500. After a lost NPU, this
-        also waits to see which of the served models came back.
+        Bad input, a timeout and a lost NPU each have a message and a status of their own. Any other
+        error may name files, so it is only logged, with the name of the request's model, and the
+        client gets a plain 500. After a lost NPU, this also waits to see which of the served models
+        came back.
         """
         match error:
             case Refusal():

@@ -19,7 +19,7 @@ from .responses import error_response
 
 
 class Guard:
-    """ASGI middleware that decides which requests reach the server's routes.
+    """ASGI middleware that decides which requests reach `app`, by the rules in `access`.
 
     It first refuses a ``Host`` or ``Origin`` that is not allowed, then handles CORS, and then
     checks the bearer token.

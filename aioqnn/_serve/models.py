@@ -19,10 +19,11 @@ OUTCOMES = ("success", "fail", "cancel", "timeout", "overload")
 
 
 class Served(Generic[T]):
-    """The base class of the server's models: a name, request statistics and the loaded model.
+    """The base class of the server's models: a `name`, request statistics and the loaded model.
 
-    It exists from the server's start, so that routes can report a model that is still loading. `T`
-    is the type of the object that runs the model once it has loaded, such as `Graph`.
+    `priority` is the one that the model's calls have on the device by default. The object exists
+    from the server's start, so that routes can report a model that is still loading. `T` is the
+    type of the object that runs the model once it has loaded, such as `Graph`.
     """
 
     def __init__(self, name: str, priority: Priority = "normal") -> None:

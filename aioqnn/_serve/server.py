@@ -40,7 +40,11 @@ def _keep_freed_memory() -> None:
 
 
 class Server(uvicorn.Server):
-    """uvicorn's server, with a limit on connections and a shutdown that lets spans be exported."""
+    """uvicorn's server for the ASGI `app`, with aioqnn's own handling of connections and signals.
+
+    It keeps to the number of connections in `limits`, and closes those of slow clients. SIGINT or
+    SIGTERM makes it return normally, so that the last spans can still be exported.
+    """
 
     def __init__(self, app: ASGIApp, limits: Limits) -> None:
         _keep_freed_memory()

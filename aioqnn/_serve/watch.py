@@ -15,8 +15,9 @@ class Watch:
     """Watches one HTTP request for a client that is too slow, or that hangs up.
 
     The request must be handled inside the `timeout` attribute, an `asyncio.timeout` that expires
-    when the client takes too long to send or to read. The `token` attribute is cancelled when the
-    client hangs up. Watching starts only after 10 ms, so quick requests do not pay for it.
+    when the client takes over `seconds` to send the body or to read the response. The `token`
+    attribute is cancelled when ASGI's `receive` reports a hang-up. Watching starts only after 10
+    ms, so quick requests do not pay for it.
     """
 
     def __init__(self, receive: Receive, seconds: float) -> None:

@@ -93,8 +93,7 @@ class Options:
                 yield one.name, one.metadata, value
 
     def _at(self, *levels: Level) -> dict[str, Any]:
-        """Map the name of each field that is set, and that applies to one of `levels`, to its
-        value.
+        """Map the name of each set field that applies to one of `levels` to its value.
 
         A level is the kind of QNN object that an option configures: "backend", "device", "context"
         or "graph". Any raw `CustomConfig` structs for those levels are in a list under "custom".

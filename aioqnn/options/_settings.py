@@ -83,8 +83,7 @@ class Settings(NamedTuple):
         return {name: value for name, value in given.items() if inherited.get(name) != value}
 
     def for_composing(self, parent: "Settings") -> "Settings":
-        """Return a context's settings as they apply to an empty one, whose graphs are built in
-        code.
+        """Return these settings for a new, empty context, whose graphs are to be built in code.
 
         The options that only a loaded model can use, ``graphs`` and ``spill_fill``, are dropped if
         they were inherited from `parent`, the backend's settings. One that was given for this

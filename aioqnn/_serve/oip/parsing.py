@@ -22,13 +22,19 @@ _VALUE_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": 
 
 
 class Parsed(NamedTuple):
-    """An inference request: its input arrays, the outputs that it wants, and its options."""
+    """An inference request: its `inputs` as arrays by name, the outputs it wants, and its options.
+
+    `outputs` maps the name of each wanted output to whether it is wanted as binary, rather than as
+    JSON. `id` is the client's label for the request, which the response repeats. `priority` and
+    `timeout`, in seconds, are for the model's call. Each of those three is None if it was not
+    given.
+    """
 
     inputs: dict[str, Array]
-    outputs: dict[str, bool]  # those that are wanted, and whether as binary
+    outputs: dict[str, bool]
     id: str | None = None
     priority: Priority | None = None
-    timeout: float | None = None  # in seconds
+    timeout: float | None = None
 
 
 def parse(
@@ -71,7 +77,10 @@ def parse(
 
 
 def _count(parameters: object, key: str) -> int:
-    """The unsigned 64-bit integer under `key` in a JSON object, or 0 if it is missing."""
+    """The whole number under `key` in the JSON object `parameters`, or 0 if it is missing.
+
+    The request is refused if the number is negative, or does not fit in 64 bits.
+    """
     value: int = field(parameters, key, int, 0)
     if not 0 <= value < 2**64:
         raise Refusal(f'"{key}" must be 0 or more, and fit in 64 bits.')
@@ -150,9 +159,11 @@ def _is_shape(shape: list[Any] | None) -> bool:
 
 
 def _only_input(body: memoryview, inputs: Mapping[str, TensorInfo]) -> dict[str, Array]:
-    """Read a body with no JSON as the model's only input, and return that array under its name.
+    """Read a `body` with no JSON as the raw bytes of the model's only input.
 
-    The length of an open dimension is worked out from the length of the body.
+    Returns that array under its name. `inputs` describes the model's inputs, and the length of an
+    open dimension is worked out from the length of the body. The request is refused if the model
+    has several inputs or open dimensions, or if the length does not fit.
     """
     infos = list(inputs.values())
     if len(infos) != 1 or infos[0].shape.count(None) > 1:

@@ -33,9 +33,10 @@ class Completions(OpenAiEndpoint):
         return parsing.completion(json_in(body))
 
     def encode(self, model: LanguageModel, asked: Completion) -> list[list[int]]:
-        """Tokenize each prompt of the request `asked`, and return a list of token ids for each.
+        """Tokenize each prompt of the request `asked` for `model`, and return each one's token ids.
 
-        This blocks, so it runs on a worker thread.
+        A prompt that is token ids already is only checked. One that is too long for the model
+        raises. This blocks, so it runs on a worker thread.
         """
         tokenizer, length = model.tokenizer, model.generator.context_length
         return [
@@ -100,9 +101,11 @@ class Completions(OpenAiEndpoint):
     async def _stream(
         self, exchange: Exchange, head: dict[str, Any], index: int, reply: Reply
     ) -> None:
-        """Send `reply` as server-sent events: an opening one, its text, then its finish reason.
+        """Send the model's `reply` to the client of `exchange` as server-sent events.
 
-        `head` holds the JSON fields that every event repeats, and `index` is the prompt's number.
+        There is an opening event, then one for each piece of text as it is generated, then one with
+        the finish reason. `head` holds the JSON fields that every event repeats, and `index` is the
+        prompt's position in the request.
         """
 
         def event(text: str, finish_reason: str | None = None, is_first: bool = False) -> str:

@@ -45,13 +45,20 @@ Prompt = str | list[int]
 
 
 class Completion(NamedTuple):
-    """A parsed request to generate text. A chat has `messages`, and any other has `prompts`."""
+    """A parsed request to generate text with the served model named `model`.
+
+    A chat has `messages`. Any other request has `prompts`, each of them text or token ids. A reply
+    ends after `max_tokens`, unless that is None, or at one of the strings in `stops`. `sampling`
+    holds the fields of `Sampling`, such as the temperature, which are None where they were not
+    given. `streams` asks for server-sent events, and `streams_usage` for a last one with token
+    counts.
+    """
 
     model: str
     messages: list[Message]
     prompts: list[Prompt]
     max_tokens: int | None
-    sampling: dict[str, Any]  # the fields of `Sampling`, which are None where they were not given
+    sampling: dict[str, Any]
     stops: list[str]
     streams: bool
     streams_usage: bool
@@ -97,8 +104,9 @@ def _completion(
 ) -> Completion:
     """Read the options that chats and completions share, and return the whole parsed request.
 
-    `messages` and `prompts` have been parsed already. `default_tokens` is the most tokens to
-    generate if the request sets no limit.
+    `request` is the decoded JSON, whose `messages` or `prompts` have been parsed already.
+    `default_tokens` is the most tokens to generate if the request sets no limit, or None for no
+    limit. An option that is invalid, or that the server lacks, raises `Refusal`.
     """
     for key, harmless in _UNSUPPORTED.items():
         if request.get(key) not in (None, *harmless):

@@ -20,10 +20,10 @@ class _Kept:
 
 
 class SessionPool:
-    """A language model's sessions, each with a KV cache, which requests borrow in turn.
+    """The sessions of the language model `generator`, which requests borrow in turn.
 
-    It holds as many as fit in its budget of memory, at least 1 and at most `MOST_SESSIONS`. A
-    request waits when all of them are in use.
+    A session is the state of one conversation, with its KV cache. The pool holds as many as fit in
+    `memory` bytes, at least 1 and at most `MOST_SESSIONS`. A request waits when all are in use.
     """
 
     def __init__(self, generator: Generator, memory: int) -> None:

@@ -74,7 +74,8 @@ class Transcriptions(OpenAiEndpoint):
 class _Deltas:
     """A callback that sends each segment of a transcript to the client as a server-sent event.
 
-    The events' texts, joined, make up the whole transcript.
+    `exchange` is the HTTP request that it answers. The events' texts, joined, make up the whole
+    transcript.
     """
 
     def __init__(self, exchange: Exchange) -> None:
