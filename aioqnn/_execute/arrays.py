@@ -43,8 +43,9 @@ def may_wrap(storage: np.dtype[Any], narrow: bool) -> bool:
 def as_array(value: object, info: TensorInfo, where: str) -> Array:
     """Turn what a caller gave for an input into an array of numbers, without a copy if it is one.
 
-    `value` may be an array, another framework's tensor or nested lists. `info` describes the input,
-    and `where` is how an error names it, such as 'input "x" of detector'.
+    `value` may be an array, another framework's tensor or nested lists. Anything else, or an array
+    with masked values, raises `InputError`. The shape and dtype are not checked against `info`,
+    which describes the input. `where` is how an error names it, such as 'input "x" of detector'.
     """
     if isinstance(value, np.ndarray):
         # Only numpy.ma's arrays have a mask; naming their class would import that package.
@@ -121,9 +122,13 @@ def shape_error(where: str, name: str, wanted: tuple[int, ...], got: tuple[int, 
 def to_storage(array: Array, info: TensorInfo, where: str, *, raw: bool, narrow: bool) -> Array:
     """Check an input's values, and convert them to the contiguous array that the device reads.
 
-    `info` describes the input, and `where` is how an error names it. With `raw`, the array of a
-    quantized input already holds stored codes. `narrow` says that the backend computes 64-bit
-    integers in 32 bits, so that larger values are refused.
+    `info` describes the input, and `where` is how an error names it. Real values for a quantized
+    input are quantized, unless `raw` says that `array` already holds the integer codes. An array
+    that needs no change is returned itself.
+
+    It raises `InputError` for the wrong kind of values, such as floats for integers, and for values
+    that the device's dtype cannot hold. `narrow` says that the backend computes 64-bit integers in
+    32 bits, so that larger values are refused too. The shape is not checked.
     """
     storage = info.storage_dtype
     wanted = storage if raw else info.dtype
@@ -204,9 +209,10 @@ def check_no_nan(array: Array, where: str) -> None:
 
 
 def _quantize(array: Array, info: TensorInfo, where: str) -> Array:
-    """Quantize real values to the codes of the tensor `info`. `where` names it in an error.
+    """Quantize the real values in `array` to the integer codes of the tensor `info`.
 
-    As in ONNX, halves round to even, and values out of range saturate.
+    As in ONNX, halves round to even, and values out of range saturate. NaN raises `InputError`,
+    which names the tensor as `where`.
     """
     scale, zero_point = _parameters(info)
     codes = np.empty(array.shape, scale.dtype)

@@ -30,11 +30,15 @@ _UNASKED_ABORTS = 200
 
 @dataclass(slots=True)
 class Step:
-    """One graph of a chain, with its input and output arrays in the device's order and types."""
+    """One graph of a chain, with its input and then its output `arrays`, as the device uses them.
+
+    `shared` says that some of the arrays may be in memory that is shared with the NPU. `memory`
+    then remembers their QNN memory handles, once those have been looked up.
+    """
 
     graph: NativeGraph
     arrays: list[Array]
-    shared: bool = False  # whether any of them may be shared memory
+    shared: bool = False
     memory: MemoryHandles | None = None
 
 
@@ -49,10 +53,11 @@ class _Chain:
         self._steps, self._ran = steps, ran
 
     async def submit(self, engine: Engine, call: Call, level: int, mode: CallMode) -> Plan:
-        """Queue one job for `call` that runs the chain's remaining graphs back to back.
+        """Queue one job for `call` on the `engine`, to run the chain's remaining graphs in a row.
 
-        Returns the plan of the first of them. `level` is the profile level. `mode` says whether to
-        use executeAsync, and which kind of signal to pass to QNN.
+        Returns the plan of the first of them, without waiting for the job. `level` says how closely
+        to profile the call, with 0 for not at all. `mode` says whether to use executeAsync, and
+        which kind of signal to pass to QNN.
         """
         links: list[Link] = []
         for step in self._steps:
@@ -66,9 +71,10 @@ class _Chain:
         return first[0]
 
     def go_on(self, call: Call) -> NativeGraph:
-        """Drop the steps that the call's last job completed. Returns the graph where it ended.
+        """Drop the steps that the call's last job got past, and return the graph where it ended.
 
-        That is the graph that failed, or the last one if all succeeded.
+        That is the graph that failed, or the last one if all succeeded. The results of the graphs
+        before it are added to the chain's list of results.
         """
         passed, call.passed = call.passed or (), None
         self._ran += passed
@@ -79,12 +85,15 @@ class _Chain:
 async def run_chain(
     engine: Engine, call: Call, steps: Sequence[Step], level: int, ran: list[Result]
 ) -> None:
-    """Run several graphs back to back as one job, and add the core's result for each to `ran`.
+    """Run several graphs back to back as one job of `call`, and wait until all have run.
 
-    `steps` has each graph with its arrays, and `level` is the profile level. A step that is tried
-    again, as after an NPU restart, must find its inputs as they were, so no step may write over
-    what it reads. If this raises, the device may go on writing to the arrays until
-    `call.released()` returns.
+    `steps` has each graph with its arrays, into which the outputs are written. The status, times
+    and profile events of each graph that succeeds are appended to `ran`. `level` says how closely
+    to profile the call, with 0 for not at all.
+
+    A step that is tried again, as after an NPU restart, must find its inputs as they were, so no
+    step may write over what it reads. If this raises, the device may go on writing to the arrays
+    until `call.released()` returns.
     """
     ran.append(await run(engine, call, steps[0].graph, _Chain(steps, ran), level))
 
@@ -92,11 +101,16 @@ async def run_chain(
 async def run(
     engine: Engine, call: Call, graph: NativeGraph, bound: Bound | _Chain, level: int
 ) -> Result:
-    """Run a graph on the arrays in `bound`, and return the job's status, times and profile.
+    """Run a graph on the arrays in `bound` as a job of `call`, and wait until it has succeeded.
+
+    The outputs are written into those arrays. It returns the job's number, status, start, end and
+    profile events. `level` says how closely to profile the call, with 0 for not at all. `bound` may
+    also be a chain of graphs, of which `graph` is the first, and the result is then that of the
+    last.
 
     The job is submitted again after an NPU restart, after an abort that was meant for another call,
-    and in another way if the backend refuses executeAsync or a signal. `level` is the profile
-    level. `bound` may also be a chain of graphs, of which `graph` is the first.
+    and in another way if the backend refuses executeAsync or a signal. Any other failure raises, as
+    does the call's timeout or cancellation.
     """
     dispatcher, barrier, modes = engine.dispatcher, engine.restart_barrier, engine.driver.modes
     to_try = modes.to_try[call.deadline != 0, call.token is not None]

@@ -41,8 +41,9 @@ _NOT_ASKED = (
 class Binder:
     """Checks and converts the arrays of calls to one graph, and unpacks their outputs.
 
-    `label` is the model's name, for errors. `narrow` says that the backend computes int64 as int32,
-    so that larger values must be refused.
+    `inputs` and `outputs` describe the graph's tensors, in the device's order. `label` is the
+    model's name, for errors. `narrow` says that the backend computes int64 as int32, so that larger
+    values must be refused.
 
     `batches` says whether a call may have a multiple of the graph's batch size, with each batch run
     alone. That is wrong where the first axis is a sequence, say, so None allows it only if the
@@ -101,8 +102,10 @@ class Binder:
     def _fast_path(self, *, raw: bool) -> Callable[[Any, Any], Bound | None]:
         """Make the function that binds calls whose arrays already have the right shapes and dtypes.
 
-        That function takes a call's `inputs` and `out`, and returns None for any other call. With
-        `raw` it expects quantized tensors as stored codes, and otherwise as real values.
+        That function takes a call's inputs and the caller's output arrays (or None). It returns the
+        arrays as the device uses them, or None for any other call. If converting even such inputs
+        would stall the event loop, it always returns None. With `raw` it expects quantized tensors
+        as integer codes, and otherwise as real values.
         """
         input_specs, work = [], 0.0
         for info in self._used:
@@ -132,13 +135,20 @@ class Binder:
     def borrow(self, inputs: Any, raw: bool, out: Any = None) -> Bound | None:
         """Quickly bind a call whose arrays already have the right shapes and dtypes.
 
-        `inputs`, `raw` and `out` are as given to `execute`. It returns None if the call needs the
-        slower `bind`, which converts anything and explains faults.
+        It returns the input and output arrays as the device uses them, or None if the call needs
+        the slower `bind`, which converts anything and explains faults. `inputs` is what the caller
+        gave: a dict by name, or one array. With `raw`, quantized tensors are given and returned as
+        the integers that the device stores. `out` has the caller's arrays to write outputs into, or
+        is None.
         """
         return self.fast_paths[raw](inputs, out)
 
     def is_slow_to_bind(self, inputs: Any, out: Any = None) -> bool:
-        """Whether checking and converting a call's `inputs` and `out` could stall the loop."""
+        """Whether checking and converting a call's arrays could stall the event loop.
+
+        It goes by the sizes of the caller's `inputs`, and of any arrays in `out` that the caller
+        gave for the outputs.
+        """
         values = inputs.values() if isinstance(inputs, Mapping) else (inputs,)
         work = sum(cost_to_read(value) for value in values)
         if isinstance(out, Mapping) and len(out) > 1:
@@ -149,8 +159,11 @@ class Binder:
     def bind(self, inputs: Any, raw: bool, out: Any) -> Bound:
         """Check a call's inputs, convert them for the device, and find buffers for its outputs.
 
-        `inputs`, `raw` and `out` are as given to `execute`. The device writes straight into an
-        array of `out` where it can, and otherwise into a new one. A fault raises `InputError`.
+        It returns all those arrays, or raises `InputError`. `inputs` is what the caller gave: a
+        dict by name, or one array. With `raw`, quantized tensors are given and returned as the
+        integers that the device stores. `out` has the caller's arrays to write outputs into, or is
+        None. The device writes straight into an array of `out` where it can, and otherwise into a
+        new one.
         """
         given = by_name(self._label, inputs, self.inputs, "input")
         check_none_missing(self._label, given, [one.name for one in self._used], self.inputs)
@@ -192,7 +205,11 @@ class Binder:
         return bound
 
     def _multiple(self, array: Array, info: TensorInfo) -> int:
-        """How many of the graph's batches an input's `array` holds, or 1 if it is no multiple."""
+        """How many of the graph's batches an `array` for the input `info` holds.
+
+        It returns 1 if the array is no whole multiple, if the graph has no batch axis, or if the
+        call would be too large for QNN.
+        """
         if not self._batch or array.shape[1:] != info.shape[1:] or array.shape[0] % self._batch:
             return 1
         if array.shape[0] // self._batch * self._elements * 8 >= 2**32:
@@ -200,10 +217,11 @@ class Binder:
         return array.shape[0] // self._batch or 1
 
     def _targets(self, out: Any, multiple: int, raw: bool) -> Mapping[str, Array]:
-        """Check the caller's `out` arrays, and return them by output name.
+        """Check the arrays that the caller gave as `out` for the outputs, and return them by name.
 
-        They must suit a call of `multiple` times the graph's batch size, and hold stored codes if
-        `raw`.
+        They must be writable, must not overlap, and must have the shapes of a call of `multiple`
+        times the graph's batch size. Their dtypes must be the device's own if `raw`, and otherwise
+        the ones that users see. A fault raises `InputError`.
         """
         targets = dict(by_name(self._label, out, self.outputs, "output"))
         for name, array in targets.items():
@@ -240,7 +258,7 @@ class Binder:
         return work > _HEAVY
 
     def unpack(self, bound: Bound, raw: bool) -> dict[str, Array]:
-        """Turn the buffers that the device wrote for a call into its outputs, by name.
+        """Turn the buffers that the device wrote for a call, in `bound`, into its outputs by name.
 
         Quantized outputs become real values, unless `raw`. An output that the caller gave an array
         for is copied into it, if the device did not write there.

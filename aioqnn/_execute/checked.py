@@ -51,10 +51,11 @@ class CheckedRunner:
     def __init__(
         self, jit: Jit, dims: Mapping[str, int], placed: OneSize, make: Callable[[OneSize], Runner]
     ) -> None:
-        """Set up the runner of `placed`: the model compiled at `dims`, and loaded on the device.
+        """Set up the runner of `placed`: the model compiled at one size, and loaded on the device.
 
-        `jit` is the state that all the model's sizes share. `make` builds the plain runner, with no
-        checks, of `placed` and of any recompile.
+        `dims` has that size's value for each open dimension. `jit` holds what all sizes of the ONNX
+        model share, such as the CPU's session. `make` builds the plain runner, with no checks, of
+        `placed` and of any recompile.
         """
         self._jit, self._dims, self._make = jit, dims, make
         self._version = version = Version(jit, placed, make(placed))
@@ -95,8 +96,11 @@ class CheckedRunner:
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         """Run one call, and return the backend's outputs if they can be trusted, or else the CPU's.
 
-        `inputs`, `raw` and `out` are as the user gave them to `execute`, and `level` is the profile
-        level. Without a fallback, a call that the backend gets wrong raises `ModelError`.
+        If the load's options forbid a fallback to the CPU, a call that the backend gets wrong
+        raises `ModelError`. `inputs` is what the caller gave: a dict by name, or one array. With
+        `raw`, quantized tensors are given and returned as the integers that the device stores.
+        `out` has the caller's arrays to write outputs into, or is None. `level` says how closely to
+        profile the call, with 0 for not at all.
         """
         jit, reader, version = self._jit, self._reader, self._version
         version.calls += 1
@@ -142,7 +146,10 @@ class CheckedRunner:
                 jit.unload(version.placed)
 
     def _to_measure(self, arrays: Arrays) -> Arrays:
-        """Return a raw call's input `arrays` with None for quantized ones, which need no peak."""
+        """Return a call's input `arrays` with None in place of those of quantized inputs.
+
+        This is for a call that gives such inputs as integer codes, whose peaks need no measuring.
+        """
         return [None if at in self._reader.codes else one for at, one in enumerate(arrays)]
 
     async def _measure(self, call: Call, measured: Arrays, ranges: Ranges) -> list[float]:
@@ -163,11 +170,15 @@ class CheckedRunner:
         level: int,
         out: Any = None,
     ) -> tuple[RunResult, list[float]]:
-        """Run a call on the compile `version`, and return its result with the peak of each input.
+        """Run a call's `inputs` on the backend, and return the result with the peak of each input.
 
-        `measured` has the input arrays to measure, which for large ones is done while the device
-        works. `inputs`, `raw` and `out` are as given to `execute`, and `level` is the profile
-        level.
+        `version` is the compiled model to run on. `measured` lists the inputs' arrays in the
+        model's order, with None for any whose peak is to count as 0. Large ones are measured while
+        the device works. Nothing is compared with the CPU here.
+
+        With `raw`, quantized tensors are given and returned as the integers that the device stores.
+        `out` has the caller's arrays to write outputs into, or is None. `level` says how closely to
+        profile the call, with 0 for not at all.
         """
         reader = self._reader
         if sum(one.size for one in measured if one is not None) < SMALL:
@@ -190,12 +201,18 @@ class CheckedRunner:
         out: Any,
         level: int,
     ) -> RunResult:
-        """Run a call that needs more care than most, and return the result that its caller gets.
+        """Run and check a call that needs extra care, and return the result that its caller gets.
 
-        Such a call writes to `out`, which may overwrite its inputs, or it comes after some call has
-        differed from the CPU or a recompile has changed how tensors are stored. `version` is the
-        compile to run on. `inputs`, `raw` and `out` are as given to `execute`, `arrays` lists the
-        inputs in the model's order, and `level` is the profile level.
+        Such a call writes to `out`, which may overwrite its inputs, so those are copied first if
+        need be. Or it comes after some call has differed from the CPU, so its peaks are measured
+        before it runs, and the CPU answers if they are like that call's. Or a recompile has changed
+        how tensors are stored.
+
+        `version` is the compiled model to run on. `inputs` is what the caller gave, and `arrays`
+        lists the same inputs in the model's order. With `raw`, quantized tensors are given and
+        returned as the integers that the device stores. `out` has the caller's arrays to write
+        outputs into, or is None. `level` says how closely to profile the call, with 0 for not at
+        all.
         """
         if type(inputs) is dict:
             inputs = inputs.copy()
@@ -220,10 +237,12 @@ class CheckedRunner:
     async def _run_on(
         self, version: Version, call: Call, inputs: Any, raw: bool, out: Any, level: int
     ) -> RunResult:
-        """Run a call on the compile `version` with no check, and return its result.
+        """Run a call's `inputs` on the compiled model `version`, and return the result unchecked.
 
-        `inputs`, `raw` and `out` are as given to `execute`, and `level` is the profile level. If a
-        recompile has changed how tensors are stored, a raw call's arrays are converted both ways.
+        With `raw`, quantized tensors are given and returned as the integers that the device stores.
+        `out` has the caller's arrays to write outputs into, or is None. `level` says how closely to
+        profile the call, with 0 for not at all. If a recompile has changed how tensors are stored,
+        a raw call's arrays are converted both ways.
         """
         if version.takes_raw or not raw:
             return await version.runner.run(call, inputs, raw=raw, out=out, level=level)
@@ -246,9 +265,14 @@ class CheckedRunner:
         """Decide what the caller gets for a call that the backend has run, and return that.
 
         It is the backend's `result` if the inputs' `peaks` are in a range that has passed, or if it
-        agrees with the CPU now. Otherwise it is the CPU's answer, or without a fallback an error.
-        `version` is the compile that ran, and `arrays` lists the inputs in the model's order. `raw`
-        and `out` are as given to `execute`, and `level` is the profile level.
+        agrees with the CPU now. Otherwise it is the CPU's answer, or `ModelError` if the load
+        forbids that fallback. A few calls in ranges that have passed are also compared in the
+        background.
+
+        `version` is the compiled model that ran, and `arrays` lists the inputs in the model's
+        order. With `raw`, quantized tensors are given and returned as the integers that the device
+        stores. `out` has the caller's arrays to write outputs into, or is None. `level` says how
+        closely to profile the call, with 0 for not at all.
         """
         jit, ranges, history = self._jit, version.ranges, self._history
         is_sampled = history.next_sampled <= LAST_SAMPLED_CALL and history.count_calls(
@@ -388,10 +412,13 @@ class CheckedRunner:
     ) -> RunResult:
         """Return what the caller gets when the backend's `result` has just differed from the CPU's.
 
-        With a fallback that is the CPU's answer, which `mismatch` holds. Without one this raises
-        `ModelError`, unless the compiler's check of `version` finds that only rounding was at work,
-        and `result` then stands. `raw` and `out` are as given to `execute`, and `level` is the
-        profile level.
+        That is the CPU's answer, which `mismatch` holds. If the load forbids that fallback, this
+        raises `ModelError`, unless a recompile of the compiled model `version` finds that only
+        rounding was at work. It waits for such a recompile, and `result` then stands.
+
+        With `raw`, quantized tensors are given and returned as the integers that the device stores.
+        `out` has the caller's arrays to write outputs into, or is None. `level` says how closely to
+        profile the call, with 0 for not at all.
         """
         jit = self._jit
         if jit.policy.uses_host:
@@ -419,10 +446,13 @@ class CheckedRunner:
     ) -> RunResult:
         """Answer a call whose input `peaks` are like those of one that the backend got wrong.
 
-        With a fallback it returns the CPU's answer. Without one it raises `ModelError`, unless a
-        recompile that is running clears such calls. It also starts a recompile of `version` if one
-        is due. `inputs` has the arrays by name, `raw` and `out` are as given to `execute`, and
-        `level` is the profile level.
+        It returns the CPU's answer. If the load forbids that fallback it raises `ModelError`,
+        unless a recompile that is running finds such calls right after all, and the backend then
+        answers. It also starts a recompile of the compiled model `version` if one is due.
+
+        `inputs` has the arrays by name. With `raw`, quantized tensors are given and returned as the
+        integers that the device stores. `out` has the caller's arrays to write outputs into, or is
+        None. `level` says how closely to profile the call, with 0 for not at all.
         """
         failure = version.ranges.failure(peaks) or frozenset()
         slices = await self._slices(call, inputs, raw)
@@ -453,7 +483,11 @@ class CheckedRunner:
         return await off_loop_if(call, heavy, self._reader.slices, inputs, raw)
 
     async def _delivered(self, call: Call, result: RunResult, raw: bool, out: Any) -> RunResult:
-        """Return `result` with its outputs quantized if `raw`, and copied into `out` if given."""
+        """Return a `result` of real values with its outputs in the form that `call` asked for.
+
+        With `raw`, quantized outputs become the integers that the device stores. If the caller gave
+        arrays as `out`, the outputs are copied into them.
+        """
         result.arrays = await delivered(call, self._jit.name, self.outputs, result.arrays, raw, out)
         return result
 

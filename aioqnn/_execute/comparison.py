@@ -17,16 +17,22 @@ from .on_cpu import is_heavy, joined, off_loop_if
 
 
 class Mismatch(NamedTuple):
-    """How the backend's outputs for a call differ from the CPU's, with the CPU's own answer."""
+    """How the backend's outputs for a call differ from the CPU's, with the CPU's own answer.
 
-    #: The inputs of the batch's slice that was furthest off.
+    `cause` is a clause that says which output is off, and by how much. `inputs` are the call's
+    inputs, or if its batch ran in slices, those of the slice that was furthest off.
+
+    `undecided` is true if the only outputs that differ are random ones, or ones that rounding can
+    flip. The compiler's check, which sees the tensors inside the model, can still clear such a
+    call.
+
+    `expected` has the CPU's outputs for the whole call, and `ran` has the start and end of the
+    CPU's run of each slice.
+    """
+
     inputs: Tensors
-    #: Which output is off and by how much, as a clause.
     cause: str
-    #: True if the only outputs that differ are random ones, or ones that rounding can flip. The
-    #: compiler's check, which sees the tensors inside the model, can still clear such a call.
     undecided: bool
-    #: The CPU's outputs for the whole call, and when it ran.
     expected: Tensors
     ran: list[Result]
 
@@ -38,11 +44,12 @@ async def compare(
     actual: Tensors,
     rules: Mapping[str, OutputRule],
 ) -> Mismatch | None:
-    """Run a call's inputs on the CPU, and return how the backend's outputs differ, if they do.
+    """Run a call's inputs on the CPU, and return how the backend's outputs differ, or None.
 
-    It returns None if they agree. `slices` has the inputs of each slice of the batch, and `actual`
-    has the backend's outputs as real values, for all the slices together. `rules` says by name how
-    each output is to be compared.
+    None means that they agree. `jit` holds the ONNX model's session on the CPU, and `call` sets the
+    priority of the work. `slices` has one set of inputs for each slice of the batch, which is cut
+    to the compiled batch size. `actual` has the backend's outputs as real values, for all the
+    slices together. `rules` says by name how each output is to be compared.
     """
     answers, ran = [], list[Result]()
     for inputs in slices:

@@ -26,7 +26,7 @@ def conversion_for(
 ) -> tuple[Convert | None, float]:
     """Choose the function that turns an array of the input `info` into what the device stores.
 
-    The array is taken to have the input's dtype already, or with `raw` its stored dtype.
+    The array is taken to have the dtype that users give already, or with `raw` the device's own.
     `quantizer` is the input's fast quantizer, if it has one. `narrow` says that the backend
     computes 64-bit integers in 32 bits, and `scanned` that NaN must be refused.
 

@@ -25,8 +25,14 @@ _NO_TARGETS: dict[Any, Any] = {}
 class Bound:
     """The arrays of one call, checked and converted, as the device reads and writes them.
 
-    `arrays` has the inputs and then the outputs. `multiple` is how many times the graph's batch
-    size the call has. `out` has the arrays that the caller gave to write outputs into, by name.
+    `arrays` has the inputs and then the outputs, in the device's order. `multiple` is how many
+    times the graph's batch size the call has. `out` has the arrays that the caller gave to write
+    outputs into, by name.
+
+    The other fields are set later. `writes_out` says that the device is known to write all of `out`
+    in place. `shared` says that some array is in memory that is shared with the NPU, and `memory`
+    remembers QNN's handles for that. `before` and `after` list the conversions that a lane does
+    around the job, and `called` has the name, for errors, of each input in `before`.
     """
 
     __slots__ = (
@@ -42,14 +48,12 @@ class Bound:
     )
 
     def __init__(self, arrays: list[Array], multiple: int, out: Mapping[str, Array]) -> None:
-        self.arrays = arrays  # the inputs and then the outputs, in the device's order
-        self.multiple = multiple  # how many times the graph's batch size the call has
+        self.arrays = arrays
+        self.multiple = multiple
         self.out = out
-        self.shared = False  # whether any of them is shared memory
+        self.shared = False
         self.memory: MemoryHandles | None = None
-        self.writes_out = False  # whether the device is known to write all of `out` in place
-        #: The conversions that a lane does before and after the job, and how errors name each
-        #: input.
+        self.writes_out = False
         self.before: Sequence[Conversion] = ()
         self.after: Sequence[Conversion] = ()
         self.called: Sequence[str]
@@ -98,11 +102,12 @@ class FastPath:
         self._stores_any = any(self._is_stored)
 
     def bind(self, inputs: Any, out: Any) -> Bound | None:
-        """Check and convert a call's arrays, and allocate the outputs that `out` lacks.
+        """Check and convert a call's arrays, and return them with a buffer for every output.
 
-        `inputs` and `out` are as the caller gave them to `execute`. It returns None, and never
-        raises, if any array is unusual or wrong. The slower `Binder.bind` then converts it or
-        explains the fault.
+        `inputs` is what the caller gave: a dict by name, or one array. `out` has the caller's
+        arrays for outputs in the same form, or is None, and the other buffers are allocated. It
+        returns None, and never raises, if any array is unusual or wrong. The slower `Binder.bind`
+        then converts it or explains the fault.
         """
         if type(inputs) is not dict:
             inputs = {self._only_input: inputs}
@@ -131,10 +136,10 @@ class FastPath:
         return bound
 
     def _allocate_the_rest(self, bound: Bound) -> None:
-        """Allocate the output buffers that a call's `out` does not provide, and put them in
-        `bound`.
+        """Put a new buffer in `bound` for each output that cannot go straight to a caller's array.
 
-        Those are the outputs that `out` lacks, and those that the device writes in another dtype.
+        Those are the outputs that the caller gave no array for, and those that the device writes in
+        another dtype. It also sets `bound.writes_out` to whether all the caller's arrays are used.
         """
         bound.writes_out = True
         for at, is_stored in enumerate(self._is_stored):

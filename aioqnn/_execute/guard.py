@@ -32,7 +32,8 @@ Arrays = list[Array | None]
 class InputReader:
     """Measures the peaks of a call's inputs, and copies the inputs for a comparison with the CPU.
 
-    It serves one compiled size of a model, whose inputs `interface` describes.
+    It serves one compiled size of a model, whose inputs `interface` describes. `jit` holds the
+    original ONNX model, which gives the order of the inputs and the name for errors.
     """
 
     def __init__(self, jit: Jit, interface: GraphInterface | SplitModel) -> None:
@@ -172,7 +173,10 @@ class InputReader:
 
 
 def is_overwritten(arrays: Arrays, out: Any) -> bool:
-    """Whether the buffers that a call gives as `out` may share memory with its input `arrays`."""
+    """Whether a call's outputs may overwrite its input `arrays`, by sharing memory with them.
+
+    `out` is what the caller gave to write the outputs into: a dict of arrays, or one array.
+    """
     inputs = [array for array in arrays if array is not None]
     targets = out.values() if isinstance(out, Mapping) else (out,)
     both = [*inputs, *(one for one in targets if isinstance(one, np.ndarray))]

@@ -80,7 +80,11 @@ class Quantizer:
 
 
 def quantizer_for(info: TensorInfo) -> Quantizer | None:
-    """The C quantizer for a tensor, or None if it is not quantized or NumPy must convert it."""
+    """Make the C quantizer for the tensor `info`, or return None if it can have none.
+
+    It has none if it is not quantized, if the C core is not in use, or if the C code does not cover
+    its quantization, as with 32-bit codes. NumPy then does any converting.
+    """
     quantization, storage = info.quantization, info.storage_dtype
     if quantization is None or not is_quantized(info) or not extension.wanted():
         return None

@@ -59,7 +59,7 @@ class LaneConversions:
         `bind` takes a call's `inputs` and its `out` arrays, and returns them as a `Bound`: the
         arrays that the device will read and write. It returns None if it cannot use them as they
         are. The wrapper does the same, and also notes in the `Bound` which conversions the lane has
-        to do.
+        to do. If the graph has no such tensors, `bind` itself is returned.
         """
 
         def deferring(inputs: Any, out: Any) -> Bound | None:

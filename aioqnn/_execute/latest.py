@@ -13,9 +13,9 @@ from .runner import Runner, RunResult
 class LatestRunner:
     """The runner of ``stream(latest=True)``, whose input a newer one can replace while it waits.
 
-    Its input is a `Latest`, a box that holds the newest item. When that is replaced, the inner
-    `runner` starts again with the new item, and the call keeps its deadline and its place in the
-    queue.
+    Its input is a `Latest`, a box that holds the newest item. When that is replaced, `dispatcher`
+    takes the waiting job out of the queue and the inner `runner` starts again with the new item.
+    The call keeps its deadline and its place in the queue.
     """
 
     def __init__(self, dispatcher: Dispatcher, runner: Runner) -> None:

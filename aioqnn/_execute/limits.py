@@ -26,6 +26,12 @@ _FROM_SOURCE = "load the ONNX model that it was compiled from, which checks such
 
 
 class LimitsRunner:
+    """Runs calls on the runner `inner`, but refuses inputs that float16 cannot compute with.
+
+    It is for a model that came compiled. `ports` describes the inputs, with the largest and
+    smallest peaks that each takes. `label` is the model's name, for errors.
+    """
+
     def __init__(self, inner: Runner, label: str, ports: Sequence[Port]) -> None:
         self._inner, self._label, self._magnitude = inner, label, measurer()
         self.inputs, self.outputs, self.parts = inner.inputs, inner.outputs, inner.parts
@@ -45,11 +51,15 @@ class LimitsRunner:
     def run(
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
     ) -> Coroutine[Any, Any, RunResult]:
-        """Run a call on the inner runner, unless float16 cannot compute with its inputs.
+        """Run a call on the inner runner, unless float16 cannot compute with its `inputs`.
 
-        Inputs that are too large, too small or NaN raise `InputError`. `inputs`, `raw` and `out`
-        are the arguments of `execute`, and `level` is the profile level. The caller awaits the
-        result. This is not ``async def``, which would cost each call one more coroutine.
+        Inputs that are too large, too small or NaN raise `InputError`. With `raw`, quantized
+        tensors are given and returned as the integers that the device stores. `out` has the
+        caller's arrays to write outputs into, or is None. `level` says how closely to profile the
+        call, with 0 for not at all.
+
+        The caller awaits the result. This is not ``async def``, which would cost each call one more
+        coroutine.
         """
         if type(inputs) is not dict:
             if type(inputs) is np.ndarray and len(self.inputs) == 1:
@@ -73,11 +83,13 @@ class LimitsRunner:
     async def _run_unusual(
         self, call: Call, inputs: dict[str, Any], raw: bool, out: Any, level: int
     ) -> RunResult:
-        """Run a call whose inputs have many elements, or are not yet arrays of floats.
+        """Run a call whose `inputs` have many elements, or are not yet arrays of floats.
 
-        It raises `InputError` if their values are beyond the model's limits. They are measured
-        while the call runs, or before it if the caller gave `out` arrays, which a refused call must
-        not change. `raw` is the argument of `execute`, and `level` is the profile level.
+        It returns the inner runner's result, or raises `InputError` if the values are beyond the
+        model's limits. They are measured while the call runs, or before it if the caller gave `out`
+        arrays for the outputs, which a refused call must not change. With `raw`, quantized tensors
+        are given and returned as the integers that the device stores. `level` says how closely to
+        profile the call, with 0 for not at all.
         """
         given = {name: inputs[name] for name in self._limits if name in inputs}
         if not all(isinstance(one, np.ndarray) for one in given.values()):
@@ -106,9 +118,10 @@ class LimitsRunner:
         }
 
     def _check(self, magnitudes: Mapping[str, float], arrays: Mapping[str, Array]) -> None:
-        """Raise `InputError` if an input is out of range. `magnitudes` has the peak of each array.
+        """Raise `InputError` if an input is too large, too small or NaN for the compiled model.
 
-        The peak of an array that holds NaN is NaN. If the input takes NaN, its other values count.
+        `magnitudes` has the peak of each of the input `arrays` by name, which is NaN for an array
+        that holds NaN. If that input may hold NaN, its array is measured again without them.
         """
         magnitudes = dict(magnitudes)
         for name, magnitude in magnitudes.items():

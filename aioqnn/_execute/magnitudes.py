@@ -16,7 +16,7 @@ _SLICE = 400_000
 
 
 class Scan:
-    """Measures the peaks of large arrays, a slice at a time whenever the event loop has a turn.
+    """Measures the peaks of a call's large `arrays`, a slice at each turn of the event loop.
 
         scan = Scan(call, magnitude, arrays)
         try:

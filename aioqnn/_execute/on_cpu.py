@@ -46,7 +46,11 @@ async def off_loop_if(call: Call, heavy: bool, function: Callable[..., T], *args
 
 
 def host_parts(jit: Jit, reason: str) -> tuple[Part, ...]:
-    """The `parts` of a call that the CPU answered: one part with every node, and why (`reason`)."""
+    """Describe where a call ran if the CPU answered it: in one host part, with every node.
+
+    `jit` holds the ONNX model, whose nodes are named. `reason` tells the user why the backend did
+    not answer.
+    """
     return (Part("onnxruntime", jit.cpu.nodes, reason),)
 
 
@@ -55,8 +59,10 @@ async def answer_on_cpu(
 ) -> RunResult:
     """Run a whole call on the CPU, and return its result, whose outputs are real values.
 
-    `slices` has the inputs of each slice of the batch, and their outputs are joined. `reason` tells
-    the user why the backend did not answer, and `level` is the profile level.
+    `jit` holds the ONNX model's session on the CPU. `slices` has one set of inputs for each slice
+    of the batch. They run in turn, and their outputs are joined along the first axis. `reason`
+    tells the user why the backend did not answer. `level` says how closely to profile the call,
+    with 0 for not at all.
     """
     result = RunResult({}, None, host_parts(jit, reason))
     result.ran, answers = [], []
@@ -82,7 +88,11 @@ def joined(slices: Sequence[Tensors]) -> Tensors:
 
 
 def profiled(jit: Jit, result: RunResult, level: int) -> RunResult:
-    """Return the `result` of a call that ran on the CPU, with a profile unless `level` is 0."""
+    """Give the `result` of a call that ran on the CPU a profile, and return that same result.
+
+    At profile `level` 0 it gets none. A basic profile has the time of each run on the CPU, and a
+    detailed one also lists the nodes of the ONNX model, which `jit` holds.
+    """
     if level:
         name = name_of(0, result.parts[0])
         nodes = jit.cpu.nodes if level >= DETAILED else ()

@@ -40,9 +40,10 @@ _NOT_COMPILED = "no size that is compiled fits this call's shape"
 class OpenShapesRunner:
     """Sends each call to a compiled size that fits it, or to the CPU while one is compiled.
 
-    `jit` is the ONNX model's state for checks and compiles, and `make` builds the runner of a size
-    that is on the device. If the user's `dims` listed sizes for every open dimension, `ahead` is
-    the runner of those sizes, which always stay loaded.
+    `jit` holds what all sizes of the ONNX model share: its files, the CPU's session and the
+    background compiles. `make` builds the plain runner, with no checks, of a size that is on the
+    device. If the user's `dims` listed sizes for every open dimension, `ahead` is the runner of
+    those sizes, which always stay loaded. Otherwise it is None.
     """
 
     def __init__(
@@ -103,7 +104,8 @@ class OpenShapesRunner:
     async def compile_ahead(self, call: Call, inputs: Tensors) -> None:
         """Compile the size that `inputs` need, check it on them, and wait until it is loaded.
 
-        `call` is the load that asks for this, and has the timeout and the cancel token.
+        `call` is the load that asks for this, and has the timeout and the cancel token. It raises
+        `InputError` if the inputs do not suit the model.
         """
         by_name(self._jit.name, inputs, self.inputs, "input")
         check_none_missing(self._jit.name, inputs, self.inputs, self.inputs)
@@ -138,12 +140,14 @@ class OpenShapesRunner:
     async def _run_now(
         self, call: Call, arrays: Tensors, lengths: Lengths, problem: str, out: Any, level: int
     ) -> RunResult:
-        """Run a call without waiting for a compile: on a loaded size, or else on the CPU.
+        """Run a call on a loaded size or else on the CPU, and return its result.
 
-        It may also start a compile for later calls. `arrays` are the inputs, and `lengths` are
-        their lengths in the open dimensions. `problem` is empty, or says why no compiled size could
-        take these shapes. `out` holds the caller's output arrays, if any, and `level` is the
-        profile level.
+        It never waits for a compile, but may start one for later calls. It does wait for a size
+        that is being loaded from the cache. `arrays` are the inputs, and `lengths` are their
+        lengths in the open dimensions. `problem` is empty, or says why no compiled size could take
+        these shapes, and is raised as `InputError` if the CPU cannot take them either. `out` holds
+        the caller's output arrays, if any. `level` says how closely to profile the call, with 0 for
+        not at all.
         """
         table, entry, is_wanted = self._table, None, False
         if not problem:
@@ -215,8 +219,9 @@ class OpenShapesRunner:
     def _size_for(self, lengths: Lengths) -> tuple[Lengths, bool]:
         """Choose the size to compile for a call whose open dimensions have these `lengths`.
 
-        Returns the size, and True if padding or slicing lets it serve other lengths in every
-        dimension.
+        A dimension that may be padded is rounded up, unless that size has failed to compile.
+        Returns the size, and True if it can serve other lengths in every dimension, by padding
+        calls or by running their batch in slices.
         """
         flexibility = self._flexibility
         assert flexibility is not None
@@ -331,8 +336,10 @@ class OpenShapesRunner:
     def _probe(self, lengths: Lengths, inputs: Tensors) -> Task[None]:
         """Start the background task that finds whether the model's calls may be padded or sliced.
 
-        It starts from one call's `inputs`, whose open dimensions have `lengths`. Returns the task,
-        which is the running one if there is one already.
+        A sliced call runs its batch in several smaller ones. The probe starts from one call's
+        `inputs`, whose open dimensions have `lengths`. Once it has the answer, it starts the
+        compiles for the calls that came meanwhile. Returns the task, which is the running one if
+        there is one already.
         """
         jit = self._jit
 

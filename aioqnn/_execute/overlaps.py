@@ -45,7 +45,10 @@ def _clusters(arrays: Sequence[Array]) -> Iterator[list[_Span]]:
 
 
 def may_overlap(arrays: Sequence[Array]) -> set[int]:
-    """The indexes of the arrays that may share memory with another."""
+    """The indexes of the `arrays` that may share memory with another of them.
+
+    It compares only address ranges, so arrays that interleave count too.
+    """
     return {span.place for cluster in _clusters(arrays) for span in cluster}
 
 

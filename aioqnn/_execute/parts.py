@@ -33,7 +33,11 @@ _NOTHING = np.empty(0)
 
 
 class PartsRunner:
-    """Runs a model's parts in order, each on the backend or on the host. `label` is its name."""
+    """Runs a model's parts in order, each on the backend of `engine` or on the host.
+
+    `placed` has the model's description and its loaded parts. `label` is its name, for errors and
+    profiles.
+    """
 
     def __init__(self, engine: Engine, label: str, placed: PlacedParts) -> None:
         model = placed.model
@@ -132,9 +136,9 @@ class PartsRunner:
     ) -> Edges:
         """Run a batch that is a multiple of the compiled one, slice by slice through all parts.
 
-        `bound` has the call's input arrays and output buffers, and `level` is its profile level.
-        The result of each part that runs is appended to `ran`. Returns the outputs by name, which
-        are dequantized unless `raw`.
+        `bound` has the call's input arrays and output buffers. `level` says how closely to profile
+        the call, with 0 for not at all. The status, times and profile events of each part that runs
+        are appended to `ran`. Returns the outputs by name, which are dequantized unless `raw`.
         """
         count = len(self._given)
         for at in range(bound.multiple):
@@ -193,10 +197,12 @@ def _events(
     ran: Sequence[Result],
     outline: bool = False,
 ) -> Iterator[RawEvent]:
-    """Yield a call's profile events, from the result in `ran` of each of the `parts` that it ran.
+    """Yield a call's profile events: one for each part that it ran, with those of its ops.
 
-    `decode` reads the events that a backend part recorded, and `host_nodes` names the nodes of each
-    host part. With `outline`, the events of most ops are left out.
+    `ran` has the times and recorded events of each run of one of the model's `parts`, in order. A
+    batch in slices goes through the parts several times. `decode(recorded, outline)` reads the
+    events of a backend part, and `host_nodes` names the nodes of each host part by its index. With
+    `outline`, the events of most ops are left out.
     """
     for number, (_, _, start, end, copied) in enumerate(ran):
         part = parts[at := number % len(parts)]  # each slice of a batch runs them all

@@ -18,8 +18,13 @@ async def runner_for_onnx(
 ) -> Runner:
     """Build the runner of a plain ONNX model, which checks, pads and compiles new shapes as needed.
 
-    `placed` is what the load has compiled and put on the device, or None if a dimension is open.
-    `call` is the load itself. `make` builds the plain runner, with no checks, of one compiled size.
+    `jit` holds the original model, its load's options and its session on the CPU. `placed` is what
+    the load has compiled and put on the device, or None if a dimension is open. `call` is the load
+    itself. `make` builds the plain runner, with no checks, of one compiled size.
+
+    If the user gave inputs to check the model on (``verify=``), their peaks are recorded as
+    checked. With an open dimension, this first compiles the sizes that they need, and waits for
+    that.
     """
     dims, given = jit.original.dims, []
     if not isinstance(jit.original.options.verify, bool | None):

@@ -8,15 +8,16 @@ from .fast_path import Bound
 
 
 class PreboundInputs(dict[str, Array]):
-    """The inputs of a call that is repeated with the same arrays, such as a language model's step.
+    """A dict of inputs for a call that is repeated with the same arrays, as a language model's is.
 
-    Their owner rewrites the arrays in place between calls, and passes ``raw=True``. Only the first
-    call checks them. The output buffers are reused too, so each call may write over the last one's
-    outputs.
+    Their owner rewrites the arrays in place between calls, and passes ``raw=True``, so the arrays
+    are in the device's own dtypes. Only the first call checks them, and keeps them in `bound` with
+    the output buffers. Those are reused too, so each call may write over the last one's outputs.
+    For a model of several parts, `steps` keeps each graph with its arrays.
     """
 
     bound: Bound | None = None
-    steps: Sequence[Step] = ()  # the graphs and their arrays, for a model of parts
+    steps: Sequence[Step] = ()
 
     def keep(self, bound: Bound, outputs: int) -> Bound:
         """Remember a call's checked arrays for later calls, unless an input had to be copied.

@@ -22,10 +22,13 @@ _MOST_RECOMPILES = 16
 
 
 class Version:
-    """One compile of a size, with its runner and the input ranges that it has been checked on.
+    """One compile of a size, with its `runner` and the input peaks that it has been checked on.
 
-    `placed` is that compile as it is loaded on the device. A recompile that moves nodes to the host
-    replaces it with a new version.
+    `placed` is that compile as it is loaded on the device. `jit` holds the model's history of
+    checked calls, from which `ranges` comes. A recompile that moves nodes to the host replaces this
+    with a new version, and sets `is_retired`. `calls` counts the calls that are running on it.
+    `takes_raw` says that it stores its tensors as the first version did, so that calls with
+    ``raw=True`` need no converting.
     """
 
     def __init__(self, jit: Jit, placed: OneSize, runner: Runner) -> None:
@@ -33,10 +36,8 @@ class Version:
         self.interface = placed.interface if isinstance(placed, PlacedGraph) else placed.model
         self.placement = placement_of(self.interface)
         self.ranges: Ranges = jit.history.ranges(self.placement)
-        self.calls = 0  # how many calls are running on it
+        self.calls = 0
         self.is_retired = False
-        #: Whether raw calls can go straight to it, because it stores its tensors as the first
-        #: version did.
         self.takes_raw = True
 
 
@@ -44,8 +45,8 @@ class Recompiler:
     """Compiles one size of a model again when its calls keep differing from the CPU's answers.
 
     The compiler then checks the model on such a call's inputs, and moves the nodes at fault to the
-    host. One odd call among good ones moves nothing. `dims` has the size's value for each open
-    dimension.
+    host. One odd call among good ones moves nothing. `jit` holds the original ONNX model and runs
+    its compiles. `dims` has the size's value for each open dimension.
     """
 
     def __init__(self, jit: Jit, dims: Mapping[str, int]) -> None:
@@ -74,10 +75,14 @@ class Recompiler:
             self.task.cancel()
 
     def is_due(self, version: Version, peaks: Sequence[float]) -> bool:
-        """Whether to recompile `version`, now that a call with these input `peaks` has failed.
+        """Whether to replace the compile `version`, now that a call with these `peaks` has failed.
 
-        That is so if no call has passed yet, if most recent calls have failed, or if only the
-        compiler's check can tell whether the call was wrong. It is never so twice for like peaks.
+        A call fails if it differs from the CPU's answer. A recompile is due if only the compiler's
+        check can tell whether the call was wrong. If nodes may move to the host and the peaks are
+        finite, it is also due when no call has passed yet, or most recent calls have failed.
+
+        It is never due while one is running, twice for like peaks, past a limit on their number, or
+        if the CPU cannot run the model.
         """
         ranges = version.ranges
         is_busy = self.task is not None and not self.task.done
@@ -99,11 +104,13 @@ class Recompiler:
         *,
         is_lone: bool = False,
     ) -> None:
-        """Start to recompile `version` in the background, checking it on a failed call's `inputs`.
+        """Start to recompile a size in the background, checking it on a failed call's `inputs`.
 
-        `peaks` are the peaks of those inputs. If any node moves, `switch` is called with the new
-        compile, loaded on the device, and `inputs`. `is_lone` says that this is the only call that
-        has been compared so far, so that good calls after it may cancel the recompile.
+        `version` is its current compile, and `peaks` are the peaks of those inputs. If any node
+        moves, `switch` is called with the new compile, loaded on the device, and `inputs`. If none
+        moves and only rounding was in doubt, the peaks are recorded as checked. `is_lone` says that
+        this is the only call that has been compared so far, so that good calls after it may cancel
+        the recompile.
         """
         jit = self._jit
 
@@ -127,5 +134,9 @@ class Recompiler:
 
 
 def _is_undecided(ranges: Ranges, peaks: Sequence[float]) -> bool:
-    """Whether calls with such input `peaks` differed only in outputs that rounding can tip."""
+    """Whether calls with such input `peaks` differed only in outputs that rounding can tip.
+
+    `ranges` records the peaks at which the model has agreed with the CPU, and differed from it. The
+    answer is False if no such call has differed.
+    """
     return (failure := ranges.failure(peaks)) is not None and ranges.failed[failure]

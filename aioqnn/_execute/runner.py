@@ -16,12 +16,17 @@ from ..tensor import TensorInfo
 
 
 class RunResult:
-    """What a runner returns: a call's outputs by name, its profile, and the parts that ran."""
+    """What a runner returns: a call's output `arrays` by name, its `profile`, and its `parts`.
 
-    #: The core's result for each part that ran, with each slice of a batch running them all.
-    #: A host part's is ``(0, 0, start, end, None)``. It is None if the call was one native call.
+    `profile` is None unless the call was profiled, and `parts` says where the model's nodes ran.
+
+    `ran` has the job number, status, start, end and profile events of each part that ran, with each
+    slice of a batch running them all. A host part's entry is ``(0, 0, start, end, None)``. `ran` is
+    None if the call was one native call. For a model of several sizes, `size` has the one that the
+    call ran at, as text, and the share of it that was padding.
+    """
+
     ran: list[Result] | None = None
-    #: For a model of several sizes: the one that it ran at, and the share that was padding.
     size: tuple[str, float] | None = None
 
     def __init__(
@@ -66,19 +71,23 @@ class Runner(Protocol):
     def parts(self) -> tuple[Part, ...]: ...
 
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
-        """Run one call, and return its outputs, with a profile unless the profile `level` is `OFF`.
+        """Run one call, and return its outputs, with a profile unless the profile `level` is 0.
 
-        `inputs`, `raw` and `out` are as the user gave them to `execute`. The user may change those
-        dicts later, so a runner that reads them after an ``await`` first copies them with
-        `snapshot`. A runner that fails after it has chosen a size or started on its parts leaves
-        its result so far in `call.unfinished`.
+        `inputs` is what the caller gave: a dict by name, or one array. With `raw`, quantized
+        tensors are given and returned as the integers that the device stores. `out` has the
+        caller's arrays to write outputs into, or is None.
+
+        The user may change those dicts later, so a runner that reads them after an ``await`` first
+        copies them with `snapshot`. A runner that fails after it has chosen a size or started on
+        its parts leaves its result so far in `call.unfinished`.
         """
 
 
 def storage_of(runner: Runner) -> list[object]:
-    """List the stored dtype and the quantization of each of a runner's inputs and outputs.
+    """List the device's dtype and the quantization of each of a runner's inputs and outputs.
 
-    If two runners give equal lists, they take and return the same arrays with ``raw=True``.
+    If two runners give equal lists, they take and return the same arrays with ``raw=True``, which
+    skips quantizing and dequantizing.
     """
     infos = *runner.inputs.values(), *runner.outputs.values()
     return [(info.storage_dtype, info.quantization) for info in infos]
@@ -87,8 +96,9 @@ def storage_of(runner: Runner) -> list[object]:
 def profiler(engine: Engine, model: str, graph: str, ops: Ops) -> Callable[..., Profile]:
     """Return a function that makes the `Profile` of one call to `graph` of `model`.
 
-    Its argument is a function that reads the call's profile events. `ops` gives each QNN node the
-    name and op type to show.
+    Its argument is a function that reads the call's profile events. `model` and `graph` are names,
+    which the profile shows with the backend and SoC of `engine`. `ops` gives each QNN node the name
+    and op type to show.
     """
     info = engine.info
     where: dict[str, Any] = {"backend": info.name, "soc": info.soc, "emulated": info.emulated}

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 async def runner_with_jit(jit: "Jit", placed: Placed | None, call: Call) -> Runner:
     """Build the runner of a plain ONNX model whose calls are checked, or may have new shapes.
 
-    `jit` is the model's state for checks and later compiles. `placed` is what its load has put on
-    the device, or None if nothing is compiled yet. `call` is that load.
+    `jit` holds the original model and its session on the CPU, for checks and later compiles.
+    `placed` is what its load has put on the device, or None if nothing is compiled yet. `call` is
+    that load.
     """
     await import_off_loop([f"{__package__}.{name}" for name in ("plain_onnx", "parts")])
     from .plain_onnx import runner_for_onnx
@@ -30,9 +31,11 @@ async def runner_with_jit(jit: "Jit", placed: Placed | None, call: Call) -> Runn
 
 
 def runner_for(engine: Engine, label: str, placed: Placed) -> tuple[str, Runner]:
-    """Build the runner for a graph that is on the device. Returns the graph's name with it.
+    """Build the runner for a model that is on the device. Returns its graph's name and the runner.
 
-    `label` is the model's name, for errors.
+    `placed` is one graph, a model of several parts, or several sizes of either, loaded on `engine`.
+    `label` is the model's name, for errors. The runner does not compare calls with the CPU, but
+    refuses inputs beyond any limits that the compiled model records.
     """
     if isinstance(placed, PlacedGraph):
         single = SingleRunner(engine, placed.native, placed.interface)

@@ -30,6 +30,11 @@ _HEAVY_TO_READ = 15_000
 class ShapesRunner:
     """Pads each call to the smallest compiled size that fits, and cuts its outputs back.
 
+    `sizes` lists the sizes and the values to pad with, and `runners` has the runner of each size.
+    `cuts` has, by output name, the formulas for the true lengths of its axes. `padding` says for
+    each dimension whether the check found that padding leaves the answer as it is. A call that
+    needs any other padding raises `InputError`.
+
     The tensors and parts that it reports are those of the largest size.
     """
 
@@ -76,7 +81,11 @@ class ShapesRunner:
         return self._largest.parts
 
     def serves(self, arrays: Mapping[str, Array]) -> bool:
-        """Whether a call's input `arrays` fit a compiled size, or may be padded to one."""
+        """Whether a call's input `arrays` match a compiled size, or can safely be padded to one.
+
+        It is False if they need padding that is not known to keep the answer. Arrays that are too
+        long for every size, or have the wrong shape, raise `InputError`.
+        """
         lengths = self.sizes.measure(arrays)
         axes = zip(self.sizes.lists, lengths, self.sizes.fitting(lengths), strict=True)
         return all(length == size or self.padding[name].harmless for name, length, size in axes)
@@ -140,10 +149,10 @@ class ShapesRunner:
         return await off_loop(call, _delivered, views, targets, to_end=bool(targets))
 
     def _targets(self, views: Mapping[str, Array], raw: bool, out: Any) -> Mapping[str, Array]:
-        """Check the caller's `out` arrays against this call's outputs, and return them by name.
+        """Check the arrays that the caller gave as `out` for the outputs, and return them by name.
 
-        `views` are the outputs with their padding cut off. With `raw`, `out` must have the stored
-        dtypes.
+        They must have the shapes of `views`, which are the call's outputs with their padding cut
+        off. With `raw`, they must have the device's own dtypes. A fault raises `InputError`.
         """
         ports = [
             Port(dataclasses.replace(self.outputs[name], shape=view.shape), name)

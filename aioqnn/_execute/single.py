@@ -16,7 +16,10 @@ from .slicing import why_not_sliced
 
 
 class SingleRunner:
-    """Runs a model that is one QNN graph: binds the arrays, submits a job, unpacks the outputs."""
+    """Runs a model that is one QNN graph: binds the arrays, submits a job, unpacks the outputs.
+
+    `graph` is loaded on `engine`, and `interface` describes its inputs, outputs and ops.
+    """
 
     def __init__(self, engine: Engine, graph: NativeGraph, interface: GraphInterface) -> None:
         self._engine, self._graph = engine, graph

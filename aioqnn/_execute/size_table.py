@@ -51,19 +51,22 @@ def key_of(size: Lengths) -> Key:
 
 
 class CompiledSize:
-    """One size of a model, which is loaded or will be once its background `task` has ended.
+    """One `size` of a model, which is loaded or will be once its background `task` has ended.
 
-    It also records the bytes that the size holds, and the number of the last call that used it.
+    `memory` is the bytes that it holds, which is an estimate until then. `last_used` is the number
+    of the last call that used it. `is_from_cache` says that the task only loads it from the cache,
+    which is worth waiting for.
+
+    `checked` is its runner that compares calls with the CPU. Calls go to `runner`, which is
+    `checked` with padding around it if this size needs any. Both are None while it is not loaded.
     """
 
     task: Task[None]
 
     def __init__(self, size: Lengths, memory: int, last_used: int) -> None:
         self.size, self.memory, self.last_used = size, memory, last_used
-        #: The runner that calls go to. It wraps `checked`, with padding if this size needs it.
         self.runner: Runner | None = None
         self.checked: CheckedRunner | None = None
-        #: Whether the task only loads it from the cache, which is worth waiting for.
         self.is_from_cache = False
         self._calls = 0  # how many calls are running on it
         self._is_retired = False
@@ -89,8 +92,9 @@ class CompiledSize:
 class SizeTable:
     """Compiles, loads and evicts the sizes of one graph that has open dimensions.
 
-    `jit` is the ONNX model's state for checks and compiles, and `make` builds the runner of a size
-    that is on the device.
+    `jit` holds the original ONNX model, and runs its compiles. `make` builds the plain runner, with
+    no checks, of a size that is on the device. `sizes` has the sizes that are loaded or on their
+    way, and `calls` counts the graph's calls, by which a size's age is measured.
     """
 
     def __init__(self, jit: Jit, make: Callable[[OneSize], Runner]) -> None:
@@ -120,8 +124,10 @@ class SizeTable:
     def make_room(self, *, at_any_cost: bool) -> bool:
         """Evict sizes that have fallen out of use until one more fits, and return whether it does.
 
-        With `at_any_cost`, which is for a call that the CPU may not answer, recently used sizes are
-        evicted too. Without it, this also returns False once many sizes have failed to compile.
+        A graph keeps at most 8 sizes, and those of all graphs share a quarter of the machine's
+        memory. With `at_any_cost`, which is for a call that the CPU may not answer, recently used
+        sizes are evicted too, and an empty table always has room. Without it, this also returns
+        False once many sizes have failed to compile.
         """
         failures = sum(self.has_failed(key) is not None for key in [*self._failed])
         if failures >= MOST_SIZES and not at_any_cost:

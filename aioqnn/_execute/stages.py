@@ -59,7 +59,7 @@ class HostStage:
 
 
 class _Link(NamedTuple):
-    """One NPU part in a chain: its graph, and the tensors that it reads and writes."""
+    """One NPU part in a chain: its loaded `graph`, and descriptions of its inputs and outputs."""
 
     graph: NativeGraph
     inputs: list[TensorInfo]
@@ -97,8 +97,9 @@ class NpuStage:
     ) -> None:
         """Run these NPU parts on the call's tensors in `edges`, and add their outputs to that dict.
 
-        An output that has a fitting buffer in `targets` is written into it. `level` is the profile
-        level, and `shared` says whether any array is in shared memory. The result of each part is
+        An output that has a fitting buffer in `targets` is written into it. `level` says how
+        closely to profile the call, with 0 for not at all. `shared` says whether any array is in
+        memory that is shared with the NPU. The status, times and profile events of each part are
         appended to `ran`.
         """
         buffers = {info.name: edges[info.name] for info in self._incoming}
@@ -220,10 +221,10 @@ def _reused_buffers(links: Sequence[_Link], wanted: Collection[str]) -> dict[str
 
 
 def _grouped(placed: PlacedParts) -> Iterator[tuple[HostPart, HostSession] | list[_Link]]:
-    """Yield a model's parts in order: each host part with its session, and NPU parts in chains.
+    """Yield the loaded parts of the model `placed` in order, with NPU parts grouped in chains.
 
-    A chain also ends where the next part stores one of its inputs in another dtype than the chain
-    does.
+    A host part comes with its ONNX Runtime session. A chain is a list of consecutive NPU parts. It
+    also ends where the next part stores one of its inputs in another dtype than the chain does.
     """
     chain: list[_Link] = []
     stored: dict[str, np.dtype[Any]] = {}  # how the chain holds each of its edges
@@ -248,9 +249,10 @@ def _grouped(placed: PlacedParts) -> Iterator[tuple[HostPart, HostSession] | lis
 def stages_of(
     engine: Engine, label: str, placed: PlacedParts
 ) -> list[tuple[HostStage | NpuStage, list[str]]]:
-    """Group the parts of the model `label` into stages: a host part, or consecutive NPU parts.
+    """Group a loaded model's parts into stages: one host part, or consecutive NPU parts.
 
-    Returns the stages in order, each with the names of the tensors that can be freed after it.
+    `placed` is the model, loaded on `engine`, and `label` is its name for errors. Returns the
+    stages in order, ready to run, each with the names of the tensors that can be freed after it.
     """
     turns = host_semaphores()
     given = {port.native or "": port.info for port in placed.model.inputs}

@@ -25,9 +25,10 @@ def taker(inputs: Iterable[Spec], outputs: Iterable[Spec]) -> Take:
     """Make a function that lists a call's arrays in a graph's order, if none needs converting.
 
     `inputs` and `outputs` give the name, shape and dtype of each of the graph's tensors. The
-    function is given the call's inputs and its `out`, as dicts. It returns the list and whether any
-    array is a view of other memory, or None if an array does not fit. It runs in C where it can,
-    and otherwise is `take_in_python`.
+    function is given two dicts by name: the call's inputs, and any arrays that the caller gave for
+    outputs. It returns the list, inputs first, and whether any array is a view of other memory. It
+    returns None if an array does not fit. It runs in C where it can, and otherwise is
+    `take_in_python`.
     """
     specs = tuple(inputs), tuple(outputs)
     if extension.wanted():
@@ -68,7 +69,10 @@ def take_in_python(
 
 
 def _is_an_output_overlapped(arrays: list[Any], input_count: int) -> bool:
-    """Whether an output shares memory with another of `arrays`, which start with the inputs."""
+    """Whether an output may share memory with another of a call's `arrays`.
+
+    The first `input_count` of them are the inputs, and the rest are outputs.
+    """
     owners = {id(array) for array in arrays if array.flags.owndata}
     if len(owners) == len(arrays):  # the usual case, which needs no addresses
         return False
