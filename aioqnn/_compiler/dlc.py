@@ -40,10 +40,12 @@ def start(target: Target) -> tuple[Library, Any, Any]:
 def compose(
     path: Path, is_dlc: bool, label: str, target: Target, output: Path
 ) -> tuple[tuple[GraphInterface, ...], Stages]:
-    """Compile the file at `path` to a context binary, and write that to `output`.
+    """Compile the file at `path` to a context binary for `target`, and write that to `output`.
 
-    The file is a DLC file if `is_dlc`, and otherwise a model library. `label` names it in errors.
-    Returns the inputs, outputs and ops of each graph, and the time that each step took.
+    The file is a DLC file if `is_dlc`. Otherwise it is a model library, which is a shared library
+    from Qualcomm's converters that builds the model's graphs. `label` names it in errors. Returns
+    the inputs, outputs and ops of each graph, and the times that building and finalizing the graphs
+    took.
     """
     stages, system = Stages(), open_system(target.system_library)
     with stages.timing("compile.compose"):

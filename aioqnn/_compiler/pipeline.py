@@ -44,10 +44,13 @@ def compile_and_check(
 ) -> tuple[Outcome, Evidence | None]:
     """Compile the ONNX model of `spec`, and check it against the CPU if there is a `request`.
 
-    If `cached` has the model from an earlier compile, it is only checked. Returns the compiled
-    files with what the checks found, and whether a batch may run in slices (None with no
-    `request`). Timings are added to `stages`. The CPU's share of the check runs at the same time as
-    the compile if it can.
+    `cached` is the model from an earlier compile, if any. It is checked first, and compiled again
+    only if nodes must move to the host. Timings are added to `stages`. The CPU's share of the check
+    runs at the same time as the compile if it can.
+
+    Returns a pair. The first has the compiled files, if anything was compiled, and what the checks
+    found. The second says whether the rows of a batch are independent, so that a larger batch may
+    be split over several runs. It is None with no `request`.
     """
     model, record = cached or (None, None)
     started: dict[bool, Callable[[], tuple[Checker, Evidence] | None]] = {}
@@ -99,9 +102,13 @@ def _until_sound(
     """Compile and check a `prepared` model in rounds, until a check finds no fault.
 
     `model` is the compiled model if the cache had one, and `record` says which nodes are on the
-    host so far. With a fallback, each round moves the nodes at fault to the host. Without one, the
-    faults are left in the report. Without a `request` and its `checker`, it only compiles. Timings
-    are added to `stages`. Returns the compiled files, with the record of what the checks found.
+    host so far. If the options of `spec` allow the CPU fallback, each round moves the nodes at
+    fault to the host. Otherwise there is one round, whose faults are left in the report. Without a
+    `request` for a check and the `checker` that runs it, the model is only compiled. Timings are
+    added to `stages`.
+
+    Returns the compiled files, if anything was compiled, with the record of what the checks found.
+    If the device is too full to run the check, the result holds that error and no new report.
     """
     contents = None
     for number in range(_ALL_NODES_FROM_ROUND + 2):
@@ -142,9 +149,11 @@ def _until_sound(
 
 
 def _probe_rows(journal: Journal, spec: CompileSpec, given: Sequence[Tensors]) -> Evidence:
-    """Find out on the CPU whether the rows of a batch are independent, so it can run in slices.
+    """Find out on the CPU whether the rows of a batch are independent of one another.
 
-    `given` has the user's sets of inputs, if any. If the probe crashes, the answer is unknown.
+    If they are, a batch larger than the compiled one may be split over several runs. The model is
+    that of `spec`. `given` has the user's sets of inputs to try, if any. Returns yes, no or
+    unknown, with the cause. It is unknown if the probe crashes.
     """
     found = journal.step("rows", lambda _: probe_rows(spec.source, spec.label, spec.dims, given))
     if isinstance(found, Failure):
@@ -176,8 +185,9 @@ def _is_host_only(model: Model | SplitModel) -> bool:
 def _first_record(spec: CompileSpec, prepared: Prepared, stale: bool) -> Record:
     """Start the record of a model's checks with the faults that show without running it.
 
-    These are its hazards and any absurd quantization scales. If `spec` allows a fallback, their
-    nodes are marked to run on the host. `stale` says that the shapes which the file declares were
+    These are the hazards of `prepared`, and any absurd quantization scales. If `spec` allows the
+    CPU fallback, their nodes are marked to run on the host. Otherwise they are only listed as known
+    faults. `stale` is stored in the record, and says that the shapes which the file declares were
     wrong.
     """
     known, moved, host = list[Culprit](), list[Culprit](), dict[str, str]()

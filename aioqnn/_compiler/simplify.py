@@ -32,14 +32,13 @@ _SHAPES_FLOW = 14  # the first opset in which a computed shape is followed throu
 class Prepared(NamedTuple):
     """An ONNX model that is ready to compile, with its dimensions fixed and its rewrites applied.
 
-    It comes with the folder of its external weights, the rewrites that were applied and the hazards
-    that remain. A tensor that kept its name has the same value as in the user's model.
+    `proto` is the model, and `folder` holds its external weights. `applied` has the names of the
+    user's nodes that each rewrite replaced, by the rewrite's name. `hazards` are those that remain.
+    A tensor that kept its name has the same value as in the user's model.
     """
 
     proto: onnx.ModelProto
-    #: The folder that holds its external weights.
     folder: Path
-    #: The user's nodes that each rewrite replaced, by the rewrite's name.
     applied: dict[str, list[str]]
     hazards: Sequence[Hazard] = ()
 
@@ -58,7 +57,8 @@ def prepared(
     `model` is the parsed view of the file `source`. Open dimensions are fixed to `dims`, functions
     are inlined, every node gets a unique name, and that backend's rewrites are applied unless
     `rewrite` is False. With `stale`, the shapes that the file declares are ignored, except those of
-    its inputs.
+    its inputs. Returns the edited model with its weights' folder, the rewrites that were applied
+    and, for the HTP, the hazards that remain.
     """
     proto, file = onnx.ModelProto(), _file_to_refer_to(source, model)
     with source.open() as view:
@@ -87,9 +87,10 @@ def prepared(
 def _file_to_refer_to(source: Source, model: OnnxModel) -> Path | None:
     """The path of a large model's own file, if its weights can be read from it as external data.
 
-    Each compile and each session on the CPU would otherwise copy the weights several times. Returns
-    None for a model that is small, is not a plain file, or has external weights already. It also
-    does for a file with hard links or an unusual name, in which ONNX refuses external data.
+    `model` is the parsed view of `source`. Each compile and each session on the CPU would otherwise
+    copy the weights several times. Returns None for a model that is under 16 MB, is in memory or in
+    an archive, or has external weights already. It is also None for a file with hard links or an
+    unusual name, in which ONNX refuses external data.
     """
     if source.size < _LARGE_MODEL or not source.path or source.member or model.weight_files():
         return None

@@ -1,8 +1,9 @@
 """The functions that the application asks a child process to run, for plain ONNX models.
 
-The application names them by string, as "aioqnn._compiler.tasks:compile_onnx". Each imports its
-own part of the compiler only when it runs, for two reasons. A missing package gets an error that
-says what to install. And a cache entry's fingerprint then covers only the modules that made it.
+The application names them by string, as "aioqnn._compiler.tasks:compile_onnx". Each imports its own
+part of the compiler only when it runs, for two reasons. A missing package gets an error that says
+what to install. And a cache entry, which is rebuilt when a module that made it changes, then
+depends on no other modules.
 """
 
 from collections.abc import Sequence
@@ -25,9 +26,13 @@ def compile_onnx(
 ) -> tuple[Outcome, Evidence | None, list[str]]:
     """Compile the ONNX model of `spec`, and check it against the CPU if there is a `request`.
 
-    If `cached` has the model from an earlier compile, it is only checked. Returns three things: the
-    compiled files with what the checks found, whether a batch may run in slices (None with no
-    `request`), and the names of the modules that ran, for the cache's fingerprint.
+    `cached` is the model from an earlier compile, if any. It is checked first, and compiled again
+    only if nodes must move to the host.
+
+    Returns three things. The first has the compiled files, if anything was compiled, and what the
+    checks found. The second says whether the rows of a batch are independent, so that a larger
+    batch may be split over several runs, and is None with no `request`. The third names the Python
+    modules that ran, so that the cache can tell when they change.
     """
     stages = Stages()
     with stages.timing("compile.import"):
@@ -42,8 +47,9 @@ def compare_with_reference(
 ) -> Any:
     """Report how far the compiled `model` is from the float ONNX model that it was made from.
 
-    `reference` is the spec of that float model. `arguments` are the sets of inputs to run, and the
-    spec of the quantized ONNX file or None, as `compare_with` takes them. Returns an
+    `reference` has that float model's file, its dimensions and the target to run on. There are two
+    `arguments`. The first is the sets of inputs to run. The second is the `CompileSpec` of the
+    quantized ONNX file that `model` was compiled from, or None if there is no such file. Returns an
     `AccuracyReport`.
     """
     _import_compiler(reference.label)

@@ -29,10 +29,14 @@ _LEAST_FLOAT16 = 6e-8
 
 
 class Fault(NamedTuple):
-    """A node to blame, and all the nodes that must move to the host because of it."""
+    """A node to blame, and all the nodes that must move to the host because of it.
+
+    `culprit` is the entry for the accuracy report, with the user's name for the node, the cause and
+    a remedy. `nodes` names the nodes to move, as the model calls them after its rewrites.
+    """
 
     culprit: Culprit
-    nodes: tuple[str, ...]  # by their names in the prepared model
+    nodes: tuple[str, ...]
 
 
 def fault(
@@ -40,8 +44,9 @@ def fault(
 ) -> Fault:
     """Make a `Fault` that blames `node`, and lists `others` as the nodes to move to the host.
 
-    `kind` and `cause` say in the report what went wrong. `remedy` is what the user can do in place
-    of allowing the fallback.
+    `node` itself moves only if it is among `others`. `kind` is the report's category, such as
+    "range" or "crash", and `cause` is a phrase that follows the node's name there. The report
+    suggests the CPU fallback, and `remedy` is what the user can do instead.
     """
     remedy = f"{ON_HOST}, or {remedy or 'write it with other ops'}"
     culprit = Culprit(users_name(node.name), users_op_type(node), cause, remedy, kind)
@@ -52,8 +57,9 @@ def layer_fault(graph: ModelGraph, layer: Subgraph, kind: Kind, cause: str, fix:
     """Make a `Fault` that blames `layer`, which is one op or several that the backend fuses.
 
     It names the layer's main node, such as the Conv of a Conv and a Relu, and lists all its
-    computing nodes to move to the host. `kind` and `cause` say in the report what went wrong. `fix`
-    is what the user can do in place of allowing the fallback.
+    computing nodes to move to the host. `kind` is the report's category, such as "range" or
+    "crash", and `cause` is a phrase that follows the node's name there. The report suggests the CPU
+    fallback, and `fix` is what the user can do instead.
     """
     return fault(main_node(graph, layer), kind, cause, computing_nodes(graph, layer), fix)
 
@@ -61,8 +67,9 @@ def layer_fault(graph: ModelGraph, layer: Subgraph, kind: Kind, cause: str, fix:
 def crash_fault(graph: ModelGraph, subgraph: Subgraph, failure: Failure) -> Fault:
     """Make a `Fault` for the nodes in `subgraph`, which crash or fail on the backend.
 
-    `failure` says how. Other nodes with the same op and attributes are listed to move to the host
-    too, since finding each would take another search.
+    `failure` says how. The main node is blamed, such as the Conv of a Conv and a Relu, and the
+    subgraph's nodes are listed to move to the host. If that node has attributes, so are the others
+    in `graph` with the same op and attributes, since finding each would take another search.
     """
     node = main_node(graph, subgraph)
     kind: Kind = "crash" if failure.kind == "crash" else "differs"
@@ -107,7 +114,8 @@ def absurd_scales(proto: onnx.ModelProto) -> Iterator[tuple[str, Culprit]]:
 class CauseFinder:
     """Works out why a layer is wrong on the backend, and which nodes must move to the host.
 
-    `reference` has the model's inputs and each layer's result on the CPU, by name.
+    A layer is one op, or several that the backend fuses. It is made from the model's `graph` and
+    from `reference`, which has the model's inputs and each layer's result on the CPU, by name.
     """
 
     def __init__(self, graph: ModelGraph, reference: Tensors) -> None:
@@ -120,10 +128,12 @@ class CauseFinder:
                 self._made_from[source].append(name)
 
     def of(self, subgraph: Subgraph, verdict: LayerResult) -> Iterator[Fault]:
-        """Yield the faults that explain why the layer `subgraph` is wrong.
+        """Yield the faults that explain why `subgraph`, one op or a few fused ones, is wrong.
 
         `verdict` is how it compared with the CPU. The cause is an overflow, an underflow, a
-        constant that float16 cannot hold, or else the op itself.
+        constant that float16 cannot hold, or else the op itself. One overflow hides those after it,
+        so it brings a fault for every other overflow in the model too. No overflow is yielded
+        twice, even by a later call.
         """
         graph, reference = self._graph, self._reference
         names = [*subgraph.inputs, *(name for node in subgraph.nodes for name in node.output)]
@@ -150,10 +160,11 @@ class CauseFinder:
         return name in self._reference and compare.is_out_of_range(self._reference[name])
 
     def _overflow(self, start: str) -> Fault:
-        """Make a `Fault` for the overflow of the tensor `start`.
+        """Make a `Fault` for the tensor `start`, whose values are too large for float16 or int32.
 
-        The large tensors that are connected to it are covered too. It blames the node that computes
-        the first of them, and lists all nodes that write or read them to move to the host.
+        The large tensors that are connected to it are covered too, and all are marked as explained.
+        It blames the node that computes the first of them, and lists all nodes that write or read
+        them to move to the host.
         """
         graph, reference = self._graph, self._reference
         run, pending = {start}, [start]

@@ -60,23 +60,24 @@ _ONLY_EMULATED = "The emulator's faults may not be a device's, and a device may 
 
 
 class CheckResult(NamedTuple):
-    """The result of one accuracy check: its report, and the faults that it found.
+    """The result of one accuracy check: its `report`, and the `faults` that it found.
 
     Each fault lists the nodes to move to the host to mend it. `lasting` says whether the same check
-    would give the same report, so that the cache may keep it.
+    would give the same report, so that the cache may keep it. It is False if the model could not be
+    loaded for the check.
     """
 
     report: AccuracyReport
     faults: Sequence[Fault] = ()
-    #: Whether the same check would give the same report.
     lasting: bool = True
 
 
 class _Explanation(NamedTuple):
     """Why the backend's outputs differ from the CPU's on one set of inputs.
 
-    It has what the search for faulty nodes found, and a note for the report. `waiting` has faults
-    that were seen only on sample inputs, and are not acted on until real inputs confirm them.
+    `search_result` is what the search for faulty nodes found, with the faults to act on now. `note`
+    is a sentence for the report, or is empty. `waiting` has faults of rounding that were seen only
+    on sample inputs, and are not acted on until real inputs confirm them.
     """
 
     search_result: SearchResult
@@ -85,9 +86,11 @@ class _Explanation(NamedTuple):
 
 
 class Checker:
-    """Checks a compiled model against the CPU.
+    """Checks a compiled model's outputs against the CPU's, and finds the nodes at fault.
 
-    It can be used again each time that the model is recompiled.
+    It is made for one ONNX model, one target and one request, which has the user's inputs or asks
+    for samples. It keeps the CPU's results, so `check` can be called again each time that the model
+    is recompiled with more nodes on the host.
     """
 
     def __init__(
@@ -117,7 +120,9 @@ class Checker:
     def reference(self) -> Reference | Failure:
         """Each set of inputs to check with, paired with the CPU's outputs for it.
 
-        It is a `Failure` if the CPU cannot run the model.
+        The inputs are the user's, or else samples. The CPU runs on first use. It is a `Failure` if
+        the CPU cannot load the model or run any sample. If it cannot run the user's inputs,
+        `InputError` is raised.
         """
         self._journal.say("Running it on the CPU")
         most = _EMULATED_OPERATIONS if self._target.emulated else None
@@ -135,10 +140,10 @@ class Checker:
 
     @functools.cached_property
     def _stats(self) -> Sequence[Mapping[str, TensorStats]]:
-        """The range and shape of every tensor on the CPU, for each set of inputs.
+        """The range and shape of every tensor on the CPU, by name, for each set of inputs.
 
-        Where possible, a last entry is for inputs whose floats are all zero. It is empty if the CPU
-        cannot measure them.
+        Where possible, one more entry at the end is for inputs whose floats are all zero. The whole
+        list is empty if the CPU cannot measure the tensors.
         """
         runs = [inputs for inputs, _ in self._runs]
         for tried in ([*runs, zeros], runs) if (zeros := with_zeros(runs[0])) else (runs,):
@@ -180,17 +185,20 @@ class Checker:
     def rules(self) -> dict[str, OutputRule]:
         """The rule for comparing each of the model's outputs with the CPU's, by the output's name.
 
-        The application uses these rules to check real calls.
+        A rule says whether the output is random, depends on an op such as ArgMax, holds
+        probabilities or is quantized. The application uses these rules to check real calls.
         """
         return output_rules(self._graph, self._stats_of(0) if self._runs else {})
 
     def check(
         self, model: Model | SplitModel, probe: RunSubgraph, moved: Sequence[str]
     ) -> CheckResult:
-        """Compare the compiled `model` with the CPU, and return a report and the faults.
+        """Run the compiled `model` on the backend, and compare its outputs with the CPU's.
 
-        `probe` compiles and runs pieces of the model, to find the nodes at fault. `moved` names the
-        nodes that earlier checks have moved to the host.
+        Returns the report, and the faults with the nodes to move to the host for each. A crash on
+        the backend is a fault too. If the check cannot be made, the report has only a note that
+        says why. `probe` compiles and runs pieces of the model, to find the nodes at fault. `moved`
+        names the nodes that earlier checks have moved to the host.
         """
         if isinstance(reference := self.reference, Failure):
             why = reference.text if reference.kind != "crash" else f"it {reference.text}"
@@ -282,9 +290,10 @@ class Checker:
     def _is_worth_searching(self, at: int, agreement: Agreement, *, is_worst: bool) -> bool:
         """Whether to search for a faulty node on the set of inputs with index `at`.
 
-        A search costs another compile. `agreement` says how its outputs compared with the CPU's,
-        and `is_worst` that no other set was further off. Outputs that disagree are always searched.
-        Outputs that agree are searched only if they are over 2% off and the model is small.
+        A search costs another compile. `agreement` says how its outputs compared with the CPU's.
+        Outputs that disagree are always searched. Outputs that agree are searched only if they are
+        over 2% off and the model's tensors are small. In a model of over 32 nodes, they must also
+        be those of the set that is furthest off, which `is_worst` says.
         """
         if not _agrees(agreement):
             return True
@@ -300,7 +309,11 @@ class Checker:
 
         The cause may be faulty nodes, randomness or rounding. `search` is the search on those
         inputs, `agreement` says how the outputs compared, and `host` names the nodes that are on
-        the host already. With `layers`, the error of every layer is measured too.
+        the host already. With `layers`, the error of every op, or group of fused ops, is measured
+        too.
+
+        Returns what the search found, a note for the report, and any faults of rounding that real
+        inputs must confirm first.
         """
         sensitivity = self._original.sensitivity
         found = self._journal.step(("sensitivity", at), lambda _: sensitivity(*self._runs[at]))
@@ -403,5 +416,8 @@ def _agrees(agreement: Agreement) -> bool:
 
 
 def _is_off(agreement: Agreement) -> bool:
-    """Whether outputs differ from the CPU's by enough to need an explanation."""
+    """Whether outputs differ from the CPU's by enough to need an explanation.
+
+    They do if `agreement` lists any as wrong or undecided, or if they are over 2% off.
+    """
     return not _agrees(agreement) or agreement.error > _SEARCH_PAST

@@ -73,8 +73,8 @@ def magnitude(tensor: Array) -> float:
 def is_out_of_range(tensor: Array) -> bool:
     """Whether a tensor's values are beyond what the HTP computes with.
 
-    For floats, the largest is then too large or too small for float16. For 64-bit integers, it is
-    too large for int32.
+    For floats, the peak is then over 65,504, infinite, or under 0.0001 without being zero, which
+    float16 cannot hold well. For 64-bit integers, it is too large for int32.
     """
     size = magnitude(tensor)
     if tensor.dtype.kind == "f":

@@ -29,7 +29,10 @@ _LOW_PRIORITY = 0
 
 
 class DeviceRunner:
-    """Runs compiled models on the target's backend, which it starts on first use."""
+    """Runs compiled models in the child process with blocking calls, for the accuracy check.
+
+    It is made from a `Target`, whose backend it starts on first use.
+    """
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -37,7 +40,9 @@ class DeviceRunner:
     def run(self, model: Model | SplitModel, inputs: Tensors) -> Tensors | Failure:
         """Load a compiled model, run it on `inputs`, unload it, and return its outputs.
 
-        An error in loading or running it is returned as a `Failure`.
+        An error in loading or running it is returned as a `Failure`, whose kind is "untried" if it
+        could not be loaded. An error that is the machine's fault, such as a lack of memory, raises
+        `Interruption` instead.
         """
         with ExitStack() as loaded:
             try:

@@ -48,10 +48,13 @@ def compare_with(
 ) -> AccuracyReport:
     """Report how far the compiled `model` is from the float ONNX model that it was made from.
 
-    `model` runs on the backend, and the float model, which is that of the spec `reference`, runs on
-    the CPU. Both run on each set of `inputs`, or on samples if there are none. `quantized` is the
-    spec of the quantized ONNX file that `model` was compiled from, or None. If it is given, the
-    report also has the error of each layer.
+    `reference` has the float model's file, and the target on whose backend `model` runs. The float
+    model runs on the CPU. Both run on each set of `inputs`, or on samples if there are none.
+    `quantized` has the quantized ONNX file that `model` was compiled from, or is None. If it is
+    given, the report also has the error of each quantized op.
+
+    An output that has lost too much, or a crash, is a culprit in the report. If either model gives
+    an error, `ModelError` is raised.
     """
     journal.say("Running the reference on the CPU")
     prepared = prepared_for(reference, False, journal.folder)
@@ -212,7 +215,8 @@ def _layer_errors(source: ModelGraph, spec: CompileSpec, inputs: Tensors, folder
 def _float_name(quantized: ModelGraph, name: str, source: ModelGraph) -> str:
     """Find what a dequantized tensor is called in the float model `source`.
 
-    `name` is what it is called in the model `quantized`.
+    `name` is what it is called in the model `quantized`. The search goes back through Quantize and
+    Dequantize nodes. If `source` has no such tensor, the last name that was reached is returned.
     """
     while not source.producer(name) and (node := quantized.producer(name)):
         if node.op_type not in QUANTIZING:

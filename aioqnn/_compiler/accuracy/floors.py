@@ -39,15 +39,17 @@ def input_floors(
     host: Collection[str],
     held: Collection[str],
 ) -> dict[str, Floors]:
-    """Find how small each float input may get before float16 loses the model's answer.
+    """Find how small each float input may get before float16 loses the answer of `graph`.
 
-    Returns the smallest safe peaks by input name, leaving out inputs that have no such limit.
-    `runs` has the sets of inputs that were checked. The set with the smallest peaks is scaled down
-    until the answer is lost, and no limit is set so high that it would refuse one of `runs`.
+    Returns two smallest safe peaks for each input, by name: one for when it shrinks alone, and one
+    for when all inputs shrink together. Inputs that have no such limit are left out. `runs` has the
+    sets of inputs that were checked. The set with the smallest peaks is scaled down until the
+    answer is lost, and no limit is set so high that it would refuse one of `runs`.
 
     `inputs` maps each float input's name to True if the NPU reads it directly, and False if it
-    passes through the host. `host` names the nodes that run on the host, and `held` the tensors
-    that the backend stores. Raises if the CPU cannot run the graph.
+    passes through the host. `host` names the nodes that run on the host. `held` names the tensors
+    that the backend stores in float16, which excludes those inside a fused op. Raises `CpuError` if
+    the CPU cannot run the graph.
     """
 
     def peaks_of(run: Tensors) -> dict[str, float]:

@@ -26,7 +26,10 @@ MOVING = {"Flatten", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 class TensorStats(NamedTuple):
-    """The least and largest value, and the shape, that a tensor had in one run on the CPU."""
+    """The least and largest value, and the shape, that a tensor had in one run on the CPU.
+
+    Those are `low`, `high` and `shape`. `is_float` says whether its dtype is a float.
+    """
 
     low: float
     high: float
@@ -77,7 +80,11 @@ def _is_inside_quantized_op(graph: ModelGraph, tensor: str) -> bool:
 
 
 def zero_point_of(graph: ModelGraph, tensor: str) -> int | None:
-    """The zero point of a tensor of quantized integers, or None for any other tensor."""
+    """The zero point of a tensor of quantized integers, or None for any other tensor.
+
+    `tensor` counts as quantized if a QuantizeLinear or a QLinear node in `graph` gives it. Zero
+    points for each channel are averaged.
+    """
     node = graph.producer(tensor)
     if node is None or not re.match("QuantizeLinear|QLinear", node.op_type):
         return None
@@ -105,11 +112,11 @@ def main_node(graph: ModelGraph, layer: Subgraph) -> NodeProto:
 
 
 def layer_accuracy(node: NodeProto, error: float, own_error: float | None = None) -> LayerAccuracy:
-    """Make the accuracy report's row for the layer whose main node is `node`.
+    """Make the accuracy report's row for a layer, which is one op or a few fused ones.
 
-    The row has the name and op type that the user knows the node by. `error` includes what earlier
-    layers passed on, and `own_error` is what this layer adds, if that was measured. Both are shares
-    of its result's peak.
+    `node` is the layer's main node, and the row has the name and op type that the user knows it by.
+    `error` is the layer's error against the CPU, including what earlier layers passed on.
+    `own_error` is what this layer adds, if that was measured. Both are shares of its result's peak.
     """
     return LayerAccuracy(users_name(node.name), users_op_type(node), error, own_error)
 

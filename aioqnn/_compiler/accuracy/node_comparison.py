@@ -27,22 +27,24 @@ _RUNAWAY = 8  # a tensor this many times as large as the CPU's is garbage
 
 
 class LayerResult(NamedTuple):
-    """How one layer's result on the backend compared with the CPU's, when both had the same inputs.
+    """How a layer's result on the backend compared with the CPU's, when both had the same inputs.
 
-    It has the error as a share of the result's peak, and whether that counts as wrong. `flushed`
-    names any inputs whose tiny values float16 turned to zero, if that caused the error.
+    A layer is one op, or several that the backend fuses. `error` is a share of the result's peak,
+    and `wrong` says that it is more than rounding explains. `flushed` names any inputs whose tiny
+    values float16 turned to zero, if that caused the error.
     """
 
-    error: float  # as a share of the tensor's peak
+    error: float
     wrong: bool
-    flushed: tuple[str, ...] = ()  # inputs whose tiny values became zero, causing the error
+    flushed: tuple[str, ...] = ()
 
 
 class NodeComparison:
     """Compares a model's layers on the backend with the CPU, one at a time.
 
-    `reference` has the model's inputs and the CPU's values of its inner tensors, and `actual` has
-    the backend's values.
+    A layer is one op, or several that the backend fuses. It is made from the model's `graph` and
+    two sets of tensors by name. `reference` has the model's inputs and each layer's result on the
+    CPU, and `actual` has each layer's result on the backend.
     """
 
     def __init__(self, graph: ModelGraph, reference: Tensors, actual: Tensors) -> None:
@@ -52,7 +54,11 @@ class NodeComparison:
         self._given = {name for name in actual if not compare.is_out_of_range(reference[name])}
 
     def subgraph(self, tensor: str) -> Subgraph:
-        """The nodes that compute `tensor` from the nearest tensors that the backend returned."""
+        """The nodes that compute `tensor` from the nearest tensors that the backend returned.
+
+        They are one op or a few fused ones. A tensor outside float16's range is not taken as an
+        input, so the nodes that compute it are included too.
+        """
         return self._graph.subgraph([tensor], self._given)
 
     def total_error(self, tensor: str) -> float:
@@ -67,11 +73,12 @@ class NodeComparison:
         return compare.is_close(self._actual[tensor], self._reference[tensor])
 
     def verdict(self, tensor: str) -> LayerResult | None:
-        """Judge whether the backend got the layer that computes `tensor` right.
+        """Judge whether the backend was right in the op, or the fused ops, that compute `tensor`.
 
-        The layer runs on the CPU with the inputs that it had on the backend, and the results are
-        compared. Returns None if it cannot be judged: the layer is random, its inputs are already
-        garbage, or the CPU cannot run it.
+        Those nodes run on the CPU with the inputs that they had on the backend. Returns the
+        relative error between the two results, and whether it is more than rounding explains.
+        Returns None if it cannot be judged: the nodes are random, their inputs are already far off,
+        or the CPU cannot run them.
         """
         graph, subgraph = self._graph, self.subgraph(tensor)
         kinds = {node.op_type for node in subgraph.nodes}
@@ -98,10 +105,11 @@ class NodeComparison:
     def _compare_on(
         self, cpu: CpuModel, tensor: str, given: Tensors, subgraph: Subgraph
     ) -> LayerResult | None:
-        """Run one layer on the CPU, and compare its result, `tensor`, with the backend's.
+        """Run one op or a few fused ones on the CPU, and compare the result with the backend's.
 
-        `subgraph` is the layer, `cpu` is a session of just its nodes, and `given` has the inputs
-        for the run. Returns the relative error, and whether it is more than rounding explains.
+        `subgraph` has those nodes, and `tensor` names their result. `cpu` is a session of just
+        those nodes, and `given` has the inputs for the run. Returns the relative error, and whether
+        it is more than rounding explains.
         """
         expected, actual = cpu.run(given)[tensor], self._actual[tensor]
         largest, on_cpu = map(compare.magnitude, (expected, self._reference[tensor]))
@@ -122,10 +130,12 @@ class NodeComparison:
         return LayerResult(compare.relative_error(*centred), bool(wrong.any()))
 
     def _spread(self, cpu: CpuModel, tensor: str, given: Tensors, expected: Array) -> Array:
-        """How far each element of `tensor` moves when its layer's inputs round differently.
+        """How far each element of `tensor` moves when the inputs of its op round differently.
 
-        `cpu` runs just that layer, and gave `expected` for the inputs `given`. An element moves far
-        where terms cancel, and where rounding has created a tie or crossed a threshold.
+        `cpu` runs just that op, or the fused ops, and gave `expected` for the inputs `given`. It
+        runs again with those inputs moved at random by a float16 step, and each element's largest
+        absolute change is returned. An element moves far where terms cancel, and where rounding has
+        created a tie or crossed a threshold.
         """
         spread = np.zeros(expected.shape)
         for seed in range(_PERTURBATIONS):

@@ -93,7 +93,10 @@ def _sections(
 
 
 def _is_probability(graph: ModelGraph, name: str) -> bool:
-    """Whether a tensor's values come from a Sigmoid or a Softmax."""
+    """Whether the values of the tensor `name` come from a Sigmoid or a Softmax in `graph`.
+
+    They may have been reshaped, selected, averaged or quantized since.
+    """
     while (node := graph.producer(name)) and node.op_type in _SELECTING:
         name = node.input[0]
     return node is not None and node.op_type in ("Sigmoid", "Softmax")

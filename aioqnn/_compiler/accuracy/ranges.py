@@ -44,7 +44,7 @@ def measure(graph: ModelGraph, runs: Sequence[Tensors]) -> list[dict[str, Tensor
 
     `runs` has a set of inputs for each run. Returns, for each run, every such tensor's least and
     largest value and its shape, by name. Each tensor is reduced as soon as it is computed, so they
-    are never all in memory.
+    are never all in memory. Raises `CpuError` if the CPU cannot run the model.
     """
     model = graph.model(graph.subgraph(graph.outputs), runs[0], {})
     nodes = list(model.graph.node)
@@ -166,8 +166,9 @@ def _adjacent_nodes(graph: ModelGraph, name: str) -> list[onnx.NodeProto]:
 def underflows(graph: ModelGraph, runs: Sequence[Mapping[str, TensorStats]]) -> Iterator[Fault]:
     """Yield a fault for each Log or Sqrt whose input has values too small for float16.
 
-    `runs` has each tensor's range, for each run on the CPU. A Sqrt whose result is only used as a
-    divisor, as in a norm, is passed over.
+    Each fault lists that node, and those that compute the tiny values, to move to the host. `runs`
+    has each tensor's range, for each run on the CPU. A Sqrt whose result is only used as a divisor,
+    as in a norm, is passed over.
     """
 
     def lows(name: str) -> list[float]:

@@ -35,8 +35,8 @@ Reference = list[Run]
 class ReferenceModel:
     """The model as its user wrote it, run on the CPU.
 
-    Its outputs are what the backend's are compared with. `folder` holds the external weights of
-    `proto`.
+    Its outputs are what the backend's are compared with. It is made from the ONNX model `proto`,
+    and the `folder` that holds its external weights.
     """
 
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
@@ -74,10 +74,11 @@ class ReferenceModel:
     ) -> Reference | Failure:
         """Run the model on the CPU, and return each set of inputs paired with its outputs.
 
-        It uses the `given` inputs, or makes samples if there are none. It takes at least one
-        sample, and no more than the emulator could run in `most_operations` multiplications.
-        Returns a `Failure` if the CPU cannot load the model or run any sample. If it cannot run the
-        `given` inputs, `InputError` names the model as `label`.
+        It uses the `given` inputs, or makes a few samples if there are none. The emulator is slow,
+        so `most_operations`, if given, limits the samples to as many as take that many
+        multiplications in all. There is always at least one. Returns a `Failure` if the CPU cannot
+        load the model or run any sample. If it cannot run the `given` inputs, `InputError` names
+        the model as `label`.
         """
         try:
             cpu = self._model()
@@ -142,10 +143,11 @@ class ReferenceModel:
 
 
 def _more_samples(cpu: CpuModel, sampler: Sampler, samples: Iterable[Run]) -> Iterator[Run]:
-    """Yield sample inputs with the CPU's outputs: first `samples`, and then some extreme ones.
+    """Yield pairs of sample inputs and their outputs: first `samples`, and then some extreme ones.
 
-    The extremes are inputs large enough to overflow float16, zeros, and pixel values up to 255.
-    Each is yielded only if it suits the model, and is run only when it is asked for.
+    `sampler` makes inputs, and `cpu` runs the model on them. The extremes are inputs large enough
+    to overflow float16, zeros, and pixel values up to 255. Each is yielded only if it suits the
+    model, and is run only when it is asked for.
     """
     pairs = []
     for pair in samples:

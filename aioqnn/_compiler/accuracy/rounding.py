@@ -26,9 +26,10 @@ _EXACT = {*MOVING, "Cast", "Concat", "Expand", "Gather", "Identity", "Slice", "S
 
 
 class ErrorGrowth(NamedTuple):
-    """One layer's nodes, with the largest error in its inputs and the error in its output.
+    """How the error against the CPU grows in one layer, which is one op or a few fused ones.
 
-    Each error is against the CPU, as a share of that tensor's peak.
+    `subgraph` has its nodes. `before` is the largest error in its inputs, and `after` is the error
+    in its output. Each is a share of that tensor's peak.
     """
 
     subgraph: Subgraph
@@ -39,7 +40,9 @@ class ErrorGrowth(NamedTuple):
 class RoundingAnalysis:
     """Finds the layers of a model in which float16's rounding error grows.
 
-    `total_errors` has each tensor's error against the CPU, as a share of its peak.
+    A layer is one op, or several that the backend fuses. It is made from the model's `graph` and
+    from `total_errors`, which has the error of each layer's result against the CPU, by tensor name.
+    Each is a share of that result's peak, and includes what earlier layers passed on.
     """
 
     def __init__(self, graph: ModelGraph, total_errors: Mapping[str, float]) -> None:
@@ -58,9 +61,10 @@ class RoundingAnalysis:
     def faults(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
         """Choose nodes to move to the host, so that rounding no longer spoils some tensors.
 
-        `wrong` names those tensors. `host` names the nodes that are there already. The faults blame
-        the layers that magnify rounding errors, or else those that add the most. There are none if
-        nothing is left to move.
+        `wrong` names those tensors. `host` names the nodes that are there already. There is a fault
+        for each op that magnifies rounding errors, which lists that op and the nodes that feed it.
+        If no op does, one fault lists those that add the most error. There are none if nothing is
+        left to move.
         """
         graph = self._graph
         made = {name for node in graph.subgraph(wrong).nodes for name in node.output}
@@ -96,8 +100,10 @@ class RoundingAnalysis:
     ) -> list[onnx.NodeProto]:
         """The nodes in `start`, followed by the nearest earlier nodes that compute their inputs.
 
-        It adds one such node, and two more for each that is already on the host, as named in
-        `host`. Nodes that only move values are added without being counted.
+        The walk back takes one node that is still on the backend. Each node that it meets that is
+        on the host already, as named in `host`, is included and allows two more. So each round of
+        the check moves more than the last. Nodes that only move values are included without being
+        counted.
         """
         graph, nodes, allowed = self._graph, list(start), 1
         seen = {node.name for node in nodes}
@@ -115,6 +121,9 @@ class RoundingAnalysis:
 
 
 def magnified(graph: ModelGraph, subgraph: Subgraph) -> str:
-    """A phrase for the report, saying that the main node of `subgraph` magnifies rounding."""
+    """A phrase for the report, saying that the main node of `subgraph` magnifies rounding.
+
+    For example: 'that is rounding, which Conv "conv1" magnifies'.
+    """
     node = main_node(graph, subgraph)
     return f'that is rounding, which {users_op_type(node)} "{users_name(node.name)}" magnifies'

@@ -38,20 +38,25 @@ _MUCH_WORSE, PAST_ROUNDING = 3, 0.05
 class SearchResult(NamedTuple):
     """What a search for faulty nodes found.
 
-    It has the faults, each layer's error if that was asked for, and why the outputs are off if no
-    node is at fault.
+    Each of `faults` blames a node, and lists those to move to the host. `layers` has the error of
+    each op or group of fused ops, if that was asked for. If no node is at fault, `explanation` says
+    why the outputs are off, or is empty if that is not known. `compared` is False if some nodes
+    could not be compared with the CPU.
     """
 
     faults: Sequence[Fault] = ()
     layers: Sequence[LayerAccuracy] = ()
-    #: Why the outputs are off, if no node is at fault. Empty if that is not known.
     explanation: str = ""
-    #: Whether each node was compared with the CPU.
     compared: bool = True
 
 
 class Search:
-    """A search, on one set of inputs, for the nodes that make a model wrong or crash."""
+    """A search, on one set of inputs, for the nodes that make a model wrong or crash.
+
+    It is made from the model's graph, those inputs, and a function that compiles and runs pieces of
+    the model on the backend. Call `find_observable` first. Then `error` compares each op's result
+    with the CPU's, or `find_crash` bisects the model for a crash.
+    """
 
     def __init__(
         self,
@@ -93,8 +98,9 @@ class Search:
     def find_crash(self, failure: Failure) -> SearchResult:
         """Find the first layer at which the model crashes or fails on the backend.
 
-        It bisects on how many of the model's first layers are compiled and run. `failure` is how
-        the whole model failed. The result has one fault, which blames that layer.
+        A layer is one op, or several that the backend fuses. It bisects on how many of the model's
+        first layers are compiled and run. `failure` is how the whole model failed. The result has
+        one fault, which blames that layer.
         """
         observable, failures = list(self._observable), {len(self._observable): failure}
 
@@ -114,10 +120,13 @@ class Search:
     ) -> SearchResult:
         """Compare each layer with the CPU, to find why the model's outputs are off.
 
-        `error` is how far off they are, as a share of their scale. `noise` is the share by which
-        rounding the inputs moves the CPU's own outputs. With `every_layer`, the result lists the
-        error of each layer. With `bisects`, a crash or an error that no layer accounts for is then
-        tracked down by bisecting, which takes more compiles.
+        A layer is one op, or several that the backend fuses. `error` is how far off the outputs
+        are, as a share of their scale. `noise` is the share by which rounding the inputs moves the
+        CPU's own outputs, and an error near to it is put down to rounding. With `every_layer`, the
+        result lists the error of each layer. With `bisects`, a crash or an error that no layer
+        accounts for is then tracked down by bisecting, which takes more compiles.
+
+        The result has the faults, or if there are none, a phrase on where rounding errors grow.
         """
         faults: list[Fault] = []
         layers: list[LayerAccuracy] = []
@@ -171,8 +180,8 @@ class Search:
     def _batches(self) -> Iterator[list[str]]:
         """Divide the tensors that the search compares into lists, and yield the names in each list.
 
-        There is one tensor for each layer of the model. Each list is as long as fits in memory at
-        once, and has at least one tensor even if that is too large.
+        There is one tensor for each op, or group of fused ops, in the model. Each list is as long
+        as fits in memory at once, and has at least one tensor even if that is too large.
         """
         batch: list[str] = []
         values = 0
@@ -263,12 +272,13 @@ class Search:
     def _bisect_error(self, observable: Sequence[str]) -> SearchResult:
         """Bisect the model to find a faulty layer that comparing all layers at once missed.
 
-        That comparison makes every layer's result an output, which changes how the model is
-        compiled and can hide a fault. This compiles the first layers with only their final results
-        as outputs. `observable` names the result of each layer, in order.
+        A layer is one op, or several that the backend fuses. That comparison makes every layer's
+        result an output, which changes how the model is compiled and can hide a fault. This
+        compiles the first layers with only their final results as outputs. `observable` names the
+        result of each layer, in order.
 
-        The result blames the first layer that is wrong, or explains that this layer only magnifies
-        rounding errors. It is empty if no layer is wrong.
+        The result blames the first layer that is wrong. If that is an op such as ArgMax, it only
+        explains that the op magnifies rounding errors. It is empty if no layer is wrong.
         """
         errors: dict[int, float] = {}
 
@@ -296,7 +306,10 @@ class Search:
         return SearchResult([causes.mismatch_fault(graph, layer, errors[count], alone=False)])
 
     def _layer(self, tensor: str) -> Subgraph:
-        """The nodes that compute `tensor` from the results of earlier layers."""
+        """The layer that computes `tensor`: one op, or several that the backend fuses.
+
+        Its inputs are the model's, or the results of earlier layers.
+        """
         return self._graph.subgraph([tensor], self._observable)
 
     def _last_tensors(self, observable: Sequence[str]) -> list[str]:

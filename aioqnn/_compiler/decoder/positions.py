@@ -28,14 +28,15 @@ _PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention")
 
 
 class _Found(NamedTuple):
-    """A tensor that depends only on positions, such as RoPE's cos or a causal mask.
+    """A language model's tensor that depends only on positions, such as RoPE's cos or a mask.
 
-    It holds the shape to declare the tensor with as an input, and its values for every position.
+    `shape` is the symbolic shape to declare it with as an input, and `table` gives its values for
+    every position. For a causal mask, `levels` has the model's own two values for a visible token
+    and for a hidden one. Otherwise it is None.
     """
 
     shape: tuple[int | str, ...]
     table: Table | CausalMask
-    #: For a mask, the export's own values for a column that is seen and for one that is hidden.
     levels: Array | None = None
 
 
@@ -69,9 +70,10 @@ def position_tensors(graph: onnx.GraphProto) -> list[str]:
 def take_out_positions(graph: onnx.GraphProto, run: Run, length: int) -> ByPosition:
     """Edit a language model's `graph` to take its position tables and causal masks as inputs.
 
-    ``run(position, chunk_length)`` computes the candidate tensors for that many new tokens after
-    `position` cached ones. Returns the values of the new inputs for all `length` positions, by
-    input name.
+    A position table is a tensor with a row for each position, such as RoPE's cos. ``run(position,
+    chunk_length)`` gives, by name, the graph's tensors that may be tables or masks, for that many
+    new tokens after `position` cached ones. Those that turn out to be neither stay in the graph.
+    Returns the values of the new inputs for all `length` positions, by input name.
     """
     tables: dict[str, Table | CausalMask] = {}
     names: dict[object, str] = {}
@@ -104,10 +106,11 @@ def take_out_positions(graph: onnx.GraphProto, run: Run, length: int) -> ByPosit
 def _tabulate(run: Run, length: int) -> dict[str, _Found]:
     """Compute a language model's position tables and causal masks for all `length` positions.
 
-    They are returned by tensor name. ``run(position, chunk_length)`` computes the candidate tensors
-    for that many new tokens after `position` cached ones. A candidate that is neither a table nor a
-    mask is left out. It stays in the graph, and the later comparison with the export shows whether
-    that is right.
+    A position table is a tensor with a row for each position, such as RoPE's cos. Each is returned
+    with its shape, by tensor name. ``run(position, chunk_length)`` gives, by name, the tensors that
+    may be tables or masks, for that many new tokens after `position` cached ones. One that turns
+    out to be neither is left out. It stays in the graph, and the later comparison with the unedited
+    model shows whether that is right.
     """
     probes = [run(*probe) for probe in _PROBES]
     shapes = {name: _shape_of([one[name] for one in probes]) for name in probes[0]}

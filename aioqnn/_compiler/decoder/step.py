@@ -29,15 +29,19 @@ _EXPORT = "Export it with `optimum-cli export onnx --task text-generation-with-p
 
 
 def present_name(past: str) -> str:
-    """The name of the output in which a decoder returns its KV cache input `past`."""
+    """The name of the output in which a decoder returns its KV cache input `past`, once updated.
+
+    For example, "past_key_values.0.key" gives "present.0.key".
+    """
     return past.replace("past_key_values", "present")
 
 
 def cache_of(graph: onnx.GraphProto, label: str) -> list[CacheTensor]:
-    """List the tensors of a language model's KV cache, each with its input and output name.
+    """List the tensors of a language model's KV cache, which are inputs of `graph`.
 
-    Raises `UnsupportedError`, naming the model as `label`, if it has no such cache or has an input
-    that aioqnn cannot fill.
+    Each has its input name, its output name, its number of heads and the length of a head. Raises
+    `UnsupportedError`, naming the model as `label`, if it has no such cache, lacks the token ids,
+    the mask or the logits, or has an input that aioqnn cannot fill.
     """
     weights, outputs = {one.name for one in graph.initializer}, {one.name for one in graph.output}
     given = {one.name: one for one in graph.input if one.name not in weights}

@@ -36,10 +36,14 @@ def edited(
 ) -> tuple[bytes, StepModel]:
     """Edit a language model's ONNX export to run one decoding step with a KV cache of fixed size.
 
-    It has room for `length` tokens. Returns the edited ONNX and its description. `window` is the
-    model's sliding window, or 0 for none. Unless the edited model gives the export's results on the
-    CPU, an error names it as `label`. The prompt for that check starts with the token `bos`, and is
-    real text if the path of a `tokenizer` is given.
+    `source` is the export's file, and the cache has room for `length` tokens. `window` is the
+    model's sliding window, or 0 for none. If the export's own masks do not apply that window, the
+    cache is shortened to it. Returns the edited ONNX, which reads its weights from `source`, and a
+    description of its cache, its inputs and its length.
+
+    Unless the edited model gives the export's results on the CPU, an error names it as `label`. The
+    prompt for that check starts with the token `bos`, if there is one, and is real text if the path
+    of a `tokenizer` is given.
     """
     assert source.path is not None
     proto, folder = without_weights(source, label), source.path.parent
@@ -76,9 +80,10 @@ def edited(
 
 
 def _prompt_ids(tokenizer: Path | None, bos: int | None, vocab_size: int) -> list[int]:
-    """The token ids of a prompt to check a language model with, starting with `bos` if it has one.
+    """Make the 48 token ids of a prompt to check a language model with.
 
     They are real text if the file `tokenizer` loads, and otherwise random ids below `vocab_size`.
+    They start with `bos`, the model's beginning-of-sequence token, unless that is None.
     """
     ids: list[int] = []
     if tokenizer:

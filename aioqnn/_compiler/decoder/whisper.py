@@ -42,12 +42,12 @@ def edited_whisper(
     """Edit Whisper's two exported decoders into models of fixed shapes, and check them on the CPU.
 
     `first` is the decoder without a KV cache, and `with_past` is the one with a cache, which is
-    fixed to `length` tokens. `encoded_length` is the number of frames that the encoder gives. The
-    two must give the same results on the tokens `ids`.
+    fixed to `length` tokens. `encoded_length` is the number of frames that the encoder gives. An
+    error is raised unless the two decoders give the same results on the tokens `ids`.
 
     Returns four things: the ONNX that computes cross-attention's keys and values, the ONNX that
-    decodes one token, the description of that second model, and a short sample of those keys and
-    values to check it with.
+    decodes one token, a description of that second model's cache and inputs, and a short sample of
+    those keys and values to check it with.
     """
     cross, step = (without_weights(source, source.label) for source in (first, with_past))
     cross, step = _unmerged(cross, "else_branch"), _unmerged(step, "then_branch")
@@ -140,8 +140,9 @@ def _kv_tensors(
 def _make_cross(graph: onnx.GraphProto, encoded: Tensors, shape: Sequence[int]) -> None:
     """Edit Whisper's decoder without a cache to compute only cross-attention's keys and values.
 
-    Its outputs take the names in `encoded`, which are the inputs of the cached decoder that they
-    feed. `shape` is that of the encoder's output, which becomes its only input.
+    `graph` is that decoder. Its outputs take the names in `encoded`, which are the inputs of the
+    cached decoder that they feed. The arrays in `encoded` are not used. `shape` is that of the
+    encoder's output, which becomes its only input.
     """
     for name in encoded:
         graph.node.append(
@@ -179,10 +180,11 @@ def _make_constant(graph: onnx.GraphProto, name: str, value: np.typing.NDArray[n
 
 
 def _take_position(graph: onnx.GraphProto, label: str) -> None:
-    """Give Whisper's cached decoder an input for the token's position.
+    """Give Whisper's cached decoder, `graph`, an input for the token's position.
 
     The position's embedding is then looked up by that input. The export itself works the position
-    out from the length of its cache, which is now fixed. `label` names the model in errors.
+    out from the length of its cache, which is now fixed. If the table of embeddings is not found,
+    `UnsupportedError` names the model as `label`.
     """
     readers = [node for node in graph.node if "embed_positions.weight" in "".join(node.input[:1])]
     if len(readers) != 1:
@@ -197,8 +199,8 @@ def _take_mask(
 ) -> None:
     """Give Whisper's cached decoder a mask input, which hides the unused part of its KV cache.
 
-    The mask has `length` entries of `dtype`. It is applied to the scores of each Softmax that the
-    keys in `cache` reach.
+    `graph` is that decoder. The mask has `length` entries of `dtype`, with 1 for a token in use and
+    0 for the rest. It is applied to the scores of each Softmax that the keys in `cache` reach.
     """
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     graph.input.append(helper.make_tensor_value_info(MASK, kind, (1, length)))

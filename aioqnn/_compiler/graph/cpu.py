@@ -18,11 +18,12 @@ class CpuError(Exception):
 
 
 class CpuModel:
-    """An ONNX Runtime session that runs a model exactly as written, with no optimisation.
+    """An ONNX Runtime session that runs a model on the CPU exactly as written, unoptimised.
 
-    The model's external weights are in `folder`. With `simplified_to`, ONNX Runtime instead applies
-    the basic optimisations that precede a compile, and writes the result to that path. Running out
-    of memory interrupts the child's work, and does not raise `CpuError`.
+    It is made from a `ModelProto` or its bytes, whose external weights are in `folder`. With
+    `simplified_to`, ONNX Runtime instead applies the basic optimisations that precede a compile,
+    and writes the result to that path. A model that cannot be loaded raises `CpuError`. Running out
+    of memory raises an `Interruption` instead, which ends the child's work.
     """
 
     def __init__(

@@ -19,9 +19,10 @@ def has_loop(model: bytes) -> bool:
 
 
 class LoopLimit:
-    """A time limit on each run of a model that has a `Loop`.
+    """A limit of 20 seconds on each run of a model that has a `Loop`, on ONNX Runtime's CPU.
 
     The limit must pass both in wall time and in CPU time, so a busy machine does not trigger it.
+    Once a run has been stopped, later runs get only one second.
     """
 
     def __init__(self) -> None:

@@ -16,9 +16,10 @@ _WEIGHTS_NEED_NO_INPUT = 4  # the first IR version in which a weight need not be
 
 
 class Subgraph(NamedTuple):
-    """The nodes that compute some tensors, in running order.
+    """The `nodes` that compute some of a model's tensors, in running order, and what they read.
 
-    It also has the names of the inputs and of the weights that those nodes read.
+    `inputs` names the tensors that must be fed to those nodes from outside, and `weights` names the
+    weights that they read.
     """
 
     nodes: list[NodeProto]
@@ -27,7 +28,11 @@ class Subgraph(NamedTuple):
 
 
 class ModelGraph:
-    """A read-only index of an ONNX graph, which finds each tensor's producer and consumers."""
+    """A read-only index of an ONNX `ModelProto`, which finds each tensor's producer and consumers.
+
+    It holds the model's nodes, its weights and the names of its inputs and outputs. It can also cut
+    out the nodes that compute some tensors, as a model of their own, and run that on the CPU.
+    """
 
     def __init__(
         self,

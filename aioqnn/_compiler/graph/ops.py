@@ -82,7 +82,7 @@ def multiplications(node: NodeProto, shape: Callable[[str], Sequence[int]], size
     """Count the multiplications in one run of a convolution, a matrix product or a recurrent node.
 
     `size` is the number of values in the node's output. `shape` returns the shape of a tensor,
-    given its name.
+    given its name. For a recurrent node, the count is an estimate.
     """
     first, second = shape(node.input[0]), shape(node.input[1])
     if node.op_type.startswith("Conv"):

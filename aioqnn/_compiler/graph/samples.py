@@ -38,7 +38,8 @@ _LEAST_WINDOW = 32
 class Sampler:
     """Makes sample inputs for an ONNX model. They are seeded, so they are the same on every run.
 
-    An open dimension takes its length from `dims`, or else has length 1.
+    It is made from the `ModelProto` and from `dims`, the length of each open dimension by name. A
+    dimension that `dims` lacks has length 1. `inputs` has each input's dtype and shape.
     """
 
     def __init__(self, model: onnx.ModelProto, dims: Mapping[str, int] | None = None) -> None:
@@ -82,11 +83,12 @@ class Sampler:
         return made
 
     def valid(self, cpu: CpuModel, most: int = 1) -> Iterator[tuple[Tensors, Tensors]]:
-        """Yield up to `most` sets of sample inputs, each with the outputs that `cpu` gives.
+        """Yield up to `most` pairs of sample inputs and the outputs that the session `cpu` gives.
 
-        A sample whose outputs hold NaN or +inf, as from the logarithm of negative inputs, leaves
-        nothing to compare. It is yielded only if there is no other. `CpuError` is raised if no
-        sample runs at all.
+        Each sample has values in another range, and one that the model refuses is skipped. A sample
+        whose outputs hold NaN or +inf, as from the logarithm of negative inputs, leaves nothing to
+        compare. It is yielded only if there is no other. `CpuError` is raised if no sample runs at
+        all.
         """
         found, poor, refusal = 0, None, CpuError()
         has_floats = any(dtype.kind == "f" for dtype, _ in self.inputs.values())

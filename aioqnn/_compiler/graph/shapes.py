@@ -27,7 +27,11 @@ _KEEP_THEIR_TYPE = ("SimplifiedLayerNormalization", "FastGelu", "BiasGelu", "Qui
 
 
 def forget_shapes(graph: onnx.GraphProto) -> None:
-    """Remove the sizes that the graph declares for its inner tensors and outputs."""
+    """Remove from `graph` the shapes that it declares for its inner tensors and outputs.
+
+    The declarations of inner tensors are deleted whole. An output keeps its dtype and its number of
+    axes.
+    """
     del graph.value_info[:]
     for info in graph.output:
         for dim in info.type.tensor_type.shape.dim:
@@ -37,8 +41,10 @@ def forget_shapes(graph: onnx.GraphProto) -> None:
 class TensorFacts:
     """What is known of each tensor before a model runs: its dtype, shape, producer and value.
 
-    Call `learn` on each node, in order, to fill it in. A fact that cannot be inferred is None, and
-    never an error.
+    It is made from a `ModelProto` and the folder of its external weights, and at first knows only
+    the inputs and weights. Call `learn` on each node, in order, to fill in the rest. A fact that
+    cannot be inferred is None, and never an error. It also has the model's `opset`, the names of
+    its `outputs`, and in `read` the names of all the tensors that are used.
     """
 
     def __init__(self, proto: onnx.ModelProto, folder: Path) -> None:
@@ -135,7 +141,11 @@ class TensorFacts:
                 note.type.CopyFrom(self._types[name])
 
     def learn(self, node: onnx.NodeProto) -> None:
-        """Infer the types of a node's outputs, and their values if they are small constants."""
+        """Infer and record the dtypes and shapes of a node's outputs, and that it produces them.
+
+        Their values are recorded too if they are small constants. The nodes before it must have
+        been learned already. What cannot be inferred stays unknown, and nothing is raised.
+        """
         self.set_producer(node)
         self._original_producers.update(dict.fromkeys(node.output, node))
         if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "value":

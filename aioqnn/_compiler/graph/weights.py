@@ -33,7 +33,10 @@ def locate(model: ModelProto, source: Source) -> Path:
 
 
 def to_array(tensor: TensorProto, folder: Path) -> Array:
-    """Read a tensor's values without changing it. `folder` holds its data if that is external."""
+    """Read an ONNX tensor's values as an array, and leave the `TensorProto` unchanged.
+
+    `folder` holds the file with its data, if that is external.
+    """
     copy = TensorProto()
     copy.CopyFrom(tensor)  # onnx moves external data into the tensor that it reads
     return numpy_helper.to_array(copy, str(folder))

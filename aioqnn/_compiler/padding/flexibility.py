@@ -17,10 +17,13 @@ def probe_flexibility(
 ) -> Flexibility:
     """Find on the CPU which of a model's open dimensions can be padded, and which are a batch.
 
-    `dims` describes the open dimensions, `lengths` has their lengths in the first call, and
-    `inputs` has that call's arrays, or is None if there was no real call. A dimension counts as a
-    batch if its rows can run in separate slices, which is tried only if `may_slice` is set. `label`
-    names the model in errors.
+    `source` is the model's file, and `label` names it in errors. `dims` describes the open
+    dimensions, `lengths` has their lengths in the first call, and `inputs` has that call's arrays,
+    or is None if there was no real call. A dimension counts as a batch if running its rows one at a
+    time gives the same answers, which is tried only if `may_slice` is set.
+
+    The result names the batch dimensions. For each other dimension it says whether padding is
+    harmless, and it says how to cut the padding off each output.
     """
     sliced = tuple(sorted(dims.first_axis_only() - dims.fixed.keys() - dims.lists.keys()))
     size = lengths | {**dims.fixed} | dict.fromkeys(sliced, 1)

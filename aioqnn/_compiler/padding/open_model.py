@@ -28,11 +28,12 @@ _MOVING = {"Cast", "Flatten", "Identity", "Not", "Reshape", "Squeeze", "Transpos
 
 
 class OpenModel:
-    """The user's model without rewrites, for testing padding and slicing on the CPU.
+    """The user's model without rewrites, for tests on the CPU of padding and of splitting a batch.
 
-    Its dimensions are fixed to `dims` until `open_axes` opens some, and the inner shapes that its
-    file declares are dropped. `label` names it in errors. An output such as an index can stay the
-    same by luck. So the scores that it is decided from become outputs too, and `scores` names them.
+    It is read from the file `source`, and `label` names it in errors. Its dimensions are fixed to
+    `dims` until `open_axes` opens some, and the inner shapes that its file declares are dropped. An
+    output such as an index can stay the same by luck. So the scores that it is decided from become
+    outputs too, and `scores` names them.
     """
 
     def __init__(self, source: Source, label: str, dims: Mapping[str, int]) -> None:
@@ -71,8 +72,8 @@ class OpenModel:
     def change(self, name: str, expected: Array, actual: Array) -> str | None:
         """Describe how the `actual` values of the output `name` differ from `expected`.
 
-        Returns None if they agree. The text is written to follow "changes", as in 'output "y" by 3%
-        of its peak'.
+        Returns None if they agree. Floats agree within 0.1% of the peak, or 1% in a quantized or
+        16-bit model. The text is written to follow "changes", as in 'output "y" by 3% of its peak'.
         """
         what = f'{"tensor" if name in self.scores else "output"} "{name}"'
         if actual.shape != expected.shape:

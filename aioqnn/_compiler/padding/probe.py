@@ -31,10 +31,12 @@ def probe(
 ) -> Findings:
     """Find on the CPU which of a model's dimensions can be padded without changing its answers.
 
-    The result also says how to cut the padding off each output. `sizes` lists the sizes that the
-    model is compiled for, and `dims` has the dimensions' lengths at one of them. `seen` has the
-    outputs' shapes at the compiled sizes, and gains those of the other sizes that are tried.
-    `given` has the user's own inputs, unpadded, and `label` names the model in errors.
+    The result has a verdict for each dimension, which is yes, no or unknown, and says how to cut
+    the padding off each output. `source` is the model's file, and `label` names it in errors.
+    `sizes` lists the sizes that the model is compiled for. `dims` has the lengths of all the open
+    dimensions at one of them, and fixes those that `sizes` does not vary. `seen` has the outputs'
+    shapes at the compiled sizes, and gains those of the other sizes that are tried. `given` has the
+    user's own inputs, unpadded, which are tried as well as samples.
     """
     try:
         prober = _Prober(OpenModel(source, label, dims), sizes, seen)
@@ -74,10 +76,11 @@ class _Prober:
         return Findings(self._cuts, padding)
 
     def _trials(self, lengths: Size, most: int) -> Iterator[Trial]:
-        """Yield up to `most` sets of sample inputs, each with the CPU's outputs.
+        """Yield up to `most` pairs of unpadded sample inputs and the CPU's outputs for them.
 
         `lengths` has the length of each open dimension. The samples have different signs, since
-        zero padding changes a maximum only when all other values are negative.
+        zero padding changes a maximum only when all other values are negative. A sample is skipped
+        if the CPU fails on it, or gives only zeros or NaN.
         """
         sampler = Sampler(self._original.proto, dict(zip(self._sizes.lists, lengths, strict=True)))
         count = 0
@@ -98,7 +101,7 @@ class _Prober:
     def _note_shapes(self, lengths: Size) -> bool:
         """Run a sample with the open dimensions at `lengths`, and record its outputs' shapes.
 
-        Returns False if no sample gives a useful result.
+        Returns whether that worked. It is False if every sample fails, or gives only zeros or NaN.
         """
         for _, outputs in self._trials(lengths, 1):
             self._seen.setdefault(lengths, {name: one.shape for name, one in outputs.items()})
@@ -106,10 +109,10 @@ class _Prober:
         return False
 
     def _learn_axes(self) -> None:
-        """Find how the length of each output axis follows from the inputs' lengths.
+        """Collect output shapes that show how each output axis follows from the inputs' lengths.
 
         The model runs at more and more sizes, and the outputs' shapes are recorded, until only one
-        formula fits each axis.
+        formula fits each axis or no further size would tell the formulas apart.
         """
         for at, length in enumerate(self._base):
             for short in {(length + 1) // 2, length - 1} - {0, length}:
@@ -172,8 +175,9 @@ class _Prober:
     def _compare(self, trial: Trial, size: Size) -> Evidence | None:
         """Test on the CPU whether padding some inputs to `size` changes their outputs.
 
-        `trial` is the unpadded inputs with their outputs. Returns None if nothing changes, and
-        otherwise the evidence that says what did.
+        `trial` is the unpadded inputs with their outputs. Returns None if nothing changes.
+        Otherwise the verdict is that padding does harm, with what changed or failed, or that this
+        is unknown because the model's outputs are random.
         """
         (inputs, expected), sizes, original = trial, self._sizes, self._original
         lengths = sizes.measure(inputs)

@@ -30,12 +30,12 @@ Slice = tuple[Tensors, Tensors]  # inputs, and the outputs that they give alone
 def probe_rows(
     source: Source, label: str, dims: Mapping[str, int], given: Sequence[Tensors] = ()
 ) -> Evidence:
-    """Test on the CPU whether a model treats the rows of a batch independently.
+    """Test on the CPU whether the model in `source` treats the rows of a batch independently.
 
-    If it does, a large batch can run in slices. The rows lie along the inputs' first axis. `dims`
-    fixes its open dimensions to those of one slice. `given` has the user's own inputs, if there are
-    any, and `label` names the model in errors. The evidence says yes, no or unknown, with the
-    cause.
+    If it does, a large batch can be split into slices of a few rows, which run one at a time. The
+    rows lie along the inputs' first axis. `dims` fixes the open dimensions to those of one slice.
+    `given` has the user's own inputs, if there are any, and `label` names the model in errors. The
+    result says yes, no or unknown, with the cause.
     """
     original = OpenModel(source, label, dims)
     sampler, graph = Sampler(original.proto), original.proto.graph

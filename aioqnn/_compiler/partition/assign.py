@@ -31,8 +31,8 @@ _ON_THE_BACKEND = {
 class PlannedPart(NamedTuple):
     """One part of a split model before it is compiled.
 
-    It has the part's groups of nodes, and whether they run on the host or as one graph on the
-    backend.
+    `groups` lists its nodes, as tuples of the indexes of nodes that must stay together. With
+    `on_host` they run on the host, and otherwise as one graph on the backend.
     """
 
     on_host: bool
@@ -42,7 +42,8 @@ class PlannedPart(NamedTuple):
 def unsupported_nodes(graph: PartitionGraph) -> dict[str, str]:
     """Find the nodes that read or write a tensor whose type or shape QNN cannot take.
 
-    Returns the reason for each, by the node's name.
+    Examples are a tensor of strings, an empty one, and one whose shape depends on the data. Returns
+    a phrase that gives the reason for each node, by the node's name.
     """
     unfit, tainted = {}, set[str]()
     for node, names in zip(graph.nodes, graph.reads, strict=True):
@@ -78,9 +79,10 @@ def plan(
 ) -> tuple[list[PlannedPart], dict[str, str]]:
     """Divide a model into as few parts as possible, with the nodes named in `host` on the host.
 
-    `host` maps each of those names to the reason. Returns the parts in running order, and the
-    reasons by node name. Unless `every_part` is set, a part too small to be worth a call to the
-    backend moves to the host too, and adds its reason.
+    `host` maps each of those names to the reason. Unless `every_part` is set, a part too small to
+    be worth a call to the backend moves to the host too. Returns the parts in running order, and
+    why nodes are on the host, by node name. Those are the reasons in `host`, and one for the first
+    node of each part that moved.
     """
     reasons, in_model = dict(host), operations(graph, graph.groups)
     hosted = {
@@ -119,7 +121,9 @@ def _alternating_parts(graph: PartitionGraph, hosted: set[NodeGroup]) -> list[Pl
 def _why_unsupported(graph: PartitionGraph, node: NodeProto, taken: list[str]) -> str | None:
     """Say why QNN cannot take one of the tensors of `node`, or return None if it can take them all.
 
-    `taken` names the tensors that the node reads, apart from weights.
+    The fault is a type that QNN lacks, or a shape that is empty or not fixed. The node's outputs
+    are examined, and the tensors in `taken`, which are those that it reads apart from weights. The
+    text is written to follow the node's name.
     """
     if node.op_type in SIZED_BY_DATA:
         return DATA_SIZED

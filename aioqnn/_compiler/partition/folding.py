@@ -15,10 +15,10 @@ from .groups import PartitionGraph
 def partition_graph(spec: CompileSpec, whole: ModelGraph, scratch: Path) -> PartitionGraph:
     """Build the graph from which a model's parts are cut.
 
-    Its constants are folded, and each tensor's type is known. `whole` indexes the model in `spec`.
-    ONNX Runtime optimises a copy of it in the folder `scratch`, and only values and types are taken
-    from that, so the nodes remain the user's. If the CPU cannot load the model, ONNX Runtime's
-    error is raised.
+    Its constants are folded, and each tensor's type is known. `whole` is the model, and `spec` has
+    its name and dimensions. ONNX Runtime optimises a copy of it in the folder `scratch`, and only
+    values and types are taken from that, so the nodes remain the user's. If the CPU cannot load the
+    model, ONNX Runtime's error is raised.
     """
     runtime, path = load_provider(spec.label).runtime, scratch / "folded.onnx"
     graph, inner = whole.proto.graph, whole.producer_index

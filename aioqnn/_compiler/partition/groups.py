@@ -16,11 +16,14 @@ NodeGroup: TypeAlias = tuple[int, ...]
 class PartitionGraph(ModelGraph):
     """The graph from which a model's parts are cut, with each tensor's type.
 
-    It has only the nodes that compute at run time, in groups that always go to the same part. Most
-    groups are a single node. A quantized op consists of the Dequantize nodes before it, the op, and
-    the Quantize after it. The op and its Quantize form one group. A Dequantize belongs to no group,
-    and is copied into each part that reads it, as is any node that only works on dequantized
-    weights. Parts therefore pass each other quantized integers.
+    It is made from the `whole` model, the tensors' ONNX `types`, and the values of the constants
+    that were `folded`. It has only the nodes that compute at run time. Each of its `groups` is a
+    tuple of the indexes of nodes that always go to the same part. Most groups are a single node.
+
+    A quantized op consists of the Dequantize nodes before it, the op, and the Quantize after it.
+    The op and its Quantize form one group. A Dequantize belongs to no group, and is copied into
+    each part that reads it, as is any node that only works on dequantized weights. Parts therefore
+    pass each other quantized integers.
     """
 
     def __init__(

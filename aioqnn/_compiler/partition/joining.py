@@ -23,10 +23,11 @@ _CONSTANT = "is an output that never changes, which a QNN graph cannot have"
 
 
 class Compiled(NamedTuple):
-    """The result of a compile that succeeded: a context binary's path, and the one graph in it.
+    """The result of a compile that succeeded: a context binary that holds one graph.
 
-    The graph's ports have the names of the ONNX tensors. It also holds the SDK's version and the
-    timings of the compile's steps.
+    `binary` is its path. `graph` describes that graph's inputs and outputs, under the names of the
+    ONNX tensors, and its ops. `sdk` is the version of the SDK that compiled it, and `stages` has
+    the timings of the compile's steps.
     """
 
     binary: Path
@@ -42,10 +43,11 @@ def joined_model(
 ) -> ModelProto:
     """Join the parts of a split model into one EPContext model, with the host's weights embedded.
 
-    `parts` lists them in running order, each with its compiled graph, or with None if it runs on
-    the host. `reasons` says, by node name, why nodes are on the host, and is stored in the model's
-    metadata. The host's nodes are the model's own, untouched by any optimiser, so they run on any
-    machine.
+    `graph` is the whole model. `parts` lists its parts in running order, each with its compiled
+    graph, or with None if it runs on the host. Each compiled graph becomes an EPContext node, which
+    refers to its context binary by file name. `reasons` says, by node name, why nodes are on the
+    host, and is stored in the model's metadata. The host's nodes are the model's own, untouched by
+    any optimiser, so they run on any machine.
     """
     nodes: list[NodeProto] = []
     inside: dict[str, list[str]] = {}
@@ -104,7 +106,10 @@ def _add_constant_outputs(graph: PartitionGraph, model: ModelProto) -> dict[str,
 
 
 def _context_node(compiled: Compiled) -> NodeProto:
-    """The EPContext node that stands for a compiled graph."""
+    """Make the EPContext node that stands for a compiled graph.
+
+    The node refers to the context binary by its file name, and does not embed it.
+    """
     graph = compiled.graph
     inputs = [port for port in graph.inputs if port.native is not None]
     renamed = [port for port in (*inputs, *graph.outputs) if port.native != port.info.name]

@@ -42,9 +42,10 @@ def node_error(
 ) -> ModelError:
     """Make the error for a model with nodes that do not compile.
 
-    It names the first, since that often causes the rest. `nodes` are the model's, in order, and
-    `faults` maps the name of each failing node to the reason. `printed` is the child's whole log,
-    which shows whether the chip lacks floats. The lines in `log` are attached to the error.
+    It names the model and the target in `spec`, and the first failing node, since that often causes
+    the rest. `nodes` are the model's, in order, and `faults` maps the name of each failing node to
+    the reason. `printed` is the child's whole log. If that shows that the chip lacks floats, the
+    error says to quantize the model. The lines in `log` are attached to the error.
     """
     first = next(node for node in nodes if node.name in faults)
     name = described(first.name, users_op_type(first))

@@ -54,8 +54,10 @@ _NO_REASON = r"(?s)Operators of type .* not supported.*|Failed to add (fused \w+
 class Trials:
     """Tries compiling one model, whole or in pieces, and remembers which nodes do not compile.
 
-    Its binaries and its state are kept in the folder `scratch`, so that a new child can go on after
-    a crash.
+    It is made from a `CompileSpec`, which has the target and the options, and a folder `scratch`.
+    Its binaries and its state are kept there, so that no compile is repeated and a new child can go
+    on after a crash. `faults` has the reason for each failing node by name, and `stale` says that
+    the shapes which the file declares have turned out wrong.
     """
 
     def __init__(self, spec: CompileSpec, scratch: Path) -> None:
@@ -103,9 +105,11 @@ class Trials:
     ) -> tuple[dict[str, str], Refused | Failed]:
         """Find the first group of nodes in `groups` that fails to compile, by bisecting the list.
 
-        `outcome` is how the whole list failed. Returns two things. The first maps node names to
-        reasons, for that group and for later groups like it, which would fail too. The second is
-        the result of the compile that showed the failure.
+        Each group has the indexes in `graph` of nodes that stay together, such as an op and its
+        Quantize. `outcome` is how the whole list failed. Returns two things. The first maps node
+        names to reasons. It has that group's first node, and if the group fails by itself too,
+        later nodes like it, which would also fail. The second is the result of the compile that
+        showed the failure.
         """
         failures = {len(groups): outcome}
 
@@ -160,11 +164,12 @@ class Trials:
         return _outcome(found) if isinstance(found, Outcome | Failure) else None
 
     def _refused_in_advance(self, model: ModelProto, weights_folder: Path) -> Refused | None:
-        """Ask which nodes of a large model the backend would refuse, before compiling it.
+        """Ask which nodes of a large `model` the backend would refuse, before compiling it.
 
         ONNX Runtime's QNN provider compiles everything that it accepts, which is wasted if the
-        model must then be split. Returns None if no node is refused, or if asking is not worth its
-        time.
+        model must then be split. `weights_folder` holds the model's external weights. Returns the
+        refused nodes. It returns None if there are none, or without asking if the model is small,
+        is unlikely to be refused, or may not be split.
         """
         spec, whole = self._spec, self._whole_outcome()
         accepted = spec.every_part or isinstance(whole, Compiled)

@@ -94,9 +94,11 @@ def ask_for_refusals(
 ) -> Refused:
     """Ask which nodes of `model` the backend refuses, without waiting for it to compile the others.
 
-    ONNX Runtime's QNN provider is told to write a DLC file under the folder `scratch`, for which
-    the backend only validates nodes. The result lists no nodes if that fails, or if a full compile
-    would be as quick.
+    `spec` gives the target, and `weights_folder` holds the model's external weights. ONNX Runtime's
+    QNN provider is told to write a DLC file under the folder `scratch`, for which the backend only
+    validates nodes. Returns the refused nodes, each with its reason. The list is also empty if the
+    attempt fails. For a target whose compile goes through a DLC file anyway, nothing is asked, and
+    the list is empty.
     """
     if not provider_drives_backend(spec):
         return Refused(())  # `compile_graph` is as quick
@@ -139,6 +141,7 @@ def _provider_session(
     """Make ONNX Runtime's `SessionOptions` for the model of `spec`, with the QNN provider selected.
 
     `options` are the provider's own, and `weights_folder` holds the model's external weights.
+    Raises `BackendNotFoundError` if the provider finds no device.
     """
     # The CPU fallback stays allowed, as only then does ONNX Runtime say which nodes need it.
     runtime, session = load_provider(spec.label).runtime, session_options(spec, weights_folder)
@@ -155,8 +158,9 @@ def _provider_session(
 def _options(spec: CompileSpec, folder: Path, direct: bool, to_dlc: bool) -> dict[str, str | bytes]:
     """The options for ONNX Runtime's QNN provider, which make it write its files into `folder`.
 
-    With `direct`, the provider loads the target's own backend, and otherwise QNN's IR backend. With
-    `to_dlc`, it writes a DLC file.
+    With `direct`, the provider loads the backend of the target in `spec`, with that target's
+    settings. Otherwise it loads QNN's IR backend, a library that only saves a model as a DLC file.
+    With `to_dlc`, the provider is told to write that file, which it can also do with `direct`.
     """
     target, ir_library = spec.target, load_provider(spec.label).ir_library
     options: dict[str, str | bytes] = {

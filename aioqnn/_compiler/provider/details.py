@@ -61,8 +61,9 @@ def host_details(nodes: Iterable[NodeProto], types: Mapping[str, Any]) -> Detail
 
 
 def with_details(ops: Ops, dump: Path | None, nodes: Iterable[NodeProto]) -> OpTable:
-    """Add each op's PyTorch module, shapes and dtype to a compiled graph's `ops`, for profiles.
+    """Return a table of a compiled graph's `ops`, with each one's PyTorch module, shapes and dtype.
 
+    Profiles show these. `ops` has the user's name and the type of each op, by QNN's name for it.
     The modules come from the ONNX `nodes`. The shapes and dtypes come from `dump`, the JSON file of
     the graph that ONNX Runtime's QNN provider wrote, and are left out if it is None or unreadable.
     """

@@ -15,20 +15,22 @@ PROVIDER = "QNNExecutionProvider"
 
 
 class Plugin(NamedTuple):
-    """The `onnxruntime` module with its QNN provider registered, and the IR backend's path.
+    """ONNX Runtime with its QNN provider registered, which is a plug-in.
 
-    The IR backend is a QNN library that comes with the provider, and writes a model as a DLC file.
+    `runtime` is the `onnxruntime` module. `ir_library` is the path of the IR backend, a QNN library
+    that comes with the provider and writes a model as a DLC file.
     """
 
-    runtime: Any  # the onnxruntime module
-    #: The backend that writes DLC files, which comes with the provider.
+    runtime: Any
     ir_library: Path
 
 
 def load_provider(label: str) -> Plugin:
     """Import ONNX Runtime and register its QNN provider, once for each process.
 
-    If that fails, the error says that the model named `label` needs it, and what to install.
+    Returns the `onnxruntime` module, with the path of the QNN library that writes DLC files. If
+    loading fails, the error says that the model named `label` needs the provider, and what to
+    install.
     """
     try:
         return _registered(provider_folder())

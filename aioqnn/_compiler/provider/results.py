@@ -24,9 +24,11 @@ from .plugin import PROVIDER
 
 
 class UnassignedNode(NamedTuple):
-    """A node that ONNX Runtime's QNN provider left to the CPU, with its outputs and the reason.
+    """A node that ONNX Runtime's QNN provider left to the CPU.
 
-    Its name is the one that it has after ONNX Runtime's optimisers, so it may not be the user's.
+    `name` is the one that it has after ONNX Runtime's optimisers, so it may not be the user's.
+    `outputs` names its output tensors, and `reason` is the provider's own text. Either is empty if
+    the provider did not tell.
     """
 
     name: str
@@ -37,16 +39,20 @@ class UnassignedNode(NamedTuple):
 class Refused(NamedTuple):
     """The result of a compile in which the backend did not take the whole model as one graph.
 
-    It lists the nodes that were left to the CPU, and the outputs that no node computes at run time.
+    `nodes` are those that were left to the CPU, each with the reason. `outputs` names the model's
+    outputs that no node computes at run time, such as constants.
     """
 
     nodes: Sequence[UnassignedNode]
-    #: Outputs that no node computes at run time.
     outputs: Sequence[str] = ()
 
 
 class Failed(NamedTuple):
-    """The result of a compile that ended in an error or a crash, with its cause and its log."""
+    """The result of a compile that ended in an error or a crash.
+
+    `cause` is a phrase for the user, `crashed` says whether the child process died, and `log` has
+    lines that the compiler printed.
+    """
 
     cause: str
     crashed: bool = False
@@ -89,15 +95,16 @@ def compose(
     binary: Path,
     stages: Stages,
 ) -> GraphInterface | Refused | Failed:
-    """Compile the DLC file that ONNX Runtime's QNN provider wrote in `folder`.
+    """Compile the DLC file that ONNX Runtime's QNN provider wrote in `folder` to a context binary.
 
-    `spec` says what to compile, with the target and the model's dimensions. The context binary
-    is written to the path `binary`. `given` is the ONNX model that it came from, and `subgraphs` is
-    ONNX Runtime's record of which provider took each node. Timings are added to `stages`. Returns
-    the graph's inputs, outputs and ops. It returns `Refused` instead if the provider did not take
-    the whole model, and `Failed` if the backend gives an error.
+    That is written to the path `binary`. `spec` has the target and the model's dimensions. `given`
+    is the ONNX model that the DLC file came from, and `subgraphs` is ONNX Runtime's record of which
+    provider took each node. Timings are added to `stages`. Returns the graph's inputs, outputs and
+    ops. It returns `Refused` instead if the provider did not take the whole model, and `Failed` if
+    the backend gives an error.
 
-    A DLC file drops the punctuation from tensors' names, so they are matched without it.
+    A DLC file drops the punctuation from tensors' names, so `ModelError` is raised if two inputs or
+    two outputs differ only in that.
     """
     if (refused := unassigned_nodes(subgraphs, folder)).nodes or len(subgraphs) != 1:
         return refused._replace(outputs=[] if subgraphs else [one.name for one in given.outputs])

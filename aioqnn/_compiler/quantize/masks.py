@@ -44,9 +44,10 @@ def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
 
 
 def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]:
-    """Copy the calibration inputs `calls`, with a mask's huge negative values set to `-depth`.
+    """Copy the calibration inputs `calls`, with every huge negative float set to `-depth`.
 
-    The quantized range then ends at `-depth`, and at run time more negative values saturate there.
+    Such values are taken for an attention mask's minus infinity. The quantized range then ends at
+    `-depth`, and at run time more negative values saturate there.
     """
     return [
         {

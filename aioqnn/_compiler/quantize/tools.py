@@ -81,11 +81,12 @@ def quantized(
 def _simplified(
     source: Source, dims: Mapping[str, int], scratch: Path
 ) -> tuple[Path, onnx.ModelProto]:
-    """Write a copy of a model into the folder `scratch`, ready for ONNX Runtime's quantizer.
+    """Write a copy of the ONNX model `source` into the folder `scratch`, ready for quantizing.
 
     The copy has its dimensions fixed to `dims`, a recent opset, the rewrites and folded constants.
     Returns its path, and an otherwise empty model that holds its metadata. The metadata is kept
-    apart since it makes the quantizer fail.
+    apart since it makes ONNX Runtime's quantizer fail. `scratch` becomes the process's working
+    folder.
     """
     with source.open() as view, reading(view, source.label) as model:
         proto, folder, *_ = prepared(source, model, dims, "cpu", rewrite=False, stale=True)
@@ -126,9 +127,11 @@ def _with_shallow_masks(
 ) -> tuple[Path, Sequence[Tensors]]:
     """Shrink the huge values of attention masks in a model and in its calibration inputs.
 
-    The model is at `path`, and the inputs are `calls`. It tries a few magnitudes, and takes the
-    smallest that leaves the outputs on the CPU unchanged. Returns the path of that model and its
-    inputs, or the originals if none does. `label` names the model in errors.
+    A quantized range that covered those values would leave no precision for the others. The model
+    is at `path`, and the inputs are `calls`. It tries a few magnitudes, and takes the smallest that
+    leaves the outputs on the CPU unchanged. Returns the path of that copy of the model and its
+    inputs, or the originals if none does. If the CPU cannot run `calls`, it raises an `InputError`
+    that names the model as `label`.
     """
     original = CpuModel(path.read_bytes(), path.parent)
     try:
@@ -172,7 +175,7 @@ def _in_one_file(path: Path, metadata: onnx.ModelProto, label: str) -> Path:
     """Save the quantized model at `path` as one file with its weights, and return the new path.
 
     `metadata` is an otherwise empty model that holds the original's metadata, which is merged back
-    in. `label` names the model in errors.
+    in. A model of 2 GiB or more raises a `ModelError` that names it as `label`.
     """
     if sum(one.stat().st_size for one in path.parent.glob(f"{path.name}*")) >= 2**31:
         raise ModelError(
