@@ -49,7 +49,11 @@ def _table(kind: str, headings: Iterable[str], rows: Iterable[str]) -> str:
 
 
 def _layers(layers: Sequence[LayerAccuracy], at_fault: Collection[str]) -> list[str]:
-    """The HTML that plots and lists each layer's error. `at_fault` names the nodes to highlight."""
+    """The pieces of HTML that plot and list the error of each of `layers`, the model's nodes.
+
+    There is a plot of them all, a table of the worst, and a folded table of them all in order.
+    `at_fault` names the nodes to highlight.
+    """
     has_own = any(one.own_error is not None for one in layers)
 
     def row(index: int, anchor: str = "") -> str:
@@ -90,7 +94,10 @@ def _is_measured(layer: LayerAccuracy) -> bool:
 
 
 def _so_far(layer: LayerAccuracy) -> str:
-    """A layer's error as text. It includes the error that earlier layers have passed on."""
+    """The error of one node's results as text: a percentage, or "off the scale" if unmeasured.
+
+    It includes the error that earlier nodes have passed on.
+    """
     return share(layer.error) if _is_measured(layer) else "off the scale"
 
 

@@ -103,9 +103,10 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def _report(error: Exception, arguments: Sequence[str]) -> Status:
-    """Print the error that ended a command, and return the exit status for it.
+    """Print the `error` that ended a command, and return the exit status for it.
 
-    `arguments` is the command line, whose paths are made safe to print where the message has them.
+    `arguments` is the command line. Where the message repeats one of them, such as a path, its
+    control characters are escaped.
     """
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]

@@ -16,7 +16,9 @@ from aioqnn.errors import InputError, ModelError, UnsupportedError
 class CpuBaseline:
     """A plain ONNX model loaded on ONNX Runtime's CPU, as the baseline of ``aioqnn bench``.
 
-    It keeps ONNX Runtime's default optimisations and threads, as an application would.
+    `model` is its path, and one that is compiled raises InputError. Each open dimension that has a
+    single size in `dims` is fixed to it. It keeps ONNX Runtime's default optimisations and threads,
+    as an application would.
     """
 
     def __init__(self, model: Path, dims: Mapping[str, int | list[int]] | None) -> None:

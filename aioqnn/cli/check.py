@@ -88,12 +88,13 @@ async def checked(
     *,
     layers: bool = False,
 ) -> AccuracyReport:
-    """Compare a model's results with the CPU's while showing progress, and return the report.
+    """Compare the results of `model` with the CPU's while showing progress, and return the report.
 
     `calls` holds the inputs of each call, and samples are used if it is empty. `loading` holds the
-    command's options, and `reference` is the float model that `model` was made from, if one was
-    given. With `layers`, each layer's error is measured too. The report's remedies are reworded to
-    name command-line options rather than Python arguments.
+    command's options. Unless they name a fallback, no node is moved to the CPU, so the report shows
+    what the backend does alone. `reference` is the float model that `model` was made from, if one
+    was given. With `layers`, the error after each node is measured too. The report's remedies are
+    reworded to name command-line options rather than Python arguments.
     """
     arguments = loading.arguments()
     del arguments["verify"]

@@ -70,9 +70,11 @@ def _load(path: Path) -> Profile:
 
 
 def _table(result: Comparison, top: int, estimated: bool) -> list[str]:
-    """The lines of a table of the `top` ops that changed most, followed by the verdict.
+    """The lines of a table of the ops that changed between two profiles, and then the verdict.
 
-    `estimated` says that the ops' times are estimates, which are then marked as such.
+    `result` is their comparison. The table has at most `top` ops, with the slower ones first and
+    then by the size of the change, and a row for the whole run. `estimated` says that the ops'
+    times were estimated from cycles, and they are then marked as such.
     """
 
     def cost(value: float | None, is_estimate: bool) -> str:

@@ -119,7 +119,10 @@ def compile(
         raise InputError("a language model is several files. Give --output a folder.")
 
     async def calls_at(dims: Mapping[str, Any] | None) -> list[Arrays]:
-        """Read the command's input files into each call's arrays, for a model sized by `dims`."""
+        """Read the command's input files, and return the arrays of each call, or [] if it has none.
+
+        `dims` sizes the model's open dimensions, which decides how a large array splits into calls.
+        """
         if not (files or input_list):
             return []
         sets = read_sets(await inputs_of(model, dims), files, input_list)
@@ -171,10 +174,15 @@ async def _compiled(
     options: ModelOptions,
     to: _Destination,
 ) -> Compiled:
-    """Compile and check `model` for `target` at the sizes in `dims`, unless it came compiled.
+    """Compile and check `model` for `target` at the sizes in `dims`, and return the result.
 
-    `loading` holds the command's options, and `to` says where the result will be written. A model
-    that came compiled is refused if the options ask for another SoC or other compile settings.
+    `options` says how: the fallback, the check and the rewrites. `loading` holds the command's
+    other options, such as --pad and --soc. Nothing is written yet, and `to`, the destination,
+    matters only for its format: a bare context binary can hold neither nodes for the host nor
+    limits on inputs.
+
+    A model that came compiled is returned as it is, or refused if the command asks for another SoC
+    or other compile settings.
     """
     given = loading.arguments()
     try:
@@ -202,7 +210,11 @@ async def _compiled(
 
 
 def _runs_in_slices(compiled: Compiled) -> bool:
-    """Whether the check showed a batch's rows to be independent, so that any batch can be run."""
+    """Whether the `compiled` model can run a batch of any length, by splitting it into calls.
+
+    That is so if the accuracy check showed, at each of its sizes, that the rows of a batch do not
+    affect each other.
+    """
     sizes = each_size(compiled).values()
     graphs = (one if isinstance(one, SplitModel) else one.graphs[0] for one in sizes)
     return all(graph.rows and graph.rows.harmless for graph in graphs)
@@ -211,10 +223,11 @@ def _runs_in_slices(compiled: Compiled) -> bool:
 async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool | None) -> _Written:
     """Save `compiled` at the destination `to`, and return the models and files that were written.
 
-    Each size gets its own file, such as ``model_ctx_64.onnx``. ONNX files also get a manifest if
-    they are several sizes or go to a folder. `model` is the original's path, which is never
-    overwritten. `embed` says whether an EPContext model holds its context binary, and None decides
-    by the size.
+    Each size gets its own file, such as ``model_ctx_64.onnx``. ONNX files that are several sizes,
+    or go to a folder, also get a manifest: a JSON file that lists them, so that they load as one
+    model. `model` is the original's path, which is never overwritten. `embed` says whether an
+    EPContext model holds its context binary or has it in a file beside it, and None decides by the
+    binary's bytes.
     """
     models, path = each_size(compiled), to.path
     paths = {
@@ -280,10 +293,11 @@ def _print_text(report: dict[str, Any], to: _Destination, is_language_model: boo
 
 
 def _destination(model: Path, output: str | None) -> _Destination:
-    """Work out where to write the compiled `model`, from `output`, the value of --output.
+    """Work out the file to write for the compiled `model`, and whether the user named a folder.
 
-    With no `output`, it is ``<stem>_ctx.onnx`` in the current folder. A name that cannot be used
-    raises InputError now, so that the mistake does not cost a long compile.
+    `output` is the value of --output. If it is a folder, the file is ``<stem>_ctx.onnx`` there, and
+    with no `output` it is that in the current folder. A name that cannot be used raises InputError
+    now, so that the mistake does not cost a long compile.
     """
     path = Path(os.path.expanduser(output or ""))
     has_no_suffix = not path.suffix and not path.exists()

@@ -28,9 +28,10 @@ class DemoModel(NamedTuple):
 
 
 def edge_detector(count: int, quantized: bool = False) -> DemoModel:
-    """The demo's Sobel edge detector, with `count` camera frames as its inputs.
+    """Build the demo's Sobel edge detector: an ONNX model, its inputs, and a NumPy reference.
 
-    With `quantized`, the ONNX model computes in integers.
+    The inputs are `count` drawn camera frames, one for each call. With `quantized`, the ONNX model
+    computes in integers.
     """
     smooth = np.array([1, 2, 1]) / 4
     sobel = np.outer(smooth, [-1, 0, 1])
@@ -72,10 +73,11 @@ def _edges(frame: Array) -> Array:
 
 
 def spectrogram(count: int, quantized: bool = False) -> DemoModel:
-    """The demo's spectrogram model, with `count` clips of a siren as its inputs.
+    """Build the demo's spectrogram: an ONNX model, its inputs, and a NumPy reference.
 
-    It is a short-time Fourier transform, written as strided convolutions. With `quantized`, the
-    ONNX model computes in integers.
+    The model is a short-time Fourier transform, written as strided convolutions. The inputs are
+    `count` clips of a siren, one for each call. With `quantized`, the ONNX model computes in
+    integers.
     """
     angles = 2 * np.pi * np.outer(np.arange(BINS), np.arange(WINDOW)) / WINDOW
     window = np.hanning(WINDOW) * 4 / WINDOW
@@ -114,8 +116,9 @@ def _to_onnx(source: _Tensor, result: _Tensor, *steps: _Node, quantized: bool) -
     """Build an ONNX model of one input and one output, and return its bytes.
 
     `source` and `result` are the name and shape of the input and the output. Each of `steps` is a
-    node's name, op type, operands and attributes. With `quantized`, it is a QDQ model with 16-bit
-    activations and 8-bit weights.
+    node's name, op type, operands and attributes, and the last node gives the output. An operand is
+    an array of weights, or the name of the input or of an earlier node. With `quantized`, Quantize
+    and Dequantize nodes are added, for 16-bit activations and 8-bit weights.
     """
     try:
         from onnx import TensorProto, helper, numpy_helper

@@ -37,7 +37,10 @@ _NOT_ARRAYS = {
 
 
 class InputFile(NamedTuple):
-    """A file of input data, and the `name` of the model's input that it is for, if given."""
+    """The `path` of a file of input data, and the `name` of the model's input that it is for.
+
+    `name` is None if the user gave only a path.
+    """
 
     name: str | None
     path: Path
@@ -50,9 +53,10 @@ def given_or_sample(
 ) -> Arrays:
     """Read one call's inputs from the files in `arguments`, or make samples if there are none.
 
-    Each argument is ``PATH`` or ``NAME=PATH``. `inputs` describes the graph's inputs. `as_given`,
-    if passed, describes them with None for each axis that is padded, where a file may have any
-    length.
+    Each argument is ``PATH`` or ``NAME=PATH``. `inputs` describes the graph's inputs, and gives the
+    samples their shapes. `as_given`, if passed, is used in its place to read the files. It
+    describes the same inputs with None for each axis that the graph pads, so that a file may be
+    shorter there.
     """
     if not arguments:
         return sample_inputs(inputs)
@@ -60,9 +64,10 @@ def given_or_sample(
 
 
 def parse_argument(inputs: Mapping[str, TensorInfo], argument: str) -> InputFile:
-    """Split an argument ``PATH``, ``NAME=PATH`` or ``NAME:=PATH`` into an input's name and a path.
+    """Split an `argument` ``PATH``, ``NAME=PATH`` or ``NAME:=PATH`` into a name and a path.
 
-    Names and paths may both hold ``=``, so the names of the model's `inputs` decide where to split.
+    The name is None for a bare path. Names and paths may both hold ``=``, so the names of the
+    model's `inputs` decide where to split. A name that is not among them raises InputError.
     """
     for name in sorted(inputs, key=len, reverse=True):
         for prefix in (f"{name}=", f"{name}:="):
@@ -83,8 +88,9 @@ def read_inputs(
 ) -> Arrays:
     """Read the files in `sources` as the arrays of one call, for a model with these `inputs`.
 
-    A file with no header normally holds float32 or the input's own dtype. With `raw`, it holds the
-    type that the device stores, such as quantized integers.
+    Returns the arrays by input name. A file is a .npy, a .npz or bare values with no header. Those
+    normally are float32 or the input's own dtype. With `raw`, they are the type that the device
+    stores, such as quantized integers. A file that cannot be used raises InputError.
     """
     arrays: Arrays = {}
     for source in sources:
@@ -118,7 +124,10 @@ def _read(inputs: Mapping[str, TensorInfo], source: InputFile, raw: bool) -> Arr
 
 
 def _only_input(inputs: Mapping[str, TensorInfo], source: InputFile) -> str:
-    """The name of the input that a file is for: the one given with it, or the model's only one."""
+    """The name of the input that the file `source` is for: the one given, or the model's only one.
+
+    Raises InputError if no name was given and the model has several `inputs`.
+    """
     if source.name is not None:
         return source.name
     if len(inputs) != 1:
@@ -207,9 +216,10 @@ def _read_raw(
 ) -> Array:
     """Read `file`, which has `size` bytes and no header, as an array for the input `info`.
 
-    Its size decides whether it holds float32, which is qnn-net-run's default, or the input's own
-    dtype. With `raw`, it holds the type that the device stores. If the size fits none, the error
-    names `path` and ends with `hint`, unless the size suggests better advice.
+    Its size decides whether it holds float32, which is the default of Qualcomm's qnn-net-run tool,
+    or the input's own dtype. With `raw`, it holds the type that the device stores, such as
+    quantized integers. If the size fits none, this raises an InputError that names `path` and ends
+    with the advice in `hint`, unless the size suggests better advice.
     """
     if None in info.shape:
         info = _sized_by_file(size, path, info, raw)

@@ -37,10 +37,12 @@ class InputList(NamedTuple):
 
 
 def read_input_list(path: Path, inputs: Mapping[str, TensorInfo]) -> InputList:
-    """Parse the qnn-net-run input list at `path`, for a model with these `inputs`.
+    """Parse the input list at `path`, for a model with these `inputs`.
 
-    Returns the files of each call, and the outputs that the list asks for. Every file is looked for
-    now, so that a mistake shows before anything runs.
+    That is a text file in the format of Qualcomm's qnn-net-run tool, with one line of input files
+    for each call. Returns the line number and files of each call, and the names of the outputs that
+    the list asks for, where none means all. Every file is looked for now, so that a mistake raises
+    InputError before anything runs.
     """
     calls: list[InputLine] = []
     outputs: list[str] = []
@@ -75,10 +77,11 @@ def _read_text(path: Path) -> str:
 
 
 def _parse_line(line: str, inputs: Mapping[str, TensorInfo], folder: Path) -> list[InputFile]:
-    """Parse one line of an input list into a file for each of the model's `inputs`.
+    """Parse one call's `line` of a qnn-net-run input list into a file for each model input.
 
-    `folder` is the list's own folder, where files are also looked for. Paths may hold spaces
-    without quotes, so the files that exist decide where each path ends.
+    The line has ``NAME:=PATH`` for each of the model's `inputs`, or bare paths in their order.
+    Otherwise this raises InputError. `folder` is the list's own folder, where files are also looked
+    for. Paths may hold spaces without quotes, so the files that exist decide where each path ends.
     """
     words = list(_WORD.finditer(line))
     unnamed = iter(inputs)

@@ -78,10 +78,11 @@ async def check_all_sized(model: Path, dims: Mapping[str, int | list[int]] | Non
 
 
 async def batches_of_one(model: Path) -> dict[str, int]:
-    """Return ``{name: 1}`` for the model's open batch dimension, or an empty dict if it has none.
+    """Return ``{name: 1}`` for the open batch dimension of `model`, or {} if it has none.
 
-    A dimension counts as the batch if its name or position suggests so, and it is the first axis of
-    every input and no other axis.
+    The result is for ``dims``, to compile the model for one row at a time. A dimension counts as
+    the batch if its name or position suggests so, and it is the first axis of every input and no
+    other axis.
     """
     values = _values(await _declared(model))
     shapes = [value.shape or () for value in values]
@@ -115,11 +116,12 @@ async def one_size_of(
 def read_sets(
     inputs: Mapping[str, TensorInfo], arguments: Sequence[str], input_list: Path | None
 ) -> InputSets:
-    """Read the inputs of many calls, and return those calls and the files that were read.
+    """Read the inputs of many calls, and return each call's arrays and the files that were read.
 
-    The files are named either by `arguments`, each a file or a folder as ``[NAME=]PATH``, or by the
-    qnn-net-run list `input_list`. `inputs` describes the model's inputs. One array may hold many
-    calls along its first axis. The first array of each input makes the first call, and so on.
+    The files are named either by `arguments`, each a file or a folder as ``[NAME=]PATH``, or by
+    `input_list`, a text file for Qualcomm's qnn-net-run with a line for each call. `inputs`
+    describes the model's inputs. One array may hold many calls along its first axis. The first
+    array of each input makes the first call, and so on, and unequal numbers raise InputError.
     """
     if arguments and input_list:
         raise InputError("give input files or --input-list, not both.")

@@ -55,10 +55,13 @@ def check_destination(
 def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iterator[Writer]:
     """Yield a function that writes one call's outputs to `path`: a .npy, a .npz or a folder.
 
-    The function takes the call's index and its arrays, and returns the file that each went to.
-    `names` lists the outputs, and `calls` is how many calls there will be. A folder gets headerless
-    files of float32, or with `raw`, of each array's own type. A .npy or .npz file is replaced only
-    once the block has ended without an error.
+    The function takes the call's index and its arrays by name, and returns the file that each went
+    to. `names` lists the outputs, and `calls` is how many calls there will be. A `path` that cannot
+    hold them, such as a .npy for several arrays, raises InputError at once.
+
+    A folder gets a subfolder ``Result_N`` for each call, with headerless files of float32, or with
+    `raw`, of each array's own type. A .npy or .npz file is replaced only once the block has ended
+    without an error.
     """
     suffix = path.suffix.lower()
     if suffix in _FILE_SUFFIXES and not path.is_dir():
@@ -139,7 +142,10 @@ def _write_raw(
 
 
 def _as_float32(name: str, array: Array) -> Array:
-    """Convert the output `name` to float32. Raises InputError if that would change any value."""
+    """Convert `array` to float32, or raise InputError if that would change any value.
+
+    `name` is the name of the model's output that it holds, for the message.
+    """
     with np.errstate(over="ignore", invalid="ignore"):
         values = array.astype(np.float32)
         changed = (values.astype(array.dtype) != array) & ~np.isnan(values)

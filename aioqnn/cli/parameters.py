@@ -112,9 +112,10 @@ JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 class Loading(NamedTuple):
-    """The values of the options that say how to load a model, such as --backend and --dim.
+    """The values of the options that say how to load a model, kept as they were typed.
 
-    Every command that loads a model shares them. They are kept as they were typed.
+    Every command that loads a model shares them. There is a field for each of --backend, --soc,
+    --dim, --pad, --fallback, --verify, --no-rewrite, --optimization, --vtcm-mb and --performance.
     """
 
     backend: BackendOption = "htp"
@@ -129,7 +130,11 @@ class Loading(NamedTuple):
     performance: PerformanceOption = None
 
     def arguments(self) -> dict[str, Any]:
-        """Parse these command-line options into keyword arguments for `Backend.load`."""
+        """Parse these command-line options into keyword arguments for `Backend.load`.
+
+        The keys are "dims", "pad", "fallback", "verify", "rewrite" and "options". The backend, the
+        SoC and the performance mode are left out, since they belong to the `Backend`.
+        """
         return {
             "dims": parse_dims(self.dim),
             "pad": _parse_pad(self.pad),

@@ -39,7 +39,12 @@ def libraries() -> dict[str, str]:
 def in_backend(
     probe: Callable[[aioqnn.Backend], Awaitable[Any]], library: str, soc: str | None
 ) -> Any:
-    """Open the backend `library` for `soc` on a new event loop, and return ``probe(backend)``."""
+    """Open a backend on a new event loop, await ``probe(backend)``, and return its result.
+
+    `library` is the backend's name, such as "htp", or its path. `soc` names the chip to compile
+    for, or is None for the default. ``aioqnn doctor`` runs each of its checks so, in a child
+    process.
+    """
 
     async def main() -> Any:
         async with aioqnn.Backend(library, soc=soc, profile="off") as backend:
@@ -60,7 +65,8 @@ async def describe(backend: aioqnn.Backend) -> dict[str, Any]:
 class _Rotation:
     """The test model of ``aioqnn doctor``: a graph of MatMuls, with an input and its exact result.
 
-    Each MatMul rotates the columns by one place, so the result is exact even in 8-bit integers.
+    `graph` has `layers` MatMuls in a row. Each rotates the columns by one place, so the result is
+    exact even in 8-bit integers. `x` is the input, and `expected` is the right output for it.
     """
 
     def __init__(self, graph: aioqnn.Graph, layers: int) -> None:
@@ -135,11 +141,12 @@ async def timeout(backend: aioqnn.Backend) -> Finding:
 async def _stop_a_call(
     backend: aioqnn.Backend, capability: str, stop: Callable[[_Rotation, float], Awaitable[object]]
 ) -> Finding:
-    """Check that an abort or a timeout ends a running call early on the device itself.
+    """Check that an abort or a timeout ends a running call early on the device of `backend`.
 
     `capability` is "abort" or "timeout". ``stop(model, seconds)`` runs the test model, and stops it
     in that way after so many seconds. The caller always resumes at once, so this measures when the
-    device stops.
+    device stops. The finding is "ok" if that is early, "failed" if it is not, and "not offered" if
+    the backend lacks the capability.
     """
     instead = "the caller resumes at once, and the device finishes the call"
     claimed = getattr(backend.capabilities, capability)

@@ -95,7 +95,12 @@ def run(
 
 
 def _plan(graph: aioqnn.Graph, arguments: list[str], input_list: Path | None) -> InputList:
-    """The files of each call to make and the outputs to keep, from `arguments` or `input_list`."""
+    """Work out the input files of each call that ``aioqnn run`` makes, and the outputs to keep.
+
+    `input_list` is a text file with a line for each call, which may also choose among the outputs
+    of `graph`. Without one, `arguments` name the files of a single call, as ``[NAME=]PATH``. All
+    outputs are kept by default. With neither, this raises InputError.
+    """
     if input_list:
         calls, names = read_input_list(input_list, graph.inputs)
     elif arguments:
@@ -115,8 +120,8 @@ def _plan(graph: aioqnn.Graph, arguments: list[str], input_list: Path | None) ->
 def _summarise(outputs: Mapping[str, Array], files: Mapping[str, Path]) -> Summary:
     """Describe each of one call's `outputs` for printing: its shape, dtype, and file or values.
 
-    `files` says which file each output was written to, and is empty if none was. The values are
-    kept only in that case, so that written arrays do not stay in memory.
+    `files` says which file each output was written to. If it is empty, nothing was written, and the
+    values are kept in place of a file's name. So written arrays do not stay in memory.
     """
     summary: Summary = {
         name: {"shape": array.shape, "dtype": str(array.dtype)}

@@ -75,10 +75,11 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 async def open_backend(
     loading: Loading, *, measuring: bool = False, **backend_options: Any
 ) -> AsyncIterator[aioqnn.Backend]:
-    """Open the backend that the command's options in `loading` name, in their performance mode.
+    """Open for the block the backend that the command's options in `loading` name.
 
-    If they name no mode and the command is `measuring` speed, the NPU is put in burst, the mode of
-    Qualcomm's published figures. `backend_options` are passed to `Backend`.
+    It is put in the performance mode that they name. If they name none and the command is
+    `measuring` speed, the NPU is put in "burst", its fastest mode, which Qualcomm's published
+    figures use. `backend_options` are passed to `Backend`.
     """
     async with aioqnn.Backend(loading.backend, soc=loading.soc, **backend_options) as backend:
         if loading.performance is not None:
@@ -125,8 +126,9 @@ def has_open_axes(graph: aioqnn.Graph) -> bool:
 async def compile_for(graph: aioqnn.Graph, arrays: Arrays, *, raw: bool = False) -> None:
     """Get a graph with open dimensions compiled for the shapes of `arrays`, and wait for that.
 
-    It does so by executing the graph on them, with `raw` passed on. Later calls of those shapes
-    then run on the backend rather than on the CPU.
+    It does so by executing `graph` on them. `raw` says that they are in the types that the device
+    stores, such as quantized integers. Later calls of those shapes then run on the backend rather
+    than on the CPU.
     """
     with terminal.progress("Compiling for these inputs"):
         for _ in range(2):  # a shape that cannot be padded may be compiled only once it recurs

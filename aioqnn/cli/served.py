@@ -23,12 +23,12 @@ _CHOICES: dict[str, Collection[str]] = {
 def wanted_models(
     models: Sequence[str], loading: Loading, options: Mapping[str, Sequence[str] | None]
 ) -> list[Wanted]:
-    """Work out each model to serve, with the options that apply to it.
+    """Work out each model that ``aioqnn serve`` is to serve, with the options that apply to it.
 
     Each of `models` is ``PATH`` or ``NAME=PATH``. `loading` holds the options that all models
-    share. `options` holds the values of each option that can differ between models. Such a value is
-    for all models, unless it starts with ``NAME:``. It is then for that model, and takes
-    precedence.
+    share. `options` maps the name of each option that can differ between models, such as
+    "priority", to the values that were typed. Such a value is for all models, unless it starts with
+    ``NAME:``. It is then for that model, and takes precedence.
     """
     paths = _paths(models, [*(options.get("task") or ()), *(options.get("pooling") or ())])
     typed: dict[str | None, dict[str, list[str]]] = {
@@ -51,8 +51,9 @@ def _paths(models: Sequence[str], kinds: Sequence[str]) -> dict[str, Path]:
     """Map the name under which each of `models` is served to its path.
 
     Each is ``NAME=PATH``, or a ``PATH`` that is named after its stem. A folder that holds a
-    language, embedding or speech model keeps its whole name. `kinds`, the values of --task and
-    --pooling, helps to recognise those.
+    language, embedding or speech model keeps its whole name, even with a dot in it. So does any
+    folder to which one of `kinds`, the typed values of --task and --pooling, applies. A name that
+    is used twice, or cannot be in a route, raises InputError.
     """
     paths: dict[str, Path] = {}
     for model in models:
@@ -75,8 +76,10 @@ def _wanted(
 ) -> Wanted:
     """Work out the task and the options for serving the model at `path` as `name`.
 
-    `shared` has the values that were typed for all models, by option, and `own` has those for this
-    model, which take precedence. `loading` holds the options that cannot differ between models.
+    The task is the kind of model, such as "generate" or "embed". Without --task it is told from the
+    model's files. `shared` has the values that were typed for all models, by option, and `own` has
+    those for this model, which take precedence. `loading` holds the options that cannot differ
+    between models.
     """
 
     def last(option: str) -> str | None:

@@ -38,22 +38,28 @@ _CONFIG_FILES = [
 
 
 class Wanted(NamedTuple):
-    """One model that ``aioqnn serve`` was asked to serve: its name, path, task and options."""
+    """One model that ``aioqnn serve`` was asked to serve: the one at `path`, under `name`.
+
+    `task` is its kind: "infer" for plain tensors, "generate", "embed" or "transcribe". `arguments`
+    are the keyword arguments of `Backend.load` for it. `graph`, `pooling` and `context_length` are
+    the values of the options of those names, or None. `pooling_is_own` says that --pooling was
+    typed after this model's name, and so replaces a pooling that the model's files give.
+    """
 
     name: str
     path: Path
     task: str
-    arguments: dict[str, Any]  # of `Backend.load`
+    arguments: dict[str, Any]
     graph: str | None
     pooling: Any
-    pooling_is_own: bool  # whether it was typed after this model's name
+    pooling_is_own: bool
     context_length: int | None
 
     def only(self, *keys: str) -> dict[str, Any]:
         """The keyword arguments with which to open this model by `open_generator` or the like.
 
-        They are those that all such functions take, such as the name and the priority, and the
-        further load options that `keys` names.
+        They are those that all such functions take: name, progress, priority, fallback, verify and
+        rewrite. `keys` names further options of the model's load to include, such as "dims".
         """
         taken = "priority", "fallback", "verify", "rewrite", *keys
         chosen = {key: self.arguments[key] for key in taken}
@@ -61,11 +67,12 @@ class Wanted(NamedTuple):
 
 
 def recognise(path: Path, has_pooling: bool = False) -> str:
-    """Tell from a model's files whether its task is "generate", "embed", "transcribe" or "infer".
+    """Tell the kind of model at `path`: "generate", "embed", "transcribe" or "infer".
 
-    "infer" is for any model that just takes and returns tensors. With `has_pooling`, which says
-    that the user gave --pooling, a folder that nothing else identifies is an embedding model. This
-    blocks, and may download a few small files from Hugging Face.
+    It goes by the configuration files in a model's folder. "infer" is for any model that just takes
+    and returns tensors. With `has_pooling`, which says that the user gave --pooling, a folder that
+    nothing else identifies is an embedding model. This blocks, and for an ``hf://`` name it may
+    download a few small files.
     """
     with suppress(aioqnn.ModelError):  # it is a file, or its load will say what is wrong
         if (
@@ -121,10 +128,14 @@ async def _open_transcriber(
 
 
 class Task(NamedTuple):
-    """One kind of model to serve: the server's class for it, and the function that opens it."""
+    """One kind of model to serve, such as a language model or an embedding model.
+
+    `served` is the server's class for such a model. `open` loads one, given the backend, the model
+    that was asked for and the server's limits. It returns the object that `served` runs, such as a
+    `Graph`, which stays open until the `Backend` closes.
+    """
 
     served: type[Served[Any]]
-    #: Gives what `served` runs. It stays open until the `Backend` closes.
     open: Callable[[aioqnn.Backend, Wanted, Limits], Awaitable[Any]]
 
 

@@ -26,7 +26,7 @@ _BACK_OFF = 10  # seconds without exports after one has failed
 
 
 class _BackingOff:
-    """Wraps a span exporter, and drops spans for a while after an export has failed.
+    """Wraps a span `exporter`, and drops spans for 10 seconds after an export has failed.
 
     Otherwise each batch would wait for a dead collector. `lost` counts the spans that were not
     exported.

@@ -47,7 +47,11 @@ def reserve_stdout() -> None:
 
 
 def drop_unwritten() -> None:
-    """Close stdout after a failure such as a full disk, so that exit does not report it again."""
+    """Close stdout and ignore any error, once a command has failed.
+
+    If output could not be written, as on a full disk, Python would otherwise try again at exit and
+    report that failure a second time.
+    """
     with suppress(OSError, AttributeError):
         sys.stdout.close()
 

@@ -101,7 +101,8 @@ def _destinations(audio: list[Path], output: Path | None, form: str) -> list[Pat
     """The file to write for each recording in `audio`, or None for each if they are to be printed.
 
     `output` is the value of --output: a file, a folder or None. `form` is the format, such as
-    "srt", which decides the files' suffix.
+    "srt", which decides the files' suffix. The files' folder is created. Raises InputError if two
+    recordings would share a file, or if several subtitles would be printed together.
     """
     suffix = _SUFFIXES[form]
     if output is None:
