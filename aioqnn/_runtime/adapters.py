@@ -9,7 +9,12 @@ from .native_context import NativeContext, NativeGraph, Opener
 
 
 def apply(engine: Engine, graph: NativeGraph, given: object) -> None:
-    """Apply the binary section `given`, a path or bytes, to `graph`, and again after a restart."""
+    """Apply a binary section, such as a LoRA adapter, to a `graph` that is loaded on `engine`.
+
+    A binary section is QNN's update to the weights of a loaded graph. `given` is its path or its
+    bytes. It replaces any earlier section, and is applied again after an NPU restart. A section
+    that is empty or does not suit the graph raises. This blocks.
+    """
     context, section = graph.context, Source.of(given).held()
     library = context.driver.library
     if not section.size:
@@ -31,7 +36,12 @@ def _describe(context: NativeContext, source: Opener) -> BinaryInfo:
 
 
 def _check_section(graph: NativeGraph, section: Source) -> None:
-    """Refuse a binary `section`, such as a LoRA adapter, that is not safe to apply to `graph`."""
+    """Refuse a binary `section`, such as a LoRA adapter, that is not safe to apply to `graph`.
+
+    It raises `UnsupportedError` if the section changes how an input or output is quantized, and
+    `ModelError` if the graph's model has no tensors that can be updated. A section that QNN cannot
+    describe passes.
+    """
     context = graph.context
     try:
         described = _describe(context, section.open)

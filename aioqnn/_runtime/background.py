@@ -72,7 +72,8 @@ class Task(Generic[T]):
 class Background:
     """The background tasks of one model, such as its compiles.
 
-    Closing the model or its backend cancels them, and they do not keep either from being collected.
+    They run on the event loop of `engine`, and `owner` is the model. Closing the model or its
+    backend cancels them, and they do not keep either from being collected.
     """
 
     def __init__(self, engine: Engine, owner: NativeModel) -> None:
@@ -80,10 +81,11 @@ class Background:
         self._tasks: dict[Task[Any], None] = {}
 
     def start(self, kind: str, work: Callable[[Call, Operation], Awaitable[T]]) -> Task[T]:
-        """Start `work` as a background task of the model, and return that task.
+        """Start the async function `work` as a background task of the model, and return that task.
 
         `kind`, such as "compile", names the task and its span. `work` gets a `Call`, which closing
-        the model interrupts, and the record from which the span is made.
+        the model interrupts, and the record from which the span is made. Its result or its error is
+        kept in the task.
         """
         engine, owner, task = self._engine, self._owner, Task[T]()
 

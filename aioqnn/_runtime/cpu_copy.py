@@ -53,8 +53,11 @@ def _free(sessions: list[Any]) -> None:
 class CpuCopy(HostSession):
     """An ONNX Runtime session that runs a whole model on the CPU, as reference and fallback.
 
-    The session is opened when it is needed, and freed when it has been idle for a while. Use this
-    object on the engine's event loop.
+    `part` is the ONNX model with all its nodes, and `name` names it in messages. `weights` has its
+    files of external weights, by the names that the model uses for them.
+
+    The session is opened when it is needed, in a task of `background`, and freed when it has been
+    idle for a while. Use this object on the event loop of `engine`.
     """
 
     def __init__(
@@ -88,7 +91,8 @@ class CpuCopy(HostSession):
     async def ensure_open(self, call: Call) -> None:
         """Open the ONNX Runtime session if need be, waiting for as long as `call` allows.
 
-        If `call` times out, the session goes on opening in the background.
+        If `call` times out, the session goes on opening in the background. It raises
+        `UnusableError` if the CPU cannot run the model.
         """
         while self.session is None:
             if self.unusable:

@@ -30,8 +30,10 @@ _CLAIMS = {
 class Driver:
     """The QNN handles of one open backend: its log, backend, device, signals and profiles.
 
-    `soc` and `options` are the `Backend`'s arguments. `slots` is the number of jobs that get a set
-    of signals and profile handles each.
+    Making one creates them in the backend's `library`, and blocks. `soc` is the chip to emulate, by
+    number or name, or None for the default. `options` has the user's typed settings for the
+    backend, if any. `slots` is the number of jobs that get a set of signals and profile handles
+    each.
     """
 
     def __init__(

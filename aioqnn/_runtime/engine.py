@@ -34,9 +34,11 @@ T = TypeVar("T")
 class Engine:
     """The state of an open backend, and the way to make every native call other than execute.
 
+    `loop` is the event loop that it belongs to, and `lanes` is how many lanes its queue has.
+    `opening.py` makes an engine, and then sets its `driver`, `dispatcher`, `recorder` and `info`.
+
     To avoid deadlock, a worker thread first pauses the queue and then takes `locks` in order, never
-    the reverse. `opening.py` makes an engine, and sets its `driver`, `dispatcher`, `recorder` and
-    `info`.
+    the reverse.
     """
 
     driver: Driver
@@ -116,7 +118,7 @@ class Engine:
     def free(self, model: NativeModel) -> None:
         """Free a model's host sessions and contexts, each even if another fails.
 
-        This blocks until the model's running calls have ended.
+        It marks the model as closed first, and blocks until its running calls have ended.
         """
         model.mark_closed()
         with ExitStack() as steps:

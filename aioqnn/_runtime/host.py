@@ -27,7 +27,10 @@ _opened: "weakref.WeakSet[HostSession]" = weakref.WeakSet()
 
 
 class HostSession:
-    """The ONNX Runtime session of one host part. All its methods block."""
+    """The ONNX Runtime session of one host `part` of the model called `name`.
+
+    The session is not created until `open`. All the methods block.
+    """
 
     def __init__(self, name: str, part: HostPart) -> None:
         self._name, self._part = name, part
@@ -38,7 +41,11 @@ class HostSession:
         self._runs: list[Callable[[], object]] = []
 
     def open(self, *, parallel: bool) -> None:
-        """Create the session. With `parallel` it has its own threads, which sleep between calls."""
+        """Load the part into a new ONNX Runtime session, or raise `ModelError` if it cannot be.
+
+        With `parallel` the session has its own pool of threads, which sleep between calls.
+        Otherwise it computes on the thread that calls it.
+        """
         # Closing waits for the import and for the load, since a thread that is inside ONNX Runtime
         # as Python exits aborts the process.
         with self._stoppable(lambda: None):

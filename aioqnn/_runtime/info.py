@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class BackendInfo:
-    """The library, SDK version and chip of an open `Backend`, and whether its NPU is emulated."""
+    """What an open `Backend` runs on.
+
+    It has the library's name and path, the versions of its SDK and API, the chip, whether the NPU
+    is emulated, and whether the queue's core is in C or in Python.
+    """
 
     name: str  #: "htp", "cpu", ...
     path: str  #: of the backend's library
@@ -19,7 +23,7 @@ class BackendInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """The features that a backend has, as one flag each.
+    """The features that a backend has, such as profiling or shared memory, as one flag each.
 
     A flag is true if the backend claims the feature and, where there is a harmless way to try it,
     it also works. There is no such way for ``execute_async``, ``abort`` and ``timeout``. So each of
@@ -62,7 +66,12 @@ class ModelStatistics:
 
 @dataclass(frozen=True, kw_only=True)
 class Statistics:
-    """A snapshot of the queue, and totals of `execute` calls since the backend opened."""
+    """A snapshot of a backend's queue, and totals of its `execute` calls since it opened.
+
+    It counts the calls that are waiting and running now, and those that completed, failed, were
+    cancelled or timed out. It also has the number of NPU restarts, the seconds that the backend was
+    busy, and each model's share.
+    """
 
     waiting: int  #: for room, in the queue, or for a reload after an NPU restart
     running: int  #: on the device, including those whose caller has gone

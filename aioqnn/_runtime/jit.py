@@ -41,8 +41,10 @@ _logger = logging.getLogger("aioqnn")
 class Jit:
     """The state that the runners of one plain ONNX model share, and its background compiles.
 
-    It holds the original model, its session on the CPU and the history of its real calls. Use it on
-    the engine's event loop.
+    It holds the `original` model, its session on the CPU and the `history` of its real calls, and
+    compiles and loads sizes as they are needed. `owner` holds all that is loaded for the model, and
+    `progress` is the user's function that is told of each step of a compile. Use it on the event
+    loop of `engine`.
     """
 
     def __init__(
@@ -55,8 +57,9 @@ class Jit:
     ) -> None:
         """Set up the state of the model `original`, with the `history` of its calls from the cache.
 
-        `owner` holds all that is loaded for the model, and frees it on closing. `progress` is the
-        user's function that is told of each step of a compile.
+        `owner` holds all that is loaded for the model on `engine`, and frees it on closing.
+        `progress` is the user's function that is told of each step of a compile. The model's
+        session on the CPU is added to `owner`, but is not opened yet.
         """
         self.engine, self.owner, self.original, self.history = engine, owner, original, history
         self.name, self.policy, self._progress = owner.name, original.options.policy, progress
@@ -85,7 +88,8 @@ class Jit:
         """Open the model in ONNX Runtime during its load (`call`), if the CPU will answer at first.
 
         It will if fallback is allowed and no earlier run has recorded a size. A model that ONNX
-        Runtime cannot run is then found out at the load, and not at its first call.
+        Runtime cannot run is then found out at the load, and not at its first call. That gives a
+        warning that its calls go unchecked, or `ModelError` if the user required a check.
         """
         if self.policy.uses_host and not self.history.sizes:
             try:
@@ -130,7 +134,8 @@ class Jit:
         """Run `work`, an async function that compiles a size, after the model's earlier compiles.
 
         Returns its background task at once. `work` is given a `Call` through which it can be
-        cancelled, and an `Operation` that records its span.
+        cancelled, and an `Operation` that records its span. If it fails, `ready` raises its error
+        until a later compile succeeds.
         """
 
         async def in_order(call: Call, record: Operation) -> None:
@@ -278,7 +283,8 @@ class Jit:
 def placement_of(model: object) -> str:
     """A short hash of the names of the nodes that a compiled `model` runs on the host.
 
-    Two compiles have the same hash if they leave the same nodes there.
+    Two compiles have the same hash if they leave the same nodes there. A model that is not split
+    into parts counts as leaving none.
     """
     parts: Iterable[object] = model.parts if isinstance(model, SplitModel) else ()
     nodes = sorted(name for part in parts if isinstance(part, HostPart) for name in part.nodes)

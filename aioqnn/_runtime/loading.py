@@ -37,10 +37,16 @@ R = TypeVar("R")
 
 
 class Loaded(NamedTuple, Generic[R]):
+    """What a load gives: the `model` that owns all that was loaded, and its `graphs` on the device.
+
+    `accuracy` is the report of the check against the CPU, if there is one. For a plain ONNX model
+    that is kept for the CPU, `onnx` has the state that its runners share, and its graph's runner.
+    `graphs` is empty if a dimension is open, since nothing is compiled yet.
+    """
+
     model: NativeModel
     graphs: list[Placed]
     accuracy: AccuracyReport | None
-    #: For a plain ONNX model that is kept for the CPU: its `Jit`, and its graph's runner.
     onnx: "tuple[Jit, R] | None" = None
 
 
@@ -62,11 +68,18 @@ async def load(
     cancel: Token | None,
     make_runner: "Callable[[Jit, Placed | None, Call], Awaitable[R]]",
 ) -> Loaded[R]:
-    """Identify the model in `source`, compile it if need be, and put it on the device.
+    """Identify the model in `source`, compile it if need be, and put it on the device of `engine`.
 
-    Most arguments are those of `Backend.load`. `model_options` holds its `fallback`, `verify` and
-    `rewrite`, `options` holds the backend's settings for this model, and `level` is the number of
-    its profile level. The result has the loaded model, its graphs and its accuracy report.
+    The result has the loaded model, its graphs and its accuracy report. `name` is what to call the
+    model, by default after its file, and `priority` is that of its calls. `dims` gives a size or a
+    list of sizes to its open dimensions, and `pad` has the value to pad each input with. `sha256`
+    is the digest that the file must have, if any.
+
+    `model_options` holds the user's `fallback`, `verify` and `rewrite`. `options` holds the
+    backend's settings for this model, and `op_packages` are libraries of custom ops. `level` says
+    how closely to profile the load, with 0 for not at all. `progress` is told of each step of a
+    compile. The load stops after `timeout` seconds, or when `cancel` fires. A cached model that the
+    device refuses is compiled again once.
 
     A plain ONNX model is also kept for the CPU and for later compiles, and `make_runner` then
     builds its runner. That gets the model's shared state, the graph that was placed (None if a
@@ -160,8 +173,12 @@ def _to_keep(
 ) -> "tuple[Original, History] | None":
     """Return what a plain ONNX model needs after its load: its original, and its history of calls.
 
-    Returns None if the model is not checked and has only one shape, since it then needs neither.
-    `found` is the model, and the other arguments are the load's. This blocks.
+    Returns None if the model is not checked and has only one shape, since it then needs neither. It
+    raises `ModelError` if checks are on and the machine lacks the memory for a copy on the CPU.
+
+    `found` is the model, and gets its digest set. `target` is what to compile for, and `name` names
+    the model in errors. `dims` has the user's sizes for open dimensions, `pad` the values to pad
+    inputs with, and `options` the rules for checks and fallback. This blocks.
     """
     from .._prepare.original import Original, open_dims
     from .jit import no_room_for_cpu_copy

@@ -34,9 +34,11 @@ _PLANS_KEPT = 16
 
 
 class NativeGraph:
-    """One graph on the device: its QNN handle, and its input and output tensors.
+    """One graph on the device: its QNN `handle`, and its input and output tensors.
 
-    The tensors are in the order in which a call passes its arrays.
+    It adds itself to the graphs of `context`, where QNN knows it by `name`. `handle` is None until
+    the context is loaded. The tensors are in the order in which a call passes its arrays, and one
+    with dynamic dimensions raises `UnsupportedError`.
     """
 
     def __init__(
@@ -91,11 +93,14 @@ def _batched(tensors: Sequence[NativeTensor], multiple: int) -> Sequence[NativeT
 
 
 class ContextTable:
-    """The contexts of one backend that hold a QNN handle now, and its count of NPU restarts."""
+    """The contexts of one backend that hold a QNN handle now, and its count of NPU `restarts`.
+
+    `live` has the contexts, oldest first. `epoch` is the epoch of their handles, which is behind
+    the core's from a restart until the reload.
+    """
 
     def __init__(self) -> None:
-        self.live: dict[NativeContext, None] = {}  # oldest first
-        #: The epoch of their handles. It is behind the core's from a restart until the reload.
+        self.live: dict[NativeContext, None] = {}
         self.epoch = 0
         self.restarts = 0
 
@@ -103,7 +108,12 @@ class ContextTable:
 class NativeContext:
     """One QNN context: its handle, its graphs, and the binary to reload after an NPU restart.
 
-    `create`, `load` and `release` call QNN and block, so run them through `Engine.run`.
+    `driver` has the backend's own handles, and `table` lists the context for as long as it has a
+    handle. `context_queue` is the core's queue for its jobs. `name` and `priority` are those of its
+    model, and `settings` gives QNN's configs for it.
+
+    It has no handle until `create` or `load`. Those and `release` call QNN and block, so run them
+    through `Engine.run`.
     """
 
     def __init__(
@@ -212,7 +222,11 @@ class NativeContext:
 
     @property
     def on_reload(self) -> list[Callable[[], object]]:
-        """The functions to call after the context has been reloaded."""
+        """The functions to call after a reload, which apply each graph's LoRA adapter again.
+
+        There is one for each graph that has such an update to its weights, which QNN calls a binary
+        section.
+        """
         return [graph.reapply for graph in self.graphs if graph.reapply]
 
     def forget_memory(self, held: object) -> None:

@@ -9,10 +9,11 @@ from .native_context import NativeContext
 
 
 class NativeModel:
-    """The QNN contexts and host sessions of one loaded model.
+    """The QNN contexts and host sessions of one loaded model, with its `name` and `priority`.
 
-    Each call of the model's graphs has this as its owner, so closing the model can end them all. It
-    refers to no `Context` or `Graph`, so that those can be garbage collected.
+    It starts empty, and the load adds to it. Each call of the model's graphs has this as its owner,
+    so closing the model can end them all. It refers to no `Context` or `Graph`, so that those can
+    be garbage collected.
     """
 
     def __init__(self, name: str, priority: Priority) -> None:

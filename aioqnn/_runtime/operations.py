@@ -37,8 +37,8 @@ def operation(
     """Run the block as one traced, cancellable step of the model `name`, such as its load.
 
     `kind` names the step and its span. The block is cancelled, and an error raised, after `timeout`
-    seconds, when `cancel` fires, or when the backend or the model `owner` is closed. This yields
-    the step's `Call`, and the record from which its span is made.
+    seconds, when `cancel` fires, or when the backend of `engine` or the model `owner` is closed.
+    This yields the step's `Call`, and the record from which its span is made.
     """
     engine.check()
     call = engine.dispatcher.begin(f"the {kind} of {name}", owner, 0, timeout, cancel)
@@ -131,7 +131,11 @@ async def freeing_on_failure(engine: Engine, owner: NativeModel) -> AsyncIterato
 
 
 def may_need_rebuilding(error: ModelError) -> bool:
-    """Whether compiling a cached model again may cure this load error, as after a driver update."""
+    """Whether compiling a cached model again may cure this load error, as after a driver update.
+
+    It is true of any `error`, except one that says that the device is full or is itself in a bad
+    state.
+    """
     return not isinstance(error, DeviceFullError) and error.code not in DEVICE_STATES
 
 
@@ -145,8 +149,9 @@ async def load_context(
 ) -> None:
     """Load `context`, one binary of the model `owner`, under the timeout and token of `call`.
 
-    It is profiled at `level`. Its timing and profile events are added to `record`, which covers the
-    load of the whole model.
+    `level` says how closely to profile the load, with 0 for not at all. Its timing and profile
+    events are added to `record`, which covers the load of the whole model. If the caller is
+    cancelled and the load still succeeds, all of `owner` is freed.
     """
     timing, events = record.timing, record.events
     record.events = ()

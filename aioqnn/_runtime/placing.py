@@ -37,17 +37,32 @@ Load: TypeAlias = Callable[[NativeContext], Awaitable[None]]
 
 
 class PlacedGraph(NamedTuple):
+    """A graph on the device: its `interface` as users see it, and its `native` QNN graph."""
+
     interface: GraphInterface
     native: NativeGraph
 
 
 class PlacedParts(NamedTuple):
+    """A `model` of several parts that is loaded and ready to run.
+
+    `parts` has a QNN graph or an ONNX Runtime session for each of its parts, in order.
+    `batch_multiples` is the user's option of that name, which allows a larger batch to run in
+    slices.
+    """
+
     model: SplitModel
-    parts: list[NativeGraph | HostSession]  # one for each part of the model
-    batch_multiples: bool | None = False  # the value of ``Options.batch_multiples``
+    parts: list[NativeGraph | HostSession]
+    batch_multiples: bool | None = False
 
 
 class PlacedSizes(NamedTuple):
+    """A model that is loaded at several `sizes`, with the loaded graph or parts of `each` size.
+
+    `padding` says for each dimension whether padding is known to leave the answer as it is. `cuts`
+    has, by output name, the formulas by which padding is cut off again.
+    """
+
     sizes: Sizes
     cuts: Mapping[str, tuple[Cut, ...]]
     padding: Mapping[str, Evidence]
@@ -64,10 +79,12 @@ async def place(
     settings: Settings,
     load: Load,
 ) -> list[Placed]:
-    """Put `model` on the device, and return an entry for each graph that the user gets.
+    """Put a compiled `model` on the device, and return an entry for each graph that the user gets.
 
-    Its contexts are made with `settings`, and `load` is awaited to load each one. They are added to
-    `owner` with any host sessions, so if this fails, the caller must free `owner`.
+    A model of several parts or several sizes counts as one graph, and its host parts are opened in
+    ONNX Runtime. Its contexts are made on `engine` with `settings`, which may choose among a
+    binary's graphs. ``load(context)`` is awaited to load each one. They are added to `owner` with
+    any host sessions, so if this fails, the caller must free `owner`.
     """
     if isinstance(model, SizedModel):
         return [await _place_sizes(engine, owner, model, settings, load)]

@@ -17,7 +17,8 @@ _FASTEST_FIRST = list(MODES)
 class _Change:
     """A pending change of power mode, which its requesters can wait for.
 
-    Further requests join the same change until a worker thread has begun to apply it.
+    Further requests join the same change until a worker thread has `begun` to apply it. The event
+    `done` is set when it is over, and `error` says why it failed, if it did.
     """
 
     def __init__(self) -> None:
@@ -27,9 +28,11 @@ class _Change:
 
 
 class PowerManager:
-    """Keeps the device in the power mode that is wanted.
+    """Keeps the device of `engine` in the power mode that is wanted, such as "burst".
 
-    The loop's thread chooses the mode, and a worker applies it.
+    The user's open ``async with`` blocks come first, then the user's lasting setting, and then the
+    modes that models at work suggest. Among several of one kind, the fastest wins. The loop's
+    thread chooses the mode, and a worker applies it.
     """
 
     def __init__(self, engine: Engine) -> None:

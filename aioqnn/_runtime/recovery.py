@@ -22,6 +22,9 @@ def recover(
     The caller must have paused the queue (`core`) and taken the engine's locks. `hooks` are called
     after the freeing and before the reloads. Reloading stops once `is_closed()` says that the
     backend has been closed.
+
+    A context that cannot be reloaded is marked as lost, and its later calls raise. If the NPU
+    restarts again meanwhile, all this is repeated, for three attempts at most.
     """
     contexts = [*table.live]
     for attempt in range(_ATTEMPTS):

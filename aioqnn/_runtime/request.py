@@ -11,7 +11,13 @@ if TYPE_CHECKING:
 
 
 class BackendArguments(NamedTuple):
-    """The arguments that a `Backend` was made with, kept until it is opened."""
+    """The arguments that a `Backend` was made with, kept until it is opened.
+
+    `library` is the backend's name or path, `soc` the chip to emulate, and `options` its typed
+    settings. `lanes` is the number of lanes, and `max_pending` how many calls may be in the queue
+    before others wait. `op_packages` are libraries of custom ops, and `tracing` has the settings
+    for spans.
+    """
 
     library: str | os.PathLike[str]
     soc: int | str | None

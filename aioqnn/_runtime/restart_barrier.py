@@ -16,8 +16,8 @@ NOT_QUEUED = -1
 class RestartBarrier:
     """Pauses the queue after an NPU restart, until each interrupted call is queued again or over.
 
-    The calls come back one by one. Without the pause a lane would start the first to return, or a
-    new call, out of order.
+    The calls come back one by one, on the event loop `loop`. Without the pause a lane would start
+    the first to return, or a new call, out of order.
     """
 
     def __init__(self, loop: Loop) -> None:

@@ -60,7 +60,9 @@ class Memory:
 class Region:
     """The block of memory that shared arrays are views of, and that is their NumPy `base`.
 
-    `shared` says whether the backend can map it. If not, calls pass it as ordinary memory.
+    `held` is the memory itself. `shared` says whether the backend of `engine` can map it. If not,
+    calls pass it as ordinary memory. When the region is garbage collected, it is deregistered from
+    that backend's contexts.
     """
 
     def __init__(self, engine: Engine, held: Memory, *, shared: bool) -> None:
@@ -177,7 +179,9 @@ def allocate(engine: Engine, size: int) -> Region | None:
 def adopt(engine: Engine, fd: int, size: int) -> Region:
     """Map at least the first `size` bytes of the file descriptor `fd` as a region of shared memory.
 
-    The descriptor is duplicated, so the caller still has to close its own. This blocks.
+    `fd` is a DMA-BUF or a memory file, and one that cannot be mapped raises `InputError`. If the
+    backend of `engine` cannot register it, the region still works as ordinary memory. The
+    descriptor is duplicated, so the caller still has to close its own. This blocks.
     """
     with ExitStack() as undo:
         try:

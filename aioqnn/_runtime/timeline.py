@@ -32,11 +32,12 @@ class TimelineCall:
 
 
 class Timeline(Sequence[TimelineCall]):
-    """A backend's last 4,096 calls, in the order that they were made.
+    """A backend's last 4,096 `calls`, in the order that they were made.
 
         print(backend.timeline())
 
-    It prints as a bar for each model, and is a snapshot: later calls do not change it.
+    It prints as a bar for each model, and is a snapshot: later calls do not change it. `taken` is
+    the time of the snapshot, up to which unfinished calls are drawn.
     """
 
     def __init__(self, calls: Sequence[TimelineCall], taken: float) -> None:
