@@ -12,7 +12,10 @@ from ..errors import InputError, ModelError
 
 
 def backend_name(backend_id: int) -> str:
-    """The name of the backend that has this QNN id, such as "htp"."""
+    """The name of the backend whose id in QNN is `backend_id`, such as "htp".
+
+    An id that aioqnn does not know gives a text such as "number 99".
+    """
     names = (name for name, number in BACKEND_IDS.items() if number == backend_id)
     return next(names, f"number {backend_id}")
 

@@ -25,16 +25,19 @@ _DAMAGE = ValueError, TypeError, KeyError, AttributeError, RecursionError, Overf
 class Manifest(NamedTuple):
     """The index of a folder that ``aioqnn compile`` wrote: its files, sizes and accuracy report.
 
-    `sizes` says which sizes were compiled, and how inputs are padded to them. `models` maps each
-    size, a tuple of lengths, to its file. A model of one size has the single key ``()``. `padding`
-    says of each dimension whether it is safe to pad, and `cuts` how the padding is cut off each
-    output.
+    `name` is the model's name. `sizes` says which sizes were compiled, and how inputs are padded to
+    them. `models` maps each size, a tuple of lengths, to the name of its EPContext file. A model of
+    one size has the single key ``()``. `files` names those files and the context binaries beside
+    them.
+
+    `padding` says of each dimension whether it is safe to pad, and `cuts` says of each output how
+    the padding is cut off it. `report` is the accuracy report, or None if there is none.
     """
 
     name: str
     sizes: Sizes
-    models: Mapping[Size, str]  # the EPContext model of each size
-    files: Sequence[str]  # those, and the binaries beside them
+    models: Mapping[Size, str]
+    files: Sequence[str]
     cuts: Mapping[str, tuple[Cut, ...]]
     padding: Mapping[str, Evidence]
     report: AccuracyReport | None

@@ -59,10 +59,12 @@ _OTHERS = (
 
 
 def recognise(view: memoryview, label: str, wanted_soc: str | None = None) -> Format:
-    """Identify a model's format from the file's bytes, such as "ONNX" or "context binary".
+    """Identify a model's format from `view`, the bytes of its file.
 
-    Any other file raises `ModelError`, which says what the file is and calls it `label`.
-    `wanted_soc` is the backend's chip, for the error about a file that packs binaries for several
+    Returns "context binary", "ONNX", "DLC", "model library" (a shared library built with Qualcomm's
+    converter) or "manifest" (the index of a folder that ``aioqnn compile`` wrote). Any other file
+    raises `ModelError`, which says what the file is and calls it `label`. `wanted_soc` is the
+    backend's chip. It is only named in the error about a file that packs binaries for several
     chips.
     """
     head = bytes(view[:512])

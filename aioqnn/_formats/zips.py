@@ -52,8 +52,9 @@ def name_of(member: zipfile.ZipInfo) -> str:
 class _File(io.BytesIO):
     """A read-only file over a memoryview, for `zipfile` to read without a copy of the archive.
 
-    It refuses a single read of more bytes than its attribute `most`, which bounds a ZIP's
-    directory.
+    A single read of more bytes than its attribute `most` raises `ValueError`. That is 4 MB at
+    first. `zipfile` reads an archive's list of files in one read, so this refuses a list that is
+    too long.
     """
 
     def __init__(self, view: memoryview) -> None:

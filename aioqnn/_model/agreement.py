@@ -40,36 +40,38 @@ _PADDING_MASK = re.compile("(attention|attn|input)_?mask", re.IGNORECASE)
 class OutputRule(NamedTuple):
     """How one output of a model is compared with the CPU's, as worked out from the model's graph.
 
-    It says whether rounding can change the output by a jump, how it is quantized, and which
-    *sections* a Concat joined it from, such as boxes and scores. It can be stored as a JSON list.
+    `kind` is "value" for an ordinary output, and "random" for one that differs on each run. It is
+    "decided" for an index, a threshold or a length that comes from floats, or anything that depends
+    on one, since rounding can change that by a jump.
+
+    An output that a Concat joined has *sections*, such as boxes and scores. `axis` is the axis that
+    they are joined along, and `starts` says where each but the first starts. `probabilities` says
+    for each section, or for the whole output, whether it holds probabilities.
+
+    If the output is quantized, `step` is the distance between neighbouring values, and otherwise 0.
+    If it holds the quantized integers themselves, `zero_point` is the one that means zero. A rule
+    can be stored as a JSON list.
     """
 
-    #: "decided" is an index, a threshold or a length that comes from floats, or depends on one.
     kind: Literal["value", "decided", "random"] = "value"
-    #: For each section, whether it holds probabilities.
     probabilities: tuple[bool, ...] = (False,)
-    #: The axis along which a Concat joined the sections, and where each but the first starts.
     axis: int = 0
     starts: tuple[int, ...] = ()
-    #: The distance between neighbouring values, if it is quantized.
     step: float = 0.0
-    #: The code that means zero, if it holds quantized codes.
     zero_point: int = 0
 
 
 class Agreement(NamedTuple):
     """The result of comparing one call's outputs with the CPU's.
 
-    It names the outputs that disagree, and those whose disagreement may be due to rounding or
-    randomness. It also has the largest error of any value.
+    `wrong` names the outputs that do not agree. `undecided` names those that do not agree and may
+    still be right: rounding can tip a decision such as the index of a maximum, and no two runs of a
+    random model agree. Only the tensors inside the model can tell. `error` is the largest error of
+    any value, as a share of its output's largest magnitude (or of 1, for probabilities).
     """
 
-    #: The outputs that do not agree.
     wrong: tuple[str, ...]
-    #: The outputs that do not agree, and may still be right: rounding can tip a decision, and no
-    #: two runs of a random model agree. Only the tensors inside the model can tell.
     undecided: tuple[str, ...]
-    #: The largest error of any value, as a share of its output's scale.
     error: float
 
 
@@ -127,8 +129,9 @@ def without_masks(
     """Zero the masked positions of an output, so that its other values can be compared.
 
     `actual` is the output from the backend, `expected` is the CPU's, and both are returned in that
-    order. A position is masked if `expected` holds a huge negative value there, such as -1e9.
-    Errors are measured against the largest magnitude, so such a value would hide every other error.
+    order, as copies if anything is masked. A position is masked if `expected` holds a huge negative
+    value there, such as -1e9, that dwarfs all its other values. Errors are measured against the
+    largest magnitude, so such a value would hide every other error.
 
     If `actual` misses a masked value by more than `tolerance`, as a share of that value, its
     position gets the error in place of 0, so that the miss still counts.
@@ -148,10 +151,11 @@ def without_masks(
 
 
 def errors(actual: Array, expected: Array) -> Array:
-    """The absolute error of each element of a backend's output, against the CPU's (`expected`).
+    """The absolute error of each element of a backend's output, `actual`, against the CPU's.
 
-    Where the CPU gives NaN, any value counts as right. Where it gives an infinity, so does a very
-    large value of the same sign. Arrays of different sizes have infinite errors.
+    Where the CPU's output, `expected`, is NaN, any value counts as right. Where it is an infinity,
+    a very large value of the same sign counts as right. Any other NaN in `actual` has an infinite
+    error, and so has every element if the arrays differ in size.
     """
     if actual.shape != expected.shape:
         if actual.size != expected.size:

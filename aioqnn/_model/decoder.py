@@ -19,10 +19,11 @@ LAST = "last_token"  # the row whose logits are wanted
 
 
 class CacheTensor(NamedTuple):
-    """One tensor of a language model's KV cache, of shape (1, heads, tokens, size).
+    """Describes one tensor of a language model's KV cache, of shape (1, heads, tokens, size).
 
     `past` names the input that takes the cached tokens' keys or values, and `new` names the output
-    that gives those of the new tokens.
+    that gives those of the new tokens. `heads` counts its attention heads, and `size` is the length
+    of one head's vector for one token.
     """
 
     past: str
@@ -34,17 +35,19 @@ class CacheTensor(NamedTuple):
 class Table(NamedTuple):
     """A language model's input that depends only on the tokens' positions, such as RoPE's cosines.
 
-    `values` holds it for every position, along `axis`.
+    `values` holds it, computed ahead for every position in the text. `axis` is the axis of `values`
+    that has an entry for each position.
     """
 
     values: Array
-    axis: int  # which has an entry for each position
+    axis: int
 
     def at(self, position: int, chunk_length: int, cache_length: int) -> Array:
-        """The input's value for `chunk_length` new tokens that start at `position` in the text.
+        """This table's entries for `chunk_length` new tokens that start at `position` in the text.
 
-        `cache_length` is not used. It is there so that an attention mask can be asked in the same
-        way.
+        The table is a language model's input that depends only on positions, such as RoPE's
+        cosines. `cache_length` is not used. It is there so that an attention mask can be asked in
+        the same way.
         """
         return self.values.take(np.arange(position, position + chunk_length), self.axis)
 
@@ -52,18 +55,20 @@ class Table(NamedTuple):
 class CausalMask(NamedTuple):
     """A language model's boolean input that says which tokens each new token may attend to.
 
-    `rank` is the input's number of axes, and `at` computes its value for one step.
+    `values` has, for each position in the text, the earliest position that it sees. That is 0,
+    until a sliding window moves on. `rank` is the input's number of axes. The method `at` makes the
+    mask for one run of the model.
     """
 
-    #: For each position, the earliest one that it sees: 0, until a sliding window moves on.
     values: Array
     rank: int
 
     def at(self, position: int, chunk_length: int, cache_length: int) -> Array:
         """The attention mask for `chunk_length` new tokens that start at `position` in the text.
 
-        It has a row for each new token. Its columns are the `cache_length` places of the KV cache,
-        of which the first `position` are in use, and then the new tokens.
+        It has a row for each new token, with True where that token may attend. Its columns are the
+        `cache_length` places of the KV cache, of which the first `position` are in use, and then
+        the new tokens. Axes of length 1 are put in front, to give it the rank that the model takes.
         """
         own = np.arange(position, position + chunk_length)
         columns = np.arange(cache_length + chunk_length)
@@ -93,16 +98,17 @@ class Prompt(NamedTuple):
 class StepModel(NamedTuple):
     """A language model's ONNX export, edited so that the NPU can run it a chunk of tokens at once.
 
-    It comes with its KV cache's tensors, the inputs that depend only on positions (`tables`), and a
-    sample prompt to check it with.
+    `onnx` is the edited model, and `cache` describes the tensors of its KV cache. `tables` has, by
+    name, the inputs that depend only on the tokens' positions, such as RoPE's cosines and the
+    causal mask. `length` is the most tokens that it takes, which a sliding window may make fewer
+    than were asked for. `dtypes` has the dtype of each input, and `prompt` is a sample text to
+    check the model with.
     """
 
     onnx: Source
     cache: Sequence[CacheTensor]
     tables: ByPosition
-    #: The most tokens that it takes, which a sliding window may make fewer than were asked for.
     length: int
-    #: The dtype of each of its inputs.
     dtypes: Mapping[str, str]
     prompt: Prompt
 
@@ -110,11 +116,14 @@ class StepModel(NamedTuple):
 def step_inputs(
     tables: ByPosition, ids: Sequence[int], position: int, chunk_length: int, cache_length: int
 ) -> Tensors:
-    """Make every input that one step of a language model may take, except its KV cache.
+    """Make every input but the KV cache for one step of a language model: one run on new tokens.
 
     `ids` are the new tokens, which start at `position` in the text, and are padded at their end to
     `chunk_length`. `cache_length` is the number of places in the cache. `tables` has the inputs
     that depend only on positions, such as RoPE's cosines and the causal mask.
+
+    The result has, by name, the padded ids, the attention mask, the positions, the index of the
+    last real token, and each table's values. A model may take only some of them.
     """
     padded, mask = (
         np.zeros((1, chunk_length), np.int64),

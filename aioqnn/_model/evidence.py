@@ -7,10 +7,11 @@ VERSION = 1
 
 
 class Evidence(NamedTuple):
-    """A check's verdict on whether padding the inputs, or running a batch in slices, is safe.
+    """A check's verdict on whether it is safe to pad a model's inputs, or to split up a batch.
 
-    `harmless` is True if the model's answers stay the same, False if they change, and None if the
-    check could not tell. Unless it is True, `cause` is a clause for the user that says why not.
+    To split a batch is to run it in slices of a few rows, and join the results. `harmless` is True
+    if the model's answers stay the same, False if they change, and None if the check could not
+    tell. Unless it is True, `cause` is a clause for the user that says why not.
     """
 
     harmless: bool | None

@@ -17,10 +17,14 @@ _MOST_PLACEMENTS = _MOST_SIZES = 32
 
 
 class History:
-    """What a model's real calls have shown: their count, their sizes and safe input magnitudes.
+    """What a plain ONNX model's real calls have shown, which is kept in the cache for later runs.
 
-    A magnitude is safe once a call with it has agreed with the CPU. `is_float` says for each of the
-    model's inputs whether it holds floats.
+    It has the count of calls (`calls`), the sizes that they had compiled (`sizes`), and the input
+    peaks at which they agreed or disagreed with the CPU. `flexibility` says which dimensions may be
+    padded and whether a batch may be split up, and is None until that has been checked.
+
+    A new history is empty. It is made from `is_float`, which says for each of the model's inputs
+    whether it holds floats.
     """
 
     def __init__(self, is_float: Sequence[bool]) -> None:
@@ -35,11 +39,12 @@ class History:
         self._ranges: dict[str, Ranges] = {}
 
     def ranges(self, placement: str) -> Ranges:
-        """The record of the input magnitudes that have passed and failed, which is empty at first.
+        """The record of the input peaks at which calls have agreed and disagreed with the CPU.
 
         `placement` is a key for the set of nodes that run on the host, and all sizes with the same
-        one share a record. What passed with a node on the host says nothing of a size that has that
-        node on the backend.
+        one share a record. An empty record is made for a new key, and the caller adds to it in
+        place. What passed with a node on the host says nothing of a size that has that node on the
+        backend.
         """
         found = self._ranges.pop(placement, None) or Ranges(self._is_float)
         self._ranges[placement] = found
@@ -54,9 +59,11 @@ class History:
         return bool(passed) and not any(ranges.covers(peaks) for ranges in passed)
 
     def count_calls(self, count: int) -> bool:
-        """Add `count` calls to the model's total, and say whether to compare this one with the CPU.
+        """Add `count` calls to the model's total, and say whether one is due for a spot check.
 
-        It returns True when the total reaches or passes the next power of two, from 2 on.
+        A spot check compares a call's outputs with the CPU's, though its inputs are like ones that
+        have agreed before. It returns True when the total reaches or passes the next power of two,
+        from 2 on.
         """
         self.calls += count
         is_due = self.calls >= self.next_sampled

@@ -18,7 +18,11 @@ FOR_CPUS = {"ConvInteger", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "Ma
 
 
 def host_share(model: Model | SplitModel) -> float:
-    """The share of a model's multiplications that the host does, or 0 if that is not known."""
+    """The share of a model's multiplications that the host does, from 0 to 1.
+
+    It is 0 for a model of one graph, and where the counts are not known. It is 1 for a model that
+    has no part on the backend.
+    """
     if isinstance(model, Model):
         return 0.0
     if not model.binaries:

@@ -17,12 +17,12 @@ _GENERATED = "QNNExecutionProvider_"
 class Floors(NamedTuple):
     """The smallest peaks that an input may have before float16 loses the model's answer.
 
-    `alone` applies when only this input is small, and `together` when all the inputs that have such
-    a limit are small at once. A value of 0 means that there is no limit.
+    A call is past the limit if this input's peak is under `alone`, whatever the other inputs are.
+    It is also past it if every input that has a `together` is under its own at once, as both terms
+    of a sum may be. A value of 0 means that there is no limit.
     """
 
     alone: float = 0.0
-    #: This one holds when all the inputs that have one are under it, as both terms of a sum may be.
     together: float = 0.0
 
 
@@ -30,49 +30,59 @@ class InputLimits(NamedTuple):
     """The values that a compiled model's float inputs may have, as found when it was compiled.
 
     By input name, `largest` has the largest peak that float16 can compute with, and `floors` the
-    smallest. `takes_nan` names the inputs that may hold NaN.
+    smallest. An input that is in `largest` also refuses NaN, unless `takes_nan` names it. Those are
+    the inputs whose NaN never gets to the NPU, because only the host reads it or removes it.
     """
 
-    #: By input, the largest magnitude. An input that has one refuses NaN, unless it `takes_nan`.
     largest: Mapping[str, float] = {}
     floors: Mapping[str, Floors] = {}
-    #: The inputs whose NaN never gets to the NPU, because only the host reads it or removes it.
     takes_nan: Collection[str] = ()
 
 
 class Port(NamedTuple):
     """An input or output of a graph as the user sees it (`info`), with any limits on its values.
 
-    `native` is QNN's name for it, or None for an input that the graph ignores.
+    `native` is QNN's name for it, or None for an input that the graph ignores. `refuses_nan` marks
+    a float input that the graph itself quantizes, which would hide a NaN.
+
+    An input of a model that came compiled may have a `limit`, the largest peak that it takes, and
+    `floors`, the smallest other than zero. With a limit it refuses NaN too, unless `takes_nan` says
+    that its NaN never gets past the host.
     """
 
     info: TensorInfo
     native: str | None
-    refuses_nan: bool = False  # it is given as floats, which the graph itself quantizes
-    limit: float | None = None  # for a model that came compiled: the largest magnitude it takes
-    floors: Floors | None = None  # and the smallest, other than zero
-    takes_nan: bool = False  # in spite of those, since its NaN never gets past the host
+    refuses_nan: bool = False
+    limit: float | None = None
+    floors: Floors | None = None
+    takes_nan: bool = False
 
 
 class GraphInterface(NamedTuple):
-    """A graph's inputs, outputs and ops. ``native_name`` is its name inside the context binary."""
+    """Describes one compiled graph as the user sees it: its `name`, `inputs`, `outputs` and `ops`.
+
+    `native_name` is its name inside the context binary. `ops` maps each QNN node to its name in the
+    user's model and its op type, for profiles.
+
+    `rows` is the verdict on whether a larger batch may be run a few rows at a time, and is None
+    unless the graph is from an ONNX model. `rules` says how to compare each output with the CPU's,
+    and is None unless the compiler's check has done so.
+    """
 
     name: str
     native_name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     ops: Ops
-    #: Whether a larger batch may run in slices. None unless the graph is from an ONNX model.
     rows: Evidence | None = None
-    #: How to compare each output with the CPU's. None unless the compiler's check has done so.
     rules: Mapping[str, OutputRule] | None = None
 
 
 def native_interfaces(info: BinaryInfo, ops: Mapping[str, Ops]) -> tuple[GraphInterface, ...]:
     """Describe each graph of a context binary by QNN's own names, for a model with no ONNX file.
 
-    `ops` maps a graph's name to the names and types of its ops, for the graphs where those are
-    known.
+    `info` is QNN's description of the binary. `ops` maps a graph's name to the names and types of
+    its ops, for the graphs where those are known.
     """
     return tuple(
         GraphInterface(

@@ -23,7 +23,18 @@ Stage: TypeAlias = tuple[str, int, int]
 
 
 class Target(NamedTuple):
-    """The backend that a model is compiled for and checked against."""
+    """The backend that a model is compiled for and checked against.
+
+    `library` is the path of the backend's library, and `system_library` that of QNN's System
+    library, which reads context binaries. `backend` is a name such as "htp", `backend_id` is QNN's
+    number for it, and `build_id` is the version of Qualcomm's SDK. `emulated` is True for the
+    emulator of the NPU.
+
+    `soc` is QNN's number for the chip, or None if it has none, and `architecture` is a real
+    device's Hexagon version, if it says. `settings` and `op_packages` are the backend's options and
+    its libraries of custom ops. `loads` says whether the model will be loaded here, or only
+    compiled.
+    """
 
     library: str
     system_library: str
@@ -34,8 +45,8 @@ class Target(NamedTuple):
     soc: int | None
     settings: "Settings"
     op_packages: tuple["OpPackage", ...] = ()
-    loads: bool = False  # whether the model will be loaded here, or only compiled
-    architecture: int | None = None  # a real device's Hexagon version, if it says
+    loads: bool = False
+    architecture: int | None = None
 
     @property
     def soc_name(self) -> str | None:
@@ -48,8 +59,13 @@ class Target(NamedTuple):
 class Model(NamedTuple):
     """A compiled model that is one context binary, ready to load.
 
-    `info` is QNN's description of the binary, and `graphs` has the inputs and outputs of each graph
-    as the user expects them.
+    `binary` is the source of its bytes, and `info` is QNN's description of it. `graphs` has the
+    inputs and outputs of each graph as the user expects them.
+
+    The other fields, besides its `name`, say how it was made. `cache` is whether it was found in
+    the cache, or None if it came compiled. `stages` has the name, start and end of each step of
+    preparing it, and `origins` the files that it was made from. `accuracy` is the accuracy report,
+    or None if there is none, as for a model that another tool compiled.
     """
 
     name: str
@@ -58,8 +74,8 @@ class Model(NamedTuple):
     graphs: tuple[GraphInterface, ...]
     cache: Literal["hit", "miss"] | None = None
     stages: tuple[Stage, ...] = ()
-    origins: tuple[Path, ...] = ()  # the files that it was compiled from
-    accuracy: AccuracyReport | None = None  # None for a model that came compiled
+    origins: tuple[Path, ...] = ()
+    accuracy: AccuracyReport | None = None
 
     def opener(self) -> Callable[[], AbstractContextManager[memoryview]]:
         """Return a blocking function that opens the model's context binary, for use in a `with`.
@@ -89,7 +105,10 @@ def open_to_load(binary: Source, info: BinaryInfo) -> AbstractContextManager[mem
 
 
 class Stages(list[Stage]):
-    """The timed steps of one load, which become its spans and its profile's events."""
+    """A list of the timed steps of one load, which become its spans and its profile's events.
+
+    Each is a name such as "compile", and a start and an end as `time.time_ns` gives them.
+    """
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:

@@ -21,15 +21,14 @@ _FINER_FROM = 256
 class Flexibility(NamedTuple):
     """What a check on the CPU has shown about running calls of many shapes on one compiled size.
 
-    It says which dimensions are batches that may run in slices, which may be padded, and how the
-    padding is then cut off the outputs.
+    `sliced` names the batch dimensions, if the model's rows are independent. They are compiled at
+    1, and a larger batch runs a row at a time. `padding` has, for each other dimension that
+    ``dims=`` does not fix, the verdict on whether it may be padded. `cuts` says for each output how
+    to cut the padding off it, where a cut's `dimension` is an index among the keys of `padding`.
     """
 
-    #: The batch dimensions, if rows are independent. They are compiled at 1, and run in slices.
     sliced: tuple[str, ...] = ()
-    #: For each other dimension that `dims` does not fix, in order: whether it may be padded.
     padding: Mapping[str, Evidence] = {}
-    #: How to cut each output back. A `Cut.dimension` is a place in `padding`.
     cuts: Mapping[str, tuple[Cut, ...]] = {}
 
     def pads(self, name: str) -> bool:
@@ -51,17 +50,16 @@ class Flexibility(NamedTuple):
 class OpenDims(NamedTuple):
     """The shapes that the inputs of a model with open dimensions may have, and how each is padded.
 
-    It combines the shapes in the model's file with the user's ``dims=`` and ``pad=``. `label` names
-    the model in errors.
+    It combines the shapes in the model's file with the user's ``dims=`` and ``pad=``. `shapes` has
+    each input's axes, each a length or the name of a dimension. `fixed` has the dimensions to which
+    ``dims=`` gives one length, and `lists` those to which it gives a list. `fills` has, for each
+    input that can be padded, the value to pad it with. `label` names the model in errors.
     """
 
     label: str
-    #: For each input: its axes, each a size or the name of a dimension.
     shapes: Mapping[str, tuple[int | str, ...]]
-    #: The dimensions to which `dims` gives one size, and those to which it gives a list.
     fixed: Mapping[str, int]
     lists: Mapping[str, tuple[int, ...]]
-    #: For each input that can be padded, the value to pad it with.
     fills: Mapping[str, Array]
 
     @property
@@ -112,9 +110,10 @@ class OpenDims(NamedTuple):
         return lengths, problem
 
     def _fits(self, shape: tuple[int, ...], wanted: tuple[int | str, ...]) -> bool:
-        """Whether an input's `shape` matches `wanted`, whose axes are sizes or dimensions' names.
+        """Whether an input's `shape` matches `wanted`, whose axes are lengths or dimensions' names.
 
-        A dimension that ``dims=`` fixes must have that size, or on the first axis a multiple of it.
+        A named dimension may have any length, unless ``dims=`` fixes it. It must then have that
+        length, or on the first axis a multiple of it.
         """
         if len(shape) != len(wanted):
             return False
@@ -127,11 +126,11 @@ class OpenDims(NamedTuple):
         return True
 
     def rounded_up(self, name: str, length: int) -> int:
-        """The size to which a call's `length` of the dimension `name` is padded.
+        """The length to which a call's `length` of the dimension `name` is padded.
 
-        If ``dims=`` lists sizes for it, this is the smallest that fits. Otherwise it is the
-        smallest that fits of the powers of two up to 256, and then 384, 512, 768, 1024 and so on.
-        It is then at least 16, unless the dimension may be a batch.
+        If ``dims=`` lists lengths for it, this is the smallest of those that fits. Otherwise it is
+        the smallest that fits of 16, 32, 64, 128, 256, 384, 512, 768, 1024 and so on. A dimension
+        that may be a batch can also get 1, 2, 4 or 8.
         """
         if sizes := self.lists.get(name):
             return sizes[bisect_left(sizes, length)]
@@ -147,10 +146,10 @@ class OpenDims(NamedTuple):
     def size_for(self, lengths: Lengths, flexibility: Flexibility, *, pad: bool) -> Lengths:
         """Choose the size to compile for a call whose open dimensions have these `lengths`.
 
-        A batch dimension that may run in slices gets a size of 1. With `pad`, a dimension that is
-        safe to pad is rounded up, so that the size serves other calls too. `flexibility` says which
-        dimensions are of those two kinds. A dimension that ``dims=`` fixes has that size, and any
-        other keeps the call's length.
+        Returns a length for each open dimension. A batch dimension whose rows may be run one at a
+        time gets 1. With `pad`, a dimension that is safe to pad is rounded up, so that the size
+        serves other calls too. `flexibility` says which dimensions are of those two kinds. A
+        dimension that ``dims=`` fixes has that length, and any other keeps the call's.
         """
         size = lengths | {**self.fixed} | dict.fromkeys(flexibility.sliced, 1)
         for name in filter(flexibility.pads, flexibility.padding if pad else ()):
@@ -160,8 +159,8 @@ class OpenDims(NamedTuple):
     def at(self, size: Lengths, varying: Collection[str]) -> Sizes:
         """Make the `Sizes` object that pads a call's inputs to one compiled `size` of the model.
 
-        It pads the dimensions named in `varying`. Every other dimension must have its length in
-        `size`.
+        `size` has a length for each open dimension. The result pads those that are named in
+        `varying` up to that length. In every other dimension, a call must have that length already.
         """
         shapes = {
             name: tuple(
@@ -174,9 +173,10 @@ class OpenDims(NamedTuple):
         return Sizes(self.label, lists, shapes, {name: self.fills[name] for name in shapes})
 
     def first_slice(self, arrays: Mapping[str, Array], size: Lengths) -> dict[str, Array]:
-        """Cut a call's inputs to the first rows of the batch, as many as a compiled `size` takes.
+        """Cut a call's input `arrays` to their first rows, as many as the compiled `size` takes.
 
-        An input whose first axis is not an open dimension stays whole.
+        `size` has a length for each open dimension. Returns the arrays by name. An input whose
+        first axis is not an open dimension stays whole.
         """
         rows = {
             name: size[shape[0]]

@@ -25,31 +25,36 @@ class Policy(NamedTuple):
 
     It follows from the user's ``verify=`` and ``fallback=``. The child process follows it as it
     compiles, and the application applies it to the accuracy report.
+
+    `check` is "never", "if possible" or "required". If the check cannot run, the second warns and
+    the third raises. With `uses_host`, nodes that the NPU refuses or gets wrong move to the host,
+    and without it the load raises. With `reports_only`, a fault is only reported. That is for
+    `aioqnn.check`, which returns no results of the model.
     """
 
-    #: If a check cannot run, "if possible" warns and "required" raises.
     check: Literal["never", "if possible", "required"]
-    #: Whether nodes that the NPU refuses or gets wrong move to the host. If not, the load raises.
     uses_host: bool
-    #: For `aioqnn.check`, which returns no results of the model: a fault is only reported.
     reports_only: bool
 
 
 class ModelOptions(NamedTuple):
     """The user's options for a load, which say how an ONNX model is compiled and checked.
 
-    Code that acts on `fallback` and `verify` reads the `policy` property, which says what they
-    mean.
+    `fallback` is "cpu" to let nodes run on the host, or None to allow none. `verify` is None to
+    check the accuracy if possible, True to require the check, False to skip it, or the inputs of
+    one or more calls to check with. Code that acts on those two reads the `policy` property.
+    `rewrite` says whether to apply the rewrites.
+
+    `progress` is a file to which the child process adds a line at each step. Two fields are for
+    `aioqnn.check`: `layers` measures the error of every node, and `reports_only` reports a fault
+    instead of raising.
     """
 
     fallback: Fallback = "cpu"
     verify: Verify = None
     rewrite: bool = True
-    #: For `aioqnn.check`: whether to measure every layer.
     layers: bool = False
-    #: A file to which the child process adds a line at each step.
     progress: Path | None = None
-    #: See `Policy.reports_only`.
     reports_only: bool = False
 
     @property

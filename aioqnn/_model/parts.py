@@ -37,10 +37,11 @@ class Part:
 
 
 class NpuPart(NamedTuple):
-    """A part of a model that runs on the backend, as one graph of a context binary.
+    """A part of a model that runs on the backend, as one `graph` of a context binary.
 
     `binary` is the index of that binary among the model's. The graph's inputs and outputs have the
     names of the ONNX tensors that pass between the parts. `nodes` names the ONNX nodes in the part.
+    `multiplications` is its work for one call, or None if that is not known.
     """
 
     binary: int
@@ -50,10 +51,13 @@ class NpuPart(NamedTuple):
 
 
 class HostPart(NamedTuple):
-    """A part of a model that runs on the host, as an ONNX model of its own for ONNX Runtime.
+    """A part of a model that runs on the host, as an ONNX model of its own (`onnx`).
 
-    `inputs` and `outputs` name the tensors that pass between it and the rest of the model. `reason`
-    says why its nodes are not on the backend.
+    `inputs` and `outputs` name the tensors that pass between it and the rest of the model. `nodes`
+    has the user's names for its nodes, and `ops` maps each node to that name and its op type, for
+    profiles. `reason` says why they are not on the backend. `weights_folder` is where the files of
+    its external weights are, if it has any. `multiplications` is its work for one call, or None if
+    that is not known.
     """
 
     onnx: Source
@@ -62,38 +66,48 @@ class HostPart(NamedTuple):
     nodes: tuple[str, ...]
     ops: Ops
     reason: str
-    weights_folder: Path | None = None  # where the files of its external weights are
+    weights_folder: Path | None = None
     multiplications: int | None = None
 
 
 class SplitModel(NamedTuple):
     """A compiled model of several parts, on the backend and on the host, that is ready to load.
 
-    The `native` name of each input and output is that of the tensor which the parts read or write.
-    Its values may be quantized on the way in and dequantized on the way out, as for a single graph.
-    An output's shape has None for an axis that depends on the data. Each of `binaries` has the
-    graphs of its own parts. `spill_fill` is the size of the NPU's scratch (spill-fill) buffer that
-    they can share, or 0.
+    `parts` are in the order of running. Each of `binaries` is a context binary with the graphs of
+    its own parts, and `spill_fill` is the size of the NPU's scratch (spill-fill) buffer that they
+    can share, or 0. `wrapper` is the EPContext file that all this was read from.
+
+    The `native` name of each of the `inputs` and `outputs` is that of the tensor which the parts
+    read or write. Its values may be quantized on the way in and dequantized on the way out, as for
+    a single graph. An output's shape has None for an axis that depends on the data.
+
+    `cache` is whether the model was found in the cache, or None if it came compiled. `stages` has
+    the timed steps of preparing it, `origins` the files that it was made from, and `accuracy` its
+    accuracy report, if any. `rows` is the verdict on whether a larger batch may be run a few rows
+    at a time. `rules` says how to compare each output with the CPU's, and is None unless the
+    compiler's check has done so.
     """
 
     name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     binaries: tuple[Model, ...]
-    parts: tuple[NpuPart | HostPart, ...]  # in the order of running
-    wrapper: Source  # the EPContext model that all this was read from
+    parts: tuple[NpuPart | HostPart, ...]
+    wrapper: Source
     spill_fill: int = 0
     cache: Literal["hit", "miss"] | None = None
     stages: tuple[Stage, ...] = ()
     origins: tuple[Path, ...] = ()
     accuracy: AccuracyReport | None = None
-    rows: Evidence | None = None  # whether a larger batch may run in slices
-    #: How to compare each output with the CPU's. None unless the compiler's check has done so.
+    rows: Evidence | None = None
     rules: Mapping[str, OutputRule] | None = None
 
 
 def binaries_of(model: Model | SplitModel) -> tuple[Model, ...]:
-    """The context binaries of a model, whether it has one part or several."""
+    """The context binaries of a model, each as a `Model`.
+
+    A model that is one context binary gives a tuple of only itself.
+    """
     return model.binaries if isinstance(model, SplitModel) else (model,)
 
 
@@ -116,14 +130,16 @@ def parts_of(graph: GraphInterface | SplitModel, backend: str) -> tuple[Part, ..
 class PartNotes(NamedTuple):
     """What the compiler knows of a model's parts, kept in the metadata of its EPContext file.
 
-    The notes say which ONNX nodes and ops each part has, how much work it does, and why nodes run
-    on the host.
+    For each EPContext node by name, `nodes` has the user's nodes in it, and `ops` has its table of
+    ops for profiles. `ops` also has the details of the host's ops, under the key `HOST`. `reasons`
+    says why, for each node that forced a part onto the host. `multiplications` has the work for one
+    call of each EPContext node and each host node.
     """
 
-    nodes: Mapping[str, Sequence[str]] = {}  # for each EPContext node, the user's nodes in it
-    ops: Mapping[str, Ops] = {}  # for each EPContext node; under HOST, the host ops' details
-    reasons: Mapping[str, str] = {}  # for each node that forced a part onto the host, why
-    multiplications: Mapping[str, int] = {}  # for each EPContext node and each host node
+    nodes: Mapping[str, Sequence[str]] = {}
+    ops: Mapping[str, Ops] = {}
+    reasons: Mapping[str, str] = {}
+    multiplications: Mapping[str, int] = {}
 
     def to_text(self) -> str:
         details = {part: table_of(ops).details.text for part, ops in self.ops.items()}

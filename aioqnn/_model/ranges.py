@@ -66,8 +66,10 @@ def is_finite(peaks: Sequence[float]) -> bool:
 class Ranges:
     """A record of the input peaks at which a model has agreed with the CPU, and disagreed.
 
-    `is_float` says for each input whether it holds floats. Only floats can be too small, so only
-    their ranges have a lower limit.
+    For each input it keeps a range of peaks that are trusted, which grows as calls agree. It also
+    keeps the powers of two of the peaks at which calls disagreed. It starts empty, and is made from
+    `is_float`, which says for each input whether it holds floats. Only floats can be too small, so
+    only their ranges have a lower limit.
     """
 
     def __init__(self, is_float: Sequence[bool]) -> None:
@@ -146,7 +148,7 @@ class Ranges:
 
         `result` is the peak of its float outputs. The trusted range of peaks grows if the inputs
         and outputs were well inside float16's range. Otherwise the pass is only counted, and such
-        peaks are trusted after several passes.
+        peaks are trusted after several passes. An earlier failure at such peaks is forgotten.
         """
         self.failed.pop(self.failure(peaks), None)  # type: ignore[arg-type]
         if is_finite(peaks):
@@ -219,7 +221,10 @@ class Ranges:
         _add(self.failed, outside or signature, undecided)
 
     def _set(self, at: int, least: int, most: int) -> None:
-        """Set the peaks that are trusted for input number `at`: from 2**least up to 2**most."""
+        """Set the range of peaks at which input number `at` is trusted to agree with the CPU.
+
+        It runs from 2**least up to 2**most. For an input that does not hold floats, it starts at 0.
+        """
         self._powers[at] = least, most
         lowest = math.ldexp(1, least) if self._is_float[at] else 0.0
         self._limits[at] = lowest, math.ldexp(1, most) if most < 1024 else math.inf
@@ -251,7 +256,10 @@ class Ranges:
 
 
 def _add(kept: dict[Signature, Any], signature: Signature, value: object) -> None:
-    """Store `value` under `signature` in the dict `kept`. A full dict drops its oldest item."""
+    """Store `value` under the key `signature` in the dict `kept`, which holds 256 items at most.
+
+    Past that, its oldest item is dropped.
+    """
     kept[signature] = value
     if len(kept) > _MOST_SIGNATURES:
         del kept[next(iter(kept))]

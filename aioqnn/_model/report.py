@@ -29,16 +29,17 @@ class OutputAccuracy:
 
     cosine: float
     max_error: float
-    relative_error: float  # `max_error` as a share of the largest value that the CPU gave
+    relative_error: float
 
 
 @dataclass(frozen=True)
 class Culprit:
     """A node that the accuracy check found at fault, with the cause and a remedy.
 
-    ``cause`` continues a sentence that starts with the node's name. ``node`` is empty for a fault
-    of the whole model. ``kind`` classes the fault. A "hazard" is a node that is known to be wrong
-    on some values, though the check may not have reached them.
+    ``node`` and ``op_type`` are the node's name and type, and ``node`` is empty for a fault of the
+    whole model. ``cause`` continues a sentence that starts with the node's name, and ``remedy``
+    says what to do. ``kind`` classes the fault in a word, such as "range" or "crash". A "hazard" is
+    a node that is known to be wrong on some values, though the check may not have reached them.
     """
 
     node: str
@@ -57,22 +58,25 @@ class Culprit:
 class LayerAccuracy:
     """How far one node's output is from the CPU's, as a share of its largest value.
 
-    `error` includes the errors of the nodes before it. `own_error` is its error when it is given
-    the CPU's inputs, or None if that could not be measured.
+    `node` and `op_type` are the node's name and type. `error` includes the errors of the nodes
+    before it. `own_error` is its error when it is given the CPU's inputs, or None if that could not
+    be measured.
     """
 
     node: str
     op_type: str
-    error: float  # including the errors of the nodes before it
-    own_error: float | None  # when given the CPU's inputs, if that could be measured
+    error: float
+    own_error: float | None
 
 
 @dataclass(frozen=True)
 class AccuracyReport:
     """The result of comparing a compiled model's outputs with the CPU's. It prints as a table.
 
-    ``where`` and ``inputs`` say in words which backend ran the model, and on what. ``outputs`` has
-    the error of each output. It is empty if nothing could be compared, and ``notes`` then says why.
+    ``model`` is the model's name. ``where`` and ``inputs`` say in words which backend ran it, and
+    on what. ``outputs`` has the error of each output. It is empty if nothing could be compared, and
+    ``notes`` then says why. ``layers`` has the error of each node, if that was asked for.
+
     ``culprits`` has the faults that remain, and ``moved`` the nodes that were at fault and now run
     on the host. ``waiting`` has the nodes whose rounding spoilt the outputs on sample inputs: they
     are at fault only if real inputs show the same. ``host_only`` is true if nothing was compared
@@ -107,7 +111,10 @@ class AccuracyReport:
 
     @property
     def verdict(self) -> str:
-        """The report in one sentence."""
+        """The report in one sentence: the model is sound, is unchecked, is wrong or may be wrong.
+
+        The sentence also says which backend ran the model, and on what inputs.
+        """
         verdict = "is sound" if self.checked else "is unchecked"
         if self.culprits:
             is_sure = any(one.kind != "hazard" for one in self.culprits)
@@ -179,7 +186,11 @@ def including(report: AccuracyReport, *culprits: Culprit) -> AccuracyReport:
 
 
 def combined(reports: Sequence[AccuracyReport]) -> AccuracyReport:
-    """Merge several reports on one model, keeping the worst result of each output."""
+    """Merge several reports on one model, such as one for each size, into one.
+
+    Each output keeps its worst result, and the nodes at fault and the notes are pooled, without
+    repeats. The other fields come from one of the reports, by preference one with a fault.
+    """
     outputs: dict[str, OutputAccuracy] = {}
     for name, one in (pair for report in reports for pair in report.outputs.items()):
         if name not in outputs or one.relative_error > outputs[name].relative_error:

@@ -49,15 +49,19 @@ class Member(NamedTuple):
 
     name: str
     label: str
-    siblings: Mapping[str, "Source"] = {}  # by their paths from its folder
+    siblings: Mapping[str, "Source"] = {}
 
 
 class Source(NamedTuple):
     """A range of bytes in a file or in memory, which holds a model or a piece of one.
 
-    A file is opened again for each read, unless `held` has made a source that keeps it open.
-    `stamp` has the file's inode, size and modification time, so that a read notices if it has
-    changed.
+    They are the `size` bytes from the offset `start`, either of the file at `path` or of the buffer
+    `data`. The other of those two is None. `member` is set for a file that came out of an archive,
+    and has its name there and the files beside it.
+
+    A file is opened again for each read, unless `held` has made a source that keeps it open in
+    `descriptor`. `stamp` has the file's inode, size and modification time, so that a read notices
+    if it has changed.
     """
 
     path: Path | None
@@ -70,9 +74,10 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, given: object) -> "Source":
-        """Make a source from `given`, which is a path or a bytes-like object.
+        """Make a source from `given`, which is a path, a bytes-like object or a source already.
 
-        A buffer that its owner could still change, such as a bytearray, is copied.
+        A buffer that its owner could still change, such as a bytearray, is copied. It raises
+        `ModelError` for a path that is not a readable file, and `InputError` for any other type.
         """
         if isinstance(given, Source):
             return given
@@ -278,7 +283,7 @@ class Source(NamedTuple):
 
 
 def absolute(path: Path) -> Path:
-    """Make a path absolute, with a clear error if the working folder has been deleted."""
+    """Make a path absolute. It raises `ModelError` if that needs a working folder that is gone."""
     try:
         return path.absolute()
     except OSError:
@@ -367,7 +372,10 @@ def _unreadable(path: Path, error: Exception) -> ModelError:
 
 
 def _names_no_file(path: Path) -> bool:
-    """Whether a path has no model file's suffix, and lies in a folder that does not exist."""
+    """Whether a path looks more like a model's name on Hugging Face than like a file.
+
+    That is so if it has no model file's suffix, and lies in a folder that does not exist.
+    """
     return path.suffix.lower() not in MODEL_SUFFIXES and not path.parent.exists()
 
 

@@ -17,15 +17,18 @@ from .wire import DamagedError
 class Boundary(NamedTuple):
     """An EPContext model without the Quantize and Dequantize nodes at its inputs and outputs.
 
-    Each input and output is paired with a `Link`, which names the tensor on the inner side of those
-    nodes, and has their scale and zero point.
+    `inputs` and `outputs` pair each of the model's with a `Link`, which names the tensor on the
+    inner side of those nodes, and has their scale and zero point. An input that nothing reads has
+    None for its link. `nodes` are the nodes that remain to be run, without Constant nodes.
+
+    `aliases` maps each inner tensor that lies behind a Dequantize and Quantize pair to the name of
+    its input or output. In Qualcomm AI Hub's models the context binary uses that name, and the
+    EPContext node uses the inner one.
     """
 
-    inputs: list[tuple[Value, Link | None]]  # None: nothing reads it
+    inputs: list[tuple[Value, Link | None]]
     outputs: list[tuple[Value, Link]]
-    nodes: list[Node]  # the nodes that remain, without Constant nodes
-    #: For a tensor behind a Dequantize and Quantize pair, the name of its input or output. In AI
-    #: Hub's models the binary uses that name, and the EPContext node uses another.
+    nodes: list[Node]
     aliases: dict[str, str]
 
 
@@ -99,11 +102,11 @@ def boundary_of(model: OnnxModel) -> Boundary:
 
 
 def _quantization(model: OnnxModel, node: Node, value: Value) -> Quantization | None:
-    """Read the scale and zero point of a Quantize or Dequantize node.
+    """Read the scale and zero point of a Quantize or Dequantize `node` of `model`.
 
-    `value` is the model's input or output that the node converts.
-
-    Returns None unless they are constants, either for the whole tensor or along one axis.
+    `value` is the model's input or output that the node converts, whose shape must match any scales
+    that are given per axis. Returns None unless the scale and zero point are constants, either for
+    the whole tensor or along one axis. It raises `DamagedError` if they are invalid.
     """
     _, scale_name, zero_name, *_ = *node.inputs, "", ""
     scale = model.constant(scale_name)

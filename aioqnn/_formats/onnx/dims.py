@@ -21,10 +21,10 @@ _USUAL = (
 
 
 def dimension_names(value: Value) -> list[str | None]:
-    """List the name that the user's ``dims=`` uses for each axis of a tensor, None if it is fixed.
+    """List the name that the user's ``dims=`` uses for each axis of the tensor `value`.
 
-    An open axis that has no name in the file is called after the tensor and its index, like
-    ``x[0]``.
+    An axis of fixed length has None. An open axis that has no name in the file is called after the
+    tensor and its index, like ``x[0]``.
     """
     return [
         None if isinstance(size, int) else size or f"{value.name}[{axis}]"
@@ -40,9 +40,12 @@ def checked_dims(
 ) -> dict[str, int]:
     """Validate `given`, the user's ``dims=``, and return it as a dict sorted by name.
 
-    It must have a size for each open dimension of the model's `inputs`, and nothing else. If not,
-    this raises `InputError`, in which `label` names the model. `lists` has any lists of sizes that
-    the user gave, so that the error's example can repeat them.
+    It must have one length for each open dimension of the model's `inputs`, and nothing else. If
+    not, this raises `InputError`, in which `label` names the model. An input whose rank the file
+    does not give raises `ModelError`.
+
+    `lists` has any lists of lengths that the user gave, by dimension. They are used only in the
+    error, whose example of a valid ``dims=`` repeats them.
     """
     if shapeless := [value.name for value in inputs if value.shape is None and value.dtype]:
         raise ModelError(
@@ -76,7 +79,11 @@ def checked_dims(
 
 
 def suggested(inputs: Sequence[Value]) -> dict[str, int]:
-    """Guess a typical size for each open dimension of a model's inputs, from its name or axis."""
+    """Guess a typical length for each open dimension of a model's `inputs`, and give them by name.
+
+    The guess comes from the dimension's name, such as 1 for "batch" or 224 for "height", or else
+    from which axis it is.
+    """
     sizes: dict[str, int] = {}
     for value in inputs:
         names = dimension_names(value)
@@ -93,7 +100,11 @@ def suggested(inputs: Sequence[Value]) -> dict[str, int]:
 
 
 def _by_place(value: Value, axis: int) -> int:
-    """A typical size for an open `axis` of the input `value`, guessed from the axis's index."""
+    """Guess a typical length for the open axis number `axis` of the input `value`.
+
+    The first axis is taken for a batch, and gets 1. An input of four axes is taken for images, and
+    gets 3 for the channels and 224 for the sides. Any other axis gets 128.
+    """
     shape = value.shape or ()
     if len(shape) == 4 and axis:  # an image
         channels = 3 if shape[3] in (1, 3, 4) else 1
@@ -112,7 +123,10 @@ def check_not_empty(label: str, inputs: Sequence[Value]) -> None:
 
 
 def with_dims(value: Value, dims: Mapping[str, int]) -> Value:
-    """A tensor's description with its open dimensions replaced by their sizes in `dims`."""
+    """Copy the tensor description `value`, with each open dimension set to its length in `dims`.
+
+    A dimension that `dims` does not name stays open.
+    """
     if value.shape is None:
         return value
     names = zip(dimension_names(value), value.shape, strict=True)

@@ -34,13 +34,14 @@ _CAME_COMPILED = Evidence(None, "it came compiled, with no record of a check of 
 class CheckNotes(NamedTuple):
     """What the accuracy check found of a compiled model, kept in its EPContext file's metadata.
 
-    Besides the report, it has the `limits` of the inputs: the largest and the smallest peak that
-    each may have before float16 spoils the answer.
+    `report` is the accuracy report, or None if there is none. `limits` has the largest and the
+    smallest peak that each input may have before float16 spoils the answer, and says which inputs
+    may hold NaN. `is_unreadable` is True if the file has such notes, but they are damaged or of a
+    later version. The other fields are then empty.
     """
 
     report: AccuracyReport | None = None
     limits: InputLimits = InputLimits()
-    #: True if the file has such notes, but they are damaged or of a later version.
     is_unreadable: bool = False
 
     def to_text(self) -> str:
@@ -82,10 +83,14 @@ class CheckNotes(NamedTuple):
 
 
 class Binaries:
-    """Collects the context binaries that the EPContext model `wrapper` embeds or names, each once.
+    """Collects the context binaries that an EPContext model embeds or names, each once.
 
-    A named binary is looked up in `files` if that is given, and otherwise beside the model. `label`
-    names the model in errors.
+    It is made from `wrapper`, the source of that model's file, and `label`, which names the model
+    in errors. A binary that the model names is taken from `files`, an optional mapping by file
+    name, and is otherwise looked for beside the model.
+
+    As nodes are added, the attribute `found` lists every binary, and the attribute `files` maps the
+    name of each one that is in a file of its own to its source.
     """
 
     def __init__(
@@ -124,7 +129,17 @@ class Binaries:
 
 
 class ContextNode(NamedTuple):
-    """The attributes of an EPContext node, copied so that they outlive the mapped file."""
+    """The attributes of an EPContext node, copied so that they outlive the mapped file.
+
+    `name` is the node's name, and `partition` that of the QNN graph which it runs. `binary` is the
+    index of its context binary among the model's, or None if its graph is in another node's binary.
+    `inputs` and `outputs` have the ONNX names of its tensors.
+
+    Two mappings lead from those names to QNN's. `renamed` has the pairs that the node itself lists.
+    `aliases` gives the name of the model's input or output that a tensor stands for, which some
+    binaries use instead. `spill_fill` is the size in bytes of the scratch buffer that the node asks
+    for on the NPU, or 0.
+    """
 
     name: str
     partition: str
@@ -190,8 +205,9 @@ class ContextNode(NamedTuple):
     def native_names(self, edges: Sequence[str], known: Collection[str]) -> list[str]:
         """Translate the ONNX names of this node's inputs or outputs, `edges`, to QNN's names.
 
-        `known` has the names that the QNN graph uses. If some translated names are not among them,
-        the names of the model's own inputs and outputs are tried, as Qualcomm AI Hub's models need.
+        A name is kept unless the node lists another for it. `known` has the names that the QNN
+        graph uses. If some results are not among them, each tensor that stands for an input or
+        output of the whole model gets that one's name instead, as Qualcomm AI Hub's models need.
         """
         names = [self.renamed.get(edge, edge) for edge in edges]
         if all(name in known for name in names):
@@ -200,7 +216,16 @@ class ContextNode(NamedTuple):
 
 
 class Wrapper(NamedTuple):
-    """An EPContext model that is one QNN graph, with nothing left for the host to run."""
+    """An EPContext model that is one QNN graph, with nothing left for the host to run.
+
+    `label` names the model in errors, `binary` is its context binary, and `node` has the attributes
+    of its EPContext node. `inputs` and `outputs` pair each of the model's with a link to the node's
+    tensor that holds its data, or with None for an input that nothing reads.
+
+    The rest is from metadata that aioqnn writes. `ops` maps each QNN node to its ONNX name and its
+    op type, for profiles. `quantized_inputs` names the float inputs that the graph quantizes
+    itself. `rows` is the verdict on whether a larger batch may be run a few rows at a time.
+    """
 
     label: str
     binary: Source
@@ -214,7 +239,8 @@ class Wrapper(NamedTuple):
     def interface(self, info: BinaryInfo) -> GraphInterface:
         """Describe this model's QNN graph with the ONNX file's names, shapes and dtypes.
 
-        `info` is QNN's description of the model's context binary, which has to match the file.
+        `info` is QNN's description of the model's context binary. If that does not match the file,
+        this raises `ModelError`.
         """
         _, graph = self.node.find_graph(self.label, [info])
 
@@ -237,10 +263,12 @@ def contexts_in(model: OnnxModel) -> list[Node]:
 
 
 def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
-    """Read an EPContext model that is one QNN graph, or return None if it has several parts.
+    """Read an EPContext model that is one QNN graph, with nothing for the host to run.
 
-    In both cases, the context binaries that it embeds or names are added to the collection
-    `binaries`.
+    Returns None for any other ONNX `model`: one with several parts, one with nodes for the host, or
+    a plain one with no EPContext node. In every case, the context binaries that it embeds or names
+    are added to the collection `binaries`. It raises `ModelError` if there are EPContext nodes but
+    no binary.
     """
     boundary = boundary_of(model)
     contexts = [ContextNode.of(node, binaries, boundary.aliases) for node in contexts_in(model)]
@@ -280,9 +308,10 @@ def quantized_inputs_in(model: OnnxModel) -> list[str]:
 
 
 def rows_noted_in(model: OnnxModel) -> Evidence:
-    """Read from an EPContext model's metadata whether a larger batch may safely run in slices.
+    """Read from an EPContext model's metadata whether a larger batch may safely be split up.
 
-    The verdict is "not known" for a file without that metadata.
+    That means running a few of its rows at a time and joining the results, which is safe only if no
+    row affects another. The verdict is "not known" for a file without that metadata.
     """
     return Evidence.from_text(model.metadata(ROWS_KEY, MAX_OPS_TEXT), _CAME_COMPILED)
 

@@ -33,11 +33,14 @@ def onnx_interface(
     outputs: Sequence[tuple[Value, Link | None]],
     ops: Ops,
 ) -> GraphInterface:
-    """Describe a QNN graph with the names, order, shapes and dtypes of its ONNX model.
+    """Describe a QNN `graph` with the names, order, shapes and dtypes of its ONNX model.
 
     `inputs` and `outputs` pair each of the model's with a link to its QNN tensor, or with None if
-    it has none. `ops` is the table of the graph's ops, for profiles. If the model and the graph do
-    not match, this raises `ModelError`, in which `label` names the model.
+    it has none. That is allowed only for an input, which the graph then ignores. `ops` maps each
+    QNN node to its ONNX name and op type, for profiles. The result's `name` is left empty.
+
+    If the model and the graph do not match, this raises `ModelError`, in which `label` names the
+    model.
     """
     if fixed := [value.name for value, link in outputs if link is None]:
         raise ModelError(

@@ -19,9 +19,11 @@ MOST_SIZES = 64
 
 
 def lists_in(dims: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Pick out the dimensions for which the user's `dims` lists several sizes, and sort each list.
+    """Pick out the dimensions for which the user's `dims` gives a list of lengths, not one length.
 
-    It raises `InputError` if a list is empty, or if the lists make more than 64 combinations.
+    Returns each such list by the dimension's name, sorted and without repeats. It raises
+    `InputError` if a list is empty or holds anything but positive integers, or if the lists make
+    more than 64 combinations.
     """
     lists, count = {}, 1
     too_many = (
@@ -42,8 +44,10 @@ def lists_in(dims: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
 def checked_fills(label: str, padded: Sequence[Value], pad: object) -> dict[str, Array]:
     """Validate the user's ``pad=`` option, and return the scalar to pad each input with, by name.
 
-    `padded` describes the inputs that get padded, and one that `pad` does not name is padded with
-    0. `label` names the model in errors.
+    `pad` is None, or maps inputs' names to numbers. `padded` describes the inputs that get padded,
+    and one that `pad` does not name is padded with 0. It raises `InputError` if `pad` names any
+    other input, or has a number that the input's dtype cannot hold. `label` names the model in
+    errors.
     """
     if not isinstance(pad, Mapping | None):
         raise InputError(f'pad maps inputs to values, like {{"input_ids": 1}}, and got {pad!r}.')

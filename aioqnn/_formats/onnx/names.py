@@ -20,7 +20,12 @@ def users_name(name: str) -> str:
 
 
 def described(name: str, op_type: str) -> str:
-    """How an error message refers to a node, as in ``Conv "stem"``."""
+    """The words by which an error message refers to the node `name`, as in ``Conv "stem"``.
+
+    A node that a rewrite added is called by the name of the user's node that it came from. A node
+    that had no name in the user's model is identified by its output, as in ``Conv (unnamed, gives
+    "y")``.
+    """
     name = users_name(name)
     kind, unnamed, output = name.partition(GIVES)
     if unnamed and kind.isidentifier():

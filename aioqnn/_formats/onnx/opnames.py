@@ -35,11 +35,12 @@ def original_node(name: str, known: Container[str]) -> str | None:
 
 
 def trace_ops(mappings: Sequence[Mapping[str, Any]], nodes: Sequence[Node]) -> Ops:
-    """Map each node of a QNN graph to the name of its ONNX node and to its QNN op type.
+    """Map the name of each node of a QNN graph to the name of its ONNX node and its QNN op type.
 
-    `mappings` is the op trace of ONNX Runtime's QNN provider, which lists the sources of each QNN
-    node. `nodes` are the ONNX model's. QNN's types are kept because they show fusions: nine ONNX
-    nodes may be one LayerNorm.
+    `mappings` is the op trace of ONNX Runtime's QNN provider, which lists for each QNN node the
+    ONNX nodes that it was made from. `nodes` are the ONNX model's. A QNN node whose origin is not
+    certain keeps its own name. QNN's types are kept because they show fusions: nine ONNX nodes may
+    be one LayerNorm.
     """
     types = {node.name: node.op_type for node in nodes if node.name}
 

@@ -39,19 +39,24 @@ DTYPES = {
 
 
 class Value(NamedTuple):
-    """The name, dtype and shape that an ONNX file declares for a tensor, such as an input.
+    """The `name`, `dtype` and `shape` that an ONNX file declares for a tensor, such as an input.
 
-    An axis of the shape is a size, the name of an open dimension, or None if it has neither. The
+    The dtype is None unless the value is declared as a tensor of numbers that NumPy can hold. An
+    axis of the shape is a length, the name of an open dimension, or None if it has neither. The
     shape is None if the file does not give the rank.
     """
 
     name: str
-    dtype: np.dtype[Any] | None  # None: not a tensor that NumPy can hold
+    dtype: np.dtype[Any] | None
     shape: tuple[int | str | None, ...] | None
 
 
 class Node(NamedTuple):
     """One node of an ONNX graph: its name, op type, inputs and outputs, and its place in the file.
+
+    `inputs` and `outputs` are names of tensors. `owner` is the protobuf message of the graph or
+    function that holds the node. `span` has the node's start and end offsets in the file, and
+    `attribute_spans` those of each attribute.
 
     Its attributes are parsed on demand, so that a large graph creates few objects. Many would start
     a full garbage collection, which stops every thread.
@@ -90,9 +95,13 @@ class Node(NamedTuple):
 
 
 class OnnxModel:
-    """An ONNX model that is parsed from `view` without copying its weights.
+    """An ONNX model that is parsed from `view`, the file's bytes, without copying its weights.
 
-    It refers to that memoryview, so use it only while the view is open.
+    It has the main graph's `nodes`, `initializers`, `outputs` and `inputs`, which leave out any
+    that an initializer gives a value. `message` and `graph` are the protobuf messages of the model
+    and of that graph. It refers to the memoryview, so use it only while the view is open.
+
+    A damaged file raises `DamagedError`, and one past the reader's limits raises `LimitError`.
     """
 
     def __init__(self, view: memoryview) -> None:
@@ -165,7 +174,8 @@ class OnnxModel:
         """The value of the constant tensor `name`, such as a scale or a zero point.
 
         It is meant for small tensors of floats, or of integers of up to 32 bits. Returns None if
-        `name` is not a constant, or if its data is in another file.
+        `name` is not a constant, if NumPy lacks its type, or if its data is in another file. It
+        raises `DamagedError` if the data does not match the shape.
         """
         tensor = self._held(name)
         kind = DTYPES.get(tensor.integer(2)) if tensor else None

@@ -18,9 +18,9 @@ _LARGEST = 2**32 - 1  # QNN counts a buffer's bytes in 32 bits
 def sized_tensors(model: OnnxModel, inner: Iterable[Value]) -> list[tuple[str, Value, int]]:
     """List a model's tensors, so that `check_sizes` can refuse those that are too large for QNN.
 
-    They are its inputs, its outputs, and the intermediate tensors in `inner`. Each item has the
-    tensor's role ("input", "output" or "tensor"), its description, and the fewest bytes that one of
-    its elements may take in QNN.
+    They are its inputs, its outputs, and the intermediate tensors in `inner`, apart from any that
+    have no numeric dtype. Each item has the tensor's role ("input", "output" or "tensor"), its
+    description, and the fewest bytes that one of its elements may take in QNN.
     """
     # Inside, the HTP may hold floats in 16 bits, or in 8 if the model is quantized.
     quantized = any(node.op_type == "QuantizeLinear" for node in model.nodes)
@@ -39,7 +39,8 @@ def check_sizes(
     """Raise an error if any of a model's tensors would be over QNN's limit of 4 GiB.
 
     Each of `tensors` is a role such as "input", a description, and the bytes of one element. `dims`
-    gives the sizes of open dimensions, and `label` names the model in the error.
+    gives the lengths of open dimensions, and `label` names the model in the error. That is an
+    `InputError` if smaller `dims` may help, and otherwise a `ModelError`.
     """
     for kind, value, itemsize in tensors:
         shape = with_dims(value, dims).shape or ()

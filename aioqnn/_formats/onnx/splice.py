@@ -35,10 +35,11 @@ class Splicer:
     def cut(
         self, nodes: Sequence[Node], inputs: Iterable[Value], outputs: Collection[str]
     ) -> bytes:
-        """Encode an ONNX model of only `nodes` and their constants, with these inputs and outputs.
+        """Encode a new ONNX model of only these `nodes` of the original, with their constants.
 
-        An input keeps the type that the original file declares for it. If there is none, it gets
-        the dtype given in `inputs`.
+        `inputs` describes the tensors that become its inputs, and `outputs` names those that become
+        its outputs. Each keeps the type that the original file declares for it. If there is none,
+        an input gets the dtype given in `inputs`, and an output is left untyped.
         """
         read = dict.fromkeys([*(name for node in nodes for name in node.reads()), *outputs])
         fields = [self.constants[name] for name in read if name in self.constants]

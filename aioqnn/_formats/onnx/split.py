@@ -36,10 +36,13 @@ def read_split(
 ) -> SplitModel:
     """Read an EPContext model of several parts, with the parts in the order in which they must run.
 
-    `binaries` collects the context binaries that the model embeds or names, and `describe` reads
-    the graphs in one. `dims` gives sizes to the open dimensions of inputs that only host parts
-    read. If `to_run` is false, the model is only being inspected, and those dimensions may stay
-    open.
+    `binaries` collects the context binaries that the model embeds or names, and `describe` is a
+    function that reads the graphs in one. The nodes outside those graphs become small ONNX models
+    for the host.
+
+    `dims` gives lengths to the open dimensions of inputs that only host parts read, and
+    `InputError` is raised if one is missing. If `to_run` is false, the model is only being
+    inspected, so `dims` is ignored and those dimensions stay open.
     """
     source, label = binaries.wrapper, binaries.label
     boundary, splicer, notes = boundary_of(model), Splicer(model), notes_in(model)
@@ -196,11 +199,15 @@ def _host_part(
 def _in_order(
     nodes: Sequence[Node], given: set[str], constants: set[str]
 ) -> list[Node | list[Node]]:
-    """Sort nodes into steps that can run in turn: each an EPContext node, or a list for the host.
+    """Sort a model's `nodes` into an order in which they can run, grouped into parts.
+
+    Each item of the result is an EPContext node for the NPU, or a list of nodes that the host runs
+    together. The order switches between the two as seldom as it can. The file's own order is no
+    guide, since Qualcomm AI Hub's models are not sorted.
 
     `given` names the model's inputs and `constants` its constant tensors, which no node has to
-    compute. The order switches between the NPU and the host as seldom as it can. The file's own
-    order is no guide, since Qualcomm AI Hub's models are not sorted.
+    compute. It raises `DamagedError` if a node's input comes from nowhere, or if nodes form a
+    circle.
     """
     written = {name for node in nodes for name in node.outputs if name}
     waiting: dict[str, list[int]] = defaultdict(list)

@@ -37,7 +37,11 @@ class LimitError(Exception):
 
 
 def _varint(view: memoryview, at: int, end: int) -> tuple[int, int]:
-    """Decode the varint at offset `at`, which must end by `end`. Returns it and the next offset."""
+    """Decode the protobuf varint that starts at the offset `at` of the bytes in `view`.
+
+    Returns its value and the offset after it. It raises `DamagedError` if the varint does not end
+    by the offset `end`.
+    """
     value = shift = 0
     while at < end and shift < 70:
         byte = view[at]
@@ -108,7 +112,10 @@ class Message:
         self._spend(count)
 
     def _spend(self, fields: int) -> None:
-        """Count this many `fields` against the whole file's limit, and raise once past it."""
+        """Count this many `fields` against the limit on the fields parsed in the whole file.
+
+        It raises `LimitError` past that limit, which bounds the work that a hostile file can cause.
+        """
         self._budget[0] -= fields
         if self._budget[0] < 0:
             raise LimitError(f"{MAX_FIELDS:,} fields")

@@ -23,7 +23,9 @@ def wrapper_of(model: Model | SplitModel, payloads: Sequence[str | Pieces]) -> P
     """Encode a compiled model as an EPContext ONNX file, in pieces of bytes to be written in turn.
 
     `payloads` has an item for each of the model's context binaries: its bytes in pieces, to embed
-    it, or the name of the file that will hold it.
+    it, or the name of the file that will hold it. The accuracy report and the inputs' limits go in
+    the file's metadata. It raises `InputError` for a context binary of several independent graphs,
+    which one ONNX file cannot stand for.
     """
     if isinstance(model, Model) and len(model.graphs) != 1:
         raise InputError(
@@ -94,10 +96,11 @@ def _wrapped(model: Model, payload: str | Pieces, notes: Mapping[str, str]) -> P
     values, overrides = [], {}
 
     def connect(port: Port, op_type: str) -> str:
-        """Return the name of the EPContext node's tensor for an input or output of the model.
+        """Return the name that the EPContext node uses for `port`, an input or output of the model.
 
         If the user's floats are quantized there, this adds a node of `op_type` between the two,
-        which is QuantizeLinear for an input and DequantizeLinear for an output.
+        which is QuantizeLinear for an input and DequantizeLinear for an output. The name is then
+        that of the quantized tensor, and otherwise the port's own.
         """
         info, inner = port.info, port.info.name
         if (quantization := info.quantization) and info.dtype.kind == "f":
