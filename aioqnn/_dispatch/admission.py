@@ -14,7 +14,12 @@ FifoKey = tuple[int, int]
 
 
 class QueuedCall(Protocol):
-    """The attributes of a call that admission uses. `owner` is the model that the call is for."""
+    """The attributes of a call that admission uses.
+
+    `owner` is the model that the call is for, and `priority` is higher for a more urgent call.
+    Admission sets `admitted` when it lets the call into the queue, and calls `wake` if the call had
+    to wait for that.
+    """
 
     owner: object
     priority: int

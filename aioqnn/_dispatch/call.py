@@ -38,8 +38,13 @@ class Dispatch(Protocol):
 class Call(Wakeup):
     """One execute, load or finalize that is under way, with its deadline and its cancel token.
 
-    `Dispatcher.begin` makes one, and `Dispatcher.end` ends it. `ticket` is its number in order of
-    arrival. `what` is how errors name it, and `owner` is the model whose closing fails it.
+    `Dispatcher.begin` makes one for that `dispatcher`, and `Dispatcher.end` ends it. `ticket` is
+    its number in order of arrival. `what` is how errors name it, and `owner` is the model whose
+    closing fails it. `priority` runs from 0, the lowest, to 3. Its deadline is `timeout` seconds
+    from now, or that of its cancel `token` if that is sooner.
+
+    It also holds its current job and that job's result. The caller's task sleeps on it until the
+    job ends or the call is interrupted.
     """
 
     admitted = False
@@ -99,7 +104,10 @@ class Call(Wakeup):
             self._dispatcher.cancel(job)
 
     def check(self) -> None:
-        """Raise the call's error if it is cancelled or closed, or its deadline has passed."""
+        """Raise the call's error if it is cancelled or closed, or its deadline has passed.
+
+        Closed means that its model or its backend was closed while it was under way.
+        """
         if self.error is not None:
             raise self.error() or self._timed_out()
         if self.deadline and has_passed(self.deadline):
@@ -136,7 +144,11 @@ class Call(Wakeup):
         return self.result[2:4] if self.result and self.result[2] and self.job is None else None
 
     def pause(self) -> Awaitable[None]:
-        """Sleep until the call is woken. Raises at once if it is interrupted or out of time."""
+        """Sleep until the call is woken or its deadline passes.
+
+        It raises at once if the call is already interrupted or out of time, but not after the
+        sleep. If the sleeping task is cancelled, the call's job is dropped or aborted.
+        """
         self.check()
         return self.wait(self.deadline, self.abandon)
 

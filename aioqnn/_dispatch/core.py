@@ -28,26 +28,33 @@ Result = tuple[int, int, int, int, Any]
 class Slot(NamedTuple):
     """The QNN signals and profile handles that a job has to itself while it runs.
 
-    `signals` is indexed by the kind of signal and `profiles` by the profile level. None stands for
-    NULL.
+    `signals` is indexed by the kind of signal: `NO_SIGNAL`, `ABORT` or `TIMEOUT`. `profiles` is
+    indexed by the profile level: off, basic or detailed. None stands for NULL.
     """
 
-    signals: Sequence[CData | None]  # by kind: NO_SIGNAL, ABORT, TIMEOUT
-    profiles: Sequence[CData | None]  # by level: off, basic, detailed
+    signals: Sequence[CData | None]
+    profiles: Sequence[CData | None]
 
 
 class Counts(NamedTuple):
+    """How many jobs a core has `queued` and `running` now, and two of its totals.
+
+    `busy` is the nanoseconds so far with at least one job on the device. `epoch` rises when the NPU
+    restarts, which makes every graph's handle invalid.
+    """
+
     queued: int
     running: int
-    busy: int  # nanoseconds with at least one job on the device
-    epoch: int  # rises when the NPU restarts, which kills every graph's handle
+    busy: int
+    epoch: int
 
 
 class Plan:
-    """How to call one graph: its QNN handle, and tensor structs that lack only their data.
+    """How to call one `graph`: its QNN handle, and tensor structs that lack only their data.
 
-    `context_queue` is the core's queue for the graph's context. `epoch` is the count of NPU
-    restarts when the handle was made, since a later restart makes it invalid.
+    The structs are made from `inputs` and `outputs`, which describe the tensors in the order of a
+    job's arrays. `context_queue` is the core's queue for the graph's context. `epoch` is the count
+    of NPU restarts when the handle was made, since a later restart makes it invalid.
     """
 
     @staticmethod
@@ -105,22 +112,22 @@ class Core(Protocol):
         arrays: Sequence[np.ndarray[Any, Any]],
         memory: Sequence[CData | None] | None,
     ) -> Any:
-        """Make a job that runs the graph of `plan` on `arrays`: its inputs, then its outputs.
+        """Make and return a job that runs the graph of `plan` on `arrays`: inputs, then outputs.
 
         The caller submits the job, and must keep it until the core forgets it. The job's result
         will bear `number`. `ticket` orders the jobs of one `priority`, lowest first, and a call
         keeps its ticket when it is retried. `deadline` is in `time.perf_counter_ns`, or 0 for none.
 
-        `profile` is the profile level. `mode` is whether to use executeAsync, and the kind of
-        signal. An entry in `memory` is a QNN memory handle to pass in place of the array at that
-        index.
+        `profile` is 0 for no profile, 1 for a basic one and 2 for a detailed one. `mode` is whether
+        to use executeAsync, and the kind of signal. An entry in `memory`, unless it is None, is a
+        QNN memory handle to pass in place of the array at that index.
         """
 
     def chain(self, jobs: Sequence[Any]) -> Any:
-        """Join prepared jobs into one that runs them in turn, until one fails or is cancelled.
+        """Join prepared `jobs` into one that runs them in turn, until one fails or is cancelled.
 
-        Its result is that of the last of them that it reached. From its start to its end, no job of
-        a lower priority starts.
+        It returns that job, which has yet to be submitted. Its result is that of the last of them
+        that it reached. From its start to its end, no job of a lower priority starts.
         """
 
     def passed(self, job: Any) -> Sequence[Result]:

@@ -14,26 +14,29 @@ _NAMED = 3  # the most models that a message names
 
 
 class Blocker(NamedTuple):
-    """A model that held the device while a call waited, or that shared the device with that call.
+    """A `model` that held the device while a call waited, or that shared the device with that call.
 
     `held` is for how many nanoseconds, and `priority` is that of the model's own call.
     """
 
     model: ModelLog
-    held: int  # nanoseconds
+    held: int
     priority: int
 
 
 class Delay(NamedTuple):
-    """Where one call's time went until `end`: waiting, running, and who held the device."""
+    """Where one call's time went until `end`: waiting, running, and who held the device.
+
+    `log` has the call's own times. `running_since` is when its job started if that is still on the
+    device, and otherwise 0. `blockers` lists the models that held the device meanwhile, longest
+    first. Its own model is among them if other calls to that did. `running` has the other calls
+    that are on the device now, and when each started. All times are in `time.perf_counter_ns`.
+    """
 
     log: CallLog
     end: int
-    #: When its job started, if that is still on the device. Otherwise 0.
     running_since: int
-    #: Longest first. Its own model is among them if other calls to that held the device.
     blockers: list[Blocker]
-    #: The other calls that are on the device now, and when each started.
     running: Mapping[CallLog, int]
 
     @property
@@ -67,8 +70,8 @@ def delay_of(log: CallLog, end: int, history: History, running: dict[CallLog, in
     """Work out where a call's time went, and which models held the device meanwhile.
 
     `log` has the call's own times, and `history` every model's time on the device. `running` has
-    the start of each call that is on the device now. The account runs until `end`, in
-    `time.perf_counter_ns`.
+    the start of each call that is on the device now, and this call is removed from it. The account
+    runs until `end`, in `time.perf_counter_ns`.
     """
     running_since = min(running.pop(log, 0), end)
     blockers = {}
@@ -95,8 +98,9 @@ def delay_of(log: CallLog, end: int, history: History, running: dict[CallLog, in
 def explain(error: BaseException, delay: Delay, lanes: int) -> None:
     """Add to a late call's `error` how long it waited and ran, behind whom, and a remedy.
 
-    A timeout gets this in its message. A cancelled or closed call gets it as a note, if other calls
-    held the device. `lanes` is how many calls the backend may run at once, which decides the
+    `delay` has those times and models. A timeout gets this in its message, and its `blocked_by` is
+    set. A cancelled or closed call gets it as a note, if other calls held the device. Any other
+    error is left alone. `lanes` is how many calls the backend may run at once, which decides the
     remedy.
     """
     if isinstance(error, TimedOutError) and "blocked_by" not in vars(error):

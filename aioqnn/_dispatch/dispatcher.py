@@ -44,7 +44,10 @@ def window(lanes: int) -> int:
 class Dispatcher:
     """Submits calls to the core, and hands their results back to the tasks that wait for them.
 
-    Use it on its loop's thread, except where a method says otherwise.
+    It creates the core, which calls the QNN `library`. `slots` has the signals and profile handles
+    for running jobs, and `trigger` fires a slot's abort signal. `lanes` jobs may run at once, and
+    `max_pending` calls may be in the queue. Use it on the thread of `loop`, except where a method
+    says otherwise.
 
     A signal handler may raise between any two bytecodes here. So a job's buffers are referenced
     from before the core gets the job until the core has forgotten it, and every step is safe to
@@ -62,10 +65,11 @@ class Dispatcher:
         lanes: int,
         max_pending: int,
     ) -> None:
-        """Create the core and its lanes. This blocks, and may run on any thread.
+        """Create the core, whose lanes call the QNN `library`. This blocks, on any thread.
 
-        `slots` has the signals and profile handles for running jobs, and `trigger` fires a slot's
-        abort signal. `lanes` jobs may run at once, and `max_pending` calls may be in the queue.
+        Results will be delivered on `loop`, once `listen` has been awaited. `slots` has the signals
+        and profile handles for running jobs, and `trigger` fires a slot's abort signal. `lanes`
+        jobs may run at once, and `max_pending` calls may be in the queue.
         """
         Plan.parse_types()
         self.loop, self._trigger = loop, trigger
@@ -100,9 +104,11 @@ class Dispatcher:
     def begin(
         self, what: str, owner: object, priority: int, timeout: float | None, token: Token | None
     ) -> Call:
-        """Start a call, with a `timeout` in seconds and a cancel `token`. `end` must follow.
+        """Register and return a new call, with a `timeout` in seconds and a cancel `token`.
 
-        `what` is how errors name the call, and `owner` is the model whose closing fails it.
+        Nothing is queued yet, and `end` must follow. `what` is how errors name the call, and
+        `owner` is the model whose closing fails it. `priority` runs from 0, the lowest, to 3. A
+        timeout or token of the wrong type raises `InputError`.
         """
         if timeout is not None:
             check_timeout(timeout)
@@ -175,11 +181,12 @@ class Dispatcher:
         before: Sequence[Conversion] = (),
         after: Sequence[Conversion] = (),
     ) -> None:
-        """Queue a job that runs the graph of `plan` on `arrays`: its inputs, then its outputs.
+        """Queue a job for `call` that runs the graph of `plan` on `arrays`: inputs, then outputs.
 
-        When `call.job` is None again, `call.result` has the job's result. `profile` is the profile
-        level, and `mode` the way to call QNN. `memory` has QNN's handle for each array that is
-        shared memory.
+        It returns at once, or raises if the call is already cancelled or out of time. When
+        `call.job` is None again, `call.result` has the job's result. `profile` is 0 for no profile,
+        1 for a basic one and 2 for a detailed one. `mode` is whether to use executeAsync, and the
+        kind of signal. `memory` has QNN's handle for each array that is shared memory.
 
         `rest` has further graphs for the same job to run afterwards, and `call.passed` then gets
         the results of all but the last. `before` and `after` are the inputs for a lane to quantize
@@ -206,7 +213,10 @@ class Dispatcher:
             raise
 
     def deliver(self) -> None:
-        """Hand finished jobs' results to their calls."""
+        """Hand the results of finished jobs to their calls, and wake the tasks that wait for them.
+
+        The core then forgets those jobs, and anything that QNN has logged goes to Python's logger.
+        """
         if self.forked:
             return
         results = self.core.finished()

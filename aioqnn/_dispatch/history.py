@@ -19,23 +19,35 @@ _KEPT_TRACED = 16
 
 
 class PythonModelTotals:
-    """Running totals of one model's successful calls: their number, and their waits and run times.
+    """Running totals of one model's successful calls, and when the model was on the device.
 
-    It also keeps the periods in which the model was on the device, and its last call's priority.
+    `completed` counts the calls. `waited` and `ran` are their nanoseconds before and after they
+    started, and `priority` is that of the call that ran last.
+
+    `periods` lists, in order and apart, the periods with at least one of its calls on the device.
+    Each is its end time and the total nanoseconds up to then, so that any window's share is found
+    by bisection. Past `most_periods` of them, the older ones are thinned out.
     """
 
     def __init__(self) -> None:
-        self.completed = 0  # calls that succeeded
-        self.waited = self.ran = 0  # their nanoseconds before and after they started
-        self.priority = 0  # of the call that ran last
-        # Periods with at least one of its calls on the device, in order and apart: when each ended,
-        # and the nanoseconds of all up to then. So any window's share is found by bisection.
+        self.completed = 0
+        self.waited = self.ran = 0
+        self.priority = 0
         self.periods = [(0, 0)]
-        self.most_periods = 0  # how many may be kept before `merge_period` has to thin them out
+        self.most_periods = 0
 
 
 class PythonCallLog:
-    """The times of one `execute`. It holds none of the call's arrays, and outlives its caller."""
+    """The times of one `execute`. It holds none of the call's arrays, and outlives its caller.
+
+    `model` has the totals of the model that is called, and `priority` is the call's. `queued` is
+    when the log was made. `started` and `ended` are when its first part started and its last one
+    ended, or 0. `on_device` and `on_host` are how long it ran in each place, and `shared` is the
+    part of `on_device` in which an earlier call to its model was there too. All are in nanoseconds.
+
+    `outcome` becomes "ok", "timeout", "cancelled" or "error". `span` is its OpenTelemetry
+    `SpanContext`, if it is sampled.
+    """
 
     # Slots, since Python reads and writes an attribute slowly if the class has a default for it.
     __slots__ = (
@@ -53,12 +65,11 @@ class PythonCallLog:
 
     def __init__(self, model: "ModelLog", priority: int) -> None:
         self.model, self.priority, self.queued = model, priority, perf_counter_ns()
-        #: When its first part started and its last one ended, on the device or on the host.
         self.started = self.ended = 0
-        self.on_device = self.on_host = 0  # nanoseconds
-        self.shared = 0  # the part of `on_device` in which an earlier call to its model was there
-        self.outcome: str | None = None  # "ok", "timeout", "cancelled" or "error"
-        self.span: Any = None  # its OpenTelemetry `SpanContext`, if it is sampled
+        self.on_device = self.on_host = 0
+        self.shared = 0
+        self.outcome: str | None = None
+        self.span: Any = None
 
     def succeeded(self) -> None:
         """Mark the call as successful, and add its waiting and running times to its model's."""

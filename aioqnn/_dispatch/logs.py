@@ -78,7 +78,10 @@ def _core() -> tuple[Any, CData]:
 
 
 def flush(ceiling: int = logging.ERROR) -> None:
-    """Pass QNN's waiting log lines to Python's logger, at no higher level than `ceiling`."""
+    """Pass QNN's waiting log lines to Python's logger, lowering any level above `ceiling` to it.
+
+    No line is left out. Warnings and errors are also kept for a while, to be attached to errors.
+    """
     module, line = _core()
     taken = []
     with _taking:

@@ -179,8 +179,8 @@ class PythonCore:
     def _call(self, job: Job) -> bool:
         """Call QNN's execute or executeAsync for a job, and record its status and times.
 
-        Returns True if the job has ended, and False if the callback of executeAsync is still to
-        come.
+        Returns True if the job has ended, well or badly, and False if the callback of executeAsync
+        is still to come.
         """
         library, plan, slot = self._library, job.plan, self._slots[job.slot]
         signal = slot.signals[job.signal]

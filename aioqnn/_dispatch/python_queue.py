@@ -110,7 +110,11 @@ class Queue:
         return None
 
     def choose(self) -> Job | None:
-        """The job that could start now, if any."""
+        """The queued job that should start next, or None if none can start now. It stays queued.
+
+        That is the oldest of the highest priority, unless a lower priority has been overtaken too
+        often. A context that is paused, or is inside a QNN call, is passed over.
+        """
         running = len(self.running)
         if self.holds or running >= self._limit or self._free_slot() is None:
             return None

@@ -69,7 +69,7 @@ class _Future(asyncio.Future[None]):
 
 
 class _Receiver:
-    """Calls a callback whenever bytes arrive on a socket.
+    """Calls `callback` whenever bytes arrive on the socket `reader`, until it is closed.
 
     It is for asyncio loops that have no `add_reader`, such as Windows' default one.
 

@@ -91,7 +91,14 @@ class _Feeder:
 
 
 class Stream(Generic[T]):
-    """An async iterator over the results of `Graph.stream`, in the order of the inputs."""
+    """An async iterator over the results of `Graph.stream`, in the order of the inputs.
+
+    A call that failed raises its error when its turn comes, and later results can still be read.
+
+    `Graph.stream` makes it. It runs `execute` on each item of `source` in the background, up to
+    `depth` calls ahead of the reader. `watch` is awaited meanwhile, and ends the stream by raising,
+    as when the model is closed.
+    """
 
     #: With ``latest=True``, how many inputs were passed over because a newer one had come.
     dropped = 0
@@ -256,22 +263,23 @@ class Stream(Generic[T]):
 
 
 class Latest:
-    """A holder for one input of a stream with ``latest=True``.
+    """A holder for one input, `item`, of a stream with ``latest=True``.
 
     Until the input's call starts on the device, the stream may put a newer input in the holder, and
-    the call then runs that one.
+    the call then runs that one. The stream first calls `withdraw`, which takes the item back from
+    its call and returns True unless it is too late. The call sets that function when it reads the
+    item.
     """
 
     def __init__(self, item: Any) -> None:
         self.item = item
-        #: Takes `item` back from its call, if that has not started. The call sets it on reading.
         self.withdraw: Callable[[], bool] = lambda: True
 
 
 class _LatestStream(Stream[T]):
-    """The stream for ``latest=True``. It takes inputs as fast as they come, and runs only the
-    newest one, when its reader asks for a result.
+    """The stream for ``latest=True``, which runs only the newest input.
 
+    It takes inputs as fast as they come, and starts a call when its reader asks for a result.
     Running ahead of the reader would only make results that are old by the time they are read.
     """
 

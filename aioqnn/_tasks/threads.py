@@ -52,7 +52,8 @@ def refusal() -> QnnError:
 def start(work_item: WorkItem) -> None:
     """Run the function `work_item` at once, on an idle worker thread or a new one.
 
-    Raises `QnnError` if the operating system will not start a thread.
+    This does not wait for it. The function may return a callback, which the thread calls once it is
+    idle again. Raises `QnnError` if the operating system will not start a thread.
     """
     while _idle:
         try:
@@ -108,7 +109,8 @@ def queue(work_item: WorkItem, priority: int = 0) -> None:
 
     At most `COMPUTE_LIMIT` such functions run at once, which is about one for each processor. One
     with a higher `priority` overtakes those that are waiting, up to 1,024 of them for each step of
-    priority, so that none starves.
+    priority, so that none starves. The function may return a callback, which the thread calls after
+    it to report its end.
     """
     arrival, turn = next(_arrivals), object()
     try:

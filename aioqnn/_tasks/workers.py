@@ -62,7 +62,7 @@ def spawn(function: Callable[..., object], *args: Any) -> bool:
 
 
 class Work(Generic[T]):
-    """A function that runs on a worker thread, and whose result a task can await.
+    """A call of ``function(*args)`` on a worker thread, whose result a task can await with `wait`.
 
     Creating the object starts the function, and raises `QnnError` if the system refuses a thread.
     """
@@ -218,12 +218,12 @@ def check_wanted() -> None:
 
 @contextmanager
 def when_given_up(callback: Callback) -> Iterator[None]:
-    """A context manager for a function on a worker thread. During the block, `callback` is called
-    if the task that awaits the function is cancelled.
+    """Call `callback` if the task that awaits this worker thread is cancelled during the block.
 
-    It lets the function wake from a blocking wait, and then call `check_wanted`, which raises. The
-    callback runs on any thread, and perhaps twice or just after the block, so it should only set an
-    event or notify a condition.
+    It is a context manager for a function on a worker thread. It lets the function wake from a
+    blocking wait, and then call `check_wanted`, which raises. The callback runs on any thread, at
+    once if the task is already cancelled, and perhaps twice or just after the block. So it should
+    only set an event or notify a condition.
     """
     caller = _caller.get(_Caller())
     caller.callbacks.append(callback)
