@@ -59,10 +59,11 @@ def compare_with_reference(
 
 
 def measure_limits(journal: Journal, sizes: Sequence[Sequence[Any]]) -> list[Any]:
-    """For each size of a model, find how large and how small its float inputs may be.
+    """For each size of a model, find how large and how small its float inputs may be in float16.
 
-    Each of `sizes` has the arguments of `input_limits` after the journal, starting with that size's
-    spec. Returns an `InputLimits` for each, or a `Failure` if they could not be found.
+    Each of `sizes` has four things: that size's `CompileSpec`, the user's sets of inputs, whether
+    the NPU reads each float input directly, and the names of the nodes on the host. Returns the
+    safe peaks for each size as an `InputLimits`, or a `Failure` if they could not be found.
     """
     from .accuracy.limits import input_limits
 

@@ -10,9 +10,10 @@ from .quantized import requantized_like
 def quantized_silu(edit: Edit) -> str | None:
     """Put an op that does nothing between the Sigmoid and the Mul of ``x * Sigmoid(x)``.
 
-    This applies only with 16-bit quantization. After a Conv, the HTP gets the pair wrong at many
-    sizes, though it gets each op right. The op between them is a Max of the Sigmoid's result with
-    itself.
+    With 16-bit quantization, after a Conv, the HTP gets the pair wrong at many sizes, though it
+    gets each op right. The op between them is a Max of the Sigmoid's result with itself. The node
+    of `edit` is the Mul. Returns the new result's name, or None unless it is such a pair in 16
+    bits.
     """
     tensors = edit.tensors
     for x, gate in (edit.node.input, edit.node.input[::-1]):
@@ -31,7 +32,7 @@ def quantized_clip_bounds(edit: Edit) -> str | None:
     """Give a Clip plain constants as its bounds, in place of dequantized constants.
 
     The compiler drops a Clip with dequantized bounds when it follows a quantized op, so nothing
-    would be clipped.
+    would be clipped. Returns the new result's name, or None if neither bound is dequantized.
     """
     x, *bounds = edit.node.input
     if not any(_input_of(edit, name, "DequantizeLinear") for name in bounds):
@@ -40,9 +41,10 @@ def quantized_clip_bounds(edit: Edit) -> str | None:
 
 
 def _constant(edit: Edit, name: str) -> Array:
-    """Compute the value of the scalar constant `name`.
+    """Compute the value of the scalar constant `name`, for the rewrite in `edit`.
 
-    Any QuantizeLinear and DequantizeLinear nodes that it passes through are applied.
+    Any QuantizeLinear and DequantizeLinear nodes that it passes through are applied. If the value
+    is not known, the rewrite is given up by raising `CannotRewriteError`.
     """
     node = edit.tensors.producer(name)
     if not node or node.op_type not in ("QuantizeLinear", "DequantizeLinear"):

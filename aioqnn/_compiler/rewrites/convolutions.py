@@ -7,7 +7,8 @@ def conv_1d_padding(edit: Edit) -> str | None:
     """Pad a 1-D Conv by one more column, and cut that column's output off again.
 
     This avoids a case that the HTP gets wrong: the output is as wide as the input ("same" padding),
-    that width is a multiple of 8, and the padding is more than an eighth of it.
+    that width is a multiple of 8, and the padding is more than an eighth of it. A 2-D Conv of
+    height 1 counts too. Returns the new result's name, or None for any other Conv.
     """
     shape, weights = edit.shape(edit.input()), edit.shape(edit.input(1))
     given, result = edit.attributes, edit.shape(edit.node.output[0])
@@ -31,8 +32,10 @@ def conv_1d_padding(edit: Edit) -> str | None:
 def conv_transpose_overhang(edit: Edit) -> str | None:
     """Rewrite a ConvTranspose whose output is larger than its kernels reach.
 
-    The result is padded with zeros, and the bias is added afterwards. The cells that no kernel
-    reaches should hold just the bias, and on the HTP they can hold garbage.
+    The cells that no kernel reaches should hold just the bias, and on the HTP they can hold
+    garbage. So the op computes only the cells that are reached, its result is padded with zeros,
+    and the bias is added afterwards. Returns the new result's name, or None if every cell is
+    reached.
     """
     x, weights, bias = edit.input(), edit.input(1), edit.input(2)
     given, sizes = edit.attributes, edit.shape(x)[2:]

@@ -44,8 +44,10 @@ def integers(values: Any) -> Array:
 class Edit:
     """One rewrite in progress: the `node` to replace, and the nodes and constants to replace it.
 
-    They join the graph only if the rewrite succeeds. Its methods take and return tensors by name.
-    Those that ask for a shape, a dtype or a value give the rewrite up if that is not known.
+    It is made from that node, the `tensors` that say what is known of each tensor, and an iterator
+    of unused `names`. New nodes and constants join the graph only if the rewrite succeeds. Its
+    methods take and return tensors by name. Those that ask for a shape, a dtype or a value raise
+    `CannotRewriteError` if that is not known, which leaves the node as it is.
     """
 
     def __init__(self, node: onnx.NodeProto, tensors: TensorFacts, names: Iterator[str]) -> None:
@@ -55,11 +57,18 @@ class Edit:
         self.constants: list[onnx.TensorProto] = []
 
     def input(self, index: int = 0) -> str:
-        """The name of one of the node's inputs, or "" if that optional input is left out."""
+        """The name of input number `index` of the node that is being rewritten.
+
+        It is "" if that optional input is left out.
+        """
         return self.node.input[index] if index < len(self.node.input) else ""
 
     def shape(self, name: str) -> Shape:
-        """The shape of the tensor `name`. If it is unknown or empty, the rewrite is given up."""
+        """The shape of the tensor `name`.
+
+        If it is unknown or has no elements, the rewrite is given up by raising
+        `CannotRewriteError`.
+        """
         shape = known(self.tensors.shape(name))
         return known(None if 0 in shape else shape)
 
@@ -82,7 +91,9 @@ class Edit:
     def add(self, op_type: str, *inputs: Operand, **attributes: Any) -> str:
         """Add a node of `op_type` to the replacement, and return the name of its output.
 
-        Each input is a tensor's name, or an array or a number that becomes a constant.
+        Each input is a tensor's name, or an array or a number that becomes a constant. A number
+        takes the dtype of the last input that is a name. The keywords are the node's ONNX
+        attributes.
         """
         return self.add_several(1, op_type, *inputs, **attributes)[0]
 

@@ -26,7 +26,8 @@ _ERF_IS_ONE = 4
 def softplus(edit: Edit) -> str:
     """Replace Softplus, alone or inside a Mish, by ``log(1 + exp(x))`` for inputs near zero.
 
-    The HTP's own op is up to 8% off there.
+    The HTP's own op is up to 8% off there. A Where chooses the formula for values between -3 and 3,
+    and the op for all others. Returns the new result's name.
     """
     x = _float_input(edit)
     power = edit.add("Exp", edit.add("Min", x, _SOFTPLUS_IS_OFF))
@@ -39,7 +40,8 @@ def exact_gelu(edit: Edit) -> str | None:
     """Replace a float32 Gelu or Erf node by a formula that is accurate to float32's own rounding.
 
     This rewrite is for QNN's CPU backend, whose own Gelu is an approximation that is up to 4.7e-4
-    off. Erf is included since exporters write Gelu with it.
+    off. Erf is included since exporters write Gelu with it. Returns the new result's name, or None
+    for another dtype or a Gelu that asks for the tanh approximation.
     """
     x = edit.input()
     if edit.dtype(x) != np.float32 or edit.attributes.get("approximate") == "tanh":
@@ -61,8 +63,9 @@ def _erf(edit: Edit, x: str) -> str:
 def power(edit: Edit) -> str | None:
     """Rewrite a Pow so that its base is never negative zero, for which the HTP gives garbage.
 
-    Tiny negative values become -0 in float16. A small whole power is replaced by multiplications.
-    For other powers, zeros in the base lose their sign.
+    Tiny negative values become -0 in float16. A whole power up to 16 is replaced by
+    multiplications. For other powers, zeros in the base lose their sign. Returns the new result's
+    name. It returns None if the base cannot be -0, or for a cube, which the HTP gets right.
     """
     x, exponent = _float_input(edit), edit.input(1)
     if not may_raise_minus_zero(edit.tensors, edit.node):
@@ -109,7 +112,11 @@ def softsign(edit: Edit) -> str:
 
 
 def sum_of_sizes(edit: Edit) -> str | None:
-    """Replace ReduceL1 and ReduceSumSquare, which the HTP refuses, by a ReduceSum."""
+    """Replace ReduceL1 and ReduceSumSquare, which the HTP refuses, by a ReduceSum.
+
+    That sums the absolute values or the squares. Returns the new result's name, or None if the node
+    reduces no axis.
+    """
     x, given = _float_input(edit), edit.attributes
     axes, rank = edit.setting("axes", 1), len(edit.shape(x))
     if not axes and given.get("noop_with_empty_axes"):
@@ -139,14 +146,19 @@ def long_log_sum_exp(edit: Edit) -> str | None:
 def attention_window(edit: Edit) -> list[str] | None:
     """Replace an Attention node that has a sliding window, since the HTP ignores the window.
 
-    The simpler nodes that ONNX defines the op with take its place.
+    The simpler nodes that ONNX defines the op with take its place. Returns the names of the new
+    outputs, or None if the node has no window.
     """
     sizes = (edit.attributes.get(f"{side}_window_size", -1) for side in ("left", "right"))
     return by_definition(edit) if max(sizes) >= 0 else None
 
 
 def by_definition(edit: Edit) -> list[str]:
-    """Replace an op that the HTP refuses by the nodes that ONNX defines it with."""
+    """Replace an op that the HTP refuses, such as Celu, by the nodes that ONNX defines it with.
+
+    Returns the names of the new outputs. The rewrite is given up unless the first input is a float,
+    and the op has a function body with no control flow.
+    """
     _float_input(edit)
     function, given = _definition(edit), {one.name: one for one in edit.node.attribute}
     defaults = onnx.defs.get_schema(edit.node.op_type, edit.tensors.opset).attributes
@@ -168,7 +180,11 @@ def by_definition(edit: Edit) -> list[str]:
 
 
 def _definition(edit: Edit) -> onnx.FunctionProto:
-    """ONNX's function body for the node's op, in the latest version that the model allows."""
+    """ONNX's function body for the op of the node in `edit`, which defines it by simpler ops.
+
+    It is the latest version that the model's opset allows. If there is none, the rewrite is given
+    up by raising `CannotRewriteError`.
+    """
     opset = edit.tensors.opset
     schema: Any = onnx.defs.get_schema(edit.node.op_type, opset)  # its stubs lack what follows
     dependent = schema.has_context_dependent_function

@@ -23,7 +23,10 @@ _REARRANGE = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsquee
 
 
 def remaining_hazards(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
-    """Yield every hazard in a graph, after the rewrites have been applied."""
+    """Yield every hazard in a graph, after the rewrites have been applied.
+
+    `tensors` has what is known of each tensor, and must already have learned the graph's nodes.
+    """
     yield from angles_from_integers(graph, tensors)
     yield from comparisons_with_infinity(graph, tensors)
     yield from large_offsets(graph, tensors)
@@ -72,7 +75,11 @@ def _wide_result_users(graph: GraphProto, node: NodeProto, tensors: TensorFacts)
 
 
 def _hazard(node: NodeProto, tensors: TensorFacts) -> tuple[str, str] | None:
-    """The cause and the remedy to tell the user if `node` is a hazard by itself, or else None."""
+    """The cause and the remedy to tell the user if `node` is a hazard by itself, or else None.
+
+    It goes by the node's op type and by what `tensors` knows of its inputs. A Tan is such a hazard,
+    and so is a Mod that the HTP computes in float16.
+    """
     dtype = tensors.dtype(node.output[0])
     if node.op_type == "Mod" and dtype is not None and dtype.itemsize > 1 and dtype != np.float16:
         cause = "is computed in float16 on most chips, so it is wrong for values past 2,048"
@@ -133,9 +140,10 @@ def _rearranging(tensors: TensorFacts, name: str) -> tuple[str, tuple[str, ...]]
 
 
 def _is_softmax(tensors: TensorFacts, name: str) -> bool:
-    """Whether a tensor comes from a Softmax.
+    """Whether the tensor `name` comes from a Softmax, perhaps through casts or quantization.
 
-    PyTorch's attention looks for NaN there, which is safe because a Softmax is never infinite.
+    PyTorch's attention applies IsNaN there. The HTP's IsNaN is also true of infinity, but a Softmax
+    is never infinite, so that one is no hazard.
     """
     between = ("Cast", "QuantizeLinear", "DequantizeLinear")
     while (node := tensors.producer(name)) and node.op_type in between:

@@ -17,7 +17,9 @@ _MOST_IN_A_TABLE = 1 << 20
 def boolean_gather_nd(edit: Edit) -> str | None:
     """Replace a GatherND of booleans, which the HTP refuses, by a Gather or a GatherND of int32.
 
-    PyTorch's default exporter uses one to look up attention masks.
+    PyTorch's default exporter uses one to look up attention masks. Constant indices become a plain
+    Gather, and with any others the booleans are cast to int32 and back. Returns the new result's
+    name, or None for another dtype or a constant index that is out of range.
     """
     x, indices = edit.node.input
     if edit.tensors.kind(x) != "b":
@@ -38,7 +40,8 @@ def run_time_indices(edit: Edit) -> str | None:
 
     On the HTP these ops silently skip indices that are negative or out of range. So negative
     indices are first counted from the end. All then pass through a GatherND, which fails the run on
-    an index that is out of range.
+    an index that is out of range. Returns the new result's name. It returns None if the indices are
+    known to be valid, or for a plain Gather of floats, which the HTP gets right.
     """
     x, indices, *updates = edit.node.input
     if not has_unchecked_indices(edit.node, edit.tensors):
@@ -93,7 +96,11 @@ def _bounds_checked(edit: Edit, indices: str, size: int) -> str:
 
 
 def one_hot(edit: Edit) -> str | None:
-    """Replace OneHot by comparisons. The HTP ignores negative indices, and refuses float ones."""
+    """Replace OneHot by comparisons of its indices with each class's number.
+
+    The HTP's own op ignores negative indices, and refuses float ones. Returns the new result's
+    name, or None before opset 11 or for values that are not float32, int32 or int64.
+    """
     indices, depth, (off, on) = edit.input(), edit.value(edit.input(1)), edit.value(edit.input(2))
     shape, result = edit.shape(indices), edit.shape(edit.node.output[0])
     if edit.tensors.opset < 11 or off.dtype not in (np.float32, np.int32, np.int64):
@@ -110,7 +117,8 @@ def one_hot(edit: Edit) -> str | None:
 def pad_by_gather(edit: Edit) -> str | None:
     """Replace a Pad in "edge" or "wrap" mode by a Gather along each axis.
 
-    The HTP gives garbage in "edge" mode, and refuses "wrap" mode.
+    The HTP gives garbage for floats in "edge" mode, and refuses "wrap" mode. Returns the new
+    result's name, or None for any other Pad.
     """
     x, mode = edit.input(), edit.attributes.get("mode")
     if mode != "wrap" and (mode != "edge" or edit.tensors.kind(x) != "f"):
@@ -135,7 +143,10 @@ def space_to_depth_order(edit: Edit) -> str | None:
 
 
 def triangle(edit: Edit) -> str | None:
-    """Replace Trilu, which the HTP refuses, by a Where with a constant mask."""
+    """Replace Trilu, which the HTP refuses, by a Where with a constant triangular mask.
+
+    Returns the new result's name, or None unless the input is float32, int32 or int64.
+    """
     x, diagonal = edit.input(), np.ravel(edit.setting("k", 1, 0))[0]
     if edit.dtype(x) not in (np.float32, np.int32, np.int64):
         return None

@@ -8,10 +8,11 @@ _WIDE = (np.int32, np.int64)
 
 
 def bytes_to_float(edit: Edit) -> str | None:
-    """Cast uint8 to float32 by way of int32.
+    """Replace a Cast from uint8 to float32 by two, which go by way of int32.
 
     Where the HTP computes in float16, it treats the uint8 as bool, so an image comes out all ones.
-    QAIRT 2.47 and 2.51 both do so, with no error.
+    Versions 2.47 and 2.51 of Qualcomm's SDK, QAIRT, both do so with no error. Returns the new
+    result's name, or None for any other Cast.
     """
     if edit.dtype(edit.input()) != np.uint8 or edit.dtype(edit.node.output[0]) != np.float32:
         return None
@@ -19,7 +20,11 @@ def bytes_to_float(edit: Edit) -> str | None:
 
 
 def integer_to_bool(edit: Edit) -> str | None:
-    """Cast integers to bool by comparing with 0, since the HTP casts negatives to False."""
+    """Replace a Cast from int32 or int64 to bool by a comparison with 0.
+
+    The HTP casts negative numbers to False. Returns the new result's name, or None for any other
+    Cast.
+    """
     x = edit.input()
     if edit.dtype(x) not in _WIDE or edit.dtype(edit.node.output[0]) != np.bool_:
         return None
@@ -40,7 +45,8 @@ def bool_to_int64(edit: Edit) -> str | None:
 def truncation(edit: Edit) -> str | None:
     """Replace a Cast from float to integer and back by ops that round toward zero.
 
-    The compiler would drop such a pair of casts, so that the value wrongly kept its fraction.
+    The compiler would drop such a pair of casts, so that the value wrongly kept its fraction. The
+    node of `edit` is the second Cast. Returns the new result's name, or None for any other Cast.
     """
     producer, dtype = edit.tensors.producer(edit.input()), edit.dtype(edit.node.output[0])
     if not producer or producer.op_type not in ("Cast", "CastLike") or dtype.kind != "f":
@@ -73,9 +79,10 @@ def divide_toward_zero(edit: Edit) -> str | None:
 
 
 def remainder(edit: Edit) -> str | None:
-    """Compute an integer Mod as ``x - x / n * n``, with the sign that ONNX specifies.
+    """Compute a Mod of int32 or int64 as ``x - x / n * n``, with the sign that ONNX specifies.
 
-    The HTP computes Mod in float16, which is wrong past 2,048.
+    The HTP computes Mod in float16, which is wrong past 2,048. Returns the new result's name, or
+    None for other dtypes.
     """
     x, by = edit.node.input
     if edit.dtype(x) not in _WIDE:
@@ -106,9 +113,10 @@ def integer_sign(edit: Edit) -> str | None:
 
 
 def narrow_comparison(edit: Edit) -> str | None:
-    """Compare uint8 and int16 as int32, since the HTP refuses to compare them directly.
+    """Cast the uint8 or int16 inputs of a comparison, such as Equal or Less, to int32.
 
-    It also refuses to cast int8 and uint16, so those cannot be mended this way.
+    The HTP refuses to compare them directly. It also refuses to cast int8 and uint16, so those
+    cannot be mended this way. Returns the new result's name, or None for other dtypes.
     """
     if edit.dtype(edit.input()) not in (np.uint8, np.int16):
         return None

@@ -28,7 +28,8 @@ def rms_norm(edit: Edit) -> str | None:
     """Replace an RMSNorm that is written as separate ops by the single fused op.
 
     The separate ops overflow float16 when they square. An L2 normalisation is replaced too, as it
-    differs only by a constant weight.
+    differs only by a constant weight. Returns the new result's name, or None unless the node of
+    `edit` is the Div or Mul that ends such a norm.
     """
     found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and not found.centred else None
@@ -38,7 +39,8 @@ def layer_norm(edit: Edit) -> str | None:
     """Replace a LayerNorm that is written as separate ops by one LayerNormalization.
 
     The separate ops overflow float16 when they square. ONNX Runtime fuses them itself, but only if
-    they are written in one particular way.
+    they are written in one particular way. Returns the new result's name, or None unless the node
+    of `edit` is the Div or Mul that divides by the standard deviation.
     """
     found = match_norm(edit.tensors, edit.node)
     return _normalised(edit, found) if found and found.centred else None
@@ -74,7 +76,7 @@ def vector_length(edit: Edit) -> str | None:
     """Rewrite the root of a sum of squares, such as ReduceL2, so that it does not overflow float16.
 
     Each row is divided by its largest value before it is squared, and the root is multiplied by
-    that value.
+    that value. Returns the new result's name, or None unless the node of `edit` takes such a root.
     """
     if not (found := match_length(edit.tensors, edit.node)):
         return None
@@ -119,7 +121,9 @@ def match_length(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | N
 def norm_weight(edit: Edit) -> str | None:
     """Fold a Mul by a constant into the weight of the fused norm before it.
 
-    That is a LayerNormalization or RMSNormalization node, and its weight must be all ones.
+    That is a LayerNormalization or RMSNormalization node. The Mul is replaced by a copy of the norm
+    that has the constant as its weight, and the name of its result is returned. It returns None
+    unless the norm has a weight of all ones and no bias.
     """
     fused, weight = _fused_and_constant(edit)
     if any(fused.input[2:]) or (edit.value(fused.input[1]) != 1).any():
@@ -128,7 +132,11 @@ def norm_weight(edit: Edit) -> str | None:
 
 
 def norm_bias(edit: Edit) -> str | None:
-    """Fold an Add of a constant into the bias of the LayerNormalization before it."""
+    """Fold an Add of a constant into the bias of the LayerNormalization before it.
+
+    The Add is replaced by a copy of the norm that has the constant as its bias, and the name of its
+    result is returned. It returns None if the norm has a bias already, or is an RMSNorm.
+    """
     fused, bias = _fused_and_constant(edit)
     if fused.op_type != "LayerNormalization" or any(fused.input[2:]):
         return None
@@ -140,7 +148,8 @@ def residual_after_norm(edit: Edit) -> str | None:
 
     Without it, ONNX Runtime recognises BERT's attention there. It then keeps the biases of the four
     MatMuls as separate Adds, to match a fused op that the HTP lacks. The model would have more ops,
-    and be slower.
+    and be slower. The node of `edit` is the Add. Returns the new result's name, or None for any
+    other Add.
     """
     inputs = [*edit.node.input]
     for at, name in enumerate(() if any(map(edit.tensors.is_constant, inputs)) else inputs):
@@ -154,7 +163,9 @@ def residual_after_norm(edit: Edit) -> str | None:
 def norm_over_several_axes(edit: Edit) -> str | None:
     """Flatten the axes that a LayerNormalization or RMSNormalization works on into one.
 
-    The HTP normalises only the last axis.
+    The HTP normalises only the last axis. The result is reshaped back, and its name is returned. It
+    returns None if the node works on the last axis alone, or if its weights lack the shape of those
+    axes.
     """
     x, *weights = filter(None, edit.node.input)
     shape = edit.shape(x)
@@ -170,7 +181,9 @@ def norm_over_several_axes(edit: Edit) -> str | None:
 def rms_norm_in_rows(edit: Edit) -> str | None:
     """Reshape the input of an RMSNormalization node to two axes, and its result back again.
 
-    The HTP gives garbage for many shapes that have two long leading axes, as Qwen3's do.
+    The HTP gives garbage for many shapes that have two long leading axes, as Qwen3's do. Returns
+    the new result's name. It returns None unless the node normalises the last axis, and two or more
+    of the other axes are longer than 1.
     """
     shape, weight = edit.shape(edit.input()), edit.node.input[1]
     if not _has_rows_on_several_axes(shape) or edit.shape(weight) != shape[-1:]:

@@ -18,8 +18,8 @@ from .editor import Edit
 class Axis(NamedTuple):
     """How a pooling op's windows lie along one axis of its input.
 
-    `size` is the axis's length, `before` and `after` are its padding, and `ceil` is the op's
-    `ceil_mode`.
+    `size` is the axis's length, and `before` and `after` are its padding. `kernel`, `stride` and
+    `dilation` are the op's values for this axis, and `ceil` is its `ceil_mode`.
     """
 
     size: int
@@ -37,7 +37,10 @@ class Axis(NamedTuple):
 
     @property
     def steps(self) -> float:
-        """How many strides fit after the first window, with a fraction if cells are left over."""
+        """How many strides of a pool fit in the padded axis after its first window.
+
+        It has a fraction if cells are left over, and is negative if even one window does not fit.
+        """
         return (self.size + self.before + self.after - self.span) / self.stride
 
     def cells(self) -> Array:
@@ -67,9 +70,11 @@ class Axis(NamedTuple):
 
 
 def pool_padding(edit: Edit) -> str | None:
-    """Pad the input of an AveragePool or LpPool explicitly, and correct the averages.
+    """Pad the input of an AveragePool or LpPool explicitly, and pool it with no padding.
 
     The HTP is wrong, or crashes, with uneven or large padding or a window that overhangs the input.
+    Averages are then scaled to leave out the zeros that should not count. Returns the new result's
+    name, or None for a pool that the HTP gets right or that cannot be rewritten.
     """
     axes, x = _axes(edit), edit.input()
     if not axes or edit.attributes.get("p", 2) != 2 or _is_right_on_htp(edit, axes):
@@ -96,7 +101,7 @@ def max_pool_windows(edit: Edit) -> str | None:
     """Rewrite a MaxPool as a Gather that lays its windows side by side, followed by plain MaxPools.
 
     The HTP refuses a MaxPool that is 3-D or dilated, and with `ceil_mode` it can count one window
-    too many.
+    too many. Returns the new result's name, or None for any other MaxPool.
     """
     axes, x = _axes(edit), edit.input()
     if not axes or (len(axes) < 3 and all(axis.is_plain() for axis in axes)):

@@ -38,7 +38,8 @@ def angles_from_integers(graph: GraphProto, tensors: TensorFacts) -> Iterator[Ha
     """Yield a hazard for each Sin or Cos whose angle is computed from a run-time integer.
 
     The integer is usually a position or a time step, as in rotary and sinusoidal embeddings. Such
-    angles grow large, and float16 rounds them by up to a radian.
+    angles grow large, and float16 rounds them by up to a radian. So the nodes that compute the
+    angle run on the host too.
     """
     # The tensors that are computed from a run-time integer, with the nodes that give them.
     producers: dict[str, NodeProto | None] = {
@@ -131,8 +132,9 @@ def _ancestors(node: NodeProto, producers: dict[str, NodeProto | None]) -> tuple
 class _Affine(NamedTuple):
     """Describes a tensor whose value is ``scale * x + shift``, where `x` is an input of the model.
 
-    It also records whether any node has multiplied or divided it, whether `x` holds integers, and
-    the names of the nodes between `x` and the tensor.
+    `scale` and `shift` are arrays, which may have a value for each channel. `is_scaled` says that
+    some node has multiplied or divided it, and `is_integer` that `x` holds integers. `nodes` names
+    the nodes between `x` and the tensor.
     """
 
     scale: Array
@@ -145,8 +147,9 @@ class _Affine(NamedTuple):
 def large_offsets(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
     """Yield a hazard for each node that standardizes an input with a large mean and a small spread.
 
-    A latitude is an example. Rounding such an input to float16 loses the differences that the model
-    depends on.
+    That is ``(x - mean) / spread`` with constants, where the mean is over 32 times the spread. A
+    latitude is an example. Rounding such an input to float16 loses the differences that the model
+    depends on, so the nodes from the input to that node run on the host.
     """
     chains = {
         one.name: _Affine(np.ones(()), np.zeros(()), False, dtype.kind != "f", ())
@@ -242,8 +245,9 @@ def _scaled(chain: _Affine, by: Array) -> _Affine:
 def _loses_digits(chain: _Affine) -> bool:
     """Whether standardizing a model's input `x` needs more digits than float16 has.
 
-    `chain` describes the result as ``scale * x + shift``. If that takes a large offset from `x`,
-    rounding has already lost the differences between its values.
+    `chain` describes the result as ``scale * x + shift``. It is True if `x` has been scaled and the
+    shift is over 32, since rounding `x` has then already lost the differences between its values.
+    Arithmetic on masks, on pixels and on small whole numbers is exempt.
     """
     scale, shift = np.abs(chain.scale), np.abs(chain.shift)
     offset = -chain.shift / chain.scale

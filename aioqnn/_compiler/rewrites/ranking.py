@@ -13,7 +13,9 @@ def top_k_ties(edit: Edit) -> list[str] | None:
     """Make TopK give the indices of equal values in ONNX's order, lowest first.
 
     The HTP gives the highest first. The added nodes recompute the indices: the n-th result with
-    some value gets the n-th place in the input that holds that value.
+    some value gets the n-th place in the input that holds that value. Returns the names of the new
+    values and indices. It returns None if nothing reads the indices, if the TopK is unsorted or
+    from before opset 11, or if the input is so large that this would cost more than the TopK.
     """
     x, shape, found = edit.input(), edit.shape(edit.input()), edit.shape(edit.node.output[0])
     axis = edit.attributes.get("axis", -1) % len(shape)
@@ -39,7 +41,8 @@ def top_k_ties(edit: Edit) -> list[str] | None:
 def last_extreme(edit: Edit) -> str | None:
     """Replace an ArgMax or ArgMin that has `select_last_index`, which the HTP refuses.
 
-    A plain one on the reversed input takes its place.
+    A plain one runs on the reversed input, and its index is then counted from the other end.
+    Returns the new result's name, or None if the node lacks that attribute.
     """
     if not edit.attributes.get("select_last_index"):
         return None
@@ -50,7 +53,10 @@ def last_extreme(edit: Edit) -> str | None:
 
 
 def hardmax(edit: Edit) -> str | None:
-    """Replace Hardmax, which the HTP refuses, by a comparison with an ArgMax."""
+    """Replace Hardmax, which the HTP refuses, by a comparison of each index with an ArgMax.
+
+    Returns the new result's name, or None before opset 13 or if the input is not float32.
+    """
     x = edit.input()
     if edit.tensors.opset < 13 or edit.dtype(x) != np.float32:
         return None

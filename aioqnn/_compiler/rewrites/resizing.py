@@ -19,7 +19,9 @@ def resize_by_axis(edit: Edit) -> str | None:
 
     The Gather is for "nearest" mode, and the MatMul has the interpolation weights that the CPU
     uses. The HTP's Resize is wrong for most ways of rounding to the nearest pixel, and when the
-    scale times the size is not a whole number.
+    scale times the size is not a whole number. Returns the new result's name. It returns None for a
+    Resize that the HTP gets right, and for one that cannot be replaced, as when it crops or its
+    weights would be too large.
     """
     x, given = edit.input(), edit.attributes
     transform = given.get("coordinate_transformation_mode", "half_pixel")
@@ -111,10 +113,12 @@ def _is_right_on_htp(
 
 
 def _resized(edit: Edit, rows: Array, size: int, scale: float | None) -> Array:
-    """Resize each row of the 2-D array `rows` to the length `size`, on the CPU.
+    """Resize each row of the 2-D array `rows` to the length `size` on the CPU, and return them.
 
-    It uses the attributes of the Resize node that is being rewritten. `scale` is the node's scale
-    factor for that axis, or None if the node gives lengths.
+    It uses the attributes of the Resize node that is being rewritten, so the result shows which
+    inputs that node picks or how it weights them. `scale` is the node's scale factor for that axis,
+    or None if the node gives lengths. The rewrite is given up if the CPU fails, or if `size` is the
+    rows' own length.
     """
     if size == rows.shape[1] or size < 1:  # the CPU would just copy rows of an unchanged size
         raise CannotRewriteError

@@ -22,13 +22,13 @@ class SumOfSquares(NamedTuple):
     """Describes a tensor whose value is ``scale * max(sum + epsilon, floor) ** power + offset``.
 
     Here `sum` adds the squares of the tensor `x` over `axes`. If `centred` is set, the mean of `x`
-    is subtracted before squaring. The variance or the vector length inside a norm has this form.
+    is subtracted before squaring. `nodes` are those that compute it, starting with the one that
+    squares. The variance or the vector length inside a norm has this form.
     """
 
     x: str
     axes: tuple[int, ...]
     centred: bool
-    #: The nodes that compute it, starting with the one that squares.
     nodes: tuple[NodeProto, ...]
     scale: float = 1
     epsilon: float = 0
@@ -148,8 +148,8 @@ def _after(
     """Describe the output of `node`, which does scalar arithmetic on a sum of squares.
 
     The tensor `x` is the node's one input that is not constant, and `found` is the formula of `x`.
-    Returns that formula with the node's step added, or None if `SumOfSquares` cannot express the
-    result.
+    Returns that formula with the node's operation applied, or None if `SumOfSquares` cannot express
+    the result.
     """
     op_type, is_first = node.op_type, node.input[0] == x
     if _keeps_values(tensors, node) or op_type in (*_RESHAPES, "Relu"):
