@@ -31,10 +31,11 @@ def contents_of(path: Path, label: str, system_library: str) -> Contents:
 
 
 def model_of(contents: Contents, name: str, system_library: str) -> Model | SplitModel:
-    """Turn the contents of a cache entry into a model called `name` that is ready to load.
+    """Turn the `contents` of a cache entry into a model called `name` that is ready to load.
 
-    It is a `SplitModel` if it has several parts. `system_library` is the path of QNN's System
-    library, which reads the graphs in a context binary.
+    It is a `Model` if the entry holds one context binary, and a `SplitModel` if it holds an
+    EPContext model of several parts. `system_library` is the path of QNN's System library, which
+    reads the graphs in a context binary.
     """
     main = contents.main
     if contents.files is None:

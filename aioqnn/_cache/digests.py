@@ -64,9 +64,11 @@ def _seal(checksum: str, digest: str) -> str:
 
 
 def _known(path: Path) -> dict[str, object]:
-    """Read the JSON file of remembered SHA-256 digests, which has an item for each large file.
+    """Read the JSON file at `path`, in which the SHA-256 of each large file is remembered.
 
-    The result is empty if the file at `path` is missing, damaged or of another version.
+    The result's keys are hashes of a file's path and range of bytes. Each value lists a fast
+    checksum of those bytes, their SHA-256, and a short hash of the two. The result is empty if the
+    file is missing, damaged or of another version.
     """
     with suppress(OSError, ValueError, RecursionError):
         match json.loads(path.read_bytes()):

@@ -35,11 +35,15 @@ _FOOTER = struct.Struct("<32sQ8s")  # the SHA-256 of all before it, the JSON's s
 
 
 class Contents(NamedTuple):
-    """What a cache entry holds.
+    """What a cache entry holds, which is usually a compiled model.
 
-    `main` is a context binary, and `graphs` describes the graphs in it. If `files` is not None,
-    `main` is instead an EPContext model, and `files` has the context binaries that it refers to, by
-    name. `notes` is any JSON to keep with them, such as the results of accuracy checks.
+    `main` is the source of a context binary, and `graphs` describes the graphs in it. If `files` is
+    not None, `main` is instead an EPContext model, and `files` has the context binaries that it
+    refers to, by name. `notes` is any JSON to keep with them, such as the results of accuracy
+    checks.
+
+    Other things are cached in this form too. An unpacked ZIP has all its files in `files`, and the
+    result of a check of padding is JSON in `main`.
     """
 
     main: Source
@@ -111,10 +115,11 @@ def describe(entry: Source) -> tuple[Source, dict[str, Any], str]:
 
 
 def read(path: Path, checksum: str | None = None) -> Contents:
-    """Read the cache entry at `path`. It raises `ModelError` if the entry is damaged.
+    """Read the cache entry at `path`. It raises `ModelError` if the entry is missing or damaged.
 
-    `checksum` is the entry's SHA-256, if `write` has just returned it. That saves computing it
-    again.
+    The entry's bytes are verified against the SHA-256 that is stored in it. `checksum` is their
+    SHA-256 if `write` has just returned it, which saves computing it again. The contents keep the
+    file open, so they can still be read after the entry is evicted.
     """
     entry = Source.of_file(path).held(ours=True)
     body, description, noted = describe(entry)

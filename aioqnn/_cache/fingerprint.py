@@ -35,7 +35,10 @@ def modules_in_use() -> list[str]:
 
 
 def modules_in(*packages: str) -> list[str]:
-    """The full names of the modules in these packages of aioqnn, found without importing them."""
+    """List the full names of the modules in these `packages` of aioqnn, without importing them.
+
+    A package is given by its folder's name, such as "_compiler".
+    """
     root = Path(sys.modules[_PACKAGE].__path__[0])
     files = (file for package in packages for file in (root / package).rglob("*.py"))
     return [".".join((_PACKAGE, *file.relative_to(root).with_suffix("").parts)) for file in files]
@@ -80,8 +83,9 @@ def holds(saved: Any) -> bool:
 def _compiler() -> list[str] | None:
     """The names of the compiler packages' ``.dist-info`` folders, which include their versions.
 
-    Returns None if a package is absent. Importing `importlib.metadata` to read the versions would
-    take longer than loading a small model from the cache does.
+    The packages are onnx, onnxruntime and onnxruntime_qnn. Returns None if one is absent. Importing
+    `importlib.metadata` to read the versions would take longer than loading a small model from the
+    cache does.
     """
     names = []
     for package in _COMPILER:

@@ -28,15 +28,20 @@ _ABANDONED_AFTER = 3600  # seconds without a write
 
 
 class Entry(NamedTuple):
-    """A cache entry as `aioqnn cache` lists it: its file, its size and the model that it holds.
+    """A cache entry as `aioqnn cache` lists it: its file, and the model that it holds.
 
-    If the file is damaged, `name` and the fields after it are None.
+    `key` is the hash that names the file at `path`. `size` is that file's in bytes, and `last_used`
+    is a time as `time.time` gives it.
+
+    `name` is the model's name. `backend`, `sdk` and `soc` name the backend, the version of
+    Qualcomm's SDK and the chip that it was compiled for, and `dims` has the length of each open
+    dimension. Any of these is None if the entry does not say, and all are if the file is damaged.
     """
 
     key: str
     path: Path
     size: int
-    last_used: float  # as `time.time` gives it
+    last_used: float
     name: str | None = None
     backend: str | None = None
     sdk: str | None = None
@@ -45,7 +50,10 @@ class Entry(NamedTuple):
 
 
 def folder() -> Path:
-    """The cache's folder, which may not exist yet."""
+    """The cache's folder, which may not exist yet.
+
+    It is ``AIOQNN_CACHE_DIR`` if that is set, and otherwise in the platform's folder for caches.
+    """
     if chosen := os.environ.get("AIOQNN_CACHE_DIR"):
         return absolute(Path(os.path.expanduser(chosen)))
     import platformdirs
@@ -164,7 +172,10 @@ def _entries() -> list[Entry]:
 
 
 def _described(entry: Entry) -> Entry:
-    """Return `entry` with the model's name, backend, SDK, chip and dims, read from its file."""
+    """Return `entry` with the model's name, backend, SDK, chip and dims, read from its file.
+
+    They stay None if the file cannot be read. The read does not count as a use of the entry.
+    """
     about: Mapping[str, Any] = {}
     with suppress(OSError):
         used = entry.path.stat().st_atime_ns

@@ -43,9 +43,10 @@ def read(path: Path) -> bytes:
 
 
 def write(path: Path, data: bytes) -> None:
-    """Save the history of a model's real calls at `path`. A failure is ignored.
+    """Save `data`, the encoded history of a model's real calls, at `path`. A failure is ignored.
 
-    If that makes too many history files, the oldest are removed.
+    The file also notes the version of the code that compiles and checks models, so that `read` can
+    ignore it once that changes. If there are now over 1,024 history files, the oldest are removed.
     """
     with suppress(OSError):
         is_new = not path.exists()

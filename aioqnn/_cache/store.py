@@ -92,8 +92,9 @@ def _in_memory(source: Source) -> Source:
 def locked(path: Path) -> Iterator[None]:
     """Keep other processes from making the cache entry at `path` during the block.
 
-    The lock only prevents duplicate work. So the block runs without it if the folder does not
-    support locks, or if the holder has not finished after ten minutes.
+    If another holds the lock, this blocks until it is free. The lock only prevents duplicate work.
+    So the block runs without it if the folder does not support locks, or if the holder has not
+    finished after ten minutes.
     """
 
     def remove() -> None:

@@ -32,7 +32,9 @@ class Flexibility(NamedTuple):
     cuts: Mapping[str, tuple[Cut, ...]] = {}
 
     def pads(self, name: str) -> bool:
-        """Whether the check has shown that it is safe to pad the dimension `name`."""
+        """Whether the check on the CPU has shown that padding the dimension `name` changes no
+        answer.
+        """
         return name in self.padding and bool(self.padding[name].harmless)
 
     def to_json(self) -> dict[str, Any]:

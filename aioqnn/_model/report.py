@@ -146,7 +146,10 @@ class AccuracyReport:
 
 
 def share(error: float) -> str:
-    """Format a relative error as a percentage ("2.5%"), or from 10 on as a multiple ("12x")."""
+    """Format a relative `error` as a percentage ("2.5%"), or from 10 on as a multiple ("12x").
+
+    An error of 1 is 100%. One that is infinite or NaN gives "infinite".
+    """
     if error < 10:
         return f"{error:.2%}" if error < 0.01 else f"{error:.1%}"
     return f"{error:.3g}x" if math.isfinite(error) else "infinite"

@@ -18,13 +18,14 @@ _FINGERPRINT = "fingerprint"
 
 
 class Miss(NamedTuple):
-    """A cache entry that has to be made, at `path`.
+    """A cache entry that has to be made, at `path`. Its `keep` method stores it.
 
-    The entry is locked, so no other thread or process is making it meanwhile.
+    The entry is locked, so no other thread or process is making it meanwhile. `found` is None, or
+    is what the entry holds now if that is valid but not enough, such as a compiled model that has
+    yet to be checked.
     """
 
     path: Path
-    #: What the entry holds now, if that is valid but was not enough for `read`.
     found: Contents | None
 
     def keep(
@@ -65,13 +66,15 @@ def cached(
     """Return ``read(entry)`` if the cache has `key`, or else deferred work that calls `make`.
 
     This blocks, so call it on a worker thread. Pass its result to `in_turn`, which runs deferred
-    work when there is room for another child process.
+    work (a `Later`) when there is room for another child process.
 
-    `key` is any JSON value that holds everything that the entry depends on. `read` returns None for
-    an entry that lacks what the caller needs. `make` returns the result, and stores it with
-    `Miss.keep` unless it may be different next time. The time of the look-up is added to `stages`.
-    A `fingerprinted` entry is ignored once the code or the compiler that made it has changed, and
-    with `rebuild` any entry is.
+    `key` is any JSON value that holds everything that the entry depends on. `read` turns an entry's
+    contents into the result, or returns None if they lack what the caller needs. `make` is given a
+    `Miss`, the entry's locked place in the cache. It returns the result, and stores it with
+    `Miss.keep` unless it may be different next time.
+
+    The time of the look-up is added to `stages`. With `fingerprinted`, an entry is ignored once the
+    code or the compiler that made it has changed. With `rebuild`, any entry is ignored.
     """
     cache.limit()  # so that a bad AIOQNN_CACHE_LIMIT is refused before any work is done
     path = cache.path_of(hashlib.sha256(json.dumps(key).encode()).hexdigest())

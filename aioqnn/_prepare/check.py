@@ -35,11 +35,16 @@ async def check_model(
     pad: Mapping[str, object] | None,
     options: ModelOptions,
 ) -> AccuracyReport:
-    """Compare a model's results on `target` with the CPU's, and return the report.
+    """Compare the results of the model `source` on `target` with the CPU's, and return the report.
 
-    The CPU runs the ONNX model `reference`, or the model itself if that is None. `dims` gives sizes
-    to open dimensions, and `pad` gives inputs the values to pad them with. `options.verify` holds
-    the inputs to check with, or is True for generated samples.
+    The CPU runs the ONNX model `reference`, such as the float model that a quantized one was made
+    from, or the model itself if that is None. It raises `InputError` unless that model is plain
+    ONNX.
+
+    `dims` gives lengths to open dimensions. One that it leaves open gets its lengths from the
+    inputs, or a usual length if there is no reference and no inputs. `pad` gives inputs the values
+    to pad them with, and is unused with a reference. `options.verify` holds the inputs to check
+    with, or is True for generated samples.
     """
     if reference is None:
         if (inputs := await offload(_inputs_of, source, target)) is None:

@@ -26,10 +26,15 @@ async def prepare_any(
     options: ModelOptions,
     rebuild: bool = False,
 ) -> Model | SplitModel | SizedModel:
-    """Make the model in `found` ready to load on `target`, at each size that `dims` lists.
+    """Make the model in `found` ready to load on `target`, compiling and checking it if need be.
 
-    `name` is what the errors of its calls will call the model. `pad` gives inputs the values to pad
-    them with, and needs a list of sizes. With `rebuild`, the cache's entry is ignored.
+    `dims` gives each open dimension a length or a list of lengths. With a list, the model is
+    compiled at each size, and the result is a `SizedModel`. So it is for a folder that ``aioqnn
+    compile`` wrote with several sizes. Otherwise it is one compiled model, of one part or several.
+
+    `name` is what the errors of its calls will call a model of several sizes. `pad` gives inputs
+    the values to pad them with, and raises `InputError` without a list. `options` say how to
+    compile and check it. With `rebuild`, the cache's entry is ignored.
     """
     if isinstance(dims, Mapping) and any(map(is_list, dims.values())):
         await import_off_loop([f"{__package__}.sizes"])

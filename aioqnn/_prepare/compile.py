@@ -41,24 +41,25 @@ _ROWS = "rows"  # the entry's note on whether the rows of a batch are independen
 
 
 class CompileInput(NamedTuple):
-    """A model that has to be compiled: its source and format.
+    """A model that has to be compiled: its `source`, and its `format`, such as "ONNX" or "DLC".
 
-    For plain ONNX it also has what was read from the file, such as its inputs, outputs and files of
-    weights.
+    The other fields are read from the file of a plain ONNX model, and are empty for other formats.
+    `inputs` and `outputs` describe those tensors, and `not_numeric` those among them that are not
+    tensors of numbers. `quantized_inputs` names the inputs that the model quantizes itself.
+
+    `weights` has the files of its external weights, by the names that the model gives them.
+    `tensors` lists the tensors that must be under QNN's limit of 4 GiB, as `check_sizes` takes
+    them. `ops` has each node's name and op type, by its name.
     """
 
     source: Source
     format: UncompiledFormat
     inputs: Sequence[Value] = ()
-    #: The files of its external weights, by the names that the model gives them.
     weights: Mapping[str, Source] = {}
     quantized_inputs: Collection[str] = ()
-    #: The tensors whose sizes `check_sizes` compares with the backend's limits.
     tensors: Sequence[tuple[str, Value, int]] = ()
-    #: The inputs and outputs that are not tensors of numbers.
     not_numeric: Sequence[Value] = ()
     outputs: Sequence[Value] = ()
-    #: Each node's name and op type, by its name.
     ops: Mapping[str, tuple[str, str]] = {}
 
     @classmethod
@@ -98,15 +99,18 @@ class CompileInput(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    """A compiled model as the cache holds it, with the record of its accuracy checks."""
+    """A compiled model as the cache holds it (`contents`), with the `record` of its checks.
+
+    `is_new` is True if this load compiled it, rather than finding it in the cache. `modules` names
+    the Python modules that the child process ran, if any, so that the entry can be ignored once
+    their code changes. `error` is what cut the accuracy check short, if anything did, and is raised
+    once the model has been stored.
+    """
 
     contents: Contents
     record: Record
-    #: Whether this load compiled it, rather than finding it in the cache.
     is_new: bool = False
-    #: The modules that the child process ran, for the entry's fingerprint.
     modules: list[str] | None = None
-    #: What cut the check short. It is raised once the model has been stored.
     error: QnnError | None = None
 
 
@@ -165,9 +169,11 @@ def compiled(
 
 
 def cache_key(given: CompileInput, digest: str, spec: CompileSpec) -> list[object]:
-    """A compiled model's key in the cache: a JSON value with everything that it depends on.
+    """The key in the cache for the model `given`, once compiled: a JSON value of all it depends on.
 
-    `digest` is the SHA-256 of the model's file, and `spec` has the target, dims and options.
+    That is `digest`, the SHA-256 of the model's file, and the SHA-256 of each file of its weights.
+    From `spec`, it is also the target, the dims, and the ``fallback=`` and ``rewrite=`` options.
+    This may read those files, and so blocks.
     """
 
     def content(path: str | os.PathLike[str]) -> str:
@@ -194,10 +200,11 @@ def _model(
     result: Compiled,
     stages: Stages,
 ) -> Model | SplitModel:
-    """Turn the cache entry `result`, compiled from `given`, into a model that is ready to load.
+    """Turn `result`, the cache's entry for the model `given`, into a model that is ready to load.
 
-    The model carries the timings in `stages`, and the report of the accuracy check that `request`
-    asked for. `request` is None if no check was wanted.
+    `target` gives the library that reads its context binaries, and the backend's description for
+    the report. The model carries the timings in `stages`. A plain ONNX model also carries the
+    report of the accuracy check that `request` asked for. `request` is None if no check was wanted.
     """
     name, quantized = given.source.name, given.quantized_inputs
     model = model_of(result.contents, name, target.system_library)
@@ -225,9 +232,9 @@ def _model(
 
 
 def _rows_in(notes: Mapping[str, Any]) -> Evidence:
-    """Read from a cache entry's `notes` whether the model's batches may safely run in slices.
+    """Read from a cache entry's `notes` whether the model may run a batch a few rows at a time.
 
-    They may if the rows of a batch do not affect each other. The verdict is yes, no or unknown, and
+    It may if the rows of a batch do not affect each other. The verdict is yes, no or unknown, and
     it is unknown if the notes do not say.
     """
     return Evidence.from_text(notes.get(_ROWS, ""), Evidence(None, "its cache entry does not say"))
@@ -236,10 +243,14 @@ def _rows_in(notes: Mapping[str, Any]) -> Evidence:
 def _compile_and_keep(
     given: CompileInput, spec: CompileSpec, request: CheckRequest | None, miss: Miss, stages: Stages
 ) -> Compiled:
-    """Have a child compile the model `given` as `spec` says, and store it as cache entry `miss`.
+    """Have a child compile the model `given` as `spec` says, store it in the cache, and return it.
 
-    `request` is the accuracy check to run, or None for no check. If the entry already holds the
-    model, the child starts by checking that one. The time of each step is added to `stages`.
+    `miss` is the locked place in the cache to store it at. `request` is the accuracy check to run,
+    or None for no check. If that place already holds the model, the child starts by checking that
+    one. The time of each step is added to `stages`.
+
+    A crash of the child raises `ModelError`. An error that cut the check short is raised after the
+    model has been stored.
     """
     with child.scratch_folder() as scratch:
         with stages.timing("compile"):
@@ -284,11 +295,13 @@ def _compile_onnx(
     scratch: Path,
     stages: Stages,
 ) -> Compiled:
-    """Have a child compile an ONNX model, and run the accuracy check `request` if there is one.
+    """Have a child compile the ONNX model `given` as `spec` says, and check its accuracy.
 
-    `found` is the cache's entry for the model, if it has one. The child then checks that, and
-    compiles only if it has to. It works in the folder `scratch`, and its timings are added to
-    `stages`.
+    `request` is the check to run, or None for no check. `found` is the cache's entry for the model,
+    if it has one. The child then checks that, and compiles only if it has to. It works in the
+    folder `scratch`, and its timings are added to `stages`.
+
+    Returns what to store in the cache, with the record of the checks. Nothing is stored yet.
     """
     earlier, notes = None, dict(found.notes if found else {})
     if found:
@@ -318,7 +331,9 @@ def _compile_onnx(
 def _compose(spec: CompileSpec, is_dlc: bool, scratch: Path, stages: Stages) -> Compiled:
     """Have a child compile a DLC file, or a model library if not `is_dlc`, to a context binary.
 
-    The binary is written in the folder `scratch`, and the child's timings are added to `stages`.
+    `spec` has the file and the target. The binary is written in the folder `scratch`, and the
+    child's timings are added to `stages`. Returns what to store in the cache, with an empty record
+    of checks, since the CPU cannot run such a model.
     """
     arguments = spec.source.path, is_dlc, spec.label, spec.target, scratch / BINARY
     doing = f"compile {spec.label}"

@@ -104,9 +104,10 @@ def _choose(names: Iterable[str], file: Callable[[str], Source], what: str, unpa
 def candidates_among(names: list[str], what: str, unpack: str) -> list[str]:
     """Return the files among `names` that may be the model, judging by their names alone.
 
-    Raises `ModelError` if the names show no model, several models or a language model. Its message
-    starts with `what`, such as "x.zip is a ZIP archive", and `unpack` is the advice to unpack it,
-    or is empty for a folder.
+    They are at most one ONNX file, DLC file or manifest, which comes first, and any .bin files. It
+    raises `ModelError` if the names show no model, several of that first kind, or a language model.
+    Its message starts with `what`, such as "x.zip is a ZIP archive", and `unpack` is the advice to
+    unpack it, or is empty for a folder.
     """
     names = [name for name in names if not is_clutter(name)]
     if config := next((one for one in names if posixpath.basename(one) in _LANGUAGE_MODELS), None):
@@ -155,9 +156,10 @@ def _files_of(model: Source, folder: str, names: Collection[str]) -> dict[str, s
 
 
 def files_named_in(source: Source) -> set[str]:
-    """The files that an ONNX model or a compiled folder's manifest names, as relative paths.
+    """The files that the ONNX model or manifest in `source` refers to, as relative paths.
 
-    These are weights, context binaries and the models of each size. Other formats refer to none.
+    A manifest is the index of a folder that ``aioqnn compile`` wrote. The files are weights,
+    context binaries and the models of each size. Other formats refer to none.
     """
     with source.open() as view:
         if (kind := recognise(view, source.label)) == "manifest":
@@ -198,9 +200,10 @@ def _unpack(source: Source, miss: Miss) -> Contents:
 
 
 def unpack_to(folder: Path, source: Source, marker: str) -> Path | None:
-    """Unpack the file named `marker` in the ZIP `source`, and those beside it, into `folder`.
+    """Unpack one folder of the ZIP `source` into `folder`: the one with a file named `marker`.
 
-    Returns `folder`, or None if the archive does not hold exactly one file of that name.
+    That file and those beside it are unpacked, but no subfolders. Returns `folder`, or None if the
+    archive does not hold exactly one file of that name.
     """
     with source.open() as view, zips.opened(view, source.label) as archive:
         members = [one for one in archive.infolist() if not one.filename.endswith("/")]
@@ -220,7 +223,11 @@ def unpack_to(folder: Path, source: Source, marker: str) -> Path | None:
 
 
 def _check_limits(members: list[zipfile.ZipInfo], source: Source) -> None:
-    """Raise `ModelError` if a ZIP's `members` are too many, too large or unreadable."""
+    """Raise `ModelError` if the `members` of a ZIP are too many, too large or unreadable.
+
+    `source` is the archive, whose own size limits what they may unpack to. A member is unreadable
+    if it needs a password, or is compressed in another way than Deflate.
+    """
     size = sum(one.file_size for one in members)
     most = min(MAX_SIZE, max(_SMALL, MAX_GROWTH * source.size))
     if len(members) > MAX_FILES:
@@ -238,9 +245,11 @@ def _check_limits(members: list[zipfile.ZipInfo], source: Source) -> None:
 
 
 def _inside(name: str, label: str) -> str:
-    """Normalize a file's `name` from the archive `label`, refusing one that leaves its folder.
+    """Return a file's `name` from a ZIP archive as a normalized relative path.
 
-    That matters because the compiler gets the model's files under these names, in a scratch folder.
+    It raises `ModelError`, in which `label` names the archive, if the path could leave the folder
+    that it is unpacked in. That matters because the compiler gets the model's files under these
+    names, in a scratch folder.
     """
     plain, parts = plain_path(name), name.replace("\\", "/").split("/")
     # Any part may be the first of a path from the model's folder, and so name a drive.
@@ -253,7 +262,10 @@ def _inside(name: str, label: str) -> str:
 
 
 class _Packed(Source):
-    """A file that is read straight from its ZIP archive, which must still be open."""
+    """A source for one file inside a ZIP archive, which is decompressed as it is read.
+
+    It is made by `of_member`, and the archive must still be open when it is read.
+    """
 
     _archive: zipfile.ZipFile
     _info: zipfile.ZipInfo

@@ -28,10 +28,13 @@ async def export(
 ) -> tuple[Path, ...]:
     """Write a compiled model to `path`, and return the files that were written, with `path` first.
 
-    `format` is "binary" for the bare context binary, or "onnx" for an EPContext model, which also
-    keeps the names of inputs, outputs and ops. `embed` says whether that model holds its binaries.
-    By default it holds up to 1 GB, and it never holds nearly 2 GB. Otherwise they go beside it, as
-    ``<stem>_qnn.bin``, ``<stem>_qnn_2.bin`` and so on.
+    `format` is "binary" for the bare context binary, which raises `InputError` for a model of
+    several parts. It is "onnx" for an EPContext model, which also keeps the names of inputs,
+    outputs and ops.
+
+    `embed` says whether that model holds its binaries, or names files beside it:
+    ``<stem>_qnn.bin``, ``<stem>_qnn_2.bin`` and so on. By default they are embedded if they come to
+    1 GB or less. Binaries of nearly 2 GB or more are never embedded.
     """
     return await offload(_export, model, Path(path), format, embed)
 
@@ -39,7 +42,7 @@ async def export(
 def manifest_beside(path: Path) -> Path:
     """The path of the manifest that lists the files of a model that is compiled to `path`.
 
-    It is in the same folder, and has the same stem.
+    It is in the same folder, and has the same stem: ``m.onnx`` gives ``m.aioqnn.json``.
     """
     return path.with_name(path.stem + manifest.SUFFIX)
 
@@ -50,9 +53,10 @@ async def write_manifest(
     model: Model | SplitModel | SizedModel,
     written: Mapping[Size, Sequence[Path]],
 ) -> None:
-    """Write the manifest that lets a folder of compiled files load as one model, called `name`.
+    """Write at `path` the JSON manifest that lets a folder of compiled files load as one model.
 
-    `written` holds the files that each size of `model` was written to, with its main file first.
+    The model will be called `name`. `written` holds the files that each size of `model` was written
+    to, with its main file first. A model of one size has the single key ``()``.
     """
     models = {size: files[0].name for size, files in written.items()}
     names = [file.name for files in written.values() for file in files]
@@ -99,7 +103,11 @@ def _export(
 
 
 def write_files(files: Mapping[Path, Iterable[Any]]) -> None:
-    """Write each path in `files` from its chunks of bytes, whole or not at all. This blocks."""
+    """Write each path in `files` from its chunks of bytes. This blocks.
+
+    Each file is written whole or not at all. One that cannot be written raises `ModelError`, and
+    those before it stay.
+    """
     for target, chunks in files.items():
         try:
             with replacing(target) as file:

@@ -13,9 +13,12 @@ from .load import Found, examine, prepare
 async def prepare_folder(
     found: Found, target: Target, name: str, options: ModelOptions
 ) -> Model | SplitModel | SizedModel:
-    """Make a folder from ``aioqnn compile`` ready to load, at each size that its manifest lists.
+    """Make a folder from ``aioqnn compile`` ready to load on `target`, with no compiler.
 
-    `found` holds that manifest. `name` is what the errors of its calls will call the model.
+    `found` holds the folder's manifest, which lists a compiled file for each size. The result is a
+    `SizedModel` if the model was compiled with lists of sizes, and otherwise its one compiled
+    model. `name` is what the errors of a `SizedModel`'s calls will call it. `options` say whether
+    parts may run on the host, and whether inputs are held to the limits of float16.
     """
     assert found.manifest
     source, manifest = found.manifest

@@ -29,11 +29,15 @@ MAIN_MODEL = ("model.onnx", "onnx/model.onnx")
 
 
 class Address(NamedTuple):
-    """A file or folder in a repository on Hugging Face. A `revision` of None is the main branch."""
+    """A file or folder in a repository on Hugging Face.
+
+    `repository` is "OWNER/NAME". `revision` is a branch, tag or commit, or None for the main
+    branch. `path` is within the repository, and is empty for the whole of it.
+    """
 
     repository: str
     revision: str | None
-    path: str  # empty for the whole repository
+    path: str
 
     def __str__(self) -> str:
         revision = f"@{self.revision}" if self.revision else ""
@@ -41,7 +45,11 @@ class Address(NamedTuple):
 
 
 def address_of(given: object) -> Address | None:
-    """Parse an ``hf://`` name. Returns None for anything else, such as a local path or bytes."""
+    """Parse `given` if it is a name of the form ``hf://OWNER/NAME[@REVISION][/PATH]``.
+
+    Returns None for anything that does not start with ``hf://``, such as a local path or bytes. A
+    name that does, but is not of that form, raises `InputError`.
+    """
     if not isinstance(given, str | os.PathLike):
         return None
     if not (scheme := _SCHEME.match(text := os.fsdecode(given))):
@@ -57,7 +65,12 @@ def address_of(given: object) -> Address | None:
 
 
 def fetch_model(address: Address) -> Path:
-    """Download the model at an address, with the files that it names, and give its path."""
+    """Download the model at a Hugging Face `address`, with its weights, and return its local path.
+
+    Any other files that it names come too. If the address is a folder, its ``model.onnx`` or
+    ``onnx/model.onnx`` is taken, or else its only model. It raises `ModelError` if there is none,
+    or several.
+    """
     if address.path.lower().endswith((*MODEL_SUFFIXES, ".zip")):
         return _with_its_files(address, address.path)
     if not (names := _names_under(address)):
@@ -74,14 +87,15 @@ def local_folder(
     given: str | os.PathLike[str],
     wanted: Iterable[str | Sequence[str]] | Callable[[list[str]], Iterable[str]],
 ) -> Path:
-    """The absolute path of the folder `given`. For an ``hf://`` name, `wanted` is downloaded first.
+    """Return the absolute path of the folder `given`, downloading it first for an ``hf://`` name.
 
         local_folder(folder, ["config.json", "tokenizer*.json", ("model.onnx", "onnx/model.onnx")])
 
-    Each item of `wanted` is a pattern for paths from the folder, in which ``*`` does not match a
-    slash. Of a tuple of patterns, the first that matches counts. An item that matches nothing is no
-    error. `wanted` may also be a function that picks among the paths. An ONNX file's weights come
-    with it.
+    `wanted` says which files to download, and is unused for a local folder. Each item is a pattern
+    for paths from the folder, in which ``*`` does not match a slash. Of a tuple of patterns, the
+    first that matches counts. An item may match nothing, but if none matches, this raises
+    `ModelError`. `wanted` may also be a function that picks among the paths. An ONNX file's weights
+    come with it.
     """
     if (address := address_of(given)) is None:
         return Path(os.path.abspath(os.path.expanduser(given)))
@@ -125,9 +139,10 @@ def _download(address: Address, name: str) -> Path:
 
 
 def _names_under(address: Address) -> list[str]:
-    """List the files in the hub's folder `address` and its subfolders, as paths from that folder.
+    """List the files in the Hugging Face folder `address` and its subfolders, as paths from it.
 
-    The list is empty if `address` is a file.
+    The list is empty if `address` is a file, and it raises `ModelError` if there is no such path.
+    With no network, it lists what was downloaded before.
     """
     repository, revision, path = address
     with _client(address) as hub:

@@ -40,7 +40,7 @@ class GraphInfo:
     """One graph of a `ModelInfo`: its name, its inputs and outputs, and the parts that it runs in.
 
     ``native_name`` is its name inside the context binary. That is empty for plain ONNX, and for a
-    model of several parts.
+    model of several parts. ``parts`` is empty for plain ONNX, which is not compiled yet.
     """
 
     name: str
@@ -54,9 +54,11 @@ class GraphInfo:
 class ModelInfo:
     """What `aioqnn.inspect` says of a model: its format, its graphs and what it was compiled for.
 
-    ``size`` is that of its context binaries, in bytes, and ``sdk`` is the version of Qualcomm's SDK
-    that compiled it. ``soc`` (such as ``"SC8380XP"``) and ``architecture`` (the Hexagon version,
-    such as 73) are ``None`` where the binary does not say.
+    ``graphs`` has each graph by name. ``size`` is that of its context binaries, in bytes.
+    ``backend`` is the one that it is for, such as ``"htp"``. ``sdk`` is the version of Qualcomm's
+    SDK that compiled it, and ``api_version`` that of QNN's API. ``soc`` (such as ``"SC8380XP"``)
+    and ``architecture`` (the Hexagon version, such as 73) are ``None`` where the binary does not
+    say.
 
     A plain ONNX model is not compiled for any backend yet, so the fields about the backend are
     empty, and ``size`` is that of its files. An open dimension appears in its shapes as a name.
@@ -87,6 +89,9 @@ async def inspect(source: ModelSource) -> ModelInfo:
 
         info = await aioqnn.inspect("detector.bin")
         print(info.soc, list(info.graphs))
+
+    `source` is anything that `Backend.load` takes, such as a path or bytes. A DLC file or a model
+    library raises `ModelError`, since it has to be compiled first.
     """
     found, outcome = await offload(_examined, source)
     if isinstance(outcome, ModelInfo):

@@ -46,10 +46,14 @@ async def prepare(
     options: ModelOptions = DEFAULTS,
     rebuild: bool = False,
 ) -> Model | SplitModel:
-    """Make a model ready to load on `target`: validate it, and compile it if need be.
+    """Make a model ready to load on `target`: validate it, and compile and check it if need be.
 
-    `dims` gives one size to each open dimension, and `sha256` is the checksum that the file must
-    have. With `rebuild`, the model's cache entry is ignored.
+    `source` is what the user gave, such as a path or bytes, or a model that `identify` has found
+    already. `sha256` is the checksum that the file must have, and is unused in the second case.
+    `dims` gives one length to each open dimension. `options` say whether nodes may run on the host,
+    and how the accuracy is checked. With `rebuild`, the model's cache entry is ignored.
+
+    The result is a `Model` if it is one context binary, and a `SplitModel` if it has several parts.
     """
 
     def work() -> Prepared:
@@ -74,8 +78,14 @@ def identify(
 ) -> "Found":
     """Find the model's file in `source`, and recognise its format. This blocks.
 
-    It refuses a file that does not match `sha256`, that looks like an unfinished download, or that
-    cannot be checked as `options` demand.
+    `source` is a path, bytes, a folder, a ZIP archive or an ``hf://`` name. Returns the model's
+    file and format, with the other files that belong to it. Nothing is compiled. `target` is used
+    only to name the chip in errors.
+
+    It raises `ModelError` if `sha256` is given and the file does not match it. It also does for a
+    file that looks like an unfinished download, unless `options` turn checks off or only report
+    faults. It raises `InputError` if they require an accuracy check of a model that is not plain
+    ONNX.
     """
     given, digest = model_in(source, sha256, stages := Stages())
     found, policy = examine(given, target.soc_name), options.policy
@@ -94,7 +104,13 @@ def identify(
 class Found:
     """A model whose format has been recognised, with the other files that belong to it.
 
-    It is a context binary, an EPContext model, or a model that has yet to be compiled.
+    `source` is the model's file, and `format` is such as "context binary", "ONNX" or "DLC".
+    `weights` has the files of its external weights.
+
+    A model that has yet to be compiled has `compile_input`, which describes it for the compiler.
+    One that came compiled has its context binaries in `binaries` instead. An EPContext model, whose
+    format is "ONNX", also has `notes`, which are the accuracy report and the inputs' limits from
+    its metadata. If it is of one part, `wrapper` describes that part.
     """
 
     def __init__(
@@ -149,12 +165,15 @@ class Found:
         dims: Mapping[str, int] | None = None,
         policy: Policy = _TO_DESCRIBE,
     ) -> Prepared:
-        """Read a model that came compiled, and check that it fits `target` if there is one.
+        """Read a model that came compiled, and return it ready to load.
 
-        `system_library` is the path of QNN's System library, which reads context binaries. `dims`
-        gives sizes to the open dimensions of host parts. `policy` says whether host parts are
-        allowed, and whether inputs get float16's limits. If a binary looks damaged, this returns a
-        `Later`: deferred work that first tries the binary in a child process.
+        It raises `ModelError` if the model does not fit `target`, which is None for a model that is
+        only inspected. `system_library` is the path of QNN's System library, which reads context
+        binaries. `dims` gives lengths to the open dimensions of host parts. `policy` says whether
+        host parts are allowed, and whether inputs get float16's limits.
+
+        If a binary looks damaged, this returns a `Later`: deferred work that first tries the binary
+        in a child process, and then gives the model.
         """
         suspects = [one for one in self.binaries if self._is_suspect(one, target)]
 
@@ -190,7 +209,10 @@ class Found:
         return Later(self, described) if suspects else described()
 
     def _label(self, binary: Source) -> str:
-        """The name that errors use for `binary`, which is one of this model's context binaries."""
+        """The name that errors use for `binary`, which is one of this model's context binaries.
+
+        It is the file's path, or "the binary in" and the path if an EPContext model embeds it.
+        """
         is_own = (binary.path, binary.member) == (self.source.path, self.source.member)
         is_embedded = self.format == "ONNX" and is_own
         return f"the binary in {binary.label}" if is_embedded else binary.label
@@ -249,10 +271,13 @@ def _split(
 
 
 def examine(source: Source, soc: str | None, *, is_compiled: bool = False) -> Found:
-    """Recognise a model's format, and find the other files that belong to it. This blocks.
+    """Recognise the format of the model file `source`, and find its other files. This blocks.
 
-    `soc` is the name of the chip in use, if known, for the advice in errors. With `is_compiled`,
-    the source must be an EPContext model, as the files in a compiled folder are.
+    Those are its weights and context binaries. For the manifest of a folder that ``aioqnn compile``
+    wrote, the result describes the model's largest size, and has the manifest too.
+
+    `soc` is the name of the chip in use, if known, and only appears in errors. With `is_compiled`,
+    the source must be an EPContext model, as the files in such a folder are.
     """
     with source.open() as view:
         kind = recognise(view, source.label, soc)
@@ -290,7 +315,11 @@ def examine(source: Source, soc: str | None, *, is_compiled: bool = False) -> Fo
 
 
 def _examine_manifest(source: Source, soc: str | None) -> Found:
-    """Read a compiled folder's manifest, and describe the model by the file of its largest size."""
+    """Read `source`, the manifest of a folder that ``aioqnn compile`` wrote, and find its model.
+
+    The result describes the file of the model's largest size, and has the manifest in its attribute
+    `manifest`. `soc` is the name of the chip in use, if known, and only appears in errors.
+    """
     from .._formats.manifest import file_of, read_manifest
 
     manifest = read_manifest(source)

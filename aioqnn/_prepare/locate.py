@@ -11,11 +11,12 @@ from ..errors import InputError
 
 
 def model_in(source: ModelSource, sha256: str | None, stages: Stages) -> tuple[Source, str | None]:
-    """Find the model in `source`: a file, bytes, a folder, a ZIP archive or an ``hf://`` name.
+    """Find the model's file in `source`: a file, bytes, a folder, a ZIP or an ``hf://`` name.
 
-    If `sha256` is given, the file must match it, and for a ZIP the archive must. The time of each
-    step is added to `stages`. Returns the model's source and its SHA-256, which is None if it was
-    not computed.
+    This blocks, and downloads or unpacks the model if need be. If `sha256` is given, the file must
+    match it, and for a ZIP the archive must. The time of each step is added to `stages`. Returns
+    the source of the model's file and its SHA-256, which is None unless `sha256` was given for that
+    file itself.
     """
     if isinstance(source, str | os.PathLike) and os.fsdecode(source).startswith("hf:"):
         from . import hub

@@ -32,7 +32,12 @@ _SMALL_FILE = 4 << 20
 
 
 class Original(NamedTuple):
-    """The user's ONNX model, for running it on the CPU and compiling more sizes of it.
+    """The user's plain ONNX model, kept to run it on the CPU and to compile more sizes of it.
+
+    `onnx` describes the model and its files, and `digest` is the SHA-256 of its own file. `target`
+    and `options` are those of its load, and `dims` says which shapes its calls may have. `held` and
+    `held_weights` are sources for its file and its weights that can be read even after those are
+    removed. `history_path` is the file in the cache that records what its real calls have shown.
 
     Its methods may block, so call them on a worker thread.
     """
@@ -42,7 +47,6 @@ class Original(NamedTuple):
     target: Target
     options: ModelOptions
     dims: OpenDims
-    #: The model's file and those of its weights, which can be read though they are removed.
     held: Source
     held_weights: Mapping[str, Source]
     history_path: Path
@@ -92,7 +96,10 @@ class Original(NamedTuple):
         return HostPart(self.held, (*self.inputs,), (*self.outputs,), (*ops,), ops, "")
 
     def given_inputs(self) -> list[Tensors]:
-        """Copies of the inputs that the user gave as `verify`: a dict of arrays for each call."""
+        """Copy the inputs that the user gave as ``verify=``, with the model's dtypes.
+
+        Returns a dict of arrays for each call, and an empty list if the user gave none.
+        """
         return cast_inputs(self.options.verify, self.onnx.source.label, self.onnx.inputs)
 
     def read_history(self) -> History:
@@ -116,11 +123,14 @@ class Original(NamedTuple):
     def flexibility(
         self, lengths: Lengths, inputs: Tensors | None, *, may_slice: bool
     ) -> Later[Flexibility]:
-        """Return deferred work that finds whether padding or slicing a call changes its answer.
+        """Return deferred work that finds whether calls may be padded, or their batches split up.
 
-        The work runs the model on the CPU in a child process. It starts from one call, whose open
-        dimensions have `lengths`, and whose arrays are `inputs` (None for generated samples).
-        Running a batch in slices of rows is considered only if `may_slice`.
+        The work runs the model on the CPU in a child process, to see whether that changes the
+        answers. It gives the dimensions that may be padded or split, and how to cut padding off the
+        outputs.
+
+        It starts from one call, whose open dimensions have `lengths`, and whose arrays are `inputs`
+        (None for generated samples). Splitting a batch is considered only if `may_slice`.
         """
 
         # The backend takes a multiple of a batch only where every tensor has rows.
@@ -141,7 +151,10 @@ class Original(NamedTuple):
         return Later(self.history_path, work)
 
     def _readable(self) -> CompileInput:
-        """The model to compile from: the user's files, or the held copies if the files changed."""
+        """The model to compile from: the user's own files, if they are as they were at the load.
+
+        If any has changed or gone since, the result refers to the copies that were kept instead.
+        """
         onnx = self.onnx
         try:
             for file in onnx.files:
@@ -163,9 +176,10 @@ def _held(file: Source) -> Source:
 
 
 def open_dims(onnx: CompileInput, name: str, dims: Any, pad: object) -> OpenDims:
-    """Work out which shapes a model's calls may have, from its file and the user's `dims`.
+    """Work out which shapes the calls of the model `onnx` may have, and how its inputs are padded.
 
-    `pad` gives inputs the values to pad them with. Raises `InputError` if either argument does not
+    `dims` is the user's option, which may give an open dimension one length, a list of lengths or
+    nothing. `pad` gives inputs the values to pad them with. Raises `InputError` if either does not
     fit the model. `name` is what the errors of its calls will call the model.
     """
     label, inputs = onnx.source.label, onnx.inputs

@@ -26,11 +26,13 @@ def announce(
     came_compiled: bool = False,
     warns: bool = True,
 ) -> AccuracyReport | None:
-    """Raise `ModelError` if the accuracy report has an unmended fault. Otherwise return it.
+    """Raise `ModelError` if the accuracy `report` has an unmended fault. Otherwise return it.
 
     If the check could not run, this raises when `policy` requires one, and otherwise warns unless
-    `warns` is False. `came_compiled` says that the user gave a compiled model, which changes the
-    error's advice. Returns None if no check was wanted, or there is no report.
+    `warns` is False. Outputs that are far off, though no node is at fault, may get a line in the
+    log. `came_compiled` says that the user gave a compiled model, which changes the error's advice.
+
+    If `policy` wants no check, or there is no report, it does nothing and returns None.
     """
     if report is None or policy.check == "never":
         return None
@@ -54,7 +56,10 @@ def announce(
 
 
 def _refusal(report: AccuracyReport) -> str:
-    """The error message for a model with faults."""
+    """The error message for a model whose accuracy `report` has faults.
+
+    It gives the first three with their remedies, and says where and on what the model was checked.
+    """
     kinds = {culprit.kind for culprit in report.culprits}
     verdict = "may give wrong results" if kinds == {"hazard"} else "gives wrong results"
     if "crash" in kinds:

@@ -23,7 +23,10 @@ from .locate import model_in
 
 
 async def float_model(given: ModelSource) -> Source:
-    """Find the model in `given` and return its source, refusing all but plain float ONNX."""
+    """Find the model in `given`, such as a path, and return its source, to be quantized.
+
+    It raises `ModelError` unless the model is plain ONNX, and is not quantized already.
+    """
 
     def work() -> Source:
         source = model_in(given, None, Stages())[0]

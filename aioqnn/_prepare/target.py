@@ -16,7 +16,13 @@ from ..options._settings import Settings
 async def make_target(
     backend: str | os.PathLike[str] = "htp", soc: int | str | None = None, options: object = None
 ) -> Target:
-    """Work out the library, SoC and settings to compile for, from the arguments of a `Backend`."""
+    """Work out the library, SoC and settings to compile for, without opening a `Backend`.
+
+    The arguments are those of a `Backend`. `backend` is a name such as "htp", or a library's path.
+    `soc` is the chip's name or number, or None for the default, and `options` are the backend's
+    typed settings. A real NPU compiles only for itself, so there any other `soc` raises
+    `InputError`.
+    """
     return await offload(_target, backend, soc, options)
 
 
@@ -58,9 +64,10 @@ def _check_is_for(chip: hardware.DeviceInfo, asked: int | None) -> None:
 
 
 def _try_to_open(library: Library, chip: hardware.DeviceInfo) -> None:
-    """Open and close the device, so that a missing driver gets a clear error.
+    """Open and close the device through the backend's `library`, to raise if its driver is missing.
 
-    The compiler needs the driver too, and does not say when that is what failed.
+    `chip` describes this machine's NPU, for the error's advice. The compiler needs the driver too,
+    and does not say when that is what failed.
     """
     with diagnosis.explaining(library, chip, None), ExitStack() as undo:
         undo.callback(handles.free, library, "backend", handles.create_backend(library, None))

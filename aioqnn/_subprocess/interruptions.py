@@ -53,7 +53,7 @@ def out_of_memory() -> StoppedError:
 
 
 def says_out_of_memory(text: str) -> bool:
-    """Whether an error message or a log reports a failed allocation."""
+    """Whether `text`, an error message or a log, reports a failed allocation of memory."""
     return bool(_NO_MEMORY.search(text))
 
 

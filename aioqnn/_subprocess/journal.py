@@ -36,8 +36,10 @@ _RUNNING, _CATCHING_UP, _RESULT = "running", "catching-up", "result"
 class Failure(NamedTuple):
     """What a step of the child's work gives in place of its result, when the step fails.
 
-    `kind` says whether the step crashed, ended in an error of the backend, or could not be tried at
-    all. `text` describes the failure, and `log` has the last lines that the child printed.
+    A step is a piece of work that may crash, such as a trial compile or a run of the model. `kind`
+    is "crash" if it crashed the child, "error" if the backend reported an error, and "untried" if
+    something else kept it from being tried, such as an unexpected exception. `text` describes the
+    failure, and `log` has the last lines that the child printed.
     """
 
     kind: Literal["crash", "error", "untried"]
@@ -60,27 +62,29 @@ class Journal(NamedTuple):
     """The record of a child process's steps, from which a new child goes on after a crash.
 
     The steps are recorded in `folder`, and the parent and the child hold the same value. `progress`
-    is a file that gets a line for the user as the work goes on. A step may keep a journal of its
-    own in its folder. A crash then counts against that whole step.
+    is an optional file that gets a line for the user as the work goes on. A step may keep a journal
+    of its own in its folder. A crash then counts against that whole step.
+
+    `is_private` says that the work has a user's inputs, which must never reach the disk. A result
+    that holds arrays is then not recorded, so its step runs again after a crash. `may_work_ahead`
+    says that the machine has the memory and a processor for a second thread, which `start_ahead`
+    uses to do later work early.
     """
 
     folder: Path
     progress: Path | None = None
-    #: Whether the work has a user's inputs, which must never reach the disk. A result that holds
-    #: arrays is then not recorded, so its step runs again after a crash.
     is_private: bool = False
-    #: Whether the machine has the memory and a processor for `start_ahead` to use.
     may_work_ahead: bool = False
 
     def step(self, key: object, work: Callable[[Path], T]) -> T | Failure:
         """Run `work` as a recorded step. Returns its result, or a `Failure` if it fails.
 
-        It fails by crashing twice, or by raising an unexpected exception.
+        It fails by crashing two child processes, or by raising an unexpected exception. `QnnError`,
+        `OSError` and a lack of memory are still raised. The accuracy check runs its steps this way,
+        so that a limit of the check never refuses a model.
 
-        The `repr` of `key` identifies the step, so that a new child can reuse the result. `work`
-        gets an empty folder for its files. `QnnError`, `OSError` and a lack of memory are still
-        raised. The accuracy check runs its steps this way, so that a limit of the check never
-        refuses a model.
+        The `repr` of `key` identifies the step, and one that has finished before gives its recorded
+        result without running. `work` is called with an empty folder for its files.
         """
 
         def tolerant(folder: Path) -> T | Failure:
@@ -164,9 +168,13 @@ class Journal(NamedTuple):
     def run(self, doing: str, function: str | Callable[..., Any], *args: Any) -> Any:
         """Run ``function(journal, *args)`` in a child process and return its result. It blocks.
 
+        `function` may be a name such as "module:function", and `journal` is this journal. `doing`
+        completes "the process that tried to ..." in errors.
+
         After a crash in a recorded step, and after the first NPU restart, the function starts again
-        in a new child. `function` may be a name such as "module:function". `doing` completes "the
-        process that tried to ..." in errors.
+        in a new child, where finished steps give their results at once. A step that crashes twice
+        gives a `Failure` from then on. A crash outside any step raises `CrashError`, and an error
+        of aioqnn's that the function raises is raised here.
         """
         crashed: set[str] = set()
         journal, has_restarted = self, False

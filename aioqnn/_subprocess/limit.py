@@ -42,10 +42,11 @@ async def in_turn(outcome: Later[T]) -> T: ...
 @overload
 async def in_turn(outcome: T | Later[T]) -> T: ...
 async def in_turn(outcome: T | Later[T]) -> T:
-    """Run work that was put off (a `Later`) and return its result. Return any other value as it is.
+    """Return the result that `outcome` stands for, running it first if it is deferred work.
 
-    The work runs on a worker thread. It waits until fewer than `MOST_AT_ONCE` others are running,
-    and none of them has the same subject, such as the same cache entry.
+    A `Later` is blocking work that starts a child process. It runs on a worker thread, once fewer
+    than `MOST_AT_ONCE` others are running and none of them has the same subject, such as the same
+    cache entry. Any other `outcome` is a result already, and is returned as it is.
     """
     if not isinstance(outcome, Later):
         return outcome

@@ -32,7 +32,7 @@ def in_utf8(log: bytes) -> bytes:
 
 
 def telling_lines(path: Path) -> tuple[str, ...]:
-    """Read the last lines of the child's log at `path`, to explain a failure.
+    """Read the last 20 useful lines of the child's log at `path`, to explain a failure.
 
     Repeated lines are left out, and so are those that the libraries print on every run.
     """

@@ -62,9 +62,11 @@ class CrashError(ModelError):
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A temporary folder for a child's files.
+    """Give a temporary folder for a child process's files, and remove it after the block.
 
-    An `OSError` in the block, such as from a full disk, becomes an error that gives a remedy.
+    An `OSError` in the block, such as from a full disk, becomes a `QnnError` that gives a remedy.
+    So does a `ModelError` or `UnsupportedError` if the disk turns out to be full, since the
+    compilers then fail without saying why.
     """
     where = ""
     try:
@@ -269,7 +271,12 @@ def serve() -> None:
 
 
 def _answer(function: Any, args: tuple[Any, ...]) -> tuple[Any, QnnError | None]:
-    """Call the requested function, and return (its result, None), or (None, the error to raise)."""
+    """In the child, call ``function(*args)``, and return (its result, None) or (None, an error).
+
+    `function` may be a name such as "module:function". The error is for the parent to raise. It is
+    the function's own `QnnError`, or a `ModelError` that stands for an `OSError`. A lack of memory
+    raises `Interruption`, and any other exception passes.
+    """
     try:
         call = pkgutil.resolve_name(function) if isinstance(function, str) else function
         return call(*args), None
@@ -350,7 +357,11 @@ def _check_not_stopped(doing: str, status: int, log: tuple[str, ...]) -> None:
 
 
 def _ending(status: int) -> str:
-    """Describe an exit status in words to follow "the process", such as "ended with status 1"."""
+    """Describe an exit `status` in words to follow "the process", such as "ended with status 1".
+
+    A negative status is the signal that ended it, and gives "crashed" with that signal's
+    description.
+    """
     if status >= 0:
         return f"ended with status {status:#x}" if status > 255 else f"ended with status {status}"
     return f"crashed ({signal.strsignal(-status)})"

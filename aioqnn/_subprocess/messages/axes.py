@@ -16,10 +16,11 @@ _LONGEST_STRIDE = 1024
 
 
 class Axis(NamedTuple):
-    """An axis of the output named `output`, whose length varies with the size of the model.
+    """The axis number `axis` of the output named `output`, whose length varies with the size.
 
-    `lengths` has its length at each size seen so far, or None where that is not known. `rules` has
-    every formula (a `Cut`) that computes all of those lengths from one dimension of the inputs.
+    `lengths` has its length at each size of the model seen so far, or None where that is not known.
+    `rules` has every formula (a `Cut`) that computes all of those lengths from one dimension of the
+    inputs.
     """
 
     output: str

@@ -14,16 +14,22 @@ VERSION = 2
 
 
 class Findings(NamedTuple):
-    """Which dimensions of a model may be padded, and how the padding is cut off its outputs."""
+    """Which dimensions of a model may be padded, and how the padding is cut off its outputs.
 
-    cuts: Mapping[str, tuple[Cut, ...]]  # by output
-    padding: Mapping[str, Evidence]  # by dimension: whether it may be padded
+    `padding` has, by each dimension's name, the verdict on whether padding it leaves the answers as
+    they are. `cuts` has, by each output's name, a formula for the true length of each axis that
+    padding lengthens.
+    """
+
+    cuts: Mapping[str, tuple[Cut, ...]]
+    padding: Mapping[str, Evidence]
 
     @classmethod
     def for_all(cls, sizes: Sizes, evidence: Evidence) -> "Findings":
         """Make findings with one verdict on padding, `evidence`, for all the dimensions in `sizes`.
 
-        It is for a model whose padding was never tried, so it has no rules for cutting outputs.
+        It is for a model whose padding was not tried, or could not be, so it has no formulas for
+        cutting padding off the outputs.
         """
         return cls({}, dict.fromkeys(sizes.lists, evidence))
 

@@ -28,13 +28,16 @@ _MOST_REPORTS = 8
 
 
 class CheckRequest(NamedTuple):
-    """The accuracy check that a load asks for: which inputs to use, and what to do on a fault."""
+    """The accuracy check that a load asks for: which inputs to use, and what to do on a fault.
 
-    #: The user's inputs to check with. If there are none, the check makes up samples.
+    `inputs` has the user's inputs to check with, a dict of arrays for each call. If there are none,
+    the check makes up samples. `key` is the name under which the cache keeps this check's report.
+    `layers` says whether to measure the error of every node too. `policy` says whether the check is
+    required, and whether a fault moves nodes to the host, raises or is only reported.
+    """
+
     inputs: Sequence[Tensors]
-    #: The name under which the cache keeps this check's report.
     key: str
-    #: Whether to measure the error of every layer.
     layers: bool
     policy: Policy
 
@@ -97,7 +100,7 @@ def cast_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Ten
 
 
 def _cast(given: object, value: Value, label: str) -> Array:
-    """Copy an array from the user's ``verify=`` to the dtype of the model's input `value`.
+    """Copy `given`, an array from the user's ``verify=``, to the dtype of the input `value`.
 
     It raises `InputError` if the values do not fit that dtype. `label` names the model in the
     error.
@@ -129,20 +132,20 @@ def _array(given: object, value: Value, label: str) -> Array:
 class Record(NamedTuple):
     """What the compile and the accuracy checks of one model have found, kept in its cache entry.
 
-    It has the nodes that were moved to the host, the known faults, and the report of each check.
+    `stale` is True if the shapes that the ONNX file declares for inner tensors were wrong, and were
+    ignored. `host` has the nodes of the rewritten model that checks have moved to the host, each
+    with the reason, and `moved` has the faults that this has mended. `known` has the faults that
+    the model's graph shows without a run.
+
+    `reports` has the report of each check by its `CheckRequest.key`, the newest last. `rules` says
+    how each output is to be compared with the CPU's, for the checks of real calls.
     """
 
-    #: Whether the shapes that the ONNX file declares for inner tensors were wrong, and ignored.
     stale: bool = False
-    #: The prepared model's nodes that checks have moved to the host, and why.
     host: Mapping[str, str] = {}
-    #: The faults that moving those nodes has mended.
     moved: tuple[Culprit, ...] = ()
-    #: The faults that its graph shows without a run.
     known: tuple[Culprit, ...] = ()
-    #: The report of each check by its `CheckRequest.key`, the newest last.
     reports: Mapping[str, AccuracyReport] = {}
-    #: How each output is to be compared with the CPU's, for the checks of real calls.
     rules: Mapping[str, OutputRule] = {}
 
     def answers(self, request: CheckRequest | None) -> bool:
@@ -168,7 +171,12 @@ class Record(NamedTuple):
         return including(replace(found, model=name, moved=self.moved), *known)
 
     def _report(self, request: CheckRequest) -> AccuracyReport | None:
-        """The stored accuracy report that answers `request`, or None if a new check has to run."""
+        """The stored accuracy report that answers `request`, or None if a new check has to run.
+
+        The newest report that found a fault answers any load, whichever inputs showed it. Otherwise
+        a check that is only wanted if possible takes any earlier report, and one that is required
+        needs a report on the same inputs.
+        """
         newest_first = [*reversed([*self.reports.values()])]
         faulty = next((one for one in newest_first if one.culprits), None)
         if faulty and not request.policy.reports_only:
@@ -180,7 +188,7 @@ class Record(NamedTuple):
     def with_report(self, key: str, report: AccuracyReport) -> "Record":
         """Return a copy of this record with `report` added, under the `key` of its request.
 
-        If that makes too many reports, the oldest that found no fault is dropped, or else the
+        If that makes over eight reports, the oldest that found no fault is dropped, or else the
         oldest.
         """
         reports = [*self.reports.items(), (key, report)]
@@ -223,7 +231,7 @@ class Record(NamedTuple):
 
 
 class Cached(NamedTuple):
-    """A compiled model from the cache, with the record of its earlier checks.
+    """A compiled `model` from the cache, with the `record` of its earlier accuracy checks.
 
     The child process is given one when it has only to check the model, and need not compile it
     first.
@@ -234,16 +242,25 @@ class Cached(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The result of compiling and checking a plain ONNX model in the child process."""
+    """The result of compiling and checking a plain ONNX model in the child process.
 
-    contents: Contents | None  # if it compiled anything
+    `contents` is the compiled model as the cache is to hold it, or None if the child only checked
+    one that was cached. `record` is what the compile and the checks have found. `to_keep` is that
+    record for the cache, without any report that may differ next time. `stages` has the child's
+    timed steps. `error` is what cut the check short, if anything did, and is to be raised once the
+    compiled model has been stored.
+    """
+
+    contents: Contents | None
     record: Record
-    to_keep: Record  # for the cache: `record`, less any report that may differ next time
+    to_keep: Record
     stages: Stages
-    #: What cut the check short, to be raised once the compiled model has been kept.
     error: QnnError | None = None
 
 
 def where_of(target: Target) -> str:
-    """A phrase for an accuracy report: the backend and chip, and whether they are emulated."""
+    """A phrase for an accuracy report: the backend and chip of `target`, and if they are emulated.
+
+    An example is "the HTP backend of SC8380XP, emulated".
+    """
     return f"{target.describe()}, {'emulated' if target.emulated else 'on this machine'}"

@@ -18,8 +18,12 @@ RAN_ON_CPU = "Still compiling it, and it has run on the CPU"
 class CompileSpec(NamedTuple):
     """Says which model file the child process is to compile, and how.
 
-    It has the file, the model's name for errors (`label`), the size of each open dimension, the
-    target and the options of the load.
+    `source` is the file, and `label` names the model in errors. `dims` has the length of each open
+    dimension, `target` is what to compile for, and `options` are those of the load.
+
+    `host` names the nodes of the rewritten model that must run on the host, each with a phrase that
+    says why. A part that is too small to be worth a call to the backend usually moves to the host
+    too, and `every_part` keeps it on the backend.
     """
 
     source: Source
@@ -27,18 +31,21 @@ class CompileSpec(NamedTuple):
     dims: Mapping[str, int]
     target: Target
     options: ModelOptions = DEFAULTS
-    #: The prepared model's nodes that must run on the host, each with a phrase that says why.
     host: Mapping[str, str] = {}
-    #: Whether even a part that is too small to be worth a call stays on the backend.
     every_part: bool = False
 
 
 class Built(NamedTuple):
-    """What one compile wrote: a single graph, or an EPContext model of several parts."""
+    """Describes the files that one compile wrote: a single graph, or a model of several parts.
 
-    #: Without `graph`: an EPContext model with `PartNotes`, and its context binaries beside it.
+    If the backend takes the model whole, `graph` describes its only graph, whose context binary is
+    the file named `BINARY` in the compile's folder. `file` is then unused. Otherwise `graph` is
+    None, and `file` is the path of an EPContext model of several parts, with its context binaries
+    beside it.
+
+    `stages` has the timed steps of composing a whole graph from a DLC file, if that was done.
+    """
+
     file: Path
-    #: The only graph, if the backend takes the model whole. Its binary is then `BINARY`.
     graph: GraphInterface | None
-    #: The steps that composing it from a DLC file took.
     stages: Sequence[Stage] = ()
