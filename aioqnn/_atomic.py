@@ -106,7 +106,11 @@ def _open_nameless(folder: Path) -> BinaryIO | None:
 
 
 def _give_name(nameless: BinaryIO, partial: Path, path: Path) -> None:
-    """Make the unnamed file `nameless` appear as `partial`, ready to be renamed to `path`."""
+    """Make the open, unnamed file `nameless` appear as `partial`, by a link or else by a copy.
+
+    `path` is the file that it will later replace. It is not changed, and only gives a copy its
+    permissions.
+    """
     number = nameless.fileno()
     try:
         # Python follows the link only if it is given a folder, which an absolute path ignores.

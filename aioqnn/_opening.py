@@ -71,7 +71,8 @@ class Block(Generic[T]):
 class Opening(Block[C]):
     """What `open_graph` and the other `open_*` functions return: await it, or use ``async with``.
 
-    Nothing is opened until then. An object that was awaited stays open until its `aclose`.
+    Either way gives the opened object, and nothing is opened until then. An object that was awaited
+    stays open until its `aclose`.
     """
 
     async def __aenter__(self) -> C:

@@ -43,10 +43,11 @@ async def check(
     A fault is only reported, and neither warns nor raises. The model runs in a child process, so it
     cannot crash this one.
 
-    `inputs` is a dict of arrays by name, or a list of such dicts. By default, sample inputs are
-    generated. A quantized or compiled model can be compared with the float ONNX model that it came
-    from, given as `reference`. With `layers`, the report has the error of every layer. `progress`
-    is called with a phrase as each step starts.
+    `source` is the model's path, bytes or ``hf://`` name. `inputs` is a dict of arrays by name, or
+    a list of such dicts. By default, sample inputs are generated. A quantized or compiled model can
+    be compared with the float ONNX model that it came from, given as `reference`. With `layers`,
+    the report has the error of the tensors inside the model too, node by node. `progress` is called
+    with a phrase as each step starts.
 
     `backend` is a name, a library's path or an open `Backend`, `soc` is the chip to compile for,
     and `options` are the backend's settings. `dims` gives sizes to open dimensions, and `pad` gives

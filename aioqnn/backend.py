@@ -297,7 +297,10 @@ def engine_of(backend: Backend) -> Engine:
 
 
 async def target_of(backend: Backend, options: Options | None) -> Target:
-    """The backend, SoC and settings that a load with these options would compile for."""
+    """The backend, SoC and settings that a load on an open `backend` would compile for.
+
+    `options` are that load's settings, which are laid over the backend's own.
+    """
     from ._runtime import loading
     from .options._settings import Settings
 

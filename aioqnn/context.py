@@ -33,10 +33,10 @@ __all__ = ["Context"]
 
 
 class Context:
-    """The graphs that were loaded or composed together. It comes from a `Backend`.
+    """The graphs that were loaded or composed together, of which `graph` gives one to run.
 
-    It is freed when it or its backend is closed, or when it and all its graphs are garbage
-    collected.
+    It comes from `Backend.load` or `Backend.create_context`. It is freed when it or its backend is
+    closed, or when it and all its graphs are garbage collected.
     """
 
     def __init__(
@@ -63,8 +63,8 @@ class Context:
     def _add_onnx(self, jit: "Jit", runner: Runner, placed: Sequence[Placed]) -> None:
         """Add to this context the one graph of a plain ONNX model, whose calls go to `runner`.
 
-        `jit` is the model's state for checks and later compiles. `placed` holds what its load has
-        put on the device, and is empty if nothing is compiled yet.
+        `jit` holds the original model and its session on the CPU, for checks and later compiles.
+        `placed` holds what its load has put on the device, and is empty if nothing is compiled yet.
         """
         self._jit, name = jit, jit.original.onnx.source.name
         if placed and isinstance(placed[0], PlacedGraph):
@@ -127,7 +127,11 @@ class Context:
         return self._scope
 
     def builder(self, name: str) -> "GraphBuilder":
-        """Start to compose a graph called `name` in this context, and return its builder."""
+        """Start to compose a graph called `name` in this context, and return its builder.
+
+        The context must come from `Backend.create_context`. One that was loaded raises
+        `GraphError`.
+        """
         from .builder import GraphBuilder
 
         return GraphBuilder(name, self._composing(), self._lease, self._level, self._add_composed)
@@ -174,7 +178,8 @@ class Context:
     async def to_bytes(self) -> bytes:
         """Return the context as a bare QNN context binary.
 
-        For a context that was loaded, this is the binary that it was loaded from.
+        For a context that was loaded, this is the binary that it was loaded from. A model that runs
+        as several parts or sizes is not one binary, and raises `UnsupportedError`.
         """
         self._check_saveable()
         return await offload(binaries.to_bytes, self._engine, self._model.contexts[0])
@@ -182,7 +187,8 @@ class Context:
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Write the context to `path` as a bare QNN context binary.
 
-        The file is replaced whole, or left as it was.
+        The file is replaced whole, or left as it was. A model that runs as several parts or sizes
+        is not one binary, and raises `UnsupportedError`.
         """
         self._check_saveable()
         await offload(binaries.save, self._engine, self._model.contexts[0], path)
@@ -193,6 +199,10 @@ class Context:
         `source` is the section's path or bytes. `graph` is the graph's name, and may be left out if
         the context has only one. The section is applied between calls, and replaces any earlier
         one.
+
+        Calls are then no longer compared with the CPU, whose copy has the old weights. It raises
+        `UnsupportedError` if the backend has no binary sections, or the model runs as several parts
+        or sizes.
         """
         self._check_one_binary("Build the new weights in, with `aioqnn compile`.")
         driver = self._engine.driver
@@ -228,10 +238,10 @@ def native_graphs(context: Context) -> list[NativeGraph]:
 
 
 def joined(contexts: Sequence[Context], graphs: Iterable[Placed]) -> Context:
-    """Merge several `contexts` into one `Context`, whose closing frees them all.
+    """Merge several loaded `contexts` into one `Context`, whose closing frees them all.
 
-    The new context's graphs are `graphs`, each of which runs graphs of the old contexts back to
-    back.
+    The caller has built its `graphs`, each of which runs graphs of the old contexts back to back.
+    Its name and priority are those of the first context.
     """
     first = contexts[0]
     model = NativeModel(first.name, first._model.priority)

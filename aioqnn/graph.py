@@ -71,7 +71,10 @@ class Outputs(Mapping[str, Array]):
 
 
 class Graph(Closable):
-    """A model that is ready to run. It comes from a `Context`, and keeps that context open."""
+    """A model that is ready to run: `execute` makes one call, and `stream` makes many.
+
+    It comes from `open_graph` or from a `Context`, and keeps that context open.
+    """
 
     def __init__(
         self, lease: Lease, name: str, runner: Runner, level: int, jit: "Jit | None" = None
@@ -117,18 +120,20 @@ class Graph(Closable):
         raw: bool = False,
         out: Mapping[str, Array] | Array | None = None,
     ) -> Outputs:
-        """Run the graph.
+        """Run the graph once, and return its output arrays by name.
 
             outputs = await graph.execute({"image": image}, timeout=0.05)
 
         `inputs` maps names to arrays, or is one array for a graph with one input. A contiguous
         array of the right dtype is borrowed: do not change it before the call returns.
 
-        `timeout` (seconds, queue time included) raises `TimedOutError`, and `cancel` raises
-        `AbortedError`. `priority` and `profile` override the context's and the backend's.
-        With `raw`, quantized tensors are stored codes in both directions. `out` holds arrays to
-        write some or all outputs into; a cancelled call with `out` resumes only once the device
-        has let go of them.
+        `timeout` (seconds, queue time included) raises `TimedOutError`, and the token `cancel`
+        raises `AbortedError`. `priority` overrides the context's. `profile` overrides the backend's
+        profile level, and the profile comes back as ``outputs.profile``.
+
+        With `raw`, quantized tensors are given and returned as the integers that the device stores.
+        `out` holds arrays to write some or all outputs into. A cancelled call with `out` resumes
+        only once the device has let go of them.
         """
         engine, model, dispatcher = self._engine, self._model, self._engine.dispatcher
         engine.check()
@@ -235,8 +240,12 @@ class Graph(Closable):
                     ...
 
         Results, and errors, come in the order of the inputs. Leaving the block cancels the calls
-        that are left and closes an async generator. The options are those of `execute`, for each
-        call. Arrays are borrowed, so the source must not refill one that is still in flight.
+        that are left and closes an async generator. Arrays are borrowed, so the source must not
+        refill one that is still in flight.
+
+        `timeout` (seconds), `priority` and the `profile` level apply to each call, as in `execute`.
+        With `raw`, quantized tensors are given and returned as the integers that the device stores.
+        The token `cancel` ends the calls and the stream.
 
         `latest` is for a live source, such as a camera. The stream then reads the source all the
         time, and when the reader asks for a result it runs the newest item, whatever `depth` is.
@@ -288,7 +297,10 @@ def _describe(record: CallRecord, result: RunResult | None) -> Profile | None:
 
 
 def set_default_level(graph: Graph, level: int) -> None:
-    """Set the default profile level of one graph's calls, in place of its backend's."""
+    """Set the default profile level of one graph's calls, in place of its backend's.
+
+    `level` is the number of "off", "basic", "detailed" or "sampled", from 0 to 3.
+    """
     graph._level = level
 
 
@@ -313,7 +325,10 @@ def outputs_as_returned(graph: Graph) -> Mapping[str, TensorInfo]:
 
 
 async def wait_for_abandoned_calls(graph: Graph) -> None:
-    """Wait until the device has finished a graph's calls whose callers were cancelled."""
+    """Wait until the device has finished a graph's calls whose callers were cancelled.
+
+    It pauses the model's queue for a moment, so it waits for any other running call of it too.
+    """
     for context in graph._model.contexts:
         await graph._engine.run(lambda: None, context=context)
 

@@ -23,7 +23,11 @@ class BackendInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """The features that a backend has, such as profiling or shared memory, as one flag each.
+    """The features that a backend has, as one flag each.
+
+    They cover asynchronous calls, stopping a call, load or finalize, profiling, priorities, larger
+    batches, composing graphs, saving context binaries, tensors that graphs share, custom ops,
+    shared memory, and updates to weights (binary sections).
 
     A flag is true if the backend claims the feature and, where there is a harmless way to try it,
     it also works. There is no such way for ``execute_async``, ``abort`` and ``timeout``. So each of
@@ -51,7 +55,9 @@ class Capabilities:
 class ModelStatistics:
     """One model's share of a backend's `Statistics`: its calls by state, and their time in seconds.
 
-    Models that have the same name are counted together.
+    It counts the calls that are waiting and running now, and those that completed, failed, were
+    cancelled or timed out. Their time on the backend and on the host is given apart. Models that
+    have the same name are counted together.
     """
 
     waiting: int

@@ -19,7 +19,8 @@ _LEGEND = "# running   + running part of the time   . waiting   ! timed out"
 class TimelineCall:
     """One `execute` in a `Timeline`: its model, priority and outcome, and when it waited and ran.
 
-    Its times are seconds on the clock of `time.perf_counter`.
+    ``queued``, ``started`` and ``ended`` are seconds on the clock of `time.perf_counter`, or None
+    for what has not happened. ``host_time`` is how long it ran on the host.
     """
 
     model: str

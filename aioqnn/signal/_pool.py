@@ -31,8 +31,10 @@ def _trigger(library: Library, signal: CData, running: Callable[[], bool]) -> No
 class SignalPool:
     """A backend's QnnSignal handles, which abort running calls or time them out.
 
-    It has one of each kind for each call that can run at once, unless the backend cannot make that
-    kind. Only running calls hold a signal, so a few serve any number of calls and cancel tokens.
+    It creates them in `library`, for the QNN handle `backend`. The lists `aborts` and `timeouts`
+    each have `slots` of them, one for each call that can run at once, or are empty if the backend
+    cannot make that kind. Only running calls hold a signal, so a few serve any number of calls and
+    cancel tokens.
     """
 
     def __init__(self, library: Library, backend: CData, slots: int) -> None:
@@ -69,7 +71,11 @@ class SignalPool:
 
 
 class OneSignal:
-    """The QnnSignal for one load or finalize, which another thread can trigger with `abort`."""
+    """The QnnSignal for one load or finalize, which another thread can trigger with `abort`.
+
+    `lend` creates it in `library`, for the QNN handle `backend`. An abort that comes before that
+    takes effect once the signal exists.
+    """
 
     def __init__(self, library: Library, backend: CData) -> None:
         self._library, self._backend = library, backend
