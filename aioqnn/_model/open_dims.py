@@ -32,9 +32,7 @@ class Flexibility(NamedTuple):
     cuts: Mapping[str, tuple[Cut, ...]] = {}
 
     def pads(self, name: str) -> bool:
-        """Whether the check on the CPU has shown that padding the dimension `name` changes no
-        answer.
-        """
+        """Whether a check on the CPU has shown that it is safe to pad the dimension `name`."""
         return name in self.padding and bool(self.padding[name].harmless)
 
     def to_json(self) -> dict[str, Any]:
