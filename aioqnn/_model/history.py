@@ -72,7 +72,10 @@ class History:
         return is_due
 
     def note_size(self, dims: dict[str, int]) -> None:
-        """Record that a call needed the model compiled at `dims`. The newest 32 are kept."""
+        """Record that a call needed the model compiled at `dims`, a length for each open dimension.
+
+        The newest 32 such sizes are kept, without repeats.
+        """
         self.sizes = [*(one for one in self.sizes if one != dims), dims][-_MOST_SIZES:]
 
     def to_bytes(self) -> bytes:

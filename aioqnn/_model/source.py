@@ -204,7 +204,11 @@ class Source(NamedTuple):
                 pass
 
     def has_changed(self) -> bool:
-        """Whether the source's file has been written over or removed, so its bytes are lost."""
+        """Whether the source's file has been written over or removed, so its bytes are lost.
+
+        It is False for bytes in memory, and for a file that was removed while this source holds it
+        open.
+        """
         if self.path is None:
             return False
         try:

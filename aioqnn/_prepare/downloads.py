@@ -46,7 +46,11 @@ _LANGUAGE_MODELS = ("genie_config.json", "genai_config.json", "aioqnn_generator.
 
 
 def in_folder(folder: Path) -> Source:
-    """The one model in a folder. Raises `ModelError` if there is none, or several."""
+    """Find the file of the one model in `folder` or its subfolders, and return its source.
+
+    Files that the model refers to, such as its weights, do not count as models. It raises
+    `ModelError` if there is none, or several.
+    """
 
     def file(name: str) -> Source:
         return Source.of_file(folder / name)
