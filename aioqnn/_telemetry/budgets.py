@@ -19,11 +19,11 @@ _MAX_BACKLOG = 1024  # calls; reached only if the application hardly lets the lo
 
 
 class Budget:
-    """A token bucket that limits how many spans are made in a second.
+    """A token bucket that limits how many spans are made, to `per_second` in a second.
 
-    It holds one second's worth, so a burst of calls is traced whole. After running out it refills
-    at a quarter of its rate. Calls that never stop coming are sampled in any case, and there a few
-    examples a second serve as well as many, at less cost in throughput.
+    It holds one second's worth, so a burst of calls is traced whole. While it keeps running out, it
+    refills at only a quarter of its rate. Under such a steady flood only some calls can be traced
+    in any case, and a few examples a second serve as well as many, at less cost in throughput.
     """
 
     def __init__(self, per_second: int) -> None:
@@ -46,8 +46,10 @@ class Budget:
 
 
 class Backlog:
-    """A queue of generators that write spans. The event loop advances them in slices of 0.1 ms,
-    between its other callbacks.
+    """A queue of generators that write spans.
+
+    The event loop advances them for 0.1 ms at a time, between its other callbacks. `call_soon` is
+    the function that schedules a callback on that loop.
     """
 
     def __init__(self, call_soon: Callable[[Callable[[], None]], object]) -> None:

@@ -20,7 +20,10 @@ T = TypeVar("T")
 class GenerationRecord(Record):
     """Records the span and the metrics of one reply of a language model, or of one transcription.
 
-    Their names follow OpenTelemetry's conventions for GenAI.
+    Their names follow OpenTelemetry's conventions for GenAI. The span starts when this object is
+    created, and `finish` ends it. `shared` has the backend's tracer and instruments. `operation`,
+    such as "text_completion", and the `model` name the span. `prompt` is the number of input
+    tokens, and `most` is the limit on output tokens, or None.
     """
 
     def __init__(

@@ -25,10 +25,11 @@ _instruments: "weakref.WeakKeyDictionary[MeterProvider, Instruments]" = weakref.
 
 
 class GaugeSource:
-    """Holds the function that reads one backend's gauges for OpenTelemetry.
+    """Holds `gauges`, the function that reads one backend's gauges for OpenTelemetry.
 
-    The gauges are its waiting calls, its running calls and its busy time. The meter provider refers
-    to this object only weakly, so the provider keeps no backend alive.
+    The gauges are its waiting calls, its running calls and its busy time, and they are reported
+    with the given `attributes`. The meter provider refers to this object only weakly, so the
+    provider keeps no backend alive.
     """
 
     def __init__(self, gauges: Gauges, attributes: Attributes) -> None:
@@ -40,7 +41,9 @@ class GaugeSource:
 class Instruments:
     """The metric instruments of one meter provider, which all backends share.
 
-    They must share, since an SDK ignores the callbacks of a second instrument of one name.
+    They are histograms of the times of calls, queues, loads and tokens, and counts of calls and of
+    the device's busy time. Backends must share them, since an SDK ignores the callbacks of a second
+    instrument of one name.
     """
 
     def __init__(self, provider: MeterProvider) -> None:

@@ -19,8 +19,10 @@ from .records import Record, Telemetry
 class Operation(Record):
     """A context manager that records the span and the metrics of a load, a finalize or a compile.
 
-    The code that does the work sets this object's attributes as it learns them: whether the cache
-    was hit, the times of its stages, and QNN's profiling events.
+    `kind` says which of those it is, `model` is the model's name, and `shared` has the backend's
+    tracer and instruments. The code that does the work sets this object's attributes as it learns
+    them: whether the cache was hit, the start and end of each stage of the work and of the QNN
+    call, and QNN's profiling events. The stages become child spans.
     """
 
     def __init__(self, shared: Telemetry, kind: str, model: str) -> None:
@@ -57,9 +59,9 @@ class Operation(Record):
     def _rows(self) -> list[RawEvent]:
         """List the profiling events of this load or finalize, each followed by its children.
 
-        Each stage that aioqnn timed is an event, nested under the stage whose time contains it. The
-        backend's own events go under the event for the QNN call, or at the end if that call was not
-        timed.
+        Each stage of the work that aioqnn timed, such as compiling, is an event, nested under the
+        stage whose time contains it. The backend's own events go under the event for the QNN call,
+        or at the end if that call was not timed.
         """
         spans = [(start // 1000, end // 1000, name, False) for name, start, end in self.stages]
         if self.timing is not None:

@@ -53,8 +53,9 @@ class PartLike(Protocol):
 class Ran(NamedTuple):
     """One part of a model that ran in a call.
 
-    It has the part's position in the order of running, its description, and its start and end in
-    microseconds.
+    `number` is the part's position in the order of running, from 0. `part` says where it runs,
+    which nodes it has and why it runs there. `window` is its start and end, in microseconds since
+    the Unix epoch.
     """
 
     number: int

@@ -48,7 +48,11 @@ class Recorder:
     """Connects one `Backend` to OpenTelemetry.
 
     It finds the providers, and makes the objects that record the span and the metrics of each call,
-    load and generation. Create this on the backend's event loop.
+    load and generation of tokens. Create this on the backend's event loop.
+
+    `tracing` has the providers and the limits on spans, or is None for the defaults. `backend`,
+    `soc` and `emulated` become attributes of spans and metrics. `gauges` is a function that returns
+    the numbers of waiting and running calls, and the device's busy seconds.
     """
 
     def __init__(

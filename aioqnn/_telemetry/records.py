@@ -36,7 +36,9 @@ class Telemetry:
     """The state that all of one backend's spans and metrics share.
 
     That is the tracer, the instruments, the limits on spans per second, and the queue of spans that
-    are still to be written.
+    are still to be written. The limits come from `tracing`, and `backend`, `soc` and `emulated`
+    become attributes of spans and metrics. The tracer and the instruments are None until a provider
+    has been found.
     """
 
     def __init__(self, tracing: Tracing, backend: str, soc: str | None, emulated: bool) -> None:
@@ -71,7 +73,8 @@ class GraphTelemetry:
 class Record:
     """The base class of the objects that record one span, which starts when the object is created.
 
-    Child spans are written afterwards, from times that were measured on the monotonic clock.
+    The span has the given `name` and `attributes`, and `shared` has the backend's tracer. Child
+    spans are written afterwards, from times that were measured on the monotonic clock.
     """
 
     def __init__(self, shared: Telemetry, name: str, attributes: Attributes) -> None:
@@ -85,7 +88,8 @@ class Record:
         """Return this object's span, and start it if that has not been done yet.
 
         However late it is started, the span has the start time and the parent that it would have
-        had when this object was created.
+        had when this object was created. If there is no tracer, or the tracer fails, the result is
+        a span that records nothing.
         """
         if self._made is None:
             self._made = trace.INVALID_SPAN
@@ -150,8 +154,9 @@ class CallRecord(Record):
     def _prepare(self) -> None:
         """Start the call's span, unless that has been done.
 
-        This normally runs while the device works on the call, so that the caller does not have to
-        wait for it afterwards.
+        It also notes the span in the history of calls, so that other calls can link to it, and
+        checks for a meter provider that has been set meanwhile. This normally runs while the device
+        works on the call, so that the caller does not have to wait for it afterwards.
         """
         if not self._prepared:
             self._prepared = True
@@ -176,7 +181,7 @@ class CallRecord(Record):
         return self._reserved > 0
 
     def note_size(self, size: str, padding: float) -> None:
-        """Note on the call's span which `size` of the model ran.
+        """Note on the call's span which `size` of the model ran, such as "sequence_length=64".
 
         `padding` is the share of that size that was padding, from 0 to 1.
         """
@@ -186,10 +191,11 @@ class CallRecord(Record):
         return self._shared.backlog.has_room() and self._shared.stage_budget.has(stages)
 
     def _take_stages(self, stages: int, *, is_failure: bool) -> bool:
-        """Charge `stages` child spans to the limit on spans per second, if there is room.
+        """Charge child spans to the limit on spans per second, and return whether there was room.
 
-        These are spans such as those for the queue and the device. Returns whether there was room.
-        A call that failed, as `is_failure` says, may also use a reserve that is kept for failures.
+        `stages` is the number of those spans, such as the ones for the queue and the device.
+        Nothing is charged if there is no room. A call that failed, as `is_failure` says, may also
+        use a reserve that is kept for failures.
         """
         shared = self._shared
         for budget in (shared.stage_budget, shared.failure_budget)[: 1 + is_failure]:
@@ -221,8 +227,9 @@ class CallRecord(Record):
         """End the span of a call that succeeded, and record its metrics.
 
         `timing` is the start and end of the call on the device, in ``perf_counter_ns``, and
-        `profile` has its ops. Either is None if there is none. `delay_of` works out which other
-        models delayed the call, and is called only if the span is being recorded.
+        `profile` has its ops. Either is None if there is none. `delay_of` takes the call's entry in
+        the history of calls, and works out which other models delayed it. It is called only if the
+        span is being recorded.
 
         Past the limit on spans per second, the span gets no children, and is ended later, while the
         device runs the next call.
@@ -270,12 +277,12 @@ class CallRecord(Record):
         profile: Profile | None,
         delay: Delay | None = None,
     ) -> None:
-        """End the call's span, queue its child spans to be written, and record its metrics. Call it
-        once, on the event loop.
+        """End the call's span, queue its child spans to be written, and record its metrics.
 
-        `error` is what the call raised, or None if it succeeded. `timing` is its start and end on
-        the device, in ``perf_counter_ns``, or None if it never ran there. `profile`, if given, has
-        the ops to make spans of. `delay` says how long the call waited, and for which models.
+        Call it once, on the event loop. `error` is what the call raised, or None if it succeeded.
+        `timing` is its start and end on the device, in ``perf_counter_ns``, or None if it never ran
+        there. `profile`, if given, has the ops to make spans of. `delay` says how long the call
+        waited, and for which models.
         """
         try:
             window = self._window()
@@ -322,6 +329,8 @@ class CallRecord(Record):
         """Add a "queue" child span to a call that timed out or was cancelled before it ran.
 
         `window` is the call's start and end in microseconds, and `delay` says how long it waited.
+        The wait is also noted on the call's own span. Past the limit on spans per second, only that
+        is done.
         """
         waited = min(delay.waited // 1000, window[1] - window[0])
         self._open().set_attributes(

@@ -48,7 +48,11 @@ class NoPoolingError(ModelError):
 
 
 class Embedder(Closable):
-    """An embedding model that is ready to run. It comes from `open_embedder`."""
+    """A text embedding model that is ready to run. Its `embed` turns texts into vectors.
+
+    It comes from `open_embedder`, and holds the model's tokenizer, its `Graph`, and the way to pool
+    a text's token vectors into one.
+    """
 
     def __init__(self, folder: Folder, graph: Graph, pooling: str | None) -> None:
         self._folder, self._graph = folder, graph
@@ -100,8 +104,9 @@ class Embedder(Closable):
     async def _vector(self, ids: list[int], limit: CancelToken | None) -> Array:
         """Run the model on one text's token `ids`, and return that text's vector.
 
-        `limit` is a token that cancels the call or times it out. Each text gets a call of its own,
-        so that a more urgent call waits for one text at most.
+        The token vectors are pooled into one, which is normalized and shortened if the model's
+        folder says so. `limit` is a `CancelToken` that cancels the call or times it out. Each text
+        gets a call of its own, so that a more urgent call waits for one text at most.
         """
         inputs = {}
         for name, info in self._graph.inputs.items():
@@ -128,7 +133,7 @@ async def embed_counting(
     """Embed `texts`, and return an array with a row for each, and their total number of tokens.
 
     With `truncate`, a text that is too long for the model is cut, and otherwise it raises
-    `InputError`. `limit` is a token that cancels the work or times it out.
+    `InputError`. `limit` is a `CancelToken` that cancels the work or times it out.
     """
     if isinstance(texts, str | bytes) or not hasattr(texts, "__len__"):
         raise InputError(
@@ -197,11 +202,15 @@ async def open_embedder(
 
     `folder` holds an ONNX export and its tokenizer.json, or is the path of one export in such a
     folder. `pooling` says how a text's token vectors become one vector. It replaces the folder's
-    own setting, and is needed if the folder has none.
+    own setting, and is needed if neither the folder nor the export has one.
 
-    The other arguments are passed to `open_graph`. They choose the backend and the chip, the
-    model's name, priority and level of profiling, and how it is compiled and checked. `progress` is
-    told of each step of the load, and `timeout` (in seconds) and `cancel` can stop the load.
+    The other arguments are passed to `open_graph`. `backend` and `soc` choose the backend and the
+    chip. `name`, `priority` and `profile` are the model's name, its priority in the queue and how
+    its calls are profiled. `dims` gives the sizes to compile, and `options` has QNN's own settings.
+    `fallback` says whether nodes may run on the CPU, `verify` whether results are checked against
+    the CPU's, and `rewrite` whether rewrites are applied. `progress` is told of each step of the
+    load, and `timeout` (in seconds) and `cancel` can stop the load. Callers do not pass `stack`,
+    which the decorator supplies to close the model.
     """
     if pooling is not None and pooling not in [*POOLINGS]:
         raise InputError(f"pooling is {pooling!r}. Give one of {quoted(POOLINGS)}, or None.")

@@ -61,8 +61,9 @@ class Folder:
     def encode(self, texts: list[str], most: int, truncate: bool) -> list[list[int]]:
         """Tokenize `texts`, and return a list of token ids for each.
 
-        A text of more than `most` tokens is cut to that many if `truncate` is true, and raises
-        `InputError` otherwise.
+        The ids include the model's default prompt, if it has one, and its special tokens. A text of
+        more than `most` tokens is cut to that many if `truncate` is true, and raises `InputError`
+        otherwise.
         """
         return [self._encode(text, f"text {at}", most, truncate) for at, text in enumerate(texts)]
 
@@ -89,8 +90,9 @@ class Folder:
     def _stages(self) -> dict[str, str]:
         """Read modules.json, in which sentence-transformers lists the stages of a model.
 
-        The result maps each stage's class name, such as "Pooling", to the name of its subfolder. It
-        is empty if there is no such file.
+        A text goes through those in order. The result maps each stage's class name, such as
+        "Pooling" or "Normalize", to the name of its subfolder. It is empty if there is no such
+        file. A damaged file raises `ModelError`.
         """
         if not (path := self.path / "modules.json").exists():
             return {}

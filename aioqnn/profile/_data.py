@@ -35,20 +35,24 @@ def identity(**labels: str | float | None) -> Attributes:
 class CallRows(NamedTuple):
     """The data from which the `Profile` of one call is made.
 
-    It has the call's profiling events, labels such as the model's name, the names of its ops, and
-    the elapsed time if aioqnn measured it.
+    `rows` has the call's profiling events. `labels` has values for the profile's attributes, such
+    as ``model`` and ``operation``. `names` maps each QNN node's name to the model's own name for it
+    and its op type. `elapsed` is the call's time in microseconds if aioqnn measured it, and
+    otherwise None.
     """
 
     rows: list[RawEvent]
-    labels: Mapping[str, str | float | None]  # attributes of ProfileData
+    labels: Mapping[str, str | float | None]
     names: Names = MappingProxyType({})
-    elapsed: int | None = None  # microseconds
+    elapsed: int | None = None
 
 
 class ProfileData:
     """The profiling events of one call, or of many, and the figures that are computed from them.
 
-    It is the base class of `Profile`, which adds the reports.
+    The figures are the total time and cycles, and the cost of each op. Attributes such as
+    ``model``, ``backend`` and ``soc`` say what ran and where. This is the base class of `Profile`,
+    which adds the reports.
     """
 
     model: str | None = None
@@ -76,8 +80,9 @@ class ProfileData:
     def aggregate(cls, profiles: Iterable[Self | None]) -> Self:
         """Combine the `profiles` of many runs of one graph into one whose figures are medians.
 
-        Profiles of loads may be among them, and are kept in `setup`. ``None``, which is what an
-        unsampled call has for a profile, is skipped.
+        Profiles of loads may be among them, and are kept in `setup`. ``None``, which is what a call
+        that was not profiled has for a profile, is skipped. Raises `InputError` if no profile is
+        left, or if the runs are of different graphs.
         """
         given = [profile for profile in profiles if profile is not None]
         if others := {type(each).__name__ for each in given if not isinstance(each, ProfileData)}:
@@ -148,7 +153,7 @@ class ProfileData:
         """Every op that ran, with its cost, in the order in which the backend lists them.
 
         If this profile combines several calls, the costs are medians. The result is empty unless
-        the profile level was ``"detailed"``.
+        the backend reported each op, which ``profile="detailed"`` asks for.
         """
         if self._members:
             return statistics.median_ops(self._ops_by_run())
@@ -194,11 +199,11 @@ class ProfileData:
         return self._fused_by_run if fused else self._ops_by_run()
 
     def by_op(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
-        """A row for each op, with its median and p95 cost over the runs, costliest first. Ops of
-        one name and type are added up.
+        """A row for each op, with its median and p95 cost over the runs, costliest first.
 
-        Ops that the backend fused are one row, such as ``Conv2d+Relu``. With ``fused=False`` each
-        has its own row, and the last of them has the cycles of all, as the backend reports them.
+        Ops of one name and type are added up. Ops that the backend fused are one row, such as
+        ``Conv2d+Relu``. With ``fused=False`` each has its own row, and the last of them has the
+        cycles of all, as the backend reports them.
         """
         runs, unfused = self._by_run(fused), self._ops_by_run()
         return statistics.group(runs, lambda op: (op.name, shown_type(op)), unfused=unfused)
@@ -219,7 +224,7 @@ class ProfileData:
 
         A prefix has `depth` components: with 2, ``/encoder/layer.0/MatMul`` counts under
         ``/encoder/layer.0``. Ops that the backend fused all count under the name of their main op,
-        unless ``fused=False``.
+        such as the Conv of a Conv and a Relu. With ``fused=False`` each counts under its own name.
         """
         _check_depth(depth)
         return statistics.group(
@@ -253,9 +258,9 @@ def read_in_steps(
 ) -> Generator[None, None, _Sorted]:
     """Read the events of `profile` in batches, yielding after each so that the event loop can run.
 
-    The generator returns the events sorted into ops, in an object of class `kind`: `Run` for a
-    call of one graph, or `PartRuns` for a call of several parts. With `first_op_only`, which is
-    quicker, all ops but the first may be left out.
+    The generator returns an object of class `kind`, in which the events of ops are set apart from
+    the others. `kind` is `Run` for a call of one graph, or `PartRuns` for a call of several parts.
+    With `first_op_only`, which is quicker, all ops but the first may be left out.
     """
     read = kind(profile._names, profile.backend)
     rows = iter(profile._read(True) if first_op_only else profile._read())

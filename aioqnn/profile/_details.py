@@ -27,9 +27,11 @@ NO_DETAIL = Detail()
 
 
 class Details:
-    """A lookup from a QNN node's name to that op's shapes, dtype, PyTorch module and readers.
+    """A lookup from a QNN node's name to what the compiler recorded about that op.
 
-    It is kept as lines of JSON, which are parsed on first use. Damaged lines are skipped.
+    That is the op's PyTorch module, its shapes and dtype, the nodes that read its outputs, and
+    whether the compiler added it. The lookup is made from `text`, lines of JSON that are parsed on
+    first use. Damaged lines are skipped.
     """
 
     def __init__(self, text: str = "") -> None:
@@ -47,9 +49,10 @@ class Details:
         return cls("\n".join(json.dumps(line, separators=(",", ":")) for line in lines))
 
     def reading(self) -> Iterator[None]:
-        """Parse the remaining lines of JSON that describe the ops.
+        """Parse the lines of JSON that describe the ops, as far as they have not been parsed yet.
 
-        It yields after each line, so that the event loop can run.
+        The results are stored in this object, for `get` to return. This generator yields None after
+        each line, so that the event loop can run.
         """
         while (start := self._at) < len(self.text):
             end = self.text.find("\n", start) + 1 or len(self.text)

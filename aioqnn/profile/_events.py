@@ -37,10 +37,11 @@ UNIT_NAMES = {
 class Event(NamedTuple):
     """One profiling event from the backend: a named measurement, and the events nested in it.
 
-    ``type`` is QNN's number for the kind of event, or 0. ``unit`` is ``"us"``, ``"bytes"``,
-    ``"cycles"``, ``"count"``, ``"object"``, ``"none"``, or the number of a unit that only the
-    backend knows. ``timestamp`` is in microseconds on the backend's clock. An opaque object, such
-    as an optrace, has ``data`` and perhaps a ``file_name``.
+    ``value`` is the measurement, and ``children`` has the nested events. ``type`` is QNN's number
+    for the kind of event, or 0 if it has none. ``unit`` is ``"us"``, ``"bytes"``, ``"cycles"``,
+    ``"count"``, ``"object"``, ``"none"``, or the number of a unit that only the backend knows.
+    ``timestamp`` is in microseconds on the backend's clock, or None. An opaque object, such as
+    QNN's trace of its ops, has ``data`` and perhaps a ``file_name``.
     """
 
     name: str

@@ -97,8 +97,8 @@ def _in_ops(ops: Sequence[Op]) -> Iterator[Finding]:
 def _norms(ops: Sequence[Op]) -> set[int]:
     """Find the LayerNorms and RMSNorms that are computed by several small ops.
 
-    Such ops are a mean, a square root and a division, for example. Returns the indexes in `ops` of
-    all of them.
+    Such ops are a mean, a square root and a division, for example. `ops` has the ops of one
+    profiled call. Returns one set with the indexes in `ops` of the small ops of all those norms.
     """
     readers = fused.readers_of(ops)
     sources: list[list[int]] = [[] for _ in ops]

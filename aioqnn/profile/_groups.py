@@ -37,8 +37,10 @@ class Nesting(NamedTuple):
     def heaviest(self, most: int) -> tuple[list[int], list[int]]:
         """Choose the costliest ops and groups of ops to get spans, up to `most` in all.
 
-        Returns the indexes of the chosen groups, and those of the chosen ops. A group costs at
-        least as much as any of its members, so the groups around a chosen op are always chosen too.
+        A group is the ops that share a PyTorch module or a prefix of their names. Returns two
+        lists: the indexes of the chosen groups in `self.groups`, and those of the chosen ops among
+        the call's ops. A group costs at least as much as any of its members, so the groups around a
+        chosen op are always chosen too.
         """
         chosen = np.sort(np.argsort(-self.weights, kind="stable")[:most]).tolist()
         count = len(self.groups)
@@ -97,7 +99,7 @@ def _module_prefixes(module: str) -> list[Path]:
     """List each prefix of a PyTorch module's dotted name as a tuple of levels, shortest first.
 
     A number stays with the word before it. So ``encoder.layer.0`` gives ``("encoder",)`` and
-    ``("encoder", "layer.0")``.
+    ``("encoder", "layer.0")``. Levels past `_MAX_DEPTH` are left out.
     """
     levels: list[str] = []
     for word in module.split("."):

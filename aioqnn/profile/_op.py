@@ -9,9 +9,13 @@ class Op(NamedTuple):
     """One op in a profiled call, with what it cost.
 
     ``name`` and ``type`` are the model's own where aioqnn compiled or composed it. Otherwise
-    ``name`` is ``node``, QNN's name for the op, and ``type`` is ``None``. ``duration`` is in
-    seconds. ``estimated`` is true if the duration was not measured, but is the op's share, by
-    cycles, of the accelerator's time.
+    ``name`` is ``node``, QNN's name for the op, and ``type`` is ``None``. ``cycles`` is the
+    accelerator's count and ``duration`` is in seconds, and either is ``None`` if unknown.
+    ``estimated`` is true if the duration was not measured, but is the op's share, by cycles, of the
+    accelerator's time.
+
+    The other fields describe the op: its PyTorch ``module``, its shapes and ``dtype``, the ops that
+    read its outputs, whether the compiler ``inserted`` it, and whether it ran on the ``host``.
     """
 
     name: str
@@ -38,9 +42,12 @@ class Op(NamedTuple):
 class OpStatistics(NamedTuple):
     """A row of a profile's summary: what one op, or a group of ``op_count`` ops, costs in a call.
 
-    ``cycles`` and ``duration`` (seconds) are medians over the profiled calls. ``share`` is this
-    row's fraction of the cost of all rows, from 0 to 1. ``module``, the shapes, ``dtype`` and
-    ``fused`` describe a single op, so only the rows of ``by_op()`` have them filled in.
+    ``name`` is that of the op, or the type, prefix or module that the group shares. ``cycles`` and
+    ``duration`` (seconds) are medians over the profiled calls, and ``cycles_p95`` and
+    ``duration_p95`` are 95th percentiles. ``estimated`` is true if an op's duration was not
+    measured. ``share`` is this row's fraction of the cost of all rows, from 0 to 1. ``module``, the
+    shapes, ``dtype`` and ``fused`` describe a single op, so only the rows of ``by_op()`` have them
+    filled in.
     """
 
     name: str

@@ -28,6 +28,10 @@ _LOOK_BACK = 4  # how many earlier ops are searched for a fused group
 class Run:
     """One call's profiling events, sorted into ops and the rest, with each op's cycles and time.
 
+    It starts empty, and `add` gives it the events. `names` maps each QNN node's name to the model's
+    own name for it and its op type. `backend` is the name of the backend, such as "htp", since each
+    spells node names in its own way. `host` is true for a part that ran in ONNX Runtime.
+
     Spans are built from it on the event loop, for graphs of any size. To keep each step short, it
     takes its events in batches, computes the ops' costs with NumPy, and builds an `Op` only when
     one is asked for.
@@ -142,11 +146,12 @@ class Run:
         return op if detail is NO_DETAIL else op._replace(**detail._asdict())
 
     def reading_details(self) -> Iterable[None]:
-        """Return an iterable that parses the details of a few ops each time that it is advanced.
+        """Return an iterable that parses the details of a batch of ops at each step.
 
         The details are JSON from the compiler, with facts such as each op's tensor shapes and the
-        module of the user's model that it came from. The event loop can run between the steps.
-        Without this method, the first call of `op` parses them all at once.
+        module of the user's model that it came from. They are stored for `op` to use, and the
+        iterable yields only None, so that the event loop can run in between. Without this method,
+        the first call of `op` parses them all at once.
         """
         return self._details.reading() if self._details else ()
 

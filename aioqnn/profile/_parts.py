@@ -48,6 +48,9 @@ class PartRuns(list[tuple[RawEvent, Run]]):
 
     A pair is the event that gives the part's name and time, and a `Run`, which holds the part's
     ops. The parts are kept apart because each has its own ratio of cycles to time.
+
+    The list starts empty, and `add` gives it the call's events. `names` maps each QNN node's name
+    to the model's own name for it and its op type, and `backend` is the backend's name.
     """
 
     def __init__(self, names: Names, backend: str | None) -> None:
@@ -80,11 +83,12 @@ class PartRuns(list[tuple[RawEvent, Run]]):
 
 
 def share_out(runs: Sequence[Run], spans: int) -> list[int]:
-    """Decide how many trace spans each part of a call gets, out of a budget of `spans`.
+    """Decide how many trace spans the ops of each part of a call get, out of a budget of `spans`.
 
     `runs` has the profiled ops of each part, and the result has a number for each part. The spans
-    go to the costliest ops, and groups of ops, of the whole call. If some ops get none, each part
-    may add one span that sums up its remaining ops. Room is left for those, so that there are at
+    go to the costliest ops of the whole call, and to the costliest groups of ops that share a
+    module or a prefix of their names. If some ops get none, each part may add one span that sums up
+    its remaining ops. Those are not in the result, but room is left for them, so that there are at
     most `spans` + 1 in all.
     """
     each = [nesting_of(run).weights for run in runs]

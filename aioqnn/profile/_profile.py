@@ -41,7 +41,8 @@ class Profile(ProfileData):
     def table(self, limit: int | None = 20) -> str:
         """A text report with a table of the `limit` costliest ops, or of all if `limit` is None.
 
-        This is also what ``print(profile)`` shows.
+        A headline comes before the table, and notes and advice follow it. A profile with no ops,
+        such as a load's, lists its events instead. This is also what ``print(profile)`` shows.
         """
         from ._reports.text import report
 
@@ -104,9 +105,10 @@ class Profile(ProfileData):
         write(Path(path), self.to_json())
 
     def save_objects(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write each binary object in the profile, such as a QNN optrace, to a file in `folder`.
+        """Write each binary object in the profile to a file in `folder`, and return the paths.
 
-        No existing file is overwritten. Returns the paths of the new files.
+        Such an object is opaque data that the backend attached to an event, such as an optrace,
+        which is QNN's own trace of its ops. No existing file is overwritten.
         """
         from ._reports.files import save_objects
 
@@ -116,7 +118,9 @@ class Profile(ProfileData):
     def load(path: str | os.PathLike[str], *, graph: str | None = None) -> "Profile":
         """Read a saved profile, or the CSV of ONNX Runtime's QNN provider or qnn-profile-viewer.
 
-        `graph` chooses among the graphs of a capture that has several.
+        If the file at `path` holds several calls, the result is their aggregate. If it holds runs
+        of several graphs, `graph` must name the one to read. Raises `InputError` if the file's
+        content is not a profile, or is damaged.
         """
         from ._reports.files import load
 

@@ -61,9 +61,10 @@ def _keyed(ops: Sequence[Op]) -> Iterator[tuple[tuple[str, int], Op]]:
 def as_fused(runs: Runs, medians: Sequence[Op]) -> Runs:
     """Copy `runs`, and relabel the ops that the backend fused so that they add up as one.
 
-    `runs` has a list of ops for each profiled call. Each fused op gets the name, module and shapes
-    of its group's main op, and a joint type such as ``Conv2d+Relu``. The groups are found in
-    `medians`, the same ops with their median costs, so that every call has the same groups.
+    `runs` has a list of ops for each profiled call. Each fused op keeps its cost. It gets the name,
+    module and shapes of its group's main op, such as the Conv, and a joint type such as
+    ``Conv2d+Relu``. The groups are found in `medians`, the same ops with their median costs, so
+    that every call has the same groups.
     """
     keys = [key for key, _ in _keyed(medians)]
     groups: dict[tuple[str, int], tuple[Op, str | None]] = {}
@@ -92,9 +93,9 @@ def group(
     that an op belongs in. A row's ops are added up within each call, and the percentiles are taken
     over the calls.
 
-    `unfused` is the same lists of ops before those that the backend fused were given one name. If
-    it is given, a row also has the module, shapes and dtype of its first op, and the original names
-    of its other ops.
+    In `runs`, ops that the backend fused may have been renamed to share one name. `unfused` has the
+    same ops under their original names. If it is given, a row also has the module, shapes and dtype
+    of its first op, and lists the original names of its other ops as ``fused``.
     """
     samples: dict[tuple[str, str | None], list[list[Op]]] = {}
     for ops in runs:

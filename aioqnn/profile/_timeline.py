@@ -66,13 +66,14 @@ def device(
     """Build the interval named "device", which shows QNN's execute call on a timeline.
 
     Inside it is an interval named "accelerator", for the time on the NPU itself, and inside that
-    are the costliest ops.
+    are the costliest ops. It has neither if the backend reported no ops and no such time.
 
     `run` holds the call's profiling events, and `window` is the start and end of the execute call,
-    in microseconds. Ops and groups of ops get up to `max_ops` intervals, and one more may stand for
-    the rest. QNN does not say which clock its timestamps use, so `clocks` has the offsets to try
-    for converting them to the time of `window`. `count` is the call's real number of ops, if some
-    were left out of `run`.
+    in microseconds. Ops, and groups of ops that share a module or a prefix of their names, get up
+    to `max_ops` intervals, and one more may stand for the rest. QNN does not say which clock its
+    timestamps use, so `clocks` has the offsets to try for converting them to the time of `window`.
+    `count` is the call's real number of ops, to report as an attribute, if some were left out of
+    `run`.
     """
     attributes = event_attributes(run.others)
     if not (run.nodes or run.accelerator_time):
@@ -101,8 +102,9 @@ def device(
 def span_count(run: Run, max_ops: int) -> int:
     """The most spans that the ops of one call, `run`, can get.
 
-    There is one for each op and each group of ops, up to `max_ops`, and one more that stands for
-    the rest.
+    There is one for each op, and one for each group of ops that share a module or a prefix of their
+    names. If those are more than `max_ops`, the result is `max_ops` + 1, since one span then stands
+    for the rest.
     """
     return min(len(nesting_of(run).weights), max_ops + 1)
 
@@ -235,12 +237,12 @@ def _stages(
 
 
 def _clock_shift(rows: Sequence[RawEvent], window: Window, clocks: Iterable[int]) -> int:
-    """The offset that moves the timestamps of the events `rows` into the call's `window`.
+    """The offset to add to the timestamps of the events `rows`, so that they fall in `window`.
 
     QNN does not say which clock its timestamps use. `window` is the call's start and end in
-    microseconds. `clocks` has the offsets of the host's clocks, and the first that puts the
-    earliest event inside the window is returned. If none does, the result makes the earliest event
-    start with the call.
+    microseconds. `clocks` has the offsets to try, one for each clock that it might be, and the
+    first that puts the earliest event inside the window is returned. If none does, the result makes
+    the earliest event start with the call.
     """
     first = min([row.timestamp for row in rows if row.timestamp], default=0)
     fitting = (shift for shift in clocks if window[0] <= first + shift <= window[1])

@@ -25,12 +25,14 @@ class Tracing:
 
         Backend("htp", profile="sampled", tracing=Tracing(op_spans_per_call=32))
 
-    The providers default to the global ones. The three limits keep aioqnn's spans from pushing the
-    application's own out of an exporter's queue. Each `Backend` counts its spans separately.
+    ``tracer_provider`` and ``meter_provider`` default to the global ones. The three limits keep
+    aioqnn's spans from pushing the application's own out of an exporter's queue. Each `Backend`
+    counts its spans separately.
 
     Up to ``op_spans_per_call`` of a call's costliest ops get spans, and one more span stands for
-    the rest. Past ``op_spans_per_second``, calls get no op spans. Past ``stage_spans_per_second``,
-    calls get no ``queue``, ``device`` and ``accelerator`` spans either, only ``qnn.execute``.
+    the rest. Past ``op_spans_per_second``, calls get no op spans. A call's stages are its
+    ``queue``, ``device`` and ``accelerator`` spans. Past ``stage_spans_per_second``, calls get none
+    of those either, only ``qnn.execute``.
     """
 
     tracer_provider: TracerProvider | None = None

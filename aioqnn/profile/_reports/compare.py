@@ -42,9 +42,13 @@ def compare_profiles(
 ) -> Comparison:
     """Find the ops that got slower or faster from the profile `before` to the profile `after`.
 
-    A change counts if it is more than `threshold` of the op's cost, and at least `min_share` of a
-    whole call's. Both are fractions. It must also be beyond the noise: the slower side's median
-    must pass the faster side's p95.
+    A change counts if it is more than `threshold` of the op's lower cost, and at least `min_share`
+    of a whole call's cost in `before`. Both are fractions. It must also be beyond the noise: the
+    slower side's median must pass the faster side's p95.
+
+    The result has both medians and a verdict, such as "slower" or "same", for the whole call, for
+    each group of ops that the backend fused, and for each single op. Costs are cycles if every op
+    has them, and otherwise seconds. Raises `InputError` if a profile has no timed run.
     """
     both = before, after
     in_cycles = all(p.ops and all(op.cycles is not None for op in p.ops) for p in both)
@@ -110,8 +114,10 @@ def _total(profile: ProfileData, in_cycles: bool) -> _Cost:
 def _group_names(profiles: Sequence[ProfileData]) -> dict[str, str]:
     """Map the name of each op that is fused in any of `profiles` to one name for its group.
 
-    Groups are compared as wholes. Otherwise cycles that only moved from one op of a group to
-    another would count as a slower op.
+    A group is ops that the backend ran as one, and it takes the name of its main op, such as the
+    Conv of a Conv and a Relu. Ops that the compiler added are left out. Groups are compared as
+    wholes. Otherwise cycles that only moved from one op of a group to another would count as a
+    slower op.
     """
     joined: dict[str, str] = {}
 
@@ -131,8 +137,10 @@ def _group_names(profiles: Sequence[ProfileData]) -> dict[str, str]:
 def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
     """Whether `old` and `new`, which have one name in two profiles, are in fact different ops.
 
-    Each is one op, or several that the backend fused. Different ops can share a name because a
-    fused norm takes its ReduceMean's name, and because the compiler renumbers the ops that it adds.
+    Each is one op, or several that the backend fused. They are different if their types differ, or
+    if the compiler added both and their input shapes differ. Different ops can share a name because
+    a fused norm takes its ReduceMean's name, and because the compiler renumbers the ops that it
+    adds.
     """
     one, other = fused.main_op(old), fused.main_op(new)
     if one.inserted and other.inserted and one.input_shapes != other.input_shapes:

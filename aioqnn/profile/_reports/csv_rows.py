@@ -66,7 +66,11 @@ def event_on(line: Line) -> RawEvent:
 
 
 def _lines(text: str) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Yield the line number, column names and cells of each event's line in a CSV's `text`."""
+    """Yield the line number, column names and cells of each event's line in a CSV's `text`.
+
+    The column names come from the header, in lower case. Titles, blank lines and comments are
+    skipped. Raises `InputError` if there is no header, or if a line is too long or lacks columns.
+    """
     header: list[str] = []
     delimiter = ","
     for number, line in enumerate(re.split(r"\r{0,2}\n|\r", text.replace("\ufeff", "")), 1):
@@ -116,7 +120,7 @@ def _record(header: list[str], cells: list[str]) -> dict[str, str]:
     """Pair the `cells` of one CSV row with the column names in `header`, and return them as a dict.
 
     ONNX Runtime quotes nothing, so an op's name with commas in it fills several cells, which are
-    joined again here.
+    joined again here. Raises `ValueError` if the columns are in an order that does not allow that.
     """
     record = dict(zip(header, map(str.strip, cells), strict=False))
     at = header.index(_IDENTIFIER)

@@ -164,11 +164,12 @@ def _flame_graph(ops: Sequence[OpStatistics], coloured: list[str]) -> str:
 def _frames(
     label: str, leaves: list[_Leaf], left: float, depth: int
 ) -> Iterator[tuple[str, int, float, list[_Leaf]]]:
-    """Yield a box of a flame graph, and then all the boxes below it. Each is its label, its depth,
-    its left edge and the ops in it.
+    """Yield a box of a flame graph, and then all the boxes below it.
 
-    `label`, `left` and `depth` describe the first box, with `left` as a fraction of the graph's
-    width. `leaves` has its ops, each with the components of its name that lie below this box.
+    Each is a tuple of its label, its depth, its left edge and the ops in it. `label`, `left` and
+    `depth` describe the first box, with `left` as a fraction of the graph's width. `leaves` has a
+    pair for each op in that box: the components of the op's name that lie below the box, and the
+    op's statistics. Boxes that are too narrow to see are left out.
     """
     # A chain of groups that each hold one thing is a single box.
     while depth and all(path and path[0] == leaves[0][0][0] for path, _ in leaves):

@@ -37,10 +37,12 @@ def read(lines: Sequence[Line]) -> tuple[list[Call], dict[str, tuple[str, None]]
 
 
 def _calls(rows: list[RawEvent], line_numbers: list[int]) -> list[Call]:
-    """Split the events of a profiling CSV into calls, each as its operation's name and its events.
+    """Split `rows`, the events of a profiling CSV, into calls.
 
-    The file marks no boundaries, so they are found from the one event in each call that gives its
-    total time. `line_numbers` has each event's line in the file, for error messages.
+    Each call is a pair: its operation, such as "execute" or "load", and its events. The file marks
+    no boundaries, so they are found from the one event in each call that gives its total time.
+    Raises `InputError` if the rows were reordered or the last call is cut short. `line_numbers` has
+    each event's line in the file, for those messages.
     """
     roots = [index for index, row in enumerate(rows) if row.depth == 0]
     totals = [index for index in roots if rows[index].type in events.OPERATIONS]
@@ -75,8 +77,10 @@ def _calls(rows: list[RawEvent], line_numbers: list[int]) -> list[Call]:
 def _check_order(call: Call, line_numbers: list[int]) -> None:
     """Raise `InputError` if the events of one `call` in a profiling CSV were reordered.
 
-    Rows that were sorted in a spreadsheet would still parse, and give wrong figures. `line_numbers`
-    has each event's line in the file, for the message.
+    `call` is an operation's name, such as "execute", and its events. The signs are a total that
+    comes twice, or an op under an event where none belongs. Rows that were sorted in a spreadsheet
+    would still parse, and give wrong figures. `line_numbers` has each event's line in the file, for
+    the message.
     """
     operation, rows = call
     seen: set[int] = set()

@@ -178,6 +178,7 @@ def op_columns(
 ) -> list[Column]:
     """Choose the columns for a table of `rows`, leaving out those that would be empty.
 
+    Each `Column` has a heading, and formats a row's value for it, such as its name, share or time.
     `title` heads the first column, and says what a row is: "op", "type" or "module". `runs` is the
     number of profiled calls, and p95 columns need more than one. A `wide` table shows all of an
     op's shapes, and a narrow one only its first output.
