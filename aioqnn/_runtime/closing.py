@@ -108,7 +108,7 @@ class Teardown:
             if self not in process.live:
                 return True
             self._stop_calls()
-            if not all(session.close(deadline) for session in [*engine.hosts]):
+            if not self.close_hosts(deadline):
                 return False
             core = engine.dispatcher.core
             if not core.hold(None, deadline):
@@ -125,6 +125,14 @@ class Teardown:
                     steps.callback(context.close)
                 steps.callback(core.stop)
         return True
+
+    def close_hosts(self, deadline: int) -> bool:
+        """Stop the loads and runs of the engine's ONNX Runtime sessions, and free the sessions.
+
+        Returns True once all are freed, or False if `deadline` (in nanoseconds of
+        `perf_counter_ns`) came first.
+        """
+        return all(session.close(deadline) for session in [*self._engine.hosts])
 
     def _stop_listening(self) -> None:
         dispatcher = self._engine.dispatcher

@@ -16,10 +16,15 @@ from ..errors import ClosedError, InputError
 
 #: Seconds that an exiting interpreter gives running calls to end.
 EXIT_GRACE = 2.0
+#: Seconds that it then gives ONNX Runtime to stop, which it does only between two steps of a load
+#: or a run. A thread that left ONNX Runtime while Python was finalizing would abort the process.
+HOST_GRACE = 60.0
 
 
 class Closable(Protocol):
     def shut_down(self, deadline: int) -> bool: ...
+
+    def close_hosts(self, deadline: int) -> bool: ...
 
     def disown(self) -> None: ...
 
@@ -80,7 +85,8 @@ def _at_exit() -> None:
     deadline = deadline_after(EXIT_GRACE)
     try:
         for teardown in () if _forked else [*live]:
-            teardown.shut_down(deadline)
+            if not teardown.shut_down(deadline):
+                teardown.close_hosts(deadline_after(HOST_GRACE))
     finally:  # an impatient Ctrl-C may end the wait
         if _forked or live:
             _leave_as_it_is()

@@ -300,7 +300,7 @@ import onnxruntime
 import aioqnn
 from aioqnn._runtime import host, process
 
-process.EXIT_GRACE = 60
+process.EXIT_GRACE = 0  # which is for the backend's calls, and must not cut this wait short
 loading, stopped = threading.Event(), threading.Event()
 load, stop = host.HostSession._load, onnxruntime.SessionOptions.set_load_cancellation_flag
 
