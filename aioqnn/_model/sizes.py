@@ -133,6 +133,13 @@ class Sizes(NamedTuple):
                 whole[tuple(map(slice, array.shape))] = array
         return padded
 
+    def calls_at(self, calls: Sequence[Mapping[str, Array]], size: Size) -> list[dict[str, Array]]:
+        """Pick the `calls` for which `size` is the smallest that fits, and pad them to it.
+
+        Each call is a dict of input arrays by name.
+        """
+        return [self.pad(one, size) for one in calls if self.fitting(self.measure(one)) == size]
+
     def resized(self, arrays: Mapping[str, Array], size: Size, around: str) -> dict[str, Array]:
         """Return a call's inputs repeated or cut to `size`, to check the model at that size too.
 

@@ -190,5 +190,4 @@ def _at_size(
     if not isinstance(model, SizedModel):
         return dict(dims), calls
     sizes = model.sizes
-    its = [sizes.pad(one, size) for one in calls if sizes.fitting(sizes.measure(one)) == size]
-    return {**dims, **dict(zip(sizes.lists, size, strict=True))}, its
+    return {**dims, **dict(zip(sizes.lists, size, strict=True))}, sizes.calls_at(calls, size)

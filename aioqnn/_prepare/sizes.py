@@ -57,7 +57,9 @@ async def prepare_sizes(
     load = await offload(_sized_load, source, name, dims, pad, options.verify)
     sizes, models, stages = load.sizes, {}, Stages()
     for size in reversed(sizes.each()):  # the largest is the likeliest to be refused
-        verify = await offload(_verify_at, load, size) if load.given else options.verify
+        verify = options.verify
+        if load.given:  # a size that none of them runs at is checked on samples
+            verify = await offload(sizes.calls_at, load.given, size) or True
         fixed = load.largest | dict(zip(sizes.lists, size, strict=True))
         its = options._replace(verify=verify)
         model = await prepare(source, target, dims=fixed, options=its, rebuild=rebuild)
@@ -128,18 +130,6 @@ def inputs_for_all_sizes(
         for at, key in extremes.items()
         if own_sizes[at] != size
     ]
-
-
-def _verify_at(load: _SizedLoad, size: Size) -> Verify:
-    """Choose the inputs with which to check the accuracy of a model that is compiled at `size`.
-
-    `load` holds the sets of inputs that the user gave as ``verify=``. Returns those that would run
-    at this size, padded to it. If there are none, it returns True, which asks for generated
-    samples.
-    """
-    sizes = load.sizes
-    its = [one for one in load.given if sizes.fitting(sizes.measure(one)) == size]
-    return [sizes.pad(one, size) for one in its] or True
 
 
 def _output_shapes(model: Model | SplitModel) -> dict[str, tuple[Any, ...]]:
