@@ -207,6 +207,14 @@ async def test_a_node_that_is_accepted_and_then_not_placed(tmp_path):
     assert 'Gather "lookup" fails to compile' in split.parts[1].reason
 
 
+async def test_a_tiny_model_that_fails_to_compile_says_so(tmp_path):
+    inputs = {"x": SQUARE, "i": ("i8", (8,))}
+    nodes = [node("Gather", "x i", "y", "lookup")]
+    model = models.build(tmp_path / "m.onnx", nodes, inputs, {"y": SQUARE}, {})
+    [part] = (await prepare(model, await make_target(soc=30), options=OPTIONS)).parts
+    assert 'Gather "lookup" fails to compile' in part.reason
+
+
 # Stands in for the compiler's crash, which no known model causes. It counts the compiles too.
 CRASHING = """
 import os, onnxruntime

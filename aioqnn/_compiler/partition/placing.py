@@ -157,7 +157,10 @@ def _split(
     if isinstance(whole, Refused):
         trials.faults |= refused_nodes(whole, graph.nodes)
     while True:  # each round puts more nodes on the host
-        parts, reasons = plan(graph, {**trials.faults, **known}, every_part=spec.every_part)
+        host = {**trials.faults, **known}
+        # However small a model is, the node that failed its compile is the reason to give.
+        is_unexplained = isinstance(whole, Failed) and not host
+        parts, reasons = plan(graph, host, every_part=spec.every_part or is_unexplained)
         done: list[tuple[PlannedPart, Compiled | None]] = []
         found: dict[str, str] = {}
         for part in parts:
