@@ -16,7 +16,7 @@ from .._model.model import Model, Stages, Target
 from .._model.options import ModelOptions, Verify
 from .._model.parts import SplitModel
 from .._model.report import AccuracyReport, combined
-from .._model.sizes import Size, SizedModel, Sizes, why_not_padded
+from .._model.sizes import SizedModel, Sizes, why_not_padded
 from .._model.source import Source
 from .._subprocess import run as child
 from .._subprocess.limit import Later, in_turn
