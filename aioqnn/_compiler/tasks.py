@@ -59,7 +59,7 @@ def compare_with_reference(
 
 
 def measure_limits(journal: Journal, sizes: Sequence[Sequence[Any]]) -> list[Any]:
-    """For each size of a model, find how large and how small its float inputs may be in float16.
+    """For each size of a model, find how large and how small its inputs may be in float16.
 
     Each of `sizes` has four things: that size's `CompileSpec`, the user's sets of inputs, whether
     the NPU reads each float input directly, and the names of the nodes on the host. Returns the

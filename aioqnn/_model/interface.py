@@ -27,7 +27,7 @@ class Floors(NamedTuple):
 
 
 class InputLimits(NamedTuple):
-    """The values that a compiled model's float inputs may have, as found when it was compiled.
+    """The values that a compiled model's inputs may have, as found when it was compiled.
 
     By input name, `largest` has the largest peak that float16 can compute with, and `floors` the
     smallest. An input that is in `largest` also refuses NaN, unless `takes_nan` names it. Those are

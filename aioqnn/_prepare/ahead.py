@@ -48,7 +48,7 @@ async def compile_ahead(
     `dims` gives each open dimension a size or a list of sizes, and `pad` gives inputs the values to
     pad them with. A dimension that `dims` leaves open gets its sizes from the inputs in
     `options.verify`. With `measures_limits`, a checked model also records how large and how small
-    each float input may be before float16 spoils the answer.
+    each input may be before float16 spoils the answer.
     """
     found = await offload(identify, source, target, None, options)
     calls, onnx = calls_in(options.verify), found.plain_onnx
@@ -122,14 +122,14 @@ def _refuse_waiting(model: Compiled, *, has_inputs: bool) -> None:
 
 
 def _with_limits(model: Compiled, onnx: CompileInput, spec: CompileSpec) -> Compiled:
-    """Return `model` with the largest and smallest magnitude that float16 allows each float input.
+    """Return `model` with the largest and smallest magnitude that float16 allows each input.
 
     A child process measures them at each size, by running the original model (`onnx`) on the CPU.
     `spec` holds the dims, target and options that `model` was compiled with. Raises `ModelError` if
     they cannot be measured for a model that passed its check.
     """
     models, calls = dict(each_size(model)), calls_in(spec.options.verify)
-    wanted = {size: its for size, one in models.items() if (its := float16_inputs(one))}
+    wanted = {size: float16_inputs(one) for size, one in models.items() if _may_overflow(one)}
     if not wanted:
         return model
     with child.scratch_folder() as scratch:
@@ -159,6 +159,14 @@ def _with_limits(model: Compiled, onnx: CompileInput, spec: CompileSpec) -> Comp
                 log=limits.log,
             )
     return model._replace(models=models) if isinstance(model, SizedModel) else models[()]
+
+
+def _may_overflow(model: Model | SplitModel) -> bool:
+    """Whether a model's NPU uses float16, and an input is made of floats or may be cast to them."""
+    ports = model.inputs if isinstance(model, SplitModel) else model.graphs[0].inputs
+    has_integers = any(port.info.dtype.kind in "iu" for port in ports)
+    in_float16 = any(uses_float16(one.info) for one in binaries_of(model))
+    return in_float16 and (has_integers or bool(float16_inputs(model)))
 
 
 def float16_inputs(model: Model | SplitModel) -> dict[str, bool]:

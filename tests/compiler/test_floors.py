@@ -20,8 +20,8 @@ from tests.core.test_many_limits import Inner
 VALUES = np.linspace(-1, 1, 600, dtype="f4").reshape(2, 300)
 
 
-def graph_of(body, names="x", output="float[2, 300] y", opset=18):
-    inputs = ", ".join(f"float[2, 300] {name}" for name in names)
+def graph_of(body, names="x", output="float[2, 300] y", opset=18, dtype="float"):
+    inputs = ", ".join(f"{dtype}[2, 300] {name}" for name in names)
     model = onnx.parser.parse_model(f"""
         <ir_version: 9, opset_import: ["": {opset}]>
         g ({inputs}) => ({output}) <float bias = {{0.1}}, float gain = {{1000}}> {{ {body} }}""")
@@ -117,6 +117,24 @@ def test_a_scale_that_the_cpu_cannot_run_is_past_the_limit():
     graph, held = graph_of("i = Cast<to = 7>(at)  y = GatherElements<axis = 1>(x, i)", ["x", "at"])
     found = limits_of(graph, [{"x": VALUES, "at": VALUES}], {"x": True, "at": True}, (), held)
     assert 200 < found.largest["at"] < 301 and "x" not in found.largest
+
+
+@pytest.mark.parametrize(
+    ("dtype", "peak", "body", "on_host", "limit"),
+    [
+        ("int32", 10, "a = Cast<to = 1>(x)  y = Mul(a, gain)", "", 32.752),
+        ("int16", 0, "b = Identity(x)  a = Cast<to = 1>(b)  y = Mul(a, a)", "", 32752**0.5),
+        ("int32", 10, "a = Cast<to = 1>(x)  y = Mul(a, bias)", "", 65504),
+        ("int16", 10, "a = Cast<to = 1>(x)  y = Mul(a, bias)", "", None),
+        ("int64", 10, "a = Cast<to = 1>(x)  b = Sin(a)  y = Mul(b, gain)", "ab", None),
+        ("int64", 1, "a = Cast<to = 1>(x)  y = Mul(a, gain)", "", None),
+        ("int64", 10, "a = Cast<to = 1>(x)  y = GatherElements<axis = 1>(a, x)", "", None),
+    ],
+)
+def test_integers_that_are_cast_to_floats_have_a_limit(dtype, peak, body, on_host, limit):
+    graph, held = graph_of(body, dtype=dtype)
+    found = limits_of(graph, [{"x": (VALUES * peak).astype(dtype)}], {}, [*on_host], held).largest
+    assert found == ({"x": pytest.approx(limit, rel=0.16)} if limit else {})
 
 
 def test_inputs_that_may_have_lost_their_answer_already_are_the_floor():

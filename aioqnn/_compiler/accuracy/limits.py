@@ -1,4 +1,4 @@
-"""Finds how large a model's float inputs can get before its tensors leave float16's range.
+"""Finds how large a model's inputs can get before its tensors leave float16's range.
 
 A model that is shipped compiled refuses larger ones, since no call of it can be checked. It also
 refuses those that are too small, which `floors` finds.
@@ -9,16 +9,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from onnx import NodeProto, TensorProto
 
 from ..._formats.onnx.names import users_name
 from ..._model.arrays import Tensors
-from ..._model.floats import FLOAT16_LEAST, input_peak
+from ..._model.floats import FLOAT16_LEAST, FLOAT16_MAX, input_peak
 from ..._model.interface import InputLimits
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.spec import CompileSpec
 from ..graph.cpu import CpuError
 from ..graph.model import ModelGraph
-from ..graph.ops import SHAPE_ONLY
+from ..graph.ops import MOVING, SHAPE_ONLY, attributes
 from ..graph.samples import Sampler
 from ..partition.placing import prepared_for
 from . import ranges
@@ -31,6 +32,7 @@ _LARGEST_ON_HOST = 2.0**29
 #: How many doublings one session of the CPU tries.
 _AT_ONCE = 5
 _FINE_STEPS = [2**0.25, 2**0.5, 2**0.75]
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 Magnitudes = dict[str, float]
 
@@ -42,7 +44,7 @@ def input_limits(
     inputs: Mapping[str, bool],
     on_host: Collection[str],
 ) -> InputLimits | Failure:
-    """Find how large and how small a model's float inputs may be before float16 fails.
+    """Find how large and how small a model's inputs may be before float16 fails.
 
     `spec` says how to compile the model. The model runs on the CPU, with the `given` sets of
     inputs scaled up and down, or with samples if none are given. `inputs` says of each float input
@@ -69,12 +71,14 @@ def _limits(
     on_host: Collection[str],
 ) -> InputLimits | Failure:
     prepared = prepared_for(spec, stale, folder)
+    graph = ModelGraph(prepared.proto, prepared.folder)
+    if not inputs and not any(_casts_to_floats(graph, name) for name in graph.inputs):
+        return InputLimits()
     if not runs:
         samples = ReferenceModel(prepared.proto, prepared.folder).answers(spec.label, ())
         if isinstance(samples, Failure):
             return samples
         runs = [given for given, _ in samples]
-    graph = ModelGraph(prepared.proto, prepared.folder)
     host = {node.name for node in graph.nodes if users_name(node.name) in on_host}
     return limits_of(graph, runs, inputs, host, find_observable(graph, folder))
 
@@ -86,13 +90,14 @@ def limits_of(
     host: Collection[str],
     held: Collection[str],
 ) -> InputLimits:
-    """Find how large and how small a model's float inputs may be before float16 fails.
+    """Find how large and how small a model's inputs may be before float16 fails.
 
     It runs `graph` on the CPU, with the sets of inputs in `runs` scaled up and down. The limits
     always allow those sets as they were given. `inputs` says of each float input whether the NPU
     reads it as it is, rather than through the host. `host` names the nodes that run on the host.
-    `held` names the tensors that the backend stores, and that must therefore fit float16. Raises if
-    the CPU cannot run the graph.
+    `held` names the tensors that the backend stores, and that must therefore fit float16. An
+    integer input that the model casts to floats gets an upper limit too. Raises if the CPU cannot
+    run the graph.
     """
     names = [name for name in inputs if name in runs[0]]
     largest = max(runs, key=lambda run: [input_peak(run[name]) for name in names])
@@ -107,20 +112,7 @@ def limits_of(
         return {name: scaled(largest[name], to / peaks[name]) for name, to in magnitudes.items()}
 
     def count_fitting(tried: Sequence[Magnitudes]) -> int:
-        """Count how many of the entries in `tried` the model can take without an overflow.
-
-        Each entry gives a peak for each float input. The count stops at the first entry that
-        overflows float16, or that the CPU cannot run.
-        """
-        try:
-            measured = ranges.measure(graph, [largest | at(one) for one in tried]) if tried else []
-        except CpuError:  # as when a float is used as an index
-            return count_fitting(tried[:-1])
-        for count, stats in enumerate(measured):
-            faults = ranges.overflows(graph, [stats], lambda: held)
-            if any(name not in host for fault in faults for name in fault.nodes):
-                return count
-        return len(tried)
+        return _count_fitting(graph, [largest | at(one) for one in tried], host, held)
 
     start = peaks
     if stand_ins and not count_fitting([peaks]):
@@ -140,7 +132,79 @@ def limits_of(
     never_given = [name for name in stand_ins if not any(input_peak(run[name]) for run in runs)]
     filled = at({name: min(peaks[name], reached[name]) for name in never_given})
     floors = input_floors(graph, [run | filled for run in runs], inputs, host, held)
+    for name, array in runs[0].items():
+        if array.dtype.kind in "iu" and (limit := _integer_limit(graph, runs, name, host, held)):
+            limits[name] = limit
     return InputLimits(limits, floors, takes_nan)
+
+
+def _count_fitting(
+    graph: ModelGraph, runs: Sequence[Tensors], host: Collection[str], held: Collection[str]
+) -> int:
+    """Count the sets of inputs in `runs` that come before the first one that overflows float16.
+
+    The count also stops at a set that the CPU cannot run. An overflow in the nodes that `host`
+    names is harmless. `held` names the tensors that the backend stores.
+    """
+    try:
+        measured = ranges.measure(graph, runs) if runs else []
+    except CpuError:  # as when a float is used as an index
+        return _count_fitting(graph, runs[:-1], host, held)
+    for count, stats in enumerate(measured):
+        faults = ranges.overflows(graph, [stats], lambda: held)
+        if any(name not in host for fault in faults for name in fault.nodes):
+            return count
+    return len(runs)
+
+
+def _integer_limit(
+    graph: ModelGraph,
+    runs: Sequence[Tensors],
+    name: str,
+    host: Collection[str],
+    held: Collection[str],
+) -> float | None:
+    """Find the largest peak of the integer input `name` at which no tensor overflows float16.
+
+    The other inputs keep their values from `runs`, the sets of inputs that were checked. `host`
+    names the nodes on the host, and `held` the tensors that the backend stores. Returns None if
+    every value fits, or if the input is no quantity, as with an index or a mask of ones and zeros.
+    """
+    if not (casts := _casts_to_floats(graph, name)):
+        return None
+    run = max(runs, key=lambda one: input_peak(one[name]))
+    run = run if input_peak(run[name]) else run | _stand_ins(graph, runs, [name])
+    if (peak := input_peak(run[name])) <= 1:
+        return None
+
+    def count_fitting(tried: Sequence[Magnitudes]) -> int:
+        sets = [run | {name: scaled(run[name], one[name] / peak)} for one in tried]
+        return _count_fitting(graph, sets, host, held)
+
+    most, is_on_npu = np.iinfo(run[name].dtype).max, any(one.name not in host for one in casts)
+    top = min(most, ranges.LARGEST if is_on_npu else _LARGEST_ON_HOST)
+    if (reached := _raised({name: peak}, [name], {name: top}, count_fitting)[name]) < top:
+        return reached
+    return FLOAT16_MAX if is_on_npu and most > FLOAT16_MAX else None
+
+
+def _casts_to_floats(graph: ModelGraph, name: str) -> list[NodeProto]:
+    """The Cast nodes that turn the values of the input `name` into floats, as for audio samples.
+
+    The list is empty if any node computes with the values before such a cast, or uses them as
+    indices or as a shape.
+    """
+    casts, pending, seen = [], [name], {name}
+    while pending:
+        for node in graph.consumers(tensor := pending.pop()):
+            if node.op_type == "Cast" and attributes(node)["to"] in _FLOATS:
+                casts.append(node)
+            elif node.op_type in MOVING and tensor not in node.input[1:]:
+                pending += set(node.output) - seen
+                seen.update(node.output)
+            elif node.op_type not in SHAPE_ONLY:
+                return []
+    return casts
 
 
 def _stand_ins(graph: ModelGraph, runs: Sequence[Tensors], names: Sequence[str]) -> Tensors:

@@ -10,6 +10,11 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 QUANTIZE, DEQUANTIZE = QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 #: Ops that read only the shape of their input, and none of its values.
 SHAPE_ONLY = ("Shape", "Size")
+#: Ops that only move values, so that an index is still an index after them.
+MOVING = {
+    *("Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"),
+    *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
+}
 #: An op whose type starts with one of these may give random results.
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 #: A node that a rewrite added has this as its doc string, followed by the replaced node's op type.

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from ..._model.arrays import Array, Tensors
 from .cpu import CpuError, CpuModel
 from .model import ModelGraph, constant_tensors
+from .ops import MOVING
 
 #: Floats around zero, from 0 to 1, from -3 to -1, or from 0 to 255; or integers, all 1 or all 0.
 Style: TypeAlias = Literal["signed", "unit", "negative", "pixels", "ones", "zeros"]
@@ -20,11 +21,6 @@ _USUAL: tuple[Style, ...] = ("signed", "unit", "negative")
 _LAST_RESORTS: tuple[Style, ...] = ("ones", "zeros")
 _FLOAT_RANGES = {"unit": (0.05, 1), "negative": (-3, -1), "pixels": (0, 255)}
 
-# Ops that only move values, so that an index is still an index after them.
-_MOVING = {
-    *("Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"),
-    *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
-}
 _INDEXING = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
 _SPECIAL = 4  # special tokens in each sample sentence
 
@@ -154,7 +150,7 @@ class Sampler:
         names, seen = [name], {name}
         while names:
             for node in self._graph.consumers(name := names.pop()):
-                passes = node.op_type in _MOVING or node.op_type in through
+                passes = node.op_type in MOVING or node.op_type in through
                 if passes and (node.input[0] == name or node.op_type == "Concat"):
                     names += set(node.output) - seen
                     seen.update(node.output)
