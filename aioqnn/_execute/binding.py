@@ -300,7 +300,8 @@ def by_name(label: str, given: Any, known: Collection[str], what: str) -> Mappin
         return dict.fromkeys(known, given)
     for name in given:
         if name not in known:
-            hint = did_you_mean(name, set(known) - given.keys(), "Leave it out.")
+            unused = set(known) - given.keys()
+            hint = did_you_mean(name, unused, "Use one of those." if unused else "Leave it out.")
             raise InputError(
                 f'{label} has no {what} "{name}". Its {what}s are {quoted(known)}.{hint}'
             )

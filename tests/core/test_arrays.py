@@ -151,6 +151,7 @@ def test_names():
     for inputs, message in [
         ({"Input_id": array, "mask": array}, 'no input "Input_id".*Did you mean "input_ids"'),
         ({"input_ids": array, "mask": array, "extra": array}, 'no input "extra".*Leave it out'),
+        ({"x": array, "mask": array}, 'no input "x".*"input_ids".*Use one of those'),
         ({"mask": array}, 'missing input "input_ids"'),
         ([array, array], "has 2 inputs, and got one list"),
     ]:
