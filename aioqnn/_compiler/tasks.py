@@ -88,12 +88,13 @@ def probe_padding(*arguments: Any) -> Any:
 def edit_decoder(source: Source, label: str, *arguments: Any) -> Any:
     """Edit a language model's ONNX export to run one decoding step with fixed shapes.
 
-    `label` names the model in errors. `arguments` are the context length, the sliding window (0 for
-    none), and the BOS token's id and the tokenizer's path (or None for each), from which a test
-    prompt is made.
+    `source` is the export's file, and `label` names it in errors. `arguments` are the context
+    length, the sliding window (0 for none), and the BOS token's id and the tokenizer's path (or
+    None for each), from which a test prompt is made.
 
-    Returns ``((onnx, description), modules)``: the edited model's bytes, its description, and the
-    names of the Python modules that made it, so that the cache can tell when they change.
+    Returns ``((onnx, description), modules)``: the edited model's bytes, a description of its KV
+    cache and inputs, and the names of the Python modules that made it, so that the cache can tell
+    when they change.
     """
     _import_compiler(label)
     from .decoder.trial import edited

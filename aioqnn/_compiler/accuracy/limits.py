@@ -46,11 +46,14 @@ def input_limits(
 ) -> InputLimits | Failure:
     """Find how large and how small a model's inputs may be before float16 fails.
 
-    `spec` says how to compile the model. The model runs on the CPU, with the `given` sets of
-    inputs scaled up and down, or with samples if none are given. `inputs` says of each float input
-    whether the NPU reads it as it is, rather than through the host. `on_host` has the user's names
-    of the nodes that run on the host. The work is a step in `journal`, so a crash gives a
-    `Failure`, as does a model that the CPU cannot run.
+    `spec` has the model's file, dimensions and target. The model runs on the CPU, with the `given`
+    sets of inputs scaled up and down, or with samples if none are given. `inputs` maps each float
+    input's name to True if the NPU reads it directly, and False if it passes through the host.
+    `on_host` has the user's names of the nodes that run on the host.
+
+    Returns the largest and the smallest safe peaks by input name, and the inputs that may hold NaN.
+    An integer input that the model casts to floats gets an upper limit too. The work is a step in
+    `journal`, so a crash gives a `Failure`, as does a model that the CPU cannot run.
     """
     for stale in (False, True):
         found = journal.step(
@@ -92,12 +95,14 @@ def limits_of(
 ) -> InputLimits:
     """Find how large and how small a model's inputs may be before float16 fails.
 
-    It runs `graph` on the CPU, with the sets of inputs in `runs` scaled up and down. The limits
-    always allow those sets as they were given. `inputs` says of each float input whether the NPU
-    reads it as it is, rather than through the host. `host` names the nodes that run on the host.
-    `held` names the tensors that the backend stores, and that must therefore fit float16. An
-    integer input that the model casts to floats gets an upper limit too. Raises if the CPU cannot
-    run the graph.
+    It runs `graph` on the CPU, with the sets of inputs in `runs` scaled up and down. `inputs` maps
+    each float input's name to True if the NPU reads it directly, and False if it passes through the
+    host. `host` names the nodes that run on the host. `held` names the tensors that the backend
+    stores, and that must therefore fit float16.
+
+    Returns the largest and the smallest safe peaks by input name, and the inputs that may hold NaN.
+    An integer input that the model casts to floats gets an upper limit too. The limits always allow
+    `runs` as they were given. Raises `CpuError` if the CPU cannot run the graph.
     """
     names = [name for name in inputs if name in runs[0]]
     largest = max(runs, key=lambda run: [input_peak(run[name]) for name in names])
@@ -208,7 +213,11 @@ def _casts_to_floats(graph: ModelGraph, name: str) -> list[NodeProto]:
 
 
 def _stand_ins(graph: ModelGraph, runs: Sequence[Tensors], names: Sequence[str]) -> Tensors:
-    """For each input in `names`, an array that is not all zeros: one from `runs`, or a sample."""
+    """For each input in `names`, an array that is not all zeros, so that it can be scaled up.
+
+    The array is a sample made for `graph`. If that is all zeros, it comes from the sets of inputs
+    in `runs`, and if those are too, the input is left out.
+    """
     sources = [*runs, Sampler(graph.proto).sample()] if names else []
     return {name: one[name] for one in sources for name in names if input_peak(one[name])}
 

@@ -181,8 +181,9 @@ def _finite_outputs(cpu: CpuModel, inputs: Tensors) -> Tensors | None:
 def _overflowing_sample(cpu: CpuModel, pairs: Reference) -> Reference:
     """Try to overflow float16 with a sample that is four times as large as an earlier one.
 
-    `pairs` has the earlier inputs, each with its outputs. Returns a list of that one sample with
-    its outputs if an output then overflows, and otherwise an empty list.
+    `pairs` has the earlier inputs, each with its outputs. The one with the largest outputs is
+    scaled up and run on `cpu`. Returns a list of that one sample with its outputs if an output then
+    overflows. The list is empty otherwise, or if an earlier output overflows already.
     """
 
     def peak(outputs: Tensors) -> float:

@@ -37,10 +37,13 @@ def prepare_and_try(
 ) -> tuple[Prepared, bool]:
     """Fix a model's dimensions, apply its rewrites, and try compiling it as one graph.
 
-    `spec` says what to compile, with the model's file, dimensions, target and options. The
-    compile's result is kept in the folder `scratch` for later steps. Returns the prepared model,
-    and whether the shapes that its file declares turned out wrong. If they did, the model has been
-    prepared again without them. `on_prepared` gets both values as they are just before the compile.
+    `spec` has the model's file, dimensions, target and options. The compile's result is not
+    returned, but kept in the folder `scratch`, where `place_prepared` finds it. Returns the
+    prepared model, and whether the shapes that its file declares turned out wrong. If they did, the
+    model has been prepared again without them.
+
+    `on_prepared` is called once, just before the compile, so that other work can start early. It
+    gets the prepared model, and whether its declared shapes are already known to be wrong.
     """
     trials = Trials(spec, scratch)
     model = prepared_for(spec, trials.stale, scratch)
@@ -54,12 +57,15 @@ def prepare_and_try(
 
 
 def place_prepared(spec: CompileSpec, model: Prepared, folder: Path, log: Path) -> Built:
-    """Compile `model` into `folder`, and return what was written there.
+    """Compile `model` into `folder`, whole or in parts, and return what was written there.
 
-    `spec` says what to compile, with the target and the load's options. The model becomes one
-    graph if it can. Otherwise it is split into parts with some nodes on the host, or `ModelError`
-    is raised if the options allow no fallback. No other model may use `folder`. `log` is the file
-    that this process prints to, which is read for the backend's messages.
+    `spec` has the target, the load's options, and any nodes that must run on the host. The model
+    becomes one graph if it can, and the result then describes that graph. Otherwise it is split
+    into parts with some nodes on the host, and the result has the path of an EPContext model that
+    joins them. If the options allow no CPU fallback, `ModelError` is raised instead.
+
+    No other model may use `folder`. `log` is the file that this process prints to, which is read
+    for the backend's messages.
     """
     trials, file = Trials(spec, folder), folder / "compiled.onnx"
     is_split = spec.every_part and spec.host  # a search's subgraph, which is known to compile
@@ -77,9 +83,9 @@ def place_prepared(spec: CompileSpec, model: Prepared, folder: Path, log: Path) 
 def prepared_for(spec: CompileSpec, stale: bool, scratch: Path) -> Prepared:
     """Read a model, fix its dimensions and apply its rewrites, ready for compiling.
 
-    `spec` says what to compile, with the model's file, dimensions, target and options. With
-    `stale`, the shapes that the file declares for inner tensors and outputs are ignored. `scratch`
-    is a folder for temporary files.
+    `spec` has the model's file, dimensions, target and options. With `stale`, the shapes that the
+    file declares for inner tensors and outputs are ignored. `scratch` is a folder for temporary
+    files. Raises an error if the dimensions would make a tensor too large.
     """
     source, dims, backend = spec.source, spec.dims, spec.target.backend
     with source.open() as view, reading(view, spec.label) as model:
@@ -96,11 +102,12 @@ def prepared_for(spec: CompileSpec, stale: bool, scratch: Path) -> Prepared:
 def _partition_graph(
     spec: CompileSpec, model: Prepared, outcome: object, scratch: Path
 ) -> PartitionGraph:
-    """Build the graph from which the model's parts are cut.
+    """Build the graph from which the parts of `model` are cut, with its constants folded.
 
-    `spec` says how to compile the model, and `scratch` is a folder for temporary files. Raises
-    `ModelError` if the CPU cannot load the model. `outcome` is the result of compiling the model
-    whole. If that failed, the error gives its cause.
+    `spec` has the model's name and dimensions, and `scratch` is a folder for temporary files.
+    Raises `ModelError` if the CPU cannot load the model. `outcome`, the result of compiling the
+    model whole, serves only that error: if the compile failed too, its cause is given in place of
+    the CPU's.
     """
     try:
         return partition_graph(spec, ModelGraph(model.proto, model.folder), scratch)
