@@ -19,7 +19,8 @@ _MOST_IDS = 1 << 20
 def limit_of(timeout: float | None, cancel: CancelToken | None) -> CancelToken | None:
     """Combine a call's `timeout`, in seconds, and its `cancel` token into one token.
 
-    It returns None if both are None.
+    The result is cancelled when `cancel` is, or when the timeout has passed. It is None if both are
+    None. A `cancel` of the wrong type raises `InputError`.
     """
     if not isinstance(cancel, CancelToken | None):
         raise InputError(f"cancel is {cancel!r}. Give an aioqnn.CancelToken, or None.")

@@ -22,9 +22,13 @@ _TABLE_TYPES = {"float32": "<f4", "float16": "<f2", "ufixed8": "u1", "ufixed16":
 
 
 class Bundle:
-    """The files and settings of an AI Hub language model bundle, from its Genie `config`.
+    """The files and settings of a language model that comes compiled from Qualcomm AI Hub.
 
-    Making one raises `UnsupportedError` for a kind of model that aioqnn cannot run.
+    Such a bundle is a folder of context binaries and a tokenizer, made for Genie, Qualcomm's
+    runtime for language models. `config` is Genie's JSON file in that folder, already parsed. It
+    gives the paths of those files, the context length, the stop tokens, and the settings for
+    sampling and RoPE. The constructor raises `UnsupportedError` for a kind of model that aioqnn
+    cannot run.
     """
 
     def __init__(self, config: Config) -> None:
@@ -53,21 +57,23 @@ class Bundle:
         self.text = TextFiles(self.folder, tokenizer, _sampling(dialog["sampler"]), bos, eos)
 
     def vocabulary(self, logits: int) -> tuple[int, frozenset[int]]:
-        """Give the size of the vocabulary, and the ids that stop a generation.
+        """Give the size of the vocabulary, and the token ids that stop a generation.
 
-        `logits` is how many logits the graphs give, which may include padding. Published
-        configurations can have the figures of other models: an "n-vocab" below their own stop
-        tokens, or a stop token past the logits. Such figures are ignored.
+        Both come from the model's configuration file. `logits` is how many logits the graphs give,
+        which may include padding. Published configurations can have the figures of other models. So
+        a stop token past the logits is dropped. If the file's "n-vocab" is over `logits`, or too
+        small to hold the stop tokens, `logits` is given as the size instead.
         """
         stops = frozenset(token for token in self._stops if 0 <= token < logits)
         is_sound = max(stops, default=0) < self._vocab_size <= logits
         return self._vocab_size if is_sound else logits, stops
 
     def _performance(self, backend: Config) -> str | None:
-        """Read the performance mode that a bundle asks for, or None if it names none that we know.
+        """Read the NPU's performance mode that an AI Hub language model asks for, such as "burst".
 
-        The mode is the ``perf_profile`` in the extensions file that the `backend` section of the
-        configuration names.
+        The mode is the ``perf_profile`` in the extensions file, a JSON file that the `backend`
+        section of the model's configuration names. The result is None if that file is missing or
+        damaged, or has no mode that aioqnn knows.
         """
         with suppress(ModelError):  # the model runs without the file, only at other clocks
             path = self._file(backend.get("extensions", str, "") or "htp_backend_ext_config.json")
@@ -78,10 +84,10 @@ class Bundle:
         return None
 
     def _refuse_unless(self, what: str, kind: str, *known: str) -> None:
-        """Raise `UnsupportedError` if the bundle's configuration has a type that aioqnn cannot run.
+        """Raise `UnsupportedError` unless `kind` is one of the `known` values of a setting.
 
-        `kind` is the type that it gives, and `known` lists the supported ones. `what` names the
-        setting, for the message.
+        `kind` is the type that an AI Hub language model's configuration gives for something, such
+        as its RoPE. `what` names that thing, for the message.
         """
         if kind not in known:
             raise UnsupportedError(
@@ -90,9 +96,11 @@ class Bundle:
             )
 
     def _file(self, name: str) -> Path:
-        """Give the path in the bundle's folder of a file that its configuration names.
+        """Give the path, in an AI Hub model's folder, of a file that its configuration names.
 
-        `name` is often a path on another machine, and then only its last part is used.
+        `name` is taken as relative to that folder. It is often a path on another machine, so only
+        its last part is used if it is absolute, leads outside or does not exist. The result may not
+        exist.
         """
         path = PureWindowsPath(name)  # which takes either kind of slash
         inside = self.folder.joinpath(*path.parts)
@@ -101,10 +109,12 @@ class Bundle:
         return inside
 
     def rope(self, pairs: int, context_length: int) -> Rope:
-        """Work out the bundle's rotary position embedding, for `pairs` pairs of channels in a head.
+        """Work out a language model's rotary position embedding (RoPE) from its configuration.
 
-        `context_length` is the bundle's own, and not a shorter one that the user asked for, since
-        LongRoPE's frequencies depend on it.
+        `pairs` is the number of pairs of channels in an attention head, and the result has a
+        frequency for each. `context_length` is the one that the model was built for, and not a
+        shorter one that the user asked for, since LongRoPE's frequencies depend on it. Settings
+        that do not fit raise `ModelError`.
         """
         scaling = self._scaling
         if self._positions.get("rope-dim", int, pairs) != pairs:
@@ -125,10 +135,11 @@ class Bundle:
         return rope.longrope(divisors, factor, trained)
 
     def embed(self, vocab_size: int, size: int) -> Callable[[Array], Array]:
-        """Open the bundle's embedding table, and give a function from token ids to float32 vectors.
+        """Open a language model's embedding table, and give a function from ids to vectors.
 
-        The table has `vocab_size` rows of `size` values. It is needed by graphs that take
-        embeddings in place of ids.
+        The table is a file in the model's folder, with `vocab_size` rows of `size` values. The
+        function takes an array of token ids, and returns a float32 row for each. It is needed by
+        graphs that take embeddings in place of ids.
         """
         embedding = self._embedding
         path, kind = (
@@ -151,9 +162,10 @@ class Bundle:
 
 
 def _sampling(sampler: Config) -> Sampling:
-    """Read how to choose tokens from the `sampler` section of a Genie configuration.
+    """Read the temperature, top-k and top-p from the `sampler` section of a model's configuration.
 
-    Its seed is ignored, since with it a question would always get the same answer.
+    That file is made for Genie, Qualcomm's runtime for language models. Its seed is ignored, since
+    with it a question would always get the same answer.
     """
     top_k, top_p = sampler.get("top-k", int, 0), sampler.get("top-p", float, 1)
     temperature = 0 if sampler.get("greedy", bool, False) else sampler.get("temp", float, 0)

@@ -1,4 +1,4 @@
-"""A language model's KV cache, in one buffer that the device reads and the host updates."""
+"""A language model's KV cache, in one buffer that the device reads and the application updates."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ def size_of(decoder: Decoder) -> int:
 
 
 class Cache:
-    """The KV cache of one session of a language model.
+    """The KV cache of one session of a language model, with all its tensors in one buffer.
 
     A *column* is one token's keys or values in one tensor of the cache. Unused columns hold zeros.
     A quantized attention mask may lower their scores by only 50, which would not be enough to hide
@@ -72,20 +72,31 @@ class Cache:
         self.length = 0
 
     def _by_column(self, cache_length: int) -> list[Array]:
-        """Views of the cache's tensors for `cache_length` tokens, with the token axis first."""
+        """Give a view of each tensor of the KV cache, with the token axis first.
+
+        The views read the buffer in the layout of the graphs whose cache has room for
+        `cache_length` tokens.
+        """
         views = self._layouts[cache_length]
         return [views[kv.past].swapaxes(0, kv.axis) for kv in self._kv_tensors]
 
     def is_slow_to_arrange(self, step: Step) -> bool:
-        """Whether bringing the buffer up to date for `step`'s graph could stall the event loop."""
+        """Whether preparing the KV cache for the next call could stall the event loop.
+
+        `step` is the forward pass that runs next. Before it, `arrange` must write the newest
+        tokens' keys and values, and move all the others if its graph has another cache length. The
+        result is true if that touches so many values that it belongs on a worker thread.
+        """
         moved = self._written if step.cache_length != self._cache_length else 0
         return (moved + abs(self.length - self._written)) * self._column_size > _HEAVY
 
     def arrange(self, step: Step) -> Mapping[str, Array]:
-        """Bring the KV cache up to date for `step`'s graph, and give its cache inputs by name.
+        """Bring the KV cache up to date for the next call, and give its cache inputs by name.
 
-        It writes the newest tokens' keys and values, clears those of forgotten tokens, and moves
-        the rest if this graph has another cache length than the last.
+        `step` is the forward pass that runs next. This writes the newest tokens' keys and values,
+        clears those of tokens that were removed, and moves the rest if the step's graph has another
+        cache length than the last one's. The arrays that it returns are views of the cache's
+        buffer.
         """
         old, new = self._columns[self._cache_length], self._columns[step.cache_length]
         written, kept = self._written, min(self._written, self.length)

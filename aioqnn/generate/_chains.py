@@ -27,11 +27,11 @@ _PAST = re.compile(r"past_(key|value)_\d+_(in|out)")
 
 
 class Chain(NamedTuple):
-    """The graphs of a language model bundle that run back to back as one forward pass.
+    """The graphs of a language model from AI Hub that run back to back as one forward pass.
 
-    The pass takes `chunk_length` new tokens in a context of `length`, and `placed` holds its loaded
-    graphs. `kv_tensors` are the inputs and outputs of the KV cache. `kinds` gives the role of every
-    other input, such as "attention_mask".
+    The pass takes `chunk_length` new tokens in a context of `length` tokens, and `placed` holds its
+    loaded graphs. `kv_tensors` names the inputs and outputs of the KV cache. `kinds` maps every
+    other input to its role, such as "attention_mask".
     """
 
     chunk_length: int
@@ -88,10 +88,11 @@ def chains_of(label: str, graphs: Sequence[NativeGraph]) -> list[Chain]:
 
 
 def _chain(label: str, chunk_length: int, length: int, graphs: list[NativeGraph]) -> Chain:
-    """Connect `graphs`, which are in running order, into one forward pass, and check its tensors.
+    """Connect `graphs`, which are in running order, into one forward pass of a language model.
 
-    The pass takes `chunk_length` new tokens in a context of `length`. `label` names the bundle in
-    errors.
+    The hidden states that each graph gives become inputs of later ones. The pass takes
+    `chunk_length` new tokens in a context of `length` tokens. If the tensors do not fit that or
+    each other, this raises `ModelError` or `UnsupportedError`, in which `label` names the model.
     """
     given: dict[TensorInfo, TensorInfo] = {}  # parts may quantize one input in different ways
     kinds: dict[TensorInfo, str] = {}
@@ -145,7 +146,11 @@ def _chain(label: str, chunk_length: int, length: int, graphs: list[NativeGraph]
 
 
 def _is_hidden(name: str) -> bool:
-    """Whether a tensor of this name is a hidden state, which one graph passes to a later one."""
+    """Whether a tensor of this name is a hidden state, which one graph passes to a later one.
+
+    That is any tensor of a language model but its tokens or embeddings, attention mask, RoPE
+    tables, KV cache and logits.
+    """
     return name not in (*KINDS, LOGITS) and not _PAST.fullmatch(name)
 
 
@@ -156,10 +161,11 @@ def _renamed(info: TensorInfo, name: str) -> TensorInfo:
 def _kv_tensors(
     label: str, infos: Mapping[str, TensorInfo], chunk_length: int, length: int
 ) -> list[KVTensor]:
-    """Pair each KV cache input among `infos` with its output, and check their shapes and types.
+    """Pair each KV cache input with the output that gives its new keys or values.
 
-    The graphs take `chunk_length` new tokens in a context of `length`. `label` names the bundle in
-    errors.
+    `infos` has all the inputs and outputs of a language model's forward pass, by name. The pass
+    takes `chunk_length` new tokens in a context of `length` tokens. If there is no cache, or its
+    shapes or types do not fit, this raises `ModelError`, in which `label` names the model.
     """
     kv_tensors = []
     for name, past in sorted(infos.items()):
@@ -192,10 +198,11 @@ def _check_inputs(
     chunk_length: int,
     length: int,
 ) -> None:
-    """Raise `ModelError` unless a bundle's graphs take tokens and a mask, and give logits.
+    """Raise `ModelError` unless a language model takes tokens and a mask, and gives logits.
 
-    `kinds` gives each input's role, and `results` are the outputs. The inputs' shapes must fit
-    `chunk_length` new tokens in a context of `length`. `label` names the bundle in errors.
+    `kinds` gives each input's role, such as "attention_mask", and `results` are the outputs. The
+    inputs' shapes must fit `chunk_length` new tokens in a context of `length` tokens. `label` names
+    the model in errors.
     """
     has = {*kinds.values(), *(info.name for info in results)}
     needed = [
@@ -216,7 +223,9 @@ def _check_inputs(
 def _check_one_cache(label: str, chains: Sequence[Chain]) -> None:
     """Raise `ModelError` unless all `chains` store the KV cache alike, and so can share one.
 
-    `label` names the bundle in the error.
+    Each chain is a forward pass of one language model. Their cache tensors must agree in name,
+    dtype, quantization and shape, apart from the number of tokens. `label` names the model in the
+    error.
     """
 
     def columns(chain: Chain) -> set[TensorInfo]:
@@ -233,7 +242,7 @@ def _check_one_cache(label: str, chains: Sequence[Chain]) -> None:
 
 
 def _form(info: TensorInfo) -> str:
-    """Describe a tensor's stored dtype, shape and quantization, for an error message."""
+    """Describe a tensor's dtype on the device, its shape and its quantization, for an error."""
     codes = info.quantization
     scale = f" with scale {codes.scale} and zero point {codes.zero_point}" if codes else ""
     return f"{info.storage_dtype} {info.shape}{scale}"

@@ -101,9 +101,9 @@ class StopStrings:
 class Reply:
     """An async iterator of the pieces of text in a model's answer. It comes from `Session.chat`.
 
-    Its `text` attribute joins the pieces so far, and `finish_reason` says why it ended.
-    `prompt_tokens`, `cached_tokens` and `completion_tokens` count the prompt's tokens, those of
-    them that did not have to run again, and the answer's.
+    Its `text` attribute joins the pieces so far. `finish_reason` is None until the answer ends, and
+    then "stop" or "length". `prompt_tokens` counts the prompt's tokens, `cached_tokens` those of
+    them that did not have to run again, and `completion_tokens` the answer's.
     """
 
     def __init__(

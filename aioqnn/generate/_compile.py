@@ -33,10 +33,13 @@ async def compile_language_model(
 ) -> tuple[list[Model | SplitModel], list[Path], Path]:
     """Compile the ONNX language model in `source` for `target`, and write it to `folder`.
 
-    `context_length` is the most tokens that it will take, or None for a usual number. `embed` says
-    whether each context binary goes inside its ONNX file, and None does that up to 1 GB. It
-    returns the compiled model for each chunk length (the new tokens in a call), the paths of their
-    files, and the path of the folder's manifest.
+    `context_length` is the most tokens that it will take. None means the model's own limit, up to
+    2,048. `options` says how the model is checked, and whether nodes may run on the host. `embed`
+    says whether each context binary goes inside its ONNX file, and None does that up to 1 GB.
+
+    The model is compiled once for single tokens, and once for chunks of a prompt. This returns
+    those compiled models, the paths of their files, and the path of the manifest, a JSON file that
+    describes the folder.
     """
     found = await offload(find_model, source)
     if not isinstance(found, Export) or isinstance(found, CompiledExport):

@@ -30,8 +30,10 @@ def step_file(chunk_length: int) -> str:
 class CompiledExport(Export):
     """The settings of a language model folder that ``aioqnn compile`` wrote.
 
-    The constructor blocks while it reads from `folder` the manifest, the original model's
-    configuration, and the tensors that depend only on positions, such as RoPE's tables.
+    Beside the original model's settings, it holds the context length, the numbers of new tokens
+    that its graphs take, the names of the KV cache's tensors, and the inputs that depend only on
+    positions, such as RoPE's tables. The constructor blocks while it reads those from `folder`, and
+    raises `ModelError` if a file is damaged or of another version.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -72,9 +74,11 @@ class CompiledExport(Export):
 async def load_compiled(
     compiled: CompiledExport, settings: LoadSettings, stack: AsyncExitStack
 ) -> Decoder:
-    """Load the graphs of a language model that ``aioqnn compile`` wrote.
+    """Load the graphs of a language model that ``aioqnn compile`` wrote, ready to generate with.
 
-    Closing `stack` frees them.
+    `compiled` describes the model's folder. `settings` has the backend to load on and the user's
+    arguments, and a context length in it that is over the compiled one raises `InputError`. Closing
+    `stack` frees the graphs.
     """
     folder = compiled.path.parent
     if (length := settings.context_length or compiled.length) > compiled.length:

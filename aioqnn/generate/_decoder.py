@@ -13,13 +13,12 @@ class KVTensor(NamedTuple):
 
     `past` is the input that takes those of the cached tokens, and `new` is the output that gives
     those of the new tokens. Both have an entry for each token along `axis`. The new entries start
-    at index `first` of the output.
+    at index `first` of the output, which is 0 unless the graph also gives the old ones back.
     """
 
     past: str
     new: str
     axis: int
-    #: Where the new columns start in `new`. It is 0 unless the graph also gives the old ones back.
     first: int = 0
 
 
@@ -40,14 +39,17 @@ class Step(NamedTuple):
     chunk_length: int
     cache_length: int
     inputs: Callable[[Sequence[int], int], dict[str, Array]]
-    without_logits: Graph | None = None  # the same without logits, if that is less work
+    without_logits: Graph | None = None
 
 
 class Decoder(NamedTuple):
     """A loaded language model or Whisper decoder: its graphs, KV cache tensors and limits.
 
-    `steps` has a forward pass for each size that it was compiled in. `performance` is the NPU's
-    performance mode that its folder asks for, if any.
+    `name` labels its spans and errors. `steps` has a forward pass for each size that it was
+    compiled in, and `kv_tensors` names the inputs and outputs of its KV cache. It knows
+    `vocab_size` tokens, and holds at most `context_length` at once. An id in `stop_tokens` ends a
+    generation. `priority` is that of its calls, and `performance` is the NPU's performance mode
+    that its folder asks for while it works, if any.
     """
 
     name: str
@@ -57,13 +59,15 @@ class Decoder(NamedTuple):
     context_length: int
     stop_tokens: frozenset[int]
     priority: Priority
-    performance: str | None = None  # the mode that its folder asks for while it works
+    performance: str | None = None
 
     def step_for(self, cached: int, waiting: int) -> Step:
-        """Choose the graph that runs next, for `waiting` new tokens that follow `cached` ones.
+        """Choose the forward pass to run next, for `waiting` new tokens after `cached` ones.
 
-        Among those with room for the cached tokens, it is the smallest that takes all the new ones
-        in one call, or else the one that takes the most. Among equals it has the shortest cache.
+        Each pass is a graph that takes a fixed number of new tokens, and a KV cache of fixed
+        length. Among those with room for the cached tokens, the result is the smallest that takes
+        all the new ones in one call, or else the one that takes the most. Among equals it has the
+        shortest cache.
         """
         return min(
             (step for step in self.steps if step.cache_length >= cached),

@@ -39,7 +39,9 @@ C = TypeVar("C", Context, Compiled)
 class Export:
     """A language model's ONNX file at `path`, with the settings in its `folder`'s JSON files.
 
-    Making one blocks while it reads those files.
+    Those are its longest context, its sliding window, its first and stop tokens, and its default
+    way to choose tokens. The constructor blocks while it reads them, and does not read the ONNX
+    file.
     """
 
     def __init__(self, path: Path, folder: Path) -> None:
@@ -89,7 +91,9 @@ def _check_fits_a_device(path: Path) -> None:
 async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitStack) -> Decoder:
     """Compile and load an ONNX language model, once for prompts and once for single tokens.
 
-    Closing `stack` frees both graphs.
+    `export` has the model's file and configuration, and `settings` has the backend to load on and
+    the user's arguments. The result holds both graphs, ready to generate with. Closing `stack`
+    frees them.
     """
     with limited(settings.limit, f"the load of {settings.name}"):
         model = await step_model(export, settings.context_length, settings.backend.info.name)
@@ -107,10 +111,12 @@ async def load_export(export: Export, settings: LoadSettings, stack: AsyncExitSt
 
 
 async def step_model(export: Export, context_length: int | None, backend: str) -> StepModel:
-    """Edit a language model's export into one forward pass with a KV cache of fixed size.
+    """Edit an ONNX language model into one forward pass with a KV cache of fixed size.
 
-    `context_length` is the most tokens that it takes. None means the model's own limit, up to
-    2,048. `backend` is a name such as "htp", for which a model that is too large is refused.
+    The result is the edited model, not yet compiled. `context_length` is the most tokens that it
+    takes, and one that the model cannot take raises `InputError`. None means the model's own limit,
+    up to 2,048. `backend` is the backend's name. If it is "htp", a model with more weights than an
+    NPU can load raises `ModelError`.
     """
     length = context_length or min(export.longest or _USUAL_LENGTH, _USUAL_LENGTH)
     if not 2 <= length <= (export.longest or length):
@@ -137,12 +143,17 @@ async def checked_steps(
     verify: Verify,
     make: Callable[[dict[str, int], Verify, C | None], Awaitable[C]],
 ) -> dict[int, C]:
-    """Compile and check a language model for single tokens, and for chunks of a prompt.
+    """Compile and check a language model twice: for single tokens, and for chunks of a prompt.
 
-    It returns what `make` gave for each, by the number of tokens in a call. ``make(dims, verify,
-    replaced)`` compiles `model` in the sizes `dims` and checks it as `verify` says; `replaced` is
-    an earlier result that the new one takes the place of, or None. If the user's `verify` is None
-    or True, the checks use the model's sample prompt.
+    The caller's `make` does the compiling, and this returns what it gave, keyed by the number of
+    new tokens in a call. ``make(dims, verify, replaced)`` compiles `model` with the values `dims`
+    for its open dimensions, and checks its accuracy as that `verify` says. It gets the user's
+    `verify`, or inputs from the model's sample prompt if that is None or True.
+
+    `replaced` is usually None. But the check on chunks sees more tokens, and may move a node to the
+    host that the check on single tokens let pass. The graph for single tokens is then made again,
+    and checked on those tokens too. In that call `replaced` is its first result, for `make` to
+    free.
     """
     length = model.length
     prompt_chunk = min(_PROMPT_CHUNK, max(length // 4, 1))
@@ -168,8 +179,10 @@ def steps_of(
 ) -> list[Step]:
     """Wrap each loaded graph of a language model as a `Step`, which can also make its inputs.
 
-    `graphs` is keyed by the new tokens in a call, and their context has `length` tokens. `tables`
-    holds the inputs that depend only on position, such as RoPE's. `path` names the model in errors.
+    `graphs` is keyed by the number of new tokens in a call, and their context has `length` tokens.
+    `tables` holds the inputs that depend only on position, such as RoPE's. If an input or output
+    other than the logits is quantized, this raises `UnsupportedError`, in which `path` names the
+    model.
     """
     steps = []
     for chunk_length, graph in graphs.items():
@@ -184,26 +197,31 @@ def steps_of(
 def decoder_of(
     steps: list[Step], cache: list[KVTensor], length: int, ends: frozenset[int], load: LoadSettings
 ) -> Decoder:
-    """Put an ONNX language model's loaded `steps` together as a `Decoder`.
+    """Put an ONNX language model's loaded graphs and its limits together as a `Decoder`.
 
-    `cache` names the tensors of its KV cache, and `length` is its context length. Each token in
-    `ends` stops a generation, and `load` gives the name and the priority.
+    `steps` has a forward pass for each size that was compiled. `cache` names the tensors of the KV
+    cache, and `length` is the context length. Each token in `ends` stops a generation, and `load`
+    gives the name and the priority.
     """
     vocab_size = steps[-1].graph.outputs[LOGITS].shape[-1]
     return Decoder(load.name, steps, cache, vocab_size, length, ends, load.priority)
 
 
 def _starts(model: StepModel, chunk_length: int) -> tuple[int, int]:
-    """The two positions in the sample prompt at which a graph of `chunk_length` tokens is checked.
+    """The two positions at which a language model's graph for `chunk_length` new tokens is checked.
 
-    The first is 0, where activations are largest. The second is later, so that the KV cache is
-    read.
+    They are token positions in the sample prompt that `model` carries for accuracy checks. The
+    first is 0, where activations are largest. The second is later, so that the KV cache is read.
     """
     return 0, min(model.prompt.cached, model.length - chunk_length)
 
 
 def _inputs_to_check(model: StepModel, chunk_length: int) -> list[Tensors]:
-    """The inputs of the two calls on which a graph of `chunk_length` new tokens is checked."""
+    """Make the inputs of the two calls on which a language model's accuracy is checked.
+
+    Each call takes `chunk_length` new tokens of the sample prompt that `model` carries. One is at
+    the prompt's start, and the other is later, with the tokens before it in the KV cache.
+    """
     return [
         prompt_inputs(model, at, chunk_length, chunk_length, model.length)
         for at in _starts(model, chunk_length)
@@ -211,11 +229,12 @@ def _inputs_to_check(model: StepModel, chunk_length: int) -> list[Tensors]:
 
 
 def _token_by_token(model: StepModel, chunk_length: int) -> list[Tensors]:
-    """Make the inputs of many single-token calls, for checking that graph's accuracy.
+    """Make the inputs of many single-token calls of a language model, to check its accuracy on.
 
-    There is a call for each token of the sample prompt on which the graph of `chunk_length` tokens
-    is checked. They share one KV cache, which can be large. Each call's mask hides the cached
-    tokens from its own position on.
+    `model` carries a sample prompt. There is a call for each token of that prompt, up to the last
+    one that the graph for `chunk_length` new tokens is checked on, so that both graphs are checked
+    on the same tokens. The calls share one KV cache, which can be large. Each call's mask hides the
+    cached tokens from its own position on.
     """
     filled = min(model.prompt.cached, model.length - 1)
     first = prompt_inputs(model, filled, 1, 1, model.length)
@@ -229,7 +248,11 @@ def _token_by_token(model: StepModel, chunk_length: int) -> list[Tensors]:
 
 
 def _moved(step: Context | Compiled) -> set[str]:
-    """The names of the nodes that the accuracy check of a compiled graph moved to the host."""
+    """The names of the nodes that the accuracy check moved to the host when `step` was compiled.
+
+    `step` is one compiled or loaded graph of a language model. The set is empty if it was not
+    checked.
+    """
     return {one.node for one in step.accuracy.moved} if step.accuracy else set()
 
 

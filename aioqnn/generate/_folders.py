@@ -29,8 +29,9 @@ def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
     """Find the language model at `given`, and read its configuration, or raise `ModelError`.
 
     `given` is a folder, or one ONNX file in a folder. From an ``hf://`` address, the files that are
-    needed are downloaded first. The result is a `Bundle` for an AI Hub bundle, and otherwise an
-    `Export`.
+    needed are downloaded first. The result is a `Bundle` for a folder of context binaries from
+    Qualcomm AI Hub. It is an `Export` for an ONNX model, and its subclass `CompiledExport` for a
+    folder that ``aioqnn compile`` wrote.
     """
     folder, variant = local_files(given, [*BESIDE_AN_EXPORT, "*.json", "*_of_*.bin", "aioqnn_*"])
     if variant:
@@ -67,7 +68,11 @@ def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
 
 
 def _fetch_named_in(config: Config, given: str | os.PathLike[str]) -> None:
-    """Download the files that a bundle's Genie `config` names, if `given` is an hf:// address."""
+    """Download the files that a model's `config` names, if `given` is an ``hf://`` address.
+
+    `given` is the model's folder, and `config` is its JSON file for Genie, Qualcomm's runtime for
+    language models. A file counts as named if its name is anywhere in the text of `config`.
+    """
 
     def named(paths: list[str]) -> list[str]:
         text = config.path.read_bytes()
@@ -77,7 +82,11 @@ def _fetch_named_in(config: Config, given: str | os.PathLike[str]) -> None:
 
 
 def export_command(given: str | os.PathLike[str], task: str) -> str:
-    """The optimum command that exports the PyTorch model `given` for `task`, for messages."""
+    """The ``optimum-cli`` command that exports a PyTorch model to ONNX, to quote in an error.
+
+    `task` is optimum's name for the kind of model. If `given` is an ``hf://`` address, the command
+    names its repository, and otherwise it has the placeholder MODEL.
+    """
     address = hub.address_of(given)
     model = address.repository if address else "MODEL"
     return f"`optimum-cli export onnx --model {model} --task {task} FOLDER`"
@@ -133,9 +142,10 @@ def _small_json(folder: Path) -> list[Path]:
 
 
 def genie_config(folder: Path) -> Config | None:
-    """Find a folder's configuration for Qualcomm's Genie runtime, or give None if it has none.
+    """Read the JSON file in `folder` that configures Genie, Qualcomm's runtime for language models.
 
-    It is genie_config.json, or else the one JSON file that has such content.
+    It is genie_config.json, or else the one JSON file that has such content. The result is None if
+    there is none, and several raise `ModelError`.
     """
     if (usual := folder / "genie_config.json").exists():
         return Config.read(usual)

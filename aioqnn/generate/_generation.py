@@ -11,9 +11,10 @@ from ._arguments import is_whole
 class Generation:
     """An async iterator of the token ids that a language model generates.
 
-    `tokens` is the session's list of ids so far, to which each chosen token is added. `logits` runs
-    the model on that list, and `sample` chooses an id from the result. The iteration ends at an id
-    in `stops`, or after `most` tokens if that is not None. `record` records its span.
+    `tokens` is the session's list of ids so far, to which each chosen token is added. `logits` is
+    an async function that runs the model on that list, and `sample` chooses an id from the result.
+    The iteration ends at an id in `stops`, which is neither given nor added, or after `most` tokens
+    if that is not None. `record` records the generation's span and metrics.
 
     If getting a token raises an error, the caller may go on iterating, which tries that token
     again.

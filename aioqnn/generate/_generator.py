@@ -29,7 +29,11 @@ if TYPE_CHECKING:
 
 
 class Generator(Closable):
-    """A language model that is ready to run. It comes from `open_generator`."""
+    """A language model that is ready to run. It comes from `open_generator`.
+
+    It holds the loaded graphs and the tokenizer. To generate text, start a conversation with
+    `session`.
+    """
 
     def __init__(
         self,
@@ -103,15 +107,18 @@ async def open_generator(
                 async for text in reply:
                     ...
 
-    `folder` holds an AI Hub bundle for Genie, an ONNX export with a KV cache, or what ``aioqnn
-    compile`` made of one, which may be zipped. It may also be the path of one ONNX file in such a
-    folder, or start with ``hf://``. `context_length` is the most tokens that a session holds, up to
-    131,072. `name` labels spans and errors, and defaults to the folder's.
+    `folder` holds an ONNX export with a KV cache, or what ``aioqnn compile`` made of one, which may
+    be zipped. Or it holds an AI Hub bundle: context binaries that were made for Genie, Qualcomm's
+    runtime for language models. It may also be the path of one ONNX file in such a folder, or start
+    with ``hf://``. `context_length` is the most tokens that a session holds, up to 131,072. It
+    defaults to the length that the model was compiled for, or for ONNX to the model's own limit, up
+    to 2,048. `name` labels spans and errors, and defaults to the folder's.
 
     The other arguments are those of `open_graph`. `backend` and `soc` say where the model runs, and
     `priority` and `profile` apply to its calls. `fallback`, `verify` and `rewrite` say how ONNX is
     compiled and checked, and `options` holds the backend's settings. `progress` is called with the
-    name of each step of the load, and `timeout` and `cancel` end the load.
+    name of each step of the load, and `timeout` (in seconds) and `cancel` end the load. Callers do
+    not pass `stack`, which the decorator supplies to close the model.
     """
     model_options = ModelOptions(fallback, verify, rewrite)
     label, limit = check_load(

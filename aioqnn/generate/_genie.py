@@ -1,4 +1,8 @@
-"""Loads a language model bundle that Qualcomm AI Hub made for the Genie runtime."""
+"""Loads a language model from Qualcomm AI Hub, which comes as a bundle of context binaries.
+
+Such bundles are made for Genie, Qualcomm's own runtime for language models, which aioqnn does not
+use.
+"""
 
 import dataclasses
 import itertools
@@ -20,9 +24,11 @@ _groups = itertools.count(1)
 
 
 async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitStack) -> Decoder:
-    """Load an AI Hub bundle's context binaries, and join their graphs into one language model.
+    """Load the context binaries of an AI Hub language model, and join their graphs into one model.
 
-    Closing `stack` frees them.
+    `bundle` lists the binaries and has the model's configuration. `settings` has the backend to
+    load on and the user's arguments, and a context length in it that is over the compiled one
+    raises `InputError`. Closing `stack` frees the binaries.
     """
     backend, options = settings.backend, settings.options
     # The emulator refuses to let contexts share this buffer.

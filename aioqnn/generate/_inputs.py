@@ -1,4 +1,4 @@
-"""Makes the token, mask and RoPE inputs of an AI Hub bundle, in the device's dtypes."""
+"""Makes the token, mask and RoPE inputs of an AI Hub language model, in the device's dtypes."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -22,7 +22,10 @@ _Maker = Callable[[Array, int], Array]
 
 
 def _stored(values: Array, info: TensorInfo) -> Array:
-    """Convert or quantize real `values` to the rank and stored dtype of the input `info`."""
+    """Convert real `values` to the dtype in which the device takes the input `info`.
+
+    They are quantized if that input is. Axes of length 1 are put in front, to give them its rank.
+    """
     values = values.reshape((1,) * (len(info.shape) - values.ndim) + values.shape)
     return to_storage(values, info, f'input "{info.name}"', raw=False, narrow=False)
 
@@ -59,9 +62,10 @@ class StepInputs:
             self._makers.append((info, maker))
 
     def __call__(self, ids: Sequence[int], position: int) -> dict[str, Array]:
-        """Give the inputs by name for the tokens `ids`, of which the first is at `position`.
+        """Give a language model's inputs by name, except its KV cache, for the new tokens `ids`.
 
-        Too few tokens are padded at their end.
+        The first of them is at `position` in the text. If they are fewer than the graph takes, they
+        are padded at their end.
         """
         padded = np.zeros(self._chunk_length, np.int32)
         padded[: len(ids)] = ids
@@ -70,10 +74,12 @@ class StepInputs:
         }
 
     def _mask(self, info: TensorInfo) -> _Maker:
-        """Give a function that makes the attention mask `info` from a call's first position.
+        """Give a function that makes the values of the attention mask input `info` for one call.
 
-        The mask has a row for each new token. It has a column for each place in the KV cache, and
-        then for each new token.
+        The function takes the call's token ids, which it ignores, and the position of the first.
+        Its mask has a row for each new token. It has a column for each place in the KV cache, and
+        then for each new token. It is added to the scores: 0 shows a token, and a large negative
+        value hides unused places and later tokens.
         """
         chunk_length, cache_length = self._chunk_length, self._cache_length
         visible = np.tri(chunk_length, cache_length + chunk_length, cache_length, bool)

@@ -17,8 +17,8 @@ from ..tensor import TensorInfo
 class LogitsReader:
     """Turns the logits output of a graph, as the device stores it, into one token's real values.
 
-    `name` is the model's, for errors. `info` describes the output, whose rows may be padded past
-    `vocab_size`.
+    Calling it picks the last token's row, and dequantizes or converts it to float32. `name` is the
+    model's, for errors. `info` describes the output, whose rows may be padded past `vocab_size`.
     """
 
     def __init__(self, name: str, info: TensorInfo, vocab_size: int) -> None:
@@ -31,7 +31,8 @@ class LogitsReader:
     def __call__(self, stored: Array, count: int) -> Array:
         """Give the float32 logits after the last of a call's `count` tokens, as a new 1-D array.
 
-        `stored` is the graph's raw output, which has a row for each token or only for the last.
+        `stored` is the graph's output in the device's dtype, which has a row for each token or only
+        for the last. Raises `ExecutionError` if a logit is NaN, or the largest is infinite.
         """
         rows = stored.reshape(-1, self._row_length)
         row: Array = rows[min(count, len(rows)) - 1]

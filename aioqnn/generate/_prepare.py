@@ -36,10 +36,11 @@ async def prepare_step(
 ) -> StepModel:
     """Edit the ONNX language model at `path` into one forward pass over `length` tokens of context.
 
-    The result comes from the cache if it is there. `window` is how many recent tokens the model
-    attends to, or 0 for all. If the export's own attention masks do not apply that window, the
-    context is shortened to it. The sample prompt for accuracy checks starts with the token `bos`,
-    and is real text if `tokenizer` is a file that can be used.
+    The result is the edited model, not yet compiled, with a KV cache of fixed size and a sample
+    prompt for accuracy checks. It comes from aioqnn's cache folder if it is there. `window` is how
+    many recent tokens the model attends to, or 0 for all. If the export's own attention masks do
+    not apply that window, the context is shortened to it. The sample prompt starts with the token
+    `bos`, and is real text if `tokenizer` is a tokenizer.json that can be used.
     """
     return await in_turn(await offload(_step, path, length, window, bos, tokenizer))
 
@@ -72,7 +73,11 @@ def _step(
 
 
 def files_of(path: Path) -> tuple[Source, Mapping[str, Source]]:
-    """Give the ONNX file at `path`, and the files of its external weights by name. This blocks."""
+    """Give the ONNX file at `path`, and the files of its external weights by name.
+
+    This blocks. It raises `ModelError` if the file is anything but a plain ONNX model, such as one
+    that is compiled already.
+    """
     source = Source.of_file(path)
     if not (export := examine(source, None).plain_onnx):
         raise ModelError(f"{path} is not a plain ONNX model. Give the folder as it was exported.")
@@ -84,7 +89,12 @@ def _has_tokenizers() -> bool:
 
 
 def as_contents(onnx: bytes, model: StepModel) -> Contents:
-    """Pack an edited language model's `onnx` bytes and its description into a cache entry."""
+    """Pack a language model that was edited for the NPU into the contents of a cache entry.
+
+    `onnx` is the edited model's bytes. `model` gives what is stored beside them: the names of its
+    KV cache's tensors, its context length and dtypes, its sample prompt, and the inputs that depend
+    only on positions. Nothing is written yet.
+    """
     arrays = {**model.prompt.past, **{name: one.values for name, one in model.tables.items()}}
     saved = {}
     for name, array in arrays.items():

@@ -1,4 +1,4 @@
-"""Computes rotary position embeddings (RoPE) on the host, since their angles drift in float16."""
+"""Computes rotary position embeddings (RoPE) in NumPy, since their angles drift in float16."""
 
 import math
 from collections.abc import Sequence

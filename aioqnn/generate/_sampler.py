@@ -62,7 +62,10 @@ class Sampler:
 class Sampling(NamedTuple):
     """The settings for choosing tokens, from a model's configuration files or from a request.
 
-    The defaults always take the likeliest token.
+    The logits are divided by `temperature`, where 0, the default, always takes the likeliest token.
+    `top_k` and `top_p` limit the draw to the likeliest tokens, by count and by total probability. A
+    `repetition_penalty` over 1 makes the tokens that the text already has less likely. With a
+    `seed`, the choices repeat from run to run.
     """
 
     temperature: float = 0.0

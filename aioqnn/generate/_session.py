@@ -98,9 +98,9 @@ class Session:
 
         Each token is made when it is asked for. `sample` chooses an id from logits, by default the
         likeliest. An id in `stop`, by default the model's `stop_tokens`, ends the generation and is
-        neither given nor kept. `timeout` and `cancel` cover the whole generation. However it ends,
-        the session holds `ids` and the tokens that were given, and ``generate([])`` goes on from
-        there.
+        neither given nor kept. Asking for a token when the context is full raises `InputError`.
+        `timeout`, in seconds, and `cancel` cover the whole generation. However it ends, the session
+        holds `ids` and the tokens that were given, and ``generate([])`` goes on from there.
         """
         _check_options(max_tokens, sample)
         stops = (
@@ -128,10 +128,12 @@ class Session:
                 async for text in reply:
                     print(text, end="")
 
-        `messages` is the whole conversation, and the folder's chat template makes a prompt of it.
-        The session keeps the tokens that it has in common with that prompt, and runs the rest.
-        `sample` defaults to the folder's sampling settings. The reply ends at one of the model's
-        end tokens, before a string in `stop`, at `max_tokens`, or when the context is full.
+        `messages` is the whole conversation, and the model's chat template makes a prompt of it.
+        The session keeps the first tokens that it has in common with that prompt, drops its others,
+        and runs the rest of the prompt. `sample` chooses an id from logits, by default with the
+        sampling settings in the model's folder. The reply ends at one of the model's end tokens,
+        before a string in `stop`, at `max_tokens`, or when the context is full. `timeout`, in
+        seconds, and `cancel` cover the whole reply.
         """
         _check_options(max_tokens, sample)
         messages, stops = checked_messages(messages), checked_stops(stop)
@@ -172,7 +174,9 @@ class Session:
     def _using(self, ids: Iterable[int]) -> Iterator[int]:
         """Add the tokens `ids` to the session, and mark it as in use for the block.
 
-        It yields how many tokens were added.
+        It yields how many tokens were added, and they stay after the block. It raises `InputError`
+        if the session is in use already, if the ids are invalid or do not fit the context, or if
+        the session would have no token.
         """
         engine_of(self._backend).check()
         self._check_free()
@@ -216,12 +220,16 @@ async def replying(
     *,
     continues_text: bool = False,
 ) -> AsyncIterator[Reply]:
-    """Generate the text that follows the token ids in `prompt`, and yield it as a `Reply`.
+    """A context manager that gives a `Reply`, which streams the text that follows `prompt`.
 
-    The prompt must fit the context. `session` keeps the tokens that it has in common with the
-    prompt, and runs the rest. `sample` chooses each token, and the text ends before any string in
-    `stops`. With `continues_text` the reply follows straight on from the prompt, and may start with
-    a space.
+    `prompt` is token ids, and must fit the context. `session` keeps the first tokens that it has in
+    common with the prompt, drops its others, and runs the rest of the prompt. `sample` is a
+    function that chooses each token from logits, or the settings for one, and `tokenizer` turns the
+    tokens into text.
+
+    The text ends at an end token, before any string in `stops`, after `max_tokens` tokens, or when
+    the context is full. `cancel` can cancel the work. With `continues_text` the reply follows
+    straight on from the prompt, and may start with a space.
     """
     decoder, tokens, stepper = session._decoder, session._tokens, session._stepper  # noqa: SLF001
     if isinstance(sample, Sampling):

@@ -31,8 +31,10 @@ def check_load(
 ) -> tuple[str, CancelToken]:
     """Check the arguments that `open_generator`, `open_embedder` and `open_transcriber` share.
 
-    A wrong one raises `InputError`, before anything is downloaded. It returns the model's name,
-    which by default is its folder's, and one token that stands for both `timeout` and `cancel`.
+    They are as the user gave them, with ``fallback``, ``verify`` and ``rewrite`` in
+    `model_options`. A wrong one raises `InputError`, before anything is downloaded. It returns the
+    model's name, which is `name` or else that of `folder`, and one `CancelToken` that stands for
+    both `timeout` and `cancel`.
     """
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"folder is a {type(folder).__name__}. Give the path of a folder.")
@@ -45,7 +47,10 @@ def check_load(
 
 
 def name_of(given: str | os.PathLike[str]) -> str:
-    """A model's default name: that of its folder, even if `given` is an ONNX file in the folder."""
+    """A model's default name: that of its folder, even if `given` is an ONNX file in the folder.
+
+    For a file in a subfolder called ``onnx``, it is the name of the folder above.
+    """
     path = Path(os.path.abspath(os.path.expanduser(given)))
     if path.suffix.lower() == ".onnx" and not os.path.isdir(path):
         path = path.parents[path.parent.name == "onnx"]
@@ -53,9 +58,13 @@ def name_of(given: str | os.PathLike[str]) -> str:
 
 
 class LoadSettings(NamedTuple):
-    """The open backend and the user's arguments, for loading a language model or Whisper.
+    """The open `backend` and the user's arguments, for loading a language model or Whisper.
 
-    `limit` is one token for the timeout and the cancelling of the whole load.
+    `name` labels the model's spans and errors, and `priority` is that of its calls.
+    `context_length` is the most tokens to hold, or None for the default. `model_options` says how
+    ONNX is compiled and checked, and `options` has the backend's settings. `limit` is one
+    `CancelToken` for the timeout and the cancelling of the whole load. `progress`, if given, is
+    called with the name of each step of the load.
     """
 
     backend: Backend
@@ -64,7 +73,7 @@ class LoadSettings(NamedTuple):
     priority: Priority
     model_options: ModelOptions
     options: "Options | None"
-    limit: CancelToken  # the timeout and the token, over the whole of the loading
+    limit: CancelToken
     progress: Progress | None = None
 
     async def load(self, source: Path | Source, stack: AsyncExitStack, **changed: Any) -> Context:

@@ -20,7 +20,11 @@ from ._logits import LogitsReader
 
 
 class Stepper:
-    """Runs one sequence of tokens through a language model, and keeps the sequence's KV cache."""
+    """Runs one sequence of tokens through a language model, and keeps the sequence's KV cache.
+
+    Its `logits` method takes the tokens so far, and makes as many calls of the model's graphs as
+    the new ones need. The cache is allocated on first use.
+    """
 
     def __init__(
         self,
@@ -29,10 +33,11 @@ class Stepper:
         profile: ProfileLevel | None,
         encoded: Mapping[str, Array] | None = None,
     ) -> None:
-        """Start an empty sequence for `decoder`, whose calls are profiled at the level `profile`.
+        """Start an empty sequence of tokens for `decoder`, a model that is loaded on `backend`.
 
-        For Whisper, `encoded` holds the encoder's results by input name. Every call takes those
-        arrays, and their owner may refill them.
+        `profile` is passed to each `Graph.execute`, and says whether and how finely it is profiled.
+        For Whisper, `encoded` holds the encoder's results by the names of the decoder's inputs.
+        Every call takes those arrays, and their owner may refill them.
         """
         self._backend, self._decoder, self._profile = backend, decoder, profile
         self._encoded = encoded or {}
@@ -83,12 +88,15 @@ class Stepper:
     def _inputs(
         self, graph: Graph, step: Step, fresh: Mapping[str, Array], past: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """Gather the inputs, by name, for a call of `graph`, which is one of `step`'s graphs.
+        """Gather the inputs, by name, for one call of a language model's `graph`.
 
-        `fresh` holds the new tokens' inputs, and `past` the KV cache. Calls of a single token reuse
-        one `PreboundInputs`, whose arrays are checked once and then overwritten in place. Calls of
-        several tokens get a plain dict, since a `PreboundInputs` would keep their large output
-        buffers alive.
+        `step` describes the forward pass that the graph runs, such as how many new tokens it takes.
+        `fresh` holds the new tokens' inputs, and `past` the KV cache. For Whisper, the encoder's
+        results are added.
+
+        Calls of a single token reuse one `PreboundInputs`, a dict whose arrays are checked once and
+        then overwritten in place. Calls of several tokens get a plain dict, since a
+        `PreboundInputs` would keep their large output buffers alive.
         """
         if step.chunk_length > 1:
             return {**fresh, **past, **self._encoded}
@@ -107,11 +115,12 @@ class Stepper:
         limit: CancelToken | None,
         record: GenerationRecord | None,
     ) -> Array | None:
-        """Make one call of the model, on as many of the `tokens` that `cache` lacks as fit.
+        """Make one call of the model, on the next of the `tokens` that the KV `cache` lacks.
 
-        It returns the next token's logits if those were the last, and otherwise None. `limit`
-        cancels the call, and `record` is the span that it belongs to. The device only reads the
-        cache, so a cancelled call does no harm.
+        `tokens` is the whole sequence so far. The call takes as many as one graph can, and adds
+        them to the cache. It returns the next token's logits if those were the last, and otherwise
+        None. `limit` cancels the call, and `record` is the span that it belongs to. The device only
+        reads the cache, so a cancelled call does no harm.
         """
         if self._reader is not None:
             with limited(limit or CancelToken(), f"the call to {self._decoder.name}"):

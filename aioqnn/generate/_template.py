@@ -51,8 +51,8 @@ class Template:
     """A model's chat template, which turns a conversation into a prompt.
 
     `source` is the template's Jinja text, `special_tokens` are its variables such as ``bos_token``,
-    and `model` is the name for errors. It renders in a child process, which starts on first use and
-    ends with this object.
+    and `model` is the name for errors. The object is false if `source` is empty. It renders in a
+    child process, which starts on first use and ends with this object.
     """
 
     def __init__(self, model: str, source: str, special_tokens: Mapping[str, object]) -> None:
@@ -67,7 +67,9 @@ class Template:
     def render(self, messages: list[dict[str, Any]], most_characters: int) -> str | None:
         """Turn `messages` into the prompt for the assistant's next turn.
 
-        It returns None if the prompt would be longer than `most_characters`.
+        It returns None if the prompt would be longer than `most_characters`. It raises `InputError`
+        if the template refuses the messages, and `TemplateError` if the template is missing, fails
+        or takes too long.
         """
         if not self:
             raise TemplateError(

@@ -24,16 +24,17 @@ class TooLongError(InputError):
 
 
 class TextFiles(NamedTuple):
-    """The paths of a language model's folder and tokenizer.json, and its settings for text.
+    """The paths of a language model's `folder` and `tokenizer` file, and its settings for text.
 
     `sampling` is its default way to choose tokens. `bos` and `eos` are the ids that begin and end a
-    text, if an AI Hub bundle's configuration gives them.
+    text, as the configuration of a model from Qualcomm AI Hub gives them, and are otherwise None.
+    Such a model's tokenizer may not know to add the first.
     """
 
     folder: Path
     tokenizer: Path
     sampling: Sampling
-    bos: int | None = None  # a bundle's first token, which its tokenizer may not know to add
+    bos: int | None = None
     eos: int | None = None
 
 
@@ -104,10 +105,10 @@ class Tokenizer:
         return self.fitting(ids, context_length)
 
     def encode_text(self, text: str, context_length: int) -> list[int]:
-        """Encode `text` as a prompt with no chat template, after any BOS token of the model.
+        """Turn `text` into a prompt's token ids, with no chat template.
 
-        It raises `TooLongError` unless the ids leave room for a reply within `context_length`
-        tokens.
+        The ids start with the model's BOS token, if it has one. It raises `TooLongError` unless
+        they leave room for a reply within `context_length` tokens.
         """
         if len(text) > context_length * CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{len(text):,} characters", context_length)
