@@ -18,10 +18,10 @@ GRACE = 10.0
 
 
 class Teardown:
-    """Frees an engine's models and native handles in the right order.
+    """Frees the models and native handles of one `engine` in the right order.
 
-    For as long as the engine has handles, this object is in the process-wide set `process.live`, so
-    that they are also freed when Python exits.
+    It serves an explicit close, garbage collection and Python's exit. For the last of those, this
+    object is in the process-wide set `process.live` for as long as the engine has handles.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -168,10 +168,11 @@ class Teardown:
 
 
 class Lease:
-    """Keeps a model loaded, and frees it when this object is garbage collected.
+    """Keeps a `model` loaded, and has `teardown` free it when this object is garbage collected.
 
-    A `Context` and all its graphs hold the same lease. If the graphs held their context instead,
-    that would be a reference cycle, and only a full collection would free the model.
+    It also keeps alive the `backend` that loaded the model, and gives access to its `engine`. A
+    `Context` and all its graphs hold the same lease. If the graphs held their context instead, that
+    would be a reference cycle, and only a full collection would free the model.
     """
 
     def __init__(
