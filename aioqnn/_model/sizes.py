@@ -27,12 +27,12 @@ Size: TypeAlias = tuple[int, ...]
 class Cut(NamedTuple):
     """A formula for the true length of one axis of an output, by which padding is cut off it.
 
-    If a call had length n in the model's open dimension number `dimension` before it was padded,
-    the output's `axis` is ``(times * n + plus) // over`` long.
+    `dimension` is the index of one of the model's padded dimensions. If a call had length n in that
+    dimension before it was padded, the output's `axis` is ``(times * n + plus) // over`` long.
     """
 
     axis: int
-    dimension: int  # the dimension's index in a `Size`
+    dimension: int
     times: int = 1
     plus: int = 0
     over: int = 1
@@ -45,17 +45,22 @@ class Sizes(NamedTuple):
     """The sizes that a model is loaded at, and how a call's inputs are padded to one of them.
 
     `lists` has the sorted lengths of each dimension for which the user's ``dims=`` gives a list.
-    Every combination of those is a size. `label` names the model in errors.
+    Every combination of those is a size. For each input that is padded, `shapes` has its axes, each
+    a length or the name of such a dimension, and `fills` has the scalar that it is padded with.
+    `label` names the model in errors.
     """
 
     label: str
     lists: Mapping[str, tuple[int, ...]]
-    #: For each input that is padded: its axes, each a size or the name of a list.
     shapes: Mapping[str, tuple[int | str, ...]]
-    fills: Mapping[str, Array]  # for each of those inputs, the scalar that it is padded with
+    fills: Mapping[str, Array]
 
     def each(self) -> list[Size]:
-        """List every size that the model is loaded at, from the smallest to the largest."""
+        """List every size that the model is loaded at, from the smallest to the largest.
+
+        Each is a tuple with one length for each dimension that the user's ``dims=`` gives a list
+        for.
+        """
         return list(itertools.product(*self.lists.values()))
 
     def words(self, size: Size) -> str:
@@ -141,10 +146,11 @@ class Sizes(NamedTuple):
         return [self.pad(one, size) for one in calls if self.fitting(self.measure(one)) == size]
 
     def resized(self, arrays: Mapping[str, Array], size: Size, around: str) -> dict[str, Array]:
-        """Return a call's inputs repeated or cut to `size`, to check the model at that size too.
+        """Return a call's input `arrays` repeated or cut to `size`, to check that size with them.
 
-        `around` names one of the input `arrays`. A dimension that is too long is cut so that this
-        input keeps its peak, and the other inputs are cut at the same place.
+        A dimension that is too short is filled by repeating the values. One that is too long is cut
+        so that the input named `around` keeps its peak, and the other inputs are cut at the same
+        place.
         """
         lengths, resized = dict(zip(self.lists, size, strict=True)), dict(arrays)
         largest = np.unravel_index(np.abs(arrays[around]).argmax(), arrays[around].shape)
@@ -159,18 +165,24 @@ class Sizes(NamedTuple):
 
 
 class SizedModel(NamedTuple):
-    """A model that is compiled at several sizes: a compiled model for each, the smallest first.
+    """A model that is compiled at several sizes, because the user's ``dims=`` lists them.
 
-    It also says which dimensions may be padded, and how the padding is cut off the outputs.
+    `sizes` says what they are, and `models` has the compiled model for each, the smallest first.
+    `padding` says of each dimension whether it may be padded, and `cuts` says of each output how
+    the padding is cut off it.
+
+    `cache` is "miss" if any size was not in the cache, "hit" if all were, and None if the model
+    came compiled. `stages` has the timed steps of preparing it, and `accuracy` is one report on all
+    the sizes, if there is any.
     """
 
     sizes: Sizes
     models: Mapping[Size, Model | SplitModel]
-    cuts: Mapping[str, tuple[Cut, ...]]  # by output
-    padding: Mapping[str, Evidence]  # by dimension: whether it may be padded
-    cache: Literal["hit", "miss"] | None  # a miss if any size was one; None if it came compiled
+    cuts: Mapping[str, tuple[Cut, ...]]
+    padding: Mapping[str, Evidence]
+    cache: Literal["hit", "miss"] | None
     stages: tuple[Stage, ...]
-    accuracy: "AccuracyReport | None"  # of all the sizes
+    accuracy: "AccuracyReport | None"
 
 
 def shape_error(
@@ -207,7 +219,11 @@ def length_problem(has: str, length: int, largest: float, agreed: int, by: str) 
 
 
 def why_not_padded(evidence: Evidence) -> str:
-    """A sentence that tells the user why a dimension is not padded, from the check's verdict."""
+    """A sentence that tells the user why a dimension is not padded.
+
+    `evidence` is the check's verdict on that dimension: padding changes the answers, or is not
+    known to be safe. The sentence gives its cause.
+    """
     if evidence.harmless is None:
         return f"Padding is not known to leave the answer as it is: {evidence.cause}."
     return f"The check found that {evidence.cause}."
@@ -232,7 +248,10 @@ def cut_back(array: Array, cuts: Sequence[Cut], lengths: Size) -> Array:
 
 
 def padding_share(lengths: Size, size: Size) -> float:
-    """The share of a call's work that is padding, when its `lengths` are padded to `size`."""
+    """The share of a call's work that is padding, when its `lengths` are padded to `size`.
+
+    The work is taken to grow with the product of the lengths, so 48 padded to 64 gives 0.25.
+    """
     return 1 - math.prod(lengths) / math.prod(size)
 
 

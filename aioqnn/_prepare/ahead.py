@@ -43,12 +43,16 @@ async def compile_ahead(
     *,
     measures_limits: bool = True,
 ) -> Compiled:
-    """Compile and check a model for `target`. Raises `ModelError` unless it is fit to ship.
+    """Compile and check the model in `source` for `target`, and return it ready to be saved.
 
-    `dims` gives each open dimension a size or a list of sizes, and `pad` gives inputs the values to
-    pad them with. A dimension that `dims` leaves open gets its sizes from the inputs in
+    `dims` gives each open dimension a length or a list of lengths, and `pad` gives inputs the
+    values to pad them with. A dimension that `dims` leaves open gets its lengths from the inputs in
     `options.verify`. With `measures_limits`, a checked model also records how large and how small
-    each input may be before float16 spoils the answer.
+    each float input may be before float16 spoils the answer.
+
+    The calls of a shipped model are never checked. So this raises `ModelError` for a fault that
+    remains, for one that only real inputs could rule out, and for a float model on a chip that has
+    only integers.
     """
     found = await offload(identify, source, target, None, options)
     calls, onnx = calls_in(options.verify), found.plain_onnx
@@ -91,10 +95,11 @@ def each_size(model: Compiled) -> Mapping[Size, Model | SplitModel]:
 
 
 def _refuse_floats(model: Model | SplitModel, label: str, target: Target) -> None:
-    """Raise `ModelError` if `target` has only integers, and so leaves much of the work to the host.
+    """Raise `ModelError` if the host would do much of a model's work, as the chip lacks floats.
 
-    A quantized model may leave a few float nodes to the host, but a float model would be of no use
-    there. `label` names the model in the error.
+    That is over a tenth of the multiplications. A quantized model may leave a few float nodes to
+    the host, but a float model would be of no use on such a `target`. `label` names the model in
+    the error.
     """
     has_floats = any(NO_FLOATS in part.reason for part in host_parts(model))
     if has_floats and host_share(model) > QUIET_SHARE:
@@ -105,7 +110,7 @@ def _refuse_floats(model: Model | SplitModel, label: str, target: Target) -> Non
 
 
 def _refuse_waiting(model: Compiled, *, has_inputs: bool) -> None:
-    """Raise `ModelError` if the model gave wrong results on samples, and awaits real inputs.
+    """Raise `ModelError` if the check found nodes whose rounding spoilt the results on samples.
 
     Only real inputs can show whether such a fault matters. A load of the ONNX model would find out
     from its first calls, but the calls of a compiled model are never checked. `has_inputs` says

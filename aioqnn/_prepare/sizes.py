@@ -32,12 +32,17 @@ from .original import open_dims
 
 
 class _SizedLoad(NamedTuple):
-    """An ONNX model to compile at several sizes, with the load's validated arguments."""
+    """An ONNX model (`onnx`) to compile at several sizes, with the load's validated arguments.
+
+    `sizes` says what the sizes are, and how inputs are padded to them. `largest` has every open
+    dimension at its largest length. `given` has the user's inputs from ``verify=``, a dict of
+    arrays for each call.
+    """
 
     onnx: CompileInput
     sizes: Sizes
-    largest: dict[str, int]  # every dimension, at its largest size
-    given: Sequence[dict[str, Array]]  # the user's inputs to verify with
+    largest: dict[str, int]
+    given: Sequence[dict[str, Array]]
 
 
 async def prepare_sizes(
@@ -49,7 +54,11 @@ async def prepare_sizes(
     options: ModelOptions,
     rebuild: bool,
 ) -> SizedModel:
-    """Compile a model at each combination of the sizes in `dims`, and check if it can be padded.
+    """Compile the ONNX model `source` for `target`, at each combination of the lengths in `dims`.
+
+    `options` say how each size is compiled and checked. Unless they turn checks off, this also
+    finds on the CPU which dimensions may be padded. The result has that, with the compiled model of
+    each size and one accuracy report on them all.
 
     `pad` gives inputs the values to pad them with, and `name` is what the errors of its calls will
     call the model. With `rebuild`, the cache's compiled models are ignored.
@@ -106,11 +115,12 @@ def _sized_load(
 def inputs_for_all_sizes(
     found: Found, name: str, dims: Mapping[str, Any], pad: object, verify: Verify
 ) -> list[dict[str, Array]]:
-    """Extend the user's inputs in `verify`, so that each size in `dims` gets their extreme values.
+    """Extend the user's inputs in `verify`, so that each size is checked on their extreme values.
 
-    Returns a dict of arrays for each call: first the user's own, and then those with the largest
-    and the smallest peaks, repeated or cut to each other size. `found` is the model, `name` names
-    it in errors, and `pad` is only validated. This blocks.
+    Returns a dict of arrays for each call. First come the user's own calls. Then come those in
+    which a float input has its largest or its smallest peak, repeated or cut to each other size
+    that the lists in `dims` give. `found` is the model, `name` names it in errors, and `pad` is
+    only validated. This blocks.
     """
     load = _sized_load(found, name, dims, pad, verify)
     sizes, calls = load.sizes, [*load.given]
