@@ -77,8 +77,9 @@ class Embedder(Closable):
 
     @property
     def graph(self) -> Graph:
-        """The `Graph` that runs the model. Use it to await `Graph.ready`, or to see from
-        `Graph.parts` where the model's nodes run.
+        """The `Graph` that runs the model.
+
+        Use it to await `Graph.ready`, or to see from `Graph.parts` where the model's nodes run.
         """
         return self._graph
 

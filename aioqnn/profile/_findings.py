@@ -1,5 +1,6 @@
-"""Advice on how to make a model faster. Each piece of advice, a finding, rests on a figure in the
-model's profile.
+"""Advice on how to make a model faster.
+
+Each piece of advice, a finding, rests on a figure in the model's profile.
 """
 
 from collections import Counter

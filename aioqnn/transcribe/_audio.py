@@ -35,8 +35,9 @@ _CONVERT = "Convert it to WAV, FLAC or MP3."
 def samples_of(audio: Audio) -> Array:
     """Give a recording's mono samples at 16 kHz, or raise `InputError` if it is unfit.
 
-    An array of floats is checked, and is not copied. A file, given by its path or its bytes, is
-    decoded to int16, which takes half the memory of float32.
+    If `audio` is an array of floats, it must be at that rate already. It is checked, and is not
+    copied. A file, given by its path or its bytes, is decoded and resampled to int16, which takes
+    half the memory of float32.
     """
     if isinstance(audio, np.ndarray):
         return _checked(audio)
@@ -72,7 +73,8 @@ def as_float(samples: Array) -> Array:
 def _checked(samples: Array) -> Array:
     """Give a user's array of samples as 1-D, or raise `InputError` if it is not valid audio.
 
-    It must hold one channel of finite floats at about full scale or less, and not be too long.
+    It must hold one channel of finite floats, and last at most `MAX_HOURS` at 16 kHz. Samples run
+    from -1 to 1, and only a peak far past that is refused.
     """
     if samples.dtype.kind != "f":
         raise InputError(
@@ -111,7 +113,11 @@ def _check_length(seconds: float, label: str) -> None:
 
 
 def _decode(file: BinaryIO, label: str) -> Array:
-    """Decode an open audio file to mono int16 at 16 kHz. `label` names it in errors."""
+    """Decode an open audio file to mono int16 at 16 kHz, with PyAV.
+
+    A file that is damaged, too long or not audio raises `InputError`, in which `label` names it.
+    Without PyAV this raises `UnsupportedError`.
+    """
     try:
         import av
     except ImportError:
@@ -142,9 +148,10 @@ def _decode(file: BinaryIO, label: str) -> Array:
 
 
 def _read(container: "InputContainer", label: str) -> Array:
-    """Decode the first audio stream of an open file to mono int16 at 16 kHz.
+    """Decode the first audio stream of `container`, a file open in PyAV, to mono int16 at 16 kHz.
 
-    `label` names the file in errors.
+    If it has no sound, is too long, or is a FLAC that was cut short, this raises `InputError`, in
+    which `label` names the file.
     """
     import av
 

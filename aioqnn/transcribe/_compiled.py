@@ -35,7 +35,9 @@ async def load_compiled(
 ) -> tuple[list[Graph], Decoder]:
     """Load AI Hub's compiled Whisper, and return a list of its one encoder graph, and its decoder.
 
-    Closing `stack` frees them.
+    `files` has the paths of the two models, and `vocabulary` gives the token that ends a text.
+    `settings` has the backend to load on and the user's arguments. Closing `stack` frees the
+    graphs.
     """
     encoder = await load_part("encoder", files.encoder, settings, stack)
     graph = await load_part("decoder", files.decoder, settings, stack)
@@ -48,10 +50,11 @@ async def load_compiled(
 
 
 def _cache_of(files: Compiled, encoder: Graph, decoder: Graph) -> tuple[list[KVTensor], int]:
-    """Find the tensors of the decoder's KV cache, and the most tokens that the decoder takes.
+    """Find the tensors of a Whisper `decoder`'s KV cache, and the most tokens that it takes.
 
-    It raises `UnsupportedError`, which names `files`, unless the two graphs have the inputs and
-    outputs of AI Hub's Whisper.
+    It raises `UnsupportedError` unless the graphs `encoder` and `decoder` have the inputs and
+    outputs of AI Hub's Whisper, and fit each other. `files` has their paths, which serve only for
+    that message.
     """
 
     def misfit(detail: str) -> UnsupportedError:
@@ -84,7 +87,8 @@ def _cache_of(files: Compiled, encoder: Graph, decoder: Graph) -> tuple[list[KVT
 class _StepInputs:
     """Makes the token, position and mask inputs for each call of AI Hub's Whisper decoder `graph`.
 
-    The mask lets the token attend to the tokens that are in the KV cache, and to itself.
+    Call it with a list of one token id and that token's position, and it returns those inputs by
+    name. The mask lets the token attend to the tokens that are in the KV cache, and to itself.
     """
 
     def __init__(self, graph: Graph) -> None:

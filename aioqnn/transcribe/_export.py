@@ -36,6 +36,10 @@ async def load_export(
 ) -> tuple[list[Graph], Decoder]:
     """Compile and load optimum's Whisper export, and return its encoder graphs and its decoder.
 
+    `export` has the paths of its ONNX files. `vocabulary` gives the token that ends a text, and
+    sample tokens for the accuracy check. `settings` has the backend to load on and the user's
+    arguments.
+
     There are two encoder graphs: the encoder itself, and one that turns its result into the keys
     and values of cross-attention. Closing `stack` frees them all.
     """
@@ -82,10 +86,10 @@ def _sample_features(mels: int, frames: int) -> Array:
 
 
 def _open_dims(path: Path, shape: Sequence[int]) -> dict[str, int] | None:
-    """Give the `dims` that fix the input of the ONNX encoder at `path` to `shape`.
+    """Give the value of each open dimension of a Whisper encoder, so that its input has `shape`.
 
-    The names of its open dimensions differ from export to export, so they are read from the file.
-    It returns None if the file is not plain ONNX. This blocks.
+    The result is keyed by the dimensions' names. Those differ from export to export, so they are
+    read from the ONNX file at `path`. It returns None if the file is not plain ONNX. This blocks.
     """
     if not (model := examine(Source.of_file(path), None).plain_onnx):
         return None
@@ -96,8 +100,10 @@ def _open_dims(path: Path, shape: Sequence[int]) -> dict[str, int] | None:
 def _inputs_to_check(edited: WhisperDecoder, encoded_length: int) -> list[Tensors]:
     """Make the inputs of two calls on which the Whisper decoder's accuracy is checked.
 
-    One is for the first token, where activations are largest. The other is for a later token, which
-    reads the KV cache. `encoded_length` is how many positions the encoder's output has.
+    `edited` has the decoder, with sample tokens and sample keys and values of cross-attention.
+    Those are repeated to fill `encoded_length`, the number of positions in the encoder's output.
+    One call is for the first token, where activations are largest. The other is for the last, which
+    reads the KV cache.
     """
     step, columns = edited.step, np.arange(encoded_length)
     encoded = {name: one.take(columns, 2, mode="wrap") for name, one in edited.encoded.items()}

@@ -23,7 +23,8 @@ _STEADY = 4
 class LogMel:
     """Computes Whisper's log-mel spectrogram, with `mels` filters and `frames` frames of 10 ms.
 
-    The `window` attribute is how many samples those frames cover, which is 30 seconds as a rule.
+    Call it with audio samples to get their spectrogram. The `window` attribute is how many samples
+    the frames cover, which is 30 seconds as a rule.
     """
 
     def __init__(self, mels: int, frames: int) -> None:
@@ -82,8 +83,9 @@ def _loudness(samples: Array) -> Array:
 def _bands(filters: Array) -> list[tuple[slice, slice, Array]]:
     """Split a matrix of mel filters into small groups, each cut to the frequencies that it covers.
 
-    `filters` has a row for each filter and a column for each frequency bin. Each result holds a
-    group's rows, its columns, and the weights in those.
+    `filters` has a row for each filter and a column for each frequency bin. The result has a tuple
+    for each group: the slice of its rows, the slice of its columns, and the weights in those.
+    Multiplying by the groups is less work than by the whole matrix, which is mostly zeros.
     """
     bands = []
     for first in range(0, len(filters), _BAND):

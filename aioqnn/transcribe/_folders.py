@@ -21,10 +21,10 @@ _KINDS = (
 
 
 class Export(NamedTuple):
-    """The paths of the ONNX files in a Whisper export from Hugging Face's optimum.
+    """The paths of the `folder` and the ONNX files of a Whisper export from Hugging Face's optimum.
 
-    `first_decoder` is the decoder that takes no KV cache, and `decoder` is the one that does. If
-    the export has a merged decoder, both are that file.
+    Beside the `encoder` it has two decoders. `first_decoder` takes no KV cache, and `decoder` does.
+    If the export merges the two in one file, both are that file.
     """
 
     folder: Path
@@ -42,9 +42,11 @@ class Compiled(NamedTuple):
 
 
 def recognise(given: str | os.PathLike[str]) -> Export | Compiled:
-    """Find the Whisper model's files in a folder, or raise `ModelError`.
+    """Find the Whisper model's files in the folder `given`, or raise `ModelError`.
 
-    If `given` is an ``hf://`` address, the files that are needed are downloaded first.
+    The result holds their paths. It is an `Export` for ONNX files from Hugging Face's optimum, and
+    a `Compiled` for a compiled encoder and decoder from Qualcomm AI Hub. If `given` is an ``hf://``
+    address, the files that are needed are downloaded first.
     """
 
     def wanted(names: list[str]) -> list[str]:
@@ -61,10 +63,11 @@ def recognise(given: str | os.PathLike[str]) -> Export | Compiled:
 
 
 def _models_among(names: list[str], label: object) -> list[str]:
-    """Pick the model files from `names`, the paths in a folder that errors call `label`.
+    """Pick Whisper's model files from `names`, the relative paths of the files in a folder.
 
-    For optimum's export it gives three: the encoder, and the decoders without and with a KV cache.
-    For AI Hub's it gives two: the encoder and the decoder.
+    For optimum's export it gives three: the encoder, and the decoders without and with a KV cache,
+    which may be one file. For AI Hub's it gives two: the encoder and the decoder. If one is missing
+    it raises `ModelError`, in which `label` names the folder.
     """
     for place in ("", "onnx/"):  # the hub's repositories keep their ONNX files one folder down
         if place + _ENCODER not in names:
@@ -83,7 +86,9 @@ def _models_among(names: list[str], label: object) -> list[str]:
 def _compiled(part: str, names: list[str], label: object) -> str:
     """Pick from `names` the one compiled model with `part`, "encoder" or "decoder", in its path.
 
-    `label` names the folder in errors.
+    `names` are the paths of a folder's files. An ONNX file is preferred, then a context binary, a
+    ZIP or a DLC. If there is none, or there are several of one kind, it raises `ModelError`, in
+    which `label` names the folder.
     """
     named = sorted(name for name in names if part in name.lower() and not is_clutter(name))
     for suffix in _COMPILED:

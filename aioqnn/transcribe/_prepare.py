@@ -34,16 +34,13 @@ class WhisperDecoder(NamedTuple):
     """The two ONNX models that a Whisper export's decoder is edited into, and data to check them.
 
     `cross` runs once for each window of audio, and turns the encoder's result into the keys and
-    values of cross-attention. `step` runs once for each token, and reads those. `encoded` has the
-    first few positions of sample keys and values, by the names of the inputs of `step` that take
-    them.
+    values of cross-attention. `step` runs once for each token, and takes those as inputs, though
+    its `dtypes` do not list them. `encoded` has the first few positions of sample keys and values,
+    by the names of those inputs, for checking the accuracy of `step`.
     """
 
-    #: The model that turns the encoder's result into the keys and values of cross-attention.
     cross: Source
-    #: One token's step. Its `dtypes` leave out those keys and values, which it takes too.
     step: StepModel
-    #: Their first columns, by input name, for checking the step.
     encoded: Mapping[str, Array]
 
 
@@ -52,8 +49,10 @@ async def prepare_decoder(
 ) -> WhisperDecoder:
     """Edit a Whisper export's decoder into models of fixed shapes, or fetch them from the cache.
 
-    They take up to `length` tokens, and an encoder output of `encoded_length` positions. `ids` are
-    the tokens on which their accuracy is checked.
+    The result has two ONNX models, not yet compiled: one makes the keys and values of
+    cross-attention, and the other runs one token. They take up to `length` tokens, and an encoder
+    output of `encoded_length` positions. `ids` are sample tokens, which the result keeps for a
+    later accuracy check.
     """
     return await in_turn(await offload(_decoder, export, length, encoded_length, ids))
 
@@ -61,10 +60,11 @@ async def prepare_decoder(
 def _decoder(
     export: Export, length: int, encoded_length: int, ids: Sequence[int]
 ) -> WhisperDecoder | Later[WhisperDecoder]:
-    """Look for the edited Whisper decoder in the cache. This blocks.
+    """Give the decoder of a Whisper `export`, edited to have fixed shapes, if the cache has it.
 
-    On a miss it returns a `Later`, which edits the decoder in a child process. The decoder takes up
-    to `length` tokens and `encoded_length` encoder positions, and is checked on the tokens `ids`.
+    On a miss it returns a `Later`: work that has not run yet, which edits the decoder in a child
+    process and caches the result. The decoder takes up to `length` tokens and `encoded_length`
+    encoder positions. `ids` are sample tokens for its accuracy check. This blocks.
     """
     first, step = _member(export.first_decoder), _member(export.decoder)
     digests = [

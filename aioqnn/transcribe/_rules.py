@@ -35,8 +35,10 @@ _NO_SPEECH = 0.6
 class Choices:
     """Chooses the tokens for one window of audio by Whisper's rules, and keeps their probability.
 
-    `sample` picks an id from logits, and None takes the likeliest. The `tokens` attribute holds the
-    choices so far, and `has_ended` says whether the end token has been chosen.
+    A window is up to 30 seconds. The rules put each phrase between two timestamp tokens, whose
+    times never go back, and forbid the tokens that `vocabulary` suppresses. `sample` picks an id
+    from logits, and None takes the likeliest. The `tokens` attribute holds the choices so far,
+    without the end token, and `has_ended` says whether that has been chosen.
     """
 
     def __init__(
@@ -53,7 +55,9 @@ class Choices:
     def choose(self, logits: Array) -> int:
         """Choose the next token from the model's float32 `logits`, and return its id.
 
-        It writes over `logits` and keeps the array until the next choice, so do not reuse that.
+        Only tokens that Whisper's rules allow are considered. The choice is added to `tokens`, or
+        sets `has_ended` if it is the end token. This writes over `logits` and keeps the array until
+        the next choice, so do not reuse that.
         """
         self.add_probability()
         first = self._vocabulary.first_timestamp
@@ -86,7 +90,12 @@ class Choices:
             self._log_probability += logits.item(token) - log_sum_exp(logits, peak)
 
     def _forbid(self, logits: Array) -> None:
-        """Set to minus infinity the logit of each token that may not follow those chosen so far."""
+        """Set to minus infinity the logit of each token that may not follow those chosen so far.
+
+        By Whisper's rules, each phrase lies between two timestamps, and times never go back. The
+        model's suppressed tokens, and its other special tokens but the end token, are always
+        forbidden.
+        """
         vocabulary, tokens = self._vocabulary, self.tokens
         first = vocabulary.first_timestamp
         logits[self._suppressed] = logits[vocabulary.end + 1 : first] = -np.inf
@@ -147,11 +156,12 @@ class Phrase(NamedTuple):
 
 
 def phrases_of(choices: Choices, first_timestamp: int, size: int) -> tuple[list[Phrase], int]:
-    """Split the tokens chosen for a window of audio into phrases, at their timestamps.
+    """Split the tokens that Whisper chose for a window of audio into phrases, at their timestamps.
 
-    Ids from `first_timestamp` on are timestamps, and the window has `size` samples. It returns the
-    phrases, and how many samples further on the next window starts. A phrase that the window's end
-    cuts off is left to the next window, so no word is split.
+    `choices` holds the tokens. Ids from `first_timestamp` on are timestamps, and the window has
+    `size` samples. It returns the phrases, and how many samples after this window's start the next
+    one starts. A phrase that the window's end cuts off is left to the next window, so no word is
+    split, unless it is the only phrase.
     """
 
     def phrase(part: list[int]) -> Phrase:

@@ -75,10 +75,13 @@ class Transcriber(Closable):
         `audio` is a file's path, its bytes, or float32 samples at 16 kHz. An array is borrowed: do
         not change it before the call returns. `language` is a code such as "en", and by default is
         detected in the first speech. `prompt` is text whose names and spelling the model should
-        follow. A `temperature` over 0, up to 1, chooses tokens at random. At 0 the likeliest are
-        taken, unless a window's text comes out poor. `progress` is called before each window and at
-        the end, with the seconds that are done and the recording's length. `timeout` and `cancel`
-        cover the whole call.
+        follow.
+
+        The audio is decoded in windows of up to 30 seconds. A `temperature` over 0, up to 1,
+        chooses tokens at random. At 0 the likeliest are taken, and a window whose text comes out
+        unlikely or repetitive is tried again at higher temperatures. `progress` is called before
+        each window and at the end, with the seconds that are done and the recording's length.
+        `timeout`, in seconds, and `cancel` cover the whole call.
         """
         check_progress(progress)
         limit = limit_of(timeout, cancel)
@@ -186,8 +189,10 @@ async def transcribe_by_segment(
 ) -> Transcript:
     """Transcribe a recording, and await `on_segment` with each phrase as soon as it is known.
 
-    The server uses it to stream its answers. A `language` of None is detected, `prompt` is text
+    It also returns the whole transcript. The server uses it to stream its answers. `audio` is a
+    file's path, its bytes, or samples at 16 kHz. A `language` of None is detected, `prompt` is text
     whose spelling the model should follow, and a `temperature` of 0 takes the likeliest tokens.
+    `cancel` can cancel the work.
     """
     run = transcriber._transcribe  # noqa: SLF001
     return await run(audio, language, prompt, temperature, cancel, on_segment=on_segment)
@@ -223,7 +228,8 @@ async def open_transcriber(
     The other arguments are those of `open_graph`. `backend` and `soc` say where the model runs, and
     `priority` and `profile` apply to its calls. `fallback`, `verify` and `rewrite` say how ONNX is
     compiled and checked, and `options` holds the backend's settings. `progress` is called with the
-    name of each step of the load, and `timeout` and `cancel` end the load.
+    name of each step of the load, and `timeout` (in seconds) and `cancel` end the load. Callers do
+    not pass `stack`, which the decorator supplies to close the model.
     """
     model_options = ModelOptions(fallback, verify, rewrite)
     label, limit = check_load(

@@ -32,9 +32,10 @@ class Segment:
 
 @dataclasses.dataclass(frozen=True)
 class Transcript:
-    """The words of a recording of `duration` seconds, with a segment for each phrase.
+    """The words of a recording of `duration` seconds, with one of `segments` for each phrase.
 
-    `language` is a code such as "en". It is None if none was given and nobody speaks.
+    `text` joins them all. `language` is a code such as "en". It is None if it was to be detected
+    and nobody speaks.
     """
 
     language: str | None
@@ -75,7 +76,11 @@ def _line(segment: Segment) -> str:
 
 
 def _times(segment: Segment, point: str) -> str:
-    """A subtitle's line of start and end times, with `point` before the milliseconds."""
+    """The line of a subtitle that gives the start and end of `segment`.
+
+    `point` is the character before the milliseconds. With "," the line is like ``00:00:01,000 -->
+    00:00:02,400``.
+    """
 
     def clock(seconds: float) -> str:
         whole, milliseconds = divmod(round(seconds * 1000), 1000)

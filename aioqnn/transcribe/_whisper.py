@@ -38,9 +38,9 @@ async def load_part(
 ) -> Graph:
     """Load one graph of a Whisper model from `source`. Closing `stack` frees it.
 
-    `part`, such as "encoder", goes into the graph's label and its progress messages. `dims` fixes
-    its open dimensions. `verify` holds inputs to check its accuracy on, unless the user turned
-    checks off.
+    `settings` has the backend to load on and the user's arguments. `part`, such as "encoder", goes
+    into the graph's label and its progress messages. `dims` fixes its open dimensions. `verify`
+    holds inputs to check its accuracy on, unless the user turned checks off.
     """
     asked, tell = settings.model_options.verify, settings.progress
     context = await settings.load(

@@ -25,20 +25,22 @@ from ._whisper import Whisper
 class Request(NamedTuple):
     """The settings of one `transcribe` call, which apply to each window of its audio.
 
-    `hint` holds the tokens of the user's prompt. A `temperature` of 0 takes the likeliest tokens.
-    `limit` is the call's timeout and cancel token, and `record` is its span.
+    `hint` holds the tokens of the user's prompt, which come before Whisper's start token. A
+    `temperature` of 0 takes the likeliest tokens, and tries higher temperatures if the text is
+    poor. `limit` is the call's timeout and cancel token, and `record` records its span and metrics.
     """
 
-    hint: list[int]  # the tokens that come before the start token
-    temperature: float  # 0 takes the likeliest tokens, and tries higher ones if the text is poor
+    hint: list[int]
+    temperature: float
     limit: CancelToken | None
     record: GenerationRecord
 
 
 class Decoded(NamedTuple):
-    """What Whisper heard in one window of audio: the language's code, and the tokens in `choices`.
+    """What Whisper heard in one window of audio, which is up to 30 seconds.
 
-    The tokens were chosen at `temperature`. `no_speech` is the probability that nobody speaks.
+    `language` is a code such as "en". `choices` holds the tokens and their probability, and they
+    were chosen at `temperature`. `no_speech` is the probability that nobody speaks.
     """
 
     language: str
@@ -48,10 +50,11 @@ class Decoded(NamedTuple):
 
 
 class WindowDecoder:
-    """Runs Whisper on one window of audio at a time, and owns the KV caches for that.
+    """Runs Whisper on up to 30 seconds of audio at a time, and owns the KV caches for that.
 
-    `encoded` holds the arrays for the keys and values of cross-attention, by the decoder's input
-    names. `create` allocates them.
+    `model` is loaded on `backend`, and `profile` is passed to each `Graph.execute`. `encoded` holds
+    the arrays for the keys and values of cross-attention, by the decoder's input names. The class
+    method `create` allocates them.
     """
 
     def __init__(
@@ -78,10 +81,12 @@ class WindowDecoder:
     async def decode(
         self, samples: Array, is_first: bool, language: str | None, request: Request
     ) -> Decoded | None:
-        """Transcribe one window of 16 kHz `samples`, or give None if nobody speaks in it.
+        """Transcribe up to 30 seconds of 16 kHz `samples`, or give None if nobody speaks in them.
 
-        `is_first` says whether the window starts the recording. `language` is a code, or None to
-        detect it.
+        The result has the tokens and their language. `is_first` says whether the samples start the
+        recording, which decides how they are padded. `language` is a code, or None to detect it.
+        `request` has the call's prompt, temperature, cancel token and span. At a temperature of 0,
+        text that comes out unlikely or repetitive is tried again at higher ones.
         """
         # A run of silent windows makes no call that the limit could end.
         with limited(request.limit or CancelToken(), f"the call to {self._model.decoder.name}"):
@@ -110,9 +115,10 @@ class WindowDecoder:
         return Decoded(language, choices, temperature, no_speech)
 
     def _features(self, samples: Array, is_first: bool) -> Array | None:
-        """The spectrogram of a window of audio in the encoder's dtype, or None if it is silent.
+        """The spectrogram of the audio `samples` in the encoder's dtype, or None for silence.
 
-        `is_first` says whether the window starts the recording. This blocks.
+        `is_first` says whether they start the recording, which decides how they are padded to the
+        encoder's length. This blocks.
         """
         if is_silent(samples := as_float(samples)):
             return None
@@ -120,7 +126,11 @@ class WindowDecoder:
         return self._model.features(samples, is_first=is_first).astype(info.dtype, copy=False)
 
     async def _encode(self, features: Array, request: Request) -> None:
-        """Run the encoder on a spectrogram, and store its results where the decoder reads them."""
+        """Run Whisper's encoder on the spectrogram `features`, and store its results.
+
+        The results are the keys and values of cross-attention, which the decoder's calls then read.
+        `request` gives the cancel token and the span for the encoder's calls.
+        """
         for graph in self._model.encoders:
             call = graph.execute(features, cancel=request.limit, profile=self._profile)
             outputs = await request.record.step(call)
@@ -138,7 +148,9 @@ class WindowDecoder:
     async def _logits(self, tokens: list[int], cached: int, request: Request) -> Array:
         """Run the decoder, and give the logits of the token that follows `tokens`.
 
-        The first `cached` of them are in the KV cache already, and are not run again.
+        The first `cached` of them are in the KV cache already, and are not run again, unless that
+        would leave none to run. Any cached tokens after those are dropped. `request` gives the
+        cancel token and the span for the calls.
         """
         self._stepper.forget_past(cached)
         return await self._stepper.logits(tokens, request.limit, request.record)
@@ -146,10 +158,12 @@ class WindowDecoder:
     async def _choose(
         self, opening: list[int], cached: int, temperature: float, request: Request
     ) -> Choices:
-        """Choose tokens at `temperature` until the end token comes or there is no room for more.
+        """Decode the text of the audio that was last encoded, choosing tokens at `temperature`.
 
         They follow the tokens in `opening`, of which the first `cached` are in the KV cache
-        already.
+        already. It stops at the end token, or when there is no room for more. The result holds the
+        chosen tokens and their probability. `request` gives the cancel token and the span for the
+        calls.
         """
         length = min(self._model.decoder.context_length, len(opening) + MAX_TOKENS)
         tokens, loop = opening.copy(), current_loop()
