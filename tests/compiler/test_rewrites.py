@@ -123,6 +123,20 @@ def test_what_is_sound_is_left_alone(body):
     assert not (found.applied or found.hazards)
 
 
+def test_a_float_input_of_a_quantized_op_is_not_given_the_other_inputs_scale():
+    original = model(
+        """(float[1,3,8] x) => (float[1,3,8] y) {
+            q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
+            n = LayerNormalization(x, w)  a = Add(d, n)  y = Relu(a)
+        }""",
+        scale=np.float32(0.002),
+        zero=np.uint8(128),
+        w=floats(8),
+    )
+    inputs = {"x": floats(1, 3, 8)}
+    assert_alike(on_cpu(rewritten(original).proto, inputs), on_cpu(original, inputs), 1e-6)
+
+
 def test_a_tensor_that_a_subgraph_or_the_user_reads_stays():
     original = model(
         """(float[2,8] x, bool c) => (float[2,8] y, float[2,1] m, float[2,1] z) {

@@ -29,7 +29,10 @@ def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto 
         return  # the rewrite has chosen its scales itself
     added, edit.nodes = edit.nodes, []
     requantized: dict[str, str] = {}
+    # The scales suit only these tensors. Another input of the old node may have any range.
+    in_scale = {edit.input(), *(name for node in added for name in node.output)}
     for node in added:
+        is_in_scale = in_scale.issuperset(node.input[:1])
         node.input[:] = [requantized.get(name, name) for name in node.input]
         edit.nodes.append(node)
         y = node.output[0]
@@ -37,7 +40,7 @@ def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto 
             continue
         if node.op_type == edit.node.op_type:
             scaling = reader
-        elif node.op_type not in _MOVING_OPS:
+        elif node.op_type not in _MOVING_OPS or not is_in_scale:
             raise CannotRewriteError
         if y not in results:
             requantized[y] = requantized_like(edit, y, scaling)
