@@ -6,6 +6,7 @@ If both fail, the install goes on without the core, and leaves the reason for `a
 import importlib.util
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -46,7 +47,10 @@ def write_glue(path):
     ffi = FFI()
     for header in ("api.h", "convert.h"):
         ffi.cdef((SOURCES / header).read_text("ascii"))
-    ffi.set_source(MODULE, PREAMBLE)
+    # aioqnn/_dispatch/extension.py knows by this that a checkout's build is out of date.
+    checksum = runpy.run_path(str(SOURCES.with_name("checksum.py")))["checksum_of"](SOURCES)
+    ffi.cdef("#define AQ_CHECKSUM ...")
+    ffi.set_source(MODULE, f"{PREAMBLE}#define AQ_CHECKSUM {checksum}u\n")
     ffi.emit_c_code(str(path))
 
 

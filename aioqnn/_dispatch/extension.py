@@ -2,23 +2,43 @@
 
 import functools
 import importlib
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from .checksum import checksum_of
+
+_OUT_OF_DATE = (
+    "the C core was built from other sources than this checkout has now. "
+    "Run `pip install -e .` in the checkout to build it again"
+)
 
 
 @functools.cache
 def compiled() -> Any:
-    """The extension module, or None if aioqnn was installed without it."""
+    """The extension module, or None if it is missing, does not load or is out of date."""
     try:
         module = importlib.import_module("._core", __package__)
     except ImportError:
         return None
+    if _is_out_of_date(module):
+        logging.getLogger("aioqnn").warning("using the slower Python core, since %s.", _OUT_OF_DATE)
+        return None
     if not module.lib.aq_extend_module(module.__name__.encode()):
         raise MemoryError
     return module
+
+
+def _is_out_of_date(module: Any) -> bool:
+    """Whether aioqnn runs from a checkout whose C sources have changed since `module` was built.
+
+    That happens to an editable install after ``git pull``. Calling such a build could crash.
+    """
+    sources = Path(__file__).with_name("c")
+    is_checkout = sources.is_dir() and (sources.parents[2] / "setup.py").exists()
+    return is_checkout and getattr(module.lib, "AQ_CHECKSUM", None) != checksum_of(sources)
 
 
 def why_unused() -> str:
@@ -32,7 +52,7 @@ def why_unused() -> str:
     except ImportError as error:
         cause = f"the C core does not load: {error}"
     else:
-        return "AIOQNN_DISPATCH turns the C core off"
+        return "AIOQNN_DISPATCH turns the C core off" if compiled() else _OUT_OF_DATE
     return f"{cause}. Mend that or install a C compiler, and reinstall aioqnn with --no-cache-dir"
 
 

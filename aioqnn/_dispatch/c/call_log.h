@@ -17,7 +17,7 @@ typedef struct {
     PyObject *outcome, *span;
 } call_log;
 
-static PyObject *totals_type, *ok_outcome;
+static PyObject *totals_type, *log_type, *ok_outcome;
 
 #define NUMBER(type, name) {#name, T_LONGLONG, offsetof(type, name), 0, NULL}
 #define OBJECT(type, name, flags) {#name, T_OBJECT, offsetof(type, name), flags, NULL}
@@ -161,13 +161,11 @@ static PyType_Slot log_slots[] = {
 static PyType_Spec log_spec = {"aioqnn._dispatch._core.CallLog", sizeof(call_log), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, log_slots};
 
+/* The types are made only once, since logs from an earlier import may still be in use. */
 static int add_log_types(PyObject *module) {
-    PyObject *log_type = NULL;
-    int is_added = (ok_outcome = PyUnicode_InternFromString("ok")) &&
-                   (totals_type = PyType_FromSpec(&totals_spec)) &&
-                   (log_type = PyType_FromSpec(&log_spec)) &&
-                   !PyModule_AddObjectRef(module, "ModelTotals", totals_type) &&
-                   !PyModule_AddObjectRef(module, "CallLog", log_type);
-    Py_XDECREF(log_type);
-    return is_added;
+    return (ok_outcome = PyUnicode_InternFromString("ok")) &&
+           (totals_type || (totals_type = PyType_FromSpec(&totals_spec))) &&
+           (log_type || (log_type = PyType_FromSpec(&log_spec))) &&
+           !PyModule_AddObjectRef(module, "ModelTotals", totals_type) &&
+           !PyModule_AddObjectRef(module, "CallLog", log_type);
 }

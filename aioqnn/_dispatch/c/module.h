@@ -13,13 +13,12 @@ static PyObject *none_or_error(void) { return PyErr_Occurred() ? NULL : Py_NewRe
 #include "arrays.h"
 #include "call_log.h"
 
+/* The caller has the GIL, since setup.py makes the glue keep it. A program that drops aioqnn from
+ * sys.modules and imports it again gets a new module, and so comes here again. */
 int aq_extend_module(const char *name) {
-    PyGILState_STATE state = PyGILState_Ensure();
     PyObject *module = PyImport_ImportModule(name);
-    /* Two threads may both have come here, and the types must be made only once. */
-    int is_done = module && (totals_type || (add_array_functions(module) && add_log_types(module)));
+    int is_done = module && add_array_functions(module) && add_log_types(module);
     Py_XDECREF(module);
     PyErr_Clear();
-    PyGILState_Release(state);
     return is_done;
 }
