@@ -4,6 +4,7 @@ import errno
 import os
 import pickle
 import pkgutil
+import shutil
 import signal
 import subprocess
 import sys
@@ -79,6 +80,10 @@ def scratch_folder() -> Iterator[Path]:
                 # On a full disk the compilers crash, or cut a file short, without saying why.
                 (folder / "room").write_bytes(os.urandom(_LEAST_ROOM))
                 raise
+            finally:
+                # Python may exit while this thread is at it, as after Ctrl-C. It then removes the
+                # rest itself, but only if the `with` block has not begun its own cleanup.
+                shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
         if error.errno in _LIMITS:
             raise QnnError(
@@ -321,8 +326,6 @@ def _follow_parent(pipe: int, scratch: Path) -> None:
 
     `pipe` is the file descriptor of the pipe from the parent, which closes when the parent ends.
     """
-    import shutil
-
     os.read(pipe, 1)
     with suppress(OSError):  # Windows removes neither an open log nor the working folder
         _disconnect(1, 2)

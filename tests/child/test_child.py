@@ -181,3 +181,29 @@ async def test_an_inner_tensor_that_the_file_does_not_note_is_refused_too(tmp_pa
     with pytest.raises(InputError, match=r'tensor "square" .*\(100000, 100000\)'):
         async with aioqnn.open_graph(model, dims={"n": np.int64(100_000)}):
             pass
+
+
+EXITS_DURING_CLEANUP = """
+import os, threading
+from aioqnn._subprocess.run import scratch_folder
+
+def work():
+    with scratch_folder() as folder:
+        (folder / "log").touch()
+
+def unlink(*arguments, unlink=os.unlink, **options):
+    if threading.current_thread() is worker and arguments[0].endswith("log"):
+        removing.set()
+        threading.Event().wait()
+    unlink(*arguments, **options)
+
+worker, removing, os.unlink = threading.Thread(target=work, daemon=True), threading.Event(), unlink
+worker.start()
+assert removing.wait(60)
+"""
+
+
+def test_an_exit_finishes_the_removal_of_a_scratch_folder(tmp_path):
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", EXITS_DURING_CLEANUP], env=environment, check=True)
+    assert not [*tmp_path.iterdir()]
