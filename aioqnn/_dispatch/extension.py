@@ -57,7 +57,11 @@ def why_unused() -> str:
 
 
 def wanted() -> bool:
-    """Whether to use the C core: it is installed, and AIOQNN_DISPATCH does not turn it off."""
+    """Whether to use the C core: it is usable, and AIOQNN_DISPATCH does not turn it off.
+
+    That environment variable may be "python", "c" or unset. This raises `InputError` for any other
+    value, and for "c" if the C core is missing, does not load or is out of date.
+    """
     choice = os.environ.get("AIOQNN_DISPATCH", "").strip().lower()
     if choice not in ("", "c", "python"):
         raise InputError(f'AIOQNN_DISPATCH is "{choice}". Set it to "python" or "c", or unset it.')
