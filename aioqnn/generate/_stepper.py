@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._borrowing import limited
 from .._execute.prebound import PreboundInputs
@@ -17,6 +18,18 @@ from ..signal import CancelToken
 from ._cache import Cache, size_of
 from ._decoder import Decoder, Step
 from ._logits import LogitsReader
+
+
+async def cache_array(backend: Backend, shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """Allocate an array for a KV cache, in memory that is shared with the device if possible.
+
+    If the driver of `backend` cannot give that much, the array is ordinary memory, which calls
+    copy. Its values are not set.
+    """
+    try:
+        return np.asarray(await backend.shared_array(shape, dtype))
+    except MemoryError:  # the driver's blocks end at 2 GiB, and its memory can run out
+        return np.empty(shape, dtype)
 
 
 class Stepper:
@@ -70,20 +83,14 @@ class Stepper:
         self.running = True
         try:
             if self._cache is None:
-                self._cache = await offload(Cache, self._decoder, await self._buffer())
+                buffer = await cache_array(self._backend, (size_of(self._decoder),), np.uint8)
+                self._cache = await offload(Cache, self._decoder, buffer)
             self.forget_past(len(tokens) - 1)
             while (logits := await self._step(self._cache, tokens, limit, record)) is None:
                 pass
             return logits
         finally:
             self.running = False
-
-    async def _buffer(self) -> Array:
-        size = size_of(self._decoder)
-        try:
-            return np.asarray(await self._backend.shared_array(size, np.uint8))
-        except MemoryError:  # the driver's blocks end at 2 GiB
-            return np.empty(size, np.uint8)
 
     def _inputs(
         self, graph: Graph, step: Step, fresh: Mapping[str, Array], past: Mapping[str, Array]

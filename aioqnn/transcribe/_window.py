@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from .._borrowing import limited
 from .._execute.arrays import to_storage
 from .._model.arrays import Array
@@ -13,7 +11,7 @@ from .._tasks.workers import compute
 from .._telemetry.generation import GenerationRecord
 from ..backend import Backend
 from ..generate._sampler import Sampler
-from ..generate._stepper import Stepper
+from ..generate._stepper import Stepper, cache_array
 from ..graph import Outputs
 from ..signal import CancelToken
 from ._audio import as_float
@@ -74,8 +72,7 @@ class WindowDecoder:
     ) -> "WindowDecoder":
         infos, encoded = model.decoder.steps[0].graph.inputs, {}
         for name in model.encoders[-1].outputs:  # every step reads them, so the device shares them
-            shared = await backend.shared_array(infos[name].shape, infos[name].storage_dtype)
-            encoded[name] = np.asarray(shared)
+            encoded[name] = await cache_array(backend, infos[name].shape, infos[name].storage_dtype)
         return cls(backend, model, profile, encoded)
 
     async def decode(

@@ -78,6 +78,8 @@ async def test_a_language_and_a_prompt_reach_the_model(whisper, reference):
     assert tokens_of(transcript)[: len(expected)] == expected
     with pytest.raises(aioqnn.InputError, match=r"'German'.*knows en, es"):
         await whisper.transcribe(samples, language="German")
+    with pytest.raises(aioqnn.InputError, match="from 0 to 1"):
+        await whisper.transcribe(samples, temperature=1.5)
 
 
 async def test_a_long_recording_goes_on_from_the_last_whole_phrase(whisper, reference):
@@ -104,6 +106,17 @@ async def test_files_give_the_words_of_their_samples_also_at_once(whisper):
         whisper.transcribe(sound(0.3, 3)), *map(whisper.transcribe, files)
     )
     assert [one.segments for one in others[1:]] == [expected.segments] * 2
+
+
+async def test_caches_that_the_driver_cannot_allocate_are_ordinary_memory(
+    whisper, reference, monkeypatch
+):
+    async def refuse(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(aioqnn.Backend, "shared_array", refuse)
+    expected = first_phrases(reference, sound(2, 7), [START, ENGLISH, TRANSCRIBE])
+    assert tokens_of(await whisper.transcribe(sound(2, 7))) == expected
 
 
 async def test_silence_has_no_words_and_costs_no_call_and_no_memory(compiled):
