@@ -103,13 +103,15 @@ def test_openais_client_transcribes_a_file(compiled, question, words):
             ({"language": "xx"}, "knows en, es"),
             ({"file": ("a.wav", b"no sound"), "stream": True}, "holds no audio"),
             ({"response_format": "srt", "stream": True}, "has no times"),
-            ({"temperature": 1.5}, "from 0 to 1"),
-            ({"temperature": "warm"}, "from 0 to 1"),
             ({"response_format": "tsv"}, "must be one of"),
             ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         ):
             with pytest.raises(openai.BadRequestError, match=error):
                 ask(**fields)
+        for temperature in (1.5, "nan", "warm"):
+            with pytest.raises(openai.BadRequestError, match="from 0 to 1") as refused:
+                ask(temperature=temperature)
+            assert refused.value.param == "temperature"
 
         form = {"content-type": "multipart/form-data; boundary=b"}
         part = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nwhisper\r\n'

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from python_multipart import FormParser
@@ -102,14 +103,19 @@ def _parse(body: Body, content_type: str) -> Transcription:
             f'"response_format" must be one of {quoted(_FORMATS)}.', param="response_format"
         )
     language, prompt = given.get("language"), given.get("prompt", "")
-    try:
-        temperature = float(given.get("temperature", 0))
-    except ValueError:
-        raise Refusal('"temperature" must be a number from 0 to 1.', param="temperature") from None
+    temperature = _temperature(given.get("temperature", "0"))
     streams = _streams(given.get("stream", "false"), form)
     return Transcription(
         given["model"], files["file"], language, prompt, temperature, form, streams
     )
+
+
+def _temperature(text: str) -> float:
+    """Read a request's "temperature" field, and refuse the request unless it is from 0 to 1."""
+    with suppress(ValueError):
+        if 0 <= (temperature := float(text)) <= 1:
+            return temperature
+    raise Refusal('"temperature" must be a number from 0 to 1.', param="temperature")
 
 
 def _streams(stream: str, response_format: str) -> bool:
