@@ -4,7 +4,7 @@ import asyncio
 import gc
 import os
 import random
-import tempfile
+import shutil
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -172,16 +172,16 @@ async def test_a_close_ends_the_compile_and_other_models_run_meanwhile(
 async def test_no_input_reaches_the_disk(tmp_path, scratch, cache_folder, monkeypatch, children):
     """The call is so loud that the child probes, compiles, searches and compiles again."""
     x, files = values(LOUD, seed=7), {}
-    cleanup = tempfile.TemporaryDirectory.cleanup
+    remove = shutil.rmtree
 
     def read_all(folder):
         files.update((path, path.read_bytes()) for path in folder.rglob("*") if path.is_file())
 
-    def read_first(self):
-        read_all(Path(self.name))
-        cleanup(self)
+    def read_first(folder, **options):
+        read_all(Path(folder))
+        remove(folder, **options)
 
-    monkeypatch.setattr(tempfile.TemporaryDirectory, "cleanup", read_first)
+    monkeypatch.setattr(shutil, "rmtree", read_first)
     async with aioqnn.open_graph(squaring(tmp_path / "m.onnx", "rows")) as graph:
         await graph.execute(x)
         await graph.ready()

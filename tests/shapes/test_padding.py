@@ -10,7 +10,7 @@ from aioqnn._model.evidence import HARMLESS
 from aioqnn._model.sizes import Cut, cut_back
 from aioqnn._model.source import Source
 from aioqnn._prepare.load import examine
-from aioqnn._prepare.sizes import _plan
+from aioqnn._prepare.sizes import _sized_load
 from aioqnn._subprocess import run as child
 from aioqnn._subprocess.messages.findings import Findings
 from tests.support.models import build, node
@@ -99,7 +99,7 @@ def probed(tmp_path, nodes, dims, weights=None):
     model = build(
         tmp_path / "m.onnx", nodes, {"x": ("float32", shape)}, {"y": ("float32", None)}, weights
     )
-    _, sizes, largest, _ = _plan(examine(Source.of(model.path), None), "m", dims, None, None)
+    _, sizes, largest, _ = _sized_load(examine(Source.of(model.path), None), "m", dims, None, None)
 
     def output(size):
         its = largest | dict(zip(sizes.lists, size, strict=True))
