@@ -38,9 +38,10 @@ def _by_fifo(calls: set[QueuedCall]) -> dict[FifoKey, set[QueuedCall]]:
 class Admission:
     """Lets at most `size` calls into the core's queue. The rest wait, by priority and arrival.
 
-    The limit never locks a model out: each model may always queue two calls at each priority, even
-    past `size`. So the queue picks the same next call as if nobody waited here, and a flood of
-    calls to one model cannot keep another model from the device.
+    The limit never locks a model out: each model may queue two calls at each priority even past
+    `size`, unless calls to that model at that priority fill the queue alone. So the queue picks the
+    same next call as if nobody waited here, and a flood of calls to one model cannot keep another
+    model from the device.
 
     If an exception interrupts `enter` or `leave`, calling `leave` restores a consistent state.
     """
@@ -62,9 +63,10 @@ class Admission:
         return sum(map(len, self._waiting_by_priority))
 
     def enter(self, call: QueuedCall) -> bool:
-        """Admit a call to the queue and return True, or return False if the queue is full.
+        """Admit a call to the queue and return True, or return False if it has to wait.
 
-        The call then waits here, and is woken once it has been admitted.
+        A call waits if the queue is full and its model has used up the room that is reserved for it
+        at that priority. It is woken once it has been admitted.
         """
         if not self._admitted_by_fifo:
             if len(self._admitted) < self._size:

@@ -83,7 +83,8 @@ class Call(Wakeup):
     def interrupt(self, error: Callable[[], QnnError | None]) -> None:
         """Make the call fail now, with the exception that the function `error` makes.
 
-        If that function gives None, the call fails as timed out. Any thread may call this.
+        If that function gives None, the call fails as timed out. The call's job is dropped or
+        aborted. A call that is already interrupted keeps its first error. Any thread may call this.
         """
         if self.error is None and not self._dispatcher.forked:
             self.error = error
@@ -98,6 +99,7 @@ class Call(Wakeup):
     def abandon(self) -> None:
         """Drop the call's job from the queue, or ask the device to abort it if it is running.
 
+        A running job that has no abort signal runs on. This does nothing if the call has no job.
         Any thread may call this.
         """
         if (job := self.job) is not None:
@@ -167,9 +169,9 @@ class Call(Wakeup):
             raise self._timed_out()
 
     async def released(self) -> None:
-        """Wait until the backend no longer uses the call's buffers.
+        """Wait until the backend no longer uses the call's buffers, or has been declared hung.
 
-        If the waiting task is cancelled meanwhile, the cancellation is raised only after that.
+        If the waiting task is cancelled meanwhile, the cancellation takes effect only after that.
         """
         await self.wait_shielded(self._is_released)
 

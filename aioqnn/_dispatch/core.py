@@ -137,7 +137,10 @@ class Core(Protocol):
         """
 
     def submit(self, job: Any) -> None:
-        """Queue a job behind those of its priority that came earlier, unless it is cancelled."""
+        """Queue a job behind those of its priority that came earlier, unless it is cancelled.
+
+        A job whose plan was made before the last NPU restart ends at once, with the status `STALE`.
+        """
 
     def cancel(self, job: Any) -> bool:
         """Drop a job from the queue if it has not started.
@@ -226,5 +229,6 @@ class Converter(Protocol):
         """Have a lane quantize a job's inputs before it runs, and dequantize its outputs after.
 
         `before` lists the inputs and `after` the outputs, each as its quantizer, its floats and its
-        codes. The job must not be a chain.
+        codes. An input whose quantizer is None is only searched for NaN. A NaN in an input ends the
+        job before it reaches QNN. The job must not be a chain.
         """

@@ -186,11 +186,13 @@ class Dispatcher:
         It returns at once, or raises if the call is already cancelled or out of time. When
         `call.job` is None again, `call.result` has the job's result. `profile` is 0 for no profile,
         1 for a basic one and 2 for a detailed one. `mode` is whether to use executeAsync, and the
-        kind of signal. `memory` has QNN's handle for each array that is shared memory.
+        kind of signal. `memory` has QNN's handle for each array that is shared memory and None for
+        the others, or is None if no array is.
 
         `rest` has further graphs for the same job to run afterwards, and `call.passed` then gets
         the results of all but the last. `before` and `after` are the inputs for a lane to quantize
-        first, and the outputs for it to dequantize.
+        first, and the outputs for it to dequantize. The Python core cannot do that, and ignores
+        them.
         """
         call.check()
         number = next(self._numbers)
@@ -241,7 +243,10 @@ class Dispatcher:
             logs.flush()
 
     def cancel(self, job: Any) -> None:
-        """Drop a queued job, or ask the device to abort a running one. From any thread."""
+        """Drop a queued job, or ask the device to abort a running one that has an abort signal.
+
+        It does not wait for the job to end. Any thread may call this.
+        """
         if not self.forked and self.core.cancel(job):
             spawn(self._abort, job)
 

@@ -43,7 +43,11 @@ _taking = threading.RLock()
 
 
 def level() -> int:
-    """The log level to give QNN when a backend opens, chosen from our Python logger's level."""
+    """The log level to give QNN when a backend opens, chosen from our Python logger's level.
+
+    It is QNN's verbose level if the ``aioqnn.qnn`` logger is enabled for DEBUG, QNN's info level if
+    INFO is set on that logger itself, and otherwise QNN's warning level.
+    """
     if _logger.isEnabledFor(logging.DEBUG):
         return _VERBOSE
     # INFO on the root logger is common, and QNN's INFO is several lines for every call.
@@ -80,7 +84,8 @@ def _core() -> tuple[Any, CData]:
 def flush(ceiling: int = logging.ERROR) -> None:
     """Pass QNN's waiting log lines to Python's logger, lowering any level above `ceiling` to it.
 
-    No line is left out. Warnings and errors are also kept for a while, to be attached to errors.
+    Lines that are known to be harmless are logged at debug level. Those that are still warnings or
+    errors are also kept for a while, to be attached to errors.
     """
     module, line = _core()
     taken = []
@@ -106,8 +111,8 @@ def _remember(time: int, qnn_level: int, raw: bytes, ceiling: int) -> tuple[int,
 def explain(error: QnnError, start: int, end: int) -> QnnError:
     """Attach to `error` the lines that QNN logged between `start` and `end`, and return the error.
 
-    The lines are QNN's errors, or its warnings if it logged no error. Times are in
-    `time.perf_counter_ns`.
+    The lines are QNN's errors, or its warnings if it logged no error. The first 12 different ones
+    become `error.log`, unless that already has lines. Times are in `time.perf_counter_ns`.
     """
     flush()
     with _taking:

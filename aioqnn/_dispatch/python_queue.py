@@ -199,7 +199,8 @@ class Queue:
         """Free the slot of a job that has run, and add its time to the device's total.
 
         The job's result is then ready, unless it is a chain with more graphs to run, which is
-        queued again.
+        queued again. If its status says that the NPU has restarted, every queued job ends as
+        `STALE`.
         """
         del self.running[job.slot]
         job.context.running -= 1

@@ -64,7 +64,8 @@ class TokenState:
     def subscribe(self, callback: Callable[[], object]) -> None:
         """Call `callback` when this token or a parent of it is cancelled, or now if one already is.
 
-        It may be called more than once.
+        It may be called more than once. A timeout does not call it, so a subscriber must watch the
+        token's `deadline` itself.
         """
         for token in self._chain():
             token.callbacks[callback] = None

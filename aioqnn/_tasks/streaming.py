@@ -206,7 +206,8 @@ class Stream(Generic[T]):
     def _end(self, error: BaseException | None = None) -> None:
         """Stop taking inputs. The results of the inputs that were already taken can still be read.
 
-        If `error` is given, it is raised to the stream's reader after those results.
+        If `error` is given, it is raised to the stream's reader after those results. If the stream
+        has ended already, this does nothing.
         """
         if self._ended:
             return
@@ -377,12 +378,16 @@ async def stream(
 ) -> AsyncIterator[Stream[T]]:
     """Run `execute` on each of `inputs`, and give an async iterator over the results, in order.
 
-    This is an async context manager. Up to `depth` calls run ahead of the reader. `watch` is
-    awaited in the background. It raises when the stream must end even though no input arrives, as
-    when the model is closed.
+    This is an async context manager, and leaving it cancels the unfinished calls. Up to `depth`
+    calls run ahead of the reader. `watch` is awaited in the background. It raises when the stream
+    must end even though no input arrives, as when the model is closed.
 
-    With `latest`, only the newest input is run each time that a result is asked for. `execute` then
-    gets the input inside a `Latest`, a holder whose content a newer input may replace.
+    With `latest`, only the newest input is run each time that a result is asked for, and `depth`
+    has no effect. `execute` then gets the input inside a `Latest`, a holder whose content a newer
+    input may replace.
+
+    Raises `InputError` if `inputs` is a mapping or is not iterable, or if `latest` is set and
+    `inputs` is not an async iterable.
     """
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable | AsyncIterable):
         raise InputError(

@@ -110,7 +110,8 @@ def queue(work_item: WorkItem, priority: int = 0) -> None:
     At most `COMPUTE_LIMIT` such functions run at once, which is about one for each processor. One
     with a higher `priority` overtakes those that are waiting, up to 1,024 of them for each step of
     priority, so that none starves. The function may return a callback, which the thread calls after
-    it to report its end.
+    it to report its end. Raises `QnnError` if the operating system will not start a thread and none
+    is computing already.
     """
     arrival, turn = next(_arrivals), object()
     try:

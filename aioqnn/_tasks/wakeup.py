@@ -60,8 +60,8 @@ class Wakeup:
     def wait(self, deadline: int = NEVER, on_cancel: Callback | None = None) -> Awaitable[None]:
         """Sleep until `wake` is called or `deadline`, a time in ``perf_counter_ns``, passes.
 
-        If the sleeping task is cancelled, `on_cancel` is called at once, before the task itself
-        resumes.
+        A deadline of 0 (`NEVER`) is none, and a deadline that passes raises nothing. If the
+        sleeping task is cancelled, `on_cancel` is called at once, before the task itself resumes.
         """
         self._waiter = waiter = self.loop.waiter()
         waiter.on_cancel = on_cancel
@@ -74,8 +74,9 @@ class Wakeup:
     ) -> None:
         """Sleep until `done()` is true or `deadline`, a time in ``perf_counter_ns``, passes.
 
-        A cancellation that comes meanwhile is raised only then. `done` is called after each
-        wake-up, and also every `every` seconds, or four times a second if that is None.
+        A deadline of 0 (`NEVER`) is none, and a deadline that passes raises nothing. A cancellation
+        that comes meanwhile takes effect only after the sleep. `done` is called after each wake-up,
+        and also every `every` seconds, or four times a second if that is None.
         """
         # The shield holds off cancel scopes, but not Task.cancel() and asyncio.timeout().
         cancelled = None

@@ -210,7 +210,8 @@ def check_wanted() -> None:
     """On a worker thread, raise `AbortedError` if the task that awaits this work was cancelled.
 
     Call it after waiting for a lock. By then the cancelled task may have gone on to other things,
-    which the function could undo.
+    which the function could undo. It never raises in a function that neither `offload` nor
+    `compute` started.
     """
     if _caller.get(_Caller()).gone:
         raise AbortedError("the call was given up before it began.")

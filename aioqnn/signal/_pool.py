@@ -18,8 +18,9 @@ _INITIAL_TIMEOUT = 3600.0  # a timeout signal needs one, until a call sets its o
 def _trigger(library: Library, signal: CData, running: Callable[[], bool]) -> None:
     """Trigger the abort signal `signal`, and block until the QNN call that uses it has stopped.
 
-    The call may not have taken the signal yet, so the trigger is retried for as long as `running()`
-    says that the call is still under way.
+    The call may not have taken the signal yet, so the trigger is retried while QNN reports the
+    signal as idle and `running()` says that the call is still under way. If QNN refuses the trigger
+    for another reason, this returns without an error, and the call runs on.
     """
     pause = 0.0001
     # IDLE means that the call has not yet got as far as taking the signal.
@@ -74,7 +75,7 @@ class OneSignal:
     """The QnnSignal for one load or finalize, which another thread can trigger with `abort`.
 
     `lend` creates it in `library`, for the QNN handle `backend`. An abort that comes before that
-    takes effect once the signal exists.
+    takes effect once the signal exists. An abort has no effect if `lend` made a timeout signal.
     """
 
     def __init__(self, library: Library, backend: CData) -> None:

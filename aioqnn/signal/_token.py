@@ -40,7 +40,9 @@ class CancelToken(Token):
     def reason(self) -> object:
         """Why the token is cancelled, or None while it is not.
 
-        It is the object that was given to `cancel`, or a text that says that the token timed out.
+        It is the object that was given to `cancel`, which is also None if no reason was given, or a
+        text that says that the token timed out. It is the earliest such reason of this token and
+        the tokens that it descends from.
         """
         cause = state_of(self).cause()
         return cause[1] if cause else None
