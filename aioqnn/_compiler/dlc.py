@@ -20,8 +20,8 @@ _started: dict[str, tuple[Library, Any, Any]] = {}
 def start(target: Target) -> tuple[Library, Any, Any]:
     """Open the target's backend, and return its library, its backend handle and its device handle.
 
-    Later calls in the process get the same three. Nothing is freed, since the child process soon
-    ends.
+    A later call for the same library gets the same three, and its target's settings and op packages
+    are ignored. Nothing is freed, since the child process soon ends.
     """
     if target.library in _started:  # an op package cannot be registered twice
         return _started[target.library]

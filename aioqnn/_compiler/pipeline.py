@@ -99,7 +99,7 @@ def _until_sound(
     record: Record,
     stages: Stages,
 ) -> Outcome:
-    """Compile and check a `prepared` model in rounds, until a check finds no fault.
+    """Compile and check a `prepared` model in rounds, until no more nodes must move to the host.
 
     `model` is the compiled model if the cache had one, and `record` says which nodes are on the
     host so far. If the options of `spec` allow the CPU fallback, each round moves the nodes at
@@ -108,7 +108,8 @@ def _until_sound(
     added to `stages`.
 
     Returns the compiled files, if anything was compiled, with the record of what the checks found.
-    If the device is too full to run the check, the result holds that error and no new report.
+    If the device is too full to run the check, the result holds that error and no new report. If
+    nothing was compiled either, the error ends the child's work instead.
     """
     contents = None
     for number in range(_ALL_NODES_FROM_ROUND + 2):
@@ -238,9 +239,10 @@ def _nodes_to_move(
     """Choose the nodes of `graph` to move to the host because of the `faults` that a check found.
 
     Returns the reason for each node by its name. `host` has the nodes that are there already, which
-    are left out. `number` counts the rounds of compiling and checking, from 0. So that the rounds
-    come to an end, later ones also move the nodes that have a culprit's op type and attributes, and
-    finally all nodes.
+    are left out. `number` counts the rounds of compiling and checking, from 0, and later rounds
+    move more so that they come to an end. From round 2 on, a fault of the kind "differs" also moves
+    every node that has the op type and attributes of one of its first four nodes. From round 8 on,
+    any fault moves all nodes.
     """
     by_name, moving = {node.name: node for node in graph.nodes}, {}
     for culprit, nodes in faults:

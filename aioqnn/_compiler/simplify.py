@@ -55,10 +55,10 @@ def prepared(
     """Read an ONNX model and make it ready to compile for `backend`, such as "htp" or "cpu".
 
     `model` is the parsed view of the file `source`. Open dimensions are fixed to `dims`, functions
-    are inlined, every node gets a unique name, and that backend's rewrites are applied unless
-    `rewrite` is False. With `stale`, the shapes that the file declares are ignored, except those of
-    its inputs. Returns the edited model with its weights' folder, the rewrites that were applied
-    and, for the HTP, the hazards that remain.
+    are inlined, and every node of the top-level graph gets a unique name. The backend's rewrites
+    are applied unless `rewrite` is False. Only "htp" and "cpu" have any. With `stale`, the shapes
+    that the file declares are ignored, except those of its inputs. Returns the edited model with
+    its weights' folder, the rewrites that were applied and, for the HTP, the hazards that remain.
     """
     proto, file = onnx.ModelProto(), _file_to_refer_to(source, model)
     with source.open() as view:
@@ -101,7 +101,10 @@ def _file_to_refer_to(source: Source, model: OnnxModel) -> Path | None:
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:
-    """Name each unnamed or duplicate node after its op and first output, as in ``Relu->y``."""
+    """Name each unnamed or duplicate node after its op and first output, as in ``Relu->y``.
+
+    The first node with a given name keeps it. Nodes inside an If or a Loop are left alone.
+    """
     taken, seen = {node.name for node in graph.node}, {""}
     for node in graph.node:
         if node.name in seen:
@@ -114,7 +117,7 @@ def _name_nodes(graph: onnx.GraphProto) -> None:
 
 
 def _drop_absent_inputs(graph: onnx.GraphProto) -> None:
-    """Remove empty names from the end of each node's inputs.
+    """Remove empty names from the end of each node's inputs, except inside an If or a Loop.
 
     An empty name is ONNX's way to leave an optional input out, but ONNX Runtime's QNN provider
     refuses a Conv whose bias is left out that way.

@@ -19,8 +19,11 @@ def probe_flexibility(
 
     `source` is the model's file, and `label` names it in errors. `dims` describes the open
     dimensions, `lengths` has their lengths in the first call, and `inputs` has that call's arrays,
-    or is None if there was no real call. A dimension counts as a batch if running its rows one at a
-    time gives the same answers, which is tried only if `may_slice` is set.
+    or is None if there was no real call.
+
+    The candidates for a batch are the dimensions that are only ever a first axis, and for which the
+    user gave no lengths. They are tried together, and only if `may_slice` is set and they have one
+    length in the call. They are a batch if running the rows one at a time gives the same answers.
 
     The result names the batch dimensions. For each other dimension it says whether padding is
     harmless, and it says how to cut the padding off each output.

@@ -73,7 +73,9 @@ class OpenModel:
         """Describe how the `actual` values of the output `name` differ from `expected`.
 
         Returns None if they agree. Floats agree within 0.1% of the peak, or 1% in a quantized or
-        16-bit model. The text is written to follow "changes", as in 'output "y" by 3% of its peak'.
+        16-bit model, and other types must be equal. Places where `expected` is NaN, or where both
+        have the very negative value of a mask, are ignored. The text is written to follow
+        "changes", as in 'output "y" by 3% of its peak'.
         """
         what = f'{"tensor" if name in self.scores else "output"} "{name}"'
         if actual.shape != expected.shape:
@@ -130,7 +132,7 @@ def _decision_inputs(graph: onnx.GraphProto) -> Iterator[str]:
 
 
 def _has_low_precision(graph: onnx.GraphProto) -> bool:
-    """Whether the model is quantized, or computes in 16-bit floats."""
+    """Whether the model is quantized, or has a weight or an input in 16-bit floats."""
     halves = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
     return (
         any("Quantize" in node.op_type or node.op_type == "MatMulNBits" for node in graph.node)

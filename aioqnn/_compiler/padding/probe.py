@@ -112,7 +112,8 @@ class _Prober:
         """Collect output shapes that show how each output axis follows from the inputs' lengths.
 
         The model runs at more and more sizes, and the outputs' shapes are recorded, until only one
-        formula fits each axis or no further size would tell the formulas apart.
+        formula fits each axis or no further size would tell the formulas apart. It gives up at a
+        size that gives no usable result, or after 24 further sizes.
         """
         for at, length in enumerate(self._base):
             for short in {(length + 1) // 2, length - 1} - {0, length}:
@@ -157,10 +158,10 @@ class _Prober:
     ) -> Iterator[tuple[Trial, Size, set[int]]]:
         """Yield more cases to test padding on, once each dimension has been tested alone.
 
-        The first pads several dimensions at once, and the rest are the user's `given` inputs.
-        `harmless` has the indexes of the dimensions whose padding has changed nothing so far. Each
-        case is the unpadded inputs with their outputs, the size to pad them to, and the indexes of
-        the dimensions that this pads.
+        `harmless` has the indexes of the dimensions whose padding has changed nothing so far. If
+        there are several, the first case pads them all at once. The rest are those of the user's
+        `given` inputs that the CPU can run. Each case is the unpadded inputs with their outputs,
+        the size to pad them to, and the indexes of the dimensions that this pads.
         """
         if len(harmless) > 1:
             halves = ((n + 1) // 2 if at in harmless else n for at, n in enumerate(self._base))

@@ -34,8 +34,8 @@ def probe_rows(
 
     If it does, a large batch can be split into slices of a few rows, which run one at a time. The
     rows lie along the inputs' first axis. `dims` fixes the open dimensions to those of one slice.
-    `given` has the user's own inputs, if there are any, and `label` names the model in errors. The
-    result says yes, no or unknown, with the cause.
+    `given` has the user's own sets of inputs, if any, of which the first is tried beside samples.
+    `label` names the model in errors. The result says yes, no or unknown, with the cause.
     """
     original = OpenModel(source, label, dims)
     sampler, graph = Sampler(original.proto), original.proto.graph
@@ -144,7 +144,8 @@ def _compare(
 def _open_reshape_batches(graph: onnx.GraphProto, rows: int | None) -> bool:
     """Edit each Reshape whose constant shape starts with the batch size `rows` to accept any batch.
 
-    Exporters write ``x.view(x.size(0), -1)`` as a Reshape to ``[1, -1]`` if the batch is fixed.
+    Exporters write ``x.view(x.size(0), -1)`` as a Reshape to ``[1, -1]`` if the batch is fixed. A
+    Reshape of a constant, or to a single axis, is left alone, and so are all if `rows` is None.
     Returns whether any Reshape was changed.
     """
     constants, freed = constant_tensors(graph), False

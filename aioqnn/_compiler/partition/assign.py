@@ -42,8 +42,8 @@ class PlannedPart(NamedTuple):
 def unsupported_nodes(graph: PartitionGraph) -> dict[str, str]:
     """Find the nodes that read or write a tensor whose type or shape QNN cannot take.
 
-    Examples are a tensor of strings, an empty one, and one whose shape depends on the data. Returns
-    a phrase that gives the reason for each node, by the node's name.
+    Examples are a tensor of strings, an empty one, and one whose shape depends on the data. Weights
+    are not examined. Returns a phrase that gives the reason for each node, by the node's name.
     """
     unfit, tainted = {}, set[str]()
     for node, names in zip(graph.nodes, graph.reads, strict=True):
@@ -58,11 +58,13 @@ def unsupported_nodes(graph: PartitionGraph) -> dict[str, str]:
 
 
 def forget_sizes_by_data(proto: ModelProto) -> None:
-    """Remove from `proto` the declared shapes of tensors whose shape depends on the data.
+    """Remove from `proto` the fixed shapes that it declares for tensors sized by the data.
 
-    The result of a NonZero is such a tensor. A file may declare the shapes that one run happened to
-    have, and ONNX Runtime's QNN provider would pad results to them with -1. Lengths that do not
-    depend on the data are inferred again later.
+    These are the results of a Compress, NonMaxSuppression, NonZero or Unique that depends on the
+    model's inputs, and all tensors computed from them. A file may declare the shapes that one run
+    happened to have, and ONNX Runtime's QNN provider would pad results to them with -1. A shape
+    that already has an open axis is kept. Lengths that do not depend on the data are inferred again
+    later.
     """
     graph = ModelGraph(proto)
     sized = (name for one in graph.nodes if one.op_type in SIZED_BY_DATA for name in one.output)

@@ -21,9 +21,10 @@ class PartitionGraph(ModelGraph):
     tuple of the indexes of nodes that always go to the same part. Most groups are a single node.
 
     A quantized op consists of the Dequantize nodes before it, the op, and the Quantize after it.
-    The op and its Quantize form one group. A Dequantize belongs to no group, and is copied into
-    each part that reads it, as is any node that only works on dequantized weights. Parts therefore
-    pass each other quantized integers.
+    The op and its Quantize form one group, with any Relu or Clip between them. A Dequantize belongs
+    to no group unless it gives an output of the model. It is copied into each part that reads it,
+    as is any node that only works on dequantized weights. Parts therefore pass each other quantized
+    integers.
     """
 
     def __init__(
@@ -86,7 +87,9 @@ class PartitionGraph(ModelGraph):
     def _is_read_outside(self, name: str, own: set[int]) -> bool:
         """Whether the tensor `name` is needed outside the nodes whose indexes are in `own`.
 
-        It is if another node reads it, or if it is an output of the model.
+        It is if another node reads it, or if it is an output of the model. A reader that is copied
+        into every part that needs it, such as a Dequantize, counts only if its own result is needed
+        outside.
         """
         return name in self.outputs or any(
             any(self._is_read_outside(copy, own) for copy in names_written(self.nodes[at]))
@@ -98,7 +101,9 @@ class PartitionGraph(ModelGraph):
     def _find_copied(self) -> set[int]:
         """The indexes of the nodes that are copied into every part that reads their results.
 
-        They are the Dequantize nodes, and the nodes that work only on dequantized weights.
+        They are the Dequantize nodes with a constant scale and zero point, and the nodes that work
+        only on dequantized weights. A node that gives an output of the model, or random numbers, is
+        never copied.
         """
         copied, weights = set(), set[str]()
         for at, node in enumerate(self.nodes):

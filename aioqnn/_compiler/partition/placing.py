@@ -59,10 +59,11 @@ def prepare_and_try(
 def place_prepared(spec: CompileSpec, model: Prepared, folder: Path, log: Path) -> Built:
     """Compile `model` into `folder`, whole or in parts, and return what was written there.
 
-    `spec` has the target, the load's options, and any nodes that must run on the host. The model
-    becomes one graph if it can, and the result then describes that graph. Otherwise it is split
-    into parts with some nodes on the host, and the result has the path of an EPContext model that
-    joins them. If the options allow no CPU fallback, `ModelError` is raised instead.
+    `spec` has the target, the load's options, and any nodes that must run on the host. If there are
+    no such nodes and the model compiles as one graph, the result describes that graph. Otherwise
+    the model is split into parts with some nodes on the host, and the result has the path of an
+    EPContext model that joins them. `ModelError` is raised if it must be split and the options
+    allow no CPU fallback, if splitting fails, or if the backend does not start.
 
     No other model may use `folder`. `log` is the file that this process prints to, which is read
     for the backend's messages.
@@ -154,10 +155,14 @@ def _split(
 ) -> ModelProto:
     """Split a model, and return an EPContext model of its compiled parts and the host's nodes.
 
-    Nodes move to the host until every other part compiles. `spec` says what to compile, and
+    Nodes move to the host until every other part compiles. So does a part that is too small to be
+    worth a call to the backend, unless `spec.every_part` is set. `spec` says what to compile, and
     may name nodes for the host already. `whole` is the result of compiling the model as one graph,
     and `trials` compiles the parts. `scratch` is a folder for temporary files, and `log` is the
     file that this process prints to.
+
+    Raises `ModelError` if the CPU cannot load the model, or if the host's nodes have over 2 GiB of
+    weights.
     """
     graph = _partition_graph(spec, model, whole, scratch)
     known: Mapping[str, str] = unsupported_nodes(graph) | dict(spec.host)

@@ -83,7 +83,9 @@ class Trials:
         """Try compiling the whole `model` as one graph.
 
         Its external weights are in `weights_folder`. Returns the compiled graph, or what the
-        backend refused, or why the compile failed.
+        backend refused, or why the compile failed. A model with an empty input is not tried, and
+        gives a `Refused` that lists nothing. Once a compile has been tried, later calls get its
+        result whatever `model` is, until `distrust_declared_sizes` is called.
         """
         if any(_is_empty(value) for value in model.graph.input):
             return Refused(())
@@ -106,9 +108,13 @@ class Trials:
         """Find the first group of nodes in `groups` that fails to compile, by bisecting the list.
 
         Each group has the indexes in `graph` of nodes that stay together, such as an op and its
-        Quantize. `outcome` is how the whole list failed. Returns two things. The first maps node
-        names to reasons. It has that group's first node, and if the group fails by itself too,
-        later nodes like it, which would also fail. The second is the result of the compile that
+        Quantize. `outcome` is how the whole list failed.
+
+        Returns two things. The first maps node names to reasons, and has that group's first node.
+        If the group fails by itself too, it also has the first node of each later group of `graph`
+        that is assumed to fail. Those are the groups with the same ops, attributes, types, shapes
+        and small weights. Once three nodes of one op type have been found to fail by themselves,
+        they are all later groups of that op type. The second is the result of the compile that
         showed the failure.
         """
         failures = {len(groups): outcome}
@@ -168,8 +174,11 @@ class Trials:
 
         ONNX Runtime's QNN provider compiles everything that it accepts, which is wasted if the
         model must then be split. `weights_folder` holds the model's external weights. Returns the
-        refused nodes. It returns None if there are none, or without asking if the model is small,
-        is unlikely to be refused, or may not be split.
+        refused nodes, or None if there are none.
+
+        It also returns None, without asking, if the model has under 200 nodes, may not be split, or
+        is cut from one that is known to compile. The first try of the whole model does not ask
+        either if all its ops are of common types that are seldom refused.
         """
         spec, whole = self._spec, self._whole_outcome()
         accepted = spec.every_part or isinstance(whole, Compiled)
@@ -193,8 +202,9 @@ def _outcome(result: Outcome | Failure) -> Outcome:
 def refused_nodes(refused: Refused, nodes: Sequence[NodeProto]) -> dict[str, str]:
     """Find which of the model's own `nodes` the backend refused, with the reason for each.
 
-    The reasons are returned by node name. `refused` lists them under the names that ONNX Runtime's
-    optimisers gave them.
+    The reasons are returned by node name. `refused` lists the nodes under the names that ONNX
+    Runtime's optimisers gave them, and one that cannot be traced to any of `nodes` is left out. So
+    are Quantize and Dequantize nodes, unless nothing else was refused.
     """
     names = {node.name for node in nodes}
     producer = {name: node.name for node in nodes for name in names_written(node)}
@@ -216,7 +226,8 @@ def _is_empty(value: ValueInfoProto) -> bool:
 def _refusal(node: NodeProto, said: str) -> str:
     """The reason to show the user for a node that the backend refused.
 
-    It includes anything useful in `said`, the words of ONNX Runtime's QNN provider.
+    It includes anything useful in `said`, the words of ONNX Runtime's QNN provider. For an op whose
+    output's size depends on the data, such as NonZero, it gives that as the reason instead.
     """
     if node.op_type in SIZED_BY_DATA:
         return DATA_SIZED

@@ -39,9 +39,10 @@ def operations(graph: PartitionGraph, groups: Iterable[NodeGroup]) -> int:
 def is_worth_offloading(graph: PartitionGraph, groups: Sequence[NodeGroup], in_model: int) -> bool:
     """Whether a part made of the nodes in `groups` does enough work to run on the backend.
 
-    It must do more operations than it has input and output values, since the host could compute
-    that much while copying them. It must also outweigh the cost of a call, or else be a large share
-    of `in_model`, which is the number of operations in the whole model.
+    It must have an input, and do more operations than it has input and output values, since the
+    host could compute that much while copying them. It must also do 100,000 operations, which
+    outweigh the cost of a call, or else a twentieth of `in_model`, which is the number in the whole
+    model.
     """
     inputs, outputs = graph.edges(groups)
     work, handed = operations(graph, groups), sum(_size(graph, name) for name in inputs + outputs)

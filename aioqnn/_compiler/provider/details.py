@@ -34,8 +34,9 @@ def module_of(node: NodeProto) -> str | None:
 def host_details(nodes: Iterable[NodeProto], types: Mapping[str, Any]) -> Details:
     """Collect the PyTorch module, shapes and dtype of each of the host's `nodes`, for profiles.
 
-    `types` has each tensor's ONNX type, by name. An axis whose length depends on the data is given
-    as -1.
+    `types` has each tensor's ONNX type, by name. A tensor that has no shape there is left out, and
+    an axis whose length depends on the data is given as -1. The dtype is that of the node's first
+    output.
     """
 
     def shapes(names: Iterable[str]) -> tuple[tuple[int, ...], ...]:

@@ -49,7 +49,7 @@ def provider_folder() -> Path:
 
     The wheel for x64 Windows has two such folders. Importing it would choose the one for x64
     machines even on a Snapdragon, where that provider cannot reach the NPU, so the wheel is never
-    imported.
+    imported. Raises `ModuleNotFoundError` if it is not installed.
     """
     spec = importlib.util.find_spec("onnxruntime_qnn")
     if not (spec and spec.submodule_search_locations):

@@ -40,7 +40,8 @@ class Refused(NamedTuple):
     """The result of a compile in which the backend did not take the whole model as one graph.
 
     `nodes` are those that were left to the CPU, each with the reason. `outputs` names the model's
-    outputs that no node computes at run time, such as constants.
+    outputs that no node computes at run time, such as constants. Both may be empty, which means
+    that nothing in particular is known to be at fault.
     """
 
     nodes: Sequence[UnassignedNode]
