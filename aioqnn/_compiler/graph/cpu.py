@@ -67,7 +67,8 @@ class CpuModel:
         """Run the model, and return those of its outputs that are tensors of numbers, by name.
 
         The inputs are taken from `tensors` by name, and its other entries are ignored. A failure
-        raises `CpuError`.
+        raises `CpuError`, and so does a model with a `Loop` that passes its time limit. Running out
+        of memory raises an `Interruption` instead, which ends the child's work.
         """
         names = [output.name for output in self._session.get_outputs()]
         options = import_onnxruntime().RunOptions()

@@ -153,7 +153,8 @@ class ModelGraph:
         """Compute the named `tensors` on the CPU, and return their values by name.
 
         `inputs` has the values of the model's inputs. It may also give values for inner tensors,
-        which are then used as they are.
+        which are then used as they are, unless their node must run for another of its outputs. A
+        result that is not a tensor of numbers is left out. A failure raises `CpuError`.
         """
         subgraph = self.subgraph(tensors, inputs)
         made = {name for node in subgraph.nodes for name in node.output}
@@ -162,7 +163,11 @@ class ModelGraph:
 
 
 def constant_tensors(graph: GraphProto) -> dict[str, TensorProto]:
-    """The graph's weights, and the tensors that its Constant nodes hold, by name."""
+    """The graph's weights, and the `value` tensors of its Constant nodes, by name.
+
+    Nested graphs are not searched, and a Constant in another form, such as `value_int`, is left
+    out.
+    """
     held = {
         node.output[0]: node.attribute[0].t
         for node in graph.node

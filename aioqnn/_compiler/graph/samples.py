@@ -60,10 +60,11 @@ class Sampler:
     def sample(self, style: Style = "signed") -> Tensors:
         """Make an array for each of the model's inputs, by name.
 
-        `style` chooses the range of the floats: "signed" is around zero, "unit" is up to 1,
-        "negative" is from -3 to -1, and "pixels" is up to 255. "ones" and "zeros" fill the integers
-        with that value. An input that looks like a mask, a scale, audio or an index gets values
-        that suit it.
+        `style` chooses the range of the floats: "signed" is around zero, "unit" is from 0.05 to 1,
+        "negative" is from -3 to -1, and "pixels" is from 0 to 255. An input that looks like a mask,
+        a scale, audio or an index, or that the model quantizes, gets values that suit it instead.
+        The styles "ones" and "zeros" fill every integer and boolean input with that value, masks
+        and indices included, and give floats the range of "unit".
         """
         random, made = np.random.default_rng([*style.encode()]), {}
         for name, (dtype, shape) in self.inputs.items():
@@ -81,10 +82,11 @@ class Sampler:
     def valid(self, cpu: CpuModel, most: int = 1) -> Iterator[tuple[Tensors, Tensors]]:
         """Yield up to `most` pairs of sample inputs and the outputs that the session `cpu` gives.
 
-        Each sample has values in another range, and one that the model refuses is skipped. A sample
-        whose outputs hold NaN or +inf, as from the logarithm of negative inputs, leaves nothing to
-        compare. It is yielded only if there is no other. `CpuError` is raised if no sample runs at
-        all.
+        Each sample's floats have a different range, so there are three samples at most, and only
+        one if no input is a float. A sample that the model refuses is skipped. A sample whose
+        outputs hold NaN or +inf, as from the logarithm of negative inputs, leaves nothing to
+        compare. One such sample is yielded only if there is no other. `CpuError` is raised if no
+        sample runs at all.
         """
         found, poor, refusal = 0, None, CpuError()
         has_floats = any(dtype.kind == "f" for dtype, _ in self.inputs.values())
@@ -182,7 +184,8 @@ class Sampler:
     def _quantized_range(self, name: str) -> tuple[float, float] | None:
         """The lowest and the highest float that the model's input `name` is quantized to.
 
-        Returns None if the model does not quantize that input.
+        Returns None unless a QuantizeLinear reads that input, with a single scale below 1,000 and
+        an integer zero point that are both stored in the model's own file.
         """
         for node, _ in self._computing_consumers(name):
             parameters = [self._constants.get(one) for one in node.input[1:3]]

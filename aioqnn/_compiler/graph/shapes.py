@@ -100,7 +100,12 @@ class TensorFacts:
         return self._original_producers.get(name)
 
     def is_constant(self, name: str) -> bool:
-        """Whether the tensor depends only on weights and shapes, so that the compiler folds it."""
+        """Whether the tensor depends only on weights and shapes, so that the compiler folds it.
+
+        It is False for the result of a DequantizeLinear, a random op or a node with nested graphs,
+        even if that node reads only weights, and for whatever is computed from such a result's
+        values.
+        """
         return name in self._constant_names
 
     def is_inferred(self, node: onnx.NodeProto) -> bool:
@@ -170,7 +175,8 @@ class TensorFacts:
     def _inferred(self, node: onnx.NodeProto, read: set[str]) -> dict[str, onnx.TypeProto]:
         """Infer the ONNX types of one node's outputs, by name.
 
-        `read` names the tensors that it reads.
+        `read` names the tensors that the node reads. If ONNX does not know the op or refuses the
+        node, its error is raised.
         """
         # ONNX Runtime has a LayerNormalization of its own for the opsets before ONNX's.
         is_early = node.op_type == "LayerNormalization" and self.opset < 17
