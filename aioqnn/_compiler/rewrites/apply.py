@@ -22,8 +22,9 @@ def apply_rewrites(
     """Apply rewrites to `graph` in place, and return which nodes each rewrite replaced.
 
     The result maps a rewrite's name to the names of those nodes. `table` lists the rewrites to try
-    on each op type, and the first that applies to a node is used. `tensors` learns the type and
-    shape of each tensor along the way.
+    on each op type, and the first that applies to a node is used. Vendors' ops, nodes with constant
+    results and nested graphs are left alone. If any rewrite applied, the nodes and weights that no
+    output needs are deleted. `tensors` learns the type and shape of each tensor along the way.
     """
     taken = {name for node in graph.node for name in (node.name, *node.output)}
     taken |= {one.name for one in (*graph.initializer, *graph.input)}

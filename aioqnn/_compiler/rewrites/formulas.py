@@ -63,9 +63,10 @@ def _erf(edit: Edit, x: str) -> str:
 def power(edit: Edit) -> str | None:
     """Rewrite a Pow so that its base is never negative zero, for which the HTP gives garbage.
 
-    Tiny negative values become -0 in float16. A whole power up to 16 is replaced by
-    multiplications. For other powers, zeros in the base lose their sign. Returns the new result's
-    name. It returns None if the base cannot be -0, or for a cube, which the HTP gets right.
+    Tiny negative values become -0 in float16. A constant whole power from 1 to 16 is replaced by
+    multiplications, and so is one from -1 to -16, after a Reciprocal. For other powers, zeros in
+    the base lose their sign. Returns the new result's name. It returns None if the base is a
+    constant or is known not to be -0, or for a cube, which the HTP gets right.
     """
     x, exponent = _float_input(edit), edit.input(1)
     if not may_raise_minus_zero(edit.tensors, edit.node):
@@ -85,8 +86,9 @@ def power(edit: Edit) -> str | None:
 def may_raise_minus_zero(tensors: TensorFacts, node: onnx.NodeProto) -> bool:
     """Whether the Pow `node` may get negative zero as its base, for which the HTP gives garbage.
 
-    It is False for a constant base, and for one from an op that never gives -0, such as Abs. It is
-    also False for a cube, as in GELU's approximation, which the HTP gets right.
+    It is False for a constant base, and for one from Abs, Exp, Sigmoid or DequantizeLinear, which
+    never give -0. It is also False for a cube, as in GELU's approximation, which the HTP gets
+    right.
     """
     base, exponent = node.input
     producer, value = tensors.producer(base), tensors.value(exponent)
@@ -96,9 +98,10 @@ def may_raise_minus_zero(tensors: TensorFacts, node: onnx.NodeProto) -> bool:
 
 
 def log_softmax_of_one(edit: Edit) -> str | None:
-    """Replace a LogSoftmax over an axis of length 1 by zeros.
+    """Replace a LogSoftmax over an axis of length 1 by ``x - x``, which gives zeros.
 
-    Zero is the right answer there, and the HTP gives something else.
+    Zero is the right answer there, and the HTP gives something else. Returns the new result's name,
+    or None for a LogSoftmax over several values.
     """
     x, early = _float_input(edit), edit.tensors.opset < 13
     sizes = edit.shape(x)[edit.attributes.get("axis", 1 if early else -1) :]
@@ -129,7 +132,9 @@ def sum_of_sizes(edit: Edit) -> str | None:
 def long_log_sum_exp(edit: Edit) -> str | None:
     """Split a large ReduceLogSumExp over several axes into one reduction for each axis.
 
-    A single sum of over 65,504 terms can overflow float16.
+    A single sum of over 65,504 terms can overflow float16. Returns the new result's name. It
+    returns None if the sum has no more terms than that, or if fewer than two of its axes are longer
+    than 1.
     """
     x, shape = _float_input(edit), edit.shape(edit.input())
     axes = edit.setting("axes", 1)

@@ -55,7 +55,8 @@ def _runs_on_the_backend(node: NodeProto, tensors: TensorFacts) -> bool:
 def _wide_result_users(graph: GraphProto, node: NodeProto, tensors: TensorFacts) -> tuple[str, ...]:
     """Name the later nodes that must move to the host with `node`, whose constant overflows int32.
 
-    They are the nodes that its results flow into, since those results may not fit int32 either.
+    They are the nodes that its results flow into, directly or not, since those results may not fit
+    int32 either. The flow ends at a boolean result, and at a Gather that takes them as indices.
     There are none if the constant cannot make the result large, as in a Min with a huge bound.
     """
     values = [value for name in node.input if (value := tensors.value(name)) is not None]

@@ -17,9 +17,10 @@ _MOST_IN_A_TABLE = 1 << 20
 def boolean_gather_nd(edit: Edit) -> str | None:
     """Replace a GatherND of booleans, which the HTP refuses, by a Gather or a GatherND of int32.
 
-    PyTorch's default exporter uses one to look up attention masks. Constant indices become a plain
-    Gather, and with any others the booleans are cast to int32 and back. Returns the new result's
-    name, or None for another dtype or a constant index that is out of range.
+    PyTorch's default exporter uses one to look up attention masks. With constant indices and no
+    `batch_dims`, it becomes a plain Gather. Otherwise the booleans are cast to int32 and back.
+    Returns the new result's name, or None for another dtype or if an index for that Gather is out
+    of range.
     """
     x, indices = edit.node.input
     if edit.tensors.kind(x) != "b":
@@ -40,8 +41,9 @@ def run_time_indices(edit: Edit) -> str | None:
 
     On the HTP these ops silently skip indices that are negative or out of range. So negative
     indices are first counted from the end. All then pass through a GatherND, which fails the run on
-    an index that is out of range. Returns the new result's name. It returns None if the indices are
-    known to be valid, or for a plain Gather of floats, which the HTP gets right.
+    an index that is out of range. That second step is left out for an axis longer than about a
+    million. Returns the new result's name. It returns None if the indices are constant or known to
+    be valid, or for a Gather of unquantized floats, which the HTP gets right.
     """
     x, indices, *updates = edit.node.input
     if not has_unchecked_indices(edit.node, edit.tensors):
@@ -63,9 +65,9 @@ def run_time_indices(edit: Edit) -> str | None:
 def has_unchecked_indices(node: onnx.NodeProto, tensors: TensorFacts) -> bool:
     """Whether a Gather or Scatter node takes run-time indices that need a bounds check.
 
-    The HTP silently skips an index that is negative or out of range. Indices from ArgMax, ArgMin,
-    TopK or a rewrite are known to be valid, and a plain Gather of floats handles any index
-    correctly.
+    The HTP silently skips an index that is negative or out of range. It is False for constant
+    indices, and for those from ArgMax, ArgMin, TopK or a rewrite, which are known to be valid. It
+    is also False for the op Gather itself on unquantized floats, which handles any index correctly.
     """
     data = tensors.producer("".join(node.input[:1]))
     quantized = data is not None and data.op_type == "DequantizeLinear"
@@ -115,10 +117,10 @@ def one_hot(edit: Edit) -> str | None:
 
 
 def pad_by_gather(edit: Edit) -> str | None:
-    """Replace a Pad in "edge" or "wrap" mode by a Gather along each axis.
+    """Replace a Pad in "wrap" mode, or of floats in "edge" mode, by a Gather along each axis.
 
-    The HTP gives garbage for floats in "edge" mode, and refuses "wrap" mode. Returns the new
-    result's name, or None for any other Pad.
+    The HTP refuses the first, and gives garbage for the second. Returns the new result's name. It
+    returns None for any other Pad, or if negative padding cuts a whole axis away.
     """
     x, mode = edit.input(), edit.attributes.get("mode")
     if mode != "wrap" and (mode != "edge" or edit.tensors.kind(x) != "f"):
@@ -134,7 +136,10 @@ def pad_by_gather(edit: Edit) -> str | None:
 
 
 def space_to_depth_order(edit: Edit) -> str | None:
-    """Reorder the channels after a SpaceToDepth, since the HTP ignores its "CRD" mode."""
+    """Reorder the channels after a SpaceToDepth, since the HTP ignores its "CRD" mode.
+
+    Returns the new result's name, or None for a node in any other mode.
+    """
     if edit.attributes.get("mode") != "CRD":
         return None
     y = edit.same_op(edit.input(), mode=None)

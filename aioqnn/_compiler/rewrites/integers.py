@@ -34,7 +34,7 @@ def integer_to_bool(edit: Edit) -> str | None:
 def bool_to_int64(edit: Edit) -> str | None:
     """Replace a Cast from bool to int64 by a Where, if its result is an output of the model.
 
-    The HTP refuses the Cast there.
+    The HTP refuses the Cast there. Returns the new result's name, or None for any other Cast.
     """
     x, y = edit.input(), edit.node.output[0]
     if edit.dtype(x) != np.bool_ or edit.dtype(y) != np.int64 or y not in edit.tensors.outputs:
@@ -43,10 +43,11 @@ def bool_to_int64(edit: Edit) -> str | None:
 
 
 def truncation(edit: Edit) -> str | None:
-    """Replace a Cast from float to integer and back by ops that round toward zero.
+    """Replace a Cast from float to int32 or int64 and back by ops that round toward zero.
 
     The compiler would drop such a pair of casts, so that the value wrongly kept its fraction. The
-    node of `edit` is the second Cast. Returns the new result's name, or None for any other Cast.
+    node of `edit` is the second Cast. Returns the new result's name, or None for any other Cast or
+    if the first float is not float16 or float32.
     """
     producer, dtype = edit.tensors.producer(edit.input()), edit.dtype(edit.node.output[0])
     if not producer or producer.op_type not in ("Cast", "CastLike") or dtype.kind != "f":
@@ -61,7 +62,10 @@ def truncation(edit: Edit) -> str | None:
 def divide_toward_zero(edit: Edit) -> str | None:
     """Make integer division by a constant power of two round toward zero, as ONNX specifies.
 
-    The HTP rounds it down, which is off by one for negative numbers.
+    The HTP rounds it down, which is off by one for negative numbers. Returns the new result's name.
+    It returns None unless the Div is of int32 or int64, and some value of the divisor is 2, 4, 8 or
+    a higher power of two. If the divisor's values are not known, the rewrite is given up by raising
+    `CannotRewriteError`.
     """
     x, by = edit.node.input
     if edit.dtype(x) not in _WIDE:
@@ -102,7 +106,8 @@ def remainder(edit: Edit) -> str | None:
 def integer_sign(edit: Edit) -> str | None:
     """Replace Neg of integers by a subtraction from 0, and Sign by a clamp to -1..1.
 
-    The HTP refuses both ops for integers.
+    The HTP refuses both ops for integers. Returns the new result's name, or None unless the input
+    is int32 or int64.
     """
     x = edit.input()
     if edit.dtype(x) not in _WIDE:

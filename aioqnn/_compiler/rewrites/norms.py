@@ -50,7 +50,9 @@ def match_norm(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | Non
     """Recognise `node` as the last step of a norm.
 
     That is a Div or Mul which divides a tensor by the root of its own sum of squares. Returns the
-    formula of that divisor, or None if the node is no such step.
+    formula of that divisor, or None if the node is no such step. It also returns None if the root
+    is given a lower bound of over 1e-6, or has over 1e-7 added to it, since a fused op's epsilon
+    cannot stand in for those.
     """
     if node.op_type not in ("Div", "Mul") or len(node.input) != 2:
         return None
@@ -107,7 +109,8 @@ def vector_length(edit: Edit) -> str | None:
 def match_length(tensors: TensorFacts, node: onnx.NodeProto) -> SumOfSquares | None:
     """Recognise `node` as taking the root of a sum of squares, as in a vector's length.
 
-    Returns the formula of its output, or None if it is no such node.
+    One over such a root counts too, as from a Pow of -0.5. Returns the formula of the node's
+    output, or None if it is no such node.
     """
     if node.op_type not in ("Sqrt", "Pow", "ReduceL2"):
         return None
@@ -148,8 +151,9 @@ def residual_after_norm(edit: Edit) -> str | None:
 
     Without it, ONNX Runtime recognises BERT's attention there. It then keeps the biases of the four
     MatMuls as separate Adds, to match a fused op that the HTP lacks. The model would have more ops,
-    and be slower. The node of `edit` is the Add. Returns the new result's name, or None for any
-    other Add.
+    and be slower. The node of `edit` is the Add. Returns the new result's name. It returns None
+    unless one input is a LayerNormalization's result with three axes, and neither input is a
+    constant.
     """
     inputs = [*edit.node.input]
     for at, name in enumerate(() if any(map(edit.tensors.is_constant, inputs)) else inputs):

@@ -101,7 +101,8 @@ def max_pool_windows(edit: Edit) -> str | None:
     """Rewrite a MaxPool as a Gather that lays its windows side by side, followed by plain MaxPools.
 
     The HTP refuses a MaxPool that is 3-D or dilated, and with `ceil_mode` it can count one window
-    too many. Returns the new result's name, or None for any other MaxPool.
+    too many. Returns the new result's name. It returns None for any other MaxPool, and for one that
+    cannot be rewritten, as when its input is not of floats.
     """
     axes, x = _axes(edit), edit.input()
     if not axes or (len(axes) < 3 and all(axis.is_plain() for axis in axes)):

@@ -60,7 +60,7 @@ def angles_from_integers(graph: GraphProto, tensors: TensorFacts) -> Iterator[Ha
 
 
 def comparisons_with_infinity(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
-    """Yield a hazard for each Equal that compares with an infinite constant.
+    """Yield a hazard for each Equal that compares with a constant whose one value is infinite.
 
     Attention does that to find a row that is all masked. The HTP holds infinity as a large finite
     value, which arithmetic then changes. So the nodes that carry the infinity to the comparison run
@@ -96,8 +96,11 @@ def _carries_an_integer(tensors: TensorFacts, node: NodeProto, carriers: Contain
     """Whether a node's output is a run-time integer, or is computed from one.
 
     This follows a position on its way to becoming the angle of a Sin or Cos. `carriers` names the
-    earlier tensors on that way. Only plain arithmetic and ops that move values count, since after
-    an activation, a norm or an embedding table the value is no longer a position.
+    earlier tensors on that way. Any integer result counts, except a QuantizeLinear's. A float
+    result counts only if plain arithmetic or an op that moves values makes it from one of
+    `carriers`, since after an activation, a norm or an embedding table the value is no longer a
+    position. A constant table with a value over 32, or too large to read, is taken for angles and
+    not for an embedding.
     """
     if node.op_type == "QuantizeLinear":
         return False
@@ -149,7 +152,8 @@ def large_offsets(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
 
     That is ``(x - mean) / spread`` with constants, where the mean is over 32 times the spread. A
     latitude is an example. Rounding such an input to float16 loses the differences that the model
-    depends on, so the nodes from the input to that node run on the host.
+    depends on, so the nodes from the input to that node run on the host. Inputs of one byte a value
+    are exempt, and so is arithmetic on masks, on pixels and on small whole numbers.
     """
     chains = {
         one.name: _Affine(np.ones(()), np.zeros(()), False, dtype.kind != "f", ())
@@ -180,7 +184,11 @@ def large_offsets(graph: GraphProto, tensors: TensorFacts) -> Iterator[Hazard]:
 
 
 def _values_taken(node: NodeProto) -> list[str]:
-    """The names of the node's inputs that hold data, and not indices or shapes."""
+    """The names of the node's inputs that may hold data, and not indices or shapes.
+
+    They are all the inputs of Add, Sub, Mul, Div, Concat, Where and FeatureVectorizer, and just the
+    first input of any other op.
+    """
     several = ("Add", "Concat", "Div", "FeatureVectorizer", "Mul", "Sub", "Where")
     return list(node.input if node.op_type in several else node.input[:1])
 
@@ -203,8 +211,10 @@ def _passed_on(taken: list[_Affine]) -> _Affine:
 def _after(tensors: TensorFacts, node: NodeProto, chain: _Affine) -> _Affine | None:
     """Describe the output of `node` as ``scale * x + shift`` of a model's input `x`.
 
-    `chain` describes the node's own input in that form. Returns None unless the node only adds,
-    subtracts, multiplies or divides by constants.
+    `chain` describes the node's own input in that form. Returns None unless the node is a Scaler, a
+    BatchNormalization with known statistics, or an Add, Sub, Mul or Div of floats with one constant
+    input. For a Div, that must be the divisor. A BatchNormalization's own weight and bias are left
+    out.
     """
     if node.op_type == "Scaler":
         given = attributes(node)

@@ -14,11 +14,15 @@ _FUSED_BEFORE_QUANTIZING = ("Relu", "Clip")
 def keep_quantized(edit: Edit, results: Collection[str], reader: onnx.NodeProto | None) -> None:
     """If a rewrite replaces a quantized op, keep the replacement quantized too.
 
-    Quantize and Dequantize nodes are added after each float tensor inside it. `edit` holds the
-    replacement. `results` names its final tensors, which are left alone, and `reader` is the node
-    that reads the old node's output. The new nodes reuse the old node's input or output scale. That
-    is exact only if the replacement's other nodes merely move values, so any other rewrite is given
-    up by raising `CannotRewriteError`.
+    `edit` holds the replacement, and `results` names its final tensors. `reader` is a node whose
+    first input is the old node's output, or None if there is none. The old node counts as quantized
+    if a DequantizeLinear feeds it and `reader` is a QuantizeLinear, Relu or Clip. Nothing is done
+    for any other node, or if the rewrite has added a QuantizeLinear itself.
+
+    Quantize and Dequantize nodes are added after each new float tensor that is not in `results`.
+    They reuse the old node's input or output scale. That is exact only if each new node with a
+    float result has the old node's op type or merely moves values, so any other rewrite is given up
+    by raising `CannotRewriteError`.
     """
     scaling = edit.tensors.producer(edit.input())
     if not scaling or scaling.op_type != "DequantizeLinear" or not reader:

@@ -46,7 +46,9 @@ def grid_sample_nearest(edit: Edit) -> str | None:
     """Make a GridSample in "nearest" mode round correctly at points halfway between two pixels.
 
     The HTP picks the wrong one of the two, so such a grid point is first moved onto the right one.
-    All other points stay as they are, since float16 would move some of them to the wrong pixel.
+    Points that cannot be exactly halfway stay as they are, since float16 would move some of them to
+    the wrong pixel. Returns the new result's name, or None for another mode or an image with a side
+    of one pixel.
     """
     x, grid = edit.node.input
     sizes = np.array(edit.shape(x)[:1:-1], edit.dtype(grid))
