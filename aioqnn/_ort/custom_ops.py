@@ -27,8 +27,9 @@ def refuse_custom_ops(source: str | bytes) -> None:
     """Raise UnsupportedError if the ONNX model `source`, a path or bytes, needs custom ops.
 
     Only the user's `SessionOptions` could supply those, and aioqnn cannot use them. A domain that
-    ONNX Runtime does not own may also hold functions that the model defines itself, so a model that
-    names one is loaded on the CPU to find out.
+    ONNX Runtime does not own may also hold functions that the model defines itself. So a model that
+    names one is loaded on the CPU without those options, and any failure of that load is put down
+    to custom ops.
     """
     if _domains(source) <= _OWN_DOMAINS:
         return

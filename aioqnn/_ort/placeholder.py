@@ -27,7 +27,7 @@ def placeholder_for(
 ) -> bytes:
     """The bytes of an ONNX model with these `inputs` and `outputs`, which loads but fails if run.
 
-    Its metadata is copied from `source`, the path or bytes of the compiled model.
+    If `source`, the path or bytes of the compiled model, is an ONNX file, its metadata is copied.
     """
     nodes, constants = [], []
     for at, info in enumerate(outputs.values()):

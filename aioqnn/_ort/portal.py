@@ -138,7 +138,7 @@ class _Portal:
 
         That saves waking the loop's own thread. Returns False, with nothing started, if another
         thread is running the loop. True means that the request was started. It has usually finished
-        too, but not if the loop's own thread took the loop back first.
+        too, but not if the loop's own thread took the loop back first, or Ctrl-C stopped it.
         """
         try:
             if not self._running.acquire(blocking=False):

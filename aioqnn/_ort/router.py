@@ -81,15 +81,18 @@ class Router:
     def start(self, *, shared: bool, is_small: bool, has_options: bool) -> None:
         """Load the session's plain ONNX model for the NPU, unless it is too small to gain by that.
 
+        If the load fails, the session stays on the CPU with a warning. The error is raised instead
+        if an option is wrong, or if the options forbid that fallback.
+
         `shared` says that the same load options are given to other models too. Names in their
         ``dims`` and ``pad`` that this model lacks are then dropped.
 
-        `is_small` says that the model is small, so only calls with many input values go to the NPU.
-        Such a model is loaded now only if its input shapes are fixed and large. If they are open,
-        it is loaded at the first large call.
+        `is_small` says that the model is small, so only calls with at least 4,096 input values go
+        to the NPU. Such a model is loaded now only if its input shapes are fixed and that large. If
+        they are open, it is loaded at the first large call.
 
         `has_options` says that the user gave `SessionOptions`. Those may add custom ops or replace
-        weights, so the router looks out for both.
+        weights, and a model that turns out to have either runs on the CPU.
         """
         self._is_small = is_small
         self._has_options = self._checks_weights = has_options
@@ -248,8 +251,9 @@ class Router:
         ONNX Runtime's own `run` for this session. If the two disagree, a fresh CPU session of the
         file shows whether replaced weights are the cause.
 
-        If they are, this returns False and sends all later calls to the CPU. Otherwise it returns
-        True, and later calls skip this check, unless `arrays` were all zeros, which show little.
+        If they are, this returns False and sends all later calls to the CPU, or raises
+        UnsupportedError if the load options forbid that. Otherwise it returns True, and later calls
+        skip this check, unless `arrays` were all zeros, which show little.
         """
 
         def results_of(run: Run) -> dict[str, Array]:

@@ -181,10 +181,12 @@ def _open(
 
     `model` is a path, bytes or an ``hf://`` name. `init` is ONNX Runtime's own constructor, bound
     to `session`. It gets `model` and the user's `sess_options`. If only aioqnn can load the model,
-    as with a compiled one, it gets a dummy model with the same inputs and outputs instead.
+    as with a compiled one, it gets a dummy model with the same inputs and outputs instead, and
+    `sess_options` is ignored.
 
     `options` are the keyword arguments of `open_graph`. `by_patch` says that the session is being
-    made under `patch_onnxruntime`, where a small model stays on the CPU.
+    made under `patch_onnxruntime`. There a small model's small calls stay on the CPU, and names in
+    ``dims`` and ``pad`` that the model lacks are dropped.
     """
     if address := hub.address_of(model):
         model = hub.fetch_model(address)
@@ -208,8 +210,10 @@ def _open(
 def _size_for_cpu(source: Any) -> int | None:
     """The size in bytes of the model `source`, a path or bytes, with its external weights.
 
-    Returns None if ONNX Runtime's CPU cannot load such a model: a compiled one, a folder or a ZIP.
-    What aioqnn cannot read gets a nominal size, so that ONNX Runtime loads it or reports the fault.
+    Returns None if ONNX Runtime's CPU cannot load such a model: a compiled one, a DLC, a model
+    library, a folder or a ZIP. A file that aioqnn cannot read counts as just too large to be a
+    small model, and a `source` of any other type gives 0. ONNX Runtime then loads it or reports the
+    fault.
     """
     if not isinstance(source, str | bytes):
         return 0

@@ -38,9 +38,10 @@ class Access:
     def allows_host(self, header: str, own_address: str = "") -> bool:
         """Whether the server accepts a request whose ``Host`` header is `header`.
 
-        It accepts local names, those given in --allow-host, names with no dot, and IP addresses
-        that are not public. It also accepts `own_address`, the server's IP address on which the
-        request arrived, and an empty header, which no browser sends.
+        It accepts this machine's own name, names that end in .localhost, .local or .internal, those
+        given in --allow-host, names with no dot, and IP addresses that are not public. It also
+        accepts `own_address`, the server's IP address on which the request arrived, and an empty
+        header, which no browser sends. The port is ignored.
         """
         if not header:
             return True  # not a browser, since browsers always send Host
@@ -89,8 +90,9 @@ def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
 def _normalized_origin(text: str) -> str:
     """Turn a value of --allow-origin into the form that browsers send in ``Origin``.
 
-    The value may have been copied from an address bar, so a final slash and a default port are
-    dropped. Raises InputError if it is not an origin.
+    The value may have been copied from an address bar, so it is put in lower case, and a final
+    slash and a default port are dropped. Raises InputError unless it is an origin, ``*`` or
+    ``null``.
     """
     origin = text.strip().lower()
     if origin in ("*", "null"):

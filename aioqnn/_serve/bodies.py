@@ -77,7 +77,10 @@ class Body:
             self.chunks.append(chunk)
 
     def is_quick(self) -> bool:
-        """Whether the body is so small that parsing it on the event loop beats using a thread."""
+        """Whether the body is so small that parsing it on the event loop beats using a thread.
+
+        A compressed body never counts as small.
+        """
         text = self.size if self.json_length is None else self.json_length
         return not self.encoding and self.size <= SLICE and text <= _QUICK_JSON
 
@@ -85,6 +88,8 @@ class Body:
         """Return the whole body, decompressed. This can be called only once.
 
         The received chunks are dropped, so that a waiting request holds one copy of its body.
+        Raises `Refusal` if a compressed body is damaged, or is over the size limit once it is
+        decompressed.
         """
         chunks, self.chunks = self.chunks, []
         if self.encoding:

@@ -85,8 +85,9 @@ class Connection(asyncio.Protocol):
     def is_closable(self, now: float, limits: Limits) -> bool:
         """Whether this connection has been idle long enough to be closed in favour of a new one.
 
-        `now` is the current time by `time.monotonic`. A connection that still has data to send gets
-        `limits.seconds`, and any other gets only a moment.
+        It never is while a request is in progress. Otherwise it may be idle for `limits.seconds` if
+        it still has data to send, and for 0.1 seconds if not. `now` is the current time by
+        `time.monotonic`.
         """
         if self._requests:
             return False

@@ -154,8 +154,9 @@ class Endpoint:
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> int:
         """Handle one ASGI request, and return the HTTP status with which it ended.
 
-        A failure is sent to the client as an error response, and the outcome is added to the
-        model's statistics.
+        A failure is sent to the client as an error response. If the client hung up, nothing is sent
+        and the status is 499. The outcome is added to the model's statistics, unless the request
+        failed before its model was known.
         """
         start, refusal = perf_counter_ns(), None
         exchange = Exchange(scope, receive, send, self.site.limits)
@@ -194,12 +195,12 @@ class Endpoint:
             watch.close()
 
     async def explain(self, error: Exception, exchange: Exchange) -> Refusal:
-        """Turn an `error` from handling the request `exchange` into the client's error response.
+        """Return the HTTP error to send for an `error` from handling the request `exchange`.
 
-        Bad input, a timeout and a lost NPU each have a message and a status of their own. Any other
-        error may name files, so it is only logged, with the name of the request's model, and the
-        client gets a plain 500. After a lost NPU, this also waits to see which of the served models
-        came back.
+        A `Refusal` keeps its message and status. Bad input gives 400, a client that hung up 499, a
+        lost NPU 503 and a timeout 504. Any other error may name files, so it is only logged, with
+        the name of the request's model, and the client gets a plain 500. After a lost NPU, this
+        also waits to see which of the served models came back.
         """
         match error:
             case Refusal():

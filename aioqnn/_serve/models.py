@@ -63,7 +63,10 @@ class Served(Generic[T]):
         return self._loaded
 
     async def notice_loss(self) -> None:
-        """Wait for the model's reload after an NPU restart, and mark it not ready if that fails."""
+        """Wait for the model's reload after an NPU restart, and mark it not ready if that fails.
+
+        This does nothing for a model that is still loading, or is already marked as lost.
+        """
         try:
             for graph in self.graphs(self.get()) if self.is_ready else ():
                 await wait_for_abandoned_calls(graph)

@@ -45,9 +45,11 @@ async def _metrics(_: Request) -> Response:
 def _activity(backend: Backend, started: int) -> dict[str, Any]:
     """The JSON of GET /activity: how busy each model on `backend` was in the last 10 seconds.
 
-    For each model it has the rate of calls, their latency, the queue, the share of the device and
-    the timeouts. It also names the backend and its performance mode. `started` is when the server
-    started, by `perf_counter_ns`, and the period begins no earlier than that.
+    For each model it has the rate and latency of successful calls, the queue, the share of the
+    device, the mean time on the host and the timeouts. It also names the backend and its
+    performance mode. `started` is when the server started, by `perf_counter_ns`. The period is
+    shorter if the server is younger than that, or if the history of calls no longer reaches so far
+    back.
     """
     dispatcher, now = engine_of(backend).dispatcher, perf_counter_ns()
     history, running = dispatcher.history, dispatcher.running()

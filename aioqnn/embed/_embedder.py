@@ -105,9 +105,11 @@ class Embedder(Closable):
     async def _vector(self, ids: list[int], limit: CancelToken | None) -> Array:
         """Run the model on one text's token `ids`, and return that text's vector.
 
-        The token vectors are pooled into one, which is normalized and shortened if the model's
-        folder says so. `limit` is a `CancelToken` that cancels the call or times it out. Each text
-        gets a call of its own, so that a more urgent call waits for one text at most.
+        Unless the model does so itself, its token vectors are pooled into one, which is normalized
+        if the folder's modules.json lists a Normalize stage or is missing. The vector is cut to the
+        folder's ``truncate_dim``, if it has one. `limit` is a `CancelToken` that cancels the call
+        or times it out, or None. Each text gets a call of its own, so that a more urgent call waits
+        for one text at most.
         """
         inputs = {}
         for name, info in self._graph.inputs.items():

@@ -23,7 +23,9 @@ def values_in_json(call: Parsed, outputs: Mapping[str, Array]) -> int:
 def answer_to(call: Parsed, model: str, outputs: Mapping[str, Array]) -> Answer:
     """Build the response to the request `call`: JSON, followed by any binary outputs.
 
-    `model` is the model's name, and `outputs` holds the arrays that it returned.
+    `model` is the model's name, and `outputs` holds the arrays that it returned, of which only
+    those that the request wants are sent. Raises `Refusal` if one that is wanted as JSON holds NaN
+    or infinity.
     """
     # Objects are left open, so that long lists can be written a few values at a time.
     head = f'{{"model_name": {json.dumps(model)}, "model_version": "{VERSION}"'
@@ -50,7 +52,10 @@ def _described(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes
 
 
 def _numbers(name: str, values: Array) -> Iterator[bytes]:
-    """Yield the flat `values` of the output `name` as comma-separated JSON, a few at a time."""
+    """Yield the flat `values` of the output `name` as comma-separated JSON, 4,096 at a time.
+
+    NaN or infinity, which JSON cannot hold, raises a `Refusal` that names the output.
+    """
     for start in range(0, values.size, VALUES_AT_ONCE):
         some = values[start : start + VALUES_AT_ONCE].tolist()
         try:

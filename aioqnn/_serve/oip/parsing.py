@@ -47,7 +47,8 @@ def parse(
 
     The first `json_length` bytes are JSON, and the rest are binary tensors. None means that it is
     all JSON, and 0 that it is the raw bytes of the model's only input. Binary inputs come back as
-    views of `body`. Whether the shapes suit the model is left for the graph to check.
+    views of `body`, except that booleans are copied. A malformed request raises `Refusal`. Whether
+    an input is missing, and whether the shapes suit the model, is left for the graph to check.
     """
     if json_length == 0:
         return Parsed(_only_input(body, inputs), dict.fromkeys(outputs, True))
@@ -118,7 +119,10 @@ def _arrays(
 ) -> dict[str, Array]:
     """Build the input arrays, by name, from the `entries` of a request's "inputs" list.
 
-    `binary` holds the bytes that follow the JSON, and `inputs` describes the model's inputs.
+    `binary` holds the bytes that follow the JSON, and `inputs` describes the model's inputs. The
+    request is refused if an entry is malformed, repeated or of the wrong datatype, or if the
+    entries do not use up `binary` exactly. Inputs that have no entry are left out, without an
+    error.
     """
     arrays: dict[str, Array] = {}
     for entry in entries:

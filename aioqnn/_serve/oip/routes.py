@@ -72,8 +72,9 @@ def _ready(models: Iterable[Served[Any]]) -> dict[str, object]:
 def _statistics(model: Served[Any], site: Site) -> dict[str, Any]:
     """A served `model`'s request counts and timings, as JSON in the form of Triton's statistics.
 
-    The times in the queue and on the device come from the backend in `site`. Entries that do not
-    apply here are empty or zero, because Triton's perf_analyzer expects them all.
+    They are totals since the server started. The times in the queue and on the device come from the
+    backend in `site`. Entries that do not apply here are empty or zero, because Triton's
+    perf_analyzer expects them all.
     """
     log = engine_of(site.backend).dispatcher.history.models.get(model.name) or ModelLog("")
     calls, nothing = log.completed, {"count": 0, "ns": 0}

@@ -38,9 +38,9 @@ class SessionPool:
     ) -> AsyncIterator[Session]:
         """Lend the session whose KV cache holds this conversation, or else the least recently used.
 
-        `prompt` is the request's token ids, and `messages` its chat messages, which are empty for a
-        plain completion. If every session is in use, this waits until one is free or `cancel` is
-        cancelled.
+        Only idle sessions are considered. `prompt` is the request's token ids, and `messages` its
+        chat messages, which are empty for a plain completion. If every session is in use, this
+        waits until one is free, and raises if `cancel` is cancelled first.
         """
         with limited(cancel, "the wait for a session"):
             await self._free.acquire()
@@ -59,11 +59,12 @@ def _reusable(kept: _Kept, prompt: list[int], messages: Sequence[int]) -> int:
     """Count the tokens at the start of `prompt` that the idle session `kept` has in its KV cache.
 
     Returns 0 if the session belongs to another conversation. `messages` holds a hash of each of the
-    request's chat messages.
+    request's chat messages, and is empty for a plain completion.
 
     Conversations with one system prompt share many tokens, and must not take each other's session.
-    So a chat has to repeat the session's last request. From its second turn on, it may have edited
-    the last message. A prompt with no messages has to share half of the session's tokens.
+    So a chat's messages have to begin with those of the session's last request. If that had more
+    than two, its last one may differ, as after an edit. A plain completion matches only a session
+    that last served one, and has to begin with at least half of that session's tokens.
     """
     if bool(messages) != bool(kept.messages):
         return 0
