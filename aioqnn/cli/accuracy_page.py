@@ -96,7 +96,8 @@ def _is_measured(layer: LayerAccuracy) -> bool:
 def _so_far(layer: LayerAccuracy) -> str:
     """The error of one node's results as text: a percentage, or "off the scale" if unmeasured.
 
-    It includes the error that earlier nodes have passed on.
+    It is their largest error as a share of their largest value, and includes the error that earlier
+    nodes have passed on.
     """
     return share(layer.error) if _is_measured(layer) else "off the scale"
 

@@ -114,8 +114,9 @@ async def _measure(
 ) -> dict[str, Any]:
     """Await `call` repeatedly from `concurrency` tasks, and return the rate and latencies for JSON.
 
-    It makes `calls` calls in all, or if that is None, goes on for `seconds`. Each task makes at
-    least one call. It starts the next as soon as it has a result, so latency includes queueing.
+    It makes `calls` calls in all, or if that is None, goes on for `seconds`. Either way, each task
+    makes at least one call. It starts the next as soon as it has a result, so latency includes
+    queueing. The latencies are the p50, p90, p99 and maximum over all the calls, in seconds.
     """
     latencies = []
     # Counts the calls, of which every caller makes at least one.

@@ -52,7 +52,7 @@ def check(
     """Compare a model's results with the CPU's.
 
     It runs the model on the INPUT files, or on samples if none are given, and names the nodes at
-    fault. It exits with 1 if there are any.
+    fault. It exits with 1 if there are any, or if nothing could be compared.
     """
     files = [*(inputs or ()), *(more_inputs or ())]
 

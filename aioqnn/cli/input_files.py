@@ -67,7 +67,8 @@ def parse_argument(inputs: Mapping[str, TensorInfo], argument: str) -> InputFile
     """Split an `argument` ``PATH``, ``NAME=PATH`` or ``NAME:=PATH`` into a name and a path.
 
     The name is None for a bare path. Names and paths may both hold ``=``, so the names of the
-    model's `inputs` decide where to split. A name that is not among them raises InputError.
+    model's `inputs` decide where to split. A name that is not among them raises InputError, unless
+    the whole argument is a path that exists.
     """
     for name in sorted(inputs, key=len, reverse=True):
         for prefix in (f"{name}=", f"{name}:="):
@@ -179,8 +180,10 @@ def _choose_members(
 ) -> dict[str, str]:
     """Map each model input that the ``.npz`` file `source` supplies to the key of its array.
 
-    `keys` lists the file's arrays, and `inputs` describes the model's inputs. Raises InputError if
-    they cannot be matched.
+    `keys` lists the file's arrays, and `inputs` describes the model's inputs. If `source` names an
+    input, only that one is supplied: by the array of its name, or else by a lone array that is not
+    named after another input. Otherwise every key must name an input, except that a lone "arr_0"
+    serves a model of one input. Anything else raises InputError.
     """
     if not keys:
         raise InputError(f"{source.path} is a ZIP file without arrays. Write it with numpy.savez.")
@@ -217,9 +220,12 @@ def _read_raw(
     """Read `file`, which has `size` bytes and no header, as an array for the input `info`.
 
     Its size decides whether it holds float32, which is the default of Qualcomm's qnn-net-run tool,
-    or the input's own dtype. With `raw`, it holds the type that the device stores, such as
-    quantized integers. If the size fits none, this raises an InputError that names `path` and ends
-    with the advice in `hint`, unless the size suggests better advice.
+    or the input's own dtype. For 32-bit integers, which have the same size, its values decide.
+    Float32 for an integer input is converted, and must be whole numbers. With `raw`, the file holds
+    the type that the device stores, such as quantized integers.
+
+    If the size fits none, this raises an InputError that names `path` and ends with the advice in
+    `hint`, unless the size suggests better advice.
     """
     if None in info.shape:
         info = _sized_by_file(size, path, info, raw)
@@ -247,7 +253,9 @@ def _sized_by_file(size: int, path: Path, info: TensorInfo, raw: bool) -> Tensor
     """Return the input `info` with its one open axis sized to fit a headerless file.
 
     The file at `path` has `size` bytes. With `raw`, it holds the type that the device stores.
-    Raises InputError if the size does not settle the shape.
+    Raises InputError if several axes are open, or if no length fits the size. Without `raw` it also
+    raises unless the input's dtype has 4 bytes, since the file could hold either that dtype or
+    float32.
     """
     itemsize = info.storage_dtype.itemsize if raw else info.dtype.itemsize
     length, rest = divmod(size, itemsize * math.prod(filter(None, info.shape)))
@@ -262,8 +270,9 @@ def _sized_by_file(size: int, path: Path, info: TensorInfo, raw: bool) -> Tensor
 def _integers(values: Array, info: TensorInfo, path: Path) -> Array:
     """Turn `values`, read as float32 from the file at `path`, into integers for the input `info`.
 
-    Whole numbers are converted, and a file that really held 32-bit integers is read as those.
-    Anything else raises InputError.
+    Whole numbers that fit the input's dtype are converted to it. Failing that, an input of 32 bits
+    or more gets the same bytes as int32, if all are then smaller than 2**23 in magnitude. Anything
+    else raises InputError.
     """
     with np.errstate(invalid="ignore"):
         whole = values.astype(info.dtype)

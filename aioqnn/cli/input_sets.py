@@ -32,9 +32,10 @@ async def inputs_of(
 ) -> dict[str, TensorInfo]:
     """Read the names, dtypes and shapes of a model's inputs from its file, without loading it.
 
-    An open dimension gets its size from `dims`, and is None if that gives it no single size. With
-    `reference`, the float model that `model` was made from, the inputs are that model's, with the
-    shapes of `model` where those can be read.
+    Of a model with several graphs, the first is read. An open dimension gets its size from `dims`,
+    and is None if that gives it no single size. With `reference`, the float model that `model` was
+    made from, the inputs are that model's, with the shapes of `model` where those can be read.
+    Without one, `dims` that do not suit the model's open dimensions raise InputError.
     """
     inputs, dims = await _declared(reference or model), dims or {}
     if reference:
@@ -81,8 +82,8 @@ async def batches_of_one(model: Path) -> dict[str, int]:
     """Return ``{name: 1}`` for the open batch dimension of `model`, or {} if it has none.
 
     The result is for ``dims``, to compile the model for one row at a time. A dimension counts as
-    the batch if its name or position suggests so, and it is the first axis of every input and no
-    other axis.
+    the batch if its name or position suggests so, it is the first axis of every input and no other
+    axis, and every input has at least two axes.
     """
     values = _values(await _declared(model))
     shapes = [value.shape or () for value in values]
@@ -119,9 +120,11 @@ def read_sets(
     """Read the inputs of many calls, and return each call's arrays and the files that were read.
 
     The files are named either by `arguments`, each a file or a folder as ``[NAME=]PATH``, or by
-    `input_list`, a text file for Qualcomm's qnn-net-run with a line for each call. `inputs`
-    describes the model's inputs. One array may hold many calls along its first axis. The first
-    array of each input makes the first call, and so on, and unequal numbers raise InputError.
+    `input_list`, a text file for Qualcomm's qnn-net-run with a line for each call. Giving both
+    raises InputError, and giving neither returns no calls.
+
+    `inputs` describes the model's inputs. One array may hold many calls along its first axis. The
+    first array of each input makes the first call, and so on, and unequal numbers raise InputError.
     """
     if arguments and input_list:
         raise InputError("give input files or --input-list, not both.")
@@ -160,8 +163,9 @@ def _files(given: InputFile) -> Iterator[InputFile]:
 def _one_for_each_call(array: Array, info: TensorInfo, path: Path) -> list[Array]:
     """Split `array`, read from `path`, into one array for each call, shaped as the input `info`.
 
-    It may hold one such array, a stack of them, rows for several batches, or one row with no batch
-    axis. Any other shape raises InputError.
+    It may be one such array, or a stack of them. If the input's first axis has a fixed length, it
+    may also hold the rows of several whole batches, and if that length is 1, it may be one row
+    without that axis. Any other shape raises InputError.
     """
 
     def fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:

@@ -38,7 +38,8 @@ def check_destination(
     """Check that a command may write the file `path`, and create its folder, before any slow work.
 
     Raises InputError if `path` is one of the command's `inputs`, lies inside one that is a folder,
-    or does not end in one of `suffixes`. `option` is the option that named `path`, for the message.
+    is a folder itself, or does not end in one of `suffixes`. Any other file that exists may be
+    overwritten. `option` is the option that named `path`, for the message.
     """
     for one in (one.expanduser() for one in inputs):
         if path.exists() and one.exists() and path.samefile(one):
@@ -57,11 +58,13 @@ def open_writer(path: Path, names: Sequence[str], calls: int, raw: bool) -> Iter
 
     The function takes the call's index and its arrays by name, and returns the file that each went
     to. `names` lists the outputs, and `calls` is how many calls there will be. A `path` that cannot
-    hold them, such as a .npy for several arrays, raises InputError at once.
+    hold them, such as a .npy for several arrays, raises InputError at once. So does a folder that
+    holds the results of a longer run.
 
-    A folder gets a subfolder ``Result_N`` for each call, with headerless files of float32, or with
-    `raw`, of each array's own type. A .npy or .npz file is replaced only once the block has ended
-    without an error.
+    A folder gets a subfolder ``Result_N`` for each call, with headerless files of float32, and a
+    value that float32 would round raises InputError. With `raw`, which only matters for a folder,
+    the files have each array's own type. A .npy or .npz file is replaced only once the block has
+    ended without an error.
     """
     suffix = path.suffix.lower()
     if suffix in _FILE_SUFFIXES and not path.is_dir():

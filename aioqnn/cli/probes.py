@@ -145,8 +145,9 @@ async def _stop_a_call(
 
     `capability` is "abort" or "timeout". ``stop(model, seconds)`` runs the test model, and stops it
     in that way after so many seconds. The caller always resumes at once, so this measures when the
-    device stops. The finding is "ok" if that is early, "failed" if it is not, and "not offered" if
-    the backend lacks the capability.
+    device stops. The finding is "ok" if a call that is stopped at a fifth of its usual time leaves
+    the device within three quarters of that usual time, and "failed" if not. It is "not offered" if
+    the backend lacks the capability, or claims it and then refuses it.
     """
     instead = "the caller resumes at once, and the device finishes the call"
     claimed = getattr(backend.capabilities, capability)

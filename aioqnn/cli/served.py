@@ -76,10 +76,11 @@ def _wanted(
 ) -> Wanted:
     """Work out the task and the options for serving the model at `path` as `name`.
 
-    The task is the kind of model, such as "generate" or "embed". Without --task it is told from the
-    model's files. `shared` has the values that were typed for all models, by option, and `own` has
-    those for this model, which take precedence. `loading` holds the options that cannot differ
-    between models.
+    The task is the kind of model, such as "generate" or "embed". Without --task, a model with a
+    --pooling of its own is "embed", and any other is recognised from its files. `shared` has the
+    values that were typed for all models, by option, and `own` has those for this model, which take
+    precedence. The two are merged by name for --dim and --pad. `loading` holds the options that
+    cannot differ between models.
     """
 
     def last(option: str) -> str | None:
