@@ -127,8 +127,9 @@ def to_storage(array: Array, info: TensorInfo, where: str, *, raw: bool, narrow:
     that needs no change is returned itself.
 
     It raises `InputError` for the wrong kind of values, such as floats for integers, and for values
-    that the device's dtype cannot hold. `narrow` says that the backend computes 64-bit integers in
-    32 bits, so that larger values are refused too. The shape is not checked.
+    that the device's dtype cannot hold. Real values beyond a quantized input's range saturate
+    instead, and only NaN is refused. `narrow` says that the backend computes 64-bit integers in 32
+    bits, so that values that need more are refused too. The shape is not checked.
     """
     storage = info.storage_dtype
     wanted = storage if raw else info.dtype
@@ -227,7 +228,11 @@ def _quantize(array: Array, info: TensorInfo, where: str) -> Array:
 
 
 def from_storage(codes: Array, info: TensorInfo) -> Array:
-    """Convert an array that the device wrote to the real values that the caller gets."""
+    """Convert an array that the device wrote to the real values that the caller gets.
+
+    `info` describes the tensor. One that is not quantized is only cast to the dtype that users see,
+    and `codes` itself is returned if it has that dtype already.
+    """
     if not is_quantized(info):
         return codes.astype(info.dtype, copy=False)
     scale, zero_point = _parameters(info)

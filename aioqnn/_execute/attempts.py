@@ -45,8 +45,8 @@ class Step:
 class _Chain:
     """Submits several graphs as one job that runs them back to back, and resubmits the rest.
 
-    `steps` has each graph with its arrays. The core's result of each step that succeeds is added to
-    `ran`, and that step is left out of any later attempt.
+    `steps` has each graph with its arrays. The core's result of each step that succeeds, other than
+    the last, is added to `ran`, and that step is left out of any later attempt.
     """
 
     def __init__(self, steps: Sequence[Step], ran: list[Result]) -> None:
@@ -110,7 +110,8 @@ async def run(
 
     The job is submitted again after an NPU restart, after an abort that was meant for another call,
     and in another way if the backend refuses executeAsync or a signal. Any other failure raises, as
-    does the call's timeout or cancellation.
+    does the call's timeout or cancellation, or a second restart while this job is running. A job
+    that a stream took back, to run a newer input, raises `WithdrawnError`.
     """
     dispatcher, barrier, modes = engine.dispatcher, engine.restart_barrier, engine.driver.modes
     to_try = modes.to_try[call.deadline != 0, call.token is not None]

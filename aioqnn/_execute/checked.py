@@ -97,10 +97,15 @@ class CheckedRunner:
         """Run one call, and return the backend's outputs if they can be trusted, or else the CPU's.
 
         If the load's options forbid a fallback to the CPU, a call that the backend gets wrong
-        raises `ModelError`. `inputs` is what the caller gave: a dict by name, or one array. With
-        `raw`, quantized tensors are given and returned as the integers that the device stores.
-        `out` has the caller's arrays to write outputs into, or is None. `level` says how closely to
-        profile the call, with 0 for not at all.
+        raises `ModelError`. The backend's outputs are returned unchecked if checks of calls are
+        off, and for a language model's step. So they are if the CPU cannot run the model, unless
+        the load required a check, the model's file has been lost, or such inputs have failed
+        before, which all raise.
+
+        `inputs` is what the caller gave: a dict by name, or one array. With `raw`, quantized
+        tensors are given and returned as the integers that the device stores. `out` has the
+        caller's arrays to write outputs into, or is None. `level` says how closely to profile the
+        call, with 0 for not at all.
         """
         jit, reader, version = self._jit, self._reader, self._version
         version.calls += 1
@@ -155,7 +160,8 @@ class CheckedRunner:
     async def _measure(self, call: Call, measured: Arrays, ranges: Ranges) -> list[float]:
         """Return the peak of each input in `measured`, using a worker thread for large ones.
 
-        An input that is None has a peak of 0. `ranges` knows which inputs are attention masks.
+        An input that is None has a peak of 0, and the peak of one whose values all lie close
+        together is negated. `ranges` knows which inputs are attention masks.
         """
         heavy = sum(one.size for one in measured if one is not None) > _HEAVY_TO_MEASURE
         return await off_loop_if(call, heavy, self._reader.peaks, measured, ranges)
@@ -267,7 +273,10 @@ class CheckedRunner:
         It is the backend's `result` if the inputs' `peaks` are in a range that has passed, or if it
         agrees with the CPU now. Otherwise it is the CPU's answer, or `ModelError` if the load
         forbids that fallback. A few calls in ranges that have passed are also compared in the
-        background.
+        background. If the CPU turns out to be unable to run the model, `result` is returned
+        unchecked, but this raises if such peaks have failed before, the load required a check, or
+        the model's file has been lost. If the model's first call waits for a comparison, its own
+        timeout is lifted, and only its token's remains.
 
         `version` is the compiled model that ran, and `arrays` lists the inputs in the model's
         order. With `raw`, quantized tensors are given and returned as the integers that the device
@@ -332,7 +341,8 @@ class CheckedRunner:
         the input `arrays`, so it can outlive the call, and it records the outcome under the inputs'
         `peaks` in the compile `version`. `raw` says that the arrays hold quantized codes. `decides`
         says that the call waits for the outcome, as other calls in an unchecked range then do.
-        Otherwise this is a spot check of a call that returns at once.
+        Otherwise this is a spot check of a call that returns at once. A spot check records no
+        failure if only rounding may be to blame.
         """
         jit, inputs = self._jit, self._reader.named(arrays)
 
@@ -379,8 +389,10 @@ class CheckedRunner:
     ) -> None:
         """Record that a call with these input `peaks` differed from the CPU by `mismatch`.
 
-        It warns the user, and starts a recompile of `version` if one is due. `was_returned` says
-        that the caller already has the backend's result.
+        It starts a recompile of `version` if one is due. `was_returned` says that the caller
+        already has the backend's result, and a warning is then always logged. Otherwise this size
+        warns only once, and not if rounding may be to blame or the load forbids a fallback to the
+        CPU.
         """
         jit, is_lone = self._jit, version.ranges.is_empty and not version.ranges.failed
         version.ranges.note_failure(peaks, undecided=mismatch.undecided)

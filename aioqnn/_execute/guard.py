@@ -125,7 +125,8 @@ class InputReader:
         """Copy a call's `inputs` for the CPU, as one set for each slice of the compiled batch size.
 
         With `raw`, the inputs hold quantized codes, which become real values. An input that the
-        model never reads gets zeros. This is slow for large inputs.
+        model never reads gets zeros. Inputs that do not suit the model raise `InputError`. This is
+        slow for large inputs.
         """
         bound = self._binders[raw].bind(inputs, raw, None)
         unused = {
@@ -144,13 +145,16 @@ class InputReader:
         """List the peaks of `inputs` in the model's order, with 0 for an input that is unused.
 
         `ranges` knows which inputs are attention masks, whose huge negative values do not count.
+        The peak of an input whose values all lie close together is negated.
         """
         return self.peaks([inputs[name] if name else None for name in self._names], ranges)
 
     def peaks(self, arrays: Arrays, ranges: Ranges) -> list[float]:
         """List the peak of each input in `arrays`, with 0 for one that is None.
 
-        `ranges` knows which inputs are attention masks, whose huge negative values do not count.
+        `ranges` knows which inputs are attention masks, whose huge negative values do not count. In
+        any other float input, values of -1e9 and below give a peak of at least 1e9. The peak of an
+        input whose values all lie close together is negated.
         """
         magnitude, mask_peaks = self._magnitude, ranges.mask_peaks
         return [

@@ -28,9 +28,10 @@ def _is_worth_it(info: TensorInfo) -> bool:
 class LaneConversions:
     """Chooses which of a graph's tensors the lanes convert, and sets that up for each call.
 
-    `inputs` and `outputs` have each tensor's description and its quantizer (None if it has none),
-    in the order of the graph's arrays. `scanned` names the inputs that must be searched for NaN
-    even without a quantizer. `label` is the model's name, for errors.
+    They convert the float32 tensors of 30,000 elements or more that have a quantizer. `inputs` and
+    `outputs` have each tensor's description and its quantizer (None if it has none), in the order
+    of the graph's arrays. `scanned` names the inputs that must be searched for NaN even without a
+    quantizer. `label` is the model's name, for errors.
     """
 
     def __init__(

@@ -32,7 +32,7 @@ async def bind(call: Call, binder: Binder, inputs: Any, raw: bool, out: Any) -> 
     it would block the loop for long.
 
     Inputs of the class `PreboundInputs`, which a language model passes again at each step, reuse
-    the arrays from their first call.
+    the arrays from their first call, unless an input had to be copied. `out` is ignored for them.
     """
     if type(inputs) is PreboundInputs:
         return inputs.bound or inputs.keep(

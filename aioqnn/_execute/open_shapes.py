@@ -236,7 +236,8 @@ class OpenShapesRunner:
         """The size that should serve a call, if it is loaded, loading or compiling, or else None.
 
         `lengths` are the call's lengths in the model's open dimensions. If an earlier process
-        compiled the size, this starts to load it from the cache.
+        compiled the size and there is room for it, this starts to load it from the cache. It
+        returns None until it is known whether the model's calls can be padded.
         """
         if self._flexibility is None:
             return None
@@ -249,7 +250,9 @@ class OpenShapesRunner:
     def _larger(self, lengths: Lengths) -> CompiledSize | None:
         """The smallest loaded size to which a call can be padded, or None if there is none.
 
-        `lengths` are the call's lengths in the model's open dimensions.
+        `lengths` are the call's lengths in the model's open dimensions. It also returns None until
+        it is known whether calls can be padded, and if the padded size that suits this call has
+        failed to compile, since padding may be what failed.
         """
         if (flexibility := self._flexibility) is None:
             return None
@@ -273,8 +276,10 @@ class OpenShapesRunner:
         `lengths` are the call's lengths in the model's open dimensions. A size is worth a compile
         if padding or slicing lets it serve other lengths too. A size that serves only these lengths
         is worth one when they come again, or at once if the model has no other size of that kind.
-        There must also be room for it. Until it is known whether calls can be padded, a call counts
-        as worth one if it is unlike the earlier calls, or is the second with its lengths.
+        It must not have failed to compile, and there must be room for it, which this makes by
+        evicting sizes that are out of use. Until it is known whether calls can be padded, a call
+        counts as worth one if its lengths, rounded up as for padding, differ from those of the
+        earlier calls, or is the second with its lengths.
         """
         if self._flexibility is None:
             recurs = self._count(key_of(lengths)) == 2
@@ -377,7 +382,8 @@ class OpenShapesRunner:
         """Return the loaded size for a call, compiling it and waiting for that if need be.
 
         This is for a call that the CPU may not answer meanwhile. `arrays` are its inputs, and
-        `lengths` are their lengths in the open dimensions.
+        `lengths` are their lengths in the open dimensions. If the size cannot be compiled, now or
+        earlier, this raises the compile's error.
         """
         table, copies = self._table, None
         while True:

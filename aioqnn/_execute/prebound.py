@@ -12,8 +12,9 @@ class PreboundInputs(dict[str, Array]):
 
     Their owner rewrites the arrays in place between calls, and passes ``raw=True``, so the arrays
     are in the device's own dtypes. Only the first call checks them, and keeps them in `bound` with
-    the output buffers. Those are reused too, so each call may write over the last one's outputs.
-    For a model of several parts, `steps` keeps each graph with its arrays.
+    the output buffers. Those are reused too, so each call may write over the last one's outputs. If
+    an input has to be copied for the device, nothing is kept and every call checks them. For a
+    model of several parts, `steps` keeps each graph with its arrays.
     """
 
     bound: Bound | None = None

@@ -61,7 +61,7 @@ class Recompiler:
     def note_call(self, *, failed: bool) -> None:
         """Count a call among the recent ones. It `failed` if the backend cannot answer it rightly.
 
-        If the size's first call started a recompile and the calls after it are all fine, this
+        If the size's first call started a recompile and the 16 calls after it are all fine, this
         cancels that recompile.
         """
         failures = self._failures
@@ -79,10 +79,11 @@ class Recompiler:
 
         A call fails if it differs from the CPU's answer. A recompile is due if only the compiler's
         check can tell whether the call was wrong. If nodes may move to the host and the peaks are
-        finite, it is also due when no call has passed yet, or most recent calls have failed.
+        finite, it is also due when no call has passed yet, or more than 16 of the last 32 calls
+        have failed.
 
-        It is never due while one is running, twice for like peaks, past a limit on their number, or
-        if the CPU cannot run the model.
+        It is never due while one is running, twice for peaks with the same powers of two, after 16
+        recompiles, if `version` is retired, or if the CPU cannot run the model.
         """
         ranges = version.ranges
         is_busy = self.task is not None and not self.task.done

@@ -33,7 +33,8 @@ class ShapesRunner:
     `sizes` lists the sizes and the values to pad with, and `runners` has the runner of each size.
     `cuts` has, by output name, the formulas for the true lengths of its axes. `padding` says for
     each dimension whether the check found that padding leaves the answer as it is. A call that
-    needs any other padding raises `InputError`.
+    needs padding in a dimension where the check did not find that raises `InputError`, as does one
+    that is too long for every size.
 
     The tensors and parts that it reports are those of the largest size.
     """

@@ -125,9 +125,12 @@ class SizeTable:
         """Evict sizes that have fallen out of use until one more fits, and return whether it does.
 
         A graph keeps at most 8 sizes, and those of all graphs share a quarter of the machine's
-        memory. With `at_any_cost`, which is for a call that the CPU may not answer, recently used
-        sizes are evicted too, and an empty table always has room. Without it, this also returns
-        False once many sizes have failed to compile.
+        memory. A size is out of use after 512 calls without it, and at most one is evicted in that
+        many calls. A size that is still compiling or loading is never evicted.
+
+        With `at_any_cost`, which is for a call that the CPU may not answer, any loaded size may be
+        evicted, and an empty table always has room. Without it, this also returns False once 8
+        sizes have failed to compile.
         """
         failures = sum(self.has_failed(key) is not None for key in [*self._failed])
         if failures >= MOST_SIZES and not at_any_cost:
@@ -179,7 +182,10 @@ class SizeTable:
         """Start to compile and load `size` in the background, and return its entry in the table.
 
         `flexibility` says which dimensions may be padded. The size is checked on `inputs`, which
-        are one slice of a real call before padding, or on samples if that is None.
+        are one slice of a real call before padding, or on samples if that is None. Samples are also
+        used if the inputs are not finite or are outliers, if the CPU cannot run the model, or if
+        the load forbids a fallback to the CPU. The entry is removed again if the size does not
+        load.
         """
         entry = self._entry(size)
         work = functools.partial(self._compile, entry, flexibility, inputs)

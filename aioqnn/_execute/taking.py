@@ -26,9 +26,10 @@ def taker(inputs: Iterable[Spec], outputs: Iterable[Spec]) -> Take:
 
     `inputs` and `outputs` give the name, shape and dtype of each of the graph's tensors. The
     function is given two dicts by name: the call's inputs, and any arrays that the caller gave for
-    outputs. It returns the list, inputs first, and whether any array is a view of other memory. It
-    returns None if an array does not fit. It runs in C where it can, and otherwise is
-    `take_in_python`.
+    outputs. It returns the list, inputs first, and whether any array is a view of other memory. The
+    list has only the inputs if the second dict is empty, and otherwise has None for each output
+    that it lacks. The whole result is None if an input is missing or an array does not fit. It runs
+    in C where it can, and otherwise is `take_in_python`.
     """
     specs = tuple(inputs), tuple(outputs)
     if extension.wanted():
