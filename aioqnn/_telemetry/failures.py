@@ -53,9 +53,9 @@ CANCELLED = Failure("cancelled")
 def current_span(tracer: trace.Tracer, name: str, **options: Any) -> Iterator[trace.Span]:
     """A context manager that starts a span called `name`, makes it the current span, and gives it.
 
-    `options` are passed to the tracer's ``start_as_current_span``. An exception in the block marks
-    the span with its type and QNN's error code, and is raised again. Its text and stack trace are
-    never exported.
+    `options` are passed to the tracer's ``start_as_current_span``. An error in the block marks the
+    span with its type and any QNN error code, and is raised again. Its text and stack trace are
+    never exported. A cancellation or an `AbortedError` leaves the span unmarked.
     """
     with tracer.start_as_current_span(
         name, record_exception=False, set_status_on_exception=False, **options

@@ -90,9 +90,10 @@ class Recorder:
             self._telemetry.instruments = Instruments.join(provider, self._source)
 
     def _is_on(self) -> bool:
-        """Whether the application has set a tracer provider or a meter provider.
+        """Whether there is a tracer provider or a meter provider, from `Tracing` or set globally.
 
-        It looks for them again, since an application may set one after the backend has opened.
+        The API's no-op providers count as none. It looks for the global ones again, since an
+        application may set one after the backend has opened.
         """
         # The API's getters read the environment, at a tenth of a small call's cost. So they are
         # asked on every call only once some provider's class has been imported.
@@ -161,9 +162,9 @@ class GraphRecorder:
     def start(self, priority: str, log: CallLog | None = None) -> CallRecord | None:
         """Make the object that records the span and the metrics of one call, which starts now.
 
-        `priority` is the call's priority, and `log` is its entry in the history of calls, through
-        which other calls' spans can link to it. Returns None if the application has set no
-        OpenTelemetry provider.
+        `priority` is the call's priority. `log` is its entry in the history of calls, through which
+        other calls' spans can link to it, or None if it has no entry. Returns None if the
+        application has set no OpenTelemetry provider.
         """
         if self._graph.shared.tracer is None and not self._is_on():
             return None

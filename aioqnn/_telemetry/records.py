@@ -280,9 +280,10 @@ class CallRecord(Record):
         """End the call's span, queue its child spans to be written, and record its metrics.
 
         Call it once, on the event loop. `error` is what the call raised, or None if it succeeded.
-        `timing` is its start and end on the device, in ``perf_counter_ns``, or None if it never ran
-        there. `profile`, if given, has the ops to make spans of. `delay` says how long the call
-        waited, and for which models.
+        `timing` is its start and end on the device, in ``perf_counter_ns``, or None if it has none.
+        `profile`, if given, has the ops to make spans of. `delay`, if given, says how long the call
+        waited, and for which models. If it shows that the call's job is still on the device, its
+        times replace `timing`. A failure to record is logged, and not raised.
         """
         try:
             window = self._window()
@@ -311,9 +312,9 @@ class CallRecord(Record):
     def _note_blockers(self, delay: Delay, *, is_failure: bool) -> None:
         """Name on the call's span the models that held the device while the call waited.
 
-        `delay` lists those models. The span also gets links to the spans of their calls. Past the
-        limit on spans per second, a call that waited only for its own model gets no links, unless
-        `is_failure` says that it failed.
+        `delay` lists those models. The span also gets links to the spans of up to `_MAX_LINKS` of
+        their calls. Past the limit on spans per second, a call that waited only for its own model
+        gets no links, unless `is_failure` says that it failed.
         """
         span, log = self._open(), delay.log
         if not delay.blockers:

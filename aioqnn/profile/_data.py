@@ -152,8 +152,8 @@ class ProfileData:
     def ops(self) -> tuple[Op, ...]:
         """Every op that ran, with its cost, in the order in which the backend lists them.
 
-        If this profile combines several calls, the costs are medians. The result is empty unless
-        the backend reported each op, which ``profile="detailed"`` asks for.
+        If this profile combines several calls, the costs are medians over its execute calls. Ops on
+        the backend are listed only if it reported each one, which ``profile="detailed"`` asks for.
         """
         if self._members:
             return statistics.median_ops(self._ops_by_run())
@@ -164,8 +164,9 @@ class ProfileData:
     def duration(self) -> float | None:
         """The seconds that the call took, or None if no time was reported.
 
-        The backend times an execute call, and aioqnn times a load. If this profile combines several
-        calls, the result is their median.
+        The backend times an execute call, and aioqnn times a load. For a call that ran in parts, it
+        is the sum of the parts' times. For an aggregate, it is the median over the execute calls,
+        or over the other calls, such as loads, if there is no execute call.
         """
         if self._members:
             return statistics.percentile((run.duration for run in self.runs or self.setup), 0.5)
@@ -181,7 +182,7 @@ class ProfileData:
     def cycles(self) -> int | None:
         """The total of cycles that the accelerator reported for the call, or None if it did not.
 
-        For an aggregate of several calls, it is the median.
+        For an aggregate, it is the median over the execute calls.
         """
         if self._members:
             return statistics.whole(statistics.percentile((run.cycles for run in self.runs), 0.5))
@@ -210,9 +211,10 @@ class ProfileData:
 
     def by_type(self, *, fused: bool = True) -> tuple[OpStatistics, ...]:
         """A row for each op type, with the median and p95 of its ops' total cost, costliest first.
-        Ops of unknown type are under ``"(unknown)"``.
 
-        Ops that the backend fused count under one type, such as ``Conv2d+Relu``. With
+        The percentiles are taken over the execute calls. Ops of unknown type are under
+        ``"(unknown)"``, and those that ran on the host have rows of their own, such as ``"Relu
+        (host)"``. Ops that the backend fused count under one type, such as ``Conv2d+Relu``. With
         ``fused=False`` each counts under its own.
         """
         return statistics.group(
@@ -222,7 +224,8 @@ class ProfileData:
     def by_prefix(self, depth: int = 1, *, fused: bool = True) -> tuple[OpStatistics, ...]:
         """The median and p95 cost of the ops under each name prefix, costliest prefix first.
 
-        A prefix has `depth` components: with 2, ``/encoder/layer.0/MatMul`` counts under
+        A prefix's ops are added up within each execute call, and the percentiles are taken over the
+        calls. A prefix has `depth` components: with 2, ``/encoder/layer.0/MatMul`` counts under
         ``/encoder/layer.0``. Ops that the backend fused all count under the name of their main op,
         such as the Conv of a Conv and a Relu. With ``fused=False`` each counts under its own name.
         """
@@ -234,8 +237,10 @@ class ProfileData:
     def by_module(self, depth: int | None = None) -> tuple[OpStatistics, ...]:
         """The median and p95 cost of the ops in each PyTorch module, costliest module first.
 
-        With `depth`, only that many components of a module's dotted name count: with 1,
-        ``encoder.layer.0`` counts under ``encoder``. Ops whose module is unknown are under
+        A module's ops are added up within each execute call, and the percentiles are taken over the
+        calls. With `depth`, only that many components of a module's dotted name count: with 1,
+        ``encoder.layer.0`` counts under ``encoder``. Ops that the backend fused all count under the
+        module of their main op, such as the Conv. Ops whose module is unknown are under
         ``"(none)"``.
         """
         _check_depth(depth)

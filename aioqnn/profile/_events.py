@@ -55,7 +55,7 @@ class Event(NamedTuple):
 
 
 def amount(value: float) -> int:
-    """An event's value as a whole number, or 0 if it is negative or not finite."""
+    """An event's value rounded to a whole number, or 0 if it is negative, NaN, or 2**64 or more."""
     return round(value) if 0 <= value < 2**64 else 0
 
 

@@ -28,8 +28,9 @@ _PIECES_OF_A_NORM = _MEANS | fused.HELPERS
 class Finding(NamedTuple):
     """One piece of advice from a profile on how to make the model faster.
 
-    It has a ``cause`` of slowness, that cause's ``share`` of the time from 0 to 1, and a
-    ``remedy``. ``kind`` is a short name for the cause, such as ``"padding"``.
+    It has a ``cause`` of slowness, that cause's ``share`` from 0 to 1, and a ``remedy``. The text
+    of ``cause`` says what the share is a part of: the ops' time, a call's time, or the size that
+    ran. ``kind`` is a short name for the cause, such as ``"padding"``.
     """
 
     kind: str

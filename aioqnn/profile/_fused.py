@@ -74,8 +74,8 @@ def groups_in(ops: Sequence[Op]) -> Groups:
 def main_op(ops: Sequence[Op]) -> Op:
     """Of `ops`, which the backend fused into one, choose the op whose name stands for them all.
 
-    It is a convolution or a matrix product if there is one, and otherwise the first op that does
-    more than reshape or cast.
+    It is the first convolution or matrix product. Failing that, it is the first op that does more
+    than reshape, transpose or convert between types, and failing that, the first op.
     """
     return min(ops, key=lambda op: (op.type not in _HEAVY, op.type in HELPERS))
 
@@ -83,8 +83,8 @@ def main_op(ops: Sequence[Op]) -> Op:
 def type_of(ops: Sequence[Op]) -> str | None:
     """The type to show for `ops` that the backend fused into one, such as ``Conv2d+Relu``.
 
-    It is None if no op's type is known. Reshapes and casts are left out, unless there is nothing
-    else.
+    Each type is named once. Ops that only reshape, transpose or convert between types are left out,
+    unless there is nothing else. The result is None if no remaining op has a type to show.
     """
     working = [op for op in ops if op.type not in HELPERS] or ops
     return "+".join(dict.fromkeys(filter(None, map(shown_type, working)))) or None

@@ -8,11 +8,12 @@ from ._details import Shapes
 class Op(NamedTuple):
     """One op in a profiled call, with what it cost.
 
-    ``name`` and ``type`` are the model's own where aioqnn compiled or composed it. Otherwise
-    ``name`` is ``node``, QNN's name for the op, and ``type`` is ``None``. ``cycles`` is the
+    Where aioqnn compiled or composed the model, ``name`` is the model's own name for the op, and
+    ``type`` is QNN's op type, such as ``Conv2d``, or ONNX's for an op on the host. Otherwise
+    ``name`` is usually ``node``, QNN's name for the op, and ``type`` is ``None``. ``cycles`` is the
     accelerator's count and ``duration`` is in seconds, and either is ``None`` if unknown.
-    ``estimated`` is true if the duration was not measured, but is the op's share, by cycles, of the
-    accelerator's time.
+    ``estimated`` is true if the duration was not measured. It is then the op's share, by cycles, of
+    the accelerator's time, or on the host an equal share of its part's time.
 
     The other fields describe the op: its PyTorch ``module``, its shapes and ``dtype``, the ops that
     read its outputs, whether the compiler ``inserted`` it, and whether it ran on the ``host``.

@@ -109,8 +109,9 @@ class Run:
     def weights(self) -> NDArray[np.float64]:
         """The cost of each op in microseconds.
 
-        An op that was not timed gets its share, by cycles, of the accelerator's time. If the call
-        has no times at all, the cost is that share itself, from 0 to 1.
+        An op that was not timed gets its share, by cycles, of the accelerator's time. If the
+        backend gave no time for the call as a whole, such an op's cost is that share itself, from 0
+        to 1.
         """
         # Cycles add up over units that work in parallel, so no clock rate turns them into time.
         total = max(self.cycles, self._total(events.ACCELERATOR_CYCLES, unit=events.CYCLES) or 1)
@@ -158,9 +159,9 @@ class Run:
     def fused_with(self, index: int) -> list[Op]:
         """List the ops that the backend fused with the op at `index`, such as a Conv and its Relu.
 
-        The backend counts a fused group's cycles on its last op, and `index` must be that one. The
-        list ends with it, and is empty if the op is not the last of such a group. Only the few ops
-        just before it are examined.
+        The backend counts a fused group's cycles on its last op. If the op at `index` is that one,
+        the list has the group and ends with it, and otherwise it is empty. Only the `_LOOK_BACK`
+        ops before it are examined, and only if the one just before it has next to no cycles.
         """
         if not (index and self._cycles[index - 1] < self._cycles[index] * fused.NEXT_TO_NONE):
             return []

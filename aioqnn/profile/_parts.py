@@ -89,7 +89,7 @@ def share_out(runs: Sequence[Run], spans: int) -> list[int]:
     go to the costliest ops of the whole call, and to the costliest groups of ops that share a
     module or a prefix of their names. If some ops get none, each part may add one span that sums up
     its remaining ops. Those are not in the result, but room is left for them, so that there are at
-    most `spans` + 1 in all.
+    most `spans` + 1 in all. If the parts that have ops are more than `spans`, every number is 0.
     """
     each = [nesting_of(run).weights for run in runs]
     counts = [len(weights) for weights in each]

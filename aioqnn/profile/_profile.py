@@ -29,10 +29,11 @@ class Profile(ProfileData):
     # Reports import their modules when used: most programs never print a profile.
 
     def findings(self) -> "tuple[Finding, ...]":
-        """Advice on how to make the model faster, with the largest cost first.
+        """Advice on how to make the model faster: up to five findings, the largest share first.
 
         Each finding has a ``cause`` of slowness, a short name for it (``kind``), its ``share`` of
-        the time from 0 to 1, and a ``remedy``.
+        the time or of the padded size from 0 to 1, and a ``remedy``. Causes with a small share are
+        left out, so the result may be empty.
         """
         from ._findings import findings
 
@@ -51,7 +52,9 @@ class Profile(ProfileData):
     def waterfall(self, limit: int | None = 20, *, width: int = 100) -> str:
         """A text chart with a bar for each of the `limit` costliest ops, in the order they ran.
 
-        With a `limit` of None, every op is shown. `width` is the chart's width in characters.
+        With a `limit` of None, every op is shown. `width` is the chart's width in characters. A
+        profile with no ops, such as a load's, gives the text of `table` instead, which lists its
+        events.
         """
         from ._reports.text import waterfall
 
@@ -69,7 +72,11 @@ class Profile(ProfileData):
         return page(self)
 
     def to_csv(self) -> str:
-        """The profile as CSV text, with a row for each op and its median and p95 cost."""
+        """The profile as CSV text, with a row for each op and its median and p95 cost.
+
+        The percentiles are taken over the execute calls. Ops that the backend fused each have their
+        own row, and the ``group`` column has their joint type, such as ``Conv2d+Relu``.
+        """
         from ._reports.exports import ops_csv
 
         return ops_csv(self)
@@ -85,8 +92,11 @@ class Profile(ProfileData):
 
         This is meant for a profile that was loaded from a file. The calls are laid one after
         another, and the last ends now. `tracing` gives the tracer provider, which defaults to the
-        global one, and the limit on op spans for each call. This waits for the exporter, so that no
-        span is dropped.
+        global one, and the limit on op spans for each call. Its limits per second do not apply.
+
+        After every 512 spans this waits for the exporter, so that its queue does not overflow. It
+        stops doing so once a flush fails or takes over five seconds. The last spans may still be
+        queued when it returns.
         """
         from ._reports.exports import emit_spans
 
@@ -119,8 +129,9 @@ class Profile(ProfileData):
         """Read a saved profile, or the CSV of ONNX Runtime's QNN provider or qnn-profile-viewer.
 
         If the file at `path` holds several calls, the result is their aggregate. If it holds runs
-        of several graphs, `graph` must name the one to read. Raises `InputError` if the file's
-        content is not a profile, or is damaged.
+        of several graphs, `graph` must name the one to read. `graph` is ignored if the file names
+        no graph. Raises `InputError` if the file is not a profile, is damaged or is over 256 MiB,
+        or if `graph` is needed and missing, or is not one of the file's graphs.
         """
         from ._reports.files import load
 

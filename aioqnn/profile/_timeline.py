@@ -204,9 +204,10 @@ def _op_interval(run: Run, index: int, length: float, place: Window) -> Interval
 def stages(rows: Sequence[RawEvent], window: Window) -> tuple[Attributes, list[Interval]]:
     """Turn `rows`, the profiling events of a load or finalize, into what its span needs.
 
-    Returns the span's attributes, and the intervals for its child spans. An event that times a
-    stage of the work becomes an interval inside `window`, the start and end in microseconds. The
-    other events, such as counts, become attributes.
+    Returns the span's attributes, and the intervals for its child spans. An event that gives a time
+    becomes an interval inside `window`, the start and end in microseconds, unless it is of one of
+    the backend's own types and has no children. Those events and the others, such as counts, become
+    attributes of the span or interval that holds them. Only the first `_MAX_STAGES` rows are used.
     """
     shift = _clock_shift([row for row in rows if row.depth == 0], window, (0,))
     return _stages(events.tree(rows[:_MAX_STAGES]), window, shift, 0)

@@ -29,10 +29,12 @@ class Tracing:
     aioqnn's spans from pushing the application's own out of an exporter's queue. Each `Backend`
     counts its spans separately.
 
-    Up to ``op_spans_per_call`` of a call's costliest ops get spans, and one more span stands for
-    the rest. Past ``op_spans_per_second``, calls get no op spans. A call's stages are its
-    ``queue``, ``device`` and ``accelerator`` spans. Past ``stage_spans_per_second``, calls get none
-    of those either, only ``qnn.execute``.
+    A call's costliest ops, and the groups that nest them by module or name, get up to
+    ``op_spans_per_call`` spans together, and one more span stands for the rest. Past
+    ``op_spans_per_second``, calls get no op spans. A call's stages are its ``queue``, ``device``
+    and ``accelerator`` spans, and those of its parts. Past ``stage_spans_per_second``, calls get
+    none of those either, only ``qnn.execute``. Failed calls have a reserve of a third as many
+    again.
     """
 
     tracer_provider: TracerProvider | None = None

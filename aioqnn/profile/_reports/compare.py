@@ -44,11 +44,13 @@ def compare_profiles(
 
     A change counts if it is more than `threshold` of the op's lower cost, and at least `min_share`
     of a whole call's cost in `before`. Both are fractions. It must also be beyond the noise: the
-    slower side's median must pass the faster side's p95.
+    slower side's median over its runs must pass the faster side's p95.
 
     The result has both medians and a verdict, such as "slower" or "same", for the whole call, for
-    each group of ops that the backend fused, and for each single op. Costs are cycles if every op
-    has them, and otherwise seconds. Raises `InputError` if a profile has no timed run.
+    each group of ops that the backend fused, and for each single op. An op that is not fused is a
+    group of its own, and an op is slower or faster only if its group is too. If either profile has
+    no ops, only the whole calls are compared. Costs are cycles if both have ops and every op has
+    cycles, and otherwise seconds. Raises `InputError` if a profile has no timed run.
     """
     both = before, after
     in_cycles = all(p.ops and all(op.cycles is not None for op in p.ops) for p in both)
@@ -137,10 +139,11 @@ def _group_names(profiles: Sequence[ProfileData]) -> dict[str, str]:
 def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
     """Whether `old` and `new`, which have one name in two profiles, are in fact different ops.
 
-    Each is one op, or several that the backend fused. They are different if their types differ, or
-    if the compiler added both and their input shapes differ. Different ops can share a name because
-    a fused norm takes its ReduceMean's name, and because the compiler renumbers the ops that it
-    adds.
+    Each is one op, or several that the backend fused, for which the main op stands. They are
+    different if the compiler added both and their input shapes differ. They are also different if
+    their types are known and differ, unless just one ran on the host, which has other names for
+    types. Different ops can share a name because a fused norm takes its ReduceMean's name, and
+    because the compiler renumbers the ops that it adds.
     """
     one, other = fused.main_op(old), fused.main_op(new)
     if one.inserted and other.inserted and one.input_shapes != other.input_shapes:

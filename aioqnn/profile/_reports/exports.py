@@ -28,10 +28,12 @@ def _length(call: ProfileData) -> int:
 
 
 def _calls(profile: ProfileData, start: int, max_ops: int | None) -> Iterator[Interval]:
-    """Yield a timeline interval for each call in `profile`, with its ops nested inside.
+    """Yield a timeline interval for each call in `profile`, with its ops or stages nested inside.
 
     A profile has no start times, so the calls are laid one after another from `start`, in
-    microseconds. Each gets intervals for its `max_ops` costliest ops, or for all if that is None.
+    microseconds. In an execute call, the costliest ops and groups of ops get up to `max_ops`
+    intervals, or all get one if that is None. Any other call, such as a load, has its stages
+    instead.
     """
     for call in profile._calls:
         window = start, start + _length(call)

@@ -20,7 +20,8 @@ def read(lines: Sequence[Line]) -> tuple[list[Call], dict[str, tuple[str, None]]
 
     Returns the calls and a table of names. Each call is its operation, such as "execute" or "load",
     and its events. The table maps a QNN node's name to its ONNX node's name and None, since the
-    file gives no op types.
+    file gives no op types. It has only the nodes for which the file names a single ONNX node.
+    Raises `InputError` if there are no events, or if they are damaged, reordered or cut short.
     """
     rows, line_numbers, names = [], [], {}
     for line in lines:

@@ -77,10 +77,11 @@ def _call(lines: list[Line], model: str) -> CallRows:
 
 
 def _check_whole(calls: list[list[Line]]) -> None:
-    """Raise `InputError` if a profiling CSV was cut off in the middle of its last execute call.
+    """Raise `InputError` if a profiling CSV was cut off in the middle of its last call.
 
-    `calls` has the file's lines, grouped by call. The last call counts as cut off if it ends with a
-    different event than the call of the same graph just before it.
+    `calls` has the file's lines, grouped by call. The last call counts as cut off if it and the
+    call just before it are execute calls of one graph, and they end with events of different names.
+    Any other file passes.
     """
     *before, last = calls
     if not before or _phase(last[0]) != "EXECUTE" or _phase(before[-1][0]) != "EXECUTE":
