@@ -133,7 +133,7 @@ class CauseFinder:
         `verdict` is how it compared with the CPU. The cause is an overflow, an underflow, a
         constant that float16 cannot hold, or else the op itself. One overflow hides those after it,
         so it brings a fault for every other overflow in the model too. No overflow is yielded
-        twice, even by a later call.
+        twice, so a later call may yield nothing.
         """
         graph, reference = self._graph, self._reference
         names = [*subgraph.inputs, *(name for node in subgraph.nodes for name in node.output)]
@@ -162,9 +162,10 @@ class CauseFinder:
     def _overflow(self, start: str) -> Fault:
         """Make a `Fault` for the tensor `start`, whose values are too large for float16 or int32.
 
-        The large tensors that are connected to it are covered too, and all are marked as explained.
-        It blames the node that computes the first of them, and lists all nodes that write or read
-        them to move to the host.
+        It also covers the connected tensors that are over a quarter of float16's limit, or too
+        large for int32, and all are marked as explained. It blames the node that computes the first
+        of them to be out of range, or a node that reads it if it is an input of the model. It lists
+        all nodes that write or read them to move to the host.
         """
         graph, reference = self._graph, self._reference
         run, pending = {start}, [start]
@@ -190,9 +191,9 @@ class CauseFinder:
         return fault(main_node(graph, subgraph), "range", cause, nodes, "scale those values down")
 
     def _unrepresentable_constant(self, subgraph: Subgraph) -> float | None:
-        """Find a constant in `subgraph` that is too large or too small for float16.
+        """Find a float constant in `subgraph` whose peak is too large or too small for float16.
 
-        Returns its magnitude, or None if there is no such constant.
+        Returns that peak, or None if there is no such constant. The bounds of a Clip do not count.
         """
         graph = self._graph
         nodes = [node for node in computing_nodes(graph, subgraph) if node.op_type != "Clip"]

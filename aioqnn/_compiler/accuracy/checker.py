@@ -157,7 +157,8 @@ class Checker:
     def _out_of_range(self) -> Sequence[Fault]:
         """The faults at which a tensor's values on the CPU are too large or too small for float16.
 
-        There are none on a backend other than the HTP, since only that computes in float16.
+        There are none on a backend other than the HTP, since only that computes in float16, and
+        none if the CPU cannot measure the tensors.
         """
         graph, runs = self._graph, self._stats
         if self._target.backend != "htp" or not runs:
@@ -196,9 +197,13 @@ class Checker:
         """Run the compiled `model` on the backend, and compare its outputs with the CPU's.
 
         Returns the report, and the faults with the nodes to move to the host for each. A crash on
-        the backend is a fault too. If the check cannot be made, the report has only a note that
-        says why. `probe` compiles and runs pieces of the model, to find the nodes at fault. `moved`
-        names the nodes that earlier checks have moved to the host.
+        the backend is a fault too. If the check cannot be made, the report has no results, and a
+        note says why. `probe` compiles and runs pieces of the model, to find the nodes at fault.
+        `moved` names the nodes that earlier checks have moved to the host.
+
+        The CPU's run may already show tensors on the backend that are out of float16's range. If
+        the checker was made with `mends`, those faults are returned at once, and `model` is not
+        run.
         """
         if isinstance(reference := self.reference, Failure):
             why = reference.text if reference.kind != "crash" else f"it {reference.text}"
@@ -255,12 +260,17 @@ class Checker:
         moved: Sequence[str],
         host: Collection[str],
     ) -> tuple[AccuracyReport, Sequence[Fault]]:
-        """Search for faulty nodes on each set of inputs whose outputs differ from the CPU's.
+        """Search for faulty nodes on the sets of inputs whose outputs differ from the CPU's.
 
-        It takes the worst set first, and stops at the first that shows a fault. `results` has the
-        backend's outputs for each set, and `probe` compiles and runs pieces of the model. `host`
-        names all nodes on the host, and `moved` those that earlier checks put there. Returns
-        `report` with the search's notes and layer errors added, and the faults.
+        It takes the worst set first, and stops at the first that shows a fault. A set whose outputs
+        agree within the tolerance is skipped, unless they are over 2% off and the search is cheap.
+        If the request asks for each layer's error, the worst set is always searched. `results` has
+        the backend's outputs for each set, and `probe` compiles and runs pieces of the model.
+        `host` names all nodes on the host, and `moved` those that earlier checks put there.
+
+        Returns `report` with the search's notes and layer errors added, and the faults. If the
+        model is random and its nodes could not be compared, the report has only a note that says
+        so.
         """
         agreements = [
             compare_outputs(actual, expected, output_rules(self._graph, self._stats_of(at)), inputs)
@@ -290,10 +300,11 @@ class Checker:
     def _is_worth_searching(self, at: int, agreement: Agreement, *, is_worst: bool) -> bool:
         """Whether to search for a faulty node on the set of inputs with index `at`.
 
-        A search costs another compile. `agreement` says how its outputs compared with the CPU's.
-        Outputs that disagree are always searched. Outputs that agree are searched only if they are
-        over 2% off and the model's tensors are small. In a model of over 32 nodes, they must also
-        be those of the set that is furthest off, which `is_worst` says.
+        A search costs another compile. `agreement` says how the set's outputs compared with the
+        CPU's. Outputs that disagree are always searched. Outputs that agree are searched only if
+        they are over 2% off and the model's tensors hold at most about 4 million values in all. In
+        a model of over 32 nodes, they must also be those of the set that is furthest off, which
+        `is_worst` says.
         """
         if not _agrees(agreement):
             return True
@@ -307,13 +318,13 @@ class Checker:
     ) -> _Explanation:
         """Find why the outputs differ from the CPU's on the set of inputs with index `at`.
 
-        The cause may be faulty nodes, randomness or rounding. `search` is the search on those
-        inputs, `agreement` says how the outputs compared, and `host` names the nodes that are on
-        the host already. With `layers`, the error of every op, or group of fused ops, is measured
-        too.
+        The cause may be faulty nodes, randomness or rounding. If an output is wrong and no node can
+        be blamed, one fault blames the whole model. `search` is the search on those inputs,
+        `agreement` says how the outputs compared, and `host` names the nodes that are on the host
+        already. With `layers`, the error of every op, or group of fused ops, is measured too.
 
-        Returns what the search found, a note for the report, and any faults of rounding that real
-        inputs must confirm first.
+        Returns what the search found, a note for the report, and any faults of rounding that were
+        seen on samples, which real inputs must confirm first.
         """
         sensitivity = self._original.sensitivity
         found = self._journal.step(("sensitivity", at), lambda _: sensitivity(*self._runs[at]))
@@ -370,7 +381,7 @@ class Checker:
         return CheckResult(report, faults)
 
     def _with_all_culprits(self, report: AccuracyReport) -> AccuracyReport:
-        """Return `report` with a row in its table of layers for every culprit.
+        """Return `report` with a row in its table of layers for every culprit that names a node.
 
         A culprit whose error was not measured, such as one whose values overflow, gets a row with
         an infinite error.

@@ -23,14 +23,18 @@ _STEP = 2.0**-10
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """The largest error of any element, as a share of the largest expected value."""
+    """The largest error of any element, as a share of the peak of `expected`.
+
+    If `expected` is all zeros, its peak is taken as 0.1.
+    """
     return float(errors(actual, expected).max(initial=0)) / (peak(expected) or SCALE_OF_ZEROS)
 
 
 def allowance(expected: Array) -> float:
     """The largest absolute error allowed in any element of a result that should be `expected`.
 
-    It is 1% of the peak for floats, and 0 for integers.
+    It is 1% of the peak for floats, and 0 for other types. Floats that are all zeros are taken to
+    have a peak of 0.1.
     """
     return TOLERANCE * (peak(expected) or SCALE_OF_ZEROS) if expected.dtype.kind == "f" else 0.0
 
@@ -44,6 +48,8 @@ def accuracy(actual: Array, expected: Array) -> OutputAccuracy:
     """Measure how far the output `actual` is from `expected`.
 
     It gives the cosine similarity, and the largest error, both absolute and as a share of the peak.
+    The cosine is 0 if their sizes differ. If either is all zeros, it is 1 when the largest error is
+    under 0.0001, and otherwise 0.
     """
     largest, cosine = float(errors(actual, expected).max(initial=0)), 0.0
     if actual.size == expected.size:

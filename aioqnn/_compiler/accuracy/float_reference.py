@@ -51,10 +51,12 @@ def compare_with(
     `reference` has the float model's file, and the target on whose backend `model` runs. The float
     model runs on the CPU. Both run on each set of `inputs`, or on samples if there are none.
     `quantized` has the quantized ONNX file that `model` was compiled from, or is None. If it is
-    given, the report also has the error of each quantized op.
+    given, the report also has the error of each quantized op, as the CPU computes it on the first
+    set.
 
-    An output that has lost too much, or a crash, is a culprit in the report. If either model gives
-    an error, `ModelError` is raised.
+    An output that has lost too much, or a crash on the backend, is a culprit in the report.
+    `InputError` is raised if the float model cannot run `inputs`, or if the two models' outputs
+    cannot be paired. Any other error of either model raises `ModelError`.
     """
     journal.say("Running the reference on the CPU")
     prepared = prepared_for(reference, False, journal.folder)
@@ -149,9 +151,10 @@ def _output_losses(
 
 
 def _loss(actual: Array, expected: Array, harmless_error: float) -> str | None:
-    """Describe how far the output `actual` is from `expected`, if that is too far.
+    """Describe how far the output `actual` is from `expected`, or return None if it is near enough.
 
-    Returns None for a loss that is usual in a quantized model. An absolute error of up to
+    It is too far if the cosine is under 0.98, the error is infinite, or both the error and the
+    change in the peak are over a quarter of the expected peak. An absolute error of up to
     `harmless_error` is always acceptable.
     """
     actual, expected = without_masks(actual, expected)
@@ -188,8 +191,9 @@ def _layer_errors(source: ModelGraph, spec: CompileSpec, inputs: Tensors, folder
     """Measure how far each layer of a quantized model is from the float model `source`.
 
     Both run on the CPU, on `inputs`. `spec` has the quantized model, and `folder` is for temporary
-    files. Quantizers keep the names of nodes and tensors, so those names pair the layers. Returns a
-    row of the report for each layer, or none if the CPU fails.
+    files. Quantizers keep the names of tensors, so those names pair the layers. Returns a row of
+    the report for each node's result that the quantized model dequantizes, or no rows if the CPU
+    fails.
     """
     prepared = prepared_for(spec, False, folder)
     quantized = ModelGraph(prepared.proto, prepared.folder)

@@ -42,9 +42,11 @@ def input_floors(
     """Find how small each float input may get before float16 loses the answer of `graph`.
 
     Returns two smallest safe peaks for each input, by name: one for when it shrinks alone, and one
-    for when all inputs shrink together. Inputs that have no such limit are left out. `runs` has the
-    sets of inputs that were checked. The set with the smallest peaks is scaled down until the
-    answer is lost, and no limit is set so high that it would refuse one of `runs`.
+    for when all inputs shrink together. A peak of 0 means no limit, and an input that has neither
+    limit is left out. With over 8 inputs, none is tried alone. `runs` has the sets of inputs that
+    were checked. Of the sets with the fewest all-zero inputs, the one with the smallest peaks is
+    scaled down until the answer is lost. No limit is set so high that it would refuse one of
+    `runs`.
 
     `inputs` maps each float input's name to True if the NPU reads it directly, and False if it
     passes through the host. `host` names the nodes that run on the host. `held` names the tensors
@@ -138,10 +140,11 @@ def _agree(lossy: CpuModel, exact: CpuModel, rules: Mapping[str, OutputRule], ru
 def _losing(
     model: onnx.ModelProto, floats: Collection[str], host: Collection[str], below: float
 ) -> onnx.ModelProto:
-    """Edit `model` to set small values to zero as float16 would, and return it.
+    """Return `model` edited to set small values to zero, as float16 would.
 
     Values of magnitude up to `below` become zero in the tensors that `floats` names, wherever a
-    node on the backend reads or writes them. `host` names the other nodes, which stay exact.
+    node on the backend reads or writes them. `host` names the other nodes, which stay exact. The
+    edit is made in place, except that a model older than opset 9 is first converted to a new one.
     """
     opsets = [one.version for one in model.opset_import if one.domain in ("", "ai.onnx")]
     if any(one < _FIRST_WITH_SHRINK for one in opsets):

@@ -69,7 +69,8 @@ def _is_inside_quantized_op(graph: ModelGraph, tensor: str) -> bool:
     """Whether `tensor` comes from a Dequantize node, or is only read to be quantized.
 
     The backend fuses a Dequantize, an op and a Quantize into one integer op, so it never computes
-    the float tensors between them.
+    the float tensors between them. A Relu or a Clip may come before the Quantize. It is also True
+    for a tensor that no node reads.
     """
 
     def quantizes(node: NodeProto) -> bool:
@@ -83,7 +84,7 @@ def zero_point_of(graph: ModelGraph, tensor: str) -> int | None:
     """The zero point of a tensor of quantized integers, or None for any other tensor.
 
     `tensor` counts as quantized if a QuantizeLinear or a QLinear node in `graph` gives it. Zero
-    points for each channel are averaged.
+    points for each channel are averaged. One that is left out, or is not a weight, counts as 0.
     """
     node = graph.producer(tensor)
     if node is None or not re.match("QuantizeLinear|QLinear", node.op_type):
@@ -105,7 +106,9 @@ def computing_nodes(graph: ModelGraph, layer: Subgraph) -> list[NodeProto]:
 def main_node(graph: ModelGraph, layer: Subgraph) -> NodeProto:
     """The node that best names `layer`, a few nodes that the backend runs as one fused op.
 
-    For a Conv that is followed by a Relu, it is the Conv.
+    For a Conv that is followed by a Relu, it is the Conv. Ops that the compiler folds into the node
+    before them, such as Relu and Add, rank lowest, and those that only move values rank next. Among
+    equals, the last node is chosen.
     """
     nodes = reversed(computing_nodes(graph, layer))
     return min(nodes, key=lambda node: 2 * (node.op_type in _MINOR) + (node.op_type in MOVING))
@@ -122,6 +125,6 @@ def layer_accuracy(node: NodeProto, error: float, own_error: float | None = None
 
 
 def similar_nodes(graph: ModelGraph, node: NodeProto) -> list[NodeProto]:
-    """The graph's nodes that have the same op type and attributes as `node`."""
+    """The graph's nodes that have the same op type and attributes as `node`, including itself."""
     kind = node.op_type, node.attribute
     return [one for one in graph.nodes if (one.op_type, one.attribute) == kind]

@@ -76,9 +76,12 @@ class NodeComparison:
         """Judge whether the backend was right in the op, or the fused ops, that compute `tensor`.
 
         Those nodes run on the CPU with the inputs that they had on the backend. Returns the
-        relative error between the two results, and whether it is more than rounding explains.
-        Returns None if it cannot be judged: the nodes are random, their inputs are already far off,
-        or the CPU cannot run them.
+        relative error between the two results, and whether it is more than rounding explains. If it
+        is not, but float16 had lost tiny values in those inputs, the CPU runs again with them put
+        back. If that run disagrees, its result is returned, and names those inputs.
+
+        Returns None if it cannot be judged: no node computes `tensor`, the nodes are random, their
+        inputs are already far off, or the CPU cannot run them.
         """
         graph, subgraph = self._graph, self.subgraph(tensor)
         kinds = {node.op_type for node in subgraph.nodes}
@@ -104,12 +107,14 @@ class NodeComparison:
 
     def _compare_on(
         self, cpu: CpuModel, tensor: str, given: Tensors, subgraph: Subgraph
-    ) -> LayerResult | None:
+    ) -> LayerResult:
         """Run one op or a few fused ones on the CPU, and compare the result with the backend's.
 
         `subgraph` has those nodes, and `tensor` names their result. `cpu` is a session of just
         those nodes, and `given` has the inputs for the run. Returns the relative error, and whether
-        it is more than rounding explains.
+        it is more than rounding explains. If this run overflows float16 and the CPU's run of the
+        whole model did not, an earlier error is to blame, so the result is an error of 0 that is
+        not wrong.
         """
         expected, actual = cpu.run(given)[tensor], self._actual[tensor]
         largest, on_cpu = map(compare.magnitude, (expected, self._reference[tensor]))
@@ -133,9 +138,10 @@ class NodeComparison:
         """How far each element of `tensor` moves when the inputs of its op round differently.
 
         `cpu` runs just that op, or the fused ops, and gave `expected` for the inputs `given`. It
-        runs again with those inputs moved at random by a float16 step, and each element's largest
-        absolute change is returned. An element moves far where terms cancel, and where rounding has
-        created a tie or crossed a threshold.
+        runs several more times with those inputs moved at random by a float16 step, and each
+        element's largest absolute change is returned. An element moves far where terms cancel, and
+        where rounding has created a tie or crossed a threshold. If the result's shape changes, all
+        the changes are infinite.
         """
         spread = np.zeros(expected.shape)
         for seed in range(_PERTURBATIONS):
@@ -151,7 +157,11 @@ class NodeComparison:
         return spread
 
     def _is_garbage(self, tensor: str) -> bool:
-        """Whether the backend's tensor is far larger than the CPU's, or is no longer finite."""
+        """Whether the backend's value of a float tensor is too far off to judge later layers by.
+
+        It is if its peak is over 8, and over 8 times the CPU's. It also is if it has a NaN or an
+        infinity, and the CPU's has none. For a tensor of any other type the answer is False.
+        """
         actual, reference = self._actual[tensor], self._reference[tensor]
         if reference.dtype.kind != "f":
             return False

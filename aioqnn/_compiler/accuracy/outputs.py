@@ -56,8 +56,9 @@ def output_rules(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[st
 def decisions(graph: ModelGraph, stats: Mapping[str, TensorStats]) -> dict[str, list[str]]:
     """Find the results of ops like ArgMax, which a tiny rounding error can change completely.
 
-    Returns the name of each, mapped to the names of the float tensors that it is computed from.
-    `stats`, from one run on the CPU, says which tensors are floats.
+    The others include comparisons, rounding, a Cast to a type that is no float, and the indices of
+    a TopK. Returns the name of each result, mapped to the names of its node's float inputs. A node
+    with no such input is left out. `stats`, from one run on the CPU, says which tensors are floats.
     """
     found = {}
     for node in (node for node in graph.nodes if node.op_type in DISCONTINUOUS):

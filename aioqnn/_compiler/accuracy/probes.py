@@ -44,7 +44,8 @@ class SubgraphRunner:
     def __call__(self, key: object, proto: onnx.ModelProto, inputs: Tensors) -> Tensors | Failure:
         """Compile the model `proto` and run it on `inputs`. Returns its outputs, or a `Failure`.
 
-        `key` identifies the compile and the run as steps in the journal.
+        The failure's kind is "untried" if the model could not be compiled or loaded, even when the
+        compiler crashed. `key` identifies the compile and the run as steps in the journal.
         """
         journal = self._journal
         made = journal.step((key, "compile"), lambda folder: self._compiled(proto, folder / "made"))

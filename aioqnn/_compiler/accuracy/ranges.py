@@ -40,11 +40,12 @@ _SUFFIX = "/aioqnn/"
 
 
 def measure(graph: ModelGraph, runs: Sequence[Tensors]) -> list[dict[str, TensorStats]]:
-    """Run a model on the CPU, and measure every tensor that depends on the inputs.
+    """Run a model on the CPU, and measure its inputs and the tensors computed from them.
 
     `runs` has a set of inputs for each run. Returns, for each run, every such tensor's least and
-    largest value and its shape, by name. Each tensor is reduced as soon as it is computed, so they
-    are never all in memory. Raises `CpuError` if the CPU cannot run the model.
+    largest value and its shape, by name. Sequences, the tensors inside an If or a Loop, and the
+    results of nodes that no output needs are left out. Each tensor is reduced as soon as it is
+    computed, so they are never all in memory. Raises `CpuError` if the CPU cannot run the model.
     """
     model = graph.model(graph.subgraph(graph.outputs), runs[0], {})
     nodes = list(model.graph.node)
@@ -100,10 +101,12 @@ def overflows(
 ) -> Iterator[Fault]:
     """Yield a fault for each group of connected tensors that are too large for float16.
 
-    Values within a factor of two of its limit count as too large. `runs` has each tensor's range,
-    for each run on the CPU. The node that computes a group's first tensor is blamed. Calling `held`
-    gives the names of the tensors that the backend stores, which excludes those inside a fused op.
-    Only those, and the model's inputs, can start a group.
+    Values within a factor of two of its limit count as too large, apart from an attention mask's
+    huge ones. `runs` has each tensor's range, for each run on the CPU. The node that computes a
+    group's first tensor is blamed, or one that reads it if it is an input of the model. Calling
+    `held` gives the names of the tensors that the backend stores, which excludes those inside a
+    fused op. Only those, and the model's inputs, can start a group, and only if they are not
+    quantized.
     """
     sizes: dict[str, float] = {}
     for run in runs:
@@ -166,9 +169,10 @@ def _adjacent_nodes(graph: ModelGraph, name: str) -> list[onnx.NodeProto]:
 def underflows(graph: ModelGraph, runs: Sequence[Mapping[str, TensorStats]]) -> Iterator[Fault]:
     """Yield a fault for each Log or Sqrt whose input has values too small for float16.
 
-    Each fault lists that node, and those that compute the tiny values, to move to the host. `runs`
-    has each tensor's range, for each run on the CPU. A Sqrt whose result is only used as a divisor,
-    as in a norm, is passed over.
+    That is so if the input's least value in some run is zero, or positive and under 6.1e-05. Each
+    fault lists that node, and those that compute the tiny values, to move to the host. `runs` has
+    each tensor's range, for each run on the CPU. A quantized input is passed over, and so is a Sqrt
+    whose result is only used as a divisor, as in a norm.
     """
 
     def lows(name: str) -> list[float]:
@@ -204,7 +208,11 @@ def _squares(node: onnx.NodeProto) -> bool:
 
 
 def _only_divides(graph: ModelGraph, name: str) -> bool:
-    """Whether this tensor is only ever used as a divisor, as the root in a norm is."""
+    """Whether the tensor `name` is only ever used as a divisor, as the root in a norm is.
+
+    It may first be reshaped, cast, clipped, or combined with constants. It is also True for a
+    tensor whose values no node reads.
+    """
     for node in graph.consumers(name):
         if node.op_type in _BEFORE_DIVISION and graph.varying.intersection(node.input) == {name}:
             if not _only_divides(graph, node.output[0]):

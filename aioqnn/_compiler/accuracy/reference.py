@@ -52,7 +52,8 @@ class ReferenceModel:
         """The model's session on the CPU, which is opened on first use.
 
         It has extra outputs that give the shapes of inner tensors, from which the cost of a run is
-        estimated.
+        estimated. If the CPU cannot load it with those, it is opened without them, and `CpuError`
+        is raised if that fails too.
         """
         if self._cpu is None:
             names = {node.output[0] for node in self._nodes}
@@ -123,9 +124,11 @@ class ReferenceModel:
     def sensitivity(self, inputs: Tensors, outputs: Tensors) -> tuple[bool, float]:
         """Measure how stable the model is on the CPU, where `inputs` gave `outputs`.
 
-        Returns whether a second run gives other outputs, so that the model is random. With that
-        comes how far the outputs move, as a share of their peak, when the inputs change by
-        float16's rounding error. That share is infinite for a random model.
+        Returns whether a second run gives other outputs, so that the model is random. Floats must
+        differ by over 1% of their peak for that. With it comes how far the outputs move, as a share
+        of their peak, when the inputs change by float16's rounding error. That share is infinite
+        for a random model, or if the CPU cannot run the changed inputs. Otherwise it is 0 if no
+        input is a float.
         """
         cpu, random = self._model(), np.random.default_rng(0)
         again = cpu.run(inputs)
@@ -182,8 +185,9 @@ def _overflowing_sample(cpu: CpuModel, pairs: Reference) -> Reference:
     """Try to overflow float16 with a sample that is four times as large as an earlier one.
 
     `pairs` has the earlier inputs, each with its outputs. The one with the largest outputs is
-    scaled up and run on `cpu`. Returns a list of that one sample with its outputs if an output then
-    overflows. The list is empty otherwise, or if an earlier output overflows already.
+    scaled up and run on `cpu`, but only if those outputs are over a quarter of float16's limit and
+    do not overflow already. Returns a list of that one sample with its outputs if an output then
+    overflows, and otherwise an empty list.
     """
 
     def peak(outputs: Tensors) -> float:

@@ -49,9 +49,10 @@ class RoundingAnalysis:
         self._graph, self._total_errors = graph, total_errors
 
     def explanation(self) -> str:
-        """A phrase for the accuracy report that names the layer where rounding error jumps.
+        """A phrase for the accuracy report that names the first layer where rounding error jumps.
 
-        If there is no such layer, it says that the error is spread over the model.
+        A jump is to over 1%, and to over ten times the error in the layer's inputs. If there is no
+        such layer, the phrase says that the error is spread over the model.
         """
         for subgraph, before, after in self._growths(self._total_errors):
             if after > max(compare.TOLERANCE, 10 * before):
@@ -61,10 +62,14 @@ class RoundingAnalysis:
     def faults(self, wrong: Sequence[str], host: Collection[str]) -> list[Fault]:
         """Choose nodes to move to the host, so that rounding no longer spoils some tensors.
 
-        `wrong` names those tensors. `host` names the nodes that are there already. There is a fault
-        for each op that magnifies rounding errors, which lists that op and the nodes that feed it.
-        If no op does, one fault lists those that add the most error. There are none if nothing is
-        left to move.
+        `wrong` names those tensors, and only the ops that lead to them are considered. An op that
+        makes a choice, such as ArgMax, is never blamed. `host` names the nodes that are there
+        already.
+
+        There is a fault for each op that more than triples the error and takes it over 2%. It lists
+        that op and its nearest feeding nodes, and is left out if all of those are on the host. With
+        no such fault, one fault lists the ops on the backend that add the most error. There are
+        none if nothing is left to move.
         """
         graph = self._graph
         made = {name for node in graph.subgraph(wrong).nodes for name in node.output}

@@ -122,11 +122,13 @@ class Search:
 
         A layer is one op, or several that the backend fuses. `error` is how far off the outputs
         are, as a share of their scale. `noise` is the share by which rounding the inputs moves the
-        CPU's own outputs, and an error near to it is put down to rounding. With `every_layer`, the
-        result lists the error of each layer. With `bisects`, a crash or an error that no layer
-        accounts for is then tracked down by bisecting, which takes more compiles.
+        CPU's own outputs, and an error of up to three times that is put down to rounding. With
+        `every_layer`, the result lists the error of each layer. With `bisects`, a crash or an error
+        that no layer accounts for is then tracked down by bisecting, which takes more compiles.
 
         The result has the faults, or if there are none, a phrase on where rounding errors grow.
+        That phrase may be empty if some layers could not be compared, or if bisecting found
+        nothing.
         """
         faults: list[Fault] = []
         layers: list[LayerAccuracy] = []
@@ -156,10 +158,11 @@ class Search:
         `agreement` is the comparison of the model's outputs with the CPU's. The outputs that it
         lists as wrong are always named.
 
-        It lists others as undecided, because they depend on a choice that a tiny error can flip,
-        such as an index, a threshold or a length. For those, the CPU runs again with the choices
-        that the backend made. Such an output is named if it still differs, or if that run is not
-        possible. A float tensor from which a choice was made is named if it differs in that run.
+        It lists others as undecided. Of those, a random output is never named. The rest depend on a
+        choice that a tiny error can flip, such as an index, a threshold or a length. For them, the
+        CPU runs again with the choices that the backend made. Such an output is named if it still
+        differs, or if that run is not possible. A float tensor from which a choice was made is
+        named if it differs in that run.
         """
         graph, kept = self._graph, self._kept
         open_ = [name for name in agreement.undecided if self._rules[name].kind == "decided"]
@@ -200,9 +203,10 @@ class Search:
         """Compare with the CPU the layers that compute the inner tensors in `batch`.
 
         The model is compiled and run with those tensors as outputs. A tensor that is out of
-        float16's range is left out, and the names of the others are appended to `held`. Returns the
-        faults found, with each layer's error if `every_layer` is set, or a `Failure` if the CPU or
-        the backend cannot run it.
+        float16's range is left out, unless it is an output of the model, and the names of the
+        others are appended to `held`. Returns the faults found, with each layer's error if
+        `every_layer` is set, or a `Failure` if the CPU or the backend cannot run it. If the
+        comparison itself fails, the result is empty, and its `compared` is False.
         """
         graph = self._graph
         read = {name for one in batch for name in self._layer(one).inputs}.union(batch)
