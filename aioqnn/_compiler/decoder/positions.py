@@ -159,7 +159,8 @@ def _shape_of(probed: Sequence[Array]) -> tuple[int | str, ...]:
 
     The runs have different numbers of tokens. An axis of one length in both keeps that length. Any
     other is named "chunk_length" if its length is the number of new tokens, "length" if it is the
-    number of cached and new tokens together, and otherwise "unknown".
+    number of cached and new tokens together, and otherwise "unknown". If the two values have
+    different numbers of axes, the whole shape is ``("unknown",)``.
     """
     if probed[0].ndim != probed[1].ndim:
         return ("unknown",)

@@ -82,8 +82,9 @@ def edited(
 def _prompt_ids(tokenizer: Path | None, bos: int | None, vocab_size: int) -> list[int]:
     """Make the 48 token ids of a prompt to check a language model with.
 
-    They are real text if the file `tokenizer` loads, and otherwise random ids below `vocab_size`.
-    They start with `bos`, the model's beginning-of-sequence token, unless that is None.
+    They are real text if the file `tokenizer` is given, loads, and gives only ids below
+    `vocab_size`. Otherwise they are random ids below `vocab_size`. They start with `bos`, the
+    model's beginning-of-sequence token, unless that is None or lies outside the vocabulary.
     """
     ids: list[int] = []
     if tokenizer:

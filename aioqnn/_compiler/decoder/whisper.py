@@ -117,9 +117,11 @@ def _kv_tensors(
 ) -> tuple[list[CacheTensor], Tensors]:
     """Sort the KV inputs of Whisper's cached decoder into self-attention's and cross-attention's.
 
-    `graph` is that decoder. `expected` has the outputs of the decoder without a cache. Returns the
-    descriptions of self-attention's tensors, and the values in `expected` of cross-attention's, by
-    input name. Any other input raises `UnsupportedError`, naming the model as `label`.
+    `graph` is that decoder. `expected` has the outputs of the other decoder, which has no cache.
+    Returns the descriptions of self-attention's tensors, and the values in `expected` of
+    cross-attention's, by input name. The inputs for the token ids, the encoder's output and
+    `cache_position` are passed over. Any other input, or a lack of either kind of KV input, raises
+    `UnsupportedError`, which names the model as `label`.
     """
     cache, encoded = [], {}
     for name in sorted(input_dtypes(graph).keys() - {IDS, _STATES, _CACHE_POSITION}):
@@ -138,11 +140,11 @@ def _kv_tensors(
 
 
 def _make_cross(graph: onnx.GraphProto, encoded: Tensors, shape: Sequence[int]) -> None:
-    """Edit Whisper's decoder without a cache to compute only cross-attention's keys and values.
+    """Cut Whisper's first decoder down to computing cross-attention's keys and values.
 
-    `graph` is that decoder. Its outputs take the names in `encoded`, which are the inputs of the
-    cached decoder that they feed. The arrays in `encoded` are not used. `shape` is that of the
-    encoder's output, which becomes its only input.
+    `graph` is that decoder, the one that has no KV cache, and is edited in place. Its outputs take
+    the names in `encoded`, which are the inputs of the cached decoder that they feed. The arrays in
+    `encoded` are not used. `shape` is that of the encoder's output, which becomes its only input.
     """
     for name in encoded:
         graph.node.append(

@@ -24,8 +24,10 @@ _MAKE_SCORES = ("MatMul", "Gemm", "Conv", "Einsum", *_MASKED)
 def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
     """Edit `graph` so that its attention masks can be quantized, and return whether it changed.
 
-    In each constant that feeds the scores of a Softmax, values of 10,000 or more in magnitude are
-    replaced by `depth`, with the same sign.
+    The masks are the float initializers that feed a Softmax, LogSoftmax or Attention with no matrix
+    product or convolution in between, except a Clip's bounds. Each that has values of 10,000 or
+    more in magnitude is replaced there by a copy, in which those values are `depth` with the same
+    sign. Other nodes keep the original.
     """
     constants = {one.name: one for one in graph.initializer}
     limited: dict[str, str] = {}
@@ -44,7 +46,7 @@ def limit_masks(graph: onnx.GraphProto, depth: float) -> bool:
 
 
 def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]:
-    """Copy the calibration inputs `calls`, with every huge negative float set to `-depth`.
+    """Copy the calibration inputs `calls`, with every float below -1e30 set to `-depth`.
 
     Such values are taken for an attention mask's minus infinity. The quantized range then ends at
     `-depth`, and at run time more negative values saturate there.
@@ -61,9 +63,10 @@ def with_limited_inputs(calls: Sequence[Tensors], depth: float) -> list[Tensors]
 
 
 def _before_softmax(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Yield each Softmax or Attention node, and the nodes that its scores pass through.
+    """Yield each Softmax, LogSoftmax or Attention node, and the nodes that feed it, last first.
 
-    The walk back stops at the matrix product or convolution that computes the scores.
+    The walk back stops before a matrix product or convolution, such as the one that computes the
+    scores. It passes through a Clip without yielding it.
     """
     wanted: set[str] = set()
     for node in reversed(graph.node):

@@ -83,10 +83,10 @@ def _simplified(
 ) -> tuple[Path, onnx.ModelProto]:
     """Write a copy of the ONNX model `source` into the folder `scratch`, ready for quantizing.
 
-    The copy has its dimensions fixed to `dims`, a recent opset, the rewrites and folded constants.
-    Returns its path, and an otherwise empty model that holds its metadata. The metadata is kept
-    apart since it makes ONNX Runtime's quantizer fail. `scratch` becomes the process's working
-    folder.
+    The copy has its dimensions fixed to `dims`, an opset of 21 or later, folded constants, and
+    those rewrites that must come before quantizing. Returns its path, and an otherwise empty model
+    that holds its metadata. The metadata is kept apart since it makes ONNX Runtime's quantizer
+    fail. `scratch` becomes the process's working folder.
     """
     with source.open() as view, reading(view, source.label) as model:
         proto, folder, *_ = prepared(source, model, dims, "cpu", rewrite=False, stale=True)
@@ -128,10 +128,10 @@ def _with_shallow_masks(
     """Shrink the huge values of attention masks in a model and in its calibration inputs.
 
     A quantized range that covered those values would leave no precision for the others. The model
-    is at `path`, and the inputs are `calls`. It tries a few magnitudes, and takes the smallest that
-    leaves the outputs on the CPU unchanged. Returns the path of that copy of the model and its
-    inputs, or the originals if none does. If the CPU cannot run `calls`, it raises an `InputError`
-    that names the model as `label`.
+    is at `path`, and the inputs are `calls`. It tries the magnitudes 100 and then 1,000, and takes
+    the first with which the CPU's outputs stay close to the original's on the first four calls.
+    Returns the path of that copy of the model and all its inputs, or the originals if neither does.
+    If the CPU cannot run those calls, it raises an `InputError` that names the model as `label`.
     """
     original = CpuModel(path.read_bytes(), path.parent)
     try:
