@@ -44,7 +44,10 @@ class Task(Generic[T]):
         self._scope.cancel()
 
     async def wait(self, call: Call) -> None:
-        """Wait for the task to end. Raises if the waiting `call` times out or is cancelled."""
+        """Wait for the task to end, without raising its error if it failed.
+
+        It raises if the waiting `call` times out or is cancelled.
+        """
         if not self.done:
             with call.interruptible():
                 await self._ended.wait()

@@ -30,7 +30,8 @@ def priority_of(priority: object) -> int:
 def level_of(profile: object) -> int:
     """The number of the profile level that `profile` names, such as "basic".
 
-    If `profile` is None, the name comes from the environment variable ``AIOQNN_PROFILE``.
+    If `profile` is None, the name comes from the environment variable ``AIOQNN_PROFILE``. If that
+    is unset or empty, it is "off". An unknown name raises `InputError`.
     """
     if profile is None:
         word = os.environ.get("AIOQNN_PROFILE", "").strip().lower() or "off"

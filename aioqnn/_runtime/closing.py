@@ -60,7 +60,7 @@ class Teardown:
 
         `who` is the object that is being freed, and all who close it share one deadline of `GRACE`
         seconds. After that, this warns that `name` is still in use and returns, and the worker goes
-        on alone.
+        on alone. Once one wait for `who` has ended, a later call returns at once and does nothing.
         """
         # All who close it share one deadline. The list is emptied once a wait has ended.
         deadlines = self._deadlines.setdefault(who, [deadline_after(GRACE)])

@@ -101,7 +101,10 @@ class CpuCopy(HostSession):
             call.check()
 
     def start_opening(self) -> Task[None]:
-        """Start to open the ONNX Runtime session in the background, and return that task."""
+        """Start to open the ONNX Runtime session in the background, and return that task.
+
+        If it is being opened already, this returns the running task.
+        """
         if self._opening is None or self._opening.done:
             self._opening = self._background.start("open_on_cpu", self._open_off_loop)
         return self._opening
@@ -197,7 +200,7 @@ class CpuCopy(HostSession):
         """Run the model on the CPU with `inputs`, under the priority and timeout of `call`.
 
         Returns the outputs by name, and the start and end of the run as `perf_counter_ns` gives
-        them. The ONNX Runtime session then stays open for `keep` seconds.
+        them. The ONNX Runtime session then stays open for at least `keep` seconds.
         """
         try:
             with self.in_use():

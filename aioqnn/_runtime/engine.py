@@ -197,8 +197,8 @@ class Engine:
         """Call `function`, which makes QNN calls, on a worker thread, and return its result.
 
         It runs under the library's lock, with the queue of `context` paused if one is given, and
-        once more if the NPU restarts meanwhile. If the caller is cancelled, the result is passed to
-        `discard`, which frees it.
+        once more if it fails because the NPU has restarted. If the caller is cancelled, the result
+        is passed to `discard`, which frees it.
         """
         self.check()
         return await offload(self.run_blocking, function, context, discard=discard)
@@ -213,8 +213,8 @@ class Engine:
         """Call `function`, which makes QNN calls, under the library's lock, and return its result.
 
         If a `context` is given, its queue is paused meanwhile. With `power`, this takes the lock
-        for power modes instead, so as not to wait for a load. If the NPU restarts while `function`
-        runs, it is called once more.
+        for power modes instead, so as not to wait for a load. If `function` fails because the NPU
+        has restarted, it is called once more.
         """
         try:
             return self._attempt(function, context, power)

@@ -44,7 +44,8 @@ class HostSession:
         """Load the part into a new ONNX Runtime session, or raise `ModelError` if it cannot be.
 
         With `parallel` the session has its own pool of threads, which sleep between calls.
-        Otherwise it computes on the thread that calls it.
+        Otherwise it computes on the thread that calls it. If ONNX Runtime cannot be imported, this
+        raises `UnsupportedError`.
         """
         # Closing waits for the import and for the load, since a thread that is inside ONNX Runtime
         # as Python exits aborts the process.

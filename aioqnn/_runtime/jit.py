@@ -103,8 +103,9 @@ class Jit:
         """Open the model on the CPU while the block compiles it, to be ready for the first call.
 
         It yields a callback for the compiler's progress. The callback starts the opening once the
-        child process has run the model on the CPU, where a crash does no harm. It yields None if
-        there is nothing to gain, as when real inputs have been checked already.
+        child process has run the model on the CPU, where a crash does no harm. It yields None
+        instead if checks are off, the user gave inputs to check on, the history has real calls
+        already, or the model's size is outside 1 to 256 MB.
         """
         cpu, has_started = self.cpu, False
 
@@ -172,7 +173,8 @@ class Jit:
     async def find(self, dims: Mapping[str, int]) -> Model | SplitModel | None:
         """Look in the cache for the model compiled with its open dimensions fixed to `dims`.
 
-        Returns None if it is not there, or still needs its accuracy check. Nothing is compiled.
+        Returns None if it is not there, or still needs its accuracy check. Nothing is compiled. A
+        fault in the cached accuracy report raises `ModelError`.
         """
         options = self.original.options._replace(verify=None if self.is_checked else False)
         found = await offload(self.original.compiled, dims, options)
@@ -202,7 +204,8 @@ class Jit:
     def _accepted(self, model: Model | SplitModel) -> Model | SplitModel:
         """Return a compiled `model` once its accuracy report has been read and kept.
 
-        A fault in the report raises `ModelError`, and a check that could not run warns once.
+        A fault in the report raises `ModelError`. So does a check that could not run, if the user
+        required one. Otherwise such a check warns, once for the model.
         """
         self.accuracy = announce(
             model.accuracy, self.policy, warns=not self._has_warned_unchecked()
@@ -296,7 +299,8 @@ def no_room_for_cpu_copy(onnx: CompileInput) -> str | None:
 
     Returns None if it has, and otherwise a sentence for the user that says how much is needed. That
     is three times the model's size: the backend holds the weights once, and ONNX Runtime twice
-    while it opens the model.
+    while it opens the model. It is compared with the total memory of the machine or its container,
+    and not with what is free.
     """
     if (needed := 3 * onnx.size) <= (total := machine.total_memory()):
         return None

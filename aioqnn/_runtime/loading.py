@@ -41,7 +41,8 @@ class Loaded(NamedTuple, Generic[R]):
 
     `accuracy` is the report of the check against the CPU, if there is one. For a plain ONNX model
     that is kept for the CPU, `onnx` has the state that its runners share, and its graph's runner.
-    `graphs` is empty if a dimension is open, since nothing is compiled yet.
+    `graphs` is empty if the user's ``dims`` leaves a dimension without a size, since nothing is
+    compiled yet.
     """
 
     model: NativeModel
@@ -81,9 +82,10 @@ async def load(
     compile. The load stops after `timeout` seconds, or when `cancel` fires. A cached model that the
     device refuses is compiled again once.
 
-    A plain ONNX model is also kept for the CPU and for later compiles, and `make_runner` then
-    builds its runner. That gets the model's shared state, the graph that was placed (None if a
-    dimension is open, so that nothing is compiled yet), and the load's `Call`.
+    A plain ONNX model is also kept for the CPU and for later compiles, unless checks are off and it
+    has no open dimension. `make_runner` is called only for a model that is kept, and builds its
+    runner. That gets the model's shared state, the graph that was placed (None if `dims` leaves a
+    dimension without a size, so that nothing is compiled yet), and the load's `Call`.
     """
     priority_of(priority)
     driver = engine.driver

@@ -63,9 +63,10 @@ async def perform(
     """Make the QNN call of a load or a finalize on a worker thread, and return its result.
 
     That call is ``function(profile, signal)``. It gets a profile handle unless the profile `level`
-    is 0. It gets a signal handle, which stops it when `call` times out or is cancelled, if the
-    backend has the QNN property `takes_signal`. Its timing and profile events are stored in
-    `record`.
+    is 0. It gets a signal handle if the backend has signals and the QNN property `takes_signal`.
+    That signal stops it at the deadline of `call`. It also does so when `call` is cancelled, unless
+    the kind chosen was QNN's timeout signal. If the backend refuses the signal, `function` is
+    called again without one. The call's timing and profile events are stored in `record`.
 
     The queue of `context` is paused meanwhile. If the caller is cancelled, the result is passed to
     `discard`, which frees it.
@@ -113,7 +114,8 @@ async def perform(
 async def freeing_on_failure(engine: Engine, owner: NativeModel) -> AsyncIterator[None]:
     """Free the model `owner` if the block that loads it raises.
 
-    A caller that was cancelled does not wait for the freeing, which goes on in a worker thread.
+    After a `QnnError`, this waits for the freeing. After any other exception, such as a
+    cancellation, it does not wait, and the freeing goes on in a worker thread.
     """
     try:
         yield

@@ -175,8 +175,9 @@ def _open(session: HostSession, parallel: bool) -> None:
 def _in_a_group(model: SplitModel, settings: Settings) -> Settings | None:
     """Return `settings`, changed so that a model's binaries share one spill-fill buffer.
 
-    That buffer is scratch memory of the NPU. Returns None if there is nothing to share, if the
-    backend is not the HTP, or if the user has chosen a group for that buffer already.
+    That buffer is scratch memory of the NPU. Returns None if the model has fewer than two binaries
+    or needs no such buffer, if the backend is not the HTP, or if the user has chosen a group for
+    that buffer already.
     """
     alone = len(model.binaries) < 2 or not model.spill_fill
     if alone or settings.backend != "htp" or settings.spill_fill:
@@ -192,9 +193,9 @@ async def _load_binaries(
 ) -> dict[int, NativeGraph]:
     """Load the context binaries of a model of several parts on the device.
 
-    Each becomes a context that is made with `settings`, and `load` is awaited to load it. The
-    contexts are added to `owner`, and are freed with it. Returns the loaded graph of each part that
-    runs on the backend, by the part's index in `model.parts`.
+    Each binary that a part uses becomes a context that is made with `settings`, and `load` is
+    awaited to load it. The contexts are added to `owner`, and are freed with it. Returns the loaded
+    graph of each part that runs on the backend, by the part's index in `model.parts`.
     """
     graphs: dict[int, NativeGraph] = {}
     for index, binary in enumerate(model.binaries):

@@ -31,8 +31,9 @@ class PowerManager:
     """Keeps the device of `engine` in the power mode that is wanted, such as "burst".
 
     The user's open ``async with`` blocks come first, then the user's lasting setting, and then the
-    modes that models at work suggest. Among several of one kind, the fastest wins. The loop's
-    thread chooses the mode, and a worker applies it.
+    modes that models at work suggest. Only the innermost block of each task counts, and among
+    those, or among suggestions, the fastest wins. The loop's thread chooses the mode, and a worker
+    applies it.
     """
 
     def __init__(self, engine: Engine) -> None:

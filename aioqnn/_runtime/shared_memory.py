@@ -135,7 +135,8 @@ def _deregister(engine: Engine, held: Memory) -> None:
 def _registers(driver: Driver, block: Block) -> bool:
     """Whether the backend can register a block of memory, tried in a temporary context.
 
-    Some backends claim QnnMem and do not have it.
+    It is False if the backend says that it has no such feature, as some do that claim QnnMem. Any
+    other refusal raises.
     """
     context = handles.create_context(driver.library, driver.backend, driver.device)
     try:
@@ -165,7 +166,8 @@ def probe(driver: Driver) -> bool:
 def allocate(engine: Engine, size: int) -> Region | None:
     """Allocate `size` zeroed bytes that the NPU can map, through Qualcomm's FastRPC library.
 
-    Returns None if the backend cannot use shared memory. This blocks.
+    Returns None if the backend cannot use shared memory. It raises `MemoryError` if the driver has
+    no room. This blocks.
     """
     allocator = memory.fastrpc(engine.driver.library.path)
     if allocator is None or not engine.driver.shared_memory:
@@ -180,8 +182,9 @@ def adopt(engine: Engine, fd: int, size: int) -> Region:
     """Map at least the first `size` bytes of the file descriptor `fd` as a region of shared memory.
 
     `fd` is a DMA-BUF or a memory file, and one that cannot be mapped raises `InputError`. If the
-    backend of `engine` cannot register it, the region still works as ordinary memory. The
-    descriptor is duplicated, so the caller still has to close its own. This blocks.
+    backend of `engine` has no shared memory, the region still works as ordinary memory, but any
+    other refusal to register it raises. The descriptor is duplicated, so the caller still has to
+    close its own. This blocks.
     """
     with ExitStack() as undo:
         try:
