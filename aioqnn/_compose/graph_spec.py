@@ -167,8 +167,9 @@ class GraphSpec:
     def interface(self) -> tuple[list[Operand], list[Operand]]:
         """The graph's input tensors and its output tensors, each in the order of declaration.
 
-        A tensor that the context's graphs share comes after the graph's own. It is an output if
-        this graph writes it, and an input if this graph reads it and it is no constant.
+        An input that no node reads, or an output that none writes, is left out. A tensor that the
+        context's graphs share comes after the graph's own. It is an output if this graph writes it,
+        and an input if this graph reads it and it is no constant.
         """
         inputs, outputs = [], []
         for name, operand in (self.tensors | self.scope.shared).items():

@@ -101,7 +101,8 @@ def declared(
     """Check and describe for QNN a tensor that the user declares without data, such as an input.
 
     `kind` is one of QNN's tensor types, such as ``APP_WRITE`` for an input. Raises `GraphError` for
-    a name, shape, dtype or quantization that QNN cannot take.
+    a name, shape, dtype or quantization that QNN cannot take, and `UnsupportedError` for a dynamic
+    dimension. A scalar gets the shape ``(1,)``.
     """
     what = f'tensor "{check_name("a tensor", name)}"'
     sizes = _shape(what, shape)
@@ -167,8 +168,8 @@ def _as_qnn_means_it(node: Node, name: str, value: object) -> object:
     """Adapt `value`, the parameter `name` of `node`, to what QNN's built-in ops accept.
 
     They take neither int64 nor a negative axis. In the value that is returned, int64 has become
-    Python's integers, and a negative "axis" or "axes" has become the same axis counted from the
-    front. Anything else is returned as it is.
+    Python's integers, and so has an "axis" or "axes" of any signed type. A negative axis has become
+    the same axis counted from the front. Anything else is returned as it is.
     """
     is_axis = name in ("axis", "axes")
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "i":

@@ -71,7 +71,8 @@ class Composer:
         """Build the graphs of the DLC file at `path` in QNN, and return them, ready to finalize.
 
         `system` is QNN's System library, which reads the file. If the file is damaged or the
-        backend refuses a node, this raises `ModelError`, in which `label` names the file.
+        backend refuses a node, this raises `ModelError`, in which `label` names the file. A System
+        library that is too old for DLC files raises `UnsupportedError`.
         """
         if not (compose := system.function("systemDlcComposeGraphs")):
             raise UnsupportedError(

@@ -107,9 +107,11 @@ def system_search(file: str) -> str | None:
 
 
 def find_library(library: str | os.PathLike[str]) -> str:
-    """The path of a backend's library. `library` is a name such as "htp", a file name or a path.
+    """The path of a backend's library. `library` is a name such as "htp", or a path.
 
-    It raises `BackendNotFoundError` if there is no such library.
+    The file name of a known backend, such as "libQnnHtp.so", is searched for as its name would be,
+    unless the working folder has that file. It raises `BackendNotFoundError` if there is no such
+    library.
     """
     given = os.fspath(library)
     if given.lower() in BACKEND_IDS:

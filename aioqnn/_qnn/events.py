@@ -40,7 +40,10 @@ class RawEvent(NamedTuple):
 
 
 def _scalar(data_type: int, bits: int) -> int | float:
-    """Interpret the 64 `bits` of a QNN scalar as a number of QNN's `data_type`."""
+    """Interpret the 64 `bits` of a QNN scalar as a number of QNN's `data_type`.
+
+    If NumPy has no plain type for that, `bits` is returned as it is.
+    """
     if data_type not in PLAIN_TYPES or data_type == _UINT_64:
         return bits
     value: int | float = np.frombuffer(bits.to_bytes(8, "little"), PLAIN_TYPES[data_type])[0].item()
@@ -48,6 +51,10 @@ def _scalar(data_type: int, bits: int) -> int | float:
 
 
 def _read_event(library: Library, event: int, depth: int) -> RawEvent | None:
+    """Copy the profile event whose id is `event`, or return None if QNN cannot give its data.
+
+    `depth` is how many parents it has, and is only stored in the result.
+    """
     extended = ffi.new("QnnProfile_ExtendedEventData_t *")
     if library.status("profileGetExtendedEventData", event, extended) == 0:
         data = extended.v1

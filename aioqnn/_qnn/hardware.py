@@ -72,7 +72,8 @@ def list_hardware(library: Library, log: CData | None) -> tuple[DeviceInfo, ...]
 def own_chip(library: Library, log: CData | None) -> DeviceInfo | None:
     """Describe this machine's NPU, as its backend reports it. `log` is QNN's log handle, if any.
 
-    Returns None on the emulator, for any other backend, or if the backend does not say.
+    If it lists several devices, this is the first. Returns None on the emulator, for any other
+    backend, or if the backend does not say.
     """
     if library.name == "htp":
         with suppress(QnnError, IndexError):  # QNN works without this information too

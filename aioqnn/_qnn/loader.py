@@ -15,8 +15,9 @@ _QUALCOMMS = {f"libQnn{name}.so" for name in ("Htp", "Cpu", "Gpu", "Dsp", "Hta",
 def load(path: str) -> CData:
     """Load a shared library for the life of the process, and return cffi's object for it.
 
-    A failure raises `OSError` with the loader's reason. Plain ``ffi.dlopen(path)`` would hold the
-    GIL while 100 MB are linked, and unload the library when the object is collected.
+    A failure raises `OSError` with the loader's reason. It raises `BackendNotFoundError` instead if
+    libraries that this process has already loaded make it unsafe. Plain ``ffi.dlopen(path)`` would
+    hold the GIL while 100 MB are linked, and unload the library when the object is collected.
     """
     if not LINKED:
         raise BackendNotFoundError(

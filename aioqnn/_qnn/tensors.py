@@ -97,6 +97,11 @@ def type_name(data_type: int) -> str | None:
 
 
 def _read_quantization(params: CData) -> Quantization | None:
+    """Copy a tensor's quantization from QNN's struct `params`.
+
+    Returns None if it has no scales, or if they are neither one for the tensor nor one for each
+    index of an axis.
+    """
     encoding = params.quantizationEncoding
     if params.encodingDefinition != _DEFINED:
         return None

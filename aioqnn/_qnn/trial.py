@@ -27,8 +27,8 @@ def printing_log(library: Library) -> CData:
 def run_on_zeros(library: Library, graph: CData, info: GraphInfo) -> None:
     """Finalize a graph and run it once on zeros, to find out whether that crashes the process.
 
-    `info` describes its inputs and outputs. Errors are ignored, since a sound graph may refuse
-    zeros, or a second finalize.
+    `info` describes its inputs and outputs. QNN's errors are ignored, since a sound graph may
+    refuse zeros, or a second finalize.
     """
     library.status("graphFinalize", graph, ffi.NULL, ffi.NULL)
     buffers = [
