@@ -56,9 +56,9 @@ def borrow(
 ) -> AbstractAsyncContextManager[Backend]:
     """Return a context manager that gives an open `Backend` for `library`, a name or a path.
 
-    All who borrow one library on an event loop share a backend, which is closed when the last of
-    them leaves. The first opens it for the chip `soc`, and on the emulator a later one who asks for
-    another chip gets `InputError`. The token `limit` cancels the wait for it to open.
+    All who give the same name or path on one event loop share a backend, which is closed when the
+    last of them leaves. The first opens it for the chip `soc`, and on the emulator a later one who
+    asks for another chip gets `InputError`. The token `limit` cancels the wait for it to open.
 
     If `library` is a `Backend` already, it is given as it is and never closed, and `soc` must be
     None.

@@ -22,7 +22,10 @@ _lock = threading.Lock()
 
 
 def message_of(error: Exception) -> str:
-    """The cause that one of ONNX Runtime's errors gives, without its status and C++ location."""
+    """The cause that one of ONNX Runtime's errors gives, without its status and C++ location.
+
+    It is cut to 2,000 characters, and has no final full stop.
+    """
     return re.sub(_PREAMBLE, "", str(error).strip())[:2000].rstrip(".")
 
 

@@ -66,9 +66,10 @@ async def open_graph(
 
     `source` is a path, bytes or an ``hf://`` name, and `graph` names the graph to give if the model
     has several. `backend` is a name, a library's path or an open `Backend`. Graphs that are opened
-    by name or path on one loop share one `Backend`, and so one queue. `soc` is the chip to emulate,
-    and `options` are the backend's settings for this model. `profile` and `priority` are the
-    defaults for the graph's calls, and `name` labels its spans and errors.
+    with the same backend name or path on one loop share one `Backend`, and so one queue. `soc` is
+    the chip to emulate, and cannot be given with an open `Backend`. `options` are the backend's
+    settings for this model. `profile` and `priority` are the defaults for the graph's calls, and
+    `name` labels its spans and errors.
 
     For an ONNX model, `dims` gives sizes to open dimensions, and `pad` gives inputs the values to
     pad them with. With ``fallback=None``, a node that the backend refuses or gets wrong raises

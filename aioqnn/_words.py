@@ -20,7 +20,10 @@ def plural(number: int, noun: str) -> str:
 
 
 def listed(items: Sequence[str], most: int = 20) -> str:
-    """Join the first `most` items with commas, and say how many more there are."""
+    """Join the first `most` items with commas, and say how many more there are.
+
+    Each item is cut to 300 characters.
+    """
     shown = ", ".join(item[:300] for item in items[:most])
     return f"{shown} and {len(items) - most} more" if len(items) > most else shown
 

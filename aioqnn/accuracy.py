@@ -44,16 +44,18 @@ async def check(
     cannot crash this one.
 
     `source` is the model's path, bytes or ``hf://`` name. `inputs` is a dict of arrays by name, or
-    a list of such dicts. By default, sample inputs are generated. A quantized or compiled model can
-    be compared with the float ONNX model that it came from, given as `reference`. With `layers`,
-    the report has the error of the tensors inside the model too, node by node. `progress` is called
-    with a phrase as each step starts.
+    a list of such dicts. By default, sample inputs are generated. `reference` is the float ONNX
+    model that `source` came from, which the CPU then runs instead. A quantized model may have one,
+    and a model that is not plain ONNX needs one. With `layers`, the report has the error of the
+    tensors inside the model too, node by node. `progress` is called with a phrase as each step
+    starts.
 
-    `backend` is a name, a library's path or an open `Backend`, `soc` is the chip to compile for,
-    and `options` are the backend's settings. `dims` gives sizes to open dimensions, and `pad` gives
-    inputs the values to pad them with. With ``fallback="cpu"``, nodes that the backend refuses or
-    gets wrong move to the CPU, as they do in a load. ``rewrite=False`` keeps the patterns that the
-    backend gets wrong, instead of replacing them.
+    `backend` is a name, a library's path or an open `Backend`, and `options` are its settings.
+    `soc` is the chip to compile for, and cannot be given with an open `Backend`. `dims` gives sizes
+    to open dimensions, and `pad` gives inputs the values to pad them with, unless there is a
+    `reference`. With ``fallback="cpu"``, nodes that the backend refuses or gets wrong move to the
+    CPU, as they do in a load. ``rewrite=False`` keeps the patterns that the backend gets wrong,
+    instead of replacing them.
     """
     from ._prepare.check import check_model
 

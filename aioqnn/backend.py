@@ -54,9 +54,10 @@ class Backend:
     It is open inside ``async with``, and must be used from the event loop that opened it. Where a
     block does not fit, ``backend = await aioqnn.Backend("htp")`` opens it until `aclose`.
 
-    `library` is a backend's name or a library's path. `soc` is a chip's name or number. By default
-    it is the device's own chip, and on the emulator Snapdragon X Elite. `profile` is the default
-    profile level of calls, and `tracing` sets how their spans are recorded. `options` are the
+    `library` is a backend's name or a library's path. `soc` is the name or number of the chip to
+    emulate, by default Snapdragon X Elite. A real NPU uses its own chip, and warns if `soc` names
+    another. `profile` is the default profile level of calls. If it is None, ``AIOQNN_PROFILE``
+    gives the level, or else it is "off". `tracing` sets how spans are recorded. `options` are the
     backend's settings, from `aioqnn.options`, and `op_packages` are libraries of custom ops.
 
     `lanes` is how many calls run at once (default 2), and one more may run if its priority is above
@@ -116,7 +117,8 @@ class Backend:
     async def aclose(self) -> None:
         """Close the backend and all its models. Unfinished calls fail with `ClosedError`.
 
-        Everything is freed once the calls that are running on the device have ended.
+        Everything is freed once the calls that are running on the device have ended. This waits up
+        to 10 seconds for that, and then warns and returns.
         """
         if self._opened is not None:
             await self._opened.teardown.aclose()
@@ -186,15 +188,16 @@ class Backend:
         end the load early.
 
         An ONNX model's open dimensions get their sizes from its calls: the CPU answers a new shape
-        while that is compiled. `dims` gives them sizes to compile now instead. Given lists of
-        sizes, each call is padded to the smallest that fits, with the values in `pad`.
+        while that is compiled, or with ``fallback=None`` the call waits. `dims` gives them sizes to
+        compile now instead. Given lists of sizes, each call is padded to the smallest that fits,
+        with the values in `pad`.
 
         An ONNX model is compared with the CPU when it is compiled, and on real calls whose values
         are unlike those before. What the backend refuses or gets wrong runs on the host, or with
-        ``fallback=None`` raises `ModelError`. `verify` can hold inputs to compare on. With such
-        inputs or True, a check that cannot run raises an error. With False, nothing is checked.
-        ``rewrite=False`` leaves in place the patterns that would be replaced by equal ones that the
-        backend gets right.
+        ``fallback=None`` raises `ModelError`. `verify` can hold inputs to compare on. A check that
+        cannot run gives a warning by default, and raises an error if `verify` is True or holds
+        inputs. With False, nothing is checked. ``rewrite=False`` leaves in place the patterns that
+        would be replaced by equal ones that the backend gets right.
         """
         from ._execute.runners import runner_with_jit
         from ._model.options import ModelOptions
@@ -278,7 +281,9 @@ class Backend:
         """Make an array that the device reads and writes in place, for inputs and ``out=``.
 
         It is new and zeroed, unless `fd` is given. Then it is the memory behind that file
-        descriptor, from byte `offset` on, and the caller still has to close the descriptor.
+        descriptor, from byte `offset` on, and the caller still has to close the descriptor. If the
+        backend has no shared memory, the array works as an ordinary one, and its ``shared`` is
+        False.
         """
         from .memory import shared_array
 

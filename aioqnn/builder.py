@@ -30,8 +30,8 @@ class GraphBuilder:
         builder.node("ElementWiseMultiply", [x, builder.constant("two", 2.0)], y)
         graph = await builder.finalize()
 
-    Only `finalize` calls QNN. A method that raises `GraphError` changes nothing. For a quantized
-    tensor, `dtype` is that of the integers that store it.
+    Only `finalize` calls QNN. Any other method that raises `GraphError` changes nothing. For a
+    quantized tensor, `dtype` is that of the integers that store it.
     """
 
     def __init__(
@@ -108,8 +108,8 @@ class GraphBuilder:
     ) -> TensorInfo:
         """Add a copy of `array` to the graph as a constant, and return it for use in nodes.
 
-        With `quantization`, `array` must hold the stored integers, and not the real values. An
-        array of float64 becomes float32.
+        With `quantization`, `array` must hold the stored integers, and not the real values.
+        Python's floats and float64 become float32, and Python's integers become int32.
         """
         return self._open_spec().add_tensor(operands.constant(name, array, quantization))
 
@@ -130,9 +130,9 @@ class GraphBuilder:
         default QNN's own.
 
         `params` has the op's parameters by name, and lists and arrays there become tensors. NumPy's
-        values keep their type. Python's become bool, float32 or uint32, or int32 if they are
-        negative or QNN's op needs that. For QNN's own ops, int64 counts as Python's int, and a
-        negative axis counts from the end.
+        values keep their type, except that float64 becomes float32. Python's become bool, float32
+        or uint32, or int32 if they are negative or QNN's op needs that. For QNN's own ops, int64
+        and any signed axis count as Python's int, and a negative axis counts from the end.
         """
         self._open_spec().add_node(op_type, inputs, outputs, name, package, params)
 
@@ -143,6 +143,9 @@ class GraphBuilder:
 
         The graph also joins its context's `graphs`. If `timeout`, in seconds, or `cancel` ends the
         wait, call this again to get the graph.
+
+        It raises `GraphError` if the graph is incomplete or the backend refuses it. If QNN had
+        already begun to create the graph by then, the context can no longer be saved.
         """
         engine, model, level = self._lease.engine, self._lease.model, self._level
         [context] = model.contexts

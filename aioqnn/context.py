@@ -94,7 +94,8 @@ class Context:
     def profile(self) -> Profile | None:
         """The profile of this context's load, or of its latest graph's finalize.
 
-        It is None if profiling was off for the `Backend`.
+        It is None if profiling was off for the `Backend`, and in a new context until a graph is
+        finalized.
         """
         return self._model.profile
 
@@ -102,7 +103,9 @@ class Context:
     def accuracy(self) -> AccuracyReport | None:
         """How the model's results compared with the CPU's at its latest compile.
 
-        It is None if no check ran.
+        It is None if checks are off, nothing is compiled yet, or the model has no report, as a bare
+        context binary has none. A check that could not run gives a report whose ``checked`` is
+        False.
         """
         return (self._jit and self._jit.accuracy) or self._accuracy
 
@@ -148,6 +151,9 @@ class Context:
 
         It is an output of each graph that writes it, and an input of each graph that only reads it.
         With `quantization`, `dtype` is that of the integers that store it.
+
+        It raises `GraphError` in a context that was loaded, and `UnsupportedError` if the backend's
+        graphs cannot share tensors.
         """
         return self._composing().share_tensor(name, shape, dtype, quantization)
 
@@ -156,7 +162,9 @@ class Context:
     ) -> TensorInfo:
         """Add `array` as a constant that all this context's graphs can use, and return it.
 
-        With `quantization`, `array` must hold the stored integers, and not the real values.
+        With `quantization`, `array` must hold the stored integers, and not the real values. It
+        raises `GraphError` in a context that was loaded, and `UnsupportedError` if the backend's
+        graphs cannot share tensors.
         """
         return self._composing().share_constant(name, array, quantization)
 
@@ -178,8 +186,9 @@ class Context:
     async def to_bytes(self) -> bytes:
         """Return the context as a bare QNN context binary.
 
-        For a context that was loaded, this is the binary that it was loaded from. A model that runs
-        as several parts or sizes is not one binary, and raises `UnsupportedError`.
+        For a context that was loaded, this is the binary that it was loaded from, without any
+        weights from `apply_section`. A model that runs in parts, has several sizes, or is compiled
+        after its load, is not one binary and raises `UnsupportedError`.
         """
         self._check_saveable()
         return await offload(binaries.to_bytes, self._engine, self._model.contexts[0])
@@ -187,8 +196,9 @@ class Context:
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Write the context to `path` as a bare QNN context binary.
 
-        The file is replaced whole, or left as it was. A model that runs as several parts or sizes
-        is not one binary, and raises `UnsupportedError`.
+        The file is replaced whole, or left as it was. Weights from `apply_section` are not saved
+        for a context that was loaded. A model that runs in parts, has several sizes, or is compiled
+        after its load, is not one binary and raises `UnsupportedError`.
         """
         self._check_saveable()
         await offload(binaries.save, self._engine, self._model.contexts[0], path)
@@ -219,7 +229,8 @@ class Context:
     async def aclose(self) -> None:
         """Close the context. Its unfinished calls fail with `ClosedError`.
 
-        It is freed once its calls that are running on the device have ended.
+        It is freed once its calls that are running on the device have ended. This waits up to 10
+        seconds for that, and then warns and returns.
         """
         await self._lease.teardown.close_model(self._model)
 

@@ -40,7 +40,8 @@ class Device:
     async def set_performance(self, mode: PerformanceMode) -> None:
         """Put the device in a performance `mode`, such as "burst", until this is called again.
 
-        An open ``async with device.performance(...)`` block takes precedence while it lasts.
+        An open ``async with device.performance(...)`` block takes precedence while it lasts. A
+        backend other than the HTP raises `UnsupportedError`.
         """
         power = self._power
         before, power.setting = power.setting, power.check(mode)
@@ -56,7 +57,7 @@ class Device:
         """Keep the device in a performance `mode`, such as "burst", for the length of the block.
 
         If blocks are nested in one task, the innermost counts. If tasks ask for different modes,
-        the fastest wins.
+        the fastest wins. A backend other than the HTP raises `UnsupportedError`.
         """
         power, scope = self._power, object()
         power.scopes[scope] = anyio.get_current_task().id, power.check(mode)

@@ -31,7 +31,11 @@ class ModelError(QnnError):
 
 
 class DeviceFullError(ModelError):
-    """The NPU has no room for a model. The model is sound: close others, and load it again."""
+    """The NPU has no room for a model.
+
+    It is a `ModelError` because the load fails, although the file may be sound. Close other models,
+    and load it again. If it was alone on the NPU, it is too large.
+    """
 
 
 class InputError(QnnError, ValueError):

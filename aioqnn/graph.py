@@ -102,7 +102,9 @@ class Graph(Closable):
     def parts(self) -> tuple[Part, ...]:
         """The parts of the model in the order that they run, each on the backend or on the host.
 
-        A model that runs wholly on the backend has one part.
+        A model that runs wholly on the backend has one part. If it has several sizes, these are the
+        parts of the largest that ``dims`` listed, or else of the one that was used or loaded last.
+        Until a size is loaded, there is one part on the host.
         """
         return self._runner.parts
 
@@ -315,12 +317,18 @@ def use_made_up_inputs(graph: Graph) -> None:
 
 
 def inputs_as_given(graph: Graph) -> Mapping[str, TensorInfo]:
-    """A graph's inputs, with None for each axis that is padded, and so may be of any length."""
+    """A graph's inputs, with None for each axis whose length may vary from call to call.
+
+    That includes an axis that is padded to a compiled size.
+    """
     return graph._runner.inputs_as_given
 
 
 def outputs_as_returned(graph: Graph) -> Mapping[str, TensorInfo]:
-    """A graph's outputs, with None for each axis that is cut back to a call's own length."""
+    """A graph's outputs, with None for each axis whose length may vary from call to call.
+
+    That includes an axis whose padding is cut off before the caller gets it.
+    """
     return graph._runner.outputs_as_returned
 
 

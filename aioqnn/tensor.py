@@ -28,7 +28,7 @@ class Quantization:
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """Describes one input or output of a graph: its name, shape, types and quantization.
+    """Describes a graph's tensor, such as an input: its name, shape, types and quantization.
 
     ``dtype`` is the type of the arrays that `execute` takes and returns. ``storage_dtype`` is the
     type that the device reads and writes, such as uint8 for a quantized tensor. With ``raw=True``,

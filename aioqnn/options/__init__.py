@@ -4,8 +4,9 @@
     async with aioqnn.Backend("htp", options=options) as backend:
         context = await backend.load("model.bin", options=HtpOptions(graphs=["decoder"]))
 
-Options given to `load` or `create_context` override those given to the `Backend`, field by field. A
-field left at ``None`` keeps QNN's default.
+Options given to `load` or `create_context` override those given to the `Backend`, field by field.
+One that applies to the whole backend cannot be changed there, and raises `InputError`. A field that
+is ``None`` in both keeps its default.
 """
 
 import importlib

@@ -39,6 +39,9 @@ class GpuOptions(Options):
       follows each tensor's dtype.
     - ``memory_optimizations``, ``node_optimizations``, ``queue_recording``: False turns off QNN's
       optimisation of that name. All are on by default.
+
+    ONNX Runtime's QNN provider cannot set those of a graph, so they raise `UnsupportedError` when
+    it compiles an ONNX model. They work for a composed graph, a DLC file and a model library.
     """
 
     tuning: bool | None = setting("backend", flag)

@@ -44,7 +44,8 @@ class HtpOptions(Options):
     - ``architecture``: the Hexagon version to compile for, such as 73. It must be that of ``soc``.
     - ``device_id``, ``core_id``: which NPU and core to use; see ``backend.device.platform()``.
     - ``signed_process``: run in a signed process domain.
-    - ``performance``: the power mode while no ``device.performance`` scope is open.
+    - ``performance``: the power mode to start in, which ``device.set_performance`` replaces and
+      a ``device.performance`` block overrides.
     - ``optrace``: add the NPU's own trace to detailed profiles.
 
     For a context:
@@ -57,7 +58,8 @@ class HtpOptions(Options):
     - ``vtcm_mb``: on-chip memory to use, in MB; 0 is all that the chip has.
     - ``optimization``: 1 compiles fastest and 3 runs fastest.
     - ``precision``: what float32 tensors are computed in, on chips that have the choice.
-    - ``hvx_threads``: vector threads to use.
+    - ``hvx_threads``: vector threads to use. ONNX Runtime's QNN provider cannot set this, so it
+      raises `UnsupportedError` when that provider compiles an ONNX model.
     """
 
     soc: int | str | None = setting("device", lambda _, value: soc_number(value))

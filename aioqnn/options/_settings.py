@@ -132,9 +132,11 @@ class Settings(NamedTuple):
     def chosen_soc(self, library: Library, given: int | str | None) -> int | None:
         """The number of the SoC that the backend `library` is to compile for.
 
-        It is the one in `given`, the value of ``soc=``, or in the options. Without either, an
-        emulator gets a default SoC, and a real device gets None, which means its own. This warns if
-        the options ask for float32 on a chip that ignores that.
+        It is the one in `given`, the value of ``soc=``, or in the options. Without either, the
+        emulator gets a chip of the options' ``architecture``, or else Snapdragon X Elite, and a
+        real device gets None, which means its own. A backend other than the HTP gets None too, and
+        raises `InputError` if a SoC is named. This warns if the options ask for float32 on a chip
+        that ignores that.
         """
         soc = self._soc(library, given)
         asks_for_float32 = library.name == "htp" and self._get("precision") == "float32"
