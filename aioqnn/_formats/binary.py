@@ -45,8 +45,10 @@ def describe(binary: Source, label: str, system_library: str) -> BinaryInfo:
 def check_fits(info: BinaryInfo, label: str, target: Target) -> None:
     """Raise `ModelError` if the context binary that `info` describes cannot run on `target`.
 
-    That is so if it is for another backend, a newer SDK or a newer chip, or if the emulator would
-    have to load weights that its graphs share. `label` names the model in the error.
+    That is so if it is for another backend or a newer SDK, or if the emulator would have to load
+    weights that its graphs share. It is also so if it is for a newer Hexagon version than a real
+    device has. That last check is skipped on the emulator, and for a chip that aioqnn does not
+    know. `label` names the model in the error.
     """
     if info.backend_id != target.backend_id:
         theirs, ours = backend_name(info.backend_id), target.backend.upper()

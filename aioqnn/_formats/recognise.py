@@ -62,10 +62,11 @@ def recognise(view: memoryview, label: str, wanted_soc: str | None = None) -> Fo
     """Identify a model's format from `view`, the bytes of its file.
 
     Returns "context binary", "ONNX", "DLC", "model library" (a shared library built with Qualcomm's
-    converter) or "manifest" (the index of a folder that ``aioqnn compile`` wrote). Any other file
-    raises `ModelError`, which says what the file is and calls it `label`. `wanted_soc` is the
-    backend's chip. It is only named in the error about a file that packs binaries for several
-    chips.
+    converter) or "manifest" (the index of a folder that ``aioqnn compile`` wrote). It goes by the
+    first bytes, or by a ZIP's list of files, so a damaged model may pass, and any Linux or Windows
+    executable counts as a model library. A file of none of these formats raises `ModelError`, which
+    says what the file is and calls it `label`. `wanted_soc` is the backend's chip, if that is
+    known. It is only named in the error about a file that packs binaries for several chips.
     """
     head = bytes(view[:512])
     if not head:
@@ -116,7 +117,9 @@ def _refuse(kinds: Iterable[tuple[bytes, str, str]], head: bytes, label: str) ->
 def _refuse_qualcomms_others(view: memoryview, label: str) -> None:
     """Raise `ModelError` if a file is one from Qualcomm's tools that is easily taken for a model.
 
-    Those are a converter's archive of weights, and a binary profiling log. `label` names the file.
+    Those are a converter's archive of weights, and a binary profiling log. `view` has the file's
+    bytes, and `label` names it in the error. A log is recognised by two size-prefixed records at
+    its start, or by one if `label` ends in ".log".
     """
     head = bytes(view[:2048])  # a tar file's first name may come after a header of its own
     if head[257:262] == b"ustar" and re.search(rb"\.raw[\0\n]", head):

@@ -46,6 +46,7 @@ class TokenizerFile:
         return str(self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def id_of(self, token: str) -> int | None:
+        """The id of `token`, or None if the vocabulary lacks it."""
         found: int | None = self._tokenizer.token_to_id(token)
         return found
 

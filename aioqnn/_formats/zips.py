@@ -25,7 +25,9 @@ _DAMAGE = zipfile.BadZipFile, struct.error, zlib.error, ValueError, RuntimeError
 def opened(view: memoryview, label: str) -> Iterator[zipfile.ZipFile]:
     """Open the bytes in `view` as a ZIP archive, for the length of the block.
 
-    Damage raises `ModelError`, even if it is found inside the block. `label` names the file in it.
+    Damage raises `ModelError`, even if it is found inside the block, and so does a list of files
+    over 4 MB. Any `ValueError` or `RuntimeError` from the block is taken for damage. `label` names
+    the file in the error.
     """
     try:
         with zipfile.ZipFile(file := _File(view)) as archive:

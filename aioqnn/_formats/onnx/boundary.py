@@ -18,7 +18,8 @@ class Boundary(NamedTuple):
     """An EPContext model without the Quantize and Dequantize nodes at its inputs and outputs.
 
     `inputs` and `outputs` pair each of the model's with a `Link`, which names the tensor on the
-    inner side of those nodes, and has their scale and zero point. An input that nothing reads has
+    inner side of those nodes, and has their scale and zero point. Where no node was taken out, the
+    link names the input or output itself, with no quantization. An input that nothing reads has
     None for its link. `nodes` are the nodes that remain to be run, without Constant nodes.
 
     `aliases` maps each inner tensor that lies behind a Dequantize and Quantize pair to the name of
@@ -35,8 +36,10 @@ class Boundary(NamedTuple):
 def boundary_of(model: OnnxModel) -> Boundary:
     """Separate the Quantize and Dequantize nodes at an EPContext model's ends from its other nodes.
 
-    The result has the inner tensor and the quantization of each input and output, and the nodes
-    that remain to be run.
+    Only those that lead straight to or from an EPContext node, with a constant scale and zero
+    point, are taken out. The result has the inner tensor and the quantization of each input and
+    output, and the nodes that remain to be run. An invalid scale or zero point raises
+    `DamagedError`.
     """
     nodes = [node for node in model.nodes if node.op_type != "Constant"]
     writers = {name: node for node in nodes for name in node.outputs}

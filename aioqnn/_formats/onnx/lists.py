@@ -63,7 +63,8 @@ def checked_fills(label: str, padded: Sequence[Value], pad: object) -> dict[str,
 def _fill(value: Value, given: Any) -> Array:
     """Convert `given`, the user's padding value for the input `value`, to a scalar of its dtype.
 
-    It raises `InputError` unless `given` is one number that the dtype can hold.
+    It raises `InputError` unless `given` is one number that the dtype can hold. A float dtype may
+    round it, but not to infinity. An input with no dtype is taken for float32.
     """
     dtype = value.dtype or np.dtype(np.float32)
     if isinstance(given, int | float | np.number | np.bool_ | np.ndarray):

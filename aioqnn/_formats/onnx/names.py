@@ -24,7 +24,7 @@ def described(name: str, op_type: str) -> str:
 
     A node that a rewrite added is called by the name of the user's node that it came from. A node
     that had no name in the user's model is identified by its output, as in ``Conv (unnamed, gives
-    "y")``.
+    "y")``. The name that aioqnn gave such a node holds its op type, so `op_type` is then ignored.
     """
     name = users_name(name)
     kind, unnamed, output = name.partition(GIVES)

@@ -39,8 +39,8 @@ def trace_ops(mappings: Sequence[Mapping[str, Any]], nodes: Sequence[Node]) -> O
 
     `mappings` is the op trace of ONNX Runtime's QNN provider, which lists for each QNN node the
     ONNX nodes that it was made from. `nodes` are the ONNX model's. A QNN node whose origin is not
-    certain keeps its own name. QNN's types are kept because they show fusions: nine ONNX nodes may
-    be one LayerNorm.
+    certain keeps its own name, and the type is None if the trace gives none. QNN's types are kept
+    because they show fusions: nine ONNX nodes may be one LayerNorm.
     """
     types = {node.name: node.op_type for node in nodes if node.name}
 

@@ -97,9 +97,9 @@ class Node(NamedTuple):
 class OnnxModel:
     """An ONNX model that is parsed from `view`, the file's bytes, without copying its weights.
 
-    It has the main graph's `nodes`, `initializers`, `outputs` and `inputs`, which leave out any
-    that an initializer gives a value. `message` and `graph` are the protobuf messages of the model
-    and of that graph. It refers to the memoryview, so use it only while the view is open.
+    It has the main graph's `nodes`, `initializers`, `outputs` and `inputs`. An input that has an
+    initializer is left out of `inputs`. `message` and `graph` are the protobuf messages of the
+    model and of that graph. It refers to the memoryview, so use it only while the view is open.
 
     A damaged file raises `DamagedError`, and one past the reader's limits raises `LimitError`.
     """
@@ -128,7 +128,11 @@ class OnnxModel:
         return [_value(value) for value in self.graph.messages(13)]
 
     def not_numeric(self) -> list[Value]:
-        """The inputs and outputs that are declared as strings, sequences, maps and the like."""
+        """The inputs and outputs whose declared type is not a tensor of numbers that NumPy can
+        hold.
+
+        Strings, sequences, maps and bfloat16 are examples. One with no declared type is left out.
+        """
         declared = (*self.graph.messages(11), *self.graph.messages(12))
         typed = {info.text(1) for info in declared if _has_type(info)}
         sides = *self.inputs, *self.outputs
@@ -137,7 +141,8 @@ class OnnxModel:
     def quantized_inputs(self) -> set[str]:
         """The names of the inputs that a QuantizeLinear reads, directly or after a rearranging.
 
-        A rearranging is an op that only moves values, such as Reshape or Transpose.
+        A rearranging is any run of Flatten, Identity, Reshape, Squeeze, Transpose and Unsqueeze
+        nodes.
         """
         origins = {value.name: value.name for value in self.inputs}
         found = set()

@@ -39,8 +39,9 @@ def check_sizes(
     """Raise an error if any of a model's tensors would be over QNN's limit of 4 GiB.
 
     Each of `tensors` is a role such as "input", a description, and the bytes of one element. `dims`
-    gives the lengths of open dimensions, and `label` names the model in the error. That is an
-    `InputError` if smaller `dims` may help, and otherwise a `ModelError`.
+    gives the lengths of open dimensions, and one that it lacks counts as 1. The error names the
+    model as `label`. It is an `InputError` if smaller `dims` may help, and otherwise a
+    `ModelError`.
     """
     for kind, value, itemsize in tensors:
         shape = with_dims(value, dims).shape or ()
@@ -58,7 +59,10 @@ def check_sizes(
 
 
 def weight_bytes(model: OnnxModel) -> int:
-    """The fewest bytes that a model's weights take on the NPU, which holds floats in 16 bits."""
+    """The fewest bytes that a model's weights take on the NPU, which holds floats in 16 bits.
+
+    Only the main graph's initializers are counted, at no more than two bytes a value.
+    """
     # Field 2 of a TensorProto is its type, and field 1 its shape. An unknown type has 4 or 8 bits.
     sizes = {code: min(np.dtype(name).itemsize, 2) for code, name in DTYPES.items()}
     tensors = model.initializers.values()

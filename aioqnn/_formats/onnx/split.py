@@ -202,12 +202,13 @@ def _in_order(
     """Sort a model's `nodes` into an order in which they can run, grouped into parts.
 
     Each item of the result is an EPContext node for the NPU, or a list of nodes that the host runs
-    together. The order switches between the two as seldom as it can. The file's own order is no
-    guide, since Qualcomm AI Hub's models are not sorted.
+    together. The order starts on the NPU if it can, and switches sides only when no node is ready
+    on the current one. The file's own order is no guide, since Qualcomm AI Hub's models are not
+    sorted.
 
     `given` names the model's inputs and `constants` its constant tensors, which no node has to
-    compute. It raises `DamagedError` if a node's input comes from nowhere, or if nodes form a
-    circle.
+    compute. It raises `DamagedError` if a node's input comes from nowhere, if an EPContext node
+    reads a constant, or if nodes form a circle.
     """
     written = {name for node in nodes for name in node.outputs if name}
     waiting: dict[str, list[int]] = defaultdict(list)

@@ -66,8 +66,10 @@ def with_embedded_weights(source: Source) -> bytes:
 def with_weights_in_place(model: OnnxModel, file_name: str, larger_than: int) -> bytes:
     """Encode a copy of a model that refers to its large weights instead of holding them.
 
-    Each initializer of more than `larger_than` bytes becomes external data, which points at where
-    those bytes lie in the original file, `file_name`. So the copy is cheap to parse.
+    Each initializer of the main graph whose `raw_data` has more than `larger_than` bytes becomes
+    external data, which points at where those bytes lie in the original file, `file_name`. So the
+    copy is cheap to parse. All other tensors are copied as they are, including those in nested
+    graphs and Constant nodes.
     """
 
     def referring(tensor: Message) -> list[Piece]:

@@ -144,6 +144,7 @@ class Message:
         return (Message(self.view, span, self) for span in self.spans(number))
 
     def message(self, number: int) -> "Message | None":
+        """The last nested message in the field `number`, or None if that field is absent."""
         spans = self.spans(number)
         return Message(self.view, spans[-1], self) if spans else None
 

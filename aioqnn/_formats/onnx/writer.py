@@ -31,7 +31,11 @@ def _texts(number: int, *texts: str) -> Pieces:
 def value_info(
     name: str, dtype: np.dtype[Any] | None, shape: Sequence[int | None] | None
 ) -> Pieces:
-    """Encode a tensor's ValueInfoProto. A dtype, shape or axis that is None is not declared."""
+    """Encode a tensor's ValueInfoProto, as pieces of bytes.
+
+    A shape or an axis's length that is None is not declared. If `dtype` is None, only the name is
+    written, and `shape` is ignored.
+    """
     if dtype is None:
         return _texts(1, name)
     tensor = field(1, _TYPES[dtype.name])
