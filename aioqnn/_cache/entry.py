@@ -96,8 +96,8 @@ def write(path: Path, contents: Contents, about: dict[str, Any]) -> str:
 def describe(entry: Source) -> tuple[Source, dict[str, Any], str]:
     """Split a cache entry's file into its model's bytes, its description and its stored SHA-256.
 
-    The description is the parsed JSON. It raises `ModelError` if that or the footer is damaged, but
-    does not compare the SHA-256 with the bytes.
+    The description is the parsed JSON. It raises `ModelError` if that or the footer is damaged, or
+    if the entry's format is of another version. It does not compare the SHA-256 with the bytes.
     """
     with entry.open() as view:
         body = len(view) - _FOOTER.size

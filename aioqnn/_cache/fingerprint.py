@@ -63,9 +63,12 @@ def taken(modules: Iterable[str]) -> dict[str, Any]:
 def holds(saved: Any) -> bool:
     """Whether the code and compiler that made a cached result are the ones that are installed now.
 
-    `saved` is the fingerprint that was stored with the result: a digest of aioqnn's source, and the
-    versions of the compiler's packages. Where no compiler is installed, only the source is
-    compared. A frozen program has no source either, and compares aioqnn's version.
+    `saved` is the fingerprint that was stored with the result: a digest of the source of the aioqnn
+    modules that it names, and the versions of the compiler's packages. Anything that is no
+    fingerprint of this version, such as None, gives False.
+
+    If one of the compiler's packages is not installed, only the source is compared. A frozen
+    program has no source, and compares aioqnn's version in its place.
     """
     if not isinstance(saved, dict) or saved.get("version") != VERSION:
         return False
@@ -83,9 +86,9 @@ def holds(saved: Any) -> bool:
 def _compiler() -> list[str] | None:
     """The names of the compiler packages' ``.dist-info`` folders, which include their versions.
 
-    The packages are onnx, onnxruntime and onnxruntime_qnn. Returns None if one is absent. Importing
-    `importlib.metadata` to read the versions would take longer than loading a small model from the
-    cache does.
+    The packages are onnx, onnxruntime and onnxruntime_qnn. Returns None if one is absent, or if
+    none has such a folder. Importing `importlib.metadata` to read the versions would take longer
+    than loading a small model from the cache does.
     """
     names = []
     for package in _COMPILER:

@@ -83,7 +83,10 @@ def parse_size(text: str, what: str = "the size") -> int:
 
 
 def limit() -> int:
-    """The most bytes that the cache may hold: ``AIOQNN_CACHE_LIMIT``, or else 10 GB."""
+    """The most bytes that the cache may hold: ``AIOQNN_CACHE_LIMIT``, or else 10 GB.
+
+    It raises `InputError` if that variable holds text that is not a size.
+    """
     chosen = os.environ.get("AIOQNN_CACHE_LIMIT")
     return parse_size(chosen, "AIOQNN_CACHE_LIMIT") if chosen else DEFAULT_LIMIT
 
@@ -103,11 +106,12 @@ def histories() -> list[Path]:
 
 
 def trim(size: int, *, keep: Path | None = None) -> list[Entry]:
-    """Remove the least recently used cache entries until at most `size` bytes are left.
+    """Remove the least recently used cache entries until at most `size` bytes of them are left.
 
-    Returns the entries that were removed. The entry at the path `keep` is never removed. Abandoned
-    lock files and partly written files go too. A `size` of 0 also removes all locks, the histories
-    of calls, and the remembered digests.
+    Returns the entries that were removed. More than `size` may be left, since the entry at the path
+    `keep` stays, and so does any that cannot be removed. Lock files and partly written files go
+    too, if nothing has written to them for an hour. A `size` of 0 also removes all locks, the
+    histories of calls, and the remembered digests.
     """
     for path, status in _files(rf"{_KEY}([.\w]+{re.escape(PARTIAL)}|\.lock)"):
         # Locks only prevent duplicate work, so clearing the cache may remove one that is held.

@@ -58,10 +58,12 @@ def keep(
 ) -> Contents:
     """Write `contents` as the cache entry at `path`, and return the contents as read from there.
 
-    Other entries are evicted to keep the cache under `limit` bytes. `about` has the facts that
-    `aioqnn cache` lists. If the entry cannot be written, this warns, and returns a copy of the
-    contents in memory. In that warning `label` names the model, and `done` names the work that
-    every load will have to repeat.
+    Other entries are evicted to keep the cache under `limit` bytes. The new entry is kept even if
+    it is over that limit by itself. `about` has the facts that `aioqnn cache` lists.
+
+    If the entry cannot be written, this warns, and returns a copy of the contents in memory. In
+    that warning `label` names the model, and `done` names the work that every load will have to
+    repeat.
     """
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
