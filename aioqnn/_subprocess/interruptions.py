@@ -26,7 +26,11 @@ _GIB = 1 << 30
 
 
 class StoppedError(ModelError):
-    """The child was stopped from outside, or ran out of memory. The model is not to blame."""
+    """The child process was stopped from outside, or ran out of memory.
+
+    It is a `ModelError`, so code that catches a failed load catches it too. But it shows no fault
+    of the model: none is recorded in the cache, and the same load may succeed later.
+    """
 
 
 class Interruption(BaseException):
@@ -96,7 +100,8 @@ def is_memory_tight() -> bool:
 
     A library that is refused memory may crash, or fail with any status, and not say why. The
     refused request does not show in the process's peak use, so any limit below twice that peak plus
-    2 GiB counts.
+    2 GiB counts. Only the limits of ``ulimit -v`` and ``-d`` are seen, and not a container's. On
+    Windows it is always False.
     """
     if limit := _address_space_limit():
         with suppress(OSError):

@@ -83,8 +83,9 @@ class Journal(NamedTuple):
         `OSError` and a lack of memory are still raised. The accuracy check runs its steps this way,
         so that a limit of the check never refuses a model.
 
-        The `repr` of `key` identifies the step, and one that has finished before gives its recorded
-        result without running. `work` is called with an empty folder for its files.
+        The `repr` of `key` identifies the step, and `work` is called with an empty folder for its
+        files. A step that has finished before gives its recorded result without running. A result
+        that holds arrays is not recorded if the journal is private, so that step runs each time.
         """
 
         def tolerant(folder: Path) -> T | Failure:
@@ -102,8 +103,9 @@ class Journal(NamedTuple):
         """Run `work` as a recorded step and return its result, letting its exceptions pass.
 
         The `repr` of `key` identifies the step, and `work` gets an empty folder for its files. A
-        step that has finished before gives its recorded result without running. A step that has
-        crashed two child processes gives a `Failure`.
+        step that has crashed two child processes gives a `Failure`. A step that has finished before
+        gives its recorded result without running. A result that holds arrays is not recorded if the
+        journal is private, so that step runs each time.
         """
         folder = self._folder_of(key)
         if (last := self.folder / _CATCHING_UP).exists() and last.read_text() == folder.name:
@@ -125,8 +127,11 @@ class Journal(NamedTuple):
         """Start `work` on another thread, to save time later. Returns a function that waits for it.
 
         That function gives the result, or None if `work` raised or was never started. The caller
-        then does the work itself, as ordinary steps. `work` gets a journal of its own. No child
-        works ahead after a crash, so that a crash that repeats is blamed on the right step.
+        then does the work itself, as ordinary steps. `work` gets a journal of its own.
+
+        It is started only if this journal has `may_work_ahead`, and the process is not near a limit
+        on its memory. No child works ahead after a crash, so that a crash that repeats is blamed on
+        the right step.
         """
         results: list[T] = []
 
@@ -169,12 +174,16 @@ class Journal(NamedTuple):
         """Run ``function(journal, *args)`` in a child process and return its result. It blocks.
 
         `function` may be a name such as "module:function", and `journal` is this journal. `doing`
-        completes "the process that tried to ..." in errors.
+        completes "the process that tried to ..." in errors. An error of aioqnn's that the function
+        raises is raised here.
 
         After a crash in a recorded step, and after the first NPU restart, the function starts again
         in a new child, where finished steps give their results at once. A step that crashes twice
-        gives a `Failure` from then on. A crash outside any step raises `CrashError`, and an error
-        of aioqnn's that the function raises is raised here.
+        gives a `Failure` from then on. If a step crashes near a limit on memory, this raises
+        `StoppedError` instead.
+
+        A crash outside any step raises `CrashError`. If that child was allowed a second thread to
+        work ahead, one more child is tried first, without that thread.
         """
         crashed: set[str] = set()
         journal, has_restarted = self, False

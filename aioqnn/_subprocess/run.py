@@ -105,15 +105,19 @@ def run(
     *args: Any,
     timeout: float | None = None,
 ) -> Any:
-    """Call ``function(*args)`` in a new child process, and return its result or raise its error.
+    """Call ``function(*args)`` in a new child process, and return its result.
 
     The child's log and reply go in the folder `scratch`, and an error gets the log's last lines. A
     function of the compiler is named as "module:function", so that only the child imports it.
     `doing` completes "the process that tried to ..." in errors.
 
-    A crash raises `CrashError`, and so does a child that runs for over `timeout` seconds. A signal
-    from outside or a lack of memory raises `StoppedError`. It blocks, so run it on a worker thread
-    with `offload`. The child is killed if the task that awaits that worker is cancelled.
+    The function's own `QnnError` is raised here, and its `OSError` as a `ModelError`. Any other
+    exception of its raises `CrashError`, as does a crash, or a child that runs for over `timeout`
+    seconds (None sets no limit). A signal from outside or a lack of memory raises `StoppedError`.
+    If Python cannot be started, it raises `UnsupportedError`.
+
+    It blocks, so run it on a worker thread with `offload`. The child is killed if the task that
+    awaits that worker is cancelled.
     """
     if getattr(sys, "frozen", False) or not sys.executable:
         raise UnsupportedError(

@@ -18,9 +18,10 @@ _LONGEST_STRIDE = 1024
 class Axis(NamedTuple):
     """The axis number `axis` of the output named `output`, whose length varies with the size.
 
-    `lengths` has its length at each size of the model seen so far, or None where that is not known.
-    `rules` has every formula (a `Cut`) that computes all of those lengths from one dimension of the
-    inputs.
+    `lengths` has its length at each size of the model seen so far. That is None where it is not
+    known, or where the output's rank is not the one that it had at the first size. `rules` has the
+    formulas (each a `Cut`) that were found to compute all of those lengths from one dimension of
+    the inputs. It is empty if none fits, or if any length is None.
     """
 
     output: str
@@ -50,11 +51,12 @@ def varying_axes(seen: Seen) -> Iterator[Axis]:
 
 
 def _rules(axis: int, lengths: Mapping[Size, int]) -> Iterator[Cut]:
-    """Yield every formula that gives an output axis's length from one dimension of the inputs.
+    """Yield the formulas that give an output axis's length from one dimension of the inputs.
 
     `axis` is the index of that axis, and `lengths` has its length at each size of the model. A
-    formula is ``(times * n + plus) // over``, which is the form that resizing and convolutions
-    give.
+    formula is ``(times * n + plus) // over``, where n is the dimension's length. Only two forms are
+    tried: `over` is 1, as resizing gives, or `times` is 1 and `over` is up to 1,024, as a
+    convolution's stride gives.
     """
     for dimension in range(len(next(iter(lengths)))):
         pairs = sorted({(size[dimension], length) for size, length in lengths.items()})
@@ -73,9 +75,12 @@ def telling_size(rules: list[Cut], base: Size, largest: Size) -> Size | None:
     """Choose the next size to run a model at, to learn which of `rules` gives an output's length.
 
     Each rule is a formula for the length of one output axis, and all of them fit the sizes run so
-    far. At the size returned, about half of them differ from the rest. It is the size `base` with
-    one dimension changed, to just below its length in `base` or in `largest`, the largest loaded
-    size. Returns None if the rules agree at all such sizes.
+    far. At the size returned, the middle rule of the list disagrees with another, so a run there
+    rules out at least one.
+
+    It is the size `base`, with the dimension that the middle rule reads set to one of the 2,048
+    lengths that end at its length in `base`, or in `largest`, the largest loaded size. Returns None
+    if no such size tells the rules apart.
     """
     middle = rules[len(rules) // 2]
     for other in (*rules[len(rules) // 2 - 1 :: -1], *rules[len(rules) // 2 + 1 :]):

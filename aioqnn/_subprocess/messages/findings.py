@@ -53,9 +53,12 @@ def findings_of(sizes: Sizes, seen: Seen) -> Findings:
     """Work out how to cut padding off a model's outputs, from their shapes alone.
 
     `sizes` describes the sizes that the model is loaded at, and `seen` has the outputs' shapes at
-    each size that was compiled or run. The result has a formula for the length of each output axis
-    that varies. Where no single formula fits, it marks the dimensions that the axis varies with as
-    unsafe to pad. It says nothing of the other dimensions.
+    each size that was compiled or run. The result's `cuts` has a formula for the length of each
+    output axis that varies.
+
+    An axis gets none if no formula fits, or if several fit that disagree at other sizes. The
+    result's `padding` then marks the dimensions that it varies with as unsafe to pad, or all of
+    them if the shapes do not show which. It has no verdict on any other dimension.
     """
     cuts: dict[str, tuple[Cut, ...]] = {}
     padding, each, names = {}, sizes.each(), list(sizes.lists)
@@ -77,7 +80,8 @@ def findings_of(sizes: Sizes, seen: Seen) -> Findings:
 def _followed(lengths: Mapping[Size, int | None]) -> set[int]:
     """The indexes of the model's dimensions that an output axis has been seen to vary with.
 
-    `lengths` has the length of that axis at each size of the model.
+    `lengths` has the length of that axis at each size of the model. A dimension counts if the
+    length differs between two sizes that differ in that dimension alone, so the set may be empty.
     """
     found = set()
     for one, other in itertools.combinations(lengths, 2):

@@ -62,9 +62,10 @@ class CheckRequest(NamedTuple):
 def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
     """Validate the arrays that the user gave as ``verify=``. Returns a dict of copies per call.
 
-    `inputs` describes the model's inputs, whose order and dtypes the copies have. A wrong name,
-    shape or dtype raises `InputError`, in which `label` names the model. An array that stays the
-    same from call to call, as a large KV cache may, is copied once.
+    The list is empty if `verify` is True, False or None. `inputs` describes the model's inputs,
+    whose order and dtypes the copies have. A missing input, a wrong name or shape, or values that
+    do not fit the dtype raise `InputError`, in which `label` names the model. Calls in a row that
+    are given the same array object, as a large KV cache may be, share one copy.
     """
     names = [value.name for value in inputs]
     checked = []
@@ -89,8 +90,9 @@ def checked_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[
 def cast_inputs(verify: Verify, label: str, inputs: Sequence[Value]) -> list[Tensors]:
     """Copy the arrays that the user gave as ``verify=`` to the model's dtypes, one dict per call.
 
-    `inputs` describes the model's inputs, and `label` names the model in errors. Shapes are not
-    checked, and an array whose name the model lacks is passed on as it is.
+    The list is empty if `verify` is True, False or None. `inputs` describes the model's inputs.
+    Values that do not fit the dtype raise `InputError`, in which `label` names the model. Shapes
+    are not checked, and an array whose name the model lacks is passed on as it is.
     """
     values = {value.name: value for value in inputs}
     return [
@@ -173,9 +175,11 @@ class Record(NamedTuple):
     def _report(self, request: CheckRequest) -> AccuracyReport | None:
         """The stored accuracy report that answers `request`, or None if a new check has to run.
 
-        The newest report that found a fault answers any load, whichever inputs showed it. Otherwise
-        a check that is only wanted if possible takes any earlier report, and one that is required
-        needs a report on the same inputs.
+        The newest report that found a fault answers it, whichever inputs showed that fault, unless
+        the request only wants faults reported, as `aioqnn.check` does. Otherwise a check that is
+        only wanted if possible takes the newest report, by preference one that compared outputs.
+        One that is required needs a report on the same inputs, with each node's error if it asks
+        for those.
         """
         newest_first = [*reversed([*self.reports.values()])]
         faulty = next((one for one in newest_first if one.culprits), None)
