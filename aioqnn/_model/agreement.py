@@ -109,8 +109,11 @@ def without_padding(
 ) -> Array:
     """Return the backend's output ``actual[name]``, with the CPU's values at its padded positions.
 
-    Those positions then agree with ``expected[name]``, the CPU's output. A position is padded where
-    an attention mask among the call's `inputs` is 0, in an output of shape (batch, length, ...).
+    Those positions then agree with ``expected[name]``, the CPU's output. This applies to an output
+    of shape (batch, length, ...) with three axes or more. A position is padded where the attention
+    mask is 0. That is the first of the call's `inputs` that has a name such as "attention_mask" or
+    "input_mask", has the shape (batch, length), and holds both zeros and ones and nothing else. In
+    any other case the output is returned as it is.
     """
     got, wanted = actual[name], expected[name]
     if got.size != wanted.size or wanted.ndim < 3:
@@ -129,9 +132,10 @@ def without_masks(
     """Zero the masked positions of an output, so that its other values can be compared.
 
     `actual` is the output from the backend, `expected` is the CPU's, and both are returned in that
-    order, as copies if anything is masked. A position is masked if `expected` holds a huge negative
-    value there, such as -1e9, that dwarfs all its other values. Errors are measured against the
-    largest magnitude, so such a value would hide every other error.
+    order, as copies if anything is masked. The masked positions are those where `expected` is a
+    float between -9,000 and -1e30, provided that it has other values too, and that each masked
+    value is at least 64 times their largest magnitude. Errors are measured against the largest
+    magnitude, so such a value would hide every other error.
 
     If `actual` misses a masked value by more than `tolerance`, as a share of that value, its
     position gets the error in place of 0, so that the miss still counts.
@@ -153,9 +157,9 @@ def without_masks(
 def errors(actual: Array, expected: Array) -> Array:
     """The absolute error of each element of a backend's output, `actual`, against the CPU's.
 
-    Where the CPU's output, `expected`, is NaN, any value counts as right. Where it is an infinity,
-    a very large value of the same sign counts as right. Any other NaN in `actual` has an infinite
-    error, and so has every element if the arrays differ in size.
+    Where the CPU's output, `expected`, is NaN, any value counts as right. Where it is an infinity
+    or is below -1e30, a value past 60,000 of the same sign counts as right. Any other NaN in
+    `actual` has an infinite error, and so has every element if the arrays differ in size.
     """
     if actual.shape != expected.shape:
         if actual.size != expected.size:
@@ -188,7 +192,8 @@ def _judged(actual: Array, expected: Array, rule: OutputRule) -> tuple[bool, flo
 
     `rule` says how: for instance, whether the output is quantized or holds probabilities. Returns
     whether the two agree, and the largest error as a share of the output's largest magnitude (or of
-    1, for probabilities).
+    1, for probabilities). Booleans, and integers that are not quantized values, agree only if they
+    are equal. Arrays of different sizes give False and infinity.
     """
     if actual.size != expected.size:
         return False, math.inf
@@ -224,9 +229,12 @@ def sections(
     """Split an output into the sections that are compared separately, such as boxes and scores.
 
     `actual` is from the backend and `expected` from the CPU. `rule` says where a Concat joined the
-    sections. The output stays whole unless they differ much in magnitude, or only some are
-    probabilities. For each section, this yields its actual values, its expected values, whether
-    they are probabilities, and the smallest magnitude that its errors are measured against.
+    sections. The output is yielded whole, as one section, unless one section's peak is over 16
+    times another's, or only some are probabilities.
+
+    For each section, this yields its actual values, its expected values, whether they are
+    probabilities, and a lower limit for the scale that its errors are measured against. That limit
+    is 0 for a whole output.
     """
     if rule.starts and rule.axis < expected.ndim:
         got, wanted = (np.split(one, list(rule.starts), rule.axis) for one in (actual, expected))

@@ -53,7 +53,8 @@ class History:
     def is_outlier(self, peaks: Sequence[float]) -> bool:
         """Whether a call's input `peaks` lie outside every range that has agreed with the CPU.
 
-        `peaks` has one for each of the model's inputs. It is False while no call has agreed yet.
+        `peaks` has one for each of the model's inputs. It is False while no call has agreed yet,
+        not counting calls whose inputs were all zeros, or held NaN or infinity.
         """
         passed = [ranges for ranges in self._ranges.values() if not ranges.is_empty]
         return bool(passed) and not any(ranges.covers(peaks) for ranges in passed)

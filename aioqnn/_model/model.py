@@ -80,8 +80,9 @@ class Model(NamedTuple):
     def opener(self) -> Callable[[], AbstractContextManager[memoryview]]:
         """Return a blocking function that opens the model's context binary, for use in a `with`.
 
-        From its first call on, that function keeps the file open. An NPU restart or a save may need
-        the bytes after the file has been removed.
+        From its first call on, that function keeps the file open, since an NPU restart or a save
+        may need the bytes after the file has been removed. On Windows only a file of the cache is
+        kept open.
         """
         binary, info = self.binary, self.info
 

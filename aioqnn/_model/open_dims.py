@@ -128,9 +128,12 @@ class OpenDims(NamedTuple):
     def rounded_up(self, name: str, length: int) -> int:
         """The length to which a call's `length` of the dimension `name` is padded.
 
-        If ``dims=`` lists lengths for it, this is the smallest of those that fits. Otherwise it is
-        the smallest that fits of 16, 32, 64, 128, 256, 384, 512, 768, 1024 and so on. A dimension
-        that may be a batch can also get 1, 2, 4 or 8.
+        If ``dims=`` lists lengths for it, this is the smallest of those that fits, and one must
+        fit. Otherwise it is the smallest that fits of 16, 32, 64, 128, 256, 384, 512, 768, 1024 and
+        so on.
+
+        A batch is not padded to 16. A dimension that appears only as inputs' first axis can also
+        get 1, 2, 4 or 8, and a `length` of 1 stays 1 if the dimension is any input's first axis.
         """
         if sizes := self.lists.get(name):
             return sizes[bisect_left(sizes, length)]

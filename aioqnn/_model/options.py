@@ -65,7 +65,10 @@ class ModelOptions(NamedTuple):
         return policy._replace(check="never") if self.verify is False else policy
 
     def checked(self) -> "ModelOptions":
-        """Return these options, or raise `InputError` for one of the wrong type."""
+        """Return these options, or raise `InputError` for a bad `fallback`, `verify` or `rewrite`.
+
+        The arrays in `verify` are not looked at.
+        """
         fallback, verify, rewrite = self.fallback, self.verify, self.rewrite
         if fallback is not None and not (isinstance(fallback, str) and fallback == "cpu"):
             raise InputError(f'fallback is {fallback!r}. Give "cpu", or None to allow none.')

@@ -136,7 +136,9 @@ class Ranges:
         """Find an earlier call that disagreed with the CPU at input peaks like `peaks`.
 
         Returns that failure's key in `failed`, or None if there is none. A call is like a failure
-        if each input that was blamed for it has a peak with the same power of two.
+        if each input that was blamed for it has a peak with the same power of two. A call whose
+        inputs are all zeros is only like another such call, whose key is the empty set, so compare
+        the result with None.
         """
         signature = signature_of(peaks)
         if not signature:
@@ -146,9 +148,11 @@ class Ranges:
     def note_pass(self, peaks: Sequence[float], result: float = 1.0) -> None:
         """Record that a call with these input `peaks` agreed with the CPU.
 
-        `result` is the peak of its float outputs. The trusted range of peaks grows if the inputs
-        and outputs were well inside float16's range. Otherwise the pass is only counted, and such
-        peaks are trusted after several passes. An earlier failure at such peaks is forgotten.
+        `result` is the peak of its float outputs. A float input's trusted range grows if its peak
+        and `result` were both well inside float16's range, and any other input's grows whatever
+        they were. No range grows for a call with NaN or infinity. A peak that stays outside its
+        range is only counted, and is trusted after eight such passes. An earlier failure at such
+        peaks is forgotten.
         """
         self.failed.pop(self.failure(peaks), None)  # type: ignore[arg-type]
         if is_finite(peaks):
@@ -177,7 +181,8 @@ class Ranges:
 
         It gives a counter's key for each input whose peak is outside the trusted range so far. Such
         a peak is trusted once its counter shows several calls that agreed. An input that holds an
-        attention mask's very negative values gets no key, since those values hide its real peak.
+        attention mask's very negative values gets no key, since those values hide its real peak. A
+        call with NaN or infinity gets a single key, which covers all its inputs.
         """
         if is_finite(peaks):
             peaks = [0.0 if peak == MASK_PEAK else peak for peak in peaks]
@@ -186,8 +191,9 @@ class Ranges:
     def _grow(self, at: int, peak: float, result: float) -> None:
         """Widen the trusted range of input number `at`, to hold a `peak` that agreed with the CPU.
 
-        `result` is the peak of that call's outputs. For a float input, the range does not grow if
-        either peak was near the limits of float16.
+        `result` is the peak of that call's outputs, and matters only for a float input. Its range
+        does not grow unless both peaks are from 2**-10 to below 2**12, where float16 has room to
+        spare. It then also takes in peaks up to six powers of two smaller.
         """
         least = most = math.frexp(peak)[1]
         if self._is_float[at]:

@@ -102,7 +102,11 @@ class AccuracyReport:
 
     @property
     def ok(self) -> bool:
-        """Whether the model was checked, and no fault was found."""
+        """Whether the model was checked, and no fault remains.
+
+        Nodes that were at fault and have moved to the host do not count, and nor do those in
+        `waiting`.
+        """
         return self.checked and not self.culprits
 
     def to_dict(self) -> dict[str, Any]:

@@ -70,9 +70,10 @@ class Sizes(NamedTuple):
     def measure(self, arrays: Mapping[str, Array]) -> Size:
         """Find a call's length in each dimension for which the model has a list of sizes.
 
-        It raises `InputError` if an array has the wrong shape, if two disagree on a length, or if a
-        length is 0 or over the largest size. A missing input is passed over here, and reported by
-        the graph that runs the call.
+        It raises `InputError` if an input that may be padded has the wrong shape, if two disagree
+        on a length, or if a length is 0 or over the largest size. A missing input is passed over
+        here, and reported by the graph that runs the call. A dimension that none of the `arrays`
+        has gets its smallest listed length.
         """
         found: dict[str, tuple[int, str]] = {}
         for name, wanted in self.shapes.items():

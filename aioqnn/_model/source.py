@@ -126,8 +126,9 @@ class Source(NamedTuple):
     def held(self, *, ours: bool = False) -> "Source":
         """Return a source that keeps the file open, and so outlasts its removal or replacement.
 
-        On Windows an open file cannot be replaced by other programs. So there the source is
-        returned as it is, unless `ours` says that the file is one of the cache's own.
+        Bytes in memory, and a source that is held already, are returned as they are. So is any
+        source on Windows, where other programs could not replace an open file, unless `ours` says
+        that the file is one of the cache's own.
         """
         if self.path is None or self.descriptor or (os.name == "nt" and not ours):
             return self
@@ -198,7 +199,11 @@ class Source(NamedTuple):
         return Source.of_file(folder / "model")
 
     def check_unchanged(self) -> None:
-        """Raise `ModelError` if the file has changed or gone since this source was made."""
+        """Raise `ModelError` if the file has changed or gone since this source was made.
+
+        Bytes in memory always pass. So does a file that was only removed or replaced while this
+        source holds it open, since its bytes can still be read.
+        """
         if self.path:
             with self._file():
                 pass
@@ -220,8 +225,10 @@ class Source(NamedTuple):
     def beside(self, name: str, what: str) -> "Source":
         """Find the file that this model refers to by the relative path `name`, such as its weights.
 
-        It raises `ModelError` if the file is missing, or is outside the model's folder or archive.
-        `what` says what the file holds, for that error.
+        It raises `ModelError` if the file is missing, if it is outside the model's folder or
+        archive, or if the model was given as bytes. A link may lead out of the folder only to the
+        same repository's files in Hugging Face's cache. If the model is a link itself, its target's
+        folder counts as its own too. `what` says what the file holds, for the error.
         """
         if self.member:
             if found_in_zip := self.member.siblings.get(plain_path(name)):
@@ -312,9 +319,9 @@ def spellings(name: str) -> list[str]:
 
 
 def is_clutter(name: str) -> bool:
-    """Whether a relative path is a hidden file that a tool left, such as `._x.onnx` or `.git/x`.
+    """Whether a relative path is a hidden file or in a hidden folder, as `._x.onnx` or `.git/x` is.
 
-    Anything in the `__MACOSX` folder of an archive counts too.
+    That is so if any part of it starts with a dot, or is the `__MACOSX` folder of an archive.
     """
     return any(part == "__MACOSX" or part.startswith(".") for part in plain_path(name).split("/"))
 
