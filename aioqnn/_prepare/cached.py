@@ -20,9 +20,9 @@ _FINGERPRINT = "fingerprint"
 class Miss(NamedTuple):
     """A cache entry that has to be made, at `path`. Its `keep` method stores it.
 
-    The entry is locked, so no other thread or process is making it meanwhile. `found` is None, or
-    is what the entry holds now if that is valid but not enough, such as a compiled model that has
-    yet to be checked.
+    The entry is locked, so that no other thread or process makes it meanwhile, unless the lock
+    could not be had. `found` is None, or is what the entry holds now if that is valid but not
+    enough, such as a compiled model that has yet to be checked.
     """
 
     path: Path
@@ -41,7 +41,8 @@ class Miss(NamedTuple):
 
         The copy stays valid after the child's temporary files are removed. `about` is the
         description that `aioqnn cache` lists. `modules` names the Python modules that the child
-        process ran, so that the entry is ignored once their code has changed.
+        process ran, so that the entry is ignored once their code has changed. It is None for an
+        entry that is not tied to any code, such as an unpacked ZIP.
 
         If the entry cannot be written, the copy is held in memory, and a warning is given. In that
         warning, `label` names the model and `done` names the work that every load will have to

@@ -38,13 +38,14 @@ async def check_model(
     """Compare the results of the model `source` on `target` with the CPU's, and return the report.
 
     The CPU runs the ONNX model `reference`, such as the float model that a quantized one was made
-    from, or the model itself if that is None. It raises `InputError` unless that model is plain
-    ONNX.
+    from, or `source` itself if that is None. It raises `InputError` unless the one that the CPU is
+    to run is plain ONNX. `options.verify` holds the inputs to check with, or is True for generated
+    samples.
 
-    `dims` gives lengths to open dimensions. One that it leaves open gets its lengths from the
-    inputs, or a usual length if there is no reference and no inputs. `pad` gives inputs the values
-    to pad them with, and is unused with a reference. `options.verify` holds the inputs to check
-    with, or is True for generated samples.
+    `dims` gives lengths to open dimensions. With no reference, one that it leaves open is checked
+    at the lengths that it has in the inputs, or at a usual length if there are none. With a
+    reference, it gets its length from the first call's inputs. `pad` gives inputs the values to pad
+    them with, and is unused with a reference.
     """
     if reference is None:
         if (inputs := await offload(_inputs_of, source, target)) is None:
@@ -113,8 +114,11 @@ def _sizes_to_check(
     """Choose the sizes at which to check the model `name`, whose inputs are `inputs`.
 
     A dimension that `dims` leaves open gets the lengths that it has in the user's inputs
-    (`verify`), or a usual length if there are none. Returns a list with the `dims` and `verify` of
-    each compile, and notes for the report on what was chosen.
+    (`verify`), or a usual length if there are none. If the inputs make over eight sizes, eight are
+    chosen, evenly from the smallest to the largest, and the other inputs are left out.
+
+    Returns a list of pairs, each the `dims` to compile at and the `verify` to check that with, and
+    notes for the report on what was chosen.
     """
     if not isinstance(dims, Mapping | None):
         return [(dims, verify)], []  # for its error
@@ -158,8 +162,10 @@ def _sizes_like(model: Model | SplitModel, label: str, inputs: list[Value]) -> d
     """Find the lengths of a reference model's open dimensions that match the compiled `model`.
 
     The reference is the ONNX model that `model` is compared with, and `inputs` are its inputs.
-    Returns a length for each dimension's name, such that both models take the same shapes. Raises
-    `InputError` if there are no such lengths, and `label` names the reference in that error.
+    Returns a length for each dimension's name, such that both models take the same shapes. A
+    dimension that only appears in inputs which `model` lacks gets 1. Raises `InputError` if there
+    are no such lengths, or if `model` has several graphs. `label` names the reference in that
+    error.
     """
     if isinstance(model, Model) and len(model.graphs) != 1:
         raise InputError(

@@ -29,12 +29,13 @@ async def prepare_any(
     """Make the model in `found` ready to load on `target`, compiling and checking it if need be.
 
     `dims` gives each open dimension a length or a list of lengths. With a list, the model is
-    compiled at each size, and the result is a `SizedModel`. So it is for a folder that ``aioqnn
-    compile`` wrote with several sizes. Otherwise it is one compiled model, of one part or several.
+    compiled at each size, and the result is a `SizedModel`. A folder that ``aioqnn compile`` wrote
+    with lists of sizes also gives a `SizedModel`. Otherwise the result is one compiled model, of
+    one part or several. A fault that the check finds is in its accuracy report, and is not raised.
 
     `name` is what the errors of its calls will call a model of several sizes. `pad` gives inputs
-    the values to pad them with, and raises `InputError` without a list. `options` say how to
-    compile and check it. With `rebuild`, the cache's entry is ignored.
+    the values to pad them with, and raises `InputError` if `dims` has no list. `options` say how to
+    compile and check the model. With `rebuild`, the cache's entry is ignored.
     """
     if isinstance(dims, Mapping) and any(map(is_list, dims.values())):
         await import_off_loop([f"{__package__}.sizes"])

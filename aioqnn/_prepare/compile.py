@@ -49,7 +49,8 @@ class CompileInput(NamedTuple):
 
     `weights` has the files of its external weights, by the names that the model gives them.
     `tensors` lists the tensors that must be under QNN's limit of 4 GiB, as `check_sizes` takes
-    them. `ops` has each node's name and op type, by its name.
+    them. `ops` has the name and op type of each node of the main graph but the Constants, by its
+    name.
     """
 
     source: Source

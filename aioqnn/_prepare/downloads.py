@@ -108,10 +108,13 @@ def _choose(names: Iterable[str], file: Callable[[str], Source], what: str, unpa
 def candidates_among(names: list[str], what: str, unpack: str) -> list[str]:
     """Return the files among `names` that may be the model, judging by their names alone.
 
-    They are at most one ONNX file, DLC file or manifest, which comes first, and any .bin files. It
-    raises `ModelError` if the names show no model, several of that first kind, or a language model.
-    Its message starts with `what`, such as "x.zip is a ZIP archive", and `unpack` is the advice to
-    unpack it, or is empty for a folder.
+    They are at most one ONNX or DLC file, which comes first, and any .bin files but PyTorch's
+    weights. Hidden files are left out. The manifest that ``aioqnn compile`` wrote stands for its
+    files, and is returned alone.
+
+    It raises `ModelError` if the names show no model, a language model, or more than one ONNX file,
+    DLC file or manifest. Its message starts with `what`, such as "x.zip is a ZIP archive", and
+    `unpack` is the advice to unpack it, or is empty for a folder.
     """
     names = [name for name in names if not is_clutter(name)]
     if config := next((one for one in names if posixpath.basename(one) in _LANGUAGE_MODELS), None):
@@ -206,8 +209,10 @@ def _unpack(source: Source, miss: Miss) -> Contents:
 def unpack_to(folder: Path, source: Source, marker: str) -> Path | None:
     """Unpack one folder of the ZIP `source` into `folder`: the one with a file named `marker`.
 
-    That file and those beside it are unpacked, but no subfolders. Returns `folder`, or None if the
-    archive does not hold exactly one file of that name.
+    That file and those beside it are unpacked, but no subfolders and no hidden files. Returns
+    `folder`, or None if the archive does not hold exactly one file of that name. It raises
+    `ModelError` if the archive is damaged, is past the limits on files and size, or has a path that
+    leads out of its folder.
     """
     with source.open() as view, zips.opened(view, source.label) as archive:
         members = [one for one in archive.infolist() if not one.filename.endswith("/")]

@@ -70,9 +70,10 @@ def dims_for(
 ) -> dict[str, Any]:
     """Return `dims`, completed with the lengths that `calls` give the open dimensions of `inputs`.
 
-    Each call is a dict of input arrays. A dimension whose length differs between calls gets a
-    sorted list. Raises `InputError` if that makes too many sizes to compile. `label` names the
-    model in errors.
+    Each call is a dict of input arrays, and with no calls nothing is added. A dimension whose
+    length differs between calls gets a sorted list. Raises `InputError` if the added lengths make
+    over eight combinations, since each would be compiled, or if a call does not fit the model.
+    `label` names the model in errors.
     """
     seen: dict[str, set[int]] = {}
     for lengths, _ in by_lengths(label, inputs, dims, calls):

@@ -50,10 +50,13 @@ async def prepare(
 
     `source` is what the user gave, such as a path or bytes, or a model that `identify` has found
     already. `sha256` is the checksum that the file must have, and is unused in the second case.
-    `dims` gives one length to each open dimension. `options` say whether nodes may run on the host,
-    and how the accuracy is checked. With `rebuild`, the model's cache entry is ignored.
+    `dims` gives one length to each open dimension, and raises `InputError` unless the model is
+    plain ONNX or an EPContext file of several parts. `options` say whether nodes may run on the
+    host, and how the accuracy is checked. With `rebuild`, the model's cache entry is ignored.
 
-    The result is a `Model` if it is one context binary, and a `SplitModel` if it has several parts.
+    The result is a `Model` if it is one context binary, and a `SplitModel` if it has several parts
+    or runs wholly on the host. A fault that the check finds is in its accuracy report, and is not
+    raised.
     """
 
     def work() -> Prepared:

@@ -13,10 +13,14 @@ from ..errors import InputError
 def model_in(source: ModelSource, sha256: str | None, stages: Stages) -> tuple[Source, str | None]:
     """Find the model's file in `source`: a file, bytes, a folder, a ZIP or an ``hf://`` name.
 
-    This blocks, and downloads or unpacks the model if need be. If `sha256` is given, the file must
-    match it, and for a ZIP the archive must. The time of each step is added to `stages`. Returns
-    the source of the model's file and its SHA-256, which is None unless `sha256` was given for that
-    file itself.
+    This blocks, and downloads or unpacks the model if need be. The time of each step is added to
+    `stages`. Returns the source of the model's file and its SHA-256, which is None unless `sha256`
+    was given for that file itself. For a folder that ``aioqnn compile`` wrote, that file is its
+    manifest.
+
+    If `sha256` is given, the file must match it, or for a ZIP the archive must, or this raises
+    `ModelError`. Giving it for a manifest outside a ZIP raises `InputError`, since it would not
+    cover the files listed.
     """
     if isinstance(source, str | os.PathLike) and os.fsdecode(source).startswith("hf:"):
         from . import hub

@@ -37,7 +37,8 @@ class Original(NamedTuple):
     `onnx` describes the model and its files, and `digest` is the SHA-256 of its own file. `target`
     and `options` are those of its load, and `dims` says which shapes its calls may have. `held` and
     `held_weights` are sources for its file and its weights that can be read even after those are
-    removed. `history_path` is the file in the cache that records what its real calls have shown.
+    removed, except for a file of over 4 MB on Windows. `history_path` is the file in the cache that
+    records what its real calls have shown.
 
     Its methods may block, so call them on a worker thread.
     """
@@ -62,8 +63,9 @@ class Original(NamedTuple):
     ) -> "Original":
         """Keep the model `onnx`, holding its files so that they can be read after they are removed.
 
-        `digest` is the SHA-256 of its file, or None if that is not known yet. `dims` says which
-        shapes its calls may have, and `target` and `options` are for its later compiles.
+        On Windows a file of over 4 MB is not held. `digest` is the SHA-256 of the model's file, or
+        None if that is not known yet. `dims` says which shapes its calls may have, and `target` and
+        `options` are for its later compiles.
         """
         source = onnx.source
         digest = digest or cache.sha256_of(source)
@@ -127,10 +129,11 @@ class Original(NamedTuple):
 
         The work runs the model on the CPU in a child process, to see whether that changes the
         answers. It gives the dimensions that may be padded or split, and how to cut padding off the
-        outputs.
+        outputs. It starts from one call, whose open dimensions have `lengths`, and whose arrays are
+        `inputs` (None for generated samples).
 
-        It starts from one call, whose open dimensions have `lengths`, and whose arrays are `inputs`
-        (None for generated samples). Splitting a batch is considered only if `may_slice`.
+        Splitting a batch is considered only if `may_slice` is true, every output has two axes or
+        more, and the backend's option `batch_multiples` is not False.
         """
 
         # The backend takes a multiple of a batch only where every tensor has rows.
@@ -169,7 +172,11 @@ class Original(NamedTuple):
 
 
 def _held(file: Source) -> Source:
-    """A source that outlasts the removal of `file`: a copy if it is small, or the open file."""
+    """A source that outlasts the removal of `file`: a copy up to 4 MB, or else the open file.
+
+    On Windows a larger file is returned as it is, since other programs could not replace it if it
+    were kept open.
+    """
     if file.path is None or file.size > _SMALL_FILE:
         return file.held()
     return Source.of(b"".join(file.chunks()))
@@ -179,8 +186,9 @@ def open_dims(onnx: CompileInput, name: str, dims: Any, pad: object) -> OpenDims
     """Work out which shapes the calls of the model `onnx` may have, and how its inputs are padded.
 
     `dims` is the user's option, which may give an open dimension one length, a list of lengths or
-    nothing. `pad` gives inputs the values to pad them with. Raises `InputError` if either does not
-    fit the model. `name` is what the errors of its calls will call the model.
+    nothing. `pad` gives inputs the values to pad them with, and is ignored if no dimension can
+    vary. Raises `InputError` if either does not fit the model. `name` is what the errors of its
+    calls will call the model.
     """
     label, inputs = onnx.source.label, onnx.inputs
     for value in onnx.not_numeric:

@@ -46,7 +46,8 @@ async def quantize_to(
     """Have a child quantize the float model `source`, and write it to `path` as one QDQ file.
 
     `dims` fixes its open dimensions. `calls` are the calibration inputs, a dict of arrays for each
-    run, and `scheme` has the settings of the quantization, such as its bits.
+    run, and `scheme` has the settings of the quantization, such as its bits. It raises `InputError`
+    for an array that does not fit the model, or that holds NaN or plus infinity.
     """
 
     def work() -> None:

@@ -117,10 +117,10 @@ def inputs_for_all_sizes(
 ) -> list[dict[str, Array]]:
     """Extend the user's inputs in `verify`, so that each size is checked on their extreme values.
 
-    Returns a dict of arrays for each call. First come the user's own calls. Then come those in
-    which a float input has its largest or its smallest peak, repeated or cut to each other size
-    that the lists in `dims` give. `found` is the model, `name` names it in errors, and `pad` is
-    only validated. This blocks.
+    `verify` must hold at least one call. Returns a dict of arrays for each call. First come the
+    user's own calls. Then come those in which a float input has its largest peak, or its smallest
+    other than zero, repeated or cut to each other size that the lists in `dims` give. `found` is
+    the model, `name` names it in errors, and `pad` is only validated. This blocks.
     """
     load = _sized_load(found, name, dims, pad, verify)
     sizes, calls = load.sizes, [*load.given]
@@ -152,7 +152,8 @@ def _findings(load: _SizedLoad, seen: Seen) -> Findings | Later[Findings]:
 
     `load` holds the model, its sizes and the user's inputs, and `seen` has the outputs' shapes at
     each compiled size. Returns the findings if the cache has them. Otherwise it returns a `Later`,
-    which is deferred work that finds them on the CPU in a child process.
+    which is deferred work that finds them on the CPU in a child process. If that child crashes or
+    cannot start, every dimension's verdict is unknown, and nothing is cached.
     """
     source, sizes = load.onnx.source, load.sizes
 
@@ -190,6 +191,8 @@ def _key(load: _SizedLoad, seen: Seen) -> list[object]:
 
 def _report(models: Sequence[Model | SplitModel], sizes: Sizes, found: Findings) -> AccuracyReport:
     """Merge the accuracy reports of `models`, which are one model compiled at each of its `sizes`.
+
+    If the check could compare nothing at one size, the whole report is unchecked.
 
     `found` says which dimensions can be padded without changing the answers. For any other
     dimension, the report notes that calls must fit a size exactly, unless every length has a size.

@@ -51,7 +51,8 @@ def _target(backend: str | os.PathLike[str], soc: int | str | None, options: obj
 def _check_is_for(chip: hardware.DeviceInfo, asked: int | None) -> None:
     """Raise `InputError` if `asked`, the SoC number from `soc=`, is not this device's `chip`.
 
-    A chip that does not report its SoC number passes for any SoC of its Hexagon version.
+    `asked` is None if the user named no SoC, which always passes. A chip that does not report its
+    SoC number passes for any SoC of its Hexagon version.
     """
     if not asked or asked == chip.soc:
         return
