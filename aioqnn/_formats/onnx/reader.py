@@ -128,8 +128,7 @@ class OnnxModel:
         return [_value(value) for value in self.graph.messages(13)]
 
     def not_numeric(self) -> list[Value]:
-        """The inputs and outputs whose declared type is not a tensor of numbers that NumPy can
-        hold.
+        """The inputs and outputs that are declared as anything but tensors of NumPy's numbers.
 
         Strings, sequences, maps and bfloat16 are examples. One with no declared type is left out.
         """
