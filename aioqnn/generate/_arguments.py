@@ -40,8 +40,9 @@ def is_whole(value: object) -> bool:
 def ids_of(ids: Any, what: str, decoder: Decoder) -> list[int]:
     """Validate the token `ids` that a caller gave, and return them as a list of ints.
 
-    It raises `InputError` if they are not whole numbers, if there are far too many, or if one is
-    outside the vocabulary of `decoder`. `what` is the argument's name, for the error.
+    It raises `InputError` if they are not whole numbers, if there are over 2**20, or if one is
+    outside the vocabulary of `decoder`. It does not check that they fit the context, and none at
+    all is allowed. `what` is the argument's name, for the error.
     """
     try:
         if isinstance(ids, str | bytes):

@@ -71,9 +71,10 @@ class Bundle:
     def _performance(self, backend: Config) -> str | None:
         """Read the NPU's performance mode that an AI Hub language model asks for, such as "burst".
 
-        The mode is the ``perf_profile`` in the extensions file, a JSON file that the `backend`
-        section of the model's configuration names. The result is None if that file is missing or
-        damaged, or has no mode that aioqnn knows.
+        The mode is the first ``perf_profile`` that aioqnn knows in the extensions file. That is the
+        JSON file that the `backend` section of the model's configuration names, or else
+        htp_backend_ext_config.json. The result is None if that file is missing or damaged, or has
+        no such mode.
         """
         with suppress(ModelError):  # the model runs without the file, only at other clocks
             path = self._file(backend.get("extensions", str, "") or "htp_backend_ext_config.json")
@@ -164,8 +165,9 @@ class Bundle:
 def _sampling(sampler: Config) -> Sampling:
     """Read the temperature, top-k and top-p from the `sampler` section of a model's configuration.
 
-    That file is made for Genie, Qualcomm's runtime for language models. Its seed is ignored, since
-    with it a question would always get the same answer.
+    If it says "greedy", or has no temperature, the temperature is 0. That file is made for Genie,
+    Qualcomm's runtime for language models. Its seed is ignored, since with it a question would
+    always get the same answer.
     """
     top_k, top_p = sampler.get("top-k", int, 0), sampler.get("top-p", float, 1)
     temperature = 0 if sampler.get("greedy", bool, False) else sampler.get("temp", float, 0)

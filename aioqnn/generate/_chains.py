@@ -200,6 +200,7 @@ def _check_inputs(
 ) -> None:
     """Raise `ModelError` unless a language model takes tokens and a mask, and gives logits.
 
+    The tokens may be ids or embeddings, and a model that takes RoPE's cos or sin must take both.
     `kinds` gives each input's role, such as "attention_mask", and `results` are the outputs. The
     inputs' shapes must fit `chunk_length` new tokens in a context of `length` tokens. `label` names
     the model in errors.

@@ -13,7 +13,11 @@ _CONTEXT_TOKENS = 4
 
 
 def checked_messages(messages: object) -> list[dict[str, Any]]:
-    """Copy a caller's chat messages, or raise `InputError` unless each has a role and some text."""
+    """Check a caller's chat `messages`, and return a shallow copy of each in a list.
+
+    It raises `InputError` unless they are a list or tuple of at least one mapping, each with a
+    "role" and a "content" that are strings. The strings may be empty.
+    """
     example = 'such as [{"role": "user", "content": "Hello"}]'
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"messages must be a list of at least one message, {example}.")

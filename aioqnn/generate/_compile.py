@@ -34,12 +34,14 @@ async def compile_language_model(
     """Compile the ONNX language model in `source` for `target`, and write it to `folder`.
 
     `context_length` is the most tokens that it will take. None means the model's own limit, up to
-    2,048. `options` says how the model is checked, and whether nodes may run on the host. `embed`
-    says whether each context binary goes inside its ONNX file, and None does that up to 1 GB.
+    2,048. `options` says how the model is rewritten and checked, and whether nodes may run on the
+    host. `embed` says whether each context binary goes inside its ONNX file, and None does that up
+    to 1 GB.
 
     The model is compiled once for single tokens, and once for chunks of a prompt. This returns
     those compiled models, the paths of their files, and the path of the manifest, a JSON file that
-    describes the folder.
+    describes the folder. It raises `InputError` if `source` is compiled already, or if `folder` is
+    the model's own.
     """
     found = await offload(find_model, source)
     if not isinstance(found, Export) or isinstance(found, CompiledExport):

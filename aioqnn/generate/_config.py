@@ -53,9 +53,10 @@ class Config:
         return Config(self.path, self.get(key, dict, {}), f"{self._prefix}{key}.")
 
     def get(self, key: str, kind: type[T], default: T = _REQUIRED) -> T:
-        """Give the value under `key`, or `default` if it is missing.
+        """Give the value under `key`, or `default` if it is missing or null.
 
         It raises `ModelError` if the value is not of type `kind`, or is missing and has no default.
+        An int passes for a float, but a bool passes for neither.
         """
         if key not in self:
             if default is _REQUIRED:

@@ -115,8 +115,9 @@ async def step_model(export: Export, context_length: int | None, backend: str) -
 
     The result is the edited model, not yet compiled. `context_length` is the most tokens that it
     takes, and one that the model cannot take raises `InputError`. None means the model's own limit,
-    up to 2,048. `backend` is the backend's name. If it is "htp", a model with more weights than an
-    NPU can load raises `ModelError`.
+    up to 2,048, or its sliding window if that is shorter and the export's masks do not apply it.
+    `backend` is the backend's name. If it is "htp", a model with more weights than an NPU can load
+    raises `ModelError`.
     """
     length = context_length or min(export.longest or _USUAL_LENGTH, _USUAL_LENGTH)
     if not 2 <= length <= (export.longest or length):
@@ -144,6 +145,9 @@ async def checked_steps(
     make: Callable[[dict[str, int], Verify, C | None], Awaitable[C]],
 ) -> dict[int, C]:
     """Compile and check a language model twice: for single tokens, and for chunks of a prompt.
+
+    A chunk has 32 tokens, or a quarter of the context if that is less. If that comes to one token,
+    the model is compiled just once.
 
     The caller's `make` does the compiling, and this returns what it gave, keyed by the number of
     new tokens in a call. ``make(dims, verify, replaced)`` compiles `model` with the values `dims`

@@ -31,7 +31,8 @@ def find_model(given: str | os.PathLike[str]) -> Bundle | Export:
     `given` is a folder, or one ONNX file in a folder. From an ``hf://`` address, the files that are
     needed are downloaded first. The result is a `Bundle` for a folder of context binaries from
     Qualcomm AI Hub. It is an `Export` for an ONNX model, and its subclass `CompiledExport` for a
-    folder that ``aioqnn compile`` wrote.
+    folder that ``aioqnn compile`` wrote. A kind of model that aioqnn recognises but cannot run,
+    such as one for ONNX Runtime GenAI, raises `UnsupportedError`.
     """
     folder, variant = local_files(given, [*BESIDE_AN_EXPORT, "*.json", "*_of_*.bin", "aioqnn_*"])
     if variant:
@@ -93,10 +94,14 @@ def export_command(given: str | os.PathLike[str], task: str) -> str:
 
 
 def local_files(given: str | os.PathLike[str], wanted: Sequence[str]) -> tuple[Path, Path | None]:
-    """Give a model's folder on this machine, and the ONNX file in it that `given` names.
+    """Give a model's folder on this machine, and the ONNX file that `given` names.
 
-    The file is None if `given` names the folder. For an ``hf://`` address, it first downloads that
-    file or else the main ONNX file, and the files that match the patterns in `wanted`.
+    The file is None if `given` does not name one, and then the folder may not exist. A named file
+    that is missing raises `ModelError`. If the file is in a folder called ``onnx`` with no
+    tokenizer.json, the model's folder is the one above.
+
+    For an ``hf://`` address, it first downloads that file or else the main ONNX file, and the files
+    that match the patterns in `wanted`.
     """
     path = Path(given)
     if path.suffix.lower() != ".onnx" or path.expanduser().is_dir():
@@ -116,9 +121,10 @@ def local_files(given: str | os.PathLike[str], wanted: Sequence[str]) -> tuple[P
 
 
 def onnx_file_in(folder: Path) -> Path | None:
-    """Find the ONNX model in `folder` or in its ``onnx`` subfolder, or give None if there is none.
+    """Find the ONNX model in `folder`, or give None if there is none.
 
-    Among several it takes model.onnx, and raises `ModelError` if none has that name.
+    The ``onnx`` subfolder is searched only if `folder` itself has no ONNX file. Among several it
+    takes model.onnx, and raises `ModelError` if none has that name.
     """
     for place in (folder, folder / "onnx"):
         models = _files(place, "*.onnx")

@@ -79,10 +79,11 @@ async def load_bundle(bundle: Bundle, settings: LoadSettings, stack: AsyncExitSt
 
 
 def sharing_spill_fill(options: Options | None, size: int) -> Options:
-    """Return `options`, changed so that the binaries loaded with them share scratch memory.
+    """Return a copy of `options` with which the binaries that are loaded share scratch memory.
 
-    That memory is the NPU's spill-fill buffer, of `size` bytes. Options that already name a buffer
-    to share, or are for another backend than the HTP, are returned with no buffer added.
+    That memory is the NPU's spill-fill buffer, of `size` bytes. None stands for the HTP's default
+    options. Options that already name a buffer to share, or are for another backend than the HTP,
+    are returned with no buffer added.
     """
     options = options or HtpOptions()
     if type(options) is Options:

@@ -40,7 +40,8 @@ async def prepare_step(
     prompt for accuracy checks. It comes from aioqnn's cache folder if it is there. `window` is how
     many recent tokens the model attends to, or 0 for all. If the export's own attention masks do
     not apply that window, the context is shortened to it. The sample prompt starts with the token
-    `bos`, and is real text if `tokenizer` is a tokenizer.json that can be used.
+    `bos`, unless that is None because the model has none. The prompt is real text if `tokenizer` is
+    a tokenizer.json that can be used.
     """
     return await in_turn(await offload(_step, path, length, window, bos, tokenizer))
 

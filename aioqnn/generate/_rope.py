@@ -34,10 +34,11 @@ class Rope(NamedTuple):
         return Rope(self.frequencies * (kept + (1 - kept) / factor))
 
     def longrope(self, divisors: Sequence[float], factor: float, trained_length: int) -> "Rope":
-        """Return a copy with LongRoPE's scaling, which divides each frequency by one of `divisors`.
+        """Return a copy with LongRoPE's scaling, which divides each frequency by its own divisor.
 
-        `factor` is how many times longer the context is than the `trained_length`. If it is over 1,
-        the copy also scales up its cos and sin, by an amount that grows with `factor`.
+        `divisors` has one for each frequency. `factor` is how many times longer the context is than
+        the `trained_length`. If it is over 1, the copy also scales up its cos and sin, by an amount
+        that grows with `factor`.
         """
         gain = math.sqrt(1 + math.log(factor) / math.log(trained_length)) if factor > 1 else 1.0
         return Rope(self.frequencies / np.asarray(divisors), gain)

@@ -82,7 +82,7 @@ class Sampling(NamedTuple):
         """Make a function that chooses a token id from logits by these settings.
 
         The repetition penalty applies to the ids in `tokens`. Pass the session's own list, so that
-        it sees new ones.
+        it sees new ones. Unless the penalty is 1, the function changes its logits in place.
         """
         sample = Sampler(self.temperature, top_k=self.top_k, top_p=self.top_p, seed=self.seed)
         if (penalty := self.repetition_penalty) == 1:

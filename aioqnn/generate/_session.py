@@ -56,7 +56,9 @@ class Session:
     ) -> Array:
         """Add the tokens `ids` to the session, and give the next token's logits as 1-D float32.
 
-        If the call fails, passes its `timeout` or is cancelled, the session is left as it was.
+        `ids` may be empty if the session has tokens already. Ids that do not fit in the context
+        raise `InputError`. If the call fails, passes its `timeout` in seconds or is cancelled, the
+        session is left as it was.
         """
         limit, before = limit_of(timeout, cancel), len(self._tokens)
         with self._using(ids):
@@ -70,7 +72,10 @@ class Session:
                 raise
 
     def rewind(self, count: int) -> None:
-        """Remove the last `count` tokens from the session, as if they had never been added."""
+        """Remove the last `count` tokens from the session, as if they had never been added.
+
+        Raises `InputError` if the session has fewer, or is in use by a feed or a generation.
+        """
         self._check_free()
         if not is_whole(count) or not 0 <= count <= len(self._tokens):
             raise InputError(

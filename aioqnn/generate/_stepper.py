@@ -77,8 +77,9 @@ class Stepper:
     ) -> Array:
         """Give the float32 logits of the token that follows `tokens`, the whole sequence so far.
 
-        It runs those that are not in the KV cache yet, and always the last one. `limit` cancels the
-        calls, and `record` is the span that they belong to.
+        It runs those that are not in the KV cache yet, and always the last one. The cached tokens
+        are taken to be the start of `tokens`, with no check. `limit`, if given, cancels the calls,
+        and `record`, if given, has the span that they belong to.
         """
         self.running = True
         try:

@@ -26,6 +26,7 @@ def source_in(folder: Path, config: Config) -> str:
     """Read a model's chat template, or give an empty string if it has none.
 
     It comes from chat_template.jinja in `folder`, or else from `config`, which is the tokenizer's.
+    If that lists several templates, only the one named "default" counts.
     """
     if (own := folder / "chat_template.jinja").exists():
         try:

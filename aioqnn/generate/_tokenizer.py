@@ -93,7 +93,9 @@ class Tokenizer:
         """Encode `messages` with the chat template, as the prompt for the assistant's next turn.
 
         It raises `TooLongError` unless the ids leave room for a reply within `context_length`
-        tokens.
+        tokens. A text with over `CHARACTERS_PER_TOKEN` characters for each of those raises it
+        without being tokenized. It raises `InputError` if the template refuses the messages, and
+        `TemplateError` if the template is missing or fails.
         """
         most, text = context_length * CHARACTERS_PER_TOKEN, None
         if sum(len(message["content"]) for message in messages) <= most:
@@ -107,8 +109,12 @@ class Tokenizer:
     def encode_text(self, text: str, context_length: int) -> list[int]:
         """Turn `text` into a prompt's token ids, with no chat template.
 
-        The ids start with the model's BOS token, if it has one. It raises `TooLongError` unless
-        they leave room for a reply within `context_length` tokens.
+        The ids include the special tokens that the tokenizer adds by itself. For a model from
+        Qualcomm AI Hub, the BOS token of its configuration is put first if it is not there already.
+
+        It raises `InputError` if there are no ids, and `TooLongError` unless they leave room for a
+        reply within `context_length` tokens. A text with over `CHARACTERS_PER_TOKEN` characters for
+        each of those is refused without being tokenized.
         """
         if len(text) > context_length * CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{len(text):,} characters", context_length)
