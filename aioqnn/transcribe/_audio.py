@@ -37,7 +37,7 @@ def samples_of(audio: Audio) -> Array:
 
     If `audio` is an array of floats, it must be at that rate already. It is checked, and is not
     copied. A file, given by its path or its bytes, is decoded and resampled to int16, which takes
-    half the memory of float32.
+    half the memory of float32. That needs PyAV, and raises `UnsupportedError` without it.
     """
     if isinstance(audio, np.ndarray):
         return _checked(audio)
@@ -64,7 +64,10 @@ def samples_of(audio: Audio) -> Array:
 
 
 def as_float(samples: Array) -> Array:
-    """Convert audio samples, which are int16 or floats, to float32 from -1 to 1."""
+    """Convert audio samples, which are int16 or floats, to float32.
+
+    int16 is scaled to run from -1 to 1. Floats keep their values, and float32 is not copied.
+    """
     if samples.dtype == np.int16:
         return np.asarray(np.multiply(samples, 1 / _FULL_SCALE, dtype=np.float32))
     return samples.astype(np.float32, copy=False)
@@ -150,8 +153,8 @@ def _decode(file: BinaryIO, label: str) -> Array:
 def _read(container: "InputContainer", label: str) -> Array:
     """Decode the first audio stream of `container`, a file open in PyAV, to mono int16 at 16 kHz.
 
-    If it has no sound, is too long, or is a FLAC that was cut short, this raises `InputError`, in
-    which `label` names the file.
+    If it has no audio stream, is over `MAX_HOURS` long, or is a FLAC that is damaged or cut short,
+    this raises `InputError`, in which `label` names the file.
     """
     import av
 

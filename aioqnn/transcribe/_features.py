@@ -70,7 +70,11 @@ def is_silent(samples: Array) -> bool:
 
 
 def is_steady(samples: Array) -> bool:
-    """Whether the audio stays about equally loud, as a fan or a hum does and speech does not."""
+    """Whether the audio stays about equally loud, as a fan or a hum does and speech does not.
+
+    It does if the RMS of its loudest 25 ms is under `_STEADY` times the 10th percentile of all of
+    them. The `samples` must last at least 25 ms.
+    """
     loudness = _loudness(samples)
     return bool(loudness.max() < _STEADY * np.percentile(loudness, 10))
 

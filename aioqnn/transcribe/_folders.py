@@ -87,8 +87,8 @@ def _compiled(part: str, names: list[str], label: object) -> str:
     """Pick from `names` the one compiled model with `part`, "encoder" or "decoder", in its path.
 
     `names` are the paths of a folder's files. An ONNX file is preferred, then a context binary, a
-    ZIP or a DLC. If there is none, or there are several of one kind, it raises `ModelError`, in
-    which `label` names the folder.
+    ZIP or a DLC. If there is none, or there are several of the most preferred kind that is present,
+    it raises `ModelError`, in which `label` names the folder.
     """
     named = sorted(name for name in names if part in name.lower() and not is_clutter(name))
     for suffix in _COMPILED:

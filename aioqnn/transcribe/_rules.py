@@ -147,7 +147,8 @@ def _peak(logits: Array) -> float:
 class Phrase(NamedTuple):
     """The `tokens` of one spoken phrase, with the timestamp tokens around its words.
 
-    `start` and `end` count audio samples from the beginning of the window that holds it.
+    `start` and `end` count audio samples from the beginning of the window that holds it. A phrase
+    that was cut off has no closing timestamp, and ends where the window does.
     """
 
     start: int
@@ -159,9 +160,12 @@ def phrases_of(choices: Choices, first_timestamp: int, size: int) -> tuple[list[
     """Split the tokens that Whisper chose for a window of audio into phrases, at their timestamps.
 
     `choices` holds the tokens. Ids from `first_timestamp` on are timestamps, and the window has
-    `size` samples. It returns the phrases, and how many samples after this window's start the next
-    one starts. A phrase that the window's end cuts off is left to the next window, so no word is
-    split, unless it is the only phrase.
+    `size` samples. A last phrase with no closing timestamp is left to the next window, so no word
+    is split, unless it is the only phrase.
+
+    It returns the phrases, and how many samples after this window's start the next one starts. That
+    is `size` if the model closed its last phrase and then chose the end token, and otherwise the
+    end of the last phrase that is returned.
     """
 
     def phrase(part: list[int]) -> Phrase:

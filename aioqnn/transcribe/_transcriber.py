@@ -75,13 +75,13 @@ class Transcriber(Closable):
         `audio` is a file's path, its bytes, or float32 samples at 16 kHz. An array is borrowed: do
         not change it before the call returns. `language` is a code such as "en", and by default is
         detected in the first speech. `prompt` is text whose names and spelling the model should
-        follow.
+        follow. Of a long one, only the last tokens count, up to a quarter of the decoder's context.
 
         The audio is decoded in windows of up to 30 seconds. A `temperature` over 0, up to 1,
-        chooses tokens at random. At 0 the likeliest are taken, and a window whose text comes out
-        unlikely or repetitive is tried again at higher temperatures. `progress` is called before
-        each window and at the end, with the seconds that are done and the recording's length.
-        `timeout`, in seconds, and `cancel` cover the whole call.
+        chooses tokens at random, with a fixed seed. At 0 the likeliest are taken, and a window
+        whose text comes out unlikely or repetitive is tried again at higher temperatures.
+        `progress` is called before each window and at the end, with the seconds that are done and
+        the recording's length. `timeout`, in seconds, and `cancel` cover the whole call.
         """
         check_progress(progress)
         limit = limit_of(timeout, cancel)
@@ -189,10 +189,11 @@ async def transcribe_by_segment(
 ) -> Transcript:
     """Transcribe a recording, and await `on_segment` with each phrase as soon as it is known.
 
-    It also returns the whole transcript. The server uses it to stream its answers. `audio` is a
-    file's path, its bytes, or samples at 16 kHz. A `language` of None is detected, `prompt` is text
-    whose spelling the model should follow, and a `temperature` of 0 takes the likeliest tokens.
-    `cancel` can cancel the work.
+    It returns the whole transcript, and does only that if `on_segment` is None. The server uses it
+    to stream its answers. `audio` is a file's path, its bytes, or samples at 16 kHz. A `language`
+    of None is detected, and `prompt` is text whose spelling the model should follow. A
+    `temperature` of 0 takes the likeliest tokens, and tries higher temperatures if the text is
+    poor. `cancel` can cancel the work.
     """
     run = transcriber._transcribe  # noqa: SLF001
     return await run(audio, language, prompt, temperature, cancel, on_segment=on_segment)

@@ -80,7 +80,11 @@ class Vocabulary:
         return code
 
     def opening(self, language: str) -> list[int]:
-        """The decoder's first tokens, which ask for a transcript in a `language` such as "en"."""
+        """The decoder's first tokens, which ask for a transcript in a `language` such as "en".
+
+        For a model that knows only English, `language` is ignored and there is just the start
+        token.
+        """
         task = [self.languages[language], self.transcribe] if self.languages else []
         return [self.start, *task]
 

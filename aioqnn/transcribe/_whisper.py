@@ -39,8 +39,9 @@ async def load_part(
     """Load one graph of a Whisper model from `source`. Closing `stack` frees it.
 
     `settings` has the backend to load on and the user's arguments. `part`, such as "encoder", goes
-    into the graph's label and its progress messages. `dims` fixes its open dimensions. `verify`
-    holds inputs to check its accuracy on, unless the user turned checks off.
+    into the graph's label and its progress messages. `dims`, if given, fixes its open dimensions.
+    `verify` holds inputs to check its accuracy on, and is ignored if the user turned checks off. If
+    it is None, the user's own setting applies.
     """
     asked, tell = settings.model_options.verify, settings.progress
     context = await settings.load(

@@ -80,10 +80,14 @@ class WindowDecoder:
     ) -> Decoded | None:
         """Transcribe up to 30 seconds of 16 kHz `samples`, or give None if nobody speaks in them.
 
+        That is so if they are silent, or if the model doubts that anyone speaks and either the
+        sound is steady or its text is unlikely.
+
         The result has the tokens and their language. `is_first` says whether the samples start the
         recording, which decides how they are padded. `language` is a code, or None to detect it.
         `request` has the call's prompt, temperature, cancel token and span. At a temperature of 0,
-        text that comes out unlikely or repetitive is tried again at higher ones.
+        text that comes out unlikely or repetitive is tried again at higher ones. If every try is
+        poor, the last is returned.
         """
         # A run of silent windows makes no call that the limit could end.
         with limited(request.limit or CancelToken(), f"the call to {self._model.decoder.name}"):
@@ -158,9 +162,9 @@ class WindowDecoder:
         """Decode the text of the audio that was last encoded, choosing tokens at `temperature`.
 
         They follow the tokens in `opening`, of which the first `cached` are in the KV cache
-        already. It stops at the end token, or when there is no room for more. The result holds the
-        chosen tokens and their probability. `request` gives the cancel token and the span for the
-        calls.
+        already. It stops at the end token, after `MAX_TOKENS` tokens, or when the context is full.
+        The result holds the chosen tokens and their probability. `request` gives the cancel token
+        and the span for the calls.
         """
         length = min(self._model.decoder.context_length, len(opening) + MAX_TOKENS)
         tokens, loop = opening.copy(), current_loop()
