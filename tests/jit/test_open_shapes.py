@@ -8,7 +8,7 @@ import pytest
 
 import aioqnn
 from aioqnn._cache import folder as cache
-from aioqnn._execute import size_table
+from aioqnn._execute import open_shapes, size_table  # noqa: F401 - it would copy a patched limit
 from aioqnn._runtime import machine
 from aioqnn._subprocess import run as child
 from aioqnn._subprocess.interruptions import StoppedError

@@ -6,6 +6,7 @@ import pytest
 import aioqnn
 from aioqnn._cache import store
 from aioqnn._compiler.padding.probe import probe
+from aioqnn._execute import open_shapes  # noqa: F401 - later it would copy a patched limit
 from aioqnn._model.evidence import HARMLESS
 from aioqnn._model.sizes import Cut, cut_back
 from aioqnn._model.source import Source
