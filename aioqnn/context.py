@@ -18,7 +18,7 @@ from ._runtime.native_context import NativeGraph
 from ._runtime.native_model import NativeModel
 from ._runtime.placing import Placed, PlacedGraph
 from ._tasks.workers import offload
-from .errors import GraphError, InputError, UnsupportedError
+from .errors import GraphError, InputError, QnnError, UnsupportedError
 from .graph import Graph
 from .profile import Profile
 from .tensor import Quantization, TensorInfo
@@ -222,9 +222,15 @@ class Context:
                 "weights built in."
             )
         native = self._native_graphs[self.graph(graph).name]
-        if self._jit is not None:  # the CPU's copy keeps the old weights
-            self._jit.checks_calls = False
-        await offload(adapters.apply, self._engine, native, source)
+        jit, was_checking = self._jit, False
+        if jit is not None:  # the CPU's copy keeps the old weights
+            was_checking, jit.checks_calls = jit.checks_calls, False
+        try:
+            await offload(adapters.apply, self._engine, native, source)
+        except QnnError:
+            if jit is not None and was_checking:  # the weights are as they were
+                jit.checks_calls = True
+            raise
 
     async def aclose(self) -> None:
         """Close the context. Its unfinished calls fail with `ClosedError`.

@@ -29,6 +29,14 @@ async def test_the_model_is_wrong_on_loud_inputs_without_the_check(squares, comp
     assert not comparisons
 
 
+async def test_a_section_that_is_refused_leaves_the_check_on(squares):
+    async with aioqnn.Backend() as backend:
+        context = await backend.load(squares)
+        with pytest.raises(aioqnn.ModelError, match="is empty"):
+            await context.apply_section(b"")
+        assert_right(await context.graph().execute(values(LOUD)), squares, values(LOUD), CPU)
+
+
 async def test_a_wrong_first_call_gets_the_cpus_answer_and_mends_the_model(
     squares, children, comparisons
 ):
