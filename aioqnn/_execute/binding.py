@@ -25,7 +25,7 @@ from .cost import IN_C, conversion_for, cost_to_read
 from .fast_path import Bound, FastPath, InputSpec, OutputSpec
 from .kernels import FLOAT32, quantizer_for
 from .lane_conversions import LaneConversions
-from .overlaps import may_overlap, overlapping
+from .overlaps import may_overlap, overlapping, overlaps_itself
 
 __all__ = ["Binder", "Bound"]
 
@@ -219,15 +219,18 @@ class Binder:
     def _targets(self, out: Any, multiple: int, raw: bool) -> Mapping[str, Array]:
         """Check the arrays that the caller gave as `out` for the outputs, and return them by name.
 
-        They must be writable, must not overlap, and must have the shapes of a call of `multiple`
-        times the graph's batch size. Their dtypes must be the device's own if `raw`, and otherwise
-        the ones that users see. A fault raises `InputError`.
+        They must be writable, must not overlap themselves or each other, and must have the shapes
+        of a call of `multiple` times the graph's batch size. Their dtypes must be the device's own
+        if `raw`, and otherwise the ones that users see. A fault raises `InputError`.
         """
         targets = dict(by_name(self._label, out, self.outputs, "output"))
         for name, array in targets.items():
             info, where = self.outputs[name], f'out["{name}"] of {self._label}'
             shape, dtype = _scaled(info.shape, multiple), info.storage_dtype if raw else info.dtype
-            if not isinstance(array, np.ndarray) or not array.flags.writeable:
+            # This comes first, since NumPy warns when asked if a broadcast array is writable.
+            if isinstance(array, np.ndarray) and overlaps_itself(array):
+                fault = "an array whose elements share memory, as a broadcast array's do"
+            elif not isinstance(array, np.ndarray) or not array.flags.writeable:
                 fault = "not a writable NumPy array"
             elif (array.shape, array.dtype) != (shape, dtype):
                 fault = f"{array.dtype} of shape {array.shape}"

@@ -71,6 +71,25 @@ def overlapping(arrays: Sequence[Array]) -> tuple[int, int] | None:
     return None
 
 
+def overlaps_itself(array: Array) -> bool:
+    """Whether two elements of `array` share a byte, as those of a broadcast array do."""
+    if array.flags.forc:  # it is contiguous, which an empty array is too
+        return False
+    reach = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if stride < reach and size > 1:
+            break
+        reach += (size - 1) * stride
+    else:  # each axis steps over all the finer ones, as in any slice of an ordinary array
+        return False
+    # Two elements differ first on some axis, and only the distance between them matters.
+    for axis in range(array.ndim):
+        rest = array[(0,) * axis]
+        if np.shares_memory(rest[:1], rest[1:]):
+            return True
+    return False
+
+
 def _candidate_pairs(arrays: Sequence[Array], cluster: list[_Span]) -> Iterator[tuple[int, int]]:
     """Yield the indexes of each pair of `arrays` in `cluster` that may share bytes.
 

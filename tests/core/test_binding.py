@@ -100,3 +100,21 @@ def test_many_tensors_bind_as_few_do(odd):
         ]
     else:
         assert bound is None
+
+
+def test_arrays_that_overlap_themselves_are_those_whose_elements_share_a_byte():
+    random, memory = np.random.default_rng(0), np.zeros(400, "f4")
+    for _ in range(300):
+        shape, strides = random.integers(1, 4, 3), random.integers(-12, 13, 3) * 2
+        array = np.lib.stride_tricks.as_strided(memory[200:], shape, strides)
+        starts = sorted(np.dot(index, strides) for index in np.ndindex(*shape))
+        assert overlaps.overlaps_itself(array) == (np.diff(starts) < 4).any()
+
+
+def test_an_out_array_that_overlaps_itself_is_refused():
+    binding, x = binder(port("x"), outputs=[port("y")]), np.ones((2, 3), "f4")
+    windows = np.lib.stride_tricks.as_strided(np.zeros(4, "f4"), (2, 3), (4, 4))
+    for out in np.broadcast_arrays(np.zeros(3, "f4"), x)[0], windows:
+        assert not binding.borrow(x, False, out)
+        with pytest.raises(InputError, match="elements share memory"):
+            binding.bind(x, False, out)
