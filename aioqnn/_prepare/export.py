@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from .._formats.onnx.writer import Pieces
 from .._model.model import Model
 from .._model.parts import SplitModel, binaries_of
 from .._model.sizes import Size, SizedModel, Sizes
+from .._model.source import Source
 from .._tasks.workers import check_wanted, offload
 from ..errors import InputError, ModelError
 
@@ -45,6 +47,33 @@ def manifest_beside(path: Path) -> Path:
     It is in the same folder, and has the same stem: ``m.onnx`` gives ``m.aioqnn.json``.
     """
     return path.with_name(path.stem + manifest.SUFFIX)
+
+
+def listed_files(path: Path) -> set[Path]:
+    """The paths of the compiled files that the manifest at `path` lists. This blocks.
+
+    Only files in the manifest's own folder count. The result is empty if the manifest is missing,
+    damaged or of a later version.
+    """
+    try:
+        names = manifest.read_manifest(Source.of_file(path)).files
+    except ModelError:
+        return set()
+    return {path.parent / name for name in names if Path(name).name == name}
+
+
+def remove_outdated(folder: Path, earlier: Iterable[Path], sources: Iterable[Path]) -> None:
+    """Delete the files of an earlier compile that no manifest in `folder` lists now. This blocks.
+
+    `earlier` has the paths that the replaced manifest listed. `sources` has the files that the new
+    compile read, which are never deleted. A file that cannot be deleted stays, with no error.
+    """
+    listed = (file for one in folder.glob(f"*{manifest.SUFFIX}") for file in listed_files(one))
+    kept = [*filter(os.path.exists, (*listed, *sources))]
+    for file in earlier:
+        with suppress(OSError, ValueError):
+            if not any(map(file.samefile, kept)):
+                file.unlink()
 
 
 async def write_manifest(

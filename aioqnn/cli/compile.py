@@ -15,7 +15,13 @@ from aioqnn._model.options import ModelOptions
 from aioqnn._model.parts import SplitModel, binaries_of
 from aioqnn._model.sizes import Dims, Size, SizedModel
 from aioqnn._prepare.ahead import Compiled, compile_ahead, each_size, float16_inputs
-from aioqnn._prepare.export import export, manifest_beside, write_manifest
+from aioqnn._prepare.export import (
+    export,
+    listed_files,
+    manifest_beside,
+    remove_outdated,
+    write_manifest,
+)
 from aioqnn._prepare.progress import following
 from aioqnn._prepare.target import make_target
 from aioqnn._qnn.socs import soc_name
@@ -227,7 +233,7 @@ async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool 
     or go to a folder, also get a manifest: a JSON file that lists them, so that they load as one
     model. `model` is the original's path, which is never overwritten. `embed` says whether an
     EPContext model holds its context binary or has it in a file beside it, and None decides by the
-    binary's bytes.
+    binary's bytes. The files that only an earlier manifest of the same name listed are deleted.
     """
     models, path = each_size(compiled), to.path
     paths = {
@@ -238,6 +244,7 @@ async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool 
         _check_file(one, model)
     is_several = to.is_folder or isinstance(compiled, SizedModel)
     manifest = manifest_beside(path) if to.as_onnx and is_several else None
+    earlier = await offload(listed_files, manifest) if manifest else set()
     if manifest:  # one of an earlier compile must never list files of this one
         await offload(manifest.unlink, True)
     written: dict[Size, Sequence[Path]] = {}
@@ -247,6 +254,8 @@ async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool 
         )
     if manifest:
         await write_manifest(manifest, model.stem, compiled, written)
+        sources = [model, *(file for one in models.values() for file in one.origins)]
+        await offload(remove_outdated, path.parent, earlier, sources)
     return _Written([*models.values()], [one for its in written.values() for one in its], manifest)
 
 
