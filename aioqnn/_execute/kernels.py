@@ -182,13 +182,16 @@ def measurer(*, narrow: float = 1.0, vectors: bool = True) -> Callable[..., floa
 
 
 def range_test(
-    ranges: Iterable[tuple[str, float, float]], most_elements: int
+    ranges: Iterable[tuple[str, float, float, float]], most_elements: int
 ) -> Callable[[dict[Any, Any]], bool]:
     """Make a quick test of whether a call's inputs, given as a dict, all have harmless peaks.
 
-    `ranges` has an input's name, and its lowest and highest harmless peak. The test passes if each
-    of those inputs is an array of at most `most_elements` whose peak is zero or in its range. It
-    may also fail for an array of an unusual layout, so a failure only calls for a closer look.
+    Each of `ranges` has an input's name, its lowest and its highest harmless peak, and the peak
+    that an attention mask's values (-1e9 and below) count as in it, where 0 leaves them out.
+
+    The test returns True if each of those inputs is an array of at most `most_elements` whose peak
+    is zero or in its range. It may also fail for an array of an unusual layout, so a failure only
+    calls for a closer look.
     """
     ranges = tuple(ranges)
     if extension.wanted():
@@ -197,13 +200,13 @@ def range_test(
         return functools.partial(core.are_within, np.ndarray, ranges, most_elements, vectors)
 
     def are_within(inputs: dict[Any, Any]) -> bool:
-        for name, lowest, highest in ranges:
+        for name, lowest, highest, mask_peak in ranges:
             array = inputs.get(name)
             if type(array) is not np.ndarray or array.dtype.kind not in "fiub":
                 return False
             if array.size > most_elements:
                 return False
-            if (peak := numpy_magnitude(array)) and not lowest <= peak <= highest:
+            if (peak := numpy_magnitude(array, mask_peak)) and not lowest <= peak <= highest:
                 return False
         return True
 

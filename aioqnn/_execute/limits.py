@@ -11,7 +11,7 @@ import numpy as np
 
 from .._dispatch.call import Call
 from .._model.arrays import Array
-from .._model.floats import FLOAT16_MAX
+from .._model.floats import FLOAT16_MAX, MASKED
 from .._model.interface import Port
 from .._tasks.snapshot import snapshot
 from ..errors import InputError
@@ -29,7 +29,8 @@ class LimitsRunner:
     """Runs calls on the runner `inner`, but refuses inputs that float16 cannot compute with.
 
     It is for a model that came compiled. `ports` describes the inputs, with the largest and
-    smallest peaks that each takes. `label` is the model's name, for errors.
+    smallest peaks that each takes, and whether it refuses an attention mask's -1e9. `label` is the
+    model's name, for errors.
     """
 
     def __init__(self, inner: Runner, label: str, ports: Sequence[Port]) -> None:
@@ -41,12 +42,16 @@ class LimitsRunner:
         self._floors = {one.info.name: one.floors for one in ports if one.floors}
         self._limits = dict.fromkeys(self._floors, math.inf) | self._limits
         self._takes_nan = {one.info.name for one in ports if one.takes_nan}
+        # In an input that is no mask, a mask's values count as a peak that is past every limit.
+        self._mask_peaks = {one.info.name: math.inf if one.is_not_mask else 0.0 for one in ports}
         self._together = {name: one.together for name, one in self._floors.items() if one.together}
         self._is_large = sum(math.prod(self.inputs[name].shape) for name in self._limits) > SMALL
         lowest = {name: max(one.alone, one.together) for name, one in self._floors.items()}
-        self._are_harmless = range_test(
-            [(name, lowest.get(name, 0.0), limit) for name, limit in self._limits.items()], SMALL
-        )
+        ranges = [
+            (name, lowest.get(name, 0.0), limit, self._mask_peaks[name])
+            for name, limit in self._limits.items()
+        ]
+        self._are_harmless = range_test(ranges, SMALL)
 
     def run(
         self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int
@@ -77,7 +82,10 @@ class LimitsRunner:
                 array = inputs.get(name)
                 if type(array) is not np.ndarray or array.size > SMALL or array.dtype.kind != "f":
                     return self._run_unusual(call, inputs, raw, out, level)
-            self._check({name: self._magnitude(inputs[name]) for name in self._limits}, inputs)
+            magnitudes = {
+                name: self._magnitude(inputs[name], self._mask_peaks[name]) for name in self._limits
+            }
+            self._check(magnitudes, inputs)
         return self._inner.run(call, inputs, raw=raw, out=out, level=level)
 
     async def _run_unusual(
@@ -99,7 +107,7 @@ class LimitsRunner:
         numbers = {name: np.asarray(one) for name, one in given.items() if one.dtype.kind in "iuf"}
         if out is not None:  # a refused call must not have written to the caller's arrays
             inputs, out = snapshot(inputs), snapshot(out)
-        scan = Scan(call, self._magnitude, numbers)
+        scan = Scan(call, self._magnitude, numbers, self._mask_peaks)
         try:
             if out is not None:
                 self._check(await scan.finish(), numbers)
@@ -127,10 +135,10 @@ class LimitsRunner:
         for name, magnitude in magnitudes.items():
             if name in self._takes_nan and math.isnan(magnitude):
                 magnitudes[name] = magnitude = self._magnitude(
-                    np.where(np.isnan(arrays[name]), 0, arrays[name])
+                    np.where(np.isnan(arrays[name]), 0, arrays[name]), self._mask_peaks[name]
                 )
             if not magnitude <= self._limits[name]:
-                raise self._refusal(name, magnitude)
+                raise self._refusal(name, magnitude, arrays[name])
         self._check_floors(magnitudes)
 
     def _check_floors(self, magnitudes: Mapping[str, float]) -> None:
@@ -156,12 +164,22 @@ class LimitsRunner:
             f"float16. Scale it up, or {_FROM_SOURCE}."
         )
 
-    def _refusal(self, name: str, magnitude: float) -> InputError:
+    def _refusal(self, name: str, magnitude: float, array: Array) -> InputError:
+        """Make the error for the input `name`, whose `array` holds NaN or is past its limit.
+
+        `magnitude` is the array's peak, which is NaN if it holds NaN.
+        """
         where, limit = f'input "{name}" of {self._label}', self._limits[name]
         if math.isnan(magnitude):
             return InputError(
                 f"{where} holds NaN, which the NPU turns into ordinary numbers. Replace it, as "
                 f"with numpy.nan_to_num, or {_FROM_SOURCE}."
+            )
+        if self._mask_peaks[name] and (least := float(np.nanmin(array))) <= MASKED:
+            return InputError(
+                f"{where} holds {least:.6g}, and the NPU's float16 ends at {-FLOAT16_MAX:,.0f}. "
+                "Only an attention mask may go lower, and the model does not use this input as "
+                f"one. Keep its values within {limit:,.5g} of zero, or {_FROM_SOURCE}."
             )
         if limit == FLOAT16_MAX:
             return InputError(

@@ -32,11 +32,15 @@ class InputLimits(NamedTuple):
     By input name, `largest` has the largest peak that float16 can compute with, and `floors` the
     smallest. An input that is in `largest` also refuses NaN, unless `takes_nan` names it. Those are
     the inputs whose NaN never gets to the NPU, because only the host reads it or removes it.
+
+    Values of -1e9 and below are taken for an attention mask's, and do not count towards a peak.
+    `not_masks` names the inputs that are known to be no such mask, and so refuse those values.
     """
 
     largest: Mapping[str, float] = {}
     floors: Mapping[str, Floors] = {}
     takes_nan: Collection[str] = ()
+    not_masks: Collection[str] = ()
 
 
 class Port(NamedTuple):
@@ -47,7 +51,8 @@ class Port(NamedTuple):
 
     An input of a model that came compiled may have a `limit`, the largest peak that it takes, and
     `floors`, the smallest other than zero. With a limit it refuses NaN too, unless `takes_nan` says
-    that its NaN never gets past the host.
+    that its NaN never gets past the host. It takes an attention mask's values, -1e9 and below,
+    whatever its limit, unless `is_not_mask` says that the compile found it to be no such mask.
     """
 
     info: TensorInfo
@@ -56,6 +61,7 @@ class Port(NamedTuple):
     limit: float | None = None
     floors: Floors | None = None
     takes_nan: bool = False
+    is_not_mask: bool = False
 
 
 class GraphInterface(NamedTuple):

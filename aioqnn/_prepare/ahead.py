@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from .._formats.onnx.dims import with_dims
+from .._model.floats import MASKED
 from .._model.host_work import NO_FLOATS, QUIET_SHARE, host_parts, host_share, nodes_on_host
 from .._model.interface import InputLimits
 from .._model.model import Model, Target
@@ -151,9 +152,13 @@ def _with_limits(model: Compiled, onnx: CompileInput, spec: CompileSpec) -> Comp
             "aioqnn._compiler.tasks:measure_limits",
             arguments,
         )
+    # A call is padded before its limits are tested, so they must allow the values of `pad`.
+    fills = model.sizes.fills if isinstance(model, SizedModel) else {}
+    padded_as_masks = {name for name, fill in fills.items() if float(fill) <= MASKED}
     for size, limits in zip(wanted, found, strict=True):
         if not isinstance(limits, Failure):
-            models[size] = limited(models[size], limits)
+            not_masks = set(limits.not_masks) - padded_as_masks
+            models[size] = limited(models[size], limits._replace(not_masks=not_masks))
         elif (report := models[size].accuracy) and report.checked:  # or the user has been warned
             why = f"it {limits.text}" if limits.kind == "crash" else limits.text
             raise ModelError(

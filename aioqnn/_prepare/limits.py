@@ -21,7 +21,11 @@ def limited(model: Model | SplitModel, measured: InputLimits) -> Model | SplitMo
 
     def with_limit(port: Port, is_in_float16: bool) -> Port:
         name = port.info.name
-        port = port._replace(floors=measured.floors.get(name), takes_nan=name in measured.takes_nan)
+        port = port._replace(
+            floors=measured.floors.get(name),
+            takes_nan=name in measured.takes_nan,
+            is_not_mask=name in measured.not_masks,
+        )
         if name in measured.largest:
             return port._replace(limit=measured.largest[name])
         is_real = port.info.storage_dtype.kind == "f" and not port.refuses_nan

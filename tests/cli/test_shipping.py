@@ -69,6 +69,20 @@ def folder(source):
     return folder
 
 
+def test_compiling_again_removes_only_what_the_old_manifest_listed(source, folder, tmp_path):
+    again = shutil.copytree(folder, tmp_path / "again")
+    saved = json.loads((manifest := again / "rows_ctx.aioqnn.json").read_text())
+    saved["files"] += ["../outside.onnx", "missing.onnx"]
+    manifest.write_text(json.dumps(saved))
+    (outside := tmp_path / "outside.onnx").touch()
+    (again / "rows_ctx_7.onnx").touch()
+    files = [source.with_name(f"{count}.npy") for count in (64, 128)]
+    assert invoke([*map(str, ["compile", source, *files, "-o", again, "--embed"])]) == 0
+    left = {file.name for file in again.iterdir()}
+    assert left == {manifest.name, *(f"rows_ctx_{size}.onnx" for size in (7, 64, 128))}
+    assert outside.exists()
+
+
 def test_its_zip_loads_without_onnx_and_pads(tmp_path):
     archive = SAMPLES / "two-sizes.zip"  # `folder` in version 1 of the format. Never write it again
     np.save(tmp_path / "x.npy", rows(70))
@@ -99,6 +113,11 @@ async def test_it_has_its_report_and_refuses_what_float16_cannot_do(folder, anyi
             assert not (await graph.execute(x * 0))["y"].any()
             quiet = (await graph.execute(x / 8))["y"]
             np.testing.assert_allclose(quiet, expected(x / 8), atol=0.002)
+            for lowest in (-1e9, -np.inf):
+                x[0, -1, -1] = lowest
+                for given in (x, x.tolist(), np.asfortranarray(x)):
+                    with pytest.raises(library.InputError, match="Only an attention mask"):
+                        await graph.execute(given)
             x[0, -1, -1], out = np.nan, np.zeros_like(x)
             with pytest.raises(library.InputError, match="holds NaN"):
                 await graph.execute(x, out=out)

@@ -102,7 +102,7 @@ def test_floors_that_version_1_stored_are_read():
     model.metadata_props.add(key="aioqnn.check", value=f'{{{stored}, "report": {report}}}')
     with reading(memoryview(model.SerializeToString()), "model") as read:
         notes = CheckNotes.of(read)
-    assert notes.limits == ({"x": 128}, {"x": (0.25, 0.5)}, [])
+    assert notes.limits == ({"x": 128}, {"x": (0.25, 0.5)}, [], [])
 
 
 def test_zeros_among_the_inputs_get_limits_too():
@@ -151,3 +151,32 @@ def test_nan_is_refused_only_if_the_host_passes_it_on(on_host, takes_nan):
     graph, held = graph_of(f"{on_host}  y = Mul(b, b)")
     found = limits_of(graph, [{"x": VALUES}], {"x": False}, ["a", "b"], held)
     assert ("x" in found.takes_nan) == takes_nan and "x" in found.largest
+
+
+@pytest.mark.parametrize(
+    ("body", "not_masks"),
+    [
+        ("y = Add(x, m)", "xm"),
+        ("y = Max(x, m)", "xm"),
+        ("a = Mul(x, x)  b = Add(a, m)  y = Softmax(b)", "x"),
+        ("a = Mul(x, x)  b = Add(a, m)  y = LogSoftmax(b)", "xm"),
+        ("a = Add(x, m)  b = Softmax(a)  y = Add(b, m)", "m"),
+        ("a = Sub(x, m)  y = Softmax(a)", "m"),
+        ("a = Mul(bias, m)  b = Div(x, gain)  c = Add(a, b)  y = Softmax(c)", "x"),
+        ("n = Neg(bias)  a = Mul(m, n)  b = Add(a, x)  y = Softmax(b)", "m"),
+        ("a = Less(x, bias)  b = Cast<to = 1>(a)  c = Mul(m, b)  y = Softmax(c)", ""),
+        ("a = Add(x, m)  b = ReduceMax(a)  c = Sub(a, b)  y = Exp(c)", ""),
+        ("a = Max(x, bias)  b = Clip(m, , bias)  y = Add(a, b)", "m"),
+    ],
+)
+def test_an_input_is_a_mask_only_if_its_lowest_values_come_to_nothing(body, not_masks):
+    graph, held = graph_of(body, "xm")
+    found = limits_of(graph, [{"x": VALUES, "m": VALUES}], {"x": True, "m": True}, (), held)
+    assert found.not_masks == [*not_masks]
+
+
+def test_a_masks_values_are_allowed_if_they_were_given_or_only_the_host_sees_them():
+    graph, held = graph_of("a = Tanh(m)  b = Sin(h)  y = Sum(x, a, b, g)", "xmhg")
+    given = dict.fromkeys("xmh", VALUES) | {"g": np.where(VALUES < 0, np.float32(-1e9), VALUES)}
+    reads = {"x": True, "m": True, "h": False, "g": True}
+    assert limits_of(graph, [given], reads, ["b"], held).not_masks == ["x"]

@@ -95,7 +95,7 @@ def test_only_an_output_that_shares_memory_is_refused():
     [(0, True), (0.5, True), (-100, True), (0.25, False), (101, False), (np.nan, False)],
 )
 def test_every_input_is_held_to_its_own_range(dtype, value, is_harmless):
-    test = range_test([("a", 0, 1000.0), ("b", 0.5, 100.0)], 10)
+    test = range_test([("a", 0, 1000.0, 0), ("b", 0.5, 100.0, 0)], 10)
     inputs = {"a": np.full(3, 500, dtype), "b": np.array([0, value, 0], dtype)}
     assert test(inputs) is is_harmless
 
@@ -105,5 +105,12 @@ def test_every_input_is_held_to_its_own_range(dtype, value, is_harmless):
     [None, [1.0], np.ones(11, F4), np.ones(2, "M8[s]"), np.ones(2, object), np.ones(2, "S1")],
 )
 def test_what_cannot_be_measured_at_once_is_not_called_harmless(given):
-    assert range_test([("a", 0, 10.0)], 10)({"a": given}) is False
-    assert range_test([("a", 0, 10.0)], 10)({}) is False
+    assert range_test([("a", 0, 10.0, 0)], 10)({"a": given}) is False
+    assert range_test([("a", 0, 10.0, 0)], 10)({}) is False
+
+
+@pytest.mark.parametrize("value", [-1e9, -np.inf])
+def test_a_masks_values_count_as_the_peak_that_is_given_for_them(value):
+    inputs = {"a": np.array([1, value], F4)}
+    assert range_test([("a", 0, 10.0, 0)], 10)(inputs) is True
+    assert range_test([("a", 0, 10.0, np.inf)], 10)(inputs) is False

@@ -13,7 +13,7 @@ from onnx import NodeProto, TensorProto
 
 from ..._formats.onnx.names import users_name
 from ..._model.arrays import Tensors
-from ..._model.floats import FLOAT16_LEAST, FLOAT16_MAX, input_peak
+from ..._model.floats import FLOAT16_LEAST, FLOAT16_MAX, MASKED, input_peak
 from ..._model.interface import InputLimits
 from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.spec import CompileSpec
@@ -25,6 +25,7 @@ from ..partition.placing import prepared_for
 from . import ranges
 from .floors import MOST_ONE_BY_ONE, input_floors, scaled
 from .layers import find_observable
+from .masks import is_used_as_mask
 from .reference import ReferenceModel
 
 #: An input that only the host reads is tried up to this magnitude.
@@ -51,9 +52,10 @@ def input_limits(
     input's name to True if the NPU reads it directly, and False if it passes through the host.
     `on_host` has the user's names of the nodes that run on the host.
 
-    Returns the largest and the smallest safe peaks by input name, and the inputs that may hold NaN.
-    An integer input that the model casts to floats gets an upper limit too. The work is a step in
-    `journal`, so a crash gives a `Failure`, as does a model that the CPU cannot run.
+    Returns the largest and the smallest safe peaks by input name, the inputs that may hold NaN, and
+    those that may not hold an attention mask's -1e9. An integer input that the model casts to
+    floats gets an upper limit too. The work is a step in `journal`, so a crash gives a `Failure`,
+    as does a model that the CPU cannot run.
     """
     for stale in (False, True):
         found = journal.step(
@@ -100,9 +102,10 @@ def limits_of(
     host. `host` names the nodes that run on the host. `held` names the tensors that the backend
     stores, and that must therefore fit float16.
 
-    Returns the largest and the smallest safe peaks by input name, and the inputs that may hold NaN.
-    An integer input that the model casts to floats gets an upper limit too. The limits always allow
-    `runs` as they were given. Raises `CpuError` if the CPU cannot run the graph.
+    Returns the largest and the smallest safe peaks by input name, the inputs that may hold NaN, and
+    those that may not hold an attention mask's -1e9. An integer input that the model casts to
+    floats gets an upper limit too. The limits always allow `runs` as they were given. Raises
+    `CpuError` if the CPU cannot run the graph.
     """
     names = [name for name in inputs if name in runs[0]]
     largest = max(runs, key=lambda run: [input_peak(run[name]) for name in names])
@@ -140,7 +143,14 @@ def limits_of(
     for name, array in runs[0].items():
         if array.dtype.kind in "iu" and (limit := _integer_limit(graph, runs, name, host, held)):
             limits[name] = limit
-    return InputLimits(limits, floors, takes_nan)
+    not_masks = [
+        name
+        for name in names
+        if (inputs[name] or limits.get(name, math.inf) < math.inf)  # or the host takes any size
+        and not any((run[name] <= np.float64(MASKED)).any() for run in runs)
+        and not is_used_as_mask(graph, name, largest)
+    ]
+    return InputLimits(limits, floors, takes_nan, not_masks)
 
 
 def _count_fitting(

@@ -172,9 +172,9 @@ static PyObject *are_within(PyObject *module, PyObject *const *arguments, Py_ssi
         if (!is_within) break;
         int type = type_of(&view);
         Py_ssize_t size = type < 0 ? 0 : view.len / view.itemsize;
-        double peak = NAN;
+        double peak = NAN, mask_peak = PyFloat_AsDouble(PyTuple_GetItem(range, 3));
         if (type >= 0 && size <= most)
-            peak = aq_magnitude(view.buf, (size_t)size, type, 1, 0, vectors);
+            peak = aq_magnitude(view.buf, (size_t)size, type, 1, mask_peak, vectors);
         PyBuffer_Release(&view);
         is_within = peak == 0 || (PyFloat_AsDouble(PyTuple_GetItem(range, 1)) <= peak &&
                                   peak <= PyFloat_AsDouble(PyTuple_GetItem(range, 2)));

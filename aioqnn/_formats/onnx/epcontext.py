@@ -36,8 +36,8 @@ class CheckNotes(NamedTuple):
 
     `report` is the accuracy report, or None if there is none. `limits` has the largest and the
     smallest peak that each input may have before float16 spoils the answer, and says which inputs
-    may hold NaN. `is_unreadable` is True if the file has such notes, but they are damaged or of a
-    later version. The other fields are then empty.
+    may hold NaN or an attention mask's -1e9. `is_unreadable` is True if the file has such notes,
+    but they are damaged or of a later version. The other fields are then empty.
     """
 
     report: AccuracyReport | None = None
@@ -49,13 +49,14 @@ class CheckNotes(NamedTuple):
 
         An infinite limit is written as null.
         """
-        largest, floors, takes_nan = self.limits
+        largest, floors, takes_nan, not_masks = self.limits
         saved = {
             "version": CHECK_VERSION,
             "report": self.report and self.report.to_dict(),
             "limits": {name: None if math.isinf(one) else one for name, one in largest.items()},
             "floors": {**floors},
             "takes_nan": [*takes_nan],
+            "not_masks": [*not_masks],
         }
         return json.dumps(saved)
 
@@ -72,9 +73,10 @@ class CheckNotes(NamedTuple):
             if (saved := json.loads(text))["version"] == CHECK_VERSION:
                 limits = InputLimits(
                     {k: math.inf if v is None else float(v) for k, v in saved["limits"].items()},
-                    # Earlier files have neither of these.
+                    # Earlier files have none of these.
                     {k: Floors(*map(float, pair)) for k, pair in saved.get("floors", {}).items()},
                     [*saved.get("takes_nan", ())],
+                    [*saved.get("not_masks", ())],
                 )
                 return cls(saved["report"] and report_from_dict(saved["report"]), limits)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):

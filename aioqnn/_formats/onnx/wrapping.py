@@ -40,6 +40,7 @@ def wrapper_of(model: Model | SplitModel, payloads: Sequence[str | Pieces]) -> P
         {one.info.name: one.limit for one in graph.inputs if one.limit is not None},
         {one.info.name: one.floors for one in graph.inputs if one.floors},
         [one.info.name for one in graph.inputs if one.takes_nan],
+        [one.info.name for one in graph.inputs if one.is_not_mask],
     )
     notes[CHECK_KEY] = CheckNotes(model.accuracy, limits).to_text()
     if isinstance(model, SplitModel):
