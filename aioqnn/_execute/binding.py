@@ -50,7 +50,8 @@ class Binder:
     first axis has size 1. If `why_not_sliced` is not empty, every multiple is refused, and the
     error ends with that text.
 
-    With `defers`, large tensors are not quantized here. The C core's lanes do it.
+    With `defers`, the C core's lanes dequantize large float32 outputs. They also quantize large
+    float32 inputs, if the call's arrays already have the right shapes and dtypes.
     """
 
     def __init__(
@@ -147,7 +148,7 @@ class Binder:
         """Whether checking and converting a call's arrays could stall the event loop.
 
         It goes by the sizes of the caller's `inputs`, and of any arrays in `out` that the caller
-        gave for the outputs.
+        gave for the outputs. It is always True for a graph whose own inputs are large.
         """
         values = inputs.values() if isinstance(inputs, Mapping) else (inputs,)
         work = sum(cost_to_read(value) for value in values)

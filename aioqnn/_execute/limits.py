@@ -58,10 +58,14 @@ class LimitsRunner:
     ) -> Coroutine[Any, Any, RunResult]:
         """Run a call on the inner runner, unless float16 cannot compute with its `inputs`.
 
-        Inputs that are too large, too small or NaN raise `InputError`. With `raw`, quantized
-        tensors are given and returned as the integers that the device stores. `out` has the
-        caller's arrays to write outputs into, or is None. `level` says how closely to profile the
-        call, with 0 for not at all.
+        Values that are too large or too small raise `InputError`, and so does NaN in an input that
+        may not hold it. Large arrays are measured while the call runs, so the error may come after
+        it has run. A language model's `PreboundInputs` are not checked.
+
+        `inputs` is a dict by name, or one array. With `raw`, quantized tensors are given and
+        returned as the integers that the device stores. `out` has the caller's arrays to write
+        outputs into, or is None. `level` says how closely to profile the call, with 0 for not at
+        all.
 
         The caller awaits the result. This is not ``async def``, which would cost each call one more
         coroutine.
