@@ -186,8 +186,10 @@ class ContextNode(NamedTuple):
         """Find this EPContext node's QNN graph among `infos`, which describe the model's binaries.
 
         Returns the index of the binary and the graph. Models that share weights share a binary, and
-        each names its own graph in it. If the graph is not there, this raises `ModelError`, in
-        which `label` names the model.
+        each names its own graph in it. The graph is looked for under the node's `partition` and
+        then its `name`, in the node's own binary, or in all of them if it has none. If the node's
+        own binary has just one graph, that is taken whatever its name. Otherwise a missing graph
+        raises `ModelError`, in which `label` names the model.
         """
         places = range(len(infos)) if self.binary is None else [self.binary]
         graphs = [(index, graph) for index in places for graph in infos[index].graphs]
@@ -208,8 +210,9 @@ class ContextNode(NamedTuple):
         """Translate the ONNX names of this node's inputs or outputs, `edges`, to QNN's names.
 
         A name is kept unless the node lists another for it. `known` has the names that the QNN
-        graph uses. If some results are not among them, each tensor that stands for an input or
-        output of the whole model gets that one's name instead, as Qualcomm AI Hub's models need.
+        graph uses. If any translated name is not among them, each tensor that stands for an input
+        or output of the whole model gets that one's name instead, as Qualcomm AI Hub's models need.
+        Nothing is raised if the names are still unknown.
         """
         names = [self.renamed.get(edge, edge) for edge in edges]
         if all(name in known for name in names):
@@ -267,10 +270,10 @@ def contexts_in(model: OnnxModel) -> list[Node]:
 def read_wrapper(model: OnnxModel, binaries: Binaries) -> Wrapper | None:
     """Read an EPContext model that is one QNN graph, with nothing for the host to run.
 
-    Returns None for any other ONNX `model`: one with several parts, one with nodes for the host, or
-    a plain one with no EPContext node. In every case, the context binaries that it embeds or names
-    are added to the collection `binaries`. It raises `ModelError` if there are EPContext nodes but
-    no binary.
+    Returns None for any other ONNX `model`: one with several parts, one with nodes for the host,
+    one with an output that the QNN graph does not compute, or a plain one with no EPContext node.
+    In every case, the context binaries that it embeds or names are added to the collection
+    `binaries`. It raises `ModelError` if there are EPContext nodes but no binary.
     """
     boundary = boundary_of(model)
     contexts = [ContextNode.of(node, binaries, boundary.aliases) for node in contexts_in(model)]

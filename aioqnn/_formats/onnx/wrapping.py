@@ -54,7 +54,8 @@ def _rewrapped(
     """Encode the EPContext file of a model of several parts again, for saving, as pieces of bytes.
 
     `payloads` has each context binary's bytes to embed, or its file's name. Each goes in the first
-    node that needs it. `notes` are entries of metadata to add or replace.
+    node that needs it. `notes` are entries of metadata to add or replace. Any external weights of
+    the host parts are copied into the result.
     """
     on_npu = (part for part in model.parts if isinstance(part, NpuPart))
     parts = {port.info.name: part for part in on_npu for port in part.graph.outputs}
