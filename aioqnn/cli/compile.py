@@ -231,9 +231,11 @@ async def _write(compiled: Compiled, model: Path, to: _Destination, embed: bool 
 
     Each size gets its own file, such as ``model_ctx_64.onnx``. ONNX files that are several sizes,
     or go to a folder, also get a manifest: a JSON file that lists them, so that they load as one
-    model. `model` is the original's path, which is never overwritten. `embed` says whether an
-    EPContext model holds its context binary or has it in a file beside it, and None decides by the
-    binary's bytes. The files that only an earlier manifest of the same name listed are deleted.
+    model. If it replaces an earlier manifest, the files that only that one listed are deleted.
+
+    `model` is the original's path, and a file that would overwrite it raises InputError. `embed`
+    says whether an EPContext model holds its context binary or has it in a file beside it. With
+    None, it holds up to 1 GB.
     """
     models, path = each_size(compiled), to.path
     paths = {
@@ -304,9 +306,10 @@ def _print_text(report: dict[str, Any], to: _Destination, is_language_model: boo
 def _destination(model: Path, output: str | None) -> _Destination:
     """Work out the file to write for the compiled `model`, and whether the user named a folder.
 
-    `output` is the value of --output. If it is a folder, the file is ``<stem>_ctx.onnx`` there, and
-    with no `output` it is that in the current folder. A name that cannot be used raises InputError
-    now, so that the mistake does not cost a long compile.
+    `output` is the value of --output. It names a folder if it is one already, ends in a slash, or
+    is a new name with no suffix. The file is then ``<stem>_ctx.onnx`` there, and with no `output`
+    it is that in the current folder. A name that cannot be used raises InputError now, so that the
+    mistake does not cost a long compile.
     """
     path = Path(os.path.expanduser(output or ""))
     has_no_suffix = not path.suffix and not path.exists()
