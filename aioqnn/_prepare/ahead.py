@@ -52,8 +52,11 @@ async def compile_ahead(
     each float input may be before float16 spoils the answer.
 
     The calls of a shipped model are never checked. So this raises `ModelError` for a fault that
-    remains, for one that only real inputs could rule out, and for a float model on a chip that has
-    only integers.
+    remains or that only real inputs could rule out, unless `options` turn the check off. It also
+    does for a float model on a chip that has only integers.
+
+    Only plain ONNX is checked, measured or refused in these ways. Any other model is returned once
+    it is compiled.
     """
     found = await offload(identify, source, target, None, options)
     calls, onnx = calls_in(options.verify), found.plain_onnx
@@ -131,8 +134,9 @@ def _with_limits(model: Compiled, onnx: CompileInput, spec: CompileSpec) -> Comp
     """Return `model` with the largest and smallest magnitude that float16 allows each input.
 
     A child process measures them at each size, by running the original model (`onnx`) on the CPU.
-    `spec` holds the dims, target and options that `model` was compiled with. Raises `ModelError` if
-    they cannot be measured for a model that passed its check.
+    `spec` holds the dims, target and options that `model` was compiled with. A model that does not
+    run in float16 is returned as it is. If the limits of a size cannot be measured, this raises
+    `ModelError` if that size was checked, and otherwise leaves it without limits.
     """
     models, calls = dict(each_size(model)), calls_in(spec.options.verify)
     wanted = {size: float16_inputs(one) for size, one in models.items() if _may_overflow(one)}
@@ -172,7 +176,11 @@ def _with_limits(model: Compiled, onnx: CompileInput, spec: CompileSpec) -> Comp
 
 
 def _may_overflow(model: Model | SplitModel) -> bool:
-    """Whether a model's NPU uses float16, and an input is made of floats or may be cast to them."""
+    """Whether a model's NPU uses float16, and the model has an input that could overflow it.
+
+    An unquantized float input counts, and so does any integer input, since it may be cast to
+    floats.
+    """
     ports = model.inputs if isinstance(model, SplitModel) else model.graphs[0].inputs
     has_integers = any(port.info.dtype.kind in "iu" for port in ports)
     in_float16 = any(uses_float16(one.info) for one in binaries_of(model))

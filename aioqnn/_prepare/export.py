@@ -32,11 +32,12 @@ async def export(
 
     `format` is "binary" for the bare context binary, which raises `InputError` for a model of
     several parts. It is "onnx" for an EPContext model, which also keeps the names of inputs,
-    outputs and ops.
+    outputs and ops. Existing files are replaced, but one that the model was made from raises
+    `InputError`.
 
-    `embed` says whether that model holds its binaries, or names files beside it:
-    ``<stem>_qnn.bin``, ``<stem>_qnn_2.bin`` and so on. By default they are embedded if they come to
-    1 GB or less. Binaries of nearly 2 GB or more are never embedded.
+    `embed` is only for an EPContext model. It says whether that holds its binaries, or names files
+    beside it: ``<stem>_qnn.bin``, ``<stem>_qnn_2.bin`` and so on. By default they are embedded if
+    they come to 1 GB or less. Binaries of nearly 2 GB or more are never embedded.
     """
     return await offload(_export, model, Path(path), format, embed)
 
