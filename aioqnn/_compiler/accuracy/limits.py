@@ -52,10 +52,11 @@ def input_limits(
     input's name to True if the NPU reads it directly, and False if it passes through the host.
     `on_host` has the user's names of the nodes that run on the host.
 
-    Returns the largest and the smallest safe peaks by input name, the inputs that may hold NaN, and
-    those that may not hold an attention mask's -1e9. An integer input that the model casts to
-    floats gets an upper limit too. The work is a step in `journal`, so a crash gives a `Failure`,
-    as does a model that the CPU cannot run.
+    Returns the largest and the smallest safe peaks by input name, for the inputs that need such
+    limits. It also names the inputs that may hold NaN, and those that must not hold an attention
+    mask's -1e9. An integer input that the model casts to floats may get an upper limit too. The
+    work is a step in `journal`, so a crash gives a `Failure`, as does a model that the CPU cannot
+    run.
     """
     for stale in (False, True):
         found = journal.step(
@@ -102,10 +103,11 @@ def limits_of(
     host. `host` names the nodes that run on the host. `held` names the tensors that the backend
     stores, and that must therefore fit float16.
 
-    Returns the largest and the smallest safe peaks by input name, the inputs that may hold NaN, and
-    those that may not hold an attention mask's -1e9. An integer input that the model casts to
-    floats gets an upper limit too. The limits always allow `runs` as they were given. Raises
-    `CpuError` if the CPU cannot run the graph.
+    Returns the largest and the smallest safe peaks by input name, for the inputs that need such
+    limits. It also names the inputs that may hold NaN, and those that must not hold an attention
+    mask's -1e9. An integer input that the model casts to floats may get an upper limit too. The
+    limits always allow `runs` as they were given. Raises `CpuError` if the CPU cannot run the
+    graph.
     """
     names = [name for name in inputs if name in runs[0]]
     largest = max(runs, key=lambda run: [input_peak(run[name]) for name in names])
@@ -235,7 +237,9 @@ def _stand_ins(graph: ModelGraph, runs: Sequence[Tensors], names: Sequence[str])
 def _nan_reaches_npu(graph: ModelGraph, host: Collection[str], run: Tensors, name: str) -> bool:
     """Whether NaN in the input `name` would get through the `host` nodes to one on the NPU.
 
-    The other inputs have their values from `run`. If the CPU cannot tell, the answer is True.
+    Only what the host's nodes hand over is examined, so a node on the NPU that reads the input
+    itself does not count. The other inputs have their values from `run`. If the CPU cannot tell,
+    the answer is True.
     """
     reached = graph.downstream([name], SHAPE_ONLY)
     handed_over = {
@@ -264,7 +268,8 @@ def _raised(
 
     `start` has each input's peak to begin with, and `tops` has the most to try. `count_fitting` is
     given ever larger sets of peaks, and says how many of them come before the first overflow.
-    Returns the highest set that fits, by input name.
+    Returns the highest set that fits, with all the inputs of `start`. If no larger set fits, it
+    returns `start`, which is never tested.
     """
 
     def times(base: Magnitudes, factor: float) -> Magnitudes:

@@ -75,8 +75,9 @@ def _ignores(graph: ModelGraph, node: NodeProto, tensor: str, run: Tensors) -> b
 
 
 def _passes_on(graph: ModelGraph, node: NodeProto, tensor: str, run: Tensors) -> bool:
-    """Whether a very low value in the operand `tensor` is still one in the result of `node`.
+    """Whether a very low value in the operand `tensor` stays very low in the result of `node`.
 
+    It is also True where the node may drop that value, as a Max or a multiplication by zero does.
     Both belong to the model `graph`. `run` is one set of that model's inputs, by name.
     """
     if node.op_type == "Cast":
