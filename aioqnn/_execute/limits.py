@@ -182,8 +182,9 @@ class LimitsRunner:
         if self._mask_peaks[name] and (least := float(np.nanmin(array))) <= MASKED:
             return InputError(
                 f"{where} holds {least:.6g}, and the NPU's float16 ends at {-FLOAT16_MAX:,.0f}. "
-                "Only an attention mask may go lower, and the model does not use this input as "
-                f"one. Keep its values within {limit:,.5g} of zero, or {_FROM_SOURCE}."
+                "Only an attention mask may go lower, and this input was not recognised as one. "
+                "If it is one, give inputs like this one to `aioqnn compile`. Otherwise keep its "
+                f"values within {limit:,.5g} of zero, or {_FROM_SOURCE}."
             )
         if limit == FLOAT16_MAX:
             return InputError(

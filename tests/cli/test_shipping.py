@@ -116,7 +116,7 @@ async def test_it_has_its_report_and_refuses_what_float16_cannot_do(folder, anyi
             for lowest in (-1e9, -np.inf):
                 x[0, -1, -1] = lowest
                 for given in (x, x.tolist(), np.asfortranarray(x)):
-                    with pytest.raises(library.InputError, match="Only an attention mask"):
+                    with pytest.raises(library.InputError, match=r"mask.*`aioqnn compile`"):
                         await graph.execute(given)
             x[0, -1, -1], out = np.nan, np.zeros_like(x)
             with pytest.raises(library.InputError, match="holds NaN"):
