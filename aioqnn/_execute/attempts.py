@@ -98,15 +98,38 @@ async def run_chain(
     ran.append(await run(engine, call, steps[0].graph, _Chain(steps, ran), level))
 
 
+def start(engine: Engine, call: Call, graph: NativeGraph, bound: Bound, level: int) -> Plan | None:
+    """Queue a call's first job at once, so that the caller can go on working while the device does.
+
+    The job runs `graph` on the arrays in `bound`, and is profiled as closely as `level` says, with
+    0 for not at all. It returns the job's plan, which the caller must pass to `run` before it
+    awaits anything else. For shared arrays, or a context that shares scratch memory with others,
+    it queues nothing and returns None, and `run` then queues the job.
+    """
+    if bound.shared or graph.context.shares_spill_fill:
+        return None
+    mode = engine.driver.modes.to_try[call.deadline != 0, call.token is not None][0]
+    plan = graph.plan(bound.multiple)
+    engine.dispatcher.submit(
+        call, plan, level, mode, bound.arrays, None, (), bound.before, bound.after
+    )
+    return plan
+
+
 async def run(
-    engine: Engine, call: Call, graph: NativeGraph, bound: Bound | _Chain, level: int
+    engine: Engine,
+    call: Call,
+    graph: NativeGraph,
+    bound: Bound | _Chain,
+    level: int,
+    started: Plan | None = None,
 ) -> Result:
     """Run a graph on the arrays in `bound` as a job of `call`, and wait until it has succeeded.
 
     The outputs are written into those arrays. It returns the job's number, status, start, end and
     profile events. `level` says how closely to profile the call, with 0 for not at all. `bound` may
     also be a chain of graphs, of which `graph` is the first, and the result is then that of the
-    last.
+    last. `started` is the plan of the first job if `start` has queued that already, or else None.
 
     The job is submitted again after an NPU restart, after an abort that was meant for another call,
     and in another way if the backend refuses executeAsync or a signal. Any other failure raises, as
@@ -121,7 +144,9 @@ async def run(
     try:
         while True:
             mode = to_try[refused]
-            if isinstance(bound, Bound):
+            if started is not None:
+                plan, started = started, None
+            elif isinstance(bound, Bound):
                 plan, memory = graph.plan(bound.multiple), None
                 if bound.shared:
                     barrier.note(call, NOT_QUEUED)

@@ -41,16 +41,18 @@ class SingleRunner:
     async def run(self, call: Call, inputs: Any, *, raw: bool, out: Any, level: int) -> RunResult:
         engine, binder = self._engine, self._binder
         bound = binder.fast_paths[raw](inputs, out) or await bind(call, binder, inputs, raw, out)
-        result = await attempts.run(engine, call, self._graph, bound, level)
-        if (out is None or bound.writes_out) and binder.written_as_given is not None:
-            arrays = {}
-            for index, name in binder.written_as_given:
-                arrays[name] = bound.arrays[index]
-        elif binder.is_slow_to_unpack(bound, raw):
-            arrays = await off_loop(call, binder.unpack, bound, raw, to_end=bool(bound.out))
-        else:
-            arrays = binder.unpack(bound, raw)
-        if not level:
-            return RunResult(arrays, None, self.parts)
-        profile = self._profile(functools.partial(engine.dispatcher.core.events, result[4]))
-        return RunResult(arrays, profile, self.parts)
+        started = attempts.start(engine, call, self._graph, bound, level)
+        # The result is put together while the device works, if its arrays need no unpacking.
+        result = RunResult({}, None, self.parts)
+        places = binder.written_as_given if out is None or bound.writes_out else None
+        for index, name in places or ():
+            result.arrays[name] = bound.arrays[index]
+        ended = await attempts.run(engine, call, self._graph, bound, level, started)
+        if places is None and binder.is_slow_to_unpack(bound, raw):
+            result.arrays = await off_loop(call, binder.unpack, bound, raw, to_end=bool(bound.out))
+        elif places is None:
+            result.arrays = binder.unpack(bound, raw)
+        if level:
+            events = functools.partial(engine.dispatcher.core.events, ended[4])
+            result.profile = self._profile(events)
+        return result
