@@ -53,6 +53,27 @@ async def test_results_and_refusals(rig, dispatcher, monkeypatch):
         assert len(rig.qnn.journal("execute")) == executions
 
 
+async def test_several_tensors_are_converted_in_pieces(rig):
+    shapes, types = {"a": (1, 3, 399, 401), "b": (1, 1, 777, 779)}, {"a": "u2", "b": "u1"}
+    random = np.random.default_rng(0)
+    given = {name: random.integers(-100, 156, shapes[name]).astype("f4") / 4 for name in shapes}
+    async with rig.open(0) as backend:
+        context = await backend.create_context()
+        builder = context.builder("two")
+        for name, shape in shapes.items():
+            x = builder.input(name, shape, types[name], quantization=CODING)
+            y = builder.output(name.upper(), shape, types[name], quantization=CODING)
+            builder.node("Reshape", x, y)
+        graph = await builder.finalize()
+        outputs = await graph.execute(given)
+        assert all(np.array_equal(outputs[name.upper()], given[name]) for name in given)
+        # Each NaN is in another piece. The error names the first input that has one.
+        for name, at in [("b", -1), ("b", 200_000), ("a", -1), ("a", 0)]:
+            given[name].flat[at] = np.nan
+            with pytest.raises(aioqnn.InputError, match=f'input "{name}" of .* holds NaN'):
+                await graph.execute(given)
+
+
 async def test_other_calls_are_converted_while_the_device_works_and_survive_a_restart(rig):
     async def works(seed):
         assert np.array_equal((await graph.execute(image(seed)))["y"], expected(image(seed)))

@@ -45,6 +45,9 @@ typedef struct aq_job {
     int chain_begun;         /* whether it is counted in the core's `chains` */
     const aq_conversion *conversions;
     int before, after;
+    int converters, refusal; /* lanes that are converting it; AQ_REFUSED or less, once one is */
+    int next_conversion;     /* with `next_element`, where its first unclaimed piece starts */
+    size_t next_element;
     aq_tensor tensors[];
 } aq_job;
 
@@ -87,7 +90,8 @@ struct aq_core {
     aq_cond quiet; /* notified for aq_hold, when a job ends or a slot is unpinned */
     aq_context_queue *contexts;
     aq_list returned, done, to_convert[AQ_PRIORITIES];
-    int converting, overtaken; /* jobs being converted; how many in a row overtook a lower one */
+    int converting, overtaken; /* lanes that convert; how many jobs in a row overtook a lower one */
+    aq_job *divided;           /* a job being converted, of which a second lane may take pieces */
     int queued, running, pins, holds, holders, stopping;
     int chains[AQ_PRIORITIES]; /* chains under way: no job of a lower priority starts meanwhile */
     uint32_t epoch;
