@@ -228,9 +228,11 @@ class Context:
         try:
             await offload(adapters.apply, self._engine, native, source)
         except QnnError:
-            if jit is not None and was_checking:  # the weights are as they were
-                jit.checks_calls = True
+            if jit is not None and was_checking and native.reapply is None:
+                jit.checks_calls = True  # no section has been applied
             raise
+        if jit is not None:  # again, in case another section was refused meanwhile
+            jit.checks_calls = False
 
     async def aclose(self) -> None:
         """Close the context. Its unfinished calls fail with `ClosedError`.
