@@ -134,8 +134,9 @@ class Graph(Closable):
         profile level, and the profile comes back as ``outputs.profile``.
 
         With `raw`, quantized tensors are given and returned as the integers that the device stores.
-        `out` holds arrays to write some or all outputs into. A cancelled call with `out` resumes
-        only once the device has let go of them.
+        `out` maps some or all outputs' names to arrays to write them into, or is one array for a
+        graph with one output. A cancelled call with `out` resumes only once the device has let go
+        of those arrays.
         """
         engine, model, dispatcher = self._engine, self._model, self._engine.dispatcher
         engine.check()

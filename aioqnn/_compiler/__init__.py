@@ -1,1 +1,4 @@
-"""The compiler. It runs only in a child process, and it alone imports `onnx`."""
+"""The compiler, which runs only in a child process.
+
+No other package imports `onnx`, apart from the demo's code that writes its own models.
+"""

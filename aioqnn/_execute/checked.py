@@ -424,9 +424,11 @@ class CheckedRunner:
     ) -> RunResult:
         """Return what the caller gets when the backend's `result` has just differed from the CPU's.
 
-        That is the CPU's answer, which `mismatch` holds. If the load forbids that fallback, this
-        raises `ModelError`, unless a recompile of the compiled model `version` finds that only
-        rounding was at work. It waits for such a recompile, and `result` then stands.
+        That is the CPU's answer, which `mismatch` holds. If the load's options forbid that
+        fallback, this raises `ModelError`, with one exception. If the mismatch may be only
+        rounding, and the compiled model `version` is being recompiled, it waits for that, within
+        the deadline of `call`. It returns `result` if the recompile clears these inputs, and
+        otherwise raises.
 
         With `raw`, quantized tensors are given and returned as the integers that the device stores.
         `out` has the caller's arrays to write outputs into, or is None. `level` says how closely to

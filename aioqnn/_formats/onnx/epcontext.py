@@ -34,10 +34,11 @@ _CAME_COMPILED = Evidence(None, "it came compiled, with no record of a check of 
 class CheckNotes(NamedTuple):
     """What the accuracy check found of a compiled model, kept in its EPContext file's metadata.
 
-    `report` is the accuracy report, or None if there is none. `limits` has the largest and the
-    smallest peak that each input may have before float16 spoils the answer, and says which inputs
-    may hold NaN or an attention mask's -1e9. `is_unreadable` is True if the file has such notes,
-    but they are damaged or of a later version. The other fields are then empty.
+    `report` is the accuracy report, or None if there is none. `limits` has how large each input's
+    peak may be before float16 spoils the answer, and how small, both alone and when all inputs are
+    small. It also lists the inputs that may hold NaN, and those that may not hold an attention
+    mask's -1e9. `is_unreadable` is True if the file has such notes, but they are damaged or of a
+    later version. The other fields are then empty.
     """
 
     report: AccuracyReport | None = None

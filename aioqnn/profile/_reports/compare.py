@@ -154,11 +154,11 @@ def _are_other_ops(old: Sequence[Op], new: Sequence[Op]) -> bool:
 def _costs(
     profile: ProfileData, in_cycles: bool, group_names: Mapping[str, str] | None
 ) -> dict[str, _Cost]:
-    """The median and p95 cost of each op in `profile`, by the op's name.
+    """A record for each op in `profile`, by name, with its type and its median and p95 cost.
 
-    Costs are cycles if `in_cycles` is true, and seconds otherwise. If `group_names` is given, it
-    maps the names of fused ops to that of their group, and each group gets one entry for all its
-    ops.
+    Costs are cycles if `in_cycles` is true, and seconds otherwise. A figure that the profile lacks
+    is 0. If `group_names` is given, it maps the names of fused ops to that of their group, and each
+    group gets one record, which lists all its ops.
     """
 
     def group_of(op: Op) -> str:
