@@ -235,7 +235,8 @@ def test_out():
     for out, message in [
         ({"y": y, "z": y[...]}, "overlap"),
         ({"y": np.empty((2, 3))}, "is float64 of shape"),
-        ({"y": np.broadcast_to(y[0], (2, 3))}, "not a writable"),
+        ({"y": np.broadcast_to(y[0], (2, 3))}, "elements share memory"),
+        ({"y": np.frombuffer(bytes(24), "f4").reshape(2, 3)}, "not a writable"),
         ({"Y": y}, 'Did you mean "y"'),
         (y, "has 2 outputs"),
     ]:
