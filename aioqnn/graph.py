@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from ._dispatch.history import CallLog
+from ._execute.disposable import DisposableOut
 from ._execute.latest import LatestRunner
 from ._execute.runner import Runner, RunResult, timing_of
 from ._model.arrays import Array
@@ -144,7 +145,9 @@ class Graph(Closable):
         model.check()
         number = model.priority_number if priority is None else priority_of(priority)
         level = self._level if profile is None else level_of(profile)
-        record = None
+        record, waits_for_out = None, out is not None
+        if waits_for_out and type(out) is DisposableOut:
+            out, waits_for_out = dict(out), False
         log = CallLog(self._log, number)
         call = dispatcher.begin(self._what, model, number, timeout, cancel)
         try:
@@ -165,7 +168,7 @@ class Graph(Closable):
                 if record is not None:
                     profiled = _describe(record, call.unfinished)
                     record.finish(error, timing_of(call, call.unfinished), profiled, delay)
-                if out is not None and not isinstance(error, GeneratorExit):
+                if waits_for_out and not isinstance(error, GeneratorExit):
                     await call.released()
                 dispatcher.end(call)
             finally:

@@ -1,4 +1,4 @@
-"""Reads a language model's logits, and adds up their exponentials, in C where it can."""
+"""Reads a language model's logits, and finds their peak and their sum, in C where it can."""
 
 import functools
 import math
@@ -13,43 +13,64 @@ from .._model.arrays import Array
 from ..errors import ExecutionError
 from ..tensor import TensorInfo
 
+#: Takes a contiguous row of float16 or float32 logits, and the start and the end of a range of ids
+#: in it. Gives the range's likeliest id, that id's logit as the peak, and the sum of
+#: ``exp(logit - peak)`` over the range. The peak is NaN if the range holds NaN or plus infinity,
+#: and minus infinity if it holds nothing finite. The sum is then 1, and the id means nothing.
+Summarise = Callable[[Array, int, int], tuple[int, float, float]]
+
+_FLOAT16 = np.dtype(np.float16)
+
 
 class LogitsReader:
-    """Turns the logits output of a graph, as the device stores it, into one token's real values.
+    """Picks one token's logits out of a graph's output, as the device stores it.
 
-    Calling it picks the last token's row, and dequantizes or converts it to float32. `name` is the
-    model's, for errors. `info` describes the output, whose rows may be padded past `vocab_size`.
+    `info` describes the output, whose rows may be padded past `vocab_size`.
     """
 
-    def __init__(self, name: str, info: TensorInfo, vocab_size: int) -> None:
-        self._name, self._info, self._vocab_size = name, info, vocab_size
+    def __init__(self, info: TensorInfo, vocab_size: int) -> None:
+        self._info, self._vocab_size = info, vocab_size
         self._quantizer, self._is_quantized = quantizer_for(info), is_quantized(info)
-        self._widen = widener()
         # AI Hub's Whisper gives its one row as (1, vocab_size, 1, 1).
         self._row_length = max(info.shape[-1], vocab_size)
 
     def __call__(self, stored: Array, count: int) -> Array:
-        """Give the float32 logits after the last of a call's `count` tokens, as a new 1-D array.
+        """Give the logits after the last of a call's `count` tokens, as 1-D float16 or float32.
 
         `stored` is the graph's output in the device's dtype, which has a row for each token or only
-        for the last. Raises `ExecutionError` if a logit is NaN, or the largest is infinite.
+        for the last. If that dtype is one of those two, the result is a view of `stored`.
         """
         rows = stored.reshape(-1, self._row_length)
         row: Array = rows[min(count, len(rows)) - 1]
         if self._is_quantized:
             row, quantizer = row.reshape((1,) * (stored.ndim - 1) + (-1,)), self._quantizer
             real = quantizer.dequantize(row, None) if quantizer else from_storage(row, self._info)
-            return real.reshape(-1)[: self._vocab_size].astype(FLOAT32, copy=False)
+            row = real.reshape(-1)
         row = row[: self._vocab_size]
-        if self._widen and row.dtype == np.float16 and (logits := self._widen(row)) is not None:
-            return logits
-        logits = row.astype(FLOAT32)
-        if not math.isfinite(logits[logits.argmax()]):
-            raise ExecutionError(
-                f"{self._name} gave logits that are not finite: a value has left the backend's "
-                "range. Quantize the model, or export it again."
-            )
-        return logits
+        return row if row.dtype is _FLOAT16 else row.astype(FLOAT32, copy=False)
+
+
+def as_float32(logits: Array, name: str) -> Array:
+    """Copy a contiguous row of float16 or float32 `logits` to a new float32 array.
+
+    Raises `ExecutionError`, which calls their model `name`, if a logit is NaN or the largest is
+    infinite.
+    """
+    widen = widener() if logits.dtype == _FLOAT16 else None
+    if widen and (copy := widen(logits)) is not None:
+        return copy
+    copy = logits.astype(FLOAT32)
+    if not math.isfinite(copy[copy.argmax()]):
+        raise not_finite(name)
+    return copy
+
+
+def not_finite(name: str) -> ExecutionError:
+    """The error for a model, which it calls `name`, whose logits hold NaN or infinity."""
+    return ExecutionError(
+        f"{name} gave logits that are not finite: a value has left the backend's range. "
+        "Quantize the model, or export it again."
+    )
 
 
 def widener(*, vectors: bool = True) -> Callable[[Array], Array | None] | None:
@@ -71,25 +92,24 @@ def widener(*, vectors: bool = True) -> Callable[[Array], Array | None] | None:
     return widen
 
 
-@functools.cache
-def _sum_exp() -> Callable[[Array, float], float]:
-    return exp_summer()
+def summariser(*, vectors: bool = True) -> Summarise:
+    """Give a function that finds the peak of a range of logits, and adds up their exponentials.
 
-
-def exp_summer(*, vectors: bool = True) -> Callable[[Array, float], float]:
-    """Give a function that computes ``sum(exp(logits - peak))``, in C or else in NumPy.
-
-    The function takes a contiguous row of float32 `logits`, and their finite maximum as `peak`.
-    Without `vectors` the C code uses no AVX2, so that tests can compare the two.
+    `Summarise` describes it. It is in C, or else in NumPy. Without `vectors` the C code uses no
+    AVX2, so that tests can compare the two.
     """
     if not extension.wanted():
-        return lambda logits, peak: float(np.exp(logits - peak).sum())
+        return numpy_summary
     core = extension.compiled()
-    pointer, add_up = core.ffi.from_buffer, core.lib.aq_sum_exp
-    vectors = vectors and core.lib.aq_has_vectors()
-    return lambda logits, peak: add_up(pointer(logits), len(logits), peak, vectors)
+    return functools.partial(core.summarise, vectors and bool(core.lib.aq_has_vectors()))
 
 
-def log_sum_exp(logits: Array, peak: float) -> float:
-    """Compute ``log(sum(exp(logits)))`` for a row of float32 `logits` whose maximum is `peak`."""
-    return peak if peak == -math.inf else peak + math.log(_sum_exp()(logits, peak))
+def numpy_summary(logits: Array, start: int, stop: int) -> tuple[int, float, float]:
+    """The likeliest id from `start` up to `stop`, its logit, and the sum of ``exp(logit - it)``."""
+    if start >= stop:
+        return start, -math.inf, 1
+    part = logits[start:stop].astype(FLOAT32, copy=False)
+    peak = float(part[best := int(part.argmax())])
+    if not math.isfinite(peak):
+        return start, peak if peak < 0 else math.nan, 1
+    return start + best, peak, float(np.exp(part - peak).sum())

@@ -8,6 +8,7 @@ from .._borrowing import limited
 from .._model.arrays import Array
 from .._runtime.choices import ProfileLevel
 from .._tasks.workers import offload
+from .._telemetry.generation import GenerationRecord
 from ..backend import Backend, engine_of
 from ..device import suggesting
 from ..errors import InputError
@@ -16,6 +17,7 @@ from ._arguments import ids_of, is_whole, limit_of
 from ._chat import Reply, TextDecoder, checked_messages, checked_stops
 from ._decoder import Decoder
 from ._generation import Generation
+from ._logits import as_float32
 from ._sampler import Sampling
 from ._stepper import Stepper
 from ._tokenizer import LazyTokenizer, Tokenizer
@@ -65,7 +67,7 @@ class Session:
             cached = self._stepper.cached  # so that another try takes the same steps
             try:
                 async with suggesting(self._backend.device, self._decoder.performance):
-                    return await self._stepper.logits(self._tokens, limit, None)
+                    return await self._logits(limit, None)
             except BaseException:
                 del self._tokens[before:]
                 self._stepper.forget_past(cached)
@@ -163,7 +165,7 @@ class Session:
     ) -> AsyncIterator[AsyncIterator[int]]:
         async def logits() -> Array:
             self._check_room(1)
-            return await self._stepper.logits(self._tokens, limit, record)
+            return await self._logits(limit, record)
 
         limit = limit_of(timeout, cancel)
         with self._using(ids) as added:
@@ -174,6 +176,14 @@ class Session:
                     yield tokens
             finally:
                 tokens.close()
+
+    async def _logits(self, limit: CancelToken | None, record: GenerationRecord | None) -> Array:
+        """Give the logits of the token that follows the session's, as a new float32 array.
+
+        `limit`, if given, cancels the calls, and `record` has the span that they belong to.
+        """
+        logits = await self._stepper.logits(self._tokens, limit, record)
+        return as_float32(logits, self._decoder.name)
 
     @contextmanager
     def _using(self, ids: Iterable[int]) -> Iterator[int]:

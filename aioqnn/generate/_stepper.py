@@ -59,7 +59,7 @@ class Stepper:
         self._prebound: tuple[Graph, PreboundInputs] | None = None
         self.running = False
         self._logits = {
-            graph: LogitsReader(decoder.name, graph.outputs[LOGITS], decoder.vocab_size)
+            graph: LogitsReader(graph.outputs[LOGITS], decoder.vocab_size)
             for graph, *_ in decoder.steps
         }
 
@@ -75,9 +75,12 @@ class Stepper:
     async def logits(
         self, tokens: Sequence[int], limit: CancelToken | None, record: GenerationRecord | None
     ) -> Array:
-        """Give the float32 logits of the token that follows `tokens`, the whole sequence so far.
+        """Give the logits of the token that follows `tokens`, the whole sequence so far.
 
-        It runs those that are not in the KV cache yet, and always the last one. The cached tokens
+        They are a row of float16 or float32, which the caller may change. The next call may write
+        over it.
+
+        This runs those that are not in the KV cache yet, and always the last one. The cached tokens
         are taken to be the start of `tokens`, with no check. `limit`, if given, cancels the calls,
         and `record`, if given, has the span that they belong to.
         """

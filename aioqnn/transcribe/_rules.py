@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._model.arrays import Array
-from ..generate._logits import log_sum_exp
+from ..generate._logits import as_float32, not_finite, summariser
 from ._features import HOP
 from ._vocabulary import Vocabulary
 
@@ -27,9 +27,14 @@ MAX_TOKENS = 224  # of one window
 #: A window whose text is a poor guess is tried at each of these in turn.
 TEMPERATURES = 0.0, 0.2, 0.4, 0.6, 0.8, 1.0
 
+_DECODER = "Whisper's decoder"
 _MAX_COMPRESSION = 2.4
 _MIN_LOG_PROBABILITY = -1.0
 _NO_SPEECH = 0.6
+
+#: The first of a range of token ids, and the id after its last.
+_Ids = tuple[int, int]
+_NONE = 0, 0
 
 
 class Choices:
@@ -48,30 +53,33 @@ class Choices:
         self._suppressed = np.array(vocabulary.suppressed, np.intp)
         self._latest = vocabulary.first_timestamp
         self._log_probability = 0.0
-        self._unscored: tuple[Array, int, float] | None = None  # logits, the token, their peak
+        self._summarise = summariser()
         self.tokens: list[int] = []
         self.has_ended = False
 
     def choose(self, logits: Array) -> int:
-        """Choose the next token from the model's float32 `logits`, and return its id.
+        """Choose the next token from the model's float16 or float32 `logits`, and return its id.
 
         Only tokens that Whisper's rules allow are considered. The choice is added to `tokens`, or
-        sets `has_ended` if it is the end token. This writes over `logits` and keeps the array until
-        the next choice, so do not reuse that.
+        sets `has_ended` if it is the end token. This writes over some of `logits`. It raises
+        `ExecutionError` if an allowed one is NaN, or the largest of those is infinite.
         """
-        self.add_probability()
-        first = self._vocabulary.first_timestamp
-        self._forbid(logits)
-        text, times = logits[:first], logits[first:]
-        best_text = logits.item(likeliest := int(text.argmax()))
-        total = log_sum_exp(times, _peak(times))
+        if self._sample:
+            logits = as_float32(logits, _DECODER)
+        logits[self._suppressed] = -np.inf
+        text, times = self._allowed(len(logits))
+        token, best_text, text_sum = self._summarise(logits, *text)
+        likeliest_time, best_time, time_sum = self._summarise(logits, *times)
         # The times share out the probability that a phrase ends here, so they are added up.
-        if total > best_text:
-            token = first + (self._sample(times) if self._sample else int(times.argmax()))
-            self._log_probability += logits.item(token) - total
+        if (total := best_time + math.log(time_sum)) > best_text:
+            token, text = likeliest_time, _NONE
         else:
-            token = self._sample(logits) if self._sample else likeliest
-            self._unscored = logits, token, best_text
+            total = best_text + math.log(text_sum + math.exp(total - best_text))
+        if not math.isfinite(total):
+            raise not_finite(_DECODER)
+        if self._sample:
+            token = self._sample(_only(logits, text, times))
+        self._log_probability += logits.item(token) - total
         self._latest = max(self._latest, token)
         if token == self._vocabulary.end:
             self.has_ended = True
@@ -79,38 +87,25 @@ class Choices:
             self.tokens.append(token)
         return token
 
-    def add_probability(self) -> None:
-        """Add the last chosen token's log-probability to the running total, if that is still to do.
-
-        It takes a pass over all the logits, so it is best called while the device runs the next
-        token. Calling it is optional.
-        """
-        if self._unscored is not None:
-            (logits, token, peak), self._unscored = self._unscored, None
-            self._log_probability += logits.item(token) - log_sum_exp(logits, peak)
-
-    def _forbid(self, logits: Array) -> None:
-        """Set to minus infinity the logit of each token that may not follow those chosen so far.
+    def _allowed(self, size: int) -> tuple[_Ids, _Ids]:
+        """The text tokens and the timestamps that may follow the tokens chosen so far.
 
         By Whisper's rules, each phrase lies between two timestamps, and times never go back. The
-        model's suppressed tokens, and its other special tokens but the end token, are always
-        forbidden.
+        end token counts as text. `size` is the number of tokens that the model knows.
         """
         vocabulary, tokens = self._vocabulary, self.tokens
-        first = vocabulary.first_timestamp
-        logits[self._suppressed] = logits[vocabulary.end + 1 : first] = -np.inf
+        first, end = vocabulary.first_timestamp, vocabulary.end
         if not tokens:  # the first phrase starts early in the window
-            logits[:first] = logits[first + vocabulary.latest_first_timestamp + 1 :] = -np.inf
-        elif tokens[-1] < first:  # inside a phrase, which ends later than it started
-            logits[first : self._latest + 1] = -np.inf
-        elif len(tokens) == 1 or tokens[-2] >= first:  # a phrase has just started
-            logits[first:] = -np.inf
-        else:  # a phrase has ended, and so does the window unless another starts
-            logits[: vocabulary.end] = logits[first : self._latest] = -np.inf
+            return _NONE, (first, min(first + vocabulary.latest_first_timestamp + 1, size))
+        if tokens[-1] < first:  # inside a phrase, which ends later than it started
+            return (0, end + 1), (self._latest + 1, size)
+        if len(tokens) == 1 or tokens[-2] >= first:  # a phrase has just started
+            return (0, end + 1), _NONE
+        # A phrase has ended, and so does the window unless another starts.
+        return (end, end + 1), (self._latest, size)
 
     @property
     def mean_log_probability(self) -> float:
-        self.add_probability()
         return self._log_probability / (len(self.tokens) + 1)
 
     def is_noise(self, no_speech: float) -> bool:
@@ -135,13 +130,23 @@ class Choices:
         return repeats or self.mean_log_probability < _MIN_LOG_PROBABILITY
 
 
+def _only(logits: Array, *allowed: _Ids) -> Array:
+    """Copy `logits`, with minus infinity for each id outside the `allowed` ranges."""
+    kept = np.full_like(logits, -np.inf)
+    for start, stop in allowed:
+        kept[start:stop] = logits[start:stop]
+    return kept
+
+
 def probability_of(token: int, logits: Array) -> float:
-    """The softmax probability of the id `token` among a row of float32 `logits`."""
-    return math.exp(float(logits[token]) - log_sum_exp(logits, _peak(logits)))
+    """The softmax probability of the id `token` among a row of float16 or float32 `logits`.
 
-
-def _peak(logits: Array) -> float:
-    return float(logits.item(logits.argmax()))  # `max` takes longer to start
+    Raises `ExecutionError` if a logit is NaN, or the largest is infinite.
+    """
+    _, peak, total = summariser()(logits, 0, len(logits))
+    if not math.isfinite(peak):
+        raise not_finite(_DECODER)
+    return math.exp(logits.item(token) - peak) / total
 
 
 class Phrase(NamedTuple):

@@ -152,7 +152,7 @@ class Transcriber(Closable):
                     if on_segment:
                         await on_segment(segments[-1])
             at += done
-        # After a failure it is dropped, since a cancelled step may still be reading its caches.
+        # After a failure it is dropped, since a cancelled call may still be using its caches.
         self._idle = decoder
         if progress:
             progress(duration, duration)

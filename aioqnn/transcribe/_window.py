@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from .._borrowing import limited
 from .._execute.arrays import to_storage
+from .._execute.disposable import DisposableOut
 from .._model.arrays import Array
 from .._runtime.choices import ProfileLevel, priority_of
-from .._tasks.loops import current_loop
 from .._tasks.workers import compute
 from .._telemetry.generation import GenerationRecord
 from ..backend import Backend
@@ -52,7 +52,8 @@ class WindowDecoder:
 
     `model` is loaded on `backend`, and `profile` is passed to each `Graph.execute`. `encoded` holds
     the arrays for the keys and values of cross-attention, by the decoder's input names. The class
-    method `create` allocates them.
+    method `create` allocates them. After a call has failed, do not use this object again, since the
+    device may still be writing to them.
     """
 
     def __init__(
@@ -65,6 +66,11 @@ class WindowDecoder:
         self._model, self._profile, self._encoded = model, profile, encoded
         self._stepper = Stepper(backend, model.decoder, profile, encoded)
         self._priority = priority_of(model.decoder.priority)
+        given = model.encoders[-1].outputs
+        #: The encoder writes these arrays itself. The others need converting.
+        self._written_in_place = DisposableOut(
+            {name: array for name, array in encoded.items() if given[name].dtype == array.dtype}
+        )
 
     @classmethod
     async def create(
@@ -97,7 +103,7 @@ class WindowDecoder:
         await self._encode(features, request)
         vocabulary = self._model.vocabulary
         # Only after the start token alone does the model say what it hears, and in which language.
-        logits = await self._logits([vocabulary.start], 0, request)
+        logits = await self._stepper.logits([vocabulary.start], request.limit, request.record)
         no_speech = probability_of(vocabulary.no_speech, logits)
         if no_speech > NO_SPEECH_IF_STEADY and await compute(
             is_steady, samples, priority=self._priority
@@ -133,28 +139,23 @@ class WindowDecoder:
         `request` gives the cancel token and the span for the encoder's calls.
         """
         for graph in self._model.encoders:
-            call = graph.execute(features, cancel=request.limit, profile=self._profile)
+            out = self._written_in_place if graph is self._model.encoders[-1] else None
+            call = graph.execute(features, cancel=request.limit, profile=self._profile, out=out)
             outputs = await request.record.step(call)
             features = next(iter(outputs.values()))
-        # With out=, a cancelled call would resume only once the encoder had finished.
-        await compute(self._keep, outputs, priority=self._priority)
+        if len(self._written_in_place) < len(self._encoded):
+            await compute(self._convert, outputs, priority=self._priority)
 
-    def _keep(self, outputs: Outputs) -> None:
-        """Copy the encoder's `outputs` into the arrays that the decoder takes. This blocks."""
+    def _convert(self, outputs: Outputs) -> None:
+        """Store those of the encoder's `outputs` that the decoder takes in another dtype.
+
+        This blocks.
+        """
         infos = self._model.decoder.steps[0].graph.inputs
         for name, array in self._encoded.items():
-            where = f'input "{name}"'
-            array[...] = to_storage(outputs[name], infos[name], where, raw=False, narrow=False)
-
-    async def _logits(self, tokens: list[int], cached: int, request: Request) -> Array:
-        """Run the decoder, and give the logits of the token that follows `tokens`.
-
-        The first `cached` of them are in the KV cache already, and are not run again, unless that
-        would leave none to run. Any cached tokens after those are dropped. `request` gives the
-        cancel token and the span for the calls.
-        """
-        self._stepper.forget_past(cached)
-        return await self._stepper.logits(tokens, request.limit, request.record)
+            if name not in self._written_in_place:
+                where = f'input "{name}"'
+                array[...] = to_storage(outputs[name], infos[name], where, raw=False, narrow=False)
 
     async def _choose(
         self, opening: list[int], cached: int, temperature: float, request: Request
@@ -167,13 +168,13 @@ class WindowDecoder:
         and the span for the calls.
         """
         length = min(self._model.decoder.context_length, len(opening) + MAX_TOKENS)
-        tokens, loop = opening.copy(), current_loop()
+        tokens, stepper = opening.copy(), self._stepper
         # The seed is fixed, so that a recording gives the same words every time.
         sample = Sampler(temperature, seed=0) if temperature else None
         choices = Choices(self._model.vocabulary, sample)
+        stepper.forget_past(cached)
         while not choices.has_ended and len(tokens) < length:
-            tokens.append(choices.choose(await self._logits(tokens, cached, request)))
+            logits = await stepper.logits(tokens, request.limit, request.record)
+            tokens.append(choices.choose(logits))
             request.record.chose()
-            loop.call_soon(choices.add_probability)  # it runs once the next step is on the device
-            cached = len(tokens)
         return choices

@@ -6,18 +6,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from aioqnn import Segment, Transcript
-from aioqnn.generate._logits import exp_summer, widener
-from aioqnn.transcribe._rules import Choices, phrases_of
+from aioqnn import ExecutionError, Sampler, Segment, Transcript
+from aioqnn.transcribe._rules import Choices, phrases_of, probability_of
 from aioqnn.transcribe._vocabulary import Vocabulary
 
 from .whispers import END, TIME, VOCAB, allowed
 
 
-def chosen(export, logits):
-    choices = Choices(Vocabulary(export))
+def chosen(export, logits, dtype=np.float32, sample=None):
+    choices = Choices(Vocabulary(export), sample)
     for row in logits:
-        choices.choose(np.float32(row))
+        choices.choose(row.astype(dtype))
     return choices
 
 
@@ -25,21 +24,35 @@ def sure_of(tokens, lead=30):
     return np.eye(VOCAB)[tokens] * lead
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_each_token_is_the_best_that_the_grammar_allows(export, seed):
-    rows = np.random.default_rng(seed).normal(0, 4, (12, VOCAB))
-    rows[:, TIME:] -= np.linspace(0, 30, VOCAB - TIME)
-    rows[:, END] = -50
-    tokens, total = [], 0
-    for row in rows:
-        scores = np.where(allowed(tokens), row, -np.inf)
-        if np.logaddexp.reduce(scores[TIME:]) > scores[:TIME].max():
-            scores[:TIME] = -np.inf
-        tokens.append(scores.argmax())
-        total += scores.max() - np.logaddexp.reduce(scores)
-    choices = chosen(export, rows)
-    assert choices.tokens == tokens
-    assert choices.mean_log_probability == pytest.approx(total / 13, abs=1e-4)
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_each_token_is_one_that_the_grammar_allows(export, dtype, temperature):
+    for seed in range(10):
+        rows = np.random.default_rng(seed).normal(0, 4, (12, VOCAB))
+        rows[:, TIME:] -= np.linspace(0, 30, VOCAB - TIME)
+        rows[:, END] = -50
+        tokens, total, pick = [], 0, Sampler(temperature, seed=0)
+        for row in np.float64(rows.astype(dtype)):
+            scores = np.where(allowed(tokens), row, -np.inf)
+            if np.logaddexp.reduce(scores[TIME:]) > scores[:TIME].max():
+                scores[:TIME] = -np.inf
+            tokens.append(pick(scores))
+            total += scores[tokens[-1]] - np.logaddexp.reduce(scores)
+        choices = chosen(export, rows, dtype, Sampler(1, seed=0) if temperature else None)
+        assert choices.tokens == tokens
+        assert choices.mean_log_probability == pytest.approx(total / 13, abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_logits_that_are_not_finite_choose_nothing(export, dtype):
+    spoils = [*itertools.product((np.nan, np.inf), (2, VOCAB - 1)), (-np.inf, slice(None))]
+    for value, at in spoils:
+        rows = sure_of([TIME, 1, 2])
+        rows[-1, at] = value
+        with pytest.raises(ExecutionError, match="not finite"):
+            chosen(export, rows, dtype)
+        with pytest.raises(ExecutionError, match="not finite"):
+            probability_of(1, rows[-1].astype(dtype))
 
 
 def test_repeated_or_unlikely_text_is_poor(export):
@@ -78,26 +91,3 @@ def test_subtitles_keep_text_as_text():
         "WEBVTT\n\n00:00:00.000 --> 00:00:01.500\nHello, you.\n\n"
         "01:00:00.000 --> 01:01:01.020\n1 &lt;b&gt; --&gt; 2 &amp; 3\n\n"
     )
-
-
-@pytest.mark.parametrize("vectors", [True, False])
-def test_float16_logits_keep_every_value(vectors):
-    if (widen := widener(vectors=vectors)) is None:
-        pytest.skip("the Python core uses NumPy's own cast")
-    codes = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
-    finite = codes[np.isfinite(codes)][1:]  # so that a part of a block is left over
-    np.testing.assert_array_equal(widen(finite), np.float32(finite), strict=True)
-    for value, at in itertools.product((np.inf, -np.inf, np.nan), (0, 70, len(finite) - 1)):
-        (spoiled := finite.copy())[at] = value
-        assert widen(spoiled) is None
-
-
-@pytest.mark.parametrize("vectors", [True, False])
-@pytest.mark.parametrize("spread", [0, 0.5, 5, 1e4, 1e30])
-def test_exponentials_add_up_as_in_float64(vectors, spread):
-    for count in (1, 63, 64, 51_865):
-        logits = np.float32(np.random.default_rng(count).normal(30, spread, count))
-        logits[1::7] = -np.inf
-        expected = np.exp(np.float64(logits) - logits.max()).sum()
-        found = exp_summer(vectors=vectors)(logits, float(logits.max()))
-        assert found == pytest.approx(expected, rel=2e-5)

@@ -16,6 +16,8 @@ import aioqnn
 from aioqnn.profile import Tracing
 from aioqnn.transcribe import _window
 from aioqnn.transcribe._rules import Choices
+from aioqnn.transcribe._transcriber import whisper_graphs
+from tests.compose.test_memory import allocated, registrations  # noqa: F401
 from tests.support import hub
 
 from .conftest import recording
@@ -29,6 +31,7 @@ from .whispers import (
     WORDS,
     merge_decoders,
     sound,
+    write_compiled,
 )
 
 CODES = {ENGLISH: "en", SPANISH: "es"}
@@ -117,6 +120,30 @@ async def test_caches_that_the_driver_cannot_allocate_are_ordinary_memory(
     monkeypatch.setattr(aioqnn.Backend, "shared_array", refuse)
     expected = first_phrases(reference, sound(2, 7), [START, ENGLISH, TRANSCRIBE])
     assert tokens_of(await whisper.transcribe(sound(2, 7))) == expected
+
+
+async def test_the_encoder_writes_straight_into_shared_memory(
+    compiled,
+    reference,
+    conformance,
+    allocated,  # noqa: F811
+):
+    async with aioqnn.open_transcriber(compiled, backend=conformance.path) as whisper:
+        transcript = await whisper.transcribe(sound(2, 7))
+    opening = [START, ENGLISH, TRANSCRIBE]
+    assert tokens_of(transcript) == first_phrases(reference, sound(2, 7), opening)
+    encoder, step, *_ = (call.arguments for call in conformance.journal("execute"))
+    handles = {entry.created for entry in registrations(conformance)}
+    assert {encoder["output_memory"], step["input_memory"]} <= handles
+
+
+async def test_the_encoders_outputs_are_converted_to_the_decoders_dtype(reference, tmp_path):
+    async with aioqnn.open_transcriber(await write_compiled(tmp_path, "float")) as whisper:
+        encoder, decoder = whisper_graphs(whisper)
+        assert encoder.outputs["k_cache_cross_0"].dtype != decoder.inputs["k_cache_cross_0"].dtype
+        transcript = await whisper.transcribe(sound(2, 7))
+    opening = [START, ENGLISH, TRANSCRIBE]
+    assert tokens_of(transcript) == first_phrases(reference, sound(2, 7), opening)
 
 
 async def test_silence_has_no_words_and_costs_no_call_and_no_memory(compiled):

@@ -167,34 +167,37 @@ def merge_decoders(folder):
     return folder
 
 
-async def write_compiled(folder):
-    """Two binaries with float16 inputs and outputs. The decoder gives its cache back, shifted."""
+async def write_compiled(folder, encoded="float16"):
+    """Two binaries with float16 inputs and outputs. The decoder gives its cache back, shifted.
+
+    With `encoded` as "float", the encoder's outputs are float32 instead.
+    """
     cross, given, back = map(
         _named, ("{k}_cache_cross_{n}", "{k}_cache_self_{n}_in", "{k}_cache_self_{n}_out")
     )
     past, present, heard = map(_named, ("past{kind}{n}", "present{kind}{n}", "heard{kind}{n}"))
 
-    def shaped(size):
-        keys, values = (f"float16[{HEADS}, 1, {a}, {b}]" for a, b in ((HEAD, size), (size, HEAD)))
+    def shaped(size, dtype="float16"):
+        keys, values = (f"{dtype}[{HEADS}, 1, {a}, {b}]" for a, b in ((HEAD, size), (size, HEAD)))
         return lambda kind: keys if kind == "key" else values
 
-    def edges(ours, theirs, inward):
+    def edges(ours, theirs, inward, dtype="float16"):
         """AI Hub puts the heads first, and turns its keys."""
-        text = ""
+        text, to = "", 1 if inward or dtype == "float" else 10
         for n, kind in _KINDS:
             source, result = (theirs, ours) if inward else (ours, theirs)
             turn = f"Transpose<perm = [1, 0, {'3, 2' if kind == 'key' else '2, 3'}]>"
             text += f""" {result(n, kind)}t = {turn}({source(n, kind)})
-                {result(n, kind)} = Cast<to = {1 if inward else 10}>({result(n, kind)}t)"""
+                {result(n, kind)} = Cast<to = {to}>({result(n, kind)}t)"""
         return text
 
     shifted = _named("shifted{kind}{n}")
     encoder = _save(
         folder / "HfWhisperEncoder.onnx",
         f"float16[1, {MELS}, {FRAMES}] input_features",
-        _declared(cross, shaped(STATES)),
+        _declared(cross, shaped(STATES, encoded)),
         f"""FEATURES = Cast<to = 1>(input_features) {_ENCODER} {_cross("STATES", heard)}
-        {edges(heard, cross, False)}""",
+        {edges(heard, cross, False, encoded)}""",
     )
     decoder = _save(
         folder / "HfWhisperDecoder.onnx",

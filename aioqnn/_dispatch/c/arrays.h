@@ -182,10 +182,34 @@ static PyObject *are_within(PyObject *module, PyObject *const *arguments, Py_ssi
     return PyErr_Occurred() ? NULL : PyBool_FromLong(is_within);
 }
 
+/* ---- Logits: `numpy_summary` in ../../generate/_logits.py ---- */
+
+/* summarise(vectors, logits, start, stop) */
+static PyObject *summarise(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
+    (void)module;
+    if (!has_arguments(given, 4)) return NULL;
+    size_t start = PyLong_AsSize_t(arguments[2]), stop = PyLong_AsSize_t(arguments[3]);
+    Py_buffer view;
+    if (PyErr_Occurred() || PyObject_GetBuffer(arguments[1], &view, PyBUF_FORMAT)) return NULL;
+    int type = type_of(&view), is_float = type == AQ_FLOAT16 || type == AQ_FLOAT32;
+    PyObject *result = NULL;
+    if (is_float && stop <= (size_t)(view.len / view.itemsize)) {
+        size_t count = start < stop ? stop - start : 0;
+        const char *first = (const char *)view.buf + (stop - count) * (size_t)view.itemsize;
+        aq_summary found = aq_summarise(first, count, type, arguments[0] == Py_True);
+        result = Py_BuildValue("ndd", (Py_ssize_t)(start + found.index), found.peak, found.sum);
+    } else {
+        PyErr_SetString(PyExc_ValueError, "takes a range of float16 or float32 logits");
+    }
+    PyBuffer_Release(&view);
+    return result;
+}
+
 static PyMethodDef array_functions[] = {
     {"addresses", addresses, METH_O, NULL},
     FAST_CALL(are_within),
     FAST_CALL(magnitude),
+    FAST_CALL(summarise),
     FAST_CALL(take),
     {NULL, NULL, 0, NULL},
 };

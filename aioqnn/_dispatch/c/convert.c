@@ -73,7 +73,7 @@ static size_t dequantize_vectors(channel c, const char *codes, float *values, si
 #define AVX2 /* MSVC takes any intrinsic in any function */
 #endif
 
-#ifdef _WIN32
+#if !defined(__GNUC__) && !defined(__clang__)
 #define WIN32_LEAN_AND_MEAN
 #include <windows.h>
 enum { AVX2_FEATURE = 40 }; /* PF_AVX2_INSTRUCTIONS_AVAILABLE, which older SDKs lack */
@@ -85,6 +85,7 @@ int aq_has_vectors(void) {
     enum { SAVES_YMM = 6 };
     unsigned a, b, c, d;
     if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE) || !(c & bit_AVX)) return 0;
+    if (!(c & bit_FMA)) return 0; /* vectorising.h uses it, and a virtual machine may hide it */
     __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
     if ((a & SAVES_YMM) != SAVES_YMM) return 0;
     return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);

@@ -37,5 +37,9 @@ void aq_add_conversions(void *job, const aq_conversion *conversions, int before,
 
 /* float16 as float32. It gives 0 if a value is infinite or NaN, and that value is then wrong. */
 int aq_widen(const void *halves, void *values, size_t count, int vectors);
-/* The sum of exp(value - peak) over float32 values, of which none is NaN or over `peak`. */
-double aq_sum_exp(const void *values, size_t count, float peak, int vectors);
+
+/* The first of the largest logits, and the sum of exp(logit - peak) over all of them. The peak is
+ * NaN if a logit is NaN or plus infinity, and minus infinity if none is finite. The sum is then 1. */
+typedef struct { size_t index; double peak, sum; } aq_summary;
+/* `type` is AQ_FLOAT16 or AQ_FLOAT32. */
+aq_summary aq_summarise(const void *logits, size_t count, int type, int vectors);

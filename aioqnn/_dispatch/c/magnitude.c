@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "convert.h"
+#include "vectorising.h"
 
 enum { BLOCK = 256 };
 
@@ -92,13 +93,7 @@ static double from_64_bits(int64_t bits) {
     }
 
 MAGNITUDE(plain_magnitude)
-
-/* Every ARM64 has NEON, but on x86-64 a compiler uses AVX2 only where it is told to. */
-#if defined(__x86_64__) && (defined(__GNUC__) || defined(__clang__)) && !defined(_M_ARM64EC)
-__attribute__((target("avx2"))) MAGNITUDE(vector_magnitude)
-#else
-#define vector_magnitude plain_magnitude
-#endif
+AQ_VECTORS MAGNITUDE(vector_magnitude)
 
 double aq_magnitude(const void *values, size_t count, int type, double narrow, double mask_peak,
                     int vectors) {
