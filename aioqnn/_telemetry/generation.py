@@ -43,15 +43,16 @@ class GenerationRecord(Record):
         self._failure: Failure | None = None
         self._chosen = self._first_ns = self._last_ns = self._omitted = 0
 
-    async def step(self, call: Awaitable[T]) -> T:
-        """Await `call`, one run of the model during a generation, and return its result.
+    def step(self, call: Awaitable[T]) -> Awaitable[T]:
+        """Give what to await in place of `call`, which is one run of the model during a generation.
 
         The call's spans become children of the generation's span. Past the limit on spans per
         second, the call gets none, and is only counted as omitted.
         """
+        return call if self._shared.tracer is None else self._traced(call)
+
+    async def _traced(self, call: Awaitable[T]) -> T:
         span, budget = self._open(), self._shared.stage_budget
-        if self._shared.tracer is None:
-            return await call
         if span.is_recording() and not budget.has(1):
             self._omitted += 1
             own = span.get_span_context()

@@ -10,8 +10,11 @@ from ..tensor import TensorInfo
 from ._decoder import Decoder, Step
 
 _PAGE = 4096
-#: Writing more elements than this could hold the loop for a millisecond.
+#: Writing one token's column of more elements than this could hold the loop for a millisecond.
 _HEAVY = 100_000
+#: Tokens that together add as much time as the first takes. A column's elements may lie far apart,
+#: but the next token's are beside them.
+_TOKENS_AS_THE_FIRST = 16
 
 
 def _nbytes(info: TensorInfo) -> int:
@@ -67,6 +70,7 @@ class Cache:
             columns.fill(zero)
         self._written = 0  # columns in the buffer
         self._new_columns: Sequence[Array] = ()  # the last step's, which come after those
+        self._first_new_columns: Sequence[Array] = ()  # its first token's, without the token axis
         self._source: Array | None = None  # the output that the first of them is a view of
         #: How many tokens are cached. Lowering it forgets the last ones.
         self.length = 0
@@ -84,11 +88,14 @@ class Cache:
         """Whether preparing the KV cache for the next call could stall the event loop.
 
         `step` is the forward pass that runs next. Before it, `arrange` must write the newest
-        tokens' keys and values, and move all the others if its graph has another cache length. The
-        result is true if that touches so many values that it belongs on a worker thread.
+        tokens' keys and values, clear those of tokens that were removed, and move all the others if
+        its graph has another cache length. The result is true if that touches so many values that
+        it belongs on a worker thread.
         """
         moved = self._written if step.cache_length != self._cache_length else 0
-        return (moved + abs(self.length - self._written)) * self._column_size > _HEAVY
+        if not (tokens := moved + abs(self.length - self._written)):
+            return False
+        return (1 + (tokens - 1) / _TOKENS_AS_THE_FIRST) * self._column_size > _HEAVY
 
     def arrange(self, step: Step) -> Mapping[str, Array]:
         """Bring the KV cache up to date for the next call, and give its cache inputs by name.
@@ -108,7 +115,10 @@ class Cache:
         elif kept < written:
             for columns, zero in zip(old, self._zeros, strict=True):
                 columns[kept:written] = zero
-        if (count := self.length - kept) > 0:
+        if (count := self.length - kept) == 1:  # as after most steps, and it takes half the time
+            for columns, added in zip(new, self._first_new_columns, strict=True):
+                columns[kept] = added
+        elif count > 0:
             for columns, added in zip(new, self._new_columns, strict=True):
                 columns[kept : self.length] = added[:count]
         self._cache_length, self._written = step.cache_length, self.length
@@ -125,6 +135,7 @@ class Cache:
             self._new_columns = [
                 outputs[new].swapaxes(0, axis)[first:] for _, new, axis, first in self._kv_tensors
             ]
+            self._first_new_columns = [columns[0] for columns in self._new_columns]
         self.length += count
 
 

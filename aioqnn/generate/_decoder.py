@@ -69,6 +69,8 @@ class Decoder(NamedTuple):
         all the new ones in one call, or else the one that takes the most. Among equals it has the
         shortest cache.
         """
+        if len(self.steps) == 1:
+            return self.steps[0]
         return min(
             (step for step in self.steps if step.cache_length >= cached),
             key=lambda step: (

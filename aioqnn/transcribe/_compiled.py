@@ -93,17 +93,17 @@ class _StepInputs:
 
     def __init__(self, graph: Graph) -> None:
         token, place, mask = (graph.inputs[name] for name in (IDS, POSITIONS, MASK))
-        self._token, self._place = token.storage_dtype, place.storage_dtype
-        self._shapes = token.shape, place.shape
+        self._token_dtype, self._token_rank = token.storage_dtype, len(token.shape)
         levels = np.reshape([0.0, _HIDDEN], (1,) * (len(mask.shape) - 1) + (2,))
         shown, hidden = to_storage(levels, mask, f'input "{MASK}"', raw=False, narrow=False).ravel()
         is_shown = np.tri(math.prod(mask.shape), k=-1, dtype=bool)
         is_shown[:, -1] = True
-        self._masks = np.where(is_shown, shown, hidden).reshape(-1, *mask.shape)  # by position
+        masks = np.where(is_shown, shown, hidden).reshape(-1, *mask.shape)
+        self._by_position = [
+            (np.full(place.shape, at, place.storage_dtype), one) for at, one in enumerate(masks)
+        ]
 
     def __call__(self, ids: Sequence[int], position: int) -> Tensors:
-        return {
-            IDS: np.array(ids, self._token).reshape(self._shapes[0]),
-            POSITIONS: np.array(position, self._place).reshape(self._shapes[1]),
-            MASK: self._masks[position],
-        }
+        place, mask = self._by_position[position]
+        token = np.array(ids[0], self._token_dtype, ndmin=self._token_rank)
+        return {IDS: token, POSITIONS: place, MASK: mask}
