@@ -14,6 +14,14 @@ Progress: TypeAlias = Callable[[str], object]
 _POLL_SECONDS = 0.1
 
 
+def check_progress(progress: object) -> None:
+    """Raise `InputError` unless a ``progress`` argument is a function or None."""
+    if not (progress is None or callable(progress)):
+        raise InputError(
+            f"progress is a {type(progress).__name__}. Give a function such as print, or None."
+        )
+
+
 @asynccontextmanager
 async def following(*listeners: Progress | None) -> AsyncIterator[Path | None]:
     """Yield a temporary file's path, and call `listeners` with each line that is added to the file.
@@ -23,8 +31,7 @@ async def following(*listeners: Progress | None) -> AsyncIterator[Path | None]:
     """
     functions = [one for one in listeners if one is not None]
     for progress in functions:
-        if not callable(progress):
-            raise InputError(f"progress is {progress!r}. Give a function such as print, or None.")
+        check_progress(progress)
     temporary = None
     if functions:
         import tempfile

@@ -27,12 +27,6 @@ def limit_of(timeout: float | None, cancel: CancelToken | None) -> CancelToken |
     return cancel if timeout is None else (cancel or CancelToken()).child(timeout)
 
 
-def check_progress(progress: object) -> None:
-    """Raise `InputError` unless a ``progress`` argument is a function or None."""
-    if not (progress is None or callable(progress)):
-        raise InputError(f"progress is a {type(progress).__name__}. Give a function, or None.")
-
-
 def is_whole(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 

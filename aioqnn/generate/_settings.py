@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._model.options import ModelOptions
 from .._model.source import Source
-from .._prepare.progress import Progress
+from .._prepare.progress import Progress, check_progress
 from .._runtime.choices import Priority, ProfileLevel, level_of, priority_of
 from ..backend import Backend
 from ..context import Context
 from ..errors import InputError
 from ..signal import CancelToken
-from ._arguments import check_progress, limit_of
+from ._arguments import limit_of
 
 if TYPE_CHECKING:
     from ..options import Options

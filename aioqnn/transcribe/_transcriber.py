@@ -10,12 +10,12 @@ from .._borrowing import borrow, limited
 from .._model.arrays import Array
 from .._model.options import Fallback, ModelOptions
 from .._opening import Closable, opener
-from .._prepare.progress import Progress
+from .._prepare.progress import Progress, check_progress
 from .._runtime.choices import Priority, ProfileLevel
 from .._tasks.workers import offload
 from ..backend import Backend, engine_of
 from ..errors import InputError
-from ..generate._arguments import check_progress, limit_of
+from ..generate._arguments import limit_of
 from ..generate._settings import LoadSettings, check_load
 from ..graph import Graph
 from ..signal import CancelToken

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto
 
 from ..._formats.onnx.names import users_name
 from ..._model.arrays import Tensors
@@ -19,7 +19,7 @@ from ..._subprocess.journal import Failure, Journal
 from ..._subprocess.messages.spec import CompileSpec
 from ..graph.cpu import CpuError
 from ..graph.model import ModelGraph
-from ..graph.ops import MOVING, SHAPE_ONLY, attributes
+from ..graph.ops import MOVING, SHAPE_ONLY, is_cast_to_float
 from ..graph.samples import Sampler
 from ..partition.placing import prepared_for
 from . import ranges
@@ -33,7 +33,6 @@ _LARGEST_ON_HOST = 2.0**29
 #: How many doublings one session of the CPU tries.
 _AT_ONCE = 5
 _FINE_STEPS = [2**0.25, 2**0.5, 2**0.75]
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 Magnitudes = dict[str, float]
 
@@ -214,7 +213,7 @@ def _casts_to_floats(graph: ModelGraph, name: str) -> list[NodeProto]:
     casts, pending, seen = [], [name], {name}
     while pending:
         for node in graph.consumers(tensor := pending.pop()):
-            if node.op_type == "Cast" and attributes(node)["to"] in _FLOATS:
+            if is_cast_to_float(node):
                 casts.append(node)
             elif node.op_type in MOVING and tensor not in node.input[1:]:
                 pending += set(node.output) - seen

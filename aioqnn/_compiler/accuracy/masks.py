@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto
 from ..._model.arrays import Array, Tensors
 from ..._model.floats import FLOAT16_MAX
 from ..graph.model import ModelGraph
-from ..graph.ops import MOVING, QUANTIZE, SHAPE_ONLY, attributes, names_written
+from ..graph.ops import MOVING, QUANTIZE, SHAPE_ONLY, attributes, is_cast_to_float, names_written
 
 #: Ops that give the same result for any value far below zero.
 _IGNORING = {
@@ -31,7 +31,6 @@ _MASK_OPERANDS = {
     ("com.microsoft", "MultiHeadAttention"): 5,
     ("com.microsoft", "GroupQueryAttention"): 10,
 }
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
 #: float16's lowest value still hides a score after it is multiplied by this.
 _LEAST_SCALE = 0.01
 
@@ -81,7 +80,7 @@ def _passes_on(graph: ModelGraph, node: NodeProto, tensor: str, run: Tensors) ->
     Both belong to the model `graph`. `run` is one set of that model's inputs, by name.
     """
     if node.op_type == "Cast":
-        return attributes(node)["to"] in _FLOATS
+        return is_cast_to_float(node)
     if node.op_type not in ("Sub", "Mul", "Div"):
         return node.op_type in _PASSING_ON
     first, second = node.input

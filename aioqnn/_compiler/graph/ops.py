@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import onnx
-from onnx import GraphProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 QUANTIZE, DEQUANTIZE = QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 #: Ops that read only the shape of their input, and none of its values.
@@ -20,6 +19,7 @@ RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 #: A node that a rewrite added has this as its doc string, followed by the replaced node's op type.
 REWRITTEN_FROM = "aioqnn rewrote this from "
 
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16)
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _MATRIX_PRODUCTS = ("MatMul", "Gemm", "Einsum", "Attention", *_RECURRENT)
 
@@ -30,7 +30,7 @@ def attributes(node: NodeProto) -> dict[str, Any]:
     for name, value in found.items():
         if isinstance(value, bytes):
             found[name] = value.decode(errors="replace")
-        elif isinstance(value, onnx.TensorProto):
+        elif isinstance(value, TensorProto):
             found[name] = numpy_helper.to_array(value)
     return found
 
@@ -38,6 +38,11 @@ def attributes(node: NodeProto) -> dict[str, Any]:
 def is_standard(node: NodeProto) -> bool:
     """Whether ONNX itself defines the node's op, rather than a vendor."""
     return node.domain in ("", "ai.onnx")
+
+
+def is_cast_to_float(node: NodeProto) -> bool:
+    """Whether the node is a Cast to a float type of 16 bits or more."""
+    return node.op_type == "Cast" and attributes(node)["to"] in _FLOATS
 
 
 def users_op_type(node: NodeProto) -> str:
