@@ -12,9 +12,9 @@ from ._decoder import Decoder, Step
 _PAGE = 4096
 #: Writing one token's column of more elements than this could hold the loop for a millisecond.
 _HEAVY = 100_000
-#: Tokens that together add as much time as the first takes. A column's elements may lie far apart,
-#: but the next token's are beside them.
-_TOKENS_AS_THE_FIRST = 16
+#: The time to write a further token's column, as a share of the time for the first. The elements of
+#: a column may lie far apart in memory, but each lies beside the same element of the next column.
+_FURTHER_COLUMN = 1 / 16
 
 
 def _nbytes(info: TensorInfo) -> int:
@@ -93,9 +93,9 @@ class Cache:
         it belongs on a worker thread.
         """
         moved = self._written if step.cache_length != self._cache_length else 0
-        if not (tokens := moved + abs(self.length - self._written)):
-            return False
-        return (1 + (tokens - 1) / _TOKENS_AS_THE_FIRST) * self._column_size > _HEAVY
+        changed = abs(self.length - self._written)
+        columns = moved + (1 + (changed - 1) * _FURTHER_COLUMN if changed else 0)
+        return columns * self._column_size > _HEAVY
 
     def arrange(self, step: Step) -> Mapping[str, Array]:
         """Bring the KV cache up to date for the next call, and give its cache inputs by name.

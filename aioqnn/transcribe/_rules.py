@@ -27,14 +27,13 @@ MAX_TOKENS = 224  # of one window
 #: A window whose text is a poor guess is tried at each of these in turn.
 TEMPERATURES = 0.0, 0.2, 0.4, 0.6, 0.8, 1.0
 
-_DECODER = "Whisper's decoder"
 _MAX_COMPRESSION = 2.4
 _MIN_LOG_PROBABILITY = -1.0
 _NO_SPEECH = 0.6
 
 #: The first of a range of token ids, and the id after its last.
 _Ids = tuple[int, int]
-_NONE = 0, 0
+_NO_IDS = 0, 0
 
 
 class Choices:
@@ -42,14 +41,16 @@ class Choices:
 
     A window is up to 30 seconds. The rules put each phrase between two timestamp tokens, whose
     times never go back, and forbid the tokens that `vocabulary` suppresses. `sample` picks an id
-    from logits, and None takes the likeliest. The `tokens` attribute holds the choices so far,
-    without the end token, and `has_ended` says whether that has been chosen.
+    from logits, and None takes the likeliest. `name` is the model's, for errors.
+
+    The `tokens` attribute holds the choices so far, without the end token, and `has_ended` says
+    whether that has been chosen.
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, sample: Callable[[Array], int] | None = None
+        self, name: str, vocabulary: Vocabulary, sample: Callable[[Array], int] | None = None
     ) -> None:
-        self._vocabulary, self._sample = vocabulary, sample
+        self._name, self._vocabulary, self._sample = name, vocabulary, sample
         self._suppressed = np.array(vocabulary.suppressed, np.intp)
         self._latest = vocabulary.first_timestamp
         self._log_probability = 0.0
@@ -62,21 +63,22 @@ class Choices:
 
         Only tokens that Whisper's rules allow are considered. The choice is added to `tokens`, or
         sets `has_ended` if it is the end token. This writes over some of `logits`. It raises
-        `ExecutionError` if an allowed one is NaN, or the largest of those is infinite.
+        `ExecutionError` if an allowed one is NaN, or the largest of those is infinite. When it
+        samples, that goes for all of them.
         """
         if self._sample:
-            logits = as_float32(logits, _DECODER)
+            logits = as_float32(logits, self._name)
         logits[self._suppressed] = -np.inf
         text, times = self._allowed(len(logits))
         token, best_text, text_sum = self._summarise(logits, *text)
         likeliest_time, best_time, time_sum = self._summarise(logits, *times)
         # The times share out the probability that a phrase ends here, so they are added up.
         if (total := best_time + math.log(time_sum)) > best_text:
-            token, text = likeliest_time, _NONE
+            token, text = likeliest_time, _NO_IDS
         else:
             total = best_text + math.log(text_sum + math.exp(total - best_text))
         if not math.isfinite(total):
-            raise not_finite(_DECODER)
+            raise not_finite(self._name)
         if self._sample:
             token = self._sample(_only(logits, text, times))
         self._log_probability += logits.item(token) - total
@@ -96,11 +98,11 @@ class Choices:
         vocabulary, tokens = self._vocabulary, self.tokens
         first, end = vocabulary.first_timestamp, vocabulary.end
         if not tokens:  # the first phrase starts early in the window
-            return _NONE, (first, min(first + vocabulary.latest_first_timestamp + 1, size))
+            return _NO_IDS, (first, min(first + vocabulary.latest_first_timestamp + 1, size))
         if tokens[-1] < first:  # inside a phrase, which ends later than it started
             return (0, end + 1), (self._latest + 1, size)
         if len(tokens) == 1 or tokens[-2] >= first:  # a phrase has just started
-            return (0, end + 1), _NONE
+            return (0, end + 1), _NO_IDS
         # A phrase has ended, and so does the window unless another starts.
         return (end, end + 1), (self._latest, size)
 
@@ -138,14 +140,15 @@ def _only(logits: Array, *allowed: _Ids) -> Array:
     return kept
 
 
-def probability_of(token: int, logits: Array) -> float:
+def probability_of(token: int, logits: Array, name: str) -> float:
     """The softmax probability of the id `token` among a row of float16 or float32 `logits`.
 
-    Raises `ExecutionError` if a logit is NaN, or the largest is infinite.
+    Raises `ExecutionError`, which calls their model `name`, if a logit is NaN or the largest is
+    infinite.
     """
     _, peak, total = summariser()(logits, 0, len(logits))
     if not math.isfinite(peak):
-        raise not_finite(_DECODER)
+        raise not_finite(name)
     return math.exp(logits.item(token) - peak) / total
 
 

@@ -104,7 +104,7 @@ class WindowDecoder:
         vocabulary = self._model.vocabulary
         # Only after the start token alone does the model say what it hears, and in which language.
         logits = await self._stepper.logits([vocabulary.start], request.limit, request.record)
-        no_speech = probability_of(vocabulary.no_speech, logits)
+        no_speech = probability_of(vocabulary.no_speech, logits, self._model.decoder.name)
         if no_speech > NO_SPEECH_IF_STEADY and await compute(
             is_steady, samples, priority=self._priority
         ):
@@ -171,7 +171,7 @@ class WindowDecoder:
         tokens, stepper = opening.copy(), self._stepper
         # The seed is fixed, so that a recording gives the same words every time.
         sample = Sampler(temperature, seed=0) if temperature else None
-        choices = Choices(self._model.vocabulary, sample)
+        choices = Choices(self._model.decoder.name, self._model.vocabulary, sample)
         stepper.forget_past(cached)
         while not choices.has_ended and len(tokens) < length:
             logits = await stepper.logits(tokens, request.limit, request.record)

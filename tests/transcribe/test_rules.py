@@ -14,7 +14,7 @@ from .whispers import END, TIME, VOCAB, allowed
 
 
 def chosen(export, logits, dtype=np.float32, sample=None):
-    choices = Choices(Vocabulary(export), sample)
+    choices = Choices("tiny", Vocabulary(export), sample)
     for row in logits:
         choices.choose(row.astype(dtype))
     return choices
@@ -49,10 +49,10 @@ def test_logits_that_are_not_finite_choose_nothing(export, dtype):
     for value, at in spoils:
         rows = sure_of([TIME, 1, 2])
         rows[-1, at] = value
-        with pytest.raises(ExecutionError, match="not finite"):
+        with pytest.raises(ExecutionError, match="tiny gave logits that are not finite"):
             chosen(export, rows, dtype)
-        with pytest.raises(ExecutionError, match="not finite"):
-            probability_of(1, rows[-1].astype(dtype))
+        with pytest.raises(ExecutionError, match="tiny gave logits that are not finite"):
+            probability_of(1, rows[-1].astype(dtype), "tiny")
 
 
 def test_repeated_or_unlikely_text_is_poor(export):

@@ -1,6 +1,7 @@
 /* The work on a row of logits that every token needs. ../../generate/_logits.py has NumPy's twins.
  *
- * The loops are written for compilers to vectorise: each block has a fixed length. */
+ * The loops are written for compilers to vectorise: each block has a fixed length, without which
+ * GCC does not do so at -O2. */
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -60,16 +61,21 @@ AQ_INLINE float exponential(float x) {
 /* The peak is found among such integers, each lowered until minus infinity is the least of all. The
  * NaNs that were below it wrap round to the top. Only the RUN that holds the peak is searched. */
 #define SUMMARISE(name, type, no_sign, infinity, value_of)                                         \
+    AQ_INLINE type name##_most(const type *logits, size_t count, type most) {                      \
+        for (size_t i = 0; i < count; i++) {                                                       \
+            type rank = (type)((uint32_t)FLIPPED(logits[i], no_sign) - ((no_sign) - (infinity)));  \
+            most = rank > most ? rank : most;                                                      \
+        }                                                                                          \
+        return most;                                                                               \
+    }                                                                                              \
     AQ_INLINE aq_summary name(const type *logits, size_t count) {                                  \
         const type nans = (no_sign) - (infinity), lowest = ~(no_sign);                             \
         type most = lowest;                                                                        \
         size_t index = 0;                                                                          \
         for (size_t start = 0; start < count; start += RUN) {                                      \
             type before = most;                                                                    \
-            for (size_t i = start, stop = count - i < RUN ? count : i + RUN; i < stop; i++) {      \
-                type rank = (type)((uint32_t)FLIPPED(logits[i], no_sign) - nans);                  \
-                most = rank > most ? rank : most;                                                  \
-            }                                                                                      \
+            if (count - start >= RUN) most = name##_most(logits + start, RUN, most);               \
+            else most = name##_most(logits + start, count - start, most);                          \
             if (most > before) index = start;                                                      \
         }                                                                                          \
         if (most == lowest) return (aq_summary){0, -INFINITY, 1};                                  \
