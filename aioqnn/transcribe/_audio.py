@@ -25,7 +25,11 @@ Audio: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | Ar
 RATE = 16_000
 MAX_HOURS = 6
 MAX_BYTES = 4 << 30  # as much as a WAV file holds
+MAX_RATE = 768_000  # the resampler's memory grows with the rate, to gigabytes for a damaged header
 
+#: With FFmpeg's own filter of 32 taps, audio at a lower rate gets a mirror image of its highest
+#: tones. Whisper can hear that, and then gives other words than for the same sound at 16 kHz.
+_UPSAMPLING = {"filter_size": "128"}
 _FULL_SCALE = 32_768
 #: Float samples may pass 1 after a filter or a mix. Past this, they are a file's integers.
 _MAX_PEAK = 16
@@ -153,8 +157,8 @@ def _decode(file: BinaryIO, label: str) -> Array:
 def _read(container: "InputContainer", label: str) -> Array:
     """Decode the first audio stream of `container`, a file open in PyAV, to mono int16 at 16 kHz.
 
-    If it has no audio stream, is over `MAX_HOURS` long, or is a FLAC that is damaged or cut short,
-    this raises `InputError`, in which `label` names the file.
+    If it has no audio stream, is past `MAX_HOURS` or `MAX_RATE`, or is a FLAC that is damaged or
+    cut short, this raises `InputError`, in which `label` names the file.
     """
     import av
 
@@ -163,15 +167,22 @@ def _read(container: "InputContainer", label: str) -> Array:
             f"{label} has no sound: its format is {container.format.long_name}. Give a recording."
         )
     _check_length(stated := (container.duration or 0) / av.time_base, label)
-    resampler, samples = av.AudioResampler("s16", "mono", RATE), bytearray()
+    stream, samples = container.streams.audio[0], bytearray()
+    is_low = stream.codec_context is not None and stream.rate < RATE  # None without a decoder
+    resampler = av.AudioResampler("s16", "mono", RATE, options=_UPSAMPLING if is_low else None)
 
     def add(frame: av.AudioFrame | None) -> None:
         for resampled in resampler.resample(frame):
             samples.extend(memoryview(resampled.planes[0])[: 2 * resampled.samples])
 
     seconds = 0.0
-    for frame in container.decode(container.streams.audio[0]):
+    for frame in container.decode(stream):
         check_wanted()
+        if frame.sample_rate > MAX_RATE:
+            raise InputError(
+                f"{label} has {frame.sample_rate:,} samples a second, and the limit is "
+                f"{MAX_RATE:,}. Its header may be damaged. Save it again at 48 kHz or less."
+            )
         # A header may not give the length, or give a wrong one.
         _check_length(seconds := seconds + frame.samples / frame.sample_rate, label)
         add(frame)

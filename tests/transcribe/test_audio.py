@@ -45,6 +45,31 @@ def test_each_rate_and_format_gives_the_same_samples(rate, form, codec, channels
     assert np.std(actual[:15_900] - expected[:15_900]) < error * expected.std()
 
 
+@pytest.mark.parametrize("rate", [8_000, 11_025])
+def test_a_low_rate_gets_no_mirror_image_of_its_highest_tones(rate):
+    def tone(rate_of_samples):
+        time = np.arange(rate_of_samples) / rate_of_samples
+        return np.float32(0.5 * np.sin(2 * np.pi * (rate / 2 - 200) * time) * np.hanning(len(time)))
+
+    actual = as_float(samples_of(recording(tone(rate), rate)))
+    np.testing.assert_allclose(actual, tone(16_000), atol=0.005)  # an image adds 0.2
+
+
+def test_a_wav_file_in_an_unknown_codec_says_so():
+    data = bytearray(recording(sound(1)))
+    data[20:22] = b"\x99\x77"
+    with pytest.raises(aioqnn.InputError, match=r"WAV.*Decoder not found"):
+        samples_of(data)
+
+
+def test_a_rate_past_the_limit_is_refused():
+    data = bytearray(recording(sound(1)))
+    data[24:28] = (100_000_001).to_bytes(4, "little")
+    with pytest.raises(aioqnn.InputError, match="100,000,001 samples a second"):
+        samples_of(data)
+    assert len(samples_of(recording(sound(0.1, rate=768_000), 768_000))) == 1600
+
+
 def test_what_is_too_high_for_16_khz_is_removed_and_does_not_fold_down():
     whistle = np.float32(0.5 * np.sin(2 * np.pi * 13_000 * np.arange(48_000) / 48_000))
     assert as_float(samples_of(recording(whistle, 48_000))).std() < 0.005
