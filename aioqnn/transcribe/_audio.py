@@ -27,9 +27,6 @@ MAX_HOURS = 6
 MAX_BYTES = 4 << 30  # as much as a WAV file holds
 MAX_RATE = 768_000  # the resampler's memory grows with the rate, to gigabytes for a damaged header
 
-#: With FFmpeg's own filter of 32 taps, audio at a lower rate gets a mirror image of its highest
-#: tones. Whisper can hear that, and then gives other words than for the same sound at 16 kHz.
-_UPSAMPLING = {"filter_size": "128"}
 _FULL_SCALE = 32_768
 #: Float samples may pass 1 after a filter or a mix. Past this, they are a file's integers.
 _MAX_PEAK = 16
@@ -157,26 +154,20 @@ def _decode(file: BinaryIO, label: str) -> Array:
 def _read(container: "InputContainer", label: str) -> Array:
     """Decode the first audio stream of `container`, a file open in PyAV, to mono int16 at 16 kHz.
 
-    If it has no audio stream, is past `MAX_HOURS` or `MAX_RATE`, or is a FLAC that is damaged or
-    cut short, this raises `InputError`, in which `label` names the file.
+    If it has no audio stream, is past `MAX_HOURS` or `MAX_RATE`, or is damaged so that sound is
+    lost, this raises `InputError`, in which `label` names the file.
     """
     import av
+
+    from ._frames import Mixer, frames_of
 
     if not container.streams.audio:
         raise InputError(
             f"{label} has no sound: its format is {container.format.long_name}. Give a recording."
         )
-    _check_length(stated := (container.duration or 0) / av.time_base, label)
-    stream, samples = container.streams.audio[0], bytearray()
-    is_low = stream.codec_context is not None and stream.rate < RATE  # None without a decoder
-    resampler = av.AudioResampler("s16", "mono", RATE, options=_UPSAMPLING if is_low else None)
-
-    def add(frame: av.AudioFrame | None) -> None:
-        for resampled in resampler.resample(frame):
-            samples.extend(memoryview(resampled.planes[0])[: 2 * resampled.samples])
-
-    seconds = 0.0
-    for frame in container.decode(stream):
+    _check_length((container.duration or 0) / av.time_base, label)
+    mixer, seconds = Mixer(RATE), 0.0
+    for pause, frame in frames_of(container, label):
         check_wanted()
         if frame.sample_rate > MAX_RATE:
             raise InputError(
@@ -184,13 +175,7 @@ def _read(container: "InputContainer", label: str) -> Array:
                 f"{MAX_RATE:,}. Its header may be damaged. Save it again at 48 kHz or less."
             )
         # A header may not give the length, or give a wrong one.
-        _check_length(seconds := seconds + frame.samples / frame.sample_rate, label)
-        add(frame)
-    add(None)
-    # FFmpeg skips FLAC's damaged frames in silence. No other format is sure to state its length.
-    if container.format.name == "flac" and seconds < stated - 0.01:
-        raise InputError(
-            f"{label} is damaged or cut short: only {seconds:.1f} of its {stated:.1f} seconds can "
-            "be decoded. Copy it again, or convert what is left to WAV."
-        )
-    return np.frombuffer(samples, np.int16)
+        _check_length(seconds := seconds + pause + frame.samples / frame.sample_rate, label)
+        mixer.add_silence(pause)  # so that the words' times are those of a player
+        mixer.add(frame)
+    return np.frombuffer(mixer.finish(), np.int16)

@@ -5,6 +5,7 @@ import sys
 import tracemalloc
 import wave
 
+import av
 import numpy as np
 import pytest
 
@@ -103,6 +104,51 @@ def test_a_damaged_file_is_refused():
         aioqnn.InputError, match=r"damaged or cut short: only 1\.\d of its 2\.0 seconds"
     ):
         samples_of(data)
+
+
+@pytest.mark.parametrize(
+    ("form", "codec", "share"),
+    [
+        *(("webm", "libopus", share) for share in (0.2, 0.9)),
+        *(("ogg", "libopus", 0.5), ("mp3", "mp3", 0.5), ("adts", "aac", 0.5), ("ipod", "aac", 0.5)),
+    ],
+)
+@pytest.mark.parametrize("size", [2500, 3000, 3300])
+def test_damage_that_could_hide_words_is_never_passed_over(form, codec, share, size):
+    data = bytearray(recording(sound(8, rate=16_000), 16_000, form, codec))
+    assert len(samples_of(data)) == pytest.approx(128_000, abs=2048)
+    at = int(len(data) * share)
+    data[at : at + size] = bytes(size)
+    with pytest.raises(aioqnn.InputError, match="may be damaged"):
+        samples_of(data)
+
+
+def test_a_pause_in_a_recording_keeps_its_length():
+    with av.open(file := io.BytesIO(), "w", "matroska") as container:
+        stream = container.add_stream("pcm_f32le", 16_000, layout="mono")
+        for second in (0, 3):
+            frame = av.AudioFrame.from_ndarray(sound(1)[None], "flt", "mono")
+            frame.sample_rate, frame.pts = 16_000, second * 16_000
+            container.mux(stream.encode(frame))
+    expected = np.concatenate([sound(1), np.zeros(32_000), sound(1)])
+    np.testing.assert_allclose(as_float(samples_of(file.getvalue())), expected, atol=1e-4)
+
+
+def test_mp3_files_that_were_joined_or_padded_are_read_whole():
+    kinds = [(44_100, 2), (44_100, 2), (8_000, 1), (48_000, 1)] * 3
+    parts = [recording(sound(1, rate=rate), rate, "mp3", "mp3", count) for rate, count in kinds]
+    samples = as_float(samples_of(b"".join(parts) + b"\0"))
+    assert np.sum(samples**2) == pytest.approx(len(parts) * np.sum(sound(1) ** 2), rel=0.15)
+    assert 12 <= len(samples) / 16_000 < 13.5  # each encoder adds some silence
+
+
+@pytest.mark.parametrize("count", [2, 3, 6, 8, 9])
+def test_every_channel_counts_alike(count):
+    codes = np.random.default_rng(count).integers(-30_000, 30_000, (1000, count), np.int16)
+    with wave.open(file := io.BytesIO(), "wb") as tracks:
+        tracks.setparams((count, 2, 16_000, 0, "NONE", ""))
+        tracks.writeframes(codes.tobytes())
+    np.testing.assert_allclose(samples_of(file.getvalue()), codes.mean(axis=1), atol=0.51)
 
 
 def test_a_playlist_cannot_read_another_file(tmp_path, monkeypatch):
