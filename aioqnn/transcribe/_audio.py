@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 import numpy as np
 
 from .._model.arrays import Array
-from .._tasks.workers import check_wanted
 from .._words import needs_extra
 from ..errors import InputError, UnsupportedError
 
@@ -159,7 +158,8 @@ def _read(container: "InputContainer", label: str) -> Array:
     """
     import av
 
-    from ._frames import Mixer, frames_of
+    from ._frames import frames_of
+    from ._mixer import Mixer
 
     if not container.streams.audio:
         raise InputError(
@@ -168,7 +168,6 @@ def _read(container: "InputContainer", label: str) -> Array:
     _check_length((container.duration or 0) / av.time_base, label)
     mixer, seconds = Mixer(RATE), 0.0
     for pause, frame in frames_of(container, label):
-        check_wanted()
         if frame.sample_rate > MAX_RATE:
             raise InputError(
                 f"{label} has {frame.sample_rate:,} samples a second, and the limit is "

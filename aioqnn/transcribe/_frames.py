@@ -1,121 +1,121 @@
-"""Reads the frames of an audio file with PyAV, and makes one channel of them at one rate.
+"""Reads the frames of an audio file with PyAV, and notices where sound is missing.
 
-Importing it needs PyAV. Every function here blocks.
+FFmpeg passes over some damage without an error, and seconds of speech would vanish. Importing this
+needs PyAV, and every function in it blocks.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import av
-import numpy as np
 from av.container import InputContainer
 
+from .._tasks.workers import check_wanted
 from ..errors import InputError
 
-#: Seconds. A shorter loss cannot hold a word, and a shorter gap is no pause.
+# FFmpeg's names for the containers.
+_FLAC, _MP3, _OGG, _WEBM, _MP4 = "flac", "mp3", "ogg", "matroska,webm", "mov,mp4,m4a,3gp,3g2,mj2"
+_MP3_TAGS = b"ID3", b"TAG", b"APETAGEX"
+#: Seconds. A shorter gap between two frames holds no word.
 _BRIEF = 0.1
-#: Bytes. A container puts fewer than these between one packet and the next.
+#: Bytes. Ogg and WebM put fewer than these between one packet and the next.
 _MOST_HEADER = 400
-#: With FFmpeg's own filter of 32 taps, audio at a lower rate gets a mirror image of its highest
-#: tones. Whisper can hear that, and then gives other words than for the same sound at 16 kHz.
-_UPSAMPLING = {"filter_size": "128"}
-_COPY_AGAIN = "Copy it again, or convert what is left to WAV."
+#: Seconds. The partial packet at the end of a file that was cut short holds less than this.
+_MOST_PARTIAL = 0.5
 
 
 def frames_of(container: InputContainer, label: str) -> Iterator[tuple[float, av.AudioFrame]]:
     """Decode the first audio stream of `container`. Yield each frame after the pause before it.
 
-    A pause is the seconds for which the recorder wrote nothing, and is 0 as a rule. FFmpeg passes
-    over damaged bytes without an error, which leaves the same gap in the frames' times. If bytes
-    were passed over, or a FLAC is shorter than it states, this raises `InputError`, in which
-    `label` names the file.
+    A pause is the seconds for which a WebM or MP4 file has no sound, as when a video's sound starts
+    late. It is 0 as a rule. If damage has cost sound, this raises PyAV's error, or `InputError`, in
+    which `label` names the file.
     """
-    end = None  # of the last frame, in seconds
-    position = read = passed_over = 0  # bytes; the packets of one Ogg page share a position
-    decoded = 0.0  # seconds
-    for packet, frames in _packets(container):
-        if packet.pos is not None and packet.pos > position:
-            passed_over, position, read = packet.pos - position - read, packet.pos, 0
-        read += packet.size
-        for frame in frames:
-            gap = 0.0 if end is None or frame.time is None else frame.time - end
-            if end is not None and gap > _BRIEF and passed_over > _MOST_HEADER:
-                raise _lost(label, end, end + gap)
-            decoded += (length := frame.samples / frame.sample_rate)
-            end = None if frame.time is None else frame.time + length
-            yield gap if gap > _BRIEF else 0.0, frame
-    # Only FLAC, and WebM of sound alone, are sure to state their length rightly.
-    stated, kind = (container.duration or 0) / av.time_base, container.format.name
-    if kind == "flac" and decoded < stated - 0.01:
+    kind, start = container.format.name, (container.start_time or 0) / av.time_base
+    end, decoded = start, 0.0  # the time at which the last frame ends, and all frames' seconds
+    packets = _Packets(container)
+    for frame in packets.frames():
+        time = end if frame.time is None else frame.time
+        is_gap = time - end > _BRIEF
+        if is_gap and kind in (_OGG, _WEBM) and packets.passed_over > _MOST_HEADER:
+            raise _lost(label, f"from {end - start:.1f} to {time - start:.1f} seconds")
+        yield time - end if is_gap and kind in (_WEBM, _MP4) else 0.0, frame
+        decoded += (length := frame.samples / frame.sample_rate)
+        end = time + length
+    # Damage near the end leaves no later frame. Only these two formats state their length rightly.
+    stated = (container.duration or 0) / av.time_base
+    if kind == _FLAC and decoded < stated - 0.01:
         raise InputError(
             f"{label} is damaged or cut short: only {decoded:.1f} of its {stated:.1f} seconds can "
-            f"be decoded. {_COPY_AGAIN}"
+            "be decoded. Copy it again, or convert what is left to WAV."
         )
-    is_rest_unread = (container.size or 0) - position - read > _MOST_HEADER
-    is_webm = "webm" in kind and len(container.streams) == 1
-    if is_webm and is_rest_unread and end is not None and stated - end > _BRIEF:
-        raise _lost(label, end, stated)
+    is_whole = 0 < stated < packets.last_time + _MOST_PARTIAL  # a browser's file states no length
+    if kind == _WEBM and not is_whole and packets.share_unread() * decoded > _MOST_PARTIAL:
+        raise _lost(label, f"after {end - start:.1f} seconds")
 
 
-def _packets(container: InputContainer) -> Iterator[tuple["av.Packet[Any]", list[av.AudioFrame]]]:
-    """Yield each packet of the first audio stream of `container`, with its decoded frames.
-
-    An invalid packet raises PyAV's error, except in an MP3. There, padding at the end is invalid,
-    and so is the header where two files were joined. So those give no frames, unless enough come in
-    a row to hold a word.
-    """
-    stream, invalid = container.streams.audio[0], 0
-    for packet in container.demux(stream):
-        try:
-            frames, invalid = packet.decode(), 0
-        except av.InvalidDataError:
-            frames, invalid = [], invalid + packet.size
-            if container.format.name != "mp3" or invalid * 8 > (stream.bit_rate or 0) * _BRIEF:
-                raise
-        yield packet, frames
-
-
-def _lost(label: str, start: float, end: float) -> InputError:
-    """The error for the file `label`, whose sound from `start` to `end` seconds is unreadable."""
+def _lost(label: str, when: str) -> InputError:
+    """The error for the file `label`, whose sound is unreadable at the times that `when` gives."""
     return InputError(
-        f"{label} has no sound that can be read from {start:.1f} to {end:.1f} seconds, and may be "
-        f"damaged. {_COPY_AGAIN}"
+        f"{label} has no sound that can be read {when}, and may be damaged. Copy it again, or "
+        "convert what is left to WAV."
     )
 
 
-class Mixer:
-    """Collects audio frames as one channel of int16 at `rate`, in which all channels count alike.
+class _Packets:
+    """Decodes the packets of a `container`, and counts the bytes that FFmpeg did not read.
 
-    FFmpeg's own mix would leave out a channel that it takes for a subwoofer's, as it does the third
-    of three. The frames' rate and channels may change, as they do where two files were joined.
+    `passed_over` is the longest run of such bytes since the previous frame's packet, and
+    `last_time` is the latest time of any stream's packet, in seconds.
     """
 
-    def __init__(self, rate: int) -> None:
-        self._rate, self._samples = rate, bytearray()
-        self._resampler: av.AudioResampler | None = None
-        self._kind: tuple[int, str, str] | None = None  # of the frames that the resampler takes
+    def __init__(self, container: InputContainer) -> None:
+        self._container = container
+        self._position = 0  # of the last packet. Those of one Ogg page all have the page's
+        self._read = 0  # the bytes of the packets at that position
+        self._has_yielded = False  # a frame, since the position last changed
+        self.passed_over = 0
+        self.last_time = 0.0
 
-    def add(self, frame: av.AudioFrame) -> None:
-        kind = frame.sample_rate, frame.layout.name, frame.format.name
-        if kind != self._kind:
-            self._resample(None)
-            options = _UPSAMPLING if frame.sample_rate < self._rate else None
-            self._resampler = av.AudioResampler("s16", rate=self._rate, options=options)
-            self._kind = kind
-        self._resample(frame)
+    def share_unread(self) -> float:
+        """The file's bytes after the last packet, as a share of those up to its end."""
+        read = self._position + self._read
+        return ((self._container.size or 0) - read) / max(read, 1)
 
-    def add_silence(self, seconds: float) -> None:
-        self._samples.extend(bytes(2 * round(seconds * self._rate)))
+    def frames(self) -> Iterator[av.AudioFrame]:
+        """Yield the frames of the first audio stream.
 
-    def finish(self) -> bytearray:
-        """Give all the samples. Add nothing afterwards."""
-        self._resample(None)
-        return self._samples
+        An invalid packet raises PyAV's error, except for what MP3 files often hold besides sound:
+        anything after the last frame, and the tags where two files were joined.
+        """
+        stream = self._container.streams.audio[0]
+        is_skipping, damage = False, None
+        for packet in self._container.demux():
+            check_wanted()
+            self._count(packet)
+            if packet.stream.index != stream.index:
+                continue
+            try:
+                frames = stream.decode(packet)
+            except av.InvalidDataError as error:
+                if self._container.format.name != _MP3:
+                    raise
+                if not (is_skipping or bytes(packet).lstrip(b"\0").startswith(_MP3_TAGS)):
+                    damage = error
+                is_skipping = True
+                continue
+            for frame in frames:
+                if damage is not None:
+                    raise damage
+                is_skipping, self._has_yielded = False, True
+                yield frame
 
-    def _resample(self, frame: av.AudioFrame | None) -> None:
-        """Store the samples of `frame`, or for None those that the resampler has held back."""
-        for made in self._resampler.resample(frame) if self._resampler else ():
-            count = made.layout.nb_channels
-            codes = np.frombuffer(memoryview(made.planes[0]), np.int16, made.samples * count)
-            mixed = codes.reshape(-1, count) @ np.full(count, 1 / count, np.float32)
-            self._samples.extend(mixed.round().astype(np.int16).data)
+    def _count(self, packet: av.Packet) -> None:  # type: ignore[type-arg]
+        if packet.pos is not None and packet.pos > self._position:
+            if self._has_yielded:
+                self.passed_over, self._has_yielded = 0, False
+            if self._position:  # the file's own header comes before the first packet
+                self.passed_over = max(self.passed_over, packet.pos - self._position - self._read)
+            self._position, self._read = packet.pos, 0
+        self._read += packet.size
+        if packet.pts is not None and packet.time_base:
+            self.last_time = max(self.last_time, float(packet.pts * packet.time_base))

@@ -123,21 +123,33 @@ def test_damage_that_could_hide_words_is_never_passed_over(form, codec, share, s
         samples_of(data)
 
 
-def test_a_pause_in_a_recording_keeps_its_length():
+def test_scattered_damage_in_an_mp3_is_refused():
+    data = bytearray(recording(sound(4, rate=44_100), 44_100, "mp3", "mp3"))
+    for at in range(2000, len(data), 2000):
+        data[at : at + 300] = bytes(300)
+    with pytest.raises(aioqnn.InputError, match="may be damaged"):
+        samples_of(data)
+
+
+def test_a_videos_pauses_keep_their_length():
+    pictures = np.random.default_rng(0).integers(0, 256, (6, 64, 64, 3), np.uint8)
     with av.open(file := io.BytesIO(), "w", "matroska") as container:
-        stream = container.add_stream("pcm_f32le", 16_000, layout="mono")
-        for second in (0, 3):
-            frame = av.AudioFrame.from_ndarray(sound(1)[None], "flt", "mono")
-            frame.sample_rate, frame.pts = 16_000, second * 16_000
-            container.mux(stream.encode(frame))
-    expected = np.concatenate([sound(1), np.zeros(32_000), sound(1)])
+        audio = container.add_stream("pcm_f32le", 16_000, layout="mono")
+        video = container.add_stream("ffv1", 1, width=64, height=64)
+        for second, picture in enumerate(pictures):
+            container.mux(video.encode(av.VideoFrame.from_ndarray(picture)))
+            if second in (1, 4):
+                frame = av.AudioFrame.from_ndarray(sound(1)[None], "flt", "mono")
+                frame.sample_rate, frame.pts = 16_000, second * 16_000
+                container.mux(audio.encode(frame))
+    expected = np.concatenate([np.zeros(16_000), sound(1), np.zeros(32_000), sound(1)])
     np.testing.assert_allclose(as_float(samples_of(file.getvalue())), expected, atol=1e-4)
 
 
 def test_mp3_files_that_were_joined_or_padded_are_read_whole():
     kinds = [(44_100, 2), (44_100, 2), (8_000, 1), (48_000, 1)] * 3
     parts = [recording(sound(1, rate=rate), rate, "mp3", "mp3", count) for rate, count in kinds]
-    samples = as_float(samples_of(b"".join(parts) + b"\0"))
+    samples = as_float(samples_of(b"".join(parts) + bytes(3000)))
     assert np.sum(samples**2) == pytest.approx(len(parts) * np.sum(sound(1) ** 2), rel=0.15)
     assert 12 <= len(samples) / 16_000 < 13.5  # each encoder adds some silence
 
