@@ -19,7 +19,8 @@ _MP3_TAGS = b"ID3", b"TAG", b"APETAGEX"
 _BRIEF = 0.1
 #: Bytes. Ogg and WebM put fewer than these between one packet and the next.
 _MOST_HEADER = 400
-#: Seconds. The partial packet at the end of a file that was cut short holds less than this.
+#: Seconds. A file that was cut short ends in part of a packet, which as a rule takes fewer bytes
+#: than this much of the file does.
 _MOST_PARTIAL = 0.5
 
 
@@ -56,8 +57,8 @@ def frames_of(container: InputContainer, label: str) -> Iterator[tuple[float, av
 def _lost(label: str, when: str) -> InputError:
     """The error for the file `label`, whose sound is unreadable at the times that `when` gives."""
     return InputError(
-        f"{label} has no sound that can be read {when}, and may be damaged. Copy it again, or "
-        "convert what is left to WAV."
+        f"{label} has no sound that can be read {when}, and may be damaged or cut short. Copy it "
+        "again, or convert what is left to WAV."
     )
 
 
@@ -65,7 +66,7 @@ class _Packets:
     """Decodes the packets of a `container`, and counts the bytes that FFmpeg did not read.
 
     `passed_over` is the longest run of such bytes since the previous frame's packet, and
-    `last_time` is the latest time of any stream's packet, in seconds.
+    `last_time` is the latest end of any stream's packet, in seconds.
     """
 
     def __init__(self, container: InputContainer) -> None:
@@ -84,10 +85,10 @@ class _Packets:
     def frames(self) -> Iterator[av.AudioFrame]:
         """Yield the frames of the first audio stream.
 
-        An invalid packet raises PyAV's error, except for what MP3 files often hold besides sound:
-        anything after the last frame, and the tags where two files were joined.
+        An invalid packet raises PyAV's error, unless it is the last, as in a file that was cut
+        short. An MP3 may hold anything after its last frame, and tags where two files were joined.
         """
-        stream = self._container.streams.audio[0]
+        stream, is_mp3 = self._container.streams.audio[0], self._container.format.name == _MP3
         is_skipping, damage = False, None
         for packet in self._container.demux():
             check_wanted()
@@ -97,17 +98,19 @@ class _Packets:
             try:
                 frames = stream.decode(packet)
             except av.InvalidDataError as error:
-                if self._container.format.name != _MP3:
+                if is_skipping and not is_mp3:
                     raise
-                if not (is_skipping or bytes(packet).lstrip(b"\0").startswith(_MP3_TAGS)):
-                    damage = error
-                is_skipping = True
+                is_tag = is_mp3 and bytes(packet).lstrip(b"\0").startswith(_MP3_TAGS)
+                is_skipping, damage = True, damage if is_skipping or is_tag else error
                 continue
             for frame in frames:
-                if damage is not None:
+                if damage is not None and packet.size:
                     raise damage
                 is_skipping, self._has_yielded = False, True
                 yield frame
+            # An empty packet ends each stream. PyAV fails on those of streams that began late.
+            if not packet.size and packet.dts is None:
+                return
 
     def _count(self, packet: av.Packet) -> None:  # type: ignore[type-arg]
         if packet.pos is not None and packet.pos > self._position:
@@ -118,4 +121,5 @@ class _Packets:
             self._position, self._read = packet.pos, 0
         self._read += packet.size
         if packet.pts is not None and packet.time_base:
-            self.last_time = max(self.last_time, float(packet.pts * packet.time_base))
+            end = (packet.pts + (packet.duration or 0)) * packet.time_base
+            self.last_time = max(self.last_time, float(end))

@@ -123,6 +123,31 @@ def test_damage_that_could_hide_words_is_never_passed_over(form, codec, share, s
         samples_of(data)
 
 
+@pytest.mark.parametrize(
+    ("form", "codec"), [("mp3", "mp3"), ("adts", "aac"), ("mpegts", "aac"), ("webm", "libopus")]
+)
+def test_a_file_that_was_cut_short_is_read_as_far_as_it_goes(form, codec):
+    data = recording(sound(4), 16_000, form, codec)
+    whole = samples_of(data)
+    for size in np.linspace(0.5, 0.9, 5) * len(data):
+        part = samples_of(data[: int(size)])
+        assert len(part) / len(whole) == pytest.approx(size / len(data), abs=0.12)
+        np.testing.assert_array_equal(part[:-2048], whole[: len(part) - 2048])
+
+
+def test_a_stream_that_begins_late_does_no_harm():
+    def broadcast(tracks, seconds):
+        with av.open(file := io.BytesIO(), "w", "mpegts") as container:
+            for stream in [container.add_stream("mp2", 16_000, layout="mono") for _ in tracks]:
+                frame = av.AudioFrame.from_ndarray(sound(seconds)[None], "flt", "mono")
+                frame.sample_rate, frame.pts = 16_000, 0
+                container.mux([*stream.encode(frame), *stream.encode(None)])
+        return file.getvalue()
+
+    samples = samples_of(broadcast("a", 30) + broadcast("ab", 1) + broadcast("a", 20))
+    assert len(samples) / 16_000 == pytest.approx(51, abs=0.5)
+
+
 def test_scattered_damage_in_an_mp3_is_refused():
     data = bytearray(recording(sound(4, rate=44_100), 44_100, "mp3", "mp3"))
     for at in range(2000, len(data), 2000):
