@@ -89,14 +89,19 @@ class _Packets:
         short. An MP3 may hold anything after its last frame, and tags where two files were joined.
         """
         stream, is_mp3 = self._container.streams.audio[0], self._container.format.name == _MP3
-        is_skipping, damage = False, None
+        decode, is_skipping, damage = stream.decode, False, None
         for packet in self._container.demux():
             check_wanted()
             self._count(packet)
             if packet.stream.index != stream.index:
                 continue
+            # Where two Ogg Vorbis files were joined, FFmpeg's decoder would give loud noise.
+            if packet.has_sidedata("new_extradata") and stream.name == "vorbis":
+                decoder = av.CodecContext.create("vorbis", "r")
+                decoder.extradata = bytes(packet.get_sidedata("new_extradata"))
+                decode = decoder.decode
             try:
-                frames = stream.decode(packet)
+                frames = decode(packet)
             except av.InvalidDataError as error:
                 if is_skipping and not is_mp3:
                     raise

@@ -4,6 +4,7 @@ import struct
 import sys
 import tracemalloc
 import wave
+from pathlib import Path
 
 import av
 import numpy as np
@@ -133,6 +134,14 @@ def test_a_file_that_was_cut_short_is_read_as_far_as_it_goes(form, codec):
         part = samples_of(data[: int(size)])
         assert len(part) / len(whole) == pytest.approx(size / len(data), abs=0.12)
         np.testing.assert_array_equal(part[:-2048], whole[: len(part) - 2048])
+
+
+def test_ogg_files_of_different_quality_that_were_joined_keep_their_sound():
+    # Two of `sox -n -r 16000 -C QUALITY a.ogg synth 0.5 sine 440 vol 0.3`, at 10 and at -1.
+    samples = as_float(samples_of(Path(__file__).with_name("samples") / "joined.ogg"))
+    assert len(samples) == pytest.approx(16_000, abs=500)
+    for half in samples[:7000], samples[-7000:]:
+        assert half.std() == pytest.approx(0.3 / np.sqrt(2), rel=0.05)
 
 
 def test_a_stream_that_begins_late_does_no_harm():
