@@ -37,6 +37,9 @@ from .generating import VOCAB, write_shell
 from .harness import report, run
 
 TOKENS, ROUNDS = 500, 7
+#: After these, each of the toy model's choices leads by over 0.4 in `bundles.reference`. Its logits
+#: move by 0.1 with how much of a prompt was cached, which would tip a closer choice.
+OPENINGS = "t21", "t31", "t43", "t46"
 #: A client in a process of its own, so that its work is not counted.
 CLIENT = """
 import http.client, sys
@@ -137,7 +140,7 @@ async def soak(scratch: Path, seconds: float) -> None:
     with serving([talk, words, camera.path], *options, **variables) as (url, process):
         async with client_for(url) as http, asyncio.TaskGroup() as group:
             texts = {"json": {"model": "words", "input": ["a b c", "d", "e f"] * 3}}
-            work = [converse(http, f"t{10 + n}", counts) for n in range(4)]
+            work = [converse(http, word, counts) for word in OPENINGS]
             work.append(repeat(http, "/v1/embeddings", texts, counts))
             work.append(
                 repeat(http, "/v2/models/camera/infer", wire.request(camera.sample()), counts)
