@@ -19,6 +19,8 @@ _MP3_TAGS = b"ID3", b"TAG", b"APETAGEX"
 _BRIEF = 0.1
 #: Bytes. Ogg and WebM put fewer than these between one packet and the next.
 _MOST_HEADER = 400
+#: Bytes, as in AAC. An invalid packet that is larger is a stretch of damage.
+_LARGEST_PACKET = 8192
 #: Seconds. A file that was cut short ends in part of a packet, which as a rule takes fewer bytes
 #: than this much of the file does.
 _MOST_PARTIAL = 0.5
@@ -103,7 +105,7 @@ class _Packets:
             try:
                 frames = decode(packet)
             except av.InvalidDataError as error:
-                if is_skipping and not is_mp3:
+                if not is_mp3 and (is_skipping or packet.size > _LARGEST_PACKET):
                     raise
                 is_tag = is_mp3 and bytes(packet).lstrip(b"\0").startswith(_MP3_TAGS)
                 is_skipping, damage = True, damage if is_skipping or is_tag else error

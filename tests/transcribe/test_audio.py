@@ -157,6 +157,12 @@ def test_a_stream_that_begins_late_does_no_harm():
     assert len(samples) / 16_000 == pytest.approx(51, abs=0.5)
 
 
+def test_a_second_half_of_zeros_is_no_cut():
+    data = recording(sound(6), 16_000, "adts", "aac")
+    with pytest.raises(aioqnn.InputError, match="may be damaged"):
+        samples_of(data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
 def test_scattered_damage_in_an_mp3_is_refused():
     data = bytearray(recording(sound(4, rate=44_100), 44_100, "mp3", "mp3"))
     for at in range(2000, len(data), 2000):
