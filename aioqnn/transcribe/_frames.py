@@ -19,7 +19,7 @@ _MP3_TAGS = b"ID3", b"TAG", b"APETAGEX"
 _BRIEF = 0.1
 #: Bytes. Ogg and WebM put fewer than these between one packet and the next.
 _MOST_HEADER = 400
-#: Bytes, as in AAC. An invalid packet that is larger is a stretch of damage.
+#: Bytes, as in AAC. A packet that starts further from the file's end was not cut short.
 _LARGEST_PACKET = 8192
 #: Seconds. A file that was cut short ends in part of a packet, which as a rule takes fewer bytes
 #: than this much of the file does.
@@ -105,7 +105,8 @@ class _Packets:
             try:
                 frames = decode(packet)
             except av.InvalidDataError as error:
-                if not is_mp3 and (is_skipping or packet.size > _LARGEST_PACKET):
+                rest = (self._container.size or 0) - self._position
+                if not is_mp3 and (is_skipping or rest > _LARGEST_PACKET):
                     raise
                 is_tag = is_mp3 and bytes(packet).lstrip(b"\0").startswith(_MP3_TAGS)
                 is_skipping, damage = True, damage if is_skipping or is_tag else error
