@@ -56,7 +56,7 @@ def as_float32(logits: Array, name: str) -> Array:
     Raises `ExecutionError`, which calls their model `name`, if a logit is NaN or the largest is
     infinite.
     """
-    widen = widener() if logits.dtype == _FLOAT16 else None
+    widen = _widener() if logits.dtype == _FLOAT16 else None
     if widen and (copy := widen(logits)) is not None:
         return copy
     copy = logits.astype(FLOAT32)
@@ -90,6 +90,10 @@ def widener(*, vectors: bool = True) -> Callable[[Array], Array | None] | None:
         return values if convert(pointer(halves), pointer(values), count, vectors) else None
 
     return widen
+
+
+#: Every token needs the function, and asking the processor for its features is slow.
+_widener = functools.cache(widener)
 
 
 def summariser(*, vectors: bool = True) -> Summarise:
