@@ -42,5 +42,7 @@ class Mixer:
         for made in self._resampler.resample(frame) if self._resampler else ():
             count = made.layout.nb_channels
             codes = np.frombuffer(memoryview(made.planes[0]), np.int16, made.samples * count)
-            mixed = codes.reshape(-1, count) @ np.full(count, 1 / count, np.float32)
-            self._samples.extend(mixed.round().astype(np.int16).data)
+            if count > 1:
+                mixed = codes.reshape(-1, count) @ np.full(count, 1 / count, np.float32)
+                codes = mixed.round().astype(np.int16)
+            self._samples.extend(codes.data)
